@@ -23,7 +23,11 @@ def run(
     ] = None,
     gpus: Annotated[
         str | None,
-        Option("--gpus", metavar="WHICH", help="all (the default), none, a count, or device=0,2."),
+        Option(
+            "--gpus",
+            metavar="WHICH",
+            help="all, none, a count, device=0,2, or UUIDs. Default: CUDA_VISIBLE_DEVICES, or all.",
+        ),
     ] = None,
     engine: options.Engine = None,
     mirrors_only: options.MirrorsOnly = False,

@@ -2,16 +2,15 @@
 
 import os
 import shutil
-from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, structs
 
 from envbuild.compat.causes import Cause
 from envbuild.engine import embedded
-from envbuild.engine.core import Engine, Job
+from envbuild.engine.core import Engine
 from envbuild.engine.find import engine_choice, existing_engine
-from envbuild.engine.gpus import TOOLKIT_HINT, pass_through
+from envbuild.engine.gpus import TOOLKIT_HINT, pass_through, smi_in
 from envbuild.errors import UnavailableError
 from envbuild.host import faults, smi
 from envbuild.host.description import Description, Finding
@@ -24,6 +23,7 @@ _UNSEEN = "The engine is on another machine, whose GPUs only a container can sho
 class PassThrough(Struct, frozen=True):
     status: Literal["works", "fails", "not tested"]
     detail: str
+    method: str | None = None
 
 
 def connect(choice: str | None) -> tuple[Engine | None, str | None, list[Finding]]:
@@ -64,16 +64,11 @@ def try_gpus(engine: Engine, host: Description) -> tuple[PassThrough, Descriptio
             host = Description(problems=(unseen,))
         return PassThrough("not tested", "there is no image; `envbuild base` gets one"), host
     request, refusal = pass_through(engine, image)
-
-    def ask(arguments: Sequence[str]) -> str | None:
-        outcome = engine.run(Job(image, ["env", "nvidia-smi", *arguments], 60, gpus=request))
-        return outcome.stdout if outcome.exit_code == 0 else None
-
     # An engine may take the request and still hand over nothing.
-    inside = smi.query(ask) if request else Description()
-    if inside.gpus:
-        detail = f"a container sees {len(inside.gpus)} GPU{'s' * (len(inside.gpus) > 1)}"
-        return PassThrough("works", detail), inside if engine.is_remote else host
+    if request and (inside := smi.query(smi_in(engine, image, request))).gpus:
+        count = len(inside.gpus)
+        detail = f"a container sees {count} GPU{'s' * (count > 1)} ({request.method})"
+        return PassThrough("works", detail, request.method), inside if engine.is_remote else host
     reason = refusal.rstrip(".") or "A container starts, but sees no GPU"
     problem = next(
         (p for p in faults.findings(refusal) if p.cause != Cause.CONTAINER_NO_GPU),

@@ -17,8 +17,10 @@ from typing import Any, Self
 import docker
 import requests
 from docker.errors import APIError, DockerException, NotFound
-from docker.types import DeviceRequest, LogConfig
+from docker.types import LogConfig
 
+from envbuild.engine.request import NO_GPUS, Method
+from envbuild.engine.request import GpuRequest as GpuRequest
 from envbuild.errors import UnavailableError
 from envbuild.process import capture, last_line, streamed
 from envbuild.progress import Progress
@@ -26,8 +28,6 @@ from envbuild.sources.settings import Sources
 
 CONTAINER_LABEL = "io.envbuild.temporary"
 API_TIMEOUT = 600
-
-GpuRequest = DeviceRequest
 
 _PULL_BEGAN = re.compile(r"Pulling f|Getting image source|Copying (blob|config)|Digest:")
 
@@ -41,6 +41,9 @@ class Image:
     tags: tuple[str, ...] = ()
     labels: Mapping[str, str] = field(default_factory=dict)
     size: int = 0
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Its own ``ENV``. Only :meth:`Engine.image` fills this and ``architecture``."""
+    architecture: str = ""
 
 
 @dataclass(frozen=True)
@@ -73,9 +76,11 @@ class Job:
     command: Sequence[str]
     time_limit: float
     user: str | None = None
-    gpus: DeviceRequest | None = None
+    gpus: GpuRequest | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
     """Put there before it starts, by absolute path."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """Set on top of the image's own."""
 
 
 @dataclass(frozen=True)
@@ -125,12 +130,8 @@ class Engine(ABC):
         """How many spare copies of a layer are on disk while the engine stores it."""
 
     @abstractmethod
-    def gpu_requests(self) -> list[DeviceRequest]:
-        """The ways to ask this engine for every GPU, best first."""
-
-    @abstractmethod
-    def gpu_flags(self, request: DeviceRequest, which: str) -> list[str]:
-        """The same as flags of ``run``, for the GPUs that Docker's ``--gpus which`` means."""
+    def gpu_methods(self) -> list[Method]:
+        """The ways to ask this engine for the NVIDIA Container Toolkit's GPUs, best first."""
 
     @abstractmethod
     def network_flags(self, ports: Sequence[str]) -> list[str]:
@@ -185,8 +186,16 @@ class Engine(ABC):
     def image(self, ref: str) -> Image | None:
         with self.api() as api, suppress(NotFound):
             found = api.inspect_image(ref)
-            labels = (found.get("Config") or {}).get("Labels") or {}
-            return Image(ref, found["Id"], _tags(found), labels, found.get("Size", 0))
+            config = found.get("Config") or {}
+            return Image(
+                ref,
+                found["Id"],
+                _tags(found),
+                config.get("Labels") or {},
+                found.get("Size", 0),
+                dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
+                found.get("Architecture") or "",
+            )
         return None
 
     def images(self) -> list[Image]:
@@ -288,13 +297,14 @@ class Engine(ABC):
     def _container(self, job: Job) -> Iterator[str]:
         # Named beforehand, so that it can be removed even if Ctrl-C cuts the answer off.
         name = f"envbuild-{uuid.uuid4().hex[:12]}"
+        variables = self._variables(job)
         try:
             with self.api() as api:
                 host = api.create_host_config(
                     network_mode="none",
                     shm_size="1g",
-                    device_requests=[job.gpus] if job.gpus else None,
                     log_config=LogConfig(type="json-file"),
+                    **(job.gpus.host_config() if job.gpus else {}),
                 )
                 try:
                     api.create_container(
@@ -303,8 +313,7 @@ class Engine(ABC):
                         entrypoint=list(job.command[:1]),
                         command=list(job.command[1:]),
                         user=job.user,
-                        # A daemon whose default runtime is NVIDIA's would add GPUs unasked.
-                        environment={"NVIDIA_VISIBLE_DEVICES": "all" if job.gpus else "void"},
+                        environment=variables,
                         labels={CONTAINER_LABEL: "true"},
                         host_config=host,
                     )
@@ -313,6 +322,12 @@ class Engine(ABC):
             yield name
         finally:
             self._remove_container(name)
+
+    def _variables(self, job: Job) -> dict[str, str]:
+        if job.gpus is None:
+            return {**NO_GPUS, **job.variables}
+        image = self.image(job.image)
+        return job.gpus.environment(image.variables if image else {}, job.variables)
 
     def _remove_container(self, name: str) -> None:
         with suppress(UnavailableError), self.api() as api:
@@ -325,19 +340,6 @@ class Engine(ABC):
             yield from process.stdout or ()
             if status := process.wait():
                 raise subprocess.CalledProcessError(status, command[0])
-
-
-def cdi_request() -> DeviceRequest:
-    return DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=all"])
-
-
-def cdi_flags(which: str) -> list[str]:
-    """Docker's ``all``, ``2`` or ``device=0,2`` as Container Device Interface names."""
-    if which.isdigit():
-        names = [str(index) for index in range(int(which))]
-    else:
-        names = which.removeprefix("device=").split(",")
-    return [f"--device=nvidia.com/gpu={name}" for name in names]
 
 
 def _tags(found: Mapping[str, Any]) -> tuple[str, ...]:

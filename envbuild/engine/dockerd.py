@@ -12,11 +12,11 @@ from typing import Any
 import docker
 import requests
 from docker.errors import DockerException
-from docker.types import DeviceRequest
 
 from envbuild import home
 from envbuild.engine import tools
-from envbuild.engine.core import API_TIMEOUT, BuildSpec, Engine, cdi_flags, cdi_request
+from envbuild.engine.core import API_TIMEOUT, BuildSpec, Engine
+from envbuild.engine.request import Method
 from envbuild.errors import BadInputError, UnavailableError
 from envbuild.process import capture
 from envbuild.progress import Progress
@@ -75,15 +75,8 @@ class Docker(Engine):
         # The containerd store keeps each layer compressed as well as unpacked.
         return int("containerd" in str(self.info.get("DriverStatus")))
 
-    def gpu_requests(self) -> list[DeviceRequest]:
-        native = DeviceRequest(count=-1, capabilities=[["gpu"]])
-        return [native, cdi_request()] if self.info.get("CDISpecDirs") else [native]
-
-    def gpu_flags(self, request: DeviceRequest, which: str) -> list[str]:
-        if request["Driver"] == "cdi":
-            return cdi_flags(which)
-        # The value is read as CSV, so a list of devices needs quotes of its own.
-        return ["--gpus", f'"{which}"' if "," in which else which]
+    def gpu_methods(self) -> list[Method]:
+        return ["device request", "CDI"] if self.info.get("CDISpecDirs") else ["device request"]
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         if self.has_bridge:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild.engine.core import Engine
+from envbuild.engine.request import GpuRequest, bind_flag
 from envbuild.process import capture
 
 
@@ -23,7 +24,7 @@ class Session:
     """As Docker's ``-v`` takes them; so are ``variables`` and ``ports``."""
     variables: Sequence[str] = ()
     ports: Sequence[str] = ()
-    gpu_flags: Sequence[str] = ()
+    gpus: GpuRequest | None = None
 
 
 def attach(engine: Engine, session: Session) -> int:
@@ -37,12 +38,11 @@ def attach(engine: Engine, session: Session) -> int:
     command.append(f"--shm-size={max(int(engine.info.get('MemTotal', 0)) // 2, 2**30)}")
     # SELinux would hide the folders, and relabelling the user's files is not ours to do.
     command += ["--security-opt=label=disable", f"--workdir={session.workdir}"]
-    for source, target in session.mounts:
-        field = f"source={source}".replace('"', '""')
-        command.append(f'--mount=type=bind,"{field}",target={target}')
+    command += [bind_flag(source, target) for source, target in session.mounts]
     command += [f"--volume={volume}" for volume in session.volumes]
     command += [f"--env={variable}" for variable in session.variables]
-    command += [*session.gpu_flags, *engine.network_flags(session.ports)]
+    command += session.gpus.flags() if session.gpus else []
+    command += engine.network_flags(session.ports)
     command += [session.image, *session.command]
     engine.close()
     process = subprocess.Popen(command, env=engine.env)

@@ -1,6 +1,7 @@
 """Podman, whether it is the user's or the embedded one."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -11,9 +12,9 @@ from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 
 import docker
-from docker.types import DeviceRequest
 
-from envbuild.engine.core import API_TIMEOUT, BuildSpec, Engine, cdi_flags, cdi_request
+from envbuild.engine.core import API_TIMEOUT, BuildSpec, Engine
+from envbuild.engine.request import Method
 from envbuild.errors import UnavailableError
 from envbuild.process import last_line, stop
 from envbuild.progress import Progress
@@ -84,12 +85,11 @@ class Podman(Engine):
             time.sleep(0.01)
         return str(path)
 
-    def gpu_requests(self) -> list[DeviceRequest]:
+    def gpu_methods(self) -> list[Method]:
         # Podman accepts Docker's own kind of request, and starts the container with no GPU.
-        return [cdi_request()]
-
-    def gpu_flags(self, request: DeviceRequest, which: str) -> list[str]:
-        return cdi_flags(which)
+        # Before 5.4 its API did the same with a CDI request.
+        release = re.findall(r"[0-9]+", self.info.get("ServerVersion", ""))
+        return ["CDI"] if tuple(map(int, release)) >= (5, 4) else []
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         return [f"--publish={port}" for port in ports]

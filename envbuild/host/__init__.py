@@ -2,6 +2,7 @@
 
 from envbuild.host.local import local_machines, local_warning
 from envbuild.host.paste import read_machines
+from envbuild.host.selection import Selection
 from envbuild.host.smi import query_machines
 
-__all__ = ["local_machines", "local_warning", "query_machines", "read_machines"]
+__all__ = ["Selection", "local_machines", "local_warning", "query_machines", "read_machines"]

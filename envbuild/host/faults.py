@@ -73,6 +73,12 @@ _FAULTS = (
         f"{INSTALL_DRIVER} In a container, start it with --gpus all.",
     ),
     (
+        r"unsatisfied condition: cuda>=",
+        Cause.DRIVER_TOO_OLD,
+        "The NVIDIA Container Toolkit refuses the image, which asks for a newer driver.",
+        "Update the driver, or use an image with an older CUDA.",
+    ),
+    (
         r"could not select device driver|unresolvable cdi devices",
         Cause.CONTAINER_NO_GPU,
         "The container engine cannot pass a GPU through.",

@@ -24,6 +24,13 @@ def module_version() -> str | None:
     return found[1] if found else None
 
 
+def device_minor(address: str) -> int | None:
+    """The N of a card's ``/dev/nvidiaN``, which need not be its index."""
+    text = _read(ROOT / "proc/driver/nvidia/gpus" / address / "information")
+    found = re.search(r"Device Minor:\s*([0-9]+)", text)
+    return int(found[1]) if found else None
+
+
 def pci_cards() -> list[PciCard]:
     return [
         PciCard(device.name, link.readlink().name if link.is_symlink() else None)

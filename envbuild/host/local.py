@@ -7,8 +7,10 @@ from msgspec import structs
 
 from envbuild.compat.causes import Cause
 from envbuild.compat.target import Machine
-from envbuild.host import faults, kernel, smi
+from envbuild.host import faults, kernel, libcuda, smi
 from envbuild.host.description import Description, Finding
+from envbuild.host.identity import Gpu
+from envbuild.host.selection import Selection
 from envbuild.process import capture, last_line
 
 _WSL = "/usr/lib/wsl/lib/nvidia-smi"
@@ -42,9 +44,14 @@ class _NvidiaSmi:
         return result.stdout if result.returncode == 0 else None
 
 
-def local_machines() -> list[Machine]:
-    """This machine's GPUs; none where there is no working driver."""
-    return smi.query_machines(_NvidiaSmi())
+def local_machines(selection: Selection | None = None) -> list[Machine]:
+    """This machine's GPUs, or the selected ones; none where there is no working driver."""
+    return smi.query_machines(_NvidiaSmi(), selection, libcuda.fastest_first)
+
+
+def local_gpus(selection: Selection) -> list[Gpu] | None:
+    """The selected GPUs with what identifies them. None where there is no working driver."""
+    return smi.query_gpus(_NvidiaSmi(), selection, libcuda.fastest_first)
 
 
 def local_warning() -> str | None:

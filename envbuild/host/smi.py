@@ -9,6 +9,8 @@ from envbuild.compat.gpus import known_gpu
 from envbuild.compat.target import Machine, check_gpu_platform
 from envbuild.errors import BadInputError
 from envbuild.host.description import Card, Description
+from envbuild.host.identity import Gpu, Order, pick, slices
+from envbuild.host.selection import Selection
 
 Ask = Callable[[Sequence[str]], str | None]
 """Runs ``nvidia-smi`` with these arguments, and gives its output, or None if it fails."""
@@ -29,10 +31,38 @@ def query(ask: Ask) -> Description:
     return Description()
 
 
-def query_machines(ask: Ask) -> list[Machine]:
-    """The GPUs that ``nvidia-smi`` lists, as targets under the names that it gives them."""
+def query_machines(
+    ask: Ask, selection: Selection | None = None, order: Order = list
+) -> list[Machine]:
+    """The selected GPUs of those that ``nvidia-smi`` lists, as targets under its names for them."""
+    if selection and selection.is_none:
+        return []
     found = query(ask)
-    return [_machine(card, found.driver) for card in found.gpus]
+    cards = found.gpus
+    if cards and selection and selection.devices:
+        cards = tuple(gpu.card for gpu in _selected(ask, cards, selection, order))
+    return [_machine(card, found.driver) for card in cards]
+
+
+def query_gpus(ask: Ask, selection: Selection, order: Order = list) -> list[Gpu] | None:
+    """The selected GPUs with what identifies them. None if ``nvidia-smi`` lists no GPU at all."""
+    cards = query(ask).gpus
+    return _selected(ask, cards, selection, order) if cards else None
+
+
+def _selected(ask: Ask, cards: Sequence[Card], selection: Selection, order: Order) -> list[Gpu]:
+    output = ask(["--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]) or ""
+    # nvidia-smi gives the PCI domain eight digits, and the kernel at least four.
+    rows = re.findall(r"^(GPU-[\w-]+), *(?:0000(?=\w{4}:))?(\S*)", output, re.MULTILINE)
+    if len(rows) != len(cards):
+        rows = [("", "")] * len(cards)
+    gpus = [
+        Gpu(str(index), card, uuid, bus.lower())
+        for index, (card, (uuid, bus)) in enumerate(zip(cards, rows, strict=True))
+    ]
+    if any(device.startswith("MIG-") or ":" in device for device in selection.devices or ()):
+        gpus += slices(ask(["-L"]) or "", gpus)
+    return pick(selection, gpus, order)
 
 
 def _card(name: str, capability: str = "") -> Card:

@@ -1,17 +1,18 @@
 """Running a command in an image the way that one would run it outside."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild import home
 from envbuild.compat.matrix import matrix
 from envbuild.engine.core import Engine, Image
-from envbuild.engine.gpus import TOOLKIT_HINT, pass_through
+from envbuild.engine.gpus import DRIVER_HINT, TOOLKIT_HINT, blames_driver, pass_through
 from envbuild.engine.interactive import Session, attach
-from envbuild.errors import BadInputError, UnavailableError, quoted
-from envbuild.host import local_machines
+from envbuild.engine.request import NO_GPUS, GpuRequest
+from envbuild.errors import UnavailableError
+from envbuild.host import Selection
+from envbuild.host.local import local_gpus
 from envbuild.image.inventory import stack_of
 from envbuild.progress import SILENT, Progress
 
@@ -36,8 +37,7 @@ def run(
     if engine.is_remote:
         progress.note("The engine is on another machine, so no folder of this one is mounted.")
         mounts = []
-    flags = _gpu_flags(engine, image, gpus, progress)
-    defaults = [f"HOME={_HOME}", *([] if flags else ["NVIDIA_VISIBLE_DEVICES=void"])]
+    request = _gpu_request(engine, image, gpus, progress)
     licences, licence_files = _licences(image)
     session = Session(
         image=image.id,
@@ -45,9 +45,14 @@ def run(
         mounts=[(source, target) for source, target in mounts if target not in taken],
         workdir=_WORK,
         volumes=[*map(_absolute, volumes), *([] if engine.is_remote else licence_files)],
-        variables=[*defaults, *licences, *variables],
+        variables=[
+            f"HOME={_HOME}",
+            *licences,
+            *variables,
+            *_gpu_variables(request, image, variables),
+        ],
         ports=ports,
-        gpu_flags=flags,
+        gpus=request,
     )
     return attach(engine, session)
 
@@ -76,19 +81,29 @@ def _absolute(volume: str) -> str:
     return volume
 
 
-def _gpu_flags(engine: Engine, image: Image, gpus: str | None, progress: Progress) -> list[str]:
-    which = "all" if gpus is None else gpus.strip().strip("\"'")
-    if not re.fullmatch(r"all|none|[0-9]{1,3}|device=[\w:-]+(,[\w:-]+)*", which):
-        raise BadInputError(
-            f"{quoted(which)} is not a choice of GPUs.", "Use all, none, a count, or device=0,2"
-        )
-    if which in ("none", "0") or (gpus is None and not engine.is_remote and not local_machines()):
-        return []
-    access = pass_through(engine, image.id)
-    if access.request:
-        return engine.gpu_flags(access.request, which)
-    problem = f"The engine does not pass a GPU through. {access.refusal}"
-    if gpus is not None:
-        raise UnavailableError(problem, TOOLKIT_HINT)
-    progress.note(f"{problem} Running without one. {TOOLKIT_HINT}")
-    return []
+def _gpu_request(
+    engine: Engine, image: Image, gpus: str | None, progress: Progress
+) -> GpuRequest | None:
+    """Only ``--gpus`` makes it an error to get none."""
+    selection = Selection.parse(gpus)
+    if selection.is_none or (gpus is None and not engine.is_remote and not local_gpus(selection)):
+        return None
+    request, refusal = pass_through(engine, image.id, selection)
+    if request is None:
+        problem = f"The engine does not pass a GPU through. {refusal.rstrip('.')}."
+        hint = DRIVER_HINT if blames_driver(refusal) else TOOLKIT_HINT
+        if gpus is not None:
+            raise UnavailableError(problem, hint)
+        progress.note(f"{problem} Running without one. {hint}")
+    return request
+
+
+def _gpu_variables(request: GpuRequest | None, image: Image, given: Sequence[str]) -> list[str]:
+    """What the GPUs need, where it differs from what ``-e`` gave."""
+    asked = {}
+    for name, equals, value in (variable.partition("=") for variable in given):
+        # A bare name stands for its value here.
+        if equals or name in os.environ:
+            asked[name] = value if equals else os.environ[name]
+    needed = request.environment(image.variables, asked) if request else NO_GPUS | asked
+    return [f"{name}={value}" for name, value in needed.items() if asked.get(name) != value]

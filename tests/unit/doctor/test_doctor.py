@@ -109,7 +109,11 @@ def test_pass_through(images, answer, status, cause, is_remote):
         return Outcome(0, answer, "")
 
     engine = SimpleNamespace(
-        is_remote=is_remote, images=lambda: images, gpu_requests=lambda: ["all"], run=run
+        is_remote=is_remote,
+        rootless=False,
+        images=lambda: images,
+        gpu_methods=lambda: ["CDI"],
+        run=run,
     )
     access, found = try_gpus(engine, Description() if is_remote else T4)
     assert access.status == status
