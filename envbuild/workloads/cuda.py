@@ -8,6 +8,10 @@ MYPY = False
 if MYPY:
     from typing import Any, Dict, Optional
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+# Set by use_only: the chosen GPU's index, and the variable's value before.
+_choice = {}  # type: Dict[str, Any]
+
 
 def load_driver_stub():
     # type: () -> bool
@@ -68,9 +72,41 @@ def _driver_version():
     return text.value.decode("ascii", "replace")
 
 
+def working_gpu():
+    # type: () -> Dict[str, str]
+    """Every adapter works on the first GPU that its process can see."""
+    return dict(devices()["devices"][0])
+
+
 def use_only(index):
     # type: (int) -> None
-    """Hide every GPU but this one of those that ``devices`` lists, so that it does the work."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    choice = visible.split(",")[index : index + 1] if visible is not None else [str(index)]
-    os.environ["CUDA_VISIBLE_DEVICES"] = "".join(choice)
+    """Hide every GPU but this one of those that ``devices`` lists, so that it does the work.
+
+    ``peers`` can still find the others.
+    """
+    visible = os.environ.get(_VISIBLE)
+    _choice.update(index=index, visible=visible)
+    os.environ[_VISIBLE] = _entry(visible, index)
+
+
+def peers():
+    # type: () -> Dict[str, Any]
+    """The chosen GPU's name, and CUDA_VISIBLE_DEVICES entries for it and then for its like.
+
+    This undoes ``use_only``, and needs a process that has not yet used the driver.
+    """
+    visible, chosen = _choice.get("visible", os.environ.get(_VISIBLE)), _choice.get("index", 0)
+    if visible is None:
+        os.environ.pop(_VISIBLE, None)
+    else:
+        os.environ[_VISIBLE] = visible
+    found = devices()["devices"]
+    others = [index for index, gpu in enumerate(found) if gpu == found[chosen] and index != chosen]
+    entries = [_entry(visible, index) for index in [chosen] + others]
+    return {"name": found[chosen]["name"], "peers": entries}
+
+
+def _entry(visible, index):
+    # type: (Optional[str], int) -> str
+    """What stands for the GPU at this index in CUDA_VISIBLE_DEVICES, given its present value."""
+    return str(index) if visible is None else "".join(visible.split(",")[index : index + 1])

@@ -53,7 +53,7 @@ def _logged(witness, path):
 def judged(result, used):
     # type: (Dict[str, Any], Optional[bool]) -> Dict[str, Any]
     """A passed convolution's result, given whether cuDNN was used."""
-    facts = dict(result["facts"], cudnn_used=used)
+    facts = dict(result["facts"], cudnn_used=used)  # type: Dict[str, Any]
     if used is False:
         detail = "cuDNN was not used: the framework convolved on the GPU with other kernels"
         return dict(result, status="failed", detail=detail, facts=facts)

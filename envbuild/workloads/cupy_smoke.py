@@ -2,16 +2,18 @@
 
 import ctypes.util
 import itertools
+import operator
 
-from . import nvrtc, packages
+from . import networks, nvrtc, packages, tolerances
 from .adapter import INFERENCE, Adapter, workloads
+from .facts import report
 from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings
 
 PRELOAD = ()
 
@@ -135,16 +137,66 @@ class Cupy(Adapter):
         gain = scale / self.cupy.sqrt(variance + epsilon)
         return images * gain[:, None, None] + (shift - mean * gain)[:, None, None]
 
+    def other_products(self):
+        # type: () -> Spellings
+        return [
+            ("cupy.dot", networks.single(self.cupy.dot)),
+            ("the @ operator", networks.at_operator),
+        ]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {
+            "relu": lambda values: self.cupy.maximum(values, 0),
+            "exp": self.cupy.exp,
+            "sum": self.cupy.sum,
+            "mean": self.cupy.mean,
+            "add": operator.add,
+            "multiply": operator.mul,
+        }
+
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
         output = network(self, *map(self.cupy.asarray, arrays))
         self.saw(isinstance(output, self.cupy.ndarray))
         return self.cupy.asnumpy(output)
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        cuda, tensors = self.cupy.cuda, []
+        try:
+            from cupy.cuda import nccl
+
+            nccl.get_version()
+        except (ImportError, AttributeError, RuntimeError):
+            raise Skip("NCCL, which is optional for CuPy, does not load")
+        for rank, array in enumerate(arrays):
+            with cuda.Device(rank):
+                tensors.append(self.cupy.asarray(array))
+        members = nccl.NcclCommunicator.initAll(len(arrays))
+        nccl.groupStart()
+        for member, tensor in zip(members, tensors):
+            with tensor.device:
+                at, stream = tensor.data.ptr, cuda.Stream.null.ptr
+                member.allReduce(at, at, tensor.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+        nccl.groupEnd()
+        sums = {}
+        for tensor in tensors:
+            with tensor.device:
+                tensor.device.synchronize()
+                self.saw(isinstance(tensor, self.cupy.ndarray))
+                sums["GPU %d" % tensor.device.id] = self.cupy.asnumpy(tensor)
+        return sums
+
+    def peak_gpu_memory(self):
+        # type: () -> int
+        """The pool keeps every block that it has taken."""
+        return int(self.cupy.get_default_memory_pool().total_bytes())
+
 
 def conv(device):
     # type: (str) -> Dict[str, Any]
-    from . import jobs, networks, reference
+    from . import reference
 
     adapter = Cupy(device)
     images, filters, upstream = reference.conv_problem()
@@ -156,13 +208,13 @@ def conv(device):
     )
     results = [adapter.forward(networks.same_conv, arrays) for arrays in cases]
     results[2] = results[2].swapaxes(0, 1)
-    error = reference.check_conv(results, reference.TF32)
-    return jobs.report(adapter, "forward and backward", error)
+    error = reference.check_conv(results, tolerances.float32(device))
+    return report(adapter, "forward and backward", error)
 
 
 def train(device):
     # type: (str) -> Dict[str, Any]
-    from . import jobs, reference
+    from . import reference
 
     def descend(ops, inputs, targets, first, second):
         # type: (Cupy, Any, Any, Any, Any) -> Any
@@ -179,8 +231,9 @@ def train(device):
 
     adapter = Cupy(device)
     losses = adapter.forward(descend, reference.training_problem())
-    return jobs.report(adapter, *reference.check_training(losses, reference.TF32))
+    return report(adapter, *reference.check_training(losses, tolerances.float32(device)))
 
 
 QUICK = [conv if job.__name__ == "conv" else job for job in workloads(Cupy, INFERENCE)] + [train]
-FULL = QUICK + workloads(Cupy, ["batchnorm"])
+QUICK += workloads(Cupy, ["elementwise"])
+FULL = QUICK + workloads(Cupy, ["batchnorm", "allreduce"])

@@ -2,16 +2,18 @@
 
 import functools
 import importlib
+import operator
 import os
 
-from . import libraries, packages, xla
+from . import libraries, networks, packages, xla
 from .adapter import TRAINING, Adapter, workloads
+from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings
 
 PRELOAD = ("jax",)
 
@@ -78,6 +80,31 @@ class Jax(Adapter):
         gain = scale * self.jax.lax.rsqrt(variance + epsilon)
         return (images - mean[:, None, None]) * gain[:, None, None] + shift[:, None, None]
 
+    def other_products(self):
+        # type: () -> Spellings
+        return [
+            ("jax.numpy.dot", networks.single(self.jax.numpy.dot)),
+            ("jax.numpy.einsum", lambda _, *pair: self.jax.numpy.einsum("ij,jk->ik", *pair)),
+            ("the @ operator", networks.at_operator),
+        ]
+
+    def other_convolutions(self):
+        # type: () -> Spellings
+        general = self.jax.lax.conv_general_dilated
+        return [("lax.conv_general_dilated", lambda _, *pair: general(*(pair + ((1, 1), "SAME"))))]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {
+            "relu": self.jax.nn.relu,
+            "softmax": self.jax.nn.softmax,
+            "exp": self.jax.numpy.exp,
+            "sum": self.jax.numpy.sum,
+            "mean": self.jax.numpy.mean,
+            "add": operator.add,
+            "multiply": operator.mul,
+        }
+
     def _put(self, arrays):
         # type: (Sequence[Any]) -> Any
         return self.jax.device_put(list(arrays), self.jax.devices(self.device)[0])
@@ -115,6 +142,41 @@ class Jax(Adapter):
             losses.append(float(self._get(value)))
         return losses
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        """XLA makes an all-reduce of a sum along the sharded axis that every device is to have."""
+        import numpy
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-QUICK = workloads(Jax, TRAINING)
-FULL = QUICK + workloads(Jax, ["batchnorm"])
+        found = self.jax.devices(self.device)[: len(arrays)]
+        if len(found) < len(arrays):
+            raise Skip("JAX uses only %d of the %d GPUs" % (len(found), len(arrays)))
+        mesh = Mesh(numpy.array(found), ("gpus",))
+        apart, whole = (
+            NamedSharding(mesh, PartitionSpec("gpus")),
+            NamedSharding(mesh, PartitionSpec()),
+        )
+        add = self.jax.jit(lambda rows: rows.sum(0), out_shardings=whole)
+        total = add(self.jax.device_put(numpy.stack(arrays), apart))
+        return {str(copy.device): self._get(copy.data) for copy in total.addressable_shards}
+
+    def uses_cudnn(self):
+        # type: () -> Optional[bool]
+        """In the compiled program, a convolution is either a call of cuDNN or still XLA's own."""
+        from . import reference
+
+        arrays = self._put(reference.conv_problem()[:2])
+        program = self.jax.jit(functools.partial(networks.same_conv, self)).lower(*arrays).compile()
+        self._get(program(*arrays))
+        text = program.as_text() or ""
+        if "__cudnn$" in text:
+            return True
+        return False if " convolution(" in text else None
+
+    def peak_gpu_memory(self):
+        # type: () -> int
+        return int(self.jax.devices("gpu")[0].memory_stats()["peak_bytes_in_use"])
+
+
+QUICK = workloads(Jax, TRAINING + ("elementwise",))
+FULL = QUICK + workloads(Jax, ["batchnorm", "allreduce"])

@@ -2,15 +2,17 @@
 
 import functools
 import re
+import sys
 
-from . import cuda, founding, networks, reference
+from . import collective, founding, networks, reference, tolerances
+from .facts import report
 from .isolation import Skip, isolated
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, Sequence
 
-    from .adapter import Adapter, Network
+    from .adapter import Adapter, Network, Spellings
 
     Start = Callable[[], Adapter]
 
@@ -21,45 +23,54 @@ _NO_MEMORY = re.compile(
 _ATTEMPT_LIMIT = 300
 
 
-class WrongDevice(Exception):
-    """The work was not seen to be done where it was asked for."""
+allreduce = collective.allreduce
 
 
-def report(adapter, what, error):
-    # type: (Adapter, str, float) -> Dict[str, Any]
-    """A workload's facts, if all of it ran on the adapter's device."""
-    if not adapter.places:
-        raise WrongDevice("the framework did not show where it ran")
-    if adapter.places != {adapter.device}:
-        on_gpu = adapter.device == "gpu"
-        raise WrongDevice("it fell back to the CPU" if on_gpu else "it ran on a GPU, unasked")
-    # Every adapter works on the first GPU that its process can see.
-    gpu = cuda.devices()["devices"][0]["name"] if adapter.device == "gpu" else None
-    where = "the " + gpu if gpu else "the CPU"
-    return {"gpu": gpu, "summary": "%s on %s, error %.0e" % (what, where, error)}
+def _error(adapter, name, output, problem):
+    # type: (Adapter, str, Any, Sequence[Any]) -> float
+    """An output's error. The problem's last array is the answer."""
+    dtype = problem[0].dtype
+    if output.dtype != dtype:
+        raise tolerances.WrongResult("%s is %s, not %s" % (name, output.dtype, dtype))
+    tolerance = tolerances.FLOAT16 if dtype == "float16" else tolerances.float32(adapter.device)
+    return reference.compare(name, output, problem[-1], tolerance)
+
+
+def _worst(adapter, spellings, problem):
+    # type: (Adapter, Spellings, Sequence[Any]) -> float
+    """The largest error of several networks that should give the same answer."""
+    outputs = ((name, adapter.forward(network, problem[:-1])) for name, network in spellings)
+    return max([0.0] + [_error(adapter, name, output, problem) for name, output in outputs])
 
 
 def _forward(adapter, what, network, problem):
     # type: (Adapter, str, Network, Sequence[Any]) -> Dict[str, Any]
     """Run a network on all of a problem's arrays but the last, which is the answer."""
-    dtype = problem[0].dtype
-    try:
+    if problem[0].dtype == "float16":
+        output = adapter.forward_in_float16(what, network, problem[:-1])
+    else:
         output = adapter.forward(network, problem[:-1])
-    except Exception as error:
-        lacking = adapter.no_float16 and re.search(adapter.no_float16, str(error))
-        if lacking and dtype == "float16" and adapter.device == "cpu":
-            raise Skip("this release has no %s on the CPU" % what)
-        raise
-    if output.dtype != dtype:
-        raise reference.WrongResult("the output is %s, not %s" % (output.dtype, dtype))
-    half = dtype == "float16"
-    tolerance = reference.FLOAT16 if half else reference.float32_tolerance(adapter.device)
-    return report(adapter, what, reference.compare("the output", output, problem[-1], tolerance))
+    return report(adapter, what, _error(adapter, "the output", output, problem))
 
 
 def matmul(start, device):
     # type: (Start, str) -> Dict[str, Any]
-    return _forward(start(), "float32 product", networks.product, reference.matmul_problem())
+    adapter = start()
+    spellings = [("the output", networks.product)] + adapter.other_products()
+    error = _worst(adapter, spellings, reference.matmul_problem())
+    return report(adapter, "float32 product", error)
+
+
+def elementwise(start, device):
+    # type: (Start, str) -> Dict[str, Any]
+    adapter, problems, errors = start(), reference.elementwise_problems(), []
+    operations = adapter.elementwise()
+    for name in sorted(operations):
+        arrays, answer = problems[name][:-1], problems[name][-1]
+        output = adapter.forward(networks.single(operations[name]), arrays)
+        # Some frameworks have no scalars. TF32 is for products only.
+        errors.append(reference.compare(name, output.squeeze(), answer, tolerances.FLOAT32))
+    return report(adapter, ", ".join(sorted(operations)), max(errors))
 
 
 def half(start, device):
@@ -83,12 +94,14 @@ def conv(start, device):
     # type: (Start, str) -> Dict[str, Any]
     adapter = start()
     images, filters, upstream = reference.conv_problem()
-    if not adapter.differentiates:
-        problem = (images, filters, reference.conv_answers()[0])
-        return _forward(adapter, "forward", networks.same_conv, problem)
-    results = adapter.backward(networks.same_conv, (images, filters), upstream)
-    error = reference.check_conv(results, reference.float32_tolerance(device))
-    return report(adapter, "forward and backward", error)
+    problem = (images, filters, reference.conv_answers()[0])
+    if adapter.differentiates:
+        results = adapter.backward(networks.same_conv, (images, filters), upstream)
+        error = reference.check_conv(results, tolerances.float32(device))
+    else:
+        error = _worst(adapter, [("the output", networks.same_conv)], problem)
+    error = max(error, _worst(adapter, adapter.other_convolutions(), problem))
+    return report(adapter, "forward and backward" if adapter.differentiates else "forward", error)
 
 
 def train(start, device):
@@ -96,26 +109,28 @@ def train(start, device):
     adapter, problem = start(), reference.training_problem()
     batches = [problem[:2]] * reference.STEPS
     losses = adapter.descend(networks.two_layer_loss, batches, problem[2:], reference.LEARNING_RATE)
-    return report(adapter, *reference.check_training(losses, reference.float32_tolerance(device)))
+    return report(adapter, *reference.check_training(losses, tolerances.float32(device)))
 
 
 def lenet(start, device):
     # type: (Start, str) -> Dict[str, Any]
     adapter = start()
     batches, weights = founding.lenet_problem()
+    tolerance = tolerances.GPU_5X5 if device == "gpu" else tolerances.FLOAT32
     if not adapter.differentiates:
         images = batches[0][0]
-        problem = [images] + weights + [founding.lenet_layers(images, weights)[-1]]
-        return _forward(adapter, "a batch of 100, forward", networks.lenet, problem)
+        scores = adapter.forward(networks.lenet, [images] + weights)
+        answer = founding.lenet_layers(images, weights)[-1]
+        error = reference.compare("the output", scores, answer, tolerance)
+        return report(adapter, "a batch of 100, forward", error)
     losses = adapter.descend(networks.lenet_loss, batches, weights, founding.LENET_RATE)
     expected = founding.lenet_losses(batches, weights)
-    tolerance = reference.float32_tolerance(device)
     return report(adapter, *reference.check_losses(losses, expected, tolerance))
 
 
 def keras(start, device):
     # type: (Start, str) -> Dict[str, Any]
-    adapter, tolerance = start(), reference.float32_tolerance(device)
+    adapter, tolerance = start(), tolerances.float32(device)
     library = adapter.keras()
     inputs, targets, first, second = reference.training_problem()
     release = getattr(library, "__version__", "")
@@ -146,10 +161,10 @@ def _batch_norm(start, batch):
     adapter, arrays = start(), founding.batch_norm_problem(batch)
     output = adapter.forward(networks.batch_norm, arrays)
     if len(output) != batch:
-        raise reference.WrongResult("the output has %d images, not %d" % (len(output), batch))
+        raise tolerances.WrongResult("the output has %d images, not %d" % (len(output), batch))
     answers = (founding.batch_norm_answer(image, arrays[1:]) for image in arrays[0])
     error = max(
-        reference.compare("the output", output[index], answer, reference.FLOAT32)
+        reference.compare("the output", output[index], answer, tolerances.FLOAT32)
         for index, answer in enumerate(answers)
     )
     return report(adapter, "a batch of %d" % batch, error)
@@ -173,6 +188,7 @@ def largest_batch(attempt, first):
         # A process that aborts leaves its reason only in its output.
         crash = result["output"] if result["detail"].startswith("the process") else ""
         if not _NO_MEMORY.search(result["detail"] + crash):
+            sys.stderr.write(result["output"].encode("ascii", "replace").decode("ascii"))
             raise RuntimeError(result["detail"])
         if batch == 1:
             raise MemoryError("not even one image fits: " + result["detail"])

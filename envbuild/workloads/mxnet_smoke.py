@@ -1,5 +1,6 @@
 """MXNet's adapter. It uses symbols, which every release from 0.11 to 1.9 has."""
 
+import operator
 import os
 
 from . import libraries
@@ -7,9 +8,9 @@ from .adapter import TRAINING, Adapter, workloads
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings
 
 # Its engine's threads do not survive a fork.
 PRELOAD = ()
@@ -38,8 +39,9 @@ class MXNet(Adapter):
         import mxnet
 
         Adapter.__init__(self, device)
-        self.nd, self.sym = mxnet.nd, mxnet.sym
-        self.context = mxnet.gpu(0) if device == "gpu" else mxnet.cpu()
+        self.mxnet, self.nd, self.sym = mxnet, mxnet.nd, mxnet.sym
+        self.place = mxnet.gpu if device == "gpu" else mxnet.cpu
+        self.context = self.place(0)
         self.matmul, self.tanh, self.total = self.sym.dot, self.sym.tanh, self.sym.sum
         self.log_softmax = self.sym.log_softmax
         self.arrays = {}  # type: Dict[str, Any]
@@ -69,6 +71,27 @@ class MXNet(Adapter):
         return self.sym.BatchNorm(
             images, scale, shift, mean, variance, eps=epsilon, fix_gamma=False
         )
+
+    def other_products(self):
+        # type: () -> Spellings
+        def dense(_, left, right):
+            # type: (Any, Any, Any) -> Any
+            width, weight = self.arrays[right.name].shape[1], self.sym.transpose(right)
+            return self.sym.FullyConnected(data=left, weight=weight, num_hidden=width, no_bias=True)
+
+        return [("FullyConnected", dense)]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {
+            "relu": lambda values: self.sym.Activation(data=values, act_type="relu"),
+            "softmax": self.sym.softmax,
+            "exp": self.sym.exp,
+            "sum": self.sym.sum,
+            "mean": self.sym.mean,
+            "add": operator.add,
+            "multiply": operator.mul,
+        }
 
     def _put(self, array):
         # type: (Any) -> Any
@@ -114,6 +137,24 @@ class MXNet(Adapter):
                 self.nd.sgd_update(weight, executor.grad_dict[name], lr=rate, out=weight)
         return losses
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        """A store of this kind adds on the GPUs what is pushed to one key."""
+        parts = [self.nd.array(array, self.place(rank)) for rank, array in enumerate(arrays)]
+        sums = [self.nd.zeros(part.shape, part.context) for part in parts]
+        store = self.mxnet.kv.create("device")
+        store.init(0, sums[0])
+        store.push(0, parts)
+        store.pull(0, out=sums)
+        return {str(total.context): self._get(total) for total in sums}
 
-QUICK = workloads(MXNet, TRAINING)
-FULL = QUICK + workloads(MXNet, ["batchnorm"])
+    def uses_cudnn(self):
+        # type: () -> Optional[bool]
+        """It tells only whether it was built with cuDNN, and that from 1.5 on."""
+        Adapter.uses_cudnn(self)
+        runtime = getattr(self.mxnet, "runtime", None)
+        return False if runtime and not runtime.Features().is_enabled("CUDNN") else None
+
+
+QUICK = workloads(MXNet, TRAINING + ("elementwise",))
+FULL = QUICK + workloads(MXNet, ["batchnorm", "allreduce"])

@@ -2,9 +2,21 @@
 
 MYPY = False
 if MYPY:
-    from typing import Any
+    from typing import Any, Callable
 
 EPSILON = 1e-3
+
+
+def single(operation):
+    # type: (Callable[..., Any]) -> Callable[..., Any]
+    """The network that is this one function of tensors."""
+    return lambda ops, *tensors: operation(*tensors)
+
+
+def at_operator(ops, left, right):
+    # type: (Any, Any, Any) -> Any
+    """``left @ right``, in a form that Python 2 can read."""
+    return left.__matmul__(right)
 
 
 def product(ops, left, right):

@@ -60,6 +60,10 @@ class Model(object):
         self.inputs = []  # type: List[bytes]
         self.nodes = []  # type: List[bytes]
 
+    def clear(self):
+        # type: () -> None
+        self.inputs, self.nodes = [], []
+
     def input(self, dtype, shape):
         # type: (str, Sequence[int]) -> str
         name = "input%d" % len(self.inputs)

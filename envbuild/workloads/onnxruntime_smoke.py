@@ -12,13 +12,22 @@ from .onnx_model import Model
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings
 
 PRELOAD = ("onnxruntime",)
 
 _CUDA = "CUDAExecutionProvider"
+_ELEMENTWISE = {
+    "relu": "Relu",
+    "softmax": "Softmax",
+    "exp": "Exp",
+    "sum": "ReduceSum",
+    "mean": "ReduceMean",
+    "add": "Add",
+    "multiply": "Mul",
+}
 
 
 def describe():
@@ -67,8 +76,17 @@ class OnnxRuntime(Adapter):
         inputs = (images, scale, shift, mean, variance)
         return self.model.node("BatchNormalization", *inputs, epsilon=epsilon)
 
+    def other_products(self):
+        # type: () -> Spellings
+        return [("Gemm", lambda _, left, right: self.model.node("Gemm", left, right))]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {name: functools.partial(self.model.node, op) for name, op in _ELEMENTWISE.items()}
+
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
+        self.model.clear()
         names = [self.model.input(array.dtype.name, array.shape) for array in arrays]
         self.ranks = {name: array.ndim for name, array in zip(names, arrays)}
         content = self.model.serialised(network(self, *names), arrays[0].dtype.name)
@@ -96,5 +114,5 @@ class OnnxRuntime(Adapter):
             self.saw(node["provider"] == _CUDA)
 
 
-QUICK = workloads(OnnxRuntime, INFERENCE)
+QUICK = workloads(OnnxRuntime, INFERENCE + ("elementwise",))
 FULL = QUICK + workloads(OnnxRuntime, ["batchnorm"])

@@ -2,32 +2,19 @@
 
 import numpy
 
+from .tolerances import WrongResult, within
+
 MYPY = False
 if MYPY:
-    from typing import Any, List, Sequence, Tuple
-
-# The largest error allowed, as a share of the largest value. GPUs from Ampere on may round a
-# float32 product's inputs to TF32, which has float16's ten bits.
-FLOAT32 = 1e-4
-TF32 = 5e-3
-FLOAT16 = 1e-2
+    from typing import Any, Dict, List, Sequence, Tuple
 
 STEPS = 20
 LEARNING_RATE = 0.1
 
 
-class WrongResult(Exception):
-    """The framework's numbers are not NumPy's."""
-
-
 def random(seed, *shape):
     # type: (int, int) -> Any
     return numpy.random.RandomState(seed).standard_normal(shape).astype("float32")
-
-
-def float32_tolerance(device):
-    # type: (str) -> float
-    return TF32 if device == "gpu" else FLOAT32
 
 
 def compare(what, got, expected, tolerance):
@@ -37,15 +24,31 @@ def compare(what, got, expected, tolerance):
     if got.shape != expected.shape:
         raise WrongResult("%s has shape %s, not %s" % (what, got.shape, expected.shape))
     error = float(numpy.abs(got - expected).max() / numpy.abs(expected).max())
-    if not error <= tolerance:
-        raise WrongResult("%s is off by %.2g, and may be off by %.2g" % (what, error, tolerance))
-    return error
+    return within(what, error, tolerance)
 
 
 def matmul_problem(dtype="float32"):
     # type: (str) -> Tuple[Any, Any, Any]
     left, right = random(1, 256, 384).astype(dtype), random(2, 384, 128).astype(dtype)
     return left, right, numpy.dot(left.astype("float64"), right.astype("float64"))
+
+
+def elementwise_problems():
+    # type: () -> Dict[str, Tuple[Any, ...]]
+    """Each operation's arguments and answer. Softmax is by rows; sum and mean are of everything."""
+    # Off centre, so that their sum does not cancel.
+    values, others = random(30, 64, 96) + 0.5, random(31, 64, 96)
+    exact = values.astype("float64")
+    powers = numpy.exp(exact)
+    return {
+        "relu": (values, numpy.maximum(exact, 0)),
+        "softmax": (values, powers / powers.sum(1)[:, None]),
+        "exp": (values, powers),
+        "sum": (values, exact.sum()),
+        "mean": (values, exact.mean()),
+        "add": (values, others, exact + others),
+        "multiply": (values, others, exact * others),
+    }
 
 
 def conv_problem():

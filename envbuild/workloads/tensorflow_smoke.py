@@ -1,20 +1,23 @@
 """TensorFlow's adapter: graphs and sessions for 1.x, eager execution for 2.x."""
 
+import operator
 import os
 import re
 
-from . import packages
+from . import networks, packages
 from .adapter import TRAINING, Adapter, workloads
+from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings
 
 PRELOAD = ("tensorflow",)
 
 _HEAVY = re.compile(r"MatMul|Conv[23]D|BatchNorm")
+_LIGHT = re.compile(r"(Relu|Softmax|Exp|Sum|Mean|Add|AddV2|Mul)$")
 _OPENED = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
 
 
@@ -103,6 +106,38 @@ class TensorFlow(Adapter):
             lambda x: fused(x, scale, shift, mean, variance, epsilon, is_training=False)[0], images
         )
 
+    def other_products(self):
+        # type: () -> Spellings
+        spellings = [("tf.einsum", lambda _, *pair: self.tf.einsum("ij,jk->ik", *pair))]  # type: Spellings
+        if hasattr(self.tf.Tensor, "__matmul__"):
+            spellings.append(("the @ operator", networks.at_operator))
+        return spellings
+
+    def other_convolutions(self):
+        # type: () -> Spellings
+        def general(_, images, filters):
+            # type: (Any, Any, Any) -> Any
+            taps, convolve = self.tf.transpose(filters, [2, 3, 1, 0]), self.tf.nn.convolution
+            return self._channels_last(lambda x: convolve(x, taps, padding="SAME"), images)
+
+        return [("tf.nn.convolution", general)]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {
+            "relu": self.tf.nn.relu,
+            "softmax": self.tf.nn.softmax,
+            "exp": self.tf.exp,
+            "sum": self.tf.reduce_sum,
+            "mean": self.tf.reduce_mean,
+            "add": operator.add,
+            "multiply": operator.mul,
+        }
+
+    def peak_gpu_memory(self):
+        # type: () -> int
+        return int(self.tf.config.experimental.get_memory_info("GPU:0")["peak"])
+
     def keras(self):
         # type: () -> Any
         os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -165,6 +200,27 @@ class Eager(TensorFlow):
         self.tf.config.set_soft_device_placement(True)
         return output
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        tf = self.tf
+        # A strategy keeps its books with operations that only the CPU has.
+        tf.config.set_soft_device_placement(True)
+        found = tf.config.experimental.list_logical_devices(self.device.upper())
+        if len(found) < len(arrays):
+            raise Skip("TensorFlow uses only %d of the %d GPUs" % (len(found), len(arrays)))
+        strategy = tf.distribute.MirroredStrategy([place.name for place in found[: len(arrays)]])
+        # The replicas start one after another.
+        waiting = list(arrays)
+
+        def replica():
+            # type: () -> Any
+            own, context = tf.identity(waiting.pop()), tf.distribute.get_replica_context()
+            return context.all_reduce(tf.distribute.ReduceOp.SUM, own)
+
+        run = getattr(strategy, "run", None) or strategy.experimental_run_v2
+        sums = strategy.experimental_local_results(run(replica))
+        return {total.backing_device: self._get(total) for total in sums}
+
 
 class Graph(TensorFlow):
     """The session places each operation, and then says where it ran."""
@@ -182,10 +238,10 @@ class Graph(TensorFlow):
         # type: (Any, Sequence[Any], Sequence[Any]) -> Any
         options, log = self.tf.RunOptions(output_partition_graphs=True), self.tf.RunMetadata()
         results = self.session.run(wanted, dict(zip(inputs, arrays)), options, log)
-        for graph in log.partition_graphs:
-            for node in graph.node:
-                if _HEAVY.search(node.op):
-                    self.saw("GPU:" in node.device.upper())
+        nodes = [node for graph in log.partition_graphs for node in graph.node]
+        heavy = [node for node in nodes if _HEAVY.search(node.op)]
+        for node in heavy or [node for node in nodes if _LIGHT.match(node.op)]:
+            self.saw("GPU:" in node.device.upper())
         return results
 
     def forward(self, network, arrays):
@@ -208,6 +264,10 @@ class Graph(TensorFlow):
         self.session.run(self.tf.global_variables_initializer())
         return [float(self._run([value, step], inputs, batch)[0]) for batch in batches]
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        raise Skip("it is run from TensorFlow 2 on")
+
     def keras(self):
         # type: () -> Any
         library = TensorFlow.keras(self)
@@ -226,5 +286,5 @@ def _adapter(device):
     return Graph(device) if tensorflow.__version__.startswith("1.") else Eager(device)
 
 
-QUICK = workloads(_adapter, TRAINING + ("keras",))
-FULL = QUICK + workloads(_adapter, ["batchnorm"])
+QUICK = workloads(_adapter, TRAINING + ("keras", "elementwise"))
+FULL = QUICK + workloads(_adapter, ["batchnorm", "allreduce"])

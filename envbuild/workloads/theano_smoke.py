@@ -3,13 +3,13 @@
 import os
 import re
 
-from . import libraries, nvrtc, packages
+from . import libraries, networks, nvrtc, packages
 from .adapter import TRAINING, Adapter, workloads
 from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Dict, List, Optional, Sequence
 
     from .adapter import Network
 
@@ -69,6 +69,11 @@ def compile_for(capability):
     return {"summary": summary, "compiler": "NVRTC", "also": also}
 
 
+def _operations(function):
+    # type: (Any) -> List[str]
+    return [type(node.op).__name__ for node in function.maker.fgraph.apply_nodes]
+
+
 class Theano(Adapter):
     """It leaves on the CPU whatever it cannot move, so each compiled graph is read."""
 
@@ -121,7 +126,7 @@ class Theano(Adapter):
     def _compile(self, inputs, outputs, updates=None):
         # type: (Sequence[Any], Any, Any) -> Any
         function = self.theano.function(inputs, outputs, updates=updates)
-        names = [type(node.op).__name__ for node in function.maker.fgraph.apply_nodes]
+        names = _operations(function)
         heavy = [name for name in names if _HEAVY.search(name)]
         for name in heavy or [name for name in names if "Elemwise" in name]:
             self.saw(name.startswith("Gpu"))
@@ -147,6 +152,17 @@ class Theano(Adapter):
         updates = [(old, old - rate * slope) for old, slope in zip(shared, slopes)]
         step = self._compile(inputs, value, updates)
         return [float(step(*batch)) for batch in batches]
+
+    def uses_cudnn(self):
+        # type: () -> Optional[bool]
+        """The compiled graph holds either cuDNN's operation or Theano's own."""
+        from . import reference
+
+        inputs = self._inputs(reference.conv_problem()[:2])
+        names = _operations(self._compile(inputs, networks.same_conv(self, *inputs)))
+        if any(name.startswith("GpuDnnConv") for name in names):
+            return True
+        return False if any("CorrMM" in name for name in names) else None
 
     def keras(self):
         # type: () -> Any

@@ -1,16 +1,24 @@
 """PyTorch's adapter, for 1.0 and later."""
 
-from . import libraries
-from .adapter import TRAINING, Adapter, workloads
+import copy
+import functools
+import operator
+import re
+
+from . import libraries, networks, plain, plain_jobs, tolerances
+from .adapter import TRAINING, Adapter, ask_about_cudnn, workloads
+from .facts import report
 from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from .adapter import Network
+    from .adapter import Network, Spellings, Workload
 
 PRELOAD = ("torch",)
+
+_OWN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
 
 
 def describe():
@@ -58,15 +66,60 @@ class Torch(Adapter):
         # type: (Any, Any, Any, Any, Any, float) -> Any
         return self.nn.batch_norm(images, mean, variance, scale, shift, eps=epsilon)
 
+    def other_products(self):
+        # type: () -> Spellings
+        torch = self.torch
+        return [
+            ("torch.matmul", networks.single(torch.matmul)),
+            ("Tensor.mm", lambda _, left, right: left.mm(right)),
+            ("Tensor.matmul", lambda _, left, right: left.matmul(right)),
+            ("the @ operator", networks.at_operator),
+            ("torch.bmm", lambda _, left, right: torch.bmm(left[None], right[None])[0]),
+            ("nn.functional.linear", lambda _, left, right: self.nn.linear(left, right.t())),
+        ]
+
+    def other_convolutions(self):
+        # type: () -> Spellings
+        def layer(_, images, filters):
+            # type: (Any, Any, Any) -> Any
+            module = self.torch.nn.Conv2d(filters.size(1), filters.size(0), 3, 1, 1, bias=False)
+            module.weight = self.torch.nn.Parameter(filters)
+            return module(images)
+
+        return [
+            ("torch.conv2d", lambda _, x, filters: self.torch.conv2d(x, filters, padding=1)),
+            ("nn.Conv2d", layer),
+        ]
+
+    def elementwise(self):
+        # type: () -> Dict[str, Callable[..., Any]]
+        return {
+            "relu": self.nn.relu,
+            "softmax": lambda scores: self.nn.softmax(scores, 1),
+            "exp": self.torch.exp,
+            "sum": self.torch.sum,
+            "mean": self.torch.mean,
+            "add": operator.add,
+            "multiply": operator.mul,
+        }
+
+    def _tensor(self, array):
+        # type: (Any) -> Any
+        return self.torch.from_numpy(array)
+
+    def _array(self, tensor):
+        # type: (Any) -> Any
+        return tensor.numpy()
+
     def _put(self, arrays, gradient=False):
         # type: (Sequence[Any], bool) -> List[Any]
         place = "cuda:0" if self.device == "gpu" else "cpu"
-        return [self.torch.from_numpy(a).to(place).requires_grad_(gradient) for a in arrays]
+        return [self._tensor(array).to(place).requires_grad_(gradient) for array in arrays]
 
     def _get(self, tensor):
         # type: (Any) -> Any
         self.saw(tensor.is_cuda)
-        return tensor.detach().cpu().numpy()
+        return self._array(tensor.detach().cpu())
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
@@ -81,7 +134,7 @@ class Torch(Adapter):
 
     def descend(self, loss, batches, weights, rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        tensors = self._put([array.copy() for array in weights], True)
+        tensors = self._put([copy.copy(array) for array in weights], True)
         optimizer, losses = self.torch.optim.SGD(tensors, lr=rate), []
         for batch in batches:
             optimizer.zero_grad()
@@ -91,13 +144,67 @@ class Torch(Adapter):
             losses.append(float(self._get(value)))
         return losses
 
+    def allreduce(self, arrays):
+        # type: (Sequence[Any]) -> Dict[str, Any]
+        from torch.cuda import nccl
+
+        tensors = [self._tensor(array).to("cuda:%d" % rank) for rank, array in enumerate(arrays)]
+        if not nccl.is_available(tensors):
+            raise Skip("this build has no NCCL")
+        nccl.all_reduce(tensors)
+        return {str(tensor.device): self._get(tensor) for tensor in tensors}
+
+    def _conv_problem(self):
+        # type: () -> Sequence[Any]
+        from . import reference
+
+        return reference.conv_problem()
+
+    def uses_cudnn(self):
+        # type: () -> Optional[bool]
+        """The profiler names the operator to which the convolution was handed."""
+        tensors = self._put(self._conv_problem()[:2])
+        with self.torch.autograd.profiler.profile() as profile:
+            self._get(networks.same_conv(self, *tensors))
+        names = " ".join(event.name for event in profile.function_events)
+        if "cudnn_convolution" in names:
+            return True
+        return False if _OWN_CONVOLUTION.search(names) else None
+
+    def peak_gpu_memory(self):
+        # type: () -> int
+        return int(self.torch.cuda.max_memory_allocated(0))
+
+
+class TorchOnLists(Torch):
+    """For an image with no NumPy, which torch does not depend on."""
+
+    def __init__(self, device, dtype="float32"):
+        # type: (str, str) -> None
+        Torch.__init__(self, device)
+        self.dtype = getattr(self.torch, dtype)
+
+    def _tensor(self, array):
+        # type: (Any) -> Any
+        return self.torch.tensor(array, dtype=self.torch.float32).to(self.dtype)
+
+    def _array(self, tensor):
+        # type: (Any) -> Any
+        if tensor.dtype != self.dtype:
+            raise tolerances.WrongResult("the output is %s, not %s" % (tensor.dtype, self.dtype))
+        return tensor.float().tolist()
+
+    def _conv_problem(self):
+        # type: () -> Sequence[Any]
+        return plain.conv_problem()
+
 
 def compile(device):
     # type: (str) -> Dict[str, Any]
     import numpy
     import torch
 
-    from . import jobs, reference
+    from . import reference
 
     if not hasattr(torch, "compile"):
         raise Skip("this release has no torch.compile")
@@ -117,8 +224,37 @@ def compile(device):
         reference.compare("the output", output, (numpy.sin(exact) * exact).sum(1), 1e-4),
         reference.compare("the gradient", gradient, slope, 1e-4),
     )
-    return jobs.report(adapter, "torch.compile, forward and backward", error)
+    return report(adapter, "torch.compile, forward and backward", error)
 
 
-QUICK = workloads(Torch, TRAINING)
-FULL = QUICK + workloads(Torch, ["batchnorm"]) + [compile]
+def _lacks_numpy():
+    # type: () -> bool
+    """Whether NumPy is not installed at all. One that is broken must fail the workloads."""
+    try:
+        import numpy
+    except ImportError as error:
+        return bool(re.match(r"No module named '?numpy'?$", str(error)))
+    return False
+
+
+def _with_or_without_numpy(usual):
+    # type: (Workload) -> Workload
+    name = usual.__name__
+
+    def workload(device):
+        # type: (str) -> Dict[str, Any]
+        if not _lacks_numpy():
+            return usual(device)
+        if name not in plain_jobs.NAMES:
+            raise Skip("its answer comes from NumPy, which is not installed")
+        return dict(getattr(plain_jobs, name)(functools.partial(TorchOnLists, device), device))
+
+    workload.__name__ = name
+    if name == "conv":
+        ask_about_cudnn(workload, lambda on: TorchOnLists(on) if _lacks_numpy() else Torch(on))
+    return workload
+
+
+QUICK = [_with_or_without_numpy(job) for job in workloads(Torch, TRAINING + ("elementwise",))]
+_SLOW = workloads(Torch, ["batchnorm", "allreduce"]) + [compile]
+FULL = QUICK + [_with_or_without_numpy(job) for job in _SLOW]

@@ -11,7 +11,7 @@ from envbuild import workloads
 from envbuild.sources.environment import host_environment
 from envbuild.sources.settings import Sources
 
-SHARED = {"import", "matmul", "conv", "unet", "lenet", "batchnorm"}
+SHARED = {"import", "matmul", "conv", "unet", "lenet", "elementwise", "batchnorm"}
 
 
 @pytest.mark.parametrize(

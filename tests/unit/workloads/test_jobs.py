@@ -8,7 +8,7 @@ import types
 import numpy
 import pytest
 
-from envbuild.workloads import cuda, cupy_smoke, founding, jobs, reference
+from envbuild.workloads import cuda, cupy_smoke, facts, founding, jobs, reference, tolerances
 from envbuild.workloads.adapter import Adapter
 from envbuild.workloads.isolation import Skip
 
@@ -16,8 +16,11 @@ from envbuild.workloads.isolation import Skip
 @pytest.fixture
 def double(monkeypatch):
     module = types.SimpleNamespace(**vars(numpy), asnumpy=numpy.asarray)
+    # CuPy's reductions give arrays, where NumPy's give scalars.
+    module.ndarray = (numpy.ndarray, numpy.generic)
     monkeypatch.setitem(sys.modules, "cupy", module)
-    monkeypatch.setattr(cuda, "devices", lambda: {"devices": [{"name": "double"}]})
+    gpu = {"name": "double", "capability": "8.0"}
+    monkeypatch.setattr(cuda, "devices", lambda: {"devices": [gpu]})
     return module
 
 
@@ -25,8 +28,29 @@ def double(monkeypatch):
 def test_right_numbers_pass_and_wrong_ones_fail(double, job):
     assert job("gpu")["gpu"] == "double"
     double.asnumpy = lambda array: array * 1.02
-    with pytest.raises(reference.WrongResult):
+    with pytest.raises(tolerances.WrongResult):
         job("gpu")
+
+
+@pytest.mark.parametrize(
+    ("job", "function", "named"),
+    [
+        (jobs.matmul, "dot", "cupy.dot"),
+        (jobs.elementwise, "maximum", "relu"),
+        (jobs.elementwise, "exp", "exp"),
+        (jobs.elementwise, "mean", "mean"),
+    ],
+)
+def test_one_wrong_function_is_noticed_and_named(double, job, function, named):
+    setattr(double, function, lambda *arguments: getattr(numpy, function)(*arguments) * 1.02)
+    with pytest.raises(tolerances.WrongResult, match=f"^{named} is off"):
+        job(lambda: cupy_smoke.Cupy("gpu"), "gpu")
+
+
+def test_peak_gpu_memory_is_reported_only_where_the_framework_tells(double):
+    assert "peak_gpu_memory" not in cupy_smoke.train("gpu")
+    double.get_default_memory_pool = lambda: types.SimpleNamespace(total_bytes=lambda: 4096)
+    assert cupy_smoke.train("gpu")["peak_gpu_memory"] == 4096
 
 
 def test_batch_norm_checks_every_image(double):
@@ -35,13 +59,13 @@ def test_batch_norm_checks_every_image(double):
 
     assert jobs._batch_norm(start, 2)["summary"].startswith("a batch of 2 on the double")
     double.asnumpy = lambda array: array[[0, 0]]
-    with pytest.raises(reference.WrongResult):
+    with pytest.raises(tolerances.WrongResult):
         jobs._batch_norm(start, 2)
 
 
 def test_float16_work_must_give_float16(double):
     double.asnumpy = lambda array: array.astype("float32")
-    with pytest.raises(reference.WrongResult, match="float32, not float16"):
+    with pytest.raises(tolerances.WrongResult, match="float32, not float16"):
         jobs.half(lambda: cupy_smoke.Cupy("gpu"), "gpu")
 
 
@@ -58,8 +82,8 @@ def test_all_of_the_work_must_be_seen_on_the_device(device, on_gpu, complaint):
     adapter = Adapter(device)
     for place in on_gpu:
         adapter.saw(place)
-    with pytest.raises(jobs.WrongDevice, match=complaint):
-        jobs.report(adapter, "it", 0)
+    with pytest.raises(facts.WrongDevice, match=complaint):
+        facts.report(adapter, "it", 0)
 
 
 @pytest.mark.parametrize(

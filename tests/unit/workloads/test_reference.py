@@ -1,8 +1,8 @@
 import numpy
 import pytest
 
-from envbuild.workloads import reference
-from envbuild.workloads.reference import WrongResult
+from envbuild.workloads import reference, tolerances
+from envbuild.workloads.tolerances import WrongResult
 
 
 def test_the_error_is_a_share_of_the_largest_value():
@@ -13,14 +13,6 @@ def test_the_error_is_a_share_of_the_largest_value():
 def test_wrong_numbers_and_shapes_fail(got):
     with pytest.raises(WrongResult):
         reference.compare("it", got, [1, 100], 0.01)
-
-
-def test_rounding_to_ten_bits_passes_on_a_gpu_only():
-    left, right, expected = reference.matmul_problem()
-    rounded = left.astype("float16").astype("float32") @ right.astype("float16").astype("float32")
-    assert reference.compare("it", rounded, expected, reference.float32_tolerance("gpu")) < 1e-3
-    with pytest.raises(WrongResult):
-        reference.compare("it", rounded, expected, reference.float32_tolerance("cpu"))
 
 
 def convolve():
@@ -37,7 +29,7 @@ def convolve():
 
 
 def test_the_convolution_agrees_with_one_computed_another_way():
-    assert reference.check_conv(convolve(), reference.FLOAT32) < 1e-5
+    assert reference.check_conv(convolve(), tolerances.FLOAT32) < 1e-5
 
 
 @pytest.mark.parametrize(("index", "name"), list(enumerate(["output", "input's", "filters'"])))
@@ -45,7 +37,7 @@ def test_each_part_of_the_convolution_is_checked(index, name):
     results = convolve()
     results[index] = results[index][..., ::-1]
     with pytest.raises(WrongResult, match=name):
-        reference.check_conv(results, reference.TF32)
+        reference.check_conv(results, tolerances.TF32)
 
 
 def descend(first_rate=1):
@@ -63,7 +55,8 @@ def descend(first_rate=1):
 
 def test_right_training_passes():
     assert (
-        reference.check_training(descend(), reference.FLOAT32)[0] == "loss 1.00 to 0.19 in 20 steps"
+        reference.check_training(descend(), tolerances.FLOAT32)[0]
+        == "loss 1.00 to 0.19 in 20 steps"
     )
 
 
@@ -72,4 +65,4 @@ def test_right_training_passes():
 )
 def test_wrong_training_fails_even_where_the_loss_falls(losses):
     with pytest.raises(WrongResult):
-        reference.check_training(losses, reference.TF32)
+        reference.check_training(losses, tolerances.TF32)

@@ -1,0 +1,50 @@
+"""The reference for images without NumPy, checked against NumPy's."""
+
+import sys
+
+import numpy
+import pytest
+
+from envbuild.workloads import plain, reference, torch_smoke
+from envbuild.workloads.isolation import Skip
+from envbuild.workloads.tolerances import WrongResult
+
+
+def test_the_product_is_numpys_and_float16_holds_its_inputs():
+    left, right, answer = plain.matmul_problem()
+    narrowed = [numpy.array(matrix, "float16").astype("float64") for matrix in (left, right)]
+    assert reference.compare("it", answer, numpy.dot(*narrowed), 1) < 1e-12
+
+
+def test_the_convolution_is_numpys(monkeypatch):
+    monkeypatch.setattr(reference, "conv_problem", lambda: map(numpy.array, plain.conv_problem()))
+    assert reference.check_conv(plain.conv_answers(), 1) < 1e-12
+
+
+def test_the_training_is_numpys_and_its_loss_falls(monkeypatch):
+    problem = [numpy.array(matrix) for matrix in plain.training_problem()]
+    monkeypatch.setattr(reference, "training_problem", lambda: problem)
+    monkeypatch.setattr(reference, "LEARNING_RATE", plain.LEARNING_RATE)
+    assert reference.check_training(plain.training_losses(), 1)[1] < 1e-12
+
+
+@pytest.mark.parametrize("got", [[[1, 102]], [[1, numpy.nan]], [[numpy.inf, 100]], [1, 100], [[1]]])
+def test_wrong_numbers_and_shapes_fail(got):
+    with pytest.raises(WrongResult):
+        plain.compare("it", got, [[1, 100]], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("complaint", "raised"),
+    [
+        ("No module named 'numpy'", Skip),
+        ("No module named numpy", Skip),
+        ("No module named 'numpy.core._multiarray_umath'", ImportError),
+    ],
+)
+def test_an_absent_numpy_skips_and_a_broken_one_fails(monkeypatch, tmp_path, complaint, raised):
+    (tmp_path / "numpy.py").write_text(f"raise ImportError({complaint!r})")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "numpy")
+    with pytest.raises(raised):
+        torch_smoke.FULL[-1]("cpu")
