@@ -18,8 +18,9 @@ from envbuild.doctor import engines
 from envbuild.doctor.disks import Disk, disks, shortages
 from envbuild.errors import BadInputError, UnavailableError
 from envbuild.host.description import Card, Description, Finding
-from envbuild.host.local import NO_GPU, describe_local
+from envbuild.host.local import NO_GPU, describe_local, local_gpus
 from envbuild.host.paste import read_description
+from envbuild.host.selection import VISIBLE, Selection
 
 Suggest = Callable[[Stack, Request, Target], str]
 """Words the command that makes a stack."""
@@ -79,6 +80,8 @@ def examine_machine(choice: str | None, suggest: Suggest, *, vendor: bool) -> Re
     target, problems = _target(found, "detected")
     offers = _offers(target, suggest, vendor)
     problems += _nothing_fits(offers, problems) + engine_problems
+    if found.gpus and not (engine and engine.is_remote):
+        problems += _hidden()
     space: tuple[Disk, ...] = ()
     try:
         space = disks(storage)
@@ -88,6 +91,15 @@ def examine_machine(choice: str | None, suggest: Suggest, *, vendor: bool) -> Re
     return Report(
         found.driver, found.cuda, found.gpus, everything, offers, target, name, access, space
     )
+
+
+def _hidden() -> list[Finding]:
+    selection = Selection.parse(None)
+    if selection.devices is None or local_gpus(selection):
+        return []
+    message = f"{VISIBLE} hides every GPU, from CUDA and from envbuild's containers."
+    fix = "Unset it, or give --gpus. In a cluster's job, ask for a GPU."
+    return [Finding(Cause.DRIVER_UNAVAILABLE, message, fix, "warning")]
 
 
 def _target(

@@ -261,6 +261,17 @@ class Engine(ABC):
                 file = archive.extractfile(member) if member and member.isfile() else None
                 return file.read() if file else None
 
+    def link_target(self, image: str, path: str) -> str | None:
+        """Where a symbolic link in an image leads."""
+        with self._container(Job(image, ["none"], 0, user="0:0")) as name, self.api() as api:
+            try:
+                chunks, facts = api.get_archive(name, path)
+            except NotFound:
+                return None
+            for _ in chunks:
+                pass
+            return (facts or {}).get("linkTarget") or None
+
     def run(self, job: Job, on_line: Callable[[str], None] = lambda line: None) -> Outcome:
         """Run a job to its end or its time limit. No container is left, whatever happens."""
         with self._container(job) as name, self.api() as api:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from envbuild.engine.core import Engine, Job, StartError
+from envbuild.engine.direct import direct_request
 from envbuild.engine.request import GpuRequest
 from envbuild.errors import UnavailableError
 from envbuild.host import smi
-from envbuild.host.driver import device_groups, find_driver
+from envbuild.host.driver import device_groups
 from envbuild.host.identity import Gpu
 from envbuild.host.local import local_gpus
 from envbuild.host.selection import VISIBLE, Selection
@@ -42,12 +43,9 @@ def pass_through(engine: Engine, image_id: str, selection: Selection = _ALL) -> 
 
     Raises BadInputError if ``--gpus`` names a GPU that the machine lacks.
     """
-    unselected = PassThrough(None, f"{selection} selects no GPU.")
-    if selection.is_none:
-        return unselected
-    gpus = None if engine.is_remote or selection == _ALL else local_gpus(selection)
-    if gpus == []:
-        return unselected
+    gpus = local_gpus(selection) if selection.devices and not engine.is_remote else None
+    if selection.is_none or gpus == []:
+        return _nothing_selected(selection)
     # In a rootless engine this machine's groups have other numbers, or none.
     groups = () if engine.is_remote or engine.rootless else device_groups()
     refusals = []
@@ -59,19 +57,18 @@ def pass_through(engine: Engine, image_id: str, selection: Selection = _ALL) -> 
                 return PassThrough(None, refusal)
             refusals.append(refusal)
             continue
-        if selection.devices is None:
+        return _with_selection(engine, image_id, request, selection, gpus)
+    try:
+        request = direct_request(engine, image_id, selection, gpus or ())
+    except UnavailableError as error:
+        refusal = error.message
+    else:
+        request = replace(request, variables=_visible(selection, gpus or ()), groups=groups)
+        if not (refusal := _refusal(engine, image_id, request)):
             return PassThrough(request)
-        gpus = gpus or smi.query_gpus(smi_in(engine, image_id, request), selection)
-        if gpus == []:
-            return unselected
-        for narrow in _narrowed(request, selection, gpus or ()):
-            if not _refusal(engine, image_id, narrow):
-                return PassThrough(narrow)
-        return PassThrough(replace(request, variables=_visible(selection, gpus or ())))
-    direct = _direct(engine, image_id, selection, gpus or (), groups)
-    if direct.request or blames_driver(direct.refusal):
-        return direct
-    reasons = [*refusals[:1], f"The driver cannot be passed directly: {direct.refusal}"]
+    if blames_driver(refusal):
+        return PassThrough(None, refusal)
+    reasons = [*refusals[:1], f"Passing the driver directly fails. {refusal}"]
     return PassThrough(None, " ".join(f"{reason.rstrip('.')}." for reason in reasons))
 
 
@@ -93,25 +90,23 @@ def smi_in(engine: Engine, image_id: str, request: GpuRequest) -> smi.Ask:
     return ask
 
 
-def _direct(
-    engine: Engine, image_id: str, selection: Selection, gpus: Sequence[Gpu], groups: Sequence[int]
+def _with_selection(
+    engine: Engine, image_id: str, every: GpuRequest, selection: Selection, gpus: list[Gpu] | None
 ) -> PassThrough:
-    if engine.is_remote:
-        return PassThrough(None, "the engine is on another machine, whose files are out of reach.")
-    try:
-        driver = find_driver(gpus)
-    except UnavailableError as error:
-        return PassThrough(None, error.message)
-    request = GpuRequest(
-        "direct",
-        variables=_visible(selection, gpus),
-        groups=groups,
-        devices=driver.devices,
-        files=driver.files,
-        library_folder=driver.library_folder,
-    )
-    refusal = _refusal(engine, image_id, request)
-    return PassThrough(None, refusal) if refusal else PassThrough(request)
+    """From a request for every GPU that works, one for the selected ones."""
+    if selection.devices is None:
+        return PassThrough(every)
+    gpus = gpus or smi.query_gpus(smi_in(engine, image_id, every), selection)
+    if gpus == []:
+        return _nothing_selected(selection)
+    for request in _narrowed(every, selection, gpus or ()):
+        if not _refusal(engine, image_id, request):
+            return PassThrough(request)
+    return PassThrough(replace(every, variables=_visible(selection, gpus or ())))
+
+
+def _nothing_selected(selection: Selection) -> PassThrough:
+    return PassThrough(None, f"{selection} selects no GPU.")
 
 
 def _narrowed(

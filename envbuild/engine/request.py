@@ -24,6 +24,9 @@ class GpuRequest:
     """By their path in the container, as are ``files``."""
     files: Mapping[str, Path] = field(default_factory=dict)
     library_folder: str | None = None
+    """Where the driver is. It is searched last, as it is with the toolkit."""
+    compat_folder: str | None = None
+    """The image's forward-compatibility driver, where that is to be used. It is searched first."""
 
     def environment(self, image: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
         """The variables to set in a container: those asked for, and those that the GPUs need."""
@@ -31,10 +34,9 @@ class GpuRequest:
         if self.method == "device request":
             found["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.names)
         if self.library_folder:
-            path = {**image, **asked}.get("LD_LIBRARY_PATH", "")
-            # Last, as with the toolkit, so that an image's forward-compatibility driver wins.
-            if self.library_folder not in path.split(":"):
-                found["LD_LIBRARY_PATH"] = ":".join(filter(None, (path, self.library_folder)))
+            own = {**image, **asked}.get("LD_LIBRARY_PATH", "")
+            last = None if self.library_folder in own.split(":") else self.library_folder
+            found["LD_LIBRARY_PATH"] = ":".join(filter(None, (self.compat_folder, own, last)))
         return found
 
     def host_config(self) -> dict[str, Any]:

@@ -47,6 +47,8 @@ class Driver(NamedTuple):
     devices: dict[str, Path]
     files: dict[str, Path]
     library_folder: str
+    release: str | None = None
+    """The kernel module's. WSL has none."""
 
 
 def find_driver(gpus: Sequence[Gpu] = ()) -> Driver:
@@ -59,7 +61,10 @@ def find_driver(gpus: Sequence[Gpu] = ()) -> Driver:
     files = {f"{LIBRARY_FOLDER}/{name}": path for name, path in _libraries(release).items()}
     if program := shutil.which("nvidia-smi"):
         files[_SMI] = Path(program).resolve()
-    return Driver(_devices(gpus), files, LIBRARY_FOLDER)
+    # An idle GPU is started by its first user, in whose root older kernels seek the firmware.
+    if (firmware := kernel.ROOT / "lib/firmware/nvidia" / release).is_dir():
+        files[f"/lib/firmware/nvidia/{release}"] = firmware.resolve()
+    return Driver(_devices(gpus), files, LIBRARY_FOLDER, release)
 
 
 def device_groups() -> tuple[int, ...]:
@@ -91,6 +96,7 @@ def _devices(gpus: Sequence[Gpu]) -> dict[str, Path]:
     if not all((dev / name).exists() for name in _NEEDED):
         capture(["nvidia-modprobe", "-u", "-c=0"], timeout=_PATIENCE)
     if not all((dev / name).exists() for name in _NEEDED):
+        # Starting CUDA makes them too.
         libcuda.fastest_first()
     minors = [kernel.device_minor(gpu.bus) for gpu in gpus]
     if minors and None not in minors:
@@ -103,8 +109,9 @@ def _devices(gpus: Sequence[Gpu]) -> dict[str, Path]:
             f"There is no /dev/{absent.name}: `sudo nvidia-modprobe -u -c=0` or "
             "`sudo nvidia-smi` makes it."
         )
-    # A MIG slice is opened through its capabilities.
-    extra = [*dev.glob("nvidia-uvm-tools"), *sorted(dev.glob("nvidia-caps/nvidia-cap*"))]
+    # MIG slices are opened through capabilities. Those that reconfigure a GPU are root's alone.
+    caps = (p for p in dev.glob("nvidia-caps/nvidia-cap*") if p.stat().st_mode & stat.S_IROTH)
+    extra = [*dev.glob("nvidia-uvm-tools"), *sorted(caps)]
     return {f"/dev/{path.relative_to(dev)}": path.resolve() for path in (*needed, *extra)}
 
 

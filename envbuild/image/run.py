@@ -11,7 +11,7 @@ from envbuild.engine.gpus import DRIVER_HINT, TOOLKIT_HINT, blames_driver, pass_
 from envbuild.engine.interactive import Session, attach
 from envbuild.engine.request import NO_GPUS, GpuRequest
 from envbuild.errors import UnavailableError
-from envbuild.host import Selection
+from envbuild.host import Selection, kernel
 from envbuild.host.local import local_gpus
 from envbuild.image.inventory import stack_of
 from envbuild.progress import SILENT, Progress
@@ -86,7 +86,7 @@ def _gpu_request(
 ) -> GpuRequest | None:
     """Only ``--gpus`` makes it an error to get none."""
     selection = Selection.parse(gpus)
-    if selection.is_none or (gpus is None and not engine.is_remote and not local_gpus(selection)):
+    if selection.is_none or (gpus is None and not engine.is_remote and not _has_gpu(selection)):
         return None
     request, refusal = pass_through(engine, image.id, selection)
     if request is None:
@@ -96,6 +96,12 @@ def _gpu_request(
             raise UnavailableError(problem, hint)
         progress.note(f"{problem} Running without one. {hint}")
     return request
+
+
+def _has_gpu(selection: Selection) -> bool:
+    found = local_gpus(selection)
+    # Some distributions leave nvidia-smi out of the driver's package.
+    return bool(kernel.module_version() if found is None else found)
 
 
 def _gpu_variables(request: GpuRequest | None, image: Image, given: Sequence[str]) -> list[str]:

@@ -27,8 +27,11 @@ def free_port():
 
 
 @contextmanager
-def docker_daemon():
-    """Its DOCKER_HOST. It has its own storage, and leaves the network as it is."""
+def docker_daemon(programs=None):
+    """Its DOCKER_HOST. It has its own storage, and leaves the network as it is.
+
+    ``programs`` is a folder to put first on its PATH.
+    """
     program = shutil.which("dockerd") or shutil.which("/usr/sbin/dockerd")
     need(program and os.geteuid() == 0, "root and dockerd (Debian's docker.io)")
     # A socket's path must be short.
@@ -38,6 +41,8 @@ def docker_daemon():
         command = [program, f"--config-file={root}/daemon.json", f"--host=unix://{root}/sock"]
         command += [f"--data-root={root}/data", f"--exec-root={root}/run", f"--pidfile={root}/pid"]
         command += ["--iptables=false", "--ip-forward=false", "--ip-masq=false", "--bridge=none"]
+        if programs:
+            command = ["env", f"PATH={programs}{os.pathsep}{os.environ['PATH']}", *command]
         with _serving(command, root / "log", lambda log: "API listen on" in log):
             yield f"unix://{root}/sock"
 

@@ -85,6 +85,15 @@ def test_no_gpu_is_no_failure_but_a_full_disk_is(cli, blank_machine, free, space
     assert not list(blank_machine.glob("envbuild/data/tools/*"))
 
 
+@pytest.mark.parametrize(("visible", "warns"), [("", True), ("1", True), ("0", False)])
+def test_a_variable_that_hides_every_gpu(cli, blank_machine, monkeypatch, visible, warns):
+    program = blank_machine / "bin/nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'Tesla T4, 535.104.05, 7.5'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert causes(cli("doctor", "--json")) == [("driver-unavailable", "warning")] * warns
+
+
 def test_an_engine_that_is_missing(cli):
     reply = cli("doctor", "--engine", "podman")
     assert reply.code == 1
