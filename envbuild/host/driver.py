@@ -132,8 +132,9 @@ def _libraries(release: str) -> dict[str, Path]:
     found = dict.fromkeys(("libcuda.so.1", "libcuda.so"), cuda)
     for name, real in candidates:
         own = _RELEASE.search(real.name)
-        # Some releases' NVVM is named after its own version, so only its place vouches for it.
-        if own[1] == release if own else "nvvm" in name and real.parent == cuda.parent:
+        # A few are not named after the release, so only their place vouches for them.
+        is_beside = re.search(r"nvvm|nvcuextend", name) and real.parent == cuda.parent
+        if own[1] == release if own else is_beside:
             found.setdefault(name, real)
     return found
 
