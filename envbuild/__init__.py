@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from envbuild.progress import Progress
     from envbuild.sources.settings import Sources
     from envbuild.verification.certificate import Certificate, Level
-    from envbuild.verification.verify import verify
+    from envbuild.verification.verify import verify, verify_local
 
 _HOMES = {
     "compat.request": ("Request",),
@@ -46,7 +46,7 @@ _HOMES = {
     "progress": ("Progress",),
     "sources.settings": ("Sources",),
     "verification.certificate": ("Certificate", "Level"),
-    "verification.verify": ("verify",),
+    "verification.verify": ("verify", "verify_local"),
 }
 
 __all__ = [
@@ -71,6 +71,7 @@ __all__ = [
     "render",
     "resolve",
     "verify",
+    "verify_local",
     "write_context",
 ]
 

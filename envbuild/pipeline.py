@@ -17,7 +17,7 @@ from envbuild.compat.target import Target
 from envbuild.engine.core import Engine
 from envbuild.engine.find import existing_engine
 from envbuild.errors import UnavailableError
-from envbuild.host import local_machines
+from envbuild.host import Selection, preferred_machines
 from envbuild.image.base import ensure_base, ensure_own_base, glibc_of
 from envbuild.image.build import build, build_command
 from envbuild.image.folder import check_folder, write_context
@@ -30,8 +30,9 @@ from envbuild.progress import SILENT, Progress
 from envbuild.refresh.demand import catch_up, derived_notes
 from envbuild.sources.settings import Sources
 from envbuild.verification.certificate import Certificate, Level
-from envbuild.verification.device import engine_machines
-from envbuild.verification.verify import Workloads, frameworks_of, verify
+from envbuild.verification.environment import frameworks_of
+from envbuild.verification.place import InImage
+from envbuild.verification.verify import Workloads, verify
 
 
 class Locked(NamedTuple):
@@ -65,15 +66,25 @@ def make(
     no_cache: bool = False,
     require: Level | None = None,
     workloads: Workloads = "quick",
+    gpus: str | None = None,
     progress: Progress = SILENT,
 ) -> Made:
     """Lock, render, build and verify. The tags go only to an image that passes."""
     names = [check_tag(tag) for tag in tags]
     sources = sources or Sources.discover()
-    target = default_target(target, engine, sources, progress)
+    target = default_target(target, engine, sources, progress, Selection.parse(gpus))
     found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
     image = build(render(found.lock), engine, found.sources, no_cache=no_cache, progress=progress)
-    result = verify(image, engine, target, require=require, workloads=workloads, progress=progress)
+    result = verify(
+        image,
+        engine,
+        target,
+        require=require,
+        workloads=workloads,
+        gpus=gpus,
+        reuse=not no_cache,
+        progress=progress,
+    )
     names = names if result.status == "passed" else []
     for name in names:
         engine.tag(image.id, name)
@@ -111,16 +122,20 @@ def write(
 
 
 def default_target(
-    target: Target | None, engine: Engine | None, sources: Sources, progress: Progress = SILENT
+    target: Target | None,
+    engine: Engine | None,
+    sources: Sources,
+    progress: Progress = SILENT,
+    selection: Selection | None = None,
 ) -> Target:
-    """The target given, or else the machine that the engine runs on."""
+    """The target given, or else the selected GPUs of the machine that the engine runs on."""
     if target and target.machines:
         return target
+    selection = selection or Selection.parse(None)
     if engine and engine.is_remote:
-        return Target.of(
-            engine_machines(engine, ensure_base(engine, sources, progress)), "detected"
-        )
-    return Target.of(local_machines(), "detected")
+        place = InImage(engine, ensure_base(engine, sources, progress))
+        return Target.of(place.machines(selection), "detected")
+    return Target.of(preferred_machines(selection), "detected")
 
 
 def locked(

@@ -18,7 +18,10 @@ def make(
     ] = None,
     require: options.Require = None,
     workloads: options.Workloads = options.WorkloadSet.quick,
-    no_cache: Annotated[bool, Option("--no-cache", help="Rebuild all above the base.")] = False,
+    gpus: options.UseGpus = None,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Rebuild all above the base, and verify afresh.")
+    ] = False,
     engine: options.Engine = None,
     as_json: options.Json = False,
 ) -> int:
@@ -52,6 +55,7 @@ def make(
                 no_cache=no_cache,
                 require=Level(require) if require else None,
                 workloads=workloads.value,
+                gpus=gpus,
                 progress=progress,
             )
     except IncompatibleError as error:

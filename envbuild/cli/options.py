@@ -183,6 +183,15 @@ Workloads = Annotated[
         "--workloads", case_sensitive=False, help="full adds the slow ones, such as torch.compile."
     ),
 ]
+UseGpus = Annotated[
+    str | None,
+    Option(
+        "--gpus",
+        metavar="WHICH",
+        help="Which GPUs here to use: all, none, a count, or device=0,2. "
+        "Default: CUDA_VISIBLE_DEVICES, or all.",
+    ),
+]
 Image = Annotated[str, Argument(metavar="IMAGE", help="An image's name or id.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 

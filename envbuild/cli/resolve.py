@@ -12,10 +12,10 @@ def resolve(flags: options.Flags, as_json: options.Json = False) -> int:
     from envbuild.cli.show import show_resolution
     from envbuild.compat.resolve import resolve
     from envbuild.compat.target import Target
-    from envbuild.host import local_machines
+    from envbuild.host import preferred_machines
 
     wish = gather(flags)
-    target = wish.target if wish.target.machines else Target.of(local_machines(), "detected")
+    target = wish.target if wish.target.machines else Target.of(preferred_machines(), "detected")
     vendor = wish.sources().vendor_allowed
     found = resolve(wish.request, target, vendor=vendor)
     found = structs.replace(found, warnings=tuple(dict.fromkeys(found.warnings + wish.notes)))

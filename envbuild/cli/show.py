@@ -89,7 +89,11 @@ def show_certificate(
         return status
     print()
     output.field("Stack", str(certificate.stack))
-    output.command("Image", certificate.image.ref)
+    is_local = certificate.host.engine == "none"
+    if not is_local:
+        output.command("Image", certificate.image.ref)
+    if certificate.python:
+        output.command("Python", certificate.python)
     if lock:
         output.command("Lock", str(lock))
     output.field("Target", _target(certificate.target))
@@ -100,15 +104,23 @@ def show_certificate(
     for check in certificate.checks:
         mark = output.paint(check.status.ljust(9), _COLOURS[check.status])
         detail = f"{check.detail} [{check.cause}]" if check.cause else check.detail
-        print(f"  {mark}{check.name.ljust(width)}{output.wrapped(detail, width + 11)}")
+        print(
+            f"  {mark}{output.plain(check.name).ljust(width)}{output.wrapped(detail, width + 11)}"
+        )
     print()
     for text in certificate.warnings:
         output.field("Warning", text)
-    output.field("Level", _LEVELS[certificate.level].format(gpu=certificate.host.gpu))
+    levels = _LEVELS | ({None: "none: the audit did not pass"} if certificate.python else {})
+    output.field("Level", levels[certificate.level].format(gpu=certificate.host.gpu))
     for index, text in enumerate(certificate.not_tested):
         output.field("" if index else "Not tested", text)
     failures = [check.name for check in certificate.checks if check.status == "failed"]
     output.field("Result", f"failed: {', '.join(failures)}" if failures else "passed")
+    if certificate.reused and certificate.observed:
+        when = f"{certificate.observed:%Y-%m-%d %H:%M} UTC"
+        output.field("Reused", f"from {when}; `envbuild verify --no-cache` checks afresh")
+    if is_local:
+        return status
     choice = f" --engine {engine}" if engine else ""
     output.command(
         "Look inside" if failures else "Next", f"envbuild run{choice} {certificate.image.ref}"

@@ -1,36 +1,88 @@
 """``envbuild verify``."""
 
+from typing import Annotated
+
+from typer import Argument, Option
+
 from envbuild.cli import options
+from envbuild.errors import BadInputError
 
 
 def verify(
-    image: options.Image,
+    image: Annotated[
+        str | None, Argument(metavar="[IMAGE]", help="Any image's name or id.", show_default=False)
+    ] = None,
+    local: Annotated[
+        bool, Option("--local", help="Check the active Python environment. Needs no engine.")
+    ] = False,
+    python_path: Annotated[
+        str | None,
+        Option(
+            "--python-path",
+            metavar="PATH",
+            help="Which Python: in the image, or here, where an environment's folder will do.",
+        ),
+    ] = None,
     gpu: options.Gpus = None,
     driver: options.Driver = None,
     host: options.Host = None,
     platform: options.Platform = None,
     require: options.Require = None,
     workloads: options.Workloads = options.WorkloadSet.quick,
+    gpus: options.UseGpus = None,
+    time_limit: Annotated[
+        float | None, Option("--time-limit", metavar="SECONDS", help="For each workload.")
+    ] = None,
+    ignore_lock: Annotated[
+        bool, Option("--ignore-lock", help="For an image that adds to one of envbuild's.")
+    ] = False,
+    pull: Annotated[bool, Option("--pull", help="Pull the image if it is not here.")] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Reuse no earlier certificate.")] = False,
     engine: options.Engine = None,
     mirrors_only: options.MirrorsOnly = False,
     as_json: options.Json = False,
 ) -> int:
-    """Audit and smoke-test an image."""
+    """Audit and smoke-test any image, or a Python environment."""
     from envbuild.cli.display import progress_display
     from envbuild.cli.gather import given_target
     from envbuild.cli.show import show_certificate
     from envbuild.image.lookup import open_image
     from envbuild.verification.certificate import Level
-    from envbuild.verification.verify import verify
+    from envbuild.verification.verify import verify, verify_local
 
-    target = given_target(gpu, driver, host, platform)
-    with progress_display() as progress, open_image(image, engine, progress) as (found, named):
-        certificate = verify(
-            named,
-            found,
-            target,
-            require=Level(require) if require else None,
-            workloads=workloads.value,
-            progress=progress,
+    if image is not None and local:
+        raise BadInputError(
+            "--local checks a Python environment, and takes no image.",
+            "Name the environment with --python-path, or leave --local out.",
         )
+    if image is None and not local and python_path is None:
+        raise BadInputError("Nothing was named to verify.", "Give an image, or --local.")
+    target = given_target(gpu, driver, host, platform)
+    level = Level(require) if require else None
+    with progress_display() as progress:
+        if image is None:
+            certificate = verify_local(
+                python_path,
+                target,
+                require=level,
+                workloads=workloads.value,
+                gpus=gpus,
+                time_limit=time_limit,
+                progress=progress,
+            )
+        else:
+            with open_image(image, engine, progress, pull=pull) as (found, named):
+                certificate = verify(
+                    named,
+                    found,
+                    target,
+                    require=level,
+                    workloads=workloads.value,
+                    gpus=gpus,
+                    python=python_path,
+                    ignore_lock=ignore_lock,
+                    time_limit=time_limit,
+                    reuse=not no_cache,
+                    progress=progress,
+                )
     return show_certificate(certificate, as_json, engine)

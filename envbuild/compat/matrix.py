@@ -25,6 +25,7 @@ from envbuild.compat.schema import (
     ForwardCompatibility,
     Framework,
     Gpu,
+    LibraryRole,
     Python,
     Release,
     Toolkit,
@@ -96,6 +97,16 @@ class Matrix:
         rows = self._table("cudnn.csv", Cudnn)
         known = {(row.cudnn, row.cuda) for row in rows}
         return rows + [row for row in self._overlay.cudnn if (row.cudnn, row.cuda) not in known]
+
+    @cached_property
+    def libraries(self) -> list[LibraryRole]:
+        return self._table("libraries.csv", LibraryRole)
+
+    def role_of(self, file: str) -> str | None:
+        """The role of one of NVIDIA's libraries. Wheels that carry one add a hash to its name."""
+        stem = file.partition(".")[0].partition("-")[0]
+        rows = (r for r in self.libraries if any(fnmatchcase(stem, p) for p in r.files.split()))
+        return next((row.role for row in rows), None)
 
     @cached_property
     def pythons(self) -> list[str]:

@@ -37,12 +37,12 @@ class Reach(Struct, frozen=True):
 
 def capability_spans(served: Sequence[str]) -> list[list[str]]:
     """The capabilities in runs with no gap."""
-    return [list(run) for wanted, run in groupby(_capabilities(), served.__contains__) if wanted]
+    return [list(run) for wanted, run in groupby(capabilities(), served.__contains__) if wanted]
 
 
 def reach_where(cuda: str, fits: Callable[[Machine], bool]) -> Reach:
     """The reach of a stack on this CUDA, given a way to try it on one GPU."""
-    served = tuple(c for c in _capabilities() if fits(Machine(compute_capability=c)))
+    served = tuple(c for c in capabilities() if fits(Machine(compute_capability=c)))
     return Reach(served, drivers.oldest_driver(cuda), matrix().toolkits[cuda].linux)
 
 
@@ -54,7 +54,7 @@ def reach_of(parts: Sequence[Part], cuda: str | None, cudnn: str | None) -> Reac
 
 
 @cache
-def _capabilities() -> list[str]:
+def capabilities() -> list[str]:
     """Those of GPUs that can be had in an x86-64 machine, oldest first."""
     sold = {gpu.capability for gpu in matrix().gpus if gpu.platform is None}
     return [capability for capability in matrix().architectures if capability in sold]

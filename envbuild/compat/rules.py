@@ -205,7 +205,7 @@ def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine) -> Verdict:
     """Whether this cuDNN still has kernels for the GPU."""
     if cudnn is None or machine.compute_capability is None:
         return FITS
-    row = _cudnn_row(cudnn, cuda)
+    row = cudnn_row(cudnn, cuda)
     if row is None or version(machine.compute_capability) >= version(row.min_capability):
         return FITS
     return _no(
@@ -216,7 +216,7 @@ def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine) -> Verdict:
 
 
 @until_reload
-def _cudnn_row(cudnn: str, cuda: str) -> Cudnn | None:
+def cudnn_row(cudnn: str, cuda: str) -> Cudnn | None:
     """The release's row, or that of the newest known one before it."""
     earlier = [
         row

@@ -55,6 +55,8 @@ class Toolkit(Row, frozen=True):
     cuda: Series
     linux: Number
     """The first driver that supports all of it."""
+    ptx: Series
+    """The version of the PTX language that it writes."""
     wheels: bool
     """Whether NVIDIA's ``cuda-toolkit`` package offers it."""
     windows: Number | None = None
@@ -94,6 +96,14 @@ class Cudnn(Row, frozen=True):
     wheel: datetime.date | None = None
     """The day on which NVIDIA published it as a wheel, if it did."""
     conda: bool = False
+
+
+class LibraryRole(Row, frozen=True):
+    """What it means when one of NVIDIA's libraries has no kernels for a GPU."""
+
+    files: str
+    """File names up to their first dot or dash, with shell wildcards, between spaces."""
+    role: Literal["essential", "optional"]
 
 
 class Python(Row, frozen=True):

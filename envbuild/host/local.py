@@ -49,6 +49,11 @@ def local_machines(selection: Selection | None = None) -> list[Machine]:
     return smi.query_machines(_NvidiaSmi(), selection, libcuda.fastest_first)
 
 
+def preferred_machines(selection: Selection | None = None) -> list[Machine]:
+    """The GPUs to choose a stack for: the selected ones, or all where all are hidden."""
+    return local_machines(selection or Selection.parse(None)) or local_machines()
+
+
 def local_gpus(selection: Selection) -> list[Gpu] | None:
     """The selected GPUs with what identifies them. None where there is no working driver."""
     return smi.query_gpus(_NvidiaSmi(), selection, libcuda.fastest_first)

@@ -5,20 +5,28 @@ from contextlib import contextmanager, nullcontext
 
 from envbuild.compat.request import check_image_name
 from envbuild.engine.core import Engine, Image
-from envbuild.engine.find import existing_engine
+from envbuild.engine.find import existing_engine, find_engine
 from envbuild.errors import BadInputError
+from envbuild.image.base import ensure_own_base
 from envbuild.progress import Progress
 
 
 @contextmanager
-def open_image(ref: str, choice: str | None, progress: Progress) -> Iterator[tuple[Engine, Image]]:
-    """The engine and the image in it. Neither is installed or pulled for this."""
+def open_image(
+    ref: str, choice: str | None, progress: Progress, *, pull: bool = False
+) -> Iterator[tuple[Engine, Image]]:
+    """The engine and the image in it. Only with ``pull`` is either installed or fetched."""
     check_image_name(ref)
+    if pull:
+        with find_engine(choice, progress=progress) as found:
+            yield found, ensure_own_base(found, ref, progress)
+        return
     with existing_engine(choice, progress) or nullcontext() as engine:
         if not engine or not (image := engine.image(ref)):
             where = f" in the engine ({engine.name})" if engine else ""
             raise BadInputError(
                 f"There is no image {ref}{where}.",
-                "`envbuild images` lists envbuild's; --engine chooses another engine.",
+                "`envbuild images` lists envbuild's, --engine chooses another engine, and "
+                "`envbuild verify --pull` fetches one from its registry.",
             )
         yield engine, image

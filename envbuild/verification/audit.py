@@ -1,91 +1,129 @@
 """The checks behind the level ``audited``. They need no GPU."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
 from envbuild.compat import forward, rules
 from envbuild.compat.causes import Cause
-from envbuild.compat.stack import Stack
-from envbuild.compat.target import Target
+from envbuild.compat.reach import Reach, reach_where
+from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import series
-from envbuild.locking.lockfile import Lock
-from envbuild.verification.certificate import Check, failed, from_verdict, passed, warning
-from envbuild.verification.kernels import check_compiler, check_kernels
+from envbuild.verification import driver, kernels, packages
+from envbuild.verification.binaries import Survey
+from envbuild.verification.certificate import Check, failed, from_verdict, passed
+from envbuild.verification.environment import Environment
 from envbuild.verification.libraries import check_libraries
 from envbuild.verification.observe import Observations, Result
-from envbuild.verification.subject import Description, Subject, agree
+from envbuild.verification.subject import Description, Subject, agree, described
+
+
+class Setting(NamedTuple):
+    """What the audit must know of where the probes ran."""
+
+    has_gpu: bool = False
+    is_image: bool = True
+    variables: Mapping[str, str] = {}
 
 
 def audit(
-    lock: Lock,
-    subjects: Sequence[Subject],
+    env: Environment,
     target: Target,
     compiled_for: Sequence[str],
     seen: Observations,
-    *,
-    has_driver: bool = False,
+    setting: Setting,
+) -> list[Check]:
+    machines = tuple(forward.given(target.machines, env.cuda_compat))
+    checks = _checks(env, structs.replace(target, machines=machines), compiled_for, seen, setting)
+    return [_with_other_cudnn(check, seen) for check in checks]
+
+
+def observed_reach(env: Environment, seen: Observations) -> Reach | None:
+    """The GPUs that all that is essential or named has kernels for, and every compiler knows."""
+    stack, subjects = env.stack, env.subjects
+    if stack.cuda is None or not subjects or not all(kernels.were_read(s, seen) for s in subjects):
+        return None
+    named = packages.named_binaries(env, seen).items()
+
+    def fits(machine: Machine) -> bool:
+        verdicts = [packages.judge_named(*package, stack.cuda, machine) for package in named]
+        verdicts.append(kernels.judge_subjects(stack, subjects, seen, machine))
+        return not rules.combined(verdicts).problems
+
+    return reach_where(stack.cuda, fits)
+
+
+def _checks(
+    env: Environment,
+    target: Target,
+    compiled_for: Sequence[str],
+    seen: Observations,
+    setting: Setting,
 ) -> Iterator[Check]:
-    stack, machines = lock.stack, forward.given(target.machines, lock.cuda_compat)
-    target = structs.replace(target, machines=tuple(machines))
+    stack, subjects = env.stack, env.subjects
     for subject in subjects:
-        yield _framework(subject, stack, seen[f"{subject.name} import"])
+        yield _framework(subject, env, seen[f"{subject.name} import"])
+    yield from env.findings
     if subjects:
-        yield check_libraries(lock, subjects, seen)
+        yield check_libraries(env, seen)
+        expects_driver = setting.has_gpu or not setting.is_image
+        yield from driver.check_files(seen["driver files"], expects_driver)
     for subject in subjects:
-        yield check_kernels(subject, stack, target, seen[f"{subject.name} kernels"])
+        yield kernels.check_kernels(subject, stack, target, seen)
         if subject.framework.compiles_at_run_time:
-            yield check_compiler(subject, compiled_for, seen)
-    if subjects and machines:
-        yield _driver(stack, target)
-    faults = rules.combined(rules.judge_faults(stack.frameworks, stack.cuda, m) for m in machines)
+            yield kernels.check_compiler(subject, compiled_for, seen)
+    yield from kernels.check_library_kernels(subjects, target, seen)
+    yield from packages.check_other_kernels(env, target, seen)
+    if subjects and stack.cuda and target.machines:
+        yield (supported := driver.check_driver(stack.cuda, target))
+        if supported.status != "failed":
+            yield from driver.check_requirements(setting.variables, target)
+    faults = rules.combined(kernels.judge_faults(s, m) for s in subjects for m in target.machines)
     if faults != rules.FITS:
         yield from_verdict("known faults", faults, "")
-    for name in other_packages(lock, subjects):
-        yield _import(name, seen[f"import {name}"], has_driver)
+    for subject in (subject for subject in subjects if described(subject, seen)):
+        yield from packages.check_extensions(subject, env.named, seen[f"{subject.name} extensions"])
+    for name in env.named:
+        yield packages.check_import(name, seen[f"import {name}"], setting.has_gpu)
 
 
-def other_packages(lock: Lock, subjects: Sequence[Subject]) -> list[str]:
-    """The packages that the user named, less the frameworks, which have a check of their own."""
-    own = {name for subject in subjects for name in subject.framework.packages}
-    return [name for name in lock.requested if name not in own]
-
-
-def _framework(subject: Subject, stack: Stack, result: Result) -> Check:
+def _framework(subject: Subject, env: Environment, result: Result) -> Check:
     name = f"import {subject.framework.module}"
     if result.status != "passed":
         return result.as_failure(name)
-    found, locked = result.facts_as(Description), stack.frameworks[subject.name]
+    found = result.facts_as(Description)
     said = f"{subject.name} {found.version}"
     if found.cpu_only:
         return failed(name, Cause.CPU_ONLY_BUILD, f"{said} was built without CUDA")
-    if not agree(found.version, locked):
-        return failed(name, Cause.UNKNOWN, f"{said} was imported, and the lock has {locked}")
+    if found.numpy_error:
+        numpy = f"NumPy {env.versions.get('numpy', '')}".strip()
+        return failed(name, Cause.NUMPY_ABI, f"{said} cannot use {numpy}: {found.numpy_error}")
+    if env.lock and not agree(found.version, subject.version):
+        detail = f"{said} was imported, and the lock has {subject.version}"
+        return failed(name, Cause.UNKNOWN, detail)
     # A build may stand on a later CUDA than its own, where its row says so.
-    allowed = (stack.cuda, subject.build and subject.build.cuda[0])
-    if found.cuda and series(found.cuda) not in allowed:
-        detail = f"{said} was built for CUDA {found.cuda}, and the lock has {stack.cuda}"
+    allowed = (subject.cuda, subject.build and subject.build.cuda[0])
+    if env.lock and found.cuda and series(found.cuda) not in allowed:
+        detail = f"{said} was built for CUDA {found.cuda}, and the lock has {subject.cuda}"
         return failed(name, Cause.LIBRARY_CONFLICT, detail)
     said += f", built for CUDA {found.cuda}" if found.cuda else ""
     return passed(name, f"{said}, with a stub for the driver" if found.stubbed else said)
 
 
-def _driver(stack: Stack, target: Target) -> Check:
-    cuda = stack.cuda or ""
-    verdict = rules.combined(
-        found
-        for machine in target.machines
-        for found in (rules.judge_machine(machine), rules.judge_driver(cuda, machine))
-    )
-    drivers = (m.driver or f"{m.effective_driver} (assumed)" for m in target.machines)
-    detail = f"{', '.join(dict.fromkeys(drivers))} supports CUDA {cuda}, by NVIDIA's tables"
-    return from_verdict("driver", verdict, detail)
-
-
-def _import(package: str, result: Result, has_driver: bool) -> Check:
-    name = f"import {package}"
-    if result.status == "skipped" and not has_driver:
-        return warning(name, result.detail, Cause.DRIVER_UNAVAILABLE)
-    if result.status != "passed":
-        return result.as_failure(name)
-    return passed(name, ", ".join(result.facts["modules"]) or "installed; it has no module")
+def _with_other_cudnn(check: Check, seen: Observations) -> Check:
+    """A cuDNN that is absent because another major release took its place is the wrong cuDNN."""
+    wanted = re.search(r"libcudnn\.so\.([0-9]+)", check.detail)
+    if (
+        check.cause is not Cause.LIBRARY_MISSING
+        or not wanted
+        or seen["binaries"].status != "passed"
+    ):
+        return check
+    files = (binary.file for binary in seen["binaries"].facts_as(Survey).binaries)
+    there = {found[1] for file in files if (found := re.match(r"libcudnn\w*\.so\.([0-9]+)", file))}
+    if not there or wanted[1] in there:
+        return check
+    detail = f"{check.detail}; the cuDNN here is {' and '.join(sorted(there))}"
+    return structs.replace(check, cause=Cause.CUDNN_MISMATCH, detail=detail)

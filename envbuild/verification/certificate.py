@@ -1,5 +1,6 @@
 """The certificate, and its levels of evidence."""
 
+from datetime import datetime
 from enum import StrEnum
 from typing import Literal
 
@@ -18,7 +19,7 @@ class Level(StrEnum):
     """Each level includes those before it."""
 
     BUILT = "built"
-    """The image holds what the lock names."""
+    """The image holds what the lock names. What has no lock passes this level by."""
     AUDITED = "audited"
     """Its CUDA libraries load and agree, and it has kernels for every target."""
     CPU = "cpu"
@@ -30,11 +31,18 @@ class Level(StrEnum):
         return list(Level).index(self) >= list(Level).index(other)
 
 
-class Check(Struct, frozen=True):
+class Check(Struct, frozen=True, omit_defaults=True):
     name: str
     status: Status
     cause: Cause | None
     detail: str
+    seconds: float | None = None
+    """How long a workload's process ran."""
+    peak_memory: int | None = None
+    peak_gpu_memory: int | None = None
+    """In bytes, as is ``peak_memory``."""
+    output: str | None = None
+    """The end of what a failed job printed."""
 
 
 class ImageName(Struct, frozen=True):
@@ -42,16 +50,32 @@ class ImageName(Struct, frozen=True):
     id: str
 
 
-class Host(Struct, frozen=True):
+class Host(Struct, frozen=True, omit_defaults=True):
     """Where the checks ran, which need not be the target."""
 
     engine: str
     emulated: bool
     gpu: Machine | None
     """The GPU on which a workload gave a right answer, if there is one."""
+    gpu_access: str | None = None
+    """How that GPU was reached."""
 
 
-class Certificate(Struct, frozen=True):
+class Evidence(Struct, frozen=True):
+    """What was observed for one machine of the target."""
+
+    machine: Machine
+    evidence: Literal["ran", "audited", "none"]
+    """Only ``ran`` says that the workloads passed on such a GPU, under such a driver."""
+
+
+class WorkloadSet(Struct, frozen=True):
+    choice: Literal["none", "quick", "full"]
+    digest: str
+    """Of the probes' and workloads' code."""
+
+
+class Certificate(Struct, frozen=True, omit_defaults=True):
     """What was observed of an image, and the level that this earns."""
 
     schema: Literal[1]
@@ -67,6 +91,13 @@ class Certificate(Struct, frozen=True):
     """According to the kernels found in the image."""
     warnings: tuple[str, ...]
     not_tested: tuple[str, ...]
+    targets: tuple[Evidence, ...] | None = None
+    workloads: WorkloadSet | None = None
+    python: str | None = None
+    """The interpreter that was checked, where it was not the one of a lock."""
+    observed: datetime | None = None
+    reused: bool | None = None
+    """Whether it was kept from the time ``observed``, and nothing was run now."""
 
     def renamed(self, ref: str) -> "Certificate":
         """The same certificate, under another name of the same image."""

@@ -4,20 +4,20 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from envbuild.compat import forward, rules
 from envbuild.compat.causes import Cause, Problem
 from envbuild.compat.drivers import parse_driver
 from envbuild.compat.gpus import sm_name
 from envbuild.compat.matrix import matrix
-from envbuild.compat.stack import Stack, parts_of
 from envbuild.compat.target import Machine, Target
-from envbuild.engine.core import Engine, GpuRequest, Image, Job
-from envbuild.engine.gpus import TOOLKIT_HINT, pass_through
+from envbuild.engine.core import GpuRequest
+from envbuild.engine.gpus import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.errors import BadInputError
-from envbuild.host import local_machines, query_machines
-from envbuild.locking.lockfile import Lock
-from envbuild.progress import SILENT
+from envbuild.host import Selection
+from envbuild.verification.environment import Environment
 from envbuild.verification.observe import Result, cause_in, observe
+from envbuild.verification.place import Place
+
+_NO_GPU = "this machine has no NVIDIA GPU with a working driver"
 
 
 class Device(NamedTuple):
@@ -30,19 +30,6 @@ class Device(NamedTuple):
     """Its place among the GPUs that the container sees."""
     others: int = 0
     """How many more the container sees."""
-
-
-def engine_machines(engine: Engine, image: Image) -> list[Machine]:
-    """The GPUs of the machine that the engine runs on. A far one is asked through ``image``."""
-    if not engine.is_remote:
-        return local_machines()
-    request = pass_through(engine, image.id).request
-
-    def ask(arguments: Sequence[str]) -> str | None:
-        outcome = engine.run(Job(image.id, ["env", "nvidia-smi", *arguments], 60, gpus=request))
-        return outcome.stdout if outcome.exit_code == 0 else None
-
-    return query_machines(ask) if request else []
 
 
 def is_at_hand(target: Target, machines: Sequence[Machine]) -> bool:
@@ -69,20 +56,24 @@ def same_model(wanted: Machine, here: Machine) -> bool:
 
 
 def find_device(
-    engine: Engine, image: Image, lock: Lock, target: Target, machines: Sequence[Machine]
+    place: Place,
+    env: Environment,
+    target: Target,
+    selection: Selection,
+    machines: Sequence[Machine],
 ) -> Device:
-    # A far machine shows its GPUs only to a container, so there the engine has the reason.
-    if not machines and not engine.is_remote:
-        return _none(
-            Cause.DRIVER_UNAVAILABLE, "this machine has no NVIDIA GPU with a working driver"
-        )
-    access = pass_through(engine, image.id)
+    if selection.is_none:
+        return _none(Cause.DRIVER_UNAVAILABLE, f"{selection} selects no GPU")
+    if (access := place.access(selection, machines)) is None:
+        return _none(Cause.DRIVER_UNAVAILABLE, _NO_GPU)
     if access.request is None:
         return refused(access.refusal)
     # An engine may take the request and still hand over nothing, so ask the driver itself.
-    plan: dict[str, object] = {"frameworks": {}, "devices": True}
-    result = observe(engine, image, plan, "none", access.request, SILENT)["devices"]
-    found = choose(result, lock.stack, target, machines, lock.cuda_compat)
+    result = observe(place, {"frameworks": {}, "devices": True}, gpus=access.request)["devices"]
+    if result.status != "passed" and not place.is_image:
+        cause = cause_in(result.detail) or Cause.DRIVER_UNAVAILABLE
+        return _none(cause, f"Python sees no GPU ({result.detail})" if machines else _NO_GPU)
+    found = choose(result, env, target, machines)
     return found._replace(request=access.request) if found.gpu else found
 
 
@@ -91,16 +82,12 @@ def refused(refusal: str) -> Device:
     reason = f"the engine passes no GPU through. {refusal.rstrip('.')}."
     if (cause := cause_in(refusal)) in (Cause.DRIVER_TOO_OLD, Cause.DRIVER_MISMATCH):
         return _none(cause, reason)
+    if blames_driver(refusal):
+        return _none(Cause.DRIVER_UNAVAILABLE, f"{reason} {DRIVER_HINT}")
     return _none(Cause.CONTAINER_NO_GPU, f"{reason} {TOOLKIT_HINT}")
 
 
-def choose(
-    result: Result,
-    stack: Stack,
-    target: Target,
-    machines: Sequence[Machine],
-    compat: str | None = None,
-) -> Device:
+def choose(result: Result, env: Environment, target: Target, machines: Sequence[Machine]) -> Device:
     """Of the GPUs that the container saw, one of the target's, or else one that the stack fits."""
     if result.status != "passed":
         # No driver library, only its stub (34), or a driver with no device (100).
@@ -111,9 +98,7 @@ def choose(
     gpus = [_machine(row, result.facts["driver"], machines) for row in result.facts["devices"]]
     named = [machine for machine in target.machines if machine.compute_capability]
 
-    def problems(gpu: Machine) -> tuple[Problem, ...]:
-        given = forward.given([gpu], compat)
-        return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, given).problems
+    problems = env.problems_on
 
     def is_wanted(gpu: Machine) -> bool:
         return any(same_machine(wanted, gpu) for wanted in named)
@@ -123,7 +108,7 @@ def choose(
     )
     # An image made for other machines is not to blame for failing on this one.
     if (unfit := problems(gpu)) and not is_wanted(gpu):
-        return _none(unfit[0].cause, f"the image is not for this machine's GPU. {unfit[0].message}")
+        return _none(unfit[0].cause, f"it is not for this machine's GPU. {unfit[0].message}")
     return Device(gpu, position=gpus.index(gpu), others=len(gpus) - 1)
 
 

@@ -1,56 +1,62 @@
-"""Whether each framework has code for the target's GPUs, or can compile it."""
+"""Whether each framework, with the libraries under it, has code for the target's GPUs."""
 
-from collections.abc import Sequence
-
-from msgspec import Struct
+from collections.abc import Iterator, Sequence
 
 from envbuild.compat import rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.gpus import sm_name
-from envbuild.compat.kernels import parse_kernel
-from envbuild.compat.reach import Reach, reach_where
+from envbuild.compat.kernels import coverage
+from envbuild.compat.reach import capabilities
 from envbuild.compat.stack import Part, Stack
 from envbuild.compat.target import Machine, Target
+from envbuild.verification.binaries import Binary, Survey, common, in_order, listed
 from envbuild.verification.certificate import Check, failed, from_verdict, passed, skipped
-from envbuild.verification.observe import Observations, Result
-from envbuild.verification.subject import Subject
+from envbuild.verification.observe import Observations
+from envbuild.verification.subject import Subject, described
 
 
-class _Binary(Struct):
-    file: str
-    kernels: tuple[str, ...] = ()
-    error: str | None = None
-
-
-class _Survey(Struct):
-    binaries: list[_Binary]
-
-
-def check_kernels(subject: Subject, stack: Stack, target: Target, result: Result) -> Check:
-    name = f"{subject.name} kernels"
+def check_kernels(subject: Subject, stack: Stack, target: Target, seen: Observations) -> Check:
+    name, result = f"{subject.name} kernels", seen[f"{subject.name} kernels"]
+    if (said := described(subject, seen)) and said.cpu_only:
+        return skipped(name, "it was built without CUDA")
     if result.status != "passed":
         return result.as_failure(name)
-    binaries = result.facts_as(_Survey).binaries
+    binaries = own_binaries(subject, seen)
     for binary in binaries:
         if binary.error:
             return failed(name, Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}")
         if not binary.kernels:
             return failed(name, Cause.CPU_ONLY_BUILD, f"{binary.file} holds no GPU kernels")
-    verdict = rules.combined(_judge(subject, binaries, stack, m) for m in target.machines)
+    verdict = rules.combined(_judge(subject, stack, seen, m) for m in target.machines)
     if not binaries and not _compiles_all(subject) and not verdict.problems:
         return skipped(name, "no binary is known to hold them")
     if not binaries:
         return from_verdict(name, verdict, "it ships none, and compiles them all at run time")
-    common = set.intersection(*(set(binary.kernels) for binary in binaries))
-    held = " ".join(sorted(common, key=parse_kernel))
-    served = ", ".join(map(sm_name, target.capabilities))
+    held, served = in_order(common(binaries)), ", ".join(map(sm_name, target.capabilities))
     return from_verdict(name, verdict, f"{served} served by {held}" if served else held)
+
+
+def check_library_kernels(
+    subjects: Sequence[Subject], target: Target, seen: Observations
+) -> Iterator[Check]:
+    """The essential ones among NVIDIA's libraries, in the copies that the frameworks load."""
+    name = "library kernels"
+    used = [(subject, b) for subject in subjects for b in essential_libraries(subject, seen)]
+    if damaged := next((binary for _, binary in used if binary.error), None):
+        yield failed(name, Cause.LIBRARY_MISSING, f"{damaged.path}: {damaged.error}")
+    elif used:
+        verdict = rules.combined(b.judge(m, s.cuda) for m in target.machines for s, b in used)
+        files = listed((binary.file.partition(".so")[0] for _, binary in used), 8)
+        served = ", ".join(map(sm_name, target.capabilities))
+        yield from_verdict(name, verdict, f"{served} served by {files}" if served else files)
 
 
 def check_compiler(subject: Subject, capabilities: Sequence[str], seen: Observations) -> Check:
     name = f"{subject.name} compiler"
-    if seen[f"{subject.name} import"].status != "passed":
-        return skipped(name, "the framework does not import")
+    if not (said := described(subject, seen)) or said.cpu_only:
+        return skipped(
+            name, "it was built without CUDA" if said else "the framework does not import"
+        )
     results = [seen[f"{subject.name} compile {capability}"] for capability in capabilities]
     for result in results:
         if result.status != "passed":
@@ -61,42 +67,83 @@ def check_compiler(subject: Subject, capabilities: Sequence[str], seen: Observat
     return passed(name, f"{detail}; {facts['also']}" if "also" in facts else detail)
 
 
-def observed_reach(stack: Stack, subjects: Sequence[Subject], seen: Observations) -> Reach | None:
-    """The GPUs that every essential binary has kernels for, and that every compiler knows."""
-    results = [seen[f"{subject.name} kernels"] for subject in subjects]
-    if stack.cuda is None or not results or any(result.status != "passed" for result in results):
-        return None
-    surveys = [(s, r.facts_as(_Survey).binaries) for s, r in zip(subjects, results, strict=True)]
-    if not all(binaries or _has_compiled_all(subject, seen) for subject, binaries in surveys):
-        return None
-    cuda = stack.cuda
+def own_binaries(subject: Subject, seen: Observations) -> list[Binary]:
+    """The framework's essential binaries."""
+    result = seen[f"{subject.name} kernels"]
+    found = result.facts_as(Survey).binaries if result.status == "passed" else []
+    # While it is not known which patterns hold, the survey is of all that might.
+    return [b for b in found if b.pattern is None or b.pattern in subject.essential]
 
-    def fits(machine: Machine) -> bool:
-        verdicts = [_judge(subject, binaries, stack, machine) for subject, binaries in surveys]
-        verdicts.append(rules.judge_driver(cuda, machine))
-        verdicts.append(rules.judge_faults(stack.frameworks, cuda, machine))
-        return not rules.combined(verdicts).problems
 
-    return reach_where(cuda, fits)
+def essential_libraries(subject: Subject, seen: Observations) -> list[Binary]:
+    said = described(subject, seen)
+    return [binary for binary in (said.binaries if said else ()) if binary.role == "essential"]
+
+
+def judge_subjects(
+    stack: Stack, subjects: Sequence[Subject], seen: Observations, machine: Machine
+) -> rules.Verdict:
+    """Every rule that decides whether the frameworks run on a machine."""
+    verdicts = [rules.judge_driver(stack.cuda, machine) if stack.cuda else rules.FITS]
+    for subject in subjects:
+        verdicts += [_judge(subject, stack, seen, machine), judge_faults(subject, machine)]
+        verdicts += [b.judge(machine, subject.cuda) for b in essential_libraries(subject, seen)]
+    return rules.combined(verdicts)
+
+
+def judge_faults(subject: Subject, machine: Machine) -> rules.Verdict:
+    return rules.judge_faults({subject.name: subject.version}, subject.cuda, machine)
+
+
+def were_read(subject: Subject, seen: Observations) -> bool:
+    """Whether it is known which GPUs the framework has code for, or can compile for."""
+    if seen[f"{subject.name} kernels"].status != "passed":
+        return False
+    if binaries := own_binaries(subject, seen):
+        return not any(binary.error for binary in binaries)
+    prefix = f"{subject.name} compile "
+    endings = {result.status for name, result in seen.results.items() if name.startswith(prefix)}
+    return _compiles_all(subject) and endings == {"passed"}
+
+
+def contradictions(stack: Stack, subjects: Sequence[Subject], seen: Observations) -> Iterator[str]:
+    """Where the binaries serve other GPUs than the matrix says. The verdicts are the binaries'."""
+    for subject in subjects:
+        binaries, build = own_binaries(subject, seen), subject.build
+        if build and build.kernels and binaries and all(binary.kernels for binary in binaries):
+            rows, held = build.kernels.split(), common(binaries)
+            if any(coverage(rows, c) != coverage(held, c) for c in capabilities()):
+                yield (
+                    f"The matrix lists {build.kernels} for {subject.name} {build.version}, and its "
+                    f"binaries hold {in_order(held)}. The binaries decide."
+                )
+        cudnn = _cudnn(subject, seen)
+        row = rules.cudnn_row(stack.cudnn, subject.cuda) if stack.cudnn and subject.cuda else None
+        served = (c for c in capabilities() if all(coverage(b.targets, c) != "none" for b in cudnn))
+        if row and cudnn and (first := next(served, None)) != row.min_capability:
+            yield (
+                f"The matrix has cuDNN {stack.cudnn} start at capability {row.min_capability}, "
+                f"and its binaries start at {first or 'none that is known'}. The binaries decide."
+            )
 
 
 def _compiles_all(subject: Subject) -> bool:
     return subject.framework.compiles_at_run_time and not subject.essential
 
 
-def _has_compiled_all(subject: Subject, seen: Observations) -> bool:
-    prefix = f"{subject.name} compile "
-    endings = {result.status for name, result in seen.results.items() if name.startswith(prefix)}
-    return _compiles_all(subject) and endings == {"passed"}
+def _cudnn(subject: Subject, seen: Observations) -> list[Binary]:
+    found = essential_libraries(subject, seen)
+    return [binary for binary in found if binary.file.startswith("libcudnn") and not binary.error]
 
 
-def _judge(
-    subject: Subject, binaries: Sequence[_Binary], stack: Stack, machine: Machine
-) -> rules.Verdict:
-    cuda = stack.cuda or ""
-    verdicts = [rules.judge_kernels(b.file, b.kernels, cuda, machine) for b in binaries]
-    if subject.build:
+def _judge(subject: Subject, stack: Stack, seen: Observations, machine: Machine) -> rules.Verdict:
+    cuda = subject.cuda
+    verdicts = [binary.judge(machine, cuda, most=True) for binary in own_binaries(subject, seen)]
+    if cuda and subject.build:
         verdicts.append(rules.judge_range(Part(subject.framework, subject.build), cuda, machine))
-    if subject.framework.compiles_at_run_time:
+    if cuda and subject.framework.compiles_at_run_time:
         verdicts.append(rules.judge_compiler(subject.name, cuda, machine))
-    return rules.combined([*verdicts, rules.judge_cudnn(stack.cudnn, cuda, machine)])
+    # A cuDNN that is linked in, or that did not load, is looked up by its version.
+    if cuda and not _cudnn(subject, seen):
+        verdicts.append(rules.judge_cudnn(stack.cudnn, cuda, machine))
+    return rules.combined(verdicts)

@@ -1,13 +1,19 @@
 """The check ``CUDA libraries``, for every way in which an image gets them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from packaging.specifiers import SpecifierSet
 
 from envbuild.compat.causes import Cause, Problem
-from envbuild.compat.versions import version
+from envbuild.compat.versions import floors, series, version
 from envbuild.locking.lockfile import Lock
-from envbuild.verification.certificate import Check, failed, passed, skipped
+from envbuild.verification import copies
+from envbuild.verification.binaries import listed
+from envbuild.verification.certificate import Check, failed, passed, skipped, warning
+from envbuild.verification.environment import Environment
 from envbuild.verification.observe import Observations, cause_in
-from envbuild.verification.subject import Description, Library, Subject, agree
+from envbuild.verification.subject import Description, Library, Subject, agree, described
 
 _NAME = "CUDA libraries"
 _SHOWN = ("cudart", "cublas", "cudnn")
@@ -29,25 +35,68 @@ def base_sonames(lock: Lock, subjects: Sequence[Subject]) -> list[str]:
     return names
 
 
-def check_libraries(lock: Lock, subjects: Sequence[Subject], seen: Observations) -> Check:
-    results = [seen[f"{subject.name} import"] for subject in subjects]
-    if any(result.status != "passed" for result in results):
+def check_libraries(env: Environment, seen: Observations) -> Check:
+    sayings = [(s, said) for s in env.subjects if (said := described(s, seen))]
+    if len(sayings) < len(env.subjects):
         return skipped(_NAME, "the framework does not import")
-    described = [
-        (subject, result.facts_as(Description))
-        for subject, result in zip(subjects, results, strict=True)
-    ]
-    for subject, found in described:
-        for problem in _problems(lock, subject, found):
+    if any(found.cpu_only for _, found in sayings):
+        return skipped(_NAME, "the framework was built without CUDA")
+    for subject, found in sayings:
+        if env.lock:
+            problems = _against_lock(env.lock, env.versions, subject, found)
+        else:
+            problems = copies.in_one_process(subject, found)
+        for problem in chain(problems, _on_a_gpu(subject, found)):
             return failed(_NAME, problem.cause, problem.message)
-    if not any(found.libraries or found.cuda for _, found in described):
+    if not any(found.libraries or found.cuda for _, found in sayings):
         return skipped(_NAME, "none could be loaded without starting the framework")
-    return passed(_NAME, "; ".join(_summary(described)))
+    if doubts := [text for pair in sayings for text in _doubts(*pair)]:
+        return warning(_NAME, listed(doubts, 3), Cause.LIBRARY_MISSING)
+    return passed(_NAME, "; ".join(_summary(sayings, env.lock is not None)))
 
 
-def _problems(lock: Lock, subject: Subject, found: Description) -> Iterator[Problem]:
-    locked = {package.name: package.version for package in lock.distributions}
-    locked |= {package.name: package.version for package in lock.toolkit}
+def _on_a_gpu(subject: Subject, found: Description) -> Iterator[Problem]:
+    """What would go wrong only once there is a GPU."""
+    start = f"on a GPU {subject.name} would not find its libraries"
+    for complaint in found.unmet:
+        yield Problem(cause_in(complaint) or Cause.LIBRARY_MISSING, f"{start}: {complaint}")
+    for fault in found.faults:
+        yield Problem(cause_in(fault) or Cause.UNKNOWN, fault)
+    needed, loaded = _oldest_cudnn(subject, found), found.cudnn_in_use
+    if needed and loaded and version(series(loaded)) < version(series(needed)):
+        said = f"{subject.name} loads cuDNN {loaded}, and was built with {needed}"
+        yield Problem(Cause.CUDNN_MISMATCH, said)
+    for part in (part for part in found.cudnn_parts if not part.optional):
+        if part.path is None:
+            yield Problem(Cause.LIBRARY_MISSING, f"{start}: cuDNN lacks {part.soname}")
+        elif part.stray:
+            yield Problem(Cause.CUDNN_MISMATCH, f"cuDNN would open another one's {part.path}")
+        elif part.unmet:
+            yield Problem(Cause.LIBRARY_MISSING, f"{start}: {part.soname}: {part.unmet[0]}")
+
+
+def _oldest_cudnn(subject: Subject, found: Description) -> str | None:
+    """The release that the framework was built with, by its own word or else by the matrix."""
+    build = subject.build
+    if found.built_with_cudnn or not build or "cudnn" in build.bundled:
+        return found.built_with_cudnn
+    bounds = floors(SpecifierSet(build.cudnn_range or ""))
+    return str(max(bounds)) if bounds else None
+
+
+def _doubts(subject: Subject, found: Description) -> Iterator[str]:
+    for complaint in found.lacking:
+        yield f"some of {subject.name}'s functions would fail: {complaint}"
+    for part in found.cudnn_parts:
+        if part.optional and (part.path is None or part.unmet or part.stray):
+            yield f"cuDNN's recurrent layers would fail for want of its own {part.soname}"
+    if found.advice:
+        yield found.advice
+
+
+def _against_lock(
+    lock: Lock, locked: Mapping[str, str], subject: Subject, found: Description
+) -> Iterator[Problem]:
     for library in found.libraries:
         if library.error:
             yield Problem(cause_in(library.error) or Cause.LIBRARY_MISSING, library.error)
@@ -68,9 +117,6 @@ def _problems(lock: Lock, subject: Subject, found: Description) -> Iterator[Prob
     if (wanted := own or lock.stack.cudnn) and found.cudnn and not agree(found.cudnn, wanted):
         said = f"{subject.name} uses cuDNN {found.cudnn}, and the lock has {wanted}"
         yield Problem(Cause.CUDNN_MISMATCH, said)
-    for complaint in found.unmet:
-        said = f"on a GPU {subject.name} would not find its libraries: {complaint}"
-        yield Problem(cause_in(complaint) or Cause.LIBRARY_MISSING, said)
 
 
 def _may_be(library: Library, wanted: str) -> bool:
@@ -79,7 +125,7 @@ def _may_be(library: Library, wanted: str) -> bool:
     return any(f".so.{version(wanted).major}." in f"{path}." for path in library.loaded)
 
 
-def _fault(library: Library, locked: dict[str, str]) -> str | None:
+def _fault(library: Library, locked: Mapping[str, str]) -> str | None:
     said = f"lib{library.name}"
     others = ", ".join(path for path in library.loaded if path != library.own)
     if library.own is None:
@@ -98,16 +144,17 @@ def _clash(library: str) -> Cause:
     return Cause.CUDNN_MISMATCH if library == "cudnn" else Cause.LIBRARY_CONFLICT
 
 
-def _summary(described: Sequence[tuple[Subject, Description]]) -> Iterator[str]:
-    libraries = list(dict.fromkeys(lib for _, found in described for lib in found.libraries))
+def _summary(sayings: Sequence[tuple[Subject, Description]], has_lock: bool) -> Iterator[str]:
+    libraries = list(dict.fromkeys(lib for _, found in sayings for lib in found.libraries))
     main = (lib for name in _SHOWN for lib in libraries if lib.name == name and lib.version)
     shown = ", ".join(f"{library.name} {library.version}" for library in main)
     if libraries:
-        yield f"{len(libraries)} load" + (f", with the lock's versions ({shown})" if shown else "")
+        agreed = ", with the lock's versions" if has_lock else ""
+        yield f"{len(libraries)} load" + (f"{agreed} ({shown})" if shown else "")
     told = {library.name for library in libraries if library.version}
     if silent := sorted({library.name for library in libraries} - told):
         yield f"{', '.join(silent)} gave no version"
-    for subject, found in described:
+    for subject, found in sayings:
         inside = {"cuda": ("CUDA", found.cuda), "cudnn": ("cuDNN", found.cudnn)}
         for label, number in (inside[key] for key in subject.bundled):
             if number:

@@ -2,26 +2,21 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from envbuild.compat.causes import Cause
-from envbuild.engine.core import Engine, GpuRequest, Image, Job, StartError
-from envbuild.image.render import workload_files
+from envbuild.engine.core import GpuRequest
 from envbuild.process import last_line
-from envbuild.progress import Progress
+from envbuild.progress import SILENT, Progress
 from envbuild.verification.certificate import Check, failed
+from envbuild.verification.place import Place
 
 T = TypeVar("T")
-
-# This envbuild's own copy is brought along, so that an image cannot vouch for itself.
-_FOLDER = "/tmp/envbuild_workloads"
-# An id with no name and no files, which is what an image meets on a cluster.
-_STRANGER = "54321:54321"
-_TIME_LIMIT = 3600
 
 # The first that matches wins.
 _SIGNS = (
@@ -36,12 +31,18 @@ _SIGNS = (
     (r"no NVIDIA driver|No CUDA GPUs|cudaErrorNoDevice|or unavailable", Cause.DRIVER_UNAVAILABLE),
     (r"out of memory|lack of memory|MemoryError|STATUS_ALLOC_FAILED", Cause.OUT_OF_MEMORY),
     (r"OUT_OF_MEMORY|RESOURCE_EXHAUSTED|ResourceExhausted", Cause.OUT_OF_MEMORY),
-    (r"illegal memory access", Cause.ILLEGAL_MEMORY_ACCESS),
+    (r"illegal memory access|ILLEGAL_ADDRESS|IllegalAddress", Cause.ILLEGAL_MEMORY_ACCESS),
     (r"cuDNN version incompatibility|CUDNN_STATUS_\w*VERSION_MISMATCH", Cause.CUDNN_MISMATCH),
+    (r"undefined symbol: cudnn|Loaded runtime CuDNN library", Cause.CUDNN_MISMATCH),
+    (r"cuDNN was not used", Cause.LIBRARY_MISSING),
     (r"CUDNN_STATUS_BAD_PARAM", Cause.CUDNN_BAD_PARAM),
     (r"Numpy is not available|_ARRAY_API|numpy\.dtype size changed", Cause.NUMPY_ABI),
+    (r"compiled using NumPy 1|numpy\.\S*core\.\w+ failed to import", Cause.NUMPY_ABI),
+    (r"compiled against (API|ABI) version|removed in the NumPy 2", Cause.NUMPY_ABI),
+    (r"module 'numpy[\w.]*' has no attribute|numpy\.ndarray size changed", Cause.NUMPY_ABI),
+    (r"compiled with different CUDA|built for another release", Cause.EXTENSION_ABI),
     (r"not compiled with CUDA", Cause.CPU_ONLY_BUILD),
-    (r"undefined symbol: _Z|operator \S+ does not exist", Cause.EXTENSION_ABI),
+    (r"undefined symbol: (_Z|(aoti_)?torch_)|operator \S+ does not exist", Cause.EXTENSION_ABI),
     (r"cannot open shared object|not found in the system path", Cause.LIBRARY_MISSING),
     (r"file too short|invalid ELF header", Cause.LIBRARY_MISSING),
     (r"undefined symbol", Cause.LIBRARY_CONFLICT),
@@ -64,13 +65,15 @@ class Result(Struct, frozen=True):
     facts: dict[str, Any] = msgspec.field(default_factory=dict)
     output: str = ""
     seconds: float = 0
+    peak_memory: int | None = None
 
     def facts_as(self, kind: type[T]) -> T:
         return msgspec.convert(self.facts, kind)
 
     def as_failure(self, name: str, cause: Cause = Cause.UNKNOWN) -> Check:
         """A failed check, with the cause that the error shows, or else ``cause``."""
-        return failed(name, cause_in(self.detail) or cause_in(self.output) or cause, self.detail)
+        check = failed(name, cause_in(self.detail) or cause_in(self.output) or cause, self.detail)
+        return structs.replace(check, output=self.output or None)
 
 
 class Observations:
@@ -88,40 +91,28 @@ class Observations:
 
 
 def observe(
-    engine: Engine,
-    image: Image,
+    place: Place,
     plan: dict[str, object],
-    workloads: str,
-    gpus: GpuRequest | None,
-    progress: Progress,
-    gpu_index: int | None = None,
+    options: Sequence[str] = ("--workloads=none",),
+    *,
+    gpus: GpuRequest | None = None,
+    progress: Progress = SILENT,
 ) -> Observations:
-    """Carry out a plan in one container with no network."""
+    """Carry out a plan. ``options`` are those of the workloads' own command line."""
     results: dict[str, Result] = {}
 
     def on_line(line: str) -> None:
-        with suppress(msgspec.MsgspecError, UnicodeError):
-            result = msgspec.json.decode(line, type=Result)
+        if result := result_in(line):
             results[result.name] = result
             if result.status == "started":
                 progress.detail(result.name)
 
-    device = "gpu" if gpus else "cpu"
-    options = [f"--plan={json.dumps(plan)}", f"--device={device}", f"--workloads={workloads}"]
-    options += [] if gpu_index is None else [f"--gpu-index={gpu_index}"]
-    job = Job(
-        image.id,
-        ["python", "-B", _FOLDER, *options],
-        _TIME_LIMIT,
-        # Some machines open their GPUs to one group only.
-        user=None if gpus else _STRANGER,
-        gpus=gpus,
-        files=workload_files(_FOLDER),
-    )
-    try:
-        outcome = engine.run(job, on_line)
-    except StartError as error:
-        if not re.search(r"python.*(not found|no such file)", error.message):
-            raise
-        return Observations({}, "the image has no python")
+    arguments = [f"--plan={json.dumps(plan)}", f"--device={'gpu' if gpus else 'cpu'}", *options]
+    outcome = place.run(arguments, gpus, on_line)
     return Observations(results, f"{last_line(outcome.stderr)} (exit code {outcome.exit_code})")
+
+
+def result_in(line: str) -> Result | None:
+    with suppress(msgspec.MsgspecError, UnicodeError):
+        return msgspec.json.decode(line, type=Result)
+    return None

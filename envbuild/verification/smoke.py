@@ -11,7 +11,7 @@ from envbuild.compat.target import Machine
 from envbuild.verification.certificate import Check, failed, passed, skipped
 from envbuild.verification.observe import Observations, Result
 
-_PROBES = ("import", "kernels")
+_PROBES = ("import", "kernels", "extensions")
 
 
 class Smoke(NamedTuple):
@@ -41,13 +41,24 @@ def smoke(frameworks: Sequence[Framework], seen: Observations, gpu: Machine | No
         names = [name for name in ran if name not in _PROBES and " " not in name]
         mandatory = rules.mandatory + (rules.mandatory_on_gpu if on_gpu else ())
         for name in dict.fromkeys([*names, *mandatory]):
-            check = _workload(seen[prefix + name], gpu)
+            check = _measured(_workload(seen[prefix + name], gpu), seen[prefix + name])
             if check.status == "failed" and name in rules.mandatory_on_gpu and not on_gpu:
                 check = structs.replace(check, status="warning")
             good = check.status == "passed" if name in mandatory else check.status != "failed"
             complete = complete and good
             checks.append(check)
     return Smoke(checks, complete)
+
+
+def _measured(check: Check, result: Result) -> Check:
+    if check.status == "skipped":
+        return check
+    return structs.replace(
+        check,
+        seconds=result.seconds or None,
+        peak_memory=result.peak_memory,
+        peak_gpu_memory=result.facts.get("peak_gpu_memory"),
+    )
 
 
 def _workload(result: Result, gpu: Machine | None) -> Check:

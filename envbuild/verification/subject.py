@@ -1,4 +1,4 @@
-"""A framework in a lock, and what it says of itself in the image."""
+"""A framework that is to be checked, and what it says of itself."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,22 @@ from envbuild.compat.schema import Build, Framework
 from envbuild.compat.stack import parts_of
 from envbuild.compat.versions import in_series, version
 from envbuild.locking.lockfile import Lock
+from envbuild.verification.binaries import Binary
+from envbuild.verification.observe import Observations
 
 
 class Subject(NamedTuple):
     framework: Framework
     build: Build | None
     """There is none for a release that the matrix lacks."""
+    version: str
+    cuda: str | None
+    essential: tuple[str, ...]
+    """Patterns for the binaries that must have kernels for every target."""
 
     @property
     def name(self) -> str:
         return self.framework.name
-
-    @property
-    def essential(self) -> tuple[str, ...]:
-        return (self.build.essential if self.build else ()) or self.framework.essential
 
     @property
     def bundled(self) -> tuple[str, ...]:
@@ -35,7 +37,12 @@ def subject_in(lock: Lock, framework: Framework) -> Subject:
     index = "vendor" if lock.vendor_variant else "default"
     builds = [part.build for part in parts_of(lock.stack) if part.framework.name == framework.name]
     best = max(builds, key=lambda b: (b.package in names, b.index == index), default=None)
-    return Subject(framework, best)
+    release = lock.stack.frameworks[framework.name]
+    return Subject(framework, best, release, lock.stack.cuda, essential_of(framework, best))
+
+
+def essential_of(framework: Framework, build: Build | None) -> tuple[str, ...]:
+    return (build.essential if build else ()) or framework.essential
 
 
 class Library(Struct, frozen=True):
@@ -48,6 +55,16 @@ class Library(Struct, frozen=True):
     bundled: bool = False
     """Whether its version is not its package's."""
     error: str | None = None
+    cuda: str | None = None
+    """The major CUDA release that a cuDNN was built for."""
+
+
+class CudnnPart(Struct, frozen=True):
+    soname: str
+    path: str | None
+    optional: bool = False
+    unmet: tuple[str, ...] = ()
+    stray: bool = False
 
 
 class Description(Struct):
@@ -62,6 +79,22 @@ class Description(Struct):
     """With ``plugins``, what it loads only on a GPU."""
     unmet: tuple[str, ...] = ()
     """The loader's complaints about those."""
+    lacking: tuple[str, ...] = ()
+    """The same for libraries that only some of its functions need."""
+    faults: tuple[str, ...] = ()
+    """Whatever else would stop it on a GPU."""
+    built_with_cudnn: str | None = None
+    cudnn_parts: tuple[CudnnPart, ...] = ()
+    binaries: tuple[Binary, ...] = ()
+    """Those with device code among the libraries that it loads."""
+    numpy_error: str | None = None
+    advice: str | None = None
+    """What a program must do, as the checks did, for the framework to find its libraries."""
+
+    @property
+    def cudnn_in_use(self) -> str | None:
+        loaded = (library.version for library in self.libraries if library.name == "cudnn")
+        return self.cudnn or next(loaded, None)
 
 
 def agree(found: str, locked: str) -> bool:
@@ -72,3 +105,9 @@ def agree(found: str, locked: str) -> bool:
         return in_series(version(found).base_version, version(locked).base_version)
     except InvalidVersion:
         return False
+
+
+def described(subject: Subject, seen: Observations) -> Description | None:
+    """What the framework said of itself, if it imports."""
+    result = seen[f"{subject.name} import"]
+    return result.facts_as(Description) if result.status == "passed" else None

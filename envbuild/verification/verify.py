@@ -1,52 +1,45 @@
-"""Auditing and smoke-testing an image, and deciding which level that earns."""
+"""Auditing and smoke-testing an image, or a Python environment of this machine."""
 
+import hashlib
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
-from envbuild.compat.causes import Cause
-from envbuild.compat.matrix import matrix
-from envbuild.compat.reach import reach_of
-from envbuild.compat.schema import Framework
-from envbuild.compat.stack import parts_of
-from envbuild.compat.target import Machine, Target
+import msgspec
+from msgspec import structs
+
+from envbuild.compat.reach import capabilities
+from envbuild.compat.target import Machine, Target, check_platform
 from envbuild.engine.core import Engine, Image
 from envbuild.errors import BadInputError
+from envbuild.host import Selection
 from envbuild.image.render import LOCK_IN_IMAGE
-from envbuild.locking.lockfile import Lock, parse_lock
+from envbuild.locking.lockfile import parse_lock
 from envbuild.progress import SILENT, Progress
-from envbuild.verification import audit, device, kernels, libraries
-from envbuild.verification.certificate import (
-    Certificate,
-    Check,
-    Host,
-    ImageName,
-    Level,
-    failed,
-    skipped,
-)
-from envbuild.verification.contents import check_contents
-from envbuild.verification.observe import Observations, observe
-from envbuild.verification.smoke import Smoke, smoke
-from envbuild.verification.subject import subject_in
+from envbuild.verification import device, libraries, pythons, store
+from envbuild.verification.audit import Setting
+from envbuild.verification.certificate import Certificate, Host, ImageName, Level, WorkloadSet
+from envbuild.verification.conclusion import Trial, conclude, default_level
+from envbuild.verification.discover import discover
+from envbuild.verification.environment import Environment, locked
+from envbuild.verification.observe import observe
+from envbuild.verification.place import InImage, OnThisMachine, Place
 
 Workloads = Literal["quick", "full"]
 
 _TOOLKIT = "/opt/cudatoolkit"
 
 
-class Trial(NamedTuple):
-    """What is to be checked, and with what."""
-
-    lock: Lock
+class _Question(NamedTuple):
     target: Target
-    required: Level
-    device: device.Device
-    workloads: Workloads | Literal["none"]
-
-    @property
-    def capabilities(self) -> list[str]:
-        """What a framework's own compiler is tried on."""
-        return self.target.capabilities or _sample_capabilities(self.lock)
+    machines: Sequence[Machine]
+    """The selected GPUs at hand, with their driver."""
+    selection: Selection
+    require: Level | None
+    workloads: Workloads
+    time_limit: float | None
 
 
 def verify(
@@ -56,188 +49,157 @@ def verify(
     *,
     require: Level | None = None,
     workloads: Workloads = "quick",
+    gpus: str | None = None,
+    python: str | None = None,
+    ignore_lock: bool = False,
+    time_limit: float | None = None,
+    reuse: bool = True,
     progress: Progress = SILENT,
 ) -> Certificate:
-    """Check an image that carries a lock. The target defaults to the engine's own machine."""
+    """Check any image. The target defaults to the engine's own machine.
+
+    ``gpus`` is as Docker's ``--gpus``, and ``python`` is a path in the image, which also sets its
+    lock aside. ``time_limit`` is for each workload, in seconds.
+    """
     progress.step("Verifying")
-    lock = _lock_in(image, engine)
-    frameworks = frameworks_of(lock)
+    check_platform(image.architecture or None)
+    place = InImage(engine, image)
+    question = _question(place, target, gpus, require, workloads, time_limit)
+    where = (engine.description, engine.info.get("Name"), python, ignore_lock)
+    path = store.path_for(image.id, (question, where))
+    if reuse and (earlier := store.kept(path)) and _stands(earlier, question):
+        return structs.replace(earlier.renamed(image.ref), reused=True)
+    content = None if ignore_lock or python else engine.read_file(image.id, LOCK_IN_IMAGE)
+    if content is None:
+        place, env = _look_into(place, python, progress)
+    else:
+        place = replace(place, as_stranger=True)
+        env = locked(parse_lock(content, f"The lock in {image.ref}"))
+    certificate = _answer(question, place, env, image.id, progress)
+    store.keep(path, certificate)
+    return certificate
+
+
+def verify_local(
+    python: str | os.PathLike[str] | None = None,
+    target: Target | None = None,
+    *,
+    require: Level | None = None,
+    workloads: Workloads = "quick",
+    gpus: str | None = None,
+    time_limit: float | None = None,
+    progress: Progress = SILENT,
+) -> Certificate:
+    """Check a Python environment of this machine: by default, the one that is active.
+
+    An environment can change under the same name, so its certificate is neither kept nor reused.
+    """
+    progress.step("Verifying")
+    place = OnThisMachine.find(python)
+    question = _question(place, target, gpus, require, workloads, time_limit)
+    env = discover(place, pythons.ask(place), progress)
+    packages = hashlib.sha256(msgspec.json.encode(sorted(env.versions.items()))).hexdigest()
+    return _answer(question, place, env, f"packages:{packages}", progress)
+
+
+def _question(
+    place: Place,
+    target: Target | None,
+    gpus: str | None,
+    require: Level | None,
+    workloads: Workloads,
+    time_limit: float | None,
+) -> _Question:
+    if time_limit is not None and not 0 < time_limit <= 3600:
+        raise BadInputError("A workload's time limit must be above 0 and at most 3600 seconds.")
+    selection = Selection.parse(gpus)
     try:
-        machines = device.engine_machines(engine, image)
+        machines = place.machines(selection)
     except BadInputError:
-        # nvidia-smi shows a GPU of no known generation. The container's driver will tell.
+        # nvidia-smi shows a GPU of no known generation. The driver itself will tell.
         if target is None or not target.capabilities:
             raise
         machines = [Machine()]
     if target is None or not target.machines:
         target = Target.of(machines, "detected")
-    emulated = engine.emulates_amd64
-    required = require or default_level(frameworks, device.is_at_hand(target, machines), emulated)
+    return _Question(target, machines, selection, require, workloads, time_limit)
+
+
+def _stands(earlier: Certificate, question: _Question) -> bool:
+    """A failure may have been bad luck, and a GPU that was out of reach may be in reach now."""
+    gpu = earlier.host.gpu
+    at_hand = [(machine.compute_capability, machine.driver) for machine in question.machines]
+    same_gpu = (gpu.compute_capability, gpu.driver) in at_hand if gpu else not at_hand
+    return earlier.status == "passed" and same_gpu
+
+
+def _look_into(
+    place: InImage, named: str | None, progress: Progress
+) -> tuple[InImage, Environment]:
+    found = [pythons.ask(replace(place, python=named))] if named else pythons.search(place)
+    place = replace(place, python=found[0].executable)
+    notes = tuple(
+        f"{other.executable} has {', '.join(other.frameworks)} too, and was not checked: "
+        "--python-path chooses it."
+        for other in found[1:]
+        if other.frameworks
+    )
+    return place, discover(place, found[0], progress)._replace(notes=notes)
+
+
+def _answer(
+    question: _Question, place: Place, env: Environment, identity: str, progress: Progress
+) -> Certificate:
+    target, machines = question.target, question.machines
+    at_hand = device.is_at_hand(target, machines)
+    required = question.require or default_level(env.frameworks, at_hand, place.emulated)
     # Emulators lack instructions that the frameworks' CPU kernels use, and are slow besides.
-    audit_only = emulated and not required.reaches(Level.CPU)
+    choice: Literal["none"] | Workloads = question.workloads
+    if place.emulated and not required.reaches(Level.CPU):
+        choice = "none"
     found = device.Device()
-    if frameworks and not audit_only:
-        found = device.find_device(engine, image, lock, target, machines)
-    trial = Trial(lock, target, required, found, "none" if audit_only else workloads)
-    subjects = [subject_in(lock, framework) for framework in frameworks]
-    plan: dict[str, object] = {
-        "packages": True,
-        "imports": audit.other_packages(lock, subjects),
-        "frameworks": {subject.name: subject.essential for subject in subjects},
-        "toolkit": _TOOLKIT if lock.toolkit else None,
-        "sonames": libraries.base_sonames(lock, subjects),
+    if env.subjects and choice != "none":
+        found = device.find_device(place, env, target, question.selection, machines)
+    compiled_for = target.capabilities or _sample_capabilities(env)
+    trial = Trial(env, target, required, found, choice, compiled_for)
+    options = [f"--workloads={choice}"]
+    options += [] if found.position is None else [f"--gpu-index={found.position}"]
+    options += [] if question.time_limit is None else [f"--time-limit={question.time_limit}"]
+    seen = observe(place, _plan(trial, place), options, gpus=found.request, progress=progress)
+    certificate = conclude(
+        trial,
+        seen,
+        ImageName(place.ref, identity),
+        Host(place.description, place.emulated, None),
+        Setting(found.gpu is not None, place.is_image, place.variables),
+    )
+    return structs.replace(
+        certificate,
+        workloads=WorkloadSet(choice, store.workloads_digest()),
+        python=None if env.lock else place.python,
+        observed=datetime.now(UTC).replace(microsecond=0),
+        reused=False,
+    )
+
+
+def _plan(trial: Trial, place: Place) -> dict[str, object]:
+    env, lock = trial.env, trial.env.lock
+    return {
+        "locked": lock is not None,
+        "packages": lock is not None,
+        "driver files": bool(env.subjects),
+        "binaries": "image" if place.is_image else "environment",
+        "extensions": True,
+        "imports": env.named,
+        "frameworks": {subject.name: subject.essential for subject in env.subjects},
+        "toolkit": _TOOLKIT if lock and lock.toolkit else None,
+        "sonames": libraries.base_sonames(lock, env.subjects) if lock else [],
         "capabilities": trial.capabilities,
     }
-    seen = observe(engine, image, plan, trial.workloads, found.request, progress, found.position)
-    return conclude(trial, seen, ImageName(image.ref, image.id), engine.description, emulated)
 
 
-def conclude(
-    trial: Trial, seen: Observations, image: ImageName, engine: str, emulated: bool
-) -> Certificate:
-    """The certificate that these observations earn."""
-    lock, gpu, frameworks = trial.lock, trial.device.gpu, frameworks_of(trial.lock)
-    subjects = [subject_in(lock, framework) for framework in frameworks]
-    contents = check_contents(lock, seen["packages"])
-    audited = list(
-        audit.audit(
-            lock, subjects, trial.target, trial.capabilities, seen, has_driver=gpu is not None
-        )
-    )
-    if frameworks and trial.workloads == "none":
-        ran = Smoke([skipped("workloads", "the engine emulates x86-64")], False)
-    else:
-        ran = smoke(frameworks, seen, gpu)
-    level = level_reached(contents, audited if frameworks else None, ran, gpu is not None)
-    checks = [contents, *audited, *ran.checks]
-    if not (level and level.reaches(trial.required)) and not _any_failed(checks):
-        checks.append(_shortfall(trial.required, frameworks, trial.device))
-    used = gpu if any(check.status == "passed" for check in ran.checks) else None
-    return Certificate(
-        schema=1,
-        status="failed" if _any_failed(checks) else "passed",
-        level=level,
-        required=trial.required,
-        image=image,
-        stack=lock.stack,
-        target=trial.target,
-        host=Host(engine, emulated, used),
-        checks=tuple(checks),
-        # It rests on the lock's CUDA and cuDNN as well as on the kernels.
-        serves=kernels.observed_reach(lock.stack, subjects, seen) if level else None,
-        warnings=lock.notes,
-        not_tested=tuple(_not_tested(trial, frameworks, used, audited)),
-    )
-
-
-def frameworks_of(lock: Lock) -> list[Framework]:
-    """The lock's frameworks, which this envbuild must know in order to judge them."""
-    known, stack = matrix().frameworks, lock.stack
-    unknown = [name for name in stack.frameworks if name not in known]
-    if stack.frameworks and stack.cuda not in matrix().toolkits:
-        unknown.append(f"CUDA {stack.cuda}")
-    if unknown:
-        raise BadInputError(
-            f"The lock has {unknown[0]}, which is unknown here.", "Upgrade envbuild."
-        )
-    return [known[name] for name in stack.frameworks]
-
-
-def level_reached(
-    contents: Check, audited: Sequence[Check] | None, ran: Smoke, on_gpu: bool
-) -> Level | None:
-    """The highest level whose checks, and those of all below it, hold.
-
-    An image with no framework has nothing to audit, and so stops at ``built``.
-    """
-    if contents.status == "failed":
-        return None
-    if audited is None or any(check.status in ("failed", "skipped") for check in audited):
-        return Level.BUILT
-    if not ran.complete:
-        return Level.AUDITED
-    return Level.GPU if on_gpu else Level.CPU
-
-
-def _lock_in(image: Image, engine: Engine) -> Lock:
-    content = engine.read_file(image.id, LOCK_IN_IMAGE)
-    if content is None:
-        raise BadInputError(
-            f"{image.ref} carries no envbuild lock.",
-            "verify takes the images that envbuild made, and those derived from them.",
-        )
-    return parse_lock(content, f"The lock in {image.ref}")
-
-
-def _any_failed(checks: Sequence[Check]) -> bool:
-    return any(check.status == "failed" for check in checks)
-
-
-def default_level(frameworks: Sequence[Framework], own_gpu: bool, emulated: bool) -> Level:
-    """The highest level that the stack can reach here."""
-    if not frameworks or any(framework.licence_variable for framework in frameworks):
-        return Level.BUILT
-    if own_gpu:
-        return Level.GPU
-    has_cpu_mode = all(framework.cpu_mode for framework in frameworks)
-    return Level.CPU if has_cpu_mode and not emulated else Level.AUDITED
-
-
-def _sample_capabilities(lock: Lock) -> list[str]:
+def _sample_capabilities(env: Environment) -> list[str]:
     """With no GPU named, a compiler is tried on the oldest and the newest that it should serve."""
-    reach = reach_of(parts_of(lock.stack), lock.stack.cuda, lock.stack.cudnn)
-    served = reach.compute_capabilities if reach else ()
-    return sorted({served[0], served[-1]}, key=served.index) if served else ["7.5"]
-
-
-def _shortfall(required: Level, frameworks: Sequence[Framework], found: device.Device) -> Check:
-    name = f"level {required}"
-    gpu_only = [framework.name for framework in frameworks if not framework.cpu_mode]
-    if not frameworks:
-        return failed(name, Cause.UNKNOWN, "the image has no framework to audit or to run")
-    if licensed := [framework.name for framework in frameworks if framework.licence_variable]:
-        return failed(name, Cause.UNKNOWN, f"{licensed[0]} does not start without its licence")
-    if found.problem and (required is Level.GPU or gpu_only):
-        start = "" if required is Level.GPU else f"{gpu_only[0]} has no CPU mode, and "
-        return failed(name, found.problem.cause, f"{start}{found.problem.message}")
-    return failed(name, Cause.UNKNOWN, "a mandatory workload was skipped")
-
-
-def _not_tested(
-    trial: Trial, frameworks: Sequence[Framework], used: Machine | None, audited: Sequence[Check]
-) -> list[str]:
-    lines = [
-        f"The check '{check.name}': it needs a driver."
-        for check in audited
-        if check.status == "warning" and check.cause is Cause.DRIVER_UNAVAILABLE
-    ]
-    if not frameworks:
-        return ["Anything on a GPU: the image has no GPU framework.", *lines]
-    lines = [*_not_run(trial, used), *lines]
-    lines += [
-        f"Starting {framework.name}. To try it, set {framework.licence_variable} and run: "
-        "envbuild run IMAGE -- python /opt/envbuild/workloads"
-        for framework in frameworks
-        if framework.licence_variable
-    ]
-    if not trial.target.capabilities and used is None:
-        lines.append("Whether it has kernels for your GPU: name that with --gpu.")
-    lines.append("The kernels inside NVIDIA's libraries and other packages.")
-    if trial.workloads == "quick" and any(framework.cpu_mode for framework in frameworks):
-        lines.append("The slow workloads (--workloads full).")
-    return lines
-
-
-def _not_run(trial: Trial, used: Machine | None) -> list[str]:
-    found = trial.device
-    if used is None:
-        reason = f"no workload passed on the {found.gpu}" if found.gpu else "no workload was run"
-        return [f"Running on a GPU: {found.problem.message if found.problem else reason}."]
-    lines = [
-        f"Running {f'on the {m}' if m.gpu else f'under driver {m.driver}'}: it was only audited."
-        for m in trial.target.machines
-        if not device.same_model(m, used)
-    ]
-    if found.others:
-        lines.append(f"More than one of this machine's {found.others + 1} GPUs.")
-    return lines
+    tried = capabilities() if env.subjects else []
+    served = [c for c in tried if not env.problems_on(Machine(compute_capability=c))]
+    return list(dict.fromkeys([served[0], served[-1]])) if served else ["7.5"]

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 
 MYPY = False
 if MYPY:
@@ -11,23 +10,6 @@ if MYPY:
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 # Set by use_only: the chosen GPU's index, and the variable's value before.
 _choice = {}  # type: Dict[str, Any]
-
-
-def load_driver_stub():
-    # type: () -> bool
-    """Where there is no driver, load the image's stub of it, if it has one, into this process.
-
-    The stub is on no search path, so it can never hide a real driver from the user's programs.
-    """
-    stub = os.path.join(sys.prefix, "targets/x86_64-linux/lib/stubs/libcuda.so")
-    if not os.path.exists(stub):
-        return False
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        ctypes.CDLL(stub, ctypes.RTLD_GLOBAL)
-        return True
-    return False
 
 
 def devices():

@@ -35,7 +35,21 @@ def describe():
     # type: () -> Dict[str, Any]
     import cupy
 
-    return {"version": cupy.__version__}
+    # It loads each library when that is first used. Only NVRTC is needed for every array.
+    return {
+        "version": cupy.__version__,
+        "unmet": _complaints(lambda: cupy.cuda.nvrtc.getVersion()),
+        "lacking": _complaints(lambda: cupy.cuda.cublas),
+    }
+
+
+def _complaints(use):
+    # type: (Callable[[], Any]) -> List[str]
+    try:
+        use()
+    except Exception as error:
+        return [str(error).partition("\n")[0][:200]]
+    return []
 
 
 def compile_for(capability):

@@ -5,100 +5,92 @@ nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). Only headers are read, and they a
 """
 
 import collections
-import os
 import struct
 
-from . import packages
+from . import elf
 
 MYPY = False
 if MYPY:
-    from typing import IO, Any, Dict, Iterator, List, Sequence, Set, Tuple
+    from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
 
-_MAGIC = 0xBA55ED50
-_KINDS = {1: "compute", 2: "sm"}
-_SUFFIXES = ((0x100000, "a"), (0x200000, "f"))
-_ENTRY = "<HHIQ12xI8xQ"
-
-
-class Malformed(Exception):
-    """The file is cut short, or is not what its headers say."""
-
-
-def survey(patterns):
-    # type: (Sequence[str]) -> Dict[str, Any]
-    """The kernels of every file that these patterns match on the import path."""
-    found = []  # type: List[Dict[str, Any]]
-    for pattern in patterns:
-        paths = packages.locate(pattern)
-        if not paths:
-            found.append({"file": pattern, "error": "it is absent"})
-        for path in paths:
-            try:
-                found.append({"file": os.path.basename(path), "kernels": kernels(path)})
-            except (Malformed, IOError, OSError) as error:
-                found.append({"file": os.path.basename(path), "error": str(error)})
-    return {"binaries": found}
+_MAGIC = struct.pack("<I", 0xBA55ED50)
+_SECTION = b".nv_fatbin"
+_PTX, _SASS = 1, 2
+_SUFFIXES = {0x100000: "a", 0x200000: "f"}
+_CONTAINER = struct.Struct("<6xHQ")
+_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")
+# Far beyond any GPU, so that a damaged number is not taken for one.
+_LARGEST_SM = 999
 
 
-def kernels(path):
-    # type: (str) -> List[str]
-    """The targets, such as sm_75 or compute_90, that most of a library was compiled for.
+def read(library):
+    # type: (elf.Elf) -> Dict[str, Any]
+    """A library's targets, such as sm_75 or compute_90.
 
-    Each source file becomes one fat binary. A few are compiled for more GPUs than the rest (torch
-    has some for sm_90a and sm_121a), and those few do not make the library run there. Others are
-    a fast path for one GPU (ONNX Runtime has hundreds for sm_90a alone), and have no say so long
-    as a fair share of the library is general.
+    ``targets`` has them all, ``kernels`` those that most of the library was compiled for, and
+    ``ptx`` the newest version of the PTX language in it, for each target that has PTX.
     """
-    with open(path, "rb") as file:
-        sections = list(_sections(file, b".nv_fatbin"))
-        every = [names for at, size in sections for names in _containers(file, at, at + size)]
-    every = [names for names in every if names]
-    general = [names for names in every if not all(name[-1] in "af" for name in names)]
-    voters = general if 4 * len(general) >= len(every) else every
-    counts = collections.Counter(name for names in voters for name in names)
-    return sorted(name for name, count in counts.items() if 2 * count > len(voters))
-
-
-def _read(file, offset, layout):
-    # type: (IO[bytes], int, str) -> Tuple[Any, ...]
-    size = struct.calcsize(layout)
-    if offset + size > os.fstat(file.fileno()).st_size:
-        raise Malformed("it is cut short")
-    file.seek(offset)
-    return struct.unpack(layout, file.read(size))
-
-
-def _sections(file, wanted):
-    # type: (IO[bytes], bytes) -> Iterator[Tuple[int, int]]
-    if _read(file, 0, "6s")[0] != b"\x7fELF\x02\x01":
-        raise Malformed("it is not a 64-bit ELF file")
-    table, entry_size, count, names_index = _read(file, 0x28, "<Q10xHHH")
-    names = _read(file, table + names_index * entry_size, "<24xQ")[0]
-    for index in range(count):
-        name, offset, size = _read(file, table + index * entry_size, "<I20xQQ")
-        file.seek(min(names + name, 2**62))
-        if file.read(len(wanted) + 1) == wanted + b"\0":
-            yield offset, size
-
-
-def _containers(file, position, end):
-    # type: (IO[bytes], int, int) -> Iterator[Set[str]]
-    while position + 16 <= end:
-        magic, _, header, size = _read(file, position, "<IHHQ")
-        if magic != _MAGIC:
-            # Containers are aligned to eight bytes, with padding between them.
-            position += 8 - position % 8
-            continue
-        position, stop = position + header, position + header + size
-        if header < 16 or stop > end:
-            raise Malformed("a fat binary runs past the end of its section")
+    groups = collections.Counter()  # type: collections.Counter[frozenset[str]]
+    ptx = {}  # type: Dict[str, Tuple[int, int]]
+    for start, stop in _containers(library.data, *library.section(_SECTION)):
         names = set()
-        while position < stop:
-            kind, _, header, size, sm, flags = _read(file, position, _ENTRY)
-            position += header + size
-            if header < struct.calcsize(_ENTRY) or position > stop:
-                raise Malformed("a kernel runs past the end of its fat binary")
-            if kind in _KINDS:
-                suffix = "".join(letter for bit, letter in _SUFFIXES if flags & bit)[:1]
-                names.add("%s_%d%s" % (_KINDS[kind], sm, suffix))
-        yield names
+        for name, language in _entries(library.data, start, stop):
+            names.add(name)
+            if language:
+                ptx[name] = max(language, ptx.get(name, language))
+        if names:
+            groups[frozenset(names)] += 1
+    return {
+        "targets": sorted({name for group in groups for name in group}),
+        "kernels": _of_most(groups),
+        "ptx": {name: "%d.%d" % language for name, language in ptx.items()},
+    }
+
+
+def _of_most(groups):
+    # type: (Dict[frozenset[str], int]) -> List[str]
+    """Each source file becomes one fat binary, and votes for its targets.
+
+    A few are compiled for more GPUs than the rest (torch has some for sm_90a and sm_121a), and
+    those few do not make the library run there. Others are a fast path for one GPU (ONNX Runtime
+    has hundreds for sm_90a alone), and have no say so long as a fair share of the library is
+    general.
+    """
+    general = {g: n for g, n in groups.items() if not all(name[-1] in "af" for name in g)}
+    voters = general if 4 * sum(general.values()) >= sum(groups.values()) else groups
+    votes = collections.Counter()  # type: collections.Counter[str]
+    for group, count in voters.items():
+        votes.update(dict.fromkeys(group, count))
+    total = sum(voters.values())
+    return sorted(name for name, count in votes.items() if 2 * count > total)
+
+
+def _containers(data, position, end):
+    # type: (Any, int, int) -> Iterator[Tuple[int, int]]
+    """Where each fat binary's entries start and stop. There may be padding between two."""
+    position = data.find(_MAGIC, position, end)
+    while position >= 0:
+        if position + _CONTAINER.size > end:
+            raise elf.Malformed("a fat binary runs past the end of its section")
+        header, size = _CONTAINER.unpack_from(data, position)
+        stop = position + header + size
+        if header < _CONTAINER.size or stop > end:
+            raise elf.Malformed("a fat binary runs past the end of its section")
+        yield position + header, stop
+        position = data.find(_MAGIC, stop, end)
+
+
+def _entries(data, position, stop):
+    # type: (Any, int, int) -> Iterator[Tuple[str, Optional[Tuple[int, int]]]]
+    while position < stop:
+        if position + _ENTRY.size > stop:
+            raise elf.Malformed("a kernel runs past the end of its fat binary")
+        kind, header, size, minor, major, sm, flags = _ENTRY.unpack_from(data, position)
+        position += header + size
+        if header < _ENTRY.size or position > stop:
+            raise elf.Malformed("a kernel runs past the end of its fat binary")
+        if kind in (_PTX, _SASS):
+            if not 10 <= sm <= _LARGEST_SM:
+                raise elf.Malformed("a kernel is for no GPU (sm_%d)" % sm)
+            target = "%d%s" % (sm, _SUFFIXES.get(flags & sum(_SUFFIXES), ""))
+            yield ("compute_" + target, (major, minor)) if kind == _PTX else ("sm_" + target, None)

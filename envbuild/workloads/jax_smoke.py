@@ -17,6 +17,8 @@ if MYPY:
 
 PRELOAD = ("jax",)
 
+_XLA = "jax_plugins/xla_cuda*/*.so"
+
 compile_for = xla.compile_for
 
 
@@ -29,11 +31,36 @@ def describe():
     if not plugin:
         return {"version": jax.__version__, "cpu_only": not packages.locate("jaxlib/cuda/*.so")}
     name = os.path.basename(plugin[0])
+    # What JAX does when it starts a GPU. Older releases leave it to their files' search paths.
+    for folder in packages.locate("jax_plugins/xla_cuda*"):
+        starter = importlib.import_module("jax_plugins." + os.path.basename(folder))
+        getattr(starter, "_load_nvidia_libraries", list)()
+    built, plugins = importlib.import_module(name + "._versions"), [_XLA, name + "/*.so"]
     return {
         "version": jax.__version__,
-        "plugins": ["jax_plugins/xla_cuda*/*.so", name + "/*.so"],
-        "sonames": _sonames(importlib.import_module(name + "._versions")),
+        "plugins": plugins,
+        "openers": plugins,
+        "sonames": _sonames(built),
+        "built_with_cudnn": libraries.cudnn_release(built.cudnn_build_version()),
+        "faults": _refusal(name),
     }
+
+
+def _refusal(plugin):
+    # type: (str) -> List[str]
+    """JAX only warns of a plug-in of another release, and goes on without its kernels."""
+    import jaxlib
+
+    try:
+        check = importlib.import_module("jaxlib.plugin_support").check_plugin_version
+        own = importlib.import_module(plugin + ".version").__version__
+    except (ImportError, AttributeError):
+        return []
+    if check(plugin, jaxlib.__version__, own):
+        return []
+    return [
+        "%s %s was built for another release than jaxlib %s" % (plugin, own, jaxlib.__version__)
+    ]
 
 
 def _sonames(built):

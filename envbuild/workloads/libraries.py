@@ -3,21 +3,18 @@
 import ctypes
 import os
 import re
-import subprocess
 
-from . import packages
+from . import elf, loader, packages
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, Iterator, List, Optional, Sequence, Set, Tuple
+    from typing import Any, Dict, Iterator, List, Optional, Sequence, Tuple
 
 # The libraries that frameworks link against, and that can say which release they are.
 _LIBRARY = re.compile(
     r"lib(cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|nvrtc|nvJitLink|nccl)"
     r"(-[0-9a-f]{8})?\.so\.[0-9.]+$"
 )
-_LOADER = "/lib64/ld-linux-x86-64.so.2"
-_DRIVER = ("libcuda.so", "libnvidia-")
 
 
 def survey(toolkit, sonames):
@@ -27,7 +24,7 @@ def survey(toolkit, sonames):
     They come from wheels, from the conda prefix ``toolkit``, or from the base, as ``sonames``.
     ``bundled`` marks one whose version is not its package's.
     """
-    mapped = _mapped()
+    mapped = loader.mapped()
     found, inside = [], []
     for wheel, _, metadata in packages.distributions():
         for name, path in _among([path for path, _ in packages.recorded_files(metadata)]):
@@ -56,18 +53,29 @@ def survey(toolkit, sonames):
     ]
 
 
+def in_use():
+    # type: () -> List[Dict[str, Any]]
+    """The libraries that this process has loaded, wherever they came from."""
+    owners = packages.owners()
+    return [
+        {
+            "name": name,
+            "package": owners.get(path, [("the system", None)])[0][0],
+            "own": None,
+            "loaded": [path],
+            "version": _version(name, ctypes.CDLL(path)),
+            "cuda": _cuda_of_cudnn(ctypes.CDLL(path)) if name == "cudnn" else None,
+        }
+        for name, path in _among(sorted(loader.mapped()))
+    ]
+
+
 def _among(paths):
     # type: (Sequence[str]) -> Iterator[Tuple[str, str]]
     for path in paths:
         match = _LIBRARY.match(os.path.basename(path))
         if match:
             yield match.group(1), path
-
-
-def _mapped():
-    # type: () -> Set[str]
-    with open("/proc/self/maps") as maps:
-        return {line.split(None, 5)[-1].strip() for line in maps}
 
 
 def _load(name, asked, own):
@@ -78,7 +86,8 @@ def _load(name, asked, own):
         return {"name": name, "own": own, "error": str(error)}
     # libcudart.so.12 and libcudart.so.12.2.140 are two copies; libcudart.so.13 is another library.
     start = os.path.basename(asked) + "."
-    loaded = [p for p in _mapped() if p == own or (os.path.basename(p) + ".").startswith(start)]
+    mapped = loader.mapped()
+    loaded = [p for p in mapped if p == own or (os.path.basename(p) + ".").startswith(start)]
     return {"name": name, "own": own, "version": version, "loaded": sorted(loaded)}
 
 
@@ -109,6 +118,13 @@ def _version(name, library):
     return ".".join(numbers)
 
 
+def _cuda_of_cudnn(library):
+    # type: (ctypes.CDLL) -> Optional[str]
+    """The major CUDA release that it was built for. Its file has one name for them all."""
+    number = library.cudnnGetCudartVersion() if hasattr(library, "cudnnGetCudartVersion") else 0
+    return str(number // 1000) if number > 0 else None
+
+
 def _release(number):
     # type: (int) -> str
     """The minor version has had two digits since cuDNN 9 and NCCL 2.9."""
@@ -121,37 +137,30 @@ def cudnn_release(number):
     return _release(number) if number else None
 
 
-def unmet(plugins, sonames):
-    # type: (Sequence[str], Sequence[str]) -> List[str]
+def unmet(plugins, sonames, openers=()):
+    # type: (Sequence[str], Sequence[str], Sequence[str]) -> List[str]
     """The loader's complaints about what a framework loads only once it has a GPU.
 
-    ``sonames`` are loaded. ``plugins`` are patterns on the import path, and are only traced, since
-    some crash unless the framework itself starts them. The driver's libraries may be absent.
+    ``plugins`` and ``openers`` are patterns on the import path. ``sonames`` are loaded as the
+    openers would load them, and so are the CUDA libraries that the plug-ins link against. The
+    plug-ins themselves are only traced, since some crash unless the framework starts them.
     """
     complaints = []
+    opening = [path for pattern in openers for path in packages.locate(pattern)]
+    wanted = [(soname, opening) for soname in sonames]
     for pattern in plugins:
         paths = packages.locate(pattern)
         if not paths:
             complaints.append("%s is absent" % pattern)
         for path in paths:
-            complaints += ["%s: %s" % (os.path.basename(path), line) for line in _trace(path)]
-    for soname in sonames:
+            faults = loader.complaints(path)
+            complaints += ["%s: %s" % (os.path.basename(path), line) for line in faults]
+            needed = () if faults else elf.dynamic(path)["needed"]
+            wanted += [(soname, [path]) for _, soname in _among(needed)]
+    for soname, files in wanted:
         try:
-            ctypes.CDLL(soname)
+            loader.load(soname, files)
         except OSError as error:
-            if not str(error).startswith(_DRIVER):
+            if not str(error).startswith(loader.DRIVER):
                 complaints.append(str(error))
     return complaints
-
-
-def _trace(path):
-    # type: (str) -> List[str]
-    """What ldd would complain of."""
-    env = dict(os.environ, LC_ALL="C", LD_TRACE_LOADED_OBJECTS="1")
-    ldd = subprocess.Popen(
-        [_LOADER, path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
-    )
-    lines = [line.strip() for line in ldd.communicate()[0].decode("utf-8", "replace").splitlines()]
-    if ldd.returncode:
-        return lines[-1:] or ["the loader cannot read it"]
-    return [line for line in lines if "not found" in line and not line.startswith(_DRIVER)]

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 
+from . import elf, loader, packages
 from .adapter import INFERENCE, Adapter, workloads
 from .isolation import Skip
 from .onnx_model import Model
@@ -19,6 +20,7 @@ if MYPY:
 PRELOAD = ("onnxruntime",)
 
 _CUDA = "CUDAExecutionProvider"
+_PROVIDER = "onnxruntime/capi/libonnxruntime_providers_cuda.so"
 _ELEMENTWISE = {
     "relu": "Relu",
     "softmax": "Softmax",
@@ -34,11 +36,35 @@ def describe():
     # type: () -> Dict[str, Any]
     import onnxruntime
 
+    if _CUDA not in onnxruntime.get_available_providers():
+        return {"version": onnxruntime.__version__, "cpu_only": True}
+    advice = "onnxruntime finds CUDA only after a program calls onnxruntime.preload_dlls()"
     return {
         "version": onnxruntime.__version__,
-        "cpu_only": _CUDA not in onnxruntime.get_available_providers(),
-        "plugins": ["onnxruntime/capi/libonnxruntime_providers_cuda.so"],
+        "plugins": [_PROVIDER],
+        "openers": [_PROVIDER],
+        "sonames": _opened(),
+        "advice": advice if _preload(onnxruntime) else None,
     }
+
+
+def _opened():
+    # type: () -> List[str]
+    """Newer releases do not link against cuDNN, and open it at the first convolution."""
+    needed = [name for path in packages.locate(_PROVIDER) for name in elf.dynamic(path)["needed"]]
+    shared = any(name.startswith("libcublas.") for name in needed)
+    return ["libcudnn.so.9"] if shared and not any("cudnn" in name for name in needed) else []
+
+
+def _preload(onnxruntime):
+    # type: (Any) -> bool
+    """Have it load NVIDIA's wheels, if the loader alone would not find its libraries."""
+    provider = packages.locate(_PROVIDER)
+    lost = any(map(loader.complaints, provider))
+    lost = lost or not all(loader.find(soname, provider) for soname in _opened())
+    if lost and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+    return lost
 
 
 class OnnxRuntime(Adapter):
@@ -52,6 +78,8 @@ class OnnxRuntime(Adapter):
         import onnxruntime
 
         Adapter.__init__(self, device)
+        if device == "gpu":
+            _preload(onnxruntime)
         self.runtime, self.model = onnxruntime, Model()
         self.ranks = {}  # type: Dict[str, int]
         self.matmul, self.tanh, self.elu = (

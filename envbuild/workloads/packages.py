@@ -6,9 +6,9 @@ import importlib
 import json
 import os
 import re
-import struct
 import sys
 
+from . import elf
 from .isolation import Skip
 
 MYPY = False
@@ -17,7 +17,7 @@ if MYPY:
 
 _NOT_THE_PACKAGE = re.compile(r"_|(tests?|docs?|examples?|benchmarks?|scripts?|setup|conftest)\b")
 _DRIVER_LIBRARY = re.compile(r"(libcuda|libnvidia-ml)\.so[.\d]*: cannot open shared object")
-_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 # lib*.so with no ABI tag is a plain library, which Python cannot import.
 _MODULE = re.compile(r"((?:[^\W\d]\w*/)*)(?!lib\w*\.so$)([^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$")
 _DPKG_STATUS = "/var/lib/dpkg/status"
@@ -31,15 +31,32 @@ def normalised(name):
 def locate(relative):
     # type: (str) -> List[str]
     """The files that a pattern matches in the first folder of the import path that has any."""
-    found = (sorted(glob.glob(os.path.join(folder, relative))) for folder in sys.path if folder)
+    folders = [folder for folder in sys.path if folder] + _editable(relative.partition("/")[0])
+    found = (sorted(glob.glob(os.path.join(literal(folder), relative))) for folder in folders)
     return next((paths for paths in found if paths), [])
+
+
+def literal(path):
+    # type: (str) -> str
+    """A path as a pattern that matches only itself."""
+    return re.sub(r"([*?[])", r"[\1]", path)
+
+
+def _editable(module):
+    # type: (str) -> List[str]
+    """The folder that holds a package which an import hook serves, as after ``pip install -e``."""
+    for finder in sys.meta_path if re.match(r"\w+$", module) else ():
+        spec = finder.find_spec(module, None) if hasattr(finder, "find_spec") else None
+        if spec and spec.origin and spec.submodule_search_locations:
+            return [os.path.dirname(os.path.dirname(spec.origin))]
+    return []
 
 
 def distributions():
     # type: () -> Iterator[Tuple[str, str, str]]
     """The name, version and metadata folder of everything installed from a wheel."""
     for folder in sys.path:
-        for path in sorted(glob.glob(os.path.join(folder, "*.dist-info"))) if folder else ():
+        for path in sorted(glob.glob(literal(folder) + "/*.dist-info")) if folder else ():
             name, _, version = os.path.basename(path)[: -len(".dist-info")].rpartition("-")
             yield normalised(name), version, path
 
@@ -48,8 +65,8 @@ def recorded_files(metadata):
     # type: (str) -> List[Tuple[str, Optional[int]]]
     """Each file that a wheel installed, relative to its site folder, and its size if noted."""
     try:
-        with open(os.path.join(metadata, "RECORD")) as record:
-            rows = [row for row in csv.reader(record) if len(row) == 3]
+        with open(os.path.join(metadata, "RECORD"), "rb") as record:
+            rows = [row for row in csv.reader(map(elf.native, record)) if len(row) == 3]
     except (IOError, OSError):
         return [(os.path.basename(metadata) + "/RECORD", None)]
     return [(path, int(size) if size.isdigit() else None) for path, _, size in rows]
@@ -58,7 +75,7 @@ def recorded_files(metadata):
 def conda_records(prefix):
     # type: (Optional[str]) -> Iterator[Dict[str, Any]]
     """What conda noted of each package in a prefix."""
-    for path in sorted(glob.glob(os.path.join(prefix, "conda-meta", "*.json"))) if prefix else ():
+    for path in sorted(glob.glob(literal(prefix) + "/conda-meta/*.json")) if prefix else ():
         with open(path, "rb") as file:
             record = json.loads(file.read().decode("utf-8"))
         yield dict({"files": [], "sha256": os.path.basename(path)}, **record)
@@ -69,7 +86,37 @@ def _conda_libraries(record):
     """A conda package's shared libraries, and the size of each that is not a link."""
     entries = record.get("paths_data", {}).get("paths", ())
     sizes = {e["_path"]: e.get("size_in_bytes") for e in entries if e["path_type"] == "hardlink"}
-    return ((path, sizes.get(path)) for path in record["files"] if _SHARED_LIBRARY.search(path))
+    return ((path, sizes.get(path)) for path in record["files"] if SHARED_LIBRARY.search(path))
+
+
+def owners(toolkit=None):
+    # type: (Optional[str]) -> Dict[str, List[Tuple[str, Optional[int]]]]
+    """For the real path of each shared library, the packages that record it, and with what size."""
+    found = {}  # type: Dict[str, List[Tuple[str, Optional[int]]]]
+    records = [
+        (name, os.path.dirname(metadata), recorded_files(metadata))
+        for name, _, metadata in distributions()
+    ]
+    for prefix in filter(None, (sys.prefix, toolkit)):
+        records += [(r["name"], prefix, list(_conda_libraries(r))) for r in conda_records(prefix)]
+    for name, folder, files in records:
+        for path, size in files:
+            if SHARED_LIBRARY.search(path):
+                known = found.setdefault(os.path.realpath(os.path.join(folder, path)), [])
+                known += [] if name in dict(known) else [(name, size)]
+    return found
+
+
+def requirements(metadata):
+    # type: (str) -> List[Tuple[str, str]]
+    """The name and the text of each requirement of a wheel that holds without an extra."""
+    try:
+        with open(os.path.join(metadata, "METADATA"), "rb") as file:
+            header = file.read().decode("utf-8", "replace").partition("\n\n")[0]
+    except (IOError, OSError):
+        return []
+    found = re.findall(r"(?m)^Requires-Dist: *(([\w.-]+).*)", header)
+    return [(normalised(name), text.strip()) for text, name in found if "extra ==" not in text]
 
 
 def installed(toolkit=None):
@@ -100,7 +147,7 @@ def installed(toolkit=None):
             missing.append([owners[0][0], path])
         # Wheels may overwrite each other's files, so any owner's size will do.
         elif not any(size in (None, os.path.getsize(path)) for _, size in owners):
-            if _SHARED_LIBRARY.search(path) and not _is_whole_elf(path):
+            if SHARED_LIBRARY.search(path) and not _is_whole_elf(path):
                 broken.append([owners[0][0], path])
             else:
                 changed.append([owners[0][0], path])
@@ -119,12 +166,11 @@ def installed(toolkit=None):
 def _is_whole_elf(path):
     # type: (str) -> bool
     """Whether the file holds its own table of sections, which linkers put last."""
-    with open(path, "rb") as file:
-        header = file.read(64)
-    if len(header) < 64 or not header.startswith(b"\x7fELF"):
+    try:
+        with elf.opened(path):
+            return True
+    except elf.Malformed:
         return False
-    table, entry_size, count = struct.unpack_from("<Q10xHH", header, 0x28)
-    return bool(table + entry_size * count <= os.path.getsize(path))
 
 
 def debian_packages(status):

@@ -8,12 +8,23 @@ import os
 import sys
 import traceback
 
-from . import cuda, fatbin, libraries, packages
-from .isolation import isolated
+from . import (
+    binaries,
+    census,
+    cuda,
+    cudnn_parts,
+    extensions,
+    libraries,
+    loader,
+    packages,
+    stub,
+    supervise,
+)
+from .isolation import end_with, isolated
 
 MYPY = False
 if MYPY:
-    from typing import Any, Callable, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Optional, Sequence
 
 _SUFFIX = "_smoke.py"
 _QUICK_LIMIT = 180
@@ -26,9 +37,11 @@ def main(arguments):
     parser.add_argument("--device", choices=("auto", "cpu", "gpu"), default="auto")
     parser.add_argument("--gpu-index", type=int, metavar="N", help="which GPU; the first is 0")
     parser.add_argument("--workloads", choices=("none", "quick", "full"), default="quick")
+    parser.add_argument("--time-limit", type=float, metavar="SECONDS", help="for each workload")
     parser.add_argument("--plan", type=json.loads, help="envbuild's probes, answered as JSON lines")
     options = parser.parse_args(arguments)
     plan = options.plan or {}
+    _activate()
     if options.gpu_index is not None:
         cuda.use_only(options.gpu_index)
     device = _best_device() if options.device == "auto" else options.device
@@ -36,19 +49,29 @@ def main(arguments):
     if not names and not plan:
         _say("No framework is installed here, so there is nothing to run.")
         return 1
-    stubbed = device == "cpu" and cuda.load_driver_stub()
-    session = _Session(as_json=bool(plan))
+    session = _Session(bool(plan), options.time_limit)
+    if plan.get("python"):
+        session.run("python", _this_python)
+    if plan.get("census"):
+        session.run("census", functools.partial(census.take, list(map(_module, names))))
+    if plan.get("driver files"):
+        session.run("driver files", stub.on_the_path)
+    stubbed = device == "cpu" and stub.load_the_images()
     if plan.get("packages"):
         session.run("packages", functools.partial(packages.installed, plan.get("toolkit")))
+    if plan.get("binaries"):
+        job = functools.partial(binaries.everywhere, plan["binaries"], plan.get("toolkit"))
+        session.run("binaries", job, _SLOW_LIMIT)
     if plan.get("devices"):
         session.run("devices", cuda.devices)
     for name in plan.get("imports", ()):
         session.run("import " + name, functools.partial(packages.import_package, name))
     for name in names:
         # A process for each, so that what one framework preloads never meets another.
-        pid = os.fork()
+        runner, pid = os.getpid(), os.fork()
         if pid == 0:
             try:
+                end_with(runner)
                 _framework(session, name, plan, device, options.workloads, stubbed)
                 os._exit(int(session.failed))
             except BaseException:
@@ -64,11 +87,15 @@ def _framework(session, name, plan, device, choice, stubbed):
     module = _module(name)
     quick_limit = getattr(module, "TIME_LIMIT", _QUICK_LIMIT)
     if plan:
-        session.run(name + " kernels", functools.partial(fatbin.survey, plan["frameworks"][name]))
-    if not session.run(name + " import", functools.partial(_describe, module, plan, stubbed)):
+        job = functools.partial(binaries.matching, plan["frameworks"][name])
+        session.run(name + " kernels", job)
+    if not _imports(session, name, plan, stubbed, device):
         return
+    if plan.get("extensions"):
+        job = functools.partial(extensions.survey, module, name)
+        session.run(name + " extensions", job, _SLOW_LIMIT)
     if hasattr(module, "compile_for"):
-        for capability in plan.get("capabilities") or [_default_capability(module)]:
+        for capability in plan["capabilities"] if plan else [_default_capability(module)]:
             job = functools.partial(module.compile_for, capability)
             session.run("%s compile %s" % (name, capability), job, quick_limit)
     # The import has just proved harmless, so do it once for all the workloads. Not on a GPU,
@@ -78,7 +105,19 @@ def _framework(session, name, plan, device, choice, stubbed):
             importlib.import_module(preloaded)
     for workload in {"none": [], "quick": module.QUICK}.get(choice, module.FULL):
         limit = quick_limit if workload in module.QUICK else _SLOW_LIMIT
-        session.run("%s %s" % (name, workload.__name__), functools.partial(workload, device), limit)
+        session.work("%s %s" % (name, workload.__name__), workload, device, limit)
+
+
+def _imports(session, name, plan, stubbed, device):
+    # type: (_Session, str, Dict[str, Any], bool, str) -> bool
+    """Whether the framework imports. One that links to the driver gets a stub if it must."""
+    label, module = name + " import", _module(name)
+    session.announce(label)
+    result = isolated(functools.partial(_describe, module, plan, stubbed), _QUICK_LIMIT)
+    lacks_driver = stub.SONAME + ": cannot open" in result.get("detail", "") + result["output"]
+    if lacks_driver and device == "cpu" and stub.load_for(packages.locate(name + "*")):
+        result = isolated(functools.partial(_describe, module, plan, True), _QUICK_LIMIT)
+    return session.report(label, result)
 
 
 def _default_capability(module):
@@ -93,16 +132,29 @@ def _default_capability(module):
 class _Session(object):
     """Runs jobs one after another, and reports each."""
 
-    def __init__(self, as_json):
-        # type: (bool) -> None
-        self.as_json = as_json
+    def __init__(self, as_json, workload_limit):
+        # type: (bool, Optional[float]) -> None
+        self.as_json, self.workload_limit = as_json, workload_limit
         self.failed = False
 
     def run(self, name, job, time_limit=_QUICK_LIMIT):
-        # type: (str, Callable[[], Dict[str, Any]], float) -> bool
+        # type: (str, Callable[[], Dict[str, Any]], float) -> None
+        self.announce(name)
+        self.report(name, isolated(job, time_limit))
+
+    def work(self, name, workload, device, time_limit):
+        # type: (str, Callable[[str], Dict[str, Any]], str, float) -> None
+        self.announce(name)
+        self.report(name, supervise.run(workload, device, self.workload_limit or time_limit))
+
+    def announce(self, name):
+        # type: (str) -> None
         if self.as_json:
             _say(json.dumps({"name": name, "status": "started"}))
-        result = dict(isolated(job, time_limit), name=name)
+
+    def report(self, name, result):
+        # type: (str, Dict[str, Any]) -> bool
+        result = dict(result, name=name)
         self.failed = self.failed or result["status"] == "failed"
         _say(json.dumps(result) if self.as_json else _for_people(result))
         return bool(result["status"] == "passed")
@@ -122,9 +174,41 @@ def _describe(module, plan, stubbed):
     """What the framework says of itself, and the CUDA libraries as it sees them."""
     facts = module.describe()
     # First, while the loader cannot be helped by libraries that the survey has loaded.
-    unmet = libraries.unmet(facts.get("plugins", ()), facts.get("sonames", ()))
-    found = libraries.survey(plan.get("toolkit"), plan.get("sonames", ()))
-    return dict(facts, unmet=unmet, libraries=found, stubbed=stubbed, summary=facts["version"])
+    unmet = libraries.unmet(*(facts.get(key, ()) for key in ("plugins", "sonames", "openers")))
+    if plan.get("locked"):
+        found = libraries.survey(plan.get("toolkit"), plan.get("sonames", ()))
+    else:
+        found = libraries.in_use()
+    parts = cudnn_parts.survey()
+    used = sorted(loader.mapped() | {part["path"] for part in parts if part["path"]})
+    return dict(
+        facts,
+        unmet=list(facts.get("unmet", ())) + unmet,
+        libraries=found,
+        cudnn_parts=parts,
+        binaries=binaries.with_kernels(used),
+        stubbed=stubbed,
+        summary=facts["version"],
+    )
+
+
+def _activate():
+    # type: () -> None
+    """Where this Python's environment is not the active one, put its programs on the PATH."""
+    folder, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
+    if folder not in path.split(os.pathsep):
+        os.environ["PATH"] = folder + os.pathsep + path
+        if os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
+            os.environ["CONDA_PREFIX"] = sys.prefix
+
+
+def _this_python():
+    # type: () -> Dict[str, Any]
+    return {
+        "executable": sys.executable,
+        "prefix": "%s %d.%d" % ((sys.prefix,) + sys.version_info[:2]),
+        "frameworks": _installed_frameworks(),
+    }
 
 
 def _installed_frameworks():
@@ -137,7 +221,8 @@ def _installed_frameworks():
 def _is_installed(name):
     # type: (str) -> bool
     """A framework that is no Python package says for itself where it is."""
-    return bool(getattr(_module(name), "locate", functools.partial(packages.locate, name))())
+    as_package = functools.partial(packages.locate, name + "/__init__.py")
+    return bool(getattr(_module(name), "locate", as_package)())
 
 
 def _module(name):

@@ -10,11 +10,13 @@ from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Callable, Dict, List, Sequence
+    from typing import Any, Callable, Dict, List, Optional, Sequence
 
     from .adapter import Network, Spellings
 
 PRELOAD = ("tensorflow",)
+EXTENSIONS_LINK = r"libtensorflow_(framework|cc)\.so"
+EXTENSIONS_CALL = r"_Z[A-Z]*NK?(10tensorflow|3tsl|4absl)|TF_"
 
 _HEAVY = re.compile(r"MatMul|Conv[23]D|BatchNorm")
 _LIGHT = re.compile(r"(Relu|Softmax|Exp|Sum|Mean|Add|AddV2|Mul)$")
@@ -32,20 +34,37 @@ def describe():
         "cpu_only": not tensorflow.test.is_built_with_cuda(),
         "cuda": built_for if "." in built_for else None,
         "sonames": sonames(config),
+        "openers": ["tensorflow*/libtensorflow_framework.so*"],
+        "built_with_cudnn": _built_with_cudnn(),
     }
+
+
+def _macros(header, pattern):
+    # type: (str, str) -> Dict[str, str]
+    """The macros that match, from the first of the wheel's headers of this name that has any."""
+    for wheel, _, metadata in packages.distributions():
+        is_own = re.match("tensorflow|tf-nightly", wheel)
+        for path, _ in packages.recorded_files(metadata) if is_own else ():
+            path = os.path.join(os.path.dirname(metadata), path)
+            # Images are often slimmed of headers.
+            if re.search(header, path) and os.path.isfile(path):
+                with open(path) as file:
+                    found = re.findall("#define " + pattern, file.read())
+                if found:
+                    return dict(found)
+    return {}
 
 
 def _cuda_config():
     # type: () -> Dict[str, str]
     """The TF_*_VERSION macros that the wheel was compiled with."""
-    for wheel, _, metadata in packages.distributions():
-        for path, _ in packages.recorded_files(metadata) if "tensorflow" in wheel else ():
-            if path.endswith("/cuda_config.h"):
-                with open(os.path.join(os.path.dirname(metadata), path)) as header:
-                    found = re.findall(r'#define TF_(\w+)_VERSION "([\d.]+)"', header.read())
-                if found:
-                    return dict(found)
-    return {}
+    return _macros(r"/cuda_config\.h$", r'TF_(\w+)_VERSION "([\d.]+)"')
+
+
+def _built_with_cudnn():
+    # type: () -> Optional[str]
+    found = _macros(r"/cudnn(_version)?\.h$", r"CUDNN_(MAJOR|MINOR) (\d+)")
+    return "%(MAJOR)s.%(MINOR)s" % found if len(found) == 2 else None
 
 
 def sonames(config):

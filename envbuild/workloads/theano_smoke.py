@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 
 from . import libraries, networks, nvrtc, packages
 from .adapter import TRAINING, Adapter, workloads
@@ -43,7 +44,13 @@ def _import(device):
 
 def describe():
     # type: () -> Dict[str, Any]
-    return {"version": _import("cpu").__version__, "sonames": [_NVRTC, _CUBLAS]}
+    return {
+        "version": _import("cpu").__version__,
+        # pygpu is its only way to a GPU.
+        "cpu_only": not packages.locate("pygpu"),
+        "sonames": [_NVRTC, _CUBLAS],
+        "openers": [os.path.join(packages.literal(sys.prefix), "lib/libgpuarray.so")],
+    }
 
 
 def compile_for(capability):

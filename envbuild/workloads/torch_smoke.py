@@ -5,7 +5,7 @@ import functools
 import operator
 import re
 
-from . import libraries, networks, plain, plain_jobs, tolerances
+from . import libraries, networks, packages, plain, plain_jobs, tolerances
 from .adapter import TRAINING, Adapter, ask_about_cudnn, workloads
 from .facts import report
 from .isolation import Skip
@@ -17,6 +17,8 @@ if MYPY:
     from .adapter import Network, Spellings, Workload
 
 PRELOAD = ("torch",)
+EXTENSIONS_LINK = r"lib(c10|torch)(_cpu|_cuda|_python)?\.so$"
+EXTENSIONS_CALL = r"_Z[A-Z]*NK?(3c10|2at|5torch|6caffe2)|(aoti_)?torch_"
 
 _OWN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
 
@@ -31,7 +33,22 @@ def describe():
         "cpu_only": built_for is None,
         "cuda": built_for,
         "cudnn": libraries.cudnn_release(built_for and torch.backends.cudnn.version()),
+        "numpy_error": _numpy_error(torch),
     }
+
+
+def _numpy_error(torch):
+    # type: (Any) -> Optional[str]
+    """torch only warns of a NumPy that it cannot use, and fails when it is first given an array."""
+    if not packages.locate("numpy/__init__.py"):
+        return None
+    import numpy
+
+    try:
+        torch.from_numpy(numpy.zeros(1))
+    except (RuntimeError, TypeError) as error:
+        return str(error)
+    return None
 
 
 class Torch(Adapter):

@@ -13,6 +13,7 @@ import pytest
 from envbuild.engine.find import find_engine
 from envbuild.host import local_machines
 from tests.support import daemons
+from tests.support.plain import Plain
 from tests.support.user import User
 from tests.support.wheels import Index
 
@@ -96,3 +97,18 @@ def registry(tmp_path_factory):
 def no_gpu():
     if local_machines():
         pytest.skip("this machine has a GPU")
+
+
+@pytest.fixture(scope="session")
+def plain_python(docker, tmp_path_factory):
+    """Debian's Python and an empty virtual environment, from a plain Dockerfile."""
+    builder = Plain(docker, tmp_path_factory.mktemp("python"))
+    yield builder.debian()
+    builder.clear()
+
+
+@pytest.fixture
+def plain(docker, tmp_path_factory):
+    builder = Plain(docker, tmp_path_factory.mktemp("context"))
+    yield builder
+    builder.clear()

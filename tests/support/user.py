@@ -62,3 +62,13 @@ def statuses(certificate):
 
 def causes(certificate):
     return [check["cause"] for check in certificate["checks"] if check["status"] == "failed"]
+
+
+def failures(certificate):
+    """The cause of each failed check, by its name."""
+    return {c["name"]: c["cause"] for c in certificate["checks"] if c["status"] == "failed"}
+
+
+def check(certificate, name):
+    [found] = (check for check in certificate["checks"] if check["name"] == name)
+    return found

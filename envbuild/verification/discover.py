@@ -1,0 +1,181 @@
+"""Finding out what an environment with no lock holds, from its own packages and binaries."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from msgspec import Struct
+from packaging.version import InvalidVersion
+
+from envbuild.compat import drivers, forward
+from envbuild.compat.causes import Cause, Problem
+from envbuild.compat.matrix import matrix
+from envbuild.compat.schema import Build, Framework
+from envbuild.compat.stack import Stack
+from envbuild.compat.target import Machine
+from envbuild.compat.versions import series, version, within
+from envbuild.errors import UnavailableError
+from envbuild.progress import Progress
+from envbuild.verification import copies, kernels
+from envbuild.verification.binaries import Survey
+from envbuild.verification.certificate import Check, failed, warning
+from envbuild.verification.environment import Environment
+from envbuild.verification.observe import Observations, observe
+from envbuild.verification.place import Place
+from envbuild.verification.pythons import Python
+from envbuild.verification.subject import Description, Subject, agree, described, essential_of
+
+
+class Census(Struct):
+    python: str
+    versions: dict[str, str]
+    named: list[str]
+    compiled: list[str]
+    """The packages with device code, or with an extension for a framework."""
+    nvidia: list[copies.Recorded]
+
+
+def discover(place: Place, python: Python, progress: Progress) -> Environment:
+    """Import each framework once, with no GPU, to learn its versions."""
+    known = matrix().frameworks
+    frameworks = [known[name] for name in python.frameworks if name in known]
+    plan: dict[str, object] = {
+        "census": True,
+        "driver files": place.is_image,
+        "frameworks": {framework.name: _every_pattern(framework) for framework in frameworks},
+        "capabilities": [],
+    }
+    return environment_of(frameworks, observe(place, plan, progress=progress))
+
+
+def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Environment:
+    if seen["census"].status != "passed":
+        raise UnavailableError(f"The packages could not be listed: {seen['census'].detail}.")
+    census = seen["census"].facts_as(Census)
+    found = [_subject(framework, census.versions, seen) for framework in frameworks]
+    on_cpu = [s for s in found if (said := described(s, seen)) and said.cpu_only]
+    # Beside a framework for the GPU, one for the CPU is usually there on purpose.
+    subjects = tuple(s for s in found if s not in on_cpu) or tuple(found)
+    sayings = [said for subject in subjects if (said := described(subject, seen))]
+    stack = Stack(
+        {subject.name: subject.version for subject in subjects},
+        census.python,
+        max((s.cuda for s in subjects if s.cuda), key=version, default=None),
+        next((said.cudnn_in_use for said in sayings if said.cudnn_in_use), None),
+    )
+    own = {name for framework in frameworks for name in _packages_of(framework, census.versions)}
+    named = tuple(
+        name
+        for name in census.named
+        if name in census.compiled and name not in own and not copies.is_nvidias(name)
+    )
+    compat = _compat(seen)
+
+    def problems_on(machine: Machine) -> tuple[Problem, ...]:
+        [given] = forward.given([machine], compat)
+        return kernels.judge_subjects(stack, subjects, seen, given).problems
+
+    findings = (
+        *_left_out([s for s in on_cpu if s not in subjects], bool(found)),
+        *copies.check_installed(census.nvidia, subjects, seen),
+    )
+    return Environment(
+        stack, subjects, named, problems_on, None, compat, findings, (), census.versions
+    )
+
+
+def _left_out(on_cpu: Sequence[Subject], any_framework: bool) -> Iterator[Check]:
+    for subject in on_cpu:
+        detail = f"{subject.name} {subject.version} was built without CUDA, and was not checked"
+        yield warning(f"import {subject.framework.module}", detail, Cause.CPU_ONLY_BUILD)
+    if not any_framework:
+        detail = f"none is installed of {', '.join(matrix().frameworks)}"
+        yield failed("frameworks", Cause.UNKNOWN, detail)
+
+
+def _subject(framework: Framework, versions: Mapping[str, str], seen: Observations) -> Subject:
+    result = seen[f"{framework.name} import"]
+    said = result.facts_as(Description) if result.status == "passed" else None
+    installed = _packages_of(framework, versions)
+    release = _release(said.version if said else next(map(versions.get, installed), None))
+    if said and said.cpu_only:
+        return Subject(framework, None, release, None, framework.essential)
+    cuda = _cuda_of(said, versions) if said else None
+    builds = [build for build in framework.builds if _is_release(build, release)]
+    builds = [build for build in builds if not cuda or _runs_on(build, cuda)]
+    # With no CUDA to go by, only the package's name and the default index speak for a build.
+    build = max(builds, key=lambda b: _likeness(b, installed, cuda), default=None)
+    cuda = cuda or (build.cuda[0] if build else None)
+    essential = _essential(framework, build, said, seen)
+    return Subject(framework, build, release, cuda and drivers.known_series(cuda), essential)
+
+
+def _packages_of(framework: Framework, versions: Mapping[str, str]) -> list[str]:
+    """Also under names that the matrix lacks, such as tensorflow-cpu and jax-cuda12-plugin."""
+    names = "|".join((framework.name, *framework.aliases))
+    kinds = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
+    return sorted(
+        (name for name in versions if re.fullmatch(f"({names})({kinds})?", name)), key=len
+    )
+
+
+def _release(text: str | None) -> str:
+    """As a stack spells it. The check of the import gives the full version."""
+    if text and re.fullmatch(r"R[0-9]{4}[ab]", text):
+        return text
+    with suppress(InvalidVersion):
+        return ".".join(map(str, version(text or "0").release))
+    return "0"
+
+
+def _is_release(build: Build, release: str) -> bool:
+    return agree(build.version, release) and release != "0"
+
+
+def _runs_on(build: Build, cuda: str) -> bool:
+    return version(cuda).major == version(build.cuda[0]).major
+
+
+def _likeness(build: Build, installed: Sequence[str], cuda: str | None) -> tuple[bool, ...]:
+    exact = cuda is not None and within(cuda, build.cuda)
+    return build.package in installed, exact, build.index == "default"
+
+
+def _cuda_of(said: Description, versions: Mapping[str, str]) -> str | None:
+    """The runtime that it loads, or else what it was built for."""
+    told = {library.name: library.version for library in said.libraries}
+    if found := told.get("cudart") or said.cuda or told.get("nvrtc"):
+        return series(found)
+    # Before CUDA 12 the runtime tells its version only where there is a driver.
+    for library in said.libraries:
+        if library.name == "cudart":
+            packaged = versions.get(library.package) if "cuda" in library.package else None
+            number = re.search(r"[0-9]+\.[0-9]+", packaged or library.loaded[0].split(".so.")[-1])
+            return number[0] if number else None
+    return None
+
+
+def _every_pattern(framework: Framework) -> list[str]:
+    others = (pattern for build in framework.builds for pattern in build.essential)
+    return list(dict.fromkeys([*framework.essential, *others]))
+
+
+def _essential(
+    framework: Framework, build: Build | None, said: Description | None, seen: Observations
+) -> tuple[str, ...]:
+    """The matrix's patterns if they match, else those of other releases, else what it loads."""
+    expected, result = essential_of(framework, build), seen[f"{framework.name} kernels"]
+    found = result.facts_as(Survey).binaries if result.status == "passed" else []
+    matched = tuple(dict.fromkeys(b.pattern for b in found if b.pattern and b.kernels))
+    if set(expected) <= set(matched) or (build and set(expected) & set(matched)):
+        return expected
+    loaded = (b for b in (said.binaries if said else ()) if b.kernels and not b.role)
+    return matched or tuple(re.sub(r"([*?[])", r"[\1]", b.path) for b in loaded) or expected
+
+
+def _compat(seen: Observations) -> str | None:
+    """The series of a forward-compatibility driver where NVIDIA's images keep one."""
+    numbers = seen["driver files"].facts.get("compat", ())
+    branches = (drivers.branch_of(n) for n in numbers if re.fullmatch(r"[0-9]+(\.[0-9]+)*", n))
+    known = (row.max_cuda for row in branches if row and row.max_cuda in matrix().forward)
+    return max(known, key=version, default=None)

@@ -1,0 +1,64 @@
+"""What is to be checked: the frameworks and packages that a lock names, or that were found."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from envbuild.compat import forward, rules
+from envbuild.compat.causes import Problem
+from envbuild.compat.matrix import matrix
+from envbuild.compat.schema import Framework
+from envbuild.compat.stack import Stack, parts_of
+from envbuild.compat.target import Machine
+from envbuild.errors import BadInputError
+from envbuild.locking.lockfile import Lock
+from envbuild.verification.certificate import Check
+from envbuild.verification.subject import Subject, subject_in
+
+
+class Environment(NamedTuple):
+    stack: Stack
+    subjects: tuple[Subject, ...]
+    named: tuple[str, ...]
+    """The packages that the user named, less the frameworks. Each must import."""
+    problems_on: Callable[[Machine], tuple[Problem, ...]]
+    """Why it is not for a machine, as far as is known before the checks."""
+    lock: Lock | None = None
+    cuda_compat: str | None = None
+    findings: tuple[Check, ...] = ()
+    """What came to light while finding out what it holds."""
+    notes: tuple[str, ...] = ()
+    versions: Mapping[str, str] = {}
+
+    @property
+    def frameworks(self) -> list[Framework]:
+        return [subject.framework for subject in self.subjects]
+
+
+def locked(lock: Lock) -> Environment:
+    subjects = tuple(subject_in(lock, framework) for framework in frameworks_of(lock))
+    own = {name for subject in subjects for name in subject.framework.packages}
+    stack = lock.stack
+
+    def problems_on(machine: Machine) -> tuple[Problem, ...]:
+        given = forward.given([machine], lock.cuda_compat)
+        return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, given).problems
+
+    named = tuple(name for name in lock.requested if name not in own)
+    versions = {wheel.name: wheel.version for wheel in lock.distributions}
+    versions |= {package.name: package.version for package in lock.toolkit}
+    return Environment(
+        stack, subjects, named, problems_on, lock, lock.cuda_compat, (), lock.notes, versions
+    )
+
+
+def frameworks_of(lock: Lock) -> list[Framework]:
+    """The lock's frameworks, which this envbuild must know in order to judge them."""
+    known, stack = matrix().frameworks, lock.stack
+    unknown = [name for name in stack.frameworks if name not in known]
+    if stack.frameworks and stack.cuda not in matrix().toolkits:
+        unknown.append(f"CUDA {stack.cuda}")
+    if unknown:
+        raise BadInputError(
+            f"The lock has {unknown[0]}, which is unknown here.", "Upgrade envbuild."
+        )
+    return [known[name] for name in stack.frameworks]

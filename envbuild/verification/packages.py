@@ -1,0 +1,170 @@
+"""The checks of everything but the frameworks: other packages' kernels, extensions and imports."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from msgspec import Struct, structs
+from packaging.requirements import InvalidRequirement, Requirement
+
+from envbuild.compat import rules
+from envbuild.compat.causes import Cause, Problem
+from envbuild.compat.gpus import sm_name
+from envbuild.compat.target import Machine, Target
+from envbuild.verification import kernels
+from envbuild.verification.binaries import Binary, Survey, listed
+from envbuild.verification.certificate import Check, from_verdict, passed, warning
+from envbuild.verification.environment import Environment
+from envbuild.verification.observe import Observations, Result, cause_in
+from envbuild.verification.subject import Subject
+
+
+class _Extension(Struct):
+    file: str
+    loads: bool
+    lacks: str | None = None
+    """A symbol of the framework's that it calls, and that is not there."""
+
+
+class _Extended(Struct):
+    name: str
+    wants: list[str]
+    files: list[_Extension]
+
+
+class _Extensions(Struct):
+    packages: list[_Extended]
+
+
+def check_import(package: str, result: Result, has_driver: bool) -> Check:
+    name = f"import {package}"
+    wants_gpu = result.status == "skipped" or cause_in(result.detail) is Cause.DRIVER_UNAVAILABLE
+    if wants_gpu and not has_driver:
+        return warning(name, result.detail, Cause.DRIVER_UNAVAILABLE)
+    if result.status != "passed":
+        return result.as_failure(name)
+    return passed(name, ", ".join(result.facts["modules"]) or "installed; it has no module")
+
+
+def check_extensions(subject: Subject, named: Sequence[str], result: Result) -> Iterator[Check]:
+    if result.status != "passed":
+        yield result.as_failure(f"{subject.name} extensions")
+        return
+    framework = f"{subject.name} {subject.version}"
+    for package in result.facts_as(_Extensions).packages:
+        name = f"{package.name} extensions"
+        broken = [file for file in package.files if file.lacks]
+        loading = [file.file for file in package.files if file.loads]
+        wish = next((text for text in package.wants if not _allows(text, subject.version)), None)
+        asks = f"; it asks for {wish}" if wish else ""
+        if broken:
+            detail = f"{broken[0].file} calls {broken[0].lacks}, which {framework} lacks{asks}"
+            # A package may hold one extension for each release of the framework.
+            fatal = package.name in named and bool(wish or not loading)
+            yield Check(name, "failed" if fatal else "warning", Cause.EXTENSION_ABI, detail)
+        elif wish:
+            yield warning(name, f"it asks for {wish}, and this is {framework}", Cause.EXTENSION_ABI)
+        elif loading:
+            yield passed(name, f"{listed(loading)} load with {framework}")
+
+
+def _allows(requirement: str, release: str) -> bool:
+    with suppress(InvalidRequirement):
+        parsed = Requirement(requirement)
+        # A marker speaks of another Python than this one, and a local version of a variant.
+        return bool(parsed.marker) or "+" in requirement or parsed.specifier.contains(release)
+    return True
+
+
+def check_other_kernels(env: Environment, target: Target, seen: Observations) -> Iterator[Check]:
+    """Every library with device code that the frameworks' own checks have not judged."""
+    name, result = "other kernels", seen["binaries"]
+    if result.status != "passed":
+        yield result.as_failure(name)
+        return
+    judged = {
+        binary.path
+        for subject in env.subjects
+        for binary in kernels.own_binaries(subject, seen)
+        + kernels.essential_libraries(subject, seen)
+    }
+    for package, binaries in named_binaries(env, seen).items():
+        judged |= {binary.path for binary in binaries}
+        yield _check_named(package, binaries, env.stack.cuda, target)
+    every = result.facts_as(Survey).binaries
+    rest = [b for b in every if b.path not in judged and not b.is_placeholder]
+    if damaged := [binary for binary in rest if binary.error]:
+        detail = listed(f"{binary.path}: {binary.error}" for binary in damaged)
+        yield warning("damaged libraries", detail, Cause.LIBRARY_MISSING)
+    if rest := [binary for binary in rest if not binary.error]:
+        yield _check_optional(name, rest, env.stack.cuda, target)
+
+
+def named_binaries(env: Environment, seen: Observations) -> dict[str, list[Binary]]:
+    """Each named package's own binaries, without those of NVIDIA's that it carries."""
+    result = seen["binaries"]
+    found: dict[str, list[Binary]] = {}
+    for binary in result.facts_as(Survey).binaries if result.status == "passed" else ():
+        if binary.package in env.named and binary.package and not binary.role:
+            found.setdefault(binary.package, []).append(binary)
+    return {package: _told_apart(binaries) for package, binaries in found.items()}
+
+
+def _told_apart(binaries: Sequence[Binary]) -> list[Binary]:
+    files = [binary.file for binary in binaries]
+    return [
+        structs.replace(b, file="/".join(b.path.split("/")[-2:])) if files.count(b.file) > 1 else b
+        for b in binaries
+    ]
+
+
+def judge_named(
+    package: str, binaries: Sequence[Binary], cuda: str | None, machine: Machine
+) -> rules.Verdict:
+    """A package fails where none of its binaries runs, and has a warning where only some do."""
+    verdicts = [_judge(binary, cuda, machine) for binary in binaries]
+    problems = [problem for verdict in verdicts for problem in verdict.problems]
+    if len(problems) == len(binaries):
+        # A newer driver would do, if it would for one of them.
+        best = min(problems, key=lambda problem: problem.cause is not Cause.PTX_TOO_NEW)
+        return rules.Verdict((Problem(best.cause, f"{package}: {best.message}"),))
+    partly = [
+        binary.file
+        for binary, verdict in zip(binaries, verdicts, strict=True)
+        if verdict.problems or (binary.kernels and binary.judge(machine, cuda, most=True).problems)
+    ]
+    if partly:
+        text = f"Only a part of {package} runs on the {machine.gpu_label}: not {listed(partly)}."
+        return rules.Verdict(ptx_warnings=(text,))
+    return rules.combined(verdicts)
+
+
+def _judge(binary: Binary, cuda: str | None, machine: Machine) -> rules.Verdict:
+    if binary.error:
+        return rules.Verdict((Problem(Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}"),))
+    return binary.judge(machine, cuda)
+
+
+def _check_named(
+    package: str, binaries: Sequence[Binary], cuda: str | None, target: Target
+) -> Check:
+    name, machines = f"{package} kernels", target.machines or (Machine(),)
+    verdict = rules.combined(judge_named(package, binaries, cuda, m) for m in machines)
+    files, served = listed(b.file for b in binaries), ", ".join(map(sm_name, target.capabilities))
+    return from_verdict(name, verdict, f"{served} served by {files}" if served else files)
+
+
+def _check_optional(name: str, rest: Sequence[Binary], cuda: str | None, target: Target) -> Check:
+    gaps = {
+        machine.gpu_label: files
+        for machine in target.machines
+        if (files := [b.file for b in rest if b.judge(machine, cuda).problems])
+    }
+    if gaps:
+        texts = (
+            f"no code that runs on the {gpu} in {listed(files)}" for gpu, files in gaps.items()
+        )
+        detail = f"{'; '.join(texts)}. This matters only to a program that calls them"
+        return warning(name, detail, Cause.ARCH_UNSUPPORTED)
+    count = f"{len(rest)} more {'library' if len(rest) == 1 else 'libraries'}"
+    served = ", ".join(map(sm_name, target.capabilities))
+    return passed(name, f"{served} served by {count}" if served else f"{count} with kernels")

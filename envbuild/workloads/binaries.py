@@ -1,0 +1,90 @@
+"""Finding the libraries that hold device code."""
+
+import os
+import sys
+
+from . import elf, fatbin, loader, packages
+
+MYPY = False
+if MYPY:
+    from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Set, Tuple
+
+_NOT_FILES = ("/proc", "/sys", "/dev")
+# The engine brings these, so they are not the image's.
+_DRIVER = loader.DRIVER + ("libcudadebugger.", "libnvcuvid.", "libnvoptix.")
+
+
+def read(path):
+    # type: (str) -> Dict[str, Any]
+    """What :func:`fatbin.read` says of a file, or why it cannot be read."""
+    found = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
+    try:
+        with elf.opened(path) as library:
+            return dict(found, **fatbin.read(library))
+    except elf.Foreign as error:
+        return dict(found, error=str(error), foreign=True)
+    except elf.Malformed as error:
+        return dict(found, error=str(error))
+    except EnvironmentError as error:
+        return dict(found, error=error.strerror, foreign=True)
+
+
+def matching(patterns):
+    # type: (Sequence[str]) -> Dict[str, Any]
+    """Every file that these patterns match on the import path."""
+    found = []  # type: List[Dict[str, Any]]
+    for pattern in patterns:
+        paths = packages.locate(pattern)
+        absent = [{"file": pattern, "error": "it is absent"}]
+        found += [dict(binary, pattern=pattern) for binary in list(map(read, paths)) or absent]
+    return {"binaries": found}
+
+
+def with_kernels(paths):
+    # type: (Iterable[str]) -> List[Dict[str, Any]]
+    """Those of these libraries that hold device code, or are damaged."""
+    libraries = (path for path in paths if _is_library(os.path.basename(path)))
+    return [
+        binary
+        for binary in map(read, libraries)
+        if binary.get("targets") or (binary.get("error") and not binary.get("foreign"))
+    ]
+
+
+def everywhere(scope, toolkit):
+    # type: (str, Optional[str]) -> Dict[str, Any]
+    """The libraries of the whole ``image``, or of this ``environment``, each with its package."""
+    owners = packages.owners(toolkit)
+    own_prefix = [sys.prefix] if sys.prefix not in ("/", "/usr", "/usr/local") else []
+    roots = ["/"] if scope == "image" else own_prefix + list(filter(os.path.isdir, sys.path))
+    paths = [path for path in sorted(owners) if os.path.isfile(path)]
+    found = with_kernels(_distinct(paths + [path for root in roots for path in _walk(root)]))
+    for binary in found:
+        binary["package"] = owners.get(binary["path"], [(None, None)])[0][0]
+    return {"binaries": found}
+
+
+def _is_library(name):
+    # type: (str) -> bool
+    return bool(packages.SHARED_LIBRARY.search(name)) and not name.startswith(_DRIVER)
+
+
+def _walk(root):
+    # type: (str) -> Iterator[str]
+    for folder, below, files in os.walk(root):
+        below[:] = sorted(name for name in below if os.path.join(folder, name) not in _NOT_FILES)
+        for name in sorted(files):
+            path = os.path.join(folder, name)
+            if _is_library(name) and not os.path.islink(path) and os.path.isfile(path):
+                yield path
+
+
+def _distinct(paths):
+    # type: (Sequence[str]) -> Iterator[str]
+    """Package caches hold hard links to what is installed."""
+    seen = set()  # type: Set[Tuple[int, int]]
+    for path in paths:
+        status = os.stat(path)
+        if (status.st_dev, status.st_ino) not in seen:
+            seen.add((status.st_dev, status.st_ino))
+            yield path
