@@ -35,6 +35,8 @@ def _tensorflow(release: Release, survey: Survey) -> Iterator[Build]:
     built_with = _first(r"(?:'cuda_version', '|TF_CUDA_VERSION \")(\d+\.\d+)", about + config)
     fields = survey.nvidia(requires, built_with)
     kernels = re.findall(_KERNEL, about)
+    # In TensorFlow's build, compute_90 asks for the machine code as well as the PTX.
+    kernels += [name.replace("compute", "sm") for name in kernels if name.startswith("compute")]
     # The header has the capabilities, but does not tell SASS from PTX.
     listed = _first(r"TF_CUDA_COMPUTE_CAPABILITIES +([\d, ]+)", config)
     if not kernels and listed and (previous := survey.previous(release, fields["cuda"][0])):

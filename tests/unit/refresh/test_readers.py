@@ -39,7 +39,11 @@ def test_tensorflow(refresh, index, pins, expected):
     index.add("tensorflow", "2.0", tags=native(12), requires=requires, members={BUILD_INFO: about})
     (row,) = refresh("tensorflow")["builds"]
     assert facts(row, "cuda", "pins_cuda", "cudnn", "cudnn_range") == expected
-    assert facts(row, "kernels", "extra", "source") == ["sm_80 compute_90", "and-cuda", "wheel"]
+    assert facts(row, "kernels", "extra", "source") == [
+        "sm_80 sm_90 compute_90",
+        "and-cuda",
+        "wheel",
+    ]
 
 
 def test_tensorflows_kernels_are_carried_over_only_where_its_header_agrees(refresh, index):
