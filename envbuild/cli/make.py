@@ -35,6 +35,7 @@ def make(
     from envbuild.compat.request import check_tag
     from envbuild.compat.resolve import IncompatibleError
     from envbuild.engine.find import find_engine
+    from envbuild.host import Selection
     from envbuild.verification.certificate import Level
 
     wish = gather(flags)
@@ -42,6 +43,7 @@ def make(
     tags = [check_tag(name) for name in tag or ()]
     try:
         # Before an engine is looked for, or installed.
+        Selection.parse(gpus)
         with progress_display() as progress:
             pipeline.check_fit(wanted, wish.target, sources, progress)
         with progress_display() as progress, find_engine(engine, sources, progress) as found:

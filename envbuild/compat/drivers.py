@@ -56,16 +56,18 @@ def oldest_driver(cuda: str) -> str:
     return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=version)
 
 
-def known_series(cuda: str) -> str:
-    """The series itself, or else the newest known one before it, or else the oldest known."""
-    known = list(matrix().toolkits)
-    return next((c for c in reversed(known) if version(c) <= version(series(cuda))), known[0])
+def known_series(cuda: str | None) -> str | None:
+    """The series itself, or else the newest known one before it of the same major release."""
+    wanted = version(series(cuda or "0"))
+    older = (c for c in reversed(matrix().toolkits) if version(c) <= wanted)
+    return next((c for c in older if version(c).major == wanted.major), None)
 
 
 def series_for_ptx(language: str) -> str:
     """The first CUDA series whose driver compiles this version of PTX, or else the newest."""
     rows = list(matrix().toolkits.values())
-    return next((row for row in rows if version(row.ptx) >= version(language)), rows[-1]).cuda
+    able = (row for row in rows if row.ptx and version(row.ptx) >= version(language))
+    return next(able, rows[-1]).cuda
 
 
 def _reaches(driver: str, linux: str, windows: str | None) -> bool:

@@ -55,11 +55,11 @@ class Toolkit(Row, frozen=True):
     cuda: Series
     linux: Number
     """The first driver that supports all of it."""
-    ptx: Series
-    """The version of the PTX language that it writes."""
     wheels: bool
     """Whether NVIDIA's ``cuda-toolkit`` package offers it."""
     windows: Number | None = None
+    ptx: Series | None = None
+    """The version of the PTX language that it writes."""
     floor_linux: Number | None = None
     """The first driver that runs it at all, by minor-version compatibility."""
     floor_windows: Number | None = None

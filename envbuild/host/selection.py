@@ -77,7 +77,8 @@ def _from_flag(gpus: str) -> tuple[str, ...] | None:
     if not all(re.fullmatch(allowed, entry) for entry in entries):
         raise BadInputError(
             f"{quoted(text)} is not a choice of GPUs.",
-            "Use all, none, a count, device=0,2, or UUIDs as `nvidia-smi -L` shows them.",
+            "Use all, none, a count, device=0,2, or UUIDs as `nvidia-smi -L` shows them. "
+            "The kind of GPU that an image is for goes after --gpu.",
         )
     return tuple(dict.fromkeys(str(int(entry)) if entry.isdigit() else entry for entry in entries))
 

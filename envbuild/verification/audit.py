@@ -1,12 +1,13 @@
 """The checks behind the level ``audited``. They need no GPU."""
 
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from envbuild.compat import forward, rules
+from envbuild.compat import drivers, forward, rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.reach import Reach, reach_where
 from envbuild.compat.target import Machine, Target
@@ -43,7 +44,8 @@ def audit(
 def observed_reach(env: Environment, seen: Observations) -> Reach | None:
     """The GPUs that all that is essential or named has kernels for, and every compiler knows."""
     stack, subjects = env.stack, env.subjects
-    if stack.cuda is None or not subjects or not all(kernels.were_read(s, seen) for s in subjects):
+    cuda = drivers.known_series(stack.cuda)
+    if cuda is None or not subjects or not all(kernels.were_read(s, seen) for s in subjects):
         return None
     named = packages.named_binaries(env, seen).items()
 
@@ -52,7 +54,7 @@ def observed_reach(env: Environment, seen: Observations) -> Reach | None:
         verdicts.append(kernels.judge_subjects(stack, subjects, seen, machine))
         return not rules.combined(verdicts).problems
 
-    return reach_where(stack.cuda, fits)
+    return reach_where(cuda, fits)
 
 
 def _checks(
@@ -63,6 +65,7 @@ def _checks(
     setting: Setting,
 ) -> Iterator[Check]:
     stack, subjects = env.stack, env.subjects
+    sayings = [described(subject, seen) for subject in subjects]
     for subject in subjects:
         yield _framework(subject, env, seen[f"{subject.name} import"])
     yield from env.findings
@@ -76,14 +79,14 @@ def _checks(
             yield kernels.check_compiler(subject, compiled_for, seen)
     yield from kernels.check_library_kernels(subjects, target, seen)
     yield from packages.check_other_kernels(env, target, seen)
-    if subjects and stack.cuda and target.machines:
+    if subjects and target.machines and not any(said and said.cpu_only for said in sayings):
         yield (supported := driver.check_driver(stack.cuda, target))
         if supported.status != "failed":
             yield from driver.check_requirements(setting.variables, target)
     faults = rules.combined(kernels.judge_faults(s, m) for s in subjects for m in target.machines)
     if faults != rules.FITS:
         yield from_verdict("known faults", faults, "")
-    for subject in (subject for subject in subjects if described(subject, seen)):
+    for subject in itertools.compress(subjects, sayings):
         yield from packages.check_extensions(subject, env.named, seen[f"{subject.name} extensions"])
     for name in env.named:
         yield packages.check_import(name, seen[f"import {name}"], setting.has_gpu)

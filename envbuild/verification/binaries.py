@@ -49,7 +49,8 @@ class Binary(Struct, frozen=True):
         # The driver compiles the PTX that is nearest to the GPU.
         if nearest := max((n for n in usable if n in names), key=parse_kernel, default=None):
             cuda = drivers.series_for_ptx(self.ptx[nearest])
-        return rules.judge_kernels(self.file, names, cuda or list(matrix().toolkits)[-1], machine)
+        cuda = drivers.known_series(cuda) or list(matrix().toolkits)[-1]
+        return rules.judge_kernels(self.file, names, cuda, machine)
 
 
 class Survey(Struct):

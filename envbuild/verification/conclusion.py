@@ -51,7 +51,7 @@ def conclude(
     level = level_reached(contents, audited if frameworks else None, ran, gpu is not None)
     checks = [contents or skipped("lock", "there is none to compare with"), *audited, *ran.checks]
     if not (level and level.reaches(trial.required)) and not _any_failed(checks):
-        checks.append(_shortfall(trial.required, frameworks, trial.device))
+        checks.append(_shortfall(trial.required, frameworks, trial.device, audited))
     used = gpu if any(check.status == "passed" for check in ran.checks) else None
     request = trial.device.request if used and setting.is_image else None
     # What it serves rests on its CUDA and cuDNN being known, as well as on the kernels.
@@ -114,13 +114,17 @@ def default_level(frameworks: Sequence[Framework], own_gpu: bool, emulated: bool
     return Level.CPU if has_cpu_mode and not emulated else Level.AUDITED
 
 
-def _shortfall(required: Level, frameworks: Sequence[Framework], found: device.Device) -> Check:
+def _shortfall(
+    required: Level, frameworks: Sequence[Framework], found: device.Device, audited: Sequence[Check]
+) -> Check:
     name = f"level {required}"
     gpu_only = [framework.name for framework in frameworks if not framework.cpu_mode]
     if not frameworks:
         return failed(name, Cause.UNKNOWN, "the image has no framework to audit or to run")
     if licensed := [framework.name for framework in frameworks if framework.licence_variable]:
         return failed(name, Cause.UNKNOWN, f"{licensed[0]} does not start without its licence")
+    if undone := next((check for check in audited if check.status == "skipped"), None):
+        return failed(name, Cause.UNKNOWN, f"'{undone.name}' was skipped: {undone.detail}")
     if found.problem and (required is Level.GPU or gpu_only):
         start = "" if required is Level.GPU else f"{gpu_only[0]} has no CPU mode, and "
         return failed(name, found.problem.cause, f"{start}{found.problem.message}")

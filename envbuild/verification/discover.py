@@ -107,7 +107,7 @@ def _subject(framework: Framework, versions: Mapping[str, str], seen: Observatio
     build = max(builds, key=lambda b: _likeness(b, installed, cuda), default=None)
     cuda = cuda or (build.cuda[0] if build else None)
     essential = _essential(framework, build, said, seen)
-    return Subject(framework, build, release, cuda and drivers.known_series(cuda), essential)
+    return Subject(framework, build, release, cuda, essential)
 
 
 def _packages_of(framework: Framework, versions: Mapping[str, str]) -> list[str]:

@@ -10,7 +10,7 @@ from envbuild.compat import drivers, rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.gpus import known_gpu
 from envbuild.compat.target import Machine, Target
-from envbuild.verification.certificate import Check, failed, from_verdict, warning
+from envbuild.verification.certificate import Check, failed, from_verdict, skipped, warning
 from envbuild.verification.observe import Result
 
 _COMPARE = {
@@ -33,7 +33,10 @@ class _Files(Struct):
     libraries: list[_File]
 
 
-def check_driver(cuda: str, target: Target) -> Check:
+def check_driver(found_cuda: str | None, target: Target) -> Check:
+    if (cuda := drivers.known_series(found_cuda)) is None:
+        unknown = f"CUDA {found_cuda} is unknown here; upgrade envbuild"
+        return skipped("driver", unknown if found_cuda else "it is not known which CUDA this is")
     verdict = rules.combined(
         found
         for machine in target.machines

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from envbuild.compat import rules
+from envbuild.compat import drivers, rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.gpus import sm_name
 from envbuild.compat.kernels import coverage
@@ -84,7 +84,8 @@ def judge_subjects(
     stack: Stack, subjects: Sequence[Subject], seen: Observations, machine: Machine
 ) -> rules.Verdict:
     """Every rule that decides whether the frameworks run on a machine."""
-    verdicts = [rules.judge_driver(stack.cuda, machine) if stack.cuda else rules.FITS]
+    cuda = drivers.known_series(stack.cuda)
+    verdicts = [rules.judge_driver(cuda, machine) if cuda else rules.FITS]
     for subject in subjects:
         verdicts += [_judge(subject, stack, seen, machine), judge_faults(subject, machine)]
         verdicts += [b.judge(machine, subject.cuda) for b in essential_libraries(subject, seen)]

@@ -5,11 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from uv import find_uv_bin
 
 from envbuild import workloads
-from envbuild.sources.environment import host_environment
-from envbuild.sources.settings import Sources
+from tests.support import tools
 
 SHARED = {"import", "matmul", "conv", "unet", "lenet", "elementwise", "batchnorm"}
 
@@ -25,10 +23,7 @@ SHARED = {"import", "matmul", "conv", "unet", "lenet", "elementwise", "batchnorm
 def test_the_full_set_passes(tmp_path, packages, more):
     if sys.version_info >= (3, 14):
         pytest.skip("these releases have no wheels for this Python")
-    install = [find_uv_bin(), "pip", "install", "-q", "--no-config", "--no-cache"]
-    install += ["--index-strategy=unsafe-best-match"]  # as pip does, where there are several
-    install += [f"--python={sys.executable}", f"--target={tmp_path}", packages]
-    subprocess.run(install, env=host_environment(Sources.discover()), check=True)
+    tools.install(f"--target={tmp_path}", packages)
     command = [sys.executable, "-S", workloads.__path__[0], "--device=cpu", "--workloads=full"]
     env = os.environ | {"PYTHONPATH": str(tmp_path)}
     output = subprocess.run(command, env=env, capture_output=True, text=True).stdout

@@ -5,7 +5,8 @@ import json
 import pytest
 from packaging.version import Version
 
-from tests.support.user import causes, statuses
+from tests.support.plain import append
+from tests.support.user import causes, check, failures, statuses
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +36,43 @@ def test_requiring_a_gpu_where_there_is_none_fails(no_gpu, docker, torch):
 
 def test_the_binaries_show_that_torch_has_left_pascal(docker, torch):
     certificate = docker.json("verify", torch["image"]["ref"], "--gpu", "GTX 1080 Ti", code=1)
-    assert (certificate["level"], causes(certificate)) == ("built", ["arch-unsupported"])
+    assert certificate["level"] == "built"
+    assert failures(certificate) == dict.fromkeys(
+        ["torch kernels", "library kernels"], "arch-unsupported"
+    )
+
+
+def test_without_its_lock_cuda_13_fails_driver_550_and_each_spoilt_workload_fails_alone(
+    no_gpu, docker, plain, torch
+):
+    spoilt = append(
+        f"/opt/env/lib/python{torch['stack']['python']}/site-packages/torch/__init__.py",
+        "import ctypes as _c, os as _o, time as _t",
+        "bmm = lambda a, b, f=bmm: f(a, b) * 1.02",
+        "nn.functional.elu = lambda *_: _t.sleep(3600)",
+        "nn.functional.conv3d = lambda *_, **k: _c.string_at(0)",
+        "nn.functional.max_pool2d = lambda *_: _o.kill(_o.getpid(), 9)",
+    )
+    image = plain.build(torch["image"]["ref"], "RUN rm -r /opt/envbuild", spoilt)
+    flags = ("--gpu", "T4", "--driver", "550", "--time-limit", "20")
+    certificate = docker.json("verify", image, *flags, code=1)
+    assert certificate["stack"] == torch["stack"]
+    assert failures(certificate) == {
+        "driver": "driver-too-old",
+        "torch matmul": "wrong-result",
+        "torch unet": "unknown",
+        "torch conv3d": "unknown",
+        "torch lenet": "out-of-memory",
+    }
+    assert "no end after 20 s" in check(certificate, "torch unet")["detail"]
+    assert "SIGSEGV" in check(certificate, "torch conv3d")["detail"]
+    assert check(certificate, "torch train")["peak_memory"] > 1e7
+
+
+def test_without_its_lock_a_deleted_cudnn_is_found(docker, plain, torch):
+    image = plain.build(torch["image"]["ref"], "RUN rm /opt/cuda/nvidia/cudnn/lib/libcudnn*")
+    certificate = docker.json("verify", image, "--ignore-lock", "--gpu", "T4", code=1)
+    assert set(causes(certificate)) == {"library-missing"}
 
 
 def test_the_workloads_and_torch_compile_run_without_envbuild_as_any_user(docker, torch):
@@ -61,13 +98,20 @@ def test_cupy_compiles_for_the_target_and_stops_at_audited(no_gpu, embedded, tmp
     assert embedded.json("verify", image, "--require", "cpu", code=1)["level"] == "audited"
 
 
-def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker):
+def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker, plain):
     certificate = docker.json("make", "theano", "keras", "--python", "2.7", "--gpu", "K40c")
     assert (certificate["level"], certificate["stack"]["cuda"]) == ("cpu", "10.2")
     found = statuses(certificate)
     assert {found[f"theano {name}"] for name in ("compiler", "unet", "lenet", "keras")} == {
         "passed"
     }
+    headless = plain.build(certificate["image"]["ref"], "RUN rm -r /opt/cuda/nvidia/*/include")
+    # The workloads have had their turn.
+    flags = ("--ignore-lock", "--gpu", "K40c", "--time-limit", "0.01")
+    assert (
+        failures(docker.json("verify", headless, *flags, code=1))["theano compiler"] == "toolchain"
+    )
+    plain.clear()
     docker("prune", certificate["image"]["ref"])
 
 

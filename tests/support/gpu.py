@@ -35,9 +35,10 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
 """
 
 
-def compile_library(path, source, needs=()):
+def compile_library(path, source, needs=(), linker=()):
     """Make a shared library of C source, or skip the test where there is no gcc."""
     flags = ["-shared", "-fPIC", "-Wl,--no-as-needed", f"-Wl,-soname,{path.name}"]
+    flags += [f"-Wl,{flag}" for flag in linker]
     flags += [flag for need in needs for flag in (f"-L{need.parent}", f"-l:{need.name}")]
     return _compile(path, source, flags)
 

@@ -6,10 +6,13 @@ from envbuild.compat.stack import Stack
 from envbuild.compat.target import Target
 from envbuild.locking.lockfile import Lock, Wheel
 from envbuild.sources.condaforge import CondaPackage
-from envbuild.verification.certificate import ImageName, Level
+from envbuild.verification.audit import Setting
+from envbuild.verification.certificate import Host, ImageName, Level
+from envbuild.verification.conclusion import Trial, conclude
 from envbuild.verification.device import Device
+from envbuild.verification.discover import environment_of
+from envbuild.verification.environment import frameworks_of, locked
 from envbuild.verification.observe import Observations, Result
-from envbuild.verification.verify import Trial, conclude
 
 KERNELS = ["sm_60", "sm_75", "sm_80", "sm_90"]
 WORKLOADS = ("matmul", "conv", "half", "train")
@@ -37,6 +40,11 @@ def library(name, own=None, **changes):
     return found | changes
 
 
+def binary(file, targets=KERNELS, **more):
+    targets = targets.split() if isinstance(targets, str) else targets
+    return {"file": file, "path": f"/{file}", "targets": targets, "kernels": targets} | more
+
+
 class Seen:
     """A sound image's answers, on the CPU or on ``gpu``."""
 
@@ -47,9 +55,11 @@ class Seen:
         self.set("packages", missing=[], broken=[], changed=[])
         self.set("packages", toolkit=[package.sha256 for package in lock.toolkit])
         self.set("import six", modules=["six"])
+        self.set("binaries", binaries=[]).set("driver files", libraries=[])
         for name, version in lock.stack.frameworks.items():
             self.set(f"{name} kernels", binaries=[{"file": "lib.so", "kernels": KERNELS}])
             self.set(f"{name} import", version=version, libraries=list(map(library, _LIBRARIES)))
+            self.set(f"{name} extensions", packages=[])
             for workload in WORKLOADS:
                 self.set(f"{name} {workload}", gpu=gpu and gpu.gpu)
         if "cupy" in lock.stack.frameworks:
@@ -64,12 +74,42 @@ class Seen:
         self.results[name] = Result(name, status, detail)
         return self
 
-    def certificate(self, *gpus, driver="580", require=Level.BUILT, device=None, workloads="quick"):
+    def environment(self, seen):
+        return locked(self.lock)
+
+    def certificate(
+        self, *gpus, driver="580", require=Level.BUILT, device=None, workloads="quick", **setting
+    ):
         """For these GPUs, or a T4. ``None`` names no GPU."""
         target = Target.parse(filter(None, gpus or ["T4"]), driver)
-        trial = Trial(self.lock, target, require, device or Device(self.gpu), workloads)
-        seen = Observations(self.results, "the container ended")
-        return conclude(trial, seen, ImageName("image", "sha256:0"), "docker", False)
+        seen, device = Observations(self.results, "the container ended"), device or Device(self.gpu)
+        compiled_for = target.capabilities or ["7.5"]
+        trial = Trial(self.environment(seen), target, require, device, workloads, compiled_for)
+        image, host = ImageName("image", "sha256:0"), Host("docker", False, None)
+        return conclude(trial, seen, image, host, Setting(device.gpu is not None, **setting))
 
     def check(self, name, *gpus, **options):
         return next(c for c in self.certificate(*gpus, **options).checks if c.name == name)
+
+    def verdict(self, name, *gpus, **options):
+        check = self.check(name, *gpus, **options)
+        return check.status, check.cause
+
+    def names(self, *gpus, **options):
+        return [check.name for check in self.certificate(*gpus, **options).checks]
+
+
+class Found(Seen):
+    """The same answers from an environment that has no lock."""
+
+    def __init__(self, lock=TORCH, gpu=None):
+        super().__init__(lock, gpu)
+        versions = {wheel.name: wheel.version for wheel in lock.distributions}
+        self.set("census", python="3.12", versions=versions, named=["six"], compiled=["six"])
+        self.set("census", nvidia=[])
+        for framework in frameworks_of(lock):
+            own = [binary("lib.so", pattern=pattern) for pattern in framework.essential]
+            self.set(f"{framework.name} kernels", binaries=own)
+
+    def environment(self, seen):
+        return environment_of(frameworks_of(self.lock), seen)

@@ -2,6 +2,7 @@ import pytest
 
 from envbuild.compat.target import Machine, Target
 from envbuild.verification.device import choose, is_at_hand, refused, same_model
+from envbuild.verification.environment import locked
 from envbuild.verification.observe import Result
 from tests.unit.verification.observed import TORCH
 
@@ -12,7 +13,7 @@ RTX_3090, RTX_5090 = ("NVIDIA GeForce RTX 3090", "8.6"), ("NVIDIA GeForce RTX 50
 def chosen(gpus, target, driver="580.65.06", listed=()):
     rows = [{"name": name, "capability": capability} for name, capability in gpus]
     result = Result("devices", "passed", facts={"devices": rows, "driver": driver})
-    return choose(result, TORCH.stack, target, listed)
+    return choose(result, locked(TORCH), target, listed)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +62,7 @@ def test_the_driver_named_is_one_that_was_seen(inside, listed, driver):
     ],
 )
 def test_a_container_that_sees_no_gpu(detail, cause):
-    found = choose(Result("devices", "failed", detail), TORCH.stack, Target(), [])
+    found = choose(Result("devices", "failed", detail), locked(TORCH), Target(), [])
     assert (found.gpu, found.problem.cause) == (None, cause)
 
 

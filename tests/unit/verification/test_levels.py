@@ -5,8 +5,9 @@ from envbuild.compat.causes import Cause, Problem
 from envbuild.compat.target import Machine
 from envbuild.errors import BadInputError
 from envbuild.verification.certificate import Level
+from envbuild.verification.conclusion import default_level
 from envbuild.verification.device import Device
-from envbuild.verification.verify import default_level, frameworks_of
+from envbuild.verification.environment import frameworks_of
 from tests.unit.verification.observed import CUPY, PLAIN, TORCH, Seen
 
 T4 = Machine("Tesla T4", "7.5", "580.65.06")
@@ -61,7 +62,7 @@ def test_an_image_that_is_not_its_lock_is_not_said_to_serve_anything():
 def test_falling_short_is_a_failed_check_that_says_why(lock, require, cause, detail):
     found = Seen(lock).certificate(require=Level(require), device=NO_GPU)
     assert found.status == "failed"
-    assert structs.astuple(found.checks[-1]) == (f"level {require}", "failed", cause, detail)
+    assert structs.astuple(found.checks[-1])[:4] == (f"level {require}", "failed", cause, detail)
 
 
 def test_under_emulation_no_workload_counts():
@@ -107,3 +108,16 @@ def test_with_no_gpu_named_it_says_that_none_was_audited():
 def test_a_lock_from_a_newer_envbuild_is_not_judged(changes):
     with pytest.raises(BadInputError, match="unknown here"):
         frameworks_of(structs.replace(TORCH, stack=structs.replace(TORCH.stack, **changes)))
+
+
+@pytest.mark.parametrize(
+    ("seen", "expected"),
+    [
+        (Seen(gpu=T4), ["ran", "audited"]),
+        (Seen(), ["audited", "audited"]),
+        (Seen(gpu=T4).end("torch conv", "failed"), ["audited", "audited"]),
+        (Seen(gpu=T4).end("torch import", "failed"), ["none", "none"]),
+    ],
+)
+def test_the_gpu_at_hand_and_the_other_targets_are_kept_apart(seen, expected):
+    assert [target.evidence for target in seen.certificate("T4", "A100").targets] == expected

@@ -4,7 +4,8 @@ import pytest
 
 from envbuild.compat.stack import Stack
 from envbuild.verification.certificate import Level
-from envbuild.verification.verify import default_level, frameworks_of
+from envbuild.verification.conclusion import default_level
+from envbuild.verification.environment import frameworks_of
 from tests.unit.verification.observed import Seen, lock_of
 
 MATLAB = lock_of(Stack({"matlab": "R2024b"}, "3.12", "12.2", None), {"six": "1.17.0"})

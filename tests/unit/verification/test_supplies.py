@@ -101,8 +101,10 @@ def test_the_libraries_asked_of_a_base(name, version, cuda, cudnn, first, last):
     assert (names[0], names[-1]) == (first, last)
 
 
-@pytest.mark.parametrize(("cudnn", "status"), [("7.1.4", "passed"), ("8.0.5", "failed")])
-def test_a_base_may_bring_any_release_of_the_major(cudnn, status):
+@pytest.mark.parametrize(
+    ("cudnn", "status"), [("7.6.0", "passed"), ("7.1.4", "failed"), ("8.0.5", "failed")]
+)
+def test_a_base_may_bring_any_release_of_the_major_that_is_new_enough(cudnn, status):
     base = {"package": "the base", "own": None, "bundled": True}
     found = (CUDART | base, CUDNN | base | {"version": cudnn})
     seen = old("tensorflow", "1.15.5", cudnn="7", libraries=found, cuda_from_base=True)
@@ -138,7 +140,7 @@ def test_a_compatibility_driver_serves_data_centre_gpus_only(gpu, status):
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
 def test_each_of_several_frameworks_is_checked(name):
-    stack = structs.replace(TORCH.stack, frameworks={"torch": "2.7.1", "jax": "0.6.1"})
+    stack = structs.replace(TORCH.stack, frameworks={"torch": "2.7.1", "jax": "0.5.0"})
     seen = Seen(structs.replace(TORCH, stack=stack)).set("jax compile 7.5")
     assert seen.certificate().level == "cpu"
     assert seen.end(f"{name} conv", "failed").certificate().level == "audited"

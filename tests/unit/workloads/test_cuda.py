@@ -15,7 +15,7 @@ def runtime(tmp_path_factory):
 
 
 def described(site, folder="nvidia/lib", **plan):
-    plan["frameworks"] = {"toy": []}
+    plan = {"frameworks": {"toy": []}, "locked": True} | plan
     return site.answers(plan, LD_LIBRARY_PATH=site.folder / folder)["toy import"]["facts"]
 
 

@@ -26,7 +26,7 @@ def test_the_modules_of_a_wheel(name, paths, modules):
 
 
 def test_files_that_are_gone_cut_short_or_changed(site):
-    library = struct.pack("<4s36xQ10xHH2x", b"\x7fELF", 64, 64, 1) + bytes(64)
+    library = struct.pack("<6s12xH20xQ10xHH2x", b"\x7fELF\2\1", 62, 64, 64, 1) + bytes(64)
     names = ["same.so", "gone.py", "gone.pyc", "cut.so.9", "grown.so.9", "edited.py", "link.so"]
     site.install("My.Wheel", "1.0", dict.fromkeys(names, library))
     for name in ("gone.py", "gone.pyc", "link.so"):

@@ -1,0 +1,81 @@
+"""The fat-binary reader against NVIDIA's own tools."""
+
+import random
+import subprocess
+
+import pytest
+
+from benchmarks.fatbin import listed
+from envbuild.workloads import binaries
+from tests.support import tools
+
+KERNEL = "__global__ void twice(float* values) { values[threadIdx.x] *= 2; }\n"
+TARGETS = ["compute_80", "compute_90a", "sm_100f", "sm_120", "sm_75", "sm_90a"]
+
+
+@pytest.fixture(scope="module")
+def nvidia(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nvidia")
+    tools.install(f"--target={folder}", "cuda-toolkit[nvcc,cudart,cccl]==13.0.2")
+    more = ("nvidia-cuda-cuobjdump", "nvidia-nvjpeg-cu11==11.9.0.86", "nvidia-nvjpeg-cu12")
+    tools.install(f"--target={folder}/tools", "--no-deps", more[0], more[1])
+    tools.install(f"--target={folder}/more", "--no-deps", more[2])
+    return folder
+
+
+def compiled(nvidia, path, *flags):
+    path.with_suffix(".cu").write_text(KERNEL)
+    command = [nvidia / "nvidia/cu13/bin/nvcc", "-shared", "-Xcompiler=-fPIC", "-cudart=none"]
+    command += [f"-gencode=arch={t.replace('sm', 'compute')},code={t}" for t in TARGETS]
+    subprocess.run([*command, *flags, "-o", path, path.with_suffix(".cu")], check=True)
+    return path
+
+
+def dumped(nvidia, path):
+    command = [nvidia / "tools/nvidia/cu13/bin/cuobjdump", "--list-elf", "--list-ptx", path]
+    return listed(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+
+
+def without_f(targets):
+    """cuobjdump does not show that suffix."""
+    return {name.removesuffix("f") for name in targets}
+
+
+@pytest.mark.parametrize("compression", ["none", "speed", "size"], ids=["plain", "lz4", "zstd"])
+def test_it_reads_what_nvcc_was_asked_for(nvidia, tmp_path, compression):
+    flags = [f"--compress-mode={compression}"] + ["-Xfatbin=-compress-all"] * (
+        compression != "none"
+    )
+    path = compiled(nvidia, tmp_path / "lib.so", *flags)
+    assert (b".entry" in path.read_bytes()) or compression != "none"
+    assert (b"\x28\xb5\x2f\xfd" in path.read_bytes()) == (compression == "size")
+    found = binaries.read(str(path))
+    assert (found["targets"], set(found["ptx"].values())) == (TARGETS, {"9.0"})
+    assert without_f(found["targets"]) == without_f(dumped(nvidia, path))
+
+
+@pytest.mark.parametrize("folder", ["tools", "more"], ids=["CUDA 11", "CUDA 12"])
+def test_it_agrees_with_cuobjdump_on_a_real_wheel(nvidia, folder):
+    [path] = (nvidia / folder).glob("nvidia/nvjpeg/lib/libnvjpeg.so.*")
+    targets = binaries.read(str(path))["targets"]
+    assert len(targets) > 5
+    assert without_f(targets) == without_f(dumped(nvidia, path))
+
+
+def test_a_real_library_that_is_cut_or_corrupt_is_a_finding(nvidia, tmp_path):
+    whole = compiled(nvidia, tmp_path / "lib.so").read_bytes()
+    path, chance = tmp_path / "damaged.so", random.Random(0)
+    for length in range(0, len(whole), 97):
+        path.write_bytes(whole[:length])
+        assert "error" in binaries.read(str(path))
+    fat = whole.index(b"\x50\xed\x55\xba")
+    headers = [*range(64), *range(fat, fat + 128), *range(len(whole) - 2048, len(whole))]
+    endings = set()
+    for _ in range(3000):
+        damaged = bytearray(whole)
+        for position in chance.sample(headers, 4):
+            damaged[position] = chance.choice([0, 255, chance.randrange(256)])
+        path.write_bytes(damaged)
+        found = binaries.read(str(path))
+        endings.add(("error" in found, "targets" in found))
+    assert endings == {(True, False), (False, True)}

@@ -1,0 +1,74 @@
+"""When a kept certificate answers, with the image's checks already done."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from envbuild.compat import matrix
+from envbuild.compat.target import Machine, Target
+from envbuild.engine.core import Image
+from envbuild.verification import place, store, verify
+from envbuild.verification.certificate import Level
+from tests.unit.verification.observed import Seen
+
+T4 = Machine("Tesla T4", "7.5", "580.65.06")
+
+
+@pytest.fixture
+def ask(monkeypatch, sample_lock):
+    """Verifies with these GPUs at hand, and tells whether an earlier certificate was taken."""
+    engine = SimpleNamespace(
+        description="docker", info={}, is_remote=False, read_file=lambda *_: sample_lock.dumps()
+    )
+
+    def ask(seen=None, image="sha256:1", target="T4", here=(), **options):
+        answer = (seen or Seen(gpu=next(iter(here), None))).certificate()
+        monkeypatch.setattr(verify, "_answer", lambda *_: answer)
+        monkeypatch.setattr(place, "local_machines", lambda _: list(here))
+        found = verify.verify(Image("name", image), engine, Target.parse([target]), **options)
+        return bool(found.reused)
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"image": "sha256:2"},
+        {"target": "A100"},
+        {"workloads": "full"},
+        {"require": Level.AUDITED},
+        {"reuse": False},
+        {"here": []},
+        {"here": [Machine("Tesla T4", "7.5", "580.82.07")]},
+        {"here": [Machine("GeForce RTX 2080", "7.5", "580.65.06")]},
+    ],
+    ids=str,
+)
+def test_only_the_same_question_is_answered_again(ask, other):
+    assert [ask(here=[T4]), ask(here=[T4]), ask(**({"here": [T4]} | other))] == [False, True, False]
+
+
+def test_other_workloads_or_a_refreshed_matrix_ask_again(ask, monkeypatch):
+    ask()
+    matrix.overlay_path().write_text('{"schema": 1}')
+    assert [ask(), ask()] == [False, True]
+    monkeypatch.setattr(store, "workload_files", lambda _: {"runner.py": b"new"})
+    assert not ask()
+
+
+@pytest.mark.parametrize(
+    ("seen", "here"),
+    [(Seen().end("torch conv", "failed"), []), (Seen(), [T4])],
+    ids=["failed", "gpu unused"],
+)
+def test_what_may_go_better_next_time_is_kept_and_not_reused(ask, seen, here):
+    assert [ask(seen, here=here), ask(seen, here=here)] == [False, False]
+    assert len(list(store.folder_for("sha256:1").iterdir())) == 1
+
+
+def test_a_damaged_certificate_is_replaced(ask):
+    ask()
+    [path] = store.folder_for("sha256:1").iterdir()
+    path.write_bytes(path.read_bytes()[:99])
+    assert [ask(), ask()] == [False, True]
