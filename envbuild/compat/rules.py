@@ -92,7 +92,7 @@ def judge_driver(cuda: str, machine: Machine) -> Verdict:
     if level != "full" and forward.serves(machine, cuda):
         warning = (
             f"Driver {driver} runs CUDA {cuda} through NVIDIA's forward compatibility, which "
-            "needs a data-centre GPU and the NVIDIA Container Toolkit."
+            "needs a data-centre GPU, and the NVIDIA Container Toolkit or `envbuild run`."
         )
         return Verdict(driver_warnings=(warning,))
     if level == "none":

@@ -1,6 +1,7 @@
 """The fat-binary reader against NVIDIA's own tools."""
 
 import random
+import struct
 import subprocess
 
 import pytest
@@ -9,6 +10,7 @@ from benchmarks.fatbin import listed
 from envbuild.workloads import binaries
 from tests.support import tools
 
+MAGIC = b"\x50\xed\x55\xba"
 KERNEL = "__global__ void twice(float* values) { values[threadIdx.x] *= 2; }\n"
 TARGETS = ["compute_80", "compute_90a", "sm_100f", "sm_120", "sm_75", "sm_90a"]
 
@@ -16,10 +18,8 @@ TARGETS = ["compute_80", "compute_90a", "sm_100f", "sm_120", "sm_75", "sm_90a"]
 @pytest.fixture(scope="module")
 def nvidia(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nvidia")
-    tools.install(f"--target={folder}", "cuda-toolkit[nvcc,cudart,cccl]==13.0.2")
-    more = ("nvidia-cuda-cuobjdump", "nvidia-nvjpeg-cu11==11.9.0.86", "nvidia-nvjpeg-cu12")
-    tools.install(f"--target={folder}/tools", "--no-deps", more[0], more[1])
-    tools.install(f"--target={folder}/more", "--no-deps", more[2])
+    toolkit = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl,nvjpeg]==13.0.2"
+    tools.install(f"--target={folder}", toolkit, "nvidia-cuda-cuobjdump", "nvidia-nvjpeg-cu12")
     return folder
 
 
@@ -32,7 +32,7 @@ def compiled(nvidia, path, *flags):
 
 
 def dumped(nvidia, path):
-    command = [nvidia / "tools/nvidia/cu13/bin/cuobjdump", "--list-elf", "--list-ptx", path]
+    command = [nvidia / "nvidia/cu13/bin/cuobjdump", "--list-elf", "--list-ptx", path]
     return listed(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
 
 
@@ -47,16 +47,17 @@ def test_it_reads_what_nvcc_was_asked_for(nvidia, tmp_path, compression):
         compression != "none"
     )
     path = compiled(nvidia, tmp_path / "lib.so", *flags)
-    assert (b".entry" in path.read_bytes()) or compression != "none"
-    assert (b"\x28\xb5\x2f\xfd" in path.read_bytes()) == (compression == "size")
+    content = path.read_bytes()
+    [first_entry] = struct.unpack_from("<56xQ", content, content.index(MAGIC))
+    assert first_entry & 0xA000 == {"none": 0, "speed": 0x2000, "size": 0x8000}[compression]
     found = binaries.read(str(path))
     assert (found["targets"], set(found["ptx"].values())) == (TARGETS, {"9.0"})
     assert without_f(found["targets"]) == without_f(dumped(nvidia, path))
 
 
-@pytest.mark.parametrize("folder", ["tools", "more"], ids=["CUDA 11", "CUDA 12"])
-def test_it_agrees_with_cuobjdump_on_a_real_wheel(nvidia, folder):
-    [path] = (nvidia / folder).glob("nvidia/nvjpeg/lib/libnvjpeg.so.*")
+@pytest.mark.parametrize("file", ["nvjpeg/lib/libnvjpeg.so.12", "cu13/lib/libnvjpeg.so.13"])
+def test_it_agrees_with_cuobjdump_on_a_real_wheel(nvidia, file):
+    path = nvidia / "nvidia" / file
     targets = binaries.read(str(path))["targets"]
     assert len(targets) > 5
     assert without_f(targets) == without_f(dumped(nvidia, path))
@@ -68,7 +69,7 @@ def test_a_real_library_that_is_cut_or_corrupt_is_a_finding(nvidia, tmp_path):
     for length in range(0, len(whole), 97):
         path.write_bytes(whole[:length])
         assert "error" in binaries.read(str(path))
-    fat = whole.index(b"\x50\xed\x55\xba")
+    fat = whole.index(MAGIC)
     headers = [*range(64), *range(fat, fat + 128), *range(len(whole) - 2048, len(whole))]
     endings = set()
     for _ in range(3000):
