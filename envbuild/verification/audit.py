@@ -11,9 +11,8 @@ from envbuild.compat import drivers, forward, rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.reach import Reach, reach_where
 from envbuild.compat.target import Machine, Target
-from envbuild.compat.versions import series
+from envbuild.compat.versions import series, version
 from envbuild.verification import driver, kernels, packages
-from envbuild.verification.binaries import Survey
 from envbuild.verification.certificate import Check, failed, from_verdict, passed
 from envbuild.verification.environment import Environment
 from envbuild.verification.libraries import check_libraries
@@ -54,7 +53,8 @@ def observed_reach(env: Environment, seen: Observations) -> Reach | None:
         verdicts.append(kernels.judge_subjects(stack, subjects, seen, machine))
         return not rules.combined(verdicts).problems
 
-    return reach_where(cuda, fits)
+    needed = (packages.cuda_needed(binaries) for _, binaries in named)
+    return reach_where(max([cuda, *filter(None, needed)], key=version), fits)
 
 
 def _checks(
@@ -87,7 +87,7 @@ def _checks(
     if faults != rules.FITS:
         yield from_verdict("known faults", faults, "")
     for subject in itertools.compress(subjects, sayings):
-        yield from packages.check_extensions(subject, env.named, seen[f"{subject.name} extensions"])
+        yield from packages.check_extensions(subject, env.named, seen)
     for name in env.named:
         yield packages.check_import(name, seen[f"import {name}"], setting.has_gpu)
 
@@ -118,13 +118,9 @@ def _framework(subject: Subject, env: Environment, result: Result) -> Check:
 def _with_other_cudnn(check: Check, seen: Observations) -> Check:
     """A cuDNN that is absent because another major release took its place is the wrong cuDNN."""
     wanted = re.search(r"libcudnn\.so\.([0-9]+)", check.detail)
-    if (
-        check.cause is not Cause.LIBRARY_MISSING
-        or not wanted
-        or seen["binaries"].status != "passed"
-    ):
+    if check.cause is not Cause.LIBRARY_MISSING or not wanted:
         return check
-    files = (binary.file for binary in seen["binaries"].facts_as(Survey).binaries)
+    files = (binary.file for binary in packages.scanned(seen))
     there = {found[1] for file in files if (found := re.match(r"libcudnn\w*\.so\.([0-9]+)", file))}
     if not there or wanted[1] in there:
         return check

@@ -8,6 +8,7 @@ from envbuild.compat import drivers, rules
 from envbuild.compat.kernels import parse_kernel
 from envbuild.compat.matrix import matrix
 from envbuild.compat.target import Machine
+from envbuild.compat.versions import version
 
 
 class Binary(Struct, frozen=True):
@@ -19,6 +20,8 @@ class Binary(Struct, frozen=True):
     """Those that most of it was compiled for."""
     ptx: dict[str, str] = field(default_factory=dict)
     """The version of the language, for each target that has PTX."""
+    runtime: str | None = None
+    """The first CUDA series with the runtime library that it links against."""
     error: str | None = None
     package: str | None = None
     pattern: str | None = None
@@ -27,6 +30,13 @@ class Binary(Struct, frozen=True):
     def role(self) -> str | None:
         """None unless it is one of NVIDIA's."""
         return matrix().role_of(self.file)
+
+    @property
+    def oldest_cuda(self) -> str | None:
+        """The first series of the CUDA that it was built with, where that shows."""
+        written = (drivers.series_for_ptx(language) for language in self.ptx.values())
+        newest = max(written, key=version, default=None)
+        return drivers.known_series(self.runtime or (newest and f"{version(newest).major}.0"))
 
     @property
     def is_placeholder(self) -> bool:

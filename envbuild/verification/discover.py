@@ -1,7 +1,7 @@
 """Finding out what an environment with no lock holds, from its own packages and binaries."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -53,9 +53,10 @@ def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Envir
         raise UnavailableError(f"The packages could not be listed: {seen['census'].detail}.")
     census = seen["census"].facts_as(Census)
     found = [_subject(framework, census.versions, seen) for framework in frameworks]
-    on_cpu = [s for s in found if (said := described(s, seen)) and said.cpu_only]
-    # Beside a framework for the GPU, one for the CPU is usually there on purpose.
-    subjects = tuple(s for s in found if s not in on_cpu) or tuple(found)
+    # Beside a framework that can be checked on a GPU, these are usually there for other work.
+    aside = {s.name: why for s in found if (why := _reason_to_pass_over(s, census, seen))}
+    aside = aside if len(aside) < len(found) else {}
+    subjects = tuple(subject for subject in found if subject.name not in aside)
     sayings = [said for subject in subjects if (said := described(subject, seen))]
     stack = Stack(
         {subject.name: subject.version for subject in subjects},
@@ -63,11 +64,12 @@ def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Envir
         max((s.cuda for s in subjects if s.cuda), key=version, default=None),
         next((said.cudnn_in_use for said in sayings if said.cudnn_in_use), None),
     )
-    own = {name for framework in frameworks for name in _packages_of(framework, census.versions)}
+    own = {name for f in frameworks for name in _packages_of(f, [*census.versions, *census.named])}
+    wanted = {*census.named, *(name for s in subjects for name in s.framework.companions)}
     named = tuple(
         name
-        for name in census.named
-        if name in census.compiled and name not in own and not copies.is_nvidias(name)
+        for name in census.compiled
+        if name in wanted and name not in own and not copies.is_nvidias(name)
     )
     compat = _compat(seen)
 
@@ -76,7 +78,7 @@ def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Envir
         return kernels.judge_subjects(stack, subjects, seen, given).problems
 
     findings = (
-        *_left_out([s for s in on_cpu if s not in subjects], bool(found)),
+        *(aside.values() if found else [_no_framework()]),
         *copies.check_installed(census.nvidia, subjects, seen),
     )
     return Environment(
@@ -84,13 +86,20 @@ def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Envir
     )
 
 
-def _left_out(on_cpu: Sequence[Subject], any_framework: bool) -> Iterator[Check]:
-    for subject in on_cpu:
-        detail = f"{subject.name} {subject.version} was built without CUDA, and was not checked"
-        yield warning(f"import {subject.framework.module}", detail, Cause.CPU_ONLY_BUILD)
-    if not any_framework:
-        detail = f"none is installed of {', '.join(matrix().frameworks)}"
-        yield failed("frameworks", Cause.UNKNOWN, detail)
+def _reason_to_pass_over(subject: Subject, census: Census, seen: Observations) -> Check | None:
+    name, start = f"import {subject.framework.module}", f"{subject.name} {subject.version}"
+    if subject.framework.licence_variable:
+        return warning(name, f"{start} needs a licence to start, and was not checked")
+    said, installed = described(subject, seen), _packages_of(subject.framework, census.versions)
+    # Unless its build for the GPU is installed too, and the other has overwritten it.
+    if said and said.cpu_only and not any(re.search("-(gpu|cu)", p) for p in installed):
+        detail = f"{start} was built without CUDA, and was not checked"
+        return warning(name, detail, Cause.CPU_ONLY_BUILD)
+    return None
+
+
+def _no_framework() -> Check:
+    return failed("frameworks", Cause.UNKNOWN, f"none of {', '.join(matrix().frameworks)} is there")
 
 
 def _subject(framework: Framework, versions: Mapping[str, str], seen: Observations) -> Subject:
@@ -110,12 +119,12 @@ def _subject(framework: Framework, versions: Mapping[str, str], seen: Observatio
     return Subject(framework, build, release, cuda, essential)
 
 
-def _packages_of(framework: Framework, versions: Mapping[str, str]) -> list[str]:
+def _packages_of(framework: Framework, installed: Iterable[str]) -> list[str]:
     """Also under names that the matrix lacks, such as tensorflow-cpu and jax-cuda12-plugin."""
     names = "|".join((framework.name, *framework.aliases))
     kinds = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
     return sorted(
-        (name for name in versions if re.fullmatch(f"({names})({kinds})?", name)), key=len
+        (name for name in installed if re.fullmatch(f"({names})({kinds})?", name)), key=len
     )
 
 

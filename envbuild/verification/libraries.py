@@ -48,8 +48,8 @@ def check_libraries(env: Environment, seen: Observations) -> Check:
             problems = copies.in_one_process(subject, found)
         for problem in chain(problems, _on_a_gpu(subject, found)):
             return failed(_NAME, problem.cause, problem.message)
-    if not any(found.libraries or found.cuda for _, found in sayings):
-        return skipped(_NAME, "none could be loaded without starting the framework")
+    if mute := [subject.name for subject, found in sayings if not (found.libraries or found.cuda)]:
+        return skipped(_NAME, f"it is not known which ones {mute[0]} loads")
     if doubts := [text for pair in sayings for text in _doubts(*pair)]:
         return warning(_NAME, listed(doubts, 3), Cause.LIBRARY_MISSING)
     return passed(_NAME, "; ".join(_summary(sayings, env.lock is not None)))

@@ -18,6 +18,9 @@ from envbuild.verification.place import Place
 
 T = TypeVar("T")
 
+# How Python writes a byte of a file's name that is not UTF-8. JSON has no such character.
+_STRAY_BYTE = re.compile(r"(?<!\\)(?<!\\ud[89ab]..)\\udc[89a-f][0-9a-f]")
+
 # The first that matches wins.
 _SIGNS = (
     (r"WrongResult:", Cause.WRONG_RESULT),
@@ -29,6 +32,7 @@ _SIGNS = (
     (r"[Ee]rror 80[34]\b|SystemDriverMismatch|CompatNotSupported", Cause.DRIVER_MISMATCH),
     (r"[Dd]river/library version mismatch", Cause.DRIVER_MISMATCH),
     (r"no NVIDIA driver|No CUDA GPUs|cudaErrorNoDevice|or unavailable", Cause.DRIVER_UNAVAILABLE),
+    (r"0 active drivers", Cause.DRIVER_UNAVAILABLE),
     (r"out of memory|lack of memory|MemoryError|STATUS_ALLOC_FAILED", Cause.OUT_OF_MEMORY),
     (r"OUT_OF_MEMORY|RESOURCE_EXHAUSTED|ResourceExhausted", Cause.OUT_OF_MEMORY),
     (r"illegal memory access|ILLEGAL_ADDRESS|IllegalAddress", Cause.ILLEGAL_MEMORY_ACCESS),
@@ -114,5 +118,5 @@ def observe(
 
 def result_in(line: str) -> Result | None:
     with suppress(msgspec.MsgspecError, UnicodeError):
-        return msgspec.json.decode(line, type=Result)
+        return msgspec.json.decode(_STRAY_BYTE.sub("?", line), type=Result)
     return None

@@ -10,6 +10,7 @@ from envbuild.compat import rules
 from envbuild.compat.causes import Cause, Problem
 from envbuild.compat.gpus import sm_name
 from envbuild.compat.target import Machine, Target
+from envbuild.compat.versions import version
 from envbuild.verification import kernels
 from envbuild.verification.binaries import Binary, Survey, listed
 from envbuild.verification.certificate import Check, from_verdict, passed, warning
@@ -37,7 +38,9 @@ class _Extensions(Struct):
 
 def check_import(package: str, result: Result, has_driver: bool) -> Check:
     name = f"import {package}"
-    wants_gpu = result.status == "skipped" or cause_in(result.detail) is Cause.DRIVER_UNAVAILABLE
+    # With no driver at all, CUDA's runtime says that the driver is too old.
+    blames_driver = cause_in(result.detail) in (Cause.DRIVER_UNAVAILABLE, Cause.DRIVER_TOO_OLD)
+    wants_gpu = result.status == "skipped" or blames_driver
     if wants_gpu and not has_driver:
         return warning(name, result.detail, Cause.DRIVER_UNAVAILABLE)
     if result.status != "passed":
@@ -45,7 +48,8 @@ def check_import(package: str, result: Result, has_driver: bool) -> Check:
     return passed(name, ", ".join(result.facts["modules"]) or "installed; it has no module")
 
 
-def check_extensions(subject: Subject, named: Sequence[str], result: Result) -> Iterator[Check]:
+def check_extensions(subject: Subject, named: Sequence[str], seen: Observations) -> Iterator[Check]:
+    result, for_gpus = seen[f"{subject.name} extensions"], {b.package for b in scanned(seen)}
     if result.status != "passed":
         yield result.as_failure(f"{subject.name} extensions")
         return
@@ -59,7 +63,8 @@ def check_extensions(subject: Subject, named: Sequence[str], result: Result) -> 
         if broken:
             detail = f"{broken[0].file} calls {broken[0].lacks}, which {framework} lacks{asks}"
             # A package may hold one extension for each release of the framework.
-            fatal = package.name in named and bool(wish or not loading)
+            matters = package.name in named or package.name in for_gpus
+            fatal = matters and bool(wish or not loading)
             yield Check(name, "failed" if fatal else "warning", Cause.EXTENSION_ABI, detail)
         elif wish:
             yield warning(name, f"it asks for {wish}, and this is {framework}", Cause.EXTENSION_ABI)
@@ -90,8 +95,7 @@ def check_other_kernels(env: Environment, target: Target, seen: Observations) ->
     for package, binaries in named_binaries(env, seen).items():
         judged |= {binary.path for binary in binaries}
         yield _check_named(package, binaries, env.stack.cuda, target)
-    every = result.facts_as(Survey).binaries
-    rest = [b for b in every if b.path not in judged and not b.is_placeholder]
+    rest = [b for b in scanned(seen) if b.path not in judged and not b.is_placeholder]
     if damaged := [binary for binary in rest if binary.error]:
         detail = listed(f"{binary.path}: {binary.error}" for binary in damaged)
         yield warning("damaged libraries", detail, Cause.LIBRARY_MISSING)
@@ -99,11 +103,16 @@ def check_other_kernels(env: Environment, target: Target, seen: Observations) ->
         yield _check_optional(name, rest, env.stack.cuda, target)
 
 
+def scanned(seen: Observations) -> list[Binary]:
+    """Every library that has device code or is damaged."""
+    result = seen["binaries"]
+    return result.facts_as(Survey).binaries if result.status == "passed" else []
+
+
 def named_binaries(env: Environment, seen: Observations) -> dict[str, list[Binary]]:
     """Each named package's own binaries, without those of NVIDIA's that it carries."""
-    result = seen["binaries"]
     found: dict[str, list[Binary]] = {}
-    for binary in result.facts_as(Survey).binaries if result.status == "passed" else ():
+    for binary in scanned(seen):
         if binary.package in env.named and binary.package and not binary.role:
             found.setdefault(binary.package, []).append(binary)
     return {package: _told_apart(binaries) for package, binaries in found.items()}
@@ -141,7 +150,17 @@ def judge_named(
 def _judge(binary: Binary, cuda: str | None, machine: Machine) -> rules.Verdict:
     if binary.error:
         return rules.Verdict((Problem(Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}"),))
+    # It may have been built with a newer CUDA than the framework, which has a check of its own.
+    if (own := binary.oldest_cuda) and (cuda is None or version(own) > version(cuda)):
+        for problem in rules.judge_driver(own, machine).problems:
+            return rules.Verdict((Problem(problem.cause, f"{binary.file}: {problem.message}"),))
     return binary.judge(machine, cuda)
+
+
+def cuda_needed(binaries: Sequence[Binary]) -> str | None:
+    """The oldest CUDA that any of a package's binaries makes do with, if they all tell."""
+    own = [binary.oldest_cuda for binary in binaries]
+    return min(filter(None, own), key=version) if all(own) else None
 
 
 def _check_named(
@@ -149,6 +168,10 @@ def _check_named(
 ) -> Check:
     name, machines = f"{package} kernels", target.machines or (Machine(),)
     verdict = rules.combined(judge_named(package, binaries, cuda, m) for m in machines)
+    majors = {version(binary.runtime).major for binary in binaries if binary.runtime}
+    if cuda and majors and version(cuda).major not in majors and not verdict.problems:
+        detail = f"it was built with CUDA {min(majors)}, and the framework uses {cuda}"
+        return warning(name, " ".join((f"{detail}.", *verdict.warnings)), Cause.LIBRARY_CONFLICT)
     files, served = listed(b.file for b in binaries), ", ".join(map(sm_name, target.capabilities))
     return from_verdict(name, verdict, f"{served} served by {files}" if served else files)
 
@@ -157,7 +180,7 @@ def _check_optional(name: str, rest: Sequence[Binary], cuda: str | None, target:
     gaps = {
         machine.gpu_label: files
         for machine in target.machines
-        if (files := [b.file for b in rest if b.judge(machine, cuda).problems])
+        if (files := [b.file for b in rest if _judge(b, cuda, machine).problems])
     }
     if gaps:
         texts = (

@@ -4,10 +4,13 @@ import os
 import platform
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -148,7 +151,7 @@ class OnThisMachine:
 
     @property
     def ref(self) -> str:
-        return self.python
+        return os.fsencode(self.python).decode(errors="replace")
 
     def machines(self, selection: Selection) -> list[Machine]:
         return local_machines(selection)
@@ -187,9 +190,18 @@ def _followed(command: Sequence[str], env: Mapping[str, str], errors: Path, on_l
             start_new_session=True,
         ) as process,
     ):
+        threading.Thread(target=_end_with, args=[process], daemon=True).start()
         try:
             for line in process.stdout or ():
                 on_line(line)
             return process.wait()
         finally:
             stop(process)
+
+
+def _end_with(process: subprocess.Popen[str]) -> None:
+    """Whatever the environment starts would keep the pipe open."""
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_TIME_LIMIT)
+    with suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)

@@ -176,7 +176,7 @@ def _answer(
     return structs.replace(
         certificate,
         workloads=WorkloadSet(choice, store.workloads_digest()),
-        python=None if env.lock else place.python,
+        python=None if env.lock else place.python if place.is_image else place.ref,
         observed=datetime.now(UTC).replace(microsecond=0),
         reused=False,
     )

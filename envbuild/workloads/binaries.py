@@ -1,6 +1,7 @@
 """Finding the libraries that hold device code."""
 
 import os
+import re
 import sys
 
 from . import elf, fatbin, loader, packages
@@ -20,7 +21,10 @@ def read(path):
     found = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
     try:
         with elf.opened(path) as library:
-            return dict(found, **fatbin.read(library))
+            found.update(fatbin.read(library))
+            needed = " ".join(library.dynamic()["needed"]) if found["targets"] else ""
+            runtime = re.search(r"libcudart\S*\.so\.(\d+)(\.\d+)?", needed)
+            return dict(found, runtime=runtime and runtime.group(1) + (runtime.group(2) or ".0"))
     except elf.Foreign as error:
         return dict(found, error=str(error), foreign=True)
     except elf.Malformed as error:

@@ -17,11 +17,8 @@ def take(modules):
     # The first on the import path is the one that counts.
     versions.update((name, number) for name, number, _ in reversed(list(packages.distributions())))
     owners = packages.owners()
-    with_code = {
-        owners[binary["path"]][0][0]
-        for binary in binaries.with_kernels(filter(os.path.isfile, owners))
-        if binary.get("targets")
-    }
+    compiled = binaries.with_kernels(filter(os.path.isfile, owners))
+    with_code = {owners[binary["path"]][0][0] for binary in compiled}
     with_code.update(name for module in modules for name in extensions.linked(module))
     return {
         "python": "%d.%d" % sys.version_info[:2],
@@ -41,6 +38,7 @@ def _named():
     """What pip noted as requested, and what nothing else needs. uv notes that of every package."""
     found = list(packages.distributions())
     needed = {name for _, _, folder in found for name, _ in packages.requirements(folder)}
+    found += [(name, "", "") for name, _ in packages.unlisted()]
     return sorted(
         {name for name, _, folder in found if name not in needed or _asked_of_pip(folder)}
     )

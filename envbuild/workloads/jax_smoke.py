@@ -17,6 +17,7 @@ if MYPY:
 
 PRELOAD = ("jax",)
 
+_IN_JAXLIB = "jaxlib/cuda/*.so"
 _XLA = "jax_plugins/xla_cuda*/*.so"
 
 compile_for = xla.compile_for
@@ -29,7 +30,9 @@ def describe():
     # The CUDA half is a plug-in, or in older releases a part of jaxlib.
     plugin = packages.locate("jax_cuda*_plugin")
     if not plugin:
-        return {"version": jax.__version__, "cpu_only": not packages.locate("jaxlib/cuda/*.so")}
+        if not packages.locate(_IN_JAXLIB):
+            return {"version": jax.__version__, "cpu_only": True}
+        return {"version": jax.__version__, "plugins": [_IN_JAXLIB]}
     name = os.path.basename(plugin[0])
     # What JAX does when it starts a GPU. Older releases leave it to their files' search paths.
     for folder in packages.locate("jax_plugins/xla_cuda*"):

@@ -161,6 +161,6 @@ def unmet(plugins, sonames, openers=()):
         try:
             loader.load(soname, files)
         except OSError as error:
-            if not str(error).startswith(loader.DRIVER):
+            if not os.path.basename(str(error).partition(":")[0]).startswith(loader.DRIVER):
                 complaints.append(str(error))
     return complaints

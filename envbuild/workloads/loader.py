@@ -61,7 +61,9 @@ def complaints(path):
     """What loading this file here would fail on, the driver's libraries aside."""
     status, lines = _trace(path)
     if status:
-        return lines[-1:] or ["the loader cannot read it"]
+        last = lines[-1] if lines else "the loader cannot read it"
+        # An image that was built under NVIDIA's runtime keeps an empty file for each of these.
+        return [] if any("/" + name in last for name in DRIVER) else [last]
     faults = [line for line in lines if "not found" in line and not line.startswith(DRIVER)]
     # The trace runs in a process of its own, which lacks what the framework has preloaded.
     return sorted({line for line in faults if "=>" not in line or not find(line.split()[0])})

@@ -66,8 +66,9 @@ def recorded_files(metadata):
     """Each file that a wheel installed, relative to its site folder, and its size if noted."""
     try:
         with open(os.path.join(metadata, "RECORD"), "rb") as record:
-            rows = [row for row in csv.reader(map(elf.native, record)) if len(row) == 3]
-    except (IOError, OSError):
+            lines = (elf.native(line) for line in record if b"\0" not in line)
+            rows = [row for row in csv.reader(lines) if len(row) == 3]
+    except (EnvironmentError, csv.Error):
         return [(os.path.basename(metadata) + "/RECORD", None)]
     return [(path, int(size) if size.isdigit() else None) for path, _, size in rows]
 
@@ -76,9 +77,13 @@ def conda_records(prefix):
     # type: (Optional[str]) -> Iterator[Dict[str, Any]]
     """What conda noted of each package in a prefix."""
     for path in sorted(glob.glob(literal(prefix) + "/conda-meta/*.json")) if prefix else ():
-        with open(path, "rb") as file:
-            record = json.loads(file.read().decode("utf-8"))
-        yield dict({"files": [], "sha256": os.path.basename(path)}, **record)
+        name = os.path.basename(path)
+        try:
+            with open(path, "rb") as file:
+                record = dict(json.loads(file.read().decode("utf-8")))
+        except (ValueError, TypeError, EnvironmentError):
+            record = {}
+        yield dict({"name": name, "files": [], "sha256": name}, **record)
 
 
 def _conda_libraries(record):
@@ -104,7 +109,41 @@ def owners(toolkit=None):
             if SHARED_LIBRARY.search(path):
                 known = found.setdefault(os.path.realpath(os.path.join(folder, path)), [])
                 known += [] if name in dict(known) else [(name, size)]
+    for name, modules in unlisted():
+        for path in (path for module in modules for path in _libraries_of(module)):
+            found.setdefault(os.path.realpath(path), [(name, None)])
     return found
+
+
+def unlisted():
+    # type: () -> Iterator[Tuple[str, List[str]]]
+    """Packages whose files no record lists, as after ``setup.py`` or ``pip install -e``.
+
+    Each comes with its top-level modules.
+    """
+    folders = [
+        path for site in sys.path if site for path in glob.glob(literal(site) + "/*.egg-info")
+    ]
+    folders += [site + "/EGG-INFO" for site in sys.path if site.endswith(".egg")]
+    for _, _, metadata in distributions():
+        if any(path.startswith("__editable__") for path, _ in recorded_files(metadata)):
+            folders.append(metadata)
+    for folder in folders:
+        name = re.split(r"-|\.egg", os.path.basename(folder.replace("/EGG-INFO", "")))[0]
+        if os.path.isfile(folder + "/top_level.txt"):
+            with open(folder + "/top_level.txt", "rb") as file:
+                modules = map(elf.native, file.read().split())
+            yield normalised(name), [module for module in modules if re.match(r"\w+$", module)]
+
+
+def _libraries_of(module):
+    # type: (str) -> Iterator[str]
+    for path in locate(module + ".*so"):
+        yield path
+    for root in locate(module):
+        for folder, _, names in os.walk(root):
+            for name in filter(SHARED_LIBRARY.search, names):
+                yield os.path.join(folder, name)
 
 
 def requirements(metadata):
@@ -209,6 +248,9 @@ def import_package(name):
 def _files_of(name):
     # type: (str) -> List[str]
     """A wheel's or a conda package's files, relative to the site folder."""
+    for found, modules in unlisted():
+        if found == name:
+            return [module + "/__init__.py" for module in modules]
     for found, _, metadata in distributions():
         if found == name:
             return [path for path, _ in recorded_files(metadata)]

@@ -5,10 +5,12 @@ import functools
 import importlib
 import json
 import os
+import signal
 import sys
 import traceback
 
 from . import (
+    activation,
     binaries,
     census,
     cuda,
@@ -41,7 +43,7 @@ def main(arguments):
     parser.add_argument("--plan", type=json.loads, help="envbuild's probes, answered as JSON lines")
     options = parser.parse_args(arguments)
     plan = options.plan or {}
-    _activate()
+    activation.activate()
     if options.gpu_index is not None:
         cuda.use_only(options.gpu_index)
     device = _best_device() if options.device == "auto" else options.device
@@ -101,8 +103,10 @@ def _framework(session, name, plan, device, choice, stubbed):
     # The import has just proved harmless, so do it once for all the workloads. Not on a GPU,
     # which a forked process may be unable to use.
     if device == "cpu" and choice != "none":
+        signal.alarm(_SLOW_LIMIT)
         for preloaded in module.PRELOAD:
             importlib.import_module(preloaded)
+        signal.alarm(0)
     for workload in {"none": [], "quick": module.QUICK}.get(choice, module.FULL):
         limit = quick_limit if workload in module.QUICK else _SLOW_LIMIT
         session.work("%s %s" % (name, workload.__name__), workload, device, limit)
@@ -190,16 +194,6 @@ def _describe(module, plan, stubbed):
         stubbed=stubbed,
         summary=facts["version"],
     )
-
-
-def _activate():
-    # type: () -> None
-    """Where this Python's environment is not the active one, put its programs on the PATH."""
-    folder, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
-    if folder not in path.split(os.pathsep):
-        os.environ["PATH"] = folder + os.pathsep + path
-        if os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
-            os.environ["CONDA_PREFIX"] = sys.prefix
 
 
 def _this_python():

@@ -25,7 +25,9 @@ def on_the_path():
     # type: () -> Dict[str, Any]
     """The files that answer to the driver's names, and any forward-compatibility driver."""
     found = [(name, loader.find(name)) for name in (SONAME, "libcuda.so", "libnvidia-ml.so.1")]
-    compat = glob.glob("/usr/local/cuda*/compat/libcuda.so.[0-9][0-9][0-9].*")
+    # NVIDIA's framework images keep theirs a folder deeper.
+    folders = ("/usr/local/cuda*/compat", "/usr/local/cuda*/compat/lib.real")
+    compat = [path for folder in folders for path in glob.glob(folder + "/libcuda.so.???.*")]
     return {
         "libraries": [
             {"name": name, "path": path, "stub": _is_stub(path)} for name, path in found if path

@@ -27,7 +27,7 @@ def describe():
     # type: () -> Dict[str, Any]
     import tensorflow
 
-    config = _cuda_config()
+    config = _cuda_config() or config_from(_build_notes())
     built_for = config.get("CUDA", "")
     return {
         "version": tensorflow.__version__,
@@ -59,6 +59,30 @@ def _cuda_config():
     # type: () -> Dict[str, str]
     """The TF_*_VERSION macros that the wheel was compiled with."""
     return _macros(r"/cuda_config\.h$", r'TF_(\w+)_VERSION "([\d.]+)"')
+
+
+def _build_notes():
+    # type: () -> str
+    """What is left to tell its CUDA where the headers were removed."""
+    paths = packages.locate("tensorflow*/python/platform/build_info.py")
+    texts = []
+    for path in paths + packages.locate("tensorflow*.dist-info/METADATA"):
+        with open(path, "rb") as file:
+            texts.append(file.read().decode("ascii", "ignore"))
+    return "\n".join(texts)
+
+
+def config_from(notes):
+    # type: (str) -> Dict[str, str]
+    """The macros for the runtime, cuBLAS and cuDNN, from build_info.py or the requirements."""
+    cuda = re.search(r"(?:cuda_version\w*\W+|nvidia-cublas-cu)(\d+)(\.\d+)?", notes)
+    cudnn = re.search(r"(?:cudnn_version\w*\W+|nvidia-cudnn-cu\d+\b.*?[>=]=)(\d+)", notes)
+    if not cuda or not cudnn:
+        return {}
+    major, series = cuda.group(1), cuda.group(1) + (cuda.group(2) or "")
+    runtime = series if int(major) < 11 else {"11": "11.0"}.get(major, major)
+    cublas = series if int(major) < 10 or series == "10.0" else major
+    return {"CUDART": str(runtime), "CUBLAS": str(cublas), "CUDNN": str(cudnn.group(1))}
 
 
 def _built_with_cudnn():

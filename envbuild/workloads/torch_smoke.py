@@ -20,6 +20,8 @@ PRELOAD = ("torch",)
 EXTENSIONS_LINK = r"lib(c10|torch)(_cpu|_cuda|_python)?\.so$"
 EXTENSIONS_CALL = r"_Z[A-Z]*NK?(3c10|2at|5torch|6caffe2)|(aoti_)?torch_"
 
+# For torch.linalg, and for the operations that it compiles at run time.
+_ON_FIRST_USE = ("torch/lib/libtorch_cuda_linalg.so", "torch/lib/libcaffe2_nvrtc.so")
 _OWN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
 
 
@@ -34,6 +36,7 @@ def describe():
         "cuda": built_for,
         "cudnn": libraries.cudnn_release(built_for and torch.backends.cudnn.version()),
         "numpy_error": _numpy_error(torch),
+        "lacking": libraries.unmet([path for path in _ON_FIRST_USE if packages.locate(path)], ()),
     }
 
 

@@ -121,3 +121,19 @@ def test_the_binaries_win_over_the_matrix_and_the_certificate_says_so():
     assert seen.certificate().warnings == ()
     [text] = seen.set("torch import", binaries=[NEW_CUDNN]).certificate().warnings
     assert "cuDNN 9.5.1 start at capability 5.0, and its binaries start at 7.5" in text
+
+
+@pytest.mark.parametrize("shown", [{"runtime": "13.0"}, {"ptx": {"compute_120": "9.2"}}])
+def test_a_named_package_for_a_newer_cuda_needs_its_driver(shown):
+    seen = holding(binary("a.so", "sm_75 compute_120", package="six", **shown))
+    assert seen.verdict("six kernels", driver="550") == ("failed", "driver-too-old")
+    assert seen.check("six kernels", driver="580").status != "failed"
+    assert seen.certificate().serves.min_driver == "580.65.06"
+
+
+@pytest.mark.parametrize(
+    ("runtimes", "status"), [(["11.0"], "warning"), (["11.0", "12.0"], "passed")]
+)
+def test_a_named_package_with_no_build_for_the_frameworks_cuda_warns(runtimes, status):
+    seen = holding(*(binary(f"{r}.so", package="six", runtime=r) for r in runtimes))
+    assert seen.check("six kernels").status == status

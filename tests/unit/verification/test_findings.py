@@ -106,3 +106,15 @@ def test_whether_nvidias_runtime_would_start_the_image(variables, gpu, driver, s
     assert (
         "container start" not in Found().names(gpu, driver=driver, variables=variables)
     ) == starts
+
+
+def test_an_unnamed_package_fails_for_its_extension_only_if_it_has_kernels():
+    seen = Seen().set("torch extensions", packages=[{"name": "x", "wants": [], "files": [LACKS]}])
+    seen.set("binaries", binaries=[binary("b.so", package="x")])
+    assert seen.verdict("x extensions") == ("failed", "extension-abi")
+
+
+@pytest.mark.parametrize("error", ["cudaErrorInsufficientDriver", "0 active drivers ([])"])
+def test_a_package_that_looks_for_a_gpu_at_import_is_untested_without_one(error):
+    seen = Seen().end("import six", "failed", error)
+    assert seen.verdict("import six") == ("warning", "driver-unavailable")

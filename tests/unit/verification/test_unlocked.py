@@ -117,3 +117,29 @@ def test_nvidias_compatibility_driver_in_an_image_counts_for_data_centre_gpus():
     seen = Found().set("driver files", compat=["560.35.05"])
     assert seen.check("driver", "T4", driver="470").status == "warning"
     assert seen.check("driver", "RTX 2080", driver="470").status == "failed"
+
+
+def beside_torch(name, release):
+    stack = Stack({"torch": "2.7.1", name: release}, "3.12", "12.6", "9.5.1")
+    return Found(structs.replace(TORCH, stack=stack))
+
+
+def test_a_build_for_the_cpu_that_overwrote_the_one_for_the_gpu_fails():
+    seen = beside_torch("onnxruntime", "1.23.2").set("onnxruntime import", cpu_only=True)
+    seen.set("census", versions={"onnxruntime": "1.23.2", "onnxruntime-gpu": "1.23.2"})
+    assert seen.verdict("import onnxruntime") == ("failed", "cpu-only-build")
+
+
+def test_a_matlab_on_the_path_is_passed_over():
+    found = beside_torch("matlab", "R2024b").certificate()
+    assert (found.level, found.stack) == ("cpu", TORCH.stack)
+
+
+def test_a_framework_whose_libraries_are_unknown_is_not_covered_by_another():
+    seen = beside_torch("tensorflow", "2.19.0").set("tensorflow import", libraries=[])
+    assert (seen.check("CUDA libraries").status, seen.certificate().level) == ("skipped", None)
+
+
+def test_a_companion_counts_as_named():
+    seen = Found().set("census", named=[], compiled=["torchvision"])
+    assert seen.end("import torchvision", "failed").check("import torchvision").status == "failed"

@@ -46,3 +46,18 @@ def test_float16_that_onnx_runtime_widens_does_not_count(monkeypatch):
 def test_the_libraries_that_tensorflow_opens(config, expected):
     numbers = [name.partition(".so.")[2] for name in tensorflow_smoke.sonames(config)]
     assert numbers == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("notes", "expected"),
+    [
+        ("cuda_version_number = '10.0'\ncudnn_version_number = '7'", "10.0 10.0 7"),
+        ("{'cuda_version': '10.1', 'cudnn_version': '7'}", "10.1 10 7"),
+        ("[('cuda_version', '11.2'), ('cudnn_version', '8')]", "11.0 11 8"),
+        ("nvidia-cublas-cu12<13.0,>=12.5\nnvidia-cudnn-cu12<10.0,>=9.3.0.75", "12 12 9"),
+        ("('is_cuda_build', True)", ""),
+    ],
+)
+def test_the_libraries_of_a_tensorflow_with_no_headers(notes, expected):
+    names = tensorflow_smoke.sonames(tensorflow_smoke.config_from(notes))
+    assert [name.partition(".so.")[2] for name in names] == expected.split()

@@ -126,3 +126,23 @@ def test_named_packages_are_those_asked_of_pip_and_those_that_nothing_needs(site
         "asked",
         "optional",
     ]
+
+
+def test_an_empty_file_in_the_drivers_place_is_no_missing_library(site, tmp_path):
+    driver = compile_library(tmp_path / "libcuda.so.1", "")
+    compile_library(site.folder / "plugin.so", "", needs=[driver])
+    driver.write_bytes(b"")
+    site.add_framework(plugins=["plugin.so"], sonames=[str(site.folder / "plugin.so")])
+    assert described(site, LD_LIBRARY_PATH=tmp_path)["unmet"] == []
+
+
+def test_damaged_packages_and_those_of_setup_py_count_as_compiled(site):
+    site.install("cut", "1", {"cut/_C.so": b"\x7fELF"})
+    (site.folder / "cut-1.dist-info/RECORD").write_bytes(b"a\0.so,,\ncut/_C.so,,\n")
+    for path, text in (("old_ext-1-py3.egg-info/top_level.txt", "old"), ("old/_C.so", "")):
+        (site.folder / path).parent.mkdir()
+        (site.folder / path).write_text(text)
+    answers = site.answers({"census": True, "imports": ["old-ext"]})
+    facts = answers["census"]["facts"]
+    assert facts["compiled"] == facts["named"] == ["cut", "old-ext"]
+    assert answers["import old-ext"]["facts"] == {"modules": ["old"]}
