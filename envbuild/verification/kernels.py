@@ -1,11 +1,14 @@
 """Whether each framework, with the libraries under it, has code for the target's GPUs."""
 
+import re
 from collections.abc import Iterator, Sequence
+
+from msgspec import structs
 
 from envbuild.compat import drivers, rules
 from envbuild.compat.causes import Cause
 from envbuild.compat.gpus import sm_name
-from envbuild.compat.kernels import coverage
+from envbuild.compat.kernels import coverage, parse_kernel
 from envbuild.compat.reach import capabilities
 from envbuild.compat.stack import Part, Stack
 from envbuild.compat.target import Machine, Target
@@ -13,6 +16,8 @@ from envbuild.verification.binaries import Binary, Survey, common, in_order, lis
 from envbuild.verification.certificate import Check, failed, from_verdict, passed, skipped
 from envbuild.verification.observe import Observations
 from envbuild.verification.subject import Subject, described
+
+_KERNEL = re.compile(r"(sm|compute)_[0-9]{2,3}[af]?")
 
 
 def check_kernels(subject: Subject, stack: Stack, target: Target, seen: Observations) -> Check:
@@ -72,7 +77,21 @@ def own_binaries(subject: Subject, seen: Observations) -> list[Binary]:
     result = seen[f"{subject.name} kernels"]
     found = result.facts_as(Survey).binaries if result.status == "passed" else []
     # While it is not known which patterns hold, the survey is of all that might.
-    return [b for b in found if b.pattern is None or b.pattern in subject.essential]
+    found = [b for b in found if b.pattern is None or b.pattern in subject.essential]
+    said = described(subject, seen)
+    own = [name for name in (said.compiled_for if said else ()) if _KERNEL.fullmatch(name)]
+    return [structs.replace(b, kernels=_within(b.kernels, own)) for b in found] if own else found
+
+
+def _within(kernels: Sequence[str], own: Sequence[str]) -> tuple[str, ...]:
+    """Those for which the framework's own code has a counterpart."""
+
+    def counts(name: str) -> bool:
+        kernel = parse_kernel(name)
+        offered = coverage(own, "{}.{}".format(*kernel.capability))
+        return offered == "native" or (kernel.ptx and offered == "ptx")
+
+    return tuple(filter(counts, kernels))
 
 
 def essential_libraries(subject: Subject, seen: Observations) -> list[Binary]:

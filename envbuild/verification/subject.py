@@ -87,6 +87,8 @@ class Description(Struct):
     cudnn_parts: tuple[CudnnPart, ...] = ()
     binaries: tuple[Binary, ...] = ()
     """Those with device code among the libraries that it loads."""
+    compiled_for: tuple[str, ...] = ()
+    """Its own targets, which NVIDIA's static libraries in the same file may exceed."""
     numpy_error: str | None = None
     advice: str | None = None
     """What a program must do, as the checks did, for the framework to find its libraries."""

@@ -36,11 +36,12 @@ def describe():
     import cupy
 
     # It loads each library when that is first used. Only NVRTC is needed for every array.
-    return {
-        "version": cupy.__version__,
-        "unmet": _complaints(lambda: cupy.cuda.nvrtc.getVersion()),
-        "lacking": _complaints(lambda: cupy.cuda.cublas),
-    }
+    unmet = _complaints(lambda: cupy.cuda.nvrtc.getVersion())
+    facts = {"version": cupy.__version__, "lacking": _complaints(lambda: cupy.cuda.cublas)}
+    # On the way it asks the runtime for its version, and CUDA 11's answers only with a driver.
+    if any(text.startswith("cudaError") for text in unmet):
+        return dict(facts, sonames=[_NVRTC_11])
+    return dict(facts, unmet=unmet)
 
 
 def _complaints(use):

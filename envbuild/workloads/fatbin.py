@@ -62,7 +62,21 @@ def _of_most(groups):
     for group, count in voters.items():
         votes.update(dict.fromkeys(group, count))
     total = sum(voters.values())
-    return sorted(name for name, count in votes.items() if 2 * count > total)
+    # NVIDIA's static libraries may split the vote: theirs is sm_35, and old torch's own is sm_37.
+    return sorted(
+        name
+        for name, count in votes.items()
+        if 10 * count > total
+        and 2 * sum(n for group, n in voters.items() if group & _as_good_as(name)) > total
+    )
+
+
+def _as_good_as(name):
+    # type: (str) -> Set[str]
+    """The target itself, and for plain SASS the earlier ones of its generation."""
+    if not name.startswith("sm_") or name[-1] in "af":
+        return {name}
+    return {name[:-1] + str(minor) for minor in range(int(name[-1]) + 1)}
 
 
 def _containers(data, position, end):

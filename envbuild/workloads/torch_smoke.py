@@ -35,6 +35,7 @@ def describe():
         "cpu_only": built_for is None,
         "cuda": built_for,
         "cudnn": libraries.cudnn_release(built_for and torch.backends.cudnn.version()),
+        "compiled_for": (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split(),
         "numpy_error": _numpy_error(torch),
         "lacking": libraries.unmet([path for path in _ON_FIRST_USE if packages.locate(path)], ()),
     }

@@ -137,3 +137,12 @@ def test_a_named_package_for_a_newer_cuda_needs_its_driver(shown):
 def test_a_named_package_with_no_build_for_the_frameworks_cuda_warns(runtimes, status):
     seen = holding(*(binary(f"{r}.so", package="six", runtime=r) for r in runtimes))
     assert seen.check("six kernels").status == status
+
+
+@pytest.mark.parametrize(
+    ("gpu", "status"), [("K40c", "failed"), ("K80", "passed"), ("T4", "passed")]
+)
+def test_kernels_that_only_nvidias_static_libraries_have_do_not_count(gpu, status):
+    seen = Seen().set("torch kernels", binaries=[binary("a.so", "sm_35 sm_37 sm_70 sm_75")])
+    seen.set("torch import", compiled_for=["sm_37", "sm_70"], binaries=[binary("libcudnn.so.7")])
+    assert seen.check("torch kernels", gpu, driver=None).status == status

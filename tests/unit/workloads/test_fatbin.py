@@ -61,6 +61,11 @@ def test_fast_paths_for_one_gpu_have_no_say_unless_they_are_the_library(
     assert kernels(library(content)) == expected
 
 
+def test_an_earlier_gpu_of_the_generation_votes_for_a_later_one(kernels):
+    content = container(entry(37), entry(70)) * 5 + container(entry(35), entry(70)) * 4
+    assert kernels(library(content + container(entry(70)))) == ["sm_37", "sm_70"]
+
+
 def test_other_sections_are_not_read(kernels):
     assert kernels(library(container(entry(75)), b".nv_fatbin2")) == []
 
