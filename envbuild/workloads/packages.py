@@ -2,25 +2,18 @@
 
 import csv
 import glob
-import importlib
 import json
 import os
 import re
 import sys
 
 from . import elf
-from .isolation import Skip
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+    from typing import Any, Dict, Iterator, List, Optional, Tuple
 
-_NOT_THE_PACKAGE = re.compile(r"_|(tests?|docs?|examples?|benchmarks?|scripts?|setup|conftest)\b")
-_DRIVER_LIBRARY = re.compile(r"(libcuda|libnvidia-ml)\.so[.\d]*: cannot open shared object")
 SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
-# lib*.so with no ABI tag is a plain library, which Python cannot import.
-_MODULE = re.compile(r"((?:[^\W\d]\w*/)*)(?!lib\w*\.so$)([^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$")
-_DPKG_STATUS = "/var/lib/dpkg/status"
 
 
 def normalised(name):
@@ -86,7 +79,7 @@ def conda_records(prefix):
         yield dict({"name": name, "files": [], "sha256": name}, **record)
 
 
-def _conda_libraries(record):
+def conda_libraries(record):
     # type: (Dict[str, Any]) -> Iterator[Tuple[str, Optional[int]]]
     """A conda package's shared libraries, and the size of each that is not a link."""
     entries = record.get("paths_data", {}).get("paths", ())
@@ -103,7 +96,7 @@ def owners(toolkit=None):
         for name, _, metadata in distributions()
     ]
     for prefix in filter(None, (sys.prefix, toolkit)):
-        records += [(r["name"], prefix, list(_conda_libraries(r))) for r in conda_records(prefix)]
+        records += [(r["name"], prefix, list(conda_libraries(r))) for r in conda_records(prefix)]
     for name, folder, files in records:
         for path, size in files:
             if SHARED_LIBRARY.search(path):
@@ -156,129 +149,3 @@ def requirements(metadata):
         return []
     found = re.findall(r"(?m)^Requires-Dist: *(([\w.-]+).*)", header)
     return [(normalised(name), text.strip()) for text, name in found if "extra ==" not in text]
-
-
-def installed(toolkit=None):
-    # type: (Optional[str]) -> Dict[str, Any]
-    """Every package, and which files are gone, cut short or of another size.
-
-    The files are those of the wheels, and the libraries in the conda prefix ``toolkit``.
-    """
-    conda, cuda = list(conda_records(sys.prefix)), list(conda_records(toolkit))
-    folders = {os.path.basename(os.path.dirname(p)) for record in conda for p in record["files"]}
-    wheels = []
-    sizes = {}  # type: Dict[str, List[Tuple[str, Optional[int]]]]
-    for name, version, metadata in distributions():
-        from_conda = os.path.basename(metadata) in folders
-        wheels.append({"name": name, "version": version, "conda": from_conda})
-        site = os.path.dirname(os.path.realpath(metadata))
-        for path, size in recorded_files(metadata):
-            if not path.endswith(".pyc"):
-                sizes.setdefault(os.path.normpath(os.path.join(site, path)), []).append(
-                    (name, size)
-                )
-    for record in cuda:
-        for path, size in _conda_libraries(record):
-            sizes.setdefault(os.path.join(toolkit or "", path), []).append((record["name"], size))
-    missing, broken, changed = [], [], []
-    for path, owners in sorted(sizes.items()):
-        if not os.path.exists(path):
-            missing.append([owners[0][0], path])
-        # Wheels may overwrite each other's files, so any owner's size will do.
-        elif not any(size in (None, os.path.getsize(path)) for _, size in owners):
-            if SHARED_LIBRARY.search(path) and not _is_whole_elf(path):
-                broken.append([owners[0][0], path])
-            else:
-                changed.append([owners[0][0], path])
-    return {
-        "python": "%d.%d" % sys.version_info[:2],
-        "wheels": wheels,
-        "conda": [record["sha256"] for record in conda],
-        "toolkit": [record["sha256"] for record in cuda],
-        "debian": debian_packages(_DPKG_STATUS),
-        "missing": missing,
-        "broken": broken,
-        "changed": changed,
-    }
-
-
-def _is_whole_elf(path):
-    # type: (str) -> bool
-    """Whether the file holds its own table of sections, which linkers put last."""
-    try:
-        with elf.opened(path):
-            return True
-    except elf.Malformed:
-        return False
-
-
-def debian_packages(status):
-    # type: (str) -> List[str]
-    """The names that dpkg has installed, and those that they stand in for."""
-    if not os.path.exists(status):
-        return []
-    with open(status, "rb") as file:
-        entries = file.read().decode("utf-8", "replace").split("\n\n")
-    return sorted(
-        name.split()[0]
-        for entry in entries
-        if re.search(r"(?m)^Status: .* installed$", entry)
-        for names in re.findall(r"(?m)^(?:Package|Provides): (.+)", entry)
-        for name in names.split(",")
-    )
-
-
-def import_package(name):
-    # type: (str) -> Dict[str, Any]
-    """Import the modules that a distribution provides."""
-    modules = modules_of(name, _files_of(name))
-    no_driver = None
-    for module in modules:
-        try:
-            importlib.import_module(module)
-        except (ImportError, OSError) as error:
-            if not _DRIVER_LIBRARY.search(str(error)):
-                raise
-            no_driver = str(error)
-    if no_driver:
-        raise Skip("it imports only where there is a driver: %s" % no_driver)
-    return {"modules": modules}
-
-
-def _files_of(name):
-    # type: (str) -> List[str]
-    """A wheel's or a conda package's files, relative to the site folder."""
-    for found, modules in unlisted():
-        if found == name:
-            return [module + "/__init__.py" for module in modules]
-    for found, _, metadata in distributions():
-        if found == name:
-            return [path for path, _ in recorded_files(metadata)]
-    for record in conda_records(sys.prefix):
-        if normalised(record["name"]) == name:
-            return [str(path.partition("site-packages/")[2]) for path in record["files"]]
-    raise ImportError("%s is not installed" % name)
-
-
-def modules_of(name, paths):
-    # type: (str, List[str]) -> List[str]
-    """The outermost importable things among a wheel's files; just its namesake if it has one."""
-    known = set(paths)
-    outermost, loose = set(), set()
-    for match in filter(None, map(_MODULE.match, paths)):
-        parts = (match.group(1) + match.group(2)).split("/")
-        # Descend through namespaces, such as google/, to the first real package.
-        inits = (n for n in range(1, len(parts)) if "/".join(parts[:n]) + "/__init__.py" in known)
-        depth = next(inits, None)
-        if depth or len(parts) == 1:
-            outermost.add(".".join(parts[:depth]))
-        else:
-            loose.add(".".join(parts))
-
-    def public(modules):
-        # type: (Set[str]) -> List[str]
-        return [m for m in modules if not any(map(_NOT_THE_PACKAGE.match, m.split(".")))]
-
-    namesakes = [module for module in outermost | loose if normalised(module) == name]
-    private = [module for module in outermost if module.startswith("_")]
-    return sorted(namesakes or public(outermost) or public(loose) or private)

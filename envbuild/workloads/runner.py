@@ -13,9 +13,11 @@ from . import (
     activation,
     binaries,
     census,
+    contents,
     cuda,
     cudnn_parts,
     extensions,
+    imports,
     libraries,
     loader,
     packages,
@@ -60,14 +62,14 @@ def main(arguments):
         session.run("driver files", stub.on_the_path)
     stubbed = device == "cpu" and stub.load_the_images()
     if plan.get("packages"):
-        session.run("packages", functools.partial(packages.installed, plan.get("toolkit")))
+        session.run("packages", functools.partial(contents.installed, plan.get("toolkit")))
     if plan.get("binaries"):
         job = functools.partial(binaries.everywhere, plan["binaries"], plan.get("toolkit"))
         session.run("binaries", job, _SLOW_LIMIT)
     if plan.get("devices"):
         session.run("devices", cuda.devices)
     for name in plan.get("imports", ()):
-        session.run("import " + name, functools.partial(packages.import_package, name))
+        session.run("import " + name, functools.partial(imports.import_package, name))
     for name in names:
         # A process for each, so that what one framework preloads never meets another.
         runner, pid = os.getpid(), os.fork()
