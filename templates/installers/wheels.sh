@@ -9,7 +9,13 @@ layer=$1 place=$2 variant=${3:-}
 
 if [ -x "$place/bin/python" ]; then
     # Compiled now, because a container's user cannot write bytecode there later.
-    set -- --python "$place/bin/python" --compile-bytecode
+    set -- --python "$place/bin/python"
+    if [ -d "$place/lib/python3.6" ]; then
+        # uv's way of compiling needs 3.7.
+        uncompiled=$place/lib/python3.6/site-packages
+    else
+        set -- "$@" --compile-bytecode
+    fi
 else
     set -- --python "$here/python/bin/python" --target "$place"
 fi
@@ -26,3 +32,7 @@ export UV_FIND_LINKS="$layer${UV_FIND_LINKS:+,$UV_FIND_LINKS}" UV_HTTP_TIMEOUT=1
 "$here/packages/bin/uv" pip install "$@" --no-config --cache-dir "$scratch/uv" --color never \
     --no-deps --require-hashes --only-binary :all: --index-strategy unsafe-best-match \
     -r "$layer/requirements.txt"
+if [ -n "${uncompiled:-}" ]; then
+    # Like pip, this passes over files that a package ships for other Pythons.
+    "$place/bin/python" -m compileall -qq "$uncompiled" || true
+fi

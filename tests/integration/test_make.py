@@ -69,6 +69,11 @@ def test_a_lock_is_kept_until_upgrade(docker, small, index):
     assert release("--upgrade") == "2.0"
 
 
+def test_python_3_6_gets_its_packages_and_their_bytecode(docker):
+    image = docker.json("make", "six", "--python", "3.6")["image"]["ref"]
+    assert docker.python(image, "import os, six; print(os.path.exists(six.__cached__))") == "True"
+
+
 def test_apt_packages_are_installed(docker, small):
     image = docker.json("make", *small, "--apt", "tree")["image"]["ref"]
     assert docker("run", image, "--", "tree", "--version").stdout.startswith("tree v")

@@ -88,7 +88,8 @@ def test_numpy_2_under_an_old_framework(docker, plain, plain_python, package):
 
 def conda(plain, base, packages, *lines):
     need(micromamba := shutil.which("micromamba"), "micromamba")
-    create = f"micromamba create -q -y -p /opt/conda/envs/old -c conda-forge pip {packages}"
+    create = "micromamba create -y --ssl-verify $SSL_CERT_FILE -p /opt/conda/envs/old"
+    create += f" -c conda-forge pip {packages}"
     setup = ("COPY micromamba /usr/bin/", f"RUN {create} && micromamba clean -q -a -y")
     return plain.build(base, *setup, *lines, files=[micromamba])
 

@@ -2,7 +2,8 @@ import struct
 
 import pytest
 
-from envbuild.workloads.packages import debian_packages, modules_of
+from envbuild.workloads.contents import debian_packages
+from envbuild.workloads.imports import modules_of
 
 
 @pytest.mark.parametrize(
