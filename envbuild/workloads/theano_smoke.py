@@ -44,8 +44,12 @@ def _import(device):
 
 def describe():
     # type: () -> Dict[str, Any]
+    theano = _import("cpu")
+    # The cuDNN that it would link against. If there is none, compiling will say so.
+    cudnn = os.path.join(getattr(theano.config.dnn, "library_path", ""), "libcudnn.so")
+    libraries.unmet((), [cudnn if os.path.isfile(cudnn) else "libcudnn.so"])
     return {
-        "version": _import("cpu").__version__,
+        "version": theano.__version__,
         # pygpu is its only way to a GPU.
         "cpu_only": not packages.locate("pygpu"),
         "sonames": [_NVRTC, _CUBLAS],

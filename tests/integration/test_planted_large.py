@@ -101,13 +101,14 @@ def test_theano(docker, plain, plain_python):
         plain,
         plain_python,
         f"{packages} cudatoolkit=9.2 cudnn=7.6.5",
-        f"ENV CPATH={prefix}/include LIBRARY_PATH={prefix}/lib",
-        f"ENV THEANO_FLAGS=cxx={prefix}/bin/x86_64-conda-linux-gnu-g++",
+        f"ENV CPATH={prefix}/include",
+        f"ENV THEANO_FLAGS=cxx={prefix}/bin/x86_64-conda-linux-gnu-g++,dnn.base_path={prefix}",
     )
     assert fails(docker, without, "--gpu", "K40c") == {"toolchain"}
     headers = ("nvidia-cuda-runtime-cu11==11.8.89", "nvidia-cuda-nvcc-cu11==11.8.89")
     path = f"ENV CPATH=$CPATH:{SITE}/nvidia/cuda_runtime/include:{SITE}/nvidia/cuda_nvcc/include"
-    passes(docker, plain.build(without, pip(*headers), path), "--gpu", "K40c")
+    sound = passes(docker, plain.build(without, pip(*headers), path), "--gpu", "K40c")
+    assert sound["stack"]["cudnn"] == "7.6.5"
 
 
 def test_mxnet_gets_a_stub_for_the_checks_only(docker, plain, plain_python):
