@@ -80,18 +80,19 @@ def own_binaries(subject: Subject, seen: Observations) -> list[Binary]:
     found = [b for b in found if b.pattern is None or b.pattern in subject.essential]
     said = described(subject, seen)
     own = [name for name in (said.compiled_for if said else ()) if _KERNEL.fullmatch(name)]
-    return [structs.replace(b, kernels=_within(b.kernels, own)) for b in found] if own else found
+    return [structs.replace(b, kernels=_within(b, own)) for b in found] if own else found
 
 
-def _within(kernels: Sequence[str], own: Sequence[str]) -> tuple[str, ...]:
-    """Those for which the framework's own code has a counterpart."""
+def _within(binary: Binary, own: Sequence[str]) -> tuple[str, ...]:
+    """Its targets that the framework's own code serves too, and its own PTX, however outvoted."""
 
     def counts(name: str) -> bool:
         kernel = parse_kernel(name)
         offered = coverage(own, "{}.{}".format(*kernel.capability))
         return offered == "native" or (kernel.ptx and offered == "ptx")
 
-    return tuple(filter(counts, kernels))
+    ptx = (name for name in own if name in binary.targets and parse_kernel(name).ptx)
+    return tuple(dict.fromkeys([*filter(counts, binary.kernels), *ptx]))
 
 
 def essential_libraries(subject: Subject, seen: Observations) -> list[Binary]:

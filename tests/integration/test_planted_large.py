@@ -102,7 +102,8 @@ def test_theano(docker, plain, plain_python):
         plain_python,
         f"{packages} cudatoolkit=9.2 cudnn=7.6.5",
         f"ENV CPATH={prefix}/include",
-        f"ENV THEANO_FLAGS=cxx={prefix}/bin/x86_64-conda-linux-gnu-g++,dnn.base_path={prefix}",
+        f"ENV THEANO_FLAGS=cxx={prefix}/bin/x86_64-conda-linux-gnu-g++",
+        f"ENV THEANO_FLAGS=$THEANO_FLAGS,dnn.library_path={prefix}/lib,dnn.bin_path={prefix}/lib",
     )
     assert fails(docker, without, "--gpu", "K40c") == {"toolchain"}
     headers = ("nvidia-cuda-runtime-cu11==11.8.89", "nvidia-cuda-nvcc-cu11==11.8.89")

@@ -146,3 +146,10 @@ def test_kernels_that_only_nvidias_static_libraries_have_do_not_count(gpu, statu
     seen = Seen().set("torch kernels", binaries=[binary("a.so", "sm_35 sm_37 sm_70 sm_75")])
     seen.set("torch import", compiled_for=["sm_37", "sm_70"], binaries=[binary("libcudnn.so.7")])
     assert seen.check("torch kernels", gpu, driver=None).status == status
+
+
+@pytest.mark.parametrize(("held", "status"), [("sm_70 compute_37", "warning"), ("sm_70", "failed")])
+def test_the_frameworks_own_ptx_counts_if_the_binary_holds_it(held, status):
+    seen = Seen().set("torch kernels", binaries=[binary("a.so", held, kernels=["sm_70"])])
+    seen.set("torch import", compiled_for=["sm_70", "compute_37"])
+    assert seen.check("torch kernels", "A100").status == status
