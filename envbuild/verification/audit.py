@@ -13,7 +13,7 @@ from envbuild.compat.reach import Reach, reach_where
 from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import series, version
 from envbuild.verification import driver, kernels, packages
-from envbuild.verification.certificate import Check, failed, from_verdict, passed
+from envbuild.verification.certificate import Check, failed, from_verdict, passed, warning
 from envbuild.verification.environment import Environment
 from envbuild.verification.libraries import check_libraries
 from envbuild.verification.observe import Observations, Result
@@ -111,6 +111,9 @@ def _framework(subject: Subject, env: Environment, result: Result) -> Check:
     if env.lock and found.cuda and series(found.cuda) not in allowed:
         detail = f"{said} was built for CUDA {found.cuda}, and the lock has {subject.cuda}"
         return failed(name, Cause.LIBRARY_CONFLICT, detail)
+    if found.numpy_complained:
+        detail = f"{said} imports a module that was compiled for another NumPy"
+        return warning(name, detail, Cause.NUMPY_ABI)
     said += f", built for CUDA {found.cuda}" if found.cuda else ""
     return passed(name, f"{said}, with a stub for the driver" if found.stubbed else said)
 

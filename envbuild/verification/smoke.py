@@ -42,6 +42,10 @@ def smoke(frameworks: Sequence[Framework], seen: Observations, gpu: Machine | No
         mandatory = rules.mandatory + (rules.mandatory_on_gpu if on_gpu else ())
         for name in dict.fromkeys([*names, *mandatory]):
             check = _measured(_workload(seen[prefix + name], gpu), seen[prefix + name])
+            if check.cause is Cause.UNKNOWN and seen[prefix + "import"].facts.get(
+                "numpy_complained"
+            ):
+                check = structs.replace(check, cause=Cause.NUMPY_ABI)
             if check.status == "failed" and name in rules.mandatory_on_gpu and not on_gpu:
                 check = structs.replace(check, status="warning")
             good = check.status == "passed" if name in mandatory else check.status != "failed"

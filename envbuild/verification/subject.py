@@ -90,6 +90,8 @@ class Description(Struct):
     compiled_for: tuple[str, ...] = ()
     """Its own targets, which NVIDIA's static libraries in the same file may exceed."""
     numpy_error: str | None = None
+    numpy_complained: bool = False
+    """Whether its import printed that some module was compiled for another NumPy."""
     advice: str | None = None
     """What a program must do, as the checks did, for the framework to find its libraries."""
 

@@ -21,8 +21,9 @@ def read(path):
     found = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
     try:
         with elf.opened(path) as library:
-            found.update(fatbin.read(library))
-            needed = " ".join(library.dynamic()["needed"]) if found["targets"] else ""
+            code = fatbin.read(library)
+            needed = " ".join(library.dynamic()["needed"]) if code["targets"] else ""
+            found.update(code)
             runtime = re.search(r"libcudart\S*\.so\.(\d+)(\.\d+)?", needed)
             return dict(found, runtime=runtime and runtime.group(1) + (runtime.group(2) or ".0"))
     except elf.Foreign as error:

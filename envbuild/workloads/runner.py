@@ -5,6 +5,7 @@ import functools
 import importlib
 import json
 import os
+import re
 import signal
 import sys
 import traceback
@@ -24,13 +25,14 @@ from . import (
     stub,
     supervise,
 )
-from .isolation import end_with, isolated
+from .isolation import abridged, end_with, isolated, recorded
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Optional, Sequence
 
 _SUFFIX = "_smoke.py"
+_OTHER_NUMPY = re.compile(r"compiled using NumPy 1|_ARRAY_API not found|compiled against A[PB]I")
 _QUICK_LIMIT = 180
 _SLOW_LIMIT = 900
 
@@ -119,11 +121,14 @@ def _imports(session, name, plan, stubbed, device):
     """Whether the framework imports. One that links to the driver gets a stub if it must."""
     label, module = name + " import", _module(name)
     session.announce(label)
-    result = isolated(functools.partial(_describe, module, plan, stubbed), _QUICK_LIMIT)
+    result = recorded(functools.partial(_describe, module, plan, stubbed), _QUICK_LIMIT)
     lacks_driver = stub.SONAME + ": cannot open" in result.get("detail", "") + result["output"]
     if lacks_driver and device == "cpu" and stub.load_for(packages.locate(name + "*")):
-        result = isolated(functools.partial(_describe, module, plan, True), _QUICK_LIMIT)
-    return session.report(label, result)
+        result = recorded(functools.partial(_describe, module, plan, True), _QUICK_LIMIT)
+    # A module for another NumPy may only print this, and crash when it is first given an array.
+    if result["status"] == "passed" and _OTHER_NUMPY.search(result["output"]):
+        result["facts"]["numpy_complained"] = True
+    return session.report(label, abridged(result))
 
 
 def _default_capability(module):

@@ -29,6 +29,7 @@ def test_the_base_is_bootstrapped_where_none_does(user):
     assert "bookworm" in user.engine(*command)
 
 
+@pytest.mark.large
 def test_an_image_is_built_on_the_users_own_base(docker, small, registry):
     name = f"{registry}/team/base:1"
     start = docker.json("make", *small)["image"]["ref"]

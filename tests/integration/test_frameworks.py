@@ -75,6 +75,7 @@ def test_without_its_lock_a_deleted_cudnn_is_found(docker, plain, torch):
     assert set(causes(certificate)) == {"library-missing"}
 
 
+@pytest.mark.large
 def test_the_workloads_and_torch_compile_run_without_envbuild_as_any_user(docker, torch):
     workloads = ("python", "/opt/envbuild/workloads", "--workloads=full")
     output = docker.engine(
@@ -83,6 +84,7 @@ def test_the_workloads_and_torch_compile_run_without_envbuild_as_any_user(docker
     assert ["passed", "torch", "compile"] in [line.split()[:3] for line in output.splitlines()]
 
 
+@pytest.mark.large
 def test_cupy_compiles_for_the_target_and_stops_at_audited(no_gpu, embedded, tmp_path):
     stack = ("cupy==13.6.0", "--python", "3.12", "--cuda", "12.6", "--gpu", "V100")
     embedded("render", *stack, "-o", tmp_path)
@@ -98,6 +100,7 @@ def test_cupy_compiles_for_the_target_and_stops_at_audited(no_gpu, embedded, tmp
     assert embedded.json("verify", image, "--require", "cpu", code=1)["level"] == "audited"
 
 
+@pytest.mark.large
 def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker, plain):
     certificate = docker.json("make", "theano", "keras", "--python", "2.7", "--gpu", "K40c")
     assert (certificate["level"], certificate["stack"]["cuda"]) == ("cpu", "10.2")

@@ -69,9 +69,11 @@ def test_a_lock_is_kept_until_upgrade(docker, small, index):
     assert release("--upgrade") == "2.0"
 
 
-def test_python_3_6_gets_its_packages_and_their_bytecode(docker):
-    image = docker.json("make", "six", "--python", "3.6")["image"]["ref"]
-    assert docker.python(image, "import os, six; print(os.path.exists(six.__cached__))") == "True"
+@pytest.mark.parametrize(("python", "bytecode"), [("2.7", "__file__"), ("3.6", "__cached__")])
+def test_an_old_python_gets_its_packages_and_their_bytecode(docker, python, bytecode):
+    image = docker.json("make", "six", "--python", python)["image"]["ref"]
+    source = f"import os, sys; sys.dont_write_bytecode = 1; import six; p = six.{bytecode}"
+    assert docker.python(image, f"{source}; print(os.path.exists(p) and p[-4:])") == ".pyc"
 
 
 def test_apt_packages_are_installed(docker, small):

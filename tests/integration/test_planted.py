@@ -70,8 +70,9 @@ def test_a_build_for_the_cpu_and_then_numpy_2_under_it(docker, plain, plain_pyth
     assert failures(certificate) == {"import onnxruntime": "cpu-only-build"}
     assert check(certificate, "onnxruntime matmul")["status"] == "passed"
     certificate = docker.json("verify", plain.build(image, pip("--no-deps", "numpy>=2")), code=1)
-    assert failures(certificate)["import onnxruntime"] == "numpy-abi"
-    assert set(causes(certificate)) == {"numpy-abi"}
+    # It imports, and crashes on the first array.
+    assert failures(certificate)["onnxruntime matmul"] == "numpy-abi"
+    assert set(causes(certificate)) == {"cpu-only-build", "numpy-abi"}
 
 
 def test_an_image_with_nothing_to_certify(docker, plain_python):

@@ -114,6 +114,10 @@ int cuDeviceGetName(char *name, int size, int device) {
     snprintf(name, size, "%s", cards[device].name);
     return 0;
 }
+int cuDeviceGetAttribute(int *value, int which, int device) {
+    *value = cards[device].capability[which == 75 ? 0 : 2] - '0';
+    return 0;
+}
 int cuDeviceGetUuid(char *uuid, int device) {
     memset(uuid, 0, 16);
     memset(uuid, (cards[device].uuid[4] - 'a' + 10) * 17, 4);

@@ -118,3 +118,12 @@ def test_an_unnamed_package_fails_for_its_extension_only_if_it_has_kernels():
 def test_a_package_that_looks_for_a_gpu_at_import_is_untested_without_one(error):
     seen = Seen().end("import six", "failed", error)
     assert seen.verdict("import six") == ("warning", "driver-unavailable")
+
+
+def test_a_complaint_about_numpy_at_import_warns_and_explains_a_later_crash():
+    seen = Seen().set("torch import", numpy_complained=True)
+    assert (seen.verdict("import torch"), seen.certificate().level) == (
+        ("warning", "numpy-abi"),
+        "cpu",
+    )
+    assert seen.end("torch conv", "failed", "SIGSEGV").check("torch conv").cause == "numpy-abi"
