@@ -7,8 +7,27 @@ import pytest
 os.environ["ENVBUILD_MIRRORS_ONLY"] = "1"
 
 
+# Also large. Most repeat what another test does, on the other engine or in another way.
+_REPEATS = {
+    "test_podman_on_path_is_used_where_docker_does_not_answer",
+    "test_the_printed_command_builds_it",
+    "test_an_installed_copy_makes_the_same_image[git]",
+    "test_an_interrupted_build_leaves_nothing[docker-SIGTERM]",
+    "test_an_interrupted_build_leaves_nothing[embedded-SIGTERM]",
+    "test_one_more_package_reuses_every_layer_below_it[embedded]",
+    "test_a_package_that_does_not_import_fails_and_gets_no_tag[embedded]",
+    "test_a_failed_step_is_shown_with_its_last_lines_and_its_log[embedded]",
+    "test_prune_removes_what_an_upgrade_replaced[embedded]",
+    "test_requiring_a_gpu_where_there_is_none_fails",
+    "test_a_closed_network_renders_matlab_and_pulls_nothing",
+    "test_the_full_set_passes[tensorflow-cpu==2.20.0-more0]",
+}
+
+
 def pytest_itemcollected(item):
     """Docker's tests run in one process and the others beside it, since both mostly wait."""
+    if item.name in _REPEATS:
+        item.add_marker(pytest.mark.large)
     engine = item.callspec.params.get("user") if hasattr(item, "callspec") else None
     on_docker = engine == "docker" or (engine is None and "docker" in item.fixturenames)
     item.add_marker(pytest.mark.xdist_group("docker" if on_docker else "others"))
