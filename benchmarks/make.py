@@ -4,7 +4,7 @@
 
 The rows are cold, pip, embedded, again, added, six and resolve; by default, all. It needs root,
 dockerd and 70 GB of disk, starts engines of its own, and leaves nothing. Exits 1 unless every ratio
-is within its reach.
+is within its reach. docs/speed.md has the figures and the method.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from rig import ENVBUILD, Rig, timed
 import envbuild
 
 ROWS = ("cold", "pip", "embedded", "again", "added", "six", "resolve")
-SIX = [(f"torch=={torch}.*", py) for py in ("3.12", "3.13") for torch in ("2.8", "2.9", "2.10")]
+TORCHES, PYTHONS = ["2.8", "2.9", "2.10"], ["3.12", "3.13"]
 SMALL = ["tqdm", "colorama", "toolz", "tabulate", "termcolor", "cachetools", "pyparsing"]
 MEMORY = 300e6
 
@@ -95,18 +95,23 @@ def warm(rig: Rig, runs: int, wanted: list[str]) -> Iterator[Row]:
 
 
 def six(rig: Rig) -> Iterator[Row]:
-    locks = [rig.lock([torch], python) for torch, python in SIX]
-    seconds, sizes = [], []
-    for side in (
-        lambda: sum(rig.make(torch, "--python", python) for torch, python in SIX),
-        lambda: sum(rig.peer(lock, "uv-cached") for lock in locks),
-    ):
+    wanted = [(f"torch=={torch}.*", python) for torch in TORCHES for python in PYTHONS]
+    locks = [rig.lock([torch], python) for torch, python in wanted]
+    plan = f'requires = ["torch"]\n[matrix]\ntorch = {TORCHES}\npython = {PYTHONS}\n'
+
+    def from_the_base(side: Callable[[], float]) -> tuple[list[float], list[float]]:
         rig.reset()
         before = rig.image_bytes()
-        seconds.append([side()])
-        sizes.append([(rig.image_bytes() - before) / 1e9])
-    yield Row("Six images", "six uv builds, with a cache mount", *seconds, 0.6)
-    yield Row("Their disk", "the same", *sizes, 0.55, "GB")
+        return [side()], [(rig.image_bytes() - before) / 1e9]
+
+    ours, our_disk = from_the_base(lambda: rig.certify(plan, 2))
+    theirs, their_disk = from_the_base(lambda: sum(rig.peer(lock, "uv-cached") for lock in locks))
+    yield Row("Six images, `certify --jobs 2`", "six uv builds in turn", ours, theirs, 0.6)
+    yield Row("Their disk", "the same", our_disk, their_disk, 0.55, "GB")
+    makes, _ = from_the_base(lambda: sum(rig.make(t, "--python", py) for t, py in wanted))
+    yield Row("Six `make` runs in turn", "the same", makes, theirs, None)
+    paired, _ = from_the_base(lambda: rig.peers(locks, "uv-cached", 2))
+    yield Row("`certify --jobs 2`", "the uv builds, two at a time", ours, paired, None)
 
 
 def measure(wanted: list[str], runs: int, rig: Callable[[str], Rig]) -> Iterator[Row]:

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -81,13 +82,33 @@ class Rig:
 
     def make(self, *arguments: str) -> float:
         os.sync()
-        seconds, peak = timed([*ENVBUILD, "make", *arguments, "--engine", self.engine])
+        return self._envbuild("make", *arguments)
+
+    def certify(self, plan: str, jobs: int) -> float:
+        (file := self.folder / "envbuild.toml").write_text(plan)
+        os.sync()
+        return self._envbuild("certify", str(file), f"--jobs={jobs}", f"-o{self.state}/results")
+
+    def _envbuild(self, *arguments: str) -> float:
+        seconds, peak = timed([*ENVBUILD, *arguments, "--engine", self.engine])
         self.peak = max(self.peak, peak)
         return seconds
 
     def peer(self, lock: envbuild.Lock, stage: str) -> float:
         """Build a stage of the peers' Dockerfile with a lock's releases, and import torch in it."""
-        context, folder = envbuild.render(lock), self.folder / "peer"
+        os.sync()
+        return self._peer(lock, stage)
+
+    def peers(self, locks: Sequence[envbuild.Lock], stage: str, jobs: int) -> float:
+        """As :meth:`peer`, for ``jobs`` locks at a time."""
+        os.sync()
+        start = time.perf_counter()
+        with ThreadPoolExecutor(jobs) as pool:
+            list(pool.map(lambda lock: self._peer(lock, stage), locks))
+        return time.perf_counter() - start
+
+    def _peer(self, lock: envbuild.Lock, stage: str) -> float:
+        context, folder = envbuild.render(lock), self.folder / f"peer-{lock.digest[:12]}"
         folder.mkdir(exist_ok=True)
         shutil.copy(PEERS, folder)
         (folder / "conda.txt").write_bytes(context.files["layers/python/conda.txt"])
@@ -109,6 +130,8 @@ class Rig:
             self.daemon.terminate()
             self.daemon.wait()
             self.daemon = None
+            # dockerd leaves the host's network mounted there.
+            subprocess.run(["umount", self.folder / "run/netns/default"], capture_output=True)
 
     def _build(
         self,
@@ -122,7 +145,6 @@ class Rig:
         with envbuild.find_engine(self.engine) as engine:
             base = base or ensure_base(engine, sources).ref
             spec = spec_for(context, folder, tag, engine, base, sources, self.folder)
-            os.sync()
             output = engine.build(replace(spec, target=stage), sources, SILENT)
             lines, start = [], time.perf_counter()
             try:

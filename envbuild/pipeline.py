@@ -87,17 +87,19 @@ def make(
         sharing.check_access(names, engine, sources, progress)
     target = default_target(target, engine, sources, progress, selection)
     found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
-    image = build(render(found.lock), engine, found.sources, no_cache=no_cache, progress=progress)
-    result = verify(
-        image,
-        engine,
-        target,
-        require=require,
-        workloads=workloads,
-        gpus=gpus,
-        reuse=not no_cache,
-        progress=progress,
-    )
+    context = render(found.lock)
+    with engine.tidying_aside():
+        image = build(context, engine, found.sources, no_cache=no_cache, progress=progress)
+        result = verify(
+            image,
+            engine,
+            target,
+            require=require,
+            workloads=workloads,
+            gpus=gpus,
+            reuse=not no_cache,
+            progress=progress,
+        )
     if project:
         folder = project.path.parent
         own = run_checks(project.checks, folder, image, engine, result, selection, progress)

@@ -10,7 +10,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -110,6 +110,10 @@ class Engine(ABC):
         self, spec: BuildSpec, sources: Sources, progress: Progress
     ) -> Generator[str, None, None]:
         """Build, yielding the output. Raises CalledProcessError if the build fails."""
+
+    def tidying_aside(self) -> AbstractContextManager[None]:
+        """Within this, a build may end once its image is there. Leaving waits for the rest."""
+        return nullcontext()
 
     @abstractmethod
     def prune_build_cache(self, marker: str) -> None:

@@ -40,6 +40,11 @@ class Embedded(Podman):
     def _policy_flags(self) -> list[str]:
         return [f"--signature-policy={self._prefix / 'etc/containers/policy.json'}"]
 
+    def _build_variables(self) -> dict[str, str]:
+        # Storing a layer passes it from one goroutine to the next in small pieces, each waiting for
+        # the other. On two cores, one thread took a fifth less time than two.
+        return {"GOMAXPROCS": "1"}
+
     def _others_containers(self) -> None:
         return None
 
@@ -133,6 +138,7 @@ def _configure(prefix: Path, state: Path) -> dict[str, str]:
         "CONTAINERS_CONF": str(state / "containers.conf"),
         "CONTAINERS_STORAGE_CONF": str(state / "storage.conf"),
         "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
         "TMPDIR": str(state / "tmp"),
     }
 

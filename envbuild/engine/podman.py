@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import docker
@@ -27,6 +27,8 @@ from envbuild.sources.urls import is_loopback
 # The API service ends itself when idle this long, so that a killed envbuild leaves none behind.
 _IDLE_SECONDS = 120
 _START_SECONDS = 60
+# After this line a build only deletes its working containers, which hold gigabytes.
+_TAGGED = r"Successfully tagged (localhost/)?"
 
 
 class Podman(Engine):
@@ -40,6 +42,7 @@ class Podman(Engine):
         self._api: docker.APIClient | None = None
         self._folder: Path | None = None
         self._last_used = 0.0
+        self._later: ExitStack | None = None
 
     def close(self) -> None:
         if self._api:
@@ -118,12 +121,36 @@ class Podman(Engine):
         variables = {"SOURCE_DATE_EPOCH": ""} if self.env.get("SOURCE_DATE_EPOCH") else {}
         return variables, ["podman", "build", f"--timestamp={EPOCH}"]
 
+    @contextmanager
+    def tidying_aside(self) -> Iterator[None]:
+        with ExitStack() as self._later:
+            try:
+                yield
+            finally:
+                self._later = None
+
     def build(
+        self, spec: BuildSpec, sources: Sources, progress: Progress
+    ) -> Generator[str, None, None]:
+        with ExitStack() as stack:
+            lines = stack.enter_context(closing(self._build(spec, sources, progress)))
+            for line in lines:
+                yield line
+                if self._later and re.fullmatch(_TAGGED + re.escape(spec.tag), line.rstrip()):
+                    self._later.enter_context(stack.pop_all())
+                    self._later.callback(_finish, lines)
+                    return
+
+    def _build_variables(self) -> dict[str, str]:
+        return {}
+
+    def _build(
         self, spec: BuildSpec, sources: Sources, progress: Progress
     ) -> Generator[str, None, None]:
         variables, (_, *words) = self.builder(sources, progress)
         command = [*self.command, *words, "--layers", "--force-rm", *self._policy_flags()]
         command += ["--http-proxy=false"] if spec.sealed else []
+        env = self._build_variables() | self.env | variables
         others = self._others_containers()
         is_cut_short = False
 
@@ -136,7 +163,7 @@ class Podman(Engine):
 
         with home.shared(self._builds, tidy):
             try:
-                yield from self._stream([*command, *spec.flags()], self.env | variables)
+                yield from self._stream([*command, *spec.flags()], env)
             except (KeyboardInterrupt, GeneratorExit):
                 is_cut_short = True
                 raise
@@ -169,6 +196,12 @@ class Podman(Engine):
                     steps = api.history(image.id)
                 if steps and marker in steps[0].get("CreatedBy", ""):
                     self.remove_image(image.id)
+
+
+def _finish(lines: Iterator[str]) -> None:
+    """The image is there, whatever becomes of the rest of its build."""
+    with suppress(subprocess.CalledProcessError, UnavailableError):
+        list(lines)
 
 
 def listens(path: Path) -> bool:

@@ -26,15 +26,31 @@ else:
 
 # settle.py then gives each source this time, which is what keeps its bytecode valid.
 EPOCH = int(os.environ["SOURCE_DATE_EPOCH"])
-BATCH = 32
+BATCH = 128
 # Packages' own tests, which are a quarter of the work for torch and which no program imports.
 TESTS = ("test", "tests", "idle_test")
+# Large parts of the frameworks and their dependencies that neither training nor torch.compile
+# loads: an eighth of the work. They still import, only more slowly.
+RARE = (
+    "/numpy/f2py",
+    "/sympy/physics",
+    "/sympy/polys/benchmarks",
+    "/sympy/stats",
+    "/torch/_inductor/kernel/vendored_templates",
+    "/torch/_vendor/quack",
+    "/torch/testing/_internal",
+)
+
+
+def is_left_out(folder):
+    # type: (str) -> bool
+    return os.path.basename(folder) in TESTS or folder.endswith(RARE)
 
 
 def new_sources():
     # type: () -> Iterator[str]
     for folder, below, names in os.walk(os.path.dirname(os.__file__)):
-        below[:] = [name for name in below if name not in TESTS]
+        below[:] = [name for name in below if not is_left_out(os.path.join(folder, name))]
         for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
             if os.path.isfile(path) and os.lstat(path).st_mtime != EPOCH:
                 yield path

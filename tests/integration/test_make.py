@@ -3,6 +3,10 @@ import signal
 
 import pytest
 
+from envbuild.engine.find import find_engine
+from envbuild.engine.spec import BuildSpec
+from envbuild.progress import SILENT
+from envbuild.sources.settings import Sources
 from tests.support.plans import eventually
 from tests.support.user import causes, statuses
 from tests.support.wheels import Index, write_wheel
@@ -145,3 +149,19 @@ def test_an_interrupted_build_spares_the_one_beside_it(embedded, small, tmp_path
         said += processes[1].communicate()[0]
     assert [process.returncode for process in processes] == [130, 0], said
     assert embedded.engine("ps", "--all", "--external", "--quiet") == ""
+
+
+def test_podman_tidies_up_while_the_image_is_in_use(embedded, monkeypatch, tmp_path):
+    monkeypatch.setenv("ENVBUILD_HOME", embedded.env["ENVBUILD_HOME"])
+    base = embedded("base").stdout.strip()
+    (tmp_path / "Dockerfile").write_text(f"FROM {base}\nRUN touch /made\n")
+    spec = BuildSpec(tmp_path, "ebtest:aside", {}, {}, host_network=True)
+    with find_engine("embedded") as engine:
+        with engine.tidying_aside():
+            early = list(engine.build(spec, Sources.discover(), SILENT))
+            image = engine.image(spec.tag)
+        whole = list(engine.build(spec, Sources.discover(), SILENT))
+        assert embedded.engine("ps", "--all", "--external", "--quiet") == ""
+        engine.remove_image(image.id)
+    assert early[-1].startswith("Successfully tagged")
+    assert f"sha256:{whole[-1].strip()}" == image.id

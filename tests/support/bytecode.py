@@ -6,6 +6,7 @@ It asks Python's own import system wherever that can be asked without running th
 
 import json
 import os
+import re
 import struct
 import sys
 
@@ -37,10 +38,12 @@ def compiles(path):
         return False
 
 
+tests = {"test", "tests", "idle_test"}
+rare = re.compile(r"/(numpy/f2py|sympy/(physics|polys/benchmarks|stats))(/|$)")
 paths = [
     os.path.join(folder, name)
     for folder, _, names in os.walk(os.path.dirname(os.__file__))
     for name in names
-    if name.endswith(".py") and not {"test", "tests", "idle_test"} & set(folder.split("/"))
+    if name.endswith(".py") and not tests & set(folder.split("/")) and not rare.search(folder)
 ]
 print(json.dumps([len(paths), [path for path in paths if not is_valid(path) and compiles(path)]]))

@@ -41,7 +41,12 @@ def docker_daemon(programs=None):
 def short_folder():
     """A socket's path must be short."""
     with tempfile.TemporaryDirectory(prefix="eb-", dir="/tmp", ignore_cleanup_errors=True) as name:
-        yield Path(name)
+        try:
+            yield Path(name)
+        finally:
+            # dockerd leaves the host's network mounted there.
+            if os.path.exists(network := f"{name}/run/netns/default"):
+                subprocess.run(["umount", network], capture_output=True)
 
 
 @contextmanager

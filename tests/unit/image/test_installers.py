@@ -44,6 +44,18 @@ def test_a_set_that_holds_none_is_written_in_a_fixed_order(script):
     assert marshal.loads(data) == code
 
 
+def test_tests_and_rarely_used_parts_get_no_bytecode(script, tmp_path, monkeypatch):
+    wanted = ["mytorch/testing/_internal/a.py", "sympy/core/a.py", "torch/testing/a.py"]
+    for name in [*wanted, "sympy/core/tests/a.py", "torch/testing/_internal/opinfo/a.py"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    bytecode = script("bytecode")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "__file__", str(tmp_path / "os.py"))
+        found = sorted(bytecode.new_sources())
+    assert found == [str(tmp_path / name) for name in wanted]
+
+
 def test_only_what_the_step_changed_is_settled(script, tmp_path):
     for name in ("old", "new", "mounted"):
         (tmp_path / name).mkdir()
