@@ -2,7 +2,7 @@
 
     python benchmarks/make.py [--runs 3] [ROW ...]
 
-The rows are cold, pip, embedded, again, added, six and resolve; by default, all. It needs root,
+The rows are resolve, embedded, cold, pip, again, added and six; by default, all. It needs root,
 dockerd and 70 GB of disk, starts engines of its own, and leaves nothing. Exits 1 unless every ratio
 is within its reach. docs/speed.md has the figures and the method.
 """
@@ -22,7 +22,7 @@ from rig import ENVBUILD, Rig, timed
 
 import envbuild
 
-ROWS = ("cold", "pip", "embedded", "again", "added", "six", "resolve")
+ROWS = ("resolve", "embedded", "cold", "pip", "again", "added", "six")
 TORCHES, PYTHONS = ["2.8", "2.9", "2.10"], ["3.12", "3.13"]
 SMALL = ["tqdm", "colorama", "toolz", "tabulate", "termcolor", "cachetools", "pyparsing"]
 MEMORY = 300e6
@@ -120,21 +120,22 @@ def measure(wanted: list[str], runs: int, rig: Callable[[str], Rig]) -> Iterator
         theirs = [sys.executable, "-c", "import typer"]
         sides = in_turns(7 * runs, lambda _: timed(ours)[0], lambda _: timed(theirs)[0])
         yield Row("`resolve`", "`import typer`", *sides, 2.5)
-    on_docker = None
+    embedded = None
+    if "embedded" in wanted:
+        embedded, peer = cold(rig("embedded"), runs, ["uv"])
+        rig("embedded").reset()
+        yield Row("Cold, on the embedded engine", "uv on that engine", embedded, peer, 1.25)
     if stages := [stage for row, stage in (("cold", "uv"), ("pip", "pip")) if row in wanted]:
         on_docker, *peers = cold(rig("docker"), runs, stages)
         for stage, peer in zip(stages, peers, strict=True):
             reach = 1.25 if stage == "uv" else None
             yield Row("Cold `make torch`", f"{stage}, then `import torch`", on_docker, peer, reach)
+        if embedded:
+            yield Row("Cold, on the embedded engine", "on Docker", embedded, on_docker, None)
     if {"again", "added"} & set(wanted):
         yield from warm(rig("docker"), runs, wanted)
     if "six" in wanted:
         yield from six(rig("docker"))
-    if "embedded" in wanted:
-        ours, peer = cold(rig("embedded"), runs, ["uv"])
-        yield Row("Cold, on the embedded engine", "uv on that engine", ours, peer, 1.25)
-        if on_docker:
-            yield Row("The same", "envbuild on Docker", ours, on_docker, None)
 
 
 def main() -> int:
