@@ -3,12 +3,13 @@
     python benchmarks/make.py [--runs 3] [ROW ...]
 
 The rows are resolve, embedded, cold, pip, again, added and six; by default, all. It needs root,
-dockerd and 70 GB of disk, starts engines of its own, and leaves nothing. Exits 1 unless every ratio
+dockerd and 75 GB of disk, starts engines of its own, and leaves nothing. Exits 1 unless every ratio
 is within its reach. docs/speed.md has the figures and the method.
 """
 
 import argparse
 import compileall
+import signal
 import statistics
 import sys
 import tempfile
@@ -139,6 +140,8 @@ def measure(wanted: list[str], runs: int, rig: Callable[[str], Rig]) -> Iterator
 
 
 def main() -> int:
+    # So that the engines are stopped, and their gigabytes removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     parser = argparse.ArgumentParser(description="Time make and resolve beside their peers.")
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--runs", type=int, default=3, choices=range(1, len(SMALL) + 1))
