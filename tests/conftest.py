@@ -33,6 +33,12 @@ _REPEATS = {
     "test_requiring_a_gpu_where_there_is_none_fails",
     "test_a_closed_network_renders_matlab_and_pulls_nothing",
     "test_the_full_set_passes[tensorflow-cpu==2.20.0-more0]",
+    "test_an_enclosed_image_needs_no_network_and_renames_nothing[docker]",
+    "test_a_build_for_the_cpu_and_then_numpy_2_under_it",
+    "test_a_worker_that_joins_late_shares_the_work_and_its_error_is_tried_elsewhere",
+    "test_a_published_port_answers_and_ending_envbuild_ends_the_container[embedded]",
+    "test_the_binaries_show_that_torch_has_left_pascal",
+    "test_finished_images_go_when_the_disk_is_low_but_not_those_that_make_gave",
 }
 
 # These use Docker, but nothing that its other tests have built.
