@@ -7,20 +7,23 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
+from envbuild.certification.backlog import Backlog, Layers, Task
+from envbuild.certification.cell import Cell
 from envbuild.certification.child import Assignment, Built, supervise
 from envbuild.certification.gpus import find_slots
-from envbuild.certification.order import Answer, Event, Order, Step, errored, explained
+from envbuild.certification.order import Answer, Event, Order, errored, explained
 from envbuild.compat.target import Machine
 from envbuild.engine.core import Engine
 from envbuild.errors import EnvbuildError, UnavailableError
 from envbuild.host import Selection
 from envbuild.image import disk, inventory
 from envbuild.image.base import REPOSITORY
-from envbuild.image.render import Context, render
+from envbuild.image.render import Context
 from envbuild.progress import Progress, human_size
 from envbuild.sources.settings import Sources
 
 Tell = Callable[[Event], None]
+_WAITING = "Waiting for layers that another image is building"
 
 
 class Node:
@@ -48,10 +51,13 @@ class Node:
 
     def run(self, orders: Sequence[Order]) -> Generator[Event | None, None, None]:
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        stopped = threading.Event()
+        stopped, backlog = threading.Event(), Backlog(orders, events.put)
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
-                work = [pool.submit(self.serve, o, events.put, stopped.is_set) for o in orders]
+                work = [
+                    pool.submit(self._drain, backlog, events.put, stopped.is_set)
+                    for _ in range(self.jobs)
+                ]
                 while not (all(job.done() for job in work) and events.empty()):
                     try:
                         yield events.get(timeout=0.2)
@@ -64,31 +70,58 @@ class Node:
 
     def serve(self, order: Order, tell: Tell, stopped: Callable[[], bool]) -> None:
         """Answer an order's cells. Several threads may call this at once."""
-        if stopped():
-            return
-        left = {cell.id: cell for cell in order.cells}
-        context = render(order.lock) if order.lock else None
+        self._drain(Backlog([order], tell), tell, stopped)
+
+    def _drain(self, backlog: Backlog, tell: Tell, stopped: Callable[[], bool]) -> None:
+        while backlog and not stopped():
+            self._serve_next(backlog, tell, stopped)
+
+    def _serve_next(self, backlog: Backlog, tell: Tell, stopped: Callable[[], bool]) -> None:
+        left: dict[str, Cell] = {}
         try:
             with ExitStack() as using, ExitStack() as building:
-                # A killed process's containers may still hold a GPU, or an image.
-                self._sweep()
-                using.callback(self._sweep)
-                if context:
-                    building.enter_context(
-                        self._admitted(context, lambda text: tell(Step(order.ids, text)), stopped)
-                    )
-                assignment = Assignment(order, self.engine.name, self._slots, self._gpus)
+                with self._changed:
+                    if (task := self._take(backlog, stopped)) is None:
+                        return
+                    left = {cell.id: cell for cell in task.order.cells}
+                    # A killed process's containers may still hold a GPU, or an image.
+                    self._sweep()
+                    using.callback(self._sweep)
+                    building.enter_context(self._admitted(task, stopped))
+                assignment = Assignment(task.order, self.engine.name, self._slots, self._gpus)
                 for message in supervise(assignment, stopped):
                     if isinstance(message, Answer):
                         del left[message.cell.id]
                     if not isinstance(message, Built):
                         tell(message)
-                    elif context:
+                    elif task.context:
                         using.enter_context(self._held(message))
                         building.close()
         except (EnvbuildError, OSError) as error:
             for cell in left.values():
                 tell(Answer(errored(cell, *explained(error))))
+
+    def _take(self, backlog: Backlog, stopped: Callable[[], bool]) -> Task | None:
+        """The first order that can start, so that one which must wait holds up no other."""
+        while backlog and not stopped():
+            try:
+                task = backlog.ready(self._layers())
+            except (EnvbuildError, OSError):
+                # Its cells get the error, when it is met again.
+                task = backlog.first
+            if task:
+                backlog.remove(task)
+                return task
+            backlog.first.say(_WAITING)
+            self._wait(stopped)
+        return None
+
+    def _layers(self) -> Layers:
+        return Layers(disk.stored_chains(self.engine), [other for other, _ in self._building])
+
+    def _wait(self, stopped: Callable[[], bool]) -> None:
+        while not self._changed.wait(0.5) and not stopped():
+            pass
 
     def _sweep(self) -> None:
         # Podman can fail to list containers while another job removes one.
@@ -96,21 +129,20 @@ class Node:
             self.engine.remove_left_containers(stopped=False)
 
     @contextmanager
-    def _admitted(
-        self, context: Context, say: Callable[[str], None], stopped: Callable[[], bool]
-    ) -> Iterator[None]:
+    def _admitted(self, task: Task, stopped: Callable[[], bool]) -> Iterator[None]:
         """Wait until a build would repeat no other's work, and has room or can get no more."""
-        with self._changed:
-            while not stopped():
-                if disk.would_repeat(self.engine, context, [other for other, _ in self._building]):
-                    say("Waiting for layers that another image is building")
-                elif self._make_room(context, say) or not (self._building or +self._in_use):
-                    break
-                else:
-                    say("Waiting for disk space")
-                while not self._changed.wait(0.5) and not stopped():
-                    pass
-            self._building.append(entry := (context, self._needed(context)))
+        if (context := task.context) is None:
+            yield
+            return
+        while not stopped():
+            if self._layers().would_repeat(context):
+                task.say(_WAITING)
+            elif self._make_room(context, task.say) or not (self._building or +self._in_use):
+                break
+            else:
+                task.say("Waiting for disk space")
+            self._wait(stopped)
+        self._building.append(entry := (context, self._needed(context)))
         try:
             yield
         finally:

@@ -3,7 +3,7 @@
 import os
 import shutil
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -27,8 +27,8 @@ def space_needed(
 
     ``files``, by their place in the context, are measured instead of believing the lock.
     """
-    chains = [] if no_cache else _chains(engine)
-    shared = max((_shared(context.chain, chain) for chain in chains), default=0)
+    chains = [] if no_cache else stored_chains(engine)
+    shared = max((shared_layers(context.chain, chain) for chain in chains), default=0)
     sizes = [_layer_size(layer, files) for layer in context.layers[shared:]]
     if sizes:
         sizes += [_layer_size(layer, files) * _TOOLS for layer in context.passing]
@@ -51,20 +51,12 @@ def _unpacked(path: Path) -> float:
     return usual
 
 
-def would_repeat(engine: Engine, context: Context, building: Sequence[Context]) -> bool:
-    """Whether another build is making a layer that this one needs, or the first stages."""
-    if not building:
-        return False
-    ours = context.chain
-    there = max((_shared(ours, chain) for chain in _chains(engine)), default=-1)
-    return any(_shared(ours, o.chain) > there or o.digest == context.digest for o in building)
-
-
-def _chains(engine: Engine) -> list[list[str]]:
+def stored_chains(engine: Engine) -> list[list[str]]:
+    """The layers of each image that envbuild has built there."""
     return [i.labels[LAYERS_LABEL].split(",") for i in engine.images() if LAYERS_LABEL in i.labels]
 
 
-def _shared(ours: list[str], theirs: list[str]) -> int:
+def shared_layers(ours: list[str], theirs: list[str]) -> int:
     """How many layers two images have in common, counted from the base."""
     return sum(takewhile(bool, map(str.__eq__, ours, theirs)))
 
