@@ -29,17 +29,8 @@ EPOCH = int(os.environ["SOURCE_DATE_EPOCH"])
 BATCH = 128
 # Packages' own tests, which are a quarter of the work for torch and which no program imports.
 TESTS = ("test", "tests", "idle_test")
-# Large parts of the frameworks and their dependencies that neither training nor torch.compile
-# loads: an eighth of the work. They still import, only more slowly.
-RARE = (
-    "/numpy/f2py",
-    "/sympy/physics",
-    "/sympy/polys/benchmarks",
-    "/sympy/stats",
-    "/torch/_inductor/kernel/vendored_templates",
-    "/torch/_vendor/quack",
-    "/torch/testing/_internal",
-)
+with open(os.path.join(os.path.dirname(__file__), "rarely-used.txt")) as listing:
+    RARE = tuple("/" + line.strip() for line in listing if not line.startswith("#"))
 
 
 def is_left_out(folder):
