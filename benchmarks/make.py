@@ -19,7 +19,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from rig import ENVBUILD, Rig, timed
+from rig import ENVBUILD, Rig, cpu_seconds, timed
 
 import envbuild
 
@@ -27,6 +27,7 @@ ROWS = ("resolve", "embedded", "cold", "pip", "again", "added", "six")
 TORCHES, PYTHONS = ["2.8", "2.9", "2.10"], ["3.12", "3.13"]
 SMALL = ["tqdm", "colorama", "toolz", "tabulate", "termcolor", "cachetools", "pyparsing"]
 MEMORY = 300e6
+JOBS = 3
 
 Side = Callable[[int], float]
 
@@ -47,6 +48,12 @@ class Row(NamedTuple):
         sides = (f"{_spread(side)} {self.unit}" for side in (self.ours, self.theirs))
         reach = f"{self.reach}" if self.reach else ""
         return f"| {self.work} | {self.peer} | {' | '.join(sides)} | {self.ratio:.2f} | {reach} |"
+
+
+class Cost(NamedTuple):
+    time: list[float]
+    cpu: list[float]
+    disk: list[float]
 
 
 def _spread(values: list[float]) -> str:
@@ -100,19 +107,22 @@ def six(rig: Rig) -> Iterator[Row]:
     locks = [rig.lock([torch], python) for torch, python in wanted]
     plan = f'requires = ["torch"]\n[matrix]\ntorch = {TORCHES}\npython = {PYTHONS}\n'
 
-    def from_the_base(side: Callable[[], float]) -> tuple[list[float], list[float]]:
+    def from_the_base(side: Callable[[], float]) -> Cost:
         rig.reset()
-        before = rig.image_bytes()
-        return [side()], [(rig.image_bytes() - before) / 1e9]
+        stored, worked = rig.image_bytes(), cpu_seconds()
+        seconds = side()
+        return Cost([seconds], [cpu_seconds() - worked], [(rig.image_bytes() - stored) / 1e9])
 
-    ours, our_disk = from_the_base(lambda: rig.certify(plan, 2))
-    theirs, their_disk = from_the_base(lambda: sum(rig.peer(lock, "uv-cached") for lock in locks))
-    yield Row("Six images, `certify --jobs 2`", "six uv builds in turn", ours, theirs, 0.6)
-    yield Row("Their disk", "the same", our_disk, their_disk, 0.55, "GB")
-    makes, _ = from_the_base(lambda: sum(rig.make(t, "--python", py) for t, py in wanted))
-    yield Row("Six `make` runs in turn", "the same", makes, theirs, None)
-    paired, _ = from_the_base(lambda: rig.peers(locks, "uv-cached", 2))
-    yield Row("`certify --jobs 2`", "the uv builds, two at a time", ours, paired, None)
+    ours = from_the_base(lambda: rig.certify(plan, JOBS))
+    theirs = from_the_base(lambda: sum(rig.peer(lock, "uv-cached") for lock in locks))
+    work = f"Six images, `certify --jobs {JOBS}`"
+    yield Row(work, "six uv builds in turn", ours.time, theirs.time, 0.6)
+    yield Row("Their disk", "the same", ours.disk, theirs.disk, 0.55, "GB")
+    yield Row("Their processor time", "the same", ours.cpu, theirs.cpu, None)
+    together = from_the_base(lambda: rig.peers(locks, "uv-cached", JOBS))
+    yield Row(work, f"the uv builds, {JOBS} at a time", ours.time, together.time, None)
+    makes = from_the_base(lambda: sum(rig.make(t, "--python", py) for t, py in wanted))
+    yield Row("Six `make` runs in turn", "six uv builds in turn", makes.time, theirs.time, None)
 
 
 def measure(wanted: list[str], runs: int, rig: Callable[[str], Rig]) -> Iterator[Row]:

@@ -44,6 +44,12 @@ def timed(command: Sequence[str], env: dict[str, str] | None = None) -> tuple[fl
     return time.perf_counter() - start, peak[0]
 
 
+def cpu_seconds() -> float:
+    """Of the whole machine, since the engine does most of the work."""
+    user, nice, system, _, _, irq, softirq = map(int, Path("/proc/stat").read_text().split()[1:8])
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
 class Rig:
     """Docker or the embedded engine, with a home for envbuild, all within one folder."""
 
@@ -81,15 +87,14 @@ class Rig:
             return envbuild.lock(request, envbuild.Target.parse([], None))
 
     def make(self, *arguments: str) -> float:
-        os.sync()
         return self._envbuild("make", *arguments)
 
     def certify(self, plan: str, jobs: int) -> float:
         (file := self.folder / "envbuild.toml").write_text(plan)
-        os.sync()
         return self._envbuild("certify", str(file), f"--jobs={jobs}", f"-o{self.state}/results")
 
     def _envbuild(self, *arguments: str) -> float:
+        os.sync()
         seconds, peak = timed([*ENVBUILD, *arguments, "--engine", self.engine])
         self.peak = max(self.peak, peak)
         return seconds
