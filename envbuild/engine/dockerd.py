@@ -4,7 +4,8 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Generator, Sequence
+import socket
+from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -129,7 +130,17 @@ class Docker(Engine):
         # Another builder could not see the base, which is in the daemon's own store.
         env.pop("BUILDX_BUILDER", None)
         command = [*self.command, "build", "--progress=plain", *(_NO_PROXIES * spec.sealed)]
-        return self._stream([*command, *spec.flags()], env)
+        stream = self._stream_own_buildx if "DOCKER_CONFIG" in variables else self._stream
+        return stream([*command, *spec.flags()], env)
+
+    def _stream_own_buildx(
+        self, command: Sequence[str], env: Mapping[str, str]
+    ) -> Generator[str, None, None]:
+        """With fresh state, since one damaged record there would fail every later build."""
+        with home.scratch() as state:
+            # Under a new name each time, the daemon would keep every build's context.
+            (state / ".buildNodeID").write_text(socket.gethostname())
+            yield from self._stream(command, {**env, "BUILDX_CONFIG": str(state)})
 
     def prune_build_cache(self, marker: str) -> None:
         self._prune_steps(_marked_steps(self._cached_steps(), marker))
