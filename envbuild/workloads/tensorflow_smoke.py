@@ -188,7 +188,8 @@ class TensorFlow(Adapter):
             return self.tf.keras
         import keras
 
-        return keras
+        # Keras 2.5 to 2.8 comes with TensorFlow, and has its public names only under tf.keras.
+        return keras if hasattr(keras.optimizers, "SGD") else self.tf.keras
 
 
 class Eager(TensorFlow):

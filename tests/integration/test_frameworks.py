@@ -118,6 +118,14 @@ def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker, plain
     docker("prune", certificate["image"]["ref"])
 
 
+@pytest.mark.large
+def test_keras_is_run_where_only_tensorflow_has_its_public_names(no_gpu, docker):
+    certificate = docker.json("make", "tensorflow", "--as-of", "2021-06-01", "--gpu", "V100")
+    assert certificate["stack"]["frameworks"] == {"tensorflow": "2.5.0"}
+    assert (certificate["level"], statuses(certificate)["tensorflow keras"]) == ("cpu", "passed")
+    docker("prune", certificate["image"]["ref"])
+
+
 def test_tensorflow_for_pascal_is_locked_with_a_cudnn_that_has_its_kernels(docker, tmp_path):
     docker("render", "tensorflow", "--gpu", "GTX 1080 Ti", "--driver", "535", "-o", tmp_path)
     wheels = json.loads((tmp_path / "envbuild.lock").read_text())["wheels"]
