@@ -72,9 +72,14 @@ def diagnose_stream(
     )
 
 
-def cause_shown(text: str) -> Cause | None:
-    """The cause of a failure, if its text leaves no doubt of a fault. It reads no facts."""
-    decision = decide([s for s in scan(_pieces(text)) if s.signature.rank != "clue"])
+def cause_shown(text: str, *, on_cpu: bool = False) -> Cause | None:
+    """The cause of a failure, if its text leaves no doubt of a fault. It reads no facts.
+
+    What was given no GPU is expected to warn that it found none.
+    """
+    expected = ("warning", Cause.DRIVER_UNAVAILABLE) if on_cpu else None
+    sightings = (s for s in scan(_pieces(text)) if s.signature.rank != "clue")
+    decision = decide([s for s in sightings if (s.signature.rank, s.signature.cause) != expected])
     is_guess = decision.signature.rank in ("vague", *GUESSES) and decision.candidates
     return None if is_guess or decision.cause in (Cause.UNKNOWN, Cause.NONE) else decision.cause
 

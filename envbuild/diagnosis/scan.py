@@ -23,6 +23,8 @@ _LONGEST_LINE = 500
 _TRIES = 20
 # Beside one of these, no weaker pattern can change the answer.
 _DEFINITE = ("root", "error", "bug")
+# The program went on after these, whatever error they quote.
+_SURVIVED = ("warning", "harmless")
 # What stands in for a message that hides others, and how far the rest of it may go on.
 _HIDDEN, _MESSAGE = b"z", 120
 
@@ -135,10 +137,16 @@ def _sightings(
     if not (patterns or rules):
         return {}
     letters = squeezed(whole)
-    rest = _without([phrase for _, phrase in hiding if phrase.is_possible(letters)], whole)
     rows, spans = signatures(), defaultdict[int, list[_Span]](list)
+    present = [(rows[index], phrase) for index, phrase in hiding if phrase.is_possible(letters)]
+    unwarned = _without([phrase for row, phrase in present if row.rank in _SURVIVED], whole)
+    rest = _without([phrase for row, phrase in present if row.rank not in _SURVIVED], unwarned)
+
+    def seen_by(row: Signature) -> bytes:
+        return (whole if row.rank in _SURVIVED else unwarned) if row.hides else rest
+
     hits: list[tuple[int, Iterator[_Span]]] = [
-        (index, map(re.Match.span, pattern.finditer(whole if rows[index].hides else rest, start)))
+        (index, map(re.Match.span, pattern.finditer(seen_by(rows[index]), start)))
         for index, pattern in patterns
     ]
     if rules:

@@ -24,9 +24,9 @@ T = TypeVar("T")
 _STRAY_BYTE = re.compile(r"(?<!\\)(?<!\\ud[89ab]..)\\udc[89a-f][0-9a-f]")
 
 
-def cause_in(text: str) -> Cause | None:
+def cause_in(text: str, *, on_cpu: bool = False) -> Cause | None:
     """The cause that an error message shows, if it shows one. A workload is not the user's code."""
-    cause = cause_shown(text)
+    cause = cause_shown(text, on_cpu=on_cpu)
     return None if cause is Cause.NOT_ENVIRONMENT else cause
 
 
@@ -54,9 +54,10 @@ class Result(Struct, frozen=True):
     def facts_as(self, kind: type[T]) -> T:
         return msgspec.convert(self.facts, kind)
 
-    def as_failure(self, name: str, cause: Cause = Cause.UNKNOWN) -> Check:
+    def as_failure(self, name: str, cause: Cause = Cause.UNKNOWN, *, on_cpu: bool = False) -> Check:
         """A failed check, with the cause that the error shows, or else ``cause``."""
-        check = failed(name, cause_in(self.detail) or cause_in(self.output) or cause, self.detail)
+        shown = cause_in(self.detail) or cause_in(self.output, on_cpu=on_cpu)
+        check = failed(name, shown or cause, self.detail)
         return structs.replace(check, output=self.output or None)
 
 

@@ -123,6 +123,7 @@ def _run(check: OwnCheck, shared: Job, engine: Engine) -> Check:
         result = failed(check.name, Cause.UNKNOWN, f"no end after {check.time_limit:g} s")
     else:
         how = f"exit code {status}" + ", as when killed for lack of memory" * (status == _KILLED)
-        result = failed(check.name, cause_shown(output) or Cause.UNKNOWN, how + said)
+        cause = cause_shown(output, on_cpu=not shared.gpus)
+        result = failed(check.name, cause or Cause.UNKNOWN, how + said)
     seconds = round(time.monotonic() - started, 2)
     return structs.replace(result, seconds=seconds, output=output or None)

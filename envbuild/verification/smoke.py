@@ -69,7 +69,7 @@ def _workload(result: Result, gpu: Machine | None) -> Check:
     if result.status == "skipped":
         return skipped(result.name, result.detail)
     if result.status != "passed":
-        return result.as_failure(result.name)
+        return result.as_failure(result.name, on_cpu=gpu is None)
     used = str(result.facts.get("gpu") or "").removeprefix("NVIDIA ")
     if gpu and not used:
         return failed(result.name, Cause.DRIVER_UNAVAILABLE, "it fell back to the CPU")

@@ -17,6 +17,7 @@ NO_CUDART = (
     "cannot open shared object file: No such file or directory\n"
 )
 NO_TENSORRT = NO_CUDART.replace("libcudart.so.11.0", "libnvinfer.so.7")
+NO_LIBCUDA = NO_CUDART.replace("libcudart.so.11.0", "libcuda.so.1")
 OWN_FRAME = 'Traceback (most recent call last):\n  File "fit.py", line 3, in <module>\n'
 LISTING = """\
 File /env/lib/python3.10/site-packages/torch/cuda/__init__.py:247, in _lazy_init()
@@ -108,6 +109,14 @@ def test_a_pattern_must_be_bounded(pattern):
         ),
         (NO_CUDART + OWN_BUG, "not-environment"),
         (NO_CUDART + OWN_FRAME + "IndexError: list index out of range", "library-missing"),
+        # The loader's error within a warning is part of that warning.
+        (NO_LIBCUDA, "driver-unavailable"),
+        (NO_LIBCUDA + OWN_BUG, "not-environment"),
+        (NO_LIBCUDA + "AttributeError: module 'keras' has no attribute 'Input'", "unknown"),
+        (
+            NO_LIBCUDA + OWN_BUG + "ImportError: libcuda.so.1: cannot open shared object file",
+            "driver-unavailable",
+        ),
         # What is harmless is no cause, and does not make an unknown failure harmless.
         (NO_TENSORRT, "none"),
         (ONLY_A_WARNING, "none"),

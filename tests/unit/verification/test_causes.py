@@ -1,8 +1,11 @@
 import pytest
 
 from envbuild.cli.show import show_certificate
+from envbuild.compat.target import Target
 from envbuild.verification.observe import Result
 from tests.unit.verification.observed import Found
+
+[T4] = Target.parse(["T4"], "580").machines
 
 
 @pytest.mark.parametrize(
@@ -40,6 +43,14 @@ def test_the_output_counts_only_where_the_error_shows_nothing():
     assert (
         Result("job", "failed", "WrongResult:", output=said).as_failure("").cause == "wrong-result"
     )
+
+
+@pytest.mark.parametrize(("gpu", "cause"), [(None, "unknown"), (T4, "driver-unavailable")])
+def test_a_warning_that_there_is_no_gpu_explains_no_failure_on_the_cpu(gpu, cause):
+    seen = Found(gpu=gpu)
+    output = "W cuda_driver.cc:326] failed call to cuInit: UNKNOWN ERROR (303)\nAborted"
+    seen.results["torch train"] = Result("torch train", "failed", "signal 6", output=output)
+    assert seen.verdict("torch train") == ("failed", cause)
 
 
 def test_a_workloads_error_is_neither_guessed_at_nor_blamed_on_the_user():
