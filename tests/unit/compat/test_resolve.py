@@ -119,6 +119,7 @@ ARCH, DRIVER, NONE = "arch-unsupported", "driver-too-old", "no-such-build"
         ("torch==2.7.1 torchvision==0.15.2", {}, NONE, "goes with torchvision 0.22.1"),
         ("torch torchvision==0.1", {}, NONE, "releases of torchvision are 0.2.1"),
         ("torch==2.1.0 numpy>=2", {}, NONE, "needs numpy<2, which conflicts with numpy>=2"),
+        ("tensorflow==2.22.0 numpy>=2.6", {}, NONE, "needs numpy<2.6, which conflicts"),
         ("torch==2.7.1", {"cuda": "12.2"}, NONE, "There is CUDA 11.8, 12.6, 12.8."),
         ("torch==2.0.1", {"python": "3.12"}, NONE, "There is Python 3.8, 3.9, 3.10, 3.11."),
         ("cupy", {"cudnn": "9"}, NONE, "There is cuDNN 8.9."),

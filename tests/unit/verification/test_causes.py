@@ -24,6 +24,7 @@ from tests.unit.verification.observed import Found
         ("cuDNN error: CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH", "cudnn-mismatch"),
         ("cuDNN error: CUDNN_STATUS_BAD_PARAM", "cudnn-bad-param"),
         ("RuntimeError: Numpy is not available", "numpy-abi"),
+        ("'builtin_function_or_method' object has no attribute '_tf_api_names'", "numpy-abi"),
         ("AssertionError: Torch not compiled with CUDA enabled", "cpu-only-build"),
         ("operator torchvision::nms does not exist", "extension-abi"),
         ("ImportError: libcublas.so.13: cannot open shared object file", "library-missing"),
