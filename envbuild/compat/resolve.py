@@ -13,6 +13,7 @@ from envbuild.compat.overrides import override_notes
 from envbuild.compat.reach import Reach, reach_of
 from envbuild.compat.request import Request
 from envbuild.compat.stack import Stack
+from envbuild.compat.supply import lacks_nccl
 from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import series
 from envbuild.compat.wants import Want, unsupported, wants_of
@@ -140,6 +141,7 @@ def _unknown(names: Sequence[str]) -> Problem:
 def _unoffered(best: Candidate) -> str:
     subject = " with ".join(f"{framework.name} {build.version}" for framework, build in best.parts)
     lacking = f"CUDA {best.cuda}" + (f" with cuDNN {best.cudnn}" if best.supply.adds_cudnn else "")
+    lacking += " and NCCL" if best.cuda and lacks_nccl(best.parts, best.cuda) else ""
     what = f"{lacking}, which {subject} needs" if best.parts[0].build.package else subject
     return f"No source offers {what}. Building it takes --base IMAGE, with your own copy inside."
 

@@ -16,6 +16,8 @@ Origin = Literal["framework", "wheels", "conda", "base"]
 
 FIRST_NVCC = "12.0"
 """conda-forge has no nvcc for an older CUDA."""
+# Nor any NCCL for one older than this.
+_FIRST_NCCL = "10.1"
 
 
 class Supply(NamedTuple):
@@ -50,12 +52,18 @@ def supply(
     return _with_cudnn(origin, cuda, pin, adds, ranges, request.cudnn, request.as_of, (*machines,))
 
 
+def lacks_nccl(parts: Sequence[Part], cuda: str) -> bool:
+    return any(build.links_nccl for _, build in parts) and version(cuda) < version(_FIRST_NCCL)
+
+
 def _origin(parts: Sequence[Part], cuda: str) -> Origin:
     toolkit = matrix().toolkits[cuda]
     if any(not (build.package or build.image) for _, build in parts):
         return "base"
     if all(part.brings_cuda for part in parts):
         return "framework"
+    if lacks_nccl(parts, cuda):
+        return "base"
     return "wheels" if toolkit.wheels else "conda" if toolkit.conda else "base"
 
 

@@ -89,6 +89,7 @@ def test_what_a_stack_serves():
         ("torch", {"python": "3.11.4"}, "any release of 3.11"),
         ("torch tf-nightly", {}, "tf-nightly goes in as a plain package"),
         ("mxnet-cu80==0.11.0", {}, "No source offers CUDA 8.0"),
+        ("mxnet-cu100==1.9.0", {}, "No source offers CUDA 10.0 with cuDNN 7 and NCCL"),
         ("torch==2.0.1", {"gpus": "4090"}, "CUFFT_INTERNAL_ERROR"),
         ("transformers", {"gpus": "T4"}, "No framework was named"),
         ("", {"cuda": "12"}, "none was asked for"),
