@@ -83,6 +83,17 @@ class Elf(object):
                 found[kind].append(self._text(value, _LONGEST_PATH))
         return found
 
+    def versioned_files(self):
+        # type: () -> Iterator[str]
+        """The libraries of which it wants certain versions of symbols."""
+        position, end = self.section(b".gnu.version_r")
+        for _ in range(_MOST_DYNAMIC_ENTRIES):
+            if position >= end:
+                return
+            name, step = self.unpack("<4xI4xI", position)
+            yield self._text(name, _LONGEST_NAME)
+            position = position + step if step else end
+
     def undefined_symbols(self):
         # type: () -> Iterator[str]
         start, end = self.section(b".dynsym")

@@ -59,7 +59,7 @@ def path_of(library):
 def complaints(path):
     # type: (str) -> List[str]
     """What loading this file here would fail on, the driver's libraries aside."""
-    status, lines = _trace(path)
+    status, lines = _trace(path, " ".join(_counted_on(path)))
     if status:
         last = lines[-1] if lines else "the loader cannot read it"
         # An image that was built under NVIDIA's runtime keeps an empty file for each of these.
@@ -67,6 +67,22 @@ def complaints(path):
     faults = [line for line in lines if "not found" in line and not line.startswith(DRIVER)]
     # The trace runs in a process of its own, which lacks what the framework has preloaded.
     return sorted({line for line in faults if "=>" not in line or not find(line.split()[0])})
+
+
+def _counted_on(path):
+    # type: (str) -> List[str]
+    """What is loaded here of the libraries that a file uses and does not ask for.
+
+    Old ONNX Runtime has CUDA's struck from its list, and without them the loader aborts.
+    """
+    try:
+        with elf.opened(path) as file:
+            unasked = set(file.versioned_files()) - set(file.dynamic()["needed"])
+    except (elf.Malformed, EnvironmentError):
+        return []
+    loaded = [(_loaded(soname), soname) for soname in sorted(unasked)]
+    # The path picks the file, and the soname after it lets the loader know the file by that name.
+    return [word for library, soname in loaded if library for word in (path_of(library), soname)]
 
 
 def _loaded(soname):

@@ -1,10 +1,11 @@
 """The probes for environments with no lock, on small libraries that the loader really loads."""
 
 import ctypes
+import struct
 
 import pytest
 
-from envbuild.workloads import stub
+from envbuild.workloads import elf, stub
 from tests.support.gpu import compile_library
 
 TOY = {"frameworks": {"toy": []}}
@@ -38,6 +39,20 @@ def test_a_plugin_may_rest_on_what_the_framework_preloads(site, tmp_path):
     compile_library(site.folder / "plugin.so", "", needs=[needed])
     site.add_framework(plugins=["plugin.so"], module=f"import ctypes; ctypes.CDLL('{needed}')")
     assert described(site)["unmet"] == []
+
+
+@pytest.mark.parametrize("is_preloaded", [True, False])
+def test_a_plugin_may_use_a_library_that_was_struck_from_its_list(site, tmp_path, is_preloaded):
+    used = compile_library(tmp_path / "libused.so.1", "void f() {}", linker=["--default-symver"])
+    plugin = compile_library(site.folder / "plugin.so", "void f(); void g() { f(); }", [used])
+    data = bytearray(plugin.read_bytes())
+    start, _ = elf.Elf(bytes(data)).section(b".dynamic")
+    struct.pack_into("<Q", data, start, 21)  # DT_DEBUG in place of the first DT_NEEDED
+    plugin.write_bytes(data)
+    assert used.name not in elf.dynamic(plugin)["needed"]
+    module = f"import ctypes; ctypes.CDLL('{used}')" * is_preloaded
+    site.add_framework(plugins=["plugin.so"], module=module)
+    assert bool(described(site)["unmet"]) is not is_preloaded
 
 
 def test_cudnns_parts_are_traced(site, tmp_path):
