@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -119,9 +119,13 @@ class Engine(ABC):
     def prune_build_cache(self, marker: str) -> None:
         """Remove the cached build steps whose instruction holds ``marker``, and no others."""
 
+    def idle_steps(self) -> Set[str]:
+        """The cached steps that no image has and no build is using, where images leave any."""
+        return set()
+
     @abstractmethod
-    def free_layers(self, marker: str) -> None:
-        """As :meth:`prune_build_cache`, but only what no image has and no build is using."""
+    def free_layers(self, marker: str, spared: Set[str] = frozenset()) -> None:
+        """As :meth:`prune_build_cache`, for idle steps. A spared one goes only with its parent."""
 
     @contextmanager
     def api(self) -> Iterator[docker.APIClient]:

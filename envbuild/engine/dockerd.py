@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import socket
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -145,9 +145,12 @@ class Docker(Engine):
     def prune_build_cache(self, marker: str) -> None:
         self._prune_steps(_marked_steps(self._cached_steps(), marker))
 
-    def free_layers(self, marker: str) -> None:
-        idle = [r for r in self._cached_steps() if not r.get("Shared") and not r.get("InUse")]
-        ours = {record["ID"] for record in idle if marker in record.get("Description", "")}
+    def idle_steps(self) -> Set[str]:
+        return {record["ID"] for record in self._cached_steps() if _is_idle(record)}
+
+    def free_layers(self, marker: str, spared: Set[str] = frozenset()) -> None:
+        idle = list(filter(_is_idle, self._cached_steps()))
+        ours = {r["ID"] for r in idle if marker in r.get("Description", "")}.difference(spared)
         while above := {r["ID"] for r in idle if ours.intersection(_parents(r))} - ours:
             ours |= above
         self._prune_steps(ours)
@@ -167,6 +170,10 @@ class Docker(Engine):
                 ours &= {record["ID"] for record in self._cached_steps()}
                 if len(ours) == before:
                     return
+
+
+def _is_idle(record: dict[str, Any]) -> bool:
+    return not record.get("Shared") and not record.get("InUse")
 
 
 def _parents(record: dict[str, Any]) -> list[str]:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
@@ -185,7 +185,7 @@ class Podman(Engine):
         listed = json.loads(self.call("ps", "--all", "--external", "--format=json"))
         return {item["Id"] for item in listed if item.get("State") == "storage"}
 
-    def free_layers(self, marker: str) -> None:
+    def free_layers(self, marker: str, spared: Set[str] = frozenset()) -> None:
         """Removing an image has taken them along."""
 
     def prune_build_cache(self, marker: str) -> None:

@@ -141,6 +141,8 @@ def prune(engine: Engine | None, names: Sequence[str] = (), *, everything: bool 
     chosen = [_named(engine, entries, name) for name in names]
     chosen = chosen or [entry for entry in entries if everything or entry.superseded]
     if engine:
+        # Other images' sources were compiled in such steps, which may have taken hours.
+        spared = engine.idle_steps() if chosen and not everything else set()
         for entry in dict.fromkeys(entry.id for entry in chosen):
             name = next(found.ref for found in chosen if found.id == entry)
             (removed if _remove(engine, entry) else kept).append(name)
@@ -150,6 +152,8 @@ def prune(engine: Engine | None, names: Sequence[str] = (), *, everything: bool 
             engine.prune_build_cache(_CACHE_MARKER)
             for tag in _tags_in(engine, base.REPOSITORY):
                 (removed if engine.remove_image(tag) else kept).append(tag)
+        elif removed:
+            engine.free_layers(_LAYER_MARKER, spared)
     if not names:
         _prune_files(everything)
     return Pruned(tuple(removed), tuple(kept), containers)

@@ -1,5 +1,9 @@
 """``images`` and ``prune``. ``conftest.py`` puts these last, since they empty the engine."""
 
+from docker import APIClient
+
+from tests.support.wheels import write_wheel
+
 
 def refs(user):
     return {entry["ref"] for entry in user.json("images")}
@@ -13,6 +17,26 @@ def test_prune_removes_what_an_upgrade_replaced(user, small, image, index):
     new = user.json("make", *small, name, "--upgrade")["image"]["ref"]
     assert old in user.json("prune")["removed"]
     assert {image, new, old} & refs(user) == {image, new}
+
+
+def test_prune_takes_an_images_own_layers_out_of_dockers_cache_and_no_others(
+    docker, small, tmp_path
+):
+    def cached():
+        with APIClient(docker.env["DOCKER_HOST"]) as api:
+            steps = api.df()["BuildCache"]
+        return {step["ID"] for step in steps if "/opt/envbuild-layer" in step["Description"]}
+
+    def make(name):
+        return docker.json("make", *small, write_wheel(tmp_path, name, "1.0"))["image"]["ref"]
+
+    # This leaves a step that no image has, as a source's build does.
+    docker.engine("rmi", make("ebtest-idle"))
+    before = cached()
+    image = make("ebtest-pruned")
+    assert cached() > before
+    docker("prune", image)
+    assert cached() == before
 
 
 def test_prune_all_leaves_the_images_of_others(user, image):
