@@ -30,6 +30,7 @@ def test_prune_takes_an_images_own_layers_out_of_dockers_cache_and_no_others(
     def make(name):
         return docker.json("make", *small, write_wheel(tmp_path, name, "1.0"))["image"]["ref"]
 
+    docker("make", *small)  # holds the layers below, which else would go with all above them
     # This leaves a step that no image has, as a source's build does.
     docker.engine("rmi", make("ebtest-idle"))
     before = cached()
