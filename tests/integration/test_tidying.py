@@ -1,5 +1,6 @@
 """``images`` and ``prune``. ``conftest.py`` puts these last, since they empty the engine."""
 
+import pytest
 from docker import APIClient
 
 from tests.support.wheels import write_wheel
@@ -19,24 +20,24 @@ def test_prune_removes_what_an_upgrade_replaced(user, small, image, index):
     assert {image, new, old} & refs(user) == {image, new}
 
 
-def test_prune_takes_an_images_own_layers_out_of_dockers_cache_and_no_others(
-    docker, small, tmp_path
-):
+@pytest.mark.parametrize("user", ["docker"], indirect=True)
+def test_prune_takes_only_an_images_own_layers_out_of_the_cache(user, image, small, tmp_path):
+    """``image`` holds the lower layers, which else would go, with every step above them."""
+
     def cached():
-        with APIClient(docker.env["DOCKER_HOST"]) as api:
+        with APIClient(user.env["DOCKER_HOST"]) as api:
             steps = api.df()["BuildCache"]
         return {step["ID"] for step in steps if "/opt/envbuild-layer" in step["Description"]}
 
     def make(name):
-        return docker.json("make", *small, write_wheel(tmp_path, name, "1.0"))["image"]["ref"]
+        return user.json("make", *small, write_wheel(tmp_path, name, "1.0"))["image"]["ref"]
 
-    docker("make", *small)  # holds the layers below, which else would go with all above them
     # This leaves a step that no image has, as a source's build does.
-    docker.engine("rmi", make("ebtest-idle"))
+    user.engine("rmi", make("ebtest-idle"))
     before = cached()
-    image = make("ebtest-pruned")
+    pruned = make("ebtest-pruned")
     assert cached() > before
-    docker("prune", image)
+    user("prune", pruned)
     assert cached() == before
 
 
