@@ -111,6 +111,7 @@ def test_a_bundle_brings_its_local_source_and_asks_before_git(user, server, tmp_
 
 
 @pytest.mark.large
+@pytest.mark.timeout(3600)  # torch-scatter compiles its extensions one by one
 def test_cuda_extensions_compile_for_the_target_and_for_no_other(docker):
     made = docker.json("make", "torch==2.7.1", "torch-scatter", EXAMPLE, "--gpu", "RTX 4090")
     image = made["image"]["ref"]
