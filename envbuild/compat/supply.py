@@ -52,8 +52,12 @@ def supply(
     return _with_cudnn(origin, cuda, pin, adds, ranges, request.cudnn, request.as_of, (*machines,))
 
 
+def links_nccl(parts: Sequence[Part]) -> bool:
+    return any(build.links_nccl for _, build in parts)
+
+
 def lacks_nccl(parts: Sequence[Part], cuda: str) -> bool:
-    return any(build.links_nccl for _, build in parts) and version(cuda) < version(_FIRST_NCCL)
+    return links_nccl(parts) and version(cuda) < version(_FIRST_NCCL)
 
 
 def _origin(parts: Sequence[Part], cuda: str) -> Origin:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from envbuild.compat.candidates import Candidate
+from envbuild.compat.supply import links_nccl
 from envbuild.compat.versions import series
 from envbuild.locking.query import abi_of
 from envbuild.sources.condaforge import CondaPackage, solve
@@ -34,7 +35,7 @@ def toolkit_packages(
     if candidate.supply.origin == "conda":
         specs.append(f"cudatoolkit {candidate.cuda}.*")
         specs += [f"cudnn {candidate.cudnn}.*"] if candidate.supply.adds_cudnn else []
-        specs += ["nccl"] if any(build.links_nccl for _, build in candidate.parts) else []
+        specs += ["nccl"] if links_nccl(candidate.parts) else []
     found = only(specs, [], sources, glibc)
     if candidate.compat:
         found += only(["cuda-compat-impl"], [f"cuda-compat {candidate.compat}.*"], sources, glibc)

@@ -11,6 +11,7 @@ from msgspec import structs
 from envbuild.compat.candidates import Candidate
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import Request
+from envbuild.compat.supply import links_nccl
 from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import version
 from envbuild.compat.wants import owner
@@ -199,7 +200,7 @@ def _python(candidate: Candidate, wheels: Rewheel) -> tuple[CondaPackage, ...]:
 def _toolkit(candidate: Candidate, wheels: Rewheel) -> tuple[CondaPackage, ...]:
     def from_conda(stack: Candidate) -> object:
         cudnn = stack.supply.adds_cudnn and (stack.cudnn or "").split(".")[:3]
-        nccl = any(build.links_nccl for _, build in stack.parts)
+        nccl = links_nccl(stack.parts)
         return stack.supply.origin == "conda" and (stack.cuda, cudnn, nccl)
 
     lock, own = wheels.lock, wheels.own
