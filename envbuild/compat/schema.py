@@ -171,6 +171,13 @@ class Build(Row, frozen=True):
     caps: tuple[str, ...] = ()
     variables: Variables = field(default_factory=dict)
     companions: dict[str, tuple[Release, ...]] = field(default_factory=dict)
+    companions_without_variant: tuple[str, ...] = ()
+
+    def companion_version(self, name: str, release: str) -> str:
+        """The full version under which a release of a companion is published for this build."""
+        if self.index == "vendor" and name not in self.companions_without_variant:
+            return f"{release}+{self.variant}"
+        return release
 
 
 class Workloads(Struct, frozen=True, forbid_unknown_fields=True):

@@ -8,16 +8,22 @@ from packaging.specifiers import SpecifierSet
 
 from envbuild.compat.matrix import Pairing
 from envbuild.compat.schema import Build
-from envbuild.compat.versions import version
+from envbuild.compat.versions import in_series, version
 from envbuild.refresh.releases import Release, releases
 from envbuild.refresh.rows import Survey
-from envbuild.refresh.wheels import NoRowError
+from envbuild.refresh.wheels import NoRowError, Wheel
+
+# Where torchvision and torchaudio compare their CUDA with torch's, on import.
+_IMPORT_CHECKS = ("extension.py", "_extension/utils.py")
+# The releases that compare only the major say "different CUDA major versions" instead.
+_MINOR_CHECK = "compiled with different CUDA versions"
 
 
 class _Companion(NamedTuple):
     release: str
     torch: SpecifierSet
-    cuda_major: int | None
+    cuda: str | None
+    """The CUDA that its torch must have: a major release such as 13, or a series such as 13.0."""
 
 
 def pairings(survey: Survey, known: Sequence[Build], new: Sequence[Build]) -> Iterator[Pairing]:
@@ -46,17 +52,25 @@ def _read(release: Release, survey: Survey, seen: set[str]) -> _Companion | None
     try:
         with survey.wheels.open(release) as wheel:
             torch = wheel.requires().get("torch")
-            cuda = re.search(r"\+cu(\d+)\d\b", wheel.text(f"{release.package}/version.py"))
+            cuda = _required_cuda(wheel, release.package)
         if not (torch and torch.specifier) and str(release.version) not in seen:
             raise NoRowError("its METADATA does not say which torch it needs")
     except NoRowError as error:
         survey.notes.append(f"{release} is left out: {error}.")
         return None
     allowed = torch.specifier if torch else SpecifierSet()
-    return _Companion(str(release.version), allowed, int(cuda[1]) if cuda else None)
+    return _Companion(str(release.version), allowed, cuda)
+
+
+def _required_cuda(wheel: Wheel, package: str) -> str | None:
+    """Its libraries need the CUDA major that they were built with. Some also check the minor."""
+    variant = re.search(r"\+cu(\d+)(\d)\b", wheel.text(f"{package}/version.py"))
+    if variant is None:
+        return None
+    major, minor = variant.groups()
+    checks_minor = any(_MINOR_CHECK in wheel.text(f"{package}/{path}") for path in _IMPORT_CHECKS)
+    return f"{major}.{minor}" if checks_minor else major
 
 
 def _suits(companion: _Companion, build: Build) -> bool:
-    """A companion's libraries link to the CUDA runtime of the major that they were built with."""
-    same_cuda = companion.cuda_major in (None, version(build.cuda[0]).major)
-    return same_cuda and build.version in companion.torch
+    return in_series(build.cuda[0], companion.cuda) and build.version in companion.torch

@@ -117,3 +117,13 @@ def test_a_companion_that_comes_out_later_joins_the_row(refresh, index, folder):
         build.companions["torchvision"] for build in Matrix(folder).frameworks["torch"].builds
     ]
     assert listed == [("0.3.0",), ("0.3.0", "0.2.0"), ("0.1.0",)]
+
+
+def test_a_companion_that_checks_the_cuda_minor_on_import_needs_the_same_minor(refresh, index):
+    strict = 'raise RuntimeError("They were compiled with different CUDA versions.")'
+    lenient = 'raise RuntimeError("They were compiled with different CUDA major versions.")'
+    add_torch(index, "2.2.0")
+    add_vision(index, "0.3.0", ">=2.2", variant="cu128", extension=strict)
+    add_vision(index, "0.4.0", ">=2.2", variant="cu126", extension=strict)
+    add_vision(index, "0.5.0", ">=2.2", variant="cu126", extension=lenient)
+    assert refresh("torch")["builds"][0]["companions"] == {"torchvision": ["0.5.0", "0.3.0"]}

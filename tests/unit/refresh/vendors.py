@@ -94,8 +94,11 @@ def add_torch(index, version, cuda="12.8", members=None, **details):
     index.add("torch", version, members=described | (members or {}), **details)
 
 
-def add_vision(index, version, torch, variant="cu128"):
-    members = {"torchvision/version.py": f"__version__ = '{version}+{variant}'\n"}
+def add_vision(index, version, torch, variant="cu128", extension=""):
+    members = {
+        "torchvision/version.py": f"__version__ = '{version}+{variant}'\n",
+        "torchvision/extension.py": extension,
+    }
     index.add("torchvision", version, requires=[f"torch{torch}"], members=members)
 
 
