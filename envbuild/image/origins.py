@@ -1,11 +1,12 @@
 """Getting a locked source again from the URL or the commit that its entry names."""
 
-import hashlib
 from pathlib import Path
 
+from envbuild import home
 from envbuild.errors import UnavailableError
 from envbuild.locking.lockfile import Wheel
 from envbuild.sources import git, snapshot
+from envbuild.sources.local import sha256_of
 from envbuild.sources.web import Web, WrongFileError
 
 
@@ -22,13 +23,15 @@ def own_source(file: Wheel, web: Web, *, trusted: bool = True) -> Path:
     given = (each.removeprefix("git+") for each in web.sources.wheel_urls)
     with_login = next((each for each in given if git.public_url(each) == url), url)
     # A stranger's submodules could lead anywhere, and nobody has allowed that.
-    members = git.fetch_commit(with_login, commit, web.sources, submodules=trusted).members
-    content = snapshot.packed(members)
-    if hashlib.sha256(content).hexdigest() == file.sha256:
-        return snapshot.keep(content, file.file)
+    fetching = git.fetch_commit(with_login, commit, web.sources, submodules=trusted)
+    with fetching as fetched, home.scratch() as folder:
+        archive = folder / "archive"
+        snapshot.write_archive(fetched.members, archive)
+        if sha256_of(archive) == file.sha256:
+            return snapshot.move_to_cache(archive, file.file)
     raise WrongFileError(
         f"The files of {file.url} are not the ones that were locked.",
         f"A stranger's submodules are not fetched. Ask for {file.file}, and give --find-links."
-        if ".gitmodules" in members and not trusted
+        if ".gitmodules" in fetched.members and not trusted
         else None,
     )

@@ -1,7 +1,7 @@
 """Getting the sources that a request names by git, URL or path, and reading what they say."""
 
-import hashlib
 import re
+import shutil
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -12,6 +12,7 @@ from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envbuild import home
 from envbuild.compat.direct import UNNAMED, Direct, direct_of
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import Request, applies, parse_requirement, without_secrets
@@ -108,7 +109,9 @@ def fingerprints(request: Request, *, exact: bool) -> list[str]:
             said = _described(texts_of(members, None), direct)
             if mounted and not exact:
                 members = {n: m for n, m in members.items() if _is_built_from(n)}
-            digest = hashlib.sha256(snapshot.packed(members)).hexdigest()
+            with home.scratch() as scratch:
+                snapshot.write_archive(members, scratch / "archive")
+                digest = sha256_of(scratch / "archive")
             found.append(f"{digest} {mounted} {said}")
     return found
 
@@ -147,23 +150,41 @@ def _by_url(source: Source, extras: Iterable[str], parent: Direct) -> list[Requi
 def _get(item: Requirement, direct: Direct, web: Web) -> _Got:
     if direct.kind == "archive":
         return _from_archive(item, direct, web)
-    path, url, day = urls.local_path(direct.location), None, None
+    path = urls.local_path(direct.location)
     if path and direct.kind == "folder":
-        files, subdirectory = _folder(path, direct), None
-    else:
-        commit = git.fetch_commit(direct.location, direct.revision, web.sources)
-        files = without_private(commit.members) if path else Gathered(commit.members, [])
-        url = None if path else f"git+{git.public_url(direct.location)}@{commit.id}"
-        subdirectory, day = direct.subdirectory, commit.day
-    said = _described(texts_of(files.members, subdirectory), direct)
-    # Those that take their version from git mostly have it as the tag.
-    tagged = valid_version(direct.revision) if "." in (direct.revision or "") else None
-    said, name = said._replace(version=said.version or tagged), _name(item, said, direct)
-    kept = snapshot.keep(snapshot.packed(files.members), _file(name, said, "tar"))
-    mounted = _mounted(path, direct) if path and direct.kind == "folder" else None
-    source = _source(said, kept, url, "git" if url else "local")._replace(day=day)
-    source = source._replace(subdirectory=subdirectory, editable=direct.editable, mounted=mounted)
+        return _from_folder(item, direct, path)
+    return _from_git(item, direct, web)
+
+
+def _from_folder(item: Requirement, direct: Direct, path: Path) -> _Got:
+    files, mounted = _folder(path, direct), _mounted(path, direct)
+    said = _described(texts_of(files.members, None), direct)
+    name = _name(item, said, direct)
+    source = _source(said, _archive_in_cache(files, name, said), None, "local")
+    source = source._replace(editable=direct.editable, mounted=mounted)
     return _Got(name, source, tuple(_notes(name, files, direct, mounted)))
+
+
+def _from_git(item: Requirement, direct: Direct, web: Web) -> _Got:
+    is_local = urls.local_path(direct.location) is not None
+    with git.fetch_commit(direct.location, direct.revision, web.sources) as commit:
+        files = without_private(commit.members) if is_local else Gathered(commit.members, [])
+        said = _described(texts_of(files.members, direct.subdirectory), direct)
+        # Those that take their version from git mostly have it as the tag.
+        tagged = valid_version(direct.revision) if "." in (direct.revision or "") else None
+        said, name = said._replace(version=said.version or tagged), _name(item, said, direct)
+        kept = _archive_in_cache(files, name, said)
+    url = None if is_local else f"git+{git.public_url(direct.location)}@{commit.id}"
+    source = _source(said, kept, url, "local" if is_local else "git")._replace(
+        day=commit.day, subdirectory=direct.subdirectory, editable=direct.editable
+    )
+    return _Got(name, source, tuple(_notes(name, files, direct, None)))
+
+
+def _archive_in_cache(files: Gathered, name: str, said: Description) -> Path:
+    with home.scratch() as scratch:
+        snapshot.write_archive(files.members, scratch / "archive")
+        return snapshot.move_to_cache(scratch / "archive", _file(name, said, "tar"))
 
 
 def _from_archive(item: Requirement, direct: Direct, web: Web) -> _Got:
@@ -178,13 +199,21 @@ def _from_archive(item: Requirement, direct: Direct, web: Web) -> _Got:
         said = describe(texts_in(path, direct.subdirectory))
     except BadInputError as error:
         raise _unbuildable(direct, error) from error
-    name, content = _name(item, said, direct), path.read_bytes()
-    kind = "zip" if zipfile.is_zipfile(path) else "tar.gz" if content[:2] == b"\x1f\x8b" else "tar"
-    kept = snapshot.keep(content, _file(name, said, kind))
+    name = _name(item, said, direct)
+    with home.scratch() as scratch:
+        copy = shutil.copyfile(path, scratch / "archive")
+        kept = snapshot.move_to_cache(copy, _file(name, said, _archive_suffix(copy)))
     # A query is most often a token.
     url = None if local or "?" in direct.location else urls.without_credentials(direct.location)
     source = _source(said, kept, url, "local" if local else "url")
     return _Got(name, source._replace(subdirectory=direct.subdirectory))
+
+
+def _archive_suffix(path: Path) -> str:
+    if zipfile.is_zipfile(path):
+        return "zip"
+    with path.open("rb") as file:
+        return "tar.gz" if file.read(2) == b"\x1f\x8b" else "tar"
 
 
 def _downloaded(url: str, web: Web) -> Path:

@@ -1,14 +1,15 @@
 """The files of one commit. Nothing is checked out, so no hook, filter or attribute has a say."""
 
 import datetime
-import io
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import urlsplit
 
 from envbuild import home
@@ -20,6 +21,9 @@ from envbuild.sources.snapshot import Member, check_size
 
 _TIME_LIMIT = 900
 _MAX_DEPTH = 5
+_BLOCK = 2**20
+# git streams a file over the threshold, and holds a smaller one in memory.
+_SETTINGS = ("-c", "gc.auto=0", "-c", "maintenance.auto=false", "-c", "core.bigFileThreshold=16m")
 _LINK, _SUBMODULE, _EXECUTABLE = "120000", "160000", "100755"
 _NO_REVISION = re.compile(r"couldn't find remote ref|not our ref|unadvertised|shallow|dumb http")
 
@@ -34,16 +38,21 @@ class _FailedError(Exception):
     """What git said."""
 
 
+@contextmanager
 def fetch_commit(
     url: str, revision: str | None, sources: Sources, *, submodules: bool = True
-) -> Commit:
-    """``revision`` is a branch, a tag or a commit. With none, it is the default branch."""
+) -> Iterator[Commit]:
+    """Fetch a commit, whose files stay on disk for the length of the block.
+
+    ``revision`` is a branch, a tag or a commit. With none, it is the default branch.
+    """
     if not shutil.which("git"):
         raise UnavailableError("A git requirement needs git, which is not installed.")
     if revision and not re.fullmatch(r"\w[\w./+-]*", revision):
         raise BadInputError(f"{quoted(revision)} is not a branch, a tag or a commit.")
     env = _environment(sources, is_local=url.startswith("file:"))
-    return _fetch(url, revision or "HEAD", env, _MAX_DEPTH if submodules else 0)
+    with home.scratch() as blobs:
+        yield _fetch(url, revision or "HEAD", env, _MAX_DEPTH if submodules else 0, blobs)
 
 
 def public_url(url: str) -> str:
@@ -63,13 +72,13 @@ def _environment(sources: Sources, *, is_local: bool) -> dict[str, str]:
     return env
 
 
-def _fetch(url: str, revision: str, env: dict[str, str], depth: int) -> Commit:
-    with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as folder:
+def _fetch(url: str, revision: str, env: dict[str, str], depth: int, blobs: Path) -> Commit:
+    with tempfile.TemporaryDirectory(dir=blobs) as folder:
         repository = _Repository(Path(folder), env)
         try:
             commit = repository.fetch(url, revision)
             day = repository.day(commit)
-            members, linked = repository.tree(commit, public_url(url))
+            members, linked = repository.tree(commit, public_url(url), blobs)
             places = (
                 repository.submodule_urls(commit) if linked and ".gitmodules" in members else {}
             )
@@ -82,7 +91,7 @@ def _fetch(url: str, revision: str, env: dict[str, str], depth: int) -> Commit:
     if not url.startswith("file:"):
         env = env | {"GIT_ALLOW_PROTOCOL": env["GIT_ALLOW_PROTOCOL"].removesuffix(":file")}
     for path in sorted(linked.keys() & places.keys()) if depth else ():
-        inner = _fetch(_beside(url, places[path]), linked[path], env, depth - 1)
+        inner = _fetch(_beside(url, places[path]), linked[path], env, depth - 1, blobs)
         members |= {f"{path}/{name}": member for name, member in inner.members.items()}
     return Commit(commit, members, day)
 
@@ -124,18 +133,20 @@ class _Repository(NamedTuple):
         )
         return datetime.datetime.fromtimestamp(int(stamp[1]) if stamp else 0, datetime.UTC).date()
 
-    def tree(self, commit: str, shown: str) -> tuple[dict[str, Member], dict[str, str]]:
-        """Its files, and the commit of each submodule."""
+    def tree(
+        self, commit: str, shown: str, blobs: Path
+    ) -> tuple[dict[str, Member], dict[str, str]]:
+        """Return its files, which are written to ``blobs``, and the commit of each submodule."""
         listed = os.fsdecode(self._git("ls-tree", "-r", "-l", "-z", commit)).split("\0")
         rows = {row.partition("\t")[2]: row.partition("\t")[0].split() for row in listed if row}
         files = {path: row for path, row in rows.items() if row[0] != _SUBMODULE}
         size = sum(int(row[3]) for row in files.values())
         check_size(size, shown, "Clone it, and give the folder of its package.")
-        ids = "".join(f"{row[2]}\n" for row in files.values()).encode()
-        stream, members = io.BytesIO(self._git("cat-file", "--batch", given=ids)), {}
-        for path, (mode, *_) in files.items():
-            content = stream.read(int(stream.readline().split()[2]) + 1)[:-1]
-            members[path] = Member(content, mode == _EXECUTABLE, mode == _LINK)
+        self._write_blobs({row[2] for row in files.values()}, blobs)
+        members = {
+            path: Member(blobs / blob_id, mode == _EXECUTABLE, mode == _LINK)
+            for path, (mode, _, blob_id, _) in files.items()
+        }
         return members, {path: row[2] for path, row in rows.items() if path not in files}
 
     def submodule_urls(self, commit: str) -> dict[str, str]:
@@ -148,18 +159,32 @@ class _Repository(NamedTuple):
             given[f"{name}.path"]: given[f"{name}.url"] for name in names if f"{name}.url" in given
         }
 
+    def _write_blobs(self, ids: Iterable[str], folder: Path) -> None:
+        """Write each blob to a file that is named by its id."""
+        with tempfile.TemporaryFile(dir=self.folder) as batch:
+            wanted = "".join(f"{blob_id}\n" for blob_id in ids)
+            self._git("cat-file", "--batch", given=wanted.encode(), output=batch)
+            batch.seek(0)
+            for header in iter(batch.readline, b""):
+                blob_id, _, size = header.decode().split()
+                with (folder / blob_id).open("wb") as blob:
+                    for remaining in range(int(size), 0, -_BLOCK):
+                        blob.write(batch.read(min(remaining, _BLOCK)))
+                batch.read(1)  # A newline follows each blob.
+
     def _commit(self, name: str) -> str:
         return self._git("rev-parse", "--verify", f"{name}^{{commit}}").decode().strip()
 
-    def _git(self, *words: str, given: bytes = b"") -> bytes:
+    def _git(self, *words: str, given: bytes = b"", output: IO[bytes] | None = None) -> bytes:
         place = [] if words[0] == "init" else ["--git-dir=."]
         try:
             result = subprocess.run(
-                ["git", *place, "-c", "gc.auto=0", "-c", "maintenance.auto=false", *words],
+                ["git", *place, *_SETTINGS, *words],
                 cwd=self.folder,
                 env=self.env,
                 input=given,
-                capture_output=True,
+                stdout=output or subprocess.PIPE,
+                stderr=subprocess.PIPE,
                 timeout=_TIME_LIMIT,
             )
         except subprocess.TimeoutExpired:

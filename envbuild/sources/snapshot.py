@@ -1,24 +1,48 @@
 """A package's files as one archive, whose bytes depend on nothing but those files."""
 
-import hashlib
 import io
+import os
 import tarfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from envbuild import home
 from envbuild.errors import BadInputError
 from envbuild.progress import human_size
+from envbuild.sources.local import sha256_of
 
 MAX_SIZE = 500_000_000
 
 
 class Member(NamedTuple):
-    content: bytes
-    """For a link, where it points."""
+    """A file or a symbolic link in a source archive."""
+
+    data: Path | bytes
+    """The file on disk, which is read only as it is needed. For a link, where it points."""
     executable: bool = False
     link: bool = False
+
+    @property
+    def content(self) -> bytes:
+        return self.read(-1)
+
+    def open(self) -> IO[bytes]:
+        if isinstance(self.data, bytes):
+            return io.BytesIO(self.data)
+        try:
+            return self.data.open("rb")
+        except OSError as error:
+            raise BadInputError(f"Cannot read {self.data}: {error.strerror}.") from error
+
+    def read(self, limit: int) -> bytes:
+        """Return its first ``limit`` bytes."""
+        with self.open() as stream:
+            return stream.read(limit)
+
+    @property
+    def link_target(self) -> str:
+        return os.fsdecode(self.read(4096))
 
 
 def check_size(size: int, what: str, hint: str) -> None:
@@ -26,25 +50,25 @@ def check_size(size: int, what: str, hint: str) -> None:
         raise BadInputError(f"{what} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
 
 
-def packed(members: Mapping[str, Member]) -> bytes:
-    """Not compressed, since each zlib does that in its own way."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
+def write_archive(members: Mapping[str, Member], path: Path) -> None:
+    """Write a tar file. It is not compressed, since each zlib does that in its own way."""
+    with tarfile.open(path, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, member in sorted(members.items()):
             info = tarfile.TarInfo(f"source/{name}")
             info.mode = 0o755 if member.executable else 0o644
             if member.link:
                 info.type = tarfile.SYMTYPE
-                info.linkname = member.content.decode(errors="surrogateescape")
-            else:
-                info.size = len(member.content)
-            archive.addfile(info, io.BytesIO(member.content))
-    return buffer.getvalue()
+                info.linkname = member.link_target
+                archive.addfile(info)
+                continue
+            with member.open() as stream:
+                info.size = stream.seek(0, os.SEEK_END)
+                stream.seek(0)
+                archive.addfile(info, stream)
 
 
-def keep(content: bytes, file: str) -> Path:
-    """Put a file among the downloads, where it is found by its name and hash."""
-    path = home.cache_dir("files", hashlib.sha256(content).hexdigest()) / file
+def move_to_cache(path: Path, file: str) -> Path:
+    """Move a file from a scratch folder to the downloads, where its name and hash find it."""
     # A local folder's code is as private as the folder.
-    home.write_atomic(path, content, 0o600)
-    return path
+    path.chmod(0o600)
+    return path.replace(home.cache_dir("files", sha256_of(path)) / file)
