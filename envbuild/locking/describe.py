@@ -147,10 +147,15 @@ def _cuda(texts: Texts, script: Script) -> Cuda | None:
 
 
 def texts_of(members: Mapping[str, Member], subdirectory: str | None) -> Texts:
-    contents = ((n, b"" if m.link else m.content) for n, m in members.items())
-    return _below(
-        {n: _decoded(c) if _DESCRIBING.search(n) else "" for n, c in contents}, subdirectory
-    )
+    start = f"{subdirectory}/" if subdirectory else ""
+    texts = {name: "" for name in members if name.startswith(start)}
+    held = 0
+    # Build scripts lie at the top, and must be read before data files reach the limit.
+    for name in sorted(texts, key=lambda name: (name.count("/"), name.endswith(".txt"))):
+        if _DESCRIBING.search(name) and not members[name].link and held < _MAX_TEXTS:
+            texts[name] = _decoded(members[name].read(_MAX_TEXT))
+            held += len(texts[name])
+    return _below(texts, subdirectory)
 
 
 def texts_in(path: Path, subdirectory: str | None) -> Texts:
