@@ -71,7 +71,8 @@ def inputs_for(candidate: Candidate, request: Request, python: str) -> Inputs:
         for name in build.companions:
             # A vendor's index may hold only the release that came out with the framework.
             releases = companion_releases(build, name, mine + limits) or build.companions[name]
-            constraints.append(f"{name}==={releases[-1 if local or request.as_of else 0]}{local}")
+            release = releases[-1 if local or request.as_of else 0]
+            constraints.append(f"{name}==={build.companion_version(name, release)}")
             if any(item.name == name for item in mine):
                 packages.append(name)
                 named.append(name)
