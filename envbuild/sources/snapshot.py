@@ -23,10 +23,6 @@ class Member(NamedTuple):
     executable: bool = False
     link: bool = False
 
-    @property
-    def content(self) -> bytes:
-        return self.read(-1)
-
     def open(self) -> IO[bytes]:
         if isinstance(self.data, bytes):
             return io.BytesIO(self.data)
