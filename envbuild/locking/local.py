@@ -54,7 +54,7 @@ def without_private(members: Mapping[str, Member]) -> Gathered:
     private = [
         name
         for name, member in members.items()
-        if (is_private(PurePath(name)) and not is_code(name)) or is_private_key(member.content)
+        if (is_private(PurePath(name)) and not is_code(name)) or is_private_key(member.read(4096))
     ]
     return Gathered({n: m for n, m in members.items() if n not in set(private)}, private)
 
@@ -62,12 +62,12 @@ def without_private(members: Mapping[str, Member]) -> Gathered:
 def _member(path: Path, facts: os.stat_result) -> Member:
     if stat.S_ISLNK(facts.st_mode):
         return Member(os.fsencode(os.readlink(path)), link=True)
-    return Member(path.read_bytes(), executable=bool(facts.st_mode & stat.S_IXUSR))
+    return Member(path, executable=bool(facts.st_mode & stat.S_IXUSR))
 
 
 def _stays_within(name: str, member: Member) -> bool:
     """A link that leads out would name a path of this machine, and lead nowhere in an image."""
     if not member.link:
         return True
-    target = os.path.normpath(os.path.join(os.path.dirname(name), os.fsdecode(member.content)))
+    target = os.path.normpath(os.path.join(os.path.dirname(name), member.link_target))
     return not os.path.isabs(target) and target.split("/")[0] != ".."
