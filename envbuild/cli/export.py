@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from envbuild.cli import options
+from envbuild.cli.overwrite import Force
 
 _NEXT = {"tar": "docker load -i {}", "sif": "envbuild run {}"}
 
@@ -26,6 +27,7 @@ def export(
     sbom: Annotated[
         Path | None, Option("--sbom", metavar="FILE", help="Also write a CycloneDX SBOM.")
     ] = None,
+    force: Force = False,
     engine: options.Engine = None,
     mirrors_only: options.MirrorsOnly = False,
     as_json: options.Json = False,
@@ -37,7 +39,7 @@ def export(
     from envbuild.progress import human_size
     from envbuild.sharing.export import destinations, export
 
-    wanted = destinations(path, sbom)
+    wanted = destinations(path, sbom, force=force)
     with progress_display() as progress, open_image(image, engine, progress) as (found, named):
         result = export(named, found, wanted, progress)
     if as_json:

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from envbuild.cli import options
+from envbuild.cli.overwrite import Force
 
 
 @options.takes_wish
@@ -15,6 +16,7 @@ def render(
     folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")],
     lock: options.LockFile = None,
     upgrade: options.Upgrade = False,
+    force: Force = False,
     engine: options.Engine = None,
     as_json: options.Json = False,
 ) -> int:
@@ -25,15 +27,24 @@ def render(
     from envbuild.cli.gather import gather
     from envbuild.cli.refusal import refuse
     from envbuild.compat.resolve import IncompatibleError
+    from envbuild.image.folder import check_folder
+    from envbuild.locking.lockfile import Lock
     from envbuild.locking.query import ConflictError
 
     wish = gather(flags)
     wanted, sources = wish.wanted(), wish.sources()
+    check_folder(folder, wanted if isinstance(wanted, Lock) else None, force=force)
     try:
         with progress_display() as progress:
             pipeline.check_fit(wanted, wish.target, sources, progress)
             written = pipeline.write(
-                wanted, folder, wish.target, sources, engine, upgrade=upgrade, progress=progress
+                wanted,
+                folder,
+                wish.target,
+                sources,
+                engine,
+                upgrade=upgrade,
+                progress=progress,
             )
     except (IncompatibleError, ConflictError) as error:
         return refuse(error, wish, context)

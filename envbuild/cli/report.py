@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from envbuild.cli import options
+from envbuild.cli.overwrite import Force
 
 
 class FormatName(StrEnum):
@@ -49,21 +50,26 @@ def report(
     file: File = None,
     baseline: Baseline = None,
     check: Check = False,
+    force: Force = False,
     as_json: options.Json = False,
 ) -> int:
     """Merge the results of certify into an HTML page, JUnit XML or Markdown."""
     from envbuild.cli import output
+    from envbuild.outputs import OutputFile
     from envbuild.reporting import destination, formats, summary
     from envbuild.reporting.folders import read_runs
 
     file = None if file == Path("-") else file
     chosen = formats.choose(name, file)
+    report_file = OutputFile(file, force, "report") if file else None
+    if report_file and not report_file.is_stream:
+        report_file.check()
     now, before, notes = read_runs(folders, baseline or [])
     for note in notes:
         print("note:", output.plain(note), file=sys.stderr)
     text = formats.render(chosen, now, before)
-    if file:
-        destination.write(file, text)
+    if report_file:
+        report_file.write_bytes(text.encode())
     if as_json:
         where = {"file": destination.name_of(file), "text": None if file else text}
         output.print_json(summary.document(now, before) | {"format": chosen, **where})

@@ -15,7 +15,7 @@ from envbuild.errors import UnavailableError
 from envbuild.image import disk
 from envbuild.image.base import ensure_base, ensure_own_base
 from envbuild.image.buildlog import BuildLog
-from envbuild.image.folder import write_context
+from envbuild.image.folder import local_files, write_files
 from envbuild.image.inventory import REPOSITORY, record_image
 from envbuild.image.render import Context
 from envbuild.locking.lockfile import Lock
@@ -54,7 +54,8 @@ def build(
         disk.require_engine_space(engine, needed, "This image", bases.debian)
         with home.scratch() as name:
             folder = Path(name) / "context"
-            files = write_context(context, folder, sources)
+            files = local_files(context, sources)
+            write_files(context, files, folder)
             spec = spec_for(context, folder, ref, engine, bases.debian.ref, sources, Path(name))
             reader = BuildLog(context, [f for f in files if f.endswith(".whl")], progress)
             progress.step("Starting the build")

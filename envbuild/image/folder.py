@@ -1,24 +1,23 @@
 """Writing a context to disk, with the files that must travel in it."""
 
-import os
+import filecmp
 import re
-import shutil
-import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from envbuild.errors import BadInputError, UnavailableError
+from envbuild import home, outputs
+from envbuild.errors import UnavailableError
 from envbuild.image.origins import own_source
 from envbuild.image.render import Context
-from envbuild.locking.lockfile import FILE_NAME, Wheel
+from envbuild.locking.lockfile import FILE_NAME, Lock, Wheel
 from envbuild.sources import local
 from envbuild.sources.index import Index
 from envbuild.sources.settings import Sources
 from envbuild.sources.web import cached
 
-_OWN_FOLDERS = ("installers", "builders", "layers", "workloads")
+_SUBFOLDERS = ("installers", "builders", "layers", "workloads")
 
 
 def local_files(context: Context, sources: Sources) -> dict[str, Path]:
@@ -66,92 +65,42 @@ def _downloaded(file: Wheel, index: Index) -> Path | None:
     )
 
 
-def write_context(context: Context, folder: Path, sources: Sources | None = None) -> list[str]:
-    """Write the context into a new folder, an empty one, or one that holds an earlier context."""
-    check_folder(folder)
+def write_context(
+    context: Context, folder: Path, sources: Sources | None = None, *, force: bool = False
+) -> list[str]:
+    """Write the context into a folder, and return the names of its files.
+
+    Only files that envbuild wrote there and nobody has edited since are replaced or removed.
+    Anything else in the way raises BadInputError and changes nothing, unless ``force`` is set.
+    """
+    check_folder(folder, context.lock, force=force)
     copies = local_files(context, sources or Sources.discover())
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # The lock goes first, since it is what marks a folder as ours.
-        (folder / FILE_NAME).write_bytes(context.files[FILE_NAME])
-        _remove_stale(folder, {*context.files, *copies})
-        write_files(context, copies, folder)
-    except OSError as error:
-        if isinstance(error, PermissionError | NotADirectoryError | FileExistsError):
-            raise BadInputError(f"Cannot write to {folder}: {error.strerror}.") from error
-        raise
-    return sorted([*context.files, *copies])
+    files: dict[str, outputs.Content] = {**context.files, **copies}
+    subfolders = {name.partition("/")[0] for name in files if "/" in name}
+    outputs.OutputFolder(folder, force, subfolders.union(_SUBFOLDERS)).write(files)
+    return sorted([*files, outputs.MANIFEST])
 
 
 def write_files(context: Context, copies: Mapping[str, Path], folder: Path) -> None:
-    """Write a context's own files, and those that travel in it."""
-    for name, content in context.files.items():
-        _make_room(folder, name).write_bytes(content)
-        # The modes go into the image, where every user id must be able to read.
-        _set_mode(folder / name, 0o644)
-    for name, path in copies.items():
-        if not (folder / name).exists() or not path.samefile(folder / name):
-            _link_or_copy(path, _make_room(folder, name))
+    """Write a context's own files, and those that travel in it, into a scratch folder."""
+    folder.mkdir(exist_ok=True)
+    outputs.write_files({**context.files, **copies}, folder)
 
 
-def check_folder(folder: Path) -> None:
-    """Refuse a folder in which a context would overwrite something of the user's."""
-    dockerfile = folder / "Dockerfile"
-    if os.path.isfile(dockerfile):
-        if b"# Written by envbuild" in dockerfile.read_bytes()[:1000]:
-            return
-        taken: str | None = "Dockerfile"
-    elif os.path.isfile(folder / FILE_NAME):
-        return
-    else:
-        taken = next((name for name in _OWN_FOLDERS if os.path.lexists(folder / name)), None)
-    if taken:
-        raise BadInputError(
-            f"{folder / taken} exists, and envbuild did not write it.", "Choose another folder."
-        )
+def check_folder(folder: Path, lock: Lock | None = None, *, force: bool = False) -> None:
+    """Refuse, before the slow work, a folder where a context would replace a file of the user's.
+
+    ``lock`` is the lock that will be rendered, if that is known yet.
+    """
+    expected = lock.dumps() if lock else _stored_copy(folder / FILE_NAME)
+    output = outputs.OutputFolder(folder, force, _SUBFOLDERS)
+    output.check({"Dockerfile": None, FILE_NAME: expected})
 
 
-def _remove_stale(folder: Path, kept: set[str]) -> None:
-    """An earlier context's slices and wheels would mislead a reader, and swell the build."""
-    for pattern in (
-        "requirements.txt",
-        "conda.txt",
-        "*.whl",
-        "*.conda",
-        "*.tar*",
-        "*.zip",
-        "*.json",
-    ):
-        for path in folder.glob(f"layers/*/{pattern}"):
-            if path.relative_to(folder).as_posix() not in kept:
-                path.unlink()
-
-
-def _make_room(folder: Path, name: str) -> Path:
-    for parent in reversed(Path(name).parents[:-1]):
-        (folder / parent).mkdir(exist_ok=True)
-        _set_mode(folder / parent, 0o755)
-    (folder / name).unlink(missing_ok=True)
-    return folder / name
-
-
-def _link_or_copy(source: Path, destination: Path) -> None:
-    """Modes and owners count in Podman's image id, and in each engine's cache."""
-    facts = source.stat()
-    if (stat.S_IMODE(facts.st_mode), facts.st_uid, facts.st_gid) == (0o644, *_owner()):
-        with suppress(OSError):
-            os.link(source.resolve(), destination)
-            return
-    shutil.copyfile(source, destination)
-    _set_mode(destination, 0o644)
-
-
-def _set_mode(path: Path, mode: int) -> None:
-    path.chmod(mode)
-    # A shared folder passes its own group on.
+def _stored_copy(path: Path) -> Path | None:
+    """The remembered lock that this file is a copy of. Locking may well give that one again."""
     with suppress(OSError):
-        os.chown(path, *_owner())
-
-
-def _owner() -> tuple[int, int]:
-    return os.geteuid(), os.getegid()
+        for stored in home.data_dir("locks").glob("*.lock"):
+            if filecmp.cmp(path, stored, shallow=False):
+                return stored
+    return None

@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -12,7 +12,8 @@ from msgspec import Struct
 from envbuild import home
 from envbuild.engine.apptainer import find_apptainer
 from envbuild.engine.core import Engine, Image
-from envbuild.errors import BadInputError, UnavailableError, is_disk_full, quoted
+from envbuild.errors import BadInputError, UnavailableError, quoted
+from envbuild.outputs import OutputFile
 from envbuild.progress import SILENT, Progress
 from envbuild.sharing import archive
 from envbuild.sharing.sbom import sbom_of
@@ -28,7 +29,7 @@ _CONVERTING = 3.3
 
 
 class Destination(NamedTuple):
-    path: Path
+    file: OutputFile
     format: Format
 
 
@@ -45,7 +46,9 @@ class Exported(Struct, frozen=True):
     files: tuple[File, ...]
 
 
-def destinations(output: Path, sbom: Path | None = None) -> list[Destination]:
+def destinations(
+    output: Path, sbom: Path | None = None, *, force: bool = False
+) -> list[Destination]:
     """What these names ask for. It needs no engine, so a wrong one is refused at once."""
     kind = _FORMATS.get(output.suffix.lower())
     if kind is None:
@@ -57,10 +60,13 @@ def destinations(output: Path, sbom: Path | None = None) -> list[Destination]:
         raise BadInputError(f"An SBOM is JSON, and {sbom} is not.", "End its name in .cdx.json")
     if sbom and kind == "cyclonedx":
         raise BadInputError("Both -o and --sbom name an SBOM.", "Leave --sbom out.")
-    found = [Destination(output, kind), *([Destination(sbom, "cyclonedx")] if sbom else [])]
-    for path, _ in found:
-        if os.path.exists(path) and not (path.is_file() and os.access(path, os.W_OK)):
-            raise BadInputError(f"Cannot write {path}: it is a folder, a device or read-only.")
+    found = [Destination(OutputFile(output, force, "export"), kind)]
+    if sbom:
+        if os.path.realpath(sbom) == os.path.realpath(output):
+            raise BadInputError(f"{output} and {sbom} are the same file.")
+        found.append(Destination(OutputFile(sbom, force, "SBOM"), "cyclonedx"))
+    for destination in found:
+        destination.file.check()
     return found
 
 
@@ -71,8 +77,9 @@ def export(
     name, files = image.ref, {}
     with ExitStack() as stack:
         # The SBOM first: it is quick, and may be refused.
-        for path, kind in sorted(wanted, key=lambda item: item.format != "cyclonedx"):
-            partial = stack.enter_context(_replacing(path))
+        for file, kind in sorted(wanted, key=lambda item: item.format != "cyclonedx"):
+            path = file.path
+            partial = stack.enter_context(file.replacing())
             _require_space(partial.parent.parent, image.size * _SIZES[kind], f"Writing {path}")
             if kind == "cyclonedx":
                 partial.write_bytes(sbom_of(engine, image))
@@ -83,7 +90,10 @@ def export(
                 name = archive.save(engine, image, partial) or image.id
             shown = os.fsencode(path).decode(errors="replace")
             files[path] = File(shown, kind, partial.stat().st_size, sha256_of(partial))
-    return Exported(ImageName(name, image.id), tuple(files[path] for path, _ in wanted))
+        # One of them may have appeared meanwhile, and then none is replaced.
+        for file, _ in wanted:
+            file.check()
+    return Exported(ImageName(name, image.id), tuple(files[file.path] for file, _ in wanted))
 
 
 def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> None:
@@ -105,25 +115,3 @@ def _require_space(
         home.require_space(folder, needed, what)
     except UnavailableError as error:
         raise UnavailableError(error.message, hint) from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """A file that takes this one's place if all goes well. A link stays, and leads to it."""
-    real = Path(os.path.realpath(path))
-    try:
-        real.parent.mkdir(parents=True, exist_ok=True)
-        folder = tempfile.TemporaryDirectory(prefix=".partial-", dir=real.parent)
-    except OSError as error:
-        if is_disk_full(error):
-            raise
-        why = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
-        raise BadInputError(f"Cannot write {path}: {why}.", "Name another file.") from error
-    with folder:
-        # Podman would read a colon in the file's own name as the start of an image's.
-        partial = Path(folder.name, "file")
-        yield partial
-        # Docker writes for its owner alone. A new file shows what the umask allows.
-        (probe := Path(folder.name, "mode")).touch(0o777 if os.access(partial, os.X_OK) else 0o666)
-        partial.chmod((real if real.exists() else probe).stat().st_mode)
-        partial.replace(real)

@@ -57,7 +57,7 @@ def test_a_tar_file_loads_under_the_name_given_and_no_other(user, tiny, tmp_path
 def test_a_refused_sbom_leaves_the_old_files(user, tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "old.tar").write_text("old")
-    flags = ("-o", folder / "old.tar", "--sbom", folder / "bom.json")
+    flags = ("-o", folder / "old.tar", "--sbom", folder / "bom.json", "--force")
     assert "holds no lock" in user.json("export", tiny, *flags, code=2)["error"]["message"]
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"old.tar": "old"}
 

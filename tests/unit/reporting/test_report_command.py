@@ -77,7 +77,7 @@ def test_different_plans_are_noted(cli):
         (["damaged"], f"damaged/cells/{cell().id}.json is not a valid result"),
         (["good", "--baseline", "absent"], "Cannot read absent"),
         (["good", "--format", "pdf"], "junit"),
-        (["good", "-o", "empty"], "Cannot write empty: Is a directory"),
+        (["good", "-o", "empty"], "Cannot write empty: it is a folder"),
         (["good", "-o", f"good/{PLAN}/r.md"], "Not a directory"),
     ],
 )
