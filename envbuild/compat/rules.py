@@ -60,6 +60,8 @@ def judge(
         # A driver that the user did not name is not worth a second complaint either.
         if machine.driver or not code.problems:
             verdicts.append(judge_driver(cuda, machine))
+        if compat_driver := forward.branch_for(machine.cuda_compat):
+            verdicts.append(judge_compat_driver(compat_driver, machine))
     return combined(verdicts)
 
 
@@ -108,6 +110,43 @@ def judge_driver(cuda: str, machine: Machine) -> Verdict:
         )
         return Verdict(driver_warnings=(warning,))
     return FITS
+
+
+def judge_compat_driver(number: str, machine: Machine, *, always_loaded: bool = False) -> Verdict:
+    """Whether CUDA starts in an image that has this forward-compatibility driver.
+
+    The NVIDIA Container Toolkit loads it only over an older host driver. One that is on the
+    image's LD_LIBRARY_PATH is ``always_loaded``.
+    """
+    host, branch = machine.effective_driver, version(number).major
+    host_row = drivers.branch_of(host)
+    host_branch = host_row.branch if host_row else 0
+    start = f"The image's forward-compatibility driver {number}"
+    replaces = f"would replace driver {host} on the {machine.gpu_label}"
+    if forward.fails_on_geforce(number, machine):
+        return _no(
+            Cause.DRIVER_MISMATCH,
+            f"{start} {replaces}, and a GeForce then fails with error 804 (forward compatibility "
+            f"was attempted on non supported HW). Use an image without cuda-compat, or driver "
+            f"{branch} or newer.",
+        )
+    if always_loaded and host_branch > branch:
+        return _no(
+            Cause.DRIVER_MISMATCH,
+            f"{start} is on LD_LIBRARY_PATH, so it {replaces}. It is the older of the two, and "
+            "CUDA then fails with error 803. Take its folder out of LD_LIBRARY_PATH.",
+        )
+    # From 1.19 on, the toolkit also loads a later release of the host's own branch.
+    is_older_release = "." in host and version(host) < version(number)
+    if host_branch >= branch and not is_older_release:
+        return FITS
+    if not forward.in_data_centre(machine):
+        doubt = "It works on data-centre GPUs and a few RTX cards, and gives error 804 on the rest."
+    elif host_branch < branch and not forward.runs_on_branch(number, host):
+        doubt = "NVIDIA does not list that branch for it, so CUDA may fail with error 803."
+    else:
+        return FITS
+    return Verdict(driver_warnings=(f"{start} may replace driver {host}. {doubt}",))
 
 
 def judge_part(part: Part, cuda: str, machine: Machine) -> Verdict:

@@ -15,6 +15,7 @@ from envbuild.compat.versions import series, version
 from envbuild.verification import built, driver, kernels, packages
 from envbuild.verification.certificate import Check, failed, from_verdict, passed, warning
 from envbuild.verification.environment import Environment
+from envbuild.verification.forward_compat import check_compat_driver
 from envbuild.verification.libraries import check_libraries
 from envbuild.verification.observe import Observations, Result
 from envbuild.verification.subject import Description, Subject, agree, described
@@ -26,6 +27,9 @@ class Setting(NamedTuple):
     has_gpu: bool = False
     is_image: bool = True
     variables: Mapping[str, str] = {}
+    library_path: str = ""
+    """LD_LIBRARY_PATH, without what envbuild adds to reach a GPU."""
+    uses_toolkit: bool = True
 
 
 def audit(
@@ -85,6 +89,14 @@ def _checks(
         yield (supported := driver.check_driver(stack.cuda, target))
         if supported.status != "failed":
             yield from driver.check_requirements(setting.variables, target)
+    if subjects:
+        yield from check_compat_driver(
+            env.lock.cuda_compat if env.lock else None,
+            target,
+            seen,
+            library_path=setting.library_path,
+            uses_toolkit=setting.uses_toolkit,
+        )
     faults = rules.combined(kernels.judge_faults(s, m) for s in subjects for m in target.machines)
     if faults != rules.FITS:
         yield from_verdict("known faults", faults, "")

@@ -22,7 +22,12 @@ from envbuild.verification.environment import Environment
 from envbuild.verification.observe import Observations, advised
 from envbuild.verification.smoke import Smoke, smoke
 
-_OF_THE_TARGET = {Cause.ARCH_UNSUPPORTED, Cause.DRIVER_TOO_OLD, Cause.PTX_TOO_NEW}
+_OF_THE_TARGET = {
+    Cause.ARCH_UNSUPPORTED,
+    Cause.DRIVER_MISMATCH,
+    Cause.DRIVER_TOO_OLD,
+    Cause.PTX_TOO_NEW,
+}
 
 
 class Trial(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import Struct
 from packaging.version import InvalidVersion
 
-from envbuild.compat import drivers, forward
+from envbuild.compat import forward
 from envbuild.compat.causes import Cause, Problem
 from envbuild.compat.matrix import matrix
 from envbuild.compat.schema import Build, Framework
@@ -20,6 +20,7 @@ from envbuild.verification import copies, kernels
 from envbuild.verification.binaries import Survey
 from envbuild.verification.certificate import Check, failed, warning
 from envbuild.verification.environment import Environment
+from envbuild.verification.forward_compat import find_compat_series
 from envbuild.verification.observe import Observations, observe
 from envbuild.verification.place import Place
 from envbuild.verification.pythons import Python
@@ -41,14 +42,17 @@ def discover(place: Place, python: Python, progress: Progress) -> Environment:
     frameworks = [known[name] for name in python.frameworks if name in known]
     plan: dict[str, object] = {
         "census": True,
-        "driver files": place.is_image,
+        "driver files": True,
         "frameworks": {framework.name: _every_pattern(framework) for framework in frameworks},
         "capabilities": [],
     }
-    return environment_of(frameworks, observe(place, plan, progress=progress))
+    seen = observe(place, plan, progress=progress)
+    return environment_of(frameworks, seen, uses_toolkit=place.uses_toolkit)
 
 
-def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Environment:
+def environment_of(
+    frameworks: Sequence[Framework], seen: Observations, *, uses_toolkit: bool = True
+) -> Environment:
     if seen["census"].status != "passed":
         raise UnavailableError(f"The packages could not be listed: {seen['census'].detail}.")
     census = seen["census"].facts_as(Census)
@@ -71,7 +75,7 @@ def environment_of(frameworks: Sequence[Framework], seen: Observations) -> Envir
         for name in census.compiled
         if name in wanted and name not in own and not copies.is_nvidias(name)
     )
-    compat = _compat(seen)
+    compat = find_compat_series(seen, uses_toolkit=uses_toolkit)
 
     def problems_on(machine: Machine) -> tuple[Problem, ...]:
         [given] = forward.given([machine], compat)
@@ -180,11 +184,3 @@ def _essential(
         return expected
     loaded = (b for b in (said.binaries if said else ()) if b.kernels and not b.role)
     return matched or tuple(re.sub(r"([*?[])", r"[\1]", b.path) for b in loaded) or expected
-
-
-def _compat(seen: Observations) -> str | None:
-    """The series of a forward-compatibility driver where NVIDIA's images keep one."""
-    numbers = seen["driver files"].facts.get("compat", ())
-    branches = (drivers.branch_of(n) for n in numbers if re.fullmatch(r"[0-9]+(\.[0-9]+)*", n))
-    known = (row.max_cuda for row in branches if row and row.max_cuda in matrix().forward)
-    return max(known, key=version, default=None)

@@ -39,6 +39,8 @@ _TIME_LIMIT = 6 * 3600
 
 class Place(Protocol):
     is_image: ClassVar[bool]
+    uses_toolkit: ClassVar[bool]
+    """Whether the NVIDIA Container Toolkit is how it usually gets its GPUs."""
 
     @property
     def python(self) -> str: ...
@@ -56,6 +58,10 @@ class Place(Protocol):
     def variables(self) -> Mapping[str, str]:
         """Those that a container runtime reads from the image."""
 
+    @property
+    def library_path(self) -> str:
+        """The LD_LIBRARY_PATH that the user's programs start with."""
+
     def machines(self, selection: Selection) -> list[Machine]:
         """The selected GPUs of the machine that the checks run on."""
 
@@ -71,6 +77,7 @@ class InImage:
     """A throwaway container with no network."""
 
     is_image: ClassVar[bool] = True
+    uses_toolkit: ClassVar[bool] = True
 
     engine: Engine
     image: Image
@@ -93,6 +100,10 @@ class InImage:
     @property
     def variables(self) -> Mapping[str, str]:
         return self.image.variables
+
+    @property
+    def library_path(self) -> str:
+        return self.image.variables.get("LD_LIBRARY_PATH", "")
 
     def lock(self) -> Lock | None:
         content = self.engine.read_file(self.image.id, LOCK_IN_IMAGE)
@@ -133,6 +144,7 @@ class InSif:
     """An Apptainer container with no network, which runs as the user."""
 
     is_image: ClassVar[bool] = True
+    uses_toolkit: ClassVar[bool] = False
 
     sif: Sif
     python: str = "python"
@@ -147,6 +159,10 @@ class InSif:
     @property
     def description(self) -> str:
         return self.sif.apptainer.description
+
+    @property
+    def library_path(self) -> str:
+        return self.sif.variables.get("LD_LIBRARY_PATH", "")
 
     def lock(self) -> Lock | None:
         return lock_in(self.sif)
@@ -175,6 +191,7 @@ class OnThisMachine:
     """A process of the user's, with the user's variables."""
 
     is_image: ClassVar[bool] = False
+    uses_toolkit: ClassVar[bool] = False
 
     python: str
     description: str = "none"
@@ -202,6 +219,10 @@ class OnThisMachine:
     @property
     def ref(self) -> str:
         return os.fsencode(self.python).decode(errors="replace")
+
+    @property
+    def library_path(self) -> str:
+        return os.environ.get("LD_LIBRARY_PATH", "")
 
     def machines(self, selection: Selection) -> list[Machine]:
         return local_machines(selection)

@@ -231,7 +231,13 @@ def _certificate(trial: Trial, seen: Observations, place: Place, identity: str) 
         seen,
         ImageName(place.ref, identity),
         Host(place.description, place.emulated, None),
-        Setting(trial.device.gpu is not None, place.is_image, place.variables),
+        Setting(
+            has_gpu=trial.device.gpu is not None,
+            is_image=place.is_image,
+            variables=place.variables,
+            library_path=place.library_path,
+            uses_toolkit=place.uses_toolkit,
+        ),
     )
     return structs.replace(
         certificate,

@@ -17,6 +17,7 @@ if MYPY:
 
 SONAME = "libcuda.so.1"
 
+_COMPAT = "/usr/local/cuda/compat"
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 _PAGE = 4096
 
@@ -25,15 +26,27 @@ def on_the_path():
     # type: () -> Dict[str, Any]
     """The files that answer to the driver's names, and any forward-compatibility driver."""
     found = [(name, loader.find(name)) for name in (SONAME, "libcuda.so", "libnvidia-ml.so.1")]
-    # NVIDIA's framework images keep theirs a folder deeper.
-    folders = ("/usr/local/cuda*/compat", "/usr/local/cuda*/compat/lib.real")
-    compat = [path for folder in folders for path in glob.glob(folder + "/libcuda.so.???.*")]
+    compat_folders = {}
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        path = os.path.realpath(os.path.join(folder, SONAME))
+        # The host's own driver can be on this path too, in a folder of another name.
+        if "compat" in os.path.dirname(path) and _driver_versions([path]):
+            compat_folders[os.path.normpath(folder)] = _driver_versions([path])[0]
     return {
         "libraries": [
             {"name": name, "path": path, "stub": _is_stub(path)} for name, path in found if path
         ],
-        "compat": sorted(path.rpartition(".so.")[2] for path in compat),
+        "compat": _driver_versions(glob.glob(_COMPAT + "/libcuda.so.*")),
+        "compat_by_entrypoint": _driver_versions(glob.glob(_COMPAT + "/lib.real/libcuda.so.*")),
+        "compat_folders": compat_folders,
     }
+
+
+def _driver_versions(paths):
+    # type: (Iterable[str]) -> List[str]
+    """The versions in those file names that are like libcuda.so.575.57.08."""
+    found = (re.search(r"/libcuda\.so\.(\d{3}(\.\d+)+)$", path) for path in paths)
+    return sorted(match.group(1) for match in found if match)
 
 
 def _is_stub(path):
