@@ -18,6 +18,7 @@ if MYPY:
 SONAME = "libcuda.so.1"
 
 _COMPAT = "/usr/local/cuda/compat"
+_COMPAT_FOLDER = re.compile(r"compat(/lib[^/]*)?$")
 _STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 _PAGE = 4096
 
@@ -30,7 +31,7 @@ def on_the_path():
     for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
         path = os.path.realpath(os.path.join(folder, SONAME))
         # The host's own driver can be on this path too, in a folder of another name.
-        if "compat" in os.path.dirname(path) and _driver_versions([path]):
+        if _COMPAT_FOLDER.search(os.path.dirname(path)) and _driver_versions([path]):
             compat_folders[os.path.normpath(folder)] = _driver_versions([path])[0]
     return {
         "libraries": [
