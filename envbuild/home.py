@@ -3,9 +3,11 @@
 import fcntl
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import IO
 
@@ -17,9 +19,16 @@ _IN_USE = "in-use"
 
 
 def cache_dir(*parts: str) -> Path:
-    """A folder for what can be fetched or built again."""
+    """A folder for what can be fetched or built again.
+
+    ENVBUILD_HOME may be a scratch folder whose ``cache/logs`` or ``cache/uv`` is the user's own.
+    So the folders that envbuild fills and empties are under ``cache/envbuild`` there. Without
+    ``parts`` this is the folder above, which holds the matrix overlay and is never cleaned.
+    """
     import platformdirs
 
+    if parts and os.environ.get("ENVBUILD_HOME"):
+        parts = ("envbuild", *parts)
     return _folder(platformdirs.user_cache_path("envbuild"), "cache", parts)
 
 
@@ -41,6 +50,35 @@ def _folder(default: Path, kind: str, parts: tuple[str, ...]) -> Path:
             "Set ENVBUILD_HOME to a folder that you can write to.",
         ) from error
     return path
+
+
+def refuse_foreign(path: Path) -> None:
+    """Raise if the user has something at a path that envbuild is about to fill, and later empty."""
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise UnavailableError(
+            f"{path} exists, and envbuild did not make it.",
+            "Move it away, or set ENVBUILD_HOME to another folder.",
+        )
+
+
+def clean_cache(name: str, older_than: float = 0) -> None:
+    """Remove the entries of one cache folder that have not changed for so many seconds."""
+    folder = cache_dir(name)
+    # The user made that link, perhaps to a cache that their other tools share.
+    if folder.is_symlink():
+        return
+    for path in folder.iterdir():
+        # Only sweep() can tell whether a scratch folder is still in use.
+        if path.name.startswith(_SCRATCH):
+            continue
+        with suppress(OSError):
+            facts = path.lstat()
+            if older_than and datetime.now().timestamp() - facts.st_mtime < older_than:
+                continue
+            if stat.S_ISDIR(facts.st_mode):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
 
 def write_atomic(path: Path, content: bytes, mode: int = 0o644) -> None:

@@ -4,7 +4,6 @@ import io
 import posixpath
 import re
 import tarfile
-import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -62,8 +61,8 @@ def loaded(bundle: Bundle, engine: Engine, progress: Progress) -> Iterator[Image
     require_engine_space(engine, 2 * size, "The bundle's image")
     name = f"localhost/envbuild-replay:{uuid.uuid4().hex[:12]}"
     try:
-        with tempfile.TemporaryDirectory(dir=work) as folder:
-            theirs, ours = Path(folder, "theirs.tar"), Path(folder, "ours.tar")
+        with home.scratch() as folder:
+            theirs, ours = folder / "theirs.tar", folder / "ours.tar"
             bundle.unpack({IMAGE: theirs})
             _rewrite(theirs, ours, name, f"The image in {bundle.path}")
             theirs.unlink()

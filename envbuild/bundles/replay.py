@@ -1,10 +1,8 @@
 """``replay``: run a stranger's bundle, and say whether the same failure came back."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from msgspec import Struct, structs
 
@@ -95,9 +93,9 @@ def with_enclosed(bundle: Bundle, sources: Sources, *, fetch_urls: bool) -> Iter
     if not bundle.packages:
         yield sources
         return
-    with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as folder:
-        bundle.unpack({name: Path(folder, file) for name, file in bundle.packages.items()})
-        yield replace(sources, find_links=(*sources.find_links, Path(folder).as_uri()))
+    with home.scratch() as folder:
+        bundle.unpack({name: folder / file for name, file in bundle.packages.items()})
+        yield replace(sources, find_links=(*sources.find_links, folder.as_uri()))
 
 
 @contextmanager
@@ -149,8 +147,7 @@ def not_granted(call: Call, grants: Grants) -> Iterator[str]:
     """What the sender's command had, and this one has not."""
     if call.network and not grants.network:
         yield "The sender's command had a network. If you trust it, add --network."
-    mounted = {volume.split(":")[1] for volume in grants.volumes}
-    if absent := [place for place in call.mounted if place not in mounted]:
+    if absent := [place for place in call.mounted if place not in grants.mount_points]:
         yield f"The sender had mounted {', '.join(absent)}. -v mounts a folder of yours."
     if unset := [name for name in call.withheld if name not in grants.variables]:
         yield f"The sender had set {', '.join(unset)} to a secret. -e sets a value of yours."

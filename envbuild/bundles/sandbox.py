@@ -45,6 +45,11 @@ class Grants:
     volumes: Sequence[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def mount_points(self) -> list[str]:
+        """Where the volumes appear in the container."""
+        return [volume.split(":")[1] for volume in self.volumes]
+
 
 @dataclass(frozen=True)
 class Sandbox:
@@ -104,7 +109,7 @@ def prepare(
     if access and not gpus:
         progress.note(f"The command gets no GPU. {access.refusal}")
     # Files are copied in through the mounts, where they would overwrite the user's own.
-    mounts = [volume.split(":")[1] for volume in grants.volumes]
+    mounts = grants.mount_points
     if hidden := {n for n in files for m in mounts if PurePosixPath(WORK, n).is_relative_to(m)}:
         progress.note(f"-v hides {counted(len(hidden), 'included file')}, such as {min(hidden)}.")
         files = {name: content for name, content in files.items() if name not in hidden}

@@ -94,6 +94,9 @@ def _configure(prefix: Path, state: Path) -> dict[str, str]:
     run = state / "run"
     # Podman expects a reboot to empty this folder, and will not start if it finds otherwise.
     boot, seen = _BOOT_ID.read_bytes(), state / "boot-id"
+    if not seen.exists():
+        for name in ("run", "tmp", "networks", "storage", "containers.conf", "storage.conf"):
+            home.refuse_foreign(state / name)
     if not seen.exists() or seen.read_bytes() != boot:
         shutil.rmtree(run, ignore_errors=True)
         home.write_atomic(seen, boot)

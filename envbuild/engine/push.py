@@ -2,9 +2,7 @@
 
 import ipaddress
 import re
-import tempfile
 from contextlib import suppress
-from pathlib import Path
 
 from envbuild import home
 from envbuild.engine.core import Engine
@@ -18,9 +16,9 @@ _DIGEST = re.compile(r"digest: (sha256:[0-9a-f]{64})")
 
 def push(engine: Engine, ref: str, progress: Progress) -> str:
     """Returns the digest of the manifest. ``ref`` has a tag."""
-    with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as folder:
+    with home.scratch() as folder:
         # Docker prints the digest, and Podman only writes it.
-        (written := Path(folder, "digest")).touch()
+        (written := folder / "digest").touch()
         flags = [] if engine.name == "docker" else [f"--digestfile={written}"]
         command = [*engine.command, "push", *flags, *engine.registry_flags(ref), ref]
         output = ""

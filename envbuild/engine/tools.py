@@ -25,13 +25,19 @@ def install(name: str, specs: Sequence[str], sources: Sources, progress: Progres
         if prefix := installed(name):
             return prefix
         prefix = home.data_dir("tools") / name
+        # This marks the prefix as envbuild's own from before its first file is there.
+        started = prefix.with_name(f".{name}-started-by-envbuild")
+        if not started.exists():
+            home.refuse_foreign(prefix)
         progress.step(f"Installing {name} from conda-forge")
         packages = condaforge.solve(specs, sources)
         size = sum(package.size for package in packages)
         home.require_space(prefix.parent, size * _UNPACKED, f"Installing {name}")
         progress.note(f"Installing {name} ({human_size(size)}) in {prefix}, for envbuild alone.")
         # The prefix is written into the programs, so they cannot be installed aside and moved.
+        started.touch()
         shutil.rmtree(prefix, ignore_errors=True)
         condaforge.install(packages, prefix, sources)
         (prefix / ".complete").touch()
+        started.unlink()
         return prefix

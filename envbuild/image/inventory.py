@@ -5,7 +5,6 @@ recorded when it was built, or if it bears one of our generated names.
 """
 
 import re
-import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -196,16 +195,13 @@ def _among(tag: str, given: Sequence[str]) -> bool:
 def _prune_files(everything: bool) -> None:
     home.sweep()
     # Another envbuild may be using what is recent.
-    ages = {"work": _DAY, "logs": 30 * _DAY}
+    home.clean_cache("work", older_than=_DAY)
+    home.clean_cache("logs", older_than=30 * _DAY)
     if everything:
-        ages |= dict.fromkeys(("logs", "apt", "uv", "conda", "files", "metadata"), 0)
+        for name in ("logs", "apt", "uv", "conda", "files", "metadata", "stubs"):
+            home.clean_cache(name)
         for secret in home.cache_dir("secrets").glob("sources-*"):
             secret.unlink(missing_ok=True)
-    for folder, age in ages.items():
-        for path in home.cache_dir(folder).iterdir():
-            with suppress(OSError):
-                if time.time() - path.lstat().st_mtime >= age:
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _our_name(image: Image) -> str | None:

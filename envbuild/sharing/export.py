@@ -101,7 +101,13 @@ def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> 
     scratch = Path(apptainer.scratch or home.cache_dir("work"))
     hint = f"Free some space, or set {apptainer.prefix}_TMPDIR to a folder on another disk."
     _require_space(scratch, image.size * _CONVERTING, "Converting the image", hint)
-    with tempfile.TemporaryDirectory(prefix="envbuild-", dir=scratch) as folder:
+    # After a kill, `prune` finds what is in envbuild's own scratch folder.
+    work = (
+        tempfile.TemporaryDirectory(prefix="envbuild-", dir=scratch)
+        if apptainer.scratch
+        else home.scratch()
+    )
+    with work as folder:
         progress.step("Saving the image")
         engine.save(image.id, Path(folder, "image.tar"))
         progress.step(f"Converting it with {apptainer.description}")

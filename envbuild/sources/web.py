@@ -181,8 +181,13 @@ def _innermost(error: BaseException) -> str:
 
 def cached(name: str, sha256: str) -> Path | None:
     """A file that was downloaded before, if it is still whole."""
-    path = home.cache_dir("files") / sha256 / name
-    return path if path.is_file() and sha256_of(path) == sha256 else None
+    # Release 0.1.0 kept its files in the second place under ENVBUILD_HOME. One may be the only
+    # copy of a local folder as a lock names it.
+    for folder in (home.cache_dir("files"), home.cache_dir() / "files"):
+        path = folder / sha256 / name
+        if path.is_file() and sha256_of(path) == sha256:
+            return path
+    return None
 
 
 class _Ranges(io.RawIOBase):

@@ -44,7 +44,9 @@ def test_the_password_is_in_no_layer_label_lock_or_log(user, image, index):
     grep = ("grep", "-rlsF", "-D", "skip", index.password, *places)
     assert user.engine("run", "--rm", "--network=none", image, *grep, code=None) == ""
     home = user.env["ENVBUILD_HOME"]
-    user.run("grep", "-rF", index.password, f"{home}/data/locks", f"{home}/cache/logs", code=1)
+    user.run(
+        "grep", "-rF", index.password, f"{home}/data/locks", f"{home}/cache/envbuild/logs", code=1
+    )
 
 
 def test_one_more_package_reuses_every_layer_below_it(user, small, image, tmp_path):

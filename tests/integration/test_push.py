@@ -53,7 +53,8 @@ def logged_in(user, folder, host, way, password=PASSWORD):
 
 def assert_no_secret(user, *results):
     kept = Path(user.env["ENVBUILD_HOME"])
-    folders = ("cache/logs", "cache/work", "data/certificates", "data/images", "data/locks")
+    folders = ["cache/envbuild/logs", "cache/envbuild/work"]
+    folders += ["data/certificates", "data/images", "data/locks"]
     files = [path for name in folders for path in (kept / name).rglob("*") if path.is_file()]
     texts = [r.stdout + r.stderr for r in results] + [f.read_text("latin-1") for f in files]
     assert not [secret for secret in SECRETS for text in texts if secret in text]
