@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from envbuild import home
 from envbuild.compat import forward, rules
+from envbuild.compat.overrides import overridden
 from envbuild.compat.reach import Reach, reach_of
 from envbuild.compat.request import Request, check_tag
 from envbuild.compat.resolve import IncompatibleError, refused, require_buildable
@@ -26,6 +27,7 @@ from envbuild.image.render import render
 from envbuild.inputs.project import Project
 from envbuild.locking import store
 from envbuild.locking.create import BASE_GLIBC, lock
+from envbuild.locking.direct import read_local_sources
 from envbuild.locking.lockfile import Lock
 from envbuild.progress import SILENT, Progress
 from envbuild.refresh.demand import catch_up, derived_notes
@@ -171,8 +173,8 @@ def locked(
 ) -> Locked:
     """The lock given, the one that this request had before, or a new one.
 
-    The engine is needed only to look into a base of the user's own. With ``exact``, the lock has an
-    editable package's code as it is now, for an image that will run without its folder.
+    The engine is needed only to look into a base of the user's own. A request's lock always has
+    its local folders as they are now.
     """
     if isinstance(wanted, Lock):
         check_fit(wanted, target, sources)
@@ -180,12 +182,14 @@ def locked(
         home.write_atomic(path, wanted.dumps())
         return Locked(wanted, path, store.with_local_sources(sources, wanted))
     sources = store.with_direct_wheels(sources, wanted)
-    path = store.lock_path(wanted, target, sources, exact=exact)
+    local = read_local_sources(overridden(wanted))
+    path = store.lock_path(wanted, target, sources, local)
     with home.exclusive(f"lock-{path.stem}", progress):
-        if not upgrade and (earlier := store.remembered(path, sources)):
-            progress.note("Using this request's earlier lock; --upgrade makes a new one.")
-            return Locked(earlier, path, store.with_local_sources(sources, earlier))
         catch_up(wanted, sources, progress)
+        if not upgrade:
+            earlier = store.remembered(path, wanted, target, sources, local, progress)
+            if earlier:
+                return Locked(earlier, path, store.with_local_sources(sources, earlier))
         glibc = BASE_GLIBC
         if engine and wanted.base:
             glibc = glibc_of(engine, ensure_own_base(engine, wanted.base, progress))

@@ -20,7 +20,6 @@ from envbuild.compat.wants import owner
 from envbuild.errors import BadInputError, UnavailableError
 from envbuild.locking.declared import Texts
 from envbuild.locking.describe import (
-    COMPILED,
     Description,
     describe,
     texts_in,
@@ -37,10 +36,7 @@ from envbuild.sources.local import sha256_of
 from envbuild.sources.web import Web
 
 MAX_SOURCES = 100
-_BUILD_FILES = re.compile(
-    r"(^|/)(setup\.(py|cfg)|pyproject\.toml|MANIFEST\.in|CMakeLists\.txt|Makefile|meson\.build)$"
-    r"|\.(h|hh|hpp|cuh|inl|pxd|pxi|cmake)$"
-)
+_WITHOUT_CREDENTIALS = "{name} is built without "
 
 
 class Expanded(NamedTuple):
@@ -49,7 +45,9 @@ class Expanded(NamedTuple):
     notes: tuple[str, ...]
 
 
-class _Got(NamedTuple):
+class NamedSource(NamedTuple):
+    """A source that has been read and copied to the cache."""
+
     name: str
     source: Source
     notes: tuple[str, ...] = ()
@@ -97,34 +95,46 @@ def _with_way_round(error: UnavailableError, item: Requirement) -> UnavailableEr
     return UnavailableError(error.message, f"{error.hint or ''} {hint}".strip())
 
 
-def fingerprints(request: Request, *, exact: bool) -> list[str]:
-    """Of the local sources. Unless ``exact``, an editable one's leaves out what is read live."""
-    found = []
-    for direct in filter(None, map(direct_of, map(Requirement, request.requirements))):
-        path = urls.local_path(direct.location)
-        if path and direct.kind == "archive":
-            found.append(sha256_of(_existing(path, direct)))
-        elif path and direct.kind == "folder":
-            members, mounted = _folder(path, direct).members, _mounted(path, direct)
-            said = _described(texts_of(members, None), direct)
-            if mounted and not exact:
-                members = {n: m for n, m in members.items() if _is_built_from(n)}
-            with home.scratch() as scratch:
-                snapshot.write_archive(members, scratch / "archive")
-                digest = sha256_of(scratch / "archive")
-            found.append(f"{digest} {mounted} {said}")
+def read_local_sources(request: Request) -> list[tuple[Requirement, NamedSource]]:
+    """Copy the local folders and archives that a request names or requires, as they are now."""
+    waiting = list(map(Requirement, request.requirements))
+    found, seen = [], set()
+    while waiting:
+        item = waiting.pop(0)
+        direct = direct_of(item)
+        path = urls.local_path(direct.location) if direct else None
+        if not (direct and path) or direct.kind == "git" or not _ever_applies(item):
+            continue
+        key = (direct, *sorted(item.extras))
+        if key in seen:
+            continue
+        seen.add(key)
+        if len(seen) > MAX_SOURCES:
+            raise BadInputError(f"There are more sources than the limit, {MAX_SOURCES}.")
+        if direct.kind == "folder":
+            got = _from_folder(item, direct, path)
+        else:
+            got = _from_archive(item, direct, _existing(path, direct))
+        found.append((item, got))
+        # As in expand(), the request's own URL for a package replaces any other.
+        named = {i.name for i in map(Requirement, request.requirements) if i.url}
+        named |= {earlier.name for _, earlier in found}
+        waiting += [i for i in _by_url(got.source, item.extras, direct) if i.name not in named]
     return found
 
 
-def _is_built_from(name: str) -> bool:
-    return bool(COMPILED.search(name) or _BUILD_FILES.search(name))
+def replace_source_notes(notes: tuple[str, ...], got: NamedSource) -> tuple[str, ...]:
+    """Return a lock's notes, with those about a source's files brought up to date."""
+    start = _WITHOUT_CREDENTIALS.format(name=got.name)
+    kept = [note for note in notes if note in got.notes or not note.startswith(start)]
+    return tuple(dict.fromkeys([*kept, *got.notes]))
 
 
 def _ever_applies(item: Requirement, extras: Iterable[str] = ()) -> bool:
     return any(applies(item, python, e) for python in matrix().pythons for e in ("", *extras))
 
 
-def _as_stub(item: Requirement, got: _Got, solver: Solver) -> Requirement:
+def _as_stub(item: Requirement, got: NamedSource, solver: Solver) -> Requirement:
     if owner(got.name):
         raise BadInputError(
             f"{got.name} cannot be built from source, since the matrix must know its build.",
@@ -147,25 +157,26 @@ def _by_url(source: Source, extras: Iterable[str], parent: Direct) -> list[Requi
     return found
 
 
-def _get(item: Requirement, direct: Direct, web: Web) -> _Got:
-    if direct.kind == "archive":
-        return _from_archive(item, direct, web)
+def _get(item: Requirement, direct: Direct, web: Web) -> NamedSource:
     path = urls.local_path(direct.location)
+    if direct.kind == "archive":
+        archive = _existing(path, direct) if path else _downloaded(direct.location, web)
+        return _from_archive(item, direct, archive)
     if path and direct.kind == "folder":
         return _from_folder(item, direct, path)
     return _from_git(item, direct, web)
 
 
-def _from_folder(item: Requirement, direct: Direct, path: Path) -> _Got:
+def _from_folder(item: Requirement, direct: Direct, path: Path) -> NamedSource:
     files, mounted = _folder(path, direct), _mounted(path, direct)
     said = _described(texts_of(files.members, None), direct)
     name = _name(item, said, direct)
     source = _source(said, _archive_in_cache(files, name, said), None, "local")
     source = source._replace(editable=direct.editable, mounted=mounted)
-    return _Got(name, source, tuple(_notes(name, files, direct, mounted)))
+    return NamedSource(name, source, tuple(_notes(name, files, direct, mounted)))
 
 
-def _from_git(item: Requirement, direct: Direct, web: Web) -> _Got:
+def _from_git(item: Requirement, direct: Direct, web: Web) -> NamedSource:
     is_local = urls.local_path(direct.location) is not None
     with git.fetch_commit(direct.location, direct.revision, web.sources) as commit:
         files = without_private(commit.members) if is_local else Gathered(commit.members, [])
@@ -178,7 +189,7 @@ def _from_git(item: Requirement, direct: Direct, web: Web) -> _Got:
     source = _source(said, kept, url, "local" if is_local else "git")._replace(
         day=commit.day, subdirectory=direct.subdirectory, editable=direct.editable
     )
-    return _Got(name, source, tuple(_notes(name, files, direct, None)))
+    return NamedSource(name, source, tuple(_notes(name, files, direct, None)))
 
 
 def _archive_in_cache(files: Gathered, name: str, said: Description) -> Path:
@@ -187,11 +198,9 @@ def _archive_in_cache(files: Gathered, name: str, said: Description) -> Path:
         return snapshot.move_to_cache(scratch / "archive", _file(name, said, "tar"))
 
 
-def _from_archive(item: Requirement, direct: Direct, web: Web) -> _Got:
+def _from_archive(item: Requirement, direct: Direct, path: Path) -> NamedSource:
     stated = parse_qs(urlsplit(item.url or "").fragment).get("sha256", [None])[0]
     local = urls.local_path(direct.location)
-    path = _existing(local, direct) if local else None
-    path = path or _downloaded(direct.location, web)
     snapshot.check_size(path.stat().st_size, _shown(direct), "Give a smaller archive.")
     if stated and stated.lower() != sha256_of(path):
         raise BadInputError(f"{_shown(direct)} has sha256 {sha256_of(path)}, and not {stated}.")
@@ -206,7 +215,7 @@ def _from_archive(item: Requirement, direct: Direct, web: Web) -> _Got:
     # A query is most often a token.
     url = None if local or "?" in direct.location else urls.without_credentials(direct.location)
     source = _source(said, kept, url, "local" if local else "url")
-    return _Got(name, source._replace(subdirectory=direct.subdirectory))
+    return NamedSource(name, source._replace(subdirectory=direct.subdirectory))
 
 
 def _archive_suffix(path: Path) -> str:
@@ -281,7 +290,8 @@ def _file(name: str, said: Description, kind: str) -> str:
 
 def _notes(name: str, files: Gathered, direct: Direct, mounted: str | None) -> Iterable[str]:
     if count := len(files.private):
-        yield f"{name} is built without {count} of its files, which may hold credentials."
+        start = _WITHOUT_CREDENTIALS.format(name=name)
+        yield f"{start}{count} of its files, which may hold credentials."
     if direct.editable and mounted is None:
         yield f"{name} is not in the folder that `run` mounts, so the image has a fixed copy of it."
 

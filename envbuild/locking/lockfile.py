@@ -91,6 +91,11 @@ class Wheel(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     def is_source(self) -> bool:
         return self.layer in ("source", "built")
 
+    @property
+    def is_local_copy(self) -> bool:
+        """Whether it is a copy of a folder, archive or repository of the machine that locked it."""
+        return self.recipe is not None and self.recipe.origin == "local"
+
 
 class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """Everything that goes into an image, and no word on where to download it."""

@@ -1,26 +1,36 @@
 """Remembering locks, so that a repeated request gives the same image."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild import home
 from envbuild.compat.direct import direct_of
 from envbuild.compat.overrides import overridden
-from envbuild.compat.request import Request
+from envbuild.compat.request import Request, applies
 from envbuild.compat.target import Target
 from envbuild.errors import BadInputError
-from envbuild.locking.direct import fingerprints
+from envbuild.locking.direct import NamedSource, replace_source_notes
 from envbuild.locking.lockfile import Lock, read_lock
+from envbuild.locking.matrix_check import matrix_objections
+from envbuild.progress import Progress
 from envbuild.sources import urls
 from envbuild.sources.local import sha256_of
 from envbuild.sources.settings import Sources
 from envbuild.sources.web import cached
+
+# Raise this when a fix to locking means that earlier locks may be wrong. Their files stay, and are
+# no longer found for a request.
+_LOCKING_REVISION = 2
+
+LocalSources = Sequence[tuple[Requirement, NamedSource]]
 
 
 def with_direct_wheels(sources: Sources, request: Request) -> Sources:
@@ -38,35 +48,68 @@ def with_direct_wheels(sources: Sources, request: Request) -> Sources:
 
 def with_local_sources(sources: Sources, lock: Lock) -> Sources:
     """The sources, plus the copies that were taken of local folders, which exist nowhere else."""
-    local = (file for file in lock.sdists if file.recipe and file.recipe.origin == "local")
+    local = (file for file in lock.sdists if file.is_local_copy)
     kept = filter(None, (cached(file.file, file.sha256) for file in local))
     return replace(sources, wheel_urls=(*sources.wheel_urls, *(path.as_uri() for path in kept)))
 
 
-def lock_path(request: Request, target: Target, sources: Sources, *, exact: bool = False) -> Path:
+def lock_path(request: Request, target: Target, sources: Sources, local: LocalSources) -> Path:
     """Where this request's lock is kept. A new password makes it no new request.
 
-    Nor does an edit to an editable package's Python code, unless ``exact``.
+    Nor does an edit to a local source, unless it changes the name, version or requirements.
     """
     paths = (urls.local_path(url) for url in sources.wheel_urls)
     identity = (
+        _LOCKING_REVISION,
         request.identity,
         [(machine.compute_capability, machine.driver) for machine in target.machines],
         [sources.python_urls, sources.no_index, sources.vendor_allowed],
-        [sha256_of(path) for path in paths if path]
-        + fingerprints(overridden(request), exact=exact),
+        [sha256_of(path) for path in paths if path],
+        [(got.source.description, got.source.mounted) for _, got in local],
     )
     text = urls.without_credentials(msgspec.json.format(msgspec.json.encode(identity)).decode())
     return home.data_dir("locks") / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.lock"
 
 
-def remembered(path: Path, sources: Sources) -> Lock | None:
-    """The lock kept at ``path``, unless it is damaged or one of its wheels was built again."""
-    with suppress(BadInputError):
-        lock = read_lock(path)
-        is_stale = _has_rebuilt_wheel(lock, path.stat().st_mtime_ns, sources)
-        return None if is_stale or _has_lost_source(lock) else lock
-    return None
+def remembered(
+    path: Path,
+    request: Request,
+    target: Target,
+    sources: Sources,
+    local: LocalSources,
+    progress: Progress,
+) -> Lock | None:
+    """Return the lock kept at ``path``, updated to today's copies of its local sources.
+
+    Returns None if it is missing or damaged, or if it no longer holds.
+    """
+    try:
+        stored = read_lock(path)
+    except BadInputError:
+        return None
+    if objection := next(matrix_objections(stored, request, target), None):
+        progress.note(f"Locking afresh, since the earlier lock no longer fits. {objection}")
+        return None
+    lock = _with_todays_code(stored, local)
+    if _has_rebuilt_wheel(lock, path.stat().st_mtime_ns, sources) or _has_lost_source(lock):
+        return None
+    if lock != stored:
+        home.write_atomic(path, lock.dumps())
+    progress.note("Using this request's earlier lock; --upgrade makes a new one.")
+    return lock
+
+
+def _with_todays_code(lock: Lock, local: LocalSources) -> Lock:
+    sdists = {file.name: file for file in lock.sdists}
+    notes = lock.notes
+    for item, got in local:
+        file, source = sdists.get(got.name), got.source
+        if file and file.is_local_copy and applies(item, lock.stack.python):
+            sdists[got.name] = structs.replace(
+                file, file=source.file, sha256=source.sha256, size=source.size
+            )
+            notes = replace_source_notes(notes, got)
+    return structs.replace(lock, sdists=tuple(sdists.values()), notes=notes)
 
 
 def _has_lost_source(lock: Lock) -> bool:

@@ -125,20 +125,13 @@ def test_a_folder_is_locked_by_content_and_without_what_is_private(shelf, marked
     assert str(tmp_path).encode() not in locks[0].dumps()
 
 
-def test_only_what_is_built_makes_an_editable_folder_a_new_request(shelf, marked):
-    def locked(text="-e .", **options):
-        return pipeline.locked(Request.parse([text]), Target(), shelf.sources(), None, **options)
+def test_an_editable_folder_is_mounted_and_travels_in_a_bundle(shelf, marked):
+    def locked(text):
+        return pipeline.locked(Request.parse([text]), Target(), shelf.sources(), None)
 
-    write_folder(Path(), marked("app") | {"app/fast.c": ""})
-    first, copied = locked().lock, locked(".").lock
-    assert (first.recipes["app"].mounted, copied.recipes["app"].mounted) == (".", None)
-    write_folder(Path(), {"app/__init__.py": "changed = True", "notes.md": ""})
-    assert locked().lock == first
-    assert locked(".").lock != copied
-    assert locked(exact=True).lock != first
-    write_folder(Path(), {"app/fast.c": "int changed;"})
-    found = locked()
-    assert found.lock != first
+    write_folder(Path(), marked("app"))
+    found, copied = locked("-e ."), locked(".")
+    assert (found.lock.recipes["app"].mounted, copied.lock.recipes["app"].mounted) == (".", None)
     assert list(packages_to_enclose(found.lock, found.sources).enclosed) == [
         "context/layers/built/app-1.0.tar",
     ]
