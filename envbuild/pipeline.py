@@ -21,7 +21,7 @@ from envbuild.errors import UnavailableError
 from envbuild.host import Selection, preferred_machines
 from envbuild.image.base import ensure_base, ensure_own_base, glibc_of
 from envbuild.image.build import build, build_command
-from envbuild.image.folder import check_folder, write_context
+from envbuild.image.folder import write_context
 from envbuild.image.inventory import record_result
 from envbuild.image.render import render
 from envbuild.inputs.project import Project
@@ -123,10 +123,10 @@ def write(
     engine_choice: str | None,
     *,
     upgrade: bool = False,
+    force: bool = False,
     progress: Progress = SILENT,
 ) -> Written:
     """Lock, render and write a context. It takes no engine, but suits its command to one."""
-    check_folder(folder)
     try:
         engine = existing_engine(engine_choice, progress)
     except UnavailableError:
@@ -135,7 +135,7 @@ def write(
         target = default_target(target, engine, sources, progress)
         found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
         context, stack = render(found.lock), found.lock.stack
-        files = write_context(context, folder, found.sources)
+        files = write_context(context, folder, found.sources, force=force)
         # The embedded engine has no command that the user could type.
         public = engine if engine and engine.name != "embedded" else None
         command = build_command(context, folder, public, found.sources, progress)
