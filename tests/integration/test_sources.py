@@ -104,7 +104,7 @@ def test_a_bundle_brings_its_local_source_and_asks_before_git(user, server, tmp_
     )
     user("repro", *wanted, "-o", bundle, "--", "python", "-c", failing, code=None)
     assert b"hunter2" not in gzip.decompress(bundle.read_bytes())
-    shutil.rmtree(Path(user.env["ENVBUILD_HOME"], "cache/files"))
+    shutil.rmtree(Path(user.env["ENVBUILD_HOME"], "cache/envbuild/files"))
     replay = ("replay", bundle, "--with", "six", "--extra-index-url", server.url)
     assert "--fetch-urls" in at(user, tmp_path)(*replay, code=2).stderr
     assert at(user, tmp_path).json(*replay, "--fetch-urls")["reproduced"]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from envbuild import pipeline
+from envbuild.compat import drivers
 from envbuild.compat import matrix as matrix_module
 from envbuild.compat.request import Request
 from envbuild.compat.target import Target
@@ -48,6 +49,7 @@ def correct_matrix(tmp_path, monkeypatch):
     def reload():
         matrix_module.shipped.cache_clear()
         matrix_module.reload()
+        drivers.support.cache_clear()
 
     def correct(name, pattern, replacement):
         text, count = re.subn(pattern, replacement, (folder / name).read_text())

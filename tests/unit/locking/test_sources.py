@@ -76,7 +76,7 @@ def members(file):
 
 
 def forget_downloads():
-    shutil.rmtree(Path(os.environ["ENVBUILD_HOME"], "cache/files"))
+    shutil.rmtree(Path(os.environ["ENVBUILD_HOME"], "cache/envbuild/files"))
 
 
 def test_a_source_is_locked_with_what_it_needs_and_what_builds_it(shelf, marked):
