@@ -89,6 +89,12 @@ def build_secret(sources: Sources, mirror: DebianMirror) -> bytes:
     return "".join(f"{name}={value}\n" for name, value in variables.items() if value).encode()
 
 
+def apt_secret(sources_secret: bytes) -> bytes:
+    """The ``apt`` secret: those lines of the ``sources`` secret that apt needs."""
+    lines = sources_secret.splitlines(keepends=True)
+    return b"".join(line for line in lines if re.match(rb"APT_\w+=|(?i:\w+_proxy)=", line))
+
+
 def _variables(sources: Sources, *, local: bool) -> dict[str, str]:
     def reachable(*found: str | None) -> list[str]:
         return [url for url in found if url and (local or not urls.local_path(url))]
