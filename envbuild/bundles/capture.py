@@ -1,6 +1,7 @@
 """``repro``: run a command in a stack, and pack both."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from envbuild.bundles import archive, bundle, files, private, writeup
 from envbuild.bundles.failure import result_of
 from envbuild.bundles.packages import packages_to_enclose
 from envbuild.bundles.private import Scrubber
-from envbuild.bundles.record import SCHEMA, Call, Record
+from envbuild.bundles.record import MAX_MISSED, SCHEMA, Call, Record
 from envbuild.bundles.sandbox import Grants, prepare
 from envbuild.bundles.setting import setting_of
 from envbuild.bundles.variables import stack_variables
@@ -30,6 +31,8 @@ from envbuild.errors import BadInputError
 from envbuild.image.build import build
 from envbuild.image.inventory import record_result
 from envbuild.image.render import render
+from envbuild.inputs.folder import Omission
+from envbuild.inputs.missing import include_hint, missed_files
 from envbuild.locking.lockfile import Lock
 from envbuild.progress import Progress, human_size
 from envbuild.sources.local import sha256_of
@@ -49,6 +52,8 @@ class Draft:
     grants: Grants
     scrubber: Scrubber
     hints: tuple[str, ...]
+    omitted: Mapping[Path, Omission]
+    """The part of ``left_out`` that naming a file would bring in."""
 
 
 class Packed(Struct, frozen=True):
@@ -116,7 +121,9 @@ def draft(
     ]
     left_out = {_shown(path): reason for path, reason in sorted(choice.left_out.items())}
     grants = replace(grants, variables=secret)
-    return Draft(destination, call, contents, left_out, grants, scrubber, tuple(hints))
+    return Draft(
+        destination, call, contents, left_out, grants, scrubber, tuple(hints), choice.omitted
+    )
 
 
 def lock_for(
@@ -146,6 +153,7 @@ def capture(
     engine: Engine,
     *,
     notes: Sequence[str],
+    left_out_of_packages: Mapping[Path, Omission],
     with_image: bool,
     progress: Progress,
 ) -> Packed:
@@ -157,6 +165,8 @@ def capture(
     record_result(image, found.path.stem, certificate.status, certificate.level, ())
     sandbox = prepare(engine, image, contents.files, contents.executable, drafted.grants, progress)
     result, output = sandbox.run(drafted.call, progress)
+    left_out = {**drafted.omitted, **left_out_of_packages}
+    missed = missed_files(output, left_out) if result.exit_code else {}
     output = scrubber.output(output)
     record = Record(
         schema=SCHEMA,
@@ -165,6 +175,7 @@ def capture(
         result=result_of(None if result.timed_out else result.exit_code, output),
         setting=setting_of(sandbox, lock),
         executable=tuple(contents.executable),
+        missed=tuple(scrubber.output(_shown(path)) for path in missed)[:MAX_MISSED],
     )
     progress.step("Packing")
     packages = packages_to_enclose(lock, found.sources)
@@ -186,6 +197,7 @@ def capture(
             members[bundle.IMAGE] = _saved(engine, image, Path(folder), destination, progress)
         _write(destination, members, contents.executable)
     size, sha256 = destination.stat().st_size, sha256_of(destination)
+    doubts = [include_hint(missed)] if missed else _doubts(record, drafted)
     return Packed(
         bundle=_shown(destination),
         exit_code=result.exit_code,
@@ -198,7 +210,7 @@ def capture(
         left_out=dict(drafted.left_out),
         packages=tuple(path.name for path in packages.enclosed.values()),
         variables=drafted.call.variables,
-        warnings=(*shared, *drafted.hints, *_doubts(record, drafted)),
+        warnings=(*shared, *drafted.hints, *doubts),
         summary=writeup.summary(story, _shown(Path(destination.name)), size, sha256),
     )
 
@@ -211,11 +223,14 @@ def _doubts(record: Record, drafted: Draft) -> list[str]:
     if result.exit_code == 127 and (result.error or "").startswith("env:"):
         return [f"The image has no program {record.call.command[0]}."]
     folders = {Path.cwd(), *(Path(name).parent for name in drafted.contents.files)}
-    return [
-        f"The error names {_shown(path)}, which is not in the bundle. --include adds it."
-        for path in files.named_in(result.error or "", folders)
-        if _shown(path) not in (*drafted.contents.files, *drafted.left_out)
-    ]
+    doubts = []
+    for path in files.named_in(result.error or "", folders):
+        if (name := _shown(path)) not in (*drafted.contents.files, *drafted.left_out):
+            doubts.append(
+                f"The error names {name}, which is not in the bundle. "
+                f"To include it, add --include {shlex.quote(name)}"
+            )
+    return doubts
 
 
 def _check_destination(path: Path) -> None:

@@ -63,7 +63,7 @@ def carry(python: str, extra: Request, sources: Sources, progress: Progress = SI
     same, remarks = _locked(survey, extra, glibc)
     named = (match.url for match in survey.matches.values() if match.url)
     sources = replace(sources, wheel_urls=(*sources.wheel_urls, *named))
-    lock = relock(same, _changes(extra, same), Target(), sources, progress)
+    lock = relock(same, _changes(extra, same), Target(), sources, progress, include=extra.include)
     check_hashes(lock.distributions, extra)
     # A folder or a git URL has its name only once it has been read.
     asked = {item.name for item in parsed(extra.requirements)} | lock.recipes.keys()

@@ -16,7 +16,7 @@ from envbuild.bundles import archive, private
 from envbuild.bundles.bundle import MAX_FILES_SIZE, is_litter
 from envbuild.bundles.private import Scrubber
 from envbuild.errors import BadInputError, quoted
-from envbuild.inputs.folder import ignored_by_git, project_files
+from envbuild.inputs.folder import Omission, ProjectFiles, check_included, project_files
 from envbuild.progress import human_size
 
 MAX_FILES = 5000
@@ -36,7 +36,22 @@ class Choice:
     """With the reason."""
     unnamed: list[str] = field(default_factory=list)
     """Words of the command that name a file here, and none in the bundle."""
+    include: Sequence[Path] = ()
+    omitted: dict[Path, Omission] = field(default_factory=dict)
+    """What ``project_files`` left out of the folders that were looked into."""
     _roots: dict[Path, str] = field(default_factory=dict)
+
+    def files_in(self, folder: Path) -> ProjectFiles:
+        """List a folder's files that may go in, and record the others."""
+        found = project_files(folder, self.include, project=Path.cwd())
+        for name, reason in found.left_out.items():
+            path = Path(os.path.abspath(folder / name))
+            if path not in self.paths.values():
+                self.omitted[path] = reason
+                self.left_out[path] = str(reason)
+                if reason == Omission.GIT_IGNORED:
+                    self.left_out[path] += ", so it must be named by itself"
+        return found
 
     def add(self, given: Path, bundle: Path) -> None:
         root = Path(os.path.abspath(given))
@@ -49,15 +64,14 @@ class Choice:
             )
         place = self._roots[root] = self._place(root)
         self.left_out.pop(root, None)
+        self.omitted.pop(root, None)
         if private.is_private(_own_part(root)) or private.is_private(_own_part(root.resolve())):
             self.left_out[root] = "it may hold credentials"
         elif root.is_dir():
-            for name, facts in project_files(root).items():
+            found = self.files_in(root)
+            for name, facts in found.files.items():
                 if not stat.S_ISDIR(facts.st_mode) and not is_litter(name):
-                    self._add_found(root, name, place, bundle)
-            for name in ignored_by_git(root) - {"", "."}:
-                if "__pycache__" not in name and root / name not in self.paths.values():
-                    self.left_out[root / name] = "git ignores it, so it must be named by itself"
+                    self._add_found(root, name, found, place, bundle)
         elif root.is_file():
             self._take(place, root)
         else:
@@ -90,13 +104,17 @@ class Choice:
                 return root.relative_to(folder).as_posix()
         return root.name or "."
 
-    def _add_found(self, root: Path, name: str, place: str, bundle: Path) -> None:
+    def _add_found(
+        self, root: Path, name: str, found: ProjectFiles, place: str, bundle: Path
+    ) -> None:
         path = root / name
         target, within = Path(os.path.realpath(path)), root.resolve()
         if not target.is_relative_to(within) or not target.is_file():
             self.left_out[path] = "it is a link to a folder, or to something outside"
         elif private.is_private(Path(name)) or private.is_private(target.relative_to(within)):
             self.left_out[path] = "it may hold credentials"
+        elif target.relative_to(within).as_posix() not in found.files:
+            self.left_out[path] = "it is a link to a file that is left out"
         elif target != bundle:
             self._take(str(PurePosixPath(place, name)), path)
 
@@ -120,13 +138,12 @@ class Contents:
 
 def choose(command: Sequence[str], include: Sequence[Path], bundle: Path) -> Choice:
     """The paths to include, and the scripts that the command names."""
-    choice = Choice()
+    check_included(include, allow_folders=True)
+    choice = Choice(include=include)
     for path in include:
-        if not os.path.exists(path):
-            raise BadInputError(f"{path} does not exist, so it cannot be included.")
         choice.add(path, bundle.resolve())
     words = [_program(command[0]), *command[1:]]
-    for script in _scripts(words):
+    for script in _scripts(words, choice):
         choice.add(script, bundle.resolve())
     choice.command = [choice.moved(word) for word in words]
     choice.unnamed = [
@@ -236,7 +253,7 @@ def _names(word: str) -> Iterator[str]:
             yield name
 
 
-def _scripts(words: Sequence[str]) -> Iterator[Path]:
+def _scripts(words: Sequence[str], choice: Choice) -> Iterator[Path]:
     for previous, word in zip(["", *words], words, strict=False):
         for name in _names(word):
             if os.path.isfile(name) and not _is_systems(name) and _is_script(Path(name)):
@@ -246,7 +263,12 @@ def _scripts(words: Sequence[str]) -> Iterator[Path]:
             if os.path.isfile(f"{package}.py"):
                 yield package.with_suffix(".py")
             elif os.path.isdir(package):
-                yield from (package / n for n in project_files(package) if n.endswith(".py"))
+                found = choice.files_in(package)
+                for name in found.files:
+                    # A link goes in as a copy of its target, which must be fit to go in itself.
+                    target = os.path.relpath((package / name).resolve(), found.folder)
+                    if name.endswith(".py") and target in found.files:
+                        yield package / name
 
 
 def _is_script(path: Path) -> bool:

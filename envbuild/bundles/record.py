@@ -14,6 +14,7 @@ SCHEMA: Final = 1
 MAX_TIME_LIMIT = 24 * 3600
 VARIABLE_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,200}\Z"
 MAX_WORDS, MAX_WORD, MAX_VARIABLES = 1000, 100_000, 200
+MAX_MISSED = 5
 
 Word = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_WORD)]
 VariableName = Annotated[str, Meta(pattern=VARIABLE_NAME)]
@@ -72,3 +73,5 @@ class Record(Struct, frozen=True):
     setting: Setting
     executable: tuple[str, ...] = ()
     """Among the files. Their modes would not survive being packed again on Windows."""
+    missed: Annotated[tuple[Word, ...], Meta(max_length=MAX_MISSED)] = ()
+    """The sender's files that were left out, and that the command's output reports as missing."""

@@ -86,7 +86,7 @@ class Changes:
                 streams.append(os.fstat(stream.fileno()))
         return {
             name: self._stamp(name)
-            for name, facts in project_files(self._folder).items()
+            for name, facts in project_files(self._folder).files.items()
             # What the project file says of a cell is in that cell's question.
             if name != self._project_file
             and not (S_ISDIR(facts.st_mode) or name.endswith((".log", "nohup.out")))

@@ -48,6 +48,8 @@ class Order(Struct, frozen=True):
     places: Places
     reuse: bool = True
     pull: bool = False
+    include: tuple[str, ...] = ()
+    """Absolute paths of ignored files that the checks' copy of the folder holds all the same."""
 
     @property
     def ids(self) -> tuple[str, ...]:

@@ -16,8 +16,10 @@ from envbuild.certification.results import Results
 from envbuild.compat.target import Machine
 from envbuild.errors import quoted
 from envbuild.image.render import Context, digest_of, render
+from envbuild.inputs.missing import missing_file_hint
 from envbuild.inputs.project import Project
 from envbuild.locking.lockfile import Lock
+from envbuild.verification.left_out import find_left_out, note_left_out, with_missing_file_advice
 from envbuild.verification.store import judges_digest
 
 
@@ -54,6 +56,7 @@ class Run:
             changes.begin()
         if changes and changes.example:
             self.watcher.note(f"{quoted(changes.example)} has changed, so the checks run again.")
+        note_left_out(find_left_out(self.project.request, self._copied_project), self.watcher)
         try:
             self._follow(self._orders(part.groups, files), changes)
         finally:
@@ -69,11 +72,34 @@ class Run:
                     self.results.forget(self._outdated.pop())
                 if isinstance(event, Answer):
                     is_sure = changes is None or changes.still_hold()
-                    self._keep(event.cell if is_sure else structs.replace(event.cell, inputs=None))
+                    cell = self._with_missing_file_advice(event.cell)
+                    self._keep(cell if is_sure else structs.replace(cell, inputs=None))
                 elif event:
                     self.watcher.moved(event)
                 if changes:
                     changes.tick()
+
+    @property
+    def _copied_project(self) -> Project | None:
+        """The project, if its checks run on a copy of its folder and not on the folder itself."""
+        engine = self.crew.engine
+        return self.project if engine is None or engine.is_remote else None
+
+    def _with_missing_file_advice(self, cell: Cell) -> Cell:
+        """Add how to include a left-out file that a failure misses. No worker can know that."""
+        if cell.status not in ("failed", "error"):
+            return cell
+        request, copied = self.project.request, self._copied_project
+        texts = [cell.reason, cell.log]
+        if cell.certificate:
+            texts += [check.output for check in cell.certificate.checks if check.status == "failed"]
+            certificate = with_missing_file_advice(cell.certificate, request, copied)
+            cell = structs.replace(cell, certificate=certificate)
+        if hint := missing_file_hint(
+            "\n".join(filter(None, texts)), find_left_out(request, copied)
+        ):
+            cell = structs.replace(cell, reason=f"{(cell.reason or '').rstrip('.')}. {hint}")
+        return cell
 
     def _orders(self, groups: Sequence[Group], files: str | None) -> list[Order]:
         """One for each image that has cells left, with neighbours in layers next to each other."""
@@ -116,7 +142,8 @@ class Run:
     def _order(self, lock: Lock | None, places: Places) -> Order:
         checks = self.project.checks
         folder = str(self.project.path.parent.resolve()) if checks else ""
-        return Order((), self.terms, lock, checks, folder, places, self.reuse, self.pull)
+        include = self.project.request.include
+        return Order((), self.terms, lock, checks, folder, places, self.reuse, self.pull, include)
 
     def _identity(self, context: Context | None) -> str | None:
         """What the image will hold, as far as that can be known here."""

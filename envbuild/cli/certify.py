@@ -72,6 +72,7 @@ def certify(
     cuda_compat: options.CudaCompat = False,
     require: options.Require = None,
     workloads: options.Workloads = options.WorkloadSet.quick,
+    include: options.Include = None,
     upgrade: options.Upgrade = False,
     no_cache: NoCache = False,
     jobs: machine.Jobs = 1,

@@ -20,11 +20,11 @@ from envbuild.cli import cells, machine, output
 from envbuild.cli.display import Lines
 from envbuild.cli.gather import given_target
 from envbuild.compat.command import target_flags
-from envbuild.compat.request import check_image_name
+from envbuild.compat.request import Request, check_image_name
 from envbuild.compat.target import Machine
 from envbuild.errors import BadInputError
 from envbuild.host import Selection, preferred_machines
-from envbuild.inputs.folder import REPORTS
+from envbuild.inputs.folder import REPORTS, check_included
 from envbuild.inputs.project import DEFAULT_NAME, Project, at_key, read_project
 from envbuild.progress import Progress
 from envbuild.sources import urls
@@ -41,6 +41,7 @@ _REPEATED = (
     "ignore_lock",
     "require",
     "cuda_compat",
+    "include",
     "mirrors_only",
 )
 _SOURCES = ("index_url", "extra_index_url", "find_links", "torch_index")
@@ -133,7 +134,14 @@ class Certifying:
         self._given = given_target(
             flags["gpu"], flags["driver"], flags["host"], None, project.machines
         )
-        request = structs.replace(project.request, cuda_compat=flags["cuda_compat"])
+        include = Request.parse(
+            include=[*project.request.include, *(flags["include"] or ())]
+        ).include
+        if not self._planning:
+            check_included(include)
+        request = structs.replace(
+            project.request, cuda_compat=flags["cuda_compat"], include=include
+        )
         required = project.required
         if flags["driver"] and not (flags["gpu"] or flags["host"]):
             driver = self._given.machines[0].driver

@@ -41,7 +41,7 @@ def diagnose(
     """Read a failure's log, name its cause, and say what to run."""
     from msgspec import structs
 
-    from envbuild.cli.gather import given_target
+    from envbuild.cli.gather import given_target, without_project_flag
     from envbuild.diagnosis.diagnose import diagnose_stream
     from envbuild.errors import BadInputError
     from envbuild.sources.settings import Sources
@@ -51,8 +51,9 @@ def diagnose(
     target = given_target(gpu, driver, host, platform)
     vendor = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
     found = diagnose_stream(_read(file), target, None, vendor=vendor)
-    if found.command and mirrors_only:
-        found = structs.replace(found, command=f"{found.command} --mirrors-only")
+    if found.command:
+        flags = " --mirrors-only" if mirrors_only else ""
+        found = structs.replace(found, command=found.command + flags + without_project_flag())
     if as_json:
         output.print_json(found)
     else:

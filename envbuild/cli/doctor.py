@@ -28,6 +28,7 @@ def doctor(
     """Say what is wrong with this machine or a pasted one, and what it can run."""
     from pathlib import Path
 
+    from envbuild.cli.gather import without_project_flag
     from envbuild.compat.command import make_command
     from envbuild.compat.request import Request
     from envbuild.compat.stack import Stack
@@ -39,6 +40,7 @@ def doctor(
     vendor = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
     flags = f" --engine {engine_choice(engine)}" if engine else ""
     flags += " --mirrors-only" if mirrors_only else ""
+    flags += without_project_flag()
 
     def suggest(stack: Stack, request: Request, target: Target) -> str:
         return make_command(stack, request, target, vendor) + flags

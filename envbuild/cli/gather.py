@@ -1,21 +1,26 @@
 """Putting flags, requirements files and the project file together."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
+from envbuild.cli.display import Lines
+from envbuild.cli.precedence import without_replaced
 from envbuild.compat.change import Change
 from envbuild.compat.request import Request
 from envbuild.compat.resolve import Fitting, caveats
 from envbuild.compat.target import Machine, Target
+from envbuild.compat.versions import in_series
 from envbuild.errors import BadInputError
+from envbuild.inputs.folder import check_included
 from envbuild.inputs.pages import with_reachable_pages
-from envbuild.inputs.project import DEFAULT_NAME, Project, read_project
+from envbuild.inputs.project import DEFAULT_NAME, Project, at_key, read_project
 from envbuild.inputs.requirements import Requirements
 from envbuild.sources.settings import Sources, mirrors_only_from_environment
 from envbuild.sources.urls import without_credentials
@@ -37,7 +42,6 @@ _DESCRIBING = (
     "apt",
     "base",
     "as_of",
-    "project",
 )
 
 
@@ -51,6 +55,7 @@ class Wish:
     project: Project
     flags: Mapping[str, Any]
     files: Requirements
+    has_project_file: bool = False
 
     def wanted(self) -> "Request | Lock":
         from envbuild.locking.lockfile import read_lock
@@ -68,13 +73,19 @@ class Wish:
         return _with_files_cuda(_request(flags, self.project, self.files), self.files, flags)[0]
 
     def source_flags(self) -> str:
-        """The flags that name these sources again, less any password, for a suggested command."""
+        """Repeat, for a suggested command, the flags that name files and package sources."""
         words = []
         for name in ("index_url", "extra_index_url", "find_links", "torch_index"):
             given = self.flags[name] or ()
             for place in [given] if isinstance(given, str) else given:
                 words += ["--" + name.replace("_", "-"), without_credentials(place)]
         words += ["--mirrors-only"] if self.flags["mirrors_only"] else []
+        for path in self.flags["include"] or ():
+            words += ["--include", str(path)] if os.path.isfile(path) else []
+        if self.flags["project"]:
+            words += ["--project", str(self.flags["project"])]
+        if self.flags["no_project"]:
+            words.append("--no-project")
         return f" {shlex.join(words)}" if words else ""
 
     def sources(self) -> Sources:
@@ -90,9 +101,22 @@ class Wish:
         )
 
 
-def gather(flags: Mapping[str, Any]) -> Wish:
-    """Read a command's parameters. Flags override the project file, and add to its lists."""
-    project = _project(flags)
+def gather(flags: Mapping[str, Any], *, include_folders: bool = False) -> Wish:
+    """Read a command's parameters, and put them on top of the project file.
+
+    They add to its lists, and replace its single values, its targets, and its requirement for the
+    same package. With ``include_folders``, ``--include`` also takes a folder.
+    """
+    _check_flags(flags, include_folders=include_folders)
+    project_file = _project(flags)
+    project = project_file or Project()
+    if flags.get("lock"):
+        # The lock stands for the packages. The targets and the checks still apply.
+        project = replace(project, request=Request(include=project.request.include))
+    if flags.get("from_env") is not None:
+        _check_fits_environment(project)
+    with at_key(f"{project.path}: include"):
+        check_included(project.request.include)
     files = Requirements()
     for path in flags["files"] or ():
         files.read(Path(path))
@@ -105,20 +129,22 @@ def gather(flags: Mapping[str, Any]) -> Wish:
         flags["gpu"], flags["driver"], flags["host"], flags["platform"], project.machines
     )
     notes = (*files.ignored, *pages, *unheld, *caveats(request), *_variant_notes(indexes, request))
-    if request == Request() and not flags.get("lock") and flags.get("from_env") is None:
+    is_empty = request == Request(include=request.include)
+    if is_empty and not flags.get("lock") and flags.get("from_env") is None:
         notes += ("The files name no package, so the image holds only Python.",)
-    return Wish(request, target, notes, project, flags, files)
+    return Wish(request, target, notes, project, flags, files, project_file is not None)
 
 
 def _request(flags: Mapping[str, Any], project: Project, files: Requirements) -> Request:
-    filed = project.request
+    editable = [f"-e {place}" for place in flags["editable"] or ()]
+    arguments = [*(flags["requirements"] or ()), *editable]
+    filed = without_replaced(project.request, arguments, files)
 
     def single(name: str) -> Any:
         return getattr(filed, name) if flags[name] is None else flags[name]
 
-    editable = [f"-e {place}" for place in flags["editable"] or ()]
     return Request.parse(
-        [*filed.requirements, *(flags["requirements"] or ()), *editable, *files.requirements],
+        [*filed.requirements, *arguments, *files.requirements],
         constraints=files.constraints,
         hashes=files.hashes,
         python=single("python"),
@@ -133,6 +159,7 @@ def _request(flags: Mapping[str, Any], project: Project, files: Requirements) ->
         devel=flags["devel"] or filed.devel,
         build_env=[*map("=".join, filed.build_env), *(flags["build_env"] or ())],
         build_network=[*filed.build_network, *(flags["build_network"] or ())],
+        include=[*filed.include, *(flags["include"] or ())],
     )
 
 
@@ -145,7 +172,9 @@ def _with_files_cuda(
     )
     notes = []
     for name, label in (("cuda", "CUDA"), ("cudnn", "cuDNN")):
-        if (stated := getattr(files, name)) and getattr(request, name) is None:
+        stated, so_far = getattr(files, name), getattr(request, name)
+        # A flag replaces what -r says, and that replaces what the project file says.
+        if stated and flags[name] is None and not (so_far and in_series(so_far, stated)):
             pinned = structs.replace(request, **{name: stated})
             best = Fitting(pinned, vendor=vendor).best(())
             if best and best.parts:
@@ -156,6 +185,11 @@ def _with_files_cuda(
                     "with it, so it does not hold."
                 )
     return request, notes
+
+
+def without_project_flag() -> str:
+    """Return the flag that keeps this folder's project file out of a suggested command."""
+    return " --no-project" if os.path.lexists(DEFAULT_NAME) else ""
 
 
 def given_target(
@@ -192,29 +226,61 @@ def _variant_notes(indexes: list[str], request: Request) -> list[str]:
     ]
 
 
-def _project(flags: Mapping[str, Any]) -> Project:
-    nothing = Project()
-    if flags.get("lock"):
-        if any(flags.get(name) for name in (*_DESCRIBING, "upgrade", "cuda_compat", "from_env")):
-            raise BadInputError(
-                "--lock builds exactly what the lock names, so nothing can be added or upgraded.",
-                "Leave out either --lock, or the requirements, versions and --upgrade.",
-            )
-        return nothing
+def _project(flags: Mapping[str, Any]) -> Project | None:
+    """Read the project file, if there is one and it is not to be ignored."""
+    if flags["project"] and flags["no_project"]:
+        raise BadInputError("--project and --no-project contradict each other.", "Leave one out.")
+    if flags["project"]:
+        return read_project(Path(flags["project"]))
+    if os.path.lexists(DEFAULT_NAME) and not flags["no_project"]:
+        if any(
+            flags.get(name) for name in ("requirements", "files", "editable", "lock", "from_env")
+        ):
+            Lines().note(f"Also reading {DEFAULT_NAME}; --no-project ignores it.")
+        return read_project(Path(DEFAULT_NAME))
+    if any(flags.get(name) for name in (*_DESCRIBING, "lock")) or flags.get("from_env") is not None:
+        return None
+    why = (
+        f"--no-project ignores {DEFAULT_NAME}"
+        if flags["no_project"]
+        else f"there is no {DEFAULT_NAME} here"
+    )
+    raise BadInputError(
+        f"Nothing was asked for, and {why}.", "Name what you need, like `envbuild make torch`."
+    )
+
+
+def _check_flags(flags: Mapping[str, Any], *, include_folders: bool) -> None:
+    """Refuse flags that contradict each other, and files to include that do not exist."""
+    adding = [*_DESCRIBING, "upgrade", "cuda_compat", "from_env"]
+    if not include_folders:
+        adding.append("include")
+    if flags.get("lock") and any(flags.get(name) for name in adding):
+        raise BadInputError(
+            "--lock builds exactly what the lock names, so nothing can be added or upgraded.",
+            "Leave out either --lock, or the requirements, versions and --upgrade.",
+        )
     if flags["override"] and flags.get("from_env") is not None:
         raise BadInputError(
             "--from-env keeps an environment's versions, so there is no pin to override.",
             "Name the requirement without --override, and it replaces the installed version.",
         )
-    if flags["project"]:
-        return read_project(Path(flags["project"]))
-    if any(flags[name] for name in _DESCRIBING[:3]) or flags.get("from_env") is not None:
-        return nothing
-    if Path(DEFAULT_NAME).exists():
-        return read_project(Path(DEFAULT_NAME))
-    if any(flags[name] for name in _DESCRIBING):
-        return nothing
-    raise BadInputError(
-        f"Nothing was asked for, and there is no {DEFAULT_NAME} here.",
-        "Name what you need, like `envbuild make torch`.",
-    )
+    check_included(flags["include"] or (), allow_folders=include_folders)
+
+
+def _check_fits_environment(project: Project) -> None:
+    """Refuse a project file whose settings cannot go on top of ``--from-env``."""
+    filed = project.request
+    settings = {
+        "override": filed.overrides,
+        "as-of": filed.as_of,
+        "devel": filed.devel,
+        "build-env": filed.build_env,
+        "build-network": filed.build_network,
+    }
+    for key, value in settings.items():
+        if value:
+            raise BadInputError(
+                f"{project.path} sets {key}, which does not go with --from-env.",
+                "Add --no-project to take the environment as it is.",
+            )

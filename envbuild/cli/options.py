@@ -124,7 +124,19 @@ Project = Annotated[
     Option(
         "--project",
         metavar="FILE",
-        help="A project file. With nothing else asked for, ./envbuild.toml.",
+        help="The project file. Default: ./envbuild.toml, if there is one.",
+        rich_help_panel=_WHAT,
+    ),
+]
+NoProject = Annotated[
+    bool, Option("--no-project", help="Do not read ./envbuild.toml.", rich_help_panel=_WHAT)
+]
+Include = Annotated[
+    list[Path] | None,
+    Option(
+        "--include",
+        metavar="FILE",
+        help="Take this file along although .gitignore or .dockerignore excludes it. Repeatable.",
         rich_help_panel=_WHAT,
     ),
 ]
@@ -256,7 +268,9 @@ def _wish(
     devel: Devel = False,
     build_env: BuildEnv = None,
     build_network: BuildNetwork = None,
+    include: Include = None,
     project: Project = None,
+    no_project: NoProject = False,
     gpu: Gpus = None,
     driver: Driver = None,
     host: Host = None,
@@ -281,13 +295,13 @@ def takes(group: Callable[..., None]) -> Callable[[Command], Command]:
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[1:]
+        # A command may declare one of the group's parameters again, with its own help.
+        inherited = [p for p in shared.values() if all(p.name != mine.name for mine in own)]
 
         def wrapper(**values: Any) -> int:
-            return command(
-                values, **{name: value for name, value in values.items() if name not in shared}
-            )
+            return command(values, **{parameter.name: values[parameter.name] for parameter in own})
 
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*shared.values(), *own)]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*inherited, *own)]
         if any(p.name == "env" for p in own):
             # There -e sets a variable, as in Docker.
             parameters = [

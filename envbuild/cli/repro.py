@@ -39,7 +39,12 @@ def repro(
     ],
     include: Annotated[
         list[Path] | None,
-        Option("--include", metavar="PATH", help="A file or folder that it needs. Repeatable."),
+        Option(
+            "--include",
+            metavar="PATH",
+            help="A file or folder that the command needs. A file that git ignores goes in only "
+            "if it is named itself. Repeatable.",
+        ),
     ] = None,
     from_env: Annotated[
         str | None,
@@ -68,18 +73,24 @@ def repro(
     from envbuild.cli.show import show_resolution
     from envbuild.compat.resolve import IncompatibleError
     from envbuild.engine.find import find_engine
+    from envbuild.verification.left_out import explain_missing_files, find_left_out, note_left_out
 
     if not word or not word[0].strip():
         raise BadInputError(
             "There is no command to run.",
             "Put it after --, like `envbuild repro torch -o bug.tar.gz -- python bug.py`.",
         )
-    wish = gather(flags)
+    wish = gather(flags, include_folders=True)
     wanted, sources, notes = wish.wanted(), wish.sources(), wish.notes
     grants, limit = bundled.grants_of(flags), bundled.time_limit_of(flags, _HOUR)
-    drafted = capture.draft(output, word, include or (), grants, limit, sources)
+    # A project file may be a stranger's, and must not pack files from elsewhere on this machine.
+    listed = map(Path, wish.project.request.include)
+    named = [path for path in listed if path.resolve().is_relative_to(Path.cwd())]
+    drafted = capture.draft(output, word, [*(include or ()), *named], grants, limit, sources)
+    left_out = find_left_out(wish.request)
     try:
         with progress_display() as progress:
+            note_left_out(left_out, progress)
             if from_env is not None:
                 wanted, sources, left = carry(from_env, wish.request, sources, progress)
                 notes += left
@@ -91,15 +102,17 @@ def repro(
             locked = capture.lock_for(
                 wanted, target, sources, found, upgrade=upgrade, progress=progress
             )
-            packed = capture.capture(
-                drafted,
-                locked,
-                target,
-                found,
-                notes=notes,
-                with_image=with_image,
-                progress=progress,
-            )
+            with explain_missing_files(wish.request):
+                packed = capture.capture(
+                    drafted,
+                    locked,
+                    target,
+                    found,
+                    notes=notes,
+                    left_out_of_packages=left_out,
+                    with_image=with_image,
+                    progress=progress,
+                )
     except IncompatibleError as error:
         return show_resolution(error.resolution, wish, as_json)
     _show(packed, with_image, as_json)

@@ -51,6 +51,7 @@ def show_resolution(
             target=resolution.target,
             vendor=wish.sources().vendor_allowed,
             sources=wish.source_flags(),
+            project=wish.project.request if wish.has_project_file else None,
         )
         for stack in resolution.alternatives:
             print(f"  {suggest(stack)}")

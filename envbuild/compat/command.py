@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 from packaging.requirements import Requirement
 
+from envbuild.compat.overrides import subject
 from envbuild.compat.request import Request
 from envbuild.compat.resolve import resolve
 from envbuild.compat.rules import judge_machine
@@ -25,10 +26,13 @@ def make_command(
     *,
     compat: bool = False,
     sources: str = "",
+    project: Request | None = None,
 ) -> str:
     """The shortest command that gives this stack, with the rest of what was asked for.
 
-    ``sources`` has the flags that say where packages come from.
+    ``sources`` has the flags that say where packages come from. ``project`` is what the project
+    file asks for, if the command will read one. Where that rules the stack out, the command gets
+    ``--no-project``.
     """
     words = [f"{name}=={release}" for name, release in stack.frameworks.items()]
     asked = [Requirement(text) for text in request.requirements]
@@ -37,12 +41,18 @@ def make_command(
 
     def stack_of(requirements: list[str], pins: dict[str, Any]) -> Stack | None:
         parsed = Request.parse(requirements, cuda_compat=compat, **pins)
+        if project:
+            parsed = _on_top_of(project, parsed)
         return resolve(parsed, target, vendor=vendor).stack
 
     pins: dict[str, str | None] = {}
     for name in ("cuda", "cudnn", "python"):
         if not words or getattr(stack_of(words, pins), name, None) != getattr(stack, name):
             pins[name] = getattr(stack, name)
+    if project and stack_of(words, pins) != stack:
+        alone = f"{sources} --no-project"
+        return make_command(stack, request, target, vendor, compat=compat, sources=alone)
+    asked = [item for item in asked if not (project and str(item) in project.requirements)]
     others = [str(item) for item in asked if not owner(item.name)]
     carried = len(others) <= _MAX_SHOWN and not any(item.url for item in asked)
     carried = carried and stack_of(words + others, pins) == stack
@@ -55,6 +65,24 @@ def make_command(
     words += ["--cuda-compat"] if compat else []
     reminder = "  # and your other packages" if others and not carried else ""
     return f"envbuild make {shlex.join(words)}{target_flags(target)}{sources}{reminder}"
+
+
+def _on_top_of(project: Request, typed: Request) -> Request:
+    """Return what a suggested command asks for once it has read the project file."""
+    named = {subject(Requirement(text).name) for text in typed.requirements}
+
+    def others(texts: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(text for text in texts if subject(Requirement(text).name) not in named)
+
+    return structs.replace(
+        project,
+        requirements=(*others(project.requirements), *typed.requirements),
+        overrides=others(project.overrides),
+        python=typed.python or project.python,
+        cuda=typed.cuda or project.cuda,
+        cudnn=typed.cudnn or project.cudnn,
+        cuda_compat=typed.cuda_compat,
+    )
 
 
 def target_flags(target: Target) -> str:

@@ -51,6 +51,8 @@ class Request(Struct, frozen=True):
     """Variables for whatever is built from source."""
     build_network: tuple[str, ...] = ()
     """The packages whose build may download."""
+    include: tuple[str, ...] = ()
+    """Absolute paths of files that go along although an ignore file excludes them."""
 
     @classmethod
     def parse(
@@ -71,6 +73,7 @@ class Request(Struct, frozen=True):
         devel: bool = False,
         build_env: Iterable[str] = (),
         build_network: Iterable[str] = (),
+        include: Iterable[str | Path] = (),
     ) -> Self:
         """From requirements as pip takes them, and versions as people type them."""
         wanted, limits, replacing = list(requirements), list(constraints), list(overrides)
@@ -94,12 +97,13 @@ class Request(Struct, frozen=True):
             devel=devel,
             build_env=tuple(sorted(dict(map(_build_variable, build_env)).items())),
             build_network=tuple(sorted({canonicalize_name(n.strip()) for n in build_network})),
+            include=tuple(dict.fromkeys(map(os.path.abspath, include))),
         )
 
     @property
     def pins(self) -> "Request":
         """Without its packages: what the resolver reads besides the frameworks wanted."""
-        bare = structs.replace(self, devel=False, build_env=(), build_network=())
+        bare = structs.replace(self, devel=False, build_env=(), build_network=(), include=())
         return structs.replace(
             bare, requirements=(), constraints=(), hashes=(), apt=(), overrides=()
         )
@@ -108,6 +112,8 @@ class Request(Struct, frozen=True):
     def identity(self) -> dict[str, object]:
         """What to hash. A field added later counts only when set, so earlier hashes still hold."""
         fields, unset = structs.asdict(self), structs.asdict(Request())
+        # These paths differ between checkouts, and the files count by their content.
+        del fields["include"]
         later = list(fields)[_FIRST_FIELDS:]
         return {k: value for k, value in fields.items() if k not in later or value != unset[k]}
 

@@ -30,7 +30,9 @@ def wrap(orders: Sequence[Order]) -> bytes:
             f"{human_size(MAX_SENT)}.",
             "Serve them from an index that the workers can reach.",
         )
-    folder = pack(Path(orders[0].folder), "project") if orders[0].checks else None
+    folder = (
+        pack(Path(orders[0].folder), "project", orders[0].include) if orders[0].checks else None
+    )
     return msgspec.msgpack.encode(_Parcel(folder, {p.name: p.read_bytes() for p in paths}))
 
 
@@ -59,7 +61,10 @@ def unwrap(parcel: bytes, order: Order, into: Path) -> Order:
         given.mirrors_only,
         remote(*given.wheel_urls),
     )
-    return structs.replace(order, folder=str(into / "project"), places=places)
+    # The sender has chosen the files. With no repository here, the tracked ones would look ignored.
+    project = into / "project"
+    include = tuple(map(str, project.rglob("*")))
+    return structs.replace(order, folder=str(project), places=places, include=include)
 
 
 def _local_wheels(order: Order) -> list[Path]:

@@ -13,15 +13,16 @@ from envbuild.compat.request import Request
 from envbuild.compat.target import Machine
 from envbuild.errors import BadInputError, did_you_mean, quoted
 from envbuild.inputs.documents import toml_document
+from envbuild.inputs.folder import PROJECT_FILE
 from envbuild.inputs.pip_lines import located, split_editable
 from envbuild.textfile import read_text
 
-DEFAULT_NAME = "envbuild.toml"
+DEFAULT_NAME = PROJECT_FILE
 SCHEMA = 1
 
 _BUILDING = ("devel", "build-env", "build-network")
 _NO_AXES = ("requires", "override", "apt", "base", *_BUILDING)
-_KEYS = ("schema", "python", "cuda", "cudnn", "as-of", *_NO_AXES)
+_KEYS = ("schema", "python", "cuda", "cudnn", "as-of", "include", *_NO_AXES)
 _WRITTEN = {"requirements": "requires", "overrides": "override"}
 _TABLES = ("targets", "matrix", "checks")
 _CHECK_KEYS = ("name", "run", "needs-gpu", "time-limit", "network")
@@ -104,6 +105,7 @@ def _request(fields: dict[str, Any], folder: Path) -> Request:
         "devel": _flag(fields, "devel"),
         "build_env": _texts(fields, "build-env"),
         "build_network": _texts(fields, "build-network"),
+        "include": [folder / text for text in _texts(fields, "include")],
         "as_of": day if isinstance(day, datetime.date) else _text(fields, "as-of"),
         **{key: _text(fields, key) for key in ("python", "cuda", "cudnn", "base")},
     }

@@ -1,23 +1,46 @@
-"""A local folder's files, less what is private and what an earlier build left there."""
+"""A local package's files, without what is private and what an earlier build left there."""
 
+import json
 import os
 import re
 import stat
-from collections.abc import Mapping
-from pathlib import Path, PurePath
+from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
-from envbuild.credentials import is_private, is_private_key
-from envbuild.errors import BadInputError
-from envbuild.inputs.folder import project_files
-from envbuild.sources.snapshot import Member, check_size
+from packaging.requirements import Requirement
 
+from envbuild.compat.direct import direct_of
+from envbuild.compat.overrides import overridden
+from envbuild.compat.request import Request
+from envbuild.credentials import is_private_key
+from envbuild.errors import BadInputError
+from envbuild.inputs.folder import (
+    LARGE_DATA_HINT,
+    Omission,
+    ProjectFiles,
+    has_private_name,
+    project_files,
+)
+from envbuild.inputs.missing import include_hint
+from envbuild.locking.describe import describe, texts_in, texts_of
+from envbuild.sources import urls
+from envbuild.sources.snapshot import MAX_SIZE, Member
+
+_BUILD_FILES = ("pyproject.toml", "setup.py")
 _LEFT_BY_BUILDS = re.compile(
     r"(build/(lib|temp|bdist)[^/]*|dist|\.eggs)/|(.*/)?[^/]+\.egg-info/|.*\.(o|pyc|cpython-[^/]*\.so)$"
 )
-# An editable package finds its data in the mounted folder.
-_MAX_EDITABLE_FILE = 5_000_000
-_HINT = "Move large data elsewhere, or in a git repository, name it in .gitignore."
+_KEY_HEADER_SIZE = 4096
+_CONTEXT_MANIFEST = "envbuild-files.json"
+_CONTEXT_FILES = (
+    "Dockerfile",
+    "envbuild.lock",
+    "installers/",
+    "builders/",
+    "layers/",
+    "workloads/",
+)
 
 
 class Gathered(NamedTuple):
@@ -26,37 +49,95 @@ class Gathered(NamedTuple):
     """The files that were left out as credentials."""
 
 
-def folder_members(folder: Path, *, editable: bool) -> Gathered:
-    found = project_files(folder)
-    # What `render` wrote there holds a copy of this very folder.
-    contexts = tuple(n.removesuffix("envbuild.lock") for n in found if n.endswith("/envbuild.lock"))
-    contexts = tuple(prefix for prefix in contexts if f"{prefix}installers" in found)
-    files = {
-        name: facts
-        for name, facts in found.items()
-        if not (stat.S_ISDIR(facts.st_mode) or _LEFT_BY_BUILDS.match(name))
-        and not (name.startswith(contexts) or (editable and facts.st_size > _MAX_EDITABLE_FILE))
-    }
-    check_size(sum(facts.st_size for facts in files.values()), str(folder), _HINT)
-    try:
-        members = {name: _member(folder / name, facts) for name, facts in files.items()}
-    except OSError as error:
-        raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-    return without_private({name: m for name, m in members.items() if _stays_within(name, m)})
+def folder_members(
+    folder: Path, include: Collection[str] = (), *, editable: bool = False
+) -> Gathered:
+    """Return the files of a package's folder that go into an image, a context or a bundle."""
+    found = _package_files(folder, include)
+    if not any(name in found.files for name in _BUILD_FILES):
+        for name in _BUILD_FILES:
+            if name in found.left_out:
+                hint = include_hint({found.folder / name: found.left_out[name]})
+                raise BadInputError(f"{folder} cannot be built without its {name}.", hint)
+    found.check_size(MAX_SIZE, str(folder), LARGE_DATA_HINT)
+    members = {name: _member(folder / name, facts) for name, facts in found.files.items()}
+    private = [name for name, reason in found.left_out.items() if reason == Omission.PRIVATE]
+    return Gathered(members, private)
+
+
+def left_out_of_packages(request: Request) -> dict[Path, Omission]:
+    """Return what is left out of the copies of a request's local folders."""
+    left_out = {}
+    for text in overridden(request).requirements:
+        folder = local_folder(Requirement(text))
+        if folder and folder.is_dir():
+            found = _package_files(folder, request.include)
+            for name, reason in sorted(found.left_out.items()):
+                left_out[found.folder / name] = reason
+    return left_out
+
+
+def local_folder(requirement: Requirement) -> Path | None:
+    """Return the folder that a requirement such as ``-e .`` names."""
+    direct = direct_of(requirement)
+    if direct is None or direct.kind != "folder":
+        return None
+    path = urls.local_path(direct.location)
+    return path / (direct.subdirectory or "") if path else None
+
+
+def local_package_name(requirement: Requirement) -> str | None:
+    """Return the name that the package in a local folder or archive gives itself."""
+    direct = direct_of(requirement)
+    if folder := local_folder(requirement):
+        files = {path.name: Member(path) for path in folder.iterdir() if path.is_file()}
+        return describe(texts_of(files, None)).name
+    if direct and direct.kind == "archive" and (path := urls.local_path(direct.location)):
+        return describe(texts_in(path, direct.subdirectory)).name
+    return None
 
 
 def without_private(members: Mapping[str, Member]) -> Gathered:
-    def is_code(name: str) -> bool:
-        """A Python package may well be called ``secrets`` or ``token``."""
-        package = f"{os.path.dirname(name)}/__init__.py"
-        return name.endswith(".py") and package in members and "/." not in f"/{name}"
+    private = [name for name, member in members.items() if _is_private(name, member, members)]
+    public = {name: members[name] for name in sorted(members.keys() - set(private))}
+    return Gathered(public, private)
 
-    private = [
-        name
-        for name, member in members.items()
-        if (is_private(PurePath(name)) and not is_code(name)) or is_private_key(member.read(4096))
-    ]
-    return Gathered({n: m for n, m in members.items() if n not in set(private)}, private)
+
+def _package_files(folder: Path, include: Collection[str]) -> ProjectFiles:
+    found = project_files(folder, include, for_image=True)
+    rendered = _rendered_files(found)
+    found.files = {n: facts for n, facts in found.files.items() if not stat.S_ISDIR(facts.st_mode)}
+    all_names = set(found.files)
+    for name, facts in list(found.files.items()):
+        path = found.folder / name
+        if (name in rendered or _LEFT_BY_BUILDS.match(name)) and name not in found.named:
+            found.leave_out([name], Omission.BUILD_OUTPUT)
+        elif stat.S_ISLNK(facts.st_mode) and _leads_outside(name, os.readlink(path)):
+            found.leave_out([name], Omission.OUTSIDE_LINK)
+        elif _is_private(name, _member(path, facts), all_names):
+            found.leave_out([name], Omission.PRIVATE)
+    return found
+
+
+def _rendered_files(found: ProjectFiles) -> set[str]:
+    """Return what ``render`` wrote within the folder, which holds an older copy of its code."""
+    subfolders = [name for name, facts in found.files.items() if stat.S_ISDIR(facts.st_mode)]
+    rendered: set[str] = set()
+    for prefix in ["", *(f"{name}/" for name in subfolders)]:
+        context = found.folder / prefix
+        if not all(os.path.exists(context / name) for name in ("envbuild.lock", "installers")):
+            continue
+        try:
+            listed = json.loads((context / _CONTEXT_MANIFEST).read_bytes())["files"]
+            rendered.update(prefix + name for name in [_CONTEXT_MANIFEST, *listed])
+        except (OSError, ValueError, LookupError, TypeError):
+            starts = tuple(prefix + name for name in _CONTEXT_FILES)
+            rendered.update(name for name in found.files if name.startswith(starts))
+    return rendered
+
+
+def _is_private(name: str, member: Member, all_names: Collection[str]) -> bool:
+    return has_private_name(name, all_names) or is_private_key(member.read(_KEY_HEADER_SIZE))
 
 
 def _member(path: Path, facts: os.stat_result) -> Member:
@@ -65,9 +146,7 @@ def _member(path: Path, facts: os.stat_result) -> Member:
     return Member(path, executable=bool(facts.st_mode & stat.S_IXUSR))
 
 
-def _stays_within(name: str, member: Member) -> bool:
-    """A link that leads out would name a path of this machine, and lead nowhere in an image."""
-    if not member.link:
-        return True
-    target = os.path.normpath(os.path.join(os.path.dirname(name), member.link_target))
-    return not os.path.isabs(target) and target.split("/")[0] != ".."
+def _leads_outside(name: str, link_target: str) -> bool:
+    """Such a link would name a path of this machine, and lead nowhere in an image."""
+    target = os.path.normpath(os.path.join(os.path.dirname(name), link_target))
+    return os.path.isabs(target) or target.split("/")[0] == ".."

@@ -45,13 +45,15 @@ def relock(
     target: Target,
     sources: Sources,
     progress: Progress = SILENT,
+    *,
+    include: Sequence[str] = (),
 ) -> Lock:
     """The lock with these requirements met, which may also name ``python``, ``cuda`` or ``cudnn``.
 
     Raises ``IncompatibleError`` where a framework's new release does not exist or fit the target,
     and ``ConflictError`` where the changes cannot be had.
     """
-    asked = Request.parse(changes)
+    asked = Request.parse(changes, include=include)
     solver = Solver(with_direct_wheels(sources, asked), glibc_for(lock), None)
     asked, remarks = expand(asked, solver, progress)
     wanted = changes_of(asked.requirements, lock)
@@ -64,7 +66,7 @@ def relock(
     solved = _solve(best, stacks, wheels)
     # A framework that comes in as a dependency must fit the target like one that was named.
     if brought := _unplanned(solved, lock):
-        return relock(lock, [*changes, *brought], target, sources)
+        return relock(lock, [*changes, *brought], target, sources, include=include)
     result = _restacked(_with_files(solved, wheels), solved.candidate, wheels)
     result = _refitted(
         structs.replace(result, notes=(*result.notes, *remarks)), lock, target, solver

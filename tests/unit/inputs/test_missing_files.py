@@ -1,0 +1,52 @@
+"""An error that misses a left-out file says how to include it."""
+
+from pathlib import Path
+
+import pytest
+
+from envbuild.compat.request import Request
+from envbuild.errors import EnvbuildError
+from envbuild.verification.left_out import explain_missing_files
+from tests.support.projects import package, write_folder
+
+IGNORED = [
+    "app/_version.py",
+    "app/fast.cpython-312-x86_64-linux-gnu.so",
+    "app/generated/__init__.py",
+    "app/generated/api.py",
+    "app/my data.json",
+    "build/lib/app/_version.py",
+    "README.md",
+    ".venv/pyvenv.cfg",
+    ".venv/lib/numpy/__init__.py",
+]
+
+
+@pytest.mark.parametrize(
+    ("error", "flags"),
+    [
+        ("ModuleNotFoundError: No module named 'app._version'", "app/_version.py"),
+        ("ImportError: No module named _version", "app/_version.py"),
+        (
+            "ImportError: cannot import name 'fast' from partially initialized module 'app' (most",
+            "app/fast.cpython-312-x86_64-linux-gnu.so",
+        ),
+        (
+            "ModuleNotFoundError: No module named 'app.generated'",
+            "app/generated/__init__.py --include app/generated/api.py",
+        ),
+        ("No such file or directory: '/opt/env/app/my data.json'", "'app/my data.json'"),
+        ("OSError: Readme file does not exist: README.md", "README.md"),
+        ("ModuleNotFoundError: No module named 'numpy'", None),
+        ("ValueError: README.md is too long", None),
+    ],
+)
+def test_the_hint_names_the_file(error, flags):
+    rules = {".gitignore": "_version.py\ngenerated/\nbuild/\n*.json", ".dockerignore": "*.md"}
+    write_folder(Path(), package("app") | rules | dict.fromkeys(IGNORED, ""))
+    with pytest.raises(EnvbuildError) as failure, explain_missing_files(Request.parse(["."])):
+        raise EnvbuildError(f"app did not build from source:\n{error}")
+    if flags:
+        assert f"add --include {flags}, or list it under include" in failure.value.hint
+    else:
+        assert failure.value.hint is None
