@@ -34,6 +34,7 @@ from envbuild.image.render import render
 from envbuild.inputs.folder import Omission
 from envbuild.inputs.missing import include_hint, missed_files
 from envbuild.locking.lockfile import Lock
+from envbuild.outputs import OutputFile
 from envbuild.progress import Progress, human_size
 from envbuild.sources.local import sha256_of
 from envbuild.sources.settings import Sources
@@ -45,7 +46,7 @@ from envbuild.verification.verify import Method, verify_each
 class Draft:
     """All that goes into a bundle from this machine, checked before anything is built."""
 
-    destination: Path
+    destination: OutputFile
     call: Call
     contents: files.Contents
     left_out: Mapping[str, str]
@@ -81,8 +82,10 @@ def draft(
     grants: Grants,
     time_limit: float,
     sources: Sources,
+    *,
+    force: bool = False,
 ) -> Draft:
-    _check_destination(destination)
+    bundle_file = _checked_destination(destination, force)
     choice = files.choose(command, include, destination)
     # python-dotenv looks upwards.
     beside = {Path.cwd(), *Path.cwd().parents, *(path.parent for path in choice.paths.values())}
@@ -122,7 +125,7 @@ def draft(
     left_out = {_shown(path): reason for path, reason in sorted(choice.left_out.items())}
     grants = replace(grants, variables=secret)
     return Draft(
-        destination, call, contents, left_out, grants, scrubber, tuple(hints), choice.omitted
+        bundle_file, call, contents, left_out, grants, scrubber, tuple(hints), choice.omitted
     )
 
 
@@ -191,11 +194,11 @@ def capture(
         **packages.enclosed,
         **{bundle.FILES + name: content for name, content in contents.files.items()},
     }
-    destination = drafted.destination
+    destination = drafted.destination.path
     with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as folder:
         if with_image:
             members[bundle.IMAGE] = _saved(engine, image, Path(folder), destination, progress)
-        _write(destination, members, contents.executable)
+        _write(drafted.destination, members, contents.executable)
     size, sha256 = destination.stat().st_size, sha256_of(destination)
     doubts = [include_hint(missed)] if missed else _doubts(record, drafted)
     return Packed(
@@ -233,19 +236,18 @@ def _doubts(record: Record, drafted: Draft) -> list[str]:
     return doubts
 
 
-def _check_destination(path: Path) -> None:
+def _checked_destination(path: Path, force: bool) -> OutputFile:
     folder = os.path.dirname(os.path.realpath(path))
     if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
         raise BadInputError(f"Cannot write {path}: its folder is missing or read-only.")
-    if os.path.exists(path) and not (path.is_file() and _may_go(path)):
-        raise BadInputError(
-            f"{path} exists, and is not an earlier bundle.", "Give -o another name, like bug.tar.gz"
-        )
+    bundle_file = OutputFile(path, force, "bundle", is_unedited=_is_unedited_bundle)
+    bundle_file.check()
+    return bundle_file
 
 
-def _may_go(path: Path) -> bool:
+def _is_unedited_bundle(path: Path) -> bool:
     with suppress(BadInputError):
-        return path.stat().st_size == 0 or bool(bundle.read_bundle(path))
+        return bool(bundle.read_bundle(path))
     return False
 
 
@@ -259,11 +261,14 @@ def _saved(engine: Engine, image: Image, folder: Path, beside: Path, progress: P
     return folder / bundle.IMAGE
 
 
-def _write(path: Path, members: Mapping[str, bytes | Path], executable: Sequence[str]) -> None:
+def _write(
+    destination: OutputFile, members: Mapping[str, bytes | Path], executable: Sequence[str]
+) -> None:
+    path = destination.path
     top = bundle.top_folder(path)
     whole = {bundle.SUMS: bundle.sums(members), **members}
     runnable = {top + bundle.FILES + name for name in executable}
-    with home.replacing(path.resolve()) as partial, partial.open("wb") as file:
+    with destination.replacing() as partial, partial.open("wb") as file:
         archive.write(file, path.suffix, {top + name: whole[name] for name in whole}, runnable)
 
 

@@ -1,7 +1,8 @@
 """A folder of results: the whole plan, and a file for each cell that has been answered."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, TypeVar
@@ -15,10 +16,12 @@ from envbuild.errors import BadInputError, is_disk_full
 from envbuild.inputs.folder import PLAN as PLAN
 from envbuild.inputs.folder import REPORTS, RESULTS
 from envbuild.locking.lockfile import Lock
+from envbuild.outputs import MANIFEST, OutputFolder
 from envbuild.textfile import read_text, versioned_json
 
 SCHEMA: Final = 1
 _MAX_BYTES = 64 * 2**20
+_REPORT_TITLE = re.compile(rb'\A## envbuild: |<title>envbuild: |<testsuites name="envbuild"')
 
 
 class _PlanFile(Struct):
@@ -37,28 +40,41 @@ T = TypeVar("T", _PlanFile, _CellFile)
 class Results:
     """Every shard writes the same plan, so a report can tell which cells never came back."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, force: bool = False) -> None:
         self.folder = folder
+        self._output = OutputFolder(folder, force)
 
     def check(self) -> None:
         """Refuse a folder in which the results would overwrite something of the user's."""
-        if self.folder.exists() and not self.folder.is_dir():
-            raise BadInputError(f"{self.folder} is a file, and the results need a folder.")
-        if not (self.folder / PLAN).exists() and (
-            taken := [name for name in sorted(RESULTS) if os.path.lexists(self.folder / name)]
-        ):
-            raise BadInputError(
-                f"{self.folder / taken[0]} exists, and envbuild did not write it.",
-                "Choose another folder with -o.",
-            )
+        self._output.check(self._earlier_reports())
+        if self._output.force or (self.folder / PLAN).exists():
+            return
+        for name in sorted(RESULTS - {MANIFEST}):
+            if os.path.lexists(self.folder / name):
+                raise BadInputError(
+                    f"{self.folder / name} exists, and envbuild did not write it.",
+                    "Choose another folder with -o, or add --force to write there anyway.",
+                )
+
+    def _earlier_reports(self) -> dict[str, Path | None]:
+        """The reports' names, each with the file itself if it is known without a checksum.
+
+        Release 0.1.0 wrote no manifest, so its reports are recognised by their titles.
+        """
+        reports: dict[str, Path | None] = dict.fromkeys(REPORTS.values())
+        if (self.folder / PLAN).exists() and not (self.folder / MANIFEST).exists():
+            for name in reports:
+                path = self.folder / name
+                if path.is_file() and _REPORT_TITLE.search(path.read_bytes()[:2000]):
+                    reports[name] = path
+        return reports
 
     def begin(self, plan: Sequence[Cell]) -> None:
+        self._output.remove(self._earlier_reports())
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             # The plan goes first, since it is what marks a folder as ours.
             _write(self.folder / PLAN, _PlanFile(SCHEMA, plan))
-            for name in REPORTS.values():
-                (self.folder / name).unlink(missing_ok=True)
             for name in ("cells", "locks"):
                 (self.folder / name).mkdir(exist_ok=True)
         except OSError as error:
@@ -69,6 +85,10 @@ class Results:
 
     def keep(self, cell: Cell) -> None:
         _write(self._path(cell), _CellFile(SCHEMA, cell))
+
+    def keep_reports(self, reports: Mapping[str, str]) -> None:
+        """Write the reports, given by file name."""
+        self._output.write({name: text.encode() for name, text in reports.items()})
 
     def keep_lock(self, lock: Lock) -> str:
         """Returns its path within the folder."""

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from envbuild.cli import machine, options
+from envbuild.cli.overwrite import Force
 
 _WHICH = "Which cells"
 
@@ -58,6 +59,7 @@ MinWorkers = Annotated[
 def certify(
     file: File = Path("envbuild.toml"),
     folder: Folder = Path("envbuild-results"),
+    force: Force = False,
     dry_run: DryRun = False,
     github_matrix: GithubMatrix = False,
     shard: Shard = None,

@@ -167,14 +167,13 @@ class Certifying:
         return self._sources.redact(value).partition("?")[0] if name in _SOURCES else value
 
     def _run(self) -> list[Cell]:
-        from envbuild import home
         from envbuild.certification.order import Places
         from envbuild.certification.results import Results
         from envbuild.certification.run import Run, record_plan
         from envbuild.cli.board import board
         from envbuild.reporting.formats import render
 
-        flags, results = self._flags, Results(self._flags["folder"])
+        flags, results = self._flags, Results(self._flags["folder"], force=self._flags["force"])
         results.check()
         found = list(self._part.cells)
         if self._part.groups:
@@ -186,8 +185,7 @@ class Certifying:
                 found = run.carry_out(self._whole, self._part)
         else:
             record_plan(self._whole, self._project, results)
-        for kind, name in REPORTS.items():
-            home.write_atomic(results.folder / name, render(kind, found).encode())
+        results.keep_reports({name: render(kind, found) for kind, name in REPORTS.items()})
         return found
 
     @contextmanager

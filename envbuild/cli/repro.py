@@ -7,6 +7,7 @@ from typer import Option
 from typer.core import TyperCommand
 
 from envbuild.cli import bundled, options
+from envbuild.cli.overwrite import Force
 from envbuild.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def repro(
     with_image: Annotated[
         bool, Option("--with-image", help="Enclose the image, for a machine with no network.")
     ] = False,
+    force: Force = False,
     lock: options.LockFile = None,
     upgrade: options.Upgrade = False,
     network: bundled.Network = False,
@@ -86,7 +88,9 @@ def repro(
     # A project file may be a stranger's, and must not pack files from elsewhere on this machine.
     listed = map(Path, wish.project.request.include)
     named = [path for path in listed if path.resolve().is_relative_to(Path.cwd())]
-    drafted = capture.draft(output, word, [*(include or ()), *named], grants, limit, sources)
+    drafted = capture.draft(
+        output, word, [*(include or ()), *named], grants, limit, sources, force=force
+    )
     left_out = find_left_out(wish.request)
     try:
         with progress_display() as progress:

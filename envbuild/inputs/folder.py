@@ -12,6 +12,7 @@ from typing import Literal
 
 from envbuild.credentials import is_private
 from envbuild.errors import BadInputError
+from envbuild.outputs import MANIFEST
 from envbuild.progress import human_size
 
 MAX_FILES = 200_000
@@ -26,7 +27,7 @@ REPORTS: dict[Literal["html", "junit", "markdown"], str] = {
     "junit": "junit.xml",
     "markdown": "summary.md",
 }
-RESULTS = {PLAN, SEEN, "cells", "locks", *REPORTS.values()}
+RESULTS = {PLAN, SEEN, MANIFEST, "cells", "locks", *REPORTS.values()}
 
 LARGE_DATA_HINT = "Move large data elsewhere, or name it in .gitignore."
 

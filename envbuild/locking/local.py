@@ -24,6 +24,7 @@ from envbuild.inputs.folder import (
 )
 from envbuild.inputs.missing import include_hint
 from envbuild.locking.describe import describe, texts_in, texts_of
+from envbuild.outputs import MANIFEST
 from envbuild.sources import urls
 from envbuild.sources.snapshot import MAX_SIZE, Member
 
@@ -32,7 +33,6 @@ _LEFT_BY_BUILDS = re.compile(
     r"(build/(lib|temp|bdist)[^/]*|dist|\.eggs)/|(.*/)?[^/]+\.egg-info/|.*\.(o|pyc|cpython-[^/]*\.so)$"
 )
 _KEY_HEADER_SIZE = 4096
-_CONTEXT_MANIFEST = "envbuild-files.json"
 _CONTEXT_FILES = (
     "Dockerfile",
     "envbuild.lock",
@@ -128,8 +128,8 @@ def _rendered_files(found: ProjectFiles) -> set[str]:
         if not all(os.path.exists(context / name) for name in ("envbuild.lock", "installers")):
             continue
         try:
-            listed = json.loads((context / _CONTEXT_MANIFEST).read_bytes())["files"]
-            rendered.update(prefix + name for name in [_CONTEXT_MANIFEST, *listed])
+            listed = json.loads((context / MANIFEST).read_bytes())["files"]
+            rendered.update(prefix + name for name in [MANIFEST, *listed])
         except (OSError, ValueError, LookupError, TypeError):
             starts = tuple(prefix + name for name in _CONTEXT_FILES)
             rendered.update(name for name in found.files if name.startswith(starts))
