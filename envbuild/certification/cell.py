@@ -1,5 +1,6 @@
 """A cell: one combination of the matrix on one target, and what is known of it."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -40,7 +41,7 @@ class Cell(Struct, frozen=True, omit_defaults=True):
     inputs: str | None = None
     """A digest of what it was answered with: the image's content, and the rules."""
     files: str | None = None
-    """A digest of the project's files, where it has checks."""
+    """A digest of the project's files, where it has checks. Checkouts of one commit share it."""
     gpu: Machine | None = None
     """The GPU that it was given. Only the certificate says what ran there."""
     worker: str | None = None
@@ -50,6 +51,14 @@ class Cell(Struct, frozen=True, omit_defaults=True):
     """The steps taken, and the end of a failed build's output."""
     resumed: bool = False
     """Whether it was kept from an earlier run."""
+    data: str | None = None
+    """A digest of all that its checks could read on that machine, ignored files included."""
+
+    @property
+    def lock_file(self) -> str | None:
+        """The path of its lock within the results' folder."""
+        found = re.search(r"--lock (locks/[0-9a-f]+\.lock)", self.rebuild or "")
+        return found[1] if found else None
 
     @property
     def fails_the_run(self) -> bool:

@@ -15,11 +15,12 @@ from envbuild.certification.cell import Cell
 from envbuild.errors import BadInputError, is_disk_full
 from envbuild.inputs.folder import PLAN as PLAN
 from envbuild.inputs.folder import REPORTS, RESULTS
-from envbuild.locking.lockfile import Lock
+from envbuild.locking.lockfile import Lock, read_lock
 from envbuild.outputs import MANIFEST, OutputFolder
 from envbuild.textfile import read_text, versioned_json
 
 SCHEMA: Final = 1
+_MUST_MATCH_PLAN = ("id", "question", "files", "data")
 _MAX_BYTES = 64 * 2**20
 _REPORT_TITLE = re.compile(rb'\A## envbuild: |<title>envbuild: |<testsuites name="envbuild"')
 
@@ -107,15 +108,22 @@ class Results:
 
     def read(self) -> list[Cell]:
         """Every cell of the plan, in its order, with its answer if it has one."""
-        plan = _read(self.folder / PLAN, _PlanFile).cells
-        return [self._answer(cell) or cell for cell in plan]
+        return [self._answer(cell) or cell for cell in self.read_plan()]
+
+    def read_plan(self) -> Sequence[Cell]:
+        return _read(self.folder / PLAN, _PlanFile).cells
+
+    def read_lock(self, name: str) -> Lock | None:
+        """Read a lock by its path within the folder. A copy of the results may lack it."""
+        path = self.folder / name
+        return read_lock(path) if path.exists() else None
 
     def _answer(self, planned: Cell) -> Cell | None:
         path = self._path(planned)
         if planned.status == "incompatible" or not path.exists():
             return None
         cell = _read(path, _CellFile).cell
-        if (cell.id, cell.question, cell.files) != (planned.id, planned.question, planned.files):
+        if any(getattr(cell, key) != getattr(planned, key) for key in _MUST_MATCH_PLAN):
             return None
         return structs.replace(cell, required=planned.required, command=planned.command)
 

@@ -26,9 +26,12 @@ from envbuild.verification.store import judges_digest
 def record_plan(whole: Plan, project: Project, results: Results) -> Changes | None:
     """With the state of the project's files, so that results for another state are not reported."""
     changes = Changes(project.path, results.folder) if project.checks else None
-    files = changes.digest if changes else None
-    results.begin([structs.replace(cell, files=files) for cell in whole.cells])
+    results.begin([_with_digests(cell, changes) for cell in whole.cells])
     return changes
+
+
+def _with_digests(cell: Cell, changes: Changes | None) -> Cell:
+    return structs.replace(cell, files=changes.revision, data=changes.digest) if changes else cell
 
 
 @dataclass
@@ -48,17 +51,18 @@ class Run:
     def carry_out(self, whole: Plan, part: Plan) -> list[Cell]:
         """Answer the cells of ``part``, writing each result as it arrives."""
         changes = record_plan(whole, self.project, self.results)
-        files = changes.digest if changes else None
         for cell in part.cells:
             if cell.status == "incompatible":
                 self._show(cell)
         if changes:
             changes.begin()
-        if changes and changes.example:
+        if changes and not changes.is_complete:
+            self.watcher.note("The project has too many files to compare, so no result is kept.")
+        elif changes and changes.example:
             self.watcher.note(f"{quoted(changes.example)} has changed, so the checks run again.")
         note_left_out(find_left_out(self.project.request, self._copied_project), self.watcher)
         try:
-            self._follow(self._orders(part.groups, files), changes)
+            self._follow(self._orders(part.groups, changes), changes)
         finally:
             if changes:
                 changes.end()
@@ -101,11 +105,11 @@ class Run:
             cell = structs.replace(cell, reason=f"{(cell.reason or '').rstrip('.')}. {hint}")
         return cell
 
-    def _orders(self, groups: Sequence[Group], files: str | None) -> list[Order]:
+    def _orders(self, groups: Sequence[Group], changes: Changes | None) -> list[Order]:
         """One for each image that has cells left, with neighbours in layers next to each other."""
         orders: dict[str | None, tuple[list[str], Order]] = {}
         gpus, judges = self.crew.gpus(), judges_digest().encode()
-        for cells, order in self._prepared(groups, files):
+        for cells, order in self._prepared(groups, changes):
             context = render(order.lock) if order.lock else None
             image = self._identity(context)
             inputs = image and digest_of({"image": image.encode(), "judges": judges})[:16]
@@ -117,10 +121,10 @@ class Run:
         return [order for _, order in sorted(orders.values(), key=lambda pair: pair[0])]
 
     def _prepared(
-        self, groups: Sequence[Group], files: str | None
+        self, groups: Sequence[Group], changes: Changes | None
     ) -> Iterator[tuple[list[Cell], Order]]:
         """Each group's cells, and an order for its image that has none yet."""
-        stamped = [[structs.replace(cell, files=files) for cell in g.cells] for g in groups]
+        stamped = [[_with_digests(cell, changes) for cell in g.cells] for g in groups]
         if self.terms.image:
             yield from ((cells, self._order(None, self.places)) for cells in stamped)
             return

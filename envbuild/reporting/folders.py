@@ -1,16 +1,20 @@
 """Finding and reading the folders that a report is made from."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec import structs
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.results import PLAN, Results
 from envbuild.errors import BadInputError
-from envbuild.reporting.merge import disputed, merge
+from envbuild.reporting.conflicts import find_conflicts
+from envbuild.reporting.merge import merge
 from envbuild.reporting.text import counted, start_of
 
 _DEPTH = 4
+_CONFLICT_HINT = "Leave out the outdated results, or certify them again."
 _HINT = "Give the folder that `envbuild certify -o` wrote, or a folder of such folders."
 
 
@@ -22,15 +26,27 @@ class Runs(NamedTuple):
 
 def read_runs(folders: Sequence[Path], baseline: Sequence[Path] = ()) -> Runs:
     """Where one side lies within a folder of the other, it is not counted for both."""
-    now, before = _read(folders, baseline), _read(baseline, folders)
-    notes = [*_disputes("The folders", now), *_disputes("The baseline's folders", before)]
-    return Runs(merge(now), merge(before), notes)
+    now, before = _open(folders, baseline), _open(baseline, folders)
+    runs, earlier_runs = [r.read() for r in now], [r.read() for r in before]
+    conflicts = find_conflicts(now, runs)
+    notes = list(_conflict_notes(conflicts, "The results"))
+    notes += _conflict_notes(find_conflicts(before, earlier_runs), "The baseline's results")
+    cells = [_without_pass(cell, conflicts.get(cell.id)) for cell in merge(runs)]
+    return Runs(cells, merge(earlier_runs), notes)
 
 
-def _read(folders: Sequence[Path], others: Sequence[Path]) -> list[list[Cell]]:
+def _without_pass(cell: Cell, conflict: str | None) -> Cell:
+    """Turn a pass into an error if it may be for other code or another lock."""
+    if conflict is None or cell.status != "passed":
+        return cell
+    reason = f"The results come from {conflict}. {_CONFLICT_HINT}"
+    return structs.replace(cell, status="error", reason=reason, certificate=None)
+
+
+def _open(folders: Sequence[Path], others: Sequence[Path]) -> list[Results]:
     apart = {folder.resolve() for folder in others if folder.exists()}
     found = {path.resolve(): path for folder in folders for path in _find(folder, apart)}
-    return [Results(path).read() for path in found.values()]
+    return [Results(path) for path in found.values()]
 
 
 def _find(folder: Path, apart: Collection[Path]) -> list[Path]:
@@ -52,9 +68,10 @@ def _search(folder: Path, apart: Collection[Path], depth: int) -> Iterator[Path]
                 yield from _search(path, apart, depth - 1)
 
 
-def _disputes(who: str, runs: Sequence[Sequence[Cell]]) -> Iterator[str]:
-    if ids := disputed(runs):
+def _conflict_notes(conflicts: Mapping[str, str], whose: str) -> Iterator[str]:
+    for reason in sorted(set(conflicts.values())):
+        ids = [cell_id for cell_id in conflicts if conflicts[cell_id] == reason]
         yield (
-            f"{who} come from different plans, which ask different things of "
+            f"{whose} come from {reason}, and so may say different things of "
             f"{counted(len(ids), 'cell')}: {start_of(', '.join(ids), 300)}."
         )

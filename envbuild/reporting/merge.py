@@ -17,11 +17,6 @@ def merge(runs: Iterable[Sequence[Cell]]) -> list[Cell]:
     return [max(answers, key=_weight) for answers in _by_id(runs).values()]
 
 
-def disputed(runs: Iterable[Sequence[Cell]]) -> list[str]:
-    """The ids that stand for different questions in different runs."""
-    return [name for name, cells in _by_id(runs).items() if len({c.question for c in cells}) > 1]
-
-
 def _by_id(runs: Iterable[Sequence[Cell]]) -> dict[str, list[Cell]]:
     answers = defaultdict(list)
     for run in sorted(runs, key=lambda run: (-len(run), [cell.id for cell in run])):

@@ -73,7 +73,8 @@ def test_the_default_target_is_this_machine(resolve, blank_machine):
         ("--python 3.9", "2.0.1", "3.9"),
         ("--driver 560", "2.7.1", "3.11"),
         ("--gpu H100", "2.7.1", "3.11"),
-        ("torch==2.6.0", "2.6.0", "3.13"),
+        ("torch==2.6.0 --no-project", "2.6.0", "3.13"),
+        ("torch==2.6.0 --driver 560", "2.6.0", "3.11"),
         ("torch<2.6 --project . --gpu T4", "2.5.1", "3.11"),
     ],
 )

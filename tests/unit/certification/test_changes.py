@@ -36,7 +36,8 @@ def run(*written, killed=False):
 
 
 @pytest.mark.parametrize(
-    "name", ["tests/test_a.py", "data/new.txt", "results/test_b.sh", os.fsdecode(b"caf\xe9")]
+    "name",
+    ["run.log", "tests/test_a.py", "data/new.txt", "results/test_b.sh", os.fsdecode(b"caf\xe9")],
 )
 def test_an_edit_or_a_new_file_is_a_change(name):
     write("tests/test_a.py", "before")
@@ -49,9 +50,9 @@ def test_an_edit_or_a_new_file_is_a_change(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["envbuild.toml", "run.log", "a/__pycache__/a.pyc", ".venv/pyvenv.cfg", "results/cells/x"],
+    ["envbuild.toml", "a/__pycache__/a.pyc", ".venv/pyvenv.cfg", "results/cells/x"],
 )
-def test_the_plan_logs_environments_and_results_are_none(name):
+def test_the_plan_environments_and_results_are_none(name):
     write("a/a.py")
     before = run()
     write(name)
@@ -79,7 +80,7 @@ def test_a_link_counts_as_the_file_that_it_leads_to():
     assert run() != before
 
 
-def test_what_git_ignores_is_neither_a_change_nor_sent(monkeypatch):
+def test_what_git_ignores_is_a_change_but_is_not_sent(monkeypatch):
     need(GIT, "git")
     monkeypatch.setenv("PATH", os.path.dirname(GIT))
     subprocess.run([GIT, "init", "-q"], check=True)
@@ -89,7 +90,7 @@ def test_what_git_ignores_is_neither_a_change_nor_sent(monkeypatch):
     before = run()
     write("data/large")
     write("bin/key.secret")
-    assert run() == before
+    assert run() != before
     with tarfile.open(fileobj=io.BytesIO(folder.pack(Path(), "work"))) as archive:
         assert archive.getnames() == [
             "work",
@@ -99,8 +100,6 @@ def test_what_git_ignores_is_neither_a_change_nor_sent(monkeypatch):
             "work/results",
         ]
         assert archive.getmember("work/bin/run.sh").mode == 0o755
-    write("bin/built.so")
-    assert run() != before
 
 
 def test_a_folder_too_large_to_send_is_refused():
