@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -111,7 +110,7 @@ def draft(
         variables={n: scrubber.value(v) for n, v in variables.items() if n not in secret},
         time_limit=time_limit,
         network=grants.network,
-        mounted=tuple(scrubber.output(volume.split(":")[1]) for volume in grants.volumes),
+        mounted=tuple(map(scrubber.output, grants.mount_points)),
         withheld=tuple(secret),
     )
     try:
@@ -139,7 +138,7 @@ def lock_for(
     progress: Progress,
 ) -> pipeline.Locked:
     """As for ``make``. But a stack that this machine cannot run may be the very bug."""
-    locked = partial(pipeline.locked, upgrade=upgrade, exact=True, progress=progress)
+    locked = partial(pipeline.locked, upgrade=upgrade, progress=progress)
     try:
         return locked(wanted, target, sources, engine)
     except IncompatibleError as error:
@@ -195,9 +194,9 @@ def capture(
         **{bundle.FILES + name: content for name, content in contents.files.items()},
     }
     destination = drafted.destination.path
-    with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as folder:
+    with home.scratch() as folder:
         if with_image:
-            members[bundle.IMAGE] = _saved(engine, image, Path(folder), destination, progress)
+            members[bundle.IMAGE] = _saved(engine, image, folder, destination, progress)
         _write(drafted.destination, members, contents.executable)
     size, sha256 = destination.stat().st_size, sha256_of(destination)
     doubts = [include_hint(missed)] if missed else _doubts(record, drafted)

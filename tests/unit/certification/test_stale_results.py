@@ -116,7 +116,11 @@ def test_shards_of_one_commit_pass_together(certify, report, is_repository, tmp_
     ("project", "change", "said"),
     [
         (CHECKED, {"tests/expected.log": "new"}, "different commits"),
-        ('requires = ["-e ."]\n' + MATRIX, {"app/__init__.py": "new = 1"}, "different copies of app"),
+        (
+            'requires = ["-e ."]\n' + MATRIX,
+            {"app/__init__.py": "new = 1"},
+            "different copies of app",
+        ),
         ('requires = ["."]\n' + MATRIX, package("app", "2.0"), "different copies of app"),
         (MATRIX, {"envbuild.toml": 'requires = ["extra"]\n' + MATRIX}, "different plans"),
     ],
