@@ -12,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from envbuild.bundles.env_packages import Installed, Origin
 from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
+from envbuild.inputs.conda_names import is_on_both
 from envbuild.locking.legacy import Provider, direct_file, found_of
 from envbuild.locking.query import Found, Query, tag_order
 from envbuild.locking.solver import Solver
@@ -40,6 +41,8 @@ class Finder:
             return _left_out(package, "has no valid version")
         if package.origin:
             return self._direct(package, package.origin)
+        if package.conda and not is_on_both(package.name):
+            return _left_out(package, "came from conda, may be another project on the Python index")
         if file := self._listed(package, package.version):
             return Match(found_of(file))
         if theirs := self._from_vendor(package, package.version):

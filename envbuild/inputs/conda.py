@@ -11,6 +11,7 @@ from envbuild.compat.matrix import matrix
 from envbuild.compat.request import MAX_REQUIREMENTS, without_secrets
 from envbuild.compat.wants import owner
 from envbuild.errors import BadInputError, quoted
+from envbuild.inputs.conda_names import index_name_of
 from envbuild.inputs.declared import Declared
 from envbuild.inputs.documents import yaml_document
 
@@ -19,6 +20,10 @@ _MAX_SPEC = 500
 _EXPORTED = re.compile(r"^ *(@EXPLICIT|[\w.-]+=[\w.+!]+=[\w.]+) *$", re.MULTILINE)
 _ARCHIVE = re.compile(r".*/([^/]+)-([^/-]+)-([^/-]+)\.(?:conda|tar\.bz2)(?:#.*)?")
 _PYTHON_BUILD = re.compile(r"py([0-9h_]|$)")
+# Where a name means what it does on conda-forge. In any other channel it may be anybody's.
+_PUBLIC_CHANNELS = {"", "conda-forge", "defaults", "main", "anaconda", "bioconda", "intel"}
+_PUBLIC_CHANNELS |= {"pytorch", "pytorch-nightly", "pytorch-lts", "nvidia", "rapidsai", "pyg"}
+_PUBLIC_CHANNELS |= {"xformers", "fastai", "huggingface", "fvcore", "iopath", "plotly", "numba"}
 _LEFT = "These are not Python packages, and wheels bring their own libraries, so they are left out"
 
 
@@ -26,6 +31,7 @@ class Spec(NamedTuple):
     name: str
     version: str
     build: str
+    channel: str = ""
 
 
 def is_export(text: str) -> bool:
@@ -55,6 +61,8 @@ def from_environment(text: str) -> Declared:
             specs.append(key + "=" * _text(value)[:1].isdecimal() + _text(value))
     found = _declared(specs, "prefix" in document)
     found.lines = [*_not_in(pip, found.lines), *pip]
+    for line in pip:
+        found.unknown.pop(canonicalize_name(re.split(r"[^\w.-]", line)[0]), None)
     if isinstance(variables := document.get("variables"), dict) and variables:
         found.notes.append(
             f"Its variables are not set in the image, so give them to `envbuild run -e`: "
@@ -123,7 +131,9 @@ def _spec(text: str) -> Spec:
         )
     name = parsed.name.normalized if parsed.name else ""
     usual = name if name.startswith("_") else canonicalize_name(name)
-    return Spec(usual, parsed.version or "*", parsed.build or "")
+    channel = (parsed.channel.name or "") if parsed.channel else ""
+    owner_of_channel = channel.removeprefix("pkgs/").partition("/")[0]
+    return Spec(usual, parsed.version or "*", parsed.build or "", owner_of_channel)
 
 
 def _cuda(specs: list[Spec]) -> str | None:
@@ -146,7 +156,9 @@ def _is_framework(spec: Spec) -> bool:
 
 def _add(spec: Spec, found: Declared, is_exported: bool) -> None:
     row = matrix().naming(spec.name)
-    kind = row.kind if row else "python"
+    index_name = index_name_of(spec.name)
+    # A table that spells a name out comes before a wildcard such as lib*.
+    kind = row.kind if row and not index_name else "python"
     if spec.build.startswith("pypi"):
         found.lines.append(spec.name + _specifier(spec, found, exact=True))
     elif spec.name == "python":
@@ -165,14 +177,17 @@ def _add(spec: Spec, found: Declared, is_exported: bool) -> None:
             found.changed.append(("The image has the newest that its Python allows of", "pip"))
     elif kind in ("cuda", "library", "program") or spec.name == "cudnn" or _is_native(spec):
         found.changed.append((_LEFT, spec.name))
-    elif row and kind == "renamed":
-        # A wheel's version may have one more part than conda's, as OpenCV's has.
-        found.lines.append(f"{row.becomes}{_specifier(spec, found, exact=_is_framework(spec))}")
-        if not _is_framework(spec):
-            renamed = f"{spec.name} as {row.becomes}"
-            found.changed.append(("These have another name on the Python index", renamed))
+    elif kind == "system":
+        found.lines.append(spec.name)
+    elif not index_name or spec.channel not in _PUBLIC_CHANNELS:
+        found.unknown[spec.name] = spec.name + _specifier(spec, found, exact=True)
+    elif index_name == spec.name or _is_framework(spec):
+        found.lines.append(index_name + _specifier(spec, found, exact=True))
     else:
-        found.lines.append(spec.name + _specifier(spec, found, exact=True))
+        # A wheel's version may have one more part than conda's, as OpenCV's has.
+        found.lines.append(index_name + _specifier(spec, found, exact=False))
+        renamed = f"{spec.name} as {index_name}"
+        found.changed.append(("These have another name on the Python index", renamed))
 
 
 def _is_native(spec: Spec) -> bool:

@@ -1,145 +1,181 @@
 """``pyproject.toml``: what a project depends on, without the project itself."""
 
+import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.markers import Marker
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from envbuild.compat.change import NEVER
+from envbuild.compat.matrix import matrix
 from envbuild.errors import BadInputError, did_you_mean, quoted
-from envbuild.inputs import poetry
 from envbuild.inputs.declared import Declared
+from envbuild.inputs.dependency_lists import (
+    DependencyLists,
+    Entry,
+    IncludedFile,
+    IncludedGroup,
+    read_dependency_lists,
+    read_requires_python,
+)
+from envbuild.inputs.dependency_sources import DependencySources
 from envbuild.inputs.documents import toml_document
-from envbuild.inputs.tables import place_of, spelt, table, texts
+from envbuild.inputs.markers import (
+    applicable_pythons,
+    marker_for_pythons,
+    requirement_or_none,
+    with_marker,
+)
+from envbuild.inputs.pip_lines import logical_lines
+from envbuild.inputs.source_tree import LocalTree
+from envbuild.inputs.tables import spelt, table, texts
 
-Lists = dict[str, list[Any]]
-_BASE = ""
 _READ = ("dependencies", "optional-dependencies", "requires-python")
-_OTHER_TOOLS = (
+# Settings that change what the project's own tool would lock.
+_UNREAD_SETTINGS = (
     ("pixi", "dependencies"),
     ("pixi", "pypi-dependencies"),
     ("pdm", "dev-dependencies"),
+    ("pdm", "resolution"),
+    ("uv", "dependency-metadata"),
+    ("uv", "exclude-newer"),
+    ("uv", "prerelease"),
+    ("uv", "resolution"),
 )
 
 
-def from_pyproject(text: str, extras: Sequence[str]) -> Declared:
-    """``extras`` names extras and dependency groups alike."""
+def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> Declared:
+    """Read the ``pyproject.toml`` in ``folder``. ``extras`` names extras and groups alike."""
     document, found = toml_document(text), Declared()
-    project, uv = table(document, "project"), table(document, "tool", "uv")
-    lists = _lists(document, found)
-    wanted = [canonicalize_name(extra) for extra in extras]
-    if _BASE not in lists and not wanted:
+    lists = read_dependency_lists(document, found)
+    if lists.main is None and not extras:
         raise _nothing_listed(document)
-    chosen = _Chosen(lists, canonicalize_name(str(project.get("name", ""))))
-    lines = [line for name in [_BASE] * (_BASE in lists) + wanted for line in chosen.lines(name)]
-    sources = {canonicalize_name(key): value for key, value in table(uv, "sources").items()}
-    found.lines += [_from_source(line, sources, found) for line in lines]
-    found.constraints += texts(uv, "constraint-dependencies")
-    found.overrides += texts(uv, "override-dependencies")
-    found.requires_python = "".join(texts(project, "requires-python")) or found.requires_python
-    found.changed += [("These keys are not read", key) for key in _unread(document)]
-    if not lines:
+    selection = _Selection(lists, _project_name(document))
+    entries = list(selection.expand(lists.main or []))
+    entries += selection.expand([IncludedGroup(canonicalize_name(extra)) for extra in extras])
+    tree = LocalTree(folder)
+    sources = DependencySources(document, tree, editable=True)
+    for entry in entries:
+        if isinstance(entry, str):
+            found.lines += _located(entry, sources, selection.names, found)
+            continue
+        found.lines.append(f"-r {shlex.quote(entry.path)}")
+        # The sources also apply to the requirements in that file.
+        for _, line in logical_lines(tree.read_file(tree.folder / entry.path) or ""):
+            located = _located(line, sources, selection.names, found)
+            found.lines += located if located != [line] else []
+    found.requires_python = read_requires_python(document)
+    if not entries:
         found.notes.append("It lists no dependencies.")
-    if others := sorted(lists.keys() - chosen.seen):
+    if others := sorted({*lists.extras, *lists.groups} - selection.names):
         found.notes.append(
             "These extras and groups go in only when named, like "
             f"-r 'pyproject.toml[{others[0]}]': {', '.join(others)}."
         )
+    add_project_settings(document, sources, found)
     return found
 
 
-def _unread(document: dict[str, Any]) -> Iterator[str]:
-    """What looks like requirements, and is misspelt, misplaced or another tool's."""
+def add_project_settings(
+    document: dict[str, Any], sources: DependencySources, found: Declared
+) -> None:
+    """Add the indexes, constraints and overrides, which hold for all packages of a project."""
+    found.indexes += [index for index in sources.indexes if index.priority != "explicit"]
+    # uv reads these only from the root of a workspace.
+    uv = table(sources.workspace.document, "tool", "uv")
+    found.constraints += texts(uv, "constraint-dependencies")
+    for line in texts(uv, "constraint-dependencies"):
+        # A source for a package that only other packages require.
+        for located in _located(line, sources, (), found):
+            found.overrides += [located] if " @ " in located else []
+    for line in texts(uv, "override-dependencies"):
+        found.overrides += _located(line, sources, (), found)
+    found.overrides += [f"{name}; {NEVER}" for name in texts(uv, "exclude-dependencies")]
+    found.changed += [("These keys are not read", key) for key in _unread_keys(document)]
+
+
+def _located(
+    line: str, sources: DependencySources, selected: Collection[str], found: Declared
+) -> list[str]:
+    """Return the line with its source applied, and add the index that it names to ``found``."""
+    requirement = requirement_or_none(line)
+    if requirement is None:
+        return [line]
+    if not sources.has_source(requirement):
+        return [str(_for_extras(requirement, selected) or line)]
+    return [str(each) for each in sources.locate(requirement, selected, found)]
+
+
+def _for_extras(requirement: Requirement, selected: Collection[str]) -> Requirement | None:
+    """Settle a marker that tests ``extra``, since no extra is known once the file is read."""
+    if not re.search(r"\bextra\b", str(requirement.marker)):
+        return None
+    pythons = applicable_pythons(requirement, selected)
+    settled = Requirement(str(requirement))
+    settled.marker = marker_for_pythons(pythons) if pythons else Marker(NEVER)
+    return settled
+
+
+def _project_name(document: dict[str, Any]) -> str:
+    names = texts(table(document, "project"), "name")
+    names += texts(table(document, "tool", "poetry"), "name")
+    return canonicalize_name(names[0]) if names else ""
+
+
+def _unread_keys(document: dict[str, Any]) -> Iterator[str]:
+    """Yield the keys that look like requirements, and are misspelt, misplaced or unsupported."""
     project = table(document, "project")
     for key in sorted(project.keys() - {spelt(project, known) for known in _READ})[:100]:
         if get_close_matches(key[:50], [*_READ, "requirements", "install_requires"], cutoff=0.75):
             yield f"project.{key}"
         elif isinstance(project[key], dict) and "dependencies" in project[key]:
             yield f"project.{key}.dependencies"
-    yield from (f"tool.{t}.{key}" for t, key in _OTHER_TOOLS if table(document, "tool", t, key))
+    for tool, key in _UNREAD_SETTINGS:
+        if table(document, "tool", tool).get(key):
+            yield f"tool.{tool}.{key}"
 
 
-def _lists(document: dict[str, Any], found: Declared) -> Lists:
-    """The dependencies, and each extra's and group's."""
-    project = table(document, "project")
-    dynamic = texts(project, "dynamic")
-    lists: Lists = poetry.lists_of(table(document, "tool", "poetry"), found)
-    is_listed = spelt(project, "dependencies") in project
-    if is_listed or (project and "dependencies" not in dynamic and not lists):
-        lists[_BASE] = texts(project, "dependencies")
-    setuptools = table(document, "tool", "setuptools", "dynamic")
-    hatch = table(document, "tool", "hatch", "metadata", "hooks", "requirements_txt")
-    if files := texts(table(setuptools, "dependencies"), "file") or texts(hatch, "files"):
-        lists[_BASE] = _included(files)
-    own, filed = (table(each, "optional-dependencies") for each in (project, setuptools))
-    groups = table(document, "dependency-groups")
-    more = [(name, texts(own, name)) for name in own]
-    more += [(name, _included(texts(table(filed, name), "file"))) for name in filed]
-    more += [(name, _group(groups, name)) for name in groups]
-    for name, entries in more:
-        lists.setdefault(canonicalize_name(name), []).extend(entries)
-    return lists
+class _Selection:
+    """The extras and groups in use. Each is read once, however they include each other."""
 
-
-def _included(files: list[str]) -> list[str]:
-    return [f"-r {shlex.quote(file)}" for file in files]
-
-
-def _group(groups: dict[str, Any], name: str) -> list[Any]:
-    entries = groups[name]
-    if not isinstance(entries, list) or not all(
-        isinstance(entry.get("include-group") if isinstance(entry, dict) else entry, str)
-        for entry in entries
-    ):
-        raise BadInputError(f"The dependency group {quoted(name)} must be a list of requirements.")
-    return entries
-
-
-class _Chosen:
-    """Each list once, however they include each other."""
-
-    def __init__(self, lists: Lists, project: str) -> None:
+    def __init__(self, lists: DependencyLists, project: str) -> None:
         self._lists, self._project = lists, project
-        self.seen: set[str] = set()
+        self._expanded: dict[str, set[str]] = {}
+        self.names: set[str] = set()
 
-    def lines(self, first: str) -> Iterator[str]:
-        pending = [first]
+    def expand(self, entries: list[Entry]) -> Iterator[str | IncludedFile]:
+        """Yield the entries, with each extra or group that they name replaced by its own."""
+        # Each entry comes with the Python series for which its list was included.
+        pending = [(entry, set(matrix().pythons)) for entry in reversed(entries)]
         while pending:
-            if (name := pending.pop()) in self.seen:
-                continue
-            if name not in self._lists:
-                known = self._lists.keys() - {_BASE}
-                hint = did_you_mean(name, known) if known else "It has none."
-                raise BadInputError(f"It has no extra or group {quoted(name)}.", hint)
-            self.seen.add(name)
-            for entry in self._lists[name]:
-                if isinstance(entry, dict):
-                    pending.append(canonicalize_name(entry["include-group"]))
-                elif (item := _parsed(entry)) and canonicalize_name(item.name) == self._project:
-                    pending += map(canonicalize_name, sorted(item.extras))
-                else:
-                    yield entry
+            entry, pythons = pending.pop()
+            requirement = requirement_or_none(entry) if isinstance(entry, str) else None
+            if isinstance(entry, IncludedGroup):
+                done = self._expanded.setdefault(entry.name, set())
+                if new := pythons - done:
+                    done |= new
+                    pending += [(each, new) for each in reversed(self._entries_of(entry.name))]
+            elif requirement and requirement.name == self._project:
+                limited = pythons.intersection(applicable_pythons(requirement))
+                for extra in sorted(requirement.extras, reverse=True):
+                    pending.append((IncludedGroup(canonicalize_name(extra)), limited))
+            elif requirement and (marker := marker_for_pythons(sorted(pythons))):
+                yield str(with_marker(requirement, marker))
+            else:
+                yield entry
 
-
-def _parsed(line: str) -> Requirement | None:
-    try:
-        return Requirement(line)
-    except (InvalidRequirement, RecursionError):
-        return None
-
-
-def _from_source(line: str, sources: dict[Any, Any], found: Declared) -> str:
-    """uv's table says where a package comes from, and the index may hold another of that name."""
-    if not (item := _parsed(line)) or (source := sources.get(canonicalize_name(item.name))) is None:
-        return line
-    if isinstance(source, dict) and (place := place_of(item.name, sorted(item.extras), source)):
-        return f"{place} ; {item.marker}" if item.marker else place
-    found.changed.append(
-        ("These come from the usual index, whatever tool.uv.sources says", item.name)
-    )
-    return line
+    def _entries_of(self, name: str) -> list[Entry]:
+        known = {*self._lists.extras, *self._lists.groups}
+        if name not in known:
+            hint = did_you_mean(name, known) if known else "It has none."
+            raise BadInputError(f"It has no extra or group {quoted(name)}.", hint)
+        self.names.add(name)
+        return [*self._lists.extras.get(name, []), *self._lists.groups.get(name, [])]
 
 
 def _nothing_listed(document: dict[str, Any]) -> BadInputError:

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -13,6 +14,7 @@ from envbuild.compat.matrix import matrix
 from envbuild.compat.request import MAX_REQUIREMENTS, Request, parse_requirement
 from envbuild.errors import BadInputError, quoted
 from envbuild.inputs import conda
+from envbuild.inputs.conda_names import is_on_both, unknown_packages_error
 from envbuild.inputs.declared import Declared
 from envbuild.inputs.documents import MAX_YAML_BYTES
 from envbuild.inputs.pip_lines import (
@@ -24,18 +26,22 @@ from envbuild.inputs.pip_lines import (
     without_idle_stars,
 )
 from envbuild.inputs.project import at_key
+from envbuild.inputs.project_indexes import ProjectIndex
 from envbuild.inputs.pyproject import from_pyproject
+from envbuild.inputs.python_range import SERIES_PIN, parse_python_range
 from envbuild.textfile import read_text
 
 MAX_FILES = 100
 _MAX_ENTRIES = 2 * MAX_REQUIREMENTS
 _MAX_REQUIREMENT = 2000
-_PIN = re.compile(r"==([0-9]{1,4}(?:\.[0-9]{1,4})?)[0-9.*]*")
 _ALREADY_SO = {"--only-binary", "--prefer-binary", "--require-hashes"}
+_YAML_SUFFIXES = (".yml", ".yaml")
 _UNREAD = ("setup.py", "setup.cfg", "pipfile", "pipfile.lock", "poetry.lock", "uv.lock")
 # What pip freeze writes for a package that conda installed: a folder on conda's build machine.
 _CONDA_BUILT = re.compile(
-    r"([\w.-]+) *@ *file:/.*(?:/work(?:/|$)|/conda-bld/|/feedstock_root/|/croot/|/tmp/build/)"
+    r"([\w.-]+) *@ *file:/.*"
+    r"(?:[_-][0-9]{10,13}/work\b|/conda-bld/|/feedstock_root/|/croot/|/rattler-build_"
+    r"|/tmp/build/[0-9a-f]{8}/)"
 )
 
 
@@ -43,6 +49,8 @@ _CONDA_BUILT = re.compile(
 class Requirements:
     """All that some requirements files say."""
 
+    overridden: Collection[str] = ()
+    """The packages that the user overrides, and so has decided where to take from."""
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
@@ -56,8 +64,12 @@ class Requirements:
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
     no_index: bool = False
+    indexes: list[ProjectIndex] = field(default_factory=list)
+    """Those that a ``pyproject.toml`` names."""
     _notes: dict[str, list[str]] = field(default_factory=dict)
     """A sentence, or the start of one and what to list after it."""
+    _unknown: list[str] = field(default_factory=list)
+    """The packages of a freeze that conda built, and that are in no table."""
     _entries: int = 0
     _seen: set[tuple[Path, str, bool]] = field(default_factory=set)
 
@@ -84,14 +96,14 @@ class Requirements:
                 f"-r reads requirements.txt, pyproject.toml and environment.yml, not {path.name}.",
                 "Give the project's folder as a requirement, or export a requirements.txt.",
             )
-        is_yaml = path.suffix.lower() in (".yml", ".yaml")
+        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
         text = read_text(path, MAX_YAML_BYTES) if is_yaml else read_text(path)
         with at_key(path):
             if is_yaml:
                 return self._add(conda.from_environment(text), path, as_constraints)
             if path.suffix.lower() == ".toml":
                 names = re.findall(r"[^\s,]+", extras)
-                return self._add(from_pyproject(text, names), path, as_constraints)
+                return self._add(from_pyproject(text, names, path.parent), path, as_constraints)
             if conda.is_export(text):
                 listed = conda.from_export(line for _, line in logical_lines(text))
                 return self._add(listed, path, as_constraints)
@@ -100,16 +112,25 @@ class Requirements:
             with at_key(f"{path}, line {number}"):
                 # For pip, a requirement's path starts at the current folder.
                 self._line(line, path, Path(), as_constraints)
-        return None
+        with at_key(path):
+            return self._refuse_unknown([], "write only its name and version")
+
+    def _refuse_unknown(self, names: Iterable[str], how_to_keep: str) -> None:
+        if unknown := [name for name in (*names, *self._unknown) if name not in self.overridden]:
+            raise unknown_packages_error(unknown, how_to_keep)
 
     def _add(self, declared: Declared, path: Path, as_constraints: bool) -> None:
-        for line in _cleaned(declared.lines):
+        for line in _cleaned([*declared.lines, *declared.unknown.values()]):
             self._line(line, path, path.parent, as_constraints)
+        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
+        how_to_keep = "move it under `- pip:`" if is_yaml else "give it the build string pypi_0"
+        self._refuse_unknown(declared.unknown, how_to_keep)
         self.constraints += Request.parse(constraints=declared.constraints).constraints
         self.overrides += Request.parse(overrides=declared.overrides).overrides
         self.apt += declared.apt
+        self.indexes += declared.indexes
         if stated := (declared.requires_python or "").strip():
-            self.requires_python.append(_pythons(stated))
+            self.requires_python.append(parse_python_range(stated))
         self.cuda, self.cudnn = declared.cuda or self.cuda, declared.cudnn or self.cudnn
         for note in declared.notes:
             self._note(path, note)
@@ -154,20 +175,25 @@ class Requirements:
 
     def _without_conda_path(self, text: str, path: Path) -> str:
         found = _CONDA_BUILT.match(text)
-        if not found or os.path.exists(text.partition("file://")[2].partition("#")[0].strip()):
+        place = re.split(r"#|\s*;", text.partition("file://")[2])[0]
+        if not found or os.path.exists(unquote(place.strip())):
             return text
         name = canonicalize_name(found[1])
+        row = matrix().naming(name)
+        if row and row.kind == "system":
+            return name
+        if not is_on_both(name):
+            self._unknown.append(name)
         if wheel := re.search(r"/[\w.]+-([0-9][\w.]*)-[^/]+\.whl", text):
             return f"{name}=={wheel[1]}"
-        if not (row := matrix().naming(name)) or row.kind != "system":
-            start = "These name a folder that conda built them in, and no version, so any will do"
-            self._note(path, start, name)
+        start = "These name a folder that conda built them in, and no version, so any will do"
+        self._note(path, start, name)
         return name
 
     def _installable(self, item: Requirement, path: Path) -> Requirement | None:
         """What to install for a line. A freeze also lists what belongs to its machine."""
         row = None if item.url else matrix().naming(item.name)
-        pin = _PIN.fullmatch(str(item.specifier))
+        pin = SERIES_PIN.fullmatch(str(item.specifier))
         if item.name == "python" and not item.url:
             self.requires_python.append(f"=={pin[1]}.*" if pin else str(item.specifier))
         elif item.name in ("cudatoolkit", "pytorch-cuda") and pin:
@@ -211,16 +237,6 @@ class Requirements:
 def _with_extras(path: Path) -> tuple[Path, str]:
     found = re.fullmatch(r"(.*\.toml) *\[(.*)\]", str(path), re.IGNORECASE)
     return (Path(found[1]), found[2]) if found else (path, "")
-
-
-def _pythons(stated: str) -> str:
-    """A range of Pythons. A bare version means its series."""
-    text = f"python=={stated}" if stated[0].isdecimal() else without_idle_stars(f"python{stated}")
-    item = parse_requirement(text)
-    if item.name != "python":
-        raise BadInputError(f"{quoted(stated)} is not a range of Pythons.", "Write it like >=3.10")
-    pin = _PIN.fullmatch(str(item.specifier))
-    return f"=={pin[1]}.*" if pin else str(item.specifier)
 
 
 def _cleaned(lines: Iterable[str]) -> Iterator[str]:

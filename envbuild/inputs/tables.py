@@ -1,6 +1,5 @@
 """Values out of a ``pyproject.toml``, checked for their shape."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from envbuild.errors import BadInputError
@@ -29,16 +28,10 @@ def texts(document: dict[str, Any], key: str) -> list[str]:
     return list(items)
 
 
-def place_of(name: str, extras: Sequence[str], source: dict[str, Any]) -> str | None:
-    """The line for a git repository, a URL or a path, which uv and Poetry describe alike."""
-    suffix = f"[{','.join(extras)}]" if extras else ""
-    if path := source.get("path"):
-        editable = "-e " * bool(source.get("editable") or source.get("develop"))
-        return f"{editable}{'./' * (not str(path).startswith('/'))}{path}{suffix}"
-    if not (url := source.get("url")) and (git := source.get("git")):
-        revision = next(
-            (f"@{source[key]}" for key in ("rev", "tag", "branch") if key in source), ""
-        )
-        url = f"git+{str(git).removeprefix('git+')}{revision}"
-    inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
-    return f"{name}{suffix} @ {url}{inside}" if url else None
+def tables(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Return an array of tables. A single table counts as an array of one."""
+    value = document.get(spelt(document, key), [])
+    items = [value] if isinstance(value, dict) else value
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise BadInputError(f"{key} must be a table, or a list of tables.")
+    return items

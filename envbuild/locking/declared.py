@@ -8,44 +8,69 @@ from contextlib import suppress
 from email.parser import HeaderParser
 from typing import Any, NamedTuple
 
-from packaging.markers import InvalidMarker, Marker
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
 
-from envbuild.errors import BadInputError
+from envbuild.compat.request import without_secrets
+from envbuild.errors import BadInputError, quoted
+from envbuild.inputs.declared import Declared
+from envbuild.inputs.dependency_lists import (
+    Entry,
+    IncludedFile,
+    read_dependency_lists,
+    read_requires_python,
+)
 from envbuild.inputs.documents import toml_document
+from envbuild.inputs.markers import requirement_or_none, with_marker
+from envbuild.inputs.pip_lines import without_idle_stars
+from envbuild.inputs.python_range import parse_python_range
 from envbuild.locking.metadata import egg_requirements
 from envbuild.locking.setuppy import ListedIn, Script
 
 Texts = Mapping[str, str]
 """Every file of a source by its path, with the text of those that may describe it."""
 
+_MAX_INCLUDE_DEPTH = 3
 _VERSION = re.compile(r"""(?m)^(?:__version__|version|VERSION)\b[^=\n]*= *["']([0-9][^"']*)["']""")
 
 
-class Declared(NamedTuple):
+class SourceMetadata(NamedTuple):
     """None stands for not stated."""
 
     name: str | None = None
     version: str | None = None
     python: str | None = None
     requires: tuple[str, ...] | None = None
-    """An extra's have it in their marker."""
+    """:func:`declared` adds those of the extras, with the extra in their marker."""
     setup_requires: tuple[str, ...] | None = None
+    extras: Mapping[str, tuple[str, ...]] | None = None
+    """The requirements of each extra, by its normalised name."""
 
 
-def declared(texts: Texts, pyproject: dict[str, Any], script: Script) -> Declared:
-    found = (
-        _from_sdist(texts),
-        _from_project(pyproject, texts),
-        _from_poetry(table(pyproject, "tool", "poetry")),
-        _from_script(script, texts),
-        _from_config(texts),
-    )
+def declared(texts: Texts, pyproject: dict[str, Any], script: Script) -> SourceMetadata:
+    """Take each value from the first file that states it."""
+    published = _from_sdist(texts)
+    found = [published, _from_script(script, texts), _from_config(texts)]
+    try:
+        found.insert(1, _from_pyproject(pyproject, texts))
+    except BadInputError:
+        # What the project's own build tool wrote is enough.
+        if published.requires is None:
+            raise
     first: list[Any] = [
         next((v for v in each if v is not None), None) for each in zip(*found, strict=True)
     ]
-    result = Declared(*first)
-    return result._replace(version=result.version or _version_in_code(texts, result.name))
+    result = SourceMetadata(*first)
+    requires = list(result.requires or ())
+    if published.requires is None:
+        requires += [line for lines in (result.extras or {}).values() for line in lines]
+    python = None
+    with suppress(BadInputError):
+        python = parse_python_range(result.python or "") or None
+    return result._replace(
+        version=result.version or _version_in_code(texts, result.name),
+        python=python,
+        requires=tuple(requires),
+    )
 
 
 def read_pyproject(texts: Texts) -> dict[str, Any]:
@@ -79,119 +104,118 @@ def lines_of(value: object, texts: Texts, depth: int = 0) -> Iterator[str]:
 
 def _in_file(path: str, texts: Texts, depth: int) -> Iterator[str]:
     for line in lines_of(texts.get(posixpath.normpath(path), ""), texts):
-        if not line.startswith("-"):
-            yield line
-        elif line.startswith("-r") and depth < 3:
-            inner = posixpath.join(posixpath.dirname(path), line[2:].strip())
+        include = re.fullmatch(r"(?:-r|--requirement[= ]) *(.+)", line)
+        if include and depth < _MAX_INCLUDE_DEPTH:
+            inner = posixpath.join(posixpath.dirname(path), include[1])
             yield from _in_file(inner, texts, depth + 1)
+        elif not line.startswith("-"):
+            yield line
 
 
-def _with_extras(plain: object, extras: object, texts: Texts) -> tuple[str, ...]:
-    found = list(lines_of(plain, texts))
+def _requirements(listed: object, texts: Texts) -> tuple[str, ...]:
+    return tuple(map(without_idle_stars, lines_of(listed, texts)))
+
+
+def _extras(extras: object, texts: Texts) -> dict[str, tuple[str, ...]]:
+    """Return each extra's requirements. setuptools lets a marker follow its name, after a colon."""
+    found: dict[str, tuple[str, ...]] = {}
     for key, listed in table(extras).items():
         extra, _, marker = key.partition(":")
-        for line in lines_of(listed, texts):
-            with suppress(InvalidRequirement, InvalidMarker):
-                item = Requirement(line)
-                parts = (item.marker, marker, extra and f'extra == "{extra}"')
-                item.marker = Marker(" and ".join(f"({part})" for part in parts if part))
-                found.append(str(item))
-    return tuple(found)
+        extra = canonicalize_name(extra)
+        lines = list(found.get(extra, ()))
+        for requirement in filter(None, map(requirement_or_none, lines_of(listed, texts))):
+            with suppress(BadInputError):
+                lines.append(str(with_marker(requirement, marker, extra and f'extra == "{extra}"')))
+        # A list that setup.py computes is unknown, which is not the same as empty.
+        if lines or not isinstance(listed, ListedIn):
+            found[extra] = tuple(lines)
+    return found
 
 
 def _text(value: object) -> str | None:
     return value.strip() or None if isinstance(value, str) else None
 
 
-def _from_sdist(texts: Texts) -> Declared:
+def _from_sdist(texts: Texts) -> SourceMetadata:
     if "PKG-INFO" not in texts:
-        return Declared()
+        return SourceMetadata()
     headers = HeaderParser().parsestr(texts["PKG-INFO"])
     requires = tuple(headers.get_all("Requires-Dist", ())) or None
     eggs = [n for n in texts if re.fullmatch(r"([^/]+/)?[^/]+\.egg-info/PKG-INFO", n)]
     if eggs and requires is None:
         listed = texts.get(eggs[0].replace("PKG-INFO", "requires.txt"), "")
         requires = tuple(egg_requirements(listed))
-    return Declared(headers["Name"], headers["Version"], headers["Requires-Python"], requires)
+    return SourceMetadata(headers["Name"], headers["Version"], headers["Requires-Python"], requires)
 
 
-def _from_project(pyproject: dict[str, Any], texts: Texts) -> Declared:
-    project, dynamic = (
-        table(pyproject, "project"),
-        table(pyproject, "tool", "setuptools", "dynamic"),
+def _from_pyproject(pyproject: dict[str, Any], texts: Texts) -> SourceMetadata:
+    def first(key: str) -> str | None:
+        sections = (table(pyproject, "project"), table(pyproject, "tool", "poetry"))
+        return next(filter(None, (_text(section.get(key)) for section in sections)), None)
+
+    def listed(entries: list[Entry]) -> list[object]:
+        for entry in entries:
+            if isinstance(entry, str) and not requirement_or_none(entry):
+                raise BadInputError(f"{quoted(without_secrets(entry))} is not a requirement.")
+        return [ListedIn((e.path,)) if isinstance(e, IncludedFile) else e for e in entries]
+
+    try:
+        lists = read_dependency_lists(pyproject, Declared())
+        python = read_requires_python(pyproject) or None
+        extras = {name: listed(entries) for name, entries in lists.extras.items()}
+        main = None if lists.main is None else listed(lists.main)
+    except BadInputError as error:
+        reason = error.message.removesuffix(".")
+        raise BadInputError(f"its pyproject.toml is not valid ({reason})") from error
+    return SourceMetadata(
+        first("name"),
+        first("version"),
+        python,
+        None if main is None else _requirements(main, texts),
+        extras=_extras(extras, texts) or None,
     )
 
-    def filed(given: object) -> list[ListedIn]:
-        return [ListedIn((file,)) for file in lines_of(table(given).get("file"), texts)]
 
-    plain = project.get("dependencies") or filed(dynamic.get("dependencies"))
-    extras = {name: filed(v) for name, v in table(dynamic, "optional-dependencies").items()}
-    requires = _with_extras(plain, extras | table(project, "optional-dependencies"), texts)
-    is_whole = bool(project) and "dependencies" not in lines_of(project.get("dynamic"), texts)
-    name, version, python = (_text(project.get(k)) for k in ("name", "version", "requires-python"))
-    return Declared(name, version, python, requires if plain or is_whole else None)
-
-
-def _from_poetry(poetry: dict[str, Any]) -> Declared:
-    given = {
-        name: value if isinstance(value, dict) else {"version": value}
-        for name, value in table(poetry, "dependencies").items()
-    }
-    lines = {name: name + _poetry_range(value.get("version")) for name, value in given.items()}
-    python = lines.pop("python", "").removeprefix("python") or None
-    # One that is only for some Pythons or platforms is left to the check after the build.
-    limited = {"optional", "python", "markers", "platform"}
-    plain = [line for name, line in lines.items() if not any(map(given[name].get, limited))]
-    extras = {
-        e: [lines.get(n) for n in lines_of(v, {})] for e, v in table(poetry, "extras").items()
-    }
-    requires = _with_extras(plain, extras, {}) if given else None
-    return Declared(_text(poetry.get("name")), _text(poetry.get("version")), python, requires)
-
-
-def _poetry_range(value: object) -> str:
-    text = (_text(value) or "*").replace(" ", "")
-    if found := re.fullmatch(r"([~^])([0-9]+(?:\.[0-9]+)*)", text):
-        parts = list(map(int, found[2].split(".")))
-        first = next((place for place, part in enumerate(parts) if part), len(parts) - 1)
-        place = first if found[1] == "^" else min(1, len(parts) - 1)
-        return f">={found[2]},<{'.'.join(map(str, [*parts[:place], parts[place] + 1]))}"
-    return "" if text == "*" or "|" in text else f"=={text}" if text[0].isdigit() else text
-
-
-def _from_script(script: Script, texts: Texts) -> Declared:
+def _from_script(script: Script, texts: Texts) -> SourceMetadata:
     plain = script.argument("install_requires")
     if isinstance(plain, ListedIn) and not plain.files:
         named = script.requirement_files()
         plain = ListedIn(("requirements.txt",) if "requirements.txt" in named else named)
-    requires = _with_extras(plain, script.argument("extras_require"), texts)
+    extras = _extras(script.argument("extras_require"), texts)
     name, version, python = (
         _text(script.argument(k)) for k in ("name", "version", "python_requires")
     )
     setup = tuple(lines_of(script.argument("setup_requires"), texts))
-    return Declared(name, version, python, requires or None, setup or None)
+    return SourceMetadata(
+        name, version, python, _requirements(plain, texts) or None, setup or None, extras or None
+    )
 
 
-def _from_config(texts: Texts) -> Declared:
+def _from_config(texts: Texts) -> SourceMetadata:
     config = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error):
         config.read_string(texts.get("setup.cfg", ""))
 
     def option(section: str, key: str) -> str | None:
-        return _text(config.get(section, key, fallback=None))
+        # Older files write a dash for each underscore.
+        older = config.get(section, key.replace("_", "-"), fallback=None)
+        return _text(config.get(section, key, fallback=older))
 
     def listed(value: str | None) -> object:
-        return ListedIn((value[5:].strip(),)) if value and value.startswith("file:") else value
+        if value and value.startswith("file:"):
+            return [ListedIn((file.strip(),)) for file in value.removeprefix("file:").split(",")]
+        return value
 
     section = "options.extras_require"
     extras = {k: listed(v) for k, v in config.items(section)} if section in config else {}
     version = option("metadata", "version")
-    return Declared(
+    return SourceMetadata(
         option("metadata", "name"),
         version if version and version[0].isdigit() else None,
         option("options", "python_requires"),
-        _with_extras(listed(option("options", "install_requires")), extras, texts),
+        _requirements(listed(option("options", "install_requires")), texts),
         tuple(lines_of(option("options", "setup_requires"), texts)),
+        _extras(extras, texts),
     )
 
 

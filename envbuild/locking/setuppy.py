@@ -95,6 +95,10 @@ class Script:
         match node:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
                 self._assigned[name] = [value] if value else []
+            case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
+                self._assigned.setdefault(name, []).append(ast.Dict([key], [value]))
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "update"), [value])):
+                self._assigned.setdefault(name, []).append(value)
             case ast.AugAssign(ast.Name(name), ast.Add(), value):
                 self._assigned.setdefault(name, []).append(value)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "extend"), [value])):
@@ -115,14 +119,29 @@ class Script:
                 case ast.Dict(keys, values):
                     pairs = zip(keys, values, strict=True)
                     return {str(self._value(k)): self._value(v) for k, v in pairs if k}
+                case ast.Call(ast.Name("dict"), [], keywords):
+                    return {k.arg: self._value(k.value) for k in keywords if k.arg}
+                case ast.Subscript(ast.Name(name), ast.Constant(str(key))):
+                    return self._entry(name, key)
                 case ast.BinOp(left, ast.Add(), right):
                     return _sum([self._value(left), self._value(right)])
                 case ast.Name(name) if self._assigned.get(name):
                     return _sum([self._value(part) for part in self._assigned[name]])
         return ListedIn(_files_named(list(ast.walk(node))))
 
+    def _entry(self, name: str, key: str) -> object:
+        """Return ``name[key]``, without evaluating the other entries, which may refer to it."""
+        for part in reversed(self._assigned.get(name, [])):
+            if isinstance(part, ast.Dict):
+                for other, value in zip(part.keys, part.values, strict=True):
+                    if isinstance(other, ast.Constant) and other.value == key:
+                        return self._value(value)
+        return ListedIn(())
+
 
 def _sum(parts: list[object]) -> object:
+    if tables := [part for part in parts if isinstance(part, dict)]:
+        return {key: value for table in tables for key, value in table.items()}
     texts = [part for part in parts if isinstance(part, str)]
     if len(texts) == len(parts):
         return "".join(texts)[:100_000]

@@ -43,6 +43,10 @@ class Sources:
     ca_files: tuple[str, ...] = ()
     proxies: dict[str, str] = field(default_factory=dict)
     mirrors_only: bool = False
+    is_index_chosen: bool = False
+    """Whether ``index_url`` was named for this request, rather than by the machine's settings."""
+    package_pages: tuple[tuple[str, str], ...] = ()
+    """The packages that must come from one index, each with its page among ``find_links``."""
 
     @classmethod
     def discover(
@@ -88,6 +92,7 @@ class Sources:
             ca_files=tuple(path for path in authorities if path and Path(path).is_file()),
             proxies={name: _proxy(name, value) for name, value in proxies.items()},
             mirrors_only=mirrors_only or mirrors_only_from_environment(),
+            is_index_chosen=bool(index_url),
         )
 
     @property

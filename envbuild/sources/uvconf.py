@@ -39,7 +39,7 @@ def uv_settings() -> IndexSettings:
     for folder, file in [(Path(), _environment()), *_files()]:
         strategy = strategy or file.index_strategy
         for index in file.index:
-            url = _with_login(_beside(folder, index.url), index.name)
+            url = with_index_login(_beside(folder, index.url), index.name)
             if index.explicit:
                 continue
             if index.format == "flat":
@@ -113,7 +113,8 @@ def _beside(folder: Path, url: str) -> str:
     return url if ":" in url or url.startswith("~") else str(folder / url)
 
 
-def _with_login(url: str, name: str) -> str:
+def with_index_login(url: str, name: str) -> str:
+    """Return the URL with the login that uv's variables give for the index of this name."""
     prefix = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
     user, password = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
     if not name or not (user or password):

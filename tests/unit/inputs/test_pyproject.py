@@ -58,10 +58,10 @@ def test_poetrys_table():
     assert found.requirements == [
         *("torch<3,>=2.1", "tiny<0.0.4,>=0.0.3", "numpy<1.27,>=1.26.1", "rich", "six==1.16.0"),
         'scipy<1.12,>=1.7; python_version < "3.12"',
-        *("wandb[media]<0.17,>=0.16", "pytest<9,>=8"),
+        *("wandb[media]<0.17,>=0.16", "pytest<9,>=7"),
     ]
     assert found.requires_python == ["<4,>=3.9"]
-    assert found.ignored[0].endswith("the last holds: pytest ^8.")
+    assert found.ignored == []
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,10 @@ def test_a_package_from_git_or_a_folder_never_comes_from_the_index(start):
         "b = { path = 'third/b', editable = true }"
     )
     assert from_pyproject(f"{start}\n{sources}", []).lines == [
-        *("a[x] @ git+https://g.example/a@v1#subdirectory=lib", "-e ./third/b")
+        *(
+            "a[x] @ git+https://g.example/a@v1#subdirectory=lib",
+            f"b @ {Path.cwd().as_uri()}/third/b#editable=1",
+        )
     ]
 
 
