@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
+from packaging.requirements import Requirement
 
 from envbuild.cli.display import Lines
 from envbuild.cli.precedence import without_replaced
@@ -90,7 +91,7 @@ class Wish:
 
     def sources(self) -> Sources:
         flags, files = self.flags, self.files
-        return Sources.discover(
+        sources = Sources.discover(
             index_url=flags["index_url"] or files.index_url,
             extra_index_urls=[*(flags["extra_index_url"] or ()), *files.extra_index_urls],
             find_links=[*(flags["find_links"] or ()), *files.find_links],
@@ -99,6 +100,12 @@ class Wish:
             torch_index=flags["torch_index"],
             mirrors_only=flags["mirrors_only"],
         )
+        if not files.indexes:
+            return sources
+        # Imported late: it loads the HTTP client, which `resolve` otherwise does without.
+        from envbuild.locking.index_pins import with_project_indexes
+
+        return with_project_indexes(sources, files.indexes, self.request)
 
 
 def gather(flags: Mapping[str, Any], *, include_folders: bool = False) -> Wish:
@@ -117,7 +124,8 @@ def gather(flags: Mapping[str, Any], *, include_folders: bool = False) -> Wish:
         _check_fits_environment(project)
     with at_key(f"{project.path}: include"):
         check_included(project.request.include)
-    files = Requirements()
+    overrides = Request.parse(overrides=[*project.request.overrides, *(flags["override"] or ())])
+    files = Requirements(overridden={Requirement(text).name for text in overrides.overrides})
     for path in flags["files"] or ():
         files.read(Path(path))
     indexes = [flags["index_url"] or files.index_url or ""]
