@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,13 +13,11 @@ from envbuild.errors import BadInputError
 MAX_BYTES = 4 * 2**20
 PIECE = 2**16
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# The last of each list is taken where none fits exactly.
+_UNICODE = ("utf-32", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig", "utf-8")
+# A few bytes cannot tell one code page from another. They all agree on ASCII, and other
+# characters occur mostly in comments.
+_UNICODE_OR_WINDOWS = (*_UNICODE, "cp1252")
 # What arrives with text pasted from a web page or a chat, and cannot be seen in an editor.
 _INVISIBLE = str.maketrans(
     "\u00a0\u2002\u2003\u2009\u202f\u3000\u2028", "      \n", "\u200b\u200e\u200f\u2060\ufeff"
@@ -45,12 +43,10 @@ def text_of(content: bytes, where: str, limit: int = MAX_BYTES, *, typed: bool =
     """As :func:`read_text`, for bytes from elsewhere. Errors call them ``where``."""
     if len(content) > limit:
         raise BadInputError(f"{where} is larger than the limit of {limit >> 20} MiB.")
-    try:
-        text = _decode(content)
-    except UnicodeDecodeError as error:
-        raise BadInputError(f"{where} is not valid text.", "Save it as UTF-8.") from error
-    if "\0" in text:
-        raise BadInputError(f"{where} is not a text file.")
+    text = content.decode(_detect_encoding(content, _UNICODE_OR_WINDOWS), "replace")
+    if "\0\0" in text or _is_binary(text):
+        raise BadInputError(f"{where} is not a text file.", "Save it as UTF-8.")
+    text = _without_zeros(text)
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     return text.translate(_INVISIBLE) if typed else text.removeprefix("\ufeff")
 
@@ -58,12 +54,11 @@ def text_of(content: bytes, where: str, limit: int = MAX_BYTES, *, typed: bool =
 def stream_text(file: BinaryIO, where: str) -> Iterator[str]:
     """A log of any length, in pieces. A stray byte in it is no reason to refuse the rest."""
     content = file.read(PIECE)
-    decoder = codecs.getincrementaldecoder(_wide_encoding(content) or "utf-8-sig")("replace")
+    decoder = codecs.getincrementaldecoder(_detect_encoding(content, _UNICODE))("replace")
     is_blank = True
     while content:
-        # A rotated log starts with zeros, and PowerShell appends UTF-16 to a file of UTF-8.
-        text = decoder.decode(content).replace("\0", "")
-        if is_blank and len(_UNPRINTED.findall(text)) * 30 > len(text):
+        text = _without_zeros(decoder.decode(content))
+        if is_blank and _is_binary(text):
             raise BadInputError(f"{where} is not a text file.", "If it is compressed, unpack it.")
         is_blank = is_blank and not text.strip()
         yield text
@@ -84,27 +79,24 @@ def versioned_json(text: str | bytes, where: str, kind: str, newest: int) -> obj
     return document
 
 
-def _wide_encoding(content: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if content.startswith(mark):
-            return encoding
-    # UTF-16 with no mark shows in the zero byte beside each ASCII character.
-    if content[:4].count(0) == 2:
-        return "utf-16-be" if content[0] == 0 else "utf-16-le"
-    return None
+def _detect_encoding(content: bytes, candidates: Sequence[str]) -> str:
+    # Imported late, so that a command that reads no file starts faster.
+    import chardet
+
+    found = chardet.detect(
+        content,
+        include_encodings=candidates,
+        no_match_encoding=candidates[-1],
+        max_bytes=len(content) + 1,
+        compat_names=False,
+    )
+    return found["encoding"] or "utf-8"
 
 
-def _decode(content: bytes) -> str:
-    if encoding := _wide_encoding(content):
-        return content.decode(encoding)
-    # PowerShell's >> appends UTF-16, whatever the file was in.
-    if content.endswith(b"\r\0\n\0") and (start := content.index(0) - 1) > 0:
-        return _decode(content[:start]) + content[start:].decode("utf-16-le")
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        # Another code page shows mostly in comments, which must not cost the rest.
-        text = content.decode("cp1252", "replace")
-        if re.search(r"(?m)^[^#\n\ufffd]*+\ufffd", text):
-            raise
-        return text
+def _without_zeros(text: str) -> str:
+    """A rotated log starts with zeros, and PowerShell's ``>>`` adds one after each letter."""
+    return text.replace("\0", "")
+
+
+def _is_binary(text: str) -> bool:
+    return len(_UNPRINTED.findall(text)) * 30 > len(text)
