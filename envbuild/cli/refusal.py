@@ -1,7 +1,9 @@
 """A refusal, with the user's own command changed as little as it takes."""
 
 import shlex
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from itertools import islice
 from typing import Any
 
@@ -16,7 +18,7 @@ from envbuild.compat.change import NEVER, Change, changes
 from envbuild.compat.command import target_flags
 from envbuild.compat.resolve import Fitting, IncompatibleError, Resolution
 from envbuild.compat.target import Target
-from envbuild.errors import BadInputError, EnvbuildError
+from envbuild.errors import EnvbuildError
 from envbuild.progress import Progress
 from envbuild.sources.urls import without_credentials
 
@@ -39,30 +41,52 @@ class Remedy(Struct, frozen=True):
 
 def refuse_offline(resolution: Resolution, wish: Wish, context: typer.Context) -> int:
     """For ``resolve``, which knows the matrix and not the other packages."""
+    if not wish.flags["as_json"]:
+        _print_problems(resolution, as_json=False)
     change = _fitting(wish, Change(), resolution.target)
     remedy = _remedy(change, wish, context, locks=False) if change else None
-    return _show(resolution, remedy, wish, context)
+    return _print_ways_out(resolution, remedy, wish, context)
 
 
 def refuse(error: EnvbuildError, wish: Wish, context: typer.Context) -> int:
-    """For the commands that lock. A conflict among a file's pins stays bad input."""
-    resolution = error.resolution if isinstance(error, IncompatibleError) else None
-    remedy = None
-    is_inherited = wish.flags["files"] or any(Requirement(t).url for t in wish.request.requirements)
-    if not wish.flags["lock"] and (resolution or is_inherited):
-        from envbuild.cli.display import progress_display
+    """For the commands that lock. The reason comes first, since a remedy can take minutes to find.
 
-        with progress_display() as progress:
-            progress.step("Looking for the smallest change that locks")
-            remedy = _locking(error, wish, context, progress)
-    if resolution:
-        return _show(resolution, remedy, wish, context)
-    if not remedy:
+    A conflict among a file's pins stays bad input.
+    """
+    as_json = wish.flags["as_json"]
+    if isinstance(error, IncompatibleError):
+        _print_problems(error.resolution, as_json=as_json)
+        remedy = _search_for_remedy(error, wish, context)
+        return _print_ways_out(error.resolution, remedy, wish, context)
+    has_source = any(Requirement(text).url for text in wish.request.requirements)
+    if not (wish.flags["files"] or has_source):
         raise error
-    hint = "\n".join(_told(remedy))
-    if wish.flags["as_json"]:
+    output.report_error(EnvbuildError(error.message), False)
+    remedy = _search_for_remedy(error, wish, context)
+    hint = "\n".join(_told(remedy)) if remedy else error.hint
+    if as_json:
         output.print_json({"error": {"message": error.message, "hint": hint}, "remedy": remedy})
-    return output.report_error(BadInputError(error.message, hint), False)
+    if hint:
+        print(output.plain(hint), file=sys.stderr)
+    return error.exit_code
+
+
+def _print_problems(resolution: Resolution, *, as_json: bool) -> None:
+    """With ``--json``, standard output is kept for the one document."""
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        show_problems(resolution)
+        # A pipe or a CI log would otherwise get it only at the end.
+        sys.stdout.flush()
+
+
+def _search_for_remedy(error: EnvbuildError, wish: Wish, context: typer.Context) -> Remedy | None:
+    from envbuild.cli.display import progress_display
+
+    if wish.flags["lock"]:
+        return None
+    with progress_display() as progress:
+        progress.step("Looking for the smallest change that locks (Ctrl-C stops the search)")
+        return _locking(error, wish, context, progress)
 
 
 def _locking(
@@ -189,15 +213,18 @@ def _told(remedy: Remedy) -> Iterator[str]:
         yield f"It leaves out what did not lock at any version: {', '.join(remedy.left_out)}."
 
 
-def _show(resolution: Resolution, remedy: Remedy | None, wish: Wish, context: typer.Context) -> int:
+def _print_ways_out(
+    resolution: Resolution, remedy: Remedy | None, wish: Wish, context: typer.Context
+) -> int:
+    """Print what follows the problems, or with ``--json`` the whole document."""
     if wish.flags["as_json"]:
         output.print_json(structs.asdict(resolution) | {"remedy": remedy})
         return 1
     told = [output.plain(line) for line in _told(remedy)] if remedy else []
     if not (remedy and wish.flags["files"]):
-        return show_resolution(resolution, wish, False, told)
+        # Its problems have been printed already.
+        return show_resolution(structs.replace(resolution, problems=()), wish, False, told)
     # The other alternatives are commands without the user's files.
-    show_problems(resolution)
     print(*told, sep="\n")
     if resolution.with_cuda_compat:
         print("A data-centre GPU can keep its driver, with NVIDIA's forward compatibility:")
