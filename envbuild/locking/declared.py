@@ -141,11 +141,22 @@ def _from_sdist(texts: Texts) -> SourceMetadata:
         return SourceMetadata()
     headers = HeaderParser().parsestr(texts["PKG-INFO"])
     requires = tuple(headers.get_all("Requires-Dist", ())) or None
-    eggs = [n for n in texts if re.fullmatch(r"([^/]+/)?[^/]+\.egg-info/PKG-INFO", n)]
-    if eggs and requires is None:
-        listed = texts.get(eggs[0].replace("PKG-INFO", "requires.txt"), "")
-        requires = tuple(egg_requirements(listed))
+    if requires is None and (egg := _own_egg_info(texts, headers["Name"])):
+        requires = tuple(egg_requirements(texts.get(f"{egg}/requires.txt", "")))
     return SourceMetadata(headers["Name"], headers["Version"], headers["Requires-Python"], requires)
+
+
+def _own_egg_info(texts: Texts, name: str | None) -> str | None:
+    """Return the package's ``.egg-info`` folder. A vendored package may have left its own."""
+    for path in sorted(texts):
+        found = re.fullmatch(r"((?:[^/]+/)?([^/]+)\.egg-info)/(PKG-INFO|requires\.txt)", path)
+        if found and (name is None or _comparable(found[2]) == _comparable(name)):
+            return found[1]
+    return None
+
+
+def _comparable(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.strip().lower())
 
 
 def _from_pyproject(pyproject: dict[str, Any], texts: Texts) -> SourceMetadata:

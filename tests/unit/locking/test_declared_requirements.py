@@ -145,3 +145,14 @@ def test_the_python_range(file, text, pythons):
 def test_a_requirement_that_cannot_be_read_is_refused(text):
     with pytest.raises(BadInputError, match=r"'a=1'|'latest'"):
         describe({"pyproject.toml": text})
+
+
+def test_an_sdist_is_read_from_its_own_egg_info():
+    files = {
+        "setup.py": "setup(install_requires=compute())",
+        "PKG-INFO": "Name: My.App\nVersion: 1",
+        "Bundled.egg-info/PKG-INFO": "",
+        "Bundled.egg-info/requires.txt": "theirs",
+        "src/my_app.egg-info/requires.txt": "ours",
+    }
+    assert describe(files).requires == ("ours",)
