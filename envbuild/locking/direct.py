@@ -14,10 +14,10 @@ from packaging.utils import canonicalize_name
 
 from envbuild import home
 from envbuild.compat.direct import UNNAMED, Direct, direct_of
-from envbuild.compat.matrix import matrix
-from envbuild.compat.request import Request, applies, parse_requirement, without_secrets
+from envbuild.compat.request import Request, without_secrets
 from envbuild.compat.wants import owner
 from envbuild.errors import BadInputError, UnavailableError
+from envbuild.inputs.markers import applicable_pythons
 from envbuild.locking.declared import Texts
 from envbuild.locking.describe import (
     Description,
@@ -26,14 +26,16 @@ from envbuild.locking.describe import (
     texts_of,
     valid_version,
 )
+from envbuild.locking.index_pins import with_index_pins
 from envbuild.locking.local import Gathered, folder_members, without_private
 from envbuild.locking.lockfile import Origin
 from envbuild.locking.solver import Solver
+from envbuild.locking.source_dependencies import DependencyFollower, follow_local_projects
 from envbuild.locking.stubs import UNKNOWN_VERSION, Source
 from envbuild.progress import Progress
 from envbuild.sources import git, snapshot, urls
 from envbuild.sources.local import sha256_of
-from envbuild.sources.web import Web
+from envbuild.sources.web import Web, cached
 
 MAX_SOURCES = 100
 _WITHOUT_CREDENTIALS = "{name} is built without "
@@ -59,11 +61,14 @@ def expand(request: Request, solver: Solver, progress: Progress) -> Expanded:
     notes: list[str] = []
     wanted, seen = [], set()
     overrides = [text for text in request.overrides if not direct_of(Requirement(text))]
+    follower = DependencyFollower(request)
     while waiting:
         item = waiting.pop(0)
-        if not (direct := direct_of(item)):
+        direct = direct_of(item)
+        key = (direct, str(item.marker), *sorted(item.extras))
+        if not direct:
             wanted.append(str(item))
-        elif _ever_applies(item) and (key := (direct, *sorted(item.extras))) not in seen:
+        elif applicable_pythons(item) and key not in seen:
             seen.add(key)
             if len(seen) > MAX_SOURCES:
                 raise BadInputError(f"There are more sources than the limit, {MAX_SOURCES}.")
@@ -78,14 +83,17 @@ def expand(request: Request, solver: Solver, progress: Progress) -> Expanded:
             # No other package's limits can be held against a version that only a build tells.
             if got.source.description.version is None:
                 overrides.append(str(stub))
-            named = {i.name for i in map(Requirement, [*wanted, *request.requirements]) if i.url}
-            waiting += [i for i in _by_url(got.source, item.extras, direct) if i.name not in named]
+            follower.read_source(item, cached(got.source.file, got.source.sha256))
+        waiting = waiting or follower.next_requirements()
     if seen:
         progress.step("Locking packages")
     result = structs.replace(
         request, requirements=tuple(dict.fromkeys(wanted)), overrides=tuple(overrides)
     )
-    return Expanded(result, tuple(dict.fromkeys(notes)))
+    result = with_index_pins(
+        follower.with_settings(result), solver.index, follower.settings.indexes
+    )
+    return Expanded(result, tuple(dict.fromkeys([*notes, *follower.notes])))
 
 
 def _with_way_round(error: UnavailableError, item: Requirement) -> UnavailableError:
@@ -97,13 +105,11 @@ def _with_way_round(error: UnavailableError, item: Requirement) -> UnavailableEr
 
 def read_local_sources(request: Request) -> list[tuple[Requirement, NamedSource]]:
     """Copy the local folders and archives that a request names or requires, as they are now."""
-    waiting = list(map(Requirement, request.requirements))
     found, seen = [], set()
-    while waiting:
-        item = waiting.pop(0)
+    for item in map(Requirement, follow_local_projects(request).request.requirements):
         direct = direct_of(item)
         path = urls.local_path(direct.location) if direct else None
-        if not (direct and path) or direct.kind == "git" or not _ever_applies(item):
+        if not (direct and path) or direct.kind == "git" or not applicable_pythons(item):
             continue
         key = (direct, *sorted(item.extras))
         if key in seen:
@@ -116,10 +122,6 @@ def read_local_sources(request: Request) -> list[tuple[Requirement, NamedSource]
         else:
             got = _from_archive(item, direct, _existing(path, direct))
         found.append((item, got))
-        # As in expand(), the request's own URL for a package replaces any other.
-        named = {i.name for i in map(Requirement, request.requirements) if i.url}
-        named |= {earlier.name for _, earlier in found}
-        waiting += [i for i in _by_url(got.source, item.extras, direct) if i.name not in named]
     return found
 
 
@@ -128,10 +130,6 @@ def replace_source_notes(notes: tuple[str, ...], got: NamedSource) -> tuple[str,
     start = _WITHOUT_CREDENTIALS.format(name=got.name)
     kept = [note for note in notes if note in got.notes or not note.startswith(start)]
     return tuple(dict.fromkeys([*kept, *got.notes]))
-
-
-def _ever_applies(item: Requirement, extras: Iterable[str] = ()) -> bool:
-    return any(applies(item, python, e) for python in matrix().pythons for e in ("", *extras))
 
 
 def _as_stub(item: Requirement, got: NamedSource, solver: Solver) -> Requirement:
@@ -143,18 +141,6 @@ def _as_stub(item: Requirement, got: NamedSource, solver: Solver) -> Requirement
     stub = Requirement(str(item))
     stub.name, stub.url = got.name, solver.stand_in(got.name, got.source).url
     return stub
-
-
-def _by_url(source: Source, extras: Iterable[str], parent: Direct) -> list[Requirement]:
-    """What a source itself requires by URL. A remote one must not read this machine's files."""
-    found = []
-    for item in map(Requirement, source.description.requires):
-        if item.url and _ever_applies(item, extras):
-            item.marker = None
-            found.append(parse_requirement(str(item)))
-            if "file:" in str(found[-1].url)[:9] and not parent.location.startswith("file:"):
-                raise BadInputError(f"{_shown(parent)} requires a file of this machine.")
-    return found
 
 
 def _get(item: Requirement, direct: Direct, web: Web) -> NamedSource:

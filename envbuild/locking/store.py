@@ -18,8 +18,10 @@ from envbuild.compat.request import Request, applies
 from envbuild.compat.target import Target
 from envbuild.errors import BadInputError
 from envbuild.locking.direct import NamedSource, replace_source_notes
+from envbuild.locking.index_pins import with_project_indexes
 from envbuild.locking.lockfile import Lock, read_lock
 from envbuild.locking.matrix_check import matrix_objections
+from envbuild.locking.source_dependencies import follow_local_projects
 from envbuild.progress import Progress
 from envbuild.sources import urls
 from envbuild.sources.local import sha256_of
@@ -34,7 +36,9 @@ LocalSources = Sequence[tuple[Requirement, NamedSource]]
 
 
 def with_direct_wheels(sources: Sources, request: Request) -> Sources:
-    """The sources, plus the wheels and the remote sources that the request names."""
+    """The sources, plus the wheels, remote sources and indexes that the request names."""
+    request, indexes = follow_local_projects(request)
+    sources = with_project_indexes(sources, indexes, request)
     items = [item for item in map(Requirement, overridden(request).requirements) if item.url]
     found = tuple(urls.location(item.url or "") for item in items if not direct_of(item))
     remote = (d for d in map(direct_of, items) if d and not urls.local_path(d.location))
@@ -59,11 +63,13 @@ def lock_path(request: Request, target: Target, sources: Sources, local: LocalSo
     Nor does an edit to a local source, unless it changes the name, version or requirements.
     """
     paths = (urls.local_path(url) for url in sources.wheel_urls)
+    # A local project's path dependencies and constraints are part of the request.
+    request = follow_local_projects(request).request
     identity = (
         _LOCKING_REVISION,
         request.identity,
         [(machine.compute_capability, machine.driver) for machine in target.machines],
-        [sources.python_urls, sources.no_index, sources.vendor_allowed],
+        [sources.python_urls, sources.no_index, sources.vendor_allowed, *sources.package_pages],
         [sha256_of(path) for path in paths if path],
         [(got.source.description, got.source.mounted) for _, got in local],
     )
