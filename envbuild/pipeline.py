@@ -35,6 +35,12 @@ from envbuild.sharing import push as sharing
 from envbuild.sources.settings import Sources
 from envbuild.verification.certificate import Certificate, Level
 from envbuild.verification.environment import frameworks_of
+from envbuild.verification.left_out import (
+    explain_missing_files,
+    find_left_out,
+    note_left_out,
+    with_missing_file_advice,
+)
 from envbuild.verification.own import run_checks, with_checks
 from envbuild.verification.place import InImage
 from envbuild.verification.verify import Workloads, verify
@@ -89,8 +95,10 @@ def make(
         sharing.check_access(names, engine, sources, progress)
     target = default_target(target, engine, sources, progress, selection)
     found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
+    copied_project = project if engine.is_remote else None
+    note_left_out(find_left_out(wanted, copied_project), progress)
     context = render(found.lock)
-    with engine.tidying_aside():
+    with engine.tidying_aside(), explain_missing_files(wanted):
         image = build(context, engine, found.sources, no_cache=no_cache, progress=progress)
         result = verify(
             image,
@@ -106,6 +114,7 @@ def make(
         folder = project.path.parent
         own = run_checks(project.checks, folder, image, engine, result, selection, progress)
         result = with_checks(result, own)
+    result = with_missing_file_advice(result, wanted, copied_project)
     names = names if result.status == "passed" else []
     for name in names:
         engine.tag(image.id, name)
@@ -134,6 +143,7 @@ def write(
     with engine or nullcontext():
         target = default_target(target, engine, sources, progress)
         found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
+        note_left_out(find_left_out(wanted), progress)
         context, stack = render(found.lock), found.lock.stack
         files = write_context(context, folder, found.sources, force=force)
         # The embedded engine has no command that the user could type.
@@ -168,7 +178,6 @@ def locked(
     engine: Engine | None,
     *,
     upgrade: bool = False,
-    exact: bool = False,
     progress: Progress = SILENT,
 ) -> Locked:
     """The lock given, the one that this request had before, or a new one.

@@ -3,7 +3,7 @@
 import re
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -74,7 +74,7 @@ def expand(request: Request, solver: Solver, progress: Progress) -> Expanded:
                 raise BadInputError(f"There are more sources than the limit, {MAX_SOURCES}.")
             progress.step(f"Reading {_shown(direct)}")
             try:
-                got = _get(item, direct, solver.index.web)
+                got = _get(item, direct, solver.index.web, request.include)
             except UnavailableError as error:
                 raise _with_way_round(error, item) from error
             stub = _as_stub(item, got, solver)
@@ -118,7 +118,7 @@ def read_local_sources(request: Request) -> list[tuple[Requirement, NamedSource]
         if len(seen) > MAX_SOURCES:
             raise BadInputError(f"There are more sources than the limit, {MAX_SOURCES}.")
         if direct.kind == "folder":
-            got = _from_folder(item, direct, path)
+            got = _from_folder(item, direct, path, request.include)
         else:
             got = _from_archive(item, direct, _existing(path, direct))
         found.append((item, got))
@@ -143,18 +143,20 @@ def _as_stub(item: Requirement, got: NamedSource, solver: Solver) -> Requirement
     return stub
 
 
-def _get(item: Requirement, direct: Direct, web: Web) -> NamedSource:
+def _get(item: Requirement, direct: Direct, web: Web, include: Collection[str]) -> NamedSource:
     path = urls.local_path(direct.location)
     if direct.kind == "archive":
         archive = _existing(path, direct) if path else _downloaded(direct.location, web)
         return _from_archive(item, direct, archive)
     if path and direct.kind == "folder":
-        return _from_folder(item, direct, path)
+        return _from_folder(item, direct, path, include)
     return _from_git(item, direct, web)
 
 
-def _from_folder(item: Requirement, direct: Direct, path: Path) -> NamedSource:
-    files, mounted = _folder(path, direct), _mounted(path, direct)
+def _from_folder(
+    item: Requirement, direct: Direct, path: Path, include: Collection[str]
+) -> NamedSource:
+    files, mounted = _folder(path, direct, include), _mounted(path, direct)
     said = _described(texts_of(files.members, None), direct)
     name = _name(item, said, direct)
     source = _source(said, _archive_in_cache(files, name, said), None, "local")
@@ -223,14 +225,14 @@ def _source(said: Description, kept: Path, url: str | None, origin: Origin) -> S
     return Source(said, origin, kept.name, kept.parent.name, kept.stat().st_size, url)
 
 
-def _folder(path: Path, direct: Direct) -> Gathered:
+def _folder(path: Path, direct: Direct, include: Collection[str]) -> Gathered:
     folder = _existing(path / (direct.subdirectory or ""), direct)
     if not any((folder / name).is_file() for name in ("setup.py", "pyproject.toml")):
         raise BadInputError(
             f"{folder} has neither a setup.py nor a pyproject.toml, so it is not a package.",
             "A requirements file goes after -r. A git submodule may not have been checked out.",
         )
-    return folder_members(folder, editable=_mounted(path, direct) is not None)
+    return folder_members(folder, include)
 
 
 def _mounted(path: Path, direct: Direct) -> str | None:

@@ -25,7 +25,9 @@ def shelf(shelf, blank_machine):
     return shelf
 
 
-@pytest.mark.parametrize("requirement", ["./app", "./app.tar", "git+file://{folder}/app"])
+@pytest.mark.parametrize(
+    "requirement", ["./app", "-e ./app", "./app.tar", "git+file://{folder}/app"]
+)
 def test_a_large_file_is_never_held_in_memory(shelf, requirement):
     folder = write_folder(Path("app"), package("app") | {"app/weights.txt": ""})
     os.truncate(folder / "app/weights.txt", SIZE)
