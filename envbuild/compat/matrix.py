@@ -27,6 +27,7 @@ from envbuild.compat.schema import (
     ForwardCompatibility,
     Framework,
     Gpu,
+    GpuPackage,
     LibraryRole,
     Naming,
     Page,
@@ -107,10 +108,19 @@ class Matrix:
         return self._table("libraries.csv", LibraryRole)
 
     def role_of(self, file: str) -> str | None:
-        """The role of one of NVIDIA's libraries. Wheels that carry one add a hash to its name."""
-        stem = file.partition(".")[0].partition("-")[0]
+        """The role of one of NVIDIA's libraries."""
+        stem = library_stem(file)
         rows = (r for r in self.libraries if any(fnmatchcase(stem, p) for p in r.files.split()))
         return next((row.role for row in rows), None)
+
+    @cached_property
+    def gpu_packages(self) -> list[GpuPackage]:
+        return self._table("gpu-packages.csv", GpuPackage)
+
+    def is_optional(self, package: str, part: Literal["kernels", "libraries"]) -> bool:
+        """Whether a package, by its normalised name, is known to work without this part."""
+        rows = (row for row in self.gpu_packages if row.optional == part)
+        return any(fnmatchcase(package, name) for row in rows for name in row.packages.split())
 
     @cached_property
     def pythons(self) -> list[str]:
@@ -207,6 +217,11 @@ class Matrix:
                 _checked({k: v for k, v in row.items() if v}, row_type, f"{path}, line {number}")
                 for number, row in enumerate(csv.DictReader(file), start=2)
             ]
+
+
+def library_stem(file: str) -> str:
+    """A library's name without its version, or the hash that a wheel which carries it adds."""
+    return file.partition(".")[0].partition("-")[0]
 
 
 def read_toml(path: Path, kind: type[T]) -> T:

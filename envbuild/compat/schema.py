@@ -106,6 +106,15 @@ class LibraryRole(Row, frozen=True):
     role: Literal["essential", "optional"]
 
 
+class GpuPackage(Row, frozen=True):
+    """What a package works without, which its binaries cannot tell."""
+
+    packages: str
+    """Normalised names, with shell wildcards, between spaces."""
+    optional: Literal["kernels", "libraries"]
+    """Its own kernels, or the CUDA libraries that it opens by name."""
+
+
 class Python(Row, frozen=True):
     python: Series
     released: datetime.date

@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import re
+import stat
 import tomllib
 from pathlib import Path
 
@@ -40,7 +41,7 @@ def write_rows(rows: Overlay, matrix: Matrix) -> None:
         path = matrix.folder / "cudnn.csv"
         texts[path] = _with_cudnn(path.read_text("utf-8"), rows.cudnn)
     for path, text in texts.items():
-        home.write_atomic(path, text.encode())
+        home.write_atomic(path.resolve(), text.encode(), stat.S_IMODE(path.stat().st_mode))
 
 
 def _with_builds(path: Path, framework: Framework, additions: Additions) -> str:

@@ -18,6 +18,7 @@ from envbuild.verification.environment import Environment
 from envbuild.verification.forward_compat import check_compat_driver
 from envbuild.verification.libraries import check_libraries
 from envbuild.verification.observe import Observations, Result
+from envbuild.verification.package_libraries import check_package_libraries
 from envbuild.verification.subject import Description, Subject, agree, described
 
 
@@ -45,19 +46,19 @@ def audit(
 
 
 def observed_reach(env: Environment, seen: Observations) -> Reach | None:
-    """The GPUs that all that is essential or named has kernels for, and every compiler knows."""
+    """The GPUs that the frameworks and GPU packages have kernels for, and every compiler knows."""
     stack, subjects = env.stack, env.subjects
     cuda = drivers.known_series(stack.cuda)
     if cuda is None or not subjects or not all(kernels.were_read(s, seen) for s in subjects):
         return None
-    named = packages.named_binaries(env, seen).items()
+    others = packages.gpu_packages(env, seen).items()
 
     def fits(machine: Machine) -> bool:
-        verdicts = [packages.judge_named(*package, stack.cuda, machine) for package in named]
+        verdicts = [packages.judge_package(*package, stack.cuda, machine) for package in others]
         verdicts.append(kernels.judge_subjects(stack, subjects, seen, machine))
         return not rules.combined(verdicts).problems
 
-    needed = (packages.cuda_needed(binaries) for _, binaries in named)
+    needed = (packages.cuda_needed(binaries) for _, binaries in others)
     return reach_where(max([cuda, *filter(None, needed)], key=version), fits)
 
 
@@ -70,11 +71,13 @@ def _checks(
 ) -> Iterator[Check]:
     stack, subjects = env.stack, env.subjects
     sayings = [described(subject, seen) for subject in subjects]
+    gpu_packages = packages.gpu_packages(env, seen)
     for subject in subjects:
         yield _framework(subject, env, seen[f"{subject.name} import"])
     yield from env.findings
     if subjects:
         yield check_libraries(env, seen)
+    if subjects or gpu_packages:
         expects_driver = setting.has_gpu or not setting.is_image
         yield from driver.check_files(seen["driver files"], expects_driver)
     for subject in subjects:
@@ -83,13 +86,18 @@ def _checks(
             yield kernels.check_compiler(subject, compiled_for, seen)
     yield from kernels.check_library_kernels(subjects, target, seen)
     yield from packages.check_other_kernels(env, target, seen)
+    for name, binaries in gpu_packages.items():
+        yield from check_package_libraries(name, binaries, env, target, seen)
     if env.lock and seen["binaries"].status == "passed":
         yield from built.check_device_code(env.lock, packages.scanned(seen))
     if subjects and target.machines and not any(said and said.cpu_only for said in sayings):
         yield (supported := driver.check_driver(stack.cuda, target))
         if supported.status != "failed":
             yield from driver.check_requirements(setting.variables, target)
-    if subjects:
+    elif gpu_packages and target.machines:
+        yield driver.check_gpus_are_known(target)
+        yield from driver.check_requirements(setting.variables, target)
+    if subjects or gpu_packages:
         yield from check_compat_driver(
             env.lock.cuda_compat if env.lock else None,
             target,
@@ -102,8 +110,9 @@ def _checks(
         yield from_verdict("known faults", faults, "")
     for subject in itertools.compress(subjects, sayings):
         yield from packages.check_extensions(subject, env.named, seen)
-    for name in env.named:
-        yield packages.check_import(name, seen[f"import {name}"], setting.has_gpu)
+    for name in dict.fromkeys([*env.named, *gpu_packages]):
+        result = seen[f"import {name}"]
+        yield packages.check_import(name, result, setting.has_gpu, is_named=name in env.named)
 
 
 def _framework(subject: Subject, env: Environment, result: Result) -> Check:

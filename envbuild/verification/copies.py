@@ -16,8 +16,11 @@ from envbuild.verification.subject import Description, Subject, described
 
 _NAME = "CUDA packages"
 _TOOLKIT_PACKAGE = re.compile(
-    r"(nvidia-|lib)?(cuda|cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|nccl|npp|nvjitlink"
+    r"(nvidia-|lib)?(cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|nccl|npp|nvjitlink"
     r"|nvjpeg|nvshmem|nvvm).*"
+    # Anyone can name a package cuda-kernels, so NVIDIA's own are spelt out.
+    r"|nvidia-cuda-.*|cudatoolkit(-dev)?"
+    r"|cuda-(bindings|compat|core|cudart|cupti|driver|gdb|nsight|nv[a-z]+|sanitizer|toolkit)(-.*)?"
 )
 
 

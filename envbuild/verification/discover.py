@@ -1,7 +1,7 @@
 """Finding out what an environment with no lock holds, from its own packages and binaries."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -24,7 +24,14 @@ from envbuild.verification.forward_compat import find_compat_series
 from envbuild.verification.observe import Observations, observe
 from envbuild.verification.place import Place
 from envbuild.verification.pythons import Python
-from envbuild.verification.subject import Description, Subject, agree, described, essential_of
+from envbuild.verification.subject import (
+    Description,
+    Subject,
+    agree,
+    described,
+    essential_of,
+    packages_of,
+)
 
 
 class Census(Struct):
@@ -68,7 +75,7 @@ def environment_of(
         max((s.cuda for s in subjects if s.cuda), key=version, default=None),
         next((said.cudnn_in_use for said in sayings if said.cudnn_in_use), None),
     )
-    own = {name for f in frameworks for name in _packages_of(f, [*census.versions, *census.named])}
+    own = {name for f in frameworks for name in packages_of(f, [*census.versions, *census.named])}
     wanted = {*census.named, *(name for s in subjects for name in s.framework.companions)}
     named = tuple(
         name
@@ -94,7 +101,7 @@ def _reason_to_pass_over(subject: Subject, census: Census, seen: Observations) -
     name, start = f"import {subject.framework.module}", f"{subject.name} {subject.version}"
     if subject.framework.licence_variable:
         return warning(name, f"{start} needs a licence to start, and was not checked")
-    said, installed = described(subject, seen), _packages_of(subject.framework, census.versions)
+    said, installed = described(subject, seen), packages_of(subject.framework, census.versions)
     # Unless its build for the GPU is installed too, and the other has overwritten it.
     if said and said.cpu_only and not any(re.search("-(gpu|cu)", p) for p in installed):
         detail = f"{start} was built without CUDA, and was not checked"
@@ -109,7 +116,7 @@ def _no_framework() -> Check:
 def _subject(framework: Framework, versions: Mapping[str, str], seen: Observations) -> Subject:
     result = seen[f"{framework.name} import"]
     said = result.facts_as(Description) if result.status == "passed" else None
-    installed = _packages_of(framework, versions)
+    installed = packages_of(framework, versions)
     release = _release(said.version if said else next(map(versions.get, installed), None))
     if said and said.cpu_only:
         return Subject(framework, None, release, None, framework.essential)
@@ -121,15 +128,6 @@ def _subject(framework: Framework, versions: Mapping[str, str], seen: Observatio
     cuda = cuda or (build.cuda[0] if build else None)
     essential = _essential(framework, build, said, seen)
     return Subject(framework, build, release, cuda, essential)
-
-
-def _packages_of(framework: Framework, installed: Iterable[str]) -> list[str]:
-    """Also under names that the matrix lacks, such as tensorflow-cpu and jax-cuda12-plugin."""
-    names = "|".join((framework.name, *framework.aliases))
-    kinds = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
-    return sorted(
-        (name for name in installed if re.fullmatch(f"({names})({kinds})?", name)), key=len
-    )
 
 
 def _release(text: str | None) -> str:

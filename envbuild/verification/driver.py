@@ -47,6 +47,12 @@ def check_driver(found_cuda: str | None, target: Target) -> Check:
     return from_verdict("driver", verdict, detail)
 
 
+def check_gpus_are_known(target: Target) -> Check:
+    """All that can be said of the driver where no framework gives a CUDA version."""
+    verdict = rules.combined(rules.judge_machine(machine) for machine in target.machines)
+    return from_verdict("driver", verdict, "it supports the target's GPUs, by NVIDIA's tables")
+
+
 def check_files(result: Result, expects_driver: bool) -> Iterator[Check]:
     """``expects_driver`` says that a real one may be there: the machine's, or the engine's gift."""
     name = "driver files"

@@ -12,7 +12,8 @@ from envbuild.compat.target import Machine
 from envbuild.errors import BadInputError
 from envbuild.locking.lockfile import Lock
 from envbuild.verification.certificate import Check
-from envbuild.verification.subject import Subject, subject_in
+from envbuild.verification.copies import is_nvidias
+from envbuild.verification.subject import Subject, packages_of, subject_in
 
 
 class Environment(NamedTuple):
@@ -32,6 +33,12 @@ class Environment(NamedTuple):
     @property
     def frameworks(self) -> list[Framework]:
         return [subject.framework for subject in self.subjects]
+
+    def is_in_stack(self, package: str) -> bool:
+        """Whether a package is a part of a framework or of CUDA, which have checks of their own."""
+        if package in self.named:
+            return False
+        return is_nvidias(package) or any(packages_of(f, [package]) for f in self.frameworks)
 
 
 def locked(lock: Lock) -> Environment:

@@ -1,5 +1,6 @@
 """The checks of everything but the frameworks: other packages' kernels, extensions and imports."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
@@ -9,6 +10,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from envbuild.compat import rules
 from envbuild.compat.causes import Cause, Problem
 from envbuild.compat.gpus import sm_name
+from envbuild.compat.matrix import matrix
 from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import version
 from envbuild.verification import kernels
@@ -36,7 +38,7 @@ class _Extensions(Struct):
     packages: list[_Extended]
 
 
-def check_import(package: str, result: Result, has_driver: bool) -> Check:
+def check_import(package: str, result: Result, has_driver: bool, *, is_named: bool) -> Check:
     name = f"import {package}"
     # With no driver at all, CUDA's runtime says that the driver is too old.
     blames_driver = cause_in(result.detail) in (Cause.DRIVER_UNAVAILABLE, Cause.DRIVER_TOO_OLD)
@@ -44,8 +46,19 @@ def check_import(package: str, result: Result, has_driver: bool) -> Check:
     if wants_gpu and not has_driver:
         return warning(name, result.detail, Cause.DRIVER_UNAVAILABLE)
     if result.status != "passed":
-        return result.as_failure(name)
+        failure = result.as_failure(name)
+        # The program may never import a dependency, or only a part that needs less.
+        if not is_named and not _blames_the_stack(failure):
+            return structs.replace(failure, status="warning")
+        return failure
     return passed(name, ", ".join(result.facts["modules"]) or "installed; it has no module")
+
+
+def _blames_the_stack(failure: Check) -> bool:
+    """Whether an import failed over CUDA, a framework or NumPy, and not over FFmpeg, say."""
+    if failure.cause is Cause.LIBRARY_MISSING:
+        return any(map(matrix().role_of, re.findall(r"lib[\w.-]+", failure.detail)))
+    return failure.cause not in (Cause.UNKNOWN, Cause.DRIVER_UNAVAILABLE)
 
 
 def check_extensions(subject: Subject, named: Sequence[str], seen: Observations) -> Iterator[Check]:
@@ -92,9 +105,9 @@ def check_other_kernels(env: Environment, target: Target, seen: Observations) ->
         for binary in kernels.own_binaries(subject, seen)
         + kernels.essential_libraries(subject, seen)
     }
-    for package, binaries in named_binaries(env, seen).items():
+    for package, binaries in gpu_packages(env, seen).items():
         judged |= {binary.path for binary in binaries}
-        yield _check_named(package, binaries, env.stack.cuda, target)
+        yield _check_package(package, binaries, env.stack.cuda, target)
     rest = [b for b in scanned(seen) if b.path not in judged and not b.is_placeholder]
     if damaged := [binary for binary in rest if binary.error]:
         detail = listed(f"{binary.path}: {binary.error}" for binary in damaged)
@@ -109,12 +122,22 @@ def scanned(seen: Observations) -> list[Binary]:
     return result.facts_as(Survey).binaries if result.status == "passed" else []
 
 
-def named_binaries(env: Environment, seen: Observations) -> dict[str, list[Binary]]:
-    """Each named package's own binaries, without those of NVIDIA's that it carries."""
+def gpu_packages(env: Environment, seen: Observations) -> dict[str, list[Binary]]:
+    """The packages outside the stack that have GPU binaries, whoever asked for them.
+
+    Each comes with its own binaries, without those of NVIDIA's that it carries.
+    """
+    essential = {b.path for subject in env.subjects for b in kernels.own_binaries(subject, seen)}
+    # conda keeps a framework's binaries in a package of another name, such as libtorch.
+    framework_packages = {binary.package for binary in scanned(seen) if binary.path in essential}
     found: dict[str, list[Binary]] = {}
     for binary in scanned(seen):
-        if binary.package in env.named and binary.package and not binary.role:
-            found.setdefault(binary.package, []).append(binary)
+        package = binary.package
+        if package is None or binary.role or env.is_in_stack(package):
+            continue
+        is_exempt = package in framework_packages or matrix().is_optional(package, "kernels")
+        if package in env.named or not is_exempt:
+            found.setdefault(package, []).append(binary)
     return {package: _told_apart(binaries) for package, binaries in found.items()}
 
 
@@ -126,11 +149,11 @@ def _told_apart(binaries: Sequence[Binary]) -> list[Binary]:
     ]
 
 
-def judge_named(
+def judge_package(
     package: str, binaries: Sequence[Binary], cuda: str | None, machine: Machine
 ) -> rules.Verdict:
     """A package fails where none of its binaries runs, and has a warning where only some do."""
-    verdicts = [_judge(binary, cuda, machine) for binary in binaries]
+    verdicts = [judge_binary(binary, cuda, machine) for binary in binaries]
     problems = [problem for verdict in verdicts for problem in verdict.problems]
     if len(problems) == len(binaries):
         # A newer driver would do, if it would for one of them.
@@ -147,14 +170,17 @@ def judge_named(
     return rules.combined(verdicts)
 
 
-def _judge(binary: Binary, cuda: str | None, machine: Machine) -> rules.Verdict:
+def judge_binary(binary: Binary, cuda: str | None, machine: Machine) -> rules.Verdict:
     if binary.error:
         return rules.Verdict((Problem(Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}"),))
+    verdict = binary.judge(machine, cuda)
+    if any(problem.cause is Cause.ARCH_UNSUPPORTED for problem in verdict.problems):
+        return verdict
     # It may have been built with a newer CUDA than the framework, which has a check of its own.
     if (own := binary.oldest_cuda) and (cuda is None or version(own) > version(cuda)):
         for problem in rules.judge_driver(own, machine).problems:
             return rules.Verdict((Problem(problem.cause, f"{binary.file}: {problem.message}"),))
-    return binary.judge(machine, cuda)
+    return verdict
 
 
 def cuda_needed(binaries: Sequence[Binary]) -> str | None:
@@ -163,11 +189,11 @@ def cuda_needed(binaries: Sequence[Binary]) -> str | None:
     return min(filter(None, own), key=version) if all(own) else None
 
 
-def _check_named(
+def _check_package(
     package: str, binaries: Sequence[Binary], cuda: str | None, target: Target
 ) -> Check:
     name, machines = f"{package} kernels", target.machines or (Machine(),)
-    verdict = rules.combined(judge_named(package, binaries, cuda, m) for m in machines)
+    verdict = rules.combined(judge_package(package, binaries, cuda, m) for m in machines)
     majors = {version(binary.runtime).major for binary in binaries if binary.runtime}
     if cuda and majors and version(cuda).major not in majors and not verdict.problems:
         detail = f"it was built with CUDA {min(majors)}, and the framework uses {cuda}"
@@ -180,7 +206,7 @@ def _check_optional(name: str, rest: Sequence[Binary], cuda: str | None, target:
     gaps = {
         machine.gpu_label: files
         for machine in target.machines
-        if (files := [b.file for b in rest if _judge(b, cuda, machine).problems])
+        if (files := [b.file for b in rest if judge_binary(b, cuda, machine).problems])
     }
     if gaps:
         texts = (

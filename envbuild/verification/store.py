@@ -19,7 +19,9 @@ def workloads_digest() -> str:
 
 def judges_digest() -> str:
     """Of the rules, the matrix and the workloads: all that decides an answer but the image."""
-    judges = [path for name in ("verification", "compat") for path in (PACKAGE / name).glob("*.py")]
+    # A failure's cause, which comes from the diagnosis, decides whether it is only a warning.
+    folders = ("verification", "compat", "diagnosis")
+    judges = [path for name in folders for path in (PACKAGE / name).glob("*.py")]
     facts = [*data_path("matrices").rglob("*.*"), overlay_path()]
     files = {"/".join(p.parts[-2:]): p.read_bytes() for p in (*judges, *facts) if p.is_file()}
     return digest_of(files | workload_files("workloads"))

@@ -1,5 +1,7 @@
 """A framework that is to be checked, and what it says of itself."""
 
+import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -39,6 +41,15 @@ def subject_in(lock: Lock, framework: Framework) -> Subject:
     best = max(builds, key=lambda b: (b.package in names, b.index == index), default=None)
     release = lock.stack.frameworks[framework.name]
     return Subject(framework, best, release, lock.stack.cuda, essential_of(framework, best))
+
+
+def packages_of(framework: Framework, installed: Iterable[str]) -> list[str]:
+    """Its packages, also under names that the matrix lacks, such as tensorflow-cpu."""
+    names = "|".join((framework.name, *framework.aliases))
+    kinds = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
+    return sorted(
+        (name for name in installed if re.fullmatch(f"({names})({kinds})?", name)), key=len
+    )
 
 
 def essential_of(framework: Framework, build: Build | None) -> tuple[str, ...]:

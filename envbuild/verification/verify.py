@@ -253,10 +253,11 @@ def _plan(env: Environment, compiled_for: Sequence[str], place: Place) -> dict[s
     return {
         "locked": lock is not None,
         "packages": lock is not None,
-        "driver files": bool(env.subjects),
+        "driver files": True,
         "binaries": "image" if place.is_image else "environment",
         "extensions": True,
         "imports": env.named,
+        "gpu packages": {"except": [name for name in env.versions if env.is_in_stack(name)]},
         "frameworks": {subject.name: subject.essential for subject in env.subjects},
         "toolkit": _TOOLKIT if lock and lock.toolkit else None,
         "sonames": libraries.base_sonames(lock, env.subjects) if lock else [],

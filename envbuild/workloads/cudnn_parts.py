@@ -27,21 +27,28 @@ _PARTS = {
 def survey():
     # type: () -> List[Dict[str, Any]]
     """For each part of a loaded cuDNN, the file that would answer, and what is wrong with it."""
+    return [part for path in sorted(loader.mapped()) for part in parts_of(path)]
+
+
+def parts_of(front):
+    # type: (str) -> List[Dict[str, Any]]
+    """The same for one library. Any other than cuDNN has no parts."""
+    match = re.match(r"libcudnn(?:-[0-9a-f]{8})?\.so\.(\d+)", os.path.basename(front))
+    if not match:
+        return []
     found = []
-    for front in sorted(loader.mapped()):
-        match = re.match(r"libcudnn(?:-[0-9a-f]{8})?\.so\.(\d+)", os.path.basename(front))
-        for name in _PARTS.get(match.group(1), ()) if match else ():
-            soname = "libcudnn_%s.so.%s" % (name, match and match.group(1))
-            path = loader.find(soname, [front])
-            found.append(
-                {
-                    "soname": soname,
-                    "path": path,
-                    "optional": name.startswith("adv"),
-                    "unmet": loader.complaints(path) if path else [],
-                    "stray": _is_stray(path, os.path.join(os.path.dirname(front), soname)),
-                }
-            )
+    for name in _PARTS.get(match.group(1), ()):
+        soname = "libcudnn_%s.so.%s" % (name, match.group(1))
+        path = loader.find(soname, [front])
+        found.append(
+            {
+                "soname": soname,
+                "path": path,
+                "optional": name.startswith("adv"),
+                "unmet": loader.complaints(path) if path else [],
+                "stray": _is_stray(path, os.path.join(os.path.dirname(front), soname)),
+            }
+        )
     return found
 
 

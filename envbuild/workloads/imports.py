@@ -12,7 +12,9 @@ if MYPY:
     from typing import Any, Dict, List, Set
 
 _NOT_THE_PACKAGE = re.compile(r"_|(tests?|docs?|examples?|benchmarks?|scripts?|setup|conftest)\b")
-_DRIVER_LIBRARY = re.compile(r"(libcuda|libnvidia-ml)\.so[.\d]*: cannot open shared object")
+_DRIVER_LIBRARY = re.compile(
+    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so[.\d]*: cannot open shared object"
+)
 # lib*.so with no ABI tag is a plain library, which Python cannot import.
 _MODULE = re.compile(r"((?:[^\W\d]\w*/)*)(?!lib\w*\.so$)([^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$")
 
@@ -25,12 +27,12 @@ def import_package(name):
     for module in modules:
         try:
             importlib.import_module(module)
-        except (ImportError, OSError) as error:
-            if not _DRIVER_LIBRARY.search(str(error)):
+        except Exception as error:
+            no_driver = _DRIVER_LIBRARY.search(repr(error))
+            if not no_driver:
                 raise
-            no_driver = str(error)
     if no_driver:
-        raise Skip("it imports only where there is a driver: %s" % no_driver)
+        raise Skip("it imports only where there is a driver: %s" % no_driver.group())
     return {"modules": modules}
 
 

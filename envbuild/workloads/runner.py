@@ -21,6 +21,7 @@ from . import (
     imports,
     libraries,
     loader,
+    package_libraries,
     packages,
     stub,
     supervise,
@@ -105,9 +106,35 @@ def _read_files(session, plan):
 
 def _import_packages(session, plan):
     # type: (_Session, Dict[str, Any]) -> bool
-    for name in plan.get("imports", ()):
-        session.run("import " + name, functools.partial(imports.import_package, name))
+    """Import the named packages and all that have GPU binaries, and trace those binaries."""
+    gpu_binaries = {}  # type: Dict[str, List[str]]
+    if "gpu packages" in plan:
+        gpu_binaries = package_libraries.gpu_binaries_by_package(plan["gpu packages"]["except"])
+    named = list(plan.get("imports", ()))
+    for name in named + sorted(set(gpu_binaries) - set(named)):
+        paths = gpu_binaries.get(name, [])
+        imported = session.run("import " + name, functools.partial(_import_and_trace, name, paths))
+        if paths and not imported:
+            session.run(name + " libraries", functools.partial(_trace_anyway, name, paths))
     return not session.failed
+
+
+def _import_and_trace(name, paths):
+    # type: (str, Sequence[str]) -> Dict[str, Any]
+    facts = imports.import_package(name)
+    if paths:
+        facts.update(package_libraries.trace(paths))
+    return facts
+
+
+def _trace_anyway(name, paths):
+    # type: (str, Sequence[str]) -> Dict[str, Any]
+    """An import that stops for want of a driver may still have loaded libraries by then."""
+    try:
+        imports.import_package(name)
+    except Exception:
+        traceback.print_exc()
+    return package_libraries.trace(paths)
 
 
 def _framework(session, name, plan, device, choice, stubbed):
@@ -188,9 +215,9 @@ class _Session(object):
         self.failed = False
 
     def run(self, name, job, time_limit=_QUICK_LIMIT):
-        # type: (str, Callable[[], Dict[str, Any]], float) -> None
+        # type: (str, Callable[[], Dict[str, Any]], float) -> bool
         self.announce(name)
-        self.report(name, isolated(job, time_limit))
+        return self.report(name, isolated(job, time_limit))
 
     def work(self, name, workload, device, time_limit):
         # type: (str, Callable[[str], Dict[str, Any]], str, float) -> None

@@ -78,8 +78,8 @@ def test_a_named_package_that_has_only_a_few_kernels_for_the_gpu_warns():
     assert seen.verdict("six kernels") == ("warning", None)
 
 
-def test_a_package_that_nobody_named_only_warns():
-    seen = holding(binary("a.so", "sm_80", package="other"))
+def test_a_library_that_belongs_to_no_package_only_warns():
+    seen = holding(binary("a.so", "sm_80"))
     assert seen.verdict("other kernels") == ("warning", "arch-unsupported")
 
 

@@ -72,3 +72,16 @@ def test_a_damaged_certificate_is_replaced(ask):
     [path] = store.folder_for("sha256:1").iterdir()
     path.write_bytes(path.read_bytes()[:99])
     assert [ask(), ask()] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "module", ["verification/packages.py", "compat/forward.py", "diagnosis/diagnose.py"]
+)
+def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path, module):
+    path = tmp_path / module
+    path.parent.mkdir()
+    path.write_text("an earlier release")
+    monkeypatch.setattr(store, "PACKAGE", tmp_path)
+    assert [ask(), ask()] == [False, True]
+    path.write_text("this release")
+    assert not ask()
