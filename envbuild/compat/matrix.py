@@ -30,6 +30,7 @@ from envbuild.compat.schema import (
     GpuPackage,
     LibraryRole,
     Naming,
+    OtherHardware,
     Page,
     Python,
     Release,
@@ -178,6 +179,10 @@ class Matrix:
     @cached_property
     def unsupported(self) -> list[Unsupported]:
         return self._table("unsupported.csv", Unsupported)
+
+    @cached_property
+    def other_hardware(self) -> list[OtherHardware]:
+        return self._table("other-hardware.csv", OtherHardware)
 
     def is_unsupported(self, name: str) -> bool:
         """Whether a normalised package name is a GPU framework whose builds are not known."""

@@ -127,6 +127,20 @@ class Unsupported(Row, frozen=True):
     """Normalised names, with shell wildcards, between spaces."""
 
 
+class OtherHardware(Row, frozen=True):
+    """How a request asks for hardware that is not NVIDIA's. Each list has shell wildcards."""
+
+    hardware: str
+    packages: str
+    """Normalised names of the builds and plugins for it, between spaces."""
+    extras: str = ""
+    """The extras that mean it, whichever package has them."""
+    framework_extras: str = ""
+    """The extras that mean it only on a framework."""
+    builds: str = ""
+    """Local versions, such as the ``rocm6.2`` of ``2.5.1+rocm6.2``. Indexes are named the same."""
+
+
 class Follower(Row, frozen=True):
     """Packages whose pins hold for only one release of a framework, or with none named, of any."""
 

@@ -44,6 +44,7 @@ def run_checks(
     certificate: Certificate,
     selection: Selection,
     progress: Progress = SILENT,
+    include: Sequence[str] = (),
 ) -> list[Check]:
     """Run each in a container of its own, with the GPUs that the certificate's workloads had."""
     if not checks:
@@ -56,7 +57,7 @@ def run_checks(
         user=engine.own_user,
         gpus=gpus,
         variables=_variables(image, certificate),
-        folder=pack(folder, WORK.lstrip("/")) if engine.is_remote else folder.resolve(),
+        folder=pack(folder, WORK.lstrip("/"), include) if engine.is_remote else folder.resolve(),
         shared_memory=engine.shared_memory,
     )
     results = []

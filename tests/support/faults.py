@@ -174,7 +174,10 @@ def leftovers(user):
     home = Path(user.env["ENVBUILD_HOME"])
     external = ["--external"] if user.env["ENVBUILD_ENGINE"] == "embedded" else []
     found = user.engine("ps", "--all", "--quiet", *external).split()
-    found += [*home.glob("cache/work/scratch-*"), *home.glob("data/engine/tmp/buildah[0-9]*")]
+    found += [
+        *home.glob("cache/envbuild/work/scratch-*"),
+        *home.glob("data/engine/tmp/buildah[0-9]*"),
+    ]
     table = Path("/proc/self/mounts").read_text().replace("\\040", " ")
     return found + re.findall(rf"{re.escape(str(home))}/(?!data/engine/storage/overlay )\S+", table)
 
@@ -186,7 +189,7 @@ def damage_all(folder, damage):
     for path in folder.rglob("*"):
         if path.is_file() and not path.is_symlink() and not set(kept) & set(path.parents):
             path.write_bytes(damage(path.read_bytes()))
-            found.add(path.relative_to(folder).parts[1])
+            found.update(path.relative_to(folder).parts[1:3])
     return found
 
 
