@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion
 
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import MAX_REQUIREMENTS, without_secrets
@@ -14,6 +15,7 @@ from envbuild.errors import BadInputError, quoted
 from envbuild.inputs.conda_names import index_name_of
 from envbuild.inputs.declared import Declared
 from envbuild.inputs.documents import yaml_document
+from envbuild.inputs.version_unions import NARROWED, join_alternatives
 
 _SECTIONS = {"name", "channels", "dependencies", "prefix", "variables", "platforms"}
 _MAX_SPEC = 500
@@ -198,16 +200,25 @@ def _is_native(spec: Spec) -> bool:
 
 def _specifier(spec: Spec, found: Declared, *, exact: bool) -> str:
     """conda's version as pip's. ``1.2`` is a series in both."""
+    alternatives = [_clauses(text, exact=exact) for text in spec.version.split("|")]
+    try:
+        SpecifierSet(",".join(clause for clauses in alternatives for clause in clauses))
+        versions = join_alternatives(alternatives)
+    except (InvalidSpecifier, InvalidVersion):
+        unpinned = f"{spec.name} {spec.version}"
+        found.changed.append(("pip has no way to say these versions, so any will do", unpinned))
+        return ""
+    if not versions.is_exact:
+        found.changed.append((NARROWED, f"{spec.name} {versions.specifier}"))
+    return str(SpecifierSet(versions.specifier))
+
+
+def _clauses(version: str, *, exact: bool) -> list[str]:
     clauses = []
-    for clause in spec.version.split(","):
+    for clause in version.strip("()").split(","):
         if plain := re.fullmatch(r"(==)?([0-9]+(?:\.[0-9]+)*)(\.\*)?", clause):
             is_whole = exact and (plain[1] or plain[2].count(".") >= 2)
             clauses.append(f"=={plain[2]}" + ".*" * (not is_whole))
         elif clause != "*":
             clauses.append("==" + clause.removesuffix(".*") if clause[:1].isdecimal() else clause)
-    try:
-        return str(SpecifierSet(",".join(clauses)))
-    except InvalidSpecifier:
-        unpinned = f"{spec.name} {spec.version}"
-        found.changed.append(("pip has no way to say these versions, so any will do", unpinned))
-        return ""
+    return clauses

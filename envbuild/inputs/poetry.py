@@ -7,13 +7,17 @@ from typing import Any, NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.errors import BadInputError, quoted
+from envbuild.errors import BadInputError, did_you_mean, quoted
 from envbuild.inputs.declared import Declared
 from envbuild.inputs.markers import requirement_or_none, with_marker
-from envbuild.inputs.poetry_versions import package_specifier, python_marker, python_specifier
+from envbuild.inputs.poetry_versions import parse_alternatives, python_marker, python_specifier
 from envbuild.inputs.tables import table, texts
+from envbuild.inputs.version_unions import NARROWED, join_alternatives
 
 MAIN_GROUP = ""
+_KEYS = {"version", "python", "platform", "markers", "optional", "extras", "source", "url"}
+_KEYS |= {"git", "branch", "tag", "rev", "subdirectory", "path", "file", "develop", "editable"}
+_KEYS |= {"allow-prereleases", "allows-prereleases"}
 
 
 class PoetryDependency(NamedTuple):
@@ -32,10 +36,12 @@ class PoetryDependency(NamedTuple):
 
     def requirement(self, found: Declared) -> Requirement:
         """Return it without its path, URL or index, which ``DependencySources`` adds."""
-        versions = package_specifier(self.name, self.fields.get("version", "*"))
+        versions = join_alternatives(parse_alternatives(self.name, self.fields.get("version", "*")))
         if not versions.is_exact:
-            start = "pip cannot express these alternatives, so only the highest versions are used"
-            found.changed.append((start, f"{self.name} {versions.specifier}"))
+            found.changed.append((NARROWED, f"{self.name} {versions.specifier}"))
+        if self.fields.get("allow-prereleases"):
+            start = "Despite allow-prereleases, these get a final release if one fits"
+            found.changed.append((start, self.name))
         extras = ",".join(texts(self.fields, "extras"))
         requirement = requirement_or_none(f"{self.name}[{extras}]{versions.specifier}")
         if requirement is None:
@@ -55,6 +61,10 @@ def read_poetry_dependencies(poetry: dict[str, Any]) -> Iterator[PoetryDependenc
                 continue
             for entry in value if isinstance(value, list) else [value]:
                 fields = entry if isinstance(entry, dict) else {"version": entry}
+                # With a misspelt `path` or `git`, the package would come from the index.
+                for key in sorted(fields.keys() - _KEYS):
+                    message = f"The dependency {quoted(name)} has the unknown key {quoted(key)}."
+                    raise BadInputError(message, did_you_mean(key, _KEYS))
                 yield PoetryDependency(canonicalize_name(name), group, fields)
 
 

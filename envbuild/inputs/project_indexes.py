@@ -9,10 +9,11 @@ from typing import Any, Literal, NamedTuple
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import without_secrets
 from envbuild.compat.wants import owner
-from envbuild.errors import BadInputError, quoted
+from envbuild.errors import BadInputError, did_you_mean, quoted
 from envbuild.inputs.tables import table, tables, texts
 
 Priority = Literal["default", "first", "extra", "explicit"]
+_POETRY_PRIORITIES = ("default", "primary", "secondary", "supplemental", "explicit")
 
 
 class ProjectIndex(NamedTuple):
@@ -93,7 +94,10 @@ def _poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
     own = [entry for entry in entries if "url" in entry or not is_default_name(entry.get("name"))]
     keeps_default = len(own) < len(entries)
     for entry in own:
-        stated = entry.get("priority")
+        stated = str(entry.get("priority", "")).lower()
+        if stated and stated not in _POETRY_PRIORITIES:
+            message = f"{quoted(stated)} is not the priority of a source."
+            raise BadInputError(message, did_you_mean(stated, _POETRY_PRIORITIES))
         priority: Priority = "first"
         if stated == "explicit":
             priority = "explicit"

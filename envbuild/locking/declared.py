@@ -205,7 +205,7 @@ def _from_script(script: Script, texts: Texts) -> SourceMetadata:
 def _from_config(texts: Texts) -> SourceMetadata:
     config = configparser.RawConfigParser(strict=False)
     with suppress(configparser.Error):
-        config.read_string(texts.get("setup.cfg", ""))
+        config.read_string(texts.get("setup.cfg", "").replace("\r", "\n"))
 
     def option(section: str, key: str) -> str | None:
         # Older files write a dash for each underscore.

@@ -63,12 +63,12 @@ def test_a_file_written_by_hand():
     found = read(BY_HAND, "env/environment.yml")
     assert found.requirements == [
         *("torch==1.13.1", "torchvision", "numpy==1.23.*", "scipy>=1.7"),
-        *("opencv-python-headless==4.6.0.*", "tqdm", "librosa", "pillow==9.4.0", "rich"),
+        *("opencv-python-headless==4.6.0.*", "tqdm==4.2", "librosa", "pillow==9.4.0", "rich"),
     ]
     assert (found.requires_python, found.cuda, found.cudnn) == (["==3.10.*"], "11.7", "8.5")
     assert found.apt == ["ffmpeg"]
     assert listed(found) == [
-        *("SEED.", "opencv as opencv-python-headless.", "tqdm 4.1.*|==4.2.", "libpng.", "ffmpeg.")
+        *("SEED.", "opencv as opencv-python-headless.", "tqdm ==4.2.", "libpng.", "ffmpeg.")
     ]
 
 
@@ -93,6 +93,12 @@ def test_an_export_names_all_that_it_leaves_out_in_two_notes(name, text):
         "mkl-fft, pywin32.",
         "_libgcc_mutex, ffmpeg, jpeg, unheard-of, vs2015-runtime.",
     ]
+
+
+def test_a_choice_of_versions_allows_no_other():
+    found = read("dependencies: ['numpy 1.23.*|1.25.*', 'scipy >=1.5,<1.7|>=1.8']")
+    assert found.requirements == ["numpy!=1.24.*,<1.26,>=1.23", "scipy!=1.7.*,>=1.5"]
+    assert found.ignored == []
 
 
 def test_a_version_is_never_a_yaml_number():

@@ -102,8 +102,14 @@ def test_dynamic_dependencies_are_read_from_their_files():
         ("project = 1", "", "must be a table"),
         ("[project", "", "not valid TOML"),
         ("[tool.poetry.dependencies]\na = 'latest'", "", "cannot be read"),
+        ("[tool.poetry.dependencies]\na = { pth = 'a' }", "", "unknown key 'pth'"),
+        (
+            POETRY + "[[tool.poetry.source]]\nurl = 'u'\npriority = 'explict'",
+            "",
+            "not the priority",
+        ),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_bad_file_is_refused(text, extras, said):
     with pytest.raises(BadInputError, match=f"pyproject.toml.*{said}"):

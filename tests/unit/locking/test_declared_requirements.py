@@ -156,3 +156,8 @@ def test_an_sdist_is_read_from_its_own_egg_info():
         "src/my_app.egg-info/requires.txt": "ours",
     }
     assert describe(files).requires == ("ours",)
+
+
+def test_a_setup_cfg_with_old_mac_line_ends():
+    config = "[options]\rinstall_requires =\r  a\r"
+    assert describe({"setup.py": "", "setup.cfg": config}).requires == ("a",)
