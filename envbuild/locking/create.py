@@ -18,9 +18,9 @@ from envbuild.locking import conda
 from envbuild.locking.choose import Choice, choose
 from envbuild.locking.direct import expand
 from envbuild.locking.entries import cudnn_of, entry, layer_of
+from envbuild.locking.forced_changes import forced_changes
 from envbuild.locking.lockfile import Lock, Wheel, parse_lock
 from envbuild.locking.overriding import gently, unused
-from envbuild.locking.period import in_period
 from envbuild.locking.recipes import Wishes, fitted, source_entry, unused_wishes
 from envbuild.locking.solver import Solver
 from envbuild.progress import SILENT, Progress
@@ -49,21 +49,21 @@ def lock(
         glibc = _VENDORS_GLIBC
     solver = Solver(sources, glibc, request.as_of)
     request, remarks = expand(overridden(request), solver, progress)
-    named = request = overridden(request)
+    named = request = _with_sources_pythons(overridden(request), solver)
+    unnamed: list[str] = []
 
     def chosen(request: Request) -> Choice:
-        return gently(request, lambda asked: choose(asked, target, solver))
+        return gently(request, lambda asked: choose(asked, target, solver, unnamed))
 
     choice = chosen(request)
     shared = _needed_by_frameworks(choice, solver)
     # A framework that comes in as a dependency must fit the target like one that was named.
     while brought := _unplanned_frameworks(choice, shared):
+        unnamed += brought
         wanted = (*request.requirements, *brought)
         request = overridden(structs.replace(request, requirements=wanted))
         choice = chosen(request)
         shared = _needed_by_frameworks(choice, solver)
-    if (older := in_period(choice, request, solver, chosen)) is not choice:
-        choice, shared = older, _needed_by_frameworks(older, solver)
     candidate = choice.candidate
     with ThreadPoolExecutor(1) as pool:
         python = pool.submit(conda.python_packages, candidate, choice.python, sources, glibc)
@@ -90,6 +90,7 @@ def lock(
         cuda_compat=candidate.compat,
         notes=(
             *choice.notes,
+            *forced_changes(choice, request, target, vendor=sources.vendor_allowed),
             *candidate.python_warnings(choice.python),
             *unused(request, choice.wheels, choice.python),
             *remarks,
@@ -119,6 +120,20 @@ def variables_of(parts: Sequence[Part], requested: Sequence[str]) -> dict[str, s
         for name in requested:
             found |= framework.variables_with.get(name, {})
     return dict(sorted(found.items()))
+
+
+def _with_sources_pythons(request: Request, solver: Solver) -> Request:
+    """Add the ``requires-python`` of each folder, archive and repository that the request names.
+
+    uv ignores a dependency's upper bound. ``--python`` replaces what a file says.
+    """
+    if "." in (request.python or ""):
+        return request
+    ranges = [request.requires_python]
+    for item in map(Requirement, request.requirements):
+        if item.url and not item.marker and (source := solver.source_of(item.url)):
+            ranges.append(source.description.python)
+    return structs.replace(request, requires_python=",".join(filter(None, ranges)) or None)
 
 
 def _unplanned_frameworks(choice: Choice, shared: set[str]) -> list[str]:
@@ -154,7 +169,7 @@ def _needed_by_frameworks(choice: Choice, solver: Solver) -> set[str]:
     direct = [text for text in choice.inputs.packages if Requirement(text).url]
     skip = {Requirement(text).name for text in direct}
     pins = [f"{name}==={w.version}" for name, w in choice.wheels.items() if name not in skip]
-    return set(solver.compile(choice.inputs.framework._replace(constraints=pins + direct)))
+    return set(solver.solve(choice.inputs.framework._replace(constraints=pins + direct)))
 
 
 def check_hashes(wheels: tuple[Wheel, ...], request: Request) -> None:

@@ -1,8 +1,11 @@
 """What to ask of the solver for one candidate stack."""
 
+from collections.abc import Collection, Mapping
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 
 from envbuild.compat.candidates import Candidate
 from envbuild.compat.matrix import matrix
@@ -25,16 +28,26 @@ class Inputs(NamedTuple):
     named: list[str]
     """The distributions that the user asked for."""
 
-    def query(self, *floors: str) -> Query:
+    def query(self, *constraints: str) -> Query:
+        """The user's packages come first, since uv favours the earlier of two that conflict."""
         own = self.framework
         return own._replace(
-            requirements=own.requirements + self.packages, constraints=[*own.constraints, *floors]
+            requirements=self.packages + own.requirements,
+            constraints=[*own.constraints, *constraints],
         )
 
 
 def other_packages(request: Request) -> list[Requirement]:
     """The requirements that the matrix has no say in."""
     return [item for item in map(Requirement, request.requirements) if not owner(item.name)]
+
+
+def follows_framework(name: str) -> bool:
+    """Whether a package's release is chosen with a framework's build, as Triton's is."""
+    patterns = (
+        p for row in matrix().followers if row.action == "drop" for p in row.packages.split()
+    )
+    return owner(name) is not None or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def other_names(candidate: Candidate) -> tuple[str, ...]:
@@ -47,8 +60,50 @@ def other_names(candidate: Candidate) -> tuple[str, ...]:
     )
 
 
-def inputs_for(candidate: Candidate, request: Request, python: str) -> Inputs:
-    """Pin the candidate exactly.
+def as_requested(
+    candidate: Candidate, request: Request, python: str, unnamed: Collection[str] = ()
+) -> Query:
+    """The request as its user would give it to uv: in its own order, with no pin of envbuild's.
+
+    The candidate only says which distribution a name such as ``cupy`` stands for. ``unnamed`` are
+    the frameworks in the request that the user did not name, since other packages bring them.
+    """
+    pinned = inputs_for(candidate, request, python).framework
+    ours = {item.name: item for item in map(Requirement, pinned.requirements)}
+    builds = {framework.name: build for framework, build in candidate.parts}
+    requirements = []
+    for item in map(Requirement, request.requirements):
+        if item.name in unnamed or not applies(item, python):
+            continue
+        if framework := matrix().framework_named(item.name):
+            item.name = builds[framework.name].package
+            if not item.name:
+                continue
+            item.extras = ours[item.name].extras
+        requirements.append(_without_variant(item))
+    constraints = [_without_variant(item) for item in map(Requirement, request.constraints)]
+    return Query(
+        requirements,
+        constraints,
+        python,
+        pinned.variant,
+        excluded=pinned.excluded,
+        undated=tuple(name for name in pinned.undated if not owner(name)),
+        overrides=overrides_for(request),
+    )
+
+
+def _without_variant(item: Requirement) -> str:
+    """``+cu126`` names a build of a framework, which only a chosen stack can pin."""
+    if owner(item.name):
+        item.specifier = SpecifierSet(",".join(str(c).partition("+")[0] for c in item.specifier))
+    return str(item)
+
+
+def inputs_for(
+    candidate: Candidate, request: Request, python: str, preferred: Mapping[str, str] | None = None
+) -> Inputs:
+    """Pin the candidate exactly. A companion gets its ``preferred`` release if that goes with it.
 
     ``===`` keeps out local versions: ``==2.7.1`` would take a ``2.7.1+cpu`` in a wheel folder.
     """
@@ -72,6 +127,8 @@ def inputs_for(candidate: Candidate, request: Request, python: str) -> Inputs:
             # A vendor's index may hold only the release that came out with the framework.
             releases = companion_releases(build, name, mine + limits) or build.companions[name]
             release = releases[-1 if local or request.as_of else 0]
+            if preferred and not local and preferred.get(name) in releases:
+                release = preferred[name]
             constraints.append(f"{name}==={build.companion_version(name, release)}")
             if any(item.name == name for item in mine):
                 packages.append(name)

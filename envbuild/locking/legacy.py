@@ -1,7 +1,6 @@
-"""Resolving what uv cannot: Python 2.7, and old packages that exist only as source.
+"""Resolving what uv cannot: Python 2.7, for which it takes the wrong ABI.
 
-uv takes the wrong ABI for Python 2.7, and would run a source package's ``setup.py`` on this machine
-to learn what it requires. Here that is read from the archive, and nothing runs.
+What an sdist requires is read from the archive, and nothing of it runs.
 """
 
 import datetime
@@ -28,7 +27,7 @@ from envbuild.sources.index import File, Index
 _MAX_ROUNDS = 2000
 _MAX_SOURCE_SIZE = 50e6
 # What builds a source distribution in the image.
-_BUILDERS = ("setuptools", "wheel")
+BUILDERS = ("setuptools", "wheel")
 # NVIDIA's wheels hold no Python code, so they are chosen for the installers' own Python.
 _LIBRARY_PYTHON = "3.12"
 # The source-only packages of old stacks do not build on later Pythons, and are not needed there.
@@ -50,7 +49,7 @@ class Legacy:
     as_of: datetime.date | None
 
     def compile(self, query: Query) -> dict[str, Found]:
-        """One file for every package: a wheel if any release that will do has one."""
+        """Return one file for every package: a wheel, or an sdist of plain Python."""
         try:
             return {name: found_of(file) for name, file in Provider(self, query).solve().items()}
         except resolvelib.ResolutionImpossible as error:
@@ -142,7 +141,7 @@ class Provider(resolvelib.AbstractProvider[Requirement, Pick, Key]):
         return _LIBRARY_PYTHON if name.startswith("nvidia-") and python == "2.7" else python
 
     def _usable_files(self, name: str) -> list[File]:
-        """Each release's best wheel, newest first, and then the sources."""
+        """Each release's best wheel, or else its sdist, newest first."""
         python, as_of = self._python_for(name), self._solver.as_of
         order = tag_order(python, self._solver.glibc_minor)
         every = self._solver.index.files(name)
@@ -157,7 +156,7 @@ class Provider(resolvelib.AbstractProvider[Requirement, Pick, Key]):
         if not c_is_optional(name) and any(t.platform != "any" for f in every for t in f.tags):
             sources = []
         sources = [f for f in sources if f.version not in best and builds_sources(python)]
-        return sorted([*best.values(), *sources], key=lambda f: (bool(f.tags), f.version))[::-1]
+        return sorted([*best.values(), *sources], key=lambda file: file.version, reverse=True)
 
     def _installs(self, name: str, file: File) -> bool:
         found = metadata_of(file, self._solver.index)
@@ -173,7 +172,7 @@ def needs(file: File, extras: Iterable[str], python: str, index: Index) -> list[
     """What a file requires in an image, with what builds it."""
     stated = parsed(metadata_of(file, index).requires)
     active = [item for item in stated if any(applies(item, python, e) for e in ("", *extras))]
-    return active + parsed(() if file.tags else _BUILDERS)
+    return active + parsed(() if file.tags else BUILDERS)
 
 
 def found_of(file: File) -> Found:

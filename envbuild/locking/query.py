@@ -1,5 +1,6 @@
 """What a solver is asked, and what it answers."""
 
+from functools import cache
 from typing import NamedTuple
 
 from packaging import tags
@@ -20,6 +21,8 @@ class Query(NamedTuple):
     """Packages that ``--as-of`` does not hold back."""
     overrides: tuple[str, ...] = ()
     """Each stands in for every requirement of its package."""
+    wheels_only: tuple[str, ...] = ()
+    """Packages whose sdists are ignored."""
 
 
 class Found(NamedTuple):
@@ -41,10 +44,7 @@ class ConflictError(BadInputError):
 
 
 class NoWheelError(ConflictError):
-    """They might, if some package could be built from its source."""
-
-    packages: tuple[str, ...] = ()
-    """Those that the solver blames."""
+    """The requirements might hold if some package had a wheel for this Python."""
 
 
 class IndexUnreachableError(UnavailableError):
@@ -57,6 +57,7 @@ def abi_of(python: str) -> str:
     return "cp" + python.replace(".", "") + suffix
 
 
+@cache
 def tag_order(python: str, glibc_minor: int) -> dict[tags.Tag, int]:
     """The wheel tags that an image can install. The higher the number, the better."""
     legacy = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

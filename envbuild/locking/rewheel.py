@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from envbuild.compat.candidates import Candidate
 from envbuild.compat.request import Request, applies
 from envbuild.compat.wants import owner
+from envbuild.errors import BadInputError
 from envbuild.locking import holding
 from envbuild.locking.changes import Changes, goes_up
 from envbuild.locking.entries import is_library
@@ -54,6 +55,7 @@ class Rewheel:
         wanted = [_without_url(item) for item in self.changes.packages]
         roots = [*map(str, needed), *wanted, *companions, *self._kept(candidate)]
         direct = {item.name: self._named_file(item.url) for item in asked if item.url}
+        direct = self._sdists_to_build | direct
         direct |= self._from_vendor(query, {*self.graph.files, *companions}, needed, limits)
         excluded = tuple(name for name in query.excluded if name not in self.graph.files)
         query = Query(roots, list(map(str, limits)), self.python, excluded=excluded)
@@ -65,6 +67,28 @@ class Rewheel:
             files = holding.solve(query, hold, direct, self.solver.legacy)
         shared = Graph(files, self.python, self.solver.index).reached(needed)
         return Solved(candidate, files, shared)
+
+    @cached_property
+    def _sdists_to_build(self) -> dict[str, File]:
+        """Stubs for the sdists that uv would choose for the new packages.
+
+        Without them, the solver would go back to the last release that has wheels throughout.
+        """
+        named = {item.name for item in self.changes.packages}
+        if not named or self.python == "2.7":
+            return {}
+        frameworks = tuple(name for name in self.graph.files if owner(name))
+        query = Query([*map(str, self.changes.packages)], [], self.python, excluded=frameworks)
+        try:
+            solved = self.solver.compile(query)
+        except BadInputError:
+            # uv refuses some things that a lock may hold, such as a wheel that names a URL.
+            return {}
+        return {
+            name: direct_file(found.url)
+            for name, found in solved.items()
+            if self.solver.source_of(found.url) and (name in named or name not in self.graph.files)
+        }
 
     @cached_property
     def _before(self) -> Query:

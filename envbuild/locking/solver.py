@@ -1,17 +1,26 @@
-"""Solving with uv where it can, and with the resolver for old stacks where it cannot."""
+"""Choosing one file for every package: with uv, or for Python 2.7 with resolvelib."""
 
 import datetime
-from contextlib import suppress
 from pathlib import PurePosixPath
 
 from envbuild.compat.versions import version
-from envbuild.locking.legacy import Legacy, builds_sources, c_is_optional
+from envbuild.errors import EnvbuildError, UnavailableError
+from envbuild.locking.legacy import (
+    BUILDERS,
+    Legacy,
+    builds_sources,
+    c_is_optional,
+    found_of,
+    parsed,
+)
+from envbuild.locking.metadata import metadata_of
 from envbuild.locking.overriding import with_extras
-from envbuild.locking.query import ConflictError, Found, NoWheelError, Query
-from envbuild.locking.sdists import Sdists, UndecidedError
+from envbuild.locking.query import Found, IndexUnreachableError, NoWheelError, Query
+from envbuild.locking.sdist_index import SdistIndex
+from envbuild.locking.sdists import Sdists
 from envbuild.locking.stubs import UNKNOWN_VERSION, Source, kept_stub
 from envbuild.locking.uv import Uv
-from envbuild.sources.index import Index
+from envbuild.sources.index import File, Index
 from envbuild.sources.settings import Sources
 
 # uv knows only some of the manylinux levels.
@@ -24,30 +33,64 @@ class Solver:
     def __init__(self, sources: Sources, glibc: str, as_of: datetime.date | None) -> None:
         minor = max(m for m in _GLIBC_MINORS if m <= max(version(glibc).minor, 17))
         self.sources = sources
+        self.as_of = as_of
         self.index = Index(sources)
         self._uv = Uv(sources, minor, as_of)
         self.legacy = Legacy(self.index, minor, as_of)
-        self._sdists = Sdists(self._uv, self.index, as_of)
+        self.sdists = Sdists(self.index, minor, as_of)
         self._stood_for: dict[str, Source] = {}
+        self._solutions: dict[str, dict[str, Found]] = {}
+
+    def solve(self, query: Query) -> dict[str, Found]:
+        """Return the releases that ``uv pip compile`` would choose, each as a wheel or an sdist."""
+        key = repr(query)
+        if key not in self._solutions:
+            solve = self.legacy.compile if query.python == "2.7" else self._solve_with_uv
+            self._solutions[key] = solve(query)
+        return dict(self._solutions[key])
 
     def compile(self, query: Query, *, roughly: bool = False) -> dict[str, Found]:
-        """One file for every package needed. For a source that gets a recipe, it is a stub.
+        """Solve, and decide how each sdist is installed. One that gets a recipe becomes a stub.
 
-        ``roughly`` takes the first solution, where only its existence matters.
+        ``roughly`` is for callers that only ask whether there is a solution.
         """
-        if query.python == "2.7":
-            return self.legacy.compile(query)
-        try:
-            return self._uv.compile(query)
-        except NoWheelError as error:
-            return self._beyond_wheels(query, error, roughly)
+        solved = self.solve(query)
+        sdists = self.sdists_in(solved) if query.python != "2.7" else {}
+        if not sdists:
+            return solved
+        for name, sdist in sdists.items():
+            self._refuse_if_older_than_python(name, sdist, query.python)
+        if roughly:
+            return solved
+        has_news = any(self.sdists.may_require_more(name, sdist) for name, sdist in sdists.items())
+        sources = {name: self.sdists.source(sdist) for name, sdist in sdists.items()}
+        if has_news:
+            self._solutions.clear()
+            return self.compile(query)
+        is_plain = builds_sources(query.python) and all(
+            self._is_plain(name, sdist, solved) for name, sdist in sdists.items()
+        )
+        if is_plain:
+            pins = [f"{name}==={found.version}" for name, found in solved.items()]
+            requirements = [*query.requirements, *BUILDERS]
+            return self.solve(
+                query._replace(requirements=requirements, constraints=query.constraints + pins)
+            )
+        return solved | {name: self.stand_in(name, source) for name, source in sources.items()}
 
     def wheels(self, query: Query) -> dict[str, Found]:
-        """With no source among them."""
+        """Solve with wheels alone."""
         found = (self.legacy if query.python == "2.7" else self._uv).compile(query)
         if source := next((file for file in found.values() if file.is_source), None):
             raise NoWheelError(f"{source.file} has no wheel.")
         return found
+
+    def sdists_in(self, solved: dict[str, Found]) -> dict[str, File]:
+        """Return the index's entry for each sdist of a solution."""
+        entries = {
+            n: self.sdists.file_of(n, found) for n, found in solved.items() if found.is_source
+        }
+        return {name: entry for name, entry in entries.items() if entry}
 
     def stand_in(self, name: str, source: Source) -> Found:
         """The stub that is solved with in a source's place."""
@@ -59,31 +102,6 @@ class Solver:
     def source_of(self, url: str) -> Source | None:
         """The source behind a stub's URL."""
         return self._stood_for.get(PurePosixPath(url).parent.name)
-
-    def _beyond_wheels(self, query: Query, error: NoWheelError, roughly: bool) -> dict[str, Found]:
-        """An old stack's plain Python sources need no recipe, and are installed as they are."""
-        try:
-            solved = self._sdists.compile(query, error)
-        except UndecidedError as conflict:
-            if plain := self._plain(query):
-                return plain
-            raise conflict from None
-        found = {n: self.stand_in(n, f) if isinstance(f, Source) else f for n, f in solved.items()}
-        sources = {n: source for n, f in found.items() if (source := self.source_of(f.url))}
-        needs_recipe = any(
-            source.origin != "index" or (source.description.compiled and not c_is_optional(name))
-            for name, source in sources.items()
-        )
-        if needs_recipe or roughly:
-            return found
-        # Left to find these again, the slow resolver can take many minutes.
-        pins = [f"{name}=={file.version}" for name, file in found.items() if name not in sources]
-        return self._plain(query._replace(constraints=query.constraints + pins)) or found
-
-    def _plain(self, query: Query) -> dict[str, Found] | None:
-        with suppress(ConflictError):
-            return self._with_sources(query) if builds_sources(query.python) else None
-        return None
 
     def complete(self, query: Query, solved: dict[str, Found]) -> dict[str, Found]:
         """A solution with the extras of overridden packages. It reads every wheel's metadata."""
@@ -98,8 +116,48 @@ class Solver:
         asked = Query(pins, [], query.python, query.variant)
         return self._uv.compile(asked, alone=True) if pins else {}
 
-    def _with_sources(self, query: Query) -> dict[str, Found]:
-        theirs = self.from_vendor(query)
-        direct = [f"{name} @ {found.url}" for name, found in theirs.items()]
-        solved = self.legacy.compile(query._replace(constraints=query.constraints + direct))
-        return {name: theirs.get(name, found) for name, found in solved.items()}
+    def _solve_with_uv(self, query: Query) -> dict[str, Found]:
+        with SdistIndex(self.sdists, query) as server:
+            try:
+                solved = self._uv.compile(query, sdist_index=server.url)
+            except IndexUnreachableError:
+                raise
+            except EnvbuildError:
+                _raise_page_error(server)
+                raise
+        # Without an index's page, the answer may be an old release or another index's package.
+        _raise_page_error(server)
+        for name, found in solved.items():
+            if sdist := server.sdist_of(found):
+                solved[name] = found_of(sdist)
+        return solved
+
+    def _refuse_if_older_than_python(self, name: str, sdist: File, python: str) -> None:
+        """Compiled code seldom builds on a Python that only a later release was ported to."""
+        pythons = self.sdists.pythons_with_wheel(name, sdist.version)
+        if not pythons or version(pythons[-1]) > version(python) or c_is_optional(name):
+            return
+        is_ported_later = self.sdists.has_later_wheel(name, sdist.version, python)
+        if is_ported_later and self.sdists.source(sdist).description.compiled:
+            raise NoWheelError(
+                f"The requirements cannot be met: {name} {sdist.version} has wheels up to Python "
+                f"{pythons[-1]}, but none for Python {python}.",
+                "Choose another Python or a later release. To compile it anyway, give its URL.",
+            )
+
+    def _is_plain(self, name: str, sdist: File, solved: dict[str, Found]) -> bool:
+        """Whether an old stack's own pip and setuptools can install an sdist, with no recipe."""
+        description = self.sdists.source(sdist).description
+        tools = {item.name for item in parsed(description.build_requires)}
+        return (
+            metadata_of(sdist, self.index).usable
+            and (c_is_optional(name) or not description.compiled)
+            and tools <= {*BUILDERS, *solved}
+        )
+
+
+def _raise_page_error(server: SdistIndex) -> None:
+    for error in server.page_errors:
+        if isinstance(error, UnavailableError):
+            raise IndexUnreachableError(error.message, error.hint) from error
+        raise error

@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
+
 from envbuild import home
 from envbuild.locking.describe import Description
 from envbuild.locking.legacy import parsed
@@ -37,31 +39,37 @@ class Source(NamedTuple):
     """When it was published or committed."""
 
 
-def write_stub(
-    folder: Path, name: str, version: str, python: str | None, requires: Iterable[str] = ()
-) -> Path:
-    start = f"{name.replace('-', '_')}-{version}"
-    path = folder / f"{start}-py2.py3-none-any.whl"
-    content = _stub(start, _metadata(name, version, python, requires))
+def stub_name(name: str, version: str) -> str:
+    """The file name of a stub wheel, which installers accept for any Python."""
+    return f"{name.replace('-', '_')}-{version}-py2.py3-none-any.whl"
+
+
+def kept_stub(name: str, version: str, source: Source) -> Path:
+    """Write the stub wheel for one source, at a path that does not change."""
+    folder = home.cache_dir("stubs", hashlib.sha256(repr(source).encode()).hexdigest()[:16])
+    path = folder / stub_name(name, version)
+    said = source.description
+    requires = parsed(said.requires)
+    for item in requires:
+        # uv would follow it, and build what it finds. The request names that source itself.
+        item.url = None
+    metadata = stub_header(name, version) + stub_requirements(said.python, requires)
+    content = _stub(f"{name.replace('-', '_')}-{version}", metadata)
     if not path.exists() or path.read_bytes() != content:
         home.write_atomic(path, content)
     return path
 
 
-def kept_stub(name: str, version: str, source: Source) -> Path:
-    """One for this source alone, at a path that does not change."""
-    folder = home.cache_dir("stubs", hashlib.sha256(repr(source).encode()).hexdigest()[:16])
-    said = source.description
-    return write_stub(folder, name, version, said.python, said.requires)
+def stub_header(name: str, version: str) -> str:
+    """The first lines of a stub's ``METADATA``."""
+    return f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
 
 
-def _metadata(name: str, version: str, python: str | None, requires: Iterable[str]) -> str:
-    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    lines += [f"Requires-Python: {' '.join(python.split())}"] if python else []
+def stub_requirements(python: str | None, requires: Iterable[Requirement]) -> str:
+    """The rest of a stub's ``METADATA``."""
+    lines = [f"Requires-Python: {' '.join(python.split())}"] if python else []
     extras: set[str] = set()
-    for item in parsed(requires):
-        # uv would follow it, and build what it finds.
-        item.url = None
+    for item in requires:
         lines.append(f"Requires-Dist: {item}")
         extras.update(re.findall(r'extra == "([\w.-]+)"', str(item.marker)))
     return "\n".join([*lines, *(f"Provides-Extra: {extra}" for extra in sorted(extras)), ""])

@@ -1,14 +1,14 @@
-"""Resolving wheels with uv."""
+"""Running uv's resolver. It sees only wheels, so it never runs a package's code."""
 
 import datetime
 import re
 import sys
-import tempfile
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
+from urllib.parse import urlsplit
 
 from packaging import tags
 from packaging.utils import parse_wheel_filename
@@ -29,6 +29,7 @@ from envbuild.process import capture
 from envbuild.sources import urls
 from envbuild.sources.caches import with_cache
 from envbuild.sources.environment import host_environment
+from envbuild.sources.index import vendor_index
 from envbuild.sources.settings import Sources
 from envbuild.sources.trouble import advice
 
@@ -46,25 +47,21 @@ class Uv:
     program: str = field(default_factory=find_uv_bin)
 
     def compile(
-        self, query: Query, *, alone: bool = False, links: Path | None = None
+        self, query: Query, *, alone: bool = False, sdist_index: str | None = None
     ) -> dict[str, Found]:
-        """One wheel for every package needed, or with ``alone`` for just those required.
+        """Return one wheel for every package needed, or with ``alone`` for just those required.
 
-        ``links`` is one more folder of wheels.
+        ``sdist_index`` is the URL of an index on loopback that offers sdists as stub wheels.
         """
-        env, variant = host_environment(self.sources), query.variant
-        first_index = self.sources.first_index and variant is None
-        command = self._command(query) + (["--no-deps"] if alone else [])
-        if links:
-            env["UV_FIND_LINKS"] = (
-                f"{env.get('UV_FIND_LINKS', '')},{urls.location(str(links))}".lstrip(",")
-            )
-        if variant and (mirror := self.sources.vendor_url(variant)):
-            env["UV_INDEX"] = f"{env.get('UV_INDEX', '')} {mirror}".strip()
-        elif variant:
-            command.append(f"--torch-backend={variant}")
-        with tempfile.TemporaryDirectory(dir=home.cache_dir("work")) as name:
-            folder = Path(name)
+        env = self._environment(query, sdist_index)
+        command = self._command(query)
+        if alone:
+            command.append("--no-deps")
+        if self.sources.no_index and not sdist_index:
+            command.append("--no-index")
+        # Under first-index, only the index on loopback can add the vendor's files to a page.
+        first_index = self.sources.first_index and bool(sdist_index or query.variant is None)
+        with home.scratch() as folder:
             (folder / "requirements.in").write_text("\n".join(query.requirements), "utf-8")
             (folder / "constraints.in").write_text("\n".join(query.constraints), "utf-8")
             (folder / "excluded.in").write_text("\n".join(query.excluded), "utf-8")
@@ -77,7 +74,7 @@ class Uv:
             result = run(_FIRST if first_index else _BEST)
             if result.returncode != 0:
                 complaint = result.stderr
-                if _ABSENT in complaint and not first_index and variant is None:
+                if _ABSENT in complaint and not first_index and query.variant is None:
                     # Only when it stops at the first index does uv say that one refused the login.
                     again = run(_FIRST).stderr
                     complaint = again if _refusal(again) else complaint
@@ -85,6 +82,24 @@ class Uv:
             order = tag_order(query.python, self.glibc_minor)
             packages = tomllib.loads(result.stdout).get("packages", [])
             return {package["name"]: _best(package, order, folder) for package in packages}
+
+    def _environment(self, query: Query, sdist_index: str | None) -> dict[str, str]:
+        env = host_environment(self.sources)
+        indexes = env.pop("UV_INDEX", "").split()
+        if query.variant:
+            # With --torch-backend, uv would look for xformers, torchao and others only there.
+            indexes.append(vendor_index(self.sources, query.variant))
+        if sdist_index and self.sources.no_index:
+            env["UV_DEFAULT_INDEX"] = sdist_index
+            indexes = []
+        elif sdist_index:
+            indexes.insert(0, sdist_index)
+        if indexes:
+            env["UV_INDEX"] = " ".join(indexes)
+        if sdist_index:
+            direct = filter(None, [env.get("no_proxy"), urlsplit(sdist_index).hostname])
+            env["no_proxy"] = env["NO_PROXY"] = ",".join(direct)
+        return env
 
     def _command(self, query: Query) -> list[str]:
         command = [self.program, "pip", "compile", "requirements.in", "-c", "constraints.in"]
@@ -94,7 +109,6 @@ class Uv:
         command += [f"--python-platform=x86_64-manylinux_2_{self.glibc_minor}"]
         command += ["--excludes=excluded.in"] if query.excluded else []
         command += ["--overrides=overrides.in"] if query.overrides else []
-        command += ["--no-index"] if self.sources.no_index else []
         if self.as_of:
             command.append(f"--exclude-newer={self.as_of}T23:59:59Z")
             command += [f"--exclude-newer-package={name}=false" for name in query.undated]
@@ -146,7 +160,4 @@ def _failure(output: str) -> BadInputError | UnavailableError:
         hint = "Choose another Python or release. To build this one, give its source's URL or path."
     if len(text) > 700:
         text = f"{text[:300]} ... {text[-350:]}"
-    error = kind(f"The requirements cannot be met: {text}", hint)
-    if isinstance(error, NoWheelError):
-        error.packages = tuple(re.findall(r"Wheels are required for `([\w.-]+)`", output))
-    return error
+    return kind(f"The requirements cannot be met: {text}", hint)

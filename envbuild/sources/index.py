@@ -5,15 +5,18 @@ import json
 import re
 import sys
 import tempfile
+import threading
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
-from urllib.parse import urldefrag, urljoin
+from urllib.parse import urldefrag, urljoin, urlsplit
 
+import requests
 from packaging.tags import Tag
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
@@ -26,7 +29,8 @@ from envbuild.sources import urls
 from envbuild.sources.settings import Sources
 from envbuild.sources.web import Web
 
-_ACCEPT = {"Accept": "application/vnd.pypi.simple.v1+json, text/html;q=0.1"}
+JSON_PAGE = "application/vnd.pypi.simple.v1+json"
+_ACCEPT = {"Accept": f"{JSON_PAGE}, text/html;q=0.1", "Accept-Encoding": "gzip"}
 _OFFLINE = (
     *("pip", "compile", "--offline", "--no-config", "--no-cache", "--no-header"),
     f"--python={sys.executable}",
@@ -55,18 +59,41 @@ class Index:
         self.web = Web(sources)
         self._uv = find_uv_bin()
         self._listed: dict[str, list[File]] = {}
+        self._link_pages: dict[str, list[dict[str, Any]]] = {}
+        # Several solves run side by side, and should not each download the same page.
+        self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def files(self, package: str) -> list[File]:
         """All files of a package, by its normalised name."""
-        if package not in self._listed:
-            found: list[File] = []
-            for root in self._roots:
-                if not (found and self.sources.first_index):
-                    found += self._files(package, f"{root.rstrip('/')}/{package}/", flat=False)
-            for place in self.sources.find_links:
-                found += self._files(package, place, flat=True)
-            self._listed[package] = found
+        with self._mutexes[package]:
+            if package not in self._listed:
+                found: list[File] = []
+                for root in self._roots:
+                    if not (found and self.sources.first_index):
+                        found += self.files_on_index(root, package)
+                for place in self.sources.find_links:
+                    found += _files_of(package, self._link_page(place))
+                self._listed[package] = found
         return self._listed[package]
+
+    def files_on_index(self, root: str, package: str) -> list[File]:
+        """The files of a package on the one index at the URL ``root``."""
+        try:
+            entries = self._entries(f"{root.rstrip('/')}/{package}/", flat=False)
+        except UnavailableError as error:
+            # Indexes on object storage, such as PyTorch's, answer 403 for a package they lack.
+            cause = error.__cause__
+            response = cause.response if isinstance(cause, requests.HTTPError) else None
+            if response is None or response.status_code != 403 or urlsplit(root).username:
+                raise
+            entries = []
+        return list(_files_of(package, entries))
+
+    def _link_page(self, place: str) -> list[dict[str, Any]]:
+        with self._mutexes[place]:
+            if place not in self._link_pages:
+                self._link_pages[place] = self._entries(place, flat=True)
+        return self._link_pages[place]
 
     @contextmanager
     def wheel(self, file: File) -> Iterator[zipfile.ZipFile]:
@@ -90,29 +117,6 @@ class Index:
             return found[1]
         raise UnavailableError("uv names no default index.", "Name one with --index-url.")
 
-    def _files(self, package: str, url: str, *, flat: bool) -> Iterator[File]:
-        for entry in self._entries(url, flat):
-            name = entry["filename"]
-            # Indexes also hold eggs, installers and names that follow no rule.
-            with suppress(ValueError):
-                if name.endswith(".whl"):
-                    owner, version, _, tags = parse_wheel_filename(name)
-                else:
-                    (owner, version), tags = parse_sdist_filename(name), frozenset()
-                day = entry.get("upload-time")
-                if owner == package and "/" not in name:
-                    yield File(
-                        name,
-                        entry["url"],
-                        version,
-                        tags,
-                        entry.get("hashes", {}).get("sha256"),
-                        entry.get("size"),
-                        datetime.date.fromisoformat(day[:10]) if day else None,
-                        entry.get("requires-python"),
-                        bool(entry.get("yanked")),
-                    )
-
     def _entries(self, url: str, flat: bool) -> list[dict[str, Any]]:
         """A page's files, as the JSON form of the simple API gives them."""
         if path := urls.local_path(url):
@@ -128,12 +132,36 @@ class Index:
             listed = json.loads(content)["files"]
             return [
                 entry
-                | {"filename": str(entry["filename"]), "url": urljoin(response.url, entry["url"])}
+                | {"filename": str(entry["filename"]), "url": _absolute(entry["url"], response.url)}
                 for entry in listed
             ]
         except (ValueError, KeyError, TypeError) as error:
             place = self.sources.redact(url)
             raise UnavailableError(f"{place} does not answer like a package index.") from error
+
+
+def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
+    for entry in entries:
+        name = entry["filename"]
+        # Indexes also hold eggs, installers and names that follow no rule.
+        with suppress(ValueError):
+            if name.endswith(".whl"):
+                owner, version, _, tags = parse_wheel_filename(name)
+            else:
+                (owner, version), tags = parse_sdist_filename(name), frozenset()
+            day = entry.get("upload-time")
+            if owner == package and "/" not in name:
+                yield File(
+                    name,
+                    entry["url"],
+                    version,
+                    tags,
+                    entry.get("hashes", {}).get("sha256"),
+                    entry.get("size"),
+                    datetime.date.fromisoformat(day[:10]) if day else None,
+                    entry.get("requires-python"),
+                    bool(entry.get("yanked")),
+                )
 
 
 def vendor_index(sources: Sources, variant: str) -> str:
@@ -143,9 +171,14 @@ def vendor_index(sources: Sources, variant: str) -> str:
     with tempfile.NamedTemporaryFile("w", buffering=1, dir=home.cache_dir("work")) as wanted:
         wanted.write("torch\n")
         command = [find_uv_bin(), *_OFFLINE, wanted.name, f"--torch-backend={variant}", "-v"]
-        if found := re.search(rf"(https://\S+/{variant})/torch/", capture(command, {}).stderr):
+        if found := re.search(rf"(https?://\S+/{variant})/torch/", capture(command, {}).stderr):
             return found[1]
     raise UnavailableError(f"uv names no index for {variant}.", "Name one with --torch-index.")
+
+
+def _absolute(link: str, page: str) -> str:
+    # A page may have thousands of links, and urljoin is the slowest part of reading it.
+    return link if link.startswith("https://") else urljoin(page, link)
 
 
 def _links(page: bytes, base: str) -> list[dict[str, Any]]:

@@ -82,12 +82,16 @@ class _Handler(BaseHTTPRequestHandler):
         span = f"bytes {first}-{last}/{len(content)}"
         return self._answer(206, content[first : last + 1], {"Content-Range": span})
 
+    def do_HEAD(self):
+        self.do_GET()
+
     def _answer(self, status, body, headers):
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass

@@ -24,15 +24,15 @@ def test_python_is_a_late_release_of_its_series(shelf):
     assert {"frames", "late", "own"} <= versions(lock).keys()
 
 
-def test_a_package_goes_back_to_a_wheel_beside_one_that_is_built(shelf):
+def test_a_pinned_python_gets_the_newest_release_even_if_it_must_be_built(shelf):
     shelf.add("wheel", "1.0")
     shelf.add("fast", "1.0", tag=CP311, requires=["plain"])
     shelf.add("fast", "2.0", tag=CP311.replace("311", "312"))
     write_sdist(shelf.wheels, "fast", "2.0", package("fast", "2.0"))
     write_sdist(shelf.wheels, "plain", "1.0", package("plain"))
     lock = shelf.lock("fast", python="3.11")
-    assert versions(lock)["fast"] == "1.0"
-    assert [source.name for source in lock.sdists] == ["plain"]
+    assert [source.file for source in lock.sdists] == ["fast-2.0.tar.gz"]
+    assert "fast 2.0 has no wheel for Python 3.11" in lock.notes[0]
 
 
 def test_a_proven_conflict_is_not_searched_again_by_the_slow_resolver(shelf, monkeypatch):
