@@ -44,6 +44,7 @@ def render(
                 sources,
                 engine,
                 upgrade=upgrade,
+                force=force,
                 progress=progress,
             )
     except (IncompatibleError, ConflictError) as error:
