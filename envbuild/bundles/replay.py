@@ -1,5 +1,6 @@
 """``replay``: run a stranger's bundle, and say whether the same failure came back."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -137,6 +138,7 @@ def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed
         warnings=(
             *_misfit(lock, bench),
             *not_granted(bundle.record.call, bench.grants),
+            *map(_left_out_by_sender, bundle.record.missed),
             *[f"The sender allowed {limit:g} s, so it may only have been cut off."] * hasty,
         ),
         diagnosis=diagnose_text(output, bench.target, lock.stack) if result.exit_code else None,
@@ -151,6 +153,13 @@ def not_granted(call: Call, grants: Grants) -> Iterator[str]:
         yield f"The sender had mounted {', '.join(absent)}. -v mounts a folder of yours."
     if unset := [name for name in call.withheld if name not in grants.variables]:
         yield f"The sender had set {', '.join(unset)} to a secret. -e sets a value of yours."
+
+
+def _left_out_by_sender(name: str) -> str:
+    return (
+        f"The command misses {name}, which was left out of the bundle. The sender can include it "
+        f"with `envbuild repro --include {shlex.quote(name)}`."
+    )
 
 
 def _misfit(lock: Lock, bench: Bench) -> list[str]:

@@ -3,19 +3,21 @@
 ``repro`` runs it here too, so that what it records is what a replay will meet.
 """
 
-import io
 import re
 import tarfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from functools import partial
+from pathlib import Path, PurePosixPath
 
+from envbuild.bundles.archive import opened, size_of
 from envbuild.bundles.failure import CUT, result_of
 from envbuild.bundles.record import Call, Result
 from envbuild.compat.target import Machine
 from envbuild.engine.core import Engine, GpuRequest, Image, Job
 from envbuild.engine.job import WORK, Tail
+from envbuild.engine.mounts import Volume
 from envbuild.host import Selection
 from envbuild.progress import Progress
 from envbuild.reporting.text import counted
@@ -42,13 +44,13 @@ class Grants:
 
     selection: Selection = field(default_factory=Selection)
     network: bool = False
-    volumes: Sequence[str] = ()
+    volumes: Sequence[Volume] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def mount_points(self) -> list[str]:
         """Where the volumes appear in the container."""
-        return [volume.split(":")[1] for volume in self.volumes]
+        return [volume.target for volume in self.volumes]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Sandbox:
     gpus: GpuRequest | None
     machines: tuple[Machine, ...]
     """The GPUs that a command gets."""
-    folder: bytes
+    folder: Callable[[tarfile.TarFile], None]
 
     def run(self, call: Call, progress: Progress) -> tuple[Result, str]:
         """What came of the command, and the end of its output."""
@@ -97,7 +99,7 @@ class Sandbox:
 def prepare(
     engine: Engine,
     image: Image,
-    files: Mapping[str, bytes],
+    files: Mapping[str, bytes | Path],
     executable: Collection[str],
     grants: Grants,
     progress: Progress,
@@ -114,7 +116,7 @@ def prepare(
         progress.note(f"-v hides {counted(len(hidden), 'included file')}, such as {min(hidden)}.")
         files = {name: content for name, content in files.items() if name not in hidden}
     owner = _user(engine, grants, gpus)
-    folder = _working_folder(files, set(executable), *map(int, owner.split(":")))
+    folder = partial(_add_working_folder, files, set(executable), owner)
     return Sandbox(engine, image, grants, gpus, (*machines,) if gpus else (), folder)
 
 
@@ -123,15 +125,16 @@ def _user(engine: Engine, grants: Grants, gpus: GpuRequest | None) -> str:
     return engine.own_user if grants.volumes or (gpus and engine.rootless) else f"{_UID}:{_UID}"
 
 
-def _working_folder(files: Mapping[str, bytes], executable: set[str], uid: int, gid: int) -> bytes:
+def _add_working_folder(
+    files: Mapping[str, bytes | Path], executable: set[str], owner: str, archive: tarfile.TarFile
+) -> None:
     folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name in sorted({*folders, *files}):
-            header = tarfile.TarInfo(f"{WORK[1:]}/{name}")
-            header.uid, header.gid, header.mtime = uid, gid, int(time.time())
-            header.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
-            header.mode = 0o755 if name in folders or name in executable else 0o644
-            header.size = len(files.get(name, b""))
-            archive.addfile(header, io.BytesIO(files.get(name, b"")))
-    return buffer.getvalue()
+    uid, gid = map(int, owner.split(":"))
+    for name in sorted({*folders, *files}):
+        header = tarfile.TarInfo(f"{WORK[1:]}/{name}")
+        header.uid, header.gid, header.mtime = uid, gid, int(time.time())
+        header.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
+        header.mode = 0o755 if name in folders or name in executable else 0o644
+        header.size = size_of(files.get(name, b""))
+        with opened(files.get(name, b"")) as content:
+            archive.addfile(header, content)

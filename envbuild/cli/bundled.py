@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from envbuild.bundles.bundle import Bundle
     from envbuild.bundles.replay import Bench
     from envbuild.bundles.sandbox import Grants
+    from envbuild.engine.mounts import Volume
 
 _GIVEN = "What the command is given"
 _TRUST = "What you trust"
@@ -130,15 +131,13 @@ def bench_for(
         yield Bench(bundle, lock, call, grants, target, sources, engine, progress)
 
 
-def _volume(text: str) -> str:
+def _volume(text: str) -> "Volume":
     """An engine would create a folder that is missing, or take its name for a volume's."""
+    from envbuild.engine.mounts import Volume
+
     source, inside, mode = [*text.split(":", 2), "", ""][:3]
     if not source or not inside.startswith("/") or mode not in ("", "ro", "rw"):
         raise BadInputError(f"{quoted(text)} is not a mount.", "Write it like -v ./data:/data:ro")
     if not os.path.exists(path := os.path.realpath(os.path.expanduser(source))):
         raise BadInputError(f"{source} does not exist, so it cannot be mounted.")
-    if ":" in path:
-        raise BadInputError(
-            f"{path} cannot be mounted, since an engine would split it at the colon."
-        )
-    return f"{path}:{posixpath.normpath('/' + inside.lstrip('/'))}:{mode or 'rw'}"
+    return Volume(path, posixpath.normpath("/" + inside.lstrip("/")), mode or "rw")

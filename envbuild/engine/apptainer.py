@@ -6,12 +6,13 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild import home
 from envbuild.engine import tools
+from envbuild.engine.mounts import OVERLAY_CHARACTERS, plain_path
 from envbuild.errors import UnavailableError
 from envbuild.process import capture, last_line, streamed
 from envbuild.progress import Progress
@@ -63,8 +64,11 @@ class Apptainer:
             )
 
 
-def find_apptainer(progress: Progress) -> Apptainer:
-    """The one on PATH, which a cluster has set up, or else a private one from conda-forge."""
+def find_apptainer(progress: Progress, links: ExitStack) -> Apptainer:
+    """The one on PATH, which a cluster has set up, or else a private one from conda-forge.
+
+    It can be used for as long as ``links`` is open.
+    """
     for program in filter(None, map(shutil.which, _OLDEST)):
         if found := _identify(program, os.environ):
             return found
@@ -77,13 +81,23 @@ def find_apptainer(progress: Progress) -> Apptainer:
     prefix = tools.installed(TOOL) or tools.install(
         TOOL, ["apptainer >=1.4,<2"], Sources.discover(), progress
     )
+    if set(OVERLAY_CHARACTERS) & set(str(prefix.resolve())):
+        _turn_overlay_off(prefix)
+    programs = links.enter_context(plain_path(prefix / "bin", os.pathsep))
     env = os.environ | {
-        "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "APPTAINER_CONFIGDIR": str(home.cache_dir("apptainer")),
     }
     if found := _identify(str(prefix / "bin/apptainer"), env):
         return found
     raise UnavailableError(f"The Apptainer in {prefix} does not start.", "Remove that folder.")
+
+
+def _turn_overlay_off(prefix: Path) -> None:
+    """Apptainer assembles a container in a folder of its prefix, and can use bind mounts for it."""
+    settings = prefix / "etc/apptainer/apptainer.conf"
+    text = re.sub(rb"(?m)^enable overlay = .*", b"enable overlay = no", settings.read_bytes())
+    home.write_atomic(settings, text)
 
 
 def complaint(output: str) -> str:

@@ -10,7 +10,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +23,7 @@ from docker.errors import APIError, DockerException, NotFound
 from envbuild.engine.job import CONTAINER_LABEL, WORK, Tail, follow, is_orphan, labels
 from envbuild.engine.job import Job as Job
 from envbuild.engine.job import Outcome as Outcome
+from envbuild.engine.mounts import plain_path
 from envbuild.engine.request import NO_GPUS, Method
 from envbuild.engine.request import GpuRequest as GpuRequest
 from envbuild.engine.spec import BuildSpec as BuildSpec
@@ -60,6 +61,9 @@ class StartError(UnavailableError):
 
 class Engine(ABC):
     """A container engine. Use it in a ``with`` block."""
+
+    special_in_mounts = ""
+    """The characters at which its API would split the path of a mount."""
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         self.name = name
@@ -220,11 +224,14 @@ class Engine(ABC):
 
     def save(self, ref: str, archive: Path) -> None:
         """Write an image as ``docker load`` reads it. Given by its id, it goes with no name."""
-        self.call("save", *self._policy_flags(), f"--output={archive}", ref)
+        # Podman takes a colon in an archive's path for the start of an image's name.
+        with plain_path(archive.parent, ":") as folder:
+            self.call("save", *self._policy_flags(), f"--output={folder / archive.name}", ref)
 
     def load(self, archive: Path) -> None:
         """The archive's names replace any that the engine has, so it must be a trusted one."""
-        self.call("load", *self._policy_flags(), f"--input={archive}")
+        with plain_path(Path(archive), ":") as plain:
+            self.call("load", *self._policy_flags(), f"--input={plain}")
 
     def registry_flags(self, ref: str) -> list[str]:
         """Flags of ``pull`` and ``push`` for the registry that ``ref`` names."""
@@ -342,9 +349,11 @@ class Engine(ABC):
         # Named beforehand, so that it can be removed even if Ctrl-C cuts the answer off.
         name = f"envbuild-{uuid.uuid4().hex[:12]}"
         variables = self._variables(job)
-        try:
+        with ExitStack() as links:
+            host_config = job.host_config(links, self.special_in_mounts)
+            links.callback(self._remove_container, name)
             with self.api() as api:
-                host = api.create_host_config(**job.host_config())
+                host = api.create_host_config(**host_config)
                 try:
                     api.create_container(
                         job.image,
@@ -362,8 +371,6 @@ class Engine(ABC):
                     said = f"No container was created: {error.explanation}"
                     raise StartError(said, _hint(said)) from error
             yield name
-        finally:
-            self._remove_container(name)
 
     def _variables(self, job: Job) -> dict[str, str]:
         if job.gpus is None:

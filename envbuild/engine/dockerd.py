@@ -131,7 +131,8 @@ class Docker(Engine):
         env.pop("BUILDX_BUILDER", None)
         command = [*self.command, "build", "--progress=plain", *(_NO_PROXIES * spec.sealed)]
         stream = self._stream_own_buildx if "DOCKER_CONFIG" in variables else self._stream
-        return stream([*command, *spec.flags()], env)
+        with spec.with_plain_secrets() as plain:
+            yield from stream([*command, *plain.flags()], env)
 
     def _stream_own_buildx(
         self, command: Sequence[str], env: Mapping[str, str]

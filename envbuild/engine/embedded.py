@@ -11,6 +11,7 @@ from pathlib import Path
 
 from envbuild import home
 from envbuild.engine import tools
+from envbuild.engine.mounts import OVERLAY_CHARACTERS
 from envbuild.engine.podman import Podman
 from envbuild.engine.steps import end_steps
 from envbuild.errors import UnavailableError
@@ -32,6 +33,7 @@ class Embedded(Podman):
 
     def __init__(self, sources: Sources, progress: Progress) -> None:
         check_machine()
+        _check_storage_path(home.data_dir())
         self._prefix = tools.install(TOOL, _SPECS, sources, progress)
         with home.exclusive("embedded-settings", Progress()):
             env = _configure(self._prefix, home.data_dir("engine"))
@@ -75,6 +77,17 @@ def check_machine() -> None:
         raise UnavailableError(
             "Without root, the embedded engine needs the newuidmap program.",
             "Ask for the uidmap package (shadow-utils on Fedora), or for access to Docker.",
+        )
+
+
+def _check_storage_path(folder: Path) -> None:
+    """Podman resolves every link to its storage, and hands the path to overlayfs unescaped."""
+    real = str(folder.resolve())
+    if found := next((character for character in OVERLAY_CHARACTERS if character in real), None):
+        raise UnavailableError(
+            f"The embedded engine cannot keep images in {real}: "
+            f"its overlay file system does not allow '{found}' in that path.",
+            "Set ENVBUILD_HOME to a folder with no comma, colon or backslash, or use Docker.",
         )
 
 

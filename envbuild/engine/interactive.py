@@ -5,11 +5,13 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild.engine.core import Engine
-from envbuild.engine.request import GpuRequest, bind_flag
+from envbuild.engine.mounts import Volume, bind_flag, plain_path, volume_argument
+from envbuild.engine.request import GpuRequest
 from envbuild.process import capture
 
 
@@ -19,23 +21,32 @@ class Session:
     command: Sequence[str]
     mounts: Sequence[tuple[Path, str]]
     workdir: str
-    volumes: Sequence[str] = ()
-    """As Docker's ``-v`` takes them; so are ``variables`` and ``ports``."""
+    volumes: Sequence[Volume] = ()
     variables: Sequence[str] = ()
+    """As Docker's ``-e`` takes them; ``ports`` are as its ``-p`` takes them."""
     ports: Sequence[str] = ()
     gpus: GpuRequest | None = None
 
 
 def attach(engine: Engine, session: Session) -> int:
     """Run the session through the engine's own command, and return its exit code."""
+    with ExitStack() as links:
+        mount_flags = []
+        for source, target in session.mounts:
+            mount_flags.append(bind_flag(links.enter_context(plain_path(source)), target))
+        for volume in session.volumes:
+            mount_flags.append(f"--volume={links.enter_context(volume_argument(volume))}")
+        return _run(engine, session, mount_flags)
+
+
+def _run(engine: Engine, session: Session, mount_flags: Sequence[str]) -> int:
     name = f"envbuild-{uuid.uuid4().hex[:12]}"
     command = [*engine.command, "run", "--rm", "--interactive", f"--name={name}"]
     command += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     command += [f"--user={engine.own_user}", f"--shm-size={engine.shared_memory}"]
     # SELinux would hide the folders, and relabelling the user's files is not ours to do.
     command += ["--security-opt=label=disable", f"--workdir={session.workdir}"]
-    command += [bind_flag(source, target) for source, target in session.mounts]
-    command += [f"--volume={volume}" for volume in session.volumes]
+    command += mount_flags
     command += [f"--env={variable}" for variable in session.variables]
     command += session.gpus.flags() if session.gpus else []
     command += engine.network_flags(session.ports)

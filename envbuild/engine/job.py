@@ -5,13 +5,15 @@ import os
 import socket
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from docker.types import LogConfig, Mount
 
+from envbuild import home
+from envbuild.engine.mounts import Volume, plain_path, volume_argument
 from envbuild.engine.request import GpuRequest
 
 CONTAINER_LABEL = "io.envbuild.temporary"
@@ -30,23 +32,29 @@ class Job:
     """Put there before it starts, by absolute path."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """Set on top of the image's own."""
-    folder: Path | bytes | None = None
-    """Its working folder: one to mount at ``WORK``, or a tar archive that unpacks there."""
+    folder: Path | bytes | Callable[[tarfile.TarFile], None] | None = None
+    """Its working folder: one to mount at ``WORK``, a tar archive that unpacks there, or a function
+    that fills such an archive."""
     network: str = "none"
     shared_memory: int = 2**30
-    volumes: Sequence[str] = ()
-    """As Docker's ``-v`` takes them."""
+    volumes: Sequence[Volume] = ()
     confined: bool = False
     """For a stranger's code: no capability, and no way to gain one."""
 
-    def host_config(self) -> dict[str, Any]:
-        """Arguments of the SDK's ``create_host_config``."""
+    def host_config(self, links: ExitStack, special: str) -> dict[str, Any]:
+        """Arguments of the SDK's ``create_host_config``.
+
+        A mount whose path holds a ``special`` character goes through a link, which ``links`` keeps.
+        """
         config = self.gpus.host_config() if self.gpus else {}
         if isinstance(self.folder, Path):
             config["mounts"] = [*config.get("mounts", ()), Mount(WORK, str(self.folder), "bind")]
+        for mount in config.get("mounts", ()):
+            mount["Source"] = str(links.enter_context(plain_path(Path(mount["Source"]), special)))
         if isinstance(self.folder, Path) or self.volumes:
+            binds = [links.enter_context(volume_argument(volume)) for volume in self.volumes]
             # SELinux would hide the folder, and relabelling the user's files is not ours to do.
-            config |= {"security_opt": ["label=disable"], "binds": list(self.volumes)}
+            config |= {"security_opt": ["label=disable"], "binds": binds}
         if self.confined:
             config["security_opt"] = [*config.get("security_opt", ()), "no-new-privileges"]
             config["cap_drop"] = ["ALL"]
@@ -58,10 +66,16 @@ class Job:
             "log_config": LogConfig(type="json-file", config=limits),
         }
 
-    def archives(self) -> Iterator[bytes]:
+    def archives(self) -> Iterator[bytes | IO[bytes]]:
         """What to unpack at the container's root."""
         if isinstance(self.folder, bytes):
             yield self.folder
+        elif callable(self.folder):
+            with home.scratch() as scratch, (scratch / "folder.tar").open("w+b") as file:
+                with tarfile.open(fileobj=file, mode="w") as archive:
+                    self.folder(archive)
+                file.seek(0)
+                yield file
         if self.files:
             buffer = io.BytesIO()
             with tarfile.open(fileobj=buffer, mode="w") as archive:

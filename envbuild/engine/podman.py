@@ -16,6 +16,7 @@ import docker
 
 from envbuild import home
 from envbuild.engine.core import API_TIMEOUT, Engine
+from envbuild.engine.mounts import CSV_CHARACTERS, plain_path
 from envbuild.engine.request import Method
 from envbuild.engine.spec import EPOCH, BuildSpec
 from envbuild.errors import UnavailableError
@@ -35,6 +36,8 @@ class Podman(Engine):
     has_bridge = True
     layer_copies = 2
     is_remote = False
+    # Its Docker API joins the fields of a mount with commas, unquoted, and reads them as CSV.
+    special_in_mounts = CSV_CHARACTERS
 
     def __init__(self, name: str, program: str, env: Mapping[str, str]) -> None:
         super().__init__(name, [program], env)
@@ -102,8 +105,10 @@ class Podman(Engine):
 
     def import_filesystem(self, archive: Path, name: str) -> None:
         # The image's time is written in the local zone, and goes into its id.
-        command = [*self.command, "import", *self._import_flags(), str(archive), name]
-        if (result := capture(command, self.env | {"TZ": "UTC"})).returncode != 0:
+        with plain_path(Path(archive), ":") as plain:
+            command = [*self.command, "import", *self._import_flags(), str(plain), name]
+            result = capture(command, self.env | {"TZ": "UTC"})
+        if result.returncode != 0:
             reason = last_line(result.stderr)
             raise UnavailableError(f"The engine ({self.name}) could not import: {reason}")
 
@@ -161,9 +166,9 @@ class Podman(Engine):
                 with suppress(UnavailableError):
                     self._tidy(others)
 
-        with home.shared(self._builds, tidy):
+        with home.shared(self._builds, tidy), spec.with_plain_secrets() as plain:
             try:
-                yield from self._stream([*command, *spec.flags()], env)
+                yield from self._stream([*command, *plain.flags()], env)
             except (KeyboardInterrupt, GeneratorExit):
                 is_cut_short = True
                 raise

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from docker.types import DeviceRequest, Mount
 
+from envbuild.engine.mounts import bind_flag
+
 Method = Literal["device request", "CDI", "direct"]
 
 NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
@@ -78,9 +80,3 @@ class GpuRequest:
 
     def _device_mappings(self) -> list[str]:
         return [f"{path}:{inside}:rw" for inside, path in self.devices.items()]
-
-
-def bind_flag(source: Path, target: str) -> str:
-    """Unlike ``--volume``, this takes any path, and never creates one that is missing."""
-    field = f"source={source}".replace('"', '""')
-    return f'--mount=type=bind,"{field}",target={target}'

@@ -15,9 +15,13 @@ import msgspec
 
 from envbuild import home
 from envbuild.engine.apptainer import LIMITED_ROOT, complaint, find_apptainer
+from envbuild.engine.mounts import CSV_CHARACTERS, plain_path
 from envbuild.errors import BadInputError, UnavailableError
 from envbuild.process import capture
 from envbuild.progress import Progress
+
+SPECIAL_IN_PATHS = f"{CSV_CHARACTERS}:"
+"""Apptainer splits ``--home`` at colons, and reads ``--mount`` as CSV."""
 
 # After a line for the shell: the magic, the architecture, and where the data start and how long.
 _HEADER = struct.Struct("<32x10s3x2sx64xqq")
@@ -55,9 +59,9 @@ class Sif:
         self.ref = os.fsencode(ref).decode(errors="replace")
         self.path = Path(ref).expanduser().absolute()
         _check(self.path, self.ref)
-        self.apptainer = find_apptainer(progress)
         self._progress = progress
         self._kept = ExitStack()
+        self.apptainer = find_apptainer(progress, self._kept)
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +107,7 @@ class Sif:
         root, own_flags = way or self._way
         env = {k: v for k, v in self.apptainer.env.items() if not _SETTING.match(k)}
         env |= {f"{self.apptainer.prefix}ENV_{name}": value for name, value in variables.items()}
-        with self._scratch() as folder:
+        with self._scratch() as name, plain_path(Path(name), SPECIAL_IN_PATHS) as folder:
             # Not over /home or /root, where an image may keep its Python.
             (own_home := Path(folder, "tmp/home")).mkdir(parents=True)
             apart = ["--net", "--network=none", f"--home={own_home}:/tmp/home"]
@@ -123,7 +127,7 @@ class Sif:
             refusal = self._refusal(way := way._replace(root=self._unpacked()))
         if refusal:
             raise UnavailableError(
-                f"{self.apptainer.description} cannot start {self.ref}: {refusal}",
+                f"{self.apptainer.description} cannot start {self.ref}: {complaint(refusal)}",
                 "It needs user namespaces, or an installation by root. On a cluster, try "
                 "`module load apptainer`.",
             )
@@ -134,7 +138,7 @@ class Sif:
             result = capture(launch.command, launch.env, timeout=_PATIENCE)
         # The program is looked for last, when the container stands.
         started = result.returncode == 0 or "executable file not found" in result.stderr
-        return "" if started else complaint(result.stderr)
+        return "" if started else result.stderr or "no message"
 
     def _unpacked(self) -> Path:
         """Once for all its containers. Apptainer's --unsquash would do it for each."""

@@ -1,7 +1,9 @@
 """Debian's root filesystem from its packages, with an mmdebstrap that need not be installed."""
 
 import os
+import re
 import shutil
+import tempfile
 from pathlib import Path
 
 from envbuild.engine.spec import EPOCH
@@ -33,12 +35,22 @@ def bootstrap(folder: Path, sources: Sources) -> Path:
             "No registry offers the base image, and bootstrapping it needs a machine with apt.",
             "Set ENVBUILD_BASE_IMAGE to a copy of debian:bookworm-slim that the engine can get.",
         )
+    archive = folder / "base.tar"
+    # apt's settings cannot escape a quote or a newline, and mmdebstrap resolves links.
+    parent = "/tmp" if re.search(r'["\n]', str(folder.resolve())) else folder
+    with tempfile.TemporaryDirectory(prefix="envbuild-", dir=parent) as work:
+        _run_mmdebstrap(archive, Path(work), sources)
+    # Podman takes this for the time of the image, which goes into its id.
+    os.utime(archive, (EPOCH, EPOCH))
+    return archive
+
+
+def _run_mmdebstrap(archive: Path, folder: Path, sources: Sources) -> None:
     mirror = debian_mirror()
     env = {**os.environ, **sources.proxies, "SOURCE_DATE_EPOCH": str(EPOCH), "LC_ALL": "C"}
     if mirror.proxy:
         env["http_proxy"] = mirror.proxy
     tools = _fetch_tools(folder, env, sources)
-    archive = folder / "base.tar"
     command = [
         *("perl", str(tools / "usr/bin/mmdebstrap"), "--variant=apt", "--architectures=amd64"),
         *("--include=ca-certificates", f"--keyring={tools / _KEYRING}"),
@@ -47,7 +59,8 @@ def bootstrap(folder: Path, sources: Sources) -> Path:
         *(f"--customize-hook={hook}" for hook in _TIDY),
     ]
     if bundle := ca_bundle(sources):
-        command.append(f'--aptopt=Acquire::https::CaInfo "{bundle}"')
+        authorities = shutil.copyfile(bundle, folder / "ca.pem")
+        command.append(f'--aptopt=Acquire::https::CaInfo "{authorities}"')
     command += [SUITE, str(archive)]
     # With no mirror named, mmdebstrap uses Debian's own.
     command += [f"deb {mirror.main} {SUITE} main"] if mirror.main else []
@@ -56,9 +69,6 @@ def bootstrap(folder: Path, sources: Sources) -> Path:
         output = process.communicate()[0]
     if process.returncode != 0:
         raise _failure(output, sources)
-    # Podman takes this for the time of the image, which goes into its id.
-    os.utime(archive, (EPOCH, EPOCH))
-    return archive
 
 
 def _fetch_tools(folder: Path, env: dict[str, str], sources: Sources) -> Path:

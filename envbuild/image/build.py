@@ -21,7 +21,7 @@ from envbuild.image.render import Context
 from envbuild.locking.lockfile import Lock
 from envbuild.progress import SILENT, Progress
 from envbuild.sources.apt import debian_mirror
-from envbuild.sources.environment import build_secret, ca_bundle
+from envbuild.sources.environment import apt_secret, build_secret, ca_bundle
 from envbuild.sources.settings import Sources
 from envbuild.sources.urls import is_loopback
 
@@ -94,7 +94,7 @@ def build_command(
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()] + command
     if engine is None and sources.mirrors_only:
         words.append('--build-arg BASE="$(envbuild base --engine docker --mirrors-only)"')
-    return " ".join([*words, *map(shlex.quote, spec.flags())])
+    return " ".join([*words, spec.shell_arguments(command[0])])
 
 
 def spec_for(
@@ -112,6 +112,9 @@ def spec_for(
     if content := build_secret(sources, mirror):
         secrets["sources"] = secrets_folder / f"sources-{hashlib.sha256(content).hexdigest()[:8]}"
         home.write_atomic(secrets["sources"], content, 0o600)
+    if context.lock.base and (for_apt := apt_secret(content)):
+        secrets["apt"] = secrets_folder / f"sources-{hashlib.sha256(for_apt).hexdigest()[:8]}"
+        home.write_atomic(secrets["apt"], for_apt, 0o600)
     if bundle := ca_bundle(sources):
         secrets["ca"] = bundle
     places = [

@@ -10,8 +10,9 @@ from envbuild.engine.core import Engine, Image
 from envbuild.engine.gpus import DRIVER_HINT, TOOLKIT_HINT, blames_driver, pass_through
 from envbuild.engine.interactive import Session, attach
 from envbuild.engine.job import WORK
+from envbuild.engine.mounts import Volume
 from envbuild.engine.request import NO_GPUS, GpuRequest
-from envbuild.errors import UnavailableError
+from envbuild.errors import BadInputError, UnavailableError, quoted
 from envbuild.host import Selection, kernel
 from envbuild.host.local import local_gpus
 from envbuild.image.inventory import stack_of
@@ -33,7 +34,8 @@ def run(
 ) -> int:
     """Run with the GPUs, the current folder, the user's id and a home that lasts."""
     mounts = [(Path.cwd(), WORK), (home.data_dir("home"), HOME)]
-    taken = {volume.split(":")[1].rstrip("/") for volume in volumes if ":" in volume}
+    given = [_parse_volume(volume) for volume in volumes]
+    taken = {volume.target.rstrip("/") for volume in given}
     if engine.is_remote:
         progress.note("The engine is on another machine, so no folder of this one is mounted.")
         mounts = []
@@ -44,7 +46,7 @@ def run(
         command=command or ["bash"],
         mounts=[(source, target) for source, target in mounts if target not in taken],
         workdir=WORK,
-        volumes=[*map(_absolute, volumes), *([] if engine.is_remote else licence_files)],
+        volumes=[*given, *([] if engine.is_remote else licence_files)],
         variables=[
             f"HOME={HOME}",
             *licensed,
@@ -57,7 +59,7 @@ def run(
     return attach(engine, session)
 
 
-def licences(image: Image) -> tuple[list[str], list[str]]:
+def licences(image: Image) -> tuple[list[str], list[Volume]]:
     """This machine's licence settings for the image's frameworks, and the files that they name."""
     stack, known = stack_of(image), matrix().frameworks
     names = (known[f].licence_variable for f in (stack.frameworks if stack else ()) if f in known)
@@ -68,17 +70,19 @@ def licences(image: Image) -> tuple[list[str], list[str]]:
         for number, place in enumerate(places):
             if place and os.path.exists(place):
                 places[number] = f"/licences/{number}-{Path(place).name}"
-                volumes.append(f"{Path(place).resolve()}:{places[number]}:ro")
+                volumes.append(Volume(str(Path(place).resolve()), places[number], "ro"))
         variables.append(f"{name}={':'.join(places)}")
     return variables, volumes
 
 
-def _absolute(volume: str) -> str:
-    """Older engines take ``./data:/data`` for the name of a volume."""
-    source, colon, rest = volume.partition(":")
+def _parse_volume(text: str) -> Volume:
+    source, target, options = [*text.split(":", 2), "", ""][:3]
+    if ":" in text and not (source and target):
+        raise BadInputError(f"{quoted(text)} is not a mount.", "Write it like -v ./data:/data:ro")
+    # Older engines take ./data:/data for the name of a volume.
     if source.startswith((".", "~")):
-        return f"{Path(source).expanduser().resolve()}{colon}{rest}"
-    return volume
+        source = os.path.realpath(os.path.expanduser(source))
+    return Volume(source, target, options)
 
 
 def _gpu_request(

@@ -6,15 +6,16 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from envbuild import home
 from envbuild.compat import forward
 from envbuild.engine.core import Image
 from envbuild.engine.job import WORK
+from envbuild.engine.mounts import csv_field, plain_path
 from envbuild.engine.request import GpuRequest
-from envbuild.engine.sif import Launch, Sif
+from envbuild.engine.sif import SPECIAL_IN_PATHS, Launch, Sif
 from envbuild.errors import BadInputError, UnavailableError, quoted
 from envbuild.host import Selection, local_machines
 from envbuild.host.driver import find_driver
@@ -43,14 +44,15 @@ def run_sif(
     _check_ports(ports)
     _check_names(variables)
     selection, mounts = Selection.parse(gpus), [_mount(volume) for volume in volumes]
-    with Sif(ref, progress) as sif:
+    with Sif(ref, progress) as sif, ExitStack() as links:
         licensed, licence_files = licences(Image(ref, "", labels=sif.labels))
         asked = given_variables([*licensed, *variables])
         # Apptainer keeps this one to itself.
         program = ["env", f"HOME={asked.pop('HOME')}"] if "HOME" in asked else []
         program += command or ["bash"]
         request = _gpus(sif, selection, gpus is not None, progress)
-        flags = _folder_flags([*mounts, *map(_mount, licence_files)])
+        mounts += [(Path(file.source), file.target, True) for file in licence_files]
+        flags = _folder_flags(mounts, links)
         given = {**(request.variables if request else {}), **asked}
         with sif.launch(program, given, gpus=request is not None, flags=flags) as launch:
             return _attach(launch)
@@ -136,16 +138,17 @@ def _mount(volume: str) -> tuple[Path, str, bool]:
     return source, os.path.normpath(found[2]), "ro" in options
 
 
-def _folder_flags(given: Sequence[tuple[Path, str, bool]]) -> list[str]:
+def _folder_flags(given: Sequence[tuple[Path, str, bool]], links: ExitStack) -> list[str]:
     usual = [(Path.cwd(), WORK, False), (home.data_dir("home"), HOME, False)]
     mounts = {mount[1]: mount for mount in (*usual, *given)}
-    flags = [f"--pwd={WORK}", f"--home={home.data_dir('home')}:{HOME}"]
+    own_home = links.enter_context(plain_path(home.data_dir("home"), SPECIAL_IN_PATHS))
+    flags = [f"--pwd={WORK}", f"--home={own_home}:{HOME}"]
     if mounts[HOME] == usual[1]:
         del mounts[HOME]
     # A folder comes before what is mounted inside it.
     for source, target, read_only in (mounts[target] for target in sorted(mounts)):
-        fields = (f"source={source}", f"destination={target}")
-        as_csv = ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+        plain = links.enter_context(plain_path(source, SPECIAL_IN_PATHS))
+        as_csv = f"{csv_field(f'source={plain}')},{csv_field(f'destination={target}')}"
         flags.append(f"--mount=type=bind,{as_csv}{',ro' * read_only}")
     return flags
 
