@@ -19,6 +19,7 @@ from envbuild.compat.request import Request
 from envbuild.compat.resolve import IncompatibleError, ranked, refused, require_buildable, resolve
 from envbuild.compat.target import Target
 from envbuild.compat.versions import span, version
+from envbuild.errors import BadInputError
 from envbuild.locking import python_choice
 from envbuild.locking.as_of import with_later_dependencies
 from envbuild.locking.inputs import (
@@ -66,9 +67,9 @@ def choose(request: Request, target: Target, solver: Solver, unnamed: Collection
     trials = search.trials(best) if other_packages(request) else []
     for trial in trials:
         if choice := search.from_trial(trial):
-            return choice._replace(notes=choice.notes + _compile_notes(choice, solver))
+            return choice._replace(notes=choice.notes + _python_notes(choice, best))
     if choice := search.any_stack(best, [trial.python for trial in trials]):
-        return choice._replace(notes=choice.notes + _compile_notes(choice, solver))
+        return choice
     raise search.failure(best)
 
 
@@ -189,7 +190,8 @@ class _Search:
                 query = self._as_requested(limit, python)
                 query = query._replace(constraints=query.constraints + _limits(limit))
                 solved = self.solver.solve(query)
-            except ConflictError:
+            except BadInputError:
+                # If no Python does better, the search for any stack meets this error again.
                 return None
             except IndexUnreachableError as error:
                 if not limit.from_vendor:
@@ -321,19 +323,15 @@ def _is_older(candidate: Candidate, other: Candidate) -> bool:
     return releases < [version(build.version) for _, build in other.parts]
 
 
-def _compile_notes(choice: Choice, solver: Solver) -> list[str]:
-    """Name each release that is built here although it has a wheel for another Python."""
-    notes = []
-    for name, found in choice.wheels.items():
-        source = solver.source_of(found.url)
-        if source and source.origin == "index":
-            pythons = solver.sdists.pythons_with_wheel(name, version(found.version))
-            if pythons:
-                notes.append(
-                    f"{name} {found.version} has no wheel for Python {choice.python}, so it is "
-                    f"built from source. It has wheels for Python {span(pythons)}."
-                )
-    return notes
+def _python_notes(choice: Choice, best: Candidate) -> list[str]:
+    """Say so where the choice of Python is what keeps a framework at an older release."""
+    if choice.python in best.pythons or not best.parts:
+        return []
+    newest = ", ".join(f"{framework.name} {build.version}" for framework, build in best.parts)
+    return [
+        f"The packages have later releases or wheels on Python {choice.python} than on "
+        f"{span(best.pythons)}, which {newest} needs. --python chooses another."
+    ]
 
 
 def _with_caps(error: ConflictError, candidate: Candidate) -> ConflictError:

@@ -15,10 +15,11 @@ from envbuild.compat.target import Target
 from envbuild.compat.wants import wants_of
 from envbuild.errors import BadInputError
 from envbuild.locking import conda
+from envbuild.locking.aliases import unmet_alias_requirements
 from envbuild.locking.choose import Choice, choose
 from envbuild.locking.direct import expand
 from envbuild.locking.entries import cudnn_of, entry, layer_of
-from envbuild.locking.forced_changes import forced_changes
+from envbuild.locking.forced_changes import compiled_releases, forced_changes
 from envbuild.locking.lockfile import Lock, Wheel, parse_lock
 from envbuild.locking.overriding import gently, unused
 from envbuild.locking.recipes import Wishes, fitted, source_entry, unused_wishes
@@ -58,9 +59,13 @@ def lock(
     choice = chosen(request)
     shared = _needed_by_frameworks(choice, solver)
     # A framework that comes in as a dependency must fit the target like one that was named.
-    while brought := _unplanned_frameworks(choice, shared):
+    while True:
+        brought = _unplanned_frameworks(choice, shared)
+        more = brought or unmet_alias_requirements(choice, request, solver)
+        if not more:
+            break
         unnamed += brought
-        wanted = (*request.requirements, *brought)
+        wanted = (*request.requirements, *more)
         request = overridden(structs.replace(request, requirements=wanted))
         choice = chosen(request)
         shared = _needed_by_frameworks(choice, solver)
@@ -90,6 +95,7 @@ def lock(
         cuda_compat=candidate.compat,
         notes=(
             *choice.notes,
+            *compiled_releases(choice, solver),
             *forced_changes(choice, request, target, vendor=sources.vendor_allowed),
             *candidate.python_warnings(choice.python),
             *unused(request, choice.wheels, choice.python),

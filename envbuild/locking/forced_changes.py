@@ -6,8 +6,9 @@ from packaging.requirements import Requirement
 from envbuild.compat.request import Request
 from envbuild.compat.resolve import Fitting
 from envbuild.compat.target import Target
-from envbuild.compat.versions import version
+from envbuild.compat.versions import span, version
 from envbuild.locking.choose import Choice
+from envbuild.locking.solver import Solver
 
 
 def forced_changes(choice: Choice, request: Request, target: Target, *, vendor: bool) -> list[str]:
@@ -27,6 +28,21 @@ def forced_changes(choice: Choice, request: Request, target: Target, *, vendor: 
     if followers:
         stack = choice.candidate.stack(choice.python)
         notes.append(f"To go with {stack}, these differ from uv's choice: {', '.join(followers)}.")
+    return notes
+
+
+def compiled_releases(choice: Choice, solver: Solver) -> list[str]:
+    """Name each release that is built here although it has a wheel for another Python."""
+    notes = []
+    for name, found in choice.wheels.items():
+        source = solver.source_of(found.url)
+        if source and source.origin == "index":
+            pythons = solver.sdists.pythons_with_wheel(name, version(found.version))
+            if pythons:
+                notes.append(
+                    f"{name} {found.version} has no wheel for Python {choice.python}, so it is "
+                    f"built from source. It has wheels for Python {span(pythons)}."
+                )
     return notes
 
 

@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from envbuild.compat.matrix import matrix
 from envbuild.compat.overrides import Overrides, subject
@@ -16,7 +17,7 @@ from envbuild.compat.resolve import IncompatibleError
 from envbuild.locking.legacy import direct_file, parsed
 from envbuild.locking.metadata import metadata_of
 from envbuild.locking.query import ConflictError, Found, Query
-from envbuild.sources.index import Index
+from envbuild.sources.index import File, Index
 
 T = TypeVar("T")
 
@@ -61,26 +62,41 @@ def with_extras(query: Query, solved: Mapping[str, Found], index: Index) -> Quer
     plain = {name for name in overrides if name in solved and not _is_fitted(name)}
     if not plain:
         return query
+    reached = active_requirements(query, solved, index)
+    before = tuple(map(str, overrides.values()))
+    for name in plain:
+        overrides[name].extras |= {e for item in reached if item.name == name for e in item.extras}
+    after = tuple(map(str, overrides.values()))
+    return query if after == before else query._replace(overrides=after)
+
+
+def active_requirements(
+    query: Query, solved: Mapping[str, Found], index: Index
+) -> list[Requirement]:
+    """Return the query's requirements and all that they lead to, read from the solved files."""
 
     def stated(found: Found) -> list[Requirement]:
-        file = direct_file(found.url)._replace(sha256=found.sha256, size=found.size)
-        return parsed(metadata_of(file, index).requires)
+        if found.is_source:
+            file = File(found.file, found.url, Version(found.version), frozenset())
+        else:
+            file = direct_file(found.url)
+        return parsed(
+            metadata_of(file._replace(sha256=found.sha256, size=found.size), index).requires
+        )
 
-    wheels = {n: found for n, found in solved.items() if not found.is_source and not _is_fitted(n)}
+    files = {name: found for name, found in solved.items() if not _is_fitted(name)}
     with ThreadPoolExecutor(8) as pool:
-        needs = dict(zip(wheels, pool.map(stated, wheels.values()), strict=True))
+        needs = dict(zip(files, pool.map(stated, files.values()), strict=True))
     pending = [item for item in parsed(query.requirements) if applies(item, query.python)]
+    reached = []
     seen: set[tuple[str, str]] = set()
     while pending:
         item = pending.pop()
+        reached.append(item)
         for name, extra in {(item.name, extra) for extra in ("", *item.extras)} - seen:
             seen.add((name, extra))
             pending += [i for i in needs.get(name, ()) if applies(i, query.python, extra)]
-    before = tuple(map(str, overrides.values()))
-    for name in plain:
-        overrides[name].extras |= {extra for other, extra in seen if other == name and extra}
-    after = tuple(map(str, overrides.values()))
-    return query if after == before else query._replace(overrides=after)
+    return reached
 
 
 def unused(request: Request, solved: Mapping[str, Found], python: str) -> list[str]:

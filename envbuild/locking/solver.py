@@ -3,6 +3,7 @@
 import datetime
 from pathlib import PurePosixPath
 
+from envbuild import home
 from envbuild.compat.versions import version
 from envbuild.errors import EnvbuildError, UnavailableError
 from envbuild.locking.legacy import (
@@ -15,10 +16,10 @@ from envbuild.locking.legacy import (
 )
 from envbuild.locking.metadata import metadata_of
 from envbuild.locking.overriding import with_extras
-from envbuild.locking.query import Found, IndexUnreachableError, NoWheelError, Query
+from envbuild.locking.query import ConflictError, Found, IndexUnreachableError, NoWheelError, Query
 from envbuild.locking.sdist_index import SdistIndex
 from envbuild.locking.sdists import Sdists
-from envbuild.locking.stubs import UNKNOWN_VERSION, Source, kept_stub
+from envbuild.locking.stubs import UNKNOWN_VERSION, Source, kept_stub, write_empty_stub
 from envbuild.locking.uv import Uv
 from envbuild.sources.index import File, Index
 from envbuild.sources.settings import Sources
@@ -108,6 +109,28 @@ class Solver:
         while (fuller := with_extras(query, solved, self.index)) != query:
             query, solved = fuller, self.compile(fuller)
         return solved
+
+    def requires_excluded(self, query: Query, solved: dict[str, Found]) -> bool:
+        """Whether any package of a solution may require one that the query leaves out.
+
+        Asking uv is much quicker than reading the metadata of every wheel.
+        """
+        if not query.excluded or query.python == "2.7":
+            return bool(query.excluded)
+        with home.scratch() as folder:
+            empty = [
+                f"{name} @ {write_empty_stub(folder, name).as_uri()}" for name in query.excluded
+            ]
+            pins = [f"{name}==={found.version}" for name, found in solved.items()]
+            with_stubs = query._replace(
+                constraints=query.constraints + pins,
+                excluded=(),
+                overrides=(*query.overrides, *empty),
+            )
+            try:
+                return not self.solve(with_stubs).keys().isdisjoint(query.excluded)
+            except ConflictError:
+                return True
 
     def from_vendor(self, query: Query) -> dict[str, Found]:
         """The files that a query pins to the vendor's index, which only uv knows."""

@@ -53,10 +53,16 @@ def kept_stub(name: str, version: str, source: Source) -> Path:
     for item in requires:
         # uv would follow it, and build what it finds. The request names that source itself.
         item.url = None
-    metadata = stub_header(name, version) + stub_requirements(said.python, requires)
-    content = _stub(f"{name.replace('-', '_')}-{version}", metadata)
+    content = _stub(name, version, stub_requirements(said.python, requires))
     if not path.exists() or path.read_bytes() != content:
         home.write_atomic(path, content)
+    return path
+
+
+def write_empty_stub(folder: Path, name: str) -> Path:
+    """Write a stub wheel that requires nothing."""
+    path = folder / stub_name(name, UNKNOWN_VERSION)
+    path.write_bytes(_stub(name, UNKNOWN_VERSION, ""))
     return path
 
 
@@ -75,7 +81,9 @@ def stub_requirements(python: str | None, requires: Iterable[Requirement]) -> st
     return "\n".join([*lines, *(f"Provides-Extra: {extra}" for extra in sorted(extras)), ""])
 
 
-def _stub(start: str, metadata: str) -> bytes:
+def _stub(name: str, version: str, requirements: str) -> bytes:
+    start = f"{name.replace('-', '_')}-{version}"
+    metadata = stub_header(name, version) + requirements
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo(f"{start}.dist-info/METADATA"), metadata)

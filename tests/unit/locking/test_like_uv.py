@@ -205,6 +205,18 @@ def test_a_framework_that_nobody_named_does_not_push_its_user_back(index, lock):
     assert (versions["kernels"], versions["torch"]) == ("2.0", "2.7.1")
 
 
+@pytest.mark.parametrize("named", [(), ("tensorflow",)])
+def test_a_pin_on_a_frameworks_other_name_holds(index, lock, shelf, named):
+    for release in ("2.10.1", "2.11.1"):
+        index.add("tensorflow", release)
+        index.add("tensorflow-gpu", release)
+    shelf.add_conda("cudatoolkit", "11.2.2")
+    shelf.add_conda("cudnn", "8.1.0.77")
+    index.add("app", "1.0", requires=["tensorflow-gpu<2.11"])
+    versions = locked_versions(lock("app", *named, python="3.10", cuda="11.2"))
+    assert (versions["tensorflow"], "tensorflow-gpu" in versions) == ("2.10.1", False)
+
+
 @pytest.mark.parametrize(("stated", "python"), [(">=3.9,<3.12", "3.11"), ("==3.10.*", "3.10")])
 def test_a_folders_requires_python_holds(index, lock, stated, python):
     write_folder(Path("app"), package("app", python_requires=stated))
