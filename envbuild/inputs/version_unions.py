@@ -27,14 +27,38 @@ def join_alternatives(alternatives: list[list[str]]) -> JoinedRanges:
     """Return a specifier for the alternatives, each of which is a list of specifier clauses."""
     if len(alternatives) == 1:
         return JoinedRanges(",".join(alternatives[0]), is_exact=True)
-    alternatives = sorted(alternatives, key=lambda clauses: _range_of(clauses).lower, reverse=True)
-    merged = alternatives[0]
-    for clauses in alternatives[1:]:
-        joined = _join(clauses, merged)
-        if joined is None:
-            return JoinedRanges(",".join(merged), is_exact=False)
-        merged = joined
-    return JoinedRanges(",".join(merged), is_exact=True)
+    if [] in alternatives:
+        return JoinedRanges("", is_exact=True)
+    if not all(_is_half_open(clauses) for clauses in alternatives):
+        highest = max(alternatives, key=lambda clauses: _range_of(clauses).lower)
+        return JoinedRanges(",".join(highest), is_exact=False)
+    *below, top = _merge_overlapping(list(map(_range_of, alternatives)))
+    lower, exclusions = top.lower, []
+    while below and (gap := _exclude_series(below[-1].upper or lower, lower)):
+        exclusions += gap
+        lower = below.pop().lower
+    bounds = [f">={lower}"] if lower > Version("0") else []
+    if top.upper:
+        bounds.append(f"<{top.upper}")
+    return JoinedRanges(",".join([*bounds, *exclusions]), is_exact=not below)
+
+
+def _is_half_open(clauses: list[str]) -> bool:
+    return all(re.fullmatch(r"(>=|<(?!=)|~=).*|==.*\*", clause) for clause in clauses)
+
+
+def _merge_overlapping(ranges: list[_Range]) -> list[_Range]:
+    """Return ranges in ascending order that hold the same versions and do not touch."""
+    filled = [each for each in ranges if each.upper is None or each.lower < each.upper]
+    merged: list[_Range] = []
+    for each in sorted(filled or ranges[:1], key=lambda each: each.lower):
+        last = merged[-1] if merged else None
+        if last is None or (last.upper and last.upper < each.lower):
+            merged.append(each)
+        else:
+            upper = max(last.upper, each.upper) if last.upper and each.upper else None
+            merged[-1] = _Range(last.lower, upper)
+    return merged
 
 
 def _range_of(clauses: list[str]) -> _Range:
@@ -54,23 +78,6 @@ def _range_of(clauses: list[str]) -> _Range:
 
 def _next_series(parts: tuple[int, ...]) -> Version:
     return Version(".".join(map(str, [*parts[:-1], parts[-1] + 1])))
-
-
-def _join(lower: list[str], higher: list[str]) -> list[str] | None:
-    """Return the clauses for both alternatives together, or None if there are none."""
-    clauses = [*lower, *higher]
-    if not all(re.fullmatch(r"(>=|<|~=|!=).*|==.*\*", clause) for clause in clauses):
-        return None
-    first, second = _range_of(lower), _range_of(higher)
-    joined = [f">={first.lower}"] if first.lower > Version("0") else []
-    if first.upper and second.upper:
-        joined.append(f"<{max(first.upper, second.upper)}")
-    if first.upper and first.upper < second.lower:
-        gap = _exclude_series(first.upper, second.lower)
-        if not gap:
-            return None
-        joined += gap
-    return joined + [clause for clause in clauses if clause.startswith("!=")]
 
 
 def _exclude_series(start: Version, end: Version) -> list[str]:
