@@ -18,7 +18,7 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.plan import Plan, Terms, axes_of, make_plan
 from envbuild.cli import cells, machine, output
 from envbuild.cli.display import Lines
-from envbuild.cli.gather import given_target
+from envbuild.cli.gather import check_index_flags, given_target
 from envbuild.compat.command import target_flags
 from envbuild.compat.request import Request, check_image_name
 from envbuild.compat.target import Machine
@@ -64,6 +64,7 @@ class Certifying:
         shard = flags["shard"] is not None and select.Shard.parse(flags["shard"])
         selection = Selection.parse(flags["gpus"])
         self._terms = _terms(flags)
+        check_index_flags(flags)
         self._project = project = self._read_project()
         index, extra, links, vendor = (flags[name] for name in _SOURCES)
         self._named: dict[str, Any] = {

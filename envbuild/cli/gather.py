@@ -22,6 +22,7 @@ from envbuild.errors import BadInputError
 from envbuild.inputs.folder import check_included
 from envbuild.inputs.pages import with_reachable_pages
 from envbuild.inputs.project import DEFAULT_NAME, Project, at_key, read_project
+from envbuild.inputs.project_indexes import check_hardware
 from envbuild.inputs.requirements import Requirements
 from envbuild.sources.settings import Sources, mirrors_only_from_environment
 from envbuild.sources.urls import without_credentials
@@ -274,6 +275,13 @@ def _check_flags(flags: Mapping[str, Any], *, include_folders: bool) -> None:
             "Name the requirement without --override, and it replaces the installed version.",
         )
     check_included(flags["include"] or (), allow_folders=include_folders)
+    check_index_flags(flags)
+
+
+def check_index_flags(flags: Mapping[str, Any]) -> None:
+    """Refuse an index of builds for other hardware, from which pip would have taken torch."""
+    check_hardware(filter(None, [flags["index_url"], flags["torch_index"]]))
+    check_hardware([*(flags["extra_index_url"] or ()), *(flags["find_links"] or ())])
 
 
 def _check_fits_environment(project: Project) -> None:

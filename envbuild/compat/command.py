@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import structs
 from packaging.requirements import Requirement
 
+from envbuild.compat.extras import ordinary_extras
 from envbuild.compat.overrides import subject
 from envbuild.compat.request import Request
 from envbuild.compat.resolve import resolve
@@ -34,10 +35,13 @@ def make_command(
     file asks for, if the command will read one. Where that rules the stack out, the command gets
     ``--no-project``.
     """
-    words = [f"{name}=={release}" for name, release in stack.frameworks.items()]
     asked = [Requirement(text) for text in request.requirements]
-    # Companions are named bare, so that they follow the framework to its other release.
-    words += dict.fromkeys(i.name for i in asked if (f := owner(i.name)) and i.name in f.companions)
+    words = [
+        f"{_with_extras(name, asked)}=={release}" for name, release in stack.frameworks.items()
+    ]
+    # Companions get no version, so that they follow the framework to its other release.
+    companions = (i.name for i in asked if (f := owner(i.name)) and i.name in f.companions)
+    words += [_with_extras(name, asked) for name in dict.fromkeys(companions)]
 
     def stack_of(requirements: list[str], pins: dict[str, Any]) -> Stack | None:
         parsed = Request.parse(requirements, cuda_compat=compat, **pins)
@@ -65,6 +69,13 @@ def make_command(
     words += ["--cuda-compat"] if compat else []
     reminder = "  # and your other packages" if others and not carried else ""
     return f"envbuild make {shlex.join(words)}{target_flags(target)}{sources}{reminder}"
+
+
+def _with_extras(name: str, asked: list[Requirement]) -> str:
+    """Return a package's name with the extras that were asked of it, but those for a device."""
+    extras = {extra for item in asked if subject(item.name) == name for extra in item.extras}
+    kept = ",".join(sorted(ordinary_extras(extras)))
+    return f"{name}[{kept}]" if kept else name
 
 
 def _on_top_of(project: Request, typed: Request) -> Request:

@@ -8,6 +8,7 @@ from packaging.markers import Marker
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from envbuild.compat.extras import ordinary_extras
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import Request
 from envbuild.compat.schema import Framework
@@ -25,8 +26,7 @@ class Overrides:
         """What stands in a requirement's place, if anything does."""
         if override := self.given.get(subject(item.name)):
             found = Requirement(str(override))
-            # A framework's extras name the CUDA of the release that is being replaced.
-            found.extras |= set() if matrix().framework_named(item.name) else item.extras
+            found.extras |= item.extras - self.dropped_extras(item)
             if item.marker:
                 both = f"({item.marker}) and ({found.marker})" if found.marker else item.marker
                 found.marker = item.marker if item.marker == found.marker else Marker(str(both))
@@ -36,6 +36,17 @@ class Overrides:
             item = Requirement(str(item))
             item.specifier, item.url = SpecifierSet(), None
         return None if action == "drop" else item
+
+    def dropped_extras(self, item: Requirement) -> set[str]:
+        """Return the extras of a framework that its override replaces.
+
+        An override with extras replaces them all. One without replaces only those for CUDA or the
+        CPU, which belong to the release that is being replaced.
+        """
+        override = self.given.get(subject(item.name))
+        if override is None or not matrix().framework_named(item.name):
+            return set()
+        return item.extras - (override.extras or ordinary_extras(item.extras))
 
     def follows(self, name: str) -> str | None:
         """What becomes of a pin that only held for the framework's earlier release."""
@@ -93,5 +104,9 @@ def override_notes(request: Request) -> Iterator[str]:
     ):
         if names := sorted({i.name for i in pinned if overrides.follows(i.name) == action}):
             yield text.format(moved, ", ".join(names))
+    for item in map(Requirement, request.requirements):
+        if dropped := overrides.dropped_extras(item):
+            extras = ", ".join(sorted(dropped))
+            yield f"The override of {item.name} also replaces its extra {extras}."
     if unhashed := sorted({name for name, _ in request.hashes if overrides.touches(name)}):
         yield f"An override sets aside the hashes given for {', '.join(unhashed)}."

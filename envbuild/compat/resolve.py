@@ -16,7 +16,7 @@ from envbuild.compat.stack import Stack
 from envbuild.compat.supply import lacks_nccl
 from envbuild.compat.target import Machine, Target
 from envbuild.compat.versions import series
-from envbuild.compat.wants import Want, unsupported, wants_of
+from envbuild.compat.wants import Want, replaced_extra_notes, unsupported, wants_of
 from envbuild.errors import EnvbuildError
 
 
@@ -153,6 +153,7 @@ def caveats(request: Request) -> list[str]:
         for name in unsupported(request)
     ]
     found += override_notes(request)
+    found += replaced_extra_notes(request)
     return found + [
         f"{label} is pinned by series, so {pin} means any release of {series(pin)}."
         for label, pin in (("Python", request.python), ("CUDA", request.cuda))

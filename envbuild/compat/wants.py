@@ -1,24 +1,22 @@
 """Which frameworks a request asks for, and which of their builds it allows."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 
+from envbuild.compat.extras import DEVICE_EXTRA as DEVICE_EXTRA
+from envbuild.compat.extras import cuda_of_extra, is_cpu_extra
+from envbuild.compat.hardware import refuse_other_hardware
 from envbuild.compat.matrix import matrix, until_reload
 from envbuild.compat.overrides import overridden
 from envbuild.compat.request import Request, applies
 from envbuild.compat.schema import Build, Framework
 from envbuild.compat.versions import floors, in_series, version, within
 from envbuild.errors import BadInputError
-
-DEVICE_EXTRA = re.compile(
-    r"(?:and[-_])?(?:cuda([0-9]{2})?|cudnn|cpu|gpu)(?:[-_].*)?", re.IGNORECASE
-)
-"""The extras with which a framework asks for its CUDA libraries. The matrix knows the right one."""
 
 
 class Want(NamedTuple):
@@ -50,6 +48,8 @@ class Want(NamedTuple):
         if (self.requirements and not active) or self.clash(build, python):
             return False
         for item in active:
+            if not _suits_extras(build, item.extras):
+                return False
             if item.name in self.framework.companions:
                 if not companion_releases(build, item.name, active):
                     return False
@@ -60,15 +60,20 @@ class Want(NamedTuple):
         return True
 
     def _is(self, item: Requirement, build: Build) -> bool:
-        """``mxnet-cu112`` and ``jax[cuda12]`` each mean some of a framework's builds."""
-        if item.name not in (self.framework.name, *self.framework.aliases, build.package):
-            return False
-        majors = (found[1] for extra in item.extras if (found := DEVICE_EXTRA.fullmatch(extra)))
-        return all(in_series(build.cuda[0], major) for major in majors)
+        """``mxnet-cu112`` means only some of a framework's builds."""
+        return item.name in (self.framework.name, *self.framework.aliases, build.package)
 
     def __str__(self) -> str:
         named = (str(item).partition(";")[0] for item in self.requirements)
         return " ".join(dict.fromkeys(named)) or self.framework.name
+
+
+def _suits_extras(build: Build, extras: Iterable[str]) -> bool:
+    """``jax[cuda12]`` means only some of a framework's builds, and ``jax[cpu]`` none of them."""
+    return all(
+        in_series(build.cuda[0], cuda_of_extra(extra)) and not is_cpu_extra(extra)
+        for extra in extras
+    )
 
 
 def owner(name: str) -> Framework | None:
@@ -81,6 +86,9 @@ def wants_of(request: Request) -> list[Want]:
     """The frameworks in a request, in the order in which it names them."""
     request = overridden(request)
     named, limits = (list(map(_read, each)) for each in (request.requirements, request.constraints))
+    for item in named + [limit for limit in limits if owner(limit.name)]:
+        if _is_ever_active(item, request):
+            refuse_other_hardware(item, is_framework=owner(item.name) is not None)
     ours = [(framework, item) for item in named if (framework := owner(item.name))]
     ours = [(f, item) for f, item in ours if _is_ever_active(item, request)]
     if direct := next((item for _, item in ours if item.url), None):
@@ -110,6 +118,21 @@ def unsupported(request: Request) -> list[str]:
         if matrix().is_unsupported(item.name) and _is_ever_active(item, request)
     )
     return list(dict.fromkeys(found))
+
+
+def replaced_extra_notes(request: Request) -> list[str]:
+    """Name each device extra that a framework is not installed with, such as ``cuda12-local``."""
+    notes = []
+    for want in wants_of(request):
+        installed = {build.extra for build in want.framework.builds}
+        for item in want.requirements:
+            for extra in sorted(filter(DEVICE_EXTRA.fullmatch, item.extras)):
+                if canonicalize_name(extra) not in installed:
+                    notes.append(
+                        f"In place of the extra in {item.name}[{extra}], the image gets the CUDA "
+                        "libraries that fit this stack."
+                    )
+    return list(dict.fromkeys(notes))
 
 
 def _is_ever_active(item: Requirement, request: Request) -> bool:
