@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
@@ -17,7 +17,8 @@ from envbuild.bundles import archive
 from envbuild.bundles.archive import CHUNK, Entry, UnsoundError
 from envbuild.bundles.failure import result_of
 from envbuild.bundles.record import SCHEMA, Record, Result
-from envbuild.errors import BadInputError, quoted
+from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
+from envbuild.errors import BadInputError, is_disk_full, quoted
 from envbuild.locking.lockfile import FILE_NAME, Lock, parse_lock
 from envbuild.progress import human_size
 from envbuild.textfile import versioned_json
@@ -56,9 +57,10 @@ class Bundle:
     record: Record
     lock: Lock
     output: str
-    files: Mapping[str, bytes]
-    """By their path in the command's working folder."""
+    files: Mapping[str, bytes | Path]
+    """By their path in the command's working folder. A large one is a file in ``spool``."""
     stored: Mapping[str, Stored]
+    spool: Spool = field(default_factory=Spool, compare=False)
 
     @property
     def result(self) -> Result:
@@ -116,11 +118,21 @@ def read_bundle(path: Path) -> Bundle:
     try:
         with path.open("rb") as file:
             held, stored = _members(file)
-        return _bundle(path, held, stored)
+        return _with_large_files(_bundle(path, held, stored))
     except UnsoundError as error:
         raise BadInputError(f"{path} is not a usable bundle: {error}.", _AGAIN) from error
     except OSError as error:
+        if is_disk_full(error):
+            raise
         raise BadInputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+def _with_large_files(bundle: Bundle) -> Bundle:
+    """Unpack the large included files, now that the whole archive has been checked."""
+    large = {name: bundle.spool.new_path() for name in bundle.stored if name.startswith(FILES)}
+    bundle.unpack(large)
+    files = {name.removeprefix(FILES): path for name, path in large.items()}
+    return replace(bundle, files={**bundle.files, **files})
 
 
 def _members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, Stored]]:
@@ -138,7 +150,9 @@ def _members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, Stored]]:
                 _digest(entry.content)
             elif name in held or name in stored:
                 raise UnsoundError(f"it holds {quoted(name)} twice")
-            elif kind in ("image", "enclosed packages"):
+            elif kind in ("image", "enclosed packages") or (
+                kind == "included files" and entry.size > MAX_IN_MEMORY
+            ):
                 stored[name] = Stored(entry.name, entry.size, _digest(entry.content))
             else:
                 held[name] = b"".join(iter(lambda: entry.content.read(CHUNK), b""))  # noqa: B023
@@ -200,11 +214,13 @@ def _bundle(path: Path, held: Mapping[str, bytes], stored: Mapping[str, Stored])
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
         raise UnsoundError(f"its {RECORD} is not valid ({error})") from error
     files = {name.removeprefix(FILES): held[name] for name in held if name.startswith(FILES)}
-    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents}
-    if both := folders & files.keys():
+    names = {name.removeprefix(FILES) for name in (*held, *stored) if name.startswith(FILES)}
+    folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
+    if both := folders & names:
         raise UnsoundError(f"{quoted(min(both))} is both a file and a folder")
     lock = parse_lock(held[LOCK], f"The lock in {path}")
-    return Bundle(path, record, lock, held[OUTPUT].decode(errors="replace"), files, stored)
+    output = held[OUTPUT].decode(errors="replace")
+    return Bundle(path, record, lock, output, files, stored)
 
 
 def _check_sums(held: Mapping[str, bytes], stored: Mapping[str, Stored]) -> None:

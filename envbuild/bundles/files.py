@@ -5,6 +5,7 @@ import codecs
 import os
 import re
 import shlex
+import shutil
 import stat
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,11 +16,14 @@ from pathlib import Path, PurePosixPath
 from envbuild.bundles import archive, private
 from envbuild.bundles.bundle import MAX_FILES_SIZE, is_litter
 from envbuild.bundles.private import Scrubber
-from envbuild.errors import BadInputError, quoted
+from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
+from envbuild.errors import BadInputError, is_disk_full, quoted
 from envbuild.inputs.folder import Omission, ProjectFiles, check_included, project_files
 from envbuild.progress import human_size
 
 MAX_FILES = 5000
+_LONGEST_SECRET = 2**15
+_UTF16_MARKS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _SCRIPTS = (".py", ".sh", ".bash", ".ipynb", ".m", ".cu", ".c", ".cc", ".cpp")
 _SYSTEM = ("/bin", "/usr/bin", "/usr/local/bin")
 _LESS = "Include only what the failure needs. -v mounts data without packing it."
@@ -130,10 +134,17 @@ class Choice:
 
 @dataclass
 class Contents:
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, bytes | Path] = field(default_factory=dict)
+    """A large file is the path of its copy in ``spool``."""
+    spool: Spool = field(default_factory=Spool)
     executable: list[str] = field(default_factory=list)
     edited: dict[str, str] = field(default_factory=dict)
     """What was replaced in a file's copy."""
+
+    def add(self, place: str, content: bytes | Path, original: Path) -> None:
+        self.files[place] = content
+        if original.stat().st_mode & stat.S_IXUSR:
+            self.executable.append(place)
 
 
 def choose(command: Sequence[str], include: Sequence[Path], bundle: Path) -> Choice:
@@ -160,9 +171,14 @@ def read(choice: Choice, scrubber: Scrubber) -> Contents:
     contents = Contents()
     for place, path in sorted(choice.paths.items()):
         try:
-            content = path.read_bytes()
+            content = _read_or_copy(path, contents.spool, scrubber)
         except OSError as error:
+            if is_disk_full(error):
+                raise
             raise BadInputError(f"Cannot read {path}: {error.strerror}.") from error
+        if isinstance(content, Path):
+            contents.add(place, content, path)
+            continue
         encoding = _encoding(content)
         if private.is_private_key(content) or (not encoding and scrubber.finds_secret(content)):
             choice.left_out[path] = "it holds a key or a credential"
@@ -180,9 +196,35 @@ def read(choice: Choice, scrubber: Scrubber) -> Contents:
                         "without it.",
                         "Change it there, and give any secret with -e.",
                     )
-        contents.files[place] = content
-        contents.executable += [place] if path.stat().st_mode & stat.S_IXUSR else []
+        contents.add(place, content, path)
     return contents
+
+
+def _read_or_copy(path: Path, spool: Spool, scrubber: Scrubber) -> bytes | Path:
+    """Return a file's content, or for a large file with nothing to hide, the path of a copy."""
+    if path.stat().st_size <= MAX_IN_MEMORY:
+        return path.read_bytes()
+    # The copy is what gets checked, run and packed, whatever happens to the file meanwhile.
+    copy = shutil.copyfile(path, spool.new_path())
+    return copy.read_bytes() if _may_need_editing(copy, scrubber) else copy
+
+
+def _may_need_editing(path: Path, scrubber: Scrubber) -> bool:
+    """Look through a file for secrets and the home folder, in pieces that overlap."""
+    with path.open("rb") as file:
+        window = file.read(archive.CHUNK)
+        if private.is_private_key(window) or window.startswith(tuple(_UTF16_MARKS)):
+            return True
+        while True:
+            if b"\0" in window:
+                is_found = scrubber.finds_secret(window)
+            else:
+                text = window.decode("utf-8", "surrogateescape")
+                is_found = scrubber.setting(text) != text
+            piece = file.read(archive.CHUNK)
+            if is_found or not piece:
+                return is_found
+            window = window[-_LONGEST_SECRET:] + piece
 
 
 def _lines_changed(before: str, after: str) -> str:
@@ -214,8 +256,7 @@ def named_in(error: str, folders: Iterable[Path]) -> list[Path]:
 
 def _encoding(content: bytes) -> str | None:
     """One that gives the same bytes back. None for a file that is not text."""
-    marks = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-    if wide := marks.get(content[:2]):
+    if wide := _UTF16_MARKS.get(content[:2]):
         with suppress(UnicodeError):
             content.decode(wide)
             return wide

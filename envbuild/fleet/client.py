@@ -6,10 +6,12 @@ from contextlib import contextmanager, suppress
 
 from distributed import Client
 
+from envbuild import home
 from envbuild.certification.order import Event, Order
 from envbuild.compat.target import Machine
 from envbuild.errors import UnavailableError
 from envbuild.fleet.dispatch import FETCH_SECONDS, POLL, Dispatch
+from envbuild.fleet.parcel import write_parcel
 from envbuild.fleet.protocol import Link, declared_gpus, job_resource
 from envbuild.fleet.routing import Member, Workers
 from envbuild.progress import Progress
@@ -81,6 +83,10 @@ class Fleet:
         return [gpu for member in self._first.values() for gpu in member.gpus]
 
     def run(self, orders: Sequence[Order]) -> Generator[Event | None, None, None]:
-        if orders:
-            dispatch = Dispatch(self._client, orders, self._first, self._patience)
+        if not orders:
+            return
+        with home.scratch() as folder:
+            parcel = folder / "parcel.tar"
+            write_parcel(orders, parcel)
+            dispatch = Dispatch(self._client, orders, parcel, self._first, self._patience)
             yield from dispatch.events(self.workers)

@@ -7,20 +7,20 @@ no worker can have wait for ever, and knows nothing of a worker that joins later
 import queue
 import time
 import uuid
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import msgspec
 from distributed import Client, Future
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.order import Answer, Event, Order, Step, errored
-from envbuild.fleet.parcel import wrap
 from envbuild.fleet.protocol import job_resource
 from envbuild.fleet.routing import Batch, Workers, batches, matching
+from envbuild.fleet.transfer import ParcelRequest, start_upload
 from envbuild.fleet.worker import carry_out
 
 POLL = 0.5
@@ -54,7 +54,7 @@ class _Open:
 
 class Dispatch:
     def __init__(
-        self, client: Client, orders: Sequence[Order], first: Workers, patience: float
+        self, client: Client, orders: Sequence[Order], parcel: Path, first: Workers, patience: float
     ) -> None:
         self._client, self._orders, self._patience = client, orders, patience
         self._topic = f"envbuild-{uuid.uuid4().hex}"
@@ -65,18 +65,16 @@ class Dispatch:
             for cell in order.cells
         }
         self._tasks: list[_Task] = []
-        self._content = wrap(orders)
+        self._parcel = parcel
 
     def events(self, look: Callable[[], Workers]) -> Iterator[Event | None]:
         try:
             self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(event[1]))
-            with warnings.catch_warnings(action="ignore"):
-                parcel = self._client.submit(bytes, self._content, key=f"parcel-{self._topic}")
             while self._open:
                 workers = look()
                 yield from self._collect(workers)
                 yield from self._give_up(workers)
-                self._send(workers, parcel)
+                self._send(workers)
                 yield from self._received(POLL)
                 yield None
         except OSError as error:
@@ -93,8 +91,12 @@ class Dispatch:
         with suppress(queue.Empty):
             while self._open:
                 encoded = self._inbox.get(timeout=max(deadline - time.monotonic(), 0))
-                event: Event = msgspec.json.decode(encoded, type=Event)
-                if isinstance(event, Step) or self._settles(event):
+                event: Event | ParcelRequest = msgspec.json.decode(
+                    encoded, type=Event | ParcelRequest
+                )
+                if isinstance(event, ParcelRequest):
+                    start_upload(self._client, self._parcel, event)
+                elif isinstance(event, Step) or self._settles(event):
                     yield event
 
     def _settles(self, answer: Answer) -> bool:
@@ -143,7 +145,7 @@ class Dispatch:
                 who = "Every worker" + f" with {entry.cell.target or 'a GPU'}" * entry.had_gpu
                 yield self._end(entry, f"{who} is gone, and none joined in {self._patience:g} s.")
 
-    def _send(self, workers: Workers, parcel: "Future[bytes]") -> None:
+    def _send(self, workers: Workers) -> None:
         """No more than the workers can start, so that one that joins later gets its share."""
         ready: dict[tuple[int, tuple[str, ...]], list[Cell]] = {}
         for entry in self._open.values():
@@ -156,13 +158,12 @@ class Dispatch:
             for batch in batches(cells, {address: workers[address] for address in addresses}):
                 if sent[batch.workers] < sum(workers[address].jobs for address in batch.workers):
                     sent[batch.workers] += 1
-                    self._submit(number, batch, parcel)
+                    self._submit(number, batch)
 
-    def _submit(self, number: int, batch: Batch, parcel: "Future[bytes]") -> None:
+    def _submit(self, number: int, batch: Batch) -> None:
         future = self._client.submit(
             carry_out,
             msgspec.json.encode(self._orders[number].of(batch.cells)),
-            parcel,
             self._topic,
             key=f"certify-{uuid.uuid4().hex}",
             workers=sorted(batch.workers),

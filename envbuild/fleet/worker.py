@@ -3,8 +3,6 @@
 import asyncio
 import os
 import socket
-import tempfile
-from pathlib import Path
 
 import dask
 import msgspec
@@ -16,8 +14,9 @@ from envbuild import home
 from envbuild.certification.node import Node
 from envbuild.certification.order import Answer, Event, Order
 from envbuild.errors import UnavailableError
-from envbuild.fleet.parcel import unwrap
+from envbuild.fleet.parcel import unpack_parcel
 from envbuild.fleet.protocol import Link, declare
+from envbuild.fleet.transfer import download_parcel
 from envbuild.progress import Progress
 
 _HERE = "envbuild"
@@ -63,7 +62,7 @@ async def _serve(link: Link, node: Node, name: str, patience: float, progress: P
         await worker.close(executor_wait=False)
 
 
-def carry_out(encoded: bytes, parcel: bytes, topic: str) -> list[bytes]:
+def carry_out(encoded: bytes, topic: str) -> list[bytes]:
     """The task. Each event is sent at once, and the answers again at the end."""
     worker = get_worker()
     key = worker.get_current_task()
@@ -86,9 +85,12 @@ def carry_out(encoded: bytes, parcel: bytes, topic: str) -> list[bytes]:
 
     order = msgspec.json.decode(encoded, type=Order)
     progress.note(f"Working on {', '.join(order.ids)}")
-    work = home.cache_dir("work")
-    with tempfile.TemporaryDirectory(dir=work, ignore_cleanup_errors=True) as folder:
-        node.serve(unwrap(parcel, order, Path(folder)), tell, stopped)
+    with home.scratch() as folder:
+        parcel = folder / "parcel.tar"
+        if download_parcel(worker, topic, parcel, stopped):
+            order = unpack_parcel(parcel, order, folder)
+            parcel.unlink()
+            node.serve(order, tell, stopped)
     if len(answers) < len(order.cells):
         raise Reschedule
     return answers

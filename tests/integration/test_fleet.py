@@ -1,5 +1,7 @@
 """A real Dask scheduler and real workers on loopback, over TLS."""
 
+import hashlib
+import random
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -8,6 +10,7 @@ import pytest
 
 from tests.support.daemons import free_port
 from tests.support.plans import Project, eventually, statuses, with_gpus
+from tests.support.projects import write_folder
 from tests.support.wheels import Index
 
 
@@ -100,6 +103,17 @@ def test_a_plan_is_finished_though_a_worker_is_killed(docker, fleet, survivor, p
     assert sum("already built" in cell["log"] for cell in cells.values()) == 2
     assert not list(project.folder.glob("left-by-a-check-*"))
     assert all(cell["resumed"] for cell in project.certify(*fleet.flags).values())
+
+
+def test_a_worker_gets_a_large_file_whole_and_an_ignored_one_only_by_name(fleet, survivor, project):
+    data = random.Random(0).randbytes(9 * 2**20)
+    (project.folder / "data.bin").write_bytes(data)
+    write_folder(project.folder, {".gitignore": "helper.py", "helper.py": ""})
+    script = f"sha256sum data.bin | grep {hashlib.sha256(data).hexdigest()}; python -m helper"
+    project.write(["1.0"], ["T4"], f'run = "{script}"')
+    [cell] = project.certify(*fleet.flags, code=1).values()
+    assert "add --include helper.py" in cell["reason"]
+    project.certify(*fleet.flags, "--include", "helper.py")
 
 
 def test_a_worker_that_joins_late_shares_the_work_and_its_error_is_tried_elsewhere(
