@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -37,6 +38,7 @@ from envbuild.outputs import OutputFile
 from envbuild.progress import Progress, human_size
 from envbuild.sources.local import sha256_of
 from envbuild.sources.settings import Sources
+from envbuild.sources.web import cached
 from envbuild.verification.certificate import Certificate
 from envbuild.verification.verify import Method, verify_each
 
@@ -161,6 +163,10 @@ def capture(
 ) -> Packed:
     """Build, verify, run and pack. ``notes`` are for the recipient too."""
     lock, contents, scrubber = found.lock, drafted.contents, drafted.scrubber
+    for source in lock.sdists:
+        copy = cached(source.file, source.sha256) if source.is_local_copy else None
+        if copy and tarfile.is_tarfile(copy):
+            files.refuse_own_secrets(source.name, copy, scrubber)
     context = render(lock)
     image = build(context, engine, found.sources, progress=progress)
     [certificate] = verify_each(image, engine, [target], Method(drafted.grants.selection), progress)

@@ -7,11 +7,13 @@ import re
 import shlex
 import shutil
 import stat
+import tarfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import IO
 
 from envbuild.bundles import archive, private
 from envbuild.bundles.bundle import MAX_FILES_SIZE, is_litter
@@ -210,21 +212,43 @@ def _read_or_copy(path: Path, spool: Spool, scrubber: Scrubber) -> bytes | Path:
 
 
 def _may_need_editing(path: Path, scrubber: Scrubber) -> bool:
-    """Look through a file for secrets and the home folder, in pieces that overlap."""
+    """Look through a large file for secrets and the home folder."""
     with path.open("rb") as file:
-        window = file.read(archive.CHUNK)
-        if private.is_private_key(window) or window.startswith(tuple(_UTF16_MARKS)):
-            return True
-        while True:
-            if b"\0" in window:
-                is_found = scrubber.finds_secret(window)
+        for piece in _overlapping_pieces(file):
+            if private.is_private_key(piece) or piece.startswith(tuple(_UTF16_MARKS)):
+                return True
+            if b"\0" in piece:
+                is_found = scrubber.finds_secret(piece)
             else:
-                text = window.decode("utf-8", "surrogateescape")
+                text = piece.decode("utf-8", "surrogateescape")
                 is_found = scrubber.setting(text) != text
-            piece = file.read(archive.CHUNK)
-            if is_found or not piece:
-                return is_found
-            window = window[-_LONGEST_SECRET:] + piece
+            if is_found:
+                return True
+    return False
+
+
+def refuse_own_secrets(package: str, source_archive: Path, scrubber: Scrubber) -> None:
+    """Refuse to enclose a local package that holds one of the user's secrets.
+
+    The lock has the archive's hash, so the secret cannot be replaced as it is in other files.
+    """
+    with tarfile.open(source_archive) as members:
+        for member in members:
+            file = members.extractfile(member) if member.isfile() else None
+            if file and any(map(scrubber.finds_own_secret, _overlapping_pieces(file))):
+                raise BadInputError(
+                    f"{quoted(member.name.partition('/')[2])} in {package} holds a secret of your "
+                    "environment or .env file, and the bundle would have it unedited.",
+                    "Take the secret out, or name that file in the package's .dockerignore.",
+                )
+
+
+def _overlapping_pieces(file: IO[bytes]) -> Iterator[bytes]:
+    """Read a file in pieces that overlap, so that any secret lies whole in one of them."""
+    piece = b""
+    while more := file.read(archive.CHUNK):
+        piece = piece[-_LONGEST_SECRET:] + more
+        yield piece
 
 
 def _lines_changed(before: str, after: str) -> str:

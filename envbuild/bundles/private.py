@@ -108,9 +108,12 @@ class Scrubber:
 
     def finds_secret(self, content: bytes) -> bool:
         """In a file that cannot be edited as text."""
-        known = (os.fsencode(secret) for secret in self._secrets)
         text = content.decode("latin-1")
-        return any(secret in content for secret in known) or any(t.search(text) for t in _TOKENS)
+        return self.finds_own_secret(content) or any(token.search(text) for token in _TOKENS)
+
+    def finds_own_secret(self, content: bytes) -> bool:
+        """Only one of this user's, and not what merely looks like a secret."""
+        return any(os.fsencode(secret) in content for secret in self._secrets)
 
 
 def secrets_among(variables: Mapping[str, str]) -> Iterator[str]:

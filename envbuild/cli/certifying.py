@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
+from packaging.requirements import Requirement
 
 from envbuild.certification import select
 from envbuild.certification.cell import Cell
@@ -199,7 +200,7 @@ class Certifying:
         flags = self._flags
         if flags["scheduler"] is not None:
             tls = Tls(flags["tls_ca_file"], flags["tls_cert"], flags["tls_key"])
-            link = link_to(flags["scheduler"], tls, progress)
+            link = link_to(flags["scheduler"], tls, progress, self._urls_for_workers())
             from envbuild.fleet.client import open_fleet
 
             with open_fleet(link, flags["min_workers"], flags["patience"], progress) as fleet:
@@ -211,6 +212,14 @@ class Certifying:
         with find_engine(flags["engine"], self._sources, progress) as engine:
             limits = {"jobs": flags["jobs"], "gpus": flags["gpus"], "min_free": self._min_free}
             yield Node(engine, self._sources, progress, **limits)
+
+    def _urls_for_workers(self) -> list[str]:
+        """Return the URLs of the flags and of the requirements, which travel with each order."""
+        named, request = self._named, self._project.request
+        found = [named["index_url"], named["torch_index"]]
+        found += [*named["extra_index_urls"], *named["find_links"]]
+        found += [Requirement(text).url for text in (*request.requirements, *request.overrides)]
+        return [url for url in found if url]
 
     def _show(self, found: Sequence[Cell]) -> None:
         cells.show_cells(found)

@@ -141,6 +141,8 @@ def gather(flags: Mapping[str, Any], *, include_folders: bool = False) -> Wish:
     is_empty = request == Request(include=request.include)
     if is_empty and not flags.get("lock") and flags.get("from_env") is None:
         notes += ("The files name no package, so the image holds only Python.",)
+    # The checks' copy of the folder also gets the files that --include names.
+    project = replace(project, request=structs.replace(project.request, include=request.include))
     return Wish(request, target, notes, project, flags, files, project_file is not None)
 
 

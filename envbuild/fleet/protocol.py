@@ -36,8 +36,8 @@ class Link(NamedTuple):
     security: "Security"
 
 
-def link_to(address: str, tls: Tls, progress: Progress) -> Link:
-    """Without flags, Dask's own TLS settings hold."""
+def link_to(address: str, tls: Tls, progress: Progress, urls: Sequence[str] = ()) -> Link:
+    """Without flags, Dask's own TLS settings hold. ``urls`` will be sent to the workers."""
     found = re.fullmatch(
         r"(?:(tcp|tls)://)?([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?",
         address.strip().lower(),
@@ -60,6 +60,11 @@ def link_to(address: str, tls: Tls, progress: Progress) -> Link:
     if scheme == "tcp" and security.require_encryption:
         raise BadInputError("TLS is set up, and the address is not encrypted.", "Write tls://")
     if scheme == "tcp" and not is_loopback(f"//{found[2]}"):
+        if any(re.match(r"(git\+)?https?://[^/]*@", url) for url in urls):
+            raise BadInputError(
+                "A package URL holds a login, which would cross the network unencrypted.",
+                "Set up TLS, or move the login from the URL to each worker's ~/.netrc.",
+            )
         progress.note("Without TLS, whoever reaches the scheduler can run anything on its workers.")
     return Link(f"{scheme}://{found[2]}:{found[3] or _PORT}", security)
 

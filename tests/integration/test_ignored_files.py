@@ -67,3 +67,11 @@ def test_repro_and_replay_say_how_to_include_the_module(docker, small, tmp_path)
     replayed = user.json("replay", "bug.tar", "--extra-index-url", small[3])
     assert replayed["output"].startswith(f"{2**21}\n")
     assert any("--include helper.py" in warning for warning in replayed["warnings"])
+
+
+def test_repro_does_not_enclose_a_package_that_holds_the_users_secret(author):
+    write_folder(author.folder, {"settings.yaml": "login: correct-horse-battery"})
+    sender = author.with_env(SERVICE_TOKEN="correct-horse-battery")
+    said = sender("repro", "-o", "bug.tar", "--", "true", code=2).stderr
+    assert "'settings.yaml' in ebtest-ignoring holds a secret" in said
+    assert "horse" not in said

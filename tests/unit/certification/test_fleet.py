@@ -2,8 +2,10 @@ import pytest
 
 from envbuild.certification.cell import Cell
 from envbuild.compat.target import Machine
-from envbuild.fleet.protocol import declare, declared_gpus
+from envbuild.errors import BadInputError
+from envbuild.fleet.protocol import Tls, declare, declared_gpus, link_to
 from envbuild.fleet.routing import Member, batches
+from envbuild.progress import SILENT
 from tests.support.daemons import free_port
 
 T4 = Machine("Tesla T4", "7.5", "535.104.05")
@@ -70,6 +72,14 @@ def test_a_workers_gpus_are_read_back_from_its_resources():
 def test_a_wrong_address_or_tls_file_is_named(cli, flags, said):
     reply = cli("worker", *flags, "--engine", "docker")
     assert (reply.code, said in reply.err) == (2, True)
+
+
+def test_a_login_leaves_the_machine_only_over_tls():
+    """Making a link opens no connection."""
+    urls = ["https://me:hunter22@index.example/simple"]
+    with pytest.raises(BadInputError, match="unencrypted"):
+        link_to("tcp://scheduler.example", Tls(), SILENT, urls)
+    assert link_to("127.0.0.1", Tls(), SILENT, urls).address == "tcp://127.0.0.1:8786"
 
 
 def test_a_scheduler_that_is_not_there_is_named(cli):
