@@ -111,7 +111,10 @@ class Work(Progress):
         )
         found = verify_each(image, engine, targets, how, self)
         # These cells have one image and one device, so the project's checks would only repeat.
-        own = run_checks(order.checks, Path(order.folder), image, engine, found[0], selection, self)
+        folder = Path(order.folder)
+        own = run_checks(
+            order.checks, folder, image, engine, found[0], selection, self, order.include
+        )
         certificates = [with_checks(certificate, own) for certificate in found]
         if order.lock:
             record_image(image, status=certificates[-1].status, level=certificates[-1].level)

@@ -18,7 +18,7 @@ from typing import NamedTuple, Self
 from dulwich import wildmatch
 from dulwich.config import ConfigFile, StackedConfig, get_xdg_config_home_path
 from dulwich.errors import ChecksumMismatch
-from dulwich.ignore import Pattern, default_user_ignore_filter_path, read_ignore_patterns
+from dulwich.ignore import Pattern, read_ignore_patterns
 from dulwich.index import Index, UnsupportedIndexFormat
 from dulwich.object_format import get_object_format
 
@@ -132,7 +132,10 @@ class GitIgnoreRules:
         ignore_case = False
         with suppress(ValueError):
             ignore_case = config.get_boolean(b"core", b"ignorecase", False)
-        files = [top / os.path.expanduser(default_user_ignore_filter_path(config))]
+        global_excludes = get_xdg_config_home_path("git", "ignore")
+        with suppress(KeyError):
+            global_excludes = os.fsdecode(config.get(b"core", b"excludesfile"))
+        files = [top / os.path.expanduser(global_excludes)]
         if repository:
             files.append(repository.shared_folder / "info" / "exclude")
         files.append(top / ".gitignore")

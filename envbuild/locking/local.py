@@ -49,9 +49,7 @@ class Gathered(NamedTuple):
     """The files that were left out as credentials."""
 
 
-def folder_members(
-    folder: Path, include: Collection[str] = (), *, editable: bool = False
-) -> Gathered:
+def folder_members(folder: Path, include: Collection[str] = ()) -> Gathered:
     """Return the files of a package's folder that go into an image, a context or a bundle."""
     found = _package_files(folder, include)
     if not any(name in found.files for name in _BUILD_FILES):

@@ -26,13 +26,15 @@ def author(docker, tmp_path):
     return replace(docker, folder=write_folder(tmp_path / "app", files))
 
 
-def test_a_rendered_context_has_only_the_named_file(author, tmp_path):
-    rendering = author("render", "-o", tmp_path / "context", "--include", NAMED)
+def test_a_rendered_context_has_large_files_and_of_the_ignored_only_the_named(author, tmp_path):
+    write_folder(author.folder, {"ebtest_ignoring/weights.bin": "x" * 6_000_000})
+    rendering = author("render", "-e", ".", "-o", tmp_path / "context", "--include", NAMED)
     assert "git ignores it: ebtest_ignoring/local_settings.py" in rendering.stderr
     [copy] = (tmp_path / "context").rglob("ebtest_ignoring-1.0.tar")
     with tarfile.open(copy) as archive:
         modules = [name for name in archive.getnames() if "/ebtest_ignoring/" in name]
-    assert modules == ["source/ebtest_ignoring/__init__.py", f"source/{NAMED}"]
+    kept = ["__init__.py", "generated.py", "weights.bin"]
+    assert modules == [f"source/ebtest_ignoring/{name}" for name in kept]
 
 
 @pytest.mark.large

@@ -30,13 +30,11 @@ def plain(names):
 
 
 def in_image(where=".", *include):
-    return plain(
-        folder_members(Path(where).absolute(), *[include] * bool(include), editable=True).members
-    )
+    return plain(folder_members(Path(where).absolute(), include).members)
 
 
 def in_copy(where=".", *include):
-    content = folder.pack(Path(where), "work", *[include] * bool(include))
+    content = folder.pack(Path(where), "work", include)
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         return plain(member.name.removeprefix("work/") for member in archive if not member.isdir())
 
@@ -215,7 +213,7 @@ def test_a_dockerignore_that_cannot_be_followed_is_refused(rules, said):
         in_image()
 
 
-def test_an_editable_package_keeps_its_large_files():
+def test_a_package_keeps_its_large_files():
     write(PACKAGE | {"app/weights.bin": "x" * 6_000_000})
     assert in_image() == {*PACKAGE, "app/weights.bin"}
     os.truncate("app/weights.bin", 500_000_001)
