@@ -7,10 +7,11 @@ from msgspec import Struct, structs
 from packaging.utils import canonicalize_version
 
 from envbuild.compat.causes import Cause
-from envbuild.locking.lockfile import Lock
+from envbuild.locking.lockfile import Lock, Recipe
 from envbuild.verification import built
 from envbuild.verification.certificate import Check, failed, passed, warning
 from envbuild.verification.observe import Result
+from envbuild.verification.subject import agree
 
 _NAME = "lock"
 
@@ -60,13 +61,14 @@ def check_contents(lock: Lock, result: Result) -> Check:
         faults.sort(key=lambda fault: fault.cause is Cause.UNKNOWN)
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
         return failed(_NAME, faults[0].cause, "; ".join(f.text for f in faults[:3]) + more)
-    if remarks := [*built.not_covered(lock), *other[:3]]:
-        return warning(_NAME, "; ".join(remarks))
+    remarks = [*built.not_covered(lock), *other[:3]]
     if found.changed:
         # Only a warning: some wheels are published with wrong sizes in their own records.
         name, path = found.changed[0]
         more = f", nor are {len(found.changed) - 1} more" if len(found.changed) > 1 else ""
-        return warning(_NAME, f"{path} is not the size that {name} records{more}")
+        remarks.append(f"{path} is not the size that {name} records{more}")
+    if remarks:
+        return warning(_NAME, "; ".join(remarks))
     counts = f"{len(lock.wheels)} wheel{'s' * (len(lock.wheels) != 1)}"
     counts += f", {len(lock.sdists)} built from source" if lock.sdists else ""
     conda = len(lock.conda) + len(lock.toolkit)
@@ -92,10 +94,7 @@ def _wheel_faults(lock: Lock, found: _Installed) -> list[_Fault]:
         said, wanted = f"{wheel.name} {wheel.version}", locked.get(wheel.name)
         if wanted is None:
             faults.append(_Fault(f"{said} is not locked", _clash(wheel.name)))
-        elif wheel.name in lock.recipes:
-            # A script may add the day, the commit or the CUDA, or be the only one to know it.
-            continue
-        elif canonicalize_version(wheel.version) != canonicalize_version(wanted):
+        elif not _is_locked_version(wheel.version, wanted, lock.recipes.get(wheel.name)):
             faults.append(_Fault(f"{said} is there, and the lock has {wanted}", _clash(wheel.name)))
     there = {wheel.name for wheel in found.wheels}
     faults += [_Fault(f"{n} {v} is absent", _loss(n)) for n, v in locked.items() if n not in there]
@@ -108,6 +107,16 @@ def _wheel_faults(lock: Lock, found: _Installed) -> list[_Fault]:
         if _is_cuda(name) and re.search(r"\.so(\.\d+)*$", path)
     ]
     return faults
+
+
+def _is_locked_version(installed: str, locked: str, recipe: Recipe | None) -> bool:
+    if recipe is None:
+        return canonicalize_version(installed) == canonicalize_version(locked)
+    # Outside an index, only the build script may know the version.
+    if recipe.origin != "index":
+        return True
+    # The script may add the day, the commit or the CUDA to the release.
+    return agree(installed, locked)
 
 
 def _is_cuda(package: str) -> bool:

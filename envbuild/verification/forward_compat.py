@@ -21,7 +21,7 @@ class CompatDrivers(Struct):
     """The versions of the forward-compatibility drivers that the probe found."""
 
     compat: tuple[str, ...] = ()
-    """In the one folder where the NVIDIA Container Toolkit looks."""
+    """In the one folder where the NVIDIA Container Toolkit looks, or in the loader's cache."""
     compat_by_entrypoint: tuple[str, ...] = ()
     """In NVIDIA's framework images, whose entry point enables it only where it works."""
     compat_folders: dict[str, str] = field(default_factory=dict)

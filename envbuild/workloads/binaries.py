@@ -56,9 +56,20 @@ def with_kernels(paths):
     ]
 
 
+def programs_with_kernels():
+    # type: () -> List[Dict[str, Any]]
+    """The programs in this environment's packages that hold device code, each with its package."""
+    found = []
+    for path, package in sorted(packages.program_owners().items()):
+        program = read(path)
+        if program.get("targets"):
+            found.append(dict(program, package=package))
+    return found
+
+
 def everywhere(scope, toolkit):
     # type: (str, Optional[str]) -> Dict[str, Any]
-    """The libraries of the whole ``image``, or of this ``environment``, each with its package."""
+    """The GPU binaries of the whole ``image``, or of this ``environment``, with their packages."""
     owners = packages.owners(toolkit)
     own_prefix = [sys.prefix] if sys.prefix not in ("/", "/usr", "/usr/local") else []
     roots = ["/"] if scope == "image" else own_prefix + list(filter(os.path.isdir, sys.path))
@@ -66,7 +77,7 @@ def everywhere(scope, toolkit):
     found = with_kernels(_distinct(paths + [path for root in roots for path in _walk(root)]))
     for binary in found:
         binary["package"] = owners.get(binary["path"], [(None, None)])[0][0]
-    return {"binaries": found}
+    return {"binaries": found + programs_with_kernels()}
 
 
 def _is_library(name):

@@ -16,12 +16,15 @@ _NAME_IN_TEXT = re.compile(b"lib(?:cu|nvrtc)[A-Za-z_]*\\.so\\.[0-9][0-9.]*(?=\0)
 
 def gpu_binaries_by_package(skipped):
     # type: (Sequence[str]) -> Dict[str, List[str]]
-    """The paths of each package's libraries that hold device code."""
+    """The paths of each package's libraries and programs that hold device code."""
     owners = {path: records[0][0] for path, records in packages.owners().items()}
     paths = [path for path, name in owners.items() if name not in skipped and os.path.isfile(path)]
     found = {}  # type: Dict[str, List[str]]
     for binary in binaries.with_kernels(sorted(paths)):
         found.setdefault(owners[binary["path"]], []).append(binary["path"])
+    for program in binaries.programs_with_kernels():
+        if program["package"] not in skipped:
+            found.setdefault(program["package"], []).append(program["path"])
     return found
 
 

@@ -110,6 +110,23 @@ def owners(toolkit=None):
     return found
 
 
+def program_owners():
+    # type: () -> Dict[str, str]
+    """The package of each recorded executable that has no suffix, by its real path."""
+    records = [
+        (name, os.path.dirname(metadata), [path for path, _ in recorded_files(metadata)])
+        for name, _, metadata in distributions()
+    ]
+    records += [(r["name"], sys.prefix, r["files"]) for r in conda_records(sys.prefix)]
+    found = {}  # type: Dict[str, str]
+    for name, folder, files in records:
+        for path in files:
+            installed = os.path.join(folder, path)
+            if "." not in os.path.basename(path) and os.access(installed, os.X_OK):
+                found.setdefault(os.path.realpath(installed), name)
+    return found
+
+
 def unlisted():
     # type: () -> Iterator[Tuple[str, List[str]]]
     """Packages whose files no record lists, as after ``setup.py`` or ``pip install -e``.

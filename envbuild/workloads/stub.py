@@ -30,17 +30,27 @@ def on_the_path():
     compat_folders = {}
     for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
         path = os.path.realpath(os.path.join(folder, SONAME))
-        # The host's own driver can be on this path too, in a folder of another name.
-        if _COMPAT_FOLDER.search(os.path.dirname(path)) and _driver_versions([path]):
+        if _is_compat_driver(path):
             compat_folders[os.path.normpath(folder)] = _driver_versions([path])[0]
+    compat = glob.glob(_COMPAT + "/libcuda.so.*")
+    loaded = dict(found)[SONAME]
+    if loaded and _is_compat_driver(loaded) and not compat_folders:
+        # The image has put it in the loader's cache, as the toolkit would.
+        compat.append(loaded)
     return {
         "libraries": [
             {"name": name, "path": path, "stub": _is_stub(path)} for name, path in found if path
         ],
-        "compat": _driver_versions(glob.glob(_COMPAT + "/libcuda.so.*")),
+        "compat": _driver_versions(compat),
         "compat_by_entrypoint": _driver_versions(glob.glob(_COMPAT + "/lib.real/libcuda.so.*")),
         "compat_folders": compat_folders,
     }
+
+
+def _is_compat_driver(path):
+    # type: (str) -> bool
+    """The host's own driver has the same file name, in a folder of another name."""
+    return bool(_COMPAT_FOLDER.search(os.path.dirname(path)) and _driver_versions([path]))
 
 
 def _driver_versions(paths):

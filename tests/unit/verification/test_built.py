@@ -46,3 +46,20 @@ def test_what_only_the_built_wheel_says_it_needs(requires, status, said):
 def test_a_build_with_the_network_is_not_vouched_for():
     check = built(network=True).check("lock")
     assert (check.status, "lock does not cover" in check.detail) == ("warning", True)
+
+
+@pytest.mark.parametrize(
+    ("installed", "status"),
+    [("1.2", "passed"), ("1.2.0.dev20260101+cu126", "passed"), ("1.1", "failed")],
+)
+def test_an_sdist_from_an_index_must_be_there_in_the_locked_release(installed, status):
+    file = Wheel("pure", "1.2", "pure-1.2.tar.gz", "a" * 64, 1, "built", None, Recipe("index"))
+    wheels = [{"name": wheel.name, "version": wheel.version} for wheel in TORCH.wheels]
+    seen = Seen(structs.replace(TORCH, sdists=(file,)))
+    seen.set("packages", wheels=[*wheels, {"name": "pure", "version": installed}])
+    assert seen.check("lock").status == status
+
+
+def test_a_remark_on_a_build_does_not_hide_a_changed_file():
+    seen = built(network=True).set("packages", changed=[["six", "/site/six.py"]])
+    assert "/site/six.py is not the size that six records" in seen.check("lock").detail

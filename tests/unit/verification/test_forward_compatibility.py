@@ -131,3 +131,9 @@ def test_the_probe_tells_a_compatibility_driver_from_the_hosts(tmp_path, monkeyp
         library.with_name("libcuda.so.1").symlink_to(library.name)
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}/compat/:{tmp_path}/host")
     assert stub.on_the_path()["compat_folders"] == {f"{tmp_path}/compat": "575.57.08"}
+
+
+def test_one_that_ldconfig_knows_counts_like_one_in_the_toolkits_folder(tmp_path, monkeypatch):
+    library = compile_library(tmp_path / "compat/libcuda.so.575.57.08", "")
+    monkeypatch.setattr(stub.loader, "find", {"libcuda.so.1": str(library)}.get)
+    assert "575.57.08" in stub.on_the_path()["compat"]

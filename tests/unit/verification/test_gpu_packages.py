@@ -77,6 +77,15 @@ def test_a_cudnn_that_lacks_its_parts_fails_although_the_import_needs_a_driver(p
     assert verdicts["import engine"] == ("warning", "driver-unavailable")
 
 
+def test_the_kernels_of_a_program_are_judged_like_a_librarys(project):
+    compile_library(project.venv.folder / "bin/engine-server", with_kernels(80))
+    (project.venv.folder / "bin/notes").write_text("")
+    record = project.venv.record("engine", "1.0") / "RECORD"
+    record.write_text("../../../bin/engine-server,,\n../../../bin/notes,,\n")
+    assert project.verdicts("T4")["engine kernels"] == ("failed", "arch-unsupported")
+    assert project.verdicts("A100")["engine kernels"] == ("passed", None)
+
+
 def need(soname, found=True, linked=True):
     return {"soname": soname, "path": f"/{soname}" if found else None, "linked": linked}
 
