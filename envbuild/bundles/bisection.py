@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from envbuild.bundles import failure
 from envbuild.bundles.record import Result
-from envbuild.bundles.replay import Bench
+from envbuild.bundles.replay import Bench, describe_caps_hit
 from envbuild.bundles.writeup import ending
 from envbuild.compat.request import Request
 from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
@@ -101,6 +101,8 @@ class _Run(NamedTuple):
     lock: Lock
     image: str
     result: Result
+    stopped_by_cap: str
+    """Why the result says nothing about the release, or empty."""
 
 
 class _Search:
@@ -118,7 +120,11 @@ class _Search:
         expected: dict[Version, Verdict] = {bad: "bad", good: "good"}
         for release, verdict in expected.items():
             run = self._run(release)
-            if self._keep(release, run) != verdict:
+            found = self._keep(release, run)
+            if run.stopped_by_cap:
+                message = f"{self._package} {release} cannot be judged: the command hit a limit."
+                raise UnavailableError(message, run.stopped_by_cap)
+            if found != verdict:
                 raise EnvbuildError(
                     f"{self._package} {release} is not {verdict}: the command gives "
                     f"{ending(run.result, self._bench.call)}",
@@ -140,16 +146,22 @@ class _Search:
         bench.progress.step(f"Trying {self._package} {release}")
         lock = bench.changed([f"{self._package}=={release}"])
         image = bench.built(lock)
-        return _Run(lock, image.id, bench.sandbox(image).run(bench.call, bench.progress)[0])
+        run = bench.sandbox(image).run_capped(bench.call, bench.progress)
+        caps_hit = " ".join(describe_caps_hit(run, bench.grants.limits))
+        if caps_hit and not run.stopped_by:
+            bench.progress.note(caps_hit)
+        return _Run(lock, image.id, run.result, caps_hit if run.stopped_by else "")
 
     def _keep(self, release: Version, run: _Run) -> Verdict:
         """Only the two images that enclose the answer stay, since each may be gigabytes."""
-        verdict = self._verdict(run.result)
+        verdict: Verdict = "skipped" if run.stopped_by_cap else self._verdict(run.result)
         spent = run if verdict == "skipped" else self.latest.get(verdict)
         if verdict != "skipped":
             self.latest[verdict] = run
         if spent and spent.image not in {*self._theirs, *(r.image for r in self.latest.values())}:
             remove_with_layers(self._bench.engine, spent.image)
+        if run.stopped_by_cap:
+            return self._note(release, verdict, run.stopped_by_cap)
         other = "another failure, " if verdict == "skipped" else ""
         return self._note(release, verdict, other + ending(run.result, self._bench.call))
 

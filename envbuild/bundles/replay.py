@@ -12,7 +12,7 @@ from envbuild.bundles import failure
 from envbuild.bundles.bundle import Bundle
 from envbuild.bundles.image import loaded
 from envbuild.bundles.record import Call, Result
-from envbuild.bundles.sandbox import Grants, Sandbox, prepare
+from envbuild.bundles.sandbox import CommandRun, Grants, Sandbox, prepare
 from envbuild.bundles.setting import Difference, differences, setting_of
 from envbuild.compat.request import Request, check_image_name
 from envbuild.compat.resolve import IncompatibleError
@@ -20,6 +20,7 @@ from envbuild.compat.stack import Stack
 from envbuild.compat.target import Target
 from envbuild.diagnosis.diagnose import Diagnosis, diagnose_text
 from envbuild.engine.core import Engine, Image
+from envbuild.engine.limits import Cap, Limits
 from envbuild.errors import BadInputError
 from envbuild.image.sealed import UnapprovedUrlError, build_sealed
 from envbuild.locking.difference import difference
@@ -71,6 +72,10 @@ class Replayed(Struct, frozen=True):
     warnings: tuple[str, ...]
     diagnosis: Diagnosis | None
     """Of the failure here, if there was one."""
+    limits: Limits
+    limits_hit: tuple[Cap, ...]
+    inconclusive: bool
+    """A cap may have decided the result, which then shows neither the bug nor its absence."""
 
 
 def trusted_lock(bundle: Bundle, base: str | None) -> Lock:
@@ -117,15 +122,17 @@ def opened(
 def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed:
     bundle, recorded = bench.bundle, bench.bundle.result
     with opened(bench, changes, own_image=own_image) as (lock, sandbox):
-        result, output = sandbox.run(bench.call, bench.progress)
+        run = sandbox.run_capped(bench.call, bench.progress)
         here = setting_of(sandbox, lock)
+    result, output, inconclusive = run.result, run.output, bool(run.stopped_by)
     limit = bundle.record.call.time_limit
     hasty = result.timed_out and bench.call.time_limit < limit
-    same = failure.is_same(recorded, result) and not hasty
+    same = failure.is_same(recorded, result) and not hasty and not inconclusive
     if same and recorded.exit_code == 0:
         same = failure.reads_the_same(bundle.output, output)
     found = [*map(Difference.of, difference(bundle.lock, lock))]
     found += differences(bundle.record.setting, here, same_image=own_image)
+    failed_by_itself = result.exit_code != 0 and not inconclusive
     return Replayed(
         reproduced=same,
         exit_code=result.exit_code,
@@ -136,13 +143,29 @@ def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed
         stack=lock.stack,
         output=output,
         warnings=(
+            *describe_caps_hit(run, bench.grants.limits),
             *_misfit(lock, bench),
             *not_granted(bundle.record.call, bench.grants),
             *map(_left_out_by_sender, bundle.record.missed),
             *[f"The sender allowed {limit:g} s, so it may only have been cut off."] * hasty,
         ),
-        diagnosis=diagnose_text(output, bench.target, lock.stack) if result.exit_code else None,
+        diagnosis=diagnose_text(output, bench.target, lock.stack) if failed_by_itself else None,
+        limits=bench.grants.limits,
+        limits_hit=tuple(run.caps_hit),
+        inconclusive=inconclusive,
     )
+
+
+def describe_caps_hit(run: CommandRun, limits: Limits) -> list[str]:
+    """A sentence for each cap that the command hit, with the flag that changes it."""
+    effects = {
+        "memory": "A process was killed at the memory limit",
+        "cpus": "The command was slowed by the CPU limit",
+        "pids-limit": "A new process or thread was refused at the process limit",
+    }
+    return [
+        f"{effects[cap]} ({limits.flag(cap)}). Raise --{cap} to allow more." for cap in run.caps_hit
+    ]
 
 
 def not_granted(call: Call, grants: Grants) -> Iterator[str]:

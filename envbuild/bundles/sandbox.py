@@ -1,6 +1,7 @@
 """Running a bundle's command with nothing of this machine's but its GPUs, unless more is granted.
 
-``repro`` runs it here too, so that what it records is what a replay will meet.
+``repro`` runs it here too, so that what it records is what a replay will meet. Only a replay has
+caps on memory, CPU and processes, since the sender's command is the sender's own.
 """
 
 import re
@@ -10,14 +11,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from envbuild.bundles.archive import opened, size_of
 from envbuild.bundles.failure import CUT, result_of
 from envbuild.bundles.record import Call, Result
 from envbuild.compat.target import Machine
-from envbuild.engine.core import Engine, GpuRequest, Image, Job
+from envbuild.engine.core import Engine, GpuRequest, Image, Job, StartError
 from envbuild.engine.job import WORK, Tail
+from envbuild.engine.limits import RECORD_ON_EXIT, Cap, Limits
 from envbuild.engine.mounts import Volume
+from envbuild.errors import UnavailableError
 from envbuild.host import Selection
 from envbuild.progress import Progress
 from envbuild.reporting.text import counted
@@ -46,11 +50,24 @@ class Grants:
     network: bool = False
     volumes: Sequence[Volume] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
 
     @property
     def mount_points(self) -> list[str]:
         """Where the volumes appear in the container."""
         return [volume.target for volume in self.volumes]
+
+
+class CommandRun(NamedTuple):
+    result: Result
+    output: str
+    """Its end."""
+    caps_hit: Sequence[Cap]
+
+    @property
+    def stopped_by(self) -> list[Cap]:
+        """The caps that may have decided the result. Being slowed matters only to a time limit."""
+        return [cap for cap in self.caps_hit if cap != "cpus" or self.result.timed_out]
 
 
 @dataclass(frozen=True)
@@ -65,13 +82,19 @@ class Sandbox:
 
     def run(self, call: Call, progress: Progress) -> tuple[Result, str]:
         """What came of the command, and the end of its output."""
+        result, output, _ = self.run_capped(call, progress)
+        return result, output
+
+    def run_capped(self, call: Call, progress: Progress) -> CommandRun:
+        """As :meth:`run`, and which of the caps the command hit."""
         progress.step("Running the command")
-        status, output = self.engine.run_for_tail(self._job(call, call.command), KEPT, progress)
+        job = self._job(call, call.command)
+        status, output, caps_hit = self.engine.run_capped(job, KEPT, progress)
         if len(output.encode()) >= KEPT.size or output.count("\n") >= KEPT.lines:
             # The cut may have left half of a secret, which nothing would recognise.
             rest = re.sub(r"^\S{0,500}\s?", "", output)
             output = f"{CUT}\n{rest}"
-        return result_of(status, output), output
+        return CommandRun(result_of(status, output), output, caps_hit)
 
     def shell(self, call: Call, *, terminal: bool) -> int:
         return self.engine.run_attached(self._job(call, ["bash"]), terminal=terminal)
@@ -81,9 +104,10 @@ class Sandbox:
         variables = {**_ALWAYS, **call.variables, **grants.variables}
         words = [word for name in _PROXIES for word in ("-u", name)] + ["--"]
         words += [f"{name}={value}" for name, value in variables.items()]
+        script = f"{RECORD_ON_EXIT}; {_WRAPPER}" if grants.limits.caps else _WRAPPER
         return Job(
             self.image.id,
-            ["sh", "-c", _WRAPPER, "sh", *words, *command],
+            ["sh", "-c", script, "sh", *words, *command],
             call.time_limit,
             user=_user(engine, grants, self.gpus),
             gpus=self.gpus,
@@ -93,6 +117,7 @@ class Sandbox:
             shared_memory=engine.shared_memory,
             volumes=grants.volumes,
             confined=True,
+            limits=grants.limits,
         )
 
 
@@ -104,6 +129,7 @@ def prepare(
     grants: Grants,
     progress: Progress,
 ) -> Sandbox:
+    _require_caps(engine, image, grants.limits)
     place, selection = InImage(engine, image), grants.selection
     machines = [] if selection.is_none else place.machines(selection)
     access = place.access(selection, machines) if machines else None
@@ -118,6 +144,26 @@ def prepare(
     owner = _user(engine, grants, gpus)
     folder = partial(_add_working_folder, files, set(executable), owner)
     return Sandbox(engine, image, grants, gpus, (*machines,) if gpus else (), folder)
+
+
+def _require_caps(engine: Engine, image: Image, limits: Limits) -> None:
+    """Refuse to run a command on an engine that would not hold it to the caps."""
+    if not limits.caps:
+        return
+    try:
+        missing = engine.unenforced_caps(image.id, limits)
+        reason = ""
+    except StartError as error:
+        # A rootless engine without a cgroup of its own refuses any container that has a cap.
+        missing, reason = list(limits.caps), f" {error.message}"
+    if missing:
+        asked = ", ".join(map(limits.flag, missing))
+        lifted = " ".join(f"--{cap} 0" for cap in missing)
+        raise UnavailableError(
+            f"The engine ({engine.name}) cannot enforce {asked}, so nothing was run.{reason}",
+            "Use an engine that runs as root, or a rootless one with delegated cgroup v2 "
+            f"controllers. If you trust the bundle, run it without those caps: {lifted}",
+        )
 
 
 def _user(engine: Engine, grants: Grants, gpus: GpuRequest | None) -> str:

@@ -2,8 +2,10 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +22,10 @@ if TYPE_CHECKING:
 
 _GIVEN = "What the command is given"
 _TRUST = "What you trust"
+# Docker's smallest limits, and Linux's largest.
+_MIN_MEMORY, _MAX_MEMORY = 6 * 2**20, 2**62
+_MIN_CPUS, _MAX_CPUS = 0.01, 8192
+_MAX_PIDS = 2**22
 
 Network = Annotated[bool, Option("--network", help="A network.", rich_help_panel=_GIVEN)]
 Volumes = Annotated[
@@ -47,6 +53,36 @@ def replaying(
     volume: Volumes = None,
     env: Variables = None,
     time_limit: TimeLimit = None,
+    memory: Annotated[
+        str | None,
+        Option(
+            "--memory",
+            "-m",
+            metavar="SIZE",
+            help="Memory limit, like 8g. Default: half of the machine's. 0 for no limit.",
+            rich_help_panel=_GIVEN,
+        ),
+    ] = None,
+    cpus: Annotated[
+        float | None,
+        Option(
+            "--cpus",
+            metavar="NUMBER",
+            help="CPU limit, like 1.5. Default: three quarters of the CPUs. 0 for no limit.",
+            rich_help_panel=_GIVEN,
+        ),
+    ] = None,
+    pids_limit: Annotated[
+        int | None,
+        Option(
+            "--pids-limit",
+            metavar="N",
+            min=-1,
+            max=_MAX_PIDS,
+            help="Limit on processes and threads. Default: 4096, or 64 a CPU. 0 for no limit.",
+            rich_help_panel=_GIVEN,
+        ),
+    ] = None,
     gpus: options.UseGpus = None,
     base: Annotated[
         str | None,
@@ -107,11 +143,13 @@ def bench_for(
     from envbuild.cli.gather import given_target
     from envbuild.compat.request import Request
     from envbuild.engine.find import find_engine
+    from envbuild.engine.limits import Limits
     from envbuild.locking.store import with_direct_wheels
     from envbuild.sources.settings import Sources
 
     grants, call = grants_of(flags), bundle.record.call
     call = structs.replace(call, time_limit=time_limit_of(flags, call.time_limit))
+    given_limits = _given_limits(flags)
     lock = trusted_lock(bundle, flags["base"]) if builds else bundle.lock
     target = given_target(flags.get("gpu"), flags.get("driver"), flags.get("host"), None)
     sources = Sources.discover(
@@ -128,7 +166,39 @@ def bench_for(
         with_enclosed(bundle, sources, fetch_urls=flags["fetch_urls"]) as sources,
     ):
         target = pipeline.default_target(target, engine, sources, progress, grants.selection)
+        limits = structs.replace(Limits.defaults(engine.info), **given_limits)
+        grants = replace(grants, limits=limits)
         yield Bench(bundle, lock, call, grants, target, sources, engine, progress)
+
+
+def _given_limits(flags: Mapping[str, Any]) -> dict[str, float]:
+    """The fields of ``Limits`` that the user has set."""
+    given: dict[str, float] = {}
+    if flags["memory"] is not None:
+        given["memory"] = _parse_memory(flags["memory"])
+    if flags["cpus"] is not None:
+        if flags["cpus"] != 0 and not _MIN_CPUS <= flags["cpus"] <= _MAX_CPUS:
+            raise BadInputError(
+                f"--cpus must be from {_MIN_CPUS} to {_MAX_CPUS}, or 0 for no limit."
+            )
+        given["cpus"] = flags["cpus"]
+    if flags["pids_limit"] is not None:
+        # Docker also takes -1 for no limit.
+        given["pids_limit"] = max(flags["pids_limit"], 0)
+    return given
+
+
+def _parse_memory(text: str) -> int:
+    """A size as Docker reads it: bytes, or a number with k, m, g or t, each 1024 times the last."""
+    found = re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]+)?) ?(?:([kmgt])i?)?b?", text.strip().lower())
+    size = int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " ")) if found else -1
+    is_zero = bool(found and float(found[1]) == 0)
+    if not is_zero and not _MIN_MEMORY <= size <= _MAX_MEMORY:
+        raise BadInputError(
+            f"--memory {quoted(text)} is not a size of 6m or more.",
+            "Write it like 512m or 8g, or 0 for no limit.",
+        )
+    return size
 
 
 def _volume(text: str) -> "Volume":

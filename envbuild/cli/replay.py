@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from envbuild.cli import bundled, options, output
-from envbuild.errors import BadInputError
+from envbuild.errors import BadInputError, UnavailableError
 
 if TYPE_CHECKING:
     from envbuild.bundles.replay import Bench, Replayed
@@ -30,8 +30,11 @@ def replay(
     as_json: options.Json = False,
 ) -> int:
     """Rebuild a bundle's environment, run its command, and say whether the failure came back."""
+    from msgspec import structs
+
     from envbuild.bundles import replay
     from envbuild.bundles.bundle import read_bundle
+    from envbuild.cli.gather import without_project_flag
 
     if shell and as_json:
         raise BadInputError("--shell has no result to print with --json.")
@@ -45,10 +48,16 @@ def replay(
                 terminal = sys.stdin.isatty() and sys.stdout.isatty()
                 return sandbox.shell(bench.call, terminal=terminal)
         replayed = replay.replay(bench, changes, own_image=own_image)
+    if replayed.diagnosis and replayed.diagnosis.command:
+        command = replayed.diagnosis.command + without_project_flag()
+        diagnosis = structs.replace(replayed.diagnosis, command=command)
+        replayed = structs.replace(replayed, diagnosis=diagnosis)
     if as_json:
         output.print_json(replayed)
     else:
         _show(replayed, bench)
+    if replayed.inconclusive:
+        return UnavailableError.exit_code
     return 0 if replayed.reproduced else 1
 
 
@@ -82,6 +91,8 @@ def _show(replayed: "Replayed", bench: "Bench") -> None:
 
 
 def _verdict(replayed: "Replayed") -> str:
+    if replayed.inconclusive:
+        return "inconclusive: the command hit a limit, which may have decided how it ended"
     if replayed.recorded.exit_code == replayed.exit_code == 0:
         same = replayed.reproduced
         return (

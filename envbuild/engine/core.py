@@ -1,6 +1,7 @@
 """What every engine can do: images and containers through Docker's API, which Podman serves too."""
 
 import io
+import math
 import os
 import re
 import subprocess
@@ -20,9 +21,18 @@ import docker
 import requests
 from docker.errors import APIError, DockerException, NotFound
 
-from envbuild.engine.job import CONTAINER_LABEL, WORK, Tail, follow, is_orphan, labels
+from envbuild.engine.job import (
+    CONTAINER_LABEL,
+    WORK,
+    CappedOutcome,
+    Tail,
+    follow,
+    is_orphan,
+    labels,
+)
 from envbuild.engine.job import Job as Job
 from envbuild.engine.job import Outcome as Outcome
+from envbuild.engine.limits import COUNTERS_FILE, PRINT_CGROUP, Cap, Limits
 from envbuild.engine.mounts import plain_path
 from envbuild.engine.request import NO_GPUS, Method
 from envbuild.engine.request import GpuRequest as GpuRequest
@@ -36,6 +46,7 @@ from envbuild.sources.trouble import DISK_FULL, DISK_HINT
 API_TIMEOUT = 600
 
 _TAIL = Tail(200, 32_000)
+_MAX_COUNTERS_SIZE = 2**16
 _PULL_BEGAN = re.compile(r"Pulling f|Getting image source|Copying (blob|config)|Digest:")
 
 
@@ -263,14 +274,7 @@ class Engine(ABC):
     def read_file(self, image: str, path: str) -> bytes | None:
         """A file from an image, without running anything in it."""
         with self._container(Job(image, ["none"], 0)) as name, self.api() as api:
-            try:
-                chunks, _ = api.get_archive(name, path)
-            except NotFound:
-                return None
-            with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
-                member = archive.next()
-                file = archive.extractfile(member) if member and member.isfile() else None
-                return file.read() if file else None
+            return _read_file(api, name, path)
 
     def link_target(self, image: str, path: str) -> str | None:
         """Where a symbolic link in an image leads."""
@@ -307,20 +311,62 @@ class Engine(ABC):
     ) -> tuple[int | None, str]:
         """Run a job that may print without end. Gives no exit code if its time runs out."""
         with self._container(job) as name:
+            status = self._start_and_wait(name, job, progress)
+            return status, self._stop_for_tail(name, kept)
+
+    def run_capped(self, job: Job, kept: Tail, progress: Progress) -> CappedOutcome:
+        """As :meth:`run_for_tail`, for a shell command that begins with ``RECORD_ON_EXIT``."""
+        with self._container(job) as name:
+            started = time.monotonic()
+            status = self._start_and_wait(name, job, progress)
+            seconds = time.monotonic() - started
+            if status is None and job.limits.caps:
+                self._record_counters(name)
+            tail = self._stop_for_tail(name, kept)
+            if not job.limits.caps:
+                return CappedOutcome(status, tail, ())
             with self.api() as api:
-                _start(api, name, job)
-            deadline, pause = time.monotonic() + job.time_limit, 0.05
-            while (status := self._exit_code(name)) is None and time.monotonic() < deadline:
-                time.sleep(pause := min(pause * 1.2, 1))
-                if pause == 1 and progress is not SILENT:
-                    with self.api() as api:
-                        latest = api.logs(name, tail=1)[-200:]
-                    progress.detail(last_line(latest.decode(errors="replace")) if latest else "")
+                oom_killed = bool(api.inspect_container(name)["State"].get("OOMKilled"))
+                counters = _read_file(api, name, COUNTERS_FILE, _MAX_COUNTERS_SIZE) or b""
+        hit = job.limits.hit(counters.decode(errors="replace"), seconds, oom_killed=oom_killed)
+        if status is None and job.limits.pids_limit and not (counters or hit):
+            # Not even the shell that reads the counters could be started.
+            hit = ["pids-limit"]
+        return CappedOutcome(status, tail, hit)
+
+    def unenforced_caps(self, image: str, limits: Limits) -> list[Cap]:
+        """The caps that would not hold on this engine, found with a container that has them."""
+        probe = Job(image, ["sh", "-c", PRINT_CGROUP], 60, "65534", confined=True, limits=limits)
+        with self._container(probe) as name:
+            self._start_and_wait(name, probe, SILENT)
+            cgroup = self._stop_for_tail(name, _TAIL)
             with self.api() as api:
-                with suppress(APIError):
-                    api.kill(name)
-                tail = api.logs(name, tail=kept.lines)[-kept.size :]
-        return status, tail.decode(errors="replace")
+                return limits.not_enforced(api.inspect_container(name)["HostConfig"], cgroup)
+
+    def _start_and_wait(self, name: str, job: Job, progress: Progress) -> int | None:
+        """The exit code, or None if the container is still running at the job's time limit."""
+        with self.api() as api:
+            _start(api, name, job)
+        deadline, pause = time.monotonic() + job.time_limit, 0.05
+        while (status := self._exit_code(name)) is None and time.monotonic() < deadline:
+            time.sleep(pause := min(pause * 1.2, 1))
+            if pause == 1 and progress is not SILENT:
+                with self.api() as api:
+                    latest = api.logs(name, tail=1)[-200:]
+                progress.detail(last_line(latest.decode(errors="replace")) if latest else "")
+        return status
+
+    def _record_counters(self, name: str) -> None:
+        """Write the file that a running container's first process would write when it exits."""
+        script = f"{PRINT_CGROUP} >{COUNTERS_FILE}"
+        capture([*self.command, "exec", name, "sh", "-c", script], self.env, timeout=60)
+
+    def _stop_for_tail(self, name: str, kept: Tail) -> str:
+        with self.api() as api:
+            with suppress(APIError):
+                api.kill(name)
+            tail = api.logs(name, tail=kept.lines)[-kept.size :]
+        return tail.decode(errors="replace")
 
     def run_attached(self, job: Job, *, terminal: bool) -> int:
         """Run a job on this process's own input and output, with no time limit."""
@@ -394,6 +440,22 @@ class Engine(ABC):
                 )
             if status:
                 raise subprocess.CalledProcessError(status, command[0])
+
+
+def _read_file(
+    api: docker.APIClient, name: str, path: str, limit: float = math.inf
+) -> bytes | None:
+    """A file from a container, unless it is missing or larger than the limit."""
+    try:
+        chunks, facts = api.get_archive(name, path)
+    except NotFound:
+        return None
+    if (facts or {}).get("size", 0) > limit:
+        return None
+    with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
+        member = archive.next()
+        file = archive.extractfile(member) if member and member.isfile() else None
+        return file.read() if file else None
 
 
 def _fill(api: docker.APIClient, name: str, job: Job) -> None:

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 from docker.types import LogConfig, Mount
 
 from envbuild import home
+from envbuild.engine.limits import COUNTERS_FILE, Cap, Limits
 from envbuild.engine.mounts import Volume, plain_path, volume_argument
 from envbuild.engine.request import GpuRequest
 
@@ -40,6 +41,7 @@ class Job:
     volumes: Sequence[Volume] = ()
     confined: bool = False
     """For a stranger's code: no capability, and no way to gain one."""
+    limits: Limits = field(default_factory=Limits)
 
     def host_config(self, links: ExitStack, special: str) -> dict[str, Any]:
         """Arguments of the SDK's ``create_host_config``.
@@ -58,12 +60,13 @@ class Job:
         if self.confined:
             config["security_opt"] = [*config.get("security_opt", ()), "no-new-privileges"]
             config["cap_drop"] = ["ALL"]
+        config |= self.limits.host_config()
         # Only the end of a user's output is read, and the rest must not fill the disk.
-        limits = {} if self.folder is None else {"max-size": "8m", "max-file": "2"}
+        log_limits = {} if self.folder is None else {"max-size": "8m", "max-file": "2"}
         return config | {
             "network_mode": self.network,
             "shm_size": self.shared_memory,
-            "log_config": LogConfig(type="json-file", config=limits),
+            "log_config": LogConfig(type="json-file", config=log_limits),
         }
 
     def archives(self) -> Iterator[bytes | IO[bytes]]:
@@ -76,12 +79,14 @@ class Job:
                     self.folder(archive)
                 file.seek(0)
                 yield file
-        if self.files:
+        files = {**self.files, COUNTERS_FILE: b""} if self.limits.caps else self.files
+        if files:
             buffer = io.BytesIO()
             with tarfile.open(fileobj=buffer, mode="w") as archive:
-                for path, content in self.files.items():
+                for path, content in files.items():
                     member = tarfile.TarInfo(path.lstrip("/"))
                     member.size = len(content)
+                    member.mode = 0o666 if path == COUNTERS_FILE else 0o644
                     archive.addfile(member, io.BytesIO(content))
             yield buffer.getvalue()
 
@@ -91,6 +96,13 @@ class Tail(NamedTuple):
 
     lines: int
     size: int
+
+
+class CappedOutcome(NamedTuple):
+    exit_code: int | None
+    """None if its time ran out."""
+    tail: str
+    caps_hit: Sequence[Cap]
 
 
 @dataclass(frozen=True)
