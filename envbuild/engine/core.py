@@ -47,6 +47,7 @@ API_TIMEOUT = 600
 
 _TAIL = Tail(200, 32_000)
 _MAX_COUNTERS_SIZE = 2**16
+_CONTAINER_NAME = re.compile(r"/?envbuild-[0-9a-f]{12}")
 _PULL_BEGAN = re.compile(r"Pulling f|Getting image source|Copying (blob|config)|Digest:")
 
 
@@ -236,13 +237,17 @@ class Engine(ABC):
     def save(self, ref: str, archive: Path) -> None:
         """Write an image as ``docker load`` reads it. Given by its id, it goes with no name."""
         # Podman takes a colon in an archive's path for the start of an image's name.
-        with plain_path(archive.parent, ":") as folder:
+        with plain_path(archive.parent, ":") as folder, self._copying_layers():
             self.call("save", *self._policy_flags(), f"--output={folder / archive.name}", ref)
 
     def load(self, archive: Path) -> None:
         """The archive's names replace any that the engine has, so it must be a trusted one."""
-        with plain_path(Path(archive), ":") as plain:
+        with plain_path(Path(archive), ":") as plain, self._copying_layers():
             self.call("load", *self._policy_flags(), f"--input={plain}")
+
+    def _copying_layers(self) -> AbstractContextManager[None]:
+        """Within this the engine may keep temporary files, which no cleanup must remove."""
+        return nullcontext()
 
     def registry_flags(self, ref: str) -> list[str]:
         """Flags of ``pull`` and ``push`` for the registry that ``ref`` names."""
@@ -256,7 +261,7 @@ class Engine(ABC):
         lines = []
         flags = ["--platform", "linux/amd64"] if self.emulates_amd64 else []
         command = [*self.command, "pull", *flags, *self.registry_flags(ref), ref]
-        with streamed(command, self.env) as process:
+        with self._copying_layers(), streamed(command, self.env) as process:
             deadline = threading.Timer(patience, process.kill)
             deadline.start()
             try:
@@ -385,6 +390,8 @@ class Engine(ABC):
         """Remove those whose envbuild was killed, and with ``stopped`` any of ours that ended."""
         with self.api() as api:
             ours = api.containers(all=True, filters={"label": CONTAINER_LABEL})
+        # An image passes its labels on, so a user's container can have ours. Its name tells.
+        ours = [c for c in ours if any(map(_CONTAINER_NAME.fullmatch, c["Names"]))]
         left = [c for c in ours if is_orphan(c["Labels"]) or (stopped and c["State"] == "exited")]
         for container in left:
             self._remove_container(container["Id"])

@@ -7,14 +7,16 @@ import resource
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 
 from envbuild import home
 from envbuild.engine import tools
 from envbuild.engine.mounts import OVERLAY_CHARACTERS
 from envbuild.engine.podman import Podman
-from envbuild.engine.steps import end_steps
 from envbuild.errors import UnavailableError
+from envbuild.process import capture
 from envbuild.progress import Progress
 from envbuild.sources.settings import Sources
 
@@ -50,13 +52,20 @@ class Embedded(Podman):
     def _others_containers(self) -> None:
         return None
 
-    def _tidy(self, spared: set[str] | None) -> None:
-        end_steps(Path(self.env["TMPDIR"]), self.command, self.env)
-        super()._tidy(spared)
+    @cached_property
+    def _build_tmp(self) -> Path:
+        return Path(self.env["TMPDIR"])
 
-    def remove_left_containers(self, *, stopped: bool) -> int:
-        home.if_alone(self._builds, lambda: self._tidy(None))
-        return super().remove_left_containers(stopped=stopped)
+    @property
+    def _runtime(self) -> str:
+        return str(self._prefix / "bin/runc")
+
+    def _copying_layers(self) -> AbstractContextManager[None]:
+        return home.shared(self._builds, self._end_steps)
+
+    def _remove_leftovers(self) -> None:
+        self._end_steps()
+        self._remove_build_containers(None)
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         if ports:
@@ -67,6 +76,11 @@ class Embedded(Podman):
     def prune_build_cache(self, marker: str) -> None:
         # Nothing else builds in this store.
         self.call("image", "prune", "--force")
+        home.if_alone(self._builds, self._remove_unused_layers)
+
+    def _remove_unused_layers(self) -> None:
+        """A build that ends between storing a layer and naming it leaves one that no image has."""
+        capture([*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env)
 
 
 def check_machine() -> None:

@@ -1,6 +1,8 @@
 """Podman, whether it is the user's or the embedded one."""
 
+import hashlib
 import json
+import os
 import re
 import shutil
 import socket
@@ -10,7 +12,9 @@ import tempfile
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import docker
 
@@ -19,6 +23,7 @@ from envbuild.engine.core import API_TIMEOUT, Engine
 from envbuild.engine.mounts import CSV_CHARACTERS, plain_path
 from envbuild.engine.request import Method
 from envbuild.engine.spec import EPOCH, BuildSpec
+from envbuild.engine.steps import end_steps
 from envbuild.errors import UnavailableError
 from envbuild.process import capture, last_line, stop
 from envbuild.progress import Progress
@@ -30,6 +35,9 @@ _IDLE_SECONDS = 120
 _START_SECONDS = 60
 # After this line a build only deletes its working containers, which hold gigabytes.
 _TAGGED = r"Successfully tagged (localhost/)?"
+# Our instructions name this path, and our base and stages have these names.
+_OUR_PATH = "/opt/envbuild"
+_OUR_NAMES = ("localhost/envbuild-base:", "localhost/envbuild-stage:")
 
 
 class Podman(Engine):
@@ -105,7 +113,7 @@ class Podman(Engine):
 
     def import_filesystem(self, archive: Path, name: str) -> None:
         # The image's time is written in the local zone, and goes into its id.
-        with plain_path(Path(archive), ":") as plain:
+        with plain_path(Path(archive), ":") as plain, self._copying_layers():
             command = [*self.command, "import", *self._import_flags(), str(plain), name]
             result = capture(command, self.env | {"TZ": "UTC"})
         if result.returncode != 0:
@@ -156,15 +164,17 @@ class Podman(Engine):
         command = [*self.command, *words, "--layers", "--force-rm", *self._policy_flags()]
         command += ["--http-proxy=false"] if spec.sealed else []
         env = self._build_variables() | self.env | variables
+        if self._build_tmp:
+            env["TMPDIR"] = str(self._build_tmp)
         others = self._others_containers()
         is_cut_short = False
 
         def tidy() -> None:
-            # Nothing tells whose a container is, and removing a running build's would fail it.
-            if is_cut_short or others is None:
-                # On a full disk this fails too, which must not hide why the build did.
-                with suppress(UnavailableError):
-                    self._tidy(others)
+            # On a full disk this fails too, which must not hide why the build did.
+            with suppress(UnavailableError):
+                self._end_steps()
+                if is_cut_short or others is None:
+                    self._remove_build_containers(others)
 
         with home.shared(self._builds, tidy), spec.with_plain_secrets() as plain:
             try:
@@ -177,23 +187,84 @@ class Podman(Engine):
     def _builds(self) -> str:
         return f"builds-{self.name}"
 
-    def _tidy(self, spared: set[str] | None) -> None:
-        """An interrupted Podman leaves its working containers, whatever --force-rm says."""
-        if left := self._build_containers() - (spared or set()):
-            capture([*self.command, "rm", "--force", "--ignore", *left], self.env)
+    @cached_property
+    def _own_info(self) -> dict[str, Any]:
+        """What ``podman info`` says, which is more than Docker's API has room for."""
+        return dict(json.loads(self.call("info", "--format=json")))
+
+    @cached_property
+    def _build_tmp(self) -> Path | None:
+        """A temporary folder for envbuild's builds alone, so what they leave can be removed."""
+        if sys.platform != "linux":
+            return None
+        parent = self._own_info["store"].get("imageCopyTmpDir") or "/var/tmp"
+        # Only the builds of one ENVBUILD_HOME know when none of them is running.
+        key = hashlib.sha256(os.fsencode(home.cache_dir())).hexdigest()[:12]
+        folder = Path(parent, f"envbuild-{os.geteuid()}-{key}")
+        folder.mkdir(0o700, exist_ok=True)
+        if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
+            raise UnavailableError(f"{folder} belongs to another user.", "Set TMPDIR elsewhere.")
+        return folder
+
+    @property
+    def _runtime(self) -> str:
+        return str(self._own_info["host"]["ociRuntime"]["path"])
+
+    def _end_steps(self) -> None:
+        if self._build_tmp and any(self._build_tmp.iterdir()):
+            end_steps(self._build_tmp, self.command, self._runtime, self.env)
+
+    def remove_left_containers(self, *, stopped: bool) -> int:
+        home.if_alone(self._builds, self._remove_leftovers)
+        return super().remove_left_containers(stopped=stopped)
+
+    def _remove_leftovers(self) -> None:
+        """What a killed build left. None of ours may be running."""
+        self._end_steps()
+
+    def _remove_build_containers(self, spared: set[str] | None) -> None:
+        """An interrupted Podman leaves its working containers, whatever --force-rm says.
+
+        ``spared`` are those from before the build, or None where only envbuild builds.
+        """
+        left = []
+        for container, image in self._build_containers().items():
+            # The user may have started a build of their own meanwhile.
+            if spared is None or (container not in spared and self._has_our_steps(image)):
+                left.append(container)
+        self._remove_external(left)
+
+    def _remove_external(self, containers: Sequence[str]) -> None:
+        if containers:
+            capture([*self.command, "rm", "--force", "--ignore", *containers], self.env)
 
     def _others_containers(self) -> set[str] | None:
         """The working containers that may be the user's own. None where only envbuild builds."""
-        return self._build_containers()
+        return set(self._build_containers())
 
-    def _build_containers(self) -> set[str]:
+    def _build_containers(self) -> dict[str, str]:
+        """The id of each working container, with that of its image."""
         listed = json.loads(self.call("ps", "--all", "--external", "--format=json"))
-        return {item["Id"] for item in listed if item.get("State") == "storage"}
+        return {c["Id"]: c.get("ImageID", "") for c in listed if c.get("State") == "storage"}
+
+    def _has_our_steps(self, image_id: str, newest: int | None = None) -> bool:
+        """Whether an image is our base, or any of its ``newest`` steps (or of all) is ours."""
+        image = self.image(image_id) if image_id else None
+        if image is None:
+            return False
+        if any(tag.startswith(_OUR_NAMES) for tag in image.tags):
+            return True
+        with self.api() as api:
+            steps = api.history(image.id)[:newest]
+        return any(_OUR_PATH in step.get("CreatedBy", "") for step in steps)
 
     def free_layers(self, marker: str, spared: Set[str] = frozenset()) -> None:
         """Removing an image has taken them along."""
 
     def prune_build_cache(self, marker: str) -> None:
+        # A killed build's working containers would keep every image below them.
+        containers = self._build_containers().items()
+        self._remove_external([c for c, image in containers if self._has_our_steps(image, 1)])
         # Podman's cache is its nameless images. Removing one takes its nameless parents along.
         for image in self.images():
             if not image.tags:

@@ -1,4 +1,4 @@
-"""Ending what a Podman that was stopped in mid-build leaves: the step itself, and its mounts."""
+"""Ending what a Podman that was stopped in mid-build leaves: the step, its mounts, its files."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from envbuild.process import capture
 
 
-def end_steps(folder: Path, podman: Sequence[str], env: Mapping[str, str]) -> None:
+def end_steps(folder: Path, podman: Sequence[str], runtime: str, env: Mapping[str, str]) -> None:
     """``folder`` is the TMPDIR of Podman's builds, of which none may be running."""
     # Without root, all of it is in Podman's own namespaces.
     inside = [*podman, "unshare"] if os.geteuid() else []
@@ -19,8 +19,12 @@ def end_steps(folder: Path, podman: Sequence[str], env: Mapping[str, str]) -> No
         places = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), e) for e in escaped)
         return [place for place in places if f"/{step.name}/" in place]
 
-    for step in folder.glob("buildah[0-9]*"):
-        capture([*inside, "runc", "delete", "--force", f"buildah-{step.name}"], env)
+    # Steps, contexts and secrets; and copies of layers, which can be gigabytes.
+    for step in [*folder.glob("buildah*[0-9]"), *folder.glob("container_images_*")]:
+        if step.name.startswith("buildah-cache"):
+            continue
+        if re.fullmatch("buildah[0-9]+", step.name):
+            capture([*inside, runtime, "delete", "--force", f"buildah-{step.name}"], env)
         if found := mounts(step):
             capture([*inside, "umount", "--lazy", *reversed(found)], env)
         # Through a mount, this would remove the files of an image or of the context.

@@ -17,7 +17,18 @@ from envbuild.sources.trouble import DISK_FULL, DISK_HINT, advice
 _TAIL = 12
 _BUILDKIT = re.compile(r"#(?P<id>[0-9]+) (?:(?P<time>[0-9]+\.[0-9]+) ?)?(?P<text>.*)")
 _INSTRUCTION = re.compile(r"(?:\[[^]]+\] )?(?:STEP [0-9/]+: )?((?:RUN|COPY|FROM|ENV) .*)")
-_NOISE = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> |Error: building at STEP")
+_NOISE = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
+_LINE_WIDTH = 300
+# Podman puts the whole instruction before the cause, and before that any failure of its cleanup.
+_PODMAN_STEP_ERROR = re.compile(
+    r'Error: .*?(?:building at STEP "(?:[^"\\]|\\.)*"|committing container for step \{.*\}): (.*)'
+)
+_CLEANUP_FAILURE = re.compile(
+    r'(?:time="[^"]*" level=\w+ msg=|(?:ERRO|WARN)\[[0-9]+\] |Error: )'
+    r".*(?i:unmount|umount|clean(?:ing)? ?up|deleting build container|error (?:detaching|removing))"
+)
+# The step's own output says more than these do.
+_EXIT_STATUS = re.compile(r"exit status [0-9]+$|exit code: [0-9]+$")
 
 _NETWORK_HINT = (
     "Check the network and the proxy, then run the same command: finished steps are kept."
@@ -70,6 +81,12 @@ _SOURCE_FAILURES = (
 )
 
 
+def _shortened(line: str) -> str:
+    """Programs put the cause last, after long paths and commands, so the middle is left out."""
+    half = _LINE_WIDTH // 2
+    return line if len(line) <= _LINE_WIDTH else f"{line[:half]} ... {line[-half:]}"
+
+
 def _source_failure(name: str, tail: str, log: Path) -> EnvbuildError:
     """What a package's own script prints says nothing about the package sources."""
     hint = next((hint for pattern, hint in _SOURCE_FAILURES if re.search(pattern, tail)), "")
@@ -104,15 +121,24 @@ class BuildLog:
         self._layer: Slice | None = None
         self._done = 0
         self._own_error = ""
+        self._cause = ""
+        """Why the step failed, in the engine's words."""
+        self._cleanup_failure = ""
 
     def feed(self, line: str) -> None:
         text = line.rstrip()
+        if step_error := _PODMAN_STEP_ERROR.match(text):
+            self._cause = self._cause or step_error[1]
+            return
+        if _CLEANUP_FAILURE.match(text):
+            self._cleanup_failure = self._cleanup_failure or text
+            return
         if re.match(r"(#[0-9]+ )?(ERROR|Error|error): ", text):
             self._own_error = text
         if numbered := _BUILDKIT.fullmatch(text):
             self._current, text = numbered["id"], numbered["text"]
-            if text.startswith("ERROR"):
-                self._failed = self._failed or self._current
+            if text.startswith("ERROR") and not numbered["time"] and not self._failed:
+                self._failed, self._cause = self._current, text
         elif self._failed:
             return
         from_command = bool(numbered and numbered["time"])
@@ -127,20 +153,18 @@ class BuildLog:
             if title := self._titles.get(self._current):
                 self._show(title)
                 self._count(text)
-        elif text.startswith(("ERROR", "Error")) and not self._lines[self._current]:
+        elif text.startswith("ERROR") and not numbered and not self._lines[self._current]:
             self._lines[self._current].append(text)
 
     def failure(self, log: Path, sources: Sources | None = None) -> EnvbuildError:
         step = self._failed or self._current
-        tail = "\n".join(f"  {line[:300]}" for line in self._lines[step])
+        tail = "\n".join(f"  {_shortened(line)}" for line in self._last_lines(step))
         title = self._titles.get(step)
         where = f"The full log is {log}"
         # The engine's last word is not among the step's lines, which may show nothing wrong.
         if _ENGINE_GONE.search(self._own_error):
             message = f"The engine stopped during the build: {self._own_error[:300]}"
             return UnavailableError(message, f"Start it, and run the same command.\n{where}")
-        if re.search(DISK_FULL, self._own_error) and not re.search(DISK_FULL, tail):
-            tail = f"{tail}\n  {self._own_error[-300:]}".lstrip("\n")
         if title and title.endswith(_FROM_SOURCE) and not re.search(_ANY_STEPS, tail):
             return _source_failure(title.removesuffix(_FROM_SOURCE), tail, log)
         message = f"The build failed at: {title}\n{tail}" if title else f"The build failed.\n{tail}"
@@ -153,6 +177,18 @@ class BuildLog:
         elif hint == _NETWORK_HINT:
             hint = advice(tail) or hint
         return kind(message, f"{hint}\n{where}".strip())
+
+    def _last_lines(self, step: str) -> list[str]:
+        """The step's output and the engine's reason. A failed cleanup never displaces them."""
+        lines = list(self._lines[step])
+        if self._cause and not (lines and _EXIT_STATUS.search(self._cause)):
+            lines.append(self._cause)
+        elif not self._cause and self._cleanup_failure:
+            lines.append(self._cleanup_failure)
+        for complaint in (self._own_error, self._cleanup_failure):
+            if re.search(DISK_FULL, complaint) and not re.search(DISK_FULL, "\n".join(lines)):
+                lines.append(complaint)
+        return lines
 
     def _title(self, instruction: str) -> str:
         if not instruction.startswith("RUN"):

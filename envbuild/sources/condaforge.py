@@ -19,7 +19,7 @@ from envbuild.resources import data_path
 from envbuild.sources.caches import with_cache
 from envbuild.sources.environment import host_environment
 from envbuild.sources.settings import Sources
-from envbuild.sources.trouble import advice
+from envbuild.sources.trouble import download_error
 
 Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Size = Annotated[int, Meta(ge=0)]
@@ -47,8 +47,13 @@ def solve(
     reason = sources.redact(last_line(result.stderr))
     if result.returncode == _NO_SOLUTION:
         raise BadInputError(f"conda-forge does not offer {' and '.join(specs)}: {reason}")
+    if result.returncode < 0:
+        raise UnavailableError(
+            f"Solving the conda packages was ended by signal {-result.returncode}.",
+            "The memory or the disk may be full. Free some, and run the same command.",
+        )
     if result.returncode != 0:
-        raise UnavailableError(f"Cannot reach conda-forge: {reason}", advice(reason) or _HINT)
+        raise download_error("Cannot reach conda-forge", reason, _HINT)
     return msgspec.json.decode(result.stdout, type=tuple[CondaPackage, ...])
 
 
@@ -77,5 +82,4 @@ def install(packages: Sequence[CondaPackage], prefix: Path, sources: Sources) ->
             output = process.communicate()[0]
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")
-        hint = advice(reason) or _HINT
-        raise UnavailableError(f"Cannot install from conda-forge: {reason}", hint)
+        raise download_error("Cannot install from conda-forge", reason, _HINT)

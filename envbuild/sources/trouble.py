@@ -2,8 +2,12 @@
 
 import re
 
+from envbuild.errors import UnavailableError
+
 DISK_FULL = r"(?i:no space left|quota exceeded|enough free space)"
 DISK_HINT = "Free some disk space, and try again."
+
+_NOT_WRITABLE = r"Read-only file system|Permission denied \(os error 13\)"
 
 _ADVICE = (
     (DISK_FULL, DISK_HINT),
@@ -47,3 +51,14 @@ _ADVICE = (
 def advice(complaint: str) -> str | None:
     """None where the words name no known fault."""
     return next((hint for pattern, hint in _ADVICE if re.search(pattern, complaint)), None)
+
+
+def download_error(summary: str, reason: str, default_hint: str) -> UnavailableError:
+    """The error for a failed download. ``summary`` is left out if the disk is at fault."""
+    if re.search(DISK_FULL, reason):
+        hint = "Free some disk space, or set ENVBUILD_HOME to a folder on another disk."
+        return UnavailableError(f"The disk is full: {reason}", hint)
+    if re.search(_NOT_WRITABLE, reason):
+        hint = "Set ENVBUILD_HOME to a folder that you can write to."
+        return UnavailableError(f"A download cannot be saved: {reason}", hint)
+    return UnavailableError(f"{summary}: {reason}", advice(reason) or default_hint)
