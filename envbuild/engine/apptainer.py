@@ -83,7 +83,7 @@ def find_apptainer(progress: Progress, links: ExitStack) -> Apptainer:
     )
     if set(OVERLAY_CHARACTERS) & set(str(prefix.resolve())):
         _turn_overlay_off(prefix)
-    programs = links.enter_context(plain_path(prefix / "bin", os.pathsep))
+    programs = links.enter_context(plain_path(prefix, os.pathsep)) / "bin"
     env = os.environ | {
         "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "APPTAINER_CONFIGDIR": str(home.cache_dir("apptainer")),

@@ -123,7 +123,7 @@ class Sif:
         if LIMITED_ROOT in refusal:
             # Such a root can still start it the way that any user does.
             refusal = self._refusal(way := way._replace(flags=("--userns",)))
-        if re.search(r"/dev/fuse|fusermount|fuse: |loop device", refusal):
+        if re.search(r"/dev/fuse|fusermount|squashfuse|fuse: |loop device", refusal):
             refusal = self._refusal(way := way._replace(root=self._unpacked()))
         if refusal:
             raise UnavailableError(
