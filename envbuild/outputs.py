@@ -203,9 +203,10 @@ class OutputFolder:
             raise _not_ours(self.path / MANIFEST)
         # A user's files in such a subfolder would be taken for part of the output.
         ours = {PurePosixPath(name).parts[0] for name in recorded}
-        for name in self.subfolders:
+        written = {PurePosixPath(name).parts[0] for name in files}
+        for name in sorted(written.intersection(self.subfolders) - ours):
             path = self.path / name
-            if name not in ours and path.is_dir() and any(path.iterdir()):
+            if path.is_dir() and any(path.iterdir()):
                 raise _not_ours(path)
         for name in names:
             if obstacle := self._find_blocked_folder(name):

@@ -27,7 +27,7 @@ from envbuild.engine.job import (
     CappedOutcome,
     Tail,
     follow,
-    is_orphan,
+    is_owner_running,
     labels,
 )
 from envbuild.engine.job import Job as Job
@@ -392,9 +392,13 @@ class Engine(ABC):
             ours = api.containers(all=True, filters={"label": CONTAINER_LABEL})
         # An image passes its labels on, so a user's container can have ours. Its name tells.
         ours = [c for c in ours if any(map(_CONTAINER_NAME.fullmatch, c["Names"]))]
-        left = [c for c in ours if is_orphan(c["Labels"]) or (stopped and c["State"] == "exited")]
-        for container in left:
-            self._remove_container(container["Id"])
+        left = []
+        for container in ours:
+            running = is_owner_running(container["Labels"])
+            # An envbuild that still runs has yet to read the output of a container that ended.
+            if running is False or (running is None and stopped and container["State"] == "exited"):
+                left.append(container)
+                self._remove_container(container["Id"])
         return len(left)
 
     @contextmanager

@@ -116,16 +116,16 @@ def labels() -> dict[str, str]:
     return {CONTAINER_LABEL: "true", OWNER_LABEL: f"{os.getpid()}@{_process_table()}"}
 
 
-def is_orphan(labelled: Mapping[str, str]) -> bool:
-    """Whether the envbuild that started a container ran here, and has ended."""
+def is_owner_running(labelled: Mapping[str, str]) -> bool | None:
+    """Whether the envbuild that started a container still runs. None if it ran elsewhere."""
     pid, _, table = labelled.get(OWNER_LABEL, "").partition("@")
     if table != _process_table() or not pid.isdecimal():
-        return False
+        return None
     try:
         os.kill(int(pid), 0)
     except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
+        return not isinstance(error, ProcessLookupError)
+    return True
 
 
 def _process_table() -> str:

@@ -18,6 +18,12 @@ from envbuild.sources.settings import Sources
 from envbuild.sources.web import cached
 
 _SUBFOLDERS = ("installers", "builders", "layers", "workloads")
+_IN_EVERY_CONTEXT = (
+    "Dockerfile",
+    "installers/conda.txt",
+    "layers/python/conda.txt",
+    "workloads/__main__.py",
+)
 
 
 def local_files(context: Context, sources: Sources) -> dict[str, Path]:
@@ -94,7 +100,7 @@ def check_folder(folder: Path, lock: Lock | None = None, *, force: bool = False)
     """
     expected = lock.dumps() if lock else _stored_copy(folder / FILE_NAME)
     output = outputs.OutputFolder(folder, force, _SUBFOLDERS)
-    output.check({"Dockerfile": None, FILE_NAME: expected})
+    output.check({**dict.fromkeys(_IN_EVERY_CONTEXT), FILE_NAME: expected})
 
 
 def _stored_copy(path: Path) -> Path | None:

@@ -21,9 +21,9 @@ _PATH = re.compile(
 
 def public(certificate: Certificate, sources: Sources) -> Certificate:
     """Without paths of this machine, URLs, and what any command was or printed."""
-    # These may have spaces in them, at which the pattern would stop.
+    # These may have spaces or quotes in them, at which the pattern would stop.
     known = {os.getcwd(), str(Path.home()), str(home.data_dir().parent)}
-    spaced = sorted((folder for folder in known if " " in folder), key=len, reverse=True)
+    spaced = sorted(filter(re.compile(r"[\s'\"]").search, known), key=len, reverse=True)
 
     def cleaned(text: str) -> str:
         for folder in spaced:

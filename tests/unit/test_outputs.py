@@ -82,6 +82,7 @@ def test_a_context_is_updated_on_another_machine_and_added_files_stay(render, mo
 def test_force_replaces_only_the_files_of_the_context(render):
     write("layers/encoder/weights.json")
     write("workloads/runner.py")
+    write("builders/mine.py")
     assert render("-o", ".", "--force").code == 0
     assert Path("layers/encoder/weights.json").read_text() == "mine"
     assert Path("workloads/runner.py").read_text() != "mine"
@@ -109,6 +110,12 @@ def test_a_manifest_cannot_name_files_outside_the_context(render):
     write("out/envbuild-files.json", json.dumps(manifest))
     assert render("-o", "out", "--force").code == 0
     assert Path("notes.txt").read_text() == Path("out/train.py").read_text() == "mine"
+
+
+def test_a_manifest_in_format_1_is_read(render, request):
+    write("out/Dockerfile", "FROM scratch\n")
+    shutil.copy(request.config.rootpath / "tests/samples/files-1.json", "out/envbuild-files.json")
+    assert render("-o", "out").code == 0
 
 
 def test_write_context_follows_the_same_rule(sample_lock, tmp_path):
