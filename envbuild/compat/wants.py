@@ -1,6 +1,6 @@
 """Which frameworks a request asks for, and which of their builds it allows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -118,6 +118,24 @@ def unsupported(request: Request) -> list[str]:
         if matrix().is_unsupported(item.name) and _is_ever_active(item, request)
     )
     return list(dict.fromkeys(found))
+
+
+def check_source_requirements(
+    requires: Iterable[str], extras: Collection[str], request: Request
+) -> None:
+    """Refuse a folder, archive or repository that itself requires other hardware."""
+    pythons = [p for p in matrix().pythons if in_series(p, request.python)]
+    active = []
+    for item in map(Requirement, requires):
+        if not item.url and any(applies(item, p, e) for p in pythons for e in ("", *extras)):
+            item.name, item.marker = canonicalize_name(item.name), None
+            active.append(str(item))
+    by_name = tuple(text for text in request.overrides if not Requirement(text).url)
+    for item in map(
+        Requirement, overridden(Request(tuple(active), overrides=by_name)).requirements
+    ):
+        if _is_ever_active(item, request):
+            refuse_other_hardware(item, is_framework=owner(item.name) is not None)
 
 
 def replaced_extra_notes(request: Request) -> list[str]:
