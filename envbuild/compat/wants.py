@@ -8,8 +8,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from envbuild.compat.extras import DEVICE_EXTRA as DEVICE_EXTRA
-from envbuild.compat.extras import cuda_of_extra, is_cpu_extra
+from envbuild.compat.extras import DEVICE_EXTRA, cuda_of_extra, is_cpu_extra
 from envbuild.compat.hardware import refuse_other_hardware
 from envbuild.compat.matrix import matrix, until_reload
 from envbuild.compat.overrides import overridden

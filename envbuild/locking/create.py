@@ -7,6 +7,7 @@ import msgspec
 from msgspec import structs
 from packaging.requirements import Requirement
 
+from envbuild.compat.hardware import refuse_other_hardware_packages
 from envbuild.compat.matrix import matrix
 from envbuild.compat.overrides import overridden
 from envbuild.compat.request import Request
@@ -69,6 +70,7 @@ def lock(
         request = overridden(structs.replace(request, requirements=wanted))
         choice = chosen(request)
         shared = _needed_by_frameworks(choice, solver)
+    refuse_other_hardware_packages(choice.wheels)
     candidate = choice.candidate
     with ThreadPoolExecutor(1) as pool:
         python = pool.submit(conda.python_packages, candidate, choice.python, sources, glibc)

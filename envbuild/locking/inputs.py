@@ -8,10 +8,11 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.compat.candidates import Candidate
+from envbuild.compat.extras import ordinary_extras
 from envbuild.compat.matrix import matrix
 from envbuild.compat.request import Request, applies
 from envbuild.compat.versions import version
-from envbuild.compat.wants import DEVICE_EXTRA, companion_releases, owner
+from envbuild.compat.wants import companion_releases, owner
 from envbuild.locking.overriding import overrides_for
 from envbuild.locking.query import Query
 
@@ -116,7 +117,7 @@ def inputs_for(
         mine = [item for item in asked if owner(item.name) is framework]
         local = f"+{build.variant}" if build.index == "vendor" else ""
         given = (e for item in mine if item.name not in build.companions for e in item.extras)
-        extras = {e for e in given if not DEVICE_EXTRA.fullmatch(e)} | {build.extra or ""}
+        extras = ordinary_extras(set(given)) | {build.extra or ""}
         suffix = f"[{','.join(sorted(extras - {''}))}]" if any(extras) else ""
         if build.package:
             own.append(f"{build.package}{suffix}==={build.version}{local}")
@@ -131,7 +132,9 @@ def inputs_for(
                 release = preferred[name]
             constraints.append(f"{name}==={build.companion_version(name, release)}")
             if any(item.name == name for item in mine):
-                packages.append(name)
+                own_extras = {e for item in mine if item.name == name for e in item.extras}
+                listed = ",".join(sorted(ordinary_extras(own_extras)))
+                packages.append(f"{name}[{listed}]" if listed else name)
                 named.append(name)
     libraries, undated = _libraries(candidate)
     if version(candidate.cuda or "0").major >= 13 and candidate.supply.origin == "wheels":

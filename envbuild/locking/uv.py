@@ -11,12 +11,16 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from packaging import tags
-from packaging.utils import parse_wheel_filename
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from uv import find_uv_bin
 
 from envbuild import home
+from envbuild.compat.extras import ordinary_extras
 from envbuild.compat.versions import late_release
+from envbuild.compat.wants import owner
 from envbuild.errors import BadInputError, UnavailableError
+from envbuild.locking.legacy import direct_file, needs
 from envbuild.locking.query import (
     ConflictError,
     Found,
@@ -29,11 +33,12 @@ from envbuild.process import capture
 from envbuild.sources import urls
 from envbuild.sources.caches import with_cache
 from envbuild.sources.environment import host_environment
-from envbuild.sources.index import vendor_index
+from envbuild.sources.index import Index, vendor_index
 from envbuild.sources.settings import Sources
 from envbuild.sources.trouble import advice
 
 _NETWORK = re.compile(r"Failed to (fetch|download)|Request failed|HTTP status")
+_NO_EXTRA = re.compile(r"`([\w.-]+)==\S+` does not have an extra named `([\w.-]+)`")
 _ABSENT = "not found in the package registry"
 _FIRST, _BEST = "--index-strategy=first-index", "--index-strategy=unsafe-best-match"
 
@@ -81,7 +86,27 @@ class Uv:
                 raise _failure(self.sources.redact(complaint))
             order = tag_order(query.python, self.glibc_minor)
             packages = tomllib.loads(result.stdout).get("packages", [])
-            return {package["name"]: _best(package, order, folder) for package in packages}
+            solved = {package["name"]: _best(package, order, folder) for package in packages}
+        self._refuse_missing_extras(result.stderr, query, solved)
+        return solved
+
+    def _refuse_missing_extras(self, output: str, query: Query, solved: dict[str, Found]) -> None:
+        """Refuse an extra that a framework's pinned release lacks, of which uv only warns."""
+        pins = [text for text in (*query.requirements, *query.constraints) if "===" in text]
+        for name, extra in _NO_EXTRA.findall(output):
+            asked = [item for item in map(Requirement, query.requirements) if item.name == name]
+            extras = {canonicalize_name(e) for item in asked for e in ordinary_extras(item.extras)}
+            if not (
+                owner(name) and extra in extras and name in (Requirement(p).name for p in pins)
+            ):
+                continue
+            # uv also warns of an extra that has requirements and is only not declared.
+            file, index = direct_file(solved[name].url), Index(self.sources)
+            if needs(file, [extra], query.python, index) == needs(file, [], query.python, index):
+                raise BadInputError(
+                    f"{name} {solved[name].version} has no extra named {extra}.",
+                    "Leave the extra out, or name a release that has it.",
+                )
 
     def _environment(self, query: Query, sdist_index: str | None) -> dict[str, str]:
         env = host_environment(self.sources)
