@@ -35,7 +35,7 @@ from envbuild.sources.caches import with_cache
 from envbuild.sources.environment import host_environment
 from envbuild.sources.index import Index, vendor_index
 from envbuild.sources.settings import Sources
-from envbuild.sources.trouble import advice
+from envbuild.sources.trouble import DISK_FULL, advice, download_error
 
 _NETWORK = re.compile(r"Failed to (fetch|download)|Request failed|HTTP status")
 _NO_EXTRA = re.compile(r"`([\w.-]+)==\S+` does not have an extra named `([\w.-]+)`")
@@ -164,6 +164,9 @@ def _failure(output: str) -> BadInputError | UnavailableError:
         return IndexUnreachableError(refusal, "Put the login in the index's URL or in ~/.netrc.")
     report = re.split(r"\s*\bhint: ", output[max(output.find("error:"), 0) :])[0]
     causes = [" ".join(part.split()) for part in re.split(r"error:|cause:", report) if part.strip()]
+    if re.search(DISK_FULL, report):
+        # Not an unreachable index, for which callers would go on to another build.
+        return download_error("Cannot get packages", causes[-1], "")
     if "No solution found" not in report:
         if not (_NETWORK.search(report) or advice(report)):
             return BadInputError(f"uv cannot resolve the requirements: {': '.join(causes)}")
