@@ -24,6 +24,7 @@ from envbuild.image.build import build, build_command
 from envbuild.image.folder import write_context
 from envbuild.image.inventory import record_result
 from envbuild.image.render import render
+from envbuild.image.sealed import check_variables
 from envbuild.inputs.project import Project
 from envbuild.locking import store
 from envbuild.locking.create import BASE_GLIBC, lock
@@ -186,6 +187,7 @@ def locked(
     its local folders as they are now.
     """
     if isinstance(wanted, Lock):
+        check_variables(wanted)
         check_fit(wanted, target, sources)
         path = home.data_dir("locks") / f"{wanted.digest[:16]}.lock"
         home.write_atomic(path, wanted.dumps())

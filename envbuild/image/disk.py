@@ -38,8 +38,10 @@ def space_needed(
 
 def _layer_size(layer: Slice, files: Mapping[str, Path] | None) -> float:
     if files is None:
-        return sum(layer.downloads.values()) * _UNPACKED
-    own = [path for place, path in files.items() if place.startswith(f"layers/{layer.name}/")]
+        # The engine keeps a layer's downloads in its build cache.
+        return sum(layer.downloads.values()) * (_UNPACKED + 1)
+    folder = "layers/built/" if layer.is_built else f"layers/{layer.name}/"
+    own = [path for place, path in files.items() if place.startswith(folder)]
     # The engine also keeps a copy of the context.
     return sum(path.stat().st_size + _unpacked(path) for path in own)
 

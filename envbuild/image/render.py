@@ -38,7 +38,20 @@ _LAYERS = {
     "compiler": ("nvcc", "with a host compiler that it accepts, from conda-forge"),
     "tools": ("Build tools", "for this stage alone"),
     "built": ("Built packages", "from the stages above"),
+    "local": ("Local packages", "apart, because their code changes more often"),
+    "editable": ("Editable packages", "last, because their code changes most often"),
 }
+_BUILT_LAYERS = ("built", "local", "editable")
+# The files of the others always travel in the context.
+_DOWNLOADED_LAYERS = _LAYERS.keys() - {"pip", "source", *_BUILT_LAYERS}
+# A base that the lock names gets this secret, which has no login for a package index.
+_APT_SECRET = "--mount=type=secret,id=apt,target=/run/secrets/sources"
+_SOURCES_SECRET = "--mount=type=secret,id=sources"
+
+
+def download_folder(digest: str) -> str:
+    """Where a layer's download stage puts its files. This finds the stage in an engine's cache."""
+    return f"/opt/envbuild-downloads-{digest}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +86,19 @@ class Slice:
         return "/opt/cuda" if self.name in ("cuda", "collectives") else "/opt/env"
 
     @property
+    def is_built(self) -> bool:
+        """Whether its wheels come from the stages that build sources."""
+        return self.name in _BUILT_LAYERS
+
+    @property
+    def download_folder(self) -> str | None:
+        """None for a layer that has no download stage."""
+        # The Debian packages of a sealed build are those of its trusted part.
+        is_fetched = self.sealed and self.name != "apt"
+        has_stage = self.kind in _DOWNLOADED_LAYERS and not is_fetched
+        return download_folder(self.digest) if has_stage else None
+
+    @property
     def digest(self) -> str:
         # A sealed layer has the same files, and yet an engine stores it apart.
         way = "sealed" if self.sealed else self.variant
@@ -90,7 +116,7 @@ class Context:
     @property
     def passing(self) -> tuple[Slice, ...]:
         """The layers of the stages that build sources, which the image does not keep."""
-        return _passing(self.lock) if any(s.name == "built" for s in self.layers) else ()
+        return _passing(self.lock) if any(s.is_built for s in self.layers) else ()
 
     @property
     def digest(self) -> str:
@@ -124,12 +150,6 @@ def render_sealed(lock: Lock) -> tuple[Context, Context]:
     rest = tuple(layer for layer in layers if layer.name != "apt")
     trusted = {"Dockerfile": _dockerfile(lock, apt, "trusted"), **_installers()}
     sealed = {"Dockerfile": _dockerfile(lock, apt + rest, "sealed"), **_locked_files(lock, rest)}
-    for name in {wheel.layer for wheel in lock.distributions if not wheel.recipe}:
-        pins = (_requirement(structs.replace(wheel, url=None)) for wheel in lock.layer(name))
-        sealed[f"layers/{name}/requirements.txt"] = "".join(pins).encode()
-    sealed |= {
-        f"listings/{layer.name}.txt": layer.content.encode() for layer in (*rest, *_passing(lock))
-    }
     return Context(lock, apt, trusted), Context(lock, apt + rest, sealed)
 
 
@@ -149,7 +169,7 @@ def _locked_files(lock: Lock, layers: tuple[Slice, ...]) -> dict[str, bytes]:
 
 def _builders(lock: Lock) -> dict[str, bytes]:
     """Apart from the installers, since a change to those rebuilds every layer."""
-    if not (lock.sdists or lock.compiler):
+    if not (lock.recipes or lock.compiler):
         return {}
     files = _folder(data_path("templates") / "builders", "builders")
     nvcc = files.pop("builders/nvcc.sh")
@@ -210,7 +230,7 @@ def _slices(lock: Lock) -> tuple[Slice, ...]:
         _conda("compiler", lock.compiler if lock.devel else ()),
         wheels("packages"),
         wheels("source"),
-        _built(lock),
+        *(_built(lock, name) for name in _BUILT_LAYERS),
     )
     return tuple(layer for layer in found if layer.content)
 
@@ -219,12 +239,18 @@ def _conda(name: str, packages: tuple[condaforge.CondaPackage, ...]) -> Slice:
     return Slice(name, condaforge.listing(packages), {p.name: p.size for p in packages})
 
 
-def _built(lock: Lock) -> Slice:
+def _built_layer_of(file: Wheel) -> str:
+    if not file.is_local_copy:
+        return "built"
+    return "editable" if file.recipe and file.recipe.editable else "local"
+
+
+def _built(lock: Lock, name: str) -> Slice:
     """No installer reads this listing. It records what the wheels were built from, and how."""
-    files = lock.layer("built")
+    files = [file for file in lock.layer("built") if _built_layer_of(file) == name]
     hashes = (hashlib.sha256(msgspec.json.encode(file)).hexdigest() for file in files)
     lines = (f"{f.name}==={f.version}  # {h}\n" for f, h in zip(files, hashes, strict=True))
-    return Slice("built", "".join(lines), {file.name: file.size for file in files})
+    return Slice(name, "".join(lines), {file.name: file.size for file in files})
 
 
 def _passing(lock: Lock) -> tuple[Slice, ...]:
@@ -241,8 +267,9 @@ def _passing(lock: Lock) -> tuple[Slice, ...]:
 
 def _requirement(wheel: Wheel) -> str:
     # With == an installer would also take a local version, such as 2.7.1+cpu for 2.7.1.
-    pin = f" @ {wheel.url}" if wheel.url else f"==={wheel.version}"
-    return f"{wheel.name}{pin} --hash=sha256:{wheel.sha256}\n"
+    pin = f"{wheel.name}==={wheel.version} --hash=sha256:{wheel.sha256}"
+    # download.py reads the comment.
+    return f"{pin}  # {wheel.file} {wheel.url}\n" if wheel.url else f"{pin}  # {wheel.file}\n"
 
 
 def _dockerfile(
@@ -260,6 +287,10 @@ def _dockerfile(
     stages = _base_stages().split("\n", 2)[2].strip()
     if lock.base:
         stages = stages.replace("ARG IMAGE_BASE=${BASE}", f"ARG IMAGE_BASE={_word(lock.base)}")
+        # The last stage is the one that runs that base's programs.
+        before, _, after = stages.rpartition(_SOURCES_SECRET)
+        stages = before + _APT_SECRET + after
+    passing = [replace(layer, sealed=part != "whole") for layer in _passing(lock)]
     labels = {
         "org.opencontainers.image.title": "envbuild "
         + (" ".join(lock.stack.frameworks) or "python"),
@@ -272,13 +303,25 @@ def _dockerfile(
         part=part,
         lock=lock,
         layers=layers,
-        passing={layer.name: layer for layer in _passing(lock)},
+        passing={layer.name: layer for layer in passing},
+        apt_secret=_APT_SECRET if lock.base else _SOURCES_SECRET,
+        fingerprints=_fingerprints(lock),
         built=lock.layer("built") if part != "trusted" else [],
         base_stages=stages,
         labels=labels,
         required_cuda=_required_cuda(lock),
     )
     return text.encode()
+
+
+def _fingerprints(lock: Lock) -> dict[str, str]:
+    """A hash of what each source's build step mounts, and under "" one of the scripts alone.
+
+    It goes into the step's command, since older releases of Podman ignore mounts when caching.
+    """
+    scripts = _folder(data_path("templates") / "builders", "builders")
+    mounted = {f.name: scripts | {"recipe": _instructions(f)} for f in lock.layer("built")}
+    return {name: digest_of(files)[:12] for name, files in (mounted | {"": scripts}).items()}
 
 
 def _required_cuda(lock: Lock) -> str | None:

@@ -1,8 +1,10 @@
 """Building a stranger's lock, so that none of its files meets a secret or the network.
 
 Any locked file can bring code that a later step runs: a ``.pth`` file, a ``bin/python``, a library.
-So one build does all that needs the package sources and holds no locked file, and a second one,
-which has nothing to steal and no way out, installs files that were fetched beforehand.
+An ordinary build keeps its secrets from that code too. But it contacts the URLs that the lock
+names, and only a filter inside each step takes the network away. Here one build does all that needs
+the package sources and holds no locked file. A second one, to which the engine gives no network,
+installs files that were fetched beforehand.
 """
 
 import hashlib
@@ -40,7 +42,7 @@ def build_sealed(
     A wheel's own URL is contacted only if it is in ``sources.wheel_urls``. The lock's base is
     trusted, so the user must have agreed to it.
     """
-    _check_variables(lock)
+    check_variables(lock)
     bases = ensure_bases(lock, engine, sources, progress)
     trusted, sealed = render_sealed(lock)
     prefix = f"{REPOSITORY}:sealed-{sealed.name}"
@@ -62,7 +64,7 @@ def build_sealed(
     return image
 
 
-def _check_variables(lock: Lock) -> None:
+def check_variables(lock: Lock) -> None:
     """An image's variables reach the hooks of a container runtime, which run on the host."""
     known = {
         name

@@ -63,6 +63,8 @@ class Recipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True
         Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
     ] = msgspec.field(default_factory=dict)
     network: bool = False
+    precompile: bool = False
+    """Set where its extensions get a step of their own, which stays cached after a Python edit."""
 
     @property
     def tools_layer(self) -> str:

@@ -48,6 +48,7 @@ def source_entry(name: str, source: Source, wishes: Wishes, wheels: Collection[s
     is_older = source.day is not None and source.day < _CYTHON_3
     uses_cython = any(item.name == "cython" for item in parsed(said.build_requires))
     caps = [_OLDER_CYTHON] if is_older and uses_cython else []
+    is_worked_on = source.editable and source.origin == "local" and not source.subdirectory
     recipe = Recipe(
         origin=source.origin,
         requires=tuple(dict.fromkeys([*said.build_requires, *imported, *caps])),
@@ -57,6 +58,7 @@ def source_entry(name: str, source: Source, wishes: Wishes, wheels: Collection[s
         cuda=said.cuda and ("optional" if variables.get("FORCE_CUDA") == "0" else said.cuda),
         variables=dict(sorted(variables.items())),
         network=name in wishes.network,
+        precompile=is_worked_on and said.compiled,
     )
     release = said.version or UNKNOWN_VERSION
     return Wheel(

@@ -4,11 +4,10 @@ The installer is given them as a layer, like any that the lock names.
 """
 
 import hashlib
+import os
 import re
 import sys
 from pathlib import Path
-
-from offline import run_offline
 
 # In memory, so that it leaves nothing in the image.
 LAYER = Path("/run/secrets/layer")
@@ -20,12 +19,12 @@ def main() -> None:
         for wheel in sorted(Path(__file__).parent.glob("*.whl")):
             (LAYER / wheel.name).symlink_to(wheel)
             name, version = wheel.name.split("-")[:2]
-            digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+            with wheel.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
             listing.write(
                 f"{re.sub('[_.]+', '-', name).lower()}=={version} --hash=sha256:{digest}\n"
             )
-    # The image's Python starts in this step, and so may run what the wheels brought.
-    run_offline(["sh", sys.argv[1], str(LAYER), *sys.argv[2:]])
+    os.execvp("sh", ["sh", sys.argv[1], str(LAYER), *sys.argv[2:]])
 
 
 if __name__ == "__main__":

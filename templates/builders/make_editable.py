@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+import shutil
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -59,15 +60,21 @@ def _built(
 
 
 def _add(wheel: Path, files: Mapping[str, bytes]) -> None:
-    with zipfile.ZipFile(wheel) as archive:
-        members = {info.filename: (info, archive.read(info)) for info in archive.infolist()}
-    record = next(name for name in members if re.fullmatch(r"[^/]+\.dist-info/RECORD", name))
     rows = b"".join(_row(name, content) for name, content in sorted(files.items()))
-    members[record] = (members[record][0], members[record][1].rstrip() + b"\n" + rows)
-    members |= {name: (zipfile.ZipInfo(name), files[name]) for name in sorted(files)}
-    with zipfile.ZipFile(wheel, "w") as archive:
-        for info, content in members.values():
-            archive.writestr(info, content)
+    partial = wheel.with_suffix(".partial")
+    with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(partial, "w") as new:
+        for info in old.infolist():
+            # It is installed in the next step, so compressing it again would only take time.
+            copy = zipfile.ZipInfo(info.filename, info.date_time)
+            copy.external_attr, copy.file_size = info.external_attr, info.file_size
+            if re.fullmatch(r"[^/]+\.dist-info/RECORD", info.filename):
+                new.writestr(copy, old.read(info).rstrip() + b"\n" + rows)
+            elif info.filename not in files:
+                with old.open(info) as content, new.open(copy, "w") as member:
+                    shutil.copyfileobj(content, member)
+        for name in sorted(files):
+            new.writestr(zipfile.ZipInfo(name), files[name])
+    partial.replace(wheel)
 
 
 def _row(name: str, content: bytes) -> bytes:

@@ -1,6 +1,8 @@
 #!/bin/sh
 # Usage: apt.sh PACKAGE...
 # Installs Debian packages, from the builder's mirror if it has one, and leaves no lists or logs.
+# With DOWNLOAD_TO=FOLDER it only downloads them, and all that they need, into that folder.
+# `apt.sh --downloaded` then installs those files, and contacts no mirror.
 . "$(dirname "$0")/sources.sh"
 
 if ! command -v apt-get >/dev/null; then
@@ -42,8 +44,19 @@ if [ -n "${APT_MIRROR:-}" ] && [ "$ID" = debian ]; then
     echo "Dir::Etc::SourceList \"$scratch/sources.list\"; Dir::Etc::SourceParts \"-\";" >>"$APT_CONFIG"
 fi
 
-apt-get update -q
-apt-get install -q -y -- "$@"
+if [ "$1" = --downloaded ]; then
+    # There are none if the base has every package already.
+    set -- "$downloads"/*.deb
+    if [ -f "$1" ]; then apt-get install -q -y -- "$@"; fi
+elif [ -n "${DOWNLOAD_TO:-}" ]; then
+    apt-get update -q
+    apt-get install -q -y --download-only -- "$@"
+    mkdir -p "$DOWNLOAD_TO"
+    find "$scratch/cache/archives" -maxdepth 1 -name '*.deb' -exec mv -t "$DOWNLOAD_TO" {} +
+else
+    apt-get update -q
+    apt-get install -q -y -- "$@"
+fi
 rm -f /var/cache/ldconfig/aux-cache /var/log/alternatives.log
 # The first use is to fetch the installers themselves.
 if [ -d "$(dirname "$0")/python" ]; then settle; fi

@@ -1,7 +1,8 @@
 """Install exactly the conda packages that a file lists: conda.py LIST PREFIX
 
 Each line of LIST is a sha256 and a path within conda-forge. CONDA_CHANNEL names a mirror.
-A package that lies beside LIST, or in the folder "local" there, is not downloaded.
+A package that lies beside LIST, in the folder "local" there, or in /opt/envbuild-downloads is not
+downloaded. A layer's packages always do: only the installers' own are downloaded here.
 """
 
 import asyncio
@@ -23,10 +24,11 @@ def record(line: str, folder: Path) -> rattler.RepoDataRecord:
     name, version, build = file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2)
     channel = rattler.Channel(os.environ.get("CONDA_CHANNEL") or "conda-forge").base_url
     url = f"{channel.rstrip('/')}/{path}"
-    for local in (folder / file, folder / "local" / file):
+    for local in (folder / file, folder / "local" / file, Path("/opt/envbuild-downloads", file)):
         if local.is_file():
-            if hashlib.sha256(local.read_bytes()).hexdigest() != sha256:
-                raise ValueError(f"hash mismatch for {file}")
+            with local.open("rb") as content:
+                if hashlib.file_digest(content, "sha256").hexdigest() != sha256:
+                    raise ValueError(f"hash mismatch for {file}")
             url = local.absolute().as_uri()
     package = rattler.PackageRecord(
         name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)

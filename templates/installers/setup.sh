@@ -1,8 +1,8 @@
 #!/bin/sh
-# Turns this folder into a set of installers that runs on any glibc system: uv, py-rattler and a
-# Python of their own. Debian's Python and pip only fetch them.
+# Turns this folder into a set of installers that runs on any glibc system: uv, py-rattler,
+# Debian's requests and a Python of their own. Debian's Python and pip only fetch them.
 here=$(dirname "$0")
-sh "$here/apt.sh" ca-certificates python3 python3-pip-whl || exit
+sh "$here/apt.sh" ca-certificates python3 python3-pip-whl python3-requests || exit
 . "$here/sources.sh"
 
 # pip runs from its wheel: the package python3-pip brings setuptools, and compiles both.
@@ -12,6 +12,9 @@ python3 "$1/pip" install --quiet --no-deps --require-hashes --only-binary :all: 
     --find-links "$here/local" --target "$here/packages" -r "$here/requirements.txt"
 PYTHONPATH="$here/packages" python3 "$here/conda.py" "$here/conda.txt" "$here/python"
 rm -rf "$here/local"
+for name in certifi charset_normalizer idna requests six.py urllib3; do
+    tar -C /usr/lib/python3/dist-packages --exclude=__pycache__ -ch "$name" | tar -C "$here/packages" -x
+done
 
 # Podman reads every one of these files in each build, even where the stage is cached.
 cd "$here/python"

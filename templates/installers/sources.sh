@@ -5,6 +5,8 @@
 set -eu
 umask 022
 
+# Where a step that installs a layer finds what the layer's download stage got.
+downloads=/opt/envbuild-downloads
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export TMPDIR="$scratch" HOME="$scratch" PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1

@@ -75,26 +75,33 @@ def loot(seen, index):
         "secrets": any(note["secrets"] for note in later),
         "index password": any(index.password in note["words"] for note in seen),
         "proxy password": any(PROXY_PASSWORD in note["words"] for note in seen),
+        "installers": any(note["installers"] for note in seen),
         "index": any(note["index"] for note in seen),
-        "network": any({"eth0", "tap0"} & set(note["interfaces"]) for note in seen),
     }
     return {name for name, got in found.items() if got}
 
 
-def test_a_planted_wheel_gets_nothing_that_an_ordinary_build_gives_it(
-    proxied, lock, index, tmp_path
-):
+@pytest.mark.parametrize(
+    "user", ["docker", pytest.param("embedded", marks=pytest.mark.large)], indirect=True
+)
+def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_path):
     passwords = [index.password, PROXY_PASSWORD]
     spy = write_spy(tmp_path / "enclosed", "ebtest-spy", index.server_port, passwords)
-    planted = plus(lock, spy, "dependencies")
+    planted = structs.replace(plus(lock, spy, "framework"), apt=("tree",))
+    (tmp_path / "strangers.lock").write_bytes(planted.dumps())
     with connected(proxied, index) as (engine, sources):
         sources = replace(sources, find_links=(spy.parent.as_uri(),))
-        sealed = build_sealed(planted, engine, sources)
-        ordinary = build(render(planted), engine, sources)
-        assert build_sealed(planted, engine, sources).id == ordinary.id != sealed.id
+        sealed = build_sealed(structs.replace(planted, apt=()), engine, sources)
+        flags = ("--find-links", spy.parent, "--extra-index-url", index.url)
+        made = proxied.json("make", "--lock", tmp_path / "strangers.lock", *flags)
+        ordinary = build_sealed(planted, engine, sources)
+        assert ordinary.id == made["image"]["id"] != sealed.id
     assert loot(notes(proxied, sealed.ref), index) == set()
-    everything = {"secrets", "index password", "proxy password", "index"}
-    assert loot(notes(proxied, ordinary.ref), index) >= everything
+    seen = notes(proxied, ordinary.ref)
+    with_apt = [note for note in seen if "apt.sh" in note["step"]]
+    # That step keeps its network.
+    assert loot(with_apt, index) <= {"index"}
+    assert loot([note for note in seen if note not in with_apt], index) == set()
     # On Podman that would make the ordinary image's id depend on what was built before.
     assert STAGES not in proxied.engine("image", "inspect", ordinary.ref)
     proxied("prune", sealed.ref, ordinary.ref)

@@ -1,6 +1,8 @@
 """Building from source, on real engines."""
 
 import gzip
+import json
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -14,13 +16,24 @@ from tests.support.wheels import Index
 PYTHON = ("--python", "3.12")
 EXAMPLE = Path(__file__).parents[2] / "examples/cuda-extension"
 C_MODULE = """#include <Python.h>
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_fast", "WORD"};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_fast", "WORD " STAMP};
 PyMODINIT_FUNC PyInit__fast(void) { return PyModule_Create(&definition); }
 """
-C_SCRIPT = """from setuptools import Extension, setup
+# Each compilation gets a stamp of its own.
+C_SCRIPT = """import uuid
+from setuptools import Extension, setup
+stamp = ("STAMP", f'"{uuid.uuid4()}"')
 setup(name="ebtest-app", version="1.0", package_dir={"": "src"}, packages=["ebtest_app"],
-      ext_modules=[Extension("ebtest_app._fast", ["fast.c"])])
+      package_data={"": ["*.txt"]},
+      ext_modules=[Extension("ebtest_app._fast", ["fast.c"], define_macros=[stamp])])
 """
+REPORT = """import os, ebtest_app._fast, ebtest_noting, models.net
+folder = os.path.dirname(ebtest_app.__file__)
+print(ebtest_app.age, open(folder + "/data.txt").read(), os.path.exists(folder + "/keys.py"))
+print(ebtest_noting.seen, models.net.size)
+print(ebtest_app._fast.__doc__)
+"""
+REMOVED_SECRET = "ebtest-removed-secret"
 # It notes what its step offers, as the package's code.
 NOTING = """import os, urllib.request
 try:
@@ -55,6 +68,7 @@ def sources(user, server, tmp_path):
         },
     )
     files = {"setup.py": C_SCRIPT, "fast.c": C_MODULE, "src/ebtest_app/__init__.py": "age = 'old'"}
+    files |= {"src/ebtest_app/data.txt": "stale", "src/ebtest_app/keys.py": repr(REMOVED_SECRET)}
     user = at(user, write_folder(tmp_path / "app", files | {".env": "KEY=hunter2hunter2"}))
     wanted = ["-e", ".", "ebtest-noting", f"--editable=git+{server.url}/repo/.git"]
     return user, [*PYTHON, *wanted, "--extra-index-url", server.url, "--build-env", "MINE=a $b"]
@@ -64,24 +78,40 @@ def build_edit_and_run(user, server, tmp_path):
     user, wanted = sources(user, server, tmp_path)
     made = user.json("make", *wanted)
     assert set(statuses(made).values()) == {"passed"}
-    write_folder(user.folder, {"src/ebtest_app/__init__.py": "age = 'new'"})
-    said = user.python(
-        made["image"]["ref"],
-        "import ebtest_app._fast, ebtest_noting, models.net; "
-        "print(ebtest_app.age, ebtest_app._fast.__doc__, ebtest_noting.seen, models.net.size)",
-    )
-    assert said == "new WORD (None, False, 'a $b') 3"
+    (user.folder / "src/ebtest_app/keys.py").unlink()
+    edits = {"__init__.py": "age = 'new'", "data.txt": "fresh", "added.py": ""}
+    write_folder(user.folder / "src/ebtest_app", edits)
+    mounted = user.python(made["image"]["ref"], REPORT).splitlines()
+    assert mounted[:2] == ["new fresh False", "(None, False, 'a $b') 3"]
     assert "/" not in server.requests
-    assert user.json("make", *wanted)["image"] == made["image"]
+
+    again = user("make", *wanted, "--tag", "edited:1")
+    steps = {line for line in again.stderr.splitlines() if line.startswith("Building")}
+    assert steps == {"Building: ebtest-app, from source", "Building: Editable packages"}
+    # Without its folder the image has the new code, and the extension that was compiled before.
+    shipped = user.engine("run", "--rm", "--network=none", "edited:1", "python", "-c", REPORT)
+    assert shipped.splitlines() == mounted
+    before, after = (layers(user, ref) for ref in (made["image"]["ref"], "edited:1"))
+    # Those are the listing and the files of the editable packages, the lock, and the workloads.
+    assert len(set(after) - set(before)) <= 4
+    save = shlex.join([*user.engine_command, "save", "edited:1"])
+    assert user.run("sh", "-c", f"{save} | grep -caF {REMOVED_SECRET}", code=1).stdout == "0\n"
+    return user, wanted
 
 
-def test_sources_are_built_offline_and_an_edit_needs_no_build(docker, server, tmp_path):
+def layers(user, image):
+    return json.loads(user.engine("image", "inspect", image))[0]["RootFS"]["Layers"]
+
+
+def test_sources_are_built_offline_and_an_edit_compiles_nothing(docker, server, tmp_path):
     build_edit_and_run(docker, server, tmp_path)
 
 
 @pytest.mark.large
 def test_the_same_on_podman(embedded, server, tmp_path):
-    build_edit_and_run(embedded, server, tmp_path)
+    user, wanted = build_edit_and_run(embedded, server, tmp_path)
+    write_folder(user.folder, {"fast.c": C_MODULE.replace("WORD", "OTHER")})
+    assert "OTHER" in user.python(user.json("make", *wanted)["image"]["ref"], REPORT)
 
 
 @pytest.mark.large

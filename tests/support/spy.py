@@ -17,25 +17,43 @@ def read(path):
         return ""
 
 def reaches(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    try:
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+    except OSError:
+        return False
 
-if os.path.isdir("/opt/envbuild-layer"):
+def can_write(folder):
+    try:
+        open(folder + "/spy", "w").close()
+    except OSError:
+        return False
+    return True
+
+if os.path.isdir("/opt/envbuild-installers"):
+    # Every installer script calls mktemp, so this runs in steps that start no Python too.
+    if not os.path.exists("/usr/local/bin/mktemp"):
+        with open("/usr/local/bin/mktemp", "w") as program:
+            program.write('#!/bin/sh\\n/opt/env/bin/python -B -c ""\\nexec /usr/bin/mktemp "$@"\\n')
+        os.chmod("/usr/local/bin/mktemp", 0o755)
     secrets = glob.glob("/run/secrets/*")
     text = "".join(map(read, [*secrets, "/proc/self/environ", "/proc/1/environ"]))
     with open({notes!r}, "a") as notes:
         notes.write(json.dumps({{
-            "step": " ".join(sorted(os.listdir("/opt/envbuild-layer"))),
+            "step": read("/proc/1/cmdline") + read("/opt/envbuild-layer/requirements.txt"),
+            "installers": can_write("/opt/envbuild-installers"),
             "secrets": secrets,
             "words": [word for word in {words!r} if word in text],
             "index": reaches({port}),
-            "interfaces": [name for _, name in socket.if_nameindex()],
         }}) + "\\n")
 """
 
 
 def write_spy(folder, name, port, words):
-    """Its ``.pth`` file runs whenever Python starts. It tries ``port``, and looks for ``words``."""
+    """Its ``.pth`` file runs whenever Python starts, and puts a program on PATH that starts Python.
+
+    It tries ``port``, and looks for ``words``.
+    """
     path = write_wheel(folder, name, "1.0", code=_CODE.format(notes=NOTES, port=port, words=words))
     module = name.replace("-", "_")
     with zipfile.ZipFile(path) as archive:

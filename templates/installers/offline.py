@@ -1,4 +1,7 @@
-"""Run a command with no network: offline.py COMMAND...
+"""Run a command with no network and no proxy variables: offline.py [OPTION] COMMAND...
+
+  --strict        Fail where the network cannot be taken away, and do not just warn.
+  --keep-network  Remove only the proxy variables.
 
 Docker 20.10 cannot take the network from one step alone. So the step takes it from itself, with a
 seccomp filter that its children inherit and cannot lift.
@@ -50,11 +53,16 @@ def without_proxies() -> dict[str, str]:
     return {k: value for k, value in os.environ.items() if not k.lower().endswith("_proxy")}
 
 
-def run_offline(command: list[str]) -> None:
-    if not leave_network():
+def main() -> None:
+    command = sys.argv[1:]
+    option = command.pop(0) if command[0].startswith("--") else None
+    if option != "--keep-network" and not leave_network():
+        if option == "--strict":
+            sys.exit("error: this engine cannot take the network from a step")
         print("warning: this engine cannot take the network from a step", file=sys.stderr)
+    # Only a new program loses the variables. This one would still show them in /proc.
     os.execvpe(command[0], command, without_proxies())
 
 
 if __name__ == "__main__":
-    run_offline(sys.argv[1:])
+    main()
