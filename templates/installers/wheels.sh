@@ -27,5 +27,14 @@ while IFS= read -r line; do
     printf '%s\n' "$line" | install "$@" --reinstall -r -
 done <"$scratch/again"
 
+# A package that opens cuBLAS by name finds NVIDIA's wheels only through the loader.
+# The framework's own are listed in 00-envbuild-cuda.conf, and so come first.
+if [ "$site" != "$place" ] && grep -q '^nvidia-' "$layer/requirements.txt" && [ -d "$site/nvidia" ]; then
+    mkdir -p /etc/ld.so.conf.d
+    find "$(realpath "$site/nvidia")" -type d -name lib | sort >/etc/ld.so.conf.d/01-envbuild-packages.conf
+    ldconfig
+    rm -f /var/cache/ldconfig/aux-cache
+fi
+
 if [ "$site" != "$place" ]; then compile_bytecode; fi
 settle
