@@ -75,7 +75,6 @@ def loot(seen, index):
         "secrets": any(note["secrets"] for note in later),
         "index password": any(index.password in note["words"] for note in seen),
         "proxy password": any(PROXY_PASSWORD in note["words"] for note in seen),
-        "installers": any(note["installers"] for note in seen),
         "index": any(note["index"] for note in seen),
     }
     return {name for name, got in found.items() if got}

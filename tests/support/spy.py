@@ -23,13 +23,6 @@ def reaches(port):
     except OSError:
         return False
 
-def can_write(folder):
-    try:
-        open(folder + "/spy", "w").close()
-    except OSError:
-        return False
-    return True
-
 if os.path.isdir("/opt/envbuild-installers"):
     # Every installer script calls mktemp, so this runs in steps that start no Python too.
     if not os.path.exists("/usr/local/bin/mktemp"):
@@ -41,7 +34,6 @@ if os.path.isdir("/opt/envbuild-installers"):
     with open({notes!r}, "a") as notes:
         notes.write(json.dumps({{
             "step": read("/proc/1/cmdline") + read("/opt/envbuild-layer/requirements.txt"),
-            "installers": can_write("/opt/envbuild-installers"),
             "secrets": secrets,
             "words": [word for word in {words!r} if word in text],
             "index": reaches({port}),

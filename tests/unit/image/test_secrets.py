@@ -21,7 +21,8 @@ TRUSTED = re.compile(r"/(setup|system|download)\.sh|DOWNLOAD_TO=")
 def steps_with_secrets(lock):
     """Yield each such step's secrets, whether locked files can reach it, and the image under it."""
     text = render(lock).files["Dockerfile"].decode().replace("\\\n", "")
-    tainted, bases = set(), {}
+    # On some engines a step can write to a stage that it mounts, so the installers count too.
+    tainted, bases = {"installers"}, {}
     for line in text.splitlines():
         if found := re.fullmatch(r"FROM (\S+)(?: AS (\S+))?", line):
             parent, stage = found[1], found[2] or "last"
@@ -32,6 +33,7 @@ def steps_with_secrets(lock):
             is_foreign = line.startswith("RUN") and not TRUSTED.search(line)
             if is_foreign or tainted & set(re.findall(r"from=([\w-]+)", line)):
                 tainted.add(stage)
+                assert "from=downloader" not in line
             if secrets := re.findall(r"type=secret,id=(\w+)", line):
                 yield secrets, stage in tainted, bases[stage]
 
