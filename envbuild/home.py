@@ -39,9 +39,20 @@ def data_dir(*parts: str) -> Path:
     return _folder(platformdirs.user_data_path("envbuild"), "data", parts)
 
 
+def default_data_dir(*parts: str) -> Path:
+    """As :func:`data_dir` would be without ENVBUILD_HOME."""
+    import platformdirs
+
+    return _created(platformdirs.user_data_path("envbuild").joinpath(*parts))
+
+
 def _folder(default: Path, kind: str, parts: tuple[str, ...]) -> Path:
     home = os.environ.get("ENVBUILD_HOME")
-    path = (Path(home).expanduser().absolute() / kind if home else default).joinpath(*parts)
+    root = Path(home).expanduser().absolute() / kind if home else default
+    return _created(root.joinpath(*parts))
+
+
+def _created(path: Path) -> Path:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:

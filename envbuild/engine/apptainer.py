@@ -6,13 +6,12 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack, chdir
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
 from envbuild import home
 from envbuild.engine import tools
-from envbuild.engine.mounts import OVERLAY_CHARACTERS, plain_path
 from envbuild.errors import UnavailableError
 from envbuild.process import capture, last_line, streamed
 from envbuild.progress import Progress
@@ -28,6 +27,8 @@ _VERSION = re.compile(r"((apptainer|singularity)\S*) version (([0-9]+)\.([0-9]+)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _FAULT = re.compile(r"^(?:FATAL:  |ERROR:  |ERROR  :) (.*)", re.MULTILINE)
 _PATIENCE = 60
+# Apptainer mounts containers inside its prefix and its work folder, and escapes neither path.
+SPECIAL_IN_OWN_PATHS = re.compile(r'[\s,:"\\]')
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,8 @@ class Apptainer:
             )
 
 
-def find_apptainer(progress: Progress, links: ExitStack) -> Apptainer:
-    """The one on PATH, which a cluster has set up, or else a private one from conda-forge.
-
-    It can be used for as long as ``links`` is open.
-    """
+def find_apptainer(progress: Progress) -> Apptainer:
+    """The one on PATH, which a cluster has set up, or else a private one from conda-forge."""
     for program in filter(None, map(shutil.which, _OLDEST)):
         if found := _identify(program, os.environ):
             return found
@@ -78,14 +76,12 @@ def find_apptainer(progress: Progress, links: ExitStack) -> Apptainer:
             "A .sif file takes Apptainer, which envbuild can install only on x86-64 Linux.",
             "Export a .tar, and run `apptainer build FILE.sif docker-archive:FILE.tar` there.",
         )
-    prefix = tools.installed(TOOL) or tools.install(
-        TOOL, ["apptainer >=1.4,<2"], Sources.discover(), progress
+    folder = _tools_folder()
+    prefix = tools.installed(TOOL, folder) or tools.install(
+        TOOL, ["apptainer >=1.4,<2"], Sources.discover(), progress, folder
     )
-    if set(OVERLAY_CHARACTERS) & set(str(prefix.resolve())):
-        _turn_overlay_off(prefix)
-    programs = links.enter_context(plain_path(prefix, os.pathsep)) / "bin"
     env = os.environ | {
-        "PATH": f"{programs}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
+        "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "APPTAINER_CONFIGDIR": str(home.cache_dir("apptainer")),
     }
     if found := _identify(str(prefix / "bin/apptainer"), env):
@@ -93,11 +89,17 @@ def find_apptainer(progress: Progress, links: ExitStack) -> Apptainer:
     raise UnavailableError(f"The Apptainer in {prefix} does not start.", "Remove that folder.")
 
 
-def _turn_overlay_off(prefix: Path) -> None:
-    """Apptainer assembles a container in a folder of its prefix, and can use bind mounts for it."""
-    settings = prefix / "etc/apptainer/apptainer.conf"
-    text = re.sub(rb"(?m)^enable overlay = .*", b"enable overlay = no", settings.read_bytes())
-    home.write_atomic(settings, text)
+def _tools_folder() -> Path:
+    """Where to install Apptainer: under ENVBUILD_HOME if it can run from there."""
+    for find_folder in (home.data_dir, home.default_data_dir):
+        folder = find_folder("tools")
+        if not SPECIAL_IN_OWN_PATHS.search(str(folder.resolve())):
+            return folder
+    raise UnavailableError(
+        f"Apptainer cannot run from {folder}, since it splits its own path at spaces, commas "
+        "and colons.",
+        "Set ENVBUILD_HOME to a folder without those, or put an Apptainer on PATH.",
+    )
 
 
 def complaint(output: str) -> str:

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from envbuild import home
 from envbuild.engine import tools
-from envbuild.engine.mounts import OVERLAY_CHARACTERS
 from envbuild.engine.podman import Podman
 from envbuild.errors import UnavailableError
 from envbuild.process import capture
@@ -27,6 +26,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # The socket of Podman's port forwarder, within the engine's folder, and Linux's limit on its path.
 _PORT_SOCKET = "run/libpod/rootlessport0123456789/.bp.sock"
 _MAX_SOCKET_PATH = 107
+_SPECIAL_IN_OVERLAY = ",:\\"
 
 
 class Embedded(Podman):
@@ -97,7 +97,7 @@ def check_machine() -> None:
 def _check_storage_path(folder: Path) -> None:
     """Podman resolves every link to its storage, and hands the path to overlayfs unescaped."""
     real = str(folder.resolve())
-    if found := next((character for character in OVERLAY_CHARACTERS if character in real), None):
+    if found := next((character for character in _SPECIAL_IN_OVERLAY if character in real), None):
         raise UnavailableError(
             f"The embedded engine cannot keep images in {real}: "
             f"its overlay file system does not allow '{found}' in that path.",

@@ -16,9 +16,6 @@ from typing import NamedTuple
 CSV_CHARACTERS = ',"\n'
 """What is special in the value of ``--mount`` or ``--secret``, which is a line of CSV."""
 
-OVERLAY_CHARACTERS = ",:\\"
-"""What is special in the options of an overlay mount. Links do not help: engines resolve them."""
-
 # No quoting helps these: CSV readers drop a carriage return, JSON has no room for bytes that are
 # not UTF-8 (which Python keeps as surrogates), and parsers trim a value.
 _NEVER_SAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")

@@ -59,9 +59,9 @@ class Sif:
         self.ref = os.fsencode(ref).decode(errors="replace")
         self.path = Path(ref).expanduser().absolute()
         _check(self.path, self.ref)
+        self.apptainer = find_apptainer(progress)
         self._progress = progress
         self._kept = ExitStack()
-        self.apptainer = find_apptainer(progress, self._kept)
 
     def __enter__(self) -> Self:
         return self

@@ -13,18 +13,24 @@ _UNPACKED = 5
 """Disk needed for each byte downloaded, the unpacked copy in the cache included."""
 
 
-def installed(name: str) -> Path | None:
+def installed(name: str, folder: Path | None = None) -> Path | None:
     """The tool's prefix, if its installation ran to the end."""
-    prefix = home.data_dir("tools") / name
+    prefix = (folder or home.data_dir("tools")) / name
     return prefix if (prefix / ".complete").exists() else None
 
 
-def install(name: str, specs: Sequence[str], sources: Sources, progress: Progress) -> Path:
+def install(
+    name: str,
+    specs: Sequence[str],
+    sources: Sources,
+    progress: Progress,
+    folder: Path | None = None,
+) -> Path:
     """The tool's prefix, installing it first if need be."""
     with home.exclusive(f"tool-{name}", progress):
-        if prefix := installed(name):
+        if prefix := installed(name, folder):
             return prefix
-        prefix = home.data_dir("tools") / name
+        prefix = (folder or home.data_dir("tools")) / name
         # This marks the prefix as envbuild's own from before its first file is there.
         started = prefix.with_name(f".{name}-started-by-envbuild")
         if not started.exists():

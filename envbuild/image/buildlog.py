@@ -24,8 +24,9 @@ _PODMAN_STEP_ERROR = re.compile(
     r'Error: .*?(?:building at STEP "(?:[^"\\]|\\.)*"|committing container for step \{.*\}): (.*)'
 )
 _CLEANUP_FAILURE = re.compile(
-    r'(?:time="[^"]*" level=\w+ msg=|(?:ERRO|WARN)\[[0-9]+\] |Error: )'
-    r".*(?i:unmount|umount|clean(?:ing)? ?up|deleting build container|error (?:detaching|removing))"
+    r'(?:time="[^"]*" level=\w+ msg=|(?:ERRO|WARN)\[[0-9]+\] )'
+    r".*(?i:un?mount|clean(?:ing)? ?up|delet|detaching|removing)"
+    r"|Error: .*(?i:un?mount|deleting build container)"
 )
 # The step's own output says more than these do.
 _EXIT_STATUS = re.compile(r"exit status [0-9]+$|exit code: [0-9]+$")

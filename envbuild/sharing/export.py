@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from envbuild import home
-from envbuild.engine.apptainer import Apptainer, find_apptainer
+from envbuild.engine.apptainer import SPECIAL_IN_OWN_PATHS, find_apptainer
 from envbuild.engine.core import Engine, Image
 from envbuild.errors import BadInputError, UnavailableError, quoted
 from envbuild.outputs import OutputFile
@@ -84,7 +84,7 @@ def export(
             if kind == "cyclonedx":
                 partial.write_bytes(sbom_of(engine, image))
             elif kind == "sif":
-                _write_sif(image, engine, find_apptainer(progress, stack), partial, progress)
+                _write_sif(image, engine, partial, progress)
             else:
                 progress.step("Saving the image")
                 name = archive.save(engine, image, partial) or image.id
@@ -96,17 +96,19 @@ def export(
     return Exported(ImageName(name, image.id), tuple(files[file.path] for file, _ in wanted))
 
 
-def _write_sif(
-    image: Image, engine: Engine, apptainer: Apptainer, path: Path, progress: Progress
-) -> None:
-    scratch = Path(apptainer.scratch or home.cache_dir("work"))
+def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> None:
+    apptainer = find_apptainer(progress)
+    own = home.cache_dir("work")
+    scratch = Path(apptainer.scratch or own)
+    if SPECIAL_IN_OWN_PATHS.search(str(scratch.resolve())):
+        scratch = Path("/var/tmp")
     hint = f"Free some space, or set {apptainer.prefix}_TMPDIR to a folder on another disk."
     _require_space(scratch, image.size * _CONVERTING, "Converting the image", hint)
     # After a kill, `prune` finds what is in envbuild's own scratch folder.
     work = (
-        tempfile.TemporaryDirectory(prefix="envbuild-", dir=scratch)
-        if apptainer.scratch
-        else home.scratch()
+        home.scratch()
+        if scratch == own
+        else tempfile.TemporaryDirectory(prefix="envbuild-", dir=scratch)
     )
     with work as folder:
         progress.step("Saving the image")

@@ -54,6 +54,17 @@ def test_a_tar_file_loads_under_the_name_given_and_no_other(user, tiny, tmp_path
     assert result["image"]["id"][7:] in user.engine("image", "inspect", "--format={{.Id}}", "tiny")
 
 
+def test_an_export_replaces_only_an_unedited_export(user, tiny, tmp_path):
+    path = tmp_path / "tiny.tar"
+    user("export", tiny, "-o", path)
+    user("export", "tiny:other", "-o", path)
+    with tarfile.open(path, "a") as archive:
+        archive.add(__file__, "mine")
+    edited = sha256(path)
+    user("export", tiny, "-o", path, code=2)
+    assert sha256(path) == edited
+
+
 def test_a_refused_sbom_leaves_the_old_files(user, tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "old.tar").write_text("old")
@@ -149,6 +160,16 @@ def test_one_on_path_is_used_and_none_is_installed(embedded, cluster, tmp_path):
     user = cluster.with_env(PATH=path, HOME=str(tmp_path), ENVBUILD_HOME=str(tmp_path / "new"))
     assert user("run", "small.sif", "--", "pwd").stdout == "/work\n"
     assert not list(tmp_path.glob("new/data/tools/*"))
+
+
+def test_envbuilds_home_may_have_any_path(embedded, cluster, tmp_path):
+    # Apptainer cannot run from there, and is found in the default data folder.
+    (tmp_path / "share").mkdir()
+    (tmp_path / "share/envbuild").symlink_to(Path(cluster.env["ENVBUILD_HOME"], "data"))
+    odd = tmp_path / 'a,ro:b "c\nd'
+    user = cluster.with_env(XDG_DATA_HOME=str(tmp_path / "share"), ENVBUILD_HOME=str(odd))
+    user("run", "small.sif", "--", "sh", "-c", "echo kept > ~/note")
+    assert (odd / "data/home/note").read_text() == "kept\n"
 
 
 def test_ending_envbuild_ends_the_command(embedded, cluster):
