@@ -135,6 +135,10 @@ class Engine(ABC):
     def prune_build_cache(self, marker: str) -> None:
         """Remove the cached build steps whose instruction holds ``marker``, and no others."""
 
+    def prune_all_builds(self, marker: str) -> None:
+        """As :meth:`prune_build_cache`, and what killed builds left. None may be running."""
+        self.prune_build_cache(marker)
+
     def idle_steps(self) -> Set[str]:
         """The cached steps that no image has and no build is using, where images leave any."""
         return set()

@@ -73,7 +73,7 @@ class Embedded(Podman):
         network = "slirp4netns" if ports else "host"
         return [f"--network={network}", *super().network_flags(ports)]
 
-    def prune_build_cache(self, marker: str) -> None:
+    def prune_all_builds(self, marker: str) -> None:
         # Nothing else builds in this store.
         self.call("image", "prune", "--force")
         home.if_alone(self._builds, self._remove_unused_layers)

@@ -261,10 +261,13 @@ class Podman(Engine):
     def free_layers(self, marker: str, spared: Set[str] = frozenset()) -> None:
         """Removing an image has taken them along."""
 
-    def prune_build_cache(self, marker: str) -> None:
+    def prune_all_builds(self, marker: str) -> None:
         # A killed build's working containers would keep every image below them.
         containers = self._build_containers().items()
         self._remove_external([c for c, image in containers if self._has_our_steps(image, 1)])
+        self.prune_build_cache(marker)
+
+    def prune_build_cache(self, marker: str) -> None:
         # Podman's cache is its nameless images. Removing one takes its nameless parents along.
         for image in self.images():
             if not image.tags:

@@ -144,7 +144,7 @@ def run_build(
                 file.write(line)
                 reader.feed(line)
     except subprocess.CalledProcessError:
-        raise reader.failure(log, sources) from None
+        raise reader.failure(log) from None
     if image := engine.image(spec.tag):
         return image
     raise UnavailableError(

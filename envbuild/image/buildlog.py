@@ -8,10 +8,8 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
-from envbuild.image.render import Context, Slice
+from envbuild.image.render import Context
 from envbuild.progress import Progress
-from envbuild.sources.index import Index
-from envbuild.sources.settings import Sources
 from envbuild.sources.trouble import DISK_FULL, DISK_HINT, advice
 
 _TAIL = 12
@@ -64,7 +62,7 @@ _FAILURES: tuple[tuple[str, type[EnvbuildError], str], ...] = (
 _ENGINE_GONE = re.compile(
     r"Cannot connect to the Docker daemon|failed to receive status|error reading from server"
 )
-_LACKING = re.compile(r"([\w.-]+) was not found in the|no version of ([\w.-]+)")
+_DOWNLOAD_STEP = re.compile(r"/download\.sh |DOWNLOAD_TO=")
 _FROM_SOURCE = ", from source"
 _ANY_STEPS = "|".join(_FAILURES[place][0] for place in (0, 1))
 _SOURCE_FAILURES = (
@@ -98,16 +96,6 @@ def _source_failure(name: str, tail: str, log: Path) -> EnvbuildError:
     )
 
 
-def _refusal(tail: str, sources: Sources) -> UnavailableError | None:
-    """uv passes over an index that refuses the login, and says only that the package is absent."""
-    if lacking := _LACKING.search(tail):
-        try:
-            Index(sources).files(canonicalize_name(lacking[1] or lacking[2]))
-        except UnavailableError as error:
-            return error if re.search(r": 40[13] ", error.message) else None
-    return None
-
-
 class BuildLog:
     """Turns the lines of one build into progress, and keeps the last lines of each step."""
 
@@ -119,8 +107,9 @@ class BuildLog:
         self._lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_TAIL))
         self._current = self._shown = ""
         self._failed: str | None = None
-        self._layer: Slice | None = None
-        self._done = 0
+        self._download_steps: set[str] = set()
+        self._started_steps: set[str] = set()
+        self._done: dict[str, int] = defaultdict(int)
         self._own_error = ""
         self._cause = ""
         """Why the step failed, in the engine's words."""
@@ -146,18 +135,20 @@ class BuildLog:
         if not from_command and (instruction := _INSTRUCTION.fullmatch(text)):
             self._current = self._current if numbered else text
             self._titles[self._current] = self._title(instruction[1])
+            if _DOWNLOAD_STEP.search(instruction[1]):
+                self._download_steps.add(self._current)
         elif text.startswith(("exporting to image", "COMMIT ")) or " COMMIT " in text[:14]:
             self._show("Saving the image")
         elif text and (from_command or not _NOISE.match(text)):
             self._lines[self._current].append(text)
             # A cached step says nothing, and so is never shown.
             if title := self._titles.get(self._current):
-                self._show(title)
-                self._count(text)
+                self._show_step(title)
+                self._count(title, text)
         elif text.startswith("ERROR") and not numbered and not self._lines[self._current]:
             self._lines[self._current].append(text)
 
-    def failure(self, log: Path, sources: Sources | None = None) -> EnvbuildError:
+    def failure(self, log: Path) -> EnvbuildError:
         step = self._failed or self._current
         tail = "\n".join(f"  {_shortened(line)}" for line in self._last_lines(step))
         title = self._titles.get(step)
@@ -173,9 +164,7 @@ class BuildLog:
             ((kind, hint) for pattern, kind, hint in _FAILURES if re.search(pattern, tail)),
             (EnvbuildError, ""),
         )
-        if refusal := sources and _refusal(tail, sources):
-            message, hint = f"{message}\n{refusal.message}", refusal.hint or ""
-        elif hint == _NETWORK_HINT:
+        if hint == _NETWORK_HINT:
             hint = advice(tail) or hint
         return kind(message, f"{hint}\n{where}".strip())
 
@@ -200,22 +189,29 @@ class BuildLog:
             return "C++ compiler"
         if source := re.search(r'build_wheel.py", "([\w-]+)', instruction):
             return source[1] + _FROM_SOURCE
-        if "install_built.py" in instruction:
-            return "Built packages"
+        if "select_inputs.py" in instruction:
+            return "Sources of extensions"
         # On Podman a package's own output can look like an instruction.
-        named = re.search(r"source=layers/(\w+)", instruction)
+        named = re.search(r"(?:source=layers/|from=(?=\w+,source=/built))(\w+)", instruction)
         layer = self._layers.get(named[1] if named else "apt")
         return layer.title if layer else ""
 
-    def _show(self, title: str) -> None:
-        if title != self._shown:
-            self._shown, self._done = title, 0
-            self._layer = next((s for s in self._layers.values() if s.title == title), None)
-            self._progress.step(title if title.startswith("Saving") else f"Building: {title}")
+    def _show_step(self, title: str) -> None:
+        """BuildKit downloads beside other steps and mixes their lines, so each is shown once."""
+        if self._current not in self._started_steps:
+            self._started_steps.add(self._current)
+            verb = "Downloading" if self._current in self._download_steps else "Building"
+            self._show(f"{verb}: {title}")
 
-    def _count(self, text: str) -> None:
+    def _show(self, text: str) -> None:
+        if text != self._shown:
+            self._shown = text
+            self._progress.step(text)
+
+    def _count(self, title: str, text: str) -> None:
         found = re.fullmatch(r"\s*Downloaded (\S+)", text)
-        if found and self._layer and found[1] in self._layer.downloads:
-            sizes = {n: size for n, size in self._layer.downloads.items() if n not in self._local}
-            self._done += sizes.get(found[1], 0)
-            self._progress.downloaded(found[1], self._done, sum(sizes.values()))
+        layer = next((each for each in self._layers.values() if each.title == title), None)
+        if found and layer and found[1] in layer.downloads:
+            sizes = {n: size for n, size in layer.downloads.items() if n not in self._local}
+            self._done[self._current] += sizes.get(found[1], 0)
+            self._progress.downloaded(found[1], self._done[self._current], sum(sizes.values()))

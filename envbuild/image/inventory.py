@@ -19,7 +19,8 @@ from envbuild.compat.stack import Stack
 from envbuild.engine.core import Engine, Image
 from envbuild.errors import BadInputError
 from envbuild.image import base
-from envbuild.image.render import STACK_LABEL
+from envbuild.image.disk import stored_chains
+from envbuild.image.render import LAYERS_LABEL, STACK_LABEL, download_folder
 
 REPOSITORY = "envbuild"
 STAGES = "localhost/envbuild-stage"
@@ -148,7 +149,7 @@ def prune(engine: Engine | None, names: Sequence[str] = (), *, everything: bool 
         if everything:
             for tag in _tags_in(engine, STAGES):
                 engine.remove_image(tag)
-            engine.prune_build_cache(_CACHE_MARKER)
+            engine.prune_all_builds(_CACHE_MARKER)
             for tag in _tags_in(engine, base.REPOSITORY):
                 (removed if engine.remove_image(tag) else kept).append(tag)
         elif removed:
@@ -181,7 +182,17 @@ def _remove(engine: Engine, image_id: str) -> bool:
     if engine.image(image_id):
         return False
     _path(image_id).unlink(missing_ok=True)
+    _remove_downloads(engine, image)
     return True
+
+
+def _remove_downloads(engine: Engine, removed: Image) -> None:
+    """Remove the cached download stages of an image's layers, unless another has the layer."""
+    unused = set(filter(None, removed.labels.get(LAYERS_LABEL, "").split(",")))
+    for chain in stored_chains(engine):
+        unused -= set(chain)
+    for digest in unused:
+        engine.prune_build_cache(download_folder(digest))
 
 
 def _among(tag: str, given: Sequence[str]) -> bool:

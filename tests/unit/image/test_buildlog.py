@@ -72,3 +72,12 @@ def test_a_failure_names_its_step_and_shows_its_last_lines(sample_lock, engine, 
     assert error.message.endswith(f"  line 49\n  {line}")
     assert "line 10\n" not in error.message
     assert (error.exit_code, advice in error.hint) == (code, True)
+
+
+def test_a_download_beside_another_step_is_shown_once(sample_lock):
+    download = "RUN --mount=type=bind,source=layers/framework,target=/l sh /i/download.sh /d"
+    lines = [f"#7 [stack 3/9] {STEP.format('cuda')}", f"#8 [download-framework 2/2] {download}"]
+    lines += ["#8 0.1 Downloading", "#7 0.2 Resolved", "#8 0.3 Downloaded torch", "#7 0.4 Done"]
+    _, events = read(sample_lock, lines)
+    assert events[:2] == ["Downloading: Framework", "Building: CUDA libraries"]
+    assert [event[0] for event in events[2:]] == ["torch"]
