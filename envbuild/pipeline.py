@@ -113,7 +113,10 @@ def make(
         )
     if project:
         folder = project.path.parent
-        own = run_checks(project.checks, folder, image, engine, result, selection, progress)
+        include = project.request.include
+        own = run_checks(
+            project.checks, folder, image, engine, result, selection, progress, include
+        )
         result = with_checks(result, own)
     result = with_missing_file_advice(result, wanted, copied_project)
     names = names if result.status == "passed" else []

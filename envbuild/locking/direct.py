@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from envbuild import home
 from envbuild.compat.direct import UNNAMED, Direct, direct_of
 from envbuild.compat.request import Request, without_secrets
-from envbuild.compat.wants import owner
+from envbuild.compat.wants import check_source_requirements, owner
 from envbuild.errors import BadInputError, UnavailableError
 from envbuild.inputs.markers import applicable_pythons
 from envbuild.locking.declared import Texts
@@ -77,6 +77,7 @@ def expand(request: Request, solver: Solver, progress: Progress) -> Expanded:
                 got = _get(item, direct, solver.index.web, request.include)
             except UnavailableError as error:
                 raise _with_way_round(error, item) from error
+            check_source_requirements(got.source.description.requires, item.extras, request)
             stub = _as_stub(item, got, solver)
             wanted.append(str(stub))
             notes += got.notes
