@@ -63,6 +63,14 @@ class DependencySources:
         self._sources |= _poetry_sources(document, tree.folder)
         self._sources |= _uv_sources(document, tree.folder)
 
+    def member_constraints(self) -> list[str]:
+        """Return a constraint for each other member, since any package may require one."""
+        return [
+            f"{name} @ {self._tree.url_of(folder, editable=False)}"
+            for name, folder in self.workspace.members.items()
+            if folder != self._tree.folder and not is_part_of_framework(name)
+        ]
+
     def has_source(self, requirement: Requirement) -> bool:
         """Whether the requirement may come from somewhere other than the usual indexes."""
         name = requirement.name

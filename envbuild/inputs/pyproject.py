@@ -78,6 +78,7 @@ def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> D
             f"-r 'pyproject.toml[{others[0]}]': {', '.join(others)}."
         )
     add_project_settings(document, sources, found)
+    found.constraints += sources.member_constraints()
     return found
 
 

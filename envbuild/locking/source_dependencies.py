@@ -6,7 +6,8 @@ well, or it would take the default index's package of that name.
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shlex
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from packaging.utils import canonicalize_name
 
 from envbuild.compat.direct import Direct, direct_of
 from envbuild.compat.overrides import overridden
-from envbuild.compat.request import Request, parse_requirement
+from envbuild.compat.request import Request, parse_requirement, without_secrets
 from envbuild.errors import BadInputError
 from envbuild.inputs.declared import Declared
 from envbuild.inputs.dependency_lists import read_dependency_lists
@@ -57,7 +58,26 @@ def follow_local_projects(request: Request) -> LocalProjects:
         waiting = follower.next_requirements()
         found += map(str, waiting)
     request = structs.replace(request, requirements=(*request.requirements, *found))
-    return LocalProjects(follower.with_settings(request), follower.settings.indexes)
+    request = follower.with_settings(request, keep_sources=True)
+    return LocalProjects(request, follower.settings.indexes)
+
+
+def check_source_constraints(asked: Request, expanded: Request, locked: Collection[str]) -> None:
+    """Refuse a solution with an index's package where a constraint names a folder or git URL."""
+    from_sources = {item.name for item in map(Requirement, expanded.requirements) if item.url}
+    constraints = map(Requirement, overridden(follow_local_projects(asked).request).constraints)
+    namesakes = {
+        item.name: item
+        for item in constraints
+        if direct_of(item) and item.name in locked and item.name not in from_sources
+    }
+    if namesakes:
+        shown = (shlex.quote(without_secrets(str(item))) for item in namesakes.values())
+        raise BadInputError(
+            "A package from the index requires these, which are members of your workspace or "
+            f"have a source of their own: {', '.join(namesakes)}.",
+            f"Add them to the requirements: {' '.join(shown)}",
+        )
 
 
 class DependencyFollower:
@@ -129,16 +149,24 @@ class DependencyFollower:
         self._pending = []
         return found
 
-    def with_settings(self, request: Request) -> Request:
-        """Return the request with the projects' constraints and overrides below its own."""
+    def with_settings(self, request: Request, *, keep_sources: bool = False) -> Request:
+        """Return the request with the projects' constraints and overrides below its own.
+
+        A constraint that names a source is left out unless asked for: uv would build it here.
+        """
         own = Request.parse(
             constraints=self.settings.constraints, overrides=self.settings.overrides
         )
         taken = {Requirement(text).name for text in request.overrides}
         overrides = [text for text in own.overrides if Requirement(text).name not in taken]
+        constraints = [
+            text
+            for text in dict.fromkeys([*request.constraints, *own.constraints])
+            if keep_sources or not direct_of(Requirement(text))
+        ]
         return structs.replace(
             request,
-            constraints=tuple(dict.fromkeys([*request.constraints, *own.constraints])),
+            constraints=tuple(constraints),
             overrides=(*overrides, *request.overrides),
         )
 
@@ -165,6 +193,7 @@ class DependencyFollower:
         check_hardware(index.url for index in found.indexes)
         self.settings.indexes += found.indexes
         self.settings.changed += found.changed
+        self.settings.constraints += sources.member_constraints()
         if not Path.cwd().is_relative_to(sources.workspace.root):
             if found.constraints or found.overrides:
                 self.settings.notes.append(

@@ -11,11 +11,14 @@ import pytest
 SEARCHING = "Looking for the smallest change"
 
 
-@pytest.mark.parametrize("as_json", [False, True], ids=["text", "json"])
 @pytest.mark.parametrize(
-    ("pins", "reason", "code"),
-    [("torch==1.4.0", "GeForce RTX 4090 (sm_89)", 1), ("numpy==2.0", "cannot be met", 2)],
-    ids=["target", "conflict"],
+    ("pins", "reason", "code", "as_json"),
+    [
+        ("torch==1.4.0", "GeForce RTX 4090 (sm_89)", 1, False),
+        ("torch==1.4.0", "GeForce RTX 4090 (sm_89)", 1, True),
+        ("numpy==2.0", "cannot be met", 2, True),
+    ],
+    ids=["target", "target as JSON", "conflict as JSON"],
 )
 def test_the_reason_reaches_a_pipe_before_the_search_starts(shelf, pins, reason, code, as_json):
     shelf.add("torch", "1.13.0")

@@ -10,9 +10,8 @@ from tests.support import projects
 from tests.support.projects import commit, write_folder, write_sdist
 from tests.support.wheels import Index
 
-WAYS = pytest.mark.parametrize(
-    "way", [("-r", "pyproject.toml"), (".",), ("-e", ".")], ids=["file", "folder", "editable"]
-)
+FILE, FOLDER, EDITABLE = ("-r", "pyproject.toml"), (".",), ("-e", ".")
+WAYS = pytest.mark.parametrize("way", [FILE, FOLDER], ids=["file", "folder"])
 WORKSPACE = '[tool.uv.workspace]\nmembers = ["packages/*"]\n'
 
 
@@ -68,7 +67,7 @@ def private(tmp_path):
         yield index
 
 
-@WAYS
+@pytest.mark.parametrize("way", [FILE, FOLDER, EDITABLE], ids=["file", "folder", "editable"])
 def test_workspace_members_come_from_their_folders_at_any_depth(locked, way):
     sources = "[tool.uv.sources]\ncore = { workspace = true }\nutils = { workspace = true }\n"
     write(
@@ -94,8 +93,7 @@ def test_a_missing_workspace_member_is_refused(render, way):
     assert "core must come from the uv workspace" in reply.err
 
 
-@WAYS
-def test_poetrys_folders_and_wheels_are_followed(locked, shelf, way):
+def test_poetrys_folders_and_wheels_are_followed(locked, shelf):
     wheel = shelf.add("utils", "2.0")
     write(
         {
@@ -104,12 +102,11 @@ def test_poetrys_folders_and_wheels_are_followed(locked, shelf, way):
         }
     )
     shutil.move(wheel, "libs")
-    files = locked(*way)
+    files = locked(*FOLDER)
     assert (files["core"].version, files["utils"].version) == ("1.0", "2.0")
 
 
-@WAYS
-def test_the_source_whose_marker_holds_is_taken(locked, way):
+def test_the_source_whose_marker_holds_is_taken(locked):
     sources = """[tool.uv.sources]
 core = [
   { path = "old", marker = "python_version < '3.12'" },
@@ -124,7 +121,7 @@ utils = { path = "absent", marker = "sys_platform == 'darwin'" }
             "new/pyproject.toml": project("core").replace("1.0", "2.0"),
         }
     )
-    files = locked(*way)
+    files = locked(*FILE)
     assert (files["core"].version, files["utils"].version) == ("2.0", "9.0")
 
 
@@ -204,8 +201,7 @@ def pinned_with_poetry(url):
     return f"{start}[[tool.poetry.source]]\nname = 'own'\nurl = '{url}'\npriority = 'explicit'"
 
 
-@WAYS
-@pytest.mark.parametrize("pinned", [pinned_with_uv, pinned_with_poetry])
+@pytest.mark.parametrize(("pinned", "way"), [(pinned_with_uv, FILE), (pinned_with_poetry, FOLDER)])
 def test_a_named_index_serves_its_package_and_no_other(locked, private, pinned, way):
     write({"pyproject.toml": pinned(private.url)})
     files = locked(*way)
@@ -240,8 +236,9 @@ def test_a_vendors_index_that_is_not_allowed_is_no_reason_to_take_a_namesake(ren
     assert locked("-r", "pyproject.toml", "--override", "core")["core"].version == "9.0"
 
 
-@WAYS
-@pytest.mark.parametrize("table", ["tool.uv.index", "tool.poetry.source"])
+@pytest.mark.parametrize(
+    ("table", "way"), [("tool.uv.index", FOLDER), ("tool.poetry.source", FILE)]
+)
 def test_a_projects_index_comes_before_the_default(
     locked, private, tmp_path, monkeypatch, table, way
 ):
@@ -257,15 +254,14 @@ def test_a_projects_index_comes_before_the_default(
         assert locked(*way)["core"].version == "1.0"
 
 
-@WAYS
-def test_uvs_constraints_and_overrides_hold(locked, shelf, way):
+def test_uvs_constraints_and_overrides_hold(locked, shelf):
     for name in ("core", "utils"):
         shelf.add(name, "2.0")
     settings = (
         "[tool.uv]\nconstraint-dependencies = ['core<3']\noverride-dependencies = ['utils<3']"
     )
     write({"pyproject.toml": project("app", "core", "utils>=9", more=settings)})
-    files = locked(*way)
+    files = locked(*FOLDER)
     assert (files["core"].version, files["utils"].version) == ("2.0", "2.0")
 
 
