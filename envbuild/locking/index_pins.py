@@ -25,6 +25,7 @@ def with_project_indexes(
 ) -> Sources:
     """Return the sources with a project's indexes added."""
     released = released_packages(request)
+    searched_first = []
     for index in indexes:
         if index.package in released:
             continue
@@ -46,11 +47,15 @@ def with_project_indexes(
         elif index.priority == "default" and not is_vendors:
             if not sources.is_index_chosen:
                 sources = replace(sources, index_url=url, is_index_chosen=True)
+        elif index.priority == "first" and not is_vendors:
+            searched_first.append(url)
         elif url != sources.index_url:
             sources = replace(sources, extra_index_urls=_added(sources.extra_index_urls, url))
-            if index.priority == "first" and not is_vendors:
-                sources = replace(sources, first_index=True)
-    return sources
+    if not searched_first:
+        return sources
+    # The machine's own extra indexes may mirror the default one, so they come later.
+    extra_index_urls = tuple(dict.fromkeys([*searched_first, *sources.extra_index_urls]))
+    return replace(sources, extra_index_urls=extra_index_urls, first_index=True)
 
 
 def with_index_pins(request: Request, index: Index, needed: Iterable[ProjectIndex]) -> Request:

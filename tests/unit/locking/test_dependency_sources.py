@@ -249,6 +249,7 @@ def test_a_projects_index_comes_before_the_default(
         monkeypatch.delenv("PIP_NO_INDEX")
         monkeypatch.delenv("PIP_FIND_LINKS")
         monkeypatch.setenv("PIP_INDEX_URL", public.url)
+        monkeypatch.setenv("PIP_EXTRA_INDEX_URL", public.url)
         index = f"[[{table}]]\nname = 'own'\nurl = '{private.url}'"
         write({"pyproject.toml": project("app", "core", more=index)})
         assert locked(*way)["core"].version == "1.0"
