@@ -36,7 +36,7 @@ def test_a_large_file_is_never_held_in_memory(shelf, requirement):
             archive.add(folder)
     if requirement.startswith("git"):
         commit(folder, {})
-    request = Request.parse([requirement.format(folder=Path.cwd())])
+    request = Request.parse([requirement.format(folder=Path.cwd())], python="3.12")
     tracemalloc.start()
     try:
         found = pipeline.locked(request, Target(), shelf.sources(), None)
@@ -54,5 +54,5 @@ def test_the_same_files_keep_their_hash(shelf, requirement):
     (folder / "run.sh").chmod(0o755)
     (folder / "link").symlink_to("run.sh")
     commit(folder, {})
-    [file] = shelf.lock(requirement.format(folder=Path.cwd())).sdists
+    [file] = shelf.lock(requirement.format(folder=Path.cwd()), python="3.12").sdists
     assert file.sha256 == "a754ddab5ddedb6b42834340e901a7283399e26255cc25cd116fa2373ed016c3"

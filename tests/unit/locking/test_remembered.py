@@ -6,6 +6,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from envbuild import pipeline
 from envbuild.compat import drivers
@@ -14,6 +15,7 @@ from envbuild.compat.request import Request
 from envbuild.compat.target import Target
 from envbuild.image.folder import write_context
 from envbuild.image.render import render
+from envbuild.locking import store
 from envbuild.locking.lockfile import read_lock
 from envbuild.progress import Progress
 from envbuild.resources import data_path
@@ -32,9 +34,8 @@ class Notes(Progress):
 
 @pytest.fixture
 def locked(shelf):
-    def lock_request(*requirements, gpu=None, driver=None, notes=None, **pins):
-        request = Request.parse(requirements, **pins)
-        target = Target.parse([gpu] if gpu else [], driver)
+    def lock_request(*requirements, notes=None):
+        request, target = Request.parse(requirements, python="3.12"), Target()
         return pipeline.locked(request, target, shelf.sources(), None, progress=notes or Notes())
 
     shelf.add("wheel", "1.0")
@@ -63,90 +64,56 @@ def correct_matrix(tmp_path, monkeypatch):
     reload()
 
 
-@pytest.fixture
-def torches(shelf):
-    for release in ("2.6.0", "2.7.1"):
-        shelf.add("torch", release)
-    shelf.add("torchvision", "0.22.1")
-    shelf.add("torchvision", "0.21.0")
-    shelf.add("numpy", "2.0")
-    return "torch>=2.6,<=2.7.1,!=2.7.0"
-
-
 TORCH = "frameworks/torch.toml"
 # Matches in each row of torch 2.7.1, up to the field that follows.
 ROW = r'(?s)(version = "2\.7\.1"\n.*?)'
+WHOLE_ROW = r'(?s)\[\[builds]]\nversion = "2\.7\.1"\n.*?\n\n'
 
 
-@pytest.mark.parametrize(
-    ("file", "pattern", "replacement", "reason", "expected"),
-    [
-        (
-            TORCH,
-            r'(?s)\[\[builds]]\nversion = "2\.7\.1"\n.*?\n\n',
-            "",
-            "no longer has torch 2.7.1",
-            {"torch": "2.6.0"},
-        ),
-        (TORCH, ROW + "source =", r'\1caps = ["numpy<2"]\nsource =', "numpy<2", {"numpy": "1.0"}),
-        (
-            TORCH,
-            ROW + 'kernels = "[^"]*"',
-            r'\1kernels = "sm_80"',
-            "no kernels for the Tesla T4",
-            {"torch": "2.6.0"},
-        ),
-        (
-            TORCH,
-            ROW + r"python = \[[^]]*]",
-            r'\1python = ["3.9", "3.11"]',
-            "not for Python 3.13",
-            {"python": "3.11"},
-        ),
-        (
-            TORCH,
-            ROW + r"torchvision = \[[^]]*]",
-            r'\1torchvision = ["0.21.0"]',
-            "does not go with torchvision 0.22.1",
-            {"torchvision": "0.21.0"},
-        ),
-        (
-            TORCH,
-            r'requires = \["numpy",',
-            'requires = ["wheel", "numpy",',
-            "needs wheel",
-            {"wheel": "1.0"},
-        ),
-        ("python.csv", r"(?m)^3\.13,.*\n", "", "no longer has Python 3.13", {"python": "3.12"}),
-        (
-            "cuda.csv",
-            r"(?m)^(12\.6,.*)525\.60\.13,527\.41",
-            r"\g<1>560.28.03,560.76",
-            "Driver 550 is too old",
-            {"torch": "2.6.0"},
-        ),
-    ],
-    ids=["build", "cap", "kernels", "pythons", "companion", "requires", "python", "driver"],
-)
-def test_a_correction_to_the_matrix_replaces_a_lock_that_it_rules_out(
-    locked, torches, correct_matrix, file, pattern, replacement, reason, expected
-):
-    wanted, target = (torches, "torchvision"), {"gpu": "T4", "driver": "550"}
-    assert locked(*wanted, **target).lock.stack.frameworks == {"torch": "2.7.1"}
-    correct_matrix(file, pattern, replacement)
-    notes = Notes()
-    lock = locked(*wanted, **target, notes=notes).lock
-    assert (versions(lock) | {"python": lock.stack.python}).items() >= expected.items()
-    assert reason in notes.texts[0]
-    assert locked(*wanted, **target, notes=notes).lock == lock
+def test_only_a_correction_that_rules_a_lock_out_replaces_it(locked, correct_matrix, shelf):
+    for release in ("2.6.0", "2.7.1"):
+        shelf.add("torch", release)
+    shelf.add("numpy", "2.0")
+    wanted, notes = "torch>=2.6,<=2.7.1,!=2.7.0", Notes()
+    first = locked(wanted).lock
+    assert (versions(first)["torch"], versions(first)["numpy"]) == ("2.7.1", "2.0")
+    shelf.add("numpy", "2.1")
+    correct_matrix(TORCH, r'version = "2\.5\.1"\n', r'\g<0>min_capability = "9.0"\n')
+    assert locked(wanted).lock == first
+    correct_matrix(TORCH, WHOLE_ROW, "")
+    second = locked(wanted, notes=notes).lock
+    assert second.stack.frameworks == {"torch": "2.6.0"}
+    assert "The matrix no longer has torch 2.7.1" in notes.texts[0]
+    assert locked(wanted, notes=notes).lock == second
     assert "earlier lock; --upgrade" in notes.texts[-1]
 
 
-def test_a_correction_to_another_build_moves_nothing(locked, torches, correct_matrix, shelf):
-    first = locked(torches).lock
-    shelf.add("numpy", "2.1")
-    correct_matrix(TORCH, r'version = "2\.6\.0"\n', r'\g<0>min_capability = "9.0"\n')
-    assert locked(torches).lock == first
+@pytest.mark.parametrize(
+    ("file", "pattern", "replacement", "reason"),
+    [
+        (TORCH, ROW + "source =", r'\1caps = ["numpy<2"]\nsource =', "needs numpy<2"),
+        (TORCH, ROW + 'kernels = "[^"]*"', r'\1kernels = "sm_80"', "no kernels for the Tesla T4"),
+        (TORCH, ROW + r"python = \[.*?]", r'\1python = ["3.9", "3.11"]', "not for Python 3.13"),
+        (TORCH, ROW + r'"0\.22\.1"', r'\1"0.21.0"', "not go with torchvision 0.22.1"),
+        (TORCH, r'requires = \["numpy",', r'\g<0> "absent",', "needs absent"),
+        ("python.csv", r"(?m)^3\.13,.*\n", "", "no longer has Python 3.13"),
+        ("cuda.csv", r"525\.60\.13,527\.41", "560.28.03,560.76", "Driver 550 is too old"),
+    ],
+    ids=["cap", "kernels", "pythons", "companion", "requires", "python", "driver"],
+)
+def test_each_kind_of_correction_is_noticed(
+    correct_matrix, request, tmp_path, file, pattern, replacement, reason
+):
+    sample = read_lock(request.config.rootpath / "tests/samples/lock-1-sources.json")
+    vision = structs.replace(sample.wheels[0], name="torchvision", version="0.22.1")
+    lock = structs.replace(sample, wheels=(*sample.wheels, vision), sdists=())
+    (path := tmp_path / "remembered.lock").write_bytes(lock.dumps())
+    notes = Notes()
+    arguments = (Request.parse(["torch"]), Target.parse(["T4"], "550"), Sources(), [], notes)
+    assert store.remembered(path, *arguments) == lock
+    correct_matrix(file, pattern, replacement)
+    assert store.remembered(path, *arguments) is None
+    assert reason in notes.texts[-1]
 
 
 def test_a_lock_that_the_first_release_remembered_is_not_used_but_still_opens(
