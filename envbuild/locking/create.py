@@ -25,6 +25,7 @@ from envbuild.locking.lockfile import Lock, Wheel, parse_lock
 from envbuild.locking.overriding import gently, unused
 from envbuild.locking.recipes import Wishes, fitted, source_entry, unused_wishes
 from envbuild.locking.solver import Solver
+from envbuild.locking.source_dependencies import check_source_constraints
 from envbuild.progress import SILENT, Progress
 from envbuild.sources.settings import Sources
 
@@ -50,6 +51,7 @@ def lock(
     if not request.base and any(build.image for build in builds):
         glibc = _VENDORS_GLIBC
     solver = Solver(sources, glibc, request.as_of)
+    given = request
     request, remarks = expand(overridden(request), solver, progress)
     named = request = _with_sources_pythons(overridden(request), solver)
     unnamed: list[str] = []
@@ -70,6 +72,7 @@ def lock(
         request = overridden(structs.replace(request, requirements=wanted))
         choice = chosen(request)
         shared = _needed_by_frameworks(choice, solver)
+    check_source_constraints(given, request, choice.wheels)
     refuse_other_hardware_packages(choice.wheels)
     candidate = choice.candidate
     with ThreadPoolExecutor(1) as pool:
