@@ -120,6 +120,8 @@ def run_pip(source: Path, recipe: dict[str, Any], output: Path) -> None:
     """pip buries the cause of a failure, so that is said again at the end."""
     command = ["/opt/env/bin/python", "-m", "pip", "wheel", "--verbose", "--no-deps", "--no-index"]
     command += ["--no-build-isolation", "--no-cache-dir", "--disable-pip-version-check"]
+    # The lock has chosen the Python, and takes a pin such as ==3.11.4 for its series.
+    command.append("--ignore-requires-python")
     if recipe["precompile"] and backend_of(source) in BUILD_DIR_BACKENDS:
         command.append(f"--config-settings=build-dir={WORK}/compiled")
     command += ["--wheel-dir", str(output), "."]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import re
 import shutil
 import zipfile
@@ -15,11 +16,15 @@ _MODULE = re.compile(r"((?:\w+/)*\w+)(?:\.py|(?:\.[\w-]+)?\.so)")
 def make_editable(wheel: Path, source: Path, given: Collection[str], mounted: str | None) -> None:
     """``given`` names the source's own files, before the build added any."""
     with zipfile.ZipFile(wheel) as archive:
-        modules = [name for name in archive.namelist() if _MODULE.fullmatch(name)]
+        members = set(archive.namelist())
+    modules = [name for name in sorted(members) if _MODULE.fullmatch(name)]
     name = wheel.name.partition("-")[0].lower()
-    added, lines = {}, []
+    roots = _roots(modules, given)
+    # The mounted folder offers a package's every file, whether or not its build declares it.
+    undeclared = _package_files(source, roots, given)
+    added: dict[str, bytes | Path] = {n: p for n, p in undeclared.items() if n not in members}
+    lines = []
     if mounted:
-        roots = _roots(modules, given)
         hook = f"_editable_{name}"
         settings = {
             "PROJECT": str(Path(MOUNT, mounted)),
@@ -32,10 +37,28 @@ def make_editable(wheel: Path, source: Path, given: Collection[str], mounted: st
     if not modules:
         # Many repositories declare no package, and count on their folder being on the path.
         scripts = (path for path in given if path.endswith(".py") and (source / path).is_file())
-        added |= {f"{name}-source/{path}": (source / path).read_bytes() for path in scripts}
+        added |= {f"{name}-source/{path}": source / path for path in scripts}
         lines.append(f"{name}-source")
     if lines:
-        _add(wheel, added | {f"_editable_{name}.pth": "\n".join([*lines, ""]).encode()})
+        added[f"_editable_{name}.pth"] = "\n".join([*lines, ""]).encode()
+    if added:
+        _add(wheel, added)
+
+
+def _package_files(
+    source: Path, roots: Mapping[str, str], given: Collection[str]
+) -> dict[str, Path]:
+    """The source's files that lie within its packages, by their path in a wheel."""
+    found = {}
+    for top, root in roots.items():
+        for path in given:
+            if (
+                path.startswith(f"{root}{top}/")
+                and path.isprintable()
+                and (source / path).is_file()
+            ):
+                found[path.removeprefix(root)] = source / path
+    return found
 
 
 def _roots(modules: Collection[str], given: Collection[str]) -> dict[str, str]:
@@ -59,7 +82,7 @@ def _built(
     }
 
 
-def _add(wheel: Path, files: Mapping[str, bytes]) -> None:
+def _add(wheel: Path, files: Mapping[str, bytes | Path]) -> None:
     rows = b"".join(_row(name, content) for name, content in sorted(files.items()))
     partial = wheel.with_suffix(".partial")
     with zipfile.ZipFile(wheel) as old, zipfile.ZipFile(partial, "w") as new:
@@ -72,11 +95,23 @@ def _add(wheel: Path, files: Mapping[str, bytes]) -> None:
             elif info.filename not in files:
                 with old.open(info) as content, new.open(copy, "w") as member:
                     shutil.copyfileobj(content, member)
-        for name in sorted(files):
-            new.writestr(zipfile.ZipInfo(name), files[name])
+        for name, added in sorted(files.items()):
+            info = zipfile.ZipInfo(name)
+            if isinstance(added, Path):
+                info.external_attr = added.stat().st_mode << 16
+            with _open(added) as stream, new.open(info, "w") as member:
+                shutil.copyfileobj(stream, member)
     partial.replace(wheel)
 
 
-def _row(name: str, content: bytes) -> bytes:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
-    return f'"{name}",sha256={digest},{len(content)}\n'.encode()
+def _open(content: bytes | Path) -> io.BufferedIOBase:
+    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
+
+
+def _row(name: str, content: bytes | Path) -> bytes:
+    with _open(content) as file:
+        digest = hashlib.file_digest(file, "sha256").digest()
+        size = file.seek(0, io.SEEK_END)
+    encoded = base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+    quoted = name.replace('"', '""')
+    return f'"{quoted}",sha256={encoded},{size}\n'.encode()
