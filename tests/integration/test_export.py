@@ -40,7 +40,7 @@ def tiny(user, tmp_path):
 
 
 def test_a_tar_file_loads_under_the_name_given_and_no_other(user, tiny, tmp_path):
-    path = tmp_path / "new/a: b.TAR"
+    path = tmp_path / "new:er,ro/a: b.TAR"
     result = user.json("export", tiny, "-o", path)
     facts = {"path": str(path), "format": "tar", "size": path.stat().st_size}
     assert result["files"] == [facts | {"sha256": sha256(path)}]

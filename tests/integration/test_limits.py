@@ -34,6 +34,10 @@ Limits.host_config = lambda self: {}
 main()
 """
 
+on_both_engines = pytest.mark.parametrize(
+    "user", ["docker", pytest.param("embedded", marks=pytest.mark.large)], indirect=True
+)
+
 
 @pytest.fixture(scope="module")
 def releases(index):
@@ -52,6 +56,7 @@ def recipient(user, small, releases, tmp_path_factory):
     return user
 
 
+@on_both_engines
 def test_a_replay_has_caps_by_default(recipient):
     replayed = recipient.json("replay", "bug.tgz", "-e", "ACTION=show")
     limits = replayed["limits"]
@@ -73,6 +78,7 @@ def test_a_replay_has_caps_by_default(recipient):
         ("spin", ("--cpus", "0.05", "--time-limit", "2"), "cpus"),
     ],
 )
+@on_both_engines
 def test_a_run_that_hit_a_cap_gets_no_verdict(recipient, action, flags, cap):
     # The first two end with the very error that the sender had.
     replayed = recipient.json("replay", "bug.tgz", "-e", f"ACTION={action}", *flags, code=3)
@@ -91,7 +97,8 @@ def test_a_container_without_its_caps_runs_nothing_unless_they_are_lifted(recipi
 
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
-@pytest.mark.parametrize("good", ["2.0", pytest.param("1.0", marks=pytest.mark.large)])
+@pytest.mark.parametrize("good", ["2.0", "1.0"])
+@pytest.mark.large
 def test_bisect_does_not_judge_a_release_that_hit_a_cap(recipient, releases, good):
     flags = ("--package", "ebtest-hungry", "--good", good, "--bad", "3.0", "--memory", "100m")
     found = recipient.json("bisect", "bug.tgz", *flags, *releases, code=3 if good == "2.0" else 0)

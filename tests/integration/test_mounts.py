@@ -41,18 +41,10 @@ def test_run_mounts_the_folder_and_a_volume_within_it(user, image, tmp_path):
     assert replace(user, folder=folder)(*command).stdout == ascii(folder.name) + "'data'"
 
 
-def test_an_image_is_exported_into_such_a_folder(user, image, tmp_path):
-    path = folder_named(tmp_path, ODD_NAME) / "image.tar"
-    assert user.json("export", image, "-o", path)["files"][0]["size"] == path.stat().st_size
-    path.unlink()
-
-
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
 def test_a_build_gets_its_secrets_from_such_a_home(user, image, small, index, tmp_path):
     index.add("ebtest-odd-home", "1.0")
     user = user.with_env(ENVBUILD_HOME=str(tmp_path / ODD_NAME))
-    rendered = user.json("render", *small, "ebtest-odd-home", "-o", tmp_path / "context")
-    user.run("sh", "-c", rendered["command"])
-    user.engine("rmi", "envbuild-context:py3.12")
-    assert user.json("make", *small, "ebtest-odd-home")["status"] == "passed"
-    user("prune", user.json("make", *small, "ebtest-odd-home")["image"]["ref"])
+    certificate = user.json("make", *small, "ebtest-odd-home")
+    assert certificate["status"] == "passed"
+    user("prune", certificate["image"]["ref"])
