@@ -105,6 +105,7 @@ def test_a_plan_is_finished_though_a_worker_is_killed(docker, fleet, survivor, p
     assert all(cell["resumed"] for cell in project.certify(*fleet.flags).values())
 
 
+@pytest.mark.large
 def test_a_worker_gets_a_large_file_whole_and_an_ignored_one_only_by_name(fleet, survivor, project):
     data = random.Random(0).randbytes(9 * 2**20)
     (project.folder / "data.bin").write_bytes(data)

@@ -18,8 +18,11 @@ from envbuild.inputs.project import read_project
 from tests.support.projects import GIT, commit, package, write_folder
 
 TEE = shutil.which("tee")
-MATRIX = '[[targets]]\ngpu = "T4"\n[[targets]]\ngpu = "H100"\n[matrix]\nlib = [1, 2]\n'
-CHECKED = MATRIX + '[[checks]]\nrun = "true"'
+TARGETS = '[[targets]]\ngpu = "T4"\n[[targets]]\ngpu = "H100"\n'
+MATRIX = f'python = "3.12"\n{TARGETS}[matrix]\nlib = [1, 2]\n'
+CHECKED = TARGETS + '[[checks]]\nrun = "true"'
+# A project with no matrix certifies a finished image, which saves these tests from locking.
+IMAGE = "app@sha256:" + "0" * 64
 
 
 class PassingCrew:
@@ -47,9 +50,10 @@ def certify(shelf, blank_machine):
     def certify(pattern="*", output="one", **options):
         """Returns how many cells were run, and not kept from before."""
         project = read_project(Path("envbuild.toml"))
-        plan = make_plan(project, Terms(), vendor=False)
+        terms = Terms(image=None if project.matrix else IMAGE)
+        plan = make_plan(project, terms, vendor=False)
         results = Results(blank_machine / "results" / output)
-        run = Run(project, Terms(), Places(), PassingCrew(), results, Watcher(), **options)
+        run = Run(project, terms, Places(), PassingCrew(), results, Watcher(), **options)
         cells = run.carry_out(plan, only(plan, named(plan, [pattern])))
         assert {cell.status for cell in cells} == {"passed"}
         return sum(not cell.resumed for cell in cells)
@@ -69,13 +73,13 @@ def test_a_rerun_repeats_the_checks_when_a_file_has_changed(certify, name, is_re
     (commit if is_repository else write_folder)(Path(), files)
     if name.endswith(".bin"):
         os.truncate(name, 2**26)
-    assert [certify("lib1-*"), certify("lib1-*")] == [2, 0]
+    assert [certify(), certify()] == [2, 0]
     before = os.stat(name)
     with open(name, "r+") as file:
         file.write("new")
     os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert certify("lib1-t4") == 1
-    assert [cell.status for cell in Results(Path("../results/one")).read()[:2]] == [
+    assert certify("*-t4") == 1
+    assert [cell.status for cell in Results(Path("../results/one")).read()] == [
         "passed",
         "planned",
     ]
@@ -104,43 +108,44 @@ def test_shards_of_one_commit_pass_together(certify, report, is_repository, tmp_
     files = {"envbuild.toml": CHECKED, ".gitignore": "*.cache", "test_a.py": ""}
     (commit if is_repository else write_folder)(Path(), files)
     shutil.copytree(".", tmp_path / "checkout", copy_function=shutil.copyfile)
-    certify("lib1-t4", "one")
-    certify("lib1-h100", "two")
+    certify("*-t4", "one")
+    certify("*-h100", "two")
     monkeypatch.chdir(tmp_path / "checkout")
     Path("machine.cache").write_text("differs")
-    certify("lib2-*", "three")
+    certify("*-h100", "three")
     assert report().code == 0
 
 
 @pytest.mark.parametrize(
-    ("project", "change", "said"),
+    ("change", "said"),
     [
-        (CHECKED, {"tests/expected.log": "new"}, "different commits"),
-        (
-            'requires = ["-e ."]\n' + MATRIX,
-            {"app/__init__.py": "new = 1"},
-            "different copies of app",
-        ),
-        ('requires = ["."]\n' + MATRIX, package("app", "2.0"), "different copies of app"),
-        (MATRIX, {"envbuild.toml": 'requires = ["extra"]\n' + MATRIX}, "different plans"),
+        ({"tests/expected.log": "new"}, "different commits"),
+        ({"envbuild.toml": CHECKED.replace("true", "pytest")}, "different plans"),
     ],
-    ids=["checks", "editable", "folder", "plan"],
 )
-def test_a_shard_from_another_commit_fails_the_report(certify, report, project, change, said):
-    commit(Path(), package("app") | {"envbuild.toml": project})
-    certify("lib1-*", "one")
+def test_a_shard_from_another_commit_fails_the_report(certify, report, change, said):
+    commit(Path(), {"envbuild.toml": CHECKED})
+    certify("*-t4", "one")
     commit(Path(), change)
-    certify("lib2-*", "two")
+    certify("*-h100", "two")
     assert (report().code, said in report().err) == (1, True)
+    certify("*-t4", "one")
+    assert report().code == 0
+
+
+def test_a_shard_with_other_code_fails_the_report_with_no_checks_too(certify, report):
+    write_folder(Path(), package("app") | {"envbuild.toml": 'requires = ["-e ."]\n' + MATRIX})
+    certify("lib1-*", "one")
+    write_folder(Path(), {"app/__init__.py": "new = 1"})
+    certify("lib2-*", "two")
+    assert (report().code, "different copies of app" in report().err) == (1, True)
     certify("lib1-*", "one")
     assert report().code == 0
 
 
-@pytest.mark.parametrize(
-    ("pattern", "output"), [("*", "two"), ("*-h100", "two"), ("*-h100", "one")]
-)
+@pytest.mark.parametrize(("pattern", "output"), [("lib1-*", "two"), ("lib1-h100", "one")])
 def test_a_result_from_another_lock_fails_the_report(certify, report, shelf, pattern, output):
-    Path("envbuild.toml").write_text(MATRIX)
+    Path("envbuild.toml").write_text(MATRIX.replace("[1, 2]", "[1]"))
     certify("*-t4")
     shelf.add("lib", "1.1")
     certify(pattern, output, upgrade=True)

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from envbuild.compat.request import Request
 from envbuild.errors import EnvbuildError
-from envbuild.verification.left_out import explain_missing_files
+from envbuild.inputs.project import read_project
+from envbuild.verification.left_out import explain_missing_files, with_missing_file_advice
+from tests.support.cells import FAILED_CHECK, certificate
 from tests.support.projects import package, write_folder
 
 IGNORED = [
@@ -50,3 +53,15 @@ def test_the_hint_names_the_file(error, flags):
         assert f"add --include {flags}, or list it under include" in failure.value.hint
     else:
         assert failure.value.hint is None
+
+
+def test_a_failed_check_gets_the_hint_only_if_it_ran_without_the_file():
+    project = '[[checks]]\nrun = "pytest"'
+    write_folder(Path(), {"envbuild.toml": project, ".gitignore": "helper.py", "helper.py": ""})
+    check = structs.replace(
+        FAILED_CHECK, output="E   ModuleNotFoundError: No module named 'helper'"
+    )
+    failure = certificate(status="failed", checks=(check,))
+    assert with_missing_file_advice(failure, Request()) == failure
+    [advised] = with_missing_file_advice(failure, Request(), read_project(Path())).checks
+    assert "add --include helper.py" in advised.advice[0]
