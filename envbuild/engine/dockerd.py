@@ -146,6 +146,17 @@ class Docker(Engine):
     def prune_build_cache(self, marker: str) -> None:
         self._prune_steps(_marked_steps(self._cached_steps(), marker))
 
+    def prune_all_builds(self, marker: str) -> None:
+        records = self._cached_steps()
+        ours = _marked_steps(records, marker)
+        # The record below our first step keeps the base's files after its image has gone.
+        # Docker spares it while another's step is on top of it.
+        below = {
+            parent for record in records if record["ID"] in ours for parent in _parents(record)
+        }
+        bases = {r["ID"] for r in records if r.get("Description", "").startswith("from local")}
+        self._prune_steps(ours | (below & bases))
+
     def idle_steps(self) -> Set[str]:
         return {record["ID"] for record in self._cached_steps() if _is_idle(record)}
 
