@@ -38,6 +38,8 @@ def test_other_hardware_is_bad_input(cli, line, hardware):
 
 
 def test_it_is_refused_in_files_too(cli):
+    Path("requirements.txt").write_text("tensorflow\ntensorflow-metal")
+    assert "Apple" in cli("resolve", "-r", "requirements.txt").err
     Path("requirements.txt").write_text("jax[tpu]")
     assert cli("resolve", "-r", "requirements.txt").code == 2
     assert cli("resolve", "-r", "requirements.txt", "--override", "jax[cuda12]").code == 0
