@@ -87,6 +87,8 @@ def build_edit_and_run(user, server, tmp_path):
 
     again = user("make", *wanted, "--tag", "edited:1")
     steps = {line for line in again.stderr.splitlines() if line.startswith("Building")}
+    # This step prints nothing, so it is shown only if BuildKit interrupts it in its log.
+    steps.discard("Building: Sources of extensions")
     assert steps == {"Building: ebtest-app, from source", "Building: Editable packages"}
     # Without its folder the image has the new code, and the extension that was compiled before.
     shipped = user.engine("run", "--rm", "--network=none", "edited:1", "python", "-c", REPORT)
