@@ -22,7 +22,6 @@ _REPEATS = {
     "test_a_failed_step_is_shown_with_its_last_lines_and_its_log[embedded]",
     "test_prune_removes_what_an_upgrade_replaced[embedded]",
     "test_an_enclosed_image_needs_no_network_and_renames_nothing[embedded]",
-    "test_a_planted_wheel_gets_nothing_that_an_ordinary_build_gives_it[embedded]",
     "test_a_shell_and_what_is_granted[embedded]",
     "test_an_old_python_gets_its_packages_and_their_bytecode[3.6-__cached__]",
     "test_a_build_names_each_fault_of_its_index_and_then_succeeds[embedded]",
