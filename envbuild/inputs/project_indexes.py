@@ -93,6 +93,7 @@ def _poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
     # Poetry knows the default index by its name alone.
     own = [entry for entry in entries if "url" in entry or not is_default_name(entry.get("name"))]
     keeps_default = len(own) < len(entries)
+    primaries = [entry for entry in own if _is_primary(entry)]
     for entry in own:
         stated = str(entry.get("priority", "")).lower()
         if stated and stated not in _POETRY_PRIORITIES:
@@ -103,9 +104,15 @@ def _poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
             priority = "explicit"
         elif stated in ("supplemental", "secondary") or entry.get("secondary"):
             priority = "extra"
-        elif (stated in ("primary", "default") or entry.get("default")) and not keeps_default:
+        elif primaries and entry is primaries[-1] and not keeps_default:
+            # The default index is searched last, and Poetry searches these in order.
             priority = "default"
         yield ProjectIndex(_url_of(entry), priority, str(entry.get("name", "")))
+
+
+def _is_primary(source: dict[str, Any]) -> bool:
+    stated = str(source.get("priority", "")).lower()
+    return stated in ("primary", "default") or bool(source.get("default"))
 
 
 def _pdm_indexes(pdm: dict[str, Any]) -> Iterator[ProjectIndex]:

@@ -4,28 +4,68 @@ A lock holds one distribution of each framework, since they overwrite each other
 leaves the others out, and with them the versions that packages require of them.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec import structs
+
 from envbuild.compat.matrix import matrix
 from envbuild.compat.overrides import Overrides
 from envbuild.compat.request import Request
+from envbuild.compat.resolve import IncompatibleError
 from envbuild.locking.choose import Choice
 from envbuild.locking.overriding import active_requirements
+from envbuild.locking.query import ConflictError
 from envbuild.locking.solver import Solver
 
+# Each step is a whole search for a stack.
+_MAX_STEPS = 12
 
-def unmet_alias_requirements(choice: Choice, request: Request, solver: Solver) -> list[str]:
-    """Return the packages' requirements on those names that the chosen frameworks do not meet."""
+
+def choose_with_aliases(
+    request: Request, solver: Solver, choose: Callable[[Request], Choice]
+) -> Choice:
+    """Choose so that those requirements hold: move the framework, or else the package."""
+    choice = choose(request)
+    reasons: list[str] = []
+    for _ in range(_MAX_STEPS):
+        unmet = _first_unmet(choice, request, solver)
+        if unmet is None:
+            return choice._replace(
+                notes=choice.notes + [f"{r}, so it is passed over." for r in reasons]
+            )
+        package, requirement = unmet
+        release = choice.wheels[package].version
+        with suppress(ConflictError, IncompatibleError):
+            wider = structs.replace(request, requirements=(*request.requirements, requirement))
+            choice, request = choose(wider), wider
+            continue
+        reasons.append(f"{package} {release} needs {requirement}, which no stack here meets")
+        constraints = (*request.constraints, f"{package}!={release}")
+        request = structs.replace(request, constraints=constraints)
+        try:
+            choice = choose(request)
+        except ConflictError:
+            break
+    raise ConflictError(
+        f"The requirements cannot be met: {reasons[0] if reasons else 'the search took too long'}.",
+        "Name a release of the framework with --override, which sets that requirement aside.",
+    )
+
+
+def _first_unmet(choice: Choice, request: Request, solver: Solver) -> tuple[str, str] | None:
+    """Return a package and its requirement on such a name, if the chosen framework fails it."""
     query = choice.inputs.query()
     if not choice.inputs.packages or not solver.requires_excluded(query, choice.wheels):
-        return []
+        return None
     releases = {framework.name: build.version for framework, build in choice.candidate.parts}
     overridden = Overrides(request).given
-    unmet = []
-    for item in active_requirements(query, choice.wheels, solver.index):
+    for package, item in active_requirements(query, choice.wheels, solver.index):
         framework = matrix().framework_named(item.name)
         if item.name not in query.excluded or not framework or framework.name in overridden:
             continue
         requirement = f"{item.name}{item.specifier}"
         is_met = item.specifier.contains(releases[framework.name], prereleases=True)
-        if not is_met and requirement not in request.requirements:
-            unmet.append(requirement)
-    return unmet
+        if package and not is_met and requirement not in request.requirements:
+            return package, requirement
+    return None

@@ -18,7 +18,7 @@ from envbuild.compat.causes import Problem
 from envbuild.compat.request import Request
 from envbuild.compat.resolve import IncompatibleError, ranked, refused, require_buildable, resolve
 from envbuild.compat.target import Target
-from envbuild.compat.versions import span, version
+from envbuild.compat.versions import version
 from envbuild.errors import BadInputError
 from envbuild.locking import python_choice
 from envbuild.locking.as_of import with_later_dependencies
@@ -67,7 +67,7 @@ def choose(request: Request, target: Target, solver: Solver, unnamed: Collection
     trials = search.trials(best) if other_packages(request) else []
     for trial in trials:
         if choice := search.from_trial(trial):
-            return choice._replace(notes=choice.notes + _python_notes(choice, best))
+            return choice._replace(notes=choice.notes + _python_notes(choice, trials))
     if choice := search.any_stack(best, [trial.python for trial in trials]):
         return choice
     raise search.failure(best)
@@ -249,7 +249,7 @@ class _Search:
         """Return what uv would choose for the request on this Python, knowing nothing of GPUs."""
         if python != "2.7":
             with suppress(ConflictError):
-                return self.solver.solve(self._as_requested(candidate, python))
+                return self.solver.solve(self._as_requested(candidate, python), to_compare=True)
         return {}
 
     def _as_requested(self, candidate: Candidate, python: str) -> Query:
@@ -323,14 +323,15 @@ def _is_older(candidate: Candidate, other: Candidate) -> bool:
     return releases < [version(build.version) for _, build in other.parts]
 
 
-def _python_notes(choice: Choice, best: Candidate) -> list[str]:
-    """Say so where the choice of Python is what keeps a framework at an older release."""
-    if choice.python in best.pythons or not best.parts:
+def _python_notes(choice: Choice, trials: Sequence[Trial]) -> list[str]:
+    """Say so where the choice of Python keeps a framework or a named package at an old release."""
+    named = sorted(set(choice.inputs.named))
+    behind = python_choice.later_releases_elsewhere(choice.python, choice.wheels, trials, named)
+    if not behind:
         return []
-    newest = ", ".join(f"{framework.name} {build.version}" for framework, build in best.parts)
     return [
-        f"The packages have later releases or wheels on Python {choice.python} than on "
-        f"{span(best.pythons)}, which {newest} needs. --python chooses another."
+        f"Python {choice.python} was chosen for the wheels or releases that the packages have on "
+        f"it. That gives {', '.join(behind)}. --python chooses another."
     ]
 
 

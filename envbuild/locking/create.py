@@ -16,7 +16,7 @@ from envbuild.compat.target import Target
 from envbuild.compat.wants import wants_of
 from envbuild.errors import BadInputError
 from envbuild.locking import conda
-from envbuild.locking.aliases import unmet_alias_requirements
+from envbuild.locking.aliases import choose_with_aliases
 from envbuild.locking.choose import Choice, choose
 from envbuild.locking.direct import expand
 from envbuild.locking.entries import cudnn_of, entry, layer_of
@@ -56,19 +56,18 @@ def lock(
     named = request = _with_sources_pythons(overridden(request), solver)
     unnamed: list[str] = []
 
-    def chosen(request: Request) -> Choice:
+    def with_overrides(request: Request) -> Choice:
         return gently(request, lambda asked: choose(asked, target, solver, unnamed))
+
+    def chosen(request: Request) -> Choice:
+        return choose_with_aliases(request, solver, with_overrides)
 
     choice = chosen(request)
     shared = _needed_by_frameworks(choice, solver)
     # A framework that comes in as a dependency must fit the target like one that was named.
-    while True:
-        brought = _unplanned_frameworks(choice, shared)
-        more = brought or unmet_alias_requirements(choice, request, solver)
-        if not more:
-            break
+    while brought := _unplanned_frameworks(choice, shared):
         unnamed += brought
-        wanted = (*request.requirements, *more)
+        wanted = (*request.requirements, *brought)
         request = overridden(structs.replace(request, requirements=wanted))
         choice = chosen(request)
         shared = _needed_by_frameworks(choice, solver)

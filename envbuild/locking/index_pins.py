@@ -12,7 +12,7 @@ from envbuild.errors import BadInputError
 from envbuild.inputs.markers import applicable_pythons
 from envbuild.inputs.project_indexes import ProjectIndex, is_vendor_page
 from envbuild.sources import urls
-from envbuild.sources.index import File, Index
+from envbuild.sources.index import File, Index, default_index
 from envbuild.sources.local import sha256_of
 from envbuild.sources.settings import Sources
 from envbuild.sources.uvconf import with_index_login
@@ -25,7 +25,7 @@ def with_project_indexes(
 ) -> Sources:
     """Return the sources with a project's indexes added."""
     released = released_packages(request)
-    searched_first = []
+    searched_first, supplemental = [], []
     for index in indexes:
         if index.package in released:
             continue
@@ -50,12 +50,18 @@ def with_project_indexes(
         elif index.priority == "first" and not is_vendors:
             searched_first.append(url)
         elif url != sources.index_url:
-            sources = replace(sources, extra_index_urls=_added(sources.extra_index_urls, url))
-    if not searched_first:
-        return sources
-    # The machine's own extra indexes may mirror the default one, so they come later.
-    extra_index_urls = tuple(dict.fromkeys([*searched_first, *sources.extra_index_urls]))
-    return replace(sources, extra_index_urls=extra_index_urls, first_index=True)
+            supplemental.append(url)
+    if not searched_first and not sources.first_index:
+        extra_index_urls = tuple(dict.fromkeys([*sources.extra_index_urls, *supplemental]))
+        return replace(sources, extra_index_urls=extra_index_urls)
+    # The first index that has a package wins. The machine's own extra indexes may mirror the
+    # default one, so they come after the project's, and a supplemental index comes last of all.
+    order, last = [*searched_first, *sources.extra_index_urls], sources.index_url
+    if supplemental := [url for url in supplemental if url not in order]:
+        order += [last or default_index(), *supplemental[:-1]]
+        last = supplemental[-1]
+    extra_index_urls = tuple(dict.fromkeys(order))
+    return replace(sources, index_url=last, extra_index_urls=extra_index_urls, first_index=True)
 
 
 def with_index_pins(request: Request, index: Index, needed: Iterable[ProjectIndex]) -> Request:

@@ -4,6 +4,7 @@ What an sdist requires is read from the archive, and nothing of it runs.
 """
 
 import datetime
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from envbuild.compat.matrix import matrix
 from envbuild.compat.request import applies
 from envbuild.compat.versions import late_release, version
 from envbuild.errors import UnavailableError
+from envbuild.inputs.pip_lines import without_idle_stars
 from envbuild.locking.metadata import metadata_of
 from envbuild.locking.query import ConflictError, Found, IndexUnreachableError, Query, tag_order
 from envbuild.sources import urls
@@ -186,11 +188,21 @@ def c_is_optional(name: str) -> bool:
 def parsed(texts: Iterable[str]) -> list[Requirement]:
     found = []
     for text in texts:
-        # Old packages have requirements such as "pytz>dev", which today's rules reject.
-        with suppress(InvalidRequirement):
-            found.append(Requirement(text))
-            found[-1].name = canonicalize_name(found[-1].name)
+        try:
+            item: Requirement | None = Requirement(without_idle_stars(text))
+        except InvalidRequirement:
+            # Old packages have versions such as "pytz>dev", which today's rules reject.
+            item = _without_version(text)
+        if item:
+            item.name = canonicalize_name(item.name)
+            found.append(item)
     return found
+
+
+def _without_version(text: str) -> Requirement | None:
+    with suppress(InvalidRequirement):
+        return Requirement(re.sub(r"^([^;(<>=!~]*)[(<>=!~][^;]*", r"\1", text))
+    return None
 
 
 def allows(item: Requirement, file: File) -> bool:

@@ -66,7 +66,7 @@ def _package_objections(
         yield f"is not for Python {python}"
     required = [Requirement(text) for text in (*framework.requires, *build.requires)]
     for item in required:
-        if applies(item, python) and item.name not in installed:
+        if applies(item, python) and item.name not in {*installed, *overridden}:
             yield f"needs {item.name}"
     for item in [*required, *map(Requirement, build.caps)]:
         release = installed.get(item.name)

@@ -62,7 +62,7 @@ def with_extras(query: Query, solved: Mapping[str, Found], index: Index) -> Quer
     plain = {name for name in overrides if name in solved and not _is_fitted(name)}
     if not plain:
         return query
-    reached = active_requirements(query, solved, index)
+    reached = [item for _, item in active_requirements(query, solved, index)]
     before = tuple(map(str, overrides.values()))
     for name in plain:
         overrides[name].extras |= {e for item in reached if item.name == name for e in item.extras}
@@ -72,8 +72,8 @@ def with_extras(query: Query, solved: Mapping[str, Found], index: Index) -> Quer
 
 def active_requirements(
     query: Query, solved: Mapping[str, Found], index: Index
-) -> list[Requirement]:
-    """Return the query's requirements and all that they lead to, read from the solved files."""
+) -> list[tuple[str | None, Requirement]]:
+    """Return the query's requirements and all that they lead to, each after who requires it."""
 
     def stated(found: Found) -> list[Requirement]:
         if found.is_source:
@@ -87,15 +87,17 @@ def active_requirements(
     files = {name: found for name, found in solved.items() if not _is_fitted(name)}
     with ThreadPoolExecutor(8) as pool:
         needs = dict(zip(files, pool.map(stated, files.values()), strict=True))
-    pending = [item for item in parsed(query.requirements) if applies(item, query.python)]
+    pending: list[tuple[str | None, Requirement]] = [
+        (None, item) for item in parsed(query.requirements) if applies(item, query.python)
+    ]
     reached = []
     seen: set[tuple[str, str]] = set()
     while pending:
-        item = pending.pop()
-        reached.append(item)
+        parent, item = pending.pop()
+        reached.append((parent, item))
         for name, extra in {(item.name, extra) for extra in ("", *item.extras)} - seen:
             seen.add((name, extra))
-            pending += [i for i in needs.get(name, ()) if applies(i, query.python, extra)]
+            pending += [(name, i) for i in needs.get(name, ()) if applies(i, query.python, extra)]
     return reached
 
 

@@ -39,7 +39,7 @@ def best_first(trials: Sequence[Trial], named: Sequence[str], solver: Solver) ->
             [t for t in trials if version(t.python) < version(trial.python)]
         )
         return (
-            -len(needing_other_python(trial, solver)),
+            -_count_avoidable_builds(trial, trials, solver),
             # Where an older Python gets a later release, uv went back for want of wheels.
             -_count_behind(trial, on_older, named),
             [_version_in(trial, name) for name in named],
@@ -93,6 +93,35 @@ def python_for_sdists(trial: Trial, solver: Solver) -> str:
         return trial.python
     known = [row.python for row in matrix().python_rows.values() if row.released <= oldest + _GRACE]
     return max([_OLD_ENOUGH, *known], key=version)
+
+
+def _count_avoidable_builds(trial: Trial, trials: Sequence[Trial], solver: Solver) -> int:
+    """Count the sdists that cannot be built on this Python, or that another trial has as wheels.
+
+    A trial that only does without the package, by going back to an old release, is no better.
+    """
+    count = 0
+    for name in needing_other_python(trial, solver):
+        release = version(trial.solved[name].version)
+        elsewhere = [other.solved[name] for other in trials if name in other.solved]
+        has_wheel = any(not f.is_source and version(f.version) >= release for f in elsewhere)
+        if has_wheel or not solver.sdists.wheels_of(name, release):
+            count += 1
+    return count
+
+
+def later_releases_elsewhere(
+    python: str, solved: Mapping[str, Found], trials: Sequence[Trial], named: Sequence[str]
+) -> list[str]:
+    """Describe each named package that would be at a later release on a newer Python."""
+    newest = _newest_versions([t for t in trials if version(t.python) > version(python)])
+    behind = []
+    for name in named:
+        if name in solved and name in newest:
+            is_final, release = newest[name]
+            if is_final and release > version(solved[name].version):
+                behind.append(f"{name} {solved[name].version} (not {release})")
+    return behind
 
 
 def _count_past_upper_bound(trial: Trial, solver: Solver) -> int:

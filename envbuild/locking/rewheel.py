@@ -55,11 +55,18 @@ class Rewheel:
         wanted = [_without_url(item) for item in self.changes.packages]
         roots = [*map(str, needed), *wanted, *companions, *self._kept(candidate)]
         direct = {item.name: self._named_file(item.url) for item in asked if item.url}
-        direct = self._sdists_to_build | direct
         direct |= self._from_vendor(query, {*self.graph.files, *companions}, needed, limits)
         excluded = tuple(name for name in query.excluded if name not in self.graph.files)
         query = Query(roots, list(map(str, limits)), self.python, excluded=excluded)
-        files = holding.solve(query, hold, direct, self.solver.legacy)
+        sdists = self._sdists_to_build(query.constraints)
+        try:
+            files = holding.solve(query, hold, sdists | direct, self.solver.legacy)
+            direct = sdists | direct
+        except holding.StuckError as error:
+            # uv chose those sdists without the lock's frameworks, which may rule them out.
+            if sdists.keys().isdisjoint(error.names):
+                raise
+            files = holding.solve(query, hold, direct, self.solver.legacy)
         # The image's own pip installs these, and an environment's lock may have none.
         builds = any(not f.tags or self.solver.source_of(f.url) for f in files.values())
         if "pip" not in files and (self.python == "2.7" or builds):
@@ -68,8 +75,7 @@ class Rewheel:
         shared = Graph(files, self.python, self.solver.index).reached(needed)
         return Solved(candidate, files, shared)
 
-    @cached_property
-    def _sdists_to_build(self) -> dict[str, File]:
+    def _sdists_to_build(self, limits: list[str]) -> dict[str, File]:
         """Stubs for the sdists that uv would choose for the new packages.
 
         Without them, the solver would go back to the last release that has wheels throughout.
@@ -78,7 +84,7 @@ class Rewheel:
         if not named or self.python == "2.7":
             return {}
         frameworks = tuple(name for name in self.graph.files if owner(name))
-        query = Query([*map(str, self.changes.packages)], [], self.python, excluded=frameworks)
+        query = Query([*map(str, self.changes.packages)], limits, self.python, excluded=frameworks)
         try:
             solved = self.solver.compile(query)
         except BadInputError:

@@ -42,7 +42,7 @@ class SdistIndex(ThreadingHTTPServer):
         self.offered: dict[str, tuple[str, File]] = {}
         """The package and the sdist behind each stub, by the stub's file name."""
         self.page_errors: list[Exception] = []
-        self._metadata_errors: dict[str, Exception] = {}
+        self.metadata_errors: dict[str, Exception] = {}
 
     def __enter__(self) -> Self:
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
@@ -61,8 +61,6 @@ class SdistIndex(ThreadingHTTPServer):
         """Return the sdist behind a chosen stub, or None for a real wheel."""
         if not found.url.startswith(self.url):
             return None
-        if error := self._metadata_errors.get(found.file):
-            raise error
         return self.offered[found.file][1]
 
     def page(self, name: str) -> list[dict[str, Any]]:
@@ -88,7 +86,7 @@ class SdistIndex(ThreadingHTTPServer):
         try:
             python, texts = self._sdists.requirements_of(*self.offered[stub])
         except Exception as error:
-            self._metadata_errors[stub] = error
+            self.metadata_errors[stub] = error
             return ""
         # uv follows no URL that a package of an index names. It refuses, unless the user gives one.
         given = {item.name for item in parsed(self._query.requirements) if item.url}

@@ -87,12 +87,13 @@ class Sdists:
         if not wheels:
             description = self.source(sdist).description
             return description.python, description.requires
-        requires = metadata_of(wheels[0], self.index).requires
+        metadata = metadata_of(wheels[0], self.index)
+        requires = metadata.requires
         if source := self._sources.get(sdist.url):
             # An extension also needs the framework that it is built against.
             stated = parsed(source.description.requires)
             requires += tuple(str(item) for item in stated if matrix().framework_named(item.name))
-        return None, requires
+        return metadata.python, requires
 
     def may_require_more(self, name: str, sdist: File) -> bool:
         """Whether an sdist's requirements are so far known only from a wheel."""

@@ -2,6 +2,7 @@
 
 import datetime
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
 from envbuild import home
 from envbuild.compat.versions import version
@@ -28,6 +29,12 @@ from envbuild.sources.settings import Sources
 _GLIBC_MINORS = (17, 28, *range(31, 41))
 
 
+class _Solution(NamedTuple):
+    files: dict[str, Found]
+    errors: list[Exception]
+    """Why some of its sdists could not be read."""
+
+
 class Solver:
     """Set up for these sources, for an image with this glibc, and for a day in the past."""
 
@@ -40,15 +47,24 @@ class Solver:
         self.legacy = Legacy(self.index, minor, as_of)
         self.sdists = Sdists(self.index, minor, as_of)
         self._stood_for: dict[str, Source] = {}
-        self._solutions: dict[str, dict[str, Found]] = {}
+        self._solutions: dict[str, _Solution] = {}
 
-    def solve(self, query: Query) -> dict[str, Found]:
-        """Return the releases that ``uv pip compile`` would choose, each as a wheel or an sdist."""
+    def solve(self, query: Query, *, to_compare: bool = False) -> dict[str, Found]:
+        """Return the releases that ``uv pip compile`` would choose, each as a wheel or an sdist.
+
+        An sdist among them that cannot be read is an error, unless they are only ``to_compare``.
+        """
         key = repr(query)
-        if key not in self._solutions:
-            solve = self.legacy.compile if query.python == "2.7" else self._solve_with_uv
-            self._solutions[key] = solve(query)
-        return dict(self._solutions[key])
+        solution = self._solutions.get(key)
+        if solution is None:
+            if query.python == "2.7":
+                solution = _Solution(self.legacy.compile(query), [])
+            else:
+                solution = self._solve_with_uv(query)
+            self._solutions[key] = solution
+        if solution.errors and not to_compare:
+            raise solution.errors[0]
+        return dict(solution.files)
 
     def compile(self, query: Query, *, roughly: bool = False) -> dict[str, Found]:
         """Solve, and decide how each sdist is installed. One that gets a recipe becomes a stub.
@@ -139,7 +155,7 @@ class Solver:
         asked = Query(pins, [], query.python, query.variant)
         return self._uv.compile(asked, alone=True) if pins else {}
 
-    def _solve_with_uv(self, query: Query) -> dict[str, Found]:
+    def _solve_with_uv(self, query: Query) -> _Solution:
         with SdistIndex(self.sdists, query) as server:
             try:
                 solved = self._uv.compile(query, sdist_index=server.url)
@@ -150,10 +166,13 @@ class Solver:
                 raise
         # Without an index's page, the answer may be an old release or another index's package.
         _raise_page_error(server)
+        errors = []
         for name, found in solved.items():
             if sdist := server.sdist_of(found):
                 solved[name] = found_of(sdist)
-        return solved
+                if error := server.metadata_errors.get(found.file):
+                    errors.append(error)
+        return _Solution(solved, errors)
 
     def _refuse_if_older_than_python(self, name: str, sdist: File, python: str) -> None:
         """Compiled code seldom builds on a Python that only a later release was ported to."""

@@ -70,6 +70,7 @@ def lock_path(request: Request, target: Target, sources: Sources, local: LocalSo
         request.identity,
         [(machine.compute_capability, machine.driver) for machine in target.machines],
         [sources.python_urls, sources.no_index, sources.vendor_allowed, *sources.package_pages],
+        sources.first_index,
         [sha256_of(path) for path in paths if path],
         [(got.source.description, got.source.mounted) for _, got in local],
     )

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from html.parser import HTMLParser
 from typing import Any, NamedTuple
-from urllib.parse import urldefrag, urljoin, urlsplit
+from urllib.parse import urldefrag, urljoin
 
 import requests
 from packaging.tags import Tag
@@ -31,6 +31,8 @@ from envbuild.sources.web import Web
 
 JSON_PAGE = "application/vnd.pypi.simple.v1+json"
 _ACCEPT = {"Accept": f"{JSON_PAGE}, text/html;q=0.1", "Accept-Encoding": "gzip"}
+# Found once, beforehand: on Python 3.11 the search is not safe in threads.
+_UV = find_uv_bin()
 _OFFLINE = (
     *("pip", "compile", "--offline", "--no-config", "--no-cache", "--no-header"),
     f"--python={sys.executable}",
@@ -57,7 +59,6 @@ class Index:
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.web = Web(sources)
-        self._uv = find_uv_bin()
         self._listed: dict[str, list[File]] = {}
         self._link_pages: dict[str, list[dict[str, Any]]] = {}
         # Several solves run side by side, and should not each download the same page.
@@ -81,10 +82,7 @@ class Index:
         try:
             entries = self._entries(f"{root.rstrip('/')}/{package}/", flat=False)
         except UnavailableError as error:
-            # Indexes on object storage, such as PyTorch's, answer 403 for a package they lack.
-            cause = error.__cause__
-            response = cause.response if isinstance(cause, requests.HTTPError) else None
-            if response is None or response.status_code != 403 or urlsplit(root).username:
+            if not _is_unknown_package(error, root):
                 raise
             entries = []
         return list(_files_of(package, entries))
@@ -108,14 +106,7 @@ class Index:
     def _roots(self) -> list[str]:
         if self.sources.no_index:
             return []
-        return [*self.sources.extra_index_urls, self.sources.index_url or self._default()]
-
-    def _default(self) -> str:
-        """uv's own default index."""
-        output = capture([self._uv, *_OFFLINE, "-", "--emit-index-url"], {})
-        if found := re.search(r"^--index-url (\S+)", output.stdout, re.MULTILINE):
-            return found[1]
-        raise UnavailableError("uv names no default index.", "Name one with --index-url.")
+        return [*self.sources.extra_index_urls, self.sources.index_url or default_index()]
 
     def _entries(self, url: str, flat: bool) -> list[dict[str, Any]]:
         """A page's files, as the JSON form of the simple API gives them."""
@@ -138,6 +129,19 @@ class Index:
         except (ValueError, KeyError, TypeError) as error:
             place = self.sources.redact(url)
             raise UnavailableError(f"{place} does not answer like a package index.") from error
+
+
+def _is_unknown_package(error: UnavailableError, root: str) -> bool:
+    """Indexes on object storage, such as PyTorch's, answer 403 for a package that they lack.
+
+    From any other index that was given a login, 403 means that the login was refused.
+    """
+    cause = error.__cause__
+    response = cause.response if isinstance(cause, requests.HTTPError) else None
+    if response is None or response.status_code != 403:
+        return False
+    is_pytorchs = re.search(r"/cu[0-9]+/?$", root) is not None
+    return is_pytorchs or "Authorization" not in response.request.headers
 
 
 def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
@@ -164,13 +168,21 @@ def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
                 )
 
 
+def default_index() -> str:
+    """The URL of uv's own default index."""
+    output = capture([_UV, *_OFFLINE, "-", "--emit-index-url"], {})
+    if found := re.search(r"^--index-url (\S+)", output.stdout, re.MULTILINE):
+        return found[1]
+    raise UnavailableError("uv names no default index.", "Name one with --index-url.")
+
+
 def vendor_index(sources: Sources, variant: str) -> str:
     """PyTorch's index for a variant: the user's mirror of it, or the one that uv would ask."""
     if mirror := sources.vendor_url(variant):
         return mirror
     with tempfile.NamedTemporaryFile("w", buffering=1, dir=home.cache_dir("work")) as wanted:
         wanted.write("torch\n")
-        command = [find_uv_bin(), *_OFFLINE, wanted.name, f"--torch-backend={variant}", "-v"]
+        command = [_UV, *_OFFLINE, wanted.name, f"--torch-backend={variant}", "-v"]
         if found := re.search(rf"(https?://\S+/{variant})/torch/", capture(command, {}).stderr):
             return found[1]
     raise UnavailableError(f"uv names no index for {variant}.", "Name one with --torch-index.")

@@ -275,7 +275,7 @@ def test_an_extra_that_does_not_exist_is_named(render):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("r.txt", "--index-url https://download.pytorch.org/whl/rocm6.2\ntorch"),
+        ("r.txt", "--index-url https://a.example/whl/rocm6.2\ntorch"),
         ("p.toml", pinned_with_uv("https://m.example/whl/xpu").replace("core", "torch")),
     ],
     ids=["requirements", "pyproject"],

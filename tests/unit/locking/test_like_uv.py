@@ -14,7 +14,7 @@ from envbuild.errors import BadInputError, UnavailableError
 from envbuild.locking.query import ConflictError
 from envbuild.locking.relock import relock
 from tests.support.projects import package, write_folder, write_sdist
-from tests.support.wheels import Index
+from tests.support.wheels import Handler, Index
 
 LINUX = "manylinux2014_x86_64"
 
@@ -142,6 +142,37 @@ def test_an_old_python_is_taken_where_only_it_has_the_latest_release(index, lock
     assert (found.stack.python, locked_versions(found)["app"]) == ("3.9", "2.0")
 
 
+def test_an_old_python_is_not_taken_just_because_an_old_release_builds_nothing(index, lock):
+    index.add("app", "0.1")
+    index.add("app", "2.0", requires=["fast"], python=">=3.10")
+    index.add("fast", "1.0", tag=f"cp38-cp38-{LINUX}")
+    add_sdist(index, "fast", "1.0")
+    assert locked_versions(lock("app"))["app"] == "2.0"
+
+
+def test_what_an_older_python_costs_is_said(index, lock):
+    index.add("numpy", "2.0", python=">=3.13")
+    index.add("fast", "1.0", tag=f"cp312-cp312-{LINUX}")
+    add_sdist(index, "fast", "1.0")
+    [note] = lock("numpy", "fast").notes
+    assert note.startswith("Python 3.12 was chosen")
+    assert "numpy 1.0 (not 2.0)" in note
+
+
+def test_an_sdist_for_a_later_python_is_passed_over(index, lock):
+    index.add("app", "1.0")
+    index.add("app", "2.0", tag=f"cp313-cp313-{LINUX}", python=">=3.13")
+    add_sdist(index, "app", "2.0")
+    assert locked_versions(lock("app", python="3.12"))["app"] == "1.0"
+
+
+def test_an_sdists_old_style_requirements_are_kept(index, lock):
+    for name in ("dep", "pytz"):
+        index.add(name, "1.8")
+    add_sdist(index, "app", "1.0", files={"app.egg-info/requires.txt": "dep>=1.7.*\npytz>dev\n"})
+    assert {"dep", "pytz"} <= locked_versions(lock("app", python="3.12")).keys()
+
+
 def test_compiled_code_from_before_this_python_is_refused_and_not_replaced(index, lock):
     index.add("fast", "0.1")
     index.add("fast", "1.0", tag=f"cp38-cp38-{LINUX}")
@@ -215,6 +246,11 @@ def test_a_pin_on_a_frameworks_other_name_holds(index, lock, shelf, named):
     index.add("app", "1.0", requires=["tensorflow-gpu<2.11"])
     versions = locked_versions(lock("app", *named, python="3.10", cuda="11.2"))
     assert (versions["tensorflow"], "tensorflow-gpu" in versions) == ("2.10.1", False)
+    if named:
+        index.add("app", "2.0", requires=["tensorflow-gpu>=2.11"])
+        found = lock("app", "tensorflow==2.10.1", python="3.10")
+        assert locked_versions(found)["app"] == "1.0"
+        assert "app 2.0 needs tensorflow-gpu>=2.11" in " ".join(found.notes)
 
 
 @pytest.mark.parametrize(("stated", "python"), [(">=3.9,<3.12", "3.11"), ("==3.10.*", "3.10")])
@@ -239,6 +275,14 @@ def test_a_package_added_to_a_lock_is_not_passed_over_either(shelf):
     assert (locked_versions(changed)["hydra"], list(changed.recipes)) == ("1.3", ["antlr"])
 
 
+def test_an_sdist_that_the_locks_stack_rules_out_gives_way_to_a_wheel(shelf):
+    for name, release in (("wheel", "1.0"), ("torch", "2.2.2"), ("numpy", "2.0"), ("app", "1.0")):
+        shelf.add(name, release)
+    write_sdist(shelf.wheels, "app", "2.0", package("app", "2.0", install_requires=["numpy>=2"]))
+    changed = relock(shelf.lock("torch==2.2.2", python="3.12"), ["app"], Target(), shelf.sources())
+    assert locked_versions(changed)["app"] == "1.0"
+
+
 def test_under_first_index_an_sdist_counts_and_a_later_index_does_not(index, lock, tmp_path):
     index.add("app", "9.0")
     index.add("lib", "9.0")
@@ -252,10 +296,20 @@ def test_under_first_index_an_sdist_counts_and_a_later_index_does_not(index, loc
     assert (versions["app"], versions["lib"]) == ("2.0", "1.0")
 
 
-def test_a_refused_login_does_not_give_the_public_package_of_that_name(index, lock, tmp_path):
+class Forbidding(Handler):
+    def send_head(self):
+        self.send_error(403)
+
+
+@pytest.mark.parametrize("status", ["401", "403"])
+def test_a_refused_login_does_not_give_the_public_package_of_that_name(
+    index, lock, tmp_path, status
+):
     index.add("internal", "1.0")
+    (Path.home() / ".netrc").write_text("machine 127.0.0.1 login user password expired")
     with Index(tmp_path / "private", password="open-sesame") as private:
-        private.add("internal", "2.0")
-        settings = {"extra_index_urls": (private.url.replace("open-sesame", "expired"),)}
-        with pytest.raises(UnavailableError, match="401"):
+        if status == "403":
+            private.RequestHandlerClass = Forbidding
+        settings = {"extra_index_urls": (f"http://127.0.0.1:{private.server_port}",)}
+        with pytest.raises(UnavailableError, match=status):
             lock("internal", python="3.12", settings=settings)
