@@ -6,7 +6,7 @@ import tempfile
 import threading
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
@@ -66,12 +66,16 @@ class Web:
         given = map(urlsplit, [url, *self.sources.all_urls])
         known = (u for u in given if place.scheme in (u.scheme, "https"))
         login = next((u for u in known if u.netloc.endswith(f"@{place.netloc}")), None)
+        auth = None
+        if login:
+            # As bytes, since requests would encode text as Latin-1 where uv sends UTF-8.
+            auth = (unquote_to_bytes(login.username or ""), unquote_to_bytes(login.password or ""))
         trusted = {place.netloc, place.hostname} & set(self.sources.trusted_hosts)
         try:
             response = self._session.get(
                 bare,
                 headers={"Accept-Encoding": "identity", **(headers or {})},
-                auth=login and (unquote(login.username or ""), unquote(login.password or "")),
+                auth=auth,
                 stream=True,
                 timeout=self._timeout,
                 proxies=self._proxies(bare),

@@ -136,7 +136,7 @@ def test_each_cell_gets_the_gpu_of_its_target_and_has_it_alone(project, tmp_path
 
 
 def test_one_image_is_certified_on_every_target(project, small):
-    image = project.user.json("make", *small)["image"]
+    image = project.user.json("make", "--no-project", *small)["image"]
     project.write(VERSIONS, ["T4", "H100"], "run = \"python -c 'import ebtest_greeting'\"")
     cells = project.certify("--image", image["ref"])
     assert statuses(cells) == {"image-t4": "passed", "image-h100": "passed"}

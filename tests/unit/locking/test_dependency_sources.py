@@ -231,7 +231,7 @@ def test_a_downloaded_project_gets_its_index_only_from_the_user(render, locked, 
 
 
 def test_a_vendors_index_that_is_not_allowed_is_no_reason_to_take_a_namesake(render, locked):
-    write({"pyproject.toml": pinned_with_uv("https://pypi.nvidia.com")})
+    write({"pyproject.toml": pinned_with_uv("https://wheels.example.nvidia.com")})
     assert "add --override core" in render("-r", "pyproject.toml").err
     assert locked("-r", "pyproject.toml", "--override", "core")["core"].version == "9.0"
 
