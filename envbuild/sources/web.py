@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
+from requests.auth import HTTPBasicAuth
 
 from envbuild import home
 from envbuild.errors import EnvbuildError, UnavailableError
@@ -69,7 +70,8 @@ class Web:
         auth = None
         if login:
             # As bytes, since requests would encode text as Latin-1 where uv sends UTF-8.
-            auth = (unquote_to_bytes(login.username or ""), unquote_to_bytes(login.password or ""))
+            name, password = login.username or "", login.password or ""
+            auth = HTTPBasicAuth(unquote_to_bytes(name), unquote_to_bytes(password))
         trusted = {place.netloc, place.hostname} & set(self.sources.trusted_hosts)
         try:
             response = self._session.get(
