@@ -22,9 +22,9 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
-from envbuild.compat.versions import late_release
-from envbuild.sources.environment import host_environment
-from envbuild.sources.settings import Sources
+from envbuild.indexes.installer_environment import host_environment
+from envbuild.indexes.settings import Sources
+from envbuild.matrix.versions import late_release
 
 PACKAGES = Path(__file__).with_name("packages.txt")
 

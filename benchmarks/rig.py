@@ -13,10 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import envbuild
-from envbuild.image.base import ensure_base
-from envbuild.image.build import spec_for
-from envbuild.image.render import Context
-from envbuild.progress import SILENT
+from envbuild.image.base_image import ensure_base
+from envbuild.image.build_image import spec_for
+from envbuild.image.render_context import Context
+from envbuild.util.progress import SILENT
 
 ENVBUILD = [str(Path(sys.executable).with_name("envbuild"))]
 PEERS = Path(__file__).with_name("peers") / "Dockerfile"

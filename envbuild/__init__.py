@@ -13,42 +13,42 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from envbuild.compat.request import Request
-    from envbuild.compat.resolve import IncompatibleError, Resolution, resolve
-    from envbuild.compat.stack import Stack
-    from envbuild.compat.target import Target
-    from envbuild.diagnosis.diagnose import Diagnosis, diagnose
-    from envbuild.engine.find import find_engine
-    from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
-    from envbuild.image.build import build
-    from envbuild.image.folder import write_context
-    from envbuild.image.render import render
-    from envbuild.locking.create import lock
-    from envbuild.locking.lockfile import Lock, read_lock
+    from envbuild.compatibility.resolver import IncompatibleError, Resolution, resolve
+    from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose
+    from envbuild.engines.discovery import find_engine
+    from envbuild.image.build_image import build
+    from envbuild.image.context_folder import write_context
+    from envbuild.image.render_context import render
+    from envbuild.indexes.settings import Sources
+    from envbuild.locking.create_lock import lock
+    from envbuild.model.certificate import Certificate, Level
+    from envbuild.model.lock import Lock, read_lock
+    from envbuild.model.request import Request
+    from envbuild.model.stack import Stack
+    from envbuild.model.target import Target
     from envbuild.pipeline import make
-    from envbuild.progress import Progress
-    from envbuild.sources.settings import Sources
-    from envbuild.verification.certificate import Certificate, Level
-    from envbuild.verification.verify import verify, verify_local
+    from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
+    from envbuild.util.progress import Progress
+    from envbuild.verification.verify_image import verify, verify_local
 
 _HOMES = {
-    "compat.request": ("Request",),
-    "compat.resolve": ("IncompatibleError", "Resolution", "resolve"),
-    "compat.stack": ("Stack",),
-    "compat.target": ("Target",),
-    "diagnosis.diagnose": ("Diagnosis", "diagnose"),
-    "engine.find": ("find_engine",),
-    "errors": ("BadInputError", "EnvbuildError", "UnavailableError"),
-    "image.build": ("build",),
-    "image.folder": ("write_context",),
-    "image.render": ("render",),
-    "locking.create": ("lock",),
-    "locking.lockfile": ("Lock", "read_lock"),
+    "model.request": ("Request",),
+    "compatibility.resolver": ("IncompatibleError", "Resolution", "resolve"),
+    "model.stack": ("Stack",),
+    "model.target": ("Target",),
+    "diagnosis.logs.diagnose_log": ("Diagnosis", "diagnose"),
+    "engines.discovery": ("find_engine",),
+    "util.errors": ("BadInputError", "EnvbuildError", "UnavailableError"),
+    "image.build_image": ("build",),
+    "image.context_folder": ("write_context",),
+    "image.render_context": ("render",),
+    "locking.create_lock": ("lock",),
+    "model.lock": ("Lock", "read_lock"),
     "pipeline": ("make",),
-    "progress": ("Progress",),
-    "sources.settings": ("Sources",),
-    "verification.certificate": ("Certificate", "Level"),
-    "verification.verify": ("verify", "verify_local"),
+    "util.progress": ("Progress",),
+    "indexes.settings": ("Sources",),
+    "model.certificate": ("Certificate", "Level"),
+    "verification.verify_image": ("verify", "verify_local"),
 }
 
 __all__ = [

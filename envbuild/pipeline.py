@@ -7,44 +7,46 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from envbuild import home
-from envbuild.compat import forward, rules
-from envbuild.compat.overrides import overridden
-from envbuild.compat.reach import Reach, reach_of
-from envbuild.compat.request import Request, check_tag
-from envbuild.compat.resolve import IncompatibleError, refused, require_buildable
-from envbuild.compat.stack import Stack, parts_of
-from envbuild.compat.target import Target
-from envbuild.engine.core import Engine
-from envbuild.engine.find import existing_engine
-from envbuild.errors import UnavailableError
-from envbuild.host import Selection, preferred_machines
-from envbuild.image.base import ensure_base, ensure_own_base, glibc_of
-from envbuild.image.build import build, build_command
-from envbuild.image.folder import write_context
+from envbuild.compatibility import rules
+from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.resolver import IncompatibleError, refused, require_buildable
+from envbuild.compatibility.supported_targets import Reach, reach_of
+from envbuild.engines.discovery import existing_engine
+from envbuild.engines.engine import Engine
+from envbuild.image.base_image import ensure_base, ensure_own_base, glibc_of
+from envbuild.image.build_image import build, build_command
+from envbuild.image.context_folder import write_context
 from envbuild.image.inventory import record_result
-from envbuild.image.render import render
-from envbuild.image.sealed import check_variables
-from envbuild.inputs.project import Project
-from envbuild.locking import store
-from envbuild.locking.create import BASE_GLIBC, lock
-from envbuild.locking.direct import read_local_sources
-from envbuild.locking.lockfile import Lock
-from envbuild.progress import SILENT, Progress
-from envbuild.refresh.demand import catch_up, derived_notes
-from envbuild.sharing import push as sharing
-from envbuild.sources.settings import Sources
-from envbuild.verification.certificate import Certificate, Level
-from envbuild.verification.environment import frameworks_of
-from envbuild.verification.left_out import (
+from envbuild.image.render_context import render
+from envbuild.image.untrusted_build import check_variables
+from envbuild.indexes.settings import Sources
+from envbuild.locking import lock_cache
+from envbuild.locking.create_lock import BASE_GLIBC, lock
+from envbuild.locking.sdists.direct_sources import read_local_sources
+from envbuild.model.certificate import Certificate, Level
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request, check_tag
+from envbuild.model.stack import Stack, parts_of
+from envbuild.model.target import Target
+from envbuild.nvidia import forward_compatibility
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.local_machine import preferred_machines
+from envbuild.projects.project_file import Project
+from envbuild.publishing import push_image as sharing
+from envbuild.refresh.on_demand import catch_up, derived_notes
+from envbuild.util import home
+from envbuild.util.errors import UnavailableError
+from envbuild.util.progress import SILENT, Progress
+from envbuild.verification.ignored_files import (
     explain_missing_files,
     find_left_out,
     note_left_out,
     with_missing_file_advice,
 )
-from envbuild.verification.own import run_checks, with_checks
-from envbuild.verification.place import InImage
-from envbuild.verification.verify import Workloads, verify
+from envbuild.verification.inspected_stack import frameworks_of
+from envbuild.verification.project_checks import run_checks, with_checks
+from envbuild.verification.runtime import InImage
+from envbuild.verification.verify_image import Workloads, verify
 
 
 class Locked(NamedTuple):
@@ -194,23 +196,23 @@ def locked(
         check_fit(wanted, target, sources)
         path = home.data_dir("locks") / f"{wanted.digest[:16]}.lock"
         home.write_atomic(path, wanted.dumps())
-        return Locked(wanted, path, store.with_local_sources(sources, wanted))
-    sources = store.with_direct_wheels(sources, wanted)
+        return Locked(wanted, path, lock_cache.with_local_sources(sources, wanted))
+    sources = lock_cache.with_direct_wheels(sources, wanted)
     local = read_local_sources(overridden(wanted))
-    path = store.lock_path(wanted, target, sources, local)
+    path = lock_cache.lock_path(wanted, target, sources, local)
     with home.exclusive(f"lock-{path.stem}", progress):
         catch_up(wanted, sources, progress)
         if not upgrade:
-            earlier = store.remembered(path, wanted, target, sources, local, progress)
+            earlier = lock_cache.remembered(path, wanted, target, sources, local, progress)
             if earlier:
-                return Locked(earlier, path, store.with_local_sources(sources, earlier))
+                return Locked(earlier, path, lock_cache.with_local_sources(sources, earlier))
         glibc = BASE_GLIBC
         if engine and wanted.base:
             glibc = glibc_of(engine, ensure_own_base(engine, wanted.base, progress))
         result = lock(wanted, target, sources, glibc=glibc, progress=progress)
         result = structs.replace(result, notes=(*result.notes, *derived_notes(result.stack)))
         home.write_atomic(path, result.dumps())
-    return Locked(result, path, store.with_local_sources(sources, result))
+    return Locked(result, path, lock_cache.with_local_sources(sources, result))
 
 
 def check_fit(
@@ -240,5 +242,5 @@ def _verdict(given: Lock, target: Target) -> rules.Verdict:
     stack = given.stack
     if not frameworks_of(given):
         return rules.FITS
-    machines = forward.given(target.machines, given.cuda_compat)
+    machines = forward_compatibility.given(target.machines, given.cuda_compat)
     return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, machines)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from envbuild.verification.certificate import Certificate
+from envbuild.model.certificate import Certificate
 
 PATH = Path(__file__).parents[1] / "docs/certificate.schema.json"
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
-from envbuild.compat.listing import Listed, builds
-from envbuild.compat.reach import capability_spans
-from envbuild.compat.request import Request
-from envbuild.compat.target import Target
-from envbuild.compat.versions import span, version
+from envbuild.compatibility.known_builds import Listed, builds
+from envbuild.compatibility.supported_targets import capability_spans
+from envbuild.matrix.versions import span, version
+from envbuild.model.request import Request
+from envbuild.model.target import Target
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "stacks.md"
 _INTRODUCTION = """# Supported stacks

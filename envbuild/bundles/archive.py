@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from envbuild.errors import quoted
+from envbuild.util.errors import quoted
 
 MAX_ENTRIES = 10_000
 CHUNK = 2**20

@@ -7,16 +7,16 @@ from msgspec import Struct
 from packaging.version import Version
 
 from envbuild.bundles import failure
+from envbuild.bundles.readme import ending
 from envbuild.bundles.record import Result
-from envbuild.bundles.replay import Bench, describe_caps_hit
-from envbuild.bundles.writeup import ending
-from envbuild.compat.request import Request
-from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
+from envbuild.bundles.replay_bundle import Bench, describe_caps_hit
 from envbuild.image.inventory import list_images, remove_with_layers
-from envbuild.locking.difference import Change, difference
-from envbuild.locking.lockfile import Lock
-from envbuild.locking.releases import releases_between
-from envbuild.refresh.demand import catch_up
+from envbuild.locking.update.lock_diff import Change, difference
+from envbuild.locking.update.release_range import releases_between
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request
+from envbuild.refresh.on_demand import catch_up
+from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 Verdict = Literal["good", "bad", "skipped"]
 

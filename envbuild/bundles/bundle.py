@@ -12,16 +12,16 @@ from typing import IO, NamedTuple
 
 import msgspec
 
-from envbuild import home
 from envbuild.bundles import archive
 from envbuild.bundles.archive import CHUNK, Entry, UnsoundError
 from envbuild.bundles.failure import result_of
 from envbuild.bundles.record import SCHEMA, Record, Result
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
-from envbuild.errors import BadInputError, is_disk_full, quoted
-from envbuild.locking.lockfile import FILE_NAME, Lock, parse_lock
-from envbuild.progress import human_size
-from envbuild.textfile import versioned_json
+from envbuild.model.lock import FILE_NAME, Lock, parse_lock
+from envbuild.util import home
+from envbuild.util.errors import BadInputError, is_disk_full, quoted
+from envbuild.util.progress import human_size
+from envbuild.util.textfile import versioned_json
 
 RECORD, SUMS, README = "bundle.json", "SHA256SUMS", "README.md"
 OUTPUT, CERTIFICATE, IMAGE = "output.txt", "certificate.json", "image.tar"

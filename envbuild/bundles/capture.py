@@ -13,34 +13,36 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild import home, pipeline
-from envbuild.bundles import archive, bundle, files, private, writeup
+from envbuild import pipeline
+from envbuild.bundles import archive, bundle, readme, redaction
+from envbuild.bundles import bundled_files as files
+from envbuild.bundles.bundled_packages import packages_to_enclose
 from envbuild.bundles.failure import result_of
-from envbuild.bundles.packages import packages_to_enclose
-from envbuild.bundles.private import Scrubber
 from envbuild.bundles.record import MAX_MISSED, SCHEMA, Call, Record
+from envbuild.bundles.redaction import Scrubber
+from envbuild.bundles.run_conditions import setting_of
 from envbuild.bundles.sandbox import Grants, prepare
-from envbuild.bundles.setting import setting_of
 from envbuild.bundles.variables import stack_variables
-from envbuild.compat.request import Request
-from envbuild.compat.resolve import IncompatibleError
-from envbuild.compat.stack import Stack
-from envbuild.compat.target import Target
-from envbuild.engine.core import Engine, Image
-from envbuild.errors import BadInputError
-from envbuild.image.build import build
+from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.engines.engine import Engine, Image
+from envbuild.image.build_image import build
 from envbuild.image.inventory import record_result
-from envbuild.image.render import render
-from envbuild.inputs.folder import Omission
-from envbuild.inputs.missing import include_hint, missed_files
-from envbuild.locking.lockfile import Lock
-from envbuild.outputs import OutputFile
-from envbuild.progress import Progress, human_size
-from envbuild.sources.local import sha256_of
-from envbuild.sources.settings import Sources
-from envbuild.sources.web import cached
-from envbuild.verification.certificate import Certificate
-from envbuild.verification.verify import Method, verify_each
+from envbuild.image.render_context import render
+from envbuild.indexes.http import cached
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.indexes.settings import Sources
+from envbuild.model.certificate import Certificate
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request
+from envbuild.model.stack import Stack
+from envbuild.model.target import Target
+from envbuild.projects.files.file_selection import Omission
+from envbuild.projects.files.missing_files import include_hint, missed_files
+from envbuild.util import home
+from envbuild.util.errors import BadInputError
+from envbuild.util.output_files import OutputFile
+from envbuild.util.progress import Progress, human_size
+from envbuild.verification.verify_image import Method, verify_each
 
 
 @dataclass(frozen=True)
@@ -93,17 +95,17 @@ def draft(
     dotenvs = [*choice.left_out, *(path for folder in beside for path in folder.glob(".env*"))]
     scrubber = Scrubber(
         [
-            *private.secrets_among(os.environ),
-            *private.secrets_among(grants.variables),
-            *private.passwords_in(" ".join(sources.all_urls)),
-            *private.secrets_of_dotenv(dotenvs),
+            *redaction.secrets_among(os.environ),
+            *redaction.secrets_among(grants.variables),
+            *redaction.passwords_in(" ".join(sources.all_urls)),
+            *redaction.secrets_of_dotenv(dotenvs),
         ]
     )
     contents = files.read(choice, scrubber)
     secret = {
         name: value
         for name, value in grants.variables.items()
-        if private.is_secret_name(name) or scrubber.without_secrets(value) != value
+        if redaction.is_secret_name(name) or scrubber.without_secrets(value) != value
     }
     given = {n: ":".join(map(choice.moved, v.split(":"))) for n, v in grants.variables.items()}
     variables = stack_variables(os.environ) | given
@@ -189,9 +191,9 @@ def capture(
     packages = packages_to_enclose(lock, found.sources)
     shared = [*map(scrubber.output, notes), *([] if with_image else packages.warnings)]
     certificate = _scrubbed(certificate, scrubber)
-    story = writeup.Story(record, lock, certificate, output, contents.files, shared, with_image)
+    story = readme.Story(record, lock, certificate, output, contents.files, shared, with_image)
     members: dict[str, bytes | Path] = {
-        bundle.README: writeup.readme(story).encode(),
+        bundle.README: readme.readme(story).encode(),
         bundle.RECORD: _json(record),
         bundle.OUTPUT: output.encode(),
         bundle.CERTIFICATE: _json(certificate),
@@ -219,7 +221,7 @@ def capture(
         packages=tuple(path.name for path in packages.enclosed.values()),
         variables=drafted.call.variables,
         warnings=(*shared, *drafted.hints, *doubts),
-        summary=writeup.summary(story, _shown(Path(destination.name)), size, sha256),
+        summary=readme.summary(story, _shown(Path(destination.name)), size, sha256),
     )
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from envbuild.bundles.private import HIDDEN, SOME_USER
 from envbuild.bundles.record import Result
+from envbuild.bundles.redaction import HIDDEN, SOME_USER
 
 CUT = "[The start is left out.]"
 

@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal
 
 from msgspec import Meta, Struct
 
-from envbuild.compat.target import Machine
+from envbuild.model.target import Machine
 
 SCHEMA: Final = 1
 MAX_TIME_LIMIT = 24 * 3600

@@ -16,16 +16,16 @@ from typing import NamedTuple
 from envbuild.bundles.archive import opened, size_of
 from envbuild.bundles.failure import CUT, result_of
 from envbuild.bundles.record import Call, Result
-from envbuild.compat.target import Machine
-from envbuild.engine.core import Engine, GpuRequest, Image, Job, StartError
-from envbuild.engine.job import WORK, Tail
-from envbuild.engine.limits import RECORD_ON_EXIT, Cap, Limits
-from envbuild.engine.mounts import Volume
-from envbuild.errors import UnavailableError
-from envbuild.host import Selection
-from envbuild.progress import Progress
-from envbuild.reporting.text import counted
-from envbuild.verification.place import InImage
+from envbuild.certification.reports.safe_text import counted
+from envbuild.engines.container_job import WORK, Tail
+from envbuild.engines.engine import Engine, GpuRequest, Image, Job, StartError
+from envbuild.engines.mounts import Volume
+from envbuild.engines.resource_limits import RECORD_ON_EXIT, Cap, Limits
+from envbuild.model.target import Machine
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.util.errors import UnavailableError
+from envbuild.util.progress import Progress
+from envbuild.verification.runtime import InImage
 
 KEPT = Tail(lines=5000, size=256_000)
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from envbuild import home
+from envbuild.util import home
 
 MAX_IN_MEMORY = 2**20
 """A larger file is kept on disk."""

@@ -5,10 +5,10 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from envbuild.bundles.private import is_secret_name
 from envbuild.bundles.record import VARIABLE_NAME
-from envbuild.compat.matrix import matrix
-from envbuild.errors import BadInputError, quoted
+from envbuild.bundles.redaction import is_secret_name
+from envbuild.matrix.tables import matrix
+from envbuild.util.errors import BadInputError, quoted
 
 # Each framework's own are in its matrix file.
 _SHARED = (

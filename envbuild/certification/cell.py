@@ -6,10 +6,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from envbuild.compat.causes import Cause
-from envbuild.compat.stack import Stack
-from envbuild.compat.target import Machine
-from envbuild.verification.certificate import Certificate
+from envbuild.matrix.causes import Cause
+from envbuild.model.certificate import Certificate
+from envbuild.model.stack import Stack
+from envbuild.model.target import Machine
 
 MAX_CELLS = 10_000
 

@@ -10,14 +10,14 @@ from typing import Final, Literal, TypeVar
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild import home
 from envbuild.certification.cell import Cell
-from envbuild.errors import BadInputError, is_disk_full
-from envbuild.inputs.folder import PLAN as PLAN
-from envbuild.inputs.folder import REPORTS, RESULTS
-from envbuild.locking.lockfile import Lock, read_lock
-from envbuild.outputs import MANIFEST, OutputFolder
-from envbuild.textfile import read_text, versioned_json
+from envbuild.model.lock import Lock, read_lock
+from envbuild.projects.files.file_selection import PLAN as PLAN
+from envbuild.projects.files.file_selection import REPORTS, RESULTS
+from envbuild.util import home
+from envbuild.util.errors import BadInputError, is_disk_full
+from envbuild.util.output_files import MANIFEST, OutputFolder
+from envbuild.util.textfile import read_text, versioned_json
 
 SCHEMA: Final = 1
 _MUST_MATCH_PLAN = ("id", "question", "files", "data")

@@ -10,20 +10,17 @@ from typing import Annotated, NoReturn
 import typer
 
 from envbuild import __version__
-from envbuild.cli import output
-from envbuild.errors import BadInputError, EnvbuildError, UnavailableError, is_disk_full
+from envbuild.cli.output import printing
+from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError, is_disk_full
 
 INTERRUPTED = 130
 
-# In the order of the help. Each is the function of its module's name.
-_COMMANDS = {
-    name: "listing" if name == "list" else name
-    for name in (
-        *("make", "resolve", "list", "render", "run", "verify", "certify", "report", "worker"),
-        *("repro", "replay", "bisect", "doctor", "diagnose", "base", "images", "export"),
-        *("prune", "refresh"),
-    )
-}
+# In the order of the help. Each has a module of its name in ``cli/commands``.
+_COMMANDS = (
+    *("make", "resolve", "list", "render", "run", "verify", "certify", "report", "worker"),
+    *("repro", "replay", "bisect", "doctor", "diagnose", "base", "images", "export"),
+    *("prune", "refresh"),
+)
 
 
 def application(only: str | None = None) -> typer.Typer:
@@ -36,8 +33,9 @@ def application(only: str | None = None) -> typer.Typer:
     )
     app.callback()(_root)
     for name in [only] if only in _COMMANDS else _COMMANDS:
-        module = importlib.import_module(f"envbuild.cli.{_COMMANDS[name]}")
-        app.command(name, cls=getattr(module, "Command", None))(getattr(module, _COMMANDS[name]))
+        module = importlib.import_module(f"envbuild.cli.commands.{name}")
+        function = module.listing if name == "list" else getattr(module, name)
+        app.command(name, cls=getattr(module, "Command", None))(function)
     return app
 
 
@@ -79,18 +77,18 @@ def invoke(arguments: list[str]) -> int:
         app = application(arguments[0] if arguments else None)
         status = app(arguments, prog_name="envbuild", standalone_mode=False)
     except EnvbuildError as error:
-        return output.report_error(error, as_json)
+        return printing.report_error(error, as_json)
     except (KeyboardInterrupt, typer.Abort):
         status = INTERRUPTED
     except OSError as error:
-        return output.report_error(_from_system(error), as_json)
+        return printing.report_error(_from_system(error), as_json)
     except typer.TyperException as error:
         if not arguments:
             return 2
         hint = f"See `envbuild {own[0]} --help`." if own and own[0].isalpha() else None
-        return output.report_error(BadInputError(error.format_message(), hint), as_json)
+        return printing.report_error(BadInputError(error.format_message(), hint), as_json)
     if status == INTERRUPTED and own[:1] != ["run"]:
-        output.report_error(EnvbuildError("Interrupted."), as_json)
+        printing.report_error(EnvbuildError("Interrupted."), as_json)
     return status if isinstance(status, int) else 0
 
 

@@ -14,26 +14,28 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.certification import select
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan import Plan, Terms, axes_of, make_plan
-from envbuild.cli import cells, machine, output
-from envbuild.cli.display import Lines
-from envbuild.cli.gather import check_index_flags, given_target
-from envbuild.compat.command import target_flags
-from envbuild.compat.request import Request, check_image_name
-from envbuild.compat.target import Machine
-from envbuild.errors import BadInputError
-from envbuild.host import Selection, preferred_machines
-from envbuild.inputs.folder import REPORTS, check_included
-from envbuild.inputs.project import DEFAULT_NAME, Project, at_key, read_project
-from envbuild.progress import Progress
-from envbuild.sources import urls
-from envbuild.sources.settings import Sources
-from envbuild.verification.certificate import Level
+from envbuild.certification.plan import shards
+from envbuild.certification.plan.build_matrix import Plan, Terms, axes_of, make_plan
+from envbuild.cli.options import workers
+from envbuild.cli.options.build_inputs import check_index_flags, given_target
+from envbuild.cli.output import cell_listing, printing
+from envbuild.cli.output.progress_line import Lines
+from envbuild.compatibility.suggested_command import target_flags
+from envbuild.indexes import urls
+from envbuild.indexes.settings import Sources
+from envbuild.model.certificate import Level
+from envbuild.model.request import Request, check_image_name
+from envbuild.model.target import Machine
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.local_machine import preferred_machines
+from envbuild.projects.files.file_selection import REPORTS, check_included
+from envbuild.projects.project_file import DEFAULT_NAME, Project, at_key, read_project
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import Progress
 
 if TYPE_CHECKING:
-    from envbuild.certification.order import Crew
+    from envbuild.certification.run.build_job import Crew
 
 _REPEATED = (
     "image",
@@ -61,8 +63,8 @@ class Certifying:
     def __init__(self, flags: dict[str, Any]) -> None:
         self._flags, self._notes = flags, Lines()
         self._planning = flags["dry_run"] or flags["github_matrix"]
-        self._min_free = machine.parse_size(flags["min_free"])
-        shard = flags["shard"] is not None and select.Shard.parse(flags["shard"])
+        self._min_free = workers.parse_size(flags["min_free"])
+        shard = flags["shard"] is not None and shards.Shard.parse(flags["shard"])
         selection = Selection.parse(flags["gpus"])
         self._terms = _terms(flags)
         check_index_flags(flags)
@@ -77,7 +79,7 @@ class Certifying:
         }
         self._sources = Sources.discover(**self._named)
         if not self._planning and not self._terms.image:
-            from envbuild.certification.lookups import look_up
+            from envbuild.certification.plan.index_lookups import look_up
 
             with at_key(project.path):
                 look_up(axes_of(project), project.request, self._sources, self._notes)
@@ -87,7 +89,7 @@ class Certifying:
         if shard:
             # A shard must not depend on the GPUs of whichever machine is given it.
             neutral = self._plan(())[1] if here else self._part
-            self._part = select.only(self._part, select.shard(neutral, shard))
+            self._part = shards.only(self._part, shards.shard(neutral, shard))
 
     def _plan(self, here: Sequence[Machine]) -> tuple[Plan, Plan]:
         """The whole, and the cells that ``--cell`` names."""
@@ -95,16 +97,16 @@ class Certifying:
         whole = make_plan(
             self._project, self._terms, vendor=vendor, command=self._command(), here=here
         )
-        return whole, select.only(whole, select.named(whole, patterns)) if patterns else whole
+        return whole, shards.only(whole, shards.named(whole, patterns)) if patterns else whole
 
     def finish(self) -> int:
         for note in (*self._whole.notes, *self._idle_flags()):
             self._notes.note(f"warning: {note}")
         found = list(self._part.cells) if self._planning else self._run()
         if self._flags["github_matrix"]:
-            print(cells.github_matrix(found))
+            print(cell_listing.github_matrix(found))
         elif self._flags["as_json"]:
-            output.print_json({"cells": found})
+            printing.print_json({"cells": found})
         else:
             self._show(found)
         known = {cell.id: cell for cell in (*self._whole.cells, *found)}
@@ -169,11 +171,11 @@ class Certifying:
         return self._sources.redact(value).partition("?")[0] if name in _SOURCES else value
 
     def _run(self) -> list[Cell]:
-        from envbuild.certification.order import Places
+        from envbuild.certification.reports.formats import render
         from envbuild.certification.results import Results
-        from envbuild.certification.run import Run, record_plan
-        from envbuild.cli.board import board
-        from envbuild.reporting.formats import render
+        from envbuild.certification.run.build_job import Places
+        from envbuild.certification.run.run_plan import Run, record_plan
+        from envbuild.cli.output.progress_table import board
 
         flags, results = self._flags, Results(self._flags["folder"], force=self._flags["force"])
         results.check()
@@ -192,16 +194,16 @@ class Certifying:
 
     @contextmanager
     def _crew(self, progress: Progress) -> Iterator["Crew"]:
-        from envbuild.certification.node import Node
-        from envbuild.engine.find import find_engine
-        from envbuild.fleet.protocol import Tls, link_to
+        from envbuild.certification.fleet.protocol import Tls, link_to
+        from envbuild.certification.run.local_executor import Node
+        from envbuild.engines.discovery import find_engine
         from envbuild.image.lookup import open_image
 
         flags = self._flags
         if flags["scheduler"] is not None:
             tls = Tls(flags["tls_ca_file"], flags["tls_cert"], flags["tls_key"])
             link = link_to(flags["scheduler"], tls, progress, self._urls_for_workers())
-            from envbuild.fleet.client import open_fleet
+            from envbuild.certification.fleet.client import open_fleet
 
             with open_fleet(link, flags["min_workers"], flags["patience"], progress) as fleet:
                 yield fleet
@@ -222,14 +224,14 @@ class Certifying:
         return [url for url in found if url]
 
     def _show(self, found: Sequence[Cell]) -> None:
-        cells.show_cells(found)
+        cell_listing.show_cells(found)
         print()
         if self._planning:
             unfit = sum(cell.status == "incompatible" for cell in found)
             images = 0 if self._terms.image else len(self._part.groups)
-            output.field("Plan", f"cells: {len(found)}, incompatible: {unfit}, images: {images}")
+            printing.field("Plan", f"cells: {len(found)}, incompatible: {unfit}, images: {images}")
             return
-        from envbuild.reporting.summary import tally
+        from envbuild.certification.reports.summary import tally
 
-        output.field("Result", tally(found))
-        output.command("Report", str(self._flags["folder"] / REPORTS["html"]))
+        printing.field("Result", tally(found))
+        printing.command("Report", str(self._flags["folder"] / REPORTS["html"]))

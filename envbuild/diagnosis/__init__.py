@@ -1,1 +1,1 @@
-"""From the text of a failure to its cause, and a stack that works."""
+"""Explain what is wrong: with a failed run (``logs``), or with a machine (``doctor``)."""

@@ -6,13 +6,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from envbuild.engine.spec import EPOCH
-from envbuild.errors import UnavailableError
-from envbuild.process import capture, last_line, streamed
-from envbuild.sources.apt import debian_mirror
-from envbuild.sources.environment import ca_bundle
-from envbuild.sources.settings import Sources
-from envbuild.sources.trouble import advice
+from envbuild.engines.build_spec import EPOCH
+from envbuild.indexes.apt_mirror import debian_mirror
+from envbuild.indexes.download_errors import advice
+from envbuild.indexes.installer_environment import ca_bundle
+from envbuild.indexes.settings import Sources
+from envbuild.util.errors import UnavailableError
+from envbuild.util.process import capture, last_line, streamed
 
 SUITE = "bookworm"
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"

@@ -14,13 +14,13 @@ from typing import Literal
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild import home
-from envbuild.compat.stack import Stack
-from envbuild.engine.core import Engine, Image
-from envbuild.errors import BadInputError
-from envbuild.image import base
-from envbuild.image.disk import stored_chains
-from envbuild.image.render import LAYERS_LABEL, STACK_LABEL, download_folder
+from envbuild.engines.engine import Engine, Image
+from envbuild.image import base_image
+from envbuild.image.disk_space import stored_chains
+from envbuild.image.render_context import LAYERS_LABEL, STACK_LABEL, download_folder
+from envbuild.model.stack import Stack
+from envbuild.util import home
+from envbuild.util.errors import BadInputError
 
 REPOSITORY = "envbuild"
 STAGES = "localhost/envbuild-stage"
@@ -150,7 +150,7 @@ def prune(engine: Engine | None, names: Sequence[str] = (), *, everything: bool 
             for tag in _tags_in(engine, STAGES):
                 engine.remove_image(tag)
             engine.prune_all_builds(_CACHE_MARKER)
-            for tag in _tags_in(engine, base.REPOSITORY):
+            for tag in _tags_in(engine, base_image.REPOSITORY):
                 (removed if engine.remove_image(tag) else kept).append(tag)
         elif removed:
             engine.free_layers(_LAYER_MARKER, spared)

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from envbuild.compat.request import check_image_name
-from envbuild.engine.core import Engine, Image
-from envbuild.engine.find import existing_engine, find_engine
-from envbuild.errors import BadInputError
-from envbuild.image.base import ensure_own_base
-from envbuild.progress import Progress
+from envbuild.engines.discovery import existing_engine, find_engine
+from envbuild.engines.engine import Engine, Image
+from envbuild.image.base_image import ensure_own_base
+from envbuild.model.request import check_image_name
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import Progress
 
 
 @contextmanager

@@ -1,1 +1,1 @@
-"""From a request to every file of an image, by name and sha256."""
+"""Turn a request into a lock: every file of the image, by name and sha256."""

@@ -2,15 +2,15 @@
 
 import datetime
 
-from envbuild.compat.candidates import Candidate
-from envbuild.compat.request import applies
-from envbuild.compat.versions import version
-from envbuild.errors import UnavailableError
-from envbuild.locking.legacy import allows, parsed
-from envbuild.locking.metadata import metadata_of
-from envbuild.locking.query import IndexUnreachableError, Query, tag_order
-from envbuild.locking.solver import Solver
-from envbuild.sources.index import File, vendor_index
+from envbuild.compatibility.candidates import Candidate
+from envbuild.indexes.python_index import File, vendor_index
+from envbuild.locking.solvers.query import IndexUnreachableError, Query, tag_order
+from envbuild.locking.solvers.resolvelib_solver import allows, parsed
+from envbuild.locking.solvers.solver import Solver
+from envbuild.matrix.versions import version
+from envbuild.model.request import applies
+from envbuild.projects.metadata.distribution_metadata import metadata_of
+from envbuild.util.errors import UnavailableError
 
 
 def with_later_dependencies(query: Query, candidate: Candidate, solver: Solver) -> Query:

@@ -3,12 +3,12 @@
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.compat.request import Request
-from envbuild.compat.resolve import Fitting
-from envbuild.compat.target import Target
-from envbuild.compat.versions import span, version
-from envbuild.locking.choose import Choice
-from envbuild.locking.solver import Solver
+from envbuild.compatibility.resolver import Fitting
+from envbuild.locking.solvers.solver import Solver
+from envbuild.locking.stack_choice import Choice
+from envbuild.matrix.versions import span, version
+from envbuild.model.request import Request
+from envbuild.model.target import Target
 
 
 def forced_changes(choice: Choice, request: Request, target: Target, *, vendor: bool) -> list[str]:

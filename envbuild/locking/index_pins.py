@@ -7,15 +7,15 @@ from typing import TypeVar
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.compat.request import Request
-from envbuild.errors import BadInputError
-from envbuild.inputs.markers import applicable_pythons
-from envbuild.inputs.project_indexes import ProjectIndex, is_vendor_page
-from envbuild.sources import urls
-from envbuild.sources.index import File, Index, default_index
-from envbuild.sources.local import sha256_of
-from envbuild.sources.settings import Sources
-from envbuild.sources.uvconf import with_index_login
+from envbuild.indexes import urls
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.indexes.python_index import File, Index, default_index
+from envbuild.indexes.settings import Sources
+from envbuild.indexes.uv_config import with_index_login
+from envbuild.model.request import Request
+from envbuild.projects.markers import applicable_pythons
+from envbuild.projects.pyproject.named_indexes import ProjectIndex, is_vendor_page
+from envbuild.util.errors import BadInputError
 
 T = TypeVar("T")
 

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 
 from packaging.requirements import Requirement
 
-from envbuild.compat import forward, rules
-from envbuild.compat.matrix import matrix
-from envbuild.compat.request import Request, applies
-from envbuild.compat.stack import Part, parts_of
-from envbuild.compat.supply import supply
-from envbuild.compat.target import Target
-from envbuild.compat.versions import satisfies, version, within
-from envbuild.locking.create import variables_of
-from envbuild.locking.lockfile import Lock
+from envbuild.compatibility import rules
+from envbuild.compatibility.cuda_providers import supply
+from envbuild.locking.create_lock import variables_of
+from envbuild.matrix.tables import matrix
+from envbuild.matrix.versions import satisfies, version, within
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request, applies
+from envbuild.model.stack import Part, parts_of
+from envbuild.model.target import Target
+from envbuild.nvidia import forward_compatibility
 
 
 def matrix_objections(lock: Lock, request: Request, target: Target) -> Iterator[str]:
@@ -35,7 +36,7 @@ def matrix_objections(lock: Lock, request: Request, target: Target) -> Iterator[
         parts.append(part)
     if stack.cuda is None:
         return
-    machines = forward.given(target.machines, lock.cuda_compat)
+    machines = forward_compatibility.given(target.machines, lock.cuda_compat)
     for problem in rules.judge(parts, stack.cuda, stack.cudnn, machines).problems:
         yield problem.message
     overridden = {Requirement(text).name for text in request.overrides}

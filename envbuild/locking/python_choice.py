@@ -7,12 +7,12 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuild.compat.candidates import Candidate
-from envbuild.compat.matrix import matrix
-from envbuild.compat.versions import version
-from envbuild.locking.legacy import runs_on
-from envbuild.locking.query import Found
-from envbuild.locking.solver import Solver
+from envbuild.compatibility.candidates import Candidate
+from envbuild.locking.solvers.query import Found
+from envbuild.locking.solvers.resolvelib_solver import runs_on
+from envbuild.locking.solvers.solver import Solver
+from envbuild.matrix.tables import matrix
+from envbuild.matrix.versions import version
 
 # An sdist that works on the Python of its day mostly works on the next one too.
 _GRACE = datetime.timedelta(days=400)

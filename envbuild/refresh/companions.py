@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
-from envbuild.compat.matrix import Pairing
-from envbuild.compat.schema import Build
-from envbuild.compat.versions import in_series, version
-from envbuild.refresh.releases import Release, releases
+from envbuild.matrix.schema import Build
+from envbuild.matrix.tables import Pairing
+from envbuild.matrix.versions import in_series, version
+from envbuild.refresh.new_releases import Release, releases
 from envbuild.refresh.rows import Survey
-from envbuild.refresh.wheels import NoRowError, Wheel
+from envbuild.refresh.wheel_members import NoRowError, Wheel
 
 # Where torchvision and torchaudio compare their CUDA with torch's, on import.
 _IMPORT_CHECKS = ("extension.py", "_extension/utils.py")

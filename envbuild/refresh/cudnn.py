@@ -3,13 +3,13 @@
 import datetime
 from collections.abc import Iterator
 
-from envbuild.compat.kernels import parse_kernel
-from envbuild.compat.matrix import Matrix
-from envbuild.compat.schema import Cudnn
-from envbuild.compat.versions import version
-from envbuild.refresh.releases import Release, fresh, maintained, releases
+from envbuild.matrix.schema import Cudnn
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import version
+from envbuild.nvidia.kernels import parse_kernel
+from envbuild.refresh.new_releases import Release, fresh, maintained, releases
 from envbuild.refresh.rows import source_of
-from envbuild.refresh.wheels import Wheels
+from envbuild.refresh.wheel_members import Wheels
 
 
 def new_cudnn(matrix: Matrix, wheels: Wheels) -> Iterator[Cudnn]:

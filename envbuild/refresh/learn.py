@@ -4,17 +4,17 @@ import datetime
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from envbuild.compat.matrix import Additions, Matrix, Overlay, paired, rank
-from envbuild.compat.schema import Build, Framework
-from envbuild.errors import BadInputError, did_you_mean, quoted
-from envbuild.progress import SILENT, Progress
+from envbuild.indexes.python_index import Index
+from envbuild.matrix.schema import Build, Framework
+from envbuild.matrix.tables import Additions, Matrix, Overlay, paired, rank
 from envbuild.refresh.companions import pairings
 from envbuild.refresh.cudnn import new_cudnn
-from envbuild.refresh.readers import READERS
-from envbuild.refresh.releases import fresh, maintained, releases
+from envbuild.refresh.new_releases import fresh, maintained, releases
 from envbuild.refresh.rows import Survey
-from envbuild.refresh.wheels import NoRowError, Wheels
-from envbuild.sources.index import Index
+from envbuild.refresh.wheel_members import NoRowError, Wheels
+from envbuild.refresh.wheel_readers import READERS
+from envbuild.util.errors import BadInputError, did_you_mean, quoted
+from envbuild.util.progress import SILENT, Progress
 
 
 class Learnt(NamedTuple):

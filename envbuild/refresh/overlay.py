@@ -2,10 +2,10 @@
 
 import msgspec
 
-from envbuild import home
-from envbuild.compat.matrix import Overlay, overlay_path, read_overlay, reload
-from envbuild.progress import SILENT, Progress
+from envbuild.matrix.tables import Overlay, overlay_path, read_overlay, reload
 from envbuild.refresh.rows import fields_of
+from envbuild.util import home
+from envbuild.util.progress import SILENT, Progress
 
 
 def save(rows: Overlay, progress: Progress = SILENT) -> None:

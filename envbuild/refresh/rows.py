@@ -11,12 +11,12 @@ import msgspec
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier
 
-from envbuild.compat.kernels import parse_kernel
-from envbuild.compat.matrix import Matrix
-from envbuild.compat.schema import Build
-from envbuild.compat.versions import in_series, satisfies, series, version
-from envbuild.refresh.releases import Release, usable
-from envbuild.refresh.wheels import NoRowError, Wheels
+from envbuild.matrix.schema import Build
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import in_series, satisfies, series, version
+from envbuild.nvidia.kernels import parse_kernel
+from envbuild.refresh.new_releases import Release, usable
+from envbuild.refresh.wheel_members import NoRowError, Wheels
 
 _ORDER = (
     *("version", "released", "package", "variant", "extra", "cuda", "pins_cuda", "cudnn"),

@@ -7,24 +7,21 @@ from contextlib import suppress
 from msgspec import Struct
 from packaging.version import InvalidVersion
 
-from envbuild.compat import forward
-from envbuild.compat.causes import Cause, Problem
-from envbuild.compat.matrix import matrix
-from envbuild.compat.schema import Build, Framework
-from envbuild.compat.stack import Stack
-from envbuild.compat.target import Machine
-from envbuild.compat.versions import series, version, within
-from envbuild.errors import UnavailableError
-from envbuild.progress import Progress
-from envbuild.verification import copies, kernels
-from envbuild.verification.binaries import Survey
-from envbuild.verification.certificate import Check, failed, warning
-from envbuild.verification.environment import Environment
-from envbuild.verification.forward_compat import find_compat_series
-from envbuild.verification.observe import Observations, observe
-from envbuild.verification.place import Place
-from envbuild.verification.pythons import Python
-from envbuild.verification.subject import (
+from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.schema import Build, Framework
+from envbuild.matrix.tables import matrix
+from envbuild.matrix.versions import series, version, within
+from envbuild.model.certificate import Check, failed, warning
+from envbuild.model.stack import Stack
+from envbuild.model.target import Machine
+from envbuild.nvidia import forward_compatibility
+from envbuild.util.errors import UnavailableError
+from envbuild.util.progress import Progress
+from envbuild.verification.audit import duplicate_libraries, framework_kernels
+from envbuild.verification.audit.cuda_compat import find_compat_series
+from envbuild.verification.audit.device_code import Survey
+from envbuild.verification.find_python import Python
+from envbuild.verification.framework_info import (
     Description,
     Subject,
     agree,
@@ -32,6 +29,9 @@ from envbuild.verification.subject import (
     essential_of,
     packages_of,
 )
+from envbuild.verification.inspected_stack import Environment
+from envbuild.verification.observations import Observations, observe
+from envbuild.verification.runtime import Place
 
 
 class Census(Struct):
@@ -40,7 +40,7 @@ class Census(Struct):
     named: list[str]
     compiled: list[str]
     """The packages with device code, or with an extension for a framework."""
-    nvidia: list[copies.Recorded]
+    nvidia: list[duplicate_libraries.Recorded]
 
 
 def discover(place: Place, python: Python, progress: Progress) -> Environment:
@@ -80,17 +80,17 @@ def environment_of(
     named = tuple(
         name
         for name in census.compiled
-        if name in wanted and name not in own and not copies.is_nvidias(name)
+        if name in wanted and name not in own and not duplicate_libraries.is_nvidias(name)
     )
     compat = find_compat_series(seen, uses_toolkit=uses_toolkit)
 
     def problems_on(machine: Machine) -> tuple[Problem, ...]:
-        [given] = forward.given([machine], compat)
-        return kernels.judge_subjects(stack, subjects, seen, given).problems
+        [given] = forward_compatibility.given([machine], compat)
+        return framework_kernels.judge_subjects(stack, subjects, seen, given).problems
 
     findings = (
         *(aside.values() if found else [_no_framework()]),
-        *copies.check_installed(census.nvidia, subjects, seen),
+        *duplicate_libraries.check_installed(census.nvidia, subjects, seen),
     )
     return Environment(
         stack, subjects, named, problems_on, None, compat, findings, (), census.versions

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 
-from . import elf, packages
+from .probes import distributions, elf
 
 # The scripts' own output must not be taken for the list of variables.
 _SCRIPT = 'for script in "$@"; do . "$script" >&2; done; exec env -0'
@@ -46,7 +46,7 @@ def _configured_variables():
 
 def _activation_scripts():
     # type: () -> None
-    scripts = sorted(glob.glob(packages.literal(sys.prefix) + "/etc/conda/activate.d/*.sh"))
+    scripts = sorted(glob.glob(distributions.literal(sys.prefix) + "/etc/conda/activate.d/*.sh"))
     shells = [path for path in ("/bin/bash", "/bin/sh") if os.path.exists(path)]
     if scripts and shells:
         shell = subprocess.Popen([shells[0], "-c", _SCRIPT, "sh"] + scripts, stdout=subprocess.PIPE)

@@ -4,8 +4,8 @@ import os
 import re
 
 from . import cuda, reference, tolerances
-from .facts import report
 from .isolation import Skip, isolated
+from .workload_report import report
 
 MYPY = False
 if MYPY:

@@ -4,9 +4,9 @@ import functools
 import re
 import sys
 
-from . import collective, founding, networks, reference, tolerances
-from .facts import report
+from . import collective, networks, reference, reported_shapes, tolerances
 from .isolation import Skip, isolated
+from .workload_report import report
 
 MYPY = False
 if MYPY:
@@ -81,12 +81,12 @@ def half(start, device):
 
 def unet(start, device):
     # type: (Start, str) -> Dict[str, Any]
-    return _forward(start(), "U-Net's first layer", networks.unet, founding.unet_problem())
+    return _forward(start(), "U-Net's first layer", networks.unet, reported_shapes.unet_problem())
 
 
 def conv3d(start, device):
     # type: (Start, str) -> Dict[str, Any]
-    problem = founding.conv3d_problem()
+    problem = reported_shapes.conv3d_problem()
     return _forward(start(), "float16 3-D convolution", networks.valid_conv, problem)
 
 
@@ -115,16 +115,16 @@ def train(start, device):
 def lenet(start, device):
     # type: (Start, str) -> Dict[str, Any]
     adapter = start()
-    batches, weights = founding.lenet_problem()
+    batches, weights = reported_shapes.lenet_problem()
     tolerance = tolerances.GPU_5X5 if device == "gpu" else tolerances.FLOAT32
     if not adapter.differentiates:
         images = batches[0][0]
         scores = adapter.forward(networks.lenet, [images] + weights)
-        answer = founding.lenet_layers(images, weights)[-1]
+        answer = reported_shapes.lenet_layers(images, weights)[-1]
         error = reference.compare("the output", scores, answer, tolerance)
         return report(adapter, "a batch of 100, forward", error)
-    losses = adapter.descend(networks.lenet_loss, batches, weights, founding.LENET_RATE)
-    expected = founding.lenet_losses(batches, weights)
+    losses = adapter.descend(networks.lenet_loss, batches, weights, reported_shapes.LENET_RATE)
+    expected = reported_shapes.lenet_losses(batches, weights)
     return report(adapter, *reference.check_losses(losses, expected, tolerance))
 
 
@@ -158,11 +158,11 @@ def batchnorm(start, device):
 
 def _batch_norm(start, batch):
     # type: (Start, int) -> Dict[str, Any]
-    adapter, arrays = start(), founding.batch_norm_problem(batch)
+    adapter, arrays = start(), reported_shapes.batch_norm_problem(batch)
     output = adapter.forward(networks.batch_norm, arrays)
     if len(output) != batch:
         raise tolerances.WrongResult("the output has %d images, not %d" % (len(output), batch))
-    answers = (founding.batch_norm_answer(image, arrays[1:]) for image in arrays[0])
+    answers = (reported_shapes.batch_norm_answer(image, arrays[1:]) for image in arrays[0])
     error = max(
         reference.compare("the output", output[index], answer, tolerances.FLOAT32)
         for index, answer in enumerate(answers)

@@ -1,7 +1,7 @@
 """The mandatory workloads for an image that has no NumPy, on an adapter that takes lists."""
 
 from . import networks, plain, tolerances
-from .facts import report
+from .workload_report import report
 
 MYPY = False
 if MYPY:

@@ -10,24 +10,22 @@ import signal
 import sys
 import traceback
 
-from . import (
-    activation,
+from . import activation, cuda, supervise
+from .background import Aside
+from .isolation import abridged, end_with, isolated, recorded
+from .probes import (
     binaries,
-    census,
-    contents,
-    cuda,
     cudnn_parts,
+    distributions,
+    driver_stub,
+    environment_inventory,
     extensions,
     imports,
-    libraries,
+    installed_contents,
+    loaded_libraries,
     loader,
-    package_libraries,
-    packages,
-    stub,
-    supervise,
+    needed_libraries,
 )
-from .aside import Aside
-from .isolation import abridged, end_with, isolated, recorded
 
 MYPY = False
 if MYPY:
@@ -61,10 +59,12 @@ def main(arguments):
     if plan.get("python"):
         session.run("python", _this_python)
     if plan.get("census"):
-        session.run("census", functools.partial(census.take, list(map(_module, names))))
+        session.run(
+            "census", functools.partial(environment_inventory.take, list(map(_module, names)))
+        )
     if plan.get("driver files"):
-        session.run("driver files", stub.on_the_path)
-    stubbed = device == "cpu" and stub.load_the_images()
+        session.run("driver files", driver_stub.on_the_path)
+    stubbed = device == "cpu" and driver_stub.load_the_images()
     reading = Aside(functools.partial(_read_files, session, plan))
     if plan.get("devices"):
         session.run("devices", cuda.devices)
@@ -95,7 +95,9 @@ def main(arguments):
 def _read_files(session, plan):
     # type: (_Session, Dict[str, Any]) -> bool
     if plan.get("packages"):
-        session.run("packages", functools.partial(contents.installed, plan.get("toolkit")))
+        session.run(
+            "packages", functools.partial(installed_contents.installed, plan.get("toolkit"))
+        )
     if plan.get("binaries"):
         job = functools.partial(binaries.everywhere, plan["binaries"], plan.get("toolkit"))
         session.run("binaries", job, _SLOW_LIMIT)
@@ -109,7 +111,7 @@ def _import_packages(session, plan):
     """Import the named packages and all that have GPU binaries, and trace those binaries."""
     gpu_binaries = {}  # type: Dict[str, List[str]]
     if "gpu packages" in plan:
-        gpu_binaries = package_libraries.gpu_binaries_by_package(plan["gpu packages"]["except"])
+        gpu_binaries = needed_libraries.gpu_binaries_by_package(plan["gpu packages"]["except"])
     named = list(plan.get("imports", ()))
     for name in named + sorted(set(gpu_binaries) - set(named)):
         paths = gpu_binaries.get(name, [])
@@ -123,7 +125,7 @@ def _import_and_trace(name, paths):
     # type: (str, Sequence[str]) -> Dict[str, Any]
     facts = imports.import_package(name)
     if paths:
-        facts.update(package_libraries.trace(paths))
+        facts.update(needed_libraries.trace(paths))
     return facts
 
 
@@ -134,7 +136,7 @@ def _trace_anyway(name, paths):
         imports.import_package(name)
     except Exception:
         traceback.print_exc()
-    return package_libraries.trace(paths)
+    return needed_libraries.trace(paths)
 
 
 def _framework(session, name, plan, device, choice, stubbed):
@@ -188,8 +190,10 @@ def _imports(session, name, plan, stubbed, device):
     label, module = name + " import", _module(name)
     session.announce(label)
     result = recorded(functools.partial(_describe, module, plan, stubbed), _QUICK_LIMIT)
-    lacks_driver = stub.SONAME + ": cannot open" in result.get("detail", "") + result["output"]
-    if lacks_driver and device == "cpu" and stub.load_for(packages.locate(name + "*")):
+    lacks_driver = (
+        driver_stub.SONAME + ": cannot open" in result.get("detail", "") + result["output"]
+    )
+    if lacks_driver and device == "cpu" and driver_stub.load_for(distributions.locate(name + "*")):
         result = recorded(functools.partial(_describe, module, plan, True), _QUICK_LIMIT)
     # A module for another NumPy may only print this, and crash when it is first given an array.
     if result["status"] == "passed" and _OTHER_NUMPY.search(result["output"]):
@@ -256,11 +260,13 @@ def _describe(module, plan, stubbed):
     """What the framework says of itself, and the CUDA libraries as it sees them."""
     facts = module.describe()
     # First, while the loader cannot be helped by libraries that the survey has loaded.
-    unmet = libraries.unmet(*(facts.get(key, ()) for key in ("plugins", "sonames", "openers")))
+    unmet = loaded_libraries.unmet(
+        *(facts.get(key, ()) for key in ("plugins", "sonames", "openers"))
+    )
     if plan.get("locked"):
-        found = libraries.survey(plan.get("toolkit"), plan.get("sonames", ()))
+        found = loaded_libraries.survey(plan.get("toolkit"), plan.get("sonames", ()))
     else:
-        found = libraries.in_use()
+        found = loaded_libraries.in_use()
     parts = cudnn_parts.survey()
     used = sorted(loader.mapped() | {part["path"] for part in parts if part["path"]})
     return dict(
@@ -285,7 +291,7 @@ def _this_python():
 
 def _installed_frameworks():
     # type: () -> List[str]
-    folder = os.path.dirname(os.path.abspath(__file__))
+    folder = os.path.join(os.path.dirname(os.path.abspath(__file__)), "frameworks")
     names = [file[: -len(_SUFFIX)] for file in os.listdir(folder) if file.endswith(_SUFFIX)]
     return sorted(name for name in names if _is_installed(name))
 
@@ -293,13 +299,13 @@ def _installed_frameworks():
 def _is_installed(name):
     # type: (str) -> bool
     """A framework that is no Python package says for itself where it is."""
-    as_package = functools.partial(packages.locate, name + "/__init__.py")
+    as_package = functools.partial(distributions.locate, name + "/__init__.py")
     return bool(getattr(_module(name), "locate", as_package)())
 
 
 def _module(name):
     # type: (str) -> Any
-    return importlib.import_module("%s.%s_smoke" % (__name__.rpartition(".")[0], name))
+    return importlib.import_module("%s.frameworks.%s_smoke" % (__name__.rpartition(".")[0], name))
 
 
 def _for_people(result):

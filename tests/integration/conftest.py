@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.host import local_machines
+from envbuild.nvidia.host.local_machine import local_machines
 from tests.support import bootstrapped, daemons, registries
 from tests.support.plain import Plain
 from tests.support.user import new_user, with_podman

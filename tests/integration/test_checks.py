@@ -5,9 +5,9 @@ import os
 from dataclasses import replace
 
 from envbuild import find_engine, verify
-from envbuild.host import Selection
-from envbuild.inputs.project import OwnCheck
-from envbuild.verification.own import run_checks
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.projects.project_file import OwnCheck
+from envbuild.verification.project_checks import run_checks
 from tests.support.user import check, statuses
 
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from envbuild.bundles.environment import carry
-from envbuild.compat.request import Request
-from envbuild.sources.settings import Sources
+from envbuild.indexes.settings import Sources
+from envbuild.locking.from_env.environment_lock import carry
+from envbuild.model.request import Request
 from tests.support import daemons
 from tests.support.user import failures
 

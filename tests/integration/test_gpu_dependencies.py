@@ -7,7 +7,7 @@ import pytest
 from tests.support.gpu import compile_library
 from tests.support.user import failures
 from tests.support.wheels import write_wheel
-from tests.unit.verification.test_gpu_packages import OPENS_CUBLAS, with_kernels
+from tests.unit.verification.audit.test_gpu_packages import OPENS_CUBLAS, with_kernels
 
 pytestmark = pytest.mark.usefixtures("no_gpu")
 

@@ -11,13 +11,14 @@ from dataclasses import replace
 
 import pytest
 
-from envbuild.doctor.engines import try_gpus
-from envbuild.engine.core import Job
-from envbuild.engine.dockerd import Docker
-from envbuild.engine.find import existing_engine
-from envbuild.engine.gpus import blames_driver, pass_through
-from envbuild.host import Selection, kernel
-from envbuild.host.local import describe_local
+from envbuild.diagnosis.doctor.engine_check import try_gpus
+from envbuild.engines.discovery import existing_engine
+from envbuild.engines.docker_engine import Docker
+from envbuild.engines.engine import Job
+from envbuild.engines.gpu.pass_through import blames_driver, pass_through
+from envbuild.nvidia.host import kernel_module
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.local_machine import describe_local
 from tests.support import daemons, gpu
 from tests.support.gpu import A100, L4, T4
 from tests.support.user import User
@@ -55,14 +56,14 @@ def connect(machine, bare, monkeypatch, tmp_path):
     with ExitStack() as stack:
 
         def connect(user, *changes, root=machine, files=bare):
-            setup = f"from envbuild.host import kernel; kernel.ROOT /= {str(root)!r}"
+            setup = f"import envbuild.nvidia.host.kernel_module as k; k.ROOT /= {str(root)!r}"
             program = (sys.executable, "-c", f"{setup}; import envbuild.__main__")
             path = f"{root / 'usr/bin'}{os.pathsep}{user.env['PATH']}"
             user = replace(user, program=program).with_env(PATH=path)
             for name, value in user.env.items():
                 monkeypatch.setenv(name, value)
             monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-            monkeypatch.setattr(kernel, "ROOT", root)
+            monkeypatch.setattr(kernel_module, "ROOT", root)
             with tarfile.open(tmp_path / "image.tar", "w") as archive:
                 for part in files.iterdir():
                     archive.add(part, part.name)

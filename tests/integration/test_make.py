@@ -3,10 +3,10 @@ import signal
 
 import pytest
 
-from envbuild.engine.find import find_engine
-from envbuild.engine.spec import BuildSpec
-from envbuild.progress import SILENT
-from envbuild.sources.settings import Sources
+from envbuild.engines.build_spec import BuildSpec
+from envbuild.engines.discovery import find_engine
+from envbuild.indexes.settings import Sources
+from envbuild.util.progress import SILENT
 from tests.support.plans import eventually
 from tests.support.user import causes, statuses
 from tests.support.wheels import Index, write_wheel

@@ -54,7 +54,7 @@ def test_a_stub_on_the_loaders_path(docker, plain, cupy, tmp_path):
 
 def test_a_driver_that_computes_nothing_earns_no_gpu_certificate(docker, cupy, tmp_path):
     root = gpu.fake_machine(tmp_path)
-    setup = f"from envbuild.host import kernel; kernel.ROOT /= {str(root)!r}"
+    setup = f"from envbuild.nvidia.host import kernel_module; kernel_module.ROOT /= {str(root)!r}"
     user = replace(docker, program=(sys.executable, "-c", f"{setup}; import envbuild.__main__"))
     user = user.with_env(PATH=f"{root}/usr/bin:{docker.env['PATH']}")
     certificate = user.json("verify", cupy, "--gpus", "device=1", code=1)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from benchmarks.fatbin import listed
-from envbuild.workloads import binaries
+from envbuild.workloads.probes import binaries
 from tests.support import tools
 
 MAGIC = b"\x50\xed\x55\xba"

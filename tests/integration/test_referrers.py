@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from envbuild.engine.logins import Login, Repository
-from envbuild.errors import UnavailableError
-from envbuild.sharing import referrers
-from envbuild.sharing.referrers import Artifact, attach
-from envbuild.sharing.registry import Registry
-from envbuild.sources.settings import Sources
+from envbuild.engines.registry_logins import Login, Repository
+from envbuild.indexes.settings import Sources
+from envbuild.publishing import referrers
+from envbuild.publishing.referrers import Artifact, attach
+from envbuild.publishing.registry import Registry
+from envbuild.util.errors import UnavailableError
 from tests.support import daemons, registries
 from tests.support.registries import PASSWORD, READER, REFRESH_TOKEN, USER
 

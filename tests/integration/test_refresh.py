@@ -6,8 +6,8 @@ import shutil
 
 from msgspec import structs
 
-from envbuild.compat.matrix import Matrix, shipped
-from envbuild.compat.versions import version
+from envbuild.matrix.tables import Matrix, shipped
+from envbuild.matrix.versions import version
 from tests.support.user import User
 
 

@@ -10,15 +10,15 @@ from unittest import mock
 import pytest
 from msgspec import structs
 
-from envbuild.engine.find import find_engine
-from envbuild.image.build import build
+from envbuild.engines.discovery import find_engine
+from envbuild.image.build_image import build
 from envbuild.image.inventory import STAGES
-from envbuild.image.render import render
-from envbuild.image.sealed import build_sealed
-from envbuild.locking.lockfile import Wheel, read_lock
-from envbuild.progress import Progress
-from envbuild.sources.local import sha256_of
-from envbuild.sources.settings import Sources
+from envbuild.image.render_context import render
+from envbuild.image.untrusted_build import build_sealed
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.indexes.settings import Sources
+from envbuild.model.lock import Wheel, read_lock
+from envbuild.util.progress import Progress
 from tests.support.contents import contents, differences
 from tests.support.spy import notes, write_spy
 from tests.support.wheels import Index

@@ -11,9 +11,9 @@ import yaml
 from typer.main import get_command
 
 from envbuild.cli.app import application
-from envbuild.engine import tools
-from envbuild.progress import SILENT
-from envbuild.sources.settings import Sources
+from envbuild.engines import conda_tools
+from envbuild.indexes.settings import Sources
+from envbuild.util.progress import SILENT
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = sorted((ROOT / "examples/ci").glob("*.yml"))
@@ -21,7 +21,7 @@ EXAMPLES = sorted((ROOT / "examples/ci").glob("*.yml"))
 
 def test_actionlint_accepts_every_workflow(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVBUILD_HOME", str(tmp_path))
-    programs = tools.install("actionlint", ["actionlint"], Sources.discover(), SILENT) / "bin"
+    programs = conda_tools.install("actionlint", ["actionlint"], Sources.discover(), SILENT) / "bin"
     files = [*ROOT.glob("examples/ci/github-*.yml"), *ROOT.glob(".github/workflows/*.yml")]
     env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["actionlint", *files], env=env, capture_output=True, text=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from envbuild.cli.app import main
-from envbuild.image import base, bootstrap
+from envbuild.image import base_image, bootstrap
 
 
 def once(folder, sources):
@@ -23,5 +23,5 @@ def once(folder, sources):
 
 if __name__ == "__main__":
     archive = Path(sys.argv.pop(1))
-    base.bootstrap = once
+    base_image.bootstrap = once
     main()

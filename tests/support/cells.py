@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.results import Results
-from envbuild.compat.causes import Cause
-from envbuild.compat.target import Machine
-from envbuild.verification.certificate import Certificate, Check, Evidence, Level
+from envbuild.matrix.causes import Cause
+from envbuild.model.certificate import Certificate, Check, Evidence, Level
+from envbuild.model.target import Machine
 
 T4 = Machine("Tesla T4", "7.5", "580")
 A100 = Machine("A100", "8.0", "535")

@@ -16,8 +16,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from envbuild.sources.index import Index as Indexes
-from envbuild.sources.settings import Sources
+from envbuild.indexes.python_index import Index as Indexes
+from envbuild.indexes.settings import Sources
 from tests.support.daemons import need
 from tests.support.wheels import Handler, Index
 

@@ -7,12 +7,12 @@ import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuild.compat.matrix import matrix
-from envbuild.compat.request import Request
-from envbuild.compat.target import Target
-from envbuild.locking.create import lock
-from envbuild.locking.query import abi_of
-from envbuild.sources.settings import Sources
+from envbuild.indexes.settings import Sources
+from envbuild.locking.create_lock import lock
+from envbuild.locking.solvers.query import abi_of
+from envbuild.matrix.tables import matrix
+from envbuild.model.request import Request
+from envbuild.model.target import Target
 from tests.support.wheels import write_wheel
 
 

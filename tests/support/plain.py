@@ -4,7 +4,7 @@ import shutil
 import ssl
 from pathlib import Path
 
-from envbuild.sources.settings import Sources
+from envbuild.indexes.settings import Sources
 
 # The environment is on no PATH, as in images that activate theirs in an entry point.
 VENV = "/srv/app/.venv"

@@ -83,7 +83,7 @@ def with_gpus(user, folder):
     """The user, and every process of theirs, on a stand-in machine with a T4, an L4 and an A100."""
     root = gpu.fake_machine(folder)
     (root / "sitecustomize.py").write_text(
-        f"from envbuild.host import kernel\nkernel.ROOT /= {str(root)!r}\n"
+        f"from envbuild.nvidia.host import kernel_module\nkernel_module.ROOT /= {str(root)!r}\n"
     )
     path = f"{root}/usr/bin{os.pathsep}{user.env['PATH']}"
     return user.with_env(PYTHONPATH=str(root), PATH=path)

@@ -5,8 +5,8 @@ import sys
 
 from uv import find_uv_bin
 
-from envbuild.sources.environment import host_environment
-from envbuild.sources.settings import Sources
+from envbuild.indexes.installer_environment import host_environment
+from envbuild.indexes.settings import Sources
 
 
 def install(*arguments, python=sys.executable):

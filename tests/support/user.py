@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.engine.find import find_engine
+from envbuild.engines.discovery import find_engine
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 
 from envbuild.cli.app import invoke
-from envbuild.locking.lockfile import read_lock
+from envbuild.model.lock import read_lock
 from tests.support.offline import Shelf
 
 _SETTINGS = ("PIP_", "UV_", "CONDA", "MAMBA", "ENVBUILD_", "DOCKER_", "XDG_", "NETRC")

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
-from envbuild.bundles.image import check_variables
-from envbuild.errors import BadInputError
+from envbuild.bundles.bundled_image import check_variables
+from envbuild.util.errors import BadInputError
 from tests.support.bundles import SAMPLE, edited, header, members_of, pack, resealed, tar_of
 
 LOCK = "context/envbuild.lock"

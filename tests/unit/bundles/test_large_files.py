@@ -11,7 +11,7 @@ from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
 from envbuild.bundles.capture import draft
 from envbuild.bundles.sandbox import Grants
-from envbuild.sources.settings import Sources
+from envbuild.indexes.settings import Sources
 from tests.support.bundles import members_of, pack, resealed
 
 SIZE = 16 * 2**20

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from envbuild.bundles.capture import draft
-from envbuild.bundles.private import Scrubber
+from envbuild.bundles.redaction import Scrubber
 from envbuild.bundles.sandbox import Grants
-from envbuild.errors import BadInputError
-from envbuild.sources.settings import Sources
+from envbuild.indexes.settings import Sources
+from envbuild.util.errors import BadInputError
 from tests.support.bundles import SAMPLE
 
 # Put together here, so that no scanner takes this file for a leak.

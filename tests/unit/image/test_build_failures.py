@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.image.buildlog import BuildLog
-from envbuild.image.render import render
-from envbuild.progress import SILENT
+from envbuild.image.build_log import BuildLog
+from envbuild.image.render_context import render
+from envbuild.util.progress import SILENT
 
 MOUNTS = "--mount=type=bind,from=installers,source=/opt/envbuild-installers,target=/opt/i " * 3
 STEP = f"RUN {MOUNTS}--mount=type=bind,source=layers/framework,target=/opt/layer sh wheels.sh"

@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.image.buildlog import BuildLog
-from envbuild.image.render import render
-from envbuild.progress import Progress
+from envbuild.image.build_log import BuildLog
+from envbuild.image.render_context import render
+from envbuild.util.progress import Progress
 
 STEP = "RUN --mount=type=bind,source=layers/{},target=/opt/envbuild-layer sh wheels.sh"
 

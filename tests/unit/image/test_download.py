@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from envbuild.resources import data_path
-from envbuild.sources.local import sha256_of
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.util.resources import data_path
 from tests.support.faults import FaultyIndex
 from tests.support.wheels import Index
 

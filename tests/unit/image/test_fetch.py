@@ -7,17 +7,17 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 from msgspec import structs
 
-from envbuild.errors import BadInputError, EnvbuildError, UnavailableError
-from envbuild.image import disk
-from envbuild.image.fetch import UnapprovedUrlError, fetch_files
-from envbuild.image.render import render, render_sealed
-from envbuild.image.sealed import build_sealed
-from envbuild.locking.lockfile import Wheel
-from envbuild.progress import SILENT, Progress
-from envbuild.sources.condaforge import CondaPackage
-from envbuild.sources.index import vendor_index
-from envbuild.sources.local import sha256_of
-from envbuild.sources.settings import Sources
+from envbuild.image import disk_space
+from envbuild.image.prefetch import UnapprovedUrlError, fetch_files
+from envbuild.image.render_context import render, render_sealed
+from envbuild.image.untrusted_build import build_sealed
+from envbuild.indexes.conda_forge import CondaPackage
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.indexes.python_index import vendor_index
+from envbuild.indexes.settings import Sources
+from envbuild.model.lock import Wheel
+from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
+from envbuild.util.progress import SILENT, Progress
 from tests.support.wheels import Index, write_wheel
 
 
@@ -119,7 +119,7 @@ def test_a_wheel_counts_on_the_engines_disk_as_what_it_unpacks_to(lock_of, tmp_p
             archive.writestr("one/data", code)
         files = {f"layers/packages/{wheel.name}": wheel}
         context = render_sealed(lock_of(wheel))[1]
-        return disk.space_needed(Empty(), context, no_cache=False, files=files)
+        return disk_space.space_needed(Empty(), context, no_cache=False, files=files)
 
     assert needed(bytes(10**7)) - needed(b"") == pytest.approx(10**7, rel=0.01)
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.engine.spec import EPOCH
-from envbuild.resources import data_path
+from envbuild.engines.build_spec import EPOCH
+from envbuild.util.resources import data_path
 
 INSTALLERS = data_path("templates") / "installers"
 

@@ -4,7 +4,7 @@ import importlib
 import sys
 import zipfile
 
-from envbuild.resources import data_path
+from envbuild.util.resources import data_path
 from tests.support.projects import write_folder
 from tests.support.wheels import write_wheel
 

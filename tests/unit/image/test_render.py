@@ -3,10 +3,10 @@ import re
 import pytest
 from msgspec import structs
 
-from envbuild.errors import BadInputError
-from envbuild.image.folder import write_context
-from envbuild.image.render import render
-from envbuild.locking.lockfile import Wheel
+from envbuild.image.context_folder import write_context
+from envbuild.image.render_context import render
+from envbuild.model.lock import Wheel
+from envbuild.util.errors import BadInputError
 
 EXTRA = Wheel("six", "1.17.0", "six-1.17.0-py3-none-any.whl", "a" * 64, 1, "packages")
 

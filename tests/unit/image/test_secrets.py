@@ -6,13 +6,13 @@ import pytest
 from msgspec import structs
 
 from envbuild import pipeline
-from envbuild.compat.target import Target
-from envbuild.errors import BadInputError
-from envbuild.image.render import render
-from envbuild.locking.lockfile import read_lock
-from envbuild.sources.apt import DebianMirror
-from envbuild.sources.environment import apt_secret, build_secret
-from envbuild.sources.settings import Sources
+from envbuild.image.render_context import render
+from envbuild.indexes.apt_mirror import DebianMirror
+from envbuild.indexes.installer_environment import apt_secret, build_secret
+from envbuild.indexes.settings import Sources
+from envbuild.model.lock import read_lock
+from envbuild.model.target import Target
+from envbuild.util.errors import BadInputError
 
 # They handle no locked file, or only download.
 TRUSTED = re.compile(r"/(setup|system|download)\.sh|DOWNLOAD_TO=")

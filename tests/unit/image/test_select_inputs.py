@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from envbuild.resources import data_path
+from envbuild.util.resources import data_path
 from tests.support.projects import write_folder
 
 PROJECT = {

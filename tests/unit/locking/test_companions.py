@@ -2,13 +2,13 @@
 
 import pytest
 
-from envbuild.compat.candidates import candidates
-from envbuild.compat.matrix import matrix
-from envbuild.compat.request import Request
-from envbuild.compat.resolve import resolve
-from envbuild.compat.target import Target
-from envbuild.compat.wants import wants_of
-from envbuild.locking.inputs import inputs_for
+from envbuild.compatibility.candidates import candidates
+from envbuild.compatibility.requested_frameworks import wants_of
+from envbuild.compatibility.resolver import resolve
+from envbuild.locking.stack_requirements import inputs_for
+from envbuild.matrix.tables import matrix
+from envbuild.model.request import Request
+from envbuild.model.target import Target
 from tests.support.offline import versions
 from tests.support.wheels import Index
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from envbuild.errors import BadInputError
+from envbuild.util.errors import BadInputError
 from tests.support.offline import versions
 
 

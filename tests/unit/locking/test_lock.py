@@ -2,8 +2,8 @@ import hashlib
 
 import pytest
 
-from envbuild.compat.resolve import IncompatibleError
-from envbuild.errors import BadInputError, UnavailableError
+from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.daemons import free_port
 from tests.support.offline import versions
 from tests.support.wheels import Index

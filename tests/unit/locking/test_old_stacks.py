@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from envbuild.errors import BadInputError
-from envbuild.image.render import render
+from envbuild.image.render_context import render
+from envbuild.util.errors import BadInputError
 from tests.support.offline import add_source, versions
 
 

@@ -1,11 +1,11 @@
 import msgspec
 import pytest
 
-from envbuild.compat.overrides import overridden
-from envbuild.compat.request import Request
-from envbuild.compat.resolve import caveats
-from envbuild.errors import BadInputError
-from envbuild.locking.lockfile import read_lock
+from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.resolver import caveats
+from envbuild.model.lock import read_lock
+from envbuild.model.request import Request
+from envbuild.util.errors import BadInputError
 from tests.support.offline import versions
 
 NEVER = "sys_platform == 'never'"

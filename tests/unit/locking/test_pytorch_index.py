@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from envbuild.sources import index as index_module
+from envbuild.indexes import python_index as index_module
 from tests.support.offline import versions
 from tests.support.ranged import RangedIndex
 from tests.support.wheels import Handler, Index

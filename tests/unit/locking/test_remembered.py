@@ -9,17 +9,17 @@ import pytest
 from msgspec import structs
 
 from envbuild import pipeline
-from envbuild.compat import drivers
-from envbuild.compat import matrix as matrix_module
-from envbuild.compat.request import Request
-from envbuild.compat.target import Target
-from envbuild.image.folder import write_context
-from envbuild.image.render import render
-from envbuild.locking import store
-from envbuild.locking.lockfile import read_lock
-from envbuild.progress import Progress
-from envbuild.resources import data_path
-from envbuild.sources.settings import Sources
+from envbuild.image.context_folder import write_context
+from envbuild.image.render_context import render
+from envbuild.indexes.settings import Sources
+from envbuild.locking import lock_cache
+from envbuild.matrix import tables as matrix_module
+from envbuild.model.lock import read_lock
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+from envbuild.nvidia import drivers
+from envbuild.util.progress import Progress
+from envbuild.util.resources import data_path
 from tests.support.offline import versions
 from tests.support.projects import package, write_folder
 
@@ -110,9 +110,9 @@ def test_each_kind_of_correction_is_noticed(
     (path := tmp_path / "remembered.lock").write_bytes(lock.dumps())
     notes = Notes()
     arguments = (Request.parse(["torch"]), Target.parse(["T4"], "550"), Sources(), [], notes)
-    assert store.remembered(path, *arguments) == lock
+    assert lock_cache.remembered(path, *arguments) == lock
     correct_matrix(file, pattern, replacement)
-    assert store.remembered(path, *arguments) is None
+    assert lock_cache.remembered(path, *arguments) is None
     assert reason in notes.texts[-1]
 
 

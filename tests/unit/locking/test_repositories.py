@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.errors import BadInputError, UnavailableError
-from envbuild.locking.describe import describe
-from envbuild.locking.legacy import Legacy
+from envbuild.locking.sdists.build_requirements import describe
+from envbuild.locking.solvers.resolvelib_solver import Legacy
+from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.offline import versions
 from tests.support.projects import GIT, package, write_folder, write_sdist
 from tests.support.wheels import Index
-from tests.unit.test_refusal import follow
+from tests.unit.cli.test_refusal import follow
 
 EXTENSION = "from torch.utils.cpp_extension import CUDAExtension"
 CP311 = "cp311-cp311-manylinux2014_x86_64"

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.compat.matrix import matrix
-from envbuild.locking.lockfile import read_lock
-from envbuild.verification.subject import subject_in
+from envbuild.matrix.tables import matrix
+from envbuild.model.lock import read_lock
+from envbuild.verification.framework_info import subject_in
 from tests.support.daemons import free_port
 from tests.support.ranged import wheel_bytes
 from tests.unit.refresh.vendors import add_torch

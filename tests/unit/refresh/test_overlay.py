@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.compat.matrix import matrix, overlay_path, shipped
+from envbuild.matrix.tables import matrix, overlay_path, shipped
 from tests.unit.refresh.vendors import add_torch, add_vision, library
 
 SAMPLE = (Path(__file__).parents[2] / "samples/overlay-1.json").read_text()

@@ -2,9 +2,9 @@ import io
 
 import pytest
 
-from envbuild.compat.matrix import REFRESHED
-from envbuild.refresh.fatbin import first_targets
-from envbuild.refresh.readers import READERS
+from envbuild.matrix.tables import REFRESHED
+from envbuild.nvidia.fatbin import first_targets
+from envbuild.refresh.wheel_readers import READERS
 from tests.unit.refresh.vendors import library, native, nvidia
 
 BUILD_INFO = "tensorflow/python/platform/build_info.py"

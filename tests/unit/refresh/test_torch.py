@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from envbuild.compat.matrix import Matrix
+from envbuild.matrix.tables import Matrix
 from tests.unit.refresh.vendors import TORCH_ROW, add_torch, add_vision, native
 
 

@@ -2,17 +2,17 @@
 
 from msgspec import structs
 
-from envbuild.compat.stack import Stack
-from envbuild.compat.target import Target
-from envbuild.locking.lockfile import Lock, Wheel
-from envbuild.sources.condaforge import CondaPackage
-from envbuild.verification.audit import Setting
-from envbuild.verification.certificate import Host, ImageName, Level
-from envbuild.verification.conclusion import Trial, conclude
-from envbuild.verification.device import Device
+from envbuild.indexes.conda_forge import CondaPackage
+from envbuild.model.certificate import Host, ImageName, Level
+from envbuild.model.lock import Lock, Wheel
+from envbuild.model.stack import Stack
+from envbuild.model.target import Target
+from envbuild.verification.audit.audit_image import Setting
 from envbuild.verification.discover import environment_of
-from envbuild.verification.environment import frameworks_of, locked
-from envbuild.verification.observe import Observations, Result
+from envbuild.verification.gpu_choice import Device
+from envbuild.verification.inspected_stack import frameworks_of, locked
+from envbuild.verification.levels import Trial, conclude
+from envbuild.verification.observations import Observations, Result
 
 KERNELS = ["sm_60", "sm_75", "sm_80", "sm_90"]
 WORKLOADS = ("matmul", "conv", "half", "train")

@@ -1,8 +1,8 @@
 import pytest
 
-from envbuild.cli.show import show_certificate
-from envbuild.compat.target import Target
-from envbuild.verification.observe import Result
+from envbuild.cli.output.summaries import show_certificate
+from envbuild.model.target import Target
+from envbuild.verification.observations import Result
 from tests.unit.verification.observed import Found
 
 [T4] = Target.parse(["T4"], "580").machines

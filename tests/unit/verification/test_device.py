@@ -1,9 +1,9 @@
 import pytest
 
-from envbuild.compat.target import Machine, Target
-from envbuild.verification.device import choose, is_at_hand, refused, same_model
-from envbuild.verification.environment import locked
-from envbuild.verification.observe import Result
+from envbuild.model.target import Machine, Target
+from envbuild.verification.gpu_choice import choose, is_at_hand, refused, same_model
+from envbuild.verification.inspected_stack import locked
+from envbuild.verification.observations import Result
 from tests.unit.verification.observed import TORCH
 
 T4, A10 = ("Tesla T4", "7.5"), ("NVIDIA A10", "8.6")

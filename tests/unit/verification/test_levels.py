@@ -1,13 +1,13 @@
 import pytest
 from msgspec import structs
 
-from envbuild.compat.causes import Cause, Problem
-from envbuild.compat.target import Machine
-from envbuild.errors import BadInputError
-from envbuild.verification.certificate import Level
-from envbuild.verification.conclusion import default_level
-from envbuild.verification.device import Device
-from envbuild.verification.environment import frameworks_of
+from envbuild.matrix.causes import Cause, Problem
+from envbuild.model.certificate import Level
+from envbuild.model.target import Machine
+from envbuild.util.errors import BadInputError
+from envbuild.verification.gpu_choice import Device
+from envbuild.verification.inspected_stack import frameworks_of
+from envbuild.verification.levels import default_level
 from tests.unit.verification.observed import CUPY, PLAIN, TORCH, Seen
 
 T4 = Machine("Tesla T4", "7.5", "580.65.06")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from envbuild.compat.stack import Stack
-from envbuild.verification.certificate import Level
-from envbuild.verification.conclusion import default_level
-from envbuild.verification.environment import frameworks_of
+from envbuild.model.certificate import Level
+from envbuild.model.stack import Stack
+from envbuild.verification.inspected_stack import frameworks_of
+from envbuild.verification.levels import default_level
 from tests.unit.verification.observed import Seen, lock_of
 
 MATLAB = lock_of(Stack({"matlab": "R2024b"}, "3.12", "12.2", None), {"six": "1.17.0"})

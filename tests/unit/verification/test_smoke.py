@@ -1,6 +1,6 @@
 import pytest
 
-from envbuild.compat.target import Machine
+from envbuild.model.target import Machine
 from tests.unit.verification.observed import CUPY, TORCH, Seen
 
 T4 = Machine("Tesla T4", "7.5", "580.65.06")

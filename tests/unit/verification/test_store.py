@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.compat import matrix
-from envbuild.compat.target import Machine, Target
-from envbuild.engine.core import Image
-from envbuild.verification import place, store, verify
-from envbuild.verification.certificate import Level
+from envbuild.engines.engine import Image
+from envbuild.matrix import tables
+from envbuild.model.certificate import Level
+from envbuild.model.target import Machine, Target
+from envbuild.verification import certificate_cache, runtime, verify_image
 from tests.unit.verification.observed import Seen
 
 T4 = Machine("Tesla T4", "7.5", "580.65.06")
@@ -23,9 +23,9 @@ def ask(monkeypatch, sample_lock):
 
     def ask(seen=None, image="sha256:1", target="T4", here=(), **options):
         answer = (seen or Seen(gpu=next(iter(here), None))).certificate()
-        monkeypatch.setattr(verify, "_answers", lambda asked, *_: [(asked[0], answer)])
-        monkeypatch.setattr(place, "local_machines", lambda _: list(here))
-        found = verify.verify(Image("name", image), engine, Target.parse([target]), **options)
+        monkeypatch.setattr(verify_image, "_answers", lambda asked, *_: [(asked[0], answer)])
+        monkeypatch.setattr(runtime, "local_machines", lambda _: list(here))
+        found = verify_image.verify(Image("name", image), engine, Target.parse([target]), **options)
         return bool(found.reused)
 
     return ask
@@ -51,9 +51,9 @@ def test_only_the_same_question_is_answered_again(ask, other):
 
 def test_other_workloads_or_a_refreshed_matrix_ask_again(ask, monkeypatch):
     ask()
-    matrix.overlay_path().write_text('{"schema": 1}')
+    tables.overlay_path().write_text('{"schema": 1}')
     assert [ask(), ask()] == [False, True]
-    monkeypatch.setattr(store, "workload_files", lambda _: {"runner.py": b"new"})
+    monkeypatch.setattr(certificate_cache, "workload_files", lambda _: {"runner.py": b"new"})
     assert not ask()
 
 
@@ -64,12 +64,12 @@ def test_other_workloads_or_a_refreshed_matrix_ask_again(ask, monkeypatch):
 )
 def test_what_may_go_better_next_time_is_kept_and_not_reused(ask, seen, here):
     assert [ask(seen, here=here), ask(seen, here=here)] == [False, False]
-    assert len(list(store.folder_for("sha256:1").iterdir())) == 1
+    assert len(list(certificate_cache.folder_for("sha256:1").iterdir())) == 1
 
 
 def test_a_damaged_certificate_is_replaced(ask):
     ask()
-    [path] = store.folder_for("sha256:1").iterdir()
+    [path] = certificate_cache.folder_for("sha256:1").iterdir()
     path.write_bytes(path.read_bytes()[:99])
     assert [ask(), ask()] == [False, True]
 
@@ -81,7 +81,7 @@ def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path
     path = tmp_path / module
     path.parent.mkdir()
     path.write_text("an earlier release")
-    monkeypatch.setattr(store, "PACKAGE", tmp_path)
+    monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
     assert [ask(), ask()] == [False, True]
     path.write_text("this release")
     assert not ask()

@@ -43,7 +43,7 @@ class Site:
     def add_framework(self, *, module="", work="return {'summary': 'on the ' + device}", **facts):
         """Add the framework ``toy`` as any other is added: with one file of workloads."""
         self.install("toy", "1.0", {"toy/__init__.py": module.encode()})
-        (self.workloads / "toy_smoke.py").write_text(
+        (self.workloads / "frameworks/toy_smoke.py").write_text(
             "import os\n"
             f"def describe():\n    import toy\n    return dict({facts}, version='1.0')\n"
             f"def first(device):\n    {work}\n"

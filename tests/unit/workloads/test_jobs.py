@@ -8,8 +8,9 @@ import types
 import numpy
 import pytest
 
-from envbuild.workloads import cuda, cupy_smoke, facts, founding, jobs, reference, tolerances
+from envbuild.workloads import cuda, jobs, reference, reported_shapes, tolerances, workload_report
 from envbuild.workloads.adapter import Adapter
+from envbuild.workloads.frameworks import cupy_smoke
 from envbuild.workloads.isolation import Skip
 
 
@@ -82,8 +83,8 @@ def test_all_of_the_work_must_be_seen_on_the_device(device, on_gpu, complaint):
     adapter = Adapter(device)
     for place in on_gpu:
         adapter.saw(place)
-    with pytest.raises(facts.WrongDevice, match=complaint):
-        facts.report(adapter, "it", 0)
+    with pytest.raises(workload_report.WrongDevice, match=complaint):
+        workload_report.report(adapter, "it", 0)
 
 
 @pytest.mark.parametrize(
@@ -108,14 +109,14 @@ def test_only_a_lack_of_float16_on_the_cpu_is_skipped(job, device, message, rais
 
 @pytest.mark.parametrize("layer", range(4))
 def test_lenets_gradients_are_the_slopes_of_its_loss(layer):
-    batches, weights = founding.lenet_problem()
+    batches, weights = reported_shapes.lenet_problem()
     images, labels = (array[:3] for array in batches[0])
     weights = [array.astype("float64") for array in weights]
     direction = reference.random(0, *weights[layer].shape).astype("float64") * 1e-8
-    layers = founding.lenet_layers(images, weights)
-    gradient = founding._lenet_gradients(layers, weights, labels)[layer]
+    layers = reported_shapes.lenet_layers(images, weights)
+    gradient = reported_shapes._lenet_gradients(layers, weights, labels)[layer]
     weights[layer] = weights[layer] + direction
-    change = (founding.lenet_layers(images, weights)[-1] - layers[-1]) * labels
+    change = (reported_shapes.lenet_layers(images, weights)[-1] - layers[-1]) * labels
     assert change.sum() == pytest.approx((gradient * direction).sum(), rel=1e-4)
 
 

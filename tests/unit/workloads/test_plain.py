@@ -5,7 +5,8 @@ import sys
 import numpy
 import pytest
 
-from envbuild.workloads import plain, reference, torch_smoke
+from envbuild.workloads import plain, reference
+from envbuild.workloads.frameworks import torch_smoke
 from envbuild.workloads.isolation import Skip
 from envbuild.workloads.tolerances import WrongResult
 

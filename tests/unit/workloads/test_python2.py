@@ -8,7 +8,7 @@ import pytest
 
 from envbuild import workloads
 
-FILES = sorted(Path(workloads.__path__[0]).glob("*.py"))
+FILES = sorted(Path(workloads.__path__[0]).rglob("*.py"))
 # Looked up before a test empties the PATH.
 FOUND, ENV = shutil.which("python2.7"), dict(os.environ, PYENV_VERSION="2.7")
 

@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from envbuild.compat.matrix import matrix
+from envbuild.matrix.tables import matrix
 
 TOY = {"frameworks": {"toy": []}}
 
@@ -43,7 +43,7 @@ def test_the_workloads_share_one_import(site, tmp_path):
 def test_a_module_that_cannot_be_preloaded_fails_only_the_workload_that_needs_it(site, fault):
     site.add_framework(work="import extra")
     site.install("extra", "1.0", {"extra.py": fault.encode()})
-    with (site.workloads / "toy_smoke.py").open("a") as file:
+    with (site.workloads / "frameworks/toy_smoke.py").open("a") as file:
         file.write("PRELOAD += ('extra',)\n")
     answers = site.answers({"frameworks": {"toy": []}})
     assert [answers[f"toy {n}"]["status"] for n in ("first", "second")] == ["failed", "passed"]
@@ -74,7 +74,7 @@ def test_one_of_several_gpus_is_chosen(site, env, visible):
 
 @pytest.mark.parametrize("framework", matrix().frameworks.values(), ids=lambda f: f.name)
 def test_every_mandatory_workload_exists_and_is_quick(framework):
-    module = importlib.import_module(f"envbuild.workloads.{framework.name}_smoke")
+    module = importlib.import_module(f"envbuild.workloads.frameworks.{framework.name}_smoke")
     mandatory = {*framework.workloads.mandatory, *framework.workloads.mandatory_on_gpu}
     assert mandatory <= {workload.__name__ for workload in module.QUICK}
     assert set(module.QUICK) <= set(module.FULL)

@@ -4,7 +4,7 @@ import numpy
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from envbuild.workloads import cuda, founding, reference, tolerances
+from envbuild.workloads import cuda, reference, reported_shapes, tolerances
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,9 @@ def product_in_tf32():
 
 def convolution_in_tf32():
     images, filters, _ = reference.conv_problem()
-    return founding.correlate(tf32(images), tf32(filters)), founding.correlate(images, filters)
+    return reported_shapes.correlate(tf32(images), tf32(filters)), reported_shapes.correlate(
+        images, filters
+    )
 
 
 def training_in_tf32():
@@ -59,7 +61,7 @@ def convolution_by_fft():
     images, filters, _ = reference.conv_problem()
     spectra = [numpy.fft.rfft2(array, (32, 32)).astype("complex64") for array in (images, filters)]
     product = numpy.einsum("nchw,fchw->nfhw", spectra[0], spectra[1].conj())
-    return numpy.fft.irfft2(product)[..., :30, :30], founding.correlate(images, filters)
+    return numpy.fft.irfft2(product)[..., :30, :30], reported_shapes.correlate(images, filters)
 
 
 def winograd(outputs, taps, narrow=lambda array: array):

@@ -1,0 +1,1 @@
+"""Merge results, and write them as HTML, JUnit XML or Markdown."""

@@ -1,0 +1,1 @@
+"""Build and verify the cells of a plan on one machine."""

@@ -1,1 +1,0 @@
-"""What fits what: the matrix, the rules and the resolver. No network, engine or clock."""

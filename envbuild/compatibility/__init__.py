@@ -1,0 +1,1 @@
+"""Decide which stacks fit a GPU and driver. Uses no network, engine or clock."""

@@ -1,0 +1,1 @@
+"""Check a machine's driver, GPUs, container engine and free disk space."""

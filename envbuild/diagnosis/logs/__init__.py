@@ -1,0 +1,1 @@
+"""Find the cause of a failure in its log, and a stack that works."""

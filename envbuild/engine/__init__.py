@@ -1,1 +1,0 @@
-"""Finding or installing a container engine. No other code talks to one."""

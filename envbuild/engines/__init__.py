@@ -1,0 +1,1 @@
+"""Find or install a container engine, and run it. No other package talks to one."""

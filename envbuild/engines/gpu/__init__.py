@@ -1,0 +1,1 @@
+"""Pass GPUs through to a container."""

@@ -1,1 +1,0 @@
-"""Many machines, on Dask. Only this package imports it, since it is an extra."""

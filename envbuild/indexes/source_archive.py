@@ -1,0 +1,70 @@
+"""A package's files as one archive, whose bytes depend on nothing but those files."""
+
+import io
+import os
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from envbuild.indexes.local_folders import sha256_of
+from envbuild.util import home
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import human_size
+
+MAX_SIZE = 500_000_000
+
+
+class Member(NamedTuple):
+    """A file or a symbolic link in a source archive."""
+
+    data: Path | bytes
+    """The file on disk, which is read only as it is needed. For a link, where it points."""
+    executable: bool = False
+    link: bool = False
+
+    def open(self) -> IO[bytes]:
+        if isinstance(self.data, bytes):
+            return io.BytesIO(self.data)
+        try:
+            return self.data.open("rb")
+        except OSError as error:
+            raise BadInputError(f"Cannot read {self.data}: {error.strerror}.") from error
+
+    def read(self, limit: int) -> bytes:
+        """Return its first ``limit`` bytes."""
+        with self.open() as stream:
+            return stream.read(limit)
+
+    @property
+    def link_target(self) -> str:
+        return os.fsdecode(self.read(4096))
+
+
+def check_size(size: int, what: str, hint: str) -> None:
+    if size > MAX_SIZE:
+        raise BadInputError(f"{what} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
+
+
+def write_archive(members: Mapping[str, Member], path: Path) -> None:
+    """Write a tar file. It is not compressed, since each zlib does that in its own way."""
+    with tarfile.open(path, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, member in sorted(members.items()):
+            info = tarfile.TarInfo(f"source/{name}")
+            info.mode = 0o755 if member.executable else 0o644
+            if member.link:
+                info.type = tarfile.SYMTYPE
+                info.linkname = member.link_target
+                archive.addfile(info)
+                continue
+            with member.open() as stream:
+                info.size = stream.seek(0, os.SEEK_END)
+                stream.seek(0)
+                archive.addfile(info, stream)
+
+
+def move_to_cache(path: Path, file: str) -> Path:
+    """Move a file from a scratch folder to the downloads, where its name and hash find it."""
+    # A local folder's code is as private as the folder.
+    path.chmod(0o600)
+    return path.replace(home.cache_dir("files", sha256_of(path)) / file)

@@ -1,1 +1,0 @@
-"""Reading what users hand over: requirements files and the project file."""

@@ -1,0 +1,1 @@
+"""Make a lock from an installed virtual or conda environment."""

@@ -1,0 +1,1 @@
+"""Suggest the smallest change to requirements that cannot be locked."""

@@ -1,0 +1,1 @@
+"""The dependency solvers: uv, and resolvelib for what uv cannot do."""

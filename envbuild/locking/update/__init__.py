@@ -1,0 +1,1 @@
+"""Change some packages of an existing lock, and keep the rest pinned."""

@@ -1,0 +1,1 @@
+"""The compatibility matrix: reads and validates the facts in ``matrices/``."""

@@ -1,0 +1,1 @@
+"""NVIDIA's drivers, GPUs, kernels and packages."""

@@ -1,0 +1,216 @@
+"""Which files git ignores.
+
+The git program is never run. It may be absent, it refuses a repository of another user id, and it
+runs commands that a repository's configuration names. Dulwich only reads the files.
+"""
+
+import codecs
+import io
+import os
+import re
+import struct
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from dulwich import wildmatch
+from dulwich.config import ConfigFile, StackedConfig, get_xdg_config_home_path
+from dulwich.errors import ChecksumMismatch
+from dulwich.ignore import Pattern, read_ignore_patterns
+from dulwich.index import Index, UnsupportedIndexFormat
+from dulwich.object_format import get_object_format
+
+from envbuild.util.errors import BadInputError
+
+_MAX_FILE_SIZE = 4 * 2**20
+_DAMAGED_INDEX = (AssertionError, ChecksumMismatch, UnsupportedIndexFormat, struct.error)
+
+
+class GitRepository:
+    """The settings and the index of a work tree, a submodule or a linked work tree."""
+
+    def __init__(self, root: Path, git_folder: Path) -> None:
+        self.root = root
+        self._git_folder = git_folder
+        # A linked work tree has its own index, and shares the settings of the main one.
+        shared = os.fsdecode(read_ignore_file(git_folder / "commondir").strip())
+        self.shared_folder = git_folder / shared
+
+    @classmethod
+    def at(cls, root: Path) -> Self | None:
+        """Return the repository whose top folder is ``root``, if there is one."""
+        git_folder = root / ".git"
+        if os.path.isfile(git_folder):
+            pointer = read_ignore_file(git_folder).removeprefix(b"gitdir:").strip()
+            git_folder = root / os.fsdecode(pointer)
+        return cls(root, git_folder) if os.path.isfile(git_folder / "HEAD") else None
+
+    @cached_property
+    def config(self) -> StackedConfig:
+        return _read_config([self.shared_folder / "config"], self._git_folder)
+
+    def tracks(self, path: Path) -> bool:
+        """Return whether the index has this file, or any file below this folder."""
+        return path in self._tracked_paths
+
+    @cached_property
+    def _tracked_paths(self) -> set[Path]:
+        hash_name = b"sha1"
+        with suppress(KeyError):
+            hash_name = self.config.get(b"extensions", b"objectformat")
+        index_file = self._git_folder / "index"
+        if not os.path.isfile(index_file):
+            return set()
+        try:
+            names = list(Index(index_file, object_format=get_object_format(hash_name.decode())))
+        except (OSError, ValueError, *_DAMAGED_INDEX):
+            # With no index, every file that matches a pattern is left out, which leaks nothing.
+            return set()
+        tracked: set[Path] = set()
+        for name in names:
+            path = self.root / os.fsdecode(name)
+            while path not in tracked and path != self.root:
+                tracked.add(path)
+                path = path.parent
+        return tracked
+
+
+class _Rule(NamedTuple):
+    pattern: Pattern
+    prefix: bytes
+    """The folder that the pattern is relative to, with a slash at its end."""
+
+
+@dataclass(frozen=True)
+class GitIgnoreRules:
+    """The rules that apply to the entries of one folder. A later rule overrides an earlier one."""
+
+    repository: GitRepository | None
+    rules: tuple[_Rule, ...]
+    ignore_case: bool
+    folder_is_ignored: bool = False
+    """Git ignores all that lies below an ignored folder, whatever the other rules say."""
+
+    @classmethod
+    def for_folder(cls, folder: Path, project: Path) -> "GitIgnoreRules":
+        """Collect the rules from the top of the repository down, or with none, from ``/`` down.
+
+        A rule that ignores ``project`` as a whole is dropped. It only says that the project is no
+        part of the repository around it, as with a vendored package or a home folder under git.
+        """
+        ancestors = [folder, *folder.parents]
+        repository = next(filter(None, map(GitRepository.at, ancestors)), None)
+        top = repository.root if repository else ancestors[-1]
+        found = cls._at_top(top, repository)
+        for path in reversed(ancestors[: ancestors.index(top)]):
+            if project.is_relative_to(path):
+                found = found._without_rules_that_ignore(path)
+            found = found.enter(path)
+        return found
+
+    def enter(self, subfolder: Path) -> "GitIgnoreRules":
+        """Return the rules for the entries of a subfolder."""
+        if repository := GitRepository.at(subfolder):
+            return self._at_top(subfolder, repository)
+        is_ignored = self.folder_is_ignored or bool(self._ignoring_rule(subfolder, is_folder=True))
+        entered = replace(self, folder_is_ignored=is_ignored)
+        return entered._with_file(subfolder / ".gitignore", subfolder)
+
+    def ignores(self, path: Path, *, is_folder: bool) -> bool:
+        """Return whether git ignores an entry of this folder. It never ignores a tracked one."""
+        matches = self.folder_is_ignored or bool(self._ignoring_rule(path, is_folder=is_folder))
+        return matches and not self.tracks(path)
+
+    def tracks(self, path: Path) -> bool:
+        return self.repository is not None and self.repository.tracks(path)
+
+    @classmethod
+    def _at_top(cls, top: Path, repository: GitRepository | None) -> "GitIgnoreRules":
+        config = repository.config if repository else _read_config([], None)
+        ignore_case = False
+        with suppress(ValueError):
+            ignore_case = config.get_boolean(b"core", b"ignorecase", False)
+        global_excludes = get_xdg_config_home_path("git", "ignore")
+        with suppress(KeyError):
+            global_excludes = os.fsdecode(config.get(b"core", b"excludesfile"))
+        files = [top / os.path.expanduser(global_excludes)]
+        if repository:
+            files.append(repository.shared_folder / "info" / "exclude")
+        files.append(top / ".gitignore")
+        found = cls(repository, (), ignore_case)
+        for file in files:
+            found = found._with_file(file, top)
+        return found
+
+    def _with_file(self, file: Path, base: Path) -> "GitIgnoreRules":
+        prefix = os.fsencode(os.path.join(base, ""))
+        rules = list(self.rules)
+        for line in read_ignore_patterns(io.BytesIO(read_ignore_file(file))):
+            # In git too, a malformed pattern matches nothing.
+            with suppress(wildmatch.MalformedPattern):
+                rules.append(_Rule(Pattern(line, self.ignore_case), prefix))
+        return replace(self, rules=tuple(rules))
+
+    def _ignoring_rule(self, path: Path, *, is_folder: bool) -> _Rule | None:
+        name = os.fsencode(path)
+        for rule in reversed(self.rules):
+            if rule.pattern.matches(name.removeprefix(rule.prefix), is_folder):
+                return rule if rule.pattern.is_exclude else None
+        return None
+
+    def _without_rules_that_ignore(self, folder: Path) -> "GitIgnoreRules":
+        found = self
+        while (rule := found._ignoring_rule(folder, is_folder=True)) and not self.tracks(folder):
+            found = replace(found, rules=tuple(other for other in found.rules if other is not rule))
+        return found
+
+
+def read_ignore_file(path: Path) -> bytes:
+    """Return an ignore file's content, which is empty if there is no such file."""
+    if not os.path.isfile(path):
+        return b""
+    hint = "envbuild needs it to tell which files must stay on this machine."
+    try:
+        if path.stat().st_size > _MAX_FILE_SIZE:
+            raise BadInputError(f"{path} is larger than the limit of 4 MiB.", hint)
+        return path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise BadInputError(f"Cannot read {path}: {error.strerror}.", hint) from error
+
+
+def _read_config(own_files: list[Path], git_folder: Path | None) -> StackedConfig:
+    """Read a repository's settings, then the user's, then the system's."""
+    user_files = [os.path.expanduser("~/.gitconfig"), get_xdg_config_home_path("git", "config")]
+    if "GIT_CONFIG_GLOBAL" in os.environ:
+        user_files = [os.environ["GIT_CONFIG_GLOBAL"]]
+    system_file = os.environ.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
+    conditions = {"gitdir:": lambda pattern: _matches_git_folder(pattern, git_folder)}
+    configs = []
+    for path in [*map(str, own_files), *user_files, system_file]:
+        if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+            continue
+        try:
+            configs.append(ConfigFile.from_path(path, condition_matchers=conditions))
+        except ValueError as error:
+            raise BadInputError(
+                f"{path} is not a valid git configuration.",
+                "envbuild reads it to tell which files git ignores. Correct it.",
+            ) from error
+    return StackedConfig(configs)
+
+
+def _matches_git_folder(pattern: str, git_folder: Path | None) -> bool:
+    """Evaluate the condition of an ``[includeIf "gitdir:PATTERN"]`` section."""
+    if git_folder is None:
+        return False
+    pattern = os.path.expanduser(pattern)
+    if not pattern.startswith("/"):
+        pattern = f"**/{pattern}"
+    if pattern.endswith("/"):
+        pattern += "**"
+    with suppress(wildmatch.MalformedPattern):
+        expression = wildmatch.translate(os.fsencode(pattern))
+        return bool(re.fullmatch(expression, os.fsencode(git_folder.resolve())))
+    return False

@@ -1,0 +1,53 @@
+"""Environment markers: combining them, and evaluating them for an image."""
+
+from collections.abc import Iterable, Sequence
+
+from packaging.markers import InvalidMarker, Marker
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from envbuild.matrix.tables import matrix
+from envbuild.model.request import applies
+from envbuild.projects.requirements_syntax import without_idle_stars
+from envbuild.util.errors import BadInputError, quoted
+
+
+def requirement_or_none(line: str) -> Requirement | None:
+    """Parse a PEP 508 requirement and normalise its name. Return None for any other text."""
+    try:
+        requirement = Requirement(without_idle_stars(line))
+    except (InvalidRequirement, RecursionError):
+        return None
+    requirement.name = canonicalize_name(requirement.name)
+    return requirement
+
+
+def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requirement:
+    """Return a copy of the requirement that applies only where these markers hold as well."""
+    conditions = [f"({marker})" for marker in (requirement.marker, *markers) if marker]
+    combined = Requirement(str(requirement))
+    if conditions:
+        text = " and ".join(conditions)
+        try:
+            combined.marker = Marker(text)
+        except (InvalidMarker, RecursionError) as error:
+            message = f"The marker of {requirement.name}, {quoted(text)}, is invalid."
+            raise BadInputError(message) from error
+    return combined
+
+
+def applicable_pythons(requirement: Requirement, extras: Iterable[str] = ()) -> list[str]:
+    """Return the Python series whose images need the requirement, given these extras."""
+    selected = ("", *extras)
+    return [
+        python
+        for python in matrix().pythons
+        if any(applies(requirement, python, extra) for extra in selected)
+    ]
+
+
+def marker_for_pythons(pythons: Sequence[str]) -> Marker | None:
+    """Return a marker that holds on just these Python series, or None if they are all."""
+    if set(pythons) == set(matrix().pythons):
+        return None
+    return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))

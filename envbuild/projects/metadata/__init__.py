@@ -1,0 +1,1 @@
+"""Read the name, version and dependencies of a package without running its code."""

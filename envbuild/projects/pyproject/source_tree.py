@@ -1,0 +1,77 @@
+"""The files around a ``pyproject.toml``: on this machine, or in a git repository or archive."""
+
+import glob
+import os
+import posixpath
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+from urllib.parse import quote
+
+from envbuild.util.errors import BadInputError
+from envbuild.util.textfile import read_text
+
+_REMOTE_ROOT = PurePosixPath("/source")
+
+
+class SourceTree(Protocol):
+    @property
+    def folder(self) -> PurePosixPath:
+        """The absolute path of the project's own folder."""
+
+    def read_file(self, path: PurePosixPath) -> str | None:
+        """Return a file's text, or None if there is no such file."""
+
+    def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
+        """Return the folders below ``root`` that match a glob and hold a ``pyproject.toml``."""
+
+    def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
+        """Return the URL by which a requirement names this folder or file."""
+
+
+class LocalTree:
+    def __init__(self, folder: Path) -> None:
+        self.folder = PurePosixPath(os.path.abspath(folder))
+
+    def read_file(self, path: PurePosixPath) -> str | None:
+        return read_text(Path(path)) if os.path.isfile(path) else None
+
+    def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
+        files = glob.glob(f"{pattern}/pyproject.toml", root_dir=root, recursive=True)
+        return sorted(normalized(root / file).parent for file in files)
+
+    def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
+        url = Path(path).as_uri()
+        return f"{url}#editable=1" if editable and not os.path.isfile(path) else url
+
+
+class RemoteTree:
+    """A git commit or an archive. No path in it can lead to a file of this machine."""
+
+    def __init__(self, url: str, texts: Mapping[str, str], subdirectory: str | None) -> None:
+        self.folder = _REMOTE_ROOT / (subdirectory or "")
+        self._url = url
+        self._texts = {_REMOTE_ROOT / name: text for name, text in texts.items()}
+
+    def read_file(self, path: PurePosixPath) -> str | None:
+        return self._texts.get(normalized(path))
+
+    def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
+        wanted = str(normalized(root / pattern / "pyproject.toml"))
+        return sorted(path.parent for path in self._texts if path.match(wanted))
+
+    def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
+        if not any(path / name in self._texts for name in ("pyproject.toml", "setup.py")):
+            shown = posixpath.relpath(path, self.folder)
+            raise BadInputError(
+                f"It requires {shown}, which is not a project folder within the same source.",
+                "Give that package yourself: --override 'NAME @ ./FOLDER'",
+            )
+        if path == _REMOTE_ROOT:
+            return self._url
+        return f"{self._url}#subdirectory={quote(str(path.relative_to(_REMOTE_ROOT)))}"
+
+
+def normalized(path: PurePosixPath) -> PurePosixPath:
+    """Return the path without ``..`` parts."""
+    return PurePosixPath(posixpath.normpath(path))

@@ -1,1 +1,0 @@
-"""Merging results, and writing them for people and for CI systems."""

@@ -1,1 +1,0 @@
-"""Getting an image to others: through a registry, or as a file."""

@@ -1,1 +1,0 @@
-"""Where packages come from: indexes, mirrors, proxies and certificate authorities."""

@@ -1,0 +1,1 @@
+"""Check an image's packages and binaries against the target. Needs no GPU."""

@@ -1,0 +1,1 @@
+"""One module for each framework, which runs the smoke workloads on it."""

@@ -1,0 +1,1 @@
+"""Probes that report what an image holds: packages, libraries and GPU kernels."""

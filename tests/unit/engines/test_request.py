@@ -1,0 +1,128 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from envbuild.engines.engine import Outcome, StartError
+from envbuild.engines.gpu import direct_mounts
+from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.pass_through import pass_through
+from envbuild.engines.podman_engine import Podman
+from envbuild.nvidia.host import kernel_module
+from envbuild.nvidia.host.description import Card
+from envbuild.nvidia.host.driver_files import Driver
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.visible_gpus import Gpu
+
+
+@pytest.fixture(autouse=True)
+def no_driver(blank_machine, monkeypatch):
+    monkeypatch.setattr(kernel_module, "ROOT", blank_machine)
+
+
+def engine(refuse=lambda request: None, link=None):
+    """One that knows both of the toolkit's ways, and whose containers print nothing."""
+
+    def run(job):
+        if reason := refuse(job.gpus):
+            raise StartError(reason)
+        return Outcome(0, "", "")
+
+    return SimpleNamespace(
+        is_remote=False,
+        rootless=False,
+        gpu_methods=lambda: ["device request", "CDI"],
+        run=run,
+        link_target=lambda image, path: link,
+    )
+
+
+@pytest.mark.parametrize(
+    ("reason", "method"),
+    [
+        ("could not select device driver", "CDI"),
+        ('exec: "/lib64/ld-linux-x86-64.so.2": no such file or directory', "device request"),
+        ("nvml error: driver/library version mismatch", None),
+        ("requirement error: unsatisfied condition: cuda>=13.0", None),
+    ],
+)
+def test_the_next_way_is_tried_unless_the_driver_is_at_fault(reason, method):
+    found = pass_through(engine(lambda r: r.method == "device request" and reason), "image")
+    assert (found.request and found.request.method) == method
+    assert found.refusal == ("" if method else reason)
+
+
+def test_a_refusal_gives_the_engines_reason_and_the_direct_ways():
+    refusal = pass_through(engine(lambda request: f"no {request.method}"), "image").refusal
+    assert refusal.startswith("no device request. ")
+    assert refusal.endswith("kernel module is not loaded.")
+
+
+def test_without_nvidia_smi_the_selection_is_passed_as_it_was_given(monkeypatch):
+    by_flag = pass_through(engine(), "image", Selection.parse("device=1")).request
+    assert (by_flag.names, by_flag.variables) == (("1",), {})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    by_speed = pass_through(engine(), "image", Selection.parse(None)).request
+    assert (by_speed.names, by_speed.variables["CUDA_VISIBLE_DEVICES"]) == (("all",), "1")
+
+
+def test_none_is_no_request():
+    assert pass_through(engine(), "image", Selection.parse("none")).request is None
+
+
+@pytest.mark.parametrize(
+    ("name", "host", "own", "is_used"),
+    [
+        ("NVIDIA L4", "535.104.05", "580.65.06", True),
+        ("NVIDIA GeForce RTX 4090", "535.104.05", "580.65.06", False),
+        ("NVIDIA L4", "580.65.06", "580.95.05", False),
+        ("NVIDIA L4", "590.44.01", "580.65.06", False),
+    ],
+)
+def test_an_images_own_driver_is_used_only_where_it_runs(monkeypatch, name, host, own, is_used):
+    monkeypatch.setattr(direct_mounts, "find_driver", lambda gpus: Driver({}, {}, "/driver", host))
+    monkeypatch.setattr(
+        direct_mounts, "local_gpus", lambda selection: [Gpu("0", Card(name, "8.9"))]
+    )
+    request = direct_mounts.direct_request(
+        engine(link=f"libcuda.so.{own}"), "image", Selection(), ()
+    )
+    path = request.environment({}, {})["LD_LIBRARY_PATH"]
+    assert path == ("/usr/local/cuda/compat:/driver" if is_used else "/driver")
+
+
+@pytest.mark.parametrize(
+    ("image", "asked", "path"),
+    [
+        ("/own", None, "/own:/driver"),
+        ("/driver:/own", None, "/driver:/own"),
+        ("/own", "", "/driver"),
+    ],
+)
+def test_the_library_path_survives(image, asked, path):
+    request = GpuRequest("direct", library_folder="/driver")
+    more = {} if asked is None else {"LD_LIBRARY_PATH": asked}
+    assert request.environment({"LD_LIBRARY_PATH": image}, more) == {
+        "LD_LIBRARY_PATH": path,
+        "NVIDIA_VISIBLE_DEVICES": "void",
+    }
+
+
+def test_the_command_and_the_api_get_the_same_group_and_read_only_files():
+    request = GpuRequest("direct", groups=[44], files={"/lib/x": Path("/a,b")})
+    assert request.flags() == [
+        '--mount=type=bind,"source=/a,b",target=/lib/x,readonly',
+        "--group-add=44",
+    ]
+    config = request.host_config()
+    assert (config["group_add"], config["mounts"][0]["ReadOnly"]) == (["44"], True)
+
+
+@pytest.mark.parametrize(
+    ("release", "methods"), [("4.9.3", []), ("5.3.2", []), ("5.10.0", ["CDI"])]
+)
+def test_a_podman_whose_api_ignores_cdi_is_not_asked(release, methods):
+    podman = Podman("podman", "podman", {})
+    podman.info = {"ServerVersion": release}
+    assert podman.gpu_methods() == methods

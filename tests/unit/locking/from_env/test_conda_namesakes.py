@@ -1,0 +1,20 @@
+"""``--from-env`` does not take an index's namesake for a package that conda installed."""
+
+import platform
+
+from envbuild.locking.from_env.environment_lock import carry
+from envbuild.model.request import Request
+from tests.support.environments import Venv
+from tests.support.offline import versions
+
+
+def test_only_a_package_in_the_tables_comes_from_the_index(shelf, tmp_path):
+    shelf.add_conda("python", platform.python_version())
+    env = Venv.create(tmp_path / "env")
+    env.conda("python", platform.python_version())
+    for name in ("cudf", "scipy"):
+        shelf.add(name, "1.0")
+        env.conda(name, "1.0", provides=(name, "1.0"))
+    lock, _, left = carry(str(env.folder), Request(), shelf.sources())
+    assert versions(lock) == {"scipy": "1.0"}
+    assert any(text.startswith("cudf 1.0 came from conda") for text in left)

@@ -1,0 +1,52 @@
+from collections import Counter
+
+import pytest
+from packaging.requirements import Requirement
+
+from envbuild.matrix.tables import Matrix, matrix
+from envbuild.matrix.versions import in_series, version
+from envbuild.util.errors import BadInputError
+
+FRAMEWORKS = pytest.mark.parametrize("name", matrix().frameworks)
+
+
+def test_every_gpu_has_an_architecture():
+    assert {gpu.capability for gpu in matrix().gpus} <= set(matrix().architectures)
+
+
+def test_the_tables_that_are_read_in_order_are_in_order():
+    for keys in (matrix().pythons, list(matrix().toolkits), list(matrix().architectures)):
+        assert keys == sorted(keys, key=version)
+
+
+def test_the_driver_table_and_the_cuda_table_agree():
+    reports = {row.branch: version(row.max_cuda) for row in matrix().drivers}
+    for toolkit in matrix().toolkits.values():
+        assert reports[version(toolkit.linux).major] >= version(toolkit.cuda)
+
+
+@FRAMEWORKS
+def test_builds_refer_to_known_rows(name):
+    for build in matrix().frameworks[name].builds:
+        assert set(build.cuda) <= set(matrix().toolkits)
+        assert set(build.python) <= set(matrix().pythons)
+        assert any(in_series(row.cudnn, build.cudnn) for row in matrix().cudnn)
+        assert build.variant or build.index == "default"
+        for cap in build.caps:
+            assert {clause.operator for clause in Requirement(cap).specifier} <= {"<", "<="}
+
+
+@FRAMEWORKS
+def test_the_default_index_has_one_build_of_a_release(name):
+    builds = [build for build in matrix().frameworks[name].builds if build.index == "default"]
+    assert set(Counter((b.package, b.extra, b.version) for b in builds).values()) == {1}
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["python,source\n3,x\n", "python,source\n3.12,\n", "python,source,extra\n3.12,x,y\n"],
+)
+def test_a_row_that_breaks_the_schema_is_named(tmp_path, table):
+    (tmp_path / "python.csv").write_text(table)
+    with pytest.raises(BadInputError, match=r"python\.csv, line 2"):
+        _ = Matrix(tmp_path).pythons
