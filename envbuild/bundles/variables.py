@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from envbuild.bundles.record import VARIABLE_NAME
 from envbuild.bundles.redaction import is_secret_name
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.util.errors import BadInputError, quoted
 
 # Each framework's own are in its matrix file.
@@ -25,7 +25,7 @@ _LOCAL = (
 
 
 def stack_variables(environment: Mapping[str, str]) -> dict[str, str]:
-    wanted = [*_SHARED, *(p for f in matrix().frameworks.values() for p in f.settings)]
+    wanted = [*_SHARED, *(p for f in GLOBAL.frameworks.values() for p in f.settings)]
     return {
         name: value
         for name, value in sorted(environment.items())

@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from envbuild.compatibility.candidates import Candidate, candidates
 from envbuild.compatibility.requested_frameworks import Want
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series, version
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
@@ -25,7 +25,7 @@ def offered(
     requests = [pins]
     if field == "cudnn":
         # An optional cuDNN shows only in the stacks that ask for one.
-        majors = {str(version(row.cudnn).major) for row in matrix().cudnn}
+        majors = {str(version(row.cudnn).major) for row in GLOBAL.cudnn}
         requests = [structs.replace(pins, cudnn=major) for major in majors]
     found = chain(
         *(

@@ -10,7 +10,7 @@ from envbuild.compatibility.cuda_providers import Supply, supply
 from envbuild.compatibility.requested_frameworks import Want
 from envbuild.compatibility.rules import FITS, Verdict, judge
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import matrix, until_reload
+from envbuild.matrix.tables import GLOBAL, until_reload
 from envbuild.matrix.versions import admits_series, in_series, series, version, within
 from envbuild.model.request import Request
 from envbuild.model.stack import Part, Stack
@@ -87,7 +87,7 @@ def candidates(
 
 @until_reload
 def _series(cuda: str | None) -> list[str]:
-    return [known for known in matrix().toolkits if in_series(known, cuda)]
+    return [known for known in GLOBAL.toolkits if in_series(known, cuda)]
 
 
 @until_reload
@@ -95,7 +95,7 @@ def _pythons(
     pin: str | None, span: str | None, as_of: datetime.date | None, for_framework: bool
 ) -> tuple[str, ...]:
     """The Pythons that the request allows, newest first."""
-    known = reversed(matrix().python_rows.values())
+    known = reversed(GLOBAL.python_rows.values())
     rows = [row for row in known if in_series(row.python, pin)]
     rows = [row for row in rows if not span or admits_series(span, row.python)]
     found = [row.python for row in rows if not as_of or row.released <= as_of]
@@ -135,7 +135,7 @@ def _offers(
 @until_reload
 def _builds(want: Want) -> list[Build]:
     """Those that it allows on any Python. A matrix asks about the same few thousands of times."""
-    allowed = (b for b in want.framework.builds if want.pythons_for(b, matrix().pythons))
+    allowed = (b for b in want.framework.builds if want.pythons_for(b, GLOBAL.pythons))
     return sorted(allowed, key=lambda build: version(build.version), reverse=True)
 
 
@@ -145,7 +145,7 @@ def _on_cuda(
     """The candidates for one CUDA series, newest releases first."""
     compat = forward_compatibility.driver_for(cuda, machines) if request.cuda_compat else None
     machines = forward_compatibility.given(machines, compat)
-    released = matrix().toolkits[cuda].released
+    released = GLOBAL.toolkits[cuda].released
     too_new = request.as_of and released and released > f"{request.as_of:%Y-%m}"
 
     def on_series(each: Sequence[_Offer]) -> list[_Offer]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from envbuild.compatibility.rules import judge_cudnn
 from envbuild.matrix.schema import Cudnn
-from envbuild.matrix.tables import matrix, until_reload
+from envbuild.matrix.tables import GLOBAL, until_reload
 from envbuild.matrix.versions import in_series, satisfies, series, version
 from envbuild.model.request import Request
 from envbuild.model.stack import Part
@@ -61,7 +61,7 @@ def lacks_nccl(parts: Sequence[Part], cuda: str) -> bool:
 
 
 def _origin(parts: Sequence[Part], cuda: str) -> Origin:
-    toolkit = matrix().toolkits[cuda]
+    toolkit = GLOBAL.toolkits[cuda]
     if any(not (build.package or build.image) for _, build in parts):
         return "base"
     if all(part.brings_cuda for part in parts):
@@ -109,5 +109,5 @@ def _with_cudnn(
 
 @until_reload
 def _releases(cuda: str) -> list[Cudnn]:
-    found = (row for row in matrix().cudnn if in_series(cuda, row.cuda))
+    found = (row for row in GLOBAL.cudnn if in_series(cuda, row.cuda))
     return sorted(found, key=lambda row: version(row.cudnn))

@@ -11,7 +11,7 @@ from envbuild.compatibility.requested_frameworks import Want
 from envbuild.compatibility.rules import judge
 from envbuild.compatibility.supported_targets import reach_where
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import matrix, rank
+from envbuild.matrix.tables import GLOBAL, rank
 from envbuild.matrix.versions import series, version
 from envbuild.model.request import Request, parse_requirement
 from envbuild.model.target import Machine, Target
@@ -49,7 +49,7 @@ def builds(
     names: Sequence[str], request: Request, target: Target, *, vendor: bool
 ) -> Iterator[Listed]:
     """By framework, newest first. With no names, every framework's."""
-    for want in list(map(_want, names)) or map(Want, matrix().frameworks.values()):
+    for want in list(map(_want, names)) or map(Want, GLOBAL.frameworks.values()):
         found: dict[int, Listed] = {}
         for candidate in candidates([want], request, target.machines, vendor=vendor):
             framework, build = candidate.parts[0]
@@ -61,8 +61,8 @@ def builds(
 
 def _want(text: str) -> Want:
     item: Requirement = parse_requirement(text)
-    if framework := matrix().framework_named(item.name):
+    if framework := GLOBAL.framework_named(item.name):
         return Want(framework, (item,))
     raise BadInputError(
-        f"Unknown framework {quoted(item.name)}.", did_you_mean(item.name, matrix().frameworks)
+        f"Unknown framework {quoted(item.name)}.", did_you_mean(item.name, GLOBAL.frameworks)
     )

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.matrix.schema import OtherHardware
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.direct_requirement import UNNAMED
 from envbuild.util.errors import BadInputError
 
@@ -18,7 +18,7 @@ _NVIDIA_ONLY = "which is other hardware: envbuild builds images only for NVIDIA 
 def refuse_other_hardware(requirement: Requirement, *, is_framework: bool) -> None:
     """Raise if a requirement asks for other hardware by its name, an extra or a local version."""
     name = "a source" if requirement.name.startswith(UNNAMED) else requirement.name
-    for row in matrix().other_hardware:
+    for row in GLOBAL.other_hardware:
         if _matches(requirement.name, row.packages):
             raise _refusal(name, row, f"For CUDA, remove it, or add {_override_to_drop(name)}")
         extras = f"{row.extras} {row.framework_extras}" if is_framework else row.extras
@@ -34,7 +34,7 @@ def refuse_other_hardware(requirement: Requirement, *, is_framework: bool) -> No
 def refuse_other_hardware_packages(names: Iterable[str]) -> None:
     """Raise if the packages that were solved for include a plugin for other hardware."""
     for name in sorted(names):
-        for row in matrix().other_hardware:
+        for row in GLOBAL.other_hardware:
             if _matches(name, row.packages):
                 hint = f"To do without it, add {_override_to_drop(name)}"
                 raise _refusal(f"A requirement depends on {name}, and that", row, hint)

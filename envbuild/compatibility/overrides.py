@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.device_extras import ordinary_extras
 from envbuild.matrix.schema import Framework
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import Request
 
 
@@ -19,7 +19,7 @@ class Overrides:
 
     def __init__(self, request: Request) -> None:
         self.given = {subject(item.name): item for item in map(Requirement, request.overrides)}
-        named = (matrix().framework_named(name) for name in self.given)
+        named = (GLOBAL.framework_named(name) for name in self.given)
         self.frameworks: list[Framework] = [framework for framework in named if framework]
 
     def replaced(self, item: Requirement) -> Requirement | None:
@@ -44,7 +44,7 @@ class Overrides:
         CPU, which belong to the release that is being replaced.
         """
         override = self.given.get(subject(item.name))
-        if override is None or not matrix().framework_named(item.name):
+        if override is None or not GLOBAL.framework_named(item.name):
             return set()
         return item.extras - (override.extras or ordinary_extras(item.extras))
 
@@ -53,7 +53,7 @@ class Overrides:
         for framework in self.frameworks:
             if name in framework.companions:
                 return "unpin"
-            for row in matrix().followers:
+            for row in GLOBAL.followers:
                 matches = any(fnmatchcase(name, pattern) for pattern in row.packages.split())
                 if matches and row.framework in (None, framework.name):
                     return row.action
@@ -64,7 +64,7 @@ class Overrides:
 
 
 def subject(name: str) -> str:
-    framework = matrix().framework_named(name)
+    framework = GLOBAL.framework_named(name)
     return framework.name if framework else name
 
 

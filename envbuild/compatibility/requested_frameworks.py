@@ -12,7 +12,7 @@ from envbuild.compatibility.device_extras import DEVICE_EXTRA, cuda_of_extra, is
 from envbuild.compatibility.other_hardware import refuse_other_hardware
 from envbuild.compatibility.overrides import overridden
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import matrix, until_reload
+from envbuild.matrix.tables import GLOBAL, until_reload
 from envbuild.matrix.versions import floors, in_series, version, within
 from envbuild.model.request import Request, applies
 from envbuild.util.errors import BadInputError
@@ -77,8 +77,8 @@ def _suits_extras(build: Build, extras: Iterable[str]) -> bool:
 
 def owner(name: str) -> Framework | None:
     """The framework that a package is, or is a companion of."""
-    companions = (f for f in matrix().frameworks.values() if name in f.companions)
-    return matrix().framework_named(name) or next(companions, None)
+    companions = (f for f in GLOBAL.frameworks.values() if name in f.companions)
+    return GLOBAL.framework_named(name) or next(companions, None)
 
 
 def wants_of(request: Request) -> list[Want]:
@@ -114,7 +114,7 @@ def unsupported(request: Request) -> list[str]:
     found = (
         item.name
         for item in named
-        if matrix().is_unsupported(item.name) and _is_ever_active(item, request)
+        if GLOBAL.is_unsupported(item.name) and _is_ever_active(item, request)
     )
     return list(dict.fromkeys(found))
 
@@ -123,7 +123,7 @@ def check_source_requirements(
     requires: Iterable[str], extras: Collection[str], request: Request
 ) -> None:
     """Refuse a folder, archive or repository that itself requires other hardware."""
-    pythons = [p for p in matrix().pythons if in_series(p, request.python)]
+    pythons = [p for p in GLOBAL.pythons if in_series(p, request.python)]
     active = []
     for item in map(Requirement, requires):
         if not item.url and any(applies(item, p, e) for p in pythons for e in ("", *extras)):
@@ -155,7 +155,7 @@ def replaced_extra_notes(request: Request) -> list[str]:
 def _is_ever_active(item: Requirement, request: Request) -> bool:
     if item.marker is None:
         return True
-    pythons = [p for p in matrix().pythons if in_series(p, request.python)] or matrix().pythons
+    pythons = [p for p in GLOBAL.pythons if in_series(p, request.python)] or GLOBAL.pythons
     return any(applies(item, python) for python in pythons)
 
 

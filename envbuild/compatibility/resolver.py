@@ -17,7 +17,7 @@ from envbuild.compatibility.requested_frameworks import (
 )
 from envbuild.compatibility.supported_targets import Reach, reach_of
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import matrix, until_reload
+from envbuild.matrix.tables import GLOBAL, until_reload
 from envbuild.matrix.versions import series
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
@@ -139,7 +139,7 @@ def _unknown(names: Sequence[str]) -> Problem:
     return Problem(
         Cause.NO_SUCH_BUILD,
         f"envbuild does not know the GPU builds of {' or '.join(names)}. "
-        f"It knows {', '.join(matrix().frameworks)}.",
+        f"It knows {', '.join(GLOBAL.frameworks)}.",
     )
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.schema import Cudnn, Fault
-from envbuild.matrix.tables import matrix, until_reload
+from envbuild.matrix.tables import GLOBAL, until_reload
 from envbuild.matrix.versions import in_series, satisfies, version
 from envbuild.model.stack import Part
 from envbuild.model.target import Machine
@@ -67,7 +67,7 @@ def judge(
 
 def judge_machine(machine: Machine) -> Verdict:
     """Whether the driver knows the GPU at all."""
-    row = matrix().architectures.get(machine.compute_capability or "")
+    row = GLOBAL.architectures.get(machine.compute_capability or "")
     if row is None or machine.driver is None:
         return FITS
     known = drivers.branch_of(machine.driver)
@@ -106,7 +106,7 @@ def judge_driver(cuda: str, machine: Machine) -> Verdict:
     if level == "minor":
         warning = (
             f"Driver {driver} runs CUDA {cuda} by minor-version compatibility: compiled kernels "
-            f"work, PTX and the newest calls need driver {matrix().toolkits[cuda].linux}."
+            f"work, PTX and the newest calls need driver {GLOBAL.toolkits[cuda].linux}."
         )
         return Verdict(driver_warnings=(warning,))
     return FITS
@@ -198,7 +198,7 @@ def judge_faults(frameworks: Mapping[str, str], cuda: str | None, machine: Machi
 def _faults(name: str, release: str, cuda: str, capability: str) -> list[Fault]:
     return [
         fault
-        for fault in matrix().faults
+        for fault in GLOBAL.faults
         if fault.framework in (None, name)
         and satisfies(capability, fault.capabilities)
         and satisfies(cuda, fault.cuda)
@@ -208,7 +208,7 @@ def _faults(name: str, release: str, cuda: str, capability: str) -> list[Fault]:
 
 def judge_compiler(label: str, cuda: str, machine: Machine) -> Verdict:
     """Whether this CUDA's compiler knows the GPU."""
-    row = matrix().architectures.get(machine.compute_capability or "")
+    row = GLOBAL.architectures.get(machine.compute_capability or "")
     start = f"{label} compiles its kernels at run time, and the {machine.gpu_label} needs CUDA"
     if row and row.first_cuda and version(cuda) < version(row.first_cuda):
         return _no(Cause.ARCH_UNSUPPORTED, f"{start} {row.first_cuda} or newer.")
@@ -233,7 +233,7 @@ def judge_kernels(label: str, kernels: Sequence[str], cuda: str, machine: Machin
         return _no(
             Cause.PTX_TOO_NEW,
             f"{label} has only PTX for the {gpu}, which driver {machine.effective_driver} "
-            f"cannot compile: that takes {matrix().toolkits[cuda].linux} or newer.",
+            f"cannot compile: that takes {GLOBAL.toolkits[cuda].linux} or newer.",
         )
     return Verdict(
         ptx_warnings=(f"{label} has only PTX for the {gpu}, so its first start is slow.",)
@@ -259,7 +259,7 @@ def cudnn_row(cudnn: str, cuda: str) -> Cudnn | None:
     """The release's row, or that of the newest known one before it."""
     earlier = [
         row
-        for row in matrix().cudnn
+        for row in GLOBAL.cudnn
         if in_series(cuda, row.cuda)
         and (version(row.cudnn) <= version(cudnn) or in_series(row.cudnn, cudnn))
     ]

@@ -12,7 +12,7 @@ from envbuild.compatibility.candidates import Candidate, candidates
 from envbuild.compatibility.overrides import subject
 from envbuild.compatibility.requested_frameworks import Want, companion_releases, wants_of
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import admits_series, in_series, series, version
 from envbuild.model.request import Request, parse_requirement
 from envbuild.model.target import Machine
@@ -134,5 +134,5 @@ def _releases_between(builds: Sequence[Build], anchor: str | None, release: str)
 
 
 def _days_late(candidate: Candidate, python: str, as_of: datetime.date | None) -> int:
-    came = max(candidate.released, matrix().python_rows[python].released)
+    came = max(candidate.released, GLOBAL.python_rows[python].released)
     return max((came - as_of).days, 0) if as_of else 0

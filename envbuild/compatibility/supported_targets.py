@@ -7,7 +7,7 @@ from itertools import groupby
 from msgspec import Struct
 
 from envbuild.compatibility.rules import judge
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.stack import Part
 from envbuild.model.target import Machine
 from envbuild.nvidia import drivers
@@ -24,7 +24,7 @@ class Reach(Struct, frozen=True):
     def __str__(self) -> str:
         if not self.compute_capabilities:
             return "no known GPU"
-        rows = matrix().architectures
+        rows = GLOBAL.architectures
         spans = []
         for group in capability_spans(self.compute_capabilities):
             names = [f"{rows[capability].name} ({capability})" for capability in group]
@@ -43,7 +43,7 @@ def capability_spans(served: Sequence[str]) -> list[list[str]]:
 def reach_where(cuda: str, fits: Callable[[Machine], bool]) -> Reach:
     """The reach of a stack on this CUDA, given a way to try it on one GPU."""
     served = tuple(c for c in capabilities() if fits(Machine(compute_capability=c)))
-    return Reach(served, drivers.oldest_driver(cuda), matrix().toolkits[cuda].linux)
+    return Reach(served, drivers.oldest_driver(cuda), GLOBAL.toolkits[cuda].linux)
 
 
 def reach_of(parts: Sequence[Part], cuda: str | None, cudnn: str | None) -> Reach | None:
@@ -56,5 +56,5 @@ def reach_of(parts: Sequence[Part], cuda: str | None, cudnn: str | None) -> Reac
 @cache
 def capabilities() -> list[str]:
     """Those of GPUs that can be had in an x86-64 machine, oldest first."""
-    sold = {gpu.capability for gpu in matrix().gpus if gpu.platform is None}
-    return [capability for capability in matrix().architectures if capability in sold]
+    sold = {gpu.capability for gpu in GLOBAL.gpus if gpu.platform is None}
+    return [capability for capability in GLOBAL.architectures if capability in sold]

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import structs
 
 from envbuild.indexes import conda_forge
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.lock import FILE_NAME, Layer, Lock, Wheel
 from envbuild.util.resources import PACKAGE, data_path
@@ -331,7 +331,7 @@ def _required_cuda(lock: Lock) -> str | None:
     cuda = version(lock.stack.cuda)
     # From CUDA 11 on, the major's first driver will do, by minor-version compatibility.
     tests = [f"cuda>={cuda.major}.0" if cuda.major >= 11 else f"cuda>={cuda}"]
-    if row := matrix().forward.get(lock.cuda_compat or ""):
+    if row := GLOBAL.forward.get(lock.cuda_compat or ""):
         tests += [f"driver>={b},driver<{int(b) + 1}" for b in row.branches.split()]
     return " ".join(tests)
 

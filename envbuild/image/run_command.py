@@ -11,7 +11,7 @@ from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_
 from envbuild.engines.interactive import Session, attach
 from envbuild.engines.mounts import Volume
 from envbuild.image.inventory import stack_of
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_gpus
@@ -62,7 +62,7 @@ def run(
 
 def licences(image: Image) -> tuple[list[str], list[Volume]]:
     """This machine's licence settings for the image's frameworks, and the files that they name."""
-    stack, known = stack_of(image), matrix().frameworks
+    stack, known = stack_of(image), GLOBAL.frameworks
     names = (known[f].licence_variable for f in (stack.frameworks if stack else ()) if f in known)
     variables, volumes = [], []
     for name in (name for name in names if name and name in os.environ):

@@ -26,7 +26,7 @@ from envbuild.image.prefetch import UnapprovedUrlError as UnapprovedUrlError
 from envbuild.image.prefetch import fetch_files
 from envbuild.image.render_context import VERSION_LABEL, Context, render, render_sealed
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.lock import Lock
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
@@ -68,7 +68,7 @@ def check_variables(lock: Lock) -> None:
     """An image's variables reach the hooks of a container runtime, which run on the host."""
     known = {
         name
-        for framework in matrix().frameworks.values()
+        for framework in GLOBAL.frameworks.values()
         for given in (*framework.variables_with.values(), *(b.variables for b in framework.builds))
         for name in given
     }

@@ -21,7 +21,7 @@ from envbuild.locking.sdists.direct_sources import expand
 from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.stack_choice import Choice, choose
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.lock import Lock, Wheel, parse_lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Part
@@ -153,7 +153,7 @@ def _unplanned_frameworks(choice: Choice, shared: set[str]) -> list[str]:
     planned = {part.framework.name for part in choice.candidate.parts}
     return [
         name
-        for framework in matrix().frameworks.values()
+        for framework in GLOBAL.frameworks.values()
         if framework.name not in planned
         for name in sorted(framework.packages & set(choice.wheels) - shared)
     ]

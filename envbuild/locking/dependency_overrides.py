@@ -15,7 +15,7 @@ from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.indexes.python_index import File, Index
 from envbuild.locking.solvers.query import ConflictError, Found, Query
 from envbuild.locking.solvers.resolvelib_solver import direct_file, parsed
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import Request, applies
 from envbuild.projects.metadata.distribution_metadata import metadata_of
 
@@ -27,7 +27,7 @@ def overrides_for(request: Request, exact: Iterable[str] = ()) -> tuple[str, ...
     overrides = Overrides(request)
     found = {name: name for moved in overrides.frameworks for name in sorted(moved.companions)}
     for name, item in overrides.given.items():
-        if framework := matrix().framework_named(name):
+        if framework := GLOBAL.framework_named(name):
             # Which variant it is, only a chosen stack can say.
             public = SpecifierSet(",".join(str(c).partition("+")[0] for c in item.specifier))
             found |= {package: f"{package}{public}" for package in sorted(framework.packages)}
@@ -112,4 +112,4 @@ def unused(request: Request, solved: Mapping[str, Found], python: str) -> list[s
 
 
 def _is_fitted(name: str) -> bool:
-    return name.startswith("nvidia-") or matrix().framework_named(name) is not None
+    return name.startswith("nvidia-") or GLOBAL.framework_named(name) is not None

@@ -15,7 +15,7 @@ from envbuild.locking.dependency_overrides import active_requirements
 from envbuild.locking.solvers.query import ConflictError
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.stack_choice import Choice
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import Request
 
 # Each step is a whole search for a stack.
@@ -61,7 +61,7 @@ def _first_unmet(choice: Choice, request: Request, solver: Solver) -> tuple[str,
     releases = {framework.name: build.version for framework, build in choice.candidate.parts}
     overridden = Overrides(request).given
     for package, item in active_requirements(query, choice.wheels, solver.index):
-        framework = matrix().framework_named(item.name)
+        framework = GLOBAL.framework_named(item.name)
         if item.name not in query.excluded or not framework or framework.name in overridden:
             continue
         requirement = f"{item.name}{item.specifier}"

@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from envbuild.compatibility import rules
 from envbuild.compatibility.cuda_providers import supply
 from envbuild.locking.create_lock import variables_of
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import satisfies, version, within
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request, applies
@@ -23,7 +23,7 @@ def matrix_objections(lock: Lock, request: Request, target: Target) -> Iterator[
     """
     stack = lock.stack
     installed = {file.name: file.version for file in lock.distributions}
-    if stack.python not in matrix().pythons:
+    if stack.python not in GLOBAL.pythons:
         yield f"The matrix no longer has Python {stack.python}."
         return
     parts = []

@@ -11,7 +11,7 @@ from envbuild.compatibility.candidates import Candidate
 from envbuild.locking.solvers.query import Found
 from envbuild.locking.solvers.resolvelib_solver import runs_on
 from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 
 # An sdist that works on the Python of its day mostly works on the next one too.
@@ -91,7 +91,7 @@ def python_for_sdists(trial: Trial, solver: Solver) -> str:
     oldest = min(filter(None, days), default=None)
     if oldest is None:
         return trial.python
-    known = [row.python for row in matrix().python_rows.values() if row.released <= oldest + _GRACE]
+    known = [row.python for row in GLOBAL.python_rows.values() if row.released <= oldest + _GRACE]
     return max([_OLD_ENOUGH, *known], key=version)
 
 

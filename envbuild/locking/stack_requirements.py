@@ -12,7 +12,7 @@ from envbuild.compatibility.device_extras import ordinary_extras
 from envbuild.compatibility.requested_frameworks import companion_releases, owner
 from envbuild.locking.dependency_overrides import overrides_for
 from envbuild.locking.solvers.query import Query
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.request import Request, applies
 
@@ -45,9 +45,7 @@ def other_packages(request: Request) -> list[Requirement]:
 
 def follows_framework(name: str) -> bool:
     """Whether a package's release is chosen with a framework's build, as Triton's is."""
-    patterns = (
-        p for row in matrix().followers if row.action == "drop" for p in row.packages.split()
-    )
+    patterns = (p for row in GLOBAL.followers if row.action == "drop" for p in row.packages.split())
     return owner(name) is not None or any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
@@ -76,7 +74,7 @@ def as_requested(
     for item in map(Requirement, request.requirements):
         if item.name in unnamed or not applies(item, python):
             continue
-        if framework := matrix().framework_named(item.name):
+        if framework := GLOBAL.framework_named(item.name):
             item.name = builds[framework.name].package
             if not item.name:
                 continue
@@ -112,7 +110,7 @@ def inputs_for(
     limits = [item for item in map(Requirement, request.constraints) if applies(item, python)]
     others = [item for item in asked if not owner(item.name)]
     own, packages, named = list(_ALWAYS), [str(item) for item in others], []
-    constraints = [str(item) for item in limits if not matrix().framework_named(item.name)]
+    constraints = [str(item) for item in limits if not GLOBAL.framework_named(item.name)]
     for framework, build in candidate.parts:
         mine = [item for item in asked if owner(item.name) is framework]
         local = f"+{build.variant}" if build.index == "vendor" else ""

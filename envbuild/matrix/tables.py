@@ -297,7 +297,7 @@ def shipped() -> Matrix:
     return Matrix(data_path("matrices"))
 
 
-def matrix() -> Matrix:
+def load_matrix() -> Matrix:
     """The shipped matrix, with the rows that this user has learnt since."""
     return _for_home(os.environ.get("ENVBUILD_HOME"))
 
@@ -322,3 +322,12 @@ def reload() -> None:
 def _for_home(_home: str | None) -> Matrix:
     overlay = read_overlay()
     return shipped() if overlay == _NO_OVERLAY else Matrix(shipped().folder, overlay)
+
+
+class _Global:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(load_matrix(), name)
+
+
+GLOBAL = cast(Matrix, _Global())
+"""Stands in for the matrix in code that is not given one yet."""

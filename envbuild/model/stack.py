@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from envbuild.matrix.schema import Build, Framework, Number, Release, Series
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version, within
 
 Name = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?\Z", max_length=200)]
@@ -65,12 +65,12 @@ class Part(NamedTuple):
 
 def cuda_series(part: Part) -> list[str]:
     """Every CUDA series that a build runs with."""
-    return [c for c in matrix().toolkits if within(c, part.build.cuda) or part.tolerates(c)]
+    return [c for c in GLOBAL.toolkits if within(c, part.build.cuda) or part.tolerates(c)]
 
 
 def parts_of(stack: Stack) -> list[Part]:
     """The matrix rows behind a stack. A release that the matrix lacks has none."""
-    known = matrix().frameworks
+    known = GLOBAL.frameworks
     parts = (
         Part(known[name], build)
         for name, release in stack.frameworks.items()

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from msgspec import Struct
 
 from envbuild.matrix.schema import Gpu
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpus import find_gpu, sm_name
 from envbuild.util.errors import BadInputError, quoted
@@ -45,8 +45,8 @@ class Machine(Struct, frozen=True):
     @property
     def effective_driver(self) -> str:
         """The driver given, or else the newest that supports the GPU."""
-        row = matrix().architectures.get(self.compute_capability or "")
-        return self.driver or str((row and row.last_driver) or matrix().drivers[-1].branch)
+        row = GLOBAL.architectures.get(self.compute_capability or "")
+        return self.driver or str((row and row.last_driver) or GLOBAL.drivers[-1].branch)
 
     def __str__(self) -> str:
         return f"{self.gpu_label}, driver {self.driver}" if self.driver else self.gpu_label

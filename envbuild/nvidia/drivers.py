@@ -5,7 +5,7 @@ from functools import cache
 from typing import Literal
 
 from envbuild.matrix.schema import DriverBranch
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series, version
 from envbuild.util.errors import BadInputError, quoted
 
@@ -27,7 +27,7 @@ def parse_driver(text: str) -> str:
     if found:
         return found[1]
     hint = "Write it as nvidia-smi prints it, like 535 or 535.104.05."
-    if branch := next((row for row in matrix().drivers if row.max_cuda == cleaned), None):
+    if branch := next((row for row in GLOBAL.drivers if row.max_cuda == cleaned), None):
         hint = f"{cleaned} is a CUDA version. The driver that reports it is {branch.branch}."
     raise BadInputError(f"{quoted(text)} is not a driver version.", hint)
 
@@ -36,13 +36,13 @@ def parse_driver(text: str) -> str:
 def branch_of(driver: str) -> DriverBranch | None:
     """The driver's branch. Windows counts upwards within one, so 536.25 belongs to 535."""
     major = version(driver).major
-    return next((row for row in reversed(matrix().drivers) if row.branch <= major), None)
+    return next((row for row in reversed(GLOBAL.drivers) if row.branch <= major), None)
 
 
 @cache
 def support(driver: str, cuda: str) -> Literal["full", "minor", "none"]:
     """How well a driver runs a CUDA series: fully, by minor-version compatibility, or not."""
-    toolkit = matrix().toolkits[cuda]
+    toolkit = GLOBAL.toolkits[cuda]
     if _reaches(driver, toolkit.linux, toolkit.windows):
         return "full"
     if toolkit.floor_linux and _reaches(driver, toolkit.floor_linux, toolkit.floor_windows):
@@ -52,20 +52,20 @@ def support(driver: str, cuda: str) -> Literal["full", "minor", "none"]:
 
 def oldest_driver(cuda: str) -> str:
     """The oldest Linux driver that runs a CUDA series at all."""
-    toolkit = matrix().toolkits[cuda]
+    toolkit = GLOBAL.toolkits[cuda]
     return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=version)
 
 
 def known_series(cuda: str | None) -> str | None:
     """The series itself, or else the newest known one before it of the same major release."""
     wanted = version(series(cuda or "0"))
-    older = (c for c in reversed(matrix().toolkits) if version(c) <= wanted)
+    older = (c for c in reversed(GLOBAL.toolkits) if version(c) <= wanted)
     return next((c for c in older if version(c).major == wanted.major), None)
 
 
 def series_for_ptx(language: str) -> str:
     """The first CUDA series whose driver compiles this version of PTX, or else the newest."""
-    rows = list(matrix().toolkits.values())
+    rows = list(GLOBAL.toolkits.values())
     able = (row for row in rows if row.ptx and version(row.ptx) >= version(language))
     return next(able, rows[-1]).cuda
 
@@ -80,5 +80,5 @@ def _reaches(driver: str, linux: str, windows: str | None) -> bool:
     # Two numbers are a Windows driver, or a Linux one with its third number left off.
     if windows and have >= version(windows):
         return True
-    could_be_linux = not windows or any(row.branch == have.major for row in matrix().drivers)
+    could_be_linux = not windows or any(row.branch == have.major for row in GLOBAL.drivers)
     return could_be_linux and have >= version(series(linux))

@@ -5,7 +5,7 @@ from functools import cache
 
 from msgspec import structs
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.target import Machine
 from envbuild.nvidia import drivers
@@ -14,7 +14,7 @@ from envbuild.nvidia.gpus import known_gpu, sm_name
 
 def serves(machine: Machine, cuda: str) -> bool:
     """Whether the compatibility driver that the machine is given lets it run this CUDA."""
-    row = matrix().forward.get(machine.cuda_compat) if machine.cuda_compat else None
+    row = GLOBAL.forward.get(machine.cuda_compat) if machine.cuda_compat else None
     return (
         row is not None
         and version(cuda) <= version(row.cuda)
@@ -26,13 +26,13 @@ def serves(machine: Machine, cuda: str) -> bool:
 
 def branch_for(cuda: str | None) -> str | None:
     """The driver branch that the compatibility driver of a CUDA series is taken from."""
-    return next((str(row.branch) for row in matrix().drivers if row.max_cuda == cuda), None)
+    return next((str(row.branch) for row in GLOBAL.drivers if row.max_cuda == cuda), None)
 
 
 def runs_on_branch(compat_driver: str, host_driver: str) -> bool:
     """Whether NVIDIA lists the host's driver branch for this compatibility driver."""
     own = drivers.branch_of(compat_driver)
-    row = matrix().forward.get(own.max_cuda) if own else None
+    row = GLOBAL.forward.get(own.max_cuda) if own else None
     return row is not None and str(version(host_driver).major) in row.branches.split()
 
 
@@ -52,7 +52,7 @@ def driver_for(cuda: str, machines: Sequence[Machine]) -> str | None:
     behind = [m for m in machines if drivers.support(m.effective_driver, cuda) != "full"]
     helped = {
         row.cuda: sum(serves(machine, cuda) for machine in given(behind, row.cuda))
-        for row in matrix().forward.values()
+        for row in GLOBAL.forward.values()
         if row.conda and not _harms_any(row.cuda, machines)
     }
     best = max(helped, key=helped.__getitem__, default=None)
@@ -81,7 +81,7 @@ def _gpu_kinds(gpu: str | None, capability: str | None) -> frozenset[str]:
     if capability is None:
         return frozenset()
     if gpu is None or gpu == sm_name(capability):
-        return frozenset(row.kind for row in matrix().gpus if row.capability == capability)
+        return frozenset(row.kind for row in GLOBAL.gpus if row.capability == capability)
     if row := known_gpu(gpu):
         return frozenset([row.kind])
     # A model that is newer than the matrix.

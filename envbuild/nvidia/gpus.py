@@ -8,7 +8,7 @@ from functools import cache
 from msgspec import structs
 
 from envbuild.matrix.schema import Gpu
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.util.errors import BadInputError, quoted
 
@@ -113,7 +113,7 @@ def _find(text: str) -> Gpu | None:
 def _cut_off(text: str) -> Gpu | None:
     """A name that nvidia-smi's table cut short. It is known if all its completions agree."""
     start = _bare(text).removesuffix("...")
-    rows = [row for row in matrix().gpus if row.name.lower().startswith(start)]
+    rows = [row for row in GLOBAL.gpus if row.name.lower().startswith(start)]
     if len({row.capability for row in rows}) > 1:
         raise BadInputError(
             f"{quoted(text)} is cut off, and could be several GPUs.",
@@ -136,7 +136,7 @@ def _bare(name: str) -> str:
 
 @cache
 def _spellings() -> frozenset[str]:
-    return frozenset(row.name.lower() for row in matrix().gpus)
+    return frozenset(row.name.lower() for row in GLOBAL.gpus)
 
 
 def sm_name(capability: str) -> str:
@@ -145,7 +145,7 @@ def sm_name(capability: str) -> str:
 
 
 def _by_capability(capability: str) -> Gpu:
-    known = matrix().architectures
+    known = GLOBAL.architectures
     if row := known.get(capability):
         return Gpu(sm_name(capability), capability, "geforce", row.platform, source=row.source)
     wanted = int(capability.replace(".", ""))
@@ -174,7 +174,7 @@ def _without(words: tuple[str, ...], noise: frozenset[str]) -> tuple[str, ...]:
 
 @cache
 def _known() -> list[tuple[tuple[str, ...], Gpu]]:
-    return [(_words(row.name), row) for row in matrix().gpus]
+    return [(_words(row.name), row) for row in GLOBAL.gpus]
 
 
 @cache
@@ -233,7 +233,7 @@ def _advice(text: str) -> str:
     pieces = re.split(r"\s*[,;+]\s*", text)
     if len(pieces) > 1 and all(_matches(_words(piece))[0] for piece in pieces):
         return "Give --gpu once for each GPU."
-    rows = matrix().architectures.values()
+    rows = GLOBAL.architectures.values()
     if generation := [r.capability for r in rows if text.lower() in r.name.lower().split()]:
         return f"Name the model, or its compute capability: {', '.join(generation)}."
     return _nearest(text)

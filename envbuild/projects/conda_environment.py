@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import MAX_REQUIREMENTS, without_secrets
 from envbuild.projects.conda_names import index_name_of
 from envbuild.projects.declared_dependencies import Declared
@@ -141,7 +141,7 @@ def _spec(text: str) -> Spec:
 def _cuda(specs: list[Spec]) -> str | None:
     """From the package that says it most directly, or else from a framework's build string."""
     versions = {spec.name: spec.version for spec in specs}
-    stated = (_series(versions[name]) for name in matrix().cuda_names if name in versions)
+    stated = (_series(versions[name]) for name in GLOBAL.cuda_names if name in versions)
     builds = (re.search(r"cuda([0-9]{1,2})\.?([0-9])", s.build) for s in specs if _is_framework(s))
     return next(filter(None, stated), None) or next((f"{b[1]}.{b[2]}" for b in builds if b), None)
 
@@ -152,12 +152,12 @@ def _series(version: str) -> str | None:
 
 
 def _is_framework(spec: Spec) -> bool:
-    row = matrix().naming(spec.name)
+    row = GLOBAL.naming(spec.name)
     return owner(row.becomes if row and row.becomes else spec.name) is not None
 
 
 def _add(spec: Spec, found: Declared, is_exported: bool) -> None:
-    row = matrix().naming(spec.name)
+    row = GLOBAL.naming(spec.name)
     index_name = index_name_of(spec.name)
     # A table that spells a name out comes before a wildcard such as lib*.
     kind = row.kind if row and not index_name else "python"

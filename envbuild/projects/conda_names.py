@@ -11,14 +11,14 @@ from functools import cache
 
 from envbuild.compatibility.requested_frameworks import owner
 from envbuild.compatibility.smallest_change import NEVER
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.util.errors import BadInputError
 from envbuild.util.resources import data_path
 
 
 def index_name_of(conda_name: str) -> str | None:
     """Return the package's name on the Python index, or None if no table gives one."""
-    row = matrix().naming(conda_name)
+    row = GLOBAL.naming(conda_name)
     if row and conda_name in row.packages.split():
         if row.kind in ("renamed", "stub"):
             return row.becomes
@@ -30,7 +30,7 @@ def is_on_both(index_name: str) -> bool:
     """Whether a table gives this as the index's name for some conda package."""
     if index_name_of(index_name) == index_name or index_name in _published_names().values():
         return True
-    return any(row.becomes == index_name for row in matrix().names)
+    return any(row.becomes == index_name for row in GLOBAL.names)
 
 
 def unknown_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:

@@ -6,7 +6,7 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import applies
 from envbuild.projects.requirements_syntax import without_idle_stars
 from envbuild.util.errors import BadInputError, quoted
@@ -41,13 +41,13 @@ def applicable_pythons(requirement: Requirement, extras: Iterable[str] = ()) -> 
     selected = ("", *extras)
     return [
         python
-        for python in matrix().pythons
+        for python in GLOBAL.pythons
         if any(applies(requirement, python, extra) for extra in selected)
     ]
 
 
 def marker_for_pythons(pythons: Sequence[str]) -> Marker | None:
     """Return a marker that holds on just these Python series, or None if they are all."""
-    if set(pythons) == set(matrix().pythons):
+    if set(pythons) == set(GLOBAL.pythons):
         return None
     return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import MAX_REQUIREMENTS, Request, parse_requirement
 from envbuild.projects import conda_environment
 from envbuild.projects.conda_names import is_on_both, unknown_packages_error
@@ -179,7 +179,7 @@ class Requirements:
         if not found or os.path.exists(unquote(place.strip())):
             return text
         name = canonicalize_name(found[1])
-        row = matrix().naming(name)
+        row = GLOBAL.naming(name)
         if row and row.kind == "system":
             return name
         if not is_on_both(name):
@@ -192,7 +192,7 @@ class Requirements:
 
     def _installable(self, item: Requirement, path: Path) -> Requirement | None:
         """What to install for a line. A freeze also lists what belongs to its machine."""
-        row = None if item.url else matrix().naming(item.name)
+        row = None if item.url else GLOBAL.naming(item.name)
         pin = SERIES_PIN.fullmatch(str(item.specifier))
         if item.name == "python" and not item.url:
             self.requires_python.append(f"=={pin[1]}.*" if pin else str(item.specifier))

@@ -6,7 +6,7 @@ from envbuild.compatibility.broken_rules import beyond_matrix
 from envbuild.compatibility.requested_frameworks import wants_of
 from envbuild.indexes.python_index import Index
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import matrix, shipped
+from envbuild.matrix.tables import GLOBAL, shipped
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack, parts_of
 from envbuild.refresh.learn import learn
@@ -43,7 +43,7 @@ def derived_notes(stack: Stack) -> list[str]:
     """A warning for each framework whose row was learnt on this machine."""
     notes = []
     for framework, build in parts_of(stack):
-        if matrix().is_learnt(framework.name, build):
+        if GLOBAL.is_learnt(framework.name, build):
             doubts = re.search(r"unverified \((.*)\)", build.source)
             notes.append(
                 f"{framework.name} {build.version} is newer than envbuild's matrix, so its row "

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion
 
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series, version, within
 from envbuild.model.certificate import Check, failed, warning
 from envbuild.model.stack import Stack
@@ -45,7 +45,7 @@ class Census(Struct):
 
 def discover(place: Place, python: Python, progress: Progress) -> Environment:
     """Import each framework once, with no GPU, to learn its versions."""
-    known = matrix().frameworks
+    known = GLOBAL.frameworks
     frameworks = [known[name] for name in python.frameworks if name in known]
     plan: dict[str, object] = {
         "census": True,
@@ -110,7 +110,7 @@ def _reason_to_pass_over(subject: Subject, census: Census, seen: Observations) -
 
 
 def _no_framework() -> Check:
-    return failed("frameworks", Cause.UNKNOWN, f"none of {', '.join(matrix().frameworks)} is there")
+    return failed("frameworks", Cause.UNKNOWN, f"none of {', '.join(GLOBAL.frameworks)} is there")
 
 
 def _subject(framework: Framework, versions: Mapping[str, str], seen: Observations) -> Subject:

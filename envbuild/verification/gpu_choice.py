@@ -7,7 +7,7 @@ from typing import NamedTuple
 from envbuild.engines.engine import GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpus import sm_name
@@ -51,7 +51,7 @@ def same_model(wanted: Machine, here: Machine) -> bool:
     if wanted.gpu in (None, sm_name(wanted.compute_capability or "")):
         return True
     asked, found = (re.findall(r"[a-z0-9]+", str(m.gpu).lower()) for m in (wanted, here))
-    is_family = all(row.name != wanted.gpu for row in matrix().gpus)
+    is_family = all(row.name != wanted.gpu for row in GLOBAL.gpus)
     return set(asked) <= set(found) if is_family else asked == found
 
 

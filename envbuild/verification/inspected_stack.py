@@ -6,7 +6,7 @@ from typing import NamedTuple
 from envbuild.compatibility import rules
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.schema import Framework
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.certificate import Check
 from envbuild.model.lock import Lock
 from envbuild.model.stack import Stack, parts_of
@@ -63,9 +63,9 @@ def locked(lock: Lock) -> Environment:
 
 def frameworks_of(lock: Lock) -> list[Framework]:
     """The lock's frameworks, which this envbuild must know in order to judge them."""
-    known, stack = matrix().frameworks, lock.stack
+    known, stack = GLOBAL.frameworks, lock.stack
     unknown = [name for name in stack.frameworks if name not in known]
-    if stack.frameworks and stack.cuda not in matrix().toolkits:
+    if stack.frameworks and stack.cuda not in GLOBAL.toolkits:
         unknown.append(f"CUDA {stack.cuda}")
     if unknown:
         raise BadInputError(

@@ -10,7 +10,7 @@ from pathlib import Path
 from envbuild.indexes.settings import Sources
 from envbuild.locking.create_lock import lock
 from envbuild.locking.solvers.query import abi_of
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from tests.support.wheels import write_wheel
@@ -24,7 +24,7 @@ class Shelf:
         for name in ("pip", "numpy", "setuptools"):
             self.add(name, "1.0")
         self._records = {}
-        for python in matrix().pythons:
+        for python in load_matrix().pythons:
             self._records |= _record("python", f"{python}.1", "0_cpython")
             self._records |= _record("python_abi", python, f"0_{abi_of(python)}")
         self._write_channel()

@@ -16,7 +16,7 @@ from packaging.utils import canonicalize_name
 
 from envbuild.certification.cell import MAX_CELLS
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import parse_series, series
 from envbuild.model.request import Request, parse_requirement
 from envbuild.projects.project_file import at_key
@@ -182,7 +182,7 @@ def _key(written: str) -> str:
     known = (*_PINS, "exclude")
     hint = next((hint for names, hint in _NOT_AXES.items() if re.fullmatch(names, key)), None)
     if (stem := re.sub(r"(-versions?|s|d)$", "", key)) != key and (
-        stem in known or stem in matrix().frameworks
+        stem in known or stem in GLOBAL.frameworks
     ):
         hint = f"Did you mean {stem}?"
     elif key == "excluded" or not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?", key):
@@ -193,7 +193,7 @@ def _key(written: str) -> str:
 
 
 def _subject(name: str) -> str:
-    framework = matrix().framework_named(name)
+    framework = GLOBAL.framework_named(name)
     return framework.name if framework else name
 
 
@@ -221,7 +221,7 @@ def _axis(key: str, given: Sequence[object]) -> Axis:
 
 def _misspelt(key: str, values: set[str]) -> str | None:
     """Any package can be an axis, and cython is no slip for python: so the values must agree."""
-    known = matrix()
+    known = GLOBAL
     if key in _PINS or known.framework_named(key):
         return None
     versions = {
@@ -241,7 +241,7 @@ def _place(axis: Axis) -> tuple[int, str]:
     """Frameworks, then the other packages, then CUDA, cuDNN and Python."""
     if not axis.is_package:
         return 2, axis.name
-    return 0 if matrix().framework_named(axis.name) else 1, axis.name
+    return 0 if GLOBAL.framework_named(axis.name) else 1, axis.name
 
 
 def _value(key: str, given: object) -> Value:

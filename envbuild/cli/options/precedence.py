@@ -7,7 +7,7 @@ from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.overrides import subject
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import admits_series, in_series
 from envbuild.model.direct_requirement import UNNAMED, direct_of
 from envbuild.model.request import Request, applies
@@ -40,14 +40,14 @@ def without_replaced(filed: Request, arguments: Sequence[str], files: Requiremen
 def _active_requirements(texts: Sequence[str]) -> list[Requirement]:
     """Parse requirements, and drop those whose markers hold in no image."""
     requirements = map(Requirement, Request.parse(texts).requirements)
-    pythons = matrix().pythons
+    pythons = GLOBAL.pythons
     return [item for item in requirements if any(applies(item, python) for python in pythons)]
 
 
 def _allows_python(files: Requirements, wanted: str) -> bool:
     """Return whether the range of Python versions that ``-r`` files give admits this one."""
     allowed = ",".join(filter(None, files.requires_python))
-    series = [python for python in matrix().pythons if in_series(python, wanted)]
+    series = [python for python in GLOBAL.pythons if in_series(python, wanted)]
     return not (allowed and series) or any(admits_series(allowed, python) for python in series)
 
 

@@ -26,19 +26,19 @@ class WorkloadSet(StrEnum):
 
 
 def _complete_gpu(incomplete: str) -> list[str]:
-    from envbuild.matrix.tables import matrix
+    from envbuild.matrix.tables import GLOBAL
 
     # Without spaces, which read the same and need no quotes in any shell.
-    names = (gpu.name.removeprefix("GeForce ").removeprefix("Tesla ") for gpu in matrix().gpus)
+    names = (gpu.name.removeprefix("GeForce ").removeprefix("Tesla ") for gpu in GLOBAL.gpus)
     words = {name.replace(" ", "") for name in names if "(" not in name and "/" not in name}
     start = incomplete.lower()
     return sorted(incomplete + w[len(start) :] for w in words if w.lower().startswith(start))
 
 
 def complete_framework(incomplete: str) -> list[str]:
-    from envbuild.matrix.tables import matrix
+    from envbuild.matrix.tables import GLOBAL
 
-    return [name for name in matrix().frameworks if name.startswith(incomplete)]
+    return [name for name in GLOBAL.frameworks if name.startswith(incomplete)]
 
 
 Requirements = Annotated[

@@ -12,7 +12,7 @@ from envbuild.compatibility.rules import judge_machine
 from envbuild.diagnosis.doctor import engine_check
 from envbuild.diagnosis.doctor.disk_check import Disk, disks, shortages
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
@@ -132,7 +132,7 @@ def _with_newest_driver(machine: Machine) -> Machine:
 def _offers(target: Target | None, suggest: Suggest, vendor: bool) -> tuple[Offer, ...]:
     if target is None:
         return ()
-    return tuple(_offer(name, target, suggest, vendor) for name in matrix().frameworks)
+    return tuple(_offer(name, target, suggest, vendor) for name in GLOBAL.frameworks)
 
 
 def _offer(name: str, target: Target, suggest: Suggest, vendor: bool) -> Offer:

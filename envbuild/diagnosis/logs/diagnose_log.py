@@ -13,7 +13,7 @@ from envbuild.diagnosis.logs.suggested_stack import Cure, cure
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import without_credentials
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import satisfies
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
@@ -156,7 +156,7 @@ def _limits(found: Situation, cause: Cause) -> Iterator[str]:
     if advice()[cause].no_image or cause in (Cause.UNKNOWN, Cause.NONE):
         return
     for machine in found.target.machines:
-        row = matrix().architectures.get(machine.compute_capability or "")
+        row = GLOBAL.architectures.get(machine.compute_capability or "")
         if row and row.last_cuda and row.last_driver:
             yield (
                 f"The {machine.gpu_label} has compute capability {row.capability}: "

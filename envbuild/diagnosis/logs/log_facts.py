@@ -9,7 +9,7 @@ from itertools import islice
 
 from envbuild.diagnosis.logs.log_cleanup import flattened
 from envbuild.diagnosis.logs.signatures import Fact, profile, statements
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.nvidia.gpus import known_gpu
 from envbuild.nvidia.host.description import Card
@@ -55,7 +55,7 @@ class Mentions:
         text = flattened(lines)
         for order, row in enumerate(statements()):
             self._add(row.fact, order, (_spelled(row.fact, v) for v in _stated(row.pattern, text)))
-        for name in matrix().frameworks:
+        for name in GLOBAL.frameworks:
             for strength, pattern in _marks(name):
                 self._add("framework", strength, (name for _ in re.finditer(pattern, text)))
             if name in self.all("framework"):
@@ -136,7 +136,7 @@ def is_named(framework: str, text: str) -> bool:
 
 def _exists(framework: str, release: str) -> bool:
     """In "PyTorch (11.8)" the number is CUDA's: it lies far beyond the newest release."""
-    newest = version(matrix().frameworks[framework].builds[0].version).major
+    newest = version(GLOBAL.frameworks[framework].builds[0].version).major
     return version(re.split(r"[.ab]", release)[0]).major <= newest + 1
 
 
@@ -164,7 +164,7 @@ def _spelled(fact: Fact, value: str) -> str | None:
     if fact == "python":
         return value if re.match(r"2\.[67]\b|3\.(?:[3-9]|[12][0-9])\b", value) else None
     if fact == "compute_capability":
-        return value if value in matrix().architectures else None
+        return value if value in GLOBAL.architectures else None
     # TensorFlow pads a driver's number to three parts.
     return re.sub(r"(?<=\.)([0-9]+)\.0$", r"\1", value) if fact == "driver" else value
 
@@ -192,7 +192,7 @@ def _stated_by(cards: Iterable[Card], text: str) -> Iterator[str]:
 
 
 def _names(name: str) -> str:
-    framework = matrix().frameworks[name]
+    framework = GLOBAL.frameworks[name]
     names = sorted({name, *framework.aliases, *framework.packages}, key=len, reverse=True)
     return "(?i:" + "|".join(each.replace("-", "[-_]") for each in names) + ")"
 
@@ -200,7 +200,7 @@ def _names(name: str) -> str:
 @cache
 def _marks(name: str) -> list[tuple[int, str]]:
     """Patterns that show a framework: in a traceback, in a line that it logged, or by its name."""
-    module, own = matrix().frameworks[name].module, profile(name)
+    module, own = GLOBAL.frameworks[name].module, profile(name)
     raised = (rf"-packages[\\/]{{1,2}}{module}(?![a-z_])", *own.raised)
     return [
         *((_RAISED, pattern) for pattern in raised),

@@ -10,7 +10,7 @@ from packaging.version import InvalidVersion, Version
 from envbuild.compatibility.rules import combined, judge, judge_machine
 from envbuild.diagnosis.logs.log_facts import Mentions
 from envbuild.matrix.causes import Problem
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import in_series, series, version
 from envbuild.model.stack import Part, Stack, cuda_series
 from envbuild.model.target import PLATFORM, Machine, Target
@@ -47,13 +47,13 @@ def situation(
     named = facts.get("framework") or raised_by
     if stack and stack.frameworks:
         name = named if named and named in stack.frameworks else next(iter(stack.frameworks))
-        known = name if name in matrix().frameworks else None
+        known = name if name in GLOBAL.frameworks else None
         return Situation(known, version(stack.frameworks[name]), stack.python, stack.cuda, *machine)
     release = parsed_release(facts.get("framework_version"))
     # A toolkit on the machine says nothing about the CUDA that a wheel brings along.
     is_own = release and (release.local or "").startswith("cu")
     python = series(facts.get("python", ""))
-    python_known = python if python in matrix().pythons else None
+    python_known = python if python in GLOBAL.pythons else None
     return Situation(named, release, python_known, facts.get("cuda") if is_own else None, *machine)
 
 
@@ -70,7 +70,7 @@ def problems(found: Situation) -> tuple[Problem, ...]:
         return broken
     if not (found.framework and found.release):
         return ()
-    framework = matrix().frameworks[found.framework]
+    framework = GLOBAL.frameworks[found.framework]
     release = Version(found.release.public)
     parts = [Part(framework, b) for b in framework.builds if version(b.version) == release]
     verdicts = [

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.target import Machine
 from envbuild.nvidia import forward_compatibility
@@ -41,7 +41,7 @@ def _compat_helps(engine: Engine, image_id: str, release: str, selection: Select
     found = re.search(r"libcuda\.so\.([0-9]{3})\.[.0-9]+$", target)
     if not found or int(found[1]) <= version(release).major:
         return False
-    cuda = next((row.max_cuda for row in matrix().drivers if str(row.branch) == found[1]), None)
+    cuda = next((row.max_cuda for row in GLOBAL.drivers if str(row.branch) == found[1]), None)
     cards = [gpu.card for gpu in local_gpus(selection) or ()]
     if cuda is None or not cards:
         return False

@@ -25,7 +25,7 @@ from envbuild.locking.solvers.resolvelib_solver import parsed
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.update.relock import relock
 from envbuild.locking.update.requested_changes import python_of
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import in_series, series
 from envbuild.model.lock import Lock, Wheel, parse_lock
 from envbuild.model.request import Request
@@ -79,7 +79,7 @@ def carry(python: str, extra: Request, sources: Sources, progress: Progress = SI
 
 
 def _series(own: str, extra: Request) -> str:
-    known = matrix().pythons
+    known = GLOBAL.pythons
     if own in known:
         return own
     if extra.python and (given := [p for p in known if in_series(p, extra.python)]):

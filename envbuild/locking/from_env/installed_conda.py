@@ -11,7 +11,7 @@ import msgspec
 from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import only
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series
 from envbuild.util.errors import BadInputError
 
@@ -52,7 +52,7 @@ class Conda:
 
     @property
     def cuda(self) -> str | None:
-        found = (self.records[name].version for name in matrix().cuda_names if name in self.records)
+        found = (self.records[name].version for name in GLOBAL.cuda_names if name in self.records)
         return next((series(text) for text in found if re.match(r"[0-9]+\.[0-9]+", text)), None)
 
     def others(self, explained: Collection[str]) -> list[Record]:

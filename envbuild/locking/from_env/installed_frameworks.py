@@ -15,7 +15,7 @@ from envbuild.locking.solvers.query import ConflictError, Found, IndexUnreachabl
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.stack_requirements import inputs_for
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series, version
 from envbuild.model.request import Request
 from envbuild.model.stack import Part, Stack, cuda_series
@@ -49,7 +49,7 @@ def needs_stand_in(package: Installed, match: Match, cuda: str | None, foreign: 
 
     ``cuda`` is conda's.
     """
-    framework = matrix().framework_named(package.name)
+    framework = GLOBAL.framework_named(package.name)
     if framework is None or package.version is None or package.origin:
         return False
     if package.conda and cuda and "cpu" not in package.conda.build:
@@ -87,7 +87,7 @@ def stand_in(
 def _candidates(wanted: str, cuda: str | None, python: str, vendor: bool) -> list[Candidate]:
     requests = [Request((wanted,), python=python, cuda=pin) for pin in dict.fromkeys([cuda, None])]
     found = [c for each in requests for c in ranked(each, Target(), vendor=vendor)]
-    series_known = list(matrix().toolkits)
+    series_known = list(GLOBAL.toolkits)
 
     def distance(candidate: Candidate) -> tuple[bool, bool, int]:
         if cuda not in series_known or not candidate.cuda:
@@ -106,7 +106,7 @@ def cuda_of_variant(release: Version | None) -> str | None:
 
 def present(files: Mapping[str, Found], folders: Sequence[Folder]) -> Iterator[Present]:
     """The frameworks' GPU builds. Any other build of one is a package like the rest."""
-    for framework in matrix().frameworks.values():
+    for framework in GLOBAL.frameworks.values():
         # tensorflow-gpu before tensorflow, which may be a CPU build beside it.
         for name in sorted(framework.packages & files.keys(), key=len, reverse=True):
             release = Version(files[name].version)
@@ -160,7 +160,7 @@ def runtimes_in(libraries: Mapping[str, str]) -> list[str]:
     """The CUDA series whose runtime is there."""
     names = ["cudatoolkit", *sorted(n for n in libraries if n.startswith("nvidia-cuda-runtime"))]
     found = (series(libraries[name]) for name in names if name in libraries)
-    return [cuda for cuda in found if cuda in matrix().toolkits]
+    return [cuda for cuda in found if cuda in GLOBAL.toolkits]
 
 
 def _numbers(found: Present) -> str:

@@ -17,7 +17,7 @@ from envbuild.locking.lock_entries import is_library
 from envbuild.locking.solvers.query import Query
 from envbuild.locking.solvers.resolvelib_solver import parsed
 from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import applies
 from envbuild.util.errors import BadInputError
 
@@ -148,7 +148,7 @@ class Survey:
         return [n for n, found in self.files.items() if n in needed and is_library(n, found.file)]
 
     def _replace(self, package: Installed, cuda: str | None) -> None:
-        framework = matrix().framework_named(package.name)
+        framework = GLOBAL.framework_named(package.name)
         assert framework
         carried = (p for name, p in self.packages.items() if name in self.files)
         beside = {p.name: p for p in carried if p.name in framework.companions and not p.origin}

@@ -14,7 +14,7 @@ from envbuild.locking.sdists.stub_wheels import UNKNOWN_VERSION, Source
 from envbuild.locking.solvers.query import ConflictError, Query
 from envbuild.locking.solvers.resolvelib_solver import parsed
 from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.lock import STACK_LAYERS, Lock, Recipe, Wheel
 from envbuild.model.request import Request, applies
 from envbuild.model.target import Target
@@ -111,9 +111,9 @@ def _tools(name: str, requires: Iterable[str], lock: Lock, solver: Solver) -> tu
     """What its build needs on top of the framework. That and NumPy are the lock's own."""
     python = lock.stack.python
     held = {w.name: w for w in lock.wheels if is_held(w.name)}
-    frameworks = tuple(package for package in held if matrix().framework_named(package))
+    frameworks = tuple(package for package in held if GLOBAL.framework_named(package))
     wanted = [i for i in parsed(requires) if applies(i, python) and not i.url]
-    wanted = [item for item in wanted if not matrix().framework_named(item.name)]
+    wanted = [item for item in wanted if not GLOBAL.framework_named(item.name)]
     for item in wanted:
         item.marker, item.specifier = None, SpecifierSet() if item.name in held else item.specifier
     pins = [f"{n}==={wheel.version}" for n, wheel in held.items() if n not in frameworks]

@@ -18,7 +18,7 @@ from packaging.version import InvalidVersion, Version
 
 from envbuild.indexes.source_archive import Member
 from envbuild.locking.solvers.resolvelib_solver import parsed
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.lock import Cuda
 from envbuild.projects.metadata.setup_py import Script
 from envbuild.projects.metadata.source_metadata import (
@@ -76,9 +76,7 @@ def describe(texts: Texts) -> Description:
     tools += _imported(script, compiles_cuda=cuda is not None)
     tools = [re.sub(r"^oldest.supported.numpy.*", "numpy", text) for text in tools]
     # An extension runs only with the framework that it was built against.
-    frameworks = [
-        i.name for i in parsed(tools) if matrix().framework_named(i.name) and not i.marker
-    ]
+    frameworks = [i.name for i in parsed(tools) if GLOBAL.framework_named(i.name) and not i.marker]
     return Description(
         _name(stated.name),
         valid_version(stated.version),
@@ -126,8 +124,8 @@ def _backend(pyproject: dict[str, Any], texts: Texts) -> list[str]:
 
 
 def _imported(script: Script, *, compiles_cuda: bool) -> Iterator[str]:
-    frameworks = {f.module: f.name for f in matrix().frameworks.values()}
-    frameworks |= {name: name for f in matrix().frameworks.values() for name in f.companions}
+    frameworks = {f.module: f.name for f in GLOBAL.frameworks.values()}
+    frameworks |= {name: name for f in GLOBAL.frameworks.values() for name in f.companions}
     for module, deferred in sorted(script.imports()):
         yield from _TOOLS.get(module, ())
         if module in frameworks and (compiles_cuda or not deferred):

@@ -16,7 +16,7 @@ from envbuild.locking.sdists.build_requirements import describe, texts_in
 from envbuild.locking.sdists.stub_wheels import Source
 from envbuild.locking.solvers.query import ConflictError, Found, Query, tag_order
 from envbuild.locking.solvers.resolvelib_solver import parsed
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.projects.metadata.distribution_metadata import metadata_of
 from envbuild.util.errors import BadInputError
 
@@ -62,7 +62,7 @@ class Sdists:
         offered = {tag for wheel in self.wheels_of(name, release) for tag in wheel.tags}
         return [
             python
-            for python in matrix().pythons
+            for python in GLOBAL.pythons
             if python != "2.7" and not offered.isdisjoint(tag_order(python, self._glibc_minor))
         ]
 
@@ -92,7 +92,7 @@ class Sdists:
         if source := self._sources.get(sdist.url):
             # An extension also needs the framework that it is built against.
             stated = parsed(source.description.requires)
-            requires += tuple(str(item) for item in stated if matrix().framework_named(item.name))
+            requires += tuple(str(item) for item in stated if GLOBAL.framework_named(item.name))
         return metadata.python, requires
 
     def may_require_more(self, name: str, sdist: File) -> bool:

@@ -4,7 +4,7 @@ from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.indexes.conda_forge import CondaPackage, solve
 from envbuild.indexes.settings import Sources
 from envbuild.locking.solvers.query import ConflictError
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.lock import Lock
 from envbuild.model.stack import Stack, parts_of
@@ -81,7 +81,7 @@ def architectures(stack: Stack, target: Target) -> str:
     cuda = version(stack.cuda or "0")
     known = [
         row.capability
-        for row in matrix().architectures.values()
+        for row in GLOBAL.architectures.values()
         if row.first_cuda and row.platform is None
         if version(row.first_cuda) <= cuda <= version(row.last_cuda or str(cuda))
     ]

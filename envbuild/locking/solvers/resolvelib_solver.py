@@ -25,7 +25,7 @@ from envbuild.locking.solvers.query import (
     Query,
     tag_order,
 )
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import late_release, version
 from envbuild.model.request import applies
 from envbuild.projects.metadata.distribution_metadata import metadata_of
@@ -188,7 +188,7 @@ def found_of(file: File) -> Found:
 
 
 def c_is_optional(name: str) -> bool:
-    return any(name in framework.optional_c for framework in matrix().frameworks.values())
+    return any(name in framework.optional_c for framework in GLOBAL.frameworks.values())
 
 
 def parsed(texts: Iterable[str]) -> list[Requirement]:

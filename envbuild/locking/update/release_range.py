@@ -14,7 +14,7 @@ from envbuild.locking.solvers.resolvelib_solver import Provider, runs_on
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.update.requested_changes import is_fitted
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version, within
 from envbuild.model.lock import Lock
 from envbuild.model.request import parse_requirement
@@ -32,11 +32,11 @@ def releases_between(
 ) -> list[Release]:
     """Oldest first, with both ends. Only an end may be a pre-release, or yanked."""
     name = parse_requirement(name).name
-    framework = matrix().framework_named(name)
+    framework = GLOBAL.framework_named(name)
     if framework and is_fitted(name, lock):
         found = _builds(framework, name, lock.stack.python, sources)
     elif name in ("python", "cuda"):
-        known = matrix().pythons if name == "python" else matrix().toolkits
+        known = GLOBAL.pythons if name == "python" else GLOBAL.toolkits
         found = [Release(version(release), None) for release in known]
     else:
         found = _listed(name, lock, (low, high), sources)

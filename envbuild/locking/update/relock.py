@@ -27,7 +27,7 @@ from envbuild.locking.update.pinned_files import unlisted
 from envbuild.locking.update.requested_changes import Changes, changes_of, python_of
 from envbuild.locking.update.stacks import Restack
 from envbuild.locking.update.wheels import Rewheel, Solved
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.lock import Lock, Wheel, parse_lock
 from envbuild.model.request import Request
@@ -91,7 +91,7 @@ def _refitted(lock: Lock, old: Lock, target: Target, solver: Solver) -> Lock:
 
 def _is_met(changes: Changes, lock: Lock) -> bool:
     had = {wheel.name: unlisted(wheel) for wheel in lock.distributions}
-    asked = [i for i in changes.frameworks if i.extras or not matrix().framework_named(i.name)]
+    asked = [i for i in changes.frameworks if i.extras or not GLOBAL.framework_named(i.name)]
     return not changes.python and all(
         item.name in had and allows(item, had[item.name]) and not (item.url or item.extras)
         for item in (*asked, *changes.packages)
@@ -113,7 +113,7 @@ def _solve(best: Candidate, stacks: Restack, wheels: Rewheel) -> Solved:
 def _unplanned(solved: Solved, lock: Lock) -> list[str]:
     planned = {*lock.stack.frameworks, *(part.framework.name for part in solved.candidate.parts)}
     new = solved.files.keys() - solved.shared - {wheel.name for wheel in lock.distributions}
-    others = (f for f in matrix().frameworks.values() if f.name not in planned)
+    others = (f for f in GLOBAL.frameworks.values() if f.name not in planned)
     return [name for framework in others for name in sorted(framework.packages & new)]
 
 

@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.requested_frameworks import owner
 from envbuild.locking.solvers.query import ConflictError
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import floors, in_series, parse_series, series, version
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request, applies
@@ -28,7 +28,7 @@ class Changes(NamedTuple):
 
 def changes_of(texts: Sequence[str], lock: Lock) -> Changes:
     items = list(map(Requirement, Request.parse(texts).requirements))
-    known, stack = matrix(), lock.stack
+    known, stack = GLOBAL, lock.stack
     python = _pin("python", items, python_of(lock), known.pythons)
     if python and series(python) not in known.pythons:
         raise ConflictError(
@@ -60,7 +60,7 @@ def goes_up(changes: Changes, lock: Lock) -> bool:
     """Whether the first change that moves anything asks for something newer."""
     had = {wheel.name: wheel.version for wheel in lock.distributions}
     for item in (*changes.frameworks, *changes.packages):
-        framework = matrix().framework_named(item.name)
+        framework = GLOBAL.framework_named(item.name)
         before = had.get(item.name) or (framework and lock.stack.frameworks.get(framework.name))
         if before and not item.specifier.contains(version(before), prereleases=True):
             return any(floor >= version(before) for floor in floors(item.specifier))

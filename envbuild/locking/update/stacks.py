@@ -10,7 +10,7 @@ from envbuild.compatibility.requested_frameworks import Want, wants_of
 from envbuild.compatibility.resolver import ranked, require_buildable
 from envbuild.locking.solvers.query import ConflictError
 from envbuild.locking.update.requested_changes import Changes, goes_up
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series, span, version, within
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -124,7 +124,7 @@ class Restack:
             for f, b in candidate.parts
         ]
         before, after = version(stack.cuda or "0"), version(candidate.cuda or "0")
-        cuda = _steps(stack.cuda, candidate.cuda or "0", list(matrix().toolkits), upward)
+        cuda = _steps(stack.cuda, candidate.cuda or "0", list(GLOBAL.toolkits), upward)
         packages = {build.package for _, build in own.parts}
         return (
             candidate.needs_base and not own.needs_base,

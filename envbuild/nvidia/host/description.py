@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.target import Machine, check_gpu_platform
 from envbuild.nvidia.gpus import known_gpu, sm_name
@@ -45,9 +45,9 @@ class Description(Struct, frozen=True):
         """The driver, or else the oldest branch that supports the CUDA which it reported."""
         if self.driver or not self.cuda:
             return self.driver
-        if toolkit := matrix().toolkits.get(self.cuda):
+        if toolkit := GLOBAL.toolkits.get(self.cuda):
             return str(version(toolkit.linux).major)
-        rows = matrix().drivers
+        rows = GLOBAL.drivers
         older = [row for row in rows if version(row.max_cuda) <= version(self.cuda)]
         return str((older[-1] if older else rows[0]).branch)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.nvidia.gpus import known_gpu, looks_like_gpu, sm_name
 from envbuild.nvidia.host.tool_output import BUS, DRIVER, Mention
 
@@ -80,7 +80,7 @@ def _by_shape(cells: list[str]) -> dict[str, str]:
     certain = [number for number in numbers if number.count(".") == 2]
     if certain or (len(plausible) == 1 and (numbers == plausible) and not watts):
         values["driver"] = (certain or plausible)[0]
-    capabilities = [cell for cell in cells if cell in matrix().architectures]
+    capabilities = [cell for cell in cells if cell in GLOBAL.architectures]
     if len(capabilities) == 1:
         values["capability"] = capabilities[0]
     if place := next((cell for cell in cells if re.match(rf"GPU-|{BUS}", cell)), None):

@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import without_secrets
 from envbuild.projects.pyproject.table_values import table, tables, texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
@@ -56,7 +56,7 @@ def check_hardware(index_urls: Iterable[str]) -> None:
 
 def is_vendor_page(url: str) -> bool:
     host, _, path = without_secrets(url).lower().partition("://")[2].partition("/")
-    places = (place.split("/", 1) for row in matrix().pages for place in row.places.split())
+    places = (place.split("/", 1) for row in GLOBAL.pages for place in row.places.split())
     return any(fnmatchcase(host, hosts) and fnmatchcase(path, paths) for hosts, paths in places)
 
 
@@ -67,7 +67,7 @@ def has_framework_builds(url: str) -> bool:
 
 def is_part_of_framework(package: str) -> bool:
     """Whether envbuild chooses the package's build, and so its index, to fit the target."""
-    libraries = (row.packages.split() for row in matrix().followers if row.action == "drop")
+    libraries = (row.packages.split() for row in GLOBAL.followers if row.action == "drop")
     is_library = any(fnmatchcase(package, pattern) for row in libraries for pattern in row)
     return is_library or owner(package) is not None
 

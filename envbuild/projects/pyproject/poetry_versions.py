@@ -4,7 +4,7 @@ import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import late_release
 from envbuild.projects.python_range import parse_python_range
 from envbuild.util.errors import BadInputError, quoted
@@ -40,7 +40,7 @@ def python_specifier(constraint: object) -> str:
         return ranges[0]
     excluded = [
         f"!={python}.*"
-        for python in matrix().pythons
+        for python in GLOBAL.pythons
         if not any(late_release(python) in SpecifierSet(allowed) for allowed in ranges)
     ]
     return ",".join(excluded)

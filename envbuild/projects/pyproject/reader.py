@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.smallest_change import NEVER
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.projects.declared_dependencies import Declared
 from envbuild.projects.documents import toml_document
 from envbuild.projects.markers import (
@@ -152,7 +152,7 @@ class _Selection:
     def expand(self, entries: list[Entry]) -> Iterator[str | IncludedFile]:
         """Yield the entries, with each extra or group that they name replaced by its own."""
         # Each entry comes with the Python series for which its list was included.
-        pending = [(entry, set(matrix().pythons)) for entry in reversed(entries)]
+        pending = [(entry, set(GLOBAL.pythons)) for entry in reversed(entries)]
         while pending:
             entry, pythons = pending.pop()
             requirement = requirement_or_none(entry) if isinstance(entry, str) else None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct, field
 
 from envbuild.compatibility import rules
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.certificate import Check, from_verdict, warning
 from envbuild.model.target import Target
@@ -38,7 +38,7 @@ def find_compat_series(seen: Observations, *, uses_toolkit: bool) -> str | None:
     known = []
     for number in numbers:
         branch = drivers.branch_of(number)
-        if branch and branch.max_cuda in matrix().forward:
+        if branch and branch.max_cuda in GLOBAL.forward:
             known.append(branch.max_cuda)
     return max(known, key=version, default=None)
 

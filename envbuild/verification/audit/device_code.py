@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct, field
 
 from envbuild.compatibility import rules
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.target import Machine
 from envbuild.nvidia import drivers
@@ -30,7 +30,7 @@ class Binary(Struct, frozen=True):
     @property
     def role(self) -> str | None:
         """None unless it is one of NVIDIA's."""
-        return matrix().role_of(self.file)
+        return GLOBAL.role_of(self.file)
 
     @property
     def oldest_cuda(self) -> str | None:
@@ -60,7 +60,7 @@ class Binary(Struct, frozen=True):
         # The driver compiles the PTX that is nearest to the GPU.
         if nearest := max((n for n in usable if n in names), key=parse_kernel, default=None):
             cuda = drivers.series_for_ptx(self.ptx[nearest])
-        cuda = drivers.known_series(cuda) or list(matrix().toolkits)[-1]
+        cuda = drivers.known_series(cuda) or list(GLOBAL.toolkits)[-1]
         return rules.judge_kernels(self.file, names, cuda, machine)
 
 

@@ -9,7 +9,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 
 from envbuild.compatibility import rules
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import version
 from envbuild.model.certificate import Check, from_verdict, passed, warning
 from envbuild.model.target import Machine, Target
@@ -57,7 +57,7 @@ def check_import(package: str, result: Result, has_driver: bool, *, is_named: bo
 def _blames_the_stack(failure: Check) -> bool:
     """Whether an import failed over CUDA, a framework or NumPy, and not over FFmpeg, say."""
     if failure.cause is Cause.LIBRARY_MISSING:
-        return any(map(matrix().role_of, re.findall(r"lib[\w.-]+", failure.detail)))
+        return any(map(GLOBAL.role_of, re.findall(r"lib[\w.-]+", failure.detail)))
     return failure.cause not in (Cause.UNKNOWN, Cause.DRIVER_UNAVAILABLE)
 
 
@@ -137,7 +137,7 @@ def gpu_packages(env: Environment, seen: Observations) -> dict[str, list[Binary]
         package = binary.package
         if package is None or binary.role or env.is_in_stack(package):
             continue
-        is_exempt = package in framework_packages or matrix().is_optional(package, "kernels")
+        is_exempt = package in framework_packages or GLOBAL.is_optional(package, "kernels")
         if package in env.named or not is_exempt:
             found.setdefault(package, []).append(binary)
     return {package: _told_apart(binaries) for package, binaries in found.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import library_stem, matrix
+from envbuild.matrix.tables import GLOBAL, library_stem
 from envbuild.model.certificate import Check, failed, passed, warning
 from envbuild.model.target import Target
 from envbuild.verification.audit import package_checks
@@ -29,7 +29,7 @@ class _Need(Struct, frozen=True):
 
     @property
     def role(self) -> str | None:
-        return matrix().role_of(self.soname)
+        return GLOBAL.role_of(self.soname)
 
 
 class _TracedBinary(Struct):
@@ -124,7 +124,7 @@ def _cannot_run_without(
     linked = {need for need in missing if need.linked}
     if all(linked.intersection(needs) for needs in needs_by_binary):
         return True
-    if matrix().is_optional(package, "libraries"):
+    if GLOBAL.is_optional(package, "libraries"):
         return False
     return any(need.role == "essential" for need in missing)
 

@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import GLOBAL
 from envbuild.model.certificate import Check, failed, warning
 from envbuild.model.lock import Lock
 from envbuild.model.request import applies
@@ -43,7 +43,7 @@ def unmet(
     absent, other = [], []
     for name in lock.recipes:
         for item in _active(requires.get(name, ()), lock.stack.python):
-            framework, there = matrix().framework_named(item.name), versions.get(item.name)
+            framework, there = GLOBAL.framework_named(item.name), versions.get(item.name)
             if there is None and not (framework and framework.name in lock.stack.frameworks):
                 absent.append(f"{name} turns out to need {item}: add '{item}' to the request")
             elif there and not _allows(item, there):

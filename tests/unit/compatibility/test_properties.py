@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from envbuild.compatibility import rules
 from envbuild.compatibility.resolver import ranked, resolve
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.matrix.versions import in_series, satisfies, within
 from envbuild.model.request import Request
 from envbuild.model.stack import parts_of
@@ -19,7 +19,7 @@ def maybe(*values):
     return st.one_of(st.none(), st.none(), st.sampled_from(values))
 
 
-FRAMEWORKS = matrix().frameworks.values()
+FRAMEWORKS = load_matrix().frameworks.values()
 NAMES = st.sampled_from([framework.name for framework in FRAMEWORKS])
 PINS = st.sampled_from(sorted({f"{f.name}=={b.version}" for f in FRAMEWORKS for b in f.builds}))
 ODD = st.sampled_from(
@@ -84,7 +84,7 @@ def test_every_alternative_resolves_to_itself_and_can_be_built(request, target, 
         assert (again.stack, again.needs_base) == (stack, False)
 
 
-BRANCHES = st.sampled_from([str(row.branch) for row in matrix().drivers])
+BRANCHES = st.sampled_from([str(row.branch) for row in load_matrix().drivers])
 
 
 @SETTINGS
@@ -94,7 +94,7 @@ def test_a_newer_driver_loses_no_stack_unless_it_drops_the_gpu(name, gpu, driver
         return {(str(c.stack()), c.pythons) for c in ranked(Request.parse([name]), target)}
 
     older, newer = (Target.parse([gpu], driver) for driver in sorted(drivers))
-    last = matrix().architectures[newer.capabilities[0]].last_driver
+    last = load_matrix().architectures[newer.capabilities[0]].last_driver
     if last and int(max(drivers)) > last:
         assert stacks(newer) == set()
     else:

@@ -6,7 +6,7 @@ from envbuild.compatibility.candidates import candidates
 from envbuild.compatibility.requested_frameworks import wants_of
 from envbuild.compatibility.resolver import resolve
 from envbuild.locking.stack_requirements import inputs_for
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from tests.support.offline import versions
@@ -52,7 +52,7 @@ PUBLISHED = {
 # These had no CUDA code, and so one wheel for every variant.
 PLAIN_TORCHAUDIO = "0.3.0 0.4.0 0.5.0 0.5.1 0.6.0 0.7.0 0.7.2 0.8.0 0.8.1 0.9.0 0.9.1"
 
-TORCH_BUILDS = matrix().frameworks["torch"].builds
+TORCH_BUILDS = load_matrix().frameworks["torch"].builds
 
 
 def published_for(variant):

@@ -3,34 +3,38 @@ from collections import Counter
 import pytest
 from packaging.requirements import Requirement
 
-from envbuild.matrix.tables import Matrix, matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.matrix.versions import in_series, version
 from envbuild.util.errors import BadInputError
 
-FRAMEWORKS = pytest.mark.parametrize("name", matrix().frameworks)
+FRAMEWORKS = pytest.mark.parametrize("name", load_matrix().frameworks)
 
 
 def test_every_gpu_has_an_architecture():
-    assert {gpu.capability for gpu in matrix().gpus} <= set(matrix().architectures)
+    assert {gpu.capability for gpu in load_matrix().gpus} <= set(load_matrix().architectures)
 
 
 def test_the_tables_that_are_read_in_order_are_in_order():
-    for keys in (matrix().pythons, list(matrix().toolkits), list(matrix().architectures)):
+    for keys in (
+        load_matrix().pythons,
+        list(load_matrix().toolkits),
+        list(load_matrix().architectures),
+    ):
         assert keys == sorted(keys, key=version)
 
 
 def test_the_driver_table_and_the_cuda_table_agree():
-    reports = {row.branch: version(row.max_cuda) for row in matrix().drivers}
-    for toolkit in matrix().toolkits.values():
+    reports = {row.branch: version(row.max_cuda) for row in load_matrix().drivers}
+    for toolkit in load_matrix().toolkits.values():
         assert reports[version(toolkit.linux).major] >= version(toolkit.cuda)
 
 
 @FRAMEWORKS
 def test_builds_refer_to_known_rows(name):
-    for build in matrix().frameworks[name].builds:
-        assert set(build.cuda) <= set(matrix().toolkits)
-        assert set(build.python) <= set(matrix().pythons)
-        assert any(in_series(row.cudnn, build.cudnn) for row in matrix().cudnn)
+    for build in load_matrix().frameworks[name].builds:
+        assert set(build.cuda) <= set(load_matrix().toolkits)
+        assert set(build.python) <= set(load_matrix().pythons)
+        assert any(in_series(row.cudnn, build.cudnn) for row in load_matrix().cudnn)
         assert build.variant or build.index == "default"
         for cap in build.caps:
             assert {clause.operator for clause in Requirement(cap).specifier} <= {"<", "<="}
@@ -38,7 +42,7 @@ def test_builds_refer_to_known_rows(name):
 
 @FRAMEWORKS
 def test_the_default_index_has_one_build_of_a_release(name):
-    builds = [build for build in matrix().frameworks[name].builds if build.index == "default"]
+    builds = [build for build in load_matrix().frameworks[name].builds if build.index == "default"]
     assert set(Counter((b.package, b.extra, b.version) for b in builds).values()) == {1}
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.gpus import find_gpu, known_gpu
 from envbuild.util.errors import BadInputError
@@ -49,8 +49,10 @@ def test_a_name_gives_its_capability_and_a_name_that_can_be_typed_again(typed, c
 
 
 def test_every_name_that_means_one_chip_finds_itself():
-    rows = Counter(gpu.name for gpu in matrix().gpus)
-    gpus = [gpu for gpu in matrix().gpus if rows[gpu.name] == 1 and gpu.capability[0] not in "23"]
+    rows = Counter(gpu.name for gpu in load_matrix().gpus)
+    gpus = [
+        gpu for gpu in load_matrix().gpus if rows[gpu.name] == 1 and gpu.capability[0] not in "23"
+    ]
     assert [g.name for g in gpus if find_gpu(f"NVIDIA {g.name}").capability != g.capability] == []
 
 
@@ -104,7 +106,7 @@ def test_any_text_is_a_known_gpu_or_bad_input(text):
         gpu = find_gpu(text)
     except BadInputError:
         return
-    assert gpu.capability in matrix().architectures
+    assert gpu.capability in load_matrix().architectures
 
 
 def test_a_target_holds_each_machine_once():
@@ -143,7 +145,7 @@ def test_cut_off_and_first_generation_names(name, capability):
 
 
 def test_a_cut_off_name_never_gets_another_gpus_capability():
-    for row in matrix().gpus:
+    for row in load_matrix().gpus:
         for width in (15, 24):
             found = known_gpu(row.name[:width] + "...") if len(row.name) > width else None
             assert found is None or found.capability == row.capability, row.name

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import read_lock
 from envbuild.verification.framework_info import subject_in
 from tests.support.daemons import free_port
@@ -52,7 +52,7 @@ def test_its_lock_serves_on_a_machine_without_the_overlay(cli, newer, monkeypatc
     reply = cli("render", "--lock", "first/envbuild.lock", "--gpu", "T4", "-o", "second")
     assert reply.code == 0, reply.err
     assert Path("second/Dockerfile").read_text() == Path("first/Dockerfile").read_text()
-    subject = subject_in(read_lock(Path("first/envbuild.lock")), matrix().frameworks["torch"])
+    subject = subject_in(read_lock(Path("first/envbuild.lock")), load_matrix().frameworks["torch"])
     assert (subject.build, subject.essential) == (None, ("torch/lib/libtorch_cuda.so",))
 
 

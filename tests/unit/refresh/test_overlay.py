@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import matrix, overlay_path, shipped
+from envbuild.matrix.tables import load_matrix, overlay_path, shipped
 from tests.unit.refresh.vendors import add_torch, add_vision, library
 
 SAMPLE = (Path(__file__).parents[2] / "samples/overlay-1.json").read_text()
 
 
 def default_builds(version):
-    builds = matrix().frameworks["torch"].builds
+    builds = load_matrix().frameworks["torch"].builds
     return [build for build in builds if (build.version, build.index) == (version, "default")]
 
 
@@ -26,11 +26,11 @@ def test_the_format_is_that_of_the_sample(cli, index):
 
 def test_the_sample_adds_to_the_matrix():
     overlay_path().write_text(SAMPLE)
-    assert matrix().is_learnt("torch", *default_builds("90.0.0"))
+    assert load_matrix().is_learnt("torch", *default_builds("90.0.0"))
     (amended,) = default_builds("2.7.1")
     assert amended.companions["torchvision"] == ("89.0.0", "0.22.1")
-    assert not matrix().is_learnt("torch", amended)
-    assert [row.cudnn for row in matrix().cudnn if row not in shipped().cudnn] == ["90.0.0.1"]
+    assert not load_matrix().is_learnt("torch", amended)
+    assert [row.cudnn for row in load_matrix().cudnn if row not in shipped().cudnn] == ["90.0.0.1"]
 
 
 def test_resolve_uses_what_was_learnt_without_the_index(cli, index):

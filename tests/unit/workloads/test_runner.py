@@ -2,7 +2,7 @@ import importlib
 
 import pytest
 
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 
 TOY = {"frameworks": {"toy": []}}
 
@@ -72,7 +72,7 @@ def test_one_of_several_gpus_is_chosen(site, env, visible):
     assert site.answers(TOY, "--gpu-index=1", **env)["toy first"]["facts"] == {"visible": visible}
 
 
-@pytest.mark.parametrize("framework", matrix().frameworks.values(), ids=lambda f: f.name)
+@pytest.mark.parametrize("framework", load_matrix().frameworks.values(), ids=lambda f: f.name)
 def test_every_mandatory_workload_exists_and_is_quick(framework):
     module = importlib.import_module(f"envbuild.workloads.frameworks.{framework.name}_smoke")
     mandatory = {*framework.workloads.mandatory, *framework.workloads.mandatory_on_gpu}

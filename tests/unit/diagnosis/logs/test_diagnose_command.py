@@ -12,7 +12,7 @@ import pytest
 
 import envbuild
 from envbuild.diagnosis.logs.scan import scan
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.matrix.versions import version
 from envbuild.util.textfile import PIECE
 from tests.unit.diagnosis.logs.logs import ONLY_A_WARNING, TOO_NEW_A_GPU, WRONG_CUDNN
@@ -109,7 +109,7 @@ def test_flags_complete_and_override_the_log_but_are_no_facts(diagnose):
     assert command.endswith("--gpu 'Tesla V100-PCIE-16GB' --driver 535.104.05")
 
 
-@pytest.mark.parametrize("name", [name for name in matrix().frameworks if name != "matlab"])
+@pytest.mark.parametrize("name", [name for name in load_matrix().frameworks if name != "matlab"])
 @pytest.mark.parametrize("flags", [(), ("--gpu", "GTX 1080", "--driver", "535")])
 def test_every_framework_gets_a_command_that_resolves(diagnose, resolved, name, flags):
     log = f"/site-packages/{name}/a.py: libcublas.so.10: cannot open shared object file"

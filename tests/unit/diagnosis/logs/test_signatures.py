@@ -8,7 +8,7 @@ from envbuild.diagnosis.logs.ranking import decide
 from envbuild.diagnosis.logs.scan import scan
 from envbuild.diagnosis.logs.terms import named_in
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import matrix, read_toml
+from envbuild.matrix.tables import load_matrix, read_toml
 from envbuild.util.errors import BadInputError
 from tests.unit.diagnosis.logs.logs import FORMS, ONLY_A_WARNING, OWN_BUG
 
@@ -45,9 +45,9 @@ def test_every_phrase_gives_its_own_cause():
 def test_the_files_agree_with_each_other_and_with_the_matrix():
     rows = signatures.signatures()
     assert set(signatures.advice()) == {row.cause for row in rows} == set(Cause)
-    assert {row.framework for row in rows} - {None} <= set(matrix().frameworks)
+    assert {row.framework for row in rows} - {None} <= set(load_matrix().frameworks)
     for row in rows:
-        assert set(row.packages) <= matrix().frameworks[row.framework or "torch"].companions
+        assert set(row.packages) <= load_matrix().frameworks[row.framework or "torch"].companions
         assert len(row.source) > 5
     used = {name for row in rows for rule in row.together for _, name in named_in(rule)}
     assert used == set(signatures.terms())

@@ -4,7 +4,7 @@ import pytest
 from msgspec import structs
 
 from envbuild.indexes.conda_forge import CondaPackage
-from envbuild.matrix.tables import matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import Wheel
 from envbuild.model.stack import Stack
 from envbuild.verification.audit.cuda_libraries import base_sonames
@@ -97,7 +97,7 @@ def test_what_a_wheel_carries_is_judged_by_the_frameworks_word():
 )
 def test_the_libraries_asked_of_a_base(name, version, cuda, cudnn, first, last):
     lock = old(name, version, cuda, cudnn, cuda_from_base=True).lock
-    names = base_sonames(lock, [subject_in(lock, matrix().frameworks[name])])
+    names = base_sonames(lock, [subject_in(lock, load_matrix().frameworks[name])])
     assert (names[0], names[-1]) == (first, last)
 
 
