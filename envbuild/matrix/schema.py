@@ -17,7 +17,8 @@ Variables = dict[
     Annotated[str, Meta(pattern=r"^[A-Z][A-Z0-9_]{0,60}\Z")],
     Annotated[str, Meta(pattern=r"^[A-Za-z0-9_./:,=@+-]{1,500}\Z")],
 ]
-Platform = Literal["linux/amd64", "linux/arm64"]
+PlatformName = Literal["linux/amd64", "linux/arm64"]
+NvidiaGroup = Literal["wheel", "metapackage", "cudnn", "collectives", "component"]
 
 
 class Row(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
@@ -30,14 +31,14 @@ class Gpu(Row, frozen=True):
     name: str
     capability: Series
     kind: Literal["geforce", "workstation", "datacenter", "jetson"]
-    platform: Platform | None = None
+    platform: PlatformName | None = None
     """Set where the GPU only comes with that kind of processor."""
 
 
 class Architecture(Row, frozen=True):
     capability: Series
     name: str
-    platform: Platform | None = None
+    platform: PlatformName | None = None
     first_cuda: Series | None = None
     last_cuda: Series | None = None
     first_driver: int | None = None
@@ -113,6 +114,13 @@ class GpuPackage(Row, frozen=True):
     """Normalised names, with shell wildcards, between spaces."""
     optional: Literal["kernels", "libraries"]
     """Its own kernels, or the CUDA libraries that it opens by name."""
+
+
+class NvidiaPackages(Row, frozen=True):
+    """A group of NVIDIA's packages. ``nvidia/packages.py`` says what each group means."""
+
+    group: NvidiaGroup
+    packages: str
 
 
 class Python(Row, frozen=True):

@@ -28,6 +28,8 @@ from envbuild.matrix.schema import (
     GpuPackage,
     LibraryRole,
     Naming,
+    NvidiaGroup,
+    NvidiaPackages,
     OtherHardware,
     Page,
     Python,
@@ -122,6 +124,15 @@ class Matrix:
         """Whether a package, by its normalised name, is known to work without this part."""
         rows = (row for row in self.gpu_packages if row.optional == part)
         return any(fnmatchcase(package, name) for row in rows for name in row.packages.split())
+
+    def is_in_nvidia_group(self, name: str, group: NvidiaGroup) -> bool:
+        """Return whether a normalised package name is in a group of ``nvidia-packages.csv``."""
+        rows = [row for row in self.nvidia_packages if row.group == group]
+        return any(fnmatchcase(name, p) for row in rows for p in row.packages.split())
+
+    @cached_property
+    def nvidia_packages(self) -> list[NvidiaPackages]:
+        return self._table("nvidia-packages.csv", NvidiaPackages)
 
     @cached_property
     def pythons(self) -> list[str]:

@@ -13,6 +13,7 @@ from msgspec import Meta, Struct
 
 from envbuild.indexes.conda_forge import CondaPackage, Sha256, Size
 from envbuild.matrix.schema import Series, Variables
+from envbuild.model.platform import Platform, parse_platform
 from envbuild.model.request import APT_PACKAGE, IMAGE_NAME, VARIABLE_NAME, VARIABLE_VALUE
 from envbuild.model.stack import Name, Stack, parts_of
 from envbuild.util.errors import BadInputError
@@ -130,6 +131,11 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     def dumps(self) -> bytes:
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+
+    @property
+    def image_platform(self) -> Platform:
+        """The platform that the stored name ``platform`` stands for."""
+        return parse_platform(self.platform)
 
     @property
     def digest(self) -> str:

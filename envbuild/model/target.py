@@ -5,14 +5,13 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from envbuild.matrix.schema import Gpu
 from envbuild.matrix.tables import GLOBAL
+from envbuild.model.platform import DEFAULT_PLATFORM, Platform, parse_platform
+from envbuild.model.platform import check_gpu_platform as check_gpu_platform  # ALIAS
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpus import find_gpu, sm_name
-from envbuild.util.errors import BadInputError, quoted
 
-PLATFORM = "linux/amd64"
-_ONLY_AMD64 = f"envbuild builds {PLATFORM} images only."
+PLATFORM = DEFAULT_PLATFORM.docker_name  # ALIAS
 
 
 class Machine(Struct, frozen=True):
@@ -56,7 +55,7 @@ class Target(Struct, frozen=True):
     """The machines that one image must serve. With none, any stack fits."""
 
     machines: tuple[Machine, ...] = ()
-    platform: str = PLATFORM
+    platform: str = DEFAULT_PLATFORM.docker_name
     origin: Literal["given", "detected", "none"] = "none"
 
     @classmethod
@@ -64,7 +63,7 @@ class Target(Struct, frozen=True):
         cls, gpus: Iterable[str] = (), driver: str | None = None, platform: str | None = None
     ) -> Self:
         """From ``--gpu``, ``--driver`` and ``--platform``."""
-        check_platform(platform)
+        parse_platform(platform)
         machines = [Machine.parse(gpu, driver) for gpu in gpus]
         if not machines and driver is not None:
             machines = [Machine.parse(None, driver)]
@@ -74,7 +73,12 @@ class Target(Struct, frozen=True):
     def of(cls, machines: Iterable[Machine], origin: Literal["given", "detected"]) -> Self:
         """From machines that are already understood."""
         distinct = tuple(dict.fromkeys(machines))
-        return cls(distinct, PLATFORM, origin if distinct else "none")
+        return cls(distinct, DEFAULT_PLATFORM.docker_name, origin if distinct else "none")
+
+    @property
+    def image_platform(self) -> Platform:
+        """The platform that the stored name ``platform`` stands for."""
+        return parse_platform(self.platform)
 
     @property
     def capabilities(self) -> list[str]:
@@ -82,20 +86,4 @@ class Target(Struct, frozen=True):
         return list(dict.fromkeys(capability for capability in found if capability))
 
 
-def check_gpu_platform(gpu: Gpu) -> None:
-    """Refuse a GPU that only comes with another kind of processor."""
-    if gpu.platform not in (None, PLATFORM):
-        raise BadInputError(
-            f"The {gpu.name} implies {gpu.platform}, which is not supported yet.", _ONLY_AMD64
-        )
-
-
-def check_platform(platform: str | None) -> None:
-    """Refuse every platform but the one that images are built for."""
-    if platform is None:
-        return
-    processor = platform.strip().lower().removeprefix("linux/")
-    if processor.startswith(("arm64", "aarch64")):
-        raise BadInputError("linux/arm64 is not supported yet.", _ONLY_AMD64)
-    if processor not in ("amd64", "x86_64", "x86-64"):
-        raise BadInputError(f"Unknown platform {quoted(platform)}.", _ONLY_AMD64)
+check_platform = parse_platform  # ALIAS
