@@ -236,6 +236,10 @@ class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """The variables that steer it, with shell wildcards."""
     optional_c: tuple[str, ...] = ()
     variables_with: dict[str, Variables] = field(default_factory=dict)
+    refreshable: bool = False
+    """Whether ``envbuild refresh`` can derive rows for new releases from their wheels."""
+    refresh_companions: bool = False
+    """Whether ``envbuild refresh`` also matches its companions' new releases to its builds."""
 
     @cached_property
     def packages(self) -> set[str]:
