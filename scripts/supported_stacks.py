@@ -1,4 +1,4 @@
-"""Write docs/stacks.md from the matrix."""
+"""Write docs/reference/supported-stacks.md from the matrix."""
 
 import os
 import tempfile
@@ -12,14 +12,14 @@ from envbuild.matrix.versions import span, version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "stacks.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/supported-stacks.md"
 _INTRODUCTION = """# Supported stacks
 
-`python scripts/supported_stacks.py` writes this page from [the matrix](matrix.md).
+`python scripts/supported_stacks.py` writes this page from [the matrix](../explanation/compatibility.md).
 `envbuild list FRAMEWORK --gpu GPU --driver DRIVER` shows the builds that fit one machine.
 
 Releases with the same facts share a row. GPUs are compute capabilities, less those with a
-[known fault](matrix.md#known-faults). The last column is empty where the default package sources
+[known fault](../explanation/compatibility.md#known-faults). The last column is empty where the default package sources
 are enough.
 """
 _HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|---|---|---|---|"

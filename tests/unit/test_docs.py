@@ -11,7 +11,7 @@ from typer.main import get_command
 from envbuild.cli.app import application
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -46,8 +46,8 @@ def test_each_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[0].read_text()))
-    assert {f"docs/{page.name}" for page in PAGES[1:]} == listed
+    listed = set(re.findall(r"\]\((docs/[\w/-]+\.md)\)", PAGES[0].read_text()))
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} == listed
 
 
 def test_envbuild_takes_each_command():
