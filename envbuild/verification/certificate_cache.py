@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from envbuild.image.render_context import digest_of, workload_files
-from envbuild.matrix.tables import overlay_path
+from envbuild.matrix.tables import GLOBAL, Matrix, overlay_path
 from envbuild.model.certificate import Certificate
 from envbuild.util import home
 from envbuild.util.resources import PACKAGE, data_path
@@ -17,7 +17,7 @@ def workloads_digest() -> str:
     return digest_of(workload_files(""))
 
 
-def judges_digest() -> str:
+def verifier_digest(matrix: Matrix = GLOBAL) -> str:
     """Of the rules, the matrix and the workloads: all that decides an answer but the image."""
     # A failure's cause, which comes from the diagnosis, decides whether it is only a warning.
     folders = ("verification", "compatibility", "diagnosis/logs", "nvidia", "model", "matrix")
@@ -29,7 +29,7 @@ def judges_digest() -> str:
 
 def path_for(image_id: str, question: object) -> Path:
     """The file for a question about an image, as these rules and this matrix would judge it."""
-    parts = {"judges": judges_digest().encode(), "question": msgspec.json.encode(question)}
+    parts = {"judges": verifier_digest().encode(), "question": msgspec.json.encode(question)}
     return folder_for(image_id) / f"{digest_of(parts)[:16]}.json"
 
 
@@ -47,3 +47,6 @@ def kept(path: Path) -> Certificate | None:
     with suppress(OSError, msgspec.MsgspecError, UnicodeError, RecursionError):
         return msgspec.json.decode(path.read_bytes(), type=Certificate)
     return None
+
+
+judges_digest = verifier_digest  # ALIAS

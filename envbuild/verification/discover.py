@@ -31,7 +31,7 @@ from envbuild.verification.framework_info import (
 )
 from envbuild.verification.inspected_stack import Environment
 from envbuild.verification.observations import Observations, observe
-from envbuild.verification.runtime import Place
+from envbuild.verification.runtime import Runtime
 
 
 class Census(Struct):
@@ -43,7 +43,7 @@ class Census(Struct):
     nvidia: list[duplicate_libraries.Recorded]
 
 
-def discover(place: Place, python: Python, progress: Progress) -> Environment:
+def discover(place: Runtime, python: Python, progress: Progress) -> Environment:
     """Import each framework once, with no GPU, to learn its versions."""
     known = GLOBAL.frameworks
     frameworks = [known[name] for name in python.frameworks if name in known]

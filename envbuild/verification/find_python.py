@@ -11,7 +11,7 @@ from envbuild.engines.engine import Outcome
 from envbuild.util.errors import BadInputError
 from envbuild.util.process import last_line
 from envbuild.verification.observations import result_in
-from envbuild.verification.runtime import FOLDER, InImage, InSif, OnLine, Place
+from envbuild.verification.runtime import FOLDER, ImageRuntime, OnLine, Runtime, SifRuntime
 
 _ARGUMENTS = (f"--plan={json.dumps({'python': True, 'frameworks': {}})}", "--device=cpu")
 # Many images activate their environment in an entry point or in .bashrc, so PATH is not enough.
@@ -37,7 +37,7 @@ class Python(Struct, frozen=True):
     frameworks: tuple[str, ...]
 
 
-def ask(place: Place) -> Python:
+def ask(place: Runtime) -> Python:
     """What the place's own Python says of itself."""
     found, outcome = _answers(partial(place.run, _ARGUMENTS, None))
     if not found:
@@ -48,7 +48,7 @@ def ask(place: Place) -> Python:
     return found[0]
 
 
-def search(place: InImage | InSif) -> list[Python]:
+def search(place: ImageRuntime | SifRuntime) -> list[Python]:
     """Every Python in the usual places: first those with a framework, and the default one first."""
     command = ["sh", "-c", _SEARCH, "sh", FOLDER, *_ARGUMENTS]
     found, _ = _answers(partial(place.start, command, None))

@@ -8,6 +8,7 @@ from msgspec import Struct
 from packaging.version import InvalidVersion
 
 from envbuild.matrix.schema import Build, Framework
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.matrix.versions import in_series, version
 from envbuild.model.lock import Lock
 from envbuild.model.stack import parts_of
@@ -33,7 +34,7 @@ class Subject(NamedTuple):
         return self.build.bundled if self.build else ()
 
 
-def subject_in(lock: Lock, framework: Framework) -> Subject:
+def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix = GLOBAL) -> Subject:
     """A release may have several builds for one CUDA, so the lock's files decide."""
     names = {distribution.name for distribution in lock.distributions}
     index = "vendor" if lock.vendor_variant else "default"
@@ -126,3 +127,6 @@ def described(subject: Subject, seen: Observations) -> Description | None:
     """What the framework said of itself, if it imports."""
     result = seen[f"{subject.name} import"]
     return result.facts_as(Description) if result.status == "passed" else None
+
+
+subject_in = framework_info_from_lock  # ALIAS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from envbuild.engines.engine import GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpus import sm_name
@@ -15,7 +15,7 @@ from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.util.errors import BadInputError
 from envbuild.verification.inspected_stack import Environment
 from envbuild.verification.observations import Result, cause_in, observe
-from envbuild.verification.runtime import Place
+from envbuild.verification.runtime import Runtime
 
 _NO_GPU = "this machine has no NVIDIA GPU with a working driver"
 
@@ -44,19 +44,19 @@ def same_machine(wanted: Machine, here: Machine) -> bool:
     return same_driver and wanted.compute_capability in (None, here.compute_capability)
 
 
-def same_model(wanted: Machine, here: Machine) -> bool:
+def is_same_gpu_model(wanted: Machine, here: Machine, matrix: Matrix = GLOBAL) -> bool:
     """Whether the names agree too: an RTX 3090 has an A10's capability, and is no A10."""
     if not same_machine(wanted, here):
         return False
     if wanted.gpu in (None, sm_name(wanted.compute_capability or "")):
         return True
     asked, found = (re.findall(r"[a-z0-9]+", str(m.gpu).lower()) for m in (wanted, here))
-    is_family = all(row.name != wanted.gpu for row in GLOBAL.gpus)
+    is_family = all(row.name != wanted.gpu for row in matrix.gpus)
     return set(asked) <= set(found) if is_family else asked == found
 
 
 def find_device(
-    place: Place,
+    place: Runtime,
     env: Environment,
     target: Target,
     selection: Selection,
@@ -64,7 +64,7 @@ def find_device(
 ) -> Device:
     if selection.is_none:
         return _none(Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU")
-    if (access := place.access(selection, machines)) is None:
+    if (access := place.request_gpus(selection, machines)) is None:
         return _none(Cause.DRIVER_UNAVAILABLE, _NO_GPU)
     if access.request is None:
         return refused(access.refusal)
@@ -104,7 +104,8 @@ def choose(result: Result, env: Environment, target: Target, machines: Sequence[
         return any(same_machine(wanted, gpu) for wanted in named)
 
     gpu = max(
-        gpus, key=lambda g: (is_wanted(g), not problems(g), any(same_model(m, g) for m in named))
+        gpus,
+        key=lambda g: (is_wanted(g), not problems(g), any(is_same_gpu_model(m, g) for m in named)),
     )
     # An image made for other machines is not to blame for failing on this one.
     if (unfit := problems(gpu)) and not is_wanted(gpu):
@@ -125,3 +126,6 @@ def _machine(row: dict[str, str], driver: str | None, machines: Sequence[Machine
 
 def _none(cause: Cause, reason: str) -> Device:
     return Device(problem=Problem(cause, reason.rstrip(".")))
+
+
+same_model = is_same_gpu_model  # ALIAS

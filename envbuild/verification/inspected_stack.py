@@ -6,7 +6,7 @@ from typing import NamedTuple
 from envbuild.compatibility import rules
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.schema import Framework
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Check
 from envbuild.model.lock import Lock
 from envbuild.model.stack import Stack, parts_of
@@ -14,7 +14,7 @@ from envbuild.model.target import Machine
 from envbuild.nvidia import forward_compatibility
 from envbuild.util.errors import BadInputError
 from envbuild.verification.audit.duplicate_libraries import is_nvidias
-from envbuild.verification.framework_info import Subject, packages_of, subject_in
+from envbuild.verification.framework_info import Subject, framework_info_from_lock, packages_of
 
 
 class Environment(NamedTuple):
@@ -43,7 +43,9 @@ class Environment(NamedTuple):
 
 
 def locked(lock: Lock) -> Environment:
-    subjects = tuple(subject_in(lock, framework) for framework in frameworks_of(lock))
+    subjects = tuple(
+        framework_info_from_lock(lock, framework) for framework in locked_frameworks(lock)
+    )
     own = {name for subject in subjects for name in subject.framework.packages}
     stack = lock.stack
 
@@ -61,14 +63,17 @@ def locked(lock: Lock) -> Environment:
     )
 
 
-def frameworks_of(lock: Lock) -> list[Framework]:
+def locked_frameworks(lock: Lock, matrix: Matrix = GLOBAL) -> list[Framework]:
     """The lock's frameworks, which this envbuild must know in order to judge them."""
-    known, stack = GLOBAL.frameworks, lock.stack
+    known, stack = matrix.frameworks, lock.stack
     unknown = [name for name in stack.frameworks if name not in known]
-    if stack.frameworks and stack.cuda not in GLOBAL.toolkits:
+    if stack.frameworks and stack.cuda not in matrix.toolkits:
         unknown.append(f"CUDA {stack.cuda}")
     if unknown:
         raise BadInputError(
             f"The lock has {unknown[0]}, which is unknown here.", "Upgrade envbuild."
         )
     return [known[name] for name in stack.frameworks]
+
+
+frameworks_of = locked_frameworks  # ALIAS

@@ -84,7 +84,7 @@ def conclude(
 
 
 def _evidence(machine: Machine, level: Level | None, used: Machine | None) -> Evidence:
-    if level is Level.GPU and used and machine.gpu and device.same_model(machine, used):
+    if level is Level.GPU and used and machine.gpu and device.is_same_gpu_model(machine, used):
         return Evidence(machine, "ran")
     return Evidence(machine, "audited" if level and level.reaches(Level.AUDITED) else "none")
 
@@ -172,7 +172,7 @@ def _not_run(trial: Trial, used: Machine | None) -> list[str]:
     lines = [
         f"Running {f'on the {m}' if m.gpu else f'under driver {m.driver}'}: it was only audited."
         for m in trial.target.machines
-        if not device.same_model(m, used)
+        if not device.is_same_gpu_model(m, used)
     ]
     if found.others:
         lines.append(f"More than one of this machine's {found.others + 1} GPUs.")

@@ -16,7 +16,7 @@ from envbuild.model.certificate import Check, failed
 from envbuild.model.stack import Stack
 from envbuild.util.process import last_line
 from envbuild.util.progress import SILENT, Progress
-from envbuild.verification.runtime import Place
+from envbuild.verification.runtime import Runtime
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class Observations:
 
 
 def observe(
-    place: Place,
+    place: Runtime,
     plan: dict[str, object],
     options: Sequence[str] = ("--workloads=none",),
     *,

@@ -15,6 +15,7 @@ from envbuild.engines.container_job import WORK
 from envbuild.engines.engine import Engine, Image, Job, StartError
 from envbuild.engines.gpu.pass_through import PassThrough
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate, Check, failed, passed, skipped
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.projects.files.file_selection import pack
@@ -23,7 +24,7 @@ from envbuild.util.process import last_line
 from envbuild.util.progress import SILENT, Progress
 from envbuild.verification.gpu_choice import refused
 from envbuild.verification.observations import advised
-from envbuild.verification.runtime import InImage
+from envbuild.verification.runtime import ImageRuntime
 
 # As CI systems run a script: any line that fails, or any part of a pipe, fails it. It is not the
 # container's first process, which signals cannot end.
@@ -36,7 +37,7 @@ _KEPT_OF_A_PASS = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
-def run_checks(
+def run_project_checks(
     checks: Sequence[OwnCheck],
     folder: Path,
     image: Image,
@@ -45,11 +46,13 @@ def run_checks(
     selection: Selection,
     progress: Progress = SILENT,
     include: Sequence[str] = (),
+    *,
+    matrix: Matrix = GLOBAL,
 ) -> list[Check]:
     """Run each in a container of its own, with the GPUs that the certificate's workloads had."""
     if not checks:
         return []
-    gpus, refusal = _gpus(InImage(engine, image), certificate, selection)
+    gpus, refusal = _gpus(ImageRuntime(engine, image), certificate, selection)
     shared = Job(
         image.id,
         (),
@@ -73,7 +76,7 @@ def run_checks(
     return results
 
 
-def with_checks(certificate: Certificate, results: Sequence[Check]) -> Certificate:
+def add_project_checks(certificate: Certificate, results: Sequence[Check]) -> Certificate:
     """They can fail a certificate. Its level is about the stack, and stays."""
     unrun = [
         f"The project's check '{c.name}': {c.detail}." for c in results if c.status == "skipped"
@@ -86,13 +89,13 @@ def with_checks(certificate: Certificate, results: Sequence[Check]) -> Certifica
     )
 
 
-def _gpus(place: InImage, certificate: Certificate, selection: Selection) -> PassThrough:
+def _gpus(place: ImageRuntime, certificate: Certificate, selection: Selection) -> PassThrough:
     """With a refusal only where there is a GPU, and it is the engine that withholds it."""
     # With no framework no workload has tried the GPU, and the user's own code may still want it.
     if selection.is_none or (certificate.stack.frameworks and not certificate.host.gpu):
         return PassThrough(None)
-    machines = place.machines(selection)
-    return (place.access(selection, machines) if machines else None) or PassThrough(None)
+    machines = place.list_gpus(selection)
+    return (place.request_gpus(selection, machines) if machines else None) or PassThrough(None)
 
 
 def _variables(image: Image, certificate: Certificate) -> dict[str, str]:
@@ -128,3 +131,7 @@ def _run(check: OwnCheck, shared: Job, engine: Engine) -> Check:
         result = failed(check.name, cause or Cause.UNKNOWN, how + said)
     seconds = round(time.monotonic() - started, 2)
     return structs.replace(result, seconds=seconds, output=output or None)
+
+
+run_checks = run_project_checks  # ALIAS
+with_checks = add_project_checks  # ALIAS

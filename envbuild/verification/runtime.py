@@ -39,7 +39,7 @@ _STRANGER = "54321:54321"
 _TIME_LIMIT = 6 * 3600
 
 
-class Place(Protocol):
+class Runtime(Protocol):
     is_image: ClassVar[bool]
     uses_toolkit: ClassVar[bool]
     """Whether the NVIDIA Container Toolkit is how it usually gets its GPUs."""
@@ -64,10 +64,10 @@ class Place(Protocol):
     def library_path(self) -> str:
         """The LD_LIBRARY_PATH that the user's programs start with."""
 
-    def machines(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection) -> list[Machine]:
         """The selected GPUs of the machine that the checks run on."""
 
-    def access(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
+    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
         """The way to those GPUs, or None where it is plain that there is no GPU."""
 
     def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
@@ -75,7 +75,7 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True)
-class InImage:
+class ImageRuntime:
     """A throwaway container with no network."""
 
     is_image: ClassVar[bool] = True
@@ -111,16 +111,19 @@ class InImage:
         content = self.engine.read_file(self.image.id, LOCK_IN_IMAGE)
         return None if content is None else parse_lock(content, f"The lock in {self.ref}")
 
-    def machines(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection) -> list[Machine]:
         if not self.engine.is_remote:
             return local_machines(selection)
         # A far machine shows its GPUs only to a container.
         request = pass_through(self.engine, self.image.id, selection).request
         return query_machines(smi_in(self.engine, self.image.id, request)) if request else []
 
-    def access(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
+    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
         may_have = machines or self.engine.is_remote
         return pass_through(self.engine, self.image.id, selection) if may_have else None
+
+    machines = list_gpus  # ALIAS
+    access = request_gpus  # ALIAS
 
     def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
         return self.start([self.python, FOLDER, *arguments], gpus, on_line)
@@ -142,7 +145,7 @@ class InImage:
 
 
 @dataclass(frozen=True)
-class InSif:
+class SifRuntime:
     """An Apptainer container with no network, which runs as the user."""
 
     is_image: ClassVar[bool] = True
@@ -169,10 +172,10 @@ class InSif:
     def lock(self) -> Lock | None:
         return lock_in(self.sif)
 
-    def machines(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection) -> list[Machine]:
         return local_machines(selection)
 
-    def access(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
+    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
         return PassThrough(gpu_request(self.sif, selection)) if machines else None
 
     def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
@@ -189,7 +192,7 @@ class InSif:
 
 
 @dataclass(frozen=True)
-class OnThisMachine:
+class LocalRuntime:
     """A process of the user's, with the user's variables."""
 
     is_image: ClassVar[bool] = False
@@ -201,7 +204,7 @@ class OnThisMachine:
     variables: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, given: str | os.PathLike[str] | None) -> "OnThisMachine":
+    def find(cls, given: str | os.PathLike[str] | None) -> "LocalRuntime":
         """An interpreter or an environment's folder; by default, the environment that is active."""
         if sys.platform != "linux" or platform.machine() != "x86_64":
             raise UnavailableError("Only environments on x86-64 Linux can be verified.")
@@ -226,10 +229,10 @@ class OnThisMachine:
     def library_path(self) -> str:
         return os.environ.get("LD_LIBRARY_PATH", "")
 
-    def machines(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection) -> list[Machine]:
         return local_machines(selection)
 
-    def access(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
+    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
         # Even where nvidia-smi shows nothing, since some containers get libcuda without it.
         return PassThrough(GpuRequest("direct", variables=selection.variables))
 
@@ -282,3 +285,6 @@ def _end_with(process: subprocess.Popen[str]) -> None:
         process.wait(_TIME_LIMIT)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
+
+
+InImage = ImageRuntime  # ALIAS

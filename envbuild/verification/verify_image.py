@@ -15,6 +15,7 @@ from envbuild.compatibility.supported_targets import capabilities
 from envbuild.engines.engine import Engine, Image
 from envbuild.engines.sif_container import Sif
 from envbuild.indexes.local_folders import sha256_of
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate, Host, ImageName, Level, WorkloadSet
 from envbuild.model.target import Machine, Target, check_platform
 from envbuild.nvidia.host.gpu_selection import Selection
@@ -27,23 +28,10 @@ from envbuild.verification.discover import discover
 from envbuild.verification.inspected_stack import Environment, locked
 from envbuild.verification.levels import Trial, conclude, default_level
 from envbuild.verification.observations import Observations, observe
-from envbuild.verification.runtime import InImage, InSif, OnThisMachine, Place
-
-Workloads = Literal["quick", "full"]
+from envbuild.verification.options import VerifyOptions, WorkloadChoice
+from envbuild.verification.runtime import ImageRuntime, LocalRuntime, Runtime, SifRuntime
 
 _TOOLKIT = "/opt/cudatoolkit"
-
-
-class Method(NamedTuple):
-    """How to check: the arguments of :func:`verify`."""
-
-    selection: Selection
-    require: Level | None = None
-    workloads: Workloads = "quick"
-    time_limit: float | None = None
-    python: str | None = None
-    ignore_lock: bool = False
-    reuse: bool = True
 
 
 class _Question(NamedTuple):
@@ -52,7 +40,7 @@ class _Question(NamedTuple):
     """The selected GPUs at hand, with their driver."""
     selection: Selection
     require: Level | None
-    workloads: Workloads
+    workloads: WorkloadChoice
     time_limit: float | None
 
 
@@ -62,7 +50,7 @@ def verify(
     target: Target | None = None,
     *,
     require: Level | None = None,
-    workloads: Workloads = "quick",
+    workloads: WorkloadChoice = "quick",
     gpus: str | None = None,
     python: str | None = None,
     ignore_lock: bool = False,
@@ -75,34 +63,61 @@ def verify(
     ``gpus`` is as Docker's ``--gpus``, and ``python`` is a path in the image, which also sets its
     lock aside. ``time_limit`` is for each workload, in seconds.
     """
-    how = Method(Selection.parse(gpus), require, workloads, time_limit, python, ignore_lock, reuse)
-    return verify_each(image, engine, [target], how, progress)[0]
+    how = VerifyOptions(
+        Selection.parse(gpus), require, workloads, time_limit, python, ignore_lock, reuse
+    )
+    return verify_image_for_targets(image, engine, [target], how, progress)[0]
 
 
-def verify_each(
-    image: Image, engine: Engine, targets: Sequence[Target | None], how: Method, progress: Progress
+def verify_image(
+    image: Image,
+    engine: Engine,
+    target: Target | None,
+    options: VerifyOptions,
+    progress: Progress,
+    matrix: Matrix = GLOBAL,
+) -> Certificate:
+    """Verify an image for a target, which defaults to the engine's machine."""
+    return verify_image_for_targets(image, engine, [target], options, progress, matrix)[0]
+
+
+def verify_image_for_targets(
+    image: Image,
+    engine: Engine,
+    targets: Sequence[Target | None],
+    options: VerifyOptions,
+    progress: Progress,
+    matrix: Matrix = GLOBAL,
 ) -> list[Certificate]:
     """A certificate for each target. Those that come to the same device share one run."""
     progress.step("Verifying")
     check_platform(image.architecture or None)
-    place = InImage(engine, image)
-    return _kept_or_new(place, image.id, engine.info.get("Name"), targets, how, progress)
+    place = ImageRuntime(engine, image)
+    return _kept_or_new(place, image.id, engine.info.get("Name"), targets, options, progress)
 
 
-def verify_sif(ref: str, target: Target | None, how: Method, progress: Progress) -> Certificate:
+def verify_sif(
+    ref: str,
+    target: Target | None,
+    options: VerifyOptions,
+    progress: Progress,
+    matrix: Matrix = GLOBAL,
+) -> Certificate:
     """Check a ``.sif`` file under Apptainer. Its id is the file's hash."""
     with Sif(ref, progress) as sif:
         progress.step("Verifying")
         identity = f"sha256:{sha256_of(sif.path)}"
-        return _kept_or_new(InSif(sif), identity, platform.node(), [target], how, progress)[0]
+        return _kept_or_new(
+            SifRuntime(sif), identity, platform.node(), [target], options, progress
+        )[0]
 
 
 def _kept_or_new(
-    place: InImage | InSif,
+    place: ImageRuntime | SifRuntime,
     identity: str,
     machine: str | None,
     targets: Sequence[Target | None],
-    how: Method,
+    how: VerifyOptions,
     progress: Progress,
 ) -> list[Certificate]:
     questions = [_question(place, target, how) for target in targets]
@@ -128,7 +143,7 @@ def verify_local(
     target: Target | None = None,
     *,
     require: Level | None = None,
-    workloads: Workloads = "quick",
+    workloads: WorkloadChoice = "quick",
     gpus: str | None = None,
     time_limit: float | None = None,
     progress: Progress = SILENT,
@@ -137,22 +152,27 @@ def verify_local(
 
     An environment can change under the same name, so its certificate is neither kept nor reused.
     """
+    path = None if python is None else os.fspath(python)
+    options = VerifyOptions(Selection.parse(gpus), require, workloads, time_limit, path)
+    return verify_environment(target, options, progress)
+
+
+def verify_environment(
+    target: Target | None, options: VerifyOptions, progress: Progress, matrix: Matrix = GLOBAL
+) -> Certificate:
+    """Verify the local Python environment that ``options.python`` names, or the active one."""
     progress.step("Verifying")
-    place = OnThisMachine.find(python)
-    question = _question(
-        place, target, Method(Selection.parse(gpus), require, workloads, time_limit)
-    )
+    place = LocalRuntime.find(options.python)
+    question = _question(place, target, options)
     env = discover(place, find_python.ask(place), progress)
     packages = hashlib.sha256(msgspec.json.encode(sorted(env.versions.items()))).hexdigest()
     [(_, certificate)] = _answers([question], place, env, f"packages:{packages}", progress)
     return certificate
 
 
-def _question(place: Place, target: Target | None, how: Method) -> _Question:
-    if how.time_limit is not None and not 0 < how.time_limit <= 3600:
-        raise BadInputError("A workload's time limit must be above 0 and at most 3600 seconds.")
+def _question(place: Runtime, target: Target | None, how: VerifyOptions) -> _Question:
     try:
-        machines = place.machines(how.selection)
+        machines = place.list_gpus(how.selection)
     except BadInputError:
         # nvidia-smi shows a GPU of no known generation. The driver itself will tell.
         if target is None or not target.capabilities:
@@ -174,11 +194,11 @@ def _stands(earlier: Certificate, question: _Question) -> bool:
 
 
 def _look_into(
-    place: InImage | InSif, how: Method, progress: Progress
-) -> tuple[Place, Environment]:
+    place: ImageRuntime | SifRuntime, how: VerifyOptions, progress: Progress
+) -> tuple[Runtime, Environment]:
     named = how.python
     if not (how.ignore_lock or named) and (lock := place.lock()):
-        ours = replace(place, as_stranger=True) if isinstance(place, InImage) else place
+        ours = replace(place, as_stranger=True) if isinstance(place, ImageRuntime) else place
         return ours, locked(lock)
     found = [find_python.ask(replace(place, python=named))] if named else find_python.search(place)
     place = replace(place, python=found[0].executable)
@@ -193,7 +213,7 @@ def _look_into(
 
 def _answers(
     questions: Sequence[_Question],
-    place: Place,
+    place: Runtime,
     env: Environment,
     identity: str,
     progress: Progress,
@@ -213,12 +233,12 @@ def _answers(
         yield question, _certificate(trial, runs[options], place, identity)
 
 
-def _trial(question: _Question, place: Place, env: Environment) -> Trial:
+def _trial(question: _Question, place: Runtime, env: Environment) -> Trial:
     target, machines = question.target, question.machines
     at_hand = gpu_choice.is_at_hand(target, machines)
     required = question.require or default_level(env.frameworks, at_hand, place.emulated)
     # Emulators lack instructions that the frameworks' CPU kernels use, and are slow besides.
-    choice: Literal["none"] | Workloads = question.workloads
+    choice: Literal["none"] | WorkloadChoice = question.workloads
     if place.emulated and not required.reaches(Level.CPU):
         choice = "none"
     found = gpu_choice.Device()
@@ -228,7 +248,7 @@ def _trial(question: _Question, place: Place, env: Environment) -> Trial:
     return Trial(env, target, required, found, choice, compiled_for)
 
 
-def _certificate(trial: Trial, seen: Observations, place: Place, identity: str) -> Certificate:
+def _certificate(trial: Trial, seen: Observations, place: Runtime, identity: str) -> Certificate:
     certificate = conclude(
         trial,
         seen,
@@ -251,7 +271,7 @@ def _certificate(trial: Trial, seen: Observations, place: Place, identity: str) 
     )
 
 
-def _plan(env: Environment, compiled_for: Sequence[str], place: Place) -> dict[str, object]:
+def _plan(env: Environment, compiled_for: Sequence[str], place: Runtime) -> dict[str, object]:
     lock = env.lock
     return {
         "locked": lock is not None,
@@ -273,3 +293,8 @@ def _sample_capabilities(env: Environment) -> list[str]:
     tried = capabilities() if env.subjects else []
     served = [c for c in tried if not env.problems_on(Machine(compute_capability=c))]
     return list(dict.fromkeys([served[0], served[-1]])) if served else ["7.5"]
+
+
+Method = VerifyOptions  # ALIAS
+Workloads = WorkloadChoice  # ALIAS
+verify_each = verify_image_for_targets  # ALIAS

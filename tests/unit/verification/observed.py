@@ -10,7 +10,7 @@ from envbuild.model.target import Target
 from envbuild.verification.audit.audit_image import Setting
 from envbuild.verification.discover import environment_of
 from envbuild.verification.gpu_choice import Device
-from envbuild.verification.inspected_stack import frameworks_of, locked
+from envbuild.verification.inspected_stack import locked, locked_frameworks
 from envbuild.verification.levels import Trial, conclude
 from envbuild.verification.observations import Observations, Result
 
@@ -107,9 +107,9 @@ class Found(Seen):
         versions = {wheel.name: wheel.version for wheel in lock.distributions}
         self.set("census", python="3.12", versions=versions, named=["six"], compiled=["six"])
         self.set("census", nvidia=[])
-        for framework in frameworks_of(lock):
+        for framework in locked_frameworks(lock):
             own = [binary("lib.so", pattern=pattern) for pattern in framework.essential]
             self.set(f"{framework.name} kernels", binaries=own)
 
     def environment(self, seen):
-        return environment_of(frameworks_of(self.lock), seen)
+        return environment_of(locked_frameworks(self.lock), seen)

@@ -1,7 +1,7 @@
 import pytest
 
 from envbuild.model.target import Machine, Target
-from envbuild.verification.gpu_choice import choose, is_at_hand, refused, same_model
+from envbuild.verification.gpu_choice import choose, is_at_hand, is_same_gpu_model, refused
 from envbuild.verification.inspected_stack import locked
 from envbuild.verification.observations import Result
 from tests.unit.verification.observed import TORCH
@@ -107,4 +107,6 @@ def test_whether_the_target_is_this_machine(gpus, driver, expected):
     ],
 )
 def test_whether_a_gpu_is_the_model_named(wanted, name, capability, expected):
-    assert same_model(Machine.parse(wanted, None), Machine(name, capability, "580")) == expected
+    assert (
+        is_same_gpu_model(Machine.parse(wanted, None), Machine(name, capability, "580")) == expected
+    )

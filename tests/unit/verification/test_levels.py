@@ -6,7 +6,7 @@ from envbuild.model.certificate import Level
 from envbuild.model.target import Machine
 from envbuild.util.errors import BadInputError
 from envbuild.verification.gpu_choice import Device
-from envbuild.verification.inspected_stack import frameworks_of
+from envbuild.verification.inspected_stack import locked_frameworks
 from envbuild.verification.levels import default_level
 from tests.unit.verification.observed import CUPY, PLAIN, TORCH, Seen
 
@@ -83,7 +83,7 @@ def test_under_emulation_no_workload_counts():
     ],
 )
 def test_the_level_required_by_default(lock, own_gpu, emulated, level):
-    assert default_level(frameworks_of(lock), own_gpu, emulated) == level
+    assert default_level(locked_frameworks(lock), own_gpu, emulated) == level
 
 
 def untested(gpu, *gpus, others=0, **options):
@@ -107,7 +107,7 @@ def test_with_no_gpu_named_it_says_that_none_was_audited():
 @pytest.mark.parametrize("changes", [{"frameworks": {"newer": "1"}}, {"cuda": "99.0"}])
 def test_a_lock_from_a_newer_envbuild_is_not_judged(changes):
     with pytest.raises(BadInputError, match="unknown here"):
-        frameworks_of(structs.replace(TORCH, stack=structs.replace(TORCH.stack, **changes)))
+        locked_frameworks(structs.replace(TORCH, stack=structs.replace(TORCH.stack, **changes)))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 from envbuild.model.certificate import Level
 from envbuild.model.stack import Stack
-from envbuild.verification.inspected_stack import frameworks_of
+from envbuild.verification.inspected_stack import locked_frameworks
 from envbuild.verification.levels import default_level
 from tests.unit.verification.observed import Seen, lock_of
 
@@ -23,7 +23,7 @@ def test_it_stops_at_built_and_says_how_to_go_on(seen):
     assert (certificate.status, certificate.level, certificate.serves) == ("passed", "built", None)
     assert seen.check("CUDA libraries").status == "skipped"
     assert any("MLM_LICENSE_FILE" in line for line in certificate.not_tested)
-    assert default_level(frameworks_of(MATLAB), True, False) == "built"
+    assert default_level(locked_frameworks(MATLAB), True, False) == "built"
     assert "licence" in seen.check("level cpu", require=Level.CPU).detail
 
 

@@ -75,11 +75,12 @@ def test_a_damaged_certificate_is_replaced(ask):
 
 
 @pytest.mark.parametrize(
-    "module", ["verification/packages.py", "compat/forward.py", "diagnosis/diagnose.py"]
+    "module",
+    ["verification/packages.py", "compatibility/rules.py", "diagnosis/logs/diagnose_log.py"],
 )
 def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path, module):
     path = tmp_path / module
-    path.parent.mkdir()
+    path.parent.mkdir(parents=True)
     path.write_text("an earlier release")
     monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
     assert [ask(), ask()] == [False, True]

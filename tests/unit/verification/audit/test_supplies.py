@@ -8,7 +8,7 @@ from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import Wheel
 from envbuild.model.stack import Stack
 from envbuild.verification.audit.cuda_libraries import base_sonames
-from envbuild.verification.framework_info import subject_in
+from envbuild.verification.framework_info import framework_info_from_lock
 from tests.unit.verification.observed import TORCH, Seen, library, lock_of
 
 TOOLKIT = tuple(
@@ -97,7 +97,7 @@ def test_what_a_wheel_carries_is_judged_by_the_frameworks_word():
 )
 def test_the_libraries_asked_of_a_base(name, version, cuda, cudnn, first, last):
     lock = old(name, version, cuda, cudnn, cuda_from_base=True).lock
-    names = base_sonames(lock, [subject_in(lock, load_matrix().frameworks[name])])
+    names = base_sonames(lock, [framework_info_from_lock(lock, load_matrix().frameworks[name])])
     assert (names[0], names[-1]) == (first, last)
 
 

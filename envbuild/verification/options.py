@@ -1,0 +1,43 @@
+"""The options of a verification, as one value that callers pass down unchanged."""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field, structs
+
+from envbuild.model.certificate import Level
+from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.util.errors import BadInputError
+
+WorkloadChoice = Literal["quick", "full"]
+
+_MAX_TIME_LIMIT = 3600
+
+
+class VerifyOptions(Struct, frozen=True):
+    """How to verify an image or a Python environment.
+
+    Every field but ``reuse`` is part of the key under which a certificate is cached.
+    """
+
+    selection: Selection = field(default_factory=lambda: Selection.parse(None))
+    """The GPUs that the workloads may use. By default, those of ``CUDA_VISIBLE_DEVICES``."""
+    require: Level | None = None
+    """The level that counts as a pass. By default, the highest that this machine can show."""
+    workloads: WorkloadChoice = "quick"
+    time_limit: float | None = None
+    """The time limit for each workload, in seconds."""
+    python: str | None = None
+    """The interpreter to check. If it is set, the image's lock is ignored."""
+    ignore_lock: bool = False
+    """Whether to inspect an image as if it had no lock."""
+    reuse: bool = True
+    """Whether a cached certificate may be returned in place of a new run."""
+
+    def __post_init__(self) -> None:
+        if self.time_limit is not None and not 0 < self.time_limit <= _MAX_TIME_LIMIT:
+            raise BadInputError(
+                f"A workload's time limit must be above 0 and at most {_MAX_TIME_LIMIT} seconds."
+            )
+
+    def _replace(self, **changes: Any) -> "VerifyOptions":  # ALIAS
+        return structs.replace(self, **changes)
