@@ -7,9 +7,9 @@ from msgspec import Struct
 from packaging.version import Version
 
 from envbuild.bundles import failure
-from envbuild.bundles.readme import ending
-from envbuild.bundles.record import Result
-from envbuild.bundles.replay_bundle import Bench, describe_caps_hit
+from envbuild.bundles.readme import describe_ending
+from envbuild.bundles.record import CommandResult
+from envbuild.bundles.replay_bundle import ReplaySetup, describe_caps_hit
 from envbuild.image.inventory import list_images, remove_with_layers
 from envbuild.locking.update.lock_diff import Change, difference
 from envbuild.locking.update.release_range import releases_between
@@ -27,7 +27,7 @@ class Trial(Struct, frozen=True):
     detail: str
 
 
-class Bisected(Struct, frozen=True):
+class BisectReport(Struct, frozen=True):
     last_good: str
     first_bad: str
     tried: tuple[Trial, ...]
@@ -66,7 +66,7 @@ def _runs(places: Sequence[int]) -> list[list[int]]:
     return runs
 
 
-def bisect(bench: Bench, package: str, good: Version, bad: Version) -> Bisected:
+def bisect_releases(bench: ReplaySetup, package: str, good: Version, bad: Version) -> BisectReport:
     """``good`` may be the newer one, which finds the release that brought a fix."""
     catch_up(Request.parse([f"{package}=={max(good, bad)}"]), bench.sources, bench.progress)
     bench.progress.step(f"Listing the releases of {package}")
@@ -94,22 +94,22 @@ def bisect(bench: Bench, package: str, good: Version, bad: Version) -> Bisected:
         if min(last, first) < release < max(last, first)
     )
     changes = difference(search.latest["good"].lock, search.latest["bad"].lock)
-    return Bisected(str(last), str(first), (*search.tried.values(),), (*untested,), (*changes,))
+    return BisectReport(str(last), str(first), (*search.tried.values(),), (*untested,), (*changes,))
 
 
 class _Run(NamedTuple):
     lock: Lock
     image: str
-    result: Result
+    result: CommandResult
     stopped_by_cap: str
     """Why the result says nothing about the release, or empty."""
 
 
 class _Search:
-    def __init__(self, bench: Bench, package: str) -> None:
+    def __init__(self, bench: ReplaySetup, package: str) -> None:
         self._bench, self._package = bench, package
         self._theirs = {entry.id for entry in list_images(bench.engine)}
-        self._failures: list[Result] = []
+        self._failures: list[CommandResult] = []
         self.tried: dict[Version, Trial] = {}
         self.latest: dict[Verdict, _Run] = {}
 
@@ -127,7 +127,7 @@ class _Search:
             if found != verdict:
                 raise EnvbuildError(
                     f"{self._package} {release} is not {verdict}: the command gives "
-                    f"{ending(run.result, self._bench.call)}",
+                    f"{describe_ending(run.result, self._bench.call)}",
                     "Good means exit code 0, and bad means the bundle's failure.",
                 )
             self._failures += [run.result] if verdict == "bad" else []
@@ -163,9 +163,9 @@ class _Search:
         if run.stopped_by_cap:
             return self._note(release, verdict, run.stopped_by_cap)
         other = "another failure, " if verdict == "skipped" else ""
-        return self._note(release, verdict, other + ending(run.result, self._bench.call))
+        return self._note(release, verdict, other + describe_ending(run.result, self._bench.call))
 
-    def _verdict(self, result: Result) -> Verdict:
+    def _verdict(self, result: CommandResult) -> Verdict:
         if result.exit_code == 0:
             return "good"
         is_it = not self._failures or any(failure.is_alike(f, result) for f in self._failures)
@@ -175,3 +175,7 @@ class _Search:
         self.tried[release] = Trial(str(release), verdict, detail)
         self._bench.progress.note(f"{self._package} {release}: {verdict} ({detail[:200]})")
         return verdict
+
+
+Bisected = BisectReport  # ALIAS
+bisect = bisect_releases  # ALIAS

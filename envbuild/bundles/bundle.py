@@ -15,7 +15,7 @@ import msgspec
 from envbuild.bundles import archive
 from envbuild.bundles.archive import CHUNK, Entry, UnsoundError
 from envbuild.bundles.failure import result_of
-from envbuild.bundles.record import SCHEMA, Record, Result
+from envbuild.bundles.record import SCHEMA, CommandResult, Record
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
 from envbuild.model.lock import FILE_NAME, Lock, parse_lock
 from envbuild.util import home
@@ -63,7 +63,7 @@ class Bundle:
     spool: Spool = field(default_factory=Spool, compare=False)
 
     @property
-    def result(self) -> Result:
+    def result(self) -> CommandResult:
         """Read from the output again, since a later envbuild may pick another line as the error."""
         stated = self.record.result
         return result_of(None if stated.timed_out else stated.exit_code, self.output)

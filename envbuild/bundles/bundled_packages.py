@@ -24,7 +24,7 @@ class Packages(NamedTuple):
     warnings: list[str]
 
 
-def packages_to_enclose(lock: Lock, sources: Sources) -> Packages:
+def find_packages_to_bundle(lock: Lock, sources: Sources) -> Packages:
     """The user's own files go in. What a private index serves is not theirs alone to hand out."""
     named = Sources(wheel_urls=sources.wheel_urls)
     folders = Sources(find_links=() if sources.no_index else sources.find_links)
@@ -80,3 +80,6 @@ def _warnings(lock: Lock, missing: list[str], sources: Sources) -> Iterator[str]
         yield "The packages came from a folder. A replay needs an index or folder that has them."
     if lock.base and not lock.has_vendors_base:
         yield f"A replay needs the base image {lock.base}."
+
+
+packages_to_enclose = find_packages_to_bundle  # ALIAS

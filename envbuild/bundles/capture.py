@@ -16,12 +16,12 @@ from msgspec import Struct, structs
 from envbuild import pipeline
 from envbuild.bundles import archive, bundle, readme, redaction
 from envbuild.bundles import bundled_files as files
-from envbuild.bundles.bundled_packages import packages_to_enclose
+from envbuild.bundles.bundled_packages import find_packages_to_bundle
 from envbuild.bundles.failure import result_of
-from envbuild.bundles.record import MAX_MISSED, SCHEMA, Call, Record
+from envbuild.bundles.record import MAX_MISSED, SCHEMA, Record, RecordedCommand
 from envbuild.bundles.redaction import Scrubber
 from envbuild.bundles.run_conditions import setting_of
-from envbuild.bundles.sandbox import Grants, prepare
+from envbuild.bundles.sandbox import SandboxPermissions, prepare
 from envbuild.bundles.variables import stack_variables
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.engine import Engine, Image
@@ -46,21 +46,21 @@ from envbuild.verification.verify_image import Method, verify_each
 
 
 @dataclass(frozen=True)
-class Draft:
+class BundleDraft:
     """All that goes into a bundle from this machine, checked before anything is built."""
 
     destination: OutputFile
-    call: Call
+    call: RecordedCommand
     contents: files.Contents
     left_out: Mapping[str, str]
-    grants: Grants
+    grants: SandboxPermissions
     scrubber: Scrubber
     hints: tuple[str, ...]
     omitted: Mapping[Path, Omission]
     """The part of ``left_out`` that naming a file would bring in."""
 
 
-class Packed(Struct, frozen=True):
+class ReproReport(Struct, frozen=True):
     bundle: str
     exit_code: int
     stack: Stack
@@ -82,12 +82,12 @@ def draft(
     destination: Path,
     command: Sequence[str],
     include: Sequence[Path],
-    grants: Grants,
+    grants: SandboxPermissions,
     time_limit: float,
     sources: Sources,
     *,
     force: bool = False,
-) -> Draft:
+) -> BundleDraft:
     bundle_file = _checked_destination(destination, force)
     choice = files.choose(command, include, destination)
     # python-dotenv looks upwards.
@@ -109,7 +109,7 @@ def draft(
     }
     given = {n: ":".join(map(choice.moved, v.split(":"))) for n, v in grants.variables.items()}
     variables = stack_variables(os.environ) | given
-    call = Call(
+    call = RecordedCommand(
         command=tuple(scrubber.command(choice.command)),
         variables={n: scrubber.value(v) for n, v in variables.items() if n not in secret},
         time_limit=time_limit,
@@ -118,7 +118,7 @@ def draft(
         withheld=tuple(secret),
     )
     try:
-        msgspec.json.decode(msgspec.json.encode(call), type=Call)
+        msgspec.json.decode(msgspec.json.encode(call), type=RecordedCommand)
     except (msgspec.MsgspecError, UnicodeError) as error:
         raise BadInputError(f"The command cannot go into a bundle: {error}.") from error
     hints = [
@@ -127,7 +127,7 @@ def draft(
     ]
     left_out = {_shown(path): reason for path, reason in sorted(choice.left_out.items())}
     grants = replace(grants, variables=secret)
-    return Draft(
+    return BundleDraft(
         bundle_file, call, contents, left_out, grants, scrubber, tuple(hints), choice.omitted
     )
 
@@ -152,8 +152,8 @@ def lock_for(
     return locked(wanted, Target(), sources, engine)
 
 
-def capture(
-    drafted: Draft,
+def capture_bundle(
+    drafted: BundleDraft,
     found: pipeline.Locked,
     target: Target,
     engine: Engine,
@@ -162,7 +162,7 @@ def capture(
     left_out_of_packages: Mapping[Path, Omission],
     with_image: bool,
     progress: Progress,
-) -> Packed:
+) -> ReproReport:
     """Build, verify, run and pack. ``notes`` are for the recipient too."""
     lock, contents, scrubber = found.lock, drafted.contents, drafted.scrubber
     for source in lock.sdists:
@@ -188,7 +188,7 @@ def capture(
         missed=tuple(scrubber.output(_shown(path)) for path in missed)[:MAX_MISSED],
     )
     progress.step("Packing")
-    packages = packages_to_enclose(lock, found.sources)
+    packages = find_packages_to_bundle(lock, found.sources)
     shared = [*map(scrubber.output, notes), *([] if with_image else packages.warnings)]
     certificate = _scrubbed(certificate, scrubber)
     story = readme.Story(record, lock, certificate, output, contents.files, shared, with_image)
@@ -208,7 +208,7 @@ def capture(
         _write(drafted.destination, members, contents.executable)
     size, sha256 = destination.stat().st_size, sha256_of(destination)
     doubts = [include_hint(missed)] if missed else _doubts(record, drafted)
-    return Packed(
+    return ReproReport(
         bundle=_shown(destination),
         exit_code=result.exit_code,
         stack=lock.stack,
@@ -225,7 +225,7 @@ def capture(
     )
 
 
-def _doubts(record: Record, drafted: Draft) -> list[str]:
+def _doubts(record: Record, drafted: BundleDraft) -> list[str]:
     """Signs that what was recorded is not the failure that the user meant."""
     result = record.result
     if result.exit_code == 0:
@@ -303,3 +303,8 @@ def _json(value: object) -> bytes:
 def _shown(path: Path) -> str:
     near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
     return os.fsencode(near).decode(errors="replace")
+
+
+Packed = ReproReport  # ALIAS
+Draft = BundleDraft  # ALIAS
+capture = capture_bundle  # ALIAS

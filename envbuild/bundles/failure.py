@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from envbuild.bundles.record import Result
+from envbuild.bundles.record import CommandResult
 from envbuild.bundles.redaction import HIDDEN, SOME_USER
 
 CUT = "[The start is left out.]"
@@ -56,11 +56,11 @@ _INCIDENTAL = [
 ]
 
 
-def result_of(exit_code: int | None, output: str) -> Result:
+def result_of(exit_code: int | None, output: str) -> CommandResult:
     """With no exit code the time ran out, which gets the code that ``timeout`` gives it."""
     if exit_code is None:
-        return Result(124, None, timed_out=True)
-    return Result(exit_code, error_in(output, exit_code) if exit_code else None)
+        return CommandResult(124, None, timed_out=True)
+    return CommandResult(exit_code, error_in(output, exit_code) if exit_code else None)
 
 
 def error_in(output: str, exit_code: int = 1) -> str | None:
@@ -84,14 +84,14 @@ def error_in(output: str, exit_code: int = 1) -> str | None:
     return " ... ".join(dict.fromkeys([*complaint, *lines[-1:]])) or None
 
 
-def is_same(recorded: Result, now: Result) -> bool:
+def is_same(recorded: CommandResult, now: CommandResult) -> bool:
     """The same exit code and error, whatever the addresses, times, sizes and folders."""
     if (recorded.exit_code, recorded.timed_out) != (now.exit_code, now.timed_out):
         return False
     return reads_the_same(recorded.error or "", now.error or "")
 
 
-def is_alike(one: Result, other: Result) -> bool:
+def is_alike(one: CommandResult, other: CommandResult) -> bool:
     """As :func:`is_same`, but allowing for releases that word one error differently."""
     if is_same(one, other):
         return True

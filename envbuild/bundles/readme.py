@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from envbuild.bundles.record import Call, Record, Result
+from envbuild.bundles.record import CommandResult, Record, RecordedCommand
 from envbuild.certification.reports import markdown_escape
 from envbuild.engines.container_job import WORK
 from envbuild.model.certificate import Certificate
@@ -33,7 +33,7 @@ class Story(NamedTuple):
     has_image: bool
 
 
-def ending(result: Result, call: Call) -> str:
+def describe_ending(result: CommandResult, call: RecordedCommand) -> str:
     if result.timed_out:
         return f"no end after {call.time_limit:g} s"
     return f"exit code {result.exit_code}" + (f": {result.error}" if result.error else "")
@@ -74,7 +74,7 @@ def _facts(story: Story) -> Iterator[str]:
     checked = f"failed: {_some(failed)}" if failed else f"passed at level {certificate.level}"
     rows = {
         "Command": shlex.join(call.command),
-        "Result": ending(record.result, call),
+        "Result": describe_ending(record.result, call),
         "Stack": str(lock.stack),
         "Packages": _some([f"{n}=={versions[n]}" for n in lock.requested if n in versions]),
         "GPU": "; ".join(str(device.machine) for device in record.setting.gpus) or "none",
@@ -115,3 +115,6 @@ def _some(names: Sequence[str]) -> str:
 
 def _paragraphs(*texts: str) -> str:
     return "\n\n".join(texts) + "\n"
+
+
+ending = describe_ending  # ALIAS

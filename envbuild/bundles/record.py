@@ -20,7 +20,7 @@ Word = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_WORD)]
 VariableName = Annotated[str, Meta(pattern=VARIABLE_NAME)]
 
 
-class Call(Struct, frozen=True, omit_defaults=True):
+class RecordedCommand(Struct, frozen=True, omit_defaults=True):
     """A command, and what it is given."""
 
     command: Annotated[tuple[Word, ...], Meta(min_length=1, max_length=MAX_WORDS)]
@@ -34,7 +34,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     """Variables that the sender set to a secret."""
 
 
-class Result(Struct, frozen=True, omit_defaults=True):
+class CommandResult(Struct, frozen=True, omit_defaults=True):
     exit_code: int
     error: Word | None
     """The line of the output that names the failure."""
@@ -68,10 +68,14 @@ class Setting(Struct, frozen=True):
 class Record(Struct, frozen=True):
     schema: Literal[1]
     created: datetime
-    call: Call
-    result: Result
+    call: RecordedCommand
+    result: CommandResult
     setting: Setting
     executable: tuple[str, ...] = ()
     """Among the files. Their modes would not survive being packed again on Windows."""
     missed: Annotated[tuple[Word, ...], Meta(max_length=MAX_MISSED)] = ()
     """The sender's files that were left out, and that the command's output reports as missing."""
+
+
+Result = CommandResult  # ALIAS
+Call = RecordedCommand  # ALIAS

@@ -11,9 +11,9 @@ from envbuild import pipeline
 from envbuild.bundles import failure
 from envbuild.bundles.bundle import Bundle
 from envbuild.bundles.bundled_image import loaded
-from envbuild.bundles.record import Call, Result
+from envbuild.bundles.record import CommandResult, RecordedCommand
 from envbuild.bundles.run_conditions import Difference, differences, setting_of
-from envbuild.bundles.sandbox import CommandRun, Grants, Sandbox, prepare
+from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, prepare
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose_text
 from envbuild.engines.engine import Engine, Image
@@ -33,14 +33,14 @@ from envbuild.util.progress import Progress
 
 
 @dataclass(frozen=True)
-class Bench:
+class ReplaySetup:
     """A bundle, and what this machine's user lets it have."""
 
     bundle: Bundle
     lock: Lock
     """The bundle's, on the base that the user has named."""
-    call: Call
-    grants: Grants
+    call: RecordedCommand
+    grants: SandboxPermissions
     target: Target
     sources: Sources
     engine: Engine
@@ -61,13 +61,13 @@ class Bench:
         return prepare(self.engine, image, files, executable, self.grants, self.progress)
 
 
-class Replayed(Struct, frozen=True):
+class ReplayReport(Struct, frozen=True):
     reproduced: bool
     exit_code: int
     differences: tuple[Difference, ...]
     error: str | None
     timed_out: bool
-    recorded: Result
+    recorded: CommandResult
     stack: Stack
     output: str
     warnings: tuple[str, ...]
@@ -79,7 +79,7 @@ class Replayed(Struct, frozen=True):
     """A cap may have decided the result, which then shows neither the bug nor its absence."""
 
 
-def trusted_lock(bundle: Bundle, base: str | None) -> Lock:
+def get_trusted_lock(bundle: Bundle, base: str | None) -> Lock:
     """The lock to build. A base runs while the build holds secrets, so the user must name it."""
     lock = bundle.lock
     if base:
@@ -93,7 +93,9 @@ def trusted_lock(bundle: Bundle, base: str | None) -> Lock:
 
 
 @contextmanager
-def with_enclosed(bundle: Bundle, sources: Sources, *, fetch_urls: bool) -> Iterator[Sources]:
+def add_bundled_packages(
+    bundle: Bundle, sources: Sources, *, fetch_urls: bool
+) -> Iterator[Sources]:
     """The sources, and with them the packages that the bundle brings."""
     named = [file.url for file in bundle.lock.distributions if file.url and fetch_urls]
     sources = replace(sources, wheel_urls=(*sources.wheel_urls, *named))
@@ -106,8 +108,8 @@ def with_enclosed(bundle: Bundle, sources: Sources, *, fetch_urls: bool) -> Iter
 
 
 @contextmanager
-def opened(
-    bench: Bench, changes: Sequence[str], *, own_image: bool
+def open_sandbox(
+    bench: ReplaySetup, changes: Sequence[str], *, own_image: bool
 ) -> Iterator[tuple[Lock, Sandbox]]:
     """The bundle's environment: its own image, or one built from its lock and the changes."""
     if own_image:
@@ -120,9 +122,9 @@ def opened(
     yield lock, bench.sandbox(bench.built(lock))
 
 
-def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed:
+def replay_command(bench: ReplaySetup, changes: Sequence[str], *, own_image: bool) -> ReplayReport:
     bundle, recorded = bench.bundle, bench.bundle.result
-    with opened(bench, changes, own_image=own_image) as (lock, sandbox):
+    with open_sandbox(bench, changes, own_image=own_image) as (lock, sandbox):
         run = sandbox.run_capped(bench.call, bench.progress)
         here = setting_of(sandbox, lock)
     result, output, inconclusive = run.result, run.output, bool(run.stopped_by)
@@ -134,7 +136,7 @@ def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed
     found = [*map(Difference.of, difference(bundle.lock, lock))]
     found += differences(bundle.record.setting, here, same_image=own_image)
     failed_by_itself = result.exit_code != 0 and not inconclusive
-    return Replayed(
+    return ReplayReport(
         reproduced=same,
         exit_code=result.exit_code,
         differences=tuple(found),
@@ -146,7 +148,7 @@ def replay(bench: Bench, changes: Sequence[str], *, own_image: bool) -> Replayed
         warnings=(
             *describe_caps_hit(run, bench.grants.limits),
             *_misfit(lock, bench),
-            *not_granted(bundle.record.call, bench.grants),
+            *describe_missing_permissions(bundle.record.call, bench.grants),
             *map(_left_out_by_sender, bundle.record.missed),
             *[f"The sender allowed {limit:g} s, so it may only have been cut off."] * hasty,
         ),
@@ -169,7 +171,9 @@ def describe_caps_hit(run: CommandRun, limits: Limits) -> list[str]:
     ]
 
 
-def not_granted(call: Call, grants: Grants) -> Iterator[str]:
+def describe_missing_permissions(
+    call: RecordedCommand, grants: SandboxPermissions
+) -> Iterator[str]:
     """What the sender's command had, and this one has not."""
     if call.network and not grants.network:
         yield "The sender's command had a network. If you trust it, add --network."
@@ -186,9 +190,18 @@ def _left_out_by_sender(name: str) -> str:
     )
 
 
-def _misfit(lock: Lock, bench: Bench) -> list[str]:
+def _misfit(lock: Lock, bench: ReplaySetup) -> list[str]:
     try:
         pipeline.check_fit(structs.replace(lock, vendor_variant=None), bench.target, bench.sources)
     except IncompatibleError as error:
         return [f"The stack does not fit this machine. {error.message}"]
     return []
+
+
+Bench = ReplaySetup  # ALIAS
+Replayed = ReplayReport  # ALIAS
+trusted_lock = get_trusted_lock  # ALIAS
+with_enclosed = add_bundled_packages  # ALIAS
+opened = open_sandbox  # ALIAS
+replay = replay_command  # ALIAS
+not_granted = describe_missing_permissions  # ALIAS

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from envbuild.bundles.archive import opened, size_of
 from envbuild.bundles.failure import CUT, result_of
-from envbuild.bundles.record import Call, Result
+from envbuild.bundles.record import CommandResult, RecordedCommand
 from envbuild.certification.reports.safe_text import counted
 from envbuild.engines.container_job import WORK, Tail
 from envbuild.engines.engine import Engine, GpuRequest, Image, Job, StartError
@@ -43,7 +43,7 @@ _PROXIES = [
 
 
 @dataclass(frozen=True)
-class Grants:
+class SandboxPermissions:
     """What the user at this machine allows the command."""
 
     selection: Selection = field(default_factory=Selection)
@@ -59,7 +59,7 @@ class Grants:
 
 
 class CommandRun(NamedTuple):
-    result: Result
+    result: CommandResult
     output: str
     """Its end."""
     caps_hit: Sequence[Cap]
@@ -74,18 +74,18 @@ class CommandRun(NamedTuple):
 class Sandbox:
     engine: Engine
     image: Image
-    grants: Grants
+    grants: SandboxPermissions
     gpus: GpuRequest | None
     machines: tuple[Machine, ...]
     """The GPUs that a command gets."""
     folder: Callable[[tarfile.TarFile], None]
 
-    def run(self, call: Call, progress: Progress) -> tuple[Result, str]:
+    def run(self, call: RecordedCommand, progress: Progress) -> tuple[CommandResult, str]:
         """What came of the command, and the end of its output."""
         result, output, _ = self.run_capped(call, progress)
         return result, output
 
-    def run_capped(self, call: Call, progress: Progress) -> CommandRun:
+    def run_capped(self, call: RecordedCommand, progress: Progress) -> CommandRun:
         """As :meth:`run`, and which of the caps the command hit."""
         progress.step("Running the command")
         job = self._job(call, call.command)
@@ -96,10 +96,10 @@ class Sandbox:
             output = f"{CUT}\n{rest}"
         return CommandRun(result_of(status, output), output, caps_hit)
 
-    def shell(self, call: Call, *, terminal: bool) -> int:
+    def shell(self, call: RecordedCommand, *, terminal: bool) -> int:
         return self.engine.run_attached(self._job(call, ["bash"]), terminal=terminal)
 
-    def _job(self, call: Call, command: Sequence[str]) -> Job:
+    def _job(self, call: RecordedCommand, command: Sequence[str]) -> Job:
         engine, grants = self.engine, self.grants
         variables = {**_ALWAYS, **call.variables, **grants.variables}
         words = [word for name in _PROXIES for word in ("-u", name)] + ["--"]
@@ -126,7 +126,7 @@ def prepare(
     image: Image,
     files: Mapping[str, bytes | Path],
     executable: Collection[str],
-    grants: Grants,
+    grants: SandboxPermissions,
     progress: Progress,
 ) -> Sandbox:
     _require_caps(engine, image, grants.limits)
@@ -166,7 +166,7 @@ def _require_caps(engine: Engine, image: Image, limits: Limits) -> None:
         )
 
 
-def _user(engine: Engine, grants: Grants, gpus: GpuRequest | None) -> str:
+def _user(engine: Engine, grants: SandboxPermissions, gpus: GpuRequest | None) -> str:
     """Nobody, unless it must reach what only this user may."""
     return engine.own_user if grants.volumes or (gpus and engine.rootless) else f"{_UID}:{_UID}"
 
@@ -184,3 +184,6 @@ def _add_working_folder(
         header.size = size_of(files.get(name, b""))
         with opened(files.get(name, b"")) as content:
             archive.addfile(header, content)
+
+
+Grants = SandboxPermissions  # ALIAS

@@ -34,7 +34,7 @@ def stack_variables(environment: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def parse_variables(given: Sequence[str]) -> dict[str, str]:
+def parse_env_options(given: Sequence[str]) -> dict[str, str]:
     """As Docker's ``-e``: ``NAME=value``, or a name that stands for its value here."""
     found = {}
     for name, equals, value in (text.partition("=") for text in given):
@@ -48,3 +48,6 @@ def parse_variables(given: Sequence[str]) -> dict[str, str]:
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+parse_variables = parse_env_options  # ALIAS

@@ -38,7 +38,7 @@ class _CellFile(Struct):
 T = TypeVar("T", _PlanFile, _CellFile)
 
 
-class Results:
+class ResultsFolder:
     """Every shard writes the same plan, so a report can tell which cells never came back."""
 
     def __init__(self, folder: Path, *, force: bool = False) -> None:
@@ -143,3 +143,6 @@ def _read(path: Path, kind: type[T]) -> T:
         raise BadInputError(
             f"{path} is not a valid result: {error}.", "`envbuild certify` writes it again."
         ) from error
+
+
+Results = ResultsFolder  # ALIAS

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.results import Results
+from envbuild.certification.results import ResultsFolder
 from envbuild.matrix.causes import Cause
 from envbuild.model.certificate import Certificate, Check, Evidence, Level
 from envbuild.model.target import Machine
@@ -89,7 +89,7 @@ def saying(text):
 
 def write_results(folder, cells, answered=None):
     """A folder with the whole plan, and the answers of ``answered`` or else of all."""
-    results = Results(Path(folder))
+    results = ResultsFolder(Path(folder))
     results.begin([_unanswered(one) for one in cells])
     for one in cells if answered is None else answered:
         if one.status != "planned":

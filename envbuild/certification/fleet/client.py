@@ -8,9 +8,9 @@ from distributed import Client
 
 from envbuild.certification.fleet.dispatch import FETCH_SECONDS, POLL, Dispatch
 from envbuild.certification.fleet.project_archive import write_parcel
-from envbuild.certification.fleet.protocol import Link, declared_gpus, job_resource
+from envbuild.certification.fleet.protocol import SchedulerLink, declared_gpus, job_resource
 from envbuild.certification.fleet.routing import Member, Workers
-from envbuild.certification.run.build_job import Event, Order
+from envbuild.certification.run.build_job import BuildJob, JobEvent
 from envbuild.model.target import Machine
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
@@ -18,7 +18,9 @@ from envbuild.util.progress import Progress
 
 
 @contextmanager
-def open_fleet(link: Link, wanted: int, patience: float, progress: Progress) -> Iterator["Fleet"]:
+def connect_to_fleet(
+    link: SchedulerLink, wanted: int, patience: float, progress: Progress
+) -> Iterator["FleetExecutor"]:
     """Connect, and wait for that many workers."""
     try:
         client = Client(
@@ -30,7 +32,7 @@ def open_fleet(link: Link, wanted: int, patience: float, progress: Progress) -> 
             "Start `dask scheduler` there, and check the address and the TLS files.",
         ) from error
     try:
-        fleet = Fleet(client, patience, progress)
+        fleet = FleetExecutor(client, patience, progress)
         fleet.wait_for(wanted)
         yield fleet
     finally:
@@ -38,7 +40,7 @@ def open_fleet(link: Link, wanted: int, patience: float, progress: Progress) -> 
             client.close(timeout=FETCH_SECONDS)
 
 
-class Fleet:
+class FleetExecutor:
     engine = None
 
     def __init__(self, client: Client, patience: float, progress: Progress) -> None:
@@ -82,7 +84,7 @@ class Fleet:
     def gpus(self) -> list[Machine]:
         return [gpu for member in self._first.values() for gpu in member.gpus]
 
-    def run(self, orders: Sequence[Order]) -> Generator[Event | None, None, None]:
+    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
         if not orders:
             return
         with home.scratch() as folder:
@@ -90,3 +92,7 @@ class Fleet:
             write_parcel(orders, parcel)
             dispatch = Dispatch(self._client, orders, parcel, self._first, self._patience)
             yield from dispatch.events(self.workers)
+
+
+Fleet = FleetExecutor  # ALIAS
+open_fleet = connect_to_fleet  # ALIAS

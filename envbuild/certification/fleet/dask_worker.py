@@ -11,10 +11,10 @@ from distributed.core import Status
 from msgspec import structs
 
 from envbuild.certification.fleet.project_archive import unpack_parcel
-from envbuild.certification.fleet.protocol import Link, declare
+from envbuild.certification.fleet.protocol import SchedulerLink, declare
 from envbuild.certification.fleet.transfer import download_parcel
-from envbuild.certification.run.build_job import Answer, Event, Order
-from envbuild.certification.run.local_executor import Node
+from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent
+from envbuild.certification.run.local_executor import LocalExecutor
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
@@ -22,14 +22,18 @@ from envbuild.util.progress import Progress
 _HERE = "envbuild"
 
 
-def serve(link: Link, node: Node, name: str | None, patience: float, progress: Progress) -> None:
+def run_worker(
+    link: SchedulerLink, node: LocalExecutor, name: str | None, patience: float, progress: Progress
+) -> None:
     """Work until the scheduler ends."""
     name = name or f"{socket.gethostname()}-{os.getpid()}"
     with dask.config.set({"distributed.worker.profile.enabled": False}):
         asyncio.run(_serve(link, node, name, patience, progress))
 
 
-async def _serve(link: Link, node: Node, name: str, patience: float, progress: Progress) -> None:
+async def _serve(
+    link: SchedulerLink, node: LocalExecutor, name: str, patience: float, progress: Progress
+) -> None:
     worker = Worker(
         link.address,
         name=name,
@@ -69,9 +73,11 @@ def carry_out(encoded: bytes, topic: str) -> list[bytes]:
     node, progress = worker.extensions[_HERE]
     answers = []
 
-    def tell(event: Event) -> None:
-        if isinstance(event, Answer):
-            event = Answer(structs.replace(event.cell, worker=str(worker.name)), worker.address)
+    def tell(event: JobEvent) -> None:
+        if isinstance(event, ResultEvent):
+            event = ResultEvent(
+                structs.replace(event.cell, worker=str(worker.name)), worker.address
+            )
             answers.append(msgspec.json.encode(event))
             progress.note(f"{event.cell.id}: {event.cell.status}")
         else:
@@ -83,7 +89,7 @@ def carry_out(encoded: bytes, topic: str) -> list[bytes]:
         task = worker.state.tasks.get(key)
         return task is None or task.state == "cancelled" or worker.status is not Status.running
 
-    order = msgspec.json.decode(encoded, type=Order)
+    order = msgspec.json.decode(encoded, type=BuildJob)
     progress.note(f"Working on {', '.join(order.ids)}")
     with home.scratch() as folder:
         parcel = folder / "parcel.tar"
@@ -94,3 +100,6 @@ def carry_out(encoded: bytes, topic: str) -> list[bytes]:
     if len(answers) < len(order.cells):
         raise Reschedule
     return answers
+
+
+serve = run_worker  # ALIAS

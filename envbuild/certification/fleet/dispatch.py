@@ -21,7 +21,7 @@ from envbuild.certification.fleet.dask_worker import carry_out
 from envbuild.certification.fleet.protocol import job_resource
 from envbuild.certification.fleet.routing import Batch, Workers, batches, matching
 from envbuild.certification.fleet.transfer import ParcelRequest, start_upload
-from envbuild.certification.run.build_job import Answer, Event, Order, Step, errored
+from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent, StepEvent, errored
 
 POLL = 0.5
 FETCH_SECONDS = 10
@@ -44,7 +44,7 @@ class _Open:
     task: _Task | None = None
     last_hope: float = field(default_factory=time.monotonic)
     """When it last had a worker to go to."""
-    first_error: Answer | None = None
+    first_error: ResultEvent | None = None
     """It may have been the worker's own: a full disk, or a stopped engine."""
 
     def may_use(self, workers: Workers) -> Workers:
@@ -54,7 +54,12 @@ class _Open:
 
 class Dispatch:
     def __init__(
-        self, client: Client, orders: Sequence[Order], parcel: Path, first: Workers, patience: float
+        self,
+        client: Client,
+        orders: Sequence[BuildJob],
+        parcel: Path,
+        first: Workers,
+        patience: float,
     ) -> None:
         self._client, self._orders, self._patience = client, orders, patience
         self._topic = f"envbuild-{uuid.uuid4().hex}"
@@ -67,7 +72,7 @@ class Dispatch:
         self._tasks: list[_Task] = []
         self._parcel = parcel
 
-    def events(self, look: Callable[[], Workers]) -> Iterator[Event | None]:
+    def events(self, look: Callable[[], Workers]) -> Iterator[JobEvent | None]:
         try:
             self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(event[1]))
             while self._open:
@@ -86,20 +91,20 @@ class Dispatch:
             for task in self._tasks:
                 task.future.release()
 
-    def _received(self, seconds: float) -> Iterator[Event]:
+    def _received(self, seconds: float) -> Iterator[JobEvent]:
         deadline = time.monotonic() + seconds
         with suppress(queue.Empty):
             while self._open:
                 encoded = self._inbox.get(timeout=max(deadline - time.monotonic(), 0))
-                event: Event | ParcelRequest = msgspec.json.decode(
-                    encoded, type=Event | ParcelRequest
+                event: JobEvent | ParcelRequest = msgspec.json.decode(
+                    encoded, type=JobEvent | ParcelRequest
                 )
                 if isinstance(event, ParcelRequest):
                     start_upload(self._client, self._parcel, event)
-                elif isinstance(event, Step) or self._settles(event):
+                elif isinstance(event, StepEvent) or self._settles(event):
                     yield event
 
-    def _settles(self, answer: Answer) -> bool:
+    def _settles(self, answer: ResultEvent) -> bool:
         """Each answer comes twice, and once more from a task that was moved."""
         if (entry := self._open.get(answer.cell.id)) is None:
             return False
@@ -110,7 +115,7 @@ class Dispatch:
         del self._open[answer.cell.id]
         return True
 
-    def _collect(self, workers: Workers) -> Iterator[Event]:
+    def _collect(self, workers: Workers) -> Iterator[JobEvent]:
         """Take what has ended, and take back what has lost its workers."""
         for task in list(self._tasks):
             is_done = task.future.done()
@@ -130,11 +135,11 @@ class Dispatch:
                 for entry in entries:
                     entry.task, entry.last_hope = None, time.monotonic()
                 ids = tuple(entry.cell.id for entry in entries)
-                yield Step(ids, "Waiting for a worker, since its own is gone")
+                yield StepEvent(ids, "Waiting for a worker, since its own is gone")
             self._tasks.remove(task)
             task.future.release()
 
-    def _give_up(self, workers: Workers) -> Iterator[Answer]:
+    def _give_up(self, workers: Workers) -> Iterator[ResultEvent]:
         for entry in [entry for entry in self._open.values() if entry.task is None]:
             if _can_go(entry, workers):
                 entry.last_hope = time.monotonic()
@@ -174,9 +179,9 @@ class Dispatch:
         for cell in batch.cells:
             self._open[cell.id].task = task
 
-    def _end(self, entry: _Open, reason: str) -> Answer:
+    def _end(self, entry: _Open, reason: str) -> ResultEvent:
         del self._open[entry.cell.id]
-        return Answer(errored(entry.cell, reason))
+        return ResultEvent(errored(entry.cell, reason))
 
 
 def _can_go(entry: _Open, workers: Workers) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from envbuild.certification.run.build_job import Order, Places
+from envbuild.certification.run.build_job import BuildJob, JobIndexes
 from envbuild.indexes import local_folders, urls
 from envbuild.indexes.settings import Sources
 from envbuild.projects.files.file_selection import MAX_SENT, write_project_archive
@@ -14,7 +14,7 @@ from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
 
 
-def write_parcel(orders: Sequence[Order], path: Path) -> None:
+def write_parcel(orders: Sequence[BuildJob], path: Path) -> None:
     """Write one tar file for all of a run's orders."""
     wheels = {wheel for order in orders for wheel in _local_wheels(order)}
     if (size := sum(wheel.stat().st_size for wheel in wheels)) > MAX_SENT:
@@ -30,7 +30,7 @@ def write_parcel(orders: Sequence[Order], path: Path) -> None:
             archive.add(wheel.resolve(), f"wheels/{wheel.name}")
 
 
-def unpack_parcel(parcel: Path, order: Order, into: Path) -> Order:
+def unpack_parcel(parcel: Path, order: BuildJob, into: Path) -> BuildJob:
     """Return the order, with this machine's copies in place of the sender's paths."""
     with tarfile.open(parcel) as archive:
         # Python before 3.11.4 has no filters.
@@ -42,7 +42,7 @@ def unpack_parcel(parcel: Path, order: Order, into: Path) -> Order:
     def remote(*places: str | None) -> tuple[str, ...]:
         return tuple(p for p in places if p and not urls.local_path(p))
 
-    places = Places(
+    places = JobIndexes(
         next(iter(remote(given.index_url)), None),
         remote(*given.extra_index_urls),
         (*remote(*given.find_links), *[wheels.as_uri()] * wheels.exists()),
@@ -56,7 +56,7 @@ def unpack_parcel(parcel: Path, order: Order, into: Path) -> Order:
     return structs.replace(order, folder=str(project), places=places, include=include)
 
 
-def _local_wheels(order: Order) -> list[Path]:
+def _local_wheels(order: BuildJob) -> list[Path]:
     given = order.places
     named = Sources(
         given.index_url, given.extra_index_urls, given.find_links, wheel_urls=given.wheel_urls

@@ -23,20 +23,22 @@ if TYPE_CHECKING:
 _PORT = 8786
 
 
-class Tls(NamedTuple):
+class TlsFiles(NamedTuple):
     ca_file: Path | None = None
     cert: Path | None = None
     key: Path | None = None
 
 
-class Link(NamedTuple):
+class SchedulerLink(NamedTuple):
     """The way to a scheduler."""
 
     address: str
     security: "Security"
 
 
-def link_to(address: str, tls: Tls, progress: Progress, urls: Sequence[str] = ()) -> Link:
+def parse_scheduler_link(
+    address: str, tls: TlsFiles, progress: Progress, urls: Sequence[str] = ()
+) -> SchedulerLink:
     """Without flags, Dask's own TLS settings hold. ``urls`` will be sent to the workers."""
     found = re.fullmatch(
         r"(?:(tcp|tls)://)?([a-z0-9._-]+|\[[0-9a-f:]+\])(?::([0-9]{1,5}))?/?",
@@ -66,10 +68,10 @@ def link_to(address: str, tls: Tls, progress: Progress, urls: Sequence[str] = ()
                 "Set up TLS, or move the login from the URL to each worker's ~/.netrc.",
             )
         progress.note("Without TLS, whoever reaches the scheduler can run anything on its workers.")
-    return Link(f"{scheme}://{found[2]}:{found[3] or _PORT}", security)
+    return SchedulerLink(f"{scheme}://{found[2]}:{found[3] or _PORT}", security)
 
 
-def _security(tls: Tls) -> "Security":
+def _security(tls: TlsFiles) -> "Security":
     from distributed import Security
 
     if not any(tls):
@@ -113,3 +115,8 @@ def declare(jobs: int, gpus: Sequence[Machine]) -> dict[str, float]:
 def declared_gpus(resources: Mapping[str, float]) -> list[Machine]:
     found = (re.fullmatch(r"gpu:([0-9.]+):([0-9.]+):(.+)", name) for name in resources)
     return [Machine(gpu[3], gpu[1], gpu[2]) for gpu in found if gpu]
+
+
+Tls = TlsFiles  # ALIAS
+Link = SchedulerLink  # ALIAS
+link_to = parse_scheduler_link  # ALIAS

@@ -24,7 +24,7 @@ from envbuild.util.errors import BadInputError
 _MAX_ID = 64
 
 
-class Terms(Struct, frozen=True):
+class CellSettings(Struct, frozen=True):
     """What the command line asks of every cell."""
 
     require: Level | None = None
@@ -35,7 +35,7 @@ class Terms(Struct, frozen=True):
     ignore_lock: bool = False
 
 
-class Group(NamedTuple):
+class ImageGroup(NamedTuple):
     """The cells that share an image."""
 
     cells: tuple[Cell, ...]
@@ -46,14 +46,14 @@ class Group(NamedTuple):
 
 class Plan(NamedTuple):
     cells: tuple[Cell, ...]
-    groups: tuple[Group, ...]
+    groups: tuple[ImageGroup, ...]
     """Of the cells that can run."""
     notes: tuple[str, ...] = ()
 
 
 def make_plan(
     project: Project,
-    terms: Terms,
+    terms: CellSettings,
     *,
     vendor: bool,
     command: Sequence[str] = ("envbuild", "certify"),
@@ -67,13 +67,13 @@ def make_plan(
             raise too_many(f"{len(targets):,}")
         whole = Value(terms.image, terms.image, "image")
         found = tuple(cells.of(Row((whole,), Request())))
-        return Plan(found, (Group(found),))
+        return Plan(found, (ImageGroup(found),))
     with at_key(project.path):
-        axes = axes_of(project)
+        axes = parse_axes(project)
         if not (axes.axes or project.checks) and project.request == Request():
             raise BadInputError("It names nothing to certify.", "Add requires, or a [matrix].")
         planned: list[Cell] = []
-        groups: list[Group] = []
+        groups: list[ImageGroup] = []
         runnable: set[Value] = set()
         for row in axes.rows(project.request):
             request = _at_newest(row.request, axes.frameworks, vendor)
@@ -93,7 +93,7 @@ def make_plan(
     return Plan(tuple(planned), tuple(groups), tuple(notes))
 
 
-def axes_of(project: Project) -> Axes:
+def parse_axes(project: Project) -> Axes:
     return Axes(project.matrix, len(set(project.machines)) or 1)
 
 
@@ -107,7 +107,7 @@ class _Cells:
     """Makes a row's cells. An id depends on the cell's own values, and on no other cell."""
 
     def __init__(
-        self, project: Project, terms: Terms, targets: Sequence[Machine | None], command: str
+        self, project: Project, terms: CellSettings, targets: Sequence[Machine | None], command: str
     ) -> None:
         self._required, self._command = project.required, command
         self._targets = [(t, _target_slug(t), msgspec.json.encode(t)) for t in targets]
@@ -157,7 +157,7 @@ def _at_newest(request: Request, frameworks: set[str], vendor: bool) -> Request:
 
 def _judged(
     cells: list[Cell], request: Request, here: Sequence[Machine], vendor: bool
-) -> tuple[list[Cell], list[Group]]:
+) -> tuple[list[Cell], list[ImageGroup]]:
     """A row's cells as the rules see them, in as few images as serve them all: mostly one."""
     fitting = Fitting(request, vendor=vendor)
 
@@ -177,7 +177,7 @@ def _judged(
         staffed = tuple(structs.replace(cell, stack=stack) for cell in members)
         judged |= {cell.id: cell for cell in staffed}
         target = Target.of(machines(members), "given" if members[0].target else "detected")
-        groups.append(Group(staffed, request, target))
+        groups.append(ImageGroup(staffed, request, target))
     return list(judged.values()), groups
 
 
@@ -199,3 +199,8 @@ def _shares(
             assert alone
             shares.append(([cell], alone))
     return shares
+
+
+Terms = CellSettings  # ALIAS
+Group = ImageGroup  # ALIAS
+axes_of = parse_axes  # ALIAS

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple, Self
 
 from envbuild.certification.cell import MAX_CELLS, Cell
-from envbuild.certification.plan.build_matrix import Group, Plan
+from envbuild.certification.plan.build_matrix import ImageGroup, Plan
 from envbuild.matrix.versions import version
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
@@ -29,7 +29,7 @@ class Shard(NamedTuple):
         return cls(int(found[1]), int(found[2]))
 
 
-def named(plan: Plan, patterns: Sequence[str]) -> set[str]:
+def match_cell_ids(plan: Plan, patterns: Sequence[str]) -> set[str]:
     """The ids that match."""
     ids, chosen = [cell.id for cell in plan.cells], set[str]()
     for pattern in (pattern.strip().lower() for pattern in patterns):
@@ -40,7 +40,7 @@ def named(plan: Plan, patterns: Sequence[str]) -> set[str]:
     return chosen
 
 
-def shard(plan: Plan, wanted: Shard) -> set[str]:
+def select_shard_ids(plan: Plan, wanted: Shard) -> set[str]:
     """An equal share of the images, as one run of neighbours that have layers in common.
 
     The cells that need no image go to whichever shard has the fewest cells.
@@ -71,7 +71,7 @@ def shard(plan: Plan, wanted: Shard) -> set[str]:
     return set(shares[wanted.number - 1])
 
 
-def _layers(group: Group) -> tuple[object, ...]:
+def _layers(group: ImageGroup) -> tuple[object, ...]:
     """As an image's layers lie, as far as its stack tells before there is a lock."""
     stack = group.cells[0].stack
     assert stack
@@ -79,7 +79,12 @@ def _layers(group: Group) -> tuple[object, ...]:
     return cuda, cudnn, python, [version(release) for release in stack.frameworks.values()]
 
 
-def only(plan: Plan, ids: set[str]) -> Plan:
+def restrict_plan(plan: Plan, ids: set[str]) -> Plan:
     groups = (g._replace(cells=tuple(c for c in g.cells if c.id in ids)) for g in plan.groups)
     cells = tuple(cell for cell in plan.cells if cell.id in ids)
     return Plan(cells, tuple(group for group in groups if group.cells), plan.notes)
+
+
+named = match_cell_ids  # ALIAS
+shard = select_shard_ids  # ALIAS
+only = restrict_plan  # ALIAS

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.results import Results
+from envbuild.certification.results import ResultsFolder
 from envbuild.model.lock import Lock
 
 # Each continues "The results come from".
@@ -25,7 +25,9 @@ class _Claim(NamedTuple):
     cell_id: str
 
 
-def find_conflicts(folders: Sequence[Results], runs: Sequence[Sequence[Cell]]) -> dict[str, str]:
+def find_conflicts(
+    folders: Sequence[ResultsFolder], runs: Sequence[Sequence[Cell]]
+) -> dict[str, str]:
     """Return the ids of the cells whose results disagree, each with the reason.
 
     Nothing says which side is the current one, so the cells of both sides are returned.
@@ -42,7 +44,7 @@ def find_conflicts(folders: Sequence[Results], runs: Sequence[Sequence[Cell]]) -
     return {cell_id: " and ".join(sorted(found)) for cell_id, found in sorted(reasons.items())}
 
 
-def _claims(results: Results, cells: Sequence[Cell]) -> Iterator[_Claim]:
+def _claims(results: ResultsFolder, cells: Sequence[Cell]) -> Iterator[_Claim]:
     # A row's cells share one image and one lock, unless the plan gave them different stacks.
     plan = results.read_plan()
     images = defaultdict(list)

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from envbuild.certification.reports.safe_text import visible
+from envbuild.certification.reports.safe_text import escape_invisible
 
 
 def show(text: str) -> None:
@@ -15,4 +15,4 @@ def show(text: str) -> None:
 
 def name_of(path: Path | None) -> str | None:
     """A file's name need not be valid UTF-8, and JSON must be."""
-    return visible(str(path)) if path else None
+    return escape_invisible(str(path)) if path else None

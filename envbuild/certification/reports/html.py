@@ -15,7 +15,7 @@ from envbuild.certification.reports import cell_text, summary
 from envbuild.certification.reports.baseline import Kind, compare
 from envbuild.certification.reports.grid import lay_out
 from envbuild.certification.reports.outcome import LEGEND, outcome_of
-from envbuild.certification.reports.safe_text import one_line, visible
+from envbuild.certification.reports.safe_text import escape_invisible, one_line
 from envbuild.util.resources import data_path
 
 
@@ -30,8 +30,8 @@ def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
         cells=cells,
         grid=lay_out(cells),
         changes=changes,
-        verdict=summary.verdict(cells),
-        tally=summary.tally(cells),
+        verdict=summary.judge_run(cells),
+        tally=summary.format_tally(cells),
         since=summary.since(cells, baseline),
         legend=dict.fromkeys(LEGEND, 0) | Counter(map(outcome_of, cells)),
         kinds={kind: kinds[kind] for kind in get_args(Kind) if baseline},
@@ -56,7 +56,7 @@ def _template() -> jinja2.Template:
 
 def _shown(value: object) -> object:
     """Every value passes through here, so that no template can forget to."""
-    return value if isinstance(value, Markup) else visible(str(value))
+    return value if isinstance(value, Markup) else escape_invisible(str(value))
 
 
 def _keywords(cell: Cell) -> str:

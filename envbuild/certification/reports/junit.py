@@ -7,7 +7,7 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.reports import cell_text
 from envbuild.certification.reports.baseline import Change, compare
 from envbuild.certification.reports.outcome import outcome_of
-from envbuild.certification.reports.safe_text import one_line, start_of, visible
+from envbuild.certification.reports.safe_text import escape_invisible, one_line, start_of
 from envbuild.model.certificate import Check
 
 _MESSAGE_LIMIT = 1000
@@ -96,4 +96,4 @@ def _commands(cell: Cell) -> Iterator[str]:
 
 
 def _text(lines: Iterator[str]) -> str:
-    return visible("\n".join(lines))
+    return escape_invisible("\n".join(lines))

@@ -30,8 +30,8 @@ def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
     changed.sort(key=lambda cell: changes[cell.id].kind != "lower level")
     details = ["\n\n".join(_details(cell, changes.get(cell.id))) + "\n" for cell in trouble]
     sections = (
-        f"## envbuild: {summary.verdict(cells)}",
-        summary.sentence(cells, baseline),
+        f"## envbuild: {summary.judge_run(cells)}",
+        summary.format_summary(cells, baseline),
         _listing("Failures", trouble, changes, _LARGE),
         _listing("Not run", lost, changes, _SMALL),
         _grid(cells, changes),

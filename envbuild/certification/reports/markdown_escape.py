@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from envbuild.certification.reports.safe_text import end_of, one_line, start_of, visible
+from envbuild.certification.reports.safe_text import end_of, escape_invisible, one_line, start_of
 
 _LINE_LIMIT = 500
 _BLOCK_LIMIT = 4000
@@ -22,7 +22,7 @@ def inline(text: str) -> str:
 
 
 def block(text: str, limit: int | None = _BLOCK_LIMIT) -> str:
-    text = visible(text).rstrip("\n")
+    text = escape_invisible(text).rstrip("\n")
     text, fence = _fenced(end_of(text, limit or len(text)), 3)
     return f"{fence}text\n{text}\n{fence}"
 

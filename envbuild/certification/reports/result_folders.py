@@ -10,7 +10,7 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.reports.conflicts import find_conflicts
 from envbuild.certification.reports.merge import merge
 from envbuild.certification.reports.safe_text import counted, start_of
-from envbuild.certification.results import PLAN, Results
+from envbuild.certification.results import PLAN, ResultsFolder
 from envbuild.util.errors import BadInputError
 
 _DEPTH = 4
@@ -24,7 +24,7 @@ class Runs(NamedTuple):
     notes: list[str]
 
 
-def read_runs(folders: Sequence[Path], baseline: Sequence[Path] = ()) -> Runs:
+def read_merged_results(folders: Sequence[Path], baseline: Sequence[Path] = ()) -> Runs:
     """Where one side lies within a folder of the other, it is not counted for both."""
     now, before = _open(folders, baseline), _open(baseline, folders)
     runs, earlier_runs = [r.read() for r in now], [r.read() for r in before]
@@ -43,10 +43,10 @@ def _without_pass(cell: Cell, conflict: str | None) -> Cell:
     return structs.replace(cell, status="error", reason=reason, certificate=None)
 
 
-def _open(folders: Sequence[Path], others: Sequence[Path]) -> list[Results]:
+def _open(folders: Sequence[Path], others: Sequence[Path]) -> list[ResultsFolder]:
     apart = {folder.resolve() for folder in others if folder.exists()}
     found = {path.resolve(): path for folder in folders for path in _find(folder, apart)}
-    return [Results(path) for path in found.values()]
+    return [ResultsFolder(path) for path in found.values()]
 
 
 def _find(folder: Path, apart: Collection[Path]) -> list[Path]:
@@ -75,3 +75,6 @@ def _conflict_notes(conflicts: Mapping[str, str], whose: str) -> Iterator[str]:
             f"{whose} come from {reason}, and so may say different things of "
             f"{counted(len(ids), 'cell')}: {start_of(', '.join(ids), 300)}."
         )
+
+
+read_runs = read_merged_results  # ALIAS

@@ -8,13 +8,13 @@ _UNUSUAL = re.compile(r"[^\t\n -~]")
 _UNSEEN = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
 
 
-def visible(text: str) -> str:
+def escape_invisible(text: str) -> str:
     """With every character spelled out that could not be seen, or that XML forbids."""
     return _UNUSUAL.sub(_spelled, text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
-    return visible(text).replace("\n", r"\n").replace("\t", r"\t")
+    return escape_invisible(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
 def _spelled(match: re.Match[str]) -> str:
@@ -34,3 +34,6 @@ def end_of(text: str, limit: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+visible = escape_invisible  # ALIAS

@@ -11,7 +11,7 @@ from envbuild.certification.reports.outcome import LEVELS, NO_LEVEL, outcome_of
 Verdict = Literal["passed", "failed", "incomplete", "nothing passed"]
 
 
-def verdict(cells: Sequence[Cell]) -> Verdict:
+def judge_run(cells: Sequence[Cell]) -> Verdict:
     if any(cell.fails_the_run for cell in cells):
         return "failed"
     if any(cell.status == "planned" for cell in cells):
@@ -19,7 +19,7 @@ def verdict(cells: Sequence[Cell]) -> Verdict:
     return "passed" if any(cell.status == "passed" for cell in cells) else "nothing passed"
 
 
-def tally(cells: Sequence[Cell]) -> str:
+def format_tally(cells: Sequence[Cell]) -> str:
     """``12 passed (2 gpu, 10 cpu), 1 failed, 6 incompatible``."""
     counts = Counter(cell.status for cell in cells)
     outcomes = Counter(outcome_of(cell) for cell in cells)
@@ -47,15 +47,21 @@ def since(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str | None:
     return f"Since the baseline: {', '.join(parts)}"
 
 
-def sentence(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
-    return " ".join(f"{part}." for part in (tally(cells), since(cells, baseline)) if part)
+def format_summary(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
+    return " ".join(f"{part}." for part in (format_tally(cells), since(cells, baseline)) if part)
 
 
-def document(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, object]:
+def summarize_as_json(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, object]:
     changes = compare(cells, baseline)
     return {
         "cells": cells,
-        "verdict": verdict(cells),
+        "verdict": judge_run(cells),
         **{kind.replace(" ", "_"): having(kind, changes) for kind in get_args(Kind)},
         "dropped": dropped(cells, baseline),
     }
+
+
+verdict = judge_run  # ALIAS
+tally = format_tally  # ALIAS
+sentence = format_summary  # ALIAS
+document = summarize_as_json  # ALIAS

@@ -12,7 +12,7 @@ from typing import Protocol
 from msgspec import Struct, structs
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan.build_matrix import Terms
+from envbuild.certification.plan.build_matrix import CellSettings
 from envbuild.engines.engine import Engine
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Lock
@@ -22,7 +22,7 @@ from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
 
 
-class Places(Struct, frozen=True):
+class JobIndexes(Struct, frozen=True):
     """The package sources that the command names. Each machine adds its own settings."""
 
     index_url: str | None = None
@@ -38,14 +38,14 @@ class Places(Struct, frozen=True):
         return replace(Sources.discover(**flags), wheel_urls=wheels)
 
 
-class Order(Struct, frozen=True):
+class BuildJob(Struct, frozen=True):
     cells: tuple[Cell, ...]
-    terms: Terms
+    terms: CellSettings
     lock: Lock | None
     """There is none for a finished image."""
     checks: tuple[OwnCheck, ...]
     folder: str
-    places: Places
+    places: JobIndexes
     reuse: bool = True
     pull: bool = False
     include: tuple[str, ...] = ()
@@ -55,11 +55,11 @@ class Order(Struct, frozen=True):
     def ids(self) -> tuple[str, ...]:
         return tuple(cell.id for cell in self.cells)
 
-    def of(self, cells: Iterable[Cell]) -> "Order":
+    def of(self, cells: Iterable[Cell]) -> "BuildJob":
         return structs.replace(self, cells=tuple(cells))
 
 
-class Step(Struct, frozen=True, tag=True):
+class StepEvent(Struct, frozen=True, tag=True):
     """These cells are now at this step."""
 
     ids: tuple[str, ...]
@@ -69,26 +69,26 @@ class Step(Struct, frozen=True, tag=True):
     worker: str | None = None
 
 
-class Answer(Struct, frozen=True, tag=True):
+class ResultEvent(Struct, frozen=True, tag=True):
     cell: Cell
     address: str | None = None
     """Of the worker that gave it."""
 
 
-Event = Step | Answer
+JobEvent = StepEvent | ResultEvent
 
 
-class Watcher(Progress):
+class RunProgress(Progress):
     """Receives a run's progress and shows nothing."""
 
-    def moved(self, step: Step) -> None:
+    def moved(self, step: StepEvent) -> None:
         """Some cells have come to another step."""
 
     def answered(self, cell: Cell) -> None:
         """A cell has its result."""
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """One machine, or a fleet."""
 
     @property
@@ -97,7 +97,7 @@ class Crew(Protocol):
 
     def gpus(self) -> Sequence[Machine]: ...
 
-    def run(self, orders: Sequence[Order]) -> Generator[Event | None, None, None]:
+    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
         """Answer every cell. None says that time has passed, and closing it stops the work."""
 
 
@@ -120,3 +120,12 @@ def explained(error: Exception) -> tuple[str, str | None]:
 
 def now() -> datetime:
     return datetime.now(UTC).replace(microsecond=0)
+
+
+Places = JobIndexes  # ALIAS
+Order = BuildJob  # ALIAS
+Step = StepEvent  # ALIAS
+Answer = ResultEvent  # ALIAS
+Event = JobEvent  # ALIAS
+Watcher = RunProgress  # ALIAS
+Crew = Executor  # ALIAS

@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild.certification.run.build_job import Answer, Order, Step, errored
+from envbuild.certification.run.build_job import BuildJob, ResultEvent, StepEvent, errored
 from envbuild.certification.run.gpu_scheduling import Slot
 from envbuild.util.process import stop, streamed
 
@@ -23,7 +23,7 @@ _TIDYING_SECONDS = 30
 class Assignment(Struct, frozen=True):
     """An order, with what the machine adds to it."""
 
-    order: Order
+    order: BuildJob
     engine: str
     slots: tuple[Slot, ...] = ()
     gpus: str | None = None
@@ -35,7 +35,7 @@ class Built(Struct, frozen=True, tag=True):
     """Whether the engine lacked it before."""
 
 
-Message = Step | Answer | Built
+Message = StepEvent | ResultEvent | Built
 
 
 def supervise(assignment: Assignment, stopped: Callable[[], bool]) -> Iterator[Message]:
@@ -46,15 +46,15 @@ def supervise(assignment: Assignment, stopped: Callable[[], bool]) -> Iterator[M
         with streamed(_PROGRAM, fed=True) as process:
             rest = structs.replace(assignment, order=assignment.order.of(left.values()))
             for message in _messages(process, rest, stopped, stray):
-                if isinstance(message, Step):
+                if isinstance(message, StepEvent):
                     in_hand = message.ids
-                elif isinstance(message, Answer):
+                elif isinstance(message, ResultEvent):
                     del left[message.cell.id]
                 yield message
         lost = [name for name in in_hand if name in left]
         for name in () if stopped() else lost:
             reason = f"The process that ran it {_ending(process.returncode)}."
-            yield Answer(errored(left.pop(name), reason, log="".join(stray).strip()))
+            yield ResultEvent(errored(left.pop(name), reason, log="".join(stray).strip()))
 
 
 def _messages(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
-from envbuild.certification.run.build_job import Order, Step
+from envbuild.certification.run.build_job import BuildJob, StepEvent
 from envbuild.image.disk_space import shared_layers
 from envbuild.image.render_context import Context, render
 
@@ -16,14 +16,14 @@ _LOOK_AHEAD = 32
 
 @dataclass(eq=False)
 class Task:
-    order: Order
-    _tell: Callable[[Step], None]
+    order: BuildJob
+    _tell: Callable[[StepEvent], None]
     _said: str = ""
 
     def say(self, text: str) -> None:
         if text != self._said:
             self._said = text
-            self._tell(Step(self.order.ids, text))
+            self._tell(StepEvent(self.order.ids, text))
 
     @cached_property
     def context(self) -> Context | None:
@@ -49,7 +49,7 @@ class Layers:
 
 
 class Backlog:
-    def __init__(self, orders: Iterable[Order], tell: Callable[[Step], None]) -> None:
+    def __init__(self, orders: Iterable[BuildJob], tell: Callable[[StepEvent], None]) -> None:
         self._tasks = deque(Task(order, tell) for order in orders)
 
     def __bool__(self) -> bool:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.run.build_job import Answer, Event, Order, errored, explained
+from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent, errored, explained
 from envbuild.certification.run.gpu_scheduling import find_slots
 from envbuild.certification.run.job_process import Assignment, Built, supervise
 from envbuild.certification.run.job_queue import Backlog, Layers, Task
@@ -22,11 +22,11 @@ from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.util.errors import EnvbuildError, UnavailableError
 from envbuild.util.progress import Progress, human_size
 
-Tell = Callable[[Event], None]
+Tell = Callable[[JobEvent], None]
 _WAITING = "Waiting for layers that another image is building"
 
 
-class Node:
+class LocalExecutor:
     def __init__(
         self,
         engine: Engine,
@@ -49,8 +49,8 @@ class Node:
     def gpus(self) -> list[Machine]:
         return [slot.machine for slot in self._slots]
 
-    def run(self, orders: Sequence[Order]) -> Generator[Event | None, None, None]:
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
+        events: queue.SimpleQueue[JobEvent] = queue.SimpleQueue()
         stopped, backlog = threading.Event(), Backlog(orders, events.put)
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
@@ -68,7 +68,7 @@ class Node:
             finally:
                 stopped.set()
 
-    def serve(self, order: Order, tell: Tell, stopped: Callable[[], bool]) -> None:
+    def serve(self, order: BuildJob, tell: Tell, stopped: Callable[[], bool]) -> None:
         """Answer an order's cells. Several threads may call this at once."""
         self._drain(Backlog([order], tell), tell, stopped)
 
@@ -90,7 +90,7 @@ class Node:
                     building.enter_context(self._admitted(task, stopped))
                 assignment = Assignment(task.order, self.engine.name, self._slots, self._gpus)
                 for message in supervise(assignment, stopped):
-                    if isinstance(message, Answer):
+                    if isinstance(message, ResultEvent):
                         del left[message.cell.id]
                     if not isinstance(message, Built):
                         tell(message)
@@ -99,7 +99,7 @@ class Node:
                         building.close()
         except (EnvbuildError, OSError) as error:
             for cell in left.values():
-                tell(Answer(errored(cell, *explained(error))))
+                tell(ResultEvent(errored(cell, *explained(error))))
 
     def _take(self, backlog: Backlog, stopped: Callable[[], bool]) -> Task | None:
         """The first order that can start, so that one which must wait holds up no other."""
@@ -181,3 +181,6 @@ class Node:
                 say(f"Removing the finished {spare.ref}, since only {human_size(free)} are free")
                 inventory.remove_with_layers(self.engine, spare.id)
         return False
+
+
+Node = LocalExecutor  # ALIAS

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 
 from envbuild import pipeline
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan.build_matrix import Group, refused
-from envbuild.certification.run.build_job import Step, Watcher, errored, explained
+from envbuild.certification.plan.build_matrix import ImageGroup, refused
+from envbuild.certification.run.build_job import RunProgress, StepEvent, errored, explained
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.discovery import existing_engine
 from envbuild.engines.engine import Engine
@@ -26,7 +26,7 @@ _EXCLUDE_HINT = "If this combination is not meant to work, add it to exclude in 
 class _Notes(Progress):
     """Says each thing once, however many images it is true of."""
 
-    def __init__(self, watcher: Watcher) -> None:
+    def __init__(self, watcher: RunProgress) -> None:
         self._watcher, self._said = watcher, set[str]()
 
     def note(self, text: str) -> None:
@@ -36,24 +36,24 @@ class _Notes(Progress):
 
 
 def lock_all(
-    groups: Sequence[Group],
+    groups: Sequence[ImageGroup],
     sources: Sources,
     engine: Engine | None,
     upgrade: bool,
-    watcher: Watcher,
+    watcher: RunProgress,
 ) -> list[pipeline.Locked | Exception]:
     """Each group's lock, or why it has none. Raises if the sources fail for all of them."""
     notes = _Notes(watcher)
 
-    def lock(group: Group, engine: Engine | None = None) -> pipeline.Locked | Exception:
+    def lock(group: ImageGroup, engine: Engine | None = None) -> pipeline.Locked | Exception:
         ids = tuple(cell.id for cell in group.cells)
-        watcher.moved(Step(ids, "Locking packages"))
+        watcher.moved(StepEvent(ids, "Locking packages"))
         try:
             return _lock(group, sources, engine, upgrade, notes)
         except Exception as error:
             return error
         finally:
-            watcher.moved(Step(ids, ""))
+            watcher.moved(StepEvent(ids, ""))
 
     if base := next((group.request.base for group in groups if group.request), None):
         # Its glibc decides the wheels. An engine's connection serves one thread.
@@ -74,7 +74,7 @@ def lock_all(
 
 
 def _lock(
-    group: Group, sources: Sources, engine: Engine | None, upgrade: bool, notes: Progress
+    group: ImageGroup, sources: Sources, engine: Engine | None, upgrade: bool, notes: Progress
 ) -> pipeline.Locked:
     request = group.request
     assert request

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import structs
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.run.build_job import Answer, Step, errored, explained, now
+from envbuild.certification.run.build_job import ResultEvent, StepEvent, errored, explained, now
 from envbuild.certification.run.gpu_scheduling import answers_for, reserved
 from envbuild.certification.run.job_process import Assignment, Built, Message
 from envbuild.engines.discovery import find_engine
@@ -46,10 +46,10 @@ class Work(Progress):
     def step(self, title: str) -> None:
         self._title = title
         self.note(title)
-        self._tell(Step(tuple(cell.id for cell in self._cells), title))
+        self._tell(StepEvent(tuple(cell.id for cell in self._cells), title))
 
     def detail(self, text: str) -> None:
-        self._tell(Step(tuple(cell.id for cell in self._cells), self._title, text))
+        self._tell(StepEvent(tuple(cell.id for cell in self._cells), self._title, text))
 
     def note(self, text: str) -> None:
         self._log.append(f"{time.monotonic() - self._began:6.1f} s  {text}")
@@ -131,7 +131,7 @@ class Work(Progress):
         """Cells that were answered together share the time that it took."""
         spent, self._last_answer = time.monotonic() - self._last_answer, time.monotonic()
         for cell in cells:
-            self._tell(Answer(structs.replace(cell, seconds=round(spent / len(cells), 1))))
+            self._tell(ResultEvent(structs.replace(cell, seconds=round(spent / len(cells), 1))))
 
 
 def _certified(cell: Cell, certificate: Certificate) -> Cell:

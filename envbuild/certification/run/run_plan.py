@@ -7,9 +7,15 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan.build_matrix import Group, Plan, Terms
-from envbuild.certification.results import Results
-from envbuild.certification.run.build_job import Answer, Crew, Order, Places, Watcher
+from envbuild.certification.plan.build_matrix import CellSettings, ImageGroup, Plan
+from envbuild.certification.results import ResultsFolder
+from envbuild.certification.run.build_job import (
+    BuildJob,
+    Executor,
+    JobIndexes,
+    ResultEvent,
+    RunProgress,
+)
 from envbuild.certification.run.gpu_scheduling import answers_for
 from envbuild.certification.run.plan_locks import lock_all, rebuild_command, unlocked
 from envbuild.certification.run.project_changes import Changes
@@ -27,7 +33,7 @@ from envbuild.verification.ignored_files import (
 )
 
 
-def record_plan(whole: Plan, project: Project, results: Results) -> Changes | None:
+def record_plan(whole: Plan, project: Project, results: ResultsFolder) -> Changes | None:
     """With the state of the project's files, so that results for another state are not reported."""
     changes = Changes(project.path, results.folder) if project.checks else None
     results.begin([_with_digests(cell, changes) for cell in whole.cells])
@@ -41,11 +47,11 @@ def _with_digests(cell: Cell, changes: Changes | None) -> Cell:
 @dataclass
 class Run:
     project: Project
-    terms: Terms
-    places: Places
-    crew: Crew
-    results: Results
-    watcher: Watcher
+    terms: CellSettings
+    places: JobIndexes
+    crew: Executor
+    results: ResultsFolder
+    watcher: RunProgress
     upgrade: bool = False
     reuse: bool = True
     pull: bool = False
@@ -72,13 +78,13 @@ class Run:
                 changes.end()
         return [self._answers[cell.id] for cell in part.cells]
 
-    def _follow(self, orders: Sequence[Order], changes: Changes | None) -> None:
+    def _follow(self, orders: Sequence[BuildJob], changes: Changes | None) -> None:
         with closing(self.crew.run(orders)) as events:
             for event in events:
                 # Not before the crew has taken the work, so that a refusal loses nothing.
                 while self._outdated:
                     self.results.forget(self._outdated.pop())
-                if isinstance(event, Answer):
+                if isinstance(event, ResultEvent):
                     is_sure = changes is None or changes.still_hold()
                     cell = self._with_missing_file_advice(event.cell)
                     self._keep(cell if is_sure else structs.replace(cell, inputs=None))
@@ -109,9 +115,9 @@ class Run:
             cell = structs.replace(cell, reason=f"{(cell.reason or '').rstrip('.')}. {hint}")
         return cell
 
-    def _orders(self, groups: Sequence[Group], changes: Changes | None) -> list[Order]:
+    def _orders(self, groups: Sequence[ImageGroup], changes: Changes | None) -> list[BuildJob]:
         """One for each image that has cells left, with neighbours in layers next to each other."""
-        orders: dict[str | None, tuple[list[str], Order]] = {}
+        orders: dict[str | None, tuple[list[str], BuildJob]] = {}
         gpus, judges = self.crew.gpus(), judges_digest().encode()
         for cells, order in self._prepared(groups, changes):
             context = render(order.lock) if order.lock else None
@@ -125,8 +131,8 @@ class Run:
         return [order for _, order in sorted(orders.values(), key=lambda pair: pair[0])]
 
     def _prepared(
-        self, groups: Sequence[Group], changes: Changes | None
-    ) -> Iterator[tuple[list[Cell], Order]]:
+        self, groups: Sequence[ImageGroup], changes: Changes | None
+    ) -> Iterator[tuple[list[Cell], BuildJob]]:
         """Each group's cells, and an order for its image that has none yet."""
         stamped = [[_with_digests(cell, changes) for cell in g.cells] for g in groups]
         if self.terms.image:
@@ -147,11 +153,13 @@ class Run:
             places = structs.replace(self.places, wheel_urls=found.sources.wheel_urls)
             yield cells, self._order(found.lock, places)
 
-    def _order(self, lock: Lock | None, places: Places) -> Order:
+    def _order(self, lock: Lock | None, places: JobIndexes) -> BuildJob:
         checks = self.project.checks
         folder = str(self.project.path.parent.resolve()) if checks else ""
         include = self.project.request.include
-        return Order((), self.terms, lock, checks, folder, places, self.reuse, self.pull, include)
+        return BuildJob(
+            (), self.terms, lock, checks, folder, places, self.reuse, self.pull, include
+        )
 
     def _identity(self, context: Context | None) -> str | None:
         """What the image will hold, as far as that can be known here."""

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from envbuild.bundles.bisection import narrow
 from envbuild.bundles.failure import error_in, is_alike, is_same, reads_the_same, result_of
-from envbuild.bundles.record import Result
+from envbuild.bundles.record import CommandResult
 
 NOISE = "2020-01-02 03:04:05.6: E cuda_driver.cc:351] failed call to cuInit: UNKNOWN ERROR\n"
 TRACE = 'Traceback (most recent call last):\n  File "/work/a.py", line 3, in <module>\n    {}\n'
@@ -73,7 +73,7 @@ def test_the_error_in_an_output(output, error):
     ],
 )
 def test_what_is_incidental_makes_no_other_failure(sender, here):
-    assert is_same(Result(1, sender), Result(1, here))
+    assert is_same(CommandResult(1, sender), CommandResult(1, here))
 
 
 @pytest.mark.parametrize(
@@ -95,11 +95,11 @@ def test_what_is_incidental_makes_no_other_failure(sender, here):
     ],
 )
 def test_another_error_is_another_failure(sender, here):
-    assert not is_same(Result(1, sender), Result(1, here))
+    assert not is_same(CommandResult(1, sender), CommandResult(1, here))
 
 
 def test_exit_codes_crashes_and_hangs():
-    assert not is_same(Result(1, "E: a"), Result(2, "E: a"))
+    assert not is_same(CommandResult(1, "E: a"), CommandResult(2, "E: a"))
     assert is_same(result_of(139, "step 10\n"), result_of(139, "step 12\n"))
     assert is_same(result_of(139, NOISE + "error 0.29\n"), result_of(139, "error 0.33\n"))
     assert not is_same(result_of(255, "loss is NaN\n"), result_of(255, "No GPU found\n"))
@@ -116,11 +116,17 @@ def test_the_output_of_a_command_that_did_not_fail():
 
 
 def test_releases_may_word_one_error_differently():
-    old = Result(1, "AttributeError: module 'numpy' has no attribute 'float'")
-    assert is_alike(old, Result(1, f"{old.error}. It was deprecated long ago."))
-    assert is_alike(old, Result(1, "AttributeError: module 'numpy' has no such attribute 'float'"))
-    assert not is_alike(old, Result(1, "AttributeError: module 'numpy' has no attribute 'bool8'"))
-    assert not is_alike(old, Result(1, "ImportError: module 'numpy' has no attribute 'float'"))
+    old = CommandResult(1, "AttributeError: module 'numpy' has no attribute 'float'")
+    assert is_alike(old, CommandResult(1, f"{old.error}. It was deprecated long ago."))
+    assert is_alike(
+        old, CommandResult(1, "AttributeError: module 'numpy' has no such attribute 'float'")
+    )
+    assert not is_alike(
+        old, CommandResult(1, "AttributeError: module 'numpy' has no attribute 'bool8'")
+    )
+    assert not is_alike(
+        old, CommandResult(1, "ImportError: module 'numpy' has no attribute 'float'")
+    )
 
 
 @given(st.integers(2, 300), st.data())

@@ -10,7 +10,7 @@ import pytest
 from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
 from envbuild.bundles.capture import draft
-from envbuild.bundles.sandbox import Grants
+from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from tests.support.bundles import members_of, pack, resealed
 
@@ -29,7 +29,7 @@ def little_memory():
 
 
 def drafted(name):
-    return draft(Path("bug.tar"), ["true"], [Path(name)], Grants(), 9, Sources())
+    return draft(Path("bug.tar"), ["true"], [Path(name)], SandboxPermissions(), 9, Sources())
 
 
 def content_of(member):

@@ -8,7 +8,7 @@ import pytest
 
 from envbuild.bundles.capture import draft
 from envbuild.bundles.redaction import Scrubber
-from envbuild.bundles.sandbox import Grants
+from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import BadInputError
 from tests.support.bundles import SAMPLE
@@ -25,7 +25,7 @@ def write(files):
 
 
 def drafted(*command, include=(), variables=None, sources=None):
-    grants = Grants(variables=variables or {})
+    grants = SandboxPermissions(variables=variables or {})
     paths = list(map(Path, include))
     return draft(Path("bug.tgz"), command or ["true"], paths, grants, 9, sources or Sources())
 

@@ -1,7 +1,12 @@
 import pytest
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.fleet.protocol import Tls, declare, declared_gpus, link_to
+from envbuild.certification.fleet.protocol import (
+    TlsFiles,
+    declare,
+    declared_gpus,
+    parse_scheduler_link,
+)
 from envbuild.certification.fleet.routing import Member, batches
 from envbuild.model.target import Machine
 from envbuild.util.errors import BadInputError
@@ -78,8 +83,11 @@ def test_a_login_leaves_the_machine_only_over_tls():
     """Making a link opens no connection."""
     urls = ["https://me:hunter22@index.example/simple"]
     with pytest.raises(BadInputError, match="unencrypted"):
-        link_to("tcp://scheduler.example", Tls(), SILENT, urls)
-    assert link_to("127.0.0.1", Tls(), SILENT, urls).address == "tcp://127.0.0.1:8786"
+        parse_scheduler_link("tcp://scheduler.example", TlsFiles(), SILENT, urls)
+    assert (
+        parse_scheduler_link("127.0.0.1", TlsFiles(), SILENT, urls).address
+        == "tcp://127.0.0.1:8786"
+    )
 
 
 def test_a_scheduler_that_is_not_there_is_named(cli):

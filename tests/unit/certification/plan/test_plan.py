@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.certification.plan.build_matrix import Terms, make_plan
+from envbuild.certification.plan.build_matrix import CellSettings, make_plan
 from envbuild.compatibility.resolver import resolve
 from envbuild.model.target import Target
 from envbuild.projects.project_file import read_project
@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[4]
 
 
 def groups(vendor=False):
-    return make_plan(read_project(Path("envbuild.toml")), Terms(), vendor=vendor).groups
+    return make_plan(read_project(Path("envbuild.toml")), CellSettings(), vendor=vendor).groups
 
 
 def test_the_example_has_six_images_and_no_cell_on_pascal(cli):

@@ -1,11 +1,11 @@
 from junitparser import JUnitXml
 
-from envbuild.certification.reports.formats import render
+from envbuild.certification.reports.formats import render_report
 from tests.support.cells import cell, one_of_each, saying
 
 
 def suite_of(cells, baseline=()):
-    [suite] = JUnitXml.fromstring(render("junit", cells, baseline).encode())
+    [suite] = JUnitXml.fromstring(render_report("junit", cells, baseline).encode())
     return suite
 
 
@@ -45,4 +45,4 @@ def test_text_stays_text():
 
 
 def test_a_log_cannot_attach_a_file():
-    assert "[[ATTACHMENT|" not in render("junit", [saying("[[ATTACHMENT|notes.txt]]")])
+    assert "[[ATTACHMENT|" not in render_report("junit", [saying("[[ATTACHMENT|notes.txt]]")])

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 
 from envbuild.certification.reports import markdown_escape
-from envbuild.certification.reports.formats import render
+from envbuild.certification.reports.formats import render_report
 from envbuild.certification.reports.safe_text import one_line
 from envbuild.model.target import Machine
 from tests.support.cells import cell, one_of_each, saying
@@ -25,7 +25,9 @@ def structure(markdown):
 
 def test_failures_come_first_and_the_newly_broken_lead_them():
     cells = one_of_each()
-    text = render("markdown", cells, [*cells[:5], replace(cells[1], id=cells[5].id), *cells[6:]])
+    text = render_report(
+        "markdown", cells, [*cells[:5], replace(cells[1], id=cells[5].id), *cells[6:]]
+    )
     assert text.startswith("## envbuild: failed\n")
     order = ["**▲ error**, **newly broken (was cpu)**", "**✘ failed**", "### Not run", "★ gpu (on"]
     assert sorted(order, key=text.index) == order
@@ -34,7 +36,7 @@ def test_failures_come_first_and_the_newly_broken_lead_them():
 
 
 def test_a_run_with_a_lost_shard_is_not_called_passed():
-    text = render("markdown", [cell(), cell("planned", "jax")])
+    text = render_report("markdown", [cell(), cell("planned", "jax")])
     assert text.startswith("## envbuild: incomplete\n\n1 passed (1 cpu), 1 not run.")
 
 
@@ -49,8 +51,8 @@ def test_a_run_with_a_lost_shard_is_not_called_passed():
     ],
 )
 def test_text_adds_no_structure(text):
-    markdown = render("markdown", [saying(text)])
-    assert structure(markdown) == structure(render("markdown", [saying("word")]))
+    markdown = render_report("markdown", [saying(text)])
+    assert structure(markdown) == structure(render_report("markdown", [saying("word")]))
     assert one_line(text) in [token.content for token in tokens(markdown)]
     assert markdown.replace("\n", "").isprintable()
 
@@ -73,13 +75,13 @@ def test_any_text_comes_back_from_a_table(text):
 
 
 def test_no_fence_is_longer_than_github_counts():
-    markdown = render("markdown", [saying("`" * 300)])
+    markdown = render_report("markdown", [saying("`" * 300)])
     assert max(map(len, re.findall("`+", markdown))) == 3
     assert "(300 backticks)" in markdown
 
 
 def test_a_long_log_keeps_its_end():
-    text = render("markdown", [cell("error", log="x" * 2**21 + "the cause")])
+    text = render_report("markdown", [cell("error", log="x" * 2**21 + "the cause")])
     assert len(text) < 10_000
     assert "characters left out) …xxx" in text
     assert "the cause" in text
@@ -95,7 +97,7 @@ def test_every_section_full_stays_under_the_limit_of_a_job_summary():
         if outcome == "cpu":
             one = replace(one, certificate=replace(one.certificate, warnings=(one.row,)))
         cells.append(one)
-    text = render("markdown", cells, [cell()])
+    text = render_report("markdown", cells, [cell()])
     assert text.count("Left out for size") == text.count("\n### ") == 7
     assert len(text.encode()) < 2**20
     assert "300 failed" in text

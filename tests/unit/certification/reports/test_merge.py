@@ -7,7 +7,7 @@ from envbuild.certification.reports.baseline import compare
 from envbuild.certification.reports.cell_text import facts, remarks
 from envbuild.certification.reports.grid import lay_out
 from envbuild.certification.reports.merge import merge
-from envbuild.certification.reports.summary import since, tally, verdict
+from envbuild.certification.reports.summary import format_tally, judge_run, since
 from envbuild.model.certificate import Evidence
 from envbuild.model.stack import Stack
 from tests.support.cells import A100, LEVELS, T4, cell, certificate, one_of_each
@@ -61,12 +61,12 @@ def test_a_cell_is_new_only_beside_a_baseline():
 
 
 def test_the_tally():
-    assert tally([*one_of_each(), cell("incompatible", required=True)]) == (
+    assert format_tally([*one_of_each(), cell("incompatible", required=True)]) == (
         "4 passed (1 gpu, 1 cpu, 1 audited, 1 built), 1 failed, 1 error, "
         "2 incompatible (1 required), 1 not run"
     )
-    assert tally([cell(certificate=None)]) == "1 passed (1 no level)"
-    assert (tally([]), verdict([])) == ("no cells", "nothing passed")
+    assert format_tally([cell(certificate=None)]) == "1 passed (1 no level)"
+    assert (format_tally([]), judge_run([])) == ("no cells", "nothing passed")
 
 
 def test_a_gpu_that_is_not_the_target_says_so():

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
-from envbuild.certification.reports.formats import render
+from envbuild.certification.reports.formats import render_report
 from tests.support.cells import one_of_each, saying
 from tests.support.daemons import need
 
@@ -54,7 +54,7 @@ def show(tab, tmp_path):
     }
 
     def open_report(cells=CELLS, fragment="", size=DESKTOP, page=tab):
-        file.write_text(render("html", cells, BASELINE), encoding="utf-8")
+        file.write_text(render_report("html", cells, BASELINE), encoding="utf-8")
         page.set_viewport_size(size)
         page.goto(file.as_uri() + fragment)
         return page

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.certification.reports.formats import render
+from envbuild.certification.reports.formats import render_report
 from envbuild.certification.results import PLAN
 from tests.support.cells import cell, one_of_each, write_results
 
@@ -15,7 +15,7 @@ def test_three_shards_give_the_report_of_one_run(cli, name):
     cells = one_of_each()
     shards = [write_results(f"artifacts/{i}/results", cells, cells[i::3]) for i in (2, 0, 1)]
     whole = cli("report", write_results("whole", cells), "--format", name)
-    assert whole[:2] == (0, render(name, cells))
+    assert whole[:2] == (0, render_report(name, cells))
     assert cli("report", *shards, "--format", name) == whole
     assert cli("report", "artifacts", "--format", name, "-o", "-") == whole
 
@@ -98,7 +98,7 @@ def test_a_link_and_a_pipe_are_written_through_and_a_file_keeps_its_mode(cli):
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
         for name in ("link", "pipe", "private"):
             cli("report", folder, "-o", name)
-        assert pipe.read() == Path("linked").read_text() == render("markdown", [cell()])
+        assert pipe.read() == Path("linked").read_text() == render_report("markdown", [cell()])
     assert Path("private").stat().st_mode & 0o777 == 0o600
 
 

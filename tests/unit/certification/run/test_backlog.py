@@ -1,7 +1,7 @@
 import pytest
 from msgspec import structs
 
-from envbuild.certification.run.build_job import Order, Places
+from envbuild.certification.run.build_job import BuildJob, JobIndexes
 from envbuild.certification.run.job_queue import Backlog, Layers
 from envbuild.image.render_context import render
 
@@ -22,7 +22,7 @@ def locks(sample_lock):
 
 
 def backlog_of(locks, tell=print):
-    return Backlog([Order((), None, lock, (), "", Places()) for lock in locks], tell)
+    return Backlog([BuildJob((), None, lock, (), "", JobIndexes()) for lock in locks], tell)
 
 
 def test_an_order_that_must_wait_is_passed_over(locks):

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild.certification.plan.build_matrix import Terms, make_plan
-from envbuild.certification.plan.shards import named, only
-from envbuild.certification.results import Results
-from envbuild.certification.run.build_job import Answer, Places, Watcher, errored
+from envbuild.certification.plan.build_matrix import CellSettings, make_plan
+from envbuild.certification.plan.shards import match_cell_ids, restrict_plan
+from envbuild.certification.results import ResultsFolder
+from envbuild.certification.run.build_job import JobIndexes, ResultEvent, RunProgress, errored
 from envbuild.certification.run.run_plan import Run
 from envbuild.model.certificate import Level
 from envbuild.model.target import Machine
@@ -38,7 +38,7 @@ class Ledger:
             self.meanwhile()
         for cell in (cell for order in orders for cell in order.cells):
             gpu = next((gpu for gpu in self.gpus() if gpu.gpu == cell.target.gpu), None)
-            yield Answer(structs.replace(cell, status=self.status, gpu=gpu))
+            yield ResultEvent(structs.replace(cell, status=self.status, gpu=gpu))
 
 
 @pytest.fixture
@@ -56,14 +56,14 @@ def ordered(shelf):
         **options,
     ):
         Path("envbuild.toml").write_text(PLAN + matrix)
-        project, terms = read_project(Path("envbuild.toml")), Terms(require)
+        project, terms = read_project(Path("envbuild.toml")), CellSettings(require)
         plan, results, crew = (
             make_plan(project, terms, vendor=False),
-            Results(Path("out")),
+            ResultsFolder(Path("out")),
             Ledger(gpus, status, meanwhile),
         )
-        Run(project, terms, Places(), crew, results, Watcher(), **options).carry_out(
-            plan, only(plan, named(plan, [part]))
+        Run(project, terms, JobIndexes(), crew, results, RunProgress(), **options).carry_out(
+            plan, restrict_plan(plan, match_cell_ids(plan, [part]))
         )
         return [list(order.ids) for order in crew.orders]
 
@@ -117,7 +117,7 @@ def test_a_result_for_other_files_is_not_reported(ordered):
     ordered(CHECKED)
     Path("test_a.py").write_text("new")
     ordered(CHECKED, part="*-t4")
-    assert [cell.status for cell in Results(Path("out")).read()] == ["passed", "planned"]
+    assert [cell.status for cell in ResultsFolder(Path("out")).read()] == ["passed", "planned"]
 
 
 def test_a_pass_is_not_kept_for_files_that_were_edited_during_its_run(ordered):
@@ -135,7 +135,7 @@ def test_a_run_that_cannot_start_loses_no_result(ordered, monkeypatch):
         raise BadInputError("too large")
 
     ordered()
-    before = Results(Path("out")).read()
+    before = ResultsFolder(Path("out")).read()
     with pytest.raises(BadInputError):
         ordered(require=Level.BUILT, meanwhile=refuse)
     monkeypatch.delenv("PIP_NO_INDEX")
@@ -143,12 +143,12 @@ def test_a_run_that_cannot_start_loses_no_result(ordered, monkeypatch):
     monkeypatch.setenv("UV_HTTP_RETRIES", "0")
     with pytest.raises(UnavailableError):
         ordered(upgrade=True)
-    assert Results(Path("out")).read() == before
+    assert ResultsFolder(Path("out")).read() == before
 
 
 def test_a_cuda_that_no_framework_brings_is_not_certified(ordered):
     assert ordered("lib = 1\ncuda = 12.8") == []
-    assert "choose a framework's build" in Results(Path("out")).read()[0].reason
+    assert "choose a framework's build" in ResultsFolder(Path("out")).read()[0].reason
 
 
 def test_a_damaged_result_is_made_again(ordered):
@@ -166,13 +166,13 @@ def test_rows_with_one_lock_share_an_order_and_neighbours_in_layers_follow_each_
 
 def test_a_combination_that_cannot_be_locked_is_an_error_with_the_way_out(ordered):
     assert ordered("lib = [1, 3]") == BOTH
-    [cell, _] = (cell for cell in Results(Path("out")).read() if cell.status == "error")
+    [cell, _] = (cell for cell in ResultsFolder(Path("out")).read() if cell.status == "error")
     assert ("lib==3" in cell.reason, "exclude" in cell.log) == (True, True)
 
 
 def test_a_log_is_kept_with_its_odd_characters(ordered):
     ordered()
-    results = Results(Path("out"))
+    results = ResultsFolder(Path("out"))
     results.keep(errored(results.read()[0], "no caf\udce9", log="a\u200bb\u00a0\x00\r"))
     assert results.read()[0].log == "a\u200bb\u00a0\x00\r\nno caf\\udce9"
 
@@ -197,4 +197,4 @@ def test_a_later_format_asks_for_an_upgrade():
     shutil.copytree(SAMPLE, "later")
     Path("later/envbuild-plan.json").write_text('{"schema": 2}')
     with pytest.raises(BadInputError, match="results format 2"):
-        Results(Path("later")).read()
+        ResultsFolder(Path("later")).read()

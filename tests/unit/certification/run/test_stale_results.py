@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild.certification.plan.build_matrix import Terms, make_plan
-from envbuild.certification.plan.shards import named, only
-from envbuild.certification.results import Results
-from envbuild.certification.run.build_job import Answer, Places, Watcher
+from envbuild.certification.plan.build_matrix import CellSettings, make_plan
+from envbuild.certification.plan.shards import match_cell_ids, restrict_plan
+from envbuild.certification.results import ResultsFolder
+from envbuild.certification.run.build_job import JobIndexes, ResultEvent, RunProgress
 from envbuild.certification.run.run_plan import Run
 from envbuild.projects.project_file import read_project
 from tests.support.projects import GIT, commit, package, write_folder
@@ -38,7 +38,7 @@ class PassingCrew:
             for cell in order.cells:
                 if order.checks:
                     Path(f"output-of-{cell.id}").write_text("")
-                yield Answer(structs.replace(cell, status="passed"))
+                yield ResultEvent(structs.replace(cell, status="passed"))
 
 
 @pytest.fixture
@@ -50,11 +50,11 @@ def certify(shelf, blank_machine):
     def certify(pattern="*", output="one", **options):
         """Returns how many cells were run, and not kept from before."""
         project = read_project(Path("envbuild.toml"))
-        terms = Terms(image=None if project.matrix else IMAGE)
+        terms = CellSettings(image=None if project.matrix else IMAGE)
         plan = make_plan(project, terms, vendor=False)
-        results = Results(blank_machine / "results" / output)
-        run = Run(project, terms, Places(), PassingCrew(), results, Watcher(), **options)
-        cells = run.carry_out(plan, only(plan, named(plan, [pattern])))
+        results = ResultsFolder(blank_machine / "results" / output)
+        run = Run(project, terms, JobIndexes(), PassingCrew(), results, RunProgress(), **options)
+        cells = run.carry_out(plan, restrict_plan(plan, match_cell_ids(plan, [pattern])))
         assert {cell.status for cell in cells} == {"passed"}
         return sum(not cell.resumed for cell in cells)
 
@@ -79,7 +79,7 @@ def test_a_rerun_repeats_the_checks_when_a_file_has_changed(certify, name, is_re
         file.write("new")
     os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert certify("*-t4") == 1
-    assert [cell.status for cell in Results(Path("../results/one")).read()] == [
+    assert [cell.status for cell in ResultsFolder(Path("../results/one")).read()] == [
         "passed",
         "planned",
     ]
