@@ -17,12 +17,12 @@ class DebianMirror(NamedTuple):
     proxy: str | None = None
 
 
-def debian_mirror() -> DebianMirror:
+def find_debian_mirror() -> DebianMirror:
     """``ENVBUILD_APT_MIRROR``, or else what apt is set up for on a Debian machine."""
     words = shlex.split(capture(["apt-config", "shell", "P", "Acquire::http::Proxy"]).stdout)
     proxy = words[0].removeprefix("P=") if words and "://" in words[0] else None
     if chosen := os.environ.get("ENVBUILD_APT_MIRROR"):
-        return DebianMirror(urls.location(chosen), None, proxy)
+        return DebianMirror(urls.parse_location(chosen), None, proxy)
     # Only a fetched list says who made it. Before `apt-get update`, go by the look of the URL.
     found = [(url, suite) for url, suite, origin in _targets() if origin == "Debian"] or [
         (url, suite)
@@ -42,3 +42,6 @@ def _targets(*flags: str) -> list[list[str]]:
     listing = capture(command)
     rows = (line.split("\t") for line in listing.stdout.splitlines())
     return [row for row in rows if len(row) == 3 and row[0].startswith(("http://", "https://"))]
+
+
+debian_mirror = find_debian_mirror  # ALIAS

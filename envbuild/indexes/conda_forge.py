@@ -12,9 +12,9 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from envbuild.indexes.cache_recovery import with_cache
-from envbuild.indexes.download_errors import download_error
-from envbuild.indexes.installer_environment import host_environment
+from envbuild.indexes.cache_recovery import run_with_cache_recovery
+from envbuild.indexes.download_errors import make_download_error
+from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
@@ -37,13 +37,15 @@ class CondaPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     size: Size
 
 
-def solve(
+def solve_conda_packages(
     specs: Sequence[str], sources: Sources, *, glibc: str | None = None
 ) -> tuple[CondaPackage, ...]:
     """The packages for these specs: for an image with this glibc, or else for this machine."""
     script = Path(__file__).with_name("rattler_process.py")
-    command, env = [sys.executable, "-P", str(script)], host_environment(sources)
-    result = with_cache("conda", lambda cache: capture([*command, cache, glibc or "", *specs], env))
+    command, env = [sys.executable, "-P", str(script)], make_installer_environment(sources)
+    result = run_with_cache_recovery(
+        "conda", lambda cache: capture([*command, cache, glibc or "", *specs], env)
+    )
     reason = sources.redact(last_line(result.stderr))
     if result.returncode == _NO_SOLUTION:
         raise BadInputError(f"conda-forge does not offer {' and '.join(specs)}: {reason}")
@@ -53,16 +55,16 @@ def solve(
             "The memory or the disk may be full. Free some, and run the same command.",
         )
     if result.returncode != 0:
-        raise download_error("Cannot reach conda-forge", reason, _HINT)
+        raise make_download_error("Cannot reach conda-forge", reason, _HINT)
     return msgspec.json.decode(result.stdout, type=tuple[CondaPackage, ...])
 
 
-def listing(packages: Iterable[CondaPackage]) -> str:
+def format_package_list(packages: Iterable[CondaPackage]) -> str:
     """The packages as the installer reads them, which is also how ``sha256sum`` writes."""
     return "".join(f"{package.sha256}  {package.subdir}/{package.file}\n" for package in packages)
 
 
-def package_url(package: CondaPackage, sources: Sources) -> str:
+def conda_package_url(package: CondaPackage, sources: Sources) -> str:
     """Where the user's mirror, or else rattler's default, has a package."""
     from rattler import Channel
 
@@ -70,16 +72,24 @@ def package_url(package: CondaPackage, sources: Sources) -> str:
     return f"{root.rstrip('/')}/{package.subdir}/{package.file}"
 
 
-def install(packages: Sequence[CondaPackage], prefix: Path, sources: Sources) -> None:
+def install_conda_packages(
+    packages: Sequence[CondaPackage], prefix: Path, sources: Sources
+) -> None:
     """Install exactly these packages, with the same script that does it inside a build."""
     script = data_path("templates") / "installers" / "conda.py"
     with home.scratch() as folder:
         wanted = folder / "conda.txt"
-        wanted.write_text(listing(packages))
-        env = host_environment(sources) | {"TMPDIR": str(folder)}
+        wanted.write_text(format_package_list(packages))
+        env = make_installer_environment(sources) | {"TMPDIR": str(folder)}
         # One that outlived a killed envbuild would write into the next one's prefix.
         with streamed([sys.executable, "-P", script, wanted, prefix], env) as process:
             output = process.communicate()[0]
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")
-        raise download_error("Cannot install from conda-forge", reason, _HINT)
+        raise make_download_error("Cannot install from conda-forge", reason, _HINT)
+
+
+solve = solve_conda_packages  # ALIAS
+install = install_conda_packages  # ALIAS
+package_url = conda_package_url  # ALIAS
+listing = format_package_list  # ALIAS

@@ -48,12 +48,12 @@ _ADVICE = (
 )
 
 
-def advice(complaint: str) -> str | None:
+def find_download_hint(complaint: str) -> str | None:
     """None where the words name no known fault."""
     return next((hint for pattern, hint in _ADVICE if re.search(pattern, complaint)), None)
 
 
-def download_error(summary: str, reason: str, default_hint: str) -> UnavailableError:
+def make_download_error(summary: str, reason: str, default_hint: str) -> UnavailableError:
     """The error for a failed download. ``summary`` is left out if the disk is at fault."""
     if re.search(DISK_FULL, reason):
         hint = "Free some disk space, or set ENVBUILD_HOME to a folder on another disk."
@@ -61,4 +61,8 @@ def download_error(summary: str, reason: str, default_hint: str) -> UnavailableE
     if re.search(_NOT_WRITABLE, reason):
         hint = "Set ENVBUILD_HOME to a folder that you can write to."
         return UnavailableError(f"A download cannot be saved: {reason}", hint)
-    return UnavailableError(f"{summary}: {reason}", advice(reason) or default_hint)
+    return UnavailableError(f"{summary}: {reason}", find_download_hint(reason) or default_hint)
+
+
+advice = find_download_hint  # ALIAS
+download_error = make_download_error  # ALIAS

@@ -13,9 +13,9 @@ from typing import IO, NamedTuple
 from urllib.parse import urlsplit
 
 from envbuild.indexes import urls
-from envbuild.indexes.installer_environment import ca_bundle
+from envbuild.indexes.installer_environment import write_ca_bundle
 from envbuild.indexes.settings import Sources
-from envbuild.indexes.source_archive import Member, check_size
+from envbuild.indexes.source_archive import ArchiveMember, check_source_size
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 
@@ -30,7 +30,7 @@ _NO_REVISION = re.compile(r"couldn't find remote ref|not our ref|unadvertised|sh
 
 class Commit(NamedTuple):
     id: str
-    members: dict[str, Member]
+    members: dict[str, ArchiveMember]
     day: datetime.date
 
 
@@ -55,7 +55,7 @@ def fetch_commit(
         yield _fetch(url, revision or "HEAD", env, _MAX_DEPTH if submodules else 0, blobs)
 
 
-def public_url(url: str) -> str:
+def git_url_without_login(url: str) -> str:
     """Without its login. The ``git@`` of an ssh URL is everybody's."""
     return url if url.startswith("ssh://git@") else urls.without_credentials(url)
 
@@ -67,7 +67,7 @@ def _environment(sources: Sources, *, is_local: bool) -> dict[str, str]:
     env |= sources.proxies | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
     # A remote repository's submodule must not read this machine's folders.
     env["GIT_ALLOW_PROTOCOL"] = "https:http:ssh:git" + (":file" if is_local else "")
-    if bundle := ca_bundle(sources):
+    if bundle := write_ca_bundle(sources):
         env.setdefault("GIT_SSL_CAINFO", str(bundle))
     return env
 
@@ -78,7 +78,7 @@ def _fetch(url: str, revision: str, env: dict[str, str], depth: int, blobs: Path
         try:
             commit = repository.fetch(url, revision)
             day = repository.day(commit)
-            members, linked = repository.tree(commit, public_url(url), blobs)
+            members, linked = repository.tree(commit, git_url_without_login(url), blobs)
             places = (
                 repository.submodule_urls(commit) if linked and ".gitmodules" in members else {}
             )
@@ -135,16 +135,16 @@ class _Repository(NamedTuple):
 
     def tree(
         self, commit: str, shown: str, blobs: Path
-    ) -> tuple[dict[str, Member], dict[str, str]]:
+    ) -> tuple[dict[str, ArchiveMember], dict[str, str]]:
         """Return its files, which are written to ``blobs``, and the commit of each submodule."""
         listed = os.fsdecode(self._git("ls-tree", "-r", "-l", "-z", commit)).split("\0")
         rows = {row.partition("\t")[2]: row.partition("\t")[0].split() for row in listed if row}
         files = {path: row for path, row in rows.items() if row[0] != _SUBMODULE}
         size = sum(int(row[3]) for row in files.values())
-        check_size(size, shown, "Clone it, and give the folder of its package.")
+        check_source_size(size, shown, "Clone it, and give the folder of its package.")
         self._write_blobs({row[2] for row in files.values()}, blobs)
         members = {
-            path: Member(blobs / blob_id, mode == _EXECUTABLE, mode == _LINK)
+            path: ArchiveMember(blobs / blob_id, mode == _EXECUTABLE, mode == _LINK)
             for path, (mode, _, blob_id, _) in files.items()
         }
         return members, {path: row[2] for path, row in rows.items() if path not in files}
@@ -194,3 +194,6 @@ class _Repository(NamedTuple):
             said = [line for line in lines if line.startswith(("fatal:", "error:", "ssh:"))]
             raise _FailedError(" ".join(said[:2] or lines[-1:]))
         return result.stdout
+
+
+public_url = git_url_without_login  # ALIAS

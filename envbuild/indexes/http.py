@@ -13,8 +13,8 @@ from requests.adapters import HTTPAdapter, Retry
 from requests.auth import HTTPBasicAuth
 
 from envbuild.indexes import urls
-from envbuild.indexes.download_errors import advice
-from envbuild.indexes.installer_environment import ca_bundle, patience
+from envbuild.indexes.download_errors import find_download_hint
+from envbuild.indexes.installer_environment import patience, write_ca_bundle
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
 from envbuild.util import home
@@ -29,7 +29,7 @@ _LONGEST_PAUSE = 20
 _HINT = "Check the network and the proxy, or name a mirror with --index-url."
 
 
-class WrongFileError(EnvbuildError):
+class HashMismatchError(EnvbuildError):
     """A download is not the file that was wanted."""
 
 
@@ -39,7 +39,7 @@ class _Retry(Retry):
         return min(int(retry_after), _LONGEST_PAUSE) if retry_after.strip().isdecimal() else 0
 
 
-class Web:
+class HttpClient:
     """HTTP with the sources' logins, proxies and authorities. It counts what it receives."""
 
     def __init__(self, sources: Sources) -> None:
@@ -47,7 +47,7 @@ class Web:
         self.received = 0
         self._counting = threading.Lock()
         self._abandoned = threading.Event()
-        self._authorities = str(ca_bundle(sources) or "")
+        self._authorities = str(write_ca_bundle(sources) or "")
         self._session = requests.Session()
         self._timeout = patience().get("UV_HTTP_TIMEOUT", 60)
         retry = _Retry(
@@ -89,7 +89,7 @@ class Web:
             raise self._failure(bare, error) from error
         return response
 
-    def abandon(self) -> None:
+    def cancel_transfers(self) -> None:
         """Make the transfers of every thread fail, now and from now on."""
         self._abandoned.set()
 
@@ -98,7 +98,7 @@ class Web:
         self._copy(response, buffer)
         return buffer.getvalue()
 
-    def size(self, url: str) -> int | None:
+    def fetch_size(self, url: str) -> int | None:
         """The size that a file's server announces."""
         with self._found(url) as response:
             length = response.headers.get("Content-Length", "")
@@ -108,14 +108,14 @@ class Web:
         """A file on this machine with that name and content. It is kept, by its hash."""
         if path := urls.local_path(url):
             return path
-        if sha256 and (kept := cached(name, sha256)):
+        if sha256 and (kept := find_cached_download(name, sha256)):
             return kept
         with home.scratch() as folder:
             with (path := folder / "file").open("wb") as file:
                 self._copy(self._found(url), file, limit)
             digest = sha256_of(path)
             if sha256 not in (None, digest):
-                raise WrongFileError(
+                raise HashMismatchError(
                     f"{name} has sha256 {digest}, and should have {sha256}.",
                     "If it was damaged on its way, run the same command.",
                 )
@@ -146,6 +146,9 @@ class Web:
                 raise self._failure(url, "it stopped answering range requests")
             return self.body(response)
 
+    abandon = cancel_transfers  # ALIAS
+    size = fetch_size  # ALIAS
+
     def _found(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
         response = self.get(url, headers)
         if response.status_code == 404:
@@ -173,7 +176,7 @@ class Web:
     def _failure(self, url: str, reason: object) -> UnavailableError:
         said = _innermost(reason) if isinstance(reason, BaseException) else reason
         message = self.sources.redact(f"Cannot get {url}: {said}")
-        return UnavailableError(message, advice(f"{reason} {said}") or _HINT)
+        return UnavailableError(message, find_download_hint(f"{reason} {said}") or _HINT)
 
 
 def _innermost(error: BaseException) -> str:
@@ -185,7 +188,7 @@ def _innermost(error: BaseException) -> str:
     return str(error)
 
 
-def cached(name: str, sha256: str) -> Path | None:
+def find_cached_download(name: str, sha256: str) -> Path | None:
     """A file that was downloaded before, if it is still whole."""
     # Release 0.1.0 kept its files in the second place under ENVBUILD_HOME. One may be the only
     # copy of a local folder as a lock names it.
@@ -197,7 +200,7 @@ def cached(name: str, sha256: str) -> Path | None:
 
 
 class _Ranges(io.RawIOBase):
-    def __init__(self, web: Web, url: str, size: int) -> None:
+    def __init__(self, web: HttpClient, url: str, size: int) -> None:
         self._web, self._url, self._size, self._position = web, url, size, 0
 
     def readable(self) -> bool:
@@ -219,3 +222,8 @@ class _Ranges(io.RawIOBase):
         view[: len(content)] = content
         self._position += len(content)
         return len(content)
+
+
+Web = HttpClient  # ALIAS
+cached = find_cached_download  # ALIAS
+WrongFileError = HashMismatchError  # ALIAS

@@ -28,7 +28,7 @@ def patience() -> dict[str, int]:
     return {name: int(value) for name, value in given.items()}
 
 
-def ca_bundle(sources: Sources) -> Path | None:
+def write_ca_bundle(sources: Sources) -> Path | None:
     """One file with every authority that the system, pip or conda trusts."""
     system = (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES)
     first = next((path for path in system if path and os.path.isfile(path)), None)
@@ -43,17 +43,17 @@ def ca_bundle(sources: Sources) -> Path | None:
     return path
 
 
-def host_environment(sources: Sources) -> dict[str, str]:
+def make_installer_environment(sources: Sources) -> dict[str, str]:
     """The environment for uv and rattler on this machine. Other uv settings stay out of locks."""
     kept = "UV_KEYRING_PROVIDER"
     env = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k == kept}
     env |= _variables(sources, local=True)
-    if bundle := ca_bundle(sources):
+    if bundle := write_ca_bundle(sources):
         env["SSL_CERT_FILE"] = str(bundle)
     return env
 
 
-def build_secret(sources: Sources, mirror: DebianMirror) -> bytes:
+def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
     """The ``sources`` secret: ``NAME=value`` lines that the installers put in their environment.
 
     A build cannot reach this machine's folders, so their files travel in the context instead.
@@ -89,7 +89,7 @@ def build_secret(sources: Sources, mirror: DebianMirror) -> bytes:
     return "".join(f"{name}={value}\n" for name, value in variables.items() if value).encode()
 
 
-def apt_secret(sources_secret: bytes) -> bytes:
+def make_apt_secret(sources_secret: bytes) -> bytes:
     """The ``apt`` secret: those lines of the ``sources`` secret that apt needs."""
     lines = sources_secret.splitlines(keepends=True)
     return b"".join(line for line in lines if re.match(rb"APT_\w+=|(?i:\w+_proxy)=", line))
@@ -110,3 +110,9 @@ def _variables(sources: Sources, *, local: bool) -> dict[str, str]:
         **{name.upper(): value for name, value in sources.proxies.items()},
     }
     return {name: value for name, value in variables.items() if value}
+
+
+host_environment = make_installer_environment  # ALIAS
+build_secret = make_sources_secret  # ALIAS
+apt_secret = make_apt_secret  # ALIAS
+ca_bundle = write_ca_bundle  # ALIAS

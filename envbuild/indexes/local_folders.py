@@ -16,7 +16,7 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def find_wheel(
+def find_local_wheel(
     sources: Sources, name: str, file: str, sha256: str, variant: str | None = None
 ) -> Path | None:
     """The wheel with this name and hash, if a local source has it."""
@@ -35,7 +35,7 @@ def find_wheel(
     return None
 
 
-def find_conda_package(sources: Sources, subdir: str, file: str) -> Path | None:
+def find_local_conda_package(sources: Sources, subdir: str, file: str) -> Path | None:
     found = (folder / subdir / file for folder in _paths([sources.conda_channel]))
     return next((path for path in found if path.is_file()), None)
 
@@ -55,3 +55,7 @@ def _listed(place: Path, file: str) -> Iterator[tuple[Path, str]]:
             url, fragment = urldefrag(urljoin(place.as_uri(), html.unescape(link)))
             if path := urls.local_path(url):
                 yield path, fragment[7:] if fragment.startswith("sha256=") else ""
+
+
+find_wheel = find_local_wheel  # ALIAS
+find_conda_package = find_local_conda_package  # ALIAS

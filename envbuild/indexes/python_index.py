@@ -23,7 +23,7 @@ from packaging.version import Version
 from uv import find_uv_bin
 
 from envbuild.indexes import urls
-from envbuild.indexes.http import Web
+from envbuild.indexes.http import HttpClient
 from envbuild.indexes.settings import Sources
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
@@ -39,7 +39,7 @@ _OFFLINE = (
 )
 
 
-class File(NamedTuple):
+class IndexFile(NamedTuple):
     """A wheel, or a source distribution, which has no tags."""
 
     name: str
@@ -53,22 +53,22 @@ class File(NamedTuple):
     yanked: bool = False
 
 
-class Index:
+class PackageIndexes:
     """Every source of wheels, as one."""
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
-        self.web = Web(sources)
-        self._listed: dict[str, list[File]] = {}
+        self.http = HttpClient(sources)
+        self._listed: dict[str, list[IndexFile]] = {}
         self._link_pages: dict[str, list[dict[str, Any]]] = {}
         # Several solves run side by side, and should not each download the same page.
         self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def files(self, package: str) -> list[File]:
+    def list_files(self, package: str) -> list[IndexFile]:
         """All files of a package, by its normalised name."""
         with self._mutexes[package]:
             if package not in self._listed:
-                found: list[File] = []
+                found: list[IndexFile] = []
                 for root in self._roots:
                     if not (found and self.sources.first_index):
                         found += self.files_on_index(root, package)
@@ -77,7 +77,7 @@ class Index:
                 self._listed[package] = found
         return self._listed[package]
 
-    def files_on_index(self, root: str, package: str) -> list[File]:
+    def files_on_index(self, root: str, package: str) -> list[IndexFile]:
         """The files of a package on the one index at the URL ``root``."""
         try:
             entries = self._entries(f"{root.rstrip('/')}/{package}/", flat=False)
@@ -94,19 +94,26 @@ class Index:
         return self._link_pages[place]
 
     @contextmanager
-    def wheel(self, file: File) -> Iterator[zipfile.ZipFile]:
+    def open_wheel(self, file: IndexFile) -> Iterator[zipfile.ZipFile]:
         """A wheel to read members from, without downloading the rest."""
         try:
-            with self.web.open(file.url, file.size) as stream, zipfile.ZipFile(stream) as archive:
+            with self.http.open(file.url, file.size) as stream, zipfile.ZipFile(stream) as archive:
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise UnavailableError(f"The index's {file.name} is damaged: {error}.") from error
+
+    files = list_files  # ALIAS
+    wheel = open_wheel  # ALIAS
+
+    @property
+    def web(self) -> HttpClient:  # ALIAS
+        return self.http
 
     @cached_property
     def _roots(self) -> list[str]:
         if self.sources.no_index:
             return []
-        return [*self.sources.extra_index_urls, self.sources.index_url or default_index()]
+        return [*self.sources.extra_index_urls, self.sources.index_url or find_default_index_url()]
 
     def _entries(self, url: str, flat: bool) -> list[dict[str, Any]]:
         """A page's files, as the JSON form of the simple API gives them."""
@@ -115,8 +122,8 @@ class Index:
                 return [{"filename": file.name, "url": file.as_uri()} for file in path.iterdir()]
             page = path / "index.html" if path.is_dir() else path
             return _links(page.read_bytes(), page.as_uri()) if page.is_file() else []
-        with self.web.get(url, _ACCEPT) as response:
-            content = self.web.body(response) if response.ok else b""
+        with self.http.get(url, _ACCEPT) as response:
+            content = self.http.body(response) if response.ok else b""
         if not content or "json" not in response.headers.get("Content-Type", ""):
             return _links(content, response.url)
         try:
@@ -144,7 +151,7 @@ def _is_unknown_package(error: UnavailableError, root: str) -> bool:
     return is_pytorchs or "Authorization" not in response.request.headers
 
 
-def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
+def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[IndexFile]:
     for entry in entries:
         name = entry["filename"]
         # Indexes also hold eggs, installers and names that follow no rule.
@@ -155,7 +162,7 @@ def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
                 (owner, version), tags = parse_sdist_filename(name), frozenset()
             day = entry.get("upload-time")
             if owner == package and "/" not in name:
-                yield File(
+                yield IndexFile(
                     name,
                     entry["url"],
                     version,
@@ -168,7 +175,7 @@ def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[File]:
                 )
 
 
-def default_index() -> str:
+def find_default_index_url() -> str:
     """The URL of uv's own default index."""
     output = capture([_UV, *_OFFLINE, "-", "--emit-index-url"], {})
     if found := re.search(r"^--index-url (\S+)", output.stdout, re.MULTILINE):
@@ -176,7 +183,7 @@ def default_index() -> str:
     raise UnavailableError("uv names no default index.", "Name one with --index-url.")
 
 
-def vendor_index(sources: Sources, variant: str) -> str:
+def find_pytorch_index_url(sources: Sources, variant: str) -> str:
     """PyTorch's index for a variant: the user's mirror of it, or the one that uv would ask."""
     if mirror := sources.vendor_url(variant):
         return mirror
@@ -221,3 +228,9 @@ def wheel_metadata(archive: zipfile.ZipFile) -> str:
     pattern = re.compile(r"[^/]+\.dist-info/METADATA")
     name = next(filter(pattern.fullmatch, archive.namelist()), None)
     return archive.read(name).decode("utf-8", "replace") if name else ""
+
+
+Index = PackageIndexes  # ALIAS
+File = IndexFile  # ALIAS
+default_index = find_default_index_url  # ALIAS
+vendor_index = find_pytorch_index_url  # ALIAS

@@ -65,10 +65,10 @@ class Sources:
         # The two search their extra indexes by different rules, so they are never mixed.
         own = uv if uv.extra_index_urls else pip
         index = index_url or uv.index_url or pip.index_url
-        extras = [urls.location(text) for text in extra_index_urls]
-        links = [urls.location(text) for text in find_links]
-        given = [*extras, *links, *([urls.location(index_url)] if index_url else [])]
-        if missing := next(filter(urls.is_missing, given), None):
+        extras = [urls.parse_location(text) for text in extra_index_urls]
+        links = [urls.parse_location(text) for text in find_links]
+        given = [*extras, *links, *([urls.parse_location(index_url)] if index_url else [])]
+        if missing := next(filter(urls.is_missing_path, given), None):
             raise BadInputError(
                 f"The package source {urls.local_path(missing)} does not exist.",
                 "Give a folder, or a URL that starts with https://",
@@ -81,14 +81,14 @@ class Sources:
                 proxies[name] = value
         authorities = [*map(os.environ.get, _CA_VARIABLES), pip.ca_file, conda.ca_file]
         return cls(
-            index_url=urls.location(index) if index else None,
+            index_url=urls.parse_location(index) if index else None,
             extra_index_urls=_present(extras, own.extra_index_urls),
             find_links=_present(links, [*uv.find_links, *pip.find_links]),
             no_index=no_index or uv.no_index or pip.no_index,
             first_index=own.first_index and not extras,
             trusted_hosts=(*trusted_hosts, *uv.trusted_hosts, *pip.trusted_hosts),
-            torch_index=urls.location(torch_index) if torch_index else None,
-            conda_channel=urls.location(conda.channel) if conda.channel else None,
+            torch_index=urls.parse_location(torch_index) if torch_index else None,
+            conda_channel=urls.parse_location(conda.channel) if conda.channel else None,
             ca_files=tuple(path for path in authorities if path and Path(path).is_file()),
             proxies={name: _proxy(name, value) for name, value in proxies.items()},
             mirrors_only=mirrors_only or mirrors_only_from_environment(),
@@ -130,5 +130,7 @@ def _proxy(name: str, value: str) -> str:
 
 def _present(given: Sequence[str], configured: Sequence[str]) -> tuple[str, ...]:
     """Like pip, pass over a configured folder that is not there."""
-    located = (urls.location(text) for text in configured)
-    return tuple(dict.fromkeys([*given, *(url for url in located if not urls.is_missing(url))]))
+    located = (urls.parse_location(text) for text in configured)
+    return tuple(
+        dict.fromkeys([*given, *(url for url in located if not urls.is_missing_path(url))])
+    )

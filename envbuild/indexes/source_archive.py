@@ -12,10 +12,10 @@ from envbuild.util import home
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
 
-MAX_SIZE = 500_000_000
+MAX_SOURCE_SIZE = 500_000_000
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     """A file or a symbolic link in a source archive."""
 
     data: Path | bytes
@@ -41,12 +41,12 @@ class Member(NamedTuple):
         return os.fsdecode(self.read(4096))
 
 
-def check_size(size: int, what: str, hint: str) -> None:
-    if size > MAX_SIZE:
+def check_source_size(size: int, what: str, hint: str) -> None:
+    if size > MAX_SOURCE_SIZE:
         raise BadInputError(f"{what} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
 
 
-def write_archive(members: Mapping[str, Member], path: Path) -> None:
+def write_source_archive(members: Mapping[str, ArchiveMember], path: Path) -> None:
     """Write a tar file. It is not compressed, since each zlib does that in its own way."""
     with tarfile.open(path, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, member in sorted(members.items()):
@@ -68,3 +68,9 @@ def move_to_cache(path: Path, file: str) -> Path:
     # A local folder's code is as private as the folder.
     path.chmod(0o600)
     return path.replace(home.cache_dir("files", sha256_of(path)) / file)
+
+
+Member = ArchiveMember  # ALIAS
+MAX_SIZE = MAX_SOURCE_SIZE  # ALIAS
+check_size = check_source_size  # ALIAS
+write_archive = write_source_archive  # ALIAS

@@ -15,7 +15,7 @@ _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _CONDA_TOKEN = re.compile(r"(?<=/t/)[\w-]{8,}(?=/)")
 
 
-def location(text: str) -> str:
+def parse_location(text: str) -> str:
     """A source as a URL, with its login from ``.netrc`` if it has one there."""
     text = text.strip()
     # A URL with its scheme left off or mistyped must not become a folder, whose name is shown.
@@ -55,7 +55,7 @@ def local_path(url: str) -> Path | None:
     return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
-def is_missing(url: str) -> bool:
+def is_missing_path(url: str) -> bool:
     path = local_path(url)
     return path is not None and not os.path.exists(path)
 
@@ -84,3 +84,7 @@ def redact(text: str, known: Iterable[str]) -> str:
             if len(secret) >= 8:
                 text = text.replace(secret, "****").replace(unquote(secret), "****")
     return text
+
+
+location = parse_location  # ALIAS
+is_missing = is_missing_path  # ALIAS

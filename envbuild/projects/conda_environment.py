@@ -12,7 +12,7 @@ from envbuild.compatibility.requested_frameworks import owner
 from envbuild.matrix.tables import GLOBAL
 from envbuild.model.request import MAX_REQUIREMENTS, without_secrets
 from envbuild.projects.conda_names import index_name_of
-from envbuild.projects.declared_dependencies import Declared
+from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import yaml_document
 from envbuild.projects.version_unions import NARROWED, join_alternatives
 from envbuild.util.errors import BadInputError, quoted
@@ -41,12 +41,12 @@ def is_export(text: str) -> bool:
     return bool(_EXPORTED.search(text))
 
 
-def from_export(lines: Iterable[str]) -> Declared:
+def from_export(lines: Iterable[str]) -> DeclaredDependencies:
     found = ((line, _ARCHIVE.fullmatch(line[:_MAX_SPEC])) for line in lines if line != "@EXPLICIT")
     return _declared(["=".join(url.groups()) if url else line for line, url in found], True)
 
 
-def from_environment(text: str) -> Declared:
+def from_environment(text: str) -> DeclaredDependencies:
     document = yaml_document(text)
     if "dependencies" not in document:
         raise BadInputError(
@@ -106,10 +106,10 @@ def _not_in(pip: list[str], lines: list[str]) -> list[str]:
     return [line for line in lines if re.split(r"[^\w-]", line)[0] not in pinned]
 
 
-def _declared(texts: list[str], is_exported: bool) -> Declared:
+def _declared(texts: list[str], is_exported: bool) -> DeclaredDependencies:
     if len(texts) > MAX_REQUIREMENTS:
         raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
-    specs, found = [_spec(text) for text in texts], Declared()
+    specs, found = [_spec(text) for text in texts], DeclaredDependencies()
     is_exported = is_exported or any(spec.name.startswith("_") for spec in specs)
     found.cuda = _cuda(specs)
     for spec in specs:
@@ -156,7 +156,7 @@ def _is_framework(spec: Spec) -> bool:
     return owner(row.becomes if row and row.becomes else spec.name) is not None
 
 
-def _add(spec: Spec, found: Declared, is_exported: bool) -> None:
+def _add(spec: Spec, found: DeclaredDependencies, is_exported: bool) -> None:
     row = GLOBAL.naming(spec.name)
     index_name = index_name_of(spec.name)
     # A table that spells a name out comes before a wildcard such as lib*.
@@ -198,7 +198,7 @@ def _is_native(spec: Spec) -> bool:
     return bool(is_whole) and not _PYTHON_BUILD.search(spec.build) and not _is_framework(spec)
 
 
-def _specifier(spec: Spec, found: Declared, *, exact: bool) -> str:
+def _specifier(spec: Spec, found: DeclaredDependencies, *, exact: bool) -> str:
     """conda's version as pip's. ``1.2`` is a series in both."""
     alternatives = [_clauses(text, exact=exact) for text in spec.version.split("|")]
     try:

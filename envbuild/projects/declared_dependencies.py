@@ -6,7 +6,7 @@ from envbuild.projects.pyproject.named_indexes import ProjectIndex
 
 
 @dataclass
-class Declared:
+class DeclaredDependencies:
     lines: list[str] = field(default_factory=list)
     """As in a requirements file. Their paths start at the declaring file's folder."""
     unknown: dict[str, str] = field(default_factory=dict)
@@ -21,3 +21,6 @@ class Declared:
     notes: list[str] = field(default_factory=list)
     changed: list[tuple[str, str]] = field(default_factory=list)
     """The start of a sentence, and a package to list after it."""
+
+
+Declared = DeclaredDependencies  # ALIAS

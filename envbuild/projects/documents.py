@@ -23,7 +23,7 @@ def unfenced(text: str) -> str:
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1)
 
 
-def toml_document(text: str) -> dict[str, Any]:
+def parse_toml(text: str) -> dict[str, Any]:
     if _LONG_KEY.search(text):
         raise BadInputError(_TOO_DEEP)
     try:
@@ -90,3 +90,6 @@ def _check_keys(keys: list[Any]) -> None:
             line = key.start_mark.line + 1
             raise BadInputError(f"{quoted(key.value)} is given twice, again on line {line}.")
         seen.add(name)
+
+
+toml_document = parse_toml  # ALIAS

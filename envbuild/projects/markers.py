@@ -6,16 +6,16 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import applies
-from envbuild.projects.requirements_syntax import without_idle_stars
+from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
 
 
-def requirement_or_none(line: str) -> Requirement | None:
+def try_parse_requirement(line: str) -> Requirement | None:
     """Parse a PEP 508 requirement and normalise its name. Return None for any other text."""
     try:
-        requirement = Requirement(without_idle_stars(line))
+        requirement = Requirement(remove_legacy_wildcards(line))
     except (InvalidRequirement, RecursionError):
         return None
     requirement.name = canonicalize_name(requirement.name)
@@ -36,18 +36,23 @@ def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requ
     return combined
 
 
-def applicable_pythons(requirement: Requirement, extras: Iterable[str] = ()) -> list[str]:
+def applicable_pythons(
+    requirement: Requirement, extras: Iterable[str] = (), *, matrix: Matrix = GLOBAL
+) -> list[str]:
     """Return the Python series whose images need the requirement, given these extras."""
     selected = ("", *extras)
     return [
         python
-        for python in GLOBAL.pythons
+        for python in matrix.pythons
         if any(applies(requirement, python, extra) for extra in selected)
     ]
 
 
-def marker_for_pythons(pythons: Sequence[str]) -> Marker | None:
+def marker_for_pythons(pythons: Sequence[str], matrix: Matrix = GLOBAL) -> Marker | None:
     """Return a marker that holds on just these Python series, or None if they are all."""
-    if set(pythons) == set(GLOBAL.pythons):
+    if set(pythons) == set(matrix.pythons):
         return None
     return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))
+
+
+requirement_or_none = try_parse_requirement  # ALIAS

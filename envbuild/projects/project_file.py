@@ -9,9 +9,10 @@ from typing import Any
 
 from msgspec import Struct
 
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
-from envbuild.projects.documents import toml_document
+from envbuild.projects.documents import parse_toml
 from envbuild.projects.files.file_selection import PROJECT_FILE
 from envbuild.projects.requirements_syntax import located, split_editable
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
@@ -30,7 +31,7 @@ _TIME_LIMIT, _MAX_TIME_LIMIT = 900, 86400
 _MAX_NAME, _MAX_COMMAND = 200, 30_000
 
 
-class OwnCheck(Struct, frozen=True):
+class ProjectCheck(Struct, frozen=True):
     """One of the project's ``[[checks]]``."""
 
     name: str
@@ -44,7 +45,7 @@ class OwnCheck(Struct, frozen=True):
 class Project:
     request: Request = field(default_factory=Request)
     machines: tuple[Machine, ...] = ()
-    checks: tuple[OwnCheck, ...] = ()
+    checks: tuple[ProjectCheck, ...] = ()
     required: frozenset[Machine] = frozenset()
     matrix: Mapping[str, object] = field(default_factory=dict)
     """As written. Only ``certify`` reads it, so a mistake in it stops nothing else."""
@@ -52,7 +53,7 @@ class Project:
 
 
 @contextmanager
-def at_key(key: object) -> Iterator[None]:
+def prefix_errors(key: object) -> Iterator[None]:
     """Say where in the file a mistake is."""
     try:
         yield
@@ -60,12 +61,12 @@ def at_key(key: object) -> Iterator[None]:
         raise BadInputError(f"{key}: {error}", error.hint) from error
 
 
-def read_project(path: Path) -> Project:
+def read_project(path: Path, matrix: Matrix = GLOBAL) -> Project:
     """Read the file, or the one in this folder."""
     path = path / DEFAULT_NAME if path.is_dir() else path
     text = read_text(path)
-    with at_key(path):
-        return _project(toml_document(text), path)
+    with prefix_errors(path):
+        return _project(parse_toml(text), path)
 
 
 def _project(document: dict[str, Any], path: Path) -> Project:
@@ -80,11 +81,11 @@ def _project(document: dict[str, Any], path: Path) -> Project:
     _check_matrix(fields.get("matrix", {}))
     targets = []
     for place, table in _tables(fields, "targets", ("gpu", "driver", "required")):
-        with at_key(place):
+        with prefix_errors(place):
             targets.append((_machine(table), _flag(table, "required")))
     checks = []
     for place, table in _tables(fields, "checks", _CHECK_KEYS):
-        with at_key(place):
+        with prefix_errors(place):
             checks.append(_check(table))
     return Project(
         _request(fields, path.parent),
@@ -110,7 +111,7 @@ def _request(fields: dict[str, Any], folder: Path) -> Request:
         **{key: _text(fields, key) for key in ("python", "cuda", "cudnn", "base")},
     }
     for name, value in given.items():
-        with at_key(_WRITTEN.get(name, name.replace("_", "-"))):
+        with prefix_errors(_WRITTEN.get(name, name.replace("_", "-"))):
             Request.parse(**{name: value})
     return Request.parse(**given)
 
@@ -119,13 +120,13 @@ def _machine(table: dict[str, Any]) -> Machine:
     gpu, driver = _text(table, "gpu"), _text(table, "driver")
     if gpu is None and driver is None:
         raise BadInputError("It needs a gpu or a driver.")
-    with at_key("driver"):
+    with prefix_errors("driver"):
         Machine.parse(None, driver)
-    with at_key("gpu"):
+    with prefix_errors("gpu"):
         return Machine.parse(gpu, driver)
 
 
-def _check(table: dict[str, Any]) -> OwnCheck:
+def _check(table: dict[str, Any]) -> ProjectCheck:
     if not (command := (_text(table, "run") or "").strip()):
         raise BadInputError('It needs a command, like run = "pytest -q".')
     if len(command) > _MAX_COMMAND or "\0" in command:
@@ -134,7 +135,9 @@ def _check(table: dict[str, Any]) -> OwnCheck:
     limit = _text({"time-limit": _TIME_LIMIT} | table, "time-limit") or ""
     if not limit.replace(".", "", 1).isdecimal() or not 0 < float(limit) <= _MAX_TIME_LIMIT:
         raise BadInputError(f"time-limit must be seconds, above 0 and at most {_MAX_TIME_LIMIT}.")
-    return OwnCheck(name, command, _flag(table, "needs-gpu"), float(limit), _flag(table, "network"))
+    return ProjectCheck(
+        name, command, _flag(table, "needs-gpu"), float(limit), _flag(table, "network")
+    )
 
 
 def _beside(folder: Path, requirement: str) -> str:
@@ -205,3 +208,7 @@ def _tables(
     for number, item in enumerate(items, 1):
         place = f"[[{key}]] number {number}" if len(items) > 1 else f"[[{key}]]"
         yield place, _known_keys(item, known, f" in {place}")
+
+
+OwnCheck = ProjectCheck  # ALIAS
+at_key = prefix_errors  # ALIAS

@@ -3,7 +3,7 @@
 import re
 
 from envbuild.model.request import parse_requirement
-from envbuild.projects.requirements_syntax import without_idle_stars
+from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
 
 SERIES_PIN = re.compile(r"==([0-9]{1,4}(?:\.[0-9]{1,4})?)[0-9.*]*")
@@ -15,7 +15,7 @@ def parse_python_range(stated: str) -> str:
     if not stated:
         return ""
     operator = "==" if stated[0].isdecimal() else ""
-    requirement = parse_requirement(without_idle_stars(f"python{operator}{stated}"))
+    requirement = parse_requirement(remove_legacy_wildcards(f"python{operator}{stated}"))
     if requirement.name != "python":
         raise BadInputError(f"{quoted(stated)} is not a range of Pythons.", "Write it like >=3.10")
     pin = SERIES_PIN.fullmatch(str(requirement.specifier))

@@ -10,13 +10,13 @@ from urllib.parse import unquote
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import MAX_REQUIREMENTS, Request, parse_requirement
 from envbuild.projects import conda_environment
 from envbuild.projects.conda_names import is_on_both, unknown_packages_error
-from envbuild.projects.declared_dependencies import Declared
+from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import MAX_YAML_BYTES
-from envbuild.projects.project_file import at_key
+from envbuild.projects.project_file import prefix_errors
 from envbuild.projects.pyproject.named_indexes import ProjectIndex
 from envbuild.projects.pyproject.reader import from_pyproject
 from envbuild.projects.python_range import SERIES_PIN, parse_python_range
@@ -24,9 +24,9 @@ from envbuild.projects.requirements_syntax import (
     check_spelling,
     located,
     logical_lines,
+    remove_legacy_wildcards,
     split_editable,
     split_options,
-    without_idle_stars,
 )
 from envbuild.util.errors import BadInputError, quoted
 from envbuild.util.textfile import read_text
@@ -46,7 +46,7 @@ _CONDA_BUILT = re.compile(
 
 
 @dataclass
-class Requirements:
+class RequirementsFiles:
     """All that some requirements files say."""
 
     overridden: Collection[str] = ()
@@ -74,7 +74,11 @@ class Requirements:
     _seen: set[tuple[Path, str, bool]] = field(default_factory=set)
 
     @property
-    def ignored(self) -> list[str]:
+    def ignored(self) -> list[str]:  # ALIAS
+        return self.notes
+
+    @property
+    def notes(self) -> list[str]:
         """A sentence for each kind of thing that is not carried over as written."""
         return [
             f"{start}: {', '.join(dict.fromkeys(names))}." if names else start
@@ -98,7 +102,7 @@ class Requirements:
             )
         is_yaml = path.suffix.lower() in _YAML_SUFFIXES
         text = read_text(path, MAX_YAML_BYTES) if is_yaml else read_text(path)
-        with at_key(path):
+        with prefix_errors(path):
             if is_yaml:
                 return self._add(conda_environment.from_environment(text), path, as_constraints)
             if path.suffix.lower() == ".toml":
@@ -109,17 +113,17 @@ class Requirements:
                 return self._add(listed, path, as_constraints)
             lines = list(logical_lines(text))
         for number, line in lines:
-            with at_key(f"{path}, line {number}"):
+            with prefix_errors(f"{path}, line {number}"):
                 # For pip, a requirement's path starts at the current folder.
                 self._line(line, path, Path(), as_constraints)
-        with at_key(path):
+        with prefix_errors(path):
             return self._refuse_unknown([], "write only its name and version")
 
     def _refuse_unknown(self, names: Iterable[str], how_to_keep: str) -> None:
         if unknown := [name for name in (*names, *self._unknown) if name not in self.overridden]:
             raise unknown_packages_error(unknown, how_to_keep)
 
-    def _add(self, declared: Declared, path: Path, as_constraints: bool) -> None:
+    def _add(self, declared: DeclaredDependencies, path: Path, as_constraints: bool) -> None:
         for line in _cleaned([*declared.lines, *declared.unknown.values()]):
             self._line(line, path, path.parent, as_constraints)
         is_yaml = path.suffix.lower() in _YAML_SUFFIXES
@@ -150,7 +154,7 @@ class Requirements:
         text, *options = re.split(r"\s(?=--[a-z]|-[fi]\s)", line, maxsplit=1)
         if len(text := text.strip()) > _MAX_REQUIREMENT:
             raise BadInputError(f"It is longer than the limit, {_MAX_REQUIREMENT:,} characters.")
-        check_spelling(text := without_idle_stars(text))
+        check_spelling(text := remove_legacy_wildcards(text))
         text = "-e " * is_editable + located(self._without_conda_path(text, path), folder)
         item = _plain(text)
         if item is None:
@@ -234,6 +238,16 @@ class Requirements:
                 self._note(path, f"{name} has no effect in envbuild.")
 
 
+def read_requirements_files(
+    paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix = GLOBAL
+) -> RequirementsFiles:
+    """Read the files given with ``-r``, and the files that they include."""
+    files = RequirementsFiles(overridden)
+    for path in paths:
+        files.read(path)
+    return files
+
+
 def _with_extras(path: Path) -> tuple[Path, str]:
     found = re.fullmatch(r"(.*\.toml) *\[(.*)\]", str(path), re.IGNORECASE)
     return (Path(found[1]), found[2]) if found else (path, "")
@@ -249,3 +263,6 @@ def _plain(text: str) -> Requirement | None:
     if not is_wheel and re.match(r"-e |/|[a-z+]+://|[\w.-]+ *(\[[^]]*\])? *@", text):
         return None
     return parse_requirement(text)
+
+
+Requirements = RequirementsFiles  # ALIAS

@@ -53,7 +53,7 @@ def check_spelling(text: str) -> None:
         raise BadInputError(f"{quoted(text)} is not a requirement.", hint)
 
 
-def without_idle_stars(text: str) -> str:
+def remove_legacy_wildcards(text: str) -> str:
     """pip took ``>=1.2.*`` until 2024."""
     return re.sub(r"(>=|<) *([0-9.]*[0-9])\.\*", r"\1\2", text)
 
@@ -99,3 +99,6 @@ def located(text: str, folder: Path) -> str:
     path = os.path.abspath(folder / os.path.expanduser(place))
     suffix = bracket + extras or (named[1] or "" if named else "")
     return f"{path}{suffix}{f' ;{marker}' if semicolon else ''}"
+
+
+without_idle_stars = remove_legacy_wildcards  # ALIAS

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import without_secrets
-from envbuild.projects.pyproject.named_indexes import check_hardware, is_vendor_page
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.pyproject.named_indexes import is_vendor_page, refuse_non_nvidia_indexes
+from envbuild.projects.requirements_files import RequirementsFiles
 
 
-def with_reachable_pages(files: Requirements, mirrors_only: bool) -> tuple[Requirements, list[str]]:
+def apply_vendor_page_rules(
+    files: RequirementsFiles, mirrors_only: bool, matrix: Matrix = GLOBAL
+) -> tuple[RequirementsFiles, list[str]]:
     """The files with the sources to use, and a note on those that are left out."""
     index, extras = files.index_url, files.extra_index_urls
     named = [each.url for each in files.indexes]
-    check_hardware([index or "", *extras, *files.find_links, *named])
+    refuse_non_nvidia_indexes([index or "", *extras, *files.find_links, *named])
     if index and is_vendor_page(index):
         # It holds few other packages, and not the builds that the default index has.
         extras, index = [index, *extras], None
@@ -25,3 +28,6 @@ def with_reachable_pages(files: Requirements, mirrors_only: bool) -> tuple[Requi
     left += [url for url in named if mirrors_only and is_vendor_page(url)]
     shown = ", ".join(dict.fromkeys(map(without_secrets, left)))
     return kept, [f"--mirrors-only leaves out these vendors' pages: {shown}"] if left else []
+
+
+with_reachable_pages = apply_vendor_page_rules  # ALIAS

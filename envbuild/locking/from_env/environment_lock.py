@@ -25,7 +25,7 @@ from envbuild.locking.solvers.resolvelib_solver import parsed
 from envbuild.locking.solvers.solver import Solver
 from envbuild.locking.update.relock import relock
 from envbuild.locking.update.requested_changes import python_of
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.matrix.versions import in_series, series
 from envbuild.model.lock import Lock, Wheel, parse_lock
 from envbuild.model.request import Request
@@ -45,7 +45,14 @@ class Carried(NamedTuple):
     """A sentence for each thing that is not as in the environment. None holds a path or a URL."""
 
 
-def carry(python: str, extra: Request, sources: Sources, progress: Progress = SILENT) -> Carried:
+def lock_environment(
+    python: str,
+    extra: Request,
+    sources: Sources,
+    progress: Progress = SILENT,
+    *,
+    matrix: Matrix = GLOBAL,
+) -> Carried:
     """Lock what an interpreter or an environment's folder holds, with ``extra`` on top of it.
 
     None of its packages' code runs, and no target is judged.
@@ -214,3 +221,6 @@ def _departures(same: Lock, lock: Lock) -> Iterator[str]:
         if has.get(name) != before:
             now = f"{name} {has[name]} in place of {before}" if name in has else f"no {name}"
             yield f"For what was asked on top of the environment, the image has {now}."
+
+
+carry = lock_environment  # ALIAS

@@ -12,7 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from envbuild.indexes import urls
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.indexes.python_index import File
+from envbuild.indexes.python_index import IndexFile
 from envbuild.locking.from_env.installed_packages import Installed, Origin
 from envbuild.locking.solvers.query import Found, Query, tag_order
 from envbuild.locking.solvers.resolvelib_solver import Provider, direct_file, found_of
@@ -59,7 +59,7 @@ class Finder:
     def _order(self) -> dict[Tag, int]:
         return tag_order(self.python, self.solver.legacy.glibc_minor)
 
-    def _listed(self, package: Installed, release: Version) -> File | None:
+    def _listed(self, package: Installed, release: Version) -> IndexFile | None:
         """The wheel with the installed one's tags, or else the best, or else the source."""
         listed = self.solver.index.files(package.name)
         same = [f for f in listed if f.version == release and f.tags & self._order.keys()]
@@ -69,7 +69,7 @@ class Finder:
         others = (file for file in provider.usable(package.name) if file.version == release)
         return next((file for file in others if provider.installs(package.name, file)), None)
 
-    def _rank(self, file: File) -> int:
+    def _rank(self, file: IndexFile) -> int:
         return max(self._order[tag] for tag in file.tags & self._order.keys())
 
     def _from_vendor(self, package: Installed, release: Version) -> Found | None:
@@ -92,7 +92,7 @@ class Finder:
             how = "is an editable install" if editable else "was installed from a local folder"
             return _left_out(package, how)
         try:
-            file = direct_file(urls.location(origin.url))
+            file = direct_file(urls.parse_location(origin.url))
         except (ValueError, BadInputError):
             return _left_out(package, "was built from an archive of its source")
         if not file.tags & self._order.keys():
@@ -103,7 +103,7 @@ class Finder:
             return Match(found_of(file), remark if changed else None, file.url)
         return self._remote(package, file._replace(sha256=origin.sha256))
 
-    def _remote(self, package: Installed, file: File) -> Match:
+    def _remote(self, package: Installed, file: IndexFile) -> Match:
         index = self.solver.index
         for listed in index.files(package.name):
             if listed.name == file.name and file.sha256 and listed.sha256 == file.sha256:

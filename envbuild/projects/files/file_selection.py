@@ -16,18 +16,18 @@ from envbuild.util.progress import human_size
 from envbuild.util.secret_files import is_private
 
 MAX_FILES = 200_000
-MAX_SENT = 256_000_000
+MAX_ARCHIVE_SIZE = 256_000_000
 
 PROJECT_FILE = "envbuild.toml"
 
 # What certify writes into its folder, which may lie within the project's.
-PLAN, SEEN = "envbuild-plan.json", "envbuild-seen.json"
-REPORTS: dict[Literal["html", "junit", "markdown"], str] = {
+PLAN_FILE, SEEN_FILE = "envbuild-plan.json", "envbuild-seen.json"
+REPORT_FILES: dict[Literal["html", "junit", "markdown"], str] = {
     "html": "report.html",
     "junit": "junit.xml",
     "markdown": "summary.md",
 }
-RESULTS = {PLAN, SEEN, MANIFEST, "cells", "locks", *REPORTS.values()}
+RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST, "cells", "locks", *REPORT_FILES.values()}
 
 LARGE_DATA_HINT = "Move large data elsewhere, or name it in .gitignore."
 
@@ -79,7 +79,7 @@ class ProjectFiles:
             )
 
 
-def project_files(
+def select_project_files(
     folder: Path,
     include: Collection[str | Path] = (),
     *,
@@ -145,7 +145,7 @@ def project_files(
     return found
 
 
-def check_included(paths: Iterable[str | Path], *, allow_folders: bool = False) -> None:
+def check_included_paths(paths: Iterable[str | Path], *, allow_folders: bool = False) -> None:
     """Refuse a path given to ``--include`` or ``include`` that names no file."""
     for path in paths:
         if not os.path.exists(path):
@@ -157,9 +157,9 @@ def check_included(paths: Iterable[str | Path], *, allow_folders: bool = False) 
             )
 
 
-def files_for_checks(folder: Path, include: Collection[str | Path]) -> ProjectFiles:
+def select_files_for_checks(folder: Path, include: Collection[str | Path]) -> ProjectFiles:
     """Return the files that a worker or a remote engine gets, to run the project's checks."""
-    found = project_files(folder, include)
+    found = select_project_files(folder, include)
     private = []
     for name, facts in found.files.items():
         is_shared = name in found.tracked or name in found.named or stat.S_ISDIR(facts.st_mode)
@@ -173,8 +173,10 @@ def write_project_archive(
     folder: Path, include: Collection[str | Path], archive: tarfile.TarFile, prefix: str
 ) -> None:
     """Add the files that the checks need to a tar archive, all under ``prefix``."""
-    found = files_for_checks(folder, include)
-    found.check_size(MAX_SENT, f"The checks need {folder} elsewhere, and it", LARGE_DATA_HINT)
+    found = select_files_for_checks(folder, include)
+    found.check_size(
+        MAX_ARCHIVE_SIZE, f"The checks need {folder} elsewhere, and it", LARGE_DATA_HINT
+    )
     for name in [".", *found.files]:
         try:
             archive.add(found.folder / name, Path(prefix, name).as_posix(), recursive=False)
@@ -182,7 +184,7 @@ def write_project_archive(
             raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
-def pack(folder: Path, prefix: str, include: Collection[str | Path] = ()) -> bytes:
+def pack_project_files(folder: Path, prefix: str, include: Collection[str | Path] = ()) -> bytes:
     """Return the files that the checks need as a tar archive, all under ``prefix``."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -204,8 +206,8 @@ def list_entries(folder: Path) -> dict[str, os.stat_result]:
         names = set(os.listdir(folder)) - _NEVER_LISTED
     except FileNotFoundError:
         return {}
-    if PLAN in names:
-        names = {name for name in names - RESULTS if not name.startswith(".partial-")}
+    if PLAN_FILE in names:
+        names = {name for name in names - RESULT_ENTRIES if not name.startswith(".partial-")}
     for name in names:
         try:
             facts = (folder / name).lstat()
@@ -232,3 +234,14 @@ def _docker_contexts(package: Path) -> list[Path]:
         if parent == Path.cwd() or os.path.isfile(parent / PROJECT_FILE):
             contexts.append(parent)
     return contexts
+
+
+PLAN = PLAN_FILE  # ALIAS
+SEEN = SEEN_FILE  # ALIAS
+REPORTS = REPORT_FILES  # ALIAS
+RESULTS = RESULT_ENTRIES  # ALIAS
+MAX_SENT = MAX_ARCHIVE_SIZE  # ALIAS
+project_files = select_project_files  # ALIAS
+pack = pack_project_files  # ALIAS
+files_for_checks = select_files_for_checks  # ALIAS
+check_included = check_included_paths  # ALIAS

@@ -22,7 +22,7 @@ _NO_FILE = re.compile(
 _PATH = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([\w./+-]*[./][\w./+-]*\w)""")
 
 
-def missed_files(error: str, left_out: Mapping[Path, Omission]) -> dict[Path, Omission]:
+def find_missing_files(error: str, left_out: Mapping[Path, Omission]) -> dict[Path, Omission]:
     """Return the left-out files that an error's text reports as missing modules or files."""
     modules = [name.split(".") for name in _NO_MODULE.findall(error)]
     for name, package in _NO_NAME.findall(error):
@@ -44,7 +44,7 @@ def missed_files(error: str, left_out: Mapping[Path, Omission]) -> dict[Path, Om
 
 def missing_file_hint(error: str, left_out: Mapping[Path, Omission]) -> str | None:
     """Return advice on the left-out files that an error misses, or None if it misses none."""
-    missed = missed_files(error, left_out)
+    missed = find_missing_files(error, left_out)
     return include_hint(missed) if missed else None
 
 
@@ -62,7 +62,7 @@ def include_hint(files: Mapping[Path, Omission]) -> str:
     )
 
 
-def shown_path(path: Path) -> str:
+def display_path(path: Path) -> str:
     """Return a path as the user would type it here."""
     if path.is_relative_to(Path.cwd()):
         path = path.relative_to(Path.cwd())
@@ -110,3 +110,7 @@ def _files_at(missing: PurePosixPath, candidates: list[Path]) -> list[Path]:
         return sum(ours == theirs for ours, theirs in pairs), -len(path.parts)
 
     return [max(namesakes, key=likeness)] if namesakes else []
+
+
+missed_files = find_missing_files  # ALIAS
+shown_path = display_path  # ALIAS

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from envbuild.projects.declared_dependencies import Declared
-from envbuild.projects.markers import requirement_or_none, with_marker
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.projects.declared_dependencies import DeclaredDependencies
+from envbuild.projects.markers import try_parse_requirement, with_marker
 from envbuild.projects.pyproject.poetry import (
     MAIN_GROUP,
     read_poetry_dependencies,
@@ -28,27 +29,27 @@ class IncludedGroup(NamedTuple):
     name: str
 
 
-Entry = str | IncludedFile | IncludedGroup
+DependencyEntry = str | IncludedFile | IncludedGroup
 
 
 @dataclass
 class DependencyLists:
     """The names of extras and groups are normalised."""
 
-    main: list[Entry] | None = None
+    main: list[DependencyEntry] | None = None
     """None where the file leaves them to ``setup.py`` or to a plugin."""
-    extras: dict[str, list[Entry]] = field(default_factory=dict)
-    groups: dict[str, list[Entry]] = field(default_factory=dict)
+    extras: dict[str, list[DependencyEntry]] = field(default_factory=dict)
+    groups: dict[str, list[DependencyEntry]] = field(default_factory=dict)
 
 
-def read_requires_python(document: dict[str, Any]) -> str:
+def read_requires_python(document: dict[str, Any], matrix: Matrix = GLOBAL) -> str:
     """Return the specifier. Poetry's ``python`` may narrow the standard key, so both hold."""
     standard = parse_python_range(",".join(texts(table(document, "project"), "requires-python")))
     poetry = read_poetry_python(table(document, "tool", "poetry"))
     return ",".join(filter(None, [standard, poetry]))
 
 
-def read_dependency_lists(document: dict[str, Any], found: Declared) -> DependencyLists:
+def read_dependency_lists(document: dict[str, Any], found: DeclaredDependencies) -> DependencyLists:
     """Read every list. ``found`` gets a note on whatever is not carried over as written."""
     lists = DependencyLists()
     project, poetry = table(document, "project"), table(document, "tool", "poetry")
@@ -68,8 +69,10 @@ def read_dependency_lists(document: dict[str, Any], found: Declared) -> Dependen
     return lists
 
 
-def _add_poetry_lists(lists: DependencyLists, poetry: dict[str, Any], found: Declared) -> None:
-    main: list[Entry] = []
+def _add_poetry_lists(
+    lists: DependencyLists, poetry: dict[str, Any], found: DeclaredDependencies
+) -> None:
+    main: list[DependencyEntry] = []
     for name in table(poetry, "group"):
         included = texts(table(poetry, "group", name), "include-groups")
         lists.groups[canonicalize_name(name)] = [
@@ -86,15 +89,17 @@ def _add_poetry_lists(lists: DependencyLists, poetry: dict[str, Any], found: Dec
         lists.extras[name] = list(lines)
 
 
-def _with_poetry_versions(lines: list[str], poetry: dict[str, Any], found: Declared) -> list[Entry]:
+def _with_poetry_versions(
+    lines: list[str], poetry: dict[str, Any], found: DeclaredDependencies
+) -> list[DependencyEntry]:
     """Beside a standard list, Poetry's table adds no package, but may narrow a version."""
     narrowing = [
         dependency
         for dependency in read_poetry_dependencies(poetry)
         if dependency.group == MAIN_GROUP and "version" in dependency.fields
     ]
-    entries: list[Entry] = list(lines)
-    for requirement in filter(None, map(requirement_or_none, lines if narrowing else [])):
+    entries: list[DependencyEntry] = list(lines)
+    for requirement in filter(None, map(try_parse_requirement, lines if narrowing else [])):
         for dependency in narrowing:
             if dependency.name == requirement.name:
                 entries.append(str(with_marker(dependency.requirement(found), requirement.marker)))
@@ -134,3 +139,6 @@ def _add_groups(lists: DependencyLists, document: dict[str, Any]) -> None:
                 raise BadInputError(invalid)
     if older := texts(table(document, "tool", "uv"), "dev-dependencies"):
         lists.groups.setdefault("dev", []).extend(older)
+
+
+Entry = DependencyEntry  # ALIAS

@@ -13,15 +13,16 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from envbuild.projects.declared_dependencies import Declared
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.markers import applicable_pythons, marker_for_pythons, with_marker
 from envbuild.projects.pyproject.named_indexes import (
     ProjectIndex,
-    check_hardware,
     has_framework_builds,
     is_default_name,
     is_part_of_framework,
     read_project_indexes,
+    refuse_non_nvidia_indexes,
 )
 from envbuild.projects.pyproject.poetry import read_poetry_dependencies
 from envbuild.projects.pyproject.source_tree import SourceTree, normalized
@@ -48,7 +49,9 @@ class _Source(NamedTuple):
 class DependencySources:
     """The sources of one project, with those that it inherits from its workspace's root."""
 
-    def __init__(self, document: dict[str, Any], tree: SourceTree, *, editable: bool) -> None:
+    def __init__(
+        self, document: dict[str, Any], tree: SourceTree, *, editable: bool, matrix: Matrix = GLOBAL
+    ) -> None:
         """``editable`` is whether a folder may be installed as editable where the project says."""
         self._tree, self._editable = tree, editable
         self.workspace = find_workspace(document, tree)
@@ -77,7 +80,7 @@ class DependencySources:
         return bool(requirement.url or name in self._sources or self._bound_indexes(name))
 
     def locate(
-        self, requirement: Requirement, selected: Collection[str], found: Declared
+        self, requirement: Requirement, selected: Collection[str], found: DeclaredDependencies
     ) -> list[Requirement]:
         """Return the requirement with its URL, if it has one, for each Python that needs it.
 
@@ -120,12 +123,12 @@ class DependencySources:
             if index.package and fnmatchcase(name, canonicalize_name(index.package))
         ]
 
-    def _pin(self, package: str, index_name: str, found: Declared) -> None:
+    def _pin(self, package: str, index_name: str, found: DeclaredDependencies) -> None:
         named = (index for index in self.indexes if index.name.lower() == index_name.lower())
         index = next(named, None)
         if index is None and is_default_name(index_name):
             return
-        check_hardware([index.url] if index else [])
+        refuse_non_nvidia_indexes([index.url] if index else [])
         if is_part_of_framework(package) and (index is None or has_framework_builds(index.url)):
             start = "The target or --cuda, and not the index named for them, chooses the build of"
             found.changed.append((start, package))

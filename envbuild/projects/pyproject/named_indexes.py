@@ -7,7 +7,7 @@ from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import without_secrets
 from envbuild.projects.pyproject.table_values import table, tables, texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
@@ -43,7 +43,7 @@ def read_project_indexes(document: dict[str, Any], folder: PurePath) -> list[Pro
     ]
 
 
-def check_hardware(index_urls: Iterable[str]) -> None:
+def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
     """Refuse an index of builds for other GPUs, since the CUDA build would take their place."""
     for url in index_urls:
         if re.search(r"/(rocm[0-9.]*|xpu)(/|$)", url):
@@ -54,9 +54,9 @@ def check_hardware(index_urls: Iterable[str]) -> None:
             )
 
 
-def is_vendor_page(url: str) -> bool:
+def is_vendor_page(url: str, matrix: Matrix = GLOBAL) -> bool:
     host, _, path = without_secrets(url).lower().partition("://")[2].partition("/")
-    places = (place.split("/", 1) for row in GLOBAL.pages for place in row.places.split())
+    places = (place.split("/", 1) for row in matrix.pages for place in row.places.split())
     return any(fnmatchcase(host, hosts) and fnmatchcase(path, paths) for hosts, paths in places)
 
 
@@ -65,9 +65,9 @@ def has_framework_builds(url: str) -> bool:
     return is_vendor_page(url) or bool(re.search(r"/(cu[0-9]{2,3}|cpu)(/|$)", url))
 
 
-def is_part_of_framework(package: str) -> bool:
+def is_part_of_framework(package: str, matrix: Matrix = GLOBAL) -> bool:
     """Whether envbuild chooses the package's build, and so its index, to fit the target."""
-    libraries = (row.packages.split() for row in GLOBAL.followers if row.action == "drop")
+    libraries = (row.packages.split() for row in matrix.followers if row.action == "drop")
     is_library = any(fnmatchcase(package, pattern) for row in libraries for pattern in row)
     return is_library or owner(package) is not None
 
@@ -134,3 +134,6 @@ def _url_of(entry: dict[str, Any]) -> str:
     if not isinstance(url, str) or not url:
         raise BadInputError(f"The index {quoted(str(entry.get('name', '')))} has no url.")
     return url
+
+
+check_hardware = refuse_non_nvidia_indexes  # ALIAS

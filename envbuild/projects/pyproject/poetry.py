@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.projects.declared_dependencies import Declared
-from envbuild.projects.markers import requirement_or_none, with_marker
+from envbuild.projects.declared_dependencies import DeclaredDependencies
+from envbuild.projects.markers import try_parse_requirement, with_marker
 from envbuild.projects.pyproject.poetry_versions import (
     parse_alternatives,
     python_marker,
@@ -38,7 +38,7 @@ class PoetryDependency(NamedTuple):
         conditions.append(python_marker(self.name, self.fields.get("python", "*")) or "")
         return " and ".join(f"({text})" for text in conditions if text) or None
 
-    def requirement(self, found: Declared) -> Requirement:
+    def requirement(self, found: DeclaredDependencies) -> Requirement:
         """Return it without its path, URL or index, which ``DependencySources`` adds."""
         versions = join_alternatives(parse_alternatives(self.name, self.fields.get("version", "*")))
         if not versions.is_exact:
@@ -47,7 +47,7 @@ class PoetryDependency(NamedTuple):
             start = "Despite allow-prereleases, these get a final release if one fits"
             found.changed.append((start, self.name))
         extras = ",".join(texts(self.fields, "extras"))
-        requirement = requirement_or_none(f"{self.name}[{extras}]{versions.specifier}")
+        requirement = try_parse_requirement(f"{self.name}[{extras}]{versions.specifier}")
         if requirement is None:
             raise BadInputError(f"The name or the extras of {quoted(self.name)} are invalid.")
         return with_marker(requirement, self.marker)
@@ -79,7 +79,7 @@ def read_poetry_python(poetry: dict[str, Any]) -> str:
     return ""
 
 
-def read_poetry_extras(poetry: dict[str, Any], found: Declared) -> dict[str, list[str]]:
+def read_poetry_extras(poetry: dict[str, Any], found: DeclaredDependencies) -> dict[str, list[str]]:
     """Return each extra's requirements. An extra only selects among the main dependencies."""
     main = [each for each in read_poetry_dependencies(poetry) if each.group == MAIN_GROUP]
     listed = table(poetry, "extras")

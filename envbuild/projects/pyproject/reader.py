@@ -13,17 +13,17 @@ from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.smallest_change import NEVER
 from envbuild.matrix.tables import GLOBAL
-from envbuild.projects.declared_dependencies import Declared
-from envbuild.projects.documents import toml_document
+from envbuild.projects.declared_dependencies import DeclaredDependencies
+from envbuild.projects.documents import parse_toml
 from envbuild.projects.markers import (
     applicable_pythons,
     marker_for_pythons,
-    requirement_or_none,
+    try_parse_requirement,
     with_marker,
 )
 from envbuild.projects.pyproject.dependency_lists import (
+    DependencyEntry,
     DependencyLists,
-    Entry,
     IncludedFile,
     IncludedGroup,
     read_dependency_lists,
@@ -49,9 +49,9 @@ _UNREAD_SETTINGS = (
 )
 
 
-def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> Declared:
+def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> DeclaredDependencies:
     """Read the ``pyproject.toml`` in ``folder``. ``extras`` names extras and groups alike."""
-    document, found = toml_document(text), Declared()
+    document, found = parse_toml(text), DeclaredDependencies()
     lists = read_dependency_lists(document, found)
     if lists.main is None and not extras:
         raise _nothing_listed(document)
@@ -83,7 +83,7 @@ def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> D
 
 
 def add_project_settings(
-    document: dict[str, Any], sources: DependencySources, found: Declared
+    document: dict[str, Any], sources: DependencySources, found: DeclaredDependencies
 ) -> None:
     """Add the indexes, constraints and overrides, which hold for all packages of a project."""
     found.indexes += [index for index in sources.indexes if index.priority != "explicit"]
@@ -101,10 +101,10 @@ def add_project_settings(
 
 
 def _located(
-    line: str, sources: DependencySources, selected: Collection[str], found: Declared
+    line: str, sources: DependencySources, selected: Collection[str], found: DeclaredDependencies
 ) -> list[str]:
     """Return the line with its source applied, and add the index that it names to ``found``."""
-    requirement = requirement_or_none(line)
+    requirement = try_parse_requirement(line)
     if requirement is None:
         return [line]
     if not sources.has_source(requirement):
@@ -149,13 +149,13 @@ class _Selection:
         self._expanded: dict[str, set[str]] = {}
         self.names: set[str] = set()
 
-    def expand(self, entries: list[Entry]) -> Iterator[str | IncludedFile]:
+    def expand(self, entries: list[DependencyEntry]) -> Iterator[str | IncludedFile]:
         """Yield the entries, with each extra or group that they name replaced by its own."""
         # Each entry comes with the Python series for which its list was included.
         pending = [(entry, set(GLOBAL.pythons)) for entry in reversed(entries)]
         while pending:
             entry, pythons = pending.pop()
-            requirement = requirement_or_none(entry) if isinstance(entry, str) else None
+            requirement = try_parse_requirement(entry) if isinstance(entry, str) else None
             if isinstance(entry, IncludedGroup):
                 done = self._expanded.setdefault(entry.name, set())
                 if new := pythons - done:
@@ -170,7 +170,7 @@ class _Selection:
             else:
                 yield entry
 
-    def _entries_of(self, name: str) -> list[Entry]:
+    def _entries_of(self, name: str) -> list[DependencyEntry]:
         known = {*self._lists.extras, *self._lists.groups}
         if name not in known:
             hint = did_you_mean(name, known) if known else "It has none."

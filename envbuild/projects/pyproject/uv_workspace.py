@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from envbuild.projects.documents import toml_document
+from envbuild.projects.documents import parse_toml
 from envbuild.projects.pyproject.source_tree import SourceTree
 from envbuild.projects.pyproject.table_values import table, texts
 from envbuild.util.errors import BadInputError
@@ -55,7 +55,7 @@ def _by_name(folders: list[PurePosixPath], tree: SourceTree) -> dict[str, PurePo
 
 def _read_pyproject(folder: PurePosixPath, tree: SourceTree) -> dict[str, Any]:
     try:
-        return toml_document(tree.read_file(folder / "pyproject.toml") or "")
+        return parse_toml(tree.read_file(folder / "pyproject.toml") or "")
     except BadInputError:
         # uv passes over these too. A member that is missed because of it is refused by name.
         return {}

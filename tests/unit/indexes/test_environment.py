@@ -2,14 +2,18 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.indexes.apt_mirror import DebianMirror, debian_mirror
-from envbuild.indexes.installer_environment import build_secret, ca_bundle, host_environment
+from envbuild.indexes.apt_mirror import DebianMirror, find_debian_mirror
+from envbuild.indexes.installer_environment import (
+    make_installer_environment,
+    make_sources_secret,
+    write_ca_bundle,
+)
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import BadInputError
 
 
 def secret(**settings):
-    lines = build_secret(Sources(**settings), DebianMirror()).decode().splitlines()
+    lines = make_sources_secret(Sources(**settings), DebianMirror()).decode().splitlines()
     return dict(line.split("=", 1) for line in lines)
 
 
@@ -38,7 +42,7 @@ def test_a_password_cannot_add_a_variable():
 def test_other_uv_settings_stay_out_of_locks(monkeypatch):
     monkeypatch.setenv("UV_PRERELEASE", "allow")
     monkeypatch.setenv("UV_HTTP_TIMEOUT", "9")
-    env = host_environment(Sources(index_url="file:///index"))
+    env = make_installer_environment(Sources(index_url="file:///index"))
     assert {name: value for name, value in env.items() if name.startswith("UV_")} == {
         "UV_HTTP_TIMEOUT": "9",
         "UV_DEFAULT_INDEX": "file:///index",
@@ -48,12 +52,12 @@ def test_other_uv_settings_stay_out_of_locks(monkeypatch):
 def test_the_bundle_takes_each_certificate_once_and_no_key():
     block = "-----BEGIN CERTIFICATE-----\nb3Vycw==\n-----END CERTIFICATE-----\n"
     Path("ca.pem").write_text(f"{block}a key\n{block}")
-    bundle = ca_bundle(Sources(ca_files=("ca.pem",))).read_text()
+    bundle = write_ca_bundle(Sources(ca_files=("ca.pem",))).read_text()
     assert bundle.count(block) == 1
     assert "a key" not in bundle
 
 
 def test_with_no_apt_the_mirror_is_the_variables_or_none(monkeypatch):
-    assert debian_mirror() == DebianMirror()
+    assert find_debian_mirror() == DebianMirror()
     monkeypatch.setenv("ENVBUILD_APT_MIRROR", "https://m.example/debian")
-    assert debian_mirror() == DebianMirror("https://m.example/debian")
+    assert find_debian_mirror() == DebianMirror("https://m.example/debian")

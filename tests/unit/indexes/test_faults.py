@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.engines import conda_tools
-from envbuild.indexes.http import Web
+from envbuild.indexes.http import HttpClient
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import SILENT
@@ -63,7 +63,7 @@ def test_a_download_names_each_fault_and_then_succeeds(index, failing, fault):
     wheel = index.add("app", "1.0")
 
     def download():
-        return Web(Sources()).download(f"{index.url}/app/{wheel.name}", wheel.name, None)
+        return HttpClient(Sources()).download(f"{index.url}/app/{wheel.name}", wheel.name, None)
 
     with failing(fault, "whl"), pytest.raises(EnvbuildError) as raised:
         download()
@@ -77,7 +77,7 @@ def test_a_busy_source_is_asked_again_but_not_waited_for_an_hour(monkeypatch, as
     answers, pauses = [(200, {}, b"content"), (429, {"Retry-After": asked}, b"")], []
     monkeypatch.setattr("time.sleep", pauses.append)
     with serving(lambda _: answers.pop()) as address:
-        web = Web(Sources())
+        web = HttpClient(Sources())
         assert web.body(web.get(f"http://{address}/file")) == b"content"
     assert pauses == waited
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from envbuild.indexes.python_index import Index, wheel_metadata
+from envbuild.indexes.python_index import PackageIndexes, wheel_metadata
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
 from tests.support.ranged import RangedIndex
@@ -18,7 +18,7 @@ def server():
 
 @pytest.fixture
 def index(server):
-    return Index(Sources(index_url=server.url))
+    return PackageIndexes(Sources(index_url=server.url))
 
 
 def test_a_json_listing_is_read_once(server, index):
@@ -60,7 +60,9 @@ def test_extra_indexes_and_folders_add_to_the_index(server, tmp_path, first_inde
     with RangedIndex() as extra:
         extra.add("app", "2.0")
         sources = Sources(server.url, (extra.url,), (tmp_path.as_uri(),), first_index=first_index)
-        assert [str(file.version) for file in Index(sources).files("app")] == expected.split()
+        assert [
+            str(file.version) for file in PackageIndexes(sources).files("app")
+        ] == expected.split()
 
 
 def test_metadata_is_read_without_the_rest_of_the_wheel(server, index):

@@ -7,13 +7,13 @@ from envbuild.util.errors import BadInputError
 
 
 def test_a_folder_becomes_a_url_and_back():
-    assert urls.local_path(urls.location("~/my wheels")) == Path.home() / "my wheels"
+    assert urls.local_path(urls.parse_location("~/my wheels")) == Path.home() / "my wheels"
 
 
 def test_a_login_comes_from_netrc_unless_the_url_has_one():
     (Path.home() / ".netrc").write_text("machine a.example login me password p@ss\n")
-    assert urls.location("https://a.example/x") == "https://me:p%40ss@a.example/x"
-    assert urls.location("https://you@a.example/x") == "https://you@a.example/x"
+    assert urls.parse_location("https://a.example/x") == "https://me:p%40ss@a.example/x"
+    assert urls.parse_location("https://you@a.example/x") == "https://you@a.example/x"
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_a_login_comes_from_netrc_unless_the_url_has_one():
 )
 def test_a_bad_url_is_shown_without_its_secret(text):
     with pytest.raises(BadInputError, match=r"a\.example") as caught:
-        urls.location(text)
+        urls.parse_location(text)
     assert "hunter22" not in caught.value.message
 
 

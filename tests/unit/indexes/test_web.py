@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from envbuild.indexes.http import Web, cached
+from envbuild.indexes.http import HttpClient, find_cached_download
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import EnvbuildError, UnavailableError
 from tests.support.ranged import RangedIndex
@@ -22,7 +22,7 @@ def server():
 
 @pytest.fixture
 def web():
-    return Web(Sources())
+    return HttpClient(Sources())
 
 
 @pytest.mark.parametrize("size", [None, len(CONTENT), 5])
@@ -61,7 +61,7 @@ def test_a_download_is_kept_by_its_hash_while_it_is_whole(server, web):
 def test_a_download_with_the_wrong_hash_is_refused_and_not_kept(server, web):
     with pytest.raises(EnvbuildError, match=f"has sha256 {SHA256}"):
         web.download(server.put("file", CONTENT), "file", "0" * 64)
-    assert cached("file", "0" * 64) is None
+    assert find_cached_download("file", "0" * 64) is None
 
 
 def test_a_missing_file_is_named(server, web):
@@ -73,9 +73,9 @@ def test_an_indexs_login_serves_for_its_files_and_is_never_shown(tmp_path):
     (tmp_path / "file").write_bytes(b"content")
     with Index(tmp_path, password="right-horse") as private:
         url = f"http://127.0.0.1:{private.server_port}/file"
-        web = Web(Sources(index_url=private.url))
+        web = HttpClient(Sources(index_url=private.url))
         assert web.body(web.get(url)) == b"content"
         wrong = private.url.replace("right", "wrong")
         with pytest.raises(UnavailableError, match="401") as refusal:
-            Web(Sources(index_url=wrong)).get(f"{wrong}/file")
+            HttpClient(Sources(index_url=wrong)).get(f"{wrong}/file")
     assert "horse" not in refusal.value.message

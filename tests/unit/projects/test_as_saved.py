@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.projects.project_file import read_project
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
 CONDA = "dependencies:\n- python=3.10\n- numpy>=1.20\n"
@@ -14,7 +14,7 @@ def read(name, content):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     if name == "envbuild.toml":
         return read_project(Path(name))
-    found = Requirements()
+    found = RequirementsFiles()
     found.read(Path(name))
     return found
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
 BY_HAND = """\
@@ -48,7 +48,7 @@ EXPORTED = [
 def read(text, name="environment.yml"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(text)
-    found = Requirements()
+    found = RequirementsFiles()
     found.read(Path(name))
     return found
 

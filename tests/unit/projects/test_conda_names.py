@@ -7,7 +7,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from envbuild.model.lock import read_lock
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 from tests.support.offline import versions
 
@@ -17,7 +17,7 @@ STRANGERS = ("boost", "aria2", "hmmer", "cudf", "lit-nlp", "in-house")
 
 def read(name, text):
     Path(name).write_text(text)
-    found = Requirements()
+    found = RequirementsFiles()
     found.read(Path(name))
     return found
 
@@ -80,7 +80,7 @@ def test_the_refusals_ways_out_lock(cli, shelf):
 @pytest.mark.parametrize("case", ["solver-mpi", "vision-prefixes", "molecule-export"])
 def test_public_projects(case):
     expected = json.loads((CASES / case / "expect.json").read_text())
-    found = Requirements(overridden=["boost"])
+    found = RequirementsFiles(overridden=["boost"])
     found.read(CASES / case / expected["file"])
     names = {Requirement(text).name for text in found.requirements} - {"boost"}
     assert names >= expected["locks"].keys() - {"openmpi"}

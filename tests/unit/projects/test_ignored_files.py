@@ -34,7 +34,7 @@ def in_image(where=".", *include):
 
 
 def in_copy(where=".", *include):
-    content = file_selection.pack(Path(where), "work", include)
+    content = file_selection.pack_project_files(Path(where), "work", include)
     with tarfile.open(fileobj=io.BytesIO(content)) as archive:
         return plain(member.name.removeprefix("work/") for member in archive if not member.isdir())
 

@@ -4,7 +4,7 @@ import pytest
 
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
-from envbuild.projects.project_file import OwnCheck, Project, read_project
+from envbuild.projects.project_file import Project, ProjectCheck, read_project
 from envbuild.util.errors import BadInputError
 
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -26,7 +26,7 @@ def test_the_stored_sample_of_format_1():
             base="registry.example/team/base:1.2",
         ),
         (Machine("Tesla T4", "7.5", "535.104.05"), Machine("GeForce GTX 1080 Ti", "6.1")),
-        (OwnCheck("unit tests", "pytest -q tests/gpu", needs_gpu=True),),
+        (ProjectCheck("unit tests", "pytest -q tests/gpu", needs_gpu=True),),
         frozenset([Machine("Tesla T4", "7.5", "535.104.05")]),
         {
             "torch": ["2.6", "2.7.1"],

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.projects.pyproject.reader import from_pyproject
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
 STANDARD = """\
@@ -39,7 +39,7 @@ pytest = "^7 || ^8"
 
 def read(text, extras=""):
     Path("pyproject.toml").write_text(text)
-    found = Requirements()
+    found = RequirementsFiles()
     found.read(Path(f"pyproject.toml{extras}"))
     return found
 

@@ -2,15 +2,15 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.requirements_files import MAX_FILES, Requirements
+from envbuild.projects.requirements_files import MAX_FILES, RequirementsFiles
 from envbuild.projects.requirements_syntax import located
-from envbuild.projects.vendor_pages import with_reachable_pages
+from envbuild.projects.vendor_pages import apply_vendor_page_rules
 from envbuild.util.errors import BadInputError
 
 
 def read(text):
     Path("requirements.txt").write_text(text)
-    found = Requirements()
+    found = RequirementsFiles()
     found.read(Path("requirements.txt"))
     return found
 
@@ -121,8 +121,8 @@ def test_a_relative_path_is_made_absolute(written, meant):
 def test_vendors_pages_are_never_the_only_index_and_closed_networks_leave_them_out():
     theirs, own = "https://download.pytorch.org/whl/cu118", "https://a.example/x.pytorch.org/"
     files = read(f"-i {theirs}\n-f https://data.pyg.org/whl/torch-2.0.0.html\n-f {own}")
-    found, notes = with_reachable_pages(files, mirrors_only=False)
+    found, notes = apply_vendor_page_rules(files, mirrors_only=False)
     assert (found.index_url, found.extra_index_urls, notes) == (None, [theirs], [])
-    found, notes = with_reachable_pages(files, mirrors_only=True)
+    found, notes = apply_vendor_page_rules(files, mirrors_only=True)
     assert (found.index_url, found.extra_index_urls, found.find_links) == (None, [], [own])
     assert theirs in notes[0]

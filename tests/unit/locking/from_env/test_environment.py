@@ -7,7 +7,7 @@ import pytest
 
 from envbuild.image.context_folder import local_files
 from envbuild.image.render_context import render
-from envbuild.locking.from_env.environment_lock import carry
+from envbuild.locking.from_env.environment_lock import lock_environment
 from envbuild.locking.update.relock import relock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -42,7 +42,7 @@ def put(env, shelf):
 def carried(env, shelf, tmp_path):
     def run(*requirements, sources=None, **pins):
         extra = Request.parse(requirements, **pins)
-        found = carry(str(env.folder), extra, sources or shelf.sources())
+        found = lock_environment(str(env.folder), extra, sources or shelf.sources())
         assert not any("/" in text or "secret" in text for text in found.left)
         assert str(tmp_path).encode() not in found.lock.dumps()
         return found
@@ -66,7 +66,7 @@ def test_an_inconsistent_environment_gets_its_very_versions(env, shelf, carried)
     assert (versions(lock), left) == ({"app": "1", "lib": "2", "setuptools": "1.0"}, ())
     assert lock.requested == ("app",)
     assert [p.version for p in lock.conda if p.name == "python"] == [platform.python_version()]
-    assert carry(str(env.folder / "bin/python"), Request(), shelf.sources()).lock == lock
+    assert lock_environment(str(env.folder / "bin/python"), Request(), shelf.sources()).lock == lock
     (env.site / "lib/__init__.py").write_text("patched")
     assert "Files of lib 2 were changed" in carried().left[0]
 
@@ -262,7 +262,7 @@ def test_a_copy_from_windows_is_read_from_its_records(env, carried):
 def test_bad_input_names_its_cause(env, shelf, carried, tmp_path):
     for given in (tmp_path, tmp_path / "absent", shutil.which("true"), ""):
         with pytest.raises(BadInputError, match="neither a Python"):
-            carry(str(given), Request(), shelf.sources())
+            lock_environment(str(given), Request(), shelf.sources())
     with pytest.raises(BadInputError, match="--as-of"):
         carried(as_of="2020-01-01")
     env.conda("python", "3.5.6")
