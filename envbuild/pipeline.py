@@ -1,7 +1,11 @@
-"""The whole pipeline: request and target in, certificate out."""
+"""The five steps from a request to a certificate: resolve, lock, render, build and verify.
+
+A :class:`Session` holds what every step needs, and has a method for each step. Start reading at
+:meth:`Session.make`, which runs them in order.
+"""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,20 +13,26 @@ from msgspec import Struct, structs
 
 from envbuild.compatibility import rules
 from envbuild.compatibility.overrides import overridden
-from envbuild.compatibility.resolver import IncompatibleError, refused, require_buildable
+from envbuild.compatibility.resolver import (
+    IncompatibleError,
+    Resolution,
+    refused,
+    require_buildable,
+    resolve,
+)
 from envbuild.compatibility.supported_targets import Reach, reach_of
-from envbuild.engines.discovery import existing_engine
-from envbuild.engines.engine import Engine
+from envbuild.engines.engine import Engine, Image
 from envbuild.image.base_image import ensure_base, ensure_own_base, glibc_of
 from envbuild.image.build_image import build, build_command
 from envbuild.image.context_folder import write_context
 from envbuild.image.inventory import record_result
-from envbuild.image.render_context import render
+from envbuild.image.render_context import Context, render
 from envbuild.image.untrusted_build import check_variables
 from envbuild.indexes.settings import Sources
 from envbuild.locking import lock_cache
 from envbuild.locking.create_lock import BASE_GLIBC, lock
 from envbuild.locking.sdists.direct_sources import read_local_sources
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request, check_tag
@@ -31,8 +41,8 @@ from envbuild.model.target import Target
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import preferred_machines
-from envbuild.projects.project_file import Project
-from envbuild.publishing import push_image as sharing
+from envbuild.projects.project_file import OwnCheck, Project
+from envbuild.publishing import push_image
 from envbuild.refresh.on_demand import catch_up, derived_notes
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
@@ -46,30 +56,310 @@ from envbuild.verification.ignored_files import (
 from envbuild.verification.inspected_stack import frameworks_of
 from envbuild.verification.project_checks import run_checks, with_checks
 from envbuild.verification.runtime import InImage
-from envbuild.verification.verify_image import Workloads, verify
+from envbuild.verification.verify_image import Method, Workloads, verify_each
 
 
-class Locked(NamedTuple):
+@dataclass(frozen=True)
+class BuildOptions:
+    """How to lock, build, verify and name an image. What the image holds is in the request."""
+
+    verification: Method
+    upgrade: bool = False
+    """Create a new lock even if the cache has one for the same request."""
+    no_cache: bool = False
+    """Rebuild every layer above the base image."""
+    tags: Sequence[str] = ()
+    """Names for the image. It gets them only if it passes."""
+    push: bool = False
+    """Push each tag of an image that passes, and attach the certificate to it."""
+
+
+class ProjectChecks(NamedTuple):
+    """The ``[[checks]]`` of a project file, and the files that they run on."""
+
+    checks: Sequence[OwnCheck]
+    folder: Path
+    include: Sequence[str] = ()
+    """Ignored files to copy all the same, when the folder is copied to another machine."""
+
+
+class CachedLock(NamedTuple):
+    """A lock, and the file in envbuild's home that holds it."""
+
     lock: Lock
     path: Path
-    """Where it is kept."""
-    sources: Sources
+    indexes: Sources
+    """The session's indexes, plus the URLs and local packages that the lock's files come from."""
+
+    @property
+    def sources(self) -> Sources:  # ALIAS
+        return self.indexes
 
 
-class Made(NamedTuple):
+class VerifiedImage(NamedTuple):
+    """An image that was built from a lock, and the result of verifying it."""
+
+    image: Image
+    certificate: Certificate
+
+
+class MakeResult(NamedTuple):
+    """The certificate of a new image, and the path of the lock that it was built from."""
+
     certificate: Certificate
     lock_path: Path
 
 
-class Written(Struct, frozen=True):
+class WrittenContext(Struct, frozen=True):
+    """A build context that was written to a folder. ``envbuild render --json`` prints it."""
+
     stack: Stack
     files: tuple[str, ...]
     command: str
+    """The shell command that builds the folder without envbuild."""
     serves: Reach | None
     warnings: tuple[str, ...]
 
 
-@home.in_use()
+@dataclass
+class Session:
+    """The steps of the pipeline, and the four things that they share.
+
+    Use ``dataclasses.replace`` to get a session with another engine or progress display.
+    """
+
+    matrix: Matrix
+    """It is replaced when a request names a framework release that it does not have yet."""
+    indexes: Sources
+    engine: Engine | None = None
+    """Building and verifying need one. Locking uses it only to inspect a custom base image."""
+    progress: Progress = SILENT
+
+    def make(
+        self,
+        request: Request | Lock,
+        target: Target | None,
+        options: BuildOptions,
+        project: Project | None = None,
+    ) -> MakeResult:
+        """Run every step, then push the image if it passes and the options ask for that."""
+        engine = self.require_engine()
+        with home.in_use():
+            if options.push:
+                push_image.check_access(options.tags, engine, self.indexes, self.progress)
+            target = self.detect_target(target, options.verification.selection)
+            cached = self.lock(request, target, upgrade=options.upgrade)
+
+            checks = None
+            if project:
+                checks = ProjectChecks(project.checks, project.path.parent, project.request.include)
+            # A local engine mounts the project's folder. A remote one gets a filtered copy.
+            copied_project = project if engine.is_remote else None
+            note_left_out(find_left_out(request, copied_project), self.progress)
+            with explain_missing_files(request):
+                _, certificate = self.build_and_verify(cached, target, options, checks)
+            certificate = with_missing_file_advice(certificate, request, copied_project)
+
+            if options.tags and certificate.status == "passed":
+                if options.push:
+                    certificate = push_image.push(
+                        certificate, options.tags, engine, cached.indexes, self.progress
+                    )
+                certificate = certificate.renamed(options.tags[0])
+        return MakeResult(certificate, cached.path)
+
+    def build_and_verify(
+        self,
+        cached: CachedLock,
+        target: Target,
+        options: BuildOptions,
+        checks: ProjectChecks | None = None,
+    ) -> VerifiedImage:
+        """Build a lock's image, verify it, tag it if it passes, and record the result.
+
+        To verify one image on several GPUs, call :meth:`build` once and :meth:`verify` for each.
+        """
+        engine = self.require_engine()
+        # Podman cleans up for some seconds after the image exists. Verifying need not wait.
+        with engine.tidying_aside():
+            image = self.build(cached.lock, cached.indexes, no_cache=options.no_cache)
+            [certificate] = self.verify(image, [target], options.verification, checks)
+        tags = options.tags if certificate.status == "passed" else ()
+        for tag in tags:
+            engine.tag(image.id, tag)
+        record_result(image, cached.path.stem, certificate.status, certificate.level, tags)
+        return VerifiedImage(image, certificate)
+
+    # The five steps, in order.
+
+    def resolve(self, request: Request, target: Target) -> Resolution:
+        """Choose a stack for the target from the compatibility matrix, or say why none fits."""
+        return resolve(request, target, vendor=self.indexes.vendor_allowed)
+
+    def lock(self, request: Request | Lock, target: Target, *, upgrade: bool = False) -> CachedLock:
+        """Return the cached lock of a request, or resolve the request and create its lock.
+
+        A cached lock is used only while the request's local packages are unchanged. If
+        ``request`` is already a lock, it is checked against the target and copied to the cache.
+        """
+        if isinstance(request, Lock):
+            check_variables(request)
+            self.check_compatible(request, target)
+            path = home.data_dir("locks") / f"{request.digest[:16]}.lock"
+            home.write_atomic(path, request.dumps())
+            return CachedLock(request, path, lock_cache.with_local_sources(self.indexes, request))
+
+        indexes = lock_cache.with_direct_wheels(self.indexes, request)
+        local_packages = read_local_sources(overridden(request))
+        path = lock_cache.lock_path(request, target, indexes, local_packages)
+        with home.exclusive(f"lock-{path.stem}", self.progress):
+            self.learn_new_releases(request)
+            result = None
+            if not upgrade:
+                result = lock_cache.remembered(
+                    path, request, target, indexes, local_packages, self.progress
+                )
+            if result is None:
+                result = self._create_lock(request, target, indexes)
+                home.write_atomic(path, result.dumps())
+        return CachedLock(result, path, lock_cache.with_local_sources(indexes, result))
+
+    def render(self, lock: Lock) -> Context:
+        """Return the Dockerfile and the other files that build a lock's image."""
+        return render(lock)
+
+    def build(self, lock: Lock, indexes: Sources | None = None, *, no_cache: bool = False) -> Image:
+        """Render a lock and build its image, unless the engine already has that image.
+
+        ``indexes`` defaults to the session's. For a :class:`CachedLock`, pass its own.
+        """
+        return build(
+            self.render(lock),
+            self.require_engine(),
+            indexes or self.indexes,
+            no_cache=no_cache,
+            progress=self.progress,
+        )
+
+    def verify(
+        self,
+        image: Image,
+        targets: Sequence[Target | None],
+        verification: Method,
+        checks: ProjectChecks | None = None,
+    ) -> list[Certificate]:
+        """Verify an image, run the project's checks in it, and return a certificate per target."""
+        engine = self.require_engine()
+        certificates = verify_each(image, engine, targets, verification, self.progress)
+        if checks is None:
+            return certificates
+        # The targets share one image and one selection of GPUs, so the checks run only once.
+        results = run_checks(
+            checks.checks,
+            checks.folder,
+            image,
+            engine,
+            certificates[0],
+            verification.selection,
+            self.progress,
+            checks.include,
+        )
+        return [with_checks(certificate, results) for certificate in certificates]
+
+    # What commands need before or between the steps.
+
+    def write_context(
+        self,
+        request: Request | Lock,
+        target: Target,
+        folder: Path,
+        *,
+        upgrade: bool = False,
+        force: bool = False,
+    ) -> WrittenContext:
+        """Lock a request, and write its build context to a folder.
+
+        No engine is needed. If the session has one, the returned command is for that engine.
+        """
+        target = self.detect_target(target)
+        cached = self.lock(request, target, upgrade=upgrade)
+        note_left_out(find_left_out(request), self.progress)
+        context = self.render(cached.lock)
+        files = write_context(context, folder, cached.indexes, force=force)
+
+        engine = self.engine
+        if engine and engine.name == "embedded":
+            # The embedded engine has no command that the user could type.
+            engine = None
+        command = build_command(context, folder, engine, cached.indexes, self.progress)
+        stack = cached.lock.stack
+        serves = reach_of(parts_of(stack), stack.cuda, stack.cudnn)
+        warnings = (*self._judge_lock(cached.lock, target).warnings, *cached.lock.notes)
+        return WrittenContext(stack, tuple(files), command, serves, warnings)
+
+    def detect_target(self, target: Target | None, selection: Selection | None = None) -> Target:
+        """Return the target if it names a GPU or driver, or else detect the engine's GPUs."""
+        if target and target.machines:
+            return target
+        selection = selection or Selection.parse(None)
+        if self.engine and self.engine.is_remote:
+            # Only a container can see the GPUs of the machine that the engine runs on.
+            base_image = ensure_base(self.engine, self.indexes, self.progress)
+            machines = InImage(self.engine, base_image).machines(selection)
+            return Target.of(machines, "detected")
+        return Target.of(preferred_machines(selection), "detected")
+
+    def check_compatible(self, request: Request | Lock, target: Target) -> None:
+        """Raise an error if the target cannot run a request or lock, or the indexes lack it.
+
+        This needs no engine. It uses the network only for a release that the matrix lacks.
+        """
+        vendor_allowed = self.indexes.vendor_allowed
+        if isinstance(request, Request):
+            self.learn_new_releases(request)
+            require_buildable(request, target, vendor=vendor_allowed)
+            return
+        problems = self._judge_lock(request, target).problems
+        if problems:
+            pins = [f"{name}=={release}" for name, release in request.stack.frameworks.items()]
+            refusal = refused(list(problems), Request.parse(pins), target, vendor=vendor_allowed)
+            raise IncompatibleError(refusal)
+        if request.vendor_variant and not vendor_allowed:
+            raise UnavailableError(
+                f"The lock takes its framework from the vendor's {request.vendor_variant} index, "
+                "which --mirrors-only leaves out.",
+                "Name a mirror of it with --torch-index.",
+            )
+
+    def learn_new_releases(self, request: Request) -> None:
+        """Add to the session's matrix the requested framework releases that it does not have."""
+        catch_up(request, self.indexes, self.progress)
+        self.matrix = load_matrix()
+
+    def require_engine(self) -> Engine:
+        """Return the session's engine, for a step that cannot do without one."""
+        if self.engine is None:
+            raise ValueError("This step needs a session with an engine.")
+        return self.engine
+
+    def _create_lock(self, request: Request, target: Target, indexes: Sources) -> Lock:
+        glibc = BASE_GLIBC
+        if self.engine and request.base:
+            # The base image's glibc decides which manylinux wheels can be installed.
+            base_image = ensure_own_base(self.engine, request.base, self.progress)
+            glibc = glibc_of(self.engine, base_image)
+        new_lock = lock(request, target, indexes, glibc=glibc, progress=self.progress)
+        return structs.replace(new_lock, notes=(*new_lock.notes, *derived_notes(new_lock.stack)))
+
+    def _judge_lock(self, lock: Lock, target: Target) -> rules.Verdict:
+        """Apply the compatibility rules to a lock's stack on the target."""
+        if not frameworks_of(lock):
+            return rules.FITS
+        stack = lock.stack
+        machines = forward_compatibility.given(target.machines, lock.cuda_compat)
+        return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, machines)
+
+
 def make(
     wanted: Request | Lock,
     engine: Engine,
@@ -85,99 +375,36 @@ def make(
     gpus: str | None = None,
     project: Project | None = None,
     progress: Progress = SILENT,
-) -> Made:
-    """Lock, render, build and verify. The tags go only to an image that passes.
+    matrix: Matrix | None = None,
+) -> MakeResult:
+    """Lock a request, build its image and verify it. Only an image that passes gets the tags.
 
-    ``project`` adds its ``[[checks]]``. ``push`` sends an image that passes to each registry that
-    a tag names, and attaches the certificate there.
+    With ``project``, its ``[[checks]]`` run in the image too. With ``push``, an image that passes
+    is pushed to the registry of each tag, and its certificate is attached there.
     """
-    names = [check_tag(tag) for tag in tags]
-    sources = sources or Sources.discover()
-    selection = Selection.parse(gpus)
-    if push:
-        sharing.check_access(names, engine, sources, progress)
-    target = default_target(target, engine, sources, progress, selection)
-    found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
-    copied_project = project if engine.is_remote else None
-    note_left_out(find_left_out(wanted, copied_project), progress)
-    context = render(found.lock)
-    with engine.tidying_aside(), explain_missing_files(wanted):
-        image = build(context, engine, found.sources, no_cache=no_cache, progress=progress)
-        result = verify(
-            image,
-            engine,
-            target,
-            require=require,
-            workloads=workloads,
-            gpus=gpus,
-            reuse=not no_cache,
-            progress=progress,
-        )
-    if project:
-        folder = project.path.parent
-        include = project.request.include
-        own = run_checks(
-            project.checks, folder, image, engine, result, selection, progress, include
-        )
-        result = with_checks(result, own)
-    result = with_missing_file_advice(result, wanted, copied_project)
-    names = names if result.status == "passed" else []
-    for name in names:
-        engine.tag(image.id, name)
-    record_result(image, found.path.stem, result.status, result.level, names)
-    if push and names:
-        result = sharing.push(result, names, engine, found.sources, progress)
-    return Made(result.renamed(names[0]) if names else result, found.path)
+    checked_tags = [check_tag(tag) for tag in tags]
+    session = Session(matrix or load_matrix(), sources or Sources.discover(), engine, progress)
+    verification = Method(Selection.parse(gpus), require, workloads, reuse=not no_cache)
+    options = BuildOptions(
+        verification, upgrade=upgrade, no_cache=no_cache, tags=checked_tags, push=push
+    )
+    return session.make(wanted, target, options, project)
 
 
-def write(
-    wanted: Request | Lock,
-    folder: Path,
-    target: Target,
-    sources: Sources,
-    engine_choice: str | None,
-    *,
-    upgrade: bool = False,
-    force: bool = False,
-    progress: Progress = SILENT,
-) -> Written:
-    """Lock, render and write a context. It takes no engine, but suits its command to one."""
-    try:
-        engine = existing_engine(engine_choice, progress)
-    except UnavailableError:
-        engine = None
-    with engine or nullcontext():
-        target = default_target(target, engine, sources, progress)
-        found = locked(wanted, target, sources, engine, upgrade=upgrade, progress=progress)
-        note_left_out(find_left_out(wanted), progress)
-        context, stack = render(found.lock), found.lock.stack
-        files = write_context(context, folder, found.sources, force=force)
-        # The embedded engine has no command that the user could type.
-        public = engine if engine and engine.name != "embedded" else None
-        command = build_command(context, folder, public, found.sources, progress)
-    serves = reach_of(parts_of(stack), stack.cuda, stack.cudnn)
-    warnings = (*_verdict(found.lock, target).warnings, *found.lock.notes)
-    return Written(stack, tuple(files), command, serves, warnings)
+Locked = CachedLock  # ALIAS
 
 
-def default_target(
+def default_target(  # ALIAS
     target: Target | None,
     engine: Engine | None,
     sources: Sources,
     progress: Progress = SILENT,
     selection: Selection | None = None,
 ) -> Target:
-    """The target given, or else the selected GPUs of the machine that the engine runs on."""
-    if target and target.machines:
-        return target
-    selection = selection or Selection.parse(None)
-    if engine and engine.is_remote:
-        place = InImage(engine, ensure_base(engine, sources, progress))
-        return Target.of(place.machines(selection), "detected")
-    return Target.of(preferred_machines(selection), "detected")
+    return Session(load_matrix(), sources, engine, progress).detect_target(target, selection)
 
 
-def locked(
+def locked(  # ALIAS
     wanted: Request | Lock,
     target: Target,
     sources: Sources,
@@ -185,62 +412,11 @@ def locked(
     *,
     upgrade: bool = False,
     progress: Progress = SILENT,
-) -> Locked:
-    """The lock given, the one that this request had before, or a new one.
-
-    The engine is needed only to look into a base of the user's own. A request's lock always has
-    its local folders as they are now.
-    """
-    if isinstance(wanted, Lock):
-        check_variables(wanted)
-        check_fit(wanted, target, sources)
-        path = home.data_dir("locks") / f"{wanted.digest[:16]}.lock"
-        home.write_atomic(path, wanted.dumps())
-        return Locked(wanted, path, lock_cache.with_local_sources(sources, wanted))
-    sources = lock_cache.with_direct_wheels(sources, wanted)
-    local = read_local_sources(overridden(wanted))
-    path = lock_cache.lock_path(wanted, target, sources, local)
-    with home.exclusive(f"lock-{path.stem}", progress):
-        catch_up(wanted, sources, progress)
-        if not upgrade:
-            earlier = lock_cache.remembered(path, wanted, target, sources, local, progress)
-            if earlier:
-                return Locked(earlier, path, lock_cache.with_local_sources(sources, earlier))
-        glibc = BASE_GLIBC
-        if engine and wanted.base:
-            glibc = glibc_of(engine, ensure_own_base(engine, wanted.base, progress))
-        result = lock(wanted, target, sources, glibc=glibc, progress=progress)
-        result = structs.replace(result, notes=(*result.notes, *derived_notes(result.stack)))
-        home.write_atomic(path, result.dumps())
-    return Locked(result, path, lock_cache.with_local_sources(sources, result))
+) -> CachedLock:
+    return Session(load_matrix(), sources, engine, progress).lock(wanted, target, upgrade=upgrade)
 
 
-def check_fit(
+def check_fit(  # ALIAS
     wanted: Request | Lock, target: Target, sources: Sources, progress: Progress = SILENT
 ) -> None:
-    """Refuse at once what the target or the sources rule out.
-
-    Only a request for a release newer than the matrix takes the network.
-    """
-    vendor = sources.vendor_allowed
-    if isinstance(wanted, Request):
-        catch_up(wanted, sources, progress)
-        require_buildable(wanted, target, vendor=vendor)
-        return
-    if problems := _verdict(wanted, target).problems:
-        pins = (f"{name}=={release}" for name, release in wanted.stack.frameworks.items())
-        raise IncompatibleError(refused(list(problems), Request.parse(pins), target, vendor=vendor))
-    if wanted.vendor_variant and not vendor:
-        raise UnavailableError(
-            f"The lock takes its framework from the vendor's {wanted.vendor_variant} index, "
-            "which --mirrors-only leaves out.",
-            "Name a mirror of it with --torch-index.",
-        )
-
-
-def _verdict(given: Lock, target: Target) -> rules.Verdict:
-    stack = given.stack
-    if not frameworks_of(given):
-        return rules.FITS
-    machines = forward_compatibility.given(target.machines, given.cuda_compat)
-    return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, machines)
+    Session(load_matrix(), sources, None, progress).check_compatible(wanted, target)

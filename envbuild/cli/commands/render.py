@@ -21,15 +21,20 @@ def render(
     as_json: shared.Json = False,
 ) -> int:
     """Write a Dockerfile and its context, and print the command that builds it."""
+    from contextlib import nullcontext
+
     from envbuild import pipeline
     from envbuild.cli.options.build_inputs import gather
     from envbuild.cli.output import printing
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.cli.output.refusals import refuse
     from envbuild.compatibility.resolver import IncompatibleError
+    from envbuild.engines.discovery import existing_engine
     from envbuild.image.context_folder import check_folder
     from envbuild.locking.solvers.query import ConflictError
+    from envbuild.matrix.tables import load_matrix
     from envbuild.model.lock import Lock
+    from envbuild.util.errors import UnavailableError
 
     wish = gather(flags)
     wanted, sources = wish.wanted(), wish.sources()
@@ -37,16 +42,15 @@ def render(
     try:
         with progress_display() as progress:
             pipeline.check_fit(wanted, wish.target, sources, progress)
-            written = pipeline.write(
-                wanted,
-                folder,
-                wish.target,
-                sources,
-                engine,
-                upgrade=upgrade,
-                force=force,
-                progress=progress,
-            )
+            try:
+                found = existing_engine(engine, progress)
+            except UnavailableError:
+                found = None
+            with found or nullcontext():
+                session = pipeline.Session(load_matrix(), sources, found, progress)
+                written = session.write_context(
+                    wanted, wish.target, folder, upgrade=upgrade, force=force
+                )
     except (IncompatibleError, ConflictError) as error:
         return refuse(error, wish, context)
     if as_json:
