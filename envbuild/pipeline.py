@@ -41,9 +41,9 @@ from envbuild.model.target import Target
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import preferred_machines
-from envbuild.projects.project_file import OwnCheck, Project
+from envbuild.projects.project_file import Project, ProjectCheck
 from envbuild.publishing import push_image
-from envbuild.refresh.on_demand import catch_up, derived_notes
+from envbuild.refresh.on_demand import derived_row_warnings, refresh_for_request
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import SILENT, Progress
@@ -53,17 +53,18 @@ from envbuild.verification.ignored_files import (
     note_left_out,
     with_missing_file_advice,
 )
-from envbuild.verification.inspected_stack import frameworks_of
-from envbuild.verification.project_checks import run_checks, with_checks
-from envbuild.verification.runtime import InImage
-from envbuild.verification.verify_image import Method, Workloads, verify_each
+from envbuild.verification.inspected_stack import locked_frameworks
+from envbuild.verification.options import VerifyOptions, WorkloadChoice
+from envbuild.verification.project_checks import add_project_checks, run_project_checks
+from envbuild.verification.runtime import ImageRuntime
+from envbuild.verification.verify_image import verify_image_for_targets
 
 
 @dataclass(frozen=True)
 class BuildOptions:
     """How to lock, build, verify and name an image. What the image holds is in the request."""
 
-    verification: Method
+    verification: VerifyOptions
     upgrade: bool = False
     """Create a new lock even if the cache has one for the same request."""
     no_cache: bool = False
@@ -77,7 +78,7 @@ class BuildOptions:
 class ProjectChecks(NamedTuple):
     """The ``[[checks]]`` of a project file, and the files that they run on."""
 
-    checks: Sequence[OwnCheck]
+    checks: Sequence[ProjectCheck]
     folder: Path
     include: Sequence[str] = ()
     """Ignored files to copy all the same, when the folder is copied to another machine."""
@@ -245,16 +246,18 @@ class Session:
         self,
         image: Image,
         targets: Sequence[Target | None],
-        verification: Method,
+        verification: VerifyOptions,
         checks: ProjectChecks | None = None,
     ) -> list[Certificate]:
         """Verify an image, run the project's checks in it, and return a certificate per target."""
         engine = self.require_engine()
-        certificates = verify_each(image, engine, targets, verification, self.progress)
+        certificates = verify_image_for_targets(
+            image, engine, targets, verification, self.progress, self.matrix
+        )
         if checks is None:
             return certificates
         # The targets share one image and one selection of GPUs, so the checks run only once.
-        results = run_checks(
+        results = run_project_checks(
             checks.checks,
             checks.folder,
             image,
@@ -264,7 +267,7 @@ class Session:
             self.progress,
             checks.include,
         )
-        return [with_checks(certificate, results) for certificate in certificates]
+        return [add_project_checks(certificate, results) for certificate in certificates]
 
     # What commands need before or between the steps.
 
@@ -305,7 +308,7 @@ class Session:
         if self.engine and self.engine.is_remote:
             # Only a container can see the GPUs of the machine that the engine runs on.
             base_image = ensure_base(self.engine, self.indexes, self.progress)
-            machines = InImage(self.engine, base_image).machines(selection)
+            machines = ImageRuntime(self.engine, base_image).list_gpus(selection)
             return Target.of(machines, "detected")
         return Target.of(preferred_machines(selection), "detected")
 
@@ -333,8 +336,7 @@ class Session:
 
     def learn_new_releases(self, request: Request) -> None:
         """Add to the session's matrix the requested framework releases that it does not have."""
-        catch_up(request, self.indexes, self.progress)
-        self.matrix = load_matrix()
+        self.matrix = refresh_for_request(request, self.indexes, self.progress, self.matrix)
 
     def require_engine(self) -> Engine:
         """Return the session's engine, for a step that cannot do without one."""
@@ -349,11 +351,12 @@ class Session:
             base_image = ensure_own_base(self.engine, request.base, self.progress)
             glibc = glibc_of(self.engine, base_image)
         new_lock = lock(request, target, indexes, glibc=glibc, progress=self.progress)
-        return structs.replace(new_lock, notes=(*new_lock.notes, *derived_notes(new_lock.stack)))
+        warnings = derived_row_warnings(new_lock.stack, self.matrix)
+        return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 
     def _judge_lock(self, lock: Lock, target: Target) -> rules.Verdict:
         """Apply the compatibility rules to a lock's stack on the target."""
-        if not frameworks_of(lock):
+        if not locked_frameworks(lock):
             return rules.FITS
         stack = lock.stack
         machines = forward_compatibility.given(target.machines, lock.cuda_compat)
@@ -371,7 +374,7 @@ def make(
     upgrade: bool = False,
     no_cache: bool = False,
     require: Level | None = None,
-    workloads: Workloads = "quick",
+    workloads: WorkloadChoice = "quick",
     gpus: str | None = None,
     project: Project | None = None,
     progress: Progress = SILENT,
@@ -384,7 +387,7 @@ def make(
     """
     checked_tags = [check_tag(tag) for tag in tags]
     session = Session(matrix or load_matrix(), sources or Sources.discover(), engine, progress)
-    verification = Method(Selection.parse(gpus), require, workloads, reuse=not no_cache)
+    verification = VerifyOptions(Selection.parse(gpus), require, workloads, reuse=not no_cache)
     options = BuildOptions(
         verification, upgrade=upgrade, no_cache=no_cache, tags=checked_tags, push=push
     )
