@@ -29,7 +29,7 @@ Rank = Literal[
     "remark",
 ]
 RANKS: tuple[Rank, ...] = get_args(Rank)
-"""Strongest first. docs/diagnose.md describes them."""
+"""Strongest first. docs/development/diagnosis-data.md describes them."""
 GUESSES: tuple[Rank, ...] = ("guess", "hint")
 
 Fact = Literal[
@@ -57,7 +57,7 @@ _BY_NUMBER = (
 
 
 class Signature(Row, frozen=True, dict=True):
-    """Messages that mean one thing. docs/diagnose.md describes the fields."""
+    """Messages that mean one thing. docs/development/diagnosis-data.md describes the fields."""
 
     cause: Cause
     means: str
