@@ -9,7 +9,8 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild.diagnosis.logs.diagnose_log import advice_on, cause_shown
+from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
+from envbuild.diagnosis.logs.fix_steps import list_steps_for_cause
 from envbuild.engines.engine import GpuRequest
 from envbuild.matrix.causes import Cause
 from envbuild.model.certificate import Check, failed
@@ -26,7 +27,7 @@ _STRAY_BYTE = re.compile(r"(?<!\\)(?<!\\ud[89ab]..)\\udc[89a-f][0-9a-f]")
 
 def cause_in(text: str, *, on_cpu: bool = False) -> Cause | None:
     """The cause that an error message shows, if it shows one. A workload is not the user's code."""
-    cause = cause_shown(text, on_cpu=on_cpu)
+    cause = find_definite_cause(text, on_cpu=on_cpu)
     return None if cause is Cause.NOT_ENVIRONMENT else cause
 
 
@@ -36,8 +37,8 @@ def advised(check: Check, stack: Stack) -> Check:
         return check
     named = (name for name in stack.frameworks if name in check.name.split())
     framework = next(named, None) or next(iter(stack.frameworks), None)
-    steps = advice_on(check.cause, f"{check.detail}\n{check.output or ''}", framework)
-    return structs.replace(check, advice=steps or None)
+    steps = list_steps_for_cause(check.cause, f"{check.detail}\n{check.output or ''}", framework)
+    return structs.replace(check, advice=tuple(steps) or None)
 
 
 class Result(Struct, frozen=True):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from envbuild.diagnosis.logs.diagnose_log import cause_shown
+from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
 from envbuild.engines.container_job import WORK
 from envbuild.engines.engine import Engine, Image, Job, StartError
 from envbuild.engines.gpu.pass_through import PassThrough
@@ -127,7 +127,7 @@ def _run(check: OwnCheck, shared: Job, engine: Engine) -> Check:
         result = failed(check.name, Cause.UNKNOWN, f"no end after {check.time_limit:g} s")
     else:
         how = f"exit code {status}" + ", as when killed for lack of memory" * (status == _KILLED)
-        cause = cause_shown(output, on_cpu=not shared.gpus)
+        cause = find_definite_cause(output, on_cpu=not shared.gpus)
         result = failed(check.name, cause or Cause.UNKNOWN, how + said)
     seconds = round(time.monotonic() - started, 2)
     return structs.replace(result, seconds=seconds, output=output or None)

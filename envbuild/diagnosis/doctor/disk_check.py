@@ -1,4 +1,4 @@
-"""Whether there is room for an image."""
+"""Check that there is enough free disk space to build an image."""
 
 import os
 import shutil
@@ -12,37 +12,43 @@ from envbuild.util import home
 from envbuild.util.progress import human_size
 
 # A framework's image takes about 6 GB, and as much again while it is built.
-_COMFORTABLE = 15e9
-_TOO_LITTLE = 2e9
+_WARNING_BELOW = 15e9
+_ERROR_BELOW = 2e9
 
 
-class Disk(Struct, frozen=True):
+class DiskSpace(Struct, frozen=True):
+    """The free bytes on the file system that holds a folder."""
+
     path: str
     free: int
-    """In bytes."""
 
 
-def disks(storage: Path | None) -> tuple[Disk, ...]:
-    """The file systems under the engine's ``storage`` and envbuild's own folders, each once."""
-    found: dict[int, Disk] = {}
-    for folder in (storage, home.data_dir(), home.cache_dir()):
-        # Docker Desktop names a folder inside its virtual machine.
+def measure_disks(engine_storage: Path | None) -> tuple[DiskSpace, ...]:
+    """Return the free space for the engine's and envbuild's folders, once per file system."""
+    by_device: dict[int, DiskSpace] = {}
+    for folder in (engine_storage, home.data_dir(), home.cache_dir()):
+        # Docker Desktop names a folder that exists only inside its virtual machine.
         if folder and os.path.isdir(folder):
-            disk = Disk(str(folder), shutil.disk_usage(folder).free)
-            found.setdefault(folder.stat().st_dev, disk)
-    return tuple(found.values())
+            disk = DiskSpace(str(folder), shutil.disk_usage(folder).free)
+            by_device.setdefault(folder.stat().st_dev, disk)
+    return tuple(by_device.values())
 
 
-def shortages(found: Iterable[Disk]) -> list[Finding]:
-    return [
-        Finding(
-            "disk",
+def find_full_disks(disks: Iterable[DiskSpace]) -> list[Finding]:
+    """Return a warning or an error for each disk that may be too full for a build."""
+    findings = []
+    for disk in disks:
+        if disk.free >= _WARNING_BELOW:
+            continue
+        message = (
             f"{disk.path} has {human_size(disk.free)} free, and building a framework's image "
-            f"can take {human_size(_COMFORTABLE)}.",
-            "Free some space (`envbuild prune` removes old images), or use another disk: "
-            "ENVBUILD_HOME moves envbuild's folders, and data-root moves Docker.",
-            "error" if disk.free < _TOO_LITTLE else "warning",
+            f"can take {human_size(_WARNING_BELOW)}."
         )
-        for disk in found
-        if disk.free < _COMFORTABLE
-    ]
+        fix = (
+            "Free some space (`envbuild prune` removes old images), or use another disk: "
+            "ENVBUILD_HOME moves envbuild's folders, and Docker's data-root setting moves images."
+        )
+        findings.append(
+            Finding("disk", message, fix, "error" if disk.free < _ERROR_BELOW else "warning")
+        )
+    return findings

@@ -1,8 +1,8 @@
-"""Whether there is a container engine, and whether it passes GPUs through."""
+"""Check that there is a container engine, and that it passes GPUs through to containers."""
 
 import os
 import shutil
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
 
@@ -13,79 +13,115 @@ from envbuild.engines.gpu.pass_through import TOOLKIT_HINT, pass_through, smi_in
 from envbuild.image.base_image import REPOSITORY
 from envbuild.image.render_context import STACK_LABEL
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import smi_errors, smi_query
 from envbuild.nvidia.host.description import Description, Finding
 from envbuild.util.errors import UnavailableError
 
-_UNSEEN = "The engine is on another machine, whose GPUs only a container can show."
+_REMOTE_GPUS_UNKNOWN = Finding(
+    Cause.UNKNOWN,
+    "The engine is on another machine, and listing its GPUs needs an image to run.",
+    "Run `envbuild base` first.",
+    "warning",
+)
 
 
-class PassThrough(Struct, frozen=True):
+class PassThroughResult(Struct, frozen=True):
+    """Whether a container could see the GPUs, and by which method they were passed to it."""
+
     status: Literal["works", "fails", "not tested"]
     detail: str
     method: str | None = None
 
 
-def connect(choice: str | None) -> tuple[Engine | None, str | None, list[Finding]]:
-    """The engine that ``make`` would use, its name, and what stands in the way."""
-    choice = engine_choice(choice)
-    passed_over = []
-    if choice == "auto" and (shutil.which("docker") or os.environ.get("DOCKER_HOST")):
+class EngineConnection(NamedTuple):
+    """The engine that ``make`` would use, and the problems met while looking for it."""
+
+    engine: Engine | None
+    """None if there is no engine, or if the embedded one is not installed yet."""
+    description: str | None
+    problems: list[Finding]
+
+
+def connect_to_engine(engine_name: str | None) -> EngineConnection:
+    """Connect to the engine that ``make`` would use, without installing anything."""
+    engine_name = engine_choice(engine_name)
+    problems = []
+    # "auto" silently skips a Docker that does not answer, but the user should hear of it.
+    if engine_name == "auto" and (shutil.which("docker") or os.environ.get("DOCKER_HOST")):
         try:
-            return *_open("docker"), []
+            return _open_engine("docker")
         except UnavailableError as error:
-            passed_over = [structs.replace(trouble(error), severity="warning")]
+            problems.append(structs.replace(describe_engine_error(error), severity="warning"))
     try:
-        return *_open(choice), passed_over
+        return _open_engine(engine_name)._replace(problems=problems)
     except UnavailableError as error:
-        return None, None, [*passed_over, trouble(error)]
+        return EngineConnection(None, None, [*problems, describe_engine_error(error)])
 
 
-def _open(choice: str) -> tuple[Engine | None, str]:
-    engine = existing_engine(choice)
+def _open_engine(engine_name: str) -> EngineConnection:
+    engine = existing_engine(engine_name)
     if engine is None:
         embedded_engine.check_machine()
-        return None, "embedded, which `envbuild make` installs when it is first needed"
-    return engine, engine.description + (" (on another machine)" if engine.is_remote else "")
+        description = "embedded, which `envbuild make` installs when it is first needed"
+    elif engine.is_remote:
+        description = f"{engine.description} (on another machine)"
+    else:
+        description = engine.description
+    return EngineConnection(engine, description, [])
 
 
-def trouble(error: UnavailableError) -> Finding:
+def describe_engine_error(error: UnavailableError) -> Finding:
+    """Return an engine's error as a problem for the report."""
     return Finding("engine", error.message, error.hint or "Restart it, or choose another --engine.")
 
 
-def try_gpus(engine: Engine, host: Description) -> tuple[PassThrough, Description]:
-    """Ask a container for its GPUs, and add what that shows to the machine's description."""
+def check_pass_through(
+    engine: Engine, host: Description, matrix: Matrix = GLOBAL
+) -> tuple[PassThroughResult, Description]:
+    """Run nvidia-smi in a container. Return the result, and the host with what that has shown."""
     if not host.gpus and not engine.is_remote:
-        return PassThrough("not tested", "there is no working GPU to pass through"), host
-    image = _own_image(engine)
-    if image is None:
+        return PassThroughResult("not tested", "there is no working GPU to pass through"), host
+    image_id = _find_smallest_envbuild_image(engine)
+    if image_id is None:
         if engine.is_remote:
-            unseen = Finding(Cause.UNKNOWN, _UNSEEN, "Run `envbuild base` first.", "warning")
-            host = Description(problems=(unseen,))
-        return PassThrough("not tested", "there is no image; `envbuild base` gets one"), host
-    request, refusal = pass_through(engine, image)
-    # An engine may take the request and still hand over nothing.
-    if request and (inside := smi_query.query(smi_in(engine, image, request))).gpus:
-        count = len(inside.gpus)
-        detail = f"a container sees {count} GPU{'s' * (count > 1)} ({request.method})"
-        return PassThrough("works", detail, request.method), inside if engine.is_remote else host
+            host = Description(problems=(_REMOTE_GPUS_UNKNOWN,))
+        return PassThroughResult("not tested", "there is no image; `envbuild base` gets one"), host
+
+    request, refusal = pass_through(engine, image_id)
+    if request:
+        # An engine may accept the request and still pass no GPU, so look from inside.
+        inside = smi_query.query(smi_in(engine, image_id, request))
+        if inside.gpus:
+            count = "1 GPU" if len(inside.gpus) == 1 else f"{len(inside.gpus)} GPUs"
+            result = PassThroughResult(
+                "works", f"a container sees {count} ({request.method})", request.method
+            )
+            return result, inside if engine.is_remote else host
+    host = structs.replace(host, problems=(*host.problems, _explain_refusal(refusal)))
+    return PassThroughResult("fails", "a container gets no GPU"), host
+
+
+def _explain_refusal(refusal: str) -> Finding:
+    """Blame the driver if the engine's message points to it, and else the Container Toolkit."""
+    for finding in smi_errors.findings(refusal):
+        if finding.cause != Cause.CONTAINER_NO_GPU:
+            return finding
     reason = refusal.rstrip(".") or "A container starts, but sees no GPU"
-    problem = next(
-        (p for p in smi_errors.findings(refusal) if p.cause != Cause.CONTAINER_NO_GPU),
-        Finding(
-            Cause.CONTAINER_NO_GPU, f"The engine passes no GPU through. {reason}.", TOOLKIT_HINT
-        ),
-    )
-    failed = PassThrough("fails", "a container gets no GPU")
-    return failed, structs.replace(host, problems=(*host.problems, problem))
+    message = f"The engine passes no GPU through. {reason}."
+    return Finding(Cause.CONTAINER_NO_GPU, message, TOOLKIT_HINT)
 
 
-def _own_image(engine: Engine) -> str | None:
-    """The smallest image that envbuild made. No other is run unasked."""
-    ours = (
-        image
-        for image in engine.images()
-        if STACK_LABEL in image.labels or any(t.startswith(f"{REPOSITORY}:") for t in image.tags)
-    )
-    smallest = min(ours, key=lambda image: image.size, default=None)
-    return smallest.id if smallest else None
+def _find_smallest_envbuild_image(engine: Engine) -> str | None:
+    """Return an image id to test with. Other people's images are never run without being named."""
+    own_images = []
+    for image in engine.images():
+        is_base = any(tag.startswith(f"{REPOSITORY}:") for tag in image.tags)
+        if is_base or STACK_LABEL in image.labels:
+            own_images.append(image)
+    if not own_images:
+        return None
+    return min(own_images, key=lambda image: image.size).id
+
+
+try_gpus = check_pass_through  # ALIAS

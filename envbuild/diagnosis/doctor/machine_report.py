@@ -1,18 +1,22 @@
-"""The doctor's report on this machine, or on a pasted one."""
+"""Build the report of ``envbuild doctor``, for this machine or for pasted nvidia-smi output."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.rules import judge_machine
-from envbuild.diagnosis.doctor import engine_check
-from envbuild.diagnosis.doctor.disk_check import Disk, disks, shortages
+from envbuild.diagnosis.doctor.disk_check import DiskSpace, find_full_disks, measure_disks
+from envbuild.diagnosis.doctor.engine_check import (
+    PassThroughResult,
+    check_pass_through,
+    connect_to_engine,
+    describe_engine_error,
+)
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
@@ -22,12 +26,12 @@ from envbuild.nvidia.host.local_machine import NO_GPU, describe_local, local_gpu
 from envbuild.nvidia.host.pasted_output import read_description
 from envbuild.util.errors import BadInputError, UnavailableError
 
-Suggest = Callable[[Stack, Request, Target], str]
-"""Words the command that makes a stack."""
+CommandFormatter = Callable[[Stack, Request, Target], str]
+"""A function that returns the ``envbuild make`` command for a stack."""
 
 
-class Offer(Struct, frozen=True):
-    """The newest stack of one framework that fits, or the reason that none does."""
+class FrameworkOffer(Struct, frozen=True):
+    """The newest stack of one framework that fits the machine, or the reason why none does."""
 
     framework: str
     stack: Stack | None = None
@@ -39,121 +43,165 @@ class Offer(Struct, frozen=True):
     """The release that the newest driver for these GPUs would allow instead."""
 
 
-class Report(Struct, frozen=True):
+class DoctorReport(Struct, frozen=True):
+    """A machine's driver and GPUs, its problems, and the stacks that it can run."""
+
     driver: str | None
     driver_cuda: str | None
     gpus: tuple[Card, ...]
     problems: tuple[Finding, ...]
-    frameworks: tuple[Offer, ...]
+    frameworks: tuple[FrameworkOffer, ...]
     target: Target | None
-    """What the frameworks were fitted to. None where a GPU or its driver is in doubt."""
+    """The target that the stacks fit. None if a GPU or its driver could not be identified."""
     engine: str | None = None
-    pass_through: engine_check.PassThrough | None = None
-    disks: tuple[Disk, ...] = ()
+    pass_through: PassThroughResult | None = None
+    disks: tuple[DiskSpace, ...] = ()
 
     @property
     def has_errors(self) -> bool:
+        """Whether any problem is more than a warning."""
         return any(problem.severity == "error" for problem in self.problems)
 
 
-def examine_paste(path: Path, suggest: Suggest, *, vendor: bool) -> Report:
-    found = read_description(path)
-    target, problems = _target(found, "given")
-    offers = _offers(target, suggest, vendor)
-    problems += _nothing_fits(offers, problems)
-    return Report(found.driver, found.cuda, found.gpus, (*problems,), offers, target)
+def examine_paste(
+    path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix = GLOBAL
+) -> DoctorReport:
+    """Report on the machine that a file describes, with the output of nvidia-smi or the like."""
+    return _report_on_gpus(read_description(path), "given", format_command, vendor, matrix)
 
 
-def examine_machine(choice: str | None, suggest: Suggest, *, vendor: bool) -> Report:
-    """The machine that the engine runs on. Nothing is installed or pulled."""
-    engine, name, engine_problems = engine_check.connect(choice)
-    found = Description() if engine and engine.is_remote else describe_local()
-    access = engine_check.PassThrough("not tested", "there is no engine to try it with")
-    storage = None
-    with engine or nullcontext():
-        try:
-            if engine:
-                storage = None if engine.is_remote else engine.storage
-                access, found = engine_check.try_gpus(engine, found)
-        except UnavailableError as error:
-            engine_problems.append(engine_check.trouble(error))
-    target, problems = _target(found, "detected")
-    offers = _offers(target, suggest, vendor)
-    problems += _nothing_fits(offers, problems) + engine_problems
-    if found.gpus and not (engine and engine.is_remote):
-        problems += _hidden()
-    space: tuple[Disk, ...] = ()
+def examine_machine(
+    engine_name: str | None,
+    format_command: CommandFormatter,
+    *,
+    vendor: bool,
+    matrix: Matrix = GLOBAL,
+) -> DoctorReport:
+    """Report on the machine that the engine runs on. Nothing is installed or pulled."""
+    engine, engine_description, problems = connect_to_engine(engine_name)
+    is_remote = engine is not None and engine.is_remote
+    host = Description() if is_remote else describe_local()
+    gpu_access = PassThroughResult("not tested", "there is no engine to try it with")
+    engine_storage = None
+    if engine:
+        with engine:
+            try:
+                if not is_remote:
+                    engine_storage = engine.storage
+                gpu_access, host = check_pass_through(engine, host, matrix)
+            except UnavailableError as error:
+                problems.append(describe_engine_error(error))
+    report = _report_on_gpus(host, "detected", format_command, vendor, matrix)
+
+    if host.gpus and not is_remote:
+        problems += _check_visible_devices(matrix)
+    disks: tuple[DiskSpace, ...] = ()
     try:
-        space = disks(storage)
+        disks = measure_disks(engine_storage)
     except UnavailableError as error:
         problems.append(Finding("disk", error.message, error.hint or ""))
-    everything = (*problems, *shortages(space))
-    return Report(
-        found.driver, found.cuda, found.gpus, everything, offers, target, name, access, space
+    problems += find_full_disks(disks)
+    return structs.replace(
+        report,
+        problems=(*report.problems, *problems),
+        engine=engine_description,
+        pass_through=gpu_access,
+        disks=disks,
     )
 
 
-def _hidden() -> list[Finding]:
+def _report_on_gpus(
+    host: Description,
+    origin: Literal["given", "detected"],
+    format_command: CommandFormatter,
+    vendor: bool,
+    matrix: Matrix,
+) -> DoctorReport:
+    """Return the part of the report that depends only on the GPUs and the driver."""
+    target, problems = _derive_target(host, origin, matrix)
+    offers = []
+    if target is not None:
+        for framework in matrix.frameworks:
+            offers.append(_offer_framework(framework, target, format_command, vendor, matrix))
+    if not any(problem.severity == "error" for problem in problems):
+        problems += _check_any_stack_fits(offers)
+    return DoctorReport(host.driver, host.cuda, host.gpus, tuple(problems), tuple(offers), target)
+
+
+def _check_visible_devices(matrix: Matrix) -> list[Finding]:
     selection = Selection.parse(None)
     if selection.devices is None or local_gpus(selection):
         return []
     message = f"{VISIBLE} hides every GPU, from CUDA and from envbuild's containers."
-    fix = "Unset it, or give --gpus. In a cluster's job, ask for a GPU."
+    fix = "Unset it, or give --gpus. In a cluster job, request a GPU."
     return [Finding(Cause.DRIVER_UNAVAILABLE, message, fix, "warning")]
 
 
-def _target(
-    found: Description, origin: Literal["given", "detected"]
+def _derive_target(
+    host: Description, origin: Literal["given", "detected"], matrix: Matrix
 ) -> tuple[Target | None, list[Finding]]:
-    problems = list(found.problems)
-    if not found.gpus:
+    """Return the host as a target, or None if that is in doubt, and the host's problems."""
+    problems = list(host.problems)
+    if not host.gpus:
+        if problems == [NO_GPU]:
+            # A machine without a GPU is sound, and can build an image of any stack.
+            return Target(), problems
         if not problems:
-            problems.append(Finding(Cause.UNKNOWN, "No GPU is named.", found.gpu_hint(), "warning"))
-        return (Target() if problems == [NO_GPU] else None), problems
+            problems.append(Finding(Cause.UNKNOWN, "No GPU is named.", host.gpu_hint(), "warning"))
+        return None, problems
     try:
-        target = Target.of(found.machines(), origin)
+        target = Target.of(host.machines(), origin)
     except BadInputError as error:
-        is_known = all(card.compute_capability for card in found.gpus)
-        cause = Cause.ARCH_UNSUPPORTED if is_known else Cause.UNKNOWN
+        are_gpus_identified = all(card.compute_capability for card in host.gpus)
+        cause = Cause.ARCH_UNSUPPORTED if are_gpus_identified else Cause.UNKNOWN
         return None, [*problems, Finding(cause, error.message, error.hint or "")]
-    # As when a paste names several drivers.
+    # This happens when pasted output names several drivers, for example.
     if any(problem.cause == Cause.UNKNOWN for problem in problems):
         return None, problems
     for machine in target.machines:
         fix = f"Install a driver of branch {_with_newest_driver(machine).effective_driver}."
-        problems += [Finding(p.cause, p.message, fix) for p in judge_machine(machine).problems]
+        for problem in judge_machine(machine).problems:
+            problems.append(Finding(problem.cause, problem.message, fix))
     return target, problems
 
 
 def _with_newest_driver(machine: Machine) -> Machine:
+    """Return the machine without its driver, for which the rules assume the newest one."""
     return Machine(machine.gpu, machine.compute_capability)
 
 
-def _offers(target: Target | None, suggest: Suggest, vendor: bool) -> tuple[Offer, ...]:
-    if target is None:
-        return ()
-    return tuple(_offer(name, target, suggest, vendor) for name in GLOBAL.frameworks)
+def _offer_framework(
+    framework: str, target: Target, format_command: CommandFormatter, vendor: bool, matrix: Matrix
+) -> FrameworkOffer:
+    request = Request.parse([framework])
+    resolution = resolve(request, target, vendor=vendor)
+    stack = resolution.stack
+
+    updated_target = Target.of(map(_with_newest_driver, target.machines), "given")
+    updated_stack = resolve(request, updated_target, vendor=vendor).stack
+    newer_release = updated_stack.frameworks[framework] if updated_stack else None
+    if stack and stack.frameworks[framework] == newer_release:
+        newer_release = None
+
+    if stack is None:
+        problem = resolution.problems[0]
+        return FrameworkOffer(
+            framework, cause=problem.cause, reason=problem.message, with_newer_driver=newer_release
+        )
+    command = format_command(stack, request, target)
+    return FrameworkOffer(
+        framework, stack, command, resolution.warnings, with_newer_driver=newer_release
+    )
 
 
-def _offer(name: str, target: Target, suggest: Suggest, vendor: bool) -> Offer:
-    request = Request.parse([name])
-    found = resolve(request, target, vendor=vendor)
-    updated = Target.of(map(_with_newest_driver, target.machines), "given")
-    best = resolve(request, updated, vendor=vendor).stack
-    release = found.stack.frameworks[name] if found.stack else None
-    newer = best.frameworks[name] if best and best.frameworks[name] != release else None
-    if found.stack is None:
-        problem = found.problems[0]
-        return Offer(name, cause=problem.cause, reason=problem.message, with_newer_driver=newer)
-    command = suggest(found.stack, request, target)
-    return Offer(name, found.stack, command, found.warnings, with_newer_driver=newer)
-
-
-def _nothing_fits(offers: Sequence[Offer], known: Sequence[Finding]) -> list[Finding]:
-    explained = any(problem.severity == "error" for problem in known)
-    if explained or not offers or any(offer.stack for offer in offers):
+def _check_any_stack_fits(offers: Sequence[FrameworkOffer]) -> list[Finding]:
+    if not offers or any(offer.stack for offer in offers):
         return []
     message = "No release of any framework runs on this machine."
     if any(offer.with_newer_driver for offer in offers):
         return [Finding(Cause.DRIVER_TOO_OLD, message, "Update the driver.")]
     return [Finding(Cause.ARCH_UNSUPPORTED, message, "Use another GPU, or run on the CPU.")]
+
+
+Offer = FrameworkOffer  # ALIAS
+Report = DoctorReport  # ALIAS

@@ -1,164 +1,123 @@
-"""Text to cause, facts, advice and a command."""
+"""Diagnose a failure from its log: the cause, the facts, the fix and a command to run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 from msgspec import Struct
 
-from envbuild.diagnosis.logs.log_facts import Mentions, is_named, release_named
-from envbuild.diagnosis.logs.logged_stack import Situation, parsed_release, problems, situation
-from envbuild.diagnosis.logs.ranking import Decision, decide
-from envbuild.diagnosis.logs.scan import Sighting, scan
-from envbuild.diagnosis.logs.signatures import GUESSES, advice, profile
-from envbuild.diagnosis.logs.suggested_stack import Cure, cure
+from envbuild.diagnosis.logs.fix_steps import collect_remarks, describe_gpu_limits, list_fix_steps
+from envbuild.diagnosis.logs.log_facts import FactCollector
+from envbuild.diagnosis.logs.logged_stack import find_broken_rules, infer_logged_stack
+from envbuild.diagnosis.logs.ranking import choose_cause
+from envbuild.diagnosis.logs.scan import scan_log, scan_text, split_into_chunks
+from envbuild.diagnosis.logs.signatures import GUESS_RANKS
+from envbuild.diagnosis.logs.suggested_stack import suggest_image
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import without_credentials
-from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import satisfies
+from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
-from envbuild.util.textfile import PIECE
 
 
 class Diagnosis(Struct, frozen=True):
-    """What a failure's text shows, and what to do about it."""
+    """What a failure's log shows, and what to do about it."""
 
     cause: Cause
     summary: str
     candidates: tuple[Cause, ...]
-    """Where the text cannot decide, all that it may mean. The first step of ``fix`` tells which."""
+    """Every possible cause, if the log leaves a doubt. The first step of ``fix`` tells which."""
     evidence: tuple[str, ...]
     facts: dict[str, str]
-    """Only what the text states."""
+    """The versions and the GPU that the log itself states."""
     notes: tuple[str, ...]
-    """What the matrix says of those facts."""
+    """The compatibility rules that those facts break."""
     fix: tuple[str, ...]
     command: str | None
+    """The ``envbuild make`` command for an image without the fault, if an image would help."""
 
 
-def diagnose_text(text: str, target: Target | None = None, stack: Stack | None = None) -> Diagnosis:
-    """Explain a failure. ``target`` and ``stack`` say where it ran, if the caller knows."""
-    return diagnose_stream(_pieces(text), target, stack, vendor=Sources.discover().vendor_allowed)
+def diagnose(
+    text: str,
+    target: Target | None = None,
+    stack: Stack | None = None,
+    *,
+    matrix: Matrix | None = None,
+) -> Diagnosis:
+    """Explain a failure from its log.
 
-
-diagnose = diagnose_text
-"""Its name in the public API."""
+    Pass ``target`` and ``stack`` if you know where the program ran. They override the log's facts.
+    """
+    vendor = Sources.discover().vendor_allowed
+    chunks = split_into_chunks(text)
+    return diagnose_stream(chunks, target, stack, vendor=vendor, matrix=matrix or load_matrix())
 
 
 def diagnose_stream(
-    pieces: Iterable[str], target: Target | None, stack: Stack | None, *, vendor: bool
+    chunks: Iterable[str],
+    target: Target | None,
+    stack: Stack | None,
+    *,
+    vendor: bool,
+    matrix: Matrix = GLOBAL,
 ) -> Diagnosis:
-    mentions = Mentions()
-    sightings = scan(pieces, mentions)
-    raised_by = decide(sightings).signature.framework
-    facts = mentions.facts(raised_by)
-    found = situation(facts, mentions, raised_by, target, stack)
-    broken = problems(found)
-    decision = decide(sightings, _suspected(found, broken))
-    remedy = _cure(decision, found, vendor)
+    """Explain a failure from a log that is read in chunks, and is never held in memory whole.
+
+    ``vendor`` says whether the suggested stack may use a framework's own index, such as PyTorch's.
+    """
+    collector = FactCollector(matrix)
+    matches = scan_log(chunks, collector)
+    # The cause is chosen twice. The first choice tells which framework the facts are about, and
+    # the rules that those facts break can then settle a cause that the log leaves in doubt.
+    raised_by = choose_cause(matches).signature.framework
+    logged = infer_logged_stack(collector, raised_by, target, stack, matrix)
+    broken_rules = find_broken_rules(logged, matrix)
+    suspected = [problem.cause for problem in broken_rules]
+    if logged.release and (logged.release.local or "").startswith("cpu"):
+        suspected.insert(0, Cause.CPU_ONLY_BUILD)
+    decision = choose_cause(matches, suspected)
+
+    remarks = collect_remarks(matches, decision.cause, logged.target)
+    steps = list_fix_steps(decision, logged.framework, remarks)
+    steps += describe_gpu_limits(decision.cause, logged.target, matrix)
+    suggestion = suggest_image(decision, logged, matrix, vendor=vendor)
+    if suggestion.explanation:
+        steps.append(suggestion.explanation)
     return Diagnosis(
         cause=decision.cause,
         summary=decision.signature.means,
         candidates=decision.candidates,
-        evidence=tuple(map(_printable, decision.evidence)),
-        facts=facts,
-        notes=tuple(problem.message for problem in broken),
-        fix=(
-            *_steps(decision, found.framework, _remarks(sightings, decision.cause, found.target)),
-            *_limits(found, decision.cause),
-            *remedy.steps,
-        ),
-        command=remedy.command,
+        evidence=tuple(map(_make_printable, decision.evidence)),
+        facts=collector.summarize_facts(raised_by),
+        notes=tuple(problem.message for problem in broken_rules),
+        fix=tuple(steps),
+        command=suggestion.command,
     )
 
 
-def cause_shown(text: str, *, on_cpu: bool = False) -> Cause | None:
-    """The cause of a failure, if its text leaves no doubt of a fault. It reads no facts.
+def find_definite_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
+    """Return the cause that an error text shows, or None if it would only be a guess.
 
-    What was given no GPU is expected to warn that it found none.
+    ``on_cpu`` says that the program was given no GPU, so a warning that it found none is expected.
     """
-    expected = ("warning", Cause.DRIVER_UNAVAILABLE) if on_cpu else None
-    sightings = (s for s in scan(_pieces(text)) if s.signature.rank != "clue")
-    decision = decide([s for s in sightings if (s.signature.rank, s.signature.cause) != expected])
-    is_guess = decision.signature.rank in ("vague", *GUESSES) and decision.candidates
-    return None if is_guess or decision.cause in (Cause.UNKNOWN, Cause.NONE) else decision.cause
+    matches = []
+    for match in scan_text(text):
+        signature = match.signature
+        warns_of_no_gpu = (
+            signature.rank == "warning" and signature.cause is Cause.DRIVER_UNAVAILABLE
+        )
+        if signature.rank != "clue" and not (on_cpu and warns_of_no_gpu):
+            matches.append(match)
+    decision = choose_cause(matches)
+    is_guess = decision.signature.rank in ("vague", *GUESS_RANKS) and decision.candidates
+    if is_guess or decision.cause in (Cause.UNKNOWN, Cause.NONE):
+        return None
+    return decision.cause
 
 
-def advice_on(cause: Cause, text: str, framework: str | None) -> tuple[str, ...]:
-    """The steps for a failure whose cause is settled, as specific as its text allows."""
-    decision = decide(scan(_pieces(text)))
-    if decision.cause is cause and (decision.signature.fix or decision.check):
-        return _steps(decision, framework, ())
-    return () if cause is Cause.UNKNOWN else _usual_steps(cause, framework)
-
-
-def _suspected(found: Situation, broken: Iterable[Problem]) -> Iterator[Cause]:
-    if found.release and (found.release.local or "").startswith("cpu"):
-        yield Cause.CPU_ONLY_BUILD
-    yield from (problem.cause for problem in broken)
-
-
-def _pieces(text: str) -> Iterator[str]:
-    return (text[start : start + PIECE] for start in range(0, len(text), PIECE))
-
-
-def _printable(line: str) -> str:
-    """Less a URL's login, and what could steer a terminal or turn its text round."""
+def _make_printable(line: str) -> str:
+    """Remove the credentials in URLs, terminal control codes and right-to-left marks."""
     line = without_credentials(line).replace("\t", " ")
     return "".join(character if character.isprintable() else "?" for character in line)
 
 
-def _steps(decision: Decision, framework: str | None, remarks: Iterable[str]) -> tuple[str, ...]:
-    signature = decision.signature
-    check = [decision.check] if decision.check else []
-    own = signature.fix if signature.cause is decision.cause else ()
-    return (*check, *remarks, *(own or _usual_steps(decision.cause, framework)))
-
-
-def _usual_steps(cause: Cause, framework: str | None) -> tuple[str, ...]:
-    return (*profile(framework).fix.get(cause, ()), *advice()[cause].fix)
-
-
-def _remarks(sightings: Sequence[Sighting], cause: Cause, target: Target) -> Iterator[str]:
-    for row in (sighting.signature for sighting in sightings):
-        if row.rank == "remark" and row.cause is cause:
-            gpus = [
-                machine.gpu_label
-                for machine in target.machines
-                if machine.compute_capability
-                and satisfies(machine.compute_capability, row.capabilities or "")
-            ]
-            if gpus or not row.capabilities:
-                yield from (step.replace("{gpu}", "".join(gpus[:1])) for step in row.fix)
-
-
-def _cure(decision: Decision, found: Situation, vendor: bool) -> Cure:
-    cause, signature = decision.cause, decision.signature
-    if cause in (Cause.UNKNOWN, Cause.NONE):
-        return Cure(())
-    if reason := advice()[cause].no_image:
-        return Cure((reason,))
-    curable = profile(found.framework).image_cures
-    if not signature.image or (curable is not None and cause not in curable):
-        return Cure(("A new image alone would not cure this.",))
-    if cause is Cause.NO_SUCH_BUILD:
-        refusal = " ".join(decision.evidence)
-        if not found.framework or not is_named(found.framework, refusal):
-            return Cure(())
-        wished = release_named(found.framework, refusal)
-        found = found._replace(release=parsed_release(wished) or found.release)
-    own = signature.packages if signature.framework == found.framework else ()
-    return cure(cause, found, own, devel=signature.devel, vendor=vendor)
-
-
-def _limits(found: Situation, cause: Cause) -> Iterator[str]:
-    """What an old GPU rules out, for whoever is about to install something else."""
-    if advice()[cause].no_image or cause in (Cause.UNKNOWN, Cause.NONE):
-        return
-    for machine in found.target.machines:
-        row = GLOBAL.architectures.get(machine.compute_capability or "")
-        if row and row.last_cuda and row.last_driver:
-            yield (
-                f"The {machine.gpu_label} has compute capability {row.capability}: "
-                f"install no CUDA after {row.last_cuda}, and no driver after {row.last_driver}."
-            )
+diagnose_text = diagnose  # ALIAS

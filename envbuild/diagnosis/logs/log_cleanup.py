@@ -1,4 +1,4 @@
-"""Taking off what a terminal, a mail client, a web page or a CI system put around a log."""
+"""Remove what a terminal, a mail client, a web page or a CI system has added to a log."""
 
 import html
 import re
@@ -8,15 +8,15 @@ from itertools import pairwise
 
 from envbuild.util.textfile import PIECE
 
-_JSON = re.compile(r'\s{0,99}(?:\[\s{0,99})?\{\s{0,99}"')
+_JSON_START = re.compile(r'\s{0,99}(?:\[\s{0,99})?\{\s{0,99}"')
 _JSON_ESCAPE = re.compile(r'\\(?:u[0-9a-fA-F]{4}|["\\/nrt])')
-# Between the strings of a notebook's list of lines.
-_JSON_JOINT = re.compile(r'",\s{0,40}"')
-_ESCAPED = {"n": "\n", "r": "\n", "t": " "}
-_BLOCKS = "br|p|div|pre|li|tr|h[1-6]|blockquote"
-_INLINE = "a|b|i|u|em|tt|code|span|font|strong|td|th|samp|kbd|wbr|html|body|details|summary"
+# A notebook stores its output as a list of strings, one for each line.
+_JSON_LINE_SEPARATOR = re.compile(r'",\s{0,40}"')
+_ESCAPED_WHITESPACE = {"n": "\n", "r": "\n", "t": " "}
+_BLOCK_TAGS = "br|p|div|pre|li|tr|h[1-6]|blockquote"
+_INLINE_TAGS = "a|b|i|u|em|tt|code|span|font|strong|td|th|samp|kbd|wbr|html|body|details|summary"
 _ATTRIBUTES = r"(?: [^<>]{0,500})?/?>"
-# Each starts with a fixed character, so a text without it is passed over at the speed of a search.
+# Each pattern has a fixed start. A text without it is skipped after one fast substring search.
 _MARKUP = tuple(
     (start, re.compile(pattern), replacement)
     for start, pattern, replacement in (
@@ -25,14 +25,14 @@ _MARKUP = tuple(
         # Colours whose escape character was lost or spelled out.
         ("[", r"\[[0-9]{1,2}(?:;[0-9]{1,3}){0,9}m(?!s\b|in\b)", ""),
         ("\\", r"\\(?:x1b|033|u001b)", ""),
-        # A message inside another's repr. In a Windows path, \nn and \numpy break no line.
+        # A line break inside a repr(). In a Windows path, \nn and \numpy are not line breaks.
         ("\\", r"\\(?:r\\)?n(?![a-z])|\\n(?=nv|ptxas)", "\n"),
-        ("<", rf"</?(?i:{_BLOCKS}){_ATTRIBUTES}", "\n"),
-        ("<", rf"</?(?i:{_INLINE}){_ATTRIBUTES}", ""),
+        ("<", rf"</?(?i:{_BLOCK_TAGS}){_ATTRIBUTES}", "\n"),
+        ("<", rf"</?(?i:{_INLINE_TAGS}){_ATTRIBUTES}", ""),
         ("=\n", r"=\n(?<=[^=\n]{70}=\n)", ""),  # quoted-printable mail
     )
 )
-_ENTITY = re.compile(r"&#?\w{2,6};")
+_HTML_ENTITY = re.compile(r"&#?\w{2,6};")
 _TYPOGRAPHY = (
     ("[\u200b\ufeff\xad]", ""),
     ("[\xa0\u202f\u3000]", " "),
@@ -42,7 +42,7 @@ _TYPOGRAPHY = (
     ("\uff1a", ":"),
 )
 _TIME = r"[0-9]{2}:[0-9]{2}:[0-9]{2}(?:[.,][0-9]{1,9})?"
-_PREFIX = re.compile(
+_LINE_PREFIX = re.compile(
     r"\n(?:[ \t]{0,40}+(?:"
     r">"
     rf"|\[?(?:[0-9]{{4}}-[0-9]{{2}}-[0-9]{{2}}[T ])?{_TIME}(?:Z|[+-][0-9:]{{4,5}})?\]?"
@@ -59,88 +59,103 @@ _PREFIX = re.compile(
 )
 _TERMINAL_WIDTHS = (79, 80, 119, 120)
 _NO_DIGITS = str.maketrans("", "", "0123456789")
-_REPEATS = 20
+_MAX_REPEATS = 20
 
 
-def plain_pieces(pieces: Iterable[str]) -> Iterator[str]:
-    """The text without markup, in pieces that end with a line, or in an endless one with a word."""
+def strip_markup(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield a text without JSON escapes, HTML or colours, in chunks that split no line or word."""
     is_json = None
-    for piece in _realigned(pieces):
-        is_json = bool(_JSON.match(piece)) if is_json is None else is_json
-        yield _without_markup(_from_json(piece) if is_json else piece)
+    for chunk in _realign_chunks(chunks):
+        if is_json is None:
+            is_json = bool(_JSON_START.match(chunk))
+        if is_json:
+            chunk = _JSON_LINE_SEPARATOR.sub("\n", chunk)
+            chunk = _JSON_ESCAPE.sub(_decode_json_escape, chunk).replace("\n\n", "\n")
+        for start, pattern, replacement in _MARKUP:
+            if start in chunk:
+                chunk = pattern.sub(replacement, chunk)
+        chunk = _HTML_ENTITY.sub(lambda entity: html.unescape(entity[0]), chunk)
+        if not chunk.isascii():
+            for characters, replacement in _TYPOGRAPHY:
+                chunk = re.sub(characters, replacement, chunk)
+        yield chunk
 
 
-def lines_of(text: str) -> str:
-    """The lines as the program wrote them: less their prefixes, and with cut words mended."""
-    return _mended(_PREFIX.sub("\n", "\n" + text)[1:])
+def restore_lines(text: str) -> str:
+    """Return the lines as the program wrote them: without prefixes, and not hard-wrapped."""
+    without_prefixes = _LINE_PREFIX.sub("\n", "\n" + text)[1:]
+    return _join_cut_lines(without_prefixes)
 
 
-def flattened(text: str) -> str:
-    """On one line with single spaces, so that wrapping makes no difference."""
-    # Markdown's escapes. Before an underscore, a backslash may as well end a Windows folder.
-    escaped = r"-+.*()\[\]#|" + ("" if re.search(r"\\[A-Za-z]", text) else "_")
-    text = re.sub(rf"\\(?=[{escaped}])|[*`]", "", text)
+def flatten_text(text: str) -> str:
+    """Return a text on one line with single spaces, so that wrapping makes no difference."""
+    markdown_escapes = r"-+.*()\[\]#|"
+    # In a text with Windows paths, a backslash before an underscore may end a folder's name.
+    if not re.search(r"\\[A-Za-z]", text):
+        markdown_escapes += "_"
+    text = re.sub(rf"\\(?=[{markdown_escapes}])|[*`]", "", text)
     text = re.sub(r"-\n(?<=\w-\n)(?=\w)", "-", text)
     return " ".join(word for word in text.split() if word.strip(">"))
 
 
-def without_repeats(text: str) -> str:
-    """Of lines that differ only in their numbers, such as a training's steps, the first few."""
-    seen = Counter[str]()
-    kept = []
-    for line, shape in zip(text.split("\n"), text.translate(_NO_DIGITS).split("\n"), strict=True):
-        seen[shape] += 1
-        if seen[shape] <= _REPEATS:
-            kept.append(line)
-    return "\n".join(kept)
+def drop_repeated_lines(text: str) -> str:
+    """Keep only the first few of the lines that differ only in numbers, such as training steps."""
+    counts = Counter[str]()
+    kept_lines = []
+    shapes = text.translate(_NO_DIGITS).split("\n")
+    for line, shape in zip(text.split("\n"), shapes, strict=True):
+        counts[shape] += 1
+        if counts[shape] <= _MAX_REPEATS:
+            kept_lines.append(line)
+    return "\n".join(kept_lines)
 
 
-def _realigned(pieces: Iterable[str]) -> Iterator[str]:
-    held = ""
-    for piece in pieces:
-        held += piece
-        if len(held) >= PIECE:
-            ends = (held.rfind(end, PIECE // 2) + 1 for end in "\n\r ")
-            cut = next(filter(None, ends), len(held))
-            yield held[:cut]
-            held = held[cut:]
-    if held:
-        yield held
+def _realign_chunks(chunks: Iterable[str]) -> Iterator[str]:
+    """Yield the same text in chunks that end at a line break, or else at a space."""
+    buffer = ""
+    for chunk in chunks:
+        buffer += chunk
+        if len(buffer) < PIECE:
+            continue
+        cut = len(buffer)
+        for separator in "\n\r ":
+            position = buffer.rfind(separator, PIECE // 2)
+            if position >= 0:
+                cut = position + 1
+                break
+        yield buffer[:cut]
+        buffer = buffer[cut:]
+    if buffer:
+        yield buffer
 
 
-def _from_json(text: str) -> str:
-    def character(escape: re.Match[str]) -> str:
-        if escape[0][1] != "u":
-            return _ESCAPED.get(escape[0][1], escape[0][1])
-        # Half of a pair cannot be printed, and no signature holds an emoji.
-        return "?" if 0xD800 <= (code := int(escape[0][2:], 16)) < 0xE000 else chr(code)
-
-    return _JSON_ESCAPE.sub(character, _JSON_JOINT.sub("\n", text)).replace("\n\n", "\n")
-
-
-def _without_markup(text: str) -> str:
-    for start, pattern, replacement in _MARKUP:
-        if start in text:
-            text = pattern.sub(replacement, text)
-    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text)
-    if not text.isascii():
-        for characters, replacement in _TYPOGRAPHY:
-            text = re.sub(characters, replacement, text)
-    return text
+def _decode_json_escape(escape: re.Match[str]) -> str:
+    letter = escape[0][1]
+    if letter != "u":
+        return _ESCAPED_WHITESPACE.get(letter, letter)
+    code = int(escape[0][2:], 16)
+    # Half of a surrogate pair cannot be printed, and no signature contains an emoji.
+    return "?" if 0xD800 <= code < 0xE000 else chr(code)
 
 
-def _mended(text: str) -> str:
-    """A console cuts every line at its width, and a mail client a word that is longer than that."""
+def _join_cut_lines(text: str) -> str:
+    """Join lines that were cut inside a word.
+
+    A console cuts every line at its width. A mail client cuts only words longer than its width.
+    """
     lines = text.split("\n")
     lengths = list(map(len, lines))
     width = max(lengths)
     if not 40 <= width <= 120:
         return text
-    nearly = sum(width - 10 < length < width for length in lengths)
-    by_console = width in _TERMINAL_WIDTHS and lengths.count(width) > 2 * nearly + 1
-    mended = []
-    for line, following in pairwise([*lines, ""]):
-        word = line.rpartition(" ")[2] + following.partition(" ")[0]
-        is_cut = len(line) == width and line[-1] not in "|+" and (by_console or len(word) > width)
-        mended.append(line if is_cut else line + "\n")
-    return "".join(mended).removesuffix("\n")
+    # Wrapping at spaces leaves many lines just short of the width, and a console leaves few.
+    nearly_full = sum(width - 10 < length < width for length in lengths)
+    cut_by_console = width in _TERMINAL_WIDTHS and lengths.count(width) > 2 * nearly_full + 1
+    joined = []
+    for line, next_line in pairwise([*lines, ""]):
+        word_at_break = line.rpartition(" ")[2] + next_line.partition(" ")[0]
+        # A table's border also fills the width.
+        is_full = len(line) == width and line[-1] not in "|+"
+        is_cut = is_full and (cut_by_console or len(word_at_break) > width)
+        joined.append(line if is_cut else line + "\n")
+    return "".join(joined).removesuffix("\n")

@@ -1,34 +1,35 @@
-"""What a text states about its stack and its machine. Nothing is inferred from the matrix."""
+"""Collect what a log states about its stack and its machine: versions, the GPU and the driver.
+
+The compatibility matrix is used only to recognise names. No fact is inferred from it.
+"""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cache
 from itertools import islice
 
-from envbuild.diagnosis.logs.log_cleanup import flattened
-from envbuild.diagnosis.logs.signatures import Fact, profile, statements
-from envbuild.matrix.tables import GLOBAL
+from envbuild.diagnosis.logs.log_cleanup import flatten_text
+from envbuild.diagnosis.logs.signatures import FactName, load_fact_patterns, load_framework_profile
+from envbuild.matrix.schema import Framework
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import version
 from envbuild.nvidia.gpus import known_gpu
-from envbuild.nvidia.host.description import Card
 from envbuild.nvidia.host.pasted_output import describe
 from envbuild.util.errors import BadInputError
 
-CUES = frozenset(
+FACT_KEYWORDS = frozenset(
     b"capability cuda cudnn driver geforce gpu nvcc nvidia nvrm packages python quadro smi tesla "
     b"traceback version".split()
 )
-"""The first part of a long log that holds one of these words is read for facts."""
+"""In a long log, the first chunk that contains each of these words is searched for facts."""
 
-_MOST = 200
+_MAX_MATCHES = 200
 _RELEASE = (
     r"([0-9]{1,2}\.[0-9]{1,2}(?:\.[0-9]{1,3})?(?:(?:a|b|-?rc|[.-]?dev|\.post)[0-9]{1,14}){0,2}"
     r"(?:\+[a-z0-9]{1,20}(?:\.[a-z0-9]{1,20}){0,3})?)(?![0-9*]|\.[0-9x*])"
 )
-# What is asked for, is said to work, or made some file is not what is installed.
-_WISHED = re.compile(
+# After these words, a version is a requirement or a file's origin, not what is installed.
+_NOT_INSTALLED = re.compile(
     r"(?i)(?:requires?|required|requirement|needs?|expected|at least|minimum|supports?|"
     r"(?:up|down)grad(?:e|ing)(?: to)?|install|depends on|found for|since|before|prior to|"
     r"(?:deprecated|removed|added|dropped|introduced) in|(?:starting|beginning) (?:in|with|from)|"
@@ -36,188 +37,242 @@ _WISHED = re.compile(
     r"(?:was|were) (?:trained|saved|exported|created|pickled) (?:with|by|using|in))"
     r":? ['\"]?(?:the |a |an |NVIDIA |GeForce ){0,3}\Z"
 )
-_OPEN_ENDED = re.compile(r"(?i)\+(?!\w)| (?:or|and) (?:newer|later|higher|above|up)\b| is required")
-_GPU = re.compile(
+_OPEN_RANGE = re.compile(r"(?i)\+(?!\w)| (?:or|and) (?:newer|later|higher|above|up)\b| is required")
+_GPU_NAME = re.compile(
     r"(?<![\w/-])(?:NVIDIA|GeForce|Geforce|Tesla|Quadro|TITAN|Titan|GRID|[RG]TX|[AHV]100(?!\d))"
     r"(?:[ -]?[A-Za-z0-9]{1,12}+){0,7}+(?: \(Pascal\))?"
 )
-_NOT_A_NAMES_END = re.compile(r"(?i)(?<!laptop) gpu$| (?:with|x ?[0-9]{1,2}|[0-9]|oc|fe|nvidia)$")
-_RAISED, _LOGGED, _NAMED = range(3)
+_NOT_END_OF_GPU_NAME = re.compile(
+    r"(?i)(?<!laptop) gpu$| (?:with|x ?[0-9]{1,2}|[0-9]|oc|fe|nvidia)$"
+)
+# The priorities of the ways in which a log shows a framework. Lower is stronger evidence.
+_IN_TRACEBACK, _IN_LOG_LINE, _BY_NAME = range(3)
 
 
-class Mentions:
-    """Every statement of a fact so far, under the rule that found it."""
+class FactCollector:
+    """Counts the values that a log states for each fact, and picks the best supported one."""
 
-    def __init__(self) -> None:
-        self._values: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    def __init__(self, matrix: Matrix) -> None:
+        self._matrix = matrix
+        # The key is a fact's name and the priority of the pattern that found the values.
+        self._counts: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
 
-    def read(self, lines: str) -> None:
-        text = flattened(lines)
-        for order, row in enumerate(statements()):
-            self._add(row.fact, order, (_spelled(row.fact, v) for v in _stated(row.pattern, text)))
-        for name in GLOBAL.frameworks:
-            for strength, pattern in _marks(name):
-                self._add("framework", strength, (name for _ in re.finditer(pattern, text)))
-            if name in self.all("framework"):
-                for order, pattern in enumerate(_releases(name)):
-                    self._add(name, order, (v for v in _stated(pattern, text) if _exists(name, v)))
-        last = len(statements())
-        self._add("gpu", last + 1, _gpus(text))
-        # A text that lists thousands of GPUs describes no one machine.
-        with suppress(BadInputError):
-            host = describe(lines)
-            self._add("gpu", last, (g.name for g in host.gpus if not g.name.endswith("...")))
-            self._add("compute_capability", last, _stated_by(host.gpus, text))
-            self._add("driver", -1, [host.driver])
-            self._add("driver_cuda", -1, [host.cuda])
+    def add_text(self, lines: str) -> None:
+        """Count the facts in one part of the log."""
+        text = flatten_text(lines)
+        patterns = load_fact_patterns()
+        for priority, row in enumerate(patterns):
+            values = _find_installed_values(row.pattern, text)
+            normalized = (_normalize_value(row.fact, value, self._matrix) for value in values)
+            self._count_values(row.fact, priority, normalized)
+        for framework in self._matrix.frameworks.values():
+            self._add_framework(framework, text)
+        self._count_values("gpu", len(patterns) + 1, _find_gpu_names(text, self._matrix))
+        self._add_tool_output(lines, text, len(patterns))
 
-    def _add(self, fact: str, order: int, values: Iterable[str | None]) -> None:
-        for value in islice(filter(None, values), _MOST):
-            self._values[fact, order][value] += 1
+    def all_values(self, fact: str) -> list[str]:
+        """Return every value stated for a fact, strongest evidence first."""
+        values: list[str] = []
+        for counts in self._counts_by_priority(fact):
+            values.extend(counts)
+        return list(dict.fromkeys(values))
 
-    def _by_rule(self, fact: str) -> list[Counter[str]]:
-        return [values for key, values in sorted(self._values.items()) if key[0] == fact]
+    def best_value(self, fact: str) -> str | None:
+        """Return the value that the strongest evidence states most often, or None for a tie.
 
-    def all(self, fact: str) -> list[str]:
-        """Best evidence first."""
-        return list(dict.fromkeys(value for values in self._by_rule(fact) for value in values))
+        ``3.8`` and ``3.8.10`` count as one value, and the longer spelling is returned.
+        """
+        by_priority = self._counts_by_priority(fact)
+        if not by_priority:
+            return None
+        strongest = by_priority[0]
+        votes = Counter[str]()
+        for value, count in strongest.items():
+            shortest = min(
+                (other for other in strongest if _extends_version(value, other)), key=len
+            )
+            votes[shortest] += count
+        (winner, most_votes), *runner_up = votes.most_common(2)
+        if runner_up and runner_up[0][1] == most_votes:
+            return None
+        spellings = [value for value in self.all_values(fact) if _extends_version(value, winner)]
+        longest = max(spellings, key=len)
+        if all(_extends_version(longest, spelling) for spelling in spellings):
+            return longest
+        return winner
 
-    def one(self, fact: str) -> str | None:
-        """The value that the best evidence agrees on, as fully as the text spells it anywhere."""
-        for values in self._by_rule(fact)[:1]:
-            roots = Counter[str]()
-            for value, count in values.items():
-                roots[min((v for v in values if _refines(value, v)), key=len)] += count
-            (best, most), *others = roots.most_common(2)
-            if not others or most > others[0][1]:
-                fuller = [value for value in self.all(fact) if _refines(value, best)]
-                longest = max(fuller, key=len)
-                return longest if all(_refines(longest, value) for value in fuller) else best
-        return None
+    def summarize_facts(self, raised_by: str | None) -> dict[str, str]:
+        """Return the best value of each fact that the log states.
 
-    def facts(self, raised_by: str | None) -> dict[str, str]:
-        """``raised_by`` is the framework whose message the error is, where that is known."""
-        framework = raised_by if raised_by in self.all("framework") else self.one("framework")
-        release = self.one(framework) if framework else None
-        variant = re.search(r"\+cu(?:da)?([0-9]{1,2})([0-9])(?![0-9])", release or "")
-        gpu = next(iter(self.all("gpu")), None)
-        found = {
+        ``raised_by`` is the framework that the error message belongs to, if that is known.
+        """
+        framework = raised_by
+        if framework not in self.all_values("framework"):
+            framework = self.best_value("framework")
+        release = self.best_value(framework) if framework else None
+        # The +cu124 of a wheel's version is better evidence than a toolkit on the machine.
+        wheel_cuda = re.search(r"\+cu(?:da)?([0-9]{1,2})([0-9])(?![0-9])", release or "")
+        gpu = next(iter(self.all_values("gpu")), None)
+        facts = {
             "framework": framework,
             "framework_version": release,
-            "python": self.one("python"),
-            "cuda": ".".join(variant.groups()) if variant else self.one("cuda"),
-            "cudnn": self.one("cudnn"),
-            "driver": self.one("driver"),
+            "python": self.best_value("python"),
+            "cuda": ".".join(wheel_cuda.groups()) if wheel_cuda else self.best_value("cuda"),
+            "cudnn": self.best_value("cudnn"),
+            "driver": self.best_value("driver"),
             "gpu": gpu,
-            "compute_capability": self._capability_of(gpu),
+            "compute_capability": self._choose_capability(gpu),
         }
-        return {name: value for name, value in found.items() if value}
+        return {name: value for name, value in facts.items() if value}
 
-    def _capability_of(self, gpu: str | None) -> str | None:
-        """Of several stated ones, the one that belongs to this GPU."""
-        stated, known = self.all("compute_capability"), known_gpu(gpu) if gpu else None
-        if known and len(stated) > 1:
-            return known.capability if known.capability in stated else None
-        return self.one("compute_capability")
+    def _add_framework(self, framework: Framework, text: str) -> None:
+        """Count the signs of a framework, and its versions once it has been seen."""
+        name = framework.name
+        for priority, pattern in _framework_patterns(framework):
+            self._count_values("framework", priority, (name for _ in re.finditer(pattern, text)))
+        if name not in self.all_values("framework"):
+            return
+        for priority, pattern in enumerate(_release_patterns(framework)):
+            releases = _find_installed_values(pattern, text)
+            plausible = (release for release in releases if _is_plausible(framework, release))
+            self._count_values(name, priority, plausible)
+
+    def _add_tool_output(self, lines: str, text: str, priority: int) -> None:
+        """Count the facts in any output of nvidia-smi or a similar tool."""
+        try:
+            host = describe(lines)
+        except BadInputError:
+            # A text that lists thousands of GPUs describes no single machine.
+            return
+        names = [card.name for card in host.gpus if not card.name.endswith("...")]
+        self._count_values("gpu", priority, names)
+        for card in host.gpus:
+            # Only a CSV column states the capability. Otherwise it was looked up from the name.
+            if f"{card.name}, {card.compute_capability}" in text:
+                self._count_values("compute_capability", priority, [card.compute_capability])
+        # For the driver, such a tool is better evidence than any pattern.
+        self._count_values("driver", -1, [host.driver])
+        self._count_values("driver_cuda", -1, [host.cuda])
+
+    def _count_values(self, fact: str, priority: int, values: Iterable[str | None]) -> None:
+        for value in islice(filter(None, values), _MAX_MATCHES):
+            self._counts[fact, priority][value] += 1
+
+    def _counts_by_priority(self, fact: str) -> list[Counter[str]]:
+        return [counts for (name, _), counts in sorted(self._counts.items()) if name == fact]
+
+    def _choose_capability(self, gpu: str | None) -> str | None:
+        """Return the stated compute capability. Of several, return the one of this GPU."""
+        stated = self.all_values("compute_capability")
+        row = known_gpu(gpu) if gpu else None
+        if row and len(stated) > 1:
+            return row.capability if row.capability in stated else None
+        return self.best_value("compute_capability")
 
 
-def release_named(framework: str, text: str) -> str | None:
-    """A release in a line such as an installer's refusal, where it is wished for and no fact."""
-    found = re.search(
-        rf"(?<![\w-]){_names(framework)}(?:\[[\w-]{{1,20}}\])?={{1,2}}{_RELEASE}", text
-    )
-    return found[1] if found else None
+def find_pinned_release(framework: Framework, text: str) -> str | None:
+    """Return the version of a pin such as ``torch==1.13.1`` in an installer's error message."""
+    names = _names_pattern(framework)
+    match = re.search(rf"(?<![\w-]){names}(?:\[[\w-]{{1,20}}\])?={{1,2}}{_RELEASE}", text)
+    return match[1] if match else None
 
 
-def is_named(framework: str, text: str) -> bool:
-    """As an installer spells it, which is in lower case."""
-    return any(found.islower() for found in re.findall(_marks(framework)[-1][1], text))
+def mentions_package(framework: Framework, text: str) -> bool:
+    """Return whether a text names the framework in lower case, as installers do."""
+    return any(name.islower() for name in re.findall(_mention_pattern(framework), text))
 
 
-def _exists(framework: str, release: str) -> bool:
-    """In "PyTorch (11.8)" the number is CUDA's: it lies far beyond the newest release."""
-    newest = version(GLOBAL.frameworks[framework].builds[0].version).major
-    return version(re.split(r"[.ab]", release)[0]).major <= newest + 1
+def _is_plausible(framework: Framework, release: str) -> bool:
+    """Reject a number far above the newest release. In "PyTorch (11.8)" it is CUDA's version."""
+    newest_major = version(framework.builds[0].version).major
+    return version(re.split(r"[.ab]", release)[0]).major <= newest_major + 1
 
 
-def _refines(value: str, other: str) -> bool:
-    return value == other or value.startswith((f"{other}.", f"{other}+"))
+def _extends_version(value: str, prefix: str) -> bool:
+    return value == prefix or value.startswith((f"{prefix}.", f"{prefix}+"))
 
 
-def _stated(pattern: str, text: str) -> Iterator[str]:
-    for found in islice(re.finditer(pattern, text), _MOST):
-        wished = _WISHED.search(text[max(found.start() - 40, 0) : found.start()])
-        if not (wished or _OPEN_ENDED.match(text, found.end())):
-            yield ".".join(filter(None, found.groups()))
+def _is_requirement(text: str, start: int) -> bool:
+    """Return whether the words before an offset introduce something that is not installed."""
+    return bool(_NOT_INSTALLED.search(text[max(start - 40, 0) : start]))
 
 
-def _spelled(fact: Fact, value: str) -> str | None:
-    """A value as the matrix would write it, unless no such thing exists."""
-    if fact == "cudnn" and value.isdigit() and len(value) > 3:
-        # 5103 is 5.1.3. From 9 on, the minor release has two digits.
+def _find_installed_values(pattern: str, text: str) -> Iterator[str]:
+    """Yield the value of each match, unless it is a requirement such as "needs CUDA 11.8"."""
+    for match in islice(re.finditer(pattern, text), _MAX_MATCHES):
+        if not _is_requirement(text, match.start()) and not _OPEN_RANGE.match(text, match.end()):
+            yield ".".join(filter(None, match.groups()))
+
+
+def _normalize_value(fact: FactName, value: str, matrix: Matrix) -> str | None:
+    """Return a value as the matrix would write it, or None if no such version can exist."""
+    is_packed_number = value.isdigit() and len(value) > 3
+    if fact == "cudnn" and is_packed_number:
+        # 5103 is 5.1.3. From cuDNN 9 on, the minor version has two digits.
         major, rest = divmod(int(value), 10_000 if len(value) > 4 else 1000)
         return f"{major}.{rest // 100}.{rest % 100}"
-    if fact in ("cuda", "driver_cuda") and value.isdigit() and len(value) > 3:
-        value = f"{int(value) // 1000}.{int(value) % 1000 // 10}"
     if fact in ("cuda", "driver_cuda"):
+        if is_packed_number:
+            # 11040 is 11.4.
+            major, rest = divmod(int(value), 1000)
+            value = f"{major}.{rest // 10}"
         return value if 3 <= int(value.partition(".")[0]) < 20 else None
     if fact == "python":
         return value if re.match(r"2\.[67]\b|3\.(?:[3-9]|[12][0-9])\b", value) else None
     if fact == "compute_capability":
-        return value if value in GLOBAL.architectures else None
-    # TensorFlow pads a driver's number to three parts.
-    return re.sub(r"(?<=\.)([0-9]+)\.0$", r"\1", value) if fact == "driver" else value
+        return value if value in matrix.architectures else None
+    if fact == "driver":
+        # TensorFlow pads a driver's version to three parts.
+        return re.sub(r"(?<=\.)([0-9]+)\.0$", r"\1", value)
+    return value
 
 
-def _gpus(text: str) -> Iterator[str]:
-    """At each brand, the longest run of words that is a GPU's name."""
-    for found in islice(_GPU.finditer(text), _MOST):
-        if _WISHED.search(text[max(found.start() - 40, 0) : found.start()]):
+def _find_gpu_names(text: str, matrix: Matrix) -> Iterator[str]:
+    """Yield, at each brand name, the longest run of words that names a known GPU."""
+    for match in islice(_GPU_NAME.finditer(text), _MAX_MATCHES):
+        if _is_requirement(text, match.start()):
             continue
-        words = found[0].split()
-        # The last word of a name that nvidia-smi cut short may be half of a number.
-        if text.startswith("...", found.end()) and "-" not in words[-1]:
+        words = match[0].split()
+        # If nvidia-smi has cut the name short, its last word may be half of a number.
+        if text.startswith("...", match.end()) and "-" not in words[-1]:
             words.pop()
-        names = (" ".join(words[:count]) for count in range(len(words), 0, -1))
-        yield next(
-            (name for name in names if not _NOT_A_NAMES_END.search(name) and known_gpu(name)), ""
-        )
+        for length in range(len(words), 0, -1):
+            name = " ".join(words[:length])
+            if not _NOT_END_OF_GPU_NAME.search(name) and known_gpu(name):
+                yield name
+                break
 
 
-def _stated_by(cards: Iterable[Card], text: str) -> Iterator[str]:
-    """A card's capability may have come from its name. A column of CSV states it."""
-    for card in cards:
-        if card.compute_capability and f"{card.name}, {card.compute_capability}" in text:
-            yield card.compute_capability
+def _names_pattern(framework: Framework) -> str:
+    names = sorted({framework.name, *framework.aliases, *framework.packages}, key=len, reverse=True)
+    return "(?i:" + "|".join(name.replace("-", "[-_]") for name in names) + ")"
 
 
-def _names(name: str) -> str:
-    framework = GLOBAL.frameworks[name]
-    names = sorted({name, *framework.aliases, *framework.packages}, key=len, reverse=True)
-    return "(?i:" + "|".join(each.replace("-", "[-_]") for each in names) + ")"
+def _mention_pattern(framework: Framework) -> str:
+    """Return a pattern for the framework's name, but not inside a path or another name."""
+    names = _names_pattern(framework)
+    return rf"(?<![\w/\\(-]){names}(?:-cu[0-9]{{2,3}})?(?![A-Za-z]|[-_][A-Za-z])"
 
 
-@cache
-def _marks(name: str) -> list[tuple[int, str]]:
-    """Patterns that show a framework: in a traceback, in a line that it logged, or by its name."""
-    module, own = GLOBAL.frameworks[name].module, profile(name)
-    raised = (rf"-packages[\\/]{{1,2}}{module}(?![a-z_])", *own.raised)
+def _framework_patterns(framework: Framework) -> list[tuple[int, str]]:
+    """Return the patterns that show a framework in a log, each with its priority."""
+    profile = load_framework_profile(framework.name)
+    patterns = [(_IN_TRACEBACK, rf"-packages[\\/]{{1,2}}{framework.module}(?![a-z_])")]
+    patterns += [(_IN_TRACEBACK, pattern) for pattern in profile.raised]
+    patterns += [(_IN_LOG_LINE, pattern) for pattern in profile.logged]
+    patterns.append((_BY_NAME, _mention_pattern(framework)))
+    return patterns
+
+
+def _release_patterns(framework: Framework) -> list[str]:
+    """Return the patterns for a framework's version, strongest evidence first."""
+    names = _names_pattern(framework)
+    whole_name = rf"(?<![\w/\\.-]){names}"
+    profile = load_framework_profile(framework.name)
     return [
-        *((_RAISED, pattern) for pattern in raised),
-        *((_LOGGED, pattern) for pattern in own.logged),
-        # Not as a part of another package's name, nor as the name of someone's environment.
-        (_NAMED, rf"(?<![\w/\\(-]){_names(name)}(?:-cu[0-9]{{2,3}})?(?![A-Za-z]|[-_][A-Za-z])"),
-    ]
-
-
-@cache
-def _releases(name: str) -> list[str]:
-    """Patterns for a framework's version, best first."""
-    names = rf"(?<![\w/\\.-]){_names(name)}"
-    return [
-        *(pattern.replace("RELEASE", _RELEASE) for pattern in profile(name).versions),
-        rf"{names}(?:\.__version__\)?| [Vv]ersion(?: \([a-z ]{{1,30}}\))?)"
+        *(pattern.replace("RELEASE", _RELEASE) for pattern in profile.versions),
+        rf"{whole_name}(?:\.__version__\)?| [Vv]ersion(?: \([a-z ]{{1,30}}\))?)"
         rf" ?(?:[:=]{{1,2}}|is)? ?['\"]?v?{_RELEASE}",
-        rf"(?:-packages[\\/]|installed .{{0,200}}?\b){_names(name)}-{_RELEASE}",
-        rf"{names}(?: ?(?::|==?) ?| \(|[ -])?v?{_RELEASE}",
+        rf"(?:-packages[\\/]|installed .{{0,200}}?\b){names}-{_RELEASE}",
+        rf"{whole_name}(?: ?(?::|==?) ?| \(|[ -])?v?{_RELEASE}",
     ]

@@ -1,105 +1,143 @@
-"""The stack and the machine that a text describes, and what the matrix says of the two."""
+"""Turn a log's facts into a stack and a target, and find the compatibility rules they break."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import structs
 from packaging.version import InvalidVersion, Version
 
 from envbuild.compatibility.rules import combined, judge, judge_machine
-from envbuild.diagnosis.logs.log_facts import Mentions
+from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.matrix.causes import Problem
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import in_series, series, version
+from envbuild.model.platform import is_gpu_platform_supported
 from envbuild.model.stack import Part, Stack, cuda_series
-from envbuild.model.target import PLATFORM, Machine, Target
+from envbuild.model.target import Machine, Target
 from envbuild.nvidia.gpus import known_gpu, sm_name
 from envbuild.nvidia.host.description import Description
 
 
-class Situation(NamedTuple):
-    """The facts, completed from the user's flags. Its names and numbers are safe in a command."""
+class LoggedStack(NamedTuple):
+    """The stack and the machine on which a program failed.
+
+    Every name and version has been validated, so it is safe to put into a shell command.
+    """
 
     framework: str | None
     release: Version | None
     python: str | None
     cuda: str | None
-    """The series that the framework runs on, where that is known."""
+    """The CUDA series that the framework runs on, if that is known."""
     target: Target
     is_windows: bool
     is_arm: bool
 
 
-def situation(
-    facts: Mapping[str, str],
-    mentions: Mentions,
+def infer_logged_stack(
+    collector: FactCollector,
     raised_by: str | None,
-    given: Target | None,
-    stack: Stack | None,
-) -> Situation:
-    """What the caller knows wins over what the text states."""
-    systems = mentions.all("system")
-    rows = (known_gpu(facts.get(name, "")) for name in ("gpu", "compute_capability"))
-    is_arm = "aarch64" in systems or any(r and r.platform not in (None, PLATFORM) for r in rows)
-    target = _target(_stated_machine(facts, mentions.one("driver_cuda")), given)
-    machine = (target, any(system != "aarch64" for system in systems), is_arm)
-    named = facts.get("framework") or raised_by
-    if stack and stack.frameworks:
-        name = named if named and named in stack.frameworks else next(iter(stack.frameworks))
-        known = name if name in GLOBAL.frameworks else None
-        return Situation(known, version(stack.frameworks[name]), stack.python, stack.cuda, *machine)
-    release = parsed_release(facts.get("framework_version"))
-    # A toolkit on the machine says nothing about the CUDA that a wheel brings along.
-    is_own = release and (release.local or "").startswith("cu")
-    python = series(facts.get("python", ""))
-    python_known = python if python in GLOBAL.pythons else None
-    return Situation(named, release, python_known, facts.get("cuda") if is_own else None, *machine)
+    known_target: Target | None,
+    known_stack: Stack | None,
+    matrix: Matrix,
+) -> LoggedStack:
+    """Combine a log's facts with the caller's target and stack, which take priority."""
+    facts = collector.summarize_facts(raised_by)
+    logged_machine = _machine_from_facts(facts, collector.best_value("driver_cuda"), matrix)
+    target = _complete_target(known_target, logged_machine)
 
+    # facts.toml recognises two kinds of system: aarch64 and Windows.
+    systems = collector.all_values("system")
+    is_windows = any(system != "aarch64" for system in systems)
+    is_arm = "aarch64" in systems
+    for fact in ("gpu", "compute_capability"):
+        gpu = known_gpu(facts.get(fact, ""))
+        if gpu and not is_gpu_platform_supported(gpu):
+            is_arm = True
 
-def parsed_release(text: str | None) -> Version | None:
-    with suppress(InvalidVersion):
-        return Version((text or "").removeprefix("R"))
-    return None
-
-
-def problems(found: Situation) -> tuple[Problem, ...]:
-    """The rules that are broken, whichever build of the stated release it was."""
-    machines = found.target.machines
-    if broken := combined(map(judge_machine, machines)).problems:
-        return broken
-    if not (found.framework and found.release):
-        return ()
-    framework = GLOBAL.frameworks[found.framework]
-    release = Version(found.release.public)
-    parts = [Part(framework, b) for b in framework.builds if version(b.version) == release]
-    verdicts = [
-        judge([part], cuda, None, machines).problems
-        for part in parts
-        for cuda in cuda_series(part)
-        if in_series(cuda, found.cuda)
-    ]
-    return min(verdicts, key=len, default=())
-
-
-def _stated_machine(facts: Mapping[str, str], driver_cuda: str | None) -> Machine:
-    driver = Description(facts.get("driver"), driver_cuda).target_driver
-    known = known_gpu(facts.get("gpu", ""))
-    capability = facts.get("compute_capability") or (known and known.capability) or None
-    if capability is None:
-        return Machine(driver=driver)
-    # The matrix's spelling, never the log's, since the name goes into a command.
-    again = known and known.capability == capability and known_gpu(known.name)
-    is_exact = known and again and again.capability == capability
-    return Machine(known.name if known and is_exact else sm_name(capability), capability, driver)
-
-
-def _target(stated: Machine, given: Target | None) -> Target:
-    machines = [
-        structs.replace(
-            machine if machine.compute_capability else stated,
-            driver=machine.driver or stated.driver,
+    framework = facts.get("framework") or raised_by
+    if known_stack and known_stack.frameworks:
+        if framework is None or framework not in known_stack.frameworks:
+            framework = next(iter(known_stack.frameworks))
+        return LoggedStack(
+            framework=framework if framework in matrix.frameworks else None,
+            release=version(known_stack.frameworks[framework]),
+            python=known_stack.python,
+            cuda=known_stack.cuda,
+            target=target,
+            is_windows=is_windows,
+            is_arm=is_arm,
         )
-        for machine in (given.machines if given else ())
-    ]
-    return Target.of(machines or [stated] * (stated != Machine()), "given")
+
+    release = parse_release(facts.get("framework_version"))
+    # A toolkit on the machine says nothing about the CUDA in a wheel. Only a +cu124 suffix does.
+    names_its_cuda = release is not None and (release.local or "").startswith("cu")
+    python = series(facts.get("python", ""))
+    return LoggedStack(
+        framework=framework,
+        release=release,
+        python=python if python in matrix.pythons else None,
+        cuda=facts.get("cuda") if names_its_cuda else None,
+        target=target,
+        is_windows=is_windows,
+        is_arm=is_arm,
+    )
+
+
+def parse_release(text: str | None) -> Version | None:
+    """Parse a framework's version, including MATLAB's ``R2024b``. Return None if it is invalid."""
+    try:
+        return Version((text or "").removeprefix("R"))
+    except InvalidVersion:
+        return None
+
+
+def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...]:
+    """Return the rules that the logged stack breaks even in the best of its release's builds."""
+    machines = logged.target.machines
+    machine_verdict = combined(judge_machine(machine) for machine in machines)
+    if machine_verdict.problems:
+        return machine_verdict.problems
+    if not (logged.framework and logged.release):
+        return ()
+    framework = matrix.frameworks[logged.framework]
+    release = Version(logged.release.public)
+    problems_per_build = []
+    for build in framework.builds:
+        if version(build.version) != release:
+            continue
+        part = Part(framework, build)
+        for cuda in cuda_series(part):
+            if in_series(cuda, logged.cuda):
+                problems_per_build.append(judge([part], cuda, None, machines).problems)
+    return min(problems_per_build, key=len, default=())
+
+
+def _machine_from_facts(
+    facts: Mapping[str, str], driver_cuda: str | None, matrix: Matrix
+) -> Machine:
+    driver = Description(facts.get("driver"), driver_cuda).target_driver
+    gpu = known_gpu(facts.get("gpu", ""))
+    capability = facts.get("compute_capability")
+    if gpu and not capability:
+        capability = gpu.capability
+    if not capability:
+        return Machine(driver=driver)
+    # The name goes into a command. So use the matrix's spelling, never the log's, and only if
+    # --gpu would read it back as the same capability.
+    if gpu and gpu.capability == capability:
+        read_back = known_gpu(gpu.name)
+        if read_back and read_back.capability == capability:
+            return Machine(gpu.name, capability, driver)
+    return Machine(sm_name(capability), capability, driver)
+
+
+def _complete_target(known: Target | None, logged: Machine) -> Target:
+    """Fill in the GPU or the driver that the caller's target lacks from the logged machine."""
+    if known is None or not known.machines:
+        return Target() if logged == Machine() else Target.of([logged], "given")
+    machines = []
+    for machine in known.machines:
+        with_gpu = machine if machine.compute_capability else logged
+        machines.append(structs.replace(with_gpu, driver=machine.driver or logged.driver))
+    return Target.of(machines, "given")

@@ -1,8 +1,8 @@
-"""The language of signatures: a message's own words, whatever stands between them.
+"""Match the ``phrases`` of a signature against a log.
 
-Letter case, punctuation and line breaks do not count. ``a|b`` is either word, ``*`` is the rest of
-a word or a path, and ``...`` is a short stretch of anything. Each is bounded and is never tried
-twice, so no phrase can make the time grow faster than the text.
+A phrase is the words of an error message. Letter case, punctuation and line breaks are ignored.
+``a|b`` matches either word, ``*`` the rest of a word or a path, and ``...`` up to 200 characters.
+Every wildcard is bounded and never backtracks, so matching takes time linear in the log's length.
 """
 
 import re
@@ -13,78 +13,101 @@ from itertools import product
 from typing import NamedTuple
 
 _LETTERS = string.ascii_lowercase.encode()
-_TO_WORDS = bytes(byte if byte in _LETTERS else 32 for byte in bytes(range(256)).lower())
+_KEEP_ONLY_LETTERS = bytes(
+    byte if byte in _LETTERS else ord(" ") for byte in bytes(range(256)).lower()
+)
 _PUNCTUATION = bytes(byte for byte in range(256) if not bytes([byte]).isalnum())
-_GAPS = {b"...": rb"(?s:.{0,200}?)", b"*": rb"[^a-z0-9]{0,40}+[^ ]{0,80}?[^a-z0-9]{0,40}+"}
-_GAP = re.compile(rb"(\.\.\.|\*)")
+_WILDCARD = re.compile(rb"(\.\.\.|\*)")
+_WILDCARD_PATTERNS = {
+    b"...": rb"(?s:.{0,200}?)",
+    b"*": rb"[^a-z0-9]{0,40}+[^ ]{0,80}?[^a-z0-9]{0,40}+",
+}
 
 
-def folded(text: str) -> bytes:
-    """In lower case, with one byte for each character, so that positions carry over."""
+def to_lower_ascii(text: str) -> bytes:
+    """Return the text in lower case, with one byte per character so that offsets stay valid."""
     return text.encode("ascii", "replace").lower()
 
 
-def words_in(text: bytes) -> set[bytes]:
-    return set(text.translate(_TO_WORDS).split())
+def collect_words(text: bytes) -> set[bytes]:
+    """Return the distinct runs of letters in a text."""
+    return set(text.translate(_KEEP_ONLY_LETTERS).split())
 
 
-def squeezed(text: bytes) -> bytes:
-    """Only its letters and digits."""
+def strip_punctuation(text: bytes) -> bytes:
+    """Return only the letters and digits of a text."""
     return text.translate(None, _PUNCTUATION)
 
 
 class Phrase(NamedTuple):
-    """One wording, with two cheap tests that spare most texts its pattern."""
+    """A phrase without alternatives, and two cheap tests that rule out most texts."""
 
     text: bytes
     words: frozenset[bytes]
-    """Those that a text must hold, unless a line break split one."""
-    runs: tuple[bytes, ...]
-    """What the squeezed text must hold."""
+    """The words that a matching text contains, unless a line break has split one."""
+    literals: tuple[bytes, ...]
+    """The parts between wildcards, without punctuation."""
 
-    def is_possible(self, squeezed_text: bytes) -> bool:
-        return all(map(squeezed_text.__contains__, self.runs))
+    def may_match(self, stripped_text: bytes) -> bool:
+        """Return whether the result of :func:`strip_punctuation` contains every literal."""
+        return all(map(stripped_text.__contains__, self.literals))
 
     @property
     def pattern(self) -> re.Pattern[bytes]:
-        return _compiled(self.text)
+        """The regular expression, for text from :func:`to_lower_ascii`."""
+        return _compile_phrase(self.text)
 
 
-def wordings(phrase: str) -> Iterator[Phrase]:
-    """A phrase for each choice among the alternatives."""
-    for choice in product(*(word.split(b"|") for word in folded(phrase).split())):
-        text = b" ".join(choice)
-        whole = re.sub(rb"[a-z]*\*[a-z]*", b" ", text) if b"*" in text else text
-        runs = tuple(map(squeezed, _GAP.split(text)[::2]))
-        yield Phrase(text, frozenset(words_in(whole)), runs)
+def expand_alternatives(phrase: str) -> Iterator[Phrase]:
+    """Yield one phrase for each combination of the ``a|b`` alternatives."""
+    alternatives = [word.split(b"|") for word in to_lower_ascii(phrase).split()]
+    for combination in product(*alternatives):
+        text = b" ".join(combination)
+        whole_words = text
+        if b"*" in text:
+            whole_words = re.sub(rb"[a-z]*\*[a-z]*", b" ", text)
+        literals = tuple(map(strip_punctuation, _WILDCARD.split(text)[::2]))
+        yield Phrase(text, frozenset(collect_words(whole_words)), literals)
 
 
 @cache
-def loosened(pattern: str) -> re.Pattern[bytes]:
-    """A signature's pattern, for folded text. A space is whatever wrapping leaves between words."""
+def compile_signature_pattern(pattern: str) -> re.Pattern[bytes]:
+    """Compile one of a signature's ``patterns``, in which a space also matches a wrapped line."""
     return re.compile(pattern.replace(" ", r"[\s>*`]{1,40}+").encode(), re.DOTALL)
 
 
 @cache
-def _compiled(text: bytes) -> re.Pattern[bytes]:
-    pieces = _GAP.split(text)
-    gaps = [b"", *pieces[1::2], b""]
+def _compile_phrase(text: bytes) -> re.Pattern[bytes]:
+    parts = _WILDCARD.split(text)
+    wildcards = [b"", *parts[1::2], b""]
     pattern = b""
-    for before, piece, after in zip(gaps, pieces[::2], gaps[1:], strict=False):
-        if words := re.findall(rb"[a-z0-9]+", piece):
-            literal = _literal(words, starts=before != b"*", ends=after != b"*")
-            pattern += b"(?>%s%s)" % (_GAPS[before], literal) if pattern else literal
+    for before, literal, after in zip(wildcards, parts[::2], wildcards[1:], strict=False):
+        words = re.findall(rb"[a-z0-9]+", literal)
+        if not words:
+            continue
+        words_pattern = _words_pattern(words, starts_word=before != b"*", ends_word=after != b"*")
+        if pattern:
+            # An atomic group, so that the wildcard is not tried again if the rest fails.
+            pattern += b"(?>%s%s)" % (_WILDCARD_PATTERNS[before], words_pattern)
+        else:
+            pattern = words_pattern
     return re.compile(pattern)
 
 
-def _literal(words: list[bytes], *, starts: bool, ends: bool) -> bytes:
-    spelled = (rb"\n?".join(bytes([byte]) for byte in word) for word in words)
-    pattern = rb"[^a-z0-9]{1,40}+".join(spelled)
-    if starts:
-        # After the first letter, which the search can then skip to.
-        pattern = b"%s(?<!%s.)%s" % (pattern[:1], _kind(pattern[:1]), pattern[1:])
-    return pattern + b"(?!%s)" % _kind(pattern[-1:]) if ends else pattern
+def _words_pattern(words: list[bytes], *, starts_word: bool, ends_word: bool) -> bytes:
+    """Return a pattern for consecutive words, each of which a line break may have split."""
+    breakable_words = []
+    for word in words:
+        breakable_words.append(rb"\n?".join(bytes([byte]) for byte in word))
+    pattern = rb"[^a-z0-9]{1,40}+".join(breakable_words)
+    if starts_word:
+        # The look-behind comes after the first letter, so that `re` can skip ahead to that letter.
+        first, rest = pattern[:1], pattern[1:]
+        pattern = b"%s(?<!%s.)%s" % (first, _character_class(first), rest)
+    if ends_word:
+        pattern += b"(?!%s)" % _character_class(pattern[-1:])
+    return pattern
 
 
-def _kind(character: bytes) -> bytes:
+def _character_class(character: bytes) -> bytes:
     return b"[0-9]" if character.isdigit() else b"[a-z]"

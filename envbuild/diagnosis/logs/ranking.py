@@ -1,117 +1,151 @@
-"""Which of the signatures in a text is the cause."""
+"""Choose the cause of a failure from the signatures that its log matches."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from envbuild.diagnosis.logs.scan import Sighting
-from envbuild.diagnosis.logs.signatures import GUESSES, RANKS, Signature
+from envbuild.diagnosis.logs.scan import SignatureMatch
+from envbuild.diagnosis.logs.signatures import GUESS_RANKS, RANKS, Signature
 from envbuild.matrix.causes import Cause
 
-_MOST_LINES = 5
-_NO_CAUSE = ("clue", "remark")
-_MEND_AND_SEE = (
+_MAX_EVIDENCE_LINES = 5
+_ONLY_A_WARNING = (
     "This is only a warning, and the error after it may have another cause. "
-    "If it also fails on the CPU, it has."
+    "It does if the program also fails on the CPU."
 )
-_READ_THE_ERROR = "The text also speaks of an error that envbuild does not know. Read that first."
-_NOTHING = Signature(
-    Cause.UNKNOWN, "The text holds no error that envbuild knows.", ("x",), source="envbuild"
+_UNKNOWN_ERROR = "The log also mentions an error that envbuild does not know. Read that first."
+_NO_SIGNATURE = Signature(
+    Cause.UNKNOWN, "The log contains no error that envbuild knows.", ("x",), source="envbuild"
 )
 
 
-class Decision(NamedTuple):
+class CauseDecision(NamedTuple):
+    """The cause of a failure, and the signature and log lines that support it."""
+
     signature: Signature
     cause: Cause
     candidates: tuple[Cause, ...]
-    """Where the text cannot decide, all that it may mean, likeliest first."""
+    """Every possible cause, most likely first. It is empty if the cause is certain."""
     check: str | None
+    """How the user can tell the candidates apart."""
     evidence: tuple[str, ...]
 
 
-def decide(sightings: Sequence[Sighting], suspected: Iterable[Cause] = ()) -> Decision:
-    """The strongest rank wins, and within one the first, since later errors follow from it.
+def choose_cause(
+    matches: Sequence[SignatureMatch], suspected: Iterable[Cause] = ()
+) -> CauseDecision:
+    """Choose the strongest rank, and within it the first match, since later errors follow from it.
 
-    ``suspected`` are the causes that the stated stack has in it, such as a broken rule.
+    ``suspected`` lists the causes that the logged stack is known to have, such as a broken
+    compatibility rule. If one of them is a candidate, it becomes the cause.
     """
-    ranked = sorted((s for s in sightings if s.signature.rank not in _NO_CAUSE), key=_strength)
+    ranked = [match for match in matches if match.signature.rank not in ("clue", "remark")]
     if not ranked:
-        return Decision(_NOTHING, Cause.UNKNOWN, (), None, ())
-    rows = [sighting.signature for sighting in ranked]
-    best = _best_beside_warnings(rows) if rows[0].rank == "warning" else rows[0]
-    best = _explanation(best, rows) or best
-    clues = [sighting.signature for sighting in sightings if sighting.signature.rank == "clue"]
-    cause, candidates, check = _likeliest(best, clues), _candidates(best, rows), best.check
-    if candidates and cause is not Cause.UNKNOWN:
-        candidates = tuple(dict.fromkeys((cause, *candidates)))
-    if not candidates and (doubt := _doubt(best, rows)):
-        candidates, check = (cause, Cause.UNKNOWN), doubt
-    if settled := next((each for each in suspected if each in candidates), None):
-        cause, candidates, check = settled, (), None
-    agreeing = [
-        sighting
-        for sighting in ranked
-        if sighting.signature is best
-        or (cause is not Cause.UNKNOWN and cause in _meanings(sighting.signature))
-    ]
-    lines = list(dict.fromkeys(sighting.line for sighting in agreeing))
-    return Decision(best, cause, candidates, check, tuple(lines[:_MOST_LINES]))
+        return CauseDecision(_NO_SIGNATURE, Cause.UNKNOWN, (), None, ())
+    ranked.sort(key=_strongest_first)
+    signatures = [match.signature for match in ranked]
+
+    best = signatures[0]
+    if best.rank == "warning":
+        best = _choose_among_warnings(signatures)
+    if best.rank == "vague":
+        best = _find_explaining_guess(best, signatures) or best
+
+    cause = _apply_clues(best, matches)
+    candidates = _list_candidates(best, cause, signatures)
+    check = best.check
+    if not candidates:
+        doubt = _describe_doubt(best, signatures)
+        if doubt:
+            candidates = (cause, Cause.UNKNOWN)
+            check = doubt
+
+    for suspect in suspected:
+        if suspect in candidates:
+            return CauseDecision(best, suspect, (), None, _collect_evidence(ranked, best, suspect))
+    return CauseDecision(best, cause, candidates, check, _collect_evidence(ranked, best, cause))
 
 
-def _best_beside_warnings(rows: Sequence[Signature]) -> Signature:
-    """The warning that explains the error. An error in the program's data needs none."""
-    warnings = [row for row in rows if row.rank == "warning"]
-    errors = [row for row in rows if row.rank in ("vague", "guess")]
-    meant = {cause for row in errors for cause in _meanings(row)}
-    if explaining := [row for row in warnings if row.cause in meant]:
-        return explaining[0]
-    # Those without candidates may as well follow from an empty list of GPUs.
-    own = [row for row in errors if row.cause is Cause.NOT_ENVIRONMENT]
-    return next((row for row in own if row.candidates and own == errors), warnings[0])
+def _strongest_first(match: SignatureMatch) -> tuple[int, bool, tuple[int, ...]]:
+    signature = match.signature
+    comes_later = False
+    if signature.rank == "warning":
+        # Without a driver, missing libraries do not matter.
+        comes_later = signature.cause is not Cause.DRIVER_UNAVAILABLE
+    elif signature.rank == "vague":
+        # Blame the user's own code last.
+        comes_later = signature.own_frame
+    return RANKS.index(signature.rank), comes_later, match.sort_key
 
 
-def _explanation(best: Signature, rows: Sequence[Signature]) -> Signature | None:
-    """The guess at other words in the text that tells a vague error's meanings apart."""
-    guesses = [row for row in rows if row.rank == "guess" and not row.plain_message]
-    if best.rank != "vague" or any(row.cause is best.cause for row in guesses):
+def _choose_among_warnings(signatures: Sequence[Signature]) -> Signature:
+    """Return the warning that explains the error, or the error if it is the program's own."""
+    warnings = [signature for signature in signatures if signature.rank == "warning"]
+    errors = [signature for signature in signatures if signature.rank in ("vague", "guess")]
+    for warning in warnings:
+        if any(warning.cause in error.possible_causes for error in errors):
+            return warning
+    if all(error.cause is Cause.NOT_ENVIRONMENT for error in errors):
+        for error in errors:
+            # An error without candidates, such as an IndexError, may follow from having no GPU.
+            if error.candidates:
+                return error
+    return warnings[0]
+
+
+def _find_explaining_guess(vague: Signature, signatures: Sequence[Signature]) -> Signature | None:
+    """Return a guess from elsewhere in the log that picks another of a vague error's causes."""
+    guesses = [guess for guess in signatures if guess.rank == "guess" and not guess.plain_message]
+    if any(guess.cause is vague.cause for guess in guesses):
         return None
-    is_open = Cause.UNKNOWN in _meanings(best)
-    return next((row for row in guesses if is_open or row.cause in best.candidates), None)
+    allows_any_cause = Cause.UNKNOWN in vague.possible_causes
+    for guess in guesses:
+        if allows_any_cause or guess.cause in vague.candidates:
+            return guess
+    return None
 
 
-def _likeliest(best: Signature, clues: Iterable[Signature]) -> Cause:
-    fitting = (c for c in clues if c.cause in best.candidates and best.cause in c.candidates)
-    return next(fitting, best).cause
+def _apply_clues(best: Signature, matches: Sequence[SignatureMatch]) -> Cause:
+    """Return the usual cause, unless a clue such as a ``docker run`` line favours another."""
+    for match in matches:
+        clue = match.signature
+        if clue.rank == "clue" and clue.cause in best.candidates and best.cause in clue.candidates:
+            return clue.cause
+    return best.cause
 
 
-def _candidates(best: Signature, rows: Sequence[Signature]) -> tuple[Cause, ...]:
-    """A guess has every warning and every other guess for a rival."""
+def _list_candidates(
+    best: Signature, cause: Cause, signatures: Sequence[Signature]
+) -> tuple[Cause, ...]:
     if not best.candidates:
         return ()
-    own = [best.cause] * (best.cause is not Cause.UNKNOWN)
-    rivals = [
-        row.cause for row in rows if row.rank in ("warning", "guess") and best.rank in GUESSES
-    ]
-    return tuple(dict.fromkeys((*own, *rivals, *best.candidates)))
+    candidates = [likely for likely in (cause, best.cause) if likely is not Cause.UNKNOWN]
+    if best.rank in GUESS_RANKS:
+        # A guess is so weak that every warning and every other guess competes with it.
+        candidates += [rival.cause for rival in signatures if rival.rank in ("warning", "guess")]
+    candidates += best.candidates
+    return tuple(dict.fromkeys(candidates))
 
 
-def _doubt(best: Signature, rows: Sequence[Signature]) -> str | None:
-    """The check to make where something failed, and nothing but a warning was recognised."""
-    if best.rank == "harmless":
-        return _READ_THE_ERROR if any(row.rank == "doubt" for row in rows) else None
-    failures = [row for row in rows if row.rank in ("vague", *GUESSES, "failure")]
-    is_tied = any(best.cause in _meanings(row) for row in failures)
-    return _MEND_AND_SEE if best.rank == "warning" and failures and not is_tied else None
+def _describe_doubt(best: Signature, signatures: Sequence[Signature]) -> str | None:
+    """Return what to check if the program failed, but only a warning or a note was recognised."""
+    if best.rank == "harmless" and any(other.rank == "doubt" for other in signatures):
+        return _UNKNOWN_ERROR
+    if best.rank == "warning":
+        failures = [
+            other for other in signatures if other.rank in ("vague", *GUESS_RANKS, "failure")
+        ]
+        explains_failure = any(best.cause in failure.possible_causes for failure in failures)
+        if failures and not explains_failure:
+            return _ONLY_A_WARNING
+    return None
 
 
-def _strength(sighting: Sighting) -> tuple[int, bool, tuple[int, ...]]:
-    row = sighting.signature
-    # Without a driver, missing libraries do not matter. The program is blamed last.
-    gives_way = {
-        "warning": row.cause is not Cause.DRIVER_UNAVAILABLE,
-        "vague": row.own_frame,
-    }
-    return RANKS.index(row.rank), gives_way.get(row.rank, False), sighting.place
-
-
-def _meanings(signature: Signature) -> tuple[Cause, ...]:
-    return (signature.cause, *signature.candidates)
+def _collect_evidence(
+    ranked: Sequence[SignatureMatch], best: Signature, cause: Cause
+) -> tuple[str, ...]:
+    lines = []
+    for match in ranked:
+        supports_cause = cause is not Cause.UNKNOWN and cause in match.signature.possible_causes
+        if match.signature is best or supports_cause:
+            lines.append(match.line)
+    return tuple(dict.fromkeys(lines))[:_MAX_EVIDENCE_LINES]

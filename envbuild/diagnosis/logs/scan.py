@@ -1,4 +1,9 @@
-"""Finding signatures in a text of any length, in one pass and in bounded memory."""
+"""Find the signatures in a log of any length, in one pass and in bounded memory.
+
+The log is read in chunks. Phrases are searched in every chunk, after cheap tests that rule out
+most of them. Patterns and term rules are slower, so they are searched only in the first chunk, the
+last chunk, and chunks in which a phrase has matched.
+"""
 
 import re
 from collections import defaultdict
@@ -9,204 +14,284 @@ from typing import NamedTuple
 from msgspec import structs
 
 from envbuild.diagnosis.logs import tracebacks
-from envbuild.diagnosis.logs.log_cleanup import lines_of, plain_pieces, without_repeats
-from envbuild.diagnosis.logs.log_facts import CUES, Mentions
-from envbuild.diagnosis.logs.phrases import Phrase, folded, loosened, squeezed, words_in
-from envbuild.diagnosis.logs.signatures import GUESSES, Signature, signatures, terms
-from envbuild.diagnosis.logs.terms import Words
+from envbuild.diagnosis.logs.log_cleanup import drop_repeated_lines, restore_lines, strip_markup
+from envbuild.diagnosis.logs.log_facts import FACT_KEYWORDS, FactCollector
+from envbuild.diagnosis.logs.phrases import (
+    Phrase,
+    collect_words,
+    compile_signature_pattern,
+    strip_punctuation,
+    to_lower_ascii,
+)
+from envbuild.diagnosis.logs.signatures import GUESS_RANKS, Signature, load_signatures, load_terms
+from envbuild.diagnosis.logs.terms import Span, TokenizedText
 from envbuild.matrix.causes import Cause
+from envbuild.util.textfile import PIECE
 
-# More than any phrase spans, so that the end of a piece cuts none.
-_MARGIN = 2000
-_LONGEST_LINE = 500
-# A phrase that keeps turning up in listed source code is not followed through a whole piece.
-_TRIES = 20
-# Beside one of these, no weaker pattern can change the answer.
-_DEFINITE = ("root", "error", "bug")
-# The program went on after these, whatever error they quote.
-_SURVIVED = ("warning", "harmless")
-# What stands in for a message that hides others, and how far the rest of it may go on.
-_HIDDEN, _MESSAGE = b"z", 120
+# Longer than any phrase, so that a phrase which crosses the end of a chunk is still found.
+_OVERLAP = 2000
+_MAX_EVIDENCE_LENGTH = 500
+# Limits the time spent on a phrase that keeps appearing in listed source code.
+_MAX_MATCHES = 20
+# Once a signature of one of these ranks has matched, no weaker one can change the cause.
+_DEFINITE_RANKS = ("root", "error", "bug")
+# The program went on after these messages, whatever error they quote.
+_NON_FATAL_RANKS = ("warning", "harmless")
+# A signature with `hides` is overwritten with this letter, so that no other matches inside it.
+_MASK = b"z"
+# How far a message may extend beyond the phrase that matched it.
+_MESSAGE_MARGIN = 120
 
 
-class Sighting(NamedTuple):
-    """The first place where a signature shows."""
+class SignatureMatch(NamedTuple):
+    """The first occurrence of a signature in a log."""
 
     signature: Signature
-    place: tuple[int, int, int]
-    """Earlier ones sort first, and of two that start together, the longer."""
+    sort_key: tuple[int, int, int]
+    """Orders the matches of one rank: the earlier first, and then the longer."""
     line: str
+    """The text to show as evidence."""
 
 
 class _Window(NamedTuple):
-    """A piece of the text, between its neighbours' ends."""
+    """A chunk of the log, with the end of the chunk before it and the start of the one after."""
 
     before: str
-    piece: str
+    chunk: str
     after: str
 
 
-_Span = tuple[int, int]
-_Wanted = list[tuple[int, Phrase]]
-"""Wordings, each with its signature's index."""
+# In both types, the number is a signature's index in load_signatures().
+_Phrases = list[tuple[int, Phrase]]
+_Matches = dict[int, SignatureMatch]
 
 
-def scan(pieces: Iterable[str], mentions: Mentions | None = None) -> list[Sighting]:
-    """Each signature that the text shows. ``mentions`` is given the parts that may state facts."""
-    rows = signatures()
-    wanted = [(index, phrase) for index, row in enumerate(rows) for phrase in row.wordings]
-    hiding = [(index, phrase) for index, phrase in wanted if rows[index].hides]
-    found: dict[int, Sighting] = {}
-    cues = set(CUES)
-    for number, window in enumerate(_windows(pieces)):
-        whole = "".join(window)
-        # Most of a long log lacks a word of every phrase. Its ends are searched for split ones too.
-        is_end, words = not (window.before and window.after), words_in(folded(whole))
-        likely, hides = (each if is_end else _among(each, words) for each in (wanted, hiding))
-        # A warning that keeps coming back costs little, once the steps between are left out.
-        is_worth = is_end or (likely and _search(_thinned(window), number, likely, hides))
-        new = _search(window, number, likely, hides) if is_worth else {}
-        if is_end or new:
-            # Patterns are too slow for a whole log. A failure is at its end, or beside a phrase.
-            new |= _search_loosely(window, number, hides, found | new)
-            found |= new
-            wanted = [each for each in wanted if each[0] not in new]
-        if mentions is not None and (is_end or new or cues & words):
-            mentions.read(without_repeats(lines_of(whole)))
-            cues -= words
-    return list(found.values())
+def scan_text(text: str) -> list[SignatureMatch]:
+    """Return the first match of each signature in a text that is already in memory."""
+    return scan_log(split_into_chunks(text))
 
 
-def _among(wanted: _Wanted, words: set[bytes]) -> _Wanted:
-    return [each for each in wanted if each[1].words <= words]
+def split_into_chunks(text: str) -> Iterator[str]:
+    """Yield a text in chunks of the size in which files are read."""
+    for start in range(0, len(text), PIECE):
+        yield text[start : start + PIECE]
 
 
-def _thinned(window: _Window) -> _Window:
-    return window._replace(piece=without_repeats(window.piece))
+def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[SignatureMatch]:
+    """Return the first match of each signature, and give ``facts`` the chunks that may have any."""
+    signatures = load_signatures()
+    unmatched: _Phrases = []
+    for index, signature in enumerate(signatures):
+        unmatched += [(index, phrase) for phrase in signature.expanded_phrases]
+    all_masks = [(index, phrase) for index, phrase in unmatched if signatures[index].hides]
+    matches: _Matches = {}
+    unseen_keywords = set(FACT_KEYWORDS)
+
+    for number, window in enumerate(_iterate_windows(chunks)):
+        text = "".join(window)
+        words = collect_words(to_lower_ascii(text))
+        is_first_or_last = not (window.before and window.after)
+        if is_first_or_last:
+            # No filtering by words here, so a phrase is found even if a line break splits a word.
+            masks = all_masks
+            new_matches = _match_phrases(window, number, unmatched, masks)
+        else:
+            masks = _filter_by_words(all_masks, words)
+            phrases = _filter_by_words(unmatched, words)
+            new_matches = _match_middle_chunk(window, number, phrases, masks)
+
+        if is_first_or_last or new_matches:
+            new_matches |= _match_patterns(window, number, masks, matches | new_matches)
+            matches |= new_matches
+            unmatched = [(index, phrase) for index, phrase in unmatched if index not in new_matches]
+        if facts is not None and (is_first_or_last or new_matches or unseen_keywords & words):
+            facts.add_text(drop_repeated_lines(restore_lines(text)))
+            unseen_keywords -= words
+    return list(matches.values())
 
 
-def _windows(pieces: Iterable[str]) -> Iterator[_Window]:
+def _iterate_windows(chunks: Iterable[str]) -> Iterator[_Window]:
+    """Yield each chunk with its overlaps. An overlap is empty only at an end of the log."""
     before = ""
-    for piece, following in pairwise(chain(filter(None, plain_pieces(pieces)), [""])):
-        # Whole words, so that no version loses its last digits.
-        after = following[:_MARGIN].rpartition(" ")[0] if len(following) > _MARGIN else following
-        yield _Window(before, piece, after or following[:1])
-        before = piece[-_MARGIN:].split(" ", 1)[-1] or " "
+    plain_chunks = filter(None, strip_markup(chunks))
+    for chunk, next_chunk in pairwise(chain(plain_chunks, [""])):
+        after = next_chunk
+        if len(next_chunk) > _OVERLAP:
+            # Cut between words, so that no version loses its last digits.
+            after = next_chunk[:_OVERLAP].rpartition(" ")[0] or next_chunk[:1]
+        yield _Window(before, chunk, after)
+        before = chunk[-_OVERLAP:].split(" ", 1)[-1] or " "
 
 
-def _search(window: _Window, number: int, likely: _Wanted, hiding: _Wanted) -> dict[int, Sighting]:
-    lines = _Window(*map(lines_of, window))
-    letters = squeezed(folded("".join(lines)))
-    possible = [(index, phrase.pattern) for index, phrase in likely if phrase.is_possible(letters)]
-    return _sightings(lines, number, possible, hiding) if possible else {}
+def _filter_by_words(phrases: _Phrases, words: set[bytes]) -> _Phrases:
+    return [(index, phrase) for index, phrase in phrases if phrase.words <= words]
 
 
-def _search_loosely(
-    window: _Window, number: int, hiding: _Wanted, seen: dict[int, Sighting]
-) -> dict[int, Sighting]:
-    is_definite = any(each.signature.rank in _DEFINITE for each in seen.values())
-    rows = [
-        (index, row)
-        for index, row in enumerate(signatures())
-        if index not in seen and (row.rank in (*_DEFINITE, "clue") or not is_definite)
-    ]
-    patterns = [(index, loosened(each)) for index, row in rows for each in row.patterns]
-    rules = [(index, rule) for index, row in rows for rule in row.together]
-    # A vague message's own words are no reason to guess at what it means.
-    vague = [
-        (index, each.signature) for index, each in seen.items() if each.signature.rank == "vague"
-    ]
-    hiding = [
-        *hiding,
-        *((i, phrase) for i, row in vague if not row.own_frame for phrase in row.wordings),
-    ]
-    lines = _Window(*(without_repeats(lines_of(part)) for part in window))
-    return _sightings(lines, number, patterns, hiding, rules)
+def _match_middle_chunk(
+    window: _Window, number: int, phrases: _Phrases, masks: _Phrases
+) -> _Matches:
+    """Match phrases in a chunk, after a cheaper try on the chunk without its repeated lines."""
+    if not phrases:
+        return {}
+    shortened = window._replace(chunk=drop_repeated_lines(window.chunk))
+    if not _match_phrases(shortened, number, phrases, masks):
+        return {}
+    return _match_phrases(window, number, phrases, masks)
 
 
-def _sightings(
-    lines: _Window,
+def _match_phrases(window: _Window, number: int, phrases: _Phrases, masks: _Phrases) -> _Matches:
+    window = _Window(*map(restore_lines, window))
+    stripped = strip_punctuation(to_lower_ascii("".join(window)))
+    patterns = [(index, phrase.pattern) for index, phrase in phrases if phrase.may_match(stripped)]
+    if not patterns:
+        return {}
+    return _search_window(window, number, patterns, masks)
+
+
+def _match_patterns(window: _Window, number: int, masks: _Phrases, earlier: _Matches) -> _Matches:
+    """Match the patterns and term rules of the signatures that could still change the cause."""
+    has_definite_match = any(match.signature.rank in _DEFINITE_RANKS for match in earlier.values())
+    patterns: list[tuple[int, re.Pattern[bytes]]] = []
+    rules: list[tuple[int, str]] = []
+    for index, signature in enumerate(load_signatures()):
+        if index in earlier:
+            continue
+        if has_definite_match and signature.rank not in (*_DEFINITE_RANKS, "clue"):
+            continue
+        patterns += [(index, compile_signature_pattern(text)) for text in signature.patterns]
+        rules += [(index, rule) for rule in signature.together]
+
+    # The words of a vague message must not trigger a guess at what that message means.
+    masks = list(masks)
+    for index, match in earlier.items():
+        if match.signature.rank == "vague" and not match.signature.own_frame:
+            masks += [(index, phrase) for phrase in match.signature.expanded_phrases]
+
+    window = _Window(*(drop_repeated_lines(restore_lines(part)) for part in window))
+    return _search_window(window, number, patterns, masks, rules)
+
+
+def _search_window(
+    window: _Window,
     number: int,
     patterns: list[tuple[int, re.Pattern[bytes]]],
-    hiding: _Wanted,
+    masks: _Phrases,
     rules: Sequence[tuple[int, str]] = (),
-) -> dict[int, Sighting]:
-    text, start, end = "".join(lines), len(lines.before), len(lines.before) + len(lines.piece)
-    whole = folded(text)
-    patterns = [each for each in patterns if each[1].search(whole, start)]
-    if not (patterns or rules):
-        return {}
-    letters = squeezed(whole)
-    rows, spans = signatures(), defaultdict[int, list[_Span]](list)
-    present = [(rows[index], phrase) for index, phrase in hiding if phrase.is_possible(letters)]
-    unwarned = _without([phrase for row, phrase in present if row.rank in _SURVIVED], whole)
-    rest = _without([phrase for row, phrase in present if row.rank not in _SURVIVED], unwarned)
-
-    def seen_by(row: Signature) -> bytes:
-        return (whole if row.rank in _SURVIVED else unwarned) if row.hides else rest
-
-    hits: list[tuple[int, Iterator[_Span]]] = [
-        (index, map(re.Match.span, pattern.finditer(seen_by(rows[index]), start)))
-        for index, pattern in patterns
+) -> _Matches:
+    """Return the matches that overlap the window's own chunk and are valid in their context."""
+    text = "".join(window)
+    chunk_start = len(window.before)
+    chunk_end = chunk_start + len(window.chunk)
+    unmasked = to_lower_ascii(text)
+    patterns = [
+        (index, pattern) for index, pattern in patterns if pattern.search(unmasked, chunk_start)
     ]
+    if not patterns and not rules:
+        return {}
+
+    signatures = load_signatures()
+    warnings_masked, all_masked = _apply_masks(masks, unmasked)
+    candidates: list[tuple[int, Iterator[Span]]] = []
+    for index, pattern in patterns:
+        # A signature that hides others must still see itself. Only a warning can hide it.
+        if not signatures[index].hides:
+            searched = all_masked
+        elif signatures[index].rank in _NON_FATAL_RANKS:
+            searched = unmasked
+        else:
+            searched = warnings_masked
+        candidates.append((index, map(re.Match.span, pattern.finditer(searched, chunk_start))))
     if rules:
-        words = Words(_cased(rest, text), terms())
-        hits += [(index, words.together(rule, rows[index].reach)) for index, rule in rules]
-    for index, each in hits:
-        for span in islice(each, _TRIES):
-            if start < span[1] and span[0] < end and _counts(rows[index], text, rest, span):
-                spans[index].append(span)
-    return {index: _sighting(index, number, text, each) for index, each in spans.items()}
+        tokens = TokenizedText(_restore_case(all_masked, text), load_terms())
+        for index, rule in rules:
+            candidates.append((index, tokens.find_rule(rule, signatures[index].reach)))
+
+    valid_spans: dict[int, list[Span]] = defaultdict(list)
+    for index, spans in candidates:
+        for start, end in islice(spans, _MAX_MATCHES):
+            overlaps_chunk = chunk_start < end and start < chunk_end
+            if overlaps_chunk and _is_valid_match(signatures[index], text, all_masked, start, end):
+                valid_spans[index].append((start, end))
+    return {index: _make_match(index, number, text, spans) for index, spans in valid_spans.items()}
 
 
-def _sighting(index: int, number: int, text: str, spans: list[_Span]) -> Sighting:
-    row, (start, end) = signatures()[index], min(spans)
-    if row.rank == "error" and all(tracebacks.is_in_python_warning(text, at) for at, _ in spans):
-        row = structs.replace(row, rank="warning")
-    if row.rank == "guess":
-        errors = [span for span in spans if not tracebacks.is_in_warning(text, *span)]
-        start, end = min(errors or spans)
-        if not errors:
-            row = structs.replace(row, rank="hint", candidates=(Cause.NONE, *row.candidates))
-    # Guesses are listed from the narrowest to the widest, which says more than their places.
-    place = (index, 0, 0) if row.rank in GUESSES else (number, start, -end)
-    return Sighting(row, place, _line(text, start, end))
+def _apply_masks(masks: _Phrases, text: bytes) -> tuple[bytes, bytes]:
+    """Return the text with the phrases of warnings masked, and with all the phrases masked."""
+    signatures = load_signatures()
+    stripped = strip_punctuation(text)
+    warnings = []
+    errors = []
+    for index, phrase in masks:
+        if not phrase.may_match(stripped):
+            continue
+        if signatures[index].rank in _NON_FATAL_RANKS:
+            warnings.append(phrase)
+        else:
+            errors.append(phrase)
+    warnings_masked = _mask_phrases(warnings, text)
+    return warnings_masked, _mask_phrases(errors, warnings_masked)
 
 
-def _without(phrases: Sequence[Phrase], text: bytes) -> bytes:
+def _mask_phrases(phrases: Sequence[Phrase], text: bytes) -> bytes:
     for phrase in phrases:
-        text = phrase.pattern.sub(lambda hit: _HIDDEN * len(hit[0]), text)
+        text = phrase.pattern.sub(lambda match: _MASK * len(match[0]), text)
     return text
 
 
-def _cased(rest: bytes, text: str) -> bytes:
-    """The text in its own letter case, less what is hidden."""
-    cased = bytearray(text.encode("ascii", "replace"))
-    for hit in re.finditer(b"%s{4,}" % _HIDDEN, rest):
-        cased[hit.start() : hit.end()] = hit[0]
-    return bytes(cased)
+def _restore_case(masked: bytes, original: str) -> bytes:
+    """Return the masked text in its original case, which is needed to split camel-case names."""
+    restored = bytearray(original.encode("ascii", "replace"))
+    for mask in re.finditer(b"%s{4,}" % _MASK, masked):
+        restored[mask.start() : mask.end()] = mask[0]
+    return bytes(restored)
 
 
-def _counts(row: Signature, text: str, rest: bytes, span: _Span) -> bool:
-    start, end = span
-    if row.rank not in ("clue", "remark") and tracebacks.is_only_quoted(text, start):
+def _is_valid_match(signature: Signature, text: str, masked: bytes, start: int, end: int) -> bool:
+    """Return whether the context of a match meets the signature's conditions."""
+    if signature.rank not in ("clue", "remark") and tracebacks.is_only_quoted(text, start):
         return False
-    if row.rank in (*GUESSES, "doubt") and tracebacks.is_in_warning(text, start, end):
-        is_known = _HIDDEN * 12 in rest[max(start - _MESSAGE, 0) : end + _MESSAGE]
-        if is_known or row.rank != "guess" or row.cause is Cause.NOT_ENVIRONMENT:
+    if signature.rank in (*GUESS_RANKS, "doubt") and tracebacks.is_in_warning(text, start, end):
+        # Inside a warning, only a guess about the environment counts, and only in an unknown one.
+        message = masked[max(start - _MESSAGE_MARGIN, 0) : end + _MESSAGE_MARGIN]
+        is_known_warning = _MASK * 12 in message
+        if is_known_warning or signature.rank != "guess":
             return False
-    if row.plain_message and not tracebacks.has_plain_message(text, start, end):
+        if signature.cause is Cause.NOT_ENVIRONMENT:
+            return False
+    if signature.plain_message and not tracebacks.is_about_program_input(text, start, end):
         return False
-    return not row.own_frame or tracebacks.is_raised_by_user(text, start, end)
+    return not signature.own_frame or tracebacks.is_raised_by_user(text, start, end)
 
 
-def _line(text: str, start: int, end: int) -> str:
-    """The lines that hold a stretch of the text. Of a long one, the whole words around it."""
+def _make_match(index: int, number: int, text: str, spans: list[Span]) -> SignatureMatch:
+    """Return a signature's match, with a lower rank if it occurs only inside warnings."""
+    signature = load_signatures()[index]
+    if signature.rank == "error":
+        if all(tracebacks.is_in_python_warning(text, start) for start, _ in spans):
+            signature = structs.replace(signature, rank="warning")
+    elif signature.rank == "guess":
+        error_spans = [span for span in spans if not tracebacks.is_in_warning(text, *span)]
+        if error_spans:
+            spans = error_spans
+        else:
+            candidates = (Cause.NONE, *signature.candidates)
+            signature = structs.replace(signature, rank="hint", candidates=candidates)
+    start, end = min(spans)
+    # guesses.toml lists the narrowest guess first, and that order says more than their positions.
+    sort_key = (index, 0, 0) if signature.rank in GUESS_RANKS else (number, start, -end)
+    return SignatureMatch(signature, sort_key, _extract_evidence(text, start, end))
+
+
+def _extract_evidence(text: str, start: int, end: int) -> str:
+    """Return the lines that contain a match. Of a long line, return the words around the match."""
     first = text.rfind("\n", 0, start) + 1
-    last = text.find("\n", end) % (len(text) + 1)
-    if last - first > _LONGEST_LINE:
+    last = text.find("\n", end)
+    if last < 0:
+        last = len(text)
+    if last - first > _MAX_EVIDENCE_LENGTH:
         if start - first > 120:
-            first = text.find(" ", start - 120, start) + 1 or start
+            space = text.find(" ", start - 120, start)
+            first = start if space < 0 else space + 1
         if last - end > 200:
             last = max(text.rfind(" ", end, end + 200), end)
-    return " ".join(part.strip() for part in text[first:last].split("\n")).strip("*` ")
+    return " ".join(line.strip() for line in text[first:last].split("\n")).strip("*` ")

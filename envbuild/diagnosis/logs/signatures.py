@@ -1,13 +1,17 @@
-"""The files in ``matrices/diagnosis``: their shape, and reading them when first needed."""
+"""The schema of the files in ``matrices/diagnosis``, and the functions that load them.
+
+A refresh never changes these files, so they are read from the installed package, once.
+"""
 
 import re
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct, field
 
-from envbuild.diagnosis.logs.phrases import Phrase, wordings
-from envbuild.diagnosis.logs.terms import named_in
+from envbuild.diagnosis.logs.phrases import Phrase, expand_alternatives
+from envbuild.diagnosis.logs.terms import parse_rule
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.schema import Row
 from envbuild.matrix.tables import read_toml
@@ -30,16 +34,16 @@ Rank = Literal[
 ]
 RANKS: tuple[Rank, ...] = get_args(Rank)
 """Strongest first. docs/development/diagnosis-data.md describes them."""
-GUESSES: tuple[Rank, ...] = ("guess", "hint")
+GUESS_RANKS: tuple[Rank, ...] = ("guess", "hint")
 
-Fact = Literal[
+FactName = Literal[
     "python", "cuda", "cudnn", "driver", "gpu", "compute_capability", "driver_cuda", "system"
 ]
 Steps = tuple[str, ...]
 Wording = Annotated[str, Meta(pattern=r"^[a-z0-9|*#+]+( [a-z0-9|*#+]+\??)*$")]
 
 # How programs print one of CUDA's error codes without its name or text.
-_BY_NUMBER = (
+_ERROR_CODE_PHRASES = (
     "CUDA error|failure {}",
     "CUDA runtime|driver error {}",
     "CUDA error code {}",
@@ -57,7 +61,10 @@ _BY_NUMBER = (
 
 
 class Signature(Row, frozen=True, dict=True):
-    """Messages that mean one thing. docs/development/diagnosis-data.md describes the fields."""
+    """A group of log messages that have the same meaning.
+
+    docs/development/diagnosis-data.md describes the fields.
+    """
 
     cause: Cause
     means: str
@@ -84,29 +91,42 @@ class Signature(Row, frozen=True, dict=True):
             raise ValueError("Candidates need the check that separates them")
         if not (self.phrases or self.patterns or self.together):
             raise ValueError("A signature needs phrases, patterns or terms")
-        if lacking := {name for rule in self.together for _, name in named_in(rule)} - {*terms()}:
-            raise ValueError(f"terms.toml lacks {', '.join(sorted(lacking))}")
-        _check_patterns(*self.patterns)
+        for rule in self.together:
+            for term in parse_rule(rule):
+                if term.name not in load_terms():
+                    raise ValueError(f"terms.toml lacks {term.name}")
+        _require_bounded(*self.patterns)
 
     @cached_property
-    def wordings(self) -> list[Phrase]:
-        numbered = (form.format(code) for code in self.codes for form in _BY_NUMBER)
-        return [each for phrase in (*self.phrases, *numbered) for each in wordings(phrase)]
+    def expanded_phrases(self) -> list[Phrase]:
+        """Every phrase without alternatives, including those that ``codes`` stand for."""
+        phrases = list(self.phrases)
+        for code in self.codes:
+            phrases += [template.format(code) for template in _ERROR_CODE_PHRASES]
+        expanded: list[Phrase] = []
+        for phrase in phrases:
+            expanded.extend(expand_alternatives(phrase))
+        return expanded
+
+    @property
+    def possible_causes(self) -> tuple[Cause, ...]:
+        """The usual cause, followed by the other candidates."""
+        return (self.cause, *self.candidates)
 
 
-class Statement(Struct, frozen=True, forbid_unknown_fields=True):
-    """One way to state a fact. The pattern's groups, joined by dots, are its value."""
+class FactPattern(Struct, frozen=True, forbid_unknown_fields=True):
+    """One way in which logs state a fact. The pattern's groups, joined by dots, are the value."""
 
-    fact: Fact
+    fact: FactName
     pattern: str
     example: tuple[str, str]
-    """A text, and the value in it."""
+    """A sample text, and the value that the pattern must find in it."""
 
     def __post_init__(self) -> None:
-        _check_patterns(self.pattern)
+        _require_bounded(self.pattern)
 
 
-class Advice(Struct, frozen=True, forbid_unknown_fields=True):
+class CauseAdvice(Struct, frozen=True, forbid_unknown_fields=True):
     """What to do about a cause, in any framework."""
 
     fix: Steps
@@ -114,61 +134,78 @@ class Advice(Struct, frozen=True, forbid_unknown_fields=True):
     """Why another image would not help, if it would not."""
 
 
-class Profile(Row, frozen=True):
-    """How a framework shows in a text besides by its names, and the advice for its users."""
+class FrameworkProfile(Row, frozen=True):
+    """How to recognise a framework in a log other than by name, and the advice for its users."""
 
-    raised: Steps = ()
-    logged: Steps = ()
-    versions: Steps = ()
+    raised: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
     fix: dict[Cause, Steps] = field(default_factory=dict)
     image_cures: tuple[Cause, ...] | None = None
+    """The only causes that a new image can fix. None sets no limit."""
 
     def __post_init__(self) -> None:
-        _check_patterns(*self.raised, *self.logged, *self.versions)
+        _require_bounded(*self.raised, *self.logged, *self.versions)
 
 
-class _Signatures(Struct, forbid_unknown_fields=True):
+class _SignaturesFile(Struct, forbid_unknown_fields=True):
+    """A file in ``signatures/``."""
+
     signatures: list[Signature]
 
 
-class _Statements(Struct, forbid_unknown_fields=True):
-    statements: list[Statement]
+class _FactsFile(Struct, forbid_unknown_fields=True):
+    """``facts.toml``."""
+
+    statements: list[FactPattern]
 
 
-def _check_patterns(*patterns: str) -> None:
+def _require_bounded(*patterns: str) -> None:
+    """Raise ValueError for an unbounded repetition, which could take quadratic time on a log."""
     for pattern in patterns:
-        bare = re.sub(r"\\.|\[(?:\\.|[^]])+\]", "", pattern)
-        if re.search(r"\*|(?<!\})\+|\{[0-9]*,\}", bare):
+        # Escapes and character classes may contain a literal * or +.
+        operators = re.sub(r"\\.|\[(?:\\.|[^]])+\]", "", pattern)
+        if re.search(r"\*|(?<!\})\+|\{[0-9]*,\}", operators):
             raise ValueError(f"A repetition in {pattern} has no upper bound")
 
 
-@cache
-def signatures() -> list[Signature]:
-    files = sorted((data_path("matrices") / "diagnosis/signatures").glob("*.toml"))
-    return [row for path in files for row in read_toml(path, _Signatures).signatures]
+def diagnosis_data_folder() -> Path:
+    """Return the installed folder ``matrices/diagnosis``."""
+    return data_path("matrices") / "diagnosis"
 
 
 @cache
-def terms() -> dict[str, tuple[Wording, ...]]:
-    return read_toml(data_path("matrices") / "diagnosis/terms.toml", dict[str, tuple[Wording, ...]])
+def load_signatures() -> list[Signature]:
+    """Return the signatures of all files, in the order in which they are written."""
+    signatures = []
+    for path in sorted((diagnosis_data_folder() / "signatures").glob("*.toml")):
+        signatures += read_toml(path, _SignaturesFile).signatures
+    return signatures
 
 
 @cache
-def statements() -> list[Statement]:
-    """Best evidence first."""
-    return read_toml(data_path("matrices") / "diagnosis/facts.toml", _Statements).statements
+def load_terms() -> dict[str, tuple[Wording, ...]]:
+    """Return the wordings of each term that a ``together`` rule may name."""
+    return read_toml(diagnosis_data_folder() / "terms.toml", dict[str, tuple[Wording, ...]])
 
 
 @cache
-def advice() -> dict[Cause, Advice]:
-    return read_toml(data_path("matrices") / "diagnosis/advice.toml", dict[Cause, Advice])
+def load_fact_patterns() -> list[FactPattern]:
+    """Return the patterns for facts, strongest evidence first."""
+    return read_toml(diagnosis_data_folder() / "facts.toml", _FactsFile).statements
 
 
 @cache
-def _profiles() -> dict[str, Profile]:
-    return read_toml(data_path("matrices") / "diagnosis/frameworks.toml", dict[str, Profile])
+def load_advice() -> dict[Cause, CauseAdvice]:
+    """Return the general advice for each cause."""
+    return read_toml(diagnosis_data_folder() / "advice.toml", dict[Cause, CauseAdvice])
 
 
-def profile(framework: str | None) -> Profile:
-    """A framework needs none: the matrix has its names."""
-    return _profiles().get(framework or "") or Profile(source="matrix")
+def load_framework_profile(framework: str | None) -> FrameworkProfile:
+    """Return a framework's profile, or an empty one if ``frameworks.toml`` has none."""
+    return _load_profiles().get(framework or "") or FrameworkProfile(source="matrix")
+
+
+@cache
+def _load_profiles() -> dict[str, FrameworkProfile]:
+    return read_toml(diagnosis_data_folder() / "frameworks.toml", dict[str, FrameworkProfile])

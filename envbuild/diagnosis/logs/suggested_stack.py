@@ -1,7 +1,6 @@
-"""The stack nearest to the user's that works, as a command."""
+"""Suggest the ``envbuild make`` command for the working stack nearest to the one that failed."""
 
 import shlex
-from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,109 +11,180 @@ from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.compatibility.resolver import ranked, resolve
 from envbuild.compatibility.suggested_command import make_command
-from envbuild.diagnosis.logs.logged_stack import Situation
+from envbuild.diagnosis.logs.log_facts import find_pinned_release, mentions_package
+from envbuild.diagnosis.logs.logged_stack import LoggedStack, parse_release
+from envbuild.diagnosis.logs.ranking import CauseDecision
+from envbuild.diagnosis.logs.signatures import load_advice, load_framework_profile
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
-_OF_THE_DRIVER = (Cause.DRIVER_TOO_OLD, Cause.PTX_TOO_NEW)
-_OLDER_NVCC = f"For a CUDA before {FIRST_NVCC}, give `--base` an image that has its nvcc."
+_DRIVER_CAUSES = (Cause.DRIVER_TOO_OLD, Cause.PTX_TOO_NEW)
+_OLDER_NVCC_HINT = f"For a CUDA before {FIRST_NVCC}, give `--base` an image that has its nvcc."
 
 
-class Cure(NamedTuple):
-    """The steps say what the command gives, or why there is none."""
+class ImageSuggestion(NamedTuple):
+    """A command that builds a working image, if there is one."""
 
-    steps: tuple[str, ...]
+    explanation: str | None = None
+    """What the command builds, or why there is no command."""
     command: str | None = None
 
 
-def cure(
-    cause: Cause, found: Situation, packages: tuple[str, ...], *, devel: bool, vendor: bool
-) -> Cure:
-    if found.is_arm:
-        return Cure(("envbuild builds no images for Arm machines yet.",))
-    if found.framework is None and devel:
-        step = "`envbuild make FRAMEWORK --devel` builds an image with the nvcc that suits one."
-        return Cure((f"The text names no framework. {step}",))
-    if found.framework is None:
-        return Cure(("The text names no framework. `envbuild doctor` lists the stacks that fit.",))
-    machines = found.target.machines
-    lacks_driver = not machines or not all(machine.driver for machine in machines)
-    lacks_gpu = not found.target.capabilities
-    names = [found.framework, *packages]
-    if (lacks_driver and cause in _OF_THE_DRIVER) or (
-        lacks_gpu and cause is Cause.ARCH_UNSUPPORTED
-    ):
-        return _on_that_machine(names, "--gpu" if cause is Cause.ARCH_UNSUPPORTED else "--driver")
-    options = list(_buildable(names, found.target, vendor))
-    if devel and options and not (options := list(filter(_has_nvcc, options))):
-        return Cure((f"No stack on CUDA {FIRST_NVCC} or later fits. {_OLDER_NVCC}",))
-    best = _nearest(options, found, cause)
-    if best is None:
-        return Cure((_why_none(found, vendor),))
-    stack = best.stack(found.python if found.python in best.pythons else None)
-    step = f"The command below builds an image with {stack}."
-    command = make_command(stack, Request.parse(names, devel=devel), found.target, vendor)
-    if not machines and found.release is None:
-        # With no release pinned, `make` is free to fit the machine that it runs on.
-        python = ["--python", stack.python] if stack.python == found.python else []
-        command = f"envbuild make {shlex.join(names + python + ['--devel'] * devel)}"
-        step = "On the machine that failed, the command below builds an image that fits it."
-    elif unstated := [
-        flag for flag, lacks in (("--gpu", lacks_gpu), ("--driver", lacks_driver)) if lacks
-    ]:
-        step += f" Give diagnose {' and '.join(unstated)} to fit it to the machine that failed."
-    if devel:
-        step += " It has the nvcc of its CUDA, and a C++ compiler that suits it."
-        if found.release and Version(found.release.public) < version(best.parts[0].build.version):
-            step += f" {_OLDER_NVCC}"
-    if found.is_windows:
-        step += " It is a Linux image: on Windows, run it under WSL 2."
-    return Cure((step,), command)
+def suggest_image(
+    decision: CauseDecision, logged: LoggedStack, matrix: Matrix, *, vendor: bool
+) -> ImageSuggestion:
+    """Return the command for an image without the diagnosed fault, or say why none would help.
 
+    ``vendor`` says whether a framework's own index, such as PyTorch's, may be used.
+    """
+    cause = decision.cause
+    signature = decision.signature
+    if cause in (Cause.UNKNOWN, Cause.NONE):
+        return ImageSuggestion()
+    why_no_image = load_advice()[cause].no_image
+    if why_no_image:
+        return ImageSuggestion(why_no_image)
+    fixable_causes = load_framework_profile(logged.framework).image_cures
+    if not signature.image or (fixable_causes is not None and cause not in fixable_causes):
+        return ImageSuggestion("A new image alone would not fix this.")
 
-def _on_that_machine(names: list[str], flag: str) -> Cure:
-    """Any stack chosen here would be a guess at the very thing that was wrong."""
-    step = (
-        f"The text does not name the {'GPU' if flag == '--gpu' else 'driver'}. Run the command "
-        f"below on the machine that failed, which it then fits, or give {flag} to diagnose."
+    if cause is Cause.NO_SUCH_BUILD:
+        # An image helps only if the package that the installer could not find is the framework.
+        installer_error = " ".join(decision.evidence)
+        framework = matrix.frameworks.get(logged.framework or "")
+        if framework is None or not mentions_package(framework, installer_error):
+            return ImageSuggestion()
+        pinned = parse_release(find_pinned_release(framework, installer_error))
+        logged = logged._replace(release=pinned or logged.release)
+
+    if logged.is_arm:
+        return ImageSuggestion("envbuild builds no images for Arm machines yet.")
+    if logged.framework is None:
+        hint = "`envbuild doctor` lists the stacks that fit."
+        if signature.devel:
+            hint = "`envbuild make FRAMEWORK --devel` builds an image with the matching nvcc."
+        return ImageSuggestion(f"The log names no framework. {hint}")
+
+    packages = [logged.framework]
+    if signature.framework == logged.framework:
+        packages += signature.packages
+    # If the log omits the very thing that was wrong, any stack chosen here would be a guess.
+    if cause in _DRIVER_CAUSES and not _knows_driver(logged.target):
+        return _suggest_building_there(packages, "driver", matrix)
+    if cause is Cause.ARCH_UNSUPPORTED and not logged.target.capabilities:
+        return _suggest_building_there(packages, "GPU", matrix)
+    return _suggest_nearest_stack(
+        cause, logged, packages, matrix, devel=signature.devel, vendor=vendor
     )
-    is_buildable = not resolve(Request.parse(names), Target(), vendor=False).needs_base
-    return Cure((step,), f"envbuild make {shlex.join(names)}") if is_buildable else Cure(())
 
 
-def _has_nvcc(option: Candidate) -> bool:
-    return version(option.cuda or "0") >= version(FIRST_NVCC)
+def _knows_driver(target: Target) -> bool:
+    return bool(target.machines) and all(machine.driver for machine in target.machines)
 
 
-def _nearest(options: list[Candidate], found: Situation, cause: Cause) -> Candidate | None:
-    """The user's release if it can be had, else the closest; with none stated, their Python's."""
-    if cause in _OF_THE_DRIVER:
-        # Minor-version compatibility is what failed, or is likely to.
-        options = [option for option in options if not option.verdict.driver_warnings] or (
-            options if cause is Cause.DRIVER_TOO_OLD else []
-        )
-    if cause is Cause.ARCH_UNSUPPORTED:
-        options = [option for option in options if not option.verdict.ptx_warnings] or options
-    asked = found.release and Version(found.release.base_version)
-    order = by_nearness({option.parts[0].build.version for option in options}, asked)
-
-    def distance(option: Candidate) -> tuple[int, int]:
-        release = order.index(option.parts[0].build.version)
-        python = int(found.python is not None and found.python not in option.pythons)
-        return (release, python) if asked else (python, release)
-
-    return min(options, key=distance, default=None)
+def _suggest_building_there(packages: list[str], unknown: str, matrix: Matrix) -> ImageSuggestion:
+    """Suggest running ``make`` on the machine that failed, where it detects the GPU and driver."""
+    if resolve(Request.parse(packages), Target(), vendor=False).needs_base:
+        return ImageSuggestion()
+    explanation = (
+        f"The log does not name the {unknown}. Run the command below on the machine that failed, "
+        f"where envbuild detects it, or give --{unknown.lower()} to diagnose."
+    )
+    return ImageSuggestion(explanation, f"envbuild make {shlex.join(packages)}")
 
 
-def _buildable(names: list[str], target: Target, vendor: bool) -> Iterator[Candidate]:
-    found = islice(ranked(Request.parse(names), target, vendor=vendor), MAX_CANDIDATES)
-    return (candidate for candidate in found if not candidate.needs_base)
+def _suggest_nearest_stack(
+    cause: Cause,
+    logged: LoggedStack,
+    packages: list[str],
+    matrix: Matrix,
+    *,
+    devel: bool,
+    vendor: bool,
+) -> ImageSuggestion:
+    target = logged.target
+    best_first = islice(ranked(Request.parse(packages), target, vendor=vendor), MAX_CANDIDATES)
+    candidates = [candidate for candidate in best_first if not candidate.needs_base]
+    if devel and candidates:
+        candidates = [
+            candidate
+            for candidate in candidates
+            if version(candidate.cuda or "0") >= version(FIRST_NVCC)
+        ]
+        if not candidates:
+            return ImageSuggestion(
+                f"No stack on CUDA {FIRST_NVCC} or later fits. {_OLDER_NVCC_HINT}"
+            )
+    nearest = _choose_nearest(_exclude_same_fault(candidates, cause), logged)
+    if nearest is None:
+        return ImageSuggestion(_explain_no_stack(packages[0], target, matrix, vendor=vendor))
+    stack = nearest.stack(logged.python if logged.python in nearest.pythons else None)
+
+    if not target.machines and logged.release is None:
+        # With no release pinned, `make` is free to fit the machine that it runs on.
+        arguments = list(packages)
+        if stack.python == logged.python:
+            arguments += ["--python", stack.python]
+        if devel:
+            arguments.append("--devel")
+        command = f"envbuild make {shlex.join(arguments)}"
+        sentences = ["On the machine that failed, the command below builds an image that fits it."]
+    else:
+        command = make_command(stack, Request.parse(packages, devel=devel), target, vendor)
+        sentences = [f"The command below builds an image with {stack}."]
+        missing_flags = []
+        if not target.capabilities:
+            missing_flags.append("--gpu")
+        if not _knows_driver(target):
+            missing_flags.append("--driver")
+        if missing_flags:
+            flags = " and ".join(missing_flags)
+            sentences.append(f"Give diagnose {flags} to fit it to the machine that failed.")
+
+    if devel:
+        sentences.append("It includes nvcc for its CUDA, and a compatible C++ compiler.")
+        suggested_release = version(nearest.parts[0].build.version)
+        if logged.release and Version(logged.release.public) < suggested_release:
+            sentences.append(_OLDER_NVCC_HINT)
+    if logged.is_windows:
+        sentences.append("It is a Linux image: on Windows, run it under WSL 2.")
+    return ImageSuggestion(" ".join(sentences), command)
 
 
-def _why_none(found: Situation, vendor: bool) -> str:
-    name = str(found.framework)
-    refusal = resolve(Request.parse([name]), found.target, vendor=vendor)
-    reasons = [problem.message for problem in refusal.problems] or refusal.warnings[-1:]
-    return " ".join([f"No image of {name} that envbuild can build would cure this.", *reasons])
+def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candidate]:
+    """Drop the stacks that fit only with a warning about the very fault that was diagnosed."""
+    if cause in _DRIVER_CAUSES:
+        # Minor-version compatibility is what failed, or is likely to fail. It never covers PTX.
+        safe = [candidate for candidate in candidates if not candidate.verdict.driver_warnings]
+        if safe or cause is Cause.PTX_TOO_NEW:
+            return safe
+    elif cause is Cause.ARCH_UNSUPPORTED:
+        native = [candidate for candidate in candidates if not candidate.verdict.ptx_warnings]
+        if native:
+            return native
+    return candidates
+
+
+def _choose_nearest(candidates: list[Candidate], logged: LoggedStack) -> Candidate | None:
+    """Prefer the release nearest to the logged one. If none is logged, keep the logged Python."""
+    logged_release = Version(logged.release.base_version) if logged.release else None
+    releases = {candidate.parts[0].build.version for candidate in candidates}
+    nearest_first = by_nearness(releases, logged_release)
+
+    def distance_from_log(candidate: Candidate) -> tuple[int, int]:
+        release_distance = nearest_first.index(candidate.parts[0].build.version)
+        changes_python = logged.python is not None and logged.python not in candidate.pythons
+        if logged_release:
+            return release_distance, changes_python
+        return changes_python, release_distance
+
+    return min(candidates, key=distance_from_log, default=None)
+
+
+def _explain_no_stack(framework: str, target: Target, matrix: Matrix, *, vendor: bool) -> str:
+    resolution = resolve(Request.parse([framework]), target, vendor=vendor)
+    reasons = [problem.message for problem in resolution.problems] or resolution.warnings[-1:]
+    return " ".join([f"No image of {framework} that envbuild can build would fix this.", *reasons])

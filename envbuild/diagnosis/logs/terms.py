@@ -1,8 +1,8 @@
-"""Errors in wordings that nobody listed: a subject and a complaint, close together, in any order.
+"""Match the ``together`` rules of a signature, which catch errors that no phrase lists.
 
-A term is a named list of wordings, such as all the ways to say "too old". A rule such as
-``driver + old - compiler`` holds where the first two are near each other and the third is not.
-Distance is counted in words, and line breaks are none, so that wrapping makes no difference.
+A term is a named list of wordings, such as all the ways to say "too old". The rule
+``driver + old - compiler`` matches where the first two terms are near each other, in either order,
+and the third is not. Distance is counted in words, so line wrapping makes no difference.
 """
 
 import re
@@ -11,98 +11,128 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-_AT_START = rb"(?<![^\s\"'(\[=])"
-# What starts another message: a log's head, a traceback's frame, a table's cell, a form's field.
-_BREAK = (
+_WORD_START = rb"(?<![^\s\"'(\[=])"
+# The start of another message: a log line's prefix, a traceback frame, a table cell, a form field.
+_MESSAGE_BREAK = (
     rb"%s[^\s\"'(\[]{1,300}?\.(?:py[cx]?\b(?:\", line [0-9]{1,6},\sin\s\w{1,60})?"
     rb"|(?:cc|cpp|go|h):[0-9]{1,6}(?=[]\s]))"
     rb"|(?<!\S)\|(?!\|)|[-=#]{3,200}+|Traceback|Collecting\senvironment|nvcc:\sNVIDIA|NVIDIA-SMI\s[0-9]"
     rb"|(?<!\w)\w{1,12}(?:\sruntime|\sdriver)?\s[Vv]ersion\s?(?:\([^()]{1,40}\))?:"
     rb"(?:\snot\sinstalled)?|Loaded\scuDNN\sversion"
-    rb"|(?<![\w.])(?=[\w.]{1,100}[a-z](?:Error|Exception|Warning):)" % _AT_START
+    rb"|(?<![\w.])(?=[\w.]{1,100}[a-z](?:Error|Exception|Warning):)" % _WORD_START
 )
-# These say where an error was raised or what is installed, not what is wrong.
-_PASSED_OVER = (
+# Folders, URLs and version reports say where an error was raised, not what is wrong.
+_IGNORED = (
     rb"%s(?!/dev/)(?:[^\s\"'(\[/\\]{0,80}+[/\\]){2,30}+|https?://\S{1,300}"
-    rb"|compiler\sdriver|Could\snot\scollect" % _AT_START
+    rb"|compiler\sdriver|Could\snot\scollect" % _WORD_START
 )
-# The long words of a camel-case name count singly. cuDNN and PyTorch stay whole.
+# A camel-case name is split into its long words, but cuDNN and PyTorch stay whole.
 _WORD = rb"[A-Za-z0-9]{1,200}?(?:(?<=[a-z]{4})(?=[A-Z][a-z]{4})|(?![A-Za-z0-9]))(?:\+\+|'t)?"
-_TOKEN = re.compile(rb"(?P<apart>%s)|%s|(?P<word>%s)" % (_BREAK, _PASSED_OVER, _WORD))
+_TOKEN = re.compile(rb"(?P<message_break>%s)|%s|(?P<word>%s)" % (_MESSAGE_BREAK, _IGNORED, _WORD))
 _NEGATIONS = (b"cannot", b"unable", b"cant", b"couldnt", b"doesnt", b"isnt", b"wasnt")
-_FAR = 1000
-_SIGNS = re.compile(r"(?:^| ([+-]) )(\S+)")
-_Span = tuple[int, int]
+# A message break counts as this many words, so that no rule reaches across one.
+_BREAK_DISTANCE = 1000
+_RULE_TERM = re.compile(r"(?:^| ([+-]) )(\S+)")
+
+Span = tuple[int, int]
+"""The start and end offsets of a match."""
 
 
-class _Place(NamedTuple):
-    first: int
-    last: int
-    """Counted in words, with many more for each break."""
+class RuleTerm(NamedTuple):
+    """One term of a rule."""
+
+    name: str
+    is_required: bool
+    """False for a term that must be absent."""
+
+
+class _TermMatch(NamedTuple):
+    """An occurrence of a term, by word number and by offset in the original text."""
+
+    first_word: int
+    last_word: int
     start: int
     end: int
 
 
-def named_in(rule: str) -> list[tuple[bool, str]]:
-    """Each term, and whether it must be there."""
-    return [(sign != "-", name) for sign, name in _SIGNS.findall(rule)]
+def parse_rule(rule: str) -> list[RuleTerm]:
+    """Return the terms of a rule such as ``driver + old - compiler``."""
+    return [RuleTerm(name, sign != "-") for sign, name in _RULE_TERM.findall(rule)]
 
 
-class Words:
-    """A text, as the words that terms are looked for in."""
+class TokenizedText:
+    """A text that is split into words once, so that many rules can be matched against it."""
 
     def __init__(self, text: bytes, terms: Mapping[str, Sequence[str]]) -> None:
         self._terms = terms
-        self._found: dict[str, list[_Place]] = {}
-        self._words: list[tuple[int, _Span]] = []
-        self._starts: list[int] = []
-        self._text = bytearray()
-        count = 0
-        for hit in _TOKEN.finditer(text):
-            if hit.lastgroup == "apart":
-                count += _FAR
-                self._text += b" |"
-            elif hit.lastgroup == "word":
-                count, word = count + 1, hit[0].lower()
-                self._words.append((count, hit.span()))
-                self._starts.append(len(self._text))
-                self._text += b" not" if word.endswith(b"'t") or word in _NEGATIONS else b" " + word
+        self._matches_by_term: dict[str, list[_TermMatch]] = {}
+        # The words in lower case, each after a space, with "|" for a message break.
+        self._normalized = bytearray()
+        # For each word: its offset in the normalized text, and its number and original span.
+        self._offsets: list[int] = []
+        self._words: list[tuple[int, Span]] = []
+        word_number = 0
+        for token in _TOKEN.finditer(text):
+            if token.lastgroup == "message_break":
+                word_number += _BREAK_DISTANCE
+                self._normalized += b" |"
+            elif token.lastgroup == "word":
+                word_number += 1
+                word = token[0].lower()
+                if word.endswith(b"'t") or word in _NEGATIONS:
+                    word = b"not"
+                self._words.append((word_number, token.span()))
+                self._offsets.append(len(self._normalized))
+                self._normalized += b" " + word
 
-    def together(self, rule: str, reach: int) -> Iterator[_Span]:
-        """The stretches of the text where every other term is within ``reach`` of the first."""
-        (_, subject), *others = named_in(rule)
-        for place in self._places(subject):
-            near = [(wanted, self._near(name, place, reach)) for wanted, name in others]
-            if all(wanted == bool(other) for wanted, other in near):
-                all_of = [place, *(other for _, other in near if other)]
-                yield min(each.start for each in all_of), max(each.end for each in all_of)
+    def find_rule(self, rule: str, reach: int) -> Iterator[Span]:
+        """Yield each span where a rule matches within ``reach`` words of its first term."""
+        subject, *others = parse_rule(rule)
+        for subject_match in self._find_term(subject.name):
+            matches = [subject_match]
+            for term in others:
+                nearby = self._find_nearby(term.name, subject_match, reach)
+                if term.is_required != (nearby is not None):
+                    break
+                if nearby:
+                    matches.append(nearby)
+            else:
+                yield min(match.start for match in matches), max(match.end for match in matches)
 
-    def _near(self, name: str, place: _Place, reach: int) -> _Place | None:
-        places = self._places(name)
-        index = bisect_left(places, place.first - reach, key=lambda other: other.last)
-        is_near = index < len(places) and places[index].first <= place.last + reach
-        return places[index] if is_near else None
+    def _find_nearby(self, name: str, subject: _TermMatch, reach: int) -> _TermMatch | None:
+        matches = self._find_term(name)
+        index = bisect_left(matches, subject.first_word - reach, key=lambda match: match.last_word)
+        if index < len(matches) and matches[index].first_word <= subject.last_word + reach:
+            return matches[index]
+        return None
 
-    def _places(self, name: str) -> list[_Place]:
-        if name not in self._found:
-            hits = _compiled(tuple(self._terms[name])).finditer(self._text)
-            self._found[name] = [self._place(*hit.span()) for hit in hits]
-        return self._found[name]
-
-    def _place(self, start: int, end: int) -> _Place:
-        first, (begins, _) = self._words[bisect_left(self._starts, start)]
-        last, (_, ends) = self._words[bisect_left(self._starts, end) - 1]
-        return _Place(first, last, begins, ends)
+    def _find_term(self, name: str) -> list[_TermMatch]:
+        if name in self._matches_by_term:
+            return self._matches_by_term[name]
+        matches = []
+        for match in _compile_term(tuple(self._terms[name])).finditer(self._normalized):
+            first_word, (start, _) = self._words[bisect_left(self._offsets, match.start())]
+            last_word, (_, end) = self._words[bisect_left(self._offsets, match.end()) - 1]
+            matches.append(_TermMatch(first_word, last_word, start, end))
+        self._matches_by_term[name] = matches
+        return matches
 
 
 @cache
-def _compiled(wordings: tuple[str, ...]) -> re.Pattern[bytes]:
-    """In a wording, ``a|b`` is either word, ``*`` its rest, ``#`` digits and ``?`` optional."""
+def _compile_term(wordings: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Compile a term's wordings into one pattern for the normalized text.
 
-    def word(choices: str) -> str:
-        pattern = choices.removesuffix("?").replace("+", r"\+")
-        pattern = pattern.replace("*", "[a-z0-9]{0,60}").replace("#", "[0-9]{1,12}")
-        return f"(?: (?:{pattern}))?" if choices.endswith("?") else f" (?:{pattern})"
-
-    each = ("".join(map(word, wording.split())).removeprefix(" ") for wording in wordings)
-    return re.compile(f" (?:{'|'.join(each)})(?![^ ])".encode())
+    ``a|b`` is either word, ``*`` the rest of a word, ``#`` digits, and ``?`` makes a word optional.
+    """
+    alternatives = []
+    for wording in wordings:
+        pattern = ""
+        for word in wording.split():
+            choices = word.removesuffix("?").replace("+", r"\+")
+            choices = choices.replace("*", "[a-z0-9]{0,60}").replace("#", "[0-9]{1,12}")
+            if word.endswith("?"):
+                pattern += f"(?: (?:{choices}))?"
+            else:
+                pattern += f" (?:{choices})"
+        alternatives.append(pattern.removeprefix(" "))
+    return re.compile(f" (?:{'|'.join(alternatives)})(?![^ ])".encode())

@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.diagnosis.doctor.engine_check import try_gpus
+from envbuild.diagnosis.doctor.engine_check import check_pass_through
 from envbuild.engines.engine import Image, Outcome, StartError
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.description import Card, Description
 
@@ -124,7 +125,7 @@ def test_pass_through(images, answer, status, cause, is_remote):
         gpu_methods=lambda: ["CDI"],
         run=run,
     )
-    access, found = try_gpus(engine, Description() if is_remote else T4)
+    access, found = check_pass_through(engine, Description() if is_remote else T4, load_matrix())
     assert access.status == status
     assert [p.cause for p in found.problems if p.severity == "error"] == [cause] * bool(cause)
     assert found.gpus == (() if is_remote and status != "works" else T4.gpus)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import envbuild
-from envbuild.diagnosis.logs.scan import scan
+from envbuild.diagnosis.logs.scan import scan_log
 from envbuild.matrix.tables import load_matrix
 from envbuild.matrix.versions import version
 from envbuild.util.textfile import PIECE
@@ -199,7 +199,7 @@ def test_the_end_of_a_piece_cuts_no_message(end):
         for start in range(2 * PIECE - 240, 2 * PIECE, 24):
             text = f"{filler[:start]} {message.strip()} {filler}"
             pieces = (text[at : at + PIECE] for at in range(0, len(text), PIECE))
-            assert {sighting.signature.cause for sighting in scan(pieces)} == {cause}
+            assert {match.signature.cause for match in scan_log(pieces)} == {cause}
 
 
 def test_an_error_and_its_facts_are_found_deep_in_a_log_that_is_never_held_whole(diagnose, cli):

@@ -1,8 +1,9 @@
 import pytest
 
-from envbuild.diagnosis.logs.diagnose_log import diagnose_text
-from envbuild.diagnosis.logs.log_facts import Mentions
-from envbuild.diagnosis.logs.signatures import statements
+from envbuild.diagnosis.logs.diagnose_log import diagnose
+from envbuild.diagnosis.logs.log_facts import FactCollector
+from envbuild.diagnosis.logs.signatures import load_fact_patterns
+from envbuild.matrix.tables import load_matrix
 from tests.unit.diagnosis.logs.logs import (
     FORMS,
     ONLY_A_WARNING,
@@ -12,15 +13,15 @@ from tests.unit.diagnosis.logs.logs import (
 )
 
 
-def mentions(text):
-    found = Mentions()
-    found.read(text)
+def collect_facts(text):
+    found = FactCollector(load_matrix())
+    found.add_text(text)
     return found
 
 
 def test_every_statement_reads_its_example():
-    for row in statements():
-        assert mentions(row.example[0]).one(row.fact) == row.example[1], row.pattern
+    for row in load_fact_patterns():
+        assert collect_facts(row.example[0]).best_value(row.fact) == row.example[1], row.pattern
 
 
 @pytest.mark.parametrize(
@@ -70,13 +71,13 @@ def test_every_statement_reads_its_example():
     ],
 )
 def test_only_what_is_stated_is_a_fact(text, facts):
-    assert mentions(text).facts(None) == facts
+    assert collect_facts(text).summarize_facts(None) == facts
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_a_log_reads_like_the_clean_one(form):
     for log in (TOO_NEW_A_GPU, WRONG_CUDNN, ONLY_A_WARNING, OWN_BUG):
-        clean, found = diagnose_text(log), diagnose_text(FORMS[form](log))
+        clean, found = diagnose(log), diagnose(FORMS[form](log))
         assert (found.cause, found.facts, found.command) == (
             clean.cause,
             clean.facts,
@@ -88,4 +89,4 @@ def test_a_console_may_cut_a_number_in_two():
     line = "x" * 9 + " /opt/some/very/long/folder/with/an/environment/inside/it/lib/python3.11/a.py"
     cut = "\n".join(line[start : start + 80] for start in (0, 80)) + "\n"
     assert cut.splitlines()[0].endswith("python3.1")
-    assert diagnose_text(cut * 3).facts == {"python": "3.11"}
+    assert diagnose(cut * 3).facts == {"python": "3.11"}

@@ -3,10 +3,10 @@ import re
 import pytest
 
 from envbuild.diagnosis.logs import signatures
-from envbuild.diagnosis.logs.diagnose_log import cause_shown, diagnose_text
-from envbuild.diagnosis.logs.ranking import decide
-from envbuild.diagnosis.logs.scan import scan
-from envbuild.diagnosis.logs.terms import named_in
+from envbuild.diagnosis.logs.diagnose_log import diagnose, find_definite_cause
+from envbuild.diagnosis.logs.ranking import choose_cause
+from envbuild.diagnosis.logs.scan import scan_log
+from envbuild.diagnosis.logs.terms import parse_rule
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import load_matrix, read_toml
 from envbuild.util.errors import BadInputError
@@ -32,25 +32,25 @@ File /env/lib/python3.10/site-packages/torch/cuda/__init__.py:247, in _lazy_init
 def test_every_phrase_gives_its_own_cause():
     """None is unmatchable, or lost to another signature."""
     lost = []
-    for row in signatures.signatures():
+    for row in signatures.load_signatures():
         for phrase in row.phrases if row.rank not in ("remark", "failure") else ():
             words = (word.split("|")[-1] for word in phrase.split())
             text = " ".join(words).replace("*", "x.1").replace("...", "and so on")
             text = f"{OWN_FRAME}{text}: x" if row.own_frame else text
-            if decide(scan([text])).cause is not row.cause:
+            if choose_cause(scan_log([text])).cause is not row.cause:
                 lost.append(phrase)
     assert lost == []
 
 
 def test_the_files_agree_with_each_other_and_with_the_matrix():
-    rows = signatures.signatures()
-    assert set(signatures.advice()) == {row.cause for row in rows} == set(Cause)
+    rows = signatures.load_signatures()
+    assert set(signatures.load_advice()) == {row.cause for row in rows} == set(Cause)
     assert {row.framework for row in rows} - {None} <= set(load_matrix().frameworks)
     for row in rows:
         assert set(row.packages) <= load_matrix().frameworks[row.framework or "torch"].companions
         assert len(row.source) > 5
-    used = {name for row in rows for rule in row.together for _, name in named_in(rule)}
-    assert used == set(signatures.terms())
+    used = {name for row in rows for rule in row.together for name, _ in parse_rule(rule)}
+    assert used == set(signatures.load_terms())
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_signature_that_breaks_the_schema_is_named(tmp_path, entry, complaint)
 @pytest.mark.parametrize("pattern", ["a+", r"(\w*)b", "a{2,}"])
 def test_a_pattern_must_be_bounded(pattern):
     with pytest.raises(ValueError, match="no upper bound"):
-        signatures.Statement("python", pattern, ("", ""))
+        signatures.FactPattern("python", pattern, ("", ""))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_pattern_must_be_bounded(pattern):
     ],
 )
 def test_the_cause(text, cause):
-    assert decide(scan([text])).cause == cause
+    assert choose_cause(scan_log([text])).cause == cause
 
 
 IN_A_PACKAGE = OWN_FRAME + '  File "/env/lib/python3.9/site-packages/a/b.py", line 8, in load\n'
@@ -231,50 +231,52 @@ NO_HANDLE = (
 )
 def test_what_no_phrase_holds(text, cause):
     forms = (text, FORMS["wrapped narrowly"](text), FORMS["quoted and collapsed"](text))
-    assert {diagnose_text(form).cause for form in forms} == {cause}
+    assert {diagnose(form).cause for form in forms} == {cause}
 
 
 def test_a_guess_is_never_confident_and_never_reaches_a_certificate():
-    weak = (*signatures.GUESSES, "noise")
-    assert all(row.candidates for row in signatures.signatures() if row.rank in weak)
-    assert cause_shown("render: your graphics driver is out of date") is None
+    weak = (*signatures.GUESS_RANKS, "noise")
+    assert all(row.candidates for row in signatures.load_signatures() if row.rank in weak)
+    assert find_definite_cause("render: your graphics driver is out of date") is None
 
 
 def test_an_unknown_error_after_known_noise_leaves_a_doubt():
-    assert diagnose_text(NO_TENSORRT).candidates == ()
-    assert diagnose_text(NO_TENSORRT + "ERROR: giving up").candidates == ("none", "unknown")
+    assert diagnose(NO_TENSORRT).candidates == ()
+    assert diagnose(NO_TENSORRT + "ERROR: giving up").candidates == ("none", "unknown")
 
 
 def test_where_the_text_cannot_decide_the_candidates_come_with_their_check():
-    found = diagnose_text("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
+    found = diagnose("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR")
     assert found.candidates[:2] == ("out-of-memory", "cudnn-mismatch")
     assert "nvidia-smi" in found.fix[0]
 
 
 def test_a_warning_beside_an_unknown_error_is_only_a_candidate():
-    assert decide(scan([NO_CUDART])).candidates == ()
-    assert decide(scan([NO_CUDART + "FATAL ERROR: no"])).candidates == (
+    assert choose_cause(scan_log([NO_CUDART])).candidates == ()
+    assert choose_cause(scan_log([NO_CUDART + "FATAL ERROR: no"])).candidates == (
         "library-missing",
         "unknown",
     )
-    assert decide(scan([NO_CUDART + "ImportError: No module named cv2"])).cause == "unknown"
+    assert (
+        choose_cause(scan_log([NO_CUDART + "ImportError: No module named cv2"])).cause == "unknown"
+    )
 
 
 def test_the_matrix_settles_what_the_text_cannot():
     text = "torch 1.7.1+cu101 on a GeForce RTX 3090\ncuDNN error: CUDNN_STATUS_EXECUTION_FAILED"
-    found = diagnose_text(text)
+    found = diagnose(text)
     assert (found.cause, found.candidates) == ("arch-unsupported", ())
     assert re.search("torch 1.7.1.*RTX 3090", found.notes[0])
-    assert diagnose_text(text.replace("RTX 3090", "GTX 1080")).cause == "unknown"
+    assert diagnose(text.replace("RTX 3090", "GTX 1080")).cause == "unknown"
 
 
 def test_the_program_is_not_blamed_without_naming_the_warning_before_it():
-    found = decide(scan([NO_CUDART + "KeyError: 'val'"]))
+    found = choose_cause(scan_log([NO_CUDART + "KeyError: 'val'"]))
     assert found.candidates[:2] == ("not-environment", "library-missing")
 
 
 def test_a_name_that_numpy_removed_is_not_blamed_on_a_build():
-    found = diagnose_text("AttributeError: module 'numpy' has no attribute 'float'")
+    found = diagnose("AttributeError: module 'numpy' has no attribute 'float'")
     assert (found.cause, found.command) == ("numpy-abi", None)
     assert found.summary.startswith("The code uses a name")
     assert "built" not in " ".join((found.summary, *found.fix))
@@ -282,6 +284,6 @@ def test_a_name_that_numpy_removed_is_not_blamed_on_a_build():
 
 @pytest.mark.parametrize("library", ["libGL.so.1", "libxcb.so.1", "libgthread-2.0.so.0", "libq.so"])
 def test_a_desktop_library_comes_with_the_debian_packages_that_hold_it(library):
-    found = diagnose_text(f"ImportError: {library}: cannot open shared object file: No such file")
+    found = diagnose(f"ImportError: {library}: cannot open shared object file: No such file")
     assert found.cause == "library-missing"
     assert ("--apt libgl1 --apt libglib2.0-0" in found.fix[0]) == (library != "libq.so")
