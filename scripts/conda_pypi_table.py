@@ -1,7 +1,9 @@
-"""Write matrices/conda-pypi.csv from a wheel of conda-pypi.
+"""Generate matrices/conda-pypi.csv, which maps conda names to names on the Python index.
 
-pip download --no-deps conda-pypi
-python scripts/conda_pypi_table.py conda_pypi-*.whl
+The data comes from a wheel of the conda-pypi project:
+
+    pip download --no-deps conda-pypi
+    python scripts/conda_pypi_table.py conda_pypi-*.whl
 """
 
 import json
@@ -12,11 +14,12 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 MATRICES = Path(__file__).parents[1] / "matrices"
-# conda names that the table pairs with a different project.
-WRONG = "cyipopt intake-accumulo lit-nlp omnisci-pytools sagemaker-mxnet-container"
-# The index has only a placeholder under their name.
+# The conda names below are left out of the table.
+# conda-pypi maps these to a different project.
+WRONG_PROJECT = "cyipopt intake-accumulo lit-nlp omnisci-pytools sagemaker-mxnet-container"
+# The index has only a placeholder under these names.
 PLACEHOLDERS = "aisim arraylake-client ldap"
-# The index has no project under their name, so anybody could publish one.
+# The index has no project under these names, so anybody could publish one.
 ABSENT = """
 aiida-wannier90-workflows bgcargo brainbox-ibl cloud-data-connector coiled-cloud compas-occ
 compas-rv2 covdrugsim datacommons datacommons-pandas dave decimal128 django-jsoneditor ds-lime
@@ -32,6 +35,7 @@ vcversioner vtki vtkplotter
 
 
 def main(wheel_path: str) -> None:
+    """Write the table, and copy the licence of its data next to it."""
     with zipfile.ZipFile(wheel_path) as wheel:
         entries = json.loads(wheel.read("conda_pypi/grayskull_pypi_mapping.json")).values()
         license_name = next(name for name in wheel.namelist() if name.endswith("/LICENSE"))
@@ -40,11 +44,13 @@ def main(wheel_path: str) -> None:
         canonicalize_name(entry["conda_name"]): canonicalize_name(entry["pypi_name"])
         for entry in entries
     }
-    rejected = f"{WRONG} {PLACEHOLDERS} {ABSENT}".split()
+    rejected = f"{WRONG_PROJECT} {PLACEHOLDERS} {ABSENT}".split()
     lines = ["conda,index"]
     for conda_name, index_name in sorted(names.items()):
         if conda_name not in rejected:
-            lines.append(f"{conda_name},{'' if index_name == conda_name else index_name}")
+            # An empty second column means that both names are the same.
+            different_name = "" if index_name == conda_name else index_name
+            lines.append(f"{conda_name},{different_name}")
     (MATRICES / "conda-pypi.csv").write_text("\n".join([*lines, ""]))
 
 

@@ -1,4 +1,4 @@
-"""What a file in another format says, put in pip's terms."""
+"""The contents of a ``pyproject.toml`` or a conda file, translated into pip's terms."""
 
 from dataclasses import dataclass, field
 
@@ -7,10 +7,12 @@ from envbuild.projects.pyproject.named_indexes import ProjectIndex
 
 @dataclass
 class DeclaredDependencies:
+    """The dependencies and settings that one file declares. The file's reader fills it in."""
+
     lines: list[str] = field(default_factory=list)
-    """As in a requirements file. Their paths start at the declaring file's folder."""
-    unknown: dict[str, str] = field(default_factory=dict)
-    """The conda packages that no table pairs with a project on the index, each with its line."""
+    """Lines as in a requirements file. Their paths are relative to the declaring file."""
+    unmapped_conda_packages: dict[str, str] = field(default_factory=dict)
+    """The conda packages with no known name on the Python index, each with its requirement."""
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     indexes: list[ProjectIndex] = field(default_factory=list)
@@ -19,8 +21,13 @@ class DeclaredDependencies:
     cuda: str | None = None
     cudnn: str | None = None
     notes: list[str] = field(default_factory=list)
+    """Complete sentences for the user."""
     changed: list[tuple[str, str]] = field(default_factory=list)
-    """The start of a sentence, and a package to list after it."""
+    """What was not taken over as written, as pairs of a heading and an item to list under it."""
+
+    def note_change(self, heading: str, item: str) -> None:
+        """Record a change. Items with the same heading are shown as "heading: a, b, c."."""
+        self.changed.append((heading, item))
 
 
 Declared = DeclaredDependencies  # ALIAS

@@ -1,95 +1,132 @@
-"""TOML and YAML as people write them. Numbers stay text, or Python 3.10 would be 3.1."""
+"""Parse the TOML and YAML files that users write.
+
+Decimal numbers are kept as text, because Python ``3.10`` would otherwise become ``3.1``. The size
+and the depth of a document are limited, so that no file can exhaust the parser.
+"""
 
 import re
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from envbuild.util.errors import BadInputError, quoted
 
-MAX_DEPTH = 50
 MAX_YAML_BYTES = 2**20
-_MAX_ALIASES = 20
-_MAX_NODES = 20_000
-_TOO_DEEP = f"It is nested too deeply: the limit is {MAX_DEPTH} levels."
-_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
-# tomllib's time and memory grow with the square of a dotted key's parts.
-_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_PART}\.){{{MAX_DEPTH}}}", re.MULTILINE)
+_MAX_DEPTH = 50
+_MAX_YAML_ALIASES = 20
+_MAX_YAML_NODES = 20_000
+_TOO_DEEP = f"It is nested too deeply: the limit is {_MAX_DEPTH} levels."
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
+# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+_OVERLONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_DEPTH}}}", re.MULTILINE)
 
 
-def unfenced(text: str) -> str:
-    """Without the Markdown fence that was copied along with it. Lines keep their numbers."""
+@contextmanager
+def prefix_errors(location: object) -> Iterator[None]:
+    """Put a location, such as a file name or a key, before any ``BadInputError`` in the block."""
+    try:
+        yield
+    except BadInputError as error:
+        raise BadInputError(f"{location}: {error}", error.hint) from error
+
+
+def strip_markdown_fence(text: str) -> str:
+    """Remove a Markdown code fence that was pasted with the text. Lines keep their numbers."""
     if not (text.lstrip().startswith("```") and text.rstrip().endswith("\n```")):
         return text
     return re.sub(r"```.*", "", text.rstrip().removesuffix("```"), count=1)
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    if _LONG_KEY.search(text):
+    """Parse a TOML document, with its floats as strings."""
+    if _OVERLONG_KEY.search(text):
         raise BadInputError(_TOO_DEEP)
     try:
-        document = tomllib.loads(unfenced(text), parse_float=str)
+        document = tomllib.loads(strip_markdown_fence(text), parse_float=str)
     except ValueError as error:
         hint = 'Text and versions go in straight quotes, like "3.10.4".'
         raise BadInputError(f"It is not valid TOML: {error}.", hint) from error
     except RecursionError as error:
         raise BadInputError(_TOO_DEEP) from error
-    level: list[Any] = [document]
-    for _ in range(MAX_DEPTH):
-        inner = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [value for values in inner for value in values if isinstance(value, dict | list)]
-    if level:
-        raise BadInputError(_TOO_DEEP)
+    _check_depth(document, depth=1)
     return document
 
 
-def yaml_document(text: str) -> dict[str, Any]:
-    """With the keys at its top in lower case. It is empty unless it is a mapping."""
+def _check_depth(container: dict[str, Any] | list[Any], depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise BadInputError(_TOO_DEEP)
+    values = container.values() if isinstance(container, dict) else container
+    for value in values:
+        if isinstance(value, dict | list):
+            _check_depth(value, depth + 1)
+
+
+def parse_yaml(text: str) -> dict[str, Any]:
+    """Parse a YAML mapping, with its scalars as strings and its top-level keys in lower case.
+
+    A document that is not a mapping gives an empty dictionary.
+    """
+    # Imported here, because most commands read no YAML.
     import yaml
 
-    class Loader(yaml.BaseLoader):
-        aliases = nodes = depth = 0
+    class LimitedLoader(yaml.BaseLoader):
+        alias_count = 0
+        node_count = 0
+        depth = 0
 
         def compose_node(self, parent: Any, index: Any) -> Any:
-            self.aliases += self.check_event(yaml.AliasEvent)
-            self.nodes, self.depth = self.nodes + 1, self.depth + 1
-            if self.aliases > _MAX_ALIASES:
-                raise BadInputError(f"It has more YAML aliases than the limit, {_MAX_ALIASES}.")
-            if self.nodes > _MAX_NODES:
-                raise BadInputError(f"It has more YAML values than the limit, {_MAX_NODES:,}.")
-            if self.depth > MAX_DEPTH:
+            if self.check_event(yaml.AliasEvent):
+                self.alias_count += 1
+            self.node_count += 1
+            self.depth += 1
+            if self.alias_count > _MAX_YAML_ALIASES:
+                message = f"It has more YAML aliases than the limit, {_MAX_YAML_ALIASES}."
+                raise BadInputError(message)
+            if self.node_count > _MAX_YAML_NODES:
+                raise BadInputError(f"It has more YAML values than the limit, {_MAX_YAML_NODES:,}.")
+            if self.depth > _MAX_DEPTH:
                 raise BadInputError(_TOO_DEEP)
             node = super().compose_node(parent, index)
             self.depth -= 1
             if isinstance(node, yaml.MappingNode):
-                _check_keys([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+                keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+                _refuse_duplicate_keys(keys)
             return node
 
-        def fetch_flow_collection_start(self, kind: Any) -> None:
-            # The scanner runs ahead, and looks back over every open bracket for each token.
-            if self.flow_level > MAX_DEPTH:
+        def fetch_flow_collection_start(self, token_class: Any) -> None:
+            # The scanner runs ahead of compose_node, and revisits every open bracket per token.
+            if self.flow_level > _MAX_DEPTH:
                 raise BadInputError(_TOO_DEEP)
-            super().fetch_flow_collection_start(kind)
+            super().fetch_flow_collection_start(token_class)
 
+    text = strip_markdown_fence(text).expandtabs(4)
     try:
-        documents = [*filter(None, yaml.load_all(unfenced(text).expandtabs(4), Loader))] or [{}]
+        documents = [document for document in yaml.load_all(text, LimitedLoader) if document]
     except yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        mark = getattr(error, "problem_mark", None)
+        problem = getattr(error, "problem", None) or "bad text"
         place = f" on line {mark.line + 1}" if mark else ""
-        raise BadInputError(f"It is not valid YAML{place}: {problem or 'bad text'}.") from error
+        raise BadInputError(f"It is not valid YAML{place}: {problem}.") from error
     if len(documents) > 1:
         raise BadInputError("It holds several YAML documents.", "Give each in a file of its own.")
-    return {k.lower(): v for k, v in documents[0].items()} if isinstance(documents[0], dict) else {}
+    if not documents or not isinstance(documents[0], dict):
+        return {}
+    return {key.lower(): value for key, value in documents[0].items()}
 
 
-def _check_keys(keys: list[Any]) -> None:
-    """YAML's readers keep the last of two, and lose the first without a word."""
+def _refuse_duplicate_keys(key_nodes: list[Any]) -> None:
+    """Raise if a mapping repeats a key, because PyYAML would silently drop the first value."""
     seen = set()
-    for key in keys:
-        name = key.value.lower() if key.value.lower() in ("dependencies", "pip") else key.value
-        if name in seen:
-            line = key.start_mark.line + 1
-            raise BadInputError(f"{quoted(key.value)} is given twice, again on line {line}.")
-        seen.add(name)
+    for node in key_nodes:
+        key = node.value
+        # The conda reader accepts these two in any letter case.
+        if key.lower() in ("dependencies", "pip"):
+            key = key.lower()
+        if key in seen:
+            line = node.start_mark.line + 1
+            raise BadInputError(f"{quoted(node.value)} is given twice, again on line {line}.")
+        seen.add(key)
 
 
 toml_document = parse_toml  # ALIAS

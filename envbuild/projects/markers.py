@@ -1,4 +1,4 @@
-"""Environment markers: combining them, and evaluating them for an image."""
+"""Combine environment markers, and evaluate them for each Python that an image can have."""
 
 from collections.abc import Iterable, Sequence
 
@@ -23,7 +23,7 @@ def try_parse_requirement(line: str) -> Requirement | None:
 
 
 def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requirement:
-    """Return a copy of the requirement that applies only where these markers hold as well."""
+    """Return a copy of the requirement that applies only where these markers are true as well."""
     conditions = [f"({marker})" for marker in (requirement.marker, *markers) if marker]
     combined = Requirement(str(requirement))
     if conditions:
@@ -39,17 +39,17 @@ def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requ
 def applicable_pythons(
     requirement: Requirement, extras: Iterable[str] = (), *, matrix: Matrix = GLOBAL
 ) -> list[str]:
-    """Return the Python series whose images need the requirement, given these extras."""
+    """Return the Python series on which the requirement applies, when these extras are in use."""
     selected = ("", *extras)
-    return [
-        python
-        for python in matrix.pythons
-        if any(applies(requirement, python, extra) for extra in selected)
-    ]
+    pythons = []
+    for python in matrix.pythons:
+        if any(applies(requirement, python, extra) for extra in selected):
+            pythons.append(python)
+    return pythons
 
 
 def marker_for_pythons(pythons: Sequence[str], matrix: Matrix = GLOBAL) -> Marker | None:
-    """Return a marker that holds on just these Python series, or None if they are all."""
+    """Return a marker that is true only on these Python series, or None if none is missing."""
     if set(pythons) == set(matrix.pythons):
         return None
     return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))

@@ -1,8 +1,7 @@
-"""``envbuild.toml``."""
+"""Read and validate ``envbuild.toml``, the project file."""
 
 import datetime
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,203 +11,252 @@ from msgspec import Struct
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
-from envbuild.projects.documents import parse_toml
-from envbuild.projects.files.file_selection import PROJECT_FILE
-from envbuild.projects.requirements_syntax import located, split_editable
+from envbuild.projects.documents import parse_toml, prefix_errors
+from envbuild.projects.files.reserved_names import PROJECT_FILE
+from envbuild.projects.requirements_syntax import split_editable, with_absolute_path
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 from envbuild.util.textfile import read_text
 
-DEFAULT_NAME = PROJECT_FILE
 SCHEMA = 1
 
-_BUILDING = ("devel", "build-env", "build-network")
-_NO_AXES = ("requires", "override", "apt", "base", *_BUILDING)
-_KEYS = ("schema", "python", "cuda", "cudnn", "as-of", "include", *_NO_AXES)
-_WRITTEN = {"requirements": "requires", "overrides": "override"}
+# These top-level keys cannot be axes of the build matrix.
+_NON_AXIS_KEYS = ("requires", "override", "apt", "base", "devel", "build-env", "build-network")
+_TOP_LEVEL_KEYS = ("schema", "python", "cuda", "cudnn", "as-of", "include", *_NON_AXIS_KEYS)
 _TABLES = ("targets", "matrix", "checks")
+_TARGET_KEYS = ("gpu", "driver", "required")
 _CHECK_KEYS = ("name", "run", "needs-gpu", "time-limit", "network")
-_TIME_LIMIT, _MAX_TIME_LIMIT = 900, 86400
-_MAX_NAME, _MAX_COMMAND = 200, 30_000
+# The other parameters of Request.parse are spelled like their keys, with "_" for "-".
+_KEY_OF_PARAMETER = {"requirements": "requires", "overrides": "override"}
+_DEFAULT_TIME_LIMIT = 900
+_MAX_TIME_LIMIT = 86400
+_MAX_NAME_LENGTH = 200
+_MAX_COMMAND_LENGTH = 30_000
 
 
 class ProjectCheck(Struct, frozen=True):
-    """One of the project's ``[[checks]]``."""
+    """One entry of ``[[checks]]``: a command of the project's own that must pass in the image."""
 
     name: str
     run: str
     needs_gpu: bool = False
-    time_limit: float = _TIME_LIMIT
+    time_limit: float = _DEFAULT_TIME_LIMIT
+    """In seconds."""
     network: bool = False
 
 
 @dataclass(frozen=True)
 class Project:
+    """The contents of a project file."""
+
     request: Request = field(default_factory=Request)
     machines: tuple[Machine, ...] = ()
+    """The entries of ``[[targets]]``."""
     checks: tuple[ProjectCheck, ...] = ()
     required: frozenset[Machine] = frozenset()
-    matrix: Mapping[str, object] = field(default_factory=dict)
-    """As written. Only ``certify`` reads it, so a mistake in it stops nothing else."""
-    path: Path = Path(DEFAULT_NAME)
+    """The targets that have ``required = true``."""
+    build_matrix: Mapping[str, object] = field(default_factory=dict)
+    """The ``[matrix]`` table as written. Only ``certify`` validates it, so that a mistake in it
+    does not stop other commands."""
+    path: Path = Path(PROJECT_FILE)
 
-
-@contextmanager
-def prefix_errors(key: object) -> Iterator[None]:
-    """Say where in the file a mistake is."""
-    try:
-        yield
-    except BadInputError as error:
-        raise BadInputError(f"{key}: {error}", error.hint) from error
+    @property
+    def matrix(self) -> Mapping[str, object]:  # ALIAS
+        return self.build_matrix
 
 
 def read_project(path: Path, matrix: Matrix = GLOBAL) -> Project:
-    """Read the file, or the one in this folder."""
-    path = path / DEFAULT_NAME if path.is_dir() else path
+    """Read a project file. ``path`` is the file, or the folder that contains it."""
+    if path.is_dir():
+        path = path / PROJECT_FILE
     text = read_text(path)
     with prefix_errors(path):
-        return _project(parse_toml(text), path)
+        return _parse_project(parse_toml(text), path, matrix)
 
 
-def _project(document: dict[str, Any], path: Path) -> Project:
-    # Before the keys are checked: a later format has keys that this one lacks.
-    schema = _text({key.lower(): value for key, value in document.items()}, "schema")
+def _parse_project(document: dict[str, Any], path: Path, matrix: Matrix) -> Project:
+    # The schema is checked before the keys, because a later format may have unknown keys.
+    schema = _get_text({key.lower(): value for key, value in document.items()}, "schema")
     if schema not in (None, str(SCHEMA)):
         raise BadInputError(
             f"It is in format {schema}, and this envbuild reads format {SCHEMA}.",
             "Upgrade envbuild.",
         )
-    fields = _known_keys(document, _KEYS + _TABLES, "")
-    _check_matrix(fields.get("matrix", {}))
-    targets = []
-    for place, table in _tables(fields, "targets", ("gpu", "driver", "required")):
-        with prefix_errors(place):
-            targets.append((_machine(table), _flag(table, "required")))
+    fields = _normalize_keys(document, _TOP_LEVEL_KEYS + _TABLES)
+    build_matrix = fields.get("matrix", {})
+    _check_build_matrix(build_matrix)
+
+    machines = []
+    required = set()
+    for label, table in _get_tables(fields, "targets", _TARGET_KEYS):
+        with prefix_errors(label):
+            machine = _parse_target(table, matrix)
+            machines.append(machine)
+            if _get_flag(table, "required"):
+                required.add(machine)
     checks = []
-    for place, table in _tables(fields, "checks", _CHECK_KEYS):
-        with prefix_errors(place):
-            checks.append(_check(table))
+    for label, table in _get_tables(fields, "checks", _CHECK_KEYS):
+        with prefix_errors(label):
+            checks.append(_parse_check(table))
     return Project(
-        _request(fields, path.parent),
-        tuple(machine for machine, _ in targets),
-        tuple(checks),
-        frozenset(machine for machine, required in targets if required),
-        fields.get("matrix", {}),
-        path,
+        request=_parse_request(fields, path.parent),
+        machines=tuple(machines),
+        checks=tuple(checks),
+        required=frozenset(required),
+        build_matrix=build_matrix,
+        path=path,
     )
 
 
-def _request(fields: dict[str, Any], folder: Path) -> Request:
-    day = fields.get("as-of")
-    given: dict[str, Any] = {
-        "requirements": [_beside(folder, text) for text in _texts(fields, "requires")],
-        "overrides": [_beside(folder, text) for text in _texts(fields, "override")],
-        "apt": _texts(fields, "apt"),
-        "devel": _flag(fields, "devel"),
-        "build_env": _texts(fields, "build-env"),
-        "build_network": _texts(fields, "build-network"),
-        "include": [folder / text for text in _texts(fields, "include")],
-        "as_of": day if isinstance(day, datetime.date) else _text(fields, "as-of"),
-        **{key: _text(fields, key) for key in ("python", "cuda", "cudnn", "base")},
+def _parse_request(fields: dict[str, Any], folder: Path) -> Request:
+    as_of = fields.get("as-of")
+    if not isinstance(as_of, datetime.date):
+        as_of = _get_text(fields, "as-of")
+    arguments: dict[str, Any] = {
+        "requirements": _get_requirements(fields, "requires", folder),
+        "overrides": _get_requirements(fields, "override", folder),
+        "apt": _get_texts(fields, "apt"),
+        "devel": _get_flag(fields, "devel"),
+        "build_env": _get_texts(fields, "build-env"),
+        "build_network": _get_texts(fields, "build-network"),
+        "include": [folder / text for text in _get_texts(fields, "include")],
+        "as_of": as_of,
     }
-    for name, value in given.items():
-        with prefix_errors(_WRITTEN.get(name, name.replace("_", "-"))):
-            Request.parse(**{name: value})
-    return Request.parse(**given)
+    for key in ("python", "cuda", "cudnn", "base"):
+        arguments[key] = _get_text(fields, key)
+    # Each value is first parsed alone, so that an error can name its key.
+    for parameter, value in arguments.items():
+        key = _KEY_OF_PARAMETER.get(parameter, parameter.replace("_", "-"))
+        with prefix_errors(key):
+            Request.parse(**{parameter: value})
+    return Request.parse(**arguments)
 
 
-def _machine(table: dict[str, Any]) -> Machine:
-    gpu, driver = _text(table, "gpu"), _text(table, "driver")
+def _parse_target(table: dict[str, Any], matrix: Matrix) -> Machine:
+    gpu = _get_text(table, "gpu")
+    driver = _get_text(table, "driver")
     if gpu is None and driver is None:
         raise BadInputError("It needs a gpu or a driver.")
+    # The driver is first parsed alone, so that an error can name its key.
     with prefix_errors("driver"):
         Machine.parse(None, driver)
     with prefix_errors("gpu"):
         return Machine.parse(gpu, driver)
 
 
-def _check(table: dict[str, Any]) -> ProjectCheck:
-    if not (command := (_text(table, "run") or "").strip()):
+def _parse_check(table: dict[str, Any]) -> ProjectCheck:
+    command = (_get_text(table, "run") or "").strip()
+    if not command:
         raise BadInputError('It needs a command, like run = "pytest -q".')
-    if len(command) > _MAX_COMMAND or "\0" in command:
-        raise BadInputError(f"run must be text of at most {_MAX_COMMAND:,} characters.")
-    name = ((_text(table, "name") or "").strip() or command)[:_MAX_NAME]
-    limit = _text({"time-limit": _TIME_LIMIT} | table, "time-limit") or ""
-    if not limit.replace(".", "", 1).isdecimal() or not 0 < float(limit) <= _MAX_TIME_LIMIT:
+    if len(command) > _MAX_COMMAND_LENGTH or "\0" in command:
+        raise BadInputError(f"run must be text of at most {_MAX_COMMAND_LENGTH:,} characters.")
+    name = (_get_text(table, "name") or "").strip() or command
+    time_limit = _get_text(table, "time-limit")
+    if time_limit is None:
+        time_limit = str(_DEFAULT_TIME_LIMIT)
+    is_number = time_limit.replace(".", "", 1).isdecimal()
+    if not is_number or not 0 < float(time_limit) <= _MAX_TIME_LIMIT:
         raise BadInputError(f"time-limit must be seconds, above 0 and at most {_MAX_TIME_LIMIT}.")
     return ProjectCheck(
-        name, command, _flag(table, "needs-gpu"), float(limit), _flag(table, "network")
+        name=name[:_MAX_NAME_LENGTH],
+        run=command,
+        needs_gpu=_get_flag(table, "needs-gpu"),
+        time_limit=float(time_limit),
+        network=_get_flag(table, "network"),
     )
 
 
-def _beside(folder: Path, requirement: str) -> str:
-    """A relative path starts at the project file, wherever the command is run."""
-    is_editable, text = split_editable(requirement)
-    return "-e " * is_editable + located(text, folder)
-
-
-def _check_matrix(table: object) -> None:
+def _check_build_matrix(table: object) -> None:
     if not isinstance(table, dict):
         raise BadInputError("matrix must be a table that starts with [matrix].")
-    # Any package can be an axis, so a line added at the end of the file would pass for one.
-    if misplaced := next((k for k in _NO_AXES if k in table), None):
-        raise BadInputError(f"Unknown key {quoted(misplaced)} in [matrix].", _move_up(misplaced))
+    # Any package name can be an axis, so a key added at the end of the file would pass for one.
+    for key in _NON_AXIS_KEYS:
+        if key in table:
+            raise BadInputError(f"Unknown key {quoted(key)} in [matrix].", _move_to_top_hint(key))
 
 
-def _flag(fields: dict[str, Any], key: str) -> bool:
-    if not isinstance(value := fields.get(key, False), bool):
-        raise BadInputError(f"{key} must be true or false, with no quotes.")
-    return value
-
-
-def _move_up(key: str) -> str:
+def _move_to_top_hint(key: str) -> str:
     return f"{key} belongs at the top of the file, before the first table."
 
 
-def _known_keys(table: dict[str, Any], known: Collection[str], where: str) -> dict[str, Any]:
+def _normalize_keys(
+    table: dict[str, Any], known: Collection[str], table_label: str | None = None
+) -> dict[str, Any]:
+    """Return the table with its keys in lower case and with dashes. Refuse any unknown key.
+
+    ``table_label`` names the table in errors, and is None for the top level.
+    """
+    where = f" in {table_label}" if table_label else ""
     fields = {}
-    for written, value in table.items():
-        key = written.strip().lower().replace("_", "-")
+    for written_key, value in table.items():
+        key = written_key.strip().lower().replace("_", "-")
         if key not in known:
-            hint = did_you_mean(key, known)
             if "time-limit" in known and key.startswith("timeout"):
                 hint = "Did you mean time-limit? It is in seconds."
-            elif where and key in _KEYS:
-                hint = _move_up(key)
-            elif not where and key in ("gpu", "driver"):
+            elif table_label and key in _TOP_LEVEL_KEYS:
+                hint = _move_to_top_hint(key)
+            elif not table_label and key in ("gpu", "driver"):
                 hint = f"{key} belongs in a table that starts with [[targets]]."
-            raise BadInputError(f"Unknown key {quoted(written)}{where}.", hint)
+            else:
+                hint = did_you_mean(key, known)
+            raise BadInputError(f"Unknown key {quoted(written_key)}{where}.", hint)
         if key in fields:
             raise BadInputError(f"The key {key}{where} is given twice.")
         fields[key] = value
     return fields
 
 
-def _text(fields: dict[str, Any], key: str) -> str | None:
+def _get_flag(fields: dict[str, Any], key: str) -> bool:
+    value = fields.get(key, False)
+    if not isinstance(value, bool):
+        raise BadInputError(f"{key} must be true or false, with no quotes.")
+    return value
+
+
+def _get_text(fields: dict[str, Any], key: str) -> str | None:
     value = fields.get(key)
-    if value is not None and type(value) not in (str, int):
+    if value is None:
+        return None
+    # type() and not isinstance(), because a bool is an int too.
+    if type(value) not in (str, int):
         raise BadInputError(f"{key} must be a single value in quotes.")
-    return None if value is None else str(value)
+    return str(value)
 
 
-def _texts(fields: dict[str, Any], key: str) -> list[str]:
+def _get_texts(fields: dict[str, Any], key: str) -> list[str]:
     value = fields.get(key, [])
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+    if isinstance(value, str):
+        return [value]
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
         raise BadInputError(f'{key} must be a list of values in quotes, like ["a", "b"].')
-    return items
+    return value
 
 
-def _tables(
+def _get_requirements(fields: dict[str, Any], key: str, folder: Path) -> list[str]:
+    """Return a list of requirements, with relative paths resolved against the project's folder."""
+    requirements = []
+    for text in _get_texts(fields, key):
+        editable_flag, requirement = split_editable(text)
+        requirements.append(editable_flag + with_absolute_path(requirement, folder))
+    return requirements
+
+
+def _get_tables(
     fields: dict[str, Any], key: str, known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    value = fields.get(key, [])
-    items = [value] if isinstance(value, dict) else value
-    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+    """Yield each table of an array, with a label that names it in errors."""
+    tables = fields.get(key, [])
+    if isinstance(tables, dict):
+        tables = [tables]
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise BadInputError(f"{key} must be tables that each start with [[{key}]].")
-    for number, item in enumerate(items, 1):
-        place = f"[[{key}]] number {number}" if len(items) > 1 else f"[[{key}]]"
-        yield place, _known_keys(item, known, f" in {place}")
+    for number, table in enumerate(tables, start=1):
+        label = f"[[{key}]] number {number}" if len(tables) > 1 else f"[[{key}]]"
+        yield label, _normalize_keys(table, known, label)
+
+
+DEFAULT_NAME = PROJECT_FILE  # ALIAS
+from envbuild.projects.documents import prefix_errors as at_key  # ALIAS  # noqa
+from envbuild.projects.documents import prefix_errors as prefix_errors  # ALIAS  # noqa
 
 
 OwnCheck = ProjectCheck  # ALIAS
-at_key = prefix_errors  # ALIAS

@@ -1,8 +1,8 @@
-"""The files that ``-r`` takes, and all that they say."""
+"""Read the files given with ``-r``: requirements files, ``pyproject.toml`` and conda files."""
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -12,34 +12,39 @@ from packaging.utils import canonicalize_name
 
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import MAX_REQUIREMENTS, Request, parse_requirement
-from envbuild.projects import conda_environment
-from envbuild.projects.conda_names import is_on_both, unknown_packages_error
+from envbuild.projects.conda.environment_file import (
+    is_conda_export,
+    read_conda_export,
+    read_environment_yml,
+)
+from envbuild.projects.conda.package_names import is_on_both_ecosystems, unmapped_packages_error
 from envbuild.projects.declared_dependencies import DeclaredDependencies
-from envbuild.projects.documents import MAX_YAML_BYTES
-from envbuild.projects.project_file import prefix_errors
+from envbuild.projects.documents import MAX_YAML_BYTES, prefix_errors
 from envbuild.projects.pyproject.named_indexes import ProjectIndex
-from envbuild.projects.pyproject.reader import from_pyproject
-from envbuild.projects.python_range import SERIES_PIN, parse_python_range
+from envbuild.projects.pyproject.reader import read_pyproject_dependencies
+from envbuild.projects.python_range import parse_python_range, pinned_series
 from envbuild.projects.requirements_syntax import (
-    check_spelling,
-    located,
     logical_lines,
+    refuse_other_tools_syntax,
     remove_legacy_wildcards,
     split_editable,
     split_options,
+    with_absolute_path,
 )
 from envbuild.util.errors import BadInputError, quoted
 from envbuild.util.textfile import read_text
 
 MAX_FILES = 100
 _MAX_ENTRIES = 2 * MAX_REQUIREMENTS
-_MAX_REQUIREMENT = 2000
-_ALREADY_SO = {"--only-binary", "--prefer-binary", "--require-hashes"}
+_MAX_REQUIREMENT_LENGTH = 2000
+# These ask for what envbuild does anyway, so they need no note.
+_REDUNDANT_OPTIONS = {"--only-binary", "--prefer-binary", "--require-hashes"}
 _YAML_SUFFIXES = (".yml", ".yaml")
-_UNREAD = ("setup.py", "setup.cfg", "pipfile", "pipfile.lock", "poetry.lock", "uv.lock")
+_UNSUPPORTED_FILES = ("setup.py", "setup.cfg", "pipfile", "pipfile.lock", "poetry.lock", "uv.lock")
+_START_OF_OPTIONS = re.compile(r"\s(?=--[a-z]|-[fi]\s)")
 # What pip freeze writes for a package that conda installed: a folder on conda's build machine.
-_CONDA_BUILT = re.compile(
-    r"([\w.-]+) *@ *file:/.*"
+_CONDA_BUILD_PATH = re.compile(
+    r"(?P<name>[\w.-]+) *@ *file:/.*"
     r"(?:[_-][0-9]{10,13}/work\b|/conda-bld/|/feedstock_root/|/croot/|/rattler-build_"
     r"|/tmp/build/[0-9a-f]{8}/)"
 )
@@ -47,14 +52,13 @@ _CONDA_BUILT = re.compile(
 
 @dataclass
 class RequirementsFiles:
-    """All that some requirements files say."""
+    """The combined contents of the files given with ``-r``."""
 
-    overridden: Collection[str] = ()
-    """The packages that the user overrides, and so has decided where to take from."""
     requirements: list[str] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     hashes: list[tuple[str, str]] = field(default_factory=list)
+    """Pairs of a package name and a sha256 digest."""
     apt: list[str] = field(default_factory=list)
     requires_python: list[str] = field(default_factory=list)
     cuda: str | None = None
@@ -65,204 +69,279 @@ class RequirementsFiles:
     trusted_hosts: list[str] = field(default_factory=list)
     no_index: bool = False
     indexes: list[ProjectIndex] = field(default_factory=list)
-    """Those that a ``pyproject.toml`` names."""
-    _notes: dict[str, list[str]] = field(default_factory=dict)
-    """A sentence, or the start of one and what to list after it."""
-    _unknown: list[str] = field(default_factory=list)
-    """The packages of a freeze that conda built, and that are in no table."""
-    _entries: int = 0
-    _seen: set[tuple[Path, str, bool]] = field(default_factory=set)
+    """The indexes that a ``pyproject.toml`` defines."""
+    notes: list[str] = field(default_factory=list)
+    """One sentence for each kind of thing that was not taken over as written."""
 
     @property
     def ignored(self) -> list[str]:  # ALIAS
         return self.notes
 
-    @property
-    def notes(self) -> list[str]:
-        """A sentence for each kind of thing that is not carried over as written."""
-        return [
-            f"{start}: {', '.join(dict.fromkeys(names))}." if names else start
-            for start, names in self._notes.items()
-        ]
-
-    def read(self, path: Path, *, as_constraints: bool = False) -> None:
-        """Add a file, and the files that it includes. ``pyproject.toml[train]`` adds an extra."""
-        if re.match(r"https?:/", str(path)):
-            raise BadInputError("-r takes a file on this machine, not a URL.", "Download it first.")
-        path, extras = _with_extras(path)
-        if (key := (Path(os.path.realpath(path)), extras, as_constraints)) in self._seen:
-            return None
-        self._seen.add(key)
-        if len(self._seen) > MAX_FILES:
-            raise BadInputError(f"More than {MAX_FILES} requirements files include each other.")
-        if path.name.lower() in _UNREAD:
-            raise BadInputError(
-                f"-r reads requirements.txt, pyproject.toml and environment.yml, not {path.name}.",
-                "Give the project's folder as a requirement, or export a requirements.txt.",
-            )
-        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
-        text = read_text(path, MAX_YAML_BYTES) if is_yaml else read_text(path)
-        with prefix_errors(path):
-            if is_yaml:
-                return self._add(conda_environment.from_environment(text), path, as_constraints)
-            if path.suffix.lower() == ".toml":
-                names = re.findall(r"[^\s,]+", extras)
-                return self._add(from_pyproject(text, names, path.parent), path, as_constraints)
-            if conda_environment.is_export(text):
-                listed = conda_environment.from_export(line for _, line in logical_lines(text))
-                return self._add(listed, path, as_constraints)
-            lines = list(logical_lines(text))
-        for number, line in lines:
-            with prefix_errors(f"{path}, line {number}"):
-                # For pip, a requirement's path starts at the current folder.
-                self._line(line, path, Path(), as_constraints)
-        with prefix_errors(path):
-            return self._refuse_unknown([], "write only its name and version")
-
-    def _refuse_unknown(self, names: Iterable[str], how_to_keep: str) -> None:
-        if unknown := [name for name in (*names, *self._unknown) if name not in self.overridden]:
-            raise unknown_packages_error(unknown, how_to_keep)
-
-    def _add(self, declared: DeclaredDependencies, path: Path, as_constraints: bool) -> None:
-        for line in _cleaned([*declared.lines, *declared.unknown.values()]):
-            self._line(line, path, path.parent, as_constraints)
-        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
-        how_to_keep = "move it under `- pip:`" if is_yaml else "give it the build string pypi_0"
-        self._refuse_unknown(declared.unknown, how_to_keep)
-        self.constraints += Request.parse(constraints=declared.constraints).constraints
-        self.overrides += Request.parse(overrides=declared.overrides).overrides
-        self.apt += declared.apt
-        self.indexes += declared.indexes
-        if stated := (declared.requires_python or "").strip():
-            self.requires_python.append(parse_python_range(stated))
-        self.cuda, self.cudnn = declared.cuda or self.cuda, declared.cudnn or self.cudnn
-        for note in declared.notes:
-            self._note(path, note)
-        for start, name in declared.changed:
-            self._note(path, start, name)
-
-    def _note(self, path: Path, start: str, *names: str) -> None:
-        self._notes.setdefault(f"{path}: {start}", []).extend(names)
-
-    def _line(self, line: str, path: Path, folder: Path, as_constraint: bool) -> None:
-        self._entries += 1
-        if self._entries > _MAX_ENTRIES:
-            raise BadInputError(f"The files have more entries than the limit, {_MAX_ENTRIES:,}.")
-        is_editable, line = split_editable(line)
-        if line.startswith("-"):
-            return self._options(line, path, as_constraint)
-        text, *options = re.split(r"\s(?=--[a-z]|-[fi]\s)", line, maxsplit=1)
-        if len(text := text.strip()) > _MAX_REQUIREMENT:
-            raise BadInputError(f"It is longer than the limit, {_MAX_REQUIREMENT:,} characters.")
-        check_spelling(text := remove_legacy_wildcards(text))
-        text = "-e " * is_editable + located(self._without_conda_path(text, path), folder)
-        item = _plain(text)
-        if item is None:
-            Request.parse([text])
-        elif not (item := self._installable(item, path)):
-            return None
-        (self.constraints if as_constraint else self.requirements).append(str(item or text))
-        if len(self.requirements) + len(self.constraints) > MAX_REQUIREMENTS:
-            raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
-        for name, value in split_options("".join(options)):
-            self._own_option(name, value, item or (item := parse_requirement(text)), path)
-        return None
-
-    def _own_option(self, name: str, value: str, item: Requirement, path: Path) -> None:
-        if name != "--hash":
-            self._note(path, "After a requirement, these options have no effect", name)
-        elif not (digest := re.fullmatch(r"sha256:([0-9a-f]{64})", value.lower())):
-            shown = quoted(f"--hash={value}")
-            raise BadInputError(f"{shown} cannot follow a requirement.", "Only sha256 is checked.")
-        else:
-            self.hashes.append((item.name, digest[1]))
-
-    def _without_conda_path(self, text: str, path: Path) -> str:
-        found = _CONDA_BUILT.match(text)
-        place = re.split(r"#|\s*;", text.partition("file://")[2])[0]
-        if not found or os.path.exists(unquote(place.strip())):
-            return text
-        name = canonicalize_name(found[1])
-        row = GLOBAL.naming(name)
-        if row and row.kind == "system":
-            return name
-        if not is_on_both(name):
-            self._unknown.append(name)
-        if wheel := re.search(r"/[\w.]+-([0-9][\w.]*)-[^/]+\.whl", text):
-            return f"{name}=={wheel[1]}"
-        start = "These name a folder that conda built them in, and no version, so any will do"
-        self._note(path, start, name)
-        return name
-
-    def _installable(self, item: Requirement, path: Path) -> Requirement | None:
-        """What to install for a line. A freeze also lists what belongs to its machine."""
-        row = None if item.url else GLOBAL.naming(item.name)
-        pin = SERIES_PIN.fullmatch(str(item.specifier))
-        if item.name == "python" and not item.url:
-            self.requires_python.append(f"=={pin[1]}.*" if pin else str(item.specifier))
-        elif item.name in ("cudatoolkit", "pytorch-cuda") and pin:
-            self.cuda = pin[1]
-        elif item.name == "cudnn" and pin:
-            self.cudnn = pin[1]
-        elif row and row.kind == "system" and not item.marker:
-            start = "These belong to conda or to an operating system, and are left out"
-            self._note(path, start, item.name)
-        elif row and row.kind == "stub" and row.becomes:
-            self._note(path, f"{item.name} is a stub, so the image has {row.becomes} in its place.")
-            return Requirement(row.becomes)
-        else:
-            return item
-        return None
-
-    def _options(self, line: str, path: Path, as_constraints: bool) -> None:
-        for name, value in split_options(line):
-            if name in ("--requirement", "--constraint"):
-                if "://" in value:
-                    raise BadInputError(
-                        f"{name} takes a file on this machine, not a URL.", "Download it first."
-                    )
-                included = path.parent / value.removeprefix("file:")
-                self.read(included, as_constraints=as_constraints or name == "--constraint")
-            elif name == "--index-url":
-                self.index_url = value
-            elif name == "--extra-index-url":
-                self.extra_index_urls.append(value)
-            elif name == "--find-links":
-                beside = "://" not in value and os.path.exists(path.parent / value)
-                self.find_links.append(str(path.parent / value) if beside else value)
-            elif name == "--trusted-host":
-                self.trusted_hosts.append(value)
-            elif name == "--no-index":
-                self.no_index = True
-            elif name not in _ALREADY_SO:
-                self._note(path, f"{name} has no effect in envbuild.")
-
 
 def read_requirements_files(
     paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix = GLOBAL
 ) -> RequirementsFiles:
-    """Read the files given with ``-r``, and the files that they include."""
-    files = RequirementsFiles(overridden)
+    """Read the files, and the files that they include.
+
+    A path such as ``pyproject.toml[train]`` selects extras or dependency groups. ``overridden``
+    names the packages given with ``--override``: for those, an unknown conda name is no error.
+    """
+    reader = _RequirementsReader(overridden, matrix)
     for path in paths:
-        files.read(path)
-    return files
+        reader.read_file(path, as_constraints=False)
+    reader.contents.notes = reader.format_notes()
+    return reader.contents
 
 
-def _with_extras(path: Path) -> tuple[Path, str]:
-    found = re.fullmatch(r"(.*\.toml) *\[(.*)\]", str(path), re.IGNORECASE)
-    return (Path(found[1]), found[2]) if found else (path, "")
+class _RequirementsReader:
+    """Collects the lines of several files into one :class:`RequirementsFiles`."""
+
+    def __init__(self, overridden: Collection[str], matrix: Matrix) -> None:
+        self.contents = RequirementsFiles()
+        self._overridden = overridden
+        self._matrix = matrix
+        self._items_by_note: dict[str, list[str]] = {}
+        self._unmapped_frozen_packages: list[str] = []
+        """Packages in ``pip freeze`` output that conda built, with no known name on the index."""
+        self._entry_count = 0
+        self._visited: set[tuple[Path, str, bool]] = set()
+
+    def format_notes(self) -> list[str]:
+        """Return each note as a sentence, followed by the items that were listed under it."""
+        notes = []
+        for heading, items in self._items_by_note.items():
+            if items:
+                notes.append(f"{heading}: {', '.join(dict.fromkeys(items))}.")
+            else:
+                notes.append(heading)
+        return notes
+
+    def read_file(self, path: Path, as_constraints: bool) -> None:
+        """Read one file in the format that its name or content shows, unless it was read before."""
+        if re.match(r"https?:/", str(path)):
+            raise BadInputError("-r takes a file on this machine, not a URL.", "Download it first.")
+        path, extras = _split_extras(path)
+        visit = (Path(os.path.realpath(path)), extras, as_constraints)
+        if visit in self._visited:
+            return
+        self._visited.add(visit)
+        if len(self._visited) > MAX_FILES:
+            raise BadInputError(f"More than {MAX_FILES} requirements files include each other.")
+        if path.name.lower() in _UNSUPPORTED_FILES:
+            raise BadInputError(
+                f"-r reads requirements.txt, pyproject.toml and environment.yml, not {path.name}.",
+                "Give the project's folder as a requirement, or export a requirements.txt.",
+            )
+
+        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
+        is_toml = path.suffix.lower() == ".toml"
+        text = read_text(path, MAX_YAML_BYTES) if is_yaml else read_text(path)
+        if not (is_yaml or is_toml or is_conda_export(text)):
+            self._read_requirements_txt(text, path, as_constraints)
+            return
+        with prefix_errors(path):
+            if is_yaml:
+                declared = read_environment_yml(text, self._matrix)
+            elif is_toml:
+                names = re.findall(r"[^\s,]+", extras)
+                declared = read_pyproject_dependencies(text, names, path.parent, self._matrix)
+            else:
+                declared = read_conda_export(text, self._matrix)
+            self._add_declared(declared, path, as_constraints)
+
+    def _read_requirements_txt(self, text: str, path: Path, as_constraints: bool) -> None:
+        with prefix_errors(path):
+            lines = list(logical_lines(text))
+        for number, line in lines:
+            with prefix_errors(f"{path}, line {number}"):
+                # pip resolves a requirement's path against the current folder, not the file's.
+                self._add_line(line, path, Path(), as_constraints)
+        with prefix_errors(path):
+            self._refuse_unmapped_packages([], "write only its name and version")
+
+    def _add_declared(
+        self, declared: DeclaredDependencies, path: Path, as_constraints: bool
+    ) -> None:
+        """Add the contents of a ``pyproject.toml`` or a conda file."""
+        for text in [*declared.lines, *declared.unmapped_conda_packages.values()]:
+            for _, line in logical_lines(text):
+                self._add_line(line, path, path.parent, as_constraints)
+        if path.suffix.lower() in _YAML_SUFFIXES:
+            how_to_keep = "move it under `- pip:`"
+        else:
+            how_to_keep = "give it the build string pypi_0"
+        self._refuse_unmapped_packages(declared.unmapped_conda_packages, how_to_keep)
+
+        contents = self.contents
+        contents.constraints += Request.parse(constraints=declared.constraints).constraints
+        contents.overrides += Request.parse(overrides=declared.overrides).overrides
+        contents.apt += declared.apt
+        contents.indexes += declared.indexes
+        if declared.requires_python and declared.requires_python.strip():
+            contents.requires_python.append(parse_python_range(declared.requires_python))
+        contents.cuda = declared.cuda or contents.cuda
+        contents.cudnn = declared.cudnn or contents.cudnn
+        for note in declared.notes:
+            self._add_note(path, note)
+        for heading, item in declared.changed:
+            self._add_note(path, heading, item)
+
+    def _refuse_unmapped_packages(self, names: Iterable[str], how_to_keep: str) -> None:
+        all_names = [*names, *self._unmapped_frozen_packages]
+        unmapped = [name for name in all_names if name not in self._overridden]
+        if unmapped:
+            raise unmapped_packages_error(unmapped, how_to_keep)
+
+    def _add_note(self, path: Path, heading: str, *items: str) -> None:
+        self._items_by_note.setdefault(f"{path}: {heading}", []).extend(items)
+
+    def _add_line(self, line: str, path: Path, base_folder: Path, as_constraint: bool) -> None:
+        """Add one line of the file ``path``. Its relative paths start at ``base_folder``."""
+        self._entry_count += 1
+        if self._entry_count > _MAX_ENTRIES:
+            raise BadInputError(f"The files have more entries than the limit, {_MAX_ENTRIES:,}.")
+        editable_flag, line = split_editable(line)
+        if line.startswith("-"):
+            self._add_options(line, path, as_constraint)
+            return
+
+        text, *options = _START_OF_OPTIONS.split(line, maxsplit=1)
+        text = text.strip()
+        if len(text) > _MAX_REQUIREMENT_LENGTH:
+            message = f"It is longer than the limit, {_MAX_REQUIREMENT_LENGTH:,} characters."
+            raise BadInputError(message)
+        text = remove_legacy_wildcards(text)
+        refuse_other_tools_syntax(text)
+        text = self._remove_conda_build_path(text, path)
+        text = editable_flag + with_absolute_path(text, base_folder)
+
+        requirement = parse_requirement(text)
+        # A source tree is passed on as written, because its name is unknown until it is read.
+        if not _is_source_tree(text):
+            installable = self._filter_requirement(requirement, path)
+            if installable is None:
+                return
+            requirement = installable
+            text = str(installable)
+        if as_constraint:
+            self.contents.constraints.append(text)
+        else:
+            self.contents.requirements.append(text)
+        if len(self.contents.requirements) + len(self.contents.constraints) > MAX_REQUIREMENTS:
+            raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
+
+        for name, value in split_options("".join(options)):
+            if name == "--hash":
+                self.contents.hashes.append((requirement.name, _parse_sha256(value)))
+            else:
+                self._add_note(path, "After a requirement, these options have no effect", name)
+
+    def _remove_conda_build_path(self, text: str, path: Path) -> str:
+        """Replace ``name @ file:///croot/...`` from ``pip freeze`` by the name and any version."""
+        match = _CONDA_BUILD_PATH.match(text)
+        if not match:
+            return text
+        build_folder = re.split(r"#|\s*;", text.partition("file://")[2])[0]
+        if os.path.exists(unquote(build_folder.strip())):
+            return text
+
+        name = canonicalize_name(match["name"])
+        row = self._matrix.naming(name)
+        if row and row.kind == "system":
+            return name
+        if not is_on_both_ecosystems(name, self._matrix):
+            self._unmapped_frozen_packages.append(name)
+        wheel = re.search(r"/[\w.]+-(?P<version>[0-9][\w.]*)-[^/]+\.whl", text)
+        if wheel:
+            return f"{name}=={wheel['version']}"
+        heading = "These have conda's build folder in place of a version, so they are not pinned"
+        self._add_note(path, heading, name)
+        return name
+
+    def _filter_requirement(self, requirement: Requirement, path: Path) -> Requirement | None:
+        """Return what to install for a requirement, or None if it is no installable package.
+
+        ``pip freeze`` also lists Python, CUDA and packages of the operating system.
+        """
+        if requirement.url:
+            return requirement
+        name = requirement.name
+        series = pinned_series(requirement.specifier)
+        if name == "python":
+            specifier = f"=={series}.*" if series else str(requirement.specifier)
+            self.contents.requires_python.append(specifier)
+            return None
+        if name in ("cudatoolkit", "pytorch-cuda") and series:
+            self.contents.cuda = series
+            return None
+        if name == "cudnn" and series:
+            self.contents.cudnn = series
+            return None
+
+        row = self._matrix.naming(name)
+        if row and row.kind == "system" and not requirement.marker:
+            heading = "These belong to conda or to an operating system, and are left out"
+            self._add_note(path, heading, name)
+            return None
+        if row and row.kind == "stub" and row.becomes:
+            self._add_note(path, f"{name} is a stub, so the image has {row.becomes} in its place.")
+            return Requirement(row.becomes)
+        return requirement
+
+    def _add_options(self, line: str, path: Path, as_constraints: bool) -> None:
+        """Apply a line that holds only options."""
+        for name, value in split_options(line):
+            if name in ("--requirement", "--constraint"):
+                if "://" in value:
+                    message = f"{name} takes a file on this machine, not a URL."
+                    raise BadInputError(message, "Download it first.")
+                included = path.parent / value.removeprefix("file:")
+                self.read_file(included, as_constraints or name == "--constraint")
+            elif name == "--index-url":
+                self.contents.index_url = value
+            elif name == "--extra-index-url":
+                self.contents.extra_index_urls.append(value)
+            elif name == "--find-links":
+                # pip looks next to the file first, and then in the current folder.
+                if "://" not in value and os.path.exists(path.parent / value):
+                    value = str(path.parent / value)
+                self.contents.find_links.append(value)
+            elif name == "--trusted-host":
+                self.contents.trusted_hosts.append(value)
+            elif name == "--no-index":
+                self.contents.no_index = True
+            elif name not in _REDUNDANT_OPTIONS:
+                self._add_note(path, f"{name} has no effect in envbuild.")
 
 
-def _cleaned(lines: Iterable[str]) -> Iterator[str]:
-    return (line for text in lines for _, line in logical_lines(text))
+def _split_extras(path: Path) -> tuple[Path, str]:
+    """Split ``pyproject.toml[a,b]`` into the path and ``a,b``."""
+    match = re.fullmatch(r"(.*\.toml) *\[(.*)\]", str(path), re.IGNORECASE)
+    return (Path(match[1]), match[2]) if match else (path, "")
 
 
-def _plain(text: str) -> Requirement | None:
-    """A requirement of the index or of a wheel. A source tree is passed on as it is written."""
-    is_wheel = re.search(r"\.whl([?#\s]|$)", text)
-    if not is_wheel and re.match(r"-e |/|[a-z+]+://|[\w.-]+ *(\[[^]]*\])? *@", text):
-        return None
-    return parse_requirement(text)
+def _is_source_tree(text: str) -> bool:
+    """Return whether a requirement is a path or a URL of anything but a wheel."""
+    if re.search(r"\.whl([?#\s]|$)", text):
+        return False
+    return bool(re.match(r"-e |/|[a-z+]+://|[\w.-]+ *(\[[^]]*\])? *@", text))
 
 
-Requirements = RequirementsFiles  # ALIAS
+def _parse_sha256(value: str) -> str:
+    """Return the digest in the value of a ``--hash`` option."""
+    match = re.fullmatch(r"sha256:([0-9a-f]{64})", value.lower())
+    if not match:
+        shown = quoted(f"--hash={value}")
+        raise BadInputError(f"{shown} cannot follow a requirement.", "Only sha256 is checked.")
+    return match[1]
+
+
+class Requirements(RequirementsFiles):  # ALIAS: callers use read_requirements_files and .notes
+    def __init__(self, overridden: Collection[str] = (), **fields: object) -> None:
+        super().__init__(**fields)  # type: ignore[arg-type]
+        self._reader = _RequirementsReader(overridden, GLOBAL)
+        self._reader.contents = self
+
+    def read(self, path: Path) -> None:
+        self._reader.read_file(path, False)
+        self.notes = self._reader.format_notes()

@@ -1,4 +1,4 @@
-"""The syntax of a requirements file: its lines, options and paths."""
+"""Parse the syntax of pip's requirements files: lines, options and paths."""
 
 import os
 import re
@@ -7,98 +7,137 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from envbuild.model.request import without_secrets
-from envbuild.projects.documents import unfenced
+from envbuild.projects.documents import strip_markdown_fence
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
-MAX_LINES = 100_000
-_MAX_OPTION_LINE = 10_000
+_MAX_LINES = 100_000
+_MAX_OPTIONS_LENGTH = 10_000
 _COMMENT = re.compile(r"(?:^|\s)#")
-_SHORT = {
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_NAME_BEFORE_URL = re.compile(r"[\w.-]++ *+(?P<extras>\[[^]]*\])? *+@ *")
+_LOOKS_LIKE_PATH = re.compile(r"^[.~]|/|\.(whl|zip|tar\.gz|tgz|tar\.bz2)$")
+_SHORT_OPTIONS = {
     "-r": "--requirement",
     "-c": "--constraint",
     "-i": "--index-url",
     "-f": "--find-links",
 }
-_WITH_VALUE = {*_SHORT.values(), "--extra-index-url", "--trusted-host", "--only-binary", "--hash"}
-_WITH_VALUE |= {"--no-binary", "--use-feature", "--use-deprecated", "--config-settings"}
-_WITH_VALUE |= {"--global-option", "--install-option"}
-_FLAGS = {"--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-deps", "--upgrade"}
-_FLAGS |= {"--no-build-isolation", "--no-cache-dir"}
-_ARCHIVE = r"\.(whl|zip|tar\.gz|tgz|tar\.bz2)"
+_OPTIONS_WITH_VALUE = {
+    *_SHORT_OPTIONS.values(),
+    *("--extra-index-url", "--trusted-host", "--only-binary", "--no-binary", "--hash"),
+    *("--use-feature", "--use-deprecated"),
+    *("--config-settings", "--global-option", "--install-option"),
+}
+_KNOWN_OPTIONS = {
+    *_OPTIONS_WITH_VALUE,
+    *("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--no-deps", "--upgrade"),
+    *("--no-build-isolation", "--no-cache-dir"),
+}
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Lines with continuations joined, comments cut and ``${VARIABLES}`` filled in."""
-    pending: list[str] = []
-    lines = unfenced(text).split("\n")
-    if len(lines) > MAX_LINES:
-        raise BadInputError(f"It has more lines than the limit, {MAX_LINES:,}.")
-    for number, raw in enumerate([*lines, ""], start=1):
-        line = _COMMENT.split(raw, maxsplit=1)[0].rstrip()
-        pending.append(line.removesuffix("\\"))
+    """Yield each non-empty line with its line number.
+
+    Continuation lines are joined, comments are removed and ``${VARIABLES}`` are expanded.
+    """
+    physical_lines = strip_markdown_fence(text).split("\n")
+    if len(physical_lines) > _MAX_LINES:
+        raise BadInputError(f"It has more lines than the limit, {_MAX_LINES:,}.")
+    parts: list[str] = []
+    # The extra empty line ends a continuation on the last line of the file.
+    for number, physical_line in enumerate([*physical_lines, ""], start=1):
+        line = _COMMENT.split(physical_line, maxsplit=1)[0].rstrip()
+        parts.append(line.removesuffix("\\"))
         if line.endswith("\\"):
             continue
-        if joined := "".join(pending).strip():
-            filled = re.sub(r"\$\{(\w+)\}", lambda m: os.environ.get(m[1], m[0]), joined)
-            yield number - len(pending) + 1, filled
-        pending = []
+        joined = "".join(parts).strip()
+        if joined:
+            first_number = number - len(parts) + 1
+            yield first_number, _VARIABLE.sub(_expand_variable, joined)
+        parts = []
 
 
-def check_spelling(text: str) -> None:
-    """Say how pip spells conda's ``numpy=1.26``, or the ``numpy 1.26.4`` of ``pip list``."""
+def _expand_variable(match: re.Match[str]) -> str:
+    """Return a variable's value. As in pip, a variable that is not set stays as written."""
+    return os.environ.get(match[1], match[0])
+
+
+def refuse_other_tools_syntax(text: str) -> None:
+    """Raise, with pip's spelling, for conda's ``numpy=1.26`` or ``pip list``'s ``numpy 1.26``."""
     if re.fullmatch(r"Package +Version.*", text):
         raise BadInputError("This is the table of `pip list`.", "Give what `pip freeze` prints.")
-    if found := re.fullmatch(r"([A-Za-z][\w.-]*)(?:\s*=\s*|\s+)([0-9][\w.+*]*)", text):
-        hint = f"Write it as for pip: {found[1]}=={found[2]}"
+    match = re.fullmatch(r"([A-Za-z][\w.-]*)(?:\s*=\s*|\s+)([0-9][\w.+*]*)", text)
+    if match:
+        hint = f"Write it as for pip: {match[1]}=={match[2]}"
         raise BadInputError(f"{quoted(text)} is not a requirement.", hint)
 
 
 def remove_legacy_wildcards(text: str) -> str:
-    """pip took ``>=1.2.*`` until 2024."""
+    """Turn ``>=1.2.*`` into ``>=1.2``. The first is invalid, but pip accepted it until 2024."""
     return re.sub(r"(>=|<) *([0-9.]*[0-9])\.\*", r"\1\2", text)
 
 
 def split_options(line: str) -> Iterator[tuple[str, str]]:
-    if len(line) > _MAX_OPTION_LINE and "--hash" not in line[:10]:
-        raise BadInputError(f"The line is longer than the limit, {_MAX_OPTION_LINE} characters.")
-    try:
-        # A backslash here is a Windows path, not an escape.
-        is_long = len(line) > _MAX_OPTION_LINE
-        words = iter(line.split() if is_long else shlex.split(line.replace("\\", "/")))
-    except ValueError as error:
-        raise BadInputError(f"{error}.") from error
+    """Yield the long name and the value of each option on a line. A flag has an empty value."""
+    words = iter(_split_words(line))
     for word in words:
-        if word[:2] in _SHORT:
-            name, value = _SHORT[word[:2]], word[2:].removeprefix("=")
+        if word[:2] in _SHORT_OPTIONS:
+            name = _SHORT_OPTIONS[word[:2]]
+            value = word[2:].removeprefix("=")
         else:
             name, _, value = word.partition("=")
             name = name.lower()
-        if name not in _WITH_VALUE | _FLAGS:
-            raise BadInputError(
-                f"Unknown option {quoted(without_secrets(word).partition('=')[0])}.",
-                did_you_mean(name, _WITH_VALUE | _FLAGS),
-            )
-        if name in _WITH_VALUE and not (value := value or next(words, "")):
-            raise BadInputError(f"{name} needs a value.")
+        if name not in _KNOWN_OPTIONS:
+            shown = without_secrets(word).partition("=")[0]
+            hint = did_you_mean(name, _KNOWN_OPTIONS)
+            raise BadInputError(f"Unknown option {quoted(shown)}.", hint)
+        if name in _OPTIONS_WITH_VALUE:
+            value = value or next(words, "")
+            if not value:
+                raise BadInputError(f"{name} needs a value.")
         yield name, value
 
 
-def split_editable(line: str) -> tuple[bool, str]:
-    found = re.match(r"-e\s*|--editable[=\s]\s*", line)
-    return (True, line[found.end() :].strip("\"'")) if found else (False, line)
+def _split_words(line: str) -> list[str]:
+    if len(line) > _MAX_OPTIONS_LENGTH:
+        # Only a list of hashes is this long. It has no quotes, and shlex would be slow on it.
+        if "--hash" in line[:10]:
+            return line.split()
+        raise BadInputError(f"The line is longer than the limit, {_MAX_OPTIONS_LENGTH} characters.")
+    try:
+        # A backslash here is part of a Windows path, not an escape.
+        return shlex.split(line.replace("\\", "/"))
+    except ValueError as error:
+        raise BadInputError(f"{error}.") from error
 
 
-def located(text: str, folder: Path) -> str:
-    """A requirement with its relative path, if it has one, starting at ``folder``."""
-    named = re.match(r"[\w.-]++ *+(\[[^]]*\])? *+@ *", text)
-    place, semicolon, marker = text[named.end() if named else 0 :].partition(";")
-    place, bracket, extras = re.sub(r"^file:(?!/)", "", place.strip()).partition("[")
-    place = place.replace("\\", "/")
-    if ":" in place or not re.search(rf"^[.~]|/|{_ARCHIVE}$", place):
-        return text
-    path = os.path.abspath(folder / os.path.expanduser(place))
-    suffix = bracket + extras or (named[1] or "" if named else "")
-    return f"{path}{suffix}{f' ;{marker}' if semicolon else ''}"
+def split_editable(line: str) -> tuple[str, str]:
+    """Split a line into its editable flag, which is ``"-e "`` or empty, and the rest."""
+    flag = re.match(r"-e\s*|--editable[=\s]\s*", line)
+    if not flag:
+        return "", line
+    return "-e ", line[flag.end() :].strip("\"'")
+
+
+def with_absolute_path(requirement: str, folder: Path) -> str:
+    """Return a requirement with its relative path, if it has one, resolved against ``folder``."""
+    name = _NAME_BEFORE_URL.match(requirement)
+    rest = requirement[name.end() :] if name else requirement
+    location, semicolon, marker = rest.partition(";")
+    location = re.sub(r"^file:(?!/)", "", location.strip())
+    location, bracket, extras = location.partition("[")
+    location = location.replace("\\", "/")
+    if ":" in location or not _LOOKS_LIKE_PATH.search(location):
+        return requirement
+
+    resolved = os.path.abspath(folder / os.path.expanduser(location))
+    if bracket:
+        resolved += bracket + extras
+    elif name and name["extras"]:
+        resolved += name["extras"]
+    if semicolon:
+        resolved += f" ;{marker}"
+    return resolved
 
 
 without_idle_stars = remove_legacy_wildcards  # ALIAS

@@ -1,4 +1,4 @@
-"""The vendors' own download pages, which requirements files name in passing."""
+"""Handle the vendors' download pages, such as PyTorch's, that requirements files mention."""
 
 from dataclasses import replace
 
@@ -11,23 +11,33 @@ from envbuild.projects.requirements_files import RequirementsFiles
 def apply_vendor_page_rules(
     files: RequirementsFiles, mirrors_only: bool, matrix: Matrix = GLOBAL
 ) -> tuple[RequirementsFiles, list[str]]:
-    """The files with the sources to use, and a note on those that are left out."""
-    index, extras = files.index_url, files.extra_index_urls
-    named = [each.url for each in files.indexes]
-    refuse_non_nvidia_indexes([index or "", *extras, *files.find_links, *named])
-    if index and is_vendor_page(index):
-        # It holds few other packages, and not the builds that the default index has.
-        extras, index = [index, *extras], None
-    left = [url for url in (*extras, *files.find_links) if mirrors_only and is_vendor_page(url)]
-    kept = replace(
+    """Return the files with the indexes to use, and a note if any index was left out.
+
+    A vendor's page never replaces the default index, and with ``mirrors_only`` it is not used.
+    """
+    index_url = files.index_url
+    extra_urls = files.extra_index_urls
+    project_urls = [index.url for index in files.indexes]
+    refuse_non_nvidia_indexes([index_url or "", *extra_urls, *files.find_links, *project_urls])
+    if index_url and is_vendor_page(index_url, matrix):
+        # A vendor's page lacks most other packages, and the builds that the default index has.
+        extra_urls = [index_url, *extra_urls]
+        index_url = None
+
+    left_out = []
+    if mirrors_only:
+        all_urls = [*extra_urls, *files.find_links, *project_urls]
+        left_out = [url for url in all_urls if is_vendor_page(url, matrix)]
+    files = replace(
         files,
-        index_url=index,
-        extra_index_urls=[url for url in extras if url not in left],
-        find_links=[url for url in files.find_links if url not in left],
+        index_url=index_url,
+        extra_index_urls=[url for url in extra_urls if url not in left_out],
+        find_links=[url for url in files.find_links if url not in left_out],
     )
-    left += [url for url in named if mirrors_only and is_vendor_page(url)]
-    shown = ", ".join(dict.fromkeys(map(without_secrets, left)))
-    return kept, [f"--mirrors-only leaves out these vendors' pages: {shown}"] if left else []
+    if not left_out:
+        return files, []
+    shown = ", ".join(dict.fromkeys(map(without_secrets, left_out)))
+    return files, [f"--mirrors-only leaves out these vendors' pages: {shown}"]
 
 
 with_reachable_pages = apply_vendor_page_rules  # ALIAS

@@ -1,4 +1,4 @@
-"""One specifier for several version ranges. Poetry and conda have an "or", and pip has none."""
+"""Join alternative version ranges into one specifier. Poetry and conda have "or"; pip does not."""
 
 import re
 from typing import NamedTuple
@@ -6,93 +6,125 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-NARROWED = "pip cannot express these alternatives, so only the highest versions are used"
+NARROWED_NOTE = "pip cannot express these alternatives, so only the highest versions are used"
 _MAX_EXCLUDED_SERIES = 30
+# A clause that includes its lower bound and excludes its upper bound.
+_HALF_OPEN_CLAUSE = re.compile(r"(>=|<(?!=)|~=).*|==.*\*")
 
 
 class JoinedRanges(NamedTuple):
+    """One specifier that stands for several alternatives."""
+
     specifier: str
     is_exact: bool
-    """False where no specifier allows just these versions, and the lower ranges were left out."""
+    """False if no specifier allows exactly these versions, so that lower ranges were dropped."""
 
 
-class _Range(NamedTuple):
-    """From ``lower`` up to, but not including, ``upper``. None stands for no upper bound."""
+class _VersionRange(NamedTuple):
+    """The versions from ``lower`` up to, but not including, ``upper``. None means no limit."""
 
     lower: Version
     upper: Version | None
 
 
 def join_alternatives(alternatives: list[list[str]]) -> JoinedRanges:
-    """Return a specifier for the alternatives, each of which is a list of specifier clauses."""
+    """Return a specifier for the alternatives, each of which is a list of specifier clauses.
+
+    The specifier never allows a version that none of the alternatives allows.
+    """
     if len(alternatives) == 1:
         return JoinedRanges(",".join(alternatives[0]), is_exact=True)
     if [] in alternatives:
         return JoinedRanges("", is_exact=True)
     if not all(_is_half_open(clauses) for clauses in alternatives):
-        highest = max(alternatives, key=lambda clauses: _range_of(clauses).lower)
+        highest = max(alternatives, key=lambda clauses: _parse_range(clauses).lower)
         return JoinedRanges(",".join(highest), is_exact=False)
-    *below, top = _merge_overlapping(list(map(_range_of, alternatives)))
-    lower, exclusions = top.lower, []
-    while below and (gap := _exclude_series(below[-1].upper or lower, lower)):
-        exclusions += gap
-        lower = below.pop().lower
-    bounds = [f">={lower}"] if lower > Version("0") else []
-    if top.upper:
-        bounds.append(f"<{top.upper}")
-    return JoinedRanges(",".join([*bounds, *exclusions]), is_exact=not below)
+
+    ranges = _merge_overlapping([_parse_range(clauses) for clauses in alternatives])
+    lower, upper = ranges.pop()
+    exclusions = []
+    # Extend the highest range downwards, for as long as != clauses can exclude each gap.
+    while ranges:
+        gap_start = ranges[-1].upper
+        assert gap_start, "only the highest of the merged ranges can be unbounded"
+        gap_clauses = _exclude_gap(gap_start, lower)
+        if not gap_clauses:
+            break
+        exclusions += gap_clauses
+        lower = ranges.pop().lower
+    bounds = []
+    if lower > Version("0"):
+        bounds.append(f">={lower}")
+    if upper:
+        bounds.append(f"<{upper}")
+    return JoinedRanges(",".join(bounds + exclusions), is_exact=not ranges)
 
 
 def _is_half_open(clauses: list[str]) -> bool:
-    return all(re.fullmatch(r"(>=|<(?!=)|~=).*|==.*\*", clause) for clause in clauses)
+    return all(_HALF_OPEN_CLAUSE.fullmatch(clause) for clause in clauses)
 
 
-def _merge_overlapping(ranges: list[_Range]) -> list[_Range]:
-    """Return ranges in ascending order that hold the same versions and do not touch."""
-    filled = [each for each in ranges if each.upper is None or each.lower < each.upper]
-    merged: list[_Range] = []
-    for each in sorted(filled or ranges[:1], key=lambda each: each.lower):
-        last = merged[-1] if merged else None
-        if last is None or (last.upper and last.upper < each.lower):
-            merged.append(each)
+def _merge_overlapping(ranges: list[_VersionRange]) -> list[_VersionRange]:
+    """Return ranges, in ascending order, that contain the same versions and do not touch."""
+    non_empty = [each for each in ranges if each.upper is None or each.lower < each.upper]
+    if not non_empty:
+        return ranges[:1]
+    non_empty.sort(key=lambda each: each.lower)
+    merged = non_empty[:1]
+    for current in non_empty[1:]:
+        previous = merged[-1]
+        if previous.upper and previous.upper < current.lower:
+            merged.append(current)
+        elif previous.upper and current.upper:
+            merged[-1] = _VersionRange(previous.lower, max(previous.upper, current.upper))
         else:
-            upper = max(last.upper, each.upper) if last.upper and each.upper else None
-            merged[-1] = _Range(last.lower, upper)
+            merged[-1] = _VersionRange(previous.lower, None)
     return merged
 
 
-def _range_of(clauses: list[str]) -> _Range:
-    lower_bounds, upper_bounds = [Version("0")], []
+def _parse_range(clauses: list[str]) -> _VersionRange:
+    lower_bounds = [Version("0")]
+    upper_bounds = []
     for specifier in SpecifierSet(",".join(clauses)):
-        release = Version(specifier.version.removesuffix(".*"))
+        version = Version(specifier.version.removesuffix(".*"))
         if specifier.operator in (">=", ">", "==", "~="):
-            lower_bounds.append(release)
+            lower_bounds.append(version)
         if specifier.operator == "<":
-            upper_bounds.append(release)
+            upper_bounds.append(version)
         elif specifier.operator == "~=":
-            upper_bounds.append(_next_series(release.release[:-1]))
+            upper_bounds.append(_next_series(version.release[:-1]))
         elif specifier.operator == "==" and specifier.version.endswith(".*"):
-            upper_bounds.append(_next_series(release.release))
-    return _Range(max(lower_bounds), min(upper_bounds, default=None))
+            upper_bounds.append(_next_series(version.release))
+    return _VersionRange(max(lower_bounds), min(upper_bounds, default=None))
 
 
 def _next_series(parts: tuple[int, ...]) -> Version:
-    return Version(".".join(map(str, [*parts[:-1], parts[-1] + 1])))
+    return _version_from_parts([*parts[:-1], parts[-1] + 1])
 
 
-def _exclude_series(start: Version, end: Version) -> list[str]:
-    """Return clauses such as ``!=2.*`` for a gap that is made of whole series, or else none."""
-    first, last = ([*bound.release, 0, 0][:3] for bound in (start, end))
-    if [Version(".".join(map(str, parts))) for parts in (first, last)] != [start, end]:
+def _version_from_parts(parts: list[int]) -> Version:
+    return Version(".".join(map(str, parts)))
+
+
+def _exclude_gap(start: Version, end: Version) -> list[str]:
+    """Return clauses such as ``!=2.*`` that exclude the versions from ``start`` up to ``end``.
+
+    The list is empty unless the gap consists of a small number of whole series.
+    """
+    start_parts = [start.major, start.minor, start.micro]
+    end_parts = [end.major, end.minor, end.micro]
+    # A pre-release, or a version with a fourth part, is not the start of a series.
+    if _version_from_parts(start_parts) != start or _version_from_parts(end_parts) != end:
         return []
-    differing = next(place for place in range(3) if first[place] != last[place])
-    if any(first[differing + 1 :]):
+    first_difference = next(i for i in range(3) if start_parts[i] != end_parts[i])
+    # From 1.5 to 3.0, the rest of 1.* would need an endless list of clauses.
+    if any(start_parts[first_difference + 1 :]):
         return []
     clauses = []
-    for place in range(differing, 3):
-        prefix = "".join(f"{part}." for part in last[:place])
-        series = range(first[place], last[place])
-        if len(series) > _MAX_EXCLUDED_SERIES:
+    for position in range(first_difference, 3):
+        prefix = "".join(f"{part}." for part in end_parts[:position])
+        numbers = range(start_parts[position], end_parts[position])
+        if len(numbers) > _MAX_EXCLUDED_SERIES:
             return []
-        clauses += [f"!={prefix}{number}.*" for number in series]
+        clauses += [f"!={prefix}{number}.*" for number in numbers]
     return clauses

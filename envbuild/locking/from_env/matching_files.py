@@ -17,7 +17,8 @@ from envbuild.locking.from_env.installed_packages import Installed, Origin
 from envbuild.locking.solvers.query import Found, Query, tag_order
 from envbuild.locking.solvers.resolvelib_solver import Provider, direct_file, found_of
 from envbuild.locking.solvers.solver import Solver
-from envbuild.projects.conda_names import is_on_both
+from envbuild.matrix.tables import GLOBAL
+from envbuild.projects.conda.package_names import is_on_both_ecosystems
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 
@@ -41,7 +42,7 @@ class Finder:
             return _left_out(package, "has no valid version")
         if package.origin:
             return self._direct(package, package.origin)
-        if package.conda and not is_on_both(package.name):
+        if package.conda and not is_on_both_ecosystems(package.name, GLOBAL):
             return _left_out(package, "came from conda, may be another project on the Python index")
         if file := self._listed(package, package.version):
             return Match(found_of(file))

@@ -1,4 +1,4 @@
-"""Which files a ``.dockerignore`` excludes, by the rules of Docker's ``moby/patternmatcher``.
+"""Apply a ``.dockerignore`` by the rules of Docker's ``moby/patternmatcher``.
 
 The docker SDK's own matcher differs from Docker: it ignores case, has no escapes, and misses the
 files below a folder that ``**/name`` matches.
@@ -8,32 +8,36 @@ import os
 import posixpath
 import re
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from envbuild.projects.files.gitignore import read_ignore_file
 from envbuild.util.errors import BadInputError, quoted
 
+# A double star, an escaped character, a character class or any single character.
 _TOKEN = re.compile(r"\*\*/?|\\.|\[(?:\\.|[^]\\])+\]|.", re.DOTALL)
 _WILDCARDS = re.compile(r"[*?[\\]")
 
 
-class _Rule(NamedTuple):
+class _DockerRule(NamedTuple):
     pattern: str
     expression: re.Pattern[str]
-    """Matches what the pattern names, and everything below that."""
+    """Matches the paths that the pattern matches, and everything below them."""
     is_exception: bool
+    """Whether the line starts with ``!``."""
 
 
 @dataclass(frozen=True)
 class DockerIgnoreRules:
+    """The rules of one ``.dockerignore``. A later rule overrides an earlier one."""
+
     context: Path
-    """The folder that holds the file. Patterns are relative to it."""
-    rules: tuple[_Rule, ...]
+    """The folder that contains the file. Patterns are relative to it."""
+    rules: tuple[_DockerRule, ...]
 
     @classmethod
-    def read(cls, context: Path, package: Path) -> "DockerIgnoreRules":
+    def from_context(cls, context: Path, package: Path) -> "DockerIgnoreRules":
         """Read the file in ``context`` as it applies to ``package``, a folder within it.
 
         A rule that excludes the whole package is dropped, since it was written for another image.
@@ -43,46 +47,50 @@ class DockerIgnoreRules:
         for line in os.fsdecode(read_ignore_file(file)).split("\n"):
             if line.strip() and not line.startswith("#"):
                 rules.append(_parse_rule(line.strip(), file))
-        found = cls(context, tuple(rules))
-        if package == context or not found.excludes(package, is_folder=True):
-            return found
+        all_rules = cls(context, tuple(rules))
+        if package == context or not all_rules.excludes(package, is_folder=True):
+            return all_rules
         name = package.relative_to(context).as_posix()
-        return replace(found, rules=tuple(r for r in rules if not r.expression.fullmatch(name)))
+        other_rules = [rule for rule in rules if not rule.expression.fullmatch(name)]
+        return cls(context, tuple(other_rules))
 
     def excludes(self, path: Path, *, is_folder: bool) -> bool:
-        """Return whether a file is excluded, or a folder with everything in it."""
+        """Return whether a file, or a folder with everything in it, is excluded."""
         if not self.rules:
             return False
         name = path.relative_to(self.context).as_posix()
         for rule in reversed(self.rules):
             if rule.expression.fullmatch(name):
                 return not rule.is_exception
+            # The folder must be entered if an exception may bring back a file in it.
             if is_folder and rule.is_exception and _may_match_below(rule.pattern, name):
                 return False
         return False
 
 
-def _parse_rule(line: str, file: Path) -> _Rule:
+def _parse_rule(line: str, file: Path) -> _DockerRule:
     pattern = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
     tokens = _TOKEN.findall(pattern)
     invalid = BadInputError(f"{file} has an invalid pattern: {quoted(line)}.", "Correct it.")
+    # A lone "[" or backslash is an unfinished character class or escape.
     if line == "!" or "[" in tokens or "\\" in tokens:
         raise invalid
-    parts = [_translate(token) for token in tokens]
+    parts = [_token_to_regex(token) for token in tokens]
     if tokens[-1:] == ["**"]:
         parts[-1] = ".*"
     if tokens[:1] == ["**"] and not _WILDCARDS.search(pattern[2:]):
-        # Docker takes "**.log" for a plain suffix.
+        # Docker treats "**.log" as a plain suffix.
         parts[0] = ".*"
     try:
+        # re warns about classes such as "[[a]", whose meaning may change.
         with warnings.catch_warnings(action="ignore"):
             expression = re.compile("".join(parts) + "(?:/.*)?", re.DOTALL)
     except re.error as error:
         raise invalid from error
-    return _Rule(pattern, expression, line.startswith("!"))
+    return _DockerRule(pattern, expression, line.startswith("!"))
 
 
-def _translate(token: str) -> str:
+def _token_to_regex(token: str) -> str:
     """Return the regular expression for one wildcard, character class or character."""
     if token.startswith("**"):
         return "(?:.*/)?"

@@ -1,4 +1,4 @@
-"""Which of a folder's files may leave this machine: in an image, a context, a bundle or a fleet."""
+"""Select which files of a folder may be copied into an image, a bundle or a worker."""
 
 import io
 import os
@@ -8,36 +8,25 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path, PurePath
-from typing import Literal
 
+from envbuild.projects.files import reserved_names
 from envbuild.util.errors import BadInputError
-from envbuild.util.output_files import MANIFEST
 from envbuild.util.progress import human_size
 from envbuild.util.secret_files import is_private
 
 MAX_FILES = 200_000
 MAX_ARCHIVE_SIZE = 256_000_000
-
-PROJECT_FILE = "envbuild.toml"
-
-# What certify writes into its folder, which may lie within the project's.
-PLAN_FILE, SEEN_FILE = "envbuild-plan.json", "envbuild-seen.json"
-REPORT_FILES: dict[Literal["html", "junit", "markdown"], str] = {
-    "html": "report.html",
-    "junit": "junit.xml",
-    "markdown": "summary.md",
-}
-RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST, "cells", "locks", *REPORT_FILES.values()}
+"""The most bytes that are sent to a worker or a remote engine."""
 
 LARGE_DATA_HINT = "Move large data elsewhere, or name it in .gitignore."
 
 _NEVER_LISTED = {".git", "__pycache__"}
-# A folder that holds one of these is an environment or a cache.
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
+# A folder that contains one of these is an environment or a cache.
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta", "CACHEDIR.TAG")
 
 
 class Omission(StrEnum):
-    """Why a file is left out. Each value continues "... is left out because"."""
+    """The reason why a file is left out. Each value completes "... is left out because"."""
 
     GIT_IGNORED = "git ignores it"
     DOCKER_IGNORED = ".dockerignore excludes it"
@@ -50,30 +39,32 @@ class Omission(StrEnum):
 
 @dataclass
 class ProjectFiles:
-    """A folder's contents, by relative path."""
+    """The selected and the omitted contents of a folder, by their relative paths."""
 
     folder: Path
     files: dict[str, os.stat_result] = field(default_factory=dict)
-    """The files, links and subfolders that go along."""
+    """The selected files, links and subfolders."""
     left_out: dict[str, Omission] = field(default_factory=dict)
-    """A subfolder stands for everything in it."""
+    """The omitted entries. A subfolder stands for everything in it."""
     named: set[str] = field(default_factory=set)
-    """The files that the user named, which no ignore file keeps out."""
+    """The files that the user named with ``--include``. No ignore file excludes them."""
     tracked: set[str] = field(default_factory=set)
-    """The files that git tracks."""
+    """The selected files that git tracks."""
 
     def leave_out(self, names: Iterable[str], reason: Omission) -> None:
+        """Remove files from the selection, and record why."""
         for name in list(names):
             del self.files[name]
             self.left_out[name] = reason
 
-    def check_size(self, limit: int, what: str, hint: str) -> None:
-        """Refuse files that together exceed ``limit`` bytes, and name the largest."""
-        sizes = {name: facts.st_size for name, facts in self.files.items()}
-        if sum(sizes.values()) > limit:
+    def check_size(self, limit: int, subject: str, hint: str) -> None:
+        """Raise if the files exceed ``limit`` bytes in total. ``subject`` starts the message."""
+        sizes = {name: status.st_size for name, status in self.files.items()}
+        total = sum(sizes.values())
+        if total > limit:
             largest = max(sizes, key=sizes.__getitem__)
             raise BadInputError(
-                f"{what} holds {human_size(sum(sizes.values()))}, which is over the limit of "
+                f"{subject} holds {human_size(total)}, which is over the limit of "
                 f"{human_size(limit)}. Its largest file is {largest}.",
                 hint,
             )
@@ -86,24 +77,24 @@ def select_project_files(
     for_image: bool = False,
     project: Path | None = None,
 ) -> ProjectFiles:
-    """Decide which of a folder's files go along, and why each of the others does not.
+    """Select a folder's files, and record why each of the others is left out.
 
-    A file that git ignores stays out, unless ``include`` names that very file. ``for_image`` also
-    applies ``.dockerignore``. ``project`` is the project's top folder, if that is not ``folder``.
+    A file that git ignores is left out, unless ``include`` names exactly that file. ``for_image``
+    also applies ``.dockerignore``. ``project`` is the project's top folder, if not ``folder``.
     """
-    # Imported here, since most commands need only this module's constants.
+    # Imported here, because dulwich is slow to load and most commands select no files.
     from envbuild.projects.files.dockerignore import DockerIgnoreRules
     from envbuild.projects.files.gitignore import GitIgnoreRules
 
     root = folder.resolve()
-    found = ProjectFiles(root)
-    # A named link is the link itself, and not the file that it leads to.
-    named = {path.parent.resolve() / path.name for path in map(Path, include) if path.is_file()}
-    above_named = {parent for path in named for parent in path.parents}
-    contexts = _docker_contexts(root) if for_image else []
-    docker_rules = [DockerIgnoreRules.read(context, root) for context in contexts]
+    selection = ProjectFiles(root)
+    # Only the parent is resolved: naming a link includes the link, and not its target.
+    included = {path.parent.resolve() / path.name for path in map(Path, include) if path.is_file()}
+    parents_of_included = {parent for path in included for parent in path.parents}
+    contexts = _find_docker_contexts(root) if for_image else []
+    docker_rules = [DockerIgnoreRules.from_context(context, root) for context in contexts]
 
-    def omission(path: Path, git_rules: GitIgnoreRules, *, is_folder: bool) -> Omission | None:
+    def find_omission(path: Path, git_rules: GitIgnoreRules, is_folder: bool) -> Omission | None:
         if is_folder and is_environment(path):
             return Omission.ENVIRONMENT
         if git_rules.ignores(path, is_folder=is_folder):
@@ -112,80 +103,83 @@ def select_project_files(
             return Omission.DOCKER_IGNORED
         return None
 
-    # Each item is a folder, its rules, and the reason to leave out all in it that is not named.
-    pending: list[tuple[str, GitIgnoreRules, Omission | None]] = [
-        ("", GitIgnoreRules.for_folder(root, (project or folder).resolve()), None)
-    ]
+    # Each item is a subfolder, its git rules, and the reason why it is ignored, if it is. An
+    # ignored folder is entered only to reach an included file.
+    root_rules = GitIgnoreRules.for_folder(root, (project or folder).resolve())
+    pending: list[tuple[str, GitIgnoreRules, Omission | None]] = [("", root_rules, None)]
     while pending:
-        prefix, git_rules, inherited = pending.pop()
+        prefix, git_rules, inherited_reason = pending.pop()
         try:
             entries = list_entries(root / prefix)
         except PermissionError:
-            found.left_out[prefix.rstrip("/") or "."] = Omission.UNREADABLE
+            selection.left_out[prefix.rstrip("/") or "."] = Omission.UNREADABLE
             continue
-        for entry, facts in entries.items():
+        for entry, status in entries.items():
             name = prefix + entry
             path = root / name
-            is_folder = stat.S_ISDIR(facts.st_mode)
-            reason = inherited or omission(path, git_rules, is_folder=is_folder)
-            if path in named:
-                found.named.add(name)
-            elif reason and path not in above_named:
-                found.left_out[name] = reason
+            is_folder = stat.S_ISDIR(status.st_mode)
+            reason = inherited_reason or find_omission(path, git_rules, is_folder)
+            if path in included:
+                selection.named.add(name)
+            elif reason and path not in parents_of_included:
+                selection.left_out[name] = reason
                 continue
-            found.files[name] = facts
+            selection.files[name] = status
             if is_folder:
-                pending.append((f"{name}/", git_rules.enter(path), reason))
+                pending.append((f"{name}/", git_rules.for_subfolder(path), reason))
             elif git_rules.tracks(path):
-                found.tracked.add(name)
-        if len(found.files) > MAX_FILES:
+                selection.tracked.add(name)
+        if len(selection.files) > MAX_FILES:
             message = f"{folder} has more files than the limit, {MAX_FILES:,}."
             raise BadInputError(message, LARGE_DATA_HINT)
-    found.files = dict(sorted(found.files.items()))
-    return found
+    selection.files = dict(sorted(selection.files.items()))
+    return selection
 
 
 def check_included_paths(paths: Iterable[str | Path], *, allow_folders: bool = False) -> None:
-    """Refuse a path given to ``--include`` or ``include`` that names no file."""
+    """Raise if a path given with ``--include`` or ``include`` is not an existing file."""
     for path in paths:
         if not os.path.exists(path):
             raise BadInputError(f"{path} does not exist, so it cannot be included.")
         if os.path.isdir(path) and not allow_folders:
             raise BadInputError(
-                f"{path} is a folder, and an ignored file is included only by its own name.",
-                "Name each file, so that nothing private goes along unseen.",
+                f"{path} is a folder, and ignored files must be included one by one.",
+                "Name each file, so that no private file is included by accident.",
             )
 
 
 def select_files_for_checks(folder: Path, include: Collection[str | Path]) -> ProjectFiles:
-    """Return the files that a worker or a remote engine gets, to run the project's checks."""
-    found = select_project_files(folder, include)
+    """Select the files that a worker or a remote engine needs to run the project's checks.
+
+    A file whose name suggests credentials is left out, unless git tracks it or the user named it.
+    """
+    selection = select_project_files(folder, include)
     private = []
-    for name, facts in found.files.items():
-        is_shared = name in found.tracked or name in found.named or stat.S_ISDIR(facts.st_mode)
-        if not is_shared and has_private_name(name, found.files):
+    for name, status in selection.files.items():
+        if name in selection.tracked or name in selection.named or stat.S_ISDIR(status.st_mode):
+            continue
+        if has_private_name(name, selection.files):
             private.append(name)
-    found.leave_out(private, Omission.PRIVATE)
-    return found
+    selection.leave_out(private, Omission.PRIVATE)
+    return selection
 
 
 def write_project_archive(
     folder: Path, include: Collection[str | Path], archive: tarfile.TarFile, prefix: str
 ) -> None:
-    """Add the files that the checks need to a tar archive, all under ``prefix``."""
-    found = select_files_for_checks(folder, include)
-    found.check_size(
-        MAX_ARCHIVE_SIZE, f"The checks need {folder} elsewhere, and it", LARGE_DATA_HINT
-    )
-    for name in [".", *found.files]:
+    """Add the files that the project's checks need to a tar archive, under ``prefix``."""
+    selection = select_files_for_checks(folder, include)
+    subject = f"{folder} must be copied to run the checks, and it"
+    selection.check_size(MAX_ARCHIVE_SIZE, subject, LARGE_DATA_HINT)
+    for name in [".", *selection.files]:
         try:
-            archive.add(found.folder / name, Path(prefix, name).as_posix(), recursive=False)
+            archive.add(selection.folder / name, Path(prefix, name).as_posix(), recursive=False)
         except PermissionError as error:
             raise BadInputError(f"Cannot read {error.filename}: {error.strerror}.") from error
 
 
 def pack_project_files(folder: Path, prefix: str, include: Collection[str | Path] = ()) -> bytes:
-    """Return the files that the checks need as a tar archive, all under ``prefix``."""
+    """Return a tar archive of the files that the project's checks need, under ``prefix``."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         write_project_archive(folder, include, archive, prefix)
@@ -193,47 +187,60 @@ def pack_project_files(folder: Path, prefix: str, include: Collection[str | Path
 
 
 def has_private_name(name: str, all_names: Collection[str]) -> bool:
-    """Return whether a file's path suggests credentials. A Python package may be ``secrets``."""
-    package = f"{os.path.dirname(name)}/__init__.py"
-    is_module = name.endswith(".py") and package in all_names and "/." not in f"/{name}"
-    return is_private(PurePath(name)) and not is_module
+    """Return whether a file's path suggests credentials.
+
+    A module of a Python package is exempt, because code may well be called ``secrets.py``.
+    """
+    is_hidden = "/." in f"/{name}"
+    is_in_package = f"{os.path.dirname(name)}/__init__.py" in all_names
+    if name.endswith(".py") and is_in_package and not is_hidden:
+        return False
+    return is_private(PurePath(name))
 
 
 def list_entries(folder: Path) -> dict[str, os.stat_result]:
-    """List a folder's files, links and subfolders, without git's, Python's or certify's own."""
-    entries = {}
+    """List a folder's files, links and subfolders, except git's, Python's and certify's own."""
     try:
         names = set(os.listdir(folder)) - _NEVER_LISTED
     except FileNotFoundError:
         return {}
-    if PLAN_FILE in names:
-        names = {name for name in names - RESULT_ENTRIES if not name.startswith(".partial-")}
+    if reserved_names.PLAN_FILE in names:
+        names -= reserved_names.RESULT_ENTRIES
+        # certify may be writing a result at this moment.
+        names = {name for name in names if not name.startswith(".partial-")}
+    entries = {}
     for name in names:
         try:
-            facts = (folder / name).lstat()
+            status = (folder / name).lstat()
         except FileNotFoundError:
             continue
-        if stat.S_IFMT(facts.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
-            entries[name] = facts
+        if stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR):
+            entries[name] = status
     return entries
 
 
 def is_environment(folder: Path) -> bool:
-    """Return whether a folder holds installed packages or a cache, and so not the user's work."""
-    own_home = os.environ.get("ENVBUILD_HOME")
-    if own_home and folder.resolve() == Path(own_home).expanduser().resolve():
+    """Return whether a folder contains installed packages or a cache, and not the user's work."""
+    envbuild_home = os.environ.get("ENVBUILD_HOME")
+    if envbuild_home and folder.resolve() == Path(envbuild_home).expanduser().resolve():
         return True
-    has_mark = any(os.path.exists(folder / mark) for mark in _ENVIRONMENT_MARKS)
-    return has_mark or folder.name == "node_modules"
+    has_marker = any(os.path.exists(folder / marker) for marker in _ENVIRONMENT_MARKERS)
+    return has_marker or folder.name == "node_modules"
 
 
-def _docker_contexts(package: Path) -> list[Path]:
-    """Return the folders from which the user would run ``docker build`` for this package."""
+def _find_docker_contexts(package: Path) -> list[Path]:
+    """Return the folders in which the user might run ``docker build`` for this package."""
     contexts = [package]
     for parent in package.parents:
-        if parent == Path.cwd() or os.path.isfile(parent / PROJECT_FILE):
+        if parent == Path.cwd() or os.path.isfile(parent / reserved_names.PROJECT_FILE):
             contexts.append(parent)
     return contexts
+
+
+from envbuild.projects.files.reserved_names import PLAN_FILE as PLAN_FILE  # ALIAS  # noqa
+from envbuild.projects.files.reserved_names import REPORT_FILES as REPORT_FILES  # ALIAS  # noqa
+from envbuild.projects.files.reserved_names import RESULT_ENTRIES as RESULT_ENTRIES  # ALIAS  # noqa
+from envbuild.projects.files.reserved_names import SEEN_FILE as SEEN_FILE  # ALIAS  # noqa
 
 
 PLAN = PLAN_FILE  # ALIAS

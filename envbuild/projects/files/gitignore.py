@@ -1,7 +1,7 @@
-"""Which files git ignores.
+"""Decide which files git ignores.
 
-The git program is never run. It may be absent, it refuses a repository of another user id, and it
-runs commands that a repository's configuration names. Dulwich only reads the files.
+The git program is never run: it may be missing, it refuses a repository that another user owns, and
+it runs commands from a repository's configuration. Dulwich only reads the files.
 """
 
 import codecs
@@ -25,23 +25,24 @@ from dulwich.object_format import get_object_format
 from envbuild.util.errors import BadInputError
 
 _MAX_FILE_SIZE = 4 * 2**20
-_DAMAGED_INDEX = (AssertionError, ChecksumMismatch, UnsupportedIndexFormat, struct.error)
+_DAMAGED_INDEX_ERRORS = (AssertionError, ChecksumMismatch, UnsupportedIndexFormat, struct.error)
 
 
 class GitRepository:
-    """The settings and the index of a work tree, a submodule or a linked work tree."""
+    """The configuration and the index of a work tree, a submodule or a linked work tree."""
 
     def __init__(self, root: Path, git_folder: Path) -> None:
         self.root = root
         self._git_folder = git_folder
-        # A linked work tree has its own index, and shares the settings of the main one.
+        # A linked work tree has its own index, and shares the configuration of the main one.
         shared = os.fsdecode(read_ignore_file(git_folder / "commondir").strip())
         self.shared_folder = git_folder / shared
 
     @classmethod
-    def at(cls, root: Path) -> Self | None:
+    def open_at(cls, root: Path) -> Self | None:
         """Return the repository whose top folder is ``root``, if there is one."""
         git_folder = root / ".git"
+        # In a submodule or a linked work tree, .git is a file that points to the real folder.
         if os.path.isfile(git_folder):
             pointer = read_ignore_file(git_folder).removeprefix(b"gitdir:").strip()
             git_folder = root / os.fsdecode(pointer)
@@ -49,6 +50,7 @@ class GitRepository:
 
     @cached_property
     def config(self) -> StackedConfig:
+        """The repository's configuration, on top of the user's and the system's."""
         return _read_config([self.shared_folder / "config"], self._git_folder)
 
     def tracks(self, path: Path) -> bool:
@@ -64,9 +66,10 @@ class GitRepository:
         if not os.path.isfile(index_file):
             return set()
         try:
-            names = list(Index(index_file, object_format=get_object_format(hash_name.decode())))
-        except (OSError, ValueError, *_DAMAGED_INDEX):
-            # With no index, every file that matches a pattern is left out, which leaks nothing.
+            object_format = get_object_format(hash_name.decode())
+            names = list(Index(index_file, object_format=object_format))
+        except (OSError, ValueError, *_DAMAGED_INDEX_ERRORS):
+            # Without an index, every file that matches a pattern is left out, which is safe.
             return set()
         tracked: set[Path] = set()
         for name in names:
@@ -77,7 +80,7 @@ class GitRepository:
         return tracked
 
 
-class _Rule(NamedTuple):
+class _GitRule(NamedTuple):
     pattern: Pattern
     prefix: bytes
     """The folder that the pattern is relative to, with a slash at its end."""
@@ -88,46 +91,51 @@ class GitIgnoreRules:
     """The rules that apply to the entries of one folder. A later rule overrides an earlier one."""
 
     repository: GitRepository | None
-    rules: tuple[_Rule, ...]
+    rules: tuple[_GitRule, ...]
     ignore_case: bool
     folder_is_ignored: bool = False
-    """Git ignores all that lies below an ignored folder, whatever the other rules say."""
+    """Git ignores everything below an ignored folder, whatever the other rules say."""
 
     @classmethod
     def for_folder(cls, folder: Path, project: Path) -> "GitIgnoreRules":
-        """Collect the rules from the top of the repository down, or with none, from ``/`` down.
+        """Collect the rules for a folder, starting at the top of its repository, or else at ``/``.
 
-        A rule that ignores ``project`` as a whole is dropped. It only says that the project is no
-        part of the repository around it, as with a vendored package or a home folder under git.
+        A rule that ignores the whole of ``project`` is dropped. It only means that the project is
+        not part of the repository around it, as with a vendored package or a home folder in git.
         """
         ancestors = [folder, *folder.parents]
-        repository = next(filter(None, map(GitRepository.at, ancestors)), None)
+        repository = next(filter(None, map(GitRepository.open_at, ancestors)), None)
         top = repository.root if repository else ancestors[-1]
-        found = cls._at_top(top, repository)
-        for path in reversed(ancestors[: ancestors.index(top)]):
+        rules = cls._for_top_folder(top, repository)
+        below_top = ancestors[: ancestors.index(top)]
+        for path in reversed(below_top):
             if project.is_relative_to(path):
-                found = found._without_rules_that_ignore(path)
-            found = found.enter(path)
-        return found
+                rules = rules._without_rules_that_ignore(path)
+            rules = rules.for_subfolder(path)
+        return rules
 
-    def enter(self, subfolder: Path) -> "GitIgnoreRules":
-        """Return the rules for the entries of a subfolder."""
-        if repository := GitRepository.at(subfolder):
-            return self._at_top(subfolder, repository)
-        is_ignored = self.folder_is_ignored or bool(self._ignoring_rule(subfolder, is_folder=True))
+    def for_subfolder(self, subfolder: Path) -> "GitIgnoreRules":
+        """Return the rules for the entries of a subfolder. A nested repository starts afresh."""
+        repository = GitRepository.open_at(subfolder)
+        if repository:
+            return self._for_top_folder(subfolder, repository)
+        is_ignored = self._matches_patterns(subfolder, is_folder=True)
         entered = replace(self, folder_is_ignored=is_ignored)
         return entered._with_file(subfolder / ".gitignore", subfolder)
 
     def ignores(self, path: Path, *, is_folder: bool) -> bool:
         """Return whether git ignores an entry of this folder. It never ignores a tracked one."""
-        matches = self.folder_is_ignored or bool(self._ignoring_rule(path, is_folder=is_folder))
-        return matches and not self.tracks(path)
+        return self._matches_patterns(path, is_folder=is_folder) and not self.tracks(path)
 
     def tracks(self, path: Path) -> bool:
+        """Return whether git tracks this file, or any file below this folder."""
         return self.repository is not None and self.repository.tracks(path)
 
+    def _matches_patterns(self, path: Path, *, is_folder: bool) -> bool:
+        return self.folder_is_ignored or bool(self._find_ignoring_rule(path, is_folder=is_folder))
+
     @classmethod
-    def _at_top(cls, top: Path, repository: GitRepository | None) -> "GitIgnoreRules":
+    def _for_top_folder(cls, top: Path, repository: GitRepository | None) -> "GitIgnoreRules":
         config = repository.config if repository else _read_config([], None)
         ignore_case = False
         with suppress(ValueError):
@@ -139,21 +147,22 @@ class GitIgnoreRules:
         if repository:
             files.append(repository.shared_folder / "info" / "exclude")
         files.append(top / ".gitignore")
-        found = cls(repository, (), ignore_case)
+        rules = cls(repository, (), ignore_case)
         for file in files:
-            found = found._with_file(file, top)
-        return found
+            rules = rules._with_file(file, top)
+        return rules
 
     def _with_file(self, file: Path, base: Path) -> "GitIgnoreRules":
+        """Add the patterns of an ignore file, which are relative to the folder ``base``."""
         prefix = os.fsencode(os.path.join(base, ""))
         rules = list(self.rules)
         for line in read_ignore_patterns(io.BytesIO(read_ignore_file(file))):
             # In git too, a malformed pattern matches nothing.
             with suppress(wildmatch.MalformedPattern):
-                rules.append(_Rule(Pattern(line, self.ignore_case), prefix))
+                rules.append(_GitRule(Pattern(line, self.ignore_case), prefix))
         return replace(self, rules=tuple(rules))
 
-    def _ignoring_rule(self, path: Path, *, is_folder: bool) -> _Rule | None:
+    def _find_ignoring_rule(self, path: Path, *, is_folder: bool) -> _GitRule | None:
         name = os.fsencode(path)
         for rule in reversed(self.rules):
             if rule.pattern.matches(name.removeprefix(rule.prefix), is_folder):
@@ -161,10 +170,13 @@ class GitIgnoreRules:
         return None
 
     def _without_rules_that_ignore(self, folder: Path) -> "GitIgnoreRules":
-        found = self
-        while (rule := found._ignoring_rule(folder, is_folder=True)) and not self.tracks(folder):
-            found = replace(found, rules=tuple(other for other in found.rules if other is not rule))
-        return found
+        remaining = self
+        while True:
+            rule = remaining._find_ignoring_rule(folder, is_folder=True)
+            if rule is None or self.tracks(folder):
+                return remaining
+            other_rules = tuple(other for other in remaining.rules if other is not rule)
+            remaining = replace(remaining, rules=other_rules)
 
 
 def read_ignore_file(path: Path) -> bytes:
@@ -180,15 +192,15 @@ def read_ignore_file(path: Path) -> bytes:
         raise BadInputError(f"Cannot read {path}: {error.strerror}.", hint) from error
 
 
-def _read_config(own_files: list[Path], git_folder: Path | None) -> StackedConfig:
-    """Read a repository's settings, then the user's, then the system's."""
+def _read_config(repository_files: list[Path], git_folder: Path | None) -> StackedConfig:
+    """Read a repository's configuration, then the user's, then the system's."""
     user_files = [os.path.expanduser("~/.gitconfig"), get_xdg_config_home_path("git", "config")]
     if "GIT_CONFIG_GLOBAL" in os.environ:
         user_files = [os.environ["GIT_CONFIG_GLOBAL"]]
     system_file = os.environ.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")
     conditions = {"gitdir:": lambda pattern: _matches_git_folder(pattern, git_folder)}
     configs = []
-    for path in [*map(str, own_files), *user_files, system_file]:
+    for path in [*map(str, repository_files), *user_files, system_file]:
         if not (os.path.isfile(path) and os.access(path, os.R_OK)):
             continue
         try:

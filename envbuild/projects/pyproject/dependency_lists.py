@@ -1,4 +1,7 @@
-"""The dependencies, extras and groups of a ``pyproject.toml``, whichever tool it is written for."""
+"""Read the dependencies, extras and groups of a ``pyproject.toml``, whichever tool it is for.
+
+This is the one reader of those lists. ``-r pyproject.toml`` and a package's metadata both use it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,18 +17,20 @@ from envbuild.projects.pyproject.poetry import (
     read_poetry_extras,
     read_poetry_python,
 )
-from envbuild.projects.pyproject.table_values import spelt, table, texts
+from envbuild.projects.pyproject.table_values import find_key, get_table, get_texts
 from envbuild.projects.python_range import parse_python_range
 from envbuild.util.errors import BadInputError, quoted
 
 
 class IncludedFile(NamedTuple):
-    """A requirements file, by its path from the project's folder."""
+    """A requirements file that a list includes, by its path from the project's folder."""
 
     path: str
 
 
 class IncludedGroup(NamedTuple):
+    """An extra or a dependency group that a list includes, by its normalised name."""
+
     name: str
 
 
@@ -34,98 +39,119 @@ DependencyEntry = str | IncludedFile | IncludedGroup
 
 @dataclass
 class DependencyLists:
-    """The names of extras and groups are normalised."""
+    """All dependency lists of one project. The names of extras and groups are normalised."""
 
     main: list[DependencyEntry] | None = None
-    """None where the file leaves them to ``setup.py`` or to a plugin."""
+    """None if the file leaves the main dependencies to ``setup.py`` or to a plugin."""
     extras: dict[str, list[DependencyEntry]] = field(default_factory=dict)
     groups: dict[str, list[DependencyEntry]] = field(default_factory=dict)
 
 
 def read_requires_python(document: dict[str, Any], matrix: Matrix = GLOBAL) -> str:
-    """Return the specifier. Poetry's ``python`` may narrow the standard key, so both hold."""
-    standard = parse_python_range(",".join(texts(table(document, "project"), "requires-python")))
-    poetry = read_poetry_python(table(document, "tool", "poetry"))
+    """Return the specifier for Python, from both ``requires-python`` and Poetry's ``python``."""
+    ranges = get_texts(get_table(document, "project"), "requires-python")
+    standard = parse_python_range(",".join(ranges))
+    poetry = read_poetry_python(get_table(document, "tool", "poetry"), matrix)
     return ",".join(filter(None, [standard, poetry]))
 
 
-def read_dependency_lists(document: dict[str, Any], found: DeclaredDependencies) -> DependencyLists:
-    """Read every list. ``found`` gets a note on whatever is not carried over as written."""
-    lists = DependencyLists()
-    project, poetry = table(document, "project"), table(document, "tool", "poetry")
-    _add_poetry_lists(lists, poetry, found)
-    if spelt(project, "dependencies") in project:
-        standard = _with_poetry_versions(texts(project, "dependencies"), poetry, found)
-        # Poetry falls back to its own table where the standard list is empty.
+def read_dependency_lists(
+    document: dict[str, Any], declared: DeclaredDependencies
+) -> DependencyLists:
+    """Read every dependency list. Whatever cannot be kept as written is noted in ``declared``."""
+    project = get_table(document, "project")
+    poetry = get_table(document, "tool", "poetry")
+    lists = _read_poetry_lists(poetry, declared)
+    if find_key(project, "dependencies"):
+        standard = _with_poetry_versions(get_texts(project, "dependencies"), poetry, declared)
+        # Poetry falls back to its own table if the standard list is empty.
         lists.main = standard or lists.main or []
-    elif project and "dependencies" not in texts(project, "dynamic") and lists.main is None:
+    elif project and "dependencies" not in get_texts(project, "dynamic") and lists.main is None:
+        # By PEP 621, a field that is neither given nor dynamic is empty.
         lists.main = []
-    optional = table(project, "optional-dependencies")
-    for name in optional:
-        entries = _with_poetry_versions(texts(optional, name), poetry, found)
+    extras = get_table(project, "optional-dependencies")
+    for name in extras:
+        entries = _with_poetry_versions(get_texts(extras, name), poetry, declared)
         lists.extras.setdefault(canonicalize_name(name), []).extend(entries)
-    _add_dynamic_lists(lists, table(document, "tool"))
-    _add_groups(lists, document)
+    _add_dynamic_lists(lists, get_table(document, "tool"))
+    _add_dependency_groups(lists, document)
     return lists
 
 
-def _add_poetry_lists(
-    lists: DependencyLists, poetry: dict[str, Any], found: DeclaredDependencies
-) -> None:
-    main: list[DependencyEntry] = []
-    for name in table(poetry, "group"):
-        included = texts(table(poetry, "group", name), "include-groups")
+def _read_poetry_lists(poetry: dict[str, Any], declared: DeclaredDependencies) -> DependencyLists:
+    lists = DependencyLists()
+    for name in get_table(poetry, "group"):
+        included = get_texts(get_table(poetry, "group", name), "include-groups")
         lists.groups[canonicalize_name(name)] = [
             IncludedGroup(canonicalize_name(other)) for other in included
         ]
+    main: list[DependencyEntry] = []
     for dependency in read_poetry_dependencies(poetry):
         if dependency.group != MAIN_GROUP:
-            lists.groups.setdefault(dependency.group, []).append(str(dependency.requirement(found)))
+            group = lists.groups.setdefault(dependency.group, [])
+            group.append(str(dependency.to_requirement(declared)))
         elif not dependency.fields.get("optional"):
-            main.append(str(dependency.requirement(found)))
-    if spelt(poetry, "dependencies") in poetry:
+            main.append(str(dependency.to_requirement(declared)))
+    if find_key(poetry, "dependencies"):
         lists.main = main
-    for name, lines in read_poetry_extras(poetry, found).items():
+    for name, lines in read_poetry_extras(poetry, declared).items():
         lists.extras[name] = list(lines)
+    return lists
 
 
 def _with_poetry_versions(
-    lines: list[str], poetry: dict[str, Any], found: DeclaredDependencies
+    lines: list[str], poetry: dict[str, Any], declared: DeclaredDependencies
 ) -> list[DependencyEntry]:
-    """Beside a standard list, Poetry's table adds no package, but may narrow a version."""
-    narrowing = [
-        dependency
-        for dependency in read_poetry_dependencies(poetry)
-        if dependency.group == MAIN_GROUP and "version" in dependency.fields
-    ]
+    """Return a standard list, followed by Poetry's version ranges for the packages in it.
+
+    Next to a standard list, Poetry's table adds no package, but it may narrow a version.
+    """
+    with_version = []
+    for dependency in read_poetry_dependencies(poetry):
+        if dependency.group == MAIN_GROUP and "version" in dependency.fields:
+            with_version.append(dependency)
     entries: list[DependencyEntry] = list(lines)
-    for requirement in filter(None, map(try_parse_requirement, lines if narrowing else [])):
-        for dependency in narrowing:
-            if dependency.name == requirement.name:
-                entries.append(str(with_marker(dependency.requirement(found), requirement.marker)))
+    if not with_version:
+        return entries
+    for line in lines:
+        requirement = try_parse_requirement(line)
+        for dependency in with_version:
+            if requirement and dependency.name == requirement.name:
+                narrowed = with_marker(dependency.to_requirement(declared), requirement.marker)
+                entries.append(str(narrowed))
     return entries
 
 
 def _add_dynamic_lists(lists: DependencyLists, tools: dict[str, Any]) -> None:
     """Add the lists that setuptools or Hatch reads from requirements files."""
-    setuptools = table(tools, "setuptools", "dynamic")
-    hatch = table(tools, "hatch", "metadata", "hooks", "requirements_txt")
-    files = texts(table(setuptools, "dependencies"), "file")
-    files += texts(hatch, "files") + texts(hatch, "filename")
-    if files:
-        lists.main = list(map(IncludedFile, files))
-    extras = [
-        (name, texts(table(setuptools, "optional-dependencies", name), "file"))
-        for name in table(setuptools, "optional-dependencies")
+    setuptools = get_table(tools, "setuptools", "dynamic")
+    hatch = get_table(tools, "hatch", "metadata", "hooks", "requirements_txt")
+    main_files = [
+        *get_texts(get_table(setuptools, "dependencies"), "file"),
+        *get_texts(hatch, "files"),
+        *get_texts(hatch, "filename"),
     ]
-    hatch_extras = table(hatch, "optional-dependencies")
-    extras += [(name, texts(hatch_extras, name)) for name in hatch_extras]
-    for name, files in extras:
+    if main_files:
+        lists.main = [IncludedFile(path) for path in main_files]
+
+    files_of_extras = []
+    setuptools_extras = get_table(setuptools, "optional-dependencies")
+    for name in setuptools_extras:
+        files_of_extras.append((name, get_texts(get_table(setuptools_extras, name), "file")))
+    hatch_extras = get_table(hatch, "optional-dependencies")
+    for name in hatch_extras:
+        files_of_extras.append((name, get_texts(hatch_extras, name)))
+    for name, files in files_of_extras:
         lists.extras.setdefault(canonicalize_name(name), []).extend(map(IncludedFile, files))
 
 
-def _add_groups(lists: DependencyLists, document: dict[str, Any]) -> None:
-    for name, entries in table(document, "dependency-groups").items():
+def _add_dependency_groups(lists: DependencyLists, document: dict[str, Any]) -> None:
+    """Add the groups of PEP 735, and uv's ``dev-dependencies``.
+
+    ``packaging.dependency_groups`` is too strict for this: it refuses PDM's ``-e`` entries, and
+    includes of a Poetry group or of ``dev-dependencies``.
+    """
+    for name, entries in get_table(document, "dependency-groups").items():
         invalid = f"The dependency group {quoted(name)} must be a list of requirements."
         if not isinstance(entries, list):
             raise BadInputError(invalid)
@@ -137,8 +163,9 @@ def _add_groups(lists: DependencyLists, document: dict[str, Any]) -> None:
                 group.append(IncludedGroup(canonicalize_name(entry["include-group"])))
             else:
                 raise BadInputError(invalid)
-    if older := texts(table(document, "tool", "uv"), "dev-dependencies"):
-        lists.groups.setdefault("dev", []).extend(older)
+    dev_dependencies = get_texts(get_table(document, "tool", "uv"), "dev-dependencies")
+    if dev_dependencies:
+        lists.groups.setdefault("dev", []).extend(dev_dependencies)
 
 
 Entry = DependencyEntry  # ALIAS

@@ -1,10 +1,11 @@
-"""Where a project says that its dependencies come from: a folder, git, a URL or a named index.
+"""Apply ``tool.uv.sources`` and its equivalents: a folder, git, a URL or a named index.
 
-The default index may hold a stranger's package of the same name, so it never stands in for one.
+The default index may have an unrelated package of the same name, so a dependency that has a source
+is never taken from there.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -19,146 +20,177 @@ from envbuild.projects.markers import applicable_pythons, marker_for_pythons, wi
 from envbuild.projects.pyproject.named_indexes import (
     ProjectIndex,
     has_framework_builds,
-    is_default_name,
+    is_default_index_name,
     is_part_of_framework,
     read_project_indexes,
     refuse_non_nvidia_indexes,
 )
 from envbuild.projects.pyproject.poetry import read_poetry_dependencies
-from envbuild.projects.pyproject.source_tree import SourceTree, normalized
-from envbuild.projects.pyproject.table_values import table, tables
+from envbuild.projects.pyproject.source_tree import SourceTree, normalize_path
+from envbuild.projects.pyproject.table_values import get_table, get_tables
 from envbuild.projects.pyproject.uv_workspace import find_workspace
 from envbuild.util.errors import BadInputError, quoted
 
-_POETRY_KEYS = ("path", "file", "git", "url", "source")
+_POETRY_SOURCE_KEYS = ("path", "file", "git", "url", "source")
 # How PDM and Hatch write the project's folder in a requirement.
-_PROJECT_ROOT = re.compile(r"(?:file:/*\$\{PROJECT_ROOT\}|\{root:uri\})/?([^#]*)")
+_PROJECT_ROOT = re.compile(r"(?:file:/*\$\{PROJECT_ROOT\}|\{root:uri\})/?(?P<path>[^#]*)")
 
 
-class _Source(NamedTuple):
-    """One entry of ``tool.uv.sources``, or one Poetry dependency."""
+class _SourceEntry(NamedTuple):
+    """One entry of ``tool.uv.sources``, or one Poetry dependency that has a source."""
 
     fields: dict[str, Any]
-    folder: PurePosixPath
-    """Where its relative path starts."""
+    base_folder: PurePosixPath
+    """The folder that a relative path in ``fields`` starts from."""
     marker: str | None = None
     only_for: str | None = None
-    """The extra or group to which it is limited."""
+    """The extra or group that the entry is limited to."""
 
 
 class DependencySources:
-    """The sources of one project, with those that it inherits from its workspace's root."""
+    """The sources of one project's dependencies, including those of its workspace's root."""
 
     def __init__(
         self, document: dict[str, Any], tree: SourceTree, *, editable: bool, matrix: Matrix = GLOBAL
     ) -> None:
-        """``editable`` is whether a folder may be installed as editable where the project says."""
-        self._tree, self._editable = tree, editable
+        """Read the sources. Unless ``editable`` is set, no folder is installed as editable."""
+        self.matrix = matrix
+        self._tree = tree
+        self._allows_editable = editable
         self.workspace = find_workspace(document, tree)
         root = self.workspace.root
         self.indexes = read_project_indexes(document, tree.folder)
         if root != tree.folder:
             self.indexes += read_project_indexes(self.workspace.document, root)
-        self._sources = {
-            name: [_Source({"workspace": True}, root)] for name in self.workspace.members
+        # For each package, the later of these four replaces the earlier.
+        self._entries = {
+            name: [_SourceEntry({"workspace": True}, root)] for name in self.workspace.members
         }
-        self._sources |= _uv_sources(self.workspace.document, root)
-        self._sources |= _poetry_sources(document, tree.folder)
-        self._sources |= _uv_sources(document, tree.folder)
+        self._entries |= _read_uv_sources(self.workspace.document, root)
+        self._entries |= _read_poetry_sources(document, tree.folder)
+        self._entries |= _read_uv_sources(document, tree.folder)
 
     def member_constraints(self) -> list[str]:
-        """Return a constraint for each other member, since any package may require one."""
-        return [
-            f"{name} @ {self._tree.url_of(folder, editable=False)}"
-            for name, folder in self.workspace.members.items()
-            if folder != self._tree.folder and not is_part_of_framework(name)
-        ]
+        """Return a constraint for each other workspace member, as any package may require one."""
+        constraints = []
+        for name, folder in self.workspace.members.items():
+            if folder != self._tree.folder and not is_part_of_framework(name, self.matrix):
+                constraints.append(f"{name} @ {self._tree.url_of(folder, editable=False)}")
+        return constraints
 
     def has_source(self, requirement: Requirement) -> bool:
-        """Whether the requirement may come from somewhere other than the usual indexes."""
+        """Return whether the requirement may come from somewhere other than the usual indexes."""
         name = requirement.name
-        return bool(requirement.url or name in self._sources or self._bound_indexes(name))
+        return bool(requirement.url or name in self._entries or self._find_pdm_indexes(name))
 
-    def locate(
-        self, requirement: Requirement, selected: Collection[str], found: DeclaredDependencies
+    def apply_source(
+        self, requirement: Requirement, selected: Collection[str], declared: DeclaredDependencies
     ) -> list[Requirement]:
-        """Return the requirement with its URL, if it has one, for each Python that needs it.
+        """Return the requirement with the URL of its source, once for each source that applies.
 
-        ``selected`` names the extras and groups in use. ``found`` gets the named index, if any.
+        Different Python versions may have different sources. ``selected`` names the extras and
+        groups in use. A source that is a named index is added to ``declared.indexes``.
         """
-        remaining = applicable_pythons(requirement, selected)
-        located = []
-        for index in self._bound_indexes(requirement.name) if remaining else ():
-            self._pin(requirement.name, index.name, found)
-        sources = [
-            source
-            for source in self._sources.get(requirement.name, [])
-            if source.only_for is None or source.only_for in selected
-        ]
-        # The source of an extra or group comes before a general one.
-        sources.sort(key=lambda source: source.only_for is None)
-        for source in [*sources, None]:
-            condition = with_marker(Requirement(requirement.name), source and source.marker)
-            pythons = [p for p in applicable_pythons(condition, selected) if p in remaining]
+        name = requirement.name
+        remaining = applicable_pythons(requirement, selected, matrix=self.matrix)
+        if not remaining:
+            return []
+        for index in self._find_pdm_indexes(name):
+            self._pin_to_index(name, index.name, declared)
+
+        results = []
+        for entry in self._select_entries(name, selected):
+            condition = with_marker(Requirement(name), entry.marker)
+            matching = applicable_pythons(condition, selected, matrix=self.matrix)
+            pythons = [python for python in remaining if python in matching]
             if not pythons:
                 continue
             remaining = [python for python in remaining if python not in pythons]
-            item = Requirement(str(requirement))
-            item.marker = marker_for_pythons(pythons)
-            if source is None:
-                item.url = item.url and self._with_project_root(item.url)
-            elif index_name := source.fields.get("index") or source.fields.get("source"):
-                self._pin(item.name, str(index_name), found)
+            result = self._limit_to_pythons(requirement, pythons)
+            index_name = entry.fields.get("index") or entry.fields.get("source")
+            if index_name:
+                self._pin_to_index(name, str(index_name), declared)
             else:
-                item.url = self._url_of(item.name, source)
-                item.specifier = SpecifierSet()
-            located.append(item)
-        return located
+                result.url = self._url_of_entry(name, entry)
+                result.specifier = SpecifierSet()
+            results.append(result)
+            if not remaining:
+                return results
 
-    def _bound_indexes(self, name: str) -> list[ProjectIndex]:
-        """PDM binds packages to an index by patterns of their names."""
+        # On the remaining Python versions, the requirement stays as it was written.
+        result = self._limit_to_pythons(requirement, remaining)
+        if result.url:
+            result.url = self._expand_project_root(result.url)
+        return [*results, result]
+
+    locate = apply_source  # ALIAS
+
+    def _select_entries(self, package: str, selected: Collection[str]) -> list[_SourceEntry]:
+        """Return a package's entries for the selected extras and groups, then its general ones."""
+        entries = self._entries.get(package, [])
+        specific = [entry for entry in entries if entry.only_for and entry.only_for in selected]
+        general = [entry for entry in entries if entry.only_for is None]
+        return specific + general
+
+    def _limit_to_pythons(self, requirement: Requirement, pythons: list[str]) -> Requirement:
+        limited = Requirement(str(requirement))
+        limited.marker = marker_for_pythons(pythons, self.matrix)
+        return limited
+
+    def _find_pdm_indexes(self, package: str) -> list[ProjectIndex]:
+        """Return the indexes whose ``include_packages`` patterns, a PDM setting, match a name."""
         return [
             index
             for index in self.indexes
-            if index.package and fnmatchcase(name, canonicalize_name(index.package))
+            if index.package and fnmatchcase(package, canonicalize_name(index.package))
         ]
 
-    def _pin(self, package: str, index_name: str, found: DeclaredDependencies) -> None:
-        named = (index for index in self.indexes if index.name.lower() == index_name.lower())
-        index = next(named, None)
-        if index is None and is_default_name(index_name):
+    def _pin_to_index(self, package: str, index_name: str, declared: DeclaredDependencies) -> None:
+        """Record that a package must come from the named index, unless it is a framework."""
+        matching = [index for index in self.indexes if index.name.lower() == index_name.lower()]
+        index = matching[0] if matching else None
+        if index:
+            refuse_non_nvidia_indexes([index.url])
+        elif is_default_index_name(index_name):
             return
-        refuse_non_nvidia_indexes([index.url] if index else [])
-        if is_part_of_framework(package) and (index is None or has_framework_builds(index.url)):
-            start = "The target or --cuda, and not the index named for them, chooses the build of"
-            found.changed.append((start, package))
+        # A private index may have the user's own build of a framework, and that one is kept.
+        may_be_replaced = index is None or has_framework_builds(index.url, self.matrix)
+        if may_be_replaced and is_part_of_framework(package, self.matrix):
+            heading = "The target or --cuda, and not the index named for them, chooses the build of"
+            declared.note_change(heading, package)
         elif index is None:
             raise BadInputError(
                 f"{package} must come from the index {quoted(index_name)}, which is not defined.",
                 "Give its name and url under [[tool.uv.index]] or [[tool.poetry.source]].",
             )
         else:
-            found.indexes.append(index._replace(priority="explicit", package=package))
+            declared.indexes.append(index._replace(priority="explicit", package=package))
 
-    def _url_of(self, package: str, source: _Source) -> str:
-        fields = source.fields
+    def _url_of_entry(self, package: str, entry: _SourceEntry) -> str:
+        """Return the URL for a source that is a workspace member, a path, git or a URL."""
+        fields = entry.fields
         if fields.get("workspace") is True:
             if package not in self.workspace.members:
                 raise BadInputError(
                     f"{package} must come from the uv workspace, which has no member of that name.",
                     "Check tool.uv.workspace.members, and that the member's folder is there.",
                 )
-            editable = self._editable and fields.get("editable", True)
+            editable = self._allows_editable and fields.get("editable", True)
             return self._tree.url_of(self.workspace.members[package], editable=editable)
         if fields.keys() & {"path", "file"} and "git" not in fields:
             path = str(fields.get("path") or fields.get("file")).replace("\\", "/")
-            editable = self._editable and bool(fields.get("editable") or fields.get("develop"))
-            return self._tree.url_of(normalized(source.folder / path), editable=editable)
+            # Poetry's word for editable is "develop".
+            wants_editable = bool(fields.get("editable") or fields.get("develop"))
+            editable = self._allows_editable and wants_editable
+            return self._tree.url_of(normalize_path(entry.base_folder / path), editable=editable)
+
         fragment = f"#subdirectory={fields['subdirectory']}" if "subdirectory" in fields else ""
         if "git" in fields and "path" not in fields:
-            revisions = [f"@{fields[key]}" for key in ("rev", "tag", "branch") if key in fields]
-            repository = str(fields["git"]).removeprefix("git+")
-            return f"git+{repository}{''.join(revisions[:1])}{fragment}"
+            url = "git+" + str(fields["git"]).removeprefix("git+")
+            for key in ("rev", "tag", "branch"):
+                if key in fields:
+                    return f"{url}@{fields[key]}{fragment}"
+            return url + fragment
         if "url" in fields:
             return f"{fields['url']}{fragment}"
         raise BadInputError(
@@ -166,31 +198,35 @@ class DependencySources:
             "A source has one of workspace = true, path, git, url or index.",
         )
 
-    def _with_project_root(self, url: str) -> str:
-        relative = _PROJECT_ROOT.match(url)
-        if not relative:
+    def _expand_project_root(self, url: str) -> str:
+        match = _PROJECT_ROOT.match(url)
+        if not match:
             return url
-        return self._tree.url_of(normalized(self._tree.folder / relative[1]), editable=False)
+        return self._tree.url_of(normalize_path(self._tree.folder / match["path"]), editable=False)
 
 
-def _uv_sources(document: dict[str, Any], folder: PurePosixPath) -> dict[str, list[_Source]]:
-    listed = table(document, "tool", "uv", "sources")
-    return {
-        canonicalize_name(name): list(_uv_entries(tables(listed, name), folder)) for name in listed
-    }
+def _read_uv_sources(
+    document: dict[str, Any], folder: PurePosixPath
+) -> dict[str, list[_SourceEntry]]:
+    table = get_table(document, "tool", "uv", "sources")
+    sources: dict[str, list[_SourceEntry]] = {}
+    for name in table:
+        entries = []
+        for fields in get_tables(table, name):
+            extra_or_group = fields.get("extra") or fields.get("group")
+            only_for = canonicalize_name(str(extra_or_group)) if extra_or_group else None
+            entries.append(_SourceEntry(fields, folder, fields.get("marker"), only_for))
+        sources[canonicalize_name(name)] = entries
+    return sources
 
 
-def _uv_entries(entries: list[dict[str, Any]], folder: PurePosixPath) -> Iterator[_Source]:
-    for fields in entries:
-        only_for = fields.get("extra") or fields.get("group")
-        group = canonicalize_name(str(only_for)) if only_for else None
-        yield _Source(fields, folder, fields.get("marker"), group)
-
-
-def _poetry_sources(document: dict[str, Any], folder: PurePosixPath) -> dict[str, list[_Source]]:
-    sources: dict[str, list[_Source]] = {}
-    for dependency in read_poetry_dependencies(table(document, "tool", "poetry")):
-        if any(key in dependency.fields for key in _POETRY_KEYS):
-            source = _Source(dependency.fields, folder, dependency.marker, dependency.group or None)
-            sources.setdefault(dependency.name, []).append(source)
+def _read_poetry_sources(
+    document: dict[str, Any], folder: PurePosixPath
+) -> dict[str, list[_SourceEntry]]:
+    sources: dict[str, list[_SourceEntry]] = {}
+    for dependency in read_poetry_dependencies(get_table(document, "tool", "poetry")):
+        if any(key in dependency.fields for key in _POETRY_SOURCE_KEYS):
+            only_for = dependency.group or None
+            entry = _SourceEntry(dependency.fields, folder, dependency.marker, only_for)
+            sources.setdefault(dependency.name, []).append(entry)
     return sources

@@ -1,4 +1,4 @@
-"""The package indexes that a ``pyproject.toml`` names for uv, Poetry or PDM."""
+"""Read the package indexes that a ``pyproject.toml`` defines for uv, Poetry or PDM."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,42 +9,44 @@ from typing import Any, Literal, NamedTuple
 from envbuild.compatibility.requested_frameworks import owner
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import without_secrets
-from envbuild.projects.pyproject.table_values import table, tables, texts
+from envbuild.projects.pyproject.table_values import get_table, get_tables, get_texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
-Priority = Literal["default", "first", "extra", "explicit"]
+IndexPriority = Literal["default", "first", "extra", "explicit"]
 _POETRY_PRIORITIES = ("default", "primary", "secondary", "supplemental", "explicit")
 
 
 class ProjectIndex(NamedTuple):
+    """A package index that a project defines."""
+
     url: str
     """A URL or an absolute path."""
-    priority: Priority
-    """``default`` replaces the default index, ``first`` is searched before it, ``extra`` together
-    with it, and ``explicit`` only for the packages that name it."""
+    priority: IndexPriority
+    """``default`` replaces the default index. ``first`` is searched before it, ``extra`` together
+    with it, and ``explicit`` only for the packages that name this index."""
     name: str = ""
     is_flat: bool = False
-    """Whether it is one page or folder of files, as for ``--find-links``."""
+    """Whether it is a single page or folder of files, as for ``--find-links``."""
     package: str | None = None
     """The package that must come from this index and from no other."""
 
 
 def read_project_indexes(document: dict[str, Any], folder: PurePath) -> list[ProjectIndex]:
-    """Return the indexes of the ``pyproject.toml`` in ``folder``, in the order of its tables."""
-    tools = table(document, "tool")
+    """Return the indexes of the ``pyproject.toml`` in ``folder``: uv's, Poetry's, then PDM's."""
+    tools = get_table(document, "tool")
     indexes = [
-        *_uv_indexes(table(tools, "uv")),
-        *_poetry_indexes(table(tools, "poetry")),
-        *_pdm_indexes(table(tools, "pdm")),
+        *_read_uv_indexes(get_table(tools, "uv")),
+        *_read_poetry_indexes(get_table(tools, "poetry")),
+        *_read_pdm_indexes(get_table(tools, "pdm")),
     ]
-    return [
-        index if ":" in index.url else index._replace(url=str(folder / index.url))
-        for index in indexes
-    ]
+    for position, index in enumerate(indexes):
+        if ":" not in index.url:
+            indexes[position] = index._replace(url=str(folder / index.url))
+    return indexes
 
 
 def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
-    """Refuse an index of builds for other GPUs, since the CUDA build would take their place."""
+    """Raise for an index of ROCm or XPU builds, because a CUDA build would silently be used."""
     for url in index_urls:
         if re.search(r"/(rocm[0-9.]*|xpu)(/|$)", url):
             raise BadInputError(
@@ -55,81 +57,98 @@ def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
 
 
 def is_vendor_page(url: str, matrix: Matrix = GLOBAL) -> bool:
-    host, _, path = without_secrets(url).lower().partition("://")[2].partition("/")
-    places = (place.split("/", 1) for row in matrix.pages for place in row.places.split())
-    return any(fnmatchcase(host, hosts) and fnmatchcase(path, paths) for hosts, paths in places)
+    """Return whether a URL is a vendor's own download page, as listed in ``matrices/pages.csv``."""
+    address = without_secrets(url).lower().partition("://")[2]
+    host, _, path = address.partition("/")
+    for row in matrix.pages:
+        for pattern in row.places.split():
+            host_pattern, path_pattern = pattern.split("/", 1)
+            if fnmatchcase(host, host_pattern) and fnmatchcase(path, path_pattern):
+                return True
+    return False
 
 
-def has_framework_builds(url: str) -> bool:
-    """Whether an index is a vendor's own, or a mirror with the layout of PyTorch's."""
-    return is_vendor_page(url) or bool(re.search(r"/(cu[0-9]{2,3}|cpu)(/|$)", url))
+def has_framework_builds(url: str, matrix: Matrix) -> bool:
+    """Return whether an index is a vendor's own, or a mirror with the layout of PyTorch's."""
+    return is_vendor_page(url, matrix) or bool(re.search(r"/(cu[0-9]{2,3}|cpu)(/|$)", url))
 
 
 def is_part_of_framework(package: str, matrix: Matrix = GLOBAL) -> bool:
-    """Whether envbuild chooses the package's build, and so its index, to fit the target."""
-    libraries = (row.packages.split() for row in matrix.followers if row.action == "drop")
-    is_library = any(fnmatchcase(package, pattern) for row in libraries for pattern in row)
-    return is_library or owner(package) is not None
+    """Return whether envbuild chooses the package's build, and so its index, to fit the target."""
+    for row in matrix.followers:
+        patterns = row.packages.split()
+        if row.action == "drop" and any(fnmatchcase(package, pattern) for pattern in patterns):
+            return True
+    return owner(package) is not None
 
 
-def _uv_indexes(uv: dict[str, Any]) -> Iterator[ProjectIndex]:
-    is_best_match = texts(uv, "index-strategy") == ["unsafe-best-match"]
-    additional: Priority = "extra" if is_best_match else "first"
-    for entry in tables(uv, "index"):
+def is_default_index_name(name: object) -> bool:
+    """Return whether this is the name that Poetry and PDM reserve for the default index."""
+    return str(name).lower() == "pypi"
+
+
+def _read_uv_indexes(uv: dict[str, Any]) -> Iterator[ProjectIndex]:
+    is_best_match = get_texts(uv, "index-strategy") == ["unsafe-best-match"]
+    usual_priority: IndexPriority = "extra" if is_best_match else "first"
+    for entry in get_tables(uv, "index"):
         is_flat = entry.get("format") == "flat"
-        priority = additional
+        priority = usual_priority
         if entry.get("explicit"):
             priority = "explicit"
         elif entry.get("default") and not is_flat:
             priority = "default"
-        yield ProjectIndex(_url_of(entry), priority, str(entry.get("name", "")), is_flat)
-    yield from (ProjectIndex(url, "default") for url in texts(uv, "index-url"))
-    yield from (ProjectIndex(url, additional) for url in texts(uv, "extra-index-url"))
-    yield from (ProjectIndex(url, "extra", is_flat=True) for url in texts(uv, "find-links"))
+        yield ProjectIndex(_get_url(entry), priority, str(entry.get("name", "")), is_flat)
+    for url in get_texts(uv, "index-url"):
+        yield ProjectIndex(url, "default")
+    for url in get_texts(uv, "extra-index-url"):
+        yield ProjectIndex(url, usual_priority)
+    for url in get_texts(uv, "find-links"):
+        yield ProjectIndex(url, "extra", is_flat=True)
 
 
-def _poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
-    entries = tables(poetry, "source")
-    # Poetry knows the default index by its name alone.
-    own = [entry for entry in entries if "url" in entry or not is_default_name(entry.get("name"))]
-    keeps_default = len(own) < len(entries)
-    primaries = [entry for entry in own if _is_primary(entry)]
-    for entry in own:
-        stated = str(entry.get("priority", "")).lower()
-        if stated and stated not in _POETRY_PRIORITIES:
-            message = f"{quoted(stated)} is not the priority of a source."
-            raise BadInputError(message, did_you_mean(stated, _POETRY_PRIORITIES))
-        priority: Priority = "first"
-        if stated == "explicit":
+def _read_poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
+    entries = []
+    keeps_default_index = False
+    for entry in get_tables(poetry, "source"):
+        # Poetry refers to the default index by its name alone.
+        if "url" not in entry and is_default_index_name(entry.get("name")):
+            keeps_default_index = True
+        else:
+            entries.append(entry)
+    primaries = [entry for entry in entries if _is_poetry_primary(entry)]
+    for entry in entries:
+        written = str(entry.get("priority", "")).lower()
+        if written and written not in _POETRY_PRIORITIES:
+            message = f"{quoted(written)} is not the priority of a Poetry source."
+            raise BadInputError(message, did_you_mean(written, _POETRY_PRIORITIES))
+        priority: IndexPriority = "first"
+        if written == "explicit":
             priority = "explicit"
-        elif stated in ("supplemental", "secondary") or entry.get("secondary"):
+        elif written in ("supplemental", "secondary") or entry.get("secondary"):
             priority = "extra"
-        elif primaries and entry is primaries[-1] and not keeps_default:
-            # The default index is searched last, and Poetry searches these in order.
+        elif primaries and entry is primaries[-1] and not keeps_default_index:
+            # Poetry searches its primary sources in order, and the default index is searched last.
             priority = "default"
-        yield ProjectIndex(_url_of(entry), priority, str(entry.get("name", "")))
+        yield ProjectIndex(_get_url(entry), priority, str(entry.get("name", "")))
 
 
-def _is_primary(source: dict[str, Any]) -> bool:
-    stated = str(source.get("priority", "")).lower()
-    return stated in ("primary", "default") or bool(source.get("default"))
+def _is_poetry_primary(entry: dict[str, Any]) -> bool:
+    written = str(entry.get("priority", "")).lower()
+    return written in ("primary", "default") or bool(entry.get("default"))
 
 
-def _pdm_indexes(pdm: dict[str, Any]) -> Iterator[ProjectIndex]:
-    for entry in tables(pdm, "source"):
-        name, is_flat = str(entry.get("name", "")), entry.get("type") == "find_links"
-        priority: Priority = "default" if is_default_name(name) else "extra"
-        index = ProjectIndex(_url_of(entry), priority, name, is_flat)
+def _read_pdm_indexes(pdm: dict[str, Any]) -> Iterator[ProjectIndex]:
+    for entry in get_tables(pdm, "source"):
+        name = str(entry.get("name", ""))
+        is_flat = entry.get("type") == "find_links"
+        priority: IndexPriority = "default" if is_default_index_name(name) else "extra"
+        index = ProjectIndex(_get_url(entry), priority, name, is_flat)
         yield index
-        for pattern in texts(entry, "include_packages"):
+        for pattern in get_texts(entry, "include_packages"):
             yield index._replace(priority="explicit", package=pattern)
 
 
-def is_default_name(name: object) -> bool:
-    return str(name).lower() == "pypi"
-
-
-def _url_of(entry: dict[str, Any]) -> str:
+def _get_url(entry: dict[str, Any]) -> str:
     url = entry.get("url")
     if not isinstance(url, str) or not url:
         raise BadInputError(f"The index {quoted(str(entry.get('name', '')))} has no url.")

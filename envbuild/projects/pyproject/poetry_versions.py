@@ -1,87 +1,103 @@
-"""Poetry's version constraints (``^1.2``, ``>=1 <2``, ``^7 || ^8``) as pip's specifiers."""
+"""Translate Poetry's version constraints (``^1.2``, ``>=1 <2``, ``^7 || ^8``) into specifiers."""
 
 import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import late_release
 from envbuild.projects.python_range import parse_python_range
 from envbuild.util.errors import BadInputError, quoted
 
+# An optional operator, and a version.
 _CLAUSE = re.compile(r"(\^|~=?|[<>!=]=|<>|[<>=])?\s*v?([0-9][\w.+!*-]{0,60}|\*)")
 
 
-def parse_alternatives(name: str, constraint: object) -> list[list[str]]:
-    """Return the specifier clauses of each alternative. ``||`` separates the alternatives."""
-    unreadable = BadInputError(f"The version of {name}, {quoted(str(constraint))}, cannot be read.")
+def parse_poetry_constraint(package: str, constraint: object) -> list[list[str]]:
+    """Return a list of specifier clauses for each of the alternatives that ``||`` separates."""
+    invalid = BadInputError(f"The version of {package}, {quoted(str(constraint))}, cannot be read.")
     if type(constraint) not in (str, int):
-        raise unreadable
+        raise invalid
     alternatives = []
-    for text in re.split(r"\|\|?", str(constraint)):
-        if _CLAUSE.sub("", text).strip(", "):
-            raise unreadable
+    for alternative in re.split(r"\|\|?", str(constraint)):
+        unmatched_text = _CLAUSE.sub("", alternative).strip(", ")
+        if unmatched_text:
+            raise invalid
         clauses = []
-        for operator, release in _CLAUSE.findall(text):
-            clauses += _clauses(operator, release)
+        for operator, version in _CLAUSE.findall(alternative):
+            clauses += _translate_clause(operator, version)
         try:
             SpecifierSet(",".join(clauses))
         except InvalidSpecifier:
-            raise unreadable from None
+            raise invalid from None
         alternatives.append(clauses)
     return alternatives
 
 
-def python_specifier(constraint: object) -> str:
-    """Return the specifier for Poetry's ``python``. Alternatives exclude the series between."""
-    alternatives = parse_alternatives("python", constraint)
+def to_python_specifier(constraint: object, matrix: Matrix) -> str:
+    """Return the specifier for a project's ``python`` constraint.
+
+    Several alternatives become a list of the Python series that none of them allows.
+    """
+    alternatives = parse_poetry_constraint("python", constraint)
     ranges = [parse_python_range(",".join(clauses)) for clauses in alternatives]
     if len(ranges) == 1:
         return ranges[0]
-    excluded = [
-        f"!={python}.*"
-        for python in GLOBAL.pythons
-        if not any(late_release(python) in SpecifierSet(allowed) for allowed in ranges)
-    ]
-    return ",".join(excluded)
+    exclusions = []
+    for python in matrix.pythons:
+        if not any(late_release(python) in SpecifierSet(allowed) for allowed in ranges):
+            exclusions.append(f"!={python}.*")
+    return ",".join(exclusions)
 
 
-def python_marker(name: str, constraint: object) -> str | None:
-    """Return the marker for the ``python`` key of one dependency."""
-    conditions = []
-    for clauses in parse_alternatives(name, constraint):
+def to_python_marker(package: str, constraint: object) -> str:
+    """Return the marker for one dependency's ``python`` key. It is empty if any Python will do."""
+    alternatives = []
+    for clauses in parse_poetry_constraint(package, constraint):
         if not clauses:
-            return None
-        conditions.append(" and ".join(map(_python_condition, clauses)))
-    return " or ".join(conditions)
+            return ""
+        alternatives.append(" and ".join(map(_to_python_condition, clauses)))
+    return " or ".join(alternatives)
 
 
-def _python_condition(clause: str) -> str:
-    operator, release = re.findall(r"([^0-9]+)(.*)", clause)[0]
+def _to_python_condition(clause: str) -> str:
+    operator, version = re.findall(r"([^0-9]+)(.*)", clause)[0]
     # For Poetry, >3.8 includes 3.8.1, and <=3.8 does not.
-    is_full = release.count(".") > 1 or operator in (">", "<=")
-    variable = "python_full_version" if is_full else "python_version"
-    return f"{variable} {operator} '{release}'"
+    needs_full_version = version.count(".") > 1 or operator in (">", "<=")
+    variable = "python_full_version" if needs_full_version else "python_version"
+    return f"{variable} {operator} '{version}'"
 
 
-def _clauses(operator: str, release: str) -> list[str]:
-    if release == "*":
+def _translate_clause(operator: str, version: str) -> list[str]:
+    if version == "*":
         return []
-    release = re.sub(r"(\.[xX*])+$", ".*", release)
+    # Poetry also accepts 1.2.x and 1.*.*.
+    version = re.sub(r"(\.[xX*])+$", ".*", version)
     if operator in ("", "=", "=="):
-        return [f"=={release}"]
+        return [f"=={version}"]
     if operator in ("!=", "<>"):
-        return [f"!={release}"]
-    release = release.removesuffix(".*")
-    if operator in ("^", "~") or (operator == "~=" and "." not in release):
-        return [f">={release}", f"<{_upper_bound(release, operator)}"]
-    return [operator + release]
+        return [f"!={version}"]
+    version = version.removesuffix(".*")
+    # pip refuses ~= with a version of one part.
+    if operator in ("^", "~") or (operator == "~=" and "." not in version):
+        return [f">={version}", f"<{_upper_bound(version, operator)}"]
+    return [operator + version]
 
 
-def _upper_bound(release: str, operator: str) -> str:
-    """``^`` keeps the first part that is not 0, and ``~`` the first two."""
-    epoch, mark, release = release.rpartition("!")
-    parts = [int(part) for part in re.split(r"[^0-9.]", release)[0].split(".") if part] or [0]
-    first_nonzero = next((place for place, part in enumerate(parts) if part), len(parts) - 1)
-    *same, raised = parts[: first_nonzero + 1 if operator == "^" else 2]
-    return epoch + mark + ".".join(map(str, [*same, raised + 1]))
+def _upper_bound(version: str, operator: str) -> str:
+    """Return the first version that a ``^`` or ``~`` constraint excludes.
+
+    ``^`` increments the first part that is not 0. ``~`` increments the second part, if any.
+    """
+    epoch, separator, version = version.rpartition("!")
+    release = re.split(r"[^0-9.]", version)[0]
+    parts = [int(part) for part in release.split(".") if part] or [0]
+    if operator == "^":
+        for position, part in enumerate(parts):
+            if part != 0:
+                parts = parts[: position + 1]
+                break
+    else:
+        parts = parts[:2]
+    parts[-1] += 1
+    return epoch + separator + ".".join(map(str, parts))

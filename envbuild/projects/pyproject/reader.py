@@ -1,4 +1,4 @@
-"""``pyproject.toml``: what a project depends on, without the project itself."""
+"""Read ``-r pyproject.toml``: the dependencies of a project, without the project itself."""
 
 import re
 import shlex
@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.smallest_change import NEVER
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import parse_toml
 from envbuild.projects.markers import (
@@ -31,13 +30,13 @@ from envbuild.projects.pyproject.dependency_lists import (
 )
 from envbuild.projects.pyproject.dependency_sources import DependencySources
 from envbuild.projects.pyproject.source_tree import LocalTree
-from envbuild.projects.pyproject.table_values import spelt, table, texts
+from envbuild.projects.pyproject.table_values import find_key, get_table, get_texts
 from envbuild.projects.requirements_syntax import logical_lines
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
-_READ = ("dependencies", "optional-dependencies", "requires-python")
-# Settings that change what the project's own tool would lock.
-_UNREAD_SETTINGS = (
+_SUPPORTED_PROJECT_KEYS = ("dependencies", "optional-dependencies", "requires-python")
+# These change what the project's own tool would lock, so the user is told that they are ignored.
+_UNSUPPORTED_TOOL_KEYS = (
     ("pixi", "dependencies"),
     ("pixi", "pypi-dependencies"),
     ("pdm", "dev-dependencies"),
@@ -49,137 +48,159 @@ _UNREAD_SETTINGS = (
 )
 
 
-def from_pyproject(text: str, extras: Sequence[str], folder: Path = Path()) -> DeclaredDependencies:
-    """Read the ``pyproject.toml`` in ``folder``. ``extras`` names extras and groups alike."""
-    document, found = parse_toml(text), DeclaredDependencies()
-    lists = read_dependency_lists(document, found)
+def read_pyproject_dependencies(
+    text: str, extras: Sequence[str], folder: Path, matrix: Matrix
+) -> DeclaredDependencies:
+    """Read the text of the ``pyproject.toml`` in ``folder``. ``extras`` may name groups too."""
+    document = parse_toml(text)
+    declared = DeclaredDependencies()
+    lists = read_dependency_lists(document, declared)
     if lists.main is None and not extras:
-        raise _nothing_listed(document)
-    selection = _Selection(lists, _project_name(document))
-    entries = list(selection.expand(lists.main or []))
-    entries += selection.expand([IncludedGroup(canonicalize_name(extra)) for extra in extras])
+        raise _no_dependencies_error(document)
+
+    expander = _GroupExpander(lists, _read_project_name(document), matrix)
+    requested_groups = [IncludedGroup(canonicalize_name(extra)) for extra in extras]
+    entries = list(expander.expand_entries([*(lists.main or []), *requested_groups]))
+    selected = expander.selected
     tree = LocalTree(folder)
-    sources = DependencySources(document, tree, editable=True)
+    sources = DependencySources(document, tree, editable=True, matrix=matrix)
     for entry in entries:
         if isinstance(entry, str):
-            found.lines += _located(entry, sources, selection.names, found)
+            declared.lines += _apply_source(entry, sources, selected, declared)
             continue
-        found.lines.append(f"-r {shlex.quote(entry.path)}")
-        # The sources also apply to the requirements in that file.
+        declared.lines.append(f"-r {shlex.quote(entry.path)}")
+        # The sources also apply to the requirements in an included file.
         for _, line in logical_lines(tree.read_file(tree.folder / entry.path) or ""):
-            located = _located(line, sources, selection.names, found)
-            found.lines += located if located != [line] else []
-    found.requires_python = read_requires_python(document)
+            with_source = _apply_source(line, sources, selected, declared)
+            if with_source != [line]:
+                declared.lines += with_source
+
+    declared.requires_python = read_requires_python(document, matrix)
     if not entries:
-        found.notes.append("It lists no dependencies.")
-    if others := sorted({*lists.extras, *lists.groups} - selection.names):
-        found.notes.append(
-            "These extras and groups go in only when named, like "
-            f"-r 'pyproject.toml[{others[0]}]': {', '.join(others)}."
+        declared.notes.append("It lists no dependencies.")
+    unselected = sorted({*lists.extras, *lists.groups} - selected)
+    if unselected:
+        declared.notes.append(
+            "These extras and groups are installed only when named, like "
+            f"-r 'pyproject.toml[{unselected[0]}]': {', '.join(unselected)}."
         )
-    add_project_settings(document, sources, found)
-    found.constraints += sources.member_constraints()
-    return found
+    add_project_settings(document, sources, declared)
+    declared.constraints += sources.member_constraints()
+    return declared
 
 
 def add_project_settings(
-    document: dict[str, Any], sources: DependencySources, found: DeclaredDependencies
+    document: dict[str, Any], sources: DependencySources, declared: DeclaredDependencies
 ) -> None:
-    """Add the indexes, constraints and overrides, which hold for all packages of a project."""
-    found.indexes += [index for index in sources.indexes if index.priority != "explicit"]
-    # uv reads these only from the root of a workspace.
-    uv = table(sources.workspace.document, "tool", "uv")
-    found.constraints += texts(uv, "constraint-dependencies")
-    for line in texts(uv, "constraint-dependencies"):
-        # A source for a package that only other packages require.
-        for located in _located(line, sources, (), found):
-            found.overrides += [located] if " @ " in located else []
-    for line in texts(uv, "override-dependencies"):
-        found.overrides += _located(line, sources, (), found)
-    found.overrides += [f"{name}; {NEVER}" for name in texts(uv, "exclude-dependencies")]
-    found.changed += [("These keys are not read", key) for key in _unread_keys(document)]
+    """Add the project's indexes, constraints and overrides, which apply to all of its packages."""
+    declared.indexes += [index for index in sources.indexes if index.priority != "explicit"]
+    # uv reads these settings only from the root of a workspace.
+    uv = get_table(sources.workspace.document, "tool", "uv")
+    for line in get_texts(uv, "constraint-dependencies"):
+        declared.constraints.append(line)
+        # A constraint is how a project gives a source to an indirect dependency.
+        for with_source in _apply_source(line, sources, (), declared):
+            if " @ " in with_source:
+                declared.overrides.append(with_source)
+    for line in get_texts(uv, "override-dependencies"):
+        declared.overrides += _apply_source(line, sources, (), declared)
+    for name in get_texts(uv, "exclude-dependencies"):
+        declared.overrides.append(f"{name}; {NEVER}")
+    for key in _find_ignored_keys(document):
+        declared.note_change("These keys are not read", key)
 
 
-def _located(
-    line: str, sources: DependencySources, selected: Collection[str], found: DeclaredDependencies
+def _apply_source(
+    line: str, sources: DependencySources, selected: Collection[str], declared: DeclaredDependencies
 ) -> list[str]:
-    """Return the line with its source applied, and add the index that it names to ``found``."""
+    """Return the lines that replace ``line`` once its source and the selected extras are known."""
     requirement = try_parse_requirement(line)
     if requirement is None:
         return [line]
-    if not sources.has_source(requirement):
-        return [str(_for_extras(requirement, selected) or line)]
-    return [str(each) for each in sources.locate(requirement, selected, found)]
-
-
-def _for_extras(requirement: Requirement, selected: Collection[str]) -> Requirement | None:
-    """Settle a marker that tests ``extra``, since no extra is known once the file is read."""
+    if sources.has_source(requirement):
+        return [str(each) for each in sources.apply_source(requirement, selected, declared)]
     if not re.search(r"\bextra\b", str(requirement.marker)):
-        return None
-    pythons = applicable_pythons(requirement, selected)
-    settled = Requirement(str(requirement))
-    settled.marker = marker_for_pythons(pythons) if pythons else Marker(NEVER)
-    return settled
+        return [line]
+    # A marker that tests `extra` must be evaluated here, because later steps know no extras.
+    pythons = applicable_pythons(requirement, selected, matrix=sources.matrix)
+    requirement.marker = marker_for_pythons(pythons, sources.matrix) if pythons else Marker(NEVER)
+    return [str(requirement)]
 
 
-def _project_name(document: dict[str, Any]) -> str:
-    names = texts(table(document, "project"), "name")
-    names += texts(table(document, "tool", "poetry"), "name")
+def _read_project_name(document: dict[str, Any]) -> str:
+    names = get_texts(get_table(document, "project"), "name")
+    names += get_texts(get_table(document, "tool", "poetry"), "name")
     return canonicalize_name(names[0]) if names else ""
 
 
-def _unread_keys(document: dict[str, Any]) -> Iterator[str]:
-    """Yield the keys that look like requirements, and are misspelt, misplaced or unsupported."""
-    project = table(document, "project")
-    for key in sorted(project.keys() - {spelt(project, known) for known in _READ})[:100]:
-        if get_close_matches(key[:50], [*_READ, "requirements", "install_requires"], cutoff=0.75):
+def _find_ignored_keys(document: dict[str, Any]) -> Iterator[str]:
+    """Yield the keys that seem to list dependencies, but are misspelt, misplaced or unsupported."""
+    project = get_table(document, "project")
+    supported = {find_key(project, key) for key in _SUPPORTED_PROJECT_KEYS}
+    lookalikes = [*_SUPPORTED_PROJECT_KEYS, "requirements", "install_requires"]
+    other_keys = sorted(key for key in project if key not in supported)
+    # The two slices limit the time that a huge file can cost.
+    for key in other_keys[:100]:
+        if get_close_matches(key[:50], lookalikes, cutoff=0.75):
             yield f"project.{key}"
         elif isinstance(project[key], dict) and "dependencies" in project[key]:
             yield f"project.{key}.dependencies"
-    for tool, key in _UNREAD_SETTINGS:
-        if table(document, "tool", tool).get(key):
+    for tool, key in _UNSUPPORTED_TOOL_KEYS:
+        if get_table(document, "tool", tool).get(key):
             yield f"tool.{tool}.{key}"
 
 
-class _Selection:
-    """The extras and groups in use. Each is read once, however they include each other."""
+class _GroupExpander:
+    """Replaces references to extras and groups by their entries. They may include each other."""
 
-    def __init__(self, lists: DependencyLists, project: str) -> None:
-        self._lists, self._project = lists, project
-        self._expanded: dict[str, set[str]] = {}
-        self.names: set[str] = set()
+    def __init__(self, lists: DependencyLists, project_name: str, matrix: Matrix) -> None:
+        self._lists = lists
+        self._project_name = project_name
+        self._matrix = matrix
+        self._expanded_for: dict[str, set[str]] = {}
+        """The Python series for which each extra or group has been expanded."""
+        self.selected: set[str] = set()
+        """The extras and groups that have been used so far."""
 
-    def expand(self, entries: list[DependencyEntry]) -> Iterator[str | IncludedFile]:
-        """Yield the entries, with each extra or group that they name replaced by its own."""
-        # Each entry comes with the Python series for which its list was included.
-        pending = [(entry, set(GLOBAL.pythons)) for entry in reversed(entries)]
-        while pending:
-            entry, pythons = pending.pop()
-            requirement = try_parse_requirement(entry) if isinstance(entry, str) else None
+    def expand_entries(self, entries: list[DependencyEntry]) -> Iterator[str | IncludedFile]:
+        """Yield the entries in order, with each extra or group replaced by its own entries."""
+        # An extra can be included under a marker, so each entry carries the Pythons it applies to.
+        stack = [(entry, set(self._matrix.pythons)) for entry in reversed(entries)]
+        while stack:
+            entry, pythons = stack.pop()
             if isinstance(entry, IncludedGroup):
-                done = self._expanded.setdefault(entry.name, set())
-                if new := pythons - done:
-                    done |= new
-                    pending += [(each, new) for each in reversed(self._entries_of(entry.name))]
-            elif requirement and requirement.name == self._project:
-                limited = pythons.intersection(applicable_pythons(requirement))
-                for extra in sorted(requirement.extras, reverse=True):
-                    pending.append((IncludedGroup(canonicalize_name(extra)), limited))
-            elif requirement and (marker := marker_for_pythons(sorted(pythons))):
-                yield str(with_marker(requirement, marker))
-            else:
-                yield entry
+                expanded_for = self._expanded_for.setdefault(entry.name, set())
+                new_pythons = pythons - expanded_for
+                if new_pythons:
+                    expanded_for |= new_pythons
+                    for included in reversed(self._select_group(entry.name)):
+                        stack.append((included, new_pythons))
+                continue
 
-    def _entries_of(self, name: str) -> list[DependencyEntry]:
+            requirement = try_parse_requirement(entry) if isinstance(entry, str) else None
+            if requirement is None:
+                yield entry
+            elif requirement.name == self._project_name:
+                # A project includes its own extras by requiring itself: my-project[train].
+                applicable = applicable_pythons(requirement, matrix=self._matrix)
+                for extra in sorted(requirement.extras, reverse=True):
+                    group = IncludedGroup(canonicalize_name(extra))
+                    stack.append((group, pythons.intersection(applicable)))
+            else:
+                marker = marker_for_pythons(sorted(pythons), self._matrix)
+                yield str(with_marker(requirement, marker)) if marker else entry
+
+    def _select_group(self, name: str) -> list[DependencyEntry]:
+        """Mark an extra or a group as used, and return its entries."""
         known = {*self._lists.extras, *self._lists.groups}
         if name not in known:
-            hint = did_you_mean(name, known) if known else "It has none."
+            hint = did_you_mean(name, known) if known else "It defines no extras or groups."
             raise BadInputError(f"It has no extra or group {quoted(name)}.", hint)
-        self.names.add(name)
+        self.selected.add(name)
         return [*self._lists.extras.get(name, []), *self._lists.groups.get(name, [])]
 
 
-def _nothing_listed(document: dict[str, Any]) -> BadInputError:
+def _no_dependencies_error(document: dict[str, Any]) -> BadInputError:
     if document.keys() & {"requires", "targets", "matrix"}:
         return BadInputError("It is envbuild's own project file.", "Give it with --project.")
     return BadInputError(

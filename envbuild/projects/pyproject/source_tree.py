@@ -1,4 +1,4 @@
-"""The files around a ``pyproject.toml``: on this machine, or in a git repository or archive."""
+"""Access the files around a ``pyproject.toml``: on this machine, in git or in an archive."""
 
 import glob
 import os
@@ -11,10 +11,13 @@ from urllib.parse import quote
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import read_text
 
+# A made-up folder, so that the files of a commit or an archive have absolute paths too.
 _REMOTE_ROOT = PurePosixPath("/source")
 
 
 class SourceTree(Protocol):
+    """The files in and around one project's folder."""
+
     @property
     def folder(self) -> PurePosixPath:
         """The absolute path of the project's own folder."""
@@ -23,13 +26,15 @@ class SourceTree(Protocol):
         """Return a file's text, or None if there is no such file."""
 
     def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
-        """Return the folders below ``root`` that match a glob and hold a ``pyproject.toml``."""
+        """Return the folders below ``root`` that match a glob and contain a ``pyproject.toml``."""
 
     def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
         """Return the URL by which a requirement names this folder or file."""
 
 
 class LocalTree:
+    """A :class:`SourceTree` on this machine's disk."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = PurePosixPath(os.path.abspath(folder))
 
@@ -38,15 +43,18 @@ class LocalTree:
 
     def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
         files = glob.glob(f"{pattern}/pyproject.toml", root_dir=root, recursive=True)
-        return sorted(normalized(root / file).parent for file in files)
+        return sorted(normalize_path(root / file).parent for file in files)
 
     def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
         url = Path(path).as_uri()
-        return f"{url}#editable=1" if editable and not os.path.isfile(path) else url
+        # A wheel or an archive cannot be editable.
+        if editable and not os.path.isfile(path):
+            return f"{url}#editable=1"
+        return url
 
 
 class RemoteTree:
-    """A git commit or an archive. No path in it can lead to a file of this machine."""
+    """A :class:`SourceTree` in a git commit or an archive. No path in it reaches a local file."""
 
     def __init__(self, url: str, texts: Mapping[str, str], subdirectory: str | None) -> None:
         self.folder = _REMOTE_ROOT / (subdirectory or "")
@@ -54,11 +62,11 @@ class RemoteTree:
         self._texts = {_REMOTE_ROOT / name: text for name, text in texts.items()}
 
     def read_file(self, path: PurePosixPath) -> str | None:
-        return self._texts.get(normalized(path))
+        return self._texts.get(normalize_path(path))
 
     def find_projects(self, root: PurePosixPath, pattern: str) -> list[PurePosixPath]:
-        wanted = str(normalized(root / pattern / "pyproject.toml"))
-        return sorted(path.parent for path in self._texts if path.match(wanted))
+        full_pattern = str(normalize_path(root / pattern / "pyproject.toml"))
+        return sorted(path.parent for path in self._texts if path.match(full_pattern))
 
     def url_of(self, path: PurePosixPath, *, editable: bool) -> str:
         if not any(path / name in self._texts for name in ("pyproject.toml", "setup.py")):
@@ -72,6 +80,6 @@ class RemoteTree:
         return f"{self._url}#subdirectory={quote(str(path.relative_to(_REMOTE_ROOT)))}"
 
 
-def normalized(path: PurePosixPath) -> PurePosixPath:
+def normalize_path(path: PurePosixPath) -> PurePosixPath:
     """Return the path without ``..`` parts."""
     return PurePosixPath(posixpath.normpath(path))

@@ -1,4 +1,4 @@
-"""The uv workspace that a project belongs to."""
+"""Find the uv workspace that a project belongs to, and its members."""
 
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -7,48 +7,53 @@ from packaging.utils import canonicalize_name
 
 from envbuild.projects.documents import parse_toml
 from envbuild.projects.pyproject.source_tree import SourceTree
-from envbuild.projects.pyproject.table_values import table, texts
+from envbuild.projects.pyproject.table_values import get_table, get_texts
 from envbuild.util.errors import BadInputError
 
 
-class Workspace(NamedTuple):
+class UvWorkspace(NamedTuple):
+    """A group of projects that share the settings of one root ``pyproject.toml``."""
+
     root: PurePosixPath
     document: dict[str, Any]
     """The root's ``pyproject.toml``."""
     members: dict[str, PurePosixPath]
-    """Each member's folder, by its normalised name."""
+    """Each member's folder, by the member's normalised name."""
 
 
-def find_workspace(document: dict[str, Any], tree: SourceTree) -> Workspace:
-    """Return the project's workspace. A project outside any is a workspace of its own."""
-    if "workspace" not in table(document, "tool", "uv"):
+def find_workspace(document: dict[str, Any], tree: SourceTree) -> UvWorkspace:
+    """Return the project's workspace. A project that is in none is the root of an empty one."""
+    if "workspace" not in get_table(document, "tool", "uv"):
         for parent in tree.folder.parents:
-            outer = _read_pyproject(parent, tree)
-            if "workspace" not in table(outer, "tool", "uv"):
+            parent_document = _read_pyproject(parent, tree)
+            if "workspace" not in get_table(parent_document, "tool", "uv"):
                 continue
-            folders = _member_folders(parent, outer, tree)
+            folders = _find_member_folders(parent, parent_document, tree)
             if tree.folder in folders:
-                return Workspace(parent, outer, _by_name([parent, *folders], tree))
-    folders = _member_folders(tree.folder, document, tree)
-    return Workspace(tree.folder, document, _by_name(folders, tree))
+                members = _read_member_names([parent, *folders], tree)
+                return UvWorkspace(parent, parent_document, members)
+    folders = _find_member_folders(tree.folder, document, tree)
+    return UvWorkspace(tree.folder, document, _read_member_names(folders, tree))
 
 
-def _member_folders(
+def _find_member_folders(
     root: PurePosixPath, document: dict[str, Any], tree: SourceTree
 ) -> list[PurePosixPath]:
-    workspace = table(document, "tool", "uv", "workspace")
-    members, excluded = [], []
-    for pattern in texts(workspace, "members"):
+    workspace = get_table(document, "tool", "uv", "workspace")
+    members = []
+    for pattern in get_texts(workspace, "members"):
         members += tree.find_projects(root, pattern)
-    for pattern in texts(workspace, "exclude"):
+    excluded = []
+    for pattern in get_texts(workspace, "exclude"):
         excluded += tree.find_projects(root, pattern)
     return [folder for folder in members if folder not in excluded]
 
 
-def _by_name(folders: list[PurePosixPath], tree: SourceTree) -> dict[str, PurePosixPath]:
+def _read_member_names(folders: list[PurePosixPath], tree: SourceTree) -> dict[str, PurePosixPath]:
     members: dict[str, PurePosixPath] = {}
     for folder in folders:
-        for name in texts(table(_read_pyproject(folder, tree), "project"), "name"):
+        project = get_table(_read_pyproject(folder, tree), "project")
+        for name in get_texts(project, "name"):
             members[canonicalize_name(name)] = folder
     return members
 
@@ -57,5 +62,5 @@ def _read_pyproject(folder: PurePosixPath, tree: SourceTree) -> dict[str, Any]:
     try:
         return parse_toml(tree.read_file(folder / "pyproject.toml") or "")
     except BadInputError:
-        # uv passes over these too. A member that is missed because of it is refused by name.
+        # uv skips an invalid file too. If a required member is lost this way, an error names it.
         return {}

@@ -1,9 +1,12 @@
+"""Files with stray characters, loose spellings or extreme sizes are read, or clearly refused."""
+
 from pathlib import Path
 
 import pytest
 
+from envbuild.matrix.tables import shipped
 from envbuild.projects.project_file import read_project
-from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 
 CONDA = "dependencies:\n- python=3.10\n- numpy>=1.20\n"
@@ -13,10 +16,8 @@ PROJECT = '[project]\nrequires-python = "==3.10.*"\ndependencies = ["numpy>=1.20
 def read(name, content):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     if name == "envbuild.toml":
-        return read_project(Path(name))
-    found = RequirementsFiles()
-    found.read(Path(name))
-    return found
+        return read_project(Path(name), shipped())
+    return read_requirements_files([Path(name)], matrix=shipped())
 
 
 @pytest.mark.parametrize(
@@ -42,13 +43,13 @@ def read(name, content):
 def test_it_reads_like_a_clean_file(name, content):
     found = read(name, content)
     assert (found.requirements, found.requires_python) == (["numpy>=1.20"], ["==3.10.*"])
-    assert found.ignored == []
+    assert found.notes == []
 
 
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("e.yml", CONDA + "pip:\n- tqdm", "under dependencies, and so not: pip."),
+        ("e.yml", CONDA + "pip:\n- tqdm", "dependencies section, so these are ignored: pip."),
         ("p.toml", '[project]\ndependancies = ["a"]', "not read: project.dependancies."),
         ("p.toml", '[project.urls]\ndependencies = ["a"]', "not read: project.urls.dependencies."),
         ("p.toml", PROJECT + '[tool.pixi.dependencies]\na = "*"', "read: tool.pixi.dependencies."),
@@ -56,7 +57,7 @@ def test_it_reads_like_a_clean_file(name, content):
     ],
 )
 def test_requirements_in_the_wrong_place_are_named(name, content, said):
-    assert said in " ".join(read(name, content).ignored)
+    assert said in " ".join(read(name, content).notes)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_requirements_in_the_wrong_place_are_named(name, content, said):
         ("e.yml", CONDA + "- pip: [a]\n  pip: [b]", "given twice, again on line 5"),
         ("e.yml", f"{CONDA}---\n{CONDA}", "several YAML documents"),
         ("e.yml", CONDA + "- tqdm\n  scipy", "'tqdm scipy' is not a conda package"),
-        ("p.toml", PROJECT.replace("==3.10.*", "py3"), "not a range of Pythons"),
+        ("p.toml", PROJECT.replace("==3.10.*", "py3"), "not a range of Python versions"),
         ("r.txt", "python = 3.10", "as for pip: python==3.10"),
         ("r.txt", "Package Version\n------- -------\nsix     1.16.0", "pip freeze"),
         ("r.txt", lambda: "a" + " " * 10**6 + "b", "limit, 2,000 characters"),

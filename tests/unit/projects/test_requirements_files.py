@@ -2,17 +2,16 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.requirements_files import MAX_FILES, RequirementsFiles
-from envbuild.projects.requirements_syntax import located
+from envbuild.matrix.tables import shipped
+from envbuild.projects.requirements_files import MAX_FILES, read_requirements_files
+from envbuild.projects.requirements_syntax import with_absolute_path
 from envbuild.projects.vendor_pages import apply_vendor_page_rules
 from envbuild.util.errors import BadInputError
 
 
 def read(text):
     Path("requirements.txt").write_text(text)
-    found = RequirementsFiles()
-    found.read(Path("requirements.txt"))
-    return found
+    return read_requirements_files([Path("requirements.txt")], matrix=shipped())
 
 
 def test_comments_continuations_markers_and_hashes():
@@ -41,7 +40,7 @@ def test_source_options(monkeypatch):
         ["https://c.example"],
     )
     assert (found.trusted_hosts, found.no_index) == (["c.example"], True)
-    assert found.ignored == ["requirements.txt: --pre has no effect in envbuild."]
+    assert found.notes == ["requirements.txt: --pre has no effect in envbuild."]
 
 
 def test_includes_start_at_the_file_that_names_them_and_may_loop():
@@ -93,7 +92,7 @@ def test_a_freeze_loses_what_belongs_to_its_machine_and_says_so():
         *("certifi", "six", "idna==3.4", "scikit-learn", "torch==2.0.1+cu118")
     ]
     assert (found.requires_python, found.cuda) == (["==3.6.*"], "10.1")
-    assert [note.rpartition(": ")[2] for note in found.ignored] == [
+    assert [note.rpartition(": ")[2] for note in found.notes] == [
         "certifi, six.",
         "mkl-fft, pkg-resources, pywin32.",
         "sklearn is a stub, so the image has scikit-learn in its place.",
@@ -115,14 +114,14 @@ def test_a_freeze_loses_what_belongs_to_its_machine_and_says_so():
     ],
 )
 def test_a_relative_path_is_made_absolute(written, meant):
-    assert located(written, Path("/repo")) == meant
+    assert with_absolute_path(written, Path("/repo")) == meant
 
 
 def test_vendors_pages_are_never_the_only_index_and_closed_networks_leave_them_out():
     theirs, own = "https://download.pytorch.org/whl/cu118", "https://a.example/x.pytorch.org/"
     files = read(f"-i {theirs}\n-f https://data.pyg.org/whl/torch-2.0.0.html\n-f {own}")
-    found, notes = apply_vendor_page_rules(files, mirrors_only=False)
+    found, notes = apply_vendor_page_rules(files, mirrors_only=False, matrix=shipped())
     assert (found.index_url, found.extra_index_urls, notes) == (None, [theirs], [])
-    found, notes = apply_vendor_page_rules(files, mirrors_only=True)
+    found, notes = apply_vendor_page_rules(files, mirrors_only=True, matrix=shipped())
     assert (found.index_url, found.extra_index_urls, found.find_links) == (None, [], [own])
     assert theirs in notes[0]

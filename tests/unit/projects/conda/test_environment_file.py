@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.matrix.tables import shipped
+from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 
 BY_HAND = """\
@@ -48,13 +49,11 @@ EXPORTED = [
 def read(text, name="environment.yml"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(text)
-    found = RequirementsFiles()
-    found.read(Path(name))
-    return found
+    return read_requirements_files([Path(name)], matrix=shipped())
 
 
 def listed(found):
-    return [note.rpartition(": ")[2] for note in found.ignored]
+    return [note.rpartition(": ")[2] for note in found.notes]
 
 
 def test_a_file_written_by_hand():
@@ -98,7 +97,7 @@ def test_an_export_names_all_that_it_leaves_out_in_two_notes(name, text):
 def test_a_choice_of_versions_allows_no_other():
     found = read("dependencies: ['numpy 1.23.*|1.25.*', 'scipy >=1.5,<1.7|>=1.8']")
     assert found.requirements == ["numpy!=1.24.*,<1.26,>=1.23", "scipy!=1.7.*,>=1.5"]
-    assert found.ignored == []
+    assert found.notes == []
 
 
 def test_a_version_is_never_a_yaml_number():
@@ -119,7 +118,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n i
         ("dependencies: [[a]]", "one line of text"),
         pytest.param("dependencies: " + "[" * 10_000, "nested too deeply", id="deep"),
         pytest.param("#" * 2**21, "larger than the limit", id="large"),
-        ("services: {}", "no conda environment"),
+        ("services: {}", "not a conda environment"),
         ("dependencies:\n  -numpy", "must be a list"),
         ("dependencies:\n  - a\n - b", "not valid YAML on line 3"),
         ("dependencies: ['numpy=>1']", "not a conda package"),

@@ -2,8 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.pyproject.reader import from_pyproject
-from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.matrix.tables import shipped
+from envbuild.projects.pyproject.reader import read_pyproject_dependencies
+from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 
 STANDARD = """\
@@ -39,9 +40,7 @@ pytest = "^7 || ^8"
 
 def read(text, extras=""):
     Path("pyproject.toml").write_text(text)
-    found = RequirementsFiles()
-    found.read(Path(f"pyproject.toml{extras}"))
-    return found
+    return read_requirements_files([Path(f"pyproject.toml{extras}")], matrix=shipped())
 
 
 def test_extras_and_groups_go_in_when_named_and_may_include_each_other():
@@ -50,7 +49,7 @@ def test_extras_and_groups_go_in_when_named_and_may_include_each_other():
     assert found.requirements == ["torch>=2", "wandb", "ruff", "pytest"]
     assert found.requires_python == [">=3.9"]
     assert (found.constraints, found.overrides) == (["numpy<2"], ["pillow==10.0"])
-    assert [note.rpartition(": ")[2] for note in found.ignored] == ["docs.", "torch."]
+    assert [note.rpartition(": ")[2] for note in found.notes] == ["docs.", "torch."]
 
 
 def test_poetrys_table():
@@ -61,7 +60,7 @@ def test_poetrys_table():
         *("wandb[media]<0.17,>=0.16", "pytest<9,>=7"),
     ]
     assert found.requires_python == ["<4,>=3.9"]
-    assert found.ignored == []
+    assert found.notes == []
 
 
 @pytest.mark.parametrize(
@@ -73,7 +72,7 @@ def test_a_package_from_git_or_a_folder_never_comes_from_the_index(start):
         "a = { git = 'https://g.example/a', tag = 'v1', subdirectory = 'lib', extras = ['x'] }\n"
         "b = { path = 'third/b', editable = true }"
     )
-    assert from_pyproject(f"{start}\n{sources}", []).lines == [
+    assert read_pyproject_dependencies(f"{start}\n{sources}", [], Path(), shipped()).lines == [
         *(
             "a[x] @ git+https://g.example/a@v1#subdirectory=lib",
             f"b @ {Path.cwd().as_uri()}/third/b#editable=1",

@@ -6,20 +6,19 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from envbuild.matrix.tables import shipped
 from envbuild.model.lock import read_lock
-from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 from tests.support.offline import versions
 
-CASES = Path(__file__).parents[4] / "shared/cases/projects"
+CASES = Path(__file__).parents[5] / "shared/cases/projects"
 STRANGERS = ("boost", "aria2", "hmmer", "cudf", "lit-nlp", "in-house")
 
 
 def read(name, text):
     Path(name).write_text(text)
-    found = RequirementsFiles()
-    found.read(Path(name))
-    return found
+    return read_requirements_files([Path(name)], matrix=shipped())
 
 
 @pytest.mark.parametrize(
@@ -80,8 +79,9 @@ def test_the_refusals_ways_out_lock(cli, shelf):
 @pytest.mark.parametrize("case", ["solver-mpi", "vision-prefixes", "molecule-export"])
 def test_public_projects(case):
     expected = json.loads((CASES / case / "expect.json").read_text())
-    found = RequirementsFiles(overridden=["boost"])
-    found.read(CASES / case / expected["file"])
+    found = read_requirements_files(
+        [CASES / case / expected["file"]], overridden=["boost"], matrix=shipped()
+    )
     names = {Requirement(text).name for text in found.requirements} - {"boost"}
     assert names >= expected["locks"].keys() - {"openmpi"}
     assert not names & set(expected["never"])

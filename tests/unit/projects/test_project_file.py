@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.matrix.tables import shipped
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
 from envbuild.projects.project_file import Project, ProjectCheck, read_project
@@ -12,11 +13,11 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 
 def read(text, name="envbuild.toml"):
     Path(name).write_text(text)
-    return read_project(Path(name))
+    return read_project(Path(name), shipped())
 
 
 def test_the_stored_sample_of_format_1():
-    assert read_project(SAMPLES / "envbuild-1.toml") == Project(
+    assert read_project(SAMPLES / "envbuild-1.toml", shipped()) == Project(
         Request(
             requirements=("torch<2.8,>=2.5", "transformers"),
             python="3.12",

@@ -1,0 +1,1 @@
+"""Read conda's environment files, and translate their packages into requirements for pip."""

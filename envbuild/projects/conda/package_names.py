@@ -1,0 +1,59 @@
+"""Map the name of a conda package to the name of the same project on the Python index.
+
+The two are separate namespaces: the index's ``boost`` and ``hmmer`` are not conda's. A name is
+therefore never guessed. It is looked up in ``matrices/names.csv``, and then in
+``matrices/conda-pypi.csv``, which comes from the conda-pypi project (MIT).
+"""
+
+import csv
+from collections.abc import Sequence
+from functools import cache
+
+from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.smallest_change import NEVER
+from envbuild.matrix.tables import Matrix
+from envbuild.util.errors import BadInputError
+from envbuild.util.resources import data_path
+
+
+def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
+    """Return a conda package's name on the Python index, or None if no table has it."""
+    row = matrix.naming(conda_name)
+    # A row that matches only by a wildcard, such as lib*, does not decide.
+    if row and conda_name in row.packages.split():
+        if row.kind in ("renamed", "stub"):
+            return row.becomes
+        return conda_name if row.kind == "python" else None
+    if owner(conda_name):
+        return conda_name
+    return _read_conda_pypi_table().get(conda_name)
+
+
+def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
+    """Return whether a table maps some conda package to this name on the Python index."""
+    if find_index_name(index_name, matrix) == index_name:
+        return True
+    if index_name in _read_conda_pypi_table().values():
+        return True
+    return any(row.becomes == index_name for row in matrix.names)
+
+
+def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:
+    """Return the error for conda packages that no table has.
+
+    ``how_to_keep`` tells the user how to mark such a package as one from the Python index.
+    """
+    return BadInputError(
+        "envbuild installs conda packages from the Python index, and cannot tell that these are "
+        f"the same projects there: {', '.join(names)}.",
+        f"If the index has the same project, {how_to_keep}, or add --override {names[0]}\n"
+        f"To leave one out, add --override '{names[0]}; {NEVER}'\n"
+        "A program or C library can then come from Debian, with --apt.",
+    )
+
+
+@cache
+def _read_conda_pypi_table() -> dict[str, str]:
+    with data_path("matrices/conda-pypi.csv").open(encoding="utf-8") as file:
+        # The index column is empty where both names are the same.
+        return {row["conda"]: row["index"] or row["conda"] for row in csv.DictReader(file)}

@@ -1,0 +1,19 @@
+"""The names of the files that envbuild itself reads or writes inside a project's folder."""
+
+from typing import Literal
+
+from envbuild.util.output_files import MANIFEST
+
+PROJECT_FILE = "envbuild.toml"
+
+# certify writes these into its results folder, which may be inside the project's folder.
+PLAN_FILE = "envbuild-plan.json"
+SEEN_FILE = "envbuild-seen.json"
+"""Records the state of the project's files, so that a later run can tell which have changed."""
+REPORT_FILES: dict[Literal["html", "junit", "markdown"], str] = {
+    "html": "report.html",
+    "junit": "junit.xml",
+    "markdown": "summary.md",
+}
+RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST, "cells", "locks", *REPORT_FILES.values()}
+"""All files and subfolders of a results folder."""
