@@ -255,7 +255,7 @@ def _get_tables(
 
 
 DEFAULT_NAME = PROJECT_FILE  # ALIAS
-from envbuild.projects.documents import prefix_errors as at_key  # ALIAS  # noqa
+at_key = prefix_errors  # ALIAS
 from envbuild.projects.documents import prefix_errors as prefix_errors  # ALIAS  # noqa
 
 
