@@ -1,9 +1,9 @@
-# A job for each cell of ./envbuild.toml, on a runner of your own that has the cell's GPU as a
-# label, such as "Tesla T4". Save it as .github/workflows/certify.yml, and set the repository
-# variable ENVBUILD_PACKAGE to what pip installs envbuild from, such as a git URL.
+# Runs one job for each cell of ./envbuild.toml, on a self-hosted runner whose label is the cell's
+# GPU, such as "Tesla T4". Save this as .github/workflows/certify.yml, and set the repository
+# variable ENVBUILD_PACKAGE to the location that pip installs envbuild from, such as a git URL.
 name: Certify on GPUs
 
-# Not on pull requests: a stranger's checks would run on your machines.
+# Do not run this on pull requests, because anyone could then run code on your machines.
 on:
   push:
     branches: [main]

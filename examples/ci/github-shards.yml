@@ -59,5 +59,5 @@ jobs:
           name: report
           path: report.html
           overwrite: true
-      # --check also fails the job where a shard never came back.
+      # --check also fails the job if a shard's results are missing.
       - run: envbuild report results --format markdown --check >> "$GITHUB_STEP_SUMMARY"

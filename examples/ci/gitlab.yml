@@ -10,7 +10,7 @@ stages: [certify, report]
 certify:
   stage: certify
   parallel: 3
-  # Docker in Docker takes a privileged runner. On a shell runner, leave out services and variables.
+  # Docker in Docker needs a privileged runner. On a shell runner, remove services and variables.
   services:
     - docker:27-dind
   variables:
@@ -31,7 +31,7 @@ report:
   when: always
   script:
     - envbuild report results -o report.html
-    # --check also fails the job where a shard never came back.
+    # --check also fails the job if a shard's results are missing.
     - envbuild report results -o junit.xml --check
   artifacts:
     when: always

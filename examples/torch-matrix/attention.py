@@ -1,4 +1,4 @@
-"""A project's own test: torch's fused attention against the formula, on the device named."""
+"""Compare torch's fused attention with its formula, on the device given as an argument."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""``a * x + y`` for float32 tensors, on the CPU or on a GPU."""
+"""Compute ``a * x + y`` for float32 tensors, on the CPU or on a GPU."""
 
 import torch
 
