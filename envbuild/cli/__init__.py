@@ -1,1 +1,1 @@
-"""The command line: each command parses, calls one function, and prints."""
+"""The command line. It parses options and prints results; the other packages do the work."""

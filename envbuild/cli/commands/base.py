@@ -1,25 +1,30 @@
-"""``envbuild base``."""
+"""``envbuild base``: get the base image."""
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import EngineOption, JsonOption
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.output.printing import print_json
 
 
-def base(
-    engine: shared.Engine = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+def base_command(
+    engine: EngineOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Pull or bootstrap the base image, and print its name."""
-    from envbuild.cli.output import printing
+    """Get the Debian base image that envbuild builds on, and print its name.
+
+    The image is pulled from a registry. If no registry can be reached, it is created from Debian's
+    packages. `envbuild make` does this by itself when it needs to.
+    """
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.engines.discovery import find_engine
     from envbuild.image.base_image import ensure_base
     from envbuild.indexes.settings import Sources
 
-    sources = Sources.discover(mirrors_only=mirrors_only)
-    with progress_display() as progress, find_engine(engine, sources, progress) as found:
-        image = ensure_base(found, sources, progress)
+    indexes = Sources.discover(mirrors_only=mirrors_only)
+    with progress_display() as progress, find_engine(engine, indexes, progress) as open_engine:
+        image = ensure_base(open_engine, indexes, progress)
     if as_json:
-        printing.print_json({"ref": image.ref, "id": image.id})
+        print_json({"ref": image.ref, "id": image.id})
     else:
         print(image.ref)
     return 0

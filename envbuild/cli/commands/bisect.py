@@ -1,54 +1,83 @@
-"""``envbuild bisect``."""
+"""``envbuild bisect``: find the release of a package that causes a bundle's failure."""
 
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from envbuild.cli.options import bundle_options, shared
-from envbuild.cli.output import printing
+from envbuild.cli.options.bundle import BundleOptions
+from envbuild.cli.options.common import JsonOption
+from envbuild.cli.options.target import TargetOptions
+from envbuild.cli.output.printing import (
+    print_field,
+    print_field_lines,
+    print_json,
+    print_table,
+    shorten_to_line,
+)
 from envbuild.util.errors import BadInputError, quoted
 
 if TYPE_CHECKING:
     from packaging.version import Version
 
-    from envbuild.bundles.bisection import Bisected
+    from envbuild.bundles.bisection import BisectReport
 
 
-@shared.takes(bundle_options.replaying)
-def bisect(
-    flags: shared.Flags,
-    package: Annotated[str, Option("--package", metavar="NAME", help="Whose releases to try.")],
-    good: Annotated[str, Option("--good", metavar="VERSION", help="The command succeeds here.")],
-    bad: Annotated[str, Option("--bad", metavar="VERSION", help="It fails here.")],
-    gpu: shared.Gpus = None,
-    driver: shared.Driver = None,
-    host: shared.Host = None,
-    as_json: shared.Json = False,
+def bisect_command(
+    options: BundleOptions,
+    package: Annotated[
+        str, Option("--package", metavar="NAME", help="Package whose releases are searched.")
+    ],
+    good: Annotated[
+        str,
+        Option(
+            "--good",
+            metavar="VERSION",
+            help="A version of the package with which the bundle's command succeeds.",
+        ),
+    ],
+    bad: Annotated[
+        str,
+        Option(
+            "--bad",
+            metavar="VERSION",
+            help="A version of the package with which the bundle's command fails. If it is older "
+            "than --good, the search finds the release that fixed the failure.",
+        ),
+    ],
+    target: TargetOptions,
+    as_json: JsonOption = False,
 ) -> int:
-    """Find the release of a package that brought a bundle's failure."""
-    from envbuild.bundles.bisection import bisect
+    """Find the release of a package that introduced the failure in a bundle.
+
+    envbuild does a binary search of the releases between --good and --bad. For each release that
+    it tries, it builds an image and runs the bundle's command.
+    """
+    from envbuild.bundles.bisection import bisect_releases
     from envbuild.bundles.bundle import read_bundle
-    from envbuild.bundles.replay_bundle import not_granted
+    from envbuild.bundles.replay_bundle import describe_missing_permissions
     from envbuild.model.request import parse_requirement
 
-    named = parse_requirement(package)
-    if str(named) != named.name:
-        raise BadInputError(f"--package takes only a name, like {named.name}.")
-    ends = _version(good, "--good"), _version(bad, "--bad")
-    if ends[0] == ends[1]:
-        raise BadInputError(f"--good and --bad are both {ends[0]}.")
-    with bundle_options.bench_for(read_bundle(flags["path"]), flags, (), builds=True) as bench:
-        for text in not_granted(bench.call, bench.grants):
-            bench.progress.note(text)
-        found = bisect(bench, named.name, *ends)
+    requirement = parse_requirement(package)
+    if str(requirement) != requirement.name:
+        raise BadInputError(f"--package takes only a name, like {requirement.name}.")
+    good_version = _parse_version(good, "--good")
+    bad_version = _parse_version(bad, "--bad")
+    if good_version == bad_version:
+        raise BadInputError(f"--good and --bad are both {good_version}.")
+
+    bundle = read_bundle(options.path)
+    with options.open_replay_setup(bundle, builds_image=True, target=target) as setup:
+        for warning in describe_missing_permissions(setup.call, setup.grants):
+            setup.progress.note(warning)
+        result = bisect_releases(setup, requirement.name, good_version, bad_version)
     if as_json:
-        printing.print_json(found)
+        print_json(result)
     else:
-        _show(found, named.name)
+        _show_bisection(result, requirement.name)
     return 0
 
 
-def _version(text: str, flag: str) -> "Version":
+def _parse_version(text: str, flag: str) -> "Version":
     from packaging.version import InvalidVersion, Version
 
     try:
@@ -59,18 +88,21 @@ def _version(text: str, flag: str) -> "Version":
         ) from error
 
 
-def _show(found: "Bisected", package: str) -> None:
+def _show_bisection(result: "BisectReport", package: str) -> None:
+    rows = []
+    for trial in result.tried:
+        rows.append((f"  {trial.version}", trial.result, shorten_to_line(trial.detail, 100)))
     print()
-    printing.table(
-        [(f"  {t.version}", t.result, printing.one_line(t.detail, 100)) for t in found.tried]
-    )
+    print_table(rows)
     print()
-    printing.field("Last good", f"{package} {found.last_good}")
-    printing.field("First bad", f"{package} {found.first_bad}")
-    if found.untested:
-        printing.field("Untested", "Any of these, which lie between, may be the first bad one:")
-    for trial in found.untested:
-        printing.field("", f"{trial.version}: {printing.one_line(trial.detail, 200)}")
-    for number, change in enumerate(found.differences):
-        text = f"{change.name} {change.before or 'absent'} to {change.after or 'absent'}"
-        printing.field("" if number else "Lock", text)
+    print_field("Last good", f"{package} {result.last_good}")
+    print_field("First bad", f"{package} {result.first_bad}")
+    if result.untested:
+        print_field("Untested", "Any of these, which lie between, may be the first bad one:")
+    for trial in result.untested:
+        print_field("", f"{trial.version}: {shorten_to_line(trial.detail, 200)}")
+    changes = [
+        f"{change.name} {change.before or 'absent'} to {change.after or 'absent'}"
+        for change in result.differences
+    ]
+    print_field_lines("Lock", changes)

@@ -1,101 +1,199 @@
-"""``envbuild certify``."""
+"""``envbuild certify``: build and verify every cell of a project's build matrix."""
 
+import shlex
+import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from envbuild.cli.options import shared, workers
-from envbuild.cli.options.overwrite import Force
+from envbuild.cli.options.certify import PlanOptions, ResultOptions, RunOptions
+from envbuild.cli.options.common import JsonOption
+from envbuild.cli.options.indexes import IndexOptions
+from envbuild.cli.output.printing import print_copyable_field, print_field, print_json
 
-_WHICH = "Which cells"
-
-File = Annotated[
-    Path,
-    Argument(
-        metavar="[FILE]", help="The project file. Default: ./envbuild.toml.", show_default=False
-    ),
-]
-Folder = Annotated[
-    Path, Option("--output", "-o", metavar="DIR", help="For the results. A rerun resumes from it.")
-]
-DryRun = Annotated[bool, Option("--dry-run", help="Only list the cells. Offline.")]
-GithubMatrix = Annotated[
-    bool, Option("--github-matrix", help="Only print the cells as a GitHub Actions matrix.")
-]
-Shard = Annotated[
-    str | None,
-    Option("--shard", metavar="I/N", help="Part I of N, from 1.", rich_help_panel=_WHICH),
-]
-Cells = Annotated[
-    list[str] | None,
-    Option("--cell", metavar="ID", help="An id, or a pattern. Repeatable.", rich_help_panel=_WHICH),
-]
-Image = Annotated[
-    str | None,
-    Option(
-        "--image", metavar="IMAGE", help="This one image on every target.", rich_help_panel=_WHICH
-    ),
-]
-Pull = Annotated[bool, Option("--pull", help="Pull --image if it is not there.")]
-PythonPath = Annotated[
-    str | None, Option("--python-path", metavar="PATH", help="Which Python in --image.")
-]
-NoCache = Annotated[bool, Option("--no-cache", help="Reuse no earlier result or certificate.")]
-Scheduler = Annotated[
-    str | None,
-    Option(
-        "--scheduler", metavar="ADDRESS", help="Run on its workers.", rich_help_panel=workers.FLEET
-    ),
-]
-MinWorkers = Annotated[
-    int,
-    Option(
-        "--min-workers", metavar="N", min=1, help="Wait for so many.", rich_help_panel=workers.FLEET
-    ),
-]
+if TYPE_CHECKING:
+    from envbuild.certification.cell import Cell
+    from envbuild.cli.certify_project import Certification
+    from envbuild.cli.inputs.arguments import IndexArguments
+    from envbuild.indexes.settings import Sources
+    from envbuild.projects.project_file import Project
 
 
-def certify(
-    file: File = Path("envbuild.toml"),
-    folder: Folder = Path("envbuild-results"),
-    force: Force = False,
-    dry_run: DryRun = False,
-    github_matrix: GithubMatrix = False,
-    shard: Shard = None,
-    cell: Cells = None,
-    image: Image = None,
-    pull: Pull = False,
-    python_path: PythonPath = None,
-    ignore_lock: shared.IgnoreLock = False,
-    gpu: shared.Gpus = None,
-    driver: shared.Driver = None,
-    host: shared.Host = None,
-    cuda_compat: shared.CudaCompat = False,
-    require: shared.Require = None,
-    workloads: shared.Workloads = shared.WorkloadSet.quick,
-    include: shared.Include = None,
-    upgrade: shared.Upgrade = False,
-    no_cache: NoCache = False,
-    jobs: workers.Jobs = 1,
-    min_free: workers.MinFree = workers.DEFAULT_MIN_FREE,
-    gpus: shared.UseGpus = None,
-    engine: shared.Engine = None,
-    scheduler: Scheduler = None,
-    min_workers: MinWorkers = 1,
-    patience: workers.Patience = 30,
-    tls_ca_file: workers.TlsCaFile = None,
-    tls_cert: workers.TlsCert = None,
-    tls_key: workers.TlsKey = None,
-    index_url: shared.IndexUrl = None,
-    extra_index_url: shared.ExtraIndexUrls = None,
-    find_links: shared.FindLinks = None,
-    torch_index: shared.TorchIndex = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+def certify_command(
+    *,
+    file: Annotated[
+        Path,
+        Argument(
+            metavar="[FILE]",
+            help="Project file with the build matrix and the targets, or a folder that has one. "
+            "Default: ./envbuild.toml.",
+            show_default=False,
+        ),
+    ] = Path("envbuild.toml"),
+    output: ResultOptions,
+    plan: PlanOptions,
+    run: RunOptions,
+    indexes: IndexOptions,
+    as_json: JsonOption = False,
 ) -> int:
-    """Certify every cell of a project's matrix, here or on a fleet."""
-    flags = dict(locals())
-    from envbuild.cli.certifying import Certifying
+    """Build and verify every combination of versions that a project lists, on every target.
 
-    return Certifying(flags).finish()
+    One combination on one target GPU and driver is called a cell. The cells run on this machine,
+    or on a fleet of Dask workers. The results and an HTML report are written to a folder. The exit
+    code is 1 if a cell fails.
+    """
+    from envbuild.cli.output.cell_listing import format_github_matrix
+    from envbuild.cli.output.progress_line import PlainProgress
+
+    certification = _plan_certification(file, output, plan, run, indexes.to_arguments())
+    for warning in (*certification.whole_plan.notes, *run.describe_ignored_options()):
+        PlainProgress().note(f"warning: {warning}")
+
+    if output.plans_only:
+        cells = list(certification.selected_plan.cells)
+    else:
+        from envbuild.certification.results import ResultsFolder
+
+        cells = certification.run_cells(
+            ResultsFolder(output.folder, force=output.force),
+            partial(run.start_executor, certification, pull=plan.pull),
+            upgrade=run.upgrade,
+            reuse=not run.no_cache,
+            pull=plan.pull,
+        )
+
+    if output.github_matrix:
+        print(format_github_matrix(cells))
+    elif as_json:
+        print_json({"cells": cells})
+    else:
+        _show_cells_and_totals(cells, certification, output)
+
+    if certification.is_all_incompatible(cells):
+        print("No cell of the plan can run.", file=sys.stderr)
+        return 1
+    if output.github_matrix:
+        # An incompatible cell that is required gets a job of its own, and that job fails.
+        return 0
+    return 1 if any(cell.fails_the_run for cell in cells) else 0
+
+
+def _plan_certification(
+    file: Path, output: ResultOptions, plan: PlanOptions, run: RunOptions, indexes: "IndexArguments"
+) -> "Certification":
+    """Check every option, read the project file, and plan its cells."""
+    from envbuild.certification.plan.build_matrix import parse_axes
+    from envbuild.certification.plan.shards import Shard
+    from envbuild.cli.certify_project import (
+        Certification,
+        read_project_to_certify,
+        with_absolute_locations,
+    )
+    from envbuild.cli.output.progress_line import PlainProgress
+    from envbuild.matrix.tables import load_matrix
+    from envbuild.nvidia.host.gpu_selection import Selection
+    from envbuild.nvidia.host.local_machine import preferred_machines
+    from envbuild.projects.files.file_selection import check_included_paths
+    from envbuild.projects.project_file import prefix_errors
+
+    # Only a run uses the size, but --dry-run reports a mistake in it too.
+    run.machine.parse_min_free()
+    shard = None if plan.shard is None else Shard.parse(plan.shard)
+    selection = Selection.parse(run.machine.gpus)
+    settings = plan.to_cell_settings()
+    indexes.refuse_other_hardware()
+
+    matrix = load_matrix()
+    project = read_project_to_certify(
+        file,
+        plan.target.to_arguments(),
+        matrix,
+        include=plan.include or (),
+        cuda_compat=plan.cuda_compat,
+        has_image=bool(settings.image),
+    )
+    if not output.plans_only:
+        check_included_paths(project.request.include)
+    absolute_indexes = with_absolute_locations(indexes)
+    discovered = absolute_indexes.discover_indexes()
+    if not output.plans_only and not settings.image:
+        from envbuild.certification.plan.index_lookups import look_up
+
+        with prefix_errors(project.path):
+            look_up(parse_axes(project), project.request, discovered, PlainProgress())
+
+    local_gpus = []
+    if not (project.machines or run.scheduler or output.github_matrix):
+        local_gpus = preferred_machines(selection)
+    return Certification.plan(
+        project,
+        settings,
+        absolute_indexes,
+        matrix,
+        rerun_command=_format_rerun_command(project, plan, indexes, discovered),
+        local_gpus=local_gpus,
+        cell_patterns=plan.cell or (),
+        shard=shard,
+    )
+
+
+def _format_rerun_command(
+    project: "Project", plan: PlanOptions, indexes: "IndexArguments", discovered: "Sources"
+) -> list[str]:
+    """Return the words of a command that plans the same cells again, without any credentials."""
+    from envbuild.compatibility.suggested_command import target_flags
+    from envbuild.model.target import Target
+    from envbuild.projects.project_file import DEFAULT_NAME
+
+    words = ["envbuild", "certify"]
+    if project.path != Path(DEFAULT_NAME):
+        words.append(str(project.path))
+    if plan.target.gpu or plan.target.host:
+        words += shlex.split(target_flags(Target.of(project.machines, "given")))
+    elif plan.target.driver:
+        words += ["--driver", plan.target.driver]
+    if plan.levels.workloads == "full":
+        words += ["--workloads", "full"]
+
+    options: list[tuple[str, object]] = [
+        ("--image", plan.image),
+        ("--pull", plan.pull),
+        ("--python-path", plan.python_path),
+        ("--ignore-lock", plan.ignore_lock),
+        ("--require", plan.levels.require),
+        ("--cuda-compat", plan.cuda_compat),
+        *(("--include", path) for path in plan.include or ()),
+        ("--mirrors-only", indexes.mirrors_only),
+    ]
+    for flag, value in options:
+        if value is True:
+            words.append(flag)
+        elif value:
+            words += [flag, str(value)]
+    for flag, location in indexes.list_flags():
+        # A URL's query may hold a token.
+        words += [flag, discovered.redact(location).partition("?")[0]]
+    # The command is stored as JSON, and a path need not be valid UTF-8.
+    return [word.encode(errors="replace").decode() for word in words]
+
+
+def _show_cells_and_totals(
+    cells: list["Cell"], certification: "Certification", output: ResultOptions
+) -> None:
+    from envbuild.cli.output.cell_listing import show_cells
+
+    show_cells(cells)
+    print()
+    if output.plans_only:
+        incompatible = sum(cell.status == "incompatible" for cell in cells)
+        images = 0 if certification.settings.image else len(certification.selected_plan.groups)
+        print_field("Plan", f"cells: {len(cells)}, incompatible: {incompatible}, images: {images}")
+        return
+
+    from envbuild.certification.reports.summary import format_tally
+    from envbuild.projects.files.file_selection import REPORT_FILES
+
+    print_field("Result", format_tally(cells))
+    print_copyable_field("Report", str(output.folder / REPORT_FILES["html"]))

@@ -1,71 +1,89 @@
-"""``envbuild diagnose``."""
+"""``envbuild diagnose``: find the cause of a failure in its log."""
 
-from typing import TYPE_CHECKING, Annotated
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared
-from envbuild.cli.output import printing
-
-if TYPE_CHECKING:
-    from collections.abc import Iterator
-
-    from envbuild.diagnosis.logs.diagnose_log import Diagnosis
-
-Log = Annotated[
-    str,
-    Argument(
-        metavar="FILE",
-        help="A log, a notebook or a saved post. - is standard input.",
-        show_default=False,
-    ),
-]
-Gpus = Annotated[
-    list[str] | None,
-    Option("--gpu", metavar="GPU", help="The GPU that it failed on. Default: what the log says."),
-]
-Driver = Annotated[
-    str | None,
-    Option("--driver", metavar="535", help="Its driver. Default: what the log says."),
-]
+from envbuild.cli.options.common import JsonOption
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.options.target import PlatformOption, TargetOptions
+from envbuild.cli.output.printing import print_json
+from envbuild.util.errors import BadInputError
 
 
-def diagnose(
-    file: Log,
-    gpu: Gpus = None,
-    driver: Driver = None,
-    host: shared.Host = None,
-    platform: shared.Platform = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+@dataclass(frozen=True)
+class FailedMachineOptions(TargetOptions):
+    """The target's options, with help that describes the machine on which the failure happened."""
+
+    gpu: Annotated[
+        list[str] | None,
+        Option(
+            "--gpu",
+            metavar="GPU",
+            help="GPU on which the failure happened, by name (T4, rtx4090) or compute capability "
+            "(8.6). Repeatable. Default: read from the log.",
+        ),
+    ] = None
+    driver: Annotated[
+        str | None,
+        Option(
+            "--driver",
+            metavar="VERSION",
+            help="NVIDIA driver version with which the failure happened, like 535. Default: read "
+            "from the log.",
+        ),
+    ] = None
+
+
+def diagnose_command(
+    file: Annotated[
+        str,
+        Argument(
+            metavar="FILE",
+            help="Log, Jupyter notebook or saved forum post that shows the failure. Use - for "
+            "standard input.",
+            show_default=False,
+        ),
+    ],
+    machine: FailedMachineOptions,
+    platform: PlatformOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Read a failure's log, name its cause, and say what to run."""
+    """Find the cause of a GPU or CUDA failure in its log, and suggest a fix.
+
+    This works offline, and the log does not have to come from an image that envbuild built.
+    """
     from msgspec import structs
 
-    from envbuild.cli.options.build_inputs import given_target, without_project_flag
+    from envbuild.cli.output.suggestions import format_no_project_flag
+    from envbuild.cli.output.summaries import show_diagnosis
     from envbuild.diagnosis.logs.diagnose_log import diagnose_stream
     from envbuild.indexes.settings import Sources
-    from envbuild.util.errors import BadInputError
+    from envbuild.matrix.tables import load_matrix
 
-    if file == "-" == str(host):
+    if file == "-" and str(machine.host) == "-":
         raise BadInputError("The log and --host cannot both be standard input.")
-    target = given_target(gpu, driver, host, platform)
-    vendor = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
-    found = diagnose_stream(_read(file), target, None, vendor=vendor)
-    if found.command:
+    matrix = load_matrix()
+    target = machine.to_arguments(platform).parse_target(matrix)
+    vendor_allowed = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
+    diagnosis = diagnose_stream(_stream_log(file), target, None, vendor=vendor_allowed)
+    if diagnosis.command:
         flags = " --mirrors-only" if mirrors_only else ""
-        found = structs.replace(found, command=found.command + flags + without_project_flag())
+        flags += format_no_project_flag()
+        diagnosis = structs.replace(diagnosis, command=diagnosis.command + flags)
     if as_json:
-        printing.print_json(found)
+        print_json(diagnosis)
     else:
-        show_diagnosis(found)
+        show_diagnosis(diagnosis)
     return 0
 
 
-def _read(file: str) -> "Iterator[str]":
-    import sys
-
-    from envbuild.util.errors import BadInputError
+def _stream_log(file: str) -> Iterator[str]:
+    """Yield the text of a file, or of standard input, in pieces. A log can be very large."""
     from envbuild.util.textfile import stream_text
 
     if file == "-" and sys.stdin is None:
@@ -78,20 +96,3 @@ def _read(file: str) -> "Iterator[str]":
                 yield from stream_text(log, file)
     except OSError as error:
         raise BadInputError(f"Cannot read {file}: {error.strerror}.") from error
-
-
-def show_diagnosis(found: "Diagnosis") -> None:
-    doubt = "probably " if found.cause in found.candidates else ""
-    printing.field("Cause", f"{found.summary} [{doubt}{found.cause}]")
-    sections = {
-        "Could be": [", ".join(found.candidates)] if found.candidates else [],
-        "Evidence": found.evidence,
-        "Facts": [", ".join(f"{k.replace('_', ' ')} {v}" for k, v in found.facts.items())],
-        "Note": found.notes,
-        "Fix": [f"{number}. {step}" for number, step in enumerate(found.fix, start=1)],
-    }
-    for label, lines in sections.items():
-        for index, line in enumerate(filter(None, lines)):
-            printing.field("" if index else label, line)
-    if found.command:
-        printing.command("Run", found.command)

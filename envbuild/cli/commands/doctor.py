@@ -1,35 +1,44 @@
-"""``envbuild doctor``."""
+"""``envbuild doctor``: check a machine's driver, GPUs, engine and disk."""
 
+from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from envbuild.cli.options import shared
-from envbuild.cli.output import printing
+from envbuild.cli.options.common import EngineOption, JsonOption
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.output.printing import (
+    print_copyable_field,
+    print_field,
+    print_field_lines,
+    print_json,
+)
 
 if TYPE_CHECKING:
-    from envbuild.diagnosis.doctor.machine_report import Offer, Report
-
-Paste = Annotated[
-    str | None,
-    Option(
-        "--from",
-        metavar="FILE",
-        help="Another machine: pasted output of nvidia-smi or the like. - is standard input.",
-    ),
-]
+    from envbuild.diagnosis.doctor.machine_report import DoctorReport
 
 
-def doctor(
-    paste: Paste = None,
-    engine: shared.Engine = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+def doctor_command(
+    pasted_file: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="FILE",
+            help="Check another machine, from a file with the output of nvidia-smi or a similar "
+            "tool. Use - for standard input.",
+        ),
+    ] = None,
+    engine: EngineOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Say what is wrong with this machine or a pasted one, and what it can run."""
-    from pathlib import Path
+    """Check a machine's GPU setup, and list the newest frameworks that it can run.
 
-    from envbuild.cli.options.build_inputs import without_project_flag
+    envbuild looks at the NVIDIA driver, the GPUs, the container engine and the free disk space,
+    and says how to fix each problem. The exit code is 1 if it finds an error on this machine.
+    """
+    from envbuild.cli.output.suggestions import format_no_project_flag
     from envbuild.compatibility.suggested_command import make_command
     from envbuild.diagnosis.doctor.machine_report import examine_machine, examine_paste
     from envbuild.engines.discovery import engine_choice
@@ -38,60 +47,63 @@ def doctor(
     from envbuild.model.stack import Stack
     from envbuild.model.target import Target
 
-    vendor = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
-    flags = f" --engine {engine_choice(engine)}" if engine else ""
-    flags += " --mirrors-only" if mirrors_only else ""
-    flags += without_project_flag()
+    vendor_allowed = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
+    flags = ""
+    if engine:
+        flags += f" --engine {engine_choice(engine)}"
+    if mirrors_only:
+        flags += " --mirrors-only"
+    flags += format_no_project_flag()
 
-    def suggest(stack: Stack, request: Request, target: Target) -> str:
-        return make_command(stack, request, target, vendor) + flags
+    def suggest_command(stack: Stack, request: Request, target: Target) -> str:
+        return make_command(stack, request, target, vendor_allowed) + flags
 
-    if paste is None:
-        report = examine_machine(engine, suggest, vendor=vendor)
+    if pasted_file is None:
+        report = examine_machine(engine, suggest_command, vendor=vendor_allowed)
     else:
-        report = examine_paste(Path(paste), suggest, vendor=vendor)
+        report = examine_paste(Path(pasted_file), suggest_command, vendor=vendor_allowed)
     if as_json:
-        printing.print_json(report)
+        print_json(report)
     else:
-        _show_machine(report, is_pasted=paste is not None)
+        _show_machine(report, is_pasted=pasted_file is not None)
         _show_problems(report)
         _show_frameworks(report)
-    return int(paste is None and report.has_errors)
+    return 1 if pasted_file is None and report.has_errors else 0
 
 
-def _show_machine(report: "Report", is_pasted: bool) -> None:
-    from collections import Counter
-
+def _show_machine(report: "DoctorReport", *, is_pasted: bool) -> None:
     from envbuild.util.progress import human_size
 
     missing = "not stated" if is_pasted else "none found"
-    cuda = f", for CUDA up to {report.driver_cuda}" if report.driver_cuda else ""
-    printing.field("Driver", (report.driver or missing) + cuda)
-    gpus = [
-        f"{f'{count} x ' if count > 1 else ''}{card.name} "
-        f"(compute capability {card.compute_capability or 'unknown'})"
-        for card, count in Counter(report.gpus).items()
-    ]
-    for index, text in enumerate(gpus or [missing]):
-        printing.field("" if index else "GPUs", text)
+    driver = report.driver or missing
+    if report.driver_cuda:
+        driver += f", for CUDA up to {report.driver_cuda}"
+    print_field("Driver", driver)
+
+    gpus = []
+    for gpu, count in Counter(report.gpus).items():
+        description = f"{gpu.name} (compute capability {gpu.compute_capability or 'unknown'})"
+        gpus.append(f"{count} x {description}" if count > 1 else description)
+    print_field_lines("GPUs", gpus or [missing])
+
     if report.pass_through:
-        printing.field("Engine", report.engine or missing)
-        printing.field("GPU access", f"{report.pass_through.status}: {report.pass_through.detail}")
-    for index, disk in enumerate(report.disks):
-        printing.field("" if index else "Disk", f"{human_size(disk.free)} free in {disk.path}")
+        print_field("Engine", report.engine or missing)
+        print_field("GPU access", f"{report.pass_through.status}: {report.pass_through.detail}")
+    disks = [f"{human_size(disk.free)} free in {disk.path}" for disk in report.disks]
+    print_field_lines("Disk", disks)
 
 
-def _show_problems(report: "Report") -> None:
+def _show_problems(report: "DoctorReport") -> None:
     if not report.problems:
-        printing.field("Problems", "none found")
+        print_field("Problems", "none found")
     for problem in report.problems:
         print()
         label = "Problem" if problem.severity == "error" else "Warning"
-        printing.field(label, f"{problem.message} [{problem.cause}]")
-        printing.field("Fix", problem.fix)
+        print_field(label, f"{problem.message} [{problem.cause}]")
+        print_field("Fix", problem.fix)
 
 
-def _show_frameworks(report: "Report") -> None:
+def _show_frameworks(report: "DoctorReport") -> None:
     if report.target is None:
         return
     machines = report.target.machines
@@ -100,20 +112,15 @@ def _show_frameworks(report: "Report") -> None:
     elif report.driver:
         heading = "The newest releases that it can run"
     else:
-        oldest = min(machine.effective_driver for machine in machines)
-        heading = f"The newest releases that it can run, assuming driver {oldest}"
+        oldest_driver = min(machine.effective_driver for machine in machines)
+        heading = f"The newest releases that it can run, assuming driver {oldest_driver}"
     print(f"\n{heading}:")
     for offer in report.frameworks:
-        _show_offer(offer)
-
-
-def _show_offer(offer: "Offer") -> None:
-    printing.field(offer.framework, str(offer.stack or f"none. {offer.reason} [{offer.cause}]"))
-    if offer.command:
-        printing.command("", offer.command)
-    for text in offer.warnings:
-        printing.field("", f"Warning: {text}")
-    if offer.with_newer_driver:
-        printing.field(
-            "", f"Another driver would allow {offer.framework} {offer.with_newer_driver}."
-        )
+        print_field(offer.framework, str(offer.stack or f"none. {offer.reason} [{offer.cause}]"))
+        if offer.command:
+            print_copyable_field("", offer.command)
+        for warning in offer.warnings:
+            print_field("", f"Warning: {warning}")
+        if offer.with_newer_driver:
+            newer_release = f"{offer.framework} {offer.with_newer_driver}"
+            print_field("", f"Another driver would allow {newer_release}.")

@@ -1,53 +1,69 @@
-"""``envbuild export``."""
+"""``envbuild export``: save an image, or its SBOM, to a file."""
 
 import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from envbuild.cli.options import shared
-from envbuild.cli.options.overwrite import Force
+from envbuild.cli.options.common import EngineOption, ForceOption, JsonOption
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.output.printing import print_copyable_field, print_json
 
-_NEXT = {"tar": "docker load -i {}", "sif": "envbuild run {}"}
+_NEXT_COMMANDS = {"tar": "docker load -i", "sif": "envbuild run"}
 
 
-def export(
-    image: shared.Image,
+def export_command(
+    image_name: Annotated[
+        str, Argument(metavar="IMAGE", help="Name or id of the image to save.", show_default=False)
+    ],
     path: Annotated[
         Path,
         Option(
             "--output",
             "-o",
             metavar="FILE",
-            help="FILE.tar for Docker and Podman, FILE.sif for Apptainer, or FILE.cdx.json.",
+            help="File to write. Its suffix chooses the format: .tar for Docker and Podman, .sif "
+            "for Apptainer, or .cdx.json for only the SBOM.",
             show_default=False,
         ),
     ],
     sbom: Annotated[
-        Path | None, Option("--sbom", metavar="FILE", help="Also write a CycloneDX SBOM.")
+        Path | None,
+        Option(
+            "--sbom",
+            metavar="FILE",
+            help="Also write a software bill of materials (SBOM), which lists the image's "
+            "packages, to this file as CycloneDX JSON.",
+        ),
     ] = None,
-    force: Force = False,
-    engine: shared.Engine = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+    force: ForceOption = False,
+    engine: EngineOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Write an image to a .tar or .sif file, or list its packages in an SBOM."""
-    from envbuild.cli.output import printing
+    """Save an image as a .tar or .sif file, or write the list of its packages (an SBOM)."""
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.image.lookup import open_image
     from envbuild.publishing.export_image import destinations, export
     from envbuild.util.progress import human_size
 
-    wanted = destinations(path, sbom, force=force)
-    with progress_display() as progress, open_image(image, engine, progress) as (found, named):
-        result = export(named, found, wanted, progress)
+    outputs = destinations(path, sbom, force=force)
+    with (
+        progress_display() as progress,
+        open_image(image_name, engine, progress) as (open_engine, image),
+    ):
+        result = export(image, open_engine, outputs, progress)
     if as_json:
-        printing.print_json(result)
+        print_json(result)
         return 0
-    printing.command("Image", result.image.ref)
+    print_copyable_field("Image", result.image.ref)
     for file in result.files:
-        printing.command("Wrote", f"{file.path} ({human_size(file.size)}, sha256 {file.sha256})")
-    if step := _NEXT.get(result.files[0].format):
-        printing.command("Next", step.format(shlex.quote(result.files[0].path)))
+        print_copyable_field(
+            "Wrote", f"{file.path} ({human_size(file.size)}, sha256 {file.sha256})"
+        )
+    main_file = result.files[0]
+    if main_file.format in _NEXT_COMMANDS:
+        command = f"{_NEXT_COMMANDS[main_file.format]} {shlex.quote(main_file.path)}"
+        print_copyable_field("Next", command)
     return 0

@@ -1,30 +1,33 @@
-"""``envbuild images``."""
+"""``envbuild images``: list the images that envbuild built."""
 
-from envbuild.cli.options import shared
+from contextlib import nullcontext
+
+from envbuild.cli.options.common import EngineOption, JsonOption
+from envbuild.cli.output.printing import print_json, print_table
 
 
-def images(engine: shared.Engine = None, as_json: shared.Json = False) -> int:
-    """List the images that envbuild made."""
-    from contextlib import nullcontext
-
-    from envbuild.cli.output import printing
-    from envbuild.cli.output.progress_line import Lines
+def images_command(engine: EngineOption = None, as_json: JsonOption = False) -> int:
+    """List the images that envbuild built, with their size and verification level."""
+    from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.discovery import existing_engine
     from envbuild.image.inventory import list_images
     from envbuild.util.progress import human_size
 
-    with existing_engine(engine, Lines()) or nullcontext() as found:
-        entries = list_images(found) if found else []
+    with existing_engine(engine, PlainProgress()) or nullcontext() as open_engine:
+        images = list_images(open_engine) if open_engine else []
     if as_json:
-        printing.print_json(entries)
+        print_json(images)
         return 0
-    if not entries:
+    if not images:
         print("No images yet. `envbuild make torch` makes one.")
         return 0
     rows = [("IMAGE", "SIZE", "LEVEL", "NOTE")]
-    for entry in entries:
-        notes = [*entry.tags, *["superseded"] * entry.superseded]
-        notes += ["failed"] * (entry.status == "failed")
-        rows.append((entry.ref, human_size(entry.size), entry.level or "-", ", ".join(notes)))
-    printing.table(rows)
+    for image in images:
+        notes = list(image.tags)
+        if image.superseded:
+            notes.append("superseded")
+        if image.status == "failed":
+            notes.append("failed")
+        rows.append((image.ref, human_size(image.size), image.level or "-", ", ".join(notes)))
+    print_table(rows)
     return 0

@@ -1,102 +1,182 @@
-"""``envbuild list``."""
+"""``envbuild list``: show the framework builds in the compatibility matrix."""
 
+from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import JsonOption, complete_framework
+from envbuild.cli.options.indexes import MirrorsOnlyOption, TorchIndexOption
+from envbuild.cli.options.target import (
+    TARGET_PANEL,
+    CudaCompatOption,
+    PlatformOption,
+    TargetOptions,
+    complete_gpu,
+)
+from envbuild.cli.output.printing import print_json, print_table
 
 if TYPE_CHECKING:
     from envbuild.compatibility.known_builds import Listed
     from envbuild.model.request import Request
 
-_NEWEST = 3
+_RELEASES_SHOWN = 3
+_FILTER_PANEL = "Filters"
+_HEADER = ("FRAMEWORK", "VERSION", "RELEASED", "CUDA", "CUDNN", "PYTHON", "GPUS", "NOTE")
 
 
-def listing(
+@dataclass(frozen=True)
+class BuildFilterOptions:
+    """The versions and the date that a listed build must match."""
+
+    python: Annotated[
+        str | None,
+        Option(
+            "--python",
+            metavar="VERSION",
+            help="List only builds for this Python version, like 3.12.",
+            rich_help_panel=_FILTER_PANEL,
+        ),
+    ] = None
+    cuda: Annotated[
+        str | None,
+        Option(
+            "--cuda",
+            metavar="VERSION",
+            help="List only builds for this CUDA version, like 12.6, or 12 for any 12.x.",
+            rich_help_panel=_FILTER_PANEL,
+        ),
+    ] = None
+    cudnn: Annotated[
+        str | None,
+        Option(
+            "--cudnn",
+            metavar="VERSION",
+            help="List only builds for this cuDNN version, like 9 or 9.5.",
+            rich_help_panel=_FILTER_PANEL,
+        ),
+    ] = None
+    as_of: Annotated[
+        str | None,
+        Option(
+            "--as-of",
+            metavar="DATE",
+            help="List only builds that were published on or before this date, like 2021-06-01.",
+            rich_help_panel=_FILTER_PANEL,
+        ),
+    ] = None
+
+
+@dataclass(frozen=True)
+class TargetFilterOptions(TargetOptions):
+    """The target's options. Here ``--gpu`` has no default, so it needs its own help."""
+
+    gpu: Annotated[
+        list[str] | None,
+        Option(
+            "--gpu",
+            metavar="GPU",
+            help="List only builds that run on this GPU, given by name (T4, rtx4090) or compute "
+            "capability (8.6). Repeatable.",
+            autocompletion=complete_gpu,
+            rich_help_panel=TARGET_PANEL,
+        ),
+    ] = None
+
+
+def list_command(
+    *,
     frameworks: Annotated[
         list[str] | None,
         Argument(
             metavar="[FRAMEWORK]...",
-            help="A name, or a requirement such as 'torch<2'. Default: the newest of each.",
-            autocompletion=shared.complete_framework,
+            help="Frameworks to list, by name or as a requirement like 'torch<2'. Default: the "
+            "three newest releases of every framework.",
+            autocompletion=complete_framework,
             show_default=False,
         ),
     ] = None,
-    everything: Annotated[bool, Option("--all", "-a", help="Every release of each.")] = False,
-    python: shared.Python = None,
-    cuda: shared.Cuda = None,
-    cudnn: shared.Cudnn = None,
-    as_of: shared.AsOf = None,
-    gpu: shared.Gpus = None,
-    driver: shared.Driver = None,
-    host: shared.Host = None,
-    cuda_compat: shared.CudaCompat = False,
-    platform: shared.Platform = None,
-    torch_index: shared.TorchIndex = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+    show_all: Annotated[
+        bool,
+        Option("--all", "-a", help="List every release of every framework, not only the newest."),
+    ] = False,
+    filters: BuildFilterOptions,
+    target: TargetFilterOptions,
+    cuda_compat: CudaCompatOption = False,
+    platform: PlatformOption = None,
+    torch_index: TorchIndexOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """List the builds that envbuild knows, or those that fit a target."""
-    from envbuild.cli.options.build_inputs import given_target
-    from envbuild.cli.output import printing
+    """List the framework builds that envbuild knows, with their CUDA, Python and GPU support.
+
+    With --gpu, --driver or --host, only the builds that run there are listed. This works offline.
+    """
+    from envbuild.cli.inputs.arguments import IndexArguments
     from envbuild.compatibility.known_builds import builds
-    from envbuild.indexes.settings import Sources, mirrors_only_from_environment
+    from envbuild.matrix.tables import load_matrix
     from envbuild.model.request import Request
 
+    matrix = load_matrix()
     request = Request.parse(
-        python=python, cuda=cuda, cudnn=cudnn, as_of=as_of, cuda_compat=cuda_compat
+        python=filters.python,
+        cuda=filters.cuda,
+        cudnn=filters.cudnn,
+        as_of=filters.as_of,
+        cuda_compat=cuda_compat,
     )
-    target = given_target(gpu, driver, host, platform)
-    closed = mirrors_only or mirrors_only_from_environment()
-    vendor = Sources(torch_index=torch_index, mirrors_only=closed).vendor_allowed
-    found = list(builds(frameworks or (), request, target, vendor=vendor))
+    given_target = target.to_arguments(platform).parse_target(matrix)
+    indexes = IndexArguments(torch_index=torch_index, mirrors_only=mirrors_only)
+    entries = list(builds(frameworks or (), request, given_target, vendor=indexes.vendor_allowed))
     if as_json:
-        printing.print_json([entry.best.stack() for entry in found])
-    elif not found:
+        print_json([entry.best.stack() for entry in entries])
+    elif not entries:
         print("No known build fits. `envbuild resolve` says why.")
     else:
-        shown = found if frameworks or everything else _newest(found)
-        header = ("FRAMEWORK", "VERSION", "RELEASED", "CUDA", "CUDNN", "PYTHON", "GPUS", "NOTE")
-        printing.table([header, *(_row(entry, request) for entry in shown)])
-        if hidden := len(found) - len(shown):
-            print(f"\n{hidden} older builds are not shown: name a framework, or add --all.")
-    return 0 if found else 1
+        shown = entries if frameworks or show_all else _select_newest_releases(entries)
+        print_table([_HEADER, *(_format_row(entry, request) for entry in shown)])
+        hidden_count = len(entries) - len(shown)
+        if hidden_count:
+            print(f"\n{hidden_count} older builds are not shown: name a framework, or add --all.")
+    return 0 if entries else 1
 
 
-def _newest(found: "list[Listed]") -> "list[Listed]":
-    kept = []
-    for _, group in groupby(found, lambda entry: entry.framework.name):
-        entries = list(group)
-        releases = list(dict.fromkeys(entry.build.version for entry in entries))[:_NEWEST]
-        kept += [entry for entry in entries if entry.build.version in releases]
-    return kept
+def _select_newest_releases(entries: list["Listed"]) -> list["Listed"]:
+    """Return the builds of each framework's newest releases. The entries come newest first."""
+    selected = []
+    for _, group in groupby(entries, lambda entry: entry.framework.name):
+        framework_entries = list(group)
+        releases = list(dict.fromkeys(entry.build.version for entry in framework_entries))
+        newest = releases[:_RELEASES_SHOWN]
+        selected += [entry for entry in framework_entries if entry.build.version in newest]
+    return selected
 
 
-def _row(entry: "Listed", request: "Request") -> tuple[str, ...]:
+def _format_row(entry: "Listed", request: "Request") -> tuple[str, ...]:
     from envbuild.compatibility.supported_targets import capability_spans
     from envbuild.matrix.versions import span
 
-    framework, build, best, cudas = entry
-    verdict = best.verdict
-    notes = {
-        "vendor's index": best.from_vendor,
-        "needs --base": best.needs_base,
-        "PTX only": verdict.ptx_warnings,
-        "known fault": verdict.fault_warnings,
-        "forward compatibility" if best.compat else "minor-version compatibility": (
-            verdict.driver_warnings
-        ),
-    }
-    spans = capability_spans(entry.capabilities(request))
+    best = entry.best
+    notes = []
+    if best.from_vendor:
+        notes.append("vendor's index")
+    if best.needs_base:
+        notes.append("needs --base")
+    if best.verdict.ptx_warnings:
+        notes.append("PTX only")
+    if best.verdict.fault_warnings:
+        notes.append("known fault")
+    if best.verdict.driver_warnings:
+        notes.append("forward compatibility" if best.compat else "minor-version compatibility")
+    capability_ranges = capability_spans(entry.capabilities(request))
     return (
-        framework.name,
-        build.version,
-        f"{build.released:%Y-%m}",
-        span(cudas),
+        entry.framework.name,
+        entry.build.version,
+        f"{entry.build.released:%Y-%m}",
+        span(entry.cudas),
         entry.cudnn,
         span(best.pythons),
-        ", ".join(map(span, spans)),
-        ", ".join(note for note, applies in notes.items() if applies),
+        ", ".join(map(span, capability_ranges)),
+        ", ".join(notes),
     )

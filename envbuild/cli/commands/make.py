@@ -1,83 +1,126 @@
-"""``envbuild make``."""
+"""``envbuild make``: build an image and verify it."""
 
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Context, Option
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import EngineOption, GpusOption, JsonOption
+from envbuild.cli.options.request import LockOptions, RequestOptions
+from envbuild.cli.options.verification import LevelOptions
+
+if TYPE_CHECKING:
+    from envbuild.pipeline import BuildOptions
 
 
-@shared.takes_wish
-def make(
-    flags: shared.Flags,
-    context: Context,
-    lock: shared.LockFile = None,
-    upgrade: shared.Upgrade = False,
+@dataclass(frozen=True, kw_only=True)
+class MakeOptions:
+    """How the image is locked, built, verified and named. For its contents, see RequestOptions."""
+
+    locking: LockOptions
     tag: Annotated[
         list[str] | None,
-        Option("--tag", "-t", metavar="NAME", help="Also give the image this name, if it passes."),
-    ] = None,
+        Option(
+            "--tag",
+            "-t",
+            metavar="NAME",
+            help="Tag the image with this name, like team/app:1.2, if it passes verification. "
+            "Repeatable.",
+        ),
+    ] = None
     push: Annotated[
         bool,
-        Option("--push", help="If it passes, push each --tag, and attach the certificate there."),
-    ] = False,
-    require: shared.Require = None,
-    workloads: shared.Workloads = shared.WorkloadSet.quick,
-    gpus: shared.UseGpus = None,
+        Option(
+            "--push",
+            help="If the image passes verification, push each --tag to its registry, and attach "
+            "the certificate there.",
+        ),
+    ] = False
+    levels: LevelOptions
+    gpus: GpusOption = None
     no_cache: Annotated[
-        bool, Option("--no-cache", help="Rebuild all above the base, and verify afresh.")
-    ] = False,
-    engine: shared.Engine = None,
-    as_json: shared.Json = False,
+        bool,
+        Option(
+            "--no-cache",
+            help="Rebuild every layer above the base image and verify again, without reusing "
+            "cached results. The package versions stay the same unless you add --upgrade.",
+        ),
+    ] = False
+
+    def to_build_options(self) -> "BuildOptions":
+        """Check the options, and return them in the form that the pipeline takes."""
+        from envbuild.model.request import check_tag
+        from envbuild.nvidia.host.gpu_selection import Selection
+        from envbuild.pipeline import BuildOptions
+        from envbuild.publishing.push_image import to_push
+        from envbuild.verification.options import VerifyOptions
+
+        tags = [check_tag(name) for name in self.tag or ()]
+        if self.push:
+            to_push(tags)
+        verification = VerifyOptions(
+            selection=Selection.parse(self.gpus),
+            require=self.levels.required_level,
+            workloads=self.levels.workloads.value,
+            reuse=not self.no_cache,
+        )
+        return BuildOptions(
+            verification,
+            upgrade=self.locking.upgrade,
+            no_cache=self.no_cache,
+            tags=tags,
+            push=self.push,
+        )
+
+
+def make_command(
+    context: Context,
+    request: RequestOptions,
+    options: MakeOptions,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
 ) -> int:
-    """Resolve, lock, build and verify an image."""
+    """Build an image that fits a GPU and driver, and verify it.
+
+    envbuild chooses compatible versions of the framework, Python and CUDA, locks every package,
+    builds the image, tests it, and prints a certificate of the results. The exit code is 1 if no
+    versions fit the target or a check fails.
+    """
     from msgspec import structs
 
-    from envbuild import pipeline
-    from envbuild.cli.options.build_inputs import gather
-    from envbuild.cli.output.progress_line import progress_display
-    from envbuild.cli.output.refusals import refuse
+    from envbuild.cli.inputs.build_inputs import read_build_inputs
+    from envbuild.cli.output.progress_line import PlainProgress, progress_display
+    from envbuild.cli.output.refusals import report_lock_refusal
     from envbuild.cli.output.summaries import show_certificate
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
     from envbuild.locking.solvers.query import ConflictError
-    from envbuild.model.certificate import Level
-    from envbuild.model.request import check_tag
-    from envbuild.nvidia.host.gpu_selection import Selection
-    from envbuild.publishing.push_image import to_push
+    from envbuild.matrix.tables import load_matrix
+    from envbuild.pipeline import Session
 
-    wish = gather(flags)
-    wanted, sources = wish.wanted(), wish.sources()
-    tags = [check_tag(name) for name in tag or ()]
-    if push:
-        to_push(tags)
-    try:
-        # Before an engine is looked for, or installed.
-        Selection.parse(gpus)
-        with progress_display() as progress:
-            pipeline.check_fit(wanted, wish.target, sources, progress)
-        with progress_display() as progress, find_engine(engine, sources, progress) as found:
-            certificate, lock_path = pipeline.make(
-                wanted,
-                found,
-                wish.target,
-                sources,
-                tags=tags,
-                push=push,
-                upgrade=upgrade,
-                no_cache=no_cache,
-                require=Level(require) if require else None,
-                workloads=workloads.value,
-                gpus=gpus,
-                project=wish.project,
-                progress=progress,
-            )
-    except (IncompatibleError, ConflictError) as error:
-        return refuse(error, wish, context)
-    withheld = "pushed or tagged" if push else "tagged"
-    untagged = [f"The image failed, so it was not {withheld} {name}." for name in tags]
-    certificate = structs.replace(
-        certificate,
-        warnings=(*certificate.warnings, *wish.notes, *untagged * (certificate.status == "failed")),
+    inputs = read_build_inputs(
+        request.to_arguments(options.locking), load_matrix(), PlainProgress()
     )
+    lock_or_request = inputs.read_lock_or_request()
+    session = Session(inputs.matrix, inputs.indexes)
+    build_options = options.to_build_options()
+    try:
+        with progress_display() as progress:
+            session.progress = progress
+            # Refuse before looking for an engine, which may mean installing one.
+            session.check_compatible(lock_or_request, inputs.target)
+            with find_engine(engine, session.indexes, progress) as session.engine:
+                certificate, lock_path = session.make(
+                    lock_or_request, inputs.target, build_options, inputs.project
+                )
+    except (IncompatibleError, ConflictError) as error:
+        return report_lock_refusal(error, replace(inputs, matrix=session.matrix), context, as_json)
+
+    warnings = [*certificate.warnings, *inputs.warnings]
+    if certificate.status == "failed":
+        action = "pushed or tagged" if options.push else "tagged"
+        warnings += [
+            f"The image failed, so it was not {action} {tag}." for tag in build_options.tags
+        ]
+    certificate = structs.replace(certificate, warnings=tuple(warnings))
     return show_certificate(certificate, as_json, engine, lock_path)

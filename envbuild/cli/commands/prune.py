@@ -1,51 +1,64 @@
-"""``envbuild prune``."""
+"""``envbuild prune``: remove images that envbuild built."""
 
 import sys
+from contextlib import nullcontext
 from typing import Annotated
 
-import typer
+from typer import Argument, Option, confirm
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import EngineOption, JsonOption
+from envbuild.cli.output.printing import print_json
+from envbuild.util.errors import BadInputError
 
 
-def prune(
+def prune_command(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[IMAGE]...", help="Default: those that a later make superseded."),
+        Argument(
+            metavar="[IMAGE]...",
+            help="Names or ids of the images to remove. Default: the images that a later `envbuild "
+            "make` of the same request has replaced.",
+        ),
     ] = None,
-    everything: Annotated[
-        bool, typer.Option("--all", "-a", help="Every image of envbuild's, and its build cache.")
+    remove_all: Annotated[
+        bool,
+        Option(
+            "--all",
+            "-a",
+            help="Remove every image that envbuild built, and its build cache, downloads and logs. "
+            "Locks and certificates stay.",
+        ),
     ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
-    engine: shared.Engine = None,
-    as_json: shared.Json = False,
+    yes: Annotated[
+        bool, Option("--yes", "-y", help="Do not ask for confirmation before --all removes images.")
+    ] = False,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
 ) -> int:
-    """Remove images that envbuild made, and nothing else."""
-    from contextlib import nullcontext
-
-    from envbuild.cli.output import printing
-    from envbuild.cli.output.progress_line import Lines
+    """Remove images that envbuild built, to free disk space. Other images are never removed."""
+    from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.discovery import existing_engine
     from envbuild.image.inventory import prune
     from envbuild.util import home
-    from envbuild.util.errors import BadInputError
 
-    if names and everything:
+    if names and remove_all:
         raise BadInputError("Give either images or --all.")
-    if everything and not yes and sys.stdin.isatty() and sys.stderr.isatty():
-        typer.confirm("Remove every image that envbuild made, and its cache?", abort=True, err=True)
+    if remove_all and not yes and sys.stdin.isatty() and sys.stderr.isatty():
+        confirm("Remove every image that envbuild made, and its cache?", abort=True, err=True)
+    progress = PlainProgress()
     with (
-        existing_engine(engine, Lines()) or nullcontext() as found,
-        home.unused(Lines()) if everything else nullcontext(),
+        existing_engine(engine, progress) or nullcontext() as open_engine,
+        # --all empties the caches, so it waits until no other envbuild process uses them.
+        home.unused(progress) if remove_all else nullcontext(),
     ):
-        result = prune(found, names or (), everything=everything)
+        result = prune(open_engine, names or (), everything=remove_all)
     if as_json:
-        printing.print_json(result)
+        print_json(result)
         return 0
     for name in result.removed:
         print(f"Removed {name}")
     for name in result.kept:
         print(f"Kept {name}: a container, another image or a tag of yours needs it")
     if not result.removed and not result.kept:
-        print("No image to remove." if everything else "No image is superseded; --all removes all.")
+        print("No image to remove." if remove_all else "No image is superseded; --all removes all.")
     return 0

@@ -1,113 +1,134 @@
-"""``envbuild refresh``."""
+"""``envbuild refresh``: add new framework releases to the compatibility matrix."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import JsonOption, complete_framework
+from envbuild.cli.options.indexes import (
+    ExtraIndexUrlOption,
+    FindLinksOption,
+    IndexUrlOption,
+    MirrorsOnlyOption,
+)
+from envbuild.cli.output.printing import print_field, print_json
 
 if TYPE_CHECKING:
     from envbuild.refresh.learn import Learnt
 
 
-def refresh(
-    frameworks: Annotated[
+def refresh_command(
+    names: Annotated[
         list[str] | None,
         Argument(
             metavar="[FRAMEWORK]...",
-            help="Default: torch, tensorflow, jax, onnxruntime and cupy.",
-            autocompletion=shared.complete_framework,
+            help="Frameworks to look for new releases of. Default: torch, tensorflow, jax, "
+            "onnxruntime and cupy.",
+            autocompletion=complete_framework,
             show_default=False,
         ),
     ] = None,
-    folder: Annotated[
+    matrix_folder: Annotated[
         Path | None,
-        Option("--matrix", metavar="DIR", help="For maintainers: edit this folder, not the cache."),
+        Option(
+            "--matrix",
+            metavar="DIR",
+            help="For maintainers: write the new rows to the matrix files in this folder. By "
+            "default they go to envbuild's cache.",
+        ),
     ] = None,
-    index_url: shared.IndexUrl = None,
-    extra_index_url: shared.ExtraIndexUrls = None,
-    find_links: shared.FindLinks = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+    index_url: IndexUrlOption = None,
+    extra_index_url: ExtraIndexUrlOption = None,
+    find_links: FindLinksOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Learn new releases from their wheels."""
-    from envbuild.cli.output import printing
+    """Add framework releases that are newer than envbuild to its compatibility matrix.
+
+    envbuild reads parts of each new wheel on the package index, to find its CUDA version and the
+    GPUs that it supports.
+    """
     from envbuild.cli.output.progress_line import progress_display
-    from envbuild.indexes.python_index import Index
+    from envbuild.indexes.python_index import PackageIndexes
     from envbuild.indexes.settings import Sources
     from envbuild.matrix.tables import overlay_path, shipped
     from envbuild.refresh.learn import frameworks_named, learn
     from envbuild.refresh.matrix_writer import open_folder, write_rows
     from envbuild.refresh.overlay import save
 
-    matrix = open_folder(folder) if folder else shipped()
-    chosen = frameworks_named(frameworks or (), matrix)
-    sources = Sources.discover(
+    # Not load_matrix(): the rows of an earlier refresh are replaced, so they must count as new.
+    matrix = open_folder(matrix_folder) if matrix_folder else shipped()
+    frameworks = frameworks_named(names or (), matrix)
+    indexes = Sources.discover(
         index_url=index_url,
         extra_index_urls=extra_index_url or (),
         find_links=find_links or (),
         mirrors_only=mirrors_only,
     )
-    path = folder or overlay_path()
+    destination = matrix_folder or overlay_path()
     with progress_display() as progress:
-        learnt = learn(chosen, matrix, Index(sources), progress)
-        if folder:
-            write_rows(learnt.rows, matrix)
+        result = learn(frameworks, matrix, PackageIndexes(indexes), progress)
+        if matrix_folder:
+            write_rows(result.rows, matrix)
         else:
-            save(learnt.rows, progress)
+            save(result.rows, progress)
     if as_json:
-        printing.print_json(_document(learnt, path))
+        print_json(_describe_as_json(result, destination))
     else:
-        _show(learnt, path)
+        _show_new_rows(result, destination)
     return 0
 
 
-def _document(learnt: "Learnt", path: Path) -> dict[str, object]:
+def _describe_as_json(result: "Learnt", destination: Path) -> dict[str, object]:
     from msgspec import structs
 
     from envbuild.refresh.rows import fields_of
 
-    added = learnt.rows.frameworks.items()
+    builds = []
+    companions = []
+    for name, additions in result.rows.frameworks.items():
+        builds += [{"framework": name, **fields_of(build)} for build in additions.builds]
+        companions += [{"framework": name, **structs.asdict(pair)} for pair in additions.pairings]
     return {
-        "builds": [{"framework": n, **fields_of(b)} for n, each in added for b in each.builds],
-        "companions": [
-            {"framework": n, **structs.asdict(p)} for n, each in added for p in each.pairings
-        ],
-        "cudnn": learnt.rows.cudnn,
-        "notes": learnt.notes,
-        "path": str(path),
-        "downloaded_bytes": learnt.downloaded,
-        "wheel_bytes": learnt.wheel_size,
+        "builds": builds,
+        "companions": companions,
+        "cudnn": result.rows.cudnn,
+        "notes": result.notes,
+        "path": str(destination),
+        "downloaded_bytes": result.downloaded,
+        "wheel_bytes": result.wheel_size,
     }
 
 
-def _show(learnt: "Learnt", path: Path) -> None:
-    from envbuild.cli.output import printing
+def _show_new_rows(result: "Learnt", destination: Path) -> None:
     from envbuild.matrix.versions import span
     from envbuild.util.progress import human_size
 
     lines = []
-    for name, added in learnt.rows.frameworks.items():
-        lines += [
-            f"{name} {b.version}, CUDA {span(b.cuda)}, Python {span(b.python)}: {b.source}"
-            for b in added.builds
-        ]
-        lines += [
-            f"{pair.companion} {', '.join(pair.releases)} for {name} {pair.version}"
-            for pair in added.pairings
-        ]
-    lines += [f"cuDNN {row.cudnn}, CUDA {row.cuda}: {row.source}" for row in learnt.rows.cudnn]
+    for name, additions in result.rows.frameworks.items():
+        for build in additions.builds:
+            versions = f"CUDA {span(build.cuda)}, Python {span(build.python)}"
+            lines.append(f"{name} {build.version}, {versions}: {build.source}")
+        for pair in additions.pairings:
+            lines.append(f"{pair.companion} {', '.join(pair.releases)} for {name} {pair.version}")
+    for row in result.rows.cudnn:
+        lines.append(f"cuDNN {row.cudnn}, CUDA {row.cuda}: {row.source}")
+
     for line in lines:
-        printing.field("Learnt", line)
-    for note in learnt.notes:
-        printing.field("Note", note)
+        print_field("Learnt", line)
+    for note in result.notes:
+        print_field("Note", note)
     if any("unverified" in line for line in lines):
-        printing.field(
+        print_field(
             "Warning",
-            "Unverified values were not read from the wheel: they repeat the release before, "
-            "or, for a date, are today's.",
+            "Unverified values were not read from the wheel. They are copied from the previous "
+            "release, and an unverified date is today's.",
         )
-    of_wheels = f", for {human_size(learnt.wheel_size)} of wheels" if learnt.wheel_size else ""
-    printing.field("Downloaded", human_size(learnt.downloaded) + of_wheels)
-    printing.field("Matrix", f"The rows are in {path}." if lines else "There is nothing to add.")
+    downloaded = human_size(result.downloaded)
+    if result.wheel_size:
+        downloaded += f", for {human_size(result.wheel_size)} of wheels"
+    print_field("Downloaded", downloaded)
+    print_field(
+        "Matrix", f"The rows are in {destination}." if lines else "There is nothing to add."
+    )

@@ -1,66 +1,77 @@
-"""``envbuild render``."""
+"""``envbuild render``: write a build context without building it."""
 
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
 
-from envbuild.cli.options import shared
-from envbuild.cli.options.overwrite import Force
+from envbuild.cli.options.common import EngineOption, ForceOption, JsonOption
+from envbuild.cli.options.request import LockOptions, RequestOptions
+from envbuild.cli.output.printing import print_field, print_json, print_warnings
+from envbuild.util.errors import UnavailableError
 
 
-@shared.takes_wish
-def render(
-    flags: shared.Flags,
+def render_command(
     context: Context,
-    folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")],
-    lock: shared.LockFile = None,
-    upgrade: shared.Upgrade = False,
-    force: Force = False,
-    engine: shared.Engine = None,
-    as_json: shared.Json = False,
+    request: RequestOptions,
+    folder: Annotated[
+        Path,
+        Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="Folder to write the Dockerfile, the lock and the rest of the build context to.",
+        ),
+    ],
+    locking: LockOptions,
+    force: ForceOption = False,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
 ) -> int:
-    """Write a Dockerfile and its context, and print the command that builds it."""
-    from contextlib import nullcontext
+    """Write a Dockerfile and its build context, and print the command that builds it.
 
-    from envbuild import pipeline
-    from envbuild.cli.options.build_inputs import gather
-    from envbuild.cli.output import printing
-    from envbuild.cli.output.progress_line import progress_display
-    from envbuild.cli.output.refusals import refuse
+    The versions are chosen and locked as for `envbuild make`. The folder then builds with plain
+    Docker or Podman, without envbuild.
+    """
+    from envbuild.cli.inputs.build_inputs import read_build_inputs
+    from envbuild.cli.output.progress_line import PlainProgress, progress_display
+    from envbuild.cli.output.refusals import report_lock_refusal
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import existing_engine
     from envbuild.image.context_folder import check_folder
     from envbuild.locking.solvers.query import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.lock import Lock
-    from envbuild.util.errors import UnavailableError
+    from envbuild.pipeline import Session
 
-    wish = gather(flags)
-    wanted, sources = wish.wanted(), wish.sources()
-    check_folder(folder, wanted if isinstance(wanted, Lock) else None, force=force)
+    inputs = read_build_inputs(request.to_arguments(locking), load_matrix(), PlainProgress())
+    lock_or_request = inputs.read_lock_or_request()
+    session = Session(inputs.matrix, inputs.indexes)
+    given_lock = lock_or_request if isinstance(lock_or_request, Lock) else None
+    check_folder(folder, given_lock, force=force)
     try:
         with progress_display() as progress:
-            pipeline.check_fit(wanted, wish.target, sources, progress)
-            try:
-                found = existing_engine(engine, progress)
-            except UnavailableError:
-                found = None
-            with found or nullcontext():
-                session = pipeline.Session(load_matrix(), sources, found, progress)
+            session.progress = progress
+            session.check_compatible(lock_or_request, inputs.target)
+            # Rendering works without an engine, so none is installed and none is required.
+            with suppress(UnavailableError):
+                session.engine = existing_engine(engine, progress)
+            with session.engine or nullcontext():
                 written = session.write_context(
-                    wanted, wish.target, folder, upgrade=upgrade, force=force
+                    lock_or_request, inputs.target, folder, upgrade=locking.upgrade, force=force
                 )
     except (IncompatibleError, ConflictError) as error:
-        return refuse(error, wish, context)
+        return report_lock_refusal(error, replace(inputs, matrix=session.matrix), context, as_json)
+
     if as_json:
-        printing.print_json(written)
+        print_json(written)
         return 0
-    printing.field("Stack", str(written.stack))
+    print_field("Stack", str(written.stack))
     if written.serves:
-        printing.field("Serves", str(written.serves))
-    for text in (*written.warnings, *wish.notes):
-        printing.field("Warning", text)
-    printing.field("Wrote", f"{len(written.files)} files in {folder}. To build them:")
+        print_field("Serves", str(written.serves))
+    print_warnings([*written.warnings, *inputs.warnings])
+    print_field("Wrote", f"{len(written.files)} files in {folder}. To build them:")
     print(written.command)
     return 0

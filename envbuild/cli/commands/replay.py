@@ -1,4 +1,4 @@
-"""``envbuild replay``."""
+"""``envbuild replay``: run a bundle's command again, and compare the result."""
 
 import shlex
 import sys
@@ -6,101 +6,135 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from envbuild.cli.options import bundle_options, shared
-from envbuild.cli.output import printing
+from envbuild.cli.options.bundle import BundleOptions
+from envbuild.cli.options.common import JsonOption
+from envbuild.cli.output.printing import (
+    mask_control_characters,
+    print_field,
+    print_field_lines,
+    print_json,
+    print_warnings,
+)
 from envbuild.util.errors import BadInputError, UnavailableError
 
 if TYPE_CHECKING:
-    from envbuild.bundles.replay_bundle import Bench, Replayed
+    from envbuild.bundles.replay_bundle import ReplayReport, ReplaySetup
 
-_LAST_LINES = 30
-_LISTED = 20
+_OUTPUT_LINES_SHOWN = 30
+_MAX_LINE_LENGTH = 1000
+_DIFFERENCES_SHOWN = 20
 
 
-@shared.takes(bundle_options.replaying)
-def replay(
-    flags: shared.Flags,
+def replay_command(
+    options: BundleOptions,
     changes: Annotated[
         list[str] | None,
-        Option("--with", metavar="REQUIREMENT", help="Try a fix, like numpy==1.23.5. Repeatable."),
+        Option(
+            "--with",
+            metavar="REQUIREMENT",
+            help="Change or add a package before running, to try a fix, like numpy==1.23.5. "
+            "python==3.11 and cuda==12.8 work too. Repeatable.",
+        ),
     ] = None,
-    shell: Annotated[bool, Option("--shell", help="Open a shell there, and run nothing.")] = False,
-    rebuild: Annotated[
-        bool, Option("--rebuild", help="Build from the lock, even if the bundle has an image.")
+    shell: Annotated[
+        bool,
+        Option(
+            "--shell",
+            help="Open a shell in the bundle's environment, instead of running its command.",
+        ),
     ] = False,
-    as_json: shared.Json = False,
+    rebuild: Annotated[
+        bool,
+        Option(
+            "--rebuild",
+            help="Build the image from the bundle's lock, even if the bundle contains an image.",
+        ),
+    ] = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Rebuild a bundle's environment, run its command, and say whether the failure came back."""
+    """Rebuild the environment of a bundle, run its command, and say whether it fails the same way.
+
+    A bundle is a file that `envbuild repro` wrote. Its command runs in a container with limited
+    resources and no network. The exit code is 0 if the failure is reproduced, and 1 if it is not.
+    """
     from msgspec import structs
 
     from envbuild.bundles import replay_bundle
     from envbuild.bundles.bundle import read_bundle
-    from envbuild.cli.options.build_inputs import without_project_flag
+    from envbuild.cli.output.suggestions import format_no_project_flag
 
     if shell and as_json:
         raise BadInputError("--shell has no result to print with --json.")
-    bundle, changes = read_bundle(flags["path"]), changes or []
-    own_image = bundle.has_image and not (changes or rebuild or flags["base"])
-    with bundle_options.bench_for(bundle, flags, changes, builds=not own_image) as bench:
+    changes = changes or []
+    bundle = read_bundle(options.path)
+    use_bundled_image = bundle.has_image and not (changes or rebuild or options.base)
+    with options.open_replay_setup(
+        bundle, builds_image=not use_bundled_image, changes=changes
+    ) as setup:
         if shell:
-            with replay_bundle.opened(bench, changes, own_image=own_image) as (_, sandbox):
-                bench.progress.note(f"The bundle's command is: {shlex.join(bench.call.command)}")
-                bench.progress.pause()
-                terminal = sys.stdin.isatty() and sys.stdout.isatty()
-                return sandbox.shell(bench.call, terminal=terminal)
-        replayed = replay_bundle.replay(bench, changes, own_image=own_image)
-    if replayed.diagnosis and replayed.diagnosis.command:
-        command = replayed.diagnosis.command + without_project_flag()
-        diagnosis = structs.replace(replayed.diagnosis, command=command)
-        replayed = structs.replace(replayed, diagnosis=diagnosis)
+            with replay_bundle.open_sandbox(setup, changes, own_image=use_bundled_image) as (
+                _,
+                sandbox,
+            ):
+                setup.progress.note(f"The bundle's command is: {shlex.join(setup.call.command)}")
+                setup.progress.pause()
+                is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+                return sandbox.shell(setup.call, terminal=is_terminal)
+        result = replay_bundle.replay_command(setup, changes, own_image=use_bundled_image)
+
+    if result.diagnosis and result.diagnosis.command:
+        command = result.diagnosis.command + format_no_project_flag()
+        diagnosis = structs.replace(result.diagnosis, command=command)
+        result = structs.replace(result, diagnosis=diagnosis)
     if as_json:
-        printing.print_json(replayed)
+        print_json(result)
     else:
-        _show(replayed, bench)
-    if replayed.inconclusive:
+        _show_replay(result, setup)
+    if result.inconclusive:
         return UnavailableError.exit_code
-    return 0 if replayed.reproduced else 1
+    return 0 if result.reproduced else 1
 
 
-def _show(replayed: "Replayed", bench: "Bench") -> None:
-    from envbuild.bundles.readme import ending
-    from envbuild.bundles.record import Result
-    from envbuild.cli.commands.diagnose import show_diagnosis
+def _show_replay(result: "ReplayReport", setup: "ReplaySetup") -> None:
+    from envbuild.bundles.readme import describe_ending
+    from envbuild.bundles.record import CommandResult
+    from envbuild.cli.output.summaries import show_diagnosis
     from envbuild.matrix.causes import Cause
 
     print()
-    for line in replayed.output.splitlines()[-_LAST_LINES:]:
-        print(f"  {printing.plain(line[:1000])}")
+    for line in result.output.splitlines()[-_OUTPUT_LINES_SHOWN:]:
+        print(f"  {mask_control_characters(line[:_MAX_LINE_LENGTH])}")
     print()
-    now = Result(replayed.exit_code, replayed.error, replayed.timed_out)
-    printing.field("Stack", str(replayed.stack))
-    printing.field("Command", shlex.join(bench.call.command))
-    printing.field("Sender", ending(replayed.recorded, bench.bundle.record.call))
-    printing.field("Here", ending(now, bench.call))
+    ending_here = CommandResult(result.exit_code, result.error, result.timed_out)
+    print_field("Stack", str(result.stack))
+    print_field("Command", shlex.join(setup.call.command))
+    print_field("Sender", describe_ending(result.recorded, setup.bundle.record.call))
+    print_field("Here", describe_ending(ending_here, setup.call))
+
     lines = [
-        f"{d.what}: {d.sender or 'none'} there, {d.here or 'none'} here"
-        for d in replayed.differences
+        f"{item.what}: {item.sender or 'none'} there, {item.here or 'none'} here"
+        for item in result.differences[:_DIFFERENCES_SHOWN]
     ]
-    more = [f"and {len(lines) - _LISTED} more, which --json lists"] * (len(lines) > _LISTED)
-    for number, line in enumerate(lines[:_LISTED] + more or ["in nothing that was recorded"]):
-        printing.field("" if number else "Differs", line)
-    for text in replayed.warnings:
-        printing.field("Warning", text)
-    if replayed.diagnosis and replayed.diagnosis.cause is not Cause.UNKNOWN:
-        show_diagnosis(replayed.diagnosis)
-    printing.field("Result", _verdict(replayed))
+    hidden_count = len(result.differences) - len(lines)
+    if hidden_count:
+        lines.append(f"and {hidden_count} more, which --json lists")
+    print_field_lines("Differs", lines or ["in nothing that was recorded"])
+    print_warnings(result.warnings)
+    if result.diagnosis and result.diagnosis.cause is not Cause.UNKNOWN:
+        show_diagnosis(result.diagnosis)
+    print_field("Result", _describe_verdict(result))
 
 
-def _verdict(replayed: "Replayed") -> str:
-    if replayed.inconclusive:
+def _describe_verdict(result: "ReplayReport") -> str:
+    if result.inconclusive:
         return "inconclusive: the command hit a limit, which may have decided how it ended"
-    if replayed.recorded.exit_code == replayed.exit_code == 0:
-        same = replayed.reproduced
-        return (
-            "reproduced: the output is the same" if same else "not reproduced: the output differs"
-        )
-    if replayed.reproduced:
+    if result.recorded.exit_code == 0 and result.exit_code == 0:
+        # A bundle of a command that succeeds shows a wrong result, so its output is compared.
+        if result.reproduced:
+            return "reproduced: the output is the same"
+        return "not reproduced: the output differs"
+    if result.reproduced:
         return "reproduced: the same failure came back"
-    if replayed.exit_code == 0:
+    if result.exit_code == 0:
         return "not reproduced: the command succeeds here"
     return "not reproduced: it fails in another way here"

@@ -1,4 +1,4 @@
-"""``envbuild report``."""
+"""``envbuild report``: merge the results of ``certify`` into one report."""
 
 import sys
 from enum import StrEnum
@@ -7,73 +7,92 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared
-from envbuild.cli.options.overwrite import Force
+from envbuild.cli.options.common import ForceOption, JsonOption
+from envbuild.cli.output.printing import mask_control_characters, print_json, print_utf8
 
 
 class FormatName(StrEnum):
+    """The values of ``--format``."""
+
     html = "html"
     junit = "junit"
     markdown = "markdown"
 
 
-Folders = Annotated[
-    list[Path],
-    Argument(
-        metavar="DIR...",
-        help="What `envbuild certify` wrote, or a folder of such folders.",
-        show_default=False,
-    ),
-]
-Format = Annotated[
-    FormatName | None,
-    Option(
-        "--format", case_sensitive=False, help="Default: by the suffix of FILE, or else markdown."
-    ),
-]
-File = Annotated[
-    Path | None,
-    Option("--output", "-o", metavar="FILE", help="Where to write it. Default: standard output."),
-]
-Baseline = Annotated[
-    list[Path] | None,
-    Option("--baseline", metavar="DIR", help="Earlier results: mark what newly broke. Repeatable."),
-]
-Check = Annotated[
-    bool, Option("--check", help="Exit 1 if a cell fails the run or was not run, or none passed.")
-]
-
-
-def report(
-    folders: Folders,
-    name: Format = None,
-    file: File = None,
-    baseline: Baseline = None,
-    check: Check = False,
-    force: Force = False,
-    as_json: shared.Json = False,
+def report_command(
+    folders: Annotated[
+        list[Path],
+        Argument(
+            metavar="DIR...",
+            help="Result folders that `envbuild certify` wrote, or folders that contain them.",
+            show_default=False,
+        ),
+    ],
+    format_name: Annotated[
+        FormatName | None,
+        Option(
+            "--format",
+            case_sensitive=False,
+            help="Format of the report. Default: html for an output file that ends in .html, junit "
+            "for .xml, and otherwise markdown.",
+        ),
+    ] = None,
+    file: Annotated[
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="File to write the report to. Default: standard output.",
+        ),
+    ] = None,
+    baseline: Annotated[
+        list[Path] | None,
+        Option(
+            "--baseline",
+            metavar="DIR",
+            help="Result folder of an earlier run to compare with. The report then marks the cells "
+            "that broke or were fixed since. Repeatable.",
+        ),
+    ] = None,
+    check: Annotated[
+        bool,
+        Option(
+            "--check",
+            help="Exit with code 1 if a cell failed or was not run, or if none passed. By default "
+            "the exit code is 0 whenever the report is written.",
+        ),
+    ] = False,
+    force: ForceOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Merge the results of certify into an HTML page, JUnit XML or Markdown."""
-    from envbuild.certification.reports import destination, formats, summary
-    from envbuild.certification.reports.result_folders import read_runs
-    from envbuild.cli.output import printing
+    """Merge the results of `envbuild certify` into one HTML, JUnit XML or Markdown report."""
+    from envbuild.certification.reports import formats, summary
+    from envbuild.certification.reports.result_folders import read_merged_results
+    from envbuild.certification.reports.safe_text import escape_invisible
     from envbuild.util.output_files import OutputFile
 
-    file = None if file == Path("-") else file
-    chosen = formats.choose(name, file)
-    report_file = OutputFile(file, force, "report") if file else None
-    if report_file and not report_file.is_stream:
-        report_file.check()
-    now, before, notes = read_runs(folders, baseline or [])
+    if file == Path("-"):
+        file = None
+    report_format = formats.choose_format(format_name, file)
+    output = OutputFile(file, force, "report") if file else None
+    if output and not output.is_stream:
+        output.check()
+
+    cells, baseline_cells, notes = read_merged_results(folders, baseline or [])
     for note in notes:
-        print("note:", printing.plain(note), file=sys.stderr)
-    text = formats.render(chosen, now, before)
-    if report_file:
-        report_file.write_bytes(text.encode())
+        print("note:", mask_control_characters(note), file=sys.stderr)
+    text = formats.render_report(report_format, cells, baseline_cells)
+    if output:
+        output.write_bytes(text.encode())
     if as_json:
-        where = {"file": destination.name_of(file), "text": None if file else text}
-        printing.print_json(summary.document(now, before) | {"format": chosen, **where})
+        document = summary.summarize_as_json(cells, baseline_cells)
+        document["format"] = report_format
+        # JSON must be valid UTF-8, and a file name need not be.
+        document["file"] = escape_invisible(str(file)) if file else None
+        document["text"] = None if file else text
+        print_json(document)
     elif not file:
-        destination.show(text)
-    print(summary.sentence(now, before), file=sys.stderr)
-    return 1 if check and summary.verdict(now) != "passed" else 0
+        print_utf8(text)
+    print(summary.format_summary(cells, baseline_cells), file=sys.stderr)
+    return 1 if check and summary.judge_run(cells) != "passed" else 0

@@ -1,161 +1,234 @@
-"""``envbuild repro``."""
+"""``envbuild repro``: pack a failing command and its environment into a bundle."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 from typer.core import TyperCommand
 
-from envbuild.cli.options import bundle_options, shared
-from envbuild.cli.options.overwrite import Force
+from envbuild.cli.options.common import EngineOption, ForceOption, GpusOption, JsonOption
+from envbuild.cli.options.request import CONTENTS_PANEL, EDITABLE_HELP, LockOptions, RequestOptions
+from envbuild.cli.options.sandbox import SandboxOptions
+from envbuild.cli.output.printing import print_json, print_utf8
 from envbuild.util.errors import BadInputError
 
 if TYPE_CHECKING:
-    from envbuild.bundles.capture import Packed
+    from envbuild.bundles.capture import ReproReport
 
-_HOUR = 3600
-_LISTED = 50
+_DEFAULT_TIME_LIMIT = 3600
+_LINES_SHOWN = 50
+_LABEL_WIDTH = 10
 
 
-class Command(TyperCommand):
-    """Requirements come before ``--`` and the command after it, which the parser would merge."""
+class CommandParser(TyperCommand):
+    """Keeps the requirements before ``--`` apart from the command after it.
+
+    Typer would put both in one list, so each word of the command becomes a hidden ``--word``.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        end = args.index("--") if "--" in args else len(args)
-        words = [part for word in args[end + 1 :] for part in ("--word", word)]
-        return super().parse_args(ctx, words + args[:end])
+        separator = args.index("--") if "--" in args else len(args)
+        word_options = []
+        for word in args[separator + 1 :]:
+            word_options += ["--word", word]
+        return super().parse_args(ctx, word_options + args[:separator])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
 
 
-@shared.takes_wish
-def repro(
-    flags: shared.Flags,
+@dataclass(frozen=True, kw_only=True)
+class ReproRequestOptions(RequestOptions):
+    """The request's options, without the short ``-e``. Here that sets a variable, as in Docker."""
+
+    editable: Annotated[
+        list[str] | None,
+        Option("--editable", metavar="PATH", help=EDITABLE_HELP, rich_help_panel=CONTENTS_PANEL),
+    ] = None
+
+
+@dataclass(frozen=True)
+class PackingOptions:
+    """Where the bundle is written, and what goes into it."""
+
     output: Annotated[
         Path,
         Option(
-            "--output", "-o", metavar="BUNDLE", help="The file to write: .tar.gz, .zip or .tar."
+            "--output",
+            "-o",
+            metavar="BUNDLE",
+            help="Bundle file to write. Its suffix chooses the format: .tar.gz, .zip or .tar.",
         ),
-    ],
+    ]
     include: Annotated[
         list[Path] | None,
         Option(
             "--include",
             metavar="PATH",
-            help="A file or folder that the command needs. A file that git ignores goes in only "
-            "if it is named itself. Repeatable.",
+            help="Add a file or folder that the command needs to the bundle. A file that git "
+            "ignores is added only if you name the file itself. Repeatable.",
         ),
-    ] = None,
+    ] = None
     from_env: Annotated[
         str | None,
-        Option("--from-env", metavar="PYTHON", help="Take the stack from this environment."),
-    ] = None,
+        Option(
+            "--from-env",
+            metavar="PYTHON",
+            help="Use the package versions that are installed in an existing environment, given "
+            "by its Python interpreter or its folder.",
+        ),
+    ] = None
     with_image: Annotated[
-        bool, Option("--with-image", help="Enclose the image, for a machine with no network.")
-    ] = False,
-    force: Force = False,
-    lock: shared.LockFile = None,
-    upgrade: shared.Upgrade = False,
-    network: bundle_options.Network = False,
-    volume: bundle_options.Volumes = None,
-    env: bundle_options.Variables = None,
-    time_limit: bundle_options.TimeLimit = None,
-    gpus: shared.UseGpus = None,
-    engine: shared.Engine = None,
-    as_json: shared.Json = False,
-    word: Annotated[list[str] | None, Option("--word", hidden=True)] = None,
+        bool,
+        Option(
+            "--with-image",
+            help="Put the whole image in the bundle, so that it replays without a network. This "
+            "can add many gigabytes.",
+        ),
+    ] = False
+    force: ForceOption = False
+
+
+def repro_command(
+    request: ReproRequestOptions,
+    packing: PackingOptions,
+    locking: LockOptions,
+    sandbox: SandboxOptions,
+    gpus: GpusOption = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+    command: Annotated[list[str] | None, Option("--word", hidden=True)] = None,
 ) -> int:
-    """Run a failing command in a stack, and pack both into a file that anyone can replay."""
-    from envbuild import pipeline
+    """Run a failing command in a new image, and pack both into a bundle for a bug report.
+
+    Put the command after --, like `envbuild repro torch -o bug.tar.gz -- python bug.py`. The
+    bundle holds the lock, the command's files and its output. Anyone can run it with `envbuild
+    replay`.
+    """
     from envbuild.bundles import capture
-    from envbuild.cli.options.build_inputs import gather
-    from envbuild.cli.output.progress_line import progress_display
-    from envbuild.cli.output.summaries import show_resolution
+    from envbuild.cli.inputs.build_inputs import read_build_inputs
+    from envbuild.cli.output.progress_line import PlainProgress, progress_display
+    from envbuild.cli.output.refusals import report_refusal_without_remedy
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
-    from envbuild.locking.from_env.environment_lock import carry
+    from envbuild.locking.from_env.environment_lock import lock_environment
+    from envbuild.matrix.tables import load_matrix
+    from envbuild.pipeline import Session
     from envbuild.verification.ignored_files import (
         explain_missing_files,
         find_left_out,
         note_left_out,
     )
 
-    if not word or not word[0].strip():
+    if not command or not command[0].strip():
         raise BadInputError(
             "There is no command to run.",
             "Put it after --, like `envbuild repro torch -o bug.tar.gz -- python bug.py`.",
         )
-    wish = gather(flags, include_folders=True)
-    wanted, sources, notes = wish.wanted(), wish.sources(), wish.notes
-    grants, limit = bundle_options.grants_of(flags), bundle_options.time_limit_of(flags, _HOUR)
-    # A project file may be a stranger's, and must not pack files from elsewhere on this machine.
-    listed = map(Path, wish.project.request.include)
-    named = [path for path in listed if path.resolve().is_relative_to(Path.cwd())]
-    drafted = capture.draft(
-        output, word, [*(include or ()), *named], grants, limit, sources, force=force
+    arguments = request.to_arguments(locking, packing.from_env)
+    inputs = read_build_inputs(arguments, load_matrix(), PlainProgress(), include_folders=True)
+    lock_or_request = inputs.read_lock_or_request()
+    session = Session(inputs.matrix, inputs.indexes)
+    permissions = sandbox.parse_permissions(gpus)
+    time_limit = sandbox.parse_time_limit(_DEFAULT_TIME_LIMIT)
+
+    included = list(packing.include or ())
+    for path in map(Path, inputs.project.request.include):
+        # Someone else may have written the project file. It must not pack files from elsewhere.
+        if path.resolve().is_relative_to(Path.cwd()):
+            included.append(path)
+    draft = capture.draft(
+        packing.output,
+        command,
+        included,
+        permissions,
+        time_limit,
+        session.indexes,
+        force=packing.force,
     )
-    left_out = find_left_out(wish.request)
+    left_out = find_left_out(inputs.request)
+    warnings = inputs.warnings
     try:
         with progress_display() as progress:
+            session.progress = progress
             note_left_out(left_out, progress)
-            if from_env is not None:
-                wanted, sources, left = carry(from_env, wish.request, sources, progress)
-                notes += left
-            pipeline.check_fit(wanted, wish.target, sources, progress)
-        with progress_display() as progress, find_engine(engine, sources, progress) as found:
-            target = pipeline.default_target(
-                wish.target, found, sources, progress, grants.selection
-            )
-            locked = capture.lock_for(
-                wanted, target, sources, found, upgrade=upgrade, progress=progress
-            )
-            with explain_missing_files(wish.request):
-                packed = capture.capture(
-                    drafted,
-                    locked,
+            if packing.from_env is not None:
+                lock_or_request, session.indexes, environment_warnings = lock_environment(
+                    packing.from_env,
+                    inputs.request,
+                    session.indexes,
+                    progress,
+                    matrix=session.matrix,
+                )
+                warnings += environment_warnings
+            # Refuse before looking for an engine, which may mean installing one.
+            session.check_compatible(lock_or_request, inputs.target)
+            with find_engine(engine, session.indexes, progress) as session.engine:
+                target = session.detect_target(inputs.target, permissions.selection)
+                cached = capture.lock_for(
+                    lock_or_request,
                     target,
-                    found,
-                    notes=notes,
-                    left_out_of_packages=left_out,
-                    with_image=with_image,
+                    session.indexes,
+                    session.engine,
+                    upgrade=locking.upgrade,
                     progress=progress,
                 )
+                with explain_missing_files(inputs.request):
+                    bundle = capture.capture_bundle(
+                        draft,
+                        cached,
+                        target,
+                        session.engine,
+                        notes=warnings,
+                        left_out_of_packages=left_out,
+                        with_image=packing.with_image,
+                        progress=progress,
+                    )
     except IncompatibleError as error:
-        return show_resolution(error.resolution, wish, as_json)
-    _show(packed, with_image, as_json)
+        inputs = replace(inputs, matrix=session.matrix)
+        return report_refusal_without_remedy(error.resolution, inputs, as_json)
+    _show_bundle(bundle, with_image=packing.with_image, as_json=as_json)
     return 0
 
 
-def _show(packed: "Packed", with_image: bool, as_json: bool) -> None:
-    """Only the summary goes to standard output, so that it can be piped to the clipboard."""
-    from envbuild.certification.reports.destination import show
-    from envbuild.cli.output import printing as output
-    from envbuild.cli.output.progress_line import Lines
+def _show_bundle(bundle: "ReproReport", *, with_image: bool, as_json: bool) -> None:
+    """List a bundle's contents on standard error, and print its summary on standard output.
+
+    That way the summary alone can be piped to the clipboard.
+    """
+    from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.util.progress import human_size
 
+    # The edited files come first, so that a long list does not hide them.
     files = [
-        name + (f" (replaced: {packed.edited[name]})" if name in packed.edited else "")
-        for name in sorted(packed.files, key=lambda name: name not in packed.edited)
+        f"{name} (replaced: {bundle.edited[name]})"
+        for name in bundle.files
+        if name in bundle.edited
     ]
-    groups = {
+    files += [name for name in bundle.files if name not in bundle.edited]
+    stack_files = "the lock, a Dockerfile, the certificate"
+    if with_image:
+        stack_files += ", the image"
+    sections = {
+        "run": ["the command, its output and exit code, the GPU and driver"],
+        "stack": [stack_files],
         "file": files,
-        "package": list(packed.packages),
-        "variable": [f"{name}={value}" for name, value in packed.variables.items()],
-        "left out": [f"{name}: {reason}" for name, reason in packed.left_out.items()],
-        "warning": list(packed.warnings),
+        "package": list(bundle.packages),
+        "variable": [f"{name}={value}" for name, value in bundle.variables.items()],
+        "left out": [f"{name}: {reason}" for name, reason in bundle.left_out.items()],
+        "warning": list(bundle.warnings),
     }
-    say = Lines().note
-    say(f"\nWrote {packed.bundle} ({human_size(packed.size)})")
-    say("  run       the command, its output and exit code, the GPU and driver")
-    say(f"  stack     the lock, a Dockerfile, the certificate{', the image' * with_image}")
-    for label, lines in groups.items():
-        for line in lines[:_LISTED]:
-            say(f"  {label.ljust(10)}{line}")
-        if len(lines) > _LISTED:
-            say(f"  {label.ljust(10)}and {len(lines) - _LISTED} more, which --json lists")
+    progress = PlainProgress()
+    progress.note(f"\nWrote {bundle.bundle} ({human_size(bundle.size)})")
+    for label, lines in sections.items():
+        shown = lines[:_LINES_SHOWN]
+        if len(lines) > _LINES_SHOWN:
+            shown.append(f"and {len(lines) - _LINES_SHOWN} more, which --json lists")
+        for line in shown:
+            progress.note(f"  {label.ljust(_LABEL_WIDTH)}{line}")
     if as_json:
-        output.print_json(packed)
+        print_json(bundle)
     else:
-        say("\nFor the bug report:\n")
-        show(packed.summary)
+        progress.note("\nFor the bug report:\n")
+        print_utf8(bundle.summary)

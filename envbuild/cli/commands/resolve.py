@@ -1,31 +1,45 @@
-"""``envbuild resolve``."""
+"""``envbuild resolve``: choose a stack without building it."""
 
 from typer import Context
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import JsonOption
+from envbuild.cli.options.request import RequestOptions
+from envbuild.cli.output.printing import print_json
 
 
-@shared.takes_wish
-def resolve(flags: shared.Flags, context: Context, as_json: shared.Json = False) -> int:
-    """Choose a stack, or say why none fits. Works offline."""
+def resolve_command(context: Context, request: RequestOptions, as_json: JsonOption = False) -> int:
+    """Show which framework, Python and CUDA versions fit a GPU and driver.
+
+    This works offline and builds nothing. If no versions fit, it says why, suggests commands that
+    work, and exits with code 1.
+    """
     from msgspec import structs
 
-    from envbuild.cli.options.build_inputs import gather
-    from envbuild.cli.output.summaries import show_resolution
+    from envbuild.cli.inputs.build_inputs import read_build_inputs
+    from envbuild.cli.output.progress_line import PlainProgress
+    from envbuild.cli.output.summaries import show_chosen_stack
     from envbuild.compatibility.resolver import resolve
+    from envbuild.matrix.tables import load_matrix
     from envbuild.model.target import Target
 
-    wish = gather(flags)
-    target = wish.target
+    # This command uses no Session: importing the pipeline takes longer than resolving does.
+    matrix = load_matrix()
+    inputs = read_build_inputs(request.to_arguments(), matrix, PlainProgress())
+    target = inputs.target
     if not target.machines:
         from envbuild.nvidia.host.local_machine import preferred_machines
 
         target = Target.of(preferred_machines(), "detected")
-    vendor = wish.sources().vendor_allowed
-    found = resolve(wish.request, target, vendor=vendor)
-    found = structs.replace(found, warnings=tuple(dict.fromkeys(found.warnings + wish.notes)))
-    if not found.compatible:
-        from envbuild.cli.output.refusals import refuse_offline
+    resolution = resolve(inputs.request, target, vendor=inputs.indexes.vendor_allowed)
+    warnings = dict.fromkeys([*resolution.warnings, *inputs.warnings])
+    resolution = structs.replace(resolution, warnings=tuple(warnings))
 
-        return refuse_offline(found, wish, context)
-    return show_resolution(found, wish, as_json)
+    if not resolution.compatible:
+        from envbuild.cli.output.refusals import report_resolve_refusal
+
+        return report_resolve_refusal(resolution, inputs, context, as_json)
+    if as_json:
+        print_json(resolution)
+    else:
+        show_chosen_stack(resolution)
+    return 0

@@ -1,95 +1,112 @@
-"""``envbuild verify``."""
+"""``envbuild verify``: check an existing image or Python environment."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared
+from envbuild.cli.options.common import EngineOption, GpusOption, JsonOption
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.options.target import PlatformOption, TargetOptions
+from envbuild.cli.options.verification import IgnoreLockOption, LevelOptions
 from envbuild.util.errors import BadInputError
 
 
-def verify(
-    image: Annotated[
+def verify_command(
+    *,
+    image_name: Annotated[
         str | None,
         Argument(
-            metavar="[IMAGE]", help="Any image's name or id, or a .sif file.", show_default=False
+            metavar="[IMAGE]",
+            help="Name or id of the image to verify, or the path of an Apptainer .sif file. It "
+            "does not have to be one that envbuild built.",
+            show_default=False,
         ),
     ] = None,
     local: Annotated[
-        bool, Option("--local", help="Check the active Python environment. Needs no engine.")
+        bool,
+        Option(
+            "--local",
+            help="Verify the active Python environment of this machine instead of an image. This "
+            "needs no container engine.",
+        ),
     ] = False,
     python_path: Annotated[
         str | None,
         Option(
             "--python-path",
             metavar="PATH",
-            help="Which Python: in the image, or here, where an environment's folder will do.",
+            help="Python interpreter to verify, inside the image. Without an image, an interpreter "
+            "or an environment's folder on this machine. Default: found automatically.",
         ),
     ] = None,
-    gpu: shared.Gpus = None,
-    driver: shared.Driver = None,
-    host: shared.Host = None,
-    platform: shared.Platform = None,
-    require: shared.Require = None,
-    workloads: shared.Workloads = shared.WorkloadSet.quick,
-    gpus: shared.UseGpus = None,
+    target: TargetOptions,
+    platform: PlatformOption = None,
+    levels: LevelOptions,
+    gpus: GpusOption = None,
     time_limit: Annotated[
-        float | None, Option("--time-limit", metavar="SECONDS", help="For each workload.")
+        float | None,
+        Option(
+            "--time-limit",
+            metavar="SECONDS",
+            help="Time limit for each test workload, at most 3600. Default: 180, or 900 for a slow "
+            "workload.",
+        ),
     ] = None,
-    ignore_lock: shared.IgnoreLock = False,
-    pull: Annotated[bool, Option("--pull", help="Pull the image if it is not here.")] = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Reuse no earlier certificate.")] = False,
-    engine: shared.Engine = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+    ignore_lock: IgnoreLockOption = False,
+    pull: Annotated[
+        bool,
+        Option("--pull", help="Pull the image from its registry if the engine does not have it."),
+    ] = False,
+    no_cache: Annotated[
+        bool,
+        Option("--no-cache", help="Run the checks again, even if a passing certificate is cached."),
+    ] = False,
+    engine: EngineOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Audit and smoke-test any image, a .sif file, or a Python environment."""
-    from envbuild.cli.options.build_inputs import given_target
+    """Check that an image, a .sif file or a Python environment works on a GPU and driver.
+
+    envbuild audits the CUDA libraries and GPU kernels, runs small test workloads, and prints a
+    certificate of the results. The audit needs no GPU. The exit code is 1 if a check fails.
+    """
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.cli.output.summaries import show_certificate
     from envbuild.engines.sif_container import is_sif
     from envbuild.image.lookup import open_image
-    from envbuild.model.certificate import Level
+    from envbuild.matrix.tables import load_matrix
     from envbuild.nvidia.host.gpu_selection import Selection
-    from envbuild.verification.verify_image import Method, verify, verify_local, verify_sif
+    from envbuild.verification.options import VerifyOptions
+    from envbuild.verification.verify_image import verify_environment, verify_image, verify_sif
 
-    if image is not None and local:
+    if image_name is not None and local:
         raise BadInputError(
             "--local checks a Python environment, and takes no image.",
             "Name the environment with --python-path, or leave --local out.",
         )
-    if image is None and not local and python_path is None:
+    if image_name is None and not local and python_path is None:
         raise BadInputError("Nothing was named to verify.", "Give an image, or --local.")
-    target = given_target(gpu, driver, host, platform)
-    level = Level(require) if require else None
+    matrix = load_matrix()
+    given_target = target.to_arguments(platform).parse_target(matrix)
+    options = VerifyOptions(
+        selection=Selection.parse(gpus),
+        require=levels.required_level,
+        workloads=levels.workloads.value,
+        time_limit=time_limit,
+        python=python_path,
+        ignore_lock=ignore_lock,
+        reuse=not no_cache,
+    )
     with progress_display() as progress:
-        if image is None:
-            certificate = verify_local(
-                python_path,
-                target,
-                require=level,
-                workloads=workloads.value,
-                gpus=gpus,
-                time_limit=time_limit,
-                progress=progress,
-            )
-        elif is_sif(image):
-            how = Method(Selection.parse(gpus), level, workloads.value, time_limit, python_path)
-            how = how._replace(ignore_lock=ignore_lock, reuse=not no_cache)
-            certificate, engine = verify_sif(image, target, how, progress), None
+        if image_name is None:
+            certificate = verify_environment(given_target, options, progress, matrix)
+        elif is_sif(image_name):
+            certificate = verify_sif(image_name, given_target, options, progress, matrix)
+            # Apptainer runs a .sif file, so the suggested command must not repeat --engine.
+            engine = None
         else:
-            with open_image(image, engine, progress, pull=pull) as (found, named):
-                certificate = verify(
-                    named,
-                    found,
-                    target,
-                    require=level,
-                    workloads=workloads.value,
-                    gpus=gpus,
-                    python=python_path,
-                    ignore_lock=ignore_lock,
-                    time_limit=time_limit,
-                    reuse=not no_cache,
-                    progress=progress,
+            with open_image(image_name, engine, progress, pull=pull) as (open_engine, image):
+                certificate = verify_image(
+                    image, open_engine, given_target, options, progress, matrix
                 )
     return show_certificate(certificate, as_json, engine)

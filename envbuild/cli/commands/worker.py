@@ -1,53 +1,69 @@
-"""``envbuild worker``."""
+"""``envbuild worker``: run the jobs that ``certify`` sends through a Dask scheduler."""
 
+import os
 from typing import Annotated
 
 from typer import Argument, Option
 
-from envbuild.cli.options import shared, workers
+from envbuild.cli.options.common import EngineOption, JsonOption
+from envbuild.cli.options.fleet import ConnectionOptions, MachineOptions
+from envbuild.cli.options.indexes import MirrorsOnlyOption
+from envbuild.cli.output.printing import print_json
 
 
-def worker(
+def worker_command(
+    *,
     address: Annotated[
-        str, Argument(metavar="ADDRESS", help="As `dask scheduler` prints it.", show_default=False)
+        str,
+        Argument(
+            metavar="ADDRESS",
+            help="Address of the Dask scheduler, like tcp://10.0.0.5:8786. `dask scheduler` prints "
+            "it when it starts.",
+            show_default=False,
+        ),
     ],
     name: Annotated[
         str | None,
-        Option("--name", metavar="NAME", help="In results. Default: host and process id."),
+        Option(
+            "--name",
+            metavar="NAME",
+            help="Name of this worker in progress lines and results. Default: the host name and "
+            "process id.",
+        ),
     ] = None,
-    jobs: workers.Jobs = 1,
-    min_free: workers.MinFree = workers.DEFAULT_MIN_FREE,
-    gpus: shared.UseGpus = None,
-    patience: workers.Patience = 30,
-    tls_ca_file: workers.TlsCaFile = None,
-    tls_cert: workers.TlsCert = None,
-    tls_key: workers.TlsKey = None,
-    engine: shared.Engine = None,
-    mirrors_only: shared.MirrorsOnly = False,
-    as_json: shared.Json = False,
+    machine: MachineOptions,
+    connection: ConnectionOptions,
+    engine: EngineOption = None,
+    mirrors_only: MirrorsOnlyOption = False,
+    as_json: JsonOption = False,
 ) -> int:
-    """Join a Dask scheduler, and run the cells that certify sends."""
-    import os
+    """Join a Dask scheduler, and build and verify the images that `envbuild certify` sends.
 
-    from envbuild.certification.fleet.protocol import Tls, link_to
-    from envbuild.certification.run.local_executor import Node
-    from envbuild.cli.output import printing
-    from envbuild.cli.output.progress_line import Lines
+    The worker offers this machine's GPUs, and runs until the scheduler ends. It runs whatever the
+    scheduler sends, so use TLS on a network that you do not trust.
+    """
+    from envbuild.certification.fleet.protocol import parse_scheduler_link
+    from envbuild.certification.run.local_executor import LocalExecutor
+    from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.discovery import find_engine
     from envbuild.indexes.settings import Sources
 
-    progress, reserve = Lines(), workers.parse_size(min_free)
-    link = link_to(address, Tls(tls_ca_file, tls_cert, tls_key), progress)
-    from envbuild.certification.fleet.dask_worker import serve
+    progress = PlainProgress()
+    min_free = machine.parse_min_free()
+    link = parse_scheduler_link(address, connection.tls_files, progress)
+    # This imports Dask. The line above explains how to install it if it is missing.
+    from envbuild.certification.fleet.dask_worker import run_worker
 
     if mirrors_only:
-        # For each order's process, whatever the order says.
+        # Each job's process inherits this, whatever the job's own settings are.
         os.environ["ENVBUILD_MIRRORS_ONLY"] = "1"
-    sources = Sources.discover()
-    with find_engine(engine, sources, progress) as found:
-        node = Node(found, sources, progress, jobs=jobs, gpus=gpus, min_free=reserve)
-        serve(link, node, name, patience, progress)
+    indexes = Sources.discover()
+    with find_engine(engine, indexes, progress) as open_engine:
+        executor = LocalExecutor(
+            open_engine, indexes, progress, jobs=machine.jobs, gpus=machine.gpus, min_free=min_free
+        )
+        run_worker(link, executor, name, connection.patience, progress)
     progress.note("The scheduler has ended.")
     if as_json:
-        printing.print_json({"scheduler": link.address, "gpus": node.gpus()})
+        print_json({"scheduler": link.address, "gpus": executor.gpus()})
     return 0

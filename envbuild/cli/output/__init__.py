@@ -1,1 +1,1 @@
-"""Everything that envbuild prints."""
+"""Everything that envbuild prints: results, refusals and progress."""

@@ -1,55 +1,69 @@
-"""Cells, as people and CI systems read them."""
+"""Printing the cells of a certification: as a list for people, or as a GitHub Actions matrix."""
 
 import json
 from collections.abc import Sequence
 
 from envbuild.certification.cell import Cell
-from envbuild.cli.output import printing
+from envbuild.cli.output.printing import apply_style, wrap_text
 from envbuild.util.errors import BadInputError
 
-_GITHUB_JOBS = 256
+_MAX_GITHUB_JOBS = 256
+_COLUMN_GAP = 2
 
 
-def result_of(cell: Cell) -> str:
-    """``passed, cpu``."""
-    level = cell.certificate and cell.status == "passed" and cell.certificate.level
-    required = cell.status == "incompatible" and cell.required
-    own = [c for c in cell.certificate.checks if c.command] if cell.certificate else []
-    skipped = (count := sum(check.status == "skipped" for check in own)) and f"{count} skipped"
-    words = (cell.status, level, required and "required", skipped, cell.resumed and "kept")
-    return ", ".join(word for word in words if word)
+def describe_result(cell: Cell) -> str:
+    """Return a cell's result in a few words, like ``passed, cpu``."""
+    words: list[str] = [cell.status]
+    certificate = cell.certificate
+    if certificate and certificate.level and cell.status == "passed":
+        words.append(certificate.level)
+    if cell.status == "incompatible" and cell.required:
+        words.append("required")
+    if certificate:
+        # Only the project's own checks have a command.
+        project_checks = [check for check in certificate.checks if check.command]
+        skipped = sum(check.status == "skipped" for check in project_checks)
+        if skipped:
+            words.append(f"{skipped} skipped")
+    if cell.resumed:
+        words.append("kept")
+    return ", ".join(words)
 
 
 def show_cells(cells: Sequence[Cell]) -> None:
-    rows = [(cell.id, result_of(cell), _about(cell)) for cell in cells]
-    widths = [max((len(row[column]) for row in rows), default=0) + 2 for column in (0, 1)]
-    for cell, (name, result, about) in zip(cells, rows, strict=True):
-        colour = "red" if cell.fails_the_run else "green" if cell.status == "passed" else "dim"
-        start = name.ljust(widths[0]) + printing.paint(result.ljust(widths[1]), colour)
-        print(start + printing.wrapped(about, sum(widths)))
+    """Print a line for each cell, with its id, its result, and its stack or why it did not pass."""
+    results = [describe_result(cell) for cell in cells]
+    id_width = max((len(cell.id) for cell in cells), default=0) + _COLUMN_GAP
+    result_width = max(map(len, results), default=0) + _COLUMN_GAP
+    for cell, result in zip(cells, results, strict=True):
+        style = "dim"
+        if cell.fails_the_run:
+            style = "red"
+        elif cell.status == "passed":
+            style = "green"
+        detail = cell.reason or str(cell.stack or cell.row)
+        if cell.reason and cell.cause:
+            detail += f" [{cell.cause}]"
+        start = cell.id.ljust(id_width) + apply_style(result.ljust(result_width), style)
+        print(start + wrap_text(detail, id_width + result_width))
 
 
-def _about(cell: Cell) -> str:
-    if cell.reason:
-        return f"{cell.reason} [{cell.cause}]" if cell.cause else cell.reason
-    return str(cell.stack or cell.row)
+def format_github_matrix(cells: Sequence[Cell]) -> str:
+    """Return a GitHub Actions matrix with a job for each cell that can run or must fail the run.
 
-
-def github_matrix(cells: Sequence[Cell]) -> str:
-    """A job for each cell that can run, or that must fail the run. On one line, for an output."""
-    jobs = [
-        {
-            "id": cell.id,
-            "stack": cell.row,
-            "gpu": (cell.target and cell.target.gpu) or "",
-            "driver": (cell.target and cell.target.driver) or "",
-        }
-        for cell in cells
-        if cell.status == "planned" or cell.fails_the_run
-    ]
-    if len(jobs) > _GITHUB_JOBS:
+    It is JSON on one line, as the output of a workflow step must be.
+    """
+    jobs = []
+    for cell in cells:
+        if cell.status != "planned" and not cell.fails_the_run:
+            continue
+        gpu = cell.target and cell.target.gpu
+        driver = cell.target and cell.target.driver
+        jobs.append({"id": cell.id, "stack": cell.row, "gpu": gpu or "", "driver": driver or ""})
+    if len(jobs) > _MAX_GITHUB_JOBS:
         raise BadInputError(
-            f"The plan has {len(jobs):,} jobs, and a GitHub Actions matrix takes {_GITHUB_JOBS}.",
+            f"The plan has {len(jobs):,} jobs, and a GitHub Actions matrix takes "
+            f"{_MAX_GITHUB_JOBS}.",
             "Use --shard I/N in N jobs instead.",
         )
     return json.dumps({"include": jobs}, separators=(",", ":"))

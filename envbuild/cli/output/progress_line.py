@@ -1,4 +1,4 @@
-"""Progress on standard error: a live line on a terminal, plain lines anywhere else."""
+"""Progress on standard error: a live line on a terminal, and plain lines anywhere else."""
 
 import os
 import sys
@@ -6,28 +6,33 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from envbuild.cli.output.printing import plain
+from envbuild.cli.output.printing import mask_control_characters
 from envbuild.util.progress import Progress, human_size
 
 
-def is_live() -> bool:
+def can_redraw_terminal() -> bool:
+    """Return whether standard error is a terminal on which a line can be updated in place."""
     return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    if not is_live():
-        yield Lines()
+    """Show progress in the way that suits standard error, until the block ends."""
+    if not can_redraw_terminal():
+        yield PlainProgress()
         return
-    live = _Live()
+    progress = _LiveProgress()
     try:
-        yield live
-        live.pause()
+        yield progress
+        # After an error, the last step is not listed as finished.
+        progress.pause()
     finally:
-        live.bar.stop()
+        progress.bar.stop()
 
 
-class Lines(Progress):
+class PlainProgress(Progress):
+    """Prints one line for each step, download and note."""
+
     def step(self, title: str) -> None:
         self.note(title)
 
@@ -35,10 +40,12 @@ class Lines(Progress):
         self.note(f"  downloaded {name} ({human_size(done)} of {human_size(total)})")
 
     def note(self, text: str) -> None:
-        print(plain(text), file=sys.stderr, flush=True)
+        print(mask_control_characters(text), file=sys.stderr, flush=True)
 
 
-class _Live(Progress):
+class _LiveProgress(Progress):
+    """Shows the current step with a spinner, and lists each finished step with its duration."""
+
     def __init__(self) -> None:
         from rich import progress
         from rich.console import Console
@@ -54,34 +61,36 @@ class _Live(Progress):
             redirect_stdout=False,
         )
         self._task: progress.TaskID | None = None
-        self._title, self._started = "", 0.0
+        self._title = ""
+        self._start_time = 0.0
 
     def step(self, title: str) -> None:
-        self.finish_step()
-        self._title, self._started = plain(title), time.monotonic()
+        self._finish_step()
+        self._title = mask_control_characters(title)
+        self._start_time = time.monotonic()
         self._task = self.bar.add_task(self._title, total=None, detail="")
         self.bar.start()
 
-    def finish_step(self) -> None:
-        if self._task is not None:
-            self.bar.remove_task(self._task)
-            self._task = None
-            seconds = time.monotonic() - self._started
-            self.bar.console.print(f"  {self._title} ({seconds:.0f} s)", style="dim")
-
     def pause(self) -> None:
-        self.finish_step()
+        self._finish_step()
         self.bar.stop()
 
     def downloaded(self, name: str, done: int, total: int) -> None:
         if self._task is not None:
-            # One byte short, since a finished bar would stop the clock while the step goes on.
             detail = f"{human_size(done)} of {human_size(total)}"
+            # The bar stays one byte short. A full one would stop the clock before the step ends.
             self.bar.update(self._task, completed=done, total=total + 1, detail=detail)
 
     def detail(self, text: str) -> None:
         if self._task is not None:
-            self.bar.update(self._task, detail=plain(text))
+            self.bar.update(self._task, detail=mask_control_characters(text))
 
     def note(self, text: str) -> None:
-        self.bar.console.print(plain(text), soft_wrap=True)
+        self.bar.console.print(mask_control_characters(text), soft_wrap=True)
+
+    def _finish_step(self) -> None:
+        if self._task is not None:
+            self.bar.remove_task(self._task)
+            self._task = None
+            seconds = time.monotonic() - self._start_time
+            self.bar.console.print(f"  {self._title} ({seconds:.0f} s)", style="dim")

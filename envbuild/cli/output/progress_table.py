@@ -1,96 +1,133 @@
-"""A run's progress on standard error: a live table on a terminal, plain lines anywhere else."""
+"""The progress of ``certify``: a live table on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.reports.summary import tally
-from envbuild.certification.run.build_job import Step, Watcher
-from envbuild.cli.output.cell_listing import result_of
-from envbuild.cli.output.printing import one_line, plain
-from envbuild.cli.output.progress_line import is_live
+from envbuild.certification.reports.summary import format_tally
+from envbuild.certification.run.build_job import RunProgress, StepEvent
+from envbuild.cli.output.cell_listing import describe_result
+from envbuild.cli.output.printing import mask_control_characters, shorten_to_line
+from envbuild.cli.output.progress_line import can_redraw_terminal
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+# What the table needs besides the cells' rows, and besides a row's id, worker and step.
+_RESERVED_LINES = 4
+_RESERVED_COLUMNS = 14
+_MIN_STEP_WIDTH = 20
+
 
 @contextmanager
-def board(total: int) -> Iterator[Watcher]:
-    if not is_live():
-        yield _Lines(total)
+def run_progress_display(cell_count: int) -> Iterator[RunProgress]:
+    """Show a run's progress in the way that suits standard error, until the block ends."""
+    if not can_redraw_terminal():
+        yield _PlainRunProgress(cell_count)
         return
-    table = _Table(total)
-    with table.live:
-        yield table
+    progress = _LiveRunProgress(cell_count)
+    with progress.live:
+        yield progress
 
 
-class _Lines(Watcher):
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._done: dict[str, Cell] = {}
+class _PlainRunProgress(RunProgress):
+    """Prints a line when cells start a step, and when a cell finishes."""
+
+    def __init__(self, cell_count: int) -> None:
+        self._cell_count = cell_count
+        self._finished: dict[str, Cell] = {}
 
     def step(self, title: str) -> None:
         self.note(title)
 
     def note(self, text: str) -> None:
-        print(f"{plain(text)}\n", end="", file=sys.stderr, flush=True)
+        # One write for the text and its newline, so that lines from two threads do not mix.
+        print(f"{mask_control_characters(text)}\n", end="", file=sys.stderr, flush=True)
 
-    def moved(self, step: Step) -> None:
-        if step.ids and step.text and not step.detail:
-            self.note(f"{_cells(step)}: {step.text}" + f" (on {step.worker})" * bool(step.worker))
+    def moved(self, step: StepEvent) -> None:
+        if not step.ids or not step.text or step.detail:
+            return
+        line = step.ids[0]
+        if len(step.ids) > 1:
+            line += f" and {len(step.ids) - 1} more"
+        line += f": {step.text}"
+        if step.worker:
+            line += f" (on {step.worker})"
+        self.note(line)
 
     def answered(self, cell: Cell) -> None:
-        self._done[cell.id] = cell
-        self.note(f"[{len(self._done)}/{self._total}] {cell.id}: {result_of(cell)}")
+        self._finished[cell.id] = cell
+        self.note(f"[{len(self._finished)}/{self._cell_count}] {cell.id}: {describe_result(cell)}")
 
 
-class _Table(_Lines):
-    def __init__(self, total: int) -> None:
+class _RunningCell(NamedTuple):
+    """A row of the live table."""
+
+    step: StepEvent
+    start_time: float
+
+
+class _LiveRunProgress(_PlainRunProgress):
+    """Shows a table of the running cells, below a line for each finished one."""
+
+    def __init__(self, cell_count: int) -> None:
         from rich.console import Console
         from rich.live import Live
 
-        super().__init__(total)
-        self._running: dict[str, tuple[Step, float]] = {}
-        console = Console(stderr=True, highlight=False, markup=False, emoji=False)
-        self._console = console
+        super().__init__(cell_count)
+        self._running: dict[str, _RunningCell] = {}
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False)
         self.live = Live(
-            console=console, get_renderable=self._render, transient=True, redirect_stdout=False
+            console=self._console,
+            get_renderable=self._render_table,
+            transient=True,
+            redirect_stdout=False,
         )
 
     def note(self, text: str) -> None:
-        self._console.print(plain(text), soft_wrap=True)
+        self._console.print(mask_control_characters(text), soft_wrap=True)
 
-    def moved(self, step: Step) -> None:
-        for name in (name for name in step.ids if name not in self._done):
-            since = self._running.get(name, (step, time.monotonic()))[1]
-            self._running[name] = step, since
+    def moved(self, step: StepEvent) -> None:
+        for cell_id in step.ids:
+            if cell_id in self._finished:
+                continue
             if not step.text:
-                del self._running[name]
+                # The cell is waiting again.
+                self._running.pop(cell_id, None)
+                continue
+            earlier = self._running.get(cell_id)
+            start_time = earlier.start_time if earlier else time.monotonic()
+            self._running[cell_id] = _RunningCell(step, start_time)
 
     def answered(self, cell: Cell) -> None:
         self._running.pop(cell.id, None)
         super().answered(cell)
 
-    def _render(self) -> "RenderableType":
+    def _render_table(self) -> "RenderableType":
         from rich.console import Group
         from rich.table import Table
+
+        # Copies, because Rich calls this from a thread of its own.
+        running = list(self._running.items())
+        finished = list(self._finished.values())
 
         table = Table(box=None, pad_edge=False)
         for title in ("Cell", "Time", "Worker", "Step"):
             table.add_column(title, no_wrap=True)
-        running, done = list(self._running.items()), list(self._done.values())
-        for name, (step, since) in running[: max(self._console.height - 4, 1)]:
-            minutes, seconds = divmod(int(time.monotonic() - since), 60)
-            width = max(self._console.width - len(name) - len(step.worker or "here") - 14, 20)
-            text = one_line(": ".join(filter(None, (step.text, step.detail))), width)
-            table.add_row(name, f"{minutes}:{seconds:02}", plain(step.worker or "here"), text)
-        waiting = self._total - len(done) - len(running)
-        counts = [f"{len(running)} running", f"{waiting} waiting", *[tally(done)] * bool(done)]
-        return Group(table if running else "", ", ".join(counts))
+        max_rows = max(self._console.height - _RESERVED_LINES, 1)
+        for cell_id, (step, start_time) in running[:max_rows]:
+            minutes, seconds = divmod(int(time.monotonic() - start_time), 60)
+            worker = mask_control_characters(step.worker or "here")
+            width = self._console.width - len(cell_id) - len(worker) - _RESERVED_COLUMNS
+            text = f"{step.text}: {step.detail}" if step.detail else step.text
+            text = shorten_to_line(text, max(width, _MIN_STEP_WIDTH))
+            table.add_row(cell_id, f"{minutes}:{seconds:02}", worker, text)
 
-
-def _cells(step: Step) -> str:
-    return step.ids[0] + f" and {len(step.ids) - 1} more" * (len(step.ids) > 1)
+        waiting = self._cell_count - len(finished) - len(running)
+        counts = f"{len(running)} running, {waiting} waiting"
+        if finished:
+            counts += f", {format_tally(finished)}"
+        return Group(table if running else "", counts)

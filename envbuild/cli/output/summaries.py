@@ -1,25 +1,33 @@
-"""Resolutions and certificates, as people read them."""
+"""Printing a chosen stack, a certificate, or a diagnosis."""
 
 import shlex
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envbuild.cli.output import printing
-from envbuild.compatibility.resolver import Resolution
-from envbuild.compatibility.suggested_command import make_command
-from envbuild.model.target import Target
+from envbuild.cli.output.printing import (
+    apply_style,
+    mask_control_characters,
+    print_copyable_field,
+    print_field,
+    print_field_lines,
+    print_json,
+    print_warnings,
+    shorten_to_line,
+    wrap_text,
+)
 
 if TYPE_CHECKING:
-    from envbuild.cli.options.build_inputs import Wish
-    from envbuild.model.certificate import Certificate
+    from envbuild.compatibility.resolver import Resolution
+    from envbuild.diagnosis.logs.diagnose_log import Diagnosis
+    from envbuild.model.certificate import Certificate, Check
+    from envbuild.model.target import Target
 
-_LAST_LINES = 30
-_MAX_NAME = 40
-_COLOURS = {"passed": "green", "failed": "red", "warning": "yellow", "skipped": "dim"}
-_LEVELS = {
-    None: "none: the image does not hold what its lock names",
+_OUTPUT_LINES_SHOWN = 30
+_MAX_NAME_WIDTH = 40
+_STATUS_WIDTH = 9
+_STATUS_STYLES = {"passed": "green", "failed": "red", "warning": "yellow", "skipped": "dim"}
+_LEVEL_DESCRIPTIONS = {
     "built": "built: the image holds what its lock names",
     "audited": "audited: its CUDA libraries load, and it has kernels for the GPUs that it serves",
     "cpu": "cpu: audited, and the workloads gave right answers on the CPU",
@@ -27,103 +35,108 @@ _LEVELS = {
 }
 
 
-def show_resolution(
-    resolution: Resolution, wish: "Wish", as_json: bool, first: Sequence[str] = ()
-) -> int:
-    """Print a stack or a refusal, and return the exit code. ``first`` precedes the alternatives."""
-    if as_json:
-        printing.print_json(resolution)
-    elif resolution.stack:
-        printing.field("Stack", str(resolution.stack))
-        printing.field("Target", _target(resolution.target))
-        if resolution.serves:
-            printing.field("Serves", str(resolution.serves))
-        for text in resolution.warnings:
-            printing.field("Warning", text)
-    else:
-        show_problems(resolution)
-        for line in first:
-            print(line)
-        print("These work:" if resolution.alternatives else "No known stack fits this target.")
-        suggest = partial(
-            make_command,
-            request=wish.request,
-            target=resolution.target,
-            vendor=wish.sources().vendor_allowed,
-            sources=wish.source_flags(),
-            project=wish.project.request if wish.has_project_file else None,
-        )
-        for stack in resolution.alternatives:
-            print(f"  {suggest(stack)}")
-        if helped := resolution.with_cuda_compat:
-            print("A data-centre GPU can keep its driver, with NVIDIA's forward compatibility:")
-            print(f"  {suggest(helped, compat=True)}")
-    return 0 if resolution.compatible else 1
-
-
-def show_problems(resolution: Resolution) -> None:
-    for problem in resolution.problems:
-        print(printing.wrapped(f"{problem.message} [{problem.cause}]", 0))
+def show_chosen_stack(resolution: "Resolution") -> None:
+    """Print the stack of a successful resolution, and the GPUs and drivers that it runs on."""
+    print_field("Stack", str(resolution.stack))
+    print_field("Target", _describe_target(resolution.target))
+    if resolution.serves:
+        print_field("Serves", str(resolution.serves))
+    print_warnings(resolution.warnings)
 
 
 def show_certificate(
     certificate: "Certificate", as_json: bool, engine: str | None, lock: Path | None = None
 ) -> int:
-    """Print a certificate, and return the exit code."""
-    status = 0 if certificate.status == "passed" else 1
+    """Print a certificate, and return the exit code.
+
+    ``engine`` is the value of ``--engine``, which the suggested next command repeats.
+    """
+    exit_code = 0 if certificate.status == "passed" else 1
     if as_json:
-        printing.print_json(certificate)
-        return status
+        print_json(certificate)
+        return exit_code
+
+    # `verify --local` checks a Python environment, and uses no engine.
+    is_image = certificate.host.engine != "none"
     print()
-    printing.field("Stack", str(certificate.stack))
-    is_local = certificate.host.engine == "none"
-    if not is_local:
-        printing.command("Image", certificate.image.ref)
+    print_field("Stack", str(certificate.stack))
+    if is_image:
+        print_copyable_field("Image", certificate.image.ref)
     if certificate.python:
-        printing.command("Python", certificate.python)
+        print_copyable_field("Python", certificate.python)
     if lock:
-        printing.command("Lock", str(lock))
-    printing.field("Target", _target(certificate.target))
+        print_copyable_field("Lock", str(lock))
+    print_field("Target", _describe_target(certificate.target))
     if certificate.serves:
-        printing.field("Serves", str(certificate.serves))
+        print_field("Serves", str(certificate.serves))
     print()
-    names = [printing.one_line(check.name, _MAX_NAME) for check in certificate.checks]
-    width = max(map(len, names)) + 2
-    for name, check in zip(names, certificate.checks, strict=True):
-        mark = printing.paint(check.status.ljust(9), _COLOURS[check.status])
-        detail = f"{check.detail} [{check.cause}]" if check.cause else check.detail
-        print(f"  {mark}{name.ljust(width)}{printing.wrapped(detail, width + 11)}")
-    for check in certificate.checks:
-        if check.command and check.status == "failed" and check.output:
-            print(f"\nThe end of the output of {printing.plain(check.name)}:")
-            for line in check.output.splitlines()[-_LAST_LINES:]:
-                print(f"  {printing.plain(line)}")
+    _show_checks(certificate.checks)
     print()
-    steps = dict.fromkeys(step for check in certificate.checks for step in check.advice or ())
-    for index, step in enumerate(steps):
-        printing.field("" if index else "Fix", step)
-    for text in certificate.warnings:
-        printing.field("Warning", text)
-    levels = _LEVELS | ({None: "none: the audit did not pass"} if certificate.python else {})
-    printing.field("Level", levels[certificate.level].format(gpu=certificate.host.gpu))
-    for index, text in enumerate(certificate.not_tested):
-        printing.field("" if index else "Not tested", text)
+
+    advice = [step for check in certificate.checks for step in check.advice or ()]
+    print_field_lines("Fix", dict.fromkeys(advice))
+    print_warnings(certificate.warnings)
+    print_field("Level", _describe_level(certificate))
+    print_field_lines("Not tested", certificate.not_tested)
     failures = [check.name for check in certificate.checks if check.status == "failed"]
-    printing.field("Result", f"failed: {', '.join(failures)}" if failures else "passed")
+    print_field("Result", f"failed: {', '.join(failures)}" if failures else "passed")
     if certificate.reused and certificate.observed:
-        when = f"{certificate.observed:%Y-%m-%d %H:%M} UTC"
-        printing.field("Reused", f"from {when}; `envbuild verify --no-cache` checks afresh")
+        date = f"{certificate.observed:%Y-%m-%d %H:%M} UTC"
+        print_field("Reused", f"from {date}; `envbuild verify --no-cache` runs the checks again")
     for pushed in certificate.pushed or ():
-        printing.command("Pushed", f"{pushed.ref}@{pushed.digest}")
-    if is_local:
-        return status
-    choice = f" --engine {engine}" if engine else ""
-    ref = shlex.quote(certificate.image.ref)
-    printing.command("Look inside" if failures else "Next", f"envbuild run{choice} {ref}")
-    return status
+        print_copyable_field("Pushed", f"{pushed.ref}@{pushed.digest}")
+    if is_image:
+        engine_flag = f" --engine {engine}" if engine else ""
+        command = f"envbuild run{engine_flag} {shlex.quote(certificate.image.ref)}"
+        print_copyable_field("Look inside" if failures else "Next", command)
+    return exit_code
 
 
-def _target(target: Target) -> str:
+def show_diagnosis(diagnosis: "Diagnosis") -> None:
+    """Print the cause of a failure, the evidence for it, and how to fix it."""
+    is_uncertain = diagnosis.cause in diagnosis.candidates
+    cause = f"probably {diagnosis.cause}" if is_uncertain else diagnosis.cause
+    print_field("Cause", f"{diagnosis.summary} [{cause}]")
+    facts = [f"{name.replace('_', ' ')} {value}" for name, value in diagnosis.facts.items()]
+    sections = {
+        "Could be": [", ".join(diagnosis.candidates)],
+        "Evidence": diagnosis.evidence,
+        "Facts": [", ".join(facts)],
+        "Note": diagnosis.notes,
+        "Fix": [f"{number}. {step}" for number, step in enumerate(diagnosis.fix, start=1)],
+    }
+    for label, lines in sections.items():
+        print_field_lines(label, filter(None, lines))
+    if diagnosis.command:
+        print_copyable_field("Run", diagnosis.command)
+
+
+def _show_checks(checks: Sequence["Check"]) -> None:
+    """Print a line for each check, then the output of the project's checks that failed."""
+    names = [shorten_to_line(check.name, _MAX_NAME_WIDTH) for check in checks]
+    name_width = max(map(len, names)) + 2
+    indent = 2 + _STATUS_WIDTH + name_width
+    for name, check in zip(names, checks, strict=True):
+        status = apply_style(check.status.ljust(_STATUS_WIDTH), _STATUS_STYLES[check.status])
+        detail = f"{check.detail} [{check.cause}]" if check.cause else check.detail
+        print(f"  {status}{name.ljust(name_width)}{wrap_text(detail, indent)}")
+    for check in checks:
+        if check.command and check.status == "failed" and check.output:
+            print(f"\nThe end of the output of {mask_control_characters(check.name)}:")
+            for line in check.output.splitlines()[-_OUTPUT_LINES_SHOWN:]:
+                print(f"  {mask_control_characters(line)}")
+
+
+def _describe_level(certificate: "Certificate") -> str:
+    if certificate.level:
+        return _LEVEL_DESCRIPTIONS[certificate.level].format(gpu=certificate.host.gpu)
+    # A certificate names its interpreter only if there was no lock to compare with.
+    if certificate.python:
+        return "none: the audit did not pass"
+    return "none: the image does not hold what its lock names"
+
+
+def _describe_target(target: "Target") -> str:
     if not target.machines:
         return "none given, and no GPU here"
     machines = "; ".join(map(str, target.machines))

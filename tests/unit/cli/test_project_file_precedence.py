@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.cli.options import build_inputs
+from envbuild.cli.inputs import build_inputs
 from tests.support.projects import package, write_folder
 
 PROJECT = """
@@ -23,32 +23,32 @@ run = "pytest"
 
 
 @pytest.fixture
-def wish(cli, monkeypatch):
-    """Runs a command as far as putting its request together, and returns that."""
+def read_inputs(cli, monkeypatch):
+    """Return a function that runs a command until it has read its inputs, and returns them."""
     write_folder(Path(), {"envbuild.toml": PROJECT})
     write_folder(Path("app"), package("my-app"))
-    real = build_inputs.gather
+    real = build_inputs.read_build_inputs
 
-    class GatheredError(BaseException):
+    class InputsReadError(BaseException):
         pass
 
     def stop_after(*arguments, **options):
-        raise GatheredError(real(*arguments, **options))
+        raise InputsReadError(real(*arguments, **options))
 
-    def wish(*words):
+    def read_inputs(*words):
         with monkeypatch.context() as patch:
-            patch.setattr(build_inputs, "gather", stop_after)
-            with pytest.raises(GatheredError) as stopped:
+            patch.setattr(build_inputs, "read_build_inputs", stop_after)
+            with pytest.raises(InputsReadError) as stopped:
                 cli(*words)
         return stopped.value.args[0]
 
-    return wish
+    return read_inputs
 
 
-def asked(found):
-    """The requirements, with a folder as its path."""
+def requirements_of(inputs):
+    """Return the requirements that have no marker, with each folder as its relative path."""
     here = Path.cwd().as_uri()
-    texts = (text.replace(here, ".").split("@")[-1].strip() for text in found.request.requirements)
+    texts = (text.replace(here, ".").split("@")[-1].strip() for text in inputs.request.requirements)
     return {text for text in texts if ";" not in text}
 
 
@@ -63,13 +63,13 @@ def asked(found):
         "repro rich --from-env python -o bug.tgz -- true",
     ],
 )
-def test_arguments_add_to_the_project_file(wish, words):
+def test_arguments_add_to_the_project_file(read_inputs, words):
     Path("requirements.txt").write_text("rich")
-    found = wish(*words.split())
-    assert asked(found) == {"torch==2.7.1", "six==1.15", "./app#editable=1", "rich"}
-    assert (found.request.python, found.request.apt) == ("3.12", ("ffmpeg",))
-    assert [machine.gpu for machine in found.target.machines] == ["Tesla T4"]
-    assert [check.run for check in found.project.checks] == ["pytest"]
+    inputs = read_inputs(*words.split())
+    assert requirements_of(inputs) == {"torch==2.7.1", "six==1.15", "./app#editable=1", "rich"}
+    assert (inputs.request.python, inputs.request.apt) == ("3.12", ("ffmpeg",))
+    assert [machine.gpu for machine in inputs.target.machines] == ["Tesla T4"]
+    assert [check.run for check in inputs.project.checks] == ["pytest"]
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_arguments_add_to_the_project_file(wish, words):
         (["-e", "fork"], "six==1.15", "./fork#editable=1"),
     ],
 )
-def test_an_argument_replaces_the_requirement_for_its_package(wish, words, gone, new):
+def test_an_argument_replaces_the_requirement_for_its_package(read_inputs, words, gone, new):
     Path("requirements.txt").write_text("six>1.15\ntorch==2.0; sys_platform == 'darwin'")
     write_folder(Path("fork"), package("six"))
     expected = {"torch==2.7.1", "six==1.15", "./app#editable=1", new} - {gone}
-    assert asked(wish("make", *words)) == expected
+    assert requirements_of(read_inputs("make", *words)) == expected
 
 
 def test_a_framework_is_replaced_under_any_of_its_names_and_so_is_its_override(cli):
@@ -97,10 +97,10 @@ def test_a_framework_is_replaced_under_any_of_its_names_and_so_is_its_override(c
     assert stack["frameworks"] == {"tensorflow": "2.20.0"}
 
 
-def test_arguments_replace_single_values_and_targets(wish):
-    found = wish("make", "rich", "--python", "3.11", "--gpu", "A100", "--apt", "git")
-    assert (found.request.python, found.request.apt) == ("3.11", ("ffmpeg", "git"))
-    assert [machine.compute_capability for machine in found.target.machines] == ["8.0"]
+def test_arguments_replace_single_values_and_targets(read_inputs):
+    inputs = read_inputs("make", "rich", "--python", "3.11", "--gpu", "A100", "--apt", "git")
+    assert (inputs.request.python, inputs.request.apt) == ("3.11", ("ffmpeg", "git"))
+    assert [machine.compute_capability for machine in inputs.target.machines] == ["8.0"]
 
 
 @pytest.mark.parametrize(("allowed", "python"), [(">=3.9", "3.12"), ("<3.12", "3.11")])
@@ -111,20 +111,24 @@ def test_a_files_python_replaces_the_projects_only_where_they_differ(cli, allowe
     assert cli("resolve", "-r", "pyproject.toml", "--json").json["stack"]["python"] == python
 
 
-def test_a_lock_keeps_the_projects_targets_and_checks(wish):
-    found = wish("make", "--lock", "envbuild.lock")
-    assert (len(found.target.machines), len(found.project.checks)) == (1, 1)
+def test_a_lock_keeps_the_projects_targets_and_checks(read_inputs):
+    inputs = read_inputs("make", "--lock", "envbuild.lock")
+    assert (len(inputs.target.machines), len(inputs.project.checks)) == (1, 1)
 
 
-def test_no_project_ignores_the_file(wish, cli):
-    found = wish("make", "rich", "--no-project")
-    assert (asked(found), found.target.machines, found.project.checks) == ({"rich"}, (), ())
+def test_no_project_ignores_the_file(read_inputs, cli):
+    inputs = read_inputs("make", "rich", "--no-project")
+    assert (requirements_of(inputs), inputs.target.machines, inputs.project.checks) == (
+        {"rich"},
+        (),
+        (),
+    )
     assert cli("resolve", "--no-project").code == 2
     assert cli("resolve", "--no-project", "--project", "envbuild.toml").code == 2
 
 
 def suggested(text):
-    """Each suggested command, as arguments of resolve."""
+    """Return each suggested `envbuild make` command in the text, as arguments for `resolve`."""
     lines = (line.partition("envbuild make ")[2] for line in text.splitlines())
     return [shlex.split(line, comments=True) for line in lines if line]
 
@@ -161,10 +165,10 @@ def test_the_command_of_a_diagnosis_is_not_changed_by_the_project_file(cli):
     assert cli("resolve", *words).code == 0
 
 
-def test_files_are_named_by_a_flag_or_in_the_project_file(wish, cli):
+def test_files_are_named_by_a_flag_or_in_the_project_file(read_inputs, cli):
     write_folder(Path("sub"), {"envbuild.toml": 'include = ["a.py"]', "a.py": "", "b.py": ""})
-    found = wish("make", "--project", "sub", "--include", "sub/b.py")
-    assert found.request.include == (
+    inputs = read_inputs("make", "--project", "sub", "--include", "sub/b.py")
+    assert inputs.request.include == (
         str(Path("sub/a.py").absolute()),
         str(Path("sub/b.py").absolute()),
     )

@@ -1,0 +1,1 @@
+"""Turning a command's arguments, its ``-r`` files and the project file into one request."""

@@ -1,0 +1,120 @@
+"""The values of a command line, before they are merged with any file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import structs
+
+from envbuild.indexes.settings import Sources, mirrors_only_from_environment
+from envbuild.matrix.tables import Matrix
+from envbuild.model.request import Request
+from envbuild.model.target import Machine, Target
+
+
+@dataclass(frozen=True)
+class TargetArguments:
+    """The values of ``--gpu``, ``--driver``, ``--host`` and ``--platform``."""
+
+    gpus: tuple[str, ...] = ()
+    driver: str | None = None
+    host: Path | None = None
+    platform: str | None = None
+
+    def parse_target(self, matrix: Matrix, project_machines: Sequence[Machine] = ()) -> Target:
+        """Return the target that the arguments name. It has no machines if they name none.
+
+        ``--host`` replaces the project file's machines. ``--gpu`` and ``--driver`` each replace
+        their part of what ``--host`` says. ``--driver`` alone keeps the project file's GPUs.
+        """
+        target = Target.parse(self.gpus, self.driver, self.platform)
+        machines = project_machines
+        if self.host:
+            # Imported here to keep start-up fast.
+            from envbuild.nvidia.host.pasted_output import read_machines
+
+            machines = read_machines(self.host)
+        if self.gpus and self.host and not self.driver:
+            return Target.parse(self.gpus, machines[0].driver, self.platform)
+        if self.gpus or not machines:
+            return target
+        if target.machines and target.machines[0].driver:
+            driver = target.machines[0].driver
+            machines = [structs.replace(machine, driver=driver) for machine in machines]
+        return Target.of(machines, "given")
+
+
+@dataclass(frozen=True)
+class IndexArguments:
+    """The values of the options that say where packages are downloaded from."""
+
+    index_url: str | None = None
+    extra_index_urls: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    torch_index: str | None = None
+    mirrors_only: bool = False
+
+    @property
+    def is_mirrors_only(self) -> bool:
+        """Whether ``--mirrors-only`` or its environment variable is set."""
+        return self.mirrors_only or mirrors_only_from_environment()
+
+    @property
+    def vendor_allowed(self) -> bool:
+        """Whether builds from a framework's own index may be used. This reads no settings file."""
+        indexes = Sources(torch_index=self.torch_index, mirrors_only=self.is_mirrors_only)
+        return indexes.vendor_allowed
+
+    def list_flags(self) -> list[tuple[str, str]]:
+        """Return each index that the arguments name, as a flag and its URL or path."""
+        flags = []
+        if self.index_url:
+            flags.append(("--index-url", self.index_url))
+        flags += [("--extra-index-url", url) for url in self.extra_index_urls]
+        flags += [("--find-links", location) for location in self.find_links]
+        if self.torch_index:
+            flags.append(("--torch-index", self.torch_index))
+        return flags
+
+    def discover_indexes(self) -> Sources:
+        """Return this machine's index settings, with the arguments applied on top."""
+        return Sources.discover(
+            index_url=self.index_url,
+            extra_index_urls=self.extra_index_urls,
+            find_links=self.find_links,
+            torch_index=self.torch_index,
+            mirrors_only=self.mirrors_only,
+        )
+
+    def refuse_other_hardware(self) -> None:
+        """Raise an error for an index that has builds for AMD or Intel GPUs."""
+        # Imported here, since most commands that take these arguments read no project.
+        from envbuild.projects.pyproject.named_indexes import refuse_non_nvidia_indexes
+
+        refuse_non_nvidia_indexes(location for _, location in self.list_flags())
+
+
+@dataclass(frozen=True)
+class BuildArguments:
+    """The arguments of ``make``, ``resolve``, ``render`` and ``repro`` that describe an image."""
+
+    request: Request = field(default_factory=Request)
+    """What the command line itself asks for, without any file."""
+    files: tuple[Path, ...] = ()
+    """The files named with ``-r``."""
+    include: tuple[Path, ...] = ()
+    """The ``--include`` paths as typed, for messages. The request has them as absolute paths."""
+    project: Path | None = None
+    no_project: bool = False
+    lock: Path | None = None
+    upgrade: bool = False
+    from_env: str | None = None
+    target: TargetArguments = TargetArguments()
+    indexes: IndexArguments = IndexArguments()
+
+    @property
+    def describes_contents(self) -> bool:
+        """Whether any argument names a package, a version or another part of the image."""
+        # These two options only qualify what something else asks for.
+        nothing = Request(cuda_compat=self.request.cuda_compat, include=self.request.include)
+        return bool(self.files) or self.request != nothing

@@ -1,0 +1,231 @@
+"""Reading the files that a command names, and merging them with its arguments."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+from packaging.requirements import Requirement
+
+from envbuild.cli.inputs.arguments import BuildArguments
+from envbuild.cli.inputs.precedence import merge_request
+from envbuild.compatibility.resolver import caveats
+from envbuild.compatibility.smallest_change import Change
+from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import Matrix
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+from envbuild.projects.files.file_selection import check_included_paths
+from envbuild.projects.project_file import DEFAULT_NAME, Project, prefix_errors, read_project
+from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.projects.vendor_pages import apply_vendor_page_rules
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import Progress
+
+if TYPE_CHECKING:
+    from envbuild.model.lock import Lock
+
+_CUDA_INDEX = re.compile(r"/(?P<name>cu(?P<major>[0-9]{2})(?P<minor>[0-9]))/?$")
+
+
+@dataclass(frozen=True)
+class BuildInputs:
+    """Everything that one command asks for, and the arguments and files that it came from."""
+
+    request: Request
+    target: Target
+    """It has no machines if neither the arguments nor the project file name any."""
+    warnings: tuple[str, ...]
+    arguments: BuildArguments
+    files: RequirementsFiles
+    project: Project
+    """An empty project if no project file was read."""
+    has_project_file: bool
+    matrix: Matrix
+
+    @cached_property
+    def indexes(self) -> Sources:
+        """This machine's index settings, plus the indexes that the arguments and files name."""
+        given, files = self.arguments.indexes, self.files
+        indexes = Sources.discover(
+            index_url=given.index_url or files.index_url,
+            extra_index_urls=[*given.extra_index_urls, *files.extra_index_urls],
+            find_links=[*given.find_links, *files.find_links],
+            no_index=files.no_index,
+            trusted_hosts=files.trusted_hosts,
+            torch_index=given.torch_index,
+            mirrors_only=given.mirrors_only,
+        )
+        if not files.indexes:
+            return indexes
+        # Imported here because it loads the HTTP client, which `resolve` otherwise does without.
+        from envbuild.locking.index_pins import with_project_indexes
+
+        return with_project_indexes(indexes, files.indexes, self.request)
+
+    def read_lock_or_request(self) -> "Request | Lock":
+        """Return the lock that ``--lock`` names, or else the request."""
+        from envbuild.model.lock import read_lock
+
+        return read_lock(self.arguments.lock) if self.arguments.lock else self.request
+
+    def request_with(self, change: Change) -> Request:
+        """Return the request that the same command would make with a change's flags added."""
+        typed = self.arguments.request
+        added = Request.parse(
+            python=change.python, cuda=change.cuda, cudnn=change.cudnn, as_of=change.as_of
+        )
+        typed = structs.replace(
+            typed,
+            python=added.python or typed.python,
+            cuda=added.cuda or typed.cuda,
+            cudnn=added.cudnn or typed.cudnn,
+            as_of=added.as_of or typed.as_of,
+            overrides=Change(typed.overrides).then(change).overrides,
+        )
+        vendor_allowed = self.arguments.indexes.vendor_allowed
+        request, _ = merge_request(
+            self.project.request, self.files, typed, self.matrix, vendor_allowed=vendor_allowed
+        )
+        return request
+
+
+def read_build_inputs(
+    arguments: BuildArguments, matrix: Matrix, progress: Progress, *, include_folders: bool = False
+) -> BuildInputs:
+    """Read the project file and the ``-r`` files, and apply the arguments on top of them.
+
+    With ``include_folders``, ``--include`` names files or folders for a bundle, not for the image.
+    """
+    _check_arguments(arguments, include_folders=include_folders)
+    project_file = _read_project_file(arguments, matrix, progress)
+    project = project_file or Project()
+    if arguments.lock:
+        # The lock replaces the project's packages. Its targets and checks still apply.
+        project = replace(project, request=Request(include=project.request.include))
+    if arguments.from_env is not None:
+        _check_project_allows_from_env(project)
+    with prefix_errors(f"{project.path}: include"):
+        check_included_paths(project.request.include)
+
+    overrides = [*project.request.overrides, *arguments.request.overrides]
+    files = RequirementsFiles(overridden={Requirement(text).name for text in overrides})
+    for path in arguments.files:
+        files.read(path)
+    given = arguments.indexes
+    # Collected first, because the next step can remove PyTorch's indexes from the files.
+    index_urls = [given.index_url or files.index_url or ""]
+    index_urls += [*given.extra_index_urls, *files.extra_index_urls]
+    files, page_warnings = apply_vendor_page_rules(files, given.is_mirrors_only, matrix)
+
+    request, version_warnings = merge_request(
+        project.request, files, arguments.request, matrix, vendor_allowed=given.vendor_allowed
+    )
+    target = arguments.target.parse_target(matrix, project.machines)
+
+    warnings = [*files.notes, *page_warnings, *version_warnings, *caveats(request)]
+    warnings += _warn_about_cuda_indexes(index_urls, request)
+    is_empty = request == Request(include=request.include)
+    if is_empty and not arguments.lock and arguments.from_env is None:
+        warnings.append("The files name no package, so the image holds only Python.")
+
+    # The copy of the folder that the project's checks run on also gets the --include files.
+    project = replace(project, request=structs.replace(project.request, include=request.include))
+    return BuildInputs(
+        request=request,
+        target=target,
+        warnings=tuple(warnings),
+        arguments=arguments,
+        files=files,
+        project=project,
+        has_project_file=project_file is not None,
+        matrix=matrix,
+    )
+
+
+def _check_arguments(arguments: BuildArguments, *, include_folders: bool) -> None:
+    """Raise an error for arguments that contradict each other, or that name a missing file."""
+    changes_the_lock = (
+        arguments.describes_contents
+        or arguments.upgrade
+        or arguments.request.cuda_compat
+        or arguments.from_env
+        or (arguments.include and not include_folders)
+    )
+    if arguments.lock and changes_the_lock:
+        raise BadInputError(
+            "--lock builds exactly what the lock names, so nothing can be added or upgraded.",
+            "Leave out either --lock, or the requirements, versions and --upgrade.",
+        )
+    if arguments.request.overrides and arguments.from_env is not None:
+        raise BadInputError(
+            "--from-env keeps an environment's versions, so there is no pin to override.",
+            "Name the requirement without --override, and it replaces the installed version.",
+        )
+    check_included_paths(arguments.include, allow_folders=include_folders)
+    arguments.indexes.refuse_other_hardware()
+    if arguments.project and arguments.no_project:
+        raise BadInputError("--project and --no-project contradict each other.", "Leave one out.")
+
+
+def _read_project_file(
+    arguments: BuildArguments, matrix: Matrix, progress: Progress
+) -> Project | None:
+    """Return the project file that applies, or None if the arguments are enough without one."""
+    if arguments.project:
+        return read_project(arguments.project, matrix)
+    if os.path.lexists(DEFAULT_NAME) and not arguments.no_project:
+        # Someone who names packages may not expect the file's packages to be added to them.
+        if (
+            arguments.request.requirements
+            or arguments.files
+            or arguments.lock
+            or arguments.from_env
+        ):
+            progress.note(f"Also reading {DEFAULT_NAME}; --no-project ignores it.")
+        return read_project(Path(DEFAULT_NAME), matrix)
+    if arguments.describes_contents or arguments.lock or arguments.from_env is not None:
+        return None
+
+    reason = f"there is no {DEFAULT_NAME} here"
+    if arguments.no_project:
+        reason = f"--no-project ignores {DEFAULT_NAME}"
+    raise BadInputError(
+        f"Nothing was asked for, and {reason}.", "Name what you need, like `envbuild make torch`."
+    )
+
+
+def _check_project_allows_from_env(project: Project) -> None:
+    """Raise an error if the project file has a setting that ``--from-env`` cannot apply."""
+    request = project.request
+    settings = {
+        "override": request.overrides,
+        "as-of": request.as_of,
+        "devel": request.devel,
+        "build-env": request.build_env,
+        "build-network": request.build_network,
+    }
+    for key, value in settings.items():
+        if value:
+            raise BadInputError(
+                f"{project.path} sets {key}, which does not go with --from-env.",
+                "Add --no-project to take the environment as it is.",
+            )
+
+
+def _warn_about_cuda_indexes(index_urls: list[str], request: Request) -> list[str]:
+    """Warn that an index like ``.../whl/cu118`` does not choose CUDA, as it does with pip."""
+    if request.cuda or any("+cu" in text for text in request.requirements):
+        return []
+    warnings = []
+    for url in index_urls:
+        match = _CUDA_INDEX.search(url)
+        if match:
+            warnings.append(
+                f"An index that ends in {match['name']} does not choose the CUDA version. "
+                f"To get that build, add --cuda {match['major']}.{match['minor']}"
+            )
+    return warnings

@@ -1,0 +1,160 @@
+"""Merging the project file, the ``-r`` files and the command line into one request.
+
+Lists are joined. Where two of them name the same package or version, the command line wins over
+the ``-r`` files, and those win over the project file.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import structs
+from packaging.requirements import Requirement
+
+from envbuild.compatibility.overrides import subject
+from envbuild.compatibility.resolver import Fitting
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import admits_series, in_series
+from envbuild.model.direct_requirement import UNNAMED, direct_of
+from envbuild.model.request import Request, applies
+from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.util.errors import BadInputError
+
+
+def merge_request(
+    project: Request,
+    files: RequirementsFiles,
+    typed: Request,
+    matrix: Matrix,
+    *,
+    vendor_allowed: bool,
+) -> tuple[Request, list[str]]:
+    """Return the merged request, and a warning for each version in the files that is ignored.
+
+    ``project`` is the project file's request, and ``typed`` is the command line's.
+    """
+    project = _drop_replaced_values(project, files, typed, matrix)
+    values = _merge_fields(project, typed)
+    values["requirements"] += files.requirements
+    values["constraints"] += files.constraints
+    values["hashes"] += files.hashes
+    values["apt"] += files.apt
+    # The last override of a package wins. Those of -r files give way to the project file's too.
+    values["overrides"] = [*files.overrides, *values["overrides"]]
+    if not values["python"]:
+        values["requires_python"] = _join_python_ranges(files)
+    # A request stores these as pairs, and parses them from NAME=VALUE.
+    values["build_env"] = [f"{name}={value}" for name, value in values["build_env"]]
+    return _apply_cuda_versions(Request.parse(**values), files, typed, matrix, vendor_allowed)
+
+
+def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:
+    """Return each field of a request: lists are joined, and a typed value replaces the file's."""
+    values: dict[str, Any] = {}
+    for name, default in structs.asdict(Request()).items():
+        project_value, typed_value = getattr(project, name), getattr(typed, name)
+        if isinstance(default, tuple):
+            values[name] = [*project_value, *typed_value]
+        elif typed_value != default:
+            values[name] = typed_value
+        else:
+            values[name] = project_value
+    return values
+
+
+def _apply_cuda_versions(
+    request: Request, files: RequirementsFiles, typed: Request, matrix: Matrix, vendor_allowed: bool
+) -> tuple[Request, list[str]]:
+    """Pin the CUDA and cuDNN versions that a conda file names, if a wheel was built for them.
+
+    conda has builds for many CUDA versions for which no wheel exists, so that is only a warning.
+    """
+    warnings = []
+    for name, label in (("cuda", "CUDA"), ("cudnn", "cuDNN")):
+        file_version = getattr(files, name)
+        if not file_version or getattr(typed, name):
+            continue
+        project_version = getattr(request, name)
+        if project_version and in_series(project_version, file_version):
+            continue
+        pinned = structs.replace(request, **{name: file_version})
+        best = Fitting(pinned, vendor=vendor_allowed).best(())
+        if best and best.parts:
+            request = pinned
+        else:
+            warnings.append(
+                f"The files ask for {label} {file_version}, which is ignored: they name no "
+                "framework that has a build for it."
+            )
+    return request, warnings
+
+
+def _drop_replaced_values(
+    project: Request, files: RequirementsFiles, typed: Request, matrix: Matrix
+) -> Request:
+    """Return the project file's request without what the command line and ``-r`` files replace."""
+    if project.python and not _files_allow_python(files, project.python, matrix):
+        project = structs.replace(project, python=None)
+    if not (project.requirements or project.overrides):
+        return project
+
+    typed_requirements = _parse_active_requirements(typed.requirements, matrix)
+    file_requirements = _parse_active_requirements(files.requirements, matrix)
+    replaced: set[str] = set()
+    for requirement in [*typed_requirements, *file_requirements]:
+        replaced |= _identify_package(requirement, matrix)
+    requirements = []
+    for text in project.requirements:
+        # Identifying a local package reads its files, so that is skipped when nothing is replaced.
+        if not replaced or replaced.isdisjoint(_identify_package(Requirement(text), matrix)):
+            requirements.append(text)
+
+    # The file's override would otherwise undo a version that was typed on the command line.
+    typed_pins = {}
+    for requirement in typed_requirements:
+        if requirement.specifier or requirement.url:
+            typed_pins[subject(requirement.name)] = str(requirement)
+    overrides = [
+        typed_pins.get(subject(Requirement(text).name), text) for text in project.overrides
+    ]
+    return structs.replace(project, requirements=tuple(requirements), overrides=tuple(overrides))
+
+
+def _parse_active_requirements(texts: Sequence[str], matrix: Matrix) -> list[Requirement]:
+    """Parse requirements, and drop those whose marker is false for every Python in an image."""
+    active = []
+    for text in Request.parse(texts).requirements:
+        requirement = Requirement(text)
+        if any(applies(requirement, python) for python in matrix.pythons):
+            active.append(requirement)
+    return active
+
+
+def _join_python_ranges(files: RequirementsFiles) -> str:
+    return ",".join(filter(None, files.requires_python))
+
+
+def _files_allow_python(files: RequirementsFiles, version: str, matrix: Matrix) -> bool:
+    """Return whether the range of Python versions in the ``-r`` files allows this version."""
+    allowed_range = _join_python_ranges(files)
+    pythons = [python for python in matrix.pythons if in_series(python, version)]
+    if not allowed_range or not pythons:
+        # An unknown version is kept, so that the resolver reports it.
+        return True
+    return any(admits_series(allowed_range, python) for python in pythons)
+
+
+def _identify_package(requirement: Requirement, matrix: Matrix) -> set[str]:
+    """Return what identifies a requirement's package: its name, and its folder or URL if any."""
+    keys = {subject(requirement.name)}
+    direct = direct_of(requirement)
+    if direct:
+        keys.add(f"{direct.location}#{direct.subdirectory or ''}")
+    if requirement.name.startswith(UNNAMED):
+        # Imported here, so that a request with no local package starts quickly.
+        from envbuild.locking.sdists.local_packages import local_package_name
+
+        # If the package cannot be read, locking reports that later.
+        with suppress(BadInputError, OSError):
+            keys.add(local_package_name(requirement) or requirement.name)
+    return keys

@@ -1,0 +1,133 @@
+"""Searching for the smallest change to a command line that makes a refused request work."""
+
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import structs
+
+from envbuild.cli.inputs.build_inputs import BuildInputs
+from envbuild.compatibility.candidates import Candidate
+from envbuild.compatibility.resolver import Fitting, IncompatibleError
+from envbuild.compatibility.smallest_change import Change, changes
+from envbuild.model.target import Target
+from envbuild.util.errors import EnvbuildError
+from envbuild.util.progress import Progress
+
+_MAX_ROUNDS = 6
+_MAX_STACKS = 50
+
+
+class SuggestedChange(NamedTuple):
+    """Flags to add to a command line, and what is known about the result."""
+
+    change: Change
+    locks: bool = False
+    """Whether the changed request was locked successfully."""
+    obstacle: str | None = None
+    """Why locking failed, if it was tried."""
+    note: str | None = None
+    """Why the change is larger than the first error called for."""
+
+
+def find_compatible_change(inputs: BuildInputs, target: Target, earlier: Change) -> Change | None:
+    """Extend a change as little as possible so that a stack fits the target. This works offline.
+
+    Return None if ``earlier`` is already enough, or if no change is.
+    """
+    if _find_best_stack(inputs, target, earlier):
+        return None
+    vendor_allowed = inputs.indexes.vendor_allowed
+    additions = changes(inputs.request_with(earlier), target.machines, vendor=vendor_allowed)
+    for addition in islice(additions, _MAX_STACKS):
+        change = earlier.then(addition)
+        if not _find_best_stack(inputs, target, change):
+            continue
+        # A file's CUDA version is ignored for a release that has no build for it, so the flag
+        # that replaces that version is often not needed.
+        without_cuda = structs.replace(change, cuda=earlier.cuda, cudnn=earlier.cudnn)
+        return without_cuda if _find_best_stack(inputs, target, without_cuda) else change
+    return None
+
+
+def find_change_that_locks(
+    error: EnvbuildError, inputs: BuildInputs, progress: Progress
+) -> SuggestedChange | None:
+    """Fix one error after another until the request locks. This can take minutes.
+
+    If no change locks, return the last one that was tried, with the error that stopped it.
+    """
+    # Imported here, since `envbuild resolve` uses this module and never locks.
+    from envbuild.locking.create_lock import lock
+    from envbuild.locking.sdists.nvcc import TooOldError
+    from envbuild.pipeline import Session
+
+    session = Session(inputs.matrix, inputs.indexes)
+    target = error.resolution.target if isinstance(error, IncompatibleError) else inputs.target
+    target = session.detect_target(target)
+    change = Change()
+    note = None
+    for _ in range(_MAX_ROUNDS):
+        try:
+            extended = _extend_change(change, error, inputs, target, progress)
+            if extended == change:
+                break
+            if isinstance(error, TooOldError) and change != Change():
+                note = f"A smaller change is not enough: {error.message} {error.hint}"
+            change = extended
+            request = inputs.request_with(change)
+            if request.base:
+                # This lock must not be cached: without an engine, the base's glibc is a guess.
+                lock(request, target, inputs.indexes)
+            else:
+                session.lock(request, target)
+            return SuggestedChange(change, locks=True, note=note)
+        except EnvbuildError as next_error:
+            error = next_error
+    if change == Change():
+        return None
+    return SuggestedChange(change, obstacle=f"{error.message} {error.hint or ''}".strip())
+
+
+def _extend_change(
+    change: Change, error: EnvbuildError, inputs: BuildInputs, target: Target, progress: Progress
+) -> Change:
+    """Return the change plus what fixes an error, or the same change if nothing does."""
+    from envbuild.locking.repair.relax_pins import around_framework, loosen
+    from envbuild.locking.sdists.nvcc import TooOldError
+    from envbuild.locking.solvers.query import ConflictError
+
+    request = inputs.request_with(change)
+    if isinstance(error, TooOldError):
+        return _find_change_with_nvcc(inputs, target) or change
+    if isinstance(error, ConflictError):
+        return change.then(loosen(request, target, inputs.indexes, progress))
+    if not isinstance(error, IncompatibleError):
+        return change
+    compatible = find_compatible_change(inputs, target, change)
+    if compatible:
+        return compatible
+    if error.resolution.alternatives:
+        # The request itself fits, so it is one of its dependencies that pins the framework.
+        stack = error.resolution.alternatives[0]
+        return change.then(around_framework(stack, request, target, inputs.indexes, progress))
+    return change
+
+
+def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> Change | None:
+    """Return the smallest change that leads to a CUDA version whose compiler can be installed."""
+    from envbuild.locking.sdists.nvcc import comes_with
+
+    vendor_allowed = inputs.indexes.vendor_allowed
+    for change in changes(inputs.request, target.machines, vendor=vendor_allowed):
+        without_cuda = structs.replace(change, cuda=None, cudnn=None)
+        with_cuda_12 = change.then(Change(cuda="12"))
+        for variant in dict.fromkeys([without_cuda, change, with_cuda_12]):
+            best = _find_best_stack(inputs, target, variant)
+            if best and comes_with(best.cuda):
+                return variant
+    return None
+
+
+def _find_best_stack(inputs: BuildInputs, target: Target, change: Change) -> Candidate | None:
+    request = inputs.request_with(change)
+    return Fitting(request, vendor=inputs.indexes.vendor_allowed).best(target.machines)

@@ -1,0 +1,106 @@
+"""The options that ``replay`` and ``bisect`` share, and opening a bundle as they say."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from envbuild.cli.options.common import EngineOption, GpusOption
+from envbuild.cli.options.indexes import IndexOptions
+from envbuild.cli.options.sandbox import ResourceLimitOptions, SandboxOptions
+from envbuild.cli.options.target import TargetOptions
+
+if TYPE_CHECKING:
+    from envbuild.bundles.bundle import Bundle
+    from envbuild.bundles.replay_bundle import ReplaySetup
+
+_TRUST_PANEL = "Trust in the bundle's sender"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BundleOptions:
+    """Which bundle to run, and what its command and its build are allowed."""
+
+    path: Annotated[
+        Path,
+        Argument(
+            metavar="BUNDLE", help="Bundle file that `envbuild repro` wrote.", show_default=False
+        ),
+    ]
+    sandbox: SandboxOptions
+    limits: ResourceLimitOptions
+    gpus: GpusOption = None
+    base: Annotated[
+        str | None,
+        Option(
+            "--base",
+            metavar="IMAGE",
+            help="Base image to build on. Required if the bundle was built on a custom base "
+            "image, because building runs that image's programs.",
+            rich_help_panel=_TRUST_PANEL,
+        ),
+    ] = None
+    fetch_urls: Annotated[
+        bool,
+        Option(
+            "--fetch-urls",
+            help="Download the packages that the bundle names by URL. By default, packages come "
+            "only from your indexes and from the bundle itself.",
+            rich_help_panel=_TRUST_PANEL,
+        ),
+    ] = False
+    indexes: IndexOptions
+    engine: EngineOption = None
+
+    @contextmanager
+    def open_replay_setup(
+        self,
+        bundle: "Bundle",
+        *,
+        builds_image: bool,
+        changes: Sequence[str] = (),
+        target: TargetOptions | None = None,
+    ) -> Iterator["ReplaySetup"]:
+        """Validate the options and the bundle, then start an engine to run the bundle on.
+
+        ``changes`` are requirements that will replace some of the bundle's packages.
+        """
+        from msgspec import structs
+
+        from envbuild.bundles.replay_bundle import (
+            ReplaySetup,
+            add_bundled_packages,
+            get_trusted_lock,
+        )
+        from envbuild.cli.output.progress_line import progress_display
+        from envbuild.engines.discovery import find_engine
+        from envbuild.engines.resource_limits import Limits
+        from envbuild.locking.lock_cache import with_direct_wheels
+        from envbuild.matrix.tables import load_matrix
+        from envbuild.model.request import Request
+        from envbuild.pipeline import Session
+
+        matrix = load_matrix()
+        permissions = self.sandbox.parse_permissions(self.gpus)
+        time_limit = self.sandbox.parse_time_limit(default=bundle.record.call.time_limit)
+        command = structs.replace(bundle.record.call, time_limit=time_limit)
+        given_limits = self.limits.parse_limits()
+        lock = get_trusted_lock(bundle, self.base) if builds_image else bundle.lock
+        given_target = (target or TargetOptions()).to_arguments().parse_target(matrix)
+        indexes = self.indexes.to_arguments().discover_indexes()
+        indexes = with_direct_wheels(indexes, Request.parse(changes))
+        with (
+            progress_display() as progress,
+            find_engine(self.engine, indexes, progress) as engine,
+            add_bundled_packages(bundle, indexes, fetch_urls=self.fetch_urls) as indexes,
+        ):
+            session = Session(matrix, indexes, engine, progress)
+            replay_target = session.detect_target(given_target, permissions.selection)
+            limits = structs.replace(Limits.defaults(engine.info), **given_limits)
+            permissions = replace(permissions, limits=limits)
+            yield ReplaySetup(
+                bundle, lock, command, permissions, replay_target, indexes, engine, progress
+            )

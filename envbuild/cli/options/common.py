@@ -1,0 +1,42 @@
+"""Single options that many commands have, and shell completion for framework names."""
+
+from typing import Annotated
+
+from typer import Option
+
+EngineOption = Annotated[
+    str | None,
+    Option(
+        "--engine",
+        metavar="NAME",
+        help="Container engine to use: docker, podman, embedded (a Podman that envbuild installs) "
+        "or auto, which tries them in that order. Default: ENVBUILD_ENGINE, or else auto.",
+    ),
+]
+GpusOption = Annotated[
+    str | None,
+    Option(
+        "--gpus",
+        metavar="WHICH",
+        help="GPUs of this machine to use: all, none, a count, indexes like device=0,2, or UUIDs. "
+        "Default: those in CUDA_VISIBLE_DEVICES, or else all.",
+    ),
+]
+ForceOption = Annotated[
+    bool,
+    Option(
+        "--force",
+        help="Overwrite existing output files, even if envbuild did not write them or someone has "
+        "edited them.",
+    ),
+]
+JsonOption = Annotated[
+    bool, Option("--json", help="Print the result as one JSON document on standard output.")
+]
+
+
+def complete_framework(incomplete: str) -> list[str]:
+    """Return the framework names that start with what the user has typed."""
+    from envbuild.matrix.tables import load_matrix
+
+    return [name for name in load_matrix().frameworks if name.startswith(incomplete)]

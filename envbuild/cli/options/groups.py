@@ -1,0 +1,59 @@
+"""Option groups: frozen dataclasses whose fields are command-line options.
+
+Typer needs one function parameter for each option. A command here can instead take a parameter
+whose type is a dataclass, and gets all of that group's options in one typed value::
+
+    @dataclass(frozen=True)
+    class ColourOptions:
+        colour: Annotated[bool, Option("--colour")] = False
+
+    def show(colours: ColourOptions) -> int: ...
+
+Groups can contain groups. ``--help`` lists the options in the order in which they are declared.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+
+def expand_option_groups(command: Callable[..., int]) -> Callable[..., int]:
+    """Return a function for Typer that has one parameter per option, and calls the command."""
+
+    def run_command(**values: object) -> int:
+        exit_code: int = _call_with_groups(command, values)
+        return exit_code
+
+    parameters: dict[str, inspect.Parameter] = {}
+    for option in _list_options(command):
+        # A later group can declare an option again, to give it other help and another place.
+        parameters.pop(option.name, None)
+        parameters[option.name] = option.replace(kind=option.KEYWORD_ONLY)
+    run_command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
+    run_command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+    return run_command
+
+
+def _list_options(command_or_group: Callable[..., Any]) -> Iterator[inspect.Parameter]:
+    """Yield the parameters in order, with each group replaced by its own parameters."""
+    for parameter in inspect.signature(command_or_group).parameters.values():
+        if _is_group(parameter):
+            yield from _list_options(parameter.annotation)
+        else:
+            yield parameter
+
+
+def _call_with_groups(command_or_group: Callable[..., Any], values: Mapping[str, object]) -> Any:
+    """Call a command or create a group, taking each option's value from ``values``."""
+    arguments = {}
+    for name, parameter in inspect.signature(command_or_group).parameters.items():
+        if _is_group(parameter):
+            arguments[name] = _call_with_groups(parameter.annotation, values)
+        else:
+            arguments[name] = values[name]
+    return command_or_group(**arguments)
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation)

@@ -1,0 +1,85 @@
+"""The options that say which package indexes to download from."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from envbuild.cli.inputs.arguments import IndexArguments
+
+_PANEL = "Package indexes"
+
+IndexUrlOption = Annotated[
+    str | None,
+    Option(
+        "--index-url",
+        "-i",
+        metavar="URL",
+        help="Main Python package index. Default: the one that uv or pip is configured for, or "
+        "else PyPI.",
+        rich_help_panel=_PANEL,
+    ),
+]
+ExtraIndexUrlOption = Annotated[
+    list[str] | None,
+    Option(
+        "--extra-index-url",
+        metavar="URL",
+        help="Python package index to search in addition to the main one. Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
+FindLinksOption = Annotated[
+    list[str] | None,
+    Option(
+        "--find-links",
+        "-f",
+        metavar="PATH_OR_URL",
+        help="Folder or web page with package files to search in addition to the indexes. "
+        "Repeatable.",
+        rich_help_panel=_PANEL,
+    ),
+]
+TorchIndexOption = Annotated[
+    str | None,
+    Option(
+        "--torch-index",
+        metavar="URL",
+        help="Mirror of PyTorch's package index, which has the CUDA builds of torch that PyPI "
+        "lacks.",
+        rich_help_panel=_PANEL,
+    ),
+]
+MirrorsOnlyOption = Annotated[
+    bool,
+    Option(
+        "--mirrors-only",
+        help="Use only the package indexes and mirrors that pip, uv, conda and apt are configured "
+        "for, and not PyTorch's index or Docker Hub. ENVBUILD_MIRRORS_ONLY=1 does the same.",
+        rich_help_panel=_PANEL,
+    ),
+]
+
+
+@dataclass(frozen=True)
+class IndexOptions:
+    """Where Python packages are downloaded from."""
+
+    index_url: IndexUrlOption = None
+    extra_index_url: ExtraIndexUrlOption = None
+    find_links: FindLinksOption = None
+    torch_index: TorchIndexOption = None
+    mirrors_only: MirrorsOnlyOption = False
+
+    def to_arguments(self) -> "IndexArguments":
+        """Return the options' values in the form that the rest of envbuild takes."""
+        from envbuild.cli.inputs.arguments import IndexArguments
+
+        return IndexArguments(
+            index_url=self.index_url,
+            extra_index_urls=tuple(self.extra_index_url or ()),
+            find_links=tuple(self.find_links or ()),
+            torch_index=self.torch_index,
+            mirrors_only=self.mirrors_only,
+        )

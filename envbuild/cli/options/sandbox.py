@@ -1,0 +1,174 @@
+"""The options for the container in which ``repro``, ``replay`` and ``bisect`` run a command."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from envbuild.util.errors import BadInputError, quoted
+
+if TYPE_CHECKING:
+    from envbuild.bundles.sandbox import SandboxPermissions
+    from envbuild.engines.mounts import Volume
+
+_PANEL = "The command's container"
+
+# The smallest limits that Docker accepts, and the largest that Linux does.
+_MIN_MEMORY, _MAX_MEMORY = 6 * 2**20, 2**62
+_MIN_CPUS, _MAX_CPUS = 0.01, 8192
+_MAX_PIDS = 2**22
+
+_MEMORY_SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[kmgt])i?)?b?")
+
+
+@dataclass(frozen=True)
+class SandboxOptions:
+    """What the command in a bundle may use, and for how long it may run."""
+
+    network: Annotated[
+        bool,
+        Option(
+            "--network",
+            help="Give the command network access. By default it has none.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = False
+    volume: Annotated[
+        list[str] | None,
+        Option(
+            "--volume",
+            "-v",
+            metavar="HOST:INSIDE",
+            help="Mount a file or folder of this machine in the container. Add :ro to make it "
+            "read-only. Repeatable.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    env: Annotated[
+        list[str] | None,
+        Option(
+            "--env",
+            "-e",
+            metavar="NAME=VALUE",
+            help="Set an environment variable for the command. Repeatable.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    time_limit: Annotated[
+        float | None,
+        Option(
+            "--time-limit",
+            metavar="SECONDS",
+            help="Stop the command after this many seconds, and report that it hangs. Default: "
+            "3600 for repro, and the bundle's own limit for replay and bisect.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+
+    def parse_permissions(self, gpus: str | None) -> "SandboxPermissions":
+        """Return what the command may use. ``gpus`` is the value of ``--gpus``."""
+        from envbuild.bundles.sandbox import SandboxPermissions
+        from envbuild.bundles.variables import parse_env_options
+        from envbuild.nvidia.host.gpu_selection import Selection
+
+        volumes = [parse_volume(text) for text in self.volume or ()]
+        variables = parse_env_options(self.env or ())
+        return SandboxPermissions(Selection.parse(gpus), self.network, volumes, variables)
+
+    def parse_time_limit(self, default: float) -> float:
+        """Return the command's time limit in seconds."""
+        from envbuild.bundles.record import MAX_TIME_LIMIT
+
+        seconds = default if self.time_limit is None else self.time_limit
+        if not 0 < seconds <= MAX_TIME_LIMIT:
+            raise BadInputError(
+                f"--time-limit must be above 0 and at most {MAX_TIME_LIMIT} seconds."
+            )
+        return seconds
+
+
+@dataclass(frozen=True)
+class ResourceLimitOptions:
+    """Limits on the memory, CPUs and processes of a command that someone else wrote."""
+
+    memory: Annotated[
+        str | None,
+        Option(
+            "--memory",
+            "-m",
+            metavar="SIZE",
+            help="Memory limit for the command, like 8g, or 0 for no limit. Default: half of the "
+            "machine's memory.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    cpus: Annotated[
+        float | None,
+        Option(
+            "--cpus",
+            metavar="NUMBER",
+            help="Number of CPUs that the command may use, like 1.5, or 0 for no limit. Default: "
+            "three quarters of the machine's CPUs.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+    pids_limit: Annotated[
+        int | None,
+        Option(
+            "--pids-limit",
+            metavar="N",
+            min=-1,
+            max=_MAX_PIDS,
+            help="Number of processes and threads that the command may have, or 0 for no limit. "
+            "Default: 4096, or 64 for each CPU if that is more.",
+            rich_help_panel=_PANEL,
+        ),
+    ] = None
+
+    def parse_limits(self) -> dict[str, float]:
+        """Return the limits that the user has set, under their field names in ``Limits``."""
+        limits: dict[str, float] = {}
+        if self.memory is not None:
+            limits["memory"] = parse_memory_size(self.memory)
+        if self.cpus is not None:
+            if self.cpus != 0 and not _MIN_CPUS <= self.cpus <= _MAX_CPUS:
+                raise BadInputError(
+                    f"--cpus must be from {_MIN_CPUS} to {_MAX_CPUS}, or 0 for no limit."
+                )
+            limits["cpus"] = self.cpus
+        if self.pids_limit is not None:
+            # Docker also takes -1 for no limit.
+            limits["pids_limit"] = max(self.pids_limit, 0)
+        return limits
+
+
+def parse_memory_size(text: str) -> int:
+    """Return a size in bytes. As in Docker, the units k, m, g and t are powers of 1024."""
+    match = _MEMORY_SIZE.fullmatch(text.strip().lower())
+    if match:
+        number = float(match["number"])
+        size = int(number * 1024 ** "bkmgt".index(match["unit"] or "b"))
+        if number == 0 or _MIN_MEMORY <= size <= _MAX_MEMORY:
+            return size
+    raise BadInputError(
+        f"--memory {quoted(text)} is not a size of 6m or more.",
+        "Write it like 512m or 8g, or 0 for no limit.",
+    )
+
+
+def parse_volume(text: str) -> "Volume":
+    """Return the mount that ``HOST:INSIDE``, with an optional ``:ro`` or ``:rw``, describes."""
+    from envbuild.engines.mounts import Volume
+
+    source, _, rest = text.partition(":")
+    mount_point, _, mode = rest.partition(":")
+    if not source or not mount_point.startswith("/") or mode not in ("", "ro", "rw"):
+        raise BadInputError(f"{quoted(text)} is not a mount.", "Write it like -v ./data:/data:ro")
+    # An engine would create a missing folder, or take its name for that of a named volume.
+    host_path = os.path.realpath(os.path.expanduser(source))
+    if not os.path.exists(host_path):
+        raise BadInputError(f"{source} does not exist, so it cannot be mounted.")
+    return Volume(host_path, posixpath.normpath("/" + mount_point.lstrip("/")), mode or "rw")

@@ -1,0 +1,88 @@
+"""Writing out the commands that envbuild suggests. No suggested command contains credentials."""
+
+import os
+import shlex
+from typing import TYPE_CHECKING
+
+import typer
+from msgspec import structs
+
+from envbuild.compatibility.smallest_change import Change
+from envbuild.compatibility.suggested_command import make_command, target_flags
+from envbuild.indexes.urls import without_credentials
+from envbuild.model.stack import Stack
+from envbuild.model.target import Target
+from envbuild.projects.project_file import DEFAULT_NAME
+
+if TYPE_CHECKING:
+    from envbuild.cli.inputs.build_inputs import BuildInputs
+
+
+def format_no_project_flag() -> str:
+    """Return `` --no-project`` if a project file in this folder would alter a suggested command."""
+    return " --no-project" if os.path.lexists(DEFAULT_NAME) else ""
+
+
+def format_command_for_stack(
+    stack: Stack, target: Target, inputs: "BuildInputs", *, cuda_compat: bool = False
+) -> str:
+    """Return a new ``envbuild make`` command for another stack, with the user's indexes."""
+    arguments = inputs.arguments
+    words = []
+    for flag, location in arguments.indexes.list_flags():
+        words += [flag, without_credentials(location)]
+    if arguments.indexes.mirrors_only:
+        words.append("--mirrors-only")
+    for path in arguments.include:
+        # `repro --include` also takes folders, and `make --include` does not.
+        if os.path.isfile(path):
+            words += ["--include", str(path)]
+    if arguments.project:
+        words += ["--project", str(arguments.project)]
+    if arguments.no_project:
+        words.append("--no-project")
+    return make_command(
+        stack,
+        inputs.request,
+        target,
+        inputs.indexes.vendor_allowed,
+        compat=cuda_compat,
+        sources=f" {shlex.join(words)}" if words else "",
+        project=inputs.project.request if inputs.has_project_file else None,
+    )
+
+
+def format_changed_command(
+    context: typer.Context, inputs: "BuildInputs", change: Change, *, cuda_compat: bool = False
+) -> str:
+    """Return the command line that the user typed, with a change's flags added."""
+    values = dict(context.params)
+    # The fields of a change are named like the options that they set.
+    combined = Change(tuple(values["overrides"] or ())).then(change)
+    for name, value in structs.asdict(combined).items():
+        if value:
+            values[name] = value
+    if cuda_compat:
+        values["cuda_compat"] = True
+    del values["as_json"]
+
+    target_text = ""
+    if str(values["host"]) == "-":
+        # Standard input cannot be read again, so the target is named by flags instead.
+        del values["gpu"], values["driver"], values["host"]
+        target_text = target_flags(inputs.target)
+
+    words = []
+    # The overrides go last, where the user sees what was added.
+    for parameter in sorted(context.command.params, key=lambda each: each.name == "overrides"):
+        value = values.get(parameter.name or "")
+        if not value or value == parameter.default:
+            continue
+        is_option = parameter.opts[0].startswith("-")
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if is_option:
+                words.append(min(parameter.opts, key=len))
+            if item is not True:
+                words.append(without_credentials(str(item)))
+    command = "make" if context.info_name == "resolve" else context.info_name
+    return f"envbuild {command} {shlex.join(words)}{target_text}"
