@@ -1,8 +1,7 @@
-"""Write docs/reference/supported-stacks.md from the matrix."""
+"""Write docs/reference/supported-stacks.md from the compatibility matrix."""
 
 import os
 import tempfile
-from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -13,51 +12,60 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/supported-stacks.md"
-_INTRODUCTION = """# Supported stacks
+INTRODUCTION = """\
+# Supported stacks
 
-`python scripts/supported_stacks.py` writes this page from [the matrix](../explanation/compatibility.md).
-`envbuild list FRAMEWORK --gpu GPU --driver DRIVER` shows the builds that fit one machine.
+<!-- Do not edit. `python scripts/supported_stacks.py` writes this page from matrices/. -->
 
-Releases with the same facts share a row. GPUs are compute capabilities, less those with a
-[known fault](../explanation/compatibility.md#known-faults). The last column is empty where the default package sources
-are enough.
+These are the builds in the [compatibility matrix](../explanation/compatibility.md). To see only
+those that fit one machine, run `envbuild list FRAMEWORK --gpu GPU --driver DRIVER`.
+
+Releases with the same requirements share a row. The GPUs column gives compute capabilities, and
+omits those with a [known fault](../explanation/compatibility.md#known-faults). The last column is
+empty if the build needs nothing but the default index and conda-forge.
 """
-_HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|---|---|---|---|"
+TABLE_HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|---|---|---|---|"
 
 
-def page() -> str:
-    found = builds((), Request(), Target(), vendor=True)
-    sections = (
-        "\n".join([f"## {name}\n", _HEADER, *_rows(list(entries)), ""])
-        for name, entries in groupby(found, lambda entry: entry.framework.name)
-    )
-    return "\n".join([_INTRODUCTION, *sections])
+def render_page() -> str:
+    """Return the Markdown of the page, with one table for each framework."""
+    all_builds = builds((), Request(), Target(), vendor=True)
+    lines = [INTRODUCTION]
+    for name, entries in groupby(all_builds, lambda entry: entry.framework.name):
+        lines += [f"## {name}", "", TABLE_HEADER, *render_rows(list(entries)), ""]
+    return "\n".join(lines)
 
 
-def _rows(entries: list[Listed]) -> Iterator[str]:
-    releases: dict[tuple[str, ...], list[str]] = {}
+def render_rows(entries: list[Listed]) -> list[str]:
+    """Return a framework's table rows, merging the releases whose other columns are the same."""
+    releases_by_columns: dict[tuple[str, ...], set[str]] = {}
     for entry in entries:
-        releases.setdefault(_facts(entry), []).append(entry.build.version)
-    for facts, names in releases.items():
-        yield f"| {' | '.join([', '.join(sorted(set(names), key=version)), *facts])} |"
+        releases_by_columns.setdefault(describe_build(entry), set()).add(entry.build.version)
+
+    rows = []
+    for columns, releases in releases_by_columns.items():
+        first_column = ", ".join(sorted(releases, key=version))
+        rows.append("| " + " | ".join([first_column, *columns]) + " |")
+    return rows
 
 
-def _facts(entry: Listed) -> tuple[str, ...]:
-    needs = {
-        "PyTorch's own index": entry.best.from_vendor,
-        "`--base`": entry.best.needs_base,
-        "MathWorks' image": entry.build.image,
-    }
-    return (
-        span(entry.cudas),
-        entry.cudnn,
-        span(entry.best.pythons),
-        ", ".join(map(span, capability_spans(entry.capabilities(Request())))),
-        ", ".join(what for what, needed in needs.items() if needed),
-    )
+def describe_build(entry: Listed) -> tuple[str, ...]:
+    """Return the columns CUDA, cuDNN, Python, GPUs and Needs for one build."""
+    capability_ranges = capability_spans(entry.capabilities(Request()))
+    gpus = ", ".join(span(capabilities) for capabilities in capability_ranges)
+    needs = []
+    if entry.best.from_vendor:
+        needs.append("PyTorch's own index")
+    if entry.best.needs_base:
+        needs.append("`--base`")
+    if entry.build.image:
+        needs.append("MathWorks' image")
+    return span(entry.cudas), entry.cudnn, span(entry.best.pythons), gpus, ", ".join(needs)
 
+
+page = render_page  # ALIAS
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty:
-        os.environ["ENVBUILD_HOME"] = empty  # so that nobody's overlay gets into the page
-        PAGE.write_text(page(), "utf-8")
+    with tempfile.TemporaryDirectory() as empty_home:
+        os.environ["ENVBUILD_HOME"] = empty_home  # Keep the user's overlay out of the page.
+        PAGE.write_text(render_page(), "utf-8")
