@@ -1,1 +1,4 @@
-"""Decide which stacks fit a GPU and driver. Uses no network, engine or clock."""
+"""The compatibility rules, and the resolver that uses them to choose a stack.
+
+Start at ``resolver.py``. Nothing here uses the network or runs a program.
+"""

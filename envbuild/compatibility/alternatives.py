@@ -1,129 +1,154 @@
-"""When nothing fits: the nearest stacks that work."""
+"""When no stack fits, find the closest ones that do."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, product, takewhile
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
-from msgspec import structs
-from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuild.compatibility.candidates import Candidate, candidates
-from envbuild.compatibility.requested_frameworks import Want
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series, version
+from envbuild.compatibility.candidates import Candidate, find_top_candidates
+from envbuild.compatibility.requested_frameworks import RequestedFramework, first_named_version
+from envbuild.compatibility.stack_query import StackQuery
+from envbuild.matrix.versions import parse_version, version_series
 from envbuild.model.request import Request
-from envbuild.model.target import Machine
-
-# Several frameworks with no pins have more combinations than are worth looking through.
-MAX_CANDIDATES = 5000
+from envbuild.model.stack import Stack
 
 
-def offered(
-    field: str, wants: Sequence[Want], pins: Request, machines: Sequence[Machine], *, vendor: bool
-) -> list[str]:
-    """The series of Python, CUDA or cuDNN that could be pinned, oldest first."""
-    requests = [pins]
-    if field == "cudnn":
-        # An optional cuDNN shows only in the stacks that ask for one.
-        majors = {str(version(row.cudnn).major) for row in GLOBAL.cudnn}
-        requests = [structs.replace(pins, cudnn=major) for major in majors]
-    found = chain(
-        *(
-            islice(candidates(wants, each, machines, vendor=vendor), MAX_CANDIDATES)
-            for each in requests
-        )
-    )
-    values = chain(*(c.pythons if field == "python" else [getattr(c, field)] for c in found))
-    # A bare major version stands for whatever a base of the user's own may hold.
-    return sorted({series(value) for value in values if value and "." in value}, key=version)
+def find_alternatives(query: StackQuery) -> list[Stack]:
+    """Return up to three stacks that fit: the same release, the nearest one, and the newest."""
+    query = query.with_options(cuda_compat=False)
+    same_release = _find_same_release(query)
+    other_releases = _find_other_releases(query)
+    newest = next(other_releases, None)
+
+    nearest = None
+    if newest and query.frameworks:
+        requested = query.frameworks[0]
+        requested_version = first_named_version(requested.own_requirements)
+        if requested_version:
+            releases = {build.version for build in requested.framework.builds}
+            order = sort_by_nearness(releases, requested_version)
+            if same_release:
+                # That release is suggested already, so it goes last.
+                suggested = same_release.parts[0].build.version
+                order.remove(suggested)
+                order.append(suggested)
+            nearest = min(
+                [newest, *other_releases],
+                key=lambda candidate: order.index(candidate.parts[0].build.version),
+            )
+
+    stacks = []
+    for candidate in (same_release, nearest, newest):
+        if candidate and candidate.to_stack() not in stacks:
+            stacks.append(candidate.to_stack())
+    return stacks
 
 
-def version_named(requirements: Iterable[Requirement]) -> Version | None:
-    named = (
-        version(clause.version.removesuffix(".*"))
-        for item in requirements
-        for clause in sorted(item.specifier, key=str)
-        if clause.operator != "==="
-    )
-    return next(named, None)
-
-
-def by_nearness(releases: Iterable[str], asked: Version | None) -> list[str]:
-    """Nearest first, an older one before a newer. With nothing asked for, newest first."""
-    known = sorted(releases, key=version, reverse=True)
-    if asked is None:
-        return known
-    older = [release for release in known if version(release) <= asked]
-    newer = [release for release in reversed(known) if release not in older]
-    return sorted(known, key=lambda r: older.index(r) if r in older else newer.index(r) + 0.5)
-
-
-def alternatives(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], *, vendor: bool
-) -> list[Candidate]:
-    """Up to three stacks that fit: the same release built otherwise, the nearest, the newest."""
-
-    def first_of(attempts: Iterable[tuple[Sequence[Want], Request]]) -> Iterator[Candidate]:
-        for some, pins in attempts:
-            found = _buildable(some, pins, machines, vendor)
-            if best := next(found, None):
-                return chain([best], found)
-        return iter(())
-
-    request = structs.replace(request, cuda_compat=False)
-    same = earliest(wants, request, machines, vendor=vendor) if request.as_of else None
-    loosened = _loosened(wants, structs.replace(request, as_of=None), machines, vendor)
-    same = same or next(first_of((wants, pins) for pins in loosened), None)
-    any_release = [want._replace(requirements=()) for want in wants]
-    free = [Want(want.framework) for want in wants]
-    others = first_of(product([any_release, free], [Request(python=request.python), Request()]))
-    nearest = newest = next(others, None)
-    if newest and wants:
-        framework, requirements, _ = wants[0]
-        if asked := version_named(i for i in requirements if i.name not in framework.companions):
-            order = by_nearness({build.version for build in framework.builds}, asked)
-            if same:
-                order.sort(key=same.parts[0].build.version.__eq__)
-            nearest = min([newest, *others], key=lambda c: order.index(c.parts[0].build.version))
-    chosen = {str(c.stack()): c for c in (same, nearest, newest) if c is not None}
-    return list(chosen.values())
-
-
-def _loosened(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], vendor: bool
-) -> Iterator[Request]:
-    """The request's pins, then with one of them moved to the nearest that fits, then fewer."""
-    yield request
-    for field in ("cuda", "python"):
-        if asked := getattr(request, field):
-            rest = structs.replace(request, **{field: None})
-            known = offered(field, wants, rest, machines, vendor=vendor)
-            for value in by_nearness(known, version(asked))[:1]:
-                yield structs.replace(request, **{field: value})
-    yield Request(python=request.python, cuda=request.cuda)
-    yield from (Request(python=request.python), Request(cuda=request.cuda), Request())
-
-
-def earliest(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], *, vendor: bool
-) -> Candidate | None:
-    """The first stack that came to satisfy the request on these machines, whatever its day."""
-    if not wants:
+def find_earliest_candidate(query: StackQuery) -> Candidate | None:
+    """Return the stack that a later ``--as-of`` date would allow first."""
+    if not query.frameworks:
         return None
-    undated = structs.replace(request, as_of=None)
-    if (found := next(_buildable(wants, undated, machines, vendor), None)) is None:
+    undated = next(_find_buildable(query.with_options(as_of=None)), None)
+    if undated is None:
         return None
-    days = {build.released for want in wants for build in want.framework.builds}
-    for day in sorted(day for day in days if not request.as_of or day > request.as_of):
-        if first := next(
-            _buildable(wants, structs.replace(request, as_of=day), machines, vendor), None
-        ):
-            return first
-    return found
+    as_of = query.request.as_of
+    release_days = {
+        build.released for requested in query.frameworks for build in requested.framework.builds
+    }
+    for day in sorted(release_days):
+        if as_of and day <= as_of:
+            continue
+        candidate = next(_find_buildable(query.with_options(as_of=day)), None)
+        if candidate:
+            return candidate
+    return undated
 
 
-def _buildable(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], vendor: bool
-) -> Iterator[Candidate]:
-    found = candidates(wants, request, machines, vendor=vendor)
-    return takewhile(lambda candidate: not candidate.needs_base, islice(found, MAX_CANDIDATES))
+def list_available_series(option: str, query: StackQuery) -> list[str]:
+    """Return the values of the option "python", "cuda" or "cudnn" that fit, oldest first."""
+    queries = [query]
+    if option == "cudnn":
+        # An optional cuDNN appears only in the stacks that ask for one.
+        majors = {parse_version(release.cudnn).major for release in query.matrix.cudnn}
+        queries = [query.with_options(cudnn=str(major)) for major in majors]
+    versions: set[str | None] = set()
+    for each_query in queries:
+        for candidate in find_top_candidates(each_query):
+            if option == "python":
+                versions.update(candidate.pythons)
+            else:
+                versions.add(getattr(candidate, option))
+    # A bare major version stands for whatever the user's base image has, so it is left out.
+    series = {version_series(version) for version in versions if version and "." in version}
+    return sorted(series, key=parse_version)
+
+
+def sort_by_nearness(releases: Iterable[str], requested: Version | None) -> list[str]:
+    """Sort releases outwards from a version, older before newer. With None, sort newest first."""
+    newest_first = sorted(releases, key=parse_version, reverse=True)
+    if requested is None:
+        return newest_first
+    older = [release for release in newest_first if parse_version(release) <= requested]
+    newer = [release for release in reversed(newest_first) if parse_version(release) > requested]
+    alternating = []
+    for distance in range(len(newest_first)):
+        alternating += older[distance : distance + 1] + newer[distance : distance + 1]
+    return alternating
+
+
+def _find_same_release(query: StackQuery) -> Candidate | None:
+    """Return a stack that keeps the framework requirements, and changes only options."""
+    if query.request.as_of:
+        earliest = find_earliest_candidate(query)
+        if earliest:
+            return earliest
+    for relaxed in _relax_options(query.with_options(as_of=None)):
+        candidate = next(_find_buildable(relaxed), None)
+        if candidate:
+            return candidate
+    return None
+
+
+def _relax_options(query: StackQuery) -> Iterator[StackQuery]:
+    """Yield the query itself, then with one version option moved, then with fewer options."""
+    yield query
+    python, cuda = query.request.python, query.request.cuda
+    for option, value in (("cuda", cuda), ("python", python)):
+        if not value:
+            continue
+        available = list_available_series(option, query.with_options(**{option: None}))
+        if available:
+            nearest = sort_by_nearness(available, parse_version(value))[0]
+            yield query.with_options(**{option: nearest})
+    yield query._replace(request=Request(python=python, cuda=cuda))
+    yield query._replace(request=Request(python=python))
+    yield query._replace(request=Request(cuda=cuda))
+    yield query._replace(request=Request())
+
+
+def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
+    """Yield the stacks with any release of the frameworks, best first.
+
+    Keep the limits on capped packages, and the Python version, as long as some stack has them.
+    """
+    any_release = tuple(requested._replace(requirements=()) for requested in query.frameworks)
+    unlimited = tuple(RequestedFramework(requested.framework) for requested in query.frameworks)
+    for frameworks in (any_release, unlimited):
+        for python in (query.request.python, None):
+            relaxed = query._replace(frameworks=frameworks, request=Request(python=python))
+            candidates = _find_buildable(relaxed)
+            best = next(candidates, None)
+            if best:
+                yield best
+                yield from candidates
+                return
+
+
+def _find_buildable(query: StackQuery) -> Iterator[Candidate]:
+    """Return the candidates that need no base image from the user. They rank above the others."""
+    return takewhile(lambda candidate: not candidate.needs_base, find_top_candidates(query))
+
+
+by_nearness = sort_by_nearness  # ALIAS
+from envbuild.compatibility.requested_frameworks import first_named_version as version_named  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.compatibility.candidates import MAX_CANDIDATES as MAX_CANDIDATES  # ALIAS  # noqa  # isort: skip  # fmt: skip

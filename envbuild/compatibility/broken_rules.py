@@ -1,209 +1,140 @@
-"""When nothing fits: the rule that is broken."""
+"""When no stack fits, find the rule that is broken."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import cache
 
-from msgspec import structs
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-
-from envbuild.compatibility.alternatives import by_nearness, earliest, offered, version_named
-from envbuild.compatibility.candidates import Candidate, candidates
-from envbuild.compatibility.requested_frameworks import Want
-from envbuild.compatibility.rules import combined, judge, judge_driver, judge_machine
+from envbuild.compatibility.alternatives import find_earliest_candidate
+from envbuild.compatibility.candidates import Candidate, find_best_candidate, find_candidates
+from envbuild.compatibility.missing_builds import explain_missing_build
+from envbuild.compatibility.rules import judge_driver, judge_machine, judge_stack
+from envbuild.compatibility.stack_query import StackQuery
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import REFRESHED, recent, until_reload
-from envbuild.matrix.versions import floors, series, span, version
-from envbuild.model.request import Request
-from envbuild.model.target import Machine
+from envbuild.matrix.versions import format_version_range, parse_version, version_series
+from envbuild.model.verdict import combine_verdicts
 
-_PINS = (("cudnn", "cuDNN"), ("python", "Python"), ("cuda", "CUDA"))
 _VENDOR_ONLY = (
     "only on its vendor's index, which --mirrors-only leaves out "
     "unless --torch-index names a mirror of it"
 )
 
 
-def problems(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], *, vendor: bool
-) -> list[Problem]:
-    """Why the request has no candidate."""
-    if found := combined(judge_machine(machine) for machine in machines).problems:
-        return list(found)
-    *first, last = _problems(wants, request, machines, vendor)
-    if request.as_of and (later := earliest(wants, request, machines, vendor=vendor)):
-        message = (
-            f"{last.message} The earliest stack that fits is {later.stack()}, of {later.released}."
-        )
-        last = Problem(last.cause, message)
-    return [*first, last]
+def find_broken_rules(query: StackQuery) -> list[Problem]:
+    """Return the reasons why a query has no candidates."""
+    machines = combine_verdicts(judge_machine(machine, query.matrix) for machine in query.machines)
+    if machines.problems:
+        return list(machines.problems)
+
+    if len(query.frameworks) > 1:
+        problems = _explain_several_frameworks(query)
+    else:
+        problems = _explain_one_framework(query)
+    earliest = find_earliest_candidate(query) if query.request.as_of else None
+    if earliest:
+        note = f"The earliest stack that fits is {earliest.to_stack()}, of {earliest.released}."
+        return _append_note(problems, note)
+    return problems
 
 
-def _problems(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], vendor: bool
-) -> list[Problem]:
-    pins = request.pins
-    if len(wants) > 1:
-        alone = [_all((want,), pins, (*machines,), vendor) for want in wants]
-        if all(alone):
-            return [Problem(Cause.NO_SUCH_BUILD, _clash(wants, alone, bool(machines)))]
-        return _problems([wants[alone.index(())]], request, machines, vendor)
-    elsewhere = None if vendor else next(candidates(wants, request, machines, vendor=True), None)
-    existing = list(_all((*wants,), pins, (), vendor))
-    if not existing and elsewhere:
-        return [Problem(Cause.NO_SUCH_BUILD, f"{_label(elsewhere)} is {_VENDOR_ONLY}.")]
-    existing = existing or list(_all((*wants,), pins, (), True))
+def _explain_several_frameworks(query: StackQuery) -> list[Problem]:
+    """Blame the first framework that does not fit alone or, if each does, their combination."""
+    candidates_by_framework = []
+    for requested in query.frameworks:
+        alone = query._replace(frameworks=(requested,))
+        candidates = _list_all_candidates(alone)
+        if not candidates:
+            return _explain_one_framework(alone)
+        candidates_by_framework.append(candidates)
+
+    subject = " with ".join(map(str, query.frameworks))
+    if query.machines:
+        subject += " for this target"
+    for label, versions_by_framework in _collect_versions(candidates_by_framework).items():
+        # A framework that uses no cuDNN, for example, cannot disagree about it.
+        non_empty = [versions for versions in versions_by_framework if versions]
+        if non_empty and not set.intersection(*non_empty):
+            details = ", and ".join(
+                f"{requested} has {format_version_range(versions)}"
+                for requested, versions in zip(query.frameworks, versions_by_framework, strict=True)
+                if versions
+            )
+            message = f"No builds of {subject} share one {label}: {details}."
+            return [Problem(Cause.NO_SUCH_BUILD, message)]
+    message = f"No builds of {subject} share one CUDA, one cuDNN and one Python."
+    return [Problem(Cause.NO_SUCH_BUILD, message)]
+
+
+def _collect_versions(
+    candidates_by_framework: Sequence[Sequence[Candidate]],
+) -> dict[str, list[set[str]]]:
+    """Return the series of CUDA, Python and cuDNN that each framework can have alone."""
+    cudas = []
+    pythons = []
+    for candidates in candidates_by_framework:
+        cudas.append({candidate.cuda for candidate in candidates if candidate.cuda})
+        pythons.append({python for candidate in candidates for python in candidate.pythons})
+    shared_cudas = set.intersection(*cudas)
+    cudnns = []
+    for candidates in candidates_by_framework:
+        usable = [candidate for candidate in candidates if candidate.cuda in shared_cudas]
+        cudnns.append({version_series(candidate.cudnn) for candidate in usable if candidate.cudnn})
+    return {"CUDA": cudas, "Python": pythons, "cuDNN": cudnns}
+
+
+def _explain_one_framework(query: StackQuery) -> list[Problem]:
+    """Return the problems of a query with at most one framework."""
+    on_vendor_index = None if query.vendor else find_best_candidate(query._replace(vendor=True))
+    existing = _list_all_candidates(query._replace(machines=()))
+    if not existing and on_vendor_index:
+        message = f"{_label_build(on_vendor_index)} is {_VENDOR_ONLY}."
+        return [Problem(Cause.NO_SUCH_BUILD, message)]
+    existing = existing or _list_all_candidates(query.for_any_machine())
     if not existing:
-        return [Problem(Cause.NO_SUCH_BUILD, _no_such_build((*wants,), pins))]
-    # The stack that comes closest shows what is really in the way.
-    if _behind(existing[0], machines):
-        existing.sort(key=lambda candidate: version(candidate.cuda or "0"))
-    *first, last = min((_broken(candidate, machines) for candidate in existing), key=_distance)
-    more = ""
-    if elsewhere:
-        more = f" {_label(elsewhere)} fits, but is {_VENDOR_ONLY}."
-    elif len(machines) > 1 and all(
-        any(candidates(wants, request, [one], vendor=vendor)) for one in machines
+        return [Problem(Cause.NO_SUCH_BUILD, explain_missing_build(query.for_any_machine()))]
+
+    problems = _find_problems_of_closest(existing, query)
+    if on_vendor_index:
+        note = f"{_label_build(on_vendor_index)} fits, but is {_VENDOR_ONLY}."
+        return _append_note(problems, note)
+    if len(query.machines) > 1 and all(
+        find_best_candidate(query._replace(machines=(machine,))) for machine in query.machines
     ):
-        more = " No one build serves all these targets, so make an image for each."
-    return [*first, Problem(last.cause, last.message + more)]
+        note = "No one build serves all these targets, so make an image for each."
+        return _append_note(problems, note)
+    return problems
 
 
-def _clash(wants: Sequence[Want], alone: Sequence[Sequence[Candidate]], targeted: bool) -> str:
-    """Frameworks that each have a stack, and none in common: the part that they disagree on."""
-    start = f"No builds of {' with '.join(map(str, wants))}{' for this target' * targeted} share"
-    needs = {
-        "CUDA": [{c.cuda for c in each if c.cuda} for each in alone],
-        "Python": [{python for c in each for python in c.pythons} for each in alone],
-    }
-    if shared := set.intersection(*needs["CUDA"]):
-        cudnn = [{series(c.cudnn) for c in each if c.cudnn and c.cuda in shared} for each in alone]
-        needs["cuDNN"] = cudnn
-    for label, sets in needs.items():
-        if not set.intersection(*(each for each in sets if each), set().union(*sets)) and any(sets):
-            pairs = zip(wants, sets, strict=True)
-            told = [f"{want} has {span(values)}" for want, values in pairs if values]
-            return f"{start} one {label}: {', and '.join(told)}."
-    return f"{start} one CUDA, one cuDNN and one Python."
+def _find_problems_of_closest(existing: Sequence[Candidate], query: StackQuery) -> list[Problem]:
+    """Return the problems of the stack that comes closest to fitting the machines."""
+    machines, matrix = query.machines, query.matrix
+    best_cuda = existing[0].cuda or ""
+    if any(judge_driver(best_cuda, machine, matrix).problems for machine in machines):
+        # A driver is too old, so the stack with the oldest CUDA needs the smallest upgrade.
+        existing = sorted(existing, key=lambda candidate: parse_version(candidate.cuda or "0"))
+
+    def distance_from_fitting(problems: Sequence[Problem]) -> tuple[int, int]:
+        # A driver can be changed and a GPU cannot, so a stack with kernels for it is closer.
+        return sum(problem.cause is Cause.ARCH_UNSUPPORTED for problem in problems), len(problems)
+
+    problems_by_stack = [
+        judge_stack(stack.parts, stack.cuda or "", stack.cudnn, machines, matrix).problems
+        for stack in existing
+    ]
+    return list(min(problems_by_stack, key=distance_from_fitting))
 
 
-def _label(candidate: Candidate) -> str:
-    part = next((p for p in candidate.parts if p.build.index == "vendor"), candidate.parts[0])
-    return part.label(candidate.cuda or "")
+def _label_build(candidate: Candidate) -> str:
+    return candidate.parts[0].label(candidate.cuda or "")
 
 
-def _broken(candidate: Candidate, machines: Sequence[Machine]) -> list[Problem]:
-    return list(judge(candidate.parts, candidate.cuda or "", candidate.cudnn, machines).problems)
+def _append_note(problems: Sequence[Problem], note: str) -> list[Problem]:
+    """Return the problems with a sentence added to the last one's message."""
+    *others, last = problems
+    return [*others, Problem(last.cause, f"{last.message} {note}")]
 
 
-def _behind(newest: Candidate, machines: Sequence[Machine]) -> bool:
-    """Whether a machine's driver, or the last driver for its GPU, is too old for the newest."""
-    return any(judge_driver(newest.cuda or "", machine).problems for machine in machines)
+@cache
+def _list_all_candidates(query: StackQuery) -> tuple[Candidate, ...]:
+    return tuple(find_candidates(query))
 
 
-def _distance(found: Sequence[Problem]) -> tuple[int, int]:
-    """A driver can be changed and a GPU cannot, so a stack with kernels for it is closer."""
-    return sum(problem.cause is Cause.ARCH_UNSUPPORTED for problem in found), len(found)
-
-
-def _existing(wants: Sequence[Want], pins: Request) -> Iterator[Candidate]:
-    return candidates(wants, pins, (), vendor=True)
-
-
-@until_reload
-def _all(
-    wants: tuple[Want, ...], pins: Request, machines: tuple[Machine, ...], vendor: bool
-) -> tuple[Candidate, ...]:
-    return tuple(candidates(wants, pins, machines, vendor=vendor))
-
-
-@until_reload
-def _no_such_build(wants: tuple[Want, ...], request: Request) -> str:
-    for want in wants:
-        if not any(_existing([want], Request())):
-            newer = " `envbuild refresh` learns newer releases from the index."
-            return _unsatisfied(want) + newer * beyond_matrix(want)
-    subject = " with ".join(map(str, wants))
-    if request.as_of and any(_existing(wants, structs.replace(request, as_of=None))):
-        return f"No such build of {subject or 'Python'} existed on {request.as_of}."
-    request = structs.replace(request, as_of=None)
-    if allowed := request.requires_python:
-        request = structs.replace(request, requires_python=None)
-        if known := offered("python", wants, request, (), vendor=True):
-            what = f"build of {subject}" if wants else "image"
-            return f"No {what} has Python {allowed}. There is Python {', '.join(known)}."
-    # Drop one pin after another: the one whose loss lets something through is at fault.
-    relaxed = request
-    for field, label in _PINS:
-        wanted, relaxed = getattr(relaxed, field), structs.replace(relaxed, **{field: None})
-        if wanted and any(_existing(wants, relaxed)):
-            known = offered(field, wants, relaxed, (), vendor=True)
-            kept = "".join(f", {n} {v}" for f, n in _PINS if (v := getattr(relaxed, f)))
-            offer = f"There is {label} {', '.join(known)}" if known else f"It uses no {label}"
-            what = f"build of {subject}{kept}" if wants else "image"
-            return f"No {what} has {label} {wanted}. {offer}."
-    raise AssertionError("a request with no pins left has candidates")
-
-
-def beyond_matrix(want: Want) -> bool:
-    """Whether a release is wanted that may have come out after the matrix was written."""
-    framework = want.framework
-    if framework.name not in REFRESHED:
-        return False
-    for item in want.requirements:
-        known = _releases(framework, item.name)
-        # No variant of a known release is ever learnt.
-        clauses = (str(clause).partition("+")[0] for clause in item.specifier)
-        allowed = SpecifierSet(",".join(clauses))
-        late = any(floor >= recent(known) for floor in floors(allowed))
-        if late and not any(allowed.contains(version(release)) for release in known):
-            return True
-    return False
-
-
-def _releases(framework: Framework, name: str) -> set[str]:
-    """The known releases of a framework under one of its names, or of one of its companions."""
-    if name in framework.companions:
-        return {r for build in framework.builds for r in build.companions.get(name, ())}
-    return {build.version for build in _builds(framework, name)}
-
-
-def _builds(framework: Framework, name: str) -> Sequence[Build]:
-    return [build for build in framework.builds if build.package == name] or framework.builds
-
-
-def _unsatisfied(want: Want) -> str:
-    """Why no build at all satisfies what is said of one framework, and what there is."""
-    framework = want.framework
-    name, start = framework.name, f"No known GPU build satisfies {want}."
-
-    def best(*items: Requirement) -> Candidate | None:
-        return next(_existing([Want(framework, items)], Request()), None)
-
-    if found := best(*want.requirements):
-        build = found.parts[0].build
-        if clash := want.clash(build, found.pythons[0]):
-            return f"{name} {build.version} needs {clash[0]}, which conflicts with {clash[1]}."
-    own = [item for item in want.requirements if item.name not in framework.companions]
-    if any(item.specifier for item in own) and (found := best(*own)):
-        build = found.parts[0].build
-        asked = {item.name for item in want.requirements}
-        pairs = [
-            f"{key} {releases[0]}" for key, releases in build.companions.items() if key in asked
-        ]
-        return f"{start} {name} {build.version} goes with {' and '.join(pairs)}."
-    unknown = next((item for item in want.requirements if not best(item)), None)
-    if unknown is None:
-        named = dict.fromkeys(f"{item.name}{item.specifier}" for item in want.requirements)
-        return f"{' and '.join(named)} conflict: no one build of {name} satisfies them together."
-    wanted = version_named([unknown])
-    if unknown.name in framework.companions:
-        name = unknown.name
-    elif wanted and wanted.local:
-        builds = _builds(framework, unknown.name)
-        same = [b for b in builds if version(b.version) == version(wanted.public)]
-        if variants := sorted(f"+{build.variant}" for build in same if build.variant):
-            return f"{start} {name} {wanted.public} comes as {', '.join(variants)}."
-    known = _releases(framework, unknown.name)
-    near = ", ".join(sorted(by_nearness(known, wanted)[:3], key=version))
-    return f"{start} The nearest known releases of {name} are {near}."
+from envbuild.compatibility.missing_builds import may_be_newer_than_matrix as beyond_matrix  # ALIAS  # noqa  # isort: skip  # fmt: skip

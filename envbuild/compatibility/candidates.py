@@ -1,175 +1,268 @@
-"""Every stack that a request allows, best first."""
+"""List every stack that satisfies a query, best first."""
 
 import datetime
 import heapq
 from collections.abc import Iterator, Sequence
-from itertools import product
+from functools import cache
+from itertools import islice, product
 from typing import NamedTuple
 
-from envbuild.compatibility.cuda_providers import Supply, supply
-from envbuild.compatibility.requested_frameworks import Want
-from envbuild.compatibility.rules import FITS, Verdict, judge
+from envbuild.compatibility.cuda_providers import CudaProvider, choose_cuda_provider
+from envbuild.compatibility.requested_frameworks import RequestedFramework
+from envbuild.compatibility.rules import judge_stack
+from envbuild.compatibility.stack_query import StackQuery
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import GLOBAL, until_reload
-from envbuild.matrix.versions import admits_series, in_series, series, version, within
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import (
+    allows_python_series,
+    is_in_range,
+    is_in_series,
+    parse_version,
+    version_series,
+)
 from envbuild.model.request import Request
-from envbuild.model.stack import Part, Stack
+from envbuild.model.stack import Stack, StackPart
 from envbuild.model.target import Machine
-from envbuild.nvidia import forward_compatibility
+from envbuild.model.verdict import FITS, Verdict
+from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
 
-# Without a framework or a pin, a package's stray old wheel should not lead to a long-dead Python.
-_OLDEST_UNASKED = "3.8"
+MAX_CANDIDATES = 5000
+"""Where a wide search stops. Several unpinned frameworks have too many combinations to try."""
 
-_Offer = tuple[Part, list[str]]
-"""A build, and the Pythons that it can have."""
+# With no framework and no pin, one package's old wheel must not lead to an obsolete Python.
+_OLDEST_DEFAULT_PYTHON = "3.8"
 
 
 class Candidate(NamedTuple):
-    """A stack whose Python is still open: the user's other packages have a say in that."""
+    """A stack whose Python is not chosen yet, because that depends on the user's other packages."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[StackPart, ...]
     pythons: tuple[str, ...]
-    """Best first."""
+    """The possible Python series, best first."""
     cuda: str | None = None
-    supply: Supply = Supply()
+    provider: CudaProvider = CudaProvider()
     verdict: Verdict = FITS
     compat: str | None = None
-    """The CUDA series of the forward-compatibility driver that it brings, if it needs one."""
+    """The CUDA series of the forward-compatibility driver that it needs, if any."""
+
+    @property
+    def supply(self) -> CudaProvider:  # ALIAS: provider
+        return self.provider
 
     @property
     def cudnn(self) -> str | None:
-        return self.supply.cudnn
+        """The version of cuDNN, if the stack has one."""
+        return self.provider.cudnn
 
     @property
     def needs_base(self) -> bool:
-        return self.supply.origin == "base"
+        """Whether the user's base image must provide CUDA or the framework."""
+        return self.provider.origin == "base"
 
     @property
     def released(self) -> datetime.date:
+        """The day on which the newest of its builds was released."""
         return max((part.build.released for part in self.parts), default=datetime.date.min)
 
     @property
     def from_vendor(self) -> bool:
+        """Whether any of its builds is only on its vendor's own index."""
         return any(part.build.index == "vendor" for part in self.parts)
 
-    def stack(self, python: str | None = None) -> Stack:
+    def to_stack(self, python: str | None = None) -> Stack:
+        """Return the stack with this Python series, or with the best one."""
         frameworks = {part.framework.name: part.build.version for part in self.parts}
+        # The fourth number of a cuDNN version is only a build number.
         cudnn = self.cudnn and ".".join(self.cudnn.split(".")[:3])
         return Stack(frameworks, python or self.pythons[0], self.cuda, cudnn)
 
+    stack = to_stack  # ALIAS
+
     def python_warnings(self, python: str) -> list[str]:
+        """Return a warning for each build that only partly supports this Python series."""
         return [
             f"{part.framework.name} {part.build.version} installs on Python {python}, but "
             f"compiles models only up to Python {part.build.python_preferred}."
             for part in self.parts
-            if _past_preferred(part, python)
+            if _is_above_preferred_python(part, python)
         ]
 
 
-def candidates(
-    wants: Sequence[Want], request: Request, machines: Sequence[Machine], *, vendor: bool
-) -> Iterator[Candidate]:
-    """The stacks that satisfy the request and fit every machine, in order of preference."""
-    pythons = _pythons(request.python, request.requires_python, request.as_of, bool(wants))
-    if not wants:
+class _AllowedBuild(NamedTuple):
+    """A build that the request allows, and the Python series that it allows it on."""
+
+    part: StackPart
+    pythons: list[str]
+
+
+def find_candidates(query: StackQuery) -> Iterator[Candidate]:
+    """Return the stacks that satisfy the request and fit every machine, best first.
+
+    They are computed as they are read, so taking only the first is fast.
+    """
+    request, matrix = query.request, query.matrix
+    pythons = _list_pythons(request, bool(query.frameworks), matrix)
+    if not query.frameworks:
         return iter([Candidate((), pythons)] if pythons else [])
-    offers = [_offers(want, pythons, request.as_of, vendor) for want in wants]
-    if not all(offers):
-        return iter(())
-    spans = [{part.build.cuda for part, _ in each} for each in offers]
-    streams = [
-        _on_cuda(cuda, offers, request, machines)
-        for cuda in _series(request.cuda)
-        if request.cuda or all(any(within(cuda, span) for span in each) for each in spans)
+
+    builds_by_framework = [
+        _list_allowed_builds(requested, pythons, request.as_of, query.vendor, matrix)
+        for requested in query.frameworks
     ]
-    return streams[0] if len(streams) == 1 else heapq.merge(*streams, key=_rank, reverse=True)
+    if not all(builds_by_framework):
+        return iter(())
+
+    if request.cuda:
+        # A requested series may lie outside a build's own range, by minor-version compatibility.
+        cuda_series = [cuda for cuda in matrix.toolkits if is_in_series(cuda, request.cuda)]
+    else:
+        cuda_series = list(matrix.toolkits)
+        for builds in builds_by_framework:
+            ranges = {allowed.part.build.cuda for allowed in builds}
+            cuda_series = [
+                cuda for cuda in cuda_series if any(is_in_range(cuda, bounds) for bounds in ranges)
+            ]
+    streams = [_find_candidates_for_cuda(cuda, builds_by_framework, query) for cuda in cuda_series]
+    if len(streams) == 1:
+        return streams[0]
+    return heapq.merge(*streams, key=_preference_key, reverse=True)
 
 
-@until_reload
-def _series(cuda: str | None) -> list[str]:
-    return [known for known in GLOBAL.toolkits if in_series(known, cuda)]
+def find_best_candidate(query: StackQuery) -> Candidate | None:
+    """Return the best stack that fits, or None if none does."""
+    return next(find_candidates(query), None)
 
 
-@until_reload
-def _pythons(
-    pin: str | None, span: str | None, as_of: datetime.date | None, for_framework: bool
-) -> tuple[str, ...]:
-    """The Pythons that the request allows, newest first."""
-    known = reversed(GLOBAL.python_rows.values())
-    rows = [row for row in known if in_series(row.python, pin)]
-    rows = [row for row in rows if not span or admits_series(span, row.python)]
-    found = [row.python for row in rows if not as_of or row.released <= as_of]
-    alive = [python for python in found if version(python) >= version(_OLDEST_UNASKED)]
-    return tuple(found if for_framework or not alive else alive)
+def find_top_candidates(query: StackQuery) -> Iterator[Candidate]:
+    """Return the best ``MAX_CANDIDATES`` stacks that fit."""
+    return islice(find_candidates(query), MAX_CANDIDATES)
 
 
-def _rank(candidate: Candidate) -> tuple[object, ...]:
+def _preference_key(candidate: Candidate) -> tuple[object, ...]:
+    """Return the key that ranks candidates. Higher is better, and earlier items matter more."""
     return (
         not candidate.needs_base,
-        [version(part.build.version) for part in candidate.parts],
+        [parse_version(part.build.version) for part in candidate.parts],
         not candidate.verdict.ptx_warnings,
         not candidate.verdict.fault_warnings,
         not candidate.verdict.driver_warnings,
         not candidate.from_vendor,
-        version(candidate.cuda or "0"),
+        parse_version(candidate.cuda or "0"),
     )
 
 
-@until_reload
-def _offers(
-    want: Want, pythons: tuple[str, ...], as_of: datetime.date | None, vendor: bool
-) -> list[_Offer]:
-    """The builds of a framework that the request allows, newest first."""
-    builds = (
+@cache
+def _list_pythons(request: Request, has_framework: bool, matrix: Matrix) -> tuple[str, ...]:
+    """Return the Python series that the request allows, newest first."""
+    pythons = []
+    for python, row in reversed(matrix.python_rows.items()):
+        if not is_in_series(python, request.python):
+            continue
+        if request.requires_python and not allows_python_series(request.requires_python, python):
+            continue
+        if request.as_of and row.released > request.as_of:
+            continue
+        pythons.append(python)
+    if has_framework:
+        return tuple(pythons)
+    oldest = parse_version(_OLDEST_DEFAULT_PYTHON)
+    modern = [python for python in pythons if parse_version(python) >= oldest]
+    return tuple(modern or pythons)
+
+
+@cache
+def _list_allowed_builds(
+    requested: RequestedFramework,
+    pythons: tuple[str, ...],
+    as_of: datetime.date | None,
+    vendor: bool,
+    matrix: Matrix,
+) -> list[_AllowedBuild]:
+    """Return the builds of one framework that the request allows, newest first."""
+    allowed = []
+    for build in _list_matching_builds(requested.without_caps(), matrix):
+        if build.index == "vendor" and not vendor:
+            continue
+        if as_of and build.released > as_of:
+            continue
+        build_pythons = requested.allowed_pythons(build, pythons)
+        if build_pythons:
+            allowed.append(_AllowedBuild(StackPart(requested.framework, build), build_pythons))
+    return allowed
+
+
+@cache
+def _list_matching_builds(requested: RequestedFramework, matrix: Matrix) -> list[Build]:
+    """Return the builds that match on any Python, newest first.
+
+    This has its own cache because the cells of a build matrix share a few requirements.
+    """
+    builds = [
         build
-        for build in _builds(Want(want.framework, want.requirements))
-        if (vendor or build.index == "default") and not (as_of and build.released > as_of)
-    )
-    return [
-        (Part(want.framework, build), allowed)
-        for build in builds
-        if (allowed := want.pythons_for(build, pythons))
+        for build in requested.framework.builds
+        if requested.allowed_pythons(build, matrix.pythons)
     ]
+    return sorted(builds, key=lambda build: parse_version(build.version), reverse=True)
 
 
-@until_reload
-def _builds(want: Want) -> list[Build]:
-    """Those that it allows on any Python. A matrix asks about the same few thousands of times."""
-    allowed = (b for b in want.framework.builds if want.pythons_for(b, GLOBAL.pythons))
-    return sorted(allowed, key=lambda build: version(build.version), reverse=True)
-
-
-def _on_cuda(
-    cuda: str, offers: Sequence[Sequence[_Offer]], request: Request, machines: Sequence[Machine]
+def _find_candidates_for_cuda(
+    cuda: str, builds_by_framework: Sequence[Sequence[_AllowedBuild]], query: StackQuery
 ) -> Iterator[Candidate]:
-    """The candidates for one CUDA series, newest releases first."""
-    compat = forward_compatibility.driver_for(cuda, machines) if request.cuda_compat else None
-    machines = forward_compatibility.given(machines, compat)
-    released = GLOBAL.toolkits[cuda].released
-    too_new = request.as_of and released and released > f"{request.as_of:%Y-%m}"
+    """Yield the candidates for one CUDA series, newest releases first."""
+    request, matrix = query.request, query.matrix
+    compat = choose_compat_driver(cuda, query.machines, matrix) if request.cuda_compat else None
+    machines = with_compat_driver(query.machines, compat)
 
-    def on_series(each: Sequence[_Offer]) -> list[_Offer]:
-        if too_new:
-            # The CUDA that a release was built with existed before it, whatever the tables say.
-            return [offer for offer in each if cuda == offer[0].build.cuda[0]]
-        own = [offer for offer in each if within(cuda, offer[0].build.cuda)]
-        if own or series(request.cuda or "") != cuda:
-            return own
-        return [offer for offer in each if offer[0].tolerates(cuda)]
+    fitting_by_framework = []
+    for builds in builds_by_framework:
+        fitting = [
+            allowed
+            for allowed in _select_builds_for_cuda(builds, cuda, request, matrix)
+            if not judge_stack([allowed.part], cuda, None, machines, matrix).problems
+        ]
+        fitting_by_framework.append(fitting)
 
-    choices = [
-        [offer for offer in on_series(each) if not judge([offer[0]], cuda, None, machines).problems]
-        for each in offers
-    ]
-    for combination in product(*choices):
-        parts = tuple(part for part, _ in combination)
-        shared = [p for p in combination[0][1] if all(p in allowed for _, allowed in combination)]
-        if shared and (libraries := supply(parts, cuda, request, machines)):
-            shared.sort(key=lambda python: any(_past_preferred(part, python) for part in parts))
-            verdict = judge(parts, cuda, libraries.cudnn, machines)
-            yield Candidate(parts, tuple(shared), cuda, libraries, verdict, compat)
+    for combination in product(*fitting_by_framework):
+        pythons = list(combination[0].pythons)
+        for allowed in combination[1:]:
+            pythons = [python for python in pythons if python in allowed.pythons]
+        if not pythons:
+            continue
+        parts = tuple(allowed.part for allowed in combination)
+        provider = choose_cuda_provider(parts, cuda, request, machines, matrix)
+        if provider is None:
+            continue
+        # The sort is stable, so this only moves the partly supported Pythons to the end.
+        pythons.sort(key=lambda python: any(_is_above_preferred_python(p, python) for p in parts))
+        verdict = judge_stack(parts, cuda, provider.cudnn, machines, matrix)
+        yield Candidate(parts, tuple(pythons), cuda, provider, verdict, compat)
 
 
-def _past_preferred(part: Part, python: str) -> bool:
-    limit = part.build.python_preferred
-    return limit is not None and version(python) > version(limit)
+def _select_builds_for_cuda(
+    builds: Sequence[_AllowedBuild], cuda: str, request: Request, matrix: Matrix
+) -> list[_AllowedBuild]:
+    """Return those of one framework's builds that can use this CUDA series."""
+    release_month = matrix.toolkits[cuda].released
+    if request.as_of and release_month and release_month > f"{request.as_of:%Y-%m}":
+        # The series is too new for --as-of, unless a build of that time was compiled with it.
+        return [allowed for allowed in builds if allowed.part.build.cuda[0] == cuda]
+    in_range = [allowed for allowed in builds if is_in_range(cuda, allowed.part.build.cuda)]
+    if in_range or version_series(request.cuda or "") != cuda:
+        return in_range
+    # Rely on minor-version compatibility only if the user asked for exactly this series.
+    return [allowed for allowed in builds if allowed.part.runs_on_other_minor(cuda)]
+
+
+def _is_above_preferred_python(part: StackPart, python: str) -> bool:
+    preferred = part.build.python_preferred
+    return preferred is not None and parse_version(python) > parse_version(preferred)
+
+
+def candidates(  # ALIAS: resolver.list_candidates(request, target, matrix=matrix)
+    wants: Sequence[RequestedFramework],
+    request: Request,
+    machines: Sequence[Machine],
+    *,
+    vendor: bool,
+) -> Iterator[Candidate]:
+    return find_candidates(StackQuery((*wants,), request, (*machines,), vendor, GLOBAL))

@@ -1,68 +1,90 @@
-"""The builds that the matrix knows, each as the best stack that it gives."""
+"""List the builds in the matrix, each with the best stack that it gives."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from packaging.requirements import Requirement
-
-from envbuild.compatibility.candidates import Candidate, candidates
-from envbuild.compatibility.cuda_providers import supply
-from envbuild.compatibility.requested_frameworks import Want
-from envbuild.compatibility.rules import judge
-from envbuild.compatibility.supported_targets import reach_where
-from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL, rank
-from envbuild.matrix.versions import series, version
-from envbuild.model.request import Request, parse_requirement
+from envbuild.compatibility.candidates import Candidate, find_candidates
+from envbuild.compatibility.cuda_providers import choose_cuda_provider
+from envbuild.compatibility.requested_frameworks import RequestedFramework
+from envbuild.compatibility.rules import judge_stack
+from envbuild.compatibility.stack_query import StackQuery
+from envbuild.compatibility.supported_targets import collect_supported_targets
+from envbuild.matrix.schema import Build, Framework, build_sort_key
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version, version_series
+from envbuild.model.request import Request
+from envbuild.model.requirement import parse_requirement
 from envbuild.model.target import Machine, Target
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 
-class Listed(NamedTuple):
+class KnownBuild(NamedTuple):
+    """One build of a framework, as ``envbuild list`` shows it."""
+
     framework: Framework
     build: Build
     best: Candidate
     cudas: list[str]
-    """Every series with which it fits, oldest first."""
+    """Every CUDA series with which the build fits, oldest first."""
 
     @property
     def cudnn(self) -> str:
-        """Where the release is chosen to suit the GPU, only its major is the build's own."""
-        found = series(self.best.cudnn or "-")
-        return f"{found.partition('.')[0]}.x" if self.best.supply.adds_cudnn else found
+        """The cuDNN series, or ``9.x`` if it depends on the GPU, or ``-`` if there is none."""
+        series = version_series(self.best.cudnn or "-")
+        if self.best.provider.adds_cudnn:
+            return f"{series.partition('.')[0]}.x"
+        return series
 
-    def capabilities(self, request: Request) -> tuple[str, ...]:
-        """Those that the build serves with some CUDA and cuDNN, and not only with the best."""
+    def supported_capabilities(self, request: Request, matrix: Matrix = GLOBAL) -> tuple[str, ...]:
+        """Return the compute capabilities that the build runs on with any of its CUDA series."""
+        parts = self.best.parts
 
-        def fits(machine: Machine) -> bool:
-            return any(
-                (found := supply(self.best.parts, cuda, request, [machine]))
-                and (found.origin != "base" or self.best.needs_base)
-                and not judge(self.best.parts, cuda, found.cudnn, [machine]).problems
-                for cuda in self.cudas
-            )
+        def fits_machine(machine: Machine) -> bool:
+            for cuda in self.cudas:
+                provider = choose_cuda_provider(parts, cuda, request, [machine], matrix)
+                if provider is None or (provider.origin == "base" and not self.best.needs_base):
+                    continue
+                if not judge_stack(parts, cuda, provider.cudnn, [machine], matrix).problems:
+                    return True
+            return False
 
-        return reach_where(self.cudas[0], fits).compute_capabilities
+        return collect_supported_targets(self.cudas[0], fits_machine, matrix).compute_capabilities
+
+    capabilities = supported_capabilities  # ALIAS
 
 
-def builds(
-    names: Sequence[str], request: Request, target: Target, *, vendor: bool
-) -> Iterator[Listed]:
-    """By framework, newest first. With no names, every framework's."""
-    for want in list(map(_want, names)) or map(Want, GLOBAL.frameworks.values()):
-        found: dict[int, Listed] = {}
-        for candidate in candidates([want], request, target.machines, vendor=vendor):
+def list_known_builds(
+    names: Sequence[str], request: Request, target: Target, *, vendor: bool, matrix: Matrix = GLOBAL
+) -> Iterator[KnownBuild]:
+    """Yield the builds that fit, by framework and newest first. No names means every framework."""
+    if names:
+        frameworks = [_parse_framework(name, matrix) for name in names]
+    else:
+        frameworks = [RequestedFramework(framework) for framework in matrix.frameworks.values()]
+    for requested in frameworks:
+        query = StackQuery(
+            (requested,), request.without_packages(), target.machines, vendor, matrix
+        )
+        # The key is an id because a Build has no hash.
+        known: dict[int, KnownBuild] = {}
+        for candidate in find_candidates(query):
             framework, build = candidate.parts[0]
-            entry = found.setdefault(id(build), Listed(framework, build, candidate, []))
+            entry = known.setdefault(id(build), KnownBuild(framework, build, candidate, []))
             entry.cudas.append(candidate.cuda or "0")
-            entry.cudas.sort(key=version)
-        yield from sorted(found.values(), key=lambda entry: rank(entry.build), reverse=True)
+            entry.cudas.sort(key=parse_version)
+        yield from sorted(
+            known.values(), key=lambda entry: build_sort_key(entry.build), reverse=True
+        )
 
 
-def _want(text: str) -> Want:
-    item: Requirement = parse_requirement(text)
-    if framework := GLOBAL.framework_named(item.name):
-        return Want(framework, (item,))
-    raise BadInputError(
-        f"Unknown framework {quoted(item.name)}.", did_you_mean(item.name, GLOBAL.frameworks)
-    )
+def _parse_framework(text: str, matrix: Matrix) -> RequestedFramework:
+    requirement = parse_requirement(text)
+    framework = matrix.framework_named(requirement.name)
+    if framework is None:
+        hint = did_you_mean(requirement.name, matrix.frameworks)
+        raise BadInputError(f"Unknown framework {quoted(requirement.name)}.", hint)
+    return RequestedFramework(framework, (requirement,))
+
+
+Listed = KnownBuild  # ALIAS
+builds = list_known_builds  # ALIAS

@@ -1,7 +1,9 @@
-"""What ``--override`` does to a request's own pins."""
+"""Apply ``--override`` to a request's own pins.
 
-from collections.abc import Iterator
-from fnmatch import fnmatchcase
+``locking/`` applies the overrides to the pins in other packages' metadata.
+"""
+
+from typing import Literal
 
 from msgspec import structs
 from packaging.markers import Marker
@@ -9,104 +11,160 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.device_extras import ordinary_extras
-from envbuild.matrix.schema import Framework
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.schema import Framework, matches_patterns
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 
 
+def unify_framework_name(name: str, matrix: Matrix = GLOBAL) -> str:
+    """Return ``cupy`` for ``cupy-cuda12x``, and so on. Other packages keep their names."""
+    framework = matrix.framework_named(name)
+    return framework.name if framework else name
+
+
 class Overrides:
-    """A request's overrides, by what they are about. All names of a framework are one subject."""
+    """The overrides of a request. One for a framework applies to all the framework's names."""
 
-    def __init__(self, request: Request) -> None:
-        self.given = {subject(item.name): item for item in map(Requirement, request.overrides)}
-        named = (GLOBAL.framework_named(name) for name in self.given)
-        self.frameworks: list[Framework] = [framework for framework in named if framework]
+    def __init__(self, request: Request, matrix: Matrix = GLOBAL) -> None:
+        self._matrix = matrix
+        self.by_name: dict[str, Requirement] = {}
+        """The overrides, by the result of :func:`unify_framework_name`."""
+        for override in map(Requirement, request.overrides):
+            self.by_name[unify_framework_name(override.name, matrix)] = override
+        self.frameworks: list[Framework] = [
+            matrix.frameworks[name] for name in self.by_name if name in matrix.frameworks
+        ]
+        """The frameworks that are overridden."""
 
-    def replaced(self, item: Requirement) -> Requirement | None:
-        """What stands in a requirement's place, if anything does."""
-        if override := self.given.get(subject(item.name)):
-            found = Requirement(str(override))
-            found.extras |= item.extras - self.dropped_extras(item)
-            if item.marker:
-                both = f"({item.marker}) and ({found.marker})" if found.marker else item.marker
-                found.marker = item.marker if item.marker == found.marker else Marker(str(both))
-            return found
-        action = self.follows(item.name) if item.specifier or item.url else None
+    @property
+    def given(self) -> dict[str, Requirement]:  # ALIAS: by_name
+        return self.by_name
+
+    def find_override(self, name: str) -> Requirement | None:
+        """Return the override for a package, if there is one."""
+        return self.by_name.get(unify_framework_name(name, self._matrix))
+
+    def apply_to(self, requirement: Requirement) -> Requirement | None:
+        """Return the requirement as the overrides change it, or None if they remove it."""
+        override = self.find_override(requirement.name)
+        if override:
+            replacement = Requirement(str(override))
+            replacement.extras |= requirement.extras - self.dropped_extras(requirement)
+            if override.marker is None:
+                replacement.marker = requirement.marker
+            elif requirement.marker and requirement.marker != override.marker:
+                replacement.marker = Marker(f"({requirement.marker}) and ({override.marker})")
+            return replacement
+
+        if not (requirement.specifier or requirement.url):
+            return requirement
+        action = self.dependent_pin_action(requirement.name)
+        if action == "drop":
+            return None
         if action == "unpin":
-            item = Requirement(str(item))
-            item.specifier, item.url = SpecifierSet(), None
-        return None if action == "drop" else item
+            unpinned = Requirement(str(requirement))
+            unpinned.specifier = SpecifierSet()
+            unpinned.url = None
+            return unpinned
+        return requirement
 
-    def dropped_extras(self, item: Requirement) -> set[str]:
+    def dropped_extras(self, requirement: Requirement) -> set[str]:
         """Return the extras of a framework that its override replaces.
 
         An override with extras replaces them all. One without replaces only those for CUDA or the
         CPU, which belong to the release that is being replaced.
         """
-        override = self.given.get(subject(item.name))
-        if override is None or not GLOBAL.framework_named(item.name):
+        override = self.find_override(requirement.name)
+        if override is None or not self._matrix.framework_named(requirement.name):
             return set()
-        return item.extras - (override.extras or ordinary_extras(item.extras))
+        return requirement.extras - (override.extras or ordinary_extras(requirement.extras))
 
-    def follows(self, name: str) -> str | None:
-        """What becomes of a pin that only held for the framework's earlier release."""
+    def dependent_pin_action(self, name: str) -> Literal["drop", "unpin"] | None:
+        """Return what happens to a pin that suited only the framework's earlier release."""
         for framework in self.frameworks:
             if name in framework.companions:
                 return "unpin"
-            for row in GLOBAL.followers:
-                matches = any(fnmatchcase(name, pattern) for pattern in row.packages.split())
-                if matches and row.framework in (None, framework.name):
+            for row in self._matrix.followers:
+                if row.framework in (None, framework.name) and matches_patterns(name, row.packages):
                     return row.action
         return None
 
-    def touches(self, name: str) -> bool:
-        return subject(name) in self.given or self.follows(name) is not None
+    def affects_package(self, name: str) -> bool:
+        """Return whether a package is overridden, or its pin depends on one that is."""
+        return self.find_override(name) is not None or self.dependent_pin_action(name) is not None
 
 
-def subject(name: str) -> str:
-    framework = GLOBAL.framework_named(name)
-    return framework.name if framework else name
+def apply_overrides(request: Request, matrix: Matrix = GLOBAL) -> Request:
+    """Return the request with its own pins replaced by its overrides.
 
-
-def overridden(request: Request) -> Request:
-    """With its own pins replaced. The overrides stay, for the pins that packages make."""
+    The overrides stay in the request, because they also apply to other packages' pins.
+    """
     if not request.overrides:
         return request
-    overrides = Overrides(request)
-    given = overrides.given.values()
-    wanted = [*filter(None, (overrides.replaced(Requirement(t)) for t in request.requirements))]
-    # A file has no other way into the lock.
-    wanted += [item for item in given if item.url and all(item.name != i.name for i in wanted)]
-    limits = [text for text in request.constraints if not overrides.touches(Requirement(text).name)]
-    limits += [
-        f"{item.name}{item.specifier}" for item in given if item.specifier and not item.marker
+    overrides = Overrides(request, matrix)
+    requirements = []
+    for text in request.requirements:
+        requirement = overrides.apply_to(Requirement(text))
+        if requirement:
+            requirements.append(requirement)
+    constraints = [
+        text
+        for text in request.constraints
+        if not overrides.affects_package(Requirement(text).name)
     ]
+
+    required_names = {requirement.name for requirement in requirements}
+    for override in overrides.by_name.values():
+        # A file or a URL gets into the lock only as a requirement.
+        if override.url and override.name not in required_names:
+            requirements.append(override)
+        if override.specifier and not override.marker:
+            constraints.append(f"{override.name}{override.specifier}")
+
+    hashes = [pair for pair in request.hashes if not overrides.affects_package(pair[0])]
     return structs.replace(
         request,
-        requirements=tuple(dict.fromkeys(map(str, wanted))),
-        constraints=tuple(limits),
-        hashes=tuple(pair for pair in request.hashes if not overrides.touches(pair[0])),
+        requirements=tuple(dict.fromkeys(map(str, requirements))),
+        constraints=tuple(constraints),
+        hashes=tuple(hashes),
     )
 
 
-def override_notes(request: Request) -> Iterator[str]:
-    """The changes that the user did not spell out."""
-    overrides = Overrides(request)
-    pinned = [
-        item
-        for item in map(Requirement, request.requirements + request.constraints)
-        if (item.specifier or item.url) and subject(item.name) not in overrides.given
-    ]
-    moved = " and ".join(framework.name for framework in overrides.frameworks)
-    for action, text in (
-        ("unpin", "These move with the override of {}, whatever their pins: {}."),
-        ("drop", "The overridden {} brings what it needs, so these pins are left out: {}."),
-    ):
-        if names := sorted({i.name for i in pinned if overrides.follows(i.name) == action}):
-            yield text.format(moved, ", ".join(names))
-    for item in map(Requirement, request.requirements):
-        if dropped := overrides.dropped_extras(item):
-            extras = ", ".join(sorted(dropped))
-            yield f"The override of {item.name} also replaces its extra {extras}."
-    if unhashed := sorted({name for name, _ in request.hashes if overrides.touches(name)}):
-        yield f"An override sets aside the hashes given for {', '.join(unhashed)}."
+def describe_override_effects(request: Request, matrix: Matrix) -> list[str]:
+    """Return a note for each side effect of the overrides, such as a pin that is removed."""
+    if not request.overrides:
+        return []
+    overrides = Overrides(request, matrix)
+    unpinned = set()
+    dropped = set()
+    for requirement in map(Requirement, request.requirements + request.constraints):
+        is_pinned = requirement.specifier or requirement.url
+        if is_pinned and not overrides.find_override(requirement.name):
+            action = overrides.dependent_pin_action(requirement.name)
+            if action == "unpin":
+                unpinned.add(requirement.name)
+            elif action == "drop":
+                dropped.add(requirement.name)
+
+    notes = []
+    frameworks = " and ".join(framework.name for framework in overrides.frameworks)
+    if unpinned:
+        names = ", ".join(sorted(unpinned))
+        notes.append(f"These move with the override of {frameworks}, whatever their pins: {names}.")
+    if dropped:
+        notes.append(
+            f"The overridden {frameworks} brings what it needs, so these pins are left out: "
+            f"{', '.join(sorted(dropped))}."
+        )
+    for requirement in map(Requirement, request.requirements):
+        extras = ", ".join(sorted(overrides.dropped_extras(requirement)))
+        if extras:
+            notes.append(f"The override of {requirement.name} also replaces its extra {extras}.")
+    unhashed = sorted({name for name, _ in request.hashes if overrides.affects_package(name)})
+    if unhashed:
+        notes.append(f"An override sets aside the hashes given for {', '.join(unhashed)}.")
+    return notes
+
+
+subject = unify_framework_name  # ALIAS
+overridden = apply_overrides  # ALIAS

@@ -1,4 +1,4 @@
-"""Which frameworks a request asks for, and which of their builds it allows."""
+"""Find the frameworks that a request asks for, and the builds of them that it allows."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
@@ -7,184 +7,237 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
-from envbuild.compatibility.device_extras import DEVICE_EXTRA, cuda_of_extra, is_cpu_extra
+from envbuild.compatibility.device_extras import cuda_of_extra, is_cpu_extra
 from envbuild.compatibility.other_hardware import refuse_other_hardware
-from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.overrides import apply_overrides
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL, until_reload
-from envbuild.matrix.versions import floors, in_series, version, within
-from envbuild.model.request import Request, applies
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import is_in_range, is_in_series, lower_bounds, parse_version
+from envbuild.model.request import Request
+from envbuild.model.requirement import marker_applies
 from envbuild.util.errors import BadInputError
 
+# The results are shared, so they must not be modified.
+_parse_cached = cache(Requirement)
 
-class Want(NamedTuple):
-    """A framework, with all that the request says about it and about its companions."""
+
+class RequestedFramework(NamedTuple):
+    """A framework, and what a request requires of it."""
 
     framework: Framework
     requirements: tuple[Requirement, ...] = ()
-    others: tuple[Requirement, ...] = ()
-    """The request's limits on the packages that some of the builds cap."""
+    """The requirements and constraints on the framework and on its companion packages."""
+    capped_requirements: tuple[Requirement, ...] = ()
+    """Those on packages, such as NumPy, for which some builds have an upper limit (a cap)."""
 
     def __hash__(self) -> int:
-        """So that what is worked out for it can be kept. A framework's fields have no hash."""
-        return hash((id(self.framework), self.requirements, self.others))
+        # A Framework has dictionaries in it, so it has no hash of its own.
+        return hash((id(self.framework), self.requirements, self.capped_requirements))
 
-    def clash(self, build: Build, python: str) -> tuple[str, Requirement] | None:
-        """A cap of the build, and the requirement that lies wholly above it."""
-        pairs = ((cap, item) for item in self.others if applies(item, python) for cap in build.caps)
-        return next(((cap, item) for cap, item in pairs if _above(item, _read(cap))), None)
+    def __str__(self) -> str:
+        without_markers = (str(requirement).partition(";")[0] for requirement in self.requirements)
+        return " ".join(dict.fromkeys(without_markers)) or self.framework.name
 
-    def pythons_for(self, build: Build, pythons: Sequence[str]) -> list[str]:
-        """Those of ``pythons`` on which the build exists and satisfies the request."""
-        offered = [python for python in pythons if within(python, build.python)]
-        if any(item.marker for item in (*self.requirements, *self.others)):
-            return [python for python in offered if self._allows(build, python)]
-        return offered if offered and self._allows(build, offered[0]) else []
+    @property
+    def own_requirements(self) -> tuple[Requirement, ...]:
+        """The requirements on the framework itself, without those on its companions."""
+        companions = self.framework.companions
+        return tuple(item for item in self.requirements if item.name not in companions)
 
-    def _allows(self, build: Build, python: str) -> bool:
-        active = [item for item in self.requirements if applies(item, python)]
-        if (self.requirements and not active) or self.clash(build, python):
+    def without_caps(self) -> "RequestedFramework":
+        """Return the same framework and requirements, ignoring the builds' caps."""
+        return RequestedFramework(self.framework, self.requirements)
+
+    def find_cap_conflict(self, caps: Sequence[str], python: str) -> tuple[str, Requirement] | None:
+        """Return one of a build's caps and a requirement that lies wholly above it, if any."""
+        for requirement in self.capped_requirements:
+            if not marker_applies(requirement, python):
+                continue
+            for cap in caps:
+                if _exceeds_cap(requirement, _parse_cached(cap)):
+                    return cap, requirement
+        return None
+
+    def allowed_pythons(self, build: Build, pythons: Sequence[str]) -> list[str]:
+        """Return those of ``pythons`` for which the build exists and satisfies the request."""
+        available = [python for python in pythons if is_in_range(python, build.python)]
+        if any(item.marker for item in (*self.requirements, *self.capped_requirements)):
+            return [python for python in available if self._allows_build(build, python)]
+        # Without markers, the answer is the same for every Python.
+        if available and self._allows_build(build, available[0]):
+            return available
+        return []
+
+    pythons_for = allowed_pythons  # ALIAS
+
+    def _allows_build(self, build: Build, python: str) -> bool:
+        active = [item for item in self.requirements if marker_applies(item, python)]
+        if self.requirements and not active:
             return False
-        for item in active:
-            if not _suits_extras(build, item.extras):
-                return False
-            if item.name in self.framework.companions:
-                if not companion_releases(build, item.name, active):
+        if self.find_cap_conflict(build.caps, python):
+            return False
+        for requirement in active:
+            # jax[cuda12] means only some of JAX's builds, and jax[cpu] none of them.
+            for extra in requirement.extras:
+                if is_cpu_extra(extra) or not is_in_series(build.cuda[0], cuda_of_extra(extra)):
                     return False
-            elif not (
-                _admits(item.specifier, build.version, build.variant) and self._is(item, build)
-            ):
+            if requirement.name in self.framework.companions:
+                if not companion_releases(build, requirement.name, active):
+                    return False
+                continue
+            # A package name such as mxnet-cu112 means only some of a framework's builds.
+            names = (self.framework.name, *self.framework.aliases, build.package)
+            if requirement.name not in names:
+                return False
+            if not _allows_release(requirement.specifier, build.version, build.variant):
                 return False
         return True
 
-    def _is(self, item: Requirement, build: Build) -> bool:
-        """``mxnet-cu112`` means only some of a framework's builds."""
-        return item.name in (self.framework.name, *self.framework.aliases, build.package)
 
-    def __str__(self) -> str:
-        named = (str(item).partition(";")[0] for item in self.requirements)
-        return " ".join(dict.fromkeys(named)) or self.framework.name
-
-
-def _suits_extras(build: Build, extras: Iterable[str]) -> bool:
-    """``jax[cuda12]`` means only some of a framework's builds, and ``jax[cpu]`` none of them."""
-    return all(
-        in_series(build.cuda[0], cuda_of_extra(extra)) and not is_cpu_extra(extra)
-        for extra in extras
-    )
+def find_owning_framework(name: str, matrix: Matrix = GLOBAL) -> Framework | None:
+    """Return the framework that a package is, or is a companion of."""
+    named = matrix.framework_named(name)
+    if named:
+        return named
+    for framework in matrix.frameworks.values():
+        if name in framework.companions:
+            return framework
+    return None
 
 
-def owner(name: str) -> Framework | None:
-    """The framework that a package is, or is a companion of."""
-    companions = (f for f in GLOBAL.frameworks.values() if name in f.companions)
-    return GLOBAL.framework_named(name) or next(companions, None)
+def find_requested_frameworks(
+    request: Request, matrix: Matrix = GLOBAL
+) -> list[RequestedFramework]:
+    """Return the frameworks in a request, after its overrides, in the order of their mention.
+
+    Raise ``BadInputError`` if it asks for other hardware, or gives a framework as a file.
+    """
+    request = apply_overrides(request, matrix)
+    requirements = list(map(_parse_cached, request.requirements))
+    constraints = list(map(_parse_cached, request.constraints))
+    framework_constraints = [
+        item for item in constraints if find_owning_framework(item.name, matrix)
+    ]
+    _refuse_active_other_hardware(requirements + framework_constraints, request, matrix)
+
+    by_framework: dict[str, list[Requirement]] = {}
+    for requirement in requirements:
+        framework = find_owning_framework(requirement.name, matrix)
+        if framework is None or not _can_apply(requirement, request, matrix):
+            continue
+        if requirement.url:
+            raise BadInputError(
+                f"{requirement.name} cannot be given as a file, "
+                "since the matrix must know its build.",
+                "Name its version instead, and its folder with --find-links.",
+            )
+        by_framework.setdefault(framework.name, []).append(requirement)
+
+    requested = []
+    for name, own in by_framework.items():
+        framework = matrix.frameworks[name]
+        # A constraint limits a package that is installed anyway. It never adds one.
+        installed = {name, *(requirement.name for requirement in own)}
+        own += [constraint for constraint in constraints if constraint.name in installed]
+        capped_names = _list_capped_packages(name, matrix)
+        capped = [
+            item
+            for item in requirements + constraints
+            if item.name in capped_names and item.specifier
+        ]
+        requested.append(RequestedFramework(framework, tuple(own), tuple(capped)))
+    return requested
 
 
-def wants_of(request: Request) -> list[Want]:
-    """The frameworks in a request, in the order in which it names them."""
-    request = overridden(request)
-    named, limits = (list(map(_read, each)) for each in (request.requirements, request.constraints))
-    for item in named + [limit for limit in limits if owner(limit.name)]:
-        if _is_ever_active(item, request):
-            refuse_other_hardware(item, is_framework=owner(item.name) is not None)
-    ours = [(framework, item) for item in named if (framework := owner(item.name))]
-    ours = [(f, item) for f, item in ours if _is_ever_active(item, request)]
-    if direct := next((item for _, item in ours if item.url), None):
-        raise BadInputError(
-            f"{direct.name} cannot be given as a file, since the matrix must know its build.",
-            "Name its version instead, and its folder with --find-links.",
-        )
-    asked = {item.name for _, item in ours}
-    wants = []
-    for framework in {framework.name: framework for framework, _ in ours}.values():
-        items = [item for other, item in ours if other is framework]
-        # A constraint limits what is installed anyway, and never picks a distribution itself.
-        items += [i for i in limits if i.name == framework.name or i.name in asked]
-        mine = (item for item in items if owner(item.name) is framework)
-        capped = _capped(Want(framework))
-        others = (item for item in named + limits if item.name in capped and item.specifier)
-        wants.append(Want(framework, tuple(mine), tuple(others)))
-    return wants
-
-
-def unsupported(request: Request) -> list[str]:
-    """The GPU frameworks in a request whose builds the matrix does not know."""
-    named = map(_read, overridden(request).requirements)
-    found = (
-        item.name
-        for item in named
-        if GLOBAL.is_unsupported(item.name) and _is_ever_active(item, request)
-    )
-    return list(dict.fromkeys(found))
+def find_unsupported_frameworks(request: Request, matrix: Matrix) -> list[str]:
+    """Return the names of the GPU frameworks in a request that have no builds in the matrix."""
+    names = []
+    for requirement in map(_parse_cached, apply_overrides(request, matrix).requirements):
+        if matrix.is_unsupported(requirement.name) and _can_apply(requirement, request, matrix):
+            names.append(requirement.name)
+    return list(dict.fromkeys(names))
 
 
 def check_source_requirements(
-    requires: Iterable[str], extras: Collection[str], request: Request
+    requires: Iterable[str], extras: Collection[str], request: Request, matrix: Matrix = GLOBAL
 ) -> None:
-    """Refuse a folder, archive or repository that itself requires other hardware."""
-    pythons = [p for p in GLOBAL.pythons if in_series(p, request.python)]
+    """Raise if a folder, archive or repository has a requirement for other hardware."""
+    pythons = [python for python in matrix.pythons if is_in_series(python, request.python)]
+    environments = [(python, extra) for python in pythons for extra in ("", *extras)]
     active = []
-    for item in map(Requirement, requires):
-        if not item.url and any(applies(item, p, e) for p in pythons for e in ("", *extras)):
-            item.name, item.marker = canonicalize_name(item.name), None
-            active.append(str(item))
-    by_name = tuple(text for text in request.overrides if not Requirement(text).url)
-    for item in map(
-        Requirement, overridden(Request(tuple(active), overrides=by_name)).requirements
-    ):
-        if _is_ever_active(item, request):
-            refuse_other_hardware(item, is_framework=owner(item.name) is not None)
-
-
-def replaced_extra_notes(request: Request) -> list[str]:
-    """Name each device extra that a framework is not installed with, such as ``cuda12-local``."""
-    notes = []
-    for want in wants_of(request):
-        installed = {build.extra for build in want.framework.builds}
-        for item in want.requirements:
-            for extra in sorted(filter(DEVICE_EXTRA.fullmatch, item.extras)):
-                if canonicalize_name(extra) not in installed:
-                    notes.append(
-                        f"In place of the extra in {item.name}[{extra}], the image gets the CUDA "
-                        "libraries that fit this stack."
-                    )
-    return list(dict.fromkeys(notes))
-
-
-def _is_ever_active(item: Requirement, request: Request) -> bool:
-    if item.marker is None:
-        return True
-    pythons = [p for p in GLOBAL.pythons if in_series(p, request.python)] or GLOBAL.pythons
-    return any(applies(item, python) for python in pythons)
-
-
-_read = cache(Requirement)
-
-
-@until_reload
-def _capped(want: Want) -> set[str]:
-    return {_read(cap).name for build in want.framework.builds for cap in build.caps}
-
-
-def _above(item: Requirement, cap: Requirement) -> bool:
-    return item.name == cap.name and not all(
-        cap.specifier.contains(v, prereleases=True) for v in floors(item.specifier)
-    )
+    for requirement in map(Requirement, requires):
+        if requirement.url:
+            continue
+        if any(marker_applies(requirement, python, extra) for python, extra in environments):
+            requirement.name = canonicalize_name(requirement.name)
+            requirement.marker = None
+            active.append(str(requirement))
+    # The user may have removed or replaced such a requirement with an override.
+    overrides = tuple(text for text in request.overrides if not Requirement(text).url)
+    remaining = apply_overrides(Request(tuple(active), overrides=overrides), matrix).requirements
+    _refuse_active_other_hardware(map(Requirement, remaining), request, matrix)
 
 
 def companion_releases(build: Build, name: str, requirements: Iterable[Requirement]) -> list[str]:
-    """The releases of a companion that go with a build and satisfy the user, newest first."""
-    limits = [item.specifier for item in requirements if item.name == name]
+    """Return a companion's releases that suit a build and the requirements, newest first."""
+    specifiers = [item.specifier for item in requirements if item.name == name]
     return [
         release
         for release in build.companions.get(name, ())
-        if all(_admits(limit, release, build.variant) for limit in limits)
+        if all(_allows_release(specifier, release, build.variant) for specifier in specifiers)
     ]
 
 
-def _admits(specifier: SpecifierSet, release: str, variant: str | None) -> bool:
-    """``torch==2.7.1+cu126`` names a variant, whichever index it comes from."""
-    # 1.6.0.post0 is 1.6.0 with its packaging mended.
-    names = [release, release.partition(".post")[0], *([f"{release}+{variant}"] if variant else [])]
-    return any(specifier.contains(version(name), prereleases=True) for name in names)
+def first_named_version(requirements: Iterable[Requirement]) -> Version | None:
+    """Return the first version that these requirements mention, with any operator but ``===``."""
+    for requirement in requirements:
+        for clause in sorted(requirement.specifier, key=str):
+            if clause.operator != "===":
+                return parse_version(clause.version.removesuffix(".*"))
+    return None
+
+
+def _refuse_active_other_hardware(
+    requirements: Iterable[Requirement], request: Request, matrix: Matrix
+) -> None:
+    for requirement in requirements:
+        if _can_apply(requirement, request, matrix):
+            is_framework = find_owning_framework(requirement.name, matrix) is not None
+            refuse_other_hardware(requirement, is_framework=is_framework, matrix=matrix)
+
+
+def _can_apply(requirement: Requirement, request: Request, matrix: Matrix) -> bool:
+    """Return whether a requirement's marker is true for some Python that the request allows."""
+    if requirement.marker is None:
+        return True
+    pythons = [python for python in matrix.pythons if is_in_series(python, request.python)]
+    return any(marker_applies(requirement, python) for python in pythons or matrix.pythons)
+
+
+@cache
+def _list_capped_packages(framework_name: str, matrix: Matrix) -> set[str]:
+    builds = matrix.frameworks[framework_name].builds
+    return {_parse_cached(cap).name for build in builds for cap in build.caps}
+
+
+def _exceeds_cap(requirement: Requirement, cap: Requirement) -> bool:
+    if requirement.name != cap.name:
+        return False
+    bounds = lower_bounds(requirement.specifier)
+    return not all(cap.specifier.contains(bound, prereleases=True) for bound in bounds)
+
+
+def _allows_release(specifier: SpecifierSet, release: str, variant: str | None) -> bool:
+    # 1.6.0.post0 is 1.6.0 with a fix to its packaging.
+    spellings = [release, release.partition(".post")[0]]
+    if variant:
+        # torch==2.7.1+cu126 selects a variant, whichever index it comes from.
+        spellings.append(f"{release}+{variant}")
+    return any(specifier.contains(parse_version(text), prereleases=True) for text in spellings)
+
+
+Want = RequestedFramework  # ALIAS
+owner = find_owning_framework  # ALIAS
+wants_of = find_requested_frameworks  # ALIAS

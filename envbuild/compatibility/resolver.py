@@ -1,32 +1,35 @@
-"""Request and target in, stack out."""
+"""The resolver, which chooses a stack for a request and a target from the matrix alone."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
-from msgspec import Struct, structs
+from msgspec import Struct
+from packaging.utils import canonicalize_name
 
-from envbuild.compatibility import broken_rules
-from envbuild.compatibility.alternatives import alternatives
-from envbuild.compatibility.candidates import Candidate, candidates
+from envbuild.compatibility.alternatives import find_alternatives
+from envbuild.compatibility.broken_rules import find_broken_rules
+from envbuild.compatibility.candidates import Candidate, find_best_candidate, find_candidates
 from envbuild.compatibility.cuda_providers import lacks_nccl
-from envbuild.compatibility.overrides import override_notes
+from envbuild.compatibility.device_extras import is_device_extra
+from envbuild.compatibility.overrides import describe_override_effects
 from envbuild.compatibility.requested_frameworks import (
-    Want,
-    replaced_extra_notes,
-    unsupported,
-    wants_of,
+    RequestedFramework,
+    find_requested_frameworks,
+    find_unsupported_frameworks,
 )
-from envbuild.compatibility.supported_targets import Reach, reach_of
+from envbuild.compatibility.stack_query import StackQuery, build_stack_query
+from envbuild.compatibility.supported_targets import find_supported_targets
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import GLOBAL, until_reload
-from envbuild.matrix.versions import series
+from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.versions import version_series
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
-from envbuild.model.target import Machine, Target
+from envbuild.model.target import Machine, SupportedTargets, Target
 from envbuild.util.errors import EnvbuildError
 
 
 class Resolution(Struct, frozen=True):
-    """The best stack, or why there is none and what would work instead."""
+    """The best stack or, if there is none, the reasons and the stacks that would work instead."""
 
     compatible: bool
     stack: Stack | None
@@ -34,11 +37,12 @@ class Resolution(Struct, frozen=True):
     warnings: tuple[str, ...]
     alternatives: tuple[Stack, ...]
     target: Target
-    serves: Reach | None = None
+    serves: SupportedTargets | None = None
+    """All the GPUs and drivers that the stack runs on."""
     needs_base: bool = False
-    """No source offers the stack's CUDA or its framework, so only the user's own base can."""
+    """Whether the user's base image must provide CUDA or the framework, as no index has it."""
     with_cuda_compat: Stack | None = None
-    """In a refusal, the stack that ``--cuda-compat`` would allow."""
+    """If nothing fits, the stack that ``--cuda-compat`` would allow."""
 
 
 class IncompatibleError(EnvbuildError):
@@ -49,30 +53,157 @@ class IncompatibleError(EnvbuildError):
         self.resolution = resolution
 
 
-def ranked(request: Request, target: Target, *, vendor: bool = True) -> Iterator[Candidate]:
-    """Every stack that fits, best first."""
-    return candidates(wants_of(request), request, target.machines, vendor=vendor)
+def resolve(
+    request: Request, target: Target, *, vendor: bool = True, matrix: Matrix | None = None
+) -> Resolution:
+    """Choose the best stack for a request and a target, without using the network.
 
-
-def resolve(request: Request, target: Target, *, vendor: bool = True) -> Resolution:
-    """Choose a stack from the matrix alone.
-
-    ``vendor=False`` leaves out the builds that only their vendor's own index offers.
+    ``vendor=False`` leaves out the builds that only their vendor's own index has.
     """
-    wants = wants_of(request)
-    if not wants and (names := unsupported(request)):
-        return Resolution(False, None, (_unknown(names),), (), (), target)
-    best = next(candidates(wants, request, target.machines, vendor=vendor), None)
+    matrix = matrix or load_matrix()
+    query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
+    unsupported = _find_unsupported_problem(request, query)
+    if unsupported:
+        return Resolution(False, None, (unsupported,), (), (), target)
+    best = find_best_candidate(query)
     if best is None:
-        found = broken_rules.problems(wants, request, target.machines, vendor=vendor)
-        return refused(found, request, target, vendor=vendor)
-    warnings = [*best.verdict.warnings, *best.python_warnings(best.pythons[0]), *caveats(request)]
-    warnings += [
-        f"{part.framework.name} {part.build.version} was built for CUDA {part.build.cuda[0]}, and "
-        f"runs on {best.cuda} by minor-version compatibility."
-        for part in best.parts
-        if best.cuda and part.tolerates(best.cuda)
-    ]
+        return _refuse_query(find_broken_rules(query), query, target)
+    return Resolution(
+        compatible=True,
+        stack=best.to_stack(),
+        problems=(),
+        warnings=tuple(_list_stack_warnings(best, request, query)),
+        alternatives=(),
+        target=target,
+        serves=find_supported_targets(best.parts, best.cuda, best.cudnn, matrix),
+        needs_base=best.needs_base,
+    )
+
+
+def list_candidates(
+    request: Request, target: Target, *, vendor: bool = True, matrix: Matrix = GLOBAL
+) -> Iterator[Candidate]:
+    """Return every stack that fits, best first."""
+    query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
+    return find_candidates(query)
+
+
+def require_buildable(
+    request: Request, target: Target, *, vendor: bool, matrix: Matrix = GLOBAL
+) -> None:
+    """Raise ``IncompatibleError`` unless a stack fits and can be built."""
+    query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
+    unsupported = _find_unsupported_problem(request, query)
+    if unsupported:
+        raise IncompatibleError(Resolution(False, None, (unsupported,), (), (), target))
+    if _find_best_buildable(query) is None:
+        raise IncompatibleError(_refuse_query(_explain_unbuildable(query), query, target))
+
+
+def build_refusal(
+    problems: Sequence[Problem],
+    request: Request,
+    target: Target,
+    *,
+    vendor: bool,
+    matrix: Matrix = GLOBAL,
+) -> Resolution:
+    """Return a failed resolution with these problems, and the closest stacks that do fit."""
+    query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
+    return _refuse_query(problems, query, target)
+
+
+def list_request_warnings(request: Request, matrix: Matrix = GLOBAL) -> list[str]:
+    """Return a warning for each part of a request that no stack follows literally."""
+    return _describe_deviations(request, find_requested_frameworks(request, matrix), matrix)
+
+
+class StackFinder:
+    """Finds a buildable stack for one request on many sets of machines, with cached results.
+
+    A stack is buildable if it fits, and an index or the user's base image provides its CUDA.
+    Unlike :func:`resolve`, this spends no time on alternatives.
+    """
+
+    def __init__(self, request: Request, *, vendor: bool, matrix: Matrix = GLOBAL) -> None:
+        self._query = build_stack_query(request, (), vendor=vendor, matrix=matrix)
+        self._unsupported = _find_unsupported_problem(request, self._query)
+
+    def find_best(self, machines: Sequence[Machine]) -> Candidate | None:
+        """Return the best buildable stack for these machines, if there is one."""
+        if self._unsupported:
+            return None
+        return _find_best_buildable(self._query._replace(machines=tuple(machines)))
+
+    def find_problems(self, machines: Sequence[Machine]) -> list[Problem]:
+        """Return the reasons why :meth:`find_best` returns None for these machines."""
+        if self._unsupported:
+            return [self._unsupported]
+        return list(_explain_unbuildable(self._query._replace(machines=tuple(machines))))
+
+    best = find_best  # ALIAS
+    problems = find_problems  # ALIAS
+
+
+# The cells of a build matrix repeat the same queries many times.
+_find_best_cached = cache(find_best_candidate)
+
+
+def _find_best_buildable(query: StackQuery) -> Candidate | None:
+    best = _find_best_cached(query)
+    if best and best.needs_base and not query.request.base:
+        return None
+    return best
+
+
+@cache
+def _explain_unbuildable(query: StackQuery) -> tuple[Problem, ...]:
+    best = _find_best_cached(query)
+    if best:
+        return (Problem(Cause.NO_SUCH_BUILD, _explain_needed_base(best)),)
+    return tuple(find_broken_rules(query))
+
+
+def _refuse_query(problems: Sequence[Problem], query: StackQuery, target: Target) -> Resolution:
+    with_cuda_compat = None
+    candidate = find_best_candidate(query.with_options(cuda_compat=True))
+    if candidate and candidate.compat and not candidate.needs_base:
+        with_cuda_compat = candidate.to_stack()
+    return Resolution(
+        compatible=False,
+        stack=None,
+        problems=tuple(problems),
+        warnings=(),
+        alternatives=tuple(find_alternatives(query)),
+        target=target,
+        with_cuda_compat=with_cuda_compat,
+    )
+
+
+def _find_unsupported_problem(request: Request, query: StackQuery) -> Problem | None:
+    """Return a problem if the request's only GPU frameworks are ones that the matrix lacks."""
+    if query.frameworks:
+        return None
+    names = find_unsupported_frameworks(request, query.matrix)
+    if not names:
+        return None
+    return Problem(
+        Cause.NO_SUCH_BUILD,
+        f"envbuild does not know the GPU builds of {' or '.join(names)}. "
+        f"It knows {', '.join(query.matrix.frameworks)}.",
+    )
+
+
+def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -> list[str]:
+    warnings = list(best.verdict.warnings)
+    warnings += best.python_warnings(best.pythons[0])
+    warnings += _describe_deviations(request, query.frameworks, query.matrix)
+    for part in best.parts:
+        if best.cuda and part.runs_on_other_minor(best.cuda):
+            warnings.append(
+                f"{part.framework.name} {part.build.version} was built for CUDA "
+                f"{part.build.cuda[0]}, and runs on {best.cuda} by minor-version compatibility."
+            )
     if not best.parts and request.requirements:
         warnings.append(
             "No framework was named, so nothing is fitted to a GPU. If a package depends on one, "
@@ -81,96 +212,60 @@ def resolve(request: Request, target: Target, *, vendor: bool = True) -> Resolut
     if not best.parts and (request.cuda or request.cudnn):
         warnings.append("--cuda and --cudnn choose a framework's build, and none was asked for.")
     if best.needs_base and not request.base:
-        warnings.append(_unoffered(best))
-    serves = reach_of(best.parts, best.cuda, best.cudnn)
-    return Resolution(True, best.stack(), (), tuple(warnings), (), target, serves, best.needs_base)
+        warnings.append(_explain_needed_base(best))
+    return warnings
 
 
-class Fitting:
-    """Whether a request can be built for one set of machines after another, with no alternatives.
-
-    A stack can be built if it fits, and the sources or the user's base have its CUDA.
-    """
-
-    def __init__(self, request: Request, *, vendor: bool) -> None:
-        self._wants, self._pins, self._vendor = tuple(wants_of(request)), request.pins, vendor
-        self._unknown = [] if self._wants else unsupported(request)
-
-    def best(self, machines: Sequence[Machine]) -> Candidate | None:
-        if self._unknown:
-            return None
-        best = _first(self._wants, self._pins, (*machines,), self._vendor)
-        return None if best and best.needs_base and not self._pins.base else best
-
-    def problems(self, machines: Sequence[Machine]) -> list[Problem]:
-        """Why :meth:`best` has none."""
-        if self._unknown:
-            return [_unknown(self._unknown)]
-        return list(_problems(self._wants, self._pins, (*machines,), self._vendor))
-
-
-@until_reload
-def _first(
-    wants: tuple[Want, ...], pins: Request, machines: tuple[Machine, ...], vendor: bool
-) -> Candidate | None:
-    return next(candidates(wants, pins, machines, vendor=vendor), None)
-
-
-@until_reload
-def _problems(
-    wants: tuple[Want, ...], pins: Request, machines: tuple[Machine, ...], vendor: bool
-) -> list[Problem]:
-    if best := _first(wants, pins, machines, vendor):
-        return [Problem(Cause.NO_SUCH_BUILD, _unoffered(best))]
-    return broken_rules.problems(wants, pins, machines, vendor=vendor)
-
-
-def require_buildable(request: Request, target: Target, *, vendor: bool) -> None:
-    """Raise unless a stack fits, and can be built from the sources or on the user's base."""
-    resolution = resolve(request, target, vendor=vendor)
-    if resolution.needs_base and not request.base:
-        problems = Fitting(request, vendor=vendor).problems(target.machines)
-        resolution = refused(problems, request, target, vendor=vendor)
-    if not resolution.compatible:
-        raise IncompatibleError(resolution)
-
-
-def _unknown(names: Sequence[str]) -> Problem:
-    return Problem(
-        Cause.NO_SUCH_BUILD,
-        f"envbuild does not know the GPU builds of {' or '.join(names)}. "
-        f"It knows {', '.join(GLOBAL.frameworks)}.",
-    )
-
-
-def _unoffered(best: Candidate) -> str:
-    subject = " with ".join(f"{framework.name} {build.version}" for framework, build in best.parts)
-    lacking = f"CUDA {best.cuda}" + (f" with cuDNN {best.cudnn}" if best.supply.adds_cudnn else "")
-    lacking += " and NCCL" if best.cuda and lacks_nccl(best.parts, best.cuda) else ""
-    what = f"{lacking}, which {subject} needs" if best.parts[0].build.package else subject
-    return f"No source offers {what}. Building it takes --base IMAGE, with your own copy inside."
-
-
-def caveats(request: Request) -> list[str]:
-    """What a request asks for that no stack holds to."""
-    found = [
+def _describe_deviations(
+    request: Request, frameworks: Sequence[RequestedFramework], matrix: Matrix
+) -> list[str]:
+    warnings = [
         f"{name} goes in as a plain package: it is not fitted to the GPU, nor tested on it."
-        for name in unsupported(request)
+        for name in find_unsupported_frameworks(request, matrix)
     ]
-    found += override_notes(request)
-    found += replaced_extra_notes(request)
-    return found + [
-        f"{label} is pinned by series, so {pin} means any release of {series(pin)}."
-        for label, pin in (("Python", request.python), ("CUDA", request.cuda))
-        if pin and pin != series(pin)
-    ]
+    warnings += describe_override_effects(request, matrix)
+    for requested in frameworks:
+        warnings += _describe_replaced_extras(requested)
+    for label, version in (("Python", request.python), ("CUDA", request.cuda)):
+        if version and version != version_series(version):
+            warnings.append(
+                f"{label} is pinned by series, so {version} means any release of "
+                f"{version_series(version)}."
+            )
+    return warnings
 
 
-def refused(found: list[Problem], request: Request, target: Target, *, vendor: bool) -> Resolution:
-    """A refusal for these reasons, with the stacks nearest to the request that do fit."""
-    wants = wants_of(request)
-    others = tuple(c.stack() for c in alternatives(wants, request, target.machines, vendor=vendor))
-    forward = structs.replace(request, cuda_compat=True)
-    helped = next(candidates(wants, forward, target.machines, vendor=vendor), None)
-    compat = helped.stack() if helped and helped.compat and not helped.needs_base else None
-    return Resolution(False, None, tuple(found), (), others, target, with_cuda_compat=compat)
+def _describe_replaced_extras(requested: RequestedFramework) -> list[str]:
+    """Return a note for each device extra, such as ``cuda12-local``, that no build uses."""
+    used_extras = {build.extra for build in requested.framework.builds}
+    notes = []
+    for requirement in requested.requirements:
+        for extra in sorted(requirement.extras):
+            if is_device_extra(extra) and canonicalize_name(extra) not in used_extras:
+                notes.append(
+                    f"In place of the extra in {requirement.name}[{extra}], the image gets the "
+                    "CUDA libraries that fit this stack."
+                )
+    return list(dict.fromkeys(notes))
+
+
+def _explain_needed_base(candidate: Candidate) -> str:
+    """Return which part of a stack no index has."""
+    missing = " with ".join(
+        f"{framework.name} {build.version}" for framework, build in candidate.parts
+    )
+    if candidate.parts[0].build.package:
+        # The framework itself is on an index, so its libraries are what is missing.
+        libraries = f"CUDA {candidate.cuda}"
+        if candidate.provider.adds_cudnn:
+            libraries += f" with cuDNN {candidate.cudnn}"
+        if candidate.cuda and lacks_nccl(candidate.parts, candidate.cuda):
+            libraries += " and NCCL"
+        missing = f"{libraries}, which {missing} needs"
+    return f"No source offers {missing}. Building it takes --base IMAGE, with your own copy inside."
+
+
+Fitting = StackFinder  # ALIAS
+ranked = list_candidates  # ALIAS
+refused = build_refusal  # ALIAS
+caveats = list_request_warnings  # ALIAS

@@ -5,262 +5,297 @@ The resolver applies them to the matrix's facts, and the audit to what it reads 
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
 
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.schema import Cudnn, Fault
-from envbuild.matrix.tables import GLOBAL, until_reload
-from envbuild.matrix.versions import in_series, satisfies, version
-from envbuild.model.stack import Part
+from envbuild.matrix.schema import CudnnRelease, KnownFault
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import is_in_series, parse_version, satisfies_specifier
+from envbuild.model.stack import StackPart
 from envbuild.model.target import Machine
+from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia import drivers, forward_compatibility
-from envbuild.nvidia.kernels import coverage, why_not
+from envbuild.nvidia.kernels import explain_missing_kernels, kernel_coverage
 
 
-class Verdict(NamedTuple):
-    """What the rules found. A stack fits when there is no problem."""
-
-    problems: tuple[Problem, ...] = ()
-    ptx_warnings: tuple[str, ...] = ()
-    driver_warnings: tuple[str, ...] = ()
-    fault_warnings: tuple[str, ...] = ()
-
-    @property
-    def warnings(self) -> tuple[str, ...]:
-        return self.ptx_warnings + self.driver_warnings + self.fault_warnings
-
-
-FITS = Verdict()
-
-
-def combined(verdicts: Iterable[Verdict]) -> Verdict:
-    found = [verdict for verdict in verdicts if verdict != FITS]
-    return Verdict(
-        tuple(dict.fromkeys(item for verdict in found for item in verdict.problems)),
-        tuple(dict.fromkeys(item for verdict in found for item in verdict.ptx_warnings)),
-        tuple(dict.fromkeys(item for verdict in found for item in verdict.driver_warnings)),
-        tuple(dict.fromkeys(item for verdict in found for item in verdict.fault_warnings)),
-    )
-
-
-def _no(cause: Cause, message: str) -> Verdict:
-    return Verdict((Problem(cause, message),))
-
-
-def judge(
-    parts: Sequence[Part], cuda: str, cudnn: str | None, machines: Iterable[Machine]
+def judge_stack(
+    parts: Sequence[StackPart],
+    cuda: str,
+    cudnn: str | None,
+    machines: Iterable[Machine],
+    matrix: Matrix = GLOBAL,
 ) -> Verdict:
-    """Every rule, for a whole stack on every machine."""
+    """Apply every rule to a whole stack, on every machine."""
     verdicts = []
     for machine in machines:
-        code = combined(judge_part(part, cuda, machine) for part in parts)
-        # A GPU that the framework has left is reason enough; cuDNN would only say it again.
-        library = FITS if code.problems else judge_cudnn(cudnn, cuda, machine)
-        verdicts += [judge_machine(machine), code, library]
-        # A driver that the user did not name is not worth a second complaint either.
-        if machine.driver or not code.problems:
-            verdicts.append(judge_driver(cuda, machine))
-        if compat_driver := forward_compatibility.branch_for(machine.cuda_compat):
-            verdicts.append(judge_compat_driver(compat_driver, machine))
-    return combined(verdicts)
+        frameworks = combine_verdicts(judge_build(part, cuda, machine, matrix) for part in parts)
+        verdicts += [judge_machine(machine, matrix), frameworks]
+        # If a framework does not support the GPU, the same complaint about cuDNN adds nothing.
+        if not frameworks.problems:
+            verdicts.append(judge_cudnn(cudnn, cuda, machine, matrix))
+        # Nor does a complaint about a driver that the user did not name.
+        if machine.driver or not frameworks.problems:
+            verdicts.append(judge_driver(cuda, machine, matrix))
+        if machine.cuda_compat:
+            compat_driver = drivers.find_branch_for_cuda(machine.cuda_compat, matrix)
+            if compat_driver:
+                verdicts.append(judge_compat_driver(compat_driver, machine, matrix=matrix))
+    return combine_verdicts(verdicts)
 
 
-def judge_machine(machine: Machine) -> Verdict:
-    """Whether the driver knows the GPU at all."""
-    row = GLOBAL.architectures.get(machine.compute_capability or "")
-    if row is None or machine.driver is None:
+def judge_machine(machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+    """Check that a machine's driver supports its GPU."""
+    architecture = matrix.architectures.get(machine.compute_capability or "")
+    if architecture is None or machine.driver is None:
         return FITS
-    known = drivers.branch_of(machine.driver)
-    branch = known.branch if known else 0
-    if row.first_driver and branch < row.first_driver:
-        return _no(
+    branch = _branch_number(machine.driver, matrix)
+    if architecture.first_driver and branch < architecture.first_driver:
+        return _reject_with(
             Cause.DRIVER_TOO_OLD,
             f"Driver {machine.driver} does not know the {machine.gpu_label}: "
-            f"it needs {row.first_driver} or newer.",
+            f"it needs {architecture.first_driver} or newer.",
         )
-    if row.last_driver and branch > row.last_driver:
-        return _no(
+    if architecture.last_driver and branch > architecture.last_driver:
+        return _reject_with(
             Cause.DRIVER_UNAVAILABLE,
             f"Driver {machine.driver} no longer supports the {machine.gpu_label}: "
-            f"the last branch for {row.name} is {row.last_driver}.",
+            f"the last branch for {architecture.name} is {architecture.last_driver}.",
         )
     return FITS
 
 
-def judge_driver(cuda: str, machine: Machine) -> Verdict:
-    """Whether the driver runs this CUDA."""
-    driver = machine.effective_driver
-    level = drivers.support(driver, cuda)
-    if level != "full" and forward_compatibility.serves(machine, cuda):
+def judge_driver(cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+    """Check that a machine's driver runs this CUDA series."""
+    driver = machine.driver_or_newest(matrix)
+    level = drivers.cuda_support_level(driver, cuda, matrix)
+    if level == "full":
+        return FITS
+    if forward_compatibility.runs_with_compat_driver(machine, cuda, matrix):
         warning = (
             f"Driver {driver} runs CUDA {cuda} through NVIDIA's forward compatibility, which "
             "needs a data-centre GPU, and the NVIDIA Container Toolkit or `envbuild run`."
         )
         return Verdict(driver_warnings=(warning,))
-    if level == "none":
-        return _no(
-            Cause.DRIVER_TOO_OLD,
-            f"Driver {driver} is too old for CUDA {cuda}, "
-            f"which needs {drivers.oldest_driver(cuda)} or newer.",
-        )
     if level == "minor":
         warning = (
             f"Driver {driver} runs CUDA {cuda} by minor-version compatibility: compiled kernels "
-            f"work, PTX and the newest calls need driver {GLOBAL.toolkits[cuda].linux}."
+            f"work, PTX and the newest calls need driver {matrix.toolkits[cuda].linux}."
         )
         return Verdict(driver_warnings=(warning,))
-    return FITS
+    return _reject_with(
+        Cause.DRIVER_TOO_OLD,
+        f"Driver {driver} is too old for CUDA {cuda}, "
+        f"which needs {drivers.find_oldest_driver(cuda, matrix)} or newer.",
+    )
 
 
-def judge_compat_driver(number: str, machine: Machine, *, always_loaded: bool = False) -> Verdict:
-    """Whether CUDA starts in an image that has this forward-compatibility driver.
+def judge_compat_driver(
+    compat_driver: str, machine: Machine, *, always_loaded: bool = False, matrix: Matrix = GLOBAL
+) -> Verdict:
+    """Check that CUDA starts in an image that has this forward-compatibility driver.
 
-    The NVIDIA Container Toolkit loads it only over an older host driver. One that is on the
-    image's LD_LIBRARY_PATH is ``always_loaded``.
+    The NVIDIA Container Toolkit loads it only in place of an older host driver. One that is on
+    the image's LD_LIBRARY_PATH is ``always_loaded``.
     """
-    host, branch = machine.effective_driver, version(number).major
-    host_row = drivers.branch_of(host)
-    host_branch = host_row.branch if host_row else 0
-    start = f"The image's forward-compatibility driver {number}"
-    replaces = f"would replace driver {host} on the {machine.gpu_label}"
-    if forward_compatibility.fails_on_geforce(number, machine):
-        return _no(
+    host_driver = machine.driver_or_newest(matrix)
+    host_branch = _branch_number(host_driver, matrix)
+    compat_branch = parse_version(compat_driver).major
+    subject = f"The image's forward-compatibility driver {compat_driver}"
+    replaces = f"would replace driver {host_driver} on the {machine.gpu_label}"
+    if forward_compatibility.fails_on_geforce(compat_driver, machine, matrix):
+        return _reject_with(
             Cause.DRIVER_MISMATCH,
-            f"{start} {replaces}, and a GeForce then fails with error 804 (forward compatibility "
+            f"{subject} {replaces}, and a GeForce then fails with error 804 (forward compatibility "
             f"was attempted on non supported HW). Use an image without cuda-compat, or driver "
-            f"{branch} or newer.",
+            f"{compat_branch} or newer.",
         )
-    if always_loaded and host_branch > branch:
-        return _no(
+    if always_loaded and host_branch > compat_branch:
+        return _reject_with(
             Cause.DRIVER_MISMATCH,
-            f"{start} is on LD_LIBRARY_PATH, so it {replaces}. It is the older of the two, and "
+            f"{subject} is on LD_LIBRARY_PATH, so it {replaces}. It is the older of the two, and "
             "CUDA then fails with error 803. Take its folder out of LD_LIBRARY_PATH.",
         )
-    # From 1.19 on, the toolkit also loads a later release of the host's own branch.
-    is_older_release = "." in host and version(host) < version(number)
-    if host_branch >= branch and not is_older_release:
+
+    is_older_branch = host_branch < compat_branch
+    # From version 1.19 on, the toolkit also loads a later release of the host's own branch.
+    is_older_release = "." in host_driver and (
+        parse_version(host_driver) < parse_version(compat_driver)
+    )
+    if not (is_older_branch or is_older_release):
         return FITS
-    if not forward_compatibility.in_data_centre(machine):
-        doubt = "It works on data-centre GPUs and a few RTX cards, and gives error 804 on the rest."
-    elif host_branch < branch and not forward_compatibility.runs_on_branch(number, host):
-        doubt = "NVIDIA does not list that branch for it, so CUDA may fail with error 803."
+    is_listed = forward_compatibility.supports_host_branch(compat_driver, host_driver, matrix)
+    if not forward_compatibility.is_data_centre_gpu(machine, matrix):
+        risk = "It works on data-centre GPUs and a few RTX cards, and gives error 804 on the rest."
+    elif is_older_branch and not is_listed:
+        risk = "NVIDIA does not list that branch for it, so CUDA may fail with error 803."
     else:
         return FITS
-    return Verdict(driver_warnings=(f"{start} may replace driver {host}. {doubt}",))
+    return Verdict(driver_warnings=(f"{subject} may replace driver {host_driver}. {risk}",))
 
 
-def judge_part(part: Part, cuda: str, machine: Machine) -> Verdict:
-    """Whether a build has code for the GPU, and a compiler for it where it needs one."""
+def judge_build(part: StackPart, cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
+    """Check that a framework's build has kernels for the GPU, or can compile them."""
     framework, build = part
     label = part.label(cuda)
-    # Older libraries do not make the build's own PTX any older.
-    ptx = max(cuda, build.cuda[0], key=version)
-    verdicts = [
-        judge_kernels(label, build.kernels.split(), ptx, machine) if build.kernels else FITS,
-        judge_range(part, cuda, machine),
-        judge_compiler(label, cuda, machine) if framework.compiles_at_run_time else FITS,
-        judge_faults({framework.name: build.version}, cuda, machine),
-    ]
-    # One reason is enough, and a newer driver cures none but ptx-too-new.
-    broken = [verdict for verdict in verdicts if verdict.problems]
-    broken.sort(key=lambda verdict: verdict.problems[0].cause is Cause.PTX_TOO_NEW)
-    return broken[0] if broken else combined(verdicts)
+    verdicts = []
+    if build.kernels:
+        # The build's PTX is as new as the CUDA that compiled it, even with older libraries.
+        ptx_cuda = max(cuda, build.cuda[0], key=parse_version)
+        verdicts.append(judge_kernels(label, build.kernels.split(), ptx_cuda, machine, matrix))
+    verdicts.append(judge_capability_range(part, cuda, machine))
+    if framework.compiles_at_run_time:
+        verdicts.append(judge_compiler(label, cuda, machine, matrix))
+    verdicts.append(judge_faults({framework.name: build.version}, cuda, machine, matrix))
+
+    failures = [verdict for verdict in verdicts if verdict.problems]
+    if not failures:
+        return combine_verdicts(verdicts)
+    # Report one reason. Prefer one that a newer driver would not fix.
+    for failure in failures:
+        if failure.problems[0].cause is not Cause.PTX_TOO_NEW:
+            return failure
+    return failures[0]
 
 
-def judge_range(part: Part, cuda: str, machine: Machine) -> Verdict:
-    """Whether the GPU is among those that the framework's makers support."""
-    build, capability = part.build, machine.compute_capability
-    start = f"{part.label(cuda)} does not support the {machine.gpu_label}: it"
-    if capability and build.min_capability and version(capability) < version(build.min_capability):
-        return _no(Cause.ARCH_UNSUPPORTED, f"{start} starts at capability {build.min_capability}.")
-    if capability and build.max_capability and version(capability) > version(build.max_capability):
-        return _no(Cause.ARCH_UNSUPPORTED, f"{start} ends at capability {build.max_capability}.")
-    return FITS
+def judge_capability_range(part: StackPart, cuda: str, machine: Machine) -> Verdict:
+    """Check that the GPU is in the range of compute capabilities that the framework supports."""
+    if not machine.compute_capability:
+        return FITS
+    capability = parse_version(machine.compute_capability)
+    build = part.build
+    if build.min_capability and capability < parse_version(build.min_capability):
+        limit = f"starts at capability {build.min_capability}"
+    elif build.max_capability and capability > parse_version(build.max_capability):
+        limit = f"ends at capability {build.max_capability}"
+    else:
+        return FITS
+    message = f"{part.label(cuda)} does not support the {machine.gpu_label}: it {limit}."
+    return _reject_with(Cause.ARCH_UNSUPPORTED, message)
 
 
-def judge_faults(frameworks: Mapping[str, str], cuda: str | None, machine: Machine) -> Verdict:
-    """Whether such a stack is known to have failed on such a GPU."""
+def judge_faults(
+    frameworks: Mapping[str, str], cuda: str | None, machine: Machine, matrix: Matrix = GLOBAL
+) -> Verdict:
+    """Check that these releases, given by framework name, have no known fault on the GPU."""
     if cuda is None or machine.compute_capability is None:
         return FITS
     verdicts = []
     for name, release in frameworks.items():
-        for fault in _faults(name, release, cuda, machine.compute_capability):
+        for fault in _find_faults(name, release, cuda, machine.compute_capability, matrix):
+            first_reference = fault.source.partition(";")[0]
             message = (
                 f"{name} {release} (CUDA {cuda}) has a known fault on the {machine.gpu_label}: "
-                f"{fault.symptom} (see {fault.source.partition(';')[0]})."
+                f"{fault.symptom} (see {first_reference})."
             )
-            cause = fault.cause
-            verdicts.append(_no(cause, message) if cause else Verdict(fault_warnings=(message,)))
-    return combined(verdicts)
+            if fault.cause:
+                verdicts.append(_reject_with(fault.cause, message))
+            else:
+                verdicts.append(Verdict(fault_warnings=(message,)))
+    return combine_verdicts(verdicts)
+
+
+def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+    """Check that this CUDA's compiler supports the GPU. ``label`` names what uses the compiler."""
+    architecture = matrix.architectures.get(machine.compute_capability or "")
+    if architecture is None:
+        return FITS
+    if architecture.first_cuda and parse_version(cuda) < parse_version(architecture.first_cuda):
+        needed = f"{architecture.first_cuda} or newer"
+    elif architecture.last_cuda and parse_version(cuda) > parse_version(architecture.last_cuda):
+        needed = f"{architecture.last_cuda} or older"
+    else:
+        return FITS
+    return _reject_with(
+        Cause.ARCH_UNSUPPORTED,
+        f"{label} compiles its kernels at run time, and the {machine.gpu_label} needs CUDA "
+        f"{needed}.",
+    )
+
+
+def judge_kernels(
+    label: str, kernels: Sequence[str], cuda: str, machine: Machine, matrix: Matrix = GLOBAL
+) -> Verdict:
+    """Check that kernels compiled by this CUDA run on the machine. ``label`` names their owner."""
+    capability = machine.compute_capability
+    if capability is None:
+        return FITS
+    coverage = kernel_coverage(kernels, capability)
+    if coverage == "native":
+        return FITS
+    gpu = machine.gpu_label
+    if coverage == "none":
+        reason = explain_missing_kernels(kernels, capability)
+        return _reject_with(
+            Cause.ARCH_UNSUPPORTED, f"{label} has no kernels for the {gpu}: {reason}."
+        )
+
+    # The driver compiles PTX, and minor-version compatibility does not cover that.
+    driver = machine.driver_or_newest(matrix)
+    has_full_support = drivers.cuda_support_level(driver, cuda, matrix) == "full"
+    if has_full_support or forward_compatibility.runs_with_compat_driver(machine, cuda, matrix):
+        warning = f"{label} has only PTX for the {gpu}, so its first start is slow."
+        return Verdict(ptx_warnings=(warning,))
+    return _reject_with(
+        Cause.PTX_TOO_NEW,
+        f"{label} has only PTX for the {gpu}, which driver {driver} "
+        f"cannot compile: that takes {matrix.toolkits[cuda].linux} or newer.",
+    )
+
+
+def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+    """Check that this cuDNN still has kernels for the GPU."""
+    if cudnn is None or machine.compute_capability is None:
+        return FITS
+    release = find_cudnn_release(cudnn, cuda, matrix)
+    if release is None:
+        return FITS
+    if parse_version(machine.compute_capability) >= parse_version(release.min_capability):
+        return FITS
+    return _reject_with(
+        Cause.ARCH_UNSUPPORTED,
+        f"cuDNN {cudnn} has no kernels for the {machine.gpu_label}: "
+        f"it starts at capability {release.min_capability}.",
+    )
 
 
 @cache
-def _faults(name: str, release: str, cuda: str, capability: str) -> list[Fault]:
+def find_cudnn_release(cudnn: str, cuda: str, matrix: Matrix = GLOBAL) -> CudnnRelease | None:
+    """Return the row of a cuDNN release, or else that of the newest known release before it."""
+    rows = []
+    for row in matrix.cudnn:
+        if not is_in_series(cuda, row.cuda):
+            continue
+        if parse_version(row.cudnn) <= parse_version(cudnn) or is_in_series(row.cudnn, cudnn):
+            rows.append(row)
+    return max(rows, key=lambda row: parse_version(row.cudnn), default=None)
+
+
+@cache
+def _find_faults(
+    name: str, release: str, cuda: str, capability: str, matrix: Matrix
+) -> list[KnownFault]:
     return [
         fault
-        for fault in GLOBAL.faults
+        for fault in matrix.faults
         if fault.framework in (None, name)
-        and satisfies(capability, fault.capabilities)
-        and satisfies(cuda, fault.cuda)
-        and satisfies(release, fault.versions)
+        and satisfies_specifier(capability, fault.capabilities)
+        and satisfies_specifier(cuda, fault.cuda)
+        and satisfies_specifier(release, fault.versions)
     ]
 
 
-def judge_compiler(label: str, cuda: str, machine: Machine) -> Verdict:
-    """Whether this CUDA's compiler knows the GPU."""
-    row = GLOBAL.architectures.get(machine.compute_capability or "")
-    start = f"{label} compiles its kernels at run time, and the {machine.gpu_label} needs CUDA"
-    if row and row.first_cuda and version(cuda) < version(row.first_cuda):
-        return _no(Cause.ARCH_UNSUPPORTED, f"{start} {row.first_cuda} or newer.")
-    if row and row.last_cuda and version(cuda) > version(row.last_cuda):
-        return _no(Cause.ARCH_UNSUPPORTED, f"{start} {row.last_cuda} or older.")
-    return FITS
+def _branch_number(driver: str, matrix: Matrix) -> int:
+    """Return a driver's branch, or 0 if it is older than every known branch."""
+    row = drivers.find_driver_branch(driver, matrix)
+    return row.branch if row else 0
 
 
-def judge_kernels(label: str, kernels: Sequence[str], cuda: str, machine: Machine) -> Verdict:
-    """Whether these kernels, made by this CUDA, run on the machine."""
-    capability = machine.compute_capability
-    if capability is None or (best := coverage(kernels, capability)) == "native":
-        return FITS
-    gpu = machine.gpu_label
-    if best == "none":
-        return _no(
-            Cause.ARCH_UNSUPPORTED,
-            f"{label} has no kernels for the {gpu}: {why_not(kernels, capability)}.",
-        )
-    full = drivers.support(machine.effective_driver, cuda) == "full"
-    if not full and not forward_compatibility.serves(machine, cuda):
-        return _no(
-            Cause.PTX_TOO_NEW,
-            f"{label} has only PTX for the {gpu}, which driver {machine.effective_driver} "
-            f"cannot compile: that takes {GLOBAL.toolkits[cuda].linux} or newer.",
-        )
-    return Verdict(
-        ptx_warnings=(f"{label} has only PTX for the {gpu}, so its first start is slow.",)
-    )
+def _reject_with(cause: Cause, message: str) -> Verdict:
+    return Verdict(problems=(Problem(cause, message),))
 
 
-def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine) -> Verdict:
-    """Whether this cuDNN still has kernels for the GPU."""
-    if cudnn is None or machine.compute_capability is None:
-        return FITS
-    row = cudnn_row(cudnn, cuda)
-    if row is None or version(machine.compute_capability) >= version(row.min_capability):
-        return FITS
-    return _no(
-        Cause.ARCH_UNSUPPORTED,
-        f"cuDNN {cudnn} has no kernels for the {machine.gpu_label}: "
-        f"it starts at capability {row.min_capability}.",
-    )
-
-
-@until_reload
-def cudnn_row(cudnn: str, cuda: str) -> Cudnn | None:
-    """The release's row, or that of the newest known one before it."""
-    earlier = [
-        row
-        for row in GLOBAL.cudnn
-        if in_series(cuda, row.cuda)
-        and (version(row.cudnn) <= version(cudnn) or in_series(row.cudnn, cudnn))
-    ]
-    return max(earlier, key=lambda row: version(row.cudnn), default=None)
+judge = judge_stack  # ALIAS
+judge_range = judge_capability_range  # ALIAS
+cudnn_row = find_cudnn_release  # ALIAS
+from envbuild.model.verdict import combine_verdicts as combined  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.model.verdict import FITS as FITS  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.model.verdict import Verdict as Verdict  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -1,28 +1,36 @@
-"""When nothing fits: the smallest change to the request that lets a stack fit."""
+"""When no stack fits, find the smallest changes to the request that let one fit."""
 
 import datetime
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.alternatives import MAX_CANDIDATES, version_named
-from envbuild.compatibility.candidates import Candidate, candidates
-from envbuild.compatibility.overrides import subject
-from envbuild.compatibility.requested_frameworks import Want, companion_releases, wants_of
+from envbuild.compatibility.candidates import Candidate, find_top_candidates
+from envbuild.compatibility.missing_builds import find_best_build
+from envbuild.compatibility.overrides import unify_framework_name
+from envbuild.compatibility.requested_frameworks import (
+    RequestedFramework,
+    companion_releases,
+    first_named_version,
+)
+from envbuild.compatibility.stack_query import StackQuery, build_stack_query
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import admits_series, in_series, series, version
-from envbuild.model.request import Request, parse_requirement
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import (
+    allows_python_series,
+    is_in_series,
+    parse_version,
+    version_series,
+)
+from envbuild.model.request import Request
+from envbuild.model.requirement import parse_requirement
 from envbuild.model.target import Machine
 
-NEVER = 'sys_platform=="never"'
-"""An override with this marker leaves its package out."""
 
-
-class Change(Struct, frozen=True):
-    """Flags to add to a command line."""
+class RequestChange(Struct, frozen=True):
+    """The flags to add to a command line."""
 
     overrides: tuple[str, ...] = ()
     python: str | None = None
@@ -30,109 +38,159 @@ class Change(Struct, frozen=True):
     cudnn: str | None = None
     as_of: str | None = None
 
-    def then(self, later: "Change") -> "Change":
-        both = {subject(parse_requirement(t).name): t for t in (*self.overrides, *later.overrides)}
-        given = {name: value for name, value in structs.asdict(later).items() if value}
-        return structs.replace(self, **given | {"overrides": tuple(both.values())})
+    def followed_by(self, later: "RequestChange", matrix: Matrix = GLOBAL) -> "RequestChange":
+        """Return both changes as one. The later one wins where they set the same thing."""
+        overrides = {}
+        for text in (*self.overrides, *later.overrides):
+            overrides[unify_framework_name(parse_requirement(text).name, matrix)] = text
+        fields = {name: value for name, value in structs.asdict(later).items() if value}
+        fields["overrides"] = tuple(overrides.values())
+        return structs.replace(self, **fields)
+
+    then = followed_by  # ALIAS
 
 
-def changes(request: Request, machines: Sequence[Machine], *, vendor: bool) -> Iterator[Change]:
-    """One for each stack that fits the machines, the smallest first."""
-    wants = wants_of(request)
-    free = [Want(want.framework) for want in wants]
-    unpinned = Request(cuda_compat=request.cuda_compat)
-    anchors = [_anchor(want) for want in wants]
-    # What is pinned already may fit, though it lies beyond the limit of the wider search.
-    searches = [free, *([*wants[:n], free[n], *wants[n + 1 :]] for n in range(len(wants))), wants]
-    found = [
-        _measured(candidate, wants, anchors, request)
-        for some in dict.fromkeys(map(tuple, searches))
-        for candidate in islice(candidates(some, unpinned, machines, vendor=vendor), MAX_CANDIDATES)
-        if request.base or not candidate.needs_base
-    ]
-    return iter(dict.fromkeys(change for _, change in sorted(found, key=lambda pair: pair[0])))
+class _ChangeCost(NamedTuple):
+    """The size of a change. The fields are in order of how likely they are to break old code."""
+
+    frameworks_moved: int
+    changes_python: bool
+    releases_skipped: int
+    days_after_as_of: int
+    other_overrides: int
+    cuda_options: int
 
 
-def _anchor(want: Want) -> str | None:
-    """The release that the request would have had on a machine that suited it."""
-    own = Want(want.framework, want.requirements)
-    if best := next(candidates([own], Request(), (), vendor=True), None):
+def list_smallest_changes(
+    request: Request, machines: Sequence[Machine], *, vendor: bool, matrix: Matrix = GLOBAL
+) -> Iterator[RequestChange]:
+    """Return the change that each fitting stack needs, smallest first and without duplicates."""
+    query = build_stack_query(request, tuple(machines), vendor=vendor, matrix=matrix)
+    intended = [_find_intended_release(requested, matrix) for requested in query.frameworks]
+
+    # Unpin all the frameworks, then each alone, then none. The widest search is cut short, so it
+    # can miss a stack that keeps some of the user's pins.
+    pinned = query.frameworks
+    unpinned = tuple(RequestedFramework(requested.framework) for requested in pinned)
+    searches = [unpinned]
+    for position, requested in enumerate(unpinned):
+        searches.append((*pinned[:position], requested, *pinned[position + 1 :]))
+    searches.append(pinned)
+
+    without_options = query._replace(request=Request(cuda_compat=request.cuda_compat))
+    costed = []
+    for frameworks in dict.fromkeys(searches):
+        for candidate in find_top_candidates(without_options._replace(frameworks=frameworks)):
+            if request.base or not candidate.needs_base:
+                costed.append(_derive_change(candidate, query, intended))
+    costed.sort(key=lambda cost_and_change: cost_and_change[0])
+    return iter(dict.fromkeys(change for _, change in costed))
+
+
+def _find_intended_release(requested: RequestedFramework, matrix: Matrix) -> str | None:
+    """Return the release that the request would have got on a machine that suited it."""
+    best = find_best_build(requested.without_caps(), matrix)
+    if best:
         return best.parts[0].build.version
-    named = version_named(i for i in want.requirements if i.name not in want.framework.companions)
-    return named.public if named else None
+    version = first_named_version(requested.own_requirements)
+    return version.public if version else None
 
 
-def _measured(
-    candidate: Candidate, wants: Sequence[Want], anchors: Sequence[str | None], request: Request
-) -> tuple[tuple[int, ...], Change]:
-    """A framework's release matters most to old code, then Python, and CUDA least."""
-    allowed = [python for python in candidate.pythons if _allows(request, python)]
-    python = allowed[0] if allowed else _nearest_python(candidate, request)
-    moved, capped, distance = [], [], 0
-    paired: list[str] = []
-    for want, anchor, (framework, build) in zip(wants, anchors, candidate.parts, strict=True):
-        if _keeps_own_pin(want, build, python):
-            paired += _companions(want, build)
-        elif not Want(framework, want.requirements).pythons_for(build, [python]):
-            moved.append(f"{framework.name}=={build.version}")
-            distance += _releases_between(framework.builds, anchor, build.version)
-        capped += [c for c in build.caps if want.clash(structs.replace(build, caps=(c,)), python)]
-    late = _days_late(candidate, python, request.as_of)
-    pins = {
-        name: series(value)
-        for name, value in (("cuda", candidate.cuda), ("cudnn", candidate.cudnn))
-        if value and not in_series(value, getattr(request, name))
-    }
-    change = Change(
-        (*moved, *paired, *dict.fromkeys(capped)),
-        python=None if allowed else python,
-        as_of=str(request.as_of + datetime.timedelta(late)) if late and request.as_of else None,
-        **pins,
+def _derive_change(
+    candidate: Candidate, query: StackQuery, intended_releases: Sequence[str | None]
+) -> tuple[_ChangeCost, RequestChange]:
+    """Return the change that makes the request accept a candidate, and its cost."""
+    request = query.request
+    allowed_pythons = [python for python in candidate.pythons if _allows_python(request, python)]
+    python = allowed_pythons[0] if allowed_pythons else _find_nearest_python(candidate, request)
+
+    framework_pins = []
+    companion_pins = []
+    caps = []
+    releases_skipped = 0
+    for requested, intended, (framework, build) in zip(
+        query.frameworks, intended_releases, candidate.parts, strict=True
+    ):
+        if _is_pinned_to_build(requested, build, python):
+            for name, releases in build.companions.items():
+                if not companion_releases(build, name, requested.requirements):
+                    companion_pins.append(f"{name}=={releases[0]}")
+        elif not requested.without_caps().allowed_pythons(build, [python]):
+            framework_pins.append(f"{framework.name}=={build.version}")
+            releases_skipped += _count_releases_between(framework.builds, intended, build.version)
+        caps += [cap for cap in build.caps if requested.find_cap_conflict([cap], python)]
+
+    cuda_options = {}
+    for option, version in (("cuda", candidate.cuda), ("cudnn", candidate.cudnn)):
+        if version and not is_in_series(version, getattr(request, option)):
+            cuda_options[option] = version_series(version)
+
+    as_of: datetime.date | None = None
+    days_after_as_of = 0
+    available_since = max(candidate.released, query.matrix.python_rows[python].released)
+    if request.as_of and available_since > request.as_of:
+        as_of = available_since
+        days_after_as_of = (available_since - request.as_of).days
+
+    cost = _ChangeCost(
+        frameworks_moved=len(framework_pins),
+        changes_python=not allowed_pythons,
+        releases_skipped=releases_skipped,
+        days_after_as_of=days_after_as_of,
+        other_overrides=len(caps) + len(companion_pins),
+        cuda_options=len(cuda_options),
     )
-    return (len(moved), not allowed, distance, late, len(capped + paired), len(pins)), change
-
-
-def _keeps_own_pin(want: Want, build: Build, python: str) -> bool:
-    """Whether the framework itself is pinned to this very release, whatever its companions say."""
-    own = tuple(item for item in want.requirements if item.name not in want.framework.companions)
-    is_pinned = any(clause.operator == "==" for item in own for clause in item.specifier)
-    named = {item.name for item in want.requirements} & want.framework.companions
-    fits = is_pinned and named <= build.companions.keys()
-    return fits and bool(Want(want.framework, own).pythons_for(build, [python]))
-
-
-def _companions(want: Want, build: Build) -> list[str]:
-    return [
-        f"{name}=={releases[0]}"
-        for name, releases in build.companions.items()
-        if not companion_releases(build, name, want.requirements)
-    ]
-
-
-def _allows(request: Request, python: str) -> bool:
-    span = request.requires_python
-    return in_series(python, request.python) and (not span or admits_series(span, python))
-
-
-def _nearest_python(candidate: Candidate, request: Request) -> str:
-    asked = version_named([Requirement(f"python{request.requires_python or ''}")])
-    major, minor = (
-        *(version(request.python) if request.python else asked or version("3")).release,
-        0,
-    )[:2]
-    return min(
-        candidate.pythons, key=lambda p: (version(p).major != major, abs(version(p).minor - minor))
+    change = RequestChange(
+        overrides=(*framework_pins, *companion_pins, *dict.fromkeys(caps)),
+        python=None if allowed_pythons else python,
+        as_of=str(as_of) if as_of else None,
+        **cuda_options,
     )
+    return cost, change
 
 
-def _releases_between(builds: Sequence[Build], anchor: str | None, release: str) -> int:
-    if anchor is None:
+def _is_pinned_to_build(requested: RequestedFramework, build: Build, python: str) -> bool:
+    """Return whether the framework is pinned to this build, so that only companions must move."""
+    own = requested.own_requirements
+    if not any(clause.operator == "==" for requirement in own for clause in requirement.specifier):
+        return False
+    names = {requirement.name for requirement in requested.requirements}
+    requested_companions = names & requested.framework.companions
+    if not requested_companions <= build.companions.keys():
+        return False
+    return bool(RequestedFramework(requested.framework, own).allowed_pythons(build, [python]))
+
+
+def _allows_python(request: Request, python: str) -> bool:
+    if request.requires_python and not allows_python_series(request.requires_python, python):
+        return False
+    return is_in_series(python, request.python)
+
+
+def _find_nearest_python(candidate: Candidate, request: Request) -> str:
+    """Return the candidate's Python that is closest to the one that the request names."""
+    if request.python:
+        requested = parse_version(request.python)
+    else:
+        python_range = Requirement(f"python{request.requires_python or ''}")
+        requested = first_named_version([python_range]) or parse_version("3")
+
+    def distance_from_request(python: str) -> tuple[bool, int]:
+        version = parse_version(python)
+        return version.major != requested.major, abs(version.minor - requested.minor)
+
+    return min(candidate.pythons, key=distance_from_request)
+
+
+def _count_releases_between(builds: Sequence[Build], start: str | None, end: str) -> int:
+    """Return the number of known releases from ``start`` (excluded) to ``end`` (included)."""
+    if start is None:
         return 0
-    low, high = sorted([version(anchor), version(release)])
-    between = {v for build in builds if low <= (v := version(build.version)) <= high}
-    return len(between - {version(anchor)})
+    low, high = sorted([parse_version(start), parse_version(end)])
+    versions = {parse_version(build.version) for build in builds} - {parse_version(start)}
+    return sum(low <= version <= high for version in versions)
 
 
-def _days_late(candidate: Candidate, python: str, as_of: datetime.date | None) -> int:
-    came = max(candidate.released, GLOBAL.python_rows[python].released)
-    return max((came - as_of).days, 0) if as_of else 0
+Change = RequestChange  # ALIAS
+changes = list_smallest_changes  # ALIAS
+from envbuild.compatibility.other_hardware import NEVER_MARKER as NEVER  # ALIAS  # noqa  # isort: skip  # fmt: skip

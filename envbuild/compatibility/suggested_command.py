@@ -1,4 +1,4 @@
-"""The commands that envbuild suggests."""
+"""Write the ``envbuild make`` commands that envbuild suggests to the user."""
 
 import shlex
 from typing import Any
@@ -7,19 +7,20 @@ from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.device_extras import ordinary_extras
-from envbuild.compatibility.overrides import subject
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.overrides import unify_framework_name
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.rules import judge_machine
-from envbuild.matrix.versions import version
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 
-_MAX_SHOWN = 8
+_MAX_OTHER_PACKAGES = 8
 
 
-def make_command(
+def suggest_make_command(
     stack: Stack,
     request: Request,
     target: Target,
@@ -28,86 +29,137 @@ def make_command(
     compat: bool = False,
     sources: str = "",
     project: Request | None = None,
+    matrix: Matrix = GLOBAL,
 ) -> str:
-    """The shortest command that gives this stack, with the rest of what was asked for.
+    """Return the shortest command that gives this stack and keeps the rest of the request.
 
-    ``sources`` has the flags that say where packages come from. ``project`` is what the project
-    file asks for, if the command will read one. Where that rules the stack out, the command gets
-    ``--no-project``.
+    ``compat`` adds ``--cuda-compat``. ``sources`` has the flags that choose the indexes.
+    ``project`` is the request in the project file, if the command will read one. If that rules the
+    stack out, the command gets ``--no-project``.
     """
-    asked = [Requirement(text) for text in request.requirements]
-    words = [
-        f"{_with_extras(name, asked)}=={release}" for name, release in stack.frameworks.items()
-    ]
-    # Companions get no version, so that they follow the framework to its other release.
-    companions = (i.name for i in asked if (f := owner(i.name)) and i.name in f.companions)
-    words += [_with_extras(name, asked) for name in dict.fromkeys(companions)]
+    requirements = [Requirement(text) for text in request.requirements]
+    packages = _format_framework_packages(stack, requirements, matrix)
+    options: dict[str, Any] = {}
 
-    def stack_of(requirements: list[str], pins: dict[str, Any]) -> Stack | None:
-        parsed = Request.parse(requirements, cuda_compat=compat, **pins)
+    def resolve_command(arguments: list[str]) -> Stack | None:
+        command_request = Request.parse(arguments, cuda_compat=compat, **options)
         if project:
-            parsed = _on_top_of(project, parsed)
-        return resolve(parsed, target, vendor=vendor).stack
+            command_request = _merge_with_project(project, command_request, matrix)
+        return resolve(command_request, target, vendor=vendor, matrix=matrix).stack
 
-    pins: dict[str, str | None] = {}
-    for name in ("cuda", "cudnn", "python"):
-        if not words or getattr(stack_of(words, pins), name, None) != getattr(stack, name):
-            pins[name] = getattr(stack, name)
-    if project and stack_of(words, pins) != stack:
-        alone = f"{sources} --no-project"
-        return make_command(stack, request, target, vendor, compat=compat, sources=alone)
-    asked = [item for item in asked if not (project and str(item) in project.requirements)]
-    others = [str(item) for item in asked if not owner(item.name)]
-    carried = len(others) <= _MAX_SHOWN and not any(item.url for item in asked)
-    carried = carried and stack_of(words + others, pins) == stack
-    words += others if carried else []
-    words += [word for name, value in pins.items() if value for word in (f"--{name}", value)]
-    words += [word for package in request.apt for word in ("--apt", package)]
-    words += ["--devel"] if request.devel else []
-    words += [word for pair in request.build_env for word in ("--build-env", "=".join(pair))]
-    words += [word for name in request.build_network for word in ("--build-network", name)]
-    words += ["--cuda-compat"] if compat else []
-    reminder = "  # and your other packages" if others and not carried else ""
-    return f"envbuild make {shlex.join(words)}{target_flags(target)}{sources}{reminder}"
+    # Add a version option only if the resolver would choose something else without it.
+    for option in ("cuda", "cudnn", "python"):
+        needed = getattr(stack, option)
+        if not packages or getattr(resolve_command(packages), option, None) != needed:
+            options[option] = needed
+    if project and resolve_command(packages) != stack:
+        sources += " --no-project"
+        return suggest_make_command(
+            stack, request, target, vendor, compat=compat, sources=sources, matrix=matrix
+        )
+
+    if project:
+        requirements = [item for item in requirements if str(item) not in project.requirements]
+    others = [str(item) for item in requirements if not find_owning_framework(item.name, matrix)]
+    # A URL may be long, or have a password in it.
+    can_show = len(others) <= _MAX_OTHER_PACKAGES and not any(item.url for item in requirements)
+    reminder = ""
+    if can_show and resolve_command(packages + others) == stack:
+        packages += others
+    elif others:
+        reminder = "  # and your other packages"
+
+    words = list(packages)
+    for option, value in options.items():
+        if value:
+            words += [f"--{option}", value]
+    words += _format_build_flags(request)
+    if compat:
+        words.append("--cuda-compat")
+    target_flags = format_target_flags(target, matrix)
+    return f"envbuild make {shlex.join(words)}{target_flags}{sources}{reminder}"
 
 
-def _with_extras(name: str, asked: list[Requirement]) -> str:
-    """Return a package's name with the extras that were asked of it, but those for a device."""
-    extras = {extra for item in asked if subject(item.name) == name for extra in item.extras}
-    kept = ",".join(sorted(ordinary_extras(extras)))
-    return f"{name}[{kept}]" if kept else name
+def format_target_flags(target: Target, matrix: Matrix = GLOBAL) -> str:
+    """Return ``--gpu`` and ``--driver``, after a space, for a target that the user named."""
+    if target.origin != "given":
+        return ""
+    words = []
+    for machine in target.machines:
+        if machine.gpu:
+            words += ["--gpu", machine.gpu]
+    # There is one --driver for all GPUs. The oldest driver is the one that limits the stack.
+    drivers = [machine.driver for machine in target.machines if machine.driver]
+    if drivers:
+        oldest = min(drivers, key=parse_version)
+        is_shared = all(machine.driver == oldest for machine in target.machines)
+        supports_every_gpu = not any(
+            judge_machine(structs.replace(machine, driver=oldest), matrix).problems
+            for machine in target.machines
+        )
+        if is_shared or supports_every_gpu:
+            words += ["--driver", oldest]
+    return " " + shlex.join(words) if words else ""
 
 
-def _on_top_of(project: Request, typed: Request) -> Request:
-    """Return what a suggested command asks for once it has read the project file."""
-    named = {subject(Requirement(text).name) for text in typed.requirements}
+def _format_framework_packages(
+    stack: Stack, requirements: list[Requirement], matrix: Matrix
+) -> list[str]:
+    """Return the stack's frameworks with exact versions, and the requested companions."""
+    packages = [
+        f"{_add_requested_extras(name, requirements, matrix)}=={release}"
+        for name, release in stack.frameworks.items()
+    ]
+    for name in dict.fromkeys(requirement.name for requirement in requirements):
+        framework = find_owning_framework(name, matrix)
+        if framework and name in framework.companions:
+            # A companion gets no version, so that it follows the framework to its new release.
+            packages.append(_add_requested_extras(name, requirements, matrix))
+    return packages
 
-    def others(texts: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(text for text in texts if subject(Requirement(text).name) not in named)
 
+def _add_requested_extras(name: str, requirements: list[Requirement], matrix: Matrix) -> str:
+    """Return a package's name with its requested extras, except those that choose a device."""
+    extras = set()
+    for requirement in requirements:
+        if unify_framework_name(requirement.name, matrix) == name:
+            extras |= ordinary_extras(requirement.extras)
+    return f"{name}[{','.join(sorted(extras))}]" if extras else name
+
+
+def _format_build_flags(request: Request) -> list[str]:
+    """Return the flags for the parts of a request that do not affect the choice of a stack."""
+    words = []
+    for package in request.apt:
+        words += ["--apt", package]
+    if request.devel:
+        words.append("--devel")
+    for name, value in request.build_env:
+        words += ["--build-env", f"{name}={value}"]
+    for name in request.build_network:
+        words += ["--build-network", name]
+    return words
+
+
+def _merge_with_project(project: Request, command: Request, matrix: Matrix) -> Request:
+    """Return what a command requests after it has read the project file. The command wins."""
+
+    def package_of(text: str) -> str:
+        return unify_framework_name(Requirement(text).name, matrix)
+
+    replaced = set(map(package_of, command.requirements))
+    requirements = [text for text in project.requirements if package_of(text) not in replaced]
+    overrides = [text for text in project.overrides if package_of(text) not in replaced]
     return structs.replace(
         project,
-        requirements=(*others(project.requirements), *typed.requirements),
-        overrides=others(project.overrides),
-        python=typed.python or project.python,
-        cuda=typed.cuda or project.cuda,
-        cudnn=typed.cudnn or project.cudnn,
-        cuda_compat=typed.cuda_compat,
+        requirements=(*requirements, *command.requirements),
+        overrides=tuple(overrides),
+        python=command.python or project.python,
+        cuda=command.cuda or project.cuda,
+        cudnn=command.cudnn or project.cudnn,
+        cuda_compat=command.cuda_compat,
     )
 
 
-def target_flags(target: Target) -> str:
-    """The flags that name a target again, for a command that we suggest."""
-    if target.origin != "given":
-        return ""
-    words = [word for machine in target.machines if machine.gpu for word in ("--gpu", machine.gpu)]
-    # There is one --driver for all GPUs. The oldest is the one that limits the stack.
-    oldest = min((m.driver for m in target.machines if m.driver), key=version, default=None)
-    if oldest and (
-        all(machine.driver == oldest for machine in target.machines)
-        or not any(
-            judge_machine(structs.replace(m, driver=oldest)).problems for m in target.machines
-        )
-    ):
-        words += ["--driver", oldest]
-    return " " + shlex.join(words) if words else ""
+make_command = suggest_make_command  # ALIAS
+target_flags = format_target_flags  # ALIAS

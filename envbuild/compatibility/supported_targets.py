@@ -1,60 +1,74 @@
-"""The rules, asked the other way round: which GPUs and drivers does a stack serve?"""
+"""Find the GPUs and drivers that a given stack runs on."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import groupby
 
-from msgspec import Struct
-
-from envbuild.compatibility.rules import judge
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.stack import Part
-from envbuild.model.target import Machine
-from envbuild.nvidia import drivers
-
-
-class Reach(Struct, frozen=True):
-    """The compute capabilities and Linux drivers that a stack serves."""
-
-    compute_capabilities: tuple[str, ...]
-    min_driver: str
-    full_driver: str
-    """From this driver on, nothing rests on minor-version compatibility."""
-
-    def __str__(self) -> str:
-        if not self.compute_capabilities:
-            return "no known GPU"
-        rows = GLOBAL.architectures
-        spans = []
-        for group in capability_spans(self.compute_capabilities):
-            names = [f"{rows[capability].name} ({capability})" for capability in group]
-            spans.append(names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}")
-        text = f"{', '.join(spans)}; driver {self.min_driver} or newer"
-        return (
-            text if self.full_driver == self.min_driver else f"{text} ({self.full_driver} in full)"
-        )
+from envbuild.compatibility.rules import judge_stack
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.platform import is_gpu_platform_supported
+from envbuild.model.stack import StackPart
+from envbuild.model.target import Machine, SupportedTargets
+from envbuild.nvidia.drivers import find_oldest_driver
 
 
-def capability_spans(served: Sequence[str]) -> list[list[str]]:
-    """The capabilities in runs with no gap."""
-    return [list(run) for wanted, run in groupby(capabilities(), served.__contains__) if wanted]
-
-
-def reach_where(cuda: str, fits: Callable[[Machine], bool]) -> Reach:
-    """The reach of a stack on this CUDA, given a way to try it on one GPU."""
-    served = tuple(c for c in capabilities() if fits(Machine(compute_capability=c)))
-    return Reach(served, drivers.oldest_driver(cuda), GLOBAL.toolkits[cuda].linux)
-
-
-def reach_of(parts: Sequence[Part], cuda: str | None, cudnn: str | None) -> Reach | None:
-    """A stack's reach according to the matrix. One with no CUDA has none."""
+def find_supported_targets(
+    parts: Sequence[StackPart], cuda: str | None, cudnn: str | None, matrix: Matrix = GLOBAL
+) -> SupportedTargets | None:
+    """Return what a stack runs on according to the matrix, or None if it does not use a GPU."""
     if cuda is None or not parts:
         return None
-    return reach_where(cuda, lambda machine: not judge(parts, cuda, cudnn, [machine]).problems)
+
+    def fits_machine(machine: Machine) -> bool:
+        return not judge_stack(parts, cuda, cudnn, [machine], matrix).problems
+
+    return collect_supported_targets(cuda, fits_machine, matrix)
+
+
+def collect_supported_targets(
+    cuda: str, fits: Callable[[Machine], bool], matrix: Matrix = GLOBAL
+) -> SupportedTargets:
+    """Return the compute capabilities that ``fits`` accepts, and the drivers for this CUDA."""
+    supported = tuple(
+        capability
+        for capability in list_capabilities(matrix)
+        if fits(Machine(compute_capability=capability))
+    )
+    return SupportedTargets(
+        supported, find_oldest_driver(cuda, matrix), matrix.toolkits[cuda].linux
+    )
 
 
 @cache
-def capabilities() -> list[str]:
-    """Those of GPUs that can be had in an x86-64 machine, oldest first."""
-    sold = {gpu.capability for gpu in GLOBAL.gpus if gpu.platform is None}
-    return [capability for capability in GLOBAL.architectures if capability in sold]
+def list_capabilities(matrix: Matrix = GLOBAL) -> list[str]:
+    """Return the compute capabilities of the GPUs on supported platforms, oldest first."""
+    in_use = {gpu.capability for gpu in matrix.gpus if is_gpu_platform_supported(gpu)}
+    return [capability for capability in matrix.architectures if capability in in_use]
+
+
+def group_capabilities(capabilities: Sequence[str], matrix: Matrix = GLOBAL) -> list[list[str]]:
+    """Split compute capabilities into groups, each of which skips no known capability."""
+    runs = groupby(list_capabilities(matrix), key=lambda known: known in capabilities)
+    return [list(run) for is_included, run in runs if is_included]
+
+
+def describe_supported_targets(targets: SupportedTargets, matrix: Matrix = GLOBAL) -> str:
+    """Return a line such as "Volta (7.0) to Hopper (9.0); driver 525.60.13 or newer"."""
+    if not targets.compute_capabilities:
+        return "no known GPU"
+    ranges = []
+    for group in group_capabilities(targets.compute_capabilities, matrix):
+        names = [f"{matrix.architectures[capability].name} ({capability})" for capability in group]
+        ranges.append(names[0] if len(names) == 1 else f"{names[0]} to {names[-1]}")
+    text = f"{', '.join(ranges)}; driver {targets.min_driver} or newer"
+    if targets.full_driver != targets.min_driver:
+        text += f" ({targets.full_driver} in full)"
+    return text
+
+
+from envbuild.model.target import SupportedTargets as Reach  # ALIAS  # noqa  # isort: skip  # fmt: skip
+
+reach_of = find_supported_targets  # ALIAS
+reach_where = collect_supported_targets  # ALIAS
+capabilities = list_capabilities  # ALIAS
+capability_spans = group_capabilities  # ALIAS

@@ -1,4 +1,4 @@
-"""One vocabulary for why something does not work."""
+"""The causes of failure. The resolver, the audit and the diagnosis all use these names."""
 
 from enum import StrEnum
 
@@ -6,6 +6,8 @@ from msgspec import Struct
 
 
 class Cause(StrEnum):
+    """Why a stack or an image does not work."""
+
     DRIVER_TOO_OLD = "driver-too-old"
     ARCH_UNSUPPORTED = "arch-unsupported"
     PTX_TOO_NEW = "ptx-too-new"
@@ -31,7 +33,7 @@ class Cause(StrEnum):
 
 
 class Problem(Struct, frozen=True):
-    """A broken rule."""
+    """A compatibility rule that a stack breaks, with a message for the user."""
 
     cause: Cause
     message: str

@@ -1,318 +1,288 @@
-"""Reading ``matrices/``, and looking facts up in it."""
+"""The ``Matrix``, which holds the tables of ``matrices/``, and the functions that load it."""
 
-import csv
 import os
-import re
-from collections.abc import Callable, Iterable
-from fnmatch import fnmatchcase, translate
+from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import msgspec
-from msgspec import Struct, field, structs
-from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
+from msgspec import structs
 
+from envbuild.matrix.data_files import read_csv, read_toml
 from envbuild.matrix.schema import (
     Architecture,
     Build,
-    Cudnn,
+    CudnnRelease,
+    DependentPins,
     DriverBranch,
-    Fault,
-    Follower,
     ForwardCompatibility,
     Framework,
-    Gpu,
+    GpuModel,
     GpuPackage,
+    KnownFault,
     LibraryRole,
-    Naming,
     NvidiaGroup,
     NvidiaPackages,
     OtherHardware,
-    Page,
-    Python,
-    Release,
+    PackageNaming,
+    PythonSeries,
     Toolkit,
-    Unsupported,
+    UnsupportedFrameworks,
+    VendorPage,
+    matches_patterns,
 )
-from envbuild.matrix.toml_cache import parsed
-from envbuild.matrix.versions import version
-from envbuild.util import home
-from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.matrix.user_overlay import EMPTY_OVERLAY, Overlay, add_paired_companions, read_overlay
 from envbuild.util.resources import data_path
 
-T = TypeVar("T")
-P = ParamSpec("P")
-
-REFRESHED = ("torch", "tensorflow", "jax", "onnxruntime", "cupy")
-"""The frameworks whose new releases can be learnt from their wheels."""
-
-
-class Pairing(Struct, frozen=True, forbid_unknown_fields=True):
-    """More releases of a companion, for the default index's build of one release."""
-
-    version: Release
-    companion: str
-    releases: tuple[Release, ...]
-
-
-class Additions(Struct, frozen=True, forbid_unknown_fields=True):
-    builds: tuple[Build, ...] = ()
-    pairings: tuple[Pairing, ...] = ()
-
-
-class Overlay(Struct, frozen=True, forbid_unknown_fields=True):
-    """Rows that were learnt from wheels. docs/refresh.md describes the file that keeps them."""
-
-    schema: Literal[1]
-    frameworks: dict[str, Additions] = field(default_factory=dict)
-    cudnn: tuple[Cudnn, ...] = ()
-
-
-_NO_OVERLAY = Overlay(1)
+REFRESHED = ("torch", "tensorflow", "jax", "onnxruntime", "cupy")  # ALIAS
 
 
 class Matrix:
-    """The facts in one folder, and those of an overlay that the folder lacks.
+    """The compatibility matrix: the facts in one folder, plus those that an overlay adds.
 
-    A table is read when it is first needed.
+    Each table is read when it is first used, and then stays the same. A matrix is hashed by its
+    identity, so a function that takes one can be cached.
     """
 
-    def __init__(self, folder: Path, overlay: Overlay = _NO_OVERLAY) -> None:
+    def __init__(self, folder: Path, overlay: Overlay = EMPTY_OVERLAY) -> None:
         self.folder = folder
         self._overlay = overlay
 
+    # GPUs, drivers and CUDA
+
     @cached_property
-    def gpus(self) -> list[Gpu]:
-        return self._table("gpus.csv", Gpu)
+    def gpus(self) -> list[GpuModel]:
+        """Every known GPU model."""
+        return read_csv(self.folder / "gpus.csv", GpuModel)
 
     @cached_property
     def architectures(self) -> dict[str, Architecture]:
-        return {row.capability: row for row in self._table("architectures.csv", Architecture)}
+        """The GPU architectures by compute capability, oldest first."""
+        rows = read_csv(self.folder / "architectures.csv", Architecture)
+        return {row.capability: row for row in rows}
 
     @cached_property
     def drivers(self) -> list[DriverBranch]:
-        return sorted(self._table("drivers.csv", DriverBranch), key=lambda row: row.branch)
+        """The driver branches, oldest first."""
+        rows = read_csv(self.folder / "drivers.csv", DriverBranch)
+        return sorted(rows, key=lambda row: row.branch)
 
     @cached_property
     def toolkits(self) -> dict[str, Toolkit]:
-        return {row.cuda: row for row in self._table("cuda.csv", Toolkit)}
+        """The CUDA toolkits by series, oldest first."""
+        return {row.cuda: row for row in read_csv(self.folder / "cuda.csv", Toolkit)}
 
     @cached_property
-    def cudnn(self) -> list[Cudnn]:
-        rows = self._table("cudnn.csv", Cudnn)
+    def compat_drivers(self) -> dict[str, ForwardCompatibility]:
+        """The forward-compatibility drivers by CUDA series."""
+        rows = read_csv(self.folder / "forward-compatibility.csv", ForwardCompatibility)
+        return {row.cuda: row for row in rows}
+
+    @cached_property
+    def cudnn(self) -> list[CudnnRelease]:
+        """The cuDNN releases, followed by those that only the overlay has."""
+        rows = read_csv(self.folder / "cudnn.csv", CudnnRelease)
         known = {(row.cudnn, row.cuda) for row in rows}
         return rows + [row for row in self._overlay.cudnn if (row.cudnn, row.cuda) not in known]
 
     @cached_property
     def libraries(self) -> list[LibraryRole]:
-        return self._table("libraries.csv", LibraryRole)
+        """NVIDIA's shared libraries, in groups by role."""
+        return read_csv(self.folder / "libraries.csv", LibraryRole)
 
-    def role_of(self, file: str) -> str | None:
-        """The role of one of NVIDIA's libraries."""
-        stem = library_stem(file)
-        rows = (r for r in self.libraries if any(fnmatchcase(stem, p) for p in r.files.split()))
-        return next((row.role for row in rows), None)
+    def find_library_role(self, file_name: str) -> str | None:
+        """Return "essential" or "optional" for one of NVIDIA's libraries, and None for others."""
+        stem = library_stem(file_name)
+        for row in self.libraries:
+            if matches_patterns(stem, row.files):
+                return row.role
+        return None
 
-    @cached_property
-    def gpu_packages(self) -> list[GpuPackage]:
-        return self._table("gpu-packages.csv", GpuPackage)
-
-    def is_optional(self, package: str, part: Literal["kernels", "libraries"]) -> bool:
-        """Whether a package, by its normalised name, is known to work without this part."""
-        rows = (row for row in self.gpu_packages if row.optional == part)
-        return any(fnmatchcase(package, name) for row in rows for name in row.packages.split())
-
-    def is_in_nvidia_group(self, name: str, group: NvidiaGroup) -> bool:
-        """Return whether a normalised package name is in a group of ``nvidia-packages.csv``."""
-        rows = [row for row in self.nvidia_packages if row.group == group]
-        return any(fnmatchcase(name, p) for row in rows for p in row.packages.split())
+    # Python
 
     @cached_property
-    def nvidia_packages(self) -> list[NvidiaPackages]:
-        return self._table("nvidia-packages.csv", NvidiaPackages)
+    def python_rows(self) -> dict[str, PythonSeries]:
+        """The rows of the Python series that an image can have, by series, oldest first."""
+        return {row.python: row for row in read_csv(self.folder / "python.csv", PythonSeries)}
 
     @cached_property
     def pythons(self) -> list[str]:
-        """The Python series that images can have, oldest first."""
+        """The Python series that an image can have, oldest first."""
         return list(self.python_rows)
 
-    @cached_property
-    def python_rows(self) -> dict[str, Python]:
-        return {row.python: row for row in self._table("python.csv", Python)}
-
-    @cached_property
-    def faults(self) -> list[Fault]:
-        return self._table("faults.csv", Fault)
-
-    @cached_property
-    def followers(self) -> list[Follower]:
-        return self._table("followers.csv", Follower)
-
-    @cached_property
-    def pages(self) -> list[Page]:
-        return self._table("pages.csv", Page)
-
-    @cached_property
-    def names(self) -> list[Naming]:
-        return self._table("names.csv", Naming)
-
-    @cached_property
-    def cuda_names(self) -> list[str]:
-        """conda's packages that have the version of the CUDA they stand for, the surest first."""
-        return [name for row in self.names if row.kind == "cuda" for name in row.packages.split()]
-
-    def naming(self, name: str) -> Naming | None:
-        """The row for a normalised name. One that spells it out comes before any wildcard."""
-        spelt = (row for row in self.names if f" {name} " in f" {row.packages} ")
-        return next(spelt, None) or next((r for r, p in self._wildcards if p.match(name)), None)
-
-    @cached_property
-    def _wildcards(self) -> list[tuple[Naming, re.Pattern[str]]]:
-        patterns = ((row, p) for row in self.names for p in row.packages.split() if "*" in p)
-        return [(row, re.compile(translate(pattern))) for row, pattern in patterns]
-
-    @cached_property
-    def forward(self) -> dict[str, ForwardCompatibility]:
-        rows = self._table("forward-compatibility.csv", ForwardCompatibility)
-        return {row.cuda: row for row in rows}
+    # Frameworks
 
     @cached_property
     def frameworks(self) -> dict[str, Framework]:
-        return {name: self._overlaid(framework) for name, framework in self._filed.items()}
-
-    def is_learnt(self, name: str, build: Build) -> bool:
-        """Whether a framework's build is known only from the overlay."""
-        return _identity(build) not in map(_identity, self._filed[name].builds)
-
-    @cached_property
-    def unsupported(self) -> list[Unsupported]:
-        return self._table("unsupported.csv", Unsupported)
-
-    @cached_property
-    def other_hardware(self) -> list[OtherHardware]:
-        return self._table("other-hardware.csv", OtherHardware)
-
-    def is_unsupported(self, name: str) -> bool:
-        """Whether a normalised package name is a GPU framework whose builds are not known."""
-        patterns = (pattern for row in self.unsupported for pattern in row.packages.split())
-        return any(fnmatchcase(name, p) for p in patterns) and not self.framework_named(name)
+        """The frameworks by name, with the builds that the overlay adds."""
+        return {
+            name: self._apply_overlay(framework)
+            for name, framework in self._frameworks_in_folder.items()
+        }
 
     def framework_named(self, name: str) -> Framework | None:
-        """The framework that a normalised package name stands for."""
+        """Return the framework that a normalised package name stands for, if there is one."""
         for framework in self.frameworks.values():
-            if name in (framework.name, *framework.aliases, *framework.packages):
+            if name == framework.name or name in framework.aliases or name in framework.packages:
                 return framework
         return None
 
+    def is_from_overlay(self, framework_name: str, build: Build) -> bool:
+        """Return whether only the overlay has this build of a framework."""
+        builds_in_folder = self._frameworks_in_folder[framework_name].builds
+        return _build_key(build) not in map(_build_key, builds_in_folder)
+
     @cached_property
-    def _filed(self) -> dict[str, Framework]:
-        paths = sorted((self.folder / "frameworks").glob("*.toml"))
-        found = (read_toml(path, Framework) for path in paths)
-        return {framework.name: framework for framework in found}
+    def faults(self) -> list[KnownFault]:
+        """The stacks that pass the rules but are known to fail."""
+        return read_csv(self.folder / "faults.csv", KnownFault)
 
-    def _overlaid(self, framework: Framework) -> Framework:
-        if not (added := self._overlay.frameworks.get(framework.name)):
-            return framework
-        known = set(map(_identity, framework.builds))
-        # A later envbuild that shares the cache may know more CUDA series than this one.
-        new = (
-            build
-            for build in added.builds
-            if _identity(build) not in known and set(build.cuda) <= set(self.toolkits)
+    @cached_property
+    def followers(self) -> list[DependentPins]:
+        """The packages whose pins change when a framework is overridden."""
+        return read_csv(self.folder / "followers.csv", DependentPins)
+
+    @cached_property
+    def unsupported(self) -> list[UnsupportedFrameworks]:
+        """The GPU frameworks that have no file in ``frameworks/``."""
+        return read_csv(self.folder / "unsupported.csv", UnsupportedFrameworks)
+
+    def is_unsupported(self, name: str) -> bool:
+        """Return whether a normalised package name is a GPU framework with no known builds."""
+        is_listed = any(matches_patterns(name, row.packages) for row in self.unsupported)
+        return is_listed and not self.framework_named(name)
+
+    # Other packages
+
+    @cached_property
+    def nvidia_packages(self) -> list[NvidiaPackages]:
+        """NVIDIA's own packages, in groups."""
+        return read_csv(self.folder / "nvidia-packages.csv", NvidiaPackages)
+
+    def is_in_nvidia_group(self, name: str, group: NvidiaGroup) -> bool:
+        """Return whether a normalised package name is in a group of ``nvidia-packages.csv``."""
+        return any(
+            row.group == group and matches_patterns(name, row.packages)
+            for row in self.nvidia_packages
         )
-        filed = (paired(build, added.pairings) for build in framework.builds)
-        return structs.replace(framework, builds=(*new, *filed))
 
-    def _table(self, name: str, row_type: type[T]) -> list[T]:
-        path = self.folder / name
-        with path.open(encoding="utf-8", newline="") as file:
-            return [
-                _checked({k: v for k, v in row.items() if v}, row_type, f"{path}, line {number}")
-                for number, row in enumerate(csv.DictReader(file), start=2)
-            ]
+    @cached_property
+    def gpu_packages(self) -> list[GpuPackage]:
+        """The GPU packages that work without their kernels or without some CUDA libraries."""
+        return read_csv(self.folder / "gpu-packages.csv", GpuPackage)
+
+    def is_optional(self, package: str, part: Literal["kernels", "libraries"]) -> bool:
+        """Return whether a package, given by its normalised name, works without this part."""
+        return any(
+            row.optional == part and matches_patterns(package, row.packages)
+            for row in self.gpu_packages
+        )
+
+    @cached_property
+    def other_hardware(self) -> list[OtherHardware]:
+        """The names by which a request asks for hardware that is not NVIDIA's."""
+        return read_csv(self.folder / "other-hardware.csv", OtherHardware)
+
+    @cached_property
+    def pages(self) -> list[VendorPage]:
+        """The framework vendors' own indexes and pages of links."""
+        return read_csv(self.folder / "pages.csv", VendorPage)
+
+    @cached_property
+    def names(self) -> list[PackageNaming]:
+        """The names in users' files that are not simply packages on the Python index."""
+        return read_csv(self.folder / "names.csv", PackageNaming)
+
+    @cached_property
+    def cuda_names(self) -> list[str]:
+        """The conda packages whose version is a CUDA version, the most reliable first."""
+        return [name for row in self.names if row.kind == "cuda" for name in row.packages.split()]
+
+    def find_naming(self, name: str) -> PackageNaming | None:
+        """Return the row of ``names.csv`` for a normalised name. An exact match comes first."""
+        for row in self.names:
+            if f" {name} " in f" {row.packages} ":
+                return row
+        for pattern, row in self._wildcard_namings:
+            if fnmatchcase(name, pattern):
+                return row
+        return None
+
+    @cached_property
+    def _wildcard_namings(self) -> list[tuple[str, PackageNaming]]:
+        return [
+            (pattern, row)
+            for row in self.names
+            for pattern in row.packages.split()
+            if "*" in pattern
+        ]
+
+    @cached_property
+    def _frameworks_in_folder(self) -> dict[str, Framework]:
+        paths = sorted((self.folder / "frameworks").glob("*.toml"))
+        frameworks = [read_toml(path, Framework) for path in paths]
+        return {framework.name: framework for framework in frameworks}
+
+    def _apply_overlay(self, framework: Framework) -> Framework:
+        additions = self._overlay.frameworks.get(framework.name)
+        if additions is None:
+            return framework
+        known = set(map(_build_key, framework.builds))
+        builds = []
+        for build in additions.builds:
+            # A newer envbuild that shares the cache may know more CUDA series than this one.
+            has_known_cuda = set(build.cuda) <= set(self.toolkits)
+            if has_known_cuda and _build_key(build) not in known:
+                builds.append(build)
+        builds += [add_paired_companions(build, additions.pairings) for build in framework.builds]
+        return structs.replace(framework, builds=tuple(builds))
+
+    role_of = find_library_role  # ALIAS
+    is_learnt = is_from_overlay  # ALIAS
+    naming = find_naming  # ALIAS
+
+    @property
+    def forward(self) -> dict[str, ForwardCompatibility]:  # ALIAS
+        return self.compat_drivers
 
 
-def library_stem(file: str) -> str:
-    """A library's name without its version, or the hash that a wheel which carries it adds."""
-    return file.partition(".")[0].partition("-")[0]
+def library_stem(file_name: str) -> str:
+    """Return a library's name without its version, or the hash that auditwheel adds to it."""
+    return file_name.partition(".")[0].partition("-")[0]
 
 
-def read_toml(path: Path, kind: type[T]) -> T:
-    """One of the matrix's files, checked against its schema."""
-    return _checked(parsed(path), kind, str(path))
-
-
-def _checked(fields: dict[str, Any], kind: type[T], where: str) -> T:
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise BadInputError(f"{where}: {error}.") from error
-
-
-def _identity(build: Build) -> tuple[str | None, ...]:
+def _build_key(build: Build) -> tuple[str | None, ...]:
+    """Return the fields that tell one build of a framework from another."""
     return build.package, build.version, build.extra, build.index
 
 
-def rank(build: Build) -> tuple[Version, Version]:
-    """Framework files and listings order their builds by this, highest first."""
-    return version(build.version), version(build.cuda[0])
-
-
-def paired(build: Build, pairings: Iterable[Pairing]) -> Build:
-    """A build with those of the companions' releases that are meant for it."""
-    for pair in pairings:
-        if (pair.version, "default") == (build.version, build.index) and pair.releases:
-            both = {*pair.releases, *build.companions.get(pair.companion, ())}
-            listed = {pair.companion: tuple(sorted(both, key=version, reverse=True))}
-            build = structs.replace(build, companions=build.companions | listed)
-    return build
-
-
-def recent(releases: Iterable[str]) -> Version:
-    """The third newest of the known releases. An unknown one above it counts as new."""
-    return sorted(set(map(version, releases)))[-3:][0]
-
-
-def overlay_path() -> Path:
-    return home.cache_dir() / "matrix-overlay.json"
-
-
-def read_overlay() -> Overlay:
-    """The user's overlay. One that is damaged, or of another format, counts as empty."""
-    try:
-        overlay = msgspec.json.decode(overlay_path().read_bytes(), type=Overlay)
-        for added in overlay.frameworks.values():
-            _check_texts(added)
-    except (OSError, UnavailableError, ValueError, msgspec.MsgspecError, RecursionError):
-        return _NO_OVERLAY
-    return overlay
-
-
-def _check_texts(added: Additions) -> None:
-    """The schema takes any text for these, and the resolver would trip over a wrong one."""
-    texts = [pair.companion for pair in added.pairings]
-    for build in added.builds:
-        SpecifierSet(build.cudnn_range or "")
-        texts += [f"{build.package}[{build.extra or ''}]", *build.caps, *build.requires]
-        texts += build.companions
-    for text in texts:
-        Requirement(text)
-
-
 @cache
-def shipped() -> Matrix:
-    """The matrix that ships with envbuild."""
+def load_shipped_matrix() -> Matrix:
+    """Return the matrix that ships with envbuild, without the user's overlay."""
     return Matrix(data_path("matrices"))
 
 
 def load_matrix() -> Matrix:
-    """The shipped matrix, with the rows that this user has learnt since."""
-    return _for_home(os.environ.get("ENVBUILD_HOME"))
+    """Return the shipped matrix plus the user's overlay, as it is on disk at this moment."""
+    overlay = read_overlay()
+    if overlay == EMPTY_OVERLAY:
+        return load_shipped_matrix()
+    return _load_overlaid_matrix(msgspec.json.encode(overlay))
 
 
+@cache
+def _load_overlaid_matrix(overlay_json: bytes) -> Matrix:
+    """Return one object for equal overlays, so that the results cached for it are reused."""
+    overlay = msgspec.json.decode(overlay_json, type=Overlay)
+    return Matrix(load_shipped_matrix().folder, overlay)
+
+
+# From here to GLOBAL: the stand-in for code that is not given a matrix yet.
+
+T = TypeVar("T")
+P = ParamSpec("P")
 _forgetters: list[Callable[[], None]] = []
 
 
@@ -331,14 +301,29 @@ def reload() -> None:
 
 @until_reload
 def _for_home(_home: str | None) -> Matrix:
-    overlay = read_overlay()
-    return shipped() if overlay == _NO_OVERLAY else Matrix(shipped().folder, overlay)
+    return load_matrix()
 
 
 class _Global:
     def __getattr__(self, name: str) -> Any:
-        return getattr(load_matrix(), name)
+        return getattr(_for_home(os.environ.get("ENVBUILD_HOME")), name)
+
+    def __hash__(self) -> int:
+        # A cache keyed by this object misses once it stands for another matrix.
+        return hash(_for_home(os.environ.get("ENVBUILD_HOME")))
 
 
 GLOBAL = cast(Matrix, _Global())
 """Stands in for the matrix in code that is not given one yet."""
+
+
+shipped = load_shipped_matrix  # ALIAS
+from envbuild.matrix.data_files import read_toml as read_toml  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import Overlay as Overlay  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import FrameworkAdditions as Additions  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import CompanionPairing as Pairing  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import overlay_path as overlay_path  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import read_overlay as read_overlay  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.user_overlay import add_paired_companions as paired  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.schema import build_sort_key as rank  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.matrix.versions import oldest_recent_release as recent  # ALIAS  # noqa  # isort: skip  # fmt: skip

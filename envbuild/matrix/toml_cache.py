@@ -1,4 +1,8 @@
-"""The matrix's TOML files, kept parsed in the cache: parsing takes longer than resolving."""
+"""Cache the matrix's TOML files as JSON, because parsing TOML takes longer than resolving.
+
+A cache entry is a checksum followed by the JSON. The checksum covers both the TOML and the JSON,
+so an entry that is out of date or damaged is ignored.
+"""
 
 import hashlib
 from contextlib import suppress
@@ -10,30 +14,36 @@ import msgspec
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 
-_SEAL = hashlib.sha256().digest_size
+_CHECKSUM_SIZE = hashlib.sha256().digest_size
 
 
-def parsed(path: Path) -> dict[str, Any]:
-    """A TOML file's content. A copy that is damaged, or is of another text, counts as none."""
-    text, name = path.read_bytes(), f"{path.parent.name}-{path.stem}"
+def parse_toml_cached(path: Path) -> dict[str, Any]:
+    """Return the content of a TOML file, from the cache if possible."""
+    toml = path.read_bytes()
+    entry_name = f"{path.parent.name}-{path.stem}"
     with suppress(OSError, UnavailableError):
-        kept = (home.cache_dir("matrix") / name).read_bytes()
-        if kept[:_SEAL] == _seal(text, kept[_SEAL:]):
-            return dict(msgspec.json.decode(kept[_SEAL:]))
-    copy = msgspec.json.encode(_parse(text, path))
+        entry = (home.cache_dir("matrix") / entry_name).read_bytes()
+        checksum, json = entry[:_CHECKSUM_SIZE], entry[_CHECKSUM_SIZE:]
+        if checksum == _compute_checksum(toml, json):
+            return dict(msgspec.json.decode(json))
+
+    json = msgspec.json.encode(_parse_toml(toml, path))
     with suppress(OSError, UnavailableError):
-        home.write_atomic(home.cache_dir("matrix") / name, _seal(text, copy) + copy)
-    return dict(msgspec.json.decode(copy))
+        entry = _compute_checksum(toml, json) + json
+        home.write_atomic(home.cache_dir("matrix") / entry_name, entry)
+    # Decoding the JSON gives the same types as a cache hit does, such as strings for dates.
+    return dict(msgspec.json.decode(json))
 
 
-def _parse(text: bytes, path: Path) -> dict[str, Any]:
+def _parse_toml(toml: bytes, path: Path) -> dict[str, Any]:
+    # Imported late, since a cache hit does not need it.
     import tomllib
 
     try:
-        return tomllib.loads(text.decode("utf-8"))
+        return tomllib.loads(toml.decode("utf-8"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise BadInputError(f"{path}: {error}.") from error
 
 
-def _seal(text: bytes, copy: bytes) -> bytes:
-    return hashlib.sha256(hashlib.sha256(text).digest() + copy).digest()
+def _compute_checksum(toml: bytes, json: bytes) -> bytes:
+    return hashlib.sha256(hashlib.sha256(toml).digest() + json).digest()

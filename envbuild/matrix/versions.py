@@ -1,4 +1,8 @@
-"""Dotted numbers: CUDA series, Pythons, compute capabilities and drivers."""
+"""Parse and compare dotted versions: CUDA, cuDNN, Python, drivers and compute capabilities.
+
+A *series* is the first two numbers of a version, such as ``12.6`` for ``12.6.3``. Most functions
+are cached, because the resolver compares the same few versions many times.
+"""
 
 import re
 from collections.abc import Iterable
@@ -9,72 +13,115 @@ from packaging.version import Version
 
 from envbuild.util.errors import BadInputError, quoted
 
+_COMPACT_SERIES = re.compile(r"cu([0-9]{1,2})([0-9])|(?:cp|py)([23])([0-9]{1,2})")
+_DOTTED_SERIES = re.compile(r"(?:v|==?)?([0-9]{1,4}(?:\.[0-9]{1,4}){0,3})(?:\.[x*])?")
+# No Python series has had this many patch releases.
+_MAX_PYTHON_PATCH = 40
+
 
 @cache
-def version(text: str) -> Version:
-    """Remembered, since the resolver compares the same few many times.
-
-    A release named by its year, such as ``R2024b``, sorts rightly once its letter is gone.
-    """
+def parse_version(text: str) -> Version:
+    """Return a version that can be compared. MATLAB's ``R2024b`` is read as ``2024b``."""
     return Version(text.removeprefix("R"))
 
 
-def series(text: str) -> str:
-    """``12.6`` for ``12.6.3``."""
+def version_series(text: str) -> str:
+    """Return the first two numbers of a version: ``12.6`` for ``12.6.3``."""
     return ".".join(text.split(".")[:2])
 
 
-def late_release(python: str) -> str:
-    """Stands for the last release of a Python series, which is what an image has."""
+def sm_name(capability: str) -> str:
+    """Return NVIDIA's name for a compute capability: ``sm_86`` for ``8.6``."""
+    return "sm_" + capability.replace(".", "")
+
+
+def assumed_python_release(python: str) -> str:
+    """Return a late patch release of a Python series, to use until the real one is known.
+
+    An image always gets the last release of its series.
+    """
     return f"{python}.15"
 
 
 @cache
-def in_series(text: str, wanted: str | None) -> bool:
-    """Whether two versions agree as far as both go: ``12.6`` is in ``12`` and in ``12.6.3``."""
-    if wanted is None:
+def is_in_series(text: str, series: str | None) -> bool:
+    """Return whether two versions agree in all the numbers that both have.
+
+    ``12.6`` is in ``12`` and in ``12.6.3``. Every version is in the series ``None``.
+    """
+    if series is None:
         return True
-    return all(a == b for a, b in zip(version(text).release, version(wanted).release, strict=False))
+    pairs = zip(parse_version(text).release, parse_version(series).release, strict=False)
+    return all(left == right for left, right in pairs)
 
 
 @cache
-def within(text: str, span: tuple[str, str]) -> bool:
-    """Whether a version lies between two others, both included."""
-    return version(span[0]) <= version(text) <= version(span[1])
+def is_in_range(text: str, bounds: tuple[str, str]) -> bool:
+    """Return whether a version lies between two others, both included."""
+    lowest, highest = bounds
+    return parse_version(lowest) <= parse_version(text) <= parse_version(highest)
 
 
 @cache
-def satisfies(text: str, specifier: str) -> bool:
-    """Whether a version meets a specifier such as ``>=8.1,<9``."""
-    return SpecifierSet(specifier).contains(version(text), prereleases=True)
+def satisfies_specifier(text: str, specifier: str) -> bool:
+    """Return whether a version satisfies a specifier such as ``>=8.1,<9``."""
+    return SpecifierSet(specifier).contains(parse_version(text), prereleases=True)
 
 
 @cache
-def admits_series(specifier: str, wanted: str) -> bool:
-    """Whether a specifier such as ``>=3.8.1`` allows some release of a Python series."""
-    return any(satisfies(f"{wanted}.{patch}", specifier) for patch in range(40))
+def allows_python_series(specifier: str, python: str) -> bool:
+    """Return whether a specifier such as ``>=3.8.1`` allows some release of a Python series."""
+    return any(
+        satisfies_specifier(f"{python}.{patch}", specifier) for patch in range(_MAX_PYTHON_PATCH)
+    )
 
 
-def floors(specifier: SpecifierSet) -> list[Version]:
-    """The version that each clause starts at, for those with a lower bound."""
-    bounded = (clause for clause in specifier if clause.operator in ("==", "~=", ">=", ">"))
-    return [version(clause.version.removesuffix(".*")) for clause in bounded]
+def lower_bounds(specifier: SpecifierSet) -> list[Version]:
+    """Return the version of each clause that sets a lower bound."""
+    return [
+        parse_version(clause.version.removesuffix(".*"))
+        for clause in specifier
+        if clause.operator in ("==", "~=", ">=", ">")
+    ]
 
 
-def span(versions: Iterable[str]) -> str:
-    """``3.9-3.12`` for those and the ones between."""
-    known = sorted(versions, key=version)
-    return "-".join(dict.fromkeys([known[0], known[-1]]))
+def oldest_recent_release(releases: Iterable[str]) -> Version:
+    """Return the third newest release. An unknown release above it may simply be new."""
+    three_newest = sorted(set(map(parse_version, releases)))[-3:]
+    return three_newest[0]
+
+
+def format_version_range(versions: Iterable[str]) -> str:
+    """Return the lowest and the highest version as ``3.9-3.12``, or the only version."""
+    ordered = sorted(versions, key=parse_version)
+    if ordered[0] == ordered[-1]:
+        return ordered[0]
+    return f"{ordered[0]}-{ordered[-1]}"
 
 
 def parse_series(text: str | None, what: str, example: str) -> str | None:
-    """A version as the user typed it: ``12``, ``12.x``, ``12.6``, ``v12.6`` or ``cu126``."""
+    """Normalise a version that a user typed: ``12``, ``12.x``, ``12.6``, ``v12.6`` or ``cu126``.
+
+    ``what`` (such as "CUDA") and ``example`` go into the error message.
+    """
     if text is None:
         return None
     cleaned = text.strip().lower()
-    if packed := re.fullmatch(r"cu([0-9]{1,2})([0-9])|(?:cp|py)([23])([0-9]{1,2})", cleaned):
-        return ".".join(part for part in packed.groups() if part)
-    found = re.fullmatch(r"(?:v|==?)?([0-9]{1,4}(?:\.[0-9]{1,4}){0,3})(?:\.[x*])?", cleaned)
-    if not found:
+    compact = _COMPACT_SERIES.fullmatch(cleaned)
+    if compact:
+        return ".".join(number for number in compact.groups() if number)
+    dotted = _DOTTED_SERIES.fullmatch(cleaned)
+    if not dotted:
         raise BadInputError(f"{quoted(text)} is not a {what} version.", f"Write it like {example}.")
-    return str(version(found[1]))
+    return str(parse_version(dotted[1]))
+
+
+version = parse_version  # ALIAS
+series = version_series  # ALIAS
+late_release = assumed_python_release  # ALIAS
+in_series = is_in_series  # ALIAS
+within = is_in_range  # ALIAS
+satisfies = satisfies_specifier  # ALIAS
+admits_series = allows_python_series  # ALIAS
+floors = lower_bounds  # ALIAS
+span = format_version_range  # ALIAS

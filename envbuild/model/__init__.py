@@ -1,1 +1,1 @@
-"""The values that the pipeline passes along: Request, Target, Stack, Lock and Certificate."""
+"""The values that the pipeline passes along, such as Request, Target, Stack and Lock."""

@@ -1,4 +1,4 @@
-"""The certificate, and its levels of evidence."""
+"""The certificate: the checks that were run on an image, and the level that it reached."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -6,34 +6,36 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from envbuild.compatibility.rules import Verdict
-from envbuild.compatibility.supported_targets import Reach
 from envbuild.matrix.causes import Cause
 from envbuild.model.stack import Stack
-from envbuild.model.target import Machine, Target
+from envbuild.model.target import Machine, SupportedTargets, Target
+from envbuild.model.verdict import Verdict
 
-Status = Literal["passed", "failed", "warning", "skipped"]
+CheckStatus = Literal["passed", "failed", "warning", "skipped"]
 
 
 class Level(StrEnum):
-    """Each level includes those before it."""
+    """How far an image was verified. Each level includes those before it."""
 
     BUILT = "built"
-    """The image holds what the lock names. What has no lock passes this level by."""
+    """The image contains what the lock names. An image with no lock skips this level."""
     AUDITED = "audited"
     """Its CUDA libraries load and agree, and it has kernels for every target."""
     CPU = "cpu"
-    """The mandatory workloads computed right answers on the CPU."""
+    """The mandatory workloads computed correct results on the CPU."""
     GPU = "gpu"
-    """They computed right answers on a real GPU."""
+    """They computed correct results on a real GPU."""
 
     def reaches(self, other: "Level") -> bool:
+        """Return whether this level is at least as high as another."""
         return list(Level).index(self) >= list(Level).index(other)
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
+    """The result of one check."""
+
     name: str
-    status: Status
+    status: CheckStatus
     cause: Cause | None
     detail: str
     seconds: float | None = None
@@ -42,55 +44,59 @@ class Check(Struct, frozen=True, omit_defaults=True):
     peak_gpu_memory: int | None = None
     """In bytes, as is ``peak_memory``."""
     output: str | None = None
-    """The end of what a failed job, or one of the project's own checks, printed."""
+    """The last lines of output of a failed job, or of one of the project's own checks."""
     command: str | None = None
-    """What one of the project's own checks runs. No other check has one."""
+    """The command of one of the project's own checks. Other checks have none."""
     advice: tuple[str, ...] | None = None
     """What to do about a failed check."""
 
 
 class ImageName(Struct, frozen=True):
+    """The name by which an image was verified, and its id."""
+
     ref: str
     id: str
 
 
-class Host(Struct, frozen=True, omit_defaults=True):
-    """Where the checks ran, which need not be the target."""
+class VerificationHost(Struct, frozen=True, omit_defaults=True):
+    """The machine on which the checks ran. It may differ from the target."""
 
     engine: str
     emulated: bool
     gpu: Machine | None
-    """The GPU on which a workload gave a right answer, if there is one."""
+    """The GPU on which a workload computed a correct result, if there is one."""
     gpu_access: str | None = None
-    """How that GPU was reached."""
+    """How the container was given access to that GPU."""
 
 
-class Evidence(Struct, frozen=True):
+class MachineEvidence(Struct, frozen=True):
     """What was observed for one machine of the target."""
 
     machine: Machine
     evidence: Literal["ran", "audited", "none"]
-    """Only ``ran`` says that the workloads passed on such a GPU, under such a driver."""
+    """Only ``ran`` means that the workloads passed on this kind of GPU and driver."""
 
 
-class WorkloadSet(Struct, frozen=True):
+class CertifiedWorkloads(Struct, frozen=True):
+    """Which set of workloads was run."""
+
     choice: Literal["none", "quick", "full"]
     digest: str
-    """Of the probes' and workloads' code."""
+    """The digest of the code of the probes and workloads."""
 
 
-class Pushed(Struct, frozen=True):
+class PushedImage(Struct, frozen=True):
     """Where ``make --push`` put the image."""
 
     ref: str
     digest: str
-    """Of the image's manifest in that registry."""
+    """The digest of the image's manifest in that registry."""
     certificate: str
     """The digest of the manifest that attaches this certificate to it."""
 
 
 class Certificate(Struct, frozen=True, omit_defaults=True):
-    """What was observed of an image, and the level that this earns."""
+    """The results of verifying an image, and the level that they reach."""
 
     schema: Literal[1]
     status: Literal["passed", "failed"]
@@ -99,45 +105,63 @@ class Certificate(Struct, frozen=True, omit_defaults=True):
     image: ImageName
     stack: Stack
     target: Target
-    host: Host
+    host: VerificationHost
     checks: tuple[Check, ...]
-    serves: Reach | None
-    """According to the kernels found in the image."""
+    serves: SupportedTargets | None
+    """The GPUs and drivers that the image supports, according to the kernels found in it."""
     warnings: tuple[str, ...]
     not_tested: tuple[str, ...]
-    targets: tuple[Evidence, ...] | None = None
-    workloads: WorkloadSet | None = None
+    targets: tuple[MachineEvidence, ...] | None = None
+    workloads: CertifiedWorkloads | None = None
     python: str | None = None
-    """The interpreter that was checked, where it was not the one of a lock."""
+    """The interpreter that was checked, if it was not installed from a lock."""
     observed: datetime | None = None
     reused: bool | None = None
-    """Whether it was kept from the time ``observed``, and nothing was run now."""
-    pushed: tuple[Pushed, ...] | None = None
+    """Whether the certificate comes from the cache. The checks ran at the time ``observed``."""
+    pushed: tuple[PushedImage, ...] | None = None
 
     def renamed(self, ref: str) -> "Certificate":
-        """The same certificate, under another name of the same image."""
+        """Return the same certificate for another name of the same image."""
         return structs.replace(self, image=ImageName(ref, self.image.id))
 
 
-def passed(name: str, detail: str) -> Check:
+def passed_check(name: str, detail: str) -> Check:
+    """Return a check that passed."""
     return Check(name, "passed", None, detail)
 
 
-def failed(name: str, cause: Cause, detail: str) -> Check:
+def failed_check(name: str, cause: Cause, detail: str) -> Check:
+    """Return a check that failed."""
     return Check(name, "failed", cause, detail)
 
 
-def warning(name: str, detail: str, cause: Cause | None = None) -> Check:
+def warning_check(name: str, detail: str, cause: Cause | None = None) -> Check:
+    """Return a check that ended with a warning, which does not fail the certificate."""
     return Check(name, "warning", cause, detail)
 
 
-def skipped(name: str, detail: str) -> Check:
+def skipped_check(name: str, detail: str) -> Check:
+    """Return a check that was not run. ``detail`` says why."""
     return Check(name, "skipped", None, detail)
 
 
-def from_verdict(name: str, verdict: Verdict, otherwise: str) -> Check:
+def check_from_verdict(name: str, verdict: Verdict, otherwise: str) -> Check:
+    """Return a check for a verdict of the rules. ``otherwise`` is its detail if it passes."""
     if verdict.problems:
-        return failed(name, verdict.problems[0].cause, verdict.problems[0].message)
-    return (
-        warning(name, " ".join(verdict.warnings)) if verdict.warnings else passed(name, otherwise)
-    )
+        problem = verdict.problems[0]
+        return failed_check(name, problem.cause, problem.message)
+    if verdict.warnings:
+        return warning_check(name, " ".join(verdict.warnings))
+    return passed_check(name, otherwise)
+
+
+Host = VerificationHost  # ALIAS
+Evidence = MachineEvidence  # ALIAS
+WorkloadSet = CertifiedWorkloads  # ALIAS
+Pushed = PushedImage  # ALIAS
+Status = CheckStatus  # ALIAS
+passed = passed_check  # ALIAS
+failed = failed_check  # ALIAS
+warning = warning_check  # ALIAS
+skipped = skipped_check  # ALIAS
+from_verdict = check_from_verdict  # ALIAS

@@ -1,7 +1,7 @@
-"""Requirements that say where their source is: a git repository, an archive or a folder.
+"""Direct requirements: those that point to a git repository, a source archive or a folder.
 
-Each is kept as ``name @ url``, so that it passes wherever a requirement does. Only its files can
-tell the name of one that was given without, so until they are read it has a made-up one.
+Each is stored as ``name @ url``, so that it can go wherever a requirement can. One that was given
+without a name has a placeholder name until its files are read.
 """
 
 import hashlib
@@ -13,108 +13,152 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from packaging.requirements import Requirement
 
-UNNAMED = "unnamed-"
-_EDITABLE = re.compile(r"(?:-e\s*|--editable[\s=]+)")
-_NAMED = re.compile(r"(?P<name>[A-Za-z0-9._-]+) *(?P<extras>\[[^]]*\])? *@ *(?P<rest>[^ ].*)")
-_ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz|tar\.bz2|tbz|tar\.xz|txz)$", re.IGNORECASE)
-_EXTRAS = re.compile(r"(.*?)(\[[A-Za-z0-9._, -]*\])?")
-_SCHEMES = re.compile(r"(https?|file|git\+(https?|ssh|git|file))://")
+UNNAMED_PREFIX = "unnamed-"
+"""The start of every placeholder name."""
+
+_EDITABLE_FLAG = re.compile(r"(?:-e\s*|--editable[\s=]+)")
+_NAME_AT_LOCATION = re.compile(
+    r"(?P<name>[A-Za-z0-9._-]+) *(?P<extras>\[[^]]*\])? *@ *"
+    r"(?P<location>(?:[a-z+]+://|file:|[./~]).*)"
+)
+_ARCHIVE_SUFFIX = re.compile(r"\.(zip|tar|tar\.gz|tgz|tar\.bz2|tbz|tar\.xz|txz)$", re.IGNORECASE)
+_TRAILING_EXTRAS = re.compile(r"(.*?)(\[[A-Za-z0-9._, -]*\])?")
+_SUPPORTED_SCHEME = re.compile(r"(https?|file|git\+(https?|ssh|git|file))://")
 
 
-class Direct(NamedTuple):
+class DirectReference(NamedTuple):
+    """The place that a direct requirement points to."""
+
     kind: Literal["git", "archive", "folder"]
     location: str
-    """A URL. For git it is the one that git takes."""
+    """A URL. For a repository, it has no ``git+`` prefix and no revision."""
     revision: str | None
     subdirectory: str | None
     editable: bool
 
 
-def is_wheel(url: str) -> bool:
+def parse_direct_reference(requirement: Requirement) -> DirectReference | None:
+    """Return where a requirement points to, or None if it is for an index or a wheel."""
+    if not requirement.url or _is_wheel_url(requirement.url):
+        return None
+    url, _, fragment = requirement.url.partition("#")
+    options = dict(parse_qsl(fragment))
+    subdirectory = options.get("subdirectory")
+    editable = "editable" in options
+    if url.startswith("git+"):
+        # An @ before the path belongs to a login, and not to a revision.
+        server, path = re.findall(r"git\+(\w+://[^/]*)(.*)", url)[0]
+        revision = ""
+        if "@" in path:
+            path, _, revision = path.rpartition("@")
+        return DirectReference(
+            "git", server + path, unquote(revision) or None, subdirectory, editable
+        )
+    if url.startswith("file:") and not _ARCHIVE_SUFFIX.search(url):
+        return DirectReference("folder", url, None, subdirectory, editable)
+    return DirectReference("archive", url, None, subdirectory, editable)
+
+
+def normalize_direct_requirement(text: str) -> str:
+    """Rewrite any of pip's forms of a direct requirement as ``name @ url``.
+
+    Return other text unchanged. Raise ``ValueError``, with the reason, for an unusable location.
+    """
+    editable = _EDITABLE_FLAG.match(text)
+    body = text[editable.end() :] if editable else text
+    body, *markers = re.split(r"\s+;\s*|;\s+", body, maxsplit=1)
+    marker_suffix = f" ; {markers[0]}" if any(markers) else ""
+    named = _NAME_AT_LOCATION.fullmatch(body)
+    location = named["location"] if named else body
+
+    if _is_wheel_url(location) or location.endswith(".whl"):
+        # A wheel cannot be editable, so the flag is ignored.
+        return body + marker_suffix if editable else text
+    if not (editable or named or _looks_like_location(location)):
+        return text
+
+    fragment = ""
+    if "://" in location or location.startswith(("git+", "file:")):
+        location, _, fragment = location.partition("#")
+    options = dict(parse_qsl(fragment.replace("+", "%2B")))
+    location, extras = _split_extras(location)
+    egg_name, egg_extras = _split_extras(options.pop("egg", ""))
+    url = _location_to_url(location) + _format_fragment(options, editable=bool(editable))
+
+    if named:
+        name = named["name"]
+        extras = named["extras"] or extras
+    else:
+        # Older releases of pip let a version follow the name in #egg=.
+        name = re.split(r"[=<>]|-(?=[0-9]+\.|dev$)", egg_name)[0]
+    if not name:
+        url_without_login = re.sub("//[^/]*@", "//", url)
+        name = UNNAMED_PREFIX + hashlib.sha256(url_without_login.encode()).hexdigest()[:8]
+    return f"{name}{extras or egg_extras} @ {url}{marker_suffix}"
+
+
+def _is_wheel_url(url: str) -> bool:
     return bool(re.match(r"(https?|file)://[^?#]+\.whl([?#]|$)", url))
 
 
-def direct_of(item: Requirement) -> Direct | None:
-    """None for a requirement that an index or a wheel serves."""
-    if not item.url or is_wheel(item.url):
-        return None
-    place, _, fragment = item.url.partition("#")
-    options = dict(parse_qsl(fragment))
-    rest = (options.get("subdirectory"), "editable" in options)
-    if place.startswith("git+"):
-        start, path = re.findall(r"git\+(\w+://[^/]*)(.*)", place)[0]
-        path, _, revision = path.rpartition("@") if "@" in path else (path, "", "")
-        return Direct("git", start + path, unquote(revision) or None, *rest)
-    is_folder = place.startswith("file:") and not _ARCHIVE.search(place)
-    return Direct("folder" if is_folder else "archive", place, None, *rest)
-
-
-def spelled_out(text: str) -> str:
-    """What pip takes for a source, as ``name @ url``. Any other text is left as it is.
-
-    Raises ``ValueError`` with the reason where it is a source that cannot be used.
-    """
-    editable = _EDITABLE.match(text)
-    given = text[editable.end() :] if editable else text
-    given, marker = [*re.split(r"\s+;\s*|;\s+", given, maxsplit=1), ""][:2]
-    named = _NAMED.fullmatch(given)
-    if named and not re.match(r"[a-z+]+://|file:|[./~]", named["rest"]):
-        named = None
-    place = named["rest"] if named else given
-    if is_wheel(place) or place.endswith(".whl") or not (editable or named or _is_place(place)):
-        return given + (f" ; {marker}" if marker else "") if editable else text
-    is_url = "://" in place or place.startswith(("git+", "file:"))
-    place, _, fragment = place.partition("#") if is_url else (place, "", "")
-    options = dict(parse_qsl(fragment.replace("+", "%2B")))
-    place, extras = _split_extras(place)
-    name, egg_extras = _split_extras(options.pop("egg", ""))
-    url = _url(place) + _fragment(options, editable=bool(editable))
-    # Older releases of pip let a version follow the name.
-    name = named["name"] if named else re.split(r"[=<>]|-(?=[0-9]+\.|dev$)", name)[0]
-    name = name or UNNAMED + hashlib.sha256(re.sub("//[^/]*@", "//", url).encode()).hexdigest()[:8]
-    extras = (named and named["extras"]) or extras or egg_extras
-    return f"{name}{extras} @ {url}" + (f" ; {marker}" if marker else "")
-
-
-def _is_place(text: str) -> bool:
-    """As for pip, a bare word is a package's name even where a folder has it too."""
-    bare = _split_extras(text)[0]
-    is_path = "/" in re.split(r"[;@<>=]", bare)[0] or _ARCHIVE.search(bare)
-    return bool(re.match(r"[./~]|[a-z+]+://|file:|git\+", bare) or is_path)
+def _looks_like_location(text: str) -> bool:
+    """Return whether text is a path or a URL. As in pip, a bare word is a package's name."""
+    text, _ = _split_extras(text)
+    if re.match(r"[./~]|[a-z+]+://|file:|git\+", text) or _ARCHIVE_SUFFIX.search(text):
+        return True
+    name = re.split(r"[;@<>=]", text)[0]
+    return "/" in name
 
 
 def _split_extras(text: str) -> tuple[str, str]:
-    found = _EXTRAS.fullmatch(text.strip())
-    return (found[1], found[2] or "") if found else (text, "")
+    """Split ``./folder[dev]`` into ``./folder`` and ``[dev]``."""
+    match = _TRAILING_EXTRAS.fullmatch(text.strip())
+    if not match:
+        return text, ""
+    return match[1], match[2] or ""
 
 
-def _url(place: str) -> str:
-    if re.match(r"file:(?!//)", place):
-        place = unquote(place.removeprefix("file:"))
-    elif scp := re.fullmatch(r"git\+([\w.-]+@[\w.-]+):(?!//)/?(.*)", place):
-        place = f"git+ssh://{scp[1]}/{scp[2]}"
-    if "://" not in place:
-        if ":" in place.partition("/")[0]:
+def _location_to_url(location: str) -> str:
+    scp_style = re.fullmatch(r"git\+([\w.-]+@[\w.-]+):(?!//)/?(.*)", location)
+    if scp_style:
+        location = f"git+ssh://{scp_style[1]}/{scp_style[2]}"
+    elif re.match(r"file:(?!//)", location):
+        location = unquote(location.removeprefix("file:"))
+
+    if "://" not in location:
+        if ":" in location.partition("/")[0]:
             raise ValueError("it is neither a URL nor a path")
-        return Path(os.path.abspath(os.path.expanduser(place))).as_uri()
-    place = re.sub(r"^git://", "git+git://", place)
-    if not _SCHEMES.match(place):
+        return Path(os.path.abspath(os.path.expanduser(location))).as_uri()
+
+    url = re.sub(r"^git://", "git+git://", location)
+    if not _SUPPORTED_SCHEME.match(url):
         raise ValueError("only git, http(s) and paths can be read")
     try:
-        parts = urlsplit(place)
-        _ = parts.port
+        parts = urlsplit(url)
+        _ = parts.port  # Reading the port validates it.
     except ValueError:
+        # The original error could quote a password.
         raise ValueError("its URL is not valid") from None
-    if " " in place or not (parts.hostname or parts.scheme.endswith("file")):
+    if " " in url or not (parts.hostname or parts.scheme.endswith("file")):
         raise ValueError("its URL is not valid")
-    return place
+    return url
 
 
-def _fragment(options: dict[str, str], *, editable: bool) -> str:
-    folder = PurePosixPath(options.get("subdirectory", "."))
-    if folder.is_absolute() or ".." in folder.parts:
+def _format_fragment(options: dict[str, str], *, editable: bool) -> str:
+    """Return the ``#...`` part of a URL, with only the options that envbuild uses."""
+    subdirectory = PurePosixPath(options.get("subdirectory", "."))
+    if subdirectory.is_absolute() or ".." in subdirectory.parts:
         raise ValueError("its subdirectory lies outside it")
-    words = [f"subdirectory={quote(str(folder))}"] if folder.parts else []
-    words += [f"sha256={quote(options['sha256'])}"] if "sha256" in options else []
-    words += ["editable=1"] if editable or "editable" in options else []
-    return "#" + "&".join(words) if words else ""
+    fields = []
+    if subdirectory.parts:
+        fields.append(f"subdirectory={quote(str(subdirectory))}")
+    if "sha256" in options:
+        fields.append(f"sha256={quote(options['sha256'])}")
+    if editable or "editable" in options:
+        fields.append("editable=1")
+    return "#" + "&".join(fields) if fields else ""
+
+
+Direct = DirectReference  # ALIAS
+UNNAMED = UNNAMED_PREFIX  # ALIAS
+direct_of = parse_direct_reference  # ALIAS

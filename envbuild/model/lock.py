@@ -1,6 +1,7 @@
-"""The lock, and its file format.
+"""The lock: every file that goes into an image, and the format of the lock file.
 
-A lock may come from a stranger and its values go into a Dockerfile, so each has a strict pattern.
+A lock may come from an untrusted person, and its values go into a Dockerfile. That is why each
+value has a strict pattern.
 """
 
 import hashlib
@@ -11,16 +12,17 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from envbuild.indexes.conda_forge import CondaPackage, Sha256, Size
 from envbuild.matrix.schema import Series, Variables
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.image_names import IMAGE_NAME
 from envbuild.model.platform import Platform, parse_platform
-from envbuild.model.request import APT_PACKAGE, IMAGE_NAME, VARIABLE_NAME, VARIABLE_VALUE
-from envbuild.model.stack import Name, Stack, parts_of
+from envbuild.model.request import APT_PACKAGE, VARIABLE_NAME, VARIABLE_VALUE
+from envbuild.model.stack import PackageName, Stack, find_stack_parts
 from envbuild.util.errors import BadInputError
-from envbuild.util.textfile import read_text, versioned_json
+from envbuild.util.textfile import decode_versioned_json, read_text
 
-SCHEMA = 1
-FILE_NAME = "envbuild.lock"
+LOCK_SCHEMA = 1
+LOCK_FILE_NAME = "envbuild.lock"
 
 Layer = Literal[
     "cuda",
@@ -34,50 +36,65 @@ Layer = Literal[
     "tools",
 ]
 STACK_LAYERS = ("cuda", "collectives", "pip", "framework", "dependencies")
-"""What a source is built on top of."""
-Origin = Literal["index", "url", "git", "local"]
-Cuda = Literal["optional", "required"]
-_Folder = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00-\x1f]{1,500}\Z")]
-# It goes to a solver on this machine, so it can hold no URL, path or option.
+"""The layers that are installed before a source package is built."""
+SourceOrigin = Literal["index", "url", "git", "local"]
+CudaNeed = Literal["optional", "required"]
+_RelativeFolder = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00-\x1f]{1,500}\Z")]
+# This text is passed to a solver on the local machine, so it may not hold a URL, path or option.
 _Requirement = Annotated[str, Meta(pattern=r"""^[A-Za-z0-9][\w.,;<>=!~*+"'()\[\] -]{0,500}\Z""")]
 _URL = r"^((git\+)?https?|git\+(ssh|git))://[A-Za-z0-9._~:/?@!&()*+,=%\[\]-]+\Z"
 Variant = Annotated[str, Meta(pattern=r"^cu[0-9]{2,4}\Z")]
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+Size = Annotated[int, Meta(ge=0)]
+_CONDA_FILE = r"^[a-z0-9_][a-z0-9._-]*-[A-Za-z0-9._+!]+-[A-Za-z0-9._+]+\.(conda|tar\.bz2)\Z"
 
 
-class Recipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """How a source becomes a wheel, in a stage that holds the framework and no other source."""
+class CondaPackage(Struct, frozen=True, forbid_unknown_fields=True):
+    """One file of a conda channel."""
 
-    origin: Origin
+    name: Annotated[str, Meta(pattern=r"^[a-z0-9_][a-z0-9._-]*\Z")]
+    version: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._+!]+\Z")]
+    subdir: Literal["linux-64", "linux-aarch64", "noarch", "osx-64", "osx-arm64"]
+    file: Annotated[str, Meta(pattern=_CONDA_FILE, max_length=250)]
+    sha256: Sha256
+    size: Size
+
+
+class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How to build a source package into a wheel, in a stage of its own that has the framework."""
+
+    origin: SourceOrigin
     requires: tuple[_Requirement, ...] = ()
-    """What it says that it is built with."""
-    tools: tuple["Wheel", ...] = ()
-    """The files that meet those requirements, where the framework's layers do not."""
-    subdirectory: _Folder | None = None
+    """The build requirements that the package declares."""
+    tools: tuple["LockedFile", ...] = ()
+    """The wheels for those build requirements that the framework's layers do not satisfy."""
+    subdirectory: _RelativeFolder | None = None
     editable: bool = False
-    mounted: _Folder | None = None
-    """Where it lies within the folder that ``run`` mounts."""
-    cuda: Cuda | None = None
-    """Whether it must come out with kernels, or only may."""
+    mounted: _RelativeFolder | None = None
+    """Its path inside the folder that ``envbuild run`` mounts."""
+    cuda: CudaNeed | None = None
+    """Whether the built wheel must contain CUDA kernels, or only may."""
     architectures: Annotated[str, Meta(pattern=r"^([0-9]+\.[0-9](\+PTX)?(;|\Z))+\Z")] | None = None
-    """Set where it gets an nvcc."""
+    """The compute capabilities to compile for. Set only if the build gets nvcc."""
     variables: dict[
         Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
     ] = msgspec.field(default_factory=dict)
     network: bool = False
+    """Whether the build may use the network."""
     precompile: bool = False
-    """Set where its extensions get a step of their own, which stays cached after a Python edit."""
+    """Whether its extensions are compiled in a separate step, which survives a Python edit."""
 
     @property
     def tools_layer(self) -> str:
-        """Sources with the same tools share it."""
+        """The name of the layer for the build tools. Recipes with the same tools share it."""
         hashes = " ".join(tool.sha256 for tool in self.tools)
         return f"tools_{hashlib.sha256(hashes.encode()).hexdigest()[:12]}"
 
 
-class Wheel(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A wheel or, in the layers ``source`` and ``built``, a source."""
+class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A wheel or, in the layers ``source`` and ``built``, a source package."""
 
-    name: Name
+    name: PackageName
     version: Annotated[str, Meta(pattern=r"^[0-9][A-Za-z0-9.!+]{0,100}\Z")]
     file: Annotated[
         str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._!+-]{0,240}\.(whl|tar(\.gz)?|zip)\Z")
@@ -86,50 +103,53 @@ class Wheel(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
     size: Size
     layer: Layer
     url: Annotated[str, Meta(pattern=_URL)] | None = None
-    """Only where the user's own requirement is a URL. One of git's ends in its commit."""
-    recipe: Recipe | None = None
-    """Only in the layer ``built``."""
+    """Set only if the user's own requirement is a URL. A git URL ends in the commit."""
+    recipe: BuildRecipe | None = None
+    """Set only in the layer ``built``."""
 
     @property
     def is_source(self) -> bool:
+        """Whether it is a source package, and not a wheel."""
         return self.layer in ("source", "built")
 
     @property
     def is_local_copy(self) -> bool:
-        """Whether it is a copy of a folder, archive or repository of the machine that locked it."""
+        """Whether it was copied from a folder, archive or repository on the locking machine."""
         return self.recipe is not None and self.recipe.origin == "local"
 
 
 class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Everything that goes into an image, and no word on where to download it."""
+    """Every file that goes into an image, by hash. A lock does not name any index."""
 
     schema: Literal[1]
     platform: Literal["linux/amd64"]
     stack: Stack
-    requested: tuple[Name, ...]
-    """The packages that the user named. Each must import."""
+    requested: tuple[PackageName, ...]
+    """The packages that the user named. Verification checks that each can be imported."""
     conda: Annotated[tuple[CondaPackage, ...], Meta(min_length=1)]
-    wheels: tuple[Wheel, ...]
-    sdists: tuple[Wheel, ...] = ()
+    """Python and the libraries that it needs."""
+    wheels: tuple[LockedFile, ...]
+    sdists: tuple[LockedFile, ...] = ()
     toolkit: tuple[CondaPackage, ...] = ()
     """CUDA from conda-forge, for stacks older than NVIDIA's wheels, and a compatibility driver."""
     apt: tuple[Annotated[str, Meta(pattern=APT_PACKAGE)], ...] = ()
     base: Annotated[str, Meta(pattern=IMAGE_NAME)] | None = None
     variables: Variables = msgspec.field(default_factory=dict)
     cuda_from_base: bool = False
-    """Set where no source offers the stack's CUDA, so that the base must bring it."""
+    """Whether the base image must provide the stack's CUDA, because no index has it."""
     cuda_compat: Series | None = None
     """The CUDA series of the forward-compatibility driver in ``toolkit``."""
     vendor_variant: Variant | None = None
-    """Set where the framework comes from its vendor's index."""
+    """The variant, such as ``cu126``, if the framework comes from its vendor's index."""
     notes: tuple[str, ...] = ()
-    """Why the stack is not the resolver's first choice, where that needs saying."""
+    """Messages for the user, such as why the stack is not the resolver's first choice."""
     compiler: tuple[CondaPackage, ...] = ()
-    """nvcc and its host compiler, for building sources."""
+    """nvcc and its host compiler, for building source packages."""
     devel: bool = False
-    """Set where the image keeps them."""
+    """Whether the compiler stays in the final image."""
 
     def dumps(self) -> bytes:
+        """Return the content of the lock file."""
         return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
 
     @property
@@ -139,70 +159,122 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     @property
     def digest(self) -> str:
+        """The sha256 of the lock file."""
         return hashlib.sha256(self.dumps()).hexdigest()
 
-    @property
-    def has_vendors_base(self) -> bool:
-        """Whether the base is the one that a framework comes in, and not the user's choice."""
-        return any(self.base == b.image for _, b in parts_of(self.stack) if b.image)
+    def uses_vendor_base(self, matrix: Matrix) -> bool:
+        """Return whether the base is a framework vendor's image, and not the user's choice."""
+        if self.base is None:
+            return False
+        return any(part.build.image == self.base for part in find_stack_parts(self.stack, matrix))
 
     @property
-    def distributions(self) -> tuple[Wheel, ...]:
+    def distributions(self) -> tuple[LockedFile, ...]:
+        """The wheels and the source packages that are installed in the image."""
         return self.wheels + self.sdists
 
     @property
-    def recipes(self) -> dict[str, Recipe]:
+    def recipes(self) -> dict[str, BuildRecipe]:
+        """The build recipes, by package name."""
         return {file.name: file.recipe for file in self.sdists if file.recipe}
 
     @property
-    def places(self) -> dict[str, Wheel]:
-        """Every wheel and source that a build reads, by its place in the context."""
-        found = {f"layers/{file.layer}/{file.file}": file for file in self.distributions}
+    def files_by_context_path(self) -> dict[str, LockedFile]:
+        """Every wheel and source package that a build reads, by its path in the build context."""
+        files = {f"layers/{file.layer}/{file.file}": file for file in self.distributions}
         for recipe in self.recipes.values():
-            found |= {f"layers/{recipe.tools_layer}/{tool.file}": tool for tool in recipe.tools}
-        return found
+            for tool in recipe.tools:
+                files[f"layers/{recipe.tools_layer}/{tool.file}"] = tool
+        return files
 
     @property
-    def conda_places(self) -> dict[str, CondaPackage]:
+    def conda_by_context_path(self) -> dict[str, CondaPackage]:
+        """Every conda package that a build reads, by its path in the build context."""
         layers = {"python": self.conda, "toolkit": self.toolkit, "compiler": self.compiler}
-        return {f"layers/{name}/{p.file}": p for name, found in layers.items() for p in found}
+        return {
+            f"layers/{layer}/{package.file}": package
+            for layer, packages in layers.items()
+            for package in packages
+        }
 
-    def layer(self, name: Layer) -> list[Wheel]:
-        return [wheel for wheel in self.distributions if wheel.layer == name]
+    def files_in_layer(self, layer: Layer) -> list[LockedFile]:
+        """Return the wheels or the source packages of one layer."""
+        return [file for file in self.distributions if file.layer == layer]
+
+    layer = files_in_layer  # ALIAS
+
+    @property
+    def places(self) -> dict[str, LockedFile]:  # ALIAS: files_by_context_path
+        return self.files_by_context_path
+
+    @property
+    def conda_places(self) -> dict[str, CondaPackage]:  # ALIAS: conda_by_context_path
+        return self.conda_by_context_path
+
+    @property
+    def has_vendors_base(self) -> bool:  # ALIAS: uses_vendor_base(matrix)
+        return self.uses_vendor_base(GLOBAL)
 
 
 def read_lock(path: Path) -> Lock:
-    """Read and check a lock file."""
+    """Return the lock in a file, or raise ``BadInputError`` if it is not a valid lock."""
     return parse_lock(read_text(path), str(path))
 
 
 def parse_lock(text: str | bytes, where: str) -> Lock:
-    hint = "`envbuild render -o DIR` writes one, and so does `envbuild make`."
+    """Return the lock in a JSON text. ``where`` names its origin in error messages."""
     try:
-        lock = msgspec.convert(versioned_json(text, where, "lock", SCHEMA), Lock)
+        lock = msgspec.convert(decode_versioned_json(text, where, "lock", LOCK_SCHEMA), Lock)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
-        raise BadInputError(f"{where} is not a valid lock: {error}.", hint) from error
-    if len({wheel.name for wheel in lock.distributions}) < len(lock.distributions):
-        raise BadInputError(f"{where} is not a valid lock: it names a wheel twice.", hint)
-    tools = [tool for recipe in lock.recipes.values() for tool in recipe.tools]
-    misplaced = [
-        file for file in lock.distributions if file.layer == "tools" or not _is_sound(file)
-    ]
-    misplaced += [
-        tool for tool in tools if tool.layer != "tools" or tool.url or not _is_sound(tool)
-    ]
-    misplaced += [wheel for wheel in lock.wheels if wheel.recipe]
+        raise _invalid_lock(where, str(error)) from error
+    names = {file.name for file in lock.distributions}
+    if len(names) < len(lock.distributions):
+        raise _invalid_lock(where, "it names a wheel twice")
+    misplaced = _find_misplaced_file(lock)
     if misplaced:
-        raise BadInputError(f"{where} is not a valid lock: {misplaced[0].file} is misplaced.", hint)
+        raise _invalid_lock(where, f"{misplaced.file} is misplaced")
     return lock
 
 
-def _is_sound(file: Wheel) -> bool:
-    """Only the layers for sources are built without the secrets."""
-    is_git = bool(file.recipe and file.recipe.origin == "git")
-    pinned = re.fullmatch(r"git\+\w+://\w.*@[0-9a-f]{40}", file.url or "")
-    return (
-        file.is_source != file.file.endswith(".whl")
-        and (file.layer == "built") == (file.recipe is not None)
-        and (bool(pinned) if is_git else not (file.url or "").startswith("git"))
+def _find_misplaced_file(lock: Lock) -> LockedFile | None:
+    for file in lock.distributions:
+        if file.layer == "tools" or not _is_consistent(file):
+            return file
+    for recipe in lock.recipes.values():
+        for tool in recipe.tools:
+            if tool.layer != "tools" or tool.url or not _is_consistent(tool):
+                return tool
+    for wheel in lock.wheels:
+        if wheel.recipe:
+            return wheel
+    return None
+
+
+def _is_consistent(file: LockedFile) -> bool:
+    """Return whether a file's name, layer, recipe and URL agree.
+
+    This protects the user's credentials. A source package runs its own code when it is built, and
+    only the layers for source packages are built without the credentials.
+    """
+    if file.is_source == file.file.endswith(".whl"):
+        return False
+    if (file.layer == "built") != (file.recipe is not None):
+        return False
+    url = file.url or ""
+    if file.recipe and file.recipe.origin == "git":
+        return bool(re.fullmatch(r"git\+\w+://\w.*@[0-9a-f]{40}", url))
+    return not url.startswith("git")
+
+
+def _invalid_lock(where: str, reason: str) -> BadInputError:
+    return BadInputError(
+        f"{where} is not a valid lock: {reason}.",
+        "`envbuild render -o DIR` writes one, and so does `envbuild make`.",
     )
+
+
+FILE_NAME = LOCK_FILE_NAME  # ALIAS
+Wheel = LockedFile  # ALIAS
+Recipe = BuildRecipe  # ALIAS
+Origin = SourceOrigin  # ALIAS
+Cuda = CudaNeed  # ALIAS

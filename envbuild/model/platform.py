@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from envbuild.matrix.schema import Gpu
+from envbuild.matrix.schema import GpuModel
 from envbuild.util.errors import BadInputError, quoted
 
 
@@ -70,12 +70,12 @@ def parse_platform(text: str | None) -> Platform:
     raise BadInputError(f"Unknown platform {quoted(text)}.", _UNSUPPORTED_HINT)
 
 
-def is_gpu_platform_supported(gpu: Gpu) -> bool:
+def is_gpu_platform_supported(gpu: GpuModel) -> bool:
     """Return whether a GPU can be found in a machine of a supported platform."""
     return gpu.platform is None or gpu.platform in _SUPPORTED_NAMES
 
 
-def check_gpu_platform(gpu: Gpu) -> None:
+def check_gpu_platform(gpu: GpuModel) -> None:
     """Raise ``BadInputError`` if a GPU is sold only with an unsupported processor."""
     if not is_gpu_platform_supported(gpu):
         raise BadInputError(

@@ -1,81 +1,103 @@
-"""A stack: versions that belong together."""
+"""The stack: the versions of the frameworks, Python, CUDA and cuDNN in one image."""
 
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
 from envbuild.matrix.schema import Build, Framework, Number, Release, Series
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version, within
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import is_in_range, parse_version
 
-Name = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?\Z", max_length=200)]
+PackageName = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?\Z", max_length=200)]
 
-# Libraries changed their sonames with each series until this one.
-_STABLE_SONAMES = "11.2"
+# Before this series, CUDA's libraries changed their sonames with every minor version.
+_FIRST_STABLE_SONAMES = "11.2"
 
 
 class Stack(Struct, frozen=True):
-    """Frameworks and their versions, with the Python, CUDA and cuDNN under them."""
+    """Frameworks and their versions, with the Python, CUDA and cuDNN that they run on."""
 
-    frameworks: dict[Name, Release]
+    frameworks: dict[PackageName, Release]
     python: Series
     cuda: Series | None
     cudnn: Number | None
 
     def __str__(self) -> str:
-        parts = [f"{name} {release}" for name, release in self.frameworks.items()]
-        labelled = (("Python", self.python), ("CUDA", self.cuda), ("cuDNN", self.cudnn))
-        return ", ".join(parts + [f"{label} {value}" for label, value in labelled if value])
+        versions = {**self.frameworks, "Python": self.python, "CUDA": self.cuda}
+        versions["cuDNN"] = self.cudnn
+        return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
 
 
-class Part(NamedTuple):
-    """One framework in a stack, and the build of it."""
+class StackPart(NamedTuple):
+    """One framework of a stack, and the build of it that the stack uses."""
 
     framework: Framework
     build: Build
 
     @property
     def brings_cuda(self) -> bool:
-        """Whether the build pins its own CUDA libraries, or carries them."""
+        """Whether the build pins its own CUDA libraries, or bundles them."""
         return not self.framework.toolkit or self.build.pins_cuda
 
     @property
     def shares_cuda(self) -> bool:
-        """Whether it brings them as NVIDIA's wheels, which another framework can use too."""
+        """Whether it pins them as NVIDIA's wheels, which another framework can use too."""
         return self.brings_cuda and "cuda" not in self.build.bundled
 
-    def tolerates(self, cuda: str) -> bool:
-        """Whether it runs on a series outside its own, by minor-version compatibility."""
+    def runs_on_other_minor(self, cuda: str) -> bool:
+        """Return whether the build runs on this CUDA series only by minor-version compatibility."""
         framework, build = self
-        if not framework.other_minors or self.brings_cuda or within(cuda, build.cuda):
+        if not framework.other_minors or self.brings_cuda or is_in_range(cuda, build.cuda):
             return False
-        built, given = version(build.cuda[0]), version(cuda)
-        if built.major != given.major or min(built, given) < version(_STABLE_SONAMES):
+        built_for = parse_version(build.cuda[0])
+        requested = parse_version(cuda)
+        if built_for.major != requested.major:
             return False
-        # A stack names a release and a series, so the two must lead back to one build.
-        siblings = (version(b.cuda[0]) for b in framework.builds if b.version == build.version)
-        same_major = [start for start in siblings if start.major == given.major]
-        if below := [start for start in same_major if start <= given]:
-            return built == max(below)
-        return framework.other_minors == "any" and built == min(same_major)
+        if min(built_for, requested) < parse_version(_FIRST_STABLE_SONAMES):
+            return False
+
+        # A stack names only a release and a series, so the two must lead back to one build: the
+        # one for the nearest older series or, if there is none, the one for the oldest.
+        same_major = []
+        for sibling in framework.builds:
+            series = parse_version(sibling.cuda[0])
+            if sibling.version == build.version and series.major == requested.major:
+                same_major.append(series)
+        older = [series for series in same_major if series <= requested]
+        if older:
+            return built_for == max(older)
+        return framework.other_minors == "any" and built_for == min(same_major)
+
+    tolerates = runs_on_other_minor  # ALIAS
 
     def label(self, cuda: str) -> str:
+        """Return the build as messages name it, such as ``torch 2.7.1 (CUDA 12.6)``."""
         return f"{self.framework.name} {self.build.version} (CUDA {cuda})"
 
 
-def cuda_series(part: Part) -> list[str]:
-    """Every CUDA series that a build runs with."""
-    return [c for c in GLOBAL.toolkits if within(c, part.build.cuda) or part.tolerates(c)]
+def list_cuda_series(part: StackPart, matrix: Matrix = GLOBAL) -> list[str]:
+    """Return every CUDA series that a build runs with, oldest first."""
+    return [
+        cuda
+        for cuda in matrix.toolkits
+        if is_in_range(cuda, part.build.cuda) or part.runs_on_other_minor(cuda)
+    ]
 
 
-def parts_of(stack: Stack) -> list[Part]:
-    """The matrix rows behind a stack. A release that the matrix lacks has none."""
-    known = GLOBAL.frameworks
-    parts = (
-        Part(known[name], build)
-        for name, release in stack.frameworks.items()
-        if name in known
-        for build in known[name].builds
-        if build.version == release
-    )
-    return [part for part in parts if stack.cuda in cuda_series(part)]
+def find_stack_parts(stack: Stack, matrix: Matrix = GLOBAL) -> list[StackPart]:
+    """Return the builds that match a stack. A release that the matrix lacks is left out."""
+    parts = []
+    for name, release in stack.frameworks.items():
+        framework = matrix.frameworks.get(name)
+        if framework is None:
+            continue
+        for build in framework.builds:
+            part = StackPart(framework, build)
+            if build.version == release and stack.cuda in list_cuda_series(part, matrix):
+                parts.append(part)
+    return parts
+
+
+Part = StackPart  # ALIAS
+cuda_series = list_cuda_series  # ALIAS
+parts_of = find_stack_parts  # ALIAS

@@ -1,58 +1,61 @@
-"""Where an image must run."""
+"""The target: the GPUs and drivers that an image must run on."""
 
 from collections.abc import Iterable
 from typing import Literal, Self
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.versions import sm_name
 from envbuild.model.platform import DEFAULT_PLATFORM, Platform, parse_platform
-from envbuild.model.platform import check_gpu_platform as check_gpu_platform  # ALIAS
-from envbuild.nvidia.drivers import parse_driver
-from envbuild.nvidia.gpus import find_gpu, sm_name
-
-PLATFORM = DEFAULT_PLATFORM.docker_name  # ALIAS
 
 
 class Machine(Struct, frozen=True):
-    """A GPU and the driver under it. Either may be unknown."""
+    """A GPU and its driver. Either may be unknown."""
 
     gpu: str | None = None
     compute_capability: str | None = None
     driver: str | None = None
     cuda_compat: str | None = None
-    """The CUDA series of a forward-compatibility driver that the image brings along."""
-
-    @classmethod
-    def parse(cls, gpu: str | None, driver: str | None) -> Self:
-        """From a GPU's name or capability and a driver version, as people type them."""
-        number = None if driver is None else parse_driver(driver)
-        if gpu is None:
-            return cls(driver=number)
-        row = find_gpu(gpu)
-        check_gpu_platform(row)
-        return cls(row.name, row.capability, number)
+    """The CUDA series of the forward-compatibility driver in the image, if it has one."""
 
     @property
     def gpu_label(self) -> str:
-        """``Tesla T4 (sm_75)``."""
+        """The GPU as messages name it, such as ``Tesla T4 (sm_75)``."""
         if self.compute_capability is None:
             return "any GPU"
-        sm = sm_name(self.compute_capability)
-        return f"{sm} GPU" if self.gpu in (None, sm) else f"{self.gpu} ({sm})"
+        architecture = sm_name(self.compute_capability)
+        if self.gpu in (None, architecture):
+            return f"{architecture} GPU"
+        return f"{self.gpu} ({architecture})"
 
-    @property
-    def effective_driver(self) -> str:
-        """The driver given, or else the newest that supports the GPU."""
-        row = GLOBAL.architectures.get(self.compute_capability or "")
-        return self.driver or str((row and row.last_driver) or GLOBAL.drivers[-1].branch)
+    def driver_or_newest(self, matrix: Matrix) -> str:
+        """Return the driver if it is known, and else the newest branch that supports the GPU."""
+        if self.driver:
+            return self.driver
+        architecture = matrix.architectures.get(self.compute_capability or "")
+        if architecture and architecture.last_driver:
+            return str(architecture.last_driver)
+        return str(matrix.drivers[-1].branch)
 
     def __str__(self) -> str:
-        return f"{self.gpu_label}, driver {self.driver}" if self.driver else self.gpu_label
+        if self.driver:
+            return f"{self.gpu_label}, driver {self.driver}"
+        return self.gpu_label
+
+    @property
+    def effective_driver(self) -> str:  # ALIAS: driver_or_newest(matrix)
+        return self.driver_or_newest(GLOBAL)
+
+    @staticmethod
+    def parse(gpu: str | None, driver: str | None) -> "Machine":  # ALIAS: parse_machine
+        from envbuild.nvidia.machines import parse_machine
+
+        return parse_machine(gpu, driver, GLOBAL)
 
 
 class Target(Struct, frozen=True):
-    """The machines that one image must serve. With none, any stack fits."""
+    """The machines that one image must run on. Any stack fits a target with no machines."""
 
     machines: tuple[Machine, ...] = ()
     platform: str = DEFAULT_PLATFORM.docker_name
@@ -60,20 +63,36 @@ class Target(Struct, frozen=True):
 
     @classmethod
     def parse(
-        cls, gpus: Iterable[str] = (), driver: str | None = None, platform: str | None = None
+        cls,
+        gpus: Iterable[str] = (),
+        driver: str | None = None,
+        platform: str | None = None,
+        *,
+        matrix: Matrix | None = None,
     ) -> Self:
-        """From ``--gpu``, ``--driver`` and ``--platform``."""
-        parse_platform(platform)
-        machines = [Machine.parse(gpu, driver) for gpu in gpus]
+        """Return the target for the values of ``--gpu``, ``--driver`` and ``--platform``."""
+        # This public method needs the parser of GPU names, which is in the layer above.
+        from envbuild.nvidia.machines import parse_machine
+
+        matrix = matrix or load_matrix()
+        image_platform = parse_platform(platform)
+        machines = [parse_machine(gpu, driver, matrix) for gpu in gpus]
         if not machines and driver is not None:
-            machines = [Machine.parse(None, driver)]
-        return cls.of(machines, "given")
+            machines = [parse_machine(None, driver, matrix)]
+        return cls.from_machines(machines, "given", image_platform)
 
     @classmethod
-    def of(cls, machines: Iterable[Machine], origin: Literal["given", "detected"]) -> Self:
-        """From machines that are already understood."""
+    def from_machines(
+        cls,
+        machines: Iterable[Machine],
+        origin: Literal["given", "detected"],
+        platform: Platform = DEFAULT_PLATFORM,
+    ) -> Self:
+        """Return the target for these machines, without duplicates."""
         distinct = tuple(dict.fromkeys(machines))
-        return cls(distinct, DEFAULT_PLATFORM.docker_name, origin if distinct else "none")
+        return cls(distinct, platform.docker_name, origin if distinct else "none")
+
+    of = from_machines  # ALIAS
 
     @property
     def image_platform(self) -> Platform:
@@ -82,8 +101,26 @@ class Target(Struct, frozen=True):
 
     @property
     def capabilities(self) -> list[str]:
-        found = (machine.compute_capability for machine in self.machines)
-        return list(dict.fromkeys(capability for capability in found if capability))
+        """The known compute capabilities of the machines, without duplicates."""
+        capabilities = dict.fromkeys(machine.compute_capability for machine in self.machines)
+        return [capability for capability in capabilities if capability]
+
+
+class SupportedTargets(Struct, frozen=True):
+    """The compute capabilities and Linux drivers that a stack runs on."""
+
+    compute_capabilities: tuple[str, ...]
+    min_driver: str
+    full_driver: str
+    """The oldest driver that runs the stack without relying on minor-version compatibility."""
+
+    def __str__(self) -> str:  # ALIAS: describe_supported_targets(serves, matrix)
+        module = __import__("envbuild.compatibility.supported_targets", fromlist=["*"])
+        return str(module.describe_supported_targets(self, GLOBAL))
+
+
+PLATFORM = DEFAULT_PLATFORM.docker_name  # ALIAS
 
 
 check_platform = parse_platform  # ALIAS
+from envbuild.model.platform import check_gpu_platform as check_gpu_platform  # ALIAS  # noqa  # isort: skip  # fmt: skip

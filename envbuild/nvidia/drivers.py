@@ -1,84 +1,118 @@
-"""Driver numbers, Linux's and Windows', and which CUDA they run."""
+"""NVIDIA's driver versions on Linux and Windows, and the CUDA series that they run."""
 
 import re
 from functools import cache
 from typing import Literal
 
 from envbuild.matrix.schema import DriverBranch
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series, version
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version, version_series
 from envbuild.util.errors import BadInputError, quoted
 
-# Also as distributions name their packages: nvidia-driver-535-server, 535.104.05-0ubuntu1.
+# This also matches distributions' package names: nvidia-driver-535-server, 535.104.05-0ubuntu1.
 _DRIVER = re.compile(
     r"(?:[rv]|nvidia-(?:driver-)?)?([1-9][0-9]{2}(?:\.[0-9]{1,3}){0,2})(?:\.[x*]+)?"
     r"(?:-server|-open|-[0-9]{1,2}(?:[a-z.~+][a-z0-9.~+]*)?)*"
 )
+# Windows' Device Manager shows 31.0.15.3625 for 536.25: only the last five digits count.
+_DEVICE_MANAGER_DRIVER = re.compile(r"[0-9]{2}\.[0-9]+\.1([0-9])\.([0-9]{1,4})")
 
 
-def parse_driver(text: str) -> str:
-    """A driver version as typed: ``535``, ``R535``, ``535.104.05`` or Windows' ``536.25``."""
+def parse_driver(text: str, matrix: Matrix = GLOBAL) -> str:
+    """Normalise a driver version: ``535``, ``R535``, ``535.104.05`` or Windows' ``536.25``."""
     cleaned = text.strip().lower()
-    # Windows' Device Manager shows 31.0.15.3625 for 536.25: the last five digits count.
-    if device_manager := re.fullmatch(r"[0-9]{2}\.[0-9]+\.1([0-9])\.([0-9]{1,4})", cleaned):
+    device_manager = _DEVICE_MANAGER_DRIVER.fullmatch(cleaned)
+    if device_manager:
         digits = device_manager[1] + device_manager[2].zfill(4)
         cleaned = f"{digits[:3]}.{digits[3:]}"
-    found = _DRIVER.fullmatch(cleaned)
-    if found:
-        return found[1]
+    match = _DRIVER.fullmatch(cleaned)
+    if match:
+        return match[1]
+
     hint = "Write it as nvidia-smi prints it, like 535 or 535.104.05."
-    if branch := next((row for row in GLOBAL.drivers if row.max_cuda == cleaned), None):
-        hint = f"{cleaned} is a CUDA version. The driver that reports it is {branch.branch}."
+    branch = find_branch_for_cuda(cleaned, matrix)
+    if branch:
+        hint = f"{cleaned} is a CUDA version. The driver that reports it is {branch}."
     raise BadInputError(f"{quoted(text)} is not a driver version.", hint)
 
 
 @cache
-def branch_of(driver: str) -> DriverBranch | None:
-    """The driver's branch. Windows counts upwards within one, so 536.25 belongs to 535."""
-    major = version(driver).major
-    return next((row for row in reversed(GLOBAL.drivers) if row.branch <= major), None)
+def find_driver_branch(driver: str, matrix: Matrix = GLOBAL) -> DriverBranch | None:
+    """Return a driver's branch. Windows counts up within a branch, so 536.25 belongs to 535."""
+    major = parse_version(driver).major
+    for row in reversed(matrix.drivers):
+        if row.branch <= major:
+            return row
+    return None
+
+
+def find_branch_for_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | None:
+    """Return the first driver branch that reports this CUDA series as its newest.
+
+    The forward-compatibility driver of a series is taken from that branch.
+    """
+    for row in matrix.drivers:
+        if row.max_cuda == cuda:
+            return str(row.branch)
+    return None
 
 
 @cache
-def support(driver: str, cuda: str) -> Literal["full", "minor", "none"]:
-    """How well a driver runs a CUDA series: fully, by minor-version compatibility, or not."""
-    toolkit = GLOBAL.toolkits[cuda]
-    if _reaches(driver, toolkit.linux, toolkit.windows):
+def cuda_support_level(
+    driver: str, cuda: str, matrix: Matrix = GLOBAL
+) -> Literal["full", "minor", "none"]:
+    """Return how a driver runs a CUDA series: fully, by minor-version compatibility, or not."""
+    toolkit = matrix.toolkits[cuda]
+    if _is_at_least(driver, toolkit.linux, toolkit.windows, matrix):
         return "full"
-    if toolkit.floor_linux and _reaches(driver, toolkit.floor_linux, toolkit.floor_windows):
+    if toolkit.floor_linux and _is_at_least(
+        driver, toolkit.floor_linux, toolkit.floor_windows, matrix
+    ):
         return "minor"
     return "none"
 
 
-def oldest_driver(cuda: str) -> str:
-    """The oldest Linux driver that runs a CUDA series at all."""
-    toolkit = GLOBAL.toolkits[cuda]
-    return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=version)
+def find_oldest_driver(cuda: str, matrix: Matrix) -> str:
+    """Return the oldest Linux driver that runs a CUDA series at all."""
+    toolkit = matrix.toolkits[cuda]
+    return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=parse_version)
 
 
-def known_series(cuda: str | None) -> str | None:
-    """The series itself, or else the newest known one before it of the same major release."""
-    wanted = version(series(cuda or "0"))
-    older = (c for c in reversed(GLOBAL.toolkits) if version(c) <= wanted)
-    return next((c for c in older if version(c).major == wanted.major), None)
+def nearest_known_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | None:
+    """Return the newest known CUDA series that has the same major version and is not newer."""
+    requested = parse_version(version_series(cuda or "0"))
+    for series in reversed(matrix.toolkits):
+        known = parse_version(series)
+        if known <= requested and known.major == requested.major:
+            return series
+    return None
 
 
-def series_for_ptx(language: str) -> str:
-    """The first CUDA series whose driver compiles this version of PTX, or else the newest."""
-    rows = list(GLOBAL.toolkits.values())
-    able = (row for row in rows if row.ptx and version(row.ptx) >= version(language))
-    return next(able, rows[-1]).cuda
+def find_cuda_for_ptx(ptx_version: str, matrix: Matrix = GLOBAL) -> str:
+    """Return the first CUDA series whose driver compiles this PTX version, or else the newest."""
+    toolkits = list(matrix.toolkits.values())
+    for toolkit in toolkits:
+        if toolkit.ptx and parse_version(toolkit.ptx) >= parse_version(ptx_version):
+            return toolkit.cuda
+    return toolkits[-1].cuda
 
 
-def _reaches(driver: str, linux: str, windows: str | None) -> bool:
-    have = version(driver)
-    if len(have.release) == 1:
-        # Only the branch is known: assume its last release, as distributions ship it.
-        return have.major >= version(linux).major
-    if len(have.release) > 2:
-        return have >= version(linux)
+def _is_at_least(driver: str, linux: str, windows: str | None, matrix: Matrix) -> bool:
+    """Return whether a driver reaches the minimum version for its operating system."""
+    installed = parse_version(driver)
+    if len(installed.release) == 1:
+        # Only the branch is known. Assume its last release, which distributions ship.
+        return installed.major >= parse_version(linux).major
+    if len(installed.release) > 2:
+        return installed >= parse_version(linux)
     # Two numbers are a Windows driver, or a Linux one with its third number left off.
-    if windows and have >= version(windows):
+    if windows and installed >= parse_version(windows):
         return True
-    could_be_linux = not windows or any(row.branch == have.major for row in GLOBAL.drivers)
-    return could_be_linux and have >= version(series(linux))
+    could_be_linux = not windows or any(row.branch == installed.major for row in matrix.drivers)
+    return could_be_linux and installed >= parse_version(version_series(linux))
+
+
+branch_of = find_driver_branch  # ALIAS
+support = cuda_support_level  # ALIAS
+known_series = nearest_known_cuda  # ALIAS
+series_for_ptx = find_cuda_for_ptx  # ALIAS

@@ -1,41 +1,58 @@
-"""The targets of the first fat binary in a library that can only be read from its start.
+"""Read the compilation targets of the first fat binary in a shared library.
 
-A wheel's members are compressed, so the section table at a library's end is out of reach.
-``workloads/probes/fatbin_reader.py`` reads whole libraries inside images, and cites the format.
+This is for a library inside a remote wheel. It is compressed, so it can only be read from its
+start, and the section table at its end is too far away. ``workloads/probes/fatbin_reader.py``
+reads whole libraries inside images, and has the references for the format.
 """
 
 import struct
 from typing import IO
 
-_START = struct.pack("<IHH", 0xBA55ED50, 1, 16)
-_ENTRY = struct.Struct("<H2xIQ12xI8xQ")
-_KINDS = {1: "compute", 2: "sm"}
-_SUFFIXES = {0x100000: "a", 0x200000: "f"}
-_STEP = 2**16
-_LIMIT = 2**22
+# A fat binary's header has a magic number, a version, its own size, and the size of the entries.
+_HEADER_SIZE = 16
+_HEADER_START = struct.pack("<IHH", 0xBA55ED50, 1, _HEADER_SIZE)
+_ENTRY_HEADER = struct.Struct("<H2xIQ12xI8xQ")
+_PREFIX_BY_KIND = {1: "compute", 2: "sm"}
+_SUFFIX_BY_FLAG = {0x100000: "a", 0x200000: "f"}
+_SUFFIX_MASK = sum(_SUFFIX_BY_FLAG)
+_CHUNK_BYTES = 2**16
+_MAX_BYTES = 2**22
 
 
-def first_targets(library: IO[bytes]) -> list[str]:
-    """Such as ``sm_80`` and ``compute_90``. Empty if no whole fat binary lies within the limit."""
+def read_first_fatbin_targets(library: IO[bytes]) -> list[str]:
+    """Return targets such as ``sm_80`` and ``compute_90``.
+
+    The list is empty if the first 4 MiB hold no complete fat binary.
+    """
     data = b""
-    while len(data) < _LIMIT and (more := library.read(_STEP)):
-        data += more
-        start = data.find(_START) + 16
-        if 16 <= start <= len(data):
-            stop = start + int.from_bytes(data[start - 8 : start], "little")
-            if stop <= len(data):
-                return _targets(data[start:stop])
+    while len(data) < _MAX_BYTES:
+        chunk = library.read(_CHUNK_BYTES)
+        if not chunk:
+            break
+        data += chunk
+        header = data.find(_HEADER_START)
+        start = header + _HEADER_SIZE
+        if header < 0 or start > len(data):
+            continue
+        end = start + int.from_bytes(data[header + len(_HEADER_START) : start], "little")
+        if end <= len(data):
+            return _parse_entries(data[start:end])
     return []
 
 
-def _targets(entries: bytes) -> list[str]:
-    found, position = [], 0
-    while position + _ENTRY.size <= len(entries):
-        kind, header, size, number, flags = _ENTRY.unpack_from(entries, position)
-        if header < _ENTRY.size:
+def _parse_entries(entries: bytes) -> list[str]:
+    """Return the target of each entry, or an empty list if the entries are malformed."""
+    targets = []
+    offset = 0
+    while offset + _ENTRY_HEADER.size <= len(entries):
+        kind, header_size, code_size, number, flags = _ENTRY_HEADER.unpack_from(entries, offset)
+        if header_size < _ENTRY_HEADER.size:
             return []
-        if kind in _KINDS:
-            suffix = _SUFFIXES.get(flags & sum(_SUFFIXES), "")
-            found.append(f"{_KINDS[kind]}_{number}{suffix}")
-        position += header + size
-    return found if position == len(entries) else []
+        if kind in _PREFIX_BY_KIND:
+            suffix = _SUFFIX_BY_FLAG.get(flags & _SUFFIX_MASK, "")
+            targets.append(f"{_PREFIX_BY_KIND[kind]}_{number}{suffix}")
+        offset += header_size + code_size
+    return targets if offset == len(entries) else []
+
+
+first_targets = read_first_fatbin_targets  # ALIAS

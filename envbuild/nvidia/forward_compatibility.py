@@ -1,88 +1,104 @@
-"""NVIDIA's forward compatibility: a newer CUDA on a frozen driver, for data-centre GPUs."""
+"""NVIDIA's forward compatibility, which runs a newer CUDA on an older driver.
+
+The image carries a newer user-space driver, the "compat driver". This works on data-centre GPUs.
+"""
 
 from collections.abc import Sequence
 from functools import cache
 
 from msgspec import structs
 
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version, sm_name
 from envbuild.model.target import Machine
-from envbuild.nvidia import drivers
-from envbuild.nvidia.gpus import known_gpu, sm_name
+from envbuild.nvidia.drivers import cuda_support_level, find_branch_for_cuda, find_driver_branch
+from envbuild.nvidia.gpus import find_known_gpu
 
 
-def serves(machine: Machine, cuda: str) -> bool:
-    """Whether the compatibility driver that the machine is given lets it run this CUDA."""
-    row = GLOBAL.forward.get(machine.cuda_compat) if machine.cuda_compat else None
-    return (
-        row is not None
-        and version(cuda) <= version(row.cuda)
-        # Exactly these branches: the numbers between them are Windows', which has no such driver.
-        and str(version(machine.effective_driver).major) in row.branches.split()
-        and in_data_centre(machine)
-    )
+def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix = GLOBAL) -> bool:
+    """Return whether the compat driver in ``machine.cuda_compat`` lets it run this CUDA."""
+    if not machine.cuda_compat:
+        return False
+    row = matrix.compat_drivers.get(machine.cuda_compat)
+    if row is None or parse_version(cuda) > parse_version(row.cuda):
+        return False
+    # The branch must match exactly. The numbers in between are Windows drivers, and Windows has
+    # no forward compatibility.
+    host_branch = parse_version(machine.driver_or_newest(matrix)).major
+    return str(host_branch) in row.branches.split() and is_data_centre_gpu(machine, matrix)
 
 
-def branch_for(cuda: str | None) -> str | None:
-    """The driver branch that the compatibility driver of a CUDA series is taken from."""
-    return next((str(row.branch) for row in GLOBAL.drivers if row.max_cuda == cuda), None)
+def supports_host_branch(compat_driver: str, host_driver: str, matrix: Matrix) -> bool:
+    """Return whether NVIDIA lists the host's driver branch for this compat driver."""
+    compat_branch = find_driver_branch(compat_driver, matrix)
+    if compat_branch is None:
+        return False
+    row = matrix.compat_drivers.get(compat_branch.max_cuda)
+    return row is not None and str(parse_version(host_driver).major) in row.branches.split()
 
 
-def runs_on_branch(compat_driver: str, host_driver: str) -> bool:
-    """Whether NVIDIA lists the host's driver branch for this compatibility driver."""
-    own = drivers.branch_of(compat_driver)
-    row = GLOBAL.forward.get(own.max_cuda) if own else None
-    return row is not None and str(version(host_driver).major) in row.branches.split()
+def fails_on_geforce(compat_driver: str, machine: Machine, matrix: Matrix) -> bool:
+    """Return whether CUDA would fail with error 804 in an image that has this compat driver.
 
-
-def fails_on_geforce(compat_driver: str, machine: Machine) -> bool:
-    """Whether CUDA would fail with error 804 in an image that has this compatibility driver.
-
-    The NVIDIA Container Toolkit puts it ahead of a host driver of an older branch, and does not
-    look at the GPU (cmd/nvidia-cdi-hook/cudacompat; libnvidia-container, src/nvc_mount.c).
+    The NVIDIA Container Toolkit prefers it to a host driver of an older branch, and does not look
+    at the GPU (cmd/nvidia-cdi-hook/cudacompat; libnvidia-container, src/nvc_mount.c).
     """
-    host = drivers.branch_of(machine.effective_driver)
-    is_older = host is None or host.branch < version(compat_driver).major
-    return is_older and _gpu_kinds(machine.gpu, machine.compute_capability) == {"geforce"}
+    host = find_driver_branch(machine.driver_or_newest(matrix), matrix)
+    if host is not None and host.branch >= parse_version(compat_driver).major:
+        return False
+    return _find_gpu_kinds(machine.gpu, machine.compute_capability, matrix) == {"geforce"}
 
 
-def driver_for(cuda: str, machines: Sequence[Machine]) -> str | None:
-    """The compatibility driver to be had that helps the most of these machines, and harms none."""
-    behind = [m for m in machines if drivers.support(m.effective_driver, cuda) != "full"]
-    helped = {
-        row.cuda: sum(serves(machine, cuda) for machine in given(behind, row.cuda))
-        for row in GLOBAL.forward.values()
-        if row.conda and not _harms_any(row.cuda, machines)
-    }
-    best = max(helped, key=helped.__getitem__, default=None)
-    return best if best and helped[best] else None
+def choose_compat_driver(cuda: str, machines: Sequence[Machine], matrix: Matrix) -> str | None:
+    """Return the CUDA series of the compat driver that helps the most machines and breaks none."""
+    outdated = [
+        machine
+        for machine in machines
+        if cuda_support_level(machine.driver_or_newest(matrix), cuda, matrix) != "full"
+    ]
+    best = None
+    most_helped = 0
+    for row in matrix.compat_drivers.values():
+        if not row.conda:
+            continue
+        branch = find_branch_for_cuda(row.cuda, matrix)
+        if branch and any(fails_on_geforce(branch, machine, matrix) for machine in machines):
+            continue
+        helped = sum(
+            runs_with_compat_driver(machine, cuda, matrix)
+            for machine in with_compat_driver(outdated, row.cuda)
+        )
+        if helped > most_helped:
+            best, most_helped = row.cuda, helped
+    return best
 
 
-def given(machines: Sequence[Machine], compat: str | None) -> list[Machine]:
-    """The machines as they are under an image that brings this compatibility driver."""
-    return [structs.replace(machine, cuda_compat=compat) for machine in machines]
+def with_compat_driver(machines: Sequence[Machine], cuda_compat: str | None) -> list[Machine]:
+    """Return the machines as they are when the image has the compat driver of this series."""
+    return [structs.replace(machine, cuda_compat=cuda_compat) for machine in machines]
 
 
-def in_data_centre(machine: Machine) -> bool:
-    """A bare capability will do where no GeForce has it."""
-    kinds = _gpu_kinds(machine.gpu, machine.compute_capability)
+def is_data_centre_gpu(machine: Machine, matrix: Matrix = GLOBAL) -> bool:
+    """Return whether the GPU is a data-centre model, or has a capability that no GeForce has."""
+    kinds = _find_gpu_kinds(machine.gpu, machine.compute_capability, matrix)
     return "datacenter" in kinds and "geforce" not in kinds
 
 
-def _harms_any(cuda: str, machines: Sequence[Machine]) -> bool:
-    branch = branch_for(cuda)
-    return branch is not None and any(fails_on_geforce(branch, machine) for machine in machines)
-
-
 @cache
-def _gpu_kinds(gpu: str | None, capability: str | None) -> frozenset[str]:
-    """The product lines that a GPU may belong to. A bare capability can have several."""
+def _find_gpu_kinds(gpu: str | None, capability: str | None, matrix: Matrix) -> frozenset[str]:
+    """Return the product lines that a GPU may belong to. A bare capability can have several."""
     if capability is None:
         return frozenset()
     if gpu is None or gpu == sm_name(capability):
-        return frozenset(row.kind for row in GLOBAL.gpus if row.capability == capability)
-    if row := known_gpu(gpu):
-        return frozenset([row.kind])
-    # A model that is newer than the matrix.
+        return frozenset(model.kind for model in matrix.gpus if model.capability == capability)
+    model = find_known_gpu(gpu, matrix)
+    if model:
+        return frozenset([model.kind])
+    # The model is newer than the matrix.
     return frozenset(["geforce"] if "geforce" in gpu.lower() else [])
+
+
+serves = runs_with_compat_driver  # ALIAS
+given = with_compat_driver  # ALIAS
+in_data_centre = is_data_centre_gpu  # ALIAS
+from envbuild.nvidia.drivers import find_branch_for_cuda as branch_for  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -1,45 +1,38 @@
-"""From a GPU's name, as people type it, to its compute capability."""
+"""Find a GPU model, and so its compute capability, from its name as people type it."""
 
 import difflib
 import re
-import unicodedata
 from functools import cache
+from typing import NamedTuple
 
 from msgspec import structs
 
-from envbuild.matrix.schema import Gpu
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
+from envbuild.matrix.schema import GpuModel
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version, sm_name
+from envbuild.nvidia.gpu_names import (
+    FILLER_WORDS,
+    PRODUCT_LINES,
+    Words,
+    drop_words,
+    normalize_characters,
+    split_words,
+    strip_decorations,
+    strip_vendor_prefix,
+)
 from envbuild.util.errors import BadInputError, quoted
 
-_NVIDIA = frozenset({"nvidia"})
-_FILLER = _NVIDIA | frozenset({"tesla", "gpu", "generation", "with", "design"})
-_LINES = frozenset({"geforce", "quadro", "rtx", "gtx", "gt", "gts"})
-_GENERATIONS = frozenset({"pascal", "ada", "blackwell"})
-_BRANDS = _FILLER | {"geforce", "quadro"}
+_MAX_NAME_LENGTH = 200
+_MAX_DRIVER_NAME_LENGTH = 70
+_GENERATION_WORDS = frozenset({"pascal", "ada", "blackwell"})
+_BRAND_WORDS = FILLER_WORDS | {"geforce", "quadro"}
+# Matches 8.6, sm_86, compute_86, cc 8.6, 86 and 8.6+PTX.
 _CAPABILITY = re.compile(
     r"(?:(?:(?:sm|compute|cc)[ _-]?)?([0-9]{1,2})[.,]([0-9])"
     r"|(?:sm|compute|cc)[ _-]?([0-9]{1,2})([0-9])|([3-9]|1[02])([0-9]))[af]?(?:\+ptx)?"
 )
-_LAPTOP = r"\b(mobile|laptop( gpu)?|notebook|max[ -]?q)\b"
-# What tools and shops put around a name, none of which changes the chip. Applied in order.
-_DECORATIONS = (
-    (r".*\[(.+?)\].*", r"\1"),  # lspci
-    (r"^gpu ?[0-9]*: ?|\((uuid|nvgpu).*", ""),  # nvidia-smi, Slurm
-    (r"^[0-9]{1,2} ?[x*] ?|( [x*] ?|:)[0-9]{1,2}$", ""),  # how many
-    (r"[ _-]mig\b.*", ""),
-    (r"(?:grid )?([a-z]+[0-9]+[a-z]*?)(?:dx?|xm?|l)?(?:-[0-9]+){1,2}[abcq]$", r"\1"),  # vGPU
-    (r"\b(mega|vws|lhr|lite hash rate|founders edition|fe|oc)\b", ""),
-    (r"\b(asus|evga|gigabyte|msi|palit|pny|zotac)\b|quadro(?= ?rtx ?a)", ""),
-    (r"(?<![0-9])([0-9]{3}) ?" + _LAPTOP, r"\1M"),  # up to Maxwell, a laptop's chip differs
-    (_LAPTOP + "|/", ""),
-    (r"([0-9]{4}(?: ?ti)?) ?s\b", r"\1 Super"),
-    (r"rtx ?([0-9]{3,4}) (?:pro|blackwell)\b", r"RTX PRO \1"),
-    (r"dgx[ -]?spark", "GB10"),
-    (r"^(?=(agx )?(orin|xavier))", "Jetson "),
-)
+_MEMORY_OR_PACKAGING = re.compile(r" ([0-9]+ gi?b?|sxm( [0-9])?|pcie|nvl|hbm [0-9]( e)?)\b")
 _OTHER_MAKERS = re.compile(r"\b(amd|radeon|instinct|mi[0-9]{2,3}|intel|apple|tpu)", re.IGNORECASE)
-_MAX_NAME = 200
 # The first CUDA generation, by the table in Wikipedia's "CUDA". gpus.csv starts at Fermi.
 _FIRST_GENERATION = {
     "1.0": r"geforce 8800 (gtx|ultra)|quadro fx [45]600|tesla [cds]870",
@@ -52,206 +45,247 @@ _FIRST_GENERATION = {
     "1.3": r"geforce gtx 2(60|75|80|85|95)|quadro fx [345]800"
     r"|tesla ([cm]1060|s1070|t10 processor)",
 }
-_BRANDED = re.compile(
+_DRIVER_STYLE_NAME = re.compile(
     r"(?=.*(?:[0-9]|titan|graphics device|\.\.\.$))"
     r"(?:nvidia|geforce|tesla|quadro|titan|grid|nvs|[rg]tx|graphics)(?: [\w()./+-]+){1,7}"
 )
 
 
-def find_gpu(text: str) -> Gpu:
-    """The GPU that ``text`` names. A name that could be several generations is not guessed."""
-    if len(text) > _MAX_NAME:
+class _IndexedModel(NamedTuple):
+    """A row of ``gpus.csv`` with its name split for matching."""
+
+    model_words: Words
+    product_lines: set[str]
+    model: GpuModel
+
+
+class _NameMatches(NamedTuple):
+    """The models that a typed name can mean."""
+
+    models: list[GpuModel]
+    is_complete: bool = False
+    """Whether the name is a model's whole name, and not that of a family such as "A100"."""
+
+
+def parse_gpu(text: str, matrix: Matrix) -> GpuModel:
+    """Return the GPU for a name or a compute capability.
+
+    Raise ``BadInputError`` if the name is unknown, or could mean GPUs of several generations.
+    """
+    if len(text) > _MAX_NAME_LENGTH:
         raise BadInputError(f"{quoted(text)} is too long to be a GPU's name.")
-    if found := _find(text := _normalised(text)):
-        return found
-    raise BadInputError(f"Unknown GPU {quoted(text)}.", _advice(_undecorated(text)))
+    name = normalize_characters(text)
+    model = _look_up_gpu(name, matrix)
+    if model is None:
+        hint = _hint_for_unknown_gpu(strip_decorations(name), matrix)
+        raise BadInputError(f"Unknown GPU {quoted(name)}.", hint)
+    return model
 
 
-def known_gpu(name: str) -> Gpu | None:
-    """As :func:`find_gpu`, but None for a name that is unknown or could be several GPUs."""
+def find_known_gpu(name: str, matrix: Matrix = GLOBAL) -> GpuModel | None:
+    """Return the GPU for a name, or None if the name is unknown or ambiguous."""
+    if len(name) > _MAX_NAME_LENGTH:
+        return None
     try:
-        return _find(_normalised(name)) if len(name) <= _MAX_NAME else None
+        return _look_up_gpu(normalize_characters(name), matrix)
     except BadInputError:
         return None
 
 
-def looks_like_gpu(text: str) -> bool:
-    """Whether this has the shape of a name that NVIDIA's driver reports, known or not."""
+def looks_like_gpu(text: str, matrix: Matrix = GLOBAL) -> bool:
+    """Return whether text could be a GPU name that the driver reports, even an unknown one."""
     name = text.lower()
-    return len(name) <= 70 and (name in _spellings() or bool(_BRANDED.fullmatch(name)))
+    if len(name) > _MAX_DRIVER_NAME_LENGTH:
+        return False
+    return name in _lower_case_names(matrix) or bool(_DRIVER_STYLE_NAME.fullmatch(name))
 
 
-def _normalised(text: str) -> str:
-    return unicodedata.normalize("NFKC", re.sub("[®™]", " ", text))
+def _look_up_gpu(name: str, matrix: Matrix) -> GpuModel | None:
+    """Return the GPU, or None if it is unknown. Raise ``BadInputError`` if it is ambiguous."""
+    numbers = _CAPABILITY.fullmatch(name.strip().lower())
+    if numbers:
+        return _model_for_capability(".".join(filter(None, numbers.groups())), matrix)
+    if name.rstrip().endswith("..."):
+        return _look_up_truncated_name(name.strip(), matrix)
+    for capability, pattern in _FIRST_GENERATION.items():
+        if re.fullmatch(pattern, strip_vendor_prefix(name).strip()):
+            return structs.replace(_model_for_capability(capability, matrix), name=name.strip())
 
-
-def _find(text: str) -> Gpu | None:
-    if found := _CAPABILITY.fullmatch(text.strip().lower()):
-        return _by_capability(".".join(part for part in found.groups() if part))
-    if text.rstrip().endswith("..."):
-        return _cut_off(text.strip())
-    for capability, names in _FIRST_GENERATION.items():
-        if re.fullmatch(names, _bare(text).strip()):
-            return structs.replace(_by_capability(capability), name=text.strip())
-    rows, whole = _matches(_words(typed := text))
-    if not rows:
-        rows, whole = _matches(_words(typed := _undecorated(text)))
-    if not rows:
+    matched_name = name
+    matches = _match_name(split_words(matched_name), matrix)
+    if not matches.models:
+        matched_name = strip_decorations(name)
+        matches = _match_name(split_words(matched_name), matrix)
+    if not matches.models:
         return None
-    kinds = {row.capability: row.name for row in reversed(rows)}
-    if len(kinds) > 1:
-        choices = ", ".join(f"{name} ({capability})" for capability, name in sorted(kinds.items()))
-        hint = f"Give the full name, or the compute capability: --gpu {max(kinds, key=version)}"
-        if all(row.platform for row in rows):
-            hint = f"Each implies {rows[0].platform}, which is not supported yet."
-        raise BadInputError(f"{quoted(text)} could be several GPUs: {choices}.", hint)
-    row = min(rows, key=lambda row: len(row.name))
-    name = row.name if whole else _common_name(typed, row)
-    return Gpu(name, row.capability, row.kind, row.platform, source=row.source)
+    _check_unambiguous(name, matches.models)
+    model = min(matches.models, key=lambda model: len(model.name))
+    if matches.is_complete:
+        return model
+    return structs.replace(model, name=_format_family_name(matched_name, model))
 
 
-def _cut_off(text: str) -> Gpu | None:
-    """A name that nvidia-smi's table cut short. It is known if all its completions agree."""
-    start = _bare(text).removesuffix("...")
-    rows = [row for row in GLOBAL.gpus if row.name.lower().startswith(start)]
-    if len({row.capability for row in rows}) > 1:
+def _check_unambiguous(name: str, models: list[GpuModel]) -> None:
+    """Raise ``BadInputError`` if the models that match a name differ in compute capability."""
+    examples: dict[str, str] = {}
+    for model in models:
+        examples.setdefault(model.capability, model.name)
+    if len(examples) == 1:
+        return
+    choices = ", ".join(f"{examples[capability]} ({capability})" for capability in sorted(examples))
+    if all(model.platform for model in models):
+        hint = f"Each implies {models[0].platform}, which is not supported yet."
+    else:
+        newest = max(examples, key=parse_version)
+        hint = f"Give the full name, or the compute capability: --gpu {newest}"
+    raise BadInputError(f"{quoted(name)} could be several GPUs: {choices}.", hint)
+
+
+def _look_up_truncated_name(name: str, matrix: Matrix) -> GpuModel | None:
+    """Return the GPU for a name that nvidia-smi's table cut short, if all completions agree."""
+    prefix = strip_vendor_prefix(name).removesuffix("...")
+    completions = [model for model in matrix.gpus if model.name.lower().startswith(prefix)]
+    if len({model.capability for model in completions}) > 1:
         raise BadInputError(
-            f"{quoted(text)} is cut off, and could be several GPUs.",
+            f"{quoted(name)} is cut off, and could be several GPUs.",
             "`nvidia-smi -L` prints the full name.",
         )
-    # An edition that the matrix lacks, or a virtual GPU, is still its model's chip.
-    row = rows[0] if rows else known_gpu(_whole_words(start))
-    return row and structs.replace(row, name=text.removeprefix("NVIDIA "))
+    model = completions[0] if completions else None
+    if model is None:
+        # An edition that the matrix lacks, or a virtual GPU, still has the chip of its model. So
+        # drop the incomplete last word, provided that a model number remains.
+        complete_words = re.sub(r"[^ -]*$", "", prefix).rstrip(" -")
+        if re.search("[0-9]", complete_words):
+            model = find_known_gpu(complete_words.removeprefix("grid "), matrix)
+    if model is None:
+        return None
+    return structs.replace(model, name=name.removeprefix("NVIDIA "))
 
 
-def _whole_words(start: str) -> str:
-    """What is left of a cut-off name without its last word, if a model's number is in it."""
-    words = re.sub(r"[^ -]*$", "", start).rstrip(" -")
-    return re.sub(r"^grid ", "", words) if re.search("[0-9]", words) else ""
+def _model_for_capability(capability: str, matrix: Matrix) -> GpuModel:
+    """Return a placeholder model, named like ``sm_86``, for a bare compute capability."""
+    row = matrix.architectures.get(capability)
+    if row:
+        return GpuModel(sm_name(capability), capability, "geforce", row.platform, source=row.source)
 
+    def distance_to(other: str) -> int:
+        return abs(int(other.replace(".", "")) - int(capability.replace(".", "")))
 
-def _bare(name: str) -> str:
-    return re.sub(r"\s+", " ", name.lower()).lstrip().removeprefix("nvidia ")
-
-
-@cache
-def _spellings() -> frozenset[str]:
-    return frozenset(row.name.lower() for row in GLOBAL.gpus)
-
-
-def sm_name(capability: str) -> str:
-    """``sm_86`` for ``8.6``."""
-    return "sm_" + capability.replace(".", "")
-
-
-def _by_capability(capability: str) -> Gpu:
-    known = GLOBAL.architectures
-    if row := known.get(capability):
-        return Gpu(sm_name(capability), capability, "geforce", row.platform, source=row.source)
-    wanted = int(capability.replace(".", ""))
-    near = sorted(known, key=lambda other: abs(int(other.replace(".", "")) - wanted))[:3]
+    nearest = sorted(matrix.architectures, key=distance_to)[:3]
     raise BadInputError(
         f"Unknown compute capability {capability}.",
-        f"The nearest known ones are {', '.join(sorted(near, key=version))}.",
+        f"The nearest known ones are {', '.join(sorted(nearest, key=parse_version))}.",
     )
 
 
-def _undecorated(text: str) -> str:
-    for pattern, replacement in _DECORATIONS:
-        text = re.sub(pattern, replacement, text.strip(), flags=re.IGNORECASE)
-    return text
+def _match_name(words: Words, matrix: Matrix) -> _NameMatches:
+    """Return the models that have exactly this name or, failing that, are editions of it."""
+    model_words = drop_words(words, FILLER_WORDS | PRODUCT_LINES)
+    if not model_words:
+        return _NameMatches([])
+    product_lines = set(words) & PRODUCT_LINES
+    exact = []
+    editions = []
+    for entry in _index_models(matrix).get(model_words[0][0], ()):
+        if not product_lines <= entry.product_lines:
+            continue
+        if "".join(entry.model_words) == "".join(model_words):
+            exact.append(entry.model)
+        if _is_edition_of(entry.model_words, model_words):
+            editions.append(entry)
 
-
-def _words(text: str) -> tuple[str, ...]:
-    """Split at every change between letters and digits, so that spacing makes no difference."""
-    text = re.sub(r"\((r|tm)\)", " ", text.lower())
-    return tuple(re.findall(r"nvidia|geforce|tesla|quadro|titan|[rg]tx|[a-z]+|[0-9]+", text))
-
-
-def _without(words: tuple[str, ...], noise: frozenset[str]) -> tuple[str, ...]:
-    return tuple(word for word in words if word not in noise)
-
-
-@cache
-def _known() -> list[tuple[tuple[str, ...], Gpu]]:
-    return [(_words(row.name), row) for row in GLOBAL.gpus]
-
-
-@cache
-def _models() -> dict[str, list[tuple[tuple[str, ...], set[str], Gpu]]]:
-    """Each row's model and product lines, filed under the model's first character."""
-    found: dict[str, list[tuple[tuple[str, ...], set[str], Gpu]]] = {}
-    for words, row in _known():
-        model = _without(words, _FILLER | _LINES)
-        found.setdefault(model[0][0], []).append((model, set(words) & _LINES, row))
-    return found
-
-
-def _matches(typed: tuple[str, ...]) -> tuple[list[Gpu], bool]:
-    """The rows that ``typed`` can mean, and whether it is their whole model name."""
-    model, lines = _without(typed, _FILLER | _LINES), set(typed) & _LINES
-    if not model:
-        return [], False
-    names = [(words, row) for words, its, row in _models().get(model[0][0], ()) if lines <= its]
-    whole = [row for words, row in names if "".join(words) == "".join(model)]
-    longer = [(words, row) for words, row in names if _starts(words, model)]
-    if whole:
-        spelled = [row for row in whole if _words(row.name) == _without(typed, _NVIDIA)]
-        if spelled:
-            return spelled, True
+    if exact:
+        typed = drop_words(words, frozenset({"nvidia"}))
+        same_spelling = [model for model in exact if split_words(model.name) == typed]
+        if same_spelling:
+            return _NameMatches(same_spelling, is_complete=True)
         # NVIDIA reuses names: a bare "RTX 6000" or "TITAN X" is more than one generation.
-        return whole + [row for words, row in longer if words[len(model)] in _GENERATIONS], True
-    if longer:
-        return [row for _, row in longer], False
+        for entry in editions:
+            if entry.model_words[len(model_words)] in _GENERATION_WORDS:
+                exact.append(entry.model)
+        return _NameMatches(exact, is_complete=True)
+    if editions:
+        return _NameMatches([entry.model for entry in editions])
+
     # Memory and packaging do not change the chip: "A100 40GB", "H100 SXM5", "RTX 3090 24GB".
-    plain = re.sub(r" ([0-9]+ gi?b?|sxm( [0-9])?|pcie|nvl|hbm [0-9]( e)?)\b", "", " ".join(typed))
-    if plain != " ".join(typed):
-        return _matches(tuple(plain.split()))[0], False
-    return [], False
+    plain_words = tuple(_MEMORY_OR_PACKAGING.sub("", " ".join(words)).split())
+    if plain_words != words:
+        return _NameMatches(_match_name(plain_words, matrix).models)
+    return _NameMatches([])
 
 
-def _starts(words: tuple[str, ...], wanted: tuple[str, ...]) -> bool:
-    """Whether ``wanted`` is a model, and ``words`` one of its editions."""
-    has_model = any(word.isdigit() for word in wanted) or "titan" in wanted or "jetson" in wanted
-    return has_model and len(words) > len(wanted) and words[: len(wanted)] == wanted
+def _is_edition_of(words: Words, family: Words) -> bool:
+    """Return whether ``family`` names a model, and ``words`` is that name with more after it."""
+    names_model = any(word.isdigit() or word in ("titan", "jetson") for word in family)
+    return names_model and len(words) > len(family) and words[: len(family)] == family
 
 
-def _common_name(text: str, row: Gpu) -> str:
-    """A family's name as typed, so that a certificate names no edition that the user did not."""
-    spelling = {word.lower(): word for word in re.findall(r"[A-Za-z0-9]+", row.name)}
-    words = re.findall(r"[A-Za-z0-9]+", text)
-    spelling["tesla"] = "Tesla"
-    return " ".join(spelling.get(w.lower(), w.upper()) for w in words if w.lower() != "nvidia")
+def _format_family_name(typed_name: str, model: GpuModel) -> str:
+    """Return the typed words with NVIDIA's capitalisation.
+
+    A certificate must not name an edition, such as "A100-SXM4-80GB", if the user typed "a100".
+    """
+    spellings = {word.lower(): word for word in re.findall(r"[A-Za-z0-9]+", model.name)}
+    spellings["tesla"] = "Tesla"
+    words = [word.lower() for word in re.findall(r"[A-Za-z0-9]+", typed_name)]
+    return " ".join(spellings.get(word, word.upper()) for word in words if word != "nvidia")
 
 
-def _advice(text: str) -> str:
-    """What to type in place of a name that is not known."""
-    if _OTHER_MAKERS.search(text):
+def _hint_for_unknown_gpu(name: str, matrix: Matrix) -> str:
+    """Return advice on what to type in place of an unknown name."""
+    if _OTHER_MAKERS.search(name):
         return "envbuild builds for NVIDIA's GPUs only."
-    if text.lower() in ("cpu", "none"):
+    if name.lower() in ("cpu", "none"):
         return "Leave --gpu out. The image runs on a machine without a GPU too."
-    pieces = re.split(r"\s*[,;+]\s*", text)
-    if len(pieces) > 1 and all(_matches(_words(piece))[0] for piece in pieces):
+    pieces = re.split(r"\s*[,;+]\s*", name)
+    if len(pieces) > 1 and all(_match_name(split_words(piece), matrix).models for piece in pieces):
         return "Give --gpu once for each GPU."
-    rows = GLOBAL.architectures.values()
-    if generation := [r.capability for r in rows if text.lower() in r.name.lower().split()]:
-        return f"Name the model, or its compute capability: {', '.join(generation)}."
-    return _nearest(text)
+    capabilities = [
+        architecture.capability
+        for architecture in matrix.architectures.values()
+        if name.lower() in architecture.name.lower().split()
+    ]
+    if capabilities:
+        return f"Name the model, or its compute capability: {', '.join(capabilities)}."
+
+    names = _index_suggestions(matrix)
+    nearest = difflib.get_close_matches(_suggestion_key(name), names, n=4, cutoff=0.3)
+    suggestions = ", ".join(names[key] for key in nearest) or "T4, A100, GeForce RTX 4090"
+    return f"The nearest known ones are {suggestions}. A compute capability works too: --gpu 8.6"
+
+
+def _suggestion_key(name: str) -> str:
+    return "".join(drop_words(split_words(name), _BRAND_WORDS))
 
 
 @cache
-def _suggestible() -> dict[str, str]:
+def _index_suggestions(matrix: Matrix) -> dict[str, str]:
+    """Return the names to suggest, by their keys: every model, and data-centre families."""
     names: dict[str, str] = {}
-    for words, row in reversed(_known()):
-        names.setdefault("".join(_without(words, _BRANDS)), row.name)
-        if row.kind == "datacenter" and re.match(r"(Tesla )?[A-Z]+[0-9]", row.name):
-            family = re.sub(r"[- ].*", "", row.name.removeprefix("Tesla "))
+    for model in reversed(matrix.gpus):
+        names.setdefault(_suggestion_key(model.name), model.name)
+        if model.kind == "datacenter" and re.match(r"(Tesla )?[A-Z]+[0-9]", model.name):
+            family = re.sub(r"[- ].*", "", model.name.removeprefix("Tesla "))
             names[family.lower()] = family
     return names
 
 
-def _nearest(text: str) -> str:
-    names = _suggestible()
-    near = difflib.get_close_matches("".join(_without(_words(text), _BRANDS)), names, 4, 0.3)
-    suggestions = ", ".join(names[key] for key in near) or "T4, A100, GeForce RTX 4090"
-    return f"The nearest known ones are {suggestions}. A compute capability works too: --gpu 8.6"
+@cache
+def _index_models(matrix: Matrix) -> dict[str, list[_IndexedModel]]:
+    """Return the models by the first character of their model name, to make lookups fast."""
+    index: dict[str, list[_IndexedModel]] = {}
+    for model in matrix.gpus:
+        words = split_words(model.name)
+        model_words = drop_words(words, FILLER_WORDS | PRODUCT_LINES)
+        entry = _IndexedModel(model_words, set(words) & PRODUCT_LINES, model)
+        index.setdefault(model_words[0][0], []).append(entry)
+    return index
+
+
+@cache
+def _lower_case_names(matrix: Matrix) -> frozenset[str]:
+    return frozenset(model.name.lower() for model in matrix.gpus)
+
+
+known_gpu = find_known_gpu  # ALIAS
+from envbuild.matrix.versions import sm_name as sm_name  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -1,24 +1,28 @@
-"""Which GPUs a piece of device code runs on.
+"""Decide which GPUs can run compiled CUDA kernels.
 
-From the CUDA C++ Programming Guide, "Binary Compatibility" and "PTX Compatibility".
+The rules are from the CUDA C++ Programming Guide, "Binary Compatibility" and "PTX Compatibility".
 """
 
 from collections.abc import Iterable
 from functools import cache
 from typing import Literal, NamedTuple
 
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
+
+Coverage = Literal["native", "ptx", "none"]
 
 
-class Kernel(NamedTuple):
-    """A compilation target: ``sm_90a`` is SASS, ``compute_75`` is PTX."""
+class KernelTarget(NamedTuple):
+    """A compilation target: ``sm_90a`` is machine code (SASS), and ``compute_75`` is PTX."""
 
     ptx: bool
     capability: tuple[int, int]
     suffix: str
+    """``a`` for code that is specific to one architecture, ``f`` for one family, or empty."""
 
     def runs_on(self, capability: str) -> bool:
-        gpu = version(capability).release
+        """Return whether a GPU of this compute capability can run the code."""
+        gpu = parse_version(capability).release
         if self.suffix == "a":
             return gpu == self.capability
         if self.ptx and not self.suffix:
@@ -27,33 +31,38 @@ class Kernel(NamedTuple):
 
 
 @cache
-def parse_kernel(name: str) -> Kernel:
-    kind, _, rest = name.partition("_")
-    digits = rest.rstrip("af")
-    return Kernel(kind == "compute", divmod(int(digits), 10), rest[len(digits) :])
+def parse_kernel(name: str) -> KernelTarget:
+    """Return the compilation target for a name such as ``sm_90a`` or ``compute_75``."""
+    kind, _, architecture = name.partition("_")
+    digits = architecture.rstrip("af")
+    suffix = architecture.removeprefix(digits)
+    return KernelTarget(kind == "compute", divmod(int(digits), 10), suffix)
 
 
-def coverage(kernels: Iterable[str], capability: str) -> Literal["native", "ptx", "none"]:
-    """The best that these kernels offer a GPU."""
-    return _coverage(tuple(kernels), capability)
+def kernel_coverage(kernels: Iterable[str], capability: str) -> Coverage:
+    """Return whether these targets give a GPU machine code, only PTX, or nothing."""
+    return _compute_coverage(tuple(kernels), capability)
 
 
 @cache
-def _coverage(kernels: tuple[str, ...], capability: str) -> Literal["native", "ptx", "none"]:
+def _compute_coverage(kernels: tuple[str, ...], capability: str) -> Coverage:
     usable = [kernel for kernel in map(parse_kernel, kernels) if kernel.runs_on(capability)]
     if not usable:
         return "none"
     return "ptx" if all(kernel.ptx for kernel in usable) else "native"
 
 
-def why_not(kernels: Iterable[str], capability: str) -> str:
-    """The end of a sentence that says why none of these kernels serves a GPU."""
+def explain_missing_kernels(kernels: Iterable[str], capability: str) -> str:
+    """Return a phrase, such as "it starts at sm_70", on why no target suits a GPU."""
     names = sorted(kernels, key=lambda name: parse_kernel(name).capability)
     if not names:
         return "it holds none at all"
-    gpu = version(capability).release
+    gpu = parse_version(capability).release
     if gpu < parse_kernel(names[0]).capability:
         return f"it starts at {names[0]}"
     if gpu > parse_kernel(names[-1]).capability:
         return f"it ends at {names[-1]}"
     return f"it has {' '.join(names)}"
+
+
+coverage = kernel_coverage  # ALIAS

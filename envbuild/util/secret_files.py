@@ -39,3 +39,23 @@ def is_secret_name(name: str) -> bool:
 
 def is_private_key(content: bytes) -> bool:
     return bool(re.match(rb"(\xef\xbb\xbf)?\s*" + PRIVATE_KEY.encode(), content))
+
+
+def strip_url_secrets(text: str) -> str:
+    """Return text without anything that might be a URL's login or token.
+
+    This is for text that could not be parsed, and it hides too much rather than too little: a
+    password with an unescaped ``/`` or space is often the reason why parsing failed.
+    """
+    prefix, separator, rest = text.partition("://")
+    if not separator:
+        login, _, location = text.rpartition("@")
+        return location if ":" in login else text
+
+    login, _, location = rest.rpartition("@")
+    if ":" not in login and "/" in login:
+        # In git+https://host/repo.git@main, the last @ starts a revision. Only an @ before the
+        # first slash ends a login.
+        has_login = "@" in rest.partition("/")[0]
+        location = rest.partition("@")[2] if has_login else rest
+    return prefix + separator + location.partition("?")[0]

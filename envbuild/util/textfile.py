@@ -67,7 +67,7 @@ def stream_text(file: BinaryIO, where: str) -> Iterator[str]:
         raise BadInputError(f"{where} holds no text.", "Errors go to standard error: add 2>&1.")
 
 
-def versioned_json(text: str | bytes, where: str, kind: str, newest: int) -> object:
+def decode_versioned_json(text: str | bytes, where: str, kind: str, newest: int) -> object:
     """A stored document, unless a later envbuild wrote it. Raises what msgspec does."""
     document = msgspec.json.decode(text)
     schema = document.get("schema") if isinstance(document, dict) else None
@@ -100,3 +100,6 @@ def _without_zeros(text: str) -> str:
 
 def _is_binary(text: str) -> bool:
     return len(_UNPRINTED.findall(text)) * 30 > len(text)
+
+
+versioned_json = decode_versioned_json  # ALIAS

@@ -1,0 +1,45 @@
+"""The one value that the resolver's modules pass to each other."""
+
+from typing import NamedTuple
+
+from msgspec import structs
+
+from envbuild.compatibility.requested_frameworks import (
+    RequestedFramework,
+    find_requested_frameworks,
+)
+from envbuild.matrix.tables import Matrix
+from envbuild.model.request import Request
+from envbuild.model.target import Machine
+
+
+class StackQuery(NamedTuple):
+    """Everything that decides which stacks fit. It is hashable, so results can be cached by it.
+
+    To explain a refusal or to suggest an alternative, the resolver relaxes one part of the query
+    and searches again.
+    """
+
+    frameworks: tuple[RequestedFramework, ...]
+    request: Request
+    """The request without its packages: only options such as ``python`` and ``as_of``."""
+    machines: tuple[Machine, ...]
+    vendor: bool
+    """Whether to include the builds that only their vendor's own index has."""
+    matrix: Matrix
+
+    def with_options(self, **options: object) -> "StackQuery":
+        """Return the query with some fields of its request replaced."""
+        return self._replace(request=structs.replace(self.request, **options))
+
+    def for_any_machine(self) -> "StackQuery":
+        """Return the query for the stacks that exist, on any index and for any GPU."""
+        return self._replace(machines=(), vendor=True)
+
+
+def build_stack_query(
+    request: Request, machines: tuple[Machine, ...], *, vendor: bool, matrix: Matrix
+) -> StackQuery:
+    """Return the query for a request. This is where its requirements are parsed."""
+    frameworks = tuple(find_requested_frameworks(request, matrix))
+    return StackQuery(frameworks, request.without_packages(), machines, vendor, matrix)
