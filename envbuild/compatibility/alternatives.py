@@ -39,8 +39,8 @@ def find_alternatives(query: StackQuery) -> list[Stack]:
 
     stacks = []
     for candidate in (same_release, nearest, newest):
-        if candidate and candidate.to_stack() not in stacks:
-            stacks.append(candidate.to_stack())
+        if candidate and candidate.stack() not in stacks:
+            stacks.append(candidate.stack())
     return stacks
 
 

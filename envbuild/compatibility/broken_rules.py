@@ -30,7 +30,7 @@ def find_broken_rules(query: StackQuery) -> list[Problem]:
         problems = _explain_one_framework(query)
     earliest = find_earliest_candidate(query) if query.request.as_of else None
     if earliest:
-        note = f"The earliest stack that fits is {earliest.to_stack()}, of {earliest.released}."
+        note = f"The earliest stack that fits is {earliest.stack()}, of {earliest.released}."
         return _append_note(problems, note)
     return problems
 

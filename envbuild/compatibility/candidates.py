@@ -69,14 +69,12 @@ class Candidate(NamedTuple):
         """Whether any of its builds is only on its vendor's own index."""
         return any(part.build.index == "vendor" for part in self.parts)
 
-    def to_stack(self, python: str | None = None) -> Stack:
+    def stack(self, python: str | None = None) -> Stack:
         """Return the stack with this Python series, or with the best one."""
         frameworks = {part.framework.name: part.build.version for part in self.parts}
         # The fourth number of a cuDNN version is only a build number.
         cudnn = self.cudnn and ".".join(self.cudnn.split(".")[:3])
         return Stack(frameworks, python or self.pythons[0], self.cuda, cudnn)
-
-    stack = to_stack  # ALIAS
 
     def python_warnings(self, python: str) -> list[str]:
         """Return a warning for each build that only partly supports this Python series."""

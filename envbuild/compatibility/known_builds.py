@@ -50,7 +50,8 @@ class KnownBuild(NamedTuple):
 
         return collect_supported_targets(self.cudas[0], fits_machine, matrix).compute_capabilities
 
-    capabilities = supported_capabilities  # ALIAS
+    def capabilities(self, request: Request) -> tuple[str, ...]:  # ALIAS: supported_capabilities
+        return self.supported_capabilities(request)
 
 
 def list_known_builds(

@@ -70,7 +70,8 @@ class RequestedFramework(NamedTuple):
             return available
         return []
 
-    pythons_for = allowed_pythons  # ALIAS
+    def pythons_for(self, b: Build, pythons: Sequence[str]) -> list[str]:  # ALIAS: allowed_pythons
+        return self.allowed_pythons(b, pythons)
 
     def _allows_build(self, build: Build, python: str) -> bool:
         active = [item for item in self.requirements if marker_applies(item, python)]

@@ -70,7 +70,7 @@ def resolve(
         return _refuse_query(find_broken_rules(query), query, target)
     return Resolution(
         compatible=True,
-        stack=best.to_stack(),
+        stack=best.stack(),
         problems=(),
         warnings=tuple(_list_stack_warnings(best, request, query)),
         alternatives=(),
@@ -168,7 +168,7 @@ def _refuse_query(problems: Sequence[Problem], query: StackQuery, target: Target
     with_cuda_compat = None
     candidate = find_best_candidate(query.with_options(cuda_compat=True))
     if candidate and candidate.compat and not candidate.needs_base:
-        with_cuda_compat = candidate.to_stack()
+        with_cuda_compat = candidate.stack()
     return Resolution(
         compatible=False,
         stack=None,

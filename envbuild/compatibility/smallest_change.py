@@ -47,7 +47,8 @@ class RequestChange(Struct, frozen=True):
         fields["overrides"] = tuple(overrides.values())
         return structs.replace(self, **fields)
 
-    then = followed_by  # ALIAS
+    def then(self, later: "RequestChange") -> "RequestChange":  # ALIAS: followed_by
+        return self.followed_by(later)
 
 
 class _ChangeCost(NamedTuple):

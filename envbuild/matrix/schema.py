@@ -1,4 +1,4 @@
-"""The schemas of the files in ``matrices/``. docs/matrix.md describes the files."""
+"""The schemas of the files in ``matrices/``."""
 
 import datetime
 from fnmatch import fnmatchcase
@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
-
 from packaging.version import Version
 
 from envbuild.matrix.causes import Cause
@@ -202,7 +201,10 @@ class VendorPage(MatrixRow, frozen=True):
 
 
 class Build(MatrixRow, frozen=True):
-    """One release of a framework, compiled one way. docs/frameworks.md describes the fields."""
+    """One release of a framework, compiled one way.
+
+    docs/development/adding-a-framework.md describes the fields.
+    """
 
     version: Release
     cuda: tuple[Series, Series]
@@ -251,7 +253,10 @@ class FrameworkWorkloads(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
-    """A GPU framework and its known builds. docs/frameworks.md describes the fields."""
+    """A GPU framework and its known builds.
+
+    docs/development/adding-a-framework.md describes the fields.
+    """
 
     schema: Literal[1]
     name: str

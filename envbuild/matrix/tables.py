@@ -48,7 +48,7 @@ class Matrix:
 
     def __init__(self, folder: Path, overlay: Overlay = EMPTY_OVERLAY) -> None:
         self.folder = folder
-        self._overlay = overlay
+        self.overlay = overlay
 
     # GPUs, drivers and CUDA
 
@@ -85,7 +85,7 @@ class Matrix:
         """The cuDNN releases, followed by those that only the overlay has."""
         rows = read_csv(self.folder / "cudnn.csv", CudnnRelease)
         known = {(row.cudnn, row.cuda) for row in rows}
-        return rows + [row for row in self._overlay.cudnn if (row.cudnn, row.cuda) not in known]
+        return rows + [row for row in self.overlay.cudnn if (row.cudnn, row.cuda) not in known]
 
     @cached_property
     def libraries(self) -> list[LibraryRole]:
@@ -226,7 +226,7 @@ class Matrix:
         return {framework.name: framework for framework in frameworks}
 
     def _apply_overlay(self, framework: Framework) -> Framework:
-        additions = self._overlay.frameworks.get(framework.name)
+        additions = self.overlay.frameworks.get(framework.name)
         if additions is None:
             return framework
         known = set(map(_build_key, framework.builds))

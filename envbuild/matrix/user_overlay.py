@@ -1,6 +1,6 @@
 """The overlay: rows that ``envbuild refresh`` derived from wheels, kept in the user's cache.
 
-docs/refresh.md describes the file.
+docs/guides/new-releases.md describes the file.
 """
 
 from collections.abc import Iterable

@@ -201,7 +201,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         """Return the wheels or the source packages of one layer."""
         return [file for file in self.distributions if file.layer == layer]
 
-    layer = files_in_layer  # ALIAS
+    def layer(self, name: Layer) -> list[LockedFile]:  # ALIAS: files_in_layer
+        return self.files_in_layer(name)
 
     @property
     def places(self) -> dict[str, LockedFile]:  # ALIAS: files_by_context_path

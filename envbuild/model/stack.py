@@ -68,7 +68,8 @@ class StackPart(NamedTuple):
             return built_for == max(older)
         return framework.other_minors == "any" and built_for == min(same_major)
 
-    tolerates = runs_on_other_minor  # ALIAS
+    def tolerates(self, cuda: str) -> bool:  # ALIAS: runs_on_other_minor
+        return self.runs_on_other_minor(cuda)
 
     def label(self, cuda: str) -> str:
         """Return the build as messages name it, such as ``torch 2.7.1 (CUDA 12.6)``."""

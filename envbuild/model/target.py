@@ -92,7 +92,9 @@ class Target(Struct, frozen=True):
         distinct = tuple(dict.fromkeys(machines))
         return cls(distinct, platform.docker_name, origin if distinct else "none")
 
-    of = from_machines  # ALIAS
+    @classmethod
+    def of(cls, ms: Iterable[Machine], origin: Literal["given", "detected"]) -> Self:  # ALIAS
+        return cls.from_machines(ms, origin)
 
     @property
     def image_platform(self) -> Platform:

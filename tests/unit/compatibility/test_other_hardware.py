@@ -4,8 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.request import Request
+
+MATRIX = load_shipped_matrix()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +78,7 @@ def test_an_extra_that_is_met_in_another_way_is_named(cli):
 
 def test_an_override_and_a_suggested_command_keep_the_other_extras(cli):
     request = Request.parse(["jax[cuda12,k8s]==0.4.38"], overrides=["jax==0.6.2"])
-    assert overridden(request).requirements == ("jax[k8s]==0.6.2",)
+    assert apply_overrides(request, MATRIX).requirements == ("jax[k8s]==0.6.2",)
     said = cli("resolve", "jax[cuda12]", "--override", "jax==0.6.2").out
     assert "also replaces its extra cuda12" in said
     refusal = cli("resolve", "torch[optree]==2.7.1", "torchvision[scipy]", "--gpu", "K80").out

@@ -4,13 +4,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from envbuild.compatibility import rules
-from envbuild.compatibility.resolver import ranked, resolve
-from envbuild.matrix.tables import load_matrix
-from envbuild.matrix.versions import in_series, satisfies, within
+from envbuild.compatibility.resolver import list_candidates, resolve
+from envbuild.matrix.tables import load_matrix, load_shipped_matrix
+from envbuild.matrix.versions import is_in_range, is_in_series, satisfies_specifier
 from envbuild.model.request import Request
-from envbuild.model.stack import parts_of
+from envbuild.model.stack import find_stack_parts
 from envbuild.model.target import Target
 from envbuild.nvidia import forward_compatibility
+
+MATRIX = load_shipped_matrix()
 
 SETTINGS = settings(max_examples=80, deadline=None, database=None, derandomize=True)
 
@@ -53,25 +55,27 @@ def test_a_stack_satisfies_the_request_and_every_rule(request, target, vendor):
     assert bool(found.problems) != found.compatible
     if not (stack := found.stack) or not stack.frameworks:
         return
-    best = next(ranked(request, target, vendor=vendor))
-    assert set(map(id, (b for _, b in best.parts))) <= set(map(id, (b for _, b in parts_of(stack))))
-    assert in_series(stack.python, request.python)
-    assert in_series(stack.cuda, request.cuda)
-    assert request.cudnn is None or in_series(stack.cudnn, request.cudnn)
+    best = next(list_candidates(request, target, vendor=vendor, matrix=MATRIX))
+    assert set(map(id, (b for _, b in best.parts))) <= set(
+        map(id, (b for _, b in find_stack_parts(stack, MATRIX)))
+    )
+    assert is_in_series(stack.python, request.python)
+    assert is_in_series(stack.cuda, request.cuda)
+    assert request.cudnn is None or is_in_series(stack.cudnn, request.cudnn)
     for framework, build in best.parts:
-        assert within(stack.python, build.python)
-        same_major = in_series(stack.cuda, build.cuda[0].partition(".")[0])
-        assert within(stack.cuda, build.cuda) or (
-            same_major and in_series(request.cuda, stack.cuda)
+        assert is_in_range(stack.python, build.python)
+        same_major = is_in_series(stack.cuda, build.cuda[0].partition(".")[0])
+        assert is_in_range(stack.cuda, build.cuda) or (
+            same_major and is_in_series(request.cuda, stack.cuda)
         )
         assert vendor or build.index == "default"
         assert request.as_of is None or build.released <= request.as_of
-        assert build.cudnn is None or in_series(stack.cudnn, build.cudnn)
+        assert build.cudnn is None or is_in_series(stack.cudnn, build.cudnn)
         if build.cudnn_range and not framework.cudnn_optional and not best.needs_base:
-            assert satisfies(best.cudnn, build.cudnn_range)
+            assert satisfies_specifier(best.cudnn, build.cudnn_range)
     assert request.cuda_compat or best.compat is None
-    machines = forward_compatibility.given(target.machines, best.compat)
-    assert not rules.judge(best.parts, stack.cuda, stack.cudnn, machines).problems
+    machines = forward_compatibility.with_compat_driver(target.machines, best.compat)
+    assert not rules.judge_stack(best.parts, stack.cuda, stack.cudnn, machines, MATRIX).problems
 
 
 @SETTINGS
@@ -91,7 +95,10 @@ BRANCHES = st.sampled_from([str(row.branch) for row in load_matrix().drivers])
 @given(name=NAMES, gpu=GPUS, drivers=st.lists(BRANCHES, min_size=2, max_size=2, unique=True))
 def test_a_newer_driver_loses_no_stack_unless_it_drops_the_gpu(name, gpu, drivers):
     def stacks(target):
-        return {(str(c.stack()), c.pythons) for c in ranked(Request.parse([name]), target)}
+        return {
+            (str(c.stack()), c.pythons)
+            for c in list_candidates(Request.parse([name]), target, matrix=MATRIX)
+        }
 
     older, newer = (Target.parse([gpu], driver) for driver in sorted(drivers))
     last = load_matrix().architectures[newer.capabilities[0]].last_driver

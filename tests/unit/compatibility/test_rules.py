@@ -1,8 +1,12 @@
 import pytest
 
 from envbuild.compatibility import rules
-from envbuild.model.target import Machine
-from envbuild.nvidia.kernels import coverage, why_not
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.model.verdict import FITS
+from envbuild.nvidia.kernels import explain_missing_kernels, kernel_coverage
+from envbuild.nvidia.machines import parse_machine
+
+MATRIX = load_shipped_matrix()
 
 
 @pytest.mark.parametrize(
@@ -22,11 +26,13 @@ from envbuild.nvidia.kernels import coverage, why_not
     ],
 )
 def test_which_kernels_run_on_a_gpu(kernels, capability, best):
-    assert coverage(kernels.split(), capability) == best
+    assert kernel_coverage(kernels.split(), capability) == best
 
 
 def test_why_no_kernel_runs():
-    assert [why_not(["sm_100", "sm_75"], gpu) for gpu in ("6.1", "8.0", "12.0")] == [
+    assert [
+        explain_missing_kernels(["sm_100", "sm_75"], gpu) for gpu in ("6.1", "8.0", "12.0")
+    ] == [
         "it starts at sm_75",
         "it has sm_75 sm_100",
         "it ends at sm_100",
@@ -47,12 +53,14 @@ def causes(verdict):
     ],
 )
 def test_a_driver_must_know_the_gpu(gpu, driver, found):
-    assert causes(rules.judge_machine(Machine.parse(gpu, driver))) == found
+    assert causes(rules.judge_machine(parse_machine(gpu, driver, MATRIX), MATRIX)) == found
 
 
 def test_ptx_needs_a_driver_as_new_as_its_toolkit():
     def verdict(driver):
-        return rules.judge_kernels("x", ["compute_80"], "12.4", Machine.parse("H100", driver))
+        return rules.judge_kernels(
+            "x", ["compute_80"], "12.4", parse_machine("H100", driver, MATRIX), MATRIX
+        )
 
     assert causes(verdict("535")) == ["ptx-too-new"]
     assert causes(verdict("550")) == []
@@ -64,7 +72,9 @@ def test_ptx_needs_a_driver_as_new_as_its_toolkit():
     [("V100", "12.9", True), ("V100", "13.0", False), ("5090", "12.6", False)],
 )
 def test_a_run_time_compiler_must_know_the_gpu(gpu, cuda, fits):
-    assert (rules.judge_compiler("x", cuda, Machine.parse(gpu, None)) == rules.FITS) is fits
+    assert (
+        rules.judge_compiler("x", cuda, parse_machine(gpu, None, MATRIX), MATRIX) == FITS
+    ) is fits
 
 
 @pytest.mark.parametrize(
@@ -77,4 +87,6 @@ def test_a_run_time_compiler_must_know_the_gpu(gpu, cuda, fits):
     ],
 )
 def test_cudnn_leaves_old_gpus_behind(cudnn, gpu, fits):
-    assert (rules.judge_cudnn(cudnn, "12.6", Machine.parse(gpu, None)) == rules.FITS) is fits
+    assert (
+        rules.judge_cudnn(cudnn, "12.6", parse_machine(gpu, None, MATRIX), MATRIX) == FITS
+    ) is fits

@@ -2,8 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuild.model.request import MAX_REQUIREMENTS, Request, check_tag, without_secrets
+from envbuild.model.image_names import check_tag
+from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.util.errors import BadInputError
+from envbuild.util.secret_files import strip_url_secrets
 
 
 def test_values_are_normalised():
@@ -67,7 +69,7 @@ def test_bad_values(values, said):
     ],
 )
 def test_secrets_are_cut_from_text_that_did_not_parse(text, shown):
-    assert without_secrets(text) == shown
+    assert strip_url_secrets(text) == shown
 
 
 @pytest.mark.parametrize("tag", ["App", "a b", "a:", "-a", "a:1\n", "a" * 256])

@@ -1,7 +1,10 @@
 import pytest
 
-from envbuild.nvidia.drivers import branch_of, parse_driver, support
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.nvidia.drivers import cuda_support_level, find_driver_branch, parse_driver
 from envbuild.util.errors import BadInputError
+
+MATRIX = load_shipped_matrix()
 
 
 @pytest.mark.parametrize(
@@ -17,24 +20,24 @@ from envbuild.util.errors import BadInputError
     ],
 )
 def test_spellings(typed, driver):
-    assert parse_driver(typed) == driver
+    assert parse_driver(typed, MATRIX) == driver
 
 
 @pytest.mark.parametrize("typed", ["", "latest", "53", "5350", "535-550", "535.1.2.3", "535\n550"])
 def test_what_is_no_driver(typed):
     with pytest.raises(BadInputError, match="not a driver version"):
-        parse_driver(typed)
+        parse_driver(typed, MATRIX)
 
 
 def test_a_cuda_version_gets_the_driver_that_reports_it():
     with pytest.raises(BadInputError) as caught:
-        parse_driver("12.2")
+        parse_driver("12.2", MATRIX)
     assert "535" in caught.value.hint
 
 
 @pytest.mark.parametrize(("driver", "branch"), [("536.25", 535), ("474.82", 470), ("581.57", 580)])
 def test_a_windows_number_belongs_to_the_branch_below(driver, branch):
-    assert branch_of(driver).branch == branch
+    assert find_driver_branch(driver, MATRIX).branch == branch
 
 
 @pytest.mark.parametrize(
@@ -60,4 +63,4 @@ def test_a_windows_number_belongs_to_the_branch_below(driver, branch):
     ],
 )
 def test_how_well_a_driver_runs_a_cuda(driver, cuda, level):
-    assert support(driver, cuda) == level
+    assert cuda_support_level(driver, cuda, MATRIX) == level

@@ -6,10 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from envbuild.matrix.tables import load_matrix
+from envbuild.matrix.tables import load_matrix, load_shipped_matrix
 from envbuild.model.target import Machine, Target
-from envbuild.nvidia.gpus import find_gpu, known_gpu
+from envbuild.nvidia.gpus import find_known_gpu, parse_gpu
+from envbuild.nvidia.machines import parse_machine
 from envbuild.util.errors import BadInputError
+
+MATRIX = load_shipped_matrix()
 
 SPELLINGS = {
     "3.7": ["K80"],
@@ -43,9 +46,9 @@ SPELLINGS = {
     ("typed", "capability"), [(name, key) for key, names in SPELLINGS.items() for name in names]
 )
 def test_a_name_gives_its_capability_and_a_name_that_can_be_typed_again(typed, capability):
-    gpu = find_gpu(typed)
+    gpu = parse_gpu(typed, MATRIX)
     assert gpu.capability == capability
-    assert find_gpu(gpu.name).capability == capability
+    assert parse_gpu(gpu.name, MATRIX).capability == capability
 
 
 def test_every_name_that_means_one_chip_finds_itself():
@@ -53,11 +56,16 @@ def test_every_name_that_means_one_chip_finds_itself():
     gpus = [
         gpu for gpu in load_matrix().gpus if rows[gpu.name] == 1 and gpu.capability[0] not in "23"
     ]
-    assert [g.name for g in gpus if find_gpu(f"NVIDIA {g.name}").capability != g.capability] == []
+    assert [
+        g.name for g in gpus if parse_gpu(f"NVIDIA {g.name}", MATRIX).capability != g.capability
+    ] == []
 
 
 def test_a_family_is_not_reported_as_one_of_its_editions():
-    assert [find_gpu(name).name for name in ("a100", "tesla v100")] == ["A100", "Tesla V100"]
+    assert [parse_gpu(name, MATRIX).name for name in ("a100", "tesla v100")] == [
+        "A100",
+        "Tesla V100",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -82,7 +90,7 @@ def test_a_family_is_not_reported_as_one_of_its_editions():
 )
 def test_what_cannot_be_read_is_not_guessed(typed, said):
     with pytest.raises(BadInputError) as caught:
-        Machine.parse(typed, None)
+        parse_machine(typed, None, MATRIX)
     assert said in f"{caught.value.message} {caught.value.hint}"
 
 
@@ -93,7 +101,7 @@ def test_names_from_real_machines(shared_cases):
     wanted = {g["name"]: g["compute_capability"] for g in gpus if g["compute_capability"]}
     wanted = {name: value for name, value in wanted.items() if not re.match(r"1\.", value)}
     assert wanted
-    assert {name: find_gpu(name).capability for name in wanted} == wanted
+    assert {name: parse_gpu(name, MATRIX).capability for name in wanted} == wanted
 
 
 PIECES = st.sampled_from([*"x:-/[] .", "RTX", "A", "100", "4090", "Ti", "MIG", "16Q", "sm_", "8"])
@@ -103,7 +111,7 @@ PIECES = st.sampled_from([*"x:-/[] .", "RTX", "A", "100", "4090", "Ti", "MIG", "
 @given(st.text(max_size=12) | st.lists(PIECES, max_size=6).map("".join))
 def test_any_text_is_a_known_gpu_or_bad_input(text):
     try:
-        gpu = find_gpu(text)
+        gpu = parse_gpu(text, MATRIX)
     except BadInputError:
         return
     assert gpu.capability in load_matrix().architectures
@@ -141,11 +149,13 @@ def test_other_platforms_are_refused(platform, said):
     ],
 )
 def test_cut_off_and_first_generation_names(name, capability):
-    assert getattr(known_gpu(name), "capability", None) == capability
+    assert getattr(find_known_gpu(name, MATRIX), "capability", None) == capability
 
 
 def test_a_cut_off_name_never_gets_another_gpus_capability():
     for row in load_matrix().gpus:
         for width in (15, 24):
-            found = known_gpu(row.name[:width] + "...") if len(row.name) > width else None
+            found = (
+                find_known_gpu(row.name[:width] + "...", MATRIX) if len(row.name) > width else None
+            )
             assert found is None or found.capability == row.capability, row.name

@@ -1,6 +1,6 @@
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.nvidia import packages
 
 QUESTIONS = {
@@ -28,7 +28,9 @@ QUESTIONS = {
     ],
 )
 def test_a_package_is_in_its_groups_and_no_others(name, expected):
-    assert [group for group, ask in QUESTIONS.items() if ask(name, shipped())] == expected.split()
+    assert [
+        group for group, ask in QUESTIONS.items() if ask(name, load_shipped_matrix())
+    ] == expected.split()
 
 
 @pytest.mark.parametrize(
@@ -41,4 +43,7 @@ def test_a_package_is_in_its_groups_and_no_others(name, expected):
     ],
 )
 def test_a_library_wheel_is_native_and_suits_any_python(name, tags, expected):
-    assert packages.is_nvidia_library_wheel(name, f"x-1.0-{tags}.whl", shipped()) is expected
+    assert (
+        packages.is_nvidia_library_wheel(name, f"x-1.0-{tags}.whl", load_shipped_matrix())
+        is expected
+    )

@@ -4,7 +4,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from envbuild.matrix.tables import Matrix, load_matrix
-from envbuild.matrix.versions import in_series, version
+from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.util.errors import BadInputError
 
 FRAMEWORKS = pytest.mark.parametrize("name", load_matrix().frameworks)
@@ -20,13 +20,13 @@ def test_the_tables_that_are_read_in_order_are_in_order():
         list(load_matrix().toolkits),
         list(load_matrix().architectures),
     ):
-        assert keys == sorted(keys, key=version)
+        assert keys == sorted(keys, key=parse_version)
 
 
 def test_the_driver_table_and_the_cuda_table_agree():
-    reports = {row.branch: version(row.max_cuda) for row in load_matrix().drivers}
+    reports = {row.branch: parse_version(row.max_cuda) for row in load_matrix().drivers}
     for toolkit in load_matrix().toolkits.values():
-        assert reports[version(toolkit.linux).major] >= version(toolkit.cuda)
+        assert reports[parse_version(toolkit.linux).major] >= parse_version(toolkit.cuda)
 
 
 @FRAMEWORKS
@@ -34,7 +34,7 @@ def test_builds_refer_to_known_rows(name):
     for build in load_matrix().frameworks[name].builds:
         assert set(build.cuda) <= set(load_matrix().toolkits)
         assert set(build.python) <= set(load_matrix().pythons)
-        assert any(in_series(row.cudnn, build.cudnn) for row in load_matrix().cudnn)
+        assert any(is_in_series(row.cudnn, build.cudnn) for row in load_matrix().cudnn)
         assert build.variant or build.index == "default"
         for cap in build.caps:
             assert {clause.operator for clause in Requirement(cap).specifier} <= {"<", "<="}

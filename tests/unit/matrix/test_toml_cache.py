@@ -2,7 +2,7 @@ import tomllib
 
 import pytest
 
-from envbuild.matrix.toml_cache import parsed
+from envbuild.matrix.toml_cache import parse_toml_cached
 from envbuild.util import home
 
 
@@ -10,18 +10,18 @@ from envbuild.util import home
 def table(tmp_path):
     path = tmp_path / "table.toml"
     path.write_text("release = '1.0'\n")
-    assert parsed(path) == {"release": "1.0"}
+    assert parse_toml_cached(path) == {"release": "1.0"}
     return path
 
 
 def test_a_file_is_parsed_once(table, monkeypatch):
     monkeypatch.delattr(tomllib, "loads")
-    assert parsed(table) == {"release": "1.0"}
+    assert parse_toml_cached(table) == {"release": "1.0"}
 
 
 def test_a_changed_file_is_parsed_again(table):
     table.write_text("release = '2.0'\n")
-    assert parsed(table) == {"release": "2.0"}
+    assert parse_toml_cached(table) == {"release": "2.0"}
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,9 @@ def test_a_changed_file_is_parsed_again(table):
 def test_a_damaged_copy_is_not_believed(table, damage):
     [copy] = home.cache_dir("matrix").iterdir()
     copy.write_bytes(damage(copy.read_bytes()))
-    assert parsed(table) == {"release": "1.0"}
+    assert parse_toml_cached(table) == {"release": "1.0"}
 
 
 def test_no_cache_is_needed(table, monkeypatch):
     monkeypatch.setenv("ENVBUILD_HOME", str(table / "under-a-file"))
-    assert parsed(table) == {"release": "1.0"}
+    assert parse_toml_cached(table) == {"release": "1.0"}

@@ -4,11 +4,14 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError, require_buildable, resolve
-from envbuild.matrix.versions import version
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
-from envbuild.model.stack import parts_of
+from envbuild.model.stack import find_stack_parts
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError
+
+MATRIX = load_shipped_matrix()
 
 
 def ask(requirements, gpus="", driver=None, vendor=False, **pins):
@@ -174,16 +177,16 @@ def test_a_gpu_newer_than_the_day_is_told_the_earliest_stack():
 
 def test_cudnn_is_held_back_for_an_old_gpu():
     assert ask("tensorflow<2.23", "1080ti", "535").stack.cudnn == "9.10.2"
-    assert version(ask("tensorflow<2.23", "T4", "535").stack.cudnn) > version("9.11")
+    assert parse_version(ask("tensorflow<2.23", "T4", "535").stack.cudnn) > parse_version("9.11")
 
 
 def test_a_stack_that_no_source_offers_is_judged_and_needs_a_base():
     wanted = Request.parse(["theano==0.9.0"], cuda="8", cudnn="5.1")
     target = Target.parse(["K40c"])
     assert resolve(wanted, target).needs_base
-    require_buildable(structs.replace(wanted, base="mine:1"), target, vendor=False)
+    require_buildable(structs.replace(wanted, base="mine:1"), target, vendor=False, matrix=MATRIX)
     with pytest.raises(IncompatibleError, match="takes --base") as caught:
-        require_buildable(wanted, target, vendor=False)
+        require_buildable(wanted, target, vendor=False, matrix=MATRIX)
     assert caught.value.resolution.alternatives[0].frameworks.keys() == {"theano"}
 
 
@@ -207,7 +210,7 @@ def test_a_pinned_series_of_the_same_major_is_tolerated(requirement, cuda, built
     found = ask(requirement, "T4", cuda=cuda)
     assert found.stack.cuda == cuda
     assert any(f"built for CUDA {built}" in warning for warning in found.warnings)
-    assert [part.build.cuda[0] for part in parts_of(found.stack)] == [built]
+    assert [part.build.cuda[0] for part in find_stack_parts(found.stack, MATRIX)] == [built]
 
 
 @pytest.mark.parametrize(
