@@ -1,1 +1,1 @@
-"""Find or install a container engine, and run it. No other package talks to one."""
+"""Finding, installing and using container engines. No other package talks to an engine."""

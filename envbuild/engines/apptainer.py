@@ -1,99 +1,123 @@
-"""Apptainer, or its sibling Singularity: finding it, and converting images with it."""
+"""Finding or installing Apptainer (or Singularity), and converting images with it."""
 
 import os
-import platform
 import re
 import shutil
-import sys
 from collections.abc import Mapping
 from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 
-from envbuild.engines import conda_tools
+from envbuild.engines.conda_tools import can_run_linux_tools, find_installed_tool, install_tool
 from envbuild.indexes.settings import Sources
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import capture, last_line, streamed
 from envbuild.util.progress import Progress
 
-TOOL = "apptainer"
-LIMITED_ROOT = "Requesting capability set"
-"""Its complaint where root lacks some of root's powers, as in a container."""
+LIMITED_ROOT_ERROR = "Requesting capability set"
+"""Part of Apptainer's error when root lacks some capabilities, as it does inside a container."""
 
-# The first releases with --no-eval. Without it a shell would read the values of variables.
-_OLDEST = {"apptainer": (1, 1), "singularity": (3, 10)}
-_VERSION = re.compile(r"((apptainer|singularity)\S*) version (([0-9]+)\.([0-9]+)\S*)", re.I)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_FAULT = re.compile(r"^(?:FATAL:  |ERROR:  |ERROR  :) (.*)", re.MULTILINE)
-_PATIENCE = 60
-# Apptainer mounts containers inside its prefix and its work folder, and escapes neither path.
-SPECIAL_IN_OWN_PATHS = re.compile(r'[\s,:"\\]')
+UNSAFE_IN_APPTAINER_FOLDERS = re.compile(r'[\s,:"\\]')
+"""Apptainer mounts containers inside its prefix and its work folder, and escapes neither path."""
+
+_TOOL_NAME = "apptainer"
+# These are the first versions with --no-eval. Without it, a shell evaluates variables' values.
+_MIN_VERSIONS = {"apptainer": (1, 1), "singularity": (3, 10)}
+_VERSION_LINE = re.compile(
+    r"(?P<product>(?P<family>apptainer|singularity)\S*) version "
+    r"(?P<version>(?P<major>[0-9]+)\.(?P<minor>[0-9]+)\S*)",
+    re.IGNORECASE,
+)
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_ERROR_LINE = re.compile(r"^(?:FATAL:  |ERROR:  |ERROR  :) (.*)", re.MULTILINE)
+_VERSION_TIMEOUT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Apptainer:
+    """A working ``apptainer`` or ``singularity`` program."""
+
     program: str
     description: str
+    """Its name and version."""
     prefix: str
-    """Of the variables that it reads: APPTAINER or SINGULARITY."""
+    """The prefix of the environment variables that it reads: APPTAINER or SINGULARITY."""
     env: Mapping[str, str]
 
     @property
     def scratch(self) -> str | None:
-        """The folder that the user or the cluster has given it for temporary files."""
-        named = self.env.get("APPTAINER_TMPDIR") or self.env.get("SINGULARITY_TMPDIR")
-        return os.path.abspath(named) if named else None
+        """The folder for temporary files that the user or the cluster has configured, if any."""
+        folder = self.env.get("APPTAINER_TMPDIR") or self.env.get("SINGULARITY_TMPDIR")
+        return os.path.abspath(folder) if folder else None
 
-    def convert(self, archive: Path, sif: Path) -> None:
-        """Make a ``.sif`` of what ``docker save`` wrote. The work is done beside the archive."""
-        # The file records where it came from, and must not tell this machine's folders.
-        self._build([str(sif), f"docker-archive:{archive.name}"], archive.parent)
+    def convert_to_sif(self, archive: Path, sif: Path) -> None:
+        """Convert an archive from ``docker save``, using its folder for temporary files."""
+        # The .sif records its source, so a relative path keeps this machine's folders out of it.
+        self._run_build([str(sif), f"docker-archive:{archive.name}"], archive.parent)
 
-    def unpack(self, sif: Path, folder: Path) -> None:
-        self._build(["--sandbox", str(folder), str(sif)], folder.parent)
+    convert = convert_to_sif  # ALIAS
 
-    def _build(self, arguments: list[str], work: Path) -> None:
+    def unpack_sif(self, sif: Path, folder: Path) -> None:
+        """Unpack a ``.sif`` file into a folder from which Apptainer can start containers."""
+        self._run_build(["--sandbox", str(folder), str(sif)], folder.parent)
+
+    def _run_build(self, arguments: list[str], work_folder: Path) -> None:
         command = [self.program, "--quiet", "build", "--disable-cache", *arguments]
-        env = {**self.env, f"{self.prefix}_TMPDIR": str(work), "TMPDIR": str(work)}
-        with chdir(work), streamed(command, env) as process:
+        env = {**self.env, f"{self.prefix}_TMPDIR": str(work_folder), "TMPDIR": str(work_folder)}
+        with chdir(work_folder), streamed(command, env) as process:
             output = process.communicate()[0]
         if process.returncode != 0:
             raise UnavailableError(
-                f"{self.description} could not convert the image: {complaint(output)}",
-                "Run it as a user other than root." if LIMITED_ROOT in output else None,
+                f"{self.description} could not convert the image: {last_apptainer_error(output)}",
+                "Run it as a user other than root." if LIMITED_ROOT_ERROR in output else None,
             )
 
 
 def find_apptainer(progress: Progress) -> Apptainer:
-    """The one on PATH, which a cluster has set up, or else a private one from conda-forge."""
-    for program in filter(None, map(shutil.which, _OLDEST)):
-        if found := _identify(program, os.environ):
-            return found
-        progress.note(f"Passing over {program}, which is too old or does not start.")
-    if sys.platform != "linux" or platform.machine() != "x86_64":
+    """Return the Apptainer on PATH, or else install a private one from conda-forge."""
+    for name in _MIN_VERSIONS:
+        program = shutil.which(name)
+        if not program:
+            continue
+        apptainer = _identify_program(program, os.environ)
+        if apptainer:
+            return apptainer
+        progress.note(f"Skipping {program}, which is too old or does not start.")
+    if not can_run_linux_tools():
         raise UnavailableError(
-            "A .sif file takes Apptainer, which envbuild can install only on x86-64 Linux.",
+            "A .sif file needs Apptainer, which envbuild can install only on "
+            f"{DEFAULT_PLATFORM.label} Linux.",
             "Export a .tar, and run `apptainer build FILE.sif docker-archive:FILE.tar` there.",
         )
-    folder = _tools_folder()
-    prefix = conda_tools.installed(TOOL, folder) or conda_tools.install(
-        TOOL, ["apptainer >=1.4,<2"], Sources.discover(), progress, folder
-    )
+    folder = _choose_install_folder()
+    prefix = find_installed_tool(_TOOL_NAME, folder)
+    if not prefix:
+        specs = ["apptainer >=1.4,<2"]
+        prefix = install_tool(_TOOL_NAME, specs, Sources.discover(), progress, folder)
     env = os.environ | {
         "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "APPTAINER_CONFIGDIR": str(home.cache_dir("apptainer")),
     }
-    if found := _identify(str(prefix / "bin/apptainer"), env):
-        return found
-    raise UnavailableError(f"The Apptainer in {prefix} does not start.", "Remove that folder.")
+    apptainer = _identify_program(str(prefix / "bin/apptainer"), env)
+    if not apptainer:
+        raise UnavailableError(f"The Apptainer in {prefix} does not start.", "Remove that folder.")
+    return apptainer
 
 
-def _tools_folder() -> Path:
-    """Where to install Apptainer: under ENVBUILD_HOME if it can run from there."""
+def last_apptainer_error(output: str) -> str:
+    """Return Apptainer's last error message, or else the last line that the container printed."""
+    text = _COLOUR_CODE.sub("", output)
+    errors = "\n".join(_ERROR_LINE.findall(text))
+    return last_line(errors or text)
+
+
+def _choose_install_folder() -> Path:
+    """Return a folder that Apptainer can run from, under ENVBUILD_HOME if possible."""
     for find_folder in (home.data_dir, home.default_data_dir):
         folder = find_folder("tools")
-        if not SPECIAL_IN_OWN_PATHS.search(str(folder.resolve())):
+        if not UNSAFE_IN_APPTAINER_FOLDERS.search(str(folder.resolve())):
             return folder
     raise UnavailableError(
         f"Apptainer cannot run from {folder}, since it splits its own path at spaces, commas "
@@ -102,15 +126,19 @@ def _tools_folder() -> Path:
     )
 
 
-def complaint(output: str) -> str:
-    """Apptainer's last word on a failure, or else that of the program in the container."""
-    text = _COLOUR.sub("", output)
-    return last_line("\n".join(_FAULT.findall(text)) or text)
-
-
-def _identify(program: str, env: Mapping[str, str]) -> Apptainer | None:
-    """By its own word, since ``singularity`` is often a link to Apptainer."""
-    found = _VERSION.search(capture([program, "--version"], env, timeout=_PATIENCE).stdout)
-    if not found or (int(found[4]), int(found[5])) < _OLDEST[found[2].lower()]:
+def _identify_program(program: str, env: Mapping[str, str]) -> Apptainer | None:
+    """Return what a program says it is, or None if it is too old or does not start."""
+    # The file's name is not enough, since `singularity` is often a link to Apptainer.
+    output = capture([program, "--version"], env, timeout=_VERSION_TIMEOUT_SECONDS).stdout
+    match = _VERSION_LINE.search(output)
+    if not match:
         return None
-    return Apptainer(os.path.abspath(program), f"{found[1]} {found[3]}", found[2].upper(), env)
+    family = match["family"]
+    if (int(match["major"]), int(match["minor"])) < _MIN_VERSIONS[family.lower()]:
+        return None
+    description = f"{match['product']} {match['version']}"
+    return Apptainer(os.path.abspath(program), description, family.upper(), env)
+
+
+SPECIAL_IN_OWN_PATHS = UNSAFE_IN_APPTAINER_FOLDERS  # ALIAS
+complaint = last_apptainer_error  # ALIAS

@@ -1,4 +1,4 @@
-"""What an engine is asked to build."""
+"""The arguments of one ``docker build`` or ``podman build``."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -6,61 +6,78 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from envbuild.engines.mounts import CSV_CHARACTERS, csv_field, plain_path
+from envbuild.engines.mounts import CSV_CHARACTERS, quote_csv_field, safe_path
 
-EPOCH = 1686355200
-"""The time of every file that a build makes, as in ``installers/sources.sh``. Debian 12 came out
-on this day. Zero would not do: a zip file takes nothing from before 1980."""
+BUILD_TIMESTAMP = 1686355200
+"""The modification time of every file that a build makes. ``installers/sources.sh`` repeats it.
+
+It is the release date of Debian 12. Zero would not work: zip files reject dates before 1980.
+"""
 
 
 @dataclass(frozen=True)
 class BuildSpec:
+    """A build context on disk, and the options to build it with."""
+
     folder: Path
     tag: str
     arguments: Mapping[str, str]
+    """The values for ``--build-arg``."""
     secrets: Mapping[str, Path]
+    """The files for ``--secret``, by id."""
     platform: str | None = None
     host_network: bool = False
     no_cache: bool = False
     target: str | None = None
     """The stage to stop at."""
-    sealed: bool = False
-    """No step gets a network, nor the proxies that an engine passes on unasked."""
+    offline: bool = False
+    """Whether to deny every step the network, and the proxy settings that engines pass on."""
 
     @contextmanager
-    def with_plain_secrets(self) -> Iterator["BuildSpec"]:
-        """The same build, with secrets whose paths no engine can misread."""
+    def with_safe_secret_paths(self) -> Iterator["BuildSpec"]:
+        """Yield the same build, with links in place of secret paths that an engine would misread."""
         with ExitStack() as links:
             secrets = {
-                name: links.enter_context(plain_path(path, CSV_CHARACTERS))
+                name: links.enter_context(safe_path(path, CSV_CHARACTERS))
                 for name, path in self.secrets.items()
             }
             yield replace(self, secrets=secrets)
 
+    def cli_arguments(self) -> list[str]:
+        """Return the arguments that follow ``docker build`` or ``podman build``."""
+        arguments = self._option_flags()
+        for name, path in self.secrets.items():
+            arguments += ["--secret", f"id={name},src={path}"]
+        return [*arguments, "-t", self.tag, str(self.folder)]
+
     def shell_arguments(self, program: str) -> str:
-        """The arguments for a user to paste after ``docker build`` or ``podman build``."""
-        words, redirections = [], []
+        """Return the same arguments as text for a user to paste, which can use no temporary link."""
+        arguments = self._option_flags()
+        redirections = []
         for descriptor, (name, path) in enumerate(self.secrets.items(), start=3):
             source = f"src={path}"
             if program == "docker" and set(CSV_CHARACTERS) & set(source):
-                source = csv_field(source)
+                source = quote_csv_field(source)
             elif "," in source:
-                # Podman splits the value at every comma and knows no quotes.
+                # Podman splits the value at every comma, even in quotes, so the shell opens it.
                 source = f"src=/dev/fd/{descriptor}"
                 redirections.append(f"{descriptor}<{shlex.quote(str(path))}")
-            words += ["--secret", f"id={name},{source}"]
-        *flags, tag_flag, tag, folder = replace(self, secrets={}).flags()
-        return " ".join([shlex.join([*flags, *words, tag_flag, tag, folder]), *redirections])
+            arguments += ["--secret", f"id={name},{source}"]
+        arguments += ["-t", self.tag, str(self.folder)]
+        return " ".join([shlex.join(arguments), *redirections])
 
-    def flags(self) -> list[str]:
-        """The arguments of ``docker build`` and of ``podman build``."""
-        flags = ["--platform", self.platform] if self.platform else []
-        if self.sealed or self.host_network:
-            flags += ["--network", "none" if self.sealed else "host"]
-        flags += ["--target", self.target] if self.target else []
-        flags += ["--no-cache"] if self.no_cache else []
+    def _option_flags(self) -> list[str]:
+        flags = []
+        if self.platform:
+            flags += ["--platform", self.platform]
+        if self.offline:
+            flags += ["--network", "none"]
+        elif self.host_network:
+            flags += ["--network", "host"]
+        if self.target:
+            flags += ["--target", self.target]
+        if self.no_cache:
+            flags.append("--no-cache")
         for name, value in self.arguments.items():
             flags += ["--build-arg", f"{name}={value}"]
-        for name, path in self.secrets.items():
-            flags += ["--secret", f"id={name},src={path}"]
-        return [*flags, "-t", self.tag, str(self.folder)]
+        return flags

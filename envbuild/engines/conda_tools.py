@@ -1,49 +1,62 @@
-"""Programs that envbuild installs for itself, from conda-forge."""
+"""Installing the programs that envbuild itself needs, such as Podman, from conda-forge."""
 
+import platform
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild.indexes import conda_forge
 from envbuild.indexes.settings import Sources
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util import home
 from envbuild.util.progress import Progress, human_size
 
-_UNPACKED = 5
-"""Disk needed for each byte downloaded, the unpacked copy in the cache included."""
+# This includes the unpacked copy in the package cache.
+_DISK_PER_DOWNLOADED_BYTE = 5
+_COMPLETE_MARKER = ".complete"
 
 
-def installed(name: str, folder: Path | None = None) -> Path | None:
-    """The tool's prefix, if its installation ran to the end."""
+def can_run_linux_tools() -> bool:
+    """Return whether this machine can run the Podman and Apptainer that envbuild installs."""
+    return sys.platform == "linux" and platform.machine() == DEFAULT_PLATFORM.machine
+
+
+def find_installed_tool(name: str, folder: Path | None = None) -> Path | None:
+    """Return a tool's conda prefix, or None unless it is completely installed."""
     prefix = (folder or home.data_dir("tools")) / name
-    return prefix if (prefix / ".complete").exists() else None
+    return prefix if (prefix / _COMPLETE_MARKER).exists() else None
 
 
-def install(
+def install_tool(
     name: str,
     specs: Sequence[str],
     sources: Sources,
     progress: Progress,
     folder: Path | None = None,
 ) -> Path:
-    """The tool's prefix, installing it first if need be."""
+    """Install a tool's conda packages, unless that is already done, and return their prefix."""
     with home.exclusive(f"tool-{name}", progress):
-        if prefix := installed(name, folder):
-            return prefix
         prefix = (folder or home.data_dir("tools")) / name
-        # This marks the prefix as envbuild's own from before its first file is there.
-        started = prefix.with_name(f".{name}-started-by-envbuild")
-        if not started.exists():
+        if find_installed_tool(name, folder):
+            return prefix
+        # This marker shows that a half-filled prefix is envbuild's own, and safe to delete.
+        started_marker = prefix.with_name(f".{name}-started-by-envbuild")
+        if not started_marker.exists():
             home.refuse_foreign(prefix)
         progress.step(f"Installing {name} from conda-forge")
         packages = conda_forge.solve(specs, sources)
         size = sum(package.size for package in packages)
-        home.require_space(prefix.parent, size * _UNPACKED, f"Installing {name}")
+        home.require_space(prefix.parent, size * _DISK_PER_DOWNLOADED_BYTE, f"Installing {name}")
         progress.note(f"Installing {name} ({human_size(size)}) in {prefix}, for envbuild alone.")
-        # The prefix is written into the programs, so they cannot be installed aside and moved.
-        started.touch()
+        # conda writes the prefix into the programs, so they cannot be installed elsewhere and moved.
+        started_marker.touch()
         shutil.rmtree(prefix, ignore_errors=True)
         conda_forge.install(packages, prefix, sources)
-        (prefix / ".complete").touch()
-        started.unlink()
+        (prefix / _COMPLETE_MARKER).touch()
+        started_marker.unlink()
         return prefix
+
+
+install = install_tool  # ALIAS
+installed = find_installed_tool  # ALIAS

@@ -1,11 +1,9 @@
-"""A command for a throwaway container, and what comes of it."""
+"""A command to run in a temporary container, and the results of running it."""
 
 import io
-import os
-import socket
 import tarfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -13,50 +11,56 @@ from typing import IO, Any, NamedTuple
 from docker.types import LogConfig, Mount
 
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.engines.mounts import Volume, plain_path, volume_argument
-from envbuild.engines.resource_limits import COUNTERS_FILE, Cap, Limits
+from envbuild.engines.mounts import Volume, safe_path, volume_argument
+from envbuild.engines.resource_limits import COUNTERS_FILE, LimitName, ResourceLimits
 from envbuild.util import home
 
-CONTAINER_LABEL = "io.envbuild.temporary"
-OWNER_LABEL = "io.envbuild.owner"
-WORK = "/work"
+WORK_DIR = "/work"
+"""The working directory in a container, where the user's folder appears."""
 
 
 @dataclass(frozen=True)
-class Job:
+class ContainerJob:
+    """A command, the image to run it in, and the settings of its container."""
+
     image: str
     command: Sequence[str]
     time_limit: float
+    """In seconds."""
     user: str | None = None
     gpus: GpuRequest | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """Put there before it starts, by absolute path."""
+    """Files to put in the container before it starts, by absolute path."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Set on top of the image's own."""
+    """Environment variables to set in addition to the image's own."""
     folder: Path | bytes | Callable[[tarfile.TarFile], None] | None = None
-    """Its working folder: one to mount at ``WORK``, a tar archive that unpacks there, or a function
-    that fills such an archive."""
+    """The contents of ``WORK_DIR``: a folder to mount, a tar archive, or a function that fills one.
+
+    An archive is unpacked at the root, so its members' paths must start with ``work/``.
+    """
     network: str = "none"
     shared_memory: int = 2**30
     volumes: Sequence[Volume] = ()
     confined: bool = False
-    """For a stranger's code: no capability, and no way to gain one."""
-    limits: Limits = field(default_factory=Limits)
+    """Whether to drop all capabilities and forbid new privileges, for untrusted code."""
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
 
-    def host_config(self, links: ExitStack, special: str) -> dict[str, Any]:
-        """Arguments of the SDK's ``create_host_config``.
+    def host_config(self, cleanup: ExitStack, unsafe_characters: str) -> dict[str, Any]:
+        """Return the arguments for the Docker SDK's ``create_host_config``.
 
-        A mount whose path holds a ``special`` character goes through a link, which ``links`` keeps.
+        A path with an unsafe character is mounted through a link, which ``cleanup`` removes.
         """
         config = self.gpus.host_config() if self.gpus else {}
         if isinstance(self.folder, Path):
-            config["mounts"] = [*config.get("mounts", ()), Mount(WORK, str(self.folder), "bind")]
+            work_mount = Mount(WORK_DIR, str(self.folder), "bind")
+            config["mounts"] = [*config.get("mounts", ()), work_mount]
         for mount in config.get("mounts", ()):
-            mount["Source"] = str(links.enter_context(plain_path(Path(mount["Source"]), special)))
+            source = cleanup.enter_context(safe_path(Path(mount["Source"]), unsafe_characters))
+            mount["Source"] = str(source)
         if isinstance(self.folder, Path) or self.volumes:
-            binds = [links.enter_context(volume_argument(volume)) for volume in self.volumes]
-            # SELinux would hide the folder, and relabelling the user's files is not ours to do.
-            config |= {"security_opt": ["label=disable"], "binds": binds}
+            config["binds"] = [cleanup.enter_context(volume_argument(v)) for v in self.volumes]
+            # SELinux would hide the folder, and envbuild must not relabel the user's files.
+            config["security_opt"] = ["label=disable"]
         if self.confined:
             config["security_opt"] = [*config.get("security_opt", ()), "no-new-privileges"]
             config["cap_drop"] = ["ALL"]
@@ -69,8 +73,8 @@ class Job:
             "log_config": LogConfig(type="json-file", config=log_limits),
         }
 
-    def archives(self) -> Iterator[bytes | IO[bytes]]:
-        """What to unpack at the container's root."""
+    def input_archives(self) -> Iterator[bytes | IO[bytes]]:
+        """Yield the tar archives to unpack at the container's root before it starts."""
         if isinstance(self.folder, bytes):
             yield self.folder
         elif callable(self.folder):
@@ -79,70 +83,50 @@ class Job:
                     self.folder(archive)
                 file.seek(0)
                 yield file
-        files = {**self.files, COUNTERS_FILE: b""} if self.limits.caps else self.files
+        files = dict(self.files)
+        if self.limits.active:
+            files[COUNTERS_FILE] = b""
         if files:
-            buffer = io.BytesIO()
-            with tarfile.open(fileobj=buffer, mode="w") as archive:
-                for path, content in files.items():
-                    member = tarfile.TarInfo(path.lstrip("/"))
-                    member.size = len(content)
-                    member.mode = 0o666 if path == COUNTERS_FILE else 0o644
-                    archive.addfile(member, io.BytesIO(content))
-            yield buffer.getvalue()
+            yield _archive_files(files)
 
 
-class Tail(NamedTuple):
-    """How much of the end of an output to keep."""
+class TailSize(NamedTuple):
+    """How much of the end of a container's output to keep."""
 
     lines: int
     size: int
-
-
-class CappedOutcome(NamedTuple):
-    exit_code: int | None
-    """None if its time ran out."""
-    tail: str
-    caps_hit: Sequence[Cap]
+    """In bytes."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ContainerResult:
+    """The exit code and the whole output of a job."""
+
     exit_code: int
     stdout: str
     stderr: str
 
 
-def labels() -> dict[str, str]:
-    return {CONTAINER_LABEL: "true", OWNER_LABEL: f"{os.getpid()}@{_process_table()}"}
+class LimitedRunResult(NamedTuple):
+    """The result of a job that ran under resource limits."""
+
+    exit_code: int | None
+    """None if the job timed out."""
+    tail: str
+    limits_reached: Sequence[LimitName]
 
 
-def is_owner_running(labelled: Mapping[str, str]) -> bool | None:
-    """Whether the envbuild that started a container still runs. None if it ran elsewhere."""
-    pid, _, table = labelled.get(OWNER_LABEL, "").partition("@")
-    if table != _process_table() or not pid.isdecimal():
-        return None
-    try:
-        os.kill(int(pid), 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
+def _archive_files(files: Mapping[str, bytes]) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for path, content in files.items():
+            member = tarfile.TarInfo(path.lstrip("/"))
+            member.size = len(content)
+            # The job writes its counters as whichever user it runs as.
+            member.mode = 0o666 if path == COUNTERS_FILE else 0o644
+            archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
 
 
-def _process_table() -> str:
-    """CI jobs may share an engine and a host's name, and each count processes from 1."""
-    name = socket.gethostname()
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{name}/{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
-    return name
-
-
-def follow(chunks: Iterator[bytes], on_line: Callable[[str], None]) -> str:
-    lines: list[str] = []
-    pending = b""
-    for chunk in chunks:
-        *complete, pending = (pending + chunk).split(b"\n")
-        for line in complete:
-            lines.append(line.decode(errors="replace"))
-            on_line(lines[-1])
-    return "\n".join([*lines, pending.decode(errors="replace")])
+Tail = TailSize  # ALIAS
+WORK = WORK_DIR  # ALIAS

@@ -1,61 +1,66 @@
-"""Choosing an engine: Docker if it answers, else Podman on PATH, else the embedded one."""
+"""Choosing an engine: Docker if it answers, then Podman on PATH, then the embedded Podman."""
 
 import os
 import shutil
 
-from envbuild.engines import conda_tools, embedded_engine
-from envbuild.engines.docker_engine import Docker
+from envbuild.engines.conda_tools import find_installed_tool
+from envbuild.engines.docker_engine import DockerEngine
+from envbuild.engines.embedded_engine import PODMAN_TOOL, EmbeddedEngine
 from envbuild.engines.engine import Engine
-from envbuild.engines.podman_engine import Podman
+from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import BadInputError, UnavailableError, did_you_mean, quoted
 from envbuild.util.progress import SILENT, Progress
 
-CHOICES = ("auto", "docker", "podman", "embedded")
+_ENGINE_CHOICES = ("auto", "docker", "podman", "embedded")
 
 
 def find_engine(
     choice: str | None = None, sources: Sources | None = None, progress: Progress = SILENT
 ) -> Engine:
-    """The engine to use, installing the embedded one if it comes to that.
+    """Return the container engine to use. Install the embedded one if there is no other.
 
     ``choice`` defaults to ``ENVBUILD_ENGINE``, and then to ``auto``.
     """
-    return existing_engine(choice, progress) or embedded_engine.Embedded(
-        sources or Sources.discover(), progress
-    )
+    engine = find_existing_engine(choice, progress)
+    return engine or EmbeddedEngine(sources or Sources.discover(), progress)
 
 
-def existing_engine(choice: str | None = None, progress: Progress = SILENT) -> Engine | None:
-    """As :func:`find_engine`, but None where the embedded one would have to be installed."""
-    choice = engine_choice(choice)
-    for name, connect in (("docker", Docker), ("podman", _podman)):
-        if choice in (name, "auto"):
-            try:
-                return connect()
-            except UnavailableError as error:
-                if choice == name:
-                    raise
-                if name == "docker" and os.environ.get("DOCKER_HOST"):
-                    progress.note(f"{error} Going on without it, although DOCKER_HOST is set.")
-    return (
-        embedded_engine.Embedded(Sources(), progress)
-        if conda_tools.installed(embedded_engine.TOOL)
-        else None
-    )
+def find_existing_engine(choice: str | None = None, progress: Progress = SILENT) -> Engine | None:
+    """Return the container engine to use, or None if one would have to be installed first."""
+    choice = parse_engine_choice(choice)
+    for name, connect in (("docker", DockerEngine), ("podman", _connect_to_podman)):
+        if choice not in (name, "auto"):
+            continue
+        try:
+            return connect()
+        except UnavailableError as error:
+            if choice == name:
+                raise
+            if name == "docker" and os.environ.get("DOCKER_HOST"):
+                progress.note(f"{error} Continuing without it, although DOCKER_HOST is set.")
+    if find_installed_tool(PODMAN_TOOL):
+        return EmbeddedEngine(Sources(), progress)
+    return None
 
 
-def engine_choice(choice: str | None) -> str:
+def parse_engine_choice(choice: str | None) -> str:
+    """Return the validated value of ``--engine``, or else of ``ENVBUILD_ENGINE``, or ``auto``."""
     name = (choice or os.environ.get("ENVBUILD_ENGINE") or "auto").strip().lower()
-    if name not in CHOICES:
-        raise BadInputError(f"Unknown engine {quoted(name)}.", did_you_mean(name, CHOICES))
+    if name not in _ENGINE_CHOICES:
+        raise BadInputError(f"Unknown engine {quoted(name)}.", did_you_mean(name, _ENGINE_CHOICES))
     return name
 
 
-def _podman() -> Podman:
+def _connect_to_podman() -> PodmanEngine:
     program = shutil.which("podman")
     if program is None:
         raise UnavailableError("Podman is not on PATH.", "Install it, or use --engine embedded.")
-    engine = Podman("podman", program, os.environ)
+    engine = PodmanEngine("podman", program, os.environ)
+    # The first request raises an error if this Podman does not work.
     _ = engine.info
     return engine
+
+
+engine_choice = parse_engine_choice  # ALIAS
+existing_engine = find_existing_engine  # ALIAS

@@ -1,55 +1,77 @@
-"""A private Podman, installed from conda-forge and kept within envbuild's own folder."""
+"""The embedded engine: a private Podman from conda-forge that stays inside envbuild's folder."""
 
 import json
 import os
-import platform
 import resource
 import shutil
-import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
-from envbuild.engines import conda_tools
-from envbuild.engines.podman_engine import Podman
+from envbuild.engines.conda_tools import can_run_linux_tools, install_tool
+from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.indexes.settings import Sources
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import capture
 from envbuild.util.progress import Progress
 
-TOOL = "podman"
-# runc, because crun refuses machines that mix both versions of cgroups.
-_SPECS = ("podman >=5.8,<6", "runc")
+PODMAN_TOOL = "podman"
+# The runtime is runc, because crun refuses machines that mix cgroups v1 and v2.
+_CONDA_SPECS = ("podman >=5.8,<6", "runc")
+_HELPER_FOLDERS = ("bin", "lib/podman", "libexec/podman")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-# The socket of Podman's port forwarder, within the engine's folder, and Linux's limit on its path.
+# The socket of Podman's port forwarder, relative to the engine's folder.
 _PORT_SOCKET = "run/libpod/rootlessport0123456789/.bp.sock"
-_MAX_SOCKET_PATH = 107
-_SPECIAL_IN_OVERLAY = ",:\\"
+_MAX_SOCKET_PATH_BYTES = 107
+_UNSAFE_IN_OVERLAY_PATHS = ",:\\"
+_MAX_ULIMIT = 2**20
+# These would point the embedded engine at the user's own Podman.
+_IGNORED_VARIABLES = ("CONTAINER_HOST", "CONTAINER_CONNECTION", "STORAGE_DRIVER", "STORAGE_OPTS")
+
+_TomlSections = dict[str, dict[str, object]]
 
 
-class Embedded(Podman):
-    # A bridge would take firewall rules, and envbuild changes nothing outside its folder.
+class EmbeddedEngine(PodmanEngine):
+    """A Podman that only envbuild uses. Creating the object installs it if necessary."""
+
+    # A bridge would need firewall rules, and envbuild changes nothing outside its folder.
     has_bridge = False
 
     def __init__(self, sources: Sources, progress: Progress) -> None:
-        check_machine()
+        check_embedded_engine_support()
         _check_storage_path(home.data_dir())
-        self._prefix = conda_tools.install(TOOL, _SPECS, sources, progress)
+        self._prefix = install_tool(PODMAN_TOOL, _CONDA_SPECS, sources, progress)
         with home.exclusive("embedded-settings", Progress()):
-            env = _configure(self._prefix, home.data_dir("engine"))
+            env = configure_podman(self._prefix, home.data_dir("engine"))
         super().__init__("embedded", str(self._prefix / "bin/podman"), env)
+
+    def network_flags(self, ports: Sequence[str]) -> list[str]:
+        if not ports:
+            return ["--network=host"]
+        check_port_socket(home.data_dir("engine"))
+        return ["--network=slirp4netns", *super().network_flags(ports)]
+
+    def prune_all_builds(self, marker: str) -> None:
+        # Only envbuild builds in this store, so every dangling image can go.
+        self.run_cli("image", "prune", "--force")
+        home.if_alone(self._build_mutex, self._remove_unused_layers)
+
+    def _remove_unused_layers(self) -> None:
+        """Remove the layers of builds that were stopped between storing a layer and naming it."""
+        capture([*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env)
 
     def _policy_flags(self) -> list[str]:
         return [f"--signature-policy={self._prefix / 'etc/containers/policy.json'}"]
 
-    def _build_variables(self) -> dict[str, str]:
-        # Storing a layer passes it from one goroutine to the next in small pieces, each waiting for
-        # the other. On two cores, one thread took a fifth less time than two.
+    def _default_build_variables(self) -> dict[str, str]:
+        # Podman stores a layer by passing small pieces between goroutines that wait for each other.
+        # On two cores, one thread took a fifth less time than two.
         return {"GOMAXPROCS": "1"}
 
-    def _others_containers(self) -> None:
+    def _list_user_build_containers(self) -> None:
         return None
 
     @cached_property
@@ -57,36 +79,24 @@ class Embedded(Podman):
         return Path(self.env["TMPDIR"])
 
     @property
-    def _runtime(self) -> str:
+    def _oci_runtime(self) -> str:
         return str(self._prefix / "bin/runc")
 
-    def _copying_layers(self) -> AbstractContextManager[None]:
-        return home.shared(self._builds, self._end_steps)
+    def _protect_temporary_files(self) -> AbstractContextManager[None]:
+        return home.shared(self._build_mutex, self._clean_build_tmp)
 
-    def _remove_leftovers(self) -> None:
-        self._end_steps()
-        self._remove_build_containers(None)
-
-    def network_flags(self, ports: Sequence[str]) -> list[str]:
-        if ports:
-            check_port_socket(home.data_dir("engine"))
-        network = "slirp4netns" if ports else "host"
-        return [f"--network={network}", *super().network_flags(ports)]
-
-    def prune_all_builds(self, marker: str) -> None:
-        # Nothing else builds in this store.
-        self.call("image", "prune", "--force")
-        home.if_alone(self._builds, self._remove_unused_layers)
-
-    def _remove_unused_layers(self) -> None:
-        """A build that ends between storing a layer and naming it leaves one that no image has."""
-        capture([*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env)
+    def _clean_up_killed_builds(self) -> None:
+        self._clean_build_tmp()
+        self._remove_build_containers(keep=None)
 
 
-def check_machine() -> None:
-    instead = "Install Docker or Podman, and start it."
-    if sys.platform != "linux" or platform.machine() != "x86_64":
-        raise UnavailableError("The embedded engine runs only on x86-64 Linux.", instead)
+def check_embedded_engine_support() -> None:
+    """Raise ``UnavailableError`` if this machine cannot run the embedded engine."""
+    if not can_run_linux_tools():
+        raise UnavailableError(
+            f"The embedded engine runs only on {DEFAULT_PLATFORM.label} Linux.",
+            "Install Docker or Podman, and start it.",
+        )
     if os.geteuid() != 0 and not shutil.which("newuidmap"):
         raise UnavailableError(
             "Without root, the embedded engine needs the newuidmap program.",
@@ -95,98 +105,107 @@ def check_machine() -> None:
 
 
 def _check_storage_path(folder: Path) -> None:
-    """Podman resolves every link to its storage, and hands the path to overlayfs unescaped."""
-    real = str(folder.resolve())
-    if found := next((character for character in _SPECIAL_IN_OVERLAY if character in real), None):
-        raise UnavailableError(
-            f"The embedded engine cannot keep images in {real}: "
-            f"its overlay file system does not allow '{found}' in that path.",
-            "Set ENVBUILD_HOME to a folder with no comma, colon or backslash, or use Docker.",
-        )
+    """Raise if overlayfs cannot use a folder. A link would not help, since Podman resolves it."""
+    real_path = str(folder.resolve())
+    for character in _UNSAFE_IN_OVERLAY_PATHS:
+        if character in real_path:
+            raise UnavailableError(
+                f"The embedded engine cannot keep images in {real_path}: "
+                f"its overlay file system does not allow '{character}' in that path.",
+                "Set ENVBUILD_HOME to a folder with no comma, colon or backslash, or use Docker.",
+            )
 
 
-def check_port_socket(state: Path) -> None:
-    """Where the path is too long, the forwarder reports nothing and Podman waits for ever."""
-    if (excess := len(os.fsencode(state / _PORT_SOCKET)) - _MAX_SOCKET_PATH) > 0:
+def check_port_socket(state_folder: Path) -> None:
+    """Raise if the port forwarder's socket path is too long, since Podman would silently hang."""
+    excess = len(os.fsencode(state_folder / _PORT_SOCKET)) - _MAX_SOCKET_PATH_BYTES
+    if excess > 0:
+        unit = "byte" if excess == 1 else "bytes"
         raise UnavailableError(
-            f"The embedded engine cannot publish ports from {state}: "
-            f"that path is {excess} byte{'s' * (excess > 1)} too long for a socket.",
+            f"The embedded engine cannot publish ports from {state_folder}: "
+            f"that path is {excess} {unit} too long for a socket.",
             "Leave -p out, and the container shares this machine's ports. "
             "Or set ENVBUILD_HOME to a shorter folder.",
         )
 
 
-def _configure(prefix: Path, state: Path) -> dict[str, str]:
-    """Write Podman's settings, and return the environment that makes it read only those."""
-    run = state / "run"
-    # Podman expects a reboot to empty this folder, and will not start if it finds otherwise.
-    boot, seen = _BOOT_ID.read_bytes(), state / "boot-id"
-    if not seen.exists():
-        for name in ("run", "tmp", "networks", "storage", "containers.conf", "storage.conf"):
-            home.refuse_foreign(state / name)
-    if not seen.exists() or seen.read_bytes() != boot:
-        shutil.rmtree(run, ignore_errors=True)
-        home.write_atomic(seen, boot)
-    for folder in (run, state / "tmp", state / "networks"):
-        folder.mkdir(exist_ok=True)
-    limits = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    files: dict[str, dict[str, dict[str, object]]] = {
-        "containers.conf": {
-            "containers": {
-                # Podman's defaults can exceed what this process may grant.
-                "default_ulimits": [_ulimit(name, kind) for name, kind in limits.items()],
-                "log_driver": "k8s-file",
-                "pids_limit": 0,
-                "seccomp_profile": prefix / "share/containers/seccomp.json",
-            },
-            "network": {"network_backend": "netavark", "network_config_dir": state / "networks"},
-            "engine": {
-                "runtime": "runc",
-                "cgroup_manager": "cgroupfs",
-                "events_logger": "none",
-                "lock_type": "file",
-                "conmon_path": [prefix / "bin/conmon"],
-                "helper_binaries_dir": [prefix / part for part in _HELPERS],
-                "tmp_dir": run / "libpod",
-                "image_copy_tmp_dir": state / "tmp",
-            },
-            "engine.runtimes": {"runc": [prefix / "bin/runc"]},
-        },
-        "storage.conf": {
-            "storage": {
-                "driver": "overlay",
-                "graphroot": state / "storage",
-                "rootless_storage_path": state / "storage",
-                "runroot": run / "storage",
-            }
-        },
+def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
+    """Write Podman's config files, and return an environment in which it reads only those."""
+    _prepare_state_folder(state_folder)
+    containers_conf = state_folder / "containers.conf"
+    storage_conf = state_folder / "storage.conf"
+    home.write_atomic(containers_conf, _format_toml(_containers_settings(prefix, state_folder)))
+    storage_settings: dict[str, object] = {
+        "driver": "overlay",
+        "graphroot": state_folder / "storage",
+        "rootless_storage_path": state_folder / "storage",
+        "runroot": state_folder / "run/storage",
     }
-    for name, sections in files.items():
-        home.write_atomic(state / name, _toml(sections))
-    foreign = ("CONTAINER_HOST", "CONTAINER_CONNECTION", "STORAGE_DRIVER", "STORAGE_OPTS")
-    return {name: value for name, value in os.environ.items() if name not in foreign} | {
-        "CONTAINERS_CONF": str(state / "containers.conf"),
-        "CONTAINERS_STORAGE_CONF": str(state / "storage.conf"),
+    home.write_atomic(storage_conf, _format_toml({"storage": storage_settings}))
+    env = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    return env | {
+        "CONTAINERS_CONF": str(containers_conf),
+        "CONTAINERS_STORAGE_CONF": str(storage_conf),
         "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
         "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
-        "TMPDIR": str(state / "tmp"),
+        "TMPDIR": str(state_folder / "tmp"),
     }
 
 
-_HELPERS = ("bin", "lib/podman", "libexec/podman")
+def _prepare_state_folder(state_folder: Path) -> None:
+    boot_id = _BOOT_ID.read_bytes()
+    last_boot_file = state_folder / "boot-id"
+    is_first_use = not last_boot_file.exists()
+    if is_first_use:
+        for name in ("run", "tmp", "networks", "storage", "containers.conf", "storage.conf"):
+            home.refuse_foreign(state_folder / name)
+    if is_first_use or last_boot_file.read_bytes() != boot_id:
+        # Podman expects a reboot to empty this folder, and does not start otherwise.
+        shutil.rmtree(state_folder / "run", ignore_errors=True)
+        home.write_atomic(last_boot_file, boot_id)
+    for name in ("run", "tmp", "networks"):
+        (state_folder / name).mkdir(exist_ok=True)
 
 
-def _ulimit(name: str, kind: int) -> str:
-    hard = resource.getrlimit(kind)[1]
-    value = 2**20 if hard == resource.RLIM_INFINITY else min(hard, 2**20)
-    return f"{name}={value}:{value}"
+def _containers_settings(prefix: Path, state_folder: Path) -> _TomlSections:
+    # Podman's default ulimits can exceed what this process may grant.
+    ulimits = []
+    for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)):
+        _, hard_limit = resource.getrlimit(kind)
+        if hard_limit == resource.RLIM_INFINITY or hard_limit > _MAX_ULIMIT:
+            hard_limit = _MAX_ULIMIT
+        ulimits.append(f"{name}={hard_limit}:{hard_limit}")
+    return {
+        "containers": {
+            "default_ulimits": ulimits,
+            "log_driver": "k8s-file",
+            "pids_limit": 0,
+            "seccomp_profile": prefix / "share/containers/seccomp.json",
+        },
+        "network": {"network_backend": "netavark", "network_config_dir": state_folder / "networks"},
+        "engine": {
+            "runtime": "runc",
+            "cgroup_manager": "cgroupfs",
+            "events_logger": "none",
+            "lock_type": "file",
+            "conmon_path": [prefix / "bin/conmon"],
+            "helper_binaries_dir": [prefix / folder for folder in _HELPER_FOLDERS],
+            "tmp_dir": state_folder / "run/libpod",
+            "image_copy_tmp_dir": state_folder / "tmp",
+        },
+        "engine.runtimes": {"runc": [prefix / "bin/runc"]},
+    }
 
 
-def _toml(sections: dict[str, dict[str, object]]) -> bytes:
-    lines = []
-    for section, values in sections.items():
-        lines.append(f"[{section}]")
-        lines += [
-            f"{k} = {json.dumps(v, default=str, ensure_ascii=False)}" for k, v in values.items()
-        ]
-    return "".join(f"{line}\n" for line in lines).encode()
+def _format_toml(sections: _TomlSections) -> bytes:
+    text = ""
+    for section, settings in sections.items():
+        text += f"[{section}]\n"
+        for key, value in settings.items():
+            # JSON's strings, numbers and arrays are also valid TOML.
+            text += f"{key} = {json.dumps(value, default=str, ensure_ascii=False)}\n"
+    return text.encode()
+
+
+_configure = configure_podman  # ALIAS
+check_machine = check_embedded_engine_support  # ALIAS

@@ -1,70 +1,81 @@
-"""Running the user's own command in an image, on the user's terminal."""
+"""Running the user's own command in a container that is attached to their terminal."""
 
 import signal
 import subprocess
 import sys
-import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuild.engines.container_owner import new_container_name
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.engines.mounts import Volume, bind_flag, plain_path, volume_argument
+from envbuild.engines.mounts import Volume, bind_flag, safe_path, volume_argument
 from envbuild.util.process import capture
+
+INTERRUPT_GRACE_SECONDS = 10
+"""How long a command may take to exit after Ctrl-C, before it is killed."""
 
 
 @dataclass(frozen=True)
-class Session:
+class InteractiveJob:
+    """The settings of one ``docker run`` on the user's terminal."""
+
     image: str
     command: Sequence[str]
     mounts: Sequence[tuple[Path, str]]
+    """Pairs of a folder on this machine and its path in the container."""
     workdir: str
     volumes: Sequence[Volume] = ()
     variables: Sequence[str] = ()
-    """As Docker's ``-e`` takes them; ``ports`` are as its ``-p`` takes them."""
+    """Values for Docker's ``-e``."""
     ports: Sequence[str] = ()
+    """Values for Docker's ``-p``."""
     gpus: GpuRequest | None = None
 
 
-def attach(engine: Engine, session: Session) -> int:
-    """Run the session through the engine's own command, and return its exit code."""
+def run_interactively(engine: Engine, job: InteractiveJob) -> int:
+    """Run a job with the engine's own ``run`` command, and return its exit code."""
+    name = new_container_name()
     with ExitStack() as links:
-        mount_flags = []
-        for source, target in session.mounts:
-            mount_flags.append(bind_flag(links.enter_context(plain_path(source)), target))
-        for volume in session.volumes:
-            mount_flags.append(f"--volume={links.enter_context(volume_argument(volume))}")
-        return _run(engine, session, mount_flags)
-
-
-def _run(engine: Engine, session: Session, mount_flags: Sequence[str]) -> int:
-    name = f"envbuild-{uuid.uuid4().hex[:12]}"
-    command = [*engine.command, "run", "--rm", "--interactive", f"--name={name}"]
-    command += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
-    command += [f"--user={engine.own_user}", f"--shm-size={engine.shared_memory}"]
-    # SELinux would hide the folders, and relabelling the user's files is not ours to do.
-    command += ["--security-opt=label=disable", f"--workdir={session.workdir}"]
-    command += mount_flags
-    command += [f"--env={variable}" for variable in session.variables]
-    command += session.gpus.flags() if session.gpus else []
-    command += engine.network_flags(session.ports)
-    command += [session.image, *session.command]
-    engine.close()
-    process = subprocess.Popen(command, env=engine.env)
-    try:
-        return _exit_code(process.wait())
-    except KeyboardInterrupt:
-        # The terminal has told the command too. Let it tidy up, unless Ctrl-C comes again.
+        command = _run_command_line(engine, job, name, links)
+        # The job may run for days, and needs no API connection.
+        engine.close()
+        process = subprocess.Popen(command, env=engine.env)
         try:
-            process.wait(10)
-        except (KeyboardInterrupt, subprocess.TimeoutExpired):
-            capture([*engine.command, "kill", name], engine.env)
-            capture([*engine.command, "rm", "--force", name], engine.env)
-            process.send_signal(signal.SIGKILL)
-        raise
+            return shell_exit_code(process.wait())
+        except KeyboardInterrupt:
+            # The command got the Ctrl-C too. Let it clean up, unless a second one comes.
+            try:
+                process.wait(INTERRUPT_GRACE_SECONDS)
+            except (KeyboardInterrupt, subprocess.TimeoutExpired):
+                capture([*engine.command, "kill", name], engine.env)
+                capture([*engine.command, "rm", "--force", name], engine.env)
+                process.send_signal(signal.SIGKILL)
+            raise
 
 
-def _exit_code(status: int) -> int:
-    return status if status >= 0 else 128 - status
+def shell_exit_code(returncode: int) -> int:
+    """Convert a subprocess's return code to a shell's, in which signal N gives 128 + N."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def _run_command_line(
+    engine: Engine, job: InteractiveJob, name: str, links: ExitStack
+) -> list[str]:
+    command = [*engine.command, "run", "--rm", "--interactive", f"--name={name}"]
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        command.append("--tty")
+    command += [f"--user={engine.own_user}", f"--shm-size={engine.shared_memory}"]
+    # SELinux would hide the folders, and envbuild must not relabel the user's files.
+    command += ["--security-opt=label=disable", f"--workdir={job.workdir}"]
+    for source, target in job.mounts:
+        command.append(bind_flag(links.enter_context(safe_path(source)), target))
+    for volume in job.volumes:
+        command.append(f"--volume={links.enter_context(volume_argument(volume))}")
+    command += [f"--env={variable}" for variable in job.variables]
+    if job.gpus:
+        command += job.gpus.flags()
+    command += engine.network_flags(job.ports)
+    return [*command, job.image, *job.command]

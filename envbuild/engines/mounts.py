@@ -1,8 +1,8 @@
-"""Giving an engine a path of this machine so that it arrives unchanged.
+"""Passing a host path to an engine so that the engine cannot misread it.
 
 Engines pack paths into strings that they later split at commas or colons, often with no way to
-escape one. A folder named ``Smith,ro`` would then mount its sibling ``Smith``. Where a path holds
-such a character, the engine is given a symbolic link with a plain name instead.
+escape one. A folder named ``Smith,ro`` would then mount its sibling ``Smith``. If a path contains
+such a character, the engine gets a symbolic link with a simple name instead.
 """
 
 import os
@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 CSV_CHARACTERS = ',"\n'
-"""What is special in the value of ``--mount`` or ``--secret``, which is a line of CSV."""
+"""The special characters in the value of ``--mount`` or ``--secret``, which is a line of CSV."""
 
-# No quoting helps these: CSV readers drop a carriage return, JSON has no room for bytes that are
-# not UTF-8 (which Python keeps as surrogates), and parsers trim a value.
-_NEVER_SAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")
+# Quoting cannot protect these: CSV readers drop a carriage return, JSON cannot carry bytes that
+# are not UTF-8 (which Python keeps as surrogates), and parsers strip trailing whitespace.
+_ALWAYS_UNSAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")
 
 
 class Volume(NamedTuple):
-    """A mount as Docker's ``-v`` gives it, in parts, since the source may hold a colon."""
+    """The parts of a value of Docker's ``-v``, kept separate since the source may contain a colon."""
 
     source: str
     target: str
@@ -33,14 +33,14 @@ class Volume(NamedTuple):
 
 
 @contextmanager
-def plain_path(path: Path, special: str = "") -> Iterator[Path]:
-    """The path itself, or a temporary link to it if it holds one of the ``special`` characters."""
-    if not _NEVER_SAFE.search(str(path)) and not set(special) & set(str(path)):
+def safe_path(path: Path, unsafe_characters: str = "") -> Iterator[Path]:
+    """Yield the path itself, or a temporary link to it if it contains an unsafe character."""
+    if not _ALWAYS_UNSAFE.search(str(path)) and not set(unsafe_characters) & set(str(path)):
         yield path
         return
-    # TMPDIR and envbuild's own folder may hold the same characters.
+    # The link is in /tmp, since TMPDIR and envbuild's own folder may have unsafe names too.
     with tempfile.TemporaryDirectory(prefix="envbuild-", dir="/tmp") as folder:
-        # A daemon that remaps user ids must be able to pass through.
+        # A daemon that remaps user ids must be able to enter the folder.
         os.chmod(folder, 0o711)
         link = Path(folder, "link")
         link.symlink_to(path.absolute())
@@ -49,22 +49,24 @@ def plain_path(path: Path, special: str = "") -> Iterator[Path]:
 
 @contextmanager
 def volume_argument(volume: Volume) -> Iterator[str]:
-    """The value for ``-v``, which is split at colons."""
+    """Yield the value for ``-v``, with a link in place of a source path that contains a colon."""
     if not os.path.isabs(volume.source):
         yield str(volume)
         return
     source = Path(volume.source)
-    with plain_path(source, ":") as plain:
-        if plain != source and not source.exists():
-            # As Docker does, but it cannot through a link.
+    with safe_path(source, ":") as safe_source:
+        if safe_source != source and not source.exists():
+            # Docker creates a missing source folder, but cannot do so through a link.
             source.mkdir(parents=True)
-        yield str(volume._replace(source=str(plain)))
+        yield str(volume._replace(source=str(safe_source)))
 
 
-def csv_field(text: str) -> str:
+def quote_csv_field(text: str) -> str:
+    """Quote text as one field of a CSV line."""
     return '"' + text.replace('"', '""') + '"'
 
 
 def bind_flag(source: Path, target: str) -> str:
-    """Unlike ``--volume``, this takes colons, and never creates a path that is missing."""
-    return f"--mount=type=bind,{csv_field(f'source={source}')},target={target}"
+    """Return a ``--mount`` flag. Unlike ``--volume``, it allows colons and creates no folder."""
+    source_field = quote_csv_field(f"source={source}")
+    return f"--mount=type=bind,{source_field},target={target}"

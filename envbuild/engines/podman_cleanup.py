@@ -1,4 +1,4 @@
-"""Ending what a Podman that was stopped in mid-build leaves: the step, its mounts, its files."""
+"""Cleaning up after an interrupted Podman build: its running steps, mounts and temporary files."""
 
 import os
 import re
@@ -8,25 +8,34 @@ from pathlib import Path
 from envbuild.util.process import capture
 
 
-def end_steps(folder: Path, podman: Sequence[str], runtime: str, env: Mapping[str, str]) -> None:
-    """``folder`` is the TMPDIR of Podman's builds, of which none may be running."""
-    # Without root, all of it is in Podman's own namespaces.
-    inside = [*podman, "unshare"] if os.geteuid() else []
-
-    def mounts(step: Path) -> list[str]:
-        table = capture([*inside, "cat", "/proc/self/mounts"], env).stdout
-        escaped = re.findall(r"(?m)^[^ ]* ([^ ]+)", table)
-        places = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), e) for e in escaped)
-        return [place for place in places if f"/{step.name}/" in place]
-
-    # Steps, contexts and secrets; and copies of layers, which can be gigabytes.
-    for step in [*folder.glob("buildah*[0-9]"), *folder.glob("container_images_*")]:
-        if step.name.startswith("buildah-cache"):
+def clean_build_tmp(
+    build_tmp: Path, podman: Sequence[str], oci_runtime: str, env: Mapping[str, str]
+) -> None:
+    """Stop and remove what builds left in their TMPDIR. None of those builds may be running."""
+    # Without root, the processes and mounts are visible only in Podman's own namespaces.
+    unshare = [*podman, "unshare"] if os.geteuid() != 0 else []
+    # The first holds steps, contexts and secrets. The second holds copies of whole layers.
+    leftovers = [*build_tmp.glob("buildah*[0-9]"), *build_tmp.glob("container_images_*")]
+    for folder in leftovers:
+        if folder.name.startswith("buildah-cache"):
             continue
-        if re.fullmatch("buildah[0-9]+", step.name):
-            capture([*inside, runtime, "delete", "--force", f"buildah-{step.name}"], env)
-        if found := mounts(step):
-            capture([*inside, "umount", "--lazy", *reversed(found)], env)
-        # Through a mount, this would remove the files of an image or of the context.
-        if not mounts(step):
-            capture([*inside, "rm", "-rf", "--", step], env)
+        if re.fullmatch("buildah[0-9]+", folder.name):
+            capture([*unshare, oci_runtime, "delete", "--force", f"buildah-{folder.name}"], env)
+        mount_points = _list_mount_points(folder, unshare, env)
+        if mount_points:
+            capture([*unshare, "umount", "--lazy", *reversed(mount_points)], env)
+        # Through a remaining mount, rm would delete the files of an image or of the context.
+        if not _list_mount_points(folder, unshare, env):
+            capture([*unshare, "rm", "-rf", "--", folder], env)
+
+
+def _list_mount_points(folder: Path, unshare: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """Return the mount points inside a folder, in the order in which they were mounted."""
+    mount_table = capture([*unshare, "cat", "/proc/self/mounts"], env).stdout
+    mount_points = []
+    for escaped in re.findall(r"(?m)^[^ ]* ([^ ]+)", mount_table):
+        # The kernel writes spaces and other special characters as octal escapes.
+        path = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), escaped)
+        if f"/{folder.name}/" in path:
+            mount_points.append(path)
+    return mount_points

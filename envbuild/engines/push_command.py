@@ -1,8 +1,7 @@
-"""Pushing an image through the engine's own command."""
+"""Pushing an image with the engine's own ``push`` command."""
 
 import ipaddress
 import re
-from contextlib import suppress
 
 from envbuild.engines.engine import Engine
 from envbuild.indexes.urls import is_loopback
@@ -14,12 +13,13 @@ from envbuild.util.progress import Progress
 _DIGEST = re.compile(r"digest: (sha256:[0-9a-f]{64})")
 
 
-def push(engine: Engine, ref: str, progress: Progress) -> str:
-    """Returns the digest of the manifest. ``ref`` has a tag."""
+def push_with_engine(engine: Engine, ref: str, progress: Progress) -> str:
+    """Push an image, whose name must include a tag, and return the digest of its manifest."""
     with home.scratch() as folder:
-        # Docker prints the digest, and Podman only writes it.
-        (written := folder / "digest").touch()
-        flags = [] if engine.name == "docker" else [f"--digestfile={written}"]
+        # Docker prints the digest, but Podman only writes it to a file.
+        digest_file = folder / "digest"
+        digest_file.touch()
+        flags = [] if engine.name == "docker" else [f"--digestfile={digest_file}"]
         command = [*engine.command, "push", *flags, *engine.registry_flags(ref), ref]
         output = ""
         with streamed(command, engine.env) as process:
@@ -27,21 +27,27 @@ def push(engine: Engine, ref: str, progress: Progress) -> str:
                 output += line
                 progress.detail(line.strip()[:60])
             status = process.wait()
-        digests = _DIGEST.findall(f"{output} digest: {written.read_text()}")
+        digests = _DIGEST.findall(f"{output} digest: {digest_file.read_text()}")
     if status != 0 or not digests:
         raise UnavailableError(f"Cannot push {ref}: {last_line(output)}")
     return str(digests[-1])
 
 
-def is_insecure(engine: Engine, host: str) -> bool:
-    """Whether the engine is set to do without TLS for this registry, as it is on loopback."""
-    settings = engine.info.get("RegistryConfig") or {}
+def is_insecure_registry(engine: Engine, host: str) -> bool:
+    """Return whether the engine may reach a registry without TLS, as it always may on loopback."""
+    registry_config = engine.info.get("RegistryConfig") or {}
     if is_loopback(f"//{host}"):
         return True
-    if listed := (settings.get("IndexConfigs") or {}).get(host):
-        return not listed.get("Secure", True)
-    with suppress(ValueError):
+    host_config = (registry_config.get("IndexConfigs") or {}).get(host)
+    if host_config:
+        return not host_config.get("Secure", True)
+    networks = registry_config.get("InsecureRegistryCIDRs") or ()
+    try:
         address = ipaddress.ip_address(host.partition(":")[0])
-        networks = settings.get("InsecureRegistryCIDRs") or ()
         return any(address in ipaddress.ip_network(network) for network in networks)
-    return False
+    except ValueError:
+        return False
+
+
+push = push_with_engine  # ALIAS
+is_insecure = is_insecure_registry  # ALIAS

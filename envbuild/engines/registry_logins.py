@@ -1,4 +1,9 @@
-"""The user's logins to container registries, wherever Docker and Podman keep them."""
+"""Finding the user's login to a container registry, wherever Docker or Podman stores it.
+
+``docker.auth`` parses image names and ``auth`` values. Its ``AuthConfig`` is not used: it cannot
+match Podman's logins for a part of a registry, drops the user name that goes with an identity
+token, and runs credential helpers with no timeout.
+"""
 
 import base64
 import json
@@ -6,208 +11,273 @@ import os
 import re
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
+from docker import auth
+from docker.utils import parse_repository_tag
 from msgspec import Struct
 
+from envbuild.engines.docker_engine import docker_config_folder
 from envbuild.engines.engine import Engine
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, EnvbuildError
 from envbuild.util.progress import Progress
 from envbuild.util.textfile import read_text
 
-VARIABLE = "ENVBUILD_REGISTRY_LOGIN"
-HUB = "docker.io"
+LOGIN_VARIABLE = "ENVBUILD_REGISTRY_LOGIN"
+DOCKER_HUB: str = auth.INDEX_NAME
 
-_HUB_KEY = "https://index.docker.io/v1/"
-# A helper may be waiting for its keychain to be unlocked.
-_PATIENCE = 120
+# A credential helper may be waiting for the user to unlock a keychain.
+_HELPER_TIMEOUT_SECONDS = 120
+_MIN_REDACTED_LENGTH = 8
 
 
 class Repository(NamedTuple):
+    """An image repository, such as ``docker.io/library/debian``."""
+
     host: str
     path: str
 
     @classmethod
-    def of(cls, ref: str) -> Self:
-        """As Docker reads a name: its first part is a registry if it looks like a host."""
-        name = re.sub(r"(:[^/@]*)?(@.*)?$", "", ref, count=1)
-        first, _, rest = name.partition("/")
-        is_host = rest and (first == "localhost" or re.search(r"[.:]", first))
-        host, path = (_normal(first), rest) if is_host else (HUB, name)
-        return cls(host, f"library/{path}" if host == HUB and "/" not in path else path)
+    def from_image_name(cls, ref: str) -> Self:
+        """Return the repository of an image, with the defaults that Docker fills in."""
+        name, _tag = parse_repository_tag(ref.partition("@")[0])
+        host, path = auth.split_repo_name(name)
+        host = _normalize_registry(host)
+        if host == DOCKER_HUB and "/" not in path:
+            path = f"library/{path}"
+        return cls(host, path)
+
+    @classmethod
+    def of(cls, ref: str) -> Self:  # ALIAS
+        return cls.from_image_name(ref)
 
     def __str__(self) -> str:
         return f"{self.host}/{self.path}"
 
 
 @dataclass(frozen=True)
-class Login:
+class RegistryLogin:
+    """A user name with a password or token."""
+
     origin: str
-    """The file or the variable that gave it."""
+    """The file or the environment variable that the login came from."""
     user: str = field(repr=False)
     secret: str = field(repr=False)
     is_token: bool = False
-    """Whether the secret is an OAuth refresh token, as Azure's registry gives."""
+    """Whether the secret is an OAuth refresh token, such as Azure's registry issues."""
 
     @property
     def basic(self) -> str:
+        """The login as HTTP Basic authentication encodes it."""
         return base64.b64encode(f"{self.user}:{self.secret}".encode()).decode()
 
     def redact(self, text: str) -> str:
-        # A short one could be a piece of any word, and hiding that would name it.
-        hidden = text.replace(self.basic, "****")
-        return hidden.replace(self.secret, "****") if len(self.secret) >= 8 else hidden
+        """Return text with the secret masked."""
+        text = text.replace(self.basic, "****")
+        # A short secret could be part of an ordinary word, and masking it there would reveal it.
+        if len(self.secret) >= _MIN_REDACTED_LENGTH:
+            text = text.replace(self.secret, "****")
+        return text
 
 
-class _Entry(Struct):
+class _AuthEntry(Struct):
+    """One value under ``auths`` in a config file."""
+
     auth: str = ""
     username: str = ""
     password: str = ""
     identitytoken: str = ""
 
 
-class _Settings(Struct, rename="camel"):
-    auths: dict[str, _Entry] | None = None
+class _AuthFile(Struct, rename="camel"):
+    """The login settings in Docker's ``config.json`` or Podman's ``auth.json``."""
+
+    auths: dict[str, _AuthEntry] | None = None
     creds_store: str | None = None
     cred_helpers: dict[str, str] | None = None
 
 
-class _Answer(Struct, rename="pascal"):
+class _HelperReply(Struct, rename="pascal"):
+    """The output of ``docker-credential-NAME get``."""
+
     username: str = ""
     secret: str = ""
 
 
-def find_login(engine_name: str, repository: Repository, progress: Progress) -> Login | None:
-    """From the variable, or else from the engine's own files, or else from the other engine's."""
-    if login := _from_variable(repository.host):
+def find_login(
+    engine_name: str, repository: Repository, progress: Progress
+) -> RegistryLogin | None:
+    """Return a login from the environment, the engine's own files, or the other engine's files."""
+    login = _read_login_variable(repository.host)
+    if login:
         return login
-    docker, podman = [_docker_folder() / "config.json"], _podman_files()
-    for path in filter(
-        os.path.isfile, docker + podman if engine_name == "docker" else podman + docker
-    ):
+    other_engine = "podman" if engine_name == "docker" else "docker"
+    for path in _list_auth_files(engine_name) + _list_auth_files(other_engine):
+        if not os.path.isfile(path):
+            continue
         try:
-            if login := _from_file(path, repository):
-                return login
+            login = _read_auth_file(path, repository)
         except EnvbuildError as error:
-            # The registry may need no login.
-            progress.note(f"{error.message} Going on without it.")
+            # This is not fatal, since the registry may need no login.
+            progress.note(f"{error.message} Continuing without it.")
+        if login:
+            return login
     return None
 
 
-def how_to_log_in(engine_name: str, host: str) -> str:
+def login_hint(engine_name: str, host: str) -> str:
+    """Return advice on how to log in to a registry."""
     program = "podman" if engine_name == "podman" else "docker"
-    return f"Run `{program} login {host}`, or set {VARIABLE} to USER:PASSWORD@{host}"
+    return f"Run `{program} login {host}`, or set {LOGIN_VARIABLE} to USER:PASSWORD@{host}"
 
 
 @contextmanager
-def lent(engine: Engine, host: str, login: Login | None) -> Iterator[None]:
-    """Give the engine's command a login that it would not find by itself.
+def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterator[None]:
+    """Make the engine's commands in this block use a login that they would not find themselves.
 
-    It goes in a file that only the user can read, since anyone can read a command line.
+    The login goes in a file that only the user can read, since anyone can read a command line.
     """
-    is_docker, before = engine.name == "docker", engine.env
-    own = [_docker_folder() / "config.json"] if is_docker else _podman_files()
-    if login is None or login.origin in map(str, own):
+    if login is None or login.origin in map(str, _list_auth_files(engine.name)):
         yield
         return
     entry = {"auth": login.basic}
     if login.is_token:
-        entry = {"auth": Login("", login.user, "").basic, "identitytoken": login.secret}
+        entry = {"auth": replace(login, secret="").basic, "identitytoken": login.secret}
+    config: dict[str, object] = {"auths": {_server_address(host): entry}}
+    original_env = engine.env
     with home.scratch() as folder:
-        settings = _rest_of_docker_folder(folder) if is_docker else {}
-        settings["auths"] = {_HUB_KEY if host == HUB else host: entry}
-        home.write_atomic(file := folder / "config.json", json.dumps(settings).encode(), 0o600)
-        name, place = ("DOCKER_CONFIG", folder) if is_docker else ("REGISTRY_AUTH_FILE", file)
-        engine.env = before | {name: str(place)}
+        config_file = folder / "config.json"
+        if engine.name == "docker":
+            config |= _mirror_docker_config(folder)
+            variables = {"DOCKER_CONFIG": str(folder)}
+        else:
+            variables = {"REGISTRY_AUTH_FILE": str(config_file)}
+        home.write_atomic(config_file, json.dumps(config).encode(), 0o600)
+        engine.env = original_env | variables
         try:
             yield
         finally:
-            engine.env = before
+            engine.env = original_env
 
 
-def _rest_of_docker_folder(folder: Path) -> dict[str, object]:
-    """Link what leads Docker to its daemon: the contexts and the TLS files."""
-    for path in _docker_folder().glob("*"):
+def _mirror_docker_config(folder: Path) -> dict[str, object]:
+    """Link Docker's contexts and TLS files into a folder, so that it reaches the same daemon.
+
+    Return the settings that the folder's own ``config.json`` needs for that.
+    """
+    for path in docker_config_folder().glob("*"):
         if path.name != "config.json":
             (folder / path.name).symlink_to(path)
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        settings = json.loads((_docker_folder() / "config.json").read_bytes())
-        return {"currentContext": settings["currentContext"]}
-    return {}
-
-
-def _docker_folder() -> Path:
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker").absolute()
-
-
-def _podman_files() -> list[Path]:
-    if named := os.environ.get("REGISTRY_AUTH_FILE"):
-        return [Path(named)]
-    runtime = os.environ.get("XDG_RUNTIME_DIR")
-    until_reboot = (
-        Path(runtime, "containers") if runtime else Path(f"/run/containers/{os.getuid()}")
-    )
-    lasting = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
-    return [until_reboot / "auth.json", lasting / "auth.json"]
-
-
-def _from_variable(host: str) -> Login | None:
-    """It names its registry, so that no other is ever sent the password."""
-    if not (text := os.environ.get(VARIABLE, "").strip()):
-        return None
-    found = re.fullmatch(r"([^:]+):(.+)@([A-Za-z0-9.-]+(?::[0-9]+)?)/?", text, re.DOTALL)
-    if not found:
-        raise BadInputError(f"{VARIABLE} is not of the form USER:PASSWORD@REGISTRY.")
-    return Login(VARIABLE, found[1], found[2]) if _normal(found[3]) == host else None
-
-
-def _from_file(path: Path, repository: Repository) -> Login | None:
     try:
-        settings = msgspec.json.decode(read_text(path, typed=False) or "{}", type=_Settings)
-        helpers = {_normal(key): name for key, name in (settings.cred_helpers or {}).items()}
-        helper = helpers.get(repository.host, settings.creds_store)
-        entries = {_normal(key): entry for key, entry in (settings.auths or {}).items()}
-        # Podman keeps logins for parts of a registry too, and takes the narrowest.
-        scopes = [key for key in entries if f"{repository}/".startswith(f"{key}/")]
-        written = _written(entries[max(scopes, key=len)], path) if scopes else None
+        config = json.loads((docker_config_folder() / "config.json").read_bytes())
+        return {"currentContext": config["currentContext"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
+def _list_auth_files(engine_name: str) -> list[Path]:
+    """Return the files in which an engine looks for logins, in its order."""
+    if engine_name == "docker":
+        return [docker_config_folder() / "config.json"]
+    if os.environ.get("REGISTRY_AUTH_FILE"):
+        return [Path(os.environ["REGISTRY_AUTH_FILE"])]
+    runtime_folder = Path(f"/run/containers/{os.getuid()}")
+    if os.environ.get("XDG_RUNTIME_DIR"):
+        runtime_folder = Path(os.environ["XDG_RUNTIME_DIR"], "containers")
+    config_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers")
+    return [runtime_folder / "auth.json", config_folder / "auth.json"]
+
+
+def _read_login_variable(host: str) -> RegistryLogin | None:
+    value = os.environ.get(LOGIN_VARIABLE, "").strip()
+    if not value:
+        return None
+    # The value names its registry, so that the password is never sent to another.
+    match = re.fullmatch(r"([^:]+):(.+)@([A-Za-z0-9.-]+(?::[0-9]+)?)/?", value, re.DOTALL)
+    if not match:
+        raise BadInputError(f"{LOGIN_VARIABLE} is not of the form USER:PASSWORD@REGISTRY.")
+    user, password, registry = match.groups()
+    if _normalize_registry(registry) != host:
+        return None
+    return RegistryLogin(LOGIN_VARIABLE, user, password)
+
+
+def _read_auth_file(path: Path, repository: Repository) -> RegistryLogin | None:
+    """Return the login from the file's credential helper, or else the one stored in the file."""
+    try:
+        config = msgspec.json.decode(read_text(path, typed=False) or "{}", type=_AuthFile)
+        stored_login = _find_stored_login(config, path, repository)
     except (msgspec.MsgspecError, ValueError, RecursionError):
-        # The parser's own words could quote a password.
+        # The parser's own message could quote a password.
         raise BadInputError(f"{path} is not a valid file of logins.") from None
-    return (_from_helper(helper, repository.host, path) if helper else None) or written
+    helpers = {_normalize_registry(key): name for key, name in (config.cred_helpers or {}).items()}
+    helper = helpers.get(repository.host, config.creds_store)
+    if helper:
+        return _ask_credential_helper(helper, repository.host, path) or stored_login
+    return stored_login
 
 
-def _written(entry: _Entry, path: Path) -> Login | None:
-    user, _, password = base64.b64decode(entry.auth).decode().partition(":")
+def _find_stored_login(
+    config: _AuthFile, path: Path, repository: Repository
+) -> RegistryLogin | None:
+    entries = {_normalize_registry(key): entry for key, entry in (config.auths or {}).items()}
+    # Podman also stores logins for parts of a registry, and uses the most specific one.
+    scopes = [scope for scope in entries if f"{repository}/".startswith(f"{scope}/")]
+    if not scopes:
+        return None
+    entry = entries[max(scopes, key=len)]
+    user, password = auth.decode_auth(entry.auth) if entry.auth else ("", "")
     secret = entry.identitytoken or password or entry.password
-    user = user or entry.username
-    return Login(str(path), user, secret, bool(entry.identitytoken)) if secret else None
+    if not secret:
+        return None
+    return RegistryLogin(str(path), user or entry.username, secret, bool(entry.identitytoken))
 
 
-def _from_helper(name: str, host: str, path: Path) -> Login | None:
-    program = f"docker-credential-{name}"
-    question = (_HUB_KEY if host == HUB else host).encode()
+def _ask_credential_helper(helper: str, host: str, path: Path) -> RegistryLogin | None:
+    program = f"docker-credential-{helper}"
     try:
         result = subprocess.run(
-            [program, "get"], input=question, capture_output=True, timeout=_PATIENCE
+            [program, "get"],
+            input=_server_address(host).encode(),
+            capture_output=True,
+            timeout=_HELPER_TIMEOUT_SECONDS,
         )
-        if result.returncode and b"credentials not found" in result.stdout + result.stderr:
+        if result.returncode != 0 and b"credentials not found" in result.stdout + result.stderr:
             return None
-        answer = msgspec.json.decode(result.stdout, type=_Answer)
+        reply = msgspec.json.decode(result.stdout, type=_HelperReply)
     except (OSError, subprocess.TimeoutExpired, msgspec.MsgspecError, UnicodeError) as error:
-        fault = "is not on PATH" if isinstance(error, FileNotFoundError) else "fails"
-        raise BadInputError(f"{path} keeps its logins in {program}, which {fault}.") from None
-    login = Login(str(path), answer.username, answer.secret, answer.username == "<token>")
-    return login if login.secret else None
+        problem = "is not on PATH" if isinstance(error, FileNotFoundError) else "fails"
+        raise BadInputError(f"{path} keeps its logins in {program}, which {problem}.") from None
+    if not reply.secret:
+        return None
+    is_token = reply.username == auth.TOKEN_USERNAME
+    return RegistryLogin(str(path), reply.username, reply.secret, is_token)
 
 
-def _normal(key: str) -> str:
-    """Older files name a registry by a URL, and Docker Hub has three names."""
+def _server_address(host: str) -> str:
+    """Return the key under which Docker stores a registry's login."""
+    return auth.INDEX_URL if host == DOCKER_HUB else host
+
+
+def _normalize_registry(key: str) -> str:
+    """Return one spelling for a registry, or for a path in one."""
+    # Older files name a registry by a URL.
     if "://" in key:
-        key = key.partition("://")[2].partition("/")[0]
-    host, slash, rest = key.rstrip("/").partition("/")
-    return re.sub(r"^(index|registry-1)\.(?=docker\.io$)", "", host.lower()) + slash + rest
+        key = auth.convert_to_hostname(key)
+    host, slash, path = key.rstrip("/").partition("/")
+    host = host.lower()
+    if host in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}"):
+        host = DOCKER_HUB
+    return host + slash + path
+
+
+HUB = DOCKER_HUB  # ALIAS
+Login = RegistryLogin  # ALIAS
+VARIABLE = LOGIN_VARIABLE  # ALIAS
+how_to_log_in = login_hint  # ALIAS
+lent = use_login  # ALIAS

@@ -1,7 +1,7 @@
-"""Caps on a container's memory, CPU and processes, and telling whether one was hit.
+"""Limits on a container's memory, CPUs and processes, and finding out which were reached.
 
-Engines drop a cap that they cannot enforce with at most a warning, and report neither a refused
-process nor CPU throttling. So both are read from the container's own cgroup, version 1 or 2.
+An engine drops a limit that it cannot enforce, with at most a warning. It also reports neither a
+refused process nor CPU throttling. So envbuild reads the container's own cgroup, v1 or v2.
 """
 
 import re
@@ -10,18 +10,19 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-Cap = Literal["memory", "cpus", "pids-limit"]
-"""Named as Docker's flags are."""
+LimitName = Literal["memory", "cpus", "pids-limit"]
+"""The name of a limit, which is also the name of Docker's flag for it."""
 
 COUNTERS_FILE = "/.envbuild-cgroup"
+"""The file in a container to which ``RECORD_ON_EXIT`` writes."""
 
 _CPU_PERIOD = 100_000
 _MIN_DEFAULT_PIDS = 4096
 _PIDS_PER_CPU = 64
-# Almost any run has short bursts throttled. The cap counts as hit above this share of its time.
+# Almost any run is throttled briefly. The limit counts as reached above this share of its time.
 _THROTTLED_SHARE = 0.1
 
-# Only shell builtins: no process can be started once the cap on them is reached.
+# This uses only shell builtins, since no process can start once the process limit is reached.
 PRINT_CGROUP = """{
 while IFS=: read -r number _ path; do [ "$number" = 0 ] && own=$path; done </proc/self/cgroup
 for file in "$own/memory.max" "$own/memory.events" "$own/cpu.max" "$own/cpu.stat" \
@@ -34,87 +35,100 @@ done
 """A script that prints each line of the cgroup's files, after the file's name."""
 
 RECORD_ON_EXIT = f"print_cgroup() {PRINT_CGROUP}; trap 'print_cgroup >{COUNTERS_FILE}' EXIT"
-"""How the shell that is a capped job's first process must begin."""
+"""The start of a shell script that saves the cgroup's counters when the script exits."""
 
 
-class Limits(Struct, frozen=True):
-    """Zero means no cap, as in Docker."""
+class ResourceLimits(Struct, frozen=True):
+    """Limits on what a container may use. As in Docker, zero means no limit."""
 
     memory: int = 0
-    """In bytes, with no swap on top."""
+    """In bytes. The container gets no swap in addition."""
     cpus: float = 0
     pids_limit: int = 0
-    """Processes and threads together."""
+    """The number of processes and threads together."""
 
     @classmethod
-    def defaults(cls, engine_info: Mapping[str, Any]) -> "Limits":
-        """Half of the memory and three quarters of the CPUs of the engine's machine."""
+    def defaults(cls, engine_info: Mapping[str, Any]) -> "ResourceLimits":
+        """Return limits of half the memory and three quarters of the CPUs of an engine's machine."""
         cpus = int(engine_info["NCPU"])
         pids = max(_MIN_DEFAULT_PIDS, cpus * _PIDS_PER_CPU)
         return cls(int(engine_info["MemTotal"]) // 2, cpus * 0.75, pids)
 
     @property
-    def caps(self) -> dict[Cap, int]:
-        """Those that are set, in the kernel's units."""
-        values: dict[Cap, int] = {
+    def active(self) -> dict[LimitName, int]:
+        """The limits that are set, in the kernel's units."""
+        values: dict[LimitName, int] = {
             "memory": self.memory,
             "cpus": round(self.cpus * _CPU_PERIOD),
             "pids-limit": self.pids_limit,
         }
-        return {cap: value for cap, value in values.items() if value}
+        return {name: value for name, value in values.items() if value}
 
-    def flag(self, cap: Cap) -> str:
-        """The flag that sets this cap to its present value."""
+    caps = active  # ALIAS
+
+    def format_flag(self, name: LimitName) -> str:
+        """Return the command-line flag that sets one limit to its current value."""
         values = {
             "memory": f"{self.memory // 2**20}m",
             "cpus": f"{self.cpus:g}",
             "pids-limit": str(self.pids_limit),
         }
-        return f"--{cap} {values[cap]}"
+        return f"--{name} {values[name]}"
+
+    flag = format_flag  # ALIAS
 
     def host_config(self) -> dict[str, int]:
-        """Arguments of the SDK's ``create_host_config``."""
+        """Return the arguments for the Docker SDK's ``create_host_config``."""
         config: dict[str, int] = {}
         if self.memory:
             config |= {"mem_limit": self.memory, "memswap_limit": self.memory}
         if self.cpus:
-            config |= {"cpu_period": _CPU_PERIOD, "cpu_quota": self.caps["cpus"]}
+            config |= {"cpu_period": _CPU_PERIOD, "cpu_quota": self.active["cpus"]}
         if self.pids_limit:
             config["pids_limit"] = self.pids_limit
         return config
 
-    def not_enforced(self, host_config: Mapping[str, Any], cgroup: str) -> list[Cap]:
-        """The caps that the engine has dropped, or that the container's cgroup lacks.
+    def find_unenforced(self, host_config: Mapping[str, Any], cgroup: str) -> list[LimitName]:
+        """Return the limits that the engine has dropped, or that the container's cgroup lacks.
 
-        ``host_config`` is from inspecting a container, and ``cgroup`` is what ``PRINT_CGROUP``
-        printed in it. The first cannot be forged by an image, and the second is what really holds.
+        ``host_config`` comes from inspecting a container, and ``cgroup`` is the output of
+        ``PRINT_CGROUP`` in it. Both are checked: an image cannot forge the first, and the second
+        is what the kernel enforces.
         """
-        places = {
+        locations = {
             "memory": ("Memory", r"memory\.(?:max|limit_in_bytes)"),
             "cpus": ("CpuQuota", r"cpu\.(?:max|cfs_quota_us)"),
             "pids-limit": ("PidsLimit", r"pids\.max"),
         }
-        missing = []
-        for cap, wanted in self.caps.items():
-            field, file = places[cap]
+        unenforced = []
+        for name, value in self.active.items():
+            config_key, cgroup_file = locations[name]
+            engine_accepted = host_config.get(config_key) == value
             # The kernel rounds memory down to whole pages.
-            if host_config.get(field) != wanted or not 0 < _number(cgroup, file) <= wanted:
-                missing.append(cap)
-        return missing
+            kernel_enforces = 0 < _read_counter(cgroup, cgroup_file) <= value
+            if not (engine_accepted and kernel_enforces):
+                unenforced.append(name)
+        return unenforced
 
-    def hit(self, cgroup: str, seconds: float, *, oom_killed: bool) -> list[Cap]:
-        """The caps that a run of so many seconds has reached, from ``PRINT_CGROUP`` at its end."""
-        throttled = _number(cgroup, r"cpu\.stat throttled_usec") / 1e6
-        throttled += _number(cgroup, r"cpu\.stat throttled_time") / 1e9
+    def find_reached(self, cgroup: str, seconds: float, *, oom_killed: bool) -> list[LimitName]:
+        """Return the limits that a run reached, given its duration and its final ``PRINT_CGROUP``."""
+        # cgroup v2 counts microseconds, and v1 counts nanoseconds.
+        throttled_seconds = _read_counter(cgroup, r"cpu\.stat throttled_usec") / 1e6
+        throttled_seconds += _read_counter(cgroup, r"cpu\.stat throttled_time") / 1e9
+        oom_kills = _read_counter(cgroup, r"memory\.(?:events|oom_control) oom_kill")
         reached = {
-            "memory": oom_killed or _number(cgroup, r"memory\.(?:events|oom_control) oom_kill") > 0,
-            "cpus": throttled > seconds * _THROTTLED_SHARE,
-            "pids-limit": _number(cgroup, r"pids\.events max") > 0,
+            "memory": oom_killed or oom_kills > 0,
+            "cpus": throttled_seconds > seconds * _THROTTLED_SHARE,
+            "pids-limit": _read_counter(cgroup, r"pids\.events max") > 0,
         }
-        return [cap for cap in self.caps if reached[cap]]
+        return [name for name in self.active if reached[name]]
 
 
-def _number(cgroup: str, name: str) -> int:
-    """The number after this name, or 0 where there is none."""
-    found = re.search(rf"^{name} ([0-9]{{1,30}})\b", cgroup, re.MULTILINE)
-    return int(found[1]) if found else 0
+def _read_counter(cgroup: str, name_pattern: str) -> int:
+    """Return the number that follows a name in the output of ``PRINT_CGROUP``, or else 0."""
+    match = re.search(rf"^{name_pattern} ([0-9]{{1,30}})\b", cgroup, re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+Cap = LimitName  # ALIAS
+Limits = ResourceLimits  # ALIAS

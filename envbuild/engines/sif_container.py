@@ -1,4 +1,4 @@
-"""A ``.sif`` file, and containers of it that see as little of this machine as an engine's do."""
+"""Starting containers from a ``.sif`` file, isolated from the host as Docker's containers are."""
 
 import os
 import re
@@ -6,173 +6,210 @@ import struct
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import msgspec
 
-from envbuild.engines.apptainer import LIMITED_ROOT, complaint, find_apptainer
-from envbuild.engines.mounts import CSV_CHARACTERS, plain_path
+from envbuild.engines.apptainer import LIMITED_ROOT_ERROR, find_apptainer, last_apptainer_error
+from envbuild.engines.images import parse_environment
+from envbuild.engines.mounts import CSV_CHARACTERS, safe_path
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.process import capture
 from envbuild.util.progress import Progress
 
-SPECIAL_IN_PATHS = f"{CSV_CHARACTERS}:"
+UNSAFE_IN_SIF_MOUNTS = f"{CSV_CHARACTERS}:"
 """Apptainer splits ``--home`` at colons, and reads ``--mount`` as CSV."""
 
-# After a line for the shell: the magic, the architecture, and where the data start and how long.
-_HEADER = struct.Struct("<32x10s3x2sx64xqq")
-_AMD64, _UNSTATED = b"02", b"00"
-_UNPACKED = 3
-_PATIENCE = 1800
-# These would add variables, folders and devices unasked.
-_SETTING = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(?!(TMP|CONFIG|CACHE)DIR$))")
+# After a shebang line come the magic, the architecture code, and the data's offset and length.
+_SIF_HEADER = struct.Struct("<32x10s3x2sx64xqq")
+_ARCHITECTURE_CODES = {"amd64": b"02"}
+_UNKNOWN_ARCHITECTURE = b"00"
+_UNPACKED_SIZE_FACTOR = 3
+_COMMAND_TIMEOUT_SECONDS = 1800
+# Through these, the user's environment would add variables, mounts and devices to a container.
+_IGNORED_VARIABLE = re.compile(r"(APPTAINER|SINGULARITY)(ENV_|_(?!(TMP|CONFIG|CACHE)DIR$))")
+_CANNOT_MOUNT = re.compile(r"/dev/fuse|fusermount|squashfuse|fuse: |loop device")
 
 
-class Launch(NamedTuple):
-    """A container that is ready to start."""
+class SifLaunch(NamedTuple):
+    """The command line and the environment that start one container."""
 
     command: list[str]
     env: dict[str, str]
     tmp: Path
-    """Its ``/tmp``, on this machine."""
+    """The folder on this machine that is the container's ``/tmp``."""
 
 
-class _Way(NamedTuple):
-    """How this machine starts the file."""
+class _StartMethod(NamedTuple):
+    """One way to start containers from a file."""
 
     root: Path
+    """The ``.sif`` file itself, or a folder that it was unpacked into."""
     flags: tuple[str, ...] = ()
 
 
 def is_sif(ref: str) -> bool:
+    """Return whether an image argument names a ``.sif`` file."""
     return ref.lower().endswith(".sif")
 
 
-class Sif:
-    """Use it in a ``with`` block."""
+class SifImage:
+    """A ``.sif`` file and the Apptainer that runs it. Use it in a ``with`` block."""
 
     def __init__(self, ref: str, progress: Progress) -> None:
         self.ref = os.fsencode(ref).decode(errors="replace")
+        """The file's name as the user gave it, made safe to print."""
         self.path = Path(ref).expanduser().absolute()
-        _check(self.path, self.ref)
+        # Validate the file first, since finding Apptainer may mean installing it.
+        _validate_sif_file(self.path, self.ref)
         self.apptainer = find_apptainer(progress)
         self._progress = progress
-        self._kept = ExitStack()
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._kept.close()
+        self._cleanup.close()
 
     @cached_property
     def labels(self) -> dict[str, str]:
+        """The labels of the image that the file was made from."""
         command = [self.apptainer.program, "inspect", "--json", "--labels", str(self.path)]
-        with suppress(msgspec.MsgspecError, LookupError, TypeError):
-            described = msgspec.json.decode(capture(command, self.apptainer.env).stdout)
-            return dict(described["data"]["attributes"]["labels"])
-        return {}
+        try:
+            details = msgspec.json.decode(capture(command, self.apptainer.env).stdout)
+            return dict(details["data"]["attributes"]["labels"])
+        except (msgspec.MsgspecError, LookupError, TypeError):
+            return {}
 
     @cached_property
     def variables(self) -> dict[str, str]:
-        """Those that a program in it starts with."""
+        """The environment variables that a program in the container starts with."""
         entries = (self.read_text("/proc/self/environ") or "").split("\0")
-        return dict(entry.partition("=")[::2] for entry in entries if entry)
+        return parse_environment([entry for entry in entries if entry])
 
     def read_text(self, path: str) -> str | None:
-        result = self.capture(["cat", path])
+        """Return a text file from the image, or None if it cannot be read."""
+        result = self.run_and_capture(["cat", path])
         return result.stdout if result.returncode == 0 else None
 
-    def capture(
+    def run_and_capture(
         self, command: Sequence[str], variables: Mapping[str, str] = {}, *, gpus: bool = False
     ) -> subprocess.CompletedProcess[str]:
-        with self.launch(command, variables, gpus=gpus) as launch:
-            return capture(launch.command, launch.env, timeout=_PATIENCE)
+        """Run a command in an isolated container, and return its exit code and output."""
+        with self.prepare_launch(command, variables, gpus=gpus) as launch:
+            return capture(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
 
     @contextmanager
-    def launch(
+    def prepare_launch(
         self,
         command: Sequence[str],
         variables: Mapping[str, str] = {},
         *,
         gpus: bool = False,
         flags: Sequence[str] | None = None,
-        way: _Way | None = None,
-    ) -> Iterator[Launch]:
-        """Without ``flags`` it gets no network, and a home that is thrown away."""
-        root, own_flags = way or self._way
-        env = {k: v for k, v in self.apptainer.env.items() if not _SETTING.match(k)}
-        env |= {f"{self.apptainer.prefix}ENV_{name}": value for name, value in variables.items()}
-        with self._scratch() as name, plain_path(Path(name), SPECIAL_IN_PATHS) as folder:
-            # Not over /home or /root, where an image may keep its Python.
-            (own_home := Path(folder, "tmp/home")).mkdir(parents=True)
-            apart = ["--net", "--network=none", f"--home={own_home}:/tmp/home"]
+        method: _StartMethod | None = None,
+    ) -> Iterator[SifLaunch]:
+        """Yield the command line that runs a command in a container, valid inside this block.
+
+        Without ``flags``, the container gets no network and a temporary home folder.
+        """
+        method = method or self._start_method
+        env = {
+            name: value
+            for name, value in self.apptainer.env.items()
+            if not _IGNORED_VARIABLE.match(name)
+        }
+        for name, value in variables.items():
+            env[f"{self.apptainer.prefix}ENV_{name}"] = value
+        with self._scratch_folder() as scratch, safe_path(Path(scratch), UNSAFE_IN_SIF_MOUNTS) as work:
+            temporary_home = work / "tmp/home"
+            temporary_home.mkdir(parents=True)
+            if flags is None:
+                # The home must not hide /home or /root, where an image may keep its Python.
+                flags = ["--net", "--network=none", f"--home={temporary_home}:/tmp/home"]
             start = [self.apptainer.program, "--quiet", "exec", "--containall", "--no-eval"]
-            start += [f"--workdir={folder}", "--nv" if gpus else "--no-nv", *own_flags]
-            start += apart if flags is None else flags
-            yield Launch([*start, str(root), *command], env, own_home.parent)
+            start += [f"--workdir={work}", "--nv" if gpus else "--no-nv", *method.flags, *flags]
+            yield SifLaunch([*start, str(method.root), *command], env, work / "tmp")
+
+    launch = prepare_launch  # ALIAS
 
     @cached_property
-    def _way(self) -> _Way:
-        way = _Way(self.path)
-        refusal = self._refusal(way)
-        if LIMITED_ROOT in refusal:
-            # Such a root can still start it the way that any user does.
-            refusal = self._refusal(way := way._replace(flags=("--userns",)))
-        if re.search(r"/dev/fuse|fusermount|squashfuse|fuse: |loop device", refusal):
-            refusal = self._refusal(way := way._replace(root=self._unpacked()))
-        if refusal:
+    def _start_method(self) -> _StartMethod:
+        """The first way to start containers that works on this machine."""
+        method = _StartMethod(self.path)
+        error = self._try_start(method)
+        if LIMITED_ROOT_ERROR in error:
+            # Such a root user can still start it in a user namespace, as ordinary users do.
+            method = method._replace(flags=("--userns",))
+            error = self._try_start(method)
+        if _CANNOT_MOUNT.search(error):
+            method = method._replace(root=self._unpack_to_scratch())
+            error = self._try_start(method)
+        if error:
+            reason = last_apptainer_error(error)
             raise UnavailableError(
-                f"{self.apptainer.description} cannot start {self.ref}: {complaint(refusal)}",
+                f"{self.apptainer.description} cannot start {self.ref}: {reason}",
                 "It needs user namespaces, or an installation by root. On a cluster, try "
                 "`module load apptainer`.",
             )
-        return way
+        return method
 
-    def _refusal(self, way: _Way) -> str:
-        with self.launch(["true"], way=way) as launch:
-            result = capture(launch.command, launch.env, timeout=_PATIENCE)
-        # The program is looked for last, when the container stands.
-        started = result.returncode == 0 or "executable file not found" in result.stderr
-        return "" if started else result.stderr or "no message"
+    def _try_start(self, method: _StartMethod) -> str:
+        """Start a trial container. Return Apptainer's error output, or "" if it started."""
+        with self.prepare_launch(["true"], method=method) as launch:
+            result = capture(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
+        # Apptainer looks for the program last, so a missing one means that the container started.
+        if result.returncode == 0 or "executable file not found" in result.stderr:
+            return ""
+        return result.stderr or "no message"
 
-    def _unpacked(self) -> Path:
-        """Once for all its containers. Apptainer's --unsquash would do it for each."""
-        folder = Path(self._kept.enter_context(self._scratch()))
-        what = f"Unpacking {self.ref}, which this machine does not let Apptainer mount"
+    def _unpack_to_scratch(self) -> Path:
+        """Unpack the file once for all containers. Apptainer's --unsquash would repeat the work."""
+        folder = Path(self._cleanup.enter_context(self._scratch_folder()))
+        activity = f"Unpacking {self.ref}, which this machine does not let Apptainer mount"
         try:
-            home.require_space(folder, self.path.stat().st_size * _UNPACKED, f"{what},")
+            needed = self.path.stat().st_size * _UNPACKED_SIZE_FACTOR
+            home.require_space(folder, needed, f"{activity},")
         except UnavailableError as error:
             raise UnavailableError(error.message, "Set TMPDIR to a larger disk.") from error
-        self._progress.step(what)
-        self.apptainer.unpack(self.path, folder / "root")
+        self._progress.step(activity)
+        self.apptainer.unpack_sif(self.path, folder / "root")
         return folder / "root"
 
-    def _scratch(self) -> "tempfile.TemporaryDirectory[str]":
-        # Not in envbuild's own folders: on a cluster those are on a small and distant disk.
+    def _scratch_folder(self) -> "tempfile.TemporaryDirectory[str]":
+        # On a cluster, envbuild's own folders are usually on a small network disk.
         return tempfile.TemporaryDirectory(
             prefix="envbuild-", dir=self.apptainer.scratch, ignore_cleanup_errors=True
         )
 
 
-def _check(path: Path, ref: str) -> None:
-    """Before Apptainer is looked for, or installed."""
+def _validate_sif_file(path: Path, ref: str) -> None:
+    """Raise ``BadInputError`` unless this is a complete ``.sif`` file for a supported platform."""
     hint = "`envbuild export IMAGE -o FILE.sif` writes one."
     if not path.is_file():
         raise BadInputError(f"There is no file {ref}.", hint)
     try:
         with path.open("rb") as file:
-            header = file.read(_HEADER.size).ljust(_HEADER.size, b"\0")
+            header = file.read(_SIF_HEADER.size).ljust(_SIF_HEADER.size, b"\0")
     except OSError as error:
         raise BadInputError(f"Cannot read {ref}: {error.strerror}.") from error
-    magic, architecture, start, length = _HEADER.unpack(header)
+    magic, architecture, data_offset, data_length = _SIF_HEADER.unpack(header)
     if magic != b"SIF_MAGIC\0":
         raise BadInputError(f"{ref} is not in Apptainer's format.", hint)
-    if architecture not in (_AMD64, _UNSTATED):
-        raise BadInputError(f"{ref} is not for x86-64, the only platform so far.")
-    if (size := path.stat().st_size) < max(start + length, _HEADER.size):
+    supported_code = _ARCHITECTURE_CODES[DEFAULT_PLATFORM.architecture]
+    if architecture not in (supported_code, _UNKNOWN_ARCHITECTURE):
+        raise BadInputError(
+            f"{ref} is not for {DEFAULT_PLATFORM.label}, the only supported platform."
+        )
+    size = path.stat().st_size
+    if size < max(data_offset + data_length, _SIF_HEADER.size):
         raise BadInputError(f"{ref} is cut short, after {size} bytes.", "Copy it again.")
+
+
+Sif = SifImage  # ALIAS

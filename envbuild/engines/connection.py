@@ -1,0 +1,127 @@
+"""The connection to a container engine: its Docker API, its command line, and what it reports."""
+
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import docker
+import requests
+from docker.errors import APIError, DockerException
+
+from envbuild.indexes.download_errors import DISK_FULL, DISK_HINT
+from envbuild.model.platform import DEFAULT_PLATFORM
+from envbuild.util.errors import UnavailableError
+from envbuild.util.process import capture, last_line
+
+API_TIMEOUT_SECONDS = 600
+
+
+class EngineConnection(ABC):
+    """The two ways to reach an engine: the Docker API, which Podman also serves, and its CLI."""
+
+    def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
+        self.name = name
+        """``docker``, ``podman`` or ``embedded``."""
+        self.command = list(command)
+        """The start of every command line for this engine."""
+        self.env = dict(env)
+        """The environment in which those commands run."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the connection, and stop any process that was started to serve it."""
+
+    @abstractmethod
+    def _api_client(self) -> docker.APIClient:
+        """Return a connected client for the Docker API."""
+
+    @contextmanager
+    def api(self) -> Iterator[docker.APIClient]:
+        """Yield the API client, and turn its errors into ``UnavailableError``."""
+        try:
+            yield self._api_client()
+        except APIError as error:
+            reason = str(error.explanation)
+            raise UnavailableError(
+                f"The engine ({self.name}) says: {reason}", disk_full_hint(reason)
+            ) from error
+        except (DockerException, requests.RequestException) as error:
+            raise UnavailableError(
+                f"The engine ({self.name}) stopped answering.", "Start it, and try again."
+            ) from error
+
+    def run_cli(self, *arguments: str) -> str:
+        """Run a subcommand of the engine and return its output. Raise if it fails."""
+        result = capture([*self.command, *arguments], self.env)
+        if result.returncode != 0:
+            reason = last_line(result.stderr)
+            raise UnavailableError(
+                f"The engine ({self.name}) could not {arguments[0]}: {reason}",
+                disk_full_hint(reason),
+            )
+        return result.stdout
+
+    call = run_cli  # ALIAS
+
+    @cached_property
+    def info(self) -> dict[str, Any]:
+        """What ``docker info`` reports about the engine and its machine."""
+        with self.api() as api:
+            return dict(api.info())
+
+    @property
+    @abstractmethod
+    def is_remote(self) -> bool:
+        """Whether the engine runs on another machine."""
+
+    @property
+    def description(self) -> str:
+        """The engine's name and version, for messages and certificates."""
+        return f"{self.name} {self.info.get('ServerVersion', '')}".strip()
+
+    @property
+    def needs_emulation(self) -> bool:
+        """Whether the engine's machine has a different processor than the images are built for."""
+        return not DEFAULT_PLATFORM.matches_architecture(self.info.get("Architecture"))
+
+    emulates_amd64 = needs_emulation  # ALIAS
+
+    @property
+    def rootless(self) -> bool:
+        """Whether the engine runs without root privileges."""
+        return any("rootless" in option for option in self.info.get("SecurityOptions") or ())
+
+    @property
+    def own_user(self) -> str:
+        """The ``--user`` value with which a container can write the current user's files."""
+        # A rootless engine maps the container's root to the current user.
+        if self.rootless:
+            return "0:0"
+        return f"{os.getuid()}:{os.getgid()}"
+
+    @property
+    def shared_memory(self) -> int:
+        """The size in bytes to give ``/dev/shm``, through which data loaders pass tensors."""
+        # This is only an upper limit, so a generous value reserves no memory.
+        return max(int(self.info.get("MemTotal", 0)) // 2, 2**30)
+
+    @property
+    def storage(self) -> Path:
+        """The folder, on the engine's machine, in which it stores images."""
+        return Path(self.info.get("DockerRootDir") or "/")
+
+
+def disk_full_hint(engine_message: str) -> str | None:
+    """Return advice on freeing disk space, if an engine's message says that the disk is full."""
+    return DISK_HINT if re.search(DISK_FULL, engine_message) else None

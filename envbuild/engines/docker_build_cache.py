@@ -1,0 +1,90 @@
+"""Finding and removing envbuild's steps in BuildKit's cache, without touching anyone else's."""
+
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+from envbuild.engines.connection import EngineConnection
+
+_IDS_PER_REQUEST = 100
+
+
+class CachedStep(NamedTuple):
+    """One record in BuildKit's cache."""
+
+    id: str
+    description: str
+    """For a ``RUN`` step, this contains the command."""
+    parents: frozenset[str]
+    is_idle: bool
+    """Whether no image and no running build uses it."""
+
+
+def list_cached_steps(engine: EngineConnection) -> list[CachedStep]:
+    """Return every record in the daemon's build cache."""
+    with engine.api() as api:
+        records = api.df().get("BuildCache") or ()
+    steps = []
+    for record in records:
+        # Versions of the API have spelled this key in three ways.
+        parents = record.get("Parents") or record.get(" Parents") or [record.get("Parent", "")]
+        is_idle = not record.get("Shared") and not record.get("InUse")
+        description = record.get("Description", "")
+        steps.append(CachedStep(record["ID"], description, frozenset(parents), is_idle))
+    return steps
+
+
+def select_marked_steps(steps: list[CachedStep], marker: str) -> set[str]:
+    """Return the ids of the steps that contain a marker, and of the COPY steps next to them.
+
+    Older daemons give every COPY step the same description, so only its neighbours identify it.
+    """
+    selected = {step.id for step in steps if marker in step.description}
+    copy_steps = {step.id for step in steps if step.description == "fileop target"}
+    edges = [{step.id, parent} for step in steps for parent in step.parents]
+    while True:
+        neighbours: set[str] = set()
+        for edge in edges:
+            if edge & selected:
+                neighbours |= edge & copy_steps
+        if neighbours <= selected:
+            return selected
+        selected |= neighbours
+
+
+def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
+    """Return the ids of the records that hold the base images of these steps.
+
+    Such a record keeps a base's files on disk after its image is removed. It is safe to select,
+    since Docker does not prune a record that someone else's step is built on.
+    """
+    parents: set[str] = set()
+    for step in steps:
+        if step.id in children:
+            parents |= step.parents
+    return parents & {step.id for step in steps if step.description.startswith("from local")}
+
+
+def select_idle_steps(steps: list[CachedStep], marker: str, keep: Set[str]) -> set[str]:
+    """Return the ids of the idle steps that contain a marker, and of the idle steps built on them."""
+    idle = [step for step in steps if step.is_idle]
+    selected = {step.id for step in idle if marker in step.description and step.id not in keep}
+    while True:
+        children = {step.id for step in idle if step.parents & selected}
+        if children <= selected:
+            return selected
+        selected |= children
+
+
+def prune_steps(engine: EngineConnection, step_ids: set[str]) -> None:
+    """Remove these steps from the cache, except those that something still uses."""
+    remaining = sorted(step_ids)
+    with engine.api() as api:
+        # A step can be removed only after its children, so repeat until a pass removes nothing.
+        while remaining:
+            for start in range(0, len(remaining), _IDS_PER_REQUEST):
+                filters: Any = {"id": "|".join(remaining[start : start + _IDS_PER_REQUEST])}
+                api.prune_builds(filters=filters, all=True)
+            cached = {step.id for step in list_cached_steps(engine)}
+            if cached.issuperset(remaining):
+                return
+            remaining = [step_id for step_id in remaining if step_id in cached]

@@ -1,0 +1,155 @@
+"""The images in an engine: inspecting, tagging, pulling, saving, loading and removing them."""
+
+import re
+import threading
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from docker.errors import NotFound
+
+from envbuild.engines.connection import EngineConnection
+from envbuild.engines.mounts import safe_path
+from envbuild.model.platform import DEFAULT_PLATFORM
+from envbuild.util.errors import UnavailableError
+from envbuild.util.process import capture, last_line, streamed
+
+# Docker and Podman print one of these as soon as the registry has answered.
+_PULL_STARTED = re.compile(r"Pulling f|Getting image source|Copying (blob|config)|Digest:")
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image in an engine.
+
+    A listing of images leaves ``variables``, ``architecture`` and ``layers`` empty.
+    """
+
+    ref: str
+    """The name or id by which the image was looked up."""
+    id: str
+    tags: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    size: int = 0
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """The environment variables that its ``ENV`` instructions set."""
+    architecture: str = ""
+    layers: tuple[str, ...] = ()
+    """The digests of the layers' contents. Unlike the id, they are the same in every engine."""
+
+
+class ImageOperations(EngineConnection):
+    """The methods of an engine that work on stored images."""
+
+    def image(self, ref: str) -> Image | None:
+        """Return the image with this name or id, or None if the engine does not have it."""
+        with self.api() as api:
+            try:
+                details = api.inspect_image(ref)
+            except NotFound:
+                return None
+        config = details.get("Config") or {}
+        root_filesystem = details.get("RootFS") or {}
+        return Image(
+            ref=ref,
+            id=details["Id"],
+            tags=_read_tags(details),
+            labels=config.get("Labels") or {},
+            size=details.get("Size", 0),
+            variables=parse_environment(config.get("Env") or []),
+            architecture=details.get("Architecture") or "",
+            layers=tuple(root_filesystem.get("Layers") or ()),
+        )
+
+    def images(self) -> list[Image]:
+        """Return every image in the engine, whoever built it."""
+        with self.api() as api:
+            listing = api.images()
+        return [
+            Image(
+                ref=entry["Id"],
+                id=entry["Id"],
+                tags=_read_tags(entry),
+                labels=entry.get("Labels") or {},
+                size=entry["Size"],
+            )
+            for entry in listing
+        ]
+
+    def tag(self, image: str, name: str) -> None:
+        """Give an image another name."""
+        self.run_cli("tag", image, name)
+
+    def remove_image(self, name: str) -> bool:
+        """Remove a name, and the image too if it has no other. Return False if it is in use."""
+        return capture([*self.command, "rmi", name], self.env).returncode == 0
+
+    def import_filesystem(self, archive: Path, name: str) -> None:
+        """Create an image from a tar archive of a root filesystem."""
+        self.run_cli("import", *self._import_flags(), str(archive), name)
+
+    def save(self, ref: str, archive: Path) -> None:
+        """Write an image to an archive for ``docker load``. An image given by id gets no name."""
+        # Podman reads a colon in the archive's path as the start of an image name.
+        with safe_path(archive.parent, ":") as folder, self._protect_temporary_files():
+            self.run_cli("save", *self._policy_flags(), f"--output={folder / archive.name}", ref)
+
+    def load(self, archive: Path) -> None:
+        """Load an image archive. It must be trusted, since its names replace existing ones."""
+        with safe_path(Path(archive), ":") as path, self._protect_temporary_files():
+            self.run_cli("load", *self._policy_flags(), f"--input={path}")
+
+    def pull(self, ref: str, connect_timeout: float) -> None:
+        """Pull an image. Give up if the registry does not answer within so many seconds."""
+        command = [*self.command, "pull", *self._platform_flags(), *self.registry_flags(ref), ref]
+        output = ""
+        with self._protect_temporary_files(), streamed(command, self.env) as process:
+            timer = threading.Timer(connect_timeout, process.kill)
+            timer.start()
+            try:
+                for line in process.stdout or ():
+                    output += line
+                    if _PULL_STARTED.search(line):
+                        timer.cancel()
+                status = process.wait()
+            finally:
+                timer.cancel()
+        if status < 0:
+            raise UnavailableError(f"Cannot pull {ref}: no answer in {connect_timeout:g} s")
+        if status > 0:
+            raise UnavailableError(f"Cannot pull {ref}: {last_line(output)}")
+
+    def registry_flags(self, ref: str) -> list[str]:
+        """Return the flags that ``pull`` and ``push`` need for the registry in an image name."""
+        return self._policy_flags()
+
+    def _policy_flags(self) -> list[str]:
+        """Return the flags that name a signature policy, if the engine has none by default."""
+        return []
+
+    def _platform_flags(self) -> list[str]:
+        if self.needs_emulation:
+            return ["--platform", DEFAULT_PLATFORM.docker_name]
+        return []
+
+    def _import_flags(self) -> list[str]:
+        return self._platform_flags()
+
+    def _protect_temporary_files(self) -> AbstractContextManager[None]:
+        """Keep other envbuild processes from cleaning up the engine's temporary copies of layers."""
+        return nullcontext()
+
+
+def parse_environment(entries: list[str]) -> dict[str, str]:
+    """Return the variables in a list of ``NAME=VALUE`` strings."""
+    variables = {}
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        variables[name] = value
+    return variables
+
+
+def _read_tags(details: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(tag for tag in details.get("RepoTags") or () if not tag.startswith("<none>"))
