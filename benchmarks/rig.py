@@ -14,7 +14,7 @@ from pathlib import Path
 
 import envbuild
 from envbuild.image.base_image import ensure_base
-from envbuild.image.build_image import spec_for
+from envbuild.image.build_image import make_build_spec
 from envbuild.image.render_context import Context
 from envbuild.util.progress import SILENT
 
@@ -149,7 +149,7 @@ class Rig:
         sources = envbuild.Sources.discover()
         with envbuild.find_engine(self.engine) as engine:
             base = base or ensure_base(engine, sources).ref
-            spec = spec_for(context, folder, tag, engine, base, sources, self.folder)
+            spec = make_build_spec(context, folder, tag, engine, base, sources, self.folder)
             output = engine.build(replace(spec, target=stage), sources, SILENT)
             lines, start = [], time.perf_counter()
             try:

@@ -1,1 +1,1 @@
-"""From a lock to an image: rendering, the base, building, and what has been built."""
+"""From a lock to an image: its layers, its Dockerfile, building it, running it and pruning it."""

@@ -1,93 +1,113 @@
-"""The base image: pulled where a registry answers, and bootstrapped where none does."""
+"""Providing the base image: pulled if a registry answers, and bootstrapped from apt otherwise."""
 
 import hashlib
 import os
 import re
 
-from envbuild.engines.engine import Engine, Image, Job
-from envbuild.engines.registry_logins import Repository, find_login, how_to_log_in, lent
-from envbuild.image import disk_space
-from envbuild.image.bootstrap import bootstrap
-from envbuild.image.render_context import default_base
+from envbuild.engines.container_job import ContainerJob
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.engines.registry_logins import Repository, find_login, login_hint, use_login
+from envbuild.image.bootstrap import bootstrap_debian
+from envbuild.image.disk_space import require_engine_space
+from envbuild.image.dockerfile import default_base_image
 from envbuild.indexes.settings import Sources
 from envbuild.model.request import check_image_name
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
 
-# Under localhost, so that an engine which lacks it never asks a public registry for the name.
-REPOSITORY = "localhost/envbuild-base"
-_BOOTSTRAPPED = f"{REPOSITORY}:bookworm-bootstrapped"
-_PATIENCE = 8
-_OWN_BASE_PATIENCE = 60
-_SIZE = 400e6
-_DENIED = re.compile(r"unauthorized|denied|authentication|credentials|username|\b40[13]\b", re.I)
+# With "localhost/", an engine that lacks the image never asks a public registry for this name.
+BASE_REPOSITORY = "localhost/envbuild-base"
+_BOOTSTRAPPED_NAME = f"{BASE_REPOSITORY}:bookworm-bootstrapped"
+# This is short, because the base can be bootstrapped if the registry does not answer.
+_BASE_CONNECT_SECONDS = 8
+_USER_IMAGE_CONNECT_SECONDS = 60
+_BASE_SIZE = 400e6
+_ACCESS_DENIED = re.compile(
+    r"unauthorized|denied|authentication|credentials|username|\b40[13]\b", re.IGNORECASE
+)
 
 
 def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -> Image:
-    """Debian, under a local name. ``ENVBUILD_BASE_IMAGE`` names a mirror's copy to pull instead."""
-    mirror = os.environ.get("ENVBUILD_BASE_IMAGE")
-    origin = check_image_name(mirror) if mirror else default_base()
-    pulled = f"{REPOSITORY}:{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
+    """Return the Debian base image, after pulling or bootstrapping it if necessary.
+
+    ``ENVBUILD_BASE_IMAGE`` names a mirror's copy to pull instead of Docker Hub's.
+    """
+    mirror_ref = os.environ.get("ENVBUILD_BASE_IMAGE")
+    remote_ref = check_image_name(mirror_ref) if mirror_ref else default_base_image()
+    local_name = f"{BASE_REPOSITORY}:{hashlib.sha256(remote_ref.encode()).hexdigest()[:12]}"
     with home.exclusive(f"base-{engine.name}", progress):
-        # Naming a mirror is a wish to use it, so it is tried even with a bootstrapped base at hand.
-        if found := engine.image(pulled) or (None if mirror else engine.image(_BOOTSTRAPPED)):
-            return found
-        disk_space.require_engine_space(engine, _SIZE, "The base image")
-        if (mirror or not sources.mirrors_only) and _pull(engine, origin, pulled, progress):
-            return _present(engine, pulled)
-        if not engine.image(_BOOTSTRAPPED):
+        image = engine.image(local_name)
+        # A mirror that the user names is tried even if a bootstrapped base exists.
+        if not image and not mirror_ref:
+            image = engine.image(_BOOTSTRAPPED_NAME)
+        if image:
+            return image
+        require_engine_space(engine, _BASE_SIZE, "The base image")
+        may_pull = mirror_ref or not sources.mirrors_only
+        if may_pull and _try_pull_base(engine, remote_ref, progress):
+            engine.tag(remote_ref, local_name)
+            return _require_image(engine, local_name)
+        if not engine.image(_BOOTSTRAPPED_NAME):
             progress.step("Bootstrapping the base image from Debian's packages")
             with home.scratch() as folder:
-                home.require_space(folder, _SIZE, "Bootstrapping the base image")
-                engine.import_filesystem(bootstrap(folder, sources), _BOOTSTRAPPED)
-        return _present(engine, _BOOTSTRAPPED)
+                home.require_space(folder, _BASE_SIZE, "Bootstrapping the base image")
+                engine.import_filesystem(bootstrap_debian(folder, sources), _BOOTSTRAPPED_NAME)
+        return _require_image(engine, _BOOTSTRAPPED_NAME)
 
 
-def _pull(engine: Engine, origin: str, name: str, progress: Progress) -> bool:
+def pull_if_missing(engine: Engine, ref: str, progress: Progress = SILENT) -> Image:
+    """Return an image that the user named. If the engine lacks it, pull it with their login."""
+    image = engine.image(ref)
+    if image:
+        return image
+    progress.step(f"Pulling {ref}")
+    repository = Repository.from_image_name(ref)
+    login = find_login(engine.name, repository, progress)
+    try:
+        with use_login(engine, repository.host, login):
+            engine.pull(ref, _USER_IMAGE_CONNECT_SECONDS)
+    except UnavailableError as error:
+        hint = "Check the name, log in to its registry, or load the image into the engine."
+        if _ACCESS_DENIED.search(error.message):
+            login_used = f"The login is from {login.origin}." if login else "No login was found."
+            hint = f"{login_used} Check the name. {login_hint(engine.name, repository.host)}"
+        message = login.redact(error.message) if login else error.message
+        raise UnavailableError(message, hint) from None
+    return _require_image(engine, ref)
+
+
+def read_glibc_version(engine: Engine, image: Image) -> str:
+    """Return the version of an image's glibc, which decides the wheels that it can install."""
+    result = engine.run(ContainerJob(image.id, ["sh", "-c", "getconf GNU_LIBC_VERSION"], 60))
+    match = re.search(r"glibc ([0-9]+\.[0-9]+)", result.stdout)
+    if not match:
+        raise BadInputError(
+            f"{image.ref} has no glibc, which every CUDA library needs.",
+            "Use a base such as Debian, Ubuntu or Rocky Linux. Alpine does not work.",
+        )
+    return match[1]
+
+
+def _try_pull_base(engine: Engine, ref: str, progress: Progress) -> bool:
     progress.step("Pulling the base image")
     try:
-        if not engine.image(origin):
-            engine.pull(origin, _PATIENCE)
+        if not engine.image(ref):
+            engine.pull(ref, _BASE_CONNECT_SECONDS)
     except UnavailableError as error:
         progress.note(f"{error.message.rstrip('.')}. Using a bootstrapped base instead.")
         return False
-    engine.tag(origin, name)
     return True
 
 
-def ensure_own_base(engine: Engine, ref: str, progress: Progress = SILENT) -> Image:
-    """An image that the user names, pulled with their login if the engine lacks it."""
-    if not engine.image(ref):
-        progress.step(f"Pulling {ref}")
-        repository = Repository.of(ref)
-        login = find_login(engine.name, repository, progress)
-        try:
-            with lent(engine, repository.host, login):
-                engine.pull(ref, _OWN_BASE_PATIENCE)
-        except UnavailableError as error:
-            hint = "Check the name, log in to its registry, or load the image into the engine."
-            if _DENIED.search(error.message):
-                tried = f"The login is from {login.origin}." if login else "No login was found."
-                hint = f"{tried} Check the name. {how_to_log_in(engine.name, repository.host)}"
-            raise UnavailableError(
-                login.redact(error.message) if login else error.message, hint
-            ) from None
-    return _present(engine, ref)
+def _require_image(engine: Engine, ref: str) -> Image:
+    image = engine.image(ref)
+    if not image:
+        raise UnavailableError(f"{ref} was removed while it was being prepared.", "Try again.")
+    return image
 
 
-def glibc_of(engine: Engine, image: Image) -> str:
-    """The image's glibc, which decides the wheels that it can take."""
-    outcome = engine.run(Job(image.id, ["sh", "-c", "getconf GNU_LIBC_VERSION"], 60))
-    if found := re.search(r"glibc ([0-9]+\.[0-9]+)", outcome.stdout):
-        return found[1]
-    raise BadInputError(
-        f"{image.ref} has no glibc, which every CUDA library needs.",
-        "Use a base such as Debian, Ubuntu or Rocky Linux; Alpine will not do.",
-    )
-
-
-def _present(engine: Engine, ref: str) -> Image:
-    if found := engine.image(ref):
-        return found
-    raise UnavailableError(f"{ref} was removed while it was being prepared.", "Try again.")
+REPOSITORY = BASE_REPOSITORY  # ALIAS
+ensure_own_base = pull_if_missing  # ALIAS
+glibc_of = read_glibc_version  # ALIAS

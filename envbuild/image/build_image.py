@@ -1,153 +1,190 @@
-"""Building a context on an engine."""
+"""Building the image for a build context on an engine."""
 
 import hashlib
 import shlex
 import subprocess
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from envbuild.engines.build_spec import BuildSpec
-from envbuild.engines.engine import Engine, Image
-from envbuild.image import disk_space
-from envbuild.image.base_image import ensure_base, ensure_own_base
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.base_image import ensure_base, pull_if_missing
 from envbuild.image.build_log import BuildLog
-from envbuild.image.context_folder import local_files, write_files
-from envbuild.image.inventory import REPOSITORY, record_image
-from envbuild.image.render_context import Context
-from envbuild.indexes.apt_mirror import debian_mirror
-from envbuild.indexes.installer_environment import apt_secret, build_secret, ca_bundle
+from envbuild.image.context_folder import collect_package_files, write_scratch_context
+from envbuild.image.disk_space import estimate_build_space, require_engine_space
+from envbuild.image.inventory import IMAGE_REPOSITORY, record_image
+from envbuild.image.render_context import BuildContext
+from envbuild.indexes.apt_mirror import find_debian_mirror
+from envbuild.indexes.installer_environment import (
+    make_apt_secret,
+    make_sources_secret,
+    write_ca_bundle,
+)
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
-from envbuild.model.lock import Lock
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import SILENT, Progress
 
 
-class Bases(NamedTuple):
+class BaseImages(NamedTuple):
+    """The images that a build starts from."""
+
     debian: Image
-    """The installers are built on it."""
+    """The base of the installers' stage."""
     system: Image
-    """The image is built on it: Debian too, unless the lock names another."""
+    """The base of the image itself. It is the same Debian, unless the lock names another."""
 
 
 @home.in_use()
 def build(
-    context: Context,
+    context: BuildContext,
     engine: Engine,
     sources: Sources | None = None,
     *,
     no_cache: bool = False,
     progress: Progress = SILENT,
 ) -> Image:
-    """The image for a context. It is named by context and base, so none is built twice."""
+    """Build the image for a context, or return the one that the engine already has."""
     sources = sources or Sources.discover()
-    bases = ensure_bases(context.lock, engine, sources, progress)
-    ref = image_name(context, bases)
-    with home.exclusive(f"build-{engine.name}-{ref[-8:]}", progress):
-        if not no_cache and (found := engine.image(ref)):
+    bases = ensure_base_images(context, engine, sources, progress)
+    ref = generate_image_name(context, bases)
+    with exclusive_build(engine, ref, progress):
+        existing = None if no_cache else engine.image(ref)
+        if existing:
             progress.note("This image is already built.")
-            return found
-        needed = disk_space.space_needed(engine, context, no_cache=no_cache)
-        disk_space.require_engine_space(engine, needed, "This image", bases.debian)
-        with home.scratch() as name:
-            folder = Path(name) / "context"
-            files = local_files(context, sources)
-            write_files(context, files, folder)
-            spec = spec_for(context, folder, ref, engine, bases.debian.ref, sources, Path(name))
-            reader = BuildLog(context, [f for f in files if f.endswith(".whl")], progress)
+            return existing
+        needed = estimate_build_space(engine, context, no_cache=no_cache)
+        require_engine_space(engine, needed, "This image", bases.debian)
+        with home.scratch() as scratch:
+            folder = scratch / "context"
+            package_files = collect_package_files(context, sources)
+            write_scratch_context(context, package_files, folder)
+            spec = make_build_spec(context, folder, ref, engine, bases.debian.ref, sources, scratch)
+            local_wheels = [path for path in package_files if path.endswith(".whl")]
+            log = BuildLog(context, local_wheels, progress)
             progress.step("Starting the build")
-            image = run_build(replace(spec, no_cache=no_cache), engine, sources, reader, progress)
+            image = run_build(replace(spec, no_cache=no_cache), engine, sources, log, progress)
     record_image(image)
     return image
 
 
-def ensure_bases(lock: Lock, engine: Engine, sources: Sources, progress: Progress) -> Bases:
-    named = lock.base
-    if named and lock.has_vendors_base and sources.mirrors_only and not engine.image(named):
+def ensure_base_images(
+    context: BuildContext, engine: Engine, sources: Sources, progress: Progress
+) -> BaseImages:
+    """Return the images that a context is built on, after pulling any that the engine lacks."""
+    base_ref = context.lock.base
+    if base_ref and context.has_vendor_base and sources.mirrors_only and not engine.image(base_ref):
         raise UnavailableError(
-            f"This image is built on {named}, which --mirrors-only does not pull.",
+            f"This image is built on {base_ref}, which --mirrors-only does not pull.",
             "Load it into the engine, or name your registry's copy with --base.",
         )
-    own = ensure_own_base(engine, named, progress) if named else None
+    custom_base = pull_if_missing(engine, base_ref, progress) if base_ref else None
     debian = ensure_base(engine, sources, progress)
-    return Bases(debian, own or debian)
+    return BaseImages(debian, custom_base or debian)
 
 
-def image_name(context: Context, bases: Bases) -> str:
-    key = hashlib.sha256(f"{context.digest} {bases.system.id}".encode()).hexdigest()[:8]
-    return f"{REPOSITORY}:{context.name}-{key}"
+def generate_image_name(context: BuildContext, bases: BaseImages) -> str:
+    """Return a name that ends in a hash of the context and the base, so nothing is built twice."""
+    inputs_hash = hashlib.sha256(f"{context.digest} {bases.system.id}".encode()).hexdigest()[:8]
+    return f"{IMAGE_REPOSITORY}:{context.name}-{inputs_hash}"
 
 
-def build_command(
-    context: Context, folder: Path, engine: Engine | None, sources: Sources, progress: Progress
+def exclusive_build(engine: Engine, ref: str, progress: Progress) -> AbstractContextManager[None]:
+    """Make other envbuild processes wait if they want to build the same image."""
+    return home.exclusive(f"build-{engine.name}-{ref[-8:]}", progress)
+
+
+def prepare_build_command(
+    context: BuildContext, folder: Path, engine: Engine | None, sources: Sources, progress: Progress
 ) -> str:
-    """The plain command that builds a written context: on this engine, or else on any Docker."""
-    tag = f"{REPOSITORY}-context:{context.name}"
-    base = ensure_base(engine, sources, progress).ref if engine else None
-    if engine and context.lock.base and not context.lock.has_vendors_base:
-        ensure_own_base(engine, context.lock.base, progress)
-    variables, command = engine.builder(sources, progress) if engine else ({}, ["docker", "build"])
-    spec = spec_for(context, folder, tag, engine, base, sources, home.cache_dir("secrets"))
-    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()] + command
+    """Return the shell command that builds a context folder, and prepare what that command needs.
+
+    With no engine, the command is for any Docker.
+    """
+    base_ref = None
+    variables: dict[str, str] = {}
+    command = ["docker", "build"]
+    if engine:
+        base_ref = ensure_base(engine, sources, progress).ref
+        if context.lock.base and not context.has_vendor_base:
+            pull_if_missing(engine, context.lock.base, progress)
+        variables, command = engine.prepare_builder(sources, progress)
+    tag = f"{IMAGE_REPOSITORY}-context:{context.name}"
+    secrets_folder = home.cache_dir("secrets")
+    spec = make_build_spec(context, folder, tag, engine, base_ref, sources, secrets_folder)
+    words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    words += command
     if engine is None and sources.mirrors_only:
         words.append('--build-arg BASE="$(envbuild base --engine docker --mirrors-only)"')
     return " ".join([*words, spec.shell_arguments(command[0])])
 
 
-def spec_for(
-    context: Context,
+def make_build_spec(
+    context: BuildContext,
     folder: Path,
     tag: str,
     engine: Engine | None,
-    base: str | None,
+    base_ref: str | None,
     sources: Sources,
     secrets_folder: Path,
 ) -> BuildSpec:
-    """A build that can reach the package sources."""
-    mirror = debian_mirror()
+    """Return build options with which the indexes can be reached, and write their secret files."""
+    apt_mirror = find_debian_mirror()
     secrets = {}
-    if content := build_secret(sources, mirror):
-        secrets["sources"] = secrets_folder / f"sources-{hashlib.sha256(content).hexdigest()[:8]}"
-        home.write_atomic(secrets["sources"], content, 0o600)
-    if context.lock.base and (for_apt := apt_secret(content)):
-        secrets["apt"] = secrets_folder / f"sources-{hashlib.sha256(for_apt).hexdigest()[:8]}"
-        home.write_atomic(secrets["apt"], for_apt, 0o600)
-    if bundle := ca_bundle(sources):
-        secrets["ca"] = bundle
-    places = [
-        *sources.all_urls,
-        *filter(None, mirror),
-        *(w.url for w in context.lock.wheels if w.url),
-    ]
+    sources_secret = make_sources_secret(sources, apt_mirror)
+    if sources_secret:
+        secrets["sources"] = _write_secret(sources_secret, secrets_folder)
+    apt_secret = make_apt_secret(sources_secret) if context.lock.base else None
+    if apt_secret:
+        secrets["apt"] = _write_secret(apt_secret, secrets_folder)
+    ca_bundle = write_ca_bundle(sources)
+    if ca_bundle:
+        secrets["ca"] = ca_bundle
+
+    urls = [*sources.all_urls, *apt_mirror, *(wheel.url for wheel in context.lock.wheels)]
+    # A container on a bridge has its own loopback interface, where no mirror listens.
+    uses_loopback = any(is_loopback(url) for url in urls if url)
+    lacks_bridge = engine is not None and not engine.has_bridge
     return BuildSpec(
         folder=folder,
         tag=tag,
-        arguments={"BASE": base} if base else {},
+        arguments={"BASE": base_ref} if base_ref else {},
         secrets=secrets,
-        platform=context.lock.platform if engine is None or engine.emulates_amd64 else None,
-        # A container on a bridge has a loopback of its own, where no mirror listens.
-        host_network=bool(engine and not engine.has_bridge) or any(map(is_loopback, places)),
+        platform=context.lock.platform if engine is None or engine.needs_emulation else None,
+        host_network=lacks_bridge or uses_loopback,
     )
 
 
 def run_build(
-    spec: BuildSpec, engine: Engine, sources: Sources, reader: BuildLog, progress: Progress
+    spec: BuildSpec, engine: Engine, sources: Sources, log: BuildLog, progress: Progress
 ) -> Image:
-    log = home.cache_dir("logs") / f"build-{spec.tag[-8:]}.log"
+    """Run a build, save its output without passwords in a log file, and return the image."""
+    log_path = home.cache_dir("logs") / f"build-{spec.tag[-8:]}.log"
     output = engine.build(spec, sources, progress)
     try:
-        with log.open("w", encoding="utf-8", buffering=1) as file, closing(output):
+        with log_path.open("w", encoding="utf-8", buffering=1) as log_file, closing(output):
             for line in map(sources.redact, output):
-                file.write(line)
-                reader.feed(line)
+                log_file.write(line)
+                log.read_line(line)
     except subprocess.CalledProcessError:
-        raise reader.failure(log) from None
-    if image := engine.image(spec.tag):
-        return image
-    raise UnavailableError(
-        "The build ended, but its image is not in the engine.",
-        "If buildx is set to a builder of its own, run `docker buildx use default`.",
-    )
+        raise log.explain_failure(log_path) from None
+    image = engine.image(spec.tag)
+    if not image:
+        raise UnavailableError(
+            "The build ended, but its image is not in the engine.",
+            "If buildx is set to a builder of its own, run `docker buildx use default`.",
+        )
+    return image
+
+
+def _write_secret(content: bytes, folder: Path) -> Path:
+    path = folder / f"sources-{hashlib.sha256(content).hexdigest()[:8]}"
+    home.write_atomic(path, content, 0o600)
+    return path
+
+
+build_command = prepare_build_command  # ALIAS

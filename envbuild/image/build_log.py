@@ -1,217 +1,225 @@
-"""Reading a build's output, BuildKit's or Podman's: its steps, its downloads, and why it failed."""
+"""Following the output of a BuildKit or Podman build, to show progress and to explain a failure."""
 
 import re
 from collections import defaultdict, deque
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from envbuild.image.render_context import Context
-from envbuild.indexes.download_errors import DISK_FULL, DISK_HINT, advice
-from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
+from envbuild.image.build_errors import add_log_path, make_source_build_error, make_step_error
+from envbuild.image.layers import DEBIAN_PACKAGES, ImageLayer
+from envbuild.image.render_context import BuildContext
+from envbuild.indexes.download_errors import DISK_FULL
+from envbuild.util.errors import EnvbuildError, UnavailableError
 from envbuild.util.progress import Progress
 
-_TAIL = 12
-_BUILDKIT = re.compile(r"#(?P<id>[0-9]+) (?:(?P<time>[0-9]+\.[0-9]+) ?)?(?P<text>.*)")
+_LINES_KEPT_PER_STEP = 12
+_MAX_LINE_LENGTH = 300
+
+# BuildKit starts each line with a step number. A line from the step's command also has a time.
+_BUILDKIT_LINE = re.compile(r"#(?P<id>[0-9]+) (?:(?P<time>[0-9]+\.[0-9]+) ?)?(?P<text>.*)")
 _INSTRUCTION = re.compile(r"(?:\[[^]]+\] )?(?:STEP [0-9/]+: )?((?:RUN|COPY|FROM|ENV) .*)")
-_NOISE = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
-_LINE_WIDTH = 300
-# Podman puts the whole instruction before the cause, and before that any failure of its cleanup.
+_ENGINE_STATUS = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
+_ERROR_LINE = re.compile(r"(#[0-9]+ )?(ERROR|Error|error): ")
+# Podman's error has any failure of its cleanup first, then the whole instruction, then the cause.
 _PODMAN_STEP_ERROR = re.compile(
     r'Error: .*?(?:building at STEP "(?:[^"\\]|\\.)*"|committing container for step \{.*\}): (.*)'
 )
-_CLEANUP_FAILURE = re.compile(
+_CLEANUP_ERROR = re.compile(
     r'(?:time="[^"]*" level=\w+ msg=|(?:ERRO|WARN)\[[0-9]+\] )'
     r".*(?i:un?mount|clean(?:ing)? ?up|delet|detaching|removing)"
     r"|Error: .*(?i:un?mount|deleting build container)"
 )
-# The step's own output says more than these do.
 _EXIT_STATUS = re.compile(r"exit status [0-9]+$|exit code: [0-9]+$")
-
-_NETWORK_HINT = (
-    "Check the network and the proxy, then run the same command: finished steps are kept."
-)
-_FAILURES: tuple[tuple[str, type[EnvbuildError], str], ...] = (
-    (DISK_FULL, UnavailableError, DISK_HINT),
-    (
-        r"[Hh]ash mismatch|DO NOT MATCH THE HASHES",
-        EnvbuildError,
-        "A file is not the one that was locked. If it was damaged on its way, run the same "
-        "command. If it changed on purpose, use --upgrade.",
-    ),
-    (
-        r"Unable to locate package|no installation candidate|Version '.*' for '.*' was not found",
-        BadInputError,
-        "Check the names given to --apt.",
-    ),
-    (
-        r"No solution found|No matching distribution|404 Not Found",
-        UnavailableError,
-        "The package sources lack a locked file. Name its source (--find-links, --index-url), "
-        "or lock afresh with --upgrade.",
-    ),
-    (
-        r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
-        r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
-        r"|\b(401|403|429|50[0-4]) [A-Z]",
-        UnavailableError,
-        _NETWORK_HINT,
-    ),
-)
-_ENGINE_GONE = re.compile(
+_ENGINE_STOPPED = re.compile(
     r"Cannot connect to the Docker daemon|failed to receive status|error reading from server"
 )
-_DOWNLOAD_STEP = re.compile(r"/download\.sh |DOWNLOAD_TO=")
-_FROM_SOURCE = ", from source"
-_ANY_STEPS = "|".join(_FAILURES[place][0] for place in (0, 1))
-_SOURCE_FAILURES = (
-    (
-        r"name resolution|Name or service not|Network is unreachable|Could not resolve|gaierror",
-        "Its build has no network. To let it download what the lock then does not cover, add "
-        "--build-network {name}",
-    ),
-    (r"cannot take the network", "To build it with the network open, add --build-network {name}"),
-    (r"has no nvcc", "Give --base an image that has it, such as one of NVIDIA's -devel images."),
-    (r"PyArray_Descr|numpy\.distutils", "It is older than NumPy 2. Add 'numpy<2' to the request."),
-    (r"No module named", "If its script imports that from a package, add that to the request."),
-    (r"\.h(pp)?: No such file|cannot find -l", "Add the Debian package that has it with --apt."),
-    (r"\bKilled\b|out of memory", "It ran out of memory. Try --build-env MAX_JOBS=1"),
-)
+
+# These recognise the instructions that Dockerfile.j2 and Dockerfile.base write.
+_DOWNLOAD_COMMAND = re.compile(r"/download\.sh |DOWNLOAD_TO=")
+_SOURCE_BUILD_COMMAND = re.compile(r'build_wheel.py", "([\w-]+)')
+_LAYER_MOUNT = re.compile(r"(?:source=layers/|from=(?=\w+,source=/built))(\w+)")
+_SCRIPT_TITLES = {
+    "setup.sh": "Installers",
+    "system.sh": "C++ compiler",
+    "select_inputs.py": "Sources of extensions",
+}
 
 
-def _shortened(line: str) -> str:
-    """Programs put the cause last, after long paths and commands, so the middle is left out."""
-    half = _LINE_WIDTH // 2
-    return line if len(line) <= _LINE_WIDTH else f"{line[:half]} ... {line[-half:]}"
+@dataclass
+class _BuildStep:
+    """What is known about one instruction of the running build."""
 
-
-def _source_failure(name: str, tail: str, log: Path) -> EnvbuildError:
-    """What a package's own script prints says nothing about the package sources."""
-    hint = next((hint for pattern, hint in _SOURCE_FAILURES if re.search(pattern, tail)), "")
-    causes = tail.rpartition(" did not build:")[2].strip("\n") or tail
-    return EnvbuildError(
-        f"{name} did not build from source:\n{causes}",
-        f"{hint.format(name=name)}\nThe full log is {log}".strip(),
-    )
+    title: str = ""
+    """Empty for a step that is not shown to the user."""
+    layer: ImageLayer | None = None
+    source_package: str | None = None
+    """The name of the package that it builds from source."""
+    is_download: bool = False
+    is_announced: bool = False
+    downloaded_bytes: int = 0
+    last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT_PER_STEP))
 
 
 class BuildLog:
-    """Turns the lines of one build into progress, and keeps the last lines of each step."""
+    """Reports the progress of one build from its output, and keeps each step's last lines."""
 
-    def __init__(self, context: Context, local: Collection[str], progress: Progress) -> None:
+    def __init__(
+        self, context: BuildContext, local_wheels: Collection[str], progress: Progress
+    ) -> None:
+        """``local_wheels`` are the paths of the wheels in the context, which need no download."""
         self._progress = progress
-        self._layers = {layer.name: layer for layer in (*context.layers, *context.passing)}
-        self._local = {canonicalize_name(Path(name).name.partition("-")[0]) for name in local}
-        self._titles: dict[str, str] = {}
-        self._lines: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=_TAIL))
-        self._current = self._shown = ""
-        self._failed: str | None = None
-        self._download_steps: set[str] = set()
-        self._started_steps: set[str] = set()
-        self._done: dict[str, int] = defaultdict(int)
-        self._own_error = ""
-        self._cause = ""
+        self._layers = {
+            layer.name: layer for layer in (*context.layers, *context.build_only_layers)
+        }
+        self._local_packages = {
+            canonicalize_name(Path(path).name.partition("-")[0]) for path in local_wheels
+        }
+        # The key is BuildKit's step number, or the line with which Podman starts the step.
+        self._steps: dict[str, _BuildStep] = defaultdict(_BuildStep)
+        self._current_step = self._steps[""]
+        self._failed_step: _BuildStep | None = None
+        self._shown_title = ""
+        self._last_error_line = ""
+        self._engine_reason = ""
         """Why the step failed, in the engine's words."""
-        self._cleanup_failure = ""
+        self._cleanup_error = ""
 
-    def feed(self, line: str) -> None:
+    def read_line(self, line: str) -> None:
+        """Process the next line of the build's output."""
         text = line.rstrip()
-        if step_error := _PODMAN_STEP_ERROR.match(text):
-            self._cause = self._cause or step_error[1]
+        podman_error = _PODMAN_STEP_ERROR.match(text)
+        if podman_error:
+            self._engine_reason = self._engine_reason or podman_error[1]
             return
-        if _CLEANUP_FAILURE.match(text):
-            self._cleanup_failure = self._cleanup_failure or text
+        if _CLEANUP_ERROR.match(text):
+            self._cleanup_error = self._cleanup_error or text
             return
-        if re.match(r"(#[0-9]+ )?(ERROR|Error|error): ", text):
-            self._own_error = text
-        if numbered := _BUILDKIT.fullmatch(text):
-            self._current, text = numbered["id"], numbered["text"]
-            if text.startswith("ERROR") and not numbered["time"] and not self._failed:
-                self._failed, self._cause = self._current, text
-        elif self._failed:
-            return
-        from_command = bool(numbered and numbered["time"])
-        if not from_command and (instruction := _INSTRUCTION.fullmatch(text)):
-            self._current = self._current if numbered else text
-            self._titles[self._current] = self._title(instruction[1])
-            if _DOWNLOAD_STEP.search(instruction[1]):
-                self._download_steps.add(self._current)
-        elif text.startswith(("exporting to image", "COMMIT ")) or " COMMIT " in text[:14]:
-            self._show("Saving the image")
-        elif text and (from_command or not _NOISE.match(text)):
-            self._lines[self._current].append(text)
-            # A cached step says nothing, and so is never shown.
-            if title := self._titles.get(self._current):
-                self._show_step(title)
-                self._count(title, text)
-        elif text.startswith("ERROR") and not numbered and not self._lines[self._current]:
-            self._lines[self._current].append(text)
+        if _ERROR_LINE.match(text):
+            self._last_error_line = text
+        buildkit_line = _BUILDKIT_LINE.fullmatch(text)
+        if buildkit_line:
+            self._read_buildkit_line(buildkit_line)
+        elif not self._failed_step:
+            # After a step has failed, BuildKit only repeats its output in unnumbered lines.
+            self._read_unnumbered_line(text)
 
-    def failure(self, log: Path) -> EnvbuildError:
-        step = self._failed or self._current
-        tail = "\n".join(f"  {_shortened(line)}" for line in self._last_lines(step))
-        title = self._titles.get(step)
-        where = f"The full log is {log}"
-        # The engine's last word is not among the step's lines, which may show nothing wrong.
-        if _ENGINE_GONE.search(self._own_error):
-            message = f"The engine stopped during the build: {self._own_error[:300]}"
-            return UnavailableError(message, f"Start it, and run the same command.\n{where}")
-        if title and title.endswith(_FROM_SOURCE) and not re.search(_ANY_STEPS, tail):
-            return _source_failure(title.removesuffix(_FROM_SOURCE), tail, log)
-        message = f"The build failed at: {title}\n{tail}" if title else f"The build failed.\n{tail}"
-        kind, hint = next(
-            ((kind, hint) for pattern, kind, hint in _FAILURES if re.search(pattern, tail)),
-            (EnvbuildError, ""),
-        )
-        if hint == _NETWORK_HINT:
-            hint = advice(tail) or hint
-        return kind(message, f"{hint}\n{where}".strip())
+    def explain_failure(self, log_path: Path) -> EnvbuildError:
+        """Return the error to raise for this build, which has failed."""
+        # The failed step's own output may show nothing wrong in this case.
+        if _ENGINE_STOPPED.search(self._last_error_line):
+            return UnavailableError(
+                f"The engine stopped during the build: {self._last_error_line[:_MAX_LINE_LENGTH]}",
+                add_log_path("Start it, and run the same command.", log_path),
+            )
+        step = self._failed_step or self._current_step
+        output = "\n".join(f"  {_shorten_line(line)}" for line in self._failure_lines(step))
+        if step.source_package:
+            return make_source_build_error(step.source_package, step.title, output, log_path)
+        return make_step_error(step.title, output, log_path)
 
-    def _last_lines(self, step: str) -> list[str]:
-        """The step's output and the engine's reason. A failed cleanup never displaces them."""
-        lines = list(self._lines[step])
-        if self._cause and not (lines and _EXIT_STATUS.search(self._cause)):
-            lines.append(self._cause)
-        elif not self._cause and self._cleanup_failure:
-            lines.append(self._cleanup_failure)
-        for complaint in (self._own_error, self._cleanup_failure):
-            if re.search(DISK_FULL, complaint) and not re.search(DISK_FULL, "\n".join(lines)):
-                lines.append(complaint)
+    def _read_buildkit_line(self, line: re.Match[str]) -> None:
+        self._current_step = self._steps[line["id"]]
+        text = line["text"]
+        if line["time"]:
+            if _is_saving_image(text):
+                self._show_title("Saving the image")
+            elif text:
+                self._add_output(text)
+            return
+        if text.startswith("ERROR") and not self._failed_step:
+            self._failed_step = self._current_step
+            self._engine_reason = text
+        instruction = _INSTRUCTION.fullmatch(text)
+        if instruction:
+            self._identify_step(self._current_step, instruction[1])
+        elif _is_saving_image(text):
+            self._show_title("Saving the image")
+        elif text and not _ENGINE_STATUS.match(text):
+            self._add_output(text)
+
+    def _read_unnumbered_line(self, text: str) -> None:
+        instruction = _INSTRUCTION.fullmatch(text)
+        if instruction:
+            self._current_step = self._steps[text]
+            self._identify_step(self._current_step, instruction[1])
+        elif _is_saving_image(text):
+            self._show_title("Saving the image")
+        elif text and not _ENGINE_STATUS.match(text):
+            self._add_output(text)
+        elif text.startswith("ERROR") and not self._current_step.last_lines:
+            self._current_step.last_lines.append(text)
+
+    def _identify_step(self, step: _BuildStep, instruction: str) -> None:
+        if not instruction.startswith("RUN"):
+            return
+        step.is_download = _DOWNLOAD_COMMAND.search(instruction) is not None
+        for script, title in _SCRIPT_TITLES.items():
+            if script in instruction:
+                step.title = title
+                return
+        source_build = _SOURCE_BUILD_COMMAND.search(instruction)
+        if source_build:
+            step.source_package = source_build[1]
+            step.title = f"{step.source_package}, from source"
+            return
+        # Only the steps for Debian packages mount no layer. The name may also be unknown, since
+        # on Podman a package's own output can look like an instruction.
+        mount = _LAYER_MOUNT.search(instruction)
+        step.layer = self._layers.get(mount[1] if mount else DEBIAN_PACKAGES.name)
+        if step.layer:
+            step.title = step.layer.type.title
+
+    def _add_output(self, text: str) -> None:
+        step = self._current_step
+        step.last_lines.append(text)
+        # A step is announced at its first output, so a cached step is never shown. It is announced
+        # only once, since BuildKit runs steps in parallel and mixes their lines.
+        if step.title and not step.is_announced:
+            step.is_announced = True
+            verb = "Downloading" if step.is_download else "Building"
+            self._show_title(f"{verb}: {step.title}")
+        download = re.fullmatch(r"\s*Downloaded (\S+)", text)
+        if download and step.layer and download[1] in step.layer.contents.file_sizes:
+            sizes = {
+                name: size
+                for name, size in step.layer.contents.file_sizes.items()
+                if name not in self._local_packages
+            }
+            step.downloaded_bytes += sizes.get(download[1], 0)
+            self._progress.downloaded(download[1], step.downloaded_bytes, sum(sizes.values()))
+
+    def _show_title(self, title: str) -> None:
+        if title != self._shown_title:
+            self._shown_title = title
+            self._progress.step(title)
+
+    def _failure_lines(self, step: _BuildStep) -> list[str]:
+        """Return the step's output and the engine's reason, which a cleanup error never replaces."""
+        lines = list(step.last_lines)
+        if self._engine_reason:
+            # A bare exit status adds nothing to the step's own output.
+            if not lines or not _EXIT_STATUS.search(self._engine_reason):
+                lines.append(self._engine_reason)
+        elif self._cleanup_error:
+            lines.append(self._cleanup_error)
+        # A full disk is always shown, wherever it was reported.
+        for error_line in (self._last_error_line, self._cleanup_error):
+            if re.search(DISK_FULL, error_line) and not re.search(DISK_FULL, "\n".join(lines)):
+                lines.append(error_line)
         return lines
 
-    def _title(self, instruction: str) -> str:
-        if not instruction.startswith("RUN"):
-            return ""
-        if "setup.sh" in instruction:
-            return "Installers"
-        if "system.sh" in instruction:
-            return "C++ compiler"
-        if source := re.search(r'build_wheel.py", "([\w-]+)', instruction):
-            return source[1] + _FROM_SOURCE
-        if "select_inputs.py" in instruction:
-            return "Sources of extensions"
-        # On Podman a package's own output can look like an instruction.
-        named = re.search(r"(?:source=layers/|from=(?=\w+,source=/built))(\w+)", instruction)
-        layer = self._layers.get(named[1] if named else "apt")
-        return layer.title if layer else ""
 
-    def _show_step(self, title: str) -> None:
-        """BuildKit downloads beside other steps and mixes their lines, so each is shown once."""
-        if self._current not in self._started_steps:
-            self._started_steps.add(self._current)
-            verb = "Downloading" if self._current in self._download_steps else "Building"
-            self._show(f"{verb}: {title}")
+def _is_saving_image(text: str) -> bool:
+    # Podman may put a stage counter, such as "[3/3]", before COMMIT.
+    return text.startswith(("exporting to image", "COMMIT ")) or " COMMIT " in text[:14]
 
-    def _show(self, text: str) -> None:
-        if text != self._shown:
-            self._shown = text
-            self._progress.step(text)
 
-    def _count(self, title: str, text: str) -> None:
-        found = re.fullmatch(r"\s*Downloaded (\S+)", text)
-        layer = next((each for each in self._layers.values() if each.title == title), None)
-        if found and layer and found[1] in layer.downloads:
-            sizes = {n: size for n, size in layer.downloads.items() if n not in self._local}
-            self._done[self._current] += sizes.get(found[1], 0)
-            self._progress.downloaded(found[1], self._done[self._current], sum(sizes.values()))
+def _shorten_line(line: str) -> str:
+    """Cut the middle out of a long line, since programs put the cause last, after long paths."""
+    if len(line) <= _MAX_LINE_LENGTH:
+        return line
+    half = _MAX_LINE_LENGTH // 2
+    return f"{line[:half]} ... {line[-half:]}"

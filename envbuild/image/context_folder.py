@@ -1,4 +1,4 @@
-"""Writing a context to disk, with the files that must travel in it."""
+"""Writing a build context to disk, together with the package files that the build cannot fetch."""
 
 import filecmp
 import re
@@ -7,108 +7,128 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
-from envbuild.image.render_context import Context
-from envbuild.image.source_download import own_source
-from envbuild.indexes import local_folders
-from envbuild.indexes.http import cached
-from envbuild.indexes.python_index import Index
+from envbuild.image.layers import IMAGE_LAYERS, PYTHON
+from envbuild.image.render_context import BuildContext
+from envbuild.image.source_download import download_direct_source
+from envbuild.indexes.http import find_cached_download
+from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import FILE_NAME, Lock, Wheel
 from envbuild.util import home, output_files
 from envbuild.util.errors import UnavailableError
 
 _SUBFOLDERS = ("installers", "builders", "layers", "workloads")
-_IN_EVERY_CONTEXT = (
+_FILES_IN_EVERY_CONTEXT = (
     "Dockerfile",
     "installers/conda.txt",
-    "layers/python/conda.txt",
+    f"layers/{PYTHON.name}/conda.txt",
     "workloads/__main__.py",
 )
-
-
-def local_files(context: Context, sources: Sources) -> dict[str, Path]:
-    """The locked files that the build does not download, by their place in the context."""
-    lock = context.lock
-    index = Index(sources)
-    found = {
-        place: local_folders.find_wheel(
-            sources, file.name, file.file, file.sha256, lock.vendor_variant
-        )
-        or _downloaded(file, index)
-        for place, file in lock.places.items()
-        if file.recipe or not file.url
-    }
-    for place, package in lock.conda_places.items():
-        found[place] = local_folders.find_conda_package(sources, package.subdir, package.file)
-    return {place: path for place, path in found.items() if path} | installers(context, sources)
-
-
-def installers(context: Context, sources: Sources) -> dict[str, Path]:
-    """The installers' own files that a local source has, by their place in the context."""
-    found = {}
-    pins = context.files["installers/requirements.txt"].decode()
-    for name, sha256, file in re.findall(r"^(\S+)==\S+ --hash=sha256:(\w+) +# (\S+)", pins, re.M):
-        found[f"installers/local/{file}"] = local_folders.find_wheel(sources, name, file, sha256)
-    for subdir, file in re.findall(
-        r"  (\S+)/(\S+)", context.files["installers/conda.txt"].decode()
-    ):
-        found[f"installers/local/{file}"] = local_folders.find_conda_package(sources, subdir, file)
-    return {place: path for place, path in found.items() if path}
-
-
-def _downloaded(file: Wheel, index: Index) -> Path | None:
-    """A file that the build could not fetch for itself."""
-    named = [url for url in index.sources.wheel_urls if f"/{file.file}?" in unquote(url)]
-    if not named and file.layer not in ("pip", "source", "built"):
-        return None
-    if kept := cached(file.file, file.sha256):
-        return kept
-    if file.recipe and file.recipe.origin != "index":
-        return own_source(file, index.web)
-    for url in named or [f.url for f in index.files(file.name) if f.name == file.file]:
-        return index.web.download(url, file.file, file.sha256)
-    raise UnavailableError(
-        f"The package sources lack {file.file}, which the lock names.",
-        "Name its source (--find-links, --index-url), or lock afresh with --upgrade.",
-    )
+_LAYERS_WITHOUT_DOWNLOADS = {layer.name for layer in IMAGE_LAYERS if not layer.has_download_stage}
+# The lines of installers/requirements.txt and installers/conda.txt.
+_WHEEL_PIN = re.compile(r"^(\S+)==\S+ --hash=sha256:(\w+) +# (\S+)", re.MULTILINE)
+_CONDA_PIN = re.compile(r"  (\S+)/(\S+)")
 
 
 def write_context(
-    context: Context, folder: Path, sources: Sources | None = None, *, force: bool = False
+    context: BuildContext, folder: Path, sources: Sources | None = None, *, force: bool = False
 ) -> list[str]:
-    """Write the context into a folder, and return the names of its files.
+    """Write a build context into a folder, and return the names of its files.
 
-    Only files that envbuild wrote there and nobody has edited since are replaced or removed.
-    Anything else in the way raises BadInputError and changes nothing, unless ``force`` is set.
+    Only files that envbuild wrote there, and that nobody has edited since, are replaced or removed.
+    Any other file in the way raises ``BadInputError`` and nothing changes, unless ``force`` is set.
     """
-    check_folder(folder, context.lock, force=force)
-    copies = local_files(context, sources or Sources.discover())
-    files: dict[str, output_files.Content] = {**context.files, **copies}
+    check_output_folder(folder, context.lock, force=force)
+    package_files = collect_package_files(context, sources or Sources.discover())
+    files: dict[str, output_files.Content] = {**context.files, **package_files}
     subfolders = {name.partition("/")[0] for name in files if "/" in name}
     output_files.OutputFolder(folder, force, subfolders.union(_SUBFOLDERS)).write(files)
     return sorted([*files, output_files.MANIFEST])
 
 
-def write_files(context: Context, copies: Mapping[str, Path], folder: Path) -> None:
-    """Write a context's own files, and those that travel in it, into a scratch folder."""
+def write_scratch_context(
+    context: BuildContext, package_files: Mapping[str, Path], folder: Path
+) -> None:
+    """Write a build context and its package files into a temporary folder, with no checks."""
     folder.mkdir(exist_ok=True)
-    output_files.write_files({**context.files, **copies}, folder)
+    output_files.write_files({**context.files, **package_files}, folder)
 
 
-def check_folder(folder: Path, lock: Lock | None = None, *, force: bool = False) -> None:
-    """Refuse, before the slow work, a folder where a context would replace a file of the user's.
+def check_output_folder(folder: Path, lock: Lock | None = None, *, force: bool = False) -> None:
+    """Raise ``BadInputError`` if writing a context to a folder would replace a user's file.
 
-    ``lock`` is the lock that will be rendered, if that is known yet.
+    Call this before slow work. ``lock`` is the lock that will be rendered, if it is known yet.
     """
-    expected = lock.dumps() if lock else _stored_copy(folder / FILE_NAME)
+    expected_lock = lock.dumps() if lock else _find_identical_cached_lock(folder / FILE_NAME)
     output = output_files.OutputFolder(folder, force, _SUBFOLDERS)
-    output.check({**dict.fromkeys(_IN_EVERY_CONTEXT), FILE_NAME: expected})
+    output.check({**dict.fromkeys(_FILES_IN_EVERY_CONTEXT), FILE_NAME: expected_lock})
 
 
-def _stored_copy(path: Path) -> Path | None:
-    """The remembered lock that this file is a copy of. Locking may well give that one again."""
+def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, Path]:
+    """Return the package files that must be in the context, by their path in it.
+
+    These are the files in local folders, and those that the build cannot download for itself.
+    """
+    lock = context.lock
+    indexes = PackageIndexes(sources)
+    files = {}
+    for context_path, wheel in lock.places.items():
+        if wheel.url and not wheel.recipe:
+            # The build downloads a wheel that has its own URL.
+            continue
+        path = find_local_wheel(sources, wheel.name, wheel.file, wheel.sha256, lock.vendor_variant)
+        path = path or _download_if_build_cannot(wheel, indexes)
+        if path:
+            files[context_path] = path
+    for context_path, package in lock.conda_places.items():
+        path = find_local_conda_package(sources, package.subdir, package.file)
+        if path:
+            files[context_path] = path
+    return files | collect_installer_packages(context, sources)
+
+
+def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[str, Path]:
+    """Return the installers' own packages that are in local folders, by their path in the context."""
+    paths = {}
+    wheel_pins = context.files["installers/requirements.txt"].decode()
+    for name, sha256, file_name in _WHEEL_PIN.findall(wheel_pins):
+        paths[file_name] = find_local_wheel(sources, name, file_name, sha256)
+    conda_pins = context.files["installers/conda.txt"].decode()
+    for subdir, file_name in _CONDA_PIN.findall(conda_pins):
+        paths[file_name] = find_local_conda_package(sources, subdir, file_name)
+    return {f"installers/local/{file_name}": path for file_name, path in paths.items() if path}
+
+
+def _download_if_build_cannot(wheel: Wheel, indexes: PackageIndexes) -> Path | None:
+    """Download a file that the build cannot fetch for itself. Return None for any other file."""
+    # A URL with a query may contain a token, so the lock does not record it.
+    urls = [url for url in indexes.sources.wheel_urls if f"/{wheel.file}?" in unquote(url)]
+    if not urls and wheel.layer not in _LAYERS_WITHOUT_DOWNLOADS:
+        return None
+    cached_path = find_cached_download(wheel.file, wheel.sha256)
+    if cached_path:
+        return cached_path
+    if wheel.recipe and wheel.recipe.origin != "index":
+        return download_direct_source(wheel, indexes.http)
+    if not urls:
+        urls = [file.url for file in indexes.list_files(wheel.name) if file.name == wheel.file]
+    if not urls:
+        raise UnavailableError(
+            f"The package indexes lack {wheel.file}, which the lock names.",
+            "Say where it is (--find-links, --index-url), or lock again with --upgrade.",
+        )
+    return indexes.http.download(urls[0], wheel.file, wheel.sha256)
+
+
+def _find_identical_cached_lock(path: Path) -> Path | None:
+    """Return the cached lock that a file is a copy of. Locking is likely to give that one again."""
     with suppress(OSError):
-        for stored in home.data_dir("locks").glob("*.lock"):
-            if filecmp.cmp(path, stored, shallow=False):
-                return stored
+        for cached_lock in home.data_dir("locks").glob("*.lock"):
+            if filecmp.cmp(path, cached_lock, shallow=False):
+                return cached_lock
     return None
+
+
+check_folder = check_output_folder  # ALIAS
+local_files = collect_package_files  # ALIAS

@@ -1,79 +1,115 @@
-"""Whether a build will fit, judged before anything is downloaded."""
+"""Checking that a build fits on the engine's disk, before anything is downloaded."""
 
 import os
 import shutil
 import zipfile
 from collections.abc import Mapping
-from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 
-from envbuild.engines.engine import Engine, Image, Job
-from envbuild.image.render_context import LAYERS_LABEL, Context, Slice
+from envbuild.engines.container_job import ContainerJob
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.labels import read_layer_digests
+from envbuild.image.layers import ImageLayer
+from envbuild.image.render_context import BuildContext
 from envbuild.util import home
 
-# CUDA libraries and frameworks take about twice their download once unpacked and compiled.
-_UNPACKED = 2.1
-# Compilers unpack to twice as much again.
-_TOOLS = 2
-# The compiler, the installers and apt's lists.
-_FIRST_STAGES = 900e6
+# Unpacked and compiled, CUDA libraries and frameworks take about twice their download size.
+_UNPACKED_FACTOR = 2.1
+# Compilers and build tools take twice as much again.
+_BUILD_TOOLS_FACTOR = 2
+# The first build on an engine also stores g++, the installers and apt's package lists.
+_FIRST_BUILD_BYTES = 900e6
 
 
-def space_needed(
-    engine: Engine, context: Context, *, no_cache: bool, files: Mapping[str, Path] | None = None
+def estimate_build_space(
+    engine: Engine,
+    context: BuildContext,
+    *,
+    no_cache: bool,
+    files: Mapping[str, Path] | None = None,
 ) -> float:
-    """The size of the layers that no image in the engine has yet, and room to store them.
+    """Return the bytes of disk needed to build and store the layers that the engine lacks.
 
-    ``files``, by their place in the context, are measured instead of believing the lock.
+    If ``files`` gives the package files by their path in the context, they are measured, and the
+    sizes in the lock are ignored.
     """
-    chains = [] if no_cache else stored_chains(engine)
-    shared = max((shared_layers(context.chain, chain) for chain in chains), default=0)
-    sizes = [_layer_size(layer, files) for layer in context.layers[shared:]]
+    stored_images = [] if no_cache else list_stored_layer_digests(engine)
+    digests = context.layer_digests
+    shared = max((count_shared_layers(digests, stored) for stored in stored_images), default=0)
+    sizes = [_estimate_layer_size(layer, files) for layer in context.layers[shared:]]
     if sizes:
-        sizes += [_layer_size(layer, files) * _TOOLS for layer in context.passing]
-    spare = max(sizes, default=0) * engine.layer_copies
-    return sum(sizes) + spare + (0 if chains else _FIRST_STAGES)
+        for layer in context.build_only_layers:
+            sizes.append(_estimate_layer_size(layer, files) * _BUILD_TOOLS_FACTOR)
+    temporary_copies = max(sizes, default=0) * engine.layer_copies
+    needed = sum(sizes) + temporary_copies
+    if not stored_images:
+        needed += _FIRST_BUILD_BYTES
+    return needed
 
 
-def _layer_size(layer: Slice, files: Mapping[str, Path] | None) -> float:
-    if files is None:
-        # The engine keeps a layer's downloads in its build cache.
-        return sum(layer.downloads.values()) * (_UNPACKED + 1)
-    folder = "layers/built/" if layer.is_built else f"layers/{layer.name}/"
-    own = [path for place, path in files.items() if place.startswith(folder)]
-    # The engine also keeps a copy of the context.
-    return sum(path.stat().st_size + _unpacked(path) for path in own)
+def list_stored_layer_digests(engine: Engine) -> list[list[str]]:
+    """Return the layer digests of each image that envbuild has built on an engine."""
+    digest_lists = [read_layer_digests(image.labels) for image in engine.images()]
+    return [digests for digests in digest_lists if digests is not None]
 
 
-def _unpacked(path: Path) -> float:
-    usual = path.stat().st_size * _UNPACKED
-    with suppress(zipfile.BadZipFile, ValueError, NotImplementedError), zipfile.ZipFile(path) as z:
-        return max(usual, sum(member.file_size for member in z.infolist()))
-    return usual
-
-
-def stored_chains(engine: Engine) -> list[list[str]]:
-    """The layers of each image that envbuild has built there."""
-    return [i.labels[LAYERS_LABEL].split(",") for i in engine.images() if LAYERS_LABEL in i.labels]
-
-
-def shared_layers(ours: list[str], theirs: list[str]) -> int:
-    """How many layers two images have in common, counted from the base."""
-    return sum(takewhile(bool, map(str.__eq__, ours, theirs)))
+def count_shared_layers(first: list[str], second: list[str]) -> int:
+    """Return how many layers two images share, given their layer digests from the base up."""
+    count = 0
+    for first_digest, second_digest in zip(first, second, strict=False):
+        if first_digest != second_digest:
+            break
+        count += 1
+    return count
 
 
 def require_engine_space(
-    engine: Engine, needed: float, what: str, base: Image | None = None
+    engine: Engine, needed: float, purpose: str, base: Image | None = None
 ) -> None:
-    """Refuse work that the engine's disk cannot hold."""
-    if (free := free_space(engine, base)) is not None:
-        home.require_space(engine.storage, needed, what, free)
+    """Raise ``UnavailableError`` if the engine's disk is known to have too little free space."""
+    free = measure_free_space(engine, base)
+    if free is not None:
+        home.require_space(engine.storage, needed, purpose, free)
 
 
-def free_space(engine: Engine, image: Image | None) -> int | None:
-    """On the engine's disk. An image with ``df`` in it lets a far engine be asked."""
+def measure_free_space(engine: Engine, image: Image | None) -> int | None:
+    """Return the free bytes on the engine's disk, or None if that cannot be measured.
+
+    A remote engine can be measured only with an image in which to run ``df``.
+    """
     if not engine.is_remote and os.path.isdir(engine.storage):
         return shutil.disk_usage(engine.storage).free
-    fields = engine.run(Job(image.id, ["df", "-Pk", "/"], 60)).stdout.split() if image else []
-    return int(fields[-3]) * 1024 if len(fields) > 3 and fields[-3].isdigit() else None
+    if image is None:
+        return None
+    # The last three columns are the available kilobytes, the percentage used and the mount point.
+    columns = engine.run(ContainerJob(image.id, ["df", "-Pk", "/"], 60)).stdout.split()
+    if len(columns) > 3 and columns[-3].isdigit():
+        return int(columns[-3]) * 1024
+    return None
+
+
+def _estimate_layer_size(layer: ImageLayer, files: Mapping[str, Path] | None) -> float:
+    # The engine keeps the packed files too: downloads in its build cache, others in its context.
+    if files is None:
+        return sum(layer.contents.file_sizes.values()) * (_UNPACKED_FACTOR + 1)
+    size = 0.0
+    for context_path, path in files.items():
+        if context_path.startswith(f"{layer.package_folder}/"):
+            size += path.stat().st_size + _estimate_unpacked_size(path)
+    return size
+
+
+def _estimate_unpacked_size(path: Path) -> float:
+    typical_size = path.stat().st_size * _UNPACKED_FACTOR
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return max(typical_size, sum(member.file_size for member in archive.infolist()))
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return typical_size
+
+
+free_space = measure_free_space  # ALIAS
+shared_layers = count_shared_layers  # ALIAS
+space_needed = estimate_build_space  # ALIAS
+stored_chains = list_stored_layer_digests  # ALIAS

@@ -1,32 +1,39 @@
-"""Finding an image that the user named."""
+"""Finding an image that the user named on the command line, and the engine that has it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
-from envbuild.engines.discovery import existing_engine, find_engine
-from envbuild.engines.engine import Engine, Image
-from envbuild.image.base_image import ensure_own_base
+from envbuild.engines.discovery import find_engine, find_existing_engine
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.base_image import pull_if_missing
 from envbuild.model.request import check_image_name
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 
+_MISSING_IMAGE_HINT = (
+    "`envbuild images` lists envbuild's images, --engine chooses another engine, and "
+    "--pull fetches an image from its registry."
+)
+
 
 @contextmanager
 def open_image(
-    ref: str, choice: str | None, progress: Progress, *, pull: bool = False
+    ref: str, engine_choice: str | None, progress: Progress, *, pull: bool = False
 ) -> Iterator[tuple[Engine, Image]]:
-    """The engine and the image in it. Only with ``pull`` is either installed or fetched."""
+    """Yield an engine and an image in it. Only with ``pull`` is anything installed or downloaded."""
     check_image_name(ref)
     if pull:
-        with find_engine(choice, progress=progress) as found:
-            yield found, ensure_own_base(found, ref, progress)
+        with find_engine(engine_choice, progress=progress) as engine:
+            yield engine, pull_if_missing(engine, ref, progress)
         return
-    with existing_engine(choice, progress) or nullcontext() as engine:
-        if not engine or not (image := engine.image(ref)):
-            where = f" in the engine ({engine.name})" if engine else ""
+    existing_engine = find_existing_engine(engine_choice, progress)
+    if existing_engine is None:
+        raise BadInputError(f"There is no image {ref}.", _MISSING_IMAGE_HINT)
+    with existing_engine as engine:
+        image = engine.image(ref)
+        if image is None:
             raise BadInputError(
-                f"There is no image {ref}{where}.",
-                "`envbuild images` lists envbuild's, --engine chooses another engine, and "
-                "--pull fetches one from its registry.",
+                f"There is no image {ref} in the engine ({engine.name}).", _MISSING_IMAGE_HINT
             )
         yield engine, image

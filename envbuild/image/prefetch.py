@@ -1,6 +1,6 @@
-"""Bringing every file of a stranger's lock to this machine, without running or unpacking any.
+"""Downloading every file of an untrusted lock, without running or unpacking any of them.
 
-The lock is believed in nothing but names and hashes: the sources say where a file is, and how big.
+Only the lock's names and hashes are used. A file's location and size come from the user's indexes.
 """
 
 import shutil
@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urldefrag
 
-from envbuild.image.source_download import own_source
-from envbuild.indexes import conda_forge, local_folders, urls
-from envbuild.indexes.conda_forge import CondaPackage
-from envbuild.indexes.http import Web, WrongFileError, cached
-from envbuild.indexes.python_index import Index, vendor_index
+from envbuild.image.source_download import download_direct_source
+from envbuild.indexes import urls
+from envbuild.indexes.conda_forge import CondaPackage, conda_package_url
+from envbuild.indexes.http import HashMismatchError, HttpClient, find_cached_download
+from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel, sha256_of
+from envbuild.indexes.python_index import PackageIndexes, find_pytorch_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Lock, Wheel
 from envbuild.util import home
@@ -24,151 +25,198 @@ from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress
 
 _THREADS = 8
+_MAX_FILES_IN_MESSAGE = 3
+
+_LockedFile = Wheel | CondaPackage
 
 
 class UnapprovedUrlError(BadInputError):
-    """The lock names URLs for wheels that the user's own sources lack."""
+    """The lock needs wheels from URLs that the user has not allowed."""
 
-    def __init__(self, wanted: Sequence[str]) -> None:
+    def __init__(self, unapproved_urls: Sequence[str]) -> None:
         super().__init__(
-            f"The lock takes wheels from outside your package sources: {', '.join(wanted)}",
+            f"The lock takes wheels from outside your package indexes: {', '.join(unapproved_urls)}",
             "Allow these URLs if you trust them, or give a folder of the wheels with --find-links.",
         )
-        self.urls = tuple(wanted)
+        self.urls = tuple(unapproved_urls)
 
 
-class _Download(NamedTuple):
-    item: Wheel | CondaPackage
+class _PendingDownload(NamedTuple):
+    """A locked file that is not on this machine yet."""
+
+    package: _LockedFile
     urls: tuple[str, ...]
-    """Those that may have it, best first."""
+    """The URLs that may have it, best first. Empty if no allowed URL does."""
     size: int | None
+    """The size that the first URL announces."""
 
 
-def fetch_files(lock: Lock, sources: Sources, progress: Progress) -> dict[str, Path]:
-    """Each locked file, checked against its hash, by its place in the context."""
-    wanted: dict[str, Wheel | CondaPackage] = {**lock.places, **lock.conda_places}
-    finder = _Finder(sources, lock.vendor_variant)
+def prefetch_locked_files(lock: Lock, sources: Sources, progress: Progress) -> dict[str, Path]:
+    """Return a hash-checked local copy of each locked file, by its path in the build context."""
+    packages: dict[str, _LockedFile] = {**lock.places, **lock.conda_places}
+    finder = LockedFileFinder(sources, lock.vendor_variant)
     progress.step("Finding the lock's files")
-    with _pool(finder.web) as pool:
-        found = dict(zip(wanted, pool.map(finder.find, wanted.values()), strict=True))
-    missing = {place: how for place, how in found.items() if isinstance(how, _Download)}
-    if nowhere := [download.item for download in missing.values() if not download.urls]:
-        raise _lacking(nowhere)
-    present = {place: path for place, path in found.items() if isinstance(path, Path)}
-    return present | (_download_all(missing, finder.web, progress) if missing else {})
-
-
-class _Finder:
-    def __init__(self, sources: Sources, variant: str | None) -> None:
-        # The hash decides, so it is safe to take a file from whichever index has it.
-        self._sources, self._variant = replace(sources, first_index=False), variant
-        self._indexes = [Index(self._sources)]
-        if variant and sources.vendor_allowed and not sources.no_index:
-            url = vendor_index(sources, variant)
-            vendor = replace(sources, index_url=url, extra_index_urls=(), find_links=())
-            self._indexes.append(Index(vendor))
-        self.web = self._indexes[0].web
-
-    def find(self, item: Wheel | CondaPackage) -> Path | _Download:
-        if path := cached(item.file, item.sha256) or self._local(item):
-            return path
-        if isinstance(item, Wheel) and (item.url or "").startswith("git+"):
-            allowed = item.url in self._sources.wheel_urls
-            return (
-                own_source(item, self.web, trusted=False) if allowed else _Download(item, (), None)
-            )
-        found = self._offers(item)
-        remote = {url: size for url, size in found.items() if not urls.local_path(url)}
-        size = next((size or self.web.size(url) for url, size in remote.items()), None)
-        return _Download(item, tuple(remote), size)
-
-    def _local(self, item: Wheel | CondaPackage) -> Path | None:
-        if isinstance(item, Wheel):
-            path = local_folders.find_wheel(
-                self._sources, item.name, item.file, item.sha256, self._variant
-            )
+    with _cancellable_pool(finder.http) as pool:
+        results = list(pool.map(finder.find, packages.values()))
+    paths = {}
+    pending = {}
+    for context_path, result in zip(packages, results, strict=True):
+        if isinstance(result, Path):
+            paths[context_path] = result
         else:
-            path = local_folders.find_conda_package(self._sources, item.subdir, item.file)
-        return path if path and local_folders.sha256_of(path) == item.sha256 else None
-
-    def _offers(self, item: Wheel | CondaPackage) -> dict[str, int | None]:
-        """The URLs that may be asked for a file, and its size where an index states it."""
-        if isinstance(item, CondaPackage):
-            return {conda_forge.package_url(item, self._sources): None}
-        named = (url for url in self._sources.wheel_urls if not url.startswith("git+"))
-        allowed = dict.fromkeys(url for url in named if _names(url, item))
-        for index in self._indexes:
-            if listed := {
-                file.url: file.size
-                for file in index.files(item.name)
-                if file.name == item.file and file.sha256 in (None, item.sha256)
-            }:
-                return listed | {url: None for url in allowed if url not in listed}
-        return dict(allowed)
-
-
-def _names(url: str, wheel: Wheel) -> bool:
-    """Whether one of the user's URLs is the lock's own, or ends in the same file."""
-    return urls.file_name(url) == wheel.file or _bare(url) == _bare(wheel.url or "")
-
-
-def _bare(url: str) -> str:
-    return unquote(urldefrag(urls.without_credentials(url)).url)
-
-
-def _download_all(missing: dict[str, _Download], web: Web, progress: Progress) -> dict[str, Path]:
-    folder = home.cache_dir("files")
-    total = sum(download.size or 0 for download in missing.values())
-    home.require_space(folder, total, "Downloading the lock's files")
-    # Those whose size nobody announced share half of the room that is left.
-    unsized = sum(not download.size for download in missing.values())
-    share = (shutil.disk_usage(folder).free - total) / 2 / max(unsized, 1)
-    progress.step("Downloading the lock's files")
-    paths, done = {}, 0
-    with _pool(web) as pool:
-        largest_first = sorted(missing.items(), key=lambda pair: -(pair[1].size or 0))
-        jobs = {pool.submit(_download, d, d.size or share, web): p for p, d in largest_first}
-        for job in as_completed(jobs):
-            paths[jobs[job]], download = job.result(), missing[jobs[job]]
-            done += download.size or 0
-            progress.downloaded(download.item.name, done, total)
+            pending[context_path] = result
+    unavailable = [download.package for download in pending.values() if not download.urls]
+    if unavailable:
+        raise _unavailable_files_error(unavailable)
+    if pending:
+        paths |= _download_all(pending, finder.http, progress)
     return paths
 
 
-def _download(download: _Download, limit: float, web: Web) -> Path:
-    item = download.item
+class LockedFileFinder:
+    """Looks for locked files in the cache, in local folders and on the user's indexes."""
+
+    def __init__(self, sources: Sources, vendor_variant: str | None) -> None:
+        # The hash is checked, so it is safe to take a file from whichever index has it.
+        self._sources = replace(sources, first_index=False)
+        self._vendor_variant = vendor_variant
+        self._indexes = [PackageIndexes(self._sources)]
+        if vendor_variant and sources.vendor_allowed and not sources.no_index:
+            vendor_url = find_pytorch_index_url(sources, vendor_variant)
+            vendor_only = replace(sources, index_url=vendor_url, extra_index_urls=(), find_links=())
+            self._indexes.append(PackageIndexes(vendor_only))
+        self.http = self._indexes[0].http
+
+    def find(self, package: _LockedFile) -> Path | _PendingDownload:
+        """Return the file's path on this machine, or else where it can be downloaded."""
+        path = find_cached_download(package.file, package.sha256) or self._find_local(package)
+        if path:
+            return path
+        if isinstance(package, Wheel) and package.url and package.url.startswith("git+"):
+            if package.url in self._sources.wheel_urls:
+                return download_direct_source(package, self.http, trusted=False)
+            return _PendingDownload(package, (), None)
+        sizes_by_url = self._find_candidate_urls(package)
+        remote_urls = tuple(url for url in sizes_by_url if not urls.local_path(url))
+        size = None
+        if remote_urls:
+            size = sizes_by_url[remote_urls[0]] or self.http.fetch_size(remote_urls[0])
+        return _PendingDownload(package, remote_urls, size)
+
+    def _find_local(self, package: _LockedFile) -> Path | None:
+        if isinstance(package, Wheel):
+            path = find_local_wheel(
+                self._sources, package.name, package.file, package.sha256, self._vendor_variant
+            )
+        else:
+            path = find_local_conda_package(self._sources, package.subdir, package.file)
+        return path if path and sha256_of(path) == package.sha256 else None
+
+    def _find_candidate_urls(self, package: _LockedFile) -> dict[str, int | None]:
+        """Return the allowed URLs for a file, best first, with the size if an index states it."""
+        if isinstance(package, CondaPackage):
+            return {conda_package_url(package, self._sources): None}
+        candidates: dict[str, int | None] = {}
+        for index in self._indexes:
+            for file in index.list_files(package.name):
+                if file.name == package.file and file.sha256 in (None, package.sha256):
+                    candidates[file.url] = file.size
+            if candidates:
+                break
+        for url in self._sources.wheel_urls:
+            if not url.startswith("git+") and _is_url_for_wheel(url, package):
+                candidates.setdefault(url, None)
+        return candidates
+
+
+def _is_url_for_wheel(url: str, wheel: Wheel) -> bool:
+    """Return whether a URL ends in the wheel's file name, or is the one that the lock gives."""
+    if urls.file_name(url) == wheel.file:
+        return True
+    return _normalize_url(url) == _normalize_url(wheel.url or "")
+
+
+def _normalize_url(url: str) -> str:
+    return unquote(urldefrag(urls.without_credentials(url)).url)
+
+
+def _download_all(
+    pending: dict[str, _PendingDownload], http: HttpClient, progress: Progress
+) -> dict[str, Path]:
+    cache = home.cache_dir("files")
+    total_size = sum(download.size or 0 for download in pending.values())
+    home.require_space(cache, total_size, "Downloading the lock's files")
+    # The files of unknown size may together fill half of the remaining space.
+    unknown_count = sum(1 for download in pending.values() if not download.size)
+    default_max_size = (shutil.disk_usage(cache).free - total_size) / 2 / max(unknown_count, 1)
+    progress.step("Downloading the lock's files")
+    paths = {}
+    downloaded_size = 0
+    with _cancellable_pool(http) as pool:
+        futures = {}
+        largest_first = sorted(pending, key=lambda path: pending[path].size or 0, reverse=True)
+        for context_path in largest_first:
+            download = pending[context_path]
+            future = pool.submit(_download_file, download, download.size or default_max_size, http)
+            futures[future] = context_path
+        for future in as_completed(futures):
+            context_path = futures[future]
+            paths[context_path] = future.result()
+            download = pending[context_path]
+            downloaded_size += download.size or 0
+            progress.downloaded(download.package.name, downloaded_size, total_size)
+    return paths
+
+
+def _download_file(download: _PendingDownload, max_size: float, http: HttpClient) -> Path:
+    """Try each URL until one gives a file with the locked hash."""
+    package = download.package
     for url in download.urls:
         try:
-            # Where the first is another file of that name, its size says nothing of the next.
-            size = limit if url == download.urls[0] else web.size(url) or limit
-            home.require_space(home.cache_dir("files"), size, f"Downloading {item.file}")
-            return web.download(url, item.file, item.sha256, size)
-        except WrongFileError as error:
-            wrong = error
-    if isinstance(item, Wheel) and item.url and _bare(item.url) not in map(_bare, download.urls):
-        raise UnapprovedUrlError([item.url])
-    raise wrong
+            size = max_size
+            if url != download.urls[0]:
+                # The first URL had a different file of this name, so its size does not apply.
+                size = http.fetch_size(url) or max_size
+            home.require_space(home.cache_dir("files"), size, f"Downloading {package.file}")
+            return http.download(url, package.file, package.sha256, size)
+        except HashMismatchError as error:
+            last_mismatch = error
+    tried_urls = [_normalize_url(url) for url in download.urls]
+    if isinstance(package, Wheel) and package.url and _normalize_url(package.url) not in tried_urls:
+        raise UnapprovedUrlError([package.url])
+    raise last_mismatch
 
 
-def _lacking(items: Sequence[Wheel | CondaPackage]) -> BadInputError | UnavailableError:
-    named = [item.url if isinstance(item, Wheel) else None for item in items]
-    if all(named):
-        return UnapprovedUrlError([url for url in named if url])
-    files = [item.file for item, url in zip(items, named, strict=True) if not url]
-    more = f" and {len(files) - 3} more" if len(files) > 3 else ""
+def _unavailable_files_error(packages: Sequence[_LockedFile]) -> BadInputError | UnavailableError:
+    unapproved_urls = []
+    missing_files = []
+    for package in packages:
+        if isinstance(package, Wheel) and package.url:
+            unapproved_urls.append(package.url)
+        else:
+            missing_files.append(package.file)
+    if not missing_files:
+        return UnapprovedUrlError(unapproved_urls)
+    names = ", ".join(missing_files[:_MAX_FILES_IN_MESSAGE])
+    if len(missing_files) > _MAX_FILES_IN_MESSAGE:
+        names += f" and {len(missing_files) - _MAX_FILES_IN_MESSAGE} more"
     return UnavailableError(
-        f"The package sources lack {', '.join(files[:3])}{more}, with the hash in the lock.",
-        "Name its source with --find-links or --extra-index-url.",
+        f"The package indexes lack {names}, with the hash in the lock.",
+        "Say where to find it with --find-links or --extra-index-url.",
     )
 
 
 @contextmanager
-def _pool(web: Web) -> Iterator[ThreadPoolExecutor]:
-    """After a failure or Ctrl-C, nobody should wait for the gigabytes that are on their way."""
+def _cancellable_pool(http: HttpClient) -> Iterator[ThreadPoolExecutor]:
+    """Yield a thread pool that stops its downloads at once after an error or Ctrl-C."""
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             yield pool
         except BaseException:
-            web.abandon()
+            http.cancel_transfers()
             pool.shutdown(cancel_futures=True)
             raise
+
+
+_Finder = LockedFileFinder  # ALIAS
+fetch_files = prefetch_locked_files  # ALIAS

@@ -1,17 +1,18 @@
-"""Running a command in an image the way that one would run it outside."""
+"""``envbuild run``: running a command in an image much as it would run on the host."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from envbuild.engines.container_job import WORK
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.container_job import WORK_DIR
+from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import NO_GPUS, GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver, pass_through
-from envbuild.engines.interactive import Session, attach
+from envbuild.engines.images import Image
+from envbuild.engines.interactive import InteractiveJob, run_interactively
 from envbuild.engines.mounts import Volume
-from envbuild.image.inventory import stack_of
-from envbuild.matrix.tables import GLOBAL
+from envbuild.image.labels import read_stack_label
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_gpus
@@ -19,10 +20,10 @@ from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.progress import SILENT, Progress
 
-HOME = "/home/user"
+CONTAINER_HOME = "/home/user"
 
 
-def run(
+def run_in_image(
     engine: Engine,
     image: Image,
     command: Sequence[str],
@@ -32,66 +33,104 @@ def run(
     ports: Sequence[str] = (),
     gpus: str | None = None,
     progress: Progress = SILENT,
+    matrix: Matrix = GLOBAL,
 ) -> int:
-    """Run with the GPUs, the current folder, the user's id and a home that lasts."""
-    mounts = [(Path.cwd(), WORK), (home.data_dir("home"), HOME)]
-    given = [_parse_volume(volume) for volume in volumes]
-    taken = {volume.target.rstrip("/") for volume in given}
+    """Run a command with the GPUs, the current folder, the user's id and a persistent home.
+
+    ``volumes``, ``variables`` and ``ports`` are values for Docker's ``-v``, ``-e`` and ``-p``.
+    Return the command's exit code.
+    """
+    default_mounts = [(Path.cwd(), WORK_DIR), (home.data_dir("home"), CONTAINER_HOME)]
+    user_volumes = [_parse_volume(volume) for volume in volumes]
+    user_targets = {volume.target.rstrip("/") for volume in user_volumes}
+    licence_variables, licence_volumes = find_licences(image.labels, matrix)
     if engine.is_remote:
         progress.note("The engine is on another machine, so no folder of this one is mounted.")
-        mounts = []
-    request = _gpu_request(engine, image, gpus, progress)
-    licensed, licence_files = licences(image)
-    session = Session(
+        default_mounts = []
+        licence_volumes = []
+    gpu_request = _request_gpus(engine, image, gpus, progress, matrix)
+    job = InteractiveJob(
         image=image.id,
         command=command or ["bash"],
-        mounts=[(source, target) for source, target in mounts if target not in taken],
-        workdir=WORK,
-        volumes=[*given, *([] if engine.is_remote else licence_files)],
+        mounts=[(source, target) for source, target in default_mounts if target not in user_targets],
+        workdir=WORK_DIR,
+        volumes=[*user_volumes, *licence_volumes],
+        # A later value replaces an earlier one.
         variables=[
-            f"HOME={HOME}",
-            *licensed,
+            f"HOME={CONTAINER_HOME}",
+            *licence_variables,
             *variables,
-            *_gpu_variables(request, image, variables),
+            *_gpu_variables(gpu_request, image, variables),
         ],
         ports=ports,
-        gpus=request,
+        gpus=gpu_request,
     )
-    return attach(engine, session)
+    return run_interactively(engine, job)
 
 
-def licences(image: Image) -> tuple[list[str], list[Volume]]:
-    """This machine's licence settings for the image's frameworks, and the files that they name."""
-    stack, known = stack_of(image), GLOBAL.frameworks
-    names = (known[f].licence_variable for f in (stack.frameworks if stack else ()) if f in known)
-    variables, volumes = [], []
-    for name in (name for name in names if name and name in os.environ):
-        # A list of files and of servers, which are written port@host.
-        places = os.environ[name].split(":")
-        for number, place in enumerate(places):
-            if place and os.path.exists(place):
-                places[number] = f"/licences/{number}-{Path(place).name}"
-                volumes.append(Volume(str(Path(place).resolve()), places[number], "ro"))
-        variables.append(f"{name}={':'.join(places)}")
+def find_licences(labels: Mapping[str, str], matrix: Matrix) -> tuple[list[str], list[Volume]]:
+    """Return the ``-e`` values and the mounts that pass this machine's licences to an image."""
+    stack = read_stack_label(labels)
+    if stack is None:
+        return [], []
+    variables = []
+    volumes = []
+    for framework_name in stack.frameworks:
+        framework = matrix.frameworks.get(framework_name)
+        name = framework.licence_variable if framework else None
+        if not name or name not in os.environ:
+            continue
+        # The value lists licence files, and licence servers in the form port@host.
+        entries = os.environ[name].split(":")
+        for position, entry in enumerate(entries):
+            if entry and os.path.exists(entry):
+                target = f"/licences/{position}-{Path(entry).name}"
+                volumes.append(Volume(str(Path(entry).resolve()), target, "ro"))
+                entries[position] = target
+        variables.append(f"{name}={':'.join(entries)}")
     return variables, volumes
 
 
+def has_local_gpu(selection: Selection, matrix: Matrix) -> bool:
+    """Return whether this machine seems to have a GPU that the selection includes."""
+    gpus = local_gpus(selection)
+    if gpus is None:
+        # Some distributions leave nvidia-smi out of the driver's package.
+        return bool(kernel_module.module_version())
+    return bool(gpus)
+
+
+def parse_env_flags(values: Sequence[str]) -> dict[str, str]:
+    """Return the variables that ``-e`` flags set. A bare name takes its value from this process."""
+    variables = {}
+    for text in values:
+        name, equals_sign, value = text.partition("=")
+        if equals_sign:
+            variables[name] = value
+        elif name in os.environ:
+            variables[name] = os.environ[name]
+    return variables
+
+
 def _parse_volume(text: str) -> Volume:
-    source, target, options = [*text.split(":", 2), "", ""][:3]
+    source, _, rest = text.partition(":")
+    target, _, options = rest.partition(":")
     if ":" in text and not (source and target):
         raise BadInputError(f"{quoted(text)} is not a mount.", "Write it like -v ./data:/data:ro")
-    # Older engines take ./data:/data for the name of a volume.
+    # Older engines read a relative path as the name of a volume.
     if source.startswith((".", "~")):
         source = os.path.realpath(os.path.expanduser(source))
     return Volume(source, target, options)
 
 
-def _gpu_request(
-    engine: Engine, image: Image, gpus: str | None, progress: Progress
+def _request_gpus(
+    engine: Engine, image: Image, gpus: str | None, progress: Progress, matrix: Matrix
 ) -> GpuRequest | None:
-    """Only ``--gpus`` makes it an error to get none."""
+    """Return how to pass GPUs to the container. Having none is an error only with ``--gpus``."""
     selection = Selection.parse(gpus)
-    if selection.is_none or (gpus is None and not engine.is_remote and not has_gpu(selection)):
+    if selection.is_none:
+        return None
+    if gpus is None and not engine.is_remote and not has_local_gpu(selection, matrix):
         return None
     request, refusal = pass_through(engine, image.id, selection)
     if request is None:
@@ -103,23 +142,14 @@ def _gpu_request(
     return request
 
 
-def has_gpu(selection: Selection) -> bool:
-    found = local_gpus(selection)
-    # Some distributions leave nvidia-smi out of the driver's package.
-    return bool(kernel_module.module_version() if found is None else found)
+def _gpu_variables(request: GpuRequest | None, image: Image, env_flags: Sequence[str]) -> list[str]:
+    """Return the ``-e`` values that the GPUs need, except those that the user already gave."""
+    user_variables = parse_env_flags(env_flags)
+    if request:
+        needed = request.environment(image.variables, user_variables)
+    else:
+        needed = NO_GPUS | user_variables
+    return [f"{name}={value}" for name, value in needed.items() if user_variables.get(name) != value]
 
 
-def given_variables(given: Sequence[str]) -> dict[str, str]:
-    """From ``-e``, where a bare name stands for its value here."""
-    asked = {}
-    for name, equals, value in (variable.partition("=") for variable in given):
-        if equals or name in os.environ:
-            asked[name] = value if equals else os.environ[name]
-    return asked
-
-
-def _gpu_variables(request: GpuRequest | None, image: Image, given: Sequence[str]) -> list[str]:
-    """What the GPUs need, where it differs from what ``-e`` gave."""
-    asked = given_variables(given)
-    needed = request.environment(image.variables, asked) if request else NO_GPUS | asked
-    return [f"{name}={value}" for name, value in needed.items() if asked.get(name) != value]
+run = run_in_image  # ALIAS

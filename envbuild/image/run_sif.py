@@ -1,4 +1,4 @@
-"""Running a command in a ``.sif`` file as in an image, and giving it GPUs."""
+"""``envbuild run`` for a ``.sif`` file, and passing GPUs to its containers."""
 
 import os
 import re
@@ -8,14 +8,16 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from envbuild.engines.container_job import WORK
-from envbuild.engines.engine import Image
+from envbuild.engines.container_job import WORK_DIR
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.engines.mounts import csv_field, plain_path
-from envbuild.engines.sif_container import SPECIAL_IN_PATHS, Launch, Sif
+from envbuild.engines.interactive import INTERRUPT_GRACE_SECONDS, shell_exit_code
+from envbuild.engines.mounts import quote_csv_field, safe_path
+from envbuild.engines.sif_container import UNSAFE_IN_SIF_MOUNTS, SifImage, SifLaunch
 from envbuild.image.render_context import LOCK_IN_IMAGE
-from envbuild.image.run_command import HOME, given_variables, has_gpu, licences
+from envbuild.image.run_command import CONTAINER_HOME, find_licences, has_local_gpu, parse_env_flags
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.driver_files import find_driver
@@ -25,10 +27,17 @@ from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.progress import SILENT, Progress
 
-_COMPAT = "/usr/local/cuda/compat"
-_GRACE_SECONDS = 10
-# For SELinux and Docker Desktop, which Apptainer has no use for.
-_IDLE_OPTIONS = {"rw", "z", "Z", "cached", "delegated", "consistent"}
+_COMPAT_DRIVER_FOLDER = "/usr/local/cuda/compat"
+# These options of -v are the default, or are for SELinux and Docker Desktop.
+_IGNORED_VOLUME_OPTIONS = {"rw", "z", "Z", "cached", "delegated", "consistent"}
+
+
+class _BindMount(NamedTuple):
+    """A folder or a file of this machine, and its path in the container."""
+
+    source: Path
+    target: str
+    read_only: bool = False
 
 
 def run_sif(
@@ -40,85 +49,107 @@ def run_sif(
     ports: Sequence[str] = (),
     gpus: str | None = None,
     progress: Progress = SILENT,
+    matrix: Matrix = GLOBAL,
 ) -> int:
-    """Run with the GPUs, the current folder and a home that lasts, on this machine's network."""
+    """Run a command with the GPUs, the current folder, a persistent home and the host's network.
+
+    ``volumes``, ``variables`` and ``ports`` are values for Docker's ``-v``, ``-e`` and ``-p``.
+    Return the command's exit code.
+    """
     _check_ports(ports)
-    _check_names(variables)
-    selection, mounts = Selection.parse(gpus), [_mount(volume) for volume in volumes]
-    with Sif(ref, progress) as sif, ExitStack() as links:
-        licensed, licence_files = licences(Image(ref, "", labels=sif.labels))
-        asked = given_variables([*licensed, *variables])
-        # Apptainer keeps this one to itself.
-        program = ["env", f"HOME={asked.pop('HOME')}"] if "HOME" in asked else []
-        program += command or ["bash"]
-        request = _gpus(sif, selection, gpus is not None, progress)
-        mounts += [(Path(file.source), file.target, True) for file in licence_files]
-        flags = _folder_flags(mounts, links)
-        given = {**(request.variables if request else {}), **asked}
-        with sif.launch(program, given, gpus=request is not None, flags=flags) as launch:
-            return _attach(launch)
+    _check_variable_names(variables)
+    selection = Selection.parse(gpus)
+    mounts = [_parse_bind_mount(volume) for volume in volumes]
+    with SifImage(ref, progress) as sif, ExitStack() as links:
+        licence_variables, licence_volumes = find_licences(sif.labels, matrix)
+        for volume in licence_volumes:
+            mounts.append(_BindMount(Path(volume.source), volume.target, read_only=True))
+        env = parse_env_flags([*licence_variables, *variables])
+        command = command or ["bash"]
+        if "HOME" in env:
+            # Apptainer does not let its caller set this variable.
+            command = ["env", f"HOME={env.pop('HOME')}", *command]
+        gpu_request = _request_gpus_if_usable(sif, selection, gpus is not None, progress, matrix)
+        if gpu_request:
+            env = {**gpu_request.variables, **env}
+        flags = _mount_flags(mounts, links)
+        with sif.prepare_launch(command, env, gpus=gpu_request is not None, flags=flags) as launch:
+            return _run_on_terminal(launch)
 
 
-def lock_in(sif: Sif) -> Lock | None:
+def read_sif_lock(sif: SifImage) -> Lock | None:
+    """Return the lock inside a ``.sif`` file, or None if it has none."""
     text = sif.read_text(LOCK_IN_IMAGE)
     return None if text is None else parse_lock(text, f"The lock in {sif.ref}")
 
 
-def gpu_request(sif: Sif, selection: Selection) -> GpuRequest:
-    """``--nv`` binds the driver and every GPU, so CUDA's own variables choose among them."""
+def make_sif_gpu_request(
+    sif: SifImage, selection: Selection, matrix: Matrix = GLOBAL
+) -> GpuRequest:
+    """Return the variables that select GPUs and a driver. ``--nv`` itself passes every GPU."""
     with suppress(UnavailableError):
-        # This makes the device nodes that are missing after a boot. A container cannot.
+        # This creates the device nodes that are missing after a boot, which a container cannot do.
         find_driver()
     variables = {} if selection.devices is None else selection.variables
-    if _compat_helps(sif, selection):
-        variables["LD_LIBRARY_PATH"] = f"{_COMPAT}:{sif.variables.get('LD_LIBRARY_PATH', '')}"
+    if _can_use_compat_driver(sif, selection, matrix):
+        library_path = sif.variables.get("LD_LIBRARY_PATH", "")
+        variables["LD_LIBRARY_PATH"] = f"{_COMPAT_DRIVER_FOLDER}:{library_path}"
     return GpuRequest("direct", variables=variables)
 
 
-def _compat_helps(sif: Sif, selection: Selection) -> bool:
-    """Whether the file has a newer driver of its own that runs on this one and these GPUs."""
-    with suppress(BadInputError):
-        if (lock := lock_in(sif)) and (cuda := lock.cuda_compat):
-            machines = forward_compatibility.given(local_machines(selection), cuda)
-            return bool(machines) and all(
-                forward_compatibility.serves(machine, cuda) for machine in machines
-            )
-    return False
+def _can_use_compat_driver(sif: SifImage, selection: Selection, matrix: Matrix) -> bool:
+    """Return whether the image has a forward-compatibility driver that works on these GPUs."""
+    try:
+        lock = read_sif_lock(sif)
+        if lock is None or not lock.cuda_compat:
+            return False
+        cuda = lock.cuda_compat
+        machines = forward_compatibility.given(local_machines(selection), cuda)
+        if not machines:
+            return False
+        return all(forward_compatibility.serves(machine, cuda) for machine in machines)
+    except BadInputError:
+        return False
 
 
-def _gpus(sif: Sif, selection: Selection, insist: bool, progress: Progress) -> GpuRequest | None:
-    """Only ``--gpus`` makes it an error to get none."""
+def _request_gpus_if_usable(
+    sif: SifImage, selection: Selection, required: bool, progress: Progress, matrix: Matrix
+) -> GpuRequest | None:
+    """Return the GPU request. If no GPU can be used, return None, or raise if one is required."""
     if selection.is_none:
         return None
-    if not has_gpu(selection):
-        if insist:
+    if not has_local_gpu(selection, matrix):
+        if required:
             raise UnavailableError(
                 "This machine has no NVIDIA GPU with a working driver.",
                 "On a cluster, ask for a node that has one. `envbuild doctor` says more.",
             )
         return None
-    tried = sif.capture(["true"], {"LD_PRELOAD": "libcuda.so.1"}, gpus=True)
-    if "cannot be preloaded" in tried.stderr:
+    trial = sif.run_and_capture(["true"], {"LD_PRELOAD": "libcuda.so.1"}, gpus=True)
+    if "cannot be preloaded" in trial.stderr:
         problem = f"With --nv, {sif.apptainer.description} gives the container no libcuda."
         hint = "It takes the driver's libraries from `ldconfig -p`, which must list them."
-        if insist:
+        if required:
             raise UnavailableError(problem, hint)
         progress.note(f"{problem} Running without a GPU. {hint}")
         return None
-    return gpu_request(sif, selection)
+    return make_sif_gpu_request(sif, selection, matrix)
 
 
 def _check_ports(ports: Sequence[str]) -> None:
-    if moved := next((p for p in ports if not re.fullmatch(r"([0-9-]+)(:\1)?(/\w+)?", p)), None):
-        raise BadInputError(
-            f"Apptainer cannot map -p {moved}.",
-            "A .sif shares this machine's network: have the program listen where you want it.",
-        )
+    for port in ports:
+        # On the host's network, only a port that maps to itself works.
+        if port and not re.fullmatch(r"([0-9-]+)(:\1)?(/\w+)?", port):
+            raise BadInputError(
+                f"Apptainer cannot map -p {port}.",
+                "A .sif shares this machine's network: make the program listen on the port you want.",
+            )
 
 
-def _check_names(variables: Sequence[str]) -> None:
-    """Apptainer sets them with a shell."""
-    for name in (variable.partition("=")[0] for variable in variables):
+def _check_variable_names(env_flags: Sequence[str]) -> None:
+    for text in env_flags:
+        name = text.partition("=")[0]
+        # Apptainer sets variables with a shell, which accepts only such names.
         if not (name.isascii() and name.isidentifier()):
             raise BadInputError(
                 f"Apptainer cannot set a variable called {quoted(name)}.",
@@ -126,49 +157,58 @@ def _check_names(variables: Sequence[str]) -> None:
             )
 
 
-def _mount(volume: str) -> tuple[Path, str, bool]:
-    """From Docker's ``-v``: the source, the target, and whether it is read-only."""
-    found = re.fullmatch(r"([/.~][^:]*):(/[^:]*)(?::([^:]*))?", volume)
-    options = set(found[3].split(",")) if found and found[3] else set()
-    if not found or options - _IDLE_OPTIONS - {"ro"}:
+def _parse_bind_mount(volume: str) -> _BindMount:
+    """Convert a value of Docker's ``-v``. Raise ``BadInputError`` if Apptainer cannot mount it."""
+    match = re.fullmatch(r"(?P<source>[/.~][^:]*):(?P<target>/[^:]*)(:(?P<options>[^:]*))?", volume)
+    options = set(match["options"].split(",")) if match and match["options"] else set()
+    if not match or options - _IGNORED_VOLUME_OPTIONS - {"ro"}:
         raise BadInputError(
             f"Apptainer cannot mount -v {quoted(volume)}.",
             "It has no named volumes. Write it like ./data:/data or /data:/data:ro",
         )
-    source = Path(os.path.expanduser(found[1])).resolve()
+    source = Path(os.path.expanduser(match["source"])).resolve()
     if not source.exists():
         raise BadInputError(f"There is no {source} to mount.")
-    return source, os.path.normpath(found[2]), "ro" in options
+    return _BindMount(source, os.path.normpath(match["target"]), read_only="ro" in options)
 
 
-def _folder_flags(given: Sequence[tuple[Path, str, bool]], links: ExitStack) -> list[str]:
-    usual = [(Path.cwd(), WORK, False), (home.data_dir("home"), HOME, False)]
-    mounts = {mount[1]: mount for mount in (*usual, *given)}
-    own_home = links.enter_context(plain_path(home.data_dir("home"), SPECIAL_IN_PATHS))
-    flags = [f"--pwd={WORK}", f"--home={own_home}:{HOME}"]
-    if mounts[HOME] == usual[1]:
-        del mounts[HOME]
-    # A folder comes before what is mounted inside it.
-    for source, target, read_only in (mounts[target] for target in sorted(mounts)):
-        plain = links.enter_context(plain_path(source, SPECIAL_IN_PATHS))
-        as_csv = f"{csv_field(f'source={plain}')},{csv_field(f'destination={target}')}"
-        flags.append(f"--mount=type=bind,{as_csv}{',ro' * read_only}")
+def _mount_flags(user_mounts: Sequence[_BindMount], links: ExitStack) -> list[str]:
+    """Return the flags that mount the current folder, the home and the user's own volumes."""
+    work_mount = _BindMount(Path.cwd(), WORK_DIR)
+    home_mount = _BindMount(home.data_dir("home"), CONTAINER_HOME)
+    mounts_by_target = {mount.target: mount for mount in (work_mount, home_mount, *user_mounts)}
+    home_source = links.enter_context(safe_path(home_mount.source, UNSAFE_IN_SIF_MOUNTS))
+    flags = [f"--pwd={WORK_DIR}", f"--home={home_source}:{CONTAINER_HOME}"]
+    # Sorting puts a folder before anything that is mounted inside it.
+    for target, mount in sorted(mounts_by_target.items()):
+        if mount == home_mount:
+            # The flag --home has mounted this one.
+            continue
+        source = links.enter_context(safe_path(mount.source, UNSAFE_IN_SIF_MOUNTS))
+        fields = [quote_csv_field(f"source={source}"), quote_csv_field(f"destination={target}")]
+        if mount.read_only:
+            fields.append("ro")
+        flags.append(f"--mount=type=bind,{','.join(fields)}")
     return flags
 
 
-def _attach(launch: Launch) -> int:
+def _run_on_terminal(launch: SifLaunch) -> int:
     process = subprocess.Popen(launch.command, env=launch.env)
-    # The command shares the terminal, and Ctrl-C at its prompt is for it alone.
-    handler = signal.getsignal(signal.SIGINT)
-    signal.signal(signal.SIGINT, signal.SIG_IGN if sys.stdin.isatty() else handler)
+    previous_handler = signal.getsignal(signal.SIGINT)
+    if sys.stdin.isatty():
+        # The command shares the terminal, and a Ctrl-C at its prompt is not meant for envbuild.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        status = process.wait()
+        return shell_exit_code(process.wait())
     except KeyboardInterrupt:
         process.terminate()
         with suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
-            process.wait(_GRACE_SECONDS)
+            process.wait(INTERRUPT_GRACE_SECONDS)
         process.kill()
         raise
     finally:
-        signal.signal(signal.SIGINT, handler)
-    return status if status >= 0 else 128 - status
+        signal.signal(signal.SIGINT, previous_handler)
+
+
+gpu_request = make_sif_gpu_request  # ALIAS
+lock_in = read_sif_lock  # ALIAS

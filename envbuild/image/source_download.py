@@ -1,37 +1,52 @@
-"""Getting a locked source again from the URL or the commit that its entry names."""
+"""Downloading a locked source package again, from the URL or the git commit in its lock entry."""
 
 from pathlib import Path
 
-from envbuild.indexes import git, source_archive
-from envbuild.indexes.http import Web, WrongFileError
+from envbuild.indexes import git
+from envbuild.indexes.http import HashMismatchError, HttpClient
 from envbuild.indexes.local_folders import sha256_of
+from envbuild.indexes.source_archive import MAX_SOURCE_SIZE, move_to_cache, write_source_archive
 from envbuild.model.lock import Wheel
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 
 
-def own_source(file: Wheel, web: Web, *, trusted: bool = True) -> Path:
-    """Its URL is contacted, so that must be the user's own or one that they have allowed."""
-    if not file.url:
+def download_direct_source(sdist: Wheel, http: HttpClient, *, trusted: bool = True) -> Path:
+    """Download a source package that does not come from an index, and return its cached path.
+
+    This contacts the URL in the lock, so the user must have given or allowed that URL.
+    """
+    if not sdist.url:
         raise UnavailableError(
-            f"The lock has {file.name} from a copy, {file.file}, which is not on this machine.",
-            "Name the folder layers/built of its context with --find-links, or lock afresh.",
+            f"The lock has {sdist.name} from a copy, {sdist.file}, which is not on this machine.",
+            "Give --find-links the folder layers/built of its build context, or lock again.",
         )
-    if not file.url.startswith("git+"):
-        return web.download(file.url, file.file, file.sha256, source_archive.MAX_SIZE)
-    url, _, commit = file.url.removeprefix("git+").rpartition("@")
-    given = (each.removeprefix("git+") for each in web.sources.wheel_urls)
-    with_login = next((each for each in given if git.public_url(each) == url), url)
-    # A stranger's submodules could lead anywhere, and nobody has allowed that.
-    fetching = git.fetch_commit(with_login, commit, web.sources, submodules=trusted)
-    with fetching as fetched, home.scratch() as folder:
+    if not sdist.url.startswith("git+"):
+        return http.download(sdist.url, sdist.file, sdist.sha256, MAX_SOURCE_SIZE)
+    public_url, _, commit = sdist.url.removeprefix("git+").rpartition("@")
+    repository_url = _restore_login(public_url, http.sources.wheel_urls)
+    # The submodules of an untrusted repository could point to URLs that nobody has allowed.
+    with (
+        git.fetch_commit(repository_url, commit, http.sources, submodules=trusted) as checkout,
+        home.scratch() as folder,
+    ):
         archive = folder / "archive"
-        source_archive.write_archive(fetched.members, archive)
-        if sha256_of(archive) == file.sha256:
-            return source_archive.move_to_cache(archive, file.file)
-    raise WrongFileError(
-        f"The files of {file.url} are not the ones that were locked.",
-        f"A stranger's submodules are not fetched. Ask for {file.file}, and give --find-links."
-        if ".gitmodules" in fetched.members and not trusted
-        else None,
-    )
+        write_source_archive(checkout.members, archive)
+        if sha256_of(archive) == sdist.sha256:
+            return move_to_cache(archive, sdist.file)
+    hint = None
+    if ".gitmodules" in checkout.members and not trusted:
+        hint = (
+            "The submodules of an untrusted lock are not fetched. "
+            f"Ask its author for {sdist.file}, and give --find-links its folder."
+        )
+    raise HashMismatchError(f"The files of {sdist.url} are not the ones that were locked.", hint)
+
+
+def _restore_login(public_url: str, user_urls: tuple[str, ...]) -> str:
+    """Return a repository's URL as the user gave it, since the lock omits any login."""
+    for user_url in user_urls:
+        url = user_url.removeprefix("git+")
+        if git.git_url_without_login(url) == public_url:
+            return url
+    return public_url

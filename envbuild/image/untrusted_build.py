@@ -1,10 +1,12 @@
-"""Building a stranger's lock, so that none of its files meets a secret or the network.
+"""Building an untrusted lock, so that none of its files can reach a secret or the network.
 
-Any locked file can bring code that a later step runs: a ``.pth`` file, a ``bin/python``, a library.
-An ordinary build keeps its secrets from that code too. But it contacts the URLs that the lock
-names, and only a filter inside each step takes the network away. Here one build does all that needs
-the package sources and holds no locked file. A second one, to which the engine gives no network,
-installs files that were fetched beforehand.
+Any locked file can contain code that a later step runs: a ``.pth`` file, a ``bin/python``, a
+library. An ordinary build also keeps its secrets from that code. But it contacts the URLs in the
+lock, and relies on a filter inside each step to block the network.
+
+So an untrusted lock takes two builds. The trusted build does everything that needs the indexes, and
+uses no locked file. The sealed build, to which the engine gives no network, then installs files
+that were downloaded beforehand.
 """
 
 import hashlib
@@ -16,17 +18,25 @@ from pathlib import Path
 from msgspec import structs
 
 from envbuild.engines.build_spec import BuildSpec
-from envbuild.engines.engine import Engine, Image
-from envbuild.image import disk_space
-from envbuild.image.build_image import Bases, ensure_bases, image_name, run_build, spec_for
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.build_image import (
+    BaseImages,
+    ensure_base_images,
+    exclusive_build,
+    generate_image_name,
+    make_build_spec,
+    run_build,
+)
 from envbuild.image.build_log import BuildLog
-from envbuild.image.context_folder import installers, write_files
-from envbuild.image.inventory import REPOSITORY, STAGES, record_image
-from envbuild.image.prefetch import UnapprovedUrlError as UnapprovedUrlError
-from envbuild.image.prefetch import fetch_files
-from envbuild.image.render_context import VERSION_LABEL, Context, render, render_sealed
+from envbuild.image.context_folder import collect_installer_packages, write_scratch_context
+from envbuild.image.disk_space import estimate_build_space, require_engine_space
+from envbuild.image.inventory import IMAGE_REPOSITORY, STAGE_REPOSITORY, record_image
+from envbuild.image.labels import labels_match_lock
+from envbuild.image.prefetch import prefetch_locked_files
+from envbuild.image.render_context import BuildContext, render, render_untrusted
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
@@ -34,89 +44,128 @@ from envbuild.util.progress import SILENT, Progress
 
 
 @home.in_use()
-def build_sealed(
-    lock: Lock, engine: Engine, sources: Sources, progress: Progress = SILENT
+def build_untrusted(
+    lock: Lock,
+    engine: Engine,
+    sources: Sources,
+    progress: Progress = SILENT,
+    *,
+    matrix: Matrix = GLOBAL,
 ) -> Image:
-    """The image for a lock that is not trusted. It has the same files as the ordinary one.
+    """Build the image for an untrusted lock. It has the same files as an ordinary build's.
 
-    A wheel's own URL is contacted only if it is in ``sources.wheel_urls``. The lock's base is
-    trusted, so the user must have agreed to it.
+    A wheel's own URL is contacted only if it is in ``sources.wheel_urls``. The lock's base image
+    is trusted, so the user must have agreed to it.
     """
-    check_variables(lock)
-    bases = ensure_bases(lock, engine, sources, progress)
-    trusted, sealed = render_sealed(lock)
-    prefix = f"{REPOSITORY}:sealed-{sealed.name}"
-    ref = _name(prefix, trusted.digest, sealed.digest, bases.system.id)
-    with home.exclusive(f"build-{engine.name}-{ref[-8:]}", progress):
-        if found := _ordinary(lock, bases, engine) or engine.image(ref):
+    check_lock_variables(lock, matrix)
+    trusted, sealed = render_untrusted(lock, matrix)
+    bases = ensure_base_images(sealed, engine, sources, progress)
+    prefix = f"{IMAGE_REPOSITORY}:sealed-{sealed.name}"
+    ref = _name_with_long_hash(prefix, trusted.digest, sealed.digest, bases.system.id)
+    with exclusive_build(engine, ref, progress):
+        existing = _find_ordinary_image(lock, bases, engine, matrix) or engine.image(ref)
+        if existing:
             progress.note("This image is already built.")
-            return found
-        files = fetch_files(lock, sources, progress)
-        needed = disk_space.space_needed(engine, sealed, no_cache=False, files=files)
-        disk_space.require_engine_space(engine, needed, "This image", bases.debian)
+            return existing
+        files = prefetch_locked_files(lock, sources, progress)
+        needed = estimate_build_space(engine, sealed, no_cache=False, files=files)
+        require_engine_space(engine, needed, "This image", bases.debian)
         progress.step("Starting the build")
-        stages = _trusted_stages(trusted, bases, engine, sources, progress)
-        with _written(sealed, files, "sealed") as folder:
-            platform = lock.platform if engine.emulates_amd64 else None
-            spec = BuildSpec(folder, ref, stages, {}, platform, sealed=True)
+        stage_images = _build_trusted_stages(trusted, bases, engine, sources, progress, matrix)
+        with _scratch_context(sealed, files, "sealed") as folder:
+            spec = BuildSpec(
+                folder=folder,
+                tag=ref,
+                arguments=stage_images,
+                secrets={},
+                platform=lock.platform if engine.needs_emulation else None,
+                offline=True,
+            )
             image = run_build(spec, engine, sources, BuildLog(sealed, (), progress), progress)
     record_image(image)
     return image
 
 
-def check_variables(lock: Lock) -> None:
-    """An image's variables reach the hooks of a container runtime, which run on the host."""
-    known = {
-        name
-        for framework in GLOBAL.frameworks.values()
-        for given in (*framework.variables_with.values(), *(b.variables for b in framework.builds))
-        for name in given
-    }
-    if unknown := sorted(set(lock.variables) - known):
+def check_lock_variables(lock: Lock, matrix: Matrix = GLOBAL) -> None:
+    """Raise ``BadInputError`` if a lock sets an environment variable that no framework uses.
+
+    An image's variables reach the hooks of the container runtime, which run on the host.
+    """
+    allowed: set[str] = set()
+    for framework in matrix.frameworks.values():
+        for variables in framework.variables_with.values():
+            allowed.update(variables)
+        for build in framework.builds:
+            allowed.update(build.variables)
+    unknown = sorted(set(lock.variables) - allowed)
+    if unknown:
         raise BadInputError(
             f"The lock sets {', '.join(unknown)} in the image, which no framework needs.",
-            "If a later envbuild wrote it, upgrade yours.",
+            "If a newer envbuild wrote the lock, upgrade yours.",
         )
 
 
-def _ordinary(lock: Lock, bases: Bases, engine: Engine) -> Image | None:
-    """A stranger can choose a lock whose short hash is that of another, so the label must agree."""
-    found = engine.image(image_name(render(lock), bases))
-    return found if found and found.labels.get(VERSION_LABEL) == lock.digest[:12] else None
+def _find_ordinary_image(
+    lock: Lock, bases: BaseImages, engine: Engine, matrix: Matrix
+) -> Image | None:
+    """Return the image from an ordinary build of the same lock, if the engine has one."""
+    image = engine.image(generate_image_name(render(lock, matrix=matrix), bases))
+    # An attacker could craft a lock whose short hash matches another's, so check the label too.
+    return image if image and labels_match_lock(image.labels, lock) else None
 
 
-def _name(prefix: str, *inputs: str) -> str:
-    """Unlike any ordinary name, and with a hash too long to be matched on purpose."""
-    return f"{prefix}-{hashlib.sha256(' '.join(inputs).encode()).hexdigest()[:16]}"
+def _name_with_long_hash(prefix: str, *inputs: str) -> str:
+    """Return an image name whose hash is too long for an attacker to match."""
+    inputs_hash = hashlib.sha256(" ".join(inputs).encode()).hexdigest()[:16]
+    return f"{prefix}-{inputs_hash}"
 
 
-def _trusted_stages(
-    context: Context, bases: Bases, engine: Engine, sources: Sources, progress: Progress
+def _build_trusted_stages(
+    context: BuildContext,
+    bases: BaseImages,
+    engine: Engine,
+    sources: Sources,
+    progress: Progress,
+    matrix: Matrix,
 ) -> dict[str, str]:
-    """Build the installers, and the system with its Debian packages. Gives their names."""
-    # Neither the Debian packages nor a base of the user's has a bearing on the installers.
-    plain, _ = render_sealed(structs.replace(context.lock, apt=(), base=None))
-    names = {
-        "INSTALLERS": _name(f"{STAGES}:installers", plain.digest, bases.debian.id),
-        "SYSTEM": _name(f"{STAGES}:system", context.digest, bases.system.id),
-    }
-    for ref, target in zip(names.values(), ("installers", None), strict=True):
-        with home.exclusive(f"build-{engine.name}-{ref[-8:]}", progress):
+    """Build the installers, and the system with its Debian packages.
+
+    Return the two images' names as build arguments for the sealed build.
+    """
+    # The Debian packages and a custom base do not affect the installers, so their name omits those.
+    minimal, _ = render_untrusted(structs.replace(context.lock, apt=(), base=None), matrix)
+    installers_ref = _name_with_long_hash(
+        f"{STAGE_REPOSITORY}:installers", minimal.digest, bases.debian.id
+    )
+    system_ref = _name_with_long_hash(f"{STAGE_REPOSITORY}:system", context.digest, bases.system.id)
+    for ref, target in ((installers_ref, "installers"), (system_ref, None)):
+        with exclusive_build(engine, ref, progress):
             if engine.image(ref):
                 continue
-            with _written(context, installers(context, sources), "context") as folder:
-                base = bases.debian.ref
-                spec = spec_for(context, folder, ref, engine, base, sources, folder.parent)
-                reader = BuildLog(context, (), progress)
-                run_build(replace(spec, target=target), engine, sources, reader, progress)
-    return names
+            files = collect_installer_packages(context, sources)
+            with _scratch_context(context, files, "context") as folder:
+                spec = make_build_spec(
+                    context, folder, ref, engine, bases.debian.ref, sources, folder.parent
+                )
+                log = BuildLog(context, (), progress)
+                run_build(replace(spec, target=target), engine, sources, log, progress)
+    return {"INSTALLERS": installers_ref, "SYSTEM": system_ref}
 
 
 @contextmanager
-def _written(context: Context, files: Mapping[str, Path], name: str) -> Iterator[Path]:
-    """Docker sends only what has changed since the last context whose folder had this name."""
-    with home.scratch() as parent:
-        folder = parent / name
-        folder.mkdir()
-        write_files(context, files, folder)
+def _scratch_context(
+    context: BuildContext, files: Mapping[str, Path], folder_name: str
+) -> Iterator[Path]:
+    """Write a context to a temporary folder, and yield the folder.
+
+    The name matters: Docker sends only what has changed since the last folder of that name.
+    """
+    with home.scratch() as scratch:
+        folder = scratch / folder_name
+        write_scratch_context(context, files, folder)
         yield folder
+
+
+build_sealed = build_untrusted  # ALIAS
+check_variables = check_lock_variables  # ALIAS
+from envbuild.image.prefetch import UnapprovedUrlError as UnapprovedUrlError  # ALIAS  # noqa  # fmt: skip

@@ -19,8 +19,8 @@ JOINED = f'Error: unmounting "{MERGED}": device or resource busy: building at ST
 def failure(lock, *lines):
     log = BuildLog(render(lock), [], SILENT)
     for line in lines:
-        log.feed(line + "\n")
-    return log.failure(Path("build.log"))
+        log.read_line(line + "\n")
+    return log.explain_failure(Path("build.log"))
 
 
 @pytest.mark.parametrize(

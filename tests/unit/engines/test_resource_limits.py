@@ -1,4 +1,4 @@
-"""The values of the caps, and reading them back from a cgroup of version 2."""
+"""The values of the resource limits, and reading them back from a v2 cgroup."""
 
 import pytest
 
@@ -29,12 +29,12 @@ def test_a_bad_limit_is_refused_before_an_engine_is_looked_for(cli, flag):
     assert (reply.code, flag.partition("=")[0] in reply.err) == (2, True)
 
 
-def test_a_cap_holds_only_if_the_engine_and_the_cgroup_both_have_it():
+def test_a_limit_is_enforced_only_if_the_engine_and_the_cgroup_both_have_it():
     cgroup = f"memory.max {2**30}\ncpu.max 150000 100000\npids.max 100\n"
-    assert LIMITS.not_enforced(ACCEPTED, cgroup) == []
-    assert LIMITS.not_enforced(ACCEPTED | {"Memory": 0}, cgroup) == ["memory"]
-    assert LIMITS.not_enforced(ACCEPTED, cgroup.replace("150000", "max")) == ["cpus"]
-    assert LIMITS.not_enforced(ACCEPTED, "") == ["memory", "cpus", "pids-limit"]
+    assert LIMITS.find_unenforced(ACCEPTED, cgroup) == []
+    assert LIMITS.find_unenforced(ACCEPTED | {"Memory": 0}, cgroup) == ["memory"]
+    assert LIMITS.find_unenforced(ACCEPTED, cgroup.replace("150000", "max")) == ["cpus"]
+    assert LIMITS.find_unenforced(ACCEPTED, "") == ["memory", "cpus", "pids-limit"]
 
 
 @pytest.mark.parametrize(
@@ -46,5 +46,5 @@ def test_a_cap_holds_only_if_the_engine_and_the_cgroup_both_have_it():
         ("pids.events max 3", ["pids-limit"]),
     ],
 )
-def test_the_counters_tell_which_cap_was_hit(cgroup, hit):
-    assert LIMITS.hit(cgroup, 10, oom_killed=False) == hit
+def test_the_counters_tell_which_limit_was_reached(cgroup, hit):
+    assert LIMITS.find_reached(cgroup, 10, oom_killed=False) == hit

@@ -15,6 +15,7 @@ from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import vendor_index
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import shipped
 from envbuild.model.lock import Wheel
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
@@ -118,7 +119,7 @@ def test_a_wheel_counts_on_the_engines_disk_as_what_it_unpacks_to(lock_of, tmp_p
         with zipfile.ZipFile(wheel, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("one/data", code)
         files = {f"layers/packages/{wheel.name}": wheel}
-        context = render_sealed(lock_of(wheel))[1]
+        context = render_sealed(lock_of(wheel), shipped())[1]
         return disk_space.space_needed(Empty(), context, no_cache=False, files=files)
 
     assert needed(bytes(10**7)) - needed(b"") == pytest.approx(10**7, rel=0.01)
@@ -151,7 +152,7 @@ def test_another_file_of_that_name_in_the_sources_is_passed_over(lock_of, index,
 
 def test_a_wrong_or_missing_file_is_named(lock_of, index, elsewhere):
     lock = lock_of(elsewhere.add("one", "1.0"))
-    with pytest.raises(UnavailableError, match=r"sources lack one-1\.0-py3-none-any\.whl"):
+    with pytest.raises(UnavailableError, match=r"indexes lack one-1\.0-py3-none-any\.whl"):
         fetched(lock, index_url=index.url)
     index.add("one", "1.0", code="changed = True")
     with pytest.raises(EnvbuildError, match=f"should have {lock.wheels[0].sha256}"):
@@ -179,17 +180,17 @@ def test_a_login_for_https_is_not_sent_to_a_locks_plain_url(lock_of, index):
 
 def test_the_trusted_build_holds_nothing_of_the_lock_but_its_debian_packages(sample_lock):
     other = structs.replace(sample_lock, conda=sample_lock.conda[:1], wheels=())
-    assert render_sealed(sample_lock)[0].files == render_sealed(other)[0].files
-    trusted, sealed = render_sealed(structs.replace(sample_lock, apt=("tree",)))
+    assert render_sealed(sample_lock, shipped())[0].files == render_sealed(other, shipped())[0].files
+    trusted, sealed = render_sealed(structs.replace(sample_lock, apt=("tree",)), shipped())
     assert b"apt.sh tree" in trusted.files["Dockerfile"]
     assert not re.search(rb"type=secret|apt\.sh", sealed.files["Dockerfile"])
 
 
 def test_a_sealed_layer_is_not_counted_on_for_an_ordinary_image(sample_lock):
-    assert not set(render(sample_lock).chain) & set(render_sealed(sample_lock)[1].chain)
+    assert not set(render(sample_lock).layer_digests) & set(render_sealed(sample_lock, shipped())[1].layer_digests)
 
 
 def test_a_variable_that_no_framework_sets_is_refused(sample_lock):
     lock = structs.replace(sample_lock, variables={"LD_PRELOAD": "/x.so", "XLA_FLAGS": "-x"})
     with pytest.raises(BadInputError, match="sets LD_PRELOAD in the image"):
-        build_sealed(lock, None, Sources())
+        build_sealed(lock, None, Sources(), matrix=shipped())

@@ -42,7 +42,7 @@ def read(lock, lines):
     progress = Heard()
     log = BuildLog(render(lock), [], progress)
     for line in lines:
-        log.feed(line + "\n")
+        log.read_line(line + "\n")
     return log, progress.events
 
 
@@ -67,7 +67,7 @@ def test_steps_that_work_are_shown_with_their_downloads(sample_lock, engine):
 )
 def test_a_failure_names_its_step_and_shows_its_last_lines(sample_lock, engine, line, code, advice):
     log, _ = read(sample_lock, engine(*(f"line {n}" for n in range(50)), line))
-    error = log.failure(Path("build.log"))
+    error = log.explain_failure(Path("build.log"))
     assert error.message.startswith("The build failed at: Framework\n")
     assert error.message.endswith(f"  line 49\n  {line}")
     assert "line 10\n" not in error.message

@@ -1,0 +1,103 @@
+"""Choosing the error and the hint for a failed build step, from its last lines of output."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from envbuild.indexes.download_errors import DISK_FULL, DISK_HINT, find_download_hint
+from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
+
+
+class _KnownFailure(NamedTuple):
+    """A failure that can be recognised in a step's output."""
+
+    pattern: str
+    hint: str
+    error_type: type[EnvbuildError] = EnvbuildError
+
+
+_DISK_FULL = _KnownFailure(DISK_FULL, DISK_HINT, UnavailableError)
+_HASH_MISMATCH = _KnownFailure(
+    r"[Hh]ash mismatch|DO NOT MATCH THE HASHES",
+    "A file differs from the one that was locked. If the download was damaged, run the same "
+    "command. If the file was changed on purpose, use --upgrade.",
+)
+_UNKNOWN_DEBIAN_PACKAGE = _KnownFailure(
+    r"Unable to locate package|no installation candidate|Version '.*' for '.*' was not found",
+    "Check the names given to --apt.",
+    BadInputError,
+)
+_FILE_NOT_ON_INDEX = _KnownFailure(
+    r"No solution found|No matching distribution|404 Not Found",
+    "The package indexes lack a locked file. Say where it is (--find-links, --index-url), "
+    "or lock again with --upgrade.",
+    UnavailableError,
+)
+_NETWORK = _KnownFailure(
+    r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
+    r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
+    r"|\b(401|403|429|50[0-4]) [A-Z]",
+    "Check the network and the proxy, then run the same command: finished steps are kept.",
+    UnavailableError,
+)
+# In both lists, the first match wins.
+_STEP_FAILURES = (_DISK_FULL, _HASH_MISMATCH, _UNKNOWN_DEBIAN_PACKAGE, _FILE_NOT_ON_INDEX, _NETWORK)
+_SOURCE_BUILD_FAILURES = (
+    _KnownFailure(
+        r"name resolution|Name or service not|Network is unreachable|Could not resolve|gaierror",
+        "Its build has no network. To let it download files, which the lock will not cover, add "
+        "--build-network {name}",
+    ),
+    _KnownFailure(
+        r"cannot take the network", "To build it with network access, add --build-network {name}"
+    ),
+    _KnownFailure(
+        r"has no nvcc", "Give --base an image that has it, such as one of NVIDIA's -devel images."
+    ),
+    _KnownFailure(
+        r"PyArray_Descr|numpy\.distutils", "It is older than NumPy 2. Add 'numpy<2' to the request."
+    ),
+    _KnownFailure(
+        r"No module named",
+        "If its build script imports that from a package, add the package to the request.",
+    ),
+    _KnownFailure(
+        r"\.h(pp)?: No such file|cannot find -l", "Add the Debian package that has it with --apt."
+    ),
+    _KnownFailure(r"\bKilled\b|out of memory", "It ran out of memory. Try --build-env MAX_JOBS=1"),
+)
+
+
+def make_step_error(title: str, output: str, log_path: Path) -> EnvbuildError:
+    """Return the error for a failed step. ``title`` is empty if the step is not known."""
+    message = f"The build failed at: {title}\n{output}" if title else f"The build failed.\n{output}"
+    for failure in _STEP_FAILURES:
+        if re.search(failure.pattern, output):
+            hint = failure.hint
+            if failure is _NETWORK:
+                hint = find_download_hint(output) or hint
+            return failure.error_type(message, add_log_path(hint, log_path))
+    return EnvbuildError(message, add_log_path("", log_path))
+
+
+def make_source_build_error(package: str, title: str, output: str, log_path: Path) -> EnvbuildError:
+    """Return the error for a failed step that builds a source package."""
+    # Only these two apply to any step. A network error from a package's own build script says
+    # nothing about the indexes.
+    if re.search(_DISK_FULL.pattern, output) or re.search(_HASH_MISMATCH.pattern, output):
+        return make_step_error(title, output, log_path)
+    hint = ""
+    for failure in _SOURCE_BUILD_FAILURES:
+        if re.search(failure.pattern, output):
+            hint = failure.hint.format(name=package)
+            break
+    # builders/build_wheel.py prints this phrase before its summary of the errors.
+    summary = output.rpartition(" did not build:")[2].strip("\n") or output
+    return EnvbuildError(
+        f"{package} did not build from source:\n{summary}", add_log_path(hint, log_path)
+    )
+
+
+def add_log_path(hint: str, log_path: Path) -> str:
+    """Return a hint followed by the path of the build's log file."""
+    return f"{hint}\nThe full log is {log_path}".strip()

@@ -1,0 +1,68 @@
+"""The files of a build context other than the Dockerfile, each by its path in the context."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from msgspec import structs
+
+from envbuild.image.layers import BUILT, NVCC, ImageLayer, select_build_only_layers
+from envbuild.model.lock import FILE_NAME, Lock, Wheel
+from envbuild.util.resources import PACKAGE, data_path
+
+
+def installer_files() -> dict[str, bytes]:
+    """Return the scripts and pins in ``templates/installers``, which no lock affects."""
+    return _read_scripts(data_path("templates") / "installers", "installers")
+
+
+def builder_files() -> dict[str, bytes]:
+    """Return the scripts in ``templates/builders``, which build source packages."""
+    return _read_scripts(data_path("templates") / "builders", "builders")
+
+
+def workload_files(prefix: str) -> dict[str, bytes]:
+    """Return the smoke tests and probes that run inside an image, with paths under ``prefix``."""
+    return _read_scripts(PACKAGE / "workloads", prefix)
+
+
+def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:
+    """Return the lock, its layers' listings, the scripts that its sdists need, and the workloads."""
+    files = {FILE_NAME: lock.dumps()}
+    for layer in (*layers, *select_build_only_layers(lock)):
+        if layer.listing_file:
+            files[f"layers/{layer.name}/{layer.listing_file}"] = layer.contents.listing.encode()
+    # The builders are separate from the installers, since a change to those rebuilds every layer.
+    if lock.recipes or lock.compiler:
+        files |= builder_files()
+        nvcc_script = files.pop("builders/nvcc.sh")
+        if lock.compiler:
+            files[f"layers/{NVCC.name}/nvcc.sh"] = nvcc_script
+        for sdist in lock.layer("built"):
+            files[f"layers/{BUILT.name}/{sdist.name}.json"] = format_recipe_file(sdist)
+    return files | workload_files("workloads")
+
+
+def format_recipe_file(sdist: Wheel) -> bytes:
+    """Return the JSON that ``build_wheel.py`` reads. It keeps user values out of the Dockerfile."""
+    recipe = structs.asdict(sdist.recipe) if sdist.recipe else {}
+    settings = {key: value for key, value in recipe.items() if key not in ("requires", "tools")}
+    settings |= {"name": sdist.name, "file": sdist.file, "sha256": sdist.sha256}
+    return json.dumps(settings, indent=1, sort_keys=True).encode() + b"\n"
+
+
+def hash_files(files: Mapping[str, bytes]) -> str:
+    """Return one SHA-256 hash of the names and contents of these files."""
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return hashlib.sha256(json.dumps(hashes, sort_keys=True).encode()).hexdigest()
+
+
+def _read_scripts(folder: Path, prefix: str) -> dict[str, bytes]:
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.suffix in (".m", ".py", ".sh", ".txt"):
+            # A checkout on Windows may have CRLF line endings, which break shell scripts.
+            content = path.read_bytes().replace(b"\r\n", b"\n")
+            files[f"{prefix}/{path.relative_to(folder).as_posix()}"] = content
+    return files

@@ -1,0 +1,153 @@
+"""Filling in ``templates/Dockerfile.j2`` for a lock."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+import jinja2
+
+from envbuild.image.context_files import builder_files, format_recipe_file, hash_files
+from envbuild.image.labels import make_labels
+from envbuild.image.layers import (
+    ImageLayer,
+    Installer,
+    Stage,
+    seal_layers,
+    select_build_only_layers,
+)
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import version
+from envbuild.model.lock import Lock, Wheel
+from envbuild.util.resources import data_path
+
+_SOURCES_SECRET = "--mount=type=secret,id=sources"
+# A base image that the lock names gets this secret instead, which has no login for an index.
+_APT_SECRET = "--mount=type=secret,id=apt,target=/run/secrets/sources"
+
+
+class BuildPart(StrEnum):
+    """Which part of an image a Dockerfile builds. An untrusted lock is built in two parts."""
+
+    WHOLE = "whole"
+    TRUSTED = "trusted"
+    """The steps that need the secrets. They use no locked file."""
+    SEALED = "sealed"
+    """The steps that install the locked files. They get no secret and no network."""
+
+
+class _SourceBuild(NamedTuple):
+    """The stage that builds one source package."""
+
+    sdist: Wheel
+    tools: ImageLayer | None
+    inputs_hash: str
+    """A hash of what the step mounts. Older Podman versions ignore mounts when they cache a step,
+    so this goes in the step's command."""
+
+
+def render_dockerfile(
+    lock: Lock, layers: Sequence[ImageLayer], part: BuildPart, matrix: Matrix
+) -> bytes:
+    """Return the Dockerfile that installs these layers of a lock."""
+    build_only_layers: tuple[ImageLayer, ...] = ()
+    if part is BuildPart.WHOLE:
+        build_only_layers = select_build_only_layers(lock)
+    elif part is BuildPart.SEALED:
+        build_only_layers = seal_layers(select_build_only_layers(lock))
+    by_stage: dict[Stage, list[ImageLayer]] = {stage: [] for stage in Stage}
+    for layer in (*layers, *build_only_layers):
+        by_stage[layer.type.stage].append(layer)
+    source_builds = []
+    if part is not BuildPart.TRUSTED:
+        source_builds = _plan_source_builds(lock, by_stage[Stage.SOURCE_BUILD])
+
+    text = _load_template().render(
+        BuildPart=BuildPart,
+        Installer=Installer,
+        part=part,
+        lock=lock,
+        base_stages=_render_base_stages(lock),
+        stack_layers=by_stage[Stage.STACK],
+        nvcc_layers=by_stage[Stage.NVCC],
+        tools_layers=by_stage[Stage.SOURCE_BUILD],
+        final_layers=by_stage[Stage.FINAL],
+        source_builds=source_builds,
+        builders_hash=hash_files(builder_files())[:12],
+        apt_secret=_APT_SECRET if lock.base else _SOURCES_SECRET,
+        labels=make_labels(lock, layers),
+        required_cuda=_nvidia_require_cuda(lock, matrix),
+    )
+    return text.encode()
+
+
+def default_base_image() -> str:
+    """Return the Debian image that ``Dockerfile.base`` pins."""
+    text = data_path("Dockerfile.base").read_text("utf-8")
+    return str(re.findall(r"^ARG BASE=(\S+)", text, re.MULTILINE)[0])
+
+
+def _load_template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(data_path("templates")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(word=_check_word, string=_quote_string)
+    return environment.get_template("Dockerfile.j2")
+
+
+def _render_base_stages(lock: Lock) -> str:
+    """Return the stages in ``Dockerfile.base``, changed to use the lock's base image if it has one."""
+    text = data_path("Dockerfile.base").read_text("utf-8")
+    # The first two lines only explain how to build that file on its own.
+    stages = text.split("\n", 2)[2].strip()
+    if not lock.base:
+        return stages
+    stages = stages.replace("ARG IMAGE_BASE=${BASE}", f"ARG IMAGE_BASE={_check_word(lock.base)}")
+    # Only the last stage runs programs from that base image.
+    before, _, after = stages.rpartition(_SOURCES_SECRET)
+    return before + _APT_SECRET + after
+
+
+def _plan_source_builds(lock: Lock, tools_layers: Sequence[ImageLayer]) -> list[_SourceBuild]:
+    tools_by_name = {layer.name: layer for layer in tools_layers}
+    scripts = builder_files()
+    builds = []
+    for sdist in lock.layer("built"):
+        tools = tools_by_name.get(sdist.recipe.tools_layer) if sdist.recipe else None
+        inputs_hash = hash_files(scripts | {"recipe": format_recipe_file(sdist)})[:12]
+        builds.append(_SourceBuild(sdist, tools, inputs_hash))
+    return builds
+
+
+def _nvidia_require_cuda(lock: Lock, matrix: Matrix) -> str | None:
+    """Return the drivers that NVIDIA's container runtime should accept. A space means "or"."""
+    if lock.stack.cuda is None:
+        return None
+    cuda = version(lock.stack.cuda)
+    # From CUDA 11 on, minor-version compatibility lets any driver of the major version run it.
+    constraints = [f"cuda>={cuda.major}.0" if cuda.major >= 11 else f"cuda>={cuda}"]
+    forward_compatibility = matrix.forward.get(lock.cuda_compat or "")
+    if forward_compatibility:
+        for branch in forward_compatibility.branches.split():
+            constraints.append(f"driver>={branch},driver<{int(branch) + 1}")
+    return " ".join(constraints)
+
+
+def _check_word(value: str) -> str:
+    """Return a value unchanged. Raise if a Dockerfile or a shell could read it as syntax."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+:/@=~!-]*", value):
+        raise ValueError(f"{value!r} cannot go into a Dockerfile")
+    return value
+
+
+def _quote_string(value: str) -> str:
+    """Quote a value so that the Dockerfile's parser expands nothing in it."""
+    if not value.isprintable() or "'" in value or "\\" in value:
+        raise ValueError(f"{value!r} cannot go into a Dockerfile")
+    if '"' in value or "$" in value:
+        return f"'{value}'"
+    return f'"{value}"'

@@ -1,0 +1,45 @@
+"""The labels that envbuild puts on an image, and reading them back."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from envbuild.image.layers import ImageLayer
+from envbuild.model.lock import Lock
+from envbuild.model.stack import Stack
+
+STACK_LABEL = "io.envbuild.stack"
+_LAYERS_LABEL = "io.envbuild.layers"
+_VERSION_LABEL = "org.opencontainers.image.version"
+
+
+def make_labels(lock: Lock, layers: Sequence[ImageLayer]) -> dict[str, str]:
+    """Return the labels for the image of a lock."""
+    frameworks = " ".join(lock.stack.frameworks) or "python"
+    return {
+        "org.opencontainers.image.title": f"envbuild {frameworks}",
+        "org.opencontainers.image.description": str(lock.stack),
+        _VERSION_LABEL: lock.digest[:12],
+        STACK_LABEL: msgspec.json.encode(lock.stack).decode(),
+        _LAYERS_LABEL: ",".join(layer.digest for layer in layers),
+    }
+
+
+def read_stack_label(labels: Mapping[str, str]) -> Stack | None:
+    """Return the stack that an image's labels name, or None if they name none."""
+    try:
+        return msgspec.json.decode(labels.get(STACK_LABEL, ""), type=Stack)
+    except msgspec.MsgspecError:
+        return None
+
+
+def read_layer_digests(labels: Mapping[str, str]) -> list[str] | None:
+    """Return the digests of an image's layers from the base up, or None if it has no such label."""
+    if _LAYERS_LABEL not in labels:
+        return None
+    return labels[_LAYERS_LABEL].split(",")
+
+
+def labels_match_lock(labels: Mapping[str, str], lock: Lock) -> bool:
+    """Return whether an image's labels say that it was built from this lock."""
+    return labels.get(_VERSION_LABEL) == lock.digest[:12]

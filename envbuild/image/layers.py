@@ -1,0 +1,356 @@
+"""The layers of an image, and the part of a lock that each one installs.
+
+To add a layer, define a ``LayerType`` below and put it in ``IMAGE_LAYERS``. If it needs a new way
+to install packages, also add an ``Installer``, and its command in ``templates/Dockerfile.j2``.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+import msgspec
+
+from envbuild.indexes.conda_forge import CondaPackage, format_package_list
+from envbuild.model.lock import Layer, Lock, Recipe, Wheel
+
+_PYTHON_PREFIX = "/opt/env"
+_CUDA_PREFIX = "/opt/cuda"
+
+
+class Installer(Enum):
+    """How a layer's packages are installed. ``Dockerfile.j2`` has the command for each."""
+
+    CONDA_TOOLKIT = auto()
+    CONDA_PYTHON = auto()
+    CONDA_NVCC = auto()
+    LIBRARY_WHEELS = auto()
+    """Wheels of native libraries, which go outside the Python environment."""
+    PYTHON_WHEELS = auto()
+    SDISTS = auto()
+    """Source packages, which pip builds in the image itself."""
+    BUILT_WHEELS = auto()
+    """Wheels that other stages of the Dockerfile have built from source."""
+    APT = auto()
+
+
+class Stage(Enum):
+    """The stage of the Dockerfile in which a layer is installed."""
+
+    STACK = auto()
+    """CUDA, Python and the framework. Source packages are built on top of this stage."""
+    NVCC = auto()
+    """The stack and the compiler. The image includes it only with ``--devel``."""
+    SOURCE_BUILD = auto()
+    """The stage that builds one source package. The image never includes it."""
+    FINAL = auto()
+    """The user's own packages."""
+
+
+class LayerContents(NamedTuple):
+    """The packages of one layer."""
+
+    listing: str
+    """One line for each package, as its installer reads it. Empty if the layer is not needed."""
+    file_sizes: Mapping[str, int]
+    """The size of each package's file in bytes, by package name."""
+    vendor_variant: str | None = None
+    """The CUDA variant of the vendor's index, if some of the files may come from there."""
+
+
+@dataclass(frozen=True)
+class LayerType:
+    """One kind of layer."""
+
+    name: str
+    """Its folder under ``layers/`` in the build context, and a part of its stages' names."""
+    title: str
+    """Its name in progress lines and error messages."""
+    comment: str
+    """The comment above its step in the Dockerfile, after the title."""
+    installer: Installer
+    stage: Stage
+    select: Callable[[Lock], LayerContents] = field(repr=False)
+    """Picks its packages from a lock."""
+    has_download_stage: bool = True
+    """False if its files are always put in the build context, and never downloaded by the build."""
+
+
+@dataclass(frozen=True)
+class ImageLayer:
+    """A layer with the packages of a particular lock."""
+
+    type: LayerType
+    name: str
+    """The type's name, followed by a hash if a Dockerfile can have several layers of the type."""
+    contents: LayerContents
+    sealed: bool = False
+    """Whether it belongs to the offline build of an untrusted lock."""
+
+    @property
+    def listing_file(self) -> str | None:
+        """The name of its listing in the context. None if the Dockerfile names its packages."""
+        installer = self.type.installer
+        if installer is Installer.APT:
+            return None
+        if installer in (Installer.CONDA_TOOLKIT, Installer.CONDA_PYTHON, Installer.CONDA_NVCC):
+            return "conda.txt"
+        return "requirements.txt"
+
+    @property
+    def prefix(self) -> str:
+        """Where its wheels are installed in the image."""
+        return _CUDA_PREFIX if self.type.installer is Installer.LIBRARY_WHEELS else _PYTHON_PREFIX
+
+    @property
+    def is_built_from_source(self) -> bool:
+        """Whether its wheels come from the stages that build source packages."""
+        return self.type.installer is Installer.BUILT_WHEELS
+
+    @property
+    def package_folder(self) -> str:
+        """The folder of the build context that holds its package files."""
+        # The lock puts the sources of all built layers in one folder.
+        return f"layers/{BUILT.name if self.is_built_from_source else self.name}"
+
+    @property
+    def download_folder(self) -> str | None:
+        """Where its download stage puts the files, or None if it has no such stage."""
+        # The files of an untrusted lock are fetched beforehand. Debian packages are not locked.
+        is_prefetched = self.sealed and self.type is not DEBIAN_PACKAGES
+        if is_prefetched or not self.type.has_download_stage:
+            return None
+        return download_folder_for(self.digest)
+
+    @property
+    def digest(self) -> str:
+        """A short hash that is the same for two layers only if an engine can share them."""
+        # A sealed layer has the same files as an ordinary one, but the engine stores it separately.
+        origin = "sealed" if self.sealed else self.contents.vendor_variant
+        return hashlib.sha256(f"{origin}\n{self.contents.listing}".encode()).hexdigest()[:12]
+
+
+def download_folder_for(layer_digest: str) -> str:
+    """Return the folder of a layer's download stage, which also finds it in the build cache."""
+    return f"/opt/envbuild-downloads-{layer_digest}"
+
+
+def _conda_contents(packages: tuple[CondaPackage, ...]) -> LayerContents:
+    sizes = {package.name: package.size for package in packages}
+    return LayerContents(format_package_list(packages), sizes)
+
+
+def _wheel_contents(wheels: Iterable[Wheel], vendor_variant: str | None) -> LayerContents:
+    listing = ""
+    sizes = {}
+    for wheel in wheels:
+        # With ==, an installer would also accept a local version, such as 2.7.1+cpu for 2.7.1.
+        pin = f"{wheel.name}==={wheel.version} --hash=sha256:{wheel.sha256}"
+        # installers/download.py reads this comment.
+        comment = f"{wheel.file} {wheel.url}" if wheel.url else wheel.file
+        listing += f"{pin}  # {comment}\n"
+        sizes[wheel.name] = wheel.size
+    return LayerContents(listing, sizes, vendor_variant)
+
+
+def _locked_in(lock_layer: Layer) -> Callable[[Lock], LayerContents]:
+    """Return a selector for the files that the lock assigns to one layer."""
+    return lambda lock: _wheel_contents(lock.layer(lock_layer), lock.vendor_variant)
+
+
+def _built_contents(lock: Lock, *, local: bool, editable: bool = False) -> LayerContents:
+    """Select source packages. No installer reads this listing: it records what was built."""
+    listing = ""
+    sizes = {}
+    for sdist in lock.layer("built"):
+        is_editable = sdist.is_local_copy and sdist.recipe is not None and sdist.recipe.editable
+        if sdist.is_local_copy == local and is_editable == editable:
+            entry_hash = hashlib.sha256(msgspec.json.encode(sdist)).hexdigest()
+            listing += f"{sdist.name}==={sdist.version}  # {entry_hash}\n"
+            sizes[sdist.name] = sdist.size
+    return LayerContents(listing, sizes)
+
+
+CUDA_TOOLKIT = LayerType(
+    name="toolkit",
+    title="CUDA from conda-forge",
+    comment="for what NVIDIA's wheels do not offer",
+    installer=Installer.CONDA_TOOLKIT,
+    stage=Stage.STACK,
+    select=lambda lock: _conda_contents(lock.toolkit),
+)
+CUDA_LIBRARIES = LayerType(
+    name="cuda",
+    title="CUDA libraries",
+    comment="shared by every Python version and by neighbouring framework releases",
+    installer=Installer.LIBRARY_WHEELS,
+    stage=Stage.STACK,
+    select=_locked_in("cuda"),
+)
+COLLECTIVES = LayerType(
+    name="collectives",
+    title="NCCL and NVSHMEM",
+    comment="in their own layer because they change more often",
+    installer=Installer.LIBRARY_WHEELS,
+    stage=Stage.STACK,
+    select=_locked_in("collectives"),
+)
+PYTHON = LayerType(
+    name="python",
+    title="Python",
+    comment="from conda-forge",
+    installer=Installer.CONDA_PYTHON,
+    stage=Stage.STACK,
+    select=lambda lock: _conda_contents(lock.conda),
+)
+PIP = LayerType(
+    name="pip",
+    title="pip",
+    comment="since uv does not install for Python 2",
+    installer=Installer.PYTHON_WHEELS,
+    stage=Stage.STACK,
+    select=_locked_in("pip"),
+    has_download_stage=False,
+)
+FRAMEWORK = LayerType(
+    name="framework",
+    title="Framework",
+    comment="with the compiled packages that it needs",
+    installer=Installer.PYTHON_WHEELS,
+    stage=Stage.STACK,
+    select=_locked_in("framework"),
+)
+SHARED_DEPENDENCIES = LayerType(
+    name="dependencies",
+    title="Shared dependencies",
+    comment="in their own layer because other packages often pin them",
+    installer=Installer.PYTHON_WHEELS,
+    stage=Stage.STACK,
+    select=_locked_in("dependencies"),
+)
+DEBIAN_PACKAGES = LayerType(
+    name="apt",
+    title="Debian packages",
+    comment="in the versions that the mirror has, since these are not locked",
+    installer=Installer.APT,
+    stage=Stage.STACK,
+    select=lambda lock: LayerContents(" ".join(lock.apt), {}),
+)
+NVCC = LayerType(
+    name="compiler",
+    title="nvcc",
+    comment="with a host compiler that it accepts, from conda-forge",
+    installer=Installer.CONDA_NVCC,
+    stage=Stage.NVCC,
+    select=lambda lock: _conda_contents(lock.compiler),
+)
+USER_WHEELS = LayerType(
+    name="packages",
+    title="Your packages",
+    comment="with their dependencies",
+    installer=Installer.PYTHON_WHEELS,
+    stage=Stage.FINAL,
+    select=_locked_in("packages"),
+)
+SDISTS = LayerType(
+    name="source",
+    title="Source packages",
+    comment="which have no wheel. Their setup.py gets no secret",
+    installer=Installer.SDISTS,
+    stage=Stage.FINAL,
+    select=_locked_in("source"),
+    has_download_stage=False,
+)
+BUILT = LayerType(
+    name="built",
+    title="Built packages",
+    comment="from the stages above",
+    installer=Installer.BUILT_WHEELS,
+    stage=Stage.FINAL,
+    select=lambda lock: _built_contents(lock, local=False),
+    has_download_stage=False,
+)
+LOCAL = LayerType(
+    name="local",
+    title="Local packages",
+    comment="in their own layer because their code changes more often",
+    installer=Installer.BUILT_WHEELS,
+    stage=Stage.FINAL,
+    select=lambda lock: _built_contents(lock, local=True),
+    has_download_stage=False,
+)
+EDITABLE = LayerType(
+    name="editable",
+    title="Editable packages",
+    comment="last, because their code changes most often",
+    installer=Installer.BUILT_WHEELS,
+    stage=Stage.FINAL,
+    select=lambda lock: _built_contents(lock, local=True, editable=True),
+    has_download_stage=False,
+)
+
+IMAGE_LAYERS = (
+    CUDA_TOOLKIT,
+    CUDA_LIBRARIES,
+    COLLECTIVES,
+    PYTHON,
+    PIP,
+    FRAMEWORK,
+    SHARED_DEPENDENCIES,
+    DEBIAN_PACKAGES,
+    NVCC,
+    USER_WHEELS,
+    SDISTS,
+    BUILT,
+    LOCAL,
+    EDITABLE,
+)
+"""Every layer that an image can have, from the most widely shared to the least."""
+
+BUILD_TOOLS = LayerType(
+    name="tools",
+    title="Build tools",
+    comment="for this stage only",
+    installer=Installer.PYTHON_WHEELS,
+    stage=Stage.SOURCE_BUILD,
+    # Its packages come from one recipe, not from the whole lock: see _build_tools_layer.
+    select=lambda lock: LayerContents("", {}),
+)
+
+
+def select_image_layers(lock: Lock) -> tuple[ImageLayer, ...]:
+    """Return the layers of a lock's image, from the base up."""
+    layers = []
+    for layer_type in IMAGE_LAYERS:
+        if layer_type.stage is Stage.NVCC and not lock.devel:
+            continue
+        contents = layer_type.select(lock)
+        if contents.listing:
+            layers.append(ImageLayer(layer_type, layer_type.name, contents))
+    return tuple(layers)
+
+
+def select_build_only_layers(lock: Lock) -> tuple[ImageLayer, ...]:
+    """Return the layers that are needed to build source packages, but are not in the image."""
+    layers = {}
+    if lock.compiler and not lock.devel:
+        layers[NVCC.name] = ImageLayer(NVCC, NVCC.name, NVCC.select(lock))
+    for recipe in lock.recipes.values():
+        if recipe.tools:
+            # Recipes with the same tools share a layer.
+            layers[recipe.tools_layer] = _build_tools_layer(recipe, lock)
+    return tuple(layers.values())
+
+
+def _build_tools_layer(recipe: Recipe, lock: Lock) -> ImageLayer:
+    """Return the layer with the build requirements of one source package."""
+    contents = _wheel_contents(recipe.tools, None)
+    if "+cu" in contents.listing:
+        contents = contents._replace(vendor_variant=lock.vendor_variant)
+    return ImageLayer(BUILD_TOOLS, recipe.tools_layer, contents)
+
+
+def seal_layers(layers: Iterable[ImageLayer]) -> tuple[ImageLayer, ...]:
+    """Return the same layers, marked as a part of the offline build of an untrusted lock."""
+    return tuple(replace(layer, sealed=True) for layer in layers)
