@@ -4,7 +4,7 @@
 
 The rows are resolve, embedded, cold, pip, again, added and six; by default, all. It needs root,
 dockerd and 75 GB of disk, starts engines of its own, and leaves nothing. Exits 1 unless every ratio
-is within its reach. docs/speed.md has the figures and the method.
+is within its reach. docs/reference/measurements.md has the figures and the method.
 """
 
 import argparse

@@ -15,7 +15,7 @@ from pathlib import Path
 import envbuild
 from envbuild.image.base_image import ensure_base
 from envbuild.image.build_image import make_build_spec
-from envbuild.image.render_context import Context
+from envbuild.image.render_context import BuildContext
 from envbuild.util.progress import SILENT
 
 ENVBUILD = [str(Path(sys.executable).with_name("envbuild"))]
@@ -140,7 +140,7 @@ class Rig:
 
     def _build(
         self,
-        context: Context,
+        context: BuildContext,
         folder: Path,
         tag: str,
         base: str | None,

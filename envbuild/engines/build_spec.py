@@ -35,7 +35,7 @@ class BuildSpec:
 
     @contextmanager
     def with_safe_secret_paths(self) -> Iterator["BuildSpec"]:
-        """Yield the same build, with links in place of secret paths that an engine would misread."""
+        """Yield the same build, with links in place of secret paths that engines misread."""
         with ExitStack() as links:
             secrets = {
                 name: links.enter_context(safe_path(path, CSV_CHARACTERS))
@@ -51,7 +51,7 @@ class BuildSpec:
         return [*arguments, "-t", self.tag, str(self.folder)]
 
     def shell_arguments(self, program: str) -> str:
-        """Return the same arguments as text for a user to paste, which can use no temporary link."""
+        """Return the same arguments as text for a user to paste, without temporary links."""
         arguments = self._option_flags()
         redirections = []
         for descriptor, (name, path) in enumerate(self.secrets.items(), start=3):

@@ -45,14 +45,14 @@ def install_tool(
         if not started_marker.exists():
             home.refuse_foreign(prefix)
         progress.step(f"Installing {name} from conda-forge")
-        packages = conda_forge.solve(specs, sources)
+        packages = conda_forge.solve_conda_packages(specs, sources)
         size = sum(package.size for package in packages)
         home.require_space(prefix.parent, size * _DISK_PER_DOWNLOADED_BYTE, f"Installing {name}")
         progress.note(f"Installing {name} ({human_size(size)}) in {prefix}, for envbuild alone.")
-        # conda writes the prefix into the programs, so they cannot be installed elsewhere and moved.
+        # conda writes the prefix into the programs, so they must be installed in place.
         started_marker.touch()
         shutil.rmtree(prefix, ignore_errors=True)
-        conda_forge.install(packages, prefix, sources)
+        conda_forge.install_conda_packages(packages, prefix, sources)
         (prefix / _COMPLETE_MARKER).touch()
         started_marker.unlink()
         return prefix

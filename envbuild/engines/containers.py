@@ -70,7 +70,7 @@ class ContainerOperations(ImageOperations):
             except APIError:
                 if not timer.finished.is_set():
                     raise
-                return ContainerResult(_TIMED_OUT, "", f"timed out after {job.time_limit:g} s")
+                return ContainerResult(_TIMED_OUT, "", f"no end after {job.time_limit:g} s")
             finally:
                 timer.cancel()
 
@@ -116,7 +116,7 @@ class ContainerOperations(ImageOperations):
     run_capped = run_with_limits  # ALIAS
 
     def run_attached(self, job: ContainerJob, *, terminal: bool) -> int:
-        """Run a job on this process's stdin and stdout, with no time limit. Return its exit code."""
+        """Run a job on this process's stdin and stdout, untimed, and return its exit code."""
         with self._create_container(job, stdin_open=True, tty=terminal) as name:
             with self.api() as api:
                 _copy_files_in(api, name, job)

@@ -65,7 +65,7 @@ def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
 
 
 def select_idle_steps(steps: list[CachedStep], marker: str, keep: Set[str]) -> set[str]:
-    """Return the ids of the idle steps that contain a marker, and of the idle steps built on them."""
+    """Return the ids of the idle steps that contain a marker, and of their idle descendants."""
     idle = [step for step in steps if step.is_idle]
     selected = {step.id for step in idle if marker in step.description and step.id not in keep}
     while True:

@@ -70,7 +70,7 @@ class Engine(ContainerOperations):
 
     @abstractmethod
     def prune_all_builds(self, marker: str) -> None:
-        """Prune the build cache, and also remove what killed builds left. No build may be running."""
+        """Prune the build cache, and what killed builds left. No build may be running."""
 
     def list_idle_steps(self) -> Set[str]:
         """Return the ids of the cached build steps that no image and no running build uses."""
@@ -98,8 +98,14 @@ class Engine(ContainerOperations):
                 raise subprocess.CalledProcessError(status, command[0])
 
 
-from envbuild.engines.container_job import ContainerJob as Job  # ALIAS  # noqa  # fmt: skip
-from envbuild.engines.container_job import ContainerResult as Outcome  # ALIAS  # noqa  # fmt: skip
-from envbuild.engines.containers import ContainerStartError as StartError  # ALIAS  # noqa  # fmt: skip
+from envbuild.engines.container_job import ContainerJob as _ContainerJob  # ALIAS  # noqa  # fmt: skip
+
+Job = _ContainerJob  # ALIAS
+from envbuild.engines.container_job import ContainerResult as _ContainerResult  # ALIAS  # noqa  # fmt: skip
+
+Outcome = _ContainerResult  # ALIAS
+from envbuild.engines.containers import ContainerStartError as _ContainerStartError  # ALIAS  # noqa  # fmt: skip
+
+StartError = _ContainerStartError  # ALIAS
 from envbuild.engines.gpu.gpu_access import GpuRequest as GpuRequest  # ALIAS  # noqa  # fmt: skip
 from envbuild.engines.images import Image as Image  # ALIAS  # noqa  # fmt: skip

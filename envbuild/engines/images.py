@@ -138,7 +138,7 @@ class ImageOperations(EngineConnection):
         return self._platform_flags()
 
     def _protect_temporary_files(self) -> AbstractContextManager[None]:
-        """Keep other envbuild processes from cleaning up the engine's temporary copies of layers."""
+        """Keep other envbuild processes from deleting the engine's temporary copies of layers."""
         return nullcontext()
 
 

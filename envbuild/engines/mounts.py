@@ -22,7 +22,7 @@ _ALWAYS_UNSAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")
 
 
 class Volume(NamedTuple):
-    """The parts of a value of Docker's ``-v``, kept separate since the source may contain a colon."""
+    """The parts of a value of Docker's ``-v``, separate since the source may contain a colon."""
 
     source: str
     target: str

@@ -49,7 +49,7 @@ class ResourceLimits(Struct, frozen=True):
 
     @classmethod
     def defaults(cls, engine_info: Mapping[str, Any]) -> "ResourceLimits":
-        """Return limits of half the memory and three quarters of the CPUs of an engine's machine."""
+        """Return limits of half the memory and three quarters of the CPUs of the engine's host."""
         cpus = int(engine_info["NCPU"])
         pids = max(_MIN_DEFAULT_PIDS, cpus * _PIDS_PER_CPU)
         return cls(int(engine_info["MemTotal"]) // 2, cpus * 0.75, pids)
@@ -111,7 +111,7 @@ class ResourceLimits(Struct, frozen=True):
         return unenforced
 
     def find_reached(self, cgroup: str, seconds: float, *, oom_killed: bool) -> list[LimitName]:
-        """Return the limits that a run reached, given its duration and its final ``PRINT_CGROUP``."""
+        """Return the limits that a run reached, from its duration and its final counters."""
         # cgroup v2 counts microseconds, and v1 counts nanoseconds.
         throttled_seconds = _read_counter(cgroup, r"cpu\.stat throttled_usec") / 1e6
         throttled_seconds += _read_counter(cgroup, r"cpu\.stat throttled_time") / 1e9

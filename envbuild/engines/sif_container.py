@@ -127,7 +127,10 @@ class SifImage:
         }
         for name, value in variables.items():
             env[f"{self.apptainer.prefix}ENV_{name}"] = value
-        with self._scratch_folder() as scratch, safe_path(Path(scratch), UNSAFE_IN_SIF_MOUNTS) as work:
+        with (
+            self._scratch_folder() as scratch,
+            safe_path(Path(scratch), UNSAFE_IN_SIF_MOUNTS) as work,
+        ):
             temporary_home = work / "tmp/home"
             temporary_home.mkdir(parents=True)
             if flags is None:

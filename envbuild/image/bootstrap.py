@@ -17,7 +17,9 @@ from envbuild.util.process import capture, last_line, streamed
 
 _SUITE = "bookworm"
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
-_DEFAULT_HINT = "Check apt's sources or set ENVBUILD_APT_MIRROR, or name a base in ENVBUILD_BASE_IMAGE."
+_DEFAULT_HINT = (
+    "Check apt's sources or set ENVBUILD_APT_MIRROR, or name a base in ENVBUILD_BASE_IMAGE."
+)
 
 # The result must not name this machine or its mirror. It gets apt's example sources.list instead,
 # which names Debian's own servers.
@@ -48,7 +50,12 @@ def bootstrap_debian(folder: Path, sources: Sources) -> Path:
 
 def _run_mmdebstrap(archive: Path, folder: Path, sources: Sources) -> None:
     mirror = find_debian_mirror()
-    env = {**os.environ, **sources.proxies, "SOURCE_DATE_EPOCH": str(BUILD_TIMESTAMP), "LC_ALL": "C"}
+    env = {
+        **os.environ,
+        **sources.proxies,
+        "SOURCE_DATE_EPOCH": str(BUILD_TIMESTAMP),
+        "LC_ALL": "C",
+    }
     if mirror.proxy:
         env["http_proxy"] = mirror.proxy
     tools = _download_mmdebstrap(folder, env, sources)

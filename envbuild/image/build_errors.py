@@ -19,7 +19,7 @@ class _KnownFailure(NamedTuple):
 _DISK_FULL = _KnownFailure(DISK_FULL, DISK_HINT, UnavailableError)
 _HASH_MISMATCH = _KnownFailure(
     r"[Hh]ash mismatch|DO NOT MATCH THE HASHES",
-    "A file differs from the one that was locked. If the download was damaged, run the same "
+    "A file is not the one that was locked. If the download was damaged, run the same "
     "command. If the file was changed on purpose, use --upgrade.",
 )
 _UNKNOWN_DEBIAN_PACKAGE = _KnownFailure(

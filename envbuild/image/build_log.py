@@ -197,7 +197,7 @@ class BuildLog:
             self._progress.step(title)
 
     def _failure_lines(self, step: _BuildStep) -> list[str]:
-        """Return the step's output and the engine's reason, which a cleanup error never replaces."""
+        """Return the step's output and the engine's reason. A cleanup error replaces neither."""
         lines = list(step.last_lines)
         if self._engine_reason:
             # A bare exit status adds nothing to the step's own output.

@@ -28,7 +28,7 @@ def workload_files(prefix: str) -> dict[str, bytes]:
 
 
 def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:
-    """Return the lock, its layers' listings, the scripts that its sdists need, and the workloads."""
+    """Return the lock, its layers' listings, the scripts for its sdists, and the workloads."""
     files = {FILE_NAME: lock.dumps()}
     for layer in (*layers, *select_build_only_layers(lock)):
         if layer.listing_file:

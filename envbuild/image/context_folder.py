@@ -89,7 +89,7 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
 
 
 def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[str, Path]:
-    """Return the installers' own packages that are in local folders, by their path in the context."""
+    """Return the installers' own packages from local folders, by their path in the context."""
     paths = {}
     wheel_pins = context.files["installers/requirements.txt"].decode()
     for name, sha256, file_name in _WHEEL_PIN.findall(wheel_pins):

@@ -100,7 +100,7 @@ def _load_template() -> jinja2.Template:
 
 
 def _render_base_stages(lock: Lock) -> str:
-    """Return the stages in ``Dockerfile.base``, changed to use the lock's base image if it has one."""
+    """Return the stages in ``Dockerfile.base``, using the lock's base image if it has one."""
     text = data_path("Dockerfile.base").read_text("utf-8")
     # The first two lines only explain how to build that file on its own.
     stages = text.split("\n", 2)[2].strip()

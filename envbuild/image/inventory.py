@@ -60,9 +60,12 @@ class ListedImage(Struct, frozen=True):
     """Whether it has no name, or only its generated name and a newer image for all its requests."""
 
 
-def record_image(image: Image) -> None:
-    """Record that envbuild built an image, and that it has just been used."""
-    _update_record(image.id)
+def record_image(image: Image, *, status: str | None = None, level: str | None = None) -> None:
+    """Record that envbuild built an image, and its certificate's verdict if one is given."""
+    if status is None:
+        _update_record(image.id)
+    else:
+        _update_record(image.id, status=status, level=level)
 
 
 def record_result(
@@ -115,7 +118,9 @@ def list_images(engine: Engine) -> list[ListedImage]:
     for image, record in images_with_records:
         generated_name = _find_generated_name(image)
         has_only_generated_name = generated_name is not None and len(image.tags) == 1
-        is_replaced = bool(record.requests) and requests_with_newer_image.issuperset(record.requests)
+        is_replaced = bool(record.requests) and requests_with_newer_image.issuperset(
+            record.requests
+        )
         # An image that failed its checks replaces no older one.
         if record.status == "passed":
             requests_with_newer_image.update(record.requests)

@@ -21,7 +21,7 @@ _MISSING_IMAGE_HINT = (
 def open_image(
     ref: str, engine_choice: str | None, progress: Progress, *, pull: bool = False
 ) -> Iterator[tuple[Engine, Image]]:
-    """Yield an engine and an image in it. Only with ``pull`` is anything installed or downloaded."""
+    """Yield an engine and an image in it. Only with ``pull`` is anything installed or pulled."""
     check_image_name(ref)
     if pull:
         with find_engine(engine_choice, progress=progress) as engine:

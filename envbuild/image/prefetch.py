@@ -34,8 +34,9 @@ class UnapprovedUrlError(BadInputError):
     """The lock needs wheels from URLs that the user has not allowed."""
 
     def __init__(self, unapproved_urls: Sequence[str]) -> None:
+        url_list = ", ".join(unapproved_urls)
         super().__init__(
-            f"The lock takes wheels from outside your package indexes: {', '.join(unapproved_urls)}",
+            f"The lock takes wheels from outside your package indexes: {url_list}",
             "Allow these URLs if you trust them, or give a folder of the wheels with --find-links.",
         )
         self.urls = tuple(unapproved_urls)

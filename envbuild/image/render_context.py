@@ -98,6 +98,8 @@ def _has_vendor_base(lock: Lock, matrix: Matrix) -> bool:
 
 Context = BuildContext  # ALIAS
 render_sealed = render_untrusted  # ALIAS
-from envbuild.image.context_files import hash_files as digest_of  # ALIAS  # noqa  # fmt: skip
+from envbuild.image.context_files import hash_files as _hash_files  # ALIAS  # noqa  # fmt: skip
+
+digest_of = _hash_files  # ALIAS
 from envbuild.image.context_files import workload_files as workload_files  # ALIAS  # noqa  # fmt: skip
 from envbuild.image.labels import STACK_LABEL as STACK_LABEL  # ALIAS  # noqa  # fmt: skip

@@ -49,10 +49,11 @@ def run_in_image(
         default_mounts = []
         licence_volumes = []
     gpu_request = _request_gpus(engine, image, gpus, progress, matrix)
+    mounts = [(source, target) for source, target in default_mounts if target not in user_targets]
     job = InteractiveJob(
         image=image.id,
         command=command or ["bash"],
-        mounts=[(source, target) for source, target in default_mounts if target not in user_targets],
+        mounts=mounts,
         workdir=WORK_DIR,
         volumes=[*user_volumes, *licence_volumes],
         # A later value replaces an earlier one.
@@ -149,7 +150,9 @@ def _gpu_variables(request: GpuRequest | None, image: Image, env_flags: Sequence
         needed = request.environment(image.variables, user_variables)
     else:
         needed = NO_GPUS | user_variables
-    return [f"{name}={value}" for name, value in needed.items() if user_variables.get(name) != value]
+    return [
+        f"{name}={value}" for name, value in needed.items() if user_variables.get(name) != value
+    ]
 
 
 run = run_in_image  # ALIAS

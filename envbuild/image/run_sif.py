@@ -142,7 +142,7 @@ def _check_ports(ports: Sequence[str]) -> None:
         if port and not re.fullmatch(r"([0-9-]+)(:\1)?(/\w+)?", port):
             raise BadInputError(
                 f"Apptainer cannot map -p {port}.",
-                "A .sif shares this machine's network: make the program listen on the port you want.",
+                "A .sif shares this machine's network: make the program listen on that port.",
             )
 
 

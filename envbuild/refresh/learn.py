@@ -4,7 +4,7 @@ import datetime
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from envbuild.indexes.python_index import Index
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.matrix.schema import Build, Framework
 from envbuild.matrix.tables import Additions, Matrix, Overlay, paired, rank
 from envbuild.refresh.companions import pairings
@@ -45,7 +45,10 @@ def frameworks_named(names: Sequence[str], matrix: Matrix) -> list[Framework]:
 
 
 def learn(
-    frameworks: Sequence[Framework], matrix: Matrix, index: Index, progress: Progress = SILENT
+    frameworks: Sequence[Framework],
+    matrix: Matrix,
+    index: PackageIndexes,
+    progress: Progress = SILENT,
 ) -> Learnt:
     """Rows for the frameworks' new releases, and for cuDNN's. It writes nothing."""
     wheels, found, notes = Wheels(index), {}, []

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packaging.tags import Tag
 from packaging.version import Version
 
-from envbuild.indexes.python_index import File, Index
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.matrix.tables import recent
 from envbuild.matrix.versions import version
 
@@ -16,7 +16,7 @@ from envbuild.matrix.versions import version
 class Release(NamedTuple):
     package: str
     version: Version
-    files: tuple[File, ...]
+    files: tuple[IndexFile, ...]
     """Its wheels for x86-64 Linux."""
 
     @property
@@ -34,7 +34,7 @@ def usable(tag: Tag) -> bool:
     return cpython and (linux or tag.platform == "any")
 
 
-def releases(index: Index, package: str) -> list[Release]:
+def releases(index: PackageIndexes, package: str) -> list[Release]:
     """Oldest first, without pre-releases, yanked files and local builds such as ``+cpu``."""
     found = defaultdict(list)
     for file in sorted(index.files(package), key=lambda file: file.name):

@@ -4,7 +4,7 @@ import re
 
 from envbuild.compatibility.broken_rules import beyond_matrix
 from envbuild.compatibility.requested_frameworks import wants_of
-from envbuild.indexes.python_index import Index
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import GLOBAL, Matrix, read_overlay
 from envbuild.model.request import Request
@@ -29,7 +29,7 @@ def refresh_for_request(
     base = Matrix(matrix.folder)
     frameworks = [base.frameworks[want.framework.name] for want in wants]
     try:
-        learnt = learn(frameworks, base, Index(sources), progress)
+        learnt = learn(frameworks, base, PackageIndexes(sources), progress)
     except UnavailableError as error:
         progress.note(error.message)
         return matrix

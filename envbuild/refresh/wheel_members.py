@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.indexes.python_index import Index
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.nvidia import fatbin
 from envbuild.refresh.new_releases import Release
 
@@ -66,7 +66,7 @@ class Wheel:
 class Wheels:
     """Opens one wheel of a release, and keeps the sizes of those that it opened."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: PackageIndexes) -> None:
         self.index = index
         self.sizes: dict[str, int] = {}
 

@@ -39,6 +39,8 @@ def test_a_replays_volume_may_lie_in_a_folder_with_a_colon(monkeypatch):
     monkeypatch.chdir("12:30")
     grants = grants_of({"volume": ["data:/in:ro"], "env": None, "gpus": None, "network": False})
     with ExitStack() as links:
-        [bind] = ContainerJob("image", [], 1, volumes=grants.volumes).host_config(links, "")["binds"]
+        [bind] = ContainerJob("image", [], 1, volumes=grants.volumes).host_config(links, "")[
+            "binds"
+        ]
         source, *rest = bind.split(":")
         assert (Path(source).samefile("data"), rest) == (True, ["/in", "ro"])

@@ -2,23 +2,23 @@
 
 import pytest
 
-from envbuild.cli.options.bundle_options import _parse_memory
-from envbuild.engines.resource_limits import Limits
+from envbuild.cli.options.sandbox import parse_memory_size
+from envbuild.engines.resource_limits import ResourceLimits
 from tests.support.bundles import SAMPLE
 
-LIMITS = Limits(2**30, 1.5, 100)
+LIMITS = ResourceLimits(2**30, 1.5, 100)
 ACCEPTED = {"Memory": 2**30, "CpuQuota": 150_000, "PidsLimit": 100}
 
 
 def test_the_defaults_leave_memory_and_cpu_for_others():
-    assert Limits.defaults({"MemTotal": 2**34, "NCPU": 8}) == Limits(2**33, 6, 4096)
+    assert ResourceLimits.defaults({"MemTotal": 2**34, "NCPU": 8}) == ResourceLimits(2**33, 6, 4096)
 
 
 @pytest.mark.parametrize(
     ("text", "size"), [("512m", 2**29), ("1.5G", 3 * 2**29), ("2GiB", 2**31), ("0", 0)]
 )
 def test_memory_is_read_as_docker_reads_it(text, size):
-    assert _parse_memory(text) == size
+    assert parse_memory_size(text) == size
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.engines.build_spec import EPOCH
+from envbuild.engines.build_spec import BUILD_TIMESTAMP
 from envbuild.util.resources import data_path
 
 INSTALLERS = data_path("templates") / "installers"
@@ -17,7 +17,7 @@ INSTALLERS = data_path("templates") / "installers"
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setenv("SOURCE_DATE_EPOCH", str(EPOCH))
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", str(BUILD_TIMESTAMP))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def load(name):
@@ -31,7 +31,7 @@ def script(monkeypatch):
 
 def test_the_steps_and_podman_agree_on_the_time():
     found = re.findall(r"SOURCE_DATE_EPOCH=(\d+)", (INSTALLERS / "sources.sh").read_text())
-    assert found == [str(EPOCH)]
+    assert found == [str(BUILD_TIMESTAMP)]
 
 
 def test_a_set_that_holds_none_is_written_in_a_fixed_order(script):

@@ -8,7 +8,7 @@ from msgspec import structs
 from envbuild import pipeline
 from envbuild.image.render_context import render
 from envbuild.indexes.apt_mirror import DebianMirror
-from envbuild.indexes.installer_environment import apt_secret, build_secret
+from envbuild.indexes.installer_environment import make_apt_secret, make_sources_secret
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import read_lock
 from envbuild.model.target import Target
@@ -58,8 +58,8 @@ def test_a_base_that_the_lock_names_gets_no_login_for_an_index(lock):
     on_base = [secrets for secrets, _, base in steps if base == "${IMAGE_BASE}"]
     assert on_base == [["apt", "ca"], ["apt", "ca"]]
     sources = Sources(index_url="https://me:hunter2@index.example", proxies={"no_proxy": "a"})
-    whole = build_secret(sources, DebianMirror("http://mirror.example", None, None))
-    assert apt_secret(whole) == b"no_proxy=a\nNO_PROXY=a\nAPT_MIRROR=http://mirror.example\n"
+    whole = make_sources_secret(sources, DebianMirror("http://mirror.example", None, None))
+    assert make_apt_secret(whole) == b"no_proxy=a\nNO_PROXY=a\nAPT_MIRROR=http://mirror.example\n"
 
 
 def test_a_lock_that_sets_a_foreign_variable_is_refused_by_make_too(sample_lock):

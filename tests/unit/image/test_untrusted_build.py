@@ -8,12 +8,12 @@ import pytest
 from msgspec import structs
 
 from envbuild.image import disk_space
-from envbuild.image.prefetch import UnapprovedUrlError, fetch_files
-from envbuild.image.render_context import render, render_sealed
-from envbuild.image.untrusted_build import build_sealed
+from envbuild.image.prefetch import UnapprovedUrlError, prefetch_locked_files
+from envbuild.image.render_context import render, render_untrusted
+from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.indexes.python_index import vendor_index
+from envbuild.indexes.python_index import find_pytorch_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import shipped
 from envbuild.model.lock import Wheel
@@ -50,7 +50,7 @@ def lock_of(sample_lock):
 
 
 def fetched(lock, progress=SILENT, **sources):
-    found = fetch_files(lock, Sources(**sources), progress)
+    found = prefetch_locked_files(lock, Sources(**sources), progress)
     return {place: path.read_bytes() for place, path in found.items()}
 
 
@@ -119,8 +119,8 @@ def test_a_wheel_counts_on_the_engines_disk_as_what_it_unpacks_to(lock_of, tmp_p
         with zipfile.ZipFile(wheel, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("one/data", code)
         files = {f"layers/packages/{wheel.name}": wheel}
-        context = render_sealed(lock_of(wheel), shipped())[1]
-        return disk_space.space_needed(Empty(), context, no_cache=False, files=files)
+        context = render_untrusted(lock_of(wheel), shipped())[1]
+        return disk_space.estimate_build_space(Empty(), context, no_cache=False, files=files)
 
     assert needed(bytes(10**7)) - needed(b"") == pytest.approx(10**7, rel=0.01)
 
@@ -166,7 +166,7 @@ def test_a_vendors_build_comes_from_its_index(lock_of, index, elsewhere):
 
 
 def test_uv_names_the_vendors_index_without_asking_it():
-    assert re.fullmatch(r"https://[a-z.]+/whl/cu126", vendor_index(Sources(), "cu126"))
+    assert re.fullmatch(r"https://[a-z.]+/whl/cu126", find_pytorch_index_url(Sources(), "cu126"))
 
 
 def test_a_login_for_https_is_not_sent_to_a_locks_plain_url(lock_of, index):
@@ -174,23 +174,28 @@ def test_a_login_for_https_is_not_sent_to_a_locks_plain_url(lock_of, index):
     url = f"http://127.0.0.1:{index.server_port}/one/{wheel.name}"
     sources = Sources(index.url.replace("http", "https"), no_index=True, wheel_urls=(url,))
     with pytest.raises(UnavailableError, match="401"):
-        fetch_files(lock_of(wheel), sources, SILENT)
-    assert fetch_files(lock_of(wheel), replace(sources, index_url=index.url), SILENT)
+        prefetch_locked_files(lock_of(wheel), sources, SILENT)
+    assert prefetch_locked_files(lock_of(wheel), replace(sources, index_url=index.url), SILENT)
 
 
 def test_the_trusted_build_holds_nothing_of_the_lock_but_its_debian_packages(sample_lock):
     other = structs.replace(sample_lock, conda=sample_lock.conda[:1], wheels=())
-    assert render_sealed(sample_lock, shipped())[0].files == render_sealed(other, shipped())[0].files
-    trusted, sealed = render_sealed(structs.replace(sample_lock, apt=("tree",)), shipped())
+    assert (
+        render_untrusted(sample_lock, shipped())[0].files
+        == render_untrusted(other, shipped())[0].files
+    )
+    trusted, sealed = render_untrusted(structs.replace(sample_lock, apt=("tree",)), shipped())
     assert b"apt.sh tree" in trusted.files["Dockerfile"]
     assert not re.search(rb"type=secret|apt\.sh", sealed.files["Dockerfile"])
 
 
 def test_a_sealed_layer_is_not_counted_on_for_an_ordinary_image(sample_lock):
-    assert not set(render(sample_lock).layer_digests) & set(render_sealed(sample_lock, shipped())[1].layer_digests)
+    assert not set(render(sample_lock).layer_digests) & set(
+        render_untrusted(sample_lock, shipped())[1].layer_digests
+    )
 
 
 def test_a_variable_that_no_framework_sets_is_refused(sample_lock):
     lock = structs.replace(sample_lock, variables={"LD_PRELOAD": "/x.so", "XLA_FLAGS": "-x"})
     with pytest.raises(BadInputError, match="sets LD_PRELOAD in the image"):
-        build_sealed(lock, None, Sources(), matrix=shipped())
+        build_untrusted(lock, None, Sources(), matrix=shipped())

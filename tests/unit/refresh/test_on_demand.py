@@ -5,7 +5,7 @@ import pytest
 
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import read_lock
-from envbuild.verification.framework_info import subject_in
+from envbuild.verification.framework_info import framework_info_from_lock
 from tests.support.daemons import free_port
 from tests.support.ranged import wheel_bytes
 from tests.unit.refresh.vendors import add_torch
@@ -52,7 +52,9 @@ def test_its_lock_serves_on_a_machine_without_the_overlay(cli, newer, monkeypatc
     reply = cli("render", "--lock", "first/envbuild.lock", "--gpu", "T4", "-o", "second")
     assert reply.code == 0, reply.err
     assert Path("second/Dockerfile").read_text() == Path("first/Dockerfile").read_text()
-    subject = subject_in(read_lock(Path("first/envbuild.lock")), load_matrix().frameworks["torch"])
+    subject = framework_info_from_lock(
+        read_lock(Path("first/envbuild.lock")), load_matrix().frameworks["torch"]
+    )
     assert (subject.build, subject.essential) == (None, ("torch/lib/libtorch_cuda.so",))
 
 
