@@ -8,6 +8,7 @@ import pytest
 
 from envbuild import workloads
 from tests.support import tools
+from tests.support.marks import large
 
 SHARED = {"import", "matmul", "conv", "unet", "lenet", "elementwise", "batchnorm"}
 
@@ -15,7 +16,7 @@ SHARED = {"import", "matmul", "conv", "unet", "lenet", "elementwise", "batchnorm
 @pytest.mark.parametrize(
     ("packages", "more"),
     [
-        ("tensorflow-cpu==2.20.0", {"train", "half", "conv3d", "keras"}),
+        pytest.param("tensorflow-cpu==2.20.0", {"train", "half", "conv3d", "keras"}, marks=large),
         ("jax==0.7.2", {"train", "half", "conv3d"}),
         ("onnxruntime==1.23.2", set()),
     ],

@@ -3,6 +3,7 @@ import tarfile
 import pytest
 
 from tests.support.daemons import free_port
+from tests.support.marks import large
 from tests.support.user import statuses
 
 
@@ -36,7 +37,7 @@ def test_the_base_is_bootstrapped_where_none_does(user):
     assert "bookworm" in user.engine(*command)
 
 
-@pytest.mark.large
+@large
 def test_an_image_is_built_on_the_users_own_base(docker, small, registry):
     name = f"{registry}/team/base:1"
     start = docker.json("make", *small)["image"]["ref"]
@@ -51,6 +52,7 @@ def test_an_image_is_built_on_the_users_own_base(docker, small, registry):
     docker.engine("rmi", name)
 
 
+@large
 def test_a_closed_network_renders_matlab_and_pulls_nothing(docker, tmp_path):
     assert docker.json("render", "matlab", "-o", tmp_path)["stack"]["frameworks"].keys() == {
         "matlab"

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.bundles import edited, members_of, pack, resealed, tar_of
+from tests.support.marks import embedded_is_large, large
 from tests.support.wheels import write_wheel
 
 SURVEY = """
@@ -37,6 +38,7 @@ def repro(user, *arguments, command=("python", "bug.py"), name="bug.tar.gz"):
     return user("repro", *arguments, "-o", name, "--json", "--", *command)
 
 
+@embedded_is_large
 def test_a_replay_is_confined_and_carries_no_credential(user, small, image, index, tmp_path):
     planted = ["in-the-environment", "in-a-dotenv-file", "of-a-proxy", index.password]
     (tmp_path / "bug.py").write_text(SURVEY)
@@ -72,6 +74,7 @@ def test_a_replay_is_confined_and_carries_no_credential(user, small, image, inde
     assert [secret for secret in planted if secret.encode() in everything] == []
 
 
+@embedded_is_large
 def test_a_shell_and_what_is_granted(user, small, image, tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/mine").write_text("password: not-for-them\n")
@@ -153,6 +156,7 @@ def test_a_hang_is_a_failure_too(docker, small, tmp_path):
     assert "cut off" in user("replay", "bug.tar.gz", "--time-limit", "0.1", code=1).stdout
 
 
+@large
 def test_an_enclosed_image_needs_no_network_and_renames_nothing(user, small, image, tmp_path):
     user = in_folder(user, tmp_path)
     command = ["python", "-c", "import ebtest_greeting as g; g.absent"]
@@ -170,7 +174,7 @@ def test_an_enclosed_image_needs_no_network_and_renames_nothing(user, small, ima
     (tmp_path / "bug.tar").unlink()
 
 
-@pytest.mark.large
+@large
 def test_the_readmes_commands_run_it_with_plain_docker(docker, story, tmp_path):
     user = in_folder(docker, tmp_path)
     user.run("tar", "xf", story.folder / "bug.tar.gz")
@@ -185,7 +189,7 @@ def test_the_readmes_commands_run_it_with_plain_docker(docker, story, tmp_path):
     user.engine("rmi", "bug")
 
 
-@pytest.mark.large
+@large
 def test_numpy_float_from_one_engine_to_the_other(docker, embedded, tmp_path):
     (tmp_path / "bug.py").write_text("import numpy\nnumpy.float(1)\n")
     sender = in_folder(embedded, tmp_path)
@@ -201,7 +205,7 @@ def test_numpy_float_from_one_engine_to_the_other(docker, embedded, tmp_path):
     assert len(found["tried"]) <= 2 + 5
 
 
-@pytest.mark.large
+@large
 def test_a_bug_from_a_virtual_environment(docker, tmp_path):
     user = in_folder(docker, tmp_path)
     user.run(sys.executable, "-m", "venv", "venv")

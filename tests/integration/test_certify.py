@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from junitparser import Failure, JUnitXml
 
+from tests.support.marks import large
 from tests.support.plans import Project, eventually, statuses, with_gpus
 from tests.support.user import check
 from tests.support.wheels import Index
@@ -148,6 +149,7 @@ def test_one_image_is_certified_on_every_target(project, small):
     assert "no image absent:1" in project.user("certify", "--image", "absent:1", code=2).stderr
 
 
+@large
 def test_finished_images_go_when_the_disk_is_low_but_not_those_that_make_gave(project, small):
     made = project.user.json("make", *small)["image"]["ref"]
     for version in ("4.0", "5.0"):

@@ -8,6 +8,7 @@ from envbuild import find_engine, verify
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.projects.project_file import OwnCheck
 from envbuild.verification.project_checks import run_checks
+from tests.support.marks import embedded_is_large
 from tests.support.user import check, statuses
 
 
@@ -19,6 +20,7 @@ def project(user, folder, index, *checks):
     return replace(user, folder=folder.parent), "--project", folder, "--extra-index-url", index.url
 
 
+@embedded_is_large
 def test_they_run_in_the_projects_folder_and_a_failure_withholds_the_tag(
     no_gpu, user, index, tmp_path
 ):

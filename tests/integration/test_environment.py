@@ -9,6 +9,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.locking.from_env.environment_lock import carry
 from envbuild.model.request import Request
 from tests.support import daemons
+from tests.support.marks import large
 from tests.support.user import failures
 
 LISTING = """
@@ -55,7 +56,7 @@ def test_an_image_has_an_environments_versions(docker, imaged, tmp_path):
     assert there[1].replace("('chardet', '5.2.0'), ", "") == here[1]
 
 
-@pytest.mark.large
+@large
 @pytest.mark.parametrize(
     ("packages", "failing"),
     [
@@ -70,7 +71,7 @@ def test_python_and_every_package_are_the_same(docker, imaged, tmp_path, package
     assert list(failures(certificate)) == ([failing] if failing else [])
 
 
-@pytest.mark.large
+@large
 def test_nvidias_wheels_are_carried(docker, imaged, tmp_path):
     folder = venv_with(docker, tmp_path / "env", f"{CUPY} nvidia-cuda-nvrtc-cu12==12.2.140")
     certificate, left, here, there = imaged(folder, code=None)
@@ -78,7 +79,7 @@ def test_nvidias_wheels_are_carried(docker, imaged, tmp_path):
     assert certificate["stack"]["cuda"] == "12.2"
 
 
-@pytest.mark.large
+@large
 def test_a_conda_environment_becomes_wheels(docker, imaged, tmp_path):
     daemons.need(shutil.which("micromamba"), "micromamba")
     create = ("micromamba", "create", "-qy", "-r", tmp_path / "root", "-c", "conda-forge")

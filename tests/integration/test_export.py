@@ -15,6 +15,7 @@ import pytest
 
 from scripts import certificate_schema
 from tests.support import gpu
+from tests.support.marks import embedded_is_large, large
 from tests.support.sbom import packages_in
 from tests.support.user import failures, statuses
 
@@ -54,6 +55,7 @@ def test_a_tar_file_loads_under_the_name_given_and_no_other(user, tiny, tmp_path
     assert result["image"]["id"][7:] in user.engine("image", "inspect", "--format={{.Id}}", "tiny")
 
 
+@embedded_is_large
 def test_an_export_replaces_only_an_unedited_export(user, tiny, tmp_path):
     path = tmp_path / "tiny.tar"
     user("export", tiny, "-o", path)
@@ -65,6 +67,7 @@ def test_an_export_replaces_only_an_unedited_export(user, tiny, tmp_path):
     assert sha256(path) == edited
 
 
+@embedded_is_large
 def test_a_refused_sbom_leaves_the_old_files(user, tiny, tmp_path):
     (folder := tmp_path / "out").mkdir()
     (folder / "old.tar").write_text("old")
@@ -73,7 +76,7 @@ def test_a_refused_sbom_leaves_the_old_files(user, tiny, tmp_path):
     assert {path.name: path.read_text() for path in folder.iterdir()} == {"old.tar": "old"}
 
 
-@pytest.mark.large
+@large
 def test_each_engine_loads_the_others_file(docker, embedded, small, tmp_path):
     for sender, recipient in ((docker, embedded), (embedded, docker)):
         name = f"sent:{sender.env['ENVBUILD_ENGINE']}"
@@ -200,7 +203,7 @@ def test_the_driver_comes_through_nv(embedded, cluster, tmp_path, no_gpu):
     assert look("device=2,0", "CUDA_VISIBLE_DEVICES") == "2,0\n"
 
 
-@pytest.mark.large
+@large
 def test_a_user_who_is_not_root_needs_nothing_more(embedded, exported):
     python = shutil.which(f"python3.{sys.version_info.minor}", path=os.defpath)
     if os.geteuid() != 0 or not python:

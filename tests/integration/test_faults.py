@@ -17,10 +17,9 @@ from tests.support.faults import (
     mounted,
     own_hosts,
 )
+from tests.support.marks import embedded_is_large, large
 from tests.support.plans import eventually
 from tests.support.wheels import write_wheel
-
-large = pytest.mark.large
 
 
 @pytest.fixture
@@ -38,6 +37,7 @@ def wanted(user, small, image, faulty, tmp_path):
     return arguments
 
 
+@embedded_is_large
 def test_a_build_names_each_fault_of_its_index_and_then_succeeds(user, wanted, faulty):
     cases = [(fault, "whl", 3, advice) for fault, advice in ADVICE.items()]
     cases += [(401, "frail/$", 3, "login"), ("garble", "whl", 1, "not the one that was locked")]
@@ -53,7 +53,10 @@ def test_a_build_names_each_fault_of_its_index_and_then_succeeds(user, wanted, f
 
 
 @pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=large)], ids=lambda n: n.name
+)
+@embedded_is_large
 def test_a_build_ends_with_its_envbuild(user, wanted, faulty, number):
     with faulty.failing("stall", "whl"), user.start("make", *wanted) as process:
         eventually(faulty.held.is_set, process)
@@ -66,6 +69,7 @@ def test_a_build_ends_with_its_envbuild(user, wanted, faulty, number):
     assert leftovers(user) == []
 
 
+@embedded_is_large
 def test_prune_waits_for_a_build_or_leaves_it_alone(user, wanted, faulty):
     with faulty.failing("stall", "whl", times=1), user.start("make", *wanted) as process:
         eventually(faulty.held.is_set, process)
@@ -110,6 +114,7 @@ def test_every_cached_file_may_be_damaged(user, small, image, faulty, tmp_path):
         assert user.json("make", *small)["image"]["ref"] == image
 
 
+@embedded_is_large
 def test_a_proxy_an_authority_a_password_and_a_read_only_folder(user, small, image, tmp_path):
     odd = tmp_path / "Données de José, 2 (copie)"
     odd.mkdir()

@@ -12,10 +12,11 @@ import pytest
 
 from tests.support import daemons
 from tests.support.faults import FaultyIndex, filled, leftovers, mounted
+from tests.support.marks import large
 from tests.support.plans import eventually
 from tests.support.user import new_user, with_podman
 
-pytestmark = [pytest.mark.large, pytest.mark.timeout(3600)]
+pytestmark = [large, pytest.mark.timeout(3600)]
 
 _DISK = "size=5g,mode=755"
 _SLOW_IMPORT = "import time; time.sleep(4)"

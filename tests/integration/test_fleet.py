@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support.daemons import free_port
+from tests.support.marks import large
 from tests.support.plans import Project, eventually, statuses, with_gpus
 from tests.support.projects import write_folder
 from tests.support.wheels import Index
@@ -105,7 +106,7 @@ def test_a_plan_is_finished_though_a_worker_is_killed(docker, fleet, survivor, p
     assert all(cell["resumed"] for cell in project.certify(*fleet.flags).values())
 
 
-@pytest.mark.large
+@large
 def test_a_worker_gets_a_large_file_whole_and_an_ignored_one_only_by_name(fleet, survivor, project):
     data = random.Random(0).randbytes(9 * 2**20)
     (project.folder / "data.bin").write_bytes(data)
@@ -117,6 +118,7 @@ def test_a_worker_gets_a_large_file_whole_and_an_ignored_one_only_by_name(fleet,
     project.certify(*fleet.flags, "--include", "helper.py")
 
 
+@large
 def test_a_worker_that_joins_late_shares_the_work_and_its_error_is_tried_elsewhere(
     docker, fleet, survivor, project
 ):
@@ -132,6 +134,7 @@ def test_a_worker_that_joins_late_shares_the_work_and_its_error_is_tried_elsewhe
     assert {cell["worker"] for cell in project.results().values()} == {"survivor"}
 
 
+@large
 def test_a_cell_goes_to_its_gpu_and_ends_with_the_reason_when_that_is_gone(
     docker, fleet, survivor, project, tmp_path
 ):

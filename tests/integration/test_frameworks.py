@@ -5,35 +5,74 @@ import json
 import pytest
 from packaging.version import Version
 
+from tests.support.marks import large
 from tests.support.plain import append
 from tests.support.user import causes, check, failures, statuses
 
+T4 = ("--gpu", "T4", "--driver", "580")
+# The README's first command. It takes the matrix's newest release, and downloads 3 GB.
+NEWEST_TORCH = ("torch",)
+# The last wheel that carries all of its CUDA, in 0.8 GB.
+SMALL_TORCH = ("torch==1.12.1", "numpy<2")
+
+small_and_newest = pytest.mark.parametrize(
+    "torch_request",
+    [pytest.param(SMALL_TORCH, id="small"), pytest.param(NEWEST_TORCH, id="newest", marks=large)],
+)
+
 
 @pytest.fixture(scope="module")
-def torch(docker):
-    # The newest release that is known to be on the default index, so this follows the matrix.
-    certificate = docker.json("make", "torch", "--gpu", "T4", "--driver", "580")
-    yield certificate
-    docker("prune", certificate["image"]["ref"])
+def make_torch(docker):
+    """Return the certificate of an image for a T4. Each image is made once."""
+    certificates = {}
+
+    def make(requirements):
+        if requirements not in certificates:
+            certificates[requirements] = docker.json("make", *requirements, *T4)
+        return certificates[requirements]
+
+    yield make
+    for certificate in certificates.values():
+        docker("prune", certificate["image"]["ref"])
 
 
+@pytest.fixture
+def torch_request():
+    return NEWEST_TORCH
+
+
+@pytest.fixture
+def torch(make_torch, torch_request):
+    return make_torch(torch_request)
+
+
+@small_and_newest
 def test_torch_reaches_cpu_and_says_that_no_gpu_ran(no_gpu, torch):
     assert (torch["status"], torch["level"], torch["host"]["gpu"]) == ("passed", "cpu", None)
     assert {"torch kernels", "torch conv", "torch train"} <= set(statuses(torch))
     assert any("GPU" in line for line in torch["not_tested"])
 
 
+@small_and_newest
 def test_torch_reports_the_cuda_on_its_certificate(docker, torch):
     found = docker.python(torch["image"]["ref"], "import torch; print(torch.version.cuda)")
     assert found == torch["stack"]["cuda"]
 
 
-def test_requiring_a_gpu_where_there_is_none_fails(no_gpu, docker, torch):
-    flags = ("--gpu", "T4", "--driver", "580", "--require", "gpu")
-    certificate = docker.json("make", "torch", *flags, code=1)
+@small_and_newest
+def test_requiring_a_gpu_where_there_is_none_fails(no_gpu, docker, torch_request, torch):
+    certificate = docker.json("make", *torch_request, *T4, "--require", "gpu", code=1)
     assert (certificate["level"], causes(certificate)) == ("cpu", ["driver-unavailable"])
 
 
+def test_the_binaries_show_that_an_old_torch_has_no_kernels_for_ampere(docker, make_torch):
+    image = make_torch(SMALL_TORCH)["image"]["ref"]
+    certificate = docker.json("verify", image, "--gpu", "RTX 3090", code=1)
+    assert certificate["level"] == "built"
+    assert failures(certificate)["torch kernels"] == "arch-unsupported"
+
+
+@large
 def test_the_binaries_show_that_torch_has_left_pascal(docker, torch):
     certificate = docker.json("verify", torch["image"]["ref"], "--gpu", "GTX 1080 Ti", code=1)
     assert certificate["level"] == "built"
@@ -42,8 +81,15 @@ def test_the_binaries_show_that_torch_has_left_pascal(docker, torch):
     )
 
 
-def test_without_its_lock_cuda_13_fails_driver_550_and_each_spoilt_workload_fails_alone(
-    no_gpu, docker, plain, torch
+@pytest.mark.parametrize(
+    ("torch_request", "old_driver"),
+    [
+        pytest.param(SMALL_TORCH, "418", id="small"),
+        pytest.param(NEWEST_TORCH, "550", id="newest", marks=large),
+    ],
+)
+def test_without_its_lock_an_old_driver_fails_and_each_spoilt_workload_fails_alone(
+    no_gpu, docker, plain, torch, old_driver
 ):
     spoilt = append(
         f"/opt/env/lib/python{torch['stack']['python']}/site-packages/torch/__init__.py",
@@ -54,7 +100,7 @@ def test_without_its_lock_cuda_13_fails_driver_550_and_each_spoilt_workload_fail
         "nn.functional.max_pool2d = lambda *_: _o.kill(_o.getpid(), 9)",
     )
     image = plain.build(torch["image"]["ref"], "RUN rm -r /opt/envbuild", spoilt)
-    flags = ("--gpu", "T4", "--driver", "550", "--time-limit", "20")
+    flags = ("--gpu", "T4", "--driver", old_driver, "--time-limit", "20")
     certificate = docker.json("verify", image, *flags, code=1)
     assert certificate["stack"] == torch["stack"]
     assert failures(certificate) == {
@@ -69,13 +115,14 @@ def test_without_its_lock_cuda_13_fails_driver_550_and_each_spoilt_workload_fail
     assert check(certificate, "torch train")["peak_memory"] > 1e7
 
 
+@large
 def test_without_its_lock_a_deleted_cudnn_is_found(docker, plain, torch):
     image = plain.build(torch["image"]["ref"], "RUN rm /opt/cuda/nvidia/cudnn/lib/libcudnn*")
     certificate = docker.json("verify", image, "--ignore-lock", "--gpu", "T4", code=1)
     assert set(causes(certificate)) == {"library-missing"}
 
 
-@pytest.mark.large
+@large
 def test_the_workloads_and_torch_compile_run_without_envbuild_as_any_user(docker, torch):
     workloads = ("python", "/opt/envbuild/workloads", "--workloads=full")
     output = docker.engine(
@@ -84,7 +131,7 @@ def test_the_workloads_and_torch_compile_run_without_envbuild_as_any_user(docker
     assert ["passed", "torch", "compile"] in [line.split()[:3] for line in output.splitlines()]
 
 
-@pytest.mark.large
+@large
 def test_cupy_compiles_for_the_target_and_stops_at_audited(no_gpu, embedded, tmp_path):
     stack = ("cupy==13.6.0", "--python", "3.12", "--cuda", "12.6", "--gpu", "V100")
     embedded("render", *stack, "-o", tmp_path)
@@ -100,7 +147,7 @@ def test_cupy_compiles_for_the_target_and_stops_at_audited(no_gpu, embedded, tmp
     assert embedded.json("verify", image, "--require", "cpu", code=1)["level"] == "audited"
 
 
-@pytest.mark.large
+@large
 def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker, plain):
     certificate = docker.json("make", "theano", "keras", "--python", "2.7", "--gpu", "K40c")
     assert (certificate["level"], certificate["stack"]["cuda"]) == ("cpu", "10.2")
@@ -118,7 +165,7 @@ def test_a_stack_of_2017_runs_on_python_2_with_condas_cuda(no_gpu, docker, plain
     docker("prune", certificate["image"]["ref"])
 
 
-@pytest.mark.large
+@large
 def test_keras_is_run_where_only_tensorflow_has_its_public_names(no_gpu, docker):
     certificate = docker.json("make", "tensorflow", "--as-of", "2021-06-01", "--gpu", "V100")
     assert certificate["stack"]["frameworks"] == {"tensorflow": "2.5.0"}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.bundles import members_of
+from tests.support.marks import large
 from tests.support.projects import package, write_folder
 from tests.support.user import check
 
@@ -37,7 +38,7 @@ def test_a_rendered_context_has_large_files_and_of_the_ignored_only_the_named(au
     assert modules == [f"source/ebtest_ignoring/{name}" for name in kept]
 
 
-@pytest.mark.large
+@large
 def test_an_import_check_says_how_to_include_the_module(author):
     failure = check(author.json("make", code=1), "import ebtest-ignoring")
     assert f"--include {NAMED}" in failure["advice"][0]
@@ -47,7 +48,7 @@ def test_an_import_check_says_how_to_include_the_module(author):
     author("certify", "-o", "../results", "--include", NAMED)
 
 
-@pytest.mark.large
+@large
 def test_a_failed_build_says_how_to_include_the_module(author):
     write_folder(author.folder, package("ebtest-ignoring", before=f"open({NAMED!r})"))
     assert f"--include {NAMED}" in author("make", code=1).stderr

@@ -9,12 +9,13 @@ import pytest
 from uv import find_uv_bin
 
 from tests.support.daemons import need
+from tests.support.marks import large
 from tests.support.wheels import write_wheel
 
 CHECKOUT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=large)])
 def test_an_installed_copy_makes_the_same_image(docker, small, tmp_path, way):
     need(shutil.which("git") and (CHECKOUT / ".git").exists(), "git and a checkout")
     copy, venv = tmp_path / "copy", tmp_path / "venv"
@@ -53,6 +54,7 @@ def test_each_docker_command_on_this_machine_builds(docker, small, tmp_path):
         assert user.json("make", *small, wheel)["host"]["engine"].startswith("docker")
 
 
+@large
 def test_podman_on_path_is_used_where_docker_does_not_answer(embedded, small, tmp_path):
     settings = dict(word.split("=", 1) for word in embedded.engine_command[1:-1])
     prefix = Path(embedded.engine_command[-1]).parents[1]

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.faults import mounted
+from tests.support.marks import large
 from tests.support.plans import eventually
 from tests.support.user import new_user
 
@@ -31,7 +32,7 @@ except UnavailableError as error:
 """
 
 
-@pytest.mark.parametrize("ending", ["terminate", pytest.param("kill", marks=pytest.mark.large)])
+@pytest.mark.parametrize("ending", ["terminate", pytest.param("kill", marks=large)])
 def test_a_build_that_ends_while_it_stores_a_layer_leaves_no_copy(embedded, tmp_path, ending):
     base = embedded("base").stdout.strip()
     step = f"RUN head -c 200M /dev/zero > /{uuid.uuid4()}"

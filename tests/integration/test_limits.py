@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.marks import large
+
 # Each action takes a bounded amount, so that it is harmless without a cap too.
 SCRIPT = """
 import os, pathlib, subprocess, sys, threading, time
@@ -35,7 +37,7 @@ main()
 """
 
 on_both_engines = pytest.mark.parametrize(
-    "user", ["docker", pytest.param("embedded", marks=pytest.mark.large)], indirect=True
+    "user", ["docker", pytest.param("embedded", marks=large)], indirect=True
 )
 
 
@@ -73,7 +75,7 @@ def test_a_replay_has_caps_by_default(recipient):
             "threads and hang",
             ("--pids-limit", "20", "--time-limit", "5"),
             "pids-limit",
-            marks=pytest.mark.large,
+            marks=large,
         ),
         ("spin", ("--cpus", "0.05", "--time-limit", "2"), "cpus"),
     ],
@@ -98,7 +100,7 @@ def test_a_container_without_its_caps_runs_nothing_unless_they_are_lifted(recipi
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
 @pytest.mark.parametrize("good", ["2.0", "1.0"])
-@pytest.mark.large
+@large
 def test_bisect_does_not_judge_a_release_that_hit_a_cap(recipient, releases, good):
     flags = ("--package", "ebtest-hungry", "--good", good, "--bad", "3.0", "--memory", "100m")
     found = recipient.json("bisect", "bug.tgz", *flags, *releases, code=3 if good == "2.0" else 0)

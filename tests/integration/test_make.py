@@ -7,6 +7,7 @@ from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.discovery import find_engine
 from envbuild.indexes.settings import Sources
 from envbuild.util.progress import SILENT
+from tests.support.marks import embedded_is_large, large
 from tests.support.plans import eventually
 from tests.support.user import causes, statuses
 from tests.support.wheels import Index, write_wheel
@@ -49,6 +50,7 @@ def test_the_password_is_in_no_layer_label_lock_or_log(user, image, index):
     )
 
 
+@embedded_is_large
 def test_one_more_package_reuses_every_layer_below_it(user, small, image, tmp_path):
     wheel = write_wheel(tmp_path, "ebtest-local", "0.1")
     result = user("make", *small, wheel, "--tag", "team/app:1")
@@ -57,6 +59,7 @@ def test_one_more_package_reuses_every_layer_below_it(user, small, image, tmp_pa
     assert user.python("team/app:1", "import ebtest_local as m; print(m.__version__)") == "0.1"
 
 
+@embedded_is_large
 def test_a_package_that_does_not_import_fails_and_gets_no_tag(user, small, index):
     index.add("ebtest-broken", "1.0", code="import ctypes; ctypes.CDLL('libnowhere.so.1')")
     certificate = user.json("make", *small, "ebtest-broken", "--tag", "broken:1", code=1)
@@ -76,7 +79,9 @@ def test_a_lock_is_kept_until_upgrade(docker, small, index):
     assert release("--upgrade") == "2.0"
 
 
-@pytest.mark.parametrize(("python", "bytecode"), [("2.7", "__file__"), ("3.6", "__cached__")])
+@pytest.mark.parametrize(
+    ("python", "bytecode"), [("2.7", "__file__"), pytest.param("3.6", "__cached__", marks=large)]
+)
 def test_an_old_python_gets_its_packages_and_their_bytecode(docker, python, bytecode):
     image = docker.json("make", "six", "--python", python)["image"]["ref"]
     source = f"import os, sys; sys.dont_write_bytecode = 1; import six; p = six.{bytecode}"
@@ -88,6 +93,7 @@ def test_apt_packages_are_installed(docker, small):
     assert docker("run", image, "--", "tree", "--version").stdout.startswith("tree v")
 
 
+@embedded_is_large
 def test_a_failed_step_is_shown_with_its_last_lines_and_its_log(user, small):
     error = user.json("make", *small, "--apt", "ebtest-no-such-package", code=2)["error"]
     assert error["message"].startswith("The build failed at: Debian packages")
@@ -96,7 +102,10 @@ def test_a_failed_step_is_shown_with_its_last_lines_and_its_log(user, small):
 
 
 @pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=large)], ids=lambda n: n.name
+)
+@embedded_is_large
 def test_an_interrupted_build_leaves_nothing(user, small, image, index, tmp_path, number):
     name = f"ebtest-slow-{user.env['ENVBUILD_ENGINE']}-{number}"
     index.add(name, "1.0")
@@ -135,6 +144,7 @@ def test_too_little_disk_is_refused_before_any_download(user, small, index, tmp_
     assert len(index.requests) == before
 
 
+@large
 def test_an_interrupted_build_spares_the_one_beside_it(embedded, small, tmp_path):
     with Index(tmp_path / "a") as stopped, Index(tmp_path / "b") as spared:
         processes = []

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import gpu
+from tests.support.marks import large
 from tests.support.plain import SITE, VENV, Plain, pip
 from tests.support.user import causes, check, failures
 
@@ -64,6 +65,7 @@ def test_a_driver_that_computes_nothing_earns_no_gpu_certificate(docker, cupy, t
     assert "no workload passed on the L4" in certificate["not_tested"][0]
 
 
+@large
 def test_a_build_for_the_cpu_and_then_numpy_2_under_it(docker, plain, plain_python):
     image = plain.build(plain_python, pip("--no-deps", "onnxruntime==1.16.3", "numpy==1.26.4"))
     certificate = docker.json("verify", image, *T4, code=1)

@@ -5,10 +5,11 @@ import shutil
 import pytest
 
 from tests.support.daemons import need
+from tests.support.marks import large
 from tests.support.plain import SITE, append, pip
 from tests.support.user import causes, check, failures
 
-pytestmark = [pytest.mark.large, pytest.mark.timeout(3600), pytest.mark.usefixtures("no_gpu")]
+pytestmark = [large, pytest.mark.timeout(3600), pytest.mark.usefixtures("no_gpu")]
 
 T4 = ("--gpu", "T4", "--driver", "580")
 PASCAL = ("--gpu", "GTX 1080 Ti", "--driver", "580")

@@ -12,6 +12,7 @@ import pytest
 from scripts import certificate_schema
 from tests.support import registries
 from tests.support.daemons import free_port
+from tests.support.marks import large
 from tests.support.registries import PASSWORD, USER
 
 SCHEMA = json.loads(certificate_schema.PATH.read_text())
@@ -88,7 +89,7 @@ def push_and_check(user, small, name):
     return certificate
 
 
-@pytest.mark.large
+@large
 @pytest.mark.parametrize("way", ["docker login", "variable"])
 def test_the_other_engine_pulls_it_and_it_verifies(
     docker, embedded, small, private_registry, tmp_path, way

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import contents
+from tests.support.marks import large
 from tests.support.wheels import Index, write_wheel
 
 BYTECODE = (Path(__file__).parents[1] / "support/bytecode.py").read_text()
@@ -72,14 +73,14 @@ def twice(user, stack, tmp_path, look):
     return found
 
 
-@pytest.mark.large
+@large
 @pytest.mark.parametrize("stack", STACKS)
 def test_two_builds_on_podman_have_one_id(embedded, stack, tmp_path):
     first, second = twice(embedded, stack, tmp_path, lambda image: image["id"])
     assert first == second
 
 
-@pytest.mark.large
+@large
 @pytest.mark.parametrize("stack", STACKS)
 def test_two_builds_on_docker_have_the_same_files(docker, stack, tmp_path):
     both = twice(docker, stack, tmp_path, lambda image: contents.contents(docker, image["ref"]))
@@ -88,7 +89,7 @@ def test_two_builds_on_docker_have_the_same_files(docker, stack, tmp_path):
     assert [path for path in timed if not contents.DOCKERS_OWN.fullmatch(path)] == []
 
 
-@pytest.mark.large
+@large
 def test_the_command_for_podman_gives_the_id_that_make_does(embedded, small, tmp_path):
     settings = dict(word.split("=", 1) for word in embedded.engine_command[1:-1])
     policy = Path(embedded.engine_command[-1]).parents[1] / "etc/containers/policy.json"

@@ -20,6 +20,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Wheel, read_lock
 from envbuild.util.progress import Progress
 from tests.support.contents import contents, differences
+from tests.support.marks import embedded_is_large, large
 from tests.support.spy import notes, write_spy
 from tests.support.wheels import Index
 
@@ -80,9 +81,7 @@ def loot(seen, index):
     return {name for name, got in found.items() if got}
 
 
-@pytest.mark.parametrize(
-    "user", ["docker", pytest.param("embedded", marks=pytest.mark.large)], indirect=True
-)
+@embedded_is_large
 def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_path):
     passwords = [index.password, PROXY_PASSWORD]
     spy = write_spy(tmp_path / "enclosed", "ebtest-spy", index.server_port, passwords)
@@ -106,9 +105,8 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     proxied("prune", sealed.ref, ordinary.ref)
 
 
-@pytest.mark.parametrize(
-    "user", ["docker", pytest.param("embedded", marks=pytest.mark.large)], indirect=True
-)
+@embedded_is_large
+@large
 def test_a_sealed_image_verifies_and_its_neighbour_builds_one_layer(user, image, lock, index):
     old, new = (plus(lock, index.add("ebtest-bisected", v), "packages") for v in ("1.0", "2.0"))
     with connected(user, index) as (engine, sources):
@@ -124,7 +122,7 @@ def test_a_sealed_image_verifies_and_its_neighbour_builds_one_layer(user, image,
     assert len(user.json("prune", first.ref, second.ref)["removed"]) == 2
 
 
-@pytest.mark.large
+@large
 def test_a_sealed_image_has_the_files_of_the_ordinary_one(user, index, tmp_path):
     with Index(tmp_path / "elsewhere") as elsewhere:
         url = f"{elsewhere.url}/ebtest-far/{elsewhere.add('ebtest-far', '1.0').name}"

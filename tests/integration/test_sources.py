@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.marks import large
 from tests.support.projects import commit, package, write_folder, write_sdist
 from tests.support.user import check, failures, statuses
 from tests.support.wheels import Index
@@ -109,14 +110,14 @@ def test_sources_are_built_offline_and_an_edit_compiles_nothing(docker, server, 
     build_edit_and_run(docker, server, tmp_path)
 
 
-@pytest.mark.large
+@large
 def test_the_same_on_podman(embedded, server, tmp_path):
     user, wanted = build_edit_and_run(embedded, server, tmp_path)
     write_folder(user.folder, {"fast.c": C_MODULE.replace("WORD", "OTHER")})
     assert "OTHER" in user.python(user.json("make", *wanted)["image"]["ref"], REPORT)
 
 
-@pytest.mark.large
+@large
 def test_a_script_that_downloads_needs_the_flag_and_the_certificate_says_so(user, server, tmp_path):
     getting = f"import urllib.request; urllib.request.urlopen({server.url!r})"
     user = at(user, write_folder(tmp_path / "app", package("ebtest-getting", before=getting)))
@@ -126,7 +127,7 @@ def test_a_script_that_downloads_needs_the_flag_and_the_certificate_says_so(user
     assert "lock does not cover" in check(made, "lock")["detail"]
 
 
-@pytest.mark.large
+@large
 def test_a_bundle_brings_its_local_source_and_asks_before_git(user, server, tmp_path):
     user, wanted = sources(user, server, tmp_path)
     wanted[wanted.index("-e")] = "--editable"
@@ -142,7 +143,7 @@ def test_a_bundle_brings_its_local_source_and_asks_before_git(user, server, tmp_
     assert at(user, tmp_path).json(*replay, "--fetch-urls")["reproduced"]
 
 
-@pytest.mark.large
+@large
 @pytest.mark.timeout(3600)  # torch-scatter compiles its extensions one by one
 def test_cuda_extensions_compile_for_the_target_and_for_no_other(docker):
     made = docker.json("make", "torch==2.7.1", "torch-scatter", EXAMPLE, "--gpu", "RTX 4090")
@@ -163,7 +164,7 @@ def test_cuda_extensions_compile_for_the_target_and_for_no_other(docker):
     }
 
 
-@pytest.mark.large
+@large
 def test_an_extension_that_builds_for_the_cpu_where_it_sees_no_gpu_fails(docker, tmp_path):
     before = "import torch\nfrom torch.utils.cpp_extension import CUDAExtension"
     folder = write_folder(tmp_path / "shy", package("shy", before=before) | {"kernel.cu": ""})
@@ -171,7 +172,7 @@ def test_an_extension_that_builds_for_the_cpu_where_it_sees_no_gpu_fails(docker,
     assert failures(made) == {"shy kernels": "cpu-only-build"}
 
 
-@pytest.mark.large
+@large
 def test_devel_compiles_and_links_at_run_time(docker, tmp_path):
     image = docker.json("make", "torch==2.7.1", "--devel", "--gpu", "RTX 4090")["image"]["ref"]
     code = "#include <cublas_v2.h>\n#include <cusparse.h>\n__global__ void k() {}\nint main() {}\n"

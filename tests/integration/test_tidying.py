@@ -3,6 +3,7 @@
 import pytest
 from docker import APIClient
 
+from tests.support.marks import embedded_is_large, large
 from tests.support.wheels import write_wheel
 
 
@@ -10,6 +11,7 @@ def refs(user):
     return {entry["ref"] for entry in user.json("images")}
 
 
+@embedded_is_large
 def test_prune_removes_what_an_upgrade_replaced(user, small, image, index):
     name = f"ebtest-aging-{user.env['ENVBUILD_ENGINE']}"
     index.add(name, "1.0")
@@ -21,6 +23,7 @@ def test_prune_removes_what_an_upgrade_replaced(user, small, image, index):
 
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
+@large
 def test_prune_takes_only_an_images_own_layers_out_of_the_cache(user, image, small, tmp_path):
     """``image`` holds the lower layers, which else would go, with every step above them."""
 
@@ -41,6 +44,7 @@ def test_prune_takes_only_an_images_own_layers_out_of_the_cache(user, image, sma
     assert cached() == before
 
 
+@embedded_is_large
 def test_prune_all_leaves_the_images_of_others(user, image):
     user.engine("run", "--name=derived", "--network=none", image, "touch", "/mine")
     user.engine("commit", "derived", "mine:1")
