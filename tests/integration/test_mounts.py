@@ -6,8 +6,6 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.marks import embedded_is_large
-
 ODD_NAME = "a,ro:b \"c'\nd"
 READ_THROUGH_THE_API = """
 import sys
@@ -44,7 +42,6 @@ def test_run_mounts_the_folder_and_a_volume_within_it(user, image, tmp_path):
 
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
-@embedded_is_large
 def test_a_build_gets_its_secrets_from_such_a_home(user, image, small, index, tmp_path):
     index.add("ebtest-odd-home", "1.0")
     user = user.with_env(ENVBUILD_HOME=str(tmp_path / ODD_NAME))

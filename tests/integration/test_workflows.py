@@ -25,7 +25,7 @@ def test_actionlint_accepts_every_workflow(tmp_path, monkeypatch):
     files = [*ROOT.glob("examples/ci/github-*.yml"), *ROOT.glob(".github/workflows/*.yml")]
     env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["actionlint", *files], env=env, capture_output=True, text=True)
-    assert (len(files), result.returncode, result.stdout + result.stderr) == (3, 0, "")
+    assert (len(files), result.returncode, result.stdout + result.stderr) == (4, 0, "")
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
