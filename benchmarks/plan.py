@@ -1,9 +1,9 @@
-"""``certify --dry-run`` on 1,000 cells and on 10,000, beside ``resolve`` on one.
+"""Time ``certify --dry-run`` on 1,000 and 10,000 cells, and ``resolve`` on one stack.
 
     python benchmarks/plan.py [--runs 5]
 
-All are timed as whole processes, in turns. Exits 1 unless 1,000 cells take under 2 s, and 10,000
-at most 12 times as long.
+The commands run in turn, each as a whole process. The exit code is 1 unless 1,000 cells take
+under 2 s, and 10,000 cells take at most 12 times as long.
 """
 
 import argparse
@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-SECONDS, GROWTH = 2, 12
+MAX_SECONDS = 2
+MAX_GROWTH = 12
 
 TORCH = [f"2.{minor}" for minor in range(1, 11)]
 PYTHONS = [f"3.{minor}" for minor in range(9, 14)]
@@ -24,15 +25,17 @@ GPUS = ["T4", "H100", "GTX 1080 Ti", "RTX 5090", "A100"]
 DRIVERS = ["580", "470", "510", "525", "535", "550", "560", "565", "570", "575"]
 
 
-def project(drivers: list[str]) -> str:
-    """No two cells put the same question to the rules, so more cells are more work."""
+def format_project_file(drivers: list[str]) -> str:
+    """Return a project file in which all cells differ, so that no cached verdict saves work."""
     text = f"[matrix]\ntorch = {TORCH}\npython = {PYTHONS}\ncuda = {CUDAS}\n"
-    return text + "".join(
-        f"[[targets]]\ngpu = '{g}'\ndriver = {d}\n" for g in GPUS for d in drivers
-    )
+    for gpu in GPUS:
+        for driver in drivers:
+            text += f"[[targets]]\ngpu = '{gpu}'\ndriver = {driver}\n"
+    return text
 
 
-def timed(*arguments: str) -> tuple[float, int]:
+def time_command(*arguments: str) -> tuple[float, int]:
+    """Run envbuild, and return the seconds that it took and the number of cells it printed."""
     start = time.perf_counter()
     command = [sys.executable, "-m", "envbuild", *arguments, "--json"]
     output = subprocess.run(command, capture_output=True, check=True).stdout
@@ -40,22 +43,29 @@ def timed(*arguments: str) -> tuple[float, int]:
 
 
 def main() -> int:
+    """Print the median times, and return the exit code."""
     parser = argparse.ArgumentParser(description="Time certify --dry-run.")
     parser.add_argument("--runs", type=int, default=5)
     runs = max(parser.parse_args().runs, 1)
     with tempfile.TemporaryDirectory() as folder:
         commands = [("resolve", "torch", "--gpu", "T4")]
         for count in (1, 10):
-            (path := Path(folder, f"{count}.toml")).write_text(project(DRIVERS[:count]))
+            path = Path(folder, f"{count}.toml")
+            path.write_text(format_project_file(DRIVERS[:count]))
             commands.append(("certify", str(path), "--dry-run"))
-        # The first turn fills the caches of files, and is not counted.
-        turns = [[timed(*command) for command in commands] for _ in range(runs + 1)][1:]
-    one, small, large = (statistics.median(t for t, _ in each) for each in zip(*turns, strict=True))
-    counts = [count for _, count in turns[0]]
+        # The first round fills the file caches, so its times are not used.
+        counts = [time_command(*command)[1] for command in commands]
+        times: dict[tuple[str, ...], list[float]] = {command: [] for command in commands}
+        for _ in range(runs):
+            for command in commands:
+                seconds, _ = time_command(*command)
+                times[command].append(seconds)
+    one, small, large = map(statistics.median, times.values())
     print(f"resolve, 1 stack       {one:6.2f} s")
     print(f"dry run, {counts[1]:6,} cells  {small:6.2f} s  {small / one:.1f} times one resolve")
     print(f"dry run, {counts[2]:6,} cells  {large:6.2f} s  {large / small:.1f} times the smaller")
-    return int(not (counts == [1, 1000, 10000] and small < SECONDS and large <= GROWTH * small))
+    is_fast_enough = small < MAX_SECONDS and large <= MAX_GROWTH * small
+    return 0 if counts == [1, 1000, 10000] and is_fast_enough else 1
 
 
 if __name__ == "__main__":

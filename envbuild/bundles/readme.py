@@ -44,7 +44,7 @@ def summary(story: Story, name: str, size: int, sha256: str) -> str:
     return _paragraphs(
         *_facts(story),
         f"To run it ({human_size(size)}, sha256 `{sha256[:16]}`):",
-        markdown_escape.block(command + " --network" * story.record.call.network),
+        markdown_escape.code_block(command + " --network" * story.record.call.network),
     )
 
 
@@ -59,7 +59,7 @@ def readme(story: Story) -> str:
         "says whether the same failure came back.",
         "## With plain Docker",
         "This runs the sender's Dockerfile and code, so read them first. From this folder:",
-        markdown_escape.block("\n".join(_docker_commands(story)), limit=None),
+        markdown_escape.code_block("\n".join(_docker_commands(story)), limit=None),
         *["With no network, `docker load -i image.tar` prints an id to use in place of `bug`."]
         * story.has_image,
         "## Contents",
@@ -85,7 +85,7 @@ def _facts(story: Story) -> Iterator[str]:
         "Mounts not included": ", ".join(call.mounted),
     }
     lines = (
-        markdown_escape.table_row([name, markdown_escape.inline(value)])
+        markdown_escape.table_row([name, markdown_escape.escape_inline(value)])
         for name, value in rows.items()
         if value
     )
@@ -93,9 +93,9 @@ def _facts(story: Story) -> Iterator[str]:
         [markdown_escape.table_head("envbuild repro", f"{record.created:%Y-%m-%d}"), *lines]
     )
     if tail := "\n".join(story.output.rstrip().split("\n")[-_LAST_LINES:]):
-        yield markdown_escape.block(tail)
+        yield markdown_escape.code_block(tail)
     if story.notes:
-        yield "\n".join(f"- {markdown_escape.inline(note)}" for note in story.notes)
+        yield "\n".join(f"- {markdown_escape.escape_inline(note)}" for note in story.notes)
 
 
 def _docker_commands(story: Story) -> Iterator[str]:

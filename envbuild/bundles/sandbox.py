@@ -16,7 +16,7 @@ from typing import NamedTuple
 from envbuild.bundles.archive import opened, size_of
 from envbuild.bundles.failure import CUT, result_of
 from envbuild.bundles.record import CommandResult, RecordedCommand
-from envbuild.certification.reports.safe_text import counted
+from envbuild.certification.reports.safe_text import format_count
 from envbuild.engines.container_job import WORK, Tail
 from envbuild.engines.engine import Engine, GpuRequest, Image, Job, StartError
 from envbuild.engines.mounts import Volume
@@ -139,7 +139,7 @@ def prepare(
     # Files are copied in through the mounts, where they would overwrite the user's own.
     mounts = grants.mount_points
     if hidden := {n for n in files for m in mounts if PurePosixPath(WORK, n).is_relative_to(m)}:
-        progress.note(f"-v hides {counted(len(hidden), 'included file')}, such as {min(hidden)}.")
+        progress.note(f"-v hides {format_count(len(hidden), 'included file')}, such as {min(hidden)}.")
         files = {name: content for name, content in files.items() if name not in hidden}
     owner = _user(engine, grants, gpus)
     folder = partial(_add_working_folder, files, set(executable), owner)

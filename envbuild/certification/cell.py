@@ -1,4 +1,4 @@
-"""A cell: one combination of the matrix on one target, and what is known of it."""
+"""A cell: one combination of the build matrix on one target, together with its result."""
 
 import re
 from datetime import datetime
@@ -13,55 +13,59 @@ from envbuild.model.target import Machine
 
 MAX_CELLS = 10_000
 
-Status = Literal["passed", "failed", "incompatible", "error", "planned"]
-# An id is also a file's name, and may come from a stranger's results.
-Id = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,99}\Z")]
+CellStatus = Literal["passed", "failed", "incompatible", "error", "planned"]
+# An id is used as a file name, and may come from results that somebody else wrote.
+CellId = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,99}\Z")]
 
 
 class Cell(Struct, frozen=True, omit_defaults=True):
-    id: Id
-    status: Status
-    """``error`` means that no certificate could be had, and ``planned`` that none was sought."""
+    """A planned or finished cell. Its field names are the stored format and the JSON output."""
+
+    id: CellId
+    status: CellStatus
+    """``error`` means that it ended without a certificate, ``planned`` that it has not run."""
     stack: Stack | None
     reason: str | None
     """Why it did not pass."""
     certificate: Certificate | None
     row: str
-    """Its values of the matrix, as people read them: ``torch 2.8, Python 3.12``."""
+    """The label of its combination of axis values, such as ``torch 2.8, Python 3.12``."""
     target: Machine | None
-    """None stands for whichever machine runs it."""
+    """None means whichever machine runs the cell."""
     required: bool
+    """Whether the run fails if the cell is incompatible with its target."""
     question: str
-    """A digest of all that the plan asks of it."""
+    """A digest of its request, its target, the verification settings and the project's checks."""
     command: str
-    """Runs this cell alone, checks included, from where ``certify`` was run."""
+    """The command that runs only this cell, from the folder in which ``certify`` was run."""
     cause: Cause | None = None
     rebuild: str | None = None
-    """Builds exactly its image again, from within the results' folder."""
+    """The command that builds exactly its image again, from the results folder."""
     inputs: str | None = None
-    """A digest of what it was answered with: the image's content, and the rules."""
+    """A digest of the image's content and of envbuild's verification rules."""
     files: str | None = None
-    """A digest of the project's files, where it has checks. Checkouts of one commit share it."""
+    """A digest of the project's files, if it has checks. Checkouts of one commit share it."""
     gpu: Machine | None = None
-    """The GPU that it was given. Only the certificate says what ran there."""
+    """The GPU that was reserved for it. Only the certificate says what really ran there."""
     worker: str | None = None
     seconds: float | None = None
     finished: datetime | None = None
     log: str | None = None
-    """The steps taken, and the end of a failed build's output."""
+    """The steps that were taken, and the end of a failed build's output."""
     resumed: bool = False
-    """Whether it was kept from an earlier run."""
+    """Whether the result was reused from an earlier run."""
     data: str | None = None
-    """A digest of all that its checks could read on that machine, ignored files included."""
+    """A digest of every file that its checks could read, including files that git ignores."""
 
     @property
     def lock_file(self) -> str | None:
-        """The path of its lock within the results' folder."""
-        found = re.search(r"--lock (locks/[0-9a-f]+\.lock)", self.rebuild or "")
-        return found[1] if found else None
+        """The path of the cell's lock, relative to the results folder."""
+        match = re.search(r"--lock (locks/[0-9a-f]+\.lock)", self.rebuild or "")
+        return match[1] if match else None
 
     @property
     def fails_the_run(self) -> bool:
-        return self.status in ("failed", "error") or (
-            self.status == "incompatible" and self.required
-        )
+        """Whether this cell makes ``certify`` exit with code 1."""
+        if self.status == "incompatible":
+            return self.required
+        return self.status in ("failed", "error")

@@ -1,9 +1,8 @@
-"""A folder of results: the whole plan, and a file for each cell that has been answered."""
+"""Read and write the results folder of ``certify``: the plan, cell results, locks and reports."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Final, Literal, TypeVar
 
@@ -12,42 +11,49 @@ from msgspec import Struct, structs
 
 from envbuild.certification.cell import Cell
 from envbuild.model.lock import Lock, read_lock
-from envbuild.projects.files.file_selection import PLAN as PLAN
-from envbuild.projects.files.file_selection import REPORTS, RESULTS
+from envbuild.projects.files.file_selection import PLAN, REPORTS, RESULTS
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full
 from envbuild.util.output_files import MANIFEST, OutputFolder
 from envbuild.util.textfile import read_text, versioned_json
 
 SCHEMA: Final = 1
+# A stored result counts for a planned cell only if these fields are equal in both.
 _MUST_MATCH_PLAN = ("id", "question", "files", "data")
-_MAX_BYTES = 64 * 2**20
+_MAX_FILE_SIZE = 64 * 2**20
 _REPORT_TITLE = re.compile(rb'\A## envbuild: |<title>envbuild: |<testsuites name="envbuild"')
 
 
 class _PlanFile(Struct):
+    """The content of ``envbuild-plan.json``."""
+
     schema: Literal[1]
     cells: Sequence[Cell]
 
 
 class _CellFile(Struct):
+    """The content of ``cells/ID.json``."""
+
     schema: Literal[1]
     cell: Cell
 
 
-T = TypeVar("T", _PlanFile, _CellFile)
+_Document = TypeVar("_Document", _PlanFile, _CellFile)
 
 
 class ResultsFolder:
-    """Every shard writes the same plan, so a report can tell which cells never came back."""
+    """The folder that ``certify -o`` names.
+
+    Every shard writes the whole plan, so that a report can tell which cells have no result.
+    """
 
     def __init__(self, folder: Path, *, force: bool = False) -> None:
         self.folder = folder
         self._output = OutputFolder(folder, force)
 
-    def check(self) -> None:
-        """Refuse a folder in which the results would overwrite something of the user's."""
-        self._output.check(self._earlier_reports())
+    def check_writable(self) -> None:
+        """Raise ``BadInputError`` if writing results would overwrite a file of the user's."""
+        self._output.check(self._find_earlier_reports())
         if self._output.force or (self.folder / PLAN).exists():
             return
         for name in sorted(RESULTS - {MANIFEST}):
@@ -57,8 +63,61 @@ class ResultsFolder:
                     "Choose another folder with -o, or add --force to write there anyway.",
                 )
 
-    def _earlier_reports(self) -> dict[str, Path | None]:
-        """The reports' names, each with the file itself if it is known without a checksum.
+    def write_plan(self, cells: Sequence[Cell]) -> None:
+        """Start a run: create the folder, remove earlier reports, and write the planned cells."""
+        self._output.remove(self._find_earlier_reports())
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # The plan is written first, because it marks the folder as envbuild's.
+            _write_document(self.folder / PLAN, _PlanFile(SCHEMA, cells))
+            for name in ("cells", "locks"):
+                (self.folder / name).mkdir(exist_ok=True)
+        except OSError as error:
+            if is_disk_full(error):
+                raise
+            message = f"Cannot write to {self.folder}: {error.strerror}."
+            raise BadInputError(message, "Choose another folder with -o.") from error
+
+    def write_cell(self, cell: Cell) -> None:
+        """Store the result of a cell."""
+        _write_document(self._cell_path(cell), _CellFile(SCHEMA, cell))
+
+    def write_reports(self, reports: Mapping[str, str]) -> None:
+        """Write the text of each report to the file name that is its key."""
+        self._output.write({name: text.encode() for name, text in reports.items()})
+
+    def write_lock(self, lock: Lock) -> str:
+        """Store a lock, and return its path relative to the folder."""
+        name = f"locks/{lock.digest[:16]}.lock"
+        home.write_atomic(self.folder / name, lock.dumps())
+        return name
+
+    def remove_cell(self, cell: Cell) -> None:
+        """Delete the stored result of a cell, if there is one."""
+        self._cell_path(cell).unlink(missing_ok=True)
+
+    def read_earlier_result(self, planned: Cell) -> Cell | None:
+        """Return the stored result for a planned cell, or None if it is missing or damaged."""
+        try:
+            return self._read_result(planned)
+        except BadInputError:
+            return None
+
+    def read_cells(self) -> list[Cell]:
+        """Return every cell of the plan in order, each with its result if it has one."""
+        return [self._read_result(cell) or cell for cell in self.read_plan()]
+
+    def read_plan(self) -> Sequence[Cell]:
+        """Return the cells as they were planned, without results."""
+        return _read_document(self.folder / PLAN, _PlanFile).cells
+
+    def read_lock(self, name: str) -> Lock | None:
+        """Return the lock at a relative path, or None if this copy of the results lacks it."""
+        path = self.folder / name
+        return read_lock(path) if path.exists() else None
+
+    def _find_earlier_reports(self) -> dict[str, Path | None]:
+        """Map each report's name to its path if it is envbuild's but has no checksum, or to None.
 
         Release 0.1.0 wrote no manifest, so its reports are recognised by their titles.
         """
@@ -70,78 +129,34 @@ class ResultsFolder:
                     reports[name] = path
         return reports
 
-    def begin(self, plan: Sequence[Cell]) -> None:
-        self._output.remove(self._earlier_reports())
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            # The plan goes first, since it is what marks a folder as ours.
-            _write(self.folder / PLAN, _PlanFile(SCHEMA, plan))
-            for name in ("cells", "locks"):
-                (self.folder / name).mkdir(exist_ok=True)
-        except OSError as error:
-            if is_disk_full(error):
-                raise
-            message = f"Cannot write to {self.folder}: {error.strerror}."
-            raise BadInputError(message, "Choose another folder with -o.") from error
-
-    def keep(self, cell: Cell) -> None:
-        _write(self._path(cell), _CellFile(SCHEMA, cell))
-
-    def keep_reports(self, reports: Mapping[str, str]) -> None:
-        """Write the reports, given by file name."""
-        self._output.write({name: text.encode() for name, text in reports.items()})
-
-    def keep_lock(self, lock: Lock) -> str:
-        """Returns its path within the folder."""
-        name = f"locks/{lock.digest[:16]}.lock"
-        home.write_atomic(self.folder / name, lock.dumps())
-        return name
-
-    def forget(self, cell: Cell) -> None:
-        self._path(cell).unlink(missing_ok=True)
-
-    def earlier(self, planned: Cell) -> Cell | None:
-        """The answer kept for this very question. A damaged file counts as none."""
-        with suppress(BadInputError):
-            return self._answer(planned)
-        return None
-
-    def read(self) -> list[Cell]:
-        """Every cell of the plan, in its order, with its answer if it has one."""
-        return [self._answer(cell) or cell for cell in self.read_plan()]
-
-    def read_plan(self) -> Sequence[Cell]:
-        return _read(self.folder / PLAN, _PlanFile).cells
-
-    def read_lock(self, name: str) -> Lock | None:
-        """Read a lock by its path within the folder. A copy of the results may lack it."""
-        path = self.folder / name
-        return read_lock(path) if path.exists() else None
-
-    def _answer(self, planned: Cell) -> Cell | None:
-        path = self._path(planned)
+    def _read_result(self, planned: Cell) -> Cell | None:
+        path = self._cell_path(planned)
         if planned.status == "incompatible" or not path.exists():
             return None
-        cell = _read(path, _CellFile).cell
+        cell = _read_document(path, _CellFile).cell
         if any(getattr(cell, key) != getattr(planned, key) for key in _MUST_MATCH_PLAN):
             return None
+        # These two can change in the plan without making the result invalid.
         return structs.replace(cell, required=planned.required, command=planned.command)
 
-    def _path(self, cell: Cell) -> Path:
+    def _cell_path(self, cell: Cell) -> Path:
         return self.folder / "cells" / f"{cell.id}.json"
 
+    check = check_writable  # ALIAS
+    keep_reports = write_reports  # ALIAS
 
-def _write(path: Path, document: _PlanFile | _CellFile) -> None:
+
+def _write_document(path: Path, document: _PlanFile | _CellFile) -> None:
     home.write_atomic(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
-def _read(path: Path, kind: type[T]) -> T:
+def _read_document(path: Path, kind: type[_Document]) -> _Document:
     try:
-        text = read_text(path, _MAX_BYTES, typed=False)
+        text = read_text(path, _MAX_FILE_SIZE, typed=False)
         return msgspec.convert(versioned_json(text, str(path), "results", SCHEMA), kind)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise BadInputError(
-            f"{path} is not a valid result: {error}.", "`envbuild certify` writes it again."
+            f"{path} is not a valid result: {error}.", "Run `envbuild certify` to write it again."
         ) from error
 
 

@@ -1,21 +1,24 @@
+// Adds filters, keyboard navigation and copy buttons. The page is readable without this script.
 "use strict";
 
 const form = document.getElementById("_filters");
 const grid = document.getElementById("_grid");
 const rows = [...grid.tBodies[0].rows];
 const tiles = new Map([...grid.querySelectorAll(".tile")].map((tile) => [tile.hash, tile]));
-const STEPS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
-let opened = null;
+const ARROW_STEPS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], ArrowDown: [1, 0] };
+let openTile = null;
 
-function pattern(word) {
+function searchPattern(word) {
   const literal = word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&");
-  // A search for 2.8 is not one for 12.8.
+  // A search for 2.8 must not find 12.8.
   return new RegExp((/^\d/.test(word) ? "(^|[^\\d.])" : "") + literal, "i");
 }
 
-function matcher(choices) {
-  const words = choices.get("text").split(/[\s,]+/).filter(Boolean).map(pattern);
-  const [outcomes, changes] = [choices.getAll("outcome"), choices.getAll("change")];
+// Returns a function that says whether a tile passes the chosen filters.
+function createMatcher(choices) {
+  const words = choices.get("text").split(/[\s,]+/).filter(Boolean).map(searchPattern);
+  const outcomes = choices.getAll("outcome");
+  const changes = choices.getAll("change");
   const among = (wanted, value) => !wanted.length || wanted.includes(value);
   return ({ dataset }) =>
     among(outcomes, dataset.outcome) &&
@@ -23,9 +26,9 @@ function matcher(choices) {
     words.every((word) => word.test(dataset.text));
 }
 
-function filter() {
+function applyFilters() {
   const choices = new FormData(form);
-  const matches = matcher(choices);
+  const matches = createMatcher(choices);
   const column = Number(choices.get("column"));
   for (const row of grid.rows) {
     [...row.cells].forEach((slot, index) => {
@@ -38,7 +41,7 @@ function filter() {
     for (const tile of row.querySelectorAll(".tile")) {
       const wanted = !tile.parentNode.hidden && matches(tile);
       tile.classList.toggle("unmatched", !wanted);
-      shown += wanted;
+      if (wanted) shown += 1;
     }
     row.hidden = shown === before;
   }
@@ -46,9 +49,9 @@ function filter() {
   document.getElementById("_nothing").hidden = shown > 0;
 }
 
-async function copy(command, button) {
+async function copyCommand(command, button) {
   getSelection().selectAllChildren(command);
-  // Only a secure page has the clipboard's own interface, and it may still be refused.
+  // The Clipboard API exists only on a secure page, and the browser may still refuse it.
   const done = await navigator.clipboard?.writeText(command.textContent).then(() => true, () => false);
   button.textContent = done || document.execCommand("copy") ? "Copied" : "Selected";
   setTimeout(() => { button.textContent = "Copy"; }, 2000);
@@ -57,49 +60,53 @@ async function copy(command, button) {
 function addCopyButton(command) {
   const box = Object.assign(document.createElement("div"), { className: "copyable" });
   const button = Object.assign(document.createElement("button"), { textContent: "Copy" });
-  button.addEventListener("click", () => copy(command, button));
+  button.addEventListener("click", () => copyCommand(command, button));
   command.replaceWith(box);
   box.append(command, button);
 }
 
-function follow() {
-  const left = opened;
-  opened = tiles.get(location.hash);
-  left?.removeAttribute("aria-current");
-  document.querySelector("main").classList.toggle("aside", Boolean(opened));
-  if (!opened) {
-    left?.focus();
+// Marks and focuses the cell that the URL's fragment names. CSS shows its panel.
+function showLinkedCell() {
+  const previousTile = openTile;
+  openTile = tiles.get(location.hash);
+  previousTile?.removeAttribute("aria-current");
+  document.querySelector("main").classList.toggle("aside", Boolean(openTile));
+  if (!openTile) {
+    previousTile?.focus();
     return;
   }
-  opened.setAttribute("aria-current", "true");
-  opened.scrollIntoView({ block: "nearest", inline: "nearest" });
+  openTile.setAttribute("aria-current", "true");
+  openTile.scrollIntoView({ block: "nearest", inline: "nearest" });
   const section = document.getElementById(location.hash.slice(1));
   section.querySelectorAll(":scope > .command").forEach(addCopyButton);
   section.querySelectorAll("pre").forEach((text) => { text.scrollTop = text.scrollHeight; });
   section.focus();
 }
 
-function move(event) {
+// Moves the focus to the next visible tile in the direction of an arrow key.
+function moveFocus(event) {
   const slot = event.target.closest("td");
-  if (!slot || !STEPS[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
+  if (!slot || !ARROW_STEPS[event.key] || event.altKey || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  const [down, right] = STEPS[event.key];
-  let [y, x] = [slot.parentNode.sectionRowIndex, slot.cellIndex];
-  let next;
-  while ((next = rows[(y += down)]?.cells[(x += right)])) {
-    const tile = next.querySelector(".tile:not(.unmatched)");
+  const [down, right] = ARROW_STEPS[event.key];
+  let y = slot.parentNode.sectionRowIndex + down;
+  let x = slot.cellIndex + right;
+  while (rows[y]?.cells[x]) {
+    const tile = rows[y].cells[x].querySelector(".tile:not(.unmatched)");
     if (tile) return tile.focus();
+    y += down;
+    x += right;
   }
 }
 
-form.addEventListener("input", filter);
-form.addEventListener("reset", () => setTimeout(filter));
+form.addEventListener("input", applyFilters);
+form.addEventListener("reset", () => setTimeout(applyFilters));
 form.addEventListener("submit", (event) => event.preventDefault());
-grid.addEventListener("keydown", move);
-addEventListener("hashchange", follow);
+grid.addEventListener("keydown", moveFocus);
+addEventListener("hashchange", showLinkedCell);
 addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && opened) location.hash = "_";
+  if (event.key === "Escape" && openTile) location.hash = "_";
 });
 form.querySelectorAll(".scripted").forEach((part) => { part.hidden = false; });
-filter();
-follow();
+applyFilters();
+showLinkedCell();

@@ -1,4 +1,4 @@
-"""Taking a bundle apart, and packing it again as a stranger might."""
+"""Unpack a bundle, change it, and pack it again."""
 
 import hashlib
 import io
@@ -11,7 +11,7 @@ SAMPLE = Path(__file__).parents[1] / "samples/bundle-1.tar.gz"
 
 
 def members_of(path=SAMPLE):
-    """By their names below the top folder."""
+    """Return the content of each member, by its name below the top folder."""
     if zipfile.is_zipfile(path) and path.suffix == ".zip":
         with zipfile.ZipFile(path) as zipped:
             return {name.partition("/")[2]: zipped.read(name) for name in zipped.namelist()}
@@ -20,7 +20,7 @@ def members_of(path=SAMPLE):
 
 
 def resealed(members):
-    """With hashes that match again."""
+    """Return the members with a SHA256SUMS that matches them."""
     lines = [
         f"{hashlib.sha256(content).hexdigest()}  {name}\n"
         for name, content in members.items()
@@ -30,7 +30,7 @@ def resealed(members):
 
 
 def edited(members, name, change):
-    """With one JSON member changed in place by a function."""
+    """Return the members, after ``change`` has modified one JSON member in place."""
     document = json.loads(members[name])
     change(document)
     return members | {name: json.dumps(document).encode()}

@@ -30,14 +30,14 @@ FAILED_CHECK = Check(
 
 
 def cell(outcome="cpu", row="torch 2.8", target=T4, **changes):
-    """``outcome`` is a level at which it passed, or any other status."""
+    """Return a cell. ``outcome`` is the level at which it passed, or any other status."""
     name = re.sub(r"[^a-z0-9.]+", "-", f"{row} {target.gpu if target else 'here'}".lower())
     command = f"envbuild certify --cell {name}"
     planned = Cell(name, "planned", CERTIFICATE.stack, None, None, row, target, False, "q", command)
-    return replace(planned, **_answer(outcome, target) | changes)
+    return replace(planned, **_result_fields(outcome, target) | changes)
 
 
-def _answer(outcome, target):
+def _result_fields(outcome, target):
     ran = {"rebuild": "envbuild make --lock locks/0123.lock", "seconds": 1.5, "log": "Building"}
     if outcome in LEVELS:
         return ran | {"status": "passed", "certificate": certificate(outcome, target)}
@@ -55,7 +55,7 @@ def _answer(outcome, target):
 
 
 def certificate(level="cpu", target=T4, gpu=None, **changes):
-    """At the level ``gpu`` it ran on ``gpu``, or else on the target."""
+    """Return a certificate. At the level ``gpu`` it ran on ``gpu``, or else on the target."""
     gpu = (gpu or target) if level == "gpu" else None
     evidence = "ran" if gpu == target else "none" if level == "built" else "audited"
     fields = {
@@ -69,15 +69,15 @@ def certificate(level="cpu", target=T4, gpu=None, **changes):
 
 
 def one_of_each():
-    """Four rows by two targets, in the order of ``OUTCOMES``."""
+    """Return a cell for each outcome: four rows by two targets, in the order of ``OUTCOMES``."""
     return [
         cell(outcome, f"torch 2.{9 - index // 2}", (T4, A100)[index % 2])
         for index, outcome in enumerate(OUTCOMES)
     ]
 
 
-def saying(text):
-    """A failed cell that has ``text`` wherever a user's or a log's words can be."""
+def cell_with_text(text):
+    """Return a failed cell with ``text`` in every field that a user or a log can fill."""
     machine = Machine(text, "7.5", text)
     check = Check(text, "failed", None, text, output=text, command=text)
     found = certificate(
@@ -87,16 +87,16 @@ def saying(text):
     return replace(cell("failed"), id="odd", target=machine, certificate=found, **words)
 
 
-def write_results(folder, cells, answered=None):
-    """A folder with the whole plan, and the answers of ``answered`` or else of all."""
+def write_results(folder, cells, finished=None):
+    """Write a results folder with the whole plan, and the results of ``finished`` or of all."""
     results = ResultsFolder(Path(folder))
-    results.begin([_unanswered(one) for one in cells])
-    for one in cells if answered is None else answered:
+    results.write_plan([_as_planned(one) for one in cells])
+    for one in cells if finished is None else finished:
         if one.status != "planned":
-            results.keep(one)
+            results.write_cell(one)
     return results.folder
 
 
-def _unanswered(one):
+def _as_planned(one):
     kept = (one.row, one.target, one.required, one.question, one.command)
     return Cell(one.id, "planned", one.stack, None, None, *kept)

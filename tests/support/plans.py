@@ -1,4 +1,4 @@
-"""A project of small real images, whose one check reports to a server that can hold it up."""
+"""A project of small real images, whose check calls a server that can make it wait."""
 
 import json
 import os
@@ -37,7 +37,7 @@ class Project:
         (self.folder / "envbuild.toml").write_text("\n".join(lines))
 
     def certify(self, *flags, code=0):
-        """The cells, by their ids less the package's name."""
+        """Run certify, and return the cells by their ids without the package's name."""
         return self.by_id(self.user.json("certify", *self.flags, *flags, code=code)["cells"])
 
     def by_id(self, cells):
@@ -50,7 +50,7 @@ class Project:
         return self.by_id(self.user.json("report", folder)["cells"])
 
     def checked(self):
-        """The versions whose check has begun since this was last asked."""
+        """Return the versions whose check has started since the last call."""
         paths, self.server.requests[:] = list(self.server.requests), []
         return [path.removeprefix("/checked/") for path in paths]
 
@@ -69,7 +69,7 @@ def statuses(cells):
 
 
 def eventually(condition, *processes, seconds=600):
-    """Wait for something that these processes must live to bring about."""
+    """Wait until the condition is true, and fail if one of the processes ends first."""
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
@@ -80,7 +80,7 @@ def eventually(condition, *processes, seconds=600):
 
 
 def with_gpus(user, folder):
-    """The user, and every process of theirs, on a stand-in machine with a T4, an L4 and an A100."""
+    """Return the user on a fake machine with a T4, an L4 and an A100, also in child processes."""
     root = gpu.fake_machine(folder)
     (root / "sitecustomize.py").write_text(
         f"from envbuild.nvidia.host import kernel_module\nkernel_module.ROOT /= {str(root)!r}\n"

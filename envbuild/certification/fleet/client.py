@@ -1,4 +1,4 @@
-"""A scheduler and its workers, as ``certify`` sees them."""
+"""Connect ``certify`` to a Dask scheduler, and use its workers as an executor."""
 
 import time
 from collections.abc import Generator, Iterator, Sequence
@@ -6,22 +6,94 @@ from contextlib import contextmanager, suppress
 
 from distributed import Client
 
-from envbuild.certification.fleet.dispatch import FETCH_SECONDS, POLL, Dispatch
-from envbuild.certification.fleet.project_archive import write_parcel
-from envbuild.certification.fleet.protocol import SchedulerLink, declared_gpus, job_resource
-from envbuild.certification.fleet.routing import Member, Workers
+from envbuild.certification.fleet.dispatch import POLL_SECONDS, REPLY_SECONDS, JobDispatcher
+from envbuild.certification.fleet.project_archive import write_fleet_archive
+from envbuild.certification.fleet.protocol import SchedulerLink
+from envbuild.certification.fleet.resources import job_resource_name, parse_gpu_resources
+from envbuild.certification.fleet.routing import WorkerInfo, Workers
 from envbuild.certification.run.build_job import BuildJob, JobEvent
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 
 
+class FleetExecutor:
+    """An ``Executor`` that sends jobs to Dask workers."""
+
+    engine = None
+
+    def __init__(self, client: Client, patience: float, progress: Progress, matrix: Matrix) -> None:
+        self._client = client
+        self._patience = patience
+        self._progress = progress
+        self._matrix = matrix
+        self._ignored_addresses: set[str] = set()
+        self._initial_workers: Workers = {}
+
+    def list_workers(self) -> Workers:
+        """Return the usable workers. Raise ``OSError`` if the scheduler does not answer."""
+        if self._client.status != "running" or self._client.scheduler is None:
+            raise ConnectionError("the connection was lost")
+        timeout = max(self._patience, REPLY_SECONDS)
+        identity = self._client.sync(
+            self._client.scheduler.identity, n_workers=-1, callback_timeout=timeout
+        )
+        workers = {}
+        for address, worker in identity["workers"].items():
+            resources = worker["resources"]
+            jobs = resources.get(job_resource_name())
+            if jobs:
+                workers[address] = WorkerInfo(parse_gpu_resources(resources), int(jobs))
+            elif address not in self._ignored_addresses:
+                self._ignored_addresses.add(address)
+                self._progress.note(
+                    f"Ignoring the worker {worker['name']}: it was not started with "
+                    "`envbuild worker`, or it runs another version of envbuild."
+                )
+        return workers
+
+    def wait_for_workers(self, min_workers: int) -> None:
+        """Wait until enough workers have joined, or raise ``UnavailableError``."""
+        deadline = time.monotonic() + self._patience
+        workers = self.list_workers()
+        while len(workers) < min_workers:
+            if time.monotonic() > deadline:
+                noun = "worker" if len(workers) == 1 else "workers"
+                raise UnavailableError(
+                    f"After {self._patience:g} s the scheduler has {len(workers)} usable {noun}, "
+                    f"and --min-workers is {min_workers}.",
+                    "Run `envbuild worker ADDRESS` on each machine.",
+                )
+            time.sleep(POLL_SECONDS)
+            workers = self.list_workers()
+        self._initial_workers = workers
+
+    def list_gpus(self) -> list[Machine]:
+        """Return the GPUs of the workers that were there at the start."""
+        return [gpu for worker in self._initial_workers.values() for gpu in worker.gpus]
+
+    def run_jobs(self, jobs: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
+        """Send the jobs and the project's files to the workers, and yield their events."""
+        if not jobs:
+            return
+        with home.scratch() as folder:
+            archive = folder / "project.tar"
+            write_fleet_archive(jobs, archive)
+            dispatcher = JobDispatcher(self._client, jobs, archive, self._patience, self._matrix)
+            yield from dispatcher.run_jobs(self._initial_workers, self.list_workers)
+
+
 @contextmanager
 def connect_to_fleet(
-    link: SchedulerLink, wanted: int, patience: float, progress: Progress
-) -> Iterator["FleetExecutor"]:
-    """Connect, and wait for that many workers."""
+    link: SchedulerLink,
+    min_workers: int,
+    patience: float,
+    progress: Progress,
+    matrix: Matrix = GLOBAL,
+) -> Iterator[FleetExecutor]:
+    """Connect to a scheduler and wait for its workers, each for up to ``patience`` seconds."""
     try:
         client = Client(
             link.address, security=link.security, timeout=patience, set_as_default=False
@@ -32,67 +104,12 @@ def connect_to_fleet(
             "Start `dask scheduler` there, and check the address and the TLS files.",
         ) from error
     try:
-        fleet = FleetExecutor(client, patience, progress)
-        fleet.wait_for(wanted)
+        fleet = FleetExecutor(client, patience, progress, matrix)
+        fleet.wait_for_workers(min_workers)
         yield fleet
     finally:
         with suppress(OSError):
-            client.close(timeout=FETCH_SECONDS)
+            client.close(timeout=REPLY_SECONDS)
 
 
-class FleetExecutor:
-    engine = None
-
-    def __init__(self, client: Client, patience: float, progress: Progress) -> None:
-        self._client, self._patience, self._progress = client, patience, progress
-        self._strangers: set[str] = set()
-        self._first: Workers = {}
-        """Those that were there at the start."""
-
-    def workers(self) -> Workers:
-        """Raises OSError if the scheduler does not answer."""
-        if self._client.status != "running" or self._client.scheduler is None:
-            raise ConnectionError("the connection was lost")
-        patience = max(self._patience, FETCH_SECONDS)
-        identity = self._client.sync(
-            self._client.scheduler.identity, n_workers=-1, callback_timeout=patience
-        )
-        found = {}
-        for address, worker in identity["workers"].items():
-            if jobs := worker["resources"].get(job_resource()):
-                found[address] = Member(declared_gpus(worker["resources"]), int(jobs))
-            elif address not in self._strangers:
-                self._strangers.add(address)
-                self._progress.note(
-                    f"The worker {worker['name']} is left out: it is no `envbuild worker`, or "
-                    "runs another version of envbuild."
-                )
-        return found
-
-    def wait_for(self, wanted: int) -> None:
-        deadline = time.monotonic() + self._patience
-        while len(found := self.workers()) < wanted:
-            if time.monotonic() > deadline:
-                raise UnavailableError(
-                    f"After {self._patience:g} s the scheduler has {len(found)} usable "
-                    f"worker{'s' * (len(found) != 1)}, and --min-workers is {wanted}.",
-                    "Run `envbuild worker ADDRESS` on each node.",
-                )
-            time.sleep(POLL)
-        self._first = found
-
-    def gpus(self) -> list[Machine]:
-        return [gpu for member in self._first.values() for gpu in member.gpus]
-
-    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
-        if not orders:
-            return
-        with home.scratch() as folder:
-            parcel = folder / "parcel.tar"
-            write_parcel(orders, parcel)
-            dispatch = Dispatch(self._client, orders, parcel, self._first, self._patience)
-            yield from dispatch.events(self.workers)
-
-
-Fleet = FleetExecutor  # ALIAS
 open_fleet = connect_to_fleet  # ALIAS

@@ -1,4 +1,4 @@
-"""A Dask worker that declares its GPUs and driver, and carries out orders."""
+"""The Dask worker of ``envbuild worker``, and the task that runs a build job on it."""
 
 import asyncio
 import os
@@ -10,96 +10,106 @@ from distributed import Reschedule, Worker, get_worker
 from distributed.core import Status
 from msgspec import structs
 
-from envbuild.certification.fleet.project_archive import unpack_parcel
-from envbuild.certification.fleet.protocol import SchedulerLink, declare
-from envbuild.certification.fleet.transfer import download_parcel
+from envbuild.certification.fleet.project_archive import unpack_fleet_archive
+from envbuild.certification.fleet.protocol import SchedulerLink
+from envbuild.certification.fleet.resources import declare_resources
+from envbuild.certification.fleet.transfer import download_archive
 from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent
 from envbuild.certification.run.local_executor import LocalExecutor
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 
-_HERE = "envbuild"
+# A task finds the worker's executor and progress display under this key of Worker.extensions.
+_EXTENSION_KEY = "envbuild"
 
 
 def run_worker(
-    link: SchedulerLink, node: LocalExecutor, name: str | None, patience: float, progress: Progress
+    link: SchedulerLink,
+    executor: LocalExecutor,
+    name: str | None,
+    patience: float,
+    progress: Progress,
 ) -> None:
-    """Work until the scheduler ends."""
+    """Join a scheduler, and run the jobs that it sends until it shuts down."""
     name = name or f"{socket.gethostname()}-{os.getpid()}"
     with dask.config.set({"distributed.worker.profile.enabled": False}):
-        asyncio.run(_serve(link, node, name, patience, progress))
+        asyncio.run(_run_dask_worker(link, executor, name, patience, progress))
 
 
-async def _serve(
-    link: SchedulerLink, node: LocalExecutor, name: str, patience: float, progress: Progress
+async def _run_dask_worker(
+    link: SchedulerLink, executor: LocalExecutor, name: str, patience: float, progress: Progress
 ) -> None:
+    gpus = executor.list_gpus()
     worker = Worker(
         link.address,
         name=name,
-        nthreads=node.jobs,
-        resources=declare(node.jobs, node.gpus()),
+        nthreads=executor.options.jobs,
+        resources=declare_resources(executor.options.jobs, gpus),
         security=link.security,
         death_timeout=patience,
-        # The work is in other processes, and no page of Dask's is to be served to the network.
+        # Jobs run in child processes, so Dask's memory limit would measure the wrong process.
         memory_limit=0,
+        # Dask's web pages have no TLS, so they stay off the network.
         dashboard_address="127.0.0.1:0",
         local_directory=str(home.cache_dir("work")),
     )
-    worker.extensions[_HERE] = node, progress
+    worker.extensions[_EXTENSION_KEY] = executor, progress
     try:
         await worker
     except (OSError, RuntimeError, ValueError) as error:
-        reason = error.__cause__ or error
+        cause = error.__cause__ or error
+        reason = f"no answer in {patience:g} s." if isinstance(cause, TimeoutError) else str(cause)
         raise UnavailableError(
-            f"Cannot join the scheduler at {link.address}: "
-            + (
-                f"no answer in {patience:g} s." if isinstance(reason, TimeoutError) else f"{reason}"
-            ),
+            f"Cannot join the scheduler at {link.address}: {reason}",
             "Start `dask scheduler` there, and check the address, --name and the TLS files.",
         ) from error
-    gpus = "; ".join(map(str, node.gpus())) or "no GPU"
-    progress.note(f"Joined {link.address} as {name}, with {gpus}.")
+    gpu_list = "; ".join(map(str, gpus)) or "no GPU"
+    progress.note(f"Joined {link.address} as {name}, with {gpu_list}.")
     try:
         await worker.finished()
     finally:
         await worker.close(executor_wait=False)
 
 
-def carry_out(encoded: bytes, topic: str) -> list[bytes]:
-    """The task. Each event is sent at once, and the answers again at the end."""
-    worker = get_worker()
-    key = worker.get_current_task()
-    node, progress = worker.extensions[_HERE]
-    answers = []
+def run_job_task(job_json: bytes, topic: str) -> list[bytes]:
+    """Run a job as a Dask task, and publish each event on ``topic`` as it happens.
 
-    def tell(event: JobEvent) -> None:
+    The results are also returned, because Dask does not guarantee that an event is delivered.
+    """
+    worker = get_worker()
+    task_key = worker.get_current_task()
+    executor: LocalExecutor
+    executor, progress = worker.extensions[_EXTENSION_KEY]
+    results = []
+
+    def publish_event(event: JobEvent) -> None:
         if isinstance(event, ResultEvent):
-            event = ResultEvent(
-                structs.replace(event.cell, worker=str(worker.name)), worker.address
-            )
-            answers.append(msgspec.json.encode(event))
-            progress.note(f"{event.cell.id}: {event.cell.status}")
+            cell = structs.replace(event.cell, worker=str(worker.name))
+            event = ResultEvent(cell, worker.address)
+            results.append(msgspec.json.encode(event))
+            progress.note(f"{cell.id}: {cell.status}")
         else:
             event = structs.replace(event, worker=str(worker.name))
         worker.log_event(topic, msgspec.json.encode(event))
 
-    def stopped() -> bool:
-        # Dask cannot end a thread, and only marks its task.
-        task = worker.state.tasks.get(key)
+    def should_stop() -> bool:
+        # Dask cannot end a thread. It only marks the thread's task as cancelled.
+        task = worker.state.tasks.get(task_key)
         return task is None or task.state == "cancelled" or worker.status is not Status.running
 
-    order = msgspec.json.decode(encoded, type=BuildJob)
-    progress.note(f"Working on {', '.join(order.ids)}")
+    job = msgspec.json.decode(job_json, type=BuildJob)
+    progress.note(f"Working on {', '.join(job.cell_ids)}")
     with home.scratch() as folder:
-        parcel = folder / "parcel.tar"
-        if download_parcel(worker, topic, parcel, stopped):
-            order = unpack_parcel(parcel, order, folder)
-            parcel.unlink()
-            node.serve(order, tell, stopped)
-    if len(answers) < len(order.cells):
+        archive = folder / "project.tar"
+        if download_archive(worker, topic, archive, should_stop):
+            job = unpack_fleet_archive(archive, job, folder)
+            archive.unlink()
+            executor.run_one_job(job, publish_event, should_stop)
+    if len(results) < len(job.cells):
+        # The job was stopped early. If it is still wanted, Dask gives it to another worker.
         raise Reschedule
-    return answers
+    return results
 
 
 serve = run_worker  # ALIAS

@@ -1,7 +1,8 @@
-"""Seeing that every cell sent to a fleet comes to an end.
+"""Send jobs to Dask workers, and make sure that every cell ends with a result.
 
-Dask chooses among a task's workers, and moves the task if that one is lost. But it lets a task that
-no worker can have wait for ever, and knows nothing of a worker that joins later and would match.
+Dask chooses among the workers that a task allows, and moves the task if its worker is lost. But a
+task whose allowed workers are all gone would wait for ever, and a worker that joins later is not
+among those allowed. This module handles both cases.
 """
 
 import queue
@@ -17,173 +18,224 @@ import msgspec
 from distributed import Client, Future
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.fleet.dask_worker import carry_out
-from envbuild.certification.fleet.protocol import job_resource
-from envbuild.certification.fleet.routing import Batch, Workers, batches, matching
-from envbuild.certification.fleet.transfer import ParcelRequest, start_upload
-from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent, StepEvent, errored
+from envbuild.certification.fleet.dask_worker import run_job_task
+from envbuild.certification.fleet.resources import job_resource_name
+from envbuild.certification.fleet.routing import (
+    CellBatch,
+    Workers,
+    find_matching_workers,
+    split_into_batches,
+)
+from envbuild.certification.fleet.transfer import ArchiveRequest, start_upload
+from envbuild.certification.run.build_job import (
+    BuildJob,
+    JobEvent,
+    ResultEvent,
+    StepEvent,
+    mark_error,
+)
+from envbuild.matrix.tables import Matrix
 
-POLL = 0.5
-FETCH_SECONDS = 10
+POLL_SECONDS = 0.5
+REPLY_SECONDS = 10
+"""How long to wait for the scheduler's reply to a request."""
 
 
 @dataclass(eq=False)
-class _Task:
+class _SubmittedTask:
+    """A Dask task, and the addresses of the workers that may run it."""
+
     workers: frozenset[str]
     future: "Future[list[bytes]]"
 
 
 @dataclass
-class _Open:
-    """A cell that has no answer yet."""
+class _PendingCell:
+    """A cell that has no final result yet."""
 
     cell: Cell
-    order: int
-    had_gpu: bool
-    """Checking it without one would hide that its worker was lost."""
-    task: _Task | None = None
-    last_hope: float = field(default_factory=time.monotonic)
-    """When it last had a worker to go to."""
+    job_number: int
+    needs_gpu: bool
+    """Whether a worker has had its GPU. Running it on a CPU would then hide that worker's loss."""
+    task: _SubmittedTask | None = None
+    last_had_worker: float = field(default_factory=time.monotonic)
+    """The last time at which a worker was available for it."""
     first_error: ResultEvent | None = None
-    """It may have been the worker's own: a full disk, or a stopped engine."""
+    """An error that is retried elsewhere, since a full disk or stopped engine may be its cause."""
 
-    def may_use(self, workers: Workers) -> Workers:
-        failed = self.first_error and self.first_error.address
-        return {a: member for a, member in workers.items() if a != failed} if failed else workers
+    def exclude_failed_worker(self, workers: Workers) -> Workers:
+        """Return the workers, without the one on which this cell has had an error."""
+        if self.first_error is None:
+            return workers
+        failed = self.first_error.worker_address
+        return {address: worker for address, worker in workers.items() if address != failed}
 
 
-class Dispatch:
+class JobDispatcher:
+    """Follows the jobs of one run, from submitting them to the last result."""
+
     def __init__(
         self,
         client: Client,
-        orders: Sequence[BuildJob],
-        parcel: Path,
-        first: Workers,
+        jobs: Sequence[BuildJob],
+        archive: Path,
         patience: float,
+        matrix: Matrix,
     ) -> None:
-        self._client, self._orders, self._patience = client, orders, patience
+        self._client = client
+        self._jobs = jobs
+        self._archive = archive
+        self._patience = patience
+        self._matrix = matrix
         self._topic = f"envbuild-{uuid.uuid4().hex}"
         self._inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._open = {
-            cell.id: _Open(cell, number, bool(matching(cell, first)))
-            for number, order in enumerate(orders)
-            for cell in order.cells
-        }
-        self._tasks: list[_Task] = []
-        self._parcel = parcel
+        self._pending: dict[str, _PendingCell] = {}
+        self._tasks: list[_SubmittedTask] = []
 
-    def events(self, look: Callable[[], Workers]) -> Iterator[JobEvent | None]:
+    def run_jobs(
+        self, initial_workers: Workers, list_workers: Callable[[], Workers]
+    ) -> Iterator[JobEvent | None]:
+        """Yield the jobs' events until every cell has a result, and None after each poll."""
+        for job_number, job in enumerate(self._jobs):
+            for cell in job.cells:
+                needs_gpu = self._has_gpu_for(cell, initial_workers)
+                self._pending[cell.id] = _PendingCell(cell, job_number, needs_gpu)
         try:
+            # Dask passes each event as a pair of its time and its content.
             self._client.subscribe_topic(self._topic, lambda event: self._inbox.put(event[1]))
-            while self._open:
-                workers = look()
-                yield from self._collect(workers)
-                yield from self._give_up(workers)
-                self._send(workers)
-                yield from self._received(POLL)
+            while self._pending:
+                workers = list_workers()
+                yield from self._collect_tasks(workers)
+                yield from self._end_stranded_cells(workers)
+                self._submit_waiting_cells(workers)
+                yield from self._receive_events(POLL_SECONDS)
                 yield None
         except OSError as error:
-            yield from self._received(0)
+            yield from self._receive_events(0)
             reason = f"The scheduler is gone: {str(error) or 'no answer'}."
-            yield from (self._end(entry, reason) for entry in list(self._open.values()))
+            for pending in list(self._pending.values()):
+                yield self._end_with_error(pending, reason)
         finally:
-            # Dask cancels a task that nobody holds.
+            # Dask cancels a task when its future is released.
             for task in self._tasks:
                 task.future.release()
 
-    def _received(self, seconds: float) -> Iterator[JobEvent]:
+    def _receive_events(self, seconds: float) -> Iterator[JobEvent]:
         deadline = time.monotonic() + seconds
         with suppress(queue.Empty):
-            while self._open:
+            while self._pending:
                 encoded = self._inbox.get(timeout=max(deadline - time.monotonic(), 0))
-                event: JobEvent | ParcelRequest = msgspec.json.decode(
-                    encoded, type=JobEvent | ParcelRequest
+                event: JobEvent | ArchiveRequest = msgspec.json.decode(
+                    encoded, type=JobEvent | ArchiveRequest
                 )
-                if isinstance(event, ParcelRequest):
-                    start_upload(self._client, self._parcel, event)
-                elif isinstance(event, StepEvent) or self._settles(event):
+                if isinstance(event, ArchiveRequest):
+                    start_upload(self._client, self._archive, event)
+                elif isinstance(event, StepEvent) or self._accept_result(event):
                     yield event
 
-    def _settles(self, answer: ResultEvent) -> bool:
-        """Each answer comes twice, and once more from a task that was moved."""
-        if (entry := self._open.get(answer.cell.id)) is None:
+    def _accept_result(self, result: ResultEvent) -> bool:
+        """Return whether a result is final: neither a duplicate, nor an error to be retried.
+
+        Each result arrives as an event and in the task's return value, and again if the task moved.
+        """
+        pending = self._pending.get(result.cell.id)
+        if pending is None:
             return False
-        if answer.cell.status == "error" and entry.first_error is None:
-            entry.first_error, entry.task = answer, None
-        if entry.first_error and entry.first_error.address == answer.address:
+        if result.cell.status == "error" and pending.first_error is None:
+            pending.first_error = result
+            pending.task = None
+        if pending.first_error and pending.first_error.worker_address == result.worker_address:
             return False
-        del self._open[answer.cell.id]
+        del self._pending[result.cell.id]
         return True
 
-    def _collect(self, workers: Workers) -> Iterator[JobEvent]:
-        """Take what has ended, and take back what has lost its workers."""
+    def _collect_tasks(self, workers: Workers) -> Iterator[JobEvent]:
+        """Fetch the results of finished tasks, and withdraw the tasks whose workers are gone."""
         for task in list(self._tasks):
             is_done = task.future.done()
             if not is_done and task.workers & workers.keys():
                 continue
-            entries = [entry for entry in self._open.values() if entry.task is task]
-            if is_done and not task.future.cancelled():
+            cells = [pending for pending in self._pending.values() if pending.task is task]
+            if not is_done or task.future.cancelled():
+                for pending in cells:
+                    pending.task = None
+                    pending.last_had_worker = time.monotonic()
+                cell_ids = tuple(pending.cell.id for pending in cells)
+                yield StepEvent(cell_ids, "Its worker is gone, so it waits for another")
+            elif cells:
                 try:
-                    for encoded in task.future.result(FETCH_SECONDS) if entries else ():
+                    for encoded in task.future.result(REPLY_SECONDS):
                         self._inbox.put(encoded)
                 except TimeoutError:
                     continue
                 except Exception as error:
-                    reason = f"Its task failed: {type(error).__name__}: {error}"
-                    yield from (self._end(entry, reason) for entry in entries)
-            else:
-                for entry in entries:
-                    entry.task, entry.last_hope = None, time.monotonic()
-                ids = tuple(entry.cell.id for entry in entries)
-                yield StepEvent(ids, "Waiting for a worker, since its own is gone")
+                    reason = f"Its Dask task failed: {type(error).__name__}: {error}"
+                    for pending in cells:
+                        yield self._end_with_error(pending, reason)
             self._tasks.remove(task)
             task.future.release()
 
-    def _give_up(self, workers: Workers) -> Iterator[ResultEvent]:
-        for entry in [entry for entry in self._open.values() if entry.task is None]:
-            if _can_go(entry, workers):
-                entry.last_hope = time.monotonic()
-            elif entry.first_error:
-                del self._open[entry.cell.id]
-                yield entry.first_error
-            elif time.monotonic() - entry.last_hope > self._patience:
-                who = "Every worker" + f" with {entry.cell.target or 'a GPU'}" * entry.had_gpu
-                yield self._end(entry, f"{who} is gone, and none joined in {self._patience:g} s.")
+    def _end_stranded_cells(self, workers: Workers) -> Iterator[ResultEvent]:
+        """Yield an error for each waiting cell that has no worker, and may not wait any longer."""
+        for pending in list(self._pending.values()):
+            if pending.task is not None:
+                continue
+            if self._has_worker_for(pending, workers):
+                pending.last_had_worker = time.monotonic()
+            elif pending.first_error:
+                del self._pending[pending.cell.id]
+                yield pending.first_error
+            elif time.monotonic() - pending.last_had_worker > self._patience:
+                missing = "Every worker"
+                if pending.needs_gpu:
+                    missing += f" with {pending.cell.target or 'a GPU'}"
+                reason = f"{missing} is gone, and none joined in {self._patience:g} s."
+                yield self._end_with_error(pending, reason)
 
-    def _send(self, workers: Workers) -> None:
-        """No more than the workers can start, so that one that joins later gets its share."""
-        ready: dict[tuple[int, tuple[str, ...]], list[Cell]] = {}
-        for entry in self._open.values():
-            if entry.task is None and _can_go(entry, workers):
-                usable = entry.may_use(workers)
-                entry.had_gpu |= bool(matching(entry.cell, usable))
-                ready.setdefault((entry.order, (*usable,)), []).append(entry.cell)
-        sent = Counter(task.workers for task in self._tasks)
-        for (number, addresses), cells in ready.items():
-            for batch in batches(cells, {address: workers[address] for address in addresses}):
-                if sent[batch.workers] < sum(workers[address].jobs for address in batch.workers):
-                    sent[batch.workers] += 1
-                    self._submit(number, batch)
+    def _submit_waiting_cells(self, workers: Workers) -> None:
+        """Submit only as many tasks as can start, so that a worker that joins later gets some."""
+        # Cells can share a task if they have the same job, and may use the same workers.
+        waiting: dict[tuple[int, tuple[str, ...]], list[Cell]] = {}
+        for pending in self._pending.values():
+            if pending.task is None and self._has_worker_for(pending, workers):
+                usable = pending.exclude_failed_worker(workers)
+                pending.needs_gpu |= self._has_gpu_for(pending.cell, usable)
+                waiting.setdefault((pending.job_number, tuple(usable)), []).append(pending.cell)
 
-    def _submit(self, number: int, batch: Batch) -> None:
+        task_counts = Counter(task.workers for task in self._tasks)
+        for (job_number, addresses), cells in waiting.items():
+            usable = {address: workers[address] for address in addresses}
+            for batch in split_into_batches(cells, usable, self._matrix):
+                capacity = sum(workers[address].jobs for address in batch.workers)
+                if task_counts[batch.workers] < capacity:
+                    task_counts[batch.workers] += 1
+                    self._submit_batch(job_number, batch)
+
+    def _submit_batch(self, job_number: int, batch: CellBatch) -> None:
         future = self._client.submit(
-            carry_out,
-            msgspec.json.encode(self._orders[number].of(batch.cells)),
+            run_job_task,
+            msgspec.json.encode(self._jobs[job_number].with_cells(batch.cells)),
             self._topic,
             key=f"certify-{uuid.uuid4().hex}",
             workers=sorted(batch.workers),
-            resources={job_resource(): 1},
-            priority=-number,
+            resources={job_resource_name(): 1},
+            # The jobs are ordered so that each shares layers with the one before.
+            priority=-job_number,
         )
-        self._tasks.append(task := _Task(batch.workers, future))
+        task = _SubmittedTask(batch.workers, future)
+        self._tasks.append(task)
         for cell in batch.cells:
-            self._open[cell.id].task = task
+            self._pending[cell.id].task = task
 
-    def _end(self, entry: _Open, reason: str) -> ResultEvent:
-        del self._open[entry.cell.id]
-        return ResultEvent(errored(entry.cell, reason))
+    def _end_with_error(self, pending: _PendingCell, reason: str) -> ResultEvent:
+        del self._pending[pending.cell.id]
+        return ResultEvent(mark_error(pending.cell, reason))
 
+    def _has_worker_for(self, pending: _PendingCell, workers: Workers) -> bool:
+        usable = pending.exclude_failed_worker(workers)
+        if pending.needs_gpu:
+            return self._has_gpu_for(pending.cell, usable)
+        return bool(usable)
 
-def _can_go(entry: _Open, workers: Workers) -> bool:
-    usable = entry.may_use(workers)
-    return bool(matching(entry.cell, usable) if entry.had_gpu else usable)
+    def _has_gpu_for(self, cell: Cell, workers: Workers) -> bool:
+        return bool(find_matching_workers(cell, workers, self._matrix))

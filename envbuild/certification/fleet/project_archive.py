@@ -1,12 +1,12 @@
-"""The files that only the machine of ``certify`` has: the project's folder, and local wheels."""
+"""Pack and unpack the files that workers need from ``certify``: the project and local wheels."""
 
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import structs
 
-from envbuild.certification.run.build_job import BuildJob, JobIndexes
+from envbuild.certification.run.build_job import BuildJob
 from envbuild.indexes import local_folders, urls
 from envbuild.indexes.settings import Sources
 from envbuild.projects.files.file_selection import MAX_SENT, write_project_archive
@@ -14,53 +14,73 @@ from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
 
 
-def write_parcel(orders: Sequence[BuildJob], path: Path) -> None:
-    """Write one tar file for all of a run's orders."""
-    wheels = {wheel for order in orders for wheel in _local_wheels(order)}
-    if (size := sum(wheel.stat().st_size for wheel in wheels)) > MAX_SENT:
+def write_fleet_archive(jobs: Sequence[BuildJob], path: Path) -> None:
+    """Write one tar file with the files for all jobs of a run."""
+    wheels = {wheel for job in jobs for wheel in _find_local_wheels(job)}
+    size = sum(wheel.stat().st_size for wheel in wheels)
+    if size > MAX_SENT:
         raise BadInputError(
             f"The workers need {human_size(size)} of local wheels, and the limit is "
             f"{human_size(MAX_SENT)}.",
             "Serve them from an index that the workers can reach.",
         )
+    # All jobs of a run have the same project.
+    job = jobs[0]
     with tarfile.open(path, "w") as archive:
-        if orders[0].checks:
-            write_project_archive(Path(orders[0].folder), orders[0].include, archive, "project")
+        if job.checks:
+            write_project_archive(Path(job.project_folder), job.include, archive, "project")
         for wheel in sorted(wheels):
             archive.add(wheel.resolve(), f"wheels/{wheel.name}")
 
 
-def unpack_parcel(parcel: Path, order: BuildJob, into: Path) -> BuildJob:
-    """Return the order, with this machine's copies in place of the sender's paths."""
-    with tarfile.open(parcel) as archive:
-        # Python before 3.11.4 has no filters.
+def unpack_fleet_archive(path: Path, job: BuildJob, destination: Path) -> BuildJob:
+    """Unpack the archive, and return the job with the unpacked files in place of the sender's."""
+    with tarfile.open(path) as archive:
+        # Python before 3.11.4 has no extraction filters.
         archive.extraction_filter = getattr(tarfile, "tar_filter", None)
-        archive.extractall(into)
-    wheels = into / "wheels"
-    given = order.places
+        archive.extractall(destination)
 
-    def remote(*places: str | None) -> tuple[str, ...]:
-        return tuple(p for p in places if p and not urls.local_path(p))
-
-    places = JobIndexes(
-        next(iter(remote(given.index_url)), None),
-        remote(*given.extra_index_urls),
-        (*remote(*given.find_links), *[wheels.as_uri()] * wheels.exists()),
-        given.torch_index,
-        given.mirrors_only,
-        remote(*given.wheel_urls),
+    index_url = job.indexes.index_url
+    if not index_url or urls.local_path(index_url):
+        index_url = None
+    find_links = _without_local_paths(job.indexes.find_links)
+    wheels_folder = destination / "wheels"
+    if wheels_folder.exists():
+        find_links += (wheels_folder.as_uri(),)
+    indexes = structs.replace(
+        job.indexes,
+        index_url=index_url,
+        extra_index_urls=_without_local_paths(job.indexes.extra_index_urls),
+        find_links=find_links,
+        wheel_urls=_without_local_paths(job.indexes.wheel_urls),
     )
-    # The sender has chosen the files. With no repository here, the tracked ones would look ignored.
-    project = into / "project"
-    include = tuple(map(str, project.rglob("*")))
-    return structs.replace(order, folder=str(project), places=places, include=include)
+
+    # The sender has already chosen the files. There is no git repository here, so a tracked file
+    # that matches .gitignore would be left out unless it is included by name.
+    project_folder = destination / "project"
+    include = tuple(map(str, project_folder.rglob("*")))
+    return structs.replace(
+        job, project_folder=str(project_folder), indexes=indexes, include=include
+    )
 
 
-def _local_wheels(order: BuildJob) -> list[Path]:
-    given = order.places
+def _without_local_paths(locations: Iterable[str]) -> tuple[str, ...]:
+    return tuple(url for url in locations if url and not urls.local_path(url))
+
+
+def _find_local_wheels(job: BuildJob) -> list[Path]:
+    """Return the locked files that the command line or a requirement names on this machine."""
+    if job.lock is None:
+        return []
     named = Sources(
-        given.index_url, given.extra_index_urls, given.find_links, wheel_urls=given.wheel_urls
+        index_url=job.indexes.index_url,
+        extra_index_urls=job.indexes.extra_index_urls,
+        find_links=job.indexes.find_links,
+        wheel_urls=job.indexes.wheel_urls,
     )
-    files = order.lock.places.values() if order.lock else ()
-    found = (local_folders.find_wheel(named, file.name, file.file, file.sha256) for file in files)
-    return [path for path in found if path]
+    paths = []
+    for package in job.lock.places.values():
+        path = local_folders.find_wheel(named, package.name, package.file, package.sha256)
+        if path:
+            paths.append(path)
+    return paths

@@ -1,43 +1,55 @@
-"""Which workers may have which cells. Dask chooses among them."""
+"""Decide which workers may run which cells. Dask then chooses among those workers."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.run.gpu_scheduling import answers_for
+from envbuild.certification.run.gpu_scheduling import gpu_matches_target
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 
 
-class Member(NamedTuple):
+class WorkerInfo(NamedTuple):
+    """A worker's GPUs, and the number of jobs that it runs at a time."""
+
     gpus: Sequence[Machine]
     jobs: int = 1
 
 
-Workers = Mapping[str, Member]
-"""By address."""
+Workers = Mapping[str, WorkerInfo]
+"""Workers by their address."""
 
 
-class Batch(NamedTuple):
+class CellBatch(NamedTuple):
+    """The cells of one Dask task, and the addresses of the workers that may run it."""
+
     cells: tuple[Cell, ...]
     workers: frozenset[str]
 
 
-def matching(cell: Cell, workers: Workers) -> frozenset[str]:
+def find_matching_workers(cell: Cell, workers: Workers, matrix: Matrix) -> frozenset[str]:
+    """Return the addresses of the workers that have the GPU of the cell's target."""
     return frozenset(
         address
-        for address, member in workers.items()
-        if any(answers_for(cell.target, g) for g in member.gpus)
+        for address, worker in workers.items()
+        if any(gpu_matches_target(gpu, cell.target, matrix) for gpu in worker.gpus)
     )
 
 
-def batches(cells: Sequence[Cell], workers: Workers) -> list[Batch]:
-    """One image's cells. Those that match no worker go where it is built anyway."""
-    by_workers: dict[frozenset[str], list[Cell]] = {}
+def split_into_batches(cells: Sequence[Cell], workers: Workers, matrix: Matrix) -> list[CellBatch]:
+    """Split the cells of one image by the workers that have their GPU.
+
+    Cells whose GPU no worker has join another batch, so that the image is not built once more.
+    """
+    cells_by_workers: dict[frozenset[str], list[Cell]] = {}
     for cell in cells:
-        by_workers.setdefault(matching(cell, workers), []).append(cell)
-    if len(by_workers) > 1 and (anywhere := by_workers.pop(frozenset(), None)):
-        by_workers[max(by_workers, key=len)] += anywhere
+        addresses = find_matching_workers(cell, workers, matrix)
+        cells_by_workers.setdefault(addresses, []).append(cell)
+    if len(cells_by_workers) > 1:
+        without_gpu = cells_by_workers.pop(frozenset(), [])
+        most_workers = max(cells_by_workers, key=len)
+        cells_by_workers[most_workers] += without_gpu
     return [
-        Batch(tuple(some), addresses or frozenset(workers))
-        for addresses, some in by_workers.items()
+        CellBatch(tuple(batch), addresses or frozenset(workers))
+        for addresses, batch in cells_by_workers.items()
     ]

@@ -1,7 +1,7 @@
-"""Sending a parcel from ``certify`` to a worker in pieces, so that neither holds it in memory.
+"""Send the project archive from ``certify`` to a worker in chunks, to keep memory use low.
 
 Data that is handed to Dask stays in the memory of the client, the scheduler and each worker.
-Instead, a task asks for the parcel, and the client has the worker append each piece to a file.
+Instead, a task requests the archive, and the client has the worker append each chunk to a file.
 """
 
 import threading
@@ -17,65 +17,70 @@ from msgspec import Struct
 
 from envbuild.util.errors import UnavailableError
 
-_PIECE_SIZE = 4 * 2**20
+_CHUNK_SIZE = 4 * 2**20
 _MAX_SILENCE_SECONDS = 300
 _POLL_SECONDS = 0.2
 
 
-class ParcelRequest(Struct, frozen=True, tag=True):
-    """A worker's task is waiting for the parcel."""
+class ArchiveRequest(Struct, frozen=True, tag=True):
+    """The event by which a task asks ``certify`` for the project archive."""
 
-    address: str
-    download: str
+    worker_address: str
+    download_id: str
 
 
-class _Download:
+class _ArchiveDownload:
+    """A download in progress on a worker."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.finished = threading.Event()
-        self.last_piece = time.monotonic()
+        self.last_chunk_time = time.monotonic()
 
 
-_downloads: dict[str, _Download] = {}
-"""On a worker, those under way."""
+_downloads: dict[str, _ArchiveDownload] = {}
+"""This worker's downloads in progress, by id."""
 
 
-def download_parcel(worker: Worker, topic: str, path: Path, stopped: Callable[[], bool]) -> bool:
-    """On a worker: ask for the parcel and wait for it. Return False if the task was stopped."""
-    name = uuid.uuid4().hex
-    download = _downloads[name] = _Download(path)
+def download_archive(
+    worker: Worker, topic: str, path: Path, should_stop: Callable[[], bool]
+) -> bool:
+    """On a worker, request the archive and wait for it. Return False if the task was stopped."""
+    download_id = uuid.uuid4().hex
+    download = _ArchiveDownload(path)
+    _downloads[download_id] = download
     try:
-        worker.log_event(topic, msgspec.json.encode(ParcelRequest(worker.address, name)))
+        worker.log_event(topic, msgspec.json.encode(ArchiveRequest(worker.address, download_id)))
         while not download.finished.wait(_POLL_SECONDS):
-            if stopped():
+            if should_stop():
                 return False
-            if time.monotonic() - download.last_piece > _MAX_SILENCE_SECONDS:
+            if time.monotonic() - download.last_chunk_time > _MAX_SILENCE_SECONDS:
                 raise UnavailableError("The project's files did not arrive from certify.")
         return True
     finally:
-        del _downloads[name]
+        del _downloads[download_id]
 
 
-def start_upload(client: Client, path: Path, request: ParcelRequest) -> None:
-    """Send the parcel from another thread, since a worker that has gone silent would block."""
-    threading.Thread(target=_upload, args=(client, path, request), daemon=True).start()
+def start_upload(client: Client, path: Path, request: ArchiveRequest) -> None:
+    """Send the archive from another thread, because a worker that does not answer would block."""
+    threading.Thread(target=_upload_archive, args=(client, path, request), daemon=True).start()
 
 
-def _upload(client: Client, path: Path, request: ParcelRequest) -> None:
-    # The dispatcher notices a lost worker, and a task that gets no more pieces fails by itself.
+def _upload_archive(client: Client, path: Path, request: ArchiveRequest) -> None:
+    # The dispatcher notices a lost worker, and a task that gets no more chunks fails by itself.
     with suppress(Exception), path.open("rb") as file:
         while True:
-            piece = file.read(_PIECE_SIZE)
-            client.run(receive_piece, request.download, piece, workers=[request.address])
-            if not piece:
+            chunk = file.read(_CHUNK_SIZE)
+            client.run(receive_chunk, request.download_id, chunk, workers=[request.worker_address])
+            if not chunk:
                 return
 
 
-def receive_piece(name: str, piece: bytes) -> None:
-    """On a worker: append a piece to a download. An empty one ends it."""
-    download = _downloads[name]
+def receive_chunk(download_id: str, chunk: bytes) -> None:
+    """On a worker, append a chunk to a download. An empty chunk ends the download."""
+    download = _downloads[download_id]
     with download.path.open("ab") as file:
-        file.write(piece)
-    download.last_piece = time.monotonic()
-    if not piece:
+        file.write(chunk)
+    download.last_chunk_time = time.monotonic()
+    if not chunk:
         download.finished.set()

@@ -1,4 +1,4 @@
-"""``[matrix]``: its axes, and the request that each combination of their values makes."""
+"""Parse and validate ``[matrix]``, and make a request for each combination of its values."""
 
 import difflib
 import hashlib
@@ -16,261 +16,342 @@ from packaging.utils import canonicalize_name
 
 from envbuild.certification.cell import MAX_CELLS
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.matrix.tables import GLOBAL
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_series, series
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.request import Request, parse_requirement
 from envbuild.projects.project_file import at_key
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
-# The label, the start of an id's part, and an example.
-_PINS = {
-    "cuda": ("CUDA", "cuda", "12.8"),
-    "cudnn": ("cuDNN", "cudnn", "9"),
-    "python": ("Python", "py", "3.12"),
+
+class _StackAxis(NamedTuple):
+    """An axis that sets a field of the request, rather than the version of a package."""
+
+    label: str
+    id_prefix: str
+    example: str
+
+
+_STACK_AXES = {
+    "cuda": _StackAxis("CUDA", "cuda", "12.8"),
+    "cudnn": _StackAxis("cuDNN", "cudnn", "9"),
+    "python": _StackAxis("Python", "py", "3.12"),
 }
-_NOT_AXES = {
+AXIS_HINT = "An axis is python, cuda, cudnn, or a package's name."
+# Keys that people write in [matrix] by analogy with CI systems, and the hint for each.
+_MISPLACED_KEYS = {
     r"gpus?|drivers?|targets?": "Each GPU and driver is a table that starts with [[targets]].",
     r"checks?": "Each check is a table that starts with [[checks]].",
     r"include": "Add the values to their axes, and exclude the combinations that are not wanted.",
     r"as-of|schema": "It belongs at the top of the file, before the first table.",
-    r"os|platform": "Every image is Debian on linux/amd64, unless base names another.",
+    r"os|platform": (
+        f"Every image is Debian on {DEFAULT_PLATFORM.docker_name}, unless base names another."
+    ),
 }
 _LATEST = "latest"
 _MAX_AXES = 50
-# What exclude may leave out on top of the cells themselves, so that a count is never slow.
+# The limit before exclude is applied, which keeps listing the combinations fast.
 _MAX_COMBINATIONS = 10 * MAX_CELLS
 
 _Exclusions = dict[tuple[int, ...], set[tuple[str, ...]]]
-"""The excluded values, by the places of the axes that they are on."""
+"""For each set of axis positions, the combinations of values that are excluded on those axes."""
 
 
-class Value(NamedTuple):
+class AxisValue(NamedTuple):
+    """One version on an axis."""
+
     text: str
+    """The normalised version, such as ``2.8``."""
     label: str
+    """Its name in reports, such as ``torch 2.8``."""
     slug: str
+    """Its part of a cell's id, such as ``torch2.8``."""
     requirement: str | None = None
+    """For a package, the requirement that selects it, such as ``torch==2.8.*``."""
 
 
 class Axis(NamedTuple):
+    """One key of ``[matrix]`` and its versions."""
+
     name: str
-    values: tuple[Value, ...]
+    values: tuple[AxisValue, ...]
 
     @property
     def is_package(self) -> bool:
-        return self.name not in _PINS
+        """Whether the axis is a package, rather than Python, CUDA or cuDNN."""
+        return self.name not in _STACK_AXES
 
 
-class Row(NamedTuple):
-    """One combination."""
+class Combination(NamedTuple):
+    """One value from each axis, and the request for those versions."""
 
-    values: tuple[Value, ...]
+    values: tuple[AxisValue, ...]
     request: Request
 
 
-class Axes:
-    """In an order of their own, so that moving a line of the file changes no id."""
+class BuildMatrix:
+    """A validated ``[matrix]`` table.
 
-    def __init__(self, table: Mapping[str, object], targets: int) -> None:
+    The axes are sorted, so that moving a line in the project file changes no cell's id.
+    """
+
+    def __init__(self, table: Mapping[str, object], target_count: int, matrix: Matrix) -> None:
+        self._matrix = matrix
         if len(table) > _MAX_AXES:
             raise BadInputError(f"[matrix] has more axes than the limit, {_MAX_AXES}.")
-        lists: dict[str, object] = {}
-        for written, values in table.items():
-            key = _key(written)
-            if any(_subject(key) == _subject(other) for other in lists):
+        entries: dict[str, object] = {}
+        for written_key, entry in table.items():
+            key = _parse_key(written_key, matrix)
+            if self._identify(key) in map(self._identify, entries):
                 raise BadInputError(f"matrix.{key} is given twice.")
-            lists[key] = values
-        exclude = lists.pop("exclude", [])
-        listed = {key: _listed(key, values) for key, values in lists.items()}
-        if (count := math.prod(map(len, listed.values())) * targets) > _MAX_COMBINATIONS:
-            raise too_many(f"{count:,}" if count < 10**18 else "far too many")
-        self.axes = sorted((_axis(key, values) for key, values in listed.items()), key=_place)
-        owners = (owner(axis.name) for axis in self.axes if axis.is_package)
-        self.frameworks = {framework.name for framework in owners if framework}
-        self.combinations = self._without(self._exclusions(exclude))
-        if (count := len(self.combinations) * targets) > MAX_CELLS:
-            raise too_many(f"{count:,}")
-        if not self.combinations:
+            entries[key] = entry
+        exclude = entries.pop("exclude", [])
+
+        value_lists = {key: _as_value_list(key, entry) for key, entry in entries.items()}
+        count = math.prod(map(len, value_lists.values())) * target_count
+        if count > _MAX_COMBINATIONS:
+            raise too_many_cells_error(f"{count:,}" if count < 10**18 else "far too many")
+        axes = [_parse_axis(key, values, matrix) for key, values in value_lists.items()]
+        self.axes = sorted(axes, key=self._axis_sort_key)
+
+        self.frameworks: set[str] = set()
+        """The names of the frameworks that an axis chooses a release of."""
+        for axis in self.axes:
+            framework = owner(axis.name) if axis.is_package else None
+            if framework:
+                self.frameworks.add(framework.name)
+
+        self._combinations = self._combine_values(self._parse_exclusions(exclude))
+        count = len(self._combinations) * target_count
+        if count > MAX_CELLS:
+            raise too_many_cells_error(f"{count:,}")
+        if not self._combinations:
             raise BadInputError("matrix.exclude leaves no cell.")
 
-    def _without(self, excluded: _Exclusions) -> list[tuple[Value, ...]]:
-        found = product(*(axis.values for axis in self.axes))
-        return [
-            values
-            for values in found
-            if not any(
-                tuple(values[place].text for place in places) in banned
-                for places, banned in excluded.items()
-            )
-        ]
+    def iter_combinations(self, project_request: Request) -> Iterator[Combination]:
+        """Yield each combination, whose values replace those versions in the project's request."""
+        base = self._without_axis_versions(project_request)
+        for values in self._combinations:
+            stack_versions = {}
+            for axis, value in zip(self.axes, values, strict=True):
+                if not axis.is_package:
+                    stack_versions[axis.name] = None if value.text == _LATEST else value.text
+            added = [value.requirement for value in values if value.requirement]
+            requirements = (*added, *base.requirements)
+            request = structs.replace(base, requirements=requirements, **stack_versions)
+            yield Combination(values, request)
 
-    def rows(self, request: Request) -> Iterator[Row]:
-        """An axis replaces the version that the rest of the file gives for the same thing."""
-        subjects = {_subject(axis.name) for axis in self.axes if axis.is_package}
-        kept = []
-        for item in map(Requirement, request.requirements):
-            if _subject(item.name) in subjects:
-                if item.url:
+    def _without_axis_versions(self, request: Request) -> Request:
+        """Remove the versions and overrides of the packages that are axes. Extras are kept."""
+        axis_packages = {self._identify(axis.name) for axis in self.axes if axis.is_package}
+        requirements = []
+        for requirement in map(Requirement, request.requirements):
+            name = requirement.name
+            if self._identify(name) in axis_packages:
+                if requirement.url:
                     raise BadInputError(
-                        f"matrix.{item.name}: requires names one file for it, and so one version.",
-                        "Leave either out. --find-links names a folder with several wheels.",
+                        f"matrix.{name}: requires names one file for it, so it has only one "
+                        "version.",
+                        "Remove the axis or the file. To test several local wheels, give their "
+                        "folder with --find-links.",
                     )
-                item.specifier = SpecifierSet()
-                if not item.extras and any(axis.name == item.name for axis in self.axes):
+                requirement.specifier = SpecifierSet()
+                if not requirement.extras and any(axis.name == name for axis in self.axes):
                     continue
-            kept.append(str(item))
-        fixed = (t for t in request.overrides if _subject(Requirement(t).name) not in subjects)
-        request = structs.replace(request, overrides=tuple(fixed))
-        for values in self.combinations:
-            pairs = zip(self.axes, values, strict=True)
-            pins = {
-                axis.name: None if value.text == _LATEST else value.text
-                for axis, value in pairs
-                if not axis.is_package
-            }
-            added = (value.requirement for value in values if value.requirement)
-            yield Row(values, structs.replace(request, requirements=(*added, *kept), **pins))
+            requirements.append(str(requirement))
+        overrides = [
+            text
+            for text in request.overrides
+            if self._identify(Requirement(text).name) not in axis_packages
+        ]
+        return structs.replace(
+            request, requirements=tuple(requirements), overrides=tuple(overrides)
+        )
 
-    def _exclusions(self, given: object) -> _Exclusions:
-        tables = [given] if isinstance(given, dict) else given
+    def _identify(self, name: str) -> str:
+        """Return one name for all the names of a framework, such as torch for pytorch."""
+        framework = self._matrix.framework_named(name)
+        return framework.name if framework else name
+
+    def _axis_sort_key(self, axis: Axis) -> tuple[int, str]:
+        """Put frameworks first, then other packages, then CUDA, cuDNN and Python."""
+        if not axis.is_package:
+            return 2, axis.name
+        if self._matrix.framework_named(axis.name):
+            return 0, axis.name
+        return 1, axis.name
+
+    def _combine_values(self, exclusions: _Exclusions) -> list[tuple[AxisValue, ...]]:
+        combinations = []
+        for values in product(*(axis.values for axis in self.axes)):
+            for positions, excluded in exclusions.items():
+                if tuple(values[position].text for position in positions) in excluded:
+                    break
+            else:
+                combinations.append(values)
+        return combinations
+
+    def _parse_exclusions(self, exclude: object) -> _Exclusions:
+        tables = [exclude] if isinstance(exclude, dict) else exclude
         if not isinstance(tables, list) or not all(isinstance(t, dict) and t for t in tables):
             raise BadInputError('matrix.exclude must be a list like [{ python = "3.11" }].')
-        places = {_subject(axis.name): place for place, axis in enumerate(self.axes)}
-        texts = [{value.text for value in axis.values} for axis in self.axes]
-        found: _Exclusions = {}
+        position_of = {self._identify(axis.name): n for n, axis in enumerate(self.axes)}
+        axis_texts = [{value.text for value in axis.values} for axis in self.axes]
+        exclusions: _Exclusions = {}
         for table in tables:
             rule = {}
-            for written, value in table.items():
-                key = canonicalize_name(written.strip())
-                if (place := places.get(_subject(key))) is None:
+            for written_key, value in table.items():
+                key = canonicalize_name(written_key.strip())
+                position = position_of.get(self._identify(key))
+                if position is None:
                     names = [axis.name for axis in self.axes]
                     raise BadInputError(
-                        f"matrix.exclude: {quoted(written)} is no axis of the matrix.",
+                        f"matrix.exclude: {quoted(written_key)} is not an axis of [matrix].",
                         did_you_mean(key, names) if names else None,
                     )
                 with at_key(f"matrix.exclude.{key}"):
-                    rule[place] = _value(self.axes[place].name, value).text
-                    if rule[place] not in texts[place]:
+                    text = _parse_value(self.axes[position].name, value).text
+                    if text not in axis_texts[position]:
                         raise BadInputError(
-                            f"{quoted(rule[place])} is not among the axis's values.",
-                            did_you_mean(rule[place], texts[place]),
+                            f"{quoted(text)} is not among the axis's values.",
+                            did_you_mean(text, axis_texts[position]),
                         )
-            found.setdefault(tuple(sorted(rule)), set()).add(
-                tuple(map(rule.__getitem__, sorted(rule)))
-            )
-        return found
+                rule[position] = text
+            positions = tuple(sorted(rule))
+            texts = tuple(rule[position] for position in positions)
+            exclusions.setdefault(positions, set()).add(texts)
+        return exclusions
 
 
-def too_many(count: str) -> BadInputError:
+def too_many_cells_error(count: str) -> BadInputError:
+    """Return the error for a plan that has more cells than the limit."""
     return BadInputError(
-        f"The matrix makes {count} cells, and the limit is {MAX_CELLS:,}.",
+        f"The build matrix has {count} cells, and the limit is {MAX_CELLS:,}.",
         "List fewer values or targets, or split the plan into several files.",
     )
 
 
-def slug(text: str) -> str:
-    """Text for an id. Where that loses something, a hash keeps it apart from others."""
-    plain = re.sub(r"[^a-z0-9.]", "", text.lower())
-    return plain if plain == text else f"{plain[:20].rstrip('.')}.{short_hash(text)}"
-
-
 def short_hash(text: str) -> str:
+    """Return a hash that keeps two ids apart when their text had to be shortened."""
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
-def _key(written: str) -> str:
-    key: str = canonicalize_name(written.strip())
-    known = (*_PINS, "exclude")
-    hint = next((hint for names, hint in _NOT_AXES.items() if re.fullmatch(names, key)), None)
-    if (stem := re.sub(r"(-versions?|s|d)$", "", key)) != key and (
-        stem in known or stem in GLOBAL.frameworks
-    ):
-        hint = f"Did you mean {stem}?"
-    elif key == "excluded" or not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?", key):
-        hint = "An axis is python, cuda, cudnn, or a package's name."
-    if hint:
-        raise BadInputError(f"Unknown key {quoted(written)} in [matrix].", hint)
+def _parse_key(written_key: str, matrix: Matrix) -> str:
+    """Normalise a key of ``[matrix]``, or raise an error if it cannot be an axis or exclude."""
+    key: str = canonicalize_name(written_key.strip())
+    message = f"Unknown key {quoted(written_key)} in [matrix]."
+    # Catches python-version, pythons and excluded.
+    stem = re.sub(r"(-versions?|s|d)$", "", key)
+    if stem != key and stem in (*_STACK_AXES, "exclude", *matrix.frameworks):
+        raise BadInputError(message, f"Did you mean {stem}?")
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,98}[a-z0-9])?", key):
+        raise BadInputError(message, AXIS_HINT)
+    for pattern, hint in _MISPLACED_KEYS.items():
+        if re.fullmatch(pattern, key):
+            raise BadInputError(message, hint)
     return key
 
 
-def _subject(name: str) -> str:
-    framework = GLOBAL.framework_named(name)
-    return framework.name if framework else name
-
-
-def _listed(key: str, given: object) -> list[object]:
-    values = given if isinstance(given, list) else [given]
+def _as_value_list(key: str, entry: object) -> list[object]:
+    values = entry if isinstance(entry, list) else [entry]
     if any(isinstance(value, dict) for value in values):
-        # exclude, misspelt; or a name with a dot, which TOML reads as a table.
-        near = difflib.get_close_matches(key, ["exclude"])
-        hint = "Did you mean exclude?" if near else "Put a name that has a dot in quotes."
+        # Either exclude is misspelt, or the name has a dot, which TOML reads as a table.
+        if difflib.get_close_matches(key, ["exclude"]):
+            hint = "Did you mean exclude?"
+        else:
+            hint = "Put a name that has a dot in quotes."
         raise BadInputError(f'matrix.{key} must be a list of versions, like ["1.2", "1.3"].', hint)
     if not values:
-        raise BadInputError(f"matrix.{key} is empty, so the matrix has no cell.")
+        raise BadInputError(f"matrix.{key} is empty, so the build matrix has no cell.")
     return values
 
 
-def _axis(key: str, given: Sequence[object]) -> Axis:
-    if len(given) > MAX_CELLS:
-        raise too_many(f"at least {len(given):,}")
+def _parse_axis(key: str, written_values: Sequence[object], matrix: Matrix) -> Axis:
+    if len(written_values) > MAX_CELLS:
+        raise too_many_cells_error(f"at least {len(written_values):,}")
     with at_key(f"matrix.{key}"):
-        values = tuple(dict.fromkeys(_value(key, value) for value in given))
-    if meant := _misspelt(key, {series(value.text) for value in values}):
-        raise BadInputError(f"Unknown key {quoted(key)} in [matrix].", f"Did you mean {meant}?")
+        values = tuple(dict.fromkeys(_parse_value(key, value) for value in written_values))
+    intended = _find_intended_key(key, {series(value.text) for value in values}, matrix)
+    if intended:
+        raise BadInputError(f"Unknown key {quoted(key)} in [matrix].", f"Did you mean {intended}?")
     return Axis(key, values)
 
 
-def _misspelt(key: str, values: set[str]) -> str | None:
-    """Any package can be an axis, and cython is no slip for python: so the values must agree."""
-    known = GLOBAL
-    if key in _PINS or known.framework_named(key):
+def _find_intended_key(key: str, values: set[str], matrix: Matrix) -> str | None:
+    """Return the well-known axis that a key seems to be a misspelling of.
+
+    A similar name is not enough, because any package can be an axis: cython is not a misspelling
+    of python. The values must also be versions of the well-known axis.
+    """
+    if key in _STACK_AXES or matrix.framework_named(key):
         return None
-    versions = {
-        "python": known.pythons,
-        "cuda": list(known.toolkits),
-        "cudnn": [row.cudnn for row in known.cudnn],
-        **{name: [build.version for build in f.builds] for name, f in known.frameworks.items()},
+    known_versions = {
+        "python": matrix.pythons,
+        "cuda": list(matrix.toolkits),
+        "cudnn": [row.cudnn for row in matrix.cudnn],
     }
-    for name in difflib.get_close_matches(key, versions, cutoff=0.75):
-        fitting = {part for v in versions[name] for part in (series(v), v.partition(".")[0])}
-        if abs(len(name) - len(key)) <= 1 and values <= fitting - {"0", "1", "2", "3"}:
+    for name, framework in matrix.frameworks.items():
+        known_versions[name] = [build.version for build in framework.builds]
+    for name in difflib.get_close_matches(key, known_versions, cutoff=0.75):
+        minor_versions = {series(release) for release in known_versions[name]}
+        major_versions = {release.partition(".")[0] for release in known_versions[name]}
+        # Nearly every package has these major versions, so they are no evidence.
+        distinctive = (minor_versions | major_versions) - {"0", "1", "2", "3"}
+        if abs(len(name) - len(key)) <= 1 and values <= distinctive:
             return name
     return None
 
 
-def _place(axis: Axis) -> tuple[int, str]:
-    """Frameworks, then the other packages, then CUDA, cuDNN and Python."""
-    if not axis.is_package:
-        return 2, axis.name
-    return 0 if GLOBAL.framework_named(axis.name) else 1, axis.name
-
-
-def _value(key: str, given: object) -> Value:
-    if type(given) not in (str, int) or not str(given).strip():
+def _parse_value(key: str, value: object) -> AxisValue:
+    # Not isinstance, which would take a bool for an int.
+    if type(value) not in (str, int) or not str(value).strip():
         raise BadInputError('Each value must be a version in quotes, like "1.2".')
-    return _parsed(key, str(given).strip())
+    return _parse_version_text(key, str(value).strip())
 
 
-@cache
-def _parsed(key: str, text: str) -> Value:
-    label, start, example = _PINS.get(key, (key, key, ""))
-    if text.lower() in (_LATEST, "*"):
-        return Value(_LATEST, f"{label} {_LATEST}", f"{start}.{_LATEST}", None if example else key)
-    if example:
+@cache  # A long exclude list names the same values many times.
+def _parse_version_text(key: str, text: str) -> AxisValue:
+    is_latest = text.lower() in (_LATEST, "*")
+    if key in _STACK_AXES:
+        label, id_prefix, example = _STACK_AXES[key]
+        if is_latest:
+            return AxisValue(_LATEST, f"{label} {_LATEST}", f"{id_prefix}.{_LATEST}")
         text = parse_series(text, label, example) or text
-        return Value(text, f"{label} {text}", start + text)
-    if plain := re.fullmatch(r"v?([0-9]+(?:\.[0-9]+)*)(\.[x*])?", text, re.IGNORECASE):
-        is_series = plain[2] or plain[1].count(".") < 2
-        text = plain[1] if plain[1].count(".") < 2 or not is_series else f"{plain[1]}.x"
-        specifier = f"=={plain[1]}.*" if is_series else f"=={text}"
-    elif re.fullmatch(r"[\w.*+!<>=~, -]{1,100}", text, re.ASCII):
-        text = text.replace(" ", "") if text[0] in "<>=!~" else text
-        specifier = text if text[0] in "<>=!~" else f"=={text}"
-    else:
-        specifier = "?"
+        return AxisValue(text, f"{label} {text}", id_prefix + text)
+    if is_latest:
+        return AxisValue(_LATEST, f"{key} {_LATEST}", f"{key}.{_LATEST}", key)
+
+    text, specifier = _normalize_package_version(text)
     try:
         requirement = str(parse_requirement(key + specifier))
     except BadInputError as error:
-        hint = 'Give a series ("2.8"), a release ("2.8.1"), a range (">=2.8,<3") or "latest".'
-        raise BadInputError(f"{quoted(text)} is not a version.", hint) from error
-    joint = "-" if key[-1].isdigit() else ""
-    return Value(text, f"{key} {text}", key + joint + slug(text), requirement)
+        raise _not_a_version_error(text) from error
+    slug = re.sub(r"[^a-z0-9.]", "", text.lower())
+    if slug != text:
+        slug = f"{slug[:20].rstrip('.')}.{short_hash(text)}"
+    separator = "-" if key[-1].isdigit() else ""
+    return AxisValue(text, f"{key} {text}", key + separator + slug, requirement)
+
+
+def _normalize_package_version(text: str) -> tuple[str, str]:
+    """Return a package's version as it is shown, and as a specifier: ``2.8`` and ``==2.8.*``."""
+    numeric = re.fullmatch(r"v?([0-9]+(?:\.[0-9]+)*)(\.[x*])?", text, re.IGNORECASE)
+    if numeric:
+        number, wildcard = numeric.groups()
+        if number.count(".") < 2:
+            return number, f"=={number}.*"
+        if wildcard:
+            return f"{number}.x", f"=={number}.*"
+        return number, f"=={number}"
+    # Anything else could add a URL or a marker to the requirement.
+    if not re.fullmatch(r"[\w.*+!<>=~, -]{1,100}", text, re.ASCII):
+        raise _not_a_version_error(text)
+    if text[0] in "<>=!~":
+        specifier = text.replace(" ", "")
+        return specifier, specifier
+    return text, f"=={text}"
+
+
+def _not_a_version_error(text: str) -> BadInputError:
+    hint = 'Give a series ("2.8"), a release ("2.8.1"), a range (">=2.8,<3") or "latest".'
+    return BadInputError(f"{quoted(text)} is not a version.", hint)

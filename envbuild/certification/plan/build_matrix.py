@@ -1,19 +1,29 @@
-"""A project file as cells, and the images that they share. Pure, and offline."""
+"""Expand a project file into a plan: its cells, grouped by the image that they share.
+
+Planning uses no network and no container engine.
+"""
 
 import hashlib
 import re
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct, structs
 
 from envbuild.certification.cell import MAX_CELLS, Cell
-from envbuild.certification.plan.axes import Axes, Row, Value, short_hash, too_many
+from envbuild.certification.plan.axes import (
+    AxisValue,
+    BuildMatrix,
+    Combination,
+    short_hash,
+    too_many_cells_error,
+)
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.resolver import Fitting
 from envbuild.matrix.causes import Problem
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.matrix.versions import version
 from envbuild.model.certificate import Level
 from envbuild.model.request import Request
@@ -21,108 +31,141 @@ from envbuild.model.target import Machine, Target
 from envbuild.projects.project_file import Project, at_key
 from envbuild.util.errors import BadInputError
 
-_MAX_ID = 64
+_MAX_ID_LENGTH = 64
 
 
 class CellSettings(Struct, frozen=True):
-    """What the command line asks of every cell."""
+    """The command-line options that decide how every cell is verified.
+
+    Their JSON is hashed into ``Cell.question``. Adding, renaming or moving a field therefore
+    invalidates every stored result.
+    """
 
     require: Level | None = None
     workloads: Literal["quick", "full"] = "quick"
     image: str | None = None
-    """A finished image, which takes the matrix's place."""
+    """An existing image to certify, instead of the images of the build matrix."""
     python_path: str | None = None
     ignore_lock: bool = False
 
 
 class ImageGroup(NamedTuple):
-    """The cells that share an image."""
+    """The cells that share one image."""
 
     cells: tuple[Cell, ...]
     request: Request | None = None
+    """None for an existing image, which needs no lock."""
     target: Target = Target()
-    """All that the image must serve, even where only some of its cells are run."""
+    """Every GPU that the image must support, even if only some of its cells are run."""
 
 
 class Plan(NamedTuple):
+    """The cells to certify, and what they were planned from."""
+
     cells: tuple[Cell, ...]
     groups: tuple[ImageGroup, ...]
-    """Of the cells that can run."""
-    notes: tuple[str, ...] = ()
+    """The cells that are not incompatible, by image."""
+    notes: tuple[str, ...]
+    """Warnings about the project file."""
+    project: Project
+    settings: CellSettings
 
 
-def make_plan(
+def create_plan(
     project: Project,
-    terms: CellSettings,
+    settings: CellSettings,
     *,
-    vendor: bool,
+    vendor_allowed: bool,
     command: Sequence[str] = ("envbuild", "certify"),
-    here: Sequence[Machine] = (),
+    local_gpus: Sequence[Machine] = (),
+    matrix: Matrix = GLOBAL,
 ) -> Plan:
-    """``here`` are the GPUs to fit the stacks to where the project names no target."""
-    targets: list[Machine | None] = [*dict.fromkeys(project.machines)] or [None]
-    cells = _Cells(project, terms, targets, shlex.join(command))
-    if terms.image:
-        if len(targets) > MAX_CELLS:
-            raise too_many(f"{len(targets):,}")
-        whole = Value(terms.image, terms.image, "image")
-        found = tuple(cells.of(Row((whole,), Request())))
-        return Plan(found, (ImageGroup(found),))
+    """Return a cell for each combination and target, with its stack or why it is incompatible.
+
+    If the project names no target, the stacks are chosen for ``local_gpus``. ``command`` is the
+    command line that gives this plan again.
+    """
+    factory = _CellFactory(project, settings, shlex.join(command))
+    if settings.image:
+        if len(factory.targets) > MAX_CELLS:
+            raise too_many_cells_error(f"{len(factory.targets):,}")
+        image = AxisValue(settings.image, settings.image, "image")
+        image_cells = tuple(factory.create_cells(Combination((image,), Request())))
+        return Plan(image_cells, (ImageGroup(image_cells),), (), project, settings)
+
+    cells: list[Cell] = []
+    groups: list[ImageGroup] = []
+    runnable_values: set[AxisValue] = set()
     with at_key(project.path):
-        axes = parse_axes(project)
-        if not (axes.axes or project.checks) and project.request == Request():
+        build_matrix = parse_build_matrix(project, matrix)
+        if not (build_matrix.axes or project.checks) and project.request == Request():
             raise BadInputError("It names nothing to certify.", "Add requires, or a [matrix].")
-        planned: list[Cell] = []
-        groups: list[ImageGroup] = []
-        runnable: set[Value] = set()
-        for row in axes.rows(project.request):
-            request = _at_newest(row.request, axes.frameworks, vendor)
-            judged, shared = _judged(list(cells.of(row)), request, here, vendor)
-            planned += judged
-            groups += shared
-            runnable.update(row.values if shared else ())
-    notes = [
-        f"matrix.{axis.name}: no cell with {value.label} can run."
-        for axis in axes.axes
-        for value in axis.values
-        if groups and value not in runnable
-    ]
-    stacks = (cell.stack for cell in planned if cell.stack)
-    if {"cuda", "cudnn"} & {axis.name for axis in axes.axes} and not all(s.cuda for s in stacks):
-        notes.append("cuda and cudnn choose a framework's build: some package must need one.")
-    return Plan(tuple(planned), tuple(groups), tuple(notes))
+        for combination in build_matrix.iter_combinations(project.request):
+            request = _pin_newest_releases(
+                combination.request, build_matrix.frameworks, vendor_allowed, matrix
+            )
+            chooser = _StackChooser(request, local_gpus, vendor_allowed, matrix)
+            new_cells, new_groups = chooser.assign_stacks(list(factory.create_cells(combination)))
+            cells += new_cells
+            groups += new_groups
+            if new_groups:
+                runnable_values.update(combination.values)
+
+    notes = []
+    for axis in build_matrix.axes:
+        for value in axis.values:
+            if groups and value not in runnable_values:
+                notes.append(f"matrix.{axis.name}: no cell with {value.label} can run.")
+    has_cuda_axis = any(axis.name in ("cuda", "cudnn") for axis in build_matrix.axes)
+    if has_cuda_axis and any(cell.stack and not cell.stack.cuda for cell in cells):
+        notes.append("cuda and cudnn choose a framework's build, so a package must need one.")
+    return Plan(tuple(cells), tuple(groups), tuple(notes), project, settings)
 
 
-def parse_axes(project: Project) -> Axes:
-    return Axes(project.matrix, len(set(project.machines)) or 1)
+def parse_build_matrix(project: Project, matrix: Matrix) -> BuildMatrix:
+    """Validate and return the ``[matrix]`` table of a project file."""
+    return BuildMatrix(project.matrix, len(set(project.machines)) or 1, matrix)
 
 
-def refused(cell: Cell, problems: Sequence[Problem]) -> Cell:
+def mark_incompatible(cell: Cell, problems: Sequence[Problem]) -> Cell:
+    """Return the cell with the status ``incompatible``, and the problems as its reason."""
     reason = " ".join(problem.message for problem in problems)
     cause = problems[0].cause
     return structs.replace(cell, status="incompatible", stack=None, reason=reason, cause=cause)
 
 
-class _Cells:
-    """Makes a row's cells. An id depends on the cell's own values, and on no other cell."""
+class _CellFactory:
+    """Creates the cells of a combination. A cell's id depends only on its own values."""
 
-    def __init__(
-        self, project: Project, terms: CellSettings, targets: Sequence[Machine | None], command: str
-    ) -> None:
-        self._required, self._command = project.required, command
-        self._targets = [(t, _target_slug(t), msgspec.json.encode(t)) for t in targets]
-        self._asked = hashlib.sha256(msgspec.json.encode((terms, project.checks))).digest()
+    def __init__(self, project: Project, settings: CellSettings, command: str) -> None:
+        self._required = project.required
+        self._command = command
+        self._settings_hash = hashlib.sha256(
+            msgspec.json.encode((settings, project.checks))
+        ).digest()
+        machines: list[Machine | None] = [*dict.fromkeys(project.machines)] or [None]
+        # These are computed once, because a plan can have thousands of combinations.
+        self.targets = [
+            (machine, _target_id_parts(machine), msgspec.json.encode(machine))
+            for machine in machines
+        ]
 
-    def of(self, row: Row) -> Iterator[Cell]:
-        label = ", ".join(value.label for value in row.values) or _label(row.request)
-        # A wheel's folder differs between checkouts, and its content is in the lock.
-        request = re.sub(rb'file://[^"]*/', b"", msgspec.json.encode(row.request.identity))
-        for target, target_slug, encoded in self._targets:
-            name = "-".join([*(value.slug for value in row.values), *target_slug]) or "default"
-            if len(name) > _MAX_ID:
-                name = f"{name[: _MAX_ID - 9].rstrip('.-')}-{short_hash(name)}"
+    def create_cells(self, combination: Combination) -> Iterator[Cell]:
+        """Yield the combination's cell for each target, without a stack."""
+        label = ", ".join(value.label for value in combination.values)
+        label = label or _label_request(combination.request)
+        slugs = [value.slug for value in combination.values]
+        # A local wheel's folder differs between checkouts, and the lock has the wheel's hash.
+        request_json = msgspec.json.encode(combination.request.identity)
+        request_json = re.sub(rb'file://[^"]*/', b"", request_json)
+        for target, target_parts, target_json in self.targets:
+            cell_id = "-".join(slugs + target_parts) or "default"
+            if len(cell_id) > _MAX_ID_LENGTH:
+                start = cell_id[: _MAX_ID_LENGTH - 9].rstrip(".-")
+                cell_id = f"{start}-{short_hash(cell_id)}"
+            question = hashlib.sha256(self._settings_hash + request_json + target_json)
             yield Cell(
-                id=name,
+                id=cell_id,
                 status="planned",
                 stack=None,
                 reason=None,
@@ -130,77 +173,116 @@ class _Cells:
                 row=label,
                 target=target,
                 required=target in self._required,
-                question=hashlib.sha256(self._asked + request + encoded).hexdigest()[:16],
-                command=f"{self._command} --cell {name}",
+                question=question.hexdigest()[:16],
+                command=f"{self._command} --cell {cell_id}",
             )
 
 
-def _label(request: Request) -> str:
+def _label_request(request: Request) -> str:
+    """Return the label for a project that has no axes: its first requirements."""
     names = [text.partition("@")[0].strip() for text in request.requirements]
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3) or "Python"
+    if len(names) > 3:
+        names = [*names[:3], "..."]
+    return ", ".join(names) or "Python"
 
 
-def _target_slug(machine: Machine | None) -> list[str]:
+def _target_id_parts(machine: Machine | None) -> list[str]:
     if machine is None:
         return []
     name = re.sub(r"^(geforce|tesla) |[^a-z0-9]", "", (machine.gpu or "driver").lower())
-    return [name, *filter(None, [machine.driver])]
+    return [name, machine.driver] if machine.driver else [name]
 
 
-def _at_newest(request: Request, frameworks: set[str], vendor: bool) -> Request:
-    """A series means its newest release. An old GPU must not take the whole row back with it."""
-    best = Fitting(request, vendor=vendor).best(()) if frameworks else None
-    releases = best.stack().frameworks.items() if best else ()
-    pins = (f"{name}=={version(release)}" for name, release in releases if name in frameworks)
-    return structs.replace(request, requirements=(*dict.fromkeys([*pins, *request.requirements]),))
+def _pin_newest_releases(
+    request: Request, frameworks: set[str], vendor_allowed: bool, matrix: Matrix
+) -> Request:
+    """Pin each framework to the newest release that its axis value allows, ignoring the targets.
+
+    Otherwise one old GPU would move all cells of the combination to an older release.
+    """
+    pins = []
+    best = Fitting(request, vendor=vendor_allowed).best(()) if frameworks else None
+    if best:
+        for name, release in best.stack().frameworks.items():
+            if name in frameworks:
+                pins.append(f"{name}=={version(release)}")
+    requirements = tuple(dict.fromkeys([*pins, *request.requirements]))
+    return structs.replace(request, requirements=requirements)
 
 
-def _judged(
-    cells: list[Cell], request: Request, here: Sequence[Machine], vendor: bool
-) -> tuple[list[Cell], list[ImageGroup]]:
-    """A row's cells as the rules see them, in as few images as serve them all: mostly one."""
-    fitting = Fitting(request, vendor=vendor)
+class _StackChooser:
+    """Chooses stacks for the cells of one combination, so that they need the fewest images."""
 
-    def machines(some: Sequence[Cell]) -> list[Machine]:
-        return [cell.target for cell in some if cell.target] or [*here]
+    def __init__(
+        self, request: Request, local_gpus: Sequence[Machine], vendor_allowed: bool, matrix: Matrix
+    ) -> None:
+        self._request = request
+        self._local_gpus = local_gpus
+        self._fitting = Fitting(request, vendor=vendor_allowed)
 
-    judged = {cell.id: cell for cell in cells}
-    fit = []
-    for cell in cells:
-        if fitting.best(machines([cell])):
-            fit.append(cell)
-        else:
-            judged[cell.id] = refused(cell, fitting.problems(machines([cell])))
-    groups = []
-    for members, best in _shares(fit, lambda some: fitting.best(machines(some))):
-        stack = best.stack()
-        staffed = tuple(structs.replace(cell, stack=stack) for cell in members)
-        judged |= {cell.id: cell for cell in staffed}
-        target = Target.of(machines(members), "given" if members[0].target else "detected")
-        groups.append(ImageGroup(staffed, request, target))
-    return list(judged.values()), groups
+    def assign_stacks(self, cells: list[Cell]) -> tuple[list[Cell], list[ImageGroup]]:
+        """Return the cells, each with a stack or marked incompatible, and their image groups."""
+        cells_by_id = {cell.id: cell for cell in cells}
+        compatible = []
+        for cell in cells:
+            if self._find_best([cell]):
+                compatible.append(cell)
+            else:
+                problems = self._fitting.problems(self._list_machines([cell]))
+                cells_by_id[cell.id] = mark_incompatible(cell, problems)
+
+        groups = []
+        for members, candidate in self._group_by_common_stack(compatible):
+            stack = candidate.stack()
+            members = [structs.replace(cell, stack=stack) for cell in members]
+            cells_by_id.update({cell.id: cell for cell in members})
+            machines = self._list_machines(members)
+            target = Target.of(machines, "given" if members[0].target else "detected")
+            groups.append(ImageGroup(tuple(members), self._request, target))
+        return list(cells_by_id.values()), groups
+
+    def _group_by_common_stack(self, cells: list[Cell]) -> list[tuple[list[Cell], Candidate]]:
+        """Split compatible cells into groups, so that one stack fits all targets of a group."""
+        if not cells:
+            return []
+        # The usual case is tried first, since adding cells one by one takes quadratic time.
+        candidate = self._find_best(cells)
+        if candidate:
+            return [(cells, candidate)]
+        groups: list[tuple[list[Cell], Candidate]] = []
+        for cell in cells:
+            for position, (members, _) in enumerate(groups):
+                candidate = self._find_best([*members, cell])
+                if candidate:
+                    groups[position] = [*members, cell], candidate
+                    break
+            else:
+                candidate = self._find_best([cell])
+                assert candidate
+                groups.append(([cell], candidate))
+        return groups
+
+    def _find_best(self, cells: Sequence[Cell]) -> Candidate | None:
+        return self._fitting.best(self._list_machines(cells))
+
+    def _list_machines(self, cells: Sequence[Cell]) -> list[Machine]:
+        return [cell.target for cell in cells if cell.target] or list(self._local_gpus)
 
 
-def _shares(
-    cells: list[Cell], best: Callable[[Sequence[Cell]], Candidate | None]
-) -> list[tuple[list[Cell], Candidate]]:
-    """Cells that each have a stack, in sets that have one in common."""
-    # Adding them one by one would judge every earlier target again.
-    if cells and (for_all := best(cells)):
-        return [(cells, for_all)]
-    shares: list[tuple[list[Cell], Candidate]] = []
-    for cell in cells:
-        for place, (others, _) in enumerate(shares):
-            if together := best([*others, cell]):
-                shares[place] = [*others, cell], together
-                break
-        else:
-            alone = best([cell])
-            assert alone
-            shares.append(([cell], alone))
-    return shares
+def make_plan(  # ALIAS
+    project: Project,
+    terms: CellSettings,
+    *,
+    vendor: bool,
+    command: Sequence[str] = ("envbuild", "certify"),
+    here: Sequence[Machine] = (),
+) -> Plan:
+    return create_plan(project, terms, vendor_allowed=vendor, command=command, local_gpus=here)
 
 
+def axes_of(project: Project) -> Project:  # ALIAS
+    return project
+
+
+parse_axes = axes_of  # ALIAS
 Terms = CellSettings  # ALIAS
-Group = ImageGroup  # ALIAS
-axes_of = parse_axes  # ALIAS

@@ -1,38 +1,54 @@
-"""What the package sources can tell of a matrix before it is planned."""
+"""Check a build matrix against the package indexes, before it is planned."""
 
 from contextlib import suppress
 
 from msgspec import structs
 
-from envbuild.certification.plan.axes import Axes
+from envbuild.certification.plan.axes import AXIS_HINT
+from envbuild.certification.plan.build_matrix import parse_build_matrix
 from envbuild.compatibility.broken_rules import beyond_matrix
 from envbuild.compatibility.requested_frameworks import owner, wants_of
 from envbuild.indexes.python_index import Index
-from envbuild.indexes.settings import Sources
 from envbuild.locking.lock_cache import with_direct_wheels
-from envbuild.model.request import Request
-from envbuild.refresh.on_demand import catch_up
+from envbuild.pipeline import Session
+from envbuild.projects.project_file import Project, at_key
 from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.progress import Progress
 
 
-def look_up(axes: Axes, request: Request, sources: Sources, progress: Progress) -> None:
-    """Refuse an axis that is no package, and learn the releases that are newer than envbuild."""
-    rows = list(axes.rows(request))
-    index = Index(with_direct_wheels(sources, rows[0].request))
-    for axis in axes.axes:
-        # A rerun needs no network, and a first run will say what is wrong with it.
-        with suppress(UnavailableError):
-            if axis.is_package and not owner(axis.name) and not index.files(axis.name):
-                raise BadInputError(
-                    f"matrix.{axis.name}: no package source has a package of that name.",
-                    "An axis is python, cuda, cudnn, or a package's name.",
-                )
-    wants = {
-        want.framework.name: want
-        for r in rows
-        for want in wants_of(r.request)
-        if beyond_matrix(want)
-    }
-    if newer := tuple(str(item) for want in wants.values() for item in want.requirements):
-        catch_up(structs.replace(request, requirements=newer), sources, progress)
+def check_axes_against_indexes(project: Project, session: Session) -> None:
+    """Raise ``BadInputError`` if an axis names a package that no index has.
+
+    If an axis names a framework release that the session's compatibility matrix lacks, the release
+    is added to it.
+    """
+    matrix = session.matrix
+    with at_key(project.path):
+        build_matrix = parse_build_matrix(project, matrix)
+        combinations = list(build_matrix.iter_combinations(project.request))
+        index = Index(with_direct_wheels(session.indexes, combinations[0].request))
+        for axis in build_matrix.axes:
+            if not axis.is_package or owner(axis.name):
+                continue
+            # A rerun works offline, and a first run reports an unreachable index when it locks.
+            with suppress(UnavailableError):
+                if not index.files(axis.name):
+                    message = f"matrix.{axis.name}: no index has a package of that name."
+                    raise BadInputError(message, AXIS_HINT)
+
+        unknown_releases = {}
+        for combination in combinations:
+            for requested in wants_of(combination.request):
+                if beyond_matrix(requested):
+                    unknown_releases[requested.framework.name] = requested.requirements
+        requirements = [str(item) for items in unknown_releases.values() for item in items]
+        if requirements:
+            request = structs.replace(project.request, requirements=tuple(requirements))
+            session.learn_new_releases(request)
+
+
+def look_up(project: Project, _: object, sources, progress) -> None:  # type: ignore  # ALIAS
+    from envbuild.matrix.tables import load_matrix
+
+    check_axes_against_indexes(
+        project, Session(load_matrix(), sources, None, progress)
+    )

@@ -1,4 +1,4 @@
-"""Choosing part of a plan: a shard, or cells by name."""
+"""Select a part of a plan: one shard (``--shard``), or the cells that ``--cell`` names."""
 
 import heapq
 import math
@@ -12,77 +12,101 @@ from envbuild.certification.plan.build_matrix import ImageGroup, Plan
 from envbuild.matrix.versions import version
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
+_MAX_IDS_TO_SUGGEST = 30
+
 
 class Shard(NamedTuple):
+    """One of ``total`` parts of a plan. ``number`` counts from 1."""
+
     number: int
-    """From 1."""
-    of: int
+    total: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
-        if not found or not 1 <= int(found[1]) <= int(found[2]) <= MAX_CELLS:
+        """Parse the value of ``--shard``, such as ``1/3``."""
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if not match or not 1 <= int(match[1]) <= int(match[2]) <= MAX_CELLS:
             raise BadInputError(
-                f"--shard {quoted(text)} is not a shard.",
+                f"--shard {quoted(text)} is not a valid shard.",
                 f"Write I/N, like 1/3: I counts from 1 to N, and N is at most {MAX_CELLS:,}.",
             )
-        return cls(int(found[1]), int(found[2]))
+        return cls(int(match[1]), int(match[2]))
 
 
 def match_cell_ids(plan: Plan, patterns: Sequence[str]) -> set[str]:
-    """The ids that match."""
-    ids, chosen = [cell.id for cell in plan.cells], set[str]()
-    for pattern in (pattern.strip().lower() for pattern in patterns):
-        if not (matching := [name for name in ids if fnmatchcase(name, pattern)]):
-            hint = did_you_mean(pattern, ids) if len(ids) <= 30 else "--dry-run lists the cells."
+    """Return the ids that match the glob patterns. Raise an error if a pattern matches none."""
+    cell_ids = [cell.id for cell in plan.cells]
+    selected: set[str] = set()
+    for written_pattern in patterns:
+        pattern = written_pattern.strip().lower()
+        matches = [cell_id for cell_id in cell_ids if fnmatchcase(cell_id, pattern)]
+        if not matches:
+            hint = "--dry-run lists the cells."
+            if len(cell_ids) <= _MAX_IDS_TO_SUGGEST:
+                hint = did_you_mean(pattern, cell_ids)
             raise BadInputError(f"No cell is called {quoted(pattern)}.", hint)
-        chosen.update(matching)
-    return chosen
+        selected.update(matches)
+    return selected
 
 
-def select_shard_ids(plan: Plan, wanted: Shard) -> set[str]:
-    """An equal share of the images, as one run of neighbours that have layers in common.
+def select_shard_ids(plan: Plan, shard: Shard) -> set[str]:
+    """Return the ids of a shard's cells.
 
-    The cells that need no image go to whichever shard has the fewest cells.
+    Each shard gets an equal number of images, chosen so that they have many layers in common.
+    Cells that need no image go to whichever shard has the fewest cells.
     """
-    rows: dict[str, list[Cell]] = {}
-    for cell in plan.cells:
-        rows.setdefault(cell.row, []).append(cell)
-    if any(group.request is None for group in plan.groups):
-        work = [[cell] for cell in plan.cells]
+    units = _list_work_units(plan)
+    if len(units) < shard.total:
+        bounds = list(range(shard.total + 1))
     else:
-        ordered = dict.fromkeys(g.cells[0].row for g in sorted(plan.groups, key=_layers))
-        work = [rows[row] for row in ordered]
-    if len(work) < wanted.of:
-        edges = list(range(wanted.of + 1))
-    else:
-        edges = [math.ceil(len(work) * number / wanted.of) for number in range(wanted.of + 1)]
-    shares = [
-        [cell.id for cells in work[edges[number] : edges[number + 1]] for cell in cells]
-        for number in range(wanted.of)
-    ]
-    taken = {name for share in shares for name in share}
-    sizes = sorted((len(share), number) for number, share in enumerate(shares))
+        bounds = [math.ceil(len(units) * n / shard.total) for n in range(shard.total + 1)]
+    shards = []
+    for position in range(shard.total):
+        own_units = units[bounds[position] : bounds[position + 1]]
+        shards.append([cell.id for unit in own_units for cell in unit])
+
+    assigned = {cell_id for cell_ids in shards for cell_id in cell_ids}
+    # A sorted list is a valid heap, with the smallest shard first.
+    sizes = sorted((len(cell_ids), position) for position, cell_ids in enumerate(shards))
     for cell in plan.cells:
-        if cell.id not in taken:
-            size, number = sizes[0]
-            shares[number].append(cell.id)
-            heapq.heapreplace(sizes, (size + 1, number))
-    return set(shares[wanted.number - 1])
+        if cell.id not in assigned:
+            size, position = sizes[0]
+            shards[position].append(cell.id)
+            heapq.heapreplace(sizes, (size + 1, position))
+    return set(shards[shard.number - 1])
 
 
-def _layers(group: ImageGroup) -> tuple[object, ...]:
-    """As an image's layers lie, as far as its stack tells before there is a lock."""
+def restrict_plan(plan: Plan, cell_ids: set[str]) -> Plan:
+    """Return the plan with only these cells."""
+    groups = []
+    for group in plan.groups:
+        members = tuple(cell for cell in group.cells if cell.id in cell_ids)
+        if members:
+            groups.append(group._replace(cells=members))
+    cells = tuple(cell for cell in plan.cells if cell.id in cell_ids)
+    return plan._replace(cells=cells, groups=tuple(groups))
+
+
+def _list_work_units(plan: Plan) -> list[list[Cell]]:
+    """Return the sets of cells that must stay in one shard, with similar images side by side."""
+    if plan.settings.image:
+        # Nothing is built, so the targets can be spread over the shards.
+        return [[cell] for cell in plan.cells]
+    cells_by_row: dict[str, list[Cell]] = {}
+    for cell in plan.cells:
+        cells_by_row.setdefault(cell.row, []).append(cell)
+    groups = sorted(plan.groups, key=_layer_sort_key)
+    rows = dict.fromkeys(group.cells[0].row for group in groups)
+    return [cells_by_row[row] for row in rows]
+
+
+def _layer_sort_key(group: ImageGroup) -> tuple[object, ...]:
+    """Return the versions of an image's stack in the order of its layers, the lowest first."""
     stack = group.cells[0].stack
     assert stack
-    cuda, cudnn, python = (version(v or "0") for v in (stack.cuda, stack.cudnn, stack.python))
-    return cuda, cudnn, python, [version(release) for release in stack.frameworks.values()]
-
-
-def restrict_plan(plan: Plan, ids: set[str]) -> Plan:
-    groups = (g._replace(cells=tuple(c for c in g.cells if c.id in ids)) for g in plan.groups)
-    cells = tuple(cell for cell in plan.cells if cell.id in ids)
-    return Plan(cells, tuple(group for group in groups if group.cells), plan.notes)
+    lower_layers = [version(text or "0") for text in (stack.cuda, stack.cudnn, stack.python)]
+    frameworks = [version(release) for release in stack.frameworks.values()]
+    return *lower_layers, frameworks
 
 
 named = match_cell_ids  # ALIAS

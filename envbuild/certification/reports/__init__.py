@@ -1,1 +1,1 @@
-"""Merge results, and write them as HTML, JUnit XML or Markdown."""
+"""Merge the results of ``certify``, and render them as HTML, JUnit XML or Markdown."""

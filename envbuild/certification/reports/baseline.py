@@ -1,49 +1,60 @@
-"""How cells differ from those of a baseline."""
+"""Compare results with those of an earlier run, the baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.reports.outcome import height, outcome_of
+from envbuild.certification.reports.outcome import get_outcome, rank_level
 
-Kind = Literal["newly broken", "lower level", "fixed", "new"]
+ChangeKind = Literal["newly broken", "lower level", "fixed", "new"]
 
-_BROKEN = ("failed", "error", "incompatible")
+_BROKEN_STATUSES = ("failed", "error", "incompatible")
 
 
-class Change(NamedTuple):
-    kind: Kind
+class BaselineChange(NamedTuple):
+    """How a cell differs from the baseline, and the outcome that it had there."""
+
+    kind: ChangeKind
     was: str | None
 
     def __str__(self) -> str:
         return f"{self.kind} (was {self.was})" if self.was else self.kind
 
 
-def compare(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, Change]:
-    """By id, for the cells that changed. With no baseline none did."""
-    earlier = {cell.id: cell for cell in baseline}
-    found = ((cell.id, _change(cell, earlier.get(cell.id))) for cell in cells if earlier)
-    return {name: change for name, change in found if change}
+def compare_with_baseline(
+    cells: Sequence[Cell], baseline: Sequence[Cell]
+) -> dict[str, BaselineChange]:
+    """Return the change of each cell that has one, by id. Without a baseline there is none."""
+    if not baseline:
+        return {}
+    baseline_by_id = {cell.id: cell for cell in baseline}
+    changes = {}
+    for cell in cells:
+        change = _compare_cell(cell, baseline_by_id.get(cell.id))
+        if change:
+            changes[cell.id] = change
+    return changes
 
 
-def having(kind: Kind, changes: dict[str, Change]) -> list[str]:
-    return [name for name, change in changes.items() if change.kind == kind]
+def list_changed_ids(changes: Mapping[str, BaselineChange], kind: ChangeKind) -> list[str]:
+    """Return the ids of the cells that have this kind of change."""
+    return [cell_id for cell_id, change in changes.items() if change.kind == kind]
 
 
-def dropped(cells: Sequence[Cell], baseline: Sequence[Cell]) -> list[str]:
-    """The ids that only the baseline has."""
-    present = {cell.id for cell in cells}
-    return [cell.id for cell in baseline if cell.id not in present]
+def list_dropped_ids(cells: Sequence[Cell], baseline: Sequence[Cell]) -> list[str]:
+    """Return the ids of the cells that only the baseline has."""
+    current_ids = {cell.id for cell in cells}
+    return [cell.id for cell in baseline if cell.id not in current_ids]
 
 
-def _change(now: Cell, before: Cell | None) -> Change | None:
+def _compare_cell(now: Cell, before: Cell | None) -> BaselineChange | None:
     if before is None:
-        return Change("new", None)
-    was = outcome_of(before).word
-    if before.status == "passed" and now.status in _BROKEN:
-        return Change("newly broken", was)
-    if before.status in _BROKEN and now.status == "passed":
-        return Change("fixed", was)
-    if before.status == now.status == "passed" and height(now) < height(before):
-        return Change("lower level", was)
+        return BaselineChange("new", None)
+    was = get_outcome(before).word
+    if before.status == "passed" and now.status in _BROKEN_STATUSES:
+        return BaselineChange("newly broken", was)
+    if before.status in _BROKEN_STATUSES and now.status == "passed":
+        return BaselineChange("fixed", was)
+    if before.status == now.status == "passed" and rank_level(now) < rank_level(before):
+        return BaselineChange("lower level", was)
     return None

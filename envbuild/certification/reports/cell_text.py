@@ -1,123 +1,161 @@
-"""What every format says of a cell. Nothing here is escaped yet."""
+"""The text that describes a cell in every report format. Each format escapes it itself."""
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.reports.baseline import Change
-from envbuild.certification.reports.outcome import LEVELS, level_of
-from envbuild.certification.reports.safe_text import counted
+from envbuild.certification.reports.baseline import BaselineChange
+from envbuild.certification.reports.outcome import LEVEL_OUTCOMES, get_level
+from envbuild.certification.reports.safe_text import format_count
 from envbuild.model.certificate import Certificate, Check, Level, Status
 from envbuild.model.target import Machine
 
-_EVIDENCE = {
+LabelledLines = list[tuple[str, str]]
+"""Pairs of a label and its text."""
+
+# From the strongest evidence to the weakest.
+_EVIDENCE_TEXTS = {
     "ran": "the workloads passed on a GPU like the target",
     "audited": "audited for the target, and not shown to run on it",
     "none": "none for the target",
 }
 
 
-def row_label(cell: Cell) -> str:
+def format_row(cell: Cell) -> str:
+    """Return the label of the cell's row, such as ``torch 2.8, Python 3.12``."""
     return cell.row or "The project"
 
 
-def target_label(target: Machine | None) -> str:
+def format_target(target: Machine | None) -> str:
+    """Return the label of a target: its GPU and driver."""
     if target is None:
         return "No target"
-    compat = f", forward compatibility {target.cuda_compat}" if target.cuda_compat else ""
-    return f"{target}{compat}"
+    if target.cuda_compat:
+        return f"{target}, forward compatibility {target.cuda_compat}"
+    return str(target)
 
 
-def title(cell: Cell) -> str:
-    return row_label(cell) + (f" on {target_label(cell.target)}" if cell.target else "")
+def format_title(cell: Cell) -> str:
+    """Return the cell's row and target as one heading."""
+    if cell.target:
+        return f"{format_row(cell)} on {format_target(cell.target)}"
+    return format_row(cell)
 
 
-def reason(cell: Cell) -> str:
+def format_reason(cell: Cell) -> str:
+    """Return why the cell did not pass, or an empty string."""
     if cell.status == "planned":
         return "It was planned, and no result came back."
     return cell.reason or ""
 
 
-def checks(cell: Cell, status: Status | None = None) -> list[Check]:
-    every = cell.certificate.checks if cell.certificate else ()
-    return [check for check in every if status in (None, check.status)]
+def format_cause(cell: Cell) -> str:
+    """Return the name of the first known cause of the cell's failure, or an empty string."""
+    if cell.cause:
+        return str(cell.cause)
+    for check in list_checks(cell, "failed"):
+        if check.cause:
+            return str(check.cause)
+    return ""
 
 
-def cause(cell: Cell) -> str:
-    causes = (cell.cause, *(check.cause for check in checks(cell, "failed")))
-    return next((str(found) for found in causes if found), "")
+def list_checks(cell: Cell, status: Status | None = None) -> list[Check]:
+    """Return the checks of the cell's certificate: all of them, or those with this status."""
+    if cell.certificate is None:
+        return []
+    return [check for check in cell.certificate.checks if status in (None, check.status)]
 
 
-def remarks(cell: Cell) -> list[str]:
-    """The few words that go beside its outcome in a grid."""
-    if cell.status != "passed" or not cell.certificate:
-        required = cell.status == "incompatible" and cell.required
-        return [words for words in ("required" * required, cause(cell)) if words]
-    found = _where_it_ran(cell, cell.certificate) if level_of(cell) is Level.GPU else []
-    if warnings := len(checks(cell, "warning")) + len(cell.certificate.warnings):
-        found.append(counted(warnings, "warning"))
-    if skipped := checks(cell, "skipped"):
-        found.append(f"{len(skipped)} skipped")
-    return found
+def list_remarks(cell: Cell) -> list[str]:
+    """Return the short remarks that the grid shows beside the cell's outcome."""
+    remarks = []
+    certificate = cell.certificate
+    if cell.status != "passed" or not certificate:
+        if cell.status == "incompatible" and cell.required:
+            remarks.append("required")
+        cause = format_cause(cell)
+        if cause:
+            remarks.append(cause)
+        return remarks
+
+    if get_level(cell) is Level.GPU:
+        gpu = certificate.host.gpu
+        if gpu:
+            remarks.append(f"on {gpu.gpu or gpu.gpu_label}")
+        if _find_evidence(cell, certificate) in ("audited", "none"):
+            remarks.append("not the target")
+    warning_count = len(list_checks(cell, "warning")) + len(certificate.warnings)
+    if warning_count:
+        remarks.append(format_count(warning_count, "warning"))
+    skipped_count = len(list_checks(cell, "skipped"))
+    if skipped_count:
+        remarks.append(f"{skipped_count} skipped")
+    return remarks
 
 
-def _where_it_ran(cell: Cell, certificate: Certificate) -> list[str]:
-    gpu = certificate.host.gpu
-    found = [f"on {gpu.gpu or gpu.gpu_label}"] if gpu else []
-    return found + ["not the target"] * (_evidence(cell, certificate) in ("audited", "none"))
-
-
-def _evidence(cell: Cell, certificate: Certificate) -> str:
-    """For its own target: an image may have been certified for several at once."""
-    every = certificate.targets or ()
-    own = [target for target in every if target.machine == cell.target] or every
-    found = {target.evidence for target in own}
-    return next((weakest for weakest in reversed(_EVIDENCE) if weakest in found), "")
-
-
-def facts(cell: Cell, change: Change | None) -> list[tuple[str, str]]:
-    """Labelled lines, of which none differs between two runs that observed the same."""
-    found = [
+def list_facts(cell: Cell, change: BaselineChange | None) -> LabelledLines:
+    """Return the facts about a cell that are equal in any two runs with the same observations."""
+    target = format_target(cell.target)
+    if cell.required:
+        target += " (required)"
+    facts = [
         ("Baseline", str(change or "")),
-        ("Cause", cause(cell)),
+        ("Cause", format_cause(cell)),
         ("Stack", str(cell.stack or "")),
-        ("Target", target_label(cell.target) + " (required)" * cell.required),
+        ("Target", target),
     ]
-    if certificate := cell.certificate:
-        found.append(("Level", _level(certificate)))
-        found.append(("Evidence", _EVIDENCE.get(_evidence(cell, certificate), "")))
-        found.append(("Image", certificate.image.ref))
-    return [(label, text) for label, text in found if text]
+    certificate = cell.certificate
+    if certificate:
+        facts.append(("Level", _format_level(certificate)))
+        facts.append(("Evidence", _EVIDENCE_TEXTS.get(_find_evidence(cell, certificate), "")))
+        facts.append(("Image", certificate.image.ref))
+    return [(label, text) for label, text in facts if text]
 
 
-def _level(certificate: Certificate) -> str:
-    level, gpu = certificate.level, certificate.host.gpu
-    text = f"{level}: {LEVELS[level].meaning}" if level else "none"
-    text += f", the {gpu}" if level is Level.GPU and gpu else ""
-    return text if level is certificate.required else f"{text} ({certificate.required} required)"
-
-
-def caveats(cell: Cell) -> list[tuple[str, str]]:
-    """The certificate's own warnings, and what it did not test."""
+def list_caveats(cell: Cell) -> LabelledLines:
+    """Return the warnings of the cell's certificate, and what it did not test."""
     if not cell.certificate:
         return []
     warnings = [("Warning", text) for text in cell.certificate.warnings]
     return warnings + [("Not tested", text) for text in cell.certificate.not_tested]
 
 
-def commands(cell: Cell) -> list[tuple[str, str]]:
-    found = (
-        ("Run this cell again, from where certify ran", cell.command),
-        ("Rebuild its exact image, from within its results folder", cell.rebuild),
+def list_commands(cell: Cell) -> LabelledLines:
+    """Return the commands that run the cell again and rebuild its image."""
+    commands = (
+        ("Run this cell again, in the folder where certify ran", cell.command),
+        ("Rebuild its exact image, in the results folder", cell.rebuild),
     )
-    return [(label, command) for label, command in found if command]
+    return [(label, command) for label, command in commands if command]
 
 
-def circumstances(cell: Cell) -> list[tuple[str, str]]:
-    """Where and how it was answered."""
-    host = cell.certificate.host if cell.certificate else None
-    found = (
-        cell.worker,
-        host and host.engine + " under emulation" * host.emulated,
-        cell.seconds is not None and f"{cell.seconds:,.1f} seconds",
-        cell.resumed and "kept from an earlier run",
-    )
-    text = ", ".join(words for words in found if words)
+def list_run_details(cell: Cell) -> LabelledLines:
+    """Return one line that says where the cell ran and how long it took, if that is known."""
+    parts = [cell.worker]
+    if cell.certificate:
+        host = cell.certificate.host
+        parts.append(f"{host.engine} under emulation" if host.emulated else host.engine)
+    if cell.seconds is not None:
+        parts.append(f"{cell.seconds:,.1f} seconds")
+    if cell.resumed:
+        parts.append("reused from an earlier run")
+    text = ", ".join(part for part in parts if part)
     return [("Run", text)] if text else []
+
+
+def _find_evidence(cell: Cell, certificate: Certificate) -> str:
+    """Return the weakest evidence for the cell's own target. A certificate may cover several."""
+    all_targets = certificate.targets or ()
+    own_targets = [target for target in all_targets if target.machine == cell.target]
+    kinds = {target.evidence for target in own_targets or all_targets}
+    for kind in reversed(_EVIDENCE_TEXTS):
+        if kind in kinds:
+            return kind
+    return ""
+
+
+def _format_level(certificate: Certificate) -> str:
+    level = certificate.level
+    text = f"{level}: {LEVEL_OUTCOMES[level].meaning}" if level else "none"
+    if level is Level.GPU and certificate.host.gpu:
+        text += f", the {certificate.host.gpu}"
+    if level is not certificate.required:
+        text += f" ({certificate.required} required)"
+    return text

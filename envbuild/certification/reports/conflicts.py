@@ -1,4 +1,4 @@
-"""Finding results that cannot stand in one report, since they speak of different code or locks."""
+"""Find results that must not be merged, because they are for different code or locks."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -8,16 +8,16 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.results import ResultsFolder
 from envbuild.model.lock import Lock
 
-# Each continues "The results come from".
-_PLANS = "different plans"
-_COMMITS = "different commits of the project"
-_LOCKS = "different locks"
-_IMAGES = "different images"
-_PACKAGE = "different copies of {}"
+# Each reason completes the sentence "The results come from ...".
+_DIFFERENT_PLANS = "different plans"
+_DIFFERENT_COMMITS = "different commits of the project"
+_DIFFERENT_LOCKS = "different locks"
+_DIFFERENT_IMAGES = "different images"
+_DIFFERENT_PACKAGE = "different copies of {}"
 
 
-class _Claim(NamedTuple):
-    """A cell's result takes ``value`` for ``subject``. All results must agree on that."""
+class _ResultInput(NamedTuple):
+    """One input of a cell's result. All results with this reason and subject need one value."""
 
     reason: str
     subject: Hashable
@@ -28,54 +28,60 @@ class _Claim(NamedTuple):
 def find_conflicts(
     folders: Sequence[ResultsFolder], runs: Sequence[Sequence[Cell]]
 ) -> dict[str, str]:
-    """Return the ids of the cells whose results disagree, each with the reason.
+    """Return the reason for each cell id whose result conflicts with another result.
 
-    Nothing says which side is the current one, so the cells of both sides are returned.
+    ``runs`` has the cells of each folder. Nothing tells which side of a conflict is up to date, so
+    the cells of both sides are returned.
     """
-    by_subject = defaultdict(list)
-    for results, cells in zip(folders, runs, strict=True):
-        for claim in _claims(results, cells):
-            by_subject[claim.reason, claim.subject].append(claim)
-    reasons = defaultdict(set)
-    for claims in by_subject.values():
-        if len({claim.value for claim in claims}) > 1:
-            for claim in claims:
-                reasons[claim.cell_id].add(claim.reason)
-    return {cell_id: " and ".join(sorted(found)) for cell_id, found in sorted(reasons.items())}
+    inputs_by_subject = defaultdict(list)
+    for folder, cells in zip(folders, runs, strict=True):
+        for item in _iter_result_inputs(folder, cells):
+            inputs_by_subject[item.reason, item.subject].append(item)
+    reasons_by_id = defaultdict(set)
+    for items in inputs_by_subject.values():
+        if len({item.value for item in items}) > 1:
+            for item in items:
+                reasons_by_id[item.cell_id].add(item.reason)
+    return {
+        cell_id: " and ".join(sorted(reasons)) for cell_id, reasons in sorted(reasons_by_id.items())
+    }
 
 
-def _claims(results: ResultsFolder, cells: Sequence[Cell]) -> Iterator[_Claim]:
+def _iter_result_inputs(folder: ResultsFolder, cells: Sequence[Cell]) -> Iterator[_ResultInput]:
     # A row's cells share one image and one lock, unless the plan gave them different stacks.
-    plan = results.read_plan()
-    images = defaultdict(list)
+    plan = folder.read_plan()
+    ids_by_image = defaultdict(list)
     for planned in plan:
-        images[planned.row, str(planned.stack)].append(planned.id)
+        ids_by_image[planned.row, str(planned.stack)].append(planned.id)
     locks: dict[str, Lock | None] = {}
 
     for planned, cell in zip(plan, cells, strict=True):
-        yield _Claim(_PLANS, cell.id, cell.question, cell.id)
+        yield _ResultInput(_DIFFERENT_PLANS, cell.id, cell.question, cell.id)
         if cell.files:
-            yield _Claim(_COMMITS, cell.row, cell.files, cell.id)
+            yield _ResultInput(_DIFFERENT_COMMITS, cell.row, cell.files, cell.id)
         if cell.status not in ("passed", "failed"):
             continue
-        if cell.lock_file is None:
+        lock_file = cell.lock_file
+        if lock_file is None:
             if cell.certificate:
                 image_id = cell.certificate.image.id.removeprefix("sha256:")
-                yield _Claim(_IMAGES, cell.row, image_id, cell.id)
+                yield _ResultInput(_DIFFERENT_IMAGES, cell.row, image_id, cell.id)
             continue
-        # With no target, each machine locks for its own GPU.
-        machine = None if cell.target else cell.gpu
-        for ids in ([cell.id], images[planned.row, str(planned.stack)]):
-            yield _Claim(_LOCKS, (*ids, machine), cell.lock_file, cell.id)
-        if cell.lock_file not in locks:
-            locks[cell.lock_file] = results.read_lock(cell.lock_file)
-        if lock := locks[cell.lock_file]:
-            yield from _package_claims(lock, cell)
+        # Without a target, each machine locks for its own GPU, and those locks may differ.
+        gpu = None if cell.target else cell.gpu
+        for cell_ids in ([cell.id], ids_by_image[planned.row, str(planned.stack)]):
+            yield _ResultInput(_DIFFERENT_LOCKS, (*cell_ids, gpu), lock_file, cell.id)
+        if lock_file not in locks:
+            locks[lock_file] = folder.read_lock(lock_file)
+        lock = locks[lock_file]
+        if lock:
+            yield from _iter_package_inputs(lock, cell)
 
 
-def _package_claims(lock: Lock, cell: Cell) -> Iterator[_Claim]:
-    """Rows have locks of their own, but one file or one local folder is the same in all."""
+def _iter_package_inputs(lock: Lock, cell: Cell) -> Iterator[_ResultInput]:
+    """Yield each package's hash. One file or local package must be the same in every lock."""
     for package in lock.distributions:
         is_direct = package.recipe is not None and package.recipe.origin != "index"
         subject = package.name if is_direct else package.file
-        yield _Claim(_PACKAGE.format(package.name), subject, package.sha256, cell.id)
+        reason = _DIFFERENT_PACKAGE.format(package.name)
+        yield _ResultInput(reason, subject, package.sha256, cell.id)

@@ -1,28 +1,34 @@
-"""The formats of a report."""
+"""Choose a report's format, and render the report in it."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.reports import html, junit, markdown
+from envbuild.certification.reports.html import render_html
+from envbuild.certification.reports.junit import render_junit
+from envbuild.certification.reports.markdown import render_markdown
 
-Format = Literal["html", "junit", "markdown"]
+ReportFormat = Literal["html", "junit", "markdown"]
 
-_WRITERS = {"html": html.render, "junit": junit.render, "markdown": markdown.render}
-_SUFFIXES: dict[str, Format] = {".html": "html", ".htm": "html", ".xml": "junit"}
-
-
-def render_report(name: Format, cells: Sequence[Cell], baseline: Sequence[Cell] = ()) -> str:
-    """The whole report, to be saved as UTF-8. Each id must occur once in ``cells``."""
-    return _WRITERS[name](cells, baseline)
+_RENDERERS = {"html": render_html, "junit": render_junit, "markdown": render_markdown}
+_FORMAT_BY_SUFFIX: dict[str, ReportFormat] = {".html": "html", ".htm": "html", ".xml": "junit"}
 
 
-def choose_format(name: str | None, file: Path | None) -> Format:
-    """The format named, or else the one that the file's suffix implies."""
-    known: tuple[Format, ...] = get_args(Format)
-    implied = _SUFFIXES.get(file.suffix.lower() if file else "", "markdown")
-    return next((one for one in known if one == name), implied)
+def render_report(
+    report_format: ReportFormat, cells: Sequence[Cell], baseline: Sequence[Cell] = ()
+) -> str:
+    """Return the text of a report, to be saved as UTF-8. The cells' ids must be unique."""
+    return _RENDERERS[report_format](cells, baseline)
+
+
+def choose_format(name: str | None, file: Path | None) -> ReportFormat:
+    """Return the named format, or else the one that the file's suffix implies, or else Markdown."""
+    for report_format in get_args(ReportFormat):
+        if report_format == name:
+            return cast(ReportFormat, report_format)
+    suffix = file.suffix.lower() if file else ""
+    return _FORMAT_BY_SUFFIX.get(suffix, "markdown")
 
 
 render = render_report  # ALIAS

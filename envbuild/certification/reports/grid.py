@@ -1,70 +1,78 @@
-"""Cells laid out as stacks by targets, in the order of the plan."""
+"""Arrange cells in a grid, with a row for each combination and a column for each target."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.reports.cell_text import row_label, target_label
+from envbuild.certification.reports.cell_text import format_row, format_target
 from envbuild.model.target import Machine
 
 
-class Column(NamedTuple):
+class GridColumn(NamedTuple):
+    """The heading of a target's column. ``gpu`` and ``driver`` are the two parts of ``label``."""
+
     label: str
     required: bool
     gpu: str
     driver: str
-    """The label again, in two parts."""
 
 
-class Row(NamedTuple):
+class GridRow(NamedTuple):
+    """The cells of one combination."""
+
     label: str
-    shared: list[str]
-    """The parts of the resolved stack that all of its cells have."""
+    common_parts: list[str]
+    """The parts of the stack that all of the row's cells have, such as ``CUDA 12.8``."""
     slots: list[list[Cell]]
-    """One for each column. Only different plans put several cells in one."""
+    """The cells of each column. There are several in one only if different plans were merged."""
 
     @property
-    def stack(self) -> str:
-        """What the label does not already say of those parts."""
-        said = self.label.split(", ")
-        return ", ".join(part for part in self.shared if part not in said)
+    def common_stack(self) -> str:
+        """The common parts of the stack that the row's label does not already show."""
+        label_parts = self.label.split(", ")
+        return ", ".join(part for part in self.common_parts if part not in label_parts)
 
-    def own_stack(self, cell: Cell) -> str:
-        return ", ".join(part for part in _parts(cell) if part not in self.shared)
+    def format_own_stack(self, cell: Cell) -> str:
+        """Return the parts of a cell's stack that not every cell of the row has."""
+        return ", ".join(part for part in _split_stack(cell) if part not in self.common_parts)
 
 
 class Grid(NamedTuple):
-    columns: list[Column]
-    rows: list[Row]
+    """The columns and rows of a report's table."""
+
+    columns: list[GridColumn]
+    rows: list[GridRow]
 
 
-def lay_out(cells: Sequence[Cell]) -> Grid:
+def lay_out_grid(cells: Sequence[Cell]) -> Grid:
+    """Return the grid of the cells, with rows and columns in the order of the plan."""
     targets = list(dict.fromkeys(cell.target for cell in cells))
-    required = {cell.target for cell in cells if cell.required}
-    rows = defaultdict(list)
+    required_targets = {cell.target for cell in cells if cell.required}
+    columns = []
+    for target in targets:
+        label = format_target(target)
+        gpu = target.gpu_label if target else label
+        driver = label.removeprefix(gpu).removeprefix(", ")
+        columns.append(GridColumn(label, target in required_targets, gpu, driver))
+
+    cells_by_row = defaultdict(list)
     for cell in cells:
-        rows[row_label(cell)].append(cell)
-    return Grid(
-        [_column(target, target in required) for target in targets],
-        [_row(label, members, targets) for label, members in rows.items()],
-    )
+        cells_by_row[format_row(cell)].append(cell)
+    rows = [_create_row(label, members, targets) for label, members in cells_by_row.items()]
+    return Grid(columns, rows)
 
 
-def _column(target: Machine | None, required: bool) -> Column:
-    label = target_label(target)
-    gpu = target.gpu_label if target else label
-    return Column(label, required, gpu, label.removeprefix(gpu).removeprefix(", "))
-
-
-def _row(label: str, cells: Sequence[Cell], targets: Sequence[Machine | None]) -> Row:
+def _create_row(label: str, cells: Sequence[Cell], targets: Sequence[Machine | None]) -> GridRow:
     slots: dict[Machine | None, list[Cell]] = {target: [] for target in targets}
     for cell in cells:
         slots[cell.target].append(cell)
-    first, *others = [_parts(cell) for cell in cells if cell.stack] or [[]]
-    shared = [part for part in first if all(part in other for other in others)]
-    return Row(label, shared, list(slots.values()))
+    stacks = [_split_stack(cell) for cell in cells if cell.stack]
+    common_parts = []
+    if stacks:
+        common_parts = [part for part in stacks[0] if all(part in stack for stack in stacks)]
+    return GridRow(label, common_parts, list(slots.values()))
 
 
-def _parts(cell: Cell) -> list[str]:
+def _split_stack(cell: Cell) -> list[str]:
     return str(cell.stack).split(", ") if cell.stack else []

@@ -1,4 +1,4 @@
-"""One HTML page that needs nothing else."""
+"""Render a report as one self-contained HTML page, from the files in ``templates/report``."""
 
 import base64
 import hashlib
@@ -12,72 +12,75 @@ from markupsafe import Markup
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.reports import cell_text, summary
-from envbuild.certification.reports.baseline import Kind, compare
-from envbuild.certification.reports.grid import lay_out
-from envbuild.certification.reports.outcome import LEGEND, outcome_of
-from envbuild.certification.reports.safe_text import escape_invisible, one_line
+from envbuild.certification.reports.baseline import ChangeKind, compare_with_baseline
+from envbuild.certification.reports.grid import lay_out_grid
+from envbuild.certification.reports.outcome import LEGEND, get_outcome
+from envbuild.certification.reports.safe_text import escape_invisible, escape_to_one_line
 from envbuild.util.resources import data_path
 
 
-def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
-    style, script = _asset("page.css"), _asset("page.js")
-    changes = compare(cells, baseline)
-    kinds = Counter(change.kind for change in changes.values())
-    return _template().render(
+def render_html(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
+    """Return the HTML report, which makes no network request when it is opened."""
+    style = _read_asset("page.css")
+    script = _read_asset("page.js")
+    # The browser may use the page's own style and script, and nothing else.
+    security_policy = (
+        f"default-src 'none'; style-src {_hash_for_policy(style)}; "
+        f"script-src {_hash_for_policy(script)}; img-src data:; base-uri 'none'; form-action 'none'"
+    )
+    changes = compare_with_baseline(cells, baseline)
+    change_counts = {}
+    if baseline:
+        counts = Counter(change.kind for change in changes.values())
+        change_counts = {kind: counts[kind] for kind in get_args(ChangeKind)}
+    return _load_template().render(
         style=style,
         script=script,
-        policy=_policy(style, script),
+        security_policy=security_policy,
         cells=cells,
-        grid=lay_out(cells),
+        grid=lay_out_grid(cells),
         changes=changes,
         verdict=summary.judge_run(cells),
         tally=summary.format_tally(cells),
-        since=summary.since(cells, baseline),
-        legend=dict.fromkeys(LEGEND, 0) | Counter(map(outcome_of, cells)),
-        kinds={kind: kinds[kind] for kind in get_args(Kind) if baseline},
+        baseline_summary=summary.format_baseline_changes(cells, baseline),
+        outcome_counts=dict.fromkeys(LEGEND, 0) | Counter(map(get_outcome, cells)),
+        change_counts=change_counts,
     )
 
 
 @cache
-def _template() -> jinja2.Template:
+def _load_template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(data_path("templates") / "report"),
         undefined=jinja2.StrictUndefined,
         autoescape=True,
-        finalize=_shown,
+        finalize=_escape_value,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals.update(describe=cell_text, outcome_of=outcome_of)
-    environment.filters.update(one_line=one_line, keywords=_keywords)
+    environment.globals.update(cell_text=cell_text, get_outcome=get_outcome)
+    environment.filters.update(one_line=escape_to_one_line, search_text=_format_search_text)
     return environment.get_template("page.html.j2")
 
 
-def _shown(value: object) -> object:
-    """Every value passes through here, so that no template can forget to."""
+def _escape_value(value: object) -> object:
+    """Escape the invisible characters of every value that a template prints."""
     return value if isinstance(value, Markup) else escape_invisible(str(value))
 
 
-def _keywords(cell: Cell) -> str:
-    """What the text filter searches."""
-    words = [cell.id, cell_text.title(cell), str(cell.stack or ""), outcome_of(cell).word]
-    words += [cell.reason or "", *cell_text.remarks(cell)]
-    words += [check.name for check in cell_text.checks(cell, "failed")]
+def _format_search_text(cell: Cell) -> str:
+    """Return the text in which the page's search box looks for a cell."""
+    words = [cell.id, cell_text.format_title(cell), str(cell.stack or ""), get_outcome(cell).word]
+    words += [cell.reason or "", *cell_text.list_remarks(cell)]
+    words += [check.name for check in cell_text.list_checks(cell, "failed")]
     return " ".join(words)
 
 
-def _asset(name: str) -> Markup:
+def _read_asset(name: str) -> Markup:
     return Markup((data_path("templates") / "report" / name).read_text(encoding="utf-8"))
 
 
-def _policy(style: str, script: str) -> str:
-    """Allows the page's own style and script, and no request."""
-    return (
-        f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
-    )
-
-
-def _digest(source: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+def _hash_for_policy(source: str) -> str:
+    digest = hashlib.sha256(source.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"

@@ -1,21 +1,26 @@
-"""JUnit XML, with one test case for each cell."""
+"""Render a report as JUnit XML, with one test case for each cell."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.reports import cell_text
-from envbuild.certification.reports.baseline import Change, compare
-from envbuild.certification.reports.outcome import outcome_of
-from envbuild.certification.reports.safe_text import escape_invisible, one_line, start_of
+from envbuild.certification.reports.baseline import BaselineChange, compare_with_baseline
+from envbuild.certification.reports.outcome import get_outcome
+from envbuild.certification.reports.safe_text import (
+    escape_invisible,
+    escape_to_one_line,
+    keep_start,
+)
 from envbuild.model.certificate import Check
 
-_MESSAGE_LIMIT = 1000
+_MAX_MESSAGE_LENGTH = 1000
 
 
-def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
-    changes = compare(cells, baseline)
-    tags = [_tag(cell) for cell in cells]
+def render_junit(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
+    """Return the JUnit XML report."""
+    changes = compare_with_baseline(cells, baseline)
+    tags = [_choose_result_tag(cell) for cell in cells]
     totals = {
         "name": "envbuild",
         "tests": str(len(cells)),
@@ -25,15 +30,18 @@ def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
         "time": f"{sum(cell.seconds or 0 for cell in cells):.3f}",
     }
     root = Element("testsuites", totals)
-    SubElement(root, "testsuite", totals).extend(_case(c, changes.get(c.id)) for c in cells)
+    suite = SubElement(root, "testsuite", totals)
+    for cell in cells:
+        suite.append(_create_test_case(cell, changes.get(cell.id)))
     indent(root)
-    # GitLab and Jenkins would take this marker as an order to publish the file that it names.
+    # GitLab and Jenkins would publish the file that this marker names, even from a log.
     body = tostring(root, encoding="unicode").replace("[[ATTACHMENT|", r"[[ATTACHMENT\x7c")
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
 
 
-def _tag(cell: Cell) -> str | None:
-    # As a skipped test, a lost shard would look green.
+def _choose_result_tag(cell: Cell) -> str | None:
+    """Return the name of the element for a cell's result. A passed test case has none."""
+    # A cell that did not run is an error, because a lost shard would look green as "skipped".
     if cell.status in ("error", "planned"):
         return "error"
     if cell.fails_the_run:
@@ -41,59 +49,67 @@ def _tag(cell: Cell) -> str | None:
     return "skipped" if cell.status == "incompatible" else None
 
 
-def _case(cell: Cell, change: Change | None) -> Element:
+def _create_test_case(cell: Cell, change: BaselineChange | None) -> Element:
     # Jenkins reads every dot in a class name as the end of a package's name.
-    target = one_line(cell_text.target_label(cell.target)).replace(".", "_")
+    target = escape_to_one_line(cell_text.format_target(cell.target)).replace(".", "_")
     case = Element(
         "testcase", name=cell.id, classname=f"envbuild.{target}", time=f"{cell.seconds or 0:.3f}"
     )
-    if tag := _tag(cell):
-        result = SubElement(case, tag, message=_message(cell, change))
+    tag = _choose_result_tag(cell)
+    if tag:
+        result = SubElement(case, tag, message=_format_message(cell, change))
         if tag != "skipped":
-            result.set("type", cell_text.cause(cell) or outcome_of(cell).word)
-        result.text = _text(_trouble(cell, change))
-    SubElement(case, "system-out").text = _text(_account(cell, change))
+            result.set("type", cell_text.format_cause(cell) or get_outcome(cell).word)
+        result.text = _format_failure(cell, change)
+    SubElement(case, "system-out").text = _format_system_out(cell, change)
     return case
 
 
-def _message(cell: Cell, change: Change | None) -> str:
-    words = outcome_of(cell).word + (f", {change}" if change else "")
-    reason = cell_text.reason(cell)
-    return start_of(one_line(f"{words}: {reason}" if reason else words), _MESSAGE_LIMIT)
+def _format_message(cell: Cell, change: BaselineChange | None) -> str:
+    message = get_outcome(cell).word
+    if change:
+        message += f", {change}"
+    reason = cell_text.format_reason(cell)
+    if reason:
+        message += f": {reason}"
+    return keep_start(escape_to_one_line(message), _MAX_MESSAGE_LENGTH)
 
 
-def _trouble(cell: Cell, change: Change | None) -> Iterator[str]:
-    """Whole in itself, since many reporters show neither the message nor the output."""
-    yield one_line(cell_text.title(cell))
-    yield from [f"Baseline: {change}"] if change else []
-    yield cell_text.reason(cell)
-    for check in cell_text.checks(cell, "failed"):
-        yield from _check(check)
+def _format_failure(cell: Cell, change: BaselineChange | None) -> str:
+    """Describe a failure in full, since many CI systems show neither the message nor the output."""
+    lines = [escape_to_one_line(cell_text.format_title(cell))]
+    if change:
+        lines.append(f"Baseline: {change}")
+    lines.append(cell_text.format_reason(cell))
+    for check in cell_text.list_checks(cell, "failed"):
+        lines += _format_check(check)
     if cell.status == "error" and cell.log:
-        yield cell.log
-    yield from _commands(cell)
-
-
-def _account(cell: Cell, change: Change | None) -> Iterator[str]:
-    yield one_line(cell_text.title(cell))
-    yield from (f"{label}: {text}" for label, text in cell_text.facts(cell, change))
-    for check in cell_text.checks(cell):
-        yield from _check(check)
-    yield from (f"{label}: {text}" for label, text in cell_text.caveats(cell))
-    yield from _commands(cell)
-    yield from ("Log:", cell.log) if cell.log else ()
-
-
-def _check(check: Check) -> Iterator[str]:
-    cause = f" [{check.cause}]" if check.cause else ""
-    yield f"{check.status:8} {one_line(check.name)}: {check.detail}{cause}"
-    yield from [f"$ {check.command}"] if check.command else []
-    yield from [check.output] if check.output else []
-
-
-def _commands(cell: Cell) -> Iterator[str]:
-    return (f"{label}: {command}" for label, command in cell_text.commands(cell))
-
-
-def _text(lines: Iterator[str]) -> str:
+        lines.append(cell.log)
+    lines += _format_labelled(cell_text.list_commands(cell))
     return escape_invisible("\n".join(lines))
+
+
+def _format_system_out(cell: Cell, change: BaselineChange | None) -> str:
+    lines = [escape_to_one_line(cell_text.format_title(cell))]
+    lines += _format_labelled(cell_text.list_facts(cell, change))
+    for check in cell_text.list_checks(cell):
+        lines += _format_check(check)
+    lines += _format_labelled(cell_text.list_caveats(cell))
+    lines += _format_labelled(cell_text.list_commands(cell))
+    if cell.log:
+        lines += ["Log:", cell.log]
+    return escape_invisible("\n".join(lines))
+
+
+def _format_check(check: Check) -> list[str]:
+    cause = f" [{check.cause}]" if check.cause else ""
+    lines = [f"{check.status:8} {escape_to_one_line(check.name)}: {check.detail}{cause}"]
+    if check.command:
+        lines.append(f"$ {check.command}")
+    if check.output:
+        lines.append(check.output)
+    return lines
+
+
+def _format_labelled(lines: cell_text.LabelledLines) -> list[str]:
+    return [f"{label}: {text}" for label, text in lines]

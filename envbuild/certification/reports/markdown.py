@@ -1,138 +1,170 @@
-"""Markdown for a job summary."""
+"""Render a report as Markdown, small enough for the job summary of GitHub Actions."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.reports import cell_text, summary
-from envbuild.certification.reports.baseline import Change, compare, having
-from envbuild.certification.reports.grid import Row, lay_out
-from envbuild.certification.reports.markdown_escape import block, inline, table_head, table_row
-from envbuild.certification.reports.outcome import LEGEND, outcome_of
-from envbuild.certification.reports.safe_text import counted
+from envbuild.certification.reports.baseline import (
+    BaselineChange,
+    compare_with_baseline,
+    list_changed_ids,
+)
+from envbuild.certification.reports.grid import GridRow, lay_out_grid
+from envbuild.certification.reports.markdown_escape import (
+    code_block,
+    escape_inline,
+    table_head,
+    table_row,
+)
+from envbuild.certification.reports.outcome import LEGEND, get_outcome
+from envbuild.certification.reports.safe_text import format_count
 
-Changes = dict[str, Change]
+_Changes = Mapping[str, BaselineChange]
 
-# Bytes for each section. Three large and four small stay under GitHub's limit of 1 MiB.
-_LARGE = 270_000
-_SMALL = 45_000
+# Three large sections and four small ones stay under GitHub's limit of 1 MiB.
+_LARGE_SECTION_BYTES = 270_000
+_SMALL_SECTION_BYTES = 45_000
 
 
-def render(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
-    changes = compare(cells, baseline)
-    broke = set(having("newly broken", changes))
-    trouble = [cell for cell in cells if cell.fails_the_run or cell.id in broke]
-    trouble.sort(key=lambda cell: cell.id not in broke)
-    rest = [cell for cell in cells if not cell.fails_the_run and cell.id not in broke]
-    lost = [cell for cell in rest if cell.status == "planned"]
-    unfit = [cell for cell in rest if cell.status == "incompatible"]
-    changed = [cell for cell in rest if cell.status == "passed" and cell.id in changes]
+def render_markdown(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
+    """Return the Markdown report, with the failures first."""
+    changes = compare_with_baseline(cells, baseline)
+    newly_broken = set(list_changed_ids(changes, "newly broken"))
+    failures, not_run, incompatible, changed = [], [], [], []
+    for cell in cells:
+        if cell.fails_the_run or cell.id in newly_broken:
+            failures.append(cell)
+        elif cell.status == "planned":
+            not_run.append(cell)
+        elif cell.status == "incompatible":
+            incompatible.append(cell)
+        elif cell.id in changes:
+            changed.append(cell)
+    # What has become worse comes first in each list.
+    failures.sort(key=lambda cell: cell.id not in newly_broken)
     changed.sort(key=lambda cell: changes[cell.id].kind != "lower level")
-    details = ["\n\n".join(_details(cell, changes.get(cell.id))) + "\n" for cell in trouble]
+
+    details = [_format_failure_details(cell, changes.get(cell.id)) for cell in failures]
     sections = (
         f"## envbuild: {summary.judge_run(cells)}",
         summary.format_summary(cells, baseline),
-        _listing("Failures", trouble, changes, _LARGE),
-        _listing("Not run", lost, changes, _SMALL),
-        _grid(cells, changes),
-        _section("Failures in detail", "", details, "cell", _LARGE),
-        _listing("Other changes since the baseline", changed, changes, _SMALL),
-        _listing("Incompatible", unfit, changes, _SMALL),
-        _caveats(cells),
+        _format_cell_table("Failures", failures, changes, _LARGE_SECTION_BYTES),
+        _format_cell_table("Not run", not_run, changes),
+        _format_grid(cells, changes),
+        _format_section("Failures in detail", "", details, "cell", _LARGE_SECTION_BYTES),
+        _format_cell_table("Other changes since the baseline", changed, changes),
+        _format_cell_table("Incompatible", incompatible, changes),
+        _format_caveats(cells),
     )
     return "\n\n".join(section for section in sections if section) + "\n"
 
 
-def _section(title: str, head: str, items: Sequence[str], noun: str, room: int) -> str:
-    """As many items as there is room for, and a count of the others."""
+def _format_section(title: str, head: str, items: Sequence[str], noun: str, max_bytes: int) -> str:
+    """Return a section with as many items as fit, and a count of the others."""
     if not items:
         return ""
-    room -= len(head.encode())
-    kept = []
+    bytes_left = max_bytes - len(head.encode())
+    shown = []
     for item in items:
-        if (size := len(item.encode()) + 1) <= room:
-            kept.append(item)
-            room -= size
-    parts = [f"### {title}", "\n".join([head, *kept]).strip("\n") if kept else ""]
-    if missing := len(items) - len(kept):
-        parts.append(f"**Left out for size: {counted(missing, noun)}.** The HTML report has all.")
-    return "\n\n".join(part for part in parts if part)
+        size = len(item.encode()) + 1
+        if size <= bytes_left:
+            shown.append(item)
+            bytes_left -= size
+    parts = [f"### {title}"]
+    if shown:
+        parts.append("\n".join([head, *shown]).strip("\n"))
+    if len(shown) < len(items):
+        omitted = format_count(len(items) - len(shown), noun)
+        parts.append(f"**Left out for size: {omitted}.** The HTML report has everything.")
+    return "\n\n".join(parts)
 
 
-def _listing(title: str, cells: Sequence[Cell], changes: Changes, room: int) -> str:
-    rows = [
-        table_row(
-            (
-                inline(cell_text.row_label(cell)),
-                inline(cell_text.target_label(cell.target)),
-                _result(cell, changes.get(cell.id)),
-                inline(cell_text.reason(cell)),
-            )
+def _format_cell_table(
+    title: str, cells: Sequence[Cell], changes: _Changes, max_bytes: int = _SMALL_SECTION_BYTES
+) -> str:
+    rows = []
+    for cell in cells:
+        columns = (
+            escape_inline(cell_text.format_row(cell)),
+            escape_inline(cell_text.format_target(cell.target)),
+            _format_result(cell, changes.get(cell.id)),
+            escape_inline(cell_text.format_reason(cell)),
         )
-        for cell in cells
-    ]
-    return _section(title, table_head("Stack", "Target", "Result", "Why"), rows, "cell", room)
+        rows.append(table_row(columns))
+    head = table_head("Stack", "Target", "Result", "Why")
+    return _format_section(title, head, rows, "cell", max_bytes)
 
 
-def _result(cell: Cell, change: Change | None) -> str:
-    outcome = outcome_of(cell)
+def _format_result(cell: Cell, change: BaselineChange | None) -> str:
+    outcome = get_outcome(cell)
     text = f"{outcome.shape} {outcome.word}"
-    text = f"**{text}**" if cell.fails_the_run or cell.status == "planned" else text
-    if remarks := cell_text.remarks(cell):
-        text += f" ({', '.join(map(inline, remarks))})"
+    if cell.fails_the_run or cell.status == "planned":
+        text = f"**{text}**"
+    remarks = cell_text.list_remarks(cell)
+    if remarks:
+        text += f" ({', '.join(map(escape_inline, remarks))})"
     if change:
         text += f", **{change}**" if change.kind == "newly broken" else f", {change}"
     return text
 
 
-def _grid(cells: Sequence[Cell], changes: Changes) -> str:
-    columns, rows = lay_out(cells)
-    labels = (inline(column.label) + " (required)" * column.required for column in columns)
-    legend = " · ".join(f"{o.shape} **{o.word}**: {o.meaning}" for o in LEGEND)
+def _format_grid(cells: Sequence[Cell], changes: _Changes) -> str:
+    grid = lay_out_grid(cells)
+    labels = []
+    for column in grid.columns:
+        label = escape_inline(column.label)
+        labels.append(f"{label} (required)" if column.required else label)
+    legend = " · ".join(f"{item.shape} **{item.word}**: {item.meaning}" for item in LEGEND)
     head = f"{legend}\n\n{table_head('Stack', *labels)}"
-    lines = [table_row(_grid_row(row, changes)) for row in rows]
-    return _section("Stacks by targets", head, lines, "row", _LARGE)
+    rows = [_format_grid_row(row, changes) for row in grid.rows]
+    return _format_section("Stacks by targets", head, rows, "row", _LARGE_SECTION_BYTES)
 
 
-def _grid_row(row: Row, changes: Changes) -> Iterator[str]:
-    yield _lines(inline(row.label), inline(row.stack))
+def _format_grid_row(row: GridRow, changes: _Changes) -> str:
+    columns = [[escape_inline(row.label), escape_inline(row.common_stack)]]
     for slot in row.slots:
-        yield _lines(
-            *(_lines(_result(c, changes.get(c.id)), inline(row.own_stack(c))) for c in slot)
-        )
+        lines = []
+        for cell in slot:
+            lines.append(_format_result(cell, changes.get(cell.id)))
+            lines.append(escape_inline(row.format_own_stack(cell)))
+        columns.append(lines)
+    return table_row("<br>".join(filter(None, lines)) for lines in columns)
 
 
-def _lines(*lines: str) -> str:
-    return "<br>".join(line for line in lines if line)
-
-
-def _details(cell: Cell, change: Change | None) -> Iterator[str]:
-    yield f"#### {outcome_of(cell).shape} {inline(cell_text.title(cell))}"
-    facts = [("Cell", cell.id), *cell_text.facts(cell, change)]
-    yield "\n".join(f"- {label}: {inline(text)}" for label, text in facts)
-    failed = cell_text.checks(cell, "failed")
-    for check in failed:
-        yield f"**Failed:** {inline(check.name)}: {inline(check.detail)}"
-        yield from [f"It runs {inline(check.command)}"] if check.command else []
-        yield from [block(check.output)] if check.output else []
-    if not failed:
-        yield from (block(text) for text in (cell.reason, cell.log) if text)
-    for label, command in cell_text.commands(cell):
-        yield f"{label}:\n\n{block(command)}"
-
-
-def _caveats(cells: Sequence[Cell]) -> str:
-    counts = Counter(caveat for cell in cells for caveat in dict.fromkeys(_caveats_of(cell)))
-    rows = [
-        table_row((kind, inline(text), str(count)))
-        for (kind, text), count in sorted(counts.items(), key=lambda item: item[0][0])
+def _format_failure_details(cell: Cell, change: BaselineChange | None) -> str:
+    facts = [("Cell", cell.id), *cell_text.list_facts(cell, change)]
+    paragraphs = [
+        f"#### {get_outcome(cell).shape} {escape_inline(cell_text.format_title(cell))}",
+        "\n".join(f"- {label}: {escape_inline(text)}" for label, text in facts),
     ]
+    failed_checks = cell_text.list_checks(cell, "failed")
+    for check in failed_checks:
+        paragraphs.append(f"**Failed:** {escape_inline(check.name)}: {escape_inline(check.detail)}")
+        if check.command:
+            paragraphs.append(f"It runs {escape_inline(check.command)}")
+        if check.output:
+            paragraphs.append(code_block(check.output))
+    if not failed_checks:
+        paragraphs += [code_block(text) for text in (cell.reason, cell.log) if text]
+    for label, command in cell_text.list_commands(cell):
+        paragraphs += [f"{label}:", code_block(command)]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _format_caveats(cells: Sequence[Cell]) -> str:
+    """Return a table of the warnings and of what was not tested, with the cells that have each."""
+    cell_counts = Counter[tuple[str, str]]()
+    for cell in cells:
+        caveats = cell_text.list_caveats(cell)
+        for check in cell_text.list_checks(cell):
+            if check.status in ("warning", "skipped"):
+                caveats.append((check.status.capitalize(), f"{check.name}: {check.detail}"))
+        for caveat in dict.fromkeys(caveats):
+            cell_counts[caveat] += 1
+    rows = []
+    for kind, text in sorted(cell_counts, key=lambda caveat: caveat[0]):
+        rows.append(table_row((kind, escape_inline(text), str(cell_counts[kind, text]))))
     head = table_head("Kind", "What", "Cells")
-    return _section("Not tested, skipped and warnings", head, rows, "line", _SMALL)
-
-
-def _caveats_of(cell: Cell) -> Iterator[tuple[str, str]]:
-    yield from cell_text.caveats(cell)
-    for check in cell_text.checks(cell):
-        if check.status in ("warning", "skipped"):
-            yield check.status.capitalize(), f"{check.name}: {check.detail}"
+    title = "Not tested, skipped and warnings"
+    return _format_section(title, head, rows, "line", _SMALL_SECTION_BYTES)

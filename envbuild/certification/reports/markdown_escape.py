@@ -1,43 +1,58 @@
-"""Text that stays text in GitHub's Markdown."""
+"""Put untrusted text into GitHub's Markdown, so that it adds no formatting, links or mentions."""
 
 import re
 from collections.abc import Iterable
 
-from envbuild.certification.reports.safe_text import end_of, escape_invisible, one_line, start_of
+from envbuild.certification.reports.safe_text import (
+    escape_invisible,
+    escape_to_one_line,
+    keep_end,
+    keep_start,
+)
 
-_LINE_LIMIT = 500
-_BLOCK_LIMIT = 4000
-# Backslashes do not stop GitHub from linking mentions, addresses and commits, and code does.
-# So only what is plainly prose stays outside a code span.
+_MAX_INLINE_LENGTH = 500
+_MAX_BLOCK_LENGTH = 4000
+# GitHub links mentions, addresses and commits even after a backslash, but not in a code span.
+# So only text that is plainly prose stays outside of one.
 _PROSE = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9 ,;()'-]|[.:](?= |\Z)|(?<=\w)[._](?=\d))*(?<! )")
-_LINKED = re.compile(r"www\.|gh-\d|[0-9a-f]{7}|\A\d+[.)](?: |\Z)", re.IGNORECASE)
+# Prose that would still become a link to a site, an issue or a commit, or a numbered list.
+_SPECIAL_PROSE = re.compile(r"www\.|gh-\d|[0-9a-f]{7}|\A\d+[.)](?: |\Z)", re.IGNORECASE)
 
 
-def inline(text: str) -> str:
-    text = start_of(one_line(text), _LINE_LIMIT)
-    if not text or (_PROSE.fullmatch(text) and not _LINKED.search(text)):
+def escape_inline(text: str) -> str:
+    """Return text as one line of Markdown: unchanged if it is plain prose, or else as code."""
+    text = keep_start(escape_to_one_line(text), _MAX_INLINE_LENGTH)
+    if not text or (_PROSE.fullmatch(text) and not _SPECIAL_PROSE.search(text)):
         return text
-    text, fence = _fenced(text, 1)
-    return f"{fence} {text} {fence}" if {text[0], text[-1]} & {"`", " "} else fence + text + fence
+    text, fence = _choose_fence(text, min_length=1)
+    if text.startswith(("`", " ")) or text.endswith(("`", " ")):
+        # Markdown removes one space from each end of a code span.
+        text = f" {text} "
+    return fence + text + fence
 
 
-def block(text: str, limit: int | None = _BLOCK_LIMIT) -> str:
+def code_block(text: str, limit: int | None = _MAX_BLOCK_LENGTH) -> str:
+    """Return a fenced code block with the last ``limit`` characters of the text."""
     text = escape_invisible(text).rstrip("\n")
-    text, fence = _fenced(end_of(text, limit or len(text)), 3)
+    if limit:
+        text = keep_end(text, limit)
+    text, fence = _choose_fence(text, min_length=3)
     return f"{fence}text\n{text}\n{fence}"
 
 
-def table_row(cells: Iterable[str]) -> str:
-    """From cells that are Markdown already."""
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+def table_row(columns: Iterable[str]) -> str:
+    """Return a table row from columns that are already Markdown."""
+    return "| " + " | ".join(column.replace("|", r"\|") for column in columns) + " |"
 
 
-def table_head(*cells: str) -> str:
-    return f"{table_row(cells)}\n{'|---' * len(cells)}|"
+def table_head(*titles: str) -> str:
+    """Return the two lines that start a table."""
+    return f"{table_row(titles)}\n{'|---' * len(titles)}|"
 
 
-def _fenced(text: str, shortest: int) -> tuple[str, str]:
-    # GitHub's parser does not count a very long run of backticks, so no fence could hold one.
+def _choose_fence(text: str, min_length: int) -> tuple[str, str]:
+    """Return the text, and a run of backticks that is longer than any in the text."""
+    # GitHub's parser does not count a very long run of backticks, so no fence could enclose one.
     text = re.sub("`{64,}", lambda run: f"({len(run[0])} backticks)", text)
-    longest = max(map(len, re.findall("`+", text)), default=0)
-    return text, "`" * max(shortest, longest + 1)
+    longest_run = max(map(len, re.findall("`+", text)), default=0)
+    return text, "`" * max(min_length, longest_run + 1)

@@ -1,4 +1,4 @@
-"""What became of a cell, in one word and one shape."""
+"""The outcome that reports show for a cell: its level if it passed, or else its status."""
 
 from typing import NamedTuple
 
@@ -6,40 +6,44 @@ from envbuild.certification.cell import Cell
 from envbuild.model.certificate import Level
 
 
-class Outcome(NamedTuple):
+class CellOutcome(NamedTuple):
+    """An entry of a report's legend. The shape tells outcomes apart without colour."""
+
     word: str
     shape: str
     meaning: str
 
 
-LEVELS = {
-    Level.GPU: Outcome("gpu", "★", "right answers on a real GPU"),
-    Level.CPU: Outcome("cpu", "●", "audited, and right answers on the CPU"),
-    Level.AUDITED: Outcome("audited", "◐", "libraries load, and the kernels fit"),
-    Level.BUILT: Outcome("built", "○", "holds what its lock names"),
+LEVEL_OUTCOMES = {
+    Level.GPU: CellOutcome("gpu", "★", "right answers on a real GPU"),
+    Level.CPU: CellOutcome("cpu", "●", "audited, and right answers on the CPU"),
+    Level.AUDITED: CellOutcome("audited", "◐", "libraries load, and the kernels fit"),
+    Level.BUILT: CellOutcome("built", "○", "contains what its lock lists"),
 }
-NO_LEVEL = Outcome("no level", "◇", "no check failed, and no level was earned")
-_OTHERS = {
-    "failed": Outcome("failed", "✘", "a check failed"),
-    "error": Outcome("error", "▲", "no certificate could be had"),
-    "incompatible": Outcome("incompatible", "⊘", "cannot run there"),
-    "planned": Outcome("not run", "?", "planned, and no result came back"),
+NO_LEVEL = CellOutcome("no level", "◇", "no check failed, but no level was reached")
+_STATUS_OUTCOMES = {
+    "failed": CellOutcome("failed", "✘", "a check failed"),
+    "error": CellOutcome("error", "▲", "ended without a certificate"),
+    "incompatible": CellOutcome("incompatible", "⊘", "cannot run on the target"),
+    "planned": CellOutcome("not run", "?", "planned, and no result came back"),
 }
-LEGEND = (*LEVELS.values(), *_OTHERS.values())
+LEGEND = (*LEVEL_OUTCOMES.values(), *_STATUS_OUTCOMES.values())
 
 
-def level_of(cell: Cell) -> Level | None:
+def get_level(cell: Cell) -> Level | None:
+    """Return the level of evidence in the cell's certificate, if it has one."""
     return cell.certificate.level if cell.certificate else None
 
 
-def height(cell: Cell) -> int:
-    """Its level as a number, from 0 for none."""
-    level = level_of(cell)
+def rank_level(cell: Cell) -> int:
+    """Return the cell's level as a number: 0 for no level, and more for stronger evidence."""
+    level = get_level(cell)
     return list(Level).index(level) + 1 if level else 0
 
 
-def outcome_of(cell: Cell) -> Outcome:
+def get_outcome(cell: Cell) -> CellOutcome:
+    """Return the entry of the legend that applies to the cell."""
     if cell.status != "passed":
-        return _OTHERS[cell.status]
-    level = level_of(cell)
-    return LEVELS[level] if level else NO_LEVEL
+        return _STATUS_OUTCOMES[cell.status]
+    level = get_level(cell)
+    return LEVEL_OUTCOMES[level] if level else NO_LEVEL

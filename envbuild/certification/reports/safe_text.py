@@ -1,39 +1,46 @@
-"""Text from logs and project files, made safe to show."""
+"""Escape and shorten text from logs and project files, so that a report can show it safely."""
 
 import re
 import unicodedata
 
-_UNUSUAL = re.compile(r"[^\t\n -~]")
+_NOT_PLAIN_ASCII = re.compile(r"[^\t\n -~]")
 # Controls, format characters (bidi overrides among them), surrogates, noncharacters, separators.
-_UNSEEN = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
+_INVISIBLE_CATEGORIES = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
 
 
 def escape_invisible(text: str) -> str:
-    """With every character spelled out that could not be seen, or that XML forbids."""
-    return _UNUSUAL.sub(_spelled, text.replace("\r\n", "\n"))
+    """Replace each character that is invisible or forbidden in XML with its Python escape."""
+    return _NOT_PLAIN_ASCII.sub(_escape_if_invisible, text.replace("\r\n", "\n"))
 
 
-def one_line(text: str) -> str:
+def escape_to_one_line(text: str) -> str:
+    """Escape invisible characters, and also line breaks and tabs."""
     return escape_invisible(text).replace("\n", r"\n").replace("\t", r"\t")
 
 
-def _spelled(match: re.Match[str]) -> str:
+def keep_start(text: str, limit: int) -> str:
+    """Return the first ``limit`` characters of the text, and say how many were left out."""
+    excess = len(text) - limit
+    if excess <= 0:
+        return text
+    return f"{text[:limit]}… ({format_count(excess, 'character')} left out)"
+
+
+def keep_end(text: str, limit: int) -> str:
+    """Return the last ``limit`` characters of the text, and say how many were left out."""
+    excess = len(text) - limit
+    if excess <= 0:
+        return text
+    return f"({format_count(excess, 'character')} left out) …{text[excess:]}"
+
+
+def format_count(number: int, noun: str) -> str:
+    """Return a number and a noun in the singular or plural, such as ``1,200 cells``."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _escape_if_invisible(match: re.Match[str]) -> str:
     character = match[0]
-    return ascii(character)[1:-1] if unicodedata.category(character) in _UNSEEN else character
-
-
-def start_of(text: str, limit: int) -> str:
-    extra = len(text) - limit
-    return f"{text[:limit]}… ({counted(extra, 'character')} left out)" if extra > 0 else text
-
-
-def end_of(text: str, limit: int) -> str:
-    extra = len(text) - limit
-    return f"({counted(extra, 'character')} left out) …{text[extra:]}" if extra > 0 else text
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-visible = escape_invisible  # ALIAS
+    if unicodedata.category(character) in _INVISIBLE_CATEGORIES:
+        return ascii(character)[1:-1]
+    return character

@@ -1,13 +1,14 @@
-"""What a machine is asked to do for one image, and what it says while doing it.
+"""A build job, the events that it reports, and the interface of the executors that run it.
 
-Both travel as JSON: to a child process, and to a worker.
+A job is one image and the cells to verify in it. Jobs and events are sent as JSON to child
+processes and to Dask workers.
 """
 
 import traceback
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from typing import Protocol
+from typing import Protocol, Self
 
 from msgspec import Struct, structs
 
@@ -21,9 +22,11 @@ from envbuild.projects.project_file import OwnCheck
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
 
+_MAX_REASON_LENGTH = 1000
+
 
 class JobIndexes(Struct, frozen=True):
-    """The package sources that the command names. Each machine adds its own settings."""
+    """The package indexes that the command line names. Each machine adds its own settings."""
 
     index_url: str | None = None
     extra_index_urls: tuple[str, ...] = ()
@@ -31,101 +34,122 @@ class JobIndexes(Struct, frozen=True):
     torch_index: str | None = None
     mirrors_only: bool = False
     wheel_urls: tuple[str, ...] = ()
+    """The wheels that requirements name by URL or path."""
 
-    def sources(self) -> Sources:
-        flags = structs.asdict(self)
-        wheels = flags.pop("wheel_urls")
-        return replace(Sources.discover(**flags), wheel_urls=wheels)
+    def with_machine_settings(self) -> Sources:
+        """Return these indexes together with this machine's pip, uv and conda settings."""
+        indexes = Sources.discover(
+            index_url=self.index_url,
+            extra_index_urls=self.extra_index_urls,
+            find_links=self.find_links,
+            torch_index=self.torch_index,
+            mirrors_only=self.mirrors_only,
+        )
+        return replace(indexes, wheel_urls=self.wheel_urls)
 
 
 class BuildJob(Struct, frozen=True):
+    """One image to build, and the cells to verify in it."""
+
     cells: tuple[Cell, ...]
-    terms: CellSettings
+    settings: CellSettings
     lock: Lock | None
-    """There is none for a finished image."""
+    """None if ``settings.image`` names an existing image."""
     checks: tuple[OwnCheck, ...]
-    folder: str
-    places: JobIndexes
+    project_folder: str
+    indexes: JobIndexes
     reuse: bool = True
+    """Whether a cached certificate may be used."""
     pull: bool = False
     include: tuple[str, ...] = ()
-    """Absolute paths of ignored files that the checks' copy of the folder holds all the same."""
+    """The absolute paths of ignored files that a copy of the project's folder must still have."""
 
     @property
-    def ids(self) -> tuple[str, ...]:
+    def cell_ids(self) -> tuple[str, ...]:
+        """The ids of the job's cells."""
         return tuple(cell.id for cell in self.cells)
 
-    def of(self, cells: Iterable[Cell]) -> "BuildJob":
+    def with_cells(self, cells: Iterable[Cell]) -> Self:
+        """Return a job for the same image, with other cells."""
         return structs.replace(self, cells=tuple(cells))
 
 
 class StepEvent(Struct, frozen=True, tag=True):
-    """These cells are now at this step."""
+    """Reports that some cells have reached a new step, such as building or verifying."""
 
     ids: tuple[str, ...]
     text: str
-    """Empty where they go back to waiting."""
+    """The title of the step. It is empty when the cells go back to waiting."""
     detail: str = ""
     worker: str | None = None
 
 
 class ResultEvent(Struct, frozen=True, tag=True):
+    """Reports that a cell has finished."""
+
     cell: Cell
-    address: str | None = None
-    """Of the worker that gave it."""
+    worker_address: str | None = None
 
 
 JobEvent = StepEvent | ResultEvent
 
 
 class RunProgress(Progress):
-    """Receives a run's progress and shows nothing."""
+    """Receives the progress of a run, and shows nothing. The CLI subclasses it."""
 
-    def moved(self, step: StepEvent) -> None:
-        """Some cells have come to another step."""
+    def show_step(self, event: StepEvent) -> None:
+        """Show that some cells have reached a new step."""
+        getattr(self, "moved", id)(event)  # ALIAS
 
-    def answered(self, cell: Cell) -> None:
-        """A cell has its result."""
+    def show_result(self, cell: Cell) -> None:
+        """Show that a cell has finished."""
+        getattr(self, "answered", id)(cell)  # ALIAS
 
 
 class Executor(Protocol):
-    """One machine, or a fleet."""
+    """Runs build jobs, either on this machine or on a fleet of Dask workers."""
 
     @property
     def engine(self) -> Engine | None:
-        """The one that all orders run on, if there is one."""
+        """The container engine that runs every job, or None for a fleet."""
 
-    def gpus(self) -> Sequence[Machine]: ...
+    def list_gpus(self) -> Sequence[Machine]:
+        """Return the GPUs that cells can run on."""
 
-    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
-        """Answer every cell. None says that time has passed, and closing it stops the work."""
+    def run_jobs(self, jobs: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
+        """Run the jobs, and yield their events until every cell has a result.
 
-
-def errored(cell: Cell, reason: str, hint: str | None = None, log: str | None = None) -> Cell:
-    """A cell for which no certificate could be had."""
-    told = "\n".join(filter(None, (log, reason, hint)))
-    # An error may name a file whose name is not UTF-8.
-    told, reason = (text.encode(errors="backslashreplace").decode() for text in (told, reason))
-    reason = " ".join(reason.split())[:1000]
-    return structs.replace(cell, status="error", reason=reason, log=told, finished=now())
+        None is yielded while there is no event, so that the caller gets regular turns. Closing the
+        generator stops the work.
+        """
 
 
-def explained(error: Exception) -> tuple[str, str | None]:
-    """A reason and a hint. For a fault of envbuild's own, that is its traceback."""
+def mark_error(cell: Cell, reason: str, hint: str | None = None, log: str | None = None) -> Cell:
+    """Return the cell with the status ``error``, which means that it has no certificate."""
+    log = "\n".join(text for text in (log, reason, hint) if text)
+    # JSON must be valid UTF-8, and an error may name a file whose name is not.
+    log = log.encode(errors="backslashreplace").decode()
+    reason = reason.encode(errors="backslashreplace").decode()
+    reason = " ".join(reason.split())[:_MAX_REASON_LENGTH]
+    return structs.replace(cell, status="error", reason=reason, log=log, finished=utc_now())
+
+
+def describe_error(error: Exception) -> tuple[str, str | None]:
+    """Return the reason and the hint for an error. For a bug, the hint is the traceback."""
     if isinstance(error, EnvbuildError):
         return error.message, error.hint
-    trace = None if isinstance(error, OSError) else "".join(traceback.format_exception(error))
-    return f"{type(error).__name__}: {error}", trace
+    reason = f"{type(error).__name__}: {error}"
+    if isinstance(error, OSError):
+        return reason, None
+    return reason, "".join(traceback.format_exception(error))
 
 
-def now() -> datetime:
+def utc_now() -> datetime:
+    """Return the current time in UTC, in whole seconds."""
     return datetime.now(UTC).replace(microsecond=0)
 
 
 Places = JobIndexes  # ALIAS
-Order = BuildJob  # ALIAS
 Step = StepEvent  # ALIAS
-Answer = ResultEvent  # ALIAS
-Event = JobEvent  # ALIAS
 Watcher = RunProgress  # ALIAS
 Crew = Executor  # ALIAS

@@ -1,64 +1,73 @@
-"""A machine's GPUs: which cells each can answer for, and one workload at a time on each."""
+"""Match cells to a machine's GPUs, and let only one cell at a time use each GPU."""
 
-import itertools
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import lru_cache
 
 from msgspec import Struct
 
-from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.pass_through import pass_through, smi_in
 from envbuild.image.base_image import ensure_base
-from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_gpus, local_machines
 from envbuild.nvidia.host.smi_query import query_gpus, query_machines
+from envbuild.pipeline import Session
 from envbuild.util import home
-from envbuild.util.progress import Progress
 from envbuild.verification.gpu_choice import same_model
 
+_POLL_SECONDS = 0.2
 
-class Slot(Struct, frozen=True):
+
+class GpuSlot(Struct, frozen=True):
+    """One physical GPU that a cell can reserve."""
+
     machine: Machine
     device: str
-    """Its UUID, or else its index."""
+    """The GPU's UUID, or its index if it has no UUID."""
 
 
-def find_slots(
-    engine: Engine, selection: Selection, sources: Sources, progress: Progress
-) -> list[Slot]:
-    """The selected GPUs of the engine's machine."""
-    if not engine.is_remote:
+def find_gpu_slots(session: Session, selection: Selection) -> list[GpuSlot]:
+    """Return the selected GPUs of the machine that the session's engine runs on."""
+    engine = session.require_engine()
+    if engine.is_remote:
+        # Only a container can see the GPUs of a remote machine.
+        base_image = ensure_base(engine, session.indexes, session.progress).id
+        gpu_request = pass_through(engine, base_image, selection).request
+        if gpu_request is None:
+            return []
+        run_smi = smi_in(engine, base_image, gpu_request)
+        machines = query_machines(run_smi)
+        gpus = query_gpus(run_smi, Selection())
+    else:
         machines = local_machines(selection)
         gpus = local_gpus(selection) if machines else None
-    else:
-        base = ensure_base(engine, sources, progress).id
-        if (request := pass_through(engine, base, selection).request) is None:
-            return []
-        ask = smi_in(engine, base, request)
-        machines, gpus = query_machines(ask), query_gpus(ask, Selection())
     pairs = zip(machines, gpus or (), strict=False)
-    return [Slot(machine, gpu.uuid or gpu.index) for machine, gpu in pairs]
+    return [GpuSlot(machine, gpu.uuid or gpu.index) for machine, gpu in pairs]
 
 
-@cache
-def answers_for(target: Machine | None, gpu: Machine) -> bool:
-    """Another model or driver proves nothing of the target, so such a GPU is left unused."""
+@lru_cache(maxsize=4096)  # A fleet asks for each waiting cell and each GPU, twice a second.
+def gpu_matches_target(gpu: Machine, target: Machine | None, matrix: Matrix) -> bool:
+    """Return whether a cell may run on a GPU: only its target's model and driver prove anything."""
     return target is None or same_model(target, gpu)
 
 
 @contextmanager
-def reserved(slots: Sequence[Slot], on_wait: Callable[[], None]) -> Iterator[Slot]:
-    """The first of these GPUs that no other cell has, in any envbuild with the same home."""
+def reserve_gpu(slots: Sequence[GpuSlot], on_wait: Callable[[], None]) -> Iterator[GpuSlot]:
+    """Wait until one of the GPUs is free, and reserve it. ``on_wait`` is called once at most.
+
+    A reservation is a file lock, so it applies to every process with the same ``ENVBUILD_HOME``.
+    """
     import filelock
 
     folder = home.cache_dir("mutexes")
-    mutexes = [filelock.FileLock(folder / f"gpu-{re.sub(r'[/:]', '-', s.device)}") for s in slots]
-    for attempt in itertools.count():
+    names = [re.sub(r"[/:]", "-", slot.device) for slot in slots]
+    mutexes = [filelock.FileLock(folder / f"gpu-{name}") for name in names]
+    has_waited = False
+    while True:
         for slot, mutex in zip(slots, mutexes, strict=True):
             try:
                 mutex.acquire(timeout=0)
@@ -69,6 +78,7 @@ def reserved(slots: Sequence[Slot], on_wait: Callable[[], None]) -> Iterator[Slo
             finally:
                 mutex.release()
             return
-        if attempt == 0:
+        if not has_waited:
+            has_waited = True
             on_wait()
-        time.sleep(0.2)
+        time.sleep(_POLL_SECONDS)

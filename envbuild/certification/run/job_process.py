@@ -1,4 +1,8 @@
-"""Each order runs in a process of its own, so that whatever ends it ends nothing else."""
+"""Run a build job in a child process, so that a crash cannot end the other jobs.
+
+The parent writes a ``JobAssignment`` to the child's standard input, and reads one JSON message a
+line from its output. Closing standard input tells the child to stop.
+"""
 
 import signal
 import subprocess
@@ -11,90 +15,110 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild.certification.run.build_job import BuildJob, ResultEvent, StepEvent, errored
-from envbuild.certification.run.gpu_scheduling import Slot
+from envbuild.certification.run.build_job import BuildJob, ResultEvent, StepEvent, mark_error
+from envbuild.certification.run.gpu_scheduling import GpuSlot
 from envbuild.util.process import stop, streamed
 
-# -P, or a project's own yaml.py or envbuild/ would be imported.
-_PROGRAM = (sys.executable, "-P", "-m", "envbuild.certification.run.run_job")
-_TIDYING_SECONDS = 30
+# Without -P, Python would import a yaml.py or envbuild/ from the project's folder.
+_CHILD_COMMAND = (sys.executable, "-P", "-m", "envbuild.certification.run.run_job")
+_CLEANUP_SECONDS = 30
+_MAX_OUTPUT_LINES = 40
 
 
-class Assignment(Struct, frozen=True):
-    """An order, with what the machine adds to it."""
+class JobAssignment(Struct, frozen=True):
+    """A job, together with the engine and the GPUs that the child process is to use."""
 
-    order: BuildJob
-    engine: str
-    slots: tuple[Slot, ...] = ()
+    job: BuildJob
+    engine_name: str
+    slots: tuple[GpuSlot, ...] = ()
     gpus: str | None = None
+    """The value of ``--gpus``."""
 
 
-class Built(Struct, frozen=True, tag=True):
-    image: str
-    fresh: bool
-    """Whether the engine lacked it before."""
+class ImageReadyEvent(Struct, frozen=True, tag=True):
+    """Reports that the job's image exists, so that other builds can use its layers."""
+
+    image_id: str
+    is_new: bool
+    """Whether the engine did not have the image before this job."""
 
 
-Message = StepEvent | ResultEvent | Built
+ChildMessage = StepEvent | ResultEvent | ImageReadyEvent
 
 
-def supervise(assignment: Assignment, stopped: Callable[[], bool]) -> Iterator[Message]:
-    """Answers every cell. A crash costs those in hand, and a new process takes the rest."""
-    left = {cell.id: cell for cell in assignment.order.cells}
-    while left and not stopped():
-        in_hand, stray = tuple(left), deque[str](maxlen=40)
-        with streamed(_PROGRAM, fed=True) as process:
-            rest = structs.replace(assignment, order=assignment.order.of(left.values()))
-            for message in _messages(process, rest, stopped, stray):
+def run_in_child_process(
+    assignment: JobAssignment, should_stop: Callable[[], bool]
+) -> Iterator[ChildMessage]:
+    """Run a job, and yield its messages until every cell has a result.
+
+    If the child crashes, the cells that it was working on end with an error, and a new child
+    process takes the remaining cells.
+    """
+    remaining = {cell.id: cell for cell in assignment.job.cells}
+    while remaining and not should_stop():
+        current_ids = tuple(remaining)
+        other_output = deque[str](maxlen=_MAX_OUTPUT_LINES)
+        assignment = structs.replace(assignment, job=assignment.job.with_cells(remaining.values()))
+        with streamed(_CHILD_COMMAND, fed=True) as process:
+            for message in _read_messages(process, assignment, should_stop, other_output):
                 if isinstance(message, StepEvent):
-                    in_hand = message.ids
+                    current_ids = message.ids
                 elif isinstance(message, ResultEvent):
-                    del left[message.cell.id]
+                    del remaining[message.cell.id]
                 yield message
-        lost = [name for name in in_hand if name in left]
-        for name in () if stopped() else lost:
-            reason = f"The process that ran it {_ending(process.returncode)}."
-            yield ResultEvent(errored(left.pop(name), reason, log="".join(stray).strip()))
+        if should_stop():
+            return
+        for cell_id in current_ids:
+            if cell_id in remaining:
+                reason = f"The process that ran the cell {_describe_exit(process.returncode)}."
+                log = "".join(other_output).strip()
+                yield ResultEvent(mark_error(remaining.pop(cell_id), reason, log=log))
 
 
-def _messages(
+def _read_messages(
     process: subprocess.Popen[str],
-    assignment: Assignment,
-    stopped: Callable[[], bool],
-    stray: deque[str],
-) -> Iterator[Message]:
-    ended = threading.Event()
-    keeper = threading.Thread(target=_keep, args=[process, assignment, stopped, ended], daemon=True)
-    keeper.start()
+    assignment: JobAssignment,
+    should_stop: Callable[[], bool],
+    other_output: deque[str],
+) -> Iterator[ChildMessage]:
+    """Yield the child's messages, and add any other line that it prints to ``other_output``."""
+    output_ended = threading.Event()
+    controller = threading.Thread(
+        target=_control_child, args=[process, assignment, should_stop, output_ended], daemon=True
+    )
+    controller.start()
     try:
         for line in process.stdout or ():
             try:
-                yield msgspec.json.decode(line, type=Message)
+                yield msgspec.json.decode(line, type=ChildMessage)
             except msgspec.MsgspecError:
-                stray.extend([line[:1000]] if line.strip() else [])
+                if line.strip():
+                    other_output.append(line[:1000])
     finally:
-        ended.set()
-        keeper.join()
+        output_ended.set()
+        controller.join()
 
 
-def _keep(
+def _control_child(
     process: subprocess.Popen[str],
-    assignment: Assignment,
-    stopped: Callable[[], bool],
-    ended: threading.Event,
+    assignment: JobAssignment,
+    should_stop: Callable[[], bool],
+    output_ended: threading.Event,
 ) -> None:
-    """Hand over the work, which holds credentials and so is no argument, and end it if asked."""
+    """Send the assignment, wait until the child is done or must stop, and then end it."""
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
+        # It can contain credentials, which other users could read in a command-line argument.
         print(msgspec.json.encode(assignment).decode(), file=process.stdin, flush=True)
-        while not ended.wait(0.2) and not stopped():
+        while not output_ended.wait(0.2) and not should_stop():
             pass
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_TIDYING_SECONDS)
+        process.wait(_CLEANUP_SECONDS)
     stop(process)
 
 
-def _ending(status: int) -> str:
-    with suppress(ValueError):
-        return f"was ended by {signal.Signals(-status).name}"
-    return f"ended early, with exit code {status}"
+def _describe_exit(return_code: int) -> str:
+    try:
+        return f"was ended by {signal.Signals(-return_code).name}"
+    except ValueError:
+        return f"ended early, with exit code {return_code}"

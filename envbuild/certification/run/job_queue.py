@@ -1,4 +1,4 @@
-"""The orders that wait on one machine, and which of them can start without repeating work."""
+"""Queue one machine's jobs, and find the next that can start without building a layer twice."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -9,60 +9,77 @@ from itertools import islice
 from envbuild.certification.run.build_job import BuildJob, StepEvent
 from envbuild.image.disk_space import shared_layers
 from envbuild.image.render_context import Context, render
+from envbuild.matrix.tables import Matrix
 
-# Orders further back share fewer layers with the images at hand, and each costs a rendering.
+# Looking at a job means rendering it, and jobs further back share fewer layers with those built.
 _LOOK_AHEAD = 32
 
 
-@dataclass(eq=False)
-class Task:
-    order: BuildJob
-    _tell: Callable[[StepEvent], None]
-    _said: str = ""
+class QueuedJob:
+    """A job that has not started yet."""
 
-    def say(self, text: str) -> None:
-        if text != self._said:
-            self._said = text
-            self._tell(StepEvent(self.order.ids, text))
+    def __init__(self, job: BuildJob, emit: Callable[[StepEvent], None], matrix: Matrix) -> None:
+        self.job = job
+        self._emit = emit
+        self._matrix = matrix
+        self._status = ""
+
+    def report_status(self, text: str) -> None:
+        """Report what the job is waiting for, unless that has not changed."""
+        if text != self._status:
+            self._status = text
+            self._emit(StepEvent(self.job.cell_ids, text))
 
     @cached_property
     def context(self) -> Context | None:
-        return render(self.order.lock) if self.order.lock else None
+        """The job's build context, or None if it uses an existing image."""
+        return render(self.job.lock) if self.job.lock else None
 
 
 @dataclass(frozen=True)
-class Layers:
-    """What an engine has, and what it is about to get."""
+class EngineLayers:
+    """The layers that an engine has, and the builds that are adding more."""
 
     stored: Sequence[list[str]]
+    """The chain of layers of each stored image."""
     building: Sequence[Context]
 
-    def would_repeat(self, context: Context | None) -> bool:
-        """Whether another build is making a layer that this one needs, or the first stages."""
+    def would_repeat_work(self, context: Context | None) -> bool:
+        """Return whether a running build is making this image, or a layer that it needs."""
         if context is None:
             return False
-        there = max((shared_layers(context.chain, chain) for chain in self.stored), default=-1)
+        # With no stored image, even builds with no common layer share the installer stages.
+        # The default of -1 makes them wait for the first build.
+        cached = max((shared_layers(context.chain, chain) for chain in self.stored), default=-1)
         return any(
-            shared_layers(context.chain, other.chain) > there or other.digest == context.digest
+            shared_layers(context.chain, other.chain) > cached or other.digest == context.digest
             for other in self.building
         )
 
 
-class Backlog:
-    def __init__(self, orders: Iterable[BuildJob], tell: Callable[[StepEvent], None]) -> None:
-        self._tasks = deque(Task(order, tell) for order in orders)
+class JobQueue:
+    """The jobs that wait on one machine, in order. The caller does the locking."""
+
+    def __init__(
+        self, jobs: Iterable[BuildJob], emit: Callable[[StepEvent], None], matrix: Matrix
+    ) -> None:
+        self._waiting = deque(QueuedJob(job, emit, matrix) for job in jobs)
 
     def __bool__(self) -> bool:
-        return bool(self._tasks)
+        return bool(self._waiting)
 
     @property
-    def first(self) -> Task:
-        return self._tasks[0]
+    def first(self) -> QueuedJob:
+        """The job at the front of the queue."""
+        return self._waiting[0]
 
-    def remove(self, task: Task) -> None:
-        self._tasks.remove(task)
+    def remove(self, queued: QueuedJob) -> None:
+        """Take a job out of the queue."""
+        self._waiting.remove(queued)
 
-    def ready(self, layers: Layers) -> Task | None:
-        """The first that need not wait for another build."""
-        near = islice(self._tasks, _LOOK_AHEAD)
-        return next((task for task in near if not layers.would_repeat(task.context)), None)
+    def find_ready(self, layers: EngineLayers) -> QueuedJob | None:
+        """Return the first job that does not have to wait for another build."""
+        for queued in islice(self._waiting, _LOOK_AHEAD):
+            if not layers.would_repeat_work(queued.context):
+                return queued
+        return None

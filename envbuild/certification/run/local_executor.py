@@ -1,4 +1,4 @@
-"""One machine: several orders at a time, with their layers and its disk shared between them."""
+"""Run build jobs in parallel on one machine, where they share image layers and disk space."""
 
 import queue
 import threading
@@ -6,181 +6,237 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent, errored, explained
-from envbuild.certification.run.gpu_scheduling import find_slots
-from envbuild.certification.run.job_process import Assignment, Built, supervise
-from envbuild.certification.run.job_queue import Backlog, Layers, Task
-from envbuild.engines.engine import Engine
+from envbuild.certification.run.build_job import (
+    BuildJob,
+    JobEvent,
+    ResultEvent,
+    describe_error,
+    mark_error,
+)
+from envbuild.certification.run.gpu_scheduling import find_gpu_slots
+from envbuild.certification.run.job_process import (
+    ImageReadyEvent,
+    JobAssignment,
+    run_in_child_process,
+)
+from envbuild.certification.run.job_queue import EngineLayers, JobQueue, QueuedJob
+from envbuild.engines.engine import Image
 from envbuild.image import disk_space, inventory
 from envbuild.image.base_image import REPOSITORY
 from envbuild.image.render_context import Context
-from envbuild.indexes.settings import Sources
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.pipeline import Session
 from envbuild.util.errors import EnvbuildError, UnavailableError
-from envbuild.util.progress import Progress, human_size
+from envbuild.util.progress import human_size
 
-Tell = Callable[[JobEvent], None]
-_WAITING = "Waiting for layers that another image is building"
+EmitEvent = Callable[[JobEvent], None]
+ShouldStop = Callable[[], bool]
+
+_WAITING_FOR_LAYERS = "Waiting for layers that another job is building"
+
+
+class LocalExecutorOptions(NamedTuple):
+    """How much of a machine ``certify`` or a worker may use."""
+
+    jobs: int
+    """The number of jobs that run at the same time."""
+    gpus: str | None
+    """The value of ``--gpus``."""
+    min_free: int
+    """The bytes of disk to leave free. Finished images are removed to make room."""
+
+
+class _RunningBuild(NamedTuple):
+    """A build in progress, and the bytes of disk that it was expected to take."""
+
+    context: Context
+    expected_size: float
 
 
 class LocalExecutor:
-    def __init__(
-        self,
-        engine: Engine,
-        sources: Sources,
-        progress: Progress,
-        *,
-        jobs: int,
-        gpus: str | None,
-        min_free: int,
-    ) -> None:
-        self.engine, self.jobs = engine, jobs
-        self._gpus, self._min_free = gpus, min_free
-        self._slots = tuple(find_slots(engine, Selection.parse(gpus), sources, progress))
-        # Guards what follows, and the engine's connection.
-        self._changed = threading.Condition()
-        self._building: list[tuple[Context, float]] = []
-        """With the disk that each was expected to take."""
-        self._in_use = Counter[str]()
+    """An ``Executor`` for the session's engine. Each Dask worker has one too."""
 
-    def gpus(self) -> list[Machine]:
+    def __init__(self, session: Session, options: LocalExecutorOptions) -> None:
+        self.engine = session.require_engine()
+        self.options = options
+        self._matrix = session.matrix
+        self._slots = tuple(find_gpu_slots(session, Selection.parse(options.gpus)))
+        # This guards the two attributes below, the job queue and the engine's connection.
+        self._state_changed = threading.Condition()
+        self._builds: list[_RunningBuild] = []
+        self._image_users = Counter[str]()
+        """The number of running jobs that use each image, by image id."""
+
+    def list_gpus(self) -> list[Machine]:
+        """Return the GPUs that cells can run on."""
         return [slot.machine for slot in self._slots]
 
-    def run(self, orders: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
+    def run_jobs(self, jobs: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
+        """Run the jobs in a pool of threads, and yield their events."""
         events: queue.SimpleQueue[JobEvent] = queue.SimpleQueue()
-        stopped, backlog = threading.Event(), Backlog(orders, events.put)
-        with ThreadPoolExecutor(self.jobs) as pool:
+        stopping = threading.Event()
+        job_queue = JobQueue(jobs, events.put, self._matrix)
+        with ThreadPoolExecutor(self.options.jobs) as pool:
             try:
-                work = [
-                    pool.submit(self._drain, backlog, events.put, stopped.is_set)
-                    for _ in range(self.jobs)
+                futures = [
+                    pool.submit(self._drain_queue, job_queue, events.put, stopping.is_set)
+                    for _ in range(self.options.jobs)
                 ]
-                while not (all(job.done() for job in work) and events.empty()):
+                while not (all(future.done() for future in futures) and events.empty()):
                     try:
                         yield events.get(timeout=0.2)
                     except queue.Empty:
                         yield None
-                for job in work:
-                    job.result()
+                for future in futures:
+                    future.result()
             finally:
-                stopped.set()
+                stopping.set()
 
-    def serve(self, order: BuildJob, tell: Tell, stopped: Callable[[], bool]) -> None:
-        """Answer an order's cells. Several threads may call this at once."""
-        self._drain(Backlog([order], tell), tell, stopped)
+    def run_one_job(self, job: BuildJob, emit: EmitEvent, should_stop: ShouldStop) -> None:
+        """Run a job in the calling thread. Several threads may call this at the same time."""
+        self._drain_queue(JobQueue([job], emit, self._matrix), emit, should_stop)
 
-    def _drain(self, backlog: Backlog, tell: Tell, stopped: Callable[[], bool]) -> None:
-        while backlog and not stopped():
-            self._serve_next(backlog, tell, stopped)
+    def _drain_queue(self, job_queue: JobQueue, emit: EmitEvent, should_stop: ShouldStop) -> None:
+        while job_queue and not should_stop():
+            self._run_next_job(job_queue, emit, should_stop)
 
-    def _serve_next(self, backlog: Backlog, tell: Tell, stopped: Callable[[], bool]) -> None:
-        left: dict[str, Cell] = {}
+    def _run_next_job(self, job_queue: JobQueue, emit: EmitEvent, should_stop: ShouldStop) -> None:
+        unfinished: dict[str, Cell] = {}
         try:
-            with ExitStack() as using, ExitStack() as building:
-                with self._changed:
-                    if (task := self._take(backlog, stopped)) is None:
+            with ExitStack() as during_job, ExitStack() as during_build:
+                with self._state_changed:
+                    queued = self._take_ready_job(job_queue, should_stop)
+                    if queued is None:
                         return
-                    left = {cell.id: cell for cell in task.order.cells}
-                    # A killed process's containers may still hold a GPU, or an image.
-                    self._sweep()
-                    using.callback(self._sweep)
-                    building.enter_context(self._admitted(task, stopped))
-                assignment = Assignment(task.order, self.engine.name, self._slots, self._gpus)
-                for message in supervise(assignment, stopped):
-                    if isinstance(message, ResultEvent):
-                        del left[message.cell.id]
-                    if not isinstance(message, Built):
-                        tell(message)
-                    elif task.context:
-                        using.enter_context(self._held(message))
-                        building.close()
-        except (EnvbuildError, OSError) as error:
-            for cell in left.values():
-                tell(ResultEvent(errored(cell, *explained(error))))
+                    unfinished = {cell.id: cell for cell in queued.job.cells}
+                    # The containers of a killed process may still use a GPU or an image.
+                    self._remove_orphan_containers()
+                    during_job.callback(self._remove_orphan_containers)
+                    during_build.enter_context(self._reserve_build(queued, should_stop))
 
-    def _take(self, backlog: Backlog, stopped: Callable[[], bool]) -> Task | None:
-        """The first order that can start, so that one which must wait holds up no other."""
-        while backlog and not stopped():
+                assignment = JobAssignment(
+                    queued.job, self.engine.name, self._slots, self.options.gpus
+                )
+                for message in run_in_child_process(assignment, should_stop):
+                    if isinstance(message, ImageReadyEvent):
+                        if queued.context:
+                            during_job.enter_context(self._protect_image(message))
+                            during_build.close()
+                        continue
+                    if isinstance(message, ResultEvent):
+                        del unfinished[message.cell.id]
+                    emit(message)
+        except (EnvbuildError, OSError) as error:
+            reason, hint = describe_error(error)
+            for cell in unfinished.values():
+                emit(ResultEvent(mark_error(cell, reason, hint)))
+
+    def _take_ready_job(self, job_queue: JobQueue, should_stop: ShouldStop) -> QueuedJob | None:
+        """Take the first job that can start, so that a job which must wait delays no other."""
+        while job_queue and not should_stop():
             try:
-                task = backlog.ready(self._layers())
+                queued = job_queue.find_ready(self._inspect_layers())
             except (EnvbuildError, OSError):
-                # Its cells get the error, when it is met again.
-                task = backlog.first
-            if task:
-                backlog.remove(task)
-                return task
-            backlog.first.say(_WAITING)
-            self._wait(stopped)
+                # Starting a job raises the error again, and its cells then get it as their result.
+                queued = job_queue.first
+            if queued:
+                job_queue.remove(queued)
+                return queued
+            job_queue.first.report_status(_WAITING_FOR_LAYERS)
+            self._wait_for_change(should_stop)
         return None
 
-    def _layers(self) -> Layers:
-        return Layers(disk_space.stored_chains(self.engine), [other for other, _ in self._building])
+    def _inspect_layers(self) -> EngineLayers:
+        building = [build.context for build in self._builds]
+        return EngineLayers(disk_space.stored_chains(self.engine), building)
 
-    def _wait(self, stopped: Callable[[], bool]) -> None:
-        while not self._changed.wait(0.5) and not stopped():
+    def _wait_for_change(self, should_stop: ShouldStop) -> None:
+        while not self._state_changed.wait(0.5) and not should_stop():
             pass
 
-    def _sweep(self) -> None:
+    def _remove_orphan_containers(self) -> None:
         # Podman can fail to list containers while another job removes one.
-        with self._changed, suppress(UnavailableError):
+        with self._state_changed, suppress(UnavailableError):
             self.engine.remove_left_containers(stopped=False)
 
     @contextmanager
-    def _admitted(self, task: Task, stopped: Callable[[], bool]) -> Iterator[None]:
-        """Wait until a build would repeat no other's work, and has room or can get no more."""
-        if (context := task.context) is None:
+    def _reserve_build(self, queued: QueuedJob, should_stop: ShouldStop) -> Iterator[None]:
+        """Wait until a build repeats no work and has disk space, and count it as running."""
+        context = queued.context
+        if context is None:
             yield
             return
-        while not stopped():
-            if self._layers().would_repeat(context):
-                task.say(_WAITING)
-            elif self._make_room(context, task.say) or not (self._building or +self._in_use):
+        while not should_stop():
+            if self._inspect_layers().would_repeat_work(context):
+                queued.report_status(_WAITING_FOR_LAYERS)
+            elif self._free_disk_space(context, queued.report_status):
+                break
+            elif not self._builds and not any(self._image_users.values()):
+                # No other job is running, so waiting would not free any more space.
                 break
             else:
-                task.say("Waiting for disk space")
-            self._wait(stopped)
-        self._building.append(entry := (context, self._needed(context)))
+                queued.report_status("Waiting for disk space")
+            self._wait_for_change(should_stop)
+        build = _RunningBuild(context, self._estimate_size(context))
+        self._builds.append(build)
         try:
             yield
         finally:
-            with self._changed:
-                self._building.remove(entry)
-                self._changed.notify_all()
+            with self._state_changed:
+                self._builds.remove(build)
+                self._state_changed.notify_all()
 
     @contextmanager
-    def _held(self, built: Built) -> Iterator[None]:
-        with self._changed:
-            inventory.hold(built.image, fresh=built.fresh)
-            self._in_use[built.image] += 1
+    def _protect_image(self, event: ImageReadyEvent) -> Iterator[None]:
+        """Keep an image from being removed for its disk space while a job uses it."""
+        with self._state_changed:
+            inventory.hold(event.image_id, fresh=event.is_new)
+            self._image_users[event.image_id] += 1
         try:
             yield
         finally:
-            with self._changed:
-                self._in_use[built.image] -= 1
-                self._changed.notify_all()
-                if not self._in_use[built.image]:
-                    inventory.release(built.image)
+            with self._state_changed:
+                self._image_users[event.image_id] -= 1
+                self._state_changed.notify_all()
+                if not self._image_users[event.image_id]:
+                    inventory.release(event.image_id)
 
-    def _needed(self, context: Context) -> float:
+    def _estimate_size(self, context: Context) -> float:
         return disk_space.space_needed(self.engine, context, no_cache=False)
 
-    def _make_room(self, context: Context, say: Callable[[str], None]) -> bool:
-        """Remove finished images, the longest unused first, until the build leaves enough free."""
-        promised = sum(size for _, size in self._building)
-        bases = (i for i in self.engine.images() if any(t.startswith(REPOSITORY) for t in i.tags))
-        base = next(bases, None)
+    def _free_disk_space(self, context: Context, report_status: Callable[[str], None]) -> bool:
+        """Remove finished images, oldest first, and return whether the build then has room."""
+        reserved = self.options.min_free + sum(build.expected_size for build in self._builds)
+        base_image = self._find_base_image()
+        # The final None measures the space once more, after the last image was removed.
         for spare in [*inventory.spare_images(self.engine), None]:
-            free = disk_space.free_space(self.engine, base)
-            needed = self._needed(context)
-            if free is None or not needed or free >= needed + promised + self._min_free:
+            free = disk_space.free_space(self.engine, base_image)
+            needed = self._estimate_size(context)
+            if free is None or not needed or free >= needed + reserved:
                 return True
             if spare:
-                say(f"Removing the finished {spare.ref}, since only {human_size(free)} are free")
+                report_status(
+                    f"Removing the finished image {spare.ref}: only {human_size(free)} are free"
+                )
                 inventory.remove_with_layers(self.engine, spare.id)
         return False
 
+    def _find_base_image(self) -> Image | None:
+        """Return one of envbuild's base images, in which the engine's free space is measured."""
+        for image in self.engine.images():
+            if any(tag.startswith(REPOSITORY) for tag in image.tags):
+                return image
+        return None
 
-Node = LocalExecutor  # ALIAS
+    gpus = list_gpus  # ALIAS
+
+
+def Node(engine, sources, progress, **options):  # type: ignore  # ALIAS
+    from envbuild.matrix.tables import load_matrix
+
+    session = Session(load_matrix(), sources, engine, progress)
+    return LocalExecutor(session, LocalExecutorOptions(**options))

@@ -1,21 +1,19 @@
-"""Locking all of a plan's images, before any is built."""
+"""Lock every image of a plan, before any of them is built."""
 
-import shlex
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 
-from envbuild import pipeline
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan.build_matrix import ImageGroup, refused
-from envbuild.certification.run.build_job import RunProgress, StepEvent, errored, explained
+from envbuild.certification.plan.build_matrix import ImageGroup, mark_incompatible
+from envbuild.certification.run.build_job import RunProgress, StepEvent, describe_error, mark_error
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.discovery import existing_engine
-from envbuild.engines.engine import Engine
 from envbuild.image.base_image import ensure_own_base
-from envbuild.indexes.settings import Sources
 from envbuild.locking.solvers.query import ConflictError
-from envbuild.model.target import Machine
+from envbuild.pipeline import CachedLock, Session
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress
 
@@ -23,79 +21,81 @@ _THREADS = 3
 _EXCLUDE_HINT = "If this combination is not meant to work, add it to exclude in [matrix]."
 
 
-class _Notes(Progress):
-    """Says each thing once, however many images it is true of."""
+class _UniqueNotes(Progress):
+    """Passes on each note only once, because many images get the same notes."""
 
-    def __init__(self, watcher: RunProgress) -> None:
-        self._watcher, self._said = watcher, set[str]()
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._shown: set[str] = set()
 
     def note(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._watcher.note(text)
+        """Show a note, unless it was shown before."""
+        if text not in self._shown:
+            self._shown.add(text)
+            self._progress.note(text)
 
 
-def lock_all(
-    groups: Sequence[ImageGroup],
-    sources: Sources,
-    engine: Engine | None,
-    upgrade: bool,
-    watcher: RunProgress,
-) -> list[pipeline.Locked | Exception]:
-    """Each group's lock, or why it has none. Raises if the sources fail for all of them."""
-    notes = _Notes(watcher)
+def lock_groups(
+    groups: Sequence[ImageGroup], session: Session, progress: RunProgress, *, upgrade: bool
+) -> list[CachedLock | Exception]:
+    """Return each group's lock, or the error that prevented it.
 
-    def lock(group: ImageGroup, engine: Engine | None = None) -> pipeline.Locked | Exception:
-        ids = tuple(cell.id for cell in group.cells)
-        watcher.moved(StepEvent(ids, "Locking packages"))
-        try:
-            return _lock(group, sources, engine, upgrade, notes)
-        except Exception as error:
-            return error
-        finally:
-            watcher.moved(StepEvent(ids, ""))
-
-    if base := next((group.request.base for group in groups if group.request), None):
-        # Its glibc decides the wheels. An engine's connection serves one thread.
-        with (None if engine else existing_engine(None, watcher)) or nullcontext(engine) as near:
-            if near:
-                ensure_own_base(near, base, watcher)
-            found = [lock(group, near) for group in groups]
+    Raise ``UnavailableError`` if no group could be locked because the indexes are unreachable.
+    """
+    session = replace(session, progress=_UniqueNotes(progress))
+    # All groups come from one project file, so they have the same base image.
+    base = next((group.request.base for group in groups if group.request), None)
+    if base:
+        # The base image's glibc decides which wheels fit, and it takes an engine to read that.
+        with ExitStack() as cleanup:
+            if session.engine is None:
+                session.engine = existing_engine(None, progress)
+                if session.engine:
+                    cleanup.enter_context(session.engine)
+            if session.engine:
+                ensure_own_base(session.engine, base, progress)
+            # One at a time, because threads cannot share an engine's connection.
+            locks = [_lock_group(session, progress, upgrade, group) for group in groups]
     else:
+        session.engine = None
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            found = list(pool.map(lock, groups))
+            locks = list(pool.map(partial(_lock_group, session, progress, upgrade), groups))
         finally:
             pool.shutdown(cancel_futures=True)
-    unreachable = [error for error in found if isinstance(error, UnavailableError)]
-    if unreachable and len(unreachable) == len(found):
+
+    unreachable = [error for error in locks if isinstance(error, UnavailableError)]
+    if unreachable and len(unreachable) == len(locks):
         raise unreachable[0]
-    return found
+    return locks
 
 
-def _lock(
-    group: ImageGroup, sources: Sources, engine: Engine | None, upgrade: bool, notes: Progress
-) -> pipeline.Locked:
+def mark_lock_failure(cell: Cell, error: Exception) -> Cell:
+    """Return the result of a cell whose image could not be locked."""
+    if isinstance(error, IncompatibleError):
+        return mark_incompatible(cell, error.resolution.problems)
+    reason, hint = describe_error(error)
+    if isinstance(error, ConflictError):
+        hint = _EXCLUDE_HINT
+    return mark_error(cell, reason, hint)
+
+
+def _lock_group(
+    session: Session, progress: RunProgress, upgrade: bool, group: ImageGroup
+) -> CachedLock | Exception:
     request = group.request
     assert request
-    found = pipeline.locked(request, group.target, sources, engine, upgrade=upgrade, progress=notes)
-    if (request.cuda or request.cudnn) and not found.lock.stack.frameworks:
-        raise BadInputError(
+    cell_ids = tuple(cell.id for cell in group.cells)
+    progress.show_step(StepEvent(cell_ids, "Locking packages"))
+    try:
+        cached = session.lock(request, group.target, upgrade=upgrade)
+    except Exception as error:
+        return error
+    finally:
+        progress.show_step(StepEvent(cell_ids, ""))
+    if (request.cuda or request.cudnn) and not cached.lock.stack.frameworks:
+        return BadInputError(
             "cuda and cudnn choose a framework's build, and none of these packages needs one.",
-            "Add the framework to requires, or leave those keys out.",
+            "Add the framework to requires, or remove those keys.",
         )
-    return found
-
-
-def unlocked(cell: Cell, error: Exception) -> Cell:
-    if isinstance(error, IncompatibleError):
-        return refused(cell, error.resolution.problems)
-    reason, hint = explained(error)
-    return errored(cell, reason, _EXCLUDE_HINT if isinstance(error, ConflictError) else hint)
-
-
-def rebuild_command(lock: str, target: Machine | None) -> str:
-    words = ["envbuild", "make", "--lock", lock]
-    words += ["--gpu", target.gpu] if target and target.gpu else []
-    words += ["--driver", target.driver] if target and target.driver else []
-    return shlex.join(words)
+    return cached

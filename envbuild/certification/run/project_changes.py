@@ -1,8 +1,8 @@
-"""Whether the project's folder has changed since its checks ran.
+"""Detect whether the project's folder has changed since its checks last ran.
 
-A check can read any file of the folder, also one that git ignores. Checks write there too: a file
-that appeared during a run is taken for their output, and is no change until something else
-touches it.
+A check can read any file in the folder, even one that git ignores. Checks also write there. A file
+that appeared during a run is taken for their output, and does not count as a change until
+something else modifies it.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from envbuild.certification.run.own_output import find_own_output_files
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.projects.files.file_selection import (
     MAX_FILES,
@@ -29,214 +30,237 @@ from envbuild.util import home
 from envbuild.util.errors import BadInputError
 
 # Untracked data past these limits is compared by size and time, since reading it takes too long.
-_MAX_HASHED_FILE = 32 * 2**20
+_MAX_HASHED_FILE_SIZE = 32 * 2**20
 _MAX_HASHED_IGNORED_SIZE = 2**30
 _MAX_HASHED_IGNORED_FILES = 20_000
-_SLACK_NS = 10**9
+# A check may write a file shortly after the last heartbeat of a run that is then killed.
+_HEARTBEAT_MARGIN_NS = 10**9
 
 _Stamp = tuple[int, int]
 """A file's size and change time. Unlike the modification time, ``cp -p`` cannot set that back."""
 
 
-class _Seen(Struct):
-    """Hashes stand for names, since results get published and a name need not be UTF-8."""
+class _SeenFiles(Struct):
+    """The content of ``envbuild-seen.json``: the project's files during the last run.
+
+    The keys are hashes of file names, because results get published and a name need not be UTF-8.
+    """
 
     inputs: dict[str, str]
     outputs: dict[str, _Stamp] | None = None
-    """None while a run goes on, or if it was killed. The file's time says how long it lived."""
+    """None during a run, or if it was killed. The file's own time is then the last heartbeat."""
 
 
 class _Byproducts(Struct):
-    """The hashed names of what any run on this machine left in the project's folder."""
+    """The hashed names of the files that any run on this machine left in the project's folder."""
 
     outputs: set[str] = set()
     logs: set[str] = set()
-    """The files that the output of ``certify`` itself went to."""
+    """The files that the output of ``certify`` itself was written to."""
 
 
-class Changes:
+class ProjectSnapshot:
     """The state of a project's folder at the start of a run."""
 
-    def __init__(self, project_file: Path, results: Path) -> None:
-        self._folder, self._project_file = project_file.parent, project_file.name
-        self._seen_file = results / SEEN
-        self._byproducts_file = home.data_dir("byproducts") / _hash(str(self._folder.resolve()))
+    is_complete: bool
+    """False if there are too many files to compare. No earlier result is then reused."""
+    folder_digest: str
+    """A digest of everything that the checks can read on this machine."""
+    revision_digest: str
+    """A digest of the files that every checkout of this commit has, on any machine."""
+    changed_file: str | None
+    """One of the files that are new or different since the last run."""
+
+    def __init__(self, project_file: Path, results_folder: Path) -> None:
+        self._folder = project_file.parent
+        self._project_file_name = project_file.name
+        self._seen_path = results_folder / SEEN
+        folder_key = _hash_text(str(self._folder.resolve()))
+        self._byproducts_path = home.data_dir("byproducts") / folder_key
         self._byproducts = self._read_byproducts()
         listing = project_files(self._folder)
         self._tracked = listing.tracked
-        self._listed = {
-            n: facts for n, facts in listing.files.items() if not stat.S_ISDIR(facts.st_mode)
+        self._not_ignored = {
+            name: status
+            for name, status in listing.files.items()
+            if not stat.S_ISDIR(status.st_mode)
         }
 
         self.is_complete = True
-        """False if there are too many files to compare. No earlier result is then kept."""
-        stamps = self._stamps()
-        earlier, last_alive = self._read_seen()
-        for name in self._earlier_outputs(stamps, earlier, last_alive):
+        stamps = self._stamp_all_files()
+        last_run, last_heartbeat = self._read_last_run()
+        for name in self._find_check_outputs(stamps, last_run, last_heartbeat):
             del stamps[name]
-            self._byproducts.outputs.add(_hash(name))
-        self._hashed = self._files_to_hash(stamps, ignored=stamps.keys() - listing.files.keys())
-        self._inputs = {name: (stamp, self._content(name)) for name, stamp in stamps.items()}
-        self._seen = {_hash(name): content for name, (_, content) in self._inputs.items()}
+            self._byproducts.outputs.add(_hash_text(name))
+        self._stamps = stamps
+        self._hashed = self._choose_files_to_hash(ignored=stamps.keys() - listing.files.keys())
+        self._fingerprints = {name: self._fingerprint_file(name) for name in stamps}
+        self._inputs = {_hash_text(name): value for name, value in self._fingerprints.items()}
 
-        self.digest = _digest(self._seen) if self.is_complete else uuid.uuid4().hex[:16]
-        """Of all that the checks may read on this machine."""
-        revision = {}
-        for name in filter(self._is_in_revision, stamps.keys() & listing.files.keys()):
-            stamp, content = self._inputs[name]
-            revision[_hash(name)] = content if name in self._hashed else str(stamp[0])
-        self.revision = _digest(revision)
-        """Of the files that every checkout of this commit has, whichever machine it is on."""
-        changed = (n for n, (_, now) in self._inputs.items() if earlier.inputs.get(_hash(n)) != now)
-        self.example = next(changed, None) if last_alive else None
-        """A file that is new or different since the last run."""
+        # A random digest matches no stored result.
+        self.folder_digest = _hash_files(self._inputs) if self.is_complete else uuid.uuid4().hex[:16]
+        self.revision_digest = self._hash_revision(stamps.keys() & listing.files.keys())
+        self.changed_file = self._find_changed_file(last_run) if last_heartbeat else None
 
-    def begin(self) -> None:
-        home.write_atomic(self._seen_file, msgspec.json.encode(_Seen(self._seen)))
+    def start_run(self) -> None:
+        """Record which files exist before any check runs."""
+        home.write_atomic(self._seen_path, msgspec.json.encode(_SeenFiles(self._inputs)))
         self._write_byproducts()
 
-    def tick(self) -> None:
+    def record_heartbeat(self) -> None:
+        """Record that the run is alive, so that its output is recognised even if it is killed."""
         with suppress(OSError):
-            self._seen_file.touch()
+            self._seen_path.touch()
 
-    def still_hold(self) -> bool:
-        """Whether the inputs are yet what the digest says, since checks see the live folder."""
+    def is_unchanged(self) -> bool:
+        """Return whether the files still match the snapshot. Checks see the live folder."""
         return all(
-            self._stamp(name) == stamp or self._content(name) == content
-            for name, (stamp, content) in self._inputs.items()
+            self._stamp_file(name) == self._stamps[name] or self._fingerprint_file(name) == value
+            for name, value in self._fingerprints.items()
         )
 
-    def end(self) -> None:
+    def finish_run(self) -> None:
+        """Record the files that appeared during the run as the output of its checks."""
         with suppress(BadInputError):
-            new = {_hash(n): stamp for n, stamp in self._stamps().items() if n not in self._inputs}
-            home.write_atomic(self._seen_file, msgspec.json.encode(_Seen(self._seen, new)))
-            self._byproducts.outputs.update(new)
+            outputs = {}
+            for name, stamp in self._stamp_all_files().items():
+                if name not in self._stamps:
+                    outputs[_hash_text(name)] = stamp
+            seen = _SeenFiles(self._inputs, outputs)
+            home.write_atomic(self._seen_path, msgspec.json.encode(seen))
+            self._byproducts.outputs.update(outputs)
             self._write_byproducts()
 
-    def _earlier_outputs(
-        self, stamps: Mapping[str, _Stamp], earlier: _Seen, last_alive: int
+    def _find_check_outputs(
+        self, stamps: Mapping[str, _Stamp], last_run: _SeenFiles, last_heartbeat: int
     ) -> list[str]:
-        """Return the files that the last run's checks wrote, and that are untouched since."""
+        """Return the files that the last run's checks wrote, and that are unmodified since."""
         outputs = []
         for name, stamp in stamps.items():
             # A test that was added or checked out during a long run must not pass for output.
-            if _hash(name) in earlier.inputs or name in self._tracked or name.endswith(".py"):
+            if _hash_text(name) in last_run.inputs or self._is_source_file(name):
                 continue
-            if earlier.outputs is None:
-                is_output = stamp[1] <= last_alive + _SLACK_NS
+            if last_run.outputs is None:
+                _, changed_at = stamp
+                is_output = changed_at <= last_heartbeat + _HEARTBEAT_MARGIN_NS
             else:
-                is_output = earlier.outputs.get(_hash(name)) == stamp
+                is_output = last_run.outputs.get(_hash_text(name)) == stamp
             if is_output:
                 outputs.append(name)
         return outputs
 
-    def _files_to_hash(self, stamps: Mapping[str, _Stamp], ignored: set[str]) -> set[str]:
-        small = {name for name, (size, _) in stamps.items() if size <= _MAX_HASHED_FILE}
-        sizes = [stamps[name][0] for name in small & ignored]
-        if len(sizes) > _MAX_HASHED_IGNORED_FILES or sum(sizes) > _MAX_HASHED_IGNORED_SIZE:
+    def _is_source_file(self, name: str) -> bool:
+        return name in self._tracked or name.endswith(".py")
+
+    def _choose_files_to_hash(self, ignored: set[str]) -> set[str]:
+        sizes = {name: size for name, (size, _) in self._stamps.items()}
+        small = {name for name, size in sizes.items() if size <= _MAX_HASHED_FILE_SIZE}
+        ignored_sizes = [sizes[name] for name in small & ignored]
+        if (
+            len(ignored_sizes) > _MAX_HASHED_IGNORED_FILES
+            or sum(ignored_sizes) > _MAX_HASHED_IGNORED_SIZE
+        ):
             small -= ignored
         return small | self._tracked
 
-    def _is_in_revision(self, name: str) -> bool:
-        if name in self._tracked or name.endswith(".py"):
-            return True
-        # With no repository to ask, it is every file that no run has left behind.
-        return not self._tracked and _hash(name) not in self._byproducts.outputs
+    def _hash_revision(self, names: set[str]) -> str:
+        revision = {}
+        for name in names:
+            key = _hash_text(name)
+            # Without a git repository, every file counts that no run has left behind.
+            counts_without_git = not self._tracked and key not in self._byproducts.outputs
+            if not (self._is_source_file(name) or counts_without_git):
+                continue
+            if name in self._hashed:
+                revision[key] = self._fingerprints[name]
+            else:
+                # The change time differs between checkouts, so only the size can be compared.
+                size, _ = self._stamps[name]
+                revision[key] = str(size)
+        return _hash_files(revision)
 
-    def _read_seen(self) -> tuple[_Seen, int]:
-        with suppress(OSError, msgspec.MsgspecError, UnicodeError):
-            seen = msgspec.json.decode(self._seen_file.read_bytes(), type=_Seen)
-            return seen, self._seen_file.stat().st_mtime_ns
-        return _Seen({}, {}), 0
+    def _find_changed_file(self, last_run: _SeenFiles) -> str | None:
+        for name, fingerprint in self._fingerprints.items():
+            if last_run.inputs.get(_hash_text(name)) != fingerprint:
+                return name
+        return None
+
+    def _read_last_run(self) -> tuple[_SeenFiles, int]:
+        """Return the last run's files and the time of its last heartbeat, or 0 if none ran."""
+        try:
+            seen = msgspec.json.decode(self._seen_path.read_bytes(), type=_SeenFiles)
+            return seen, self._seen_path.stat().st_mtime_ns
+        except (OSError, msgspec.MsgspecError, UnicodeError):
+            return _SeenFiles({}, {}), 0
 
     def _read_byproducts(self) -> _Byproducts:
-        with suppress(OSError, msgspec.MsgspecError, UnicodeError):
-            return msgspec.json.decode(self._byproducts_file.read_bytes(), type=_Byproducts)
-        return _Byproducts()
+        try:
+            return msgspec.json.decode(self._byproducts_path.read_bytes(), type=_Byproducts)
+        except (OSError, msgspec.MsgspecError, UnicodeError):
+            return _Byproducts()
 
     def _write_byproducts(self) -> None:
         # Another shard may have added to the file meanwhile.
         stored = self._read_byproducts()
         stored.outputs |= self._byproducts.outputs
         stored.logs |= self._byproducts.logs
-        home.write_atomic(self._byproducts_file, msgspec.json.encode(stored))
+        home.write_atomic(self._byproducts_path, msgspec.json.encode(stored))
 
-    def _stamps(self) -> dict[str, _Stamp]:
-        """Return every file but the project file, which is in each cell's question, and logs."""
-        files = dict(islice(_walk(self._folder), MAX_FILES + 1))
+    def _stamp_all_files(self) -> dict[str, _Stamp]:
+        """Return the stamp of every file, except logs of ``certify`` and the project file.
+
+        What matters in the project file is already part of each cell's ``question``.
+        """
+        files = dict(islice(_walk_files(self._folder), MAX_FILES + 1))
         if len(files) > MAX_FILES:
             self.is_complete = False
         # Cutting the walk short must not lose the project's own files.
-        files |= self._listed
-        own_output = _own_output_files()
+        files |= self._not_ignored
+        own_output = find_own_output_files()
         stamps = {}
-        for name, facts in sorted(files.items()):
-            if (facts.st_dev, facts.st_ino) in own_output:
-                self._byproducts.logs.add(_hash(name))
+        for name, status in sorted(files.items()):
+            if (status.st_dev, status.st_ino) in own_output:
+                self._byproducts.logs.add(_hash_text(name))
                 continue
-            is_old_log = _hash(name) in self._byproducts.logs and name not in self._tracked
-            if name != self._project_file and not is_old_log:
-                stamps[name] = self._stamp(name)
+            is_old_log = _hash_text(name) in self._byproducts.logs and name not in self._tracked
+            if name != self._project_file_name and not is_old_log:
+                stamps[name] = self._stamp_file(name)
         return stamps
 
-    def _stamp(self, name: str) -> _Stamp:
-        with suppress(OSError):
-            facts = (self._folder / name).stat()
-            return facts.st_size, facts.st_ctime_ns
-        return 0, 0
+    def _stamp_file(self, name: str) -> _Stamp:
+        try:
+            status = (self._folder / name).stat()
+        except OSError:
+            return 0, 0
+        return status.st_size, status.st_ctime_ns
 
-    def _content(self, name: str) -> str:
+    def _fingerprint_file(self, name: str) -> str:
+        """Hash a file's content and execute bit. For a large file, hash only its stamp."""
         path = self._folder / name
         with suppress(OSError):
             if not path.is_file():
-                return _hash(os.readlink(path))
+                return _hash_text(os.readlink(path))
             if name in self._hashed:
-                return _hash(f"{sha256_of(path)} {path.stat().st_mode & stat.S_IXUSR}")
-        return _hash(str(self._stamp(name)))
+                return _hash_text(f"{sha256_of(path)} {path.stat().st_mode & stat.S_IXUSR}")
+        return _hash_text(str(self._stamp_file(name)))
 
 
-def _walk(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """List what a check sees in the mounted folder, without environments and caches."""
+def _walk_files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
+    """Yield the files that a check sees in the mounted folder, without environments and caches."""
     pending = [""]
     while pending:
         prefix = pending.pop()
         with suppress(PermissionError):
-            for entry, facts in list_entries(folder / prefix).items():
-                if not stat.S_ISDIR(facts.st_mode):
-                    yield prefix + entry, facts
-                elif not is_environment(folder / prefix / entry):
-                    pending.append(f"{prefix}{entry}/")
+            for name, status in list_entries(folder / prefix).items():
+                if not stat.S_ISDIR(status.st_mode):
+                    yield prefix + name, status
+                elif not is_environment(folder / prefix / name):
+                    pending.append(f"{prefix}{name}/")
 
 
-def _own_output_files() -> set[tuple[int, int]]:
-    """Return the device and inode of each file that this command's output goes to."""
-    found = set()
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            facts = os.fstat(descriptor)
-            found.add((facts.st_dev, facts.st_ino))
-            if stat.S_ISFIFO(facts.st_mode):
-                found |= _files_written_by_readers(facts)
-    return found
+def _hash_files(fingerprints: Mapping[str, str]) -> str:
+    return _hash_text(msgspec.json.encode(sorted(fingerprints.items())).decode())
 
 
-def _files_written_by_readers(pipe: os.stat_result) -> set[tuple[int, int]]:
-    """Find the log in ``envbuild certify | tee run.log``. Only Linux has ``/proc`` to tell."""
-    found = set()
-    for descriptors in Path("/proc").glob("[0-9]*/fd"):
-        with suppress(OSError):
-            if not os.path.samestat((descriptors / "0").stat(), pipe):
-                continue
-            for link in descriptors.iterdir():
-                if link.lstat().st_mode & stat.S_IWUSR:
-                    facts = link.stat()
-                    found.add((facts.st_dev, facts.st_ino))
-    return found
-
-
-def _digest(contents: Mapping[str, str]) -> str:
-    return _hash(msgspec.json.encode(sorted(contents.items())).decode())
-
-
-def _hash(text: str) -> str:
+def _hash_text(text: str) -> str:
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,6 +1,6 @@
-"""Carrying out an order: the image is built once, and then checked for each cell.
+"""The child process of a build job: build the image once, then verify it for each cell.
 
-This is the program that :mod:`envbuild.certification.run.job_process` starts.
+:mod:`envbuild.certification.run.job_process` starts this module with ``python -m``.
 """
 
 import os
@@ -16,161 +16,218 @@ import msgspec
 from msgspec import structs
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.run.build_job import ResultEvent, StepEvent, errored, explained, now
-from envbuild.certification.run.gpu_scheduling import answers_for, reserved
-from envbuild.certification.run.job_process import Assignment, Built, Message
+from envbuild.certification.run.build_job import (
+    ResultEvent,
+    StepEvent,
+    describe_error,
+    mark_error,
+    utc_now,
+)
+from envbuild.certification.run.gpu_scheduling import GpuSlot, gpu_matches_target, reserve_gpu
+from envbuild.certification.run.job_process import ChildMessage, ImageReadyEvent, JobAssignment
 from envbuild.engines.discovery import find_engine
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.engine import Image
 from envbuild.image.base_image import ensure_own_base
-from envbuild.image.build_image import build
 from envbuild.image.inventory import record_image
-from envbuild.image.render_context import render
+from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.certificate import Certificate
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.pipeline import ProjectChecks, Session
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
-from envbuild.verification.project_checks import run_checks, with_checks
-from envbuild.verification.verify_image import Method, verify_each
+from envbuild.verification.options import VerifyOptions
 
 
-class Work(Progress):
-    def __init__(self, assignment: Assignment, tell: Callable[[Message], None]) -> None:
-        self._assignment, self._order, self._tell = assignment, assignment.order, tell
-        self._cells: Sequence[Cell] = self._order.cells
-        self._log: list[str] = []
-        self._title = ""
-        self._began = self._last_answer = time.monotonic()
+class _JobReporter(Progress):
+    """Sends the progress and results of the current cells to the parent, and keeps their log."""
+
+    def __init__(self, cells: Sequence[Cell], send: Callable[[ChildMessage], None]) -> None:
+        self.cells = cells
+        self.log_lines: list[str] = []
+        self.send = send
+        self._step_title = ""
+        self._started = time.monotonic()
+        self._last_result = self._started
 
     def step(self, title: str) -> None:
-        self._title = title
+        """Log a new step, and report it."""
+        self._step_title = title
         self.note(title)
-        self._tell(StepEvent(tuple(cell.id for cell in self._cells), title))
+        self.detail("")
 
     def detail(self, text: str) -> None:
-        self._tell(StepEvent(tuple(cell.id for cell in self._cells), self._title, text))
+        """Report what the current step is doing."""
+        self.send(StepEvent(tuple(cell.id for cell in self.cells), self._step_title, text))
 
     def note(self, text: str) -> None:
-        self._log.append(f"{time.monotonic() - self._began:6.1f} s  {text}")
+        """Add a line to the log, with the time since the job started."""
+        self.log_lines.append(f"{time.monotonic() - self._started:6.1f} s  {text}")
 
-    def run(self) -> None:
-        try:
-            with home.in_use(), find_engine(self._assignment.engine, progress=self) as engine:
-                before = {image.id for image in engine.images()}
-                image = self._image(engine)
-                self._tell(Built(image.id, fresh=image.id not in before))
-                self._check_all(engine, image)
-        except Exception as error:
-            self._give_up(error)
-
-    def _image(self, engine: Engine) -> Image:
-        order = self._order
-        if order.lock:
-            return build(render(order.lock), engine, order.places.sources(), progress=self)
-        if order.pull:
-            return ensure_own_base(engine, order.terms.image or "", self)
-        if found := engine.image(order.terms.image or ""):
-            return found
-        raise UnavailableError(f"There is no image {order.terms.image} here: --pull fetches it.")
-
-    def _check_all(self, engine: Engine, image: Image) -> None:
-        slots, shared_log = self._assignment.slots, self._log
-        fitting = {
-            cell.id: [slot for slot in slots if answers_for(cell.target, slot.machine)]
-            for cell in self._order.cells
-        }
-        without = [cell for cell in self._order.cells if not fitting[cell.id]]
-        batches = [without] if without else []
-        for cells in batches + [[cell] for cell in self._order.cells if fitting[cell.id]]:
-            self._cells, self._log = cells, [*shared_log]
-            try:
-                if own := fitting[cells[0].id]:
-                    with reserved(own, lambda: self.step("Waiting for its GPU")) as slot:
-                        self._check(engine, image, Selection((slot.device,)), slot.machine)
-                else:
-                    other = Selection((), why_none="no GPU here is of this model and driver")
-                    selection = other if slots else Selection.parse(self._assignment.gpus)
-                    self._check(engine, image, selection, None)
-            except Exception as error:
-                self._give_up(error)
-        self._cells = ()
-
-    def _check(
-        self, engine: Engine, image: Image, selection: Selection, gpu: Machine | None
-    ) -> None:
-        order, terms = self._order, self._order.terms
-        targets = [Target.of([c.target], "given") if c.target else None for c in self._cells]
-        how = Method(
-            selection,
-            terms.require,
-            terms.workloads,
-            python=terms.python_path,
-            ignore_lock=terms.ignore_lock,
-            reuse=order.reuse,
-        )
-        found = verify_each(image, engine, targets, how, self)
-        # These cells have one image and one device, so the project's checks would only repeat.
-        folder = Path(order.folder)
-        own = run_checks(
-            order.checks, folder, image, engine, found[0], selection, self, order.include
-        )
-        certificates = [with_checks(certificate, own) for certificate in found]
-        if order.lock:
-            record_image(image, status=certificates[-1].status, level=certificates[-1].level)
-        self.note("Done")
-        log = "\n".join(self._log)
-        pairs = zip(self._cells, certificates, strict=True)
-        self._answer([structs.replace(_certified(*pair), gpu=gpu, log=log) for pair in pairs])
-
-    def _give_up(self, error: Exception) -> None:
-        reason, hint = explained(error)
-        self._answer([errored(cell, reason, hint, "\n".join(self._log)) for cell in self._cells])
-
-    def _answer(self, cells: Sequence[Cell]) -> None:
-        """Cells that were answered together share the time that it took."""
-        spent, self._last_answer = time.monotonic() - self._last_answer, time.monotonic()
+    def report_results(self, cells: Sequence[Cell]) -> None:
+        """Report finished cells, which share the time since the previous results."""
+        now = time.monotonic()
+        elapsed = now - self._last_result
+        self._last_result = now
         for cell in cells:
-            self._tell(ResultEvent(structs.replace(cell, seconds=round(spent / len(cells), 1))))
+            self.send(ResultEvent(structs.replace(cell, seconds=round(elapsed / len(cells), 1))))
+
+    def report_error(self, error: Exception) -> None:
+        """Report that the current cells have ended with an error."""
+        reason, hint = describe_error(error)
+        log = "\n".join(self.log_lines)
+        self.report_results([mark_error(cell, reason, hint, log) for cell in self.cells])
 
 
-def _certified(cell: Cell, certificate: Certificate) -> Cell:
+class _JobRunner:
+    """Builds and verifies one job."""
+
+    def __init__(self, assignment: JobAssignment, send: Callable[[ChildMessage], None]) -> None:
+        self._assignment = assignment
+        self._job = assignment.job
+        self._reporter = _JobReporter(assignment.job.cells, send)
+
+    def run_job(self) -> None:
+        """Report a result for every cell. An exception becomes the error of its cells."""
+        job, reporter = self._job, self._reporter
+        engine_name = self._assignment.engine_name
+        try:
+            with home.in_use(), find_engine(engine_name, progress=reporter) as engine:
+                # Only a build downloads packages.
+                indexes = job.indexes.with_machine_settings() if job.lock else Sources()
+                session = Session(load_matrix(), indexes, engine, reporter)
+                existing_ids = {image.id for image in engine.images()}
+                image = self._prepare_image(session)
+                reporter.send(ImageReadyEvent(image.id, is_new=image.id not in existing_ids))
+                self._verify_all_cells(session, image)
+        except Exception as error:
+            reporter.report_error(error)
+
+    def _prepare_image(self, session: Session) -> Image:
+        """Build the job's lock, or else find or pull the image that ``--image`` names."""
+        if self._job.lock:
+            return session.build(self._job.lock)
+        engine = session.require_engine()
+        name = self._job.settings.image or ""
+        if self._job.pull:
+            return ensure_own_base(engine, name, session.progress)
+        image = engine.image(name)
+        if image is None:
+            raise UnavailableError(f"There is no image {name} here. Add --pull to download it.")
+        return image
+
+    def _verify_all_cells(self, session: Session, image: Image) -> None:
+        """Verify the cells without a matching GPU together, then each other cell on its GPU."""
+        without_gpu = []
+        batches: list[tuple[list[Cell], list[GpuSlot]]] = []
+        for cell in self._job.cells:
+            slots = [
+                slot
+                for slot in self._assignment.slots
+                if gpu_matches_target(slot.machine, cell.target, session.matrix)
+            ]
+            if slots:
+                batches.append(([cell], slots))
+            else:
+                without_gpu.append(cell)
+        if without_gpu:
+            batches.insert(0, (without_gpu, []))
+
+        reporter = self._reporter
+        build_log = reporter.log_lines
+        for cells, slots in batches:
+            reporter.cells = cells
+            reporter.log_lines = list(build_log)
+            try:
+                self._verify_batch(session, image, slots)
+            except Exception as error:
+                reporter.report_error(error)
+        # Every cell has its result, so an error during cleanup belongs to none of them.
+        reporter.cells = ()
+
+    def _verify_batch(self, session: Session, image: Image, slots: Sequence[GpuSlot]) -> None:
+        if slots:
+            with reserve_gpu(slots, lambda: self._reporter.step("Waiting for its GPU")) as slot:
+                self._verify_cells(session, image, Selection((slot.device,)), slot.machine)
+        elif self._assignment.slots:
+            no_gpu = Selection((), why_none="no GPU here has the target's model and driver")
+            self._verify_cells(session, image, no_gpu, None)
+        else:
+            # With the user's own selection, the certificate says why no GPU was found.
+            self._verify_cells(session, image, Selection.parse(self._assignment.gpus), None)
+
+    def _verify_cells(
+        self, session: Session, image: Image, selection: Selection, gpu: Machine | None
+    ) -> None:
+        job, reporter = self._job, self._reporter
+        targets = [
+            Target.of([cell.target], "given") if cell.target else None for cell in reporter.cells
+        ]
+        options = VerifyOptions(
+            selection,
+            require=job.settings.require,
+            workloads=job.settings.workloads,
+            python=job.settings.python_path,
+            ignore_lock=job.settings.ignore_lock,
+            reuse=job.reuse,
+        )
+        checks = ProjectChecks(job.checks, Path(job.project_folder), job.include)
+        certificates = session.verify(image, targets, options, checks)
+        if job.lock:
+            record_image(image, status=certificates[-1].status, level=certificates[-1].level)
+
+        reporter.note("Done")
+        log = "\n".join(reporter.log_lines)
+        results = []
+        for cell, certificate in zip(reporter.cells, certificates, strict=True):
+            results.append(structs.replace(_with_certificate(cell, certificate), gpu=gpu, log=log))
+        reporter.report_results(results)
+
+
+def _with_certificate(cell: Cell, certificate: Certificate) -> Cell:
+    """Return the cell with its certificate, and with the first failed check as its reason."""
     failures = [check for check in certificate.checks if check.status == "failed"]
-    reason = None
+    reason = cause = None
     if failures:
-        more = f" (and {len(failures) - 1} more failed)" if failures[1:] else ""
-        reason = f"{failures[0].name}: {failures[0].detail}{more}"
+        reason = f"{failures[0].name}: {failures[0].detail}"
+        cause = failures[0].cause
+        if len(failures) > 1:
+            reason += f" (and {len(failures) - 1} more failed)"
     return structs.replace(
         cell,
         status=certificate.status,
         stack=certificate.stack,
         reason=reason,
-        cause=failures[0].cause if failures else None,
+        cause=cause,
         certificate=certificate,
-        finished=now(),
+        finished=utc_now(),
     )
 
 
-def _stop_with_parent() -> None:
-    """Standard input closes when the parent wants this to stop, or is killed."""
+def _stop_when_stdin_closes() -> None:
+    """Interrupt the main thread when the parent closes standard input, or is killed."""
     while os.read(sys.stdin.fileno(), 1024):
         pass
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def _tell(message: Message) -> None:
+def _send_to_parent(message: ChildMessage) -> None:
     with suppress(BrokenPipeError):
-        # On a line of its own, whatever a library has left on standard error.
+        # Standard error goes to the same pipe, and a library may have left a line unfinished.
         sys.stdout.buffer.write(b"\n" + msgspec.json.encode(message) + b"\n")
         sys.stdout.buffer.flush()
 
 
 def main() -> None:
+    """Read a ``JobAssignment`` from standard input, and run it."""
+    # As KeyboardInterrupt, SIGTERM unwinds the stack, which removes the job's containers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=Assignment)
-        threading.Thread(target=_stop_with_parent, daemon=True).start()
-        Work(assignment, _tell).run()
+        assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=JobAssignment)
+        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+        _JobRunner(assignment, _send_to_parent).run_job()
 
 
 if __name__ == "__main__":

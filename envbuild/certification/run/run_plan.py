@@ -1,5 +1,6 @@
-"""Running a plan: keep the results that still stand, and order the rest."""
+"""Run a plan: lock its images, reuse the results that are still valid, and run the other cells."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from envbuild.certification.cell import Cell
-from envbuild.certification.plan.build_matrix import CellSettings, ImageGroup, Plan
+from envbuild.certification.plan.build_matrix import Plan
 from envbuild.certification.results import ResultsFolder
 from envbuild.certification.run.build_job import (
     BuildJob,
@@ -16,12 +17,13 @@ from envbuild.certification.run.build_job import (
     ResultEvent,
     RunProgress,
 )
-from envbuild.certification.run.gpu_scheduling import answers_for
-from envbuild.certification.run.plan_locks import lock_all, rebuild_command, unlocked
-from envbuild.certification.run.project_changes import Changes
+from envbuild.certification.run.gpu_scheduling import gpu_matches_target
+from envbuild.certification.run.plan_locks import lock_groups, mark_lock_failure
+from envbuild.certification.run.project_changes import ProjectSnapshot
 from envbuild.image.render_context import Context, digest_of, render
-from envbuild.model.lock import Lock
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
+from envbuild.pipeline import Session
 from envbuild.projects.files.missing_files import missing_file_hint
 from envbuild.projects.project_file import Project
 from envbuild.util.errors import quoted
@@ -33,167 +35,233 @@ from envbuild.verification.ignored_files import (
 )
 
 
-def record_plan(whole: Plan, project: Project, results: ResultsFolder) -> Changes | None:
-    """With the state of the project's files, so that results for another state are not reported."""
-    changes = Changes(project.path, results.folder) if project.checks else None
-    results.begin([_with_digests(cell, changes) for cell in whole.cells])
-    return changes
+@dataclass(frozen=True)
+class PlanRunOptions:
+    """The options of a run that do not change what a cell's result means."""
 
-
-def _with_digests(cell: Cell, changes: Changes | None) -> Cell:
-    return structs.replace(cell, files=changes.revision, data=changes.digest) if changes else cell
-
-
-@dataclass
-class Run:
-    project: Project
-    terms: CellSettings
-    places: JobIndexes
-    crew: Executor
-    results: ResultsFolder
-    watcher: RunProgress
+    indexes: JobIndexes = field(default_factory=JobIndexes)
     upgrade: bool = False
+    """Create new locks instead of using the cached ones."""
     reuse: bool = True
+    """Reuse the results and certificates of earlier runs where they are still valid."""
     pull: bool = False
-    _answers: dict[str, Cell] = field(default_factory=dict)
-    _outdated: list[Cell] = field(default_factory=list)
+    """Pull the image that ``--image`` names."""
 
-    def carry_out(self, whole: Plan, part: Plan) -> list[Cell]:
-        """Answer the cells of ``part``, writing each result as it arrives."""
-        changes = record_plan(whole, self.project, self.results)
-        for cell in part.cells:
+
+def record_plan(plan: Plan, results: ResultsFolder) -> ProjectSnapshot | None:
+    """Write a plan to the results folder, and return a snapshot of the project if it has checks.
+
+    The planned cells get the snapshot's digests, so a result for other files is never reported.
+    """
+    project = plan.project
+    snapshot = ProjectSnapshot(project.path, results.folder) if project.checks else None
+    results.write_plan([_with_file_digests(cell, snapshot) for cell in plan.cells])
+    return snapshot
+
+
+class PlanRunner:
+    """Runs one plan on an executor, and stores each result as it arrives."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        results: ResultsFolder,
+        progress: RunProgress,
+        options: PlanRunOptions,
+        matrix: Matrix = GLOBAL,
+    ) -> None:
+        self._executor = executor
+        self._results = results
+        self._progress = progress
+        self._options = options
+        self._matrix = matrix
+        self._finished: dict[str, Cell] = {}
+        self._outdated: list[Cell] = []
+        """The cells whose stored results must be deleted."""
+
+    def run(self, whole: Plan, selected: Plan) -> list[Cell]:
+        """Record the whole plan, run the selected part of it, and return that part's results."""
+        project = whole.project
+        snapshot = record_plan(whole, self._results)
+        for cell in selected.cells:
             if cell.status == "incompatible":
-                self._show(cell)
-        if changes:
-            changes.begin()
-        if changes and not changes.is_complete:
-            self.watcher.note("The project has too many files to compare, so no result is kept.")
-        elif changes and changes.example:
-            self.watcher.note(f"{quoted(changes.example)} has changed, so the checks run again.")
-        note_left_out(find_left_out(self.project.request, self._copied_project), self.watcher)
+                self._show_result(cell)
+        if snapshot:
+            snapshot.start_run()
+            if not snapshot.is_complete:
+                self._progress.note(
+                    "The project has too many files to compare, so no earlier result is reused."
+                )
+            elif snapshot.changed_file:
+                name = quoted(snapshot.changed_file)
+                self._progress.note(f"{name} has changed, so the checks run again.")
+        note_left_out(find_left_out(project.request, self._if_copied(project)), self._progress)
         try:
-            self._follow(self._orders(part.groups, changes), changes)
+            self._run_jobs(self._create_jobs(selected, snapshot), project, snapshot)
         finally:
-            if changes:
-                changes.end()
-        return [self._answers[cell.id] for cell in part.cells]
+            if snapshot:
+                snapshot.finish_run()
+        return [self._finished[cell.id] for cell in selected.cells]
 
-    def _follow(self, orders: Sequence[BuildJob], changes: Changes | None) -> None:
-        with closing(self.crew.run(orders)) as events:
-            for event in events:
-                # Not before the crew has taken the work, so that a refusal loses nothing.
-                while self._outdated:
-                    self.results.forget(self._outdated.pop())
-                if isinstance(event, ResultEvent):
-                    is_sure = changes is None or changes.still_hold()
-                    cell = self._with_missing_file_advice(event.cell)
-                    self._keep(cell if is_sure else structs.replace(cell, inputs=None))
-                elif event:
-                    self.watcher.moved(event)
-                if changes:
-                    changes.tick()
-
-    @property
-    def _copied_project(self) -> Project | None:
-        """The project, if its checks run on a copy of its folder and not on the folder itself."""
-        engine = self.crew.engine
-        return self.project if engine is None or engine.is_remote else None
-
-    def _with_missing_file_advice(self, cell: Cell) -> Cell:
-        """Add how to include a left-out file that a failure misses. No worker can know that."""
-        if cell.status not in ("failed", "error"):
-            return cell
-        request, copied = self.project.request, self._copied_project
-        texts = [cell.reason, cell.log]
-        if cell.certificate:
-            texts += [check.output for check in cell.certificate.checks if check.status == "failed"]
-            certificate = with_missing_file_advice(cell.certificate, request, copied)
-            cell = structs.replace(cell, certificate=certificate)
-        if hint := missing_file_hint(
-            "\n".join(filter(None, texts)), find_left_out(request, copied)
-        ):
-            cell = structs.replace(cell, reason=f"{(cell.reason or '').rstrip('.')}. {hint}")
-        return cell
-
-    def _orders(self, groups: Sequence[ImageGroup], changes: Changes | None) -> list[BuildJob]:
-        """One for each image that has cells left, with neighbours in layers next to each other."""
-        orders: dict[str | None, tuple[list[str], BuildJob]] = {}
-        gpus, judges = self.crew.gpus(), judges_digest().encode()
-        for cells, order in self._prepared(groups, changes):
-            context = render(order.lock) if order.lock else None
-            image = self._identity(context)
-            inputs = image and digest_of({"image": image.encode(), "judges": judges})[:16]
-            cells = [structs.replace(cell, inputs=inputs) for cell in cells]
-            if left := [cell for cell in cells if not self._resumed(cell, gpus)]:
-                layers = context.chain if context else []
-                order = orders.get(image, (layers, order))[1]
-                orders[image] = layers, order.of([*order.cells, *left])
-        return [order for _, order in sorted(orders.values(), key=lambda pair: pair[0])]
-
-    def _prepared(
-        self, groups: Sequence[ImageGroup], changes: Changes | None
-    ) -> Iterator[tuple[list[Cell], BuildJob]]:
-        """Each group's cells, and an order for its image that has none yet."""
-        stamped = [[_with_digests(cell, changes) for cell in g.cells] for g in groups]
-        if self.terms.image:
-            yield from ((cells, self._order(None, self.places)) for cells in stamped)
-            return
-        sources, engine = self.places.sources(), self.crew.engine
-        locks = lock_all(groups, sources, engine, self.upgrade, self.watcher)
-        for cells, found in zip(stamped, locks, strict=True):
-            if isinstance(found, Exception):
-                for cell in cells:
-                    self._keep(unlocked(cell, found))
+    def _create_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> list[BuildJob]:
+        """Return a job for each image that has cells to run, with similar images side by side."""
+        gpus = self._executor.list_gpus()
+        rules_digest = judges_digest().encode()
+        jobs: dict[str | None, BuildJob] = {}
+        layers: dict[str | None, list[str]] = {}
+        for job in self._lock_jobs(plan, snapshot):
+            context = render(job.lock) if job.lock else None
+            image_key = self._identify_image(context, plan.settings.image)
+            inputs = None
+            if image_key:
+                inputs = digest_of({"image": image_key.encode(), "judges": rules_digest})[:16]
+            cells = [structs.replace(cell, inputs=inputs) for cell in job.cells]
+            to_run = [cell for cell in cells if not self._reuse_earlier_result(cell, gpus)]
+            if not to_run:
                 continue
-            path, stack = self.results.keep_lock(found.lock), found.lock.stack
-            cells = [
-                structs.replace(cell, stack=stack, rebuild=rebuild_command(path, cell.target))
-                for cell in cells
-            ]
-            places = structs.replace(self.places, wheel_urls=found.sources.wheel_urls)
-            yield cells, self._order(found.lock, places)
+            # Different combinations can lock to the same image, such as 2.8 and 2.8.0.
+            if image_key in jobs:
+                job = jobs[image_key]
+                to_run = [*job.cells, *to_run]
+            jobs[image_key] = job.with_cells(to_run)
+            layers[image_key] = context.chain if context else []
+        return [jobs[image_key] for image_key in sorted(jobs, key=layers.__getitem__)]
 
-    def _order(self, lock: Lock | None, places: JobIndexes) -> BuildJob:
-        checks = self.project.checks
-        folder = str(self.project.path.parent.resolve()) if checks else ""
-        include = self.project.request.include
-        return BuildJob(
-            (), self.terms, lock, checks, folder, places, self.reuse, self.pull, include
+    def _lock_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> Iterator[BuildJob]:
+        """Yield a job for each group. A group that cannot be locked gets its results at once."""
+        project, options = plan.project, self._options
+        template = BuildJob(
+            cells=(),
+            settings=plan.settings,
+            lock=None,
+            checks=project.checks,
+            project_folder=str(project.path.parent.resolve()) if project.checks else "",
+            indexes=options.indexes,
+            reuse=options.reuse,
+            pull=options.pull,
+            include=project.request.include,
         )
+        jobs = []
+        for group in plan.groups:
+            jobs.append(template.with_cells(_with_file_digests(c, snapshot) for c in group.cells))
+        if plan.settings.image:
+            yield from jobs
+            return
 
-    def _identity(self, context: Context | None) -> str | None:
-        """What the image will hold, as far as that can be known here."""
+        indexes = options.indexes.with_machine_settings()
+        session = Session(self._matrix, indexes, self._executor.engine)
+        locks = lock_groups(plan.groups, session, self._progress, upgrade=options.upgrade)
+        for job, cached in zip(jobs, locks, strict=True):
+            if isinstance(cached, Exception):
+                for cell in job.cells:
+                    self._store_result(mark_lock_failure(cell, cached))
+                continue
+            lock_path = self._results.write_lock(cached.lock)
+            cells = []
+            for cell in job.cells:
+                rebuild = _format_rebuild_command(lock_path, cell.target)
+                cells.append(structs.replace(cell, stack=cached.lock.stack, rebuild=rebuild))
+            job_indexes = structs.replace(options.indexes, wheel_urls=cached.indexes.wheel_urls)
+            yield structs.replace(job, cells=tuple(cells), lock=cached.lock, indexes=job_indexes)
+
+    def _identify_image(self, context: Context | None, existing_image: str | None) -> str | None:
+        """Return a key for the content of a job's image, or None if that cannot be known here."""
         if context is None:
-            return self._image_id(self.terms.image)
-        return f"{context.digest} {self._image_id(context.lock.base)}"
+            return self._find_image_id(existing_image)
+        return f"{context.digest} {self._find_image_id(context.lock.base)}"
 
-    def _image_id(self, ref: str | None) -> str | None:
-        """A fleet's engines are out of sight, so there only a digest says what a name means."""
-        if ref and self.crew.engine:
-            found = self.crew.engine.image(ref)
-            return found.id if found else None
-        return ref if ref and "@sha256:" in ref else None
+    def _find_image_id(self, name: str | None) -> str | None:
+        if not name:
+            return None
+        if self._executor.engine:
+            image = self._executor.engine.image(name)
+            return image.id if image else None
+        # A fleet's engines cannot be asked, and a tag may mean another image on each of them.
+        return name if "@sha256:" in name else None
 
-    def _resumed(self, cell: Cell, gpus: Sequence[Machine]) -> bool:
-        """Whether its result has the same inputs, and running it here could say no more."""
-        earlier = self.results.earlier(cell)
+    def _reuse_earlier_result(self, cell: Cell, gpus: Sequence[Machine]) -> bool:
+        """Reuse a cell's result if it has the same inputs, and a new run could show no more.
+
+        Return whether it was reused.
+        """
+        earlier = self._results.read_earlier_result(cell)
         if not (earlier and cell.inputs and earlier.inputs == cell.inputs):
             self._outdated.append(cell)
             return False
-        fitting = [gpu for gpu in gpus if answers_for(cell.target, gpu)]
+        matching = [gpu for gpu in gpus if gpu_matches_target(gpu, cell.target, self._matrix)]
         if earlier.status == "passed":
-            stands = not fitting or earlier.gpu in fitting
+            is_valid = not matching or earlier.gpu in matching
         else:
-            # A pass on the CPU must not wipe out a failure on the GPU.
-            stands = earlier.status == "failed" and earlier.gpu is not None and not fitting
-        if stands and self.reuse:
-            self._show(structs.replace(earlier, resumed=True))
-        return stands and self.reuse
+            # A pass on the CPU must not replace a failure on the GPU.
+            is_valid = earlier.status == "failed" and earlier.gpu is not None and not matching
+        if not (is_valid and self._options.reuse):
+            return False
+        self._show_result(structs.replace(earlier, resumed=True))
+        return True
 
-    def _keep(self, cell: Cell) -> None:
-        self.results.keep(cell)
-        self._show(cell)
+    def _run_jobs(
+        self, jobs: Sequence[BuildJob], project: Project, snapshot: ProjectSnapshot | None
+    ) -> None:
+        with closing(self._executor.run_jobs(jobs)) as events:
+            for event in events:
+                # This waits for the first event, so that no result is lost if the run cannot start.
+                while self._outdated:
+                    self._results.remove_cell(self._outdated.pop())
+                if isinstance(event, ResultEvent):
+                    cell = event.cell
+                    if snapshot and not snapshot.is_unchanged():
+                        # Without inputs, a later run does not reuse the result.
+                        cell = structs.replace(cell, inputs=None)
+                    self._store_result(self._add_missing_file_advice(cell, project))
+                elif event:
+                    self._progress.show_step(event)
+                if snapshot:
+                    snapshot.record_heartbeat()
 
-    def _show(self, cell: Cell) -> None:
-        self._answers[cell.id] = cell
-        self.watcher.answered(cell)
+    def _if_copied(self, project: Project) -> Project | None:
+        """Return the project if its checks run on a copy of its folder, which omits some files."""
+        engine = self._executor.engine
+        return project if engine is None or engine.is_remote else None
+
+    def _add_missing_file_advice(self, cell: Cell, project: Project) -> Cell:
+        """If a failure names a file that was left out, say how to include it.
+
+        A worker cannot do this, because it does not know which files were left out.
+        """
+        if cell.status not in ("failed", "error"):
+            return cell
+        copied = self._if_copied(project)
+        texts = [cell.reason, cell.log]
+        if cell.certificate:
+            texts += [check.output for check in cell.certificate.checks if check.status == "failed"]
+            certificate = with_missing_file_advice(cell.certificate, project.request, copied)
+            cell = structs.replace(cell, certificate=certificate)
+        output = "\n".join(text for text in texts if text)
+        hint = missing_file_hint(output, find_left_out(project.request, copied))
+        if hint:
+            reason = (cell.reason or "").rstrip(".")
+            cell = structs.replace(cell, reason=f"{reason}. {hint}")
+        return cell
+
+    def _store_result(self, cell: Cell) -> None:
+        self._results.write_cell(cell)
+        self._show_result(cell)
+
+    def _show_result(self, cell: Cell) -> None:
+        self._finished[cell.id] = cell
+        self._progress.show_result(cell)
+
+
+def _with_file_digests(cell: Cell, snapshot: ProjectSnapshot | None) -> Cell:
+    if snapshot is None:
+        return cell
+    return structs.replace(cell, files=snapshot.revision_digest, data=snapshot.folder_digest)
+
+
+def _format_rebuild_command(lock_path: str, target: Machine | None) -> str:
+    words = ["envbuild", "make", "--lock", lock_path]
+    if target and target.gpu:
+        words += ["--gpu", target.gpu]
+    if target and target.driver:
+        words += ["--driver", target.driver]
+    return shlex.join(words)

@@ -7,7 +7,8 @@ from envbuild.certification.fleet.protocol import (
     declared_gpus,
     parse_scheduler_link,
 )
-from envbuild.certification.fleet.routing import Member, batches
+from envbuild.certification.fleet.routing import WorkerInfo, split_into_batches
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT
@@ -20,7 +21,7 @@ GPUS = {
     "both": [T4, A100],
     "3090": [Machine("GeForce RTX 3090", "8.6", "580.65.06")],
 }
-WORKERS = {address: Member(gpus) for address, gpus in GPUS.items()}
+WORKERS = {address: WorkerInfo(gpus) for address, gpus in GPUS.items()}
 
 
 def routed(*targets):
@@ -29,7 +30,7 @@ def routed(*targets):
         for n, target in enumerate(targets)
     ]
     return {
-        "".join(c.id for c in batch.cells): set(batch.workers) for batch in batches(cells, WORKERS)
+        "".join(c.id for c in batch.cells): set(batch.workers) for batch in split_into_batches(cells, WORKERS, load_matrix())
     }
 
 
@@ -57,7 +58,7 @@ def test_a_cell_with_no_gpu_goes_where_its_image_is_built_anyway():
 
 
 def test_a_workers_gpus_are_read_back_from_its_resources():
-    assert declared_gpus(declare(2, [T4, T4, A100]) | {"GPU": 1}) == [T4, A100]
+    assert parse_gpu_resources(declare_resources(2, [T4, T4, A100]) | {"GPU": 1}) == [T4, A100]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 from junitparser import JUnitXml
 
 from envbuild.certification.reports.formats import render_report
-from tests.support.cells import cell, one_of_each, saying
+from tests.support.cells import cell, one_of_each, cell_with_text
 
 
 def suite_of(cells, baseline=()):
@@ -37,7 +37,7 @@ def test_a_pass_states_its_level_and_what_was_not_tested():
 
 
 def test_text_stays_text():
-    [case] = suite_of([saying('</failure>]]>&amp;"\0\x1b[31m\r\x85\ud800\uffff\u202e é')])
+    [case] = suite_of([cell_with_text('</failure>]]>&amp;"\0\x1b[31m\r\x85\ud800\uffff\u202e é')])
     shown = r'</failure>]]>&amp;"\x00\x1b[31m\r\x85\ud800\uffff\u202e é'
     [failure] = case.result
     for text in (case.classname, failure.message, failure.text, case.system_out):
@@ -45,4 +45,4 @@ def test_text_stays_text():
 
 
 def test_a_log_cannot_attach_a_file():
-    assert "[[ATTACHMENT|" not in render_report("junit", [saying("[[ATTACHMENT|notes.txt]]")])
+    assert "[[ATTACHMENT|" not in render_report("junit", [cell_with_text("[[ATTACHMENT|notes.txt]]")])

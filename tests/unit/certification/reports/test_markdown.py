@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from envbuild.certification.reports import markdown_escape
 from envbuild.certification.reports.formats import render_report
-from envbuild.certification.reports.safe_text import one_line
+from envbuild.certification.reports.safe_text import escape_to_one_line
 from envbuild.model.target import Machine
-from tests.support.cells import cell, one_of_each, saying
+from tests.support.cells import cell, one_of_each, cell_with_text
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 
@@ -51,9 +51,9 @@ def test_a_run_with_a_lost_shard_is_not_called_passed():
     ],
 )
 def test_text_adds_no_structure(text):
-    markdown = render_report("markdown", [saying(text)])
-    assert structure(markdown) == structure(render_report("markdown", [saying("word")]))
-    assert one_line(text) in [token.content for token in tokens(markdown)]
+    markdown = render_report("markdown", [cell_with_text(text)])
+    assert structure(markdown) == structure(render_report("markdown", [cell_with_text("word")]))
+    assert escape_to_one_line(text) in [token.content for token in tokens(markdown)]
     assert markdown.replace("\n", "").isprintable()
 
 
@@ -62,20 +62,20 @@ def test_text_adds_no_structure(text):
     ["@name", "#12", "GH-12", ":tada:", "a@b.test", "www.1.test", "http://b.test", "32a5d77"],
 )
 def test_what_github_would_link_is_code(text):
-    assert markdown_escape.inline(f"see {text} here") == f"`see {text} here`"
+    assert markdown_escape.escape_inline(f"see {text} here") == f"`see {text} here`"
 
 
 @settings(max_examples=100, deadline=None, database=None)
 @given(st.text("a1 `|\\*_.:<>&[]()-#\n", min_size=1).filter(str.strip))
 def test_any_text_comes_back_from_a_table(text):
-    row = markdown_escape.table_row([markdown_escape.inline(text)])
+    row = markdown_escape.table_row([markdown_escape.escape_inline(text)])
     table = f"{markdown_escape.table_head('A')}\n{row}"
     found = [token.content for token in tokens(table) if token.content]
-    assert found == ["A", one_line(text)]
+    assert found == ["A", escape_to_one_line(text)]
 
 
 def test_no_fence_is_longer_than_github_counts():
-    markdown = render_report("markdown", [saying("`" * 300)])
+    markdown = render_report("markdown", [cell_with_text("`" * 300)])
     assert max(map(len, re.findall("`+", markdown))) == 3
     assert "(300 backticks)" in markdown
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.certification.reports.formats import render_report
-from envbuild.certification.results import PLAN
+from envbuild.projects.files.file_selection import PLAN
 from tests.support.cells import cell, one_of_each, write_results
 
 
@@ -65,7 +65,7 @@ def test_json_with_a_baseline_that_lies_among_the_results(cli):
 
 def test_different_plans_are_noted(cli):
     folders = [write_results(name, [cell(question=name)]) for name in "ab"]
-    assert f"different things of 1 cell: {cell().id}" in cli("report", *folders).err
+    assert f"may disagree about 1 cell: {cell().id}" in cli("report", *folders).err
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild.certification.plan.build_matrix import CellSettings, make_plan
+from envbuild.certification.plan.build_matrix import CellSettings, create_plan
 from envbuild.certification.plan.shards import match_cell_ids, restrict_plan
 from envbuild.certification.results import ResultsFolder
 from envbuild.certification.run.build_job import JobIndexes, ResultEvent, RunProgress
-from envbuild.certification.run.run_plan import Run
+from envbuild.certification.run.run_plan import PlanRunner, PlanRunOptions
+from envbuild.matrix.tables import load_matrix
 from envbuild.projects.project_file import read_project
 from tests.support.projects import GIT, commit, package, write_folder
 
@@ -25,18 +26,18 @@ CHECKED = TARGETS + '[[checks]]\nrun = "true"'
 IMAGE = "app@sha256:" + "0" * 64
 
 
-class PassingCrew:
+class PassingExecutor:
     """Passes every cell, and leaves a file behind as a check would."""
 
     engine = None
 
-    def gpus(self):
+    def list_gpus(self):
         return []
 
-    def run(self, orders):
-        for order in orders:
-            for cell in order.cells:
-                if order.checks:
+    def run_jobs(self, jobs):
+        for job in jobs:
+            for cell in job.cells:
+                if job.checks:
                     Path(f"output-of-{cell.id}").write_text("")
                 yield ResultEvent(structs.replace(cell, status="passed"))
 
@@ -50,11 +51,11 @@ def certify(shelf, blank_machine):
     def certify(pattern="*", output="one", **options):
         """Returns how many cells were run, and not kept from before."""
         project = read_project(Path("envbuild.toml"))
-        terms = CellSettings(image=None if project.matrix else IMAGE)
-        plan = make_plan(project, terms, vendor=False)
+        settings = CellSettings(image=None if project.matrix else IMAGE)
+        plan = create_plan(project, settings, vendor_allowed=False, matrix=load_matrix())
         results = ResultsFolder(blank_machine / "results" / output)
-        run = Run(project, terms, JobIndexes(), PassingCrew(), results, RunProgress(), **options)
-        cells = run.carry_out(plan, restrict_plan(plan, match_cell_ids(plan, [pattern])))
+        runner = PlanRunner(PassingExecutor(), results, RunProgress(), PlanRunOptions(**options), load_matrix())
+        cells = runner.run(plan, restrict_plan(plan, match_cell_ids(plan, [pattern])))
         assert {cell.status for cell in cells} == {"passed"}
         return sum(not cell.resumed for cell in cells)
 
@@ -79,7 +80,7 @@ def test_a_rerun_repeats_the_checks_when_a_file_has_changed(certify, name, is_re
         file.write("new")
     os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert certify("*-t4") == 1
-    assert [cell.status for cell in ResultsFolder(Path("../results/one")).read()] == [
+    assert [cell.status for cell in ResultsFolder(Path("../results/one")).read_cells()] == [
         "passed",
         "planned",
     ]
@@ -87,9 +88,10 @@ def test_a_rerun_repeats_the_checks_when_a_file_has_changed(certify, name, is_re
 
 def test_the_log_of_certify_itself_is_no_change():
     program = (
-        "from pathlib import Path; from envbuild.certification.run.project_changes import Changes; "
-        "changes = Changes(Path('envbuild.toml'), Path('../results')); changes.begin(); "
-        "print(changes.digest)"
+        "from pathlib import Path; "
+        "from envbuild.certification.run.project_changes import ProjectSnapshot; "
+        "snapshot = ProjectSnapshot(Path('envbuild.toml'), Path('../results')); "
+        "snapshot.start_run(); print(snapshot.folder_digest)"
     )
     digests = set()
     Path("../results").mkdir()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.certification.run.project_changes import Changes
+from envbuild.certification.run.project_changes import ProjectSnapshot
 from envbuild.projects.files import file_selection
 from envbuild.util.errors import BadInputError
 from tests.support.daemons import need
@@ -25,14 +25,14 @@ def write(name, text="x"):
 def run(*written, killed=False):
     """The digest at the start of a run whose checks write these files."""
     write("results/envbuild-plan.json")
-    changes = Changes(Path("envbuild.toml"), Path("results"))
-    changes.begin()
+    snapshot = ProjectSnapshot(Path("envbuild.toml"), Path("results"))
+    snapshot.start_run()
     for name in written:
         write(name)
-    changes.tick()
+    snapshot.record_heartbeat()
     if not killed:
-        changes.end()
-    return changes.digest
+        snapshot.finish_run()
+    return snapshot.folder_digest
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_an_edit_or_a_new_file_is_a_change(name):
     write("tests/test_a.py", "before")
     before = run()
     write(name)
-    assert Changes(Path("envbuild.toml"), Path("results")).example == name
+    assert ProjectSnapshot(Path("envbuild.toml"), Path("results")).changed_file == name
     assert run() != before
     assert run() == run()
 

@@ -3,11 +3,11 @@ from itertools import combinations, permutations
 
 import pytest
 
-from envbuild.certification.reports.baseline import compare
-from envbuild.certification.reports.cell_text import facts, remarks
-from envbuild.certification.reports.grid import lay_out
-from envbuild.certification.reports.merge import merge
-from envbuild.certification.reports.summary import format_tally, judge_run, since
+from envbuild.certification.reports.baseline import compare_with_baseline
+from envbuild.certification.reports.cell_text import list_facts, list_remarks
+from envbuild.certification.reports.grid import lay_out_grid
+from envbuild.certification.reports.merge_results import merge_runs
+from envbuild.certification.reports.summary import format_tally, judge_run, format_baseline_changes
 from envbuild.model.certificate import Evidence
 from envbuild.model.stack import Stack
 from tests.support.cells import A100, LEVELS, T4, cell, certificate, one_of_each
@@ -17,20 +17,20 @@ PRECEDENCE = ("failed", *LEVELS, "error", "incompatible", "planned")
 
 def test_the_weightier_answer_is_kept_in_either_order():
     for kept, lost in combinations(map(cell, PRECEDENCE), 2):
-        assert merge([[kept], [lost]]) == merge([[lost], [kept]]) == [kept]
+        assert merge_runs([[kept], [lost]]) == merge_runs([[lost], [kept]]) == [kept]
 
 
 def test_ties_go_to_what_fails_the_run_and_then_to_the_latest():
     required = cell("incompatible", required=True)
-    assert merge([[cell("incompatible")], [required]]) == [required]
+    assert merge_runs([[cell("incompatible")], [required]]) == [required]
     early, late = (cell(finished=datetime(2026, month, 1, tzinfo=UTC)) for month in (9, 10))
-    assert merge([[early], [late], [cell()]]) == [late]
+    assert merge_runs([[early], [late], [cell()]]) == [late]
 
 
 def test_different_plans_merge_alike_in_any_order():
     cells = one_of_each()
     runs = [cells[:5], cells[3:], [cell("gpu", "torch 2.9", worker="b"), cell(row="jax")]]
-    first, *others = map(merge, permutations(runs))
+    first, *others = map(merge_runs, permutations(runs))
     assert others == [first] * 5
     assert len(first) == 9
 
@@ -50,12 +50,12 @@ def test_different_plans_merge_alike_in_any_order():
     ],
 )
 def test_changes_since_a_baseline(before, now, said):
-    assert "".join(map(str, compare([cell(now)], [cell(before)]).values())) == said
+    assert "".join(map(str, compare_with_baseline([cell(now)], [cell(before)]).values())) == said
 
 
 def test_a_cell_is_new_only_beside_a_baseline():
-    assert (compare([cell()], []), since([cell()], [])) == ({}, None)
-    assert since([cell()], [cell(row="jax")]) == (
+    assert (compare_with_baseline([cell()], []), format_baseline_changes([cell()], [])) == ({}, None)
+    assert format_baseline_changes([cell()], [cell(row="jax")]) == (
         "Since the baseline: nothing newly broken, 1 new, 1 no longer planned"
     )
 
@@ -71,22 +71,22 @@ def test_the_tally():
 
 def test_a_gpu_that_is_not_the_target_says_so():
     elsewhere = cell("gpu", target=A100, certificate=certificate("gpu", A100, gpu=T4))
-    assert remarks(elsewhere)[:2] == ["on Tesla T4", "not the target"]
-    assert "not shown to run" in dict(facts(elsewhere, None))["Evidence"]
-    assert remarks(cell("cpu")) == ["1 warning"]
+    assert list_remarks(elsewhere)[:2] == ["on Tesla T4", "not the target"]
+    assert "not shown to run" in dict(list_facts(elsewhere, None))["Evidence"]
+    assert list_remarks(cell("cpu")) == ["1 warning"]
 
 
 def test_a_cell_has_only_the_evidence_for_its_own_target():
     shared = certificate("gpu", targets=(Evidence(A100, "audited"), Evidence(T4, "ran")))
-    assert "not the target" not in remarks(cell("gpu", target=T4, certificate=shared))
-    assert "not the target" in remarks(cell("gpu", target=A100, certificate=shared))
+    assert "not the target" not in list_remarks(cell("gpu", target=T4, certificate=shared))
+    assert "not the target" in list_remarks(cell("gpu", target=A100, certificate=shared))
 
 
 def test_the_grid_shows_where_the_stacks_of_a_row_differ():
     older = Stack({"torch": "2.16.0"}, "3.15", "12.9", "9.28.1")
     cells = [cell(row="Python 3.15"), cell(row="Python 3.15", target=A100, stack=older)]
-    columns, (row, other) = lay_out([*cells, cell(row="jax", target=None)])
+    columns, (row, other) = lay_out_grid([*cells, cell(row="jax", target=None)])
     assert [column.gpu for column in columns] == ["Tesla T4 (sm_75)", "A100 (sm_80)", "No target"]
-    assert row.stack == "torch 2.16.0, cuDNN 9.28.1"
-    assert [row.own_stack(one) for one in cells] == ["CUDA 13.2", "CUDA 12.9"]
+    assert row.common_stack == "torch 2.16.0, cuDNN 9.28.1"
+    assert [row.format_own_stack(one) for one in cells] == ["CUDA 13.2", "CUDA 12.9"]
     assert [len(slot) for slot in other.slots] == [0, 0, 1]

@@ -2,7 +2,8 @@ import pytest
 from msgspec import structs
 
 from envbuild.certification.run.build_job import BuildJob, JobIndexes
-from envbuild.certification.run.job_queue import Backlog, Layers
+from envbuild.certification.run.job_queue import EngineLayers, JobQueue
+from envbuild.matrix.tables import load_matrix
 from envbuild.image.render_context import render
 
 
@@ -21,28 +22,28 @@ def locks(sample_lock):
     return [changed(), changed("framework"), changed(*other), changed(*other, "framework")]
 
 
-def backlog_of(locks, tell=print):
-    return Backlog([BuildJob((), None, lock, (), "", JobIndexes()) for lock in locks], tell)
+def queue_of(locks, emit=print):
+    return JobQueue([BuildJob((), None, lock, (), "", JobIndexes()) for lock in locks], emit, load_matrix())
 
 
-def test_an_order_that_must_wait_is_passed_over(locks):
+def test_a_job_that_must_wait_is_passed_over(locks):
     first = render(locks[0])
-    layers = Layers([first.chain[:1]], [first])
-    assert backlog_of(locks[1:]).ready(layers).order.lock == locks[2]
-    assert backlog_of(locks[1:2]).ready(layers) is None
-    assert backlog_of(locks[1:]).ready(Layers([first.chain], [])).order.lock == locks[1]
+    layers = EngineLayers([first.chain[:1]], [first])
+    assert queue_of(locks[1:]).find_ready(layers).job.lock == locks[2]
+    assert queue_of(locks[1:2]).find_ready(layers) is None
+    assert queue_of(locks[1:]).find_ready(EngineLayers([first.chain], [])).job.lock == locks[1]
 
 
 def test_nothing_starts_beside_the_first_build_or_beside_the_same_image(locks):
     first = render(locks[0])
-    assert backlog_of(locks[1:]).ready(Layers([], [first])) is None
-    assert backlog_of(locks[:1]).ready(Layers([first.chain], [first])) is None
-    assert backlog_of([None]).ready(Layers([], [first])).order.lock is None
+    assert queue_of(locks[1:]).find_ready(EngineLayers([], [first])) is None
+    assert queue_of(locks[:1]).find_ready(EngineLayers([first.chain], [first])) is None
+    assert queue_of([None]).find_ready(EngineLayers([], [first])).job.lock is None
 
 
 def test_a_wait_is_told_once(locks):
     told = []
-    task = backlog_of(locks, told.append).first
+    task = queue_of(locks, told.append).first
     for text in ("for layers", "for layers", "for disk"):
-        task.say(text)
+        task.report_status(text)
     assert [step.text for step in told] == ["for layers", "for disk"]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from envbuild.certification.reports.formats import render_report
-from tests.support.cells import one_of_each, saying
+from tests.support.cells import one_of_each, cell_with_text
 from tests.support.daemons import need
 
 # Looked up before each test's PATH is emptied.
@@ -147,7 +147,7 @@ def test_a_cell_opens_where_scripts_are_blocked(show, browser):
 
 def test_text_stays_text(show):
     markup = "\"'></pre></script><img src=x><script>console.log(1)</script>&lt;{{ 1 }}"
-    page = show([saying(markup + "\x1b[31m\0\u202e\ud800")], "#odd")
+    page = show([cell_with_text(markup + "\x1b[31m\0\u202e\ud800")], "#odd")
     spelled = markup + r"\x1b[31m\x00\u202e\ud800"
     for place in (".log", ".reason", ".command >> nth=0", "#_grid tbody th > span"):
         assert page.locator(place).text_content() == spelled

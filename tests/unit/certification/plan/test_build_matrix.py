@@ -4,16 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.certification.plan.build_matrix import CellSettings, make_plan
+from envbuild.certification.plan.build_matrix import CellSettings, create_plan
 from envbuild.compatibility.resolver import resolve
 from envbuild.model.target import Target
+from envbuild.matrix.tables import load_matrix
 from envbuild.projects.project_file import read_project
 
 ROOT = Path(__file__).parents[4]
 
 
 def groups(vendor=False):
-    return make_plan(read_project(Path("envbuild.toml")), CellSettings(), vendor=vendor).groups
+    return create_plan(read_project(Path("envbuild.toml")), CellSettings(), vendor_allowed=vendor, matrix=load_matrix()).groups
 
 
 def test_the_example_has_six_images_and_no_cell_on_pascal(cli):
@@ -166,7 +167,7 @@ def test_packages_with_names_like_an_axis_are_no_mistake(cells):
 def test_an_axis_that_is_no_package_is_refused_before_an_engine_is_sought(plan, cli, shelf):
     plan('[matrix]\nnumpy = "1"\nnumpi = "1"')
     reply = cli("certify", "--engine", "docker")
-    assert (reply.code, "matrix.numpi: no package source" in reply.err) == (2, True)
+    assert (reply.code, "matrix.numpi: no index" in reply.err) == (2, True)
 
 
 @pytest.mark.parametrize(("axes", "targets", "count"), [(4, 2, "20,000"), (40, 1, "far too many")])

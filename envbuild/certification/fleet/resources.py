@@ -1,0 +1,45 @@
+"""The Dask resources by which a worker declares its envbuild version, job slots and GPUs."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from envbuild.image.render_context import digest_of
+from envbuild.model.target import Machine
+from envbuild.util.resources import PACKAGE, data_path
+
+
+@cache
+def job_resource_name() -> str:
+    """Return the name of the resource that each job takes one unit of.
+
+    It contains a digest of envbuild's own files. A worker with other code would build another image
+    from the same lock, and so it gets no jobs.
+    """
+    patterns = {PACKAGE: "*.py", data_path("templates"): "*.*", data_path("matrices"): "*.*"}
+    files = {}
+    for folder, pattern in patterns.items():
+        for path in folder.rglob(pattern):
+            relative = path.relative_to(folder)
+            # An installed package has the templates and matrices under data/. A checkout has not.
+            if "__pycache__" not in relative.parts and "data" not in relative.parts:
+                files[relative.as_posix()] = path.read_bytes().replace(b"\r\n", b"\n")
+    return f"envbuild:{digest_of(files)[:12]}"
+
+
+def declare_resources(jobs: int, gpus: Sequence[Machine]) -> dict[str, float]:
+    """Return the resources of a worker that has these GPUs and runs ``jobs`` jobs at a time."""
+    gpu_counts = Counter(f"gpu:{gpu.compute_capability}:{gpu.driver}:{gpu.gpu}" for gpu in gpus)
+    return {job_resource_name(): jobs, **gpu_counts}
+
+
+def parse_gpu_resources(resources: Mapping[str, float]) -> list[Machine]:
+    """Return the distinct GPUs that a worker's resources declare."""
+    gpus = []
+    for name in resources:
+        match = re.fullmatch(r"gpu:([0-9.]+):([0-9.]+):(.+)", name)
+        if match:
+            capability, driver, model = match.groups()
+            gpus.append(Machine(model, capability, driver))
+    return gpus

@@ -1,0 +1,36 @@
+"""Find the files that this process's output goes to, so that a log is not taken for an input."""
+
+import os
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+FileId = tuple[int, int]
+"""A file's device and inode number."""
+
+
+def find_own_output_files() -> set[FileId]:
+    """Return the files that receive standard output or standard error, also through ``tee``."""
+    files = set()
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            status = os.fstat(descriptor)
+            files.add((status.st_dev, status.st_ino))
+            if stat.S_ISFIFO(status.st_mode):
+                files |= _find_files_written_by_readers(status)
+    return files
+
+
+def _find_files_written_by_readers(pipe: os.stat_result) -> set[FileId]:
+    """Find the log in ``envbuild certify | tee run.log``. This needs Linux's ``/proc``."""
+    files = set()
+    for descriptors in Path("/proc").glob("[0-9]*/fd"):
+        with suppress(OSError):
+            if not os.path.samestat((descriptors / "0").stat(), pipe):
+                continue
+            for link in descriptors.iterdir():
+                # The mode of the link says whether the file is open for writing.
+                if link.lstat().st_mode & stat.S_IWUSR:
+                    status = link.stat()
+                    files.add((status.st_dev, status.st_ino))
+    return files
