@@ -15,7 +15,7 @@ from envbuild.locking.update.lock_diff import Change, difference
 from envbuild.locking.update.release_range import releases_between
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
-from envbuild.refresh.on_demand import catch_up
+from envbuild.refresh.on_demand import refresh_for_request
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 Verdict = Literal["good", "bad", "skipped"]
@@ -68,7 +68,9 @@ def _runs(places: Sequence[int]) -> list[list[int]]:
 
 def bisect_releases(bench: ReplaySetup, package: str, good: Version, bad: Version) -> BisectReport:
     """``good`` may be the newer one, which finds the release that brought a fix."""
-    catch_up(Request.parse([f"{package}=={max(good, bad)}"]), bench.sources, bench.progress)
+    refresh_for_request(
+        Request.parse([f"{package}=={max(good, bad)}"]), bench.sources, bench.progress
+    )
     bench.progress.step(f"Listing the releases of {package}")
     releases = releases_between(package, bench.lock, min(good, bad), max(good, bad), bench.sources)
     obstacles = dict(releases if good < bad else releases[::-1])

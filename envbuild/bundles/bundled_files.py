@@ -22,8 +22,8 @@ from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
 from envbuild.projects.files.file_selection import (
     Omission,
     ProjectFiles,
-    check_included,
-    project_files,
+    check_included_paths,
+    select_project_files,
 )
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
 from envbuild.util.progress import human_size
@@ -54,7 +54,7 @@ class Choice:
 
     def files_in(self, folder: Path) -> ProjectFiles:
         """List a folder's files that may go in, and record the others."""
-        found = project_files(folder, self.include, project=Path.cwd())
+        found = select_project_files(folder, self.include, project=Path.cwd())
         for name, reason in found.left_out.items():
             path = Path(os.path.abspath(folder / name))
             if path not in self.paths.values():
@@ -156,7 +156,7 @@ class Contents:
 
 def choose(command: Sequence[str], include: Sequence[Path], bundle: Path) -> Choice:
     """The paths to include, and the scripts that the command names."""
-    check_included(include, allow_folders=True)
+    check_included_paths(include, allow_folders=True)
     choice = Choice(include=include)
     for path in include:
         choice.add(path, bundle.resolve())

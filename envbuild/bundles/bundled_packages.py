@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from envbuild.bundles.bundle import CONTEXT, MAX_WHEELS_SIZE
 from envbuild.indexes import urls
-from envbuild.indexes.local_folders import find_wheel
-from envbuild.indexes.python_index import Index
+from envbuild.indexes.local_folders import find_local_wheel
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Lock, Wheel
 from envbuild.util.errors import UnavailableError
@@ -30,15 +30,17 @@ def find_packages_to_bundle(lock: Lock, sources: Sources) -> Packages:
     folders = Sources(find_links=() if sources.no_index else sources.find_links)
     # An index in a folder is a local copy of the main one.
     copies = tuple(filter(urls.local_path, sources.extra_index_urls))
-    main = Index(replace(sources, extra_index_urls=copies, find_links=(), first_index=False))
+    main = PackageIndexes(
+        replace(sources, extra_index_urls=copies, find_links=(), first_index=False)
+    )
     others = (*sources.extra_index_urls, *sources.find_links, *sources.wheel_urls)
     has_remote = not all(map(urls.local_path, others))
 
     def whereabouts(file: Wheel) -> Path | bool:
         """A file to enclose, or else whether anybody can get it."""
-        if path := find_wheel(named, file.name, file.file, file.sha256):
+        if path := find_local_wheel(named, file.name, file.file, file.sha256):
             return path
-        path = find_wheel(folders, file.name, file.file, file.sha256)
+        path = find_local_wheel(folders, file.name, file.file, file.sha256)
         if file.url or sources.no_index or not (path or has_remote) or _offers(main, file):
             return True
         return path or (lock.vendor_variant is not None and file.layer != "packages")
@@ -62,7 +64,7 @@ def _is_local(file: Wheel) -> bool:
     return file.recipe is not None and file.recipe.origin == "local"
 
 
-def _offers(index: Index, file: Wheel) -> bool:
+def _offers(index: PackageIndexes, file: Wheel) -> bool:
     with suppress(UnavailableError):
         listed = index.files(file.name)
         return any(f.name == file.file and f.sha256 in (None, file.sha256) for f in listed)

@@ -28,7 +28,7 @@ from envbuild.engines.engine import Engine, Image
 from envbuild.image.build_image import build
 from envbuild.image.inventory import record_result
 from envbuild.image.render_context import render
-from envbuild.indexes.http import cached
+from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
 from envbuild.model.certificate import Certificate
@@ -37,12 +37,12 @@ from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 from envbuild.projects.files.file_selection import Omission
-from envbuild.projects.files.missing_files import include_hint, missed_files
+from envbuild.projects.files.missing_files import find_missing_files, include_hint
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
 from envbuild.util.output_files import OutputFile
 from envbuild.util.progress import Progress, human_size
-from envbuild.verification.verify_image import Method, verify_each
+from envbuild.verification.verify_image import VerifyOptions, verify_image_for_targets
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def lock_for(
     *,
     upgrade: bool,
     progress: Progress,
-) -> pipeline.Locked:
+) -> pipeline.CachedLock:
     """As for ``make``. But a stack that this machine cannot run may be the very bug."""
     locked = partial(pipeline.locked, upgrade=upgrade, progress=progress)
     try:
@@ -154,7 +154,7 @@ def lock_for(
 
 def capture_bundle(
     drafted: BundleDraft,
-    found: pipeline.Locked,
+    found: pipeline.CachedLock,
     target: Target,
     engine: Engine,
     *,
@@ -166,17 +166,19 @@ def capture_bundle(
     """Build, verify, run and pack. ``notes`` are for the recipient too."""
     lock, contents, scrubber = found.lock, drafted.contents, drafted.scrubber
     for source in lock.sdists:
-        copy = cached(source.file, source.sha256) if source.is_local_copy else None
+        copy = find_cached_download(source.file, source.sha256) if source.is_local_copy else None
         if copy and tarfile.is_tarfile(copy):
             files.refuse_own_secrets(source.name, copy, scrubber)
     context = render(lock)
     image = build(context, engine, found.sources, progress=progress)
-    [certificate] = verify_each(image, engine, [target], Method(drafted.grants.selection), progress)
+    [certificate] = verify_image_for_targets(
+        image, engine, [target], VerifyOptions(drafted.grants.selection), progress
+    )
     record_result(image, found.path.stem, certificate.status, certificate.level, ())
     sandbox = prepare(engine, image, contents.files, contents.executable, drafted.grants, progress)
     result, output = sandbox.run(drafted.call, progress)
     left_out = {**drafted.omitted, **left_out_of_packages}
-    missed = missed_files(output, left_out) if result.exit_code else {}
+    missed = find_missing_files(output, left_out) if result.exit_code else {}
     output = scrubber.output(output)
     record = Record(
         schema=SCHEMA,

@@ -15,7 +15,7 @@ from envbuild.bundles.record import CommandResult, RecordedCommand
 from envbuild.bundles.run_conditions import Difference, differences, setting_of
 from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, prepare
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose_text
+from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose
 from envbuild.engines.engine import Engine, Image
 from envbuild.engines.resource_limits import Cap, Limits
 from envbuild.image.untrusted_build import UnapprovedUrlError, build_sealed
@@ -26,7 +26,7 @@ from envbuild.model.lock import Lock
 from envbuild.model.request import Request, check_image_name
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
-from envbuild.refresh.on_demand import catch_up
+from envbuild.refresh.on_demand import refresh_for_request
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
@@ -47,7 +47,7 @@ class ReplaySetup:
     progress: Progress
 
     def changed(self, changes: Sequence[str]) -> Lock:
-        catch_up(Request.parse(changes), self.sources, self.progress)
+        refresh_for_request(Request.parse(changes), self.sources, self.progress)
         return relock(self.lock, changes, self.target, self.sources, self.progress)
 
     def built(self, lock: Lock) -> Image:
@@ -152,7 +152,7 @@ def replay_command(bench: ReplaySetup, changes: Sequence[str], *, own_image: boo
             *map(_left_out_by_sender, bundle.record.missed),
             *[f"The sender allowed {limit:g} s, so it may only have been cut off."] * hasty,
         ),
-        diagnosis=diagnose_text(output, bench.target, lock.stack) if failed_by_itself else None,
+        diagnosis=diagnose(output, bench.target, lock.stack) if failed_by_itself else None,
         limits=bench.grants.limits,
         limits_hit=tuple(run.caps_hit),
         inconclusive=inconclusive,

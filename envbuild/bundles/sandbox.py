@@ -25,7 +25,7 @@ from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
-from envbuild.verification.runtime import InImage
+from envbuild.verification.runtime import ImageRuntime
 
 KEPT = Tail(lines=5000, size=256_000)
 
@@ -130,7 +130,7 @@ def prepare(
     progress: Progress,
 ) -> Sandbox:
     _require_caps(engine, image, grants.limits)
-    place, selection = InImage(engine, image), grants.selection
+    place, selection = ImageRuntime(engine, image), grants.selection
     machines = [] if selection.is_none else place.machines(selection)
     access = place.access(selection, machines) if machines else None
     gpus = access.request if access else None
@@ -139,7 +139,9 @@ def prepare(
     # Files are copied in through the mounts, where they would overwrite the user's own.
     mounts = grants.mount_points
     if hidden := {n for n in files for m in mounts if PurePosixPath(WORK, n).is_relative_to(m)}:
-        progress.note(f"-v hides {format_count(len(hidden), 'included file')}, such as {min(hidden)}.")
+        progress.note(
+            f"-v hides {format_count(len(hidden), 'included file')}, such as {min(hidden)}."
+        )
         files = {name: content for name, content in files.items() if name not in hidden}
     owner = _user(engine, grants, gpus)
     folder = partial(_add_working_folder, files, set(executable), owner)

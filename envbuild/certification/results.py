@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from envbuild.certification.cell import Cell
 from envbuild.model.lock import Lock, read_lock
-from envbuild.projects.files.file_selection import PLAN, REPORTS, RESULTS
+from envbuild.projects.files.file_selection import PLAN_FILE, REPORT_FILES, RESULT_ENTRIES
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full
 from envbuild.util.output_files import MANIFEST, OutputFolder
@@ -54,9 +54,9 @@ class ResultsFolder:
     def check_writable(self) -> None:
         """Raise ``BadInputError`` if writing results would overwrite a file of the user's."""
         self._output.check(self._find_earlier_reports())
-        if self._output.force or (self.folder / PLAN).exists():
+        if self._output.force or (self.folder / PLAN_FILE).exists():
             return
-        for name in sorted(RESULTS - {MANIFEST}):
+        for name in sorted(RESULT_ENTRIES - {MANIFEST}):
             if os.path.lexists(self.folder / name):
                 raise BadInputError(
                     f"{self.folder / name} exists, and envbuild did not write it.",
@@ -69,7 +69,7 @@ class ResultsFolder:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             # The plan is written first, because it marks the folder as envbuild's.
-            _write_document(self.folder / PLAN, _PlanFile(SCHEMA, cells))
+            _write_document(self.folder / PLAN_FILE, _PlanFile(SCHEMA, cells))
             for name in ("cells", "locks"):
                 (self.folder / name).mkdir(exist_ok=True)
         except OSError as error:
@@ -109,7 +109,7 @@ class ResultsFolder:
 
     def read_plan(self) -> Sequence[Cell]:
         """Return the cells as they were planned, without results."""
-        return _read_document(self.folder / PLAN, _PlanFile).cells
+        return _read_document(self.folder / PLAN_FILE, _PlanFile).cells
 
     def read_lock(self, name: str) -> Lock | None:
         """Return the lock at a relative path, or None if this copy of the results lacks it."""
@@ -121,8 +121,8 @@ class ResultsFolder:
 
         Release 0.1.0 wrote no manifest, so its reports are recognised by their titles.
         """
-        reports: dict[str, Path | None] = dict.fromkeys(REPORTS.values())
-        if (self.folder / PLAN).exists() and not (self.folder / MANIFEST).exists():
+        reports: dict[str, Path | None] = dict.fromkeys(REPORT_FILES.values())
+        if (self.folder / PLAN_FILE).exists() and not (self.folder / MANIFEST).exists():
             for name in reports:
                 path = self.folder / name
                 if path.is_file() and _REPORT_TITLE.search(path.read_bytes()[:2000]):

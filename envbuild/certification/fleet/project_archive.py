@@ -9,7 +9,7 @@ from msgspec import structs
 from envbuild.certification.run.build_job import BuildJob
 from envbuild.indexes import local_folders, urls
 from envbuild.indexes.settings import Sources
-from envbuild.projects.files.file_selection import MAX_SENT, write_project_archive
+from envbuild.projects.files.file_selection import MAX_ARCHIVE_SIZE, write_project_archive
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
 
@@ -18,10 +18,10 @@ def write_fleet_archive(jobs: Sequence[BuildJob], path: Path) -> None:
     """Write one tar file with the files for all jobs of a run."""
     wheels = {wheel for job in jobs for wheel in _find_local_wheels(job)}
     size = sum(wheel.stat().st_size for wheel in wheels)
-    if size > MAX_SENT:
+    if size > MAX_ARCHIVE_SIZE:
         raise BadInputError(
             f"The workers need {human_size(size)} of local wheels, and the limit is "
-            f"{human_size(MAX_SENT)}.",
+            f"{human_size(MAX_ARCHIVE_SIZE)}.",
             "Serve them from an index that the workers can reach.",
         )
     # All jobs of a run have the same project.
@@ -80,7 +80,7 @@ def _find_local_wheels(job: BuildJob) -> list[Path]:
     )
     paths = []
     for package in job.lock.places.values():
-        path = local_folders.find_wheel(named, package.name, package.file, package.sha256)
+        path = local_folders.find_local_wheel(named, package.name, package.file, package.sha256)
         if path:
             paths.append(path)
     return paths

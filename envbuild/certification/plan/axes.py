@@ -20,7 +20,7 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_series, series
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.request import Request, parse_requirement
-from envbuild.projects.project_file import at_key
+from envbuild.projects.project_file import prefix_errors
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 
@@ -209,7 +209,7 @@ class BuildMatrix:
                         f"matrix.exclude: {quoted(written_key)} is not an axis of [matrix].",
                         did_you_mean(key, names) if names else None,
                     )
-                with at_key(f"matrix.exclude.{key}"):
+                with prefix_errors(f"matrix.exclude.{key}"):
                     text = _parse_value(self.axes[position].name, value).text
                     if text not in axis_texts[position]:
                         raise BadInputError(
@@ -269,7 +269,7 @@ def _as_value_list(key: str, entry: object) -> list[object]:
 def _parse_axis(key: str, written_values: Sequence[object], matrix: Matrix) -> Axis:
     if len(written_values) > MAX_CELLS:
         raise too_many_cells_error(f"at least {len(written_values):,}")
-    with at_key(f"matrix.{key}"):
+    with prefix_errors(f"matrix.{key}"):
         values = tuple(dict.fromkeys(_parse_value(key, value) for value in written_values))
     intended = _find_intended_key(key, {series(value.text) for value in values}, matrix)
     if intended:

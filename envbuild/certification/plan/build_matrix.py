@@ -28,7 +28,7 @@ from envbuild.matrix.versions import version
 from envbuild.model.certificate import Level
 from envbuild.model.request import Request
 from envbuild.model.target import Machine, Target
-from envbuild.projects.project_file import Project, at_key
+from envbuild.projects.project_file import Project, prefix_errors
 from envbuild.util.errors import BadInputError
 
 _MAX_ID_LENGTH = 64
@@ -96,7 +96,7 @@ def create_plan(
     cells: list[Cell] = []
     groups: list[ImageGroup] = []
     runnable_values: set[AxisValue] = set()
-    with at_key(project.path):
+    with prefix_errors(project.path):
         build_matrix = parse_build_matrix(project, matrix)
         if not (build_matrix.axes or project.checks) and project.request == Request():
             raise BadInputError("It names nothing to certify.", "Add requires, or a [matrix].")

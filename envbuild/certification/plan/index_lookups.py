@@ -8,10 +8,10 @@ from envbuild.certification.plan.axes import AXIS_HINT
 from envbuild.certification.plan.build_matrix import parse_build_matrix
 from envbuild.compatibility.broken_rules import beyond_matrix
 from envbuild.compatibility.requested_frameworks import owner, wants_of
-from envbuild.indexes.python_index import Index
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.locking.lock_cache import with_direct_wheels
 from envbuild.pipeline import Session
-from envbuild.projects.project_file import Project, at_key
+from envbuild.projects.project_file import Project, prefix_errors
 from envbuild.util.errors import BadInputError, UnavailableError
 
 
@@ -22,10 +22,10 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
     is added to it.
     """
     matrix = session.matrix
-    with at_key(project.path):
+    with prefix_errors(project.path):
         build_matrix = parse_build_matrix(project, matrix)
         combinations = list(build_matrix.iter_combinations(project.request))
-        index = Index(with_direct_wheels(session.indexes, combinations[0].request))
+        index = PackageIndexes(with_direct_wheels(session.indexes, combinations[0].request))
         for axis in build_matrix.axes:
             if not axis.is_package or owner(axis.name):
                 continue
@@ -49,6 +49,4 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
 def look_up(project: Project, _: object, sources, progress) -> None:  # type: ignore  # ALIAS
     from envbuild.matrix.tables import load_matrix
 
-    check_axes_against_indexes(
-        project, Session(load_matrix(), sources, None, progress)
-    )
+    check_axes_against_indexes(project, Session(load_matrix(), sources, None, progress))

@@ -13,7 +13,7 @@ from envbuild.certification.reports.conflicts import find_conflicts
 from envbuild.certification.reports.outcome import rank_level
 from envbuild.certification.reports.safe_text import format_count, keep_start
 from envbuild.certification.results import ResultsFolder
-from envbuild.projects.files.file_selection import PLAN
+from envbuild.projects.files.file_selection import PLAN_FILE
 from envbuild.util.errors import BadInputError
 
 _MAX_SEARCH_DEPTH = 4
@@ -86,14 +86,16 @@ def _find_results_folders(roots: Sequence[Path], excluded: Sequence[Path]) -> li
             message = f"Cannot read {error.filename}: {error.strerror}."
             raise BadInputError(message, _FOLDER_HINT) from error
         if not folders:
-            raise BadInputError(f"There are no results in {root}: it has no {PLAN}.", _FOLDER_HINT)
+            raise BadInputError(
+                f"There are no results in {root}: it has no {PLAN_FILE}.", _FOLDER_HINT
+            )
         for folder in folders:
             unique_folders[folder.resolve()] = folder
     return [ResultsFolder(folder) for folder in unique_folders.values()]
 
 
 def _search_for_plans(folder: Path, excluded: Collection[Path], depth: int) -> Iterator[Path]:
-    if (folder / PLAN).exists():
+    if (folder / PLAN_FILE).exists():
         yield folder
     elif depth:
         for path in sorted(folder.iterdir()):

@@ -1,3 +1,3 @@
-from envbuild.certification.reports.merge_results import read_merged_results  # ALIAS  # noqa
+from envbuild.certification.reports.merge_results import read_merged_results  # ALIAS
 
 read_runs = read_merged_results  # ALIAS

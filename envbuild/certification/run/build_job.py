@@ -18,7 +18,7 @@ from envbuild.engines.engine import Engine
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Lock
 from envbuild.model.target import Machine
-from envbuild.projects.project_file import OwnCheck
+from envbuild.projects.project_file import ProjectCheck
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
 
@@ -55,7 +55,7 @@ class BuildJob(Struct, frozen=True):
     settings: CellSettings
     lock: Lock | None
     """None if ``settings.image`` names an existing image."""
-    checks: tuple[OwnCheck, ...]
+    checks: tuple[ProjectCheck, ...]
     project_folder: str
     indexes: JobIndexes
     reuse: bool = True

@@ -17,7 +17,7 @@ from envbuild.nvidia.host.local_machine import local_gpus, local_machines
 from envbuild.nvidia.host.smi_query import query_gpus, query_machines
 from envbuild.pipeline import Session
 from envbuild.util import home
-from envbuild.verification.gpu_choice import same_model
+from envbuild.verification.gpu_choice import is_same_gpu_model
 
 _POLL_SECONDS = 0.2
 
@@ -52,7 +52,7 @@ def find_gpu_slots(session: Session, selection: Selection) -> list[GpuSlot]:
 @lru_cache(maxsize=4096)  # A fleet asks for each waiting cell and each GPU, twice a second.
 def gpu_matches_target(gpu: Machine, target: Machine | None, matrix: Matrix) -> bool:
     """Return whether a cell may run on a GPU: only its target's model and driver prove anything."""
-    return target is None or same_model(target, gpu)
+    return target is None or is_same_gpu_model(target, gpu)
 
 
 @contextmanager

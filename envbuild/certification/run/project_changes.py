@@ -21,10 +21,10 @@ from envbuild.certification.run.own_output import find_own_output_files
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.projects.files.file_selection import (
     MAX_FILES,
-    SEEN,
+    SEEN_FILE,
     is_environment,
     list_entries,
-    project_files,
+    select_project_files,
 )
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
@@ -74,11 +74,11 @@ class ProjectSnapshot:
     def __init__(self, project_file: Path, results_folder: Path) -> None:
         self._folder = project_file.parent
         self._project_file_name = project_file.name
-        self._seen_path = results_folder / SEEN
+        self._seen_path = results_folder / SEEN_FILE
         folder_key = _hash_text(str(self._folder.resolve()))
         self._byproducts_path = home.data_dir("byproducts") / folder_key
         self._byproducts = self._read_byproducts()
-        listing = project_files(self._folder)
+        listing = select_project_files(self._folder)
         self._tracked = listing.tracked
         self._not_ignored = {
             name: status
@@ -98,7 +98,9 @@ class ProjectSnapshot:
         self._inputs = {_hash_text(name): value for name, value in self._fingerprints.items()}
 
         # A random digest matches no stored result.
-        self.folder_digest = _hash_files(self._inputs) if self.is_complete else uuid.uuid4().hex[:16]
+        self.folder_digest = (
+            _hash_files(self._inputs) if self.is_complete else uuid.uuid4().hex[:16]
+        )
         self.revision_digest = self._hash_revision(stamps.keys() & listing.files.keys())
         self.changed_file = self._find_changed_file(last_run) if last_heartbeat else None
 

@@ -27,7 +27,7 @@ from envbuild.pipeline import Session
 from envbuild.projects.files.missing_files import missing_file_hint
 from envbuild.projects.project_file import Project
 from envbuild.util.errors import quoted
-from envbuild.verification.certificate_cache import judges_digest
+from envbuild.verification.certificate_cache import verifier_digest
 from envbuild.verification.ignored_files import (
     find_left_out,
     note_left_out,
@@ -48,11 +48,12 @@ class PlanRunOptions:
     """Pull the image that ``--image`` names."""
 
 
-def record_plan(plan: Plan, results: ResultsFolder) -> ProjectSnapshot | None:
+def record_plan(plan: Plan, results: ResultsFolder, *old: ResultsFolder) -> ProjectSnapshot | None:
     """Write a plan to the results folder, and return a snapshot of the project if it has checks.
 
     The planned cells get the snapshot's digests, so a result for other files is never reported.
     """
+    results = old[0] if old else results  # ALIAS
     project = plan.project
     snapshot = ProjectSnapshot(project.path, results.folder) if project.checks else None
     results.write_plan([_with_file_digests(cell, snapshot) for cell in plan.cells])
@@ -106,7 +107,7 @@ class PlanRunner:
     def _create_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> list[BuildJob]:
         """Return a job for each image that has cells to run, with similar images side by side."""
         gpus = self._executor.list_gpus()
-        rules_digest = judges_digest().encode()
+        rules_digest = verifier_digest().encode()
         jobs: dict[str | None, BuildJob] = {}
         layers: dict[str | None, list[str]] = {}
         for job in self._lock_jobs(plan, snapshot):
@@ -265,3 +266,9 @@ def _format_rebuild_command(lock_path: str, target: Machine | None) -> str:
     if target and target.driver:
         words += ["--driver", target.driver]
     return shlex.join(words)
+
+
+def Run(_project, _terms, places, crew, results, watcher, **how):  # type: ignore  # ALIAS
+    runner = PlanRunner(crew, results, watcher, PlanRunOptions(places, **how))
+    runner.carry_out = runner.run  # type: ignore
+    return runner

@@ -3,10 +3,9 @@ import pytest
 from envbuild.certification.cell import Cell
 from envbuild.certification.fleet.protocol import (
     TlsFiles,
-    declare,
-    declared_gpus,
     parse_scheduler_link,
 )
+from envbuild.certification.fleet.resources import declare_resources, parse_gpu_resources
 from envbuild.certification.fleet.routing import WorkerInfo, split_into_batches
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
@@ -30,7 +29,8 @@ def routed(*targets):
         for n, target in enumerate(targets)
     ]
     return {
-        "".join(c.id for c in batch.cells): set(batch.workers) for batch in split_into_batches(cells, WORKERS, load_matrix())
+        "".join(c.id for c in batch.cells): set(batch.workers)
+        for batch in split_into_batches(cells, WORKERS, load_matrix())
     }
 
 

@@ -6,15 +6,20 @@ import pytest
 
 from envbuild.certification.plan.build_matrix import CellSettings, create_plan
 from envbuild.compatibility.resolver import resolve
-from envbuild.model.target import Target
 from envbuild.matrix.tables import load_matrix
+from envbuild.model.target import Target
 from envbuild.projects.project_file import read_project
 
 ROOT = Path(__file__).parents[4]
 
 
 def groups(vendor=False):
-    return create_plan(read_project(Path("envbuild.toml")), CellSettings(), vendor_allowed=vendor, matrix=load_matrix()).groups
+    return create_plan(
+        read_project(Path("envbuild.toml")),
+        CellSettings(),
+        vendor_allowed=vendor,
+        matrix=load_matrix(),
+    ).groups
 
 
 def test_the_example_has_six_images_and_no_cell_on_pascal(cli):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from envbuild.certification.reports.formats import render_report
-from tests.support.cells import one_of_each, cell_with_text
+from tests.support.cells import cell_with_text, one_of_each
 from tests.support.daemons import need
 
 # Looked up before each test's PATH is emptied.

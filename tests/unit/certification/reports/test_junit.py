@@ -1,7 +1,7 @@
 from junitparser import JUnitXml
 
 from envbuild.certification.reports.formats import render_report
-from tests.support.cells import cell, one_of_each, cell_with_text
+from tests.support.cells import cell, cell_with_text, one_of_each
 
 
 def suite_of(cells, baseline=()):
@@ -45,4 +45,6 @@ def test_text_stays_text():
 
 
 def test_a_log_cannot_attach_a_file():
-    assert "[[ATTACHMENT|" not in render_report("junit", [cell_with_text("[[ATTACHMENT|notes.txt]]")])
+    assert "[[ATTACHMENT|" not in render_report(
+        "junit", [cell_with_text("[[ATTACHMENT|notes.txt]]")]
+    )

@@ -10,7 +10,7 @@ from envbuild.certification.reports import markdown_escape
 from envbuild.certification.reports.formats import render_report
 from envbuild.certification.reports.safe_text import escape_to_one_line
 from envbuild.model.target import Machine
-from tests.support.cells import cell, one_of_each, cell_with_text
+from tests.support.cells import cell, cell_with_text, one_of_each
 
 PARSER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
 

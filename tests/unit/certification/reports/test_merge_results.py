@@ -7,7 +7,7 @@ from envbuild.certification.reports.baseline import compare_with_baseline
 from envbuild.certification.reports.cell_text import list_facts, list_remarks
 from envbuild.certification.reports.grid import lay_out_grid
 from envbuild.certification.reports.merge_results import merge_runs
-from envbuild.certification.reports.summary import format_tally, judge_run, format_baseline_changes
+from envbuild.certification.reports.summary import format_baseline_changes, format_tally, judge_run
 from envbuild.model.certificate import Evidence
 from envbuild.model.stack import Stack
 from tests.support.cells import A100, LEVELS, T4, cell, certificate, one_of_each
@@ -54,7 +54,10 @@ def test_changes_since_a_baseline(before, now, said):
 
 
 def test_a_cell_is_new_only_beside_a_baseline():
-    assert (compare_with_baseline([cell()], []), format_baseline_changes([cell()], [])) == ({}, None)
+    assert (compare_with_baseline([cell()], []), format_baseline_changes([cell()], [])) == (
+        {},
+        None,
+    )
     assert format_baseline_changes([cell()], [cell(row="jax")]) == (
         "Since the baseline: nothing newly broken, 1 new, 1 no longer planned"
     )

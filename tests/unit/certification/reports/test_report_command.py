@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.certification.reports.formats import render_report
-from envbuild.projects.files.file_selection import PLAN
+from envbuild.projects.files.file_selection import PLAN_FILE
 from tests.support.cells import cell, one_of_each, write_results
 
 
@@ -73,12 +73,12 @@ def test_different_plans_are_noted(cli):
     [
         (["good", "absent"], "Cannot read absent"),
         (["good", "empty"], "no results in empty"),
-        ([f"good/{PLAN}"], "Not a directory"),
+        ([f"good/{PLAN_FILE}"], "Not a directory"),
         (["damaged"], f"damaged/cells/{cell().id}.json is not a valid result"),
         (["good", "--baseline", "absent"], "Cannot read absent"),
         (["good", "--format", "pdf"], "junit"),
         (["good", "-o", "empty"], "Cannot write empty: it is a folder"),
-        (["good", "-o", f"good/{PLAN}/r.md"], "Not a directory"),
+        (["good", "-o", f"good/{PLAN_FILE}/r.md"], "Not a directory"),
     ],
 )
 def test_bad_input_is_named(cli, arguments, said):

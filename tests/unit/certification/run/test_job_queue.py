@@ -3,8 +3,8 @@ from msgspec import structs
 
 from envbuild.certification.run.build_job import BuildJob, JobIndexes
 from envbuild.certification.run.job_queue import EngineLayers, JobQueue
-from envbuild.matrix.tables import load_matrix
 from envbuild.image.render_context import render
+from envbuild.matrix.tables import load_matrix
 
 
 @pytest.fixture
@@ -23,7 +23,9 @@ def locks(sample_lock):
 
 
 def queue_of(locks, emit=print):
-    return JobQueue([BuildJob((), None, lock, (), "", JobIndexes()) for lock in locks], emit, load_matrix())
+    return JobQueue(
+        [BuildJob((), None, lock, (), "", JobIndexes()) for lock in locks], emit, load_matrix()
+    )
 
 
 def test_a_job_that_must_wait_is_passed_over(locks):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.files.file_selection import REPORTS
+from envbuild.projects.files.file_selection import REPORT_FILES
 
 # The one cell is incompatible, so the run needs no engine and ends with exit code 1.
 PROJECT = '[matrix]\ntorch = ["2.7.1"]\n[[targets]]\ngpu = "K80"\n'
@@ -17,7 +17,7 @@ def certify(cli):
     return lambda *flags: cli("certify", "-o", "out", *flags)
 
 
-@pytest.mark.parametrize("name", REPORTS.values())
+@pytest.mark.parametrize("name", REPORT_FILES.values())
 def test_an_edited_report_is_kept_until_forced(certify, name):
     report = Path("out", name)
     edited = report.read_text() + "My notes"

@@ -91,7 +91,9 @@ def test_what_git_ignores_is_a_change_but_is_not_sent(monkeypatch):
     write("data/large")
     write("bin/key.secret")
     assert run() != before
-    with tarfile.open(fileobj=io.BytesIO(file_selection.pack(Path(), "work"))) as archive:
+    with tarfile.open(
+        fileobj=io.BytesIO(file_selection.pack_project_files(Path(), "work"))
+    ) as archive:
         assert archive.getnames() == [
             "work",
             "work/.gitignore",
@@ -104,6 +106,6 @@ def test_what_git_ignores_is_a_change_but_is_not_sent(monkeypatch):
 
 def test_a_folder_too_large_to_send_is_refused():
     with open("sparse", "wb") as file:
-        file.truncate(file_selection.MAX_SENT + 1)
+        file.truncate(file_selection.MAX_ARCHIVE_SIZE + 1)
     with pytest.raises(BadInputError, match="over the limit of 256 MB"):
-        file_selection.pack(Path(), "work")
+        file_selection.pack_project_files(Path(), "work")

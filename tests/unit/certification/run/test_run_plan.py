@@ -10,11 +10,11 @@ from msgspec import structs
 from envbuild.certification.plan.build_matrix import CellSettings, create_plan
 from envbuild.certification.plan.shards import match_cell_ids, restrict_plan
 from envbuild.certification.results import ResultsFolder
-from envbuild.certification.run.build_job import JobIndexes, ResultEvent, RunProgress, mark_error
+from envbuild.certification.run.build_job import ResultEvent, RunProgress, mark_error
 from envbuild.certification.run.run_plan import PlanRunner, PlanRunOptions
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.certificate import Level
 from envbuild.model.target import Machine
-from envbuild.matrix.tables import load_matrix
 from envbuild.projects.project_file import read_project
 from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.daemons import free_port
@@ -118,7 +118,10 @@ def test_a_result_for_other_files_is_not_reported(run_plan):
     run_plan(CHECKED)
     Path("test_a.py").write_text("new")
     run_plan(CHECKED, part="*-t4")
-    assert [cell.status for cell in ResultsFolder(Path("out")).read_cells()] == ["passed", "planned"]
+    assert [cell.status for cell in ResultsFolder(Path("out")).read_cells()] == [
+        "passed",
+        "planned",
+    ]
 
 
 def test_a_pass_is_not_kept_for_files_that_were_edited_during_its_run(run_plan):
@@ -174,7 +177,9 @@ def test_a_combination_that_cannot_be_locked_is_an_error_with_the_way_out(run_pl
 def test_a_log_is_kept_with_its_odd_characters(run_plan):
     run_plan()
     results = ResultsFolder(Path("out"))
-    results.write_cell(mark_error(results.read_cells()[0], "no caf\udce9", log="a\u200bb\u00a0\x00\r"))
+    results.write_cell(
+        mark_error(results.read_cells()[0], "no caf\udce9", log="a\u200bb\u00a0\x00\r")
+    )
     assert results.read_cells()[0].log == "a\u200bb\u00a0\x00\r\nno caf\\udce9"
 
 

@@ -12,7 +12,7 @@ from msgspec import structs
 from envbuild.certification.plan.build_matrix import CellSettings, create_plan
 from envbuild.certification.plan.shards import match_cell_ids, restrict_plan
 from envbuild.certification.results import ResultsFolder
-from envbuild.certification.run.build_job import JobIndexes, ResultEvent, RunProgress
+from envbuild.certification.run.build_job import ResultEvent, RunProgress
 from envbuild.certification.run.run_plan import PlanRunner, PlanRunOptions
 from envbuild.matrix.tables import load_matrix
 from envbuild.projects.project_file import read_project
@@ -54,7 +54,9 @@ def certify(shelf, blank_machine):
         settings = CellSettings(image=None if project.matrix else IMAGE)
         plan = create_plan(project, settings, vendor_allowed=False, matrix=load_matrix())
         results = ResultsFolder(blank_machine / "results" / output)
-        runner = PlanRunner(PassingExecutor(), results, RunProgress(), PlanRunOptions(**options), load_matrix())
+        runner = PlanRunner(
+            PassingExecutor(), results, RunProgress(), PlanRunOptions(**options), load_matrix()
+        )
         cells = runner.run(plan, restrict_plan(plan, match_cell_ids(plan, [pattern])))
         assert {cell.status for cell in cells} == {"passed"}
         return sum(not cell.resumed for cell in cells)
