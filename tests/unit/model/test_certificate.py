@@ -23,7 +23,7 @@ def test_format_1_is_read_whole(sample):
 
 
 def test_the_published_schema_is_current():
-    assert certificate_schema.PATH.read_text() == certificate_schema.text(), (
+    assert certificate_schema.PATH.read_text() == certificate_schema.render_schema(), (
         "run python scripts/certificate_schema.py"
     )
 
