@@ -26,7 +26,7 @@ def explain_missing_build(query: StackQuery) -> str:
         if find_best_build(requested, query.matrix) is None:
             message = _explain_unsatisfied_requirements(requested, query.matrix)
             if may_be_newer_than_matrix(requested):
-                message += " `envbuild refresh` learns newer releases from the index."
+                message += " `envbuild refresh` adds newer releases from the index."
             return message
 
     # Drop one option after another. The one whose removal lets a stack through is at fault.

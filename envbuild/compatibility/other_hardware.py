@@ -19,7 +19,7 @@ _NVIDIA_ONLY = "which is other hardware: envbuild builds images only for NVIDIA 
 
 def refuse_other_hardware(requirement: Requirement, *, is_framework: bool, matrix: Matrix) -> None:
     """Raise if a requirement asks for other hardware by its name, an extra or a local version."""
-    name = "a source" if requirement.name.startswith(UNNAMED_PREFIX) else requirement.name
+    name = "a source package" if requirement.name.startswith(UNNAMED_PREFIX) else requirement.name
     for row in matrix.other_hardware:
         if matches_patterns(requirement.name, row.packages):
             hint = f"For CUDA, remove it, or add {_flag_to_remove(name)}"

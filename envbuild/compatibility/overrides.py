@@ -150,10 +150,10 @@ def describe_override_effects(request: Request, matrix: Matrix) -> list[str]:
     frameworks = " and ".join(framework.name for framework in overrides.frameworks)
     if unpinned:
         names = ", ".join(sorted(unpinned))
-        notes.append(f"These move with the override of {frameworks}, whatever their pins: {names}.")
+        notes.append(f"The override of {frameworks} also unpins these packages: {names}.")
     if dropped:
         notes.append(
-            f"The overridden {frameworks} brings what it needs, so these pins are left out: "
+            f"The overridden {frameworks} has its own dependencies, so these pins are removed: "
             f"{', '.join(sorted(dropped))}."
         )
     for requirement in map(Requirement, request.requirements):
@@ -162,7 +162,7 @@ def describe_override_effects(request: Request, matrix: Matrix) -> list[str]:
             notes.append(f"The override of {requirement.name} also replaces its extra {extras}.")
     unhashed = sorted({name for name, _ in request.hashes if overrides.affects_package(name)})
     if unhashed:
-        notes.append(f"An override sets aside the hashes given for {', '.join(unhashed)}.")
+        notes.append(f"Because of an override, the hashes of {', '.join(unhashed)} are ignored.")
     return notes
 
 

@@ -206,8 +206,8 @@ def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -
             )
     if not best.parts and request.requirements:
         warnings.append(
-            "No framework was named, so nothing is fitted to a GPU. If a package depends on one, "
-            "`make` fits it; name it to see that stack here."
+            "No framework was named, so no GPU build is chosen. If a package depends on a "
+            "framework, `make` chooses its build. Name the framework to see that stack here."
         )
     if not best.parts and (request.cuda or request.cudnn):
         warnings.append("--cuda and --cudnn choose a framework's build, and none was asked for.")
@@ -220,7 +220,7 @@ def _describe_deviations(
     request: Request, frameworks: Sequence[RequestedFramework], matrix: Matrix
 ) -> list[str]:
     warnings = [
-        f"{name} goes in as a plain package: it is not fitted to the GPU, nor tested on it."
+        f"{name} goes in as a plain package: it is not matched to the GPU or tested on it."
         for name in find_unsupported_frameworks(request, matrix)
     ]
     warnings += describe_override_effects(request, matrix)
@@ -262,7 +262,7 @@ def _explain_needed_base(candidate: Candidate) -> str:
         if candidate.cuda and lacks_nccl(candidate.parts, candidate.cuda):
             libraries += " and NCCL"
         missing = f"{libraries}, which {missing} needs"
-    return f"No source offers {missing}. Building it takes --base IMAGE, with your own copy inside."
+    return f"No index has {missing}. To build it, pass --base with an image that has your own copy."
 
 
 Fitting = StackFinder  # ALIAS

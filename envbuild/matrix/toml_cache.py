@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import cache_dir
 
 _CHECKSUM_SIZE = hashlib.sha256().digest_size
 
@@ -22,7 +23,7 @@ def parse_toml_cached(path: Path) -> dict[str, Any]:
     toml = path.read_bytes()
     entry_name = f"{path.parent.name}-{path.stem}"
     with suppress(OSError, UnavailableError):
-        entry = (home.cache_dir("matrix") / entry_name).read_bytes()
+        entry = (cache_dir("matrix") / entry_name).read_bytes()
         checksum, json = entry[:_CHECKSUM_SIZE], entry[_CHECKSUM_SIZE:]
         if checksum == _compute_checksum(toml, json):
             return dict(msgspec.json.decode(json))
@@ -30,7 +31,7 @@ def parse_toml_cached(path: Path) -> dict[str, Any]:
     json = msgspec.json.encode(_parse_toml(toml, path))
     with suppress(OSError, UnavailableError):
         entry = _compute_checksum(toml, json) + json
-        home.write_atomic(home.cache_dir("matrix") / entry_name, entry)
+        write_atomic(cache_dir("matrix") / entry_name, entry)
     # Decoding the JSON gives the same types as a cache hit does, such as strings for dates.
     return dict(msgspec.json.decode(json))
 

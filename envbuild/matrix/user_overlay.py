@@ -14,8 +14,8 @@ from packaging.specifiers import SpecifierSet
 
 from envbuild.matrix.schema import Build, CudnnRelease, Release
 from envbuild.matrix.versions import parse_version
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.paths import cache_dir
 
 
 class CompanionPairing(Struct, frozen=True, forbid_unknown_fields=True):
@@ -47,7 +47,7 @@ EMPTY_OVERLAY = Overlay(1)
 
 def overlay_path() -> Path:
     """Return the path of the user's overlay file, which may not exist."""
-    return home.cache_dir() / "matrix-overlay.json"
+    return cache_dir() / "matrix-overlay.json"
 
 
 def read_overlay() -> Overlay:

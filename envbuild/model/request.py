@@ -185,7 +185,7 @@ def _parse_build_variables(assignments: Iterable[str]) -> tuple[tuple[str, str],
         name, equals, value = assignment.partition("=")
         if not (equals and re.match(VARIABLE_NAME, name) and re.match(VARIABLE_VALUE, value)):
             raise BadInputError(
-                f"--build-env takes NAME=VALUE on one short line, and {quoted(name)} is not that.",
+                f"--build-env {quoted(name)} is invalid: it takes NAME=VALUE on one short line.",
                 "Write it like --build-env MAX_JOBS=4",
             )
         # A short value, as in USE_AUTH=false, is a setting and not a secret.
@@ -194,7 +194,7 @@ def _parse_build_variables(assignments: Iterable[str]) -> tuple[tuple[str, str],
         if is_secret or has_url_login:
             raise BadInputError(
                 f"{name} looks like a secret, and the lock would store it in plain text.",
-                "Building from source gets no secret. Build a wheel yourself, and give its path.",
+                "A source build gets no secrets. Build a wheel yourself, and give its path.",
             )
         variables[name] = value
     return tuple(sorted(variables.items()))

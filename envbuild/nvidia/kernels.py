@@ -56,7 +56,7 @@ def explain_missing_kernels(kernels: Iterable[str], capability: str) -> str:
     """Return a phrase, such as "it starts at sm_70", on why no target suits a GPU."""
     names = sorted(kernels, key=lambda name: parse_kernel(name).capability)
     if not names:
-        return "it holds none at all"
+        return "it has no kernels at all"
     gpu = parse_version(capability).release
     if gpu < parse_kernel(names[0]).capability:
         return f"it starts at {names[0]}"

@@ -1,1 +1,1 @@
-"""Helpers that know nothing about GPUs or packages: errors, processes, progress and files."""
+"""Helpers that know nothing about GPUs or images: errors, processes, progress and files."""

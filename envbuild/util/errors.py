@@ -1,12 +1,14 @@
-"""The errors that users see. Each carries its exit code and is caught once, in the CLI."""
+"""The errors that users see. Each has an exit code, and only the CLI catches and prints them."""
 
 import difflib
 import errno
 from collections.abc import Iterable
 
+_MAX_QUOTED_LENGTH = 120
+
 
 class EnvbuildError(Exception):
-    """The answer is no. ``hint`` says what to do about it."""
+    """The base class of envbuild's errors. ``hint`` tells the user what to do about one."""
 
     exit_code = 1
 
@@ -17,28 +19,33 @@ class EnvbuildError(Exception):
 
 
 class BadInputError(EnvbuildError):
-    """The request, or a file that it names, is wrong."""
+    """The request, or a file that it names, is invalid."""
 
     exit_code = 2
 
 
 class UnavailableError(EnvbuildError):
-    """This machine cannot do it: the engine, the network or the disk."""
+    """Something that the work needs is unavailable, such as the engine, the network or disk."""
 
     exit_code = 3
 
 
 def is_disk_full(error: OSError) -> bool:
+    """Return whether an error means that the disk, or the user's quota, is full."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A hint with the known words nearest to ``word``, or with all of them if none is near."""
+    """Return a hint with the known words closest to ``word``, or with all if none is close."""
     choices = sorted(known)
     near = difflib.get_close_matches(word.lower(), choices, n=3)
-    return f"Did you mean {' or '.join(near)}?" if near else f"Known: {', '.join(choices)}."
+    if near:
+        return f"Did you mean {' or '.join(near)}?"
+    return f"Known: {', '.join(choices)}."
 
 
 def quoted(text: str) -> str:
-    """A user's value, short and with control characters spelled out, for a message."""
-    return repr(text if len(text) <= 120 else text[:117] + "...")
+    """Return a user's value in quotes for a message, shortened and with control codes escaped."""
+    if len(text) > _MAX_QUOTED_LENGTH:
+        text = text[: _MAX_QUOTED_LENGTH - 3] + "..."
+    return repr(text)

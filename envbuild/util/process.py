@@ -1,4 +1,4 @@
-"""Running other programs: always from an argument list, never through a shell."""
+"""Run other programs, always from an argument list and never through a shell."""
 
 import os
 import signal
@@ -8,18 +8,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _GRACE_SECONDS = 15
-# Its input ends without a line only if this process was killed. The text is fixed; $0 is a number.
-_WATCHER = ("/bin/sh", "-c", 'read -r _ || kill -s TERM -- "-$0"')
+# A watchdog that stops the process group $0 if its input ends without a line, which happens only
+# if envbuild was killed. The script is fixed, and $0 is a number, so the shell sees no user input.
+_WATCHDOG = ("/bin/sh", "-c", 'read -r _ || kill -s TERM -- "-$0"')
 
 
-def capture(
+def run_captured(
     command: Sequence[str | Path],
     env: Mapping[str, str] | None = None,
     *,
     timeout: float | None = None,
     cwd: Path | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Run to the end. A program that is missing or too slow looks like one that failed."""
+    """Run a program and capture its output.
+
+    A program that times out gives exit code 124, and one that cannot start gives 127.
+    """
     try:
         return subprocess.run(
             command,
@@ -38,13 +42,14 @@ def capture(
 
 
 @contextmanager
-def streamed(
+def run_streaming(
     command: Sequence[str | Path], env: Mapping[str, str] | None = None, *, fed: bool = False
 ) -> Iterator[subprocess.Popen[str]]:
-    """Start a program with both outputs on one pipe, and stop it and its children on leaving.
+    """Start a program with both outputs on one pipe, and stop it and its children after the block.
 
-    It gets its own session, so that Ctrl-C reaches it once, from here, and it has time to tidy up.
-    It is stopped even if this process is killed. One that is ``fed`` sees its input end instead.
+    It gets its own session, so that Ctrl-C reaches it only through envbuild and it has time to
+    clean up. It is stopped even if envbuild is killed. With ``fed``, it gets a pipe as its input
+    instead, and is expected to exit when that pipe closes.
     """
     with (
         subprocess.Popen(
@@ -59,37 +64,42 @@ def streamed(
         ) as process,
         ExitStack() as stack,
     ):
-        stack.callback(stop, process)
+        stack.callback(stop_process_group, process)
         if not fed:
-            stack.enter_context(_watched(process))
+            stack.enter_context(_stop_if_envbuild_dies(process))
         yield process
 
 
 @contextmanager
-def _watched(process: subprocess.Popen[str]) -> Iterator[None]:
+def _stop_if_envbuild_dies(process: subprocess.Popen[str]) -> Iterator[None]:
     with subprocess.Popen(
-        [*_WATCHER, str(process.pid)],
+        [*_WATCHDOG, str(process.pid)],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ) as watcher:
+    ) as watchdog:
         try:
             yield
         finally:
-            watcher.communicate(b"\n")
+            watchdog.communicate(b"\n")
 
 
-def stop(process: subprocess.Popen[str]) -> None:
-    """End a program that leads its own session: politely, then not."""
-    for number in (signal.SIGTERM, signal.SIGKILL):
+def stop_process_group(process: subprocess.Popen[str]) -> None:
+    """Stop a program that leads its own session, with SIGTERM and later with SIGKILL."""
+    for stop_signal in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
+                os.killpg(process.pid, stop_signal)
                 process.wait(_GRACE_SECONDS)
 
 
 def last_line(text: str) -> str:
-    """Where a failed program usually says why."""
+    """Return the last line of a program's output, which usually says why it failed."""
     lines = text.strip().splitlines()
     return lines[-1].strip() if lines else "no message"
+
+
+capture = run_captured  # ALIAS
+streamed = run_streaming  # ALIAS
+stop = stop_process_group  # ALIAS

@@ -1,30 +1,32 @@
-"""How the pipeline says what it is doing. Only the CLI prints."""
+"""The interface through which the pipeline reports its progress. Only the CLI prints."""
 
 
 class Progress:
-    """Receives progress and shows nothing. Subclass it to show something."""
+    """A receiver of progress reports that ignores them. Subclass it to show them."""
 
     def step(self, title: str) -> None:
-        """A step begins, which ends the one before."""
+        """Report that a step begins. This ends the previous step."""
 
     def downloaded(self, name: str, done: int, total: int) -> None:
-        """The file ``name`` has arrived: ``done`` of the step's ``total`` bytes are there."""
+        """Report that the file ``name`` has arrived, making ``done`` of ``total`` bytes."""
 
     def detail(self, text: str) -> None:
-        """What the current step is busy with. The next call replaces it."""
+        """Report what the current step is doing. The next call replaces the text."""
 
     def note(self, text: str) -> None:
-        """Something that the user should know, but that stops nothing."""
+        """Report something that the user should know, but that is not an error."""
 
     def pause(self) -> None:
-        """The step has ended, and something else wants the terminal."""
+        """End the current step, so that something else can write to the terminal."""
 
 
 SILENT = Progress()
 
 
 def human_size(size: float) -> str:
-    """Bytes as people say them: ``3.1 GB``, ``24 MB``."""
+    """Return a number of bytes as text, such as ``3.1 GB`` or ``24 MB``."""
     if size >= 1e9:
         return f"{size / 1e9:.1f} GB"
-    return f"{size / 1e6:.0f} MB" if size >= 1e6 else f"{size / 1e3:.0f} kB"
+    if size >= 1e6:
+        return f"{size / 1e6:.0f} MB"
+    return f"{size / 1e3:.0f} kB"

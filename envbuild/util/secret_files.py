@@ -1,12 +1,12 @@
-"""Telling the files and variables that hold credentials."""
+"""Recognise the files, variables and URLs that hold credentials."""
 
 import re
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 
-DOTENV = (".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc")
-_PRIVATE_NAMES = (
-    *DOTENV,
+DOTENV_PATTERNS = (".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc")
+_PRIVATE_PATTERNS = (
+    *DOTENV_PATTERNS,
     *(".git", ".hg", ".svn", ".gitconfig", ".git-credentials", ".*_history"),
     *(".ssh", ".gnupg", ".aws", ".azure", "gcloud", ".docker", ".kube", "kubeconfig", ".s3cfg"),
     *(".netrc", "_netrc", ".pypirc", ".npmrc", ".condarc", "pip.conf", "pip.ini", ".pgpass"),
@@ -18,27 +18,33 @@ _PRIVATE_NAMES = (
     *("secrets[_-]*", "*[_-]secrets.*", "*api[_-]key*", "password.*", "passwords.*", ".boto"),
     *(".databrickscfg", "auth.json", "kaggle.json", "service[_-]account*.json", "rclone.conf"),
 )
-KEYWORDS = "token|secret|password|passwd|passphrase|api[_-]?key|(?:access|secret|private)[_-]?key"
-_SECRET_NAME = re.compile(
-    rf"(?:{KEYWORDS})(?:_|$)|(?:^|_)(?:key|pass|pat|pwd(?<!^pwd)|auth|credentials?)(?:_|$)", re.I
+SECRET_KEYWORDS = (
+    "token|secret|password|passwd|passphrase|api[_-]?key|(?:access|secret|private)[_-]?key"
 )
-PRIVATE_KEY = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
+_SECRET_NAME = re.compile(
+    rf"(?:{SECRET_KEYWORDS})(?:_|$)|(?:^|_)(?:key|pass|pat|pwd(?<!^pwd)|auth|credentials?)(?:_|$)",
+    re.I,
+)
+PRIVATE_KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
 
 
-def is_private(path: PurePath) -> bool:
-    """Whether a file or folder is, by its name, one that holds credentials or history."""
+def is_private_path(path: PurePath) -> bool:
+    """Return whether the names in a path suggest that it holds credentials or history."""
     names = [part.lower() for part in path.parts]
-    # Python's modules have such names too, and their contents are looked at like any other's.
-    names = names[:-1] if path.suffix == ".py" else names
-    return any(fnmatchcase(name, pattern) for name in names for pattern in _PRIVATE_NAMES)
+    if path.suffix == ".py":
+        # Ordinary modules have names such as secrets.py, so only their folders count.
+        names.pop()
+    return any(fnmatchcase(name, pattern) for name in names for pattern in _PRIVATE_PATTERNS)
 
 
 def is_secret_name(name: str) -> bool:
+    """Return whether a variable's name suggests that its value is a secret."""
     return bool(_SECRET_NAME.search(name))
 
 
 def is_private_key(content: bytes) -> bool:
-    return bool(re.match(rb"(\xef\xbb\xbf)?\s*" + PRIVATE_KEY.encode(), content))
+    """Return whether a file's content starts with a private key in PEM format."""
+    return bool(re.match(rb"(\xef\xbb\xbf)?\s*" + PRIVATE_KEY_HEADER.encode(), content))
 
 
 def strip_url_secrets(text: str) -> str:
@@ -59,3 +65,9 @@ def strip_url_secrets(text: str) -> str:
         has_login = "@" in rest.partition("/")[0]
         location = rest.partition("@")[2] if has_login else rest
     return prefix + separator + location.partition("?")[0]
+
+
+DOTENV = DOTENV_PATTERNS  # ALIAS
+KEYWORDS = SECRET_KEYWORDS  # ALIAS
+PRIVATE_KEY = PRIVATE_KEY_HEADER  # ALIAS
+is_private = is_private_path  # ALIAS

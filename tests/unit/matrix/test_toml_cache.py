@@ -3,7 +3,7 @@ import tomllib
 import pytest
 
 from envbuild.matrix.toml_cache import parse_toml_cached
-from envbuild.util import home
+from envbuild.util.paths import cache_dir
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_a_changed_file_is_parsed_again(table):
     "damage", [lambda b: b"", lambda b: b[:-3], lambda b: b.replace(b'"1.0"', b'"9.0"')]
 )
 def test_a_damaged_copy_is_not_believed(table, damage):
-    [copy] = home.cache_dir("matrix").iterdir()
+    [copy] = cache_dir("matrix").iterdir()
     copy.write_bytes(damage(copy.read_bytes()))
     assert parse_toml_cached(table) == {"release": "1.0"}
 

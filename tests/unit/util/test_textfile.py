@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.util.errors import BadInputError
-from envbuild.util.textfile import MAX_BYTES, PIECE, read_text, stream_text
+from envbuild.util.textfile import CHUNK_BYTES, MAX_TEXT_BYTES, read_text, stream_text
 
 TEXT = "torch # café\nnumpy\n"
 
@@ -54,7 +54,7 @@ def test_utf_16_that_starts_with_no_latin_letter():
     ],
 )
 def test_a_long_log_keeps_the_characters_that_come_late(encoding, line):
-    text = line * (PIECE // 3) + "显存 out of memory"
+    text = line * (CHUNK_BYTES // 3) + "显存 out of memory"
     assert "".join(stream_text(io.BytesIO(text.encode(encoding)), "log")) == text
 
 
@@ -68,7 +68,7 @@ def test_invisible_characters_from_pasting_are_dropped():
     [
         pytest.param(b"PK\x03\x04\x00", "not a text file", id="binary"),
         pytest.param(b"torch\n" + bytes(50), "not a text file", id="cut short by a crash"),
-        pytest.param(b" " * (MAX_BYTES + 1), "larger than the limit", id="large"),
+        pytest.param(b" " * (MAX_TEXT_BYTES + 1), "larger than the limit", id="large"),
     ],
 )
 def test_what_is_not_text(content, said):

@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from envbuild.engines import conda_tools, embedded_engine
-from envbuild.indexes.http import cached
+from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import overlay_path
-from envbuild.util import home
+from envbuild.matrix.user_overlay import overlay_path
 from envbuild.util.errors import UnavailableError
+from envbuild.util.paths import cache_dir, data_dir
 from envbuild.util.progress import SILENT
+from envbuild.util.scratch_folders import scratch_folder
 
 USERS_FILES = [
     "cache/logs/build-20240101.log",
@@ -50,7 +51,7 @@ def test_the_users_files_stay(cli, shelf, scratch, command):
 
 
 def test_prune_all_removes_envbuilds_own_caches(cli):
-    own = [home.cache_dir(name) / "entry" for name in ("uv", "files", "logs", "stubs")]
+    own = [cache_dir(name) / "entry" for name in ("uv", "files", "logs", "stubs")]
     for path in own:
         path.write_text("cached")
     cli("prune")
@@ -61,7 +62,7 @@ def test_prune_all_removes_envbuilds_own_caches(cli):
 
 def test_a_cache_that_is_a_link_to_the_users_own_is_not_emptied(cli, tmp_path):
     write_old_file(tmp_path / "wheel")
-    link = home.cache_dir("uv")
+    link = cache_dir("uv")
     link.rmdir()
     link.symlink_to(tmp_path)
     assert cli("prune", "--all").code == 0
@@ -69,7 +70,7 @@ def test_a_cache_that_is_a_link_to_the_users_own_is_not_emptied(cli, tmp_path):
 
 
 def test_prune_leaves_the_scratch_folder_of_a_long_run(cli):
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         os.utime(folder.parent, (0, 0))
         cli("prune")
         assert folder.exists()
@@ -86,7 +87,7 @@ def test_a_stored_overlay_is_found_and_kept(cli, scratch, request):
 def test_a_source_archive_that_an_earlier_release_cached_is_found(scratch):
     sha256 = hashlib.sha256(b"mine").hexdigest()
     write_old_file(stored := scratch / "cache/files" / sha256 / "app-1.0.tar.gz")
-    assert cached(stored.name, sha256) == stored
+    assert find_cached_download(stored.name, sha256) == stored
 
 
 def test_a_tool_is_not_installed_over_a_folder_of_the_users(shelf, scratch):
@@ -99,5 +100,5 @@ def test_a_tool_is_not_installed_over_a_folder_of_the_users(shelf, scratch):
 def test_the_embedded_engine_does_not_empty_a_folder_of_the_users(scratch, tmp_path):
     write_old_file(mine := scratch / "data/engine/run/output.txt")
     with pytest.raises(UnavailableError, match="envbuild did not make it"):
-        embedded_engine._configure(tmp_path, home.data_dir("engine"))
+        embedded_engine._configure(tmp_path, data_dir("engine"))
     assert mine.exists()

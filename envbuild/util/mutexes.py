@@ -1,0 +1,83 @@
+"""Named file locks that coordinate the envbuild processes on one machine."""
+
+import fcntl
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO
+
+from envbuild.util.paths import cache_dir
+from envbuild.util.progress import Progress
+
+_PRUNE_MUTEX = "in-use"
+
+
+@contextmanager
+def block_pruning() -> Iterator[None]:
+    """Keep ``prune --all`` waiting during the block. Many processes can do this at once."""
+    with hold_mutex(_PRUNE_MUTEX, fcntl.LOCK_SH):
+        yield
+
+
+@contextmanager
+def pruning_mutex(progress: Progress) -> Iterator[None]:
+    """Wait until no process is in :func:`block_pruning`, and keep them out during the block."""
+    with _wait_for_mutex(
+        _PRUNE_MUTEX, progress, "Waiting for another envbuild to finish its build"
+    ):
+        yield
+
+
+@contextmanager
+def exclusive_mutex(name: str, progress: Progress) -> Iterator[None]:
+    """Keep other envbuild processes out of the work called ``name``, and block pruning."""
+    message = "Waiting for another envbuild that is doing the same work"
+    with block_pruning(), _wait_for_mutex(name, progress, message):
+        yield
+
+
+@contextmanager
+def shared_mutex(name: str, clean_up: Callable[[], None]) -> Iterator[None]:
+    """Share the work called ``name`` with other processes. The last to leave calls ``clean_up``."""
+    try:
+        with hold_mutex(name, fcntl.LOCK_SH):
+            yield
+    finally:
+        run_if_mutex_is_free(name, clean_up)
+
+
+def run_if_mutex_is_free(name: str, work: Callable[[], None]) -> None:
+    """Call ``work`` with the mutex held, unless some process holds it already."""
+    with _open_mutex(name) as mutex:
+        if try_lock_file(mutex):
+            work()
+
+
+@contextmanager
+def hold_mutex(name: str, operation: int) -> Iterator[None]:
+    """Wait silently for a mutex, and hold it. ``operation`` is ``LOCK_SH`` or ``LOCK_EX``."""
+    with _open_mutex(name) as mutex:
+        fcntl.flock(mutex, operation)
+        yield
+
+
+def try_lock_file(file: IO[str]) -> bool:
+    """Lock an open file exclusively if that needs no waiting. Return whether it is locked."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def _wait_for_mutex(name: str, progress: Progress, message: str) -> Iterator[None]:
+    with _open_mutex(name) as mutex:
+        if not try_lock_file(mutex):
+            progress.step(message)
+            fcntl.flock(mutex, fcntl.LOCK_EX)
+        yield
+
+
+def _open_mutex(name: str) -> IO[str]:
+    # NFS grants a shared lock only on a file that is open for reading.
+    return (cache_dir("mutexes") / name).open("a+")

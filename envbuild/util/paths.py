@@ -1,0 +1,111 @@
+"""The folders in which envbuild keeps its cache and its data.
+
+``ENVBUILD_HOME`` moves both. ``platformdirs`` is imported late, so that ``--help`` starts faster.
+"""
+
+import os
+import shutil
+import stat
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from envbuild.util.errors import UnavailableError
+from envbuild.util.progress import human_size
+
+SCRATCH_PREFIX = "scratch-"
+"""The start of the name of every scratch folder in the cache."""
+
+
+def cache_dir(*parts: str) -> Path:
+    """Create and return a folder for files that can be downloaded or built again.
+
+    ENVBUILD_HOME may be a scratch folder whose ``cache/logs`` or ``cache/uv`` is the user's own.
+    So the folders that envbuild fills and empties are under ``cache/envbuild`` there. Without
+    ``parts`` this is the folder above, which holds the matrix overlay and is never cleaned.
+    """
+    import platformdirs
+
+    home = _read_home_variable()
+    if home is None:
+        return _create_folder(platformdirs.user_cache_path("envbuild").joinpath(*parts))
+    if not parts:
+        return _create_folder(home / "cache")
+    return _create_folder(home.joinpath("cache", "envbuild", *parts))
+
+
+def data_dir(*parts: str) -> Path:
+    """Create and return a folder for files that must be kept, such as locks and image records."""
+    home = _read_home_variable()
+    if home is None:
+        return default_data_dir(*parts)
+    return _create_folder(home.joinpath("data", *parts))
+
+
+def default_data_dir(*parts: str) -> Path:
+    """Create and return the folder that :func:`data_dir` would be without ENVBUILD_HOME."""
+    import platformdirs
+
+    return _create_folder(platformdirs.user_data_path("envbuild").joinpath(*parts))
+
+
+def clean_cache(name: str, older_than: float = 0) -> None:
+    """Remove the entries of one cache folder that have not changed for this many seconds."""
+    folder = cache_dir(name)
+    # The user made that link, perhaps to a cache that their other tools share.
+    if folder.is_symlink():
+        return
+    for path in folder.iterdir():
+        # A scratch folder may be old and still in use. scratch_folders.py removes those.
+        if path.name.startswith(SCRATCH_PREFIX):
+            continue
+        with suppress(OSError):
+            status = path.lstat()
+            age = datetime.now().timestamp() - status.st_mtime
+            if older_than and age < older_than:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+
+
+def require_empty_folder(path: Path) -> None:
+    """Raise if the user has files at a path that envbuild is about to fill, and later empty."""
+    if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+        raise UnavailableError(
+            f"{path} exists, and envbuild did not make it.",
+            "Move it away, or set ENVBUILD_HOME to another folder.",
+        )
+
+
+def require_free_space(folder: Path, needed: float, what: str, free: int | None = None) -> None:
+    """Raise if a folder's disk has fewer free bytes than the work called ``what`` needs.
+
+    Give ``free`` if it was measured in another way, such as inside an engine.
+    """
+    if free is None:
+        free = shutil.disk_usage(folder).free
+    if free < needed:
+        raise UnavailableError(
+            f"{what} needs about {human_size(needed)} of disk, and {folder} has "
+            f"{human_size(free)} free.",
+            "Free some space (`envbuild prune --all` removes envbuild's images), or use another "
+            "disk: ENVBUILD_HOME moves the embedded engine, and data-root moves Docker.",
+        )
+
+
+def _read_home_variable() -> Path | None:
+    home = os.environ.get("ENVBUILD_HOME")
+    return Path(home).expanduser().absolute() if home else None
+
+
+def _create_folder(path: Path) -> Path:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot create {path}: {error.strerror}.",
+            "Set ENVBUILD_HOME to a folder that you can write to.",
+        ) from error
+    return path
