@@ -1,10 +1,10 @@
-"""Build a GPU container image that fits a GPU and driver, and prove it.
+"""Build a GPU container image that fits a GPU and driver, and verify that it works.
 
     Request + Target -resolve-> Stack -lock-> Lock -render-> Context -build-> Image
     -verify-> Certificate
 
 The names in ``__all__`` are the public API; every submodule is private. They are imported on
-first use, so that ``import envbuild`` does nothing.
+first use, so that ``import envbuild`` is fast.
 """
 
 import importlib
@@ -31,24 +31,32 @@ if TYPE_CHECKING:
     from envbuild.util.progress import Progress
     from envbuild.verification.verify_image import verify, verify_local
 
-_HOMES = {
-    "model.request": ("Request",),
-    "compatibility.resolver": ("IncompatibleError", "Resolution", "resolve"),
-    "model.stack": ("Stack",),
-    "model.target": ("Target",),
-    "diagnosis.logs.diagnose_log": ("Diagnosis", "diagnose"),
-    "engines.discovery": ("find_engine",),
-    "util.errors": ("BadInputError", "EnvbuildError", "UnavailableError"),
-    "image.build_image": ("build",),
-    "image.context_folder": ("write_context",),
-    "image.render_context": ("render",),
-    "locking.create_lock": ("lock",),
-    "model.lock": ("Lock", "read_lock"),
-    "pipeline": ("make",),
-    "util.progress": ("Progress",),
-    "indexes.settings": ("Sources",),
-    "model.certificate": ("Certificate", "Level"),
-    "verification.verify_image": ("verify", "verify_local"),
+_MODULE_BY_NAME = {
+    "BadInputError": "util.errors",
+    "Certificate": "model.certificate",
+    "Diagnosis": "diagnosis.logs.diagnose_log",
+    "EnvbuildError": "util.errors",
+    "IncompatibleError": "compatibility.resolver",
+    "Level": "model.certificate",
+    "Lock": "model.lock",
+    "Progress": "util.progress",
+    "Request": "model.request",
+    "Resolution": "compatibility.resolver",
+    "Sources": "indexes.settings",
+    "Stack": "model.stack",
+    "Target": "model.target",
+    "UnavailableError": "util.errors",
+    "build": "image.build_image",
+    "diagnose": "diagnosis.logs.diagnose_log",
+    "find_engine": "engines.discovery",
+    "lock": "locking.create_lock",
+    "make": "pipeline",
+    "read_lock": "model.lock",
+    "render": "image.render_context",
+    "resolve": "compatibility.resolver",
+    "verify": "verification.verify_image",
+    "verify_local": "verification.verify_image",
+    "write_context": "image.context_folder",
 }
 
 __all__ = [
@@ -81,7 +89,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"envbuild.{module}"), name)
-    raise AttributeError(f"module 'envbuild' has no attribute {name!r}")
+    """Import a public name from its module when it is first used."""
+    if name not in _MODULE_BY_NAME:
+        raise AttributeError(f"module 'envbuild' has no attribute {name!r}")
+    module = importlib.import_module(f"envbuild.{_MODULE_BY_NAME[name]}")
+    return getattr(module, name)

@@ -1,4 +1,4 @@
-"""``python -m envbuild``."""
+"""The entry point for ``python -m envbuild``."""
 
 from envbuild.cli.app import main
 

@@ -28,7 +28,8 @@ def parse_requirement(text: str) -> Requirement:
     text = text.strip().replace("\t", " ")
     if len(text) > _MAX_LENGTH or not text.isprintable():
         raise BadInputError(
-            f"{_quote_safely(text)} is not a requirement.", "Give one requirement on one short line."
+            f"{_quote_safely(text)} is not a requirement.",
+            "Give one requirement on one short line.",
         )
 
     normalized = text

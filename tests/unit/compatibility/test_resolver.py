@@ -180,12 +180,12 @@ def test_cudnn_is_held_back_for_an_old_gpu():
     assert parse_version(ask("tensorflow<2.23", "T4", "535").stack.cudnn) > parse_version("9.11")
 
 
-def test_a_stack_that_no_source_offers_is_judged_and_needs_a_base():
+def test_a_stack_that_no_index_has_is_judged_and_needs_a_base():
     wanted = Request.parse(["theano==0.9.0"], cuda="8", cudnn="5.1")
     target = Target.parse(["K40c"])
     assert resolve(wanted, target).needs_base
     require_buildable(structs.replace(wanted, base="mine:1"), target, vendor=False, matrix=MATRIX)
-    with pytest.raises(IncompatibleError, match="takes --base") as caught:
+    with pytest.raises(IncompatibleError, match="pass --base") as caught:
         require_buildable(wanted, target, vendor=False, matrix=MATRIX)
     assert caught.value.resolution.alternatives[0].frameworks.keys() == {"theano"}
 
