@@ -12,37 +12,40 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from envbuild.compatibility import rules
-from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.overrides import apply_overrides
 from envbuild.compatibility.resolver import (
     IncompatibleError,
     Resolution,
-    refused,
+    build_refusal,
     require_buildable,
     resolve,
 )
-from envbuild.compatibility.supported_targets import Reach, reach_of
-from envbuild.engines.engine import Engine, Image
-from envbuild.image.base_image import ensure_base, ensure_own_base, glibc_of
-from envbuild.image.build_image import build, build_command
+from envbuild.compatibility.supported_targets import find_supported_targets
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.base_image import ensure_base, pull_if_missing, read_glibc_version
+from envbuild.image.build_image import build, prepare_build_command
 from envbuild.image.context_folder import write_context
 from envbuild.image.inventory import record_result
-from envbuild.image.render_context import Context, render
-from envbuild.image.untrusted_build import check_variables
+from envbuild.image.render_context import BuildContext, render
+from envbuild.image.untrusted_build import check_lock_variables
 from envbuild.indexes.settings import Sources
 from envbuild.locking import lock_cache
 from envbuild.locking.create_lock import BASE_GLIBC, lock
 from envbuild.locking.sdists.direct_sources import read_local_sources
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
+from envbuild.model.image_names import check_tag
 from envbuild.model.lock import Lock
-from envbuild.model.request import Request, check_tag
-from envbuild.model.stack import Stack, parts_of
-from envbuild.model.target import Target
+from envbuild.model.request import Request
+from envbuild.model.stack import Stack, find_stack_parts
+from envbuild.model.target import SupportedTargets, Target
+from envbuild.model.verdict import FITS, Verdict
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.project_file import Project, ProjectCheck
-from envbuild.publishing import push_image
+from envbuild.publishing.push_image import check_push_access, push_with_certificate
 from envbuild.refresh.on_demand import derived_row_warnings, refresh_for_request
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
@@ -118,7 +121,7 @@ class WrittenContext(Struct, frozen=True):
     files: tuple[str, ...]
     command: str
     """The shell command that builds the folder without envbuild."""
-    serves: Reach | None
+    serves: SupportedTargets | None
     warnings: tuple[str, ...]
 
 
@@ -126,7 +129,8 @@ class WrittenContext(Struct, frozen=True):
 class Session:
     """The steps of the pipeline, and the four things that they share.
 
-    Use ``dataclasses.replace`` to get a session with another engine or progress display.
+    A command sets the engine and the progress display once it has opened them. A session is not
+    thread-safe: give each thread a copy, with ``dataclasses.replace``.
     """
 
     matrix: Matrix
@@ -147,7 +151,7 @@ class Session:
         engine = self.require_engine()
         with home.in_use():
             if options.push:
-                push_image.check_access(options.tags, engine, self.indexes, self.progress)
+                check_push_access(options.tags, engine, self.indexes, self.progress)
             target = self.detect_target(target, options.verification.selection)
             cached = self.lock(request, target, upgrade=options.upgrade)
 
@@ -163,7 +167,7 @@ class Session:
 
             if options.tags and certificate.status == "passed":
                 if options.push:
-                    certificate = push_image.push(
+                    certificate = push_with_certificate(
                         certificate, options.tags, engine, cached.indexes, self.progress
                     )
                 certificate = certificate.renamed(options.tags[0])
@@ -182,7 +186,7 @@ class Session:
         """
         engine = self.require_engine()
         # Podman cleans up for some seconds after the image exists. Verifying need not wait.
-        with engine.tidying_aside():
+        with engine.defer_build_cleanup():
             image = self.build(cached.lock, cached.indexes, no_cache=options.no_cache)
             [certificate] = self.verify(image, [target], options.verification, checks)
         tags = options.tags if certificate.status == "passed" else ()
@@ -195,7 +199,7 @@ class Session:
 
     def resolve(self, request: Request, target: Target) -> Resolution:
         """Choose a stack for the target from the compatibility matrix, or say why none fits."""
-        return resolve(request, target, vendor=self.indexes.vendor_allowed)
+        return resolve(request, target, vendor=self.indexes.vendor_allowed, matrix=self.matrix)
 
     def lock(self, request: Request | Lock, target: Target, *, upgrade: bool = False) -> CachedLock:
         """Return the cached lock of a request, or resolve the request and create its lock.
@@ -204,14 +208,14 @@ class Session:
         ``request`` is already a lock, it is checked against the target and copied to the cache.
         """
         if isinstance(request, Lock):
-            check_variables(request)
+            check_lock_variables(request, self.matrix)
             self.check_compatible(request, target)
             path = home.data_dir("locks") / f"{request.digest[:16]}.lock"
             home.write_atomic(path, request.dumps())
             return CachedLock(request, path, lock_cache.with_local_sources(self.indexes, request))
 
         indexes = lock_cache.with_direct_wheels(self.indexes, request)
-        local_packages = read_local_sources(overridden(request))
+        local_packages = read_local_sources(apply_overrides(request, self.matrix))
         path = lock_cache.lock_path(request, target, indexes, local_packages)
         with home.exclusive(f"lock-{path.stem}", self.progress):
             self.learn_new_releases(request)
@@ -225,9 +229,9 @@ class Session:
                 home.write_atomic(path, result.dumps())
         return CachedLock(result, path, lock_cache.with_local_sources(indexes, result))
 
-    def render(self, lock: Lock) -> Context:
+    def render(self, lock: Lock) -> BuildContext:
         """Return the Dockerfile and the other files that build a lock's image."""
-        return render(lock)
+        return render(lock, matrix=self.matrix)
 
     def build(self, lock: Lock, indexes: Sources | None = None, *, no_cache: bool = False) -> Image:
         """Render a lock and build its image, unless the engine already has that image.
@@ -266,6 +270,7 @@ class Session:
             verification.selection,
             self.progress,
             checks.include,
+            matrix=self.matrix,
         )
         return [add_project_checks(certificate, results) for certificate in certificates]
 
@@ -294,9 +299,10 @@ class Session:
         if engine and engine.name == "embedded":
             # The embedded engine has no command that the user could type.
             engine = None
-        command = build_command(context, folder, engine, cached.indexes, self.progress)
+        command = prepare_build_command(context, folder, engine, cached.indexes, self.progress)
         stack = cached.lock.stack
-        serves = reach_of(parts_of(stack), stack.cuda, stack.cudnn)
+        parts = find_stack_parts(stack, self.matrix)
+        serves = find_supported_targets(parts, stack.cuda, stack.cudnn, self.matrix)
         warnings = (*self._judge_lock(cached.lock, target).warnings, *cached.lock.notes)
         return WrittenContext(stack, tuple(files), command, serves, warnings)
 
@@ -309,8 +315,8 @@ class Session:
             # Only a container can see the GPUs of the machine that the engine runs on.
             base_image = ensure_base(self.engine, self.indexes, self.progress)
             machines = ImageRuntime(self.engine, base_image).list_gpus(selection)
-            return Target.of(machines, "detected")
-        return Target.of(preferred_machines(selection), "detected")
+            return Target.from_machines(machines, "detected")
+        return Target.from_machines(preferred_machines(selection), "detected")
 
     def check_compatible(self, request: Request | Lock, target: Target) -> None:
         """Raise an error if the target cannot run a request or lock, or the indexes lack it.
@@ -320,12 +326,18 @@ class Session:
         vendor_allowed = self.indexes.vendor_allowed
         if isinstance(request, Request):
             self.learn_new_releases(request)
-            require_buildable(request, target, vendor=vendor_allowed)
+            require_buildable(request, target, vendor=vendor_allowed, matrix=self.matrix)
             return
         problems = self._judge_lock(request, target).problems
         if problems:
             pins = [f"{name}=={release}" for name, release in request.stack.frameworks.items()]
-            refusal = refused(list(problems), Request.parse(pins), target, vendor=vendor_allowed)
+            refusal = build_refusal(
+                list(problems),
+                Request.parse(pins),
+                target,
+                vendor=vendor_allowed,
+                matrix=self.matrix,
+            )
             raise IncompatibleError(refusal)
         if request.vendor_variant and not vendor_allowed:
             raise UnavailableError(
@@ -348,19 +360,20 @@ class Session:
         glibc = BASE_GLIBC
         if self.engine and request.base:
             # The base image's glibc decides which manylinux wheels can be installed.
-            base_image = ensure_own_base(self.engine, request.base, self.progress)
-            glibc = glibc_of(self.engine, base_image)
+            base_image = pull_if_missing(self.engine, request.base, self.progress)
+            glibc = read_glibc_version(self.engine, base_image)
         new_lock = lock(request, target, indexes, glibc=glibc, progress=self.progress)
         warnings = derived_row_warnings(new_lock.stack, self.matrix)
         return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 
-    def _judge_lock(self, lock: Lock, target: Target) -> rules.Verdict:
+    def _judge_lock(self, lock: Lock, target: Target) -> Verdict:
         """Apply the compatibility rules to a lock's stack on the target."""
-        if not locked_frameworks(lock):
-            return rules.FITS
+        if not locked_frameworks(lock, self.matrix):
+            return FITS
         stack = lock.stack
-        machines = forward_compatibility.given(target.machines, lock.cuda_compat)
-        return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, machines)
+        machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
+        parts = find_stack_parts(stack, self.matrix)
+        return rules.judge_stack(parts, stack.cuda or "", stack.cudnn, machines, self.matrix)
 
 
 def make(

@@ -1,1 +1,1 @@
-"""Push an image to a registry, export it to a file, and write its SBOM."""
+"""Sharing an image: pushing it to a registry, exporting it to a file, and writing its SBOM."""

@@ -1,126 +1,152 @@
-"""Writing an image, or the list of what it holds, to files."""
+"""Exporting an image as a tar archive or a ``.sif`` file, and its package list as an SBOM."""
 
 import os
 import tempfile
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from envbuild.engines.apptainer import SPECIAL_IN_OWN_PATHS, find_apptainer
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.apptainer import UNSAFE_IN_APPTAINER_FOLDERS, find_apptainer
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.model.certificate import ImageName
-from envbuild.publishing import image_archive
-from envbuild.publishing.sbom import sbom_of
+from envbuild.publishing.image_archive import save_image_archive
+from envbuild.publishing.sbom import create_image_sbom
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.output_files import OutputFile
 from envbuild.util.progress import SILENT, Progress
 
-Format = Literal["tar", "sif", "cyclonedx"]
+ExportFormat = Literal["tar", "sif", "cyclonedx"]
 
-_FORMATS: dict[str, Format] = {".tar": "tar", ".sif": "sif", ".json": "cyclonedx"}
-# Disk for each byte of the image. Converting holds the archive, its layers, and those unpacked.
-_SIZES: dict[Format, float] = {"tar": 1.05, "sif": 0.6, "cyclonedx": 0}
-_CONVERTING = 3.3
+_FORMATS_BY_SUFFIX: dict[str, ExportFormat] = {".tar": "tar", ".sif": "sif", ".json": "cyclonedx"}
+# The disk space that a file needs, as a multiple of the image's size.
+_SIZE_FACTORS: dict[ExportFormat, float] = {"tar": 1.05, "sif": 0.6, "cyclonedx": 0}
+# Converting to .sif keeps three copies for a while: the archive, its layers, and those unpacked.
+_CONVERSION_SIZE_FACTOR = 3.3
 
 
-class Destination(NamedTuple):
+class ExportDestination(NamedTuple):
+    """A file to write, and its format."""
+
     file: OutputFile
-    format: Format
+    format: ExportFormat
 
 
-class File(Struct, frozen=True):
+class ExportedFile(Struct, frozen=True):
+    """A file that was written."""
+
     path: str
-    format: Format
+    format: ExportFormat
     size: int
     sha256: str
 
 
-class Exported(Struct, frozen=True):
+class ExportReport(Struct, frozen=True):
+    """The result of an export. ``envbuild export --json`` prints it."""
+
     image: ImageName
-    """Under the name that loading the tar file gives it."""
-    files: tuple[File, ...]
+    """For a tar archive, the name that the image gets when the archive is loaded."""
+    files: tuple[ExportedFile, ...]
 
 
-def destinations(
+def parse_destinations(
     output: Path, sbom: Path | None = None, *, force: bool = False
-) -> list[Destination]:
-    """What these names ask for. It needs no engine, so a wrong one is refused at once."""
-    kind = _FORMATS.get(output.suffix.lower())
-    if kind is None:
+) -> list[ExportDestination]:
+    """Choose each file's format by its suffix, and check that the file may be written.
+
+    This needs no engine, so a wrong name is refused before one is started.
+    """
+    output_format = _FORMATS_BY_SUFFIX.get(output.suffix.lower())
+    if output_format is None:
         raise BadInputError(
-            f"The name {quoted(str(output))} does not say what to write.",
+            f"The file name {quoted(str(output))} does not end in a known format.",
             "End it in .tar for Docker and Podman, .sif for Apptainer, or .cdx.json for an SBOM.",
         )
-    if sbom and sbom.suffix.lower() != ".json":
-        raise BadInputError(f"An SBOM is JSON, and {sbom} is not.", "End its name in .cdx.json")
-    if sbom and kind == "cyclonedx":
-        raise BadInputError("Both -o and --sbom name an SBOM.", "Leave --sbom out.")
-    found = [Destination(OutputFile(output, force, "export"), kind)]
+    destinations = [ExportDestination(OutputFile(output, force, "export"), output_format)]
     if sbom:
+        if sbom.suffix.lower() != ".json":
+            raise BadInputError(f"An SBOM is JSON, and {sbom} is not.", "End its name in .cdx.json")
+        if output_format == "cyclonedx":
+            raise BadInputError("Both -o and --sbom name an SBOM.", "Leave --sbom out.")
         if os.path.realpath(sbom) == os.path.realpath(output):
             raise BadInputError(f"{output} and {sbom} are the same file.")
-        found.append(Destination(OutputFile(sbom, force, "SBOM"), "cyclonedx"))
-    for destination in found:
+        destinations.append(ExportDestination(OutputFile(sbom, force, "SBOM"), "cyclonedx"))
+    for destination in destinations:
         destination.file.check()
-    return found
+    return destinations
 
 
-def export(
-    image: Image, engine: Engine, wanted: Sequence[Destination], progress: Progress = SILENT
-) -> Exported:
-    """No file is written or replaced until all are whole."""
-    name, files = image.ref, {}
-    with ExitStack() as stack:
-        # The SBOM first: it is quick, and may be refused.
-        for file, kind in sorted(wanted, key=lambda item: item.format != "cyclonedx"):
-            path = file.path
-            partial = stack.enter_context(file.replacing())
-            _require_space(partial.parent.parent, image.size * _SIZES[kind], f"Writing {path}")
-            if kind == "cyclonedx":
-                partial.write_bytes(sbom_of(engine, image))
-            elif kind == "sif":
-                _write_sif(image, engine, partial, progress)
+def export_image(
+    image: Image,
+    engine: Engine,
+    destinations: Sequence[ExportDestination],
+    progress: Progress = SILENT,
+) -> ExportReport:
+    """Write an image to each destination. No file appears or changes until all are complete."""
+    image_name = image.ref
+    written = {}
+    # The SBOM goes first, because it is quick to write and can be refused.
+    sbom_first = sorted(destinations, key=lambda destination: destination.format != "cyclonedx")
+    with ExitStack() as replacements:
+        for file, file_format in sbom_first:
+            partial_path = replacements.enter_context(file.replacing())
+            size = image.size * _SIZE_FACTORS[file_format]
+            hint = "Free some space, or use another disk."
+            _require_space(partial_path.parent.parent, size, f"Writing {file.path}", hint)
+            if file_format == "cyclonedx":
+                partial_path.write_bytes(create_image_sbom(engine, image))
+            elif file_format == "sif":
+                _write_sif(image, engine, partial_path, progress)
             else:
                 progress.step("Saving the image")
-                name = image_archive.save(engine, image, partial) or image.id
-            shown = os.fsencode(path).decode(errors="replace")
-            files[path] = File(shown, kind, partial.stat().st_size, sha256_of(partial))
-        # One of them may have appeared meanwhile, and then none is replaced.
-        for file, _ in wanted:
-            file.check()
-    return Exported(ImageName(name, image.id), tuple(files[file.path] for file, _ in wanted))
+                image_name = save_image_archive(engine, image, partial_path) or image.id
+            written[file.path] = ExportedFile(
+                # JSON must be valid UTF-8, and a file name need not be.
+                path=os.fsencode(file.path).decode(errors="replace"),
+                format=file_format,
+                size=partial_path.stat().st_size,
+                sha256=sha256_of(partial_path),
+            )
+        # Another program may have created one of the files meanwhile. Then none is replaced.
+        for destination in destinations:
+            destination.file.check()
+    files = tuple(written[destination.file.path] for destination in destinations)
+    return ExportReport(ImageName(image_name, image.id), files)
 
 
 def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> None:
+    """Save an image to a temporary archive, and have Apptainer convert that."""
     apptainer = find_apptainer(progress)
-    own = home.cache_dir("work")
-    scratch = Path(apptainer.scratch or own)
-    if SPECIAL_IN_OWN_PATHS.search(str(scratch.resolve())):
-        scratch = Path("/var/tmp")
+    work_folder = home.cache_dir("work")
+    parent = Path(apptainer.scratch or work_folder)
+    if UNSAFE_IN_APPTAINER_FOLDERS.search(str(parent.resolve())):
+        # Apptainer would read part of this path as syntax.
+        parent = Path("/var/tmp")
     hint = f"Free some space, or set {apptainer.prefix}_TMPDIR to a folder on another disk."
-    _require_space(scratch, image.size * _CONVERTING, "Converting the image", hint)
-    # After a kill, `prune` finds what is in envbuild's own scratch folder.
-    work = (
-        home.scratch()
-        if scratch == own
-        else tempfile.TemporaryDirectory(prefix="envbuild-", dir=scratch)
-    )
-    with work as folder:
+    _require_space(parent, image.size * _CONVERSION_SIZE_FACTOR, "Converting the image", hint)
+
+    temporary_folder: AbstractContextManager[str | Path]
+    if parent == work_folder:
+        # If this process is killed, `envbuild prune` finds this folder and removes it.
+        temporary_folder = home.scratch()
+    else:
+        temporary_folder = tempfile.TemporaryDirectory(prefix="envbuild-", dir=parent)
+    with temporary_folder as folder:
+        archive = Path(folder, "image.tar")
         progress.step("Saving the image")
-        engine.save(image.id, Path(folder, "image.tar"))
+        engine.save(image.id, archive)
         progress.step(f"Converting it with {apptainer.description}")
-        apptainer.convert(Path(folder, "image.tar"), path)
+        apptainer.convert_to_sif(archive, path)
 
 
-def _require_space(
-    folder: Path, needed: float, what: str, hint: str = "Free some space, or use another disk."
-) -> None:
+def _require_space(folder: Path, size: float, action: str, hint: str) -> None:
+    """Raise an error if the folder's disk is too full, with a hint that suits an export."""
     try:
-        home.require_space(folder, needed, what)
+        home.require_space(folder, size, action)
     except UnavailableError as error:
         raise UnavailableError(error.message, hint) from error

@@ -1,48 +1,52 @@
-"""An image as the tar file that ``docker load`` and ``podman load`` read."""
+"""Saving an image as the tar archive that ``docker load`` and ``podman load`` read."""
 
 import tarfile
 from pathlib import Path
 
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
 
-_LOCAL = "localhost/"
+_LOCAL_PREFIX = "localhost/"
+_FILES_WITH_NAMES = ("manifest.json", "repositories")
 
 
-def save(engine: Engine, image: Image, path: Path) -> str | None:
-    """Write the image under one name, and return it. An image with none goes without."""
-    tag = _tag_of(image)
+def save_image_archive(engine: Engine, image: Image, path: Path) -> str | None:
+    """Save an image under one of its tags. Return that name, or None if it has no tag."""
+    tag = _find_full_tag(image)
     engine.save(tag or image.id, path)
-    if tag and tag.startswith(_LOCAL) and engine.name != "docker" and _LOCAL not in image.ref:
-        _drop_prefix(path)
-        return tag.removeprefix(_LOCAL)
+    # Podman stores `app` as `localhost/app`, where someone who loads it in Docker would not look.
+    may_have_added_prefix = engine.name != "docker" and _LOCAL_PREFIX not in image.ref
+    if tag and tag.startswith(_LOCAL_PREFIX) and may_have_added_prefix:
+        _remove_local_prefix(path)
+        return tag.removeprefix(_LOCAL_PREFIX)
     return tag
 
 
-def _tag_of(image: Image) -> str | None:
-    """In full, since Docker would take ``app`` for every tag of that repository."""
-    prefixes = ("", _LOCAL, "docker.io/", "docker.io/library/")
-    short = image.ref.removeprefix("docker.io/").removeprefix("library/")
-    spellings = (
-        f"{prefix}{name}{suffix}"
-        for name in (image.ref, short)
-        for prefix in prefixes
-        for suffix in ("", ":latest")
-    )
-    return next((name for name in spellings if name in image.tags), min(image.tags, default=None))
+def _find_full_tag(image: Image) -> str | None:
+    """Return the tag that the user's name for an image stands for, or else any of its tags.
+
+    The full tag is needed because ``docker save app`` saves every tag of that repository.
+    """
+    short_name = image.ref.removeprefix("docker.io/").removeprefix("library/")
+    for name in (image.ref, short_name):
+        for prefix in ("", _LOCAL_PREFIX, "docker.io/", "docker.io/library/"):
+            for tag in (f"{prefix}{name}", f"{prefix}{name}:latest"):
+                if tag in image.tags:
+                    return tag
+    return min(image.tags, default=None)
 
 
-def _drop_prefix(path: Path) -> None:
-    """Podman files ``app`` as ``localhost/app``, under which a user of Docker would not find it.
+def _remove_local_prefix(path: Path) -> None:
+    """Remove ``localhost/`` from the image's name in an archive.
 
-    JSON may end in spaces, so the names are changed in place and no layer is copied.
+    JSON may end in spaces. So the files are padded to their old size and changed in place, and no
+    layer has to be copied.
     """
     with tarfile.open(path, "r:") as archive:
-        listings = [
-            member for member in archive if member.name in ("manifest.json", "repositories")
-        ]
+        members = [member for member in archive if member.name in _FILES_WITH_NAMES]
     with path.open("r+b") as file:
-        for member in listings:
+        for member in members:
             file.seek(member.offset_data)
-            content = file.read(member.size).replace(f'"{_LOCAL}'.encode(), b'"')
+            content = file.read(member.size).replace(f'"{_LOCAL_PREFIX}'.encode(), b'"')
             file.seek(member.offset_data)
             file.write(content.ljust(member.size))

@@ -1,4 +1,4 @@
-"""A certificate as strangers may read it."""
+"""Removing private details from a certificate before it is published."""
 
 import os
 import re
@@ -10,36 +10,43 @@ from envbuild.indexes.settings import Sources
 from envbuild.model.certificate import Certificate, Check
 from envbuild.util import home
 
-_WITHHELD = "(withheld)"
 _URL = re.compile(r"\b[A-Za-z][A-Za-z0-9+.-]*://[^\s'\"]*[^\s'\".,;:)]")
-# Any but those in the image's own folders. An engine's complaint can name a file anywhere.
-_PATH = re.compile(
+# Every path outside the image's own folders, since an engine's error can name a file anywhere.
+_PRIVATE_PATH = re.compile(
     r"(?<![\w./~-])(?!/opt/(?:env|cuda|cudatoolkit|envbuild)(?![\w-]))"
     r"~?/[^\s'\"]*[^\s'\".,;:)]"
 )
+_ENDS_A_PATH = re.compile(r"[\s'\"]")
 
 
-def public(certificate: Certificate, sources: Sources) -> Certificate:
-    """Without paths of this machine, URLs, and what any command was or printed."""
-    # These may have spaces or quotes in them, at which the pattern would stop.
-    known = {os.getcwd(), str(Path.home()), str(home.data_dir().parent)}
-    spaced = sorted(filter(re.compile(r"[\s'\"]").search, known), key=len, reverse=True)
+def redact_certificate(certificate: Certificate, indexes: Sources) -> Certificate:
+    """Return a certificate without local paths, URLs, credentials, commands or their output."""
+    # _PRIVATE_PATH stops at a space or a quote. So the known folders that contain one are first
+    # replaced by a plain path, the longest first.
+    known_folders = {os.getcwd(), str(Path.home()), str(home.data_dir().parent)}
+    awkward_folders = sorted(filter(_ENDS_A_PATH.search, known_folders), key=len, reverse=True)
 
-    def cleaned(text: str) -> str:
-        for folder in spaced:
+    def redact_text(text: str) -> str:
+        for folder in awkward_folders:
             text = text.replace(folder, "/folder")
-        return _PATH.sub("(a path)", _URL.sub("(a URL)", sources.redact(text)))
+        text = indexes.redact(text)
+        text = _URL.sub("(a URL)", text)
+        return _PRIVATE_PATH.sub("(a path)", text)
 
-    def cleaned_check(check: Check) -> Check:
-        command = check.command and _WITHHELD
-        name, detail = cleaned(check.name), cleaned(check.detail)
-        return structs.replace(check, name=name, detail=detail, output=None, command=command)
+    def redact_check(check: Check) -> Check:
+        return structs.replace(
+            check,
+            name=redact_text(check.name),
+            detail=redact_text(check.detail),
+            output=None,
+            command="(withheld)" if check.command else None,
+        )
 
     return structs.replace(
         certificate,
-        checks=tuple(map(cleaned_check, certificate.checks)),
-        warnings=tuple(map(cleaned, certificate.warnings)),
-        not_tested=tuple(map(cleaned, certificate.not_tested)),
+        checks=tuple(map(redact_check, certificate.checks)),
+        warnings=tuple(map(redact_text, certificate.warnings)),
+        not_tested=tuple(map(redact_text, certificate.not_tested)),
         reused=None,
         pushed=None,
     )

@@ -1,95 +1,118 @@
-"""Pushing an image that passed, with its certificate attached."""
+"""Pushing a verified image to registries, with its certificate attached."""
 
 from collections.abc import Sequence
 
 import msgspec
 from msgspec import structs
 
-from envbuild.engines import push_command as engines
 from envbuild.engines.engine import Engine
-from envbuild.engines.registry_logins import Repository, find_login, how_to_log_in, lent
+from envbuild.engines.push_command import is_insecure_registry, push_with_engine
+from envbuild.engines.registry_logins import Repository, find_login, login_hint, use_login
 from envbuild.indexes.settings import Sources
-from envbuild.model.certificate import Certificate, Pushed
-from envbuild.publishing.public_certificate import public
-from envbuild.publishing.referrers import Artifact, attach
-from envbuild.publishing.registry import Registry
+from envbuild.model.certificate import Certificate, PushedImage
+from envbuild.publishing.public_certificate import redact_certificate
+from envbuild.publishing.referrers import Artifact, attach_artifact
+from envbuild.publishing.registry import RegistryClient
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress
 
-MEDIA_TYPE = "application/vnd.envbuild.certificate.v1+json"
+CERTIFICATE_MEDIA_TYPE = "application/vnd.envbuild.certificate.v1+json"
 
 
-def to_push(tags: Sequence[str]) -> list[str]:
-    """The tags that name a registry. There must be one.
+def select_registry_tags(tags: Sequence[str]) -> list[str]:
+    """Return the tags that name a registry, and raise an error if there is none.
 
-    ``team/app`` does not: Docker would publish it on Docker Hub, and Podman look on localhost.
+    ``team/app`` names none: Docker would push it to Docker Hub, and Podman to localhost.
     """
-    hosts = {tag: tag.partition("/")[0] for tag in tags if "/" in tag}
-    if found := [tag for tag, host in hosts.items() if "." in host or ":" in host]:
-        return found
-    raise BadInputError(
-        "--push needs a --tag that names a registry.",
-        "Write it like registry.example/team/app:1.2, or docker.io/NAME/app:1.2 for Docker Hub.",
-    )
+    registry_tags = []
+    for tag in dict.fromkeys(tags):
+        host, slash, _ = tag.partition("/")
+        if slash and ("." in host or ":" in host):
+            registry_tags.append(tag)
+    if not registry_tags:
+        raise BadInputError(
+            "--push needs a --tag that names a registry.",
+            "Write it like registry.example/team/app:1.2, or docker.io/NAME/app:1.2 for Docker "
+            "Hub.",
+        )
+    return registry_tags
 
 
-def check_access(tags: Sequence[str], engine: Engine, sources: Sources, progress: Progress) -> None:
-    """Find a wrong login or a registry that is down before the build, and not after it."""
-    for repository in dict.fromkeys(map(Repository.of, to_push(tags))):
-        progress.step(f"Checking the right to push to {repository}")
-        _registry(repository, engine, sources, progress).check_access()
+def check_push_access(
+    tags: Sequence[str], engine: Engine, indexes: Sources, progress: Progress
+) -> None:
+    """Raise an error for a wrong login or an unreachable registry, before a long build starts."""
+    repositories = [Repository.from_image_name(tag) for tag in select_registry_tags(tags)]
+    for repository in dict.fromkeys(repositories):
+        progress.step(f"Checking permission to push to {repository}")
+        _create_client(repository, engine, indexes, progress).check_access()
 
 
-def push(
+def push_with_certificate(
     certificate: Certificate,
     tags: Sequence[str],
     engine: Engine,
-    sources: Sources,
+    indexes: Sources,
     progress: Progress,
 ) -> Certificate:
-    """Push the image that has these tags. The certificate returned says where it went."""
-    wanted, shown = to_push(tags), public(certificate, sources)
-    pushed = tuple(_push(shown.renamed(tag), engine, sources, progress) for tag in wanted)
-    kept = [f"{tag} names no registry, so it was not pushed." for tag in tags if tag not in wanted]
-    return structs.replace(certificate, pushed=pushed, warnings=(*certificate.warnings, *kept))
+    """Push each tag that names a registry. Return the certificate, with where the image went."""
+    registry_tags = select_registry_tags(tags)
+    public_certificate = redact_certificate(certificate, indexes)
+    pushed = []
+    for tag in registry_tags:
+        pushed.append(_push_tag(tag, public_certificate.renamed(tag), engine, indexes, progress))
+    warnings = list(certificate.warnings)
+    for tag in tags:
+        if tag not in registry_tags:
+            warnings.append(f"{tag} names no registry, so it was not pushed.")
+    return structs.replace(certificate, pushed=tuple(pushed), warnings=tuple(warnings))
 
 
-def _push(certificate: Certificate, engine: Engine, sources: Sources, progress: Progress) -> Pushed:
-    ref = certificate.image.ref
-    repository = Repository.of(ref)
-    registry = _registry(repository, engine, sources, progress)
-    progress.step(f"Pushing {ref}")
-    # Older Dockers take a name with no tag for all the repository's tags.
-    tagged = ref if ":" in ref.rpartition("/")[2] else f"{ref}:latest"
+def _push_tag(
+    tag: str, certificate: Certificate, engine: Engine, indexes: Sources, progress: Progress
+) -> PushedImage:
+    repository = Repository.from_image_name(tag)
+    client = _create_client(repository, engine, indexes, progress)
+    progress.step(f"Pushing {tag}")
+    # Given a name without a tag, older versions of Docker push every tag of the repository.
+    has_tag = ":" in tag.rpartition("/")[2]
+    full_tag = tag if has_tag else f"{tag}:latest"
     try:
-        with lent(engine, repository.host, registry.login):
-            digest = engines.push(engine, tagged, progress)
+        with use_login(engine, repository.host, client.login):
+            image_digest = push_with_engine(engine, full_tag, progress)
     except UnavailableError as error:
-        message = registry.login.redact(error.message) if registry.login else error.message
-        raise UnavailableError(message, "The image is kept: the same command goes on.") from None
+        message = client.login.redact(error.message) if client.login else error.message
+        hint = "The image is built. Run the same command again to retry the push."
+        # The original error is dropped, since its text may hold the password.
+        raise UnavailableError(message, hint) from None
     try:
-        return Pushed(ref, digest, attach(registry, digest, _artifact(certificate)))
+        certificate_digest = attach_artifact(client, image_digest, _to_artifact(certificate))
     except UnavailableError as error:
-        problem = f"{ref} was pushed as {digest}, but its certificate was not. {error.message}"
-        raise UnavailableError(problem, error.hint) from error
+        message = f"{tag} was pushed as {image_digest}, but its certificate was not."
+        raise UnavailableError(f"{message} {error.message}", error.hint) from error
+    return PushedImage(tag, image_digest, certificate_digest)
 
 
-def _artifact(certificate: Certificate) -> Artifact:
-    """The same certificate gives the same bytes, so pushing again attaches nothing new."""
-    notes = {"io.envbuild.level": str(certificate.level)}
+def _to_artifact(certificate: Certificate) -> Artifact:
+    """Return a certificate as a file to attach.
+
+    The same certificate always gives the same bytes, so pushing again attaches nothing new.
+    """
+    annotations = {"io.envbuild.level": str(certificate.level)}
     if certificate.observed:
-        notes["org.opencontainers.image.created"] = f"{certificate.observed:%Y-%m-%dT%H:%M:%SZ}"
+        created = f"{certificate.observed:%Y-%m-%dT%H:%M:%SZ}"
+        annotations["org.opencontainers.image.created"] = created
     content = msgspec.json.format(msgspec.json.encode(certificate)) + b"\n"
-    return Artifact(MEDIA_TYPE, "certificate.json", content, notes)
+    return Artifact(CERTIFICATE_MEDIA_TYPE, "certificate.json", content, annotations)
 
 
-def _registry(
-    repository: Repository, engine: Engine, sources: Sources, progress: Progress
-) -> Registry:
-    return Registry(
+def _create_client(
+    repository: Repository, engine: Engine, indexes: Sources, progress: Progress
+) -> RegistryClient:
+    return RegistryClient(
         repository,
         find_login(engine.name, repository, progress),
-        sources,
-        insecure=engines.is_insecure(engine, repository.host),
-        login_hint=how_to_log_in(engine.name, repository.host),
+        indexes,
+        insecure=is_insecure_registry(engine, repository.host),
+        login_hint=login_hint(engine.name, repository.host),
     )

@@ -1,80 +1,109 @@
-"""Attaching a file to an image, as version 1.1 of the OCI distribution specification has it."""
+"""Attaching a file to an image in a registry, as a "referrer" of OCI Distribution 1.1.
+
+A referrer is a manifest whose ``subject`` is the image's manifest.
+"""
 
 import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from envbuild.publishing.registry import Registry
+from envbuild.publishing.registry import RegistryClient
 from envbuild.util.errors import UnavailableError
 
-_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
-_INDEX = "application/vnd.oci.image.index.v1+json"
-_EMPTY = "application/vnd.oci.empty.v1+json"
-_DOCKER = "application/vnd.docker.distribution.manifest"
-_ANY = {"Accept": f"{_MANIFEST}, {_INDEX}, {_DOCKER}.v2+json, {_DOCKER}.list.v2+json"}
+_OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+_OCI_INDEX = "application/vnd.oci.image.index.v1+json"
+_OCI_EMPTY = "application/vnd.oci.empty.v1+json"
+_DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+_DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
+_ACCEPT_ANY = {"Accept": f"{_OCI_MANIFEST}, {_OCI_INDEX}, {_DOCKER_MANIFEST}, {_DOCKER_LIST}"}
 
 Descriptor = dict[str, Any]
+"""OCI's reference to some content: its media type, digest and size."""
 
 
 class Artifact(NamedTuple):
+    """A file to attach to an image."""
+
     media_type: str
     file_name: str
     content: bytes
     annotations: Mapping[str, str]
 
 
-def attach(registry: Registry, digest: str, artifact: Artifact) -> str:
-    """Attach it to the manifest with this digest, and return the digest of its own."""
-    image = registry.ask("GET", f"manifests/{digest}", expect=(200,), headers=_ANY)
-    kind = image.headers.get("Content-Type", _MANIFEST).partition(";")[0]
-    title = {"annotations": {"org.opencontainers.image.title": artifact.file_name}}
-    about = {"artifactType": artifact.media_type, "annotations": dict(artifact.annotations)}
+def attach_artifact(client: RegistryClient, image_digest: str, artifact: Artifact) -> str:
+    """Attach a file to the image with this digest, and return the digest of the new manifest."""
+    image = client.request("GET", f"manifests/{image_digest}", expect=(200,), headers=_ACCEPT_ANY)
+    image_type = image.headers.get("Content-Type", _OCI_MANIFEST).partition(";")[0]
+
+    config = upload_blob(client, _OCI_EMPTY, b"{}")
+    layer = upload_blob(client, artifact.media_type, artifact.content)
+    layer["annotations"] = {"org.opencontainers.image.title": artifact.file_name}
+    labels = {"artifactType": artifact.media_type, "annotations": dict(artifact.annotations)}
     manifest = {
         "schemaVersion": 2,
-        "mediaType": _MANIFEST,
-        "config": _upload(registry, _EMPTY, b"{}"),
-        "layers": [_upload(registry, artifact.media_type, artifact.content) | title],
-        "subject": {"mediaType": kind, "digest": digest, "size": len(image.content)},
+        "mediaType": _OCI_MANIFEST,
+        "config": config,
+        "layers": [layer],
+        "subject": {"mediaType": image_type, "digest": image_digest, "size": len(image.content)},
+        **labels,
     }
-    content = json.dumps(manifest | about).encode()
-    own: Descriptor = _describe(_MANIFEST, content) | about
-    if "OCI-Subject" not in _put(registry, own["digest"], _MANIFEST, content):
-        _list_under_tag(registry, digest.replace(":", "-"), own)
-    return str(own["digest"])
+    content = json.dumps(manifest).encode()
+    referrer: Descriptor = _create_descriptor(_OCI_MANIFEST, content) | labels
+    response_headers = upload_manifest(client, referrer["digest"], _OCI_MANIFEST, content)
+    # A registry that has the referrers API confirms the subject in this header.
+    if "OCI-Subject" not in response_headers:
+        _add_to_fallback_index(client, image_digest, referrer)
+    return str(referrer["digest"])
 
 
-def _list_under_tag(registry: Registry, tag: str, own: Descriptor) -> None:
-    """Where the registry keeps no list of an image's referrers, its clients keep one."""
-    answer = registry.ask("GET", f"manifests/{tag}", expect=(200, 404), headers=_ANY)
+def upload_blob(client: RegistryClient, media_type: str, content: bytes) -> Descriptor:
+    """Upload a blob in one request, and return its descriptor."""
+    descriptor = _create_descriptor(media_type, content)
+    url = client.begin_upload()
+    separator = "&" if "?" in url else "?"
+    client.request(
+        "PUT",
+        f"{url}{separator}digest={descriptor['digest']}",
+        expect=(201,),
+        headers={"Content-Type": "application/octet-stream"},
+        data=content,
+    )
+    return descriptor
+
+
+def upload_manifest(
+    client: RegistryClient, tag_or_digest: str, media_type: str, content: bytes
+) -> Mapping[str, str]:
+    """Upload a manifest, and return the headers of the registry's response."""
+    response = client.request(
+        "PUT",
+        f"manifests/{tag_or_digest}",
+        expect=(200, 201),
+        headers={"Content-Type": media_type},
+        data=content,
+    )
+    return response.headers
+
+
+def _add_to_fallback_index(client: RegistryClient, image_digest: str, referrer: Descriptor) -> None:
+    """List a referrer under the tag ``sha256-HASH``, for a registry without the referrers API."""
+    tag = image_digest.replace(":", "-")
+    response = client.request("GET", f"manifests/{tag}", expect=(200, 404), headers=_ACCEPT_ANY)
+    index: dict[str, Any] = {"schemaVersion": 2, "mediaType": _OCI_INDEX, "manifests": []}
     try:
-        empty: dict[str, Any] = {"schemaVersion": 2, "mediaType": _INDEX, "manifests": []}
-        index = empty if answer.status_code == 404 else answer.json()
-        listed = [entry["digest"] for entry in index["manifests"]]
+        if response.status_code != 404:
+            index = response.json()
+        listed_digests = [entry["digest"] for entry in index["manifests"]]
     except (ValueError, LookupError, TypeError) as error:
         raise UnavailableError(
-            f"The tag {tag} is taken by what is no list of referrers."
+            f"The tag {tag} is taken by something other than the image's list of attached files."
         ) from error
-    if own["digest"] not in listed:
-        longer = index | {"manifests": [*index["manifests"], own]}
-        _put(registry, tag, _INDEX, json.dumps(longer).encode())
+    if referrer["digest"] not in listed_digests:
+        index["manifests"] = [*index["manifests"], referrer]
+        upload_manifest(client, tag, _OCI_INDEX, json.dumps(index).encode())
 
 
-def _put(registry: Registry, name: str, kind: str, content: bytes) -> Mapping[str, str]:
-    headers = {"Content-Type": kind}
-    return registry.ask(
-        "PUT", f"manifests/{name}", expect=(200, 201), headers=headers, data=content
-    ).headers
-
-
-def _upload(registry: Registry, kind: str, content: bytes) -> Descriptor:
-    blob, url = _describe(kind, content), registry.begin_upload()
-    url += f"{'&' if '?' in url else '?'}digest={blob['digest']}"
-    headers = {"Content-Type": "application/octet-stream"}
-    registry.ask("PUT", url, expect=(201,), headers=headers, data=content)
-    return blob
-
-
-def _describe(kind: str, content: bytes) -> Descriptor:
+def _create_descriptor(media_type: str, content: bytes) -> Descriptor:
     digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
-    return {"mediaType": kind, "digest": digest, "size": len(content)}
+    return {"mediaType": media_type, "digest": digest, "size": len(content)}

@@ -1,6 +1,7 @@
-"""As much of the OCI distribution API as attaching a file to an image takes.
+"""A client for the part of the OCI Distribution API that is needed to attach a file to an image.
 
-The oras package lacks the fallback for registries without the referrers API.
+The ``oras`` package is not used, because it has no fallback for registries that lack the referrers
+API.
 """
 
 import re
@@ -15,88 +16,112 @@ from urllib.parse import urljoin, urlsplit
 import requests
 import urllib3
 
-from envbuild.engines.registry_logins import HUB, Login, Repository
-from envbuild.indexes.installer_environment import ca_bundle
+from envbuild.engines.registry_logins import DOCKER_HUB, RegistryLogin, Repository
+from envbuild.indexes.installer_environment import write_ca_bundle
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.util.errors import UnavailableError
 
-_TIMEOUT = (10, 60)
-_REFUSED = (401, 403)
-# Where Docker and Podman look for a registry's own authority, and for a client's certificate.
-_CERTS = (
+_CONNECT_AND_READ_TIMEOUT = (10, 60)
+_ACCESS_DENIED = (401, 403)
+_MAX_REASON_LENGTH = 300
+# Where Docker and Podman look for a registry's CA certificate, and for a client certificate.
+_CERTIFICATE_FOLDERS = (
     "~/.config/containers/certs.d",
     "~/.config/docker/certs.d",
     "~/.docker/certs.d",
     "/etc/containers/certs.d",
     "/etc/docker/certs.d",
 )
-_CAUSES = re.compile(r"certificate verify failed[^(]*|\[Errno -?\d+\] ([^'\")]+)|timed out")
+# The useful part of the long text of a connection error from requests.
+_CONNECTION_ERROR = re.compile(
+    r"certificate verify failed[^(]*|\[Errno -?\d+\] ([^'\")]+)|timed out"
+)
+_CHALLENGE_PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
 
 
-class Registry:
-    """One repository of a registry, with the right to push to it."""
+class RegistryClient:
+    """Sends requests to one repository of a registry, and logs in when the registry asks."""
 
     def __init__(
         self,
         repository: Repository,
-        login: Login | None,
-        sources: Sources,
+        login: RegistryLogin | None,
+        indexes: Sources,
         *,
         insecure: bool,
         login_hint: str,
     ) -> None:
-        self.repository, self.login = repository, login
-        self._insecure, self._login_hint = insecure, login_hint
+        """``indexes`` supplies CA certificates. ``insecure`` allows HTTP and unverified HTTPS."""
+        self.repository = repository
+        self.login = login
+        self._insecure = insecure
+        self._login_hint = login_hint
         self._authorization: str | None = None
         self._session = requests.Session()
+        # A proxy from the environment could not reach a registry on this machine.
         self._session.trust_env = not is_loopback(f"//{repository.host}")
-        files = [f for d in _CERTS for f in Path(d, repository.host).expanduser().glob("*")]
-        own = [str(file) for file in files if file.suffix == ".crt"]
-        bundle = ca_bundle(replace(sources, ca_files=(*sources.ca_files, *own)))
-        self._verify = not insecure and (str(bundle) if bundle else True)
-        if client := next((file for file in files if file.suffix == ".cert"), None):
-            self._session.cert = (str(client), str(client.with_suffix(".key")))
+
+        files: list[Path] = []
+        for folder in _CERTIFICATE_FOLDERS:
+            files += Path(folder, repository.host).expanduser().glob("*")
+        ca_files = [str(file) for file in files if file.suffix == ".crt"]
+        ca_bundle = write_ca_bundle(replace(indexes, ca_files=(*indexes.ca_files, *ca_files)))
+        self._verify: str | bool = str(ca_bundle) if ca_bundle else True
         if insecure:
+            self._verify = False
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
+        client_certificates = [file for file in files if file.suffix == ".cert"]
+        if client_certificates:
+            certificate = client_certificates[0]
+            self._session.cert = (str(certificate), str(certificate.with_suffix(".key")))
 
     def check_access(self) -> None:
-        """Begin an upload and give it up, since a login that may pull need not be one to push."""
-        upload = self.begin_upload()
+        """Raise an error unless the login may push to the repository.
+
+        This starts an upload and cancels it, since a login that may pull may still not push.
+        """
+        upload_url = self.begin_upload()
         with suppress(UnavailableError):
-            self.ask("DELETE", upload, expect=(204,))
+            self.request("DELETE", upload_url, expect=(204,))
 
     def begin_upload(self) -> str:
-        """The URL to send a blob to."""
-        answer = self.ask("POST", "blobs/uploads/", expect=(202,))
-        return urljoin(answer.url, answer.headers.get("Location", ""))
+        """Start the upload of a blob, and return the URL to send it to."""
+        response = self.request("POST", "blobs/uploads/", expect=(202,))
+        return urljoin(response.url, response.headers.get("Location", ""))
 
-    def ask(
+    def request(
         self,
         method: str,
-        place: str,
+        path_or_url: str,
         *,
         expect: Collection[int],
         headers: Mapping[str, str] | None = None,
         data: bytes | None = None,
     ) -> requests.Response:
-        """``place`` is a path within the repository, or a URL that the registry gave."""
-        url = urljoin(f"{self._root}{self.repository.path}/", place)
-        # An upload may go to a storage service, which is not to see the login.
-        is_own = _origin(url) == _origin(self._root)
-        known = self._authorization if is_own else None
-        answer = self._send(method, url, known, headers=headers, data=data)
-        if answer.status_code == 401 and is_own:
-            # Also when a token has run out, as one does during a build.
-            self._authorization = self._answer(answer.headers.get("WWW-Authenticate", ""))
-            answer = self._send(method, url, self._authorization, headers=headers, data=data)
-        if answer.status_code not in expect:
-            raise self._refusal(answer)
-        return answer
+        """Send a request to a path in the repository, or to a URL that the registry gave.
+
+        Raise an error if the response's status code is not in ``expect``.
+        """
+        url = urljoin(f"{self._api_root}{self.repository.path}/", path_or_url)
+        # An upload may go to a separate storage service, which must not get the login.
+        is_registry = _parse_origin(url) == _parse_origin(self._api_root)
+        authorization = self._authorization if is_registry else None
+        response = self._send(method, url, authorization, headers=headers, data=data)
+        if response.status_code == 401 and is_registry:
+            # This also renews a token that has expired, as one does during a long build.
+            self._authorization = self._authenticate(response.headers.get("WWW-Authenticate", ""))
+            response = self._send(method, url, self._authorization, headers=headers, data=data)
+        if response.status_code not in expect:
+            raise self._explain_refusal(response)
+        return response
 
     @cached_property
-    def _root(self) -> str:
-        host = "registry-1.docker.io" if self.repository.host == HUB else self.repository.host
+    def _api_root(self) -> str:
+        """The URL of the API. Like the engines, try HTTPS first even for an insecure registry."""
+        host = (
+            "registry-1.docker.io" if self.repository.host == DOCKER_HUB else self.repository.host
+        )
         if self._insecure:
             try:
                 self._send("GET", f"https://{host}/v2/", None)
@@ -104,75 +129,94 @@ class Registry:
                 return f"http://{host}/v2/"
         return f"https://{host}/v2/"
 
-    def _answer(self, challenge: str) -> str | None:
-        """The ``Authorization`` header that a challenge asks for."""
+    def _authenticate(self, challenge: str) -> str | None:
+        """Return the ``Authorization`` header that answers a ``WWW-Authenticate`` header."""
         basic = f"Basic {self.login.basic}" if self.login else None
         if not challenge.lower().startswith("bearer"):
             return basic
-        pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^,\s]*))', challenge)
-        terms = {name.lower(): quoted or bare for name, quoted, bare in pairs}
-        realm = terms.get("realm", "")
-        if not realm.startswith(("https://", "http://") if self._insecure else "https://"):
+
+        parameters = {}
+        for name, quoted_value, bare_value in _CHALLENGE_PARAMETER.findall(challenge):
+            parameters[name.lower()] = quoted_value or bare_value
+        token_url = parameters.get("realm", "")
+        allowed_schemes = ("https://", "http://") if self._insecure else ("https://",)
+        if not token_url.startswith(allowed_schemes):
             raise UnavailableError(f"{self.repository.host} asks for the login without TLS.")
-        wish = {
-            "service": terms.get("service"),
+
+        query = {
+            "service": parameters.get("service"),
             "scope": f"repository:{self.repository.path}:pull,push",
         }
         if self.login and self.login.is_token:
-            grant = {"grant_type": "refresh_token", "refresh_token": self.login.secret}
-            answer = self._send("POST", realm, None, data=wish | grant | {"client_id": "envbuild"})
+            form = {
+                **query,
+                "grant_type": "refresh_token",
+                "refresh_token": self.login.secret,
+                "client_id": "envbuild",
+            }
+            response = self._send("POST", token_url, None, data=form)
         else:
-            answer = self._send("GET", realm, basic, params=wish)
+            response = self._send("GET", token_url, basic, params=query)
         with suppress(ValueError, LookupError, AttributeError):
-            body = answer.json()
-            if answer.ok and re.fullmatch(
-                r"[!-~]+", token := str(body.get("token") or body["access_token"])
-            ):
+            body = response.json()
+            token = str(body.get("token") or body["access_token"])
+            # The token goes into a header, so it must be printable ASCII without spaces.
+            if response.ok and re.fullmatch(r"[!-~]+", token):
                 return f"Bearer {token}"
-        raise self._refusal(answer)
+        raise self._explain_refusal(response)
 
     def _send(
-        self, method: str, url: str, authorization: str | None, **more: Any
+        self, method: str, url: str, authorization: str | None, **options: Any
     ) -> requests.Response:
-        # As a function, since requests would put a login from .netrc over a plain header.
-        def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+        # This is an auth function because requests replaces a plain header with a .netrc login.
+        def add_authorization(request: requests.PreparedRequest) -> requests.PreparedRequest:
             if authorization:
                 request.headers["Authorization"] = authorization
             return request
 
         try:
             return self._session.request(
-                method, url, auth=sign, timeout=_TIMEOUT, verify=self._verify, **more
+                method,
+                url,
+                auth=add_authorization,
+                timeout=_CONNECT_AND_READ_TIMEOUT,
+                verify=self._verify,
+                **options,
             )
         except OSError as error:
-            found = _CAUSES.search(str(error))
-            reason = (found[1] or found[0]).strip() if found else type(error).__name__
-            hint = "Check its name, the network and the proxy."
-            if isinstance(error, requests.exceptions.SSLError):
-                hint = (
-                    f"Put its authority in /etc/docker/certs.d/{self.repository.host}/ca.crt or "
-                    "~/.config/containers/certs.d, or list it in the engine as insecure."
-                )
-            raise UnavailableError(
-                f"Cannot reach the registry {self.repository.host}: {reason}.", hint
-            ) from None
+            raise self._explain_connection_error(error) from None
 
-    def _refusal(self, answer: requests.Response) -> UnavailableError:
-        said = f"{answer.status_code} {answer.reason}"
-        with suppress(ValueError, LookupError, TypeError):
-            said += f", {answer.json()['errors'][0]['message']}"
-        said = (self.login.redact(said) if self.login else said)[:300].rstrip(".")
-        if answer.status_code not in _REFUSED:
-            return UnavailableError(f"The registry refuses a push to {self.repository}: {said}.")
-        if self.login is None:
-            problem = f"Pushing to {self.repository} takes a login, and none was found."
-        else:
-            problem = (
-                f"The login from {self.login.origin} may not push to {self.repository}: {said}."
+    def _explain_connection_error(self, error: OSError) -> UnavailableError:
+        host = self.repository.host
+        match = _CONNECTION_ERROR.search(str(error))
+        reason = (match[1] or match[0]).strip() if match else type(error).__name__
+        hint = "Check its name, the network and the proxy."
+        if isinstance(error, requests.exceptions.SSLError):
+            hint = (
+                f"Put its CA certificate in /etc/docker/certs.d/{host}/ca.crt or "
+                "~/.config/containers/certs.d, or list it in the engine as insecure."
             )
-        return UnavailableError(problem, self._login_hint)
+        return UnavailableError(f"Cannot reach the registry {host}: {reason}.", hint)
+
+    def _explain_refusal(self, response: requests.Response) -> UnavailableError:
+        reason = f"{response.status_code} {response.reason}"
+        with suppress(ValueError, LookupError, TypeError):
+            reason += f", {response.json()['errors'][0]['message']}"
+        if self.login:
+            reason = self.login.redact(reason)
+        reason = reason[:_MAX_REASON_LENGTH].rstrip(".")
+
+        if response.status_code not in _ACCESS_DENIED:
+            return UnavailableError(f"The registry refuses a push to {self.repository}: {reason}.")
+        if self.login is None:
+            message = f"Pushing to {self.repository} needs a login, and none was found."
+        else:
+            origin = self.login.origin
+            message = f"The login from {origin} may not push to {self.repository}: {reason}."
+        return UnavailableError(message, self._login_hint)
 
 
-def _origin(url: str) -> tuple[str, str]:
+def _parse_origin(url: str) -> tuple[str, str]:
+    """Return a URL's scheme, and its host with any port but the default one of HTTPS."""
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower().removesuffix(":443")

@@ -1,7 +1,8 @@
-"""A software bill of materials in CycloneDX: an image's lock, and its Debian packages."""
+"""An image's software bill of materials (SBOM) in CycloneDX: its locked and Debian packages."""
 
 import re
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib import metadata
@@ -10,45 +11,64 @@ from urllib.parse import quote
 
 import msgspec
 
-from envbuild.engines.engine import Engine, Image
-from envbuild.image.debian_packages import SystemPackage, system_packages
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.image.debian_packages import DebianPackage, list_debian_packages
 from envbuild.image.render_context import LOCK_IN_IMAGE
-from envbuild.indexes.conda_forge import CondaPackage
-from envbuild.model.lock import Lock, Wheel, parse_lock
+from envbuild.model.lock import CondaPackage, Lock, LockedFile, parse_lock
 from envbuild.util.errors import BadInputError
 
 Component = dict[str, Any]
+"""One entry of a CycloneDX document's ``components``."""
+
+_OS_RELEASE_LINE = re.compile(r"""^(\w+)=["']?([^"'\n]*)""", re.MULTILINE)
 
 
-def sbom_of(engine: Engine, image: Image) -> bytes:
-    """Nothing in the image is run."""
-    content = engine.read_file(image.id, LOCK_IN_IMAGE)
-    if content is None:
+def create_image_sbom(engine: Engine, image: Image) -> bytes:
+    """Return an image's SBOM as JSON. It only reads files, and runs nothing in the image."""
+    lock_content = engine.read_file(image.id, LOCK_IN_IMAGE)
+    if lock_content is None:
         raise BadInputError(
             f"{image.ref} holds no lock, so envbuild cannot list its packages.",
             "A scanner such as Syft or Trivy writes an SBOM for any image.",
         )
-    lock = parse_lock(content, f"The lock in {image.ref}")
-    release = (engine.read_file(image.id, "/usr/lib/os-release") or b"").decode(errors="replace")
-    document = bill(image, lock, system_packages(engine, image), release)
+    lock = parse_lock(lock_content, f"The lock in {image.ref}")
+    os_release = engine.read_file(image.id, "/usr/lib/os-release") or b""
+    debian_packages = list_debian_packages(engine, image)
+    document = create_sbom_document(
+        image, lock, debian_packages, os_release.decode(errors="replace")
+    )
     return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
 
-def bill(image: Image, lock: Lock, system: list[SystemPackage], release: str) -> dict[str, Any]:
-    """``release`` is the text of the image's ``os-release``."""
-    facts = dict(re.findall(r"""^(\w+)=["']?([^"'\n]*)""", release, re.MULTILINE))
-    vendor, number = facts.get("ID") or "debian", facts.get("VERSION_ID")
-    distro = f"{vendor}-{number}" if number else ""
-    packages = [
-        *map(_wheel, lock.distributions),
-        *map(_conda, (*lock.conda, *lock.toolkit, *(lock.compiler if lock.devel else ()))),
-        *(_debian(package, vendor, distro) for package in system),
-    ]
+def create_sbom_document(
+    image: Image, lock: Lock, debian_packages: list[DebianPackage], os_release: str
+) -> dict[str, Any]:
+    """Return a CycloneDX document. ``os_release`` is the text of that file in the image."""
+    os_fields = dict(_OS_RELEASE_LINE.findall(os_release))
+    os_name = os_fields.get("ID") or "debian"
+    os_version = os_fields.get("VERSION_ID")
+    distro = f"{os_name}-{os_version}" if os_version else ""
+
+    conda_packages = [*lock.conda, *lock.toolkit]
+    if lock.devel:
+        # Without --devel, the compiler is used for the build and is not in the image.
+        conda_packages += lock.compiler
+    packages = [_describe_python_package(wheel) for wheel in lock.distributions]
+    packages += [_describe_conda_package(package) for package in conda_packages]
+    packages += [_describe_debian_package(package, os_name, distro) for package in debian_packages]
+    # A conda package can be in two of the lock's lists, and each bom-ref must be unique.
     components = list({package["bom-ref"]: package for package in packages}.values())
-    if number:
+    if os_version:
         components.append(
-            {"type": "operating-system", "bom-ref": distro, "name": vendor, "version": number}
+            {"type": "operating-system", "bom-ref": distro, "name": os_name, "version": os_version}
         )
+
+    tool = {"type": "application", "name": "envbuild"}
+    # A copy of envbuild that runs from its source folder has no installed version.
+    with suppress(metadata.PackageNotFoundError):
+        tool["version"] = metadata.version("envbuild")
+    references = [component["bom-ref"] for component in components]
     return {
         "bomFormat": "CycloneDX",
         "specVersion": "1.6",
@@ -56,7 +76,7 @@ def bill(image: Image, lock: Lock, system: list[SystemPackage], release: str) ->
         "version": 1,
         "metadata": {
             "timestamp": datetime.now(UTC).replace(microsecond=0),
-            "tools": {"components": [_tool()]},
+            "tools": {"components": [tool]},
             "component": {
                 "type": "container",
                 "bom-ref": image.id,
@@ -66,48 +86,61 @@ def bill(image: Image, lock: Lock, system: list[SystemPackage], release: str) ->
             },
         },
         "components": components,
-        "dependencies": [{"ref": image.id, "dependsOn": [c["bom-ref"] for c in components]}],
-        # Wheels bundle libraries, and an image built on ours may have added to what is locked.
+        "dependencies": [{"ref": image.id, "dependsOn": references}],
+        # The list may be incomplete: wheels bundle libraries, and a derived image can add packages.
         "compositions": [{"aggregate": "unknown", "assemblies": [image.id]}],
     }
 
 
-def _tool() -> Component:
-    tool = {"type": "application", "name": "envbuild"}
-    # A copy that runs from its folder has no version on record.
-    with suppress(metadata.PackageNotFoundError):
-        tool["version"] = metadata.version("envbuild")
-    return tool
-
-
-def _wheel(wheel: Wheel) -> Component:
+def _describe_python_package(wheel: LockedFile) -> Component:
     if wheel.recipe and wheel.recipe.origin != "index":
-        # The index may have another package of that name.
-        place = {"vcs_url" if wheel.recipe.origin == "git" else "download_url": wheel.url or ""}
-        return _library("generic", wheel.name, wheel.version, wheel.sha256, **place)
-    return _library("pypi", wheel.name, wheel.version, wheel.sha256, file_name=wheel.file)
+        # It is not called a PyPI package, since PyPI may have an unrelated one of the same name.
+        url_kind = "vcs_url" if wheel.recipe.origin == "git" else "download_url"
+        qualifiers = {url_kind: wheel.url or ""}
+        return _describe_library("generic", wheel.name, wheel.version, wheel.sha256, qualifiers)
+    qualifiers = {"file_name": wheel.file}
+    return _describe_library("pypi", wheel.name, wheel.version, wheel.sha256, qualifiers)
 
 
-def _conda(package: CondaPackage) -> Component:
-    kind = "conda" if package.file.endswith(".conda") else "tar.bz2"
-    build = package.file.removesuffix(f".{kind}").rpartition("-")[2]
-    where = {"build": build, "channel": "conda-forge", "subdir": package.subdir, "type": kind}
-    return _library("conda", package.name, package.version, package.sha256, **where)
+def _describe_conda_package(package: CondaPackage) -> Component:
+    archive_type = "conda" if package.file.endswith(".conda") else "tar.bz2"
+    qualifiers = {
+        "build": package.file.removesuffix(f".{archive_type}").rpartition("-")[2],
+        "channel": "conda-forge",
+        "subdir": package.subdir,
+        "type": archive_type,
+    }
+    return _describe_library("conda", package.name, package.version, package.sha256, qualifiers)
 
 
-def _debian(package: SystemPackage, vendor: str, distro: str) -> Component:
-    kind = f"deb/{_escaped(vendor)}"
-    where = {"arch": package.architecture, "distro": distro}
-    return _library(kind, package.name, package.version, None, **where)
+def _describe_debian_package(package: DebianPackage, os_name: str, distro: str) -> Component:
+    purl_type = f"deb/{_quote_for_purl(os_name)}"
+    qualifiers = {"arch": package.architecture, "distro": distro}
+    return _describe_library(purl_type, package.name, package.version, None, qualifiers)
 
 
-def _library(kind: str, name: str, version: str, sha256: str | None, **more: str) -> Component:
-    qualifiers = "&".join(f"{key}={_escaped(more[key])}" for key in sorted(more) if more[key])
-    purl = f"pkg:{kind}/{_escaped(name)}@{_escaped(version)}?{qualifiers}".removesuffix("?")
-    component = {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
-    return {**component, "hashes": [{"alg": "SHA-256", "content": sha256}]} if sha256 else component
+def _describe_library(
+    purl_type: str, name: str, version: str, sha256: str | None, qualifiers: Mapping[str, str]
+) -> Component:
+    """Return a component that is identified by its package URL (purl)."""
+    purl = f"pkg:{purl_type}/{_quote_for_purl(name)}@{_quote_for_purl(version)}"
+    pairs = [
+        f"{key}={_quote_for_purl(value)}" for key, value in sorted(qualifiers.items()) if value
+    ]
+    if pairs:
+        purl += "?" + "&".join(pairs)
+    component: Component = {
+        "type": "library",
+        "bom-ref": purl,
+        "name": name,
+        "version": version,
+        "purl": purl,
+    }
+    if sha256:
+        component["hashes"] = [{"alg": "SHA-256", "content": sha256}]
+    return component
 
 
-def _escaped(text: str) -> str:
-    """A package URL leaves the colon of a Debian epoch as it is."""
+def _quote_for_purl(text: str) -> str:
+    # A package URL keeps the colon of a Debian epoch as it is.
     return quote(text, safe=":")

@@ -55,7 +55,7 @@ def bisect_command(
     from envbuild.bundles.bisection import bisect_releases
     from envbuild.bundles.bundle import read_bundle
     from envbuild.bundles.replay_bundle import describe_missing_permissions
-    from envbuild.model.request import parse_requirement
+    from envbuild.model.requirement import parse_requirement
 
     requirement = parse_requirement(package)
     if str(requirement) != requirement.name:

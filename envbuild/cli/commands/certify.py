@@ -15,9 +15,10 @@ from envbuild.cli.output.printing import print_copyable_field, print_field, prin
 
 if TYPE_CHECKING:
     from envbuild.certification.cell import Cell
-    from envbuild.cli.certify_project import Certification
-    from envbuild.cli.inputs.arguments import IndexArguments
+    from envbuild.certification.certify_project import Certification
     from envbuild.indexes.settings import Sources
+    from envbuild.inputs.arguments import IndexArguments
+    from envbuild.matrix.tables import Matrix
     from envbuild.projects.project_file import Project
 
 
@@ -84,19 +85,19 @@ def _plan_certification(
     file: Path, output: ResultOptions, plan: PlanOptions, run: RunOptions, indexes: "IndexArguments"
 ) -> "Certification":
     """Check every option, read the project file, and plan its cells."""
-    from envbuild.certification.plan.build_matrix import parse_axes
-    from envbuild.certification.plan.shards import Shard
-    from envbuild.cli.certify_project import (
+    from envbuild.certification.certify_project import (
         Certification,
         read_project_to_certify,
         with_absolute_locations,
     )
+    from envbuild.certification.plan.build_matrix import parse_axes
+    from envbuild.certification.plan.shards import Shard
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.matrix.tables import load_matrix
     from envbuild.nvidia.host.gpu_selection import Selection
     from envbuild.nvidia.host.local_machine import preferred_machines
+    from envbuild.projects.documents import prefix_errors
     from envbuild.projects.files.file_selection import check_included_paths
-    from envbuild.projects.project_file import prefix_errors
 
     # Only a run uses the size, but --dry-run reports a mistake in it too.
     run.machine.parse_min_free()
@@ -132,7 +133,7 @@ def _plan_certification(
         settings,
         absolute_indexes,
         matrix,
-        rerun_command=_format_rerun_command(project, plan, indexes, discovered),
+        rerun_command=_format_rerun_command(project, plan, indexes, discovered, matrix),
         local_gpus=local_gpus,
         cell_patterns=plan.cell or (),
         shard=shard,
@@ -140,18 +141,23 @@ def _plan_certification(
 
 
 def _format_rerun_command(
-    project: "Project", plan: PlanOptions, indexes: "IndexArguments", discovered: "Sources"
+    project: "Project",
+    plan: PlanOptions,
+    indexes: "IndexArguments",
+    discovered: "Sources",
+    matrix: "Matrix",
 ) -> list[str]:
     """Return the words of a command that plans the same cells again, without any credentials."""
-    from envbuild.compatibility.suggested_command import target_flags
+    from envbuild.compatibility.suggested_command import format_target_flags
     from envbuild.model.target import Target
-    from envbuild.projects.project_file import DEFAULT_NAME
+    from envbuild.projects.files.reserved_names import PROJECT_FILE
 
     words = ["envbuild", "certify"]
-    if project.path != Path(DEFAULT_NAME):
+    if project.path != Path(PROJECT_FILE):
         words.append(str(project.path))
     if plan.target.gpu or plan.target.host:
-        words += shlex.split(target_flags(Target.of(project.machines, "given")))
+        target = Target.from_machines(project.machines, "given")
+        words += shlex.split(format_target_flags(target, matrix))
     elif plan.target.driver:
         words += ["--driver", plan.target.driver]
     if plan.levels.workloads == "full":
@@ -193,7 +199,7 @@ def _show_cells_and_totals(
         return
 
     from envbuild.certification.reports.summary import format_tally
-    from envbuild.projects.files.file_selection import REPORT_FILES
+    from envbuild.projects.files.reserved_names import REPORT_FILES
 
     print_field("Result", format_tally(cells))
     print_copyable_field("Report", str(output.folder / REPORT_FILES["html"]))

@@ -70,7 +70,9 @@ def diagnose_command(
     matrix = load_matrix()
     target = machine.to_arguments(platform).parse_target(matrix)
     vendor_allowed = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
-    diagnosis = diagnose_stream(_stream_log(file), target, None, vendor=vendor_allowed)
+    diagnosis = diagnose_stream(
+        _stream_log(file), target, None, vendor=vendor_allowed, matrix=matrix
+    )
     if diagnosis.command:
         flags = " --mirrors-only" if mirrors_only else ""
         flags += format_no_project_flag()

@@ -17,6 +17,7 @@ from envbuild.cli.output.printing import (
 
 if TYPE_CHECKING:
     from envbuild.diagnosis.doctor.machine_report import DoctorReport
+    from envbuild.matrix.tables import Matrix
 
 
 def doctor_command(
@@ -39,35 +40,39 @@ def doctor_command(
     and says how to fix each problem. The exit code is 1 if it finds an error on this machine.
     """
     from envbuild.cli.output.suggestions import format_no_project_flag
-    from envbuild.compatibility.suggested_command import make_command
+    from envbuild.compatibility.suggested_command import suggest_make_command
     from envbuild.diagnosis.doctor.machine_report import examine_machine, examine_paste
-    from envbuild.engines.discovery import engine_choice
+    from envbuild.engines.discovery import parse_engine_choice
     from envbuild.indexes.settings import Sources
+    from envbuild.matrix.tables import load_matrix
     from envbuild.model.request import Request
     from envbuild.model.stack import Stack
     from envbuild.model.target import Target
 
+    matrix = load_matrix()
     vendor_allowed = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
     flags = ""
     if engine:
-        flags += f" --engine {engine_choice(engine)}"
+        flags += f" --engine {parse_engine_choice(engine)}"
     if mirrors_only:
         flags += " --mirrors-only"
     flags += format_no_project_flag()
 
     def suggest_command(stack: Stack, request: Request, target: Target) -> str:
-        return make_command(stack, request, target, vendor_allowed) + flags
+        return suggest_make_command(stack, request, target, vendor_allowed, matrix=matrix) + flags
 
     if pasted_file is None:
-        report = examine_machine(engine, suggest_command, vendor=vendor_allowed)
+        report = examine_machine(engine, suggest_command, vendor=vendor_allowed, matrix=matrix)
     else:
-        report = examine_paste(Path(pasted_file), suggest_command, vendor=vendor_allowed)
+        report = examine_paste(
+            Path(pasted_file), suggest_command, vendor=vendor_allowed, matrix=matrix
+        )
     if as_json:
         print_json(report)
     else:
         _show_machine(report, is_pasted=pasted_file is not None)
         _show_problems(report)
-        _show_frameworks(report)
+        _show_frameworks(report, matrix)
     return 1 if pasted_file is None and report.has_errors else 0
 
 
@@ -103,7 +108,7 @@ def _show_problems(report: "DoctorReport") -> None:
         print_field("Fix", problem.fix)
 
 
-def _show_frameworks(report: "DoctorReport") -> None:
+def _show_frameworks(report: "DoctorReport", matrix: "Matrix") -> None:
     if report.target is None:
         return
     machines = report.target.machines
@@ -112,7 +117,7 @@ def _show_frameworks(report: "DoctorReport") -> None:
     elif report.driver:
         heading = "The newest releases that it can run"
     else:
-        oldest_driver = min(machine.effective_driver for machine in machines)
+        oldest_driver = min(machine.driver_or_newest(matrix) for machine in machines)
         heading = f"The newest releases that it can run, assuming driver {oldest_driver}"
     print(f"\n{heading}:")
     for offer in report.frameworks:

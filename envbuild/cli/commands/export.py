@@ -45,15 +45,15 @@ def export_command(
     """Save an image as a .tar or .sif file, or write the list of its packages (an SBOM)."""
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.image.lookup import open_image
-    from envbuild.publishing.export_image import destinations, export
+    from envbuild.publishing.export_image import export_image, parse_destinations
     from envbuild.util.progress import human_size
 
-    outputs = destinations(path, sbom, force=force)
+    destinations = parse_destinations(path, sbom, force=force)
     with (
         progress_display() as progress,
         open_image(image_name, engine, progress) as (open_engine, image),
     ):
-        result = export(image, open_engine, outputs, progress)
+        result = export_image(image, open_engine, destinations, progress)
     if as_json:
         print_json(result)
         return 0

@@ -9,11 +9,11 @@ from envbuild.cli.output.printing import print_json, print_table
 def images_command(engine: EngineOption = None, as_json: JsonOption = False) -> int:
     """List the images that envbuild built, with their size and verification level."""
     from envbuild.cli.output.progress_line import PlainProgress
-    from envbuild.engines.discovery import existing_engine
+    from envbuild.engines.discovery import find_existing_engine
     from envbuild.image.inventory import list_images
     from envbuild.util.progress import human_size
 
-    with existing_engine(engine, PlainProgress()) or nullcontext() as open_engine:
+    with find_existing_engine(engine, PlainProgress()) or nullcontext() as open_engine:
         images = list_images(open_engine) if open_engine else []
     if as_json:
         print_json(images)

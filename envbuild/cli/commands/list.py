@@ -18,7 +18,8 @@ from envbuild.cli.options.target import (
 from envbuild.cli.output.printing import print_json, print_table
 
 if TYPE_CHECKING:
-    from envbuild.compatibility.known_builds import Listed
+    from envbuild.compatibility.known_builds import KnownBuild
+    from envbuild.matrix.tables import Matrix
     from envbuild.model.request import Request
 
 _RELEASES_SHOWN = 3
@@ -113,8 +114,8 @@ def list_command(
 
     With --gpu, --driver or --host, only the builds that run there are listed. This works offline.
     """
-    from envbuild.cli.inputs.arguments import IndexArguments
-    from envbuild.compatibility.known_builds import builds
+    from envbuild.compatibility.known_builds import list_known_builds
+    from envbuild.inputs.arguments import IndexArguments
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.request import Request
 
@@ -128,21 +129,25 @@ def list_command(
     )
     given_target = target.to_arguments(platform).parse_target(matrix)
     indexes = IndexArguments(torch_index=torch_index, mirrors_only=mirrors_only)
-    entries = list(builds(frameworks or (), request, given_target, vendor=indexes.vendor_allowed))
+    entries = list(
+        list_known_builds(
+            frameworks or (), request, given_target, vendor=indexes.vendor_allowed, matrix=matrix
+        )
+    )
     if as_json:
         print_json([entry.best.stack() for entry in entries])
     elif not entries:
         print("No known build fits. `envbuild resolve` says why.")
     else:
         shown = entries if frameworks or show_all else _select_newest_releases(entries)
-        print_table([_HEADER, *(_format_row(entry, request) for entry in shown)])
+        print_table([_HEADER, *(_format_row(entry, request, matrix) for entry in shown)])
         hidden_count = len(entries) - len(shown)
         if hidden_count:
             print(f"\n{hidden_count} older builds are not shown: name a framework, or add --all.")
     return 0 if entries else 1
 
 
-def _select_newest_releases(entries: list["Listed"]) -> list["Listed"]:
+def _select_newest_releases(entries: list["KnownBuild"]) -> list["KnownBuild"]:
     """Return the builds of each framework's newest releases. The entries come newest first."""
     selected = []
     for _, group in groupby(entries, lambda entry: entry.framework.name):
@@ -153,9 +158,9 @@ def _select_newest_releases(entries: list["Listed"]) -> list["Listed"]:
     return selected
 
 
-def _format_row(entry: "Listed", request: "Request") -> tuple[str, ...]:
-    from envbuild.compatibility.supported_targets import capability_spans
-    from envbuild.matrix.versions import span
+def _format_row(entry: "KnownBuild", request: "Request", matrix: "Matrix") -> tuple[str, ...]:
+    from envbuild.compatibility.supported_targets import group_capabilities
+    from envbuild.matrix.versions import format_version_range
 
     best = entry.best
     notes = []
@@ -169,14 +174,14 @@ def _format_row(entry: "Listed", request: "Request") -> tuple[str, ...]:
         notes.append("known fault")
     if best.verdict.driver_warnings:
         notes.append("forward compatibility" if best.compat else "minor-version compatibility")
-    capability_ranges = capability_spans(entry.capabilities(request))
+    capability_ranges = group_capabilities(entry.supported_capabilities(request, matrix), matrix)
     return (
         entry.framework.name,
         entry.build.version,
         f"{entry.build.released:%Y-%m}",
-        span(entry.cudas),
+        format_version_range(entry.cudas),
         entry.cudnn,
-        span(best.pythons),
-        ", ".join(map(span, capability_ranges)),
+        format_version_range(best.pythons),
+        ", ".join(map(format_version_range, capability_ranges)),
         ", ".join(notes),
     )

@@ -49,15 +49,16 @@ class MakeOptions:
 
     def to_build_options(self) -> "BuildOptions":
         """Check the options, and return them in the form that the pipeline takes."""
-        from envbuild.model.request import check_tag
+        from envbuild.model.image_names import check_tag
         from envbuild.nvidia.host.gpu_selection import Selection
         from envbuild.pipeline import BuildOptions
-        from envbuild.publishing.push_image import to_push
+        from envbuild.publishing.push_image import select_registry_tags
         from envbuild.verification.options import VerifyOptions
 
         tags = [check_tag(name) for name in self.tag or ()]
         if self.push:
-            to_push(tags)
+            # This raises an error if no tag can be pushed.
+            select_registry_tags(tags)
         verification = VerifyOptions(
             selection=Selection.parse(self.gpus),
             require=self.levels.required_level,
@@ -88,12 +89,12 @@ def make_command(
     """
     from msgspec import structs
 
-    from envbuild.cli.inputs.build_inputs import read_build_inputs
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_lock_refusal
     from envbuild.cli.output.summaries import show_certificate
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
+    from envbuild.inputs.build_inputs import read_build_inputs
     from envbuild.locking.solvers.query import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.pipeline import Session
@@ -123,4 +124,4 @@ def make_command(
             f"The image failed, so it was not {action} {tag}." for tag in build_options.tags
         ]
     certificate = structs.replace(certificate, warnings=tuple(warnings))
-    return show_certificate(certificate, as_json, engine, lock_path)
+    return show_certificate(certificate, as_json, engine, lock_path, matrix=session.matrix)

@@ -37,8 +37,8 @@ def prune_command(
 ) -> int:
     """Remove images that envbuild built, to free disk space. Other images are never removed."""
     from envbuild.cli.output.progress_line import PlainProgress
-    from envbuild.engines.discovery import existing_engine
-    from envbuild.image.inventory import prune
+    from envbuild.engines.discovery import find_existing_engine
+    from envbuild.image.pruning import prune_images
     from envbuild.util import home
 
     if names and remove_all:
@@ -47,11 +47,11 @@ def prune_command(
         confirm("Remove every image that envbuild made, and its cache?", abort=True, err=True)
     progress = PlainProgress()
     with (
-        existing_engine(engine, progress) or nullcontext() as open_engine,
+        find_existing_engine(engine, progress) or nullcontext() as open_engine,
         # --all empties the caches, so it waits until no other envbuild process uses them.
         home.unused(progress) if remove_all else nullcontext(),
     ):
-        result = prune(open_engine, names or (), everything=remove_all)
+        result = prune_images(open_engine, names or (), everything=remove_all)
     if as_json:
         print_json(result)
         return 0

@@ -52,13 +52,14 @@ def refresh_command(
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.indexes.python_index import PackageIndexes
     from envbuild.indexes.settings import Sources
-    from envbuild.matrix.tables import overlay_path, shipped
+    from envbuild.matrix.tables import load_shipped_matrix
+    from envbuild.matrix.user_overlay import overlay_path
     from envbuild.refresh.learn import frameworks_named, learn
     from envbuild.refresh.matrix_writer import open_folder, write_rows
     from envbuild.refresh.overlay import save
 
     # Not load_matrix(): the rows of an earlier refresh are replaced, so they must count as new.
-    matrix = open_folder(matrix_folder) if matrix_folder else shipped()
+    matrix = open_folder(matrix_folder) if matrix_folder else load_shipped_matrix()
     frameworks = frameworks_named(names or (), matrix)
     indexes = Sources.discover(
         index_url=index_url,
@@ -102,14 +103,15 @@ def _describe_as_json(result: "Learnt", destination: Path) -> dict[str, object]:
 
 
 def _show_new_rows(result: "Learnt", destination: Path) -> None:
-    from envbuild.matrix.versions import span
+    from envbuild.matrix.versions import format_version_range
     from envbuild.util.progress import human_size
 
     lines = []
     for name, additions in result.rows.frameworks.items():
         for build in additions.builds:
-            versions = f"CUDA {span(build.cuda)}, Python {span(build.python)}"
-            lines.append(f"{name} {build.version}, {versions}: {build.source}")
+            cuda = format_version_range(build.cuda)
+            python = format_version_range(build.python)
+            lines.append(f"{name} {build.version}, CUDA {cuda}, Python {python}: {build.source}")
         for pair in additions.pairings:
             lines.append(f"{pair.companion} {', '.join(pair.releases)} for {name} {pair.version}")
     for row in result.rows.cudnn:

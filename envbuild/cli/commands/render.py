@@ -35,12 +35,13 @@ def render_command(
     The versions are chosen and locked as for `envbuild make`. The folder then builds with plain
     Docker or Podman, without envbuild.
     """
-    from envbuild.cli.inputs.build_inputs import read_build_inputs
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_lock_refusal
+    from envbuild.cli.output.summaries import show_supported_targets
     from envbuild.compatibility.resolver import IncompatibleError
-    from envbuild.engines.discovery import existing_engine
-    from envbuild.image.context_folder import check_folder
+    from envbuild.engines.discovery import find_existing_engine
+    from envbuild.image.context_folder import check_output_folder
+    from envbuild.inputs.build_inputs import read_build_inputs
     from envbuild.locking.solvers.query import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.lock import Lock
@@ -50,14 +51,14 @@ def render_command(
     lock_or_request = inputs.read_lock_or_request()
     session = Session(inputs.matrix, inputs.indexes)
     given_lock = lock_or_request if isinstance(lock_or_request, Lock) else None
-    check_folder(folder, given_lock, force=force)
+    check_output_folder(folder, given_lock, force=force)
     try:
         with progress_display() as progress:
             session.progress = progress
             session.check_compatible(lock_or_request, inputs.target)
             # Rendering works without an engine, so none is installed and none is required.
             with suppress(UnavailableError):
-                session.engine = existing_engine(engine, progress)
+                session.engine = find_existing_engine(engine, progress)
             with session.engine or nullcontext():
                 written = session.write_context(
                     lock_or_request, inputs.target, folder, upgrade=locking.upgrade, force=force
@@ -69,8 +70,7 @@ def render_command(
         print_json(written)
         return 0
     print_field("Stack", str(written.stack))
-    if written.serves:
-        print_field("Serves", str(written.serves))
+    show_supported_targets(written.serves, session.matrix)
     print_warnings([*written.warnings, *inputs.warnings])
     print_field("Wrote", f"{len(written.files)} files in {folder}. To build them:")
     print(written.command)

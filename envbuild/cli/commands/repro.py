@@ -107,11 +107,11 @@ def repro_command(
     replay`.
     """
     from envbuild.bundles import capture
-    from envbuild.cli.inputs.build_inputs import read_build_inputs
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_refusal_without_remedy
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
+    from envbuild.inputs.build_inputs import read_build_inputs
     from envbuild.locking.from_env.environment_lock import lock_environment
     from envbuild.matrix.tables import load_matrix
     from envbuild.pipeline import Session

@@ -15,10 +15,10 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     """
     from msgspec import structs
 
-    from envbuild.cli.inputs.build_inputs import read_build_inputs
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.cli.output.summaries import show_chosen_stack
     from envbuild.compatibility.resolver import resolve
+    from envbuild.inputs.build_inputs import read_build_inputs
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.target import Target
 
@@ -29,8 +29,10 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     if not target.machines:
         from envbuild.nvidia.host.local_machine import preferred_machines
 
-        target = Target.of(preferred_machines(), "detected")
-    resolution = resolve(inputs.request, target, vendor=inputs.indexes.vendor_allowed)
+        target = Target.from_machines(preferred_machines(), "detected")
+    resolution = resolve(
+        inputs.request, target, vendor=inputs.indexes.vendor_allowed, matrix=matrix
+    )
     warnings = dict.fromkeys([*resolution.warnings, *inputs.warnings])
     resolution = structs.replace(resolution, warnings=tuple(warnings))
 
@@ -41,5 +43,5 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     if as_json:
         print_json(resolution)
     else:
-        show_chosen_stack(resolution)
+        show_chosen_stack(resolution, matrix)
     return 0

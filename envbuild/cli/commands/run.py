@@ -63,9 +63,11 @@ def run_command(
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.sif_container import is_sif
     from envbuild.image.lookup import open_image
-    from envbuild.image.run_command import run
+    from envbuild.image.run_command import run_in_image
     from envbuild.image.run_sif import run_sif
+    from envbuild.matrix.tables import load_matrix
 
+    matrix = load_matrix()
     progress = PlainProgress()
     if is_sif(image_name):
         return run_sif(
@@ -76,9 +78,10 @@ def run_command(
             ports=publish or (),
             gpus=gpus,
             progress=progress,
+            matrix=matrix,
         )
     with open_image(image_name, engine, progress) as (open_engine, image):
-        return run(
+        return run_in_image(
             open_engine,
             image,
             command or (),
@@ -87,4 +90,5 @@ def run_command(
             ports=publish or (),
             gpus=gpus,
             progress=progress,
+            matrix=matrix,
         )

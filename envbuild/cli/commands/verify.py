@@ -109,4 +109,4 @@ def verify_command(
                 certificate = verify_image(
                     image, open_engine, given_target, options, progress, matrix
                 )
-    return show_certificate(certificate, as_json, engine)
+    return show_certificate(certificate, as_json, engine, matrix=matrix)

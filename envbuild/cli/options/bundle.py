@@ -77,7 +77,7 @@ class BundleOptions:
         )
         from envbuild.cli.output.progress_line import progress_display
         from envbuild.engines.discovery import find_engine
-        from envbuild.engines.resource_limits import Limits
+        from envbuild.engines.resource_limits import ResourceLimits
         from envbuild.locking.lock_cache import with_direct_wheels
         from envbuild.matrix.tables import load_matrix
         from envbuild.model.request import Request
@@ -99,7 +99,7 @@ class BundleOptions:
         ):
             session = Session(matrix, indexes, engine, progress)
             replay_target = session.detect_target(given_target, permissions.selection)
-            limits = structs.replace(Limits.defaults(engine.info), **given_limits)
+            limits = structs.replace(ResourceLimits.defaults(engine.info), **given_limits)
             permissions = replace(permissions, limits=limits)
             yield ReplaySetup(
                 bundle, lock, command, permissions, replay_target, indexes, engine, progress

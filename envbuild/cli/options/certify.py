@@ -16,9 +16,9 @@ from envbuild.cli.options.verification import IgnoreLockOption, LevelOptions
 from envbuild.util.errors import BadInputError
 
 if TYPE_CHECKING:
+    from envbuild.certification.certify_project import Certification
     from envbuild.certification.plan.build_matrix import CellSettings
     from envbuild.certification.run.build_job import Executor, RunProgress
-    from envbuild.cli.certify_project import Certification
 
 _CELLS_PANEL = "Cells to run"
 
@@ -112,7 +112,7 @@ class PlanOptions:
     def to_cell_settings(self) -> "CellSettings":
         """Check the options, and return the settings that apply to every cell."""
         from envbuild.certification.plan.build_matrix import CellSettings
-        from envbuild.model.request import check_image_name
+        from envbuild.model.image_names import check_image_name
 
         if self.image is not None:
             check_image_name(self.image)

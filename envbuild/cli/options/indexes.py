@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from envbuild.cli.inputs.arguments import IndexArguments
+    from envbuild.inputs.arguments import IndexArguments
 
 _PANEL = "Package indexes"
 
@@ -74,7 +74,7 @@ class IndexOptions:
 
     def to_arguments(self) -> "IndexArguments":
         """Return the options' values in the form that the rest of envbuild takes."""
-        from envbuild.cli.inputs.arguments import IndexArguments
+        from envbuild.inputs.arguments import IndexArguments
 
         return IndexArguments(
             index_url=self.index_url,

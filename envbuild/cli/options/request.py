@@ -15,7 +15,7 @@ from envbuild.cli.options.indexes import IndexOptions
 from envbuild.cli.options.target import CudaCompatOption, PlatformOption, TargetOptions
 
 if TYPE_CHECKING:
-    from envbuild.cli.inputs.arguments import BuildArguments
+    from envbuild.inputs.arguments import BuildArguments
     from envbuild.model.request import Request
 
 CONTENTS_PANEL = "Image contents"
@@ -127,7 +127,8 @@ class RequestOptions:
         Option(
             "--cudnn",
             metavar="VERSION",
-            help="cuDNN version to install, like 9 or 9.5. Default: chosen to suit the framework.",
+            help="Version of cuDNN to install, like 9 or 9.5. Default: chosen to suit the "
+            "framework.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
@@ -217,7 +218,7 @@ class RequestOptions:
         self, locking: LockOptions | None = None, from_env: str | None = None
     ) -> "BuildArguments":
         """Return the options' values in the form that the rest of envbuild takes."""
-        from envbuild.cli.inputs.arguments import BuildArguments
+        from envbuild.inputs.arguments import BuildArguments
 
         locking = locking or LockOptions()
         return BuildArguments(

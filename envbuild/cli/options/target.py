@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 if TYPE_CHECKING:
-    from envbuild.cli.inputs.arguments import TargetArguments
+    from envbuild.inputs.arguments import TargetArguments
 
 TARGET_PANEL = "Target GPUs and driver"
 
@@ -86,6 +86,6 @@ class TargetOptions:
 
     def to_arguments(self, platform: str | None = None) -> "TargetArguments":
         """Return the options' values in the form that the rest of envbuild takes."""
-        from envbuild.cli.inputs.arguments import TargetArguments
+        from envbuild.inputs.arguments import TargetArguments
 
         return TargetArguments(tuple(self.gpu or ()), self.driver, self.host, platform)

@@ -7,12 +7,6 @@ import typer
 from msgspec import Struct, structs
 from packaging.requirements import Requirement
 
-from envbuild.cli.inputs.build_inputs import BuildInputs
-from envbuild.cli.inputs.remedy_search import (
-    SuggestedChange,
-    find_change_that_locks,
-    find_compatible_change,
-)
 from envbuild.cli.output.printing import (
     mask_control_characters,
     print_json,
@@ -21,8 +15,15 @@ from envbuild.cli.output.printing import (
 )
 from envbuild.cli.output.progress_line import progress_display
 from envbuild.cli.output.suggestions import format_changed_command, format_command_for_stack
+from envbuild.compatibility.other_hardware import NEVER_MARKER
 from envbuild.compatibility.resolver import IncompatibleError, Resolution
-from envbuild.compatibility.smallest_change import NEVER, Change
+from envbuild.compatibility.smallest_change import RequestChange
+from envbuild.inputs.build_inputs import BuildInputs
+from envbuild.inputs.remedy_search import (
+    SuggestedChange,
+    find_change_that_locks,
+    find_compatible_change,
+)
 from envbuild.util.errors import EnvbuildError
 
 _CUDA_COMPAT_HEADING = "A data-centre GPU can keep its driver, with NVIDIA's forward compatibility:"
@@ -49,7 +50,7 @@ def report_resolve_refusal(
     """Print why no stack fits, with a remedy that is found offline. Return the exit code."""
     if not as_json:
         _show_problems(resolution)
-    change = find_compatible_change(inputs, resolution.target, Change())
+    change = find_compatible_change(inputs, resolution.target, RequestChange())
     remedy = _create_remedy(SuggestedChange(change), inputs, context) if change else None
     _show_remedy_and_alternatives(resolution, remedy, inputs, context, as_json)
     return IncompatibleError.exit_code
@@ -121,7 +122,7 @@ def _create_remedy(
     return Remedy(
         command=format_changed_command(context, inputs, suggestion.change),
         overrides=overrides,
-        left_out=tuple(Requirement(text).name for text in overrides if text.endswith(NEVER)),
+        left_out=tuple(Requirement(text).name for text in overrides if text.endswith(NEVER_MARKER)),
         locks=suggestion.locks,
         obstacle=suggestion.obstacle,
         note=suggestion.note,
@@ -162,7 +163,7 @@ def _show_remedy_and_alternatives(
     elif resolution.with_cuda_compat:
         # The other alternatives are not shown, since their commands drop the user's -r files.
         print(_CUDA_COMPAT_HEADING)
-        command = format_changed_command(context, inputs, Change(), cuda_compat=True)
+        command = format_changed_command(context, inputs, RequestChange(), cuda_compat=True)
         print(mask_control_characters(command))
 
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 import typer
 from msgspec import structs
 
-from envbuild.compatibility.smallest_change import Change
-from envbuild.compatibility.suggested_command import make_command, target_flags
+from envbuild.compatibility.smallest_change import RequestChange
+from envbuild.compatibility.suggested_command import format_target_flags, suggest_make_command
 from envbuild.indexes.urls import without_credentials
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
-from envbuild.projects.project_file import DEFAULT_NAME
+from envbuild.projects.files.reserved_names import PROJECT_FILE
 
 if TYPE_CHECKING:
-    from envbuild.cli.inputs.build_inputs import BuildInputs
+    from envbuild.inputs.build_inputs import BuildInputs
 
 
 def format_no_project_flag() -> str:
     """Return `` --no-project`` if a project file in this folder would alter a suggested command."""
-    return " --no-project" if os.path.lexists(DEFAULT_NAME) else ""
+    return " --no-project" if os.path.lexists(PROJECT_FILE) else ""
 
 
 def format_command_for_stack(
@@ -41,7 +41,7 @@ def format_command_for_stack(
         words += ["--project", str(arguments.project)]
     if arguments.no_project:
         words.append("--no-project")
-    return make_command(
+    return suggest_make_command(
         stack,
         inputs.request,
         target,
@@ -49,16 +49,22 @@ def format_command_for_stack(
         compat=cuda_compat,
         sources=f" {shlex.join(words)}" if words else "",
         project=inputs.project.request if inputs.has_project_file else None,
+        matrix=inputs.matrix,
     )
 
 
 def format_changed_command(
-    context: typer.Context, inputs: "BuildInputs", change: Change, *, cuda_compat: bool = False
+    context: typer.Context,
+    inputs: "BuildInputs",
+    change: RequestChange,
+    *,
+    cuda_compat: bool = False,
 ) -> str:
     """Return the command line that the user typed, with a change's flags added."""
     values = dict(context.params)
+    typed = RequestChange(tuple(values["overrides"] or ()))
     # The fields of a change are named like the options that they set.
-    combined = Change(tuple(values["overrides"] or ())).then(change)
+    combined = typed.followed_by(change, inputs.matrix)
     for name, value in structs.asdict(combined).items():
         if value:
             values[name] = value
@@ -70,7 +76,7 @@ def format_changed_command(
     if str(values["host"]) == "-":
         # Standard input cannot be read again, so the target is named by flags instead.
         del values["gpu"], values["driver"], values["host"]
-        target_text = target_flags(inputs.target)
+        target_text = format_target_flags(inputs.target, inputs.matrix)
 
     words = []
     # The overrides go last, where the user sees what was added.

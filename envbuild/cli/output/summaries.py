@@ -16,12 +16,13 @@ from envbuild.cli.output.printing import (
     shorten_to_line,
     wrap_text,
 )
+from envbuild.matrix.tables import GLOBAL, Matrix
 
 if TYPE_CHECKING:
     from envbuild.compatibility.resolver import Resolution
     from envbuild.diagnosis.logs.diagnose_log import Diagnosis
     from envbuild.model.certificate import Certificate, Check
-    from envbuild.model.target import Target
+    from envbuild.model.target import SupportedTargets, Target
 
 _OUTPUT_LINES_SHOWN = 30
 _MAX_NAME_WIDTH = 40
@@ -35,17 +36,29 @@ _LEVEL_DESCRIPTIONS = {
 }
 
 
-def show_chosen_stack(resolution: "Resolution") -> None:
+def show_chosen_stack(resolution: "Resolution", matrix: Matrix) -> None:
     """Print the stack of a successful resolution, and the GPUs and drivers that it runs on."""
     print_field("Stack", str(resolution.stack))
     print_field("Target", _describe_target(resolution.target))
-    if resolution.serves:
-        print_field("Serves", str(resolution.serves))
+    show_supported_targets(resolution.serves, matrix)
     print_warnings(resolution.warnings)
 
 
+def show_supported_targets(targets: "SupportedTargets | None", matrix: Matrix) -> None:
+    """Print the GPUs and drivers that a stack runs on, if that is known."""
+    from envbuild.compatibility.supported_targets import describe_supported_targets
+
+    if targets:
+        print_field("Serves", describe_supported_targets(targets, matrix))
+
+
 def show_certificate(
-    certificate: "Certificate", as_json: bool, engine: str | None, lock: Path | None = None
+    certificate: "Certificate",
+    as_json: bool,
+    engine: str | None,
+    lock: Path | None = None,
+    *,
+    matrix: Matrix = GLOBAL,
 ) -> int:
     """Print a certificate, and return the exit code.
 
@@ -67,8 +80,7 @@ def show_certificate(
     if lock:
         print_copyable_field("Lock", str(lock))
     print_field("Target", _describe_target(certificate.target))
-    if certificate.serves:
-        print_field("Serves", str(certificate.serves))
+    show_supported_targets(certificate.serves, matrix)
     print()
     _show_checks(certificate.checks)
     print()

@@ -2,7 +2,7 @@ from scripts import supported_stacks
 
 
 def test_the_docs_table_is_the_matrixs():
-    assert supported_stacks.PAGE.read_text("utf-8") == supported_stacks.page(), (
+    assert supported_stacks.PAGE.read_text("utf-8") == supported_stacks.render_page(), (
         "run python scripts/supported_stacks.py"
     )
 

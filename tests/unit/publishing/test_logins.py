@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.engines.registry_logins import VARIABLE, Repository, find_login
+from envbuild.engines.registry_logins import LOGIN_VARIABLE, Repository, find_login
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 from tests.support.registries import PASSWORD, USER, basic, write_helper, write_login
@@ -48,7 +48,7 @@ def secret(engine="docker", repository=APP, progress=None):
     ],
 )
 def test_a_name_gives_its_repository(ref, whole):
-    assert str(Repository.of(ref)) == whole
+    assert str(Repository.from_image_name(ref)) == whole
 
 
 def test_each_engine_prefers_its_own_login_and_takes_the_others():
@@ -66,7 +66,7 @@ def test_a_login_is_only_for_its_own_registry_and_the_narrowest_wins(monkeypatch
     assert secret() == keys[2]
     docker_settings({"auths": auths | {"registry.example/team": {"auth": basic(USER, "team")}}})
     assert secret() == "team"
-    monkeypatch.setenv(VARIABLE, f"{USER}:{PASSWORD}@registry.example")
+    monkeypatch.setenv(LOGIN_VARIABLE, f"{USER}:{PASSWORD}@registry.example")
     assert secret() == PASSWORD
     assert secret(repository=Repository("registry.example:5000", "team/app")) is None
 
@@ -75,7 +75,7 @@ def test_a_helper_is_asked_under_docker_hubs_old_name(blank_machine):
     write_helper(blank_machine / "bin", "https://index.docker.io/v1/")
     docker_settings({"credsStore": "keys", "auths": {"https://index.docker.io/v1/": {}}})
     notes = Notes()
-    assert secret("embedded", Repository.of("team/app"), notes) == PASSWORD
+    assert secret("embedded", Repository.from_image_name("team/app"), notes) == PASSWORD
     assert (secret("embedded", APP, notes), notes.notes) == (None, [])
 
 
@@ -108,7 +108,7 @@ def test_a_broken_source_is_named_and_passed_over(settings, words):
 
 
 def test_the_variable_must_name_its_registry(monkeypatch):
-    monkeypatch.setenv(VARIABLE, "ada:hunter22")
+    monkeypatch.setenv(LOGIN_VARIABLE, "ada:hunter22")
     with pytest.raises(BadInputError, match="USER:PASSWORD@REGISTRY") as raised:
         secret()
     assert "hunter22" not in raised.value.message

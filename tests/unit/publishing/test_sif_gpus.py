@@ -4,6 +4,7 @@ import pytest
 from msgspec import structs
 
 from envbuild.image import run_sif
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 
@@ -23,4 +24,9 @@ def test_a_files_own_driver_goes_first_only_where_it_helps(
     monkeypatch.setattr(run_sif, "local_machines", lambda selection: [machine])
     text = structs.replace(sample_lock, cuda_compat=compat).dumps().decode()
     file = SimpleNamespace(ref="", read_text=lambda _: text, variables={"LD_LIBRARY_PATH": "/own"})
-    assert run_sif.gpu_request(file, Selection()).variables.get("LD_LIBRARY_PATH") == path
+    assert (
+        run_sif.make_sif_gpu_request(file, Selection(), load_matrix()).variables.get(
+            "LD_LIBRARY_PATH"
+        )
+        == path
+    )

@@ -10,17 +10,19 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.cli.inputs.arguments import BuildArguments
-from envbuild.cli.inputs.precedence import merge_request
-from envbuild.compatibility.resolver import caveats
-from envbuild.compatibility.smallest_change import Change
+from envbuild.compatibility.resolver import list_request_warnings
+from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.settings import Sources
+from envbuild.inputs.arguments import BuildArguments
+from envbuild.inputs.precedence import merge_request
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.projects.documents import prefix_errors
 from envbuild.projects.files.file_selection import check_included_paths
-from envbuild.projects.project_file import DEFAULT_NAME, Project, prefix_errors, read_project
-from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.projects.files.reserved_names import PROJECT_FILE
+from envbuild.projects.project_file import Project, read_project
+from envbuild.projects.requirements_files import RequirementsFiles, read_requirements_files
 from envbuild.projects.vendor_pages import apply_vendor_page_rules
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
@@ -72,7 +74,7 @@ class BuildInputs:
 
         return read_lock(self.arguments.lock) if self.arguments.lock else self.request
 
-    def request_with(self, change: Change) -> Request:
+    def request_with(self, change: RequestChange) -> Request:
         """Return the request that the same command would make with a change's flags added."""
         typed = self.arguments.request
         added = Request.parse(
@@ -84,7 +86,7 @@ class BuildInputs:
             cuda=added.cuda or typed.cuda,
             cudnn=added.cudnn or typed.cudnn,
             as_of=added.as_of or typed.as_of,
-            overrides=Change(typed.overrides).then(change).overrides,
+            overrides=RequestChange(typed.overrides).followed_by(change, self.matrix).overrides,
         )
         vendor_allowed = self.arguments.indexes.vendor_allowed
         request, _ = merge_request(
@@ -112,9 +114,8 @@ def read_build_inputs(
         check_included_paths(project.request.include)
 
     overrides = [*project.request.overrides, *arguments.request.overrides]
-    files = RequirementsFiles(overridden={Requirement(text).name for text in overrides})
-    for path in arguments.files:
-        files.read(path)
+    overridden = {Requirement(text).name for text in overrides}
+    files = read_requirements_files(arguments.files, overridden=overridden, matrix=matrix)
     given = arguments.indexes
     # Collected first, because the next step can remove PyTorch's indexes from the files.
     index_urls = [given.index_url or files.index_url or ""]
@@ -126,7 +127,12 @@ def read_build_inputs(
     )
     target = arguments.target.parse_target(matrix, project.machines)
 
-    warnings = [*files.notes, *page_warnings, *version_warnings, *caveats(request)]
+    warnings = [
+        *files.notes,
+        *page_warnings,
+        *version_warnings,
+        *list_request_warnings(request, matrix),
+    ]
     warnings += _warn_about_cuda_indexes(index_urls, request)
     is_empty = request == Request(include=request.include)
     if is_empty and not arguments.lock and arguments.from_env is None:
@@ -177,7 +183,7 @@ def _read_project_file(
     """Return the project file that applies, or None if the arguments are enough without one."""
     if arguments.project:
         return read_project(arguments.project, matrix)
-    if os.path.lexists(DEFAULT_NAME) and not arguments.no_project:
+    if os.path.lexists(PROJECT_FILE) and not arguments.no_project:
         # Someone who names packages may not expect the file's packages to be added to them.
         if (
             arguments.request.requirements
@@ -185,14 +191,14 @@ def _read_project_file(
             or arguments.lock
             or arguments.from_env
         ):
-            progress.note(f"Also reading {DEFAULT_NAME}; --no-project ignores it.")
-        return read_project(Path(DEFAULT_NAME), matrix)
+            progress.note(f"Also reading {PROJECT_FILE}; --no-project ignores it.")
+        return read_project(Path(PROJECT_FILE), matrix)
     if arguments.describes_contents or arguments.lock or arguments.from_env is not None:
         return None
 
-    reason = f"there is no {DEFAULT_NAME} here"
+    reason = f"there is no {PROJECT_FILE} here"
     if arguments.no_project:
-        reason = f"--no-project ignores {DEFAULT_NAME}"
+        reason = f"--no-project ignores {PROJECT_FILE}"
     raise BadInputError(
         f"Nothing was asked for, and {reason}.", "Name what you need, like `envbuild make torch`."
     )

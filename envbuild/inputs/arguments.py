@@ -27,7 +27,7 @@ class TargetArguments:
         ``--host`` replaces the project file's machines. ``--gpu`` and ``--driver`` each replace
         their part of what ``--host`` says. ``--driver`` alone keeps the project file's GPUs.
         """
-        target = Target.parse(self.gpus, self.driver, self.platform)
+        target = Target.parse(self.gpus, self.driver, self.platform, matrix=matrix)
         machines = project_machines
         if self.host:
             # Imported here to keep start-up fast.
@@ -35,13 +35,13 @@ class TargetArguments:
 
             machines = read_machines(self.host)
         if self.gpus and self.host and not self.driver:
-            return Target.parse(self.gpus, machines[0].driver, self.platform)
+            return Target.parse(self.gpus, machines[0].driver, self.platform, matrix=matrix)
         if self.gpus or not machines:
             return target
         if target.machines and target.machines[0].driver:
             driver = target.machines[0].driver
             machines = [structs.replace(machine, driver=driver) for machine in machines]
-        return Target.of(machines, "given")
+        return Target.from_machines(machines, "given")
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,13 @@ from typing import Any
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.overrides import subject
-from envbuild.compatibility.resolver import Fitting
+from envbuild.compatibility.overrides import unify_framework_name
+from envbuild.compatibility.resolver import StackFinder
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import admits_series, in_series
-from envbuild.model.direct_requirement import UNNAMED, direct_of
-from envbuild.model.request import Request, applies
+from envbuild.matrix.versions import allows_python_series, is_in_series
+from envbuild.model.direct_requirement import UNNAMED_PREFIX, parse_direct_reference
+from envbuild.model.request import Request
+from envbuild.model.requirement import marker_applies
 from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
@@ -75,10 +76,10 @@ def _apply_cuda_versions(
         if not file_version or getattr(typed, name):
             continue
         project_version = getattr(request, name)
-        if project_version and in_series(project_version, file_version):
+        if project_version and is_in_series(project_version, file_version):
             continue
         pinned = structs.replace(request, **{name: file_version})
-        best = Fitting(pinned, vendor=vendor_allowed).best(())
+        best = StackFinder(pinned, vendor=vendor_allowed, matrix=matrix).find_best(())
         if best and best.parts:
             request = pinned
         else:
@@ -113,9 +114,10 @@ def _drop_replaced_values(
     typed_pins = {}
     for requirement in typed_requirements:
         if requirement.specifier or requirement.url:
-            typed_pins[subject(requirement.name)] = str(requirement)
+            typed_pins[unify_framework_name(requirement.name, matrix)] = str(requirement)
     overrides = [
-        typed_pins.get(subject(Requirement(text).name), text) for text in project.overrides
+        typed_pins.get(unify_framework_name(Requirement(text).name, matrix), text)
+        for text in project.overrides
     ]
     return structs.replace(project, requirements=tuple(requirements), overrides=tuple(overrides))
 
@@ -125,7 +127,7 @@ def _parse_active_requirements(texts: Sequence[str], matrix: Matrix) -> list[Req
     active = []
     for text in Request.parse(texts).requirements:
         requirement = Requirement(text)
-        if any(applies(requirement, python) for python in matrix.pythons):
+        if any(marker_applies(requirement, python) for python in matrix.pythons):
             active.append(requirement)
     return active
 
@@ -137,20 +139,20 @@ def _join_python_ranges(files: RequirementsFiles) -> str:
 def _files_allow_python(files: RequirementsFiles, version: str, matrix: Matrix) -> bool:
     """Return whether the range of Python versions in the ``-r`` files allows this version."""
     allowed_range = _join_python_ranges(files)
-    pythons = [python for python in matrix.pythons if in_series(python, version)]
+    pythons = [python for python in matrix.pythons if is_in_series(python, version)]
     if not allowed_range or not pythons:
         # An unknown version is kept, so that the resolver reports it.
         return True
-    return any(admits_series(allowed_range, python) for python in pythons)
+    return any(allows_python_series(allowed_range, python) for python in pythons)
 
 
 def _identify_package(requirement: Requirement, matrix: Matrix) -> set[str]:
     """Return what identifies a requirement's package: its name, and its folder or URL if any."""
-    keys = {subject(requirement.name)}
-    direct = direct_of(requirement)
+    keys = {unify_framework_name(requirement.name, matrix)}
+    direct = parse_direct_reference(requirement)
     if direct:
         keys.add(f"{direct.location}#{direct.subdirectory or ''}")
-    if requirement.name.startswith(UNNAMED):
+    if requirement.name.startswith(UNNAMED_PREFIX):
         # Imported here, so that a request with no local package starts quickly.
         from envbuild.locking.sdists.local_packages import local_package_name
 

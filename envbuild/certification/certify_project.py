@@ -15,13 +15,13 @@ from packaging.requirements import Requirement
 from envbuild.certification.cell import Cell
 from envbuild.certification.plan import shards
 from envbuild.certification.plan.build_matrix import CellSettings, Plan, make_plan
-from envbuild.cli.inputs.arguments import IndexArguments, TargetArguments
 from envbuild.indexes.urls import parse_location
+from envbuild.inputs.arguments import IndexArguments, TargetArguments
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
-from envbuild.projects.files.file_selection import REPORT_FILES
-from envbuild.projects.project_file import DEFAULT_NAME, Project, read_project
+from envbuild.projects.files.reserved_names import PROJECT_FILE, REPORT_FILES
+from envbuild.projects.project_file import Project, read_project
 from envbuild.util.errors import BadInputError
 
 if TYPE_CHECKING:
@@ -42,13 +42,13 @@ def read_project_to_certify(
 
     With ``has_image``, a finished image is certified, which is possible without a project file.
     """
-    if path != Path(DEFAULT_NAME) or path.exists():
+    if path != Path(PROJECT_FILE) or path.exists():
         project = read_project(path, matrix)
     elif has_image:
         project = Project()
     else:
         raise BadInputError(
-            f"There is no {DEFAULT_NAME} here.",
+            f"There is no {PROJECT_FILE} here.",
             "Name a project file with a [matrix] and [[targets]], or an --image.",
         )
     machines = target.parse_target(matrix, project.machines).machines

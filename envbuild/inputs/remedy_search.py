@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from envbuild.cli.inputs.build_inputs import BuildInputs
 from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.resolver import Fitting, IncompatibleError
-from envbuild.compatibility.smallest_change import Change, changes
+from envbuild.compatibility.resolver import IncompatibleError, StackFinder
+from envbuild.compatibility.smallest_change import RequestChange, list_smallest_changes
+from envbuild.inputs.build_inputs import BuildInputs
 from envbuild.model.target import Target
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
@@ -20,7 +20,7 @@ _MAX_STACKS = 50
 class SuggestedChange(NamedTuple):
     """Flags to add to a command line, and what is known about the result."""
 
-    change: Change
+    change: RequestChange
     locks: bool = False
     """Whether the changed request was locked successfully."""
     obstacle: str | None = None
@@ -29,7 +29,9 @@ class SuggestedChange(NamedTuple):
     """Why the change is larger than the first error called for."""
 
 
-def find_compatible_change(inputs: BuildInputs, target: Target, earlier: Change) -> Change | None:
+def find_compatible_change(
+    inputs: BuildInputs, target: Target, earlier: RequestChange
+) -> RequestChange | None:
     """Extend a change as little as possible so that a stack fits the target. This works offline.
 
     Return None if ``earlier`` is already enough, or if no change is.
@@ -37,9 +39,11 @@ def find_compatible_change(inputs: BuildInputs, target: Target, earlier: Change)
     if _find_best_stack(inputs, target, earlier):
         return None
     vendor_allowed = inputs.indexes.vendor_allowed
-    additions = changes(inputs.request_with(earlier), target.machines, vendor=vendor_allowed)
+    additions = list_smallest_changes(
+        inputs.request_with(earlier), target.machines, vendor=vendor_allowed, matrix=inputs.matrix
+    )
     for addition in islice(additions, _MAX_STACKS):
-        change = earlier.then(addition)
+        change = earlier.followed_by(addition, inputs.matrix)
         if not _find_best_stack(inputs, target, change):
             continue
         # A file's CUDA version is ignored for a release that has no build for it, so the flag
@@ -64,14 +68,14 @@ def find_change_that_locks(
     session = Session(inputs.matrix, inputs.indexes)
     target = error.resolution.target if isinstance(error, IncompatibleError) else inputs.target
     target = session.detect_target(target)
-    change = Change()
+    change = RequestChange()
     note = None
     for _ in range(_MAX_ROUNDS):
         try:
             extended = _extend_change(change, error, inputs, target, progress)
             if extended == change:
                 break
-            if isinstance(error, TooOldError) and change != Change():
+            if isinstance(error, TooOldError) and change != RequestChange():
                 note = f"A smaller change is not enough: {error.message} {error.hint}"
             change = extended
             request = inputs.request_with(change)
@@ -83,14 +87,18 @@ def find_change_that_locks(
             return SuggestedChange(change, locks=True, note=note)
         except EnvbuildError as next_error:
             error = next_error
-    if change == Change():
+    if change == RequestChange():
         return None
     return SuggestedChange(change, obstacle=f"{error.message} {error.hint or ''}".strip())
 
 
 def _extend_change(
-    change: Change, error: EnvbuildError, inputs: BuildInputs, target: Target, progress: Progress
-) -> Change:
+    change: RequestChange,
+    error: EnvbuildError,
+    inputs: BuildInputs,
+    target: Target,
+    progress: Progress,
+) -> RequestChange:
     """Return the change plus what fixes an error, or the same change if nothing does."""
     from envbuild.locking.repair.relax_pins import around_framework, loosen
     from envbuild.locking.sdists.nvcc import TooOldError
@@ -100,7 +108,8 @@ def _extend_change(
     if isinstance(error, TooOldError):
         return _find_change_with_nvcc(inputs, target) or change
     if isinstance(error, ConflictError):
-        return change.then(loosen(request, target, inputs.indexes, progress))
+        addition = loosen(request, target, inputs.indexes, progress)
+        return change.followed_by(addition, inputs.matrix)
     if not isinstance(error, IncompatibleError):
         return change
     compatible = find_compatible_change(inputs, target, change)
@@ -109,18 +118,21 @@ def _extend_change(
     if error.resolution.alternatives:
         # The request itself fits, so it is one of its dependencies that pins the framework.
         stack = error.resolution.alternatives[0]
-        return change.then(around_framework(stack, request, target, inputs.indexes, progress))
+        addition = around_framework(stack, request, target, inputs.indexes, progress)
+        return change.followed_by(addition, inputs.matrix)
     return change
 
 
-def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> Change | None:
+def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> RequestChange | None:
     """Return the smallest change that leads to a CUDA version whose compiler can be installed."""
     from envbuild.locking.sdists.nvcc import comes_with
 
     vendor_allowed = inputs.indexes.vendor_allowed
-    for change in changes(inputs.request, target.machines, vendor=vendor_allowed):
+    for change in list_smallest_changes(
+        inputs.request, target.machines, vendor=vendor_allowed, matrix=inputs.matrix
+    ):
         without_cuda = structs.replace(change, cuda=None, cudnn=None)
-        with_cuda_12 = change.then(Change(cuda="12"))
+        with_cuda_12 = change.followed_by(RequestChange(cuda="12"), inputs.matrix)
         for variant in dict.fromkeys([without_cuda, change, with_cuda_12]):
             best = _find_best_stack(inputs, target, variant)
             if best and comes_with(best.cuda):
@@ -128,6 +140,10 @@ def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> Change | None
     return None
 
 
-def _find_best_stack(inputs: BuildInputs, target: Target, change: Change) -> Candidate | None:
+def _find_best_stack(
+    inputs: BuildInputs, target: Target, change: RequestChange
+) -> Candidate | None:
     request = inputs.request_with(change)
-    return Fitting(request, vendor=inputs.indexes.vendor_allowed).best(target.machines)
+    return StackFinder(
+        request, vendor=inputs.indexes.vendor_allowed, matrix=inputs.matrix
+    ).find_best(target.machines)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.cli.inputs import build_inputs
+from envbuild.inputs import build_inputs
 from tests.support.projects import package, write_folder
 
 PROJECT = """
@@ -173,6 +173,6 @@ def test_files_are_named_by_a_flag_or_in_the_project_file(read_inputs, cli):
         str(Path("sub/b.py").absolute()),
     )
     for command in ("make", "certify"):
-        for path, said in (("sub", "only by its own name"), ("absent.py", "does not exist")):
+        for path, said in (("sub", "included one by one"), ("absent.py", "does not exist")):
             reply = cli(command, "--include", path)
             assert (reply.code, said in reply.err) == (2, True)

@@ -1,0 +1,34 @@
+"""The SBOM is valid CycloneDX, and lists every package."""
+
+import json
+
+import msgspec
+import pytest
+from msgspec import structs
+
+from envbuild.engines.images import Image
+from envbuild.image.debian_packages import DebianPackage
+from envbuild.publishing.sbom import create_sbom_document
+from tests.support.sbom import packages_in
+
+
+@pytest.mark.parametrize("release", ['ID=ubuntu\nVERSION_ID="22.04"\n', ""])
+def test_the_sbom_is_valid_and_has_every_locked_file(sample_lock, release):
+    wheel = structs.replace(sample_lock.wheels[0], version="2.7.1+cu126")
+    wheels = (wheel, *sample_lock.wheels[1:])
+    lock = structs.replace(sample_lock, wheels=wheels, toolkit=sample_lock.conda[:1])
+    system = [DebianPackage("g++", "4:12.2.0-3+b1", "amd64")]
+    text = msgspec.json.encode(
+        create_sbom_document(Image("app:1", "sha256:00"), lock, system, release)
+    ).decode()
+    packages = packages_in(text)
+    assert (packages[0].name, packages[0].version) == (wheel.name, "2.7.1+cu126")
+    assert str(packages[-1]) == (
+        "pkg:deb/ubuntu/g%2B%2B@4:12.2.0-3%2Bb1?arch=amd64&distro=ubuntu-22.04"
+        if release
+        else "pkg:deb/debian/g%2B%2B@4:12.2.0-3%2Bb1?arch=amd64"
+    )
+    hashes = [h["content"] for c in json.loads(text)["components"] for h in c.get("hashes", ())]
+    assert hashes == [file.sha256 for file in (*lock.distributions, *lock.conda)]
+    with pytest.raises(AssertionError):
+        packages_in(text.replace("SHA-256", "sha256"))
