@@ -1,4 +1,4 @@
-"""Which Debian mirror this machine uses."""
+"""Find the Debian mirror that this machine uses."""
 
 import os
 import shlex
@@ -10,38 +10,62 @@ from envbuild.util.process import capture
 
 
 class DebianMirror(NamedTuple):
-    """None leaves the choice to the image's own settings, or to mmdebstrap's default."""
+    """The URLs that apt should use. With None, the image's or mmdebstrap's default applies."""
 
     main: str | None = None
     security: str | None = None
     proxy: str | None = None
 
 
+class _AptRepository(NamedTuple):
+    url: str
+    suite: str
+    origin: str
+
+
 def find_debian_mirror() -> DebianMirror:
-    """``ENVBUILD_APT_MIRROR``, or else what apt is set up for on a Debian machine."""
+    """Return the mirror in ``ENVBUILD_APT_MIRROR``, or else the one that apt uses here."""
+    proxy = _read_apt_proxy()
+    chosen = os.environ.get("ENVBUILD_APT_MIRROR")
+    if chosen:
+        return DebianMirror(main=urls.parse_location(chosen), proxy=proxy)
+
+    repositories = [each for each in _list_repositories() if each.origin == "Debian"]
+    if not repositories:
+        # apt knows a repository's origin only after `apt-get update`. Until then, judge by the URL.
+        repositories = list(filter(_looks_like_debian, _list_repositories("--no-release-info")))
+    main_urls = [each.url for each in repositories if "-" not in each.suite]
+    security_urls = [each.url for each in repositories if each.suite.endswith("-security")]
+    if not main_urls:
+        return DebianMirror(proxy=proxy)
+    return DebianMirror(main_urls[0], security_urls[0] if security_urls else None, proxy)
+
+
+def _read_apt_proxy() -> str | None:
+    # The output is a shell assignment: P='http://proxy:3128'.
     words = shlex.split(capture(["apt-config", "shell", "P", "Acquire::http::Proxy"]).stdout)
-    proxy = words[0].removeprefix("P=") if words and "://" in words[0] else None
-    if chosen := os.environ.get("ENVBUILD_APT_MIRROR"):
-        return DebianMirror(urls.parse_location(chosen), None, proxy)
-    # Only a fetched list says who made it. Before `apt-get update`, go by the look of the URL.
-    found = [(url, suite) for url, suite, origin in _targets() if origin == "Debian"] or [
-        (url, suite)
-        for url, suite, _ in _targets("--no-release-info")
-        if url.rstrip("/").endswith(("/debian", "/debian-security")) and not suite.endswith("/")
-    ]
-    main = next((url for url, suite in found if "-" not in suite), None)
-    security = next((url for url, suite in found if suite.endswith("-security")), None)
-    return DebianMirror(main, main and security, proxy)
+    if words and "://" in words[0]:
+        return words[0].removeprefix("P=")
+    return None
 
 
-def _targets(*flags: str) -> list[list[str]]:
-    layout = "$(REPO_URI)\t$(RELEASE)\t$(ORIGIN)"
+def _looks_like_debian(repository: _AptRepository) -> bool:
+    is_flat = repository.suite.endswith("/")
+    return repository.url.rstrip("/").endswith(("/debian", "/debian-security")) and not is_flat
+
+
+def _list_repositories(*flags: str) -> list[_AptRepository]:
+    """Return the HTTP repositories that apt is configured with. Without apt, there are none."""
+    columns = "$(REPO_URI)\t$(RELEASE)\t$(ORIGIN)"
     # Debian's container images turn apt's cache off, and reading the lists takes a second.
     cache = f"-oDir::Cache::pkgcache={home.cache_dir('apt') / 'packages.bin'}"
-    command = ["apt-get", "indextargets", cache, *flags, "--format", layout, "Component: main"]
-    listing = capture(command)
-    rows = (line.split("\t") for line in listing.stdout.splitlines())
-    return [row for row in rows if len(row) == 3 and row[0].startswith(("http://", "https://"))]
+    command = ["apt-get", "indextargets", cache, *flags, "--format", columns, "Component: main"]
+    repositories = []
+    for line in capture(command).stdout.splitlines():
+        values = line.split("\t")
+        if len(values) == 3 and values[0].startswith(("http://", "https://")):
+            repositories.append(_AptRepository(*values))
+    return repositories
 
 
 debian_mirror = find_debian_mirror  # ALIAS

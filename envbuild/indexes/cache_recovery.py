@@ -1,30 +1,32 @@
-"""Running uv and rattler, which fail for ever on a damaged file in their caches."""
+"""Recover from a damaged file in uv's or rattler's cache, on which they would fail every time."""
 
-import re
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from envbuild.indexes.download_errors import find_download_hint
+from envbuild.indexes.download_errors import is_explained_failure
 from envbuild.util import home
-
-_ANSWER = re.compile(r"No solution found|Cannot solve|HTTP status|error sending request")
 
 
 def run_with_cache_recovery(
-    name: str, run: Callable[[Path], subprocess.CompletedProcess[str]]
+    cache_name: str, run: Callable[[Path], subprocess.CompletedProcess[str]]
 ) -> subprocess.CompletedProcess[str]:
-    """After an unexplained failure, try an empty cache, and if that helps, empty this one."""
-    cache = home.cache_dir(name)
+    """Call ``run`` with the named cache folder, and return its result.
+
+    If it fails for no known reason, call it again with an empty cache. If that succeeds, the cache
+    was at fault, and is deleted.
+    """
+    cache = home.cache_dir(cache_name)
     result = run(cache)
-    if result.returncode == 0 or _ANSWER.search(result.stderr) or find_download_hint(result.stderr):
+    if result.returncode == 0 or is_explained_failure(result.stderr):
         return result
-    with home.scratch() as folder:
-        result = run(folder / "empty")
+    with home.scratch() as scratch:
+        result = run(scratch / "empty")
         if result.returncode == 0:
+            # Renaming is atomic, and the scratch folder is deleted at the end of the block.
             with suppress(OSError):
-                cache.rename(folder / "damaged")
+                cache.rename(scratch / "damaged")
     return result
 
 

@@ -1,45 +1,57 @@
-"""Where conda and mamba are set up to find conda-forge."""
+"""Read conda's and mamba's settings: the mirror of conda-forge, CA certificates and proxies."""
 
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envbuild.indexes.pip_config import config_folders
+from envbuild.indexes.pip_config import user_config_folder
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import read_text
 
-CHANNEL = "conda-forge"
+_CHANNEL = "conda-forge"
 
 
 class CondaSettings(NamedTuple):
+    """The settings of conda and mamba that envbuild follows."""
+
     channel: str | None
+    """The URL of a mirror of conda-forge."""
     ca_file: str | None
     proxies: dict[str, str]
+    """By the name of the environment variable, such as ``https_proxy``."""
 
 
-def conda_settings() -> CondaSettings:
-    found: dict[str, Any] = {}
-    for path in filter(os.path.isfile, _files()):
-        found |= {key: _merged(found.get(key), value) for key, value in _read(path).items()}
+def read_conda_settings() -> CondaSettings:
+    """Read the ``.condarc`` files, and the environment variables that override them."""
+    config: dict[str, Any] = {}
+    for path in filter(os.path.isfile, _list_config_files()):
+        for key, value in _read_condarc(path).items():
+            config[key] = _merge_values(config.get(key), value)
     for tool in ("CONDA", "MAMBA"):
-        if alias := os.environ.get(f"{tool}_CHANNEL_ALIAS"):
-            found["channel_alias"] = alias
-        if channels := os.environ.get(f"{tool}_CHANNELS"):
-            found["channels"] = channels.split(",")
-    verify = os.environ.get("CONDA_SSL_VERIFY") or found.get("ssl_verify")
-    servers = _mapping(found, "proxy_servers")
-    channel = _channel(found)
+        alias = os.environ.get(f"{tool}_CHANNEL_ALIAS")
+        if alias:
+            config["channel_alias"] = alias
+        channels = os.environ.get(f"{tool}_CHANNELS")
+        if channels:
+            config["channels"] = channels.split(",")
+
+    channel = _find_channel_url(config)
+    # ssl_verify is either a boolean or the path of a CA certificate.
+    ssl_verify = os.environ.get("CONDA_SSL_VERIFY") or config.get("ssl_verify")
+    servers = _get_mapping(config, "proxy_servers")
+    proxies = {}
+    for scheme in ("http", "https"):
+        if servers.get(scheme):
+            proxies[f"{scheme}_proxy"] = str(servers[scheme])
     return CondaSettings(
-        channel=channel and os.path.expandvars(channel),
-        ca_file=os.path.expanduser(verify) if isinstance(verify, str) else None,
-        proxies={
-            f"{key}_proxy": str(servers[key]) for key in ("http", "https") if servers.get(key)
-        },
+        channel=os.path.expandvars(channel) if channel else None,
+        ca_file=os.path.expanduser(ssl_verify) if isinstance(ssl_verify, str) else None,
+        proxies=proxies,
     )
 
 
-def _merged(earlier: object, later: object) -> object:
-    """As conda does it: lists and mappings add up, with the later file first."""
+def _merge_values(earlier: object, later: object) -> object:
+    """Merge one setting from two files as conda does: lists and mappings are combined."""
     if isinstance(earlier, list) and isinstance(later, list):
         return later + earlier
     if isinstance(earlier, dict) and isinstance(later, dict):
@@ -47,51 +59,58 @@ def _merged(earlier: object, later: object) -> object:
     return later
 
 
-def _channel(found: dict[str, Any]) -> str | None:
+def _find_channel_url(config: dict[str, Any]) -> str | None:
+    """Return the URL of conda-forge from the most specific setting that gives one."""
     for key in ("mirrored_channels", "custom_multichannels"):
-        mirrors = _mapping(found, key).get(CHANNEL)
+        mirrors = _get_mapping(config, key).get(_CHANNEL)
         if isinstance(mirrors, list) and mirrors and "://" in str(mirrors[0]):
             return str(mirrors[0]).rstrip("/")
-    channels = found.get("channels")
-    for channel in channels if isinstance(channels, list) else [channels]:
-        if "://" in str(channel) and CHANNEL in str(channel).rstrip("/").rpartition("/")[2]:
-            return str(channel).strip().rstrip("/")
-    root = _mapping(found, "custom_channels").get(CHANNEL) or found.get("channel_alias")
-    return f"{str(root).rstrip('/')}/{CHANNEL}" if root else None
+    channels = config.get("channels")
+    if not isinstance(channels, list):
+        channels = [channels]
+    for channel in map(str, channels):
+        last_part = channel.rstrip("/").rpartition("/")[2]
+        if "://" in channel and _CHANNEL in last_part:
+            return channel.strip().rstrip("/")
+    root = _get_mapping(config, "custom_channels").get(_CHANNEL) or config.get("channel_alias")
+    return f"{str(root).rstrip('/')}/{_CHANNEL}" if root else None
 
 
-def _mapping(found: dict[str, Any], key: str) -> dict[str, Any]:
-    value = found.get(key)
+def _get_mapping(config: dict[str, Any], key: str) -> dict[str, Any]:
+    value = config.get(key)
     return value if isinstance(value, dict) else {}
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_condarc(path: Path) -> dict[str, Any]:
+    # Imported here, because most machines have no .condarc.
     import yaml
 
     try:
         document = yaml.safe_load(read_text(path))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        # The parser's message quotes the line, which can hold a password.
+        # The parser's message is not shown: it quotes the line, which can contain a password.
         raise BadInputError(f"conda's settings in {path} are not valid YAML.") from error
     return document if isinstance(document, dict) else {}
 
 
-def _files() -> list[Path]:
-    """In conda's order: a later file overrides an earlier one."""
-    home, env = Path.home(), os.environ
-    roots = [env.get("CONDA_ROOT"), env.get("MAMBA_ROOT_PREFIX")]
-    roots.append(env.get("CONDA_EXE", "").removesuffix("/bin/conda"))
+def _list_config_files() -> list[Path]:
+    """Return the possible files in conda's order, in which a later one overrides an earlier one."""
     folders = [
         "/etc/conda",
         "/var/lib/conda",
-        *roots,
-        config_folders()[1] / "conda",
-        home / ".conda",
+        os.environ.get("CONDA_ROOT"),
+        os.environ.get("MAMBA_ROOT_PREFIX"),
+        os.environ.get("CONDA_EXE", "").removesuffix("/bin/conda"),
+        str(user_config_folder() / "conda"),
+        str(Path.home() / ".conda"),
     ]
     files = []
-    for folder in (Path(name) for name in folders if name):
+    for folder in map(Path, filter(None, folders)):
         files += [folder / ".condarc", folder / "condarc", *sorted(folder.glob("condarc.d/*.y*ml"))]
-    files += [home / ".condarc", home / ".mambarc"]
-    if prefix := env.get("CONDA_PREFIX"):
-        files.append(Path(prefix) / ".condarc")
-    return files + [Path(env[name]) for name in ("CONDARC", "MAMBARC") if env.get(name)]
+    files += [Path.home() / ".condarc", Path.home() / ".mambarc"]
+    if os.environ.get("CONDA_PREFIX"):
+        files.append(Path(os.environ["CONDA_PREFIX"]) / ".condarc")
+    for variable in ("CONDARC", "MAMBARC"):
+        if os.environ.get(variable):
+            files.append(Path(os.environ[variable]))
+    return files

@@ -1,92 +1,92 @@
-"""Solving and installing conda-forge packages on this machine.
+"""Solve and install conda-forge packages on this machine, with rattler.
 
-rattler runs in a child process: it reads its proxy and its authorities from the environment, and
-its memory and threads end with it.
+rattler runs in a child process. It reads its proxy and CA certificates from the environment, and
+its memory and threads are freed when that process ends.
 """
 
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from subprocess import CompletedProcess
 
 import msgspec
-from msgspec import Meta
 
 from envbuild.indexes.cache_recovery import run_with_cache_recovery
-from envbuild.indexes.download_errors import make_download_error
+from envbuild.indexes.download_errors import make_download_error, reports_no_solution
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
+from envbuild.model.lock import CondaPackage
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.process import capture, last_line, streamed
 from envbuild.util.resources import data_path
 
-Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-Size = Annotated[int, Meta(ge=0)]
-_FILE = r"^[a-z0-9_][a-z0-9._-]*-[A-Za-z0-9._+!]+-[A-Za-z0-9._+]+\.(conda|tar\.bz2)\Z"
-_NO_SOLUTION = 4
-_HINT = "Check the network, or name a mirror of conda-forge in ~/.condarc (channel_alias)."
-
-
-class CondaPackage(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    name: Annotated[str, Meta(pattern=r"^[a-z0-9_][a-z0-9._-]*\Z")]
-    version: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._+!]+\Z")]
-    subdir: Literal["linux-64", "linux-aarch64", "noarch", "osx-64", "osx-arm64"]
-    file: Annotated[str, Meta(pattern=_FILE, max_length=250)]
-    sha256: Sha256
-    size: Size
+_NETWORK_HINT = "Check the network, or name a mirror of conda-forge in ~/.condarc (channel_alias)."
 
 
 def solve_conda_packages(
     specs: Sequence[str], sources: Sources, *, glibc: str | None = None
 ) -> tuple[CondaPackage, ...]:
-    """The packages for these specs: for an image with this glibc, or else for this machine."""
+    """Return the packages that satisfy the specs.
+
+    With ``glibc``, solve for an image that has this glibc version. Otherwise, for this machine.
+    """
     script = Path(__file__).with_name("rattler_process.py")
-    command, env = [sys.executable, "-P", str(script)], make_installer_environment(sources)
-    result = run_with_cache_recovery(
-        "conda", lambda cache: capture([*command, cache, glibc or "", *specs], env)
-    )
-    reason = sources.redact(last_line(result.stderr))
-    if result.returncode == _NO_SOLUTION:
-        raise BadInputError(f"conda-forge does not offer {' and '.join(specs)}: {reason}")
+    image = [DEFAULT_PLATFORM.conda_subdir, glibc] if glibc else ["", ""]
+    env = make_installer_environment(sources)
+
+    def run_rattler(cache: Path) -> CompletedProcess[str]:
+        # -P keeps the script's folder off the import path, where http.py would hide Python's own.
+        return capture([sys.executable, "-P", script, cache, *image, *specs], env)
+
+    result = run_with_cache_recovery("conda", run_rattler)
+    if result.returncode == 0:
+        return msgspec.json.decode(result.stdout, type=tuple[CondaPackage, ...])
     if result.returncode < 0:
         raise UnavailableError(
             f"Solving the conda packages was ended by signal {-result.returncode}.",
             "The memory or the disk may be full. Free some, and run the same command.",
         )
-    if result.returncode != 0:
-        raise make_download_error("Cannot reach conda-forge", reason, _HINT)
-    return msgspec.json.decode(result.stdout, type=tuple[CondaPackage, ...])
+    reason = sources.redact(last_line(result.stderr))
+    if reports_no_solution(reason):
+        raise BadInputError(f"conda-forge does not offer {' and '.join(specs)}: {reason}")
+    raise make_download_error("Cannot reach conda-forge", reason, _NETWORK_HINT)
 
 
 def format_package_list(packages: Iterable[CondaPackage]) -> str:
-    """The packages as the installer reads them, which is also how ``sha256sum`` writes."""
+    """Return the list that the conda installer script reads. It has the format of ``sha256sum``."""
     return "".join(f"{package.sha256}  {package.subdir}/{package.file}\n" for package in packages)
 
 
 def conda_package_url(package: CondaPackage, sources: Sources) -> str:
-    """Where the user's mirror, or else rattler's default, has a package."""
+    """Return a package's URL on the user's mirror, or else on rattler's default server."""
+    # Imported here, because rattler is slow to load.
     from rattler import Channel
 
-    root = sources.conda_channel or Channel("conda-forge").base_url
-    return f"{root.rstrip('/')}/{package.subdir}/{package.file}"
+    channel_url = sources.conda_channel or Channel("conda-forge").base_url
+    return f"{channel_url.rstrip('/')}/{package.subdir}/{package.file}"
 
 
 def install_conda_packages(
     packages: Sequence[CondaPackage], prefix: Path, sources: Sources
 ) -> None:
-    """Install exactly these packages, with the same script that does it inside a build."""
+    """Install exactly these packages into ``prefix``, with the script that an image build uses."""
     script = data_path("templates") / "installers" / "conda.py"
-    with home.scratch() as folder:
-        wanted = folder / "conda.txt"
-        wanted.write_text(format_package_list(packages))
-        env = make_installer_environment(sources) | {"TMPDIR": str(folder)}
-        # One that outlived a killed envbuild would write into the next one's prefix.
-        with streamed([sys.executable, "-P", script, wanted, prefix], env) as process:
-            output = process.communicate()[0]
+    with home.scratch() as scratch:
+        package_list = scratch / "conda.txt"
+        package_list.write_text(format_package_list(packages))
+        env = make_installer_environment(sources) | {"TMPDIR": str(scratch)}
+        # The installer is stopped even if envbuild is killed. Otherwise it would go on writing
+        # into a prefix that the next run uses.
+        with streamed([sys.executable, "-P", script, package_list, prefix], env) as process:
+            output, _ = process.communicate()
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")
-        raise make_download_error("Cannot install from conda-forge", reason, _HINT)
+        raise make_download_error("Cannot install from conda-forge", reason, _NETWORK_HINT)
+
+
+from envbuild.model.lock import CondaPackage as CondaPackage  # ALIAS  # noqa
 
 
 solve = solve_conda_packages  # ALIAS

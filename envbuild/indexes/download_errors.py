@@ -1,4 +1,8 @@
-"""Why a download failed and what to do, from the words of uv, pip, rattler, apt or requests."""
+"""Recognise why a download or a solve failed, from the messages of the tool that reported it.
+
+uv, pip, rattler, apt and requests give such causes only as text. The patterns for that text are
+kept in this module, and its tests check uv's and rattler's against the real tools.
+"""
 
 import re
 
@@ -8,8 +12,12 @@ DISK_FULL = r"(?i:no space left|quota exceeded|enough free space)"
 DISK_HINT = "Free some disk space, and try again."
 
 _NOT_WRITABLE = r"Read-only file system|Permission denied \(os error 13\)"
+# uv's, pip's and rattler's words, in that order.
+_NO_SOLUTION = r"No solution found|No matching distribution|Cannot solve"
+_REQUEST_FAILED = r"HTTP status|error sending request"
 
-_ADVICE = (
+# The first pattern that matches gives the hint.
+_HINTS = (
     (DISK_FULL, DISK_HINT),
     (
         r"\b407 +Proxy|(?i:proxy authori[sz]ation required)",
@@ -17,24 +25,24 @@ _ADVICE = (
     ),
     (
         r"\b40[13] +(Client Error|Unauthorized|Forbidden)",
-        "The source refuses the login. Put the right one in its URL or in ~/.netrc.",
+        "The server refuses the login. Put the right one in the index's URL or in ~/.netrc.",
     ),
     (
         r"\b429 +(Client Error|Too Many)|many 429 error",
-        "The source limits how often it may be asked. Wait, and run the same command.",
+        "The server is limiting the rate of requests. Wait, and run the same command.",
     ),
     (
         r"\b50[0-4] +[A-Z]|many 50[0-4] error",
-        "The source is failing. Run the same command later, or use a mirror.",
+        "The server reports an error of its own. Run the same command later, or use a mirror.",
     ),
     (
         r"UnknownIssuer|(?i:invalid peer certificate|certificate verif\w+ failed)",
-        "The source's certificate is not trusted. Name your authority's file in SSL_CERT_FILE.",
+        "The server's TLS certificate is not trusted. Set SSL_CERT_FILE to your CA certificate.",
     ),
     (
         r"(?i:timed out|network timeout|nothing has arrived)",
         "Check the network and the proxy, and run the same command. "
-        "UV_HTTP_TIMEOUT sets how many seconds a source may be silent.",
+        "UV_HTTP_TIMEOUT sets how many seconds to wait for a server.",
     ),
     (
         r"error (reading a|decoding response) body|IncompleteRead|Connection (reset|aborted)"
@@ -48,13 +56,28 @@ _ADVICE = (
 )
 
 
-def find_download_hint(complaint: str) -> str | None:
-    """None where the words name no known fault."""
-    return next((hint for pattern, hint in _ADVICE if re.search(pattern, complaint)), None)
+def find_download_hint(output: str) -> str | None:
+    """Return what the user can do about the failure in a tool's output, if it is a known one."""
+    for pattern, hint in _HINTS:
+        if re.search(pattern, output):
+            return hint
+    return None
+
+
+def reports_no_solution(output: str) -> bool:
+    """Return whether uv, pip or rattler says that no versions satisfy the requirements."""
+    return bool(re.search(_NO_SOLUTION, output))
+
+
+def is_explained_failure(output: str) -> bool:
+    """Return whether a tool's output blames the requirements, the network or the disk."""
+    if reports_no_solution(output) or re.search(_REQUEST_FAILED, output):
+        return True
+    return find_download_hint(output) is not None
 
 
 def make_download_error(summary: str, reason: str, default_hint: str) -> UnavailableError:
-    """The error for a failed download. ``summary`` is left out if the disk is at fault."""
+    """Return the error for a failed download. If the disk is at fault, ``summary`` is not used."""
     if re.search(DISK_FULL, reason):
         hint = "Free some disk space, or set ENVBUILD_HOME to a folder on another disk."
         return UnavailableError(f"The disk is full: {reason}", hint)

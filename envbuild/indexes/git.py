@@ -1,4 +1,7 @@
-"""The files of one commit. Nothing is checked out, so no hook, filter or attribute has a say."""
+"""Fetch the files of one git commit.
+
+Nothing is checked out, so no hook, filter or attribute can run code or change a file.
+"""
 
 import datetime
 import os
@@ -19,180 +22,228 @@ from envbuild.indexes.source_archive import ArchiveMember, check_source_size
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 
-_TIME_LIMIT = 900
-_MAX_DEPTH = 5
-_BLOCK = 2**20
-# git streams a file over the threshold, and holds a smaller one in memory.
-_SETTINGS = ("-c", "gc.auto=0", "-c", "maintenance.auto=false", "-c", "core.bigFileThreshold=16m")
-_LINK, _SUBMODULE, _EXECUTABLE = "120000", "160000", "100755"
-_NO_REVISION = re.compile(r"couldn't find remote ref|not our ref|unadvertised|shallow|dumb http")
+_TIMEOUT_SECONDS = 900
+_MAX_SUBMODULE_DEPTH = 5
+_BLOCK_SIZE = 2**20
+_GIT_OPTIONS = (
+    *("-c", "gc.auto=0", "-c", "maintenance.auto=false"),
+    # git streams a file that is larger than this, and keeps a smaller one in memory.
+    *("-c", "core.bigFileThreshold=16m"),
+)
+_LINK_MODE = "120000"
+_SUBMODULE_MODE = "160000"
+_EXECUTABLE_MODE = "100755"
+# When envbuild runs in a git hook, these point at the user's own repository.
+_REPOSITORY_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
+_REMOTE_PROTOCOLS = "https:http:ssh:git"
+_NEEDS_FULL_FETCH = re.compile(
+    r"couldn't find remote ref|not our ref|unadvertised|shallow|dumb http"
+)
 
 
-class Commit(NamedTuple):
+class GitCommit(NamedTuple):
+    """A fetched commit."""
+
     id: str
     members: dict[str, ArchiveMember]
+    """Its files, including those of its submodules, by their paths."""
     day: datetime.date
+    """The date of the commit, in UTC."""
 
 
-class _FailedError(Exception):
-    """What git said."""
+class _GitCommandError(Exception):
+    """A git command failed. The message is git's own."""
 
 
 @contextmanager
 def fetch_commit(
     url: str, revision: str | None, sources: Sources, *, submodules: bool = True
-) -> Iterator[Commit]:
-    """Fetch a commit, whose files stay on disk for the length of the block.
+) -> Iterator[GitCommit]:
+    """Fetch a commit. Its files stay on disk until the ``with`` block ends.
 
-    ``revision`` is a branch, a tag or a commit. With none, it is the default branch.
+    ``revision`` is a branch, a tag or a commit id. None means the default branch.
     """
     if not shutil.which("git"):
         raise UnavailableError("A git requirement needs git, which is not installed.")
     if revision and not re.fullmatch(r"\w[\w./+-]*", revision):
         raise BadInputError(f"{quoted(revision)} is not a branch, a tag or a commit.")
-    env = _environment(sources, is_local=url.startswith("file:"))
-    with home.scratch() as blobs:
-        yield _fetch(url, revision or "HEAD", env, _MAX_DEPTH if submodules else 0, blobs)
+    env = _make_git_environment(sources, is_local=url.startswith("file:"))
+    depth = _MAX_SUBMODULE_DEPTH if submodules else 0
+    with home.scratch() as blob_folder:
+        yield _fetch_with_submodules(url, revision or "HEAD", env, depth, blob_folder)
 
 
 def git_url_without_login(url: str) -> str:
-    """Without its login. The ``git@`` of an ssh URL is everybody's."""
+    """Return the URL without its login. The ``git@`` of an ssh URL is no secret, and stays."""
     return url if url.startswith("ssh://git@") else urls.without_credentials(url)
 
 
-def _environment(sources: Sources, *, is_local: bool) -> dict[str, str]:
-    # Within a hook these name the repository that is being worked on.
-    own = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY")
-    env = {name: value for name, value in os.environ.items() if name not in own}
-    env |= sources.proxies | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
-    # A remote repository's submodule must not read this machine's folders.
-    env["GIT_ALLOW_PROTOCOL"] = "https:http:ssh:git" + (":file" if is_local else "")
-    if bundle := write_ca_bundle(sources):
-        env.setdefault("GIT_SSL_CAINFO", str(bundle))
+def _make_git_environment(sources: Sources, *, is_local: bool) -> dict[str, str]:
+    env = {name: value for name, value in os.environ.items() if name not in _REPOSITORY_VARIABLES}
+    env |= sources.proxies
+    env |= {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    env["GIT_ALLOW_PROTOCOL"] = f"{_REMOTE_PROTOCOLS}:file" if is_local else _REMOTE_PROTOCOLS
+    ca_bundle = write_ca_bundle(sources)
+    if ca_bundle:
+        env.setdefault("GIT_SSL_CAINFO", str(ca_bundle))
     return env
 
 
-def _fetch(url: str, revision: str, env: dict[str, str], depth: int, blobs: Path) -> Commit:
-    with tempfile.TemporaryDirectory(dir=blobs) as folder:
-        repository = _Repository(Path(folder), env)
+def _fetch_with_submodules(
+    url: str, revision: str, env: dict[str, str], depth: int, blob_folder: Path
+) -> GitCommit:
+    """Fetch a commit, and its submodules down to ``depth`` levels."""
+    shown_url = git_url_without_login(url)
+    with tempfile.TemporaryDirectory(dir=blob_folder) as folder:
+        repository = _BareRepository(Path(folder), env)
         try:
-            commit = repository.fetch(url, revision)
-            day = repository.day(commit)
-            members, linked = repository.tree(commit, git_url_without_login(url), blobs)
-            places = (
-                repository.submodule_urls(commit) if linked and ".gitmodules" in members else {}
-            )
-        except _FailedError as error:
+            commit_id = repository.fetch_revision(url, revision)
+            day = repository.read_commit_date(commit_id)
+            members, submodule_commits = repository.extract_tree(commit_id, shown_url, blob_folder)
+            submodule_urls = {}
+            if submodule_commits and ".gitmodules" in members:
+                submodule_urls = repository.read_submodule_urls(commit_id)
+        except _GitCommandError as error:
             reason = urls.redact(str(error), [url])
-            raise UnavailableError(
-                f"Cannot get {public_url(url)}: {reason}",
-                "Check the URL, and that git can read it.",
-            ) from None
+            hint = "Check the URL, and that git can read it."
+            raise UnavailableError(f"Cannot get {shown_url}: {reason}", hint) from None
+    if depth == 0:
+        return GitCommit(commit_id, members, day)
+
     if not url.startswith("file:"):
-        env = env | {"GIT_ALLOW_PROTOCOL": env["GIT_ALLOW_PROTOCOL"].removesuffix(":file")}
-    for path in sorted(linked.keys() & places.keys()) if depth else ():
-        inner = _fetch(_beside(url, places[path]), linked[path], env, depth - 1, blobs)
-        members |= {f"{path}/{name}": member for name, member in inner.members.items()}
-    return Commit(commit, members, day)
+        # A remote repository's submodule must not read this machine's folders.
+        env = env | {"GIT_ALLOW_PROTOCOL": _REMOTE_PROTOCOLS}
+    for path in sorted(submodule_commits.keys() & submodule_urls.keys()):
+        submodule_url = _resolve_submodule_url(url, submodule_urls[path])
+        submodule = _fetch_with_submodules(
+            submodule_url, submodule_commits[path], env, depth - 1, blob_folder
+        )
+        for name, member in submodule.members.items():
+            members[f"{path}/{name}"] = member
+    return GitCommit(commit_id, members, day)
 
 
-def _beside(url: str, given: str) -> str:
-    """A submodule's URL may be relative to its repository's."""
-    if not given.startswith(("./", "../")):
-        return given
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc}{os.path.normpath(f'{parts.path}/{given}')}"
+def _resolve_submodule_url(parent_url: str, url: str) -> str:
+    """Return a submodule's URL, which ``.gitmodules`` may give relative to its parent's."""
+    if not url.startswith(("./", "../")):
+        return url
+    parent = urlsplit(parent_url)
+    path = os.path.normpath(f"{parent.path}/{url}")
+    return f"{parent.scheme}://{parent.netloc}{path}"
 
 
-class _Repository(NamedTuple):
+class _BareRepository(NamedTuple):
+    """A temporary bare repository to fetch into."""
+
     folder: Path
     env: dict[str, str]
 
-    def fetch(self, url: str, revision: str) -> str:
-        self._git("init", "--bare", "--template=", ".")
+    def fetch_revision(self, url: str, revision: str) -> str:
+        """Fetch a branch, a tag or a commit, and return the full commit id."""
+        self._run_git("init", "--bare", "--template=", ".")
         try:
-            self._git("fetch", "--depth=1", "--no-tags", "--", url, revision)
-            return self._commit("FETCH_HEAD")
-        except _FailedError as error:
-            if not _NO_REVISION.search(str(error)):
+            self._run_git("fetch", "--depth=1", "--no-tags", "--", url, revision)
+            return self._resolve_commit("FETCH_HEAD")
+        except _GitCommandError as error:
+            if not _NEEDS_FULL_FETCH.search(str(error)):
                 raise
-        # A short commit id, or a server that hands out only its branches and tags.
-        self._git("fetch", "--", url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+        # The revision is a short commit id, or the server offers only whole branches and tags.
+        self._run_git("fetch", "--", url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
         try:
             if revision == "HEAD":
-                self._git("fetch", "--", url, "HEAD")
-            return self._commit("FETCH_HEAD" if revision == "HEAD" else revision)
-        except _FailedError:
+                self._run_git("fetch", "--", url, "HEAD")
+                return self._resolve_commit("FETCH_HEAD")
+            return self._resolve_commit(revision)
+        except _GitCommandError:
             raise BadInputError(
-                f"{public_url(url)} has no branch, tag or commit {quoted(revision)}."
+                f"{git_url_without_login(url)} has no branch, tag or commit {quoted(revision)}."
             ) from None
 
-    def day(self, commit: str) -> datetime.date:
-        stamp = re.search(
-            rb"(?m)^committer .* ([0-9]{1,10}) ", self._git("cat-file", "commit", commit)
-        )
-        return datetime.datetime.fromtimestamp(int(stamp[1]) if stamp else 0, datetime.UTC).date()
+    def read_commit_date(self, commit_id: str) -> datetime.date:
+        """Return the committer's date, in UTC."""
+        commit = self._run_git("cat-file", "commit", commit_id)
+        match = re.search(rb"(?m)^committer .* ([0-9]{1,10}) ", commit)
+        timestamp = int(match[1]) if match else 0
+        return datetime.datetime.fromtimestamp(timestamp, datetime.UTC).date()
 
-    def tree(
-        self, commit: str, shown: str, blobs: Path
+    def extract_tree(
+        self, commit_id: str, shown_url: str, blob_folder: Path
     ) -> tuple[dict[str, ArchiveMember], dict[str, str]]:
-        """Return its files, which are written to ``blobs``, and the commit of each submodule."""
-        listed = os.fsdecode(self._git("ls-tree", "-r", "-l", "-z", commit)).split("\0")
-        rows = {row.partition("\t")[2]: row.partition("\t")[0].split() for row in listed if row}
-        files = {path: row for path, row in rows.items() if row[0] != _SUBMODULE}
-        size = sum(int(row[3]) for row in files.values())
-        check_source_size(size, shown, "Clone it, and give the folder of its package.")
-        self._write_blobs({row[2] for row in files.values()}, blobs)
-        members = {
-            path: ArchiveMember(blobs / blob_id, mode == _EXECUTABLE, mode == _LINK)
-            for path, (mode, _, blob_id, _) in files.items()
-        }
-        return members, {path: row[2] for path, row in rows.items() if path not in files}
+        """Write a commit's files to ``blob_folder``. Return them, and each submodule's commit."""
+        members = {}
+        submodule_commits = {}
+        blob_ids = set()
+        total_size = 0
+        listing = os.fsdecode(self._run_git("ls-tree", "-r", "-l", "-z", commit_id))
+        for row in filter(None, listing.split("\0")):
+            details, _, path = row.partition("\t")
+            mode, _, object_id, size = details.split()
+            if mode == _SUBMODULE_MODE:
+                submodule_commits[path] = object_id
+                continue
+            members[path] = ArchiveMember(
+                blob_folder / object_id,
+                executable=mode == _EXECUTABLE_MODE,
+                link=mode == _LINK_MODE,
+            )
+            blob_ids.add(object_id)
+            total_size += int(size)
+        check_source_size(total_size, shown_url, "Clone it, and give the folder of its package.")
+        self._write_blobs(blob_ids, blob_folder)
+        return members, submodule_commits
 
-    def submodule_urls(self, commit: str) -> dict[str, str]:
-        listed = self._git(
-            "config", "--no-includes", f"--blob={commit}:.gitmodules", "--list", "-z"
-        )
-        given = dict(row.partition("\n")[::2] for row in os.fsdecode(listed).split("\0"))
-        names = (key.removesuffix(".path") for key in given if key.endswith(".path"))
-        return {
-            given[f"{name}.path"]: given[f"{name}.url"] for name in names if f"{name}.url" in given
-        }
+    def read_submodule_urls(self, commit_id: str) -> dict[str, str]:
+        """Return the URL of each submodule in a commit's ``.gitmodules``, by its path."""
+        blob = f"--blob={commit_id}:.gitmodules"
+        listing = os.fsdecode(self._run_git("config", "--no-includes", blob, "--list", "-z"))
+        config = {}
+        for row in listing.split("\0"):
+            key, _, value = row.partition("\n")
+            config[key] = value
+        submodule_urls = {}
+        for key, path in config.items():
+            url_key = key.removesuffix(".path") + ".url"
+            if key.endswith(".path") and url_key in config:
+                submodule_urls[path] = config[url_key]
+        return submodule_urls
 
-    def _write_blobs(self, ids: Iterable[str], folder: Path) -> None:
+    def _write_blobs(self, blob_ids: Iterable[str], folder: Path) -> None:
         """Write each blob to a file that is named by its id."""
         with tempfile.TemporaryFile(dir=self.folder) as batch:
-            wanted = "".join(f"{blob_id}\n" for blob_id in ids)
-            self._git("cat-file", "--batch", given=wanted.encode(), output=batch)
+            request = "".join(f"{blob_id}\n" for blob_id in blob_ids)
+            self._run_git("cat-file", "--batch", stdin=request.encode(), stdout=batch)
             batch.seek(0)
             for header in iter(batch.readline, b""):
                 blob_id, _, size = header.decode().split()
                 with (folder / blob_id).open("wb") as blob:
-                    for remaining in range(int(size), 0, -_BLOCK):
-                        blob.write(batch.read(min(remaining, _BLOCK)))
+                    for remaining in range(int(size), 0, -_BLOCK_SIZE):
+                        blob.write(batch.read(min(remaining, _BLOCK_SIZE)))
                 batch.read(1)  # A newline follows each blob.
 
-    def _commit(self, name: str) -> str:
-        return self._git("rev-parse", "--verify", f"{name}^{{commit}}").decode().strip()
+    def _resolve_commit(self, name: str) -> str:
+        return self._run_git("rev-parse", "--verify", f"{name}^{{commit}}").decode().strip()
 
-    def _git(self, *words: str, given: bytes = b"", output: IO[bytes] | None = None) -> bytes:
-        place = [] if words[0] == "init" else ["--git-dir=."]
+    def _run_git(
+        self, *arguments: str, stdin: bytes = b"", stdout: IO[bytes] | None = None
+    ) -> bytes:
+        """Run git in this repository. Return its output, unless that goes to ``stdout``."""
+        git_dir = [] if arguments[0] == "init" else ["--git-dir=."]
         try:
             result = subprocess.run(
-                ["git", *place, *_SETTINGS, *words],
+                ["git", *git_dir, *_GIT_OPTIONS, *arguments],
                 cwd=self.folder,
                 env=self.env,
-                input=given,
-                stdout=output or subprocess.PIPE,
+                input=stdin,
+                stdout=stdout or subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                timeout=_TIME_LIMIT,
+                timeout=_TIMEOUT_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise _FailedError(f"no answer in {_TIME_LIMIT} s") from None
+            raise _GitCommandError(f"no answer in {_TIMEOUT_SECONDS} s") from None
         if result.returncode != 0:
             lines = result.stderr.decode(errors="replace").splitlines()
-            said = [line for line in lines if line.startswith(("fatal:", "error:", "ssh:"))]
-            raise _FailedError(" ".join(said[:2] or lines[-1:]))
+            errors = [line for line in lines if line.startswith(("fatal:", "error:", "ssh:"))]
+            raise _GitCommandError(" ".join(errors[:2] or lines[-1:]))
         return result.stdout
 
 

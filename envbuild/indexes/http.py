@@ -1,4 +1,4 @@
-"""Reading files from package sources: whole, or only the parts that are needed."""
+"""Download files from package indexes, either whole or by HTTP range requests."""
 
 import io
 import math
@@ -14,7 +14,7 @@ from requests.auth import HTTPBasicAuth
 
 from envbuild.indexes import urls
 from envbuild.indexes.download_errors import find_download_hint
-from envbuild.indexes.installer_environment import patience, write_ca_bundle
+from envbuild.indexes.installer_environment import read_http_limits, write_ca_bundle
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
 from envbuild.util import home
@@ -24,95 +24,97 @@ from envbuild.util.progress import human_size
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
-_BLOCK = 2**16
-_LONGEST_PAUSE = 20
-_HINT = "Check the network and the proxy, or name a mirror with --index-url."
+_RANGE_BUFFER_SIZE = 2**16
+_CHUNK_SIZE = 2**20
+_MAX_RETRY_AFTER_SECONDS = 20
+_DEFAULT_HINT = "Check the network and the proxy, or name a mirror with --index-url."
 
 
 class HashMismatchError(EnvbuildError):
-    """A download is not the file that was wanted."""
+    """A downloaded file does not have the expected hash."""
 
 
-class _Retry(Retry):
+class _CappedRetry(Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        """A server may ask for an hour, or for nonsense."""
-        return min(int(retry_after), _LONGEST_PAUSE) if retry_after.strip().isdecimal() else 0
+        """Return the seconds to wait. A server may ask for an hour, or send an invalid value."""
+        if not retry_after.strip().isdecimal():
+            return 0
+        return min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
 
 
 class HttpClient:
-    """HTTP with the sources' logins, proxies and authorities. It counts what it receives."""
+    """An HTTP client with the logins, proxies and CA certificates of the package indexes."""
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
-        self.received = 0
-        self._counting = threading.Lock()
-        self._abandoned = threading.Event()
-        self._authorities = str(write_ca_bundle(sources) or "")
-        self._session = requests.Session()
-        self._timeout = patience().get("UV_HTTP_TIMEOUT", 60)
-        retry = _Retry(
-            patience().get("UV_HTTP_RETRIES", 3),
+        self.bytes_received = 0
+        self._counter_mutex = threading.Lock()
+        self._cancelled = threading.Event()
+        self._ca_bundle = write_ca_bundle(sources)
+        limits = read_http_limits()
+        self._timeout = limits.get("UV_HTTP_TIMEOUT", 60)
+        retry = _CappedRetry(
+            limits.get("UV_HTTP_RETRIES", 3),
             backoff_factor=0.5,
             status_forcelist=(429, 502, 503, 504),
             raise_on_status=False,
         )
+        self._session = requests.Session()
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=16))
 
     def get(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
-        """An answer whose body is still to be read. Only 404 is an error that is returned."""
-        bare = urls.without_credentials(url) if "@" in urlsplit(url).netloc else url
-        place = urlsplit(bare)
-        # A login that was given for https never goes out in the clear.
-        given = map(urlsplit, [url, *self.sources.all_urls])
-        known = (u for u in given if place.scheme in (u.scheme, "https"))
-        login = next((u for u in known if u.netloc.endswith(f"@{place.netloc}")), None)
-        auth = None
-        if login:
-            # As bytes, since requests would encode text as Latin-1 where uv sends UTF-8.
-            name, password = login.username or "", login.password or ""
-            auth = HTTPBasicAuth(unquote_to_bytes(name), unquote_to_bytes(password))
-        trusted = {place.netloc, place.hostname} & set(self.sources.trusted_hosts)
+        """Send a GET request, and return the response with its body still unread.
+
+        Every error status but 404 raises ``UnavailableError``.
+        """
+        bare_url = urls.without_credentials(url) if "@" in urlsplit(url).netloc else url
         try:
             response = self._session.get(
-                bare,
+                bare_url,
                 headers={"Accept-Encoding": "identity", **(headers or {})},
-                auth=auth,
+                auth=self._find_login(url, bare_url),
                 stream=True,
                 timeout=self._timeout,
-                proxies=self._proxies(bare),
-                verify=not trusted and (self._authorities or True),
+                proxies=self._select_proxies(bare_url),
+                verify=self._select_verification(bare_url),
             )
             if response.status_code != 404:
                 response.raise_for_status()
         except requests.RequestException as error:
-            raise self._failure(bare, error) from error
+            raise self._make_error(bare_url, error) from error
         return response
 
     def cancel_transfers(self) -> None:
-        """Make the transfers of every thread fail, now and from now on."""
-        self._abandoned.set()
+        """Make all current and future transfers of this client fail, in every thread."""
+        self._cancelled.set()
 
-    def body(self, response: requests.Response) -> bytes:
+    def read_body(self, response: requests.Response) -> bytes:
+        """Read and return the body of a response from :meth:`get`."""
         buffer = io.BytesIO()
-        self._copy(response, buffer)
+        self._copy_body(response, buffer)
         return buffer.getvalue()
 
     def fetch_size(self, url: str) -> int | None:
-        """The size that a file's server announces."""
-        with self._found(url) as response:
+        """Return the size that the server announces for a file, without downloading the file."""
+        with self._get_existing(url) as response:
             length = response.headers.get("Content-Length", "")
         return int(length) if length.isdecimal() else None
 
     def download(self, url: str, name: str, sha256: str | None, limit: float = math.inf) -> Path:
-        """A file on this machine with that name and content. It is kept, by its hash."""
-        if path := urls.local_path(url):
+        """Download a file of at most ``limit`` bytes into the cache, and return its path.
+
+        A file that is already cached is not downloaded again. A local file is used where it is.
+        """
+        path = urls.local_path(url)
+        if path is None and sha256:
+            path = find_cached_download(name, sha256)
+        if path:
             return path
-        if sha256 and (kept := find_cached_download(name, sha256)):
-            return kept
-        with home.scratch() as folder:
-            with (path := folder / "file").open("wb") as file:
-                self._copy(self._found(url), file, limit)
+        with home.scratch() as scratch:
+            path = scratch / "file"
+            with path.open("wb") as file:
+                self._copy_body(self._get_existing(url), file, limit)
             digest = sha256_of(path)
             if sha256 not in (None, digest):
                 raise HashMismatchError(
@@ -123,75 +125,112 @@ class HttpClient:
             return path.replace(home.cache_dir("files", digest) / name)
 
     def open(self, url: str, size: int | None = None) -> IO[bytes]:
-        """A file to seek in. Where the server allows it, only what is read is fetched."""
-        if path := urls.local_path(url):
+        """Open a URL as a seekable file. If the server allows it, only what is read is downloaded.
+
+        ``size`` is used only if the server does not tell the file's size.
+        """
+        path = urls.local_path(url)
+        if path:
             return path.open("rb")
-        # A server that ignores the range starts on the whole file, so that is then taken.
-        with self._found(url, {"Range": "bytes=0-0"}) as response:
+        with self._get_existing(url, {"Range": "bytes=0-0"}) as response:
             if response.status_code != 206:
-                whole = tempfile.TemporaryFile(dir=home.cache_dir("work"))  # noqa: SIM115
-                self._copy(response, whole)
-                whole.seek(0)
-                return whole
-            # Once its body is read, the connection can serve the next range.
-            self.body(response)
+                # The server ignored the range and is sending the whole file, so keep that.
+                whole_file = tempfile.TemporaryFile(dir=home.cache_dir("work"))  # noqa: SIM115
+                self._copy_body(response, whole_file)
+                whole_file.seek(0)
+                return whole_file
+            # The connection can be reused only after the body is read.
+            self.read_body(response)
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
-        if not (size := int(total) if total.isdecimal() else size):
-            raise self._failure(url, "it answers range requests without the file's size")
-        return io.BufferedReader(_Ranges(self, url, size), _BLOCK)
+        if total.isdecimal():
+            size = int(total)
+        if not size:
+            raise self._make_error(url, "it answers range requests without the file's size")
+        return io.BufferedReader(_RangeReader(self, url, size), _RANGE_BUFFER_SIZE)
 
     def read_range(self, url: str, start: int, stop: int) -> bytes:
-        with self._found(url, {"Range": f"bytes={start}-{stop - 1}"}) as response:
+        """Download the bytes of a file from ``start`` up to, but not including, ``stop``."""
+        with self._get_existing(url, {"Range": f"bytes={start}-{stop - 1}"}) as response:
             if response.status_code != 206:
-                raise self._failure(url, "it stopped answering range requests")
-            return self.body(response)
+                raise self._make_error(url, "it stopped answering range requests")
+            return self.read_body(response)
 
     abandon = cancel_transfers  # ALIAS
     size = fetch_size  # ALIAS
 
-    def _found(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
+    @property
+    def received(self) -> int:  # ALIAS
+        return self.bytes_received
+
+    def _get_existing(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
         response = self.get(url, headers)
         if response.status_code == 404:
-            raise self._failure(url, "404 Not Found")
+            raise self._make_error(url, "404 Not Found")
         return response
 
-    def _copy(self, response: requests.Response, file: IO[bytes], limit: float = math.inf) -> None:
+    def _copy_body(
+        self, response: requests.Response, file: IO[bytes], limit: float = math.inf
+    ) -> None:
         try:
-            for chunk in response.iter_content(2**20):
-                if self._abandoned.is_set():
-                    raise self._failure(response.url, "it is no longer wanted")
+            for chunk in response.iter_content(_CHUNK_SIZE):
+                if self._cancelled.is_set():
+                    raise self._make_error(response.url, "the download was cancelled")
                 if file.tell() + len(chunk) > limit:
                     response.close()
-                    raise self._failure(response.url, f"it sends more than {human_size(limit)}")
+                    raise self._make_error(response.url, f"it sends more than {human_size(limit)}")
                 file.write(chunk)
-                with self._counting:
-                    self.received += len(chunk)
+                with self._counter_mutex:
+                    self.bytes_received += len(chunk)
         except requests.RequestException as error:
-            raise self._failure(response.url, error) from error
+            raise self._make_error(response.url, error) from error
 
-    def _proxies(self, url: str) -> dict[str, str]:
+    def _find_login(self, url: str, bare_url: str) -> HTTPBasicAuth | None:
+        """Return the URL's own login, or else that of a configured URL on the same host."""
+        target = urlsplit(bare_url)
+        for known in map(urlsplit, [url, *self.sources.all_urls]):
+            # A login that was given for https is never sent over http.
+            is_safe = target.scheme in (known.scheme, "https")
+            if is_safe and known.netloc.endswith(f"@{target.netloc}"):
+                # Given as bytes, because requests encodes text as Latin-1, and uv sends UTF-8.
+                user = unquote_to_bytes(known.username or "")
+                password = unquote_to_bytes(known.password or "")
+                return HTTPBasicAuth(user, password)
+        return None
+
+    def _select_proxies(self, url: str) -> dict[str, str]:
         proxies = {key.removesuffix("_proxy"): value for key, value in self.sources.proxies.items()}
-        return {} if requests.utils.should_bypass_proxies(url, proxies.get("no")) else proxies
+        if requests.utils.should_bypass_proxies(url, no_proxy=proxies.get("no")):
+            return {}
+        return proxies
 
-    def _failure(self, url: str, reason: object) -> UnavailableError:
-        said = _innermost(reason) if isinstance(reason, BaseException) else reason
-        message = self.sources.redact(f"Cannot get {url}: {said}")
-        return UnavailableError(message, find_download_hint(f"{reason} {said}") or _HINT)
+    def _select_verification(self, url: str) -> bool | str:
+        """Return the ``verify`` argument of requests: False, a CA bundle's path, or True."""
+        parts = urlsplit(url)
+        if {parts.netloc, parts.hostname} & set(self.sources.trusted_hosts):
+            return False
+        return str(self._ca_bundle) if self._ca_bundle else True
+
+    def _make_error(self, url: str, reason: str | BaseException) -> UnavailableError:
+        cause = reason if isinstance(reason, str) else _describe_root_cause(reason)
+        message = self.sources.redact(f"Cannot get {url}: {cause}")
+        return UnavailableError(message, find_download_hint(f"{reason} {cause}") or _DEFAULT_HINT)
 
 
-def _innermost(error: BaseException) -> str:
-    """requests wraps the cause in the descriptions of several objects."""
+def _describe_root_cause(error: BaseException) -> str:
+    """Return the innermost message, because requests wraps it in the reprs of several objects."""
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return f"{error.response.status_code} {error.response.reason}"
-    while inner := error.__cause__ or error.__context__:
+    inner = error.__cause__ or error.__context__
+    while inner:
         error = inner
+        inner = error.__cause__ or error.__context__
     return str(error)
 
 
 def find_cached_download(name: str, sha256: str) -> Path | None:
-    """A file that was downloaded before, if it is still whole."""
-    # Release 0.1.0 kept its files in the second place under ENVBUILD_HOME. One may be the only
-    # copy of a local folder as a lock names it.
+    """Return a file from the download cache, if it is there and still has this hash."""
+    # With ENVBUILD_HOME set, release 0.1.0 stored its files in the second folder. A file there may
+    # be the only copy of a local folder in the state that a lock names.
     for folder in (home.cache_dir("files"), home.cache_dir() / "files"):
         path = folder / sha256 / name
         if path.is_file() and sha256_of(path) == sha256:
@@ -199,9 +238,14 @@ def find_cached_download(name: str, sha256: str) -> Path | None:
     return None
 
 
-class _Ranges(io.RawIOBase):
-    def __init__(self, web: HttpClient, url: str, size: int) -> None:
-        self._web, self._url, self._size, self._position = web, url, size, 0
+class _RangeReader(io.RawIOBase):
+    """A read-only file that answers each read with an HTTP range request."""
+
+    def __init__(self, client: HttpClient, url: str, size: int) -> None:
+        self._client = client
+        self._url = url
+        self._size = size
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -210,7 +254,8 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: "WriteableBuffer") -> int:
@@ -218,7 +263,7 @@ class _Ranges(io.RawIOBase):
         stop = min(self._position + len(view), self._size)
         if stop <= self._position:
             return 0
-        content = self._web.read_range(self._url, self._position, stop)
+        content = self._client.read_range(self._url, self._position, stop)
         view[: len(content)] = content
         self._position += len(content)
         return len(content)

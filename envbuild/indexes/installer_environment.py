@@ -1,4 +1,4 @@
-"""Handing the sources to the installers, on this machine and inside a build."""
+"""Pass the package indexes to the installers, both on this machine and inside an image build."""
 
 import hashlib
 import os
@@ -15,28 +15,40 @@ from envbuild.util.errors import BadInputError, quoted
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
-_PATIENCE = ("UV_HTTP_TIMEOUT", "UV_HTTP_RETRIES")
+_MINIMUM_HTTP_LIMITS = {"UV_HTTP_TIMEOUT": 1, "UV_HTTP_RETRIES": 0}
 
 
-def patience() -> dict[str, int]:
-    """uv's variables for a source that is silent or failing, which every download goes by."""
-    given = {name: value for name in _PATIENCE if (value := os.environ.get(name, "").strip())}
-    for name, value in given.items():
-        least = int(name == "UV_HTTP_TIMEOUT")
-        if not re.fullmatch("[0-9]{1,6}", value) or int(value) < least:
-            raise BadInputError(f"{name} is {quoted(value)}, not a whole number from {least} up.")
-    return {name: int(value) for name, value in given.items()}
+def read_http_limits() -> dict[str, int]:
+    """Return ``UV_HTTP_TIMEOUT`` and ``UV_HTTP_RETRIES``, where set. All downloads follow them."""
+    limits = {}
+    for name, minimum in _MINIMUM_HTTP_LIMITS.items():
+        value = os.environ.get(name, "").strip()
+        if not value:
+            continue
+        if not re.fullmatch("[0-9]{1,6}", value) or int(value) < minimum:
+            message = f"{name} is {quoted(value)}, and must be a whole number, at least {minimum}."
+            raise BadInputError(message)
+        limits[name] = int(value)
+    return limits
 
 
 def write_ca_bundle(sources: Sources) -> Path | None:
-    """One file with every authority that the system, pip or conda trusts."""
-    system = (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES)
-    first = next((path for path in system if path and os.path.isfile(path)), None)
-    files = dict.fromkeys(path for path in (*sources.ca_files, first) if path)
-    found = (block for path in files for block in _CERTIFICATE.findall(Path(path).read_bytes()))
-    content = b"".join(block + b"\n" for block in dict.fromkeys(found))
-    if not content:
+    """Write one file with every CA certificate that the system, pip or conda trusts.
+
+    Return its path, or None if there are no certificates.
+    """
+    files = list(sources.ca_files)
+    for system_bundle in (ssl.get_default_verify_paths().cafile, *_SYSTEM_BUNDLES):
+        if system_bundle and os.path.isfile(system_bundle):
+            files.append(system_bundle)
+            break
+    # Only the certificates are copied, because such a file may also contain a private key.
+    certificates = []
+    for file in dict.fromkeys(files):
+        certificates += _CERTIFICATE.findall(Path(file).read_bytes())
+    if not certificates:
         return None
+    content = b"\n".join(dict.fromkeys(certificates)) + b"\n"
     path = home.cache_dir("secrets") / f"ca-{hashlib.sha256(content).hexdigest()[:12]}.pem"
     if not path.is_file() or path.read_bytes() != content:
         home.write_atomic(path, content)
@@ -44,71 +56,94 @@ def write_ca_bundle(sources: Sources) -> Path | None:
 
 
 def make_installer_environment(sources: Sources) -> dict[str, str]:
-    """The environment for uv and rattler on this machine. Other uv settings stay out of locks."""
-    kept = "UV_KEYRING_PROVIDER"
-    env = {k: v for k, v in os.environ.items() if not k.startswith("UV_") or k == kept}
-    env |= _variables(sources, local=True)
-    if bundle := write_ca_bundle(sources):
-        env["SSL_CERT_FILE"] = str(bundle)
-    return env
+    """Return the environment variables for running uv or rattler on this machine."""
+    environment = {}
+    for name, value in os.environ.items():
+        # Other settings of uv, such as UV_PRERELEASE, must not change a lock unnoticed.
+        if not name.startswith("UV_") or name == "UV_KEYRING_PROVIDER":
+            environment[name] = value
+    environment |= _make_index_variables(sources, allow_local=True)
+    ca_bundle_path = write_ca_bundle(sources)
+    if ca_bundle_path:
+        environment["SSL_CERT_FILE"] = str(ca_bundle_path)
+    return environment
 
 
 def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
-    """The ``sources`` secret: ``NAME=value`` lines that the installers put in their environment.
+    """Return the build secret ``sources``: ``NAME=value`` lines for the installers' environment.
 
-    A build cannot reach this machine's folders, so their files travel in the context instead.
+    Local folders are left out. A build cannot read them, so their files go into its context.
     """
-    variables = _variables(sources, local=False)
-    remote = [url for url in sources.extra_index_urls if not urls.local_path(url)]
-    links = [url for url in sources.find_links if not urls.local_path(url)]
+    variables = _make_index_variables(sources, allow_local=False)
     if sources.no_index or urls.local_path(sources.index_url or ""):
-        variables.pop("UV_INDEX", None)
-        if remote and not sources.no_index:
-            variables |= {"UV_DEFAULT_INDEX": remote[-1], "UV_INDEX": " ".join(remote[:-1])}
+        # With no default index set, the installers would fall back to the public one.
+        remote_indexes = variables.pop("UV_INDEX", "").split()
+        if remote_indexes and not sources.no_index:
+            variables["UV_DEFAULT_INDEX"] = remote_indexes[-1]
+            variables["UV_INDEX"] = " ".join(remote_indexes[:-1])
         else:
             variables["NO_INDEX"] = "1"
-    logins = (urlsplit(url) for url in sources.wheel_urls if not url.startswith("git+"))
+    remote_links = [url for url in sources.find_links if not urls.local_path(url)]
     variables |= {
         "PIP_INDEX_URL": variables.get("UV_DEFAULT_INDEX", ""),
         "PIP_EXTRA_INDEX_URL": variables.get("UV_INDEX", ""),
-        "PIP_FIND_LINKS": " ".join(links),
+        "PIP_FIND_LINKS": " ".join(remote_links),
         "PIP_TRUSTED_HOST": variables.get("UV_INSECURE_HOST", ""),
         "PIP_NO_INDEX": variables.get("NO_INDEX", ""),
         "TORCH_INDEX": sources.torch_index or "",
         "APT_MIRROR": mirror.main or "",
         "APT_SECURITY_MIRROR": mirror.security or "",
         "APT_PROXY": mirror.proxy or "",
-        "LOGINS": " ".join(
-            f"machine {url.hostname} login {unquote(url.username)} password {unquote(url.password)}"
-            for url in logins
-            if url.username and url.password
-        ),
+        "LOGINS": _format_netrc(sources.wheel_urls),
     }
-    if broken := next((name for name, value in variables.items() if not value.isprintable()), None):
-        raise BadInputError(f"The setting behind {broken} holds a control character.")
-    return "".join(f"{name}={value}\n" for name, value in variables.items() if value).encode()
+    lines = []
+    for name, value in variables.items():
+        # A line break in a password would otherwise add a variable.
+        if not value.isprintable():
+            raise BadInputError(f"The setting for {name} contains a control character.")
+        if value:
+            lines.append(f"{name}={value}\n")
+    return "".join(lines).encode()
 
 
 def make_apt_secret(sources_secret: bytes) -> bytes:
-    """The ``apt`` secret: those lines of the ``sources`` secret that apt needs."""
+    """Return the build secret ``apt``: the lines of the ``sources`` secret that apt needs."""
     lines = sources_secret.splitlines(keepends=True)
     return b"".join(line for line in lines if re.match(rb"APT_\w+=|(?i:\w+_proxy)=", line))
 
 
-def _variables(sources: Sources, *, local: bool) -> dict[str, str]:
-    def reachable(*found: str | None) -> list[str]:
-        return [url for url in found if url and (local or not urls.local_path(url))]
+def _format_netrc(direct_urls: tuple[str, ...]) -> str:
+    """Return the logins in these URLs as one line in ``.netrc`` syntax."""
+    entries = []
+    for url in direct_urls:
+        if url.startswith("git+"):
+            continue
+        parts = urlsplit(url)
+        if parts.username and parts.password:
+            user, password = unquote(parts.username), unquote(parts.password)
+            entries.append(f"machine {parts.hostname} login {user} password {password}")
+    return " ".join(entries)
+
+
+def _make_index_variables(sources: Sources, *, allow_local: bool) -> dict[str, str]:
+    """Return the variables that give the indexes and the proxies to uv and rattler."""
+
+    def select_usable(*candidates: str | None) -> list[str]:
+        return [url for url in candidates if url and (allow_local or not urls.local_path(url))]
 
     variables = {
-        "UV_DEFAULT_INDEX": "".join(reachable(sources.index_url)),
-        "UV_INDEX": " ".join(reachable(*sources.extra_index_urls)),
-        "UV_FIND_LINKS": ",".join(reachable(*sources.find_links)),
+        "UV_DEFAULT_INDEX": "".join(select_usable(sources.index_url)),
+        "UV_INDEX": " ".join(select_usable(*sources.extra_index_urls)),
+        "UV_FIND_LINKS": ",".join(select_usable(*sources.find_links)),
         "UV_INSECURE_HOST": " ".join(sources.trusted_hosts),
-        "CONDA_CHANNEL": "".join(reachable(sources.conda_channel)),
-        **{name: str(value) for name, value in patience().items()},
-        **sources.proxies,
-        **{name.upper(): value for name, value in sources.proxies.items()},
+        "CONDA_CHANNEL": "".join(select_usable(sources.conda_channel)),
     }
+    for name, limit in read_http_limits().items():
+        variables[name] = str(limit)
+    # Some tools read the proxy variables in lower case, and others in upper case.
+    variables |= sources.proxies
+    for name, proxy in sources.proxies.items():
+        variables[name.upper()] = proxy
     return {name: value for name, value in variables.items() if value}
 
 

@@ -1,60 +1,66 @@
-"""Finding a locked file in the sources that are folders on this machine."""
+"""Find a locked file in the indexes and channels that are folders on this machine."""
 
 import hashlib
-import html
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from urllib.parse import urldefrag, urljoin
 
 from envbuild.indexes import urls
+from envbuild.indexes.index_pages import parse_html_page
 from envbuild.indexes.settings import Sources
 
 
 def sha256_of(path: Path) -> str:
+    """Return the SHA-256 digest of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def find_local_wheel(
-    sources: Sources, name: str, file: str, sha256: str, variant: str | None = None
+    sources: Sources, package: str, file_name: str, sha256: str, variant: str | None = None
 ) -> Path | None:
-    """The wheel with this name and hash, if a local source has it."""
-    indexes = [
-        sources.index_url,
-        *sources.extra_index_urls,
-        variant and sources.vendor_url(variant),
-    ]
-    pages = [folder / name / "index.html" for folder in _paths(indexes)]
-    places = [*_paths([*sources.wheel_urls, *sources.find_links]), *pages]
-    for place in places:
-        for path, stated in _listed(place, file):
-            # A stated hash saves reading gigabytes here; the build checks the real one anyway.
-            if path.name == file and path.is_file() and (stated or sha256_of(path)) == sha256:
+    """Return the wheel or sdist with this name and hash, if a local index or folder has it.
+
+    With a ``variant`` such as ``cu126``, a local mirror of PyTorch's index is searched as well.
+    """
+    index_urls = [sources.index_url, *sources.extra_index_urls]
+    if variant:
+        index_urls.append(sources.vendor_url(variant))
+    locations = _local_paths([*sources.wheel_urls, *sources.find_links])
+    locations += [folder / package / "index.html" for folder in _local_paths(index_urls)]
+    for location in locations:
+        for path, listed_sha256 in _list_candidates(location, file_name):
+            if path.name != file_name or not path.is_file():
+                continue
+            # A listed hash saves reading gigabytes here. The build checks the real hash anyway.
+            if (listed_sha256 or sha256_of(path)) == sha256:
                 return path
     return None
 
 
-def find_local_conda_package(sources: Sources, subdir: str, file: str) -> Path | None:
-    found = (folder / subdir / file for folder in _paths([sources.conda_channel]))
-    return next((path for path in found if path.is_file()), None)
+def find_local_conda_package(sources: Sources, subdir: str, file_name: str) -> Path | None:
+    """Return a conda package's file, if the channel is a local folder that has it."""
+    channel = urls.local_path(sources.conda_channel or "")
+    if channel and (channel / subdir / file_name).is_file():
+        return channel / subdir / file_name
+    return None
 
 
-def _paths(found: Sequence[str | None]) -> list[Path]:
-    return [path for url in found if url and (path := urls.local_path(url))]
+def _local_paths(locations: Sequence[str | None]) -> list[Path]:
+    paths = [urls.local_path(url) for url in locations if url]
+    return [path for path in paths if path]
 
 
-def _listed(place: Path, file: str) -> Iterator[tuple[Path, str]]:
-    """The files that a folder, a wheel or a page of links offers, with the hashes it states."""
-    if place.is_dir():
-        yield place / file, ""
-    elif place.name.endswith((".whl", ".tar", ".tar.gz", ".zip")):
-        yield place, ""
-    elif place.is_file():
-        for link in re.findall(r"""href=["']([^"']+)""", place.read_text("utf-8", "replace")):
-            url, fragment = urldefrag(urljoin(place.as_uri(), html.unescape(link)))
-            if path := urls.local_path(url):
-                yield path, fragment[7:] if fragment.startswith("sha256=") else ""
+def _list_candidates(location: Path, file_name: str) -> Iterator[tuple[Path, str | None]]:
+    """Yield the files that a folder, an archive or an HTML page offers, with any listed hash."""
+    if location.is_dir():
+        yield location / file_name, None
+    elif location.name.endswith((".whl", ".tar", ".tar.gz", ".zip")):
+        yield location, None
+    elif location.is_file():
+        for link in parse_html_page(location.read_bytes(), location.as_uri()):
+            path = urls.local_path(link["url"])
+            if path:
+                yield path, link["hashes"].get("sha256")
 
 
 find_wheel = find_local_wheel  # ALIAS

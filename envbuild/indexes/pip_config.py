@@ -1,4 +1,4 @@
-"""pip's settings, from its files and its ``PIP_*`` variables."""
+"""Read pip's settings, from its configuration files and its ``PIP_*`` variables."""
 
 import configparser
 import os
@@ -11,8 +11,8 @@ from envbuild.util.textfile import read_text
 
 
 @dataclass
-class IndexSettings:
-    """What pip or uv is set up to use."""
+class InstallerSettings:
+    """The indexes and network settings that pip or uv is configured with."""
 
     index_url: str | None = None
     extra_index_urls: list[str] = field(default_factory=list)
@@ -20,55 +20,68 @@ class IndexSettings:
     trusted_hosts: list[str] = field(default_factory=list)
     no_index: bool = False
     first_index: bool = False
+    """Whether a package comes from the first index that has it, which is uv's default."""
     ca_file: str | None = None
     proxy: str | None = None
 
 
-def pip_settings() -> IndexSettings:
+def read_pip_settings() -> InstallerSettings:
+    """Return the settings that ``pip install`` would use on this machine."""
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
-    for path in filter(os.path.isfile, _files()):
+    for path in filter(os.path.isfile, _list_config_files()):
         parser = configparser.RawConfigParser(strict=False)
         try:
             parser.read_string(read_text(path))
         except configparser.Error as error:
-            # The parser's message quotes the line, which can hold a password.
+            # The parser's message is not shown: it quotes the line, which can contain a password.
             raise BadInputError(f"pip's settings in {path} are not valid INI.") from error
-        for name, values in sections.items():
-            if parser.has_section(name):
-                values.update((_key(key), value) for key, value in parser.items(name))
-    found = sections["global"] | sections["install"]
-    found |= {_key(k[4:]): v for k, v in os.environ.items() if k.startswith("PIP_") and v}
-    return IndexSettings(
-        index_url=found.get("index-url"),
-        extra_index_urls=found.get("extra-index-url", "").split(),
-        find_links=found.get("find-links", "").split(),
-        trusted_hosts=found.get("trusted-host", "").split(),
-        no_index=found.get("no-index", "").lower() in ("1", "true", "yes", "on"),
-        ca_file=os.path.expanduser(found.get("cert", "")),
-        proxy=found.get("proxy"),
+        for section, values in sections.items():
+            if parser.has_section(section):
+                for key, value in parser.items(section):
+                    values[_normalize_key(key)] = value
+    config = sections["global"] | sections["install"]
+    for variable, value in os.environ.items():
+        if variable.startswith("PIP_") and value:
+            config[_normalize_key(variable.removeprefix("PIP_"))] = value
+    return InstallerSettings(
+        index_url=config.get("index-url"),
+        extra_index_urls=config.get("extra-index-url", "").split(),
+        find_links=config.get("find-links", "").split(),
+        trusted_hosts=config.get("trusted-host", "").split(),
+        no_index=config.get("no-index", "").lower() in ("1", "true", "yes", "on"),
+        ca_file=os.path.expanduser(config.get("cert", "")),
+        proxy=config.get("proxy"),
     )
 
 
-def _key(name: str) -> str:
-    return name.lower().replace("_", "-").removeprefix("--")
+def system_config_folders() -> list[Path]:
+    """Return the XDG folders for the whole machine's settings."""
+    folders = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
+    return [Path(folder) for folder in folders.split(os.pathsep)]
 
 
-def config_folders() -> tuple[list[Path], Path]:
-    """The XDG folders for the system's settings, and the one for the user's."""
-    system = (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(os.pathsep)
-    user = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
-    return [Path(folder) for folder in system], Path(user)
+def user_config_folder() -> Path:
+    """Return the XDG folder for the user's settings."""
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 
-def _files() -> list[Path]:
-    """In pip's order: a later file overrides an earlier one."""
+def _normalize_key(key: str) -> str:
+    return key.lower().replace("_", "-").removeprefix("--")
+
+
+def _list_config_files() -> list[Path]:
+    """Return the possible files in pip's order, in which a later one overrides an earlier one."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
         return []
-    system, user = config_folders()
-    mac = Path("Library/Application Support/pip/pip.conf")
-    files = [*(folder / "pip/pip.conf" for folder in system), Path("/etc/pip.conf"), "/" / mac]
+    macos_file = Path("Library/Application Support/pip/pip.conf")
+    files = [folder / "pip/pip.conf" for folder in system_config_folders()]
+    files += [Path("/etc/pip.conf"), "/" / macos_file]
+    # pip skips the user's files if PIP_CONFIG_FILE names one that exists.
     if not (chosen and os.path.exists(chosen)):
-        files += [Path.home() / ".pip/pip.conf", Path.home() / mac, user / "pip/pip.conf"]
+        files += [Path.home() / ".pip/pip.conf", Path.home() / macos_file]
+        files.append(user_config_folder() / "pip/pip.conf")
     files.append(Path(os.environ.get("VIRTUAL_ENV") or sys.prefix) / "pip.conf")
-    return [*files, Path(chosen)] if chosen else files
+    if chosen:
+        files.append(Path(chosen))
+    return files

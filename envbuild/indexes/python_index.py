@@ -1,7 +1,6 @@
-"""What the Python indexes and wheel folders offer, and what those files say of themselves."""
+"""List the wheels and sdists that the Python indexes and find-links folders offer."""
 
 import datetime
-import json
 import re
 import sys
 import tempfile
@@ -11,10 +10,8 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
-from html.parser import HTMLParser
-from typing import Any, NamedTuple
-from urllib.parse import urldefrag, urljoin
+from functools import cache, cached_property
+from typing import NamedTuple
 
 import requests
 from packaging.tags import Tag
@@ -24,28 +21,26 @@ from uv import find_uv_bin
 
 from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient
+from envbuild.indexes.index_pages import PageEntry, parse_html_page, parse_json_page
 from envbuild.indexes.settings import Sources
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import capture
 
 JSON_PAGE = "application/vnd.pypi.simple.v1+json"
-_ACCEPT = {"Accept": f"{JSON_PAGE}, text/html;q=0.1", "Accept-Encoding": "gzip"}
-# Found once, beforehand: on Python 3.11 the search is not safe in threads.
-_UV = find_uv_bin()
-_OFFLINE = (
-    *("pip", "compile", "--offline", "--no-config", "--no-cache", "--no-header"),
-    f"--python={sys.executable}",
-)
+"""The media type of the JSON form of the simple API."""
+_PAGE_HEADERS = {"Accept": f"{JSON_PAGE}, text/html;q=0.1", "Accept-Encoding": "gzip"}
+_UV_SEARCH_MUTEX = threading.Lock()
 
 
 class IndexFile(NamedTuple):
-    """A wheel, or a source distribution, which has no tags."""
+    """A wheel or an sdist, as an index lists it."""
 
     name: str
     url: str
     version: Version
     tags: frozenset[Tag]
+    """Empty for an sdist."""
     sha256: str | None = None
     size: int | None = None
     uploaded: datetime.date | None = None
@@ -54,48 +49,46 @@ class IndexFile(NamedTuple):
 
 
 class PackageIndexes:
-    """Every source of wheels, as one."""
+    """All configured Python indexes and find-links locations, searched as one.
+
+    Each page is downloaded once. Several threads can use the same object.
+    """
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.http = HttpClient(sources)
-        self._listed: dict[str, list[IndexFile]] = {}
-        self._link_pages: dict[str, list[dict[str, Any]]] = {}
-        # Several solves run side by side, and should not each download the same page.
+        self._files_by_package: dict[str, list[IndexFile]] = {}
+        self._find_links_pages: dict[str, list[PageEntry]] = {}
+        # Solves run in parallel, and should not each download the same page.
         self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def list_files(self, package: str) -> list[IndexFile]:
-        """All files of a package, by its normalised name."""
+        """Return all files of a package, given its normalised name."""
         with self._mutexes[package]:
-            if package not in self._listed:
-                found: list[IndexFile] = []
-                for root in self._roots:
-                    if not (found and self.sources.first_index):
-                        found += self.files_on_index(root, package)
-                for place in self.sources.find_links:
-                    found += _files_of(package, self._link_page(place))
-                self._listed[package] = found
-        return self._listed[package]
+            if package not in self._files_by_package:
+                files: list[IndexFile] = []
+                for index_url in self._index_urls:
+                    files += self.files_on_index(index_url, package)
+                    if files and self.sources.first_index:
+                        break
+                for location in self.sources.find_links:
+                    files += _parse_files(package, self._read_find_links(location))
+                self._files_by_package[package] = files
+        return self._files_by_package[package]
 
-    def files_on_index(self, root: str, package: str) -> list[IndexFile]:
-        """The files of a package on the one index at the URL ``root``."""
+    def files_on_index(self, index_url: str, package: str) -> list[IndexFile]:
+        """Return the files of a package on one index."""
         try:
-            entries = self._entries(f"{root.rstrip('/')}/{package}/", flat=False)
+            entries = self._read_page(f"{index_url.rstrip('/')}/{package}/")
         except UnavailableError as error:
-            if not _is_unknown_package(error, root):
-                raise
-            entries = []
-        return list(_files_of(package, entries))
-
-    def _link_page(self, place: str) -> list[dict[str, Any]]:
-        with self._mutexes[place]:
-            if place not in self._link_pages:
-                self._link_pages[place] = self._entries(place, flat=True)
-        return self._link_pages[place]
+            if _means_unknown_package(error, index_url):
+                return []
+            raise
+        return _parse_files(package, entries)
 
     @contextmanager
     def open_wheel(self, file: IndexFile) -> Iterator[zipfile.ZipFile]:
-        """A wheel to read members from, without downloading the rest."""
+        """Open a wheel on an index. Only the members that are read are downloaded."""
         try:
             with self.http.open(file.url, file.size) as stream, zipfile.ZipFile(stream) as archive:
                 yield archive
@@ -110,124 +103,130 @@ class PackageIndexes:
         return self.http
 
     @cached_property
-    def _roots(self) -> list[str]:
+    def _index_urls(self) -> list[str]:
+        """The indexes in the order in which uv searches them."""
         if self.sources.no_index:
             return []
         return [*self.sources.extra_index_urls, self.sources.index_url or find_default_index_url()]
 
-    def _entries(self, url: str, flat: bool) -> list[dict[str, Any]]:
-        """A page's files, as the JSON form of the simple API gives them."""
-        if path := urls.local_path(url):
-            if flat and path.is_dir():
-                return [{"filename": file.name, "url": file.as_uri()} for file in path.iterdir()]
+    def _read_find_links(self, location: str) -> list[PageEntry]:
+        with self._mutexes[location]:
+            if location not in self._find_links_pages:
+                path = urls.local_path(location)
+                if path and path.is_dir():
+                    entries = [{"filename": f.name, "url": f.as_uri()} for f in path.iterdir()]
+                else:
+                    entries = self._read_page(location)
+                self._find_links_pages[location] = entries
+        return self._find_links_pages[location]
+
+    def _read_page(self, url: str) -> list[PageEntry]:
+        """Return the files on a page. A page that does not exist has none."""
+        path = urls.local_path(url)
+        if path:
             page = path / "index.html" if path.is_dir() else path
-            return _links(page.read_bytes(), page.as_uri()) if page.is_file() else []
-        with self.http.get(url, _ACCEPT) as response:
-            content = self.http.body(response) if response.ok else b""
+            return parse_html_page(page.read_bytes(), page.as_uri()) if page.is_file() else []
+        with self.http.get(url, _PAGE_HEADERS) as response:
+            content = self.http.read_body(response) if response.ok else b""
         if not content or "json" not in response.headers.get("Content-Type", ""):
-            return _links(content, response.url)
+            return parse_html_page(content, response.url)
         try:
-            listed = json.loads(content)["files"]
-            return [
-                entry
-                | {"filename": str(entry["filename"]), "url": _absolute(entry["url"], response.url)}
-                for entry in listed
-            ]
+            return parse_json_page(content, response.url)
         except (ValueError, KeyError, TypeError) as error:
-            place = self.sources.redact(url)
-            raise UnavailableError(f"{place} does not answer like a package index.") from error
+            shown = self.sources.redact(url)
+            raise UnavailableError(f"{shown} does not answer like a package index.") from error
 
 
-def _is_unknown_package(error: UnavailableError, root: str) -> bool:
-    """Indexes on object storage, such as PyTorch's, answer 403 for a package that they lack.
+def _means_unknown_package(error: UnavailableError, index_url: str) -> bool:
+    """Return whether an error is a 403 that only means that the index lacks the package.
 
-    From any other index that was given a login, 403 means that the login was refused.
+    Indexes on object storage, such as PyTorch's, answer that way. From any other index that was
+    sent a login, 403 means that the login was refused.
     """
     cause = error.__cause__
     response = cause.response if isinstance(cause, requests.HTTPError) else None
     if response is None or response.status_code != 403:
         return False
-    is_pytorchs = re.search(r"/cu[0-9]+/?$", root) is not None
-    return is_pytorchs or "Authorization" not in response.request.headers
+    is_pytorch_index = re.search(r"/cu[0-9]+/?$", index_url) is not None
+    return is_pytorch_index or "Authorization" not in response.request.headers
 
 
-def _files_of(package: str, entries: list[dict[str, Any]]) -> Iterator[IndexFile]:
+def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
+    """Return those of a page's entries that are wheels or sdists of the package."""
+    files = []
     for entry in entries:
-        name = entry["filename"]
-        # Indexes also hold eggs, installers and names that follow no rule.
+        file_name = entry["filename"]
+        # Indexes also list eggs, installers and files with malformed names.
         with suppress(ValueError):
-            if name.endswith(".whl"):
-                owner, version, _, tags = parse_wheel_filename(name)
+            if file_name.endswith(".whl"):
+                name, version, _, tags = parse_wheel_filename(file_name)
             else:
-                (owner, version), tags = parse_sdist_filename(name), frozenset()
-            day = entry.get("upload-time")
-            if owner == package and "/" not in name:
-                yield IndexFile(
-                    name,
-                    entry["url"],
-                    version,
-                    tags,
-                    entry.get("hashes", {}).get("sha256"),
-                    entry.get("size"),
-                    datetime.date.fromisoformat(day[:10]) if day else None,
-                    entry.get("requires-python"),
-                    bool(entry.get("yanked")),
-                )
+                name, version = parse_sdist_filename(file_name)
+                tags = frozenset()
+            if name != package or "/" in file_name:
+                continue
+            upload_time = entry.get("upload-time")
+            file = IndexFile(
+                name=file_name,
+                url=entry["url"],
+                version=version,
+                tags=tags,
+                sha256=entry.get("hashes", {}).get("sha256"),
+                size=entry.get("size"),
+                uploaded=datetime.date.fromisoformat(upload_time[:10]) if upload_time else None,
+                requires_python=entry.get("requires-python"),
+                yanked=bool(entry.get("yanked")),
+            )
+            files.append(file)
+    return files
+
+
+@cache
+def find_uv() -> str:
+    """Return the path of the uv program that is installed with envbuild."""
+    # uv's search uses sysconfig, whose first use is not thread-safe on Python 3.11.
+    with _UV_SEARCH_MUTEX:
+        return find_uv_bin()
 
 
 def find_default_index_url() -> str:
-    """The URL of uv's own default index."""
-    output = capture([_UV, *_OFFLINE, "-", "--emit-index-url"], {})
-    if found := re.search(r"^--index-url (\S+)", output.stdout, re.MULTILINE):
-        return found[1]
-    raise UnavailableError("uv names no default index.", "Name one with --index-url.")
+    """Ask uv for the URL of its default index."""
+    output = capture(_offline_uv_command("-", "--emit-index-url"), {}).stdout
+    match = re.search(r"^--index-url (\S+)", output, re.MULTILINE)
+    if not match:
+        raise UnavailableError("uv reports no default index.", "Give one with --index-url.")
+    return match[1]
 
 
 def find_pytorch_index_url(sources: Sources, variant: str) -> str:
-    """PyTorch's index for a variant: the user's mirror of it, or the one that uv would ask."""
-    if mirror := sources.vendor_url(variant):
+    """Return PyTorch's index for a variant such as ``cu126``: the user's mirror, or else uv's."""
+    mirror = sources.vendor_url(variant)
+    if mirror:
         return mirror
-    with tempfile.NamedTemporaryFile("w", buffering=1, dir=home.cache_dir("work")) as wanted:
-        wanted.write("torch\n")
-        command = [_UV, *_OFFLINE, wanted.name, f"--torch-backend={variant}", "-v"]
-        if found := re.search(rf"(https?://\S+/{variant})/torch/", capture(command, {}).stderr):
-            return found[1]
-    raise UnavailableError(f"uv names no index for {variant}.", "Name one with --torch-index.")
+    # uv has no command that prints this URL, but it logs the page that it would have requested.
+    with tempfile.NamedTemporaryFile("w", dir=home.cache_dir("work")) as requirements:
+        requirements.write("torch\n")
+        requirements.flush()
+        command = _offline_uv_command(requirements.name, f"--torch-backend={variant}", "-v")
+        log = capture(command, {}).stderr
+    match = re.search(rf"(https?://\S+/{variant})/torch/", log)
+    if not match:
+        message = f"uv knows no PyTorch index for {variant}."
+        raise UnavailableError(message, "Give one with --torch-index.")
+    return match[1]
 
 
-def _absolute(link: str, page: str) -> str:
-    # A page may have thousands of links, and urljoin is the slowest part of reading it.
-    return link if link.startswith("https://") else urljoin(page, link)
-
-
-def _links(page: bytes, base: str) -> list[dict[str, Any]]:
-    entries = []
-
-    class Anchors(HTMLParser):
-        def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-            given = dict(attrs)
-            if tag == "a" and (link := given.get("href")):
-                url, fragment = urldefrag(urljoin(base, link))
-                entries.append(
-                    {
-                        "filename": urls.file_name(url),
-                        "url": url,
-                        "hashes": dict([fragment.split("=", 1)] if "=" in fragment else []),
-                        "requires-python": given.get("data-requires-python"),
-                        "upload-time": given.get("data-upload-time"),
-                        "yanked": "data-yanked" in given,
-                    }
-                )
-
-    Anchors().feed(page.decode("utf-8", "replace"))
-    return entries
+def _offline_uv_command(*arguments: str) -> list[str]:
+    options = ["--offline", "--no-config", "--no-cache", "--no-header"]
+    return [find_uv(), "pip", "compile", *options, f"--python={sys.executable}", *arguments]
 
 
 def wheel_metadata(archive: zipfile.ZipFile) -> str:
-    """The text of a wheel's ``METADATA``."""
-    pattern = re.compile(r"[^/]+\.dist-info/METADATA")
-    name = next(filter(pattern.fullmatch, archive.namelist()), None)
-    return archive.read(name).decode("utf-8", "replace") if name else ""
+    """Return the text of a wheel's ``METADATA``, which is empty if the wheel has none."""
+    for name in archive.namelist():
+        if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
+            return archive.read(name).decode("utf-8", "replace")
+    return ""
 
 
 Index = PackageIndexes  # ALIAS

@@ -1,6 +1,9 @@
-"""The child process behind :func:`envbuild.indexes.conda_forge.solve`.
+"""Solve conda specs with rattler. ``conda_forge.solve_conda_packages`` runs this as a script.
 
-Arguments: a cache folder, the image's glibc (empty for this machine), and the specs.
+Usage: rattler_process.py CACHE_FOLDER SUBDIR GLIBC SPEC...
+
+SUBDIR and GLIBC describe the image, and are empty to solve for this machine. The packages are
+printed as JSON. On failure, rattler's message is printed on one line, and the exit status is 1.
 """
 
 import asyncio
@@ -10,22 +13,24 @@ import sys
 from pathlib import Path
 
 import rattler
-from rattler.exceptions import SolverError
 
 
-async def solve(cache: Path, glibc: str, specs: list[str]) -> list[rattler.RepoDataRecord]:
+async def solve_specs(
+    cache: Path, image_subdir: str, glibc: str, specs: list[str]
+) -> list[rattler.RepoDataRecord]:
+    """Return the records of the packages that satisfy the specs."""
     if glibc:
-        subdir = rattler.Subdir("linux-64")
-        provided = {"__unix": "0", "__linux": "4.18", "__glibc": glibc}
-        virtual = [
+        subdir = rattler.Subdir(image_subdir)
+        image_provides = {"__unix": "0", "__linux": "4.18", "__glibc": glibc}
+        virtual_packages = [
             rattler.GenericVirtualPackage(
-                rattler.PackageName(name), rattler.Version(number), rattler.BuildString("0")
+                rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
             )
-            for name, number in provided.items()
+            for name, version in image_provides.items()
         ]
     else:
         subdir = rattler.Subdir.current()
-        virtual = [package.into_generic() for package in rattler.VirtualPackage.detect()]
+        virtual_packages = [package.into_generic() for package in rattler.VirtualPackage.detect()]
     client = rattler.Client.default_client(
         max_retries=int(os.environ.get("UV_HTTP_RETRIES", 3)),
         timeout=int(os.environ.get("UV_HTTP_TIMEOUT", 120)),
@@ -35,18 +40,18 @@ async def solve(cache: Path, glibc: str, specs: list[str]) -> list[rattler.RepoD
         specs,
         gateway=rattler.Gateway(cache, client=client),
         platforms=[subdir, rattler.Subdir("noarch")],
-        virtual_packages=virtual,
+        virtual_packages=virtual_packages,
     )
 
 
 def main() -> int:
-    cache, glibc, *specs = sys.argv[1:]
+    """Solve the specs on the command line, and return the exit status."""
+    cache, subdir, glibc, *specs = sys.argv[1:]
     try:
-        records = asyncio.run(solve(Path(cache), glibc, specs))
+        records = asyncio.run(solve_specs(Path(cache), subdir, glibc, specs))
     except Exception as error:
-        text = " ".join(str(error).split())
-        print(text, file=sys.stderr)
-        return 4 if isinstance(error, SolverError) and "Cannot solve" in text else 3
+        print(" ".join(str(error).split()), file=sys.stderr)
+        return 1
     packages = [
         {
             "name": record.name.normalized,

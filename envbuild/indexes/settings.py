@@ -1,4 +1,4 @@
-"""The user's package sources, gathered from flags and from pip's, uv's and conda's settings."""
+"""The user's package indexes, combined from flags and from pip's, uv's and conda's settings."""
 
 import os
 import re
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from envbuild.indexes import urls
-from envbuild.indexes.conda_config import conda_settings
-from envbuild.indexes.pip_config import pip_settings
-from envbuild.indexes.uv_config import uv_settings
+from envbuild.indexes.conda_config import CondaSettings, read_conda_settings
+from envbuild.indexes.pip_config import InstallerSettings, read_pip_settings
+from envbuild.indexes.uv_config import read_uv_settings
 from envbuild.util.errors import BadInputError
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -18,15 +18,17 @@ _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 
 def mirrors_only_from_environment() -> bool:
+    """Return whether ``ENVBUILD_MIRRORS_ONLY`` is set to a true value."""
     value = os.environ.get("ENVBUILD_MIRRORS_ONLY", "")
     return value.strip().lower() not in ("", "0", "false", "no", "off")
 
 
 @dataclass(frozen=True, repr=False)
 class Sources:
-    """Where to download from. None stands for each client's own default.
+    """The package indexes to download from, and the proxies and CA certificates to reach them.
 
-    The URLs can hold credentials, so none of this goes into a lock, layer, label or log.
+    Where a URL is None, uv or rattler uses its own default. The URLs can contain credentials, so
+    none of this is written to a lock, an image layer, a label or a log.
     """
 
     index_url: str | None = None
@@ -36,17 +38,22 @@ class Sources:
     first_index: bool = False
     """Take a package from the first index that has it, as uv does. pip takes the best of all."""
     trusted_hosts: tuple[str, ...] = ()
+    """The hosts whose TLS certificates are not checked."""
     torch_index: str | None = None
+    """A mirror of PyTorch's own index."""
     conda_channel: str | None = None
+    """A mirror of conda-forge."""
     wheel_urls: tuple[str, ...] = ()
-    """The wheels that requirements name directly."""
+    """The URLs that requirements name directly, as in ``name @ url``."""
     ca_files: tuple[str, ...] = ()
     proxies: dict[str, str] = field(default_factory=dict)
+    """By the name of the environment variable in lower case, such as ``https_proxy``."""
     mirrors_only: bool = False
+    """Never contact a vendor's own index or download page."""
     is_index_chosen: bool = False
-    """Whether ``index_url`` was named for this request, rather than by the machine's settings."""
+    """Whether ``index_url`` was given for this request, and not by the machine's settings."""
     package_pages: tuple[tuple[str, str], ...] = ()
-    """The packages that must come from one index, each with its page among ``find_links``."""
+    """The packages that must come from one index, each with its page in ``find_links``."""
 
     @classmethod
     def discover(
@@ -60,77 +67,90 @@ class Sources:
         torch_index: str | None = None,
         mirrors_only: bool = False,
     ) -> Self:
-        """This machine's settings, with the arguments on top of them as pip would put them."""
-        pip, uv, conda = pip_settings(), uv_settings(), conda_settings()
-        # The two search their extra indexes by different rules, so they are never mixed.
-        own = uv if uv.extra_index_urls else pip
-        index = index_url or uv.index_url or pip.index_url
-        extras = [urls.parse_location(text) for text in extra_index_urls]
-        links = [urls.parse_location(text) for text in find_links]
-        given = [*extras, *links, *([urls.parse_location(index_url)] if index_url else [])]
-        if missing := next(filter(urls.is_missing_path, given), None):
-            raise BadInputError(
-                f"The package source {urls.local_path(missing)} does not exist.",
-                "Give a folder, or a URL that starts with https://",
-            )
-        proxies = conda.proxies | (
-            {"http_proxy": pip.proxy, "https_proxy": pip.proxy} if pip.proxy else {}
-        )
-        for name in _PROXY_VARIABLES:
-            if value := os.environ.get(name) or os.environ.get(name.upper()):
-                proxies[name] = value
-        authorities = [*map(os.environ.get, _CA_VARIABLES), pip.ca_file, conda.ca_file]
+        """Read this machine's settings, and apply the arguments as pip applies its flags."""
+        pip = read_pip_settings()
+        uv = read_uv_settings()
+        conda = read_conda_settings()
+
+        given_extras = [urls.parse_location(text) for text in extra_index_urls]
+        given_links = [urls.parse_location(text) for text in find_links]
+        given_index = _parse_optional_location(index_url)
+        for url in [*given_extras, *given_links, given_index]:
+            if url and urls.is_missing_path(url):
+                raise BadInputError(
+                    f"The package index {urls.local_path(url)} does not exist.",
+                    "Give a folder, or a URL that starts with https://",
+                )
+
+        # pip and uv search extra indexes by different rules, so their lists are never mixed.
+        installer = uv if uv.extra_index_urls else pip
+        ca_files = [*map(os.environ.get, _CA_VARIABLES), pip.ca_file, conda.ca_file]
         return cls(
-            index_url=urls.parse_location(index) if index else None,
-            extra_index_urls=_present(extras, own.extra_index_urls),
-            find_links=_present(links, [*uv.find_links, *pip.find_links]),
+            index_url=given_index or _parse_optional_location(uv.index_url or pip.index_url),
+            extra_index_urls=_merge_locations(given_extras, installer.extra_index_urls),
+            find_links=_merge_locations(given_links, [*uv.find_links, *pip.find_links]),
             no_index=no_index or uv.no_index or pip.no_index,
-            first_index=own.first_index and not extras,
+            first_index=installer.first_index and not given_extras,
             trusted_hosts=(*trusted_hosts, *uv.trusted_hosts, *pip.trusted_hosts),
-            torch_index=urls.parse_location(torch_index) if torch_index else None,
-            conda_channel=urls.parse_location(conda.channel) if conda.channel else None,
-            ca_files=tuple(path for path in authorities if path and Path(path).is_file()),
-            proxies={name: _proxy(name, value) for name, value in proxies.items()},
+            torch_index=_parse_optional_location(torch_index),
+            conda_channel=_parse_optional_location(conda.channel),
+            ca_files=tuple(path for path in ca_files if path and Path(path).is_file()),
+            proxies=_find_proxies(pip, conda),
             mirrors_only=mirrors_only or mirrors_only_from_environment(),
             is_index_chosen=bool(index_url),
         )
 
     @property
     def vendor_allowed(self) -> bool:
-        """Whether builds that only their vendor's index offers can be had."""
+        """Whether the builds that exist only on their vendor's index can be used."""
         return self.torch_index is not None or not self.mirrors_only
 
     @property
     def python_urls(self) -> list[str]:
-        """Every place for wheels that is not a default."""
-        found = (self.index_url, *self.extra_index_urls, *self.find_links, self.torch_index)
-        return [url for url in found if url]
+        """The URLs of all configured indexes and find-links pages for Python packages."""
+        candidates = (self.index_url, *self.extra_index_urls, *self.find_links, self.torch_index)
+        return [url for url in candidates if url]
 
     @property
     def all_urls(self) -> list[str]:
-        found = (*self.python_urls, *self.wheel_urls, self.conda_channel, *self.proxies.values())
-        return [url for url in found if url and "://" in url]
+        """Every URL in these settings, including those of conda-forge and the proxies."""
+        others = (*self.wheel_urls, self.conda_channel, *self.proxies.values())
+        return [url for url in (*self.python_urls, *others) if url and "://" in url]
 
     def vendor_url(self, variant: str) -> str | None:
-        """The mirror's index for one variant, whether the user named a variant's or their root."""
+        """Return the mirror of PyTorch's index for a variant such as ``cu126``, if there is one."""
         if self.torch_index is None:
             return None
+        # The user may have given the root of the mirror, or the URL of any variant.
         root = re.sub(r"/cu[0-9]+$", "", self.torch_index.rstrip("/"))
         return f"{root}/{variant}"
 
     def redact(self, text: str) -> str:
-        """The text with every credential taken out."""
+        """Return the text with all credentials removed."""
         return urls.redact(text, self.all_urls)
 
 
-def _proxy(name: str, value: str) -> str:
-    """pip and curl take ``user:password@host:port``; redaction needs it to be a URL."""
-    return value if name == "no_proxy" or "://" in value else f"http://{value}"
+def _parse_optional_location(text: str | None) -> str | None:
+    return urls.parse_location(text) if text else None
 
 
-def _present(given: Sequence[str], configured: Sequence[str]) -> tuple[str, ...]:
-    """Like pip, pass over a configured folder that is not there."""
-    located = (urls.parse_location(text) for text in configured)
-    return tuple(
-        dict.fromkeys([*given, *(url for url in located if not urls.is_missing_path(url))])
-    )
+def _merge_locations(given: Sequence[str], configured: Sequence[str]) -> tuple[str, ...]:
+    """Join two lists of URLs. As in pip, a configured folder that does not exist is skipped."""
+    existing = [u for u in map(urls.parse_location, configured) if not urls.is_missing_path(u)]
+    return tuple(dict.fromkeys([*given, *existing]))
+
+
+def _find_proxies(pip: InstallerSettings, conda: CondaSettings) -> dict[str, str]:
+    """Return the proxies. The environment overrides pip's settings, which override conda's."""
+    proxies = dict(conda.proxies)
+    if pip.proxy:
+        proxies |= {"http_proxy": pip.proxy, "https_proxy": pip.proxy}
+    for name in _PROXY_VARIABLES:
+        value = os.environ.get(name) or os.environ.get(name.upper())
+        if value:
+            proxies[name] = value
+    for name, value in proxies.items():
+        # pip and curl accept user:password@host:port, but redaction recognises only URLs.
+        if name != "no_proxy" and "://" not in value:
+            proxies[name] = f"http://{value}"
+    return proxies

@@ -1,4 +1,4 @@
-"""A package's files as one archive, whose bytes depend on nothing but those files."""
+"""Write a package's source files into a reproducible tar archive."""
 
 import io
 import os
@@ -19,11 +19,12 @@ class ArchiveMember(NamedTuple):
     """A file or a symbolic link in a source archive."""
 
     data: Path | bytes
-    """The file on disk, which is read only as it is needed. For a link, where it points."""
+    """The content, or a file on disk that has it. The content of a link is its target."""
     executable: bool = False
     link: bool = False
 
     def open(self) -> IO[bytes]:
+        """Open the content for reading."""
         if isinstance(self.data, bytes):
             return io.BytesIO(self.data)
         try:
@@ -32,22 +33,27 @@ class ArchiveMember(NamedTuple):
             raise BadInputError(f"Cannot read {self.data}: {error.strerror}.") from error
 
     def read(self, limit: int) -> bytes:
-        """Return its first ``limit`` bytes."""
+        """Return the first ``limit`` bytes of the content."""
         with self.open() as stream:
             return stream.read(limit)
 
     @property
     def link_target(self) -> str:
+        """The path that a symbolic link points to."""
         return os.fsdecode(self.read(4096))
 
 
-def check_source_size(size: int, what: str, hint: str) -> None:
+def check_source_size(size: int, subject: str, hint: str) -> None:
+    """Raise if a source package is too large. ``subject`` names it in the message."""
     if size > MAX_SOURCE_SIZE:
-        raise BadInputError(f"{what} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
+        raise BadInputError(f"{subject} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
 
 
 def write_source_archive(members: Mapping[str, ArchiveMember], path: Path) -> None:
-    """Write a tar file. It is not compressed, since each zlib does that in its own way."""
+    """Write a tar file whose bytes depend only on the members' names, modes and contents.
+
+    It is not compressed, because different versions of zlib give different bytes.
+    """
     with tarfile.open(path, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, member in sorted(members.items()):
             info = tarfile.TarInfo(f"source/{name}")
@@ -63,11 +69,11 @@ def write_source_archive(members: Mapping[str, ArchiveMember], path: Path) -> No
                 archive.addfile(info, stream)
 
 
-def move_to_cache(path: Path, file: str) -> Path:
-    """Move a file from a scratch folder to the downloads, where its name and hash find it."""
-    # A local folder's code is as private as the folder.
+def move_to_cache(path: Path, file_name: str) -> Path:
+    """Move a file from a scratch folder into the download cache, and return its new path."""
+    # The file may be a copy of a private local folder, so other users must not read it.
     path.chmod(0o600)
-    return path.replace(home.cache_dir("files", sha256_of(path)) / file)
+    return path.replace(home.cache_dir("files", sha256_of(path)) / file_name)
 
 
 Member = ArchiveMember  # ALIAS

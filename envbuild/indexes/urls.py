@@ -1,4 +1,4 @@
-"""URLs of package sources, and the credentials in them."""
+"""Parse the URLs of package indexes, and remove the credentials from them."""
 
 import ipaddress
 import netrc
@@ -13,54 +13,68 @@ from envbuild.util.errors import BadInputError, quoted
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _CONDA_TOKEN = re.compile(r"(?<=/t/)[\w-]{8,}(?=/)")
+# Also matches a URL whose scheme is missing or mistyped. If that were taken for a folder, an error
+# would show the folder's name, and with it the password.
+_LOOKS_LIKE_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|[^/]*:.*@|(?i:https?|file):")
+# A shorter secret could be part of any word or version, and hiding that word would reveal it.
+_MIN_SECRET_LENGTH = 8
 
 
 def parse_location(text: str) -> str:
-    """A source as a URL, with its login from ``.netrc`` if it has one there."""
+    """Return the URL for a folder or an index's URL, with its login from ``.netrc``, if any."""
     text = text.strip()
-    # A URL with its scheme left off or mistyped must not become a folder, whose name is shown.
-    url_like = re.match(r"[A-Za-z][A-Za-z0-9+.-]*://|[^/]*:.*@|(?i:https?|file):", text)
-    if not url_like and "://" not in text and text.isprintable():
+    if not _LOOKS_LIKE_URL.match(text) and "://" not in text and text.isprintable():
         return Path(os.path.expanduser(text)).absolute().as_uri()
     try:
         parts = urlsplit(text)
+        # urlsplit validates the port only when it is read.
         _ = parts.port
     except ValueError:
         parts = urlsplit("")
-    remote = parts.scheme in ("http", "https") and parts.hostname
-    if not text.isprintable() or not (remote or parts.scheme == "file"):
+    remote_host = parts.hostname if parts.scheme in ("http", "https") else None
+    if not text.isprintable() or not (remote_host or parts.scheme == "file"):
         raise BadInputError(
             f"{quoted(without_secrets(text))} is not an http(s) URL or a folder.",
             "Percent-encode any special characters in a password.",
         )
-    if remote and "@" not in parts.netloc and (login := _netrc_login(parts.hostname or "")):
-        text = text.replace("://", f"://{login}@", 1)
-    # uv takes its lists of URLs apart at spaces and commas.
+    if remote_host and "@" not in parts.netloc:
+        login = _read_netrc_login(remote_host)
+        if login:
+            text = text.replace("://", f"://{login}@", 1)
+    # uv splits its lists of URLs at spaces and commas.
     return text.replace(" ", "%20").replace(",", "%2C")
 
 
-def _netrc_login(host: str) -> str | None:
+def _read_netrc_login(host: str) -> str | None:
+    """Return ``user:password`` for a host, percent-encoded."""
     try:
         entry = netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts.get(host)
     except (OSError, ValueError, netrc.NetrcParseError):
         return None
-    return entry and f"{quote(entry[0], safe='')}:{quote(entry[2] or '', safe='')}"
+    if entry is None:
+        return None
+    user, _, password = entry
+    return f"{quote(user, safe='')}:{quote(password or '', safe='')}"
 
 
 def file_name(url: str) -> str:
+    """Return the last part of a URL's path, percent-decoded."""
     return Path(unquote(urlsplit(url).path)).name
 
 
 def local_path(url: str) -> Path | None:
+    """Return the path of a ``file:`` URL, and None for any other URL."""
     return Path(unquote(urlsplit(url).path)) if url.startswith("file:") else None
 
 
 def is_missing_path(url: str) -> bool:
+    """Return whether this is a ``file:`` URL whose path does not exist."""
     path = local_path(url)
     return path is not None and not os.path.exists(path)
 
 
 def is_loopback(url: str) -> bool:
+    """Return whether a URL's host is this machine's loopback interface."""
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -69,19 +83,24 @@ def is_loopback(url: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
+    """Remove the login, and hide the conda token, in every URL in the text."""
     return _CONDA_TOKEN.sub("****", _USERINFO.sub("", text))
 
 
-def redact(text: str, known: Iterable[str]) -> str:
-    """Remove the login from every URL in ``text``, and the known passwords wherever they are."""
+def redact(text: str, known_urls: Iterable[str]) -> str:
+    """Remove the login from every URL in the text, and hide the known URLs' passwords anywhere."""
     text = without_credentials(text)
-    for url in known:
+    for url in known_urls:
         login = _USERINFO.search(url)
-        # Either half can be the token. A short one could be a piece of any word or version, and
-        # hiding that would name it.
-        user, _, password = login[0].removesuffix("@").partition(":") if login else ("", "", "")
-        for secret in (password, user if password in ("", "x-oauth-basic") else ""):
-            if len(secret) >= 8:
+        if not login:
+            continue
+        user, _, password = login[0].removesuffix("@").partition(":")
+        secrets = [password]
+        # A token can also take the place of the user name.
+        if password in ("", "x-oauth-basic"):
+            secrets.append(user)
+        for secret in secrets:
+            if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, "****").replace(unquote(secret), "****")
     return text
 

@@ -1,21 +1,22 @@
-"""uv's settings, from ``uv.toml``, ``pyproject.toml`` and its ``UV_*`` variables."""
+"""Read uv's settings, from ``uv.toml``, ``pyproject.toml`` and its ``UV_*`` variables."""
 
 import os
 import re
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from envbuild.indexes.pip_config import IndexSettings, config_folders
+from envbuild.indexes.pip_config import InstallerSettings, system_config_folders, user_config_folder
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import read_text
 
 
-class _Index(msgspec.Struct):
+class _UvIndex(msgspec.Struct):
+    """One ``[[index]]`` table."""
+
     url: str
     name: str = ""
     default: bool = False
@@ -23,8 +24,10 @@ class _Index(msgspec.Struct):
     format: str = "simple"
 
 
-class _File(msgspec.Struct, rename="kebab"):
-    index: list[_Index] = msgspec.field(default_factory=list)
+class _UvConfig(msgspec.Struct, rename="kebab"):
+    """The keys of one configuration file that envbuild follows."""
+
+    index: list[_UvIndex] = msgspec.field(default_factory=list)
     index_url: str | None = None
     extra_index_url: list[str] = msgspec.field(default_factory=list)
     find_links: list[str] = msgspec.field(default_factory=list)
@@ -33,38 +36,56 @@ class _File(msgspec.Struct, rename="kebab"):
     no_index: bool = False
 
 
-def uv_settings() -> IndexSettings:
-    found = IndexSettings()
+def read_uv_settings() -> InstallerSettings:
+    """Return the settings that ``uv pip`` would use in the current folder."""
+    configs = [(Path(), _read_environment())]
+    configs += [(path.parent, _read_config_file(path)) for path in _list_config_files()]
+    settings = InstallerSettings()
     strategy = None
-    for folder, file in [(Path(), _environment()), *_files()]:
-        strategy = strategy or file.index_strategy
-        for index in file.index:
-            url = with_index_login(_beside(folder, index.url), index.name)
+    # For a single value the first configuration wins, and lists are joined.
+    for folder, config in configs:
+        strategy = strategy or config.index_strategy
+        for index in config.index:
             if index.explicit:
                 continue
+            url = with_index_login(_resolve_path(folder, index.url), index.name)
             if index.format == "flat":
-                found.find_links.append(url)
+                settings.find_links.append(url)
             elif index.default:
-                found.index_url = found.index_url or url
+                settings.index_url = settings.index_url or url
             else:
-                found.extra_index_urls.append(url)
-        found.index_url = found.index_url or (file.index_url and _beside(folder, file.index_url))
-        found.extra_index_urls += [_beside(folder, url) for url in file.extra_index_url]
-        found.find_links += [_beside(folder, link) for link in file.find_links]
-        found.trusted_hosts += file.allow_insecure_host
-        found.no_index |= file.no_index
-    found.first_index = strategy != "unsafe-best-match"
-    return found
+                settings.extra_index_urls.append(url)
+        if config.index_url and not settings.index_url:
+            settings.index_url = _resolve_path(folder, config.index_url)
+        settings.extra_index_urls += [_resolve_path(folder, url) for url in config.extra_index_url]
+        settings.find_links += [_resolve_path(folder, link) for link in config.find_links]
+        settings.trusted_hosts += config.allow_insecure_host
+        settings.no_index |= config.no_index
+    settings.first_index = strategy != "unsafe-best-match"
+    return settings
 
 
-def _environment() -> _File:
-    def indexes(variable: str, default: bool) -> Iterator[_Index]:
+def with_index_login(url: str, index_name: str) -> str:
+    """Return the URL with the login from ``UV_INDEX_<NAME>_USERNAME`` and ``_PASSWORD``, if set."""
+    prefix = "UV_INDEX_" + re.sub(r"\W", "_", index_name).upper()
+    user = os.environ.get(f"{prefix}_USERNAME", "")
+    password = os.environ.get(f"{prefix}_PASSWORD", "")
+    if not index_name or not (user or password):
+        return url
+    return url.replace("://", f"://{quote(user, safe='')}:{quote(password, safe='')}@", 1)
+
+
+def _read_environment() -> _UvConfig:
+    indexes = []
+    for variable, is_default in (("UV_DEFAULT_INDEX", True), ("UV_INDEX", False)):
         for item in os.environ.get(variable, "").split():
-            named = re.fullmatch(r"([\w.-]+)=(.+)", item)
-            yield _Index(named[2], named[1], default) if named else _Index(item, "", default)
-
-    return _File(
-        index=[*indexes("UV_DEFAULT_INDEX", True), *indexes("UV_INDEX", False)],
+            named = re.fullmatch(r"(?P<name>[\w.-]+)=(?P<url>.+)", item)
+            if named:
+                indexes.append(_UvIndex(named["url"], named["name"], default=is_default))
+            else:
+                indexes.append(_UvIndex(item, default=is_default))
+    return _UvConfig(
+        index=indexes,
         index_url=os.environ.get("UV_INDEX_URL"),
         extra_index_url=os.environ.get("UV_EXTRA_INDEX_URL", "").split(),
         find_links=[link for link in os.environ.get("UV_FIND_LINKS", "").split(",") if link],
@@ -73,50 +94,53 @@ def _environment() -> _File:
     )
 
 
-def _files() -> Iterator[tuple[Path, _File]]:
-    """In uv's order: the nearest project's, the user's, then the system's."""
-    if chosen := os.environ.get("UV_CONFIG_FILE"):
-        paths = [Path(os.path.expanduser(chosen))]
-    elif os.environ.get("UV_NO_CONFIG", "0").lower() not in ("", "0", "false"):
-        paths = []
-    else:
-        system, user = config_folders()
-        near = (
-            d / n for d in (Path.cwd(), *Path.cwd().parents) for n in ("uv.toml", "pyproject.toml")
-        )
-        project = next((path for path in near if _table(path)), None)
-        paths = [project] if project else []
-        paths += [folder / "uv/uv.toml" for folder in (user, *system, Path("/etc"))]
-    for path in paths:
-        table = _table(path)
-        try:
-            yield path.parent, msgspec.convert(table | table.get("pip", {}), _File)
-        except (msgspec.ValidationError, TypeError) as error:
-            raise BadInputError(f"uv's settings in {path} are invalid: {error}.") from error
+def _list_config_files() -> list[Path]:
+    """Return the possible files in uv's order: the nearest project's, the user's, the system's."""
+    chosen = os.environ.get("UV_CONFIG_FILE")
+    if chosen:
+        return [Path(os.path.expanduser(chosen))]
+    if os.environ.get("UV_NO_CONFIG", "0").lower() not in ("", "0", "false"):
+        return []
+    folders = [user_config_folder(), *system_config_folders(), Path("/etc")]
+    shared_files = [folder / "uv/uv.toml" for folder in folders]
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for name in ("uv.toml", "pyproject.toml"):
+            if _read_uv_table(folder / name):
+                return [folder / name, *shared_files]
+    return shared_files
 
 
-def _table(path: Path) -> dict[str, Any]:
+def _read_config_file(path: Path) -> _UvConfig:
+    table = _read_uv_table(path)
+    try:
+        # The [pip] table overrides the top level for `uv pip` commands.
+        return msgspec.convert(table | table.get("pip", {}), _UvConfig)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise BadInputError(f"uv's settings in {path} are invalid: {error}.") from error
+
+
+def _read_uv_table(path: Path) -> dict[str, Any]:
+    """Return the whole of a ``uv.toml``, or the ``tool.uv`` table of a ``pyproject.toml``."""
     if not os.path.isfile(path):
         return {}
+    is_pyproject = path.name == "pyproject.toml"
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
-        if path.name == "pyproject.toml":
+        # A pyproject.toml in some parent folder may have nothing to do with this command.
+        if is_pyproject:
             return {}
         raise BadInputError(f"uv's settings in {path} are not valid TOML: {error}.") from error
-    for key in ("tool", "uv") if path.name == "pyproject.toml" else ():
-        document = inner if isinstance(inner := document.get(key), dict) else {}
-    return document
+    if not is_pyproject:
+        return document
+    match document:
+        case {"tool": {"uv": dict(table)}}:
+            return table
+    return {}
 
 
-def _beside(folder: Path, url: str) -> str:
-    return url if ":" in url or url.startswith("~") else str(folder / url)
-
-
-def with_index_login(url: str, name: str) -> str:
-    """Return the URL with the login that uv's variables give for the index of this name."""
-    prefix = "UV_INDEX_" + re.sub(r"\W", "_", name).upper()
-    user, password = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
-    if not name or not (user or password):
-        return url
-    return url.replace("://", f"://{quote(user, safe='')}:{quote(password, safe='')}@", 1)
+def _resolve_path(folder: Path, location: str) -> str:
+    """Resolve a relative path against the folder of its configuration file. A URL is unchanged."""
+    if ":" in location or location.startswith("~"):
+        return location
+    return str(folder / location)

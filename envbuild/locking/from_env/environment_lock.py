@@ -11,7 +11,6 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.requested_frameworks import owner
-from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.settings import Sources
 from envbuild.locking import conda_packages
 from envbuild.locking.create_lock import BASE_GLIBC, COMMON_GLIBC, check_hashes, variables_of
@@ -27,7 +26,7 @@ from envbuild.locking.update.relock import relock
 from envbuild.locking.update.requested_changes import python_of
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.matrix.versions import in_series, series
-from envbuild.model.lock import Lock, Wheel, parse_lock
+from envbuild.model.lock import CondaPackage, Lock, Wheel, parse_lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Part
 from envbuild.model.target import Target

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import only
 from envbuild.matrix.tables import GLOBAL
 from envbuild.matrix.versions import series
+from envbuild.model.lock import CondaPackage
 from envbuild.util.errors import BadInputError
 
 TOOLKIT = ("cudatoolkit", "cudnn", "nccl")

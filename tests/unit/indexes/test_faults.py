@@ -1,4 +1,4 @@
-"""Sources that misbehave while envbuild itself, uv or rattler is reading them on this machine."""
+"""Indexes that misbehave while envbuild itself, uv or rattler is reading them on this machine."""
 
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,12 +73,12 @@ def test_a_download_names_each_fault_and_then_succeeds(index, failing, fault):
 
 
 @pytest.mark.parametrize(("asked", "waited"), [("3600", [20]), ("2", [2]), ("soon", [])])
-def test_a_busy_source_is_asked_again_but_not_waited_for_an_hour(monkeypatch, asked, waited):
+def test_a_busy_server_is_asked_again_but_not_waited_for_an_hour(monkeypatch, asked, waited):
     answers, pauses = [(200, {}, b"content"), (429, {"Retry-After": asked}, b"")], []
     monkeypatch.setattr("time.sleep", pauses.append)
     with serving(lambda _: answers.pop()) as address:
-        web = HttpClient(Sources())
-        assert web.body(web.get(f"http://{address}/file")) == b"content"
+        client = HttpClient(Sources())
+        assert client.read_body(client.get(f"http://{address}/file")) == b"content"
     assert pauses == waited
 
 

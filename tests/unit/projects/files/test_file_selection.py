@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.bundles.capture import draft
-from envbuild.bundles.sandbox import Grants
+from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from envbuild.locking.sdists.local_packages import folder_members
 from envbuild.projects.files import file_selection
@@ -41,7 +41,9 @@ def in_copy(where=".", *include):
 
 def in_bundle(where=".", *include, command=("true",)):
     paths = [Path(path) for path in (where, *include) if path]
-    return plain(draft(Path("bug.tgz"), command, paths, Grants(), 9, Sources()).contents.files)
+    return plain(
+        draft(Path("bug.tgz"), command, paths, SandboxPermissions(), 9, Sources()).contents.files
+    )
 
 
 everywhere = pytest.mark.parametrize("taken", [in_image, in_copy, in_bundle])

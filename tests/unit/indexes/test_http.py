@@ -21,60 +21,60 @@ def server():
 
 
 @pytest.fixture
-def web():
+def client():
     return HttpClient(Sources())
 
 
 @pytest.mark.parametrize("size", [None, len(CONTENT), 5])
-def test_only_what_is_read_is_fetched_whatever_size_was_listed(server, web, size):
-    with web.open(server.put("file", CONTENT), size) as file:
+def test_only_what_is_read_is_fetched_whatever_size_was_listed(server, client, size):
+    with client.open(server.put("file", CONTENT), size) as file:
         file.seek(500_000)
         assert file.read(100) == CONTENT[500_000:500_100]
         file.seek(-10, io.SEEK_END)
         assert file.read() == CONTENT[-10:]
-    assert 110 <= web.received < 100_000
+    assert 110 <= client.bytes_received < 100_000
 
 
-def test_a_server_without_ranges_sends_the_file_once(server, web):
+def test_a_server_without_ranges_sends_the_file_once(server, client):
     server.ranges = False
-    with web.open(server.put("file", CONTENT)) as file:
+    with client.open(server.put("file", CONTENT)) as file:
         assert file.read() == CONTENT
-    assert web.received == len(CONTENT)
+    assert client.bytes_received == len(CONTENT)
 
 
-def test_a_server_that_stops_answering_ranges_is_an_error(server, web):
-    with web.open(server.put("file", CONTENT)) as file:
+def test_a_server_that_stops_answering_ranges_is_an_error(server, client):
+    with client.open(server.put("file", CONTENT)) as file:
         server.ranges = False
         with pytest.raises(UnavailableError, match="stopped answering range requests"):
             file.read(1)
 
 
-def test_a_download_is_kept_by_its_hash_while_it_is_whole(server, web):
+def test_a_download_is_kept_by_its_hash_while_it_is_whole(server, client):
     url = server.put("file", CONTENT)
-    path = web.download(url, "file", SHA256)
-    assert web.download(url, "file", SHA256).read_bytes() == CONTENT
+    path = client.download(url, "file", SHA256)
+    assert client.download(url, "file", SHA256).read_bytes() == CONTENT
     assert len(server.requests) == 1
     path.write_bytes(b"damaged")
-    assert web.download(url, "file", SHA256).read_bytes() == CONTENT
+    assert client.download(url, "file", SHA256).read_bytes() == CONTENT
 
 
-def test_a_download_with_the_wrong_hash_is_refused_and_not_kept(server, web):
+def test_a_download_with_the_wrong_hash_is_refused_and_not_kept(server, client):
     with pytest.raises(EnvbuildError, match=f"has sha256 {SHA256}"):
-        web.download(server.put("file", CONTENT), "file", "0" * 64)
+        client.download(server.put("file", CONTENT), "file", "0" * 64)
     assert find_cached_download("file", "0" * 64) is None
 
 
-def test_a_missing_file_is_named(server, web):
+def test_a_missing_file_is_named(server, client):
     with pytest.raises(UnavailableError, match="absent: 404"):
-        web.open(f"{server.url}/absent")
+        client.open(f"{server.url}/absent")
 
 
 def test_an_indexs_login_serves_for_its_files_and_is_never_shown(tmp_path):
     (tmp_path / "file").write_bytes(b"content")
     with Index(tmp_path, password="right-horse") as private:
         url = f"http://127.0.0.1:{private.server_port}/file"
-        web = HttpClient(Sources(index_url=private.url))
-        assert web.body(web.get(url)) == b"content"
+        client = HttpClient(Sources(index_url=private.url))
+        assert client.read_body(client.get(url)) == b"content"
         wrong = private.url.replace("right", "wrong")
         with pytest.raises(UnavailableError, match="401") as refusal:
             HttpClient(Sources(index_url=wrong)).get(f"{wrong}/file")

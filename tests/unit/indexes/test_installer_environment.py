@@ -17,7 +17,7 @@ def secret(**settings):
     return dict(line.split("=", 1) for line in lines)
 
 
-def test_a_build_gets_the_remote_sources_only():
+def test_a_build_gets_the_remote_indexes_only():
     found = secret(
         index_url="https://a.example",
         find_links=("file:///wheels", "https://b.example"),
