@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from envbuild.model.request import without_secrets
 from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.secret_files import strip_url_secrets
 
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _CONDA_TOKEN = re.compile(r"(?<=/t/)[\w-]{8,}(?=/)")
@@ -34,7 +34,7 @@ def parse_location(text: str) -> str:
     remote_host = parts.hostname if parts.scheme in ("http", "https") else None
     if not text.isprintable() or not (remote_host or parts.scheme == "file"):
         raise BadInputError(
-            f"{quoted(without_secrets(text))} is not an http(s) URL or a folder.",
+            f"{quoted(strip_url_secrets(text))} is not an http(s) URL or a folder.",
             "Percent-encode any special characters in a password.",
         )
     if remote_host and "@" not in parts.netloc:

@@ -7,7 +7,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.model.request import applies
+from envbuild.model.requirement import marker_applies
 from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
 
@@ -43,7 +43,7 @@ def applicable_pythons(
     selected = ("", *extras)
     pythons = []
     for python in matrix.pythons:
-        if any(applies(requirement, python, extra) for extra in selected):
+        if any(marker_applies(requirement, python, extra) for extra in selected):
             pythons.append(python)
     return pythons
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
+from envbuild.nvidia.machines import parse_machine
 from envbuild.projects.documents import parse_toml, prefix_errors
 from envbuild.projects.files.reserved_names import PROJECT_FILE
 from envbuild.projects.requirements_syntax import split_editable, with_absolute_path
@@ -138,9 +139,9 @@ def _parse_target(table: dict[str, Any], matrix: Matrix) -> Machine:
         raise BadInputError("It needs a gpu or a driver.")
     # The driver is first parsed alone, so that an error can name its key.
     with prefix_errors("driver"):
-        Machine.parse(None, driver)
+        parse_machine(None, driver, matrix)
     with prefix_errors("gpu"):
-        return Machine.parse(gpu, driver)
+        return parse_machine(gpu, driver, matrix)
 
 
 def _parse_check(table: dict[str, Any]) -> ProjectCheck:

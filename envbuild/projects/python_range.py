@@ -4,7 +4,7 @@ import re
 
 from packaging.specifiers import SpecifierSet
 
-from envbuild.model.request import parse_requirement
+from envbuild.model.requirement import parse_requirement
 from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
 

@@ -11,7 +11,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.model.request import MAX_REQUIREMENTS, Request, parse_requirement
+from envbuild.model.request import MAX_REQUIREMENTS, Request
+from envbuild.model.requirement import parse_requirement
 from envbuild.projects.conda.environment_file import (
     is_conda_export,
     read_conda_export,
@@ -246,7 +247,7 @@ class _RequirementsReader:
             return text
 
         name = canonicalize_name(match["name"])
-        row = self._matrix.naming(name)
+        row = self._matrix.find_naming(name)
         if row and row.kind == "system":
             return name
         if not is_on_both_ecosystems(name, self._matrix):
@@ -278,7 +279,7 @@ class _RequirementsReader:
             self.contents.cudnn = series
             return None
 
-        row = self._matrix.naming(name)
+        row = self._matrix.find_naming(name)
         if row and row.kind == "system" and not requirement.marker:
             heading = "These belong to conda or to an operating system, and are left out"
             self._add_note(path, heading, name)

@@ -6,9 +6,9 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from envbuild.model.request import without_secrets
 from envbuild.projects.documents import strip_markdown_fence
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
+from envbuild.util.secret_files import strip_url_secrets
 
 _MAX_LINES = 100_000
 _MAX_OPTIONS_LENGTH = 10_000
@@ -88,7 +88,7 @@ def split_options(line: str) -> Iterator[tuple[str, str]]:
             name, _, value = word.partition("=")
             name = name.lower()
         if name not in _KNOWN_OPTIONS:
-            shown = without_secrets(word).partition("=")[0]
+            shown = strip_url_secrets(word).partition("=")[0]
             hint = did_you_mean(name, _KNOWN_OPTIONS)
             raise BadInputError(f"Unknown option {quoted(shown)}.", hint)
         if name in _OPTIONS_WITH_VALUE:

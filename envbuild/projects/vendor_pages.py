@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.model.request import without_secrets
 from envbuild.projects.pyproject.named_indexes import is_vendor_page, refuse_non_nvidia_indexes
 from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.util.secret_files import strip_url_secrets
 
 
 def apply_vendor_page_rules(
@@ -36,7 +36,7 @@ def apply_vendor_page_rules(
     )
     if not left_out:
         return files, []
-    shown = ", ".join(dict.fromkeys(map(without_secrets, left_out)))
+    shown = ", ".join(dict.fromkeys(map(strip_url_secrets, left_out)))
     return files, [f"--mirrors-only leaves out these vendors' pages: {shown}"]
 
 

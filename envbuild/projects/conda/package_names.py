@@ -18,7 +18,7 @@ from envbuild.util.resources import data_path
 
 def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
     """Return a conda package's name on the Python index, or None if no table has it."""
-    row = matrix.naming(conda_name)
+    row = matrix.find_naming(conda_name)
     # A row that matches only by a wildcard, such as lib*, does not decide.
     if row and conda_name in row.packages.split():
         if row.kind in ("renamed", "stub"):

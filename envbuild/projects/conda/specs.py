@@ -104,7 +104,7 @@ def _pinned_series(version: str) -> str | None:
 
 
 def _is_framework(spec: _CondaSpec, matrix: Matrix) -> bool:
-    row = matrix.naming(spec.name)
+    row = matrix.find_naming(spec.name)
     name = row.becomes if row and row.becomes else spec.name
     return owner(name) is not None
 
@@ -113,7 +113,7 @@ def _add_spec(
     spec: _CondaSpec, declared: DeclaredDependencies, is_export: bool, matrix: Matrix
 ) -> None:
     """Add one package as a requirement, a version pin, a Debian package or a note."""
-    row = matrix.naming(spec.name)
+    row = matrix.find_naming(spec.name)
     index_name = find_index_name(spec.name, matrix)
     # A table that has the exact name wins over a wildcard row such as lib*.
     kind = row.kind if row and not index_name else "python"

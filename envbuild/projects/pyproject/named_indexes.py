@@ -6,11 +6,11 @@ from fnmatch import fnmatchcase
 from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.model.request import without_secrets
 from envbuild.projects.pyproject.table_values import get_table, get_tables, get_texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
+from envbuild.util.secret_files import strip_url_secrets
 
 IndexPriority = Literal["default", "first", "extra", "explicit"]
 _POETRY_PRIORITIES = ("default", "primary", "secondary", "supplemental", "explicit")
@@ -50,7 +50,7 @@ def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
     for url in index_urls:
         if re.search(r"/(rocm[0-9.]*|xpu)(/|$)", url):
             raise BadInputError(
-                f"{without_secrets(url)} has builds for AMD or Intel GPUs, and envbuild makes "
+                f"{strip_url_secrets(url)} has builds for AMD or Intel GPUs, and envbuild makes "
                 "images for NVIDIA GPUs only.",
                 "For a CUDA image, remove that index, or choose the project's extra for CUDA.",
             )
@@ -58,7 +58,7 @@ def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
 
 def is_vendor_page(url: str, matrix: Matrix = GLOBAL) -> bool:
     """Return whether a URL is a vendor's own download page, as listed in ``matrices/pages.csv``."""
-    address = without_secrets(url).lower().partition("://")[2]
+    address = strip_url_secrets(url).lower().partition("://")[2]
     host, _, path = address.partition("/")
     for row in matrix.pages:
         for pattern in row.places.split():
@@ -79,7 +79,7 @@ def is_part_of_framework(package: str, matrix: Matrix = GLOBAL) -> bool:
         patterns = row.packages.split()
         if row.action == "drop" and any(fnmatchcase(package, pattern) for pattern in patterns):
             return True
-    return owner(package) is not None
+    return find_owning_framework(package, matrix) is not None
 
 
 def is_default_index_name(name: object) -> bool:

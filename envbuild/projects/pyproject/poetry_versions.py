@@ -5,7 +5,7 @@ import re
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import late_release
+from envbuild.matrix.versions import assumed_python_release
 from envbuild.projects.python_range import parse_python_range
 from envbuild.util.errors import BadInputError, quoted
 
@@ -45,7 +45,7 @@ def to_python_specifier(constraint: object, matrix: Matrix) -> str:
         return ranges[0]
     exclusions = []
     for python in matrix.pythons:
-        if not any(late_release(python) in SpecifierSet(allowed) for allowed in ranges):
+        if not any(assumed_python_release(python) in SpecifierSet(allowed) for allowed in ranges):
             exclusions.append(f"!={python}.*")
     return ",".join(exclusions)
 

@@ -10,7 +10,7 @@ from typing import Any
 from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
-from envbuild.compatibility.smallest_change import NEVER
+from envbuild.compatibility.other_hardware import NEVER_MARKER
 from envbuild.matrix.tables import Matrix
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import parse_toml
@@ -105,7 +105,7 @@ def add_project_settings(
     for line in get_texts(uv, "override-dependencies"):
         declared.overrides += _apply_source(line, sources, (), declared)
     for name in get_texts(uv, "exclude-dependencies"):
-        declared.overrides.append(f"{name}; {NEVER}")
+        declared.overrides.append(f"{name}; {NEVER_MARKER}")
     for key in _find_ignored_keys(document):
         declared.note_change("These keys are not read", key)
 
@@ -123,7 +123,9 @@ def _apply_source(
         return [line]
     # A marker that tests `extra` must be evaluated here, because later steps know no extras.
     pythons = applicable_pythons(requirement, selected, matrix=sources.matrix)
-    requirement.marker = marker_for_pythons(pythons, sources.matrix) if pythons else Marker(NEVER)
+    requirement.marker = (
+        marker_for_pythons(pythons, sources.matrix) if pythons else Marker(NEVER_MARKER)
+    )
     return [str(requirement)]
 
 

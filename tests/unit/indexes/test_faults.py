@@ -96,12 +96,12 @@ def test_installing_a_tool_names_each_fault_and_then_succeeds(shelf, index, fail
     shelf.add_conda_file("tool", {"bin/tool": b"whole"})
 
     def install():
-        return conda_tools.install("tool", ["tool"], Sources.discover(), SILENT)
+        return conda_tools.install_tool("tool", ["tool"], Sources.discover(), SILENT)
 
     with failing(fault, r"tool.*bz2"), pytest.raises(EnvbuildError) as raised:
         install()
     assert ADVICE.get(fault, "damaged") in raised.value.hint, raised.value.message
-    assert conda_tools.installed("tool") is None
+    assert conda_tools.find_installed_tool("tool") is None
     assert (install() / "bin/tool").read_bytes() == b"whole"
 
 

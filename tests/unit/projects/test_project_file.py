@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
 from envbuild.projects.project_file import Project, ProjectCheck, read_project
@@ -13,11 +13,11 @@ SAMPLES = Path(__file__).parents[2] / "samples"
 
 def read(text, name="envbuild.toml"):
     Path(name).write_text(text)
-    return read_project(Path(name), shipped())
+    return read_project(Path(name), load_shipped_matrix())
 
 
 def test_the_stored_sample_of_format_1():
-    assert read_project(SAMPLES / "envbuild-1.toml", shipped()) == Project(
+    assert read_project(SAMPLES / "envbuild-1.toml", load_shipped_matrix()) == Project(
         Request(
             requirements=("torch<2.8,>=2.5", "transformers"),
             python="3.12",

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.projects.requirements_files import MAX_FILES, read_requirements_files
 from envbuild.projects.requirements_syntax import with_absolute_path
 from envbuild.projects.vendor_pages import apply_vendor_page_rules
@@ -11,7 +11,7 @@ from envbuild.util.errors import BadInputError
 
 def read(text):
     Path("requirements.txt").write_text(text)
-    return read_requirements_files([Path("requirements.txt")], matrix=shipped())
+    return read_requirements_files([Path("requirements.txt")], matrix=load_shipped_matrix())
 
 
 def test_comments_continuations_markers_and_hashes():
@@ -120,8 +120,8 @@ def test_a_relative_path_is_made_absolute(written, meant):
 def test_vendors_pages_are_never_the_only_index_and_closed_networks_leave_them_out():
     theirs, own = "https://download.pytorch.org/whl/cu118", "https://a.example/x.pytorch.org/"
     files = read(f"-i {theirs}\n-f https://data.pyg.org/whl/torch-2.0.0.html\n-f {own}")
-    found, notes = apply_vendor_page_rules(files, mirrors_only=False, matrix=shipped())
+    found, notes = apply_vendor_page_rules(files, mirrors_only=False, matrix=load_shipped_matrix())
     assert (found.index_url, found.extra_index_urls, notes) == (None, [theirs], [])
-    found, notes = apply_vendor_page_rules(files, mirrors_only=True, matrix=shipped())
+    found, notes = apply_vendor_page_rules(files, mirrors_only=True, matrix=load_shipped_matrix())
     assert (found.index_url, found.extra_index_urls, found.find_links) == (None, [], [own])
     assert theirs in notes[0]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.projects.project_file import read_project
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
@@ -16,8 +16,8 @@ PROJECT = '[project]\nrequires-python = "==3.10.*"\ndependencies = ["numpy>=1.20
 def read(name, content):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     if name == "envbuild.toml":
-        return read_project(Path(name), shipped())
-    return read_requirements_files([Path(name)], matrix=shipped())
+        return read_project(Path(name), load_shipped_matrix())
+    return read_requirements_files([Path(name)], matrix=load_shipped_matrix())
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 
@@ -49,7 +49,7 @@ EXPORTED = [
 def read(text, name="environment.yml"):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text(text)
-    return read_requirements_files([Path(name)], matrix=shipped())
+    return read_requirements_files([Path(name)], matrix=load_shipped_matrix())
 
 
 def listed(found):

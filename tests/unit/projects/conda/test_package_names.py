@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.lock import read_lock
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
@@ -18,7 +18,7 @@ STRANGERS = ("boost", "aria2", "hmmer", "cudf", "lit-nlp", "in-house")
 
 def read(name, text):
     Path(name).write_text(text)
-    return read_requirements_files([Path(name)], matrix=shipped())
+    return read_requirements_files([Path(name)], matrix=load_shipped_matrix())
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_the_refusals_ways_out_lock(cli, shelf):
 def test_public_projects(case):
     expected = json.loads((CASES / case / "expect.json").read_text())
     found = read_requirements_files(
-        [CASES / case / expected["file"]], overridden=["boost"], matrix=shipped()
+        [CASES / case / expected["file"]], overridden=["boost"], matrix=load_shipped_matrix()
     )
     names = {Requirement(text).name for text in found.requirements} - {"boost"}
     assert names >= expected["locks"].keys() - {"openmpi"}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.request import Request
 from envbuild.projects.project_file import read_project
 from envbuild.util.errors import EnvbuildError
@@ -64,5 +64,7 @@ def test_a_failed_check_gets_the_hint_only_if_it_ran_without_the_file():
     )
     failure = certificate(status="failed", checks=(check,))
     assert with_missing_file_advice(failure, Request()) == failure
-    [advised] = with_missing_file_advice(failure, Request(), read_project(Path(), shipped())).checks
+    [advised] = with_missing_file_advice(
+        failure, Request(), read_project(Path(), load_shipped_matrix())
+    ).checks
     assert "add --include helper.py" in advised.advice[0]

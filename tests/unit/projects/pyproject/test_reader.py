@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.projects.pyproject.reader import read_pyproject_dependencies
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
@@ -40,7 +40,7 @@ pytest = "^7 || ^8"
 
 def read(text, extras=""):
     Path("pyproject.toml").write_text(text)
-    return read_requirements_files([Path(f"pyproject.toml{extras}")], matrix=shipped())
+    return read_requirements_files([Path(f"pyproject.toml{extras}")], matrix=load_shipped_matrix())
 
 
 def test_extras_and_groups_go_in_when_named_and_may_include_each_other():
@@ -72,7 +72,9 @@ def test_a_package_from_git_or_a_folder_never_comes_from_the_index(start):
         "a = { git = 'https://g.example/a', tag = 'v1', subdirectory = 'lib', extras = ['x'] }\n"
         "b = { path = 'third/b', editable = true }"
     )
-    assert read_pyproject_dependencies(f"{start}\n{sources}", [], Path(), shipped()).lines == [
+    assert read_pyproject_dependencies(
+        f"{start}\n{sources}", [], Path(), load_shipped_matrix()
+    ).lines == [
         *(
             "a[x] @ git+https://g.example/a@v1#subdirectory=lib",
             f"b @ {Path.cwd().as_uri()}/third/b#editable=1",
