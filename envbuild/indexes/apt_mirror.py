@@ -5,8 +5,8 @@ import shlex
 from typing import NamedTuple
 
 from envbuild.indexes import urls
-from envbuild.util import home
-from envbuild.util.process import capture
+from envbuild.util.paths import cache_dir
+from envbuild.util.process import run_captured
 
 
 class DebianMirror(NamedTuple):
@@ -43,7 +43,7 @@ def find_debian_mirror() -> DebianMirror:
 
 def _read_apt_proxy() -> str | None:
     # The output is a shell assignment: P='http://proxy:3128'.
-    words = shlex.split(capture(["apt-config", "shell", "P", "Acquire::http::Proxy"]).stdout)
+    words = shlex.split(run_captured(["apt-config", "shell", "P", "Acquire::http::Proxy"]).stdout)
     if words and "://" in words[0]:
         return words[0].removeprefix("P=")
     return None
@@ -58,10 +58,10 @@ def _list_repositories(*flags: str) -> list[_AptRepository]:
     """Return the HTTP repositories that apt is configured with. Without apt, there are none."""
     columns = "$(REPO_URI)\t$(RELEASE)\t$(ORIGIN)"
     # Debian's container images turn apt's cache off, and reading the lists takes a second.
-    cache = f"-oDir::Cache::pkgcache={home.cache_dir('apt') / 'packages.bin'}"
+    cache = f"-oDir::Cache::pkgcache={cache_dir('apt') / 'packages.bin'}"
     command = ["apt-get", "indextargets", cache, *flags, "--format", columns, "Component: main"]
     repositories = []
-    for line in capture(command).stdout.splitlines():
+    for line in run_captured(command).stdout.splitlines():
         values = line.split("\t")
         if len(values) == 3 and values[0].startswith(("http://", "https://")):
             repositories.append(_AptRepository(*values))

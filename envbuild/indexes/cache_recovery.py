@@ -6,7 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from envbuild.indexes.download_errors import is_explained_failure
-from envbuild.util import home
+from envbuild.util.paths import cache_dir
+from envbuild.util.scratch_folders import scratch_folder
 
 
 def run_with_cache_recovery(
@@ -17,11 +18,11 @@ def run_with_cache_recovery(
     If it fails for no known reason, call it again with an empty cache. If that succeeds, the cache
     was at fault, and is deleted.
     """
-    cache = home.cache_dir(cache_name)
+    cache = cache_dir(cache_name)
     result = run(cache)
     if result.returncode == 0 or is_explained_failure(result.stderr):
         return result
-    with home.scratch() as scratch:
+    with scratch_folder() as scratch:
         result = run(scratch / "empty")
         if result.returncode == 0:
             # Renaming is atomic, and the scratch folder is deleted at the end of the block.

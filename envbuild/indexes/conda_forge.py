@@ -17,10 +17,10 @@ from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import CondaPackage
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.process import capture, last_line, streamed
+from envbuild.util.process import last_line, run_captured, run_streaming
 from envbuild.util.resources import data_path
+from envbuild.util.scratch_folders import scratch_folder
 
 _NETWORK_HINT = "Check the network, or name a mirror of conda-forge in ~/.condarc (channel_alias)."
 
@@ -38,7 +38,7 @@ def solve_conda_packages(
 
     def run_rattler(cache: Path) -> CompletedProcess[str]:
         # -P keeps the script's folder off the import path, where http.py would hide Python's own.
-        return capture([sys.executable, "-P", script, cache, *image, *specs], env)
+        return run_captured([sys.executable, "-P", script, cache, *image, *specs], env)
 
     result = run_with_cache_recovery("conda", run_rattler)
     if result.returncode == 0:
@@ -73,13 +73,13 @@ def install_conda_packages(
 ) -> None:
     """Install exactly these packages into ``prefix``, with the script that an image build uses."""
     script = data_path("templates") / "installers" / "conda.py"
-    with home.scratch() as scratch:
+    with scratch_folder() as scratch:
         package_list = scratch / "conda.txt"
         package_list.write_text(format_package_list(packages))
         env = make_installer_environment(sources) | {"TMPDIR": str(scratch)}
         # The installer is stopped even if envbuild is killed. Otherwise it would go on writing
         # into a prefix that the next run uses.
-        with streamed([sys.executable, "-P", script, package_list, prefix], env) as process:
+        with run_streaming([sys.executable, "-P", script, package_list, prefix], env) as process:
             output, _ = process.communicate()
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")

@@ -19,8 +19,8 @@ from envbuild.indexes import urls
 from envbuild.indexes.installer_environment import write_ca_bundle
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.source_archive import ArchiveMember, check_source_size
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
+from envbuild.util.scratch_folders import scratch_folder
 
 _TIMEOUT_SECONDS = 900
 _MAX_SUBMODULE_DEPTH = 5
@@ -69,7 +69,7 @@ def fetch_commit(
         raise BadInputError(f"{quoted(revision)} is not a branch, a tag or a commit.")
     env = _make_git_environment(sources, is_local=url.startswith("file:"))
     depth = _MAX_SUBMODULE_DEPTH if submodules else 0
-    with home.scratch() as blob_folder:
+    with scratch_folder() as blob_folder:
         yield _fetch_with_submodules(url, revision or "HEAD", env, depth, blob_folder)
 
 

@@ -17,9 +17,10 @@ from envbuild.indexes.download_errors import find_download_hint
 from envbuild.indexes.installer_environment import read_http_limits, write_ca_bundle
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
-from envbuild.util import home
 from envbuild.util.errors import EnvbuildError, UnavailableError
+from envbuild.util.paths import cache_dir
 from envbuild.util.progress import human_size
+from envbuild.util.scratch_folders import scratch_folder
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -111,7 +112,7 @@ class HttpClient:
             path = find_cached_download(name, sha256)
         if path:
             return path
-        with home.scratch() as scratch:
+        with scratch_folder() as scratch:
             path = scratch / "file"
             with path.open("wb") as file:
                 self._copy_body(self._get_existing(url), file, limit)
@@ -122,7 +123,7 @@ class HttpClient:
                     "If it was damaged on its way, run the same command.",
                 )
             path.chmod(0o644)
-            return path.replace(home.cache_dir("files", digest) / name)
+            return path.replace(cache_dir("files", digest) / name)
 
     def open(self, url: str, size: int | None = None) -> IO[bytes]:
         """Open a URL as a seekable file. If the server allows it, only what is read is downloaded.
@@ -135,7 +136,7 @@ class HttpClient:
         with self._get_existing(url, {"Range": "bytes=0-0"}) as response:
             if response.status_code != 206:
                 # The server ignored the range and is sending the whole file, so keep that.
-                whole_file = tempfile.TemporaryFile(dir=home.cache_dir("work"))  # noqa: SIM115
+                whole_file = tempfile.TemporaryFile(dir=cache_dir("work"))  # noqa: SIM115
                 self._copy_body(response, whole_file)
                 whole_file.seek(0)
                 return whole_file
@@ -231,7 +232,7 @@ def find_cached_download(name: str, sha256: str) -> Path | None:
     """Return a file from the download cache, if it is there and still has this hash."""
     # With ENVBUILD_HOME set, release 0.1.0 stored its files in the second folder. A file there may
     # be the only copy of a local folder in the state that a lock names.
-    for folder in (home.cache_dir("files"), home.cache_dir() / "files"):
+    for folder in (cache_dir("files"), cache_dir() / "files"):
         path = folder / sha256 / name
         if path.is_file() and sha256_of(path) == sha256:
             return path

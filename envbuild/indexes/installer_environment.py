@@ -10,8 +10,9 @@ from urllib.parse import unquote, urlsplit
 from envbuild.indexes import urls
 from envbuild.indexes.apt_mirror import DebianMirror
 from envbuild.indexes.settings import Sources
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import cache_dir
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -49,9 +50,9 @@ def write_ca_bundle(sources: Sources) -> Path | None:
     if not certificates:
         return None
     content = b"\n".join(dict.fromkeys(certificates)) + b"\n"
-    path = home.cache_dir("secrets") / f"ca-{hashlib.sha256(content).hexdigest()[:12]}.pem"
+    path = cache_dir("secrets") / f"ca-{hashlib.sha256(content).hexdigest()[:12]}.pem"
     if not path.is_file() or path.read_bytes() != content:
-        home.write_atomic(path, content)
+        write_atomic(path, content)
     return path
 
 

@@ -23,9 +23,9 @@ from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient
 from envbuild.indexes.index_pages import PageEntry, parse_html_page, parse_json_page
 from envbuild.indexes.settings import Sources
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture
+from envbuild.util.paths import cache_dir
+from envbuild.util.process import run_captured
 
 JSON_PAGE = "application/vnd.pypi.simple.v1+json"
 """The media type of the JSON form of the simple API."""
@@ -191,7 +191,7 @@ def find_uv() -> str:
 
 def find_default_index_url() -> str:
     """Ask uv for the URL of its default index."""
-    output = capture(_offline_uv_command("-", "--emit-index-url"), {}).stdout
+    output = run_captured(_offline_uv_command("-", "--emit-index-url"), {}).stdout
     match = re.search(r"^--index-url (\S+)", output, re.MULTILINE)
     if not match:
         raise UnavailableError("uv reports no default index.", "Give one with --index-url.")
@@ -204,11 +204,11 @@ def find_pytorch_index_url(sources: Sources, variant: str) -> str:
     if mirror:
         return mirror
     # uv has no command that prints this URL, but it logs the page that it would have requested.
-    with tempfile.NamedTemporaryFile("w", dir=home.cache_dir("work")) as requirements:
+    with tempfile.NamedTemporaryFile("w", dir=cache_dir("work")) as requirements:
         requirements.write("torch\n")
         requirements.flush()
         command = _offline_uv_command(requirements.name, f"--torch-backend={variant}", "-v")
-        log = capture(command, {}).stderr
+        log = run_captured(command, {}).stderr
     match = re.search(rf"(https?://\S+/{variant})/torch/", log)
     if not match:
         message = f"uv knows no PyTorch index for {variant}."

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.paths import cache_dir
 from envbuild.util.progress import human_size
 
 MAX_SOURCE_SIZE = 500_000_000
@@ -73,7 +73,7 @@ def move_to_cache(path: Path, file_name: str) -> Path:
     """Move a file from a scratch folder into the download cache, and return its new path."""
     # The file may be a copy of a private local folder, so other users must not read it.
     path.chmod(0o600)
-    return path.replace(home.cache_dir("files", sha256_of(path)) / file_name)
+    return path.replace(cache_dir("files", sha256_of(path)) / file_name)
 
 
 Member = ArchiveMember  # ALIAS

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from envbuild.projects.files import reserved_names
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
-from envbuild.util.secret_files import is_private
+from envbuild.util.secret_files import is_private_path
 
 MAX_FILES = 200_000
 MAX_ARCHIVE_SIZE = 256_000_000
@@ -195,7 +195,7 @@ def has_private_name(name: str, all_names: Collection[str]) -> bool:
     is_in_package = f"{os.path.dirname(name)}/__init__.py" in all_names
     if name.endswith(".py") and is_in_package and not is_hidden:
         return False
-    return is_private(PurePath(name))
+    return is_private_path(PurePath(name))
 
 
 def list_entries(folder: Path) -> dict[str, os.stat_result]:

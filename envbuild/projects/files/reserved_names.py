@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from envbuild.util.output_files import MANIFEST
+from envbuild.util.output_manifest import MANIFEST_NAME
 
 PROJECT_FILE = "envbuild.toml"
 
@@ -15,5 +15,5 @@ REPORT_FILES: dict[Literal["html", "junit", "markdown"], str] = {
     "junit": "junit.xml",
     "markdown": "summary.md",
 }
-RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST, "cells", "locks", *REPORT_FILES.values()}
+RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST_NAME, "cells", "locks", *REPORT_FILES.values()}
 """All files and subfolders of a results folder."""

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, Literal, NamedTuple
 
 from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.projects.pyproject.table_values import get_table, get_tables, get_texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
@@ -76,8 +77,7 @@ def has_framework_builds(url: str, matrix: Matrix) -> bool:
 def is_part_of_framework(package: str, matrix: Matrix = GLOBAL) -> bool:
     """Return whether envbuild chooses the package's build, and so its index, to fit the target."""
     for row in matrix.followers:
-        patterns = row.packages.split()
-        if row.action == "drop" and any(fnmatchcase(package, pattern) for pattern in patterns):
+        if row.action == "drop" and matches_patterns(package, row.packages):
             return True
     return find_owning_framework(package, matrix) is not None
 

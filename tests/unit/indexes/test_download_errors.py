@@ -1,5 +1,6 @@
 """The patterns for uv's and rattler's messages match what the installed tools really print."""
 
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -14,8 +15,10 @@ from envbuild.indexes.download_errors import (
 )
 from envbuild.indexes.python_index import find_uv
 from envbuild.util.errors import BadInputError
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 from tests.support.faults import ADVICE, FaultyIndex
+
+OPENSSL = shutil.which("openssl")
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def uv_error(index_url, requirement="app", timeout=30):
     command = [find_uv(), "pip", "install", "-r", "requirements.txt", "--target=installed"]
     command += ["--no-config", "--no-cache", f"--python={sys.executable}"]
     env = {"UV_DEFAULT_INDEX": index_url, "UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": str(timeout)}
-    result = capture(command, env)
+    result = run_captured(command, env)
     assert result.returncode != 0
     return result.stderr
 
@@ -49,9 +52,13 @@ def test_a_wrong_hash_is_called_damage(index):
     assert "damaged" in find_download_hint(output), output
 
 
-def test_an_untrusted_certificate_is_recognised(index, tmp_path):
+@pytest.mark.skipif(not OPENSSL, reason="needs openssl")
+def test_an_untrusted_certificate_is_recognised(blank_machine, tmp_path):
+    (blank_machine / "bin/openssl").symlink_to(OPENSSL)
+    index = FaultyIndex(tmp_path / "index")
     index.encrypt(tmp_path)
-    output = uv_error(index.url)
+    with index:
+        output = uv_error(index.url.replace("http:", "https:"))
     assert "SSL_CERT_FILE" in find_download_hint(output), output
 
 
