@@ -1,1 +1,6 @@
-"""From an image to a certificate that claims what was observed, and no more."""
+"""Verify an image or a Python environment, and record what was observed in a certificate.
+
+Start at ``verify_image``. It finds out what is installed (``inspected_stack``, ``discover``), runs
+the jobs of ``envbuild.workloads`` there (``run_verification``), and judges their results
+(``audit``, ``smoke_results``, ``build_certificate``).
+"""

@@ -1,52 +1,90 @@
-"""Certificates, kept by image id, and reused only for the very same question."""
+"""Cache certificates by image id, so that the same verification is not run twice."""
 
+import os
 import re
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 
+from envbuild.diagnosis.logs.signatures import diagnosis_data_folder
 from envbuild.image.render_context import digest_of, workload_files
-from envbuild.matrix.tables import GLOBAL, Matrix, overlay_path
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate
 from envbuild.util import home
-from envbuild.util.resources import PACKAGE, data_path
+from envbuild.util.resources import PACKAGE
+
+# The packages that verification never imports to reach a verdict. Every other one is hashed, so a
+# new package is covered without being listed.
+_UNRELATED_PACKAGES = {"bundles", "certification", "cli", "publishing", "refresh"}
+
+
+class CertificateCache:
+    """The cached certificates of one image, for one set of options and one verifier."""
+
+    def __init__(self, image_id: str, key: object, matrix: Matrix) -> None:
+        """``key`` is whatever all the cases share, and must be encodable as JSON."""
+        self._folder = certificates_folder(image_id)
+        self._shared_key = {
+            "verifier": verifier_digest(matrix).encode(),
+            "key": msgspec.json.encode(key),
+        }
+
+    def load_certificate(self, case: object) -> Certificate | None:
+        """Return the certificate saved for a case, or None if it is missing or damaged."""
+        try:
+            return msgspec.json.decode(self._path_for(case).read_bytes(), type=Certificate)
+        except (OSError, msgspec.MsgspecError, UnicodeError, RecursionError):
+            return None
+
+    def save_certificate(self, case: object, certificate: Certificate) -> None:
+        """Save a certificate for a case, replacing any earlier one."""
+        self._folder.mkdir(exist_ok=True)
+        content = msgspec.json.format(msgspec.json.encode(certificate))
+        home.write_atomic(self._path_for(case), content + b"\n")
+
+    def _path_for(self, case: object) -> Path:
+        digest = digest_of(self._shared_key | {"case": msgspec.json.encode(case)})
+        return self._folder / f"{digest[:16]}.json"
+
+
+def certificates_folder(image_id: str) -> Path:
+    """Return the folder for an image's certificates."""
+    return home.data_dir("certificates") / re.sub(r"\W", "", image_id.removeprefix("sha256:"))
 
 
 def workloads_digest() -> str:
+    """Return the hash of the code that runs inside the image."""
     return digest_of(workload_files(""))
 
 
 def verifier_digest(matrix: Matrix = GLOBAL) -> str:
-    """Of the rules, the matrix and the workloads: all that decides an answer but the image."""
-    # A failure's cause, which comes from the diagnosis, decides whether it is only a warning.
-    folders = ("verification", "compatibility", "diagnosis/logs", "nvidia", "model", "matrix")
-    judges = [path for name in folders for path in (PACKAGE / name).rglob("*.py")]
-    facts = [*data_path("matrices").rglob("*.*"), overlay_path()]
-    files = {"/".join(p.parts[-2:]): p.read_bytes() for p in (*judges, *facts) if p.is_file()}
-    return digest_of(files | workload_files("workloads"))
+    """Return a hash of everything that decides a verdict, apart from the image and the machine.
+
+    That is envbuild's code, the workloads, the matrix with its overlay, and the diagnosis data,
+    since the cause of a failure can decide whether it is only a warning.
+    """
+    files = _read_files("code", PACKAGE, suffix=".py", skipped_folders=_UNRELATED_PACKAGES)
+    files |= workload_files("workloads")
+    files |= _read_files("matrix", matrix.folder)
+    files |= _read_files("diagnosis", diagnosis_data_folder())
+    files["overlay"] = msgspec.json.encode(matrix.overlay, order="deterministic")
+    return digest_of(files)
 
 
-def path_for(image_id: str, question: object) -> Path:
-    """The file for a question about an image, as these rules and this matrix would judge it."""
-    parts = {"judges": verifier_digest().encode(), "question": msgspec.json.encode(question)}
-    return folder_for(image_id) / f"{digest_of(parts)[:16]}.json"
-
-
-def folder_for(image_id: str) -> Path:
-    return home.data_dir("certificates") / re.sub(r"\W", "", image_id.removeprefix("sha256:"))
-
-
-def keep(path: Path, certificate: Certificate) -> None:
-    path.parent.mkdir(exist_ok=True)
-    home.write_atomic(path, msgspec.json.format(msgspec.json.encode(certificate)) + b"\n")
-
-
-def kept(path: Path) -> Certificate | None:
-    """A damaged file counts as none."""
-    with suppress(OSError, msgspec.MsgspecError, UnicodeError, RecursionError):
-        return msgspec.json.decode(path.read_bytes(), type=Certificate)
-    return None
+def _read_files(
+    label: str, root: Path, *, suffix: str = "", skipped_folders: Collection[str] = ()
+) -> dict[str, bytes]:
+    """Return the files under a folder, by keys that do not depend on where it is installed."""
+    files = {}
+    for folder, subfolders, names in os.walk(root):
+        relative_folder = os.path.relpath(folder, root)
+        if relative_folder == os.curdir:
+            subfolders[:] = [name for name in subfolders if name not in skipped_folders]
+        for name in names:
+            if name.endswith(suffix) and not name.startswith("."):
+                files[f"{label}/{relative_folder}/{name}"] = Path(folder, name).read_bytes()
+    return files
 
 
 judges_digest = verifier_digest  # ALIAS

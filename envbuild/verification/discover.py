@@ -1,184 +1,261 @@
-"""Finding out what an environment with no lock holds, from its own packages and binaries."""
+"""Find out what an environment with no lock contains, from its packages and binaries."""
 
+import glob
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 
 from msgspec import Struct
 from packaging.version import InvalidVersion
 
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series, version, within
-from envbuild.model.certificate import Check, failed, warning
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import is_in_range, parse_version, version_series
+from envbuild.model.certificate import Check, failed_check, warning_check
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine
 from envbuild.nvidia import forward_compatibility
+from envbuild.nvidia.packages import is_cuda_component
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
-from envbuild.verification.audit import duplicate_libraries, framework_kernels
 from envbuild.verification.audit.cuda_compat import find_compat_series
-from envbuild.verification.audit.device_code import Survey
-from envbuild.verification.find_python import Python
+from envbuild.verification.audit.device_code import read_binaries
+from envbuild.verification.audit.duplicate_libraries import NvidiaWheelFile, check_nvidia_wheels
+from envbuild.verification.audit.framework_kernels import judge_frameworks
+from envbuild.verification.find_python import ProbedPython
 from envbuild.verification.framework_info import (
-    Description,
-    Subject,
-    agree,
-    described,
-    essential_of,
-    packages_of,
+    FrameworkInfo,
+    ImportReport,
+    get_essential_patterns,
+    read_import_report,
+    select_framework_packages,
+    versions_agree,
 )
-from envbuild.verification.inspected_stack import Environment
-from envbuild.verification.observations import Observations, observe
+from envbuild.verification.inspected_stack import InspectedStack
+from envbuild.verification.observations import Observations, run_jobs
 from envbuild.verification.runtime import Runtime
 
+_UNKNOWN_RELEASE = "0"
 
-class Census(Struct):
+
+class _PackageCensus(Struct):
+    """The facts of the job ``census``."""
+
     python: str
     versions: dict[str, str]
     named: list[str]
+    """The packages that the user seems to have installed by name."""
     compiled: list[str]
     """The packages with device code, or with an extension for a framework."""
-    nvidia: list[duplicate_libraries.Recorded]
+    nvidia: list[NvidiaWheelFile]
 
 
-def discover(place: Runtime, python: Python, progress: Progress) -> Environment:
-    """Import each framework once, with no GPU, to learn its versions."""
-    known = GLOBAL.frameworks
-    frameworks = [known[name] for name in python.frameworks if name in known]
+def discover_stack(
+    runtime: Runtime, python: ProbedPython, progress: Progress, matrix: Matrix
+) -> InspectedStack:
+    """List the packages, and import each framework once, with no GPU, to learn its versions."""
+    rows = [matrix.frameworks[name] for name in python.frameworks if name in matrix.frameworks]
+    # The release is not known yet, so scan for the essential binaries of every release.
+    patterns_by_framework = {}
+    for row in rows:
+        patterns = list(row.essential)
+        for build in row.builds:
+            patterns += build.essential
+        patterns_by_framework[row.name] = list(dict.fromkeys(patterns))
     plan: dict[str, object] = {
         "census": True,
         "driver files": True,
-        "frameworks": {framework.name: _every_pattern(framework) for framework in frameworks},
+        "frameworks": patterns_by_framework,
         "capabilities": [],
     }
-    seen = observe(place, plan, progress=progress)
-    return environment_of(frameworks, seen, uses_toolkit=place.uses_toolkit)
+    observations = run_jobs(runtime, plan, progress=progress)
+    return inspect_observations(rows, observations, matrix, uses_toolkit=runtime.uses_toolkit)
 
 
-def environment_of(
-    frameworks: Sequence[Framework], seen: Observations, *, uses_toolkit: bool = True
-) -> Environment:
-    if seen["census"].status != "passed":
-        raise UnavailableError(f"The packages could not be listed: {seen['census'].detail}.")
-    census = seen["census"].facts_as(Census)
-    found = [_subject(framework, census.versions, seen) for framework in frameworks]
-    # Beside a framework that can be checked on a GPU, these are usually there for other work.
-    aside = {s.name: why for s in found if (why := _reason_to_pass_over(s, census, seen))}
-    aside = aside if len(aside) < len(found) else {}
-    subjects = tuple(subject for subject in found if subject.name not in aside)
-    sayings = [said for subject in subjects if (said := described(subject, seen))]
-    stack = Stack(
-        {subject.name: subject.version for subject in subjects},
-        census.python,
-        max((s.cuda for s in subjects if s.cuda), key=version, default=None),
-        next((said.cudnn_in_use for said in sayings if said.cudnn_in_use), None),
+def inspect_observations(
+    rows: Sequence[Framework],
+    observations: Observations,
+    matrix: Matrix,
+    *,
+    uses_toolkit: bool = True,
+) -> InspectedStack:
+    """Return the stack that the discovery jobs have shown, for the frameworks that were found."""
+    result = observations["census"]
+    if result.status != "passed":
+        raise UnavailableError(f"The packages could not be listed: {result.detail}.")
+    census = result.parse_facts(_PackageCensus)
+    installed = [_identify_framework(row, census.versions, observations, matrix) for row in rows]
+    frameworks, checks = _choose_frameworks(installed, census, observations)
+    if not installed:
+        detail = f"none of {', '.join(matrix.frameworks)} is installed"
+        checks.append(failed_check("frameworks", Cause.UNKNOWN, detail))
+    checks += check_nvidia_wheels(census.nvidia, frameworks, observations)
+
+    cudnn = None
+    for info in frameworks:
+        report = read_import_report(info.name, observations)
+        if report and report.cudnn_in_use:
+            cudnn = report.cudnn_in_use
+            break
+    cuda = max((info.cuda for info in frameworks if info.cuda), key=parse_version, default=None)
+    stack = Stack({info.name: info.version for info in frameworks}, census.python, cuda, cudnn)
+    cuda_compat = find_compat_series(observations, matrix, uses_toolkit=uses_toolkit)
+
+    def find_problems(machine: Machine) -> tuple[Problem, ...]:
+        [machine] = forward_compatibility.with_compat_driver([machine], cuda_compat)
+        return judge_frameworks(stack, frameworks, observations, machine, matrix).problems
+
+    return InspectedStack(
+        matrix=matrix,
+        stack=stack,
+        frameworks=tuple(frameworks),
+        requested=_infer_requested(census, rows, frameworks, matrix),
+        versions=census.versions,
+        find_problems=find_problems,
+        cuda_compat=cuda_compat,
+        discovery_checks=tuple(checks),
     )
-    own = {name for f in frameworks for name in packages_of(f, [*census.versions, *census.named])}
-    wanted = {*census.named, *(name for s in subjects for name in s.framework.companions)}
-    named = tuple(
+
+
+def _choose_frameworks(
+    installed: Sequence[FrameworkInfo], census: _PackageCensus, observations: Observations
+) -> tuple[list[FrameworkInfo], list[Check]]:
+    """Return the frameworks to verify, and a warning for each one that is skipped.
+
+    A framework that cannot be checked on a GPU is skipped if there is another that can.
+    """
+    chosen = []
+    warnings = []
+    for info in installed:
+        name = f"import {info.framework.module}"
+        label = f"{info.name} {info.version}"
+        report = read_import_report(info.name, observations)
+        packages = select_framework_packages(info.framework, census.versions)
+        # If a GPU build is installed too, the CPU build has overwritten it, and that must fail.
+        has_gpu_package = any(re.search("-(gpu|cu)", package) for package in packages)
+        if info.framework.licence_variable:
+            warnings.append(
+                warning_check(name, f"{label} needs a licence to start, and was not checked")
+            )
+        elif report and report.cpu_only and not has_gpu_package:
+            detail = f"{label} was built without CUDA, and was not checked"
+            warnings.append(warning_check(name, detail, Cause.CPU_ONLY_BUILD))
+        else:
+            chosen.append(info)
+    if not chosen:
+        return list(installed), []
+    return chosen, warnings
+
+
+def _infer_requested(
+    census: _PackageCensus,
+    rows: Sequence[Framework],
+    frameworks: Sequence[FrameworkInfo],
+    matrix: Matrix,
+) -> tuple[str, ...]:
+    """Return the compiled packages that the user installed by name, or that are companions."""
+    candidates = set(census.named)
+    for info in frameworks:
+        candidates.update(info.framework.companions)
+    for row in rows:
+        candidates.difference_update(
+            select_framework_packages(row, [*census.versions, *census.named])
+        )
+    return tuple(
         name
         for name in census.compiled
-        if name in wanted and name not in own and not duplicate_libraries.is_nvidias(name)
-    )
-    compat = find_compat_series(seen, uses_toolkit=uses_toolkit)
-
-    def problems_on(machine: Machine) -> tuple[Problem, ...]:
-        [given] = forward_compatibility.given([machine], compat)
-        return framework_kernels.judge_subjects(stack, subjects, seen, given).problems
-
-    findings = (
-        *(aside.values() if found else [_no_framework()]),
-        *duplicate_libraries.check_installed(census.nvidia, subjects, seen),
-    )
-    return Environment(
-        stack, subjects, named, problems_on, None, compat, findings, (), census.versions
+        if name in candidates and not is_cuda_component(name, matrix)
     )
 
 
-def _reason_to_pass_over(subject: Subject, census: Census, seen: Observations) -> Check | None:
-    name, start = f"import {subject.framework.module}", f"{subject.name} {subject.version}"
-    if subject.framework.licence_variable:
-        return warning(name, f"{start} needs a licence to start, and was not checked")
-    said, installed = described(subject, seen), packages_of(subject.framework, census.versions)
-    # Unless its build for the GPU is installed too, and the other has overwritten it.
-    if said and said.cpu_only and not any(re.search("-(gpu|cu)", p) for p in installed):
-        detail = f"{start} was built without CUDA, and was not checked"
-        return warning(name, detail, Cause.CPU_ONLY_BUILD)
-    return None
+def _identify_framework(
+    framework: Framework, versions: Mapping[str, str], observations: Observations, matrix: Matrix
+) -> FrameworkInfo:
+    """Return a framework's installed release, with the most similar build in the matrix."""
+    report = read_import_report(framework.name, observations)
+    packages = select_framework_packages(framework, versions)
+    if report:
+        release = _normalize_release(report.version)
+    elif packages:
+        release = _normalize_release(versions[packages[0]])
+    else:
+        release = _UNKNOWN_RELEASE
+    if report and report.cpu_only:
+        return FrameworkInfo(framework, None, release, None, framework.essential)
+
+    cuda = _find_cuda_series(report, versions) if report else None
+    build = _choose_build(framework, release, cuda, packages)
+    if build and not cuda:
+        cuda = build.cuda[0]
+    essential = _choose_essential_patterns(framework, build, observations, matrix)
+    return FrameworkInfo(framework, build, release, cuda, essential)
 
 
-def _no_framework() -> Check:
-    return failed("frameworks", Cause.UNKNOWN, f"none of {', '.join(GLOBAL.frameworks)} is there")
-
-
-def _subject(framework: Framework, versions: Mapping[str, str], seen: Observations) -> Subject:
-    result = seen[f"{framework.name} import"]
-    said = result.facts_as(Description) if result.status == "passed" else None
-    installed = packages_of(framework, versions)
-    release = _release(said.version if said else next(map(versions.get, installed), None))
-    if said and said.cpu_only:
-        return Subject(framework, None, release, None, framework.essential)
-    cuda = _cuda_of(said, versions) if said else None
-    builds = [build for build in framework.builds if _is_release(build, release)]
-    builds = [build for build in builds if not cuda or _runs_on(build, cuda)]
-    # With no CUDA to go by, only the package's name and the default index speak for a build.
-    build = max(builds, key=lambda b: _likeness(b, installed, cuda), default=None)
-    cuda = cuda or (build.cuda[0] if build else None)
-    essential = _essential(framework, build, said, seen)
-    return Subject(framework, build, release, cuda, essential)
-
-
-def _release(text: str | None) -> str:
-    """As a stack spells it. The check of the import gives the full version."""
-    if text and re.fullmatch(r"R[0-9]{4}[ab]", text):
+def _normalize_release(text: str) -> str:
+    """Return a version as a stack spells it, without any suffix such as ``a0+git1234``."""
+    if re.fullmatch(r"R[0-9]{4}[ab]", text):
         return text
-    with suppress(InvalidVersion):
-        return ".".join(map(str, version(text or "0").release))
-    return "0"
+    try:
+        return ".".join(map(str, parse_version(text).release))
+    except InvalidVersion:
+        return _UNKNOWN_RELEASE
 
 
-def _is_release(build: Build, release: str) -> bool:
-    return agree(build.version, release) and release != "0"
+def _choose_build(
+    framework: Framework, release: str, cuda: str | None, packages: Sequence[str]
+) -> Build | None:
+    if release == _UNKNOWN_RELEASE:
+        return None
+    builds = [build for build in framework.builds if versions_agree(build.version, release)]
+    if cuda:
+        builds = [
+            build
+            for build in builds
+            if parse_version(build.cuda[0]).major == parse_version(cuda).major
+        ]
+
+    def score_build(build: Build) -> tuple[bool, bool, bool]:
+        has_this_cuda = cuda is not None and is_in_range(cuda, build.cuda)
+        return build.package in packages, has_this_cuda, build.index == "default"
+
+    return max(builds, key=score_build, default=None)
 
 
-def _runs_on(build: Build, cuda: str) -> bool:
-    return version(cuda).major == version(build.cuda[0]).major
+def _find_cuda_series(report: ImportReport, versions: Mapping[str, str]) -> str | None:
+    """Return the series of the CUDA runtime that is loaded, or else the one it was built for."""
+    library_versions = {library.name: library.version for library in report.libraries}
+    cuda = library_versions.get("cudart") or report.cuda or library_versions.get("nvrtc")
+    if cuda:
+        return version_series(cuda)
+    # Before CUDA 12, the runtime reports its version only if there is a driver.
+    runtime = next((library for library in report.libraries if library.name == "cudart"), None)
+    if runtime is None:
+        return None
+    package_version = versions.get(runtime.package) if "cuda" in runtime.package else None
+    number = re.search(r"[0-9]+\.[0-9]+", package_version or runtime.loaded[0].split(".so.")[-1])
+    return number[0] if number else None
 
 
-def _likeness(build: Build, installed: Sequence[str], cuda: str | None) -> tuple[bool, ...]:
-    exact = cuda is not None and within(cuda, build.cuda)
-    return build.package in installed, exact, build.index == "default"
-
-
-def _cuda_of(said: Description, versions: Mapping[str, str]) -> str | None:
-    """The runtime that it loads, or else what it was built for."""
-    told = {library.name: library.version for library in said.libraries}
-    if found := told.get("cudart") or said.cuda or told.get("nvrtc"):
-        return series(found)
-    # Before CUDA 12 the runtime tells its version only where there is a driver.
-    for library in said.libraries:
-        if library.name == "cudart":
-            packaged = versions.get(library.package) if "cuda" in library.package else None
-            number = re.search(r"[0-9]+\.[0-9]+", packaged or library.loaded[0].split(".so.")[-1])
-            return number[0] if number else None
-    return None
-
-
-def _every_pattern(framework: Framework) -> list[str]:
-    others = (pattern for build in framework.builds for pattern in build.essential)
-    return list(dict.fromkeys([*framework.essential, *others]))
-
-
-def _essential(
-    framework: Framework, build: Build | None, said: Description | None, seen: Observations
+def _choose_essential_patterns(
+    framework: Framework, build: Build | None, observations: Observations, matrix: Matrix
 ) -> tuple[str, ...]:
-    """The matrix's patterns if they match, else those of other releases, else what it loads."""
-    expected, result = essential_of(framework, build), seen[f"{framework.name} kernels"]
-    found = result.facts_as(Survey).binaries if result.status == "passed" else []
-    matched = tuple(dict.fromkeys(b.pattern for b in found if b.pattern and b.kernels))
-    if set(expected) <= set(matched) or (build and set(expected) & set(matched)):
+    """Prefer the matrix's patterns, then another release's, then the binaries that were loaded."""
+    expected = get_essential_patterns(framework, build)
+    binaries = read_binaries(observations[f"{framework.name} kernels"])
+    matched = dict.fromkeys(
+        binary.pattern for binary in binaries if binary.pattern and binary.kernels
+    )
+    are_matched = [pattern in matched for pattern in expected]
+    # For a known build, one match is enough: a binary that is then missing is a real fault.
+    if all(are_matched) or (build and any(are_matched)):
         return expected
-    loaded = (b for b in (said.binaries if said else ()) if b.kernels and not b.role)
-    return matched or tuple(re.sub(r"([*?[])", r"[\1]", b.path) for b in loaded) or expected
+    if matched:
+        return tuple(matched)
+    report = read_import_report(framework.name, observations)
+    loaded = report.binaries if report else ()
+    own_paths = [
+        binary.path
+        for binary in loaded
+        if binary.kernels and not matrix.find_library_role(binary.file)
+    ]
+    return tuple(map(glob.escape, own_paths)) or expected

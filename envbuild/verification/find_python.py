@@ -1,21 +1,19 @@
-"""Finding the Python in an image that envbuild did not make."""
+"""Find the Python interpreters in an image that envbuild did not build."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 
 from msgspec import Struct
 
-from envbuild.engines.engine import Outcome
 from envbuild.util.errors import BadInputError
 from envbuild.util.process import last_line
-from envbuild.verification.observations import result_in
-from envbuild.verification.runtime import FOLDER, ImageRuntime, OnLine, Runtime, SifRuntime
+from envbuild.verification.observations import parse_result_line
+from envbuild.verification.runtime import WORKLOADS_FOLDER, ImageRuntime, Runtime, SifRuntime
 
-_ARGUMENTS = (f"--plan={json.dumps({'python': True, 'frameworks': {}})}", "--device=cpu")
+_PROBE_ARGUMENTS = (f"--plan={json.dumps({'python': True, 'frameworks': {}})}", "--device=cpu")
 # Many images activate their environment in an entry point or in .bashrc, so PATH is not enough.
-_SEARCH = """
+_SEARCH_SCRIPT = """
 for name in python python3 python2 "$VIRTUAL_ENV/bin/python" "$CONDA_PREFIX/bin/python" \\
     .venv/bin/python /.venv/bin/python /*/bin/python /*/.venv/bin/python /*/*/bin/python \\
     /*/*/.venv/bin/python /*/.pixi/envs/*/bin/python /*/envs/*/bin/python /*/*/envs/*/bin/python \\
@@ -30,42 +28,53 @@ done
 """
 
 
-class Python(Struct, frozen=True):
+class ProbedPython(Struct, frozen=True):
+    """A Python interpreter, and the frameworks that are installed for it."""
+
     executable: str
     prefix: str
-    """With the version, since one prefix can hold several."""
+    """Its ``sys.prefix`` together with its version, since one prefix can hold several."""
     frameworks: tuple[str, ...]
 
 
-def ask(place: Runtime) -> Python:
-    """What the place's own Python says of itself."""
-    found, outcome = _answers(partial(place.run, _ARGUMENTS, None))
-    if not found:
+def probe_python(runtime: Runtime) -> ProbedPython:
+    """Describe the runtime's interpreter. Raise BadInputError if it cannot run the probes."""
+    lines: list[str] = []
+    outcome = runtime.run_workloads(_PROBE_ARGUMENTS, None, lines.append)
+    pythons = _parse_pythons(lines)
+    if not pythons:
         raise BadInputError(
-            f"{place.python} is no Python that the checks run on: {last_line(outcome.stderr)}.",
+            f"{runtime.python} cannot run the checks: {last_line(outcome.stderr)}.",
             "They need Python 2.7 or later. Name another with --python-path.",
         )
-    return found[0]
+    return pythons[0]
 
 
-def search(place: ImageRuntime | SifRuntime) -> list[Python]:
-    """Every Python in the usual places: first those with a framework, and the default one first."""
-    command = ["sh", "-c", _SEARCH, "sh", FOLDER, *_ARGUMENTS]
-    found, _ = _answers(partial(place.start, command, None))
+def search_for_pythons(runtime: ImageRuntime | SifRuntime) -> list[ProbedPython]:
+    """Return every Python in the usual places: those with a framework first, then in PATH order."""
+    lines: list[str] = []
+    command = ["sh", "-c", _SEARCH_SCRIPT, "sh", WORKLOADS_FOLDER, *_PROBE_ARGUMENTS]
+    runtime.run_command(command, None, lines.append)
+    pythons = _parse_pythons(lines)
     # An image may have no shell.
     for name in ("python3", "python"):
-        found = found or _answers(partial(replace(place, python=name).run, _ARGUMENTS, None))[0]
-    if not found:
+        if not pythons:
+            replace(runtime, python=name).run_workloads(_PROBE_ARGUMENTS, None, lines.append)
+            pythons = _parse_pythons(lines)
+    if not pythons:
         raise BadInputError(
-            f"No Python was found in {place.ref}.", "Name its path there with --python-path."
+            f"No Python was found in {runtime.ref}.", "Name its path there with --python-path."
         )
-    first = {python.prefix: python for python in reversed(found)}
-    distinct = [python for python in dict.fromkeys(found) if first[python.prefix] == python]
-    return sorted(distinct, key=lambda python: not python.frameworks)
+    first_by_prefix: dict[str, ProbedPython] = {}
+    for python in pythons:
+        first_by_prefix.setdefault(python.prefix, python)
+    return sorted(first_by_prefix.values(), key=lambda python: not python.frameworks)
 
 
-def _answers(start: Callable[[OnLine], Outcome]) -> tuple[list[Python], Outcome]:
-    lines: list[str] = []
-    outcome = start(lines.append)
-    results = filter(None, map(result_in, lines))
-    return [result.facts_as(Python) for result in results if result.status == "passed"], outcome
+def _parse_pythons(lines: Iterable[str]) -> list[ProbedPython]:
+    pythons = []
+    for line in lines:
+        result = parse_result_line(line)
+        if result and result.status == "passed":
+            pythons.append(result.parse_facts(ProbedPython))
+    return pythons

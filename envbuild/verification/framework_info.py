@@ -1,4 +1,4 @@
-"""A framework that is to be checked, and what it says of itself."""
+"""A framework that is being verified, and what its import probe reports."""
 
 import re
 from collections.abc import Iterable
@@ -9,124 +9,162 @@ from packaging.version import InvalidVersion
 
 from envbuild.matrix.schema import Build, Framework
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.matrix.versions import in_series, version
+from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.model.lock import Lock
-from envbuild.model.stack import parts_of
-from envbuild.verification.audit.device_code import Binary
+from envbuild.model.stack import find_stack_parts
+from envbuild.verification.audit.device_code import GpuBinary
 from envbuild.verification.observations import Observations
 
 
-class Subject(NamedTuple):
+class FrameworkInfo(NamedTuple):
+    """An installed release of a framework, and its rows in the compatibility matrix."""
+
     framework: Framework
     build: Build | None
-    """There is none for a release that the matrix lacks."""
+    """None for a release that the matrix lacks."""
     version: str
     cuda: str | None
     essential: tuple[str, ...]
-    """Patterns for the binaries that must have kernels for every target."""
+    """Glob patterns for the binaries that must have kernels for every target."""
 
     @property
     def name(self) -> str:
+        """The framework's name in the matrix, such as ``torch``."""
         return self.framework.name
 
     @property
     def bundled(self) -> tuple[str, ...]:
+        """Which of ``cuda`` and ``cudnn`` are inside the framework's own wheel."""
         return self.build.bundled if self.build else ()
 
 
-def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix = GLOBAL) -> Subject:
-    """A release may have several builds for one CUDA, so the lock's files decide."""
-    names = {distribution.name for distribution in lock.distributions}
-    index = "vendor" if lock.vendor_variant else "default"
-    builds = [part.build for part in parts_of(lock.stack) if part.framework.name == framework.name]
-    best = max(builds, key=lambda b: (b.package in names, b.index == index), default=None)
-    release = lock.stack.frameworks[framework.name]
-    return Subject(framework, best, release, lock.stack.cuda, essential_of(framework, best))
+class LoadedLibrary(Struct, frozen=True):
+    """An NVIDIA library that a framework loads."""
 
-
-def packages_of(framework: Framework, installed: Iterable[str]) -> list[str]:
-    """Its packages, also under names that the matrix lacks, such as tensorflow-cpu."""
-    names = "|".join((framework.name, *framework.aliases))
-    kinds = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
-    return sorted(
-        (name for name in installed if re.fullmatch(f"({names})({kinds})?", name)), key=len
-    )
-
-
-def essential_of(framework: Framework, build: Build | None) -> tuple[str, ...]:
-    return (build.essential if build else ()) or framework.essential
-
-
-class Library(Struct, frozen=True):
     name: str
     package: str
     own: str | None
-    """The package's file. One from the user's base has none."""
+    """The path of the package's copy. None for a library from the user's base image."""
     version: str | None = None
     loaded: tuple[str, ...] = ()
+    """The paths from which it was actually loaded."""
     bundled: bool = False
-    """Whether its version is not its package's."""
+    """Whether it is only a part of its package, so that the two versions are unrelated."""
     error: str | None = None
     cuda: str | None = None
-    """The major CUDA release that a cuDNN was built for."""
+    """For cuDNN, the major CUDA release that it was built for."""
 
 
 class CudnnPart(Struct, frozen=True):
+    """One of the sub-libraries that cuDNN opens on first use."""
+
     soname: str
     path: str | None
+    """None if it was not found."""
     optional: bool = False
     unmet: tuple[str, ...] = ()
+    """The loader's errors about its own dependencies."""
     stray: bool = False
+    """Whether the file that was found belongs to another installation of cuDNN."""
 
 
-class Description(Struct):
+class ImportReport(Struct):
+    """The facts of the job ``FRAMEWORK import``."""
+
     version: str
-    libraries: list[Library]
+    libraries: list[LoadedLibrary]
     cpu_only: bool = False
     cuda: str | None = None
+    """The CUDA that the framework says it was built for."""
     cudnn: str | None = None
+    """The cuDNN that the framework says it uses."""
     stubbed: bool = False
+    """Whether the import needed a stub in place of the driver."""
     plugins: tuple[str, ...] = ()
     sonames: tuple[str, ...] = ()
-    """With ``plugins``, what it loads only on a GPU."""
+    """Together with ``plugins``, the libraries that it loads only on a GPU."""
     unmet: tuple[str, ...] = ()
-    """The loader's complaints about those."""
+    """The loader's errors about those libraries."""
     lacking: tuple[str, ...] = ()
-    """The same for libraries that only some of its functions need."""
+    """The loader's errors about libraries that only some of its functions need."""
     faults: tuple[str, ...] = ()
-    """Whatever else would stop it on a GPU."""
+    """Anything else that would stop it on a GPU."""
     built_with_cudnn: str | None = None
     cudnn_parts: tuple[CudnnPart, ...] = ()
-    binaries: tuple[Binary, ...] = ()
-    """Those with device code among the libraries that it loads."""
+    binaries: tuple[GpuBinary, ...] = ()
+    """The loaded libraries that contain device code."""
     compiled_for: tuple[str, ...] = ()
-    """Its own targets, which NVIDIA's static libraries in the same file may exceed."""
+    """The architectures of its own code. NVIDIA's static libraries in a binary may have more."""
     numpy_error: str | None = None
     numpy_complained: bool = False
-    """Whether its import printed that some module was compiled for another NumPy."""
+    """Whether the import printed that some module was compiled for another NumPy."""
     advice: str | None = None
-    """What a program must do, as the checks did, for the framework to find its libraries."""
+    """What a program must do, as the probe did, for the framework to find its libraries."""
 
     @property
     def cudnn_in_use(self) -> str | None:
+        """The cuDNN version that the framework reports, or else that of the loaded library."""
         loaded = (library.version for library in self.libraries if library.name == "cudnn")
         return self.cudnn or next(loaded, None)
 
 
-def agree(found: str, locked: str) -> bool:
-    """Whether two versions are the same as far as both go."""
-    if locked.startswith("R"):
-        return found == locked
+def read_import_report(framework_name: str, observations: Observations) -> ImportReport | None:
+    """Return what a framework's import probe reported, or None if it does not import."""
+    result = observations[f"{framework_name} import"]
+    return result.parse_facts(ImportReport) if result.status == "passed" else None
+
+
+def framework_info_from_lock(
+    lock: Lock, framework: Framework, matrix: Matrix = GLOBAL
+) -> FrameworkInfo:
+    """Return the locked release of a framework, with the build that the lock's files belong to."""
+    locked_packages = {distribution.name for distribution in lock.distributions}
+    index = "vendor" if lock.vendor_variant else "default"
+    # A release may have several builds for one CUDA.
+    builds = [
+        part.build
+        for part in find_stack_parts(lock.stack, matrix)
+        if part.framework.name == framework.name
+    ]
+    locked_build = max(
+        builds,
+        key=lambda build: (build.package in locked_packages, build.index == index),
+        default=None,
+    )
+    release = lock.stack.frameworks[framework.name]
+    essential = get_essential_patterns(framework, locked_build)
+    return FrameworkInfo(framework, locked_build, release, lock.stack.cuda, essential)
+
+
+def select_framework_packages(framework: Framework, packages: Iterable[str]) -> list[str]:
+    """Return the packages that belong to a framework, shortest name first.
+
+    This includes names that the matrix lacks, such as tensorflow-cpu.
+    """
+    names = "|".join((framework.name, *framework.aliases))
+    suffixes = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
+    pattern = f"({names})({suffixes})?"
+    return sorted((package for package in packages if re.fullmatch(pattern, package)), key=len)
+
+
+def get_essential_patterns(framework: Framework, build: Build | None) -> tuple[str, ...]:
+    """Return a build's patterns for its essential binaries, or else the framework's."""
+    if build and build.essential:
+        return build.essential
+    return framework.essential
+
+
+def versions_agree(actual: str, expected: str) -> bool:
+    """Return whether two versions are equal in the parts that both have, like 12.6 and 12.6.77."""
+    # MATLAB's releases, such as R2024b, are not PEP 440 versions.
+    if expected.startswith("R"):
+        return actual == expected
     try:
-        return in_series(version(found).base_version, version(locked).base_version)
+        return is_in_series(
+            parse_version(actual).base_version, parse_version(expected).base_version
+        )
     except InvalidVersion:
         return False
-
-
-def described(subject: Subject, seen: Observations) -> Description | None:
-    """What the framework said of itself, if it imports."""
-    result = seen[f"{subject.name} import"]
-    return result.facts_as(Description) if result.status == "passed" else None
 
 
 subject_in = framework_info_from_lock  # ALIAS

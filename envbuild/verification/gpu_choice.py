@@ -1,4 +1,4 @@
-"""Whether the workloads can have a GPU here, and if not, why."""
+"""Choose the GPU on which the workloads run, or explain why there is none."""
 
 import re
 from collections.abc import Sequence
@@ -8,124 +8,157 @@ from envbuild.engines.engine import GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import sm_name
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
-from envbuild.nvidia.gpus import sm_name
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.util.errors import BadInputError
-from envbuild.verification.inspected_stack import Environment
-from envbuild.verification.observations import Result, cause_in, observe
+from envbuild.verification.inspected_stack import InspectedStack
+from envbuild.verification.observations import JobResult, find_cause, run_jobs
 from envbuild.verification.runtime import Runtime
 
 _NO_GPU = "this machine has no NVIDIA GPU with a working driver"
+# The driver's library is missing, is only the stub (error 34), or has no device (error 100).
+_GPU_NOT_PASSED = re.compile(r"cannot open shared|error (34|100)\b|shows no GPU")
 
 
-class Device(NamedTuple):
-    """A GPU and the request that reaches it, or the reason that there is none."""
+class GpuChoice(NamedTuple):
+    """A GPU and the request that passes it to a container, or the reason why there is none."""
 
     gpu: Machine | None = None
     request: GpuRequest | None = None
     problem: Problem | None = None
-    position: int | None = None
-    """Its place among the GPUs that the container sees."""
-    others: int = 0
-    """How many more the container sees."""
+    gpu_index: int | None = None
+    """The GPU's index among those that the container sees."""
+    other_gpus: int = 0
+    """How many more GPUs the container sees."""
 
 
-def is_at_hand(target: Target, machines: Sequence[Machine]) -> bool:
-    """Whether every machine of the target is one of these, as far as the target says."""
-    return bool(target.capabilities) and all(
-        any(same_machine(wanted, here) for here in machines) for wanted in target.machines
+def is_target_on_host(target: Target, host_gpus: Sequence[Machine]) -> bool:
+    """Return whether the target names GPUs, and this host has a match for each of its machines."""
+    if not target.capabilities:
+        return False
+    return all(
+        any(_matches_machine(wanted, gpu) for gpu in host_gpus) for wanted in target.machines
     )
 
 
-def same_machine(wanted: Machine, here: Machine) -> bool:
-    same_driver = wanted.driver is None or f"{here.driver}.".startswith(f"{wanted.driver}.")
-    return same_driver and wanted.compute_capability in (None, here.compute_capability)
+def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix = GLOBAL) -> bool:
+    """Return whether the driver, the compute capability and the GPU's name all match.
 
-
-def is_same_gpu_model(wanted: Machine, here: Machine, matrix: Matrix = GLOBAL) -> bool:
-    """Whether the names agree too: an RTX 3090 has an A10's capability, and is no A10."""
-    if not same_machine(wanted, here):
+    The name matters: an RTX 3090 has the capability of an A10, but proves nothing about one.
+    """
+    if not _matches_machine(wanted, actual):
         return False
     if wanted.gpu in (None, sm_name(wanted.compute_capability or "")):
         return True
-    asked, found = (re.findall(r"[a-z0-9]+", str(m.gpu).lower()) for m in (wanted, here))
-    is_family = all(row.name != wanted.gpu for row in matrix.gpus)
-    return set(asked) <= set(found) if is_family else asked == found
+    wanted_words = re.findall(r"[a-z0-9]+", str(wanted.gpu).lower())
+    actual_words = re.findall(r"[a-z0-9]+", str(actual.gpu).lower())
+    if any(row.name == wanted.gpu for row in matrix.gpus):
+        return wanted_words == actual_words
+    # A family's name, such as A100, matches each of its models, such as A100-SXM4-80GB.
+    return set(wanted_words) <= set(actual_words)
 
 
-def find_device(
-    place: Runtime,
-    env: Environment,
+def find_gpu_for_workloads(
+    runtime: Runtime,
+    inspected: InspectedStack,
     target: Target,
     selection: Selection,
-    machines: Sequence[Machine],
-) -> Device:
+    host_gpus: Sequence[Machine],
+) -> GpuChoice:
+    """Pass the selected GPUs to the runtime, and choose one of those that it then sees."""
     if selection.is_none:
-        return _none(Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU")
-    if (access := place.request_gpus(selection, machines)) is None:
-        return _none(Cause.DRIVER_UNAVAILABLE, _NO_GPU)
-    if access.request is None:
-        return refused(access.refusal)
-    # An engine may take the request and still hand over nothing, so ask the driver itself.
-    result = observe(place, {"frameworks": {}, "devices": True}, gpus=access.request)["devices"]
-    if result.status != "passed" and not place.is_image:
-        cause = cause_in(result.detail) or Cause.DRIVER_UNAVAILABLE
-        return _none(cause, f"Python sees no GPU ({result.detail})" if machines else _NO_GPU)
-    found = choose(result, env, target, machines)
-    return found._replace(request=access.request) if found.gpu else found
-
-
-def refused(refusal: str) -> Device:
-    """Why there is no GPU, from the words with which the engine refused one."""
-    reason = f"the engine passes no GPU through. {refusal.rstrip('.')}."
-    if (cause := cause_in(refusal)) in (Cause.DRIVER_TOO_OLD, Cause.DRIVER_MISMATCH):
-        return _none(cause, reason)
-    if blames_driver(refusal):
-        return _none(Cause.DRIVER_UNAVAILABLE, f"{reason} {DRIVER_HINT}")
-    return _none(Cause.CONTAINER_NO_GPU, f"{reason} {TOOLKIT_HINT}")
-
-
-def choose(result: Result, env: Environment, target: Target, machines: Sequence[Machine]) -> Device:
-    """Of the GPUs that the container saw, one of the target's, or else one that the stack fits."""
-    if result.status != "passed":
-        # No driver library, only its stub (34), or a driver with no device (100).
-        unseen = re.search(r"cannot open shared|error (34|100)\b|shows no GPU", result.detail)
-        cause = Cause.CONTAINER_NO_GPU if unseen else cause_in(result.detail)
-        reason = f"the container sees no GPU ({result.detail})"
-        return _none(cause or Cause.DRIVER_UNAVAILABLE, reason)
-    gpus = [_machine(row, result.facts["driver"], machines) for row in result.facts["devices"]]
-    named = [machine for machine in target.machines if machine.compute_capability]
-
-    problems = env.problems_on
-
-    def is_wanted(gpu: Machine) -> bool:
-        return any(same_machine(wanted, gpu) for wanted in named)
-
-    gpu = max(
-        gpus,
-        key=lambda g: (is_wanted(g), not problems(g), any(is_same_gpu_model(m, g) for m in named)),
-    )
-    # An image made for other machines is not to blame for failing on this one.
-    if (unfit := problems(gpu)) and not is_wanted(gpu):
-        return _none(unfit[0].cause, f"it is not for this machine's GPU. {unfit[0].message}")
-    return Device(gpu, position=gpus.index(gpu), others=len(gpus) - 1)
-
-
-def _machine(row: dict[str, str], driver: str | None, machines: Sequence[Machine]) -> Machine:
-    """With the driver that the container saw, or else the one nvidia-smi gave for such a GPU."""
-    try:
-        number: str | None = parse_driver(driver or "")
-    except BadInputError:
-        number = next(
-            (m.driver for m in machines if m.compute_capability == row["capability"]), None
+        return _no_gpu(
+            Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU"
         )
-    return Machine(row["name"].removeprefix("NVIDIA "), row["capability"], number)
+    access = runtime.request_gpus(selection, host_gpus)
+    if access is None:
+        return _no_gpu(Cause.DRIVER_UNAVAILABLE, _NO_GPU)
+    if access.request is None:
+        return GpuChoice(problem=explain_engine_refusal(access.refusal))
+    # An engine may accept the request and still pass no GPU, so ask the driver from inside.
+    result = run_jobs(runtime, {"frameworks": {}, "devices": True}, gpus=access.request)["devices"]
+    if result.status != "passed" and not runtime.is_image:
+        cause = find_cause(result.detail) or Cause.DRIVER_UNAVAILABLE
+        return _no_gpu(cause, f"Python sees no GPU ({result.detail})" if host_gpus else _NO_GPU)
+    choice = choose_visible_gpu(result, inspected, target, host_gpus)
+    return choice._replace(request=access.request) if choice.gpu else choice
 
 
-def _none(cause: Cause, reason: str) -> Device:
-    return Device(problem=Problem(cause, reason.rstrip(".")))
+def explain_engine_refusal(refusal: str) -> Problem:
+    """Return the cause and the fix for the error with which an engine refused to pass a GPU."""
+    message = f"the engine passes no GPU through. {refusal.rstrip('.')}."
+    cause = find_cause(refusal)
+    if cause not in (Cause.DRIVER_TOO_OLD, Cause.DRIVER_MISMATCH):
+        if blames_driver(refusal):
+            cause = Cause.DRIVER_UNAVAILABLE
+            message += f" {DRIVER_HINT}"
+        else:
+            cause = Cause.CONTAINER_NO_GPU
+            message += f" {TOOLKIT_HINT}"
+    return Problem(cause, message.rstrip("."))
+
+
+def choose_visible_gpu(
+    result: JobResult, inspected: InspectedStack, target: Target, host_gpus: Sequence[Machine]
+) -> GpuChoice:
+    """From the result of the job ``devices``, choose a target's GPU, or one that the stack fits."""
+    if result.status != "passed":
+        if _GPU_NOT_PASSED.search(result.detail):
+            cause = Cause.CONTAINER_NO_GPU
+        else:
+            cause = find_cause(result.detail) or Cause.DRIVER_UNAVAILABLE
+        return _no_gpu(cause, f"the container sees no GPU ({result.detail})")
+    driver = result.facts["driver"]
+    visible = [
+        _describe_device(device, driver, host_gpus, inspected.matrix)
+        for device in result.facts["devices"]
+    ]
+    wanted_gpus = [machine for machine in target.machines if machine.compute_capability]
+
+    def is_in_target(gpu: Machine) -> bool:
+        return any(_matches_machine(wanted, gpu) for wanted in wanted_gpus)
+
+    def score_gpu(gpu: Machine) -> tuple[bool, bool, bool]:
+        is_exact_model = any(
+            is_same_gpu_model(wanted, gpu, inspected.matrix) for wanted in wanted_gpus
+        )
+        return is_in_target(gpu), not inspected.find_problems(gpu), is_exact_model
+
+    gpu = max(visible, key=score_gpu)
+    problems = inspected.find_problems(gpu)
+    # An image that was built for other machines must not fail because of this one.
+    if problems and not is_in_target(gpu):
+        return _no_gpu(
+            problems[0].cause, f"it is not for this machine's GPU. {problems[0].message}"
+        )
+    return GpuChoice(gpu, gpu_index=visible.index(gpu), other_gpus=len(visible) - 1)
+
+
+def _matches_machine(wanted: Machine, actual: Machine) -> bool:
+    """Return whether the driver and the compute capability match, as far as ``wanted`` has them."""
+    same_driver = wanted.driver is None or f"{actual.driver}.".startswith(f"{wanted.driver}.")
+    return same_driver and wanted.compute_capability in (None, actual.compute_capability)
+
+
+def _describe_device(
+    device: dict[str, str], driver_text: str | None, host_gpus: Sequence[Machine], matrix: Matrix
+) -> Machine:
+    """Return a device with the driver that the container saw, or else the one nvidia-smi listed."""
+    capability = device["capability"]
+    driver: str | None
+    try:
+        driver = parse_driver(driver_text or "", matrix)
+    except BadInputError:
+        driver = next(
+            (gpu.driver for gpu in host_gpus if gpu.compute_capability == capability), None
+        )
+    return Machine(device["name"].removeprefix("NVIDIA "), capability, driver)
+
+
+def _no_gpu(cause: Cause, reason: str) -> GpuChoice:
+    return GpuChoice(problem=Problem(cause, reason.rstrip(".")))
 
 
 same_model = is_same_gpu_model  # ALIAS

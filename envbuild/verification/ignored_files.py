@@ -1,4 +1,4 @@
-"""Telling the user which of their files were left out, and which of those a failure misses."""
+"""Tell the user which of their files were left out, and whether a failure is due to one."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from envbuild.locking.sdists.local_packages import left_out_of_packages
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
-from envbuild.projects.files.file_selection import Omission, files_for_checks
-from envbuild.projects.files.missing_files import missing_file_hint, shown_path
+from envbuild.projects.files.file_selection import Omission, select_files_for_checks
+from envbuild.projects.files.missing_files import display_path, missing_file_hint
 from envbuild.projects.project_file import Project
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
@@ -19,50 +19,56 @@ from envbuild.util.progress import Progress
 _MAX_LISTED = 8
 
 
-def find_left_out(wanted: Request | Lock, copied: Project | None = None) -> dict[Path, Omission]:
-    """Return what the local packages lack, and what a project's copy on another machine lacks."""
+def find_left_out(
+    request_or_lock: Request | Lock, copied: Project | None = None
+) -> dict[Path, Omission]:
+    """Return each file that is left out of a local package, with the reason.
+
+    ``copied`` is a project that is sent to another machine for its checks. Its files count too.
+    """
     left_out = {}
     if copied and copied.checks:
-        found = files_for_checks(copied.path.parent, copied.request.include)
-        for name, reason in sorted(found.left_out.items()):
-            left_out[found.folder / name] = reason
-    if isinstance(wanted, Request):
-        left_out.update(left_out_of_packages(wanted))
+        selected = select_files_for_checks(copied.path.parent, copied.request.include)
+        for name, reason in sorted(selected.left_out.items()):
+            left_out[selected.folder / name] = reason
+    if isinstance(request_or_lock, Request):
+        left_out.update(left_out_of_packages(request_or_lock))
     return left_out
 
 
 def note_left_out(left_out: Mapping[Path, Omission], progress: Progress) -> None:
-    """List the files by reason. Their names stay out of the lock, which gets shared."""
+    """Print the left-out files by reason. They are not recorded in the lock, which gets shared."""
     for reason in Omission:
         paths = [path for path in left_out if left_out[path] == reason]
         if not paths:
             continue
         # Code first, since that is what an import will miss.
         paths.sort(key=lambda path: path.suffix not in (".py", ".so"))
-        names = ", ".join(map(shown_path, paths[:_MAX_LISTED]))
+        names = ", ".join(map(display_path, paths[:_MAX_LISTED]))
         if len(paths) > _MAX_LISTED:
             names += f" and {len(paths) - _MAX_LISTED} more"
         progress.note(f"Left out because {reason}: {names}")
 
 
 @contextmanager
-def explain_missing_files(wanted: Request | Lock) -> Iterator[None]:
-    """Add to a failed build's error how to include the left-out file that it misses."""
+def explain_missing_files(request_or_lock: Request | Lock) -> Iterator[None]:
+    """If a build fails for lack of a left-out file, add a hint on how to include it."""
     try:
         yield
     except EnvbuildError as error:
-        if hint := missing_file_hint(error.message, find_left_out(wanted)):
+        hint = missing_file_hint(error.message, find_left_out(request_or_lock))
+        if hint:
             error.hint = f"{hint}\n{error.hint or ''}".strip()
         raise
 
 
 def with_missing_file_advice(
-    certificate: Certificate, wanted: Request | Lock, copied: Project | None = None
+    certificate: Certificate, request_or_lock: Request | Lock, copied: Project | None = None
 ) -> Certificate:
-    """Add to each failed check how to include the left-out file that it misses."""
+    """If a check failed for lack of a left-out file, add advice on how to include it."""
     if certificate.status == "passed":
         return certificate
-    left_out = find_left_out(wanted, copied)
+    left_out = find_left_out(request_or_lock, copied)
     checks = []
     for check in certificate.checks:
         hint = missing_file_hint(f"{check.detail}\n{check.output or ''}", left_out)

@@ -1,4 +1,7 @@
-"""What is to be checked: the frameworks and packages that a lock names, or that were found."""
+"""The frameworks and packages to verify, and how they are read from a lock.
+
+``discover`` builds the same value for an environment that has no lock.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -9,71 +12,96 @@ from envbuild.matrix.schema import Framework
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Check
 from envbuild.model.lock import Lock
-from envbuild.model.stack import Stack, parts_of
+from envbuild.model.stack import Stack, find_stack_parts
 from envbuild.model.target import Machine
 from envbuild.nvidia import forward_compatibility
+from envbuild.nvidia.packages import is_cuda_component
 from envbuild.util.errors import BadInputError
-from envbuild.verification.audit.duplicate_libraries import is_nvidias
-from envbuild.verification.framework_info import Subject, framework_info_from_lock, packages_of
+from envbuild.verification.framework_info import (
+    FrameworkInfo,
+    framework_info_from_lock,
+    select_framework_packages,
+)
 
 
-class Environment(NamedTuple):
+class InspectedStack(NamedTuple):
+    """What an image or environment contains, and the compatibility matrix to judge it by."""
+
+    matrix: Matrix
     stack: Stack
-    subjects: tuple[Subject, ...]
-    named: tuple[str, ...]
-    """The packages that the user named, less the frameworks. Each must import."""
-    problems_on: Callable[[Machine], tuple[Problem, ...]]
-    """Why it is not for a machine, as far as is known before the checks."""
+    frameworks: tuple[FrameworkInfo, ...]
+    requested: tuple[str, ...]
+    """The packages that the user asked for, apart from the frameworks. Each must import."""
+    versions: Mapping[str, str]
+    """The version of every package."""
+    find_problems: Callable[[Machine], tuple[Problem, ...]]
+    """Returns why the stack does not fit a machine, as far as is known before the audit."""
     lock: Lock | None = None
     cuda_compat: str | None = None
-    findings: tuple[Check, ...] = ()
-    """What came to light while finding out what it holds."""
+    """The CUDA series of a forward-compatibility driver that it contains."""
+    discovery_checks: tuple[Check, ...] = ()
+    """The faults that were found while listing the contents of an environment with no lock."""
     notes: tuple[str, ...] = ()
-    versions: Mapping[str, str] = {}
+    """Warnings for the certificate."""
 
     @property
-    def frameworks(self) -> list[Framework]:
-        return [subject.framework for subject in self.subjects]
+    def framework_rows(self) -> list[Framework]:
+        """The matrix's entries for the frameworks."""
+        return [info.framework for info in self.frameworks]
 
-    def is_in_stack(self, package: str) -> bool:
-        """Whether a package is a part of a framework or of CUDA, which have checks of their own."""
-        if package in self.named:
+    def is_framework_or_cuda(self, package: str) -> bool:
+        """Return whether a package is covered by the checks of a framework or of CUDA."""
+        if package in self.requested:
             return False
-        return is_nvidias(package) or any(packages_of(f, [package]) for f in self.frameworks)
+        if is_cuda_component(package, self.matrix):
+            return True
+        return any(select_framework_packages(row, [package]) for row in self.framework_rows)
 
 
-def locked(lock: Lock) -> Environment:
-    subjects = tuple(
-        framework_info_from_lock(lock, framework) for framework in locked_frameworks(lock)
-    )
-    own = {name for subject in subjects for name in subject.framework.packages}
+def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
+    """Return what an image that was built from this lock should contain."""
     stack = lock.stack
-
-    def problems_on(machine: Machine) -> tuple[Problem, ...]:
-        given = forward_compatibility.given([machine], lock.cuda_compat)
-        return rules.judge(parts_of(stack), stack.cuda or "", stack.cudnn, given).problems
-
-    # An extension that was compiled here is judged strictly, whoever asked for it.
-    compiled = (name for name, recipe in lock.recipes.items() if recipe.cuda == "required")
-    named = tuple(name for name in dict.fromkeys([*lock.requested, *compiled]) if name not in own)
+    rows = locked_frameworks(lock, matrix)
+    framework_packages = {package for row in rows for package in row.packages}
+    # A CUDA extension that was built from source is checked strictly, even as a dependency.
+    extensions = [name for name, recipe in lock.recipes.items() if recipe.cuda == "required"]
+    requested = dict.fromkeys([*lock.requested, *extensions])
     versions = {wheel.name: wheel.version for wheel in lock.distributions}
     versions |= {package.name: package.version for package in lock.toolkit}
-    return Environment(
-        stack, subjects, named, problems_on, lock, lock.cuda_compat, (), lock.notes, versions
+
+    def find_problems(machine: Machine) -> tuple[Problem, ...]:
+        machines = forward_compatibility.with_compat_driver([machine], lock.cuda_compat)
+        return rules.judge_stack(
+            find_stack_parts(stack, matrix), stack.cuda or "", stack.cudnn, machines, matrix
+        ).problems
+
+    return InspectedStack(
+        matrix=matrix,
+        stack=stack,
+        frameworks=tuple(framework_info_from_lock(lock, row, matrix) for row in rows),
+        requested=tuple(name for name in requested if name not in framework_packages),
+        versions=versions,
+        find_problems=find_problems,
+        lock=lock,
+        cuda_compat=lock.cuda_compat,
+        notes=lock.notes,
     )
 
 
 def locked_frameworks(lock: Lock, matrix: Matrix = GLOBAL) -> list[Framework]:
-    """The lock's frameworks, which this envbuild must know in order to judge them."""
-    known, stack = matrix.frameworks, lock.stack
-    unknown = [name for name in stack.frameworks if name not in known]
+    """Return the matrix's entries for a lock's frameworks.
+
+    Raise BadInputError if the matrix lacks one of them, or the lock's CUDA.
+    """
+    stack = lock.stack
+    unknown = [name for name in stack.frameworks if name not in matrix.frameworks]
     if stack.frameworks and stack.cuda not in matrix.toolkits:
         unknown.append(f"CUDA {stack.cuda}")
     if unknown:
         raise BadInputError(
             f"The lock has {unknown[0]}, which is unknown here.", "Upgrade envbuild."
         )
-    return [known[name] for name in stack.frameworks]
+    return [matrix.frameworks[name] for name in stack.frameworks]
 
 
 frameworks_of = locked_frameworks  # ALIAS

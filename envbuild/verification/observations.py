@@ -1,48 +1,33 @@
-"""Running the probes and workloads in an image, and collecting what they report."""
+"""Run the jobs of ``envbuild.workloads``, and collect their results.
+
+A job is a probe, which reports facts, or a workload, which computes something. The runner takes a
+JSON plan on its command line, and prints one JSON line when a job starts and one when it ends.
+"""
 
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, structs
 
 from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
-from envbuild.diagnosis.logs.fix_steps import list_steps_for_cause
 from envbuild.engines.engine import GpuRequest
 from envbuild.matrix.causes import Cause
-from envbuild.model.certificate import Check, failed
-from envbuild.model.stack import Stack
+from envbuild.model.certificate import Check, failed_check
 from envbuild.util.process import last_line
 from envbuild.util.progress import SILENT, Progress
 from envbuild.verification.runtime import Runtime
 
 T = TypeVar("T")
 
-# How Python writes a byte of a file's name that is not UTF-8. JSON has no such character.
-_STRAY_BYTE = re.compile(r"(?<!\\)(?<!\\ud[89ab]..)\\udc[89a-f][0-9a-f]")
+# Python escapes a file name's non-UTF-8 byte as a lone surrogate, which is not valid in JSON.
+_LONE_SURROGATE = re.compile(r"(?<!\\)(?<!\\ud[89ab]..)\\udc[89a-f][0-9a-f]")
 
 
-def cause_in(text: str, *, on_cpu: bool = False) -> Cause | None:
-    """The cause that an error message shows, if it shows one. A workload is not the user's code."""
-    cause = find_definite_cause(text, on_cpu=on_cpu)
-    return None if cause is Cause.NOT_ENVIRONMENT else cause
-
-
-def advised(check: Check, stack: Stack) -> Check:
-    """A failed check with the steps that ``diagnose`` gives for its cause."""
-    if check.status != "failed" or check.cause is None:
-        return check
-    named = (name for name in stack.frameworks if name in check.name.split())
-    framework = next(named, None) or next(iter(stack.frameworks), None)
-    steps = list_steps_for_cause(check.cause, f"{check.detail}\n{check.output or ''}", framework)
-    return structs.replace(check, advice=tuple(steps) or None)
-
-
-class Result(Struct, frozen=True):
-    """One job's answer."""
+class JobResult(Struct, frozen=True):
+    """The result of one probe or workload."""
 
     name: str
     status: Literal["started", "passed", "failed", "skipped"]
@@ -52,53 +37,65 @@ class Result(Struct, frozen=True):
     seconds: float = 0
     peak_memory: int | None = None
 
-    def facts_as(self, kind: type[T]) -> T:
-        return msgspec.convert(self.facts, kind)
+    def parse_facts(self, schema: type[T]) -> T:
+        """Return the facts as a struct whose field names are the job's JSON keys."""
+        return msgspec.convert(self.facts, schema)
 
-    def as_failure(self, name: str, cause: Cause = Cause.UNKNOWN, *, on_cpu: bool = False) -> Check:
-        """A failed check, with the cause that the error shows, or else ``cause``."""
-        shown = cause_in(self.detail) or cause_in(self.output, on_cpu=on_cpu)
-        check = failed(name, shown or cause, self.detail)
-        return structs.replace(check, output=self.output or None)
+    def to_failed_check(
+        self, name: str, default_cause: Cause = Cause.UNKNOWN, *, on_cpu: bool = False
+    ) -> Check:
+        """Return a failed check, with the cause that the job's error or output shows, if any."""
+        cause = find_cause(self.detail) or find_cause(self.output, on_cpu=on_cpu) or default_cause
+        return structs.replace(failed_check(name, cause, self.detail), output=self.output or None)
 
 
 class Observations:
-    """Every job's answer by name. A job that never answered has failed."""
+    """The results of one run, by job name. Looking up a job that never finished gives a failure."""
 
-    def __init__(self, results: dict[str, Result], ending: str) -> None:
+    def __init__(self, results: dict[str, JobResult], how_run_ended: str) -> None:
         self.results = results
-        self._ending = ending
+        self._how_run_ended = how_run_ended
 
-    def __getitem__(self, name: str) -> Result:
-        found = self.results.get(name)
-        if found and found.status != "started":
-            return found
-        return Result(name, "failed", f"it gave no result: {self._ending}")
+    def __getitem__(self, name: str) -> JobResult:
+        result = self.results.get(name)
+        if result and result.status != "started":
+            return result
+        return JobResult(name, "failed", f"it gave no result: {self._how_run_ended}")
 
 
-def observe(
-    place: Runtime,
+def run_jobs(
+    runtime: Runtime,
     plan: dict[str, object],
-    options: Sequence[str] = ("--workloads=none",),
+    runner_flags: Sequence[str] = ("--workloads=none",),
     *,
     gpus: GpuRequest | None = None,
     progress: Progress = SILENT,
 ) -> Observations:
-    """Carry out a plan. ``options`` are those of the workloads' own command line."""
-    results: dict[str, Result] = {}
+    """Run the jobs that a plan asks for, on the CPU unless ``gpus`` is given."""
+    results: dict[str, JobResult] = {}
 
-    def on_line(line: str) -> None:
-        if result := result_in(line):
+    def record_line(line: str) -> None:
+        result = parse_result_line(line)
+        if result:
             results[result.name] = result
             if result.status == "started":
                 progress.detail(result.name)
 
-    arguments = [f"--plan={json.dumps(plan)}", f"--device={'gpu' if gpus else 'cpu'}", *options]
-    outcome = place.run(arguments, gpus, on_line)
+    device = "gpu" if gpus else "cpu"
+    arguments = [f"--plan={json.dumps(plan)}", f"--device={device}", *runner_flags]
+    outcome = runtime.run_workloads(arguments, gpus, record_line)
     return Observations(results, f"{last_line(outcome.stderr)} (exit code {outcome.exit_code})")
 
 
-def result_in(line: str) -> Result | None:
-    with suppress(msgspec.MsgspecError, UnicodeError):
-        return msgspec.json.decode(_STRAY_BYTE.sub("?", line), type=Result)
-    return None
+def parse_result_line(line: str) -> JobResult | None:
+    """Parse a line of the runner's output. Return None for anything else that was printed."""
+    try:
+        return msgspec.json.decode(_LONE_SURROGATE.sub("?", line), type=JobResult)
+    except (msgspec.MsgspecError, UnicodeError):
+        return None
+
+
+def find_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
+    """Return the cause that a job's error shows. It is never the user's code, which no job runs."""
+    cause = find_definite_cause(text, on_cpu=on_cpu)
+    return None if cause is Cause.NOT_ENVIRONMENT else cause

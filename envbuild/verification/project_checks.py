@@ -1,4 +1,4 @@
-"""The project's own ``[[checks]]``, run in an image after the workloads."""
+"""Run the ``[[checks]]`` of a project file in an image, after the workloads."""
 
 import os
 import posixpath
@@ -16,29 +16,29 @@ from envbuild.engines.engine import Engine, Image, Job, StartError
 from envbuild.engines.gpu.pass_through import PassThrough
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.model.certificate import Certificate, Check, failed, passed, skipped
+from envbuild.model.certificate import Certificate, Check, failed_check, passed_check, skipped_check
 from envbuild.nvidia.host.gpu_selection import Selection
-from envbuild.projects.files.file_selection import pack
-from envbuild.projects.project_file import OwnCheck
+from envbuild.projects.files.file_selection import pack_project_files
+from envbuild.projects.project_file import ProjectCheck
 from envbuild.util.process import last_line
 from envbuild.util.progress import SILENT, Progress
-from envbuild.verification.gpu_choice import refused
-from envbuild.verification.observations import advised
+from envbuild.verification.build_certificate import add_advice
+from envbuild.verification.gpu_choice import explain_engine_refusal
 from envbuild.verification.runtime import ImageRuntime
 
-# As CI systems run a script: any line that fails, or any part of a pipe, fails it. It is not the
-# container's first process, which signals cannot end.
-_SHELL = (
+# As in CI systems, any failing line or part of a pipe fails the script. The final `exit` keeps the
+# script from becoming the container's first process, which ignores signals.
+_SHELL_WRAPPER = (
     'exec 2>&1; if command -v bash >/dev/null; then bash -eo pipefail -c "$0"; '
     'else sh -ec "$0"; fi; exit $?'
 )
-_KILLED = 137
-_KEPT_OF_A_PASS = 2000
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_EXIT_CODE_KILLED = 137
+_MAX_OUTPUT_IF_PASSED = 2000
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def run_project_checks(
-    checks: Sequence[OwnCheck],
+    checks: Sequence[ProjectCheck],
     folder: Path,
     image: Image,
     engine: Engine,
@@ -49,87 +49,108 @@ def run_project_checks(
     *,
     matrix: Matrix = GLOBAL,
 ) -> list[Check]:
-    """Run each in a container of its own, with the GPUs that the certificate's workloads had."""
+    """Run each check in its own container, with the GPUs that the certificate's workloads had.
+
+    The project's ``folder`` is mounted, or copied to a remote engine. ``include`` names ignored
+    files that the copy must have too.
+    """
     if not checks:
         return []
-    gpus, refusal = _gpus(ImageRuntime(engine, image), certificate, selection)
-    shared = Job(
+    gpus, refusal = _request_gpus(ImageRuntime(engine, image), certificate, selection, matrix)
+    job_template = Job(
         image.id,
         (),
         0,
         user=engine.own_user,
         gpus=gpus,
-        variables=_variables(image, certificate),
-        folder=pack(folder, WORK.lstrip("/"), include) if engine.is_remote else folder.resolve(),
+        variables=_make_variables(image, certificate),
+        folder=pack_project_files(folder, WORK.lstrip("/"), include)
+        if engine.is_remote
+        else folder.resolve(),
         shared_memory=engine.shared_memory,
     )
     results = []
     for check in checks:
-        if check.needs_gpu and refusal and (problem := refused(refusal).problem):
-            result = failed(check.name, problem.cause, problem.message)
+        if check.needs_gpu and refusal:
+            problem = explain_engine_refusal(refusal)
+            result = failed_check(check.name, problem.cause, problem.message)
         elif check.needs_gpu and not gpus:
-            result = skipped(check.name, "it needs a GPU, and there was none to run it on")
+            result = skipped_check(check.name, "it needs a GPU, and there was none to run it on")
         else:
             progress.step(f"Checking: {check.name}")
-            result = _run(check, shared, engine)
-        results.append(advised(structs.replace(result, command=check.run), certificate.stack))
+            result = _run_check(check, job_template, engine)
+        results.append(add_advice(structs.replace(result, command=check.run), certificate.stack))
     return results
 
 
 def add_project_checks(certificate: Certificate, results: Sequence[Check]) -> Certificate:
-    """They can fail a certificate. Its level is about the stack, and stays."""
-    unrun = [
-        f"The project's check '{c.name}': {c.detail}." for c in results if c.status == "skipped"
-    ]
+    """Add the results to a certificate. They can fail it, but its level is only about the stack."""
+    not_tested = list(certificate.not_tested)
+    for check in results:
+        if check.status == "skipped":
+            not_tested.append(f"The project's check '{check.name}': {check.detail}.")
+    has_failure = any(check.status == "failed" for check in results)
     return structs.replace(
         certificate,
-        status="failed" if any(c.status == "failed" for c in results) else certificate.status,
+        status="failed" if has_failure else certificate.status,
         checks=(*certificate.checks, *results),
-        not_tested=(*certificate.not_tested, *unrun),
+        not_tested=tuple(not_tested),
     )
 
 
-def _gpus(place: ImageRuntime, certificate: Certificate, selection: Selection) -> PassThrough:
-    """With a refusal only where there is a GPU, and it is the engine that withholds it."""
-    # With no framework no workload has tried the GPU, and the user's own code may still want it.
-    if selection.is_none or (certificate.stack.frameworks and not certificate.host.gpu):
+def _request_gpus(
+    runtime: ImageRuntime, certificate: Certificate, selection: Selection, matrix: Matrix
+) -> PassThrough:
+    """Return the GPUs for the checks. There is a refusal only if the engine withholds a GPU."""
+    # Without a framework no workload has tried the GPU, but the project's code may still need it.
+    workloads_had_no_gpu = certificate.stack.frameworks and not certificate.host.gpu
+    if selection.is_none or workloads_had_no_gpu:
         return PassThrough(None)
-    machines = place.list_gpus(selection)
-    return (place.request_gpus(selection, machines) if machines else None) or PassThrough(None)
+    host_gpus = runtime.list_gpus(selection, matrix)
+    access = runtime.request_gpus(selection, host_gpus) if host_gpus else None
+    return access or PassThrough(None)
 
 
-def _variables(image: Image, certificate: Certificate) -> dict[str, str]:
+def _make_variables(image: Image, certificate: Certificate) -> dict[str, str]:
     variables = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONUNBUFFERED": "1"}
     if certificate.python:
-        # Another's image may activate its environment in an entry point, and has no home for us.
+        # An image that envbuild did not build may activate its environment in an entry point,
+        # which is not run here. It also has no home folder for this user.
         path = image.variables.get("PATH", "/usr/local/bin:/usr/bin:/bin")
         variables["PATH"] = f"{posixpath.dirname(certificate.python)}{os.pathsep}{path}"
-        variables |= {"HOME": "/tmp", "USER": image.variables.get("USER", "user")}
+        variables["HOME"] = "/tmp"
+        variables["USER"] = image.variables.get("USER", "user")
     return variables
 
 
-def _run(check: OwnCheck, shared: Job, engine: Engine) -> Check:
-    network = ("bridge" if engine.has_bridge else "host") if check.network else "none"
-    command = ["sh", "-c", _SHELL, check.run]
+def _run_check(check: ProjectCheck, job_template: Job, engine: Engine) -> Check:
+    network = "none"
+    if check.network:
+        network = "bridge" if engine.has_bridge else "host"
+    command = ["sh", "-c", _SHELL_WRAPPER, check.run]
+    job = replace(job_template, command=command, time_limit=check.time_limit, network=network)
     started = time.monotonic()
     try:
-        status, output = engine.run_for_tail(
-            replace(shared, command=command, time_limit=check.time_limit, network=network)
-        )
+        exit_code, output = engine.run_for_tail(job)
     except StartError as error:
-        return failed(check.name, Cause.UNKNOWN, error.message)
-    output = _COLOUR.sub("", output).rstrip()
-    said = f": {last_line(output)[:200]}" if output else ""
-    if status == 0:
-        where = "with a GPU" if shared.gpus else "with no GPU"
-        result, output = passed(check.name, f"exit code 0, {where}"), output[-_KEPT_OF_A_PASS:]
-    elif status is None:
-        result = failed(check.name, Cause.UNKNOWN, f"no end after {check.time_limit:g} s")
-    else:
-        how = f"exit code {status}" + ", as when killed for lack of memory" * (status == _KILLED)
-        cause = find_definite_cause(output, on_cpu=not shared.gpus)
-        result = failed(check.name, cause or Cause.UNKNOWN, how + said)
+        return failed_check(check.name, Cause.UNKNOWN, error.message)
     seconds = round(time.monotonic() - started, 2)
+
+    output = _COLOUR_CODE.sub("", output).rstrip()
+    if exit_code == 0:
+        device = "with a GPU" if job.gpus else "with no GPU"
+        result = passed_check(check.name, f"exit code 0, {device}")
+        output = output[-_MAX_OUTPUT_IF_PASSED:]
+    elif exit_code is None:
+        result = failed_check(check.name, Cause.UNKNOWN, f"no end after {check.time_limit:g} s")
+    else:
+        detail = f"exit code {exit_code}"
+        if exit_code == _EXIT_CODE_KILLED:
+            detail += ", as when killed for lack of memory"
+        if output:
+            detail += f": {last_line(output)[:200]}"
+        cause = find_definite_cause(output, on_cpu=not job.gpus) or Cause.UNKNOWN
+        result = failed_check(check.name, cause, detail)
     return structs.replace(result, seconds=seconds, output=output or None)
 
 

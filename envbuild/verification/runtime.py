@@ -1,4 +1,4 @@
-"""Where the checks run: in an image, a ``.sif`` file, or a Python environment of this machine."""
+"""Where the probes and workloads run: in an image, a ``.sif`` file or a local environment."""
 
 import os
 import platform
@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar, Protocol, Self
 
 from envbuild.engines.apptainer import complaint
 from envbuild.engines.engine import Engine, GpuRequest, Image, Job, Outcome, StartError
@@ -21,7 +21,9 @@ from envbuild.engines.gpu.pass_through import PassThrough, pass_through, smi_in
 from envbuild.engines.sif_container import Sif
 from envbuild.image.render_context import LOCK_IN_IMAGE, workload_files
 from envbuild.image.run_sif import gpu_request, lock_in
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, parse_lock
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_machines
@@ -29,54 +31,65 @@ from envbuild.nvidia.host.smi_query import query_machines
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.process import stop
 
-OnLine = Callable[[str], None]
+LineHandler = Callable[[str], None]
 
-# This envbuild's own copy is brought along, so that an image cannot vouch for itself.
-FOLDER = "/tmp/envbuild_workloads"
-# An id with no name and no files, which is what an image meets on a cluster.
-_STRANGER = "54321:54321"
-# Each job has a limit of its own. This one is for a runner that has stopped keeping them.
-_TIME_LIMIT = 6 * 3600
+# envbuild always brings its own copy of the workloads, so that an image cannot certify itself.
+WORKLOADS_FOLDER = "/tmp/envbuild_workloads"
+# A user id with no name and no files, like the one that an image runs under on a cluster.
+_UNKNOWN_USER = "54321:54321"
+# The runner limits each job's time. This limit, in seconds, is for a runner that itself hangs.
+_RUNNER_TIME_LIMIT = 6 * 3600
+_EXIT_CODE_NOT_FOUND = 127
 
 
 class Runtime(Protocol):
+    """Something that can run the workloads with a given Python, with or without GPUs."""
+
     is_image: ClassVar[bool]
     uses_toolkit: ClassVar[bool]
-    """Whether the NVIDIA Container Toolkit is how it usually gets its GPUs."""
+    """Whether the NVIDIA Container Toolkit normally provides its GPUs."""
 
     @property
-    def python(self) -> str: ...
+    def python(self) -> str:
+        """The interpreter's name or path."""
 
     @property
-    def ref(self) -> str: ...
+    def ref(self) -> str:
+        """The name of what is verified, for the certificate."""
 
     @property
-    def description(self) -> str: ...
+    def description(self) -> str:
+        """The engine's name and version, for the certificate."""
 
     @property
-    def emulated(self) -> bool: ...
+    def emulated(self) -> bool:
+        """Whether the engine emulates the image's processor."""
 
     @property
     def variables(self) -> Mapping[str, str]:
-        """Those that a container runtime reads from the image."""
+        """The image's environment variables that a container runtime reads."""
 
     @property
     def library_path(self) -> str:
         """The LD_LIBRARY_PATH that the user's programs start with."""
 
-    def list_gpus(self, selection: Selection) -> list[Machine]:
-        """The selected GPUs of the machine that the checks run on."""
+    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+        """Return the selected GPUs of the machine that the checks run on."""
 
-    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
-        """The way to those GPUs, or None where it is plain that there is no GPU."""
+    def request_gpus(
+        self, selection: Selection, host_gpus: Sequence[Machine]
+    ) -> PassThrough | None:
+        """Return how to pass those GPUs in, or None if there is certainly no GPU."""
 
-    def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        """Run the workloads' folder with these arguments."""
+    def run_workloads(
+        self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run the workloads' runner with these arguments, and pass on each line that it prints."""
 
 
 @dataclass(frozen=True)
 class ImageRuntime:
-    """A throwaway container with no network."""
+    """Runs in a temporary container with no network."""
 
     is_image: ClassVar[bool] = True
     uses_toolkit: ClassVar[bool] = True
@@ -84,69 +97,85 @@ class ImageRuntime:
     engine: Engine
     image: Image
     python: str = "python"
-    as_stranger: bool = False
-    """envbuild's images promise to work under any user id. Others run as their own user."""
+    as_unknown_user: bool = False
+    """envbuild's images promise to work under any user id. Other images run as their own user."""
 
     @property
     def ref(self) -> str:
+        """The name under which the user gave the image."""
         return self.image.ref
 
     @property
     def description(self) -> str:
+        """The engine's name and version."""
         return self.engine.description
 
     @property
     def emulated(self) -> bool:
+        """Whether the engine emulates the image's processor."""
         return self.engine.emulates_amd64
 
     @property
     def variables(self) -> Mapping[str, str]:
+        """The image's environment variables."""
         return self.image.variables
 
     @property
     def library_path(self) -> str:
+        """The image's LD_LIBRARY_PATH."""
         return self.image.variables.get("LD_LIBRARY_PATH", "")
 
-    def lock(self) -> Lock | None:
+    def read_lock(self) -> Lock | None:
+        """Return the lock inside the image, or None if envbuild did not build it."""
         content = self.engine.read_file(self.image.id, LOCK_IN_IMAGE)
         return None if content is None else parse_lock(content, f"The lock in {self.ref}")
 
-    def list_gpus(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection, matrix: Matrix = GLOBAL) -> list[Machine]:
+        """Return the selected GPUs of the engine's machine."""
         if not self.engine.is_remote:
             return local_machines(selection)
-        # A far machine shows its GPUs only to a container.
+        # A remote machine's GPUs can be listed only from inside a container.
         request = pass_through(self.engine, self.image.id, selection).request
         return query_machines(smi_in(self.engine, self.image.id, request)) if request else []
 
-    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
-        may_have = machines or self.engine.is_remote
-        return pass_through(self.engine, self.image.id, selection) if may_have else None
+    def request_gpus(
+        self, selection: Selection, host_gpus: Sequence[Machine]
+    ) -> PassThrough | None:
+        """Find a way in which the engine passes GPUs through, unless there is certainly no GPU."""
+        if not host_gpus and not self.engine.is_remote:
+            return None
+        return pass_through(self.engine, self.image.id, selection)
 
     machines = list_gpus  # ALIAS
     access = request_gpus  # ALIAS
 
-    def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        return self.start([self.python, FOLDER, *arguments], gpus, on_line)
+    def run_workloads(
+        self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run the workloads' runner in a new container."""
+        return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
-    def start(self, command: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        """Run a command with the workloads in ``FOLDER``. A program that is absent exits 127."""
-        # Some machines open their GPUs to one group only.
-        user = _STRANGER if self.as_stranger and not gpus else None
-        files = workload_files(FOLDER)
+    def run_command(
+        self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run a command with the workloads copied in. A missing program gives exit code 127."""
+        # On some machines only one group may open the GPUs, so a GPU run keeps the image's user.
+        user = _UNKNOWN_USER if self.as_unknown_user and not gpus else None
+        files = workload_files(WORKLOADS_FOLDER)
+        job = Job(self.image.id, command, _RUNNER_TIME_LIMIT, user, gpus, files)
         try:
-            return self.engine.run(
-                Job(self.image.id, command, _TIME_LIMIT, user, gpus, files), on_line
-            )
+            return self.engine.run(job, on_line)
         except StartError as error:
-            sign = re.escape(command[0]) + r".*(not found|no such file|denied|is a directory)"
-            if not re.search(sign, error.message):
+            program = command[0]
+            not_runnable = re.escape(program) + r".*(not found|no such file|denied|is a directory)"
+            if not re.search(not_runnable, error.message):
                 raise
-            return Outcome(127, "", f"the image has no {command[0]}")
+            return Outcome(_EXIT_CODE_NOT_FOUND, "", f"the image has no {program}")
 
 
 @dataclass(frozen=True)
 class SifRuntime:
-    """An Apptainer container with no network, which runs as the user."""
+    """Runs in an Apptainer container with no network, as the user."""
 
     is_image: ClassVar[bool] = True
     uses_toolkit: ClassVar[bool] = False
@@ -155,45 +184,58 @@ class SifRuntime:
     python: str = "python"
     emulated: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
-    """None, since ``--nv`` does without NVIDIA's runtime."""
+    """Empty, since ``--nv`` does not use NVIDIA's container runtime."""
 
     @property
     def ref(self) -> str:
+        """The file's path, as the user gave it."""
         return self.sif.ref
 
     @property
     def description(self) -> str:
+        """Apptainer's name and version."""
         return self.sif.apptainer.description
 
     @property
     def library_path(self) -> str:
+        """The image's LD_LIBRARY_PATH."""
         return self.sif.variables.get("LD_LIBRARY_PATH", "")
 
-    def lock(self) -> Lock | None:
+    def read_lock(self) -> Lock | None:
+        """Return the lock inside the file, or None if envbuild did not build its image."""
         return lock_in(self.sif)
 
-    def list_gpus(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+        """Return the selected GPUs of this machine."""
         return local_machines(selection)
 
-    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
-        return PassThrough(gpu_request(self.sif, selection)) if machines else None
+    def request_gpus(
+        self, selection: Selection, host_gpus: Sequence[Machine]
+    ) -> PassThrough | None:
+        """Return the request for ``--nv``, or None if this machine has no GPU."""
+        return PassThrough(gpu_request(self.sif, selection)) if host_gpus else None
 
-    def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        return self.start([self.python, FOLDER, *arguments], gpus, on_line)
+    def run_workloads(
+        self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run the workloads' runner under Apptainer."""
+        return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
-    def start(self, command: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        """Run a command with the workloads in ``FOLDER``."""
+    def run_command(
+        self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run a command with the workloads copied in."""
         variables = gpus.variables if gpus else {}
         with self.sif.launch(command, variables, gpus=gpus is not None) as launch:
-            _copy_workloads(launch.tmp / Path(FOLDER).name)
-            errors = launch.tmp.parent / "errors"
-            status = _followed(launch.command, launch.env, errors, on_line)
-            return Outcome(status, "", complaint(errors.read_text(errors="replace")))
+            _copy_workloads(launch.tmp / Path(WORKLOADS_FOLDER).name)
+            stderr_path = launch.tmp.parent / "errors"
+            exit_code = _stream_process(launch.command, launch.env, stderr_path, on_line)
+            return Outcome(exit_code, "", complaint(stderr_path.read_text(errors="replace")))
 
 
 @dataclass(frozen=True)
 class LocalRuntime:
-    """A process of the user's, with the user's variables."""
+    """Runs as a child process, with the user's environment variables."""
 
     is_image: ClassVar[bool] = False
     uses_toolkit: ClassVar[bool] = False
@@ -204,50 +246,66 @@ class LocalRuntime:
     variables: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
-    def find(cls, given: str | os.PathLike[str] | None) -> "LocalRuntime":
-        """An interpreter or an environment's folder; by default, the environment that is active."""
-        if sys.platform != "linux" or platform.machine() != "x86_64":
-            raise UnavailableError("Only environments on x86-64 Linux can be verified.")
-        active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-        named = active if given is None else os.path.expanduser(given)
-        names = ["python", "python3"] if named is None else [f"{named}/bin/python", named]
-        # Not resolved: a virtual environment's python is a link to another's.
-        if found := next(filter(None, map(shutil.which, names)), None):
-            return cls(os.path.abspath(found))
-        raise BadInputError(
-            f"{quoted(named)} is neither a Python nor an environment's folder."
-            if named is not None
-            else "There is no Python on PATH.",
-            "Name one with --python-path, like .venv or .venv/bin/python",
-        )
+    def find_environment(cls, path: str | None) -> Self:
+        """Use an interpreter or an environment's folder, or by default the active environment."""
+        if sys.platform != "linux" or not DEFAULT_PLATFORM.matches_architecture(platform.machine()):
+            raise UnavailableError(
+                f"Only environments on {DEFAULT_PLATFORM.label} Linux can be verified."
+            )
+        if path is None:
+            path = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
+        else:
+            path = os.path.expanduser(path)
+        if path is None:
+            candidates = ["python", "python3"]
+            message = "There is no Python on PATH."
+        else:
+            candidates = [f"{path}/bin/python", path]
+            message = f"{quoted(path)} is neither a Python nor an environment's folder."
+        for candidate in candidates:
+            executable = shutil.which(candidate)
+            if executable:
+                # Links are not resolved, since a virtual environment's python links to its base.
+                return cls(os.path.abspath(executable))
+        raise BadInputError(message, "Name one with --python-path, like .venv or .venv/bin/python")
 
     @property
     def ref(self) -> str:
+        """The interpreter's path, with any bytes that are not UTF-8 replaced."""
         return os.fsencode(self.python).decode(errors="replace")
 
     @property
     def library_path(self) -> str:
+        """The user's LD_LIBRARY_PATH."""
         return os.environ.get("LD_LIBRARY_PATH", "")
 
-    def list_gpus(self, selection: Selection) -> list[Machine]:
+    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+        """Return the selected GPUs of this machine."""
         return local_machines(selection)
 
-    def request_gpus(self, selection: Selection, machines: Sequence[Machine]) -> PassThrough | None:
-        # Even where nvidia-smi shows nothing, since some containers get libcuda without it.
+    def request_gpus(
+        self, selection: Selection, host_gpus: Sequence[Machine]
+    ) -> PassThrough | None:
+        """Always try the GPUs, since some containers have libcuda but no nvidia-smi."""
         return PassThrough(GpuRequest("direct", variables=selection.variables))
 
-    def run(self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: OnLine) -> Outcome:
-        env = os.environ | dict(gpus.variables if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    def run_workloads(
+        self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
+    ) -> Outcome:
+        """Run the workloads' runner from a temporary folder."""
+        gpu_variables = gpus.variables if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         with tempfile.TemporaryDirectory(prefix="envbuild-", ignore_cleanup_errors=True) as folder:
-            # A copy, since another Python would leave its bytecode among envbuild's files.
+            # Run a copy, since another Python would leave its bytecode among envbuild's files.
             _copy_workloads(Path(folder) / "workloads")
             command = [self.python, f"{folder}/workloads", *arguments]
-            errors = Path(folder) / "errors"
+            variables = {**os.environ, **gpu_variables, "TMPDIR": folder}
+            stderr_path = Path(folder) / "errors"
             try:
-                status = _followed(command, env | {"TMPDIR": folder}, errors, on_line)
+                exit_code = _stream_process(command, variables, stderr_path, on_line)
             except OSError as error:
-                return Outcome(127, "", f"{self.python} does not start: {error.strerror}")
-            return Outcome(status, "", errors.read_text(errors="replace"))
+                message = f"{self.python} does not start: {error.strerror}"
+                return Outcome(_EXIT_CODE_NOT_FOUND, "", message)
+            return Outcome(exit_code, "", stderr_path.read_text(errors="replace"))
 
 
 def _copy_workloads(folder: Path) -> None:
@@ -256,21 +314,24 @@ def _copy_workloads(folder: Path) -> None:
         Path(path).write_bytes(content)
 
 
-def _followed(command: Sequence[str], env: Mapping[str, str], errors: Path, on_line: OnLine) -> int:
+def _stream_process(
+    command: Sequence[str], variables: Mapping[str, str], stderr_path: Path, on_line: LineHandler
+) -> int:
+    """Run a command, pass on each line of its output, and return its exit code."""
     with (
-        errors.open("wb") as sink,
+        stderr_path.open("wb") as stderr,
         subprocess.Popen(
             command,
-            env=env,
+            env=variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=sink,
+            stderr=stderr,
             encoding="utf-8",
             errors="replace",
             start_new_session=True,
         ) as process,
     ):
-        threading.Thread(target=_end_with, args=[process], daemon=True).start()
+        threading.Thread(target=_kill_group_after_exit, args=[process], daemon=True).start()
         try:
             for line in process.stdout or ():
                 on_line(line)
@@ -279,10 +340,10 @@ def _followed(command: Sequence[str], env: Mapping[str, str], errors: Path, on_l
             stop(process)
 
 
-def _end_with(process: subprocess.Popen[str]) -> None:
-    """Whatever the environment starts would keep the pipe open."""
+def _kill_group_after_exit(process: subprocess.Popen[str]) -> None:
+    """Kill whatever a process has left running, since that would keep its output pipe open."""
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_TIME_LIMIT)
+        process.wait(_RUNNER_TIME_LIMIT)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""The checks behind the levels ``cpu`` and ``gpu``: the workloads' results."""
+"""Judge the results of the workloads: the checks behind the levels ``cpu`` and ``gpu``."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,73 +7,93 @@ from msgspec import structs
 
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.schema import Framework
-from envbuild.model.certificate import Check, failed, passed, skipped
+from envbuild.model.certificate import Check, failed_check, passed_check, skipped_check
 from envbuild.model.target import Machine
-from envbuild.verification.observations import Observations, Result
+from envbuild.verification.observations import JobResult, Observations
 
-_PROBES = ("import", "kernels", "extensions")
+_PROBE_NAMES = ("import", "kernels", "extensions")
 
 
-class Smoke(NamedTuple):
+class SmokeResults(NamedTuple):
+    """The checks of the workloads."""
+
     checks: list[Check]
     complete: bool
-    """Whether every mandatory workload passed on the device asked for, and no other failed."""
+    """Whether every mandatory workload passed on the chosen device, and no other one failed."""
 
 
-def smoke(frameworks: Sequence[Framework], seen: Observations, gpu: Machine | None) -> Smoke:
-    """Judge the workloads that were asked to run on this GPU, or else on the CPU."""
-    on_gpu = gpu is not None
+def judge_workloads(
+    frameworks: Sequence[Framework], observations: Observations, gpu: Machine | None
+) -> SmokeResults:
+    """Judge the workloads that were meant to run on this GPU, or on the CPU if it is None."""
     checks: list[Check] = []
     complete = bool(frameworks)
     for framework in frameworks:
-        rules, prefix = framework.workloads, f"{framework.name} "
-        if seen[prefix + "import"].status != "passed":
-            reason = "the framework does not import"
-        elif not on_gpu and not framework.cpu_mode:
-            reason = f"{framework.name} has no CPU mode"
-        else:
-            reason = ""
-        if reason:
-            checks.append(skipped(prefix + "workloads", reason))
+        results = _judge_framework_workloads(framework, observations, gpu)
+        checks += results.checks
+        complete = complete and results.complete
+    return SmokeResults(checks, complete)
+
+
+def _judge_framework_workloads(
+    framework: Framework, observations: Observations, gpu: Machine | None
+) -> SmokeResults:
+    prefix = f"{framework.name} "
+    import_result = observations[prefix + "import"]
+    if import_result.status != "passed":
+        return SmokeResults(
+            [skipped_check(prefix + "workloads", "the framework does not import")], False
+        )
+    if gpu is None and not framework.cpu_mode:
+        reason = f"{framework.name} has no CPU mode"
+        return SmokeResults([skipped_check(prefix + "workloads", reason)], False)
+
+    mandatory = framework.workloads.mandatory
+    if gpu:
+        mandatory += framework.workloads.mandatory_on_gpu
+    started = []
+    for job in observations.results:
+        name = job.removeprefix(prefix)
+        # A name with a second space, such as "cupy compile 7.5", is a probe too.
+        if job.startswith(prefix) and name not in _PROBE_NAMES and " " not in name:
+            started.append(name)
+
+    checks = []
+    complete = True
+    for name in dict.fromkeys([*started, *mandatory]):
+        check = _check_workload(observations[prefix + name], gpu)
+        # An extension that was built for another NumPy can crash later, with no message.
+        if check.cause is Cause.UNKNOWN and import_result.facts.get("numpy_complained"):
+            check = structs.replace(check, cause=Cause.NUMPY_ABI)
+        if (
+            check.status == "failed"
+            and gpu is None
+            and name in framework.workloads.mandatory_on_gpu
+        ):
+            check = structs.replace(check, status="warning")
+        if check.status == "failed" or (name in mandatory and check.status != "passed"):
             complete = False
-            continue
-        ran = [name.removeprefix(prefix) for name in seen.results if name.startswith(prefix)]
-        names = [name for name in ran if name not in _PROBES and " " not in name]
-        mandatory = rules.mandatory + (rules.mandatory_on_gpu if on_gpu else ())
-        for name in dict.fromkeys([*names, *mandatory]):
-            check = _measured(_workload(seen[prefix + name], gpu), seen[prefix + name])
-            if check.cause is Cause.UNKNOWN and seen[prefix + "import"].facts.get(
-                "numpy_complained"
-            ):
-                check = structs.replace(check, cause=Cause.NUMPY_ABI)
-            if check.status == "failed" and name in rules.mandatory_on_gpu and not on_gpu:
-                check = structs.replace(check, status="warning")
-            good = check.status == "passed" if name in mandatory else check.status != "failed"
-            complete = complete and good
-            checks.append(check)
-    return Smoke(checks, complete)
+        checks.append(check)
+    return SmokeResults(checks, complete)
 
 
-def _measured(check: Check, result: Result) -> Check:
-    if check.status == "skipped":
-        return check
+def _check_workload(result: JobResult, gpu: Machine | None) -> Check:
+    if result.status == "skipped":
+        return skipped_check(result.name, result.detail)
+    used_gpu = str(result.facts.get("gpu") or "").removeprefix("NVIDIA ")
+    expected_gpu = gpu.gpu if gpu else ""
+    if result.status != "passed":
+        check = result.to_failed_check(result.name, on_cpu=gpu is None)
+    elif gpu and not used_gpu:
+        check = failed_check(result.name, Cause.DRIVER_UNAVAILABLE, "it fell back to the CPU")
+    elif used_gpu != expected_gpu:
+        detail = f"it ran on the {used_gpu}, not on the {expected_gpu or 'CPU'}"
+        check = failed_check(result.name, Cause.UNKNOWN, detail)
+    else:
+        check = passed_check(result.name, str(result.facts.get("summary", "")))
     return structs.replace(
         check,
         seconds=result.seconds or None,
         peak_memory=result.peak_memory,
         peak_gpu_memory=result.facts.get("peak_gpu_memory"),
     )
-
-
-def _workload(result: Result, gpu: Machine | None) -> Check:
-    if result.status == "skipped":
-        return skipped(result.name, result.detail)
-    if result.status != "passed":
-        return result.as_failure(result.name, on_cpu=gpu is None)
-    used = str(result.facts.get("gpu") or "").removeprefix("NVIDIA ")
-    if gpu and not used:
-        return failed(result.name, Cause.DRIVER_UNAVAILABLE, "it fell back to the CPU")
-    if used != (gpu.gpu if gpu else ""):
-        detail = f"it ran on the {used}, not on the {gpu.gpu if gpu else 'CPU'}"
-        return failed(result.name, Cause.UNKNOWN, detail)
-    return passed(result.name, str(result.facts.get("summary", "")))

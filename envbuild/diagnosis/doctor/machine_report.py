@@ -150,7 +150,7 @@ def _derive_target(
             problems.append(Finding(Cause.UNKNOWN, "No GPU is named.", host.gpu_hint(), "warning"))
         return None, problems
     try:
-        target = Target.of(host.machines(), origin)
+        target = Target.from_machines(host.machines(), origin)
     except BadInputError as error:
         are_gpus_identified = all(card.compute_capability for card in host.gpus)
         cause = Cause.ARCH_UNSUPPORTED if are_gpus_identified else Cause.UNKNOWN
@@ -159,8 +159,8 @@ def _derive_target(
     if any(problem.cause == Cause.UNKNOWN for problem in problems):
         return None, problems
     for machine in target.machines:
-        fix = f"Install a driver of branch {_with_newest_driver(machine).effective_driver}."
-        for problem in judge_machine(machine).problems:
+        fix = f"Install a driver of branch {_with_newest_driver(machine).driver_or_newest(matrix)}."
+        for problem in judge_machine(machine, matrix).problems:
             problems.append(Finding(problem.cause, problem.message, fix))
     return target, problems
 
@@ -174,11 +174,11 @@ def _offer_framework(
     framework: str, target: Target, format_command: CommandFormatter, vendor: bool, matrix: Matrix
 ) -> FrameworkOffer:
     request = Request.parse([framework])
-    resolution = resolve(request, target, vendor=vendor)
+    resolution = resolve(request, target, vendor=vendor, matrix=matrix)
     stack = resolution.stack
 
-    updated_target = Target.of(map(_with_newest_driver, target.machines), "given")
-    updated_stack = resolve(request, updated_target, vendor=vendor).stack
+    updated_target = Target.from_machines(map(_with_newest_driver, target.machines), "given")
+    updated_stack = resolve(request, updated_target, vendor=vendor, matrix=matrix).stack
     newer_release = updated_stack.frameworks[framework] if updated_stack else None
     if stack and stack.frameworks[framework] == newer_release:
         newer_release = None

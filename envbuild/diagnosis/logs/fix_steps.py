@@ -7,7 +7,7 @@ from envbuild.diagnosis.logs.scan import SignatureMatch, scan_text
 from envbuild.diagnosis.logs.signatures import load_advice, load_framework_profile
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import satisfies
+from envbuild.matrix.versions import satisfies_specifier
 from envbuild.model.target import Target
 
 
@@ -45,7 +45,7 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
         gpu_label = ""
         for machine in target.machines:
             capability = machine.compute_capability
-            if capability and satisfies(capability, remark.capabilities or ""):
+            if capability and satisfies_specifier(capability, remark.capabilities or ""):
                 gpu_label = machine.gpu_label
                 break
         if gpu_label or not remark.capabilities:

@@ -12,8 +12,8 @@ from envbuild.diagnosis.logs.log_cleanup import flatten_text
 from envbuild.diagnosis.logs.signatures import FactName, load_fact_patterns, load_framework_profile
 from envbuild.matrix.schema import Framework
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import version
-from envbuild.nvidia.gpus import known_gpu
+from envbuild.matrix.versions import parse_version
+from envbuild.nvidia.gpus import find_known_gpu
 from envbuild.nvidia.host.pasted_output import describe
 from envbuild.util.errors import BadInputError
 
@@ -164,7 +164,7 @@ class FactCollector:
     def _choose_capability(self, gpu: str | None) -> str | None:
         """Return the stated compute capability. Of several, return the one of this GPU."""
         stated = self.all_values("compute_capability")
-        row = known_gpu(gpu) if gpu else None
+        row = find_known_gpu(gpu, self._matrix) if gpu else None
         if row and len(stated) > 1:
             return row.capability if row.capability in stated else None
         return self.best_value("compute_capability")
@@ -184,8 +184,8 @@ def mentions_package(framework: Framework, text: str) -> bool:
 
 def _is_plausible(framework: Framework, release: str) -> bool:
     """Reject a number far above the newest release. In "PyTorch (11.8)" it is CUDA's version."""
-    newest_major = version(framework.builds[0].version).major
-    return version(re.split(r"[.ab]", release)[0]).major <= newest_major + 1
+    newest_major = parse_version(framework.builds[0].version).major
+    return parse_version(re.split(r"[.ab]", release)[0]).major <= newest_major + 1
 
 
 def _extends_version(value: str, prefix: str) -> bool:
@@ -238,7 +238,7 @@ def _find_gpu_names(text: str, matrix: Matrix) -> Iterator[str]:
             words.pop()
         for length in range(len(words), 0, -1):
             name = " ".join(words[:length])
-            if not _NOT_END_OF_GPU_NAME.search(name) and known_gpu(name):
+            if not _NOT_END_OF_GPU_NAME.search(name) and find_known_gpu(name, matrix):
                 yield name
                 break
 

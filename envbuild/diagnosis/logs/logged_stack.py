@@ -6,15 +6,16 @@ from typing import NamedTuple
 from msgspec import structs
 from packaging.version import InvalidVersion, Version
 
-from envbuild.compatibility.rules import combined, judge, judge_machine
+from envbuild.compatibility.rules import judge_machine, judge_stack
 from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import in_series, series, version
+from envbuild.matrix.versions import is_in_series, parse_version, sm_name, version_series
 from envbuild.model.platform import is_gpu_platform_supported
-from envbuild.model.stack import Part, Stack, cuda_series
+from envbuild.model.stack import Stack, StackPart, list_cuda_series
 from envbuild.model.target import Machine, Target
-from envbuild.nvidia.gpus import known_gpu, sm_name
+from envbuild.model.verdict import combine_verdicts
+from envbuild.nvidia.gpus import find_known_gpu
 from envbuild.nvidia.host.description import Description
 
 
@@ -51,7 +52,7 @@ def infer_logged_stack(
     is_windows = any(system != "aarch64" for system in systems)
     is_arm = "aarch64" in systems
     for fact in ("gpu", "compute_capability"):
-        gpu = known_gpu(facts.get(fact, ""))
+        gpu = find_known_gpu(facts.get(fact, ""), matrix)
         if gpu and not is_gpu_platform_supported(gpu):
             is_arm = True
 
@@ -61,7 +62,7 @@ def infer_logged_stack(
             framework = next(iter(known_stack.frameworks))
         return LoggedStack(
             framework=framework if framework in matrix.frameworks else None,
-            release=version(known_stack.frameworks[framework]),
+            release=parse_version(known_stack.frameworks[framework]),
             python=known_stack.python,
             cuda=known_stack.cuda,
             target=target,
@@ -72,7 +73,7 @@ def infer_logged_stack(
     release = parse_release(facts.get("framework_version"))
     # A toolkit on the machine says nothing about the CUDA in a wheel. Only a +cu124 suffix does.
     names_its_cuda = release is not None and (release.local or "").startswith("cu")
-    python = series(facts.get("python", ""))
+    python = version_series(facts.get("python", ""))
     return LoggedStack(
         framework=framework,
         release=release,
@@ -95,7 +96,7 @@ def parse_release(text: str | None) -> Version | None:
 def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...]:
     """Return the rules that the logged stack breaks even in the best of its release's builds."""
     machines = logged.target.machines
-    machine_verdict = combined(judge_machine(machine) for machine in machines)
+    machine_verdict = combine_verdicts(judge_machine(machine, matrix) for machine in machines)
     if machine_verdict.problems:
         return machine_verdict.problems
     if not (logged.framework and logged.release):
@@ -104,12 +105,14 @@ def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...
     release = Version(logged.release.public)
     problems_per_build = []
     for build in framework.builds:
-        if version(build.version) != release:
+        if parse_version(build.version) != release:
             continue
-        part = Part(framework, build)
-        for cuda in cuda_series(part):
-            if in_series(cuda, logged.cuda):
-                problems_per_build.append(judge([part], cuda, None, machines).problems)
+        part = StackPart(framework, build)
+        for cuda in list_cuda_series(part, matrix):
+            if is_in_series(cuda, logged.cuda):
+                problems_per_build.append(
+                    judge_stack([part], cuda, None, machines, matrix).problems
+                )
     return min(problems_per_build, key=len, default=())
 
 
@@ -117,7 +120,7 @@ def _machine_from_facts(
     facts: Mapping[str, str], driver_cuda: str | None, matrix: Matrix
 ) -> Machine:
     driver = Description(facts.get("driver"), driver_cuda).target_driver
-    gpu = known_gpu(facts.get("gpu", ""))
+    gpu = find_known_gpu(facts.get("gpu", ""), matrix)
     capability = facts.get("compute_capability")
     if gpu and not capability:
         capability = gpu.capability
@@ -126,7 +129,7 @@ def _machine_from_facts(
     # The name goes into a command. So use the matrix's spelling, never the log's, and only if
     # --gpu would read it back as the same capability.
     if gpu and gpu.capability == capability:
-        read_back = known_gpu(gpu.name)
+        read_back = find_known_gpu(gpu.name, matrix)
         if read_back and read_back.capability == capability:
             return Machine(gpu.name, capability, driver)
     return Machine(sm_name(capability), capability, driver)
@@ -135,9 +138,9 @@ def _machine_from_facts(
 def _complete_target(known: Target | None, logged: Machine) -> Target:
     """Fill in the GPU or the driver that the caller's target lacks from the logged machine."""
     if known is None or not known.machines:
-        return Target() if logged == Machine() else Target.of([logged], "given")
+        return Target() if logged == Machine() else Target.from_machines([logged], "given")
     machines = []
     for machine in known.machines:
         with_gpu = machine if machine.compute_capability else logged
         machines.append(structs.replace(with_gpu, driver=machine.driver or logged.driver))
-    return Target.of(machines, "given")
+    return Target.from_machines(machines, "given")

@@ -118,7 +118,9 @@ def _list_candidates(
 ) -> tuple[Cause, ...]:
     if not best.candidates:
         return ()
-    candidates = [likely for likely in (cause, best.cause) if likely is not Cause.UNKNOWN]
+    candidates: list[Cause] = [
+        likely for likely in (cause, best.cause) if likely is not Cause.UNKNOWN
+    ]
     if best.rank in GUESS_RANKS:
         # A guess is so weak that every warning and every other guess competes with it.
         candidates += [rival.cause for rival in signatures if rival.rank in ("warning", "guess")]

@@ -13,8 +13,8 @@ from msgspec import Meta, Struct, field
 from envbuild.diagnosis.logs.phrases import Phrase, expand_alternatives
 from envbuild.diagnosis.logs.terms import parse_rule
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.schema import Row
-from envbuild.matrix.tables import read_toml
+from envbuild.matrix.data_files import read_toml
+from envbuild.matrix.schema import MatrixRow
 from envbuild.util.resources import data_path
 
 Rank = Literal[
@@ -60,7 +60,7 @@ _ERROR_CODE_PHRASES = (
 )
 
 
-class Signature(Row, frozen=True, dict=True):
+class Signature(MatrixRow, frozen=True, dict=True):
     """A group of log messages that have the same meaning.
 
     docs/development/diagnosis-data.md describes the fields.
@@ -134,7 +134,7 @@ class CauseAdvice(Struct, frozen=True, forbid_unknown_fields=True):
     """Why another image would not help, if it would not."""
 
 
-class FrameworkProfile(Row, frozen=True):
+class FrameworkProfile(MatrixRow, frozen=True):
     """How to recognise a framework in a log other than by name, and the advice for its users."""
 
     raised: tuple[str, ...] = ()

@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from envbuild.compatibility.alternatives import MAX_CANDIDATES, by_nearness
-from envbuild.compatibility.candidates import Candidate
+from envbuild.compatibility.alternatives import sort_by_nearness
+from envbuild.compatibility.candidates import MAX_CANDIDATES, Candidate
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
-from envbuild.compatibility.resolver import ranked, resolve
-from envbuild.compatibility.suggested_command import make_command
+from envbuild.compatibility.resolver import list_candidates, resolve
+from envbuild.compatibility.suggested_command import suggest_make_command
 from envbuild.diagnosis.logs.log_facts import find_pinned_release, mentions_package
 from envbuild.diagnosis.logs.logged_stack import LoggedStack, parse_release
 from envbuild.diagnosis.logs.ranking import CauseDecision
 from envbuild.diagnosis.logs.signatures import load_advice, load_framework_profile
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
@@ -87,7 +87,7 @@ def _knows_driver(target: Target) -> bool:
 
 def _suggest_building_there(packages: list[str], unknown: str, matrix: Matrix) -> ImageSuggestion:
     """Suggest running ``make`` on the machine that failed, where it detects the GPU and driver."""
-    if resolve(Request.parse(packages), Target(), vendor=False).needs_base:
+    if resolve(Request.parse(packages), Target(), vendor=False, matrix=matrix).needs_base:
         return ImageSuggestion()
     explanation = (
         f"The log does not name the {unknown}. Run the command below on the machine that failed, "
@@ -106,13 +106,16 @@ def _suggest_nearest_stack(
     vendor: bool,
 ) -> ImageSuggestion:
     target = logged.target
-    best_first = islice(ranked(Request.parse(packages), target, vendor=vendor), MAX_CANDIDATES)
+    best_first = islice(
+        list_candidates(Request.parse(packages), target, vendor=vendor, matrix=matrix),
+        MAX_CANDIDATES,
+    )
     candidates = [candidate for candidate in best_first if not candidate.needs_base]
     if devel and candidates:
         candidates = [
             candidate
             for candidate in candidates
-            if version(candidate.cuda or "0") >= version(FIRST_NVCC)
+            if parse_version(candidate.cuda or "0") >= parse_version(FIRST_NVCC)
         ]
         if not candidates:
             return ImageSuggestion(
@@ -133,7 +136,9 @@ def _suggest_nearest_stack(
         command = f"envbuild make {shlex.join(arguments)}"
         sentences = ["On the machine that failed, the command below builds an image that fits it."]
     else:
-        command = make_command(stack, Request.parse(packages, devel=devel), target, vendor)
+        command = suggest_make_command(
+            stack, Request.parse(packages, devel=devel), target, vendor, matrix=matrix
+        )
         sentences = [f"The command below builds an image with {stack}."]
         missing_flags = []
         if not target.capabilities:
@@ -146,7 +151,7 @@ def _suggest_nearest_stack(
 
     if devel:
         sentences.append("It includes nvcc for its CUDA, and a compatible C++ compiler.")
-        suggested_release = version(nearest.parts[0].build.version)
+        suggested_release = parse_version(nearest.parts[0].build.version)
         if logged.release and Version(logged.release.public) < suggested_release:
             sentences.append(_OLDER_NVCC_HINT)
     if logged.is_windows:
@@ -172,7 +177,7 @@ def _choose_nearest(candidates: list[Candidate], logged: LoggedStack) -> Candida
     """Prefer the release nearest to the logged one. If none is logged, keep the logged Python."""
     logged_release = Version(logged.release.base_version) if logged.release else None
     releases = {candidate.parts[0].build.version for candidate in candidates}
-    nearest_first = by_nearness(releases, logged_release)
+    nearest_first = sort_by_nearness(releases, logged_release)
 
     def distance_from_log(candidate: Candidate) -> tuple[int, int]:
         release_distance = nearest_first.index(candidate.parts[0].build.version)
@@ -185,6 +190,6 @@ def _choose_nearest(candidates: list[Candidate], logged: LoggedStack) -> Candida
 
 
 def _explain_no_stack(framework: str, target: Target, matrix: Matrix, *, vendor: bool) -> str:
-    resolution = resolve(Request.parse([framework]), target, vendor=vendor)
+    resolution = resolve(Request.parse([framework]), target, vendor=vendor, matrix=matrix)
     reasons = [problem.message for problem in resolution.problems] or resolution.warnings[-1:]
     return " ".join([f"No image of {framework} that envbuild can build would fix this.", *reasons])

@@ -1,4 +1,4 @@
-"""The check ``CUDA libraries``, for every way in which an image gets them."""
+"""Check that the frameworks load the right CUDA libraries: the check ``CUDA libraries``."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -6,160 +6,224 @@ from itertools import chain
 from packaging.specifiers import SpecifierSet
 
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.versions import floors, series, version
-from envbuild.model.certificate import Check, failed, passed, skipped, warning
+from envbuild.matrix.versions import lower_bounds, parse_version, version_series
+from envbuild.model.certificate import (
+    Check,
+    failed_check,
+    passed_check,
+    skipped_check,
+    warning_check,
+)
 from envbuild.model.lock import Lock
-from envbuild.verification.audit import duplicate_libraries as copies
-from envbuild.verification.audit.device_code import listed
-from envbuild.verification.framework_info import Description, Library, Subject, agree, described
-from envbuild.verification.inspected_stack import Environment
-from envbuild.verification.observations import Observations, cause_in
+from envbuild.model.stack import Stack
+from envbuild.verification.audit.details import join_first_few
+from envbuild.verification.audit.duplicate_libraries import find_loaded_conflicts
+from envbuild.verification.framework_info import (
+    FrameworkInfo,
+    ImportReport,
+    LoadedLibrary,
+    read_import_report,
+    versions_agree,
+)
+from envbuild.verification.inspected_stack import InspectedStack
+from envbuild.verification.observations import Observations, find_cause
 
-_NAME = "CUDA libraries"
-_SHOWN = ("cudart", "cublas", "cudnn")
+_CHECK_NAME = "CUDA libraries"
+_LIBRARIES_IN_SUMMARY = ("cudart", "cublas", "cudnn")
 
 
-def base_sonames(lock: Lock, subjects: Sequence[Subject]) -> list[str]:
-    """The libraries that the user's base must bring."""
+def list_base_sonames(lock: Lock, frameworks: Sequence[FrameworkInfo]) -> list[str]:
+    """Return the sonames of the CUDA libraries that the user's base image must provide."""
     cuda, cudnn = lock.stack.cuda, lock.stack.cudnn
-    if not lock.cuda_from_base or cuda is None or all("cuda" in s.bundled for s in subjects):
+    if not lock.cuda_from_base or cuda is None:
         return []
-    major = version(cuda).major
-    if version(cuda) <= version("10.0"):
-        names = [f"lib{name}.so.{cuda}" for name in ("cudart", "cublas", "cufft", "curand")]
+    if all("cuda" in info.bundled for info in frameworks):
+        return []
+    major = parse_version(cuda).major
+    if parse_version(cuda) <= parse_version("10.0"):
+        sonames = [f"lib{name}.so.{cuda}" for name in ("cudart", "cublas", "cufft", "curand")]
     else:
-        runtime = {10: cuda, 11: "11.0"}.get(major, major)
-        names = [f"libcudart.so.{runtime}", f"libcublas.so.{major}"]
-    if cudnn and not all("cudnn" in subject.bundled for subject in subjects):
-        names.append(f"libcudnn.so.{version(cudnn).major}")
-    return names
+        # The runtime's soname has the minor version in CUDA 10, and is 11.0 throughout CUDA 11.
+        runtime_suffix = {10: cuda, 11: "11.0"}.get(major, major)
+        sonames = [f"libcudart.so.{runtime_suffix}", f"libcublas.so.{major}"]
+    if cudnn and not all("cudnn" in info.bundled for info in frameworks):
+        sonames.append(f"libcudnn.so.{parse_version(cudnn).major}")
+    return sonames
 
 
-def check_libraries(env: Environment, seen: Observations) -> Check:
-    sayings = [(s, said) for s in env.subjects if (said := described(s, seen))]
-    if len(sayings) < len(env.subjects):
-        return skipped(_NAME, "the framework does not import")
-    if any(found.cpu_only for _, found in sayings):
-        return skipped(_NAME, "the framework was built without CUDA")
-    for subject, found in sayings:
-        if env.lock:
-            problems = _against_lock(env.lock, env.versions, subject, found)
+def check_cuda_libraries(inspected: InspectedStack, observations: Observations) -> Check:
+    """Check the loaded libraries against the lock, or against each other if there is no lock."""
+    reports = []
+    for info in inspected.frameworks:
+        report = read_import_report(info.name, observations)
+        if report is None:
+            return skipped_check(_CHECK_NAME, "the framework does not import")
+        reports.append((info, report))
+    if any(report.cpu_only for _, report in reports):
+        return skipped_check(_CHECK_NAME, "the framework was built without CUDA")
+
+    for info, report in reports:
+        if inspected.lock:
+            problems = _compare_with_lock(info, report, inspected.lock.stack, inspected.versions)
         else:
-            problems = copies.in_one_process(subject, found)
-        for problem in chain(problems, _on_a_gpu(subject, found)):
-            return failed(_NAME, problem.cause, problem.message)
-    if mute := [subject.name for subject, found in sayings if not (found.libraries or found.cuda)]:
-        return skipped(_NAME, f"it is not known which ones {mute[0]} loads")
-    if doubts := [text for pair in sayings for text in _doubts(*pair)]:
-        return warning(_NAME, listed(doubts, 3), Cause.LIBRARY_MISSING)
-    return passed(_NAME, "; ".join(_summary(sayings, env.lock is not None)))
+            problems = find_loaded_conflicts(info, report)
+        problem = next(chain(problems, _predict_gpu_problems(info, report)), None)
+        if problem:
+            return failed_check(_CHECK_NAME, problem.cause, problem.message)
+
+    warnings: list[str] = []
+    for info, report in reports:
+        if not report.libraries and not report.cuda:
+            return skipped_check(_CHECK_NAME, f"it is not known which ones {info.name} loads")
+        warnings += _list_warnings(info, report)
+    if warnings:
+        return warning_check(_CHECK_NAME, join_first_few(warnings, 3), Cause.LIBRARY_MISSING)
+    return passed_check(
+        _CHECK_NAME, "; ".join(_summarize_libraries(reports, inspected.lock is not None))
+    )
 
 
-def _on_a_gpu(subject: Subject, found: Description) -> Iterator[Problem]:
-    """What would go wrong only once there is a GPU."""
-    start = f"on a GPU {subject.name} would not find its libraries"
-    for complaint in found.unmet:
-        yield Problem(cause_in(complaint) or Cause.LIBRARY_MISSING, f"{start}: {complaint}")
-    for fault in found.faults:
-        yield Problem(cause_in(fault) or Cause.UNKNOWN, fault)
-    needed, loaded = _oldest_cudnn(subject, found), found.cudnn_in_use
-    if needed and loaded and version(series(loaded)) < version(series(needed)):
-        said = f"{subject.name} loads cuDNN {loaded}, and was built with {needed}"
-        yield Problem(Cause.CUDNN_MISMATCH, said)
-    for part in (part for part in found.cudnn_parts if not part.optional):
+def _predict_gpu_problems(info: FrameworkInfo, report: ImportReport) -> Iterator[Problem]:
+    """Yield the problems that the framework would meet only when it runs on a GPU."""
+    not_found = f"on a GPU {info.name} would not find its libraries"
+    for error in report.unmet:
+        yield Problem(find_cause(error) or Cause.LIBRARY_MISSING, f"{not_found}: {error}")
+    for fault in report.faults:
+        yield Problem(find_cause(fault) or Cause.UNKNOWN, fault)
+    minimum = _find_minimum_cudnn(info, report)
+    loaded = report.cudnn_in_use
+    if (
+        minimum
+        and loaded
+        and parse_version(version_series(loaded)) < parse_version(version_series(minimum))
+    ):
+        message = f"{info.name} loads cuDNN {loaded}, and was built with {minimum}"
+        yield Problem(Cause.CUDNN_MISMATCH, message)
+    for part in report.cudnn_parts:
+        if part.optional:
+            continue
         if part.path is None:
-            yield Problem(Cause.LIBRARY_MISSING, f"{start}: cuDNN lacks {part.soname}")
+            yield Problem(Cause.LIBRARY_MISSING, f"{not_found}: cuDNN lacks {part.soname}")
         elif part.stray:
-            yield Problem(Cause.CUDNN_MISMATCH, f"cuDNN would open another one's {part.path}")
+            yield Problem(Cause.CUDNN_MISMATCH, f"cuDNN would open {part.path} of another cuDNN")
         elif part.unmet:
-            yield Problem(Cause.LIBRARY_MISSING, f"{start}: {part.soname}: {part.unmet[0]}")
+            yield Problem(Cause.LIBRARY_MISSING, f"{not_found}: {part.soname}: {part.unmet[0]}")
 
 
-def _oldest_cudnn(subject: Subject, found: Description) -> str | None:
-    """The release that the framework was built with, by its own word or else by the matrix."""
-    build = subject.build
-    if found.built_with_cudnn or not build or "cudnn" in build.bundled:
-        return found.built_with_cudnn
-    bounds = floors(SpecifierSet(build.cudnn_range or ""))
+def _find_minimum_cudnn(info: FrameworkInfo, report: ImportReport) -> str | None:
+    """Return the cuDNN that the framework was built with, as it reports or else by the matrix."""
+    if report.built_with_cudnn:
+        return report.built_with_cudnn
+    if info.build is None or "cudnn" in info.bundled:
+        return None
+    bounds = lower_bounds(SpecifierSet(info.build.cudnn_range or ""))
     return str(max(bounds)) if bounds else None
 
 
-def _doubts(subject: Subject, found: Description) -> Iterator[str]:
-    for complaint in found.lacking:
-        yield f"some of {subject.name}'s functions would fail: {complaint}"
-    for part in found.cudnn_parts:
+def _list_warnings(info: FrameworkInfo, report: ImportReport) -> Iterator[str]:
+    for error in report.lacking:
+        yield f"some of {info.name}'s functions would fail: {error}"
+    for part in report.cudnn_parts:
         if part.optional and (part.path is None or part.unmet or part.stray):
-            yield f"cuDNN's recurrent layers would fail for want of its own {part.soname}"
-    if found.advice:
-        yield found.advice
+            yield f"cuDNN's recurrent layers would fail, since it cannot load its own {part.soname}"
+    if report.advice:
+        yield report.advice
 
 
-def _against_lock(
-    lock: Lock, locked: Mapping[str, str], subject: Subject, found: Description
+def _compare_with_lock(
+    info: FrameworkInfo, report: ImportReport, stack: Stack, locked_versions: Mapping[str, str]
 ) -> Iterator[Problem]:
-    for library in found.libraries:
+    """Yield each difference from the locked packages, and from the stack's CUDA and cuDNN."""
+    for library in report.libraries:
         if library.error:
-            yield Problem(cause_in(library.error) or Cause.LIBRARY_MISSING, library.error)
-        elif fault := _fault(library, locked):
-            yield Problem(_clash(library.name), fault)
-    # The stack's own claims are checked too. The CUDA inside a wheel is checked at its import.
-    cuda = None if "cuda" in subject.bundled else lock.stack.cuda
-    cudnn = None if "cudnn" in subject.bundled else lock.stack.cudnn
-    for name, wanted in (("cudart", cuda), ("nvrtc", cuda), ("cudnn", cudnn)):
-        copies = [library for library in found.libraries if library.name == name]
-        if wanted and not copies and name != "nvrtc":
-            yield Problem(Cause.LIBRARY_MISSING, f"lib{name} is absent")
-        # Another major release has another file name, and so may stand beside the one claimed.
-        if wanted and copies and not any(_may_be(library, wanted) for library in copies):
-            told = copies[0].version or "of another release"
-            yield Problem(_clash(name), f"lib{name} is {told}, and the lock has {wanted}")
-    own = subject.build.cudnn if subject.build and "cudnn" in subject.bundled else None
-    if (wanted := own or lock.stack.cudnn) and found.cudnn and not agree(found.cudnn, wanted):
-        said = f"{subject.name} uses cuDNN {found.cudnn}, and the lock has {wanted}"
-        yield Problem(Cause.CUDNN_MISMATCH, said)
+            yield Problem(find_cause(library.error) or Cause.LIBRARY_MISSING, library.error)
+            continue
+        mismatch = _describe_package_mismatch(library, locked_versions)
+        if mismatch:
+            yield Problem(_conflict_cause(library.name), mismatch)
+
+    # A CUDA that is bundled in the framework's wheel is checked with the framework's import.
+    if stack.cuda and "cuda" not in info.bundled:
+        yield from _require_release(report, "cudart", stack.cuda)
+        if any(library.name == "nvrtc" for library in report.libraries):
+            yield from _require_release(report, "nvrtc", stack.cuda)
+    if stack.cudnn and "cudnn" not in info.bundled:
+        yield from _require_release(report, "cudnn", stack.cudnn)
+
+    expected_cudnn = stack.cudnn
+    if info.build and info.build.cudnn and "cudnn" in info.bundled:
+        expected_cudnn = info.build.cudnn
+    if expected_cudnn and report.cudnn and not versions_agree(report.cudnn, expected_cudnn):
+        message = f"{info.name} uses cuDNN {report.cudnn}, and the lock has {expected_cudnn}"
+        yield Problem(Cause.CUDNN_MISMATCH, message)
 
 
-def _may_be(library: Library, wanted: str) -> bool:
+def _require_release(report: ImportReport, name: str, expected: str) -> Iterator[Problem]:
+    """Yield a problem unless a loaded copy of the library is of the expected release."""
+    copies = [library for library in report.libraries if library.name == name]
+    if not copies:
+        yield Problem(Cause.LIBRARY_MISSING, f"lib{name} is absent")
+    # Another major release has another soname, so it may be loaded beside the expected one.
+    elif not any(_may_be_release(library, expected) for library in copies):
+        actual = copies[0].version or "of another release"
+        yield Problem(_conflict_cause(name), f"lib{name} is {actual}, and the lock has {expected}")
+
+
+def _may_be_release(library: LoadedLibrary, expected: str) -> bool:
     if library.version:
-        return agree(library.version, wanted)
-    return any(f".so.{version(wanted).major}." in f"{path}." for path in library.loaded)
+        return versions_agree(library.version, expected)
+    return any(f".so.{parse_version(expected).major}." in f"{path}." for path in library.loaded)
 
 
-def _fault(library: Library, locked: Mapping[str, str]) -> str | None:
-    said = f"lib{library.name}"
-    others = ", ".join(path for path in library.loaded if path != library.own)
+def _describe_package_mismatch(
+    library: LoadedLibrary, locked_versions: Mapping[str, str]
+) -> str | None:
+    """Return what is wrong, unless the library was loaded once, from its locked package."""
+    name = f"lib{library.name}"
+    other_paths = ", ".join(path for path in library.loaded if path != library.own)
     if library.own is None:
-        return f"{said} was loaded twice: from {others}" if len(library.loaded) > 1 else None
+        return f"{name} was loaded twice: from {other_paths}" if len(library.loaded) > 1 else None
     if library.own not in library.loaded:
-        return f"{said} was loaded from {others or 'elsewhere'}, not from {library.package}"
-    if others:
-        return f"{said} was loaded twice: from {library.package}, and from {others}"
-    wanted = locked.get(library.package, "none")
-    if library.version and not library.bundled and not agree(library.version, wanted):
-        return f"{said} is {library.version}, and the lock has {wanted}"
+        return f"{name} was loaded from {other_paths or 'elsewhere'}, not from {library.package}"
+    if other_paths:
+        return f"{name} was loaded twice: from {library.package}, and from {other_paths}"
+    locked = locked_versions.get(library.package, "none")
+    if library.version and not library.bundled and not versions_agree(library.version, locked):
+        return f"{name} is {library.version}, and the lock has {locked}"
     return None
 
 
-def _clash(library: str) -> Cause:
-    return Cause.CUDNN_MISMATCH if library == "cudnn" else Cause.LIBRARY_CONFLICT
+def _conflict_cause(library_name: str) -> Cause:
+    return Cause.CUDNN_MISMATCH if library_name == "cudnn" else Cause.LIBRARY_CONFLICT
 
 
-def _summary(sayings: Sequence[tuple[Subject, Description]], has_lock: bool) -> Iterator[str]:
-    libraries = list(dict.fromkeys(lib for _, found in sayings for lib in found.libraries))
-    main = (lib for name in _SHOWN for lib in libraries if lib.name == name and lib.version)
-    shown = ", ".join(f"{library.name} {library.version}" for library in main)
-    if libraries:
-        agreed = ", with the lock's versions" if has_lock else ""
-        yield f"{len(libraries)} load" + (f"{agreed} ({shown})" if shown else "")
-    told = {library.name for library in libraries if library.version}
-    if silent := sorted({library.name for library in libraries} - told):
-        yield f"{', '.join(silent)} gave no version"
-    for subject, found in sayings:
-        inside = {"cuda": ("CUDA", found.cuda), "cudnn": ("cuDNN", found.cudnn)}
-        for label, number in (inside[key] for key in subject.bundled):
-            if number:
-                yield f"{subject.name} reports its own {label} {number}"
+def _summarize_libraries(
+    reports: Sequence[tuple[FrameworkInfo, ImportReport]], has_lock: bool
+) -> Iterator[str]:
+    """Yield the parts of a passed check's detail. It claims only versions that were read."""
+    libraries = list(dict.fromkeys(chain.from_iterable(report.libraries for _, report in reports)))
+    versioned = [library for library in libraries if library.version]
+    main_versions = []
+    for name in _LIBRARIES_IN_SUMMARY:
+        main_versions += [
+            f"{name} {library.version}" for library in versioned if library.name == name
+        ]
+    if main_versions:
+        comparison = ", with the lock's versions" if has_lock else ""
+        yield f"{len(libraries)} load{comparison} ({', '.join(main_versions)})"
+    elif libraries:
+        yield f"{len(libraries)} load"
+    unversioned = {library.name for library in libraries} - {library.name for library in versioned}
+    if unversioned:
+        yield f"{', '.join(sorted(unversioned))} gave no version"
+
+    for info, report in reports:
+        reported = {"cuda": ("CUDA", report.cuda), "cudnn": ("cuDNN", report.cudnn)}
+        for component in info.bundled:
+            label, bundled_version = reported[component]
+            if bundled_version:
+                yield f"{info.name} reports its own {label} {bundled_version}"
             else:
-                yield f"{subject.name}'s own {label} gave no version"
-        if found.plugins or found.sonames:
-            yield f"{subject.name} finds what it loads on a GPU"
+                yield f"{info.name}'s own {label} gave no version"
+        if report.plugins or report.sonames:
+            yield f"{info.name} finds what it loads on a GPU"

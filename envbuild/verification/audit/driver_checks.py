@@ -1,4 +1,4 @@
-"""The checks of the driver: the target's, and any file in the image that would pass for one."""
+"""Check the target's driver, and any file in the image that could be mistaken for the driver."""
 
 import operator
 import re
@@ -8,13 +8,22 @@ from msgspec import Struct
 
 from envbuild.compatibility import rules
 from envbuild.matrix.causes import Cause
-from envbuild.model.certificate import Check, failed, from_verdict, skipped, warning
+from envbuild.matrix.tables import Matrix
+from envbuild.model.certificate import (
+    Check,
+    check_from_verdict,
+    failed_check,
+    skipped_check,
+    warning_check,
+)
 from envbuild.model.target import Machine, Target
+from envbuild.model.verdict import combine_verdicts
 from envbuild.nvidia import drivers
-from envbuild.nvidia.gpus import known_gpu
-from envbuild.verification.observations import Result
+from envbuild.nvidia.gpus import find_known_gpu
+from envbuild.verification.observations import JobResult
 
-_COMPARE = {
+_VERSION_CONSTRAINT = re.compile(r"(cuda|driver|arch)([<>!]?=|[<>])([0-9]+(?:\.[0-9]+)*)")
+_OPERATORS = {
     "=": operator.eq,
     "!=": operator.ne,
     "<": operator.lt,
@@ -24,95 +33,124 @@ _COMPARE = {
 }
 
 
-class _File(Struct):
+class _DriverLibrary(Struct):
     name: str
     path: str
     stub: bool
 
 
-class _Files(Struct):
-    libraries: list[_File]
+class _DriverFilesReport(Struct):
+    libraries: list[_DriverLibrary]
 
 
-def check_driver(found_cuda: str | None, target: Target) -> Check:
-    if (cuda := drivers.known_series(found_cuda)) is None:
-        unknown = f"CUDA {found_cuda} is unknown here; upgrade envbuild"
-        return skipped("driver", unknown if found_cuda else "it is not known which CUDA this is")
-    verdict = rules.combined(
-        found
-        for machine in target.machines
-        for found in (rules.judge_machine(machine), rules.judge_driver(cuda, machine))
+def check_driver(stack_cuda: str | None, target: Target, matrix: Matrix) -> Check:
+    """Check that each target's driver supports its GPU and the stack's CUDA."""
+    if not stack_cuda:
+        return skipped_check("driver", "it is not known which CUDA this is")
+    cuda = drivers.nearest_known_cuda(stack_cuda, matrix)
+    if cuda is None:
+        return skipped_check("driver", f"CUDA {stack_cuda} is unknown here; upgrade envbuild")
+    verdicts = []
+    labels = []
+    for machine in target.machines:
+        verdicts.append(rules.judge_machine(machine, matrix))
+        verdicts.append(rules.judge_driver(cuda, machine, matrix))
+        labels.append(machine.driver or f"{machine.driver_or_newest(matrix)} (assumed)")
+    detail = f"{', '.join(dict.fromkeys(labels))} supports CUDA {cuda}, by NVIDIA's tables"
+    return check_from_verdict("driver", combine_verdicts(verdicts), detail)
+
+
+def check_driver_knows_gpus(target: Target, matrix: Matrix) -> Check:
+    """Check only that each driver supports its GPU, for a stack whose CUDA is not known."""
+    verdict = combine_verdicts(rules.judge_machine(machine, matrix) for machine in target.machines)
+    return check_from_verdict(
+        "driver", verdict, "it supports the target's GPUs, by NVIDIA's tables"
     )
-    numbers = (m.driver or f"{m.effective_driver} (assumed)" for m in target.machines)
-    detail = f"{', '.join(dict.fromkeys(numbers))} supports CUDA {cuda}, by NVIDIA's tables"
-    return from_verdict("driver", verdict, detail)
 
 
-def check_gpus_are_known(target: Target) -> Check:
-    """All that can be said of the driver where no framework gives a CUDA version."""
-    verdict = rules.combined(rules.judge_machine(machine) for machine in target.machines)
-    return from_verdict("driver", verdict, "it supports the target's GPUs, by NVIDIA's tables")
+def check_driver_files(result: JobResult, expects_driver: bool) -> Iterator[Check]:
+    """Yield a check if a stub or a stray copy of the driver is on the loader's path.
 
-
-def check_files(result: Result, expects_driver: bool) -> Iterator[Check]:
-    """``expects_driver`` says that a real one may be there: the machine's, or the engine's gift."""
+    ``expects_driver`` says that the real driver may be there, on the host or mounted by the engine.
+    """
     name = "driver files"
     if result.status != "passed":
-        yield result.as_failure(name)
+        yield result.to_failed_check(name)
         return
-    files = result.facts_as(_Files).libraries
-    stubs = [file for file in files if file.stub]
-    if stubs:
+    libraries = result.parse_facts(_DriverFilesReport).libraries
+    stub = next((library for library in libraries if library.stub), None)
+    if stub:
         detail = (
-            f"{stubs[0].name} leads to the stub {stubs[0].path}, which would hide the driver's "
+            f"{stub.name} leads to the stub {stub.path}, which would hide the driver's "
             "own. Take its folder out of LD_LIBRARY_PATH and ld.so.conf"
         )
         # Every framework opens the driver as libcuda.so.1. Few programs use the other names.
-        fatal = stubs[0].name == "libcuda.so.1"
-        yield Check(name, "failed" if fatal else "warning", Cause.DRIVER_UNAVAILABLE, detail)
-    elif files and not expects_driver:
-        detail = (
-            f"the image has a driver's library of its own on the loader's path, {files[0].path}"
-        )
-        yield warning(name, detail, Cause.DRIVER_MISMATCH)
+        if stub.name == "libcuda.so.1":
+            yield failed_check(name, Cause.DRIVER_UNAVAILABLE, detail)
+        else:
+            yield warning_check(name, detail, Cause.DRIVER_UNAVAILABLE)
+    elif libraries and not expects_driver:
+        detail = f"the image has its own driver library on the loader's path, {libraries[0].path}"
+        yield warning_check(name, detail, Cause.DRIVER_MISMATCH)
 
 
-def check_requirements(variables: Mapping[str, str], target: Target) -> Iterator[Check]:
-    """NVIDIA's runtime refuses to start an image whose ``NVIDIA_REQUIRE_*`` tests are false.
+def check_container_start(
+    variables: Mapping[str, str], target: Target, matrix: Matrix
+) -> Iterator[Check]:
+    """Yield a failure if NVIDIA's runtime would refuse the image for its ``NVIDIA_REQUIRE_*``.
 
-    In each, a space means "or" and a comma "and" (NVIDIA Container Toolkit, "Constraints").
+    In such a variable, a space means "or" and a comma "and" (NVIDIA Container Toolkit,
+    "Constraints").
     """
     if variables.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
         return
-    for name, text in variables.items():
-        ways = text.split() if re.match(r"NVIDIA_REQUIRE_(?!JETPACK)", name) else []
-        for machine in target.machines if ways else ():
-            if not any(all(_holds(test, machine) for test in way.split(",")) for way in ways):
-                more = " or an alternative" if len(ways) > 1 else ""
-                yield failed(
-                    "container start",
-                    Cause.ARCH_UNSUPPORTED if ways[0].startswith("arch") else Cause.DRIVER_TOO_OLD,
-                    f"docker run --gpus would refuse it on the {machine}: {name} asks for "
-                    f"{ways[0]}{more}. NVIDIA_DISABLE_REQUIRE=true turns that test off",
-                )
-                return
+    for variable, value in variables.items():
+        alternatives = value.split()
+        if not alternatives or not re.match(r"NVIDIA_REQUIRE_(?!JETPACK)", variable):
+            continue
+        for machine in target.machines:
+            if any(_meets_constraints(machine, option, matrix) for option in alternatives):
+                continue
+            required = alternatives[0]
+            cause = Cause.ARCH_UNSUPPORTED if required.startswith("arch") else Cause.DRIVER_TOO_OLD
+            if len(alternatives) > 1:
+                required += " or an alternative"
+            detail = (
+                f"docker run --gpus would refuse it on the {machine}: {variable} asks for "
+                f"{required}. NVIDIA_DISABLE_REQUIRE=true turns that test off"
+            )
+            yield failed_check("container start", cause, detail)
+            return
 
 
-def _holds(test: str, machine: Machine) -> bool:
-    """What cannot be known of the machine counts in the image's favour."""
-    found = re.fullmatch(r"(cuda|driver|arch)([<>!]?=|[<>])([0-9]+(?:\.[0-9]+)*)", test)
-    if not found:
-        gpu = known_gpu(machine.gpu or "")
-        is_geforce = gpu is not None and gpu.kind == "geforce"
-        return not (is_geforce and re.fullmatch(r"brand=(?!geforce|titan)\w+", test))
-    branch = drivers.branch_of(machine.effective_driver)
-    have = {
-        "cuda": branch and branch.max_cuda,
-        "driver": machine.effective_driver,
-        "arch": machine.compute_capability,
-    }[found[1]]
-    if not have:
+def _meets_constraints(machine: Machine, constraints: str, matrix: Matrix) -> bool:
+    """Return whether a machine meets constraints such as ``brand=tesla,driver>=535``.
+
+    What is not known about the machine counts as met.
+    """
+    for constraint in constraints.split(","):
+        comparison = _VERSION_CONSTRAINT.fullmatch(constraint)
+        if comparison:
+            if not _meets_version(machine, comparison[1], comparison[2], comparison[3], matrix):
+                return False
+        elif re.fullmatch(r"brand=(?!geforce|titan)\w+", constraint):
+            gpu = find_known_gpu(machine.gpu or "", matrix)
+            if gpu and gpu.kind == "geforce":
+                return False
+    return True
+
+
+def _meets_version(machine: Machine, subject: str, symbol: str, bound: str, matrix: Matrix) -> bool:
+    actual: str | None = machine.driver_or_newest(matrix)
+    if subject == "arch":
+        actual = machine.compute_capability
+    elif subject == "cuda":
+        branch = drivers.find_driver_branch(machine.driver_or_newest(matrix), matrix)
+        actual = branch.max_cuda if branch else None
+    if not actual:
         return True
-    left, right = ([int(part) for part in text.split(".")] for text in (have, found[3]))
-    length = min(len(left), len(right))
-    return bool(_COMPARE[found[2]](left[:length], right[:length]))
+    actual_parts = [int(part) for part in actual.split(".")]
+    bound_parts = [int(part) for part in bound.split(".")]
+    # A target's driver may be only a branch, so compare the parts that both sides have.
+    length = min(len(actual_parts), len(bound_parts))
+    return bool(_OPERATORS[symbol](actual_parts[:length], bound_parts[:length]))

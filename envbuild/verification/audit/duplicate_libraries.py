@@ -1,106 +1,111 @@
-"""Several copies of one of NVIDIA's libraries, in an environment with no lock to rule them out."""
+"""Find several copies of one NVIDIA library, in an environment with no lock to rule them out."""
 
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.versions import version
-from envbuild.model.certificate import Check, failed, warning
-from envbuild.verification.audit.device_code import listed
-from envbuild.verification.framework_info import Description, Subject, described
+from envbuild.matrix.versions import parse_version
+from envbuild.model.certificate import Check, failed_check, warning_check
+from envbuild.verification.audit.details import join_first_few
+from envbuild.verification.framework_info import FrameworkInfo, ImportReport, read_import_report
 from envbuild.verification.observations import Observations
 
-_NAME = "CUDA packages"
-_TOOLKIT_PACKAGE = re.compile(
-    r"(nvidia-|lib)?(cublas|cudnn|cufft|cufile|curand|cusolver|cusparse|nccl|npp|nvjitlink"
-    r"|nvjpeg|nvshmem|nvvm).*"
-    # Anyone can name a package cuda-kernels, so NVIDIA's own are spelt out.
-    r"|nvidia-cuda-.*|cudatoolkit(-dev)?"
-    r"|cuda-(bindings|compat|core|cudart|cupti|driver|gdb|nsight|nv[a-z]+|sanitizer|toolkit)(-.*)?"
-)
+_CHECK_NAME = "CUDA packages"
 
 
-class Recorded(Struct, frozen=True):
-    """A library that NVIDIA's wheels record."""
+class NvidiaWheelFile(Struct, frozen=True):
+    """A library that is listed in the RECORD of one or more NVIDIA wheels."""
 
     path: str
     packages: tuple[str, ...]
     own: str | None
-    """The one whose file is there, going by its size."""
+    """The package whose copy is on disk, judging by the file's size."""
 
 
-def is_nvidias(package: str) -> bool:
-    """Whether a package is a part of CUDA, which is judged library by library."""
-    return bool(_TOOLKIT_PACKAGE.fullmatch(package))
-
-
-def in_one_process(subject: Subject, said: Description) -> Iterator[Problem]:
-    """What is wrong among the libraries that a framework has loaded."""
-    by_name = defaultdict(list)
-    for library in said.libraries:
-        by_name[library.name].append(library)
-    for name, loaded in by_name.items():
-        if len({(_major(library.loaded[0]), library.version) for library in loaded}) > 1:
-            paths = " and ".join(library.loaded[0] for library in loaded)
-            yield Problem(
-                Cause.LIBRARY_CONFLICT, f"{subject.name} loads two releases of lib{name}: {paths}"
+def find_loaded_conflicts(info: FrameworkInfo, report: ImportReport) -> Iterator[Problem]:
+    """Yield the conflicts among the libraries that a framework has loaded into one process."""
+    copies_by_name = defaultdict(list)
+    for library in report.libraries:
+        copies_by_name[library.name].append(library)
+    for name, copies in copies_by_name.items():
+        releases = {(soname_major(copy.loaded[0]), copy.version) for copy in copies}
+        if len(releases) > 1:
+            paths = " and ".join(copy.loaded[0] for copy in copies)
+            message = f"{info.name} loads two releases of lib{name}: {paths}"
+            yield Problem(Cause.LIBRARY_CONFLICT, message)
+    for cudnn in copies_by_name["cudnn"]:
+        if cudnn.cuda and info.cuda and int(cudnn.cuda) != parse_version(info.cuda).major:
+            message = (
+                f"{info.name} is for CUDA {info.cuda}, and loads a cuDNN for CUDA "
+                f"{cudnn.cuda}: {cudnn.loaded[0]}"
             )
-    for library in by_name["cudnn"]:
-        if library.cuda and subject.cuda and int(library.cuda) != version(subject.cuda).major:
-            yield Problem(
-                Cause.LIBRARY_CONFLICT,
-                f"{subject.name} is for CUDA {subject.cuda}, and loads a cuDNN for CUDA "
-                f"{library.cuda}: {library.loaded[0]}",
-            )
+            yield Problem(Cause.LIBRARY_CONFLICT, message)
 
 
-def check_installed(
-    recorded: Sequence[Recorded], subjects: Sequence[Subject], seen: Observations
+def check_nvidia_wheels(
+    files: Sequence[NvidiaWheelFile],
+    frameworks: Sequence[FrameworkInfo],
+    observations: Observations,
 ) -> Iterator[Check]:
-    """Wheels that have overwritten or that double each other, and those that lose to the system."""
-    used = {
-        library.loaded[0]: subject
-        for subject in subjects
-        if (said := described(subject, seen))
-        for library in said.libraries
-    }
-    doubts = []
-    for file in (file for file in recorded if len(file.packages) > 1):
-        name, subject = posixpath.basename(file.path), used.get(file.path)
-        text = f"{' and '.join(file.packages)} both install {name}"
-        made_for = re.search(r"-cu([0-9]+)$", file.own or "")
-        if subject and subject.cuda and made_for and not subject.cuda.startswith(f"{made_for[1]}."):
-            detail = f"{text}, so {subject.name} (CUDA {subject.cuda}) loads that of {file.own}"
-            yield failed(_NAME, Cause.LIBRARY_CONFLICT, detail)
+    """Yield a check if wheels overwrite or duplicate each other, or the system shadows one."""
+    loaded_by: dict[str, FrameworkInfo] = {}
+    for info in frameworks:
+        report = read_import_report(info.name, observations)
+        if report:
+            loaded_by |= {library.loaded[0]: info for library in report.libraries}
+
+    warnings = []
+    for file in files:
+        if len(file.packages) <= 1:
+            continue
+        packages = " and ".join(file.packages)
+        user = loaded_by.get(file.path)
+        if user and _is_for_other_cuda(file.own, user.cuda):
+            detail = (
+                f"{packages} both install {posixpath.basename(file.path)}, "
+                f"so {user.name} (CUDA {user.cuda}) loads that of {file.own}"
+            )
+            yield failed_check(_CHECK_NAME, Cause.LIBRARY_CONFLICT, detail)
             return
-        doubts.append(f"{' and '.join(file.packages)} overwrite each other's files")
-    doubts += _doubles(recorded)
-    wheels = {posixpath.basename(file.path): file for file in recorded if file.own}
-    doubts += [
-        f"{subject.name} loads {path}, and not the one of {wheel.own}"
-        for path, subject in used.items()
-        if (wheel := wheels.get(_soname(path))) and path not in {f.path for f in recorded}
-    ]
-    if doubts:
-        yield warning(_NAME, listed(doubts, 3), Cause.LIBRARY_CONFLICT)
+        warnings.append(f"{packages} overwrite each other's files")
+    warnings += _describe_duplicate_wheels(files)
+    warnings += _describe_shadowed_wheels(files, loaded_by)
+    if warnings:
+        yield warning_check(_CHECK_NAME, join_first_few(warnings, 3), Cause.LIBRARY_CONFLICT)
 
 
-def _doubles(recorded: Sequence[Recorded]) -> list[str]:
-    owners = defaultdict(set)
-    for file in recorded:
-        if file.own and len(file.packages) == 1:
-            owners[posixpath.basename(file.path).partition(".")[0]].add(file.own)
-    groups = (sorted(names) for names in owners.values() if len(names) > 1)
-    return [f"{' and '.join(names)} are releases of the same library" for names in groups]
-
-
-def _major(path: str) -> str:
+def soname_major(path: str) -> str:
+    """Return the ``12`` of ``libcublas.so.12.6.4``."""
     return path.rpartition(".so.")[2].partition(".")[0]
 
 
-def _soname(path: str) -> str:
-    return f"{posixpath.basename(path).partition('.so.')[0]}.so.{_major(path)}"
+def _is_for_other_cuda(package: str | None, cuda: str | None) -> bool:
+    """Return whether a suffix such as ``-cu13`` names another major release than ``cuda``."""
+    suffix = re.search(r"-cu([0-9]+)$", package or "")
+    return bool(cuda and suffix and not cuda.startswith(f"{suffix[1]}."))
+
+
+def _describe_duplicate_wheels(files: Sequence[NvidiaWheelFile]) -> Iterator[str]:
+    packages_by_library = defaultdict(set)
+    for file in files:
+        if file.own and len(file.packages) == 1:
+            library = posixpath.basename(file.path).partition(".")[0]
+            packages_by_library[library].add(file.own)
+    for packages in packages_by_library.values():
+        if len(packages) > 1:
+            yield f"{' and '.join(sorted(packages))} are releases of the same library"
+
+
+def _describe_shadowed_wheels(
+    files: Sequence[NvidiaWheelFile], loaded_by: Mapping[str, FrameworkInfo]
+) -> Iterator[str]:
+    wheel_paths = {file.path for file in files}
+    package_by_soname = {posixpath.basename(file.path): file.own for file in files if file.own}
+    for path, info in loaded_by.items():
+        soname = f"{posixpath.basename(path).partition('.so.')[0]}.so.{soname_major(path)}"
+        if soname in package_by_soname and path not in wheel_paths:
+            yield f"{info.name} loads {path}, and not the one of {package_by_soname[soname]}"

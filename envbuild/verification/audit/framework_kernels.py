@@ -1,171 +1,299 @@
-"""Whether each framework, with the libraries under it, has code for the target's GPUs."""
+"""Check that each framework, and the CUDA libraries it loads, has code for the target's GPUs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import structs
 
 from envbuild.compatibility import rules
-from envbuild.compatibility.supported_targets import capabilities
+from envbuild.compatibility.supported_targets import list_capabilities
 from envbuild.matrix.causes import Cause
-from envbuild.model.certificate import Check, failed, from_verdict, passed, skipped
-from envbuild.model.stack import Part, Stack
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import sm_name
+from envbuild.model.certificate import (
+    Check,
+    check_from_verdict,
+    failed_check,
+    passed_check,
+    skipped_check,
+)
+from envbuild.model.stack import Stack, StackPart
 from envbuild.model.target import Machine, Target
+from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia import drivers
-from envbuild.nvidia.gpus import sm_name
-from envbuild.nvidia.kernels import coverage, parse_kernel
-from envbuild.verification.audit.device_code import Binary, Survey, common, in_order, listed
-from envbuild.verification.framework_info import Subject, described
+from envbuild.nvidia.kernels import kernel_coverage, parse_kernel
+from envbuild.verification.audit.details import describe_coverage, join_first_few
+from envbuild.verification.audit.device_code import GpuBinary, judge_device_code, read_binaries
+from envbuild.verification.framework_info import FrameworkInfo, read_import_report
 from envbuild.verification.observations import Observations
 
-_KERNEL = re.compile(r"(sm|compute)_[0-9]{2,3}[af]?")
+_ARCHITECTURE = re.compile(r"(sm|compute)_[0-9]{2,3}[af]?")
 
 
-def check_kernels(subject: Subject, stack: Stack, target: Target, seen: Observations) -> Check:
-    name, result = f"{subject.name} kernels", seen[f"{subject.name} kernels"]
-    if (said := described(subject, seen)) and said.cpu_only:
-        return skipped(name, "it was built without CUDA")
-    if result.status != "passed":
-        return result.as_failure(name)
-    binaries = own_binaries(subject, seen)
+def check_framework_kernels(
+    info: FrameworkInfo, stack: Stack, target: Target, observations: Observations, matrix: Matrix
+) -> Check:
+    """Check that each of a framework's essential binaries has kernels for every target GPU."""
+    name = f"{info.name} kernels"
+    report = read_import_report(info.name, observations)
+    if report and report.cpu_only:
+        return skipped_check(name, "it was built without CUDA")
+    if observations[name].status != "passed":
+        return observations[name].to_failed_check(name)
+    binaries = find_framework_binaries(info, observations)
     for binary in binaries:
         if binary.error:
-            return failed(name, Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}")
+            return failed_check(name, Cause.LIBRARY_MISSING, f"{binary.file}: {binary.error}")
         if not binary.kernels:
-            return failed(name, Cause.CPU_ONLY_BUILD, f"{binary.file} holds no GPU kernels")
-    verdict = rules.combined(_judge(subject, stack, seen, m) for m in target.machines)
-    if not binaries and not _compiles_all(subject) and not verdict.problems:
-        return skipped(name, "no binary is known to hold them")
-    if not binaries:
-        return from_verdict(name, verdict, "it ships none, and compiles them all at run time")
-    held, served = in_order(common(binaries)), ", ".join(map(sm_name, target.capabilities))
-    return from_verdict(name, verdict, f"{served} served by {held}" if served else held)
+            return failed_check(
+                name, Cause.CPU_ONLY_BUILD, f"{binary.file} contains no GPU kernels"
+            )
+    verdict = combine_verdicts(
+        _judge_framework_code(info, stack, observations, machine, matrix)
+        for machine in target.machines
+    )
+    if binaries:
+        architectures = _format_architectures(_common_architectures(binaries))
+        return check_from_verdict(name, verdict, describe_coverage(target, architectures))
+    if _compiles_all_kernels(info) or verdict.problems:
+        return check_from_verdict(
+            name, verdict, "it ships no kernels, and compiles them all at run time"
+        )
+    return skipped_check(name, "it is not known which binaries contain its kernels")
 
 
 def check_library_kernels(
-    subjects: Sequence[Subject], target: Target, seen: Observations
+    frameworks: Sequence[FrameworkInfo], target: Target, observations: Observations, matrix: Matrix
 ) -> Iterator[Check]:
-    """The essential ones among NVIDIA's libraries, in the copies that the frameworks load."""
+    """Check the copies of NVIDIA's essential libraries that the frameworks load, if any."""
     name = "library kernels"
-    used = [(subject, b) for subject in subjects for b in essential_libraries(subject, seen)]
-    if damaged := next((binary for _, binary in used if binary.error), None):
-        yield failed(name, Cause.LIBRARY_MISSING, f"{damaged.path}: {damaged.error}")
-    elif used:
-        verdict = rules.combined(b.judge(m, s.cuda) for m in target.machines for s, b in used)
-        files = listed((binary.file.partition(".so")[0] for _, binary in used), 8)
-        served = ", ".join(map(sm_name, target.capabilities))
-        yield from_verdict(name, verdict, f"{served} served by {files}" if served else files)
+    libraries = []
+    for info in frameworks:
+        for library in find_essential_libraries(info, observations, matrix):
+            if library.error:
+                yield failed_check(name, Cause.LIBRARY_MISSING, f"{library.path}: {library.error}")
+                return
+            libraries.append((library, info.cuda))
+    if not libraries:
+        return
+    verdicts = []
+    for machine in target.machines:
+        verdicts += [
+            judge_device_code(library, machine, cuda, matrix) for library, cuda in libraries
+        ]
+    files = join_first_few((library.file.partition(".so")[0] for library, _ in libraries), 8)
+    yield check_from_verdict(name, combine_verdicts(verdicts), describe_coverage(target, files))
 
 
-def check_compiler(subject: Subject, capabilities: Sequence[str], seen: Observations) -> Check:
-    name = f"{subject.name} compiler"
-    if not (said := described(subject, seen)) or said.cpu_only:
-        return skipped(
-            name, "it was built without CUDA" if said else "the framework does not import"
-        )
-    results = [seen[f"{subject.name} compile {capability}"] for capability in capabilities]
+def check_compiler(
+    info: FrameworkInfo, compile_capabilities: Sequence[str], observations: Observations
+) -> Check:
+    """Check that a framework's run-time compiler built a kernel for each compute capability."""
+    name = f"{info.name} compiler"
+    report = read_import_report(info.name, observations)
+    if report is None:
+        return skipped_check(name, "the framework does not import")
+    if report.cpu_only:
+        return skipped_check(name, "it was built without CUDA")
+    results = [
+        observations[f"{info.name} compile {capability}"] for capability in compile_capabilities
+    ]
     for result in results:
         if result.status != "passed":
-            return result.as_failure(name, Cause.TOOLCHAIN)
+            return result.to_failed_check(name, Cause.TOOLCHAIN)
     facts = results[0].facts
-    detail = f"{facts['compiler']} " if "compiler" in facts else ""
-    detail += f"compiled a kernel for {', '.join(map(sm_name, capabilities))}"
-    return passed(name, f"{detail}; {facts['also']}" if "also" in facts else detail)
+    detail = f"compiled a kernel for {', '.join(map(sm_name, compile_capabilities))}"
+    if "compiler" in facts:
+        detail = f"{facts['compiler']} {detail}"
+    if "also" in facts:
+        detail += f"; {facts['also']}"
+    return passed_check(name, detail)
 
 
-def own_binaries(subject: Subject, seen: Observations) -> list[Binary]:
-    """The framework's essential binaries."""
-    result = seen[f"{subject.name} kernels"]
-    found = result.facts_as(Survey).binaries if result.status == "passed" else []
-    # While it is not known which patterns hold, the survey is of all that might.
-    found = [b for b in found if b.pattern is None or b.pattern in subject.essential]
-    said = described(subject, seen)
-    own = [name for name in (said.compiled_for if said else ()) if _KERNEL.fullmatch(name)]
-    return [structs.replace(b, kernels=_within(b, own)) for b in found] if own else found
-
-
-def _within(binary: Binary, own: Sequence[str]) -> tuple[str, ...]:
-    """Its targets that the framework's own code serves too, and its own PTX, however outvoted."""
-
-    def counts(name: str) -> bool:
-        kernel = parse_kernel(name)
-        offered = coverage(own, "{}.{}".format(*kernel.capability))
-        return offered == "native" or (kernel.ptx and offered == "ptx")
-
-    ptx = (name for name in own if name in binary.targets and parse_kernel(name).ptx)
-    return tuple(dict.fromkeys([*filter(counts, binary.kernels), *ptx]))
-
-
-def essential_libraries(subject: Subject, seen: Observations) -> list[Binary]:
-    said = described(subject, seen)
-    return [binary for binary in (said.binaries if said else ()) if binary.role == "essential"]
-
-
-def judge_subjects(
-    stack: Stack, subjects: Sequence[Subject], seen: Observations, machine: Machine
-) -> rules.Verdict:
-    """Every rule that decides whether the frameworks run on a machine."""
-    cuda = drivers.known_series(stack.cuda)
-    verdicts = [rules.judge_driver(cuda, machine) if cuda else rules.FITS]
-    for subject in subjects:
-        verdicts += [_judge(subject, stack, seen, machine), judge_faults(subject, machine)]
-        verdicts += [b.judge(machine, subject.cuda) for b in essential_libraries(subject, seen)]
-    return rules.combined(verdicts)
-
-
-def judge_faults(subject: Subject, machine: Machine) -> rules.Verdict:
-    return rules.judge_faults({subject.name: subject.version}, subject.cuda, machine)
-
-
-def were_read(subject: Subject, seen: Observations) -> bool:
-    """Whether it is known which GPUs the framework has code for, or can compile for."""
-    if seen[f"{subject.name} kernels"].status != "passed":
-        return False
-    if binaries := own_binaries(subject, seen):
-        return not any(binary.error for binary in binaries)
-    prefix = f"{subject.name} compile "
-    endings = {result.status for name, result in seen.results.items() if name.startswith(prefix)}
-    return _compiles_all(subject) and endings == {"passed"}
-
-
-def contradictions(stack: Stack, subjects: Sequence[Subject], seen: Observations) -> Iterator[str]:
-    """Where the binaries serve other GPUs than the matrix says. The verdicts are the binaries'."""
-    for subject in subjects:
-        binaries, build = own_binaries(subject, seen), subject.build
-        if build and build.kernels and binaries and all(binary.kernels for binary in binaries):
-            rows, held = build.kernels.split(), common(binaries)
-            if any(coverage(rows, c) != coverage(held, c) for c in capabilities()):
-                yield (
-                    f"The matrix lists {build.kernels} for {subject.name} {build.version}, and its "
-                    f"binaries hold {in_order(held)}. The binaries decide."
-                )
-        cudnn = _cudnn(subject, seen)
-        row = rules.cudnn_row(stack.cudnn, subject.cuda) if stack.cudnn and subject.cuda else None
-        served = (c for c in capabilities() if all(coverage(b.targets, c) != "none" for b in cudnn))
-        if row and cudnn and (first := next(served, None)) != row.min_capability:
-            yield (
-                f"The matrix has cuDNN {stack.cudnn} start at capability {row.min_capability}, "
-                f"and its binaries start at {first or 'none that is known'}. The binaries decide."
+def check_known_faults(
+    frameworks: Sequence[FrameworkInfo], target: Target, matrix: Matrix
+) -> Iterator[Check]:
+    """Yield a check if the matrix records a failure of such a stack on a target GPU."""
+    verdicts = []
+    for info in frameworks:
+        for machine in target.machines:
+            verdicts.append(
+                rules.judge_faults({info.name: info.version}, info.cuda, machine, matrix)
             )
+    verdict = combine_verdicts(verdicts)
+    if verdict != FITS:
+        yield check_from_verdict("known faults", verdict, "")
 
 
-def _compiles_all(subject: Subject) -> bool:
-    return subject.framework.compiles_at_run_time and not subject.essential
+def find_framework_binaries(info: FrameworkInfo, observations: Observations) -> list[GpuBinary]:
+    """Return a framework's essential binaries, with the architectures of its own code."""
+    # Without a lock, the scan is made before the release is known, with every release's patterns.
+    binaries = [
+        binary
+        for binary in read_binaries(observations[f"{info.name} kernels"])
+        if binary.pattern is None or binary.pattern in info.essential
+    ]
+    report = read_import_report(info.name, observations)
+    compiled_for = list(filter(_ARCHITECTURE.fullmatch, report.compiled_for)) if report else []
+    if not compiled_for:
+        return binaries
+    return [_restrict_to_own_code(binary, compiled_for) for binary in binaries]
 
 
-def _cudnn(subject: Subject, seen: Observations) -> list[Binary]:
-    found = essential_libraries(subject, seen)
-    return [binary for binary in found if binary.file.startswith("libcudnn") and not binary.error]
+def _restrict_to_own_code(binary: GpuBinary, compiled_for: Sequence[str]) -> GpuBinary:
+    """Correct a binary's main architectures by those that the framework says it was compiled for.
+
+    NVIDIA's static libraries in the same file can add architectures that the framework's own code
+    lacks. They can also outnumber its PTX, which then does not count as most of the file.
+    """
+    architectures = []
+    for name in binary.kernels:
+        kernel = parse_kernel(name)
+        own_coverage = kernel_coverage(compiled_for, "{}.{}".format(*kernel.capability))
+        if own_coverage == "native" or (kernel.ptx and own_coverage == "ptx"):
+            architectures.append(name)
+    for name in compiled_for:
+        if name in binary.targets and parse_kernel(name).ptx:
+            architectures.append(name)
+    return structs.replace(binary, kernels=tuple(dict.fromkeys(architectures)))
 
 
-def _judge(subject: Subject, stack: Stack, seen: Observations, machine: Machine) -> rules.Verdict:
-    cuda = subject.cuda
-    verdicts = [binary.judge(machine, cuda, most=True) for binary in own_binaries(subject, seen)]
-    if cuda and subject.build:
-        verdicts.append(rules.judge_range(Part(subject.framework, subject.build), cuda, machine))
-    if cuda and subject.framework.compiles_at_run_time:
-        verdicts.append(rules.judge_compiler(subject.name, cuda, machine))
-    # A cuDNN that is linked in, or that did not load, is looked up by its version.
-    if cuda and not _cudnn(subject, seen):
-        verdicts.append(rules.judge_cudnn(stack.cudnn, cuda, machine))
-    return rules.combined(verdicts)
+def find_essential_libraries(
+    info: FrameworkInfo, observations: Observations, matrix: Matrix
+) -> list[GpuBinary]:
+    """Return the NVIDIA libraries that a framework loads and cannot work without."""
+    report = read_import_report(info.name, observations)
+    if report is None:
+        return []
+    return [
+        binary for binary in report.binaries if matrix.find_library_role(binary.file) == "essential"
+    ]
+
+
+def judge_frameworks(
+    stack: Stack,
+    frameworks: Sequence[FrameworkInfo],
+    observations: Observations,
+    machine: Machine,
+    matrix: Matrix,
+) -> Verdict:
+    """Apply every rule that decides whether the frameworks run on a machine."""
+    verdicts = []
+    cuda = drivers.nearest_known_cuda(stack.cuda, matrix)
+    if cuda:
+        verdicts.append(rules.judge_driver(cuda, machine, matrix))
+    for info in frameworks:
+        verdicts.append(_judge_framework_code(info, stack, observations, machine, matrix))
+        verdicts.append(rules.judge_faults({info.name: info.version}, info.cuda, machine, matrix))
+        for library in find_essential_libraries(info, observations, matrix):
+            verdicts.append(judge_device_code(library, machine, info.cuda, matrix))
+    return combine_verdicts(verdicts)
+
+
+def are_kernels_known(info: FrameworkInfo, observations: Observations) -> bool:
+    """Return whether it is known which GPUs a framework has code for, or can compile for."""
+    if observations[f"{info.name} kernels"].status != "passed":
+        return False
+    binaries = find_framework_binaries(info, observations)
+    if binaries:
+        return not any(binary.error for binary in binaries)
+    prefix = f"{info.name} compile "
+    statuses = {
+        result.status for name, result in observations.results.items() if name.startswith(prefix)
+    }
+    return _compiles_all_kernels(info) and statuses == {"passed"}
+
+
+def find_matrix_contradictions(
+    stack: Stack, frameworks: Sequence[FrameworkInfo], observations: Observations, matrix: Matrix
+) -> list[str]:
+    """Return a warning for each case where the binaries support other GPUs than the matrix says."""
+    warnings = []
+    for info in frameworks:
+        warnings.append(_compare_kernels_with_matrix(info, observations, matrix))
+        warnings.append(_compare_cudnn_with_matrix(info, stack, observations, matrix))
+    return list(dict.fromkeys(filter(None, warnings)))
+
+
+def _compare_kernels_with_matrix(
+    info: FrameworkInfo, observations: Observations, matrix: Matrix
+) -> str | None:
+    binaries = find_framework_binaries(info, observations)
+    build = info.build
+    if not (build and build.kernels and binaries and all(binary.kernels for binary in binaries)):
+        return None
+    listed = build.kernels.split()
+    actual = _common_architectures(binaries)
+    if all(
+        kernel_coverage(listed, capability) == kernel_coverage(actual, capability)
+        for capability in list_capabilities(matrix)
+    ):
+        return None
+    return (
+        f"The matrix lists {build.kernels} for {info.name} {build.version}, and its "
+        f"binaries contain {_format_architectures(actual)}. The binaries decide."
+    )
+
+
+def _compare_cudnn_with_matrix(
+    info: FrameworkInfo, stack: Stack, observations: Observations, matrix: Matrix
+) -> str | None:
+    libraries = _find_cudnn_libraries(info, observations, matrix)
+    if not (libraries and stack.cudnn and info.cuda):
+        return None
+    oldest_supported = None
+    for capability in list_capabilities(matrix):
+        if all(kernel_coverage(library.targets, capability) != "none" for library in libraries):
+            oldest_supported = capability
+            break
+    row = rules.find_cudnn_release(stack.cudnn, info.cuda, matrix)
+    if row is None or row.min_capability == oldest_supported:
+        return None
+    return (
+        f"The matrix has cuDNN {stack.cudnn} start at capability {row.min_capability}, and its "
+        f"binaries start at {oldest_supported or 'none that is known'}. The binaries decide."
+    )
+
+
+def _judge_framework_code(
+    info: FrameworkInfo, stack: Stack, observations: Observations, machine: Machine, matrix: Matrix
+) -> Verdict:
+    """Judge a framework's binaries, and by the matrix whatever cannot be read from a binary."""
+    cuda = info.cuda
+    verdicts = []
+    for binary in find_framework_binaries(info, observations):
+        verdicts.append(judge_device_code(binary, machine, cuda, matrix, most=True))
+    if cuda:
+        if info.build:
+            verdicts.append(
+                rules.judge_capability_range(StackPart(info.framework, info.build), cuda, machine)
+            )
+        if info.framework.compiles_at_run_time:
+            verdicts.append(rules.judge_compiler(info.name, cuda, machine, matrix))
+        # A cuDNN that is linked statically, or that did not load, is looked up by its version.
+        if not _find_cudnn_libraries(info, observations, matrix):
+            verdicts.append(rules.judge_cudnn(stack.cudnn, cuda, machine, matrix))
+    return combine_verdicts(verdicts)
+
+
+def _compiles_all_kernels(info: FrameworkInfo) -> bool:
+    return info.framework.compiles_at_run_time and not info.essential
+
+
+def _find_cudnn_libraries(
+    info: FrameworkInfo, observations: Observations, matrix: Matrix
+) -> list[GpuBinary]:
+    libraries = find_essential_libraries(info, observations, matrix)
+    return [
+        library
+        for library in libraries
+        if library.file.startswith("libcudnn") and not library.error
+    ]
+
+
+def _common_architectures(binaries: Sequence[GpuBinary]) -> set[str]:
+    return set.intersection(*(set(binary.kernels) for binary in binaries))
+
+
+def _format_architectures(architectures: Iterable[str]) -> str:
+    return " ".join(sorted(architectures, key=parse_kernel))

@@ -1,134 +1,163 @@
-"""The check behind the level ``built``: the image holds what its lock names."""
+"""Check that an image contains exactly what its lock names, which earns the level ``built``."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from msgspec import Struct, structs
 from packaging.utils import canonicalize_version
 
-from envbuild.matrix.causes import Cause
-from envbuild.model.certificate import Check, failed, passed, warning
-from envbuild.model.lock import Lock, Recipe
-from envbuild.verification.audit import source_builds
-from envbuild.verification.framework_info import agree
-from envbuild.verification.observations import Result
+from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.tables import Matrix
+from envbuild.model.certificate import Check, failed_check, passed_check, warning_check
+from envbuild.model.lock import BuildRecipe, Lock
+from envbuild.nvidia.packages import is_cuda_component, is_nvidia_wheel
+from envbuild.verification.audit.source_builds import (
+    describe_networked_builds,
+    find_unmet_requirements,
+)
+from envbuild.verification.framework_info import versions_agree
+from envbuild.verification.observations import JobResult
 
-_NAME = "lock"
+_CHECK_NAME = "lock"
+_MAX_SHOWN = 3
 
 
-class _Wheel(Struct):
+class _InstalledWheel(Struct):
     name: str
     version: str
     conda: bool = False
+    """Whether a conda package installed it."""
     requires: tuple[str, ...] = ()
 
 
-class _Installed(Struct):
+class _ImageContents(Struct):
     python: str
-    wheels: list[_Wheel]
+    wheels: list[_InstalledWheel]
     conda: list[str]
+    """The hashes of the conda packages. ``toolkit`` has those of the CUDA toolkit."""
     toolkit: list[str]
     debian: list[str]
     missing: list[tuple[str, str]]
+    """The package and path of each file that is recorded but absent."""
     broken: list[tuple[str, str]]
+    """The same for libraries that are truncated."""
     changed: list[tuple[str, str]]
+    """The same for files whose size is not the recorded one."""
 
 
-class _Fault(NamedTuple):
-    text: str
-    cause: Cause = Cause.UNKNOWN
-
-
-def check_contents(lock: Lock, result: Result) -> Check:
+def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
+    """Compare the installed packages and their files with the lock."""
     if result.status != "passed":
-        return result.as_failure(_NAME)
-    found = _without_conda_records(lock, result.facts_as(_Installed))
-    faults = _wheel_faults(lock, found)
-    versions = {wheel.name: wheel.version for wheel in found.wheels}
-    absent, other = source_builds.unmet(lock, {w.name: w.requires for w in found.wheels}, versions)
-    faults += map(_Fault, absent)
-    if sorted(found.conda) != sorted(package.sha256 for package in lock.conda):
-        faults.append(_Fault("the conda packages are not the locked ones"))
-    if sorted(found.toolkit) != sorted(package.sha256 for package in lock.toolkit):
-        gone = any(package.sha256 not in found.toolkit for package in lock.toolkit)
-        cause = Cause.LIBRARY_MISSING if gone else Cause.LIBRARY_CONFLICT
-        faults.append(_Fault("the CUDA toolkit's packages are not the locked ones", cause))
-    if found.python != lock.stack.python:
-        faults.append(_Fault(f"Python is {found.python}, not {lock.stack.python}"))
-    debian = (re.split("[:=/]", package)[0] for package in lock.apt)
-    faults += [_Fault(f"Debian's {name} is absent") for name in debian if name not in found.debian]
-    if faults:
-        faults.sort(key=lambda fault: fault.cause is Cause.UNKNOWN)
-        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
-        return failed(_NAME, faults[0].cause, "; ".join(f.text for f in faults[:3]) + more)
-    remarks = [*source_builds.not_covered(lock), *other[:3]]
-    if found.changed:
-        # Only a warning: some wheels are published with wrong sizes in their own records.
-        name, path = found.changed[0]
-        more = f", nor are {len(found.changed) - 1} more" if len(found.changed) > 1 else ""
-        remarks.append(f"{path} is not the size that {name} records{more}")
-    if remarks:
-        return warning(_NAME, "; ".join(remarks))
-    counts = f"{len(lock.wheels)} wheel{'s' * (len(lock.wheels) != 1)}"
-    counts += f", {len(lock.sdists)} built from source" if lock.sdists else ""
-    conda = len(lock.conda) + len(lock.toolkit)
-    return passed(_NAME, f"{counts} and {conda} conda packages, as locked")
+        return result.to_failed_check(_CHECK_NAME)
+    contents = _without_conda_records(result.parse_facts(_ImageContents), lock)
+    requires = {wheel.name: wheel.requires for wheel in contents.wheels}
+    versions = {wheel.name: wheel.version for wheel in contents.wheels}
+    unmet = find_unmet_requirements(lock, requires, versions, matrix)
+
+    problems = list(_compare_wheels(lock, contents, matrix))
+    problems += [Problem(Cause.UNKNOWN, message) for message in unmet.missing]
+    problems += _compare_system_packages(lock, contents)
+    if problems:
+        # The check takes the cause of the first, so put those with a known cause first.
+        problems.sort(key=lambda problem: problem.cause is Cause.UNKNOWN)
+        detail = "; ".join(problem.message for problem in problems[:_MAX_SHOWN])
+        if len(problems) > _MAX_SHOWN:
+            detail += f"; and {len(problems) - _MAX_SHOWN} more"
+        return failed_check(_CHECK_NAME, problems[0].cause, detail)
+
+    warnings = [*describe_networked_builds(lock), *unmet.wrong_version[:_MAX_SHOWN]]
+    if contents.changed:
+        # Only a warning, since some wheels are published with wrong sizes in their own RECORD.
+        package, path = contents.changed[0]
+        message = f"{path} is not the size that {package} records"
+        if len(contents.changed) > 1:
+            message += f", nor are {len(contents.changed) - 1} more"
+        warnings.append(message)
+    if warnings:
+        return warning_check(_CHECK_NAME, "; ".join(warnings))
+
+    counts = "1 wheel" if len(lock.wheels) == 1 else f"{len(lock.wheels)} wheels"
+    if lock.sdists:
+        counts += f", {len(lock.sdists)} built from source"
+    conda_count = len(lock.conda) + len(lock.toolkit)
+    return passed_check(_CHECK_NAME, f"{counts} and {conda_count} conda packages, as locked")
 
 
-def _without_conda_records(lock: Lock, found: _Installed) -> _Installed:
-    """A conda package may carry a wheel's record too, which conda does not keep true."""
+def _without_conda_records(contents: _ImageContents, lock: Lock) -> _ImageContents:
+    """Drop the wheel records that come inside conda packages. conda does not keep them accurate."""
     locked = {distribution.name for distribution in lock.distributions}
-    theirs = {wheel.name for wheel in found.wheels if wheel.conda} - locked
+    from_conda = {wheel.name for wheel in contents.wheels if wheel.conda} - locked
     return structs.replace(
-        found,
-        wheels=[wheel for wheel in found.wheels if not wheel.conda or wheel.name in locked],
-        missing=[file for file in found.missing if file[0] not in theirs],
-        changed=[file for file in found.changed if file[0] not in theirs],
+        contents,
+        wheels=[wheel for wheel in contents.wheels if not wheel.conda or wheel.name in locked],
+        missing=[(name, path) for name, path in contents.missing if name not in from_conda],
+        changed=[(name, path) for name, path in contents.changed if name not in from_conda],
     )
 
 
-def _wheel_faults(lock: Lock, found: _Installed) -> list[_Fault]:
-    locked = {wheel.name: wheel.version for wheel in lock.distributions}
-    faults = []
-    for wheel in found.wheels:
-        said, wanted = f"{wheel.name} {wheel.version}", locked.get(wheel.name)
-        if wanted is None:
-            faults.append(_Fault(f"{said} is not locked", _clash(wheel.name)))
-        elif not _is_locked_version(wheel.version, wanted, lock.recipes.get(wheel.name)):
-            faults.append(_Fault(f"{said} is there, and the lock has {wanted}", _clash(wheel.name)))
-    there = {wheel.name for wheel in found.wheels}
-    faults += [_Fault(f"{n} {v} is absent", _loss(n)) for n, v in locked.items() if n not in there]
-    faults += [_Fault(f"{name} lacks {path}", _loss(name)) for name, path in found.missing]
-    faults += [_Fault(f"{path} is cut short", _loss(name)) for name, path in found.broken]
-    # Most of these load only on a GPU, so no later check would notice.
-    faults += [
-        _Fault(f"{path} is not the file that {name} brought", _clash(name))
-        for name, path in found.changed
-        if _is_cuda(name) and re.search(r"\.so(\.\d+)*$", path)
-    ]
-    return faults
+def _compare_wheels(lock: Lock, contents: _ImageContents, matrix: Matrix) -> Iterator[Problem]:
+    conda_names = {package.name for package in (*lock.conda, *lock.toolkit)}
+
+    def has_cuda_libraries(name: str) -> bool:
+        # CUDA's Python bindings, such as cuda-bindings, are ordinary wheels here.
+        is_library_package = is_nvidia_wheel(name, matrix) or name in conda_names
+        return is_library_package and is_cuda_component(name, matrix)
+
+    def cause_if_missing(name: str) -> Cause:
+        return Cause.LIBRARY_MISSING if has_cuda_libraries(name) else Cause.UNKNOWN
+
+    def cause_if_different(name: str) -> Cause:
+        if not has_cuda_libraries(name):
+            return Cause.UNKNOWN
+        return Cause.CUDNN_MISMATCH if "cudnn" in name else Cause.LIBRARY_CONFLICT
+
+    locked_versions = {wheel.name: wheel.version for wheel in lock.distributions}
+    for wheel in contents.wheels:
+        label = f"{wheel.name} {wheel.version}"
+        locked = locked_versions.get(wheel.name)
+        if locked is None:
+            yield Problem(cause_if_different(wheel.name), f"{label} is not locked")
+        elif not _is_locked_version(wheel.version, locked, lock.recipes.get(wheel.name)):
+            yield Problem(
+                cause_if_different(wheel.name), f"{label} is there, and the lock has {locked}"
+            )
+    installed = {wheel.name for wheel in contents.wheels}
+    for name, locked in locked_versions.items():
+        if name not in installed:
+            yield Problem(cause_if_missing(name), f"{name} {locked} is absent")
+
+    for name, path in contents.missing:
+        yield Problem(cause_if_missing(name), f"{name} lacks {path}")
+    for name, path in contents.broken:
+        yield Problem(cause_if_missing(name), f"{path} is cut short")
+    for name, path in contents.changed:
+        # Most CUDA libraries are loaded only on a GPU, so no later check would notice the change.
+        if has_cuda_libraries(name) and re.search(r"\.so(\.\d+)*$", path):
+            yield Problem(cause_if_different(name), f"{path} is not the file that {name} installed")
 
 
-def _is_locked_version(installed: str, locked: str, recipe: Recipe | None) -> bool:
+def _compare_system_packages(lock: Lock, contents: _ImageContents) -> Iterator[Problem]:
+    """Yield the differences in conda packages, in the Python version and in Debian packages."""
+    if sorted(contents.conda) != sorted(package.sha256 for package in lock.conda):
+        yield Problem(Cause.UNKNOWN, "the conda packages are not the locked ones")
+    if sorted(contents.toolkit) != sorted(package.sha256 for package in lock.toolkit):
+        lacks_one = any(package.sha256 not in contents.toolkit for package in lock.toolkit)
+        cause = Cause.LIBRARY_MISSING if lacks_one else Cause.LIBRARY_CONFLICT
+        yield Problem(cause, "the CUDA toolkit's packages are not the locked ones")
+    if contents.python != lock.stack.python:
+        yield Problem(Cause.UNKNOWN, f"Python is {contents.python}, not {lock.stack.python}")
+    for apt_spec in lock.apt:
+        # apt accepts name:architecture, name=version and name/suite.
+        name = re.split("[:=/]", apt_spec)[0]
+        if name not in contents.debian:
+            yield Problem(Cause.UNKNOWN, f"Debian's {name} is absent")
+
+
+def _is_locked_version(installed: str, locked: str, recipe: BuildRecipe | None) -> bool:
     if recipe is None:
         return canonicalize_version(installed) == canonicalize_version(locked)
-    # Outside an index, only the build script may know the version.
+    # For a source package from outside an index, only the build script may know the version.
     if recipe.origin != "index":
         return True
-    # The script may add the day, the commit or the CUDA to the release.
-    return agree(installed, locked)
-
-
-def _is_cuda(package: str) -> bool:
-    wheels = ("nvidia-cu", "nvidia-nccl", "nvidia-nvjitlink", "nvidia-nvshmem")
-    return package.startswith(wheels) or package in ("cudatoolkit", "cudnn", "nccl", "cuda-compat")
-
-
-def _loss(wheel: str) -> Cause:
-    return Cause.LIBRARY_MISSING if _is_cuda(wheel) else Cause.UNKNOWN
-
-
-def _clash(wheel: str) -> Cause:
-    if not _is_cuda(wheel):
-        return Cause.UNKNOWN
-    return Cause.CUDNN_MISMATCH if "cudnn" in wheel else Cause.LIBRARY_CONFLICT
+    # The build script may add the date, the commit or the CUDA version to the release.
+    return versions_agree(installed, locked)

@@ -1,161 +1,186 @@
-"""The check ``NAME libraries``: whether a GPU package finds the CUDA libraries that it needs."""
+"""Check that a GPU package finds the CUDA libraries that it needs: the check ``NAME libraries``."""
 
 import posixpath
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, library_stem
-from envbuild.model.certificate import Check, failed, passed, warning
+from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.tables import Matrix, library_stem
+from envbuild.model.certificate import Check, failed_check, passed_check, warning_check
 from envbuild.model.target import Target
-from envbuild.verification.audit import package_checks
-from envbuild.verification.audit.device_code import Binary, listed
-from envbuild.verification.framework_info import described
-from envbuild.verification.inspected_stack import Environment
+from envbuild.verification.audit.details import join_first_few
+from envbuild.verification.audit.device_code import GpuBinary, judge_binary
+from envbuild.verification.audit.duplicate_libraries import soname_major
+from envbuild.verification.framework_info import read_import_report
+from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations
 
 
-class _Need(Struct, frozen=True):
+class _NeededLibrary(Struct, frozen=True):
     soname: str
     path: str | None
-    """The file that the loader would take, if it finds one."""
+    """The file that the dynamic loader would use, if it finds one."""
     linked: bool
-    """Otherwise the binary opens it by name, at run time."""
+    """False if the binary opens the library by name, at run time."""
 
     @property
     def stem(self) -> str:
+        """The library's name without its version."""
         return library_stem(self.soname)
-
-    @property
-    def role(self) -> str | None:
-        return GLOBAL.role_of(self.soname)
 
 
 class _TracedBinary(Struct):
     path: str
-    needs: list[_Need]
+    needs: list[_NeededLibrary]
 
 
-class _Trace(Struct):
+class _LibraryTrace(Struct):
     gpu_binaries: tuple[_TracedBinary, ...] = ()
-    libraries: tuple[Binary, ...] = ()
-    """The files that were found for them, where those hold device code."""
+    libraries: tuple[GpuBinary, ...] = ()
+    """The needed libraries that were found and that contain device code."""
 
 
 def check_package_libraries(
-    package: str, own: Sequence[Binary], env: Environment, target: Target, seen: Observations
+    package: str,
+    binaries: Sequence[GpuBinary],
+    inspected: InspectedStack,
+    target: Target,
+    observations: Observations,
 ) -> Iterator[Check]:
-    """There is no check for a package that needs none of NVIDIA's libraries."""
+    """Yield a check if the package's binaries need any of NVIDIA's libraries."""
     name = f"{package} libraries"
-    result = seen[f"import {package}"]
+    # A trace after the import is best, since the import may load libraries by their paths.
+    result = observations[f"import {package}"]
     if result.status != "passed":
-        result = seen[name]
+        result = observations[name]
     if result.status != "passed":
-        yield warning(name, f"they could not be traced: {result.detail}")
+        yield warning_check(name, f"they could not be traced: {result.detail}")
         return
-    trace = result.facts_as(_Trace)
-    own_paths = {binary.path for binary in own}
-    needs_by_binary = [
-        [need for need in binary.needs if need.role]
-        for binary in trace.gpu_binaries
-        if binary.path in own_paths
-    ]
-    if any(needs_by_binary):
-        yield (
-            _check_library_kernels(name, trace.libraries, env, target)
-            or _check_found(package, needs_by_binary, env, target, seen)
-        )
+    trace = result.parse_facts(_LibraryTrace)
+    paths = {binary.path for binary in binaries}
+    needs_by_binary = []
+    for traced in trace.gpu_binaries:
+        if traced.path in paths:
+            needs_by_binary.append(
+                [need for need in traced.needs if inspected.matrix.find_library_role(need.soname)]
+            )
+    if not any(needs_by_binary):
+        return
+    problem = _find_library_without_kernels(trace.libraries, inspected, target)
+    if problem:
+        yield failed_check(name, problem.cause, problem.message)
+    else:
+        yield _check_libraries_are_found(package, needs_by_binary, inspected, target, observations)
 
 
-def _check_library_kernels(
-    name: str, libraries: Sequence[Binary], env: Environment, target: Target
-) -> Check | None:
-    """A failure if an essential library, in every release that was found, does not run."""
-    releases: dict[str, list[Binary]] = {}
+def _find_library_without_kernels(
+    libraries: Sequence[GpuBinary], inspected: InspectedStack, target: Target
+) -> Problem | None:
+    """Return a problem if none of the found releases of an essential library runs on a target."""
+    cuda, matrix = inspected.stack.cuda, inspected.matrix
+    releases_by_stem: dict[str, list[GpuBinary]] = {}
     for library in libraries:
-        if library.role == "essential":
-            releases.setdefault(library_stem(library.file), []).append(library)
+        if matrix.find_library_role(library.file) == "essential":
+            releases_by_stem.setdefault(library_stem(library.file), []).append(library)
     for machine in target.machines:
-        for files in releases.values():
-            verdicts = [
-                package_checks.judge_binary(file, env.stack.cuda, machine) for file in files
-            ]
+        for releases in releases_by_stem.values():
+            verdicts = [judge_binary(release, machine, cuda, matrix) for release in releases]
             if all(verdict.problems for verdict in verdicts):
-                problem = verdicts[0].problems[0]
-                return failed(name, problem.cause, problem.message)
+                return verdicts[0].problems[0]
     return None
 
 
-def _check_found(
+def _check_libraries_are_found(
     package: str,
-    needs_by_binary: Sequence[Sequence[_Need]],
-    env: Environment,
+    needs_by_binary: Sequence[Sequence[_NeededLibrary]],
+    inspected: InspectedStack,
     target: Target,
-    seen: Observations,
+    observations: Observations,
 ) -> Check:
     name = f"{package} libraries"
     needs = [need for binary_needs in needs_by_binary for need in binary_needs]
-    # A package may have a build for each CUDA, or try several releases. One is enough.
+    # A package may have a build for each CUDA, or try several releases. One release is enough.
     found_stems = {need.stem for need in needs if need.path}
-    unfound = [need for need in needs if need.stem not in found_stems]
-    if not unfound:
-        return passed(name, f"it finds {listed(need.soname for need in needs if need.path)}")
-    loaders = {need: _framework_that_loads(need.soname, env, seen) for need in unfound}
-    missing = [need for need in unfound if not loaders[need]]
-    if not missing:
-        sonames = listed(need.soname for need in unfound)
-        detail = f"it finds {sonames} only once {loaders[unfound[0]]} has loaded it"
-        return warning(name, detail, Cause.LIBRARY_MISSING)
+    not_found = [need for need in needs if need.stem not in found_stems]
+    if not not_found:
+        return passed_check(
+            name, f"it finds {join_first_few(need.soname for need in needs if need.path)}"
+        )
 
-    detail = f"on a GPU it would not find {listed(need.soname for need in missing)}"
-    if wheels := [wheel for need in missing if (wheel := _wheel_with(need, needs))]:
-        detail += f". Add {' and '.join(dict.fromkeys(wheels))} to the requirements"
+    loaded_by = {
+        need: _find_loading_framework(need.soname, inspected, observations) for need in not_found
+    }
+    missing = [need for need in not_found if not loaded_by[need]]
+    if not missing:
+        sonames = join_first_few(need.soname for need in not_found)
+        detail = f"it finds {sonames} only once {loaded_by[not_found[0]]} has loaded it"
+        return warning_check(name, detail, Cause.LIBRARY_MISSING)
+
+    detail = f"on a GPU it would not find {join_first_few(need.soname for need in missing)}"
+    wheels = _suggest_wheels(missing, needs)
+    if wheels:
+        detail += f". Add {' and '.join(wheels)} to the requirements"
     # With neither a framework nor a target, nothing says that the image is meant for a GPU.
-    is_for_a_gpu = bool(env.subjects or target.machines)
-    if is_for_a_gpu and _cannot_run_without(package, missing, needs_by_binary):
-        return failed(name, Cause.LIBRARY_MISSING, detail)
-    return warning(name, detail, Cause.LIBRARY_MISSING)
+    is_for_gpu = bool(inspected.frameworks or target.machines)
+    if is_for_gpu and _cannot_run_without(package, missing, needs_by_binary, inspected.matrix):
+        return failed_check(name, Cause.LIBRARY_MISSING, detail)
+    return warning_check(name, detail, Cause.LIBRARY_MISSING)
 
 
 def _cannot_run_without(
-    package: str, missing: Sequence[_Need], needs_by_binary: Sequence[Sequence[_Need]]
+    package: str,
+    missing: Sequence[_NeededLibrary],
+    needs_by_binary: Sequence[Sequence[_NeededLibrary]],
+    matrix: Matrix,
 ) -> bool:
-    linked = {need for need in missing if need.linked}
-    if all(linked.intersection(needs) for needs in needs_by_binary):
+    missing_and_linked = {need for need in missing if need.linked}
+    no_binary_loads = all(missing_and_linked.intersection(needs) for needs in needs_by_binary)
+    if no_binary_loads:
         return True
-    if GLOBAL.is_optional(package, "libraries"):
+    if matrix.is_optional(package, "libraries"):
         return False
-    return any(need.role == "essential" for need in missing)
+    return any(matrix.find_library_role(need.soname) == "essential" for need in missing)
 
 
-def _framework_that_loads(soname: str, env: Environment, seen: Observations) -> str | None:
-    """A framework that loads this library from a place where the loader does not look."""
-    for subject in env.subjects:
-        description = described(subject, seen)
-        if description is None:
+def _find_loading_framework(
+    soname: str, inspected: InspectedStack, observations: Observations
+) -> str | None:
+    """Return a framework that loads this library from a folder that the loader does not search."""
+    for info in inspected.frameworks:
+        report = read_import_report(info.name, observations)
+        if report is None:
             continue
-        paths = [path for library in description.libraries for path in library.loaded]
-        paths += [binary.path for binary in description.binaries]
-        paths += [part.path for part in description.cudnn_parts if part.path]
+        paths = [path for library in report.libraries for path in library.loaded]
+        paths += [binary.path for binary in report.binaries]
+        paths += [part.path for part in report.cudnn_parts if part.path]
         if any(f"{posixpath.basename(path)}.".startswith(f"{soname}.") for path in paths):
-            return subject.name
+            return info.name
     return None
 
 
-def _wheel_with(need: _Need, needs: Sequence[_Need]) -> str | None:
-    """The requirement for NVIDIA's wheel of cuBLAS or cuDNN. cuBLAS has its CUDA's number."""
-    cublas = next((other for other in needs if other.stem.startswith("libcublas")), None)
-    cuda = _major(cublas.soname) if cublas else ""
+def _suggest_wheels(
+    missing: Sequence[_NeededLibrary], needs: Sequence[_NeededLibrary]
+) -> list[str]:
+    """Return the requirements for NVIDIA's wheels of a missing cuBLAS or cuDNN."""
+    # The major version in cuBLAS's soname is that of its CUDA. The wheels start at CUDA 11.
+    cublas = next((need for need in needs if need.stem.startswith("libcublas")), None)
+    cuda = soname_major(cublas.soname) if cublas else ""
     if not cuda.isdigit() or int(cuda) < 11:
-        return None
-    if need.stem.startswith("libcublas"):
-        # From CUDA 13 on, its name has no suffix.
-        return f"nvidia-cublas-cu{cuda}" if int(cuda) < 13 else f"'nvidia-cublas=={cuda}.*'"
-    if need.stem.startswith("libcudnn"):
-        return f"'nvidia-cudnn-cu{cuda}=={_major(need.soname)}.*'"
-    return None
-
-
-def _major(soname: str) -> str:
-    return soname.partition(".so.")[2].partition(".")[0]
+        return []
+    wheels = []
+    for need in missing:
+        if need.stem.startswith("libcublas"):
+            # From CUDA 13 on, the wheel's name has no suffix.
+            wheels.append(
+                f"nvidia-cublas-cu{cuda}" if int(cuda) < 13 else f"'nvidia-cublas=={cuda}.*'"
+            )
+        elif need.stem.startswith("libcudnn"):
+            # A soname without a version leaves cuDNN's release open.
+            major = soname_major(need.soname)
+            wheels.append(
+                f"'nvidia-cudnn-cu{cuda}=={major}.*'"
+                if major.isdigit()
+                else f"nvidia-cudnn-cu{cuda}"
+            )
+    return list(dict.fromkeys(wheels))

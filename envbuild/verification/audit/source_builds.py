@@ -1,73 +1,104 @@
-"""The checks of what was built from source, whose outcome no hash in the lock can vouch for."""
+"""Check the packages that were built from source. The lock has no hash of what a build produces."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.certificate import Check, failed, warning
+from envbuild.matrix.tables import Matrix
+from envbuild.model.certificate import Check, failed_check, warning_check
 from envbuild.model.lock import Lock
-from envbuild.model.request import applies
+from envbuild.model.requirement import marker_applies
 from envbuild.util.errors import BadInputError
-from envbuild.verification.audit.device_code import Binary
+from envbuild.verification.audit.device_code import GpuBinary
 
 
-def check_device_code(lock: Lock, binaries: Sequence[Binary]) -> Iterator[Check]:
-    """Where a build made kernels, they are judged like any package's. Here it made none."""
-    with_kernels = {binary.package for binary in binaries if not binary.role}
+class UnmetRequirements(NamedTuple):
+    """Messages about the requirements of built wheels that the image does not satisfy."""
+
+    missing: list[str]
+    wrong_version: list[str]
+
+
+def check_built_kernels(
+    lock: Lock, binaries: Sequence[GpuBinary], matrix: Matrix
+) -> Iterator[Check]:
+    """Yield a check for each package with CUDA sources whose build produced no kernels.
+
+    The kernels of the other builds are judged like those of any package.
+    """
+    with_kernels = {
+        binary.package for binary in binaries if not matrix.find_library_role(binary.file)
+    }
     for name, recipe in lock.recipes.items():
         if not recipe.cuda or name in with_kernels:
             continue
         detail = f"{name} has CUDA sources, and was built without any kernel"
         if recipe.cuda == "required":
             advice = (
-                "Its script may look for a GPU, or for a variable that --build-env can set. "
+                "Its build script may look for a GPU, or for a variable that --build-env can set. "
                 "To accept it as it is: --build-env FORCE_CUDA=0"
             )
-            yield failed(f"{name} kernels", Cause.CPU_ONLY_BUILD, f"{detail}. {advice}")
+            yield failed_check(f"{name} kernels", Cause.CPU_ONLY_BUILD, f"{detail}. {advice}")
         else:
-            yield warning(f"{name} kernels", detail, Cause.CPU_ONLY_BUILD)
+            yield warning_check(f"{name} kernels", detail, Cause.CPU_ONLY_BUILD)
 
 
-def unmet(
-    lock: Lock, requires: Mapping[str, Sequence[str]], versions: Mapping[str, str]
-) -> tuple[list[str], list[str]]:
-    """What the built wheels require and is absent; and what is there at another version.
+def find_unmet_requirements(
+    lock: Lock, requires: Mapping[str, Sequence[str]], versions: Mapping[str, str], matrix: Matrix
+) -> UnmetRequirements:
+    """Compare what the built wheels require with the installed versions.
 
-    The lock has what could be read from their sources, and a script can compute more.
+    The lock has only the requirements that could be read from the sources, and a build script can
+    compute more.
     """
-    absent, other = [], []
+    unmet = UnmetRequirements([], [])
     for name in lock.recipes:
-        for item in _active(requires.get(name, ()), lock.stack.python):
-            framework, there = GLOBAL.framework_named(item.name), versions.get(item.name)
-            if there is None and not (framework and framework.name in lock.stack.frameworks):
-                absent.append(f"{name} turns out to need {item}: add '{item}' to the request")
-            elif there and not _allows(item, there):
-                other.append(f"{name} asks for {item}, and the image has {there}")
-    return absent, other
+        for requirement in _parse_active_requirements(requires.get(name, ()), lock.stack.python):
+            installed = versions.get(requirement.name)
+            if installed is None:
+                # The stack may have the framework under another package name.
+                framework = matrix.framework_named(requirement.name)
+                if framework is None or framework.name not in lock.stack.frameworks:
+                    unmet.missing.append(
+                        f"{name} turns out to need {requirement}: "
+                        f"add '{requirement}' to the request"
+                    )
+            elif installed and not _allows_version(requirement, installed):
+                unmet.wrong_version.append(
+                    f"{name} asks for {requirement}, and the image has {installed}"
+                )
+    return unmet
 
 
-def not_covered(lock: Lock) -> list[str]:
+def describe_networked_builds(lock: Lock) -> list[str]:
+    """Return a warning for each package that was built with network access."""
     return [
-        f"{name} was built with the network open, so the lock does not cover what it downloaded"
+        f"{name} was built with network access, so the lock does not cover what it downloaded"
         for name, recipe in lock.recipes.items()
         if recipe.network
     ]
 
 
-def _active(texts: Sequence[str], python: str) -> Iterator[Requirement]:
+def _parse_active_requirements(texts: Sequence[str], python: str) -> Iterator[Requirement]:
+    """Yield the valid requirements that apply to this Python, normalised and without markers."""
     for text in texts:
-        with suppress(InvalidRequirement, BadInputError):
-            if applies(item := Requirement(text), python):
-                item.name, item.marker = canonicalize_name(item.name), None
-                yield item
+        try:
+            requirement = Requirement(text)
+            is_active = marker_applies(requirement, python)
+        except (InvalidRequirement, BadInputError):
+            continue
+        if is_active:
+            requirement.name = canonicalize_name(requirement.name)
+            requirement.marker = None
+            yield requirement
 
 
-def _allows(item: Requirement, release: str) -> bool:
-    with suppress(InvalidVersion):
-        return item.specifier.contains(release, prereleases=True)
-    return True
+def _allows_version(requirement: Requirement, installed: str) -> bool:
+    try:
+        return requirement.specifier.contains(installed, prereleases=True)
+    except InvalidVersion:
+        return True

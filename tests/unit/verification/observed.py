@@ -1,18 +1,19 @@
-"""Locks, and what a sound image of each would report, for tests to spoil."""
+"""Sample locks, and the job results of a sound image of each, which tests then alter."""
 
 from msgspec import structs
 
 from envbuild.indexes.conda_forge import CondaPackage
-from envbuild.model.certificate import Host, ImageName, Level
-from envbuild.model.lock import Lock, Wheel
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.model.certificate import ImageName, Level, VerificationHost
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
-from envbuild.verification.audit.audit_image import Setting
-from envbuild.verification.discover import environment_of
-from envbuild.verification.gpu_choice import Device
-from envbuild.verification.inspected_stack import locked, locked_frameworks
-from envbuild.verification.levels import Trial, conclude
-from envbuild.verification.observations import Observations, Result
+from envbuild.verification.audit.audit_image import ProbeConditions
+from envbuild.verification.build_certificate import VerificationPlan, build_certificate
+from envbuild.verification.discover import inspect_observations
+from envbuild.verification.gpu_choice import GpuChoice
+from envbuild.verification.inspected_stack import inspect_lock, locked_frameworks
+from envbuild.verification.observations import JobResult, Observations
 
 KERNELS = ["sm_60", "sm_75", "sm_80", "sm_90"]
 WORKLOADS = ("matmul", "conv", "half", "train")
@@ -21,7 +22,9 @@ _LIBRARIES = {"cudart": ("nvidia-cuda-runtime", "12.6"), "cudnn": ("nvidia-cudnn
 
 
 def lock_of(stack, versions):
-    wheels = (Wheel(name, v, f"{name}.whl", _SHA, 1, "packages") for name, v in versions.items())
+    wheels = (
+        LockedFile(name, v, f"{name}.whl", _SHA, 1, "packages") for name, v in versions.items()
+    )
     python = CondaPackage("python", "3.12.1", "linux-64", "python.conda", _SHA, 1)
     return Lock(1, "linux/amd64", stack, ("six",), (python,), tuple(wheels))
 
@@ -46,7 +49,7 @@ def binary(file, targets=KERNELS, **more):
 
 
 class Seen:
-    """A sound image's answers, on the CPU or on ``gpu``."""
+    """A sound image's job results, on the CPU or on ``gpu``."""
 
     def __init__(self, lock=TORCH, gpu=None):
         self.lock, self.gpu, self.results = lock, gpu, {}
@@ -66,27 +69,34 @@ class Seen:
             self.set("cupy compile 7.5")
 
     def set(self, name, **facts):
-        found = self.results.get(name, Result(name, "passed"))
+        found = self.results.get(name, JobResult(name, "passed"))
         self.results[name] = structs.replace(found, facts=found.facts | facts)
         return self
 
     def end(self, name, status, detail="boom"):
-        self.results[name] = Result(name, status, detail)
+        self.results[name] = JobResult(name, status, detail)
         return self
 
-    def environment(self, seen):
-        return locked(self.lock)
+    def inspect_stack(self, seen):
+        return inspect_lock(self.lock, load_shipped_matrix())
 
     def certificate(
         self, *gpus, driver="580", require=Level.BUILT, device=None, workloads="quick", **setting
     ):
         """For these GPUs, or a T4. ``None`` names no GPU."""
         target = Target.parse(filter(None, gpus or ["T4"]), driver)
-        seen, device = Observations(self.results, "the container ended"), device or Device(self.gpu)
+        seen, device = (
+            Observations(self.results, "the container ended"),
+            device or GpuChoice(self.gpu),
+        )
         compiled_for = target.capabilities or ["7.5"]
-        trial = Trial(self.environment(seen), target, require, device, workloads, compiled_for)
-        image, host = ImageName("image", "sha256:0"), Host("docker", False, None)
-        return conclude(trial, seen, image, host, Setting(device.gpu is not None, **setting))
+        plan = VerificationPlan(
+            self.inspect_stack(seen), target, require, device, workloads, compiled_for
+        )
+        image, host = ImageName("image", "sha256:0"), VerificationHost("docker", False, None)
+        return build_certificate(
+            plan, seen, image, host, ProbeConditions(device.gpu is not None, **setting)
+        )
 
     def check(self, name, *gpus, **options):
         return next(c for c in self.certificate(*gpus, **options).checks if c.name == name)
@@ -100,16 +110,18 @@ class Seen:
 
 
 class Found(Seen):
-    """The same answers from an environment that has no lock."""
+    """The same results from an environment that has no lock."""
 
     def __init__(self, lock=TORCH, gpu=None):
         super().__init__(lock, gpu)
         versions = {wheel.name: wheel.version for wheel in lock.distributions}
         self.set("census", python="3.12", versions=versions, named=["six"], compiled=["six"])
         self.set("census", nvidia=[])
-        for framework in locked_frameworks(lock):
+        for framework in locked_frameworks(lock, load_shipped_matrix()):
             own = [binary("lib.so", pattern=pattern) for pattern in framework.essential]
             self.set(f"{framework.name} kernels", binaries=own)
 
-    def environment(self, seen):
-        return environment_of(locked_frameworks(self.lock), seen)
+    def inspect_stack(self, seen):
+        return inspect_observations(
+            locked_frameworks(self.lock, load_shipped_matrix()), seen, load_shipped_matrix()
+        )

@@ -2,16 +2,17 @@ import pytest
 from msgspec import structs
 
 from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.certificate import Level
 from envbuild.model.target import Machine
 from envbuild.util.errors import BadInputError
-from envbuild.verification.gpu_choice import Device
+from envbuild.verification.gpu_choice import GpuChoice
 from envbuild.verification.inspected_stack import locked_frameworks
-from envbuild.verification.levels import default_level
+from envbuild.verification.levels import choose_default_level
 from tests.unit.verification.observed import CUPY, PLAIN, TORCH, Seen
 
 T4 = Machine("Tesla T4", "7.5", "580.65.06")
-NO_GPU = Device(problem=Problem(Cause.CONTAINER_NO_GPU, "none is passed through"))
+NO_GPU = GpuChoice(problem=Problem(Cause.CONTAINER_NO_GPU, "none is passed through"))
 
 
 @pytest.mark.parametrize(
@@ -83,11 +84,18 @@ def test_under_emulation_no_workload_counts():
     ],
 )
 def test_the_level_required_by_default(lock, own_gpu, emulated, level):
-    assert default_level(locked_frameworks(lock), own_gpu, emulated) == level
+    assert (
+        choose_default_level(
+            locked_frameworks(lock, load_shipped_matrix()),
+            target_on_host=own_gpu,
+            emulated=emulated,
+        )
+        == level
+    )
 
 
 def untested(gpu, *gpus, others=0, **options):
-    found = Seen(gpu=gpu).certificate(*gpus, device=Device(gpu, others=others), **options)
+    found = Seen(gpu=gpu).certificate(*gpus, device=GpuChoice(gpu, other_gpus=others), **options)
     return "\n".join(found.not_tested)
 
 
@@ -107,7 +115,10 @@ def test_with_no_gpu_named_it_says_that_none_was_audited():
 @pytest.mark.parametrize("changes", [{"frameworks": {"newer": "1"}}, {"cuda": "99.0"}])
 def test_a_lock_from_a_newer_envbuild_is_not_judged(changes):
     with pytest.raises(BadInputError, match="unknown here"):
-        locked_frameworks(structs.replace(TORCH, stack=structs.replace(TORCH.stack, **changes)))
+        locked_frameworks(
+            structs.replace(TORCH, stack=structs.replace(TORCH.stack, **changes)),
+            load_shipped_matrix(),
+        )
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,11 @@
 
 import pytest
 
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.certificate import Level
 from envbuild.model.stack import Stack
 from envbuild.verification.inspected_stack import locked_frameworks
-from envbuild.verification.levels import default_level
+from envbuild.verification.levels import choose_default_level
 from tests.unit.verification.observed import Seen, lock_of
 
 MATLAB = lock_of(Stack({"matlab": "R2024b"}, "3.12", "12.2", None), {"six": "1.17.0"})
@@ -23,7 +24,12 @@ def test_it_stops_at_built_and_says_how_to_go_on(seen):
     assert (certificate.status, certificate.level, certificate.serves) == ("passed", "built", None)
     assert seen.check("CUDA libraries").status == "skipped"
     assert any("MLM_LICENSE_FILE" in line for line in certificate.not_tested)
-    assert default_level(locked_frameworks(MATLAB), True, False) == "built"
+    assert (
+        choose_default_level(
+            locked_frameworks(MATLAB, load_shipped_matrix()), target_on_host=True, emulated=False
+        )
+        == "built"
+    )
     assert "licence" in seen.check("level cpu", require=Level.CPU).detail
 
 

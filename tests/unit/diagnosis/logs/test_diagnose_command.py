@@ -13,7 +13,7 @@ import pytest
 import envbuild
 from envbuild.diagnosis.logs.scan import scan_log
 from envbuild.matrix.tables import load_matrix
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
 from envbuild.util.textfile import PIECE
 from tests.unit.diagnosis.logs.logs import ONLY_A_WARNING, TOO_NEW_A_GPU, WRONG_CUDNN
 
@@ -68,7 +68,7 @@ def test_a_missing_nvcc_gets_an_image_that_has_one(diagnose, resolved, log, rele
     command = diagnose(log, "--json").json["command"]
     stack = resolved(command)["stack"]
     assert "--devel" in command.split()
-    assert version(stack["cuda"]) >= version("12.0")
+    assert parse_version(stack["cuda"]) >= parse_version("12.0")
     assert release in (None, *stack["frameworks"].values())
 
 

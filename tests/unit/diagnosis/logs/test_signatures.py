@@ -8,7 +8,8 @@ from envbuild.diagnosis.logs.ranking import choose_cause
 from envbuild.diagnosis.logs.scan import scan_log
 from envbuild.diagnosis.logs.terms import parse_rule
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import load_matrix, read_toml
+from envbuild.matrix.data_files import read_toml
+from envbuild.matrix.tables import load_matrix
 from envbuild.util.errors import BadInputError
 from tests.unit.diagnosis.logs.logs import FORMS, ONLY_A_WARNING, OWN_BUG
 

@@ -4,9 +4,11 @@ import pytest
 from msgspec import structs
 
 from envbuild import pipeline
-from envbuild.compatibility.resolver import IncompatibleError, ranked
+from envbuild.compatibility.resolver import IncompatibleError, list_candidates
+from envbuild.matrix.tables import load_shipped_matrix, shipped
 from envbuild.model.request import Request
-from envbuild.model.target import Machine, Target
+from envbuild.model.target import Target
+from envbuild.nvidia.machines import parse_machine
 from envbuild.verification.audit.cuda_compat import find_compat_series
 from envbuild.verification.observations import Observations
 from envbuild.workloads.probes import driver_stub
@@ -111,18 +113,25 @@ def test_a_lock_with_it_is_refused_for_a_geforce_before_anything_is_built(shelf)
 
 def test_it_is_left_out_of_an_image_that_must_also_run_on_a_geforce():
     request = Request.parse(["torch==2.8.0"], cuda="12.8", cuda_compat=True)
-    server, desktop = Machine.parse("A100", "535"), Machine.parse("RTX 4090", "570")
+    server, desktop = (
+        parse_machine("A100", "535", shipped()),
+        parse_machine("RTX 4090", "570", shipped()),
+    )
 
     def compat_for(*machines):
-        return next(ranked(request, Target.of(machines, "given"), vendor=False)).compat
+        return next(
+            list_candidates(
+                request, Target.from_machines(machines, "given"), vendor=False, matrix=shipped()
+            )
+        ).compat
 
     assert (compat_for(server), compat_for(server, desktop)) == ("12.9", None)
 
 
 def test_without_the_toolkit_a_driver_in_its_folder_makes_no_newer_cuda_run():
     seen = Observations(Found().set("driver files", compat=["575.57.08"]).results, "")
-    assert find_compat_series(seen, uses_toolkit=True) == "12.9"
-    assert find_compat_series(seen, uses_toolkit=False) is None
+    assert find_compat_series(seen, load_shipped_matrix(), uses_toolkit=True) == "12.9"
+    assert find_compat_series(seen, load_shipped_matrix(), uses_toolkit=False) is None
 
 
 def test_the_probe_tells_a_compatibility_driver_from_the_hosts(tmp_path, monkeypatch):

@@ -187,3 +187,12 @@ def test_the_driver_is_checked_for_a_gpu_package_with_no_framework():
     seen = dependency({"a.so": []}, Seen(PLAIN)).set("driver files", compat=["575.57.08"])
     assert seen.verdict("forward compatibility", "RTX 2080", driver="550")[0] == "failed"
     assert seen.verdict("driver", "RTX 5090", driver="550") == ("failed", "driver-too-old")
+
+
+@pytest.mark.parametrize(
+    ("soname", "requirement"),
+    [("libcudnn.so.9", "'nvidia-cudnn-cu12==9.*'"), ("libcudnn.so", "nvidia-cudnn-cu12")],
+)
+def test_the_wheel_suggested_for_a_missing_cudnn_is_a_valid_requirement(soname, requirement):
+    seen = dependency({"a.so": [need("libcublas.so.12"), need(soname, False)]}, Seen(PLAIN))
+    assert f"Add {requirement} to the requirements" in seen.check("engine libraries").detail

@@ -1,9 +1,16 @@
 import pytest
 
+from envbuild.matrix.tables import load_shipped_matrix, shipped
 from envbuild.model.target import Machine, Target
-from envbuild.verification.gpu_choice import choose, is_at_hand, is_same_gpu_model, refused
-from envbuild.verification.inspected_stack import locked
-from envbuild.verification.observations import Result
+from envbuild.nvidia.machines import parse_machine
+from envbuild.verification.gpu_choice import (
+    choose_visible_gpu,
+    explain_engine_refusal,
+    is_same_gpu_model,
+    is_target_on_host,
+)
+from envbuild.verification.inspected_stack import inspect_lock
+from envbuild.verification.observations import JobResult
 from tests.unit.verification.observed import TORCH
 
 T4, A10 = ("Tesla T4", "7.5"), ("NVIDIA A10", "8.6")
@@ -12,8 +19,8 @@ RTX_3090, RTX_5090 = ("NVIDIA GeForce RTX 3090", "8.6"), ("NVIDIA GeForce RTX 50
 
 def chosen(gpus, target, driver="580.65.06", listed=()):
     rows = [{"name": name, "capability": capability} for name, capability in gpus]
-    result = Result("devices", "passed", facts={"devices": rows, "driver": driver})
-    return choose(result, locked(TORCH), target, listed)
+    result = JobResult("devices", "passed", facts={"devices": rows, "driver": driver})
+    return choose_visible_gpu(result, inspect_lock(TORCH, load_shipped_matrix()), target, listed)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +37,7 @@ def test_the_targets_gpu_is_chosen_or_else_one_that_fits(gpus, target, position)
     found = chosen(gpus, Target.parse(target))
     name, capability = gpus[position]
     assert found.gpu == Machine(name.removeprefix("NVIDIA "), capability, "580.65.06")
-    assert (found.position, found.others) == (position, 1)
+    assert (found.gpu_index, found.other_gpus) == (position, 1)
 
 
 @pytest.mark.parametrize("target", [Target.parse(["T4"]), Target.parse([], "580")])
@@ -62,7 +69,12 @@ def test_the_driver_named_is_one_that_was_seen(inside, listed, driver):
     ],
 )
 def test_a_container_that_sees_no_gpu(detail, cause):
-    found = choose(Result("devices", "failed", detail), locked(TORCH), Target(), [])
+    found = choose_visible_gpu(
+        JobResult("devices", "failed", detail),
+        inspect_lock(TORCH, load_shipped_matrix()),
+        Target(),
+        [],
+    )
     assert (found.gpu, found.problem.cause) == (None, cause)
 
 
@@ -76,7 +88,7 @@ def test_a_container_that_sees_no_gpu(detail, cause):
     ],
 )
 def test_the_toolkit_is_blamed_only_where_the_driver_is_not(refusal, cause):
-    problem = refused(refusal).problem
+    problem = explain_engine_refusal(refusal)
     assert problem.cause == cause
     assert ("Container Toolkit" in problem.message) == (cause == "container-no-gpu")
 
@@ -93,7 +105,7 @@ def test_the_toolkit_is_blamed_only_where_the_driver_is_not(refusal, cause):
 )
 def test_whether_the_target_is_this_machine(gpus, driver, expected):
     here = [Machine("Tesla T4", "7.5", "535.104.05")]
-    assert is_at_hand(Target.parse(gpus, driver), here) == expected
+    assert is_target_on_host(Target.parse(gpus, driver), here) == expected
 
 
 @pytest.mark.parametrize(
@@ -108,5 +120,10 @@ def test_whether_the_target_is_this_machine(gpus, driver, expected):
 )
 def test_whether_a_gpu_is_the_model_named(wanted, name, capability, expected):
     assert (
-        is_same_gpu_model(Machine.parse(wanted, None), Machine(name, capability, "580")) == expected
+        is_same_gpu_model(
+            parse_machine(wanted, None, shipped()),
+            Machine(name, capability, "580"),
+            load_shipped_matrix(),
+        )
+        == expected
     )

@@ -2,7 +2,7 @@ import pytest
 
 from envbuild.cli.output.summaries import show_certificate
 from envbuild.model.target import Target
-from envbuild.verification.observations import Result
+from envbuild.verification.observations import JobResult
 from tests.unit.verification.observed import Found
 
 [T4] = Target.parse(["T4"], "580").machines
@@ -35,14 +35,18 @@ from tests.unit.verification.observed import Found
     ],
 )
 def test_the_cause_in_an_error(detail, cause):
-    assert Result("job", "failed", detail).as_failure("check").cause == cause
+    assert JobResult("job", "failed", detail).to_failed_check("check").cause == cause
 
 
 def test_the_output_counts_only_where_the_error_shows_nothing():
     said = "CUDA out of memory"
-    assert Result("job", "failed", "crash", output=said).as_failure("").cause == "out-of-memory"
     assert (
-        Result("job", "failed", "WrongResult:", output=said).as_failure("").cause == "wrong-result"
+        JobResult("job", "failed", "crash", output=said).to_failed_check("").cause
+        == "out-of-memory"
+    )
+    assert (
+        JobResult("job", "failed", "WrongResult:", output=said).to_failed_check("").cause
+        == "wrong-result"
     )
 
 
@@ -50,13 +54,13 @@ def test_the_output_counts_only_where_the_error_shows_nothing():
 def test_a_warning_that_there_is_no_gpu_explains_no_failure_on_the_cpu(gpu, cause):
     seen = Found(gpu=gpu)
     output = "W cuda_driver.cc:326] failed call to cuInit: UNKNOWN ERROR (303)\nAborted"
-    seen.results["torch train"] = Result("torch train", "failed", "signal 6", output=output)
+    seen.results["torch train"] = JobResult("torch train", "failed", "signal 6", output=output)
     assert seen.verdict("torch train") == ("failed", cause)
 
 
 def test_a_workloads_error_is_neither_guessed_at_nor_blamed_on_the_user():
     for detail in ("CUDNN_STATUS_INTERNAL_ERROR", "mat1 and mat2 shapes cannot be multiplied"):
-        assert Result("job", "failed", detail).as_failure("").cause == "unknown"
+        assert JobResult("job", "failed", detail).to_failed_check("").cause == "unknown"
 
 
 def test_a_failed_check_has_its_frameworks_advice_and_it_is_printed(capsys):

@@ -1,11 +1,14 @@
-"""When a kept certificate answers, with the image's checks already done."""
+"""When a cached certificate is reused. The checks themselves are replaced by their results."""
 
+import shutil
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from envbuild.engines.engine import Image
-from envbuild.matrix import tables
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
+from envbuild.matrix.user_overlay import Overlay
 from envbuild.model.certificate import Level
 from envbuild.model.target import Machine, Target
 from envbuild.verification import certificate_cache, runtime, verify_image
@@ -23,8 +26,8 @@ def ask(monkeypatch, sample_lock):
 
     def ask(seen=None, image="sha256:1", target="T4", here=(), **options):
         answer = (seen or Seen(gpu=next(iter(here), None))).certificate()
-        monkeypatch.setattr(verify_image, "_answers", lambda asked, *_: [(asked[0], answer)])
-        monkeypatch.setattr(runtime, "local_machines", lambda _: list(here))
+        monkeypatch.setattr(verify_image, "run_verification", lambda *_: [answer])
+        monkeypatch.setattr(runtime, "local_machines", lambda *_: list(here))
         found = verify_image.verify(Image("name", image), engine, Target.parse([target]), **options)
         return bool(found.reused)
 
@@ -51,8 +54,9 @@ def test_only_the_same_question_is_answered_again(ask, other):
 
 def test_other_workloads_or_a_refreshed_matrix_ask_again(ask, monkeypatch):
     ask()
-    tables.overlay_path().write_text('{"schema": 1}')
-    assert [ask(), ask()] == [False, True]
+    new_cudnn = structs.replace(load_shipped_matrix().cudnn[0], cudnn="99.0.0")
+    refreshed = Matrix(load_shipped_matrix().folder, Overlay(1, cudnn=(new_cudnn,)))
+    assert [ask(matrix=refreshed), ask(matrix=refreshed), ask()] == [False, True, True]
     monkeypatch.setattr(certificate_cache, "workload_files", lambda _: {"runner.py": b"new"})
     assert not ask()
 
@@ -64,19 +68,25 @@ def test_other_workloads_or_a_refreshed_matrix_ask_again(ask, monkeypatch):
 )
 def test_what_may_go_better_next_time_is_kept_and_not_reused(ask, seen, here):
     assert [ask(seen, here=here), ask(seen, here=here)] == [False, False]
-    assert len(list(certificate_cache.folder_for("sha256:1").iterdir())) == 1
+    assert len(list(certificate_cache.certificates_folder("sha256:1").iterdir())) == 1
 
 
 def test_a_damaged_certificate_is_replaced(ask):
     ask()
-    [path] = certificate_cache.folder_for("sha256:1").iterdir()
+    [path] = certificate_cache.certificates_folder("sha256:1").iterdir()
     path.write_bytes(path.read_bytes()[:99])
     assert [ask(), ask()] == [False, True]
 
 
 @pytest.mark.parametrize(
     "module",
-    ["verification/packages.py", "compatibility/rules.py", "diagnosis/logs/diagnose_log.py"],
+    [
+        "verification/audit/imports.py",
+        "engines/gpu/pass_through.py",
+        "new_package/module.py",
+        "compatibility/rules.py",
+        "diagnosis/logs/diagnose_log.py",
+    ],
 )
 def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path, module):
     path = tmp_path / module
@@ -85,4 +95,31 @@ def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path
     monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
     assert [ask(), ask()] == [False, True]
     path.write_text("this release")
+    assert not ask()
+
+
+def test_files_of_the_same_name_in_different_packages_all_count(monkeypatch, tmp_path):
+    monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
+    paths = [tmp_path / package / "logs/__init__.py" for package in ("diagnosis", "verification")]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        path.write_text("")
+    digests = {certificate_cache.verifier_digest(load_shipped_matrix())}
+    for path in paths:
+        path.write_text("changed")
+        digests.add(certificate_cache.verifier_digest(load_shipped_matrix()))
+    assert len(digests) == 3
+
+
+def test_the_digest_covers_the_content_of_the_matrix_that_is_passed_in(tmp_path):
+    copy = Matrix(shutil.copytree(load_shipped_matrix().folder, tmp_path / "matrices"))
+    original = certificate_cache.verifier_digest(load_shipped_matrix())
+    assert certificate_cache.verifier_digest(copy) == original
+    (copy.folder / "faults.csv").write_text("")
+    assert certificate_cache.verifier_digest(copy) != original
+
+
+def test_a_run_without_the_cache_replaces_the_cached_certificate(ask):
+    ask()
+    ask(Seen().end("torch conv", "failed"), reuse=False)
     assert not ask()

@@ -5,9 +5,9 @@ from msgspec import structs
 
 from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.matrix.tables import load_matrix
-from envbuild.model.lock import Wheel
+from envbuild.model.lock import LockedFile
 from envbuild.model.stack import Stack
-from envbuild.verification.audit.cuda_libraries import base_sonames
+from envbuild.verification.audit.cuda_libraries import list_base_sonames
 from envbuild.verification.framework_info import framework_info_from_lock
 from tests.unit.verification.observed import TORCH, Seen, library, lock_of
 
@@ -70,7 +70,7 @@ def test_a_library_that_is_gone_or_wrong_fails(facts, cause):
 
 
 def test_sdists_are_locked_and_condas_own_records_are_not():
-    sdist = Wheel("theano", "1.0.5", "Theano-1.0.5.tar.gz", "d" * 64, 1, "source")
+    sdist = LockedFile("theano", "1.0.5", "Theano-1.0.5.tar.gz", "d" * 64, 1, "source")
     seen = Seen(structs.replace(TORCH, sdists=(sdist,)))
     wheels = seen.results["packages"].facts["wheels"]
     wheels.append({"name": "mako", "version": "1", "conda": True})
@@ -97,7 +97,9 @@ def test_what_a_wheel_carries_is_judged_by_the_frameworks_word():
 )
 def test_the_libraries_asked_of_a_base(name, version, cuda, cudnn, first, last):
     lock = old(name, version, cuda, cudnn, cuda_from_base=True).lock
-    names = base_sonames(lock, [framework_info_from_lock(lock, load_matrix().frameworks[name])])
+    names = list_base_sonames(
+        lock, [framework_info_from_lock(lock, load_matrix().frameworks[name], load_matrix())]
+    )
     assert (names[0], names[-1]) == (first, last)
 
 

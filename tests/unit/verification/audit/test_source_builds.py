@@ -3,13 +3,15 @@
 import pytest
 from msgspec import structs
 
-from envbuild.model.lock import Recipe, Wheel
+from envbuild.model.lock import BuildRecipe, LockedFile
 from tests.unit.verification.observed import TORCH, Seen, binary
 
 
 def built(requires=(), **recipe):
     """A dependency, which the user did not name."""
-    file = Wheel("fast", "0", "fast-0.tar", "a" * 64, 1, "built", None, Recipe("local", **recipe))
+    file = LockedFile(
+        "fast", "0", "fast-0.tar", "a" * 64, 1, "built", None, BuildRecipe("local", **recipe)
+    )
     wheels = [{"name": wheel.name, "version": wheel.version} for wheel in TORCH.wheels]
     wheels.append({"name": "fast", "version": "1.2+cu126", "requires": list(requires)})
     seen = Seen(structs.replace(TORCH, sdists=(file,)))
@@ -53,7 +55,9 @@ def test_a_build_with_the_network_is_not_vouched_for():
     [("1.2", "passed"), ("1.2.0.dev20260101+cu126", "passed"), ("1.1", "failed")],
 )
 def test_an_sdist_from_an_index_must_be_there_in_the_locked_release(installed, status):
-    file = Wheel("pure", "1.2", "pure-1.2.tar.gz", "a" * 64, 1, "built", None, Recipe("index"))
+    file = LockedFile(
+        "pure", "1.2", "pure-1.2.tar.gz", "a" * 64, 1, "built", None, BuildRecipe("index")
+    )
     wheels = [{"name": wheel.name, "version": wheel.version} for wheel in TORCH.wheels]
     seen = Seen(structs.replace(TORCH, sdists=(file,)))
     seen.set("packages", wheels=[*wheels, {"name": "pure", "version": installed}])

@@ -1,0 +1,202 @@
+"""Turn the results of the probes and workloads into a certificate. This runs nothing."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import structs
+
+from envbuild.diagnosis.logs.fix_steps import list_steps_for_cause
+from envbuild.matrix.causes import Cause
+from envbuild.model.certificate import (
+    Certificate,
+    Check,
+    ImageName,
+    Level,
+    MachineEvidence,
+    VerificationHost,
+    skipped_check,
+)
+from envbuild.model.stack import Stack
+from envbuild.model.target import Machine, Target
+from envbuild.verification.audit.audit_image import (
+    ProbeConditions,
+    find_supported_targets,
+    run_audit,
+)
+from envbuild.verification.audit.framework_kernels import find_matrix_contradictions
+from envbuild.verification.audit.lock_contents import check_lock_contents
+from envbuild.verification.audit.source_builds import describe_networked_builds
+from envbuild.verification.gpu_choice import GpuChoice, is_same_gpu_model
+from envbuild.verification.inspected_stack import InspectedStack
+from envbuild.verification.levels import explain_missed_level, find_level_reached
+from envbuild.verification.observations import Observations
+from envbuild.verification.smoke_results import SmokeResults, judge_workloads
+
+# A failure with one of these causes means that the image is sound, but is for other machines.
+_TARGET_CAUSES = {
+    Cause.ARCH_UNSUPPORTED,
+    Cause.DRIVER_MISMATCH,
+    Cause.DRIVER_TOO_OLD,
+    Cause.PTX_TOO_NEW,
+}
+
+
+class VerificationPlan(NamedTuple):
+    """What is verified for one target, and on which device."""
+
+    inspected: InspectedStack
+    target: Target
+    required: Level
+    gpu_choice: GpuChoice
+    workloads: Literal["none", "quick", "full"]
+    compile_capabilities: Sequence[str]
+    """The compute capabilities for which a framework's run-time compiler is tried."""
+
+
+def build_certificate(
+    plan: VerificationPlan,
+    observations: Observations,
+    image: ImageName,
+    host: VerificationHost,
+    conditions: ProbeConditions,
+) -> Certificate:
+    """Judge the observations, and return a certificate that claims only what they show."""
+    inspected = plan.inspected
+    stack, matrix = inspected.stack, inspected.matrix
+    frameworks = inspected.framework_rows
+    gpu = plan.gpu_choice.gpu
+
+    lock_check = None
+    if inspected.lock:
+        lock_check = check_lock_contents(inspected.lock, observations["packages"], matrix)
+    audit_checks = run_audit(
+        inspected, plan.target, plan.compile_capabilities, observations, conditions
+    )
+    if frameworks and plan.workloads == "none":
+        reason = f"the engine emulates {plan.target.image_platform.label}"
+        smoke = SmokeResults([skipped_check("workloads", reason)], complete=False)
+    else:
+        smoke = judge_workloads(frameworks, observations, gpu)
+    checks = [
+        lock_check or skipped_check("lock", "there is none to compare with"),
+        *audit_checks,
+        *smoke.checks,
+    ]
+
+    level = find_level_reached(
+        lock_check, audit_checks if frameworks else None, smoke, on_gpu=gpu is not None
+    )
+    has_failure = any(check.status == "failed" for check in checks)
+    if not has_failure and not (level and level.reaches(plan.required)):
+        checks.append(
+            explain_missed_level(plan.required, frameworks, plan.gpu_choice.problem, audit_checks)
+        )
+        has_failure = True
+
+    # The certificate names a GPU only if a workload gave a right answer on it.
+    proven_gpu = gpu if any(check.status == "passed" for check in smoke.checks) else None
+    gpu_access = None
+    if proven_gpu and conditions.is_image and plan.gpu_choice.request:
+        gpu_access = plan.gpu_choice.request.method
+    serves = None
+    if _is_stack_reliable(lock_check, audit_checks):
+        serves = find_supported_targets(inspected, observations)
+    contradictions = find_matrix_contradictions(stack, inspected.frameworks, observations, matrix)
+    return Certificate(
+        schema=1,
+        status="failed" if has_failure else "passed",
+        level=level,
+        required=plan.required,
+        image=image,
+        stack=stack,
+        target=plan.target,
+        host=VerificationHost(host.engine, host.emulated, proven_gpu, gpu_access),
+        checks=tuple(add_advice(check, stack) for check in checks),
+        serves=serves,
+        warnings=(*inspected.notes, *contradictions),
+        not_tested=tuple(_list_not_tested(plan, proven_gpu, audit_checks)),
+        targets=_list_evidence(plan, level, proven_gpu),
+    )
+
+
+def add_advice(check: Check, stack: Stack) -> Check:
+    """Add to a failed check the steps that ``envbuild diagnose`` gives for its cause."""
+    if check.status != "failed" or check.cause is None:
+        return check
+    frameworks = [name for name in stack.frameworks if name in check.name.split()]
+    framework = next(iter(frameworks or stack.frameworks), None)
+    steps = list_steps_for_cause(check.cause, f"{check.detail}\n{check.output or ''}", framework)
+    return structs.replace(check, advice=tuple(steps) or None)
+
+
+def _is_stack_reliable(lock_check: Check | None, audit_checks: Sequence[Check]) -> bool:
+    """Return whether the stack's CUDA and cuDNN are certain enough to say which GPUs it serves."""
+    if lock_check:
+        return lock_check.status != "failed"
+    return all(check.cause in _TARGET_CAUSES for check in audit_checks if check.status == "failed")
+
+
+def _list_evidence(
+    plan: VerificationPlan, level: Level | None, proven_gpu: Machine | None
+) -> tuple[MachineEvidence, ...]:
+    evidence = []
+    for machine in plan.target.machines:
+        ran_there = (
+            machine.gpu
+            and proven_gpu
+            and is_same_gpu_model(machine, proven_gpu, plan.inspected.matrix)
+        )
+        if level is Level.GPU and ran_there:
+            evidence.append(MachineEvidence(machine, "ran"))
+        elif level and level.reaches(Level.AUDITED):
+            evidence.append(MachineEvidence(machine, "audited"))
+        else:
+            evidence.append(MachineEvidence(machine, "none"))
+    return tuple(evidence)
+
+
+def _list_not_tested(
+    plan: VerificationPlan, proven_gpu: Machine | None, audit_checks: Sequence[Check]
+) -> list[str]:
+    """Return a sentence for each thing that a reader might wrongly assume was tested."""
+    frameworks = plan.inspected.framework_rows
+    if frameworks:
+        lines = _list_gpus_not_run(plan, proven_gpu)
+    else:
+        lines = ["Anything on a GPU: the image has no GPU framework."]
+    for check in audit_checks:
+        if check.status == "warning" and check.cause is Cause.DRIVER_UNAVAILABLE:
+            lines.append(f"The check '{check.name}': it needs a driver.")
+    if plan.inspected.lock:
+        lines += [f"{text}." for text in describe_networked_builds(plan.inspected.lock)]
+    for framework in frameworks:
+        if framework.licence_variable:
+            lines.append(
+                f"Starting {framework.name}. To try it, set {framework.licence_variable} and run: "
+                "envbuild run IMAGE -- python /opt/envbuild/workloads"
+            )
+    if frameworks and not plan.target.capabilities and proven_gpu is None:
+        lines.append("Whether it has kernels for your GPU: name that with --gpu.")
+    if plan.workloads == "quick" and any(framework.cpu_mode for framework in frameworks):
+        lines.append("The slow workloads (--workloads full).")
+    return lines
+
+
+def _list_gpus_not_run(plan: VerificationPlan, proven_gpu: Machine | None) -> list[str]:
+    choice = plan.gpu_choice
+    if proven_gpu is None:
+        if choice.problem:
+            reason = choice.problem.message
+        elif choice.gpu:
+            reason = f"no workload passed on the {choice.gpu}"
+        else:
+            reason = "no workload was run"
+        return [f"Running on a GPU: {reason}."]
+    lines = []
+    for machine in plan.target.machines:
+        if not is_same_gpu_model(machine, proven_gpu, plan.inspected.matrix):
+            where = f"on the {machine}" if machine.gpu else f"under driver {machine.driver}"
+            lines.append(f"Running {where}: it was only audited.")
+    if choice.other_gpus:
+        lines.append(f"More than one of this machine's {choice.other_gpus + 1} GPUs.")
+    return lines

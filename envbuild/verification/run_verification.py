@@ -1,0 +1,180 @@
+"""Plan a verification for each target, run its probes and workloads, and return certificates."""
+
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from msgspec import structs
+
+from envbuild.compatibility.supported_targets import list_capabilities
+from envbuild.matrix.tables import Matrix
+from envbuild.model.certificate import (
+    Certificate,
+    CertifiedWorkloads,
+    ImageName,
+    Level,
+    VerificationHost,
+)
+from envbuild.model.target import Machine, Target
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import Progress
+from envbuild.verification.audit.audit_image import ProbeConditions
+from envbuild.verification.audit.cuda_libraries import list_base_sonames
+from envbuild.verification.build_certificate import VerificationPlan, build_certificate
+from envbuild.verification.certificate_cache import workloads_digest
+from envbuild.verification.gpu_choice import GpuChoice, find_gpu_for_workloads, is_target_on_host
+from envbuild.verification.inspected_stack import InspectedStack
+from envbuild.verification.levels import choose_default_level
+from envbuild.verification.observations import Observations, run_jobs
+from envbuild.verification.options import VerifyOptions
+from envbuild.verification.runtime import Runtime
+
+_TOOLKIT_FOLDER = "/opt/cudatoolkit"
+_FALLBACK_CAPABILITY = "7.5"
+
+
+class VerificationCase(NamedTuple):
+    """A target, and the selected GPUs of the machine that the checks run on."""
+
+    target: Target
+    host_gpus: tuple[Machine, ...]
+
+
+def prepare_case(
+    runtime: Runtime, target: Target | None, options: VerifyOptions, matrix: Matrix
+) -> VerificationCase:
+    """List the host's GPUs, which become the target if none is given."""
+    try:
+        host_gpus = runtime.list_gpus(options.selection, matrix)
+    except BadInputError:
+        # nvidia-smi shows a GPU of no known generation. The driver will tell its capability later.
+        if target is None or not target.capabilities:
+            raise
+        host_gpus = [Machine()]
+    if target is None or not target.machines:
+        target = Target.from_machines(host_gpus, "detected")
+    return VerificationCase(target, tuple(host_gpus))
+
+
+def run_verification(
+    runtime: Runtime,
+    image_id: str,
+    inspected: InspectedStack,
+    cases: Sequence[VerificationCase],
+    options: VerifyOptions,
+    progress: Progress,
+) -> Iterator[Certificate]:
+    """Yield a certificate for each case. The cases that use the same device share one run."""
+    plans = [_plan_verification(case, runtime, inspected, options) for case in cases]
+    # The compiler probes are the only jobs that depend on the target, so one run does them all.
+    compile_capabilities: list[str] = []
+    for plan in plans:
+        compile_capabilities += plan.compile_capabilities
+    job_plan = _plan_jobs(inspected, list(dict.fromkeys(compile_capabilities)), runtime)
+
+    runs: dict[tuple[str, ...], Observations] = {}
+    for plan in plans:
+        flags = _make_runner_flags(plan, options)
+        if flags not in runs:
+            runs[flags] = run_jobs(
+                runtime, job_plan, flags, gpus=plan.gpu_choice.request, progress=progress
+            )
+        yield _certify_run(plan, runs[flags], runtime, image_id)
+
+
+def _plan_verification(
+    case: VerificationCase, runtime: Runtime, inspected: InspectedStack, options: VerifyOptions
+) -> VerificationPlan:
+    target, host_gpus = case
+    required = options.require or choose_default_level(
+        inspected.framework_rows,
+        target_on_host=is_target_on_host(target, host_gpus),
+        emulated=runtime.emulated,
+    )
+    # Emulators are slow, and lack instructions that the frameworks' CPU kernels use.
+    skips_workloads = runtime.emulated and not required.reaches(Level.CPU)
+    gpu_choice = GpuChoice()
+    if inspected.frameworks and not skips_workloads:
+        gpu_choice = find_gpu_for_workloads(
+            runtime, inspected, target, options.selection, host_gpus
+        )
+    return VerificationPlan(
+        inspected=inspected,
+        target=target,
+        required=required,
+        gpu_choice=gpu_choice,
+        workloads="none" if skips_workloads else options.workloads,
+        compile_capabilities=target.capabilities or _sample_capabilities(inspected),
+    )
+
+
+def _sample_capabilities(inspected: InspectedStack) -> list[str]:
+    """Return the oldest and newest capability that the stack fits, for a target with no GPU."""
+    supported = []
+    if inspected.frameworks:
+        for capability in list_capabilities(inspected.matrix):
+            if not inspected.find_problems(Machine(compute_capability=capability)):
+                supported.append(capability)
+    if not supported:
+        return [_FALLBACK_CAPABILITY]
+    return list(dict.fromkeys([supported[0], supported[-1]]))
+
+
+def _plan_jobs(
+    inspected: InspectedStack, compile_capabilities: Sequence[str], runtime: Runtime
+) -> dict[str, object]:
+    """Return the JSON plan that tells the runner of ``envbuild.workloads`` which probes to run."""
+    lock = inspected.lock
+    checked_elsewhere = [
+        name for name in inspected.versions if inspected.is_framework_or_cuda(name)
+    ]
+    return {
+        "locked": lock is not None,
+        "packages": lock is not None,
+        "driver files": True,
+        "binaries": "image" if runtime.is_image else "environment",
+        "extensions": True,
+        "imports": inspected.requested,
+        "gpu packages": {"except": checked_elsewhere},
+        "frameworks": {info.name: info.essential for info in inspected.frameworks},
+        "toolkit": _TOOLKIT_FOLDER if lock and lock.toolkit else None,
+        "sonames": list_base_sonames(lock, inspected.frameworks) if lock else [],
+        "capabilities": compile_capabilities,
+    }
+
+
+def _make_runner_flags(plan: VerificationPlan, options: VerifyOptions) -> tuple[str, ...]:
+    flags = [f"--workloads={plan.workloads}"]
+    if plan.gpu_choice.gpu_index is not None:
+        flags.append(f"--gpu-index={plan.gpu_choice.gpu_index}")
+    if options.time_limit is not None:
+        flags.append(f"--time-limit={options.time_limit}")
+    return tuple(flags)
+
+
+def _certify_run(
+    plan: VerificationPlan, observations: Observations, runtime: Runtime, image_id: str
+) -> Certificate:
+    """Build the certificate, and add when, where and with which workloads it was observed."""
+    conditions = ProbeConditions(
+        has_gpu=plan.gpu_choice.gpu is not None,
+        is_image=runtime.is_image,
+        variables=runtime.variables,
+        library_path=runtime.library_path,
+        uses_toolkit=runtime.uses_toolkit,
+    )
+    host = VerificationHost(runtime.description, runtime.emulated, None)
+    certificate = build_certificate(
+        plan, observations, ImageName(runtime.ref, image_id), host, conditions
+    )
+    python = None
+    if plan.inspected.lock is None:
+        # A local environment's ref is its interpreter's path, made valid as UTF-8.
+        python = runtime.python if runtime.is_image else runtime.ref
+    return structs.replace(
+        certificate,
+        workloads=CertifiedWorkloads(plan.workloads, workloads_digest()),
+        python=python,
+        observed=datetime.now(UTC).replace(microsecond=0),
+        reused=False,
+    )
