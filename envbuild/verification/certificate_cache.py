@@ -8,11 +8,12 @@ from pathlib import Path
 import msgspec
 
 from envbuild.diagnosis.logs.signatures import diagnosis_data_folder
-from envbuild.image.render_context import digest_of, workload_files
+from envbuild.image.context_files import hash_files, workload_files
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate
-from envbuild.util import home
-from envbuild.util.resources import PACKAGE
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import data_dir
+from envbuild.util.resources import PACKAGE_DIR
 
 # The packages that verification never imports to reach a verdict. Every other one is hashed, so a
 # new package is covered without being listed.
@@ -41,21 +42,21 @@ class CertificateCache:
         """Save a certificate for a case, replacing any earlier one."""
         self._folder.mkdir(exist_ok=True)
         content = msgspec.json.format(msgspec.json.encode(certificate))
-        home.write_atomic(self._path_for(case), content + b"\n")
+        write_atomic(self._path_for(case), content + b"\n")
 
     def _path_for(self, case: object) -> Path:
-        digest = digest_of(self._shared_key | {"case": msgspec.json.encode(case)})
+        digest = hash_files(self._shared_key | {"case": msgspec.json.encode(case)})
         return self._folder / f"{digest[:16]}.json"
 
 
 def certificates_folder(image_id: str) -> Path:
     """Return the folder for an image's certificates."""
-    return home.data_dir("certificates") / re.sub(r"\W", "", image_id.removeprefix("sha256:"))
+    return data_dir("certificates") / re.sub(r"\W", "", image_id.removeprefix("sha256:"))
 
 
 def workloads_digest() -> str:
     """Return the hash of the code that runs inside the image."""
-    return digest_of(workload_files(""))
+    return hash_files(workload_files(""))
 
 
 def verifier_digest(matrix: Matrix = GLOBAL) -> str:
@@ -64,12 +65,12 @@ def verifier_digest(matrix: Matrix = GLOBAL) -> str:
     That is envbuild's code, the workloads, the matrix with its overlay, and the diagnosis data,
     since the cause of a failure can decide whether it is only a warning.
     """
-    files = _read_files("code", PACKAGE, suffix=".py", skipped_folders=_UNRELATED_PACKAGES)
+    files = _read_files("code", PACKAGE_DIR, suffix=".py", skipped_folders=_UNRELATED_PACKAGES)
     files |= workload_files("workloads")
     files |= _read_files("matrix", matrix.folder)
     files |= _read_files("diagnosis", diagnosis_data_folder())
     files["overlay"] = msgspec.json.encode(matrix.overlay, order="deterministic")
-    return digest_of(files)
+    return hash_files(files)
 
 
 def _read_files(

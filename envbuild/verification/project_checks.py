@@ -11,9 +11,11 @@ from pathlib import Path
 from msgspec import structs
 
 from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
-from envbuild.engines.container_job import WORK
-from envbuild.engines.engine import Engine, Image, Job, StartError
+from envbuild.engines.container_job import WORK_DIR, ContainerJob
+from envbuild.engines.containers import ContainerStartError
+from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.pass_through import PassThrough
+from envbuild.engines.images import Image
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate, Check, failed_check, passed_check, skipped_check
@@ -57,14 +59,14 @@ def run_project_checks(
     if not checks:
         return []
     gpus, refusal = _request_gpus(ImageRuntime(engine, image), certificate, selection, matrix)
-    job_template = Job(
+    job_template = ContainerJob(
         image.id,
         (),
         0,
         user=engine.own_user,
         gpus=gpus,
         variables=_make_variables(image, certificate),
-        folder=pack_project_files(folder, WORK.lstrip("/"), include)
+        folder=pack_project_files(folder, WORK_DIR.lstrip("/"), include)
         if engine.is_remote
         else folder.resolve(),
         shared_memory=engine.shared_memory,
@@ -123,7 +125,7 @@ def _make_variables(image: Image, certificate: Certificate) -> dict[str, str]:
     return variables
 
 
-def _run_check(check: ProjectCheck, job_template: Job, engine: Engine) -> Check:
+def _run_check(check: ProjectCheck, job_template: ContainerJob, engine: Engine) -> Check:
     network = "none"
     if check.network:
         network = "bridge" if engine.has_bridge else "host"
@@ -132,7 +134,7 @@ def _run_check(check: ProjectCheck, job_template: Job, engine: Engine) -> Check:
     started = time.monotonic()
     try:
         exit_code, output = engine.run_for_tail(job)
-    except StartError as error:
+    except ContainerStartError as error:
         return failed_check(check.name, Cause.UNKNOWN, error.message)
     seconds = round(time.monotonic() - started, 2)
 

@@ -15,12 +15,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
-from envbuild.engines.apptainer import complaint
-from envbuild.engines.engine import Engine, GpuRequest, Image, Job, Outcome, StartError
+from envbuild.engines.apptainer import last_apptainer_error
+from envbuild.engines.container_job import ContainerJob, ContainerResult
+from envbuild.engines.containers import ContainerStartError
+from envbuild.engines.engine import Engine
+from envbuild.engines.gpu.gpu_access import GpuRequest
 from envbuild.engines.gpu.pass_through import PassThrough, pass_through, smi_in
-from envbuild.engines.sif_container import Sif
-from envbuild.image.render_context import LOCK_IN_IMAGE, workload_files
-from envbuild.image.run_sif import gpu_request, lock_in
+from envbuild.engines.images import Image
+from envbuild.engines.sif_container import SifImage
+from envbuild.image.context_files import workload_files
+from envbuild.image.render_context import LOCK_IN_IMAGE
+from envbuild.image.run_sif import make_sif_gpu_request, read_sif_lock
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.model.platform import DEFAULT_PLATFORM
@@ -29,7 +34,7 @@ from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_machines
 from envbuild.nvidia.host.smi_query import query_machines
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
-from envbuild.util.process import stop
+from envbuild.util.process import stop_process_group
 
 LineHandler = Callable[[str], None]
 
@@ -83,7 +88,7 @@ class Runtime(Protocol):
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run the workloads' runner with these arguments, and pass on each line that it prints."""
 
 
@@ -113,7 +118,7 @@ class ImageRuntime:
     @property
     def emulated(self) -> bool:
         """Whether the engine emulates the image's processor."""
-        return self.engine.emulates_amd64
+        return self.engine.needs_emulation
 
     @property
     def variables(self) -> Mapping[str, str]:
@@ -151,26 +156,26 @@ class ImageRuntime:
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run the workloads' runner in a new container."""
         return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
     def run_command(
         self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run a command with the workloads copied in. A missing program gives exit code 127."""
         # On some machines only one group may open the GPUs, so a GPU run keeps the image's user.
         user = _UNKNOWN_USER if self.as_unknown_user and not gpus else None
         files = workload_files(WORKLOADS_FOLDER)
-        job = Job(self.image.id, command, _RUNNER_TIME_LIMIT, user, gpus, files)
+        job = ContainerJob(self.image.id, command, _RUNNER_TIME_LIMIT, user, gpus, files)
         try:
             return self.engine.run(job, on_line)
-        except StartError as error:
+        except ContainerStartError as error:
             program = command[0]
             not_runnable = re.escape(program) + r".*(not found|no such file|denied|is a directory)"
             if not re.search(not_runnable, error.message):
                 raise
-            return Outcome(_EXIT_CODE_NOT_FOUND, "", f"the image has no {program}")
+            return ContainerResult(_EXIT_CODE_NOT_FOUND, "", f"the image has no {program}")
 
 
 @dataclass(frozen=True)
@@ -180,7 +185,7 @@ class SifRuntime:
     is_image: ClassVar[bool] = True
     uses_toolkit: ClassVar[bool] = False
 
-    sif: Sif
+    sif: SifImage
     python: str = "python"
     emulated: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -203,7 +208,7 @@ class SifRuntime:
 
     def read_lock(self) -> Lock | None:
         """Return the lock inside the file, or None if envbuild did not build its image."""
-        return lock_in(self.sif)
+        return read_sif_lock(self.sif)
 
     def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
         """Return the selected GPUs of this machine."""
@@ -213,24 +218,30 @@ class SifRuntime:
         self, selection: Selection, host_gpus: Sequence[Machine]
     ) -> PassThrough | None:
         """Return the request for ``--nv``, or None if this machine has no GPU."""
-        return PassThrough(gpu_request(self.sif, selection)) if host_gpus else None
+        return (
+            PassThrough(make_sif_gpu_request(self.sif, selection, self._matrix))
+            if host_gpus
+            else None
+        )
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run the workloads' runner under Apptainer."""
         return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
     def run_command(
         self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run a command with the workloads copied in."""
         variables = gpus.variables if gpus else {}
-        with self.sif.launch(command, variables, gpus=gpus is not None) as launch:
+        with self.sif.prepare_launch(command, variables, gpus=gpus is not None) as launch:
             _copy_workloads(launch.tmp / Path(WORKLOADS_FOLDER).name)
             stderr_path = launch.tmp.parent / "errors"
             exit_code = _stream_process(launch.command, launch.env, stderr_path, on_line)
-            return Outcome(exit_code, "", complaint(stderr_path.read_text(errors="replace")))
+            return ContainerResult(
+                exit_code, "", last_apptainer_error(stderr_path.read_text(errors="replace"))
+            )
 
 
 @dataclass(frozen=True)
@@ -291,7 +302,7 @@ class LocalRuntime:
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
-    ) -> Outcome:
+    ) -> ContainerResult:
         """Run the workloads' runner from a temporary folder."""
         gpu_variables = gpus.variables if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         with tempfile.TemporaryDirectory(prefix="envbuild-", ignore_cleanup_errors=True) as folder:
@@ -304,8 +315,8 @@ class LocalRuntime:
                 exit_code = _stream_process(command, variables, stderr_path, on_line)
             except OSError as error:
                 message = f"{self.python} does not start: {error.strerror}"
-                return Outcome(_EXIT_CODE_NOT_FOUND, "", message)
-            return Outcome(exit_code, "", stderr_path.read_text(errors="replace"))
+                return ContainerResult(_EXIT_CODE_NOT_FOUND, "", message)
+            return ContainerResult(exit_code, "", stderr_path.read_text(errors="replace"))
 
 
 def _copy_workloads(folder: Path) -> None:
@@ -337,7 +348,7 @@ def _stream_process(
                 on_line(line)
             return process.wait()
         finally:
-            stop(process)
+            stop_process_group(process)
 
 
 def _kill_group_after_exit(process: subprocess.Popen[str]) -> None:

@@ -9,8 +9,9 @@ from dataclasses import replace
 import msgspec
 from msgspec import structs
 
-from envbuild.engines.engine import Engine, Image
-from envbuild.engines.sif_container import Sif
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
+from envbuild.engines.sif_container import SifImage
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
@@ -122,7 +123,7 @@ def verify_sif(
     matrix: Matrix = GLOBAL,
 ) -> Certificate:
     """Verify a ``.sif`` file under Apptainer. The file's hash serves as its image id."""
-    with Sif(ref, progress) as sif:
+    with SifImage(ref, progress) as sif:
         progress.step("Verifying")
         image_id = f"sha256:{sha256_of(sif.path)}"
         [certificate] = _verify_with_cache(

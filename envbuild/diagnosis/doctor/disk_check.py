@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from envbuild.nvidia.host.description import Finding
-from envbuild.util import home
+from envbuild.util.paths import cache_dir, data_dir
 from envbuild.util.progress import human_size
 
 # A framework's image takes about 6 GB, and as much again while it is built.
@@ -26,7 +26,7 @@ class DiskSpace(Struct, frozen=True):
 def measure_disks(engine_storage: Path | None) -> tuple[DiskSpace, ...]:
     """Return the free space for the engine's and envbuild's folders, once per file system."""
     by_device: dict[int, DiskSpace] = {}
-    for folder in (engine_storage, home.data_dir(), home.cache_dir()):
+    for folder in (engine_storage, data_dir(), cache_dir()):
         # Docker Desktop names a folder that exists only inside its virtual machine.
         if folder and os.path.isdir(folder):
             disk = DiskSpace(str(folder), shutil.disk_usage(folder).free)

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, structs
 
 from envbuild.engines import embedded_engine
-from envbuild.engines.discovery import engine_choice, existing_engine
+from envbuild.engines.discovery import find_existing_engine, parse_engine_choice
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.pass_through import TOOLKIT_HINT, pass_through, smi_in
-from envbuild.image.base_image import REPOSITORY
-from envbuild.image.render_context import STACK_LABEL
+from envbuild.image.base_image import BASE_REPOSITORY
+from envbuild.image.labels import STACK_LABEL
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import smi_errors, smi_query
@@ -45,7 +45,7 @@ class EngineConnection(NamedTuple):
 
 def connect_to_engine(engine_name: str | None) -> EngineConnection:
     """Connect to the engine that ``make`` would use, without installing anything."""
-    engine_name = engine_choice(engine_name)
+    engine_name = parse_engine_choice(engine_name)
     problems = []
     # "auto" silently skips a Docker that does not answer, but the user should hear of it.
     if engine_name == "auto" and (shutil.which("docker") or os.environ.get("DOCKER_HOST")):
@@ -60,9 +60,9 @@ def connect_to_engine(engine_name: str | None) -> EngineConnection:
 
 
 def _open_engine(engine_name: str) -> EngineConnection:
-    engine = existing_engine(engine_name)
+    engine = find_existing_engine(engine_name)
     if engine is None:
-        embedded_engine.check_machine()
+        embedded_engine.check_embedded_engine_support()
         description = "embedded, which `envbuild make` installs when it is first needed"
     elif engine.is_remote:
         description = f"{engine.description} (on another machine)"
@@ -116,7 +116,7 @@ def _find_smallest_envbuild_image(engine: Engine) -> str | None:
     """Return an image id to test with. Other people's images are never run without being named."""
     own_images = []
     for image in engine.images():
-        is_base = any(tag.startswith(f"{REPOSITORY}:") for tag in image.tags)
+        is_base = any(tag.startswith(f"{BASE_REPOSITORY}:") for tag in image.tags)
         if is_base or STACK_LABEL in image.labels:
             own_images.append(image)
     if not own_images:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
-from envbuild.util.textfile import PIECE
+from envbuild.util.textfile import CHUNK_BYTES
 
 _JSON_START = re.compile(r'\s{0,99}(?:\[\s{0,99})?\{\s{0,99}"')
 _JSON_ESCAPE = re.compile(r'\\(?:u[0-9a-fA-F]{4}|["\\/nrt])')
@@ -115,11 +115,11 @@ def _realign_chunks(chunks: Iterable[str]) -> Iterator[str]:
     buffer = ""
     for chunk in chunks:
         buffer += chunk
-        if len(buffer) < PIECE:
+        if len(buffer) < CHUNK_BYTES:
             continue
         cut = len(buffer)
         for separator in "\n\r ":
-            position = buffer.rfind(separator, PIECE // 2)
+            position = buffer.rfind(separator, CHUNK_BYTES // 2)
             if position >= 0:
                 cut = position + 1
                 break

@@ -26,7 +26,7 @@ from envbuild.diagnosis.logs.phrases import (
 from envbuild.diagnosis.logs.signatures import GUESS_RANKS, Signature, load_signatures, load_terms
 from envbuild.diagnosis.logs.terms import Span, TokenizedText
 from envbuild.matrix.causes import Cause
-from envbuild.util.textfile import PIECE
+from envbuild.util.textfile import CHUNK_BYTES
 
 # Longer than any phrase, so that a phrase which crosses the end of a chunk is still found.
 _OVERLAP = 2000
@@ -73,8 +73,8 @@ def scan_text(text: str) -> list[SignatureMatch]:
 
 def split_into_chunks(text: str) -> Iterator[str]:
     """Yield a text in chunks of the size in which files are read."""
-    for start in range(0, len(text), PIECE):
-        yield text[start : start + PIECE]
+    for start in range(0, len(text), CHUNK_BYTES):
+        yield text[start : start + CHUNK_BYTES]
 
 
 def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[SignatureMatch]:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
-from envbuild.engines.engine import Image
+from envbuild.engines.images import Image
 from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.user_overlay import Overlay
 from envbuild.model.certificate import Level

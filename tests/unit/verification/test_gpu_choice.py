@@ -1,6 +1,6 @@
 import pytest
 
-from envbuild.matrix.tables import load_shipped_matrix, shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.machines import parse_machine
 from envbuild.verification.gpu_choice import (
@@ -121,7 +121,7 @@ def test_whether_the_target_is_this_machine(gpus, driver, expected):
 def test_whether_a_gpu_is_the_model_named(wanted, name, capability, expected):
     assert (
         is_same_gpu_model(
-            parse_machine(wanted, None, shipped()),
+            parse_machine(wanted, None, load_shipped_matrix()),
             Machine(name, capability, "580"),
             load_shipped_matrix(),
         )

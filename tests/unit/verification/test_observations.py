@@ -1,6 +1,7 @@
 import pytest
 
 from envbuild.cli.output.summaries import show_certificate
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.target import Target
 from envbuild.verification.observations import JobResult
 from tests.unit.verification.observed import Found
@@ -68,5 +69,5 @@ def test_a_failed_check_has_its_frameworks_advice_and_it_is_printed(capsys):
     advised = {check.name: check.advice for check in certificate.checks if check.advice}
     assert list(advised) == ["import torch"]
     assert "torch.no_grad" in advised["import torch"][0]
-    show_certificate(certificate, False, None)
+    show_certificate(certificate, False, None, matrix=load_shipped_matrix())
     assert f"Fix         {advised['import torch'][0]}" in capsys.readouterr().out

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from envbuild.diagnosis.doctor.engine_check import check_pass_through
-from envbuild.engines.engine import Image, Outcome, StartError
+from envbuild.engines.container_job import ContainerResult
+from envbuild.engines.containers import ContainerStartError
+from envbuild.engines.images import Image
 from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.description import Card, Description
@@ -19,7 +21,9 @@ BASE = Image("base", "base", ("localhost/envbuild-base:x",))
 def free(blank_machine, monkeypatch):
     """A machine with no card, on which the embedded engine could be installed."""
     monkeypatch.setattr(kernel_module, "ROOT", blank_machine)
-    monkeypatch.setattr("envbuild.engines.embedded_engine.check_machine", lambda: None)
+    monkeypatch.setattr(
+        "envbuild.engines.embedded_engine.check_embedded_engine_support", lambda: None
+    )
     monkeypatch.delenv("DOCKER_HOST")
     monkeypatch.setenv("ENVBUILD_ENGINE", "embedded")
     usage = SimpleNamespace(free=10**11)
@@ -106,17 +110,27 @@ def test_an_engine_that_is_missing(cli):
     [
         ([BASE], "Tesla T4, 535.104.05, 7.5", "works", None),
         ([BASE], "", "fails", "container-no-gpu"),
-        ([BASE], StartError("could not select device driver"), "fails", "container-no-gpu"),
-        ([BASE], StartError("nvml: driver/library version mismatch"), "fails", "driver-mismatch"),
+        (
+            [BASE],
+            ContainerStartError("could not select device driver"),
+            "fails",
+            "container-no-gpu",
+        ),
+        (
+            [BASE],
+            ContainerStartError("nvml: driver/library version mismatch"),
+            "fails",
+            "driver-mismatch",
+        ),
         ([Image("other", "other", ("postgres:16",))], "", "not tested", None),
     ],
 )
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_pass_through(images, answer, status, cause, is_remote):
     def run(job):
-        if isinstance(answer, StartError):
+        if isinstance(answer, ContainerStartError):
             raise answer
-        return Outcome(0, answer, "")
+        return ContainerResult(0, answer, "")
 
     engine = SimpleNamespace(
         is_remote=is_remote,

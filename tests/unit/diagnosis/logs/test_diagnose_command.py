@@ -14,7 +14,7 @@ import envbuild
 from envbuild.diagnosis.logs.scan import scan_log
 from envbuild.matrix.tables import load_matrix
 from envbuild.matrix.versions import parse_version
-from envbuild.util.textfile import PIECE
+from envbuild.util.textfile import CHUNK_BYTES
 from tests.unit.diagnosis.logs.logs import ONLY_A_WARNING, TOO_NEW_A_GPU, WRONG_CUDNN
 
 TOO_OLD = "torch: The NVIDIA driver on your system is too old (found version 11040)."
@@ -191,14 +191,14 @@ def test_a_missing_file_and_a_folder_are_bad_input(cli):
 @pytest.mark.parametrize("end", ["\n", " "], ids=["lines", "one line"])
 def test_the_end_of_a_piece_cuts_no_message(end):
     step = f"step 1200 {'.' * 60} on the GPU{end}"
-    filler = step * (3 * PIECE // len(step))
+    filler = step * (3 * CHUNK_BYTES // len(step))
     for message, cause in (
         (ONLY_A_WARNING, "none"),
         ("no kernel image is available", "arch-unsupported"),
     ):
-        for start in range(2 * PIECE - 240, 2 * PIECE, 24):
+        for start in range(2 * CHUNK_BYTES - 240, 2 * CHUNK_BYTES, 24):
             text = f"{filler[:start]} {message.strip()} {filler}"
-            pieces = (text[at : at + PIECE] for at in range(0, len(text), PIECE))
+            pieces = (text[at : at + CHUNK_BYTES] for at in range(0, len(text), CHUNK_BYTES))
             assert {match.signature.cause for match in scan_log(pieces)} == {cause}
 
 

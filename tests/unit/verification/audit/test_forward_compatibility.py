@@ -3,12 +3,12 @@
 import pytest
 from msgspec import structs
 
-from envbuild import pipeline
 from envbuild.compatibility.resolver import IncompatibleError, list_candidates
-from envbuild.matrix.tables import load_shipped_matrix, shipped
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.nvidia.machines import parse_machine
+from envbuild.pipeline import Session
 from envbuild.verification.audit.cuda_compat import find_compat_series
 from envbuild.verification.observations import Observations
 from envbuild.workloads.probes import driver_stub
@@ -106,22 +106,26 @@ def test_one_behind_the_hosts_driver_on_the_library_path_is_not_loaded():
 
 
 def test_a_lock_with_it_is_refused_for_a_geforce_before_anything_is_built(shelf):
-    pipeline.check_fit(WITH_COMPAT, Target.parse(["A100"], "535"), shelf.sources())
+    session = Session(load_shipped_matrix(), shelf.sources())
+    session.check_compatible(WITH_COMPAT, Target.parse(["A100"], "535"))
     with pytest.raises(IncompatibleError, match="error 804"):
-        pipeline.check_fit(WITH_COMPAT, Target.parse(["RTX 4090"], "570"), shelf.sources())
+        session.check_compatible(WITH_COMPAT, Target.parse(["RTX 4090"], "570"))
 
 
 def test_it_is_left_out_of_an_image_that_must_also_run_on_a_geforce():
     request = Request.parse(["torch==2.8.0"], cuda="12.8", cuda_compat=True)
     server, desktop = (
-        parse_machine("A100", "535", shipped()),
-        parse_machine("RTX 4090", "570", shipped()),
+        parse_machine("A100", "535", load_shipped_matrix()),
+        parse_machine("RTX 4090", "570", load_shipped_matrix()),
     )
 
     def compat_for(*machines):
         return next(
             list_candidates(
-                request, Target.from_machines(machines, "given"), vendor=False, matrix=shipped()
+                request,
+                Target.from_machines(machines, "given"),
+                vendor=False,
+                matrix=load_shipped_matrix(),
             )
         ).compat
 
