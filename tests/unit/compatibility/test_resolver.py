@@ -4,7 +4,9 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError, require_buildable, resolve
-from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.matrix.schema import build_sort_key
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
+from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.stack import find_stack_parts
@@ -260,3 +262,15 @@ def test_a_range_of_pythons_limits_the_choice():
     assert within(">=3.9.2,<3.12").stack.python == "3.11"
     assert within("==3.10.4").stack.python == "3.10"
     assert "has Python <3.8. There is Python 3.9," in within("<3.8").problems[0].message
+
+
+def test_the_answer_comes_from_the_given_matrix_alone():
+    newest = max(MATRIX.frameworks["torch"].builds, key=build_sort_key)
+    addition = structs.replace(newest, version="99.0", index="default")
+    larger = Matrix(MATRIX.folder, Overlay(1, {"torch": FrameworkAdditions((addition,))}))
+    request = Request.parse(["torch"])
+    releases = [
+        resolve(request, Target(), matrix=matrix).stack.frameworks["torch"]
+        for matrix in (MATRIX, larger, MATRIX)
+    ]
+    assert releases == [newest.version, "99.0", newest.version]

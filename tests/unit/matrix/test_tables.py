@@ -1,9 +1,11 @@
+import shutil
 from collections import Counter
 
 import pytest
 from packaging.requirements import Requirement
 
-from envbuild.matrix.tables import Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix, load_shipped_matrix
+from envbuild.matrix.user_overlay import overlay_path
 from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.util.errors import BadInputError
 
@@ -54,3 +56,13 @@ def test_a_row_that_breaks_the_schema_is_named(tmp_path, table):
     (tmp_path / "python.csv").write_text(table)
     with pytest.raises(BadInputError, match=r"python\.csv, line 2"):
         _ = Matrix(tmp_path).pythons
+
+
+def test_loading_sees_a_new_overlay_and_leaves_earlier_matrices_as_they_were(request):
+    before = load_matrix()
+    assert before is load_shipped_matrix()
+    shutil.copy(request.config.rootpath / "tests/samples/overlay-1.json", overlay_path())
+    after = load_matrix()
+    assert after.overlay.frameworks
+    assert not before.overlay.frameworks
+    assert load_matrix() is after
