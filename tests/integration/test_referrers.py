@@ -8,8 +8,8 @@ import pytest
 from envbuild.engines.registry_logins import Login, Repository
 from envbuild.indexes.settings import Sources
 from envbuild.publishing import referrers
-from envbuild.publishing.referrers import Artifact, attach
-from envbuild.publishing.registry import Registry
+from envbuild.publishing.referrers import Artifact, attach_artifact
+from envbuild.publishing.registry import RegistryClient
 from envbuild.util.errors import UnavailableError
 from tests.support import daemons, registries
 from tests.support.registries import PASSWORD, READER, REFRESH_TOKEN, USER
@@ -32,15 +32,15 @@ def token_registry(tmp_path_factory):
 
 
 def connect(host, login=LOGIN, path="team/app", insecure=True):
-    return Registry(
+    return RegistryClient(
         Repository(host, path), login, Sources(), insecure=insecure, login_hint="Log in."
     )
 
 
 def put_image(registry, tag="1"):
-    config = referrers._upload(registry, "application/vnd.oci.image.config.v1+json", b"{ }")
+    config = referrers.upload_blob(registry, "application/vnd.oci.image.config.v1+json", b"{ }")
     content = json.dumps({"schemaVersion": 2, "mediaType": OCI, "config": config, "layers": []})
-    referrers._put(registry, tag, OCI, content.encode())
+    referrers.upload_manifest(registry, tag, OCI, content.encode())
     return f"sha256:{hashlib.sha256(content.encode()).hexdigest()}", len(content)
 
 
@@ -48,7 +48,9 @@ def test_each_file_is_listed_once_under_the_images_digest(private_registry, tmp_
     (tmp_path / ".netrc").write_text("machine 127.0.0.1 login other password wrong")
     registry = connect(private_registry)
     digest, size = put_image(registry)
-    own = [attach(registry, digest, a) for a in (NOTE, NOTE._replace(content=b"[2]"), NOTE)]
+    own = [
+        attach_artifact(registry, digest, a) for a in (NOTE, NOTE._replace(content=b"[2]"), NOTE)
+    ]
     name = f"{private_registry}/team/app"
     [(first, one), (_, two)] = registries.attached(name, digest)
     assert (one, two) == (b"[1]", b"[2]")
@@ -66,7 +68,7 @@ def test_an_image_that_has_the_lists_tag_is_left_alone(private_registry):
     digest, _ = put_image(registry)
     put_image(registry, tag := digest.replace(":", "-"))
     with pytest.raises(UnavailableError, match="is taken"):
-        attach(registry, digest, NOTE)
+        attach_artifact(registry, digest, NOTE)
     assert "config" in registries.get(f"{private_registry}/taken", f"manifests/{tag}").json()
 
 
@@ -75,17 +77,17 @@ def test_a_login_is_traded_for_a_token_and_again_when_that_runs_out(token_regist
     registry = connect(token_registry, login)
     digest, _ = put_image(registry)
     registry._authorization = "Bearer stale"
-    own = attach(registry, digest, NOTE)
-    found = registry.ask("GET", f"manifests/{own}", expect=[200], headers={"Accept": OCI})
+    own = attach_artifact(registry, digest, NOTE)
+    found = registry.request("GET", f"manifests/{own}", expect=[200], headers={"Accept": OCI})
     assert found.json()["subject"]["digest"] == digest
 
 
 @pytest.mark.parametrize(
     ("kind", "login", "words"),
     [
-        ("private_registry", None, "takes a login, and none was found"),
+        ("private_registry", None, "needs a login, and none was found"),
         ("private_registry", Login("a file", USER, "wrong-password"), "from a file may not push"),
-        ("token_registry", None, "takes a login, and none was found"),
+        ("token_registry", None, "needs a login, and none was found"),
         ("token_registry", Login("a file", USER, "wrong-password"), "401 .*who is that"),
         ("token_registry", Login("a file", READER, PASSWORD), "from a file may not push"),
     ],
@@ -125,7 +127,7 @@ def test_a_registry_with_the_referrers_api_gets_no_tag_and_its_storage_no_login(
         }[request.command]
 
     with registries.serving(storage) as far, registries.serving(front) as host:
-        own = attach(connect(host), "sha256:00", NOTE)
+        own = attach_artifact(connect(host), "sha256:00", NOTE)
     assert [what for who, what in seen if who == "storage"] == [None, None]
     assert [path for who, path in seen if who == "PUT"] == [f"/v2/team/app/manifests/{own}"]
 
