@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host.local_machine import local_machines
 from tests.support import bootstrapped, daemons, registries
 from tests.support.plain import Plain
@@ -121,7 +122,7 @@ def interruptible():
 
 @pytest.fixture
 def no_gpu():
-    if local_machines():
+    if local_machines(matrix=load_matrix()):
         pytest.skip("this machine has a GPU")
 
 

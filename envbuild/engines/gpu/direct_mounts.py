@@ -1,52 +1,66 @@
-"""Passing this machine's driver to a container without the NVIDIA Container Toolkit."""
+"""Mount this machine's driver into a container, without the NVIDIA Container Toolkit."""
 
 import re
 from collections.abc import Sequence
 
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import parse_version
 from envbuild.model.target import Machine
-from envbuild.nvidia import forward_compatibility
-from envbuild.nvidia.host.driver_files import find_driver
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.forward_compatibility import runs_with_compat_driver, with_compat_driver
+from envbuild.nvidia.host.driver_files import find_driver_files
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_gpus
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
 
-_COMPAT = "/usr/local/cuda/compat"
+_COMPAT_FOLDER = "/usr/local/cuda/compat"
 
 
-def direct_request(
-    engine: Engine, image_id: str, selection: Selection, gpus: Sequence[Gpu]
+def make_direct_request(
+    engine: Engine,
+    image_id: str,
+    selection: GpuSelection,
+    gpus: Sequence[GpuDevice],
+    matrix: Matrix,
 ) -> GpuRequest:
-    """For these GPUs, or else for all. Raises UnavailableError with what is missing."""
+    """Return a request that mounts the driver for these GPUs, or for all if ``gpus`` is empty.
+
+    Raise ``UnavailableError`` if a part of the driver is missing.
+    """
     if engine.is_remote:
         raise UnavailableError("The engine is on another machine, whose driver is out of reach.")
-    driver = find_driver(gpus)
-    use_compat = driver.release and _compat_helps(engine, image_id, driver.release, selection)
+    driver = find_driver_files(gpus)
+    compat_folder = None
+    if driver.release and _can_use_compat_driver(
+        engine, image_id, driver.release, selection, matrix
+    ):
+        compat_folder = _COMPAT_FOLDER
     return GpuRequest(
         "direct",
         devices=driver.devices,
         files=driver.files,
         library_folder=driver.library_folder,
-        compat_folder=_COMPAT if use_compat else None,
+        compat_folder=compat_folder,
     )
 
 
-def _compat_helps(engine: Engine, image_id: str, release: str, selection: Selection) -> bool:
-    """Whether the image has a newer driver of its own that runs on this one and these GPUs."""
-    target = engine.link_target(image_id, f"{_COMPAT}/libcuda.so.1") or ""
-    found = re.search(r"libcuda\.so\.([0-9]{3})\.[.0-9]+$", target)
-    if not found or int(found[1]) <= version(release).major:
+def _can_use_compat_driver(
+    engine: Engine, image_id: str, host_release: str, selection: GpuSelection, matrix: Matrix
+) -> bool:
+    """Return whether the image has a newer cuda-compat driver that runs on the selected GPUs."""
+    libcuda_file = engine.link_target(image_id, f"{_COMPAT_FOLDER}/libcuda.so.1") or ""
+    match = re.search(r"libcuda\.so\.([0-9]{3})\.[.0-9]+$", libcuda_file)
+    if not match:
         return False
-    cuda = next((row.max_cuda for row in GLOBAL.drivers if str(row.branch) == found[1]), None)
-    cards = [gpu.card for gpu in local_gpus(selection) or ()]
-    if cuda is None or not cards:
+    compat_branch = int(match[1])
+    if compat_branch <= parse_version(host_release).major:
         return False
-    machines = [Machine(card.name, card.compute_capability, release) for card in cards]
-    return all(
-        forward_compatibility.serves(machine, cuda)
-        for machine in forward_compatibility.given(machines, cuda)
-    )
+    cuda = next((row.max_cuda for row in matrix.drivers if row.branch == compat_branch), None)
+    gpus = local_gpus(selection, matrix)
+    if cuda is None or not gpus:
+        return False
+    machines = [Machine(gpu.card.name, gpu.card.compute_capability, host_release) for gpu in gpus]
+    machines = list(with_compat_driver(machines, cuda))
+    return all(runs_with_compat_driver(machine, cuda, matrix) for machine in machines)

@@ -1,4 +1,4 @@
-"""One way of giving GPUs to a container, for an engine's API and for its command alike."""
+"""A request for GPUs in a container, as arguments of the Docker SDK or of ``docker run``."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,40 +9,44 @@ from docker.types import DeviceRequest, Mount
 
 from envbuild.engines.mounts import bind_flag
 
-Method = Literal["device request", "CDI", "direct"]
+GpuMethod = Literal["device request", "CDI", "direct"]
 
 NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
-"""A daemon whose default runtime is NVIDIA's would otherwise add GPUs unasked."""
+"""Stops a daemon whose default runtime is NVIDIA's from adding GPUs that were not requested."""
 
 
 @dataclass(frozen=True)
 class GpuRequest:
-    method: Method
+    """Which GPUs a container gets, and by which method."""
+
+    method: GpuMethod
     names: Sequence[str] = ("all",)
-    """The GPUs, as the NVIDIA Container Toolkit knows them."""
+    """The GPUs' indexes or UUIDs, for the NVIDIA Container Toolkit."""
     variables: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[int] = ()
     devices: Mapping[str, Path] = field(default_factory=dict)
-    """By their path in the container, as are ``files``."""
+    """Maps a path in the container to one on this machine, as ``files`` does."""
     files: Mapping[str, Path] = field(default_factory=dict)
     library_folder: str | None = None
-    """Where the driver is. It is searched last, as it is with the toolkit."""
+    """The driver's folder in the container. It is searched last, as with the toolkit."""
     compat_folder: str | None = None
     """The image's forward-compatibility driver, where that is to be used. It is searched first."""
 
-    def environment(self, image: Mapping[str, str], asked: Mapping[str, str]) -> dict[str, str]:
-        """The variables to set in a container: those asked for, and those that the GPUs need."""
-        found = {**NO_GPUS, **self.variables, **asked}
+    def environment(self, image_env: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
+        """Return ``env`` with the variables that the GPUs need. ``image_env`` is the image's."""
+        variables = {**NO_GPUS, **self.variables, **env}
         if self.method == "device request":
-            found["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.names)
+            variables["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.names)
         if self.library_folder:
-            own = {**image, **asked}.get("LD_LIBRARY_PATH", "")
-            last = None if self.library_folder in own.split(":") else self.library_folder
-            found["LD_LIBRARY_PATH"] = ":".join(filter(None, (self.compat_folder, own, last)))
-        return found
+            library_path = {**image_env, **env}.get("LD_LIBRARY_PATH", "")
+            folders = [self.compat_folder, library_path]
+            if self.library_folder not in library_path.split(":"):
+                folders.append(self.library_folder)
+            variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+        return variables
 
     def host_config(self) -> dict[str, Any]:
-        """Arguments of the SDK's ``create_host_config``."""
+        """Return the arguments for the Docker SDK's ``create_host_config``."""
         requests = []
         if self.method == "CDI":
             requests.append(DeviceRequest(driver="cdi", device_ids=self._cdi_names()))
@@ -63,7 +67,7 @@ class GpuRequest:
         }
 
     def flags(self) -> list[str]:
-        """The same as flags of ``run``."""
+        """Return the flags for ``docker run`` or ``podman run``."""
         flags = []
         if self.method == "CDI":
             flags += [f"--device={name}" for name in self._cdi_names()]
@@ -80,3 +84,6 @@ class GpuRequest:
 
     def _device_mappings(self) -> list[str]:
         return [f"{path}:{inside}:rw" for inside, path in self.devices.items()]
+
+
+Method = GpuMethod  # ALIAS

@@ -1,18 +1,22 @@
-"""Whether, and how, an engine passes GPUs through."""
+"""Find a method by which an engine passes GPUs through to a container."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from envbuild.engines.engine import Engine, Job, StartError
-from envbuild.engines.gpu.direct_mounts import direct_request
+from envbuild.engines.container_job import ContainerJob
+from envbuild.engines.containers import ContainerStartError
+from envbuild.engines.engine import Engine
+from envbuild.engines.gpu.direct_mounts import make_direct_request
 from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import smi_query
 from envbuild.nvidia.host.driver_files import device_groups
-from envbuild.nvidia.host.gpu_selection import VISIBLE, Selection
+from envbuild.nvidia.host.gpu_selection import VISIBLE_DEVICES_VARIABLE, GpuSelection
 from envbuild.nvidia.host.local_machine import local_gpus
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
 
 TOOLKIT_HINT = (
@@ -22,99 +26,114 @@ TOOLKIT_HINT = (
 )
 DRIVER_HINT = "The fault is the driver's, not the engine's: `envbuild doctor` says what it can run."
 
-_ALL = Selection()
-_PATIENCE = 60
-# Every glibc image has its loader here, even one with no shell.
-_LOADER = "/lib64/ld-linux-x86-64.so.2"
-_DRIVER_FAULT = re.compile(
+_ALL_GPUS = GpuSelection()
+_TIMEOUT_SECONDS = 60
+_DRIVER_ERROR = re.compile(
     r"unsatisfied condition|version mismatch|driver not loaded|insufficient driver", re.IGNORECASE
 )
 
 
-class PassThrough(NamedTuple):
-    """The request that works, or else why none does."""
+class GpuPassThrough(NamedTuple):
+    """A request for GPUs that works, or the reason that none does."""
 
     request: GpuRequest | None
     refusal: str = ""
 
 
-def pass_through(engine: Engine, image_id: str, selection: Selection = _ALL) -> PassThrough:
-    """The first way that gives a container of this image exactly the selected GPUs.
+def find_pass_through(
+    engine: Engine, image_id: str, selection: GpuSelection = _ALL_GPUS, *, matrix: Matrix = GLOBAL
+) -> GpuPassThrough:
+    """Return the first method that gives a container of this image exactly the selected GPUs.
 
-    Raises BadInputError if ``--gpus`` names a GPU that the machine lacks.
+    Raise ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
     """
-    gpus = local_gpus(selection) if selection.devices and not engine.is_remote else None
+    gpus = None
+    if selection.devices and not engine.is_remote:
+        gpus = local_gpus(selection, matrix)
     if selection.is_none or gpus == []:
         return _nothing_selected(selection)
-    # In a rootless engine this machine's groups have other numbers, or none.
+    # In a rootless engine this machine's groups have other ids, or none.
     groups = () if engine.is_remote or engine.rootless else device_groups()
-    refusals = []
+
+    toolkit_errors = []
     for method in engine.gpu_methods():
         request = GpuRequest(method, groups=groups)
-        if refusal := _refusal(engine, image_id, request):
-            # Another way would only skip the check, and fail later with a worse message.
-            if blames_driver(refusal):
-                return PassThrough(None, refusal)
-            refusals.append(refusal)
-            continue
-        return _with_selection(engine, image_id, request, selection, gpus)
+        error = _try_request(engine, image_id, request)
+        if not error:
+            return _narrow_to_selection(engine, image_id, request, selection, gpus, matrix)
+        # Another method would only skip the toolkit's check, and fail later with a worse message.
+        if blames_driver(error):
+            return GpuPassThrough(None, error)
+        toolkit_errors.append(error)
+
     try:
-        request = direct_request(engine, image_id, selection, gpus or ())
-    except UnavailableError as error:
-        refusal = error.message
+        request = make_direct_request(engine, image_id, selection, gpus or (), matrix)
+    except UnavailableError as unavailable:
+        error = unavailable.message
     else:
-        request = replace(request, variables=_visible(selection, gpus or ()), groups=groups)
-        if not (refusal := _refusal(engine, image_id, request)):
-            return PassThrough(request)
-    if blames_driver(refusal):
-        return PassThrough(None, refusal)
-    reasons = [*refusals[:1], f"Passing the driver directly fails. {refusal}"]
-    return PassThrough(None, " ".join(f"{reason.rstrip('.')}." for reason in reasons))
+        variables = _visibility_variables(selection, gpus or ())
+        request = replace(request, variables=variables, groups=groups)
+        error = _try_request(engine, image_id, request)
+        if not error:
+            return GpuPassThrough(request)
+    if blames_driver(error):
+        return GpuPassThrough(None, error)
+    reasons = [*toolkit_errors[:1], f"Passing the driver directly fails. {error}"]
+    return GpuPassThrough(None, " ".join(f"{reason.rstrip('.')}." for reason in reasons))
 
 
-def blames_driver(refusal: str) -> bool:
-    """Whether the engine could pass GPUs, and refused because of the driver."""
-    return bool(_DRIVER_FAULT.search(refusal))
+def blames_driver(error: str) -> bool:
+    """Return whether an engine's error means that the driver is at fault, and not the engine."""
+    return bool(_DRIVER_ERROR.search(error))
 
 
-def smi_in(engine: Engine, image_id: str, request: GpuRequest) -> smi_query.Ask:
-    """Asks the ``nvidia-smi`` that a container gets with this request."""
+def container_nvidia_smi(engine: Engine, image_id: str, request: GpuRequest) -> smi_query.RunSmi:
+    """Return a function that runs ``nvidia-smi`` in a container with these GPUs."""
 
-    def ask(arguments: Sequence[str]) -> str | None:
+    def run_smi(arguments: Sequence[str]) -> str | None:
         try:
-            outcome = engine.run(_probe(image_id, ["nvidia-smi", *arguments], request))
-        except StartError:
+            outcome = engine.run(_make_probe_job(image_id, ["nvidia-smi", *arguments], request))
+        except ContainerStartError:
             return None
         return outcome.stdout if outcome.exit_code == 0 else None
 
-    return ask
+    return run_smi
 
 
-def _with_selection(
-    engine: Engine, image_id: str, every: GpuRequest, selection: Selection, gpus: list[Gpu] | None
-) -> PassThrough:
-    """From a request for every GPU that works, one for the selected ones."""
+def _narrow_to_selection(
+    engine: Engine,
+    image_id: str,
+    all_gpus_request: GpuRequest,
+    selection: GpuSelection,
+    gpus: list[GpuDevice] | None,
+    matrix: Matrix,
+) -> GpuPassThrough:
+    """Turn a working request for all GPUs into one for the selected GPUs."""
     if selection.devices is None:
-        return PassThrough(every)
-    gpus = gpus or smi_query.query_gpus(smi_in(engine, image_id, every), selection)
+        return GpuPassThrough(all_gpus_request)
+    if gpus is None:
+        run_smi = container_nvidia_smi(engine, image_id, all_gpus_request)
+        gpus = smi_query.query_gpus(run_smi, selection, matrix=matrix)
     if gpus == []:
         return _nothing_selected(selection)
-    for request in _narrowed(every, selection, gpus or ()):
-        if not _refusal(engine, image_id, request):
-            return PassThrough(request)
-    return PassThrough(replace(every, variables=_visible(selection, gpus or ())))
+    for request in _requests_by_name(all_gpus_request, selection, gpus or ()):
+        if not _try_request(engine, image_id, request):
+            return GpuPassThrough(request)
+    # The engine can only pass all GPUs, so hide the others from CUDA.
+    variables = _visibility_variables(selection, gpus or ())
+    return GpuPassThrough(replace(all_gpus_request, variables=variables))
 
 
-def _nothing_selected(selection: Selection) -> PassThrough:
-    return PassThrough(None, f"{selection} selects no GPU.")
+def _nothing_selected(selection: GpuSelection) -> GpuPassThrough:
+    return GpuPassThrough(None, f"{selection} selects no GPU.")
 
 
-def _narrowed(
-    request: GpuRequest, selection: Selection, gpus: Sequence[Gpu]
+def _requests_by_name(
+    request: GpuRequest, selection: GpuSelection, gpus: Sequence[GpuDevice]
 ) -> Iterator[GpuRequest]:
-    """Requests that leave the other GPUs out. A CDI spec may know UUIDs, indexes or neither."""
+    """Yield requests that name the selected GPUs. A CDI spec may know UUIDs, indexes or neither."""
     if _have_uuids(gpus):
-        request = replace(request, variables=_visible(selection, gpus))
+        request = replace(request, variables=_visibility_variables(selection, gpus))
         yield replace(request, names=[gpu.uuid for gpu in gpus])
     if gpus:
         yield replace(request, names=[gpu.index for gpu in gpus])
@@ -122,32 +141,41 @@ def _narrowed(
         yield replace(request, names=selection.devices or ())
 
 
-def _visible(selection: Selection, gpus: Sequence[Gpu]) -> dict[str, str]:
-    """Keeps the GPUs' order, and hides the others where their devices come along, as on WSL."""
+def _visibility_variables(selection: GpuSelection, gpus: Sequence[GpuDevice]) -> dict[str, str]:
+    """Return variables that keep the GPUs' order, and hide others that share a device on WSL."""
     if selection.devices is None:
         return {}
     if _have_uuids(gpus):
-        return {VISIBLE: ",".join(gpu.uuid for gpu in gpus)}
+        return {VISIBLE_DEVICES_VARIABLE: ",".join(gpu.uuid for gpu in gpus)}
     return selection.variables
 
 
-def _have_uuids(gpus: Sequence[Gpu]) -> bool:
+def _have_uuids(gpus: Sequence[GpuDevice]) -> bool:
     return bool(gpus) and all(gpu.uuid for gpu in gpus)
 
 
-def _refusal(engine: Engine, image_id: str, request: GpuRequest) -> str:
-    """What is wrong with a container that has this request. Empty if nothing is."""
-    # The loader says whether it finds libcuda, and runs nothing of the image's.
-    job = _probe(image_id, [_LOADER, "--list", "libc.so.6"], request)
+def _try_request(engine: Engine, image_id: str, request: GpuRequest) -> str:
+    """Start a container with this request. Return the error, or "" if it gets libcuda."""
+    # Every glibc image has the dynamic loader, even one with no shell. The loader says whether it
+    # finds libcuda, and runs none of the image's code.
+    loader = DEFAULT_PLATFORM.dynamic_loader
+    job = _make_probe_job(image_id, [loader, "--list", "libc.so.6"], request)
     try:
         outcome = engine.run(replace(job, variables={"LD_PRELOAD": "libcuda.so.1"}))
-    except StartError as error:
-        # The program is looked for last, when the GPUs are already in place.
-        return "" if _LOADER in error.message else " ".join(error.message.split())
+    except ContainerStartError as error:
+        # The engine looks for the program last, when the GPUs are already in place.
+        if loader in error.message:
+            return ""
+        return " ".join(error.message.split())
     if "cannot be preloaded" in outcome.stderr:
         return f"A container starts ({request.method}), but gets no libcuda."
     return ""
 
 
-def _probe(image_id: str, command: Sequence[str], request: GpuRequest) -> Job:
-    return Job(image_id, command, _PATIENCE, user="0:0", gpus=request)
+def _make_probe_job(image_id: str, command: Sequence[str], request: GpuRequest) -> ContainerJob:
+    return ContainerJob(image_id, command, _TIMEOUT_SECONDS, user="0:0", gpus=request)
+
+
+PassThrough = GpuPassThrough  # ALIAS
+pass_through = find_pass_through  # ALIAS
+smi_in = container_nvidia_smi  # ALIAS

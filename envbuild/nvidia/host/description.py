@@ -1,18 +1,19 @@
-"""What is known about a machine, and the target that follows from it."""
+"""A machine's driver, GPUs and problems, as detected locally or read from pasted output."""
 
-from typing import Literal, Self
+from typing import Literal
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
-from envbuild.model.target import Machine, check_gpu_platform
-from envbuild.nvidia.gpus import known_gpu, sm_name
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version, sm_name
+from envbuild.model.platform import check_gpu_platform
+from envbuild.model.target import Machine
+from envbuild.nvidia.gpus import find_known_gpu
 from envbuild.util.errors import BadInputError, quoted
 
 
-class Finding(Struct, frozen=True):
-    """Something wrong with a machine, and what to do about it."""
+class HostProblem(Struct, frozen=True):
+    """Something that is wrong with a machine, and how to fix it."""
 
     cause: str
     message: str
@@ -20,59 +21,78 @@ class Finding(Struct, frozen=True):
     severity: Literal["error", "warning"] = "error"
 
 
-class Card(Struct, frozen=True):
-    """A GPU, under the name that was reported for it."""
+class ReportedGpu(Struct, frozen=True):
+    """A GPU, under the name that ``nvidia-smi`` or another tool reported for it."""
 
     name: str
     compute_capability: str | None
 
-    @classmethod
-    def of(cls, name: str, stated: str | None) -> Self:
-        """A capability that was stated wins over the one that the name implies."""
-        known = None if stated else known_gpu(name)
-        return cls(name, known.capability if known else stated)
 
+class HostDescription(Struct, frozen=True):
+    """What is known about one machine. Any part may be missing."""
 
-class Description(Struct, frozen=True):
     driver: str | None = None
     cuda: str | None = None
     """The newest CUDA that the driver supports."""
-    gpus: tuple[Card, ...] = ()
-    problems: tuple[Finding, ...] = ()
+    gpus: tuple[ReportedGpu, ...] = ()
+    problems: tuple[HostProblem, ...] = ()
 
-    @property
-    def target_driver(self) -> str | None:
-        """The driver, or else the oldest branch that supports the CUDA which it reported."""
+    def assumed_driver(self, matrix: Matrix) -> str | None:
+        """Return the driver version, or else the oldest branch that supports the reported CUDA."""
         if self.driver or not self.cuda:
             return self.driver
-        if toolkit := GLOBAL.toolkits.get(self.cuda):
-            return str(version(toolkit.linux).major)
-        rows = GLOBAL.drivers
-        older = [row for row in rows if version(row.max_cuda) <= version(self.cuda)]
-        return str((older[-1] if older else rows[0]).branch)
+        toolkit = matrix.toolkits.get(self.cuda)
+        if toolkit:
+            return str(parse_version(toolkit.linux).major)
+        cuda = parse_version(self.cuda)
+        older_branches = [row for row in matrix.drivers if parse_version(row.max_cuda) <= cuda]
+        nearest = older_branches[-1] if older_branches else matrix.drivers[0]
+        return str(nearest.branch)
 
-    def machines(self) -> list[Machine]:
-        """One for each GPU. Raises BadInputError for a GPU that cannot be a target."""
-        return [self._machine(card) for card in self.gpus]
+    def machines(self, matrix: Matrix = GLOBAL) -> list[Machine]:
+        """Return a target machine for each GPU, or raise ``BadInputError`` for an unknown GPU."""
+        return [self._machine_for_gpu(gpu, matrix) for gpu in self.gpus]
 
-    def gpu_hint(self) -> str:
-        driver = f" --driver {self.target_driver}" if self.target_driver else ""
+    def gpu_hint(self, matrix: Matrix = GLOBAL) -> str:
+        """Return advice on how to identify a GPU that this description leaves unclear."""
+        driver = self.assumed_driver(matrix)
+        driver_flag = f" --driver {driver}" if driver else ""
         return (
-            "`nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv` tells. "
-            f"Or give the full name or the compute capability yourself, like --gpu 8.6{driver}"
+            "Run `nvidia-smi --query-gpu=name,compute_cap,driver_version --format=csv` there. "
+            f"Or give the full name or the compute capability yourself, like --gpu 8.6{driver_flag}"
         )
 
-    def _machine(self, card: Card) -> Machine:
-        capability = card.compute_capability
+    def _machine_for_gpu(self, gpu: ReportedGpu, matrix: Matrix) -> Machine:
+        capability = gpu.compute_capability
         if capability is None:
             raise BadInputError(
-                f"The name {quoted(card.name)} does not say which generation the GPU is.",
-                self.gpu_hint(),
+                f"The name {quoted(gpu.name)} does not say which generation the GPU is.",
+                self.gpu_hint(matrix),
             )
-        known = known_gpu(card.name)
-        for gpu in filter(None, (known, known_gpu(capability))):
-            check_gpu_platform(gpu)
-        # The name goes into suggested commands, so it must be one that --gpu reads alike.
-        is_exact = known and known.capability == capability
-        name = card.name.removeprefix("NVIDIA ") if is_exact else sm_name(capability)
-        return Machine(name, capability, self.target_driver)
+        model = find_known_gpu(gpu.name, matrix)
+        for known in (model, find_known_gpu(capability, matrix)):
+            if known:
+                check_gpu_platform(known)
+        # The name goes into suggested commands, so --gpu must read it as the same capability.
+        if model and model.capability == capability:
+            name = gpu.name.removeprefix("NVIDIA ")
+        else:
+            name = sm_name(capability)
+        return Machine(name, capability, self.assumed_driver(matrix))
+
+    @property
+    def target_driver(self) -> str | None:  # ALIAS: assumed_driver(matrix)
+        return self.assumed_driver(GLOBAL)
+
+
+def identify_gpu(name: str, reported_capability: str | None, matrix: Matrix) -> ReportedGpu:
+    """Return a GPU with its reported compute capability, or else the one that its name implies."""
+    if reported_capability:
+        return ReportedGpu(name, reported_capability)
+    model = find_known_gpu(name, matrix)
+    return ReportedGpu(name, model.capability if model else None)
+
+
+Finding = HostProblem  # ALIAS
+Card = ReportedGpu  # ALIAS
+Description = HostDescription  # ALIAS

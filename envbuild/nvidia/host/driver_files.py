@@ -1,4 +1,4 @@
-"""The device nodes and files of this machine's driver that CUDA needs in a container."""
+"""Find the device nodes and files of this machine's driver that CUDA needs in a container."""
 
 import os
 import re
@@ -8,168 +8,188 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import kernel_module, libcuda
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import capture
 
 LIBRARY_FOLDER = "/usr/local/nvidia/lib64"
 """Where the libraries go in a container. CUDA images already look there."""
 
-_SMI = "/usr/bin/nvidia-smi"
-_WSL = "/usr/lib/wsl"
-_LIBRARY = re.compile(
+_NVIDIA_SMI = "/usr/bin/nvidia-smi"
+_WSL_FOLDER = "/usr/lib/wsl"
+_DRIVER_LIBRARY = re.compile(
     r"lib(cuda|cudadebugger|nvcuextend|nvcuvid"
     r"|nvidia-(ml|cfg|nscq|allocator|sandboxutils|pkcs11(-openssl3)?|encode|opticalflow"
     r"|ptxjitcompiler|fatbinaryloader|nvvm[0-9]*|gpucomp|tileiras|compiler|opencl))\.so[.0-9]*"
 )
-_RELEASE = re.compile(r"\.so\.([0-9]{3}(?:\.[0-9]+){1,2})$")
-# Where distributions and cluster systems put the driver, for a loader's cache that lacks it.
-_FOLDERS = (
-    "usr/lib/x86_64-linux-gnu",
-    "usr/lib/x86_64-linux-gnu/nvidia/current",
+_RELEASE_SUFFIX = re.compile(r"\.so\.([0-9]{3}(?:\.[0-9]+){1,2})$")
+# Where distributions and cluster systems put the driver, in case the loader's cache lacks it.
+_USUAL_FOLDERS = (
+    f"usr/lib/{DEFAULT_PLATFORM.multiarch_triplet}",
+    f"usr/lib/{DEFAULT_PLATFORM.multiarch_triplet}/nvidia/current",
     "usr/lib64",
     "usr/lib64/nvidia",
     "usr/lib",
     "usr/local/nvidia/lib64",
     "var/lib/nvidia/lib64",
     "run/opengl-driver/lib",
-    "run/nvidia/driver/usr/lib/x86_64-linux-gnu",
+    f"run/nvidia/driver/usr/lib/{DEFAULT_PLATFORM.multiarch_triplet}",
     "run/nvidia/driver/usr/lib64",
 )
-_NEEDED = ("nvidiactl", "nvidia-uvm")
-_PATIENCE = 30
+_CONTROL_NODES = ("nvidiactl", "nvidia-uvm")
+_TIMEOUT_SECONDS = 30
 
 
-class Driver(NamedTuple):
-    """Paths on this machine, by their path in a container."""
+class DriverFiles(NamedTuple):
+    """The driver's device nodes and files. Each maps a path in the container to one here."""
 
     devices: dict[str, Path]
     files: dict[str, Path]
     library_folder: str
     release: str | None = None
-    """The kernel module's. WSL has none."""
+    """The version of the kernel module. WSL has none."""
 
 
-def find_driver(gpus: Sequence[Gpu] = ()) -> Driver:
-    """For these GPUs, or else for all. Raises UnavailableError with what is missing."""
+def find_driver_files(gpus: Sequence[GpuDevice] = ()) -> DriverFiles:
+    """Return what these GPUs need, or all GPUs. Raise ``UnavailableError`` if a part is missing."""
     if (kernel_module.ROOT / "dev/dxg").exists():
-        return _wsl()
+        return _find_wsl_driver_files()
     release = kernel_module.module_version()
     if release is None:
         raise UnavailableError("NVIDIA's kernel module is not loaded.")
-    files = {f"{LIBRARY_FOLDER}/{name}": path for name, path in _libraries(release).items()}
-    if program := shutil.which("nvidia-smi"):
-        files[_SMI] = Path(program).resolve()
-    # An idle GPU is started by its first user, in whose root older kernels seek the firmware.
-    if (firmware := kernel_module.ROOT / "lib/firmware/nvidia" / release).is_dir():
+    files = {f"{LIBRARY_FOLDER}/{name}": path for name, path in _find_libraries(release).items()}
+    nvidia_smi = shutil.which("nvidia-smi")
+    if nvidia_smi:
+        files[_NVIDIA_SMI] = Path(nvidia_smi).resolve()
+    # The first process to use an idle GPU starts it, and older kernels look for the firmware in
+    # that process's root folder.
+    firmware = kernel_module.ROOT / "lib/firmware/nvidia" / release
+    if firmware.is_dir():
         files[f"/lib/firmware/nvidia/{release}"] = firmware.resolve()
-    return Driver(_devices(gpus), files, LIBRARY_FOLDER, release)
+    return DriverFiles(_find_device_nodes(gpus), files, LIBRARY_FOLDER, release)
 
 
 def device_groups() -> tuple[int, ...]:
-    """The groups that a user needs, on a machine that does not open its GPUs to all."""
-    anyone = stat.S_IROTH | stat.S_IWOTH
-    nodes = [
-        path.stat()
-        for path in (kernel_module.ROOT / "dev").glob("nvidia*")
-        if path.is_char_device()
-    ]
-    return tuple(sorted({node.st_gid for node in nodes if node.st_mode & anyone != anyone} - {0}))
+    """Return the group ids that a user needs, if the GPUs' device nodes are not open to all."""
+    open_to_all = stat.S_IROTH | stat.S_IWOTH
+    groups = set()
+    for path in (kernel_module.ROOT / "dev").glob("nvidia*"):
+        if not path.is_char_device():
+            continue
+        status = path.stat()
+        if status.st_mode & open_to_all != open_to_all and status.st_gid != 0:
+            groups.add(status.st_gid)
+    return tuple(sorted(groups))
 
 
-def _wsl() -> Driver:
-    """The libraries in ``lib`` only load the real ones, from Windows's store in ``drivers``."""
-    folder = kernel_module.ROOT / _WSL.lstrip("/")
+def _find_wsl_driver_files() -> DriverFiles:
+    # The libraries in lib only load the real ones, from Windows's driver store in drivers.
+    folder = kernel_module.ROOT / _WSL_FOLDER.lstrip("/")
     if not (folder / "lib/libcuda.so.1").exists():
         raise UnavailableError(
-            f"WSL has no {_WSL}/lib/libcuda.so.1: install NVIDIA's driver in Windows."
+            f"WSL has no {_WSL_FOLDER}/lib/libcuda.so.1: install NVIDIA's driver in Windows."
         )
-    files = {f"{_WSL}/{part}": folder / part for part in ("lib", "drivers")}
-    files[_SMI] = folder / "lib/nvidia-smi"
-    return Driver(
+    files = {f"{_WSL_FOLDER}/{part}": folder / part for part in ("lib", "drivers")}
+    files[_NVIDIA_SMI] = folder / "lib/nvidia-smi"
+    return DriverFiles(
         {"/dev/dxg": (kernel_module.ROOT / "dev/dxg").resolve()},
         {inside: path.resolve() for inside, path in files.items() if path.exists()},
-        f"{_WSL}/lib",
+        f"{_WSL_FOLDER}/lib",
     )
 
 
-def _devices(gpus: Sequence[Gpu]) -> dict[str, Path]:
+def _find_device_nodes(gpus: Sequence[GpuDevice]) -> dict[str, Path]:
     dev = kernel_module.ROOT / "dev"
     # These appear when CUDA is first used after a boot, and a container cannot make them.
-    if not all((dev / name).exists() for name in _NEEDED):
-        capture(["nvidia-modprobe", "-u", "-c=0"], timeout=_PATIENCE)
-    if not all((dev / name).exists() for name in _NEEDED):
+    if not all((dev / name).exists() for name in _CONTROL_NODES):
+        capture(["nvidia-modprobe", "-u", "-c=0"], timeout=_TIMEOUT_SECONDS)
+    if not all((dev / name).exists() for name in _CONTROL_NODES):
         # Starting CUDA makes them too.
-        libcuda.fastest_first()
+        libcuda.uuids_fastest_first()
     minors = [kernel_module.device_minor(gpu.bus) for gpu in gpus]
     if minors and None not in minors:
         cards = [dev / f"nvidia{minor}" for minor in minors]
     else:
         cards = sorted(dev.glob("nvidia[0-9]*")) or [dev / "nvidia0"]
-    needed = [*(dev / name for name in _NEEDED), *cards]
-    if absent := next((path for path in needed if not path.exists()), None):
-        raise UnavailableError(
-            f"There is no /dev/{absent.name}: `sudo nvidia-modprobe -u -c=0` or "
-            "`sudo nvidia-smi` makes it."
-        )
-    # MIG slices are opened through capabilities. Those that reconfigure a GPU are root's alone.
-    caps = (p for p in dev.glob("nvidia-caps/nvidia-cap*") if p.stat().st_mode & stat.S_IROTH)
-    extra = [*dev.glob("nvidia-uvm-tools"), *sorted(caps)]
-    return {f"/dev/{path.relative_to(dev)}": path.resolve() for path in (*needed, *extra)}
+    nodes = [*(dev / name for name in _CONTROL_NODES), *cards]
+    for node in nodes:
+        if not node.exists():
+            raise UnavailableError(
+                f"There is no /dev/{node.name}: `sudo nvidia-modprobe -u -c=0` or "
+                "`sudo nvidia-smi` makes it."
+            )
+    nodes += dev.glob("nvidia-uvm-tools")
+    # MIG slices are opened through these nodes. Only root may read those that reconfigure a GPU.
+    for node in sorted(dev.glob("nvidia-caps/nvidia-cap*")):
+        if node.stat().st_mode & stat.S_IROTH:
+            nodes.append(node)
+    return {f"/dev/{node.relative_to(dev)}": node.resolve() for node in nodes}
 
 
-def _libraries(release: str) -> dict[str, Path]:
-    """The libraries of the loaded module's release, under each name that they have here."""
-    candidates = list(_candidates())
-    cuda = next((real for _, real in candidates if real.name == f"libcuda.so.{release}"), None)
-    if cuda is None:
-        others = (_RELEASE.search(real.name) for name, real in candidates if "libcuda." in name)
-        if other := next(filter(None, others), None):
+def _find_libraries(release: str) -> dict[str, Path]:
+    """Return the libraries of this driver release, under each file name that they have here."""
+    candidates = list(_list_driver_libraries())
+    libcuda_path = _find_libcuda(candidates, release)
+    libraries = dict.fromkeys(("libcuda.so.1", "libcuda.so"), libcuda_path)
+    for name, real_path in candidates:
+        named_release = _RELEASE_SUFFIX.search(real_path.name)
+        if named_release:
+            is_same_release = named_release[1] == release
+        else:
+            # A few libraries are not named after the release, so they must be next to libcuda.
+            is_unversioned = bool(re.search(r"nvvm|nvcuextend", name))
+            is_same_release = is_unversioned and real_path.parent == libcuda_path.parent
+        if is_same_release:
+            libraries.setdefault(name, real_path)
+    return libraries
+
+
+def _find_libcuda(candidates: list[tuple[str, Path]], release: str) -> Path:
+    for _, real_path in candidates:
+        if real_path.name == f"libcuda.so.{release}":
+            return real_path
+    for name, real_path in candidates:
+        other_release = _RELEASE_SUFFIX.search(real_path.name)
+        if "libcuda." in name and other_release:
             raise UnavailableError(
                 f"Driver/library version mismatch: the kernel module is {release}, and libcuda "
-                f"is {other[1]}."
+                f"is {other_release[1]}."
             )
-        raise UnavailableError(
-            f"The driver's libcuda.so.{release} is not installed, or not where the loader looks."
-        )
-    found = dict.fromkeys(("libcuda.so.1", "libcuda.so"), cuda)
-    for name, real in candidates:
-        own = _RELEASE.search(real.name)
-        # A few are not named after the release, so only their place vouches for them.
-        is_beside = re.search(r"nvvm|nvcuextend", name) and real.parent == cuda.parent
-        if own[1] == release if own else is_beside:
-            found.setdefault(name, real)
-    return found
+    raise UnavailableError(
+        f"The driver's libcuda.so.{release} is not installed, or not where the loader looks."
+    )
 
 
-def _candidates() -> Iterator[tuple[str, Path]]:
-    """Each name of a driver's library, and the file behind it."""
-    for folder in _folders():
+def _list_driver_libraries() -> Iterator[tuple[str, Path]]:
+    """Yield the name and the real path of each driver library on this machine, of any release."""
+    for folder in _list_library_folders():
         try:
-            names = sorted(filter(_LIBRARY.fullmatch, os.listdir(folder)))
+            names = sorted(filter(_DRIVER_LIBRARY.fullmatch, os.listdir(folder)))
         except OSError:
             continue
         for name in names:
             real = Path(os.path.realpath(folder / name))
-            if not _is_substitute(real) and _is_64_bit(real):
+            if not _is_stub_or_compat(real) and _is_64_bit(real):
                 yield name, real
 
 
-def _is_substitute(path: Path) -> bool:
-    """A toolkit's link-time stub, or a forward-compatibility driver."""
+def _is_stub_or_compat(path: Path) -> bool:
+    """Return whether a library is a toolkit's link-time stub or a forward-compatibility driver."""
     return any(re.fullmatch(r"stubs|(cuda-)?compat([-.0-9]*)", part) for part in path.parts[-3:-1])
 
 
-def _folders() -> list[Path]:
+def _list_library_folders() -> list[Path]:
     ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
     cache = capture(
-        [ldconfig, "-p", "-C", kernel_module.ROOT / "etc/ld.so.cache"], timeout=_PATIENCE
+        [ldconfig, "-p", "-C", kernel_module.ROOT / "etc/ld.so.cache"], timeout=_TIMEOUT_SECONDS
     )
     cached = map(Path, re.findall(r"=> (/.*)", cache.stdout))
-    folders = [path.parent for path in cached if _LIBRARY.fullmatch(path.name)]
-    folders += [kernel_module.ROOT / folder for folder in _FOLDERS]
-    folders += [Path(f) for f in os.environ.get("LD_LIBRARY_PATH", "").split(":") if f[:1] == "/"]
+    folders = [path.parent for path in cached if _DRIVER_LIBRARY.fullmatch(path.name)]
+    folders += [kernel_module.ROOT / folder for folder in _USUAL_FOLDERS]
+    library_path = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    folders += [Path(folder) for folder in library_path if folder.startswith("/")]
     return list(dict.fromkeys(folders))
 
 
@@ -179,3 +199,7 @@ def _is_64_bit(path: Path) -> bool:
             return file.read(5) == b"\x7fELF\x02"
     except OSError:
         return False
+
+
+Driver = DriverFiles  # ALIAS
+find_driver = find_driver_files  # ALIAS

@@ -1,13 +1,13 @@
-"""Starting this machine's CUDA driver, in another process so that a broken one harms nothing."""
+"""Query this machine's libcuda, in a child process in case a broken driver crashes it."""
 
 import os
 import sys
 
-from envbuild.nvidia.host.gpu_selection import ORDER, VISIBLE
+from envbuild.nvidia.host.gpu_selection import DEVICE_ORDER_VARIABLE, VISIBLE_DEVICES_VARIABLE
 from envbuild.util.process import capture
 
-_PATIENCE = 60
-_PROGRAM = """
+_TIMEOUT_SECONDS = 60
+_PRINT_UUIDS = """
 import ctypes, uuid
 cuda = ctypes.CDLL("libcuda.so.1")
 count, device, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
@@ -18,8 +18,12 @@ for index in range(count.value):
 """
 
 
-def fastest_first() -> list[str]:
-    """The GPUs' UUIDs in CUDA's default order. Empty if the driver does not answer."""
-    env = {name: value for name, value in os.environ.items() if name not in (VISIBLE, ORDER)}
-    result = capture([sys.executable, "-I", "-S", "-c", _PROGRAM], env, timeout=_PATIENCE)
+def uuids_fastest_first() -> list[str]:
+    """Return the GPUs' UUIDs in CUDA's default order, or nothing if the driver does not answer."""
+    env = dict(os.environ)
+    env.pop(VISIBLE_DEVICES_VARIABLE, None)
+    env.pop(DEVICE_ORDER_VARIABLE, None)
+    result = capture(
+        [sys.executable, "-I", "-S", "-c", _PRINT_UUIDS], env, timeout=_TIMEOUT_SECONDS
+    )
     return result.stdout.split() if result.returncode == 0 else []

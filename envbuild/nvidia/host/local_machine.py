@@ -1,4 +1,4 @@
-"""This machine's GPUs, or why it shows none."""
+"""Detect this machine's GPUs, or find out why it shows none."""
 
 import shutil
 from collections.abc import Sequence
@@ -6,18 +6,21 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import kernel_module, libcuda, smi_errors, smi_query
-from envbuild.nvidia.host.description import Description, Finding
-from envbuild.nvidia.host.gpu_selection import Selection
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.description import HostDescription, HostProblem
+from envbuild.nvidia.host.gpu_selection import GpuSelection
+from envbuild.nvidia.host.kernel_module import PciCard
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.process import capture, last_line
 
-_WSL = "/usr/lib/wsl/lib/nvidia-smi"
-_PATIENCE = 30
-_TIMED_OUT = 124
+_WSL_NVIDIA_SMI = "/usr/lib/wsl/lib/nvidia-smi"
+_TIMEOUT_SECONDS = 30
+_TIMEOUT_EXIT_CODE = 124
+_OPEN_SOURCE_DRIVERS = ("nouveau", "nova", "NovaCore")
 
-NO_GPU = Finding(
+NO_GPU = HostProblem(
     Cause.DRIVER_UNAVAILABLE,
     "This machine has no NVIDIA GPU.",
     "Images are still built, and checked on the CPU. Say where they must run with --gpu and "
@@ -26,97 +29,120 @@ NO_GPU = Finding(
 )
 
 
-class _NvidiaSmi:
-    """Runs the program if there is one, and keeps what it said when it failed."""
+class _LocalNvidiaSmi:
+    """Runs this machine's ``nvidia-smi``, and keeps its last output to explain a failure."""
 
     def __init__(self) -> None:
-        self.program = shutil.which("nvidia-smi") or shutil.which(_WSL)
-        self.complaint = ""
-        self._hangs = False
+        self.program = shutil.which("nvidia-smi") or shutil.which(_WSL_NVIDIA_SMI)
+        self.last_output = ""
+        self._timed_out = False
 
     def __call__(self, arguments: Sequence[str]) -> str | None:
-        if self.program is None or self._hangs:
+        if self.program is None or self._timed_out:
             return None
-        result = capture([self.program, *arguments], timeout=_PATIENCE)
-        self._hangs = result.returncode == _TIMED_OUT
-        said = f"{result.stdout}\n{result.stderr}".strip()
-        self.complaint = said or f"no output, and exit status {result.returncode}"
+        result = capture([self.program, *arguments], timeout=_TIMEOUT_SECONDS)
+        self._timed_out = result.returncode == _TIMEOUT_EXIT_CODE
+        output = f"{result.stdout}\n{result.stderr}".strip()
+        self.last_output = output or f"no output, and exit status {result.returncode}"
         return result.stdout if result.returncode == 0 else None
 
 
-def local_machines(selection: Selection | None = None) -> list[Machine]:
-    """This machine's GPUs, or the selected ones; none where there is no working driver."""
-    return smi_query.query_machines(_NvidiaSmi(), selection, libcuda.fastest_first)
-
-
-def preferred_machines(selection: Selection | None = None) -> list[Machine]:
-    """The GPUs to choose a stack for: the selected ones, or all where all are hidden."""
-    return local_machines(selection or Selection.parse(None)) or local_machines()
-
-
-def local_gpus(selection: Selection) -> list[Gpu] | None:
-    """The selected GPUs with what identifies them. None where there is no working driver."""
-    return smi_query.query_gpus(_NvidiaSmi(), selection, libcuda.fastest_first)
-
-
-def local_warning() -> str | None:
-    """Why :func:`local_machines` is empty, unless this machine simply has no NVIDIA GPU."""
-    problem = next((p for p in describe_local().problems if p != NO_GPU), None)
-    if problem is None:
-        return None
-    return (
-        f"{problem.message} So the stack is not fitted to this machine: give --gpu and --driver, "
-        "or see `envbuild doctor` for the fix."
+def local_machines(
+    selection: GpuSelection | None = None, *, matrix: Matrix = GLOBAL
+) -> list[Machine]:
+    """Return a target machine for each selected GPU here, or none if no driver works."""
+    return smi_query.query_machines(
+        _LocalNvidiaSmi(), selection, libcuda.uuids_fastest_first, matrix=matrix
     )
 
 
-def describe_local() -> Description:
-    ask = _NvidiaSmi()
-    found = smi_query.query(ask)
-    if found.gpus:
-        return found
-    module, cards = kernel_module.module_version(), kernel_module.pci_cards()
-    problem = _held_by_another(cards) or (
-        _failure(ask.complaint, module, cards) if ask.program else _no_program(module, cards)
+def preferred_machines(
+    selection: GpuSelection | None = None, *, matrix: Matrix = GLOBAL
+) -> list[Machine]:
+    """Return the GPUs to choose a stack for: the selected ones, or all if none is selected."""
+    selected = local_machines(selection or GpuSelection.parse(None), matrix=matrix)
+    return selected or local_machines(matrix=matrix)
+
+
+def local_gpus(selection: GpuSelection, matrix: Matrix = GLOBAL) -> list[GpuDevice] | None:
+    """Return the selected GPUs with their UUIDs, or None if no driver works."""
+    return smi_query.query_gpus(
+        _LocalNvidiaSmi(), selection, libcuda.uuids_fastest_first, matrix=matrix
     )
-    return Description(module, problems=(problem,))
 
 
-def _held_by_another(cards: list[kernel_module.PciCard]) -> Finding | None:
-    if not cards or any(card.module in (None, "nvidia") for card in cards):
-        return None
-    address, module = cards[0]
-    fix = (
-        f"Install NVIDIA's driver, blacklist {module}, rebuild the initramfs, and reboot."
-        if module in ("nouveau", "nova", "NovaCore")
-        else "It is set aside, as for a virtual machine. Run there, or bind it to NVIDIA's driver."
-    )
-    message = f"The NVIDIA card at {address} is held by {module}, which does not run CUDA."
-    return Finding(Cause.DRIVER_UNAVAILABLE, message, fix)
+def local_driver_warning(matrix: Matrix = GLOBAL) -> str | None:
+    """Return why no GPU was detected, or None if this machine simply has no NVIDIA GPU."""
+    for problem in describe_local_host(matrix).problems:
+        if problem != NO_GPU:
+            return (
+                f"{problem.message} So the stack is not fitted to this machine: give --gpu and "
+                "--driver, or see `envbuild doctor` for the fix."
+            )
+    return None
 
 
-def _failure(complaint: str, module: str | None, cards: list[kernel_module.PciCard]) -> Finding:
-    problem = next(iter(smi_errors.findings(complaint)), None) or Finding(
-        Cause.DRIVER_UNAVAILABLE,
-        f"nvidia-smi fails: {last_line(complaint)[:200].rstrip('.')}.",
-        smi_errors.ASK_THE_KERNEL,
-    )
-    if module:
-        seen = f"The loaded kernel module is {module}."
-    elif cards:
-        seen = f"There is an NVIDIA card at {cards[0].address}."
+def describe_local_host(matrix: Matrix = GLOBAL) -> HostDescription:
+    """Return this machine's GPUs and driver, or the problem that hides them."""
+    nvidia_smi = _LocalNvidiaSmi()
+    host = smi_query.query_host(nvidia_smi, matrix)
+    if host.gpus:
+        return host
+    module_version = kernel_module.module_version()
+    cards = kernel_module.pci_cards()
+    if cards and all(card.module not in (None, "nvidia") for card in cards):
+        problem = _explain_other_kernel_module(cards[0])
+    elif nvidia_smi.program:
+        problem = _explain_smi_failure(nvidia_smi.last_output, module_version, cards)
     else:
-        # Not proof that there is none: WSL shows its GPU on no PCI bus as NVIDIA's.
-        seen = "No NVIDIA card shows on the PCI bus."
-    return structs.replace(problem, message=f"{problem.message} {seen}")
+        problem = _explain_missing_smi(module_version, cards)
+    return HostDescription(module_version, problems=(problem,))
 
 
-def _no_program(module: str | None, cards: list[kernel_module.PciCard]) -> Finding:
-    if module:
-        message = f"NVIDIA's kernel module {module} is loaded, but nvidia-smi is not on PATH."
-        fix = "Install the driver's utilities. If this is a container, start it with --gpus all."
-        return Finding(Cause.DRIVER_UNAVAILABLE, message, fix)
+def _explain_other_kernel_module(card: PciCard) -> HostProblem:
+    if card.module in _OPEN_SOURCE_DRIVERS:
+        fix = (
+            f"Install NVIDIA's driver, blacklist {card.module}, rebuild the initramfs, and reboot."
+        )
+    else:
+        fix = "It is reserved, as for a virtual machine. Run there, or bind it to NVIDIA's driver."
+    message = (
+        f"The NVIDIA card at {card.address} is held by {card.module}, which does not run CUDA."
+    )
+    return HostProblem(Cause.DRIVER_UNAVAILABLE, message, fix)
+
+
+def _explain_smi_failure(
+    output: str, module_version: str | None, cards: list[PciCard]
+) -> HostProblem:
+    known_problems = smi_errors.find_driver_problems(output)
+    if known_problems:
+        problem = known_problems[0]
+    else:
+        message = f"nvidia-smi fails: {last_line(output)[:200].rstrip('.')}."
+        problem = HostProblem(Cause.DRIVER_UNAVAILABLE, message, smi_errors.READ_KERNEL_LOG)
+    if module_version:
+        evidence = f"The loaded kernel module is {module_version}."
+    elif cards:
+        evidence = f"There is an NVIDIA card at {cards[0].address}."
+    else:
+        # This does not prove that there is no GPU: WSL shows none on the PCI bus.
+        evidence = "No NVIDIA card shows on the PCI bus."
+    return structs.replace(problem, message=f"{problem.message} {evidence}")
+
+
+def _explain_missing_smi(module_version: str | None, cards: list[PciCard]) -> HostProblem:
+    if module_version:
+        return HostProblem(
+            Cause.DRIVER_UNAVAILABLE,
+            f"NVIDIA's kernel module {module_version} is loaded, but nvidia-smi is not on PATH.",
+            "Install the driver's utilities. If this is a container, start it with --gpus all.",
+        )
     if cards:
         message = f"There is an NVIDIA card at {cards[0].address}, but no driver for it."
-        return Finding(Cause.DRIVER_UNAVAILABLE, message, smi_errors.INSTALL_DRIVER)
+        return HostProblem(Cause.DRIVER_UNAVAILABLE, message, smi_errors.INSTALL_DRIVER)
     return NO_GPU
+
+
+local_warning = local_driver_warning  # ALIAS
+describe_local = describe_local_host  # ALIAS

@@ -1,19 +1,20 @@
-"""A machine, from whatever someone pasted about it."""
+"""Read a machine's GPUs and driver from pasted output, for ``--host`` and ``doctor --from``."""
 
 import html
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import smi_csv, smi_errors, tool_output
-from envbuild.nvidia.host.description import Card, Description, Finding
-from envbuild.nvidia.host.tool_output import Mention
+from envbuild.nvidia.host.description import HostDescription, HostProblem, ReportedGpu, identify_gpu
+from envbuild.nvidia.host.tool_output import GpuMention
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import MAX_BYTES, read_text, text_of
 
@@ -22,12 +23,12 @@ T = TypeVar("T")
 MAX_LINES = 100_000
 MAX_MENTIONS = 1000
 
-_TOOLS = (
-    tool_output.table,
-    tool_output.listing,
-    tool_output.report,
-    tool_output.device_query,
-    tool_output.matlab,
+_TOOL_PARSERS = (
+    tool_output.parse_smi_table,
+    tool_output.parse_smi_list,
+    tool_output.parse_smi_report,
+    tool_output.parse_device_query,
+    tool_output.parse_matlab_devices,
 )
 _TYPOGRAPHY = str.maketrans(
     dict.fromkeys("\u201c\u201d\u201e", '"')
@@ -54,50 +55,59 @@ _WHAT_TO_PASTE = (
 _SEVERAL_DRIVERS = "Paste one machine at a time, or use --gpu and --driver."
 
 
-def read_machines(path: Path) -> list[Machine]:
-    """The GPUs in a paste, each with the driver if that is known. ``-`` is standard input."""
-    found = read_description(path)
-    if mixed := next((p for p in found.problems if p.fix == _SEVERAL_DRIVERS), None):
-        raise BadInputError(mixed.message, mixed.fix)
-    if not found.gpus:
-        reasons = [problem.message for problem in found.problems[:1]]
-        raise BadInputError(" ".join([f"{_label(path)} names no GPU.", *reasons]), found.gpu_hint())
-    return found.machines()
+def read_host_machines(path: Path, matrix: Matrix = GLOBAL) -> list[Machine]:
+    """Return a target machine for each GPU in a file of pasted output. ``-`` is standard input."""
+    host = read_host_description(path, matrix)
+    for problem in host.problems:
+        if problem.fix == _SEVERAL_DRIVERS:
+            raise BadInputError(problem.message, problem.fix)
+    if not host.gpus:
+        message = f"{_label_for_path(path)} names no GPU."
+        if host.problems:
+            message += f" {host.problems[0].message}"
+        raise BadInputError(message, host.gpu_hint(matrix))
+    return host.machines(matrix)
 
 
-def read_description(path: Path) -> Description:
-    found = describe(_standard_input() if str(path) == "-" else read_text(path))
-    if found == Description():
-        raise BadInputError(f"{_label(path)} names no NVIDIA GPU or driver.", _WHAT_TO_PASTE)
-    return found
+def read_host_description(path: Path, matrix: Matrix = GLOBAL) -> HostDescription:
+    """Parse a file of pasted output. Raise ``BadInputError`` if it says nothing of NVIDIA's."""
+    if str(path) != "-":
+        text = read_text(path)
+    elif sys.stdin is None:
+        raise BadInputError("Standard input is closed.")
+    else:
+        text = text_of(sys.stdin.buffer.read(MAX_BYTES + 1), "Standard input")
+    host = parse_host_description(text, matrix)
+    if host == HostDescription():
+        message = f"{_label_for_path(path)} names no NVIDIA GPU or driver."
+        raise BadInputError(message, _WHAT_TO_PASTE)
+    return host
 
 
-def describe(pasted: str) -> Description:
-    """All that a text says about one machine. It may hold the output of several tools."""
-    tabbed = _unwrapped(pasted)
-    text = re.sub(r" ?\n[ \n]*", "\n", re.sub(r"[ \t]+", " ", tabbed))
-    rows = _limited(smi_csv.rows(tabbed))
-    lists = [found for tool in _TOOLS if (found := _limited(tool(text)))]
-    # A bare name on a line may be prose, so beside a tool's own output it does not count.
-    listed = [
-        row.gpu for row in rows if row.gpu and (row.driver or row.gpu.capability or not lists)
-    ]
-    lists += [listed] if listed else []
-    # lspci has its own names for GPUs, which would count each of them twice.
-    gpus = _merged(lists or [_limited(tool_output.lspci(text))])
-    problems = smi_errors.findings(text)
-    drivers = list(dict.fromkeys(tool_output.drivers(text) or [r.driver for r in rows if r.driver]))
+def parse_host_description(pasted: str, matrix: Matrix = GLOBAL) -> HostDescription:
+    """Return all that a text says about one machine. It may hold the output of several tools."""
+    text_with_tabs = _strip_markup(pasted)
+    text = re.sub(r"[ \t]+", " ", text_with_tabs)
+    text = re.sub(r" ?\n[ \n]*", "\n", text)
+    csv_rows = _collect_within_limit(smi_csv.parse_smi_csv(text_with_tabs, matrix))
+    gpus = _merge_gpu_lists(_find_gpu_lists(text, csv_rows, matrix), matrix)
+    problems = smi_errors.find_driver_problems(text)
+
+    versions = tool_output.find_driver_versions(text)
+    versions = versions or [row.driver for row in csv_rows if row.driver]
+    drivers = list(dict.fromkeys(versions))
     if len(drivers) > 1:
         message = f"The text names several drivers: {', '.join(drivers[:5])}."
-        problems.append(Finding(Cause.UNKNOWN, message, _SEVERAL_DRIVERS, "warning"))
-        return Description(None, None, gpus, tuple(problems))
-    return Description(
-        next(iter(drivers), None), tool_output.driver_cuda(text), gpus, tuple(problems)
+        problems.append(HostProblem(Cause.UNKNOWN, message, _SEVERAL_DRIVERS, "warning"))
+        return HostDescription(None, None, gpus, tuple(problems))
+    driver = drivers[0] if drivers else None
+    return HostDescription(
+        driver, tool_output.find_driver_cuda_version(text), gpus, tuple(problems)
     )
 
 
-def _unwrapped(text: str) -> str:
-    """The text without what mail, Markdown, a web page or a terminal put around it."""
+def _strip_markup(text: str) -> str:
+    """Remove what mail, Markdown, a web page or a terminal put around the text."""
     text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
     text = text.translate(_TYPOGRAPHY)
     for pattern, replacement in _MARKUP:
@@ -107,68 +117,100 @@ def _unwrapped(text: str) -> str:
     return text
 
 
-def _limited(found: Iterable[T]) -> list[T]:
-    kept = list(islice(found, MAX_MENTIONS + 1))
-    if len(kept) > MAX_MENTIONS:
+def _find_gpu_lists(
+    text: str, csv_rows: list[smi_csv.SmiCsvRow], matrix: Matrix
+) -> list[list[GpuMention]]:
+    """Return one list of GPUs for each tool whose output is in the text."""
+    gpu_lists = []
+    for parse in _TOOL_PARSERS:
+        mentions = _collect_within_limit(parse(text, matrix))
+        if mentions:
+            gpu_lists.append(mentions)
+    csv_mentions = []
+    for row in csv_rows:
+        # A bare name on a line may be prose, so it counts only if no tool listed a GPU.
+        if row.gpu and (row.driver or row.gpu.capability or not gpu_lists):
+            csv_mentions.append(row.gpu)
+    if csv_mentions:
+        gpu_lists.append(csv_mentions)
+    # lspci has its own names for GPUs, so beside another tool each GPU would count twice.
+    return gpu_lists or [_collect_within_limit(tool_output.parse_lspci(text))]
+
+
+def _collect_within_limit(items: Iterable[T]) -> list[T]:
+    collected = list(islice(items, MAX_MENTIONS + 1))
+    if len(collected) > MAX_MENTIONS:
         raise BadInputError(f"The text lists more GPUs than the limit, {MAX_MENTIONS:,}.")
-    return kept
+    return collected
 
 
-def _merged(lists: list[list[Mention]]) -> tuple[Card, ...]:
-    """Each GPU once, with the fullest name and the capability that any tool gave for it."""
-    everything = [mention for mentions in lists for mention in mentions]
-    whole = {(m.place, _key(m.name)): m.name for m in everything if not m.name.endswith("...")}
-    stated: dict[str, set[str]] = {}
-    for mention in everything:
+def _merge_gpu_lists(gpu_lists: list[list[GpuMention]], matrix: Matrix) -> tuple[ReportedGpu, ...]:
+    """Return each GPU once, with the fullest name and the capability that any tool gave for it."""
+    full_names: dict[tuple[str, str], str] = {}
+    capabilities_by_name: dict[str, set[str]] = {}
+    for mention in chain.from_iterable(gpu_lists):
+        key = _normalize_gpu_name(mention.name)
+        if not mention.name.endswith("..."):
+            full_names[mention.position, key] = mention.name
         if mention.capability:
-            stated.setdefault(_key(mention.name), set()).add(mention.capability)
-    cards: list[Card] = []
-    for mentions in lists:
-        distinct: dict[tuple[str, str], Card] = {}
+            capabilities_by_name.setdefault(key, set()).add(mention.capability)
+
+    merged: list[ReportedGpu] = []
+    for mentions in gpu_lists:
+        distinct: dict[tuple[str, str], ReportedGpu] = {}
         for mention in mentions:
-            name = _completed(mention, whole)
-            agreed = stated.get(_key(name), set())
-            capability = mention.capability or (min(agreed) if len(agreed) == 1 else None)
-            distinct.setdefault((mention.place, _key(name)), Card.of(name, capability))
-        cards += _not_among(cards, distinct.values())
-    return tuple(cards)
+            name = _complete_truncated_name(mention, full_names)
+            key = _normalize_gpu_name(name)
+            capability = mention.capability
+            reported_elsewhere = capabilities_by_name.get(key, set())
+            if not capability and len(reported_elsewhere) == 1:
+                [capability] = reported_elsewhere
+            distinct.setdefault((mention.position, key), identify_gpu(name, capability, matrix))
+        merged += _drop_listed_gpus(distinct.values(), merged)
+    return tuple(merged)
 
 
-def _completed(mention: Mention, whole: dict[tuple[str, str], str]) -> str:
-    """A cut-off name in full, if another tool has it at that place, or has only one like it."""
+def _complete_truncated_name(mention: GpuMention, full_names: dict[tuple[str, str], str]) -> str:
+    """Complete a name that ends in ``...``, if another tool's output leaves only one choice."""
     if not mention.name.endswith("..."):
         return mention.name
-    start = _key(mention.name).removesuffix("...")
-    fitting = {where: name for where, name in whole.items() if where[1].startswith(start)}
-    here = {name for (place, _), name in fitting.items() if place == mention.place}
-    names = here or set(fitting.values())
+    prefix = _normalize_gpu_name(mention.name).removesuffix("...")
+    at_same_position = set()
+    anywhere = set()
+    for (position, key), name in full_names.items():
+        if key.startswith(prefix):
+            anywhere.add(name)
+            if position == mention.position:
+                at_same_position.add(name)
+    names = at_same_position or anywhere
     return names.pop() if len(names) == 1 else mention.name
 
 
-def _not_among(known: list[Card], cards: Iterable[Card]) -> list[Card]:
-    """The cards that no earlier tool listed, be it under a cut-off name."""
-    unmatched = Counter(_key(card.name) for card in known)
-    new = []
-    for card in cards:
-        name = _key(card.name)
-        spellings = (name, *(f"{name[:length]}..." for length in range(len(name), 0, -1)))
-        if match := next((spelling for spelling in spellings if unmatched[spelling]), None):
-            unmatched[match] -= 1
+def _drop_listed_gpus(gpus: Iterable[ReportedGpu], listed: list[ReportedGpu]) -> list[ReportedGpu]:
+    """Return the GPUs that an earlier tool did not list, even under a truncated name."""
+    unmatched = Counter(_normalize_gpu_name(gpu.name) for gpu in listed)
+    new_gpus = []
+    for gpu in gpus:
+        name = _normalize_gpu_name(gpu.name)
+        truncated_names = [f"{name[:length]}..." for length in range(len(name), 0, -1)]
+        for spelling in (name, *truncated_names):
+            if unmatched[spelling]:
+                unmatched[spelling] -= 1
+                break
         else:
-            new.append(card)
-    return new
+            new_gpus.append(gpu)
+    return new_gpus
 
 
-def _key(name: str) -> str:
+def _normalize_gpu_name(name: str) -> str:
     # CUDA names a MIG slice after its GPU.
     return name.lower().removeprefix("nvidia ").partition(" mig ")[0]
 
 
-def _label(path: Path) -> str:
+def _label_for_path(path: Path) -> str:
     return "Standard input" if str(path) == "-" else str(path)
 
 
-def _standard_input() -> str:
-    if sys.stdin is None:
-        raise BadInputError("Standard input is closed.")
-    return text_of(sys.stdin.buffer.read(MAX_BYTES + 1), "Standard input")
+read_machines = read_host_machines  # ALIAS
+read_description = read_host_description  # ALIAS
+describe = parse_host_description  # ALIAS

@@ -1,88 +1,108 @@
-"""``nvidia-smi --query-gpu=... --format=csv``, with or without its header."""
+"""Parse the output of ``nvidia-smi --query-gpu=... --format=csv``, with or without its header."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from envbuild.matrix.tables import GLOBAL
-from envbuild.nvidia.gpus import known_gpu, looks_like_gpu, sm_name
-from envbuild.nvidia.host.tool_output import BUS, DRIVER, Mention
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import sm_name
+from envbuild.nvidia.gpus import find_known_gpu, looks_like_gpu
+from envbuild.nvidia.host.tool_output import DRIVER_VERSION, PCI_ADDRESS, GpuMention
 
-_MAX_LINE = 8000
-_FIELDS = {
+_OLDEST_DRIVER_BRANCH = 304
+_MAX_LINE_LENGTH = 8000
+_COLUMN_NAMES = {
     "name": "name",
     "gpu_name": "name",
     "driver_version": "driver",
     "kmd_version": "driver",
     "compute_cap": "capability",
-    **dict.fromkeys(("index", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id"), "place"),
+    **dict.fromkeys(("index", "uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id"), "position"),
 }
-_QUERY = re.compile(r"--query-gpu[= ][\"']?([\w.,]{1,2000})")
+_QUERY_OPTION = re.compile(r"--query-gpu[= ][\"']?([\w.,]{1,2000})")
 # Where a web page has joined the rows, a name that follows a value begins the next one.
-_JOINED = re.compile(
+_LOST_LINE_BREAK = re.compile(
     r"(?:(?<=[0-9\]%])|(?<=MiB)|(?<=_version)|(?<=_cap)) (?=(?:NVIDIA|Tesla|GeForce|Quadro) )"
 )
 
 
-class Row(NamedTuple):
-    gpu: Mention | None
+class SmiCsvRow(NamedTuple):
+    """The GPU and the driver version in one row. Either may be missing."""
+
+    gpu: GpuMention | None
     driver: str | None
 
 
-def rows(text: str) -> Iterator[Row]:
-    """The GPU and driver in each row. ``text`` still has its tabs."""
+def parse_smi_csv(text: str, matrix: Matrix) -> Iterator[SmiCsvRow]:
+    """Yield the rows that name a GPU or a driver. ``text`` must still have its tabs."""
     header: list[str] = []
-    for number, line in enumerate(_JOINED.sub("\n", text).split("\n")):
-        if not line or len(line) > _MAX_LINE:
+    for line_number, line in enumerate(_LOST_LINE_BREAK.sub("\n", text).split("\n")):
+        if not line or len(line) > _MAX_LINE_LENGTH:
             continue
-        if command := _QUERY.search(line):
-            header = [_FIELDS.get(field, "") for field in command[1].split(",")]
+        # A pasted command line names the columns too.
+        command = _QUERY_OPTION.search(line)
+        if command:
+            header = [_COLUMN_NAMES.get(field, "") for field in command[1].split(",")]
             continue
-        cells = _cells(line)
-        named = [_FIELDS.get(cell.lower().replace(" ", "_"), "") for cell in cells]
-        if "name" in named or "driver" in named:
-            header = named
+        cells = _split_cells(line)
+        column_names = [_COLUMN_NAMES.get(cell.lower().replace(" ", "_"), "") for cell in cells]
+        if "name" in column_names or "driver" in column_names:
+            header = column_names
             continue
-        values = dict(zip(header, cells, strict=True)) if len(header) == len(cells) else {}
-        row = _row(values, number) or _row(_by_shape(cells), number)
+        row = None
+        if len(header) == len(cells):
+            row = _make_row(dict(zip(header, cells, strict=True)), line_number, matrix)
+        row = row or _make_row(_guess_columns(cells, matrix), line_number, matrix)
         if row:
             yield row
 
 
-def _cells(line: str) -> list[str]:
+def _split_cells(line: str) -> list[str]:
     # A spreadsheet may have changed the delimiter, and with it the decimal mark.
     delimiter = next((mark for mark in "\t;|" if mark in line), ",")
-    cells = (cell.strip(" \"'") for cell in line.strip("|").split(delimiter))
-    return [cell.replace(",", ".") for cell in cells]
+    cells = line.strip("|").split(delimiter)
+    return [cell.strip(" \"'").replace(",", ".") for cell in cells]
 
 
-def _row(values: dict[str, str], number: int) -> Row | None:
-    name, driver, capability = (values.get(key, "") for key in ("name", "driver", "capability"))
-    driver = driver if re.fullmatch(DRIVER, driver) else ""
-    capability = capability if re.fullmatch(r"[1-9][0-9]?\.[0-9]", capability) else ""
-    if not (driver or capability or looks_like_gpu(name)):
+def _make_row(columns: dict[str, str], line_number: int, matrix: Matrix) -> SmiCsvRow | None:
+    name = columns.get("name", "")
+    driver = columns.get("driver")
+    if not re.fullmatch(DRIVER_VERSION, driver or ""):
+        driver = None
+    capability = columns.get("capability")
+    if not re.fullmatch(r"[1-9][0-9]?\.[0-9]", capability or ""):
+        capability = None
+    if not (driver or capability or looks_like_gpu(name, matrix)):
         return None
-    name = name[:70] or (capability and sm_name(capability))
-    gpu = Mention(values.get("place") or f"line {number}", name, capability or None)
-    return Row(gpu if name else None, driver or None)
+    if not name and capability:
+        name = sm_name(capability)
+    if not name:
+        return SmiCsvRow(None, driver)
+    position = columns.get("position") or f"line {line_number}"
+    return SmiCsvRow(GpuMention(position, name[:70], capability), driver)
 
 
-def _by_shape(cells: list[str]) -> dict[str, str]:
-    """Tell the columns by their values, where that leaves no doubt."""
-    name = next(filter(looks_like_gpu, cells), None)
+def _guess_columns(cells: list[str], matrix: Matrix) -> dict[str, str]:
+    """Name the cells of a row that has no header, where their values leave no doubt."""
+    name = next((cell for cell in cells if looks_like_gpu(cell, matrix)), None)
     if name is None:
         return {}
-    values = {"name": name}
-    numbers = [cell for cell in cells if re.fullmatch(DRIVER, cell)]
-    # With nounits, watts look like a driver with two numbers.
-    watts = [cell for cell in cells if re.fullmatch(r"[0-9]{1,2}\.[0-9]{2}|[0-9]+\.00", cell)]
-    plausible = [n for n in numbers if n not in watts and int(n[:3]) >= 304]
-    certain = [number for number in numbers if number.count(".") == 2]
-    if certain or (len(plausible) == 1 and (numbers == plausible) and not watts):
-        values["driver"] = (certain or plausible)[0]
-    capabilities = [cell for cell in cells if cell in GLOBAL.architectures]
+    versions = [cell for cell in cells if re.fullmatch(DRIVER_VERSION, cell)]
+    capabilities = [cell for cell in cells if cell in matrix.architectures]
+    if not (versions or capabilities or find_known_gpu(name, matrix)):
+        return {}
+
+    columns = {"name": name}
+    three_part_versions = [version for version in versions if version.count(".") == 2]
+    # With nounits, a power in watts looks like a driver version with two parts.
+    has_watts = any(re.fullmatch(r"[0-9]{1,2}\.[0-9]{2}|[0-9]+\.00", cell) for cell in cells)
+    if three_part_versions:
+        columns["driver"] = three_part_versions[0]
+    elif len(versions) == 1 and int(versions[0][:3]) >= _OLDEST_DRIVER_BRANCH and not has_watts:
+        columns["driver"] = versions[0]
     if len(capabilities) == 1:
-        values["capability"] = capabilities[0]
-    if place := next((cell for cell in cells if re.match(rf"GPU-|{BUS}", cell)), None):
-        values["place"] = place
-    return values if numbers or capabilities or known_gpu(name) else {}
+        columns["capability"] = capabilities[0]
+    positions = [cell for cell in cells if re.match(rf"GPU-|{PCI_ADDRESS}", cell)]
+    if positions:
+        columns["position"] = positions[0]
+    return columns

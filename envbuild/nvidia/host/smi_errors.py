@@ -1,17 +1,18 @@
-"""The errors that ``nvidia-smi`` and its kin print in place of a list of GPUs."""
+"""Recognise the errors that ``nvidia-smi`` and similar tools print instead of a list of GPUs."""
 
 import re
 
 from envbuild.matrix.causes import Cause
-from envbuild.nvidia.host.description import Finding
+from envbuild.nvidia.host.description import HostProblem
 
 INSTALL_DRIVER = (
     "Install NVIDIA's driver from your distribution, and reboot. Under WSL, install it in Windows."
 )
-ASK_THE_KERNEL = "`sudo dmesg | grep -i nvrm` usually says why. Reboot, or reinstall the driver."
+READ_KERNEL_LOG = "`sudo dmesg | grep -i nvrm` usually says why. Reboot, or reinstall the driver."
 
+# Each row is a pattern, a cause, a message and a fix.
 # The patterns are matched against lower-case text with single spaces.
-_FAULTS = (
+_KNOWN_ERRORS = (
     (
         r"driver/library version mismatch|nvrm: api mismatch|unsupported display driver / cuda",
         Cause.DRIVER_MISMATCH,
@@ -99,10 +100,19 @@ _FAULTS = (
 )
 
 
-def findings(text: str) -> list[Finding]:
-    """The faults that a text reports."""
-    text = " ".join(text.lower().split())
-    found = [Finding(c, what, fix) for sign, c, what, fix in _FAULTS if re.search(sign, text)]
-    if not found and re.search(r"failed to initiali[sz]e nvml|nvidia-smi has failed", text):
-        return [Finding(Cause.DRIVER_UNAVAILABLE, "nvidia-smi fails to start.", ASK_THE_KERNEL)]
-    return found
+def find_driver_problems(output: str) -> list[HostProblem]:
+    """Return the driver problems that a tool's output reports."""
+    text = " ".join(output.lower().split())
+    problems = []
+    for pattern, cause, message, fix in _KNOWN_ERRORS:
+        if re.search(pattern, text):
+            problems.append(HostProblem(cause, message, fix))
+    if not problems and re.search(r"failed to initiali[sz]e nvml|nvidia-smi has failed", text):
+        return [
+            HostProblem(Cause.DRIVER_UNAVAILABLE, "nvidia-smi fails to start.", READ_KERNEL_LOG)
+        ]
+    return problems
+
+
+findings = find_driver_problems  # ALIAS
+ASK_THE_KERNEL = READ_KERNEL_LOG  # ALIAS

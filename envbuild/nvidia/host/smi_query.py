@@ -1,80 +1,108 @@
-"""Asking ``nvidia-smi`` for its GPUs, wherever it runs."""
+"""Query ``nvidia-smi`` for its GPUs, on this machine or in a container."""
 
 import csv
 import re
 from collections.abc import Callable, Sequence
 
-from envbuild.model.target import Machine, check_gpu_platform
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.platform import check_gpu_platform
+from envbuild.model.target import Machine
 from envbuild.nvidia.drivers import parse_driver
-from envbuild.nvidia.gpus import known_gpu
-from envbuild.nvidia.host.description import Card, Description
-from envbuild.nvidia.host.gpu_selection import Selection
-from envbuild.nvidia.host.visible_gpus import Gpu, Order, pick, slices
+from envbuild.nvidia.gpus import find_known_gpu
+from envbuild.nvidia.host.description import HostDescription, ReportedGpu, identify_gpu
+from envbuild.nvidia.host.gpu_selection import GpuSelection
+from envbuild.nvidia.host.visible_gpus import CudaOrder, GpuDevice, parse_mig_slices, select_gpus
 from envbuild.util.errors import BadInputError
 
-Ask = Callable[[Sequence[str]], str | None]
-"""Runs ``nvidia-smi`` with these arguments, and gives its output, or None if it fails."""
+RunSmi = Callable[[Sequence[str]], str | None]
+"""Runs ``nvidia-smi`` with these arguments. Returns its output, or None if it fails."""
 
-# Drivers before about 510 do not know compute_cap, and refuse the whole query.
+# Drivers before about 510 do not know compute_cap, and reject the whole query.
 _QUERIES = ("name,driver_version,compute_cap", "name,driver_version")
 
 
-def query(ask: Ask) -> Description:
-    """The GPUs and the driver. Empty if ``nvidia-smi`` fails."""
+def query_host(run_smi: RunSmi, matrix: Matrix = GLOBAL) -> HostDescription:
+    """Return the GPUs and the driver, or an empty description if ``nvidia-smi`` fails."""
     for fields in _QUERIES:
-        output = ask([f"--query-gpu={fields}", "--format=csv,noheader"])
+        output = run_smi([f"--query-gpu={fields}", "--format=csv,noheader"])
         if output is not None:
-            lines = csv.reader(output.splitlines(), skipinitialspace=True)
-            rows = [row for row in lines if len(row) >= 2 and row[1][:1].isdigit()]
-            driver = parse_driver(rows[0][1]) if rows else None
-            return Description(driver, gpus=tuple(_card(row[0], *row[2:3]) for row in rows))
-    return Description()
+            return _parse_query_output(output, matrix)
+    return HostDescription()
 
 
 def query_machines(
-    ask: Ask, selection: Selection | None = None, order: Order = list
+    run_smi: RunSmi,
+    selection: GpuSelection | None = None,
+    cuda_order: CudaOrder = list,
+    *,
+    matrix: Matrix = GLOBAL,
 ) -> list[Machine]:
-    """The selected GPUs of those that ``nvidia-smi`` lists, as targets under its names for them."""
+    """Return a target machine for each selected GPU, under the name that nvidia-smi gives it."""
     if selection and selection.is_none:
         return []
-    found = query(ask)
-    cards = found.gpus
+    host = query_host(run_smi, matrix)
+    cards = host.gpus
     if cards and selection and selection.devices:
-        cards = tuple(gpu.card for gpu in _selected(ask, cards, selection, order))
-    return [_machine(card, found.driver) for card in cards]
+        selected = _query_selected_gpus(run_smi, cards, selection, cuda_order)
+        cards = tuple(gpu.card for gpu in selected)
+    return [_machine_for_gpu(card, host.driver, matrix) for card in cards]
 
 
-def query_gpus(ask: Ask, selection: Selection, order: Order = list) -> list[Gpu] | None:
-    """The selected GPUs with what identifies them. None if ``nvidia-smi`` lists no GPU at all."""
-    cards = query(ask).gpus
-    return _selected(ask, cards, selection, order) if cards else None
+def query_gpus(
+    run_smi: RunSmi,
+    selection: GpuSelection,
+    cuda_order: CudaOrder = list,
+    *,
+    matrix: Matrix = GLOBAL,
+) -> list[GpuDevice] | None:
+    """Return the selected GPUs with their UUIDs, or None if ``nvidia-smi`` lists no GPU at all."""
+    cards = query_host(run_smi, matrix).gpus
+    if not cards:
+        return None
+    return _query_selected_gpus(run_smi, cards, selection, cuda_order)
 
 
-def _selected(ask: Ask, cards: Sequence[Card], selection: Selection, order: Order) -> list[Gpu]:
-    output = ask(["--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]) or ""
-    # nvidia-smi gives the PCI domain eight digits, and the kernel at least four.
-    rows = re.findall(r"^(GPU-[\w-]+), *(?:0000(?=\w{4}:))?(\S*)", output, re.MULTILINE)
-    if len(rows) != len(cards):
-        rows = [("", "")] * len(cards)
-    gpus = [
-        Gpu(str(index), card, uuid, bus.lower())
-        for index, (card, (uuid, bus)) in enumerate(zip(cards, rows, strict=True))
-    ]
+def _parse_query_output(output: str, matrix: Matrix) -> HostDescription:
+    driver = None
+    cards = []
+    for row in csv.reader(output.splitlines(), skipinitialspace=True):
+        # Skip warnings, which nvidia-smi prints among the rows.
+        if len(row) < 2 or not row[1][:1].isdigit():
+            continue
+        driver = driver or parse_driver(row[1], matrix)
+        has_capability = len(row) > 2 and re.fullmatch(r"[0-9]+\.[0-9]", row[2])
+        cards.append(identify_gpu(row[0], row[2] if has_capability else None, matrix))
+    return HostDescription(driver, gpus=tuple(cards))
+
+
+def _query_selected_gpus(
+    run_smi: RunSmi, cards: Sequence[ReportedGpu], selection: GpuSelection, cuda_order: CudaOrder
+) -> list[GpuDevice]:
+    output = run_smi(["--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]) or ""
+    # nvidia-smi writes the PCI domain with eight digits, and the kernel with at least four.
+    identities = re.findall(r"^(GPU-[\w-]+), *(?:0000(?=\w{4}:))?(\S*)", output, re.MULTILINE)
+    if len(identities) != len(cards):
+        identities = [("", "")] * len(cards)
+    gpus = []
+    for index, card in enumerate(cards):
+        uuid, bus = identities[index]
+        gpus.append(GpuDevice(str(index), card, uuid, bus.lower()))
     if any(device.startswith("MIG-") or ":" in device for device in selection.devices or ()):
-        gpus += slices(ask(["-L"]) or "", gpus)
-    return pick(selection, gpus, order)
+        gpus += parse_mig_slices(run_smi(["-L"]) or "", gpus)
+    return select_gpus(selection, gpus, cuda_order)
 
 
-def _card(name: str, capability: str = "") -> Card:
-    return Card.of(name, capability if re.fullmatch(r"[0-9]+\.[0-9]", capability) else None)
-
-
-def _machine(card: Card, driver: str | None) -> Machine:
-    if known := known_gpu(card.name):
-        check_gpu_platform(known)
+def _machine_for_gpu(card: ReportedGpu, driver: str | None, matrix: Matrix) -> Machine:
+    model = find_known_gpu(card.name, matrix)
+    if model:
+        check_gpu_platform(model)
     if card.compute_capability is None:
         raise BadInputError(
             f"This machine's driver does not say which generation its {card.name} is.",
             "Name the compute capability, like --gpu 8.6",
         )
     return Machine(card.name.removeprefix("NVIDIA "), card.compute_capability, driver)
+
+
+query = query_host  # ALIAS
+Ask = RunSmi  # ALIAS

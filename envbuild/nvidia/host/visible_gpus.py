@@ -1,69 +1,93 @@
-"""Which GPUs a selection means on one machine."""
+"""Apply a GPU selection to the GPUs that one machine has."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from envbuild.matrix.versions import version
-from envbuild.nvidia.host.description import Card
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.matrix.versions import parse_version
+from envbuild.nvidia.host.description import ReportedGpu
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 
-Order = Callable[[], Sequence[str]]
-"""Gives the UUIDs as CUDA counts them by default, or none if it cannot."""
+CudaOrder = Callable[[], Sequence[str]]
+"""Returns the GPUs' UUIDs in CUDA's default order, or nothing if the order is unknown."""
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuDevice:
     """A GPU or a MIG slice, as nvidia-smi lists it."""
 
     index: str
-    card: Card
+    card: ReportedGpu
     uuid: str = ""
     bus: str = ""
     """The PCI address, as the kernel writes it."""
 
 
-def slices(listing: str, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The MIG slices in the output of ``nvidia-smi -L``."""
-    found, parent = [], None
+def parse_mig_slices(listing: str, gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
+    """Return the MIG slices of these GPUs, from the output of ``nvidia-smi -L``."""
+    gpus_by_index = {gpu.index: gpu for gpu in gpus}
+    slices = []
+    parent = None
     for line in listing.splitlines():
-        if whole := re.match(r"GPU ([0-9]+):", line):
-            parent = next((gpu for gpu in gpus if gpu.index == whole[1]), None)
-        elif parent and (part := re.search(r"Device +([0-9]+): \(UUID: (MIG-[^)]+)\)", line)):
-            found.append(replace(parent, index=f"{parent.index}:{part[1]}", uuid=part[2]))
-    return found
+        gpu_line = re.match(r"GPU ([0-9]+):", line)
+        slice_line = re.search(r"Device +([0-9]+): \(UUID: (MIG-[^)]+)\)", line)
+        if gpu_line:
+            parent = gpus_by_index.get(gpu_line[1])
+        elif parent and slice_line:
+            index = f"{parent.index}:{slice_line[1]}"
+            slices.append(replace(parent, index=index, uuid=slice_line[2]))
+    return slices
 
 
-def pick(selection: Selection, gpus: Sequence[Gpu], order: Order = list) -> list[Gpu]:
-    """The selected ones, in the selection's order."""
-    whole = [gpu for gpu in gpus if ":" not in gpu.index]
+def select_gpus(
+    selection: GpuSelection, gpus: Sequence[GpuDevice], cuda_order: CudaOrder = list
+) -> list[GpuDevice]:
+    """Return the selected GPUs in the selection's order.
+
+    Raise ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
+    """
+    whole_gpus = [gpu for gpu in gpus if ":" not in gpu.index]
     if selection.devices is None or not gpus:
-        return whole
+        return whole_gpus
     if selection.order == "FASTEST_FIRST" and any(map(str.isdigit, selection.devices)):
-        whole = _fastest_first(whole, order)
-    numbered = {gpu.index: gpu for gpu in gpus} | {str(n): gpu for n, gpu in enumerate(whole)}
-    picked = []
+        whole_gpus = _sort_fastest_first(whole_gpus, cuda_order)
+    gpus_by_index = {gpu.index: gpu for gpu in gpus}
+    for position, gpu in enumerate(whole_gpus):
+        gpus_by_index[str(position)] = gpu
+
+    selected = []
     for device in selection.devices:
-        fitting = [gpu for gpu in gpus if gpu.uuid.lower().startswith(device.lower())]
-        if gpu := numbered.get(device) or (fitting[0] if len(fitting) == 1 else None):
-            picked.append(gpu)
+        uuid_matches = [gpu for gpu in gpus if gpu.uuid.lower().startswith(device.lower())]
+        if device in gpus_by_index:
+            selected.append(gpus_by_index[device])
+        elif len(uuid_matches) == 1:
+            selected.append(uuid_matches[0])
         elif selection.from_variable:
             break
+        elif uuid_matches:
+            raise BadInputError(f"Several GPUs begin with {device}.", _describe_gpus(gpus))
         else:
-            known = (f"{gpu.index} ({gpu.card.name}, {gpu.uuid or 'no UUID'})" for gpu in gpus)
-            raise BadInputError(
-                f"Several GPUs begin with {device}." if fitting else f"There is no GPU {device}.",
-                f"The machine has {', '.join(known)}.",
-            )
-    return list(dict.fromkeys(picked))
+            raise BadInputError(f"There is no GPU {device}.", _describe_gpus(gpus))
+    return list(dict.fromkeys(selected))
 
 
-def _fastest_first(gpus: list[Gpu], order: Order) -> list[Gpu]:
+def _describe_gpus(gpus: Sequence[GpuDevice]) -> str:
+    labels = [f"{gpu.index} ({gpu.card.name}, {gpu.uuid or 'no UUID'})" for gpu in gpus]
+    return f"The machine has {', '.join(labels)}."
+
+
+def _sort_fastest_first(gpus: list[GpuDevice], cuda_order: CudaOrder) -> list[GpuDevice]:
     if len({gpu.card for gpu in gpus}) == 1:
         return gpus
-    by_uuid = {gpu.uuid: gpu for gpu in gpus}
-    if (uuids := order()) and set(uuids) <= set(by_uuid):
-        return [by_uuid[uuid] for uuid in uuids]
-    # CUDA's measure of speed is not published. The generation comes nearest.
-    return sorted(gpus, key=lambda gpu: version(gpu.card.compute_capability or "0"), reverse=True)
+    gpus_by_uuid = {gpu.uuid: gpu for gpu in gpus}
+    uuids = cuda_order()
+    if uuids and set(uuids) <= set(gpus_by_uuid):
+        return [gpus_by_uuid[uuid] for uuid in uuids]
+    # NVIDIA does not publish how CUDA measures speed. The compute capability is the best guess.
+    return sorted(
+        gpus, key=lambda gpu: parse_version(gpu.card.compute_capability or "0"), reverse=True
+    )
+
+
+Gpu = GpuDevice  # ALIAS

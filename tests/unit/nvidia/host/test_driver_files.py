@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from envbuild.nvidia.host import kernel_module, libcuda
-from envbuild.nvidia.host.description import Card
-from envbuild.nvidia.host.driver_files import device_groups, find_driver
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.description import ReportedGpu
+from envbuild.nvidia.host.driver_files import device_groups, find_driver_files
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
 from tests.support.gpu import compile_library
 
@@ -22,7 +22,7 @@ def root(blank_machine, monkeypatch):
     """A loaded module with two GPUs, and no libraries yet."""
     root = blank_machine.resolve()
     monkeypatch.setattr(kernel_module, "ROOT", root)
-    monkeypatch.setattr(libcuda, "fastest_first", list)
+    monkeypatch.setattr(libcuda, "uuids_fastest_first", list)
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
     write(root / "proc/driver/nvidia/version", f"NVRM version: Module  {RELEASE}  Sat\n".encode())
     write(root / "proc/driver/nvidia/gpus/0000:1a:00.0/information", b"Device Minor: \t 1\n")
@@ -39,7 +39,7 @@ def write(path, content=b"\x7fELF\x02", mode=0o644):
 
 
 def libraries():
-    return {Path(inside).name: path for inside, path in find_driver().files.items()}
+    return {Path(inside).name: path for inside, path in find_driver_files().files.items()}
 
 
 def test_debians_scattered_libraries_arrive_under_their_names(root):
@@ -68,7 +68,7 @@ def test_a_stub_a_compat_driver_and_a_32_bit_one_are_never_taken(root, monkeypat
     real = root / f"driver/libcuda.so.{RELEASE}"
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{stub.parent}:{compat.parent}:{real.parent}")
     with pytest.raises(UnavailableError, match="is not installed"):
-        find_driver()
+        find_driver_files()
     write(real)
     assert set(libraries().values()) == {real}
 
@@ -85,7 +85,7 @@ def test_the_loaders_cache_finds_a_driver_in_an_unusual_place(root):
 def test_libraries_of_another_release_are_a_mismatch(root):
     write(root / "usr/lib64/libcuda.so.590.44.01")
     with pytest.raises(UnavailableError, match=rf"version mismatch.*{RELEASE}.*590\.44\.01"):
-        find_driver()
+        find_driver_files()
 
 
 @pytest.mark.parametrize(("bus", "cards"), [("0000:1a:00.0", "1"), ("", "01")])
@@ -93,7 +93,7 @@ def test_a_gpus_node_goes_by_its_minor_number(root, bus, cards):
     write(root / f"usr/lib64/libcuda.so.{RELEASE}")
     write(root / "dev/nvidia-caps/nvidia-cap1", mode=0o400)
     write(root / "dev/nvidia-caps/nvidia-cap12", mode=0o444)
-    found = find_driver([Gpu("0", Card("Tesla T4", "7.5"), bus=bus)]).devices
+    found = find_driver_files([GpuDevice("0", ReportedGpu("Tesla T4", "7.5"), bus=bus)]).devices
     expected = ["nvidiactl", "nvidia-uvm", "nvidia-caps/nvidia-cap12"]
     assert set(found) == {f"/dev/{name}" for name in expected + [f"nvidia{n}" for n in cards]}
 
@@ -102,9 +102,9 @@ def test_the_memory_device_is_made_if_cuda_has_not_run_since_the_boot(root):
     write(root / f"usr/lib64/libcuda.so.{RELEASE}")
     (root / "dev/nvidia-uvm").unlink()
     with pytest.raises(UnavailableError, match="no /dev/nvidia-uvm: `sudo nvidia-modprobe"):
-        find_driver()
+        find_driver_files()
     write(root / "bin/nvidia-modprobe", f"#!/bin/sh\n: >{root}/dev/nvidia-uvm\n".encode(), 0o755)
-    assert "/dev/nvidia-uvm" in find_driver().devices
+    assert "/dev/nvidia-uvm" in find_driver_files().devices
 
 
 def test_a_group_is_needed_only_where_the_devices_are_closed_to_others(root):
@@ -122,4 +122,4 @@ def test_wsl_without_nvidias_driver_in_windows(root):
     write(root / "dev/dxg")
     write(root / f"usr/lib64/libcuda.so.{RELEASE}")
     with pytest.raises(UnavailableError, match="in Windows"):
-        find_driver()
+        find_driver_files()

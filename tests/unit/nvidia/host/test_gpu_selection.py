@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_machines
 from envbuild.nvidia.host.smi_query import query_gpus, query_machines
 from envbuild.util.errors import BadInputError
@@ -24,7 +25,7 @@ def variable(monkeypatch):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", text)
         if order:
             monkeypatch.setenv("CUDA_DEVICE_ORDER", order)
-        return Selection.parse(None)
+        return GpuSelection.parse(None)
 
     return parse
 
@@ -55,7 +56,7 @@ def names(machines):
 )
 def test_the_flag_wins_over_the_variable(variable, text, devices):
     variable("1")
-    assert Selection.parse(text) == Selection(devices)
+    assert GpuSelection.parse(text) == GpuSelection(devices)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_the_flag_wins_over_the_variable(variable, text, devices):
 )
 def test_a_flag_that_chooses_nothing_is_refused(text):
     with pytest.raises(BadInputError, match="not a choice of GPUs"):
-        Selection.parse(text)
+        GpuSelection.parse(text)
 
 
 @pytest.mark.parametrize(
@@ -83,18 +84,18 @@ def test_a_flag_that_chooses_nothing_is_refused(text):
 def test_the_variable_is_read_as_cuda_reads_it(variable, text, devices):
     selection = variable(text)
     assert (selection.devices, selection.is_none) == (devices, not devices)
-    assert msgspec.json.decode(msgspec.json.encode(selection), type=Selection) == selection
+    assert msgspec.json.decode(msgspec.json.encode(selection), type=GpuSelection) == selection
 
 
 def test_what_a_process_needs_to_see_the_selected(variable):
-    assert Selection.parse(None).variables == {}
-    assert Selection.parse("none").variables["CUDA_VISIBLE_DEVICES"] == ""
+    assert GpuSelection.parse(None).variables == {}
+    assert GpuSelection.parse("none").variables["CUDA_VISIBLE_DEVICES"] == ""
     by_bus = {"CUDA_VISIBLE_DEVICES": "2,0", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    assert Selection.parse("device=2,0").variables == by_bus
+    assert GpuSelection.parse("device=2,0").variables == by_bus
     assert variable("2,0").variables == by_bus | {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}
-    assert Selection.parse("all").variables["CUDA_VISIBLE_DEVICES"].startswith("0,1,2,3,")
+    assert GpuSelection.parse("all").variables["CUDA_VISIBLE_DEVICES"].startswith("0,1,2,3,")
     with pytest.raises(BadInputError, match="MIG slice 0:1"):
-        _ = Selection.parse("device=0:1").variables
+        _ = GpuSelection.parse("device=0:1").variables
 
 
 @pytest.mark.parametrize(
@@ -102,20 +103,24 @@ def test_what_a_process_needs_to_see_the_selected(variable):
     [("all", ["Tesla T4", "L4", "A100"]), ("none", []), ("device=2,GPU-A", ["A100", "Tesla T4"])],
 )
 def test_only_the_selected_are_targets(text, expected):
-    assert names(query_machines(smi, Selection.parse(text))) == expected
+    assert names(query_machines(smi, GpuSelection.parse(text), matrix=load_matrix())) == expected
 
 
 def test_a_missing_gpu_ends_the_variables_list_and_is_an_error_in_the_flag(variable):
-    assert names(query_machines(smi, variable("1,7,0", "PCI_BUS_ID"))) == ["L4"]
+    assert names(query_machines(smi, variable("1,7,0", "PCI_BUS_ID"), matrix=load_matrix())) == [
+        "L4"
+    ]
     with pytest.raises(BadInputError, match="no GPU 3") as caught:
-        query_machines(smi, Selection.parse("4"))
+        query_machines(smi, GpuSelection.parse("4"), matrix=load_matrix())
     assert L4.uuid in caught.value.hint
-    assert query_machines(lambda arguments: None, Selection.parse("4")) == []
+    assert (
+        query_machines(lambda arguments: None, GpuSelection.parse("4"), matrix=load_matrix()) == []
+    )
 
 
 @pytest.mark.parametrize("text", ["device=2:1", "MIG-22"])
 def test_a_mig_slice_is_found_on_its_gpu(text):
-    (found,) = query_gpus(smi, Selection.parse(text))
+    (found,) = query_gpus(smi, GpuSelection.parse(text), matrix=load_matrix())
     assert (found.index, found.uuid[:6], found.bus) == ("2:1", "MIG-22", A100.bus)
 
 
@@ -124,7 +129,7 @@ def test_on_a_mixed_machine_cuda_says_which_gpu_is_first(blank_machine, monkeypa
     monkeypatch.setattr(kernel_module, "ROOT", root)
     monkeypatch.setenv("PATH", str(root / "usr/bin"))
     monkeypatch.setenv("LD_LIBRARY_PATH", str(root / "usr/lib64"))
-    assert names(local_machines(variable("0"))) == ["A100"]
+    assert names(local_machines(variable("0"), matrix=load_matrix())) == ["A100"]
     # Where it cannot be asked, the newest generation is taken for the fastest.
-    assert names(query_machines(smi, variable("0"))) == ["L4"]
-    assert names(local_machines(variable("0", "PCI_BUS_ID"))) == ["Tesla T4"]
+    assert names(query_machines(smi, variable("0"), matrix=load_matrix())) == ["L4"]
+    assert names(local_machines(variable("0", "PCI_BUS_ID"), matrix=load_matrix())) == ["Tesla T4"]

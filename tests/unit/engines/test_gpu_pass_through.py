@@ -3,16 +3,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from envbuild.engines.engine import Outcome, StartError
+from envbuild.engines.container_job import ContainerResult
+from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.gpu import direct_mounts
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.engines.gpu.pass_through import pass_through
-from envbuild.engines.podman_engine import Podman
+from envbuild.engines.gpu.pass_through import find_pass_through
+from envbuild.engines.podman_engine import PodmanEngine
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
-from envbuild.nvidia.host.description import Card
-from envbuild.nvidia.host.driver_files import Driver
-from envbuild.nvidia.host.gpu_selection import Selection
-from envbuild.nvidia.host.visible_gpus import Gpu
+from envbuild.nvidia.host.description import ReportedGpu
+from envbuild.nvidia.host.driver_files import DriverFiles
+from envbuild.nvidia.host.gpu_selection import GpuSelection
+from envbuild.nvidia.host.visible_gpus import GpuDevice
 
 
 @pytest.fixture(autouse=True)
@@ -25,8 +27,8 @@ def engine(refuse=lambda request: None, link=None):
 
     def run(job):
         if reason := refuse(job.gpus):
-            raise StartError(reason)
-        return Outcome(0, "", "")
+            raise ContainerStartError(reason)
+        return ContainerResult(0, "", "")
 
     return SimpleNamespace(
         is_remote=False,
@@ -47,28 +49,41 @@ def engine(refuse=lambda request: None, link=None):
     ],
 )
 def test_the_next_way_is_tried_unless_the_driver_is_at_fault(reason, method):
-    found = pass_through(engine(lambda r: r.method == "device request" and reason), "image")
+    found = find_pass_through(
+        engine(lambda r: r.method == "device request" and reason), "image", matrix=load_matrix()
+    )
     assert (found.request and found.request.method) == method
     assert found.refusal == ("" if method else reason)
 
 
 def test_a_refusal_gives_the_engines_reason_and_the_direct_ways():
-    refusal = pass_through(engine(lambda request: f"no {request.method}"), "image").refusal
+    refusal = find_pass_through(
+        engine(lambda request: f"no {request.method}"), "image", matrix=load_matrix()
+    ).refusal
     assert refusal.startswith("no device request. ")
     assert refusal.endswith("kernel module is not loaded.")
 
 
 def test_without_nvidia_smi_the_selection_is_passed_as_it_was_given(monkeypatch):
-    by_flag = pass_through(engine(), "image", Selection.parse("device=1")).request
+    by_flag = find_pass_through(
+        engine(), "image", GpuSelection.parse("device=1"), matrix=load_matrix()
+    ).request
     assert (by_flag.names, by_flag.variables) == (("1",), {})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-    by_speed = pass_through(engine(), "image", Selection.parse(None)).request
+    by_speed = find_pass_through(
+        engine(), "image", GpuSelection.parse(None), matrix=load_matrix()
+    ).request
     assert (by_speed.names, by_speed.variables["CUDA_VISIBLE_DEVICES"]) == (("all",), "1")
 
 
 def test_none_is_no_request():
-    assert pass_through(engine(), "image", Selection.parse("none")).request is None
+    assert (
+        find_pass_through(
+            engine(), "image", GpuSelection.parse("none"), matrix=load_matrix()
+        ).request
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,12 +96,14 @@ def test_none_is_no_request():
     ],
 )
 def test_an_images_own_driver_is_used_only_where_it_runs(monkeypatch, name, host, own, is_used):
-    monkeypatch.setattr(direct_mounts, "find_driver", lambda gpus: Driver({}, {}, "/driver", host))
     monkeypatch.setattr(
-        direct_mounts, "local_gpus", lambda selection: [Gpu("0", Card(name, "8.9"))]
+        direct_mounts, "find_driver_files", lambda gpus: DriverFiles({}, {}, "/driver", host)
     )
-    request = direct_mounts.direct_request(
-        engine(link=f"libcuda.so.{own}"), "image", Selection(), ()
+    monkeypatch.setattr(
+        direct_mounts, "local_gpus", lambda *_: [GpuDevice("0", ReportedGpu(name, "8.9"))]
+    )
+    request = direct_mounts.make_direct_request(
+        engine(link=f"libcuda.so.{own}"), "image", GpuSelection(), (), matrix=load_matrix()
     )
     path = request.environment({}, {})["LD_LIBRARY_PATH"]
     assert path == ("/usr/local/cuda/compat:/driver" if is_used else "/driver")
@@ -123,6 +140,6 @@ def test_the_command_and_the_api_get_the_same_group_and_read_only_files():
     ("release", "methods"), [("4.9.3", []), ("5.3.2", []), ("5.10.0", ["CDI"])]
 )
 def test_a_podman_whose_api_ignores_cdi_is_not_asked(release, methods):
-    podman = Podman("podman", "podman", {})
+    podman = PodmanEngine("podman", "podman", {})
     podman.info = {"ServerVersion": release}
     assert podman.gpu_methods() == methods

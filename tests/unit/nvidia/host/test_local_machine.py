@@ -1,8 +1,13 @@
 import pytest
 
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import kernel_module
-from envbuild.nvidia.host.local_machine import describe_local, local_machines, local_warning
+from envbuild.nvidia.host.local_machine import (
+    describe_local_host,
+    local_driver_warning,
+    local_machines,
+)
 from envbuild.nvidia.host.smi_query import query_machines
 from envbuild.util.errors import BadInputError
 
@@ -21,14 +26,16 @@ T4 = Machine("Tesla T4", "7.5", "535.104.05")
     ],
 )
 def test_what_nvidia_smi_says(output, machines):
-    assert query_machines(lambda arguments: output) == machines
+    assert query_machines(lambda arguments: output, matrix=load_matrix()) == machines
 
 
 def test_an_old_driver_is_asked_again_without_the_capability():
     def old(arguments):
         return None if "compute_cap" in arguments[0] else "GRID V100DX-16Q, 470.82.01\n"
 
-    assert query_machines(old) == [Machine("GRID V100DX-16Q", "7.0", "470.82.01")]
+    assert query_machines(old, matrix=load_matrix()) == [
+        Machine("GRID V100DX-16Q", "7.0", "470.82.01")
+    ]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +44,7 @@ def test_an_old_driver_is_asked_again_without_the_capability():
 )
 def test_a_gpu_that_cannot_be_a_target(output, said):
     with pytest.raises(BadInputError, match=said):
-        query_machines(lambda arguments: output)
+        query_machines(lambda arguments: output, matrix=load_matrix())
 
 
 @pytest.mark.parametrize(("status", "machines"), [(0, [T4]), (9, [])])
@@ -45,7 +52,7 @@ def test_nvidia_smi_is_found_on_the_path(blank_machine, status, machines):
     program = blank_machine / "bin/nvidia-smi"
     program.write_text(f"#!/bin/sh\necho 'Tesla T4, 535.104.05, 7.5'\nexit {status}\n")
     program.chmod(0o755)
-    assert local_machines() == machines
+    assert local_machines(matrix=load_matrix()) == machines
 
 
 @pytest.mark.parametrize(
@@ -75,15 +82,15 @@ def test_a_broken_driver_is_told_from_no_gpu(
         card = pci_device(blank_machine, "0x030200")
         if holder:
             (card / "driver").symlink_to(f"../../drivers/{holder}")
-    (problem,) = describe_local().problems
+    (problem,) = describe_local_host(matrix=load_matrix()).problems
     assert (problem.cause, problem.severity) == (cause or "driver-unavailable", "error")
-    assert said in local_warning()
+    assert said in local_driver_warning(matrix=load_matrix())
 
 
 def test_a_machine_with_no_gpu_gets_no_warning(blank_machine, monkeypatch):
     monkeypatch.setattr(kernel_module, "ROOT", blank_machine)
     pci_device(blank_machine, "0x040300")
-    assert local_warning() is None
+    assert local_driver_warning(matrix=load_matrix()) is None
 
 
 def pci_device(root, kind):

@@ -7,8 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.pasted_output import describe, read_description, read_machines
+from envbuild.nvidia.host.pasted_output import (
+    parse_host_description,
+    read_host_description,
+    read_host_machines,
+)
 from envbuild.util.errors import BadInputError
 
 T4, L4 = ("Tesla T4", "7.5"), ("NVIDIA L4", "8.9")
@@ -123,7 +128,10 @@ def summary(found):
 @pytest.mark.parametrize("kind", PASTES)
 def test_each_tool_however_it_arrives(kind, journey):
     text, driver, gpus = PASTES[kind]
-    assert summary(describe(JOURNEYS[journey](text))) == (driver, gpus)
+    assert summary(parse_host_description(JOURNEYS[journey](text), matrix=load_matrix())) == (
+        driver,
+        gpus,
+    )
 
 
 @pytest.mark.parametrize(
@@ -140,7 +148,7 @@ def test_each_tool_however_it_arrives(kind, journey):
     ],
 )
 def test_columns(text, driver, gpus):
-    assert summary(describe(text)) == (driver, gpus)
+    assert summary(parse_host_description(text, matrix=load_matrix())) == (driver, gpus)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +162,9 @@ def test_columns(text, driver, gpus):
     ],
 )
 def test_error_messages(text, cause):
-    assert [problem.cause for problem in describe(text).problems] == [cause]
+    assert [
+        problem.cause for problem in parse_host_description(text, matrix=load_matrix()).problems
+    ] == [cause]
 
 
 @pytest.mark.parametrize(
@@ -167,7 +177,7 @@ def test_error_messages(text, cause):
 )
 def test_a_target_from_standard_input(monkeypatch, text, machine):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode("utf-16"))))
-    assert read_machines(Path("-")) == [machine]
+    assert read_host_machines(Path("-"), matrix=load_matrix()) == [machine]
 
 
 @pytest.mark.parametrize(
@@ -185,7 +195,7 @@ def test_a_target_from_standard_input(monkeypatch, text, machine):
 def test_a_paste_that_gives_no_target(text, said):
     Path("paste").write_text(text)
     with pytest.raises(BadInputError) as raised:
-        read_machines(Path("paste"))
+        read_host_machines(Path("paste"), matrix=load_matrix())
     assert re.search(said, f"{raised.value.message} {raised.value.hint}")
 
 
@@ -193,5 +203,5 @@ def test_public_pastes(shared_cases):
     for line in (shared_cases / "hosts.jsonl").read_text().splitlines():
         case = json.loads(line)
         gpus = [(gpu["name"], gpu["compute_capability"]) for gpu in case["gpus"]]
-        found = read_description(shared_cases / "hosts" / case["file"])
+        found = read_host_description(shared_cases / "hosts" / case["file"], matrix=load_matrix())
         assert summary(found) == (case["driver"], gpus), case["file"]
