@@ -1,4 +1,4 @@
-"""Tar and zip files: writing one, and reading a stranger's without unpacking it."""
+"""Write tar and zip files, and read untrusted ones without extracting them."""
 
 import gzip
 import io
@@ -16,38 +16,65 @@ from typing import IO, NamedTuple, cast
 from envbuild.util.errors import quoted
 
 MAX_ENTRIES = 10_000
-CHUNK = 2**20
-MAX_NAME = 1000
+MAX_NAME_LENGTH = 1000
+CHUNK_SIZE = 2**20
 # A zip's directory and a tar's long names are read in one piece, of whatever size they claim.
-_MAX_READ = 8 * CHUNK
-# Padding and headers are not counted as contents, and must not be endless either.
-_MAX_BETWEEN = 4 * MAX_ENTRIES * 512
-# What the readers raise when they meet nonsense.
-_DAMAGE = (
-    *(tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error),
-    *(ValueError, OverflowError, IndexError, RuntimeError),
+_MAX_READ_SIZE = 8 * CHUNK_SIZE
+# Headers and padding do not count towards the size of any file, so they need their own limit.
+_MAX_OVERHEAD_SIZE = 4 * MAX_ENTRIES * 512
+# What tarfile, zipfile and gzip raise for damaged input.
+_DAMAGE_ERRORS = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    gzip.BadGzipFile,
+    zlib.error,
+    ValueError,
+    OverflowError,
+    IndexError,
+    RuntimeError,
 )
-_UNREADABLE = "it is damaged, or cut short"
+_DAMAGED = "it is damaged, or cut short"
+
+FileContent = bytes | Path
+"""The bytes of a file, or for a large one, the path to read them from."""
 
 
-class UnsoundError(Exception):
-    """An archive cannot be used. The message continues "... because"."""
+class InvalidArchiveError(Exception):
+    """An archive cannot be used. The message is a clause, such as "it is empty"."""
 
 
-class Entry(NamedTuple):
-    """A plain file, which can be read until the next entry is taken."""
+class ArchiveEntry(NamedTuple):
+    """A regular file in an archive. ``content`` can be read only until the next entry is taken."""
 
     name: str
     size: int
     content: IO[bytes]
 
 
-def write(
-    file: IO[bytes], suffix: str, members: Mapping[str, bytes | Path], executable: Collection[str]
+def content_size(content: FileContent) -> int:
+    """Return the size of a file's content in bytes."""
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def open_content(content: FileContent) -> IO[bytes]:
+    """Open a file's content for reading."""
+    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
+
+
+def is_portable_name(name: str) -> bool:
+    """Return whether a member's name is printable, short enough, and free of backslashes."""
+    if not name.isprintable() or "\\" in name or len(name) > MAX_NAME_LENGTH:
+        return False
+    return all(len(part) <= 255 for part in name.encode().split(b"/"))
+
+
+def write_archive(
+    file: IO[bytes], suffix: str, members: Mapping[str, FileContent], executable: Collection[str]
 ) -> None:
-    """A zip for ``.zip``, a plain tar for ``.tar``, and a compressed tar for any other suffix."""
-    # An image is gigabytes, and compressing it well would take many minutes.
-    level = 1 if sum(map(size_of, members.values())) > 64 * CHUNK else 9
+    """Write a zip for ``.zip``, a plain tar for ``.tar``, and a gzipped tar for other suffixes."""
+    # An image has gigabytes, and compressing it well would take many minutes.
+    total_size = sum(map(content_size, members.values()))
+    level = 1 if total_size > 64 * CHUNK_SIZE else 9
     modes = {name: 0o755 if name in executable else 0o644 for name in members}
     if suffix.lower() == ".zip":
         _write_zip(file, members, modes, level)
@@ -58,118 +85,131 @@ def write(
             _write_tar(cast(IO[bytes], compressed), members, modes)
 
 
-def size_of(content: bytes | Path) -> int:
-    return len(content) if isinstance(content, bytes) else content.stat().st_size
-
-
-def opened(content: bytes | Path) -> IO[bytes]:
-    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
-
-
 def _write_tar(
-    file: IO[bytes], members: Mapping[str, bytes | Path], modes: Mapping[str, int]
+    file: IO[bytes], members: Mapping[str, FileContent], modes: Mapping[str, int]
 ) -> None:
     with tarfile.open(fileobj=file, mode="w") as archive:
         for name, content in members.items():
-            # Made from nothing, since a file's own header would name its owner.
+            # A header made from the real file would contain the user's name.
             header = tarfile.TarInfo(name)
-            header.size, header.mode, header.mtime = size_of(content), modes[name], int(time.time())
-            with opened(content) as source:
+            header.size = content_size(content)
+            header.mode = modes[name]
+            header.mtime = int(time.time())
+            with open_content(content) as source:
                 archive.addfile(header, source)
 
 
 def _write_zip(
-    file: IO[bytes], members: Mapping[str, bytes | Path], modes: Mapping[str, int], level: int
+    file: IO[bytes], members: Mapping[str, FileContent], modes: Mapping[str, int], level: int
 ) -> None:
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=level) as archive:
         for name, content in members.items():
-            large = size_of(content) > 2**30
-            with opened(content) as source, archive.open(name, "w", force_zip64=large) as sink:
-                shutil.copyfileobj(source, sink, CHUNK)
+            is_large = content_size(content) > 2**30
+            with (
+                open_content(content) as source,
+                archive.open(name, "w", force_zip64=is_large) as sink,
+            ):
+                shutil.copyfileobj(source, sink, CHUNK_SIZE)
             archive.getinfo(name).external_attr = (stat.S_IFREG | modes[name]) << 16
 
 
 @contextmanager
-def reading(file: IO[bytes]) -> Iterator[Iterator[Entry]]:
-    """The files of an archive, in turn. Raises :class:`UnsoundError`, also while one is read."""
+def read_entries(file: IO[bytes]) -> Iterator[Iterator[ArchiveEntry]]:
+    """Give an iterator over the files of a tar or zip archive, whose format is detected.
+
+    Damage raises :class:`InvalidArchiveError`, also if it shows only while an entry is read.
+    """
     file.seek(0)
+    # A tar file's magic number ends at this offset.
     start = file.read(262)
     file.seek(0)
     try:
         if start.startswith(b"PK"):
-            yield _zipped(file)
+            yield _iter_zip_entries(file)
         elif start.startswith(b"\x1f\x8b"):
-            yield _tarred(_Metered(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))))
+            yield _iter_tar_entries(cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb")))
         elif start.endswith(b"ustar"):
-            yield _tarred(_Metered(file))
+            yield _iter_tar_entries(file)
+        elif start:
+            raise InvalidArchiveError("it is neither a tar nor a zip file")
         else:
-            raise UnsoundError("it is neither a tar nor a zip file" if start else "it is empty")
+            raise InvalidArchiveError("it is empty")
     except EOFError as error:
-        raise UnsoundError("it is cut short") from error
-    except _DAMAGE as error:
-        raise UnsoundError(f"{_UNREADABLE} ({error})") from error
+        raise InvalidArchiveError("it is cut short") from error
+    except _DAMAGE_ERRORS as error:
+        raise InvalidArchiveError(f"{_DAMAGED} ({error})") from error
 
 
-class _Metered:
-    """A file that refuses to be read in huge pieces, or beyond what has been allowed."""
+class _LimitedReader:
+    """Wraps a file, and raises an error for a huge read or after ``bytes_allowed`` bytes."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.allowed = _MAX_BETWEEN
-        self.seek, self.tell, self.seekable = file.seek, file.tell, file.seekable
+        self.bytes_allowed = _MAX_OVERHEAD_SIZE
+        self.seek = file.seek
+        self.tell = file.tell
+        self.seekable = file.seekable
 
     def read(self, size: int = -1) -> bytes:
-        content = self._file.read(min(size, _MAX_READ + 1) if size >= 0 else _MAX_READ + 1)
-        self.allowed -= len(content)
-        if len(content) > _MAX_READ or self.allowed < 0:
-            raise UnsoundError(f"it has more headers than {MAX_ENTRIES:,} entries could need")
+        """Read like a file, within the limits."""
+        if size < 0 or size > _MAX_READ_SIZE:
+            # One byte more shows whether the limit was exceeded.
+            size = _MAX_READ_SIZE + 1
+        content = self._file.read(size)
+        self.bytes_allowed -= len(content)
+        if len(content) > _MAX_READ_SIZE or self.bytes_allowed < 0:
+            raise InvalidArchiveError(
+                f"it has more headers than {MAX_ENTRIES:,} entries could need"
+            )
         return content
 
 
-def _tarred(file: _Metered) -> Iterator[Entry]:
-    with tarfile.open(fileobj=cast(IO[bytes], file), mode="r:") as archive:
+def _iter_tar_entries(file: IO[bytes]) -> Iterator[ArchiveEntry]:
+    reader = _LimitedReader(file)
+    with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:") as archive:
         for count, member in enumerate(archive, 1):
-            is_plain = member.isdir() or (member.isfile() and not member.issparse())
-            name = _checked(member.name, count, is_plain and member.size >= 0)
-            if member.isfile() and (content := archive.extractfile(member)):
-                file.allowed += member.size
-                yield Entry(name, member.size, content)
-    # Only at its very end does gzip show whether it is whole.
-    while file.read(CHUNK):
+            is_regular = member.isdir() or (member.isfile() and not member.issparse())
+            name = _validate_entry(member.name, count, is_regular and member.size >= 0)
+            content = archive.extractfile(member) if member.isfile() else None
+            if content:
+                reader.bytes_allowed += member.size
+                yield ArchiveEntry(name, member.size, content)
+    # gzip verifies its checksum only at the very end of the file.
+    while reader.read(CHUNK_SIZE):
         pass
 
 
-def _zipped(file: IO[bytes]) -> Iterator[Entry]:
-    metered = _Metered(file)
-    with zipfile.ZipFile(cast(IO[bytes], metered)) as archive:
+def _iter_zip_entries(file: IO[bytes]) -> Iterator[ArchiveEntry]:
+    reader = _LimitedReader(file)
+    with zipfile.ZipFile(cast(IO[bytes], reader)) as archive:
         for count, member in enumerate(archive.infolist(), 1):
-            kind = stat.S_IFMT(member.external_attr >> 16)
-            name = _checked(member.filename, count, kind in (0, stat.S_IFREG, stat.S_IFDIR))
-            # The other methods unpack a piece whole, however large it turns out.
+            # A zip from Windows has no file type, which reads as 0.
+            file_type = stat.S_IFMT(member.external_attr >> 16)
+            is_regular = file_type in (0, stat.S_IFREG, stat.S_IFDIR)
+            name = _validate_entry(member.filename, count, is_regular)
+            # The other methods decompress a whole chunk at once, however large the result is.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-                raise UnsoundError(f"{quoted(name)} is compressed in an unusual way")
+                raise InvalidArchiveError(f"{quoted(name)} uses an unsupported compression method")
             if member.header_offset < 0:
-                raise UnsoundError(_UNREADABLE)
+                raise InvalidArchiveError(_DAMAGED)
             if not member.is_dir():
-                metered.allowed += member.file_size + member.file_size // 100
+                # Deflate can make random data slightly larger.
+                reader.bytes_allowed += member.file_size + member.file_size // 100
                 with archive.open(member) as content:
-                    yield Entry(name, member.file_size, content)
+                    yield ArchiveEntry(name, member.file_size, content)
 
 
-def _checked(name: str, count: int, is_plain: bool) -> str:
+def _validate_entry(name: str, count: int, is_regular: bool) -> str:
+    """Return the normalised name of the ``count``-th entry, or raise an error if it is unsafe."""
     if count > MAX_ENTRIES:
-        raise UnsoundError(f"it has more entries than the limit, {MAX_ENTRIES:,}")
-    if not is_plain:
-        raise UnsoundError(f"{quoted(name)} is a link or a special file, and none is allowed")
+        raise InvalidArchiveError(f"it has more entries than the limit, {MAX_ENTRIES:,}")
+    if not is_regular:
+        raise InvalidArchiveError(
+            f"{quoted(name)} is a link or a special file, which is not allowed"
+        )
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if name.startswith("/") or ".." in parts:
-        raise UnsoundError(f"the path {quoted(name)} leads out of its folder")
-    if not is_portable(name):
-        raise UnsoundError(f"{quoted(name)} is not a usable name")
+        raise InvalidArchiveError(f"the path {quoted(name)} leads out of its folder")
+    if not is_portable_name(name):
+        raise InvalidArchiveError(f"{quoted(name)} is not a usable name")
     return "/".join(parts)
-
-
-def is_portable(name: str) -> bool:
-    if not name.isprintable() or "\\" in name or len(name) > MAX_NAME:
-        return False
-    return all(len(part) <= 255 for part in name.encode().split(b"/"))

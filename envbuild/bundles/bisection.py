@@ -1,4 +1,4 @@
-"""``bisect``: find the release of a package that brought a bundle's failure."""
+"""``envbuild bisect``: find the release of a package that introduced a bundle's failure."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -6,177 +6,222 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from packaging.version import Version
 
-from envbuild.bundles import failure
+from envbuild.bundles.failure_comparison import is_similar_failure
 from envbuild.bundles.readme import describe_ending
 from envbuild.bundles.record import CommandResult
-from envbuild.bundles.replay_bundle import ReplaySetup, describe_caps_hit
+from envbuild.bundles.replay_bundle import ReplaySetup, describe_limits_hit
 from envbuild.image.inventory import list_images, remove_with_layers
 from envbuild.locking.update.lock_diff import Change, difference
 from envbuild.locking.update.release_range import releases_between
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
-from envbuild.refresh.on_demand import refresh_for_request
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
-Verdict = Literal["good", "bad", "skipped"]
+ReleaseVerdict = Literal["good", "bad", "skipped"]
 
 
-class Trial(Struct, frozen=True):
+class JudgedRelease(Struct, frozen=True):
+    """The verdict on one release, and its reason."""
+
     version: str
-    result: Verdict
+    result: ReleaseVerdict
     detail: str
 
 
 class BisectReport(Struct, frozen=True):
+    """The result of a bisection, as ``bisect --json`` prints it."""
+
     last_good: str
     first_bad: str
-    tried: tuple[Trial, ...]
-    """In order, beginning with the two ends."""
-    untested: tuple[Trial, ...]
+    tried: tuple[JudgedRelease, ...]
+    """The releases in the order in which they were tried, starting with the two ends."""
+    untested: tuple[JudgedRelease, ...]
     """Releases between the two that could not be judged. Any of them may be the first bad one."""
     differences: tuple[Change, ...]
-    """From the lock of the last good release to that of the first bad one."""
+    """The changes from the lock of the last good release to the lock of the first bad one."""
 
 
-def narrow(count: int, judge: Callable[[int], Verdict]) -> tuple[int, int]:
-    """The last good and first bad of ``count`` places, where the first is good and the last bad."""
-    good, bad, skipped = 0, count - 1, set[int]()
-    while left := [place for place in range(good + 1, bad) if place not in skipped]:
-        # Releases that cannot be judged come in runs, so one beside such a release is a poor bet.
-        apart = [place for place in left if not {place - 1, place + 1} & skipped]
-        runs = _runs(apart or left)
-        longest = max(runs, key=len)
-        place = longest[len(longest) // 2]
-        verdict = judge(place)
-        if verdict == "good":
-            good = place
-        elif verdict == "bad":
-            bad = place
-        else:
-            skipped.add(place)
-    return good, bad
+def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Version) -> BisectReport:
+    """Replay a bundle with other releases of a package, to find where its failure starts.
 
-
-def _runs(places: Sequence[int]) -> list[list[int]]:
-    runs: list[list[int]] = []
-    for place in places:
-        if not runs or runs[-1][-1] != place - 1:
-            runs.append([])
-        runs[-1].append(place)
-    return runs
-
-
-def bisect_releases(bench: ReplaySetup, package: str, good: Version, bad: Version) -> BisectReport:
-    """``good`` may be the newer one, which finds the release that brought a fix."""
-    refresh_for_request(
-        Request.parse([f"{package}=={max(good, bad)}"]), bench.sources, bench.progress
-    )
-    bench.progress.step(f"Listing the releases of {package}")
-    releases = releases_between(package, bench.lock, min(good, bad), max(good, bad), bench.sources)
-    obstacles = dict(releases if good < bad else releases[::-1])
+    ``good`` may be the newer release. The search then finds the release that fixed the failure.
+    """
+    session = setup.session
+    oldest, newest = sorted((good, bad))
+    session.learn_new_releases(Request.parse([f"{package}=={newest}"]))
+    session.progress.step(f"Listing the releases of {package}")
+    releases = releases_between(package, setup.lock, oldest, newest, session.indexes)
+    # Each release from good to bad, with the reason why it cannot be tried, if there is one.
+    obstacles = dict(releases if good < bad else reversed(releases))
     for end in (good, bad):
         if end not in obstacles:
             raise BadInputError(f"{package} has no release {end}.")
         if obstacles[end]:
             raise BadInputError(
-                f"{package} {end} cannot be tried: {obstacles[end]}.", "Give another."
+                f"{package} {end} cannot be tried: {obstacles[end]}.", "Choose another release."
             )
-    line = [release for release, obstacle in obstacles.items() if not obstacle]
-    bench.progress.note(
-        f"{len(line) - 2} releases lie between: about {(len(line) - 2).bit_length()} steps, after "
-        "the two ends."
+    candidates = [release for release, obstacle in obstacles.items() if not obstacle]
+    between = len(candidates) - 2
+    session.progress.note(
+        f"{between} releases lie between the two ends, so the search takes about "
+        f"{between.bit_length()} steps after those."
     )
-    search = _Search(bench, package)
-    search.confirm(line[0], line[-1])
-    last, first = (line[place] for place in narrow(len(line), lambda n: search.judge(line[n])))
-    skipped = {v: t.detail for v, t in search.tried.items() if t.result == "skipped"}
-    untested = (
-        Trial(str(release), "skipped", skipped.get(release) or obstacle or "")
-        for release, obstacle in obstacles.items()
-        if min(last, first) < release < max(last, first)
+
+    tester = _ReleaseTester(setup, package)
+    tester.confirm_ends(candidates[0], candidates[-1])
+    boundary = find_boundary(len(candidates), lambda n: tester.judge_release(candidates[n]))
+    last_good, first_bad = (candidates[position] for position in boundary)
+
+    untested = []
+    for release, obstacle in obstacles.items():
+        if min(last_good, first_bad) < release < max(last_good, first_bad):
+            # Any release that was tried and still lies between the two was skipped.
+            not_tried = JudgedRelease(str(release), "skipped", obstacle or "")
+            untested.append(tester.judged.get(release, not_tried))
+    changes = difference(tester.latest_runs["good"].lock, tester.latest_runs["bad"].lock)
+    return BisectReport(
+        last_good=str(last_good),
+        first_bad=str(first_bad),
+        tried=tuple(tester.judged.values()),
+        untested=tuple(untested),
+        differences=tuple(changes),
     )
-    changes = difference(search.latest["good"].lock, search.latest["bad"].lock)
-    return BisectReport(str(last), str(first), (*search.tried.values(),), (*untested,), (*changes,))
 
 
-class _Run(NamedTuple):
+def find_boundary(count: int, judge: Callable[[int], ReleaseVerdict]) -> tuple[int, int]:
+    """Return the last good and the first bad of ``count`` positions, by binary search.
+
+    The first position is known to be good, and the last to be bad.
+    """
+    good, bad = 0, count - 1
+    skipped: set[int] = set()
+    while True:
+        untried = [position for position in range(good + 1, bad) if position not in skipped]
+        if not untried:
+            return good, bad
+        # The neighbour of a skipped release is likely to be skipped too.
+        promising = [n for n in untried if n - 1 not in skipped and n + 1 not in skipped]
+        longest = max(_split_into_consecutive(promising or untried), key=len)
+        position = longest[len(longest) // 2]
+        verdict = judge(position)
+        if verdict == "good":
+            good = position
+        elif verdict == "bad":
+            bad = position
+        else:
+            skipped.add(position)
+
+
+def _split_into_consecutive(positions: Sequence[int]) -> list[list[int]]:
+    ranges: list[list[int]] = []
+    for position in positions:
+        if not ranges or ranges[-1][-1] != position - 1:
+            ranges.append([])
+        ranges[-1].append(position)
+    return ranges
+
+
+class _ReleaseRun(NamedTuple):
+    """One run of the bundle's command with one release."""
+
     lock: Lock
-    image: str
+    image_id: str
     result: CommandResult
-    stopped_by_cap: str
-    """Why the result says nothing about the release, or empty."""
+    limit_message: str
+    """If a resource limit may have decided the result, the message that says so."""
 
 
-class _Search:
-    def __init__(self, bench: ReplaySetup, package: str) -> None:
-        self._bench, self._package = bench, package
-        self._theirs = {entry.id for entry in list_images(bench.engine)}
-        self._failures: list[CommandResult] = []
-        self.tried: dict[Version, Trial] = {}
-        self.latest: dict[Verdict, _Run] = {}
+class _ReleaseTester:
+    """Builds and runs a bundle with single releases of a package, and records the verdicts."""
 
-    def confirm(self, good: Version, bad: Version) -> None:
-        """A search between two wrong ends would still name a release."""
-        recorded = self._bench.bundle.result
-        self._failures = [recorded] if recorded.exit_code else []
-        expected: dict[Version, Verdict] = {bad: "bad", good: "good"}
-        for release, verdict in expected.items():
-            run = self._run(release)
-            found = self._keep(release, run)
-            if run.stopped_by_cap:
+    def __init__(self, setup: ReplaySetup, package: str) -> None:
+        self._setup = setup
+        self._package = package
+        self._progress = setup.session.progress
+        self._engine = setup.session.require_engine()
+        self._existing_images = {image.id for image in list_images(self._engine)}
+        recorded = setup.bundle.result
+        self._known_failures = [recorded] if recorded.exit_code else []
+        self.judged: dict[Version, JudgedRelease] = {}
+        self.latest_runs: dict[ReleaseVerdict, _ReleaseRun] = {}
+        """The latest good run and the latest bad run, which are the closest to the boundary."""
+
+    def confirm_ends(self, good: Version, bad: Version) -> None:
+        """Raise an error unless both ends behave as stated. Wrong ends give a wrong answer."""
+        expected: dict[Version, ReleaseVerdict] = {bad: "bad", good: "good"}
+        for release, expected_verdict in expected.items():
+            run = self._run_release(release)
+            verdict = self._judge_run(release, run)
+            if run.limit_message:
                 message = f"{self._package} {release} cannot be judged: the command hit a limit."
-                raise UnavailableError(message, run.stopped_by_cap)
-            if found != verdict:
+                raise UnavailableError(message, run.limit_message)
+            if verdict != expected_verdict:
                 raise EnvbuildError(
-                    f"{self._package} {release} is not {verdict}: the command gives "
-                    f"{describe_ending(run.result, self._bench.call)}",
+                    f"{self._package} {release} is not {expected_verdict}: the command gives "
+                    f"{describe_ending(run.result, self._setup.call)}",
                     "Good means exit code 0, and bad means the bundle's failure.",
                 )
-            self._failures += [run.result] if verdict == "bad" else []
+            if verdict == "bad":
+                self._known_failures.append(run.result)
 
-    def judge(self, release: Version) -> Verdict:
+    def judge_release(self, release: Version) -> ReleaseVerdict:
+        """Run the command with a release. One that cannot be locked or built is skipped."""
         try:
-            run = self._run(release)
+            run = self._run_release(release)
         except UnavailableError:
+            # The network or the engine has failed, which says nothing about the release.
             raise
         except EnvbuildError as error:
-            return self._note(release, "skipped", error.message.partition("\n")[0])
-        return self._keep(release, run)
+            self._record_verdict(release, "skipped", error.message.partition("\n")[0])
+            return "skipped"
+        return self._judge_run(release, run)
 
-    def _run(self, release: Version) -> _Run:
-        bench = self._bench
-        bench.progress.step(f"Trying {self._package} {release}")
-        lock = bench.changed([f"{self._package}=={release}"])
-        image = bench.built(lock)
-        run = bench.sandbox(image).run_capped(bench.call, bench.progress)
-        caps_hit = " ".join(describe_caps_hit(run, bench.grants.limits))
-        if caps_hit and not run.stopped_by:
-            bench.progress.note(caps_hit)
-        return _Run(lock, image.id, run.result, caps_hit if run.stopped_by else "")
+    def _run_release(self, release: Version) -> _ReleaseRun:
+        setup = self._setup
+        self._progress.step(f"Trying {self._package} {release}")
+        lock = setup.update_lock([f"{self._package}=={release}"])
+        image = setup.build_image(lock)
+        run = setup.create_sandbox(image).run_command(setup.call, self._progress)
+        limit_message = " ".join(describe_limits_hit(run, setup.permissions.limits))
+        if limit_message and not run.is_inconclusive:
+            self._progress.note(limit_message)
+            limit_message = ""
+        return _ReleaseRun(lock, image.id, run.result, limit_message)
 
-    def _keep(self, release: Version, run: _Run) -> Verdict:
-        """Only the two images that enclose the answer stay, since each may be gigabytes."""
-        verdict: Verdict = "skipped" if run.stopped_by_cap else self._verdict(run.result)
-        spent = run if verdict == "skipped" else self.latest.get(verdict)
-        if verdict != "skipped":
-            self.latest[verdict] = run
-        if spent and spent.image not in {*self._theirs, *(r.image for r in self.latest.values())}:
-            remove_with_layers(self._bench.engine, spent.image)
-        if run.stopped_by_cap:
-            return self._note(release, verdict, run.stopped_by_cap)
-        other = "another failure, " if verdict == "skipped" else ""
-        return self._note(release, verdict, other + describe_ending(run.result, self._bench.call))
-
-    def _verdict(self, result: CommandResult) -> Verdict:
-        if result.exit_code == 0:
-            return "good"
-        is_it = not self._failures or any(failure.is_alike(f, result) for f in self._failures)
-        return "bad" if is_it else "skipped"
-
-    def _note(self, release: Version, verdict: Verdict, detail: str) -> Verdict:
-        self.tried[release] = Trial(str(release), verdict, detail)
-        self._bench.progress.note(f"{self._package} {release}: {verdict} ({detail[:200]})")
+    def _judge_run(self, release: Version, run: _ReleaseRun) -> ReleaseVerdict:
+        verdict: ReleaseVerdict
+        detail = describe_ending(run.result, self._setup.call)
+        if run.limit_message:
+            verdict, detail = "skipped", run.limit_message
+        elif run.result.exit_code == 0:
+            verdict = "good"
+        elif self._is_known_failure(run.result):
+            verdict = "bad"
+        else:
+            verdict, detail = "skipped", f"another failure, {detail}"
+        self._remove_unneeded_image(verdict, run)
+        self._record_verdict(release, verdict, detail)
         return verdict
+
+    def _is_known_failure(self, result: CommandResult) -> bool:
+        # If the bundle's own command succeeded, the first failure defines what bad means.
+        if not self._known_failures:
+            return True
+        return any(is_similar_failure(known, result) for known in self._known_failures)
+
+    def _remove_unneeded_image(self, verdict: ReleaseVerdict, run: _ReleaseRun) -> None:
+        """Keep only the images of the latest good and bad runs, since each may have gigabytes."""
+        unneeded: _ReleaseRun | None = run
+        if verdict != "skipped":
+            unneeded = self.latest_runs.get(verdict)
+            self.latest_runs[verdict] = run
+        needed = self._existing_images | {latest.image_id for latest in self.latest_runs.values()}
+        if unneeded and unneeded.image_id not in needed:
+            remove_with_layers(self._engine, unneeded.image_id)
+
+    def _record_verdict(self, release: Version, verdict: ReleaseVerdict, detail: str) -> None:
+        self.judged[release] = JudgedRelease(str(release), verdict, detail)
+        self._progress.note(f"{self._package} {release}: {verdict} ({detail[:200]})")
 
 
 Bisected = BisectReport  # ALIAS

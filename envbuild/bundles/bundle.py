@@ -1,238 +1,250 @@
-"""A bundle's layout and limits, and reading one. Nothing is written until all of it has passed."""
+"""Read and validate a bundle. Nothing is written to disk until the whole archive has passed."""
 
 import hashlib
 import os
-import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
+from functools import partial
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import msgspec
 
-from envbuild.bundles import archive
-from envbuild.bundles.archive import CHUNK, Entry, UnsoundError
-from envbuild.bundles.failure import result_of
-from envbuild.bundles.record import SCHEMA, CommandResult, Record
+from envbuild.bundles import layout
+from envbuild.bundles.archive import (
+    CHUNK_SIZE,
+    ArchiveEntry,
+    FileContent,
+    InvalidArchiveError,
+    read_entries,
+)
+from envbuild.bundles.failure import summarize_result
+from envbuild.bundles.layout import CHECKSUMS_FILE, FILES_FOLDER, RECORD_FILE
+from envbuild.bundles.record import SCHEMA, BundleRecord, CommandResult
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
-from envbuild.model.lock import FILE_NAME, Lock, parse_lock
+from envbuild.model.lock import Lock, parse_lock
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
 from envbuild.util.progress import human_size
 from envbuild.util.textfile import versioned_json
 
-RECORD, SUMS, README = "bundle.json", "SHA256SUMS", "README.md"
-OUTPUT, CERTIFICATE, IMAGE = "output.txt", "certificate.json", "image.tar"
-CONTEXT, FILES = "context/", "files/"
-LOCK = CONTEXT + FILE_NAME
-
-MAX_FILES_SIZE = MAX_WHEELS_SIZE = 256_000_000
-MAX_IMAGE_SIZE = 64_000_000_000
-_LIMITS = {
-    "included files": MAX_FILES_SIZE,
-    "enclosed packages": MAX_WHEELS_SIZE,
-    "image": MAX_IMAGE_SIZE,
-    "records": 16_000_000,
+# The kinds of member, by the names that messages give them.
+_FILES, _PACKAGES, _IMAGE, _RECORDS = "included files", "enclosed packages", "image", "records"
+_SIZE_LIMITS = {
+    _FILES: layout.MAX_FILES_SIZE,
+    _PACKAGES: layout.MAX_PACKAGES_SIZE,
+    _IMAGE: layout.MAX_IMAGE_SIZE,
+    _RECORDS: layout.MAX_RECORDS_SIZE,
 }
-# Real images shrink to a third or so. A far larger one would only keep its reader busy.
-_MAX_RATIO = 20
-# What macOS and Windows add to a folder that is unpacked and packed again.
-_LITTER = re.compile(r"(^|/)(__MACOSX/|\._[^/]*$|\.DS_Store$|Thumbs\.db$)")
-_AGAIN = "Ask its sender for it again."
+# A real image compresses to about a third. A far higher ratio only keeps the reader busy.
+_MAX_COMPRESSION_RATIO = 20
 
 
-class Stored(NamedTuple):
-    """A member that is too large to hold, and stays in the archive until it is needed."""
+class LargeMember(NamedTuple):
+    """A member that is not read into memory, and stays in the archive until it is needed."""
 
-    entry: str
+    entry_name: str
+    """Its name in the archive, including the top folder."""
     size: int
     sha256: str
 
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle whose limits, format and checksums have been validated."""
+
     path: Path
-    record: Record
+    record: BundleRecord
     lock: Lock
     output: str
-    files: Mapping[str, bytes | Path]
-    """By their path in the command's working folder. A large one is a file in ``spool``."""
-    stored: Mapping[str, Stored]
+    files: Mapping[str, FileContent]
+    """The included files, by their path in the command's working folder."""
+    large_members: Mapping[str, LargeMember]
     spool: Spool = field(default_factory=Spool, compare=False)
+    """The temporary folder for the large ones among ``files``."""
 
     @property
     def result(self) -> CommandResult:
-        """Read from the output again, since a later envbuild may pick another line as the error."""
-        stated = self.record.result
-        return result_of(None if stated.timed_out else stated.exit_code, self.output)
+        """The sender's result, with the error found by this version of envbuild.
+
+        The recorded error is not used, because another version may have chosen another line.
+        """
+        recorded = self.record.result
+        return summarize_result(None if recorded.timed_out else recorded.exit_code, self.output)
 
     @property
     def has_image(self) -> bool:
-        return IMAGE in self.stored
+        """Whether the bundle was made with ``--with-image``."""
+        return layout.IMAGE_FILE in self.large_members
 
     @property
     def packages(self) -> dict[str, str]:
-        """The file names of the locked packages that it encloses, by member."""
-        places = {CONTEXT + place: wheel.file for place, wheel in self.lock.places.items()}
-        return {name: file for name, file in places.items() if name in self.stored}
+        """The file name of each locked package that the bundle contains, by member name."""
+        packages = {}
+        for path, package in self.lock.places.items():
+            if layout.CONTEXT_FOLDER + path in self.large_members:
+                packages[layout.CONTEXT_FOLDER + path] = package.file
+        return packages
 
-    def unpack(self, destinations: Mapping[str, Path]) -> None:
-        """Write stored members to paths of the caller's choosing."""
-        wanted = {self.stored[name].entry: name for name in destinations}
-        if not wanted:
+    def extract_members(self, destinations: Mapping[str, Path]) -> None:
+        """Write large members to the given paths, and verify their checksums once more."""
+        remaining = {self.large_members[name].entry_name: name for name in destinations}
+        if not remaining:
             return
-        needed = sum(self.stored[name].size for name in destinations)
-        home.require_space(home.cache_dir("work"), needed, "Unpacking the bundle")
+        size = sum(self.large_members[name].size for name in destinations)
+        home.require_space(home.cache_dir("work"), size, "Unpacking the bundle")
         changed = BadInputError(f"{self.path} changed while it was being read.", "Try again.")
         try:
-            with self.path.open("rb") as file, archive.reading(file) as entries:
-                for entry in (entry for entry in entries if entry.name in wanted):
-                    name = wanted.pop(entry.name)
+            with self.path.open("rb") as file, read_entries(file) as entries:
+                for entry in entries:
+                    if entry.name not in remaining:
+                        continue
+                    name = remaining.pop(entry.name)
+                    expected = self.large_members[name]
+                    if entry.size != expected.size:
+                        raise changed
                     with destinations[name].open("wb") as sink:
-                        if entry.size != self.stored[name].size:
+                        if _hash_stream(entry.content, copy_to=sink) != expected.sha256:
                             raise changed
-                        if _digest(entry.content, sink) != self.stored[name].sha256:
-                            raise changed
-                    if not wanted:
+                    if not remaining:
                         return
-        except UnsoundError as error:
+        except InvalidArchiveError as error:
             raise changed from error
         raise changed
 
 
-def sums(members: Mapping[str, bytes | Path]) -> bytes:
-    """As ``sha256sum`` writes them."""
-    lines = []
-    for name, content in members.items():
-        with archive.opened(content) as source:
-            lines.append(f"{_digest(source)}  {name}\n")
-    return "".join(lines).encode()
-
-
 def read_bundle(path: Path) -> Bundle:
-    """Check a bundle's limits, names, format and hashes, in that order."""
+    """Return the bundle at a path, after checking its limits, names, format and checksums."""
     if path.is_dir():
-        raise BadInputError(f"{path} is a folder.", "Give the bundle as it came, not unpacked.")
+        raise BadInputError(f"{path} is a folder.", "Give the bundle's archive, not unpacked.")
     try:
         with path.open("rb") as file:
-            held, stored = _members(file)
-        return _with_large_files(_bundle(path, held, stored))
-    except UnsoundError as error:
-        raise BadInputError(f"{path} is not a usable bundle: {error}.", _AGAIN) from error
+            small, large = _read_members(file)
+        bundle = _parse_bundle(path, small, large)
+        # The whole archive has passed, so its large included files may be written to disk.
+        copies = {name: bundle.spool.new_path() for name in large if name.startswith(FILES_FOLDER)}
+        bundle.extract_members(copies)
+    except InvalidArchiveError as error:
+        message = f"{path} is not a usable bundle: {error}."
+        raise BadInputError(message, "Ask the sender for a new copy.") from error
     except OSError as error:
         if is_disk_full(error):
             raise
         raise BadInputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    large_files = {name.removeprefix(FILES_FOLDER): copy for name, copy in copies.items()}
+    return replace(bundle, files={**bundle.files, **large_files})
 
 
-def _with_large_files(bundle: Bundle) -> Bundle:
-    """Unpack the large included files, now that the whole archive has been checked."""
-    large = {name: bundle.spool.new_path() for name in bundle.stored if name.startswith(FILES)}
-    bundle.unpack(large)
-    files = {name.removeprefix(FILES): path for name, path in large.items()}
-    return replace(bundle, files={**bundle.files, **files})
-
-
-def _members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, Stored]]:
-    held: dict[str, bytes] = {}
-    stored: dict[str, Stored] = {}
-    used, top = Counter[str](), None
-    packed_size = os.fstat(file.fileno()).st_size
-    with archive.reading(file) as entries:
+def _read_members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, LargeMember]]:
+    """Return the content of the small members, and the checksums of the large ones."""
+    small: dict[str, bytes] = {}
+    large: dict[str, LargeMember] = {}
+    size_by_kind = Counter[str]()
+    top_folder = None
+    archive_size = os.fstat(file.fileno()).st_size
+    with read_entries(file) as entries:
         for entry in entries:
-            top = _top(entry.name) if top is None and not _LITTER.search(entry.name) else top
-            name = entry.name.removeprefix(top or "")
-            used[kind := _kind(name)] += entry.size
-            _check_size(entry, kind, used[kind], packed_size)
-            if _LITTER.search(entry.name):
-                _digest(entry.content)
-            elif name in held or name in stored:
-                raise UnsoundError(f"it holds {quoted(name)} twice")
-            elif kind in ("image", "enclosed packages") or (
-                kind == "included files" and entry.size > MAX_IN_MEMORY
-            ):
-                stored[name] = Stored(entry.name, entry.size, _digest(entry.content))
+            is_metadata = layout.is_desktop_metadata(entry.name)
+            if top_folder is None and not is_metadata:
+                top_folder = layout.detect_top_folder(entry.name)
+            name = entry.name.removeprefix(top_folder or "")
+            kind = _classify_member(name)
+            size_by_kind[kind] += entry.size
+            _check_size(entry, kind, size_by_kind[kind], archive_size)
+
+            is_large_file = kind == _FILES and entry.size > MAX_IN_MEMORY
+            if is_metadata:
+                # Reading it uses up the bytes that its size has added to the reader's allowance.
+                _hash_stream(entry.content)
+            elif name in small or name in large:
+                raise InvalidArchiveError(f"it contains {quoted(name)} twice")
+            elif kind in (_IMAGE, _PACKAGES) or is_large_file:
+                large[name] = LargeMember(entry.name, entry.size, _hash_stream(entry.content))
             else:
-                held[name] = b"".join(iter(lambda: entry.content.read(CHUNK), b""))  # noqa: B023
-    return held, stored
+                # In chunks, because the archive's reader refuses one huge read.
+                small[name] = b"".join(iter(partial(entry.content.read, CHUNK_SIZE), b""))
+    return small, large
 
 
-def is_litter(name: str) -> bool:
-    return bool(_LITTER.search(name))
+def _classify_member(name: str) -> str:
+    if name.startswith(FILES_FOLDER):
+        return _FILES
+    if fnmatchcase(name, f"{layout.CONTEXT_FOLDER}layers/*/*") and not name.endswith(".txt"):
+        return _PACKAGES
+    return _IMAGE if name == layout.IMAGE_FILE else _RECORDS
 
 
-def _top(name: str) -> str:
-    """The folder that all lies in, which someone who packed it again may have left out."""
-    first, slash, _ = name.partition("/")
-    return first + slash if slash and first + slash not in (CONTEXT, FILES) else ""
-
-
-def top_folder(path: Path) -> str:
-    """The folder that a bundle of this name unpacks into."""
-    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", path.name.partition(".")[0]).strip("-")[:60]
-    return f"{stem}/" if stem and f"{stem}/" not in (CONTEXT, FILES, "__MACOSX/") else "bundle/"
-
-
-def _kind(name: str) -> str:
-    if name.startswith(FILES):
-        return "included files"
-    if fnmatchcase(name, f"{CONTEXT}layers/*/*") and not name.endswith(".txt"):
-        return "enclosed packages"
-    return "image" if name == IMAGE else "records"
-
-
-def _check_size(entry: Entry, kind: str, total: int, packed_size: int) -> None:
-    if total > _LIMITS[kind]:
-        raise UnsoundError(
-            f"{quoted(entry.name)} takes its {kind} past the limit of {human_size(_LIMITS[kind])}"
+def _check_size(entry: ArchiveEntry, kind: str, total_of_kind: int, archive_size: int) -> None:
+    limit = _SIZE_LIMITS[kind]
+    if total_of_kind > limit:
+        raise InvalidArchiveError(
+            f"{quoted(entry.name)} takes its {kind} past the limit of {human_size(limit)}"
         )
-    if kind == "image" and total > _MAX_RATIO * packed_size:
-        raise UnsoundError(
-            f"it is cut short, or its image is over the limit of {_MAX_RATIO} times its own size"
+    if kind == _IMAGE and total_of_kind > _MAX_COMPRESSION_RATIO * archive_size:
+        raise InvalidArchiveError(
+            "it is cut short, or its image is over the limit of "
+            f"{_MAX_COMPRESSION_RATIO} times its own size"
         )
 
 
-def _digest(source: IO[bytes], sink: IO[bytes] | None = None) -> str:
+def _hash_stream(source: IO[bytes], copy_to: IO[bytes] | None = None) -> str:
     digest = hashlib.sha256()
-    while chunk := source.read(CHUNK):
+    while chunk := source.read(CHUNK_SIZE):
         digest.update(chunk)
-        if sink:
-            sink.write(chunk)
+        if copy_to:
+            copy_to.write(chunk)
     return digest.hexdigest()
 
 
-def _bundle(path: Path, held: Mapping[str, bytes], stored: Mapping[str, Stored]) -> Bundle:
-    if RECORD not in held:
-        raise UnsoundError(f"it has no {RECORD}, so it is cut short or not from `envbuild repro`")
+def _parse_bundle(
+    path: Path, small: Mapping[str, bytes], large: Mapping[str, LargeMember]
+) -> Bundle:
+    if RECORD_FILE not in small:
+        raise InvalidArchiveError(
+            f"it has no {RECORD_FILE}, so it is cut short or not from `envbuild repro`"
+        )
     try:
-        # First, since a later format may keep its hashes in another way.
-        document = versioned_json(held[RECORD], str(path), "bundle", SCHEMA)
-        _check_sums(held, stored)
-        record = msgspec.convert(document, Record)
+        # The format's version is checked first, since a later one may store checksums differently.
+        document = versioned_json(small[RECORD_FILE], str(path), "bundle", SCHEMA)
+        _verify_checksums(small, large)
+        record = msgspec.convert(document, BundleRecord)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
-        raise UnsoundError(f"its {RECORD} is not valid ({error})") from error
-    files = {name.removeprefix(FILES): held[name] for name in held if name.startswith(FILES)}
-    names = {name.removeprefix(FILES) for name in (*held, *stored) if name.startswith(FILES)}
-    folders = {str(parent) for name in names for parent in PurePosixPath(name).parents}
-    if both := folders & names:
-        raise UnsoundError(f"{quoted(min(both))} is both a file and a folder")
-    lock = parse_lock(held[LOCK], f"The lock in {path}")
-    output = held[OUTPUT].decode(errors="replace")
-    return Bundle(path, record, lock, output, files, stored)
+        raise InvalidArchiveError(f"its {RECORD_FILE} is not valid ({error})") from error
+
+    file_names = set()
+    small_files = {}
+    for name in (*small, *large):
+        if name.startswith(FILES_FOLDER):
+            file_name = name.removeprefix(FILES_FOLDER)
+            file_names.add(file_name)
+            if name in small:
+                small_files[file_name] = small[name]
+    clashes = layout.list_parent_folders(file_names) & file_names
+    if clashes:
+        raise InvalidArchiveError(f"{quoted(min(clashes))} is both a file and a folder")
+    lock = parse_lock(small[layout.LOCK_FILE], f"The lock in {path}")
+    output = small[layout.OUTPUT_FILE].decode(errors="replace")
+    return Bundle(path, record, lock, output, small_files, large)
 
 
-def _check_sums(held: Mapping[str, bytes], stored: Mapping[str, Stored]) -> None:
-    found = {name: hashlib.sha256(held[name]).hexdigest() for name in held if name != SUMS}
-    found |= {name: member.sha256 for name, member in stored.items()}
-    lines = held.get(SUMS, b"").decode(errors="replace").splitlines()
+def _verify_checksums(small: Mapping[str, bytes], large: Mapping[str, LargeMember]) -> None:
+    actual = {name: hashlib.sha256(content).hexdigest() for name, content in small.items()}
+    actual |= {name: member.sha256 for name, member in large.items()}
+    # A line of sha256sum has 64 hex digits, two separator characters, and the name.
+    lines = small.get(CHECKSUMS_FILE, b"").decode(errors="replace").splitlines()
     listed = {line[66:].removeprefix("./"): line[:64] for line in lines}
-    for name in (SUMS, LOCK, OUTPUT, *listed):
-        if name not in held and name not in stored:
-            raise UnsoundError(f"{quoted(name)} is missing, so it was cut short or altered")
-    for name, sha256 in found.items():
+    for name in (CHECKSUMS_FILE, layout.LOCK_FILE, layout.OUTPUT_FILE, *listed):
+        if name not in actual:
+            raise InvalidArchiveError(f"{quoted(name)} is missing, so it was cut short or altered")
+    del actual[CHECKSUMS_FILE]
+    for name, sha256 in actual.items():
         if name not in listed:
-            raise UnsoundError(f"it was altered: {SUMS} has no hash for {quoted(name)}")
+            raise InvalidArchiveError(
+                f"it was altered: {CHECKSUMS_FILE} has no hash for {quoted(name)}"
+            )
         if listed[name] != sha256:
-            raise UnsoundError(f"it was altered: {quoted(name)} does not match its sha256 hash")
+            raise InvalidArchiveError(
+                f"it was altered: {quoted(name)} does not match its sha256 hash"
+            )

@@ -1,4 +1,4 @@
-"""Loading the image that a bundle encloses, so that it can harm nothing in the engine."""
+"""Load the image in a bundle, so that it cannot affect the host or the engine's other images."""
 
 import io
 import posixpath
@@ -7,112 +7,139 @@ import tarfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
-from envbuild.bundles.archive import CHUNK, MAX_ENTRIES
-from envbuild.bundles.bundle import IMAGE, Bundle
+from envbuild.bundles.archive import MAX_ENTRIES
+from envbuild.bundles.bundle import Bundle
+from envbuild.bundles.layout import IMAGE_FILE
 from envbuild.engines.engine import Engine, Image
 from envbuild.image.disk_space import require_engine_space
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.progress import Progress
 
+_MAX_JSON_SIZE = 4 * 2**20
 # An engine's hooks run on the host, with the container's variables and from within its files.
-_READ_BY_HOOKS = ("LD_", "GCONV_", "NVIDIA_")
-_HARMLESS = re.compile(
+_PREFIXES_READ_BY_HOOKS = ("LD_", "GCONV_", "NVIDIA_")
+_HARMLESS_VARIABLE = re.compile(
     r"NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES|REQUIRE_\w+|\w+_(VERSION|ID|NAME))=.*"
     r"|LD_LIBRARY_PATH=((/(usr|opt|lib|lib64)(/[\w+-][\w.+-]*)*/?)(:(?!$)|$))+"
 )
 
 
-class _Manifest(Struct, rename="pascal"):
+class _SavedManifest(Struct, rename="pascal"):
+    """An entry of ``manifest.json`` in the output of ``docker save``."""
+
     config: str
     layers: Annotated[list[str], Meta(min_length=1, max_length=256)]
     repo_tags: list[str] | None = None
 
 
-class _Process(Struct, rename="pascal"):
+class _SavedContainerConfig(Struct, rename="pascal"):
+    """The defaults that an image sets for its containers."""
+
     env: list[str] | None = None
 
 
-class _Config(Struct):
-    config: _Process
+class _SavedImageConfig(Struct):
+    """The part of an image's configuration file that is checked."""
 
-
-def check_variables(variables: Iterable[str], where: str) -> None:
-    """Refuse an image's ``NAME=value`` entries that would reach beyond the container."""
-    for variable in variables:
-        name, equals, _ = variable.partition("=")
-        # Podman takes a name with no value from the host.
-        if not equals or (name.startswith(_READ_BY_HOOKS) and not _HARMLESS.fullmatch(variable)):
-            raise BadInputError(f"{where} sets {quoted(name)}, which could act on this machine.")
+    config: _SavedContainerConfig
 
 
 @contextmanager
-def loaded(bundle: Bundle, engine: Engine, progress: Progress) -> Iterator[Image]:
-    """It is removed again, since Podman would take it for a cached step of a later build."""
+def load_bundled_image(bundle: Bundle, engine: Engine, progress: Progress) -> Iterator[Image]:
+    """Load a bundle's image under a temporary name, and remove it afterwards.
+
+    If it stayed, Podman could use one of its layers as a cached step of a later build.
+    """
     progress.step("Loading the bundle's image")
-    size, work = bundle.stored[IMAGE].size, home.cache_dir("work")
-    home.require_space(work, 2 * size, "Unpacking the bundle's image")
+    size = bundle.large_members[IMAGE_FILE].size
+    home.require_space(home.cache_dir("work"), 2 * size, "Unpacking the bundle's image")
     require_engine_space(engine, 2 * size, "The bundle's image")
     name = f"localhost/envbuild-replay:{uuid.uuid4().hex[:12]}"
     try:
         with home.scratch() as folder:
-            theirs, ours = folder / "theirs.tar", folder / "ours.tar"
-            bundle.unpack({IMAGE: theirs})
-            _rewrite(theirs, ours, name, f"The image in {bundle.path}")
-            theirs.unlink()
-            engine.load(ours)
-        if not (image := engine.image(name)):
+            original = folder / "original.tar"
+            sanitized = folder / "sanitized.tar"
+            bundle.extract_members({IMAGE_FILE: original})
+            _sanitize_image(original, sanitized, name, f"The image in {bundle.path}")
+            original.unlink()
+            engine.load(sanitized)
+        image = engine.image(name)
+        if image is None:
             raise UnavailableError(f"The engine ({engine.name}) did not load the bundle's image.")
         yield image
     finally:
         engine.remove_image(name)
 
 
-def _rewrite(source: Path, destination: Path, name: str, where: str) -> None:
-    """Keep only its configuration and layers. Its own names would replace the user's images."""
+def check_image_variables(variables: Iterable[str], subject: str) -> None:
+    """Raise ``BadInputError`` if one of an image's ``NAME=value`` entries could affect the host."""
+    for variable in variables:
+        name, equals, _ = variable.partition("=")
+        is_read_by_hooks = name.startswith(_PREFIXES_READ_BY_HOOKS)
+        # For a name without a value, Podman passes in the host's value.
+        if not equals or (is_read_by_hooks and not _HARMLESS_VARIABLE.fullmatch(variable)):
+            raise BadInputError(f"{subject} sets {quoted(name)}, which could act on this machine.")
+
+
+class _SavedImageReader:
+    """Finds the regular files in the tar file of an untrusted image."""
+
+    def __init__(self, archive: tarfile.TarFile) -> None:
+        self._archive = archive
+        members = islice(archive, MAX_ENTRIES)
+        self._members = {posixpath.normpath(member.name): member for member in members}
+
+    def find_file(self, path: str) -> tarfile.TarInfo:
+        """Return the regular file at a path, or raise ``KeyError``."""
+        member = self._members[posixpath.normpath(path)]
+        # Engines write a layer that occurs twice as a link.
+        if member.issym():
+            target = posixpath.join(posixpath.dirname(member.name), member.linkname)
+            member = self._members[posixpath.normpath(target)]
+        if not member.isfile() or member.issparse():
+            raise KeyError(path)
+        return member
+
+    def read_json_bytes(self, path: str) -> bytes:
+        """Return the content of a JSON file, up to a size that no real one reaches."""
+        file = self._archive.extractfile(self.find_file(path))
+        return file.read(_MAX_JSON_SIZE) if file else b""
+
+
+def _sanitize_image(source: Path, destination: Path, name: str, subject: str) -> None:
+    """Copy only an image's configuration and layers. Its own tags could replace the user's."""
     try:
-        with tarfile.open(source, "r:") as theirs, tarfile.open(destination, "w") as ours:
-            members = {
-                posixpath.normpath(m.name): m
-                for m, _ in zip(theirs, range(MAX_ENTRIES), strict=False)
-            }
+        with tarfile.open(source, "r:") as original, tarfile.open(destination, "w") as sanitized:
+            reader = _SavedImageReader(original)
+            manifest_json = reader.read_json_bytes("manifest.json")
+            [manifest] = msgspec.json.decode(manifest_json, type=tuple[_SavedManifest])
+            config_json = reader.read_json_bytes(manifest.config)
+            config = msgspec.json.decode(config_json, type=_SavedImageConfig).config
+            check_image_variables(config.env or (), subject)
 
-            def member(path: str) -> tarfile.TarInfo:
-                found = members[posixpath.normpath(path)]
-                # Engines write a layer that occurs twice as a link.
-                if found.issym():
-                    beside = posixpath.join(posixpath.dirname(found.name), found.linkname)
-                    found = members[posixpath.normpath(beside)]
-                if not found.isfile() or found.issparse():
-                    raise KeyError(path)
-                return found
-
-            def text(path: str) -> bytes:
-                return (theirs.extractfile(member(path)) or io.BytesIO()).read(4 * CHUNK)
-
-            [manifest] = msgspec.json.decode(text("manifest.json"), type=tuple[_Manifest])
-            config = msgspec.json.decode(text(manifest.config), type=_Config).config
-            check_variables(config.env or (), where)
-            kept = [member(path) for path in (manifest.config, *manifest.layers)]
-            numbers = {found: str(number) for number, found in enumerate(kept)}
-            for found, number in numbers.items():
-                ours.addfile(_header(number, found.size), theirs.extractfile(found))
-            first, *layers = (numbers[found] for found in kept)
-            listing = msgspec.json.encode([_Manifest(first, layers, [name])])
-            ours.addfile(_header("manifest.json", len(listing)), io.BytesIO(listing))
+            members = [reader.find_file(path) for path in (manifest.config, *manifest.layers)]
+            new_names = {member: str(number) for number, member in enumerate(members)}
+            for member, new_name in new_names.items():
+                sanitized.addfile(_make_header(new_name, member.size), original.extractfile(member))
+            config_name, *layer_names = (new_names[member] for member in members)
+            new_json = msgspec.json.encode([_SavedManifest(config_name, layer_names, [name])])
+            sanitized.addfile(_make_header("manifest.json", len(new_json)), io.BytesIO(new_json))
     except (tarfile.TarError, msgspec.MsgspecError, KeyError, ValueError, RecursionError) as error:
         raise BadInputError(
-            f"{where} is not one that an engine saved: {error}.", "--rebuild does without it."
+            f"{subject} is not in the format of `docker save`: {error}.",
+            "Add --rebuild to build the image from the lock instead.",
         ) from error
 
 
-def _header(name: str, size: int) -> tarfile.TarInfo:
+def _make_header(name: str, size: int) -> tarfile.TarInfo:
     header = tarfile.TarInfo(name)
     header.size = size
     return header

@@ -1,13 +1,11 @@
-"""The locked files that a stranger could not download."""
+"""Find the locked packages that a bundle must contain, because a recipient cannot download them."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from envbuild.bundles.bundle import CONTEXT, MAX_WHEELS_SIZE
+from envbuild.bundles.layout import CONTEXT_FOLDER, MAX_PACKAGES_SIZE
 from envbuild.indexes import urls
 from envbuild.indexes.local_folders import find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
@@ -15,73 +13,124 @@ from envbuild.indexes.settings import Sources
 from envbuild.model.lock import Lock, Wheel
 from envbuild.util.errors import UnavailableError
 
-_NAMED = 10
+_MAX_LISTED = 10
+_THREADS = 8
 
 
-class Packages(NamedTuple):
+class BundledPackages(NamedTuple):
+    """The package files for a bundle, and warnings about those that a recipient may lack."""
+
     enclosed: dict[str, Path]
-    """By member: each lies where the Dockerfile looks for it."""
+    """The files by member name, which is where the bundle's Dockerfile looks for them."""
     warnings: list[str]
 
 
-def find_packages_to_bundle(lock: Lock, sources: Sources) -> Packages:
-    """The user's own files go in. What a private index serves is not theirs alone to hand out."""
-    named = Sources(wheel_urls=sources.wheel_urls)
-    folders = Sources(find_links=() if sources.no_index else sources.find_links)
-    # An index in a folder is a local copy of the main one.
-    copies = tuple(filter(urls.local_path, sources.extra_index_urls))
-    main = PackageIndexes(
-        replace(sources, extra_index_urls=copies, find_links=(), first_index=False)
-    )
-    others = (*sources.extra_index_urls, *sources.find_links, *sources.wheel_urls)
-    has_remote = not all(map(urls.local_path, others))
+class _PackageAvailability(NamedTuple):
+    """How a recipient can get a locked file. With neither field set, they cannot."""
 
-    def whereabouts(file: Wheel) -> Path | bool:
-        """A file to enclose, or else whether anybody can get it."""
-        if path := find_local_wheel(named, file.name, file.file, file.sha256):
-            return path
-        path = find_local_wheel(folders, file.name, file.file, file.sha256)
-        if file.url or sources.no_index or not (path or has_remote) or _offers(main, file):
-            return True
-        return path or (lock.vendor_variant is not None and file.layer != "packages")
-
-    files = lock.places
-    with ThreadPoolExecutor(8) as pool:
-        found = dict(zip(files, pool.map(whereabouts, files.values()), strict=True))
-    enclosed, room, own = {}, MAX_WHEELS_SIZE, []
-    missing = [files[place].name for place, path in found.items() if path is False]
-    for place, path in sorted(found.items(), key=lambda pair: files[pair[0]].size):
-        if isinstance(path, Path) and (room := room - path.stat().st_size) >= 0:
-            enclosed[CONTEXT + place] = path
-            own += [files[place].name] if _is_local(files[place]) else []
-        elif isinstance(path, Path):
-            missing.append(files[place].name)
-    told = [f"The bundle holds the source code of {', '.join(own)}, unedited."] if own else []
-    return Packages(enclosed, [*_warnings(lock, missing, sources), *told])
+    is_public: bool = False
+    local_file: Path | None = None
 
 
-def _is_local(file: Wheel) -> bool:
-    return file.recipe is not None and file.recipe.origin == "local"
+def find_packages_to_bundle(lock: Lock, indexes: Sources) -> BundledPackages:
+    """Return the user's own package files, the smallest first, as far as they fit in a bundle.
+
+    Files from a private index are not included, because the user may not be free to share them.
+    """
+    packages = lock.places
+    with ThreadPoolExecutor(_THREADS) as pool:
+        results = pool.map(_PackageLocator(lock, indexes).locate_package, packages.values())
+        availability = dict(zip(packages, results, strict=True))
+
+    missing = [
+        package.name
+        for path, package in packages.items()
+        if not availability[path].is_public and not availability[path].local_file
+    ]
+    enclosed = {}
+    local_projects = []
+    total_size = 0
+    for path, package in sorted(packages.items(), key=lambda item: item[1].size):
+        local_file = availability[path].local_file
+        if local_file is None:
+            continue
+        total_size += local_file.stat().st_size
+        if total_size > MAX_PACKAGES_SIZE:
+            missing.append(package.name)
+            continue
+        enclosed[CONTEXT_FOLDER + path] = local_file
+        if package.recipe and package.recipe.origin == "local":
+            local_projects.append(package.name)
+
+    warnings = _list_replay_needs(lock, missing, indexes)
+    if local_projects:
+        names = ", ".join(local_projects)
+        warnings.append(f"The bundle contains the source code of {names}, unedited.")
+    return BundledPackages(enclosed, warnings)
 
 
-def _offers(index: PackageIndexes, file: Wheel) -> bool:
-    with suppress(UnavailableError):
-        listed = index.files(file.name)
-        return any(f.name == file.file and f.sha256 in (None, file.sha256) for f in listed)
-    return False
+class _PackageLocator:
+    """Finds out where a recipient could get each locked file."""
+
+    def __init__(self, lock: Lock, indexes: Sources) -> None:
+        self._lock = lock
+        self._no_index = indexes.no_index
+        self._named_wheels = Sources(wheel_urls=indexes.wheel_urls)
+        self._folders = Sources(find_links=() if indexes.no_index else indexes.find_links)
+        # An extra index in a local folder is taken for a copy of the main index.
+        local_copies = tuple(filter(urls.local_path, indexes.extra_index_urls))
+        self._main_index = PackageIndexes(
+            replace(indexes, extra_index_urls=local_copies, find_links=(), first_index=False)
+        )
+        others = (*indexes.extra_index_urls, *indexes.find_links, *indexes.wheel_urls)
+        self._has_other_servers = not all(map(urls.local_path, others))
+
+    def locate_package(self, package: Wheel) -> _PackageAvailability:
+        """Return whether a locked file is public, or else the local file to bundle, if any."""
+        identity = package.name, package.file, package.sha256
+        named_file = find_local_wheel(self._named_wheels, *identity)
+        if named_file:
+            return _PackageAvailability(local_file=named_file)
+        local_file = find_local_wheel(self._folders, *identity)
+        can_only_be_from_main_index = not local_file and not self._has_other_servers
+        # With no index, the folder stands in for one, and a warning says that a replay needs it.
+        if package.url or self._no_index or can_only_be_from_main_index:
+            return _PackageAvailability(is_public=True)
+        if self._is_on_main_index(package):
+            return _PackageAvailability(is_public=True)
+        if local_file:
+            return _PackageAvailability(local_file=local_file)
+        is_from_vendor = self._lock.vendor_variant is not None and package.layer != "packages"
+        return _PackageAvailability(is_public=is_from_vendor)
+
+    def _is_on_main_index(self, package: Wheel) -> bool:
+        try:
+            files = self._main_index.list_files(package.name)
+        except UnavailableError:
+            return False
+        return any(
+            file.name == package.file and file.sha256 in (None, package.sha256) for file in files
+        )
 
 
-def _warnings(lock: Lock, missing: list[str], sources: Sources) -> Iterator[str]:
+def _list_replay_needs(lock: Lock, missing: list[str], indexes: Sources) -> list[str]:
+    """Return a warning for each thing that a recipient must provide."""
+    warnings = []
     if missing:
-        more = f" and {len(missing) - _NAMED} more" if len(missing) > _NAMED else ""
-        yield (
-            f"Neither in the bundle nor on the main index: {', '.join(missing[:_NAMED])}{more}. "
+        names = ", ".join(missing[:_MAX_LISTED])
+        if len(missing) > _MAX_LISTED:
+            names += f" and {len(missing) - _MAX_LISTED} more"
+        warnings.append(
+            f"These packages are neither in the bundle nor on the main index: {names}. "
             "A replay needs --extra-index-url or --find-links."
         )
-    if sources.no_index:
-        yield "The packages came from a folder. A replay needs an index or folder that has them."
+    if indexes.no_index:
+        warnings.append(
+            "The packages came from a folder. A replay needs an index or folder that has them."
+        )
     if lock.base and not lock.has_vendors_base:
-        yield f"A replay needs the base image {lock.base}."
+        warnings.append(f"A replay needs the base image {lock.base}.")
+    return warnings
 
 
 packages_to_enclose = find_packages_to_bundle  # ALIAS

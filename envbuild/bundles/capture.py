@@ -1,66 +1,52 @@
-"""``repro``: run a command in a stack, and pack both."""
+"""The second half of ``envbuild repro``: build the image, run the command, and pack the bundle."""
 
+import hashlib
 import os
+import re
 import shlex
 import tarfile
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 import msgspec
 from msgspec import Struct, structs
 
-from envbuild import pipeline
-from envbuild.bundles import archive, bundle, readme, redaction
-from envbuild.bundles import bundled_files as files
+from envbuild.bundles import layout
+from envbuild.bundles.archive import FileContent, write_archive
 from envbuild.bundles.bundled_packages import find_packages_to_bundle
-from envbuild.bundles.failure import result_of
-from envbuild.bundles.record import MAX_MISSED, SCHEMA, Record, RecordedCommand
-from envbuild.bundles.redaction import Scrubber
-from envbuild.bundles.run_conditions import setting_of
-from envbuild.bundles.sandbox import SandboxPermissions, prepare
-from envbuild.bundles.variables import stack_variables
+from envbuild.bundles.draft import BundleDraft
+from envbuild.bundles.failure import summarize_result
+from envbuild.bundles.file_choice import format_local_path
+from envbuild.bundles.file_contents import check_package_for_secrets
+from envbuild.bundles.readme import BundleDescription, format_bug_summary, format_readme
+from envbuild.bundles.record import MAX_MISSED_FILES, SCHEMA, BundleRecord
+from envbuild.bundles.redaction import Redactor
+from envbuild.bundles.run_conditions import inspect_run_conditions
+from envbuild.bundles.sandbox import create_sandbox
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.engines.engine import Engine, Image
-from envbuild.image.build_image import build
-from envbuild.image.inventory import record_result
-from envbuild.image.render_context import render
+from envbuild.engines.engine import Image
 from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.indexes.settings import Sources
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
+from envbuild.pipeline import BuildOptions, CachedLock, Session
 from envbuild.projects.files.file_selection import Omission
 from envbuild.projects.files.missing_files import find_missing_files, include_hint
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
-from envbuild.util.output_files import OutputFile
-from envbuild.util.progress import Progress, human_size
-from envbuild.verification.verify_image import VerifyOptions, verify_image_for_targets
+from envbuild.util.progress import human_size
+from envbuild.verification.options import VerifyOptions
 
-
-@dataclass(frozen=True)
-class BundleDraft:
-    """All that goes into a bundle from this machine, checked before anything is built."""
-
-    destination: OutputFile
-    call: RecordedCommand
-    contents: files.Contents
-    left_out: Mapping[str, str]
-    grants: SandboxPermissions
-    scrubber: Scrubber
-    hints: tuple[str, ...]
-    omitted: Mapping[Path, Omission]
-    """The part of ``left_out`` that naming a file would bring in."""
+_COMMAND_NOT_FOUND = 127
 
 
 class ReproReport(Struct, frozen=True):
+    """What went into a new bundle, as ``repro --json`` prints it."""
+
     bundle: str
     exit_code: int
     stack: Stack
@@ -69,244 +55,206 @@ class ReproReport(Struct, frozen=True):
     sha256: str
     files: tuple[str, ...]
     edited: dict[str, str]
-    """What was replaced in the copy of a file."""
+    """For each file whose copy was redacted, what was replaced."""
     left_out: dict[str, str]
     packages: tuple[str, ...]
     variables: dict[str, str]
     warnings: tuple[str, ...]
     summary: str
-    """In Markdown."""
+    """Markdown to paste into a bug report."""
 
 
-def draft(
-    destination: Path,
-    command: Sequence[str],
-    include: Sequence[Path],
-    grants: SandboxPermissions,
-    time_limit: float,
-    sources: Sources,
-    *,
-    force: bool = False,
-) -> BundleDraft:
-    bundle_file = _checked_destination(destination, force)
-    choice = files.choose(command, include, destination)
-    # python-dotenv looks upwards.
-    beside = {Path.cwd(), *Path.cwd().parents, *(path.parent for path in choice.paths.values())}
-    dotenvs = [*choice.left_out, *(path for folder in beside for path in folder.glob(".env*"))]
-    scrubber = Scrubber(
-        [
-            *redaction.secrets_among(os.environ),
-            *redaction.secrets_among(grants.variables),
-            *redaction.passwords_in(" ".join(sources.all_urls)),
-            *redaction.secrets_of_dotenv(dotenvs),
-        ]
-    )
-    contents = files.read(choice, scrubber)
-    secret = {
-        name: value
-        for name, value in grants.variables.items()
-        if redaction.is_secret_name(name) or scrubber.without_secrets(value) != value
-    }
-    given = {n: ":".join(map(choice.moved, v.split(":"))) for n, v in grants.variables.items()}
-    variables = stack_variables(os.environ) | given
-    call = RecordedCommand(
-        command=tuple(scrubber.command(choice.command)),
-        variables={n: scrubber.value(v) for n, v in variables.items() if n not in secret},
-        time_limit=time_limit,
-        network=grants.network,
-        mounted=tuple(map(scrubber.output, grants.mount_points)),
-        withheld=tuple(secret),
-    )
+def lock_for_repro(
+    session: Session, request: Request | Lock, target: Target, *, upgrade: bool
+) -> CachedLock:
+    """Lock a request like ``make``, but also if this machine's GPU cannot run it."""
     try:
-        msgspec.json.decode(msgspec.json.encode(call), type=RecordedCommand)
-    except (msgspec.MsgspecError, UnicodeError) as error:
-        raise BadInputError(f"The command cannot go into a bundle: {error}.") from error
-    hints = [
-        f"The command names {name}, which is not in the bundle. If it reads that, --include it."
-        for name in choice.unnamed
-    ]
-    left_out = {_shown(path): reason for path, reason in sorted(choice.left_out.items())}
-    grants = replace(grants, variables=secret)
-    return BundleDraft(
-        bundle_file, call, contents, left_out, grants, scrubber, tuple(hints), choice.omitted
-    )
-
-
-def lock_for(
-    wanted: Request | Lock,
-    target: Target,
-    sources: Sources,
-    engine: Engine,
-    *,
-    upgrade: bool,
-    progress: Progress,
-) -> pipeline.CachedLock:
-    """As for ``make``. But a stack that this machine cannot run may be the very bug."""
-    locked = partial(pipeline.locked, upgrade=upgrade, progress=progress)
-    try:
-        return locked(wanted, target, sources, engine)
+        return session.lock(request, target, upgrade=upgrade)
     except IncompatibleError as error:
         if target.origin != "detected":
             raise
-        progress.note(f"{error.message} Going on, since that may be the failure to show.")
-    return locked(wanted, Target(), sources, engine)
+        session.progress.note(f"{error.message} Continuing, because that may be the bug to show.")
+    return session.lock(request, Target(), upgrade=upgrade)
 
 
 def capture_bundle(
-    drafted: BundleDraft,
-    found: pipeline.CachedLock,
+    session: Session,
+    draft: BundleDraft,
+    cached: CachedLock,
     target: Target,
-    engine: Engine,
     *,
     notes: Sequence[str],
-    left_out_of_packages: Mapping[Path, Omission],
-    with_image: bool,
-    progress: Progress,
+    omitted_from_packages: Mapping[Path, Omission],
 ) -> ReproReport:
-    """Build, verify, run and pack. ``notes`` are for the recipient too."""
-    lock, contents, scrubber = found.lock, drafted.contents, drafted.scrubber
-    for source in lock.sdists:
-        copy = find_cached_download(source.file, source.sha256) if source.is_local_copy else None
-        if copy and tarfile.is_tarfile(copy):
-            files.refuse_own_secrets(source.name, copy, scrubber)
-    context = render(lock)
-    image = build(context, engine, found.sources, progress=progress)
-    [certificate] = verify_image_for_targets(
-        image, engine, [target], VerifyOptions(drafted.grants.selection), progress
-    )
-    record_result(image, found.path.stem, certificate.status, certificate.level, ())
-    sandbox = prepare(engine, image, contents.files, contents.executable, drafted.grants, progress)
-    result, output = sandbox.run(drafted.call, progress)
-    left_out = {**drafted.omitted, **left_out_of_packages}
-    missed = find_missing_files(output, left_out) if result.exit_code else {}
-    output = scrubber.output(output)
-    record = Record(
+    """Build and verify a lock's image, run the draft's command in it, and write the bundle.
+
+    ``notes`` are shown to the recipient too. ``omitted_from_packages`` are the files that were left
+    out of local packages.
+    """
+    lock, contents, redactor = cached.lock, draft.contents, draft.redactor
+    _check_local_packages(lock, redactor)
+    options = BuildOptions(VerifyOptions(draft.permissions.selection))
+    image, certificate = session.build_and_verify(cached, target, options)
+    certificate = _redact_certificate(certificate, redactor)
+
+    sandbox = create_sandbox(session, image, contents.files, contents.executable, draft.permissions)
+    run = sandbox.run_command(draft.call, session.progress)
+    missed = {}
+    if run.result.exit_code:
+        missed = find_missing_files(run.output, {**draft.omitted, **omitted_from_packages})
+    missed_names = [redactor.redact_output(format_local_path(path)) for path in missed]
+    output = redactor.redact_output(run.output)
+    record = BundleRecord(
         schema=SCHEMA,
         created=datetime.now(UTC).replace(microsecond=0),
-        call=drafted.call,
-        result=result_of(None if result.timed_out else result.exit_code, output),
-        setting=setting_of(sandbox, lock),
+        call=draft.call,
+        # The error is taken from the redacted output, so that it contains no secret either.
+        result=summarize_result(None if run.result.timed_out else run.result.exit_code, output),
+        setting=inspect_run_conditions(sandbox, lock),
         executable=tuple(contents.executable),
-        missed=tuple(scrubber.output(_shown(path)) for path in missed)[:MAX_MISSED],
+        missed=tuple(missed_names[:MAX_MISSED_FILES]),
     )
-    progress.step("Packing")
-    packages = find_packages_to_bundle(lock, found.sources)
-    shared = [*map(scrubber.output, notes), *([] if with_image else packages.warnings)]
-    certificate = _scrubbed(certificate, scrubber)
-    story = readme.Story(record, lock, certificate, output, contents.files, shared, with_image)
-    members: dict[str, bytes | Path] = {
-        bundle.README: readme.readme(story).encode(),
-        bundle.RECORD: _json(record),
-        bundle.OUTPUT: output.encode(),
-        bundle.CERTIFICATE: _json(certificate),
-        **{bundle.CONTEXT + name: content for name, content in context.files.items()},
-        **packages.enclosed,
-        **{bundle.FILES + name: content for name, content in contents.files.items()},
+
+    session.progress.step("Packing the bundle")
+    packages = find_packages_to_bundle(lock, cached.indexes)
+    recipient_notes = [redactor.redact_output(note) for note in notes]
+    if not draft.with_image:
+        recipient_notes += packages.warnings
+    description = BundleDescription(
+        record, lock, certificate, output, contents.files, recipient_notes, draft.with_image
+    )
+    members: dict[str, FileContent] = {
+        layout.README_FILE: format_readme(description).encode(),
+        layout.RECORD_FILE: _format_json(record),
+        layout.OUTPUT_FILE: output.encode(),
+        layout.CERTIFICATE_FILE: _format_json(certificate),
     }
-    destination = drafted.destination.path
+    for name, content in session.render(lock).files.items():
+        members[layout.CONTEXT_FOLDER + name] = content
+    members.update(packages.enclosed)
+    for name, file_content in contents.files.items():
+        members[layout.FILES_FOLDER + name] = file_content
+    path = draft.destination.path
     with home.scratch() as folder:
-        if with_image:
-            members[bundle.IMAGE] = _saved(engine, image, folder, destination, progress)
-        _write(drafted.destination, members, contents.executable)
-    size, sha256 = destination.stat().st_size, sha256_of(destination)
-    doubts = [include_hint(missed)] if missed else _doubts(record, drafted)
+        if draft.with_image:
+            members[layout.IMAGE_FILE] = _save_image(session, image, folder, path)
+        _write_bundle(draft, members)
+
+    size = path.stat().st_size
+    sha256 = sha256_of(path)
+    result_warnings = [include_hint(missed)] if missed else _list_result_warnings(record, draft)
     return ReproReport(
-        bundle=_shown(destination),
-        exit_code=result.exit_code,
+        bundle=format_local_path(path),
+        exit_code=run.result.exit_code,
         stack=lock.stack,
         error=record.result.error,
         size=size,
         sha256=sha256,
         files=tuple(contents.files),
         edited=contents.edited,
-        left_out=dict(drafted.left_out),
-        packages=tuple(path.name for path in packages.enclosed.values()),
-        variables=drafted.call.variables,
-        warnings=(*shared, *drafted.hints, *doubts),
-        summary=readme.summary(story, _shown(Path(destination.name)), size, sha256),
+        left_out=dict(draft.left_out),
+        packages=tuple(file.name for file in packages.enclosed.values()),
+        variables=draft.call.variables,
+        warnings=(*recipient_notes, *draft.warnings, *result_warnings),
+        summary=format_bug_summary(description, format_local_path(Path(path.name)), size, sha256),
     )
 
 
-def _doubts(record: Record, drafted: BundleDraft) -> list[str]:
-    """Signs that what was recorded is not the failure that the user meant."""
-    result = record.result
-    if result.exit_code == 0:
-        return ["The command did not fail. A replay will compare its output."]
-    if result.exit_code == 127 and (result.error or "").startswith("env:"):
-        return [f"The image has no program {record.call.command[0]}."]
-    folders = {Path.cwd(), *(Path(name).parent for name in drafted.contents.files)}
-    doubts = []
-    for path in files.named_in(result.error or "", folders):
-        if (name := _shown(path)) not in (*drafted.contents.files, *drafted.left_out):
-            doubts.append(
-                f"The error names {name}, which is not in the bundle. "
-                f"To include it, add --include {shlex.quote(name)}"
-            )
-    return doubts
+def _check_local_packages(lock: Lock, redactor: Redactor) -> None:
+    for sdist in lock.sdists:
+        if sdist.is_local_copy:
+            archive = find_cached_download(sdist.file, sdist.sha256)
+            if archive and tarfile.is_tarfile(archive):
+                check_package_for_secrets(sdist.name, archive, redactor)
 
 
-def _checked_destination(path: Path, force: bool) -> OutputFile:
-    folder = os.path.dirname(os.path.realpath(path))
-    if not os.path.isdir(folder) or not os.access(folder, os.W_OK):
-        raise BadInputError(f"Cannot write {path}: its folder is missing or read-only.")
-    bundle_file = OutputFile(path, force, "bundle", is_unedited=_is_unedited_bundle)
-    bundle_file.check()
-    return bundle_file
-
-
-def _is_unedited_bundle(path: Path) -> bool:
-    with suppress(BadInputError):
-        return bool(bundle.read_bundle(path))
-    return False
-
-
-def _saved(engine: Engine, image: Image, folder: Path, beside: Path, progress: Progress) -> Path:
-    if image.size > bundle.MAX_IMAGE_SIZE:
-        raise BadInputError(f"The image is over the limit of {human_size(bundle.MAX_IMAGE_SIZE)}.")
-    home.require_space(folder, image.size, "Saving the image")
-    engine.save(image.id, folder / bundle.IMAGE)
-    home.require_space(beside.resolve().parent, image.size, "The bundle")
-    progress.step(f"Packing the image ({human_size(image.size)})")
-    return folder / bundle.IMAGE
-
-
-def _write(
-    destination: OutputFile, members: Mapping[str, bytes | Path], executable: Sequence[str]
-) -> None:
-    path = destination.path
-    top = bundle.top_folder(path)
-    whole = {bundle.SUMS: bundle.sums(members), **members}
-    runnable = {top + bundle.FILES + name for name in executable}
-    with destination.replacing() as partial, partial.open("wb") as file:
-        archive.write(file, path.suffix, {top + name: whole[name] for name in whole}, runnable)
-
-
-def _scrubbed(certificate: Certificate, scrubber: Scrubber) -> Certificate:
-    checks = (
-        structs.replace(
-            check,
-            detail=scrubber.output(check.detail),
-            output=check.output and scrubber.output(check.output),
-        )
-        for check in certificate.checks
-    )
+def _redact_certificate(certificate: Certificate, redactor: Redactor) -> Certificate:
+    checks = []
+    for check in certificate.checks:
+        detail = redactor.redact_output(check.detail)
+        output = check.output and redactor.redact_output(check.output)
+        checks.append(structs.replace(check, detail=detail, output=output))
     return structs.replace(
         certificate,
         checks=tuple(checks),
-        warnings=tuple(map(scrubber.output, certificate.warnings)),
-        not_tested=tuple(map(scrubber.output, certificate.not_tested)),
+        warnings=tuple(map(redactor.redact_output, certificate.warnings)),
+        not_tested=tuple(map(redactor.redact_output, certificate.not_tested)),
     )
 
 
-def _json(value: object) -> bytes:
+def _format_json(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
-def _shown(path: Path) -> str:
-    near = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-    return os.fsencode(near).decode(errors="replace")
+def _save_image(session: Session, image: Image, folder: Path, bundle_path: Path) -> Path:
+    """Save the image to a file in ``folder``, if there is room for it there and in the bundle."""
+    if image.size > layout.MAX_IMAGE_SIZE:
+        raise BadInputError(f"The image is over the limit of {human_size(layout.MAX_IMAGE_SIZE)}.")
+    path = folder / layout.IMAGE_FILE
+    home.require_space(folder, image.size, "Saving the image")
+    session.require_engine().save(image.id, path)
+    home.require_space(bundle_path.resolve().parent, image.size, "The bundle")
+    session.progress.step(f"Packing the image ({human_size(image.size)})")
+    return path
+
+
+def _write_bundle(draft: BundleDraft, members: Mapping[str, FileContent]) -> None:
+    """Write the members below one top folder, with checksums in the format of ``sha256sum``."""
+    checksums = ""
+    for name, content in members.items():
+        if isinstance(content, Path):
+            checksums += f"{sha256_of(content)}  {name}\n"
+        else:
+            checksums += f"{hashlib.sha256(content).hexdigest()}  {name}\n"
+    path = draft.destination.path
+    top = layout.choose_top_folder(path)
+    entries: dict[str, FileContent] = {top + layout.CHECKSUMS_FILE: checksums.encode()}
+    entries.update({top + name: content for name, content in members.items()})
+    executable = {top + layout.FILES_FOLDER + name for name in draft.contents.executable}
+    with draft.destination.replacing() as temporary, temporary.open("wb") as file:
+        write_archive(file, path.suffix, entries, executable)
+
+
+def _list_result_warnings(record: BundleRecord, draft: BundleDraft) -> list[str]:
+    """Return warnings if the recorded result may not be the failure that the user meant."""
+    error = record.result.error or ""
+    if record.result.exit_code == 0:
+        return ["The command did not fail. A replay will compare its output."]
+    # The sandbox starts the command through env.
+    if record.result.exit_code == _COMMAND_NOT_FOUND and error.startswith("env:"):
+        return [f"The image has no program {record.call.command[0]}."]
+    folders = {Path.cwd(), *(Path(name).parent for name in draft.contents.files)}
+    warnings = []
+    for path in _find_files_named_in_error(error, folders):
+        name = format_local_path(path)
+        if name not in draft.contents.files and name not in draft.left_out:
+            warnings.append(
+                f"The error names {name}, which is not in the bundle. "
+                f"To include it, add --include {shlex.quote(name)}"
+            )
+    return warnings
+
+
+def _find_files_named_in_error(error: str, folders: Iterable[Path]) -> list[Path]:
+    """Return the modules or files in these folders that an error reports as missing."""
+    match = re.search(r"(No module named|No such file or directory:) '?([\w./-]+)", error)
+    if not match:
+        return []
+    message, subject = match.groups()
+    names = [subject]
+    if message == "No module named":
+        module_path = subject.replace(".", "/")
+        names = [f"{module_path}.py", module_path]
+    paths = {Path(os.path.abspath(folder / name)) for folder in folders for name in names}
+    return sorted(filter(os.path.exists, paths))
 
 
 Packed = ReproReport  # ALIAS
-Draft = BundleDraft  # ALIAS
-capture = capture_bundle  # ALIAS
+
+
+def draft(destination, command, include, grants, time_limit, sources, *, force=False):  # type: ignore  # ALIAS
+    from envbuild.bundles.draft import ReproOptions, draft_bundle
+
+    return draft_bundle(
+        ReproOptions(destination, command, include, grants, time_limit, force=force), sources
+    )

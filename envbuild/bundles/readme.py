@@ -1,30 +1,38 @@
-"""A bundle in words: its README, and the summary for a bug report."""
+"""Describe a bundle in Markdown: its README, and the summary to paste into a bug report."""
 
 import shlex
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from envbuild.bundles.record import CommandResult, Record, RecordedCommand
-from envbuild.certification.reports import markdown_escape
+from envbuild.bundles import layout
+from envbuild.bundles.record import BundleRecord, CommandResult, RecordedCommand
+from envbuild.certification.reports.markdown_escape import (
+    code_block,
+    escape_inline,
+    table_head,
+    table_row,
+)
 from envbuild.engines.container_job import WORK
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.util.progress import human_size
 
-_LAST_LINES = 25
-_LISTED = 12
-_CONTENTS = {
-    "bundle.json": "The command, its variables, how it ended, and the sender's GPU and driver",
-    "output.txt": "What it printed",
-    "files/": "Its working folder",
-    "context/": "The lock, and a Dockerfile that installs exactly that",
-    "certificate.json": "What envbuild's own checks found in the sender's image",
-    "SHA256SUMS": "For `sha256sum -c SHA256SUMS`",
+_OUTPUT_LINES = 25
+_MAX_LISTED = 12
+_MEMBER_DESCRIPTIONS = {
+    layout.RECORD_FILE: "The command, its variables, how it ended, and the sender's GPU and driver",
+    layout.OUTPUT_FILE: "The command's output",
+    layout.FILES_FOLDER: "The command's working folder",
+    layout.CONTEXT_FOLDER: "The lock, and a Dockerfile that installs exactly the locked packages",
+    layout.CERTIFICATE_FILE: "The results of envbuild's own checks of the sender's image",
+    layout.CHECKSUMS_FILE: "Checksums, for `sha256sum -c SHA256SUMS`",
 }
 
 
-class Story(NamedTuple):
-    record: Record
+class BundleDescription(NamedTuple):
+    """The facts that a bundle's README and summary state."""
+
+    record: BundleRecord
     lock: Lock
     certificate: Certificate
     output: str
@@ -34,87 +42,107 @@ class Story(NamedTuple):
 
 
 def describe_ending(result: CommandResult, call: RecordedCommand) -> str:
+    """Return how a command ended: its exit code and error, or that it ran out of time."""
     if result.timed_out:
         return f"no end after {call.time_limit:g} s"
-    return f"exit code {result.exit_code}" + (f": {result.error}" if result.error else "")
+    if result.error:
+        return f"exit code {result.exit_code}: {result.error}"
+    return f"exit code {result.exit_code}"
 
 
-def summary(story: Story, name: str, size: int, sha256: str) -> str:
-    command = shlex.join(["envbuild", "replay", f"./{name}" if name[0] == "-" else name])
-    return _paragraphs(
-        *_facts(story),
+def format_bug_summary(bundle: BundleDescription, file_name: str, size: int, sha256: str) -> str:
+    """Return the summary for a bug report, which ends with the command that replays the bundle."""
+    # A name that starts with a dash would be read as an option.
+    argument = f"./{file_name}" if file_name.startswith("-") else file_name
+    command = ["envbuild", "replay", argument]
+    if bundle.record.call.network:
+        command.append("--network")
+    paragraphs = [
+        *_format_facts(bundle),
         f"To run it ({human_size(size)}, sha256 `{sha256[:16]}`):",
-        markdown_escape.code_block(command + " --network" * story.record.call.network),
-    )
+        code_block(shlex.join(command)),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def readme(story: Story) -> str:
-    contents = _CONTENTS | ({"image.tar": "The sender's image"} if story.has_image else {})
-    rows = (markdown_escape.table_row([f"`{name}`", what]) for name, what in contents.items())
-    return _paragraphs(
-        "# A bug that runs",
-        *_facts(story),
+def format_readme(bundle: BundleDescription) -> str:
+    """Return the bundle's README, which also says how to run it without envbuild."""
+    paragraphs = [
+        "# A bug report that you can run",
+        *_format_facts(bundle),
         "## With envbuild",
-        "`envbuild replay` on the archive rebuilds the environment, runs the command confined, and "
-        "says whether the same failure came back.",
+        "`envbuild replay` on the archive rebuilds the environment, runs the command in a "
+        "sandbox, and says whether the same failure came back.",
         "## With plain Docker",
         "This runs the sender's Dockerfile and code, so read them first. From this folder:",
-        markdown_escape.code_block("\n".join(_docker_commands(story)), limit=None),
-        *["With no network, `docker load -i image.tar` prints an id to use in place of `bug`."]
-        * story.has_image,
-        "## Contents",
-        "\n".join([markdown_escape.table_head("File", "Holds"), *rows]),
-    )
+        code_block(_format_docker_commands(bundle), limit=None),
+    ]
+    members = dict(_MEMBER_DESCRIPTIONS)
+    if bundle.has_image:
+        members[layout.IMAGE_FILE] = "The sender's image"
+        paragraphs.append(
+            "With no network, `docker load -i image.tar` prints an id to use in place of `bug`."
+        )
+    rows = [table_row([f"`{name}`", description]) for name, description in members.items()]
+    paragraphs += ["## Contents", "\n".join([table_head("File", "Content"), *rows])]
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _facts(story: Story) -> Iterator[str]:
-    record, lock, certificate = story.record, story.lock, story.certificate
-    call, versions = record.call, {file.name: file.version for file in lock.distributions}
-    failed = [check.name for check in certificate.checks if check.status == "failed"]
-    checked = f"failed: {_some(failed)}" if failed else f"passed at level {certificate.level}"
-    rows = {
+def _format_facts(bundle: BundleDescription) -> list[str]:
+    """Return the paragraphs that both texts have: a table, the end of the output, and notes."""
+    record, lock, certificate = bundle.record, bundle.lock, bundle.certificate
+    call = record.call
+    versions = {package.name: package.version for package in lock.distributions}
+    requested = [f"{name}=={versions[name]}" for name in lock.requested if name in versions]
+    failed_checks = [check.name for check in certificate.checks if check.status == "failed"]
+    if failed_checks:
+        check_summary = f"failed: {_format_short_list(failed_checks)}"
+    else:
+        check_summary = f"passed at level {certificate.level}"
+    facts = {
         "Command": shlex.join(call.command),
         "Result": describe_ending(record.result, call),
         "Stack": str(lock.stack),
-        "Packages": _some([f"{n}=={versions[n]}" for n in lock.requested if n in versions]),
-        "GPU": "; ".join(str(device.machine) for device in record.setting.gpus) or "none",
-        "Environment checks": checked,
-        "Files": _some(list(story.files)),
+        "Packages": _format_short_list(requested),
+        "GPU": "; ".join(str(gpu.machine) for gpu in record.setting.gpus) or "none",
+        "Environment checks": check_summary,
+        "Files": _format_short_list(list(bundle.files)),
         "Variables": shlex.join(f"{name}={value}" for name, value in call.variables.items()),
         "Secrets not included": ", ".join(call.withheld),
         "Mounts not included": ", ".join(call.mounted),
     }
-    lines = (
-        markdown_escape.table_row([name, markdown_escape.escape_inline(value)])
-        for name, value in rows.items()
-        if value
-    )
-    yield "\n".join(
-        [markdown_escape.table_head("envbuild repro", f"{record.created:%Y-%m-%d}"), *lines]
-    )
-    if tail := "\n".join(story.output.rstrip().split("\n")[-_LAST_LINES:]):
-        yield markdown_escape.code_block(tail)
-    if story.notes:
-        yield "\n".join(f"- {markdown_escape.escape_inline(note)}" for note in story.notes)
+    table = [table_head("envbuild repro", f"{record.created:%Y-%m-%d}")]
+    table += [table_row([label, escape_inline(text)]) for label, text in facts.items() if text]
+
+    paragraphs = ["\n".join(table)]
+    last_lines = "\n".join(bundle.output.rstrip().split("\n")[-_OUTPUT_LINES:])
+    if last_lines:
+        paragraphs.append(code_block(last_lines))
+    if bundle.notes:
+        paragraphs.append("\n".join(f"- {escape_inline(note)}" for note in bundle.notes))
+    return paragraphs
 
 
-def _docker_commands(story: Story) -> Iterator[str]:
-    call = story.record.call
-    flags = ["--gpus", "all"] if story.record.setting.gpus else []
-    flags += [] if call.network else ["--network", "none"]
-    flags += [word for name, value in call.variables.items() for word in ("-e", f"{name}={value}")]
-    mount = f' -v "$PWD/files:{WORK}"' if story.files else ""
-    yield "docker build -t bug context"
-    yield f"docker run --rm --shm-size 2g{mount} {shlex.join([*flags, 'bug', *call.command])}"
+def _format_docker_commands(bundle: BundleDescription) -> str:
+    call = bundle.record.call
+    options = []
+    if bundle.record.setting.gpus:
+        options += ["--gpus", "all"]
+    if not call.network:
+        options += ["--network", "none"]
+    for name, value in call.variables.items():
+        options += ["-e", f"{name}={value}"]
+    # Not among the quoted options, because the shell must expand $PWD.
+    mount = f' -v "$PWD/files:{WORK}"' if bundle.files else ""
+    arguments = shlex.join([*options, "bug", *call.command])
+    return f"docker build -t bug context\ndocker run --rm --shm-size 2g{mount} {arguments}"
 
 
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _LISTED
-    return ", ".join(names[:_LISTED]) + (f" and {more} more" if more > 0 else "")
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(texts) + "\n"
+def _format_short_list(names: Sequence[str]) -> str:
+    text = ", ".join(names[:_MAX_LISTED])
+    if len(names) > _MAX_LISTED:
+        text += f" and {len(names) - _MAX_LISTED} more"
+    return text
 
 
 ending = describe_ending  # ALIAS

@@ -1,6 +1,7 @@
-"""``bundle.json``: what was run, where, and what came of it.
+"""The stored format of ``bundle.json``: the command, the machine that ran it, and the result.
 
-It comes from a stranger, so every value has a bound.
+A bundle is untrusted input, so the values that get used have limits. The field names are the
+file's keys.
 """
 
 from datetime import datetime
@@ -12,70 +13,79 @@ from envbuild.model.target import Machine
 
 SCHEMA: Final = 1
 MAX_TIME_LIMIT = 24 * 3600
-VARIABLE_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,200}\Z"
-MAX_WORDS, MAX_WORD, MAX_VARIABLES = 1000, 100_000, 200
-MAX_MISSED = 5
+MAX_MISSED_FILES = 5
+VARIABLE_NAME_PATTERN = r"^[A-Za-z_][A-Za-z0-9_]{0,200}\Z"
 
-Word = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_WORD)]
-VariableName = Annotated[str, Meta(pattern=VARIABLE_NAME)]
+_Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=100_000)]
+_VariableName = Annotated[str, Meta(pattern=VARIABLE_NAME_PATTERN)]
 
 
 class RecordedCommand(Struct, frozen=True, omit_defaults=True):
-    """A command, and what it is given."""
+    """A command, and what the sender gave it.
 
-    command: Annotated[tuple[Word, ...], Meta(min_length=1, max_length=MAX_WORDS)]
-    variables: Annotated[dict[VariableName, Word], Meta(max_length=MAX_VARIABLES)]
+    ``network``, ``mounted`` and ``withheld`` only inform the recipient. They permit nothing.
+    """
+
+    command: Annotated[tuple[_Text, ...], Meta(min_length=1, max_length=1000)]
+    variables: Annotated[dict[_VariableName, _Text], Meta(max_length=200)]
     time_limit: Annotated[float, Meta(gt=0, le=MAX_TIME_LIMIT)]
     network: bool = False
-    """Whether the sender allowed one. This and the next two grant a replay nothing."""
+    """Whether the command had network access."""
     mounted: tuple[str, ...] = ()
-    """Where in the container the sender mounted folders."""
-    withheld: tuple[VariableName, ...] = ()
-    """Variables that the sender set to a secret."""
+    """The paths in the container at which the sender mounted folders."""
+    withheld: tuple[_VariableName, ...] = ()
+    """The names of the variables that the sender set to a secret."""
 
 
 class CommandResult(Struct, frozen=True, omit_defaults=True):
+    """How a command ended."""
+
     exit_code: int
-    error: Word | None
+    error: _Text | None
     """The line of the output that names the failure."""
     timed_out: bool = False
 
 
-class Device(Struct, frozen=True):
+class RecordedGpu(Struct, frozen=True):
+    """A GPU that the command could use, and its driver."""
+
     gpu: str | None
     compute_capability: Annotated[str, Meta(pattern=r"^[0-9]{1,2}\.[0-9]\Z")] | None
     driver: str | None
 
     @property
     def machine(self) -> Machine:
+        """The same GPU and driver, as the rest of envbuild represents them."""
         return Machine(self.gpu, self.compute_capability, self.driver)
 
 
-class Setting(Struct, frozen=True):
-    """All around the command that its lock does not fix."""
+class RunConditions(Struct, frozen=True):
+    """The parts of a command's environment that its lock does not pin."""
 
     envbuild: str
+    """The version of envbuild."""
     engine: str
     emulated: bool
-    gpus: Annotated[tuple[Device, ...], Meta(max_length=64)]
-    """Those that the command was given."""
+    """Whether the image's processor architecture was emulated."""
+    gpus: Annotated[tuple[RecordedGpu, ...], Meta(max_length=64)]
     base: str
-    """A digest of the base's files."""
+    """A digest of the base image's layers."""
     system: dict[str, str]
     """The versions of the image's Debian packages."""
 
 
-class Record(Struct, frozen=True):
+class BundleRecord(Struct, frozen=True):
+    """The content of ``bundle.json``."""
+
     schema: Literal[1]
     created: datetime
     call: RecordedCommand
     result: CommandResult
-    setting: Setting
+    setting: RunConditions
     executable: tuple[str, ...] = ()
-    """Among the files. Their modes would not survive being packed again on Windows."""
-    missed: Annotated[tuple[Word, ...], Meta(max_length=MAX_MISSED)] = ()
+    """The included files that are executable. Repacking on Windows would lose their modes."""
+    missed: Annotated[tuple[_Text, ...], Meta(max_length=MAX_MISSED_FILES)] = ()
     """The sender's files that were left out, and that the command's output reports as missing."""
 
 
 Result = CommandResult  # ALIAS
-Call = RecordedCommand  # ALIAS

@@ -1,4 +1,4 @@
-"""Telling what is private, and taking it out of text."""
+"""Find secrets, the user's name and the home folder in text, and replace them with placeholders."""
 
 import getpass
 import os
@@ -6,24 +6,23 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from itertools import filterfalse
 from pathlib import Path
 from urllib.parse import unquote
 
 from envbuild.util.errors import BadInputError
-from envbuild.util.secret_files import DOTENV, KEYWORDS, PRIVATE_KEY
-from envbuild.util.secret_files import is_private as is_private
-from envbuild.util.secret_files import is_private_key as is_private_key
-from envbuild.util.secret_files import is_secret_name as is_secret_name
+from envbuild.util.secret_files import DOTENV, KEYWORDS, PRIVATE_KEY, is_secret_name
 from envbuild.util.textfile import read_text
 
-HIDDEN, SOME_USER, SOME_HOME = "****", "<user>", "/home/user"
+SECRET_PLACEHOLDER = "****"
+USER_PLACEHOLDER = "<user>"
+HOME_PLACEHOLDER = "/home/user"
 
-# A short value or a common word could be a piece of any code, and hiding that would name it.
-_TOO_PLAIN = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,8}|[A-Z]{0,9}")
-_ASSIGNED = r"\\?[\"']?\]?\s{0,9}[:=]\s{0,9}\\?[\"']"
-# Each pattern's one group is the secret. These are unlike anything else, even in a binary file.
-_TOKENS = [
+# A short value or a common word can occur in any code. Hiding it there would give it away.
+_TOO_ORDINARY = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,8}|[A-Z]{0,9}")
+_ASSIGNMENT = r"\\?[\"']?\]?\s{0,9}[:=]\s{0,9}\\?[\"']"
+# In every pattern below, the only group is the secret.
+# Tokens are so distinctive that they are also searched for in binary files.
+_TOKEN_PATTERNS = [
     re.compile(pattern, re.ASCII)
     for pattern in (
         # Hugging Face, GitHub, GitLab, OpenAI and Anthropic, Slack, NGC, PyPI.
@@ -33,25 +32,28 @@ _TOKENS = [
         r"\b((?:AKIA|ASIA)[A-Z0-9]{16}\b|AIza[\w-]{35}|eyJ[\w-]{8,999}\.eyJ[\w-]{8,9999}\.[\w-]+)",
     )
 ]
-_SHAPES = _TOKENS + [
+_SECRET_PATTERNS = _TOKEN_PATTERNS + [
     re.compile(pattern)
     for pattern in (
+        # A private key, a login in a URL, an Authorization header, and a token in a query string.
         rf"({PRIVATE_KEY}(?:(?!-----)[\w\s+/=:,\\-]){{0,20000}}+(?:-----END [A-Z ]+-----)?)",
         r"://([^/\s:@'\"]{0,200}:(?!%[s(]|[{$<])[^/\s'\"]{1,500}|[\w-]{16,500})(?=@)",
         r"(?i)authorization\\?[\"']?\s{0,9}[:=][\s\\\"']{0,9}(?:bearer|basic) ([\w.~+/=-]{8,})",
         r"(?i)[?&](?:token|access_token|api_?key|sig|signature|x-amz-signature)=([\w%.~+/-]{8,})",
+        # A command-line option.
         r"(?i)--(?!no-|ask-)[\w-]{0,30}(?:password|secret|api[_-]?key)[= ]"
         r"([^\s\"'$<{-][^\s\"']{3,})",
-        # A tokenizer's tokens go by such names too, and are short.
+        # Options like --pad-token have short values, so this one needs a long value with a digit.
         r"(?i)--[\w-]{0,30}token[= ]((?=[\w.-]{0,99}\d)[\w.-]{12,})",
-        rf"(?i)(?:{KEYWORDS}){_ASSIGNED}((?=[^\s\"']{{0,200}}\d)(?:(?<!\\)[\w.+/=@!%#-]){{12,500}})",
-        rf"(?i)(?:passw(?:or)?d|secret|api[_-]?key){_ASSIGNED}(\w[^\s\"'\\<>{{}}()]{{3,200}})\\?[\"']",
+        # A quoted value that is assigned to a name such as token or password.
+        rf"(?i)(?:{KEYWORDS}){_ASSIGNMENT}((?=[^\s\"']{{0,200}}\d)(?:(?<!\\)[\w.+/=@!%#-]){{12,500}})",
+        rf"(?i)(?:passw(?:or)?d|secret|api[_-]?key){_ASSIGNMENT}(\w[^\s\"'\\<>{{}}()]{{3,200}})\\?[\"']",
         # Weights & Biases.
         r"(?i)key\W{1,5}([0-9a-f]{40})\b",
     )
 ]
-# In Python these would be one variable given to another.
-_UNQUOTED = [
+# These are not used on Python code, where an unquoted value is the name of a variable.
+_UNQUOTED_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         rf"(?:{KEYWORDS})(?:=|: | = )((?=\S{{0,200}}\d)(?=\S{{0,200}}[a-z])[\w.+/=@!%-]{{8,500}}+)"
@@ -59,96 +61,122 @@ _UNQUOTED = [
         r"passw(?:or)?d(?:=|: | = )(\w[^\s\"'()]{5,200}+)(?=[ \t]*(?:[\r\n]|\Z))",
     )
 ]
-# These are nobody's in particular, and common words besides.
-_ANYONES = {"root", "user", "admin", "ubuntu", "test", "runner", "default", "app", "dev", "ci"}
+# These user names identify nobody, and are also common words.
+_GENERIC_USER_NAMES = {"root", "user", "admin", "ubuntu", "test", "runner", "default", "app", "dev", "ci"}
 
 
-class Scrubber:
-    """Knows this user's name, home folder and secrets."""
+class Redactor:
+    """Hides known secrets, text that looks like a secret, and the user's name and home folder."""
 
     def __init__(self, secrets: Iterable[str]) -> None:
-        self._secrets = sorted({*filterfalse(_TOO_PLAIN.fullmatch, secrets)}, key=len, reverse=True)
-        folder = os.path.expanduser("~").rstrip("/")
-        homes = sorted({folder, os.path.realpath(folder or "/")} - {"", "/", "/tmp"}, key=len)
-        self._home = _any_of(homes[::-1], r"(?<![\w.-])", r"(?![\w-]|\.\w)")
+        distinctive = {secret for secret in secrets if not _TOO_ORDINARY.fullmatch(secret)}
+        # The longest come first, because one secret or folder may contain another.
+        self._secrets = sorted(distinctive, key=len, reverse=True)
+        home = os.path.expanduser("~").rstrip("/")
+        homes = {home, os.path.realpath(home or "/")} - {"", "/", "/tmp"}
+        any_home = _match_any_of(sorted(homes, key=len, reverse=True))
+        self._home = re.compile(rf"(?<![\w.-]){any_home}(?![\w-]|\.\w)")
+
         names = {os.environ.get(variable, "") for variable in ("USER", "LOGNAME", "SUDO_USER")}
         with suppress(KeyError, OSError):
             names.add(getpass.getuser())
-        own = [name for name in sorted(names - _ANYONES) if len(name) > 1]
-        self._user = _any_of(own, "(?<![A-Za-z0-9])", "(?![A-Za-z0-9])")
+        own_names = [name for name in sorted(names - _GENERIC_USER_NAMES) if len(name) > 1]
+        self._user = re.compile(f"(?<![A-Za-z0-9]){_match_any_of(own_names)}(?![A-Za-z0-9])")
 
-    def without_secrets(self, text: str, *, is_python: bool = False) -> str:
+    def hide_secrets(self, text: str, *, is_python: bool = False) -> str:
+        """Replace the known secrets, and whatever looks like a secret."""
         for secret in self._secrets:
-            text = text.replace(secret, HIDDEN)
-        for shape in _SHAPES if is_python else _SHAPES + _UNQUOTED:
-            text = shape.sub(_hidden_in, text)
+            text = text.replace(secret, SECRET_PLACEHOLDER)
+        patterns = _SECRET_PATTERNS if is_python else _SECRET_PATTERNS + _UNQUOTED_PATTERNS
+        for pattern in patterns:
+            text = pattern.sub(_hide_group, text)
         return text
 
-    def without_home(self, text: str) -> str:
-        return self._home.sub(SOME_HOME, text)
+    def hide_home(self, text: str) -> str:
+        """Replace the path of the user's home folder."""
+        return self._home.sub(HOME_PLACEHOLDER, text)
 
-    def setting(self, text: str) -> str:
-        """For what is run. A name may mean something there, as a home folder cannot."""
-        return self.without_home(self.without_secrets(text))
+    def hide_secrets_and_home(self, text: str) -> str:
+        """Redact text that will be run. The user's name stays, since it may mean something else."""
+        return self.hide_home(self.hide_secrets(text))
 
-    def command(self, words: Sequence[str]) -> list[str]:
-        """An option may tell that the word after it is a secret."""
-        found = []
+    def redact_command(self, words: Sequence[str]) -> list[str]:
+        """Redact a command's words, including a value that follows an option like --password."""
+        redacted = []
         for option, word in zip(["", *words], words, strict=False):
-            pair = f"{option} {HIDDEN}"
-            is_secret = option.startswith("--") and self.without_secrets(f"{option} {word}") == pair
-            found.append(HIDDEN if is_secret else self.setting(word))
-        return found
+            hidden_pair = f"{option} {SECRET_PLACEHOLDER}"
+            if option.startswith("--") and self.hide_secrets(f"{option} {word}") == hidden_pair:
+                redacted.append(SECRET_PLACEHOLDER)
+            else:
+                redacted.append(self.hide_secrets_and_home(word))
+        return redacted
 
-    def value(self, text: str) -> str:
-        return self._user.sub("user", self.setting(text))
+    def redact_variable(self, value: str) -> str:
+        """Redact a variable's value. The user's name becomes ``user``, so a path stays usable."""
+        return self._user.sub("user", self.hide_secrets_and_home(value))
 
-    def output(self, text: str) -> str:
-        return self._user.sub(SOME_USER, self.setting(text))
+    def redact_output(self, text: str) -> str:
+        """Redact text that is only shown, such as a command's output."""
+        return self._user.sub(USER_PLACEHOLDER, self.hide_secrets_and_home(text))
 
-    def finds_secret(self, content: bytes) -> bool:
-        """In a file that cannot be edited as text."""
+    def contains_secret(self, content: bytes) -> bool:
+        """Return whether binary data contains a known secret or a token of a well-known service."""
+        if self.contains_known_secret(content):
+            return True
         text = content.decode("latin-1")
-        return self.finds_own_secret(content) or any(token.search(text) for token in _TOKENS)
+        return any(pattern.search(text) for pattern in _TOKEN_PATTERNS)
 
-    def finds_own_secret(self, content: bytes) -> bool:
-        """Only one of this user's, and not what merely looks like a secret."""
+    def contains_known_secret(self, content: bytes) -> bool:
+        """Return whether data contains one of the secrets that this redactor was given."""
         return any(os.fsencode(secret) in content for secret in self._secrets)
 
 
-def secrets_among(variables: Mapping[str, str]) -> Iterator[str]:
+def find_secrets_in_variables(variables: Mapping[str, str]) -> Iterator[str]:
+    """Yield the values of variables such as ``HF_TOKEN``, and the passwords in URLs."""
     for name, value in variables.items():
-        yield from passwords_in(value)
+        yield from find_url_passwords(value)
         is_path = value.startswith("/") and os.path.lexists(value)
         if is_secret_name(name) and not is_path and value.lower() not in ("enabled", "disabled"):
             yield value
 
 
-def passwords_in(text: str) -> Iterator[str]:
-    """Those of the URLs in a text. With no password, a long user name is a token."""
+def find_url_passwords(text: str) -> Iterator[str]:
+    """Yield the password of each URL in a text, both as written and percent-decoded."""
     for user, password in re.findall(r"://([^/\s:@]*)(?::([^/\s]*))?@", text):
-        secret = user if password in ("", "x-oauth-basic") and len(user) >= 12 else password
-        yield from (secret, unquote(secret))
+        # Without a real password, a long user name is a token.
+        user_is_token = password in ("", "x-oauth-basic") and len(user) >= 12
+        secret = user if user_is_token else password
+        yield secret
+        yield unquote(secret)
 
 
-def secrets_of_dotenv(paths: Iterable[Path]) -> Iterator[str]:
-    """From those of the paths that are ``.env`` files: a script may hold a copy, or print one."""
+def find_secrets_in_dotenv_files(paths: Iterable[Path]) -> Iterator[str]:
+    """Yield the secrets in those paths that are ``.env`` files. A script may copy or print one."""
     for path in paths:
-        if any(fnmatchcase(path.name.lower(), pattern) for pattern in DOTENV) and path.is_file():
-            with suppress(BadInputError):
-                lines = re.findall(r"(?m)^\s*(?:export\s+)?([\w.-]+)\s*=(.*)", read_text(path))
-                yield from secrets_among({name: _unquoted(value) for name, value in lines})
+        is_dotenv = any(fnmatchcase(path.name.lower(), pattern) for pattern in DOTENV)
+        if not (is_dotenv and path.is_file()):
+            continue
+        with suppress(BadInputError):
+            lines = re.findall(r"(?m)^\s*(?:export\s+)?([\w.-]+)\s*=(.*)", read_text(path))
+            variables = {name: _parse_dotenv_value(value) for name, value in lines}
+            yield from find_secrets_in_variables(variables)
 
 
-def _unquoted(value: str) -> str:
-    within = re.match(r"\s*([\"'])(.*?)\1", value)
-    return within[2] if within else value.partition(" #")[0].strip()
+def _parse_dotenv_value(text: str) -> str:
+    in_quotes = re.match(r"\s*([\"'])(.*?)\1", text)
+    if in_quotes:
+        return in_quotes[2]
+    return text.partition(" #")[0].strip()
 
 
-def _any_of(words: list[str], before: str, after: str) -> re.Pattern[str]:
-    return re.compile(f"{before}(?:{'|'.join(map(re.escape, words)) or '(?!)'}){after}")
+def _match_any_of(words: Sequence[str]) -> str:
+    """Return a pattern that matches any of the words. With no words, it never matches."""
+    alternatives = "|".join(map(re.escape, words)) or "(?!)"
+    return f"(?:{alternatives})"
 
 
-def _hidden_in(found: re.Match[str]) -> str:
-    start, end = (position - found.start() for position in found.span(1))
-    return found[0][:start] + HIDDEN + found[0][end:]
+def _hide_group(match: re.Match[str]) -> str:
+    """Return the matched text, with its first group replaced by the placeholder."""
+    before = match.string[match.start() : match.start(1)]
+    after = match.string[match.end(1) : match.end()]
+    return before + SECRET_PLACEHOLDER + after

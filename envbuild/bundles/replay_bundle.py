@@ -1,4 +1,4 @@
-"""``replay``: run a stranger's bundle, and say whether the same failure came back."""
+"""``envbuild replay``: run an untrusted bundle, and say whether the same failure came back."""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,19 @@ from dataclasses import dataclass, replace
 
 from msgspec import Struct, structs
 
-from envbuild import pipeline
-from envbuild.bundles import failure
 from envbuild.bundles.bundle import Bundle
-from envbuild.bundles.bundled_image import loaded
+from envbuild.bundles.bundled_image import load_bundled_image
+from envbuild.bundles.failure_comparison import is_same_failure, is_same_output
 from envbuild.bundles.record import CommandResult, RecordedCommand
-from envbuild.bundles.run_conditions import Difference, differences, setting_of
-from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, prepare
+from envbuild.bundles.run_conditions import (
+    RunDifference,
+    compare_run_conditions,
+    inspect_run_conditions,
+)
+from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, create_sandbox
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.engine import Image
 from envbuild.engines.resource_limits import Cap, Limits
 from envbuild.image.untrusted_build import UnapprovedUrlError, build_sealed
 from envbuild.indexes.settings import Sources
@@ -26,45 +29,56 @@ from envbuild.model.lock import Lock
 from envbuild.model.request import Request, check_image_name
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
-from envbuild.refresh.on_demand import refresh_for_request
+from envbuild.pipeline import Session
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
-from envbuild.util.progress import Progress
+
+_LIMIT_EFFECTS = {
+    "memory": "A process was killed at the memory limit",
+    "cpus": "The command was slowed by the CPU limit",
+    "pids-limit": "A new process or thread was refused at the process limit",
+}
 
 
 @dataclass(frozen=True)
 class ReplaySetup:
-    """A bundle, and what this machine's user lets it have."""
+    """A bundle, and everything that this machine's user has chosen for running it."""
 
     bundle: Bundle
     lock: Lock
-    """The bundle's, on the base that the user has named."""
+    """The bundle's lock, with the base image that the user has named, if any."""
     call: RecordedCommand
-    grants: SandboxPermissions
+    """The bundle's command, with the time limit that the user has set, if any."""
+    permissions: SandboxPermissions
     target: Target
-    sources: Sources
-    engine: Engine
-    progress: Progress
+    session: Session
 
-    def changed(self, changes: Sequence[str]) -> Lock:
-        refresh_for_request(Request.parse(changes), self.sources, self.progress)
-        return relock(self.lock, changes, self.target, self.sources, self.progress)
+    def update_lock(self, changes: Sequence[str]) -> Lock:
+        """Return the lock with these requirements applied, and as few other changes as possible."""
+        session = self.session
+        session.learn_new_releases(Request.parse(changes))
+        return relock(self.lock, changes, self.target, session.indexes, session.progress)
 
-    def built(self, lock: Lock) -> Image:
+    def build_image(self, lock: Lock) -> Image:
+        """Build an untrusted lock, so that its packages get neither secrets nor a network."""
+        session = self.session
         try:
-            return build_sealed(lock, self.engine, self.sources, self.progress)
+            return build_sealed(lock, session.require_engine(), session.indexes, session.progress)
         except UnapprovedUrlError as error:
             raise BadInputError(error.message, "If you trust that, add --fetch-urls.") from error
 
-    def sandbox(self, image: Image) -> Sandbox:
-        files, executable = self.bundle.files, self.bundle.record.executable
-        return prepare(self.engine, image, files, executable, self.grants, self.progress)
+    def create_sandbox(self, image: Image) -> Sandbox:
+        """Return a sandbox for an image, with the bundle's files in its working folder."""
+        executable = self.bundle.record.executable
+        return create_sandbox(self.session, image, self.bundle.files, executable, self.permissions)
 
 
 class ReplayReport(Struct, frozen=True):
+    """The result of a replay, as ``replay --json`` prints it."""
+
     reproduced: bool
     exit_code: int
-    differences: tuple[Difference, ...]
+    differences: tuple[RunDifference, ...]
     error: str | None
     timed_out: bool
     recorded: CommandResult
@@ -72,15 +86,18 @@ class ReplayReport(Struct, frozen=True):
     output: str
     warnings: tuple[str, ...]
     diagnosis: Diagnosis | None
-    """Of the failure here, if there was one."""
+    """The diagnosis of the failure on this machine, if there was one."""
     limits: Limits
     limits_hit: tuple[Cap, ...]
     inconclusive: bool
-    """A cap may have decided the result, which then shows neither the bug nor its absence."""
+    """Whether a resource limit may have decided the result, which then proves nothing."""
 
 
 def get_trusted_lock(bundle: Bundle, base: str | None) -> Lock:
-    """The lock to build. A base runs while the build holds secrets, so the user must name it."""
+    """Return the lock to build, or raise ``BadInputError`` if its base image is not approved.
+
+    The programs of a base image run while the build has secrets, so the user must name the image.
+    """
     lock = bundle.lock
     if base:
         return structs.replace(lock, base=check_image_name(base))
@@ -94,111 +111,133 @@ def get_trusted_lock(bundle: Bundle, base: str | None) -> Lock:
 
 @contextmanager
 def add_bundled_packages(
-    bundle: Bundle, sources: Sources, *, fetch_urls: bool
+    bundle: Bundle, indexes: Sources, *, fetch_urls: bool
 ) -> Iterator[Sources]:
-    """The sources, and with them the packages that the bundle brings."""
-    named = [file.url for file in bundle.lock.distributions if file.url and fetch_urls]
-    sources = replace(sources, wheel_urls=(*sources.wheel_urls, *named))
+    """Give the indexes plus the bundle's own packages, and with ``fetch_urls``, its lock's URLs."""
+    if fetch_urls:
+        lock_urls = [package.url for package in bundle.lock.distributions if package.url]
+        indexes = replace(indexes, wheel_urls=(*indexes.wheel_urls, *lock_urls))
     if not bundle.packages:
-        yield sources
+        yield indexes
         return
     with home.scratch() as folder:
-        bundle.unpack({name: folder / file for name, file in bundle.packages.items()})
-        yield replace(sources, find_links=(*sources.find_links, folder.as_uri()))
+        bundle.extract_members({name: folder / file for name, file in bundle.packages.items()})
+        yield replace(indexes, find_links=(*indexes.find_links, folder.as_uri()))
 
 
 @contextmanager
 def open_sandbox(
-    bench: ReplaySetup, changes: Sequence[str], *, own_image: bool
+    setup: ReplaySetup, changes: Sequence[str], *, own_image: bool
 ) -> Iterator[tuple[Lock, Sandbox]]:
-    """The bundle's environment: its own image, or one built from its lock and the changes."""
+    """Give a lock and a sandbox: for the bundle's own image, or one built with the changes."""
+    session = setup.session
     if own_image:
-        with loaded(bench.bundle, bench.engine, bench.progress) as image:
-            yield bench.lock, bench.sandbox(image)
+        with load_bundled_image(setup.bundle, session.require_engine(), session.progress) as image:
+            yield setup.lock, setup.create_sandbox(image)
         return
-    lock = bench.changed(changes) if changes else bench.lock
-    # Whether it fits is for the command to show. This only refuses what the sources lack.
-    pipeline.check_fit(lock, Target(), bench.sources)
-    yield lock, bench.sandbox(bench.built(lock))
+    lock = setup.update_lock(changes) if changes else setup.lock
+    # With no target, this checks only the indexes. A GPU that does not fit may be the bug itself.
+    session.check_compatible(lock, Target())
+    yield lock, setup.create_sandbox(setup.build_image(lock))
 
 
-def replay_command(bench: ReplaySetup, changes: Sequence[str], *, own_image: bool) -> ReplayReport:
-    bundle, recorded = bench.bundle, bench.bundle.result
-    with open_sandbox(bench, changes, own_image=own_image) as (lock, sandbox):
-        run = sandbox.run_capped(bench.call, bench.progress)
-        here = setting_of(sandbox, lock)
-    result, output, inconclusive = run.result, run.output, bool(run.stopped_by)
-    limit = bundle.record.call.time_limit
-    hasty = result.timed_out and bench.call.time_limit < limit
-    same = failure.is_same(recorded, result) and not hasty and not inconclusive
-    if same and recorded.exit_code == 0:
-        same = failure.reads_the_same(bundle.output, output)
-    found = [*map(Difference.of, difference(bundle.lock, lock))]
-    found += differences(bundle.record.setting, here, same_image=own_image)
-    failed_by_itself = result.exit_code != 0 and not inconclusive
+def replay_command(setup: ReplaySetup, changes: Sequence[str], *, own_image: bool) -> ReplayReport:
+    """Run the bundle's command, and compare its result and its environment with the sender's."""
+    bundle, session = setup.bundle, setup.session
+    with open_sandbox(setup, changes, own_image=own_image) as (lock, sandbox):
+        run = sandbox.run_command(setup.call, session.progress)
+        conditions = inspect_run_conditions(sandbox, lock)
+
+    recorded = bundle.result
+    sender_time_limit = bundle.record.call.time_limit
+    was_cut_off = run.result.timed_out and setup.call.time_limit < sender_time_limit
+    if was_cut_off or run.is_inconclusive:
+        reproduced = False
+    else:
+        reproduced = is_same_failure(recorded, run.result)
+        if reproduced and recorded.exit_code == 0:
+            reproduced = is_same_output(bundle.output, run.output)
+
+    differences = [
+        RunDifference(change.name, change.before, change.after)
+        for change in difference(bundle.lock, lock)
+    ]
+    differences += compare_run_conditions(bundle.record.setting, conditions, same_image=own_image)
+    warnings = _list_replay_warnings(setup, lock, run)
+    if was_cut_off:
+        warnings.append(
+            f"The sender allowed {sender_time_limit:g} s, so the command may only have been cut off."
+        )
+    diagnosis = None
+    if run.result.exit_code != 0 and not run.is_inconclusive:
+        diagnosis = diagnose(run.output, setup.target, lock.stack, matrix=session.matrix)
     return ReplayReport(
-        reproduced=same,
-        exit_code=result.exit_code,
-        differences=tuple(found),
-        error=result.error,
-        timed_out=result.timed_out,
+        reproduced=reproduced,
+        exit_code=run.result.exit_code,
+        differences=tuple(differences),
+        error=run.result.error,
+        timed_out=run.result.timed_out,
         recorded=recorded,
         stack=lock.stack,
-        output=output,
-        warnings=(
-            *describe_caps_hit(run, bench.grants.limits),
-            *_misfit(lock, bench),
-            *describe_missing_permissions(bundle.record.call, bench.grants),
-            *map(_left_out_by_sender, bundle.record.missed),
-            *[f"The sender allowed {limit:g} s, so it may only have been cut off."] * hasty,
-        ),
-        diagnosis=diagnose(output, bench.target, lock.stack) if failed_by_itself else None,
-        limits=bench.grants.limits,
-        limits_hit=tuple(run.caps_hit),
-        inconclusive=inconclusive,
+        output=run.output,
+        warnings=tuple(warnings),
+        diagnosis=diagnosis,
+        limits=setup.permissions.limits,
+        limits_hit=tuple(run.limits_hit),
+        inconclusive=run.is_inconclusive,
     )
 
 
-def describe_caps_hit(run: CommandRun, limits: Limits) -> list[str]:
-    """A sentence for each cap that the command hit, with the flag that changes it."""
-    effects = {
-        "memory": "A process was killed at the memory limit",
-        "cpus": "The command was slowed by the CPU limit",
-        "pids-limit": "A new process or thread was refused at the process limit",
-    }
+def describe_limits_hit(run: CommandRun, limits: Limits) -> list[str]:
+    """Return a sentence for each resource limit that a command hit, with the flag to raise it."""
     return [
-        f"{effects[cap]} ({limits.flag(cap)}). Raise --{cap} to allow more." for cap in run.caps_hit
+        f"{_LIMIT_EFFECTS[name]} ({limits.flag(name)}). Raise --{name} to allow more."
+        for name in run.limits_hit
     ]
 
 
 def describe_missing_permissions(
-    call: RecordedCommand, grants: SandboxPermissions
-) -> Iterator[str]:
-    """What the sender's command had, and this one has not."""
-    if call.network and not grants.network:
-        yield "The sender's command had a network. If you trust it, add --network."
-    if absent := [place for place in call.mounted if place not in grants.mount_points]:
-        yield f"The sender had mounted {', '.join(absent)}. -v mounts a folder of yours."
-    if unset := [name for name in call.withheld if name not in grants.variables]:
-        yield f"The sender had set {', '.join(unset)} to a secret. -e sets a value of yours."
+    call: RecordedCommand, permissions: SandboxPermissions
+) -> list[str]:
+    """Return a sentence for each permission that the sender's command had, and this one lacks."""
+    sentences = []
+    if call.network and not permissions.network:
+        sentences.append("The sender's command had a network. If you trust it, add --network.")
+    mounts = ", ".join(path for path in call.mounted if path not in permissions.mount_points)
+    if mounts:
+        sentences.append(f"The sender had mounted {mounts}. Use -v to mount your own folder.")
+    variables = ", ".join(name for name in call.withheld if name not in permissions.variables)
+    if variables:
+        sentences.append(f"The sender had set {variables} to a secret. Use -e to set your own.")
+    return sentences
 
 
-def _left_out_by_sender(name: str) -> str:
-    return (
-        f"The command misses {name}, which was left out of the bundle. The sender can include it "
-        f"with `envbuild repro --include {shlex.quote(name)}`."
-    )
-
-
-def _misfit(lock: Lock, bench: ReplaySetup) -> list[str]:
+def _list_replay_warnings(setup: ReplaySetup, lock: Lock, run: CommandRun) -> list[str]:
+    warnings = describe_limits_hit(run, setup.permissions.limits)
     try:
-        pipeline.check_fit(structs.replace(lock, vendor_variant=None), bench.target, bench.sources)
+        # The image exists by now, so it does not matter whether the vendor's index is allowed.
+        setup.session.check_compatible(structs.replace(lock, vendor_variant=None), setup.target)
     except IncompatibleError as error:
-        return [f"The stack does not fit this machine. {error.message}"]
-    return []
+        warnings.append(f"The stack does not fit this machine. {error.message}")
+    record = setup.bundle.record
+    warnings += describe_missing_permissions(record.call, setup.permissions)
+    for name in record.missed:
+        warnings.append(
+            f"The command needs {name}, which was left out of the bundle. The sender can include "
+            f"it with `envbuild repro --include {shlex.quote(name)}`."
+        )
+    return warnings
 
 
-Bench = ReplaySetup  # ALIAS
+def Bench(bundle, lock, call, grants, target, sources, engine, progress):  # type: ignore  # ALIAS
+    from envbuild.matrix.tables import load_matrix
+
+    session = Session(load_matrix(), sources, engine, progress)
+    setup = ReplaySetup(bundle, lock, call, grants, target, session)
+    vars(setup).update(grants=grants, progress=progress)
+    return setup
+
+
 Replayed = ReplayReport  # ALIAS
 trusted_lock = get_trusted_lock  # ALIAS
 with_enclosed = add_bundled_packages  # ALIAS

@@ -1,61 +1,66 @@
-"""What surrounds a command beyond its lock, and how that differs between two machines."""
+"""Record what a lock does not pin, such as the GPU and the engine, and compare two such records."""
 
 import hashlib
-from typing import Self
 
 from msgspec import Struct
 
 from envbuild import __version__
-from envbuild.bundles.record import Device, Setting
+from envbuild.bundles.record import RecordedGpu, RunConditions
 from envbuild.bundles.sandbox import Sandbox
 from envbuild.image.debian_packages import system_packages
-from envbuild.locking.update.lock_diff import Change
 from envbuild.model.lock import Lock
+from envbuild.model.platform import DEFAULT_PLATFORM
 
 
-class Difference(Struct, frozen=True):
+class RunDifference(Struct, frozen=True):
+    """One difference between the sender's run and a replay. None means that a side lacks it."""
+
     what: str
     sender: str | None
     here: str | None
-    """None where one side has no such thing."""
-
-    @classmethod
-    def of(cls, change: Change) -> Self:
-        return cls(change.name, change.before, change.after)
 
 
-def setting_of(sandbox: Sandbox, lock: Lock) -> Setting:
+def inspect_run_conditions(sandbox: Sandbox, lock: Lock) -> RunConditions:
+    """Return the conditions under which a sandbox runs its command."""
     engine, image = sandbox.engine, sandbox.image
-    # Debian is one layer. An image that came in a bundle has no base beside it to look at.
-    own = engine.image(lock.base) if lock.base else None
-    layers = own.layers if own else image.layers[:1]
-    return Setting(
+    # The default base is one Debian layer. An image from a bundle comes without a separate base.
+    custom_base = engine.image(lock.base) if lock.base else None
+    base_layers = custom_base.layers if custom_base else image.layers[:1]
+    gpus = [RecordedGpu(gpu.gpu, gpu.compute_capability, gpu.driver) for gpu in sandbox.gpus]
+    return RunConditions(
         envbuild=__version__,
         engine=engine.description,
         emulated=engine.emulates_amd64,
-        gpus=tuple(Device(m.gpu, m.compute_capability, m.driver) for m in sandbox.machines),
-        base=hashlib.sha256(" ".join(layers).encode()).hexdigest()[:12],
+        gpus=tuple(gpus),
+        base=hashlib.sha256(" ".join(base_layers).encode()).hexdigest()[:12],
         system={package.name: package.version for package in system_packages(engine, image)},
     )
 
 
-def differences(sender: Setting, here: Setting, *, same_image: bool) -> list[Difference]:
-    """The likeliest to matter come first."""
-    before, after = _facts(sender, same_image), _facts(here, same_image)
-    names = dict.fromkeys([*before, *after])
-    found = (Difference(name, before.get(name), after.get(name)) for name in names)
-    return [difference for difference in found if difference.sender != difference.here]
+def compare_run_conditions(
+    sender: RunConditions, here: RunConditions, *, same_image: bool
+) -> list[RunDifference]:
+    """Return the differences, starting with those that are most likely to matter."""
+    sender_facts = _list_condition_facts(sender, same_image)
+    local_facts = _list_condition_facts(here, same_image)
+    differences = []
+    for name in sender_facts | local_facts:
+        if sender_facts.get(name) != local_facts.get(name):
+            differences.append(RunDifference(name, sender_facts.get(name), local_facts.get(name)))
+    return differences
 
 
-def _facts(setting: Setting, same_image: bool) -> dict[str, str | None]:
+def _list_condition_facts(conditions: RunConditions, same_image: bool) -> dict[str, str | None]:
+    processor = DEFAULT_PLATFORM.label
     facts = {
-        "GPU": ", ".join(device.machine.gpu_label for device in setting.gpus) or None,
-        "driver": next((device.driver for device in setting.gpus), None),
-        "processor": "emulated x86-64" if setting.emulated else "x86-64",
-        "engine": setting.engine,
-        "envbuild": setting.envbuild,
+        "GPU": ", ".join(gpu.machine.gpu_label for gpu in conditions.gpus) or None,
+        "driver": conditions.gpus[0].driver if conditions.gpus else None,
+        "processor": f"emulated {processor}" if conditions.emulated else processor,
+        "engine": conditions.engine,
+        "envbuild": conditions.envbuild,
     }
     if not same_image:
-        facts["base image"] = setting.base
-        facts |= {f"Debian's {name}": release for name, release in setting.system.items()}
+        facts["base image"] = conditions.base
+        for name, version in conditions.system.items():
+            facts[f"Debian's {name}"] = version
     return facts

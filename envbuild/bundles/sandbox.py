@@ -1,20 +1,20 @@
-"""Running a bundle's command with nothing of this machine's but its GPUs, unless more is granted.
+"""Run a bundle's command in a container that gets only the GPUs, unless the user permits more.
 
-``repro`` runs it here too, so that what it records is what a replay will meet. Only a replay has
-caps on memory, CPU and processes, since the sender's command is the sender's own.
+``repro`` uses the same sandbox, so that it records what a replay will see. Only a replay has limits
+on memory, CPU and processes, because a sender can trust their own command.
 """
 
 import re
 import tarfile
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from envbuild.bundles.archive import opened, size_of
-from envbuild.bundles.failure import CUT, result_of
+from envbuild.bundles.archive import FileContent, content_size, open_content
+from envbuild.bundles.failure import TRUNCATION_NOTICE, summarize_result
+from envbuild.bundles.layout import list_parent_folders
 from envbuild.bundles.record import CommandResult, RecordedCommand
 from envbuild.certification.reports.safe_text import format_count
 from envbuild.engines.container_job import WORK, Tail
@@ -23,30 +23,28 @@ from envbuild.engines.mounts import Volume
 from envbuild.engines.resource_limits import RECORD_ON_EXIT, Cap, Limits
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.pipeline import Session
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 from envbuild.verification.runtime import ImageRuntime
 
-KEPT = Tail(lines=5000, size=256_000)
-
-_UID = 54321
-# The command is not the container's first process, which signals cannot end. Its variables are
-# set within, because the engine's hooks read the container's own on the host.
-_WRAPPER = 'exec 2>&1; env "$@"; exit $?'
-_ALWAYS = {"PYTHONUNBUFFERED": "1"}
-# Podman would hand these on, with any password in them.
-_PROXIES = [
-    spelled(f"{kind}_proxy")
-    for kind in ("http", "https", "ftp", "all", "no")
-    for spelled in (str.lower, str.upper)
-]
+_OUTPUT_TAIL = Tail(lines=5000, size=256_000)
+_UNPRIVILEGED_USER = "54321:54321"
+# The command must not be the container's first process, which signals cannot end. Its variables
+# are set by env, because the engine's hooks read the container's own variables on the host.
+_WRAPPER_SCRIPT = 'exec 2>&1; env "$@"; exit $?'
+_DEFAULT_VARIABLES = {"PYTHONUNBUFFERED": "1"}
+# Podman would pass these into the container, with any password in them.
+_LOWERCASE_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
+_PROXY_VARIABLES = (*_LOWERCASE_PROXY_VARIABLES, *map(str.upper, _LOWERCASE_PROXY_VARIABLES))
 
 
 @dataclass(frozen=True)
 class SandboxPermissions:
-    """What the user at this machine allows the command."""
+    """What this machine's user lets the command use."""
 
     selection: Selection = field(default_factory=Selection)
+    """The GPUs."""
     network: bool = False
     volumes: Sequence[Volume] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -54,138 +52,160 @@ class SandboxPermissions:
 
     @property
     def mount_points(self) -> list[str]:
-        """Where the volumes appear in the container."""
+        """The paths of the volumes in the container."""
         return [volume.target for volume in self.volumes]
 
 
 class CommandRun(NamedTuple):
+    """A command's result, the end of its output, and the resource limits that it hit."""
+
     result: CommandResult
     output: str
-    """Its end."""
-    caps_hit: Sequence[Cap]
+    limits_hit: Sequence[Cap]
 
     @property
-    def stopped_by(self) -> list[Cap]:
-        """The caps that may have decided the result. Being slowed matters only to a time limit."""
-        return [cap for cap in self.caps_hit if cap != "cpus" or self.result.timed_out]
+    def is_inconclusive(self) -> bool:
+        """Whether a limit may have decided the result. The CPU limit can only cause a timeout."""
+        return any(name != "cpus" or self.result.timed_out for name in self.limits_hit)
 
 
 @dataclass(frozen=True)
 class Sandbox:
+    """An image, and everything that a command in it gets. Use :func:`create_sandbox`."""
+
     engine: Engine
     image: Image
-    grants: SandboxPermissions
-    gpus: GpuRequest | None
-    machines: tuple[Machine, ...]
-    """The GPUs that a command gets."""
-    folder: Callable[[tarfile.TarFile], None]
+    permissions: SandboxPermissions
+    gpu_request: GpuRequest | None
+    gpus: tuple[Machine, ...]
+    """The GPUs that ``gpu_request`` passes in."""
+    user: str
+    """The ``uid:gid`` that runs the command and owns the files."""
+    files: Mapping[str, FileContent]
+    executable: Collection[str]
 
-    def run(self, call: RecordedCommand, progress: Progress) -> tuple[CommandResult, str]:
-        """What came of the command, and the end of its output."""
-        result, output, _ = self.run_capped(call, progress)
-        return result, output
-
-    def run_capped(self, call: RecordedCommand, progress: Progress) -> CommandRun:
-        """As :meth:`run`, and which of the caps the command hit."""
+    def run_command(self, call: RecordedCommand, progress: Progress) -> CommandRun:
+        """Run a command in a new container, and return how it ended."""
         progress.step("Running the command")
-        job = self._job(call, call.command)
-        status, output, caps_hit = self.engine.run_capped(job, KEPT, progress)
-        if len(output.encode()) >= KEPT.size or output.count("\n") >= KEPT.lines:
-            # The cut may have left half of a secret, which nothing would recognise.
+        job = self._create_container_job(call, call.command)
+        exit_code, output, limits_hit = self.engine.run_capped(job, _OUTPUT_TAIL, progress)
+        if len(output.encode()) >= _OUTPUT_TAIL.size or output.count("\n") >= _OUTPUT_TAIL.lines:
+            # The first word may be the second half of a secret, which redaction cannot recognise.
             rest = re.sub(r"^\S{0,500}\s?", "", output)
-            output = f"{CUT}\n{rest}"
-        return CommandRun(result_of(status, output), output, caps_hit)
+            output = f"{TRUNCATION_NOTICE}\n{rest}"
+        return CommandRun(summarize_result(exit_code, output), output, limits_hit)
 
-    def shell(self, call: RecordedCommand, *, terminal: bool) -> int:
-        return self.engine.run_attached(self._job(call, ["bash"]), terminal=terminal)
+    def open_shell(self, call: RecordedCommand, *, terminal: bool) -> int:
+        """Run an interactive shell with the command's variables, and return its exit code."""
+        job = self._create_container_job(call, ["bash"])
+        return self.engine.run_attached(job, terminal=terminal)
 
-    def _job(self, call: RecordedCommand, command: Sequence[str]) -> Job:
-        engine, grants = self.engine, self.grants
-        variables = {**_ALWAYS, **call.variables, **grants.variables}
-        words = [word for name in _PROXIES for word in ("-u", name)] + ["--"]
-        words += [f"{name}={value}" for name, value in variables.items()]
-        script = f"{RECORD_ON_EXIT}; {_WRAPPER}" if grants.limits.caps else _WRAPPER
+    def _create_container_job(self, call: RecordedCommand, command: Sequence[str]) -> Job:
+        permissions = self.permissions
+        env_arguments = []
+        for name in _PROXY_VARIABLES:
+            env_arguments += ["-u", name]
+        env_arguments.append("--")
+        variables = {**_DEFAULT_VARIABLES, **call.variables, **permissions.variables}
+        env_arguments += [f"{name}={value}" for name, value in variables.items()]
+        script = _WRAPPER_SCRIPT
+        if permissions.limits.caps:
+            script = f"{RECORD_ON_EXIT}; {script}"
+        network = "none"
+        if permissions.network:
+            network = "bridge" if self.engine.has_bridge else "host"
         return Job(
             self.image.id,
-            ["sh", "-c", script, "sh", *words, *command],
+            ["sh", "-c", script, "sh", *env_arguments, *command],
             call.time_limit,
-            user=_user(engine, grants, self.gpus),
-            gpus=self.gpus,
-            variables=dict.fromkeys(_PROXIES, ""),
-            folder=self.folder,
-            network=("bridge" if engine.has_bridge else "host") if grants.network else "none",
-            shared_memory=engine.shared_memory,
-            volumes=grants.volumes,
+            user=self.user,
+            gpus=self.gpu_request,
+            variables=dict.fromkeys(_PROXY_VARIABLES, ""),
+            folder=self._write_working_folder,
+            network=network,
+            shared_memory=self.engine.shared_memory,
+            volumes=permissions.volumes,
             confined=True,
-            limits=grants.limits,
+            limits=permissions.limits,
         )
 
+    def _write_working_folder(self, archive: tarfile.TarFile) -> None:
+        """Add the files to the tar stream that the engine copies into the container."""
+        folders = list_parent_folders(self.files) - {"."}
+        uid, gid = map(int, self.user.split(":"))
+        for name in sorted({*folders, *self.files}):
+            content = self.files.get(name, b"")
+            header = tarfile.TarInfo(f"{WORK[1:]}/{name}")
+            header.uid, header.gid = uid, gid
+            header.mtime = int(time.time())
+            header.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
+            header.mode = 0o755 if name in folders or name in self.executable else 0o644
+            header.size = content_size(content)
+            with open_content(content) as file:
+                archive.addfile(header, file)
 
-def prepare(
-    engine: Engine,
+    shell = open_shell  # ALIAS
+
+
+def create_sandbox(
+    session: Session,
     image: Image,
-    files: Mapping[str, bytes | Path],
+    files: Mapping[str, FileContent],
     executable: Collection[str],
-    grants: SandboxPermissions,
-    progress: Progress,
+    permissions: SandboxPermissions,
 ) -> Sandbox:
-    _require_caps(engine, image, grants.limits)
-    place, selection = ImageRuntime(engine, image), grants.selection
-    machines = [] if selection.is_none else place.machines(selection)
-    access = place.access(selection, machines) if machines else None
-    gpus = access.request if access else None
-    if access and not gpus:
-        progress.note(f"The command gets no GPU. {access.refusal}")
-    # Files are copied in through the mounts, where they would overwrite the user's own.
-    mounts = grants.mount_points
-    if hidden := {n for n in files for m in mounts if PurePosixPath(WORK, n).is_relative_to(m)}:
-        progress.note(
-            f"-v hides {format_count(len(hidden), 'included file')}, such as {min(hidden)}."
-        )
+    """Return a sandbox for an image. Raise an error if the engine cannot enforce the limits."""
+    engine = session.require_engine()
+    _check_limits_are_enforced(engine, image, permissions.limits)
+
+    runtime = ImageRuntime(engine, image)
+    selection = permissions.selection
+    gpus = [] if selection.is_none else runtime.list_gpus(selection, session.matrix)
+    gpu_request = None
+    if gpus:
+        access = runtime.request_gpus(selection, gpus)
+        gpu_request = access.request
+        if not gpu_request:
+            gpus = []
+            session.progress.note(f"The command gets no GPU. {access.refusal}")
+
+    # A file below a mount point would be copied through the mount, over the user's own file.
+    hidden = set()
+    for name in files:
+        if any(PurePosixPath(WORK, name).is_relative_to(path) for path in permissions.mount_points):
+            hidden.add(name)
+    if hidden:
+        count = format_count(len(hidden), "included file")
+        session.progress.note(f"-v hides {count}, such as {min(hidden)}.")
         files = {name: content for name, content in files.items() if name not in hidden}
-    owner = _user(engine, grants, gpus)
-    folder = partial(_add_working_folder, files, set(executable), owner)
-    return Sandbox(engine, image, grants, gpus, (*machines,) if gpus else (), folder)
+
+    # Only the user's own id can use their mounted folders, or GPUs in a rootless engine.
+    needs_own_user = permissions.volumes or (gpu_request and engine.rootless)
+    user = engine.own_user if needs_own_user else _UNPRIVILEGED_USER
+    return Sandbox(
+        engine, image, permissions, gpu_request, tuple(gpus), user, files, set(executable)
+    )
 
 
-def _require_caps(engine: Engine, image: Image, limits: Limits) -> None:
-    """Refuse to run a command on an engine that would not hold it to the caps."""
+def _check_limits_are_enforced(engine: Engine, image: Image, limits: Limits) -> None:
     if not limits.caps:
         return
+    reason = ""
     try:
-        missing = engine.unenforced_caps(image.id, limits)
-        reason = ""
+        unenforced = engine.unenforced_caps(image.id, limits)
     except StartError as error:
-        # A rootless engine without a cgroup of its own refuses any container that has a cap.
-        missing, reason = list(limits.caps), f" {error.message}"
-    if missing:
-        asked = ", ".join(map(limits.flag, missing))
-        lifted = " ".join(f"--{cap} 0" for cap in missing)
+        # A rootless engine without its own cgroup refuses to start any container with a limit.
+        unenforced = list(limits.caps)
+        reason = f" {error.message}"
+    if unenforced:
+        flags = ", ".join(map(limits.flag, unenforced))
+        flags_to_remove_limits = " ".join(f"--{name} 0" for name in unenforced)
         raise UnavailableError(
-            f"The engine ({engine.name}) cannot enforce {asked}, so nothing was run.{reason}",
+            f"The engine ({engine.name}) cannot enforce {flags}, so nothing was run.{reason}",
             "Use an engine that runs as root, or a rootless one with delegated cgroup v2 "
-            f"controllers. If you trust the bundle, run it without those caps: {lifted}",
+            "controllers. If you trust the bundle, run it without those limits: "
+            f"{flags_to_remove_limits}",
         )
-
-
-def _user(engine: Engine, grants: SandboxPermissions, gpus: GpuRequest | None) -> str:
-    """Nobody, unless it must reach what only this user may."""
-    return engine.own_user if grants.volumes or (gpus and engine.rootless) else f"{_UID}:{_UID}"
-
-
-def _add_working_folder(
-    files: Mapping[str, bytes | Path], executable: set[str], owner: str, archive: tarfile.TarFile
-) -> None:
-    folders = {str(parent) for name in files for parent in PurePosixPath(name).parents} - {"."}
-    uid, gid = map(int, owner.split(":"))
-    for name in sorted({*folders, *files}):
-        header = tarfile.TarInfo(f"{WORK[1:]}/{name}")
-        header.uid, header.gid, header.mtime = uid, gid, int(time.time())
-        header.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
-        header.mode = 0o755 if name in folders or name in executable else 0o644
-        header.size = size_of(files.get(name, b""))
-        with opened(files.get(name, b"")) as content:
-            archive.addfile(header, content)
 
 
 Grants = SandboxPermissions  # ALIAS

@@ -1,4 +1,4 @@
-"""Temporary copies of a bundle's large files, which would take too much memory."""
+"""Keep temporary copies of a bundle's large files on disk instead of in memory."""
 
 import weakref
 from contextlib import ExitStack
@@ -9,16 +9,17 @@ from pathlib import Path
 from envbuild.util import home
 
 MAX_IN_MEMORY = 2**20
-"""A larger file is kept on disk."""
+"""The size of the largest file that is kept in memory."""
 
 
 class Spool:
-    """A private folder that is made when it is first needed, and lasts as long as this object."""
+    """A temporary folder that is created on first use, and deleted together with this object."""
 
     def __init__(self) -> None:
         self._numbers = count()
 
     def new_path(self) -> Path:
+        """Return an unused path in the folder."""
         return self._folder / str(next(self._numbers))
 
     @cached_property

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
-from envbuild.bundles.bundled_image import check_variables
+from envbuild.bundles.bundled_image import check_image_variables
 from envbuild.util.errors import BadInputError
 from tests.support.bundles import SAMPLE, edited, header, members_of, pack, resealed, tar_of
 
@@ -57,7 +57,7 @@ def test_it_may_be_unpacked_and_packed_again(name, top):
 def test_what_is_written_is_an_ordinary_archive_that_names_no_owner(name):
     path = Path(name)
     with path.open("wb") as file:
-        archive.write(file, path.suffix, {f"a/{k}": v for k, v in members_of().items()}, ())
+        archive.write_archive(file, path.suffix, {f"a/{k}": v for k, v in members_of().items()}, ())
     assert read_bundle(path).record == read_bundle(SAMPLE).record
     if path.suffix.lower() == ".zip":
         assert zipfile.ZipFile(path).testzip() is None
@@ -188,9 +188,9 @@ def test_a_lock_that_asks_for_trust(cli, change, cause):
     ["HF_TOKEN", "LD_AUDIT=x", "LD_LIBRARY_PATH=.", "LD_LIBRARY_PATH=/usr/../proc/self/cwd"],
 )
 def test_an_image_cannot_set_what_the_host_would_read(variable):
-    check_variables(["LD_LIBRARY_PATH=/usr/local/nvidia/lib:/opt/a.b", "NVIDIA_REQUIRE_CUDA=x"], "")
+    check_image_variables(["LD_LIBRARY_PATH=/usr/local/nvidia/lib:/opt/a.b", "NVIDIA_REQUIRE_CUDA=x"], "")
     with pytest.raises(BadInputError, match="could act on this machine"):
-        check_variables([variable], "It")
+        check_image_variables([variable], "It")
 
 
 def test_other_things_are_no_bundles(refusal):

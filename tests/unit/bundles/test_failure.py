@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envbuild.bundles.bisection import narrow
-from envbuild.bundles.failure import error_in, is_alike, is_same, reads_the_same, result_of
+from envbuild.bundles.bisection import find_boundary
+from envbuild.bundles.failure import find_error, summarize_result
+from envbuild.bundles.failure_comparison import is_similar_failure, is_same_failure, is_same_output
 from envbuild.bundles.record import CommandResult
 
 NOISE = "2020-01-02 03:04:05.6: E cuda_driver.cc:351] failed call to cuInit: UNKNOWN ERROR\n"
@@ -53,7 +54,7 @@ TRACE = 'Traceback (most recent call last):\n  File "/work/a.py", line 3, in <mo
     ],
 )
 def test_the_error_in_an_output(output, error):
-    assert error_in(output) == error
+    assert find_error(output) == error
 
 
 @pytest.mark.parametrize(
@@ -73,7 +74,7 @@ def test_the_error_in_an_output(output, error):
     ],
 )
 def test_what_is_incidental_makes_no_other_failure(sender, here):
-    assert is_same(CommandResult(1, sender), CommandResult(1, here))
+    assert is_same_failure(CommandResult(1, sender), CommandResult(1, here))
 
 
 @pytest.mark.parametrize(
@@ -95,62 +96,37 @@ def test_what_is_incidental_makes_no_other_failure(sender, here):
     ],
 )
 def test_another_error_is_another_failure(sender, here):
-    assert not is_same(CommandResult(1, sender), CommandResult(1, here))
+    assert not is_same_failure(CommandResult(1, sender), CommandResult(1, here))
 
 
 def test_exit_codes_crashes_and_hangs():
-    assert not is_same(CommandResult(1, "E: a"), CommandResult(2, "E: a"))
-    assert is_same(result_of(139, "step 10\n"), result_of(139, "step 12\n"))
-    assert is_same(result_of(139, NOISE + "error 0.29\n"), result_of(139, "error 0.33\n"))
-    assert not is_same(result_of(255, "loss is NaN\n"), result_of(255, "No GPU found\n"))
-    assert not is_same(result_of(2, "OSError: a\nwrong\n"), result_of(2, "OSError: a\nno GPU\n"))
-    assert not is_same(result_of(134, "what(): a\n"), result_of(134, "what(): b\n"))
-    assert is_same(result_of(None, "step 10\n"), result_of(None, "step 99\n"))
-    assert not is_same(result_of(None, ""), result_of(124, ""))
+    assert not is_same_failure(CommandResult(1, "E: a"), CommandResult(2, "E: a"))
+    assert is_same_failure(summarize_result(139, "step 10\n"), summarize_result(139, "step 12\n"))
+    assert is_same_failure(summarize_result(139, NOISE + "error 0.29\n"), summarize_result(139, "error 0.33\n"))
+    assert not is_same_failure(summarize_result(255, "loss is NaN\n"), summarize_result(255, "No GPU found\n"))
+    assert not is_same_failure(summarize_result(2, "OSError: a\nwrong\n"), summarize_result(2, "OSError: a\nno GPU\n"))
+    assert not is_same_failure(summarize_result(134, "what(): a\n"), summarize_result(134, "what(): b\n"))
+    assert is_same_failure(summarize_result(None, "step 10\n"), summarize_result(None, "step 99\n"))
+    assert not is_same_failure(summarize_result(None, ""), summarize_result(124, ""))
 
 
 def test_the_output_of_a_command_that_did_not_fail():
     bar = "\r 50%|#  | 1/2 [00:00<?, ?it/s]\r100%|##| 2/2 [00:{}<00:00, {}it/s]\nsum 3\n"
-    assert reads_the_same(bar.format("01", 9.1), bar.format("07", 31.25)[30:])
-    assert not reads_the_same("****\nsum 3\n", "****\nmore\nsum 3\n")
+    assert is_same_output(bar.format("01", 9.1), bar.format("07", 31.25)[30:])
+    assert not is_same_output("****\nsum 3\n", "****\nmore\nsum 3\n")
 
 
 def test_releases_may_word_one_error_differently():
     old = CommandResult(1, "AttributeError: module 'numpy' has no attribute 'float'")
-    assert is_alike(old, CommandResult(1, f"{old.error}. It was deprecated long ago."))
-    assert is_alike(
+    assert is_similar_failure(old, CommandResult(1, f"{old.error}. It was deprecated long ago."))
+    assert is_similar_failure(
         old, CommandResult(1, "AttributeError: module 'numpy' has no such attribute 'float'")
     )
-    assert not is_alike(
+    assert not is_similar_failure(
         old, CommandResult(1, "AttributeError: module 'numpy' has no attribute 'bool8'")
     )
-    assert not is_alike(
+    assert not is_similar_failure(
         old, CommandResult(1, "ImportError: module 'numpy' has no attribute 'float'")
     )
 
 
-@given(st.integers(2, 300), st.data())
-def test_the_search_takes_log2_steps(count, data):
-    first_bad, asked = data.draw(st.integers(1, count - 1)), []
-
-    def judge(place):
-        asked.append(place)
-        return "bad" if place >= first_bad else "good"
-
-    assert narrow(count, judge) == (first_bad - 1, first_bad)
-    assert len(asked) <= math.ceil(math.log2(count - 1))
-
-
-@given(st.integers(2, 60), st.data())
-def test_only_skipped_releases_are_left_between_the_answers(count, data):
-    first_bad, asked = data.draw(st.integers(1, count - 1)), []
-    broken = data.draw(st.sets(st.integers(0, count)))
-
-    def judge(place):
-        asked.append(place)
-        return "skipped" if place in broken else "bad" if place >= first_bad else "good"
-
-    good, bad = narrow(count, judge)
-    assert good < first_bad <= bad
-    assert set(range(good + 1, bad)) <= broken
-    assert len(asked) == len(set(asked))

@@ -9,7 +9,8 @@ import pytest
 
 from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
-from envbuild.bundles.capture import draft
+from envbuild.bundles.draft import ReproOptions, draft_bundle
+from envbuild.matrix.tables import load_matrix
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from tests.support.bundles import members_of, pack, resealed
@@ -29,11 +30,11 @@ def little_memory():
 
 
 def drafted(name):
-    return draft(Path("bug.tar"), ["true"], [Path(name)], SandboxPermissions(), 9, Sources())
+    return draft_bundle(ReproOptions(Path("bug.tar"), ["true"], [Path(name)], SandboxPermissions(), 9), Sources(), load_matrix())
 
 
 def content_of(member):
-    with archive.opened(member) as file:
+    with archive.open_content(member) as file:
         return file.read()
 
 
@@ -51,7 +52,7 @@ def test_repro_keeps_a_copy_on_disk_until_it_is_done():
 @pytest.mark.parametrize("filler", [b"\0", b"\n"])
 def test_a_secret_is_found_where_two_pieces_meet(filler, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", PASSWORD)
-    start = filler * (archive.CHUNK - 5)
+    start = filler * (archive.CHUNK_SIZE - 5)
     Path("data").write_bytes(start + PASSWORD.encode() + filler)
     files = drafted("data").contents.files
     assert files == ({"data": start + b"****\n"} if filler == b"\n" else {})

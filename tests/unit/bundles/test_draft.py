@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.bundles.capture import draft
-from envbuild.bundles.redaction import Scrubber
+from envbuild.bundles.draft import ReproOptions, draft_bundle
+from envbuild.matrix.tables import load_matrix
+from envbuild.bundles.redaction import Redactor
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import BadInputError
@@ -24,10 +25,11 @@ def write(files):
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
 
 
-def drafted(*command, include=(), variables=None, sources=None):
-    grants = SandboxPermissions(variables=variables or {})
+def drafted(*command, include=(), variables=None, indexes=None):
+    permissions = SandboxPermissions(variables=variables or {})
     paths = list(map(Path, include))
-    return draft(Path("bug.tgz"), command or ["true"], paths, grants, 9, sources or Sources())
+    options = ReproOptions(Path("bug.tgz"), command or ["true"], paths, permissions, 9)
+    return draft_bundle(options, indexes or Sources(), load_matrix())
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,7 @@ def test_scripts_that_the_command_names_go_in_and_data_does_not(command, include
     found = drafted(*command)
     assert list(found.contents.files) == included
     assert found.call.command == tuple(command)
-    assert ["data.yaml" in hint for hint in found.hints] == [True] * ("data.yaml" in command)
+    assert ["data.yaml" in hint for hint in found.warnings] == [True] * ("data.yaml" in command)
 
 
 def test_paths_of_this_machine_become_the_containers(blank_machine):
@@ -98,8 +100,8 @@ def test_known_secrets_leave_a_copy_and_the_rest_is_untouched(monkeypatch, encod
     text = "# é\r\nf('{}', '{}', '{}', 'resnet-fifty')\r\n"
     script = text.format("from-the-environment", "from-the-file", "from the index").encode(encoding)
     write({"a.py": script, "clean.py": text.encode(encoding), "w.bin": b"\0from-the-file"})
-    sources = Sources(index_url="https://me:from%20the%20index@index.example/simple")
-    found = drafted(include=["."], sources=sources)
+    indexes = Sources(index_url="https://me:from%20the%20index@index.example/simple")
+    found = drafted(include=["."], indexes=indexes)
     assert found.contents.files == {
         "a.py": text.format("****", "****", "****").encode(encoding),
         "clean.py": text.encode(encoding),
@@ -125,7 +127,7 @@ def test_known_secrets_leave_a_copy_and_the_rest_is_untouched(monkeypatch, encod
     ],
 )
 def test_secrets_that_nothing_else_names(text, safe):
-    assert Scrubber([]).without_secrets(text) == safe
+    assert Redactor([]).hide_secrets(text) == safe
 
 
 @pytest.mark.parametrize(
@@ -142,7 +144,7 @@ def test_secrets_that_nothing_else_names(text, safe):
     ],
 )
 def test_ordinary_code_is_left_alone(text):
-    assert Scrubber([]).without_secrets(text, is_python=True) == text
+    assert Redactor([]).hide_secrets(text, is_python=True) == text
 
 
 def test_a_common_word_is_no_secret_and_a_script_is_never_packed_broken(monkeypatch):
@@ -171,7 +173,7 @@ def test_the_home_folder_and_the_name(monkeypatch):
     monkeypatch.setenv("HOME", "/home/alice")
     monkeypatch.setenv("USER", "alice")
     text = "/home/alice/x /home/alice. /home/alice2 /scratch/alice/y cache_alice malice alice@"
-    assert Scrubber([]).output(text) == (
+    assert Redactor([]).redact_output(text) == (
         "/home/user/x /home/user. /home/alice2 /scratch/<user>/y cache_<user> malice <user>@"
     )
 
@@ -189,7 +191,7 @@ def test_only_variables_that_steer_the_stack_travel(monkeypatch):
         "SEED": "1",
     }
     assert found.call.command == ("run", "--password", "****", "****")
-    assert (found.call.withheld, found.grants.variables) == (("HF_TOKEN",), {"HF_TOKEN": "mnopq7"})
+    assert (found.call.withheld, found.permissions.variables) == (("HF_TOKEN",), {"HF_TOKEN": "mnopq7"})
 
 
 def test_an_earlier_bundle_is_replaced_and_not_included():
@@ -213,7 +215,7 @@ def test_files_past_the_limit_are_refused_unread():
         ("numpy -o . -- true", "not an earlier bundle"),
         ("numpy -o absent/b.tgz -- true", "folder is missing"),
         ("numpy -o b.tgz --include absent -- true", "absent does not exist"),
-        ("numpy -o b.tgz --include .. -- true", "holds the current folder"),
+        ("numpy -o b.tgz --include .. -- true", "contains the current folder"),
         ("numpy -o b.tgz -e 1x=2 -- true", "not a variable's name"),
         ("numpy -o b.tgz -v absent:/data -- true", "cannot be mounted"),
         ("numpy -o b.tgz --time-limit nan -- true", "--time-limit must be"),

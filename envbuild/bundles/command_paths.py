@@ -1,0 +1,60 @@
+"""Find the files of this machine that the arguments of a command refer to."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_SCRIPT_SUFFIXES = (".py", ".sh", ".bash", ".ipynb", ".m", ".cu", ".c", ".cc", ".cpp")
+_SYSTEM_BIN_FOLDERS = ("/bin", "/usr/bin", "/usr/local/bin")
+_SYSTEM_FOLDERS = (*_SYSTEM_BIN_FOLDERS, "/dev", "/etc", "/proc", "/sys", "/run")
+
+
+def translate_program(program: str) -> str:
+    """Return a program's name in the image: ``python`` for ``.venv/bin/python3.11``."""
+    folder = Path(os.path.abspath(program)).parent
+    if "/" not in program or folder.name != "bin":
+        return program
+    markers = (folder.parent / "pyvenv.cfg", folder.parent / "conda-meta")
+    if any(map(os.path.exists, markers)) or str(folder) in _SYSTEM_BIN_FOLDERS:
+        return re.sub(r"^python[0-9.]+$", "python", Path(program).name)
+    return program
+
+
+def iter_possible_paths(argument: str) -> Iterator[str]:
+    """Yield the parts of an argument that may be paths.
+
+    Besides a path, it may be ``--option=value``, a pytest id, or the script of ``sh -c``.
+    """
+    words = [argument]
+    if not os.path.exists(argument):
+        # An argument with an unclosed quote is not a shell script, and stays one word.
+        with suppress(ValueError):
+            lexer = shlex.shlex(argument, posix=True, punctuation_chars=True)
+            lexer.whitespace_split = True
+            words = list(lexer)
+    for word in words:
+        value = word if os.path.exists(word) else word.rpartition("=")[2]
+        path = value.partition("::")[0]
+        if path:
+            yield path
+
+
+def is_script(path: Path) -> bool:
+    """Return whether a file is source code, judging by its suffix or a ``#!`` line."""
+    if path.suffix.lower() in _SCRIPT_SUFFIXES:
+        return True
+    try:
+        with path.open("rb") as file:
+            return file.read(2) == b"#!"
+    except OSError:
+        return False
+
+
+def is_system_path(path: str) -> bool:
+    """Return whether the container has its own version of a path, such as ``/dev/null``."""
+    if path in (".", "..", "/", "/tmp"):
+        return True
+    return any(Path(path).is_relative_to(folder) for folder in _SYSTEM_FOLDERS)
