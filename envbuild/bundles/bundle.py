@@ -28,7 +28,7 @@ from envbuild.model.lock import Lock, parse_lock
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
 from envbuild.util.progress import human_size
-from envbuild.util.textfile import versioned_json
+from envbuild.util.textfile import decode_versioned_json
 
 # The kinds of member, by the names that messages give them.
 _FILES, _PACKAGES, _IMAGE, _RECORDS = "included files", "enclosed packages", "image", "records"
@@ -83,7 +83,7 @@ class Bundle:
     def packages(self) -> dict[str, str]:
         """The file name of each locked package that the bundle contains, by member name."""
         packages = {}
-        for path, package in self.lock.places.items():
+        for path, package in self.lock.files_by_context_path.items():
             if layout.CONTEXT_FOLDER + path in self.large_members:
                 packages[layout.CONTEXT_FOLDER + path] = package.file
         return packages
@@ -207,7 +207,7 @@ def _parse_bundle(
         )
     try:
         # The format's version is checked first, since a later one may store checksums differently.
-        document = versioned_json(small[RECORD_FILE], str(path), "bundle", SCHEMA)
+        document = decode_versioned_json(small[RECORD_FILE], str(path), "bundle", SCHEMA)
         _verify_checksums(small, large)
         record = msgspec.convert(document, BundleRecord)
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:

@@ -17,7 +17,8 @@ from msgspec import Meta, Struct
 from envbuild.bundles.archive import MAX_ENTRIES
 from envbuild.bundles.bundle import Bundle
 from envbuild.bundles.layout import IMAGE_FILE
-from envbuild.engines.engine import Engine, Image
+from envbuild.engines.engine import Engine
+from envbuild.engines.images import Image
 from envbuild.image.disk_space import require_engine_space
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted

@@ -10,7 +10,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.local_folders import find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import Lock, Wheel
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.errors import UnavailableError
 
 _MAX_LISTED = 10
@@ -37,7 +37,7 @@ def find_packages_to_bundle(lock: Lock, indexes: Sources) -> BundledPackages:
 
     Files from a private index are not included, because the user may not be free to share them.
     """
-    packages = lock.places
+    packages = lock.files_by_context_path
     with ThreadPoolExecutor(_THREADS) as pool:
         results = pool.map(_PackageLocator(lock, indexes).locate_package, packages.values())
         availability = dict(zip(packages, results, strict=True))
@@ -85,7 +85,7 @@ class _PackageLocator:
         others = (*indexes.extra_index_urls, *indexes.find_links, *indexes.wheel_urls)
         self._has_other_servers = not all(map(urls.local_path, others))
 
-    def locate_package(self, package: Wheel) -> _PackageAvailability:
+    def locate_package(self, package: LockedFile) -> _PackageAvailability:
         """Return whether a locked file is public, or else the local file to bundle, if any."""
         identity = package.name, package.file, package.sha256
         named_file = find_local_wheel(self._named_wheels, *identity)
@@ -103,7 +103,7 @@ class _PackageLocator:
         is_from_vendor = self._lock.vendor_variant is not None and package.layer != "packages"
         return _PackageAvailability(is_public=is_from_vendor)
 
-    def _is_on_main_index(self, package: Wheel) -> bool:
+    def _is_on_main_index(self, package: LockedFile) -> bool:
         try:
             files = self._main_index.list_files(package.name)
         except UnavailableError:

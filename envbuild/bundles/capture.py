@@ -25,7 +25,7 @@ from envbuild.bundles.redaction import Redactor
 from envbuild.bundles.run_conditions import inspect_run_conditions
 from envbuild.bundles.sandbox import create_sandbox
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.engines.engine import Image
+from envbuild.engines.images import Image
 from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.model.certificate import Certificate

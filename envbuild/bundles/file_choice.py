@@ -70,7 +70,9 @@ class FileChoice:
         self.not_included = [
             path
             for path in mentioned
-            if os.path.exists(path) and not self._find_bundled_path(path) and not is_system_path(path)
+            if os.path.exists(path)
+            and not self._find_bundled_path(path)
+            and not is_system_path(path)
         ]
         self._check_limits()
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from envbuild.model.lock import FILE_NAME
+from envbuild.model.lock import LOCK_FILE_NAME
 
 RECORD_FILE = "bundle.json"
 CHECKSUMS_FILE = "SHA256SUMS"
@@ -14,7 +14,7 @@ CERTIFICATE_FILE = "certificate.json"
 IMAGE_FILE = "image.tar"
 CONTEXT_FOLDER = "context/"
 FILES_FOLDER = "files/"
-LOCK_FILE = CONTEXT_FOLDER + FILE_NAME
+LOCK_FILE = CONTEXT_FOLDER + LOCK_FILE_NAME
 
 MAX_FILES_SIZE = 256_000_000
 MAX_PACKAGES_SIZE = 256_000_000

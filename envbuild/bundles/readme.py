@@ -12,7 +12,7 @@ from envbuild.certification.reports.markdown_escape import (
     table_head,
     table_row,
 )
-from envbuild.engines.container_job import WORK
+from envbuild.engines.container_job import WORK_DIR
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.util.progress import human_size
@@ -133,7 +133,7 @@ def _format_docker_commands(bundle: BundleDescription) -> str:
     for name, value in call.variables.items():
         options += ["-e", f"{name}={value}"]
     # Not among the quoted options, because the shell must expand $PWD.
-    mount = f' -v "$PWD/files:{WORK}"' if bundle.files else ""
+    mount = f' -v "$PWD/files:{WORK_DIR}"' if bundle.files else ""
     arguments = shlex.join([*options, "bug", *call.command])
     return f"docker build -t bug context\ndocker run --rm --shm-size 2g{mount} {arguments}"
 

@@ -62,7 +62,18 @@ _UNQUOTED_PATTERNS = [
     )
 ]
 # These user names identify nobody, and are also common words.
-_GENERIC_USER_NAMES = {"root", "user", "admin", "ubuntu", "test", "runner", "default", "app", "dev", "ci"}
+_GENERIC_USER_NAMES = {
+    "root",
+    "user",
+    "admin",
+    "ubuntu",
+    "test",
+    "runner",
+    "default",
+    "app",
+    "dev",
+    "ci",
+}
 
 
 class Redactor:

@@ -19,14 +19,16 @@ from envbuild.bundles.run_conditions import (
 from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, create_sandbox
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose
-from envbuild.engines.engine import Image
-from envbuild.engines.resource_limits import Cap, Limits
-from envbuild.image.untrusted_build import UnapprovedUrlError, build_sealed
+from envbuild.engines.images import Image
+from envbuild.engines.resource_limits import LimitName, ResourceLimits
+from envbuild.image.prefetch import UnapprovedUrlError
+from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.settings import Sources
 from envbuild.locking.update.lock_diff import difference
 from envbuild.locking.update.relock import relock
+from envbuild.model.image_names import check_image_name
 from envbuild.model.lock import Lock
-from envbuild.model.request import Request, check_image_name
+from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 from envbuild.pipeline import Session
@@ -63,7 +65,9 @@ class ReplaySetup:
         """Build an untrusted lock, so that its packages get neither secrets nor a network."""
         session = self.session
         try:
-            return build_sealed(lock, session.require_engine(), session.indexes, session.progress)
+            return build_untrusted(
+                lock, session.require_engine(), session.indexes, session.progress
+            )
         except UnapprovedUrlError as error:
             raise BadInputError(error.message, "If you trust that, add --fetch-urls.") from error
 
@@ -87,8 +91,8 @@ class ReplayReport(Struct, frozen=True):
     warnings: tuple[str, ...]
     diagnosis: Diagnosis | None
     """The diagnosis of the failure on this machine, if there was one."""
-    limits: Limits
-    limits_hit: tuple[Cap, ...]
+    limits: ResourceLimits
+    limits_hit: tuple[LimitName, ...]
     inconclusive: bool
     """Whether a resource limit may have decided the result, which then proves nothing."""
 
@@ -166,7 +170,7 @@ def replay_command(setup: ReplaySetup, changes: Sequence[str], *, own_image: boo
     warnings = _list_replay_warnings(setup, lock, run)
     if was_cut_off:
         warnings.append(
-            f"The sender allowed {sender_time_limit:g} s, so the command may only have been cut off."
+            f"The sender allowed {sender_time_limit:g} s, so it may only have been cut off."
         )
     diagnosis = None
     if run.result.exit_code != 0 and not run.is_inconclusive:
@@ -188,10 +192,10 @@ def replay_command(setup: ReplaySetup, changes: Sequence[str], *, own_image: boo
     )
 
 
-def describe_limits_hit(run: CommandRun, limits: Limits) -> list[str]:
+def describe_limits_hit(run: CommandRun, limits: ResourceLimits) -> list[str]:
     """Return a sentence for each resource limit that a command hit, with the flag to raise it."""
     return [
-        f"{_LIMIT_EFFECTS[name]} ({limits.flag(name)}). Raise --{name} to allow more."
+        f"{_LIMIT_EFFECTS[name]} ({limits.format_flag(name)}). Raise --{name} to allow more."
         for name in run.limits_hit
     ]
 

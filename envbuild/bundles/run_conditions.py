@@ -7,7 +7,7 @@ from msgspec import Struct
 from envbuild import __version__
 from envbuild.bundles.record import RecordedGpu, RunConditions
 from envbuild.bundles.sandbox import Sandbox
-from envbuild.image.debian_packages import system_packages
+from envbuild.image.debian_packages import list_debian_packages
 from envbuild.model.lock import Lock
 from envbuild.model.platform import DEFAULT_PLATFORM
 
@@ -30,10 +30,10 @@ def inspect_run_conditions(sandbox: Sandbox, lock: Lock) -> RunConditions:
     return RunConditions(
         envbuild=__version__,
         engine=engine.description,
-        emulated=engine.emulates_amd64,
+        emulated=engine.needs_emulation,
         gpus=tuple(gpus),
         base=hashlib.sha256(" ".join(base_layers).encode()).hexdigest()[:12],
-        system={package.name: package.version for package in system_packages(engine, image)},
+        system={package.name: package.version for package in list_debian_packages(engine, image)},
     )
 
 

@@ -17,10 +17,13 @@ from envbuild.bundles.failure import TRUNCATION_NOTICE, summarize_result
 from envbuild.bundles.layout import list_parent_folders
 from envbuild.bundles.record import CommandResult, RecordedCommand
 from envbuild.certification.reports.safe_text import format_count
-from envbuild.engines.container_job import WORK, Tail
-from envbuild.engines.engine import Engine, GpuRequest, Image, Job, StartError
+from envbuild.engines.container_job import WORK_DIR, ContainerJob, TailSize
+from envbuild.engines.containers import ContainerStartError
+from envbuild.engines.engine import Engine
+from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.images import Image
 from envbuild.engines.mounts import Volume
-from envbuild.engines.resource_limits import RECORD_ON_EXIT, Cap, Limits
+from envbuild.engines.resource_limits import RECORD_ON_EXIT, LimitName, ResourceLimits
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.pipeline import Session
@@ -28,7 +31,7 @@ from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 from envbuild.verification.runtime import ImageRuntime
 
-_OUTPUT_TAIL = Tail(lines=5000, size=256_000)
+_OUTPUT_TAIL = TailSize(lines=5000, size=256_000)
 _UNPRIVILEGED_USER = "54321:54321"
 # The command must not be the container's first process, which signals cannot end. Its variables
 # are set by env, because the engine's hooks read the container's own variables on the host.
@@ -48,7 +51,7 @@ class SandboxPermissions:
     network: bool = False
     volumes: Sequence[Volume] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
-    limits: Limits = field(default_factory=Limits)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
 
     @property
     def mount_points(self) -> list[str]:
@@ -61,7 +64,7 @@ class CommandRun(NamedTuple):
 
     result: CommandResult
     output: str
-    limits_hit: Sequence[Cap]
+    limits_hit: Sequence[LimitName]
 
     @property
     def is_inconclusive(self) -> bool:
@@ -88,7 +91,7 @@ class Sandbox:
         """Run a command in a new container, and return how it ended."""
         progress.step("Running the command")
         job = self._create_container_job(call, call.command)
-        exit_code, output, limits_hit = self.engine.run_capped(job, _OUTPUT_TAIL, progress)
+        exit_code, output, limits_hit = self.engine.run_with_limits(job, _OUTPUT_TAIL, progress)
         if len(output.encode()) >= _OUTPUT_TAIL.size or output.count("\n") >= _OUTPUT_TAIL.lines:
             # The first word may be the second half of a secret, which redaction cannot recognise.
             rest = re.sub(r"^\S{0,500}\s?", "", output)
@@ -100,7 +103,7 @@ class Sandbox:
         job = self._create_container_job(call, ["bash"])
         return self.engine.run_attached(job, terminal=terminal)
 
-    def _create_container_job(self, call: RecordedCommand, command: Sequence[str]) -> Job:
+    def _create_container_job(self, call: RecordedCommand, command: Sequence[str]) -> ContainerJob:
         permissions = self.permissions
         env_arguments = []
         for name in _PROXY_VARIABLES:
@@ -109,12 +112,12 @@ class Sandbox:
         variables = {**_DEFAULT_VARIABLES, **call.variables, **permissions.variables}
         env_arguments += [f"{name}={value}" for name, value in variables.items()]
         script = _WRAPPER_SCRIPT
-        if permissions.limits.caps:
+        if permissions.limits.active:
             script = f"{RECORD_ON_EXIT}; {script}"
         network = "none"
         if permissions.network:
             network = "bridge" if self.engine.has_bridge else "host"
-        return Job(
+        return ContainerJob(
             self.image.id,
             ["sh", "-c", script, "sh", *env_arguments, *command],
             call.time_limit,
@@ -135,7 +138,7 @@ class Sandbox:
         uid, gid = map(int, self.user.split(":"))
         for name in sorted({*folders, *self.files}):
             content = self.files.get(name, b"")
-            header = tarfile.TarInfo(f"{WORK[1:]}/{name}")
+            header = tarfile.TarInfo(f"{WORK_DIR[1:]}/{name}")
             header.uid, header.gid = uid, gid
             header.mtime = int(time.time())
             header.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
@@ -161,18 +164,17 @@ def create_sandbox(
     runtime = ImageRuntime(engine, image)
     selection = permissions.selection
     gpus = [] if selection.is_none else runtime.list_gpus(selection, session.matrix)
-    gpu_request = None
-    if gpus:
-        access = runtime.request_gpus(selection, gpus)
-        gpu_request = access.request
-        if not gpu_request:
-            gpus = []
-            session.progress.note(f"The command gets no GPU. {access.refusal}")
+    access = runtime.request_gpus(selection, gpus) if gpus else None
+    gpu_request = access.request if access else None
+    if access and not gpu_request:
+        session.progress.note(f"The command gets no GPU. {access.refusal}")
 
     # A file below a mount point would be copied through the mount, over the user's own file.
     hidden = set()
     for name in files:
-        if any(PurePosixPath(WORK, name).is_relative_to(path) for path in permissions.mount_points):
+        if any(
+            PurePosixPath(WORK_DIR, name).is_relative_to(path) for path in permissions.mount_points
+        ):
             hidden.add(name)
     if hidden:
         count = format_count(len(hidden), "included file")
@@ -182,23 +184,24 @@ def create_sandbox(
     # Only the user's own id can use their mounted folders, or GPUs in a rootless engine.
     needs_own_user = permissions.volumes or (gpu_request and engine.rootless)
     user = engine.own_user if needs_own_user else _UNPRIVILEGED_USER
+    usable_gpus = tuple(gpus) if gpu_request else ()
     return Sandbox(
-        engine, image, permissions, gpu_request, tuple(gpus), user, files, set(executable)
+        engine, image, permissions, gpu_request, usable_gpus, user, files, set(executable)
     )
 
 
-def _check_limits_are_enforced(engine: Engine, image: Image, limits: Limits) -> None:
-    if not limits.caps:
+def _check_limits_are_enforced(engine: Engine, image: Image, limits: ResourceLimits) -> None:
+    if not limits.active:
         return
     reason = ""
     try:
-        unenforced = engine.unenforced_caps(image.id, limits)
-    except StartError as error:
+        unenforced = engine.find_unenforced_limits(image.id, limits)
+    except ContainerStartError as error:
         # A rootless engine without its own cgroup refuses to start any container with a limit.
-        unenforced = list(limits.caps)
+        unenforced = list(limits.active)
         reason = f" {error.message}"
     if unenforced:
-        flags = ", ".join(map(limits.flag, unenforced))
+        flags = ", ".join(map(limits.format_flag, unenforced))
         flags_to_remove_limits = " ".join(f"--{name} 0" for name in unenforced)
         raise UnavailableError(
             f"The engine ({engine.name}) cannot enforce {flags}, so nothing was run.{reason}",

@@ -11,11 +11,11 @@ from msgspec import Struct, structs
 
 from envbuild.certification.cell import Cell
 from envbuild.model.lock import Lock, read_lock
-from envbuild.projects.files.file_selection import PLAN_FILE, REPORT_FILES, RESULT_ENTRIES
+from envbuild.projects.files.reserved_names import PLAN_FILE, REPORT_FILES, RESULT_ENTRIES
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full
 from envbuild.util.output_files import MANIFEST, OutputFolder
-from envbuild.util.textfile import read_text, versioned_json
+from envbuild.util.textfile import decode_versioned_json, read_text
 
 SCHEMA: Final = 1
 # A stored result counts for a planned cell only if these fields are equal in both.
@@ -153,7 +153,7 @@ def _write_document(path: Path, document: _PlanFile | _CellFile) -> None:
 def _read_document(path: Path, kind: type[_Document]) -> _Document:
     try:
         text = read_text(path, _MAX_FILE_SIZE, typed=False)
-        return msgspec.convert(versioned_json(text, str(path), "results", SCHEMA), kind)
+        return msgspec.convert(decode_versioned_json(text, str(path), "results", SCHEMA), kind)
     except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
         raise BadInputError(
             f"{path} is not a valid result: {error}.", "Run `envbuild certify` to write it again."

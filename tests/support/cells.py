@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from envbuild.certification.cell import Cell
 from envbuild.certification.results import ResultsFolder
 from envbuild.matrix.causes import Cause
-from envbuild.model.certificate import Certificate, Check, Evidence, Level
+from envbuild.model.certificate import Certificate, Check, Level, MachineEvidence
 from envbuild.model.target import Machine
 
 T4 = Machine("Tesla T4", "7.5", "580")
@@ -62,7 +62,7 @@ def certificate(level="cpu", target=T4, gpu=None, **changes):
         "level": Level(level),
         "required": Level(level),
         "host": replace(CERTIFICATE.host, gpu=gpu),
-        "targets": (Evidence(target, evidence),) if target else None,
+        "targets": (MachineEvidence(target, evidence),) if target else None,
         "not_tested": CERTIFICATE.not_tested[bool(gpu) :],
     }
     return replace(CERTIFICATE, **fields | changes)

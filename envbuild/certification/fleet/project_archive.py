@@ -79,7 +79,7 @@ def _find_local_wheels(job: BuildJob) -> list[Path]:
         wheel_urls=job.indexes.wheel_urls,
     )
     paths = []
-    for package in job.lock.places.values():
+    for package in job.lock.files_by_context_path.values():
         path = local_folders.find_local_wheel(named, package.name, package.file, package.sha256)
         if path:
             paths.append(path)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from envbuild.image.render_context import digest_of
+from envbuild.image.context_files import hash_files
 from envbuild.model.target import Machine
 from envbuild.util.resources import PACKAGE, data_path
 
@@ -25,7 +25,7 @@ def job_resource_name() -> str:
             # An installed package has the templates and matrices under data/. A checkout has not.
             if "__pycache__" not in relative.parts and "data" not in relative.parts:
                 files[relative.as_posix()] = path.read_bytes().replace(b"\r\n", b"\n")
-    return f"envbuild:{digest_of(files)[:12]}"
+    return f"envbuild:{hash_files(files)[:12]}"
 
 
 def declare_resources(jobs: int, gpus: Sequence[Machine]) -> dict[str, float]:

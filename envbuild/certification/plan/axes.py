@@ -15,12 +15,13 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envbuild.certification.cell import MAX_CELLS
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import parse_series, series
+from envbuild.matrix.versions import parse_series, version_series
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.model.request import Request, parse_requirement
-from envbuild.projects.project_file import prefix_errors
+from envbuild.model.request import Request
+from envbuild.model.requirement import parse_requirement
+from envbuild.projects.documents import prefix_errors
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 
@@ -117,7 +118,7 @@ class BuildMatrix:
         self.frameworks: set[str] = set()
         """The names of the frameworks that an axis chooses a release of."""
         for axis in self.axes:
-            framework = owner(axis.name) if axis.is_package else None
+            framework = find_owning_framework(axis.name) if axis.is_package else None
             if framework:
                 self.frameworks.add(framework.name)
 
@@ -271,7 +272,7 @@ def _parse_axis(key: str, written_values: Sequence[object], matrix: Matrix) -> A
         raise too_many_cells_error(f"at least {len(written_values):,}")
     with prefix_errors(f"matrix.{key}"):
         values = tuple(dict.fromkeys(_parse_value(key, value) for value in written_values))
-    intended = _find_intended_key(key, {series(value.text) for value in values}, matrix)
+    intended = _find_intended_key(key, {version_series(value.text) for value in values}, matrix)
     if intended:
         raise BadInputError(f"Unknown key {quoted(key)} in [matrix].", f"Did you mean {intended}?")
     return Axis(key, values)
@@ -293,7 +294,7 @@ def _find_intended_key(key: str, values: set[str], matrix: Matrix) -> str | None
     for name, framework in matrix.frameworks.items():
         known_versions[name] = [build.version for build in framework.builds]
     for name in difflib.get_close_matches(key, known_versions, cutoff=0.75):
-        minor_versions = {series(release) for release in known_versions[name]}
+        minor_versions = {version_series(release) for release in known_versions[name]}
         major_versions = {release.partition(".")[0] for release in known_versions[name]}
         # Nearly every package has these major versions, so they are no evidence.
         distinctive = (minor_versions | major_versions) - {"0", "1", "2", "3"}

@@ -21,14 +21,15 @@ from envbuild.certification.plan.axes import (
     too_many_cells_error,
 )
 from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.resolver import Fitting
+from envbuild.compatibility.resolver import StackFinder
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Level
 from envbuild.model.request import Request
 from envbuild.model.target import Machine, Target
-from envbuild.projects.project_file import Project, prefix_errors
+from envbuild.projects.documents import prefix_errors
+from envbuild.projects.project_file import Project
 from envbuild.util.errors import BadInputError
 
 _MAX_ID_LENGTH = 64
@@ -156,7 +157,7 @@ class _CellFactory:
         label = label or _label_request(combination.request)
         slugs = [value.slug for value in combination.values]
         # A local wheel's folder differs between checkouts, and the lock has the wheel's hash.
-        request_json = msgspec.json.encode(combination.request.identity)
+        request_json = msgspec.json.encode(combination.request.cache_key_fields())
         request_json = re.sub(rb'file://[^"]*/', b"", request_json)
         for target, target_parts, target_json in self.targets:
             cell_id = "-".join(slugs + target_parts) or "default"
@@ -201,11 +202,11 @@ def _pin_newest_releases(
     Otherwise one old GPU would move all cells of the combination to an older release.
     """
     pins = []
-    best = Fitting(request, vendor=vendor_allowed).best(()) if frameworks else None
+    best = StackFinder(request, vendor=vendor_allowed).find_best(()) if frameworks else None
     if best:
         for name, release in best.stack().frameworks.items():
             if name in frameworks:
-                pins.append(f"{name}=={version(release)}")
+                pins.append(f"{name}=={parse_version(release)}")
     requirements = tuple(dict.fromkeys([*pins, *request.requirements]))
     return structs.replace(request, requirements=requirements)
 
@@ -218,7 +219,7 @@ class _StackChooser:
     ) -> None:
         self._request = request
         self._local_gpus = local_gpus
-        self._fitting = Fitting(request, vendor=vendor_allowed)
+        self._finder = StackFinder(request, vendor=vendor_allowed)
 
     def assign_stacks(self, cells: list[Cell]) -> tuple[list[Cell], list[ImageGroup]]:
         """Return the cells, each with a stack or marked incompatible, and their image groups."""
@@ -228,7 +229,7 @@ class _StackChooser:
             if self._find_best([cell]):
                 compatible.append(cell)
             else:
-                problems = self._fitting.problems(self._list_machines([cell]))
+                problems = self._finder.find_problems(self._list_machines([cell]))
                 cells_by_id[cell.id] = mark_incompatible(cell, problems)
 
         groups = []
@@ -237,7 +238,7 @@ class _StackChooser:
             members = [structs.replace(cell, stack=stack) for cell in members]
             cells_by_id.update({cell.id: cell for cell in members})
             machines = self._list_machines(members)
-            target = Target.of(machines, "given" if members[0].target else "detected")
+            target = Target.from_machines(machines, "given" if members[0].target else "detected")
             groups.append(ImageGroup(tuple(members), self._request, target))
         return list(cells_by_id.values()), groups
 
@@ -263,7 +264,7 @@ class _StackChooser:
         return groups
 
     def _find_best(self, cells: Sequence[Cell]) -> Candidate | None:
-        return self._fitting.best(self._list_machines(cells))
+        return self._finder.find_best(self._list_machines(cells))
 
     def _list_machines(self, cells: Sequence[Cell]) -> list[Machine]:
         return [cell.target for cell in cells if cell.target] or list(self._local_gpus)

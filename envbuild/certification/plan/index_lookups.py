@@ -6,12 +6,16 @@ from msgspec import structs
 
 from envbuild.certification.plan.axes import AXIS_HINT
 from envbuild.certification.plan.build_matrix import parse_build_matrix
-from envbuild.compatibility.broken_rules import beyond_matrix
-from envbuild.compatibility.requested_frameworks import owner, wants_of
+from envbuild.compatibility.missing_builds import may_be_newer_than_matrix
+from envbuild.compatibility.requested_frameworks import (
+    find_owning_framework,
+    find_requested_frameworks,
+)
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.locking.lock_cache import with_direct_wheels
 from envbuild.pipeline import Session
-from envbuild.projects.project_file import Project, prefix_errors
+from envbuild.projects.documents import prefix_errors
+from envbuild.projects.project_file import Project
 from envbuild.util.errors import BadInputError, UnavailableError
 
 
@@ -27,18 +31,18 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         combinations = list(build_matrix.iter_combinations(project.request))
         index = PackageIndexes(with_direct_wheels(session.indexes, combinations[0].request))
         for axis in build_matrix.axes:
-            if not axis.is_package or owner(axis.name):
+            if not axis.is_package or find_owning_framework(axis.name):
                 continue
             # A rerun works offline, and a first run reports an unreachable index when it locks.
             with suppress(UnavailableError):
-                if not index.files(axis.name):
+                if not index.list_files(axis.name):
                     message = f"matrix.{axis.name}: no index has a package of that name."
                     raise BadInputError(message, AXIS_HINT)
 
         unknown_releases = {}
         for combination in combinations:
-            for requested in wants_of(combination.request):
-                if beyond_matrix(requested):
+            for requested in find_requested_frameworks(combination.request):
+                if may_be_newer_than_matrix(requested):
                     unknown_releases[requested.framework.name] = requested.requirements
         requirements = [str(item) for items in unknown_releases.values() for item in items]
         if requirements:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from envbuild.certification.cell import MAX_CELLS, Cell
 from envbuild.certification.plan.build_matrix import ImageGroup, Plan
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 _MAX_IDS_TO_SUGGEST = 30
@@ -104,8 +104,8 @@ def _layer_sort_key(group: ImageGroup) -> tuple[object, ...]:
     """Return the versions of an image's stack in the order of its layers, the lowest first."""
     stack = group.cells[0].stack
     assert stack
-    lower_layers = [version(text or "0") for text in (stack.cuda, stack.cudnn, stack.python)]
-    frameworks = [version(release) for release in stack.frameworks.values()]
+    lower_layers = [parse_version(text or "0") for text in (stack.cuda, stack.cudnn, stack.python)]
+    frameworks = [parse_version(release) for release in stack.frameworks.values()]
     return *lower_layers, frameworks
 
 

@@ -4,7 +4,7 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.reports.baseline import BaselineChange
 from envbuild.certification.reports.outcome import LEVEL_OUTCOMES, get_level
 from envbuild.certification.reports.safe_text import format_count
-from envbuild.model.certificate import Certificate, Check, Level, Status
+from envbuild.model.certificate import Certificate, Check, CheckStatus, Level
 from envbuild.model.target import Machine
 
 LabelledLines = list[tuple[str, str]]
@@ -56,7 +56,7 @@ def format_cause(cell: Cell) -> str:
     return ""
 
 
-def list_checks(cell: Cell, status: Status | None = None) -> list[Check]:
+def list_checks(cell: Cell, status: CheckStatus | None = None) -> list[Check]:
     """Return the checks of the cell's certificate: all of them, or those with this status."""
     if cell.certificate is None:
         return []

@@ -13,7 +13,7 @@ from envbuild.certification.reports.conflicts import find_conflicts
 from envbuild.certification.reports.outcome import rank_level
 from envbuild.certification.reports.safe_text import format_count, keep_start
 from envbuild.certification.results import ResultsFolder
-from envbuild.projects.files.file_selection import PLAN_FILE
+from envbuild.projects.files.reserved_names import PLAN_FILE
 from envbuild.util.errors import BadInputError
 
 _MAX_SEARCH_DEPTH = 4

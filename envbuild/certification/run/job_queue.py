@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import islice
 
 from envbuild.certification.run.build_job import BuildJob, StepEvent
-from envbuild.image.disk_space import shared_layers
-from envbuild.image.render_context import Context, render
+from envbuild.image.disk_space import count_shared_layers
+from envbuild.image.render_context import BuildContext, render
 from envbuild.matrix.tables import Matrix
 
 # Looking at a job means rendering it, and jobs further back share fewer layers with those built.
@@ -31,7 +31,7 @@ class QueuedJob:
             self._emit(StepEvent(self.job.cell_ids, text))
 
     @cached_property
-    def context(self) -> Context | None:
+    def context(self) -> BuildContext | None:
         """The job's build context, or None if it uses an existing image."""
         return render(self.job.lock) if self.job.lock else None
 
@@ -42,17 +42,20 @@ class EngineLayers:
 
     stored: Sequence[list[str]]
     """The chain of layers of each stored image."""
-    building: Sequence[Context]
+    building: Sequence[BuildContext]
 
-    def would_repeat_work(self, context: Context | None) -> bool:
+    def would_repeat_work(self, context: BuildContext | None) -> bool:
         """Return whether a running build is making this image, or a layer that it needs."""
         if context is None:
             return False
         # With no stored image, even builds with no common layer share the installer stages.
         # The default of -1 makes them wait for the first build.
-        cached = max((shared_layers(context.chain, chain) for chain in self.stored), default=-1)
+        cached = max(
+            (count_shared_layers(context.layer_digests, chain) for chain in self.stored), default=-1
+        )
         return any(
-            shared_layers(context.chain, other.chain) > cached or other.digest == context.digest
+            count_shared_layers(context.layer_digests, other.layer_digests) > cached
+            or other.digest == context.digest
             for other in self.building
         )
 

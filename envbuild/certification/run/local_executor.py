@@ -23,10 +23,10 @@ from envbuild.certification.run.job_process import (
     run_in_child_process,
 )
 from envbuild.certification.run.job_queue import EngineLayers, JobQueue, QueuedJob
-from envbuild.engines.engine import Image
-from envbuild.image import disk_space, inventory
-from envbuild.image.base_image import REPOSITORY
-from envbuild.image.render_context import Context
+from envbuild.engines.images import Image
+from envbuild.image import disk_space, inventory, pruning
+from envbuild.image.base_image import BASE_REPOSITORY
+from envbuild.image.render_context import BuildContext
 from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.pipeline import Session
@@ -53,7 +53,7 @@ class LocalExecutorOptions(NamedTuple):
 class _RunningBuild(NamedTuple):
     """A build in progress, and the bytes of disk that it was expected to take."""
 
-    context: Context
+    context: BuildContext
     expected_size: float
 
 
@@ -152,7 +152,7 @@ class LocalExecutor:
 
     def _inspect_layers(self) -> EngineLayers:
         building = [build.context for build in self._builds]
-        return EngineLayers(disk_space.stored_chains(self.engine), building)
+        return EngineLayers(disk_space.list_stored_layer_digests(self.engine), building)
 
     def _wait_for_change(self, should_stop: ShouldStop) -> None:
         while not self._state_changed.wait(0.5) and not should_stop():
@@ -161,7 +161,7 @@ class LocalExecutor:
     def _remove_orphan_containers(self) -> None:
         # Podman can fail to list containers while another job removes one.
         with self._state_changed, suppress(UnavailableError):
-            self.engine.remove_left_containers(stopped=False)
+            self.engine.remove_leftover_containers(stopped=False)
 
     @contextmanager
     def _reserve_build(self, queued: QueuedJob, should_stop: ShouldStop) -> Iterator[None]:
@@ -194,7 +194,7 @@ class LocalExecutor:
     def _protect_image(self, event: ImageReadyEvent) -> Iterator[None]:
         """Keep an image from being removed for its disk space while a job uses it."""
         with self._state_changed:
-            inventory.hold(event.image_id, fresh=event.is_new)
+            inventory.mark_in_use(event.image_id, fresh=event.is_new)
             self._image_users[event.image_id] += 1
         try:
             yield
@@ -203,18 +203,18 @@ class LocalExecutor:
                 self._image_users[event.image_id] -= 1
                 self._state_changed.notify_all()
                 if not self._image_users[event.image_id]:
-                    inventory.release(event.image_id)
+                    inventory.mark_spare(event.image_id)
 
-    def _estimate_size(self, context: Context) -> float:
-        return disk_space.space_needed(self.engine, context, no_cache=False)
+    def _estimate_size(self, context: BuildContext) -> float:
+        return disk_space.estimate_build_space(self.engine, context, no_cache=False)
 
-    def _free_disk_space(self, context: Context, report_status: Callable[[str], None]) -> bool:
+    def _free_disk_space(self, context: BuildContext, report_status: Callable[[str], None]) -> bool:
         """Remove finished images, oldest first, and return whether the build then has room."""
         reserved = self.options.min_free + sum(build.expected_size for build in self._builds)
         base_image = self._find_base_image()
         # The final None measures the space once more, after the last image was removed.
-        for spare in [*inventory.spare_images(self.engine), None]:
-            free = disk_space.free_space(self.engine, base_image)
+        for spare in [*inventory.list_spare_images(self.engine), None]:
+            free = disk_space.measure_free_space(self.engine, base_image)
             needed = self._estimate_size(context)
             if free is None or not needed or free >= needed + reserved:
                 return True
@@ -222,13 +222,13 @@ class LocalExecutor:
                 report_status(
                     f"Removing the finished image {spare.ref}: only {human_size(free)} are free"
                 )
-                inventory.remove_with_layers(self.engine, spare.id)
+                pruning.remove_with_layers(self.engine, spare.id)
         return False
 
     def _find_base_image(self) -> Image | None:
         """Return one of envbuild's base images, in which the engine's free space is measured."""
         for image in self.engine.images():
-            if any(tag.startswith(REPOSITORY) for tag in image.tags):
+            if any(tag.startswith(BASE_REPOSITORY) for tag in image.tags):
                 return image
         return None
 

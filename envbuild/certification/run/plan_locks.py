@@ -10,8 +10,8 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.plan.build_matrix import ImageGroup, mark_incompatible
 from envbuild.certification.run.build_job import RunProgress, StepEvent, describe_error, mark_error
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.engines.discovery import existing_engine
-from envbuild.image.base_image import ensure_own_base
+from envbuild.engines.discovery import find_existing_engine
+from envbuild.image.base_image import pull_if_missing
 from envbuild.locking.solvers.query import ConflictError
 from envbuild.pipeline import CachedLock, Session
 from envbuild.util.errors import BadInputError, UnavailableError
@@ -49,11 +49,11 @@ def lock_groups(
         # The base image's glibc decides which wheels fit, and it takes an engine to read that.
         with ExitStack() as cleanup:
             if session.engine is None:
-                session.engine = existing_engine(None, progress)
+                session.engine = find_existing_engine(None, progress)
                 if session.engine:
                     cleanup.enter_context(session.engine)
             if session.engine:
-                ensure_own_base(session.engine, base, progress)
+                pull_if_missing(session.engine, base, progress)
             # One at a time, because threads cannot share an engine's connection.
             locks = [_lock_group(session, progress, upgrade, group) for group in groups]
     else:

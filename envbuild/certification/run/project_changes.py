@@ -21,11 +21,11 @@ from envbuild.certification.run.own_output import find_own_output_files
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.projects.files.file_selection import (
     MAX_FILES,
-    SEEN_FILE,
     is_environment,
     list_entries,
     select_project_files,
 )
+from envbuild.projects.files.reserved_names import SEEN_FILE
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
 

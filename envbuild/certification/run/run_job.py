@@ -26,8 +26,8 @@ from envbuild.certification.run.build_job import (
 from envbuild.certification.run.gpu_scheduling import GpuSlot, gpu_matches_target, reserve_gpu
 from envbuild.certification.run.job_process import ChildMessage, ImageReadyEvent, JobAssignment
 from envbuild.engines.discovery import find_engine
-from envbuild.engines.engine import Image
-from envbuild.image.base_image import ensure_own_base
+from envbuild.engines.images import Image
+from envbuild.image.base_image import pull_if_missing
 from envbuild.image.inventory import record_image
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_matrix
@@ -112,7 +112,7 @@ class _JobRunner:
         engine = session.require_engine()
         name = self._job.settings.image or ""
         if self._job.pull:
-            return ensure_own_base(engine, name, session.progress)
+            return pull_if_missing(engine, name, session.progress)
         image = engine.image(name)
         if image is None:
             raise UnavailableError(f"There is no image {name} here. Add --pull to download it.")
@@ -163,7 +163,8 @@ class _JobRunner:
     ) -> None:
         job, reporter = self._job, self._reporter
         targets = [
-            Target.of([cell.target], "given") if cell.target else None for cell in reporter.cells
+            Target.from_machines([cell.target], "given") if cell.target else None
+            for cell in reporter.cells
         ]
         options = VerifyOptions(
             selection,

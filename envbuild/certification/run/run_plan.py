@@ -20,7 +20,8 @@ from envbuild.certification.run.build_job import (
 from envbuild.certification.run.gpu_scheduling import gpu_matches_target
 from envbuild.certification.run.plan_locks import lock_groups, mark_lock_failure
 from envbuild.certification.run.project_changes import ProjectSnapshot
-from envbuild.image.render_context import Context, digest_of, render
+from envbuild.image.context_files import hash_files
+from envbuild.image.render_context import BuildContext, render
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
 from envbuild.pipeline import Session
@@ -115,7 +116,7 @@ class PlanRunner:
             image_key = self._identify_image(context, plan.settings.image)
             inputs = None
             if image_key:
-                inputs = digest_of({"image": image_key.encode(), "judges": rules_digest})[:16]
+                inputs = hash_files({"image": image_key.encode(), "judges": rules_digest})[:16]
             cells = [structs.replace(cell, inputs=inputs) for cell in job.cells]
             to_run = [cell for cell in cells if not self._reuse_earlier_result(cell, gpus)]
             if not to_run:
@@ -125,7 +126,7 @@ class PlanRunner:
                 job = jobs[image_key]
                 to_run = [*job.cells, *to_run]
             jobs[image_key] = job.with_cells(to_run)
-            layers[image_key] = context.chain if context else []
+            layers[image_key] = context.layer_digests if context else []
         return [jobs[image_key] for image_key in sorted(jobs, key=layers.__getitem__)]
 
     def _lock_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> Iterator[BuildJob]:
@@ -165,7 +166,9 @@ class PlanRunner:
             job_indexes = structs.replace(options.indexes, wheel_urls=cached.indexes.wheel_urls)
             yield structs.replace(job, cells=tuple(cells), lock=cached.lock, indexes=job_indexes)
 
-    def _identify_image(self, context: Context | None, existing_image: str | None) -> str | None:
+    def _identify_image(
+        self, context: BuildContext | None, existing_image: str | None
+    ) -> str | None:
         """Return a key for the content of a job's image, or None if that cannot be known here."""
         if context is None:
             return self._find_image_id(existing_image)

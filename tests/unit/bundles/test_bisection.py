@@ -1,13 +1,9 @@
 import math
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from envbuild.bundles.bisection import find_boundary
-from envbuild.bundles.failure import find_error, summarize_result
-from envbuild.bundles.failure_comparison import is_similar_failure, is_same_failure, is_same_output
-from envbuild.bundles.record import CommandResult
 
 
 @given(st.integers(2, 300), st.data())

@@ -188,7 +188,9 @@ def test_a_lock_that_asks_for_trust(cli, change, cause):
     ["HF_TOKEN", "LD_AUDIT=x", "LD_LIBRARY_PATH=.", "LD_LIBRARY_PATH=/usr/../proc/self/cwd"],
 )
 def test_an_image_cannot_set_what_the_host_would_read(variable):
-    check_image_variables(["LD_LIBRARY_PATH=/usr/local/nvidia/lib:/opt/a.b", "NVIDIA_REQUIRE_CUDA=x"], "")
+    check_image_variables(
+        ["LD_LIBRARY_PATH=/usr/local/nvidia/lib:/opt/a.b", "NVIDIA_REQUIRE_CUDA=x"], ""
+    )
     with pytest.raises(BadInputError, match="could act on this machine"):
         check_image_variables([variable], "It")
 

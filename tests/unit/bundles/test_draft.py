@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from envbuild.bundles.draft import ReproOptions, draft_bundle
-from envbuild.matrix.tables import load_matrix
 from envbuild.bundles.redaction import Redactor
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import load_matrix
 from envbuild.util.errors import BadInputError
 from tests.support.bundles import SAMPLE
 
@@ -191,7 +191,10 @@ def test_only_variables_that_steer_the_stack_travel(monkeypatch):
         "SEED": "1",
     }
     assert found.call.command == ("run", "--password", "****", "****")
-    assert (found.call.withheld, found.permissions.variables) == (("HF_TOKEN",), {"HF_TOKEN": "mnopq7"})
+    assert (found.call.withheld, found.permissions.variables) == (
+        ("HF_TOKEN",),
+        {"HF_TOKEN": "mnopq7"},
+    )
 
 
 def test_an_earlier_bundle_is_replaced_and_not_included():

@@ -1,12 +1,7 @@
-import math
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from envbuild.bundles.bisection import find_boundary
 from envbuild.bundles.failure import find_error, summarize_result
-from envbuild.bundles.failure_comparison import is_similar_failure, is_same_failure, is_same_output
+from envbuild.bundles.failure_comparison import is_same_failure, is_same_output, is_similar_failure
 from envbuild.bundles.record import CommandResult
 
 NOISE = "2020-01-02 03:04:05.6: E cuda_driver.cc:351] failed call to cuInit: UNKNOWN ERROR\n"
@@ -102,10 +97,18 @@ def test_another_error_is_another_failure(sender, here):
 def test_exit_codes_crashes_and_hangs():
     assert not is_same_failure(CommandResult(1, "E: a"), CommandResult(2, "E: a"))
     assert is_same_failure(summarize_result(139, "step 10\n"), summarize_result(139, "step 12\n"))
-    assert is_same_failure(summarize_result(139, NOISE + "error 0.29\n"), summarize_result(139, "error 0.33\n"))
-    assert not is_same_failure(summarize_result(255, "loss is NaN\n"), summarize_result(255, "No GPU found\n"))
-    assert not is_same_failure(summarize_result(2, "OSError: a\nwrong\n"), summarize_result(2, "OSError: a\nno GPU\n"))
-    assert not is_same_failure(summarize_result(134, "what(): a\n"), summarize_result(134, "what(): b\n"))
+    assert is_same_failure(
+        summarize_result(139, NOISE + "error 0.29\n"), summarize_result(139, "error 0.33\n")
+    )
+    assert not is_same_failure(
+        summarize_result(255, "loss is NaN\n"), summarize_result(255, "No GPU found\n")
+    )
+    assert not is_same_failure(
+        summarize_result(2, "OSError: a\nwrong\n"), summarize_result(2, "OSError: a\nno GPU\n")
+    )
+    assert not is_same_failure(
+        summarize_result(134, "what(): a\n"), summarize_result(134, "what(): b\n")
+    )
     assert is_same_failure(summarize_result(None, "step 10\n"), summarize_result(None, "step 99\n"))
     assert not is_same_failure(summarize_result(None, ""), summarize_result(124, ""))
 
@@ -128,5 +131,3 @@ def test_releases_may_word_one_error_differently():
     assert not is_similar_failure(
         old, CommandResult(1, "ImportError: module 'numpy' has no attribute 'float'")
     )
-
-

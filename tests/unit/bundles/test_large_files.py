@@ -10,9 +10,9 @@ import pytest
 from envbuild.bundles import archive
 from envbuild.bundles.bundle import read_bundle
 from envbuild.bundles.draft import ReproOptions, draft_bundle
-from envbuild.matrix.tables import load_matrix
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import load_matrix
 from tests.support.bundles import members_of, pack, resealed
 
 SIZE = 16 * 2**20
@@ -30,7 +30,11 @@ def little_memory():
 
 
 def drafted(name):
-    return draft_bundle(ReproOptions(Path("bug.tar"), ["true"], [Path(name)], SandboxPermissions(), 9), Sources(), load_matrix())
+    return draft_bundle(
+        ReproOptions(Path("bug.tar"), ["true"], [Path(name)], SandboxPermissions(), 9),
+        Sources(),
+        load_matrix(),
+    )
 
 
 def content_of(member):

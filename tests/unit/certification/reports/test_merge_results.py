@@ -8,7 +8,7 @@ from envbuild.certification.reports.cell_text import list_facts, list_remarks
 from envbuild.certification.reports.grid import lay_out_grid
 from envbuild.certification.reports.merge_results import merge_runs
 from envbuild.certification.reports.summary import format_baseline_changes, format_tally, judge_run
-from envbuild.model.certificate import Evidence
+from envbuild.model.certificate import MachineEvidence
 from envbuild.model.stack import Stack
 from tests.support.cells import A100, LEVELS, T4, cell, certificate, one_of_each
 
@@ -80,7 +80,9 @@ def test_a_gpu_that_is_not_the_target_says_so():
 
 
 def test_a_cell_has_only_the_evidence_for_its_own_target():
-    shared = certificate("gpu", targets=(Evidence(A100, "audited"), Evidence(T4, "ran")))
+    shared = certificate(
+        "gpu", targets=(MachineEvidence(A100, "audited"), MachineEvidence(T4, "ran"))
+    )
     assert "not the target" not in list_remarks(cell("gpu", target=T4, certificate=shared))
     assert "not the target" in list_remarks(cell("gpu", target=A100, certificate=shared))
 

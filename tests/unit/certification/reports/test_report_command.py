@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.certification.reports.formats import render_report
-from envbuild.projects.files.file_selection import PLAN_FILE
+from envbuild.projects.files.reserved_names import PLAN_FILE
 from tests.support.cells import cell, one_of_each, write_results
 
 

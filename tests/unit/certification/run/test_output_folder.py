@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.projects.files.file_selection import REPORT_FILES
+from envbuild.projects.files.reserved_names import REPORT_FILES
 
 # The one cell is incompatible, so the run needs no engine and ends with exit code 1.
 PROJECT = '[matrix]\ntorch = ["2.7.1"]\n[[targets]]\ngpu = "K80"\n'
