@@ -25,8 +25,8 @@ from envbuild.bundles.layout import CHECKSUMS_FILE, FILES_FOLDER, RECORD_FILE
 from envbuild.bundles.record import SCHEMA, BundleRecord, CommandResult
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
 from envbuild.model.lock import Lock, parse_lock
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
+from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import human_size
 from envbuild.util.textfile import decode_versioned_json
 
@@ -94,7 +94,7 @@ class Bundle:
         if not remaining:
             return
         size = sum(self.large_members[name].size for name in destinations)
-        home.require_space(home.cache_dir("work"), size, "Unpacking the bundle")
+        require_free_space(cache_dir("work"), size, "Unpacking the bundle")
         changed = BadInputError(f"{self.path} changed while it was being read.", "Try again.")
         try:
             with self.path.open("rb") as file, read_entries(file) as entries:

@@ -20,9 +20,10 @@ from envbuild.bundles.layout import IMAGE_FILE
 from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.image.disk_space import require_engine_space
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
+from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 _MAX_JSON_SIZE = 4 * 2**20
 # An engine's hooks run on the host, with the container's variables and from within its files.
@@ -61,11 +62,11 @@ def load_bundled_image(bundle: Bundle, engine: Engine, progress: Progress) -> It
     """
     progress.step("Loading the bundle's image")
     size = bundle.large_members[IMAGE_FILE].size
-    home.require_space(home.cache_dir("work"), 2 * size, "Unpacking the bundle's image")
+    require_free_space(cache_dir("work"), 2 * size, "Unpacking the bundle's image")
     require_engine_space(engine, 2 * size, "The bundle's image")
     name = f"localhost/envbuild-replay:{uuid.uuid4().hex[:12]}"
     try:
-        with home.scratch() as folder:
+        with scratch_folder() as folder:
             original = folder / "original.tar"
             sanitized = folder / "sanitized.tar"
             bundle.extract_members({IMAGE_FILE: original})

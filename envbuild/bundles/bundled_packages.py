@@ -10,6 +10,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.local_folders import find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.errors import UnavailableError
 
@@ -32,7 +33,9 @@ class _PackageAvailability(NamedTuple):
     local_file: Path | None = None
 
 
-def find_packages_to_bundle(lock: Lock, indexes: Sources) -> BundledPackages:
+def find_packages_to_bundle(
+    lock: Lock, indexes: Sources, matrix: Matrix = GLOBAL
+) -> BundledPackages:
     """Return the user's own package files, the smallest first, as far as they fit in a bundle.
 
     Files from a private index are not included, because the user may not be free to share them.
@@ -62,7 +65,7 @@ def find_packages_to_bundle(lock: Lock, indexes: Sources) -> BundledPackages:
         if package.recipe and package.recipe.origin == "local":
             local_projects.append(package.name)
 
-    warnings = _list_replay_needs(lock, missing, indexes)
+    warnings = _list_replay_needs(lock, missing, indexes, matrix)
     if local_projects:
         names = ", ".join(local_projects)
         warnings.append(f"The bundle contains the source code of {names}, unedited.")
@@ -113,7 +116,9 @@ class _PackageLocator:
         )
 
 
-def _list_replay_needs(lock: Lock, missing: list[str], indexes: Sources) -> list[str]:
+def _list_replay_needs(
+    lock: Lock, missing: list[str], indexes: Sources, matrix: Matrix
+) -> list[str]:
     """Return a warning for each thing that a recipient must provide."""
     warnings = []
     if missing:
@@ -128,7 +133,7 @@ def _list_replay_needs(lock: Lock, missing: list[str], indexes: Sources) -> list
         warnings.append(
             "The packages came from a folder. A replay needs an index or folder that has them."
         )
-    if lock.base and not lock.has_vendors_base:
+    if lock.base and not lock.uses_vendor_base(matrix):
         warnings.append(f"A replay needs the base image {lock.base}.")
     return warnings
 

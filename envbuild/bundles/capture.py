@@ -36,9 +36,10 @@ from envbuild.model.target import Target
 from envbuild.pipeline import BuildOptions, CachedLock, Session
 from envbuild.projects.files.file_selection import Omission
 from envbuild.projects.files.missing_files import find_missing_files, include_hint
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.paths import require_free_space
 from envbuild.util.progress import human_size
+from envbuild.util.scratch_folders import scratch_folder
 from envbuild.verification.options import VerifyOptions
 
 _COMMAND_NOT_FOUND = 127
@@ -116,7 +117,7 @@ def capture_bundle(
     )
 
     session.progress.step("Packing the bundle")
-    packages = find_packages_to_bundle(lock, cached.indexes)
+    packages = find_packages_to_bundle(lock, cached.indexes, session.matrix)
     recipient_notes = [redactor.redact_output(note) for note in notes]
     if not draft.with_image:
         recipient_notes += packages.warnings
@@ -135,7 +136,7 @@ def capture_bundle(
     for name, file_content in contents.files.items():
         members[layout.FILES_FOLDER + name] = file_content
     path = draft.destination.path
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         if draft.with_image:
             members[layout.IMAGE_FILE] = _save_image(session, image, folder, path)
         _write_bundle(draft, members)
@@ -191,9 +192,9 @@ def _save_image(session: Session, image: Image, folder: Path, bundle_path: Path)
     if image.size > layout.MAX_IMAGE_SIZE:
         raise BadInputError(f"The image is over the limit of {human_size(layout.MAX_IMAGE_SIZE)}.")
     path = folder / layout.IMAGE_FILE
-    home.require_space(folder, image.size, "Saving the image")
+    require_free_space(folder, image.size, "Saving the image")
     session.require_engine().save(image.id, path)
-    home.require_space(bundle_path.resolve().parent, image.size, "The bundle")
+    require_free_space(bundle_path.resolve().parent, image.size, "The bundle")
     session.progress.step(f"Packing the image ({human_size(image.size)})")
     return path
 

@@ -22,7 +22,7 @@ from envbuild.projects.files.file_selection import (
 )
 from envbuild.util.errors import BadInputError, quoted
 from envbuild.util.progress import human_size
-from envbuild.util.secret_files import is_private
+from envbuild.util.secret_files import is_private_path
 
 _MAX_FILES = 5000
 # The rest of the name's length is for the bundle's top folder and files/.
@@ -139,7 +139,7 @@ class FileChoice:
         # A file that is named by itself is included even if git ignores it.
         self.left_out.pop(root, None)
         self.omitted.pop(root, None)
-        if any(is_private(_strip_common_parent(path)) for path in (root, root.resolve())):
+        if any(is_private_path(_strip_common_parent(path)) for path in (root, root.resolve())):
             self.left_out[root] = _MAY_BE_SECRET
         elif root.is_dir():
             self._add_folder(root, bundled_path)
@@ -162,7 +162,7 @@ class FileChoice:
                 self.left_out[path] = "it is a link to a folder, or to something outside"
                 continue
             target_name = target.relative_to(real_folder)
-            if is_private(Path(name)) or is_private(target_name):
+            if is_private_path(Path(name)) or is_private_path(target_name):
                 self.left_out[path] = _MAY_BE_SECRET
             elif target_name.as_posix() not in listing.files:
                 self.left_out[path] = "it is a link to a file that is left out"

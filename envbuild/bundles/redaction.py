@@ -10,7 +10,12 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from envbuild.util.errors import BadInputError
-from envbuild.util.secret_files import DOTENV, KEYWORDS, PRIVATE_KEY, is_secret_name
+from envbuild.util.secret_files import (
+    DOTENV_PATTERNS,
+    PRIVATE_KEY_HEADER,
+    SECRET_KEYWORDS,
+    is_secret_name,
+)
 from envbuild.util.textfile import read_text
 
 SECRET_PLACEHOLDER = "****"
@@ -36,7 +41,7 @@ _SECRET_PATTERNS = _TOKEN_PATTERNS + [
     re.compile(pattern)
     for pattern in (
         # A private key, a login in a URL, an Authorization header, and a token in a query string.
-        rf"({PRIVATE_KEY}(?:(?!-----)[\w\s+/=:,\\-]){{0,20000}}+(?:-----END [A-Z ]+-----)?)",
+        rf"({PRIVATE_KEY_HEADER}(?:(?!-----)[\w\s+/=:,\\-]){{0,20000}}+(?:-----END [A-Z ]+-----)?)",
         r"://([^/\s:@'\"]{0,200}:(?!%[s(]|[{$<])[^/\s'\"]{1,500}|[\w-]{16,500})(?=@)",
         r"(?i)authorization\\?[\"']?\s{0,9}[:=][\s\\\"']{0,9}(?:bearer|basic) ([\w.~+/=-]{8,})",
         r"(?i)[?&](?:token|access_token|api_?key|sig|signature|x-amz-signature)=([\w%.~+/-]{8,})",
@@ -46,7 +51,7 @@ _SECRET_PATTERNS = _TOKEN_PATTERNS + [
         # Options like --pad-token have short values, so this one needs a long value with a digit.
         r"(?i)--[\w-]{0,30}token[= ]((?=[\w.-]{0,99}\d)[\w.-]{12,})",
         # A quoted value that is assigned to a name such as token or password.
-        rf"(?i)(?:{KEYWORDS}){_ASSIGNMENT}((?=[^\s\"']{{0,200}}\d)(?:(?<!\\)[\w.+/=@!%#-]){{12,500}})",
+        rf"(?i)(?:{SECRET_KEYWORDS}){_ASSIGNMENT}((?=[^\s\"']{{0,200}}\d)(?:(?<!\\)[\w.+/=@!%#-]){{12,500}})",
         rf"(?i)(?:passw(?:or)?d|secret|api[_-]?key){_ASSIGNMENT}(\w[^\s\"'\\<>{{}}()]{{3,200}})\\?[\"']",
         # Weights & Biases.
         r"(?i)key\W{1,5}([0-9a-f]{40})\b",
@@ -56,7 +61,7 @@ _SECRET_PATTERNS = _TOKEN_PATTERNS + [
 _UNQUOTED_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        rf"(?:{KEYWORDS})(?:=|: | = )((?=\S{{0,200}}\d)(?=\S{{0,200}}[a-z])[\w.+/=@!%-]{{8,500}}+)"
+        rf"(?:{SECRET_KEYWORDS})(?:=|: | = )((?=\S{{0,200}}\d)(?=\S{{0,200}}[a-z])[\w.+/=@!%-]{{8,500}}+)"
         r"(?!\S)",
         r"passw(?:or)?d(?:=|: | = )(\w[^\s\"'()]{5,200}+)(?=[ \t]*(?:[\r\n]|\Z))",
     )
@@ -164,7 +169,7 @@ def find_url_passwords(text: str) -> Iterator[str]:
 def find_secrets_in_dotenv_files(paths: Iterable[Path]) -> Iterator[str]:
     """Yield the secrets in those paths that are ``.env`` files. A script may copy or print one."""
     for path in paths:
-        is_dotenv = any(fnmatchcase(path.name.lower(), pattern) for pattern in DOTENV)
+        is_dotenv = any(fnmatchcase(path.name.lower(), pattern) for pattern in DOTENV_PATTERNS)
         if not (is_dotenv and path.is_file()):
             continue
         with suppress(BadInputError):

@@ -26,14 +26,15 @@ from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.settings import Sources
 from envbuild.locking.update.lock_diff import difference
 from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.image_names import check_image_name
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 from envbuild.pipeline import Session
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.scratch_folders import scratch_folder
 
 _LIMIT_EFFECTS = {
     "memory": "A process was killed at the memory limit",
@@ -97,7 +98,7 @@ class ReplayReport(Struct, frozen=True):
     """Whether a resource limit may have decided the result, which then proves nothing."""
 
 
-def get_trusted_lock(bundle: Bundle, base: str | None) -> Lock:
+def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix = GLOBAL) -> Lock:
     """Return the lock to build, or raise ``BadInputError`` if its base image is not approved.
 
     The programs of a base image run while the build has secrets, so the user must name the image.
@@ -105,7 +106,7 @@ def get_trusted_lock(bundle: Bundle, base: str | None) -> Lock:
     lock = bundle.lock
     if base:
         return structs.replace(lock, base=check_image_name(base))
-    if lock.base and not lock.has_vendors_base:
+    if lock.base and not lock.uses_vendor_base(matrix):
         raise BadInputError(
             f"The bundle is built on {lock.base}, and building would run that image's programs.",
             f"If you trust it, add --base {lock.base}",
@@ -124,7 +125,7 @@ def add_bundled_packages(
     if not bundle.packages:
         yield indexes
         return
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         bundle.extract_members({name: folder / file for name, file in bundle.packages.items()})
         yield replace(indexes, find_links=(*indexes.find_links, folder.as_uri()))
 
@@ -231,15 +232,6 @@ def _list_replay_warnings(setup: ReplaySetup, lock: Lock, run: CommandRun) -> li
             f"it with `envbuild repro --include {shlex.quote(name)}`."
         )
     return warnings
-
-
-def Bench(bundle, lock, call, grants, target, sources, engine, progress):  # type: ignore  # ALIAS
-    from envbuild.matrix.tables import load_matrix
-
-    session = Session(load_matrix(), sources, engine, progress)
-    setup = ReplaySetup(bundle, lock, call, grants, target, session)
-    vars(setup).update(grants=grants, progress=progress)
-    return setup
 
 
 Replayed = ReplayReport  # ALIAS

@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from envbuild.util import home
+from envbuild.util.scratch_folders import scratch_folder
 
 MAX_IN_MEMORY = 2**20
 """The size of the largest file that is kept in memory."""
@@ -26,4 +26,4 @@ class Spool:
     def _folder(self) -> Path:
         cleanup = ExitStack()
         weakref.finalize(self, cleanup.close)
-        return cleanup.enter_context(home.scratch())
+        return cleanup.enter_context(scratch_folder())

@@ -12,9 +12,10 @@ from msgspec import Struct, structs
 from envbuild.certification.cell import Cell
 from envbuild.model.lock import Lock, read_lock
 from envbuild.projects.files.reserved_names import PLAN_FILE, REPORT_FILES, RESULT_ENTRIES
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, is_disk_full
-from envbuild.util.output_files import MANIFEST, OutputFolder
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.output_folder import OutputFolder
+from envbuild.util.output_manifest import MANIFEST_NAME
 from envbuild.util.textfile import decode_versioned_json, read_text
 
 SCHEMA: Final = 1
@@ -56,7 +57,7 @@ class ResultsFolder:
         self._output.check(self._find_earlier_reports())
         if self._output.force or (self.folder / PLAN_FILE).exists():
             return
-        for name in sorted(RESULT_ENTRIES - {MANIFEST}):
+        for name in sorted(RESULT_ENTRIES - {MANIFEST_NAME}):
             if os.path.lexists(self.folder / name):
                 raise BadInputError(
                     f"{self.folder / name} exists, and envbuild did not write it.",
@@ -89,7 +90,7 @@ class ResultsFolder:
     def write_lock(self, lock: Lock) -> str:
         """Store a lock, and return its path relative to the folder."""
         name = f"locks/{lock.digest[:16]}.lock"
-        home.write_atomic(self.folder / name, lock.dumps())
+        write_atomic(self.folder / name, lock.dumps())
         return name
 
     def remove_cell(self, cell: Cell) -> None:
@@ -122,7 +123,7 @@ class ResultsFolder:
         Release 0.1.0 wrote no manifest, so its reports are recognised by their titles.
         """
         reports: dict[str, Path | None] = dict.fromkeys(REPORT_FILES.values())
-        if (self.folder / PLAN_FILE).exists() and not (self.folder / MANIFEST).exists():
+        if (self.folder / PLAN_FILE).exists() and not (self.folder / MANIFEST_NAME).exists():
             for name in reports:
                 path = self.folder / name
                 if path.is_file() and _REPORT_TITLE.search(path.read_bytes()[:2000]):
@@ -147,7 +148,7 @@ class ResultsFolder:
 
 
 def _write_document(path: Path, document: _PlanFile | _CellFile) -> None:
-    home.write_atomic(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    write_atomic(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
 
 
 def _read_document(path: Path, kind: type[_Document]) -> _Document:

@@ -14,9 +14,9 @@ from envbuild.certification.fleet.routing import WorkerInfo, Workers
 from envbuild.certification.run.build_job import BuildJob, JobEvent
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.target import Machine
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 
 class FleetExecutor:
@@ -78,7 +78,7 @@ class FleetExecutor:
         """Send the jobs and the project's files to the workers, and yield their events."""
         if not jobs:
             return
-        with home.scratch() as folder:
+        with scratch_folder() as folder:
             archive = folder / "project.tar"
             write_fleet_archive(jobs, archive)
             dispatcher = JobDispatcher(self._client, jobs, archive, self._patience, self._matrix)

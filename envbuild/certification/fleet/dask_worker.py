@@ -16,9 +16,10 @@ from envbuild.certification.fleet.resources import declare_resources
 from envbuild.certification.fleet.transfer import download_archive
 from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent
 from envbuild.certification.run.local_executor import LocalExecutor
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.paths import cache_dir
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 # A task finds the worker's executor and progress display under this key of Worker.extensions.
 _EXTENSION_KEY = "envbuild"
@@ -52,7 +53,7 @@ async def _run_dask_worker(
         memory_limit=0,
         # Dask's web pages have no TLS, so they stay off the network.
         dashboard_address="127.0.0.1:0",
-        local_directory=str(home.cache_dir("work")),
+        local_directory=str(cache_dir("work")),
     )
     worker.extensions[_EXTENSION_KEY] = executor, progress
     try:
@@ -100,7 +101,7 @@ def run_job_task(job_json: bytes, topic: str) -> list[bytes]:
 
     job = msgspec.json.decode(job_json, type=BuildJob)
     progress.note(f"Working on {', '.join(job.cell_ids)}")
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         archive = folder / "project.tar"
         if download_archive(worker, topic, archive, should_stop):
             job = unpack_fleet_archive(archive, job, folder)

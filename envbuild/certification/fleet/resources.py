@@ -7,7 +7,7 @@ from functools import cache
 
 from envbuild.image.context_files import hash_files
 from envbuild.model.target import Machine
-from envbuild.util.resources import PACKAGE, data_path
+from envbuild.util.resources import PACKAGE_DIR, data_path
 
 
 @cache
@@ -17,7 +17,7 @@ def job_resource_name() -> str:
     It contains a digest of envbuild's own files. A worker with other code would build another image
     from the same lock, and so it gets no jobs.
     """
-    patterns = {PACKAGE: "*.py", data_path("templates"): "*.*", data_path("matrices"): "*.*"}
+    patterns = {PACKAGE_DIR: "*.py", data_path("templates"): "*.*", data_path("matrices"): "*.*"}
     files = {}
     for folder, pattern in patterns.items():
         for path in folder.rglob(pattern):

@@ -118,7 +118,7 @@ class BuildMatrix:
         self.frameworks: set[str] = set()
         """The names of the frameworks that an axis chooses a release of."""
         for axis in self.axes:
-            framework = find_owning_framework(axis.name) if axis.is_package else None
+            framework = find_owning_framework(axis.name, matrix) if axis.is_package else None
             if framework:
                 self.frameworks.add(framework.name)
 

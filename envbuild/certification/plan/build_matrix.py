@@ -202,7 +202,11 @@ def _pin_newest_releases(
     Otherwise one old GPU would move all cells of the combination to an older release.
     """
     pins = []
-    best = StackFinder(request, vendor=vendor_allowed).find_best(()) if frameworks else None
+    best = (
+        StackFinder(request, vendor=vendor_allowed, matrix=matrix).find_best(())
+        if frameworks
+        else None
+    )
     if best:
         for name, release in best.stack().frameworks.items():
             if name in frameworks:
@@ -219,7 +223,7 @@ class _StackChooser:
     ) -> None:
         self._request = request
         self._local_gpus = local_gpus
-        self._finder = StackFinder(request, vendor=vendor_allowed)
+        self._finder = StackFinder(request, vendor=vendor_allowed, matrix=matrix)
 
     def assign_stacks(self, cells: list[Cell]) -> tuple[list[Cell], list[ImageGroup]]:
         """Return the cells, each with a stack or marked incompatible, and their image groups."""

@@ -31,7 +31,7 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         combinations = list(build_matrix.iter_combinations(project.request))
         index = PackageIndexes(with_direct_wheels(session.indexes, combinations[0].request))
         for axis in build_matrix.axes:
-            if not axis.is_package or find_owning_framework(axis.name):
+            if not axis.is_package or find_owning_framework(axis.name, matrix):
                 continue
             # A rerun works offline, and a first run reports an unreachable index when it locks.
             with suppress(UnavailableError):
@@ -41,7 +41,7 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
 
         unknown_releases = {}
         for combination in combinations:
-            for requested in find_requested_frameworks(combination.request):
+            for requested in find_requested_frameworks(combination.request, matrix):
                 if may_be_newer_than_matrix(requested):
                     unknown_releases[requested.framework.name] = requested.requirements
         requirements = [str(item) for items in unknown_releases.values() for item in items]

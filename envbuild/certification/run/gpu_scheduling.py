@@ -16,7 +16,7 @@ from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_gpus, local_machines
 from envbuild.nvidia.host.smi_query import query_gpus, query_machines
 from envbuild.pipeline import Session
-from envbuild.util import home
+from envbuild.util.paths import cache_dir
 from envbuild.verification.gpu_choice import is_same_gpu_model
 
 _POLL_SECONDS = 0.2
@@ -52,7 +52,7 @@ def find_gpu_slots(session: Session, selection: Selection) -> list[GpuSlot]:
 @lru_cache(maxsize=4096)  # A fleet asks for each waiting cell and each GPU, twice a second.
 def gpu_matches_target(gpu: Machine, target: Machine | None, matrix: Matrix) -> bool:
     """Return whether a cell may run on a GPU: only its target's model and driver prove anything."""
-    return target is None or is_same_gpu_model(target, gpu)
+    return target is None or is_same_gpu_model(target, gpu, matrix)
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def reserve_gpu(slots: Sequence[GpuSlot], on_wait: Callable[[], None]) -> Iterat
     """
     import filelock
 
-    folder = home.cache_dir("mutexes")
+    folder = cache_dir("mutexes")
     names = [re.sub(r"[/:]", "-", slot.device) for slot in slots]
     mutexes = [filelock.FileLock(folder / f"gpu-{name}") for name in names]
     has_waited = False

@@ -17,7 +17,7 @@ from msgspec import Struct, structs
 
 from envbuild.certification.run.build_job import BuildJob, ResultEvent, StepEvent, mark_error
 from envbuild.certification.run.gpu_scheduling import GpuSlot
-from envbuild.util.process import stop, streamed
+from envbuild.util.process import run_streaming, stop_process_group
 
 # Without -P, Python would import a yaml.py or envbuild/ from the project's folder.
 _CHILD_COMMAND = (sys.executable, "-P", "-m", "envbuild.certification.run.run_job")
@@ -59,7 +59,7 @@ def run_in_child_process(
         current_ids = tuple(remaining)
         other_output = deque[str](maxlen=_MAX_OUTPUT_LINES)
         assignment = structs.replace(assignment, job=assignment.job.with_cells(remaining.values()))
-        with streamed(_CHILD_COMMAND, fed=True) as process:
+        with run_streaming(_CHILD_COMMAND, fed=True) as process:
             for message in _read_messages(process, assignment, should_stop, other_output):
                 if isinstance(message, StepEvent):
                     current_ids = message.ids
@@ -114,7 +114,7 @@ def _control_child(
             pass
     with suppress(subprocess.TimeoutExpired):
         process.wait(_CLEANUP_SECONDS)
-    stop(process)
+    stop_process_group(process)
 
 
 def _describe_exit(return_code: int) -> str:

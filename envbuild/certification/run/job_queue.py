@@ -33,7 +33,7 @@ class QueuedJob:
     @cached_property
     def context(self) -> BuildContext | None:
         """The job's build context, or None if it uses an existing image."""
-        return render(self.job.lock) if self.job.lock else None
+        return render(self.job.lock, matrix=self._matrix) if self.job.lock else None
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,9 @@ from envbuild.projects.files.file_selection import (
     select_project_files,
 )
 from envbuild.projects.files.reserved_names import SEEN_FILE
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import data_dir
 
 # Untracked data past these limits is compared by size and time, since reading it takes too long.
 _MAX_HASHED_FILE_SIZE = 32 * 2**20
@@ -76,7 +77,7 @@ class ProjectSnapshot:
         self._project_file_name = project_file.name
         self._seen_path = results_folder / SEEN_FILE
         folder_key = _hash_text(str(self._folder.resolve()))
-        self._byproducts_path = home.data_dir("byproducts") / folder_key
+        self._byproducts_path = data_dir("byproducts") / folder_key
         self._byproducts = self._read_byproducts()
         listing = select_project_files(self._folder)
         self._tracked = listing.tracked
@@ -106,7 +107,7 @@ class ProjectSnapshot:
 
     def start_run(self) -> None:
         """Record which files exist before any check runs."""
-        home.write_atomic(self._seen_path, msgspec.json.encode(_SeenFiles(self._inputs)))
+        write_atomic(self._seen_path, msgspec.json.encode(_SeenFiles(self._inputs)))
         self._write_byproducts()
 
     def record_heartbeat(self) -> None:
@@ -129,7 +130,7 @@ class ProjectSnapshot:
                 if name not in self._stamps:
                     outputs[_hash_text(name)] = stamp
             seen = _SeenFiles(self._inputs, outputs)
-            home.write_atomic(self._seen_path, msgspec.json.encode(seen))
+            write_atomic(self._seen_path, msgspec.json.encode(seen))
             self._byproducts.outputs.update(outputs)
             self._write_byproducts()
 
@@ -206,7 +207,7 @@ class ProjectSnapshot:
         stored = self._read_byproducts()
         stored.outputs |= self._byproducts.outputs
         stored.logs |= self._byproducts.logs
-        home.write_atomic(self._byproducts_path, msgspec.json.encode(stored))
+        write_atomic(self._byproducts_path, msgspec.json.encode(stored))
 
     def _stamp_all_files(self) -> dict[str, _Stamp]:
         """Return the stamp of every file, except logs of ``certify`` and the project file.

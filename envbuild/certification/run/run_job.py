@@ -35,8 +35,8 @@ from envbuild.model.certificate import Certificate
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.pipeline import ProjectChecks, Session
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.mutexes import block_pruning
 from envbuild.util.progress import Progress
 from envbuild.verification.options import VerifyOptions
 
@@ -94,7 +94,7 @@ class _JobRunner:
         job, reporter = self._job, self._reporter
         engine_name = self._assignment.engine_name
         try:
-            with home.in_use(), find_engine(engine_name, progress=reporter) as engine:
+            with block_pruning(), find_engine(engine_name, progress=reporter) as engine:
                 # Only a build downloads packages.
                 indexes = job.indexes.with_machine_settings() if job.lock else Sources()
                 session = Session(load_matrix(), indexes, engine, reporter)

@@ -108,11 +108,11 @@ class PlanRunner:
     def _create_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> list[BuildJob]:
         """Return a job for each image that has cells to run, with similar images side by side."""
         gpus = self._executor.list_gpus()
-        rules_digest = verifier_digest().encode()
+        rules_digest = verifier_digest(self._matrix).encode()
         jobs: dict[str | None, BuildJob] = {}
         layers: dict[str | None, list[str]] = {}
         for job in self._lock_jobs(plan, snapshot):
-            context = render(job.lock) if job.lock else None
+            context = render(job.lock, matrix=self._matrix) if job.lock else None
             image_key = self._identify_image(context, plan.settings.image)
             inputs = None
             if image_key:

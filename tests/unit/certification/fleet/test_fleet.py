@@ -9,6 +9,7 @@ from envbuild.certification.fleet.resources import declare_resources, parse_gpu_
 from envbuild.certification.fleet.routing import WorkerInfo, split_into_batches
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
+from envbuild.nvidia.machines import parse_machine
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT
 from tests.support.daemons import free_port
@@ -25,7 +26,18 @@ WORKERS = {address: WorkerInfo(gpus) for address, gpus in GPUS.items()}
 
 def routed(*targets):
     cells = [
-        Cell(str(n), "planned", None, None, None, "", Machine.parse(*target), False, "", "")
+        Cell(
+            str(n),
+            "planned",
+            None,
+            None,
+            None,
+            "",
+            parse_machine(*target, load_matrix()),
+            False,
+            "",
+            "",
+        )
         for n, target in enumerate(targets)
     ]
     return {

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[4]
 
 def groups(vendor=False):
     return create_plan(
-        read_project(Path("envbuild.toml")),
+        read_project(Path("envbuild.toml"), load_matrix()),
         CellSettings(),
         vendor_allowed=vendor,
         matrix=load_matrix(),
@@ -90,11 +90,12 @@ def test_a_cell_is_incompatible_exactly_where_resolve_refuses(cells):
     )
     text += '\n[[targets]]\ngpu = "A100"\ndriver = "470"'
     found = cells(text, targets=["K80", "RTX 5090"]).values()
+    matrix = load_matrix()
     for cell in found:
         torch, cuda, python = (part.split()[1] for part in cell["row"].split(", "))
         request = groups()[0].request.parse([f"torch=={torch}"], python=python, cuda=cuda)
-        target = Target.parse([cell["target"]["gpu"]], cell["target"]["driver"])
-        problems = resolve(request, target, vendor=False).problems
+        target = Target.parse([cell["target"]["gpu"]], cell["target"]["driver"], matrix=matrix)
+        problems = resolve(request, target, vendor=False, matrix=matrix).problems
         assert cell["reason"] == (" ".join(problem.message for problem in problems) or None)
     assert {cell["status"] for cell in found} == {"planned", "incompatible"}
 

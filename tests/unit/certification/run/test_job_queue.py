@@ -29,7 +29,7 @@ def queue_of(locks, emit=print):
 
 
 def test_a_job_that_must_wait_is_passed_over(locks):
-    first = render(locks[0])
+    first = render(locks[0], matrix=load_matrix())
     layers = EngineLayers([first.layer_digests[:1]], [first])
     assert queue_of(locks[1:]).find_ready(layers).job.lock == locks[2]
     assert queue_of(locks[1:2]).find_ready(layers) is None
@@ -39,7 +39,7 @@ def test_a_job_that_must_wait_is_passed_over(locks):
 
 
 def test_nothing_starts_beside_the_first_build_or_beside_the_same_image(locks):
-    first = render(locks[0])
+    first = render(locks[0], matrix=load_matrix())
     assert queue_of(locks[1:]).find_ready(EngineLayers([], [first])) is None
     assert queue_of(locks[:1]).find_ready(EngineLayers([first.layer_digests], [first])) is None
     assert queue_of([None]).find_ready(EngineLayers([], [first])).job.lock is None

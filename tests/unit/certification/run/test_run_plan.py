@@ -57,7 +57,10 @@ def run_plan(shelf):
         **options,
     ):
         Path("envbuild.toml").write_text(PLAN + matrix)
-        project, settings = read_project(Path("envbuild.toml")), CellSettings(require)
+        project, settings = (
+            read_project(Path("envbuild.toml"), load_matrix()),
+            CellSettings(require),
+        )
         plan, results, executor = (
             create_plan(project, settings, vendor_allowed=False, matrix=load_matrix()),
             ResultsFolder(Path("out")),
