@@ -61,8 +61,8 @@ _SECRET_PATTERNS = _TOKEN_PATTERNS + [
 _UNQUOTED_PATTERNS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        rf"(?:{SECRET_KEYWORDS})(?:=|: | = )((?=\S{{0,200}}\d)(?=\S{{0,200}}[a-z])[\w.+/=@!%-]{{8,500}}+)"
-        r"(?!\S)",
+        rf"(?:{SECRET_KEYWORDS})(?:=|: | = )((?=\S{{0,200}}\d)(?=\S{{0,200}}[a-z])"
+        r"[\w.+/=@!%-]{8,500}+)(?!\S)",
         r"passw(?:or)?d(?:=|: | = )(\w[^\s\"'()]{5,200}+)(?=[ \t]*(?:[\r\n]|\Z))",
     )
 ]

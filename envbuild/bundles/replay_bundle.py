@@ -67,7 +67,11 @@ class ReplaySetup:
         session = self.session
         try:
             return build_untrusted(
-                lock, session.require_engine(), session.indexes, session.progress
+                lock,
+                session.require_engine(),
+                session.indexes,
+                session.progress,
+                matrix=session.matrix,
             )
         except UnapprovedUrlError as error:
             raise BadInputError(error.message, "If you trust that, add --fetch-urls.") from error
