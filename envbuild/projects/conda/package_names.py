@@ -9,8 +9,8 @@ import csv
 from collections.abc import Sequence
 from functools import cache
 
-from envbuild.compatibility.requested_frameworks import owner
-from envbuild.compatibility.smallest_change import NEVER
+from envbuild.compatibility.other_hardware import NEVER_MARKER
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import Matrix
 from envbuild.util.errors import BadInputError
 from envbuild.util.resources import data_path
@@ -24,7 +24,7 @@ def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
         if row.kind in ("renamed", "stub"):
             return row.becomes
         return conda_name if row.kind == "python" else None
-    if owner(conda_name):
+    if find_owning_framework(conda_name, matrix):
         return conda_name
     return _read_conda_pypi_table().get(conda_name)
 
@@ -47,7 +47,7 @@ def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputE
         "envbuild installs conda packages from the Python index, and cannot tell that these are "
         f"the same projects there: {', '.join(names)}.",
         f"If the index has the same project, {how_to_keep}, or add --override {names[0]}\n"
-        f"To leave one out, add --override '{names[0]}; {NEVER}'\n"
+        f"To leave one out, add --override '{names[0]}; {NEVER_MARKER}'\n"
         "A program or C library can then come from Debian, with --apt.",
     )
 

@@ -7,13 +7,14 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion
 
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import Matrix
-from envbuild.model.request import MAX_REQUIREMENTS, without_secrets
+from envbuild.model.request import MAX_REQUIREMENTS
 from envbuild.projects.conda.package_names import find_index_name
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.version_unions import NARROWED_NOTE, join_alternatives
 from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.secret_files import strip_url_secrets
 
 MAX_SPEC_LENGTH = 500
 _PYTHON_BUILD_STRING = re.compile(r"py([0-9h_]|$)")
@@ -60,7 +61,7 @@ def _parse_spec(text: str) -> _CondaSpec:
     from rattler.exceptions import InvalidMatchSpecError
 
     invalid = BadInputError(
-        f"{quoted(without_secrets(text))} is not a conda package.",
+        f"{quoted(strip_url_secrets(text))} is not a conda package.",
         "Write each like `- numpy=1.26`. What pip installs goes in a list under `- pip:`.",
     )
     if len(text) > MAX_SPEC_LENGTH or "://" in text:
@@ -106,7 +107,7 @@ def _pinned_series(version: str) -> str | None:
 def _is_framework(spec: _CondaSpec, matrix: Matrix) -> bool:
     row = matrix.find_naming(spec.name)
     name = row.becomes if row and row.becomes else spec.name
-    return owner(name) is not None
+    return find_owning_framework(name, matrix) is not None
 
 
 def _add_spec(
