@@ -47,8 +47,10 @@ from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.project_file import Project, ProjectCheck
 from envbuild.publishing.push_image import check_push_access, push_with_certificate
 from envbuild.refresh.on_demand import derived_row_warnings, refresh_for_request
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import block_pruning, exclusive_mutex
+from envbuild.util.paths import data_dir
 from envbuild.util.progress import SILENT, Progress
 from envbuild.verification.ignored_files import (
     explain_missing_files,
@@ -149,7 +151,7 @@ class Session:
     ) -> MakeResult:
         """Run every step, then push the image if it passes and the options ask for that."""
         engine = self.require_engine()
-        with home.in_use():
+        with block_pruning():
             if options.push:
                 check_push_access(options.tags, engine, self.indexes, self.progress)
             target = self.detect_target(target, options.verification.selection)
@@ -210,14 +212,14 @@ class Session:
         if isinstance(request, Lock):
             check_lock_variables(request, self.matrix)
             self.check_compatible(request, target)
-            path = home.data_dir("locks") / f"{request.digest[:16]}.lock"
-            home.write_atomic(path, request.dumps())
+            path = data_dir("locks") / f"{request.digest[:16]}.lock"
+            write_atomic(path, request.dumps())
             return CachedLock(request, path, lock_cache.with_local_sources(self.indexes, request))
 
         indexes = lock_cache.with_direct_wheels(self.indexes, request)
         local_packages = read_local_sources(apply_overrides(request, self.matrix))
         path = lock_cache.lock_path(request, target, indexes, local_packages)
-        with home.exclusive(f"lock-{path.stem}", self.progress):
+        with exclusive_mutex(f"lock-{path.stem}", self.progress):
             self.learn_new_releases(request)
             result = None
             if not upgrade:
@@ -226,7 +228,7 @@ class Session:
                 )
             if result is None:
                 result = self._create_lock(request, target, indexes)
-                home.write_atomic(path, result.dumps())
+                write_atomic(path, result.dumps())
         return CachedLock(result, path, lock_cache.with_local_sources(indexes, result))
 
     def render(self, lock: Lock) -> BuildContext:

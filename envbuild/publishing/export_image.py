@@ -16,10 +16,11 @@ from envbuild.indexes.local_folders import sha256_of
 from envbuild.model.certificate import ImageName
 from envbuild.publishing.image_archive import save_image_archive
 from envbuild.publishing.sbom import create_image_sbom
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.output_files import OutputFile
+from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 ExportFormat = Literal["tar", "sif", "cyclonedx"]
 
@@ -122,7 +123,7 @@ def export_image(
 def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> None:
     """Save an image to a temporary archive, and have Apptainer convert that."""
     apptainer = find_apptainer(progress)
-    work_folder = home.cache_dir("work")
+    work_folder = cache_dir("work")
     parent = Path(apptainer.scratch or work_folder)
     if UNSAFE_IN_APPTAINER_FOLDERS.search(str(parent.resolve())):
         # Apptainer would read part of this path as syntax.
@@ -133,7 +134,7 @@ def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> 
     temporary_folder: AbstractContextManager[str | Path]
     if parent == work_folder:
         # If this process is killed, `envbuild prune` finds this folder and removes it.
-        temporary_folder = home.scratch()
+        temporary_folder = scratch_folder()
     else:
         temporary_folder = tempfile.TemporaryDirectory(prefix="envbuild-", dir=parent)
     with temporary_folder as folder:
@@ -147,6 +148,6 @@ def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> 
 def _require_space(folder: Path, size: float, action: str, hint: str) -> None:
     """Raise an error if the folder's disk is too full, with a hint that suits an export."""
     try:
-        home.require_space(folder, size, action)
+        require_free_space(folder, size, action)
     except UnavailableError as error:
         raise UnavailableError(error.message, hint) from error

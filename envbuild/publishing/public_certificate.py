@@ -8,7 +8,7 @@ from msgspec import structs
 
 from envbuild.indexes.settings import Sources
 from envbuild.model.certificate import Certificate, Check
-from envbuild.util import home
+from envbuild.util.paths import data_dir
 
 _URL = re.compile(r"\b[A-Za-z][A-Za-z0-9+.-]*://[^\s'\"]*[^\s'\".,;:)]")
 # Every path outside the image's own folders, since an engine's error can name a file anywhere.
@@ -23,7 +23,7 @@ def redact_certificate(certificate: Certificate, indexes: Sources) -> Certificat
     """Return a certificate without local paths, URLs, credentials, commands or their output."""
     # _PRIVATE_PATH stops at a space or a quote. So the known folders that contain one are first
     # replaced by a plain path, the longest first.
-    known_folders = {os.getcwd(), str(Path.home()), str(home.data_dir().parent)}
+    known_folders = {os.getcwd(), str(Path.home()), str(data_dir().parent)}
     awkward_folders = sorted(filter(_ENDS_A_PATH.search, known_folders), key=len, reverse=True)
 
     def redact_text(text: str) -> str:

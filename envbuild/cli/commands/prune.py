@@ -9,6 +9,7 @@ from typer import Argument, Option, confirm
 from envbuild.cli.options.common import EngineOption, JsonOption
 from envbuild.cli.output.printing import print_json
 from envbuild.util.errors import BadInputError
+from envbuild.util.mutexes import pruning_mutex
 
 
 def prune_command(
@@ -39,7 +40,6 @@ def prune_command(
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.discovery import find_existing_engine
     from envbuild.image.pruning import prune_images
-    from envbuild.util import home
 
     if names and remove_all:
         raise BadInputError("Give either images or --all.")
@@ -49,7 +49,7 @@ def prune_command(
     with (
         find_existing_engine(engine, progress) or nullcontext() as open_engine,
         # --all empties the caches, so it waits until no other envbuild process uses them.
-        home.unused(progress) if remove_all else nullcontext(),
+        pruning_mutex(progress) if remove_all else nullcontext(),
     ):
         result = prune_images(open_engine, names or (), everything=remove_all)
     if as_json:

@@ -68,7 +68,7 @@ def report_command(
 ) -> int:
     """Merge the results of `envbuild certify` into one HTML, JUnit XML or Markdown report."""
     from envbuild.certification.reports import formats, summary
-    from envbuild.certification.reports.result_folders import read_merged_results
+    from envbuild.certification.reports.merge_results import read_merged_results
     from envbuild.certification.reports.safe_text import escape_invisible
     from envbuild.util.output_files import OutputFile
 

@@ -47,9 +47,11 @@ def worker_command(
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.engines.discovery import find_engine
     from envbuild.indexes.settings import Sources
+    from envbuild.matrix.tables import load_matrix
+    from envbuild.pipeline import Session
 
     progress = PlainProgress()
-    min_free = machine.parse_min_free()
+    options = machine.to_executor_options()
     link = parse_scheduler_link(address, connection.tls_files, progress)
     # This imports Dask. The line above explains how to install it if it is missing.
     from envbuild.certification.fleet.dask_worker import run_worker
@@ -59,11 +61,9 @@ def worker_command(
         os.environ["ENVBUILD_MIRRORS_ONLY"] = "1"
     indexes = Sources.discover()
     with find_engine(engine, indexes, progress) as open_engine:
-        executor = LocalExecutor(
-            open_engine, indexes, progress, jobs=machine.jobs, gpus=machine.gpus, min_free=min_free
-        )
+        executor = LocalExecutor(Session(load_matrix(), indexes, open_engine, progress), options)
         run_worker(link, executor, name, connection.patience, progress)
     progress.note("The scheduler has ended.")
     if as_json:
-        print_json({"scheduler": link.address, "gpus": executor.gpus()})
+        print_json({"scheduler": link.address, "gpus": executor.list_gpus()})
     return 0

@@ -184,42 +184,25 @@ class RunOptions:
 
     @contextmanager
     def start_executor(
-        self, certification: "Certification", *, pull: bool
+        self, certification: "Certification"
     ) -> Iterator[tuple["Executor", "RunProgress"]]:
-        """Start the progress table, and connect to the scheduler or to this machine's engine."""
+        """Start the progress table, and connect to this machine's engine or to the scheduler."""
         from envbuild.certification.fleet.protocol import parse_scheduler_link
-        from envbuild.certification.run.local_executor import LocalExecutor
         from envbuild.cli.output.progress_table import run_progress_display
-        from envbuild.engines.discovery import find_engine
-        from envbuild.image.lookup import open_image
 
         with run_progress_display(len(certification.selected_plan.cells)) as progress:
-            if self.scheduler is not None:
-                urls = certification.list_urls_sent_to_workers()
-                link = parse_scheduler_link(
-                    self.scheduler, self.connection.tls_files, progress, urls
-                )
-                # This imports Dask. The line above explains how to install it if it is missing.
-                from envbuild.certification.fleet.client import connect_to_fleet
-
-                with connect_to_fleet(
-                    link, self.min_workers, self.connection.patience, progress
-                ) as fleet:
-                    yield fleet, progress
+            if self.scheduler is None:
+                options = self.machine.to_executor_options()
+                with certification.start_local_executor(self.engine, options, progress) as executor:
+                    yield executor, progress
                 return
 
-            if certification.settings.image:
-                # Report a missing image once, and not as an error in each cell.
-                with open_image(certification.settings.image, self.engine, progress, pull=pull):
-                    pass
-            indexes = certification.indexes.discover_indexes()
-            with find_engine(self.engine, indexes, progress) as engine:
-                executor = LocalExecutor(
-                    engine,
-                    indexes,
-                    progress,
-                    jobs=self.machine.jobs,
-                    gpus=self.machine.gpus,
-                    min_free=self.machine.parse_min_free(),
-                )
-                yield executor, progress
+            urls = certification.list_urls_sent_to_workers()
+            link = parse_scheduler_link(self.scheduler, self.connection.tls_files, progress, urls)
+            # This imports Dask. The line above explains how to install it if it is missing.
+            from envbuild.certification.fleet.client import connect_to_fleet
+
+            with connect_to_fleet(
+                link, self.min_workers, self.connection.patience, progress, certification.matrix
+            ) as fleet:
+                yield fleet, progress

@@ -12,6 +12,7 @@ from envbuild.util.errors import BadInputError, quoted
 
 if TYPE_CHECKING:
     from envbuild.certification.fleet.protocol import TlsFiles
+    from envbuild.certification.run.local_executor import LocalExecutorOptions
 
 FLEET_PANEL = "Fleet of Dask workers"
 _MACHINE_PANEL = "This machine"
@@ -46,6 +47,12 @@ class MachineOptions:
         ),
     ] = "5GB"
     gpus: GpusOption = None
+
+    def to_executor_options(self) -> "LocalExecutorOptions":
+        """Check the options, and return them in the form that an executor takes."""
+        from envbuild.certification.run.local_executor import LocalExecutorOptions
+
+        return LocalExecutorOptions(jobs=self.jobs, gpus=self.gpus, min_free=self.parse_min_free())
 
     def parse_min_free(self) -> int:
         """Return ``--min-free`` in bytes."""

@@ -47,18 +47,18 @@ class _PlainRunProgress(RunProgress):
         # One write for the text and its newline, so that lines from two threads do not mix.
         print(f"{mask_control_characters(text)}\n", end="", file=sys.stderr, flush=True)
 
-    def moved(self, step: StepEvent) -> None:
-        if not step.ids or not step.text or step.detail:
+    def show_step(self, event: StepEvent) -> None:
+        if not event.ids or not event.text or event.detail:
             return
-        line = step.ids[0]
-        if len(step.ids) > 1:
-            line += f" and {len(step.ids) - 1} more"
-        line += f": {step.text}"
-        if step.worker:
-            line += f" (on {step.worker})"
+        line = event.ids[0]
+        if len(event.ids) > 1:
+            line += f" and {len(event.ids) - 1} more"
+        line += f": {event.text}"
+        if event.worker:
+            line += f" (on {event.worker})"
         self.note(line)
 
-    def answered(self, cell: Cell) -> None:
+    def show_result(self, cell: Cell) -> None:
         self._finished[cell.id] = cell
         self.note(f"[{len(self._finished)}/{self._cell_count}] {cell.id}: {describe_result(cell)}")
 
@@ -90,21 +90,21 @@ class _LiveRunProgress(_PlainRunProgress):
     def note(self, text: str) -> None:
         self._console.print(mask_control_characters(text), soft_wrap=True)
 
-    def moved(self, step: StepEvent) -> None:
-        for cell_id in step.ids:
+    def show_step(self, event: StepEvent) -> None:
+        for cell_id in event.ids:
             if cell_id in self._finished:
                 continue
-            if not step.text:
+            if not event.text:
                 # The cell is waiting again.
                 self._running.pop(cell_id, None)
                 continue
             earlier = self._running.get(cell_id)
             start_time = earlier.start_time if earlier else time.monotonic()
-            self._running[cell_id] = _RunningCell(step, start_time)
+            self._running[cell_id] = _RunningCell(event, start_time)
 
-    def answered(self, cell: Cell) -> None:
+    def show_result(self, cell: Cell) -> None:
         self._running.pop(cell.id, None)
-        super().answered(cell)
+        super().show_result(cell)
 
     def _render_table(self) -> "RenderableType":
         from rich.console import Group
