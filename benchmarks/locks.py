@@ -22,9 +22,9 @@ from pathlib import Path
 from packaging.version import Version
 from uv import find_uv_bin
 
-from envbuild.indexes.installer_environment import host_environment
+from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.versions import late_release
+from envbuild.matrix.versions import assumed_python_release
 
 PACKAGES = Path(__file__).with_name("packages.txt")
 
@@ -43,12 +43,12 @@ def envbuild_lock(package: str, options: list[str]) -> tuple[dict | None, str]:
 
 def uv_versions(package: str, python: str) -> dict[str, str] | None:
     command = [find_uv_bin(), "pip", "compile", "-", "--format=pylock.toml", "--no-config"]
-    command += [f"--python={sys.executable}", f"--python-version={late_release(python)}"]
+    command += [f"--python={sys.executable}", f"--python-version={assumed_python_release(python)}"]
     command += ["--python-platform=x86_64-manylinux_2_36", "--index-strategy=unsafe-best-match"]
     result = subprocess.run(
         command,
         input=f"torch\n{package}\n",
-        env=host_environment(Sources.discover()),
+        env=make_installer_environment(Sources.discover()),
         capture_output=True,
         text=True,
     )

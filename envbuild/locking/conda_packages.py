@@ -1,51 +1,72 @@
-"""The conda packages of a stack: its Python, and the CUDA that is older than NVIDIA's wheels."""
+"""Choose a stack's conda packages: Python, and CUDA versions that predate NVIDIA's wheels."""
 
 from collections.abc import Sequence
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.cuda_providers import links_nccl
-from envbuild.indexes.conda_forge import CondaPackage, solve
+from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.settings import Sources
-from envbuild.locking.solvers.query import abi_of
-from envbuild.matrix.versions import series
+from envbuild.locking.solvers.wheel_tags import python_abi_tag
+from envbuild.matrix.versions import version_series
+from envbuild.model.lock import CondaPackage
+from envbuild.model.platform import DEFAULT_PLATFORM
 
-# Old builds of Python depend on these. An image has them from its wheels, or not at all.
-_AS_WHEELS = ("certifi", "packaging", "pip", "setuptools", "wheel")
+COMPAT_DRIVER_PACKAGE = "cuda-compat-impl"
+"""The conda package with the files of NVIDIA's forward-compatibility driver."""
+
+# Old builds of Python depend on these. An image gets them as wheels, or not at all.
+_INSTALLED_AS_WHEELS = ("certifi", "packaging", "pip", "setuptools", "wheel")
 
 
-def python_packages(
+def solve_python_packages(
     candidate: Candidate, python: str, sources: Sources, glibc: str
 ) -> tuple[CondaPackage, ...]:
-    """``python`` is a series, or one release of it."""
-    # The usual ABI: not PyPy, and not the free-threaded build.
-    line = series(python)
-    specs = [f"python {python}.*", f"python_abi {line}.* *_{abi_of(line)}"]
+    """Return the conda packages for a Python series or release, and those the frameworks add."""
+    python_series = version_series(python)
+    # The ABI rules out PyPy and the free-threaded build.
+    specs = [
+        f"python {python}.*",
+        f"python_abi {python_series}.* *_{python_abi_tag(python_series)}",
+    ]
     if any(build.links_driver for _, build in candidate.parts):
-        # NVIDIA's stub of the driver, which lets the checks import it where there is none.
-        specs.append("cuda-driver-dev_linux-64 12.*")
-    found = [p for p in solve(specs, sources, glibc=glibc) if p.name not in _AS_WHEELS]
-    extra = [spec for _, build in candidate.parts for spec in build.conda]
-    return (*found, *only(extra, specs, sources, glibc))
+        # NVIDIA's stub driver lets the checks import the framework on a machine with no GPU.
+        specs.append(f"cuda-driver-dev_{DEFAULT_PLATFORM.conda_subdir} 12.*")
+    solved = solve_conda_packages(specs, sources, glibc=glibc)
+    interpreter = [package for package in solved if package.name not in _INSTALLED_AS_WHEELS]
+    framework_specs = [spec for _, build in candidate.parts for spec in build.conda]
+    return (*interpreter, *solve_without_dependencies(framework_specs, specs, sources, glibc))
 
 
-def toolkit_packages(
+def solve_toolkit_packages(
     candidate: Candidate, sources: Sources, glibc: str
 ) -> tuple[CondaPackage, ...]:
+    """Return the CUDA libraries and the forward-compatibility driver that come from conda."""
     specs = []
-    if candidate.supply.origin == "conda":
+    if candidate.provider.origin == "conda":
         specs.append(f"cudatoolkit {candidate.cuda}.*")
-        specs += [f"cudnn {candidate.cudnn}.*"] if candidate.supply.adds_cudnn else []
-        specs += ["nccl"] if links_nccl(candidate.parts) else []
-    found = only(specs, [], sources, glibc)
+        if candidate.provider.adds_cudnn:
+            specs.append(f"cudnn {candidate.cudnn}.*")
+        if links_nccl(candidate.parts):
+            specs.append("nccl")
+    packages = solve_without_dependencies(specs, [], sources, glibc)
     if candidate.compat:
-        found += only(["cuda-compat-impl"], [f"cuda-compat {candidate.compat}.*"], sources, glibc)
-    return found
+        metapackage = f"cuda-compat {candidate.compat}.*"
+        packages += solve_without_dependencies(
+            [COMPAT_DRIVER_PACKAGE], [metapackage], sources, glibc
+        )
+    return packages
 
 
-def only(
-    specs: Sequence[str], beside: Sequence[str], sources: Sources, glibc: str
+def solve_without_dependencies(
+    specs: Sequence[str], compatible_with: Sequence[str], sources: Sources, glibc: str
 ) -> tuple[CondaPackage, ...]:
-    """These packages without their dependencies, which the base and the wheels stand in for."""
+    """Return only the packages in ``specs``. The base image and the wheels provide the rest."""
+    if not specs:
+        return ()
     names = {spec.split()[0] for spec in specs}
-    solved = solve([*specs, *beside], sources, glibc=glibc) if specs else ()
+    solved = solve_conda_packages([*specs, *compatible_with], sources, glibc=glibc)
     return tuple(package for package in solved if package.name in names)
+
+
+python_packages = solve_python_packages  # ALIAS
+only = solve_without_dependencies  # ALIAS

@@ -1,39 +1,47 @@
-"""Locking a request."""
+"""Create a new lock for a request."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import msgspec
 from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.other_hardware import refuse_other_hardware_packages
-from envbuild.compatibility.overrides import overridden
-from envbuild.compatibility.requested_frameworks import wants_of
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.indexes.settings import Sources
-from envbuild.locking import conda_packages
-from envbuild.locking.dependency_overrides import gently, unused
-from envbuild.locking.forced_changes import compiled_releases, forced_changes
-from envbuild.locking.framework_aliases import choose_with_aliases
-from envbuild.locking.lock_entries import cudnn_of, entry, layer_of
-from envbuild.locking.sdists.build_recipes import Wishes, fitted, source_entry, unused_wishes
-from envbuild.locking.sdists.direct_sources import expand
+from envbuild.locking.conda_packages import solve_python_packages, solve_toolkit_packages
+from envbuild.locking.dependency_overrides import describe_unused_overrides, try_fewest_overrides
+from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
+from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
+from envbuild.locking.lock_assembly import (
+    assemble_lock,
+    check_hashes,
+    find_cudnn_version,
+    find_indirect_frameworks,
+    find_vendor_image,
+    find_vendor_variant,
+    framework_variables,
+)
+from envbuild.locking.lock_entries import make_lock_entries
+from envbuild.locking.sdists.build_recipes import (
+    add_build_tools,
+    check_build_options,
+    make_source_entry,
+)
+from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.sdists.source_dependencies import check_source_constraints
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.stack_choice import Choice, choose
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.lock import Lock, Wheel, parse_lock
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import exact_pins
+from envbuild.locking.stack_search.choose_stack import choose_stack
+from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
+from envbuild.locking.stack_search.search_state import StackChoice
+from envbuild.matrix.tables import Matrix, load_matrix
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.request import Request
-from envbuild.model.stack import Part
 from envbuild.model.target import Target
-from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT, Progress
-
-BASE_GLIBC = "2.36"
-# Ubuntu 20.04's, the oldest system under the images that frameworks come in.
-_VENDORS_GLIBC = "2.31"
-# What today's wheels ask for, and nearly every base has.
-COMMON_GLIBC = "2.28"
 
 
 def lock(
@@ -43,153 +51,149 @@ def lock(
     *,
     glibc: str = BASE_GLIBC,
     progress: Progress = SILENT,
+    matrix: Matrix | None = None,
 ) -> Lock:
-    """Choose the best stack that the request's packages allow, and pin every file of it."""
+    """Choose the best stack that fits the target and the requested packages, and pin every file.
+
+    ``glibc`` is the version in the base image. ``sources`` defaults to this machine's indexes.
+    """
     sources = sources or Sources.discover()
+    matrix = matrix or load_matrix()
     progress.step("Locking packages")
-    builds = (build for want in wants_of(request) for build in want.framework.builds)
-    if not request.base and any(build.image for build in builds):
-        glibc = _VENDORS_GLIBC
-    solver = Solver(sources, glibc, request.as_of)
-    given = request
-    request, remarks = expand(overridden(request), solver, progress)
-    named = request = _with_sources_pythons(overridden(request), solver)
-    unnamed: list[str] = []
+    if not request.base and _may_use_vendor_image(request, matrix):
+        glibc = VENDOR_IMAGE_GLIBC
+    resolver = DependencyResolver(sources, glibc, request.as_of, matrix)
 
-    def with_overrides(request: Request) -> Choice:
-        return gently(request, lambda asked: choose(asked, target, solver, unnamed))
+    with_stubs, source_notes = replace_sources_with_stubs(
+        apply_overrides(request, matrix), resolver, progress
+    )
+    with_stubs = _limit_python_by_sources(apply_overrides(with_stubs, matrix), resolver)
+    solved_request, choice, stack_packages = _solve_request(with_stubs, target, resolver)
+    check_source_constraints(request, solved_request, choice.files, matrix)
+    refuse_other_hardware_packages(choice.files, matrix)
 
-    def chosen(request: Request) -> Choice:
-        return choose_with_aliases(request, solver, with_overrides)
-
-    choice = chosen(request)
-    shared = _needed_by_frameworks(choice, solver)
-    # A framework that comes in as a dependency must fit the target like one that was named.
-    while brought := _unplanned_frameworks(choice, shared):
-        unnamed += brought
-        wanted = (*request.requirements, *brought)
-        request = overridden(structs.replace(request, requirements=wanted))
-        choice = chosen(request)
-        shared = _needed_by_frameworks(choice, solver)
-    check_source_constraints(given, request, choice.wheels)
-    refuse_other_hardware_packages(choice.wheels)
-    candidate = choice.candidate
+    candidate, python = choice.candidate, choice.python
+    # The conda packages are solved while the wheels' sizes and hashes are fetched.
     with ThreadPoolExecutor(1) as pool:
-        python = pool.submit(
-            conda_packages.python_packages, candidate, choice.python, sources, glibc
-        )
-        toolkit = pool.submit(conda_packages.toolkit_packages, candidate, sources, glibc)
-        files = _files(choice, shared, named, solver)
-    check_hashes(files, request)
-    stack = candidate.stack(choice.python)
-    stack = structs.replace(stack, cudnn=cudnn_of(files) or stack.cudnn)
-    requested = tuple(sorted(set(choice.inputs.named) & set(choice.wheels)))
-    result = Lock(
-        schema=1,
-        platform="linux/amd64",
-        stack=stack,
+        python_packages = pool.submit(solve_python_packages, candidate, python, sources, glibc)
+        toolkit_packages = pool.submit(solve_toolkit_packages, candidate, sources, glibc)
+        entries = _make_entries(choice, stack_packages, with_stubs, resolver)
+    check_hashes(entries, solved_request)
+
+    stack = candidate.stack(python)
+    requested = choice.files.keys() & choice.requirements.requested
+    result = assemble_lock(
+        stack=structs.replace(stack, cudnn=find_cudnn_version(entries, matrix) or stack.cudnn),
+        entries=entries,
         requested=requested,
-        conda=python.result(),
-        wheels=tuple(file for file in files if not file.is_source),
-        sdists=tuple(file for file in files if file.is_source),
-        toolkit=toolkit.result(),
+        conda=python_packages.result(),
+        toolkit=toolkit_packages.result(),
+        variables=framework_variables(candidate.parts, requested),
         apt=request.apt,
-        base=request.base or next((b.image for _, b in candidate.parts if b.image), None),
-        variables=variables_of(candidate.parts, requested),
-        vendor_variant=choice.inputs.framework.variant,
+        base=request.base or find_vendor_image(candidate.parts),
         cuda_from_base=candidate.needs_base,
+        vendor_variant=find_vendor_variant(candidate.parts),
         cuda_compat=candidate.compat,
-        notes=(
+        notes=[
             *choice.notes,
-            *compiled_releases(choice, solver),
-            *forced_changes(choice, request, target, vendor=sources.vendor_allowed),
-            *candidate.python_warnings(choice.python),
-            *unused(request, choice.wheels, choice.python),
-            *remarks,
-        ),
+            *describe_source_builds(choice, resolver),
+            *describe_forced_changes(choice, solved_request, target, resolver),
+            *candidate.python_warnings(python),
+            *describe_unused_overrides(solved_request, choice.files, python, matrix),
+            *source_notes,
+            *check_build_options(entries, request),
+        ],
         devel=request.devel,
     )
-    result = fitted(result, target, solver, glibc)
-    result = structs.replace(
-        result, notes=(*result.notes, *unused_wishes(result, Wishes.of(named)))
+    return add_build_tools(result, target, resolver)
+
+
+def _may_use_vendor_image(request: Request, matrix: Matrix) -> bool:
+    return any(
+        build.image
+        for want in find_requested_frameworks(request, matrix)
+        for build in want.framework.builds
     )
-    # An index's answers get the same checks as a stranger's lock.
-    return parse_lock(msgspec.json.encode(result), "What the index offers")
 
 
-def glibc_for(lock: Lock) -> str:
-    """The glibc to choose more files for. A lock does not say which its user's own base has."""
-    if lock.base is None:
-        return BASE_GLIBC
-    return _VENDORS_GLIBC if lock.has_vendors_base else COMMON_GLIBC
-
-
-def variables_of(parts: Sequence[Part], requested: Sequence[str]) -> dict[str, str]:
-    """Where two frameworks want the same variable, the one named first has it."""
-    found: dict[str, str] = {}
-    for framework, build in reversed(parts):
-        found |= build.variables
-        for name in requested:
-            found |= framework.variables_with.get(name, {})
-    return dict(sorted(found.items()))
-
-
-def _with_sources_pythons(request: Request, solver: Solver) -> Request:
+def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> Request:
     """Add the ``requires-python`` of each folder, archive and repository that the request names.
 
-    uv ignores a dependency's upper bound. ``--python`` replaces what a file says.
+    uv would ignore their upper bounds. A full ``--python`` series takes precedence.
     """
     if "." in (request.python or ""):
         return request
     ranges = [request.requires_python]
-    for item in map(Requirement, request.requirements):
-        if item.url and not item.marker and (source := solver.source_of(item.url)):
-            ranges.append(source.description.python)
+    for requirement in map(Requirement, request.requirements):
+        if requirement.url and not requirement.marker:
+            source = resolver.source_of_stub(requirement.url)
+            if source:
+                ranges.append(source.description.requires_python)
     return structs.replace(request, requires_python=",".join(filter(None, ranges)) or None)
 
 
-def _unplanned_frameworks(choice: Choice, shared: set[str]) -> list[str]:
-    """Those that the user's packages bring. TensorFlow 2.12 itself brings a JAX for the CPU."""
-    planned = {part.framework.name for part in choice.candidate.parts}
-    return [
-        name
-        for framework in GLOBAL.frameworks.values()
-        if framework.name not in planned
-        for name in sorted(framework.packages & set(choice.wheels) - shared)
-    ]
+def _solve_request(
+    request: Request, target: Target, resolver: DependencyResolver
+) -> tuple[Request, StackChoice, set[str]]:
+    """Choose a stack, and choose again whenever a package depends on one more framework.
+
+    Return the request with those frameworks added, the choice, and the packages that the stack
+    needs on its own.
+    """
+    indirect_frameworks: list[str] = []
+    choose = partial(
+        choose_stack, target=target, resolver=resolver, indirect_frameworks=indirect_frameworks
+    )
+    choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
+    while True:
+        choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
+        stack_packages = _find_stack_packages(choice, resolver)
+        # What a framework brings does not count: TensorFlow 2.12 depends on a JAX for the CPU.
+        user_packages = choice.files.keys() - stack_packages
+        stack_frameworks = [part.framework.name for part in choice.candidate.parts]
+        new_frameworks = find_indirect_frameworks(user_packages, stack_frameworks, resolver.matrix)
+        if not new_frameworks:
+            return request, choice, stack_packages
+        indirect_frameworks += new_frameworks
+        requirements = (*request.requirements, *new_frameworks)
+        request = apply_overrides(
+            structs.replace(request, requirements=requirements), resolver.matrix
+        )
 
 
-def _files(choice: Choice, shared: set[str], request: Request, solver: Solver) -> tuple[Wheel, ...]:
-    direct = {item.name: item.url for item in map(Requirement, request.requirements) if item.url}
-    wheels = {n for n, f in choice.wheels.items() if not (f.is_source or solver.source_of(f.url))}
-
-    def locked(name: str) -> Wheel:
-        found = choice.wheels[name]
-        if source := solver.source_of(found.url):
-            return source_entry(name, source, Wishes.of(request), wheels)
-        layer = layer_of(name, found, shared, choice.python)
-        return entry(name, found, layer, direct.get(name), solver.index.web)
-
-    with ThreadPoolExecutor(8) as pool:
-        return tuple(pool.map(locked, sorted(choice.wheels)))
+def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:
+    """Return the chosen packages that would be installed even without the user's own packages."""
+    user_requirements = choice.requirements.user_requirements
+    if not user_requirements:
+        return set(choice.files)
+    by_url = [text for text in user_requirements if Requirement(text).url]
+    names_by_url = {Requirement(text).name for text in by_url}
+    from_indexes = {name: file for name, file in choice.files.items() if name not in names_by_url}
+    query = choice.requirements.stack_query._replace(constraints=exact_pins(from_indexes) + by_url)
+    return set(resolver.solve(query))
 
 
-def _needed_by_frameworks(choice: Choice, solver: Solver) -> set[str]:
-    """The packages that would be there without the user's own."""
-    if not choice.inputs.packages:
-        return set(choice.wheels)
-    direct = [text for text in choice.inputs.packages if Requirement(text).url]
-    skip = {Requirement(text).name for text in direct}
-    pins = [f"{name}==={w.version}" for name, w in choice.wheels.items() if name not in skip]
-    return set(solver.solve(choice.inputs.framework._replace(constraints=pins + direct)))
+def _make_entries(
+    choice: StackChoice,
+    stack_packages: Collection[str],
+    request: Request,
+    resolver: DependencyResolver,
+) -> list[LockedFile]:
+    """Return the lock entries of the chosen files, sorted by name."""
+    files, sources = resolver.split_off_stubs(choice.files)
+    direct_urls = {r.name: r.url for r in map(Requirement, request.requirements) if r.url}
+    entries = make_lock_entries(
+        files, choice.python, stack_packages, direct_urls, resolver.index.http, resolver.matrix
+    )
+    for name, source in sources.items():
+        network = name in request.build_network
+        entries.append(
+            make_source_entry(name, source, files, dict(request.build_env), network=network)
+        )
+    return sorted(entries, key=lambda entry: entry.name)
 
 
-def check_hashes(wheels: tuple[Wheel, ...], request: Request) -> None:
-    hashed = {name for name, _ in request.hashes}
-    for wheel in wheels:
-        if wheel.name in hashed and (wheel.name, wheel.sha256) not in request.hashes:
-            raise BadInputError(
-                f"{wheel.file} has sha256 {wheel.sha256}, which is not among the hashes that the "
-                f"requirements give for {wheel.name}.",
-                "If they were made for another Python, name it with --python.",
-            )
+from envbuild.locking.glibc import BASE_GLIBC as BASE_GLIBC  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.locking.glibc import COMMON_GLIBC as COMMON_GLIBC  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.locking.lock_assembly import check_hashes as check_hashes  # ALIAS  # noqa  # isort: skip  # fmt: skip
+from envbuild.locking.lock_assembly import framework_variables as variables_of  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -1,115 +1,154 @@
-"""What ``--override`` does to the pins that packages make."""
+"""Apply ``--override`` to the requirements that packages have on each other."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
 from msgspec import structs
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
-from envbuild.compatibility.overrides import Overrides, subject
+from envbuild.compatibility.overrides import Overrides, unify_framework_name
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.indexes.python_index import File, Index
-from envbuild.locking.solvers.query import ConflictError, Found, Query
-from envbuild.locking.solvers.resolvelib_solver import direct_file, parsed
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.request import Request, applies
-from envbuild.projects.metadata.distribution_metadata import metadata_of
+from envbuild.locking.solvers.catalog import PackageCatalog
+from envbuild.locking.solvers.dependency_graph import DependencyEdge
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFiles, ConflictError, SolverQuery
+from envbuild.matrix.tables import Matrix
+from envbuild.model.request import Request
+from envbuild.model.requirement import marker_applies
+from envbuild.nvidia.packages import is_nvidia_wheel
+from envbuild.projects.metadata.requirement_lists import active_requirements, parse_requirements
 
 T = TypeVar("T")
 
-
-def overrides_for(request: Request, exact: Iterable[str] = ()) -> tuple[str, ...]:
-    """The solver's overrides. ``exact`` has the pins of a chosen stack, which stand for theirs."""
-    overrides = Overrides(request)
-    found = {name: name for moved in overrides.frameworks for name in sorted(moved.companions)}
-    for name, item in overrides.given.items():
-        if framework := GLOBAL.framework_named(name):
-            # Which variant it is, only a chosen stack can say.
-            public = SpecifierSet(",".join(str(c).partition("+")[0] for c in item.specifier))
-            found |= {package: f"{package}{public}" for package in sorted(framework.packages)}
-        else:
-            found[name] = str(item)
-    pins = {item.name: str(item) for item in parsed(exact) if "===" in str(item.specifier)}
-    return tuple(pins.get(name, text) for name, text in found.items())
+_PARALLEL_DOWNLOADS = 8
 
 
-def gently(request: Request, solve: Callable[[Request], T]) -> T:
-    """Replace only the request's own pins, if that is enough.
+def solver_overrides(
+    request: Request, matrix: Matrix, stack_pins: Iterable[str] = ()
+) -> tuple[str, ...]:
+    """Return the request's overrides in the form that a solver takes.
 
-    With torch overridden to an old release, an unpinned package should go back to a release that
-    runs on it, and not stay at its newest with its requirement set aside.
+    An override of a framework covers all its distributions, and unpins its companions. Once a stack
+    is chosen, its ``===`` pins in ``stack_pins`` replace the overrides of the same packages.
     """
-    if (gentle := least(request)) != request:
+    overrides = Overrides(request, matrix)
+    by_package: dict[str, str] = {}
+    for overridden_framework in overrides.frameworks:
+        by_package |= {name: name for name in sorted(overridden_framework.companions)}
+    for name, override in overrides.by_name.items():
+        framework = matrix.framework_named(name)
+        if framework:
+            specifier = without_local_versions(override.specifier)
+            by_package |= {
+                package: f"{package}{specifier}" for package in sorted(framework.packages)
+            }
+        else:
+            by_package[name] = str(override)
+    for pin in parse_requirements(stack_pins):
+        if pin.name in by_package and "===" in str(pin.specifier):
+            by_package[pin.name] = str(pin)
+    return tuple(by_package.values())
+
+
+def without_local_versions(specifier: SpecifierSet) -> SpecifierSet:
+    """Remove suffixes such as ``+cu126``. They name a build, which only a chosen stack can pin."""
+    return SpecifierSet(",".join(str(clause).partition("+")[0] for clause in specifier))
+
+
+def try_fewest_overrides(request: Request, solve: Callable[[Request], T], matrix: Matrix) -> T:
+    """Solve with the overrides applied only to the request's own pins, and if that fails, to all.
+
+    If torch is overridden to an old release, an unpinned package should move to a release that
+    supports it. It should not stay at its newest release with its requirement on torch ignored.
+    """
+    reduced = drop_applied_overrides(request, matrix)
+    if reduced != request:
         with suppress(ConflictError, IncompatibleError):
-            return solve(gentle)
+            return solve(reduced)
     return solve(request)
 
 
-def least(request: Request) -> Request:
-    """Without the overrides that have done their work on the request's own pins."""
-    own = {subject(item.name) for item in parsed(request.requirements)}
-    kept = (i for i in parsed(request.overrides) if i.marker or subject(i.name) not in own)
-    return structs.replace(request, overrides=tuple(map(str, kept)))
+def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
+    """Remove the overrides that have already replaced one of the request's own requirements."""
+    required = {
+        unify_framework_name(item.name, matrix) for item in parse_requirements(request.requirements)
+    }
+    remaining = tuple(
+        str(override)
+        for override in parse_requirements(request.overrides)
+        if override.marker or unify_framework_name(override.name, matrix) not in required
+    )
+    return structs.replace(request, overrides=remaining)
 
 
-def with_extras(query: Query, solved: Mapping[str, Found], index: Index) -> Query:
-    """With the extras that anything asks of an overridden package, which uv would drop."""
-    overrides = {item.name: item for item in parsed(query.overrides)}
-    plain = {name for name in overrides if name in solved and not _is_fitted(name)}
-    if not plain:
-        return query
-    reached = [item for _, item in active_requirements(query, solved, index)]
-    before = tuple(map(str, overrides.values()))
-    for name in plain:
-        overrides[name].extras |= {e for item in reached if item.name == name for e in item.extras}
-    after = tuple(map(str, overrides.values()))
-    return query if after == before else query._replace(overrides=after)
+def solve_keeping_extras(query: SolverQuery, resolver: DependencyResolver) -> ChosenFiles:
+    """Solve for a lock, and keep the extras that are required of overridden packages.
+
+    With the override ``a==2``, uv would turn a dependency on ``a[x]`` into one on plain ``a``.
+    """
+    while True:
+        files = resolver.solve_for_lock(query)
+        overrides = {item.name: item for item in parse_requirements(query.overrides)}
+        overridden_packages = {
+            name for name in overrides if name in files and not _is_in_stack(name, resolver.matrix)
+        }
+        if not overridden_packages:
+            return files
+        is_complete = True
+        for _, requirement in list_dependencies(query, files, resolver.catalog):
+            name = requirement.name
+            if name in overridden_packages and not requirement.extras <= overrides[name].extras:
+                overrides[name].extras |= requirement.extras
+                is_complete = False
+        if is_complete:
+            return files
+        query = query._replace(overrides=tuple(str(override) for override in overrides.values()))
 
 
-def active_requirements(
-    query: Query, solved: Mapping[str, Found], index: Index
-) -> list[tuple[str | None, Requirement]]:
-    """Return the query's requirements and all that they lead to, each after who requires it."""
+def list_dependencies(
+    query: SolverQuery, files: ChosenFiles, catalog: PackageCatalog
+) -> list[DependencyEdge]:
+    """Return the query's requirements and all dependencies below them, before any override.
 
-    def stated(found: Found) -> list[Requirement]:
-        if found.is_source:
-            file = File(found.file, found.url, Version(found.version), frozenset())
-        else:
-            file = direct_file(found.url)
-        return parsed(
-            metadata_of(file._replace(sha256=found.sha256, size=found.size), index).requires
-        )
+    The dependencies of frameworks and of NVIDIA's wheels are left out. This reads the metadata of
+    every other file, so it is slow.
+    """
 
-    files = {name: found for name, found in solved.items() if not _is_fitted(name)}
-    with ThreadPoolExecutor(8) as pool:
-        needs = dict(zip(files, pool.map(stated, files.values()), strict=True))
-    pending: list[tuple[str | None, Requirement]] = [
-        (None, item) for item in parsed(query.requirements) if applies(item, query.python)
-    ]
-    reached = []
-    seen: set[tuple[str, str]] = set()
+    def read_requirements(name: str) -> tuple[str, ...]:
+        return catalog.read_metadata(files[name].as_index_file()).requirements
+
+    names = [name for name in files if not _is_in_stack(name, catalog.matrix)]
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        declared = dict(zip(names, pool.map(read_requirements, names), strict=True))
+    top_level = active_requirements(query.requirements, query.python)
+    pending = [DependencyEdge(None, requirement) for requirement in top_level]
+    edges = []
+    visited: set[tuple[str, str]] = set()
     while pending:
-        parent, item = pending.pop()
-        reached.append((parent, item))
-        for name, extra in {(item.name, extra) for extra in ("", *item.extras)} - seen:
-            seen.add((name, extra))
-            pending += [(name, i) for i in needs.get(name, ()) if applies(i, query.python, extra)]
-    return reached
+        edge = pending.pop()
+        edges.append(edge)
+        name = edge.requirement.name
+        for extra in ("", *sorted(edge.requirement.extras)):
+            if (name, extra) not in visited:
+                visited.add((name, extra))
+                dependencies = active_requirements(declared.get(name, ()), query.python, [extra])
+                pending += [DependencyEdge(name, dependency) for dependency in dependencies]
+    return edges
 
 
-def unused(request: Request, solved: Mapping[str, Found], python: str) -> list[str]:
-    """A note for each override that met nothing, as a misspelt one would."""
-    present = set(map(subject, solved))
+def describe_unused_overrides(
+    request: Request, locked_packages: Collection[str], python: str, matrix: Matrix
+) -> list[str]:
+    """Return a note for each override of a package that is not locked. It may be misspelled."""
+    locked = {unify_framework_name(name, matrix) for name in locked_packages}
     return [
-        f"Nothing requires {item.name}, so its override has no effect."
-        for name, item in Overrides(request).given.items()
-        if name not in present and applies(item, python)
+        f"Nothing requires {override.name}, so its override has no effect."
+        for name, override in Overrides(request, matrix).by_name.items()
+        if name not in locked and marker_applies(override, python)
     ]
 
 
-def _is_fitted(name: str) -> bool:
-    return name.startswith("nvidia-") or GLOBAL.framework_named(name) is not None
+def _is_in_stack(name: str, matrix: Matrix) -> bool:
+    return is_nvidia_wheel(name, matrix) or matrix.framework_named(name) is not None

@@ -1,73 +1,83 @@
-"""Saying where a lock's versions differ from uv's own choice, and what forced each difference."""
+"""Write the notes that say where a lock differs from uv's own choice, and why."""
 
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.resolver import Fitting
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.stack_choice import Choice
-from envbuild.matrix.versions import span, version
+from envbuild.compatibility.resolver import StackFinder
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.stack_search.search_state import StackChoice
+from envbuild.matrix.versions import format_version_range, parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 
-def forced_changes(choice: Choice, request: Request, target: Target, *, vendor: bool) -> list[str]:
-    """Return a sentence for each forced change, and one for all the changes that follow."""
-    notes, followers = [], []
-    for name in sorted(choice.wheels.keys() & choice.reference.keys()):
-        locked = version(choice.wheels[name].version).public
-        expected = version(choice.reference[name].version).public
-        if version(locked) == version(expected):
-            continue
-        reason = _why_framework(name, expected, choice, request, target, vendor)
-        reason = reason or _why_package(name, expected, choice)
-        if reason:
-            notes.append(f"{name} is {locked}, where uv would choose {expected}: {reason}")
-        else:
-            followers.append(f"{name} {locked} (not {expected})")
-    if followers:
-        stack = choice.candidate.stack(choice.python)
-        notes.append(f"To go with {stack}, these differ from uv's choice: {', '.join(followers)}.")
-    return notes
-
-
-def compiled_releases(choice: Choice, solver: Solver) -> list[str]:
-    """Name each release that is built here although it has a wheel for another Python."""
+def describe_forced_changes(
+    choice: StackChoice, request: Request, target: Target, resolver: DependencyResolver
+) -> list[str]:
+    """Return a note for each directly forced version, and one for all that follow from those."""
+    frameworks = {build.package: framework.name for framework, build in choice.candidate.parts}
     notes = []
-    for name, found in choice.wheels.items():
-        source = solver.source_of(found.url)
-        if source and source.origin == "index":
-            pythons = solver.sdists.pythons_with_wheel(name, version(found.version))
-            if pythons:
-                notes.append(
-                    f"{name} {found.version} has no wheel for Python {choice.python}, so it is "
-                    f"built from source. It has wheels for Python {span(pythons)}."
-                )
+    indirect_changes = []
+    for name in sorted(choice.files.keys() & choice.plain_uv_files.keys()):
+        locked = parse_version(choice.files[name].version).public
+        uv_release = parse_version(choice.plain_uv_files[name].version).public
+        if parse_version(locked) == parse_version(uv_release):
+            continue
+        reason: str | None
+        if name in frameworks:
+            pin = f"{frameworks[name]}=={uv_release}"
+            reason = _why_framework_is_rejected(pin, choice.python, request, target, resolver)
+        else:
+            reason = _why_package_is_rejected(name, uv_release, choice)
+        if reason:
+            notes.append(f"{name} is {locked}, where uv would choose {uv_release}: {reason}")
+        else:
+            indirect_changes.append(f"{name} {locked} (not {uv_release})")
+    if indirect_changes:
+        stack = choice.candidate.stack(choice.python)
+        changes = ", ".join(indirect_changes)
+        notes.append(f"To go with {stack}, these differ from uv's choice: {changes}.")
     return notes
 
 
-def _why_framework(
-    name: str, release: str, choice: Choice, request: Request, target: Target, vendor: bool
-) -> str | None:
-    framework = next((f for f, build in choice.candidate.parts if build.package == name), None)
-    if framework is None:
-        return None
-    wanted = (f"{framework.name}=={release}",)
-    alone = structs.replace(request.pins, requirements=wanted, python=choice.python)
-    fitting = Fitting(alone, vendor=vendor)
-    if fitting.best(target.machines) is None:
-        return fitting.problems(target.machines)[0].message
-    return "no build of that release for the target goes with the other requirements."
+def describe_source_builds(choice: StackChoice, resolver: DependencyResolver) -> list[str]:
+    """Return a note for each sdist that is built although another Python has a wheel of it."""
+    _, sources = resolver.split_off_stubs(choice.files)
+    notes = []
+    for name, source in sources.items():
+        if source.origin != "index":
+            continue
+        pythons = resolver.catalog.pythons_with_wheel(name, parse_version(source.version))
+        if pythons:
+            notes.append(
+                f"{name} {source.version} has no wheel for Python {choice.python}, so it is "
+                f"built from source. It has wheels for Python {format_version_range(pythons)}."
+            )
+    return notes
 
 
-def _why_package(name: str, release: str, choice: Choice) -> str | None:
+def _why_framework_is_rejected(
+    pin: str, python: str, request: Request, target: Target, resolver: DependencyResolver
+) -> str:
+    framework_alone = structs.replace(
+        request.without_packages(), requirements=(pin,), python=python
+    )
+    finder = StackFinder(
+        framework_alone, vendor=resolver.sources.vendor_allowed, matrix=resolver.matrix
+    )
+    if finder.find_best(target.machines) is None:
+        return finder.find_problems(target.machines)[0].message
+    return "the builds of that release that fit the target conflict with the other requirements."
+
+
+def _why_package_is_rejected(name: str, release: str, choice: StackChoice) -> str | None:
     for framework, build in choice.candidate.parts:
-        subject = f"{framework.name} {build.version}"
-        for cap in map(Requirement, (*build.caps, *build.requires)):
-            if cap.name == name and not cap.specifier.contains(release, prereleases=True):
-                return f"{subject} needs {cap.name}{cap.specifier}."
+        framework_release = f"{framework.name} {build.version}"
+        for limit in map(Requirement, (*build.caps, *build.requires)):
+            if limit.name == name and not limit.specifier.contains(release, prereleases=True):
+                return f"{framework_release} needs {limit.name}{limit.specifier}."
         if name in build.companions:
-            return f"that is the release for {subject}."
+            return f"the locked release is the one published for {framework_release}."
     if name in choice.wheels_only:
         return (
             f"that has no wheel for Python {choice.python}, and a framework's own dependencies "

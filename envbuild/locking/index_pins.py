@@ -1,150 +1,183 @@
-"""Using the indexes that a project names, and holding a package to its own index."""
+"""Use the indexes that a project names, and pin a package to the index that it must come from."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import TypeVar
 
 from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.indexes import urls
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.indexes.python_index import File, Index, default_index
+from envbuild.indexes.python_index import IndexFile, PackageIndexes, find_default_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.uv_config import with_index_login
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.projects.markers import applicable_pythons
 from envbuild.projects.pyproject.named_indexes import ProjectIndex, is_vendor_page
 from envbuild.util.errors import BadInputError
 
-T = TypeVar("T")
-
 
 def with_project_indexes(
-    sources: Sources, indexes: Iterable[ProjectIndex], request: Request
+    sources: Sources,
+    project_indexes: Iterable[ProjectIndex],
+    request: Request,
+    matrix: Matrix = GLOBAL,
 ) -> Sources:
-    """Return the sources with a project's indexes added."""
-    released = released_packages(request)
-    searched_first, supplemental = [], []
-    for index in indexes:
-        if index.package in released:
+    """Return the index settings with a project's indexes added."""
+    unpinned = _packages_unpinned_by_overrides(request, matrix)
+    priority_urls = []
+    supplemental_urls = []
+    for index in project_indexes:
+        if index.package in unpinned:
             continue
-        url = urls.location(with_index_login(index.url, index.name))
-        is_vendors = is_vendor_page(url)
-        if is_vendors and sources.mirrors_only:
+        url = urls.parse_location(with_index_login(index.url, index.name))
+        is_vendor_index = is_vendor_page(url, matrix)
+        if is_vendor_index and sources.mirrors_only:
             if index.package:
-                raise _index_not_allowed(index)
+                raise BadInputError(
+                    f"{index.package} must come from {urls.without_credentials(index.url)}, "
+                    "which --mirrors-only leaves out.",
+                    f"If your own index has the same package, add --override {index.package}",
+                )
         elif index.package:
             # Only this package's page is added, so that no other package can come from there.
-            page = url if index.is_flat else _package_page(url, index.package)
-            sources = replace(
-                sources,
-                find_links=_added(sources.find_links, page),
-                package_pages=_added(sources.package_pages, (index.package, page)),
-            )
+            page = url if index.is_flat else _package_page_url(url, index.package)
+            sources = _add_find_links(sources, page)
+            package_pages = dict.fromkeys([*sources.package_pages, (index.package, page)])
+            sources = replace(sources, package_pages=tuple(package_pages))
         elif index.is_flat:
-            sources = replace(sources, find_links=_added(sources.find_links, url))
-        elif index.priority == "default" and not is_vendors:
+            sources = _add_find_links(sources, url)
+        elif index.priority == "default" and not is_vendor_index:
             if not sources.is_index_chosen:
                 sources = replace(sources, index_url=url, is_index_chosen=True)
-        elif index.priority == "first" and not is_vendors:
-            searched_first.append(url)
+        elif index.priority == "first" and not is_vendor_index:
+            priority_urls.append(url)
         elif url != sources.index_url:
-            supplemental.append(url)
-    if not searched_first and not sources.first_index:
-        extra_index_urls = tuple(dict.fromkeys([*sources.extra_index_urls, *supplemental]))
-        return replace(sources, extra_index_urls=extra_index_urls)
-    # The first index that has a package wins. The machine's own extra indexes may mirror the
-    # default one, so they come after the project's, and a supplemental index comes last of all.
-    order, last = [*searched_first, *sources.extra_index_urls], sources.index_url
-    if supplemental := [url for url in supplemental if url not in order]:
-        order += [last or default_index(), *supplemental[:-1]]
-        last = supplemental[-1]
-    extra_index_urls = tuple(dict.fromkeys(order))
-    return replace(sources, index_url=last, extra_index_urls=extra_index_urls, first_index=True)
+            supplemental_urls.append(url)
+    return _add_extra_indexes(sources, priority_urls, supplemental_urls)
 
 
-def with_index_pins(request: Request, index: Index, needed: Iterable[ProjectIndex]) -> Request:
-    """Return the request with each pinned package limited to the files of its own index.
+def apply_index_pins(
+    request: Request, indexes: PackageIndexes, remote_pins: Iterable[ProjectIndex], matrix: Matrix
+) -> Request:
+    """Add constraints and hashes that limit each pinned package to the files of its own index.
 
-    ``needed`` has the pins that were found only when a source was read.
+    ``remote_pins`` are the pins that were found only when a source package was downloaded.
     """
-    sources, released = index.sources, released_packages(request)
-    pages = list(sources.package_pages)
-    for pin in needed:
-        package = pin.package
-        if package and package not in released and package not in dict(pages):
-            pages.append((package, _page_among_sources(pin, sources)))
-    constraints, hashes = list(request.constraints), set(request.hashes)
-    for package in dict(pages):
-        own_pages = tuple(page for name, page in pages if name == package)
-        own = Index(replace(sources, no_index=True, find_links=own_pages)).files(package)
-        if not own:
-            shown = ", ".join(map(urls.without_credentials, own_pages))
+    sources = indexes.sources
+    unpinned = _packages_unpinned_by_overrides(request, matrix)
+    pages_by_package: dict[str, list[str]] = {}
+    for package, page in sources.package_pages:
+        pages_by_package.setdefault(package, []).append(page)
+    for pin in remote_pins:
+        if pin.package and pin.package not in unpinned and pin.package not in pages_by_package:
+            pages_by_package[pin.package] = [_find_configured_page(pin, pin.package, sources)]
+
+    constraints = list(request.constraints)
+    hashes = set(request.hashes)
+    packages_with_hashes = {name for name, _ in request.hashes}
+    for package, pages in pages_by_package.items():
+        own_files = PackageIndexes(
+            replace(sources, no_index=True, find_links=tuple(pages))
+        ).list_files(package)
+        if not own_files:
+            shown_pages = ", ".join(urls.without_credentials(page) for page in pages)
             raise BadInputError(
-                f"{package} must come from {shown}, which lists no file of it.",
+                f"{package} must come from {shown_pages}, which lists no file of it.",
                 "Check the index's URL, and its login in ~/.netrc.",
             )
-        own_urls = {file.url for file in own}
-        foreign = [file for file in index.files(package) if file.url not in own_urls]
-        constraints += _exclusions(package, own, foreign)
-        if not any(name == package for name, _ in request.hashes):
-            hashes |= {(package, digest) for digest in _digests(own, foreign, index)}
+        own_urls = {file.url for file in own_files}
+        other_files = [file for file in indexes.list_files(package) if file.url not in own_urls]
+        constraints += _exclude_other_versions(package, own_files, other_files)
+        if package not in packages_with_hashes:
+            digests = _distinguishing_hashes(own_files, other_files, indexes)
+            hashes.update((package, digest) for digest in digests)
     return structs.replace(request, constraints=tuple(constraints), hashes=tuple(sorted(hashes)))
 
 
-def released_packages(request: Request) -> Collection[str]:
-    """Return the packages that an override frees from their index. A version alone does not."""
-    overrides = map(Requirement, request.overrides)
-    return {item.name for item in overrides if not item.specifier or not applicable_pythons(item)}
+def _packages_unpinned_by_overrides(request: Request, matrix: Matrix) -> Collection[str]:
+    """Return the packages whose override frees them from their index. A version range does not."""
+    return {
+        override.name
+        for override in map(Requirement, request.overrides)
+        if not override.specifier or not applicable_pythons(override, matrix=matrix)
+    }
 
 
-def _exclusions(package: str, own: list[File], foreign: list[File]) -> list[str]:
+def _add_find_links(sources: Sources, url: str) -> Sources:
+    if url in sources.find_links:
+        return sources
+    return replace(sources, find_links=(*sources.find_links, url))
+
+
+def _add_extra_indexes(
+    sources: Sources, priority_urls: list[str], supplemental_urls: list[str]
+) -> Sources:
+    if not priority_urls and not sources.first_index:
+        extra_urls = dict.fromkeys([*sources.extra_index_urls, *supplemental_urls])
+        return replace(sources, extra_index_urls=tuple(extra_urls))
+    # The first index that has a package wins, and index_url is searched last. The machine's own
+    # extra indexes may mirror the default one, so they come after the project's.
+    search_order = [*priority_urls, *sources.extra_index_urls]
+    last_url = sources.index_url
+    supplemental_urls = [url for url in supplemental_urls if url not in search_order]
+    if supplemental_urls:
+        search_order += [sources.index_url or find_default_index_url(), *supplemental_urls]
+        last_url = search_order.pop()
+    extra_urls = dict.fromkeys(search_order)
+    return replace(
+        sources, index_url=last_url, extra_index_urls=tuple(extra_urls), first_index=True
+    )
+
+
+def _exclude_other_versions(
+    package: str, own_files: list[IndexFile], other_files: list[IndexFile]
+) -> list[str]:
     """Return a constraint against each version that only other indexes have."""
-    offered = {file.version for file in own} | {file.version.public for file in own}
-    versions = {file.version for file in foreign}
-    unwanted = [each for each in sorted(versions) if not offered & {each, str(each)}]
-    return [f"{package}!={version}" for version in unwanted]
+    own_versions = {file.version for file in own_files}
+    # "!=1.0" would exclude the index's own 1.0+local too.
+    own_public_versions = {own_version.public for own_version in own_versions}
+    other_versions = {file.version for file in other_files} - own_versions
+    return [
+        f"{package}!={other_version}"
+        for other_version in sorted(other_versions)
+        if str(other_version) not in own_public_versions
+    ]
 
 
-def _digests(own: list[File], foreign: list[File], index: Index) -> list[str]:
-    """Return the digests that tell the index's files from another's of the same version."""
-    contested = {file.version.public for file in own} & {file.version.public for file in foreign}
-    if not contested:
+def _distinguishing_hashes(
+    own_files: list[IndexFile], other_files: list[IndexFile], indexes: PackageIndexes
+) -> list[str]:
+    """Return the hashes of the index's own files, if another index has one of the same versions."""
+    own_versions = {file.version.public for file in own_files}
+    if own_versions.isdisjoint(file.version.public for file in other_files):
         return []
-    return [file.sha256 or sha256_of(index.web.download(file.url, file.name, None)) for file in own]
+    return [
+        file.sha256 or sha256_of(indexes.http.download(file.url, file.name, None))
+        for file in own_files
+    ]
 
 
-def _package_page(url: str, package: str) -> str:
-    page = f"{url.rstrip('/')}/{package}/"
+def _package_page_url(index_url: str, package: str) -> str:
+    page = f"{index_url.rstrip('/')}/{package}/"
     folder = urls.local_path(page)
-    return f"{page}index.html" if folder and (folder / "index.html").is_file() else page
+    if folder and (folder / "index.html").is_file():
+        return f"{page}index.html"
+    return page
 
 
-def _page_among_sources(pin: ProjectIndex, sources: Sources) -> str:
-    """Return the package's page. A remote project may not add an index: only the user can."""
-    assert pin.package
-    root = urls.without_credentials(urls.location(pin.url)).rstrip("/")
-    page = root if pin.is_flat else _package_page(root, pin.package)
+def _find_configured_page(pin: ProjectIndex, package: str, sources: Sources) -> str:
+    """Return a package's page on one of the user's indexes. A remote project may not add one."""
+    index_url = urls.without_credentials(urls.parse_location(pin.url)).rstrip("/")
+    page = index_url if pin.is_flat else _package_page_url(index_url, package)
     for url in sources.python_urls:
-        given = urls.without_credentials(url).rstrip("/")
-        if given == page.rstrip("/"):
+        configured_url = urls.without_credentials(url).rstrip("/")
+        if configured_url == page.rstrip("/"):
             return url
-        if given == root:
-            return _package_page(url, pin.package)
+        if configured_url == index_url:
+            return _package_page_url(url, package)
     raise BadInputError(
-        f"{pin.package} must come from {root}, which is not among the package sources.",
+        f"{package} must come from {index_url}, which is not one of your indexes.",
         f"If you trust that index, add --find-links {page}",
     )
-
-
-def _index_not_allowed(index: ProjectIndex) -> BadInputError:
-    return BadInputError(
-        f"{index.package} must come from {urls.without_credentials(index.url)}, "
-        "which --mirrors-only leaves out.",
-        f"If your own index has the same package, add --override {index.package}",
-    )
-
-
-def _added(items: tuple[T, ...], item: T) -> tuple[T, ...]:
-    return items if item in items else (*items, item)

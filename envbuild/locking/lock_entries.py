@@ -1,62 +1,94 @@
-"""A chosen file as an entry of the lock."""
+"""Convert the files that a solver chose to the entries of a lock."""
 
-import re
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urldefrag
 
 from envbuild.indexes import urls
-from envbuild.indexes.http import Web
+from envbuild.indexes.http import HttpClient
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.locking.solvers.query import Found
-from envbuild.model.lock import Layer, Wheel
+from envbuild.locking.solvers.interface import ChosenFile, ChosenFiles
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.lock import Layer, LockedFile
+from envbuild.nvidia.packages import is_collectives_wheel, is_nvidia_library_wheel
 from envbuild.util.errors import UnavailableError
 
-
-def entry(name: str, found: Found, layer: Layer, named_url: str | None, web: Web) -> Wheel:
-    sha256, size = _measure(found, web)
-    # The user's own URL stays. A path on this machine would mean nothing on another, and a
-    # query is most often a token: those files travel in the context.
-    url = named_url or ""
-    public = url.startswith("http") and "?" not in url
-    kept = urldefrag(urls.without_credentials(url)).url if public else None
-    return Wheel(name, found.version, found.file, sha256, size, layer, kept)
+_PARALLEL_DOWNLOADS = 8
 
 
-def cudnn_of(wheels: Iterable[Wheel]) -> str | None:
-    """The release of cuDNN that NVIDIA's wheel among these holds."""
-    found = next((w for w in wheels if re.fullmatch(r"nvidia-cudnn-cu\d+", w.name)), None)
-    return ".".join(found.version.split(".")[:3]) if found else None
+def make_lock_entries(
+    files: ChosenFiles,
+    python: str,
+    stack_packages: Collection[str],
+    direct_urls: Mapping[str, str],
+    http: HttpClient,
+    matrix: Matrix,
+) -> list[LockedFile]:
+    """Return the lock entry of each file, in its image layer.
+
+    ``stack_packages`` are the packages that the frameworks need. ``direct_urls`` has the URL of
+    each package that the user gave by URL.
+    """
+
+    def make_entry(name: str) -> LockedFile:
+        layer = choose_layer(name, files[name], stack_packages, python, matrix)
+        return make_lock_entry(name, files[name], layer, direct_urls.get(name), http)
+
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        return list(pool.map(make_entry, files))
 
 
-def is_library(name: str, file: str) -> bool:
-    """Whether a wheel is one of NVIDIA's that serves every Python."""
-    return name.startswith("nvidia-") and "-py3-none-" in file and not file.endswith("-any.whl")
+def make_lock_entry(
+    name: str, file: ChosenFile, layer: Layer, direct_url: str | None, http: HttpClient
+) -> LockedFile:
+    """Return the lock entry of one file. ``direct_url`` is the URL that the user gave for it."""
+    sha256, size = _get_hash_and_size(file, http)
+    # A local path means nothing on another machine, and a query string is usually a token. Such
+    # files are copied into the build context instead.
+    public_url = None
+    if direct_url and direct_url.startswith("http") and "?" not in direct_url:
+        public_url = urldefrag(urls.without_credentials(direct_url)).url
+    return LockedFile(name, file.version, file.file, sha256, size, layer, public_url)
 
 
-def layer_of(name: str, found: Found, shared: Collection[str], python: str) -> Layer:
-    """The layer for a file: the fewer reasons it has to change, the lower it lies."""
-    if found.is_source:
+def choose_layer(
+    name: str,
+    file: ChosenFile,
+    stack_packages: Collection[str],
+    python: str,
+    matrix: Matrix = GLOBAL,
+) -> Layer:
+    """Return the image layer for a file. Files that change less often go into lower layers."""
+    if file.is_source:
         return "source"
     if name == "pip" and python == "2.7":
         return "pip"
-    pure = found.file.endswith("-any.whl")
-    if is_library(name, found.file) and (name in shared or python == "2.7"):
-        return "collectives" if re.match(r"nvidia-(nccl|nvshmem)", name) else "cuda"
-    if name not in shared:
+    if is_nvidia_library_wheel(name, file.file, matrix) and (
+        name in stack_packages or python == "2.7"
+    ):
+        return "collectives" if is_collectives_wheel(name, matrix) else "cuda"
+    if name not in stack_packages:
         return "packages"
-    # Users pin NumPy and the small pure packages; that should not reinstall the framework.
-    return "dependencies" if pure or name == "numpy" else "framework"
+    # Users often pin NumPy and small pure-Python packages. That should not reinstall the framework.
+    if name == "numpy" or file.file.endswith("-any.whl"):
+        return "dependencies"
+    return "framework"
 
 
-def _measure(found: Found, web: Web) -> tuple[str, int]:
-    """A file's hash and size, from the file itself where its index does not state them."""
-    if found.sha256 and found.size is not None:
-        return found.sha256, found.size
-    if found.sha256 and not urls.local_path(found.url):
-        # The size only serves the progress bar and the disk check.
-        with suppress(UnavailableError), web.get(found.url) as response:
-            return found.sha256, int(response.headers.get("Content-Length", 0))
-        return found.sha256, 0
-    path = web.download(found.url, found.file, None)
-    return found.sha256 or sha256_of(path), path.stat().st_size
+def _get_hash_and_size(file: ChosenFile, http: HttpClient) -> tuple[str, int]:
+    """Return a file's hash and size. Download the file only if its index gives no hash."""
+    if file.sha256 and file.size is not None:
+        return file.sha256, file.size
+    if file.sha256 and not urls.local_path(file.url):
+        try:
+            return file.sha256, http.fetch_size(file.url) or 0
+        except UnavailableError:
+            # The size is used only for the progress bar and the disk space check.
+            return file.sha256, 0
+    path = http.download(file.url, file.file, None)
+    return file.sha256 or sha256_of(path), path.stat().st_size
+
+
+entry = make_lock_entry  # ALIAS
+layer_of = choose_layer  # ALIAS
+is_library = is_nvidia_library_wheel  # ALIAS

@@ -1,89 +1,103 @@
-"""Checking a remembered lock against the compatibility matrix, which may have been corrected."""
+"""Check a cached lock against the compatibility matrix, which may have been corrected since."""
 
 from collections.abc import Iterator, Mapping
 
 from packaging.requirements import Requirement
 
 from envbuild.compatibility import rules
-from envbuild.compatibility.cuda_providers import supply
-from envbuild.locking.create_lock import variables_of
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import satisfies, version, within
+from envbuild.compatibility.cuda_providers import choose_cuda_provider
+from envbuild.locking.lock_assembly import framework_variables
+from envbuild.locking.stack_requirements import wheel_version
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import is_in_range, parse_version, satisfies_specifier
 from envbuild.model.lock import Lock
-from envbuild.model.request import Request, applies
-from envbuild.model.stack import Part, parts_of
+from envbuild.model.request import Request
+from envbuild.model.stack import StackPart, find_stack_parts
 from envbuild.model.target import Target
 from envbuild.nvidia import forward_compatibility
+from envbuild.projects.metadata.requirement_lists import active_requirements
 
 
-def matrix_objections(lock: Lock, request: Request, target: Target) -> Iterator[str]:
-    """Yield a sentence for each way in which the matrix rules out this request's lock.
+def find_matrix_mismatches(
+    lock: Lock, request: Request, target: Target, matrix: Matrix
+) -> Iterator[str]:
+    """Yield a sentence for each way in which the matrix rules out a request's lock.
 
-    That a newer stack would fit too is no objection.
+    A lock is not ruled out just because a newer stack would fit too.
     """
     stack = lock.stack
-    installed = {file.name: file.version for file in lock.distributions}
-    if stack.python not in GLOBAL.pythons:
+    if stack.python not in matrix.pythons:
         yield f"The matrix no longer has Python {stack.python}."
         return
+    locked_versions = {entry.name: entry.version for entry in lock.distributions}
     parts = []
     for name, release in stack.frameworks.items():
-        rows = (part for part in parts_of(stack) if part.framework.name == name)
-        part = next((part for part in rows if _is_installed(part, installed)), None)
+        part = _find_locked_build(name, lock, locked_versions, matrix)
         if part is None:
             yield f"The matrix no longer has {name} {release} for CUDA {stack.cuda}."
             return
         parts.append(part)
     if stack.cuda is None:
         return
-    machines = forward_compatibility.given(target.machines, lock.cuda_compat)
-    for problem in rules.judge(parts, stack.cuda, stack.cudnn, machines).problems:
+
+    machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
+    for problem in rules.judge_stack(parts, stack.cuda, stack.cudnn, machines, matrix).problems:
         yield problem.message
-    overridden = {Requirement(text).name for text in request.overrides}
+    overridden_packages = {Requirement(text).name for text in request.overrides}
     for part in parts:
-        for objection in _package_objections(part, lock, installed, overridden):
-            yield f"{part.label(stack.cuda)} {objection}."
-    libraries = supply(parts, stack.cuda, request, machines)
+        for unmet_need in _find_unmet_needs(part, lock, locked_versions, overridden_packages):
+            yield f"{part.label(stack.cuda)} {unmet_need}."
+    libraries = choose_cuda_provider(parts, stack.cuda, request, machines, matrix)
     if libraries is None or (libraries.origin == "base") != lock.cuda_from_base:
         yield f"The matrix now gives {stack} other CUDA libraries."
-    if lock.variables != variables_of(parts, lock.requested):
+    if lock.variables != framework_variables(parts, lock.requested):
         yield f"The matrix now gives {stack} other environment variables."
 
 
-def _is_installed(part: Part, installed: Mapping[str, str]) -> bool:
-    """Whether the lock has this build, and not another of the same release."""
-    build = part.build
-    local = f"+{build.variant}" if build.index == "vendor" else ""
-    return not build.package or installed.get(build.package) == build.version + local
+def _find_locked_build(
+    framework_name: str, lock: Lock, locked_versions: Mapping[str, str], matrix: Matrix
+) -> StackPart | None:
+    """Return the build of a framework that the lock has. One release can have several builds."""
+    for part in find_stack_parts(lock.stack, matrix):
+        framework, build = part
+        is_locked = not build.package or locked_versions.get(build.package) == wheel_version(build)
+        if framework.name == framework_name and is_locked:
+            return part
+    return None
 
 
-def _package_objections(
-    part: Part, lock: Lock, installed: Mapping[str, str], overridden: set[str]
+def _find_unmet_needs(
+    part: StackPart, lock: Lock, locked_versions: Mapping[str, str], overridden_packages: set[str]
 ) -> Iterator[str]:
-    """Yield the end of a sentence for each thing that a build needs and the lock lacks."""
+    """Yield a phrase such as "needs numpy" for each need of a build that the lock does not meet."""
     framework, build = part
     python, cudnn = lock.stack.python, lock.stack.cudnn
-    if not within(python, build.python):
+    if not is_in_range(python, build.python):
         yield f"is not for Python {python}"
-    required = [Requirement(text) for text in (*framework.requires, *build.requires)]
-    for item in required:
-        if applies(item, python) and item.name not in {*installed, *overridden}:
-            yield f"needs {item.name}"
-    for item in [*required, *map(Requirement, build.caps)]:
-        release = installed.get(item.name)
-        if release is None or item.name in overridden or not applies(item, python):
+
+    requirements = active_requirements([*framework.requires, *build.requires], python)
+    for requirement in requirements:
+        if requirement.name not in locked_versions and requirement.name not in overridden_packages:
+            yield f"needs {requirement.name}"
+    for limit in requirements + active_requirements(build.caps, python):
+        release = locked_versions.get(limit.name)
+        if release is None or limit.name in overridden_packages:
             continue
-        if not item.specifier.contains(release, prereleases=True):
-            yield f"needs {item.name}{item.specifier}, and the lock has {release}"
+        if not limit.specifier.contains(release, prereleases=True):
+            yield f"needs {limit.name}{limit.specifier}, and the lock has {release}"
+
     for name, releases in build.companions.items():
-        published = {version(build.companion_version(name, each)) for each in releases}
-        if name in installed and version(installed[name]) not in published:
-            yield f"does not go with {name} {installed[name]}"
+        published = {parse_version(build.companion_version(name, release)) for release in releases}
+        if name in locked_versions and parse_version(locked_versions[name]) not in published:
+            yield f"is not compatible with {name} {locked_versions[name]}"
+
     conda_names = {package.name for package in lock.conda}
     for spec in build.conda:
         if spec.split()[0] not in conda_names:
             yield f"needs {spec} from conda-forge"
-    # Where the base image brings cuDNN, the lock names only its series.
-    is_limited = not (framework.cudnn_optional or lock.cuda_from_base)
-    if cudnn and build.cudnn_range and is_limited and not satisfies(cudnn, build.cudnn_range):
+
+    # If cuDNN comes from the base image, the lock records only its series.
+    if framework.cudnn_optional or lock.cuda_from_base:
+        return
+    if cudnn and build.cudnn_range and not satisfies_specifier(cudnn, build.cudnn_range):
         yield f"needs cuDNN{build.cudnn_range}, and the lock has {cudnn}"

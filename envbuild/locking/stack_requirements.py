@@ -1,56 +1,60 @@
-"""What to ask of the solver for one candidate stack."""
+"""Translate a request and a candidate stack into queries for the solver."""
 
-from collections.abc import Collection, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.device_extras import ordinary_extras
-from envbuild.compatibility.requested_frameworks import companion_releases, owner
-from envbuild.locking.dependency_overrides import overrides_for
-from envbuild.locking.solvers.query import Query
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
-from envbuild.model.request import Request, applies
+from envbuild.compatibility.requested_frameworks import companion_releases, find_owning_framework
+from envbuild.locking.dependency_overrides import solver_overrides, without_local_versions
+from envbuild.locking.lock_assembly import find_vendor_variant
+from envbuild.locking.solvers.interface import SolverQuery
+from envbuild.matrix.schema import Build
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version
+from envbuild.model.request import Request
+from envbuild.projects.metadata.requirement_lists import active_requirements
 
-# pip is there for the images that people derive from this one.
-_ALWAYS = ("pip",)
-# From CUDA 13 on, these would otherwise be of a later series than the libraries.
-_COMPILER = ("nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-nvvm")
-
-
-class Inputs(NamedTuple):
-    framework: Query
-    """The frameworks, and all that they need without saying so."""
-    packages: list[str]
-    named: list[str]
-    """The distributions that the user asked for."""
-
-    def query(self, *constraints: str) -> Query:
-        """The user's packages come first, since uv favours the earlier of two that conflict."""
-        own = self.framework
-        return own._replace(
-            requirements=self.packages + own.requirements,
-            constraints=[*own.constraints, *constraints],
-        )
+# From CUDA 13 on, these would otherwise be from a later series than the CUDA libraries.
+_CUDA_COMPILER_WHEELS = ("nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-nvvm")
 
 
-def other_packages(request: Request) -> list[Requirement]:
-    """The requirements that the matrix has no say in."""
-    return [item for item in map(Requirement, request.requirements) if not owner(item.name)]
+class StackRequirements(NamedTuple):
+    """A request with one stack pinned, split into the stack's part and the user's part."""
+
+    stack_query: SolverQuery
+    """The frameworks, and everything that they need without declaring it."""
+    user_requirements: list[str]
+    """The user's other packages, and the companions that the user asked for."""
+    requested: list[str]
+    """The names of the distributions that the user asked for."""
+
+    def full_query(self) -> SolverQuery:
+        """Return the query for both parts. The user's comes first, so uv gives it priority."""
+        requirements = self.user_requirements + self.stack_query.requirements
+        return self.stack_query._replace(requirements=requirements)
+
+    def query(self) -> SolverQuery:  # ALIAS: full_query
+        return self.full_query()
+
+    @property
+    def framework(self) -> SolverQuery:  # ALIAS: stack_query
+        return self.stack_query
 
 
-def follows_framework(name: str) -> bool:
-    """Whether a package's release is chosen with a framework's build, as Triton's is."""
-    patterns = (p for row in GLOBAL.followers if row.action == "drop" for p in row.packages.split())
-    return owner(name) is not None or any(fnmatchcase(name, pattern) for pattern in patterns)
+def non_framework_requirements(request: Request, matrix: Matrix) -> list[Requirement]:
+    """Return the requirements that are neither on a framework nor on one of its companions."""
+    return [
+        item
+        for item in map(Requirement, request.requirements)
+        if not find_owning_framework(item.name, matrix)
+    ]
 
 
-def other_names(candidate: Candidate) -> tuple[str, ...]:
-    """The frameworks' other distributions, which would overwrite the chosen ones' files."""
+def other_distribution_names(candidate: Candidate) -> tuple[str, ...]:
+    """Return the frameworks' other distributions, which would overwrite the chosen ones' files."""
     return tuple(
         name
         for framework, build in candidate.parts
@@ -59,111 +63,182 @@ def other_names(candidate: Candidate) -> tuple[str, ...]:
     )
 
 
-def as_requested(
-    candidate: Candidate, request: Request, python: str, unnamed: Collection[str] = ()
-) -> Query:
-    """The request as its user would give it to uv: in its own order, with no pin of envbuild's.
+def pin_stack(
+    candidate: Candidate,
+    request: Request,
+    python: str,
+    *,
+    preferred_versions: Mapping[str, str] | None = None,
+    matrix: Matrix = GLOBAL,
+) -> StackRequirements:
+    """Return the request's requirements with the candidate's builds pinned exactly.
 
-    The candidate only says which distribution a name such as ``cupy`` stands for. ``unnamed`` are
-    the frameworks in the request that the user did not name, since other packages bring them.
+    A companion, such as torchvision, gets its preferred version if that suits the build. The pins
+    use ``===``, because ``==2.7.1`` would also match a ``2.7.1+cpu`` in a wheel folder.
     """
-    pinned = inputs_for(candidate, request, python).framework
-    ours = {item.name: item for item in map(Requirement, pinned.requirements)}
-    builds = {framework.name: build for framework, build in candidate.parts}
-    requirements = []
-    for item in map(Requirement, request.requirements):
-        if item.name in unnamed or not applies(item, python):
-            continue
-        if framework := GLOBAL.framework_named(item.name):
-            item.name = builds[framework.name].package
-            if not item.name:
-                continue
-            item.extras = ours[item.name].extras
-        requirements.append(_without_variant(item))
-    constraints = [_without_variant(item) for item in map(Requirement, request.constraints)]
-    return Query(
-        requirements,
-        constraints,
-        python,
-        pinned.variant,
-        excluded=pinned.excluded,
-        undated=tuple(name for name in pinned.undated if not owner(name)),
-        overrides=overrides_for(request),
-    )
+    requirements = active_requirements(request.requirements, python)
+    constraints = active_requirements(request.constraints, python)
+    other_packages = [item for item in requirements if not find_owning_framework(item.name, matrix)]
+    user_requirements = [str(item) for item in other_packages]
+    requested = [item.name for item in other_packages]
+    stack_constraints = [str(item) for item in constraints if not matrix.framework_named(item.name)]
+    # pip is there for the images that people derive from this one.
+    stack_requirements = ["pip"]
+    # What envbuild adds by itself may be newer than the stack.
+    exempt_from_as_of = ["pip"]
 
-
-def _without_variant(item: Requirement) -> str:
-    """``+cu126`` names a build of a framework, which only a chosen stack can pin."""
-    if owner(item.name):
-        item.specifier = SpecifierSet(",".join(str(c).partition("+")[0] for c in item.specifier))
-    return str(item)
-
-
-def inputs_for(
-    candidate: Candidate, request: Request, python: str, preferred: Mapping[str, str] | None = None
-) -> Inputs:
-    """Pin the candidate exactly. A companion gets its ``preferred`` release if that goes with it.
-
-    ``===`` keeps out local versions: ``==2.7.1`` would take a ``2.7.1+cpu`` in a wheel folder.
-    """
-    asked = [item for item in map(Requirement, request.requirements) if applies(item, python)]
-    limits = [item for item in map(Requirement, request.constraints) if applies(item, python)]
-    others = [item for item in asked if not owner(item.name)]
-    own, packages, named = list(_ALWAYS), [str(item) for item in others], []
-    constraints = [str(item) for item in limits if not GLOBAL.framework_named(item.name)]
     for framework, build in candidate.parts:
-        mine = [item for item in asked if owner(item.name) is framework]
-        local = f"+{build.variant}" if build.index == "vendor" else ""
-        given = (e for item in mine if item.name not in build.companions for e in item.extras)
-        extras = ordinary_extras(set(given)) | {build.extra or ""}
-        suffix = f"[{','.join(sorted(extras - {''}))}]" if any(extras) else ""
+        on_framework = [
+            item for item in requirements if find_owning_framework(item.name, matrix) is framework
+        ]
         if build.package:
-            own.append(f"{build.package}{suffix}==={build.version}{local}")
-            named.append(build.package)
-        own += [*framework.requires, *build.requires]
-        constraints += build.caps
-        for name in build.companions:
-            # A vendor's index may hold only the release that came out with the framework.
-            releases = companion_releases(build, name, mine + limits) or build.companions[name]
-            release = releases[-1 if local or request.as_of else 0]
-            if preferred and not local and preferred.get(name) in releases:
-                release = preferred[name]
-            constraints.append(f"{name}==={build.companion_version(name, release)}")
-            if any(item.name == name for item in mine):
-                own_extras = {e for item in mine if item.name == name for e in item.extras}
-                listed = ",".join(sorted(ordinary_extras(own_extras)))
-                packages.append(f"{name}[{listed}]" if listed else name)
-                named.append(name)
-    libraries, undated = _libraries(candidate)
-    if version(candidate.cuda or "0").major >= 13 and candidate.supply.origin == "wheels":
-        constraints += [f"{name}=={candidate.cuda}.*" for name in _COMPILER]
-    # What envbuild adds of its own accord may be younger than the stack that it serves.
-    undated += [*_ALWAYS, *(Requirement(r).name for _, b in candidate.parts for r in b.requires)]
-    undated += [build.package for _, build in candidate.parts if build.index == "vendor"]
-    undated += [name for _, b in candidate.parts if b.index == "vendor" for name in b.companions]
-    variant = next((b.variant for _, b in candidate.parts if b.index == "vendor"), None)
-    query = Query(
-        own + libraries, constraints, python, variant, other_names(candidate), (*undated,)
+            extras = _requested_extras(i for i in on_framework if i.name not in build.companions)
+            if build.extra:
+                extras.add(build.extra)
+            stack_requirements.append(
+                f"{_with_extras(build.package, extras)}==={wheel_version(build)}"
+            )
+            requested.append(build.package)
+        stack_requirements += [*framework.requires, *build.requires]
+        stack_constraints += build.caps
+        exempt_from_as_of += [Requirement(text).name for text in build.requires]
+        if build.index == "vendor":
+            # PyTorch's index gives no upload dates.
+            exempt_from_as_of += [build.package, *build.companions]
+
+        for companion in build.companions:
+            preferred = (preferred_versions or {}).get(companion)
+            release = _choose_companion_release(
+                build, companion, on_framework + constraints, preferred, request
+            )
+            stack_constraints.append(f"{companion}==={build.companion_version(companion, release)}")
+            on_companion = [item for item in on_framework if item.name == companion]
+            if on_companion:
+                user_requirements.append(_with_extras(companion, _requested_extras(on_companion)))
+                requested.append(companion)
+
+    overrides = solver_overrides(request, matrix, stack_constraints + stack_requirements)
+    cuda_wheels = _select_cuda_wheels(candidate)
+    stack_query = SolverQuery(
+        requirements=stack_requirements + cuda_wheels.requirements,
+        constraints=stack_constraints + cuda_wheels.constraints,
+        python=python,
+        vendor_variant=find_vendor_variant(candidate.parts),
+        excluded=other_distribution_names(candidate),
+        exempt_from_as_of=(*cuda_wheels.packages, *exempt_from_as_of),
+        overrides=overrides,
     )
-    query = query._replace(overrides=overrides_for(request, constraints + own))
-    return Inputs(query, packages, named + [item.name for item in others])
+    return StackRequirements(stack_query, user_requirements, requested)
 
 
-def _libraries(candidate: Candidate) -> tuple[list[str], list[str]]:
-    """NVIDIA's wheels for the frameworks that bring none, and the names of all that this adds."""
-    if candidate.supply.origin != "wheels":
-        return [], []
-    cuda = version(candidate.cuda or "0")
-    needs = (p.framework.toolkit.items() for p in candidate.parts if not p.brings_cuda)
-    wanted = dict(item for items in needs for item in items)
+def plain_uv_query(
+    candidate: Candidate,
+    request: Request,
+    python: str,
+    indirect_frameworks: Collection[str],
+    matrix: Matrix,
+) -> SolverQuery:
+    """Return the request as the user would give it to uv: in its own order, with no added pins.
+
+    The candidate only decides which distribution a name such as ``cupy`` means. The
+    ``indirect_frameworks`` are left out, since the user did not ask for them.
+    """
+    pinned = pin_stack(candidate, request, python, matrix=matrix).stack_query
+    pinned_extras = {item.name: item.extras for item in map(Requirement, pinned.requirements)}
+    distributions = {framework.name: build.package for framework, build in candidate.parts}
+
+    def without_variant(requirement: Requirement) -> str:
+        if find_owning_framework(requirement.name, matrix):
+            requirement.specifier = without_local_versions(requirement.specifier)
+        return str(requirement)
+
+    requirements = []
+    for requirement in active_requirements(request.requirements, python):
+        if requirement.name in indirect_frameworks:
+            continue
+        framework = matrix.framework_named(requirement.name)
+        if framework:
+            distribution = distributions[framework.name]
+            if not distribution:
+                # The framework comes with its base image.
+                continue
+            requirement.name = distribution
+            requirement.extras = pinned_extras[distribution]
+        requirements.append(without_variant(requirement))
+    return pinned._replace(
+        requirements=requirements,
+        constraints=[without_variant(Requirement(text)) for text in request.constraints],
+        exempt_from_as_of=tuple(
+            name for name in pinned.exempt_from_as_of if not find_owning_framework(name, matrix)
+        ),
+        overrides=solver_overrides(request, matrix),
+    )
+
+
+def wheel_version(build: Build) -> str:
+    """Return the version of a build's wheel. On PyTorch's index it has a suffix like ``+cu126``."""
+    if build.index == "vendor":
+        return f"{build.version}+{build.variant}"
+    return build.version
+
+
+def _requested_extras(requirements: Iterable[Requirement]) -> set[str]:
+    """Return the extras in these requirements, except for those that choose a device."""
+    return ordinary_extras({extra for item in requirements for extra in item.extras})
+
+
+def _with_extras(name: str, extras: Collection[str]) -> str:
+    return f"{name}[{','.join(sorted(extras))}]" if extras else name
+
+
+def _choose_companion_release(
+    build: Build, companion: str, limits: list[Requirement], preferred: str | None, request: Request
+) -> str:
+    newest_first = companion_releases(build, companion, limits) or build.companions[companion]
+    # The oldest came out together with the framework. PyTorch's index may have no other.
+    if build.index == "vendor":
+        return newest_first[-1]
+    if preferred and preferred in newest_first:
+        return preferred
+    return newest_first[-1] if request.as_of else newest_first[0]
+
+
+class _CudaWheels(NamedTuple):
+    requirements: list[str]
+    constraints: list[str]
+    packages: list[str]
+    """The names of all the packages that the requirements may add."""
+
+
+def _select_cuda_wheels(candidate: Candidate) -> _CudaWheels:
+    """Return NVIDIA's wheels for those of the frameworks that do not depend on them."""
+    if candidate.provider.origin != "wheels":
+        return _CudaWheels([], [], [])
+    cuda = parse_version(candidate.cuda or "0")
+    # For each extra of the cuda-toolkit metapackage, the wheel that it installs.
+    wheel_by_extra: dict[str, str] = {}
+    for part in candidate.parts:
+        if not part.brings_cuda:
+            wheel_by_extra |= part.framework.toolkit
     suffix = f"-cu{cuda.major}" if cuda.major < 13 else ""
-    names = [f"{wheel}{suffix}" for wheel in wanted.values()]
-    # Another framework pins these, and not always to one release of the toolkit.
-    shared = any(part.shares_cuda for part in candidate.parts)
-    found = [*names] if shared else [f"cuda-toolkit[{','.join(wanted)}]=={cuda}.*"]
-    cudnn = f"nvidia-cudnn-cu{cuda.major}"
-    if candidate.supply.adds_cudnn:
-        # Up to the release chosen, since an index may lack the very one.
-        chosen = version(candidate.cudnn or "0")
-        found.append(f"{cudnn}>={chosen.major}.{chosen.minor},<={chosen}")
-    return found, [*names, cudnn, "cuda-toolkit", f"nvidia-nvjitlink{suffix}"]
+    libraries = [f"{wheel}{suffix}" for wheel in wheel_by_extra.values()]
+
+    if any(part.shares_cuda for part in candidate.parts):
+        # Another framework pins these, and not always to a single release of the toolkit.
+        requirements = list(libraries)
+    else:
+        requirements = [f"cuda-toolkit[{','.join(wheel_by_extra)}]=={cuda}.*"]
+    cudnn_wheel = f"nvidia-cudnn-cu{cuda.major}"
+    if candidate.provider.adds_cudnn:
+        # An index may lack the exact release, so earlier patch releases are allowed too.
+        cudnn = parse_version(candidate.cudnn or "0")
+        requirements.append(f"{cudnn_wheel}>={cudnn.major}.{cudnn.minor},<={cudnn}")
+
+    constraints = []
+    if cuda.major >= 13:
+        constraints = [f"{name}=={candidate.cuda}.*" for name in _CUDA_COMPILER_WHEELS]
+    packages = [*libraries, cudnn_wheel, "cuda-toolkit", f"nvidia-nvjitlink{suffix}"]
+    return _CudaWheels(requirements, constraints, packages)
+
+
+inputs_for = pin_stack  # ALIAS

@@ -1,10 +1,11 @@
-"""When a stack fits and the other packages do not: the fewest pins to move, and by the least.
+"""Find overrides for a request whose stack fits the target, but whose other pins conflict.
 
-The solver is only ever asked yes or no, so nothing depends on the words of its complaints.
+The search changes as few pins as it can, each by as little as it can. It only asks the solver
+whether a solution exists, so it does not depend on the wording of the solver's errors.
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -12,190 +13,255 @@ from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuild.compatibility.alternatives import MAX_CANDIDATES, version_named
-from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.overrides import overridden
-from envbuild.compatibility.requested_frameworks import owner
-from envbuild.compatibility.resolver import ranked
-from envbuild.compatibility.smallest_change import NEVER, Change
+from envbuild.compatibility.candidates import MAX_CANDIDATES, Candidate
+from envbuild.compatibility.other_hardware import NEVER_MARKER
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.compatibility.requested_frameworks import find_owning_framework, first_named_version
+from envbuild.compatibility.resolver import list_candidates
+from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.settings import Sources
-from envbuild.locking.create_lock import BASE_GLIBC
-from envbuild.locking.dependency_overrides import least
-from envbuild.locking.sdists.direct_sources import expand
-from envbuild.locking.solvers.query import Found, Query
-from envbuild.locking.solvers.resolvelib_solver import Provider, parsed
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.stack_requirements import inputs_for
-from envbuild.matrix.versions import version
-from envbuild.model.request import Request, applies
+from envbuild.locking.dependency_overrides import drop_applied_overrides
+from envbuild.locking.glibc import BASE_GLIBC
+from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFiles
+from envbuild.locking.stack_requirements import pin_stack
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version
+from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
+from envbuild.projects.metadata.requirement_lists import active_requirements, parse_requirements
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 
-# After this, the pins that are still undecided move to whichever release is known to work.
-SECONDS = 300
+# After this time, each pin that is still undecided moves to a release that is known to work.
+_TIME_LIMIT_SECONDS = 300
+_PARALLEL_DOWNLOADS = 8
 
-Moves = Mapping[str, str | None]
-"""For each package its override, or None for its own pin."""
-
-
-def around_framework(
-    stack: Stack, request: Request, target: Target, sources: Sources, progress: Progress
-) -> Change:
-    """For a package that pins the framework to a release that does not fit.
-
-    It may be compiled against that release, so a release of its own for ``stack`` is better than
-    setting its pin aside.
-    """
-    pins = tuple(f"{name}=={release}" for name, release in stack.frameworks.items())
-    pinned = structs.replace(request, requirements=request.requirements + pins)
-    moves = loosen(pinned, target, sources, progress)
-    is_whole = moves.overrides and not any(text.endswith(NEVER) for text in moves.overrides)
-    return moves if is_whole else Change(pins)
+PinChanges = Mapping[str, str | None]
+"""For each package, its override: a bare name unpins it, and None restores the original pin."""
 
 
-def loosen(request: Request, target: Target, sources: Sources, progress: Progress) -> Change:
-    """Overrides under which the packages can be solved. It is empty if none were found."""
-    solver = Solver(sources, BASE_GLIBC, request.as_of)
-    request = overridden(expand(overridden(request), solver, progress).request)
-    stacks = islice(ranked(request, target, vendor=sources.vendor_allowed), MAX_CANDIDATES)
-    searches: dict[str, _Search] = {}
-    for candidate in (each for each in stacks if request.base or not each.needs_base):
+def relax_pins(
+    request: Request, target: Target, sources: Sources, progress: Progress, matrix: Matrix = GLOBAL
+) -> RequestChange:
+    """Return overrides that give the request a solution. The result is empty if none are found."""
+    resolver = DependencyResolver(sources, BASE_GLIBC, request.as_of, matrix)
+    stubbed = replace_sources_with_stubs(
+        apply_overrides(request, matrix), resolver, progress
+    ).request
+    request = apply_overrides(stubbed, matrix)
+    searches: dict[str, _PinSearch] = {}
+    candidates = list_candidates(request, target, vendor=sources.vendor_allowed, matrix=matrix)
+    for candidate in islice(candidates, MAX_CANDIDATES):
+        if candidate.needs_base and not request.base:
+            continue
         for python in candidate.pythons:
             if python not in searches:
-                searches[python] = _Search(request, candidate, python, solver, progress)
-    best = min(searches.values(), key=_Search.cost, default=None)
-    return Change(best.overrides() if best else ())
+                searches[python] = _PinSearch(request, candidate, python, resolver, progress)
+    if not searches:
+        return RequestChange(())
+    cheapest = min(searches.values(), key=_PinSearch.estimate_cost)
+    return RequestChange(cheapest.find_overrides())
 
 
-class _Search:
-    """Frees every pin, and then puts back all that it can."""
+def relax_pins_for_stack(
+    stack: Stack,
+    request: Request,
+    target: Target,
+    sources: Sources,
+    progress: Progress,
+    matrix: Matrix = GLOBAL,
+) -> RequestChange:
+    """Return overrides for a request in which a package pins a framework release that does not fit.
+
+    That package may be compiled against the release that it pins. So if it has another release that
+    works with ``stack``, that is preferred to overriding the framework.
+    """
+    framework_pins = tuple(f"{name}=={release}" for name, release in stack.frameworks.items())
+    with_stack = structs.replace(request, requirements=request.requirements + framework_pins)
+    change = relax_pins(with_stack, target, sources, progress, matrix)
+    drops_a_package = any(override.endswith(NEVER_MARKER) for override in change.overrides)
+    if change.overrides and not drops_a_package:
+        return change
+    return RequestChange(framework_pins)
+
+
+class _PinSearch:
+    """The search on one stack and Python. It unpins packages, then restores as many as it can."""
 
     def __init__(
-        self, request: Request, stack: Candidate, python: str, solver: Solver, progress: Progress
+        self,
+        request: Request,
+        candidate: Candidate,
+        python: str,
+        resolver: DependencyResolver,
+        progress: Progress,
     ) -> None:
-        self._request, self._stack, self._python = request, stack, python
-        self._solver, self._progress = solver, progress
-        self._usable = Provider(solver.legacy, Query([], [], python)).usable
-        self._named = dict.fromkeys(item.name for item in self._active(request.requirements))
-        # What the user has overridden already is their decision.
-        given = {item.name for item in parsed(request.overrides)}
+        self._request = request
+        self._candidate = candidate
+        self._python = python
+        self._resolver = resolver
+        self._matrix = resolver.matrix
+        self._progress = progress
+        requirements = self._changeable_requirements(request.requirements)
+        self._requested = list(dict.fromkeys(item.name for item in requirements))
+
+        # A source package is usually the user's own repository, so its pins may change too.
+        from_sources = self._changeable_requirements(self._source_dependencies())
+        self._pinned_by_sources = {item.name for item in from_sources if item.specifier}
+        overridden_by_user = {item.name for item in parse_requirements(request.overrides)}
         self._pins: dict[str, Requirement] = {}
-        # A source is most often the repository itself, so its pins may move like a file's.
-        theirs = self._active(_required_by_sources(request, python, solver))
-        self._forceful = {item.name for item in theirs if item.specifier}
-        for item in self._active(request.requirements + request.constraints) + theirs:
-            if item.specifier and item.name not in given:
+        for item in (
+            requirements + self._changeable_requirements(request.constraints) + from_sources
+        ):
+            if item.specifier and item.name not in overridden_by_user:
                 self._pins.setdefault(item.name, item).specifier &= item.specifier
-        self._moves: dict[str, str | None] = {}
-        self._solved: dict[str, Found] = {}
-        self._forced = least(request).overrides
+
+        # The user's overrides that also apply to the requirements that packages have.
+        self._deep_overrides = drop_applied_overrides(request, self._matrix).overrides
+        # The last changes that had a solution, and that solution.
+        self._changes: dict[str, str | None] = {}
+        self._solution: ChosenFiles = {}
         self._deadline = float("inf")
 
-    def cost(self) -> tuple[int, Version]:
-        """Where pins must move on every Python, the oldest has the nearest releases."""
-        count = len(self.lacking())
-        return count, version(self._python if count else "0")
+    def estimate_cost(self) -> tuple[int, Version]:
+        """Return a sort key that prefers the Python on which the fewest pins must change."""
+        count = len(self._find_unavailable_pins())
+        # If pins must change on every Python, the oldest Python has the nearest releases.
+        return count, parse_version(self._python if count else "0")
 
-    def lacking(self) -> list[str]:
-        """The pins that no wheel or plain source meets on this Python."""
-        with ThreadPoolExecutor(8) as pool:
-            offered = list(pool.map(self._releases, self._pins))
-        pairs = zip(self._pins.values(), offered, strict=True)
-        return [pin.name for pin, known in pairs if not any(pin.specifier.filter(known, True))]
-
-    def overrides(self) -> tuple[str, ...]:
-        lacking = self.lacking()
-        # With the rest still pinned the solver has little to try, and often that is enough.
-        if not (self._try({name: name for name in lacking}) or self._free_all()):
+    def find_overrides(self) -> tuple[str, ...]:
+        """Run the search. Return nothing if no change to the pins gives a solution."""
+        unavailable = self._find_unavailable_pins()
+        # Unpinning only these is often enough, and it leaves the solver little to try.
+        if not (self._try_changes({name: name for name in unavailable}) or self._unpin_all()):
             return ()
-        self._deadline = time.monotonic() + SECONDS
-        kept = [name for name in self._pins if self._moves.get(name) == name]
-        doubtful = [name for name in lacking if name in kept]
-        moved = self._restore({name: None for name in kept if name not in doubtful})
-        moved += [name for name in doubtful if not self._try({name: None})]
-        for name in moved:
-            self._bring_near(name)
-        return tuple(filter(None, self._moves.values()))
+        self._deadline = time.monotonic() + _TIME_LIMIT_SECONDS
+        unpinned = [name for name in self._pins if self._changes.get(name) == name]
+        must_change = self._apply_most({name: None for name in unpinned if name not in unavailable})
+        # These are unlikely to be restorable, so bisecting them would waste solves.
+        for name in unavailable:
+            if name in unpinned and not self._try_changes({name: None}):
+                must_change.append(name)
+        for name in must_change:
+            self._pin_to_nearest_release(name)
+        return tuple(override for override in self._changes.values() if override)
 
-    def _free_all(self) -> bool:
-        """Find a first solution: with no pins, and failing that without some of the packages."""
-        free = {name: name for name in self._pins}
-        if self._try(free):
+    def _find_unavailable_pins(self) -> list[str]:
+        """Return the packages whose pin matches no wheel or plain sdist for this Python."""
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            releases = dict(zip(self._pins, pool.map(self._list_releases, self._pins), strict=True))
+        return [
+            name
+            for name, pin in self._pins.items()
+            if not any(pin.specifier.filter(releases[name], prereleases=True))
+        ]
+
+    def _unpin_all(self) -> bool:
+        """Find a first solution with no pins. If there is none, also drop some of the packages."""
+        unpin_all = {name: name for name in self._pins}
+        if self._try_changes(unpin_all):
             return True
-        gentle, self._forced = self._forced, self._request.overrides
-        if gentle != self._forced and self._try(free):
-            return True
-        self._forced = gentle
-        if not self._try(free | {name: f"{name}; {NEVER}" for name in self._named}):
+        fewest_overrides = self._deep_overrides
+        if fewest_overrides != self._request.overrides:
+            self._deep_overrides = self._request.overrides
+            if self._try_changes(unpin_all):
+                return True
+            self._deep_overrides = fewest_overrides
+        drop_all = {name: f"{name}; {NEVER_MARKER}" for name in self._requested}
+        if not self._try_changes(unpin_all | drop_all):
             return False
-        self._restore({name: free.get(name) for name in self._named})
+        self._apply_most({name: unpin_all.get(name) for name in self._requested})
         return True
 
-    def _restore(self, moves: Moves) -> list[str]:
-        """Make as many of these moves as can be made, and name the rest."""
-        if not moves or self._try(moves):
+    def _apply_most(self, changes: PinChanges) -> list[str]:
+        """Apply as many of the changes as possible, by bisection. Return the other packages."""
+        if not changes or self._try_changes(changes):
             return []
-        names = list(moves)
+        names = list(changes)
         if len(names) == 1:
             return names
-        halves = names[: len(names) // 2], names[len(names) // 2 :]
-        return [name for half in halves for name in self._restore({n: moves[n] for n in half})]
+        middle = len(names) // 2
+        failed = []
+        for half in (names[:middle], names[middle:]):
+            failed += self._apply_most({name: changes[name] for name in half})
+        return failed
 
-    def _bring_near(self, name: str) -> None:
-        """Of the releases between its pin and one that works, take the first that works."""
-        if name not in self._solved:
+    def _pin_to_nearest_release(self, name: str) -> None:
+        """Bisect the releases between a package's original pin and one that is known to work."""
+        if name not in self._solution:
             return
-        works = version(self._solved[name].version)
-        start = version((version_named([self._pins[name]]) or works).public)
-        between = [v for v in self._releases(name) if min(start, works) <= v <= max(start, works)]
-        ladder = [v for v in between if v != works and not v.is_prerelease]
-        ladder = [*sorted(ladder, reverse=works < start), works]
-        # The nearest is the likeliest, so it is tried before the rest are halved.
-        low, high, step = 0, len(ladder) - 1, 0
+        pin = self._pins[name]
+        working = parse_version(self._solution[name].version)
+        pinned = parse_version((first_named_version([pin]) or working).public)
+        oldest, newest = sorted([pinned, working])
+        between = [
+            release
+            for release in self._list_releases(name)
+            if oldest <= release <= newest and release != working and not release.is_prerelease
+        ]
+        nearest_first = [*sorted(between, reverse=working < pinned), working]
+        low, high = 0, len(nearest_first) - 1
+        # The nearest release is the likeliest to work, so it is tried before the middle one.
+        position = 0
         while low < high:
-            if self._try({name: f"{name}=={ladder[step]}"}):
-                high = step
+            if self._try_changes({name: f"{name}=={nearest_first[position]}"}):
+                high = position
             else:
-                low = step + 1
-            step = (low + high) // 2
-        is_allowed = self._pins[name].specifier.contains(ladder[high], prereleases=True)
-        self._moves[name] = None if is_allowed else f"{name}=={ladder[high]}"
+                low = position + 1
+            position = (low + high) // 2
+        release = nearest_first[high]
+        if pin.specifier.contains(release, prereleases=True):
+            self._changes[name] = None
+        else:
+            self._changes[name] = f"{name}=={release}"
 
-    def _try(self, moves: Moves) -> bool:
-        """Keep the moves if the packages can be solved with them."""
+    def _try_changes(self, changes: PinChanges) -> bool:
+        """Solve with these changes on top of the earlier ones, and keep them if that succeeds."""
         if time.monotonic() > self._deadline:
             return False
-        self._progress.detail(", ".join(islice(moves, 3)))
-        every = self._moves | dict(moves)
-        changed = structs.replace(self._request, overrides=tuple(filter(None, every.values())))
-        forced = (text for name, text in every.items() if text and name in self._forceful)
-        request = structs.replace(overridden(changed), overrides=(*self._forced, *forced))
+        self._progress.detail(", ".join(islice(changes, 3)))
+        all_changes = self._changes | dict(changes)
+        overrides = {name: override for name, override in all_changes.items() if override}
+        request = apply_overrides(
+            structs.replace(self._request, overrides=tuple(overrides.values())), self._matrix
+        )
+        # A source package's pins are in its stub, where only the solver can override them.
+        for_sources = [text for name, text in overrides.items() if name in self._pinned_by_sources]
+        request = structs.replace(request, overrides=(*self._deep_overrides, *for_sources))
         try:
-            self._solved = self._solver.compile(
-                inputs_for(self._stack, request, self._python).query(), roughly=True
-            )
+            requirements = pin_stack(self._candidate, request, self._python, matrix=self._matrix)
+            self._solution = self._resolver.solve_buildable(requirements.full_query())
         except BadInputError:
             return False
-        self._moves = every
+        self._changes = all_changes
         return True
 
-    def _releases(self, name: str) -> list[Version]:
-        return list({file.version for file in self._usable(name) if not file.yanked})
+    def _list_releases(self, name: str) -> set[Version]:
+        files = self._resolver.catalog.best_files(name, self._python)
+        return {file.version for file in files if not file.yanked}
 
-    def _active(self, texts: Sequence[str]) -> list[Requirement]:
-        found = (item for item in parsed(texts) if applies(item, self._python))
-        return [item for item in found if not (item.url or owner(item.name))]
+    def _changeable_requirements(self, lines: Iterable[str]) -> list[Requirement]:
+        requirements = active_requirements(lines, self._python)
+        return [
+            item
+            for item in requirements
+            if not (item.url or find_owning_framework(item.name, self._matrix))
+        ]
+
+    def _source_dependencies(self) -> list[str]:
+        """Return the direct dependencies of the request's source packages."""
+        lines = []
+        for requirement in active_requirements(self._request.requirements, self._python):
+            source = self._resolver.source_of_stub(requirement.url) if requirement.url else None
+            if source:
+                declared = source.description.requirements
+                for dependency in active_requirements(declared, self._python, requirement.extras):
+                    lines.append(f"{dependency.name}{dependency.specifier}")
+        return lines
 
 
-def _required_by_sources(request: Request, python: str, solver: Solver) -> list[str]:
-    found = []
-    for item in parsed(request.requirements):
-        if item.url and applies(item, python) and (source := solver.source_of(item.url)):
-            found += [
-                f"{need.name}{need.specifier}"
-                for need in parsed(source.description.requires)
-                if any(applies(need, python, extra) for extra in ("", *item.extras))
-            ]
-    return found
+loosen = relax_pins  # ALIAS
+around_framework = relax_pins_for_stack  # ALIAS

@@ -1,136 +1,170 @@
-"""How each source is built: with which tools, which compiler, and for which GPUs."""
+"""Decide how each source package is built: with which tools, which compiler, and for which GPUs."""
 
 import datetime
-from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
 
 from msgspec import structs
 from packaging.specifiers import SpecifierSet
 
-from envbuild.compatibility.requested_frameworks import owner
-from envbuild.locking.lock_entries import entry
-from envbuild.locking.sdists import nvcc
-from envbuild.locking.sdists.stub_wheels import UNKNOWN_VERSION, Source
-from envbuild.locking.solvers.query import ConflictError, Query
-from envbuild.locking.solvers.resolvelib_solver import parsed
-from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.lock import STACK_LAYERS, Lock, Recipe, Wheel
-from envbuild.model.request import Request, applies
+from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.locking.lock_assembly import validate_lock
+from envbuild.locking.lock_entries import make_lock_entry
+from envbuild.locking.sdists.nvcc import (
+    check_nvcc_available,
+    cuda_arch_list,
+    has_nvcc,
+    solve_compiler_packages,
+)
+from envbuild.locking.sdists.source_package import SourcePackage
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFiles, ConflictError, SolverQuery
+from envbuild.matrix.tables import Matrix
+from envbuild.model.lock import STACK_LAYERS, BuildRecipe, Lock, LockedFile
+from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.projects.metadata.requirement_lists import active_requirements, parse_requirements
 from envbuild.util.errors import BadInputError, did_you_mean
 
-# Older releases cannot be driven as a backend, whatever the day.
-_UNDATED = ("setuptools", "wheel", "packaging")
-# It refuses much that was written before this day, and its forerunner knows no later Python.
-_CYTHON_3, _OLDER_CYTHON = datetime.date(2023, 7, 17), 'cython<3; python_version < "3.13"'
+# Old releases of these cannot run as a PEP 517 backend, so --as-of does not apply to them.
+_TOOLS_EXEMPT_FROM_AS_OF = ("setuptools", "wheel", "packaging")
+# Cython 3 rejects much code from before its release. Older Cython does not run on Python 3.13.
+_CYTHON_3_RELEASE_DATE = datetime.date(2023, 7, 17)
+_CYTHON_CAP = 'cython<3; python_version < "3.13"'
 
 
-class Wishes(NamedTuple):
-    """What the user says about building."""
+def make_source_entry(
+    name: str,
+    source: SourcePackage,
+    other_files: ChosenFiles,
+    variables: Mapping[str, str],
+    *,
+    network: bool = False,
+) -> LockedFile:
+    """Return the lock entry of a source package. ``add_build_tools`` completes its recipe.
 
-    variables: Mapping[str, str] = {}
-    network: tuple[str, ...] = ()
+    ``other_files`` are the lock's files that are not built. ``variables`` are set for the build.
+    """
+    description = source.description
+    variables = dict(variables)
+    reads_git = any("scm" in text or "vcs" in text for text in description.build_requirements)
+    if reads_git and source.origin != "index":
+        # setuptools-scm and hatch-vcs get the version from git, but the build has no history.
+        variables.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", source.version)
 
-    @classmethod
-    def of(cls, request: Request) -> "Wishes":
-        return cls(dict(request.build_env), request.build_network)
+    requirements = list(description.build_requirements)
+    for package in description.script_imports:
+        if package in other_files and not other_files[package].is_source:
+            requirements.append(package)
+    tools = {tool.name for tool in parse_requirements(description.build_requirements)}
+    if "cython" in tools and source.date and source.date < _CYTHON_3_RELEASE_DATE:
+        requirements.append(_CYTHON_CAP)
 
-
-def source_entry(name: str, source: Source, wishes: Wishes, wheels: Collection[str]) -> Wheel:
-    """Its recipe is still to be fitted to the stack. ``wheels`` names those of the lock."""
-    said = source.description
-    variables = dict(wishes.variables)
-    if source.origin != "index" and any("scm" in t or "vcs" in t for t in said.build_requires):
-        # It would ask git, and is built without the history.
-        variables.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", said.version or UNKNOWN_VERSION)
-    imported = (package for package in said.imports if package in wheels)
-    is_older = source.day is not None and source.day < _CYTHON_3
-    uses_cython = any(item.name == "cython" for item in parsed(said.build_requires))
-    caps = [_OLDER_CYTHON] if is_older and uses_cython else []
-    is_worked_on = source.editable and source.origin == "local" and not source.subdirectory
-    recipe = Recipe(
+    cuda = description.cuda
+    if cuda and variables.get("FORCE_CUDA") == "0":
+        cuda = "optional"
+    is_being_edited = source.editable and source.origin == "local" and not source.subdirectory
+    recipe = BuildRecipe(
         origin=source.origin,
-        requires=tuple(dict.fromkeys([*said.build_requires, *imported, *caps])),
+        requires=tuple(dict.fromkeys(requirements)),
         subdirectory=source.subdirectory,
         editable=source.editable,
-        mounted=source.mounted,
-        cuda=said.cuda and ("optional" if variables.get("FORCE_CUDA") == "0" else said.cuda),
+        mounted=source.mounted_path,
+        cuda=cuda,
         variables=dict(sorted(variables.items())),
-        network=name in wishes.network,
-        precompile=is_worked_on and said.compiled,
+        network=network,
+        precompile=is_being_edited and description.has_compiled_code,
     )
-    release = said.version or UNKNOWN_VERSION
-    return Wheel(
-        name, release, source.file, source.sha256, source.size, "built", source.url, recipe
+    return LockedFile(
+        name, source.version, source.file, source.sha256, source.size, "built", source.url, recipe
     )
 
 
-def fitted(lock: Lock, target: Target, solver: Solver, glibc: str) -> Lock:
-    """The lock with its sources' tools and its compiler chosen for its stack."""
-    built = lock.layer("built")
-    if not (built or lock.devel):
+def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) -> Lock:
+    """Return the lock with the compiler, and each recipe's tools and GPU architectures, chosen."""
+    if not lock.recipes and not lock.devel:
         return structs.replace(lock, compiler=())
-    capabilities = nvcc.architectures(lock.stack, target) if nvcc.is_available(lock) else ""
-    tools: dict[tuple[str, ...], tuple[Wheel, ...]] = {}
+    matrix = resolver.matrix
+    check_nvcc_available(lock, matrix)
+    architectures = None
+    if has_nvcc(lock, matrix):
+        architectures = cuda_arch_list(lock.stack, target, matrix) or None
 
-    def complete(file: Wheel) -> Wheel:
-        if not (recipe := file.recipe):
-            return file
-        if recipe.requires not in tools:
-            tools[recipe.requires] = _tools(file.name, recipe.requires, lock, solver)
-        recipe = structs.replace(
-            recipe,
-            tools=tools[recipe.requires],
-            architectures=capabilities if recipe.cuda and capabilities else None,
-        )
-        return structs.replace(file, recipe=recipe)
-
-    nvcc.require(lock)
-    result = structs.replace(lock, sdists=tuple(map(complete, lock.sdists)))
-    return structs.replace(result, compiler=nvcc.packages(result, solver.sources, glibc))
-
-
-def unused_wishes(lock: Lock, wishes: Wishes) -> list[str]:
-    built = [file.name for file in lock.layer("built")]
-    if unknown := [name for name in wishes.network if name not in built]:
-        raise BadInputError(
-            f"--build-network names {unknown[0]}, which is not built from source.",
-            did_you_mean(unknown[0], built) if built else "Leave the flag out.",
-        )
-    idle = wishes.variables and not built
-    return ["Nothing is built from source, so --build-env has no effect."] if idle else []
+    tools_by_requirements: dict[tuple[str, ...], tuple[LockedFile, ...]] = {}
+    entries = []
+    for entry in lock.sdists:
+        recipe = entry.recipe
+        if recipe:
+            if recipe.requires not in tools_by_requirements:
+                tools = _solve_build_tools(entry.name, recipe.requires, lock, resolver)
+                tools_by_requirements[recipe.requires] = tools
+            recipe = structs.replace(
+                recipe,
+                tools=tools_by_requirements[recipe.requires],
+                architectures=architectures if recipe.cuda else None,
+            )
+        entries.append(structs.replace(entry, recipe=recipe))
+    lock = structs.replace(lock, sdists=tuple(entries))
+    compiler = solve_compiler_packages(lock, resolver.sources, resolver.glibc, matrix)
+    return validate_lock(structs.replace(lock, compiler=compiler))
 
 
-def is_held(name: str) -> bool:
-    """Whether what is compiled against a package works only with that very release."""
-    return name == "numpy" or owner(name) is not None
+def check_build_options(entries: Iterable[LockedFile], request: Request) -> list[str]:
+    """Refuse ``--build-network`` for a package that is not built, and note unused options."""
+    built = [entry.name for entry in entries if entry.recipe]
+    for name in request.build_network:
+        if name not in built:
+            raise BadInputError(
+                f"--build-network names {name}, which is not built from source.",
+                did_you_mean(name, built) if built else "Leave the flag out.",
+            )
+    if request.build_env and not built:
+        return ["Nothing is built from source, so --build-env has no effect."]
+    return []
 
 
-def _tools(name: str, requires: Iterable[str], lock: Lock, solver: Solver) -> tuple[Wheel, ...]:
-    """What its build needs on top of the framework. That and NumPy are the lock's own."""
+def is_abi_dependency(name: str, matrix: Matrix) -> bool:
+    """Return whether code that is compiled against a package works only with that same release."""
+    return name == "numpy" or find_owning_framework(name, matrix) is not None
+
+
+def _solve_build_tools(
+    package: str, build_requirements: Iterable[str], lock: Lock, resolver: DependencyResolver
+) -> tuple[LockedFile, ...]:
+    """Return the wheels that a build needs in addition to those in the stack's layers."""
+    matrix = resolver.matrix
     python = lock.stack.python
-    held = {w.name: w for w in lock.wheels if is_held(w.name)}
-    frameworks = tuple(package for package in held if GLOBAL.framework_named(package))
-    wanted = [i for i in parsed(requires) if applies(i, python) and not i.url]
-    wanted = [item for item in wanted if not GLOBAL.framework_named(item.name)]
-    for item in wanted:
-        item.marker, item.specifier = None, SpecifierSet() if item.name in held else item.specifier
-    pins = [f"{n}==={wheel.version}" for n, wheel in held.items() if n not in frameworks]
-    undated = (*_UNDATED, *held)
-    query = Query([*map(str, wanted)], pins, python, lock.vendor_variant, frameworks, undated)
+    # The build must use the lock's own framework and NumPy, whatever versions it asks for.
+    fixed = {w.name: w.version for w in lock.wheels if is_abi_dependency(w.name, matrix)}
+    frameworks = tuple(name for name in fixed if matrix.framework_named(name))
+    pins = [f"{name}==={release}" for name, release in fixed.items() if name not in frameworks]
+
+    requirements = []
+    for requirement in active_requirements(build_requirements, python):
+        if requirement.url or matrix.framework_named(requirement.name):
+            continue
+        requirement.marker = None
+        if requirement.name in fixed:
+            requirement.specifier = SpecifierSet()
+        requirements.append(str(requirement))
+
+    needs_vendor_index = any(pin.endswith(f"+{lock.vendor_variant}") for pin in pins)
+    query = SolverQuery(
+        requirements,
+        pins,
+        python,
+        vendor_variant=lock.vendor_variant if needs_vendor_index else None,
+        excluded=frameworks,
+        exempt_from_as_of=(*_TOOLS_EXEMPT_FROM_AS_OF, *fixed),
+        allow_sdists=False,
+    )
     try:
-        solved = solver.wheels(
-            query if lock.vendor_variant in _locals(pins) else query._replace(variant=None)
-        )
+        tools = resolver.solve(query)
     except ConflictError as error:
-        raise ConflictError(
-            f"{name} cannot get what builds it. {error.message}", error.hint
-        ) from error
-    there = {wheel.file for wheel in lock.wheels if wheel.layer in STACK_LAYERS}
-    new = sorted(package for package, found in solved.items() if found.file not in there)
-    return tuple(entry(n, solved[n], "tools", None, solver.index.web) for n in new)
-
-
-def _locals(pins: Iterable[str]) -> set[str]:
-    return {pin.partition("+")[2] for pin in pins}
+        message = f"The build requirements of {package} cannot be installed. {error.message}"
+        raise ConflictError(message, error.hint) from error
+    installed_files = {wheel.file for wheel in lock.wheels if wheel.layer in STACK_LAYERS}
+    return tuple(
+        make_lock_entry(name, tools[name], "tools", None, resolver.index.http)
+        for name in sorted(tools)
+        if tools[name].file not in installed_files
+    )

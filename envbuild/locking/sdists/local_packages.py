@@ -1,4 +1,4 @@
-"""A local package's files, without what is private and what an earlier build left there."""
+"""Select the files of a local source package, without credentials and earlier build output."""
 
 import json
 import os
@@ -10,30 +10,35 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.overrides import apply_overrides
 from envbuild.indexes import urls
-from envbuild.indexes.source_archive import MAX_SIZE, Member
-from envbuild.locking.sdists.build_requirements import describe, texts_in, texts_of
-from envbuild.model.direct_requirement import direct_of
+from envbuild.indexes.source_archive import MAX_SOURCE_SIZE, ArchiveMember
+from envbuild.locking.sdists.source_description import describe_source
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.request import Request
 from envbuild.projects.files.file_selection import (
     LARGE_DATA_HINT,
     Omission,
     ProjectFiles,
     has_private_name,
-    project_files,
+    select_project_files,
 )
 from envbuild.projects.files.missing_files import include_hint
+from envbuild.projects.metadata.source_files import read_archive_files, read_member_files
 from envbuild.util.errors import BadInputError
-from envbuild.util.output_files import MANIFEST
+from envbuild.util.output_manifest import MANIFEST_NAME
 from envbuild.util.secret_files import is_private_key
 
-_BUILD_FILES = ("pyproject.toml", "setup.py")
-_LEFT_BY_BUILDS = re.compile(
+BUILD_FILES = ("pyproject.toml", "setup.py")
+"""A folder is a package if it has one of these."""
+
+_BUILD_OUTPUT = re.compile(
     r"(build/(lib|temp|bdist)[^/]*|dist|\.eggs)/|(.*/)?[^/]+\.egg-info/|.*\.(o|pyc|cpython-[^/]*\.so)$"
 )
-_KEY_HEADER_SIZE = 4096
-_CONTEXT_FILES = (
+_KEY_HEADER_BYTES = 4096
+# What `envbuild render` writes. This list is used for a build context that has no manifest.
+_CONTEXT_PATHS = (
     "Dockerfile",
     "envbuild.lock",
     "installers/",
@@ -43,108 +48,123 @@ _CONTEXT_FILES = (
 )
 
 
-class Gathered(NamedTuple):
-    members: dict[str, Member]
-    private: list[str]
-    """The files that were left out as credentials."""
+class PackageFiles(NamedTuple):
+    """The files of a source package that go into its archive, by relative path."""
+
+    members: dict[str, ArchiveMember]
+    private_paths: list[str]
+    """The files that were left out because they may contain credentials."""
 
 
-def folder_members(folder: Path, include: Collection[str] = ()) -> Gathered:
+def collect_folder_files(folder: Path, include: Collection[str] = ()) -> PackageFiles:
     """Return the files of a package's folder that go into an image, a context or a bundle."""
-    found = _package_files(folder, include)
-    if not any(name in found.files for name in _BUILD_FILES):
-        for name in _BUILD_FILES:
-            if name in found.left_out:
-                hint = include_hint({found.folder / name: found.left_out[name]})
+    selection = _select_files(folder, include)
+    if not any(name in selection.files for name in BUILD_FILES):
+        for name in BUILD_FILES:
+            if name in selection.left_out:
+                hint = include_hint({selection.folder / name: selection.left_out[name]})
                 raise BadInputError(f"{folder} cannot be built without its {name}.", hint)
-    found.check_size(MAX_SIZE, str(folder), LARGE_DATA_HINT)
-    members = {name: _member(folder / name, facts) for name, facts in found.files.items()}
-    private = [name for name, reason in found.left_out.items() if reason == Omission.PRIVATE]
-    return Gathered(members, private)
+    selection.check_size(MAX_SOURCE_SIZE, str(folder), LARGE_DATA_HINT)
+    members = {name: _make_member(folder / name, info) for name, info in selection.files.items()}
+    private_paths = [name for name, why in selection.left_out.items() if why == Omission.PRIVATE]
+    return PackageFiles(members, private_paths)
 
 
-def left_out_of_packages(request: Request) -> dict[Path, Omission]:
-    """Return what is left out of the copies of a request's local folders."""
-    left_out = {}
-    for text in overridden(request).requirements:
-        folder = local_folder(Requirement(text))
+def find_omitted_package_files(request: Request, matrix: Matrix = GLOBAL) -> dict[Path, Omission]:
+    """Return each file that is left out of the copies of a request's local folders, and why."""
+    omitted = {}
+    for text in apply_overrides(request, matrix).requirements:
+        folder = _local_folder(Requirement(text))
         if folder and folder.is_dir():
-            found = _package_files(folder, request.include)
-            for name, reason in sorted(found.left_out.items()):
-                left_out[found.folder / name] = reason
-    return left_out
+            selection = _select_files(folder, request.include)
+            for name, reason in sorted(selection.left_out.items()):
+                omitted[selection.folder / name] = reason
+    return omitted
 
 
-def local_folder(requirement: Requirement) -> Path | None:
+def local_package_name(requirement: Requirement, matrix: Matrix = GLOBAL) -> str | None:
+    """Return the name that the package in a local folder or archive declares."""
+    folder = _local_folder(requirement)
+    if folder:
+        members = {path.name: ArchiveMember(path) for path in folder.iterdir() if path.is_file()}
+        return describe_source(read_member_files(members), matrix).name
+    direct = parse_direct_reference(requirement)
+    if direct and direct.kind == "archive":
+        path = urls.local_path(direct.location)
+        if path:
+            return describe_source(read_archive_files(path, direct.subdirectory), matrix).name
+    return None
+
+
+def remove_private_files(members: Mapping[str, ArchiveMember]) -> PackageFiles:
+    """Leave out the files that may contain credentials."""
+    private_paths = [name for name, member in members.items() if _is_private(name, member, members)]
+    public_paths = sorted(members.keys() - set(private_paths))
+    return PackageFiles({name: members[name] for name in public_paths}, private_paths)
+
+
+def _local_folder(requirement: Requirement) -> Path | None:
     """Return the folder that a requirement such as ``-e .`` names."""
-    direct = direct_of(requirement)
+    direct = parse_direct_reference(requirement)
     if direct is None or direct.kind != "folder":
         return None
     path = urls.local_path(direct.location)
     return path / (direct.subdirectory or "") if path else None
 
 
-def local_package_name(requirement: Requirement) -> str | None:
-    """Return the name that the package in a local folder or archive gives itself."""
-    direct = direct_of(requirement)
-    if folder := local_folder(requirement):
-        files = {path.name: Member(path) for path in folder.iterdir() if path.is_file()}
-        return describe(texts_of(files, None)).name
-    if direct and direct.kind == "archive" and (path := urls.local_path(direct.location)):
-        return describe(texts_in(path, direct.subdirectory)).name
-    return None
+def _select_files(folder: Path, include: Collection[str]) -> ProjectFiles:
+    selection = select_project_files(folder, include, for_image=True)
+    context_files = _find_context_files(selection)
+    selection.files = {
+        name: info for name, info in selection.files.items() if not stat.S_ISDIR(info.st_mode)
+    }
+    all_names = set(selection.files)
+    for name, info in list(selection.files.items()):
+        path = selection.folder / name
+        is_generated = name in context_files or _BUILD_OUTPUT.match(name)
+        if is_generated and name not in selection.named:
+            selection.leave_out([name], Omission.BUILD_OUTPUT)
+        elif stat.S_ISLNK(info.st_mode) and _points_outside(name, os.readlink(path)):
+            # Such a link would reveal a path on this machine, and be broken in an image.
+            selection.leave_out([name], Omission.OUTSIDE_LINK)
+        elif _is_private(name, _make_member(path, info), all_names):
+            selection.leave_out([name], Omission.PRIVATE)
+    return selection
 
 
-def without_private(members: Mapping[str, Member]) -> Gathered:
-    private = [name for name, member in members.items() if _is_private(name, member, members)]
-    public = {name: members[name] for name in sorted(members.keys() - set(private))}
-    return Gathered(public, private)
-
-
-def _package_files(folder: Path, include: Collection[str]) -> ProjectFiles:
-    found = project_files(folder, include, for_image=True)
-    rendered = _rendered_files(found)
-    found.files = {n: facts for n, facts in found.files.items() if not stat.S_ISDIR(facts.st_mode)}
-    all_names = set(found.files)
-    for name, facts in list(found.files.items()):
-        path = found.folder / name
-        if (name in rendered or _LEFT_BY_BUILDS.match(name)) and name not in found.named:
-            found.leave_out([name], Omission.BUILD_OUTPUT)
-        elif stat.S_ISLNK(facts.st_mode) and _leads_outside(name, os.readlink(path)):
-            found.leave_out([name], Omission.OUTSIDE_LINK)
-        elif _is_private(name, _member(path, facts), all_names):
-            found.leave_out([name], Omission.PRIVATE)
-    return found
-
-
-def _rendered_files(found: ProjectFiles) -> set[str]:
-    """Return what ``render`` wrote within the folder, which holds an older copy of its code."""
-    subfolders = [name for name, facts in found.files.items() if stat.S_ISDIR(facts.st_mode)]
-    rendered: set[str] = set()
-    for prefix in ["", *(f"{name}/" for name in subfolders)]:
-        context = found.folder / prefix
-        if not all(os.path.exists(context / name) for name in ("envbuild.lock", "installers")):
+def _find_context_files(selection: ProjectFiles) -> set[str]:
+    """Return the files that ``envbuild render`` wrote. They include an old copy of the package."""
+    subfolders = [
+        f"{name}/" for name, info in selection.files.items() if stat.S_ISDIR(info.st_mode)
+    ]
+    context_files: set[str] = set()
+    for prefix in ["", *subfolders]:
+        folder = selection.folder / prefix
+        if not all(os.path.exists(folder / name) for name in ("envbuild.lock", "installers")):
             continue
         try:
-            listed = json.loads((context / MANIFEST).read_bytes())["files"]
-            rendered.update(prefix + name for name in [MANIFEST, *listed])
+            listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
+            context_files.update(prefix + name for name in [MANIFEST_NAME, *listed])
         except (OSError, ValueError, LookupError, TypeError):
-            starts = tuple(prefix + name for name in _CONTEXT_FILES)
-            rendered.update(name for name in found.files if name.startswith(starts))
-    return rendered
+            usual_paths = tuple(prefix + name for name in _CONTEXT_PATHS)
+            context_files.update(name for name in selection.files if name.startswith(usual_paths))
+    return context_files
 
 
-def _is_private(name: str, member: Member, all_names: Collection[str]) -> bool:
-    return has_private_name(name, all_names) or is_private_key(member.read(_KEY_HEADER_SIZE))
+def _is_private(name: str, member: ArchiveMember, all_names: Collection[str]) -> bool:
+    return has_private_name(name, all_names) or is_private_key(member.read(_KEY_HEADER_BYTES))
 
 
-def _member(path: Path, facts: os.stat_result) -> Member:
-    if stat.S_ISLNK(facts.st_mode):
-        return Member(os.fsencode(os.readlink(path)), link=True)
-    return Member(path, executable=bool(facts.st_mode & stat.S_IXUSR))
+def _make_member(path: Path, info: os.stat_result) -> ArchiveMember:
+    if stat.S_ISLNK(info.st_mode):
+        return ArchiveMember(os.fsencode(os.readlink(path)), link=True)
+    return ArchiveMember(path, executable=bool(info.st_mode & stat.S_IXUSR))
 
 
-def _leads_outside(name: str, link_target: str) -> bool:
-    """Such a link would name a path of this machine, and lead nowhere in an image."""
-    target = os.path.normpath(os.path.join(os.path.dirname(name), link_target))
+def _points_outside(link_name: str, link_target: str) -> bool:
+    target = os.path.normpath(os.path.join(os.path.dirname(link_name), link_target))
     return os.path.isabs(target) or target.split("/")[0] == ".."
+
+
+folder_members = collect_folder_files  # ALIAS
+left_out_of_packages = find_omitted_package_files  # ALIAS

@@ -1,101 +1,134 @@
-"""The CUDA compiler for a stack, and the GPUs that it is to compile for."""
+"""Choose the CUDA compiler for a stack, and the GPU architectures that it compiles for."""
 
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
-from envbuild.indexes.conda_forge import CondaPackage, solve
+from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.settings import Sources
-from envbuild.locking.solvers.query import ConflictError
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version
-from envbuild.model.lock import Lock
-from envbuild.model.stack import Stack, parts_of
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import parse_version
+from envbuild.model.lock import CondaPackage, Lock
+from envbuild.model.platform import DEFAULT_PLATFORM
+from envbuild.model.stack import Stack, find_stack_parts
 from envbuild.model.target import Target
 from envbuild.nvidia.kernels import parse_kernel
 from envbuild.util.errors import BadInputError
 
-# What GCC 12 compiles runs on Debian 12's libstdc++. The first releases of nvcc 12 misread it in
-# the pybind11 of their time.
-_FIRST_FOR_GCC_12 = "12.4"
+# GCC 12 is the newest whose output runs on Debian 12's libstdc++. With GCC 12, earlier releases of
+# nvcc cannot compile the pybind11 of their time.
+_FIRST_CUDA_FOR_GCC_12 = "12.4"
 
 
-class TooOldError(ConflictError):
-    """A later CUDA would have an nvcc."""
+class CudaTooOldForNvccError(ConflictError):
+    """conda-forge has no nvcc for the stack's CUDA, but it has one for later versions."""
 
 
-def comes_with(cuda: str | None) -> bool:
-    return version(cuda or "0") >= version(FIRST_NVCC)
+def conda_forge_has_nvcc(cuda: str | None) -> bool:
+    """Return whether a CUDA series is new enough for conda-forge to have its nvcc."""
+    return cuda is not None and parse_version(cuda) >= parse_version(FIRST_NVCC)
 
 
-def is_available(lock: Lock) -> bool:
-    """From conda-forge, or else from a base of the user's own."""
-    return _from_conda(lock) or bool(lock.stack.cuda and lock.base and not lock.has_vendors_base)
+def has_nvcc(lock: Lock, matrix: Matrix) -> bool:
+    """Return whether a lock can get nvcc, from conda-forge or from the user's own base image."""
+    if lock.stack.cuda is None:
+        return False
+    return _gets_nvcc_from_conda(lock) or _has_users_base(lock, matrix)
 
 
-def _from_conda(lock: Lock) -> bool:
-    return comes_with(lock.stack.cuda) and not lock.cuda_from_base
-
-
-def require(lock: Lock) -> None:
-    """Refuse a lock that needs an nvcc and can get none."""
-    needing = [f.name for f in lock.sdists if f.recipe and f.recipe.cuda == "required"]
-    if is_available(lock) or not (needing or lock.devel):
+def check_nvcc_available(lock: Lock, matrix: Matrix) -> None:
+    """Raise ``BadInputError`` if a lock needs nvcc and cannot get it."""
+    packages = [name for name, recipe in lock.recipes.items() if recipe.cuda == "required"]
+    if has_nvcc(lock, matrix) or not (packages or lock.devel):
         return
-    who = needing[0] if needing else "--devel"
+    package = packages[0] if packages else None
     if lock.stack.cuda is None:
         raise BadInputError(
-            f"{who} needs the nvcc of a framework's CUDA, and the request has no framework.",
+            f"{package or '--devel'} needs the nvcc of a framework's CUDA, and the request has no "
+            "framework.",
             "Name one, such as torch or cupy.",
         )
-    raise _none_for(lock, who)
+    raise _no_nvcc_error(lock.stack.cuda, package)
 
 
-def packages(lock: Lock, sources: Sources, glibc: str) -> tuple[CondaPackage, ...]:
-    """nvcc with a host compiler that it accepts, if anything in the lock calls for it."""
-    needing = [f.name for f in lock.sdists if f.recipe and f.recipe.architectures]
-    if not (_from_conda(lock) and (needing or lock.devel)):
-        return ()
-    cuda = lock.stack.cuda or ""
-    gcc = 12 if version(cuda) >= version(_FIRST_FOR_GCC_12) else 11
-    specs = [f"cuda-nvcc {cuda}.*", f"cuda-version {cuda}.*", f"gxx_linux-64 {gcc}.*"]
-    # torch's headers include the profiler's, and its builds run in parallel only with ninja.
-    specs += ["sysroot_linux-64 2.28.*", "cuda-profiler-api", "ninja"]
-    try:
-        return solve(specs, sources, glibc=glibc)
-    except BadInputError as error:
-        if lock.base and not lock.has_vendors_base:
-            return ()
-        raise _none_for(lock, needing[0] if needing else "--devel") from error
-
-
-def _none_for(lock: Lock, who: str) -> BadInputError:
+def solve_compiler_packages(
+    lock: Lock, sources: Sources, glibc: str, matrix: Matrix
+) -> tuple[CondaPackage, ...]:
+    """Return the conda packages of nvcc and its host compiler, if the lock needs them."""
     cuda = lock.stack.cuda
-    return (BadInputError if comes_with(cuda) else TooOldError)(
-        f"{who} needs nvcc, and conda-forge has none for CUDA {cuda}.",
+    packages = [name for name, recipe in lock.recipes.items() if recipe.architectures]
+    if cuda is None or not _gets_nvcc_from_conda(lock) or not (packages or lock.devel):
+        return ()
+    gcc = 12 if parse_version(cuda) >= parse_version(_FIRST_CUDA_FOR_GCC_12) else 11
+    subdir = DEFAULT_PLATFORM.conda_subdir
+    specs = [
+        f"cuda-nvcc {cuda}.*",
+        f"cuda-version {cuda}.*",
+        f"gxx_{subdir} {gcc}.*",
+        f"sysroot_{subdir} 2.28.*",
+        # torch's headers include the profiler's, and its builds are parallel only with ninja.
+        "cuda-profiler-api",
+        "ninja",
+    ]
+    try:
+        return solve_conda_packages(specs, sources, glibc=glibc)
+    except BadInputError as error:
+        if _has_users_base(lock, matrix):
+            return ()
+        raise _no_nvcc_error(cuda, packages[0] if packages else None) from error
+
+
+def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
+    """Return the value of ``TORCH_CUDA_ARCH_LIST`` for a target.
+
+    If the target has no GPUs, use the architectures that the first framework has kernels for.
+    """
+    cuda = parse_version(stack.cuda or "0")
+    compilable = [
+        row.capability
+        for row in matrix.architectures.values()
+        if row.first_cuda and row.platform is None
+        if parse_version(row.first_cuda) <= cuda <= parse_version(row.last_cuda or str(cuda))
+    ]
+    capabilities = list(target.capabilities)
+    if not capabilities:
+        parts = find_stack_parts(stack, matrix)
+        kernels = parts[0].build.kernels.split() if parts else []
+        with_kernels = {"{}.{}".format(*parse_kernel(kernel).capability) for kernel in kernels}
+        capabilities = [each for each in compilable if each in with_kernels] or compilable
+    architectures = {_architecture_for_gpu(capability, compilable) for capability in capabilities}
+    return ";".join(sorted(architectures, key=lambda a: (parse_version(a.removesuffix("+PTX")), a)))
+
+
+def _architecture_for_gpu(capability: str, compilable: list[str]) -> str:
+    """Return what to compile for a GPU, which may be newer than the compiler."""
+    not_newer = [other for other in compilable if parse_version(other) <= parse_version(capability)]
+    nearest = max(not_newer, key=parse_version, default=capability)
+    # A GPU runs older kernels of its own major version. For any other, it needs PTX.
+    if parse_version(nearest).major == parse_version(capability).major:
+        return nearest
+    return f"{nearest}+PTX"
+
+
+def _gets_nvcc_from_conda(lock: Lock) -> bool:
+    return conda_forge_has_nvcc(lock.stack.cuda) and not lock.cuda_from_base
+
+
+def _has_users_base(lock: Lock, matrix: Matrix) -> bool:
+    return lock.base is not None and not lock.uses_vendor_base(matrix)
+
+
+def _no_nvcc_error(cuda: str, package: str | None) -> BadInputError:
+    """Return the error for a package that needs nvcc, or for ``--devel`` if there is no package."""
+    message = f"{package or '--devel'} needs nvcc, and conda-forge has none for CUDA {cuda}."
+    hint = (
         f"Give --base an image that has nvcc {cuda}, such as one of NVIDIA's -devel images, or "
         f"choose a stack on CUDA {FIRST_NVCC} or later."
-        + ("" if who == "--devel" else " To build for the CPU only: --build-env FORCE_CUDA=0"),
     )
+    if package:
+        hint += " To build for the CPU only: --build-env FORCE_CUDA=0"
+    if conda_forge_has_nvcc(cuda):
+        return BadInputError(message, hint)
+    return CudaTooOldForNvccError(message, hint)
 
 
-def architectures(stack: Stack, target: Target) -> str:
-    """As ``TORCH_CUDA_ARCH_LIST`` has them. With no target, those that the framework serves."""
-    cuda = version(stack.cuda or "0")
-    known = [
-        row.capability
-        for row in GLOBAL.architectures.values()
-        if row.first_cuda and row.platform is None
-        if version(row.first_cuda) <= cuda <= version(row.last_cuda or str(cuda))
-    ]
-    wanted = list(target.capabilities)
-    if not wanted:
-        kernels = (name for _, build in parts_of(stack)[:1] for name in build.kernels.split())
-        served = {"{}.{}".format(*parse_kernel(name).capability) for name in kernels}
-        wanted = [capability for capability in known if capability in served] or known
-    found = {_nearest(capability, known) for capability in wanted}
-    return ";".join(sorted(found, key=lambda text: (version(text.removesuffix("+PTX")), text)))
-
-
-def _nearest(capability: str, known: list[str]) -> str:
-    """A GPU that is newer than the compiler runs its family's older kernels, or else PTX."""
-    older = [other for other in known if version(other) <= version(capability)]
-    best = max(older, key=version, default=capability)
-    return best if version(best).major == version(capability).major else f"{best}+PTX"
+TooOldError = CudaTooOldForNvccError  # ALIAS
+comes_with = conda_forge_has_nvcc  # ALIAS

@@ -1,235 +1,259 @@
-"""Following the dependencies that a source takes from a folder, git, a URL or a named index.
+"""Follow the dependencies that a source package takes from a folder, git, a URL or its own index.
 
-The solver sees a source's requirements by name only. So each of these must be handed to it as
-well, or it would take the default index's package of that name.
+A stub wheel lists its dependencies by name only. So each of these must be added to the request,
+or the solver would take the package of the same name from the default index.
 """
 
 import os
-import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.compatibility.overrides import overridden
+from envbuild.compatibility.overrides import apply_overrides
 from envbuild.indexes import urls
-from envbuild.locking.sdists.build_requirements import texts_in
-from envbuild.model.direct_requirement import Direct, direct_of
-from envbuild.model.request import Request, parse_requirement, without_secrets
-from envbuild.projects.declared_dependencies import Declared
-from envbuild.projects.markers import applicable_pythons, marker_for_pythons, requirement_or_none
-from envbuild.projects.metadata.setup_py import Script
+from envbuild.matrix.tables import Matrix
+from envbuild.model.direct_requirement import DirectReference, parse_direct_reference
+from envbuild.model.request import Request
+from envbuild.model.requirement import parse_requirement
+from envbuild.projects.declared_dependencies import DeclaredDependencies
+from envbuild.projects.documents import prefix_errors
+from envbuild.projects.markers import applicable_pythons, marker_for_pythons, try_parse_requirement
+from envbuild.projects.metadata.requirement_lists import extras_in_markers
+from envbuild.projects.metadata.source_files import SourceFiles, read_archive_files
 from envbuild.projects.metadata.source_metadata import (
-    Texts,
-    declared,
-    lines_of,
+    read_build_system,
     read_pyproject,
-    table,
+    read_source_metadata,
 )
-from envbuild.projects.project_file import at_key
 from envbuild.projects.pyproject.dependency_lists import read_dependency_lists
 from envbuild.projects.pyproject.dependency_sources import DependencySources
 from envbuild.projects.pyproject.named_indexes import (
     ProjectIndex,
-    check_hardware,
     is_part_of_framework,
+    refuse_non_nvidia_indexes,
 )
 from envbuild.projects.pyproject.reader import add_project_settings
 from envbuild.projects.pyproject.source_tree import LocalTree, RemoteTree, SourceTree
 from envbuild.util.errors import BadInputError
+from envbuild.util.secret_files import strip_url_secrets
 
 
 class LocalProjects(NamedTuple):
+    """A request with the settings and dependencies of its local projects added."""
+
     request: Request
-    """With what its local sources require by path or URL, at any depth."""
+    """It includes what those projects require by path or URL, at any depth."""
     indexes: list[ProjectIndex]
 
 
-def follow_local_projects(request: Request) -> LocalProjects:
-    """Read the request's local sources, without the network. A lock depends on all of this."""
-    request = overridden(request)
-    follower = DependencyFollower(request)
-    waiting = list(map(Requirement, request.requirements))
-    found: list[str] = []
-    while waiting:
-        for item in waiting:
-            direct = direct_of(item)
-            path = urls.local_path(direct.location) if direct and direct.kind != "git" else None
-            if path and os.path.exists(path) and applicable_pythons(item):
-                # Locking meets the same error, and reports it with more context.
+def follow_local_projects(request: Request, matrix: Matrix) -> LocalProjects:
+    """Read a request's local projects, and the local projects they depend on, without a network."""
+    request = apply_overrides(request, matrix)
+    follower = DependencyFollower(request, matrix)
+    requirements = list(request.requirements)
+    pending = [Requirement(text) for text in request.requirements]
+    while pending:
+        for requirement in pending:
+            direct = parse_direct_reference(requirement)
+            if direct is None or direct.kind == "git":
+                continue
+            path = urls.local_path(direct.location)
+            if path and os.path.exists(path) and applicable_pythons(requirement, matrix=matrix):
+                # Locking runs into the same error, and reports it with more context.
                 with suppress(BadInputError):
-                    follower.read_source(item, path)
-        waiting = follower.next_requirements()
-        found += map(str, waiting)
-    request = structs.replace(request, requirements=(*request.requirements, *found))
-    request = follower.with_settings(request, keep_sources=True)
+                    follower.read_project(requirement, path)
+        pending = follower.take_new_requirements()
+        requirements += [str(requirement) for requirement in pending]
+    request = structs.replace(request, requirements=tuple(requirements))
+    request = follower.apply_project_settings(request, keep_source_constraints=True)
     return LocalProjects(request, follower.settings.indexes)
 
 
-def check_source_constraints(asked: Request, expanded: Request, locked: Collection[str]) -> None:
-    """Refuse a solution with an index's package where a constraint names a folder or git URL."""
-    from_sources = {item.name for item in map(Requirement, expanded.requirements) if item.url}
-    constraints = map(Requirement, overridden(follow_local_projects(asked).request).constraints)
-    namesakes = {
-        item.name: item
-        for item in constraints
-        if direct_of(item) and item.name in locked and item.name not in from_sources
-    }
-    if namesakes:
-        shown = (shlex.quote(without_secrets(str(item))) for item in namesakes.values())
+def check_source_constraints(
+    original: Request, stubbed: Request, locked_packages: Collection[str], matrix: Matrix
+) -> None:
+    """Refuse a package from an index if a constraint says that it comes from a folder or from git.
+
+    ``stubbed`` is the ``original`` request with stubs in place of its source packages.
+    """
+    given_by_url = {item.name for item in map(Requirement, stubbed.requirements) if item.url}
+    with_projects = apply_overrides(follow_local_projects(original, matrix).request, matrix)
+    violated = {}
+    for constraint in map(Requirement, with_projects.constraints):
+        is_from_index = constraint.name in locked_packages and constraint.name not in given_by_url
+        if is_from_index and parse_direct_reference(constraint):
+            violated[constraint.name] = shlex.quote(strip_url_secrets(str(constraint)))
+    if violated:
         raise BadInputError(
             "A package from the index requires these, which are members of your workspace or "
-            f"have a source of their own: {', '.join(namesakes)}.",
-            f"Add them to the requirements: {' '.join(shown)}",
+            f"have a source of their own: {', '.join(violated)}.",
+            f"Add them to the requirements: {' '.join(violated.values())}",
         )
 
 
 class DependencyFollower:
-    """Reads the sources of one request, and hands out what they require by location."""
+    """Reads the source packages of one request, and collects their dependencies that have a URL."""
 
-    def __init__(self, request: Request) -> None:
-        self.settings = Declared()
-        """The indexes, constraints, overrides and notes of the sources read so far."""
-        self._given = set(request.requirements)
-        self._overridden = {Requirement(text).name for text in request.overrides}
-        self._urls: dict[tuple[str, str], str] = {}
-        """By package and Python series. The first URL holds, so the user's own comes first."""
+    def __init__(self, request: Request, matrix: Matrix) -> None:
+        self.settings = DeclaredDependencies()
+        """The indexes, constraints, overrides and notes of the projects that were read."""
+        self._matrix = matrix
+        self._user_requirements = set(request.requirements)
+        self._overridden_packages = {Requirement(text).name for text in request.overrides}
+        # By package, then by Python series. The first URL wins, so the user's own are added first.
+        self._urls: dict[str, dict[str, str]] = {}
         self._pending: list[Requirement] = []
-        self._handed_out = set(request.requirements)
-        for item in map(Requirement, request.requirements):
-            self._remember_url(item.name, item)
+        self._known_requirements = set(request.requirements)
+        for requirement in map(Requirement, request.requirements):
+            self._record_url(requirement.name, requirement)
 
     @property
     def notes(self) -> list[str]:
-        changed = (f"{start}: {name}." for start, name in self.settings.changed)
-        return [*self.settings.notes, *changed]
+        """The warnings for the lock about the projects that were read."""
+        changes = [f"{description}: {name}." for description, name in self.settings.changed]
+        return [*self.settings.notes, *changes]
 
-    def read_source(self, item: Requirement, archive: Path | None = None) -> None:
-        """Read the source that ``item`` names. ``archive`` has its files, unless it is a folder."""
-        direct = direct_of(item)
+    def read_project(self, requirement: Requirement, archive: Path | None) -> None:
+        """Read the project that a requirement names. For a folder, ``archive`` is not used."""
+        direct = parse_direct_reference(requirement)
         assert direct
-        tree = _tree_of(direct, archive)
-        texts = _TreeTexts(tree)
-        document = read_pyproject(texts)
-        stated = declared(texts, document, Script(texts.get("setup.py", "")))
-        name = canonicalize_name(stated.name or item.name)
-        self._remember_url(name, item)
-        with at_key(name):
-            sources = DependencySources(document, tree, editable=direct.editable)
-            if str(item) in self._given and direct.kind == "folder":
-                read_dependency_lists(document, self.settings)
-                self._read_settings(name, document, sources)
-            self._check_build_requirements(document, texts, sources)
-            requires = list(filter(None, map(requirement_or_none, stated.requires or ())))
-            extras = _with_included_extras(name, item, requires)
-            for requirement in requires:
-                if requirement.name != name:
-                    self._follow(requirement, item, extras, sources)
-        markers = " ".join(str(requirement.marker) for requirement in requires)
-        known = {*(stated.extras or ()), *re.findall(r'extra == "([^"]+)"', markers)}
-        if unknown := sorted(extras - known):
+        tree = _open_source_tree(direct, archive)
+        files = _LazySourceFiles(tree)
+        pyproject = read_pyproject(files)
+        metadata = read_source_metadata(files, self._matrix)
+        name = canonicalize_name(metadata.name or requirement.name)
+        self._record_url(name, requirement)
+        with prefix_errors(name):
+            locations = DependencySources(
+                pyproject, tree, editable=direct.editable, matrix=self._matrix
+            )
+            if str(requirement) in self._user_requirements and direct.kind == "folder":
+                read_dependency_lists(pyproject, self.settings)
+                self._read_project_settings(name, pyproject, locations)
+            self._check_build_requirements(files, locations)
+            dependencies = list(
+                filter(None, map(try_parse_requirement, metadata.requirements or ()))
+            )
+            extras = self._expand_extras(name, requirement.extras, dependencies)
+            for dependency in dependencies:
+                if dependency.name != name:
+                    self._follow_dependency(dependency, requirement, extras, locations)
+        unknown_extras = extras - set(metadata.extras or ()) - extras_in_markers(dependencies)
+        if unknown_extras:
             self.settings.notes.append(
-                f"{name} has no extra {', '.join(unknown)} that can be read without running its "
-                "code, so nothing is installed for it. Name the packages that you need."
+                f"{name} has no extra {', '.join(sorted(unknown_extras))} that can be read without "
+                "running its code, so nothing is installed for it. Name the packages that you need."
             )
 
-    def next_requirements(self) -> list[Requirement]:
-        """Return the requirements with a URL that are new since the last call."""
-        found = []
-        for requirement in self._pending:
-            if requirement.name in self._overridden and not self._has_url(requirement.name):
+    def take_new_requirements(self) -> list[Requirement]:
+        """Return the requirements with a URL that were found since the last call."""
+        new_requirements = []
+        for dependency in self._pending:
+            name = dependency.name
+            if name in self._overridden_packages and name not in self._urls:
                 continue
-            self._remember_url(requirement.name, requirement)
+            self._record_url(name, dependency)
+            url_by_python = self._urls.get(name, {})
             pythons_by_url: dict[str, list[str]] = {}
-            for python in applicable_pythons(requirement):
-                if url := self._urls.get((requirement.name, python)):
-                    pythons_by_url.setdefault(url, []).append(python)
+            for python in applicable_pythons(dependency, matrix=self._matrix):
+                if python in url_by_python:
+                    pythons_by_url.setdefault(url_by_python[python], []).append(python)
             for url, pythons in pythons_by_url.items():
-                located = Requirement(f"{requirement.name} @ {url}")
-                located.extras, located.marker = requirement.extras, marker_for_pythons(pythons)
-                if str(located) not in self._handed_out:
-                    self._handed_out.add(str(located))
-                    found.append(located)
+                requirement = Requirement(f"{name} @ {url}")
+                requirement.extras = dependency.extras
+                requirement.marker = marker_for_pythons(pythons, self._matrix)
+                if str(requirement) not in self._known_requirements:
+                    self._known_requirements.add(str(requirement))
+                    new_requirements.append(requirement)
         self._pending = []
-        return found
+        return new_requirements
 
-    def with_settings(self, request: Request, *, keep_sources: bool = False) -> Request:
-        """Return the request with the projects' constraints and overrides below its own.
+    def apply_project_settings(
+        self, request: Request, *, keep_source_constraints: bool = False
+    ) -> Request:
+        """Add the projects' constraints and overrides to a request. Its own overrides win.
 
-        A constraint that names a source is left out unless asked for: uv would build it here.
+        By default, constraints that name a source package are removed, since uv would build them.
         """
-        own = Request.parse(
+        from_projects = Request.parse(
             constraints=self.settings.constraints, overrides=self.settings.overrides
         )
-        taken = {Requirement(text).name for text in request.overrides}
-        overrides = [text for text in own.overrides if Requirement(text).name not in taken]
-        constraints = [
-            text
-            for text in dict.fromkeys([*request.constraints, *own.constraints])
-            if keep_sources or not direct_of(Requirement(text))
+        overridden_by_user = {Requirement(text).name for text in request.overrides}
+        overrides = [
+            t for t in from_projects.overrides if Requirement(t).name not in overridden_by_user
         ]
+        constraints = list(dict.fromkeys([*request.constraints, *from_projects.constraints]))
+        if not keep_source_constraints:
+            constraints = [
+                text for text in constraints if not parse_direct_reference(Requirement(text))
+            ]
         return structs.replace(
-            request,
-            constraints=tuple(constraints),
-            overrides=(*overrides, *request.overrides),
+            request, constraints=tuple(constraints), overrides=(*overrides, *request.overrides)
         )
 
-    def _follow(
+    def _follow_dependency(
         self,
-        requirement: Requirement,
+        dependency: Requirement,
         parent: Requirement,
         extras: set[str],
-        sources: DependencySources,
+        locations: DependencySources,
     ) -> None:
-        parent_pythons = applicable_pythons(parent)
-        for each in sources.locate(requirement, extras, self.settings):
-            if _is_local(each) and not _is_local(parent):
-                raise BadInputError(f"It requires a file of this machine, for {each.name}.")
-            if pythons := [p for p in applicable_pythons(each) if p in parent_pythons]:
-                each.marker = marker_for_pythons(pythons)
-                self._pending.append(parse_requirement(str(each)))
+        parent_pythons = applicable_pythons(parent, matrix=self._matrix)
+        for located in locations.apply_source(dependency, extras, self.settings):
+            if _is_local(located) and not _is_local(parent):
+                raise BadInputError(f"It requires a file of this machine, for {located.name}.")
+            pythons = [
+                python
+                for python in applicable_pythons(located, matrix=self._matrix)
+                if python in parent_pythons
+            ]
+            if pythons:
+                located.marker = marker_for_pythons(pythons, self._matrix)
+                self._pending.append(parse_requirement(str(located)))
 
-    def _read_settings(
-        self, name: str, document: dict[str, object], sources: DependencySources
+    def _read_project_settings(
+        self, name: str, pyproject: dict[str, Any], locations: DependencySources
     ) -> None:
-        found = Declared()
-        add_project_settings(document, sources, found)
-        check_hardware(index.url for index in found.indexes)
-        self.settings.indexes += found.indexes
-        self.settings.changed += found.changed
-        self.settings.constraints += sources.member_constraints()
-        if not Path.cwd().is_relative_to(sources.workspace.root):
-            if found.constraints or found.overrides:
+        """Add the indexes, constraints and overrides of a folder that the user named."""
+        project = DeclaredDependencies()
+        add_project_settings(pyproject, locations, project)
+        refuse_non_nvidia_indexes(index.url for index in project.indexes)
+        self.settings.indexes += project.indexes
+        self.settings.changed += project.changed
+        self.settings.constraints += locations.member_constraints()
+        if not Path.cwd().is_relative_to(locations.workspace.root):
+            if project.constraints or project.overrides:
                 self.settings.notes.append(
                     f"As with uv, the constraints and overrides of {name} hold only when the "
                     "command is run in its folder."
                 )
             return
-        self.settings.constraints += found.constraints
-        for override in map(parse_requirement, found.overrides):
+        self.settings.constraints += project.constraints
+        for text in project.overrides:
+            override = parse_requirement(text)
             if override.url:
                 self._pending.append(override)
             else:
                 self.settings.overrides.append(str(override))
-                self._overridden.add(override.name)
+                self._overridden_packages.add(override.name)
 
-    def _check_build_requirements(
-        self, document: dict[str, object], texts: Texts, sources: DependencySources
-    ) -> None:
-        for line in lines_of(table(document, "build-system").get("requires"), texts):
-            requirement = requirement_or_none(line)
-            if not requirement or is_part_of_framework(requirement.name):
+    def _check_build_requirements(self, files: SourceFiles, locations: DependencySources) -> None:
+        """Refuse a build requirement that has a URL or an index of its own."""
+        for line in read_build_system(files).requirements:
+            requirement = try_parse_requirement(line)
+            if not requirement or is_part_of_framework(requirement.name, self._matrix):
                 continue
-            found = Declared()
-            located = sources.locate(requirement, (), found)
-            has_source = found.indexes or any(each.url for each in located)
-            if has_source and requirement.name not in self._overridden:
+            settings = DeclaredDependencies()
+            located = locations.apply_source(requirement, (), settings)
+            has_own_location = settings.indexes or any(each.url for each in located)
+            if has_own_location and requirement.name not in self._overridden_packages:
                 raise BadInputError(
                     f"It takes its build requirement {requirement.name} from a source of its own, "
                     "and envbuild takes build requirements only from the usual indexes.",
@@ -237,31 +261,33 @@ class DependencyFollower:
                     f"have the same package, add --override {requirement.name}",
                 )
 
-    def _remember_url(self, name: str, item: Requirement) -> None:
-        if item.url:
-            for python in applicable_pythons(item):
-                self._urls.setdefault((name, python), item.url)
+    def _expand_extras(
+        self, name: str, requested_extras: set[str], dependencies: list[Requirement]
+    ) -> set[str]:
+        """Add the extras that the requested ones include, as in ``all = ["app[docs,tests]"]``."""
+        extras: set[str] = set()
+        new_extras: set[str] = {canonicalize_name(extra) for extra in requested_extras}
+        while new_extras:
+            extras |= new_extras
+            for dependency in dependencies:
+                if dependency.name == name and applicable_pythons(
+                    dependency, extras, matrix=self._matrix
+                ):
+                    new_extras.update(canonicalize_name(extra) for extra in dependency.extras)
+            new_extras -= extras
+        return extras
 
-    def _has_url(self, name: str) -> bool:
-        return any(package == name for package, _ in self._urls)
-
-
-def _with_included_extras(name: str, item: Requirement, requires: list[Requirement]) -> set[str]:
-    """Return the extras asked for, and those that they include by requiring the project itself."""
-    extras: set[str] = set()
-    new = set(map(canonicalize_name, item.extras))
-    while new:
-        extras |= new
-        own = (r for r in requires if r.name == name and applicable_pythons(r, extras))
-        new = {canonicalize_name(extra) for r in own for extra in r.extras} - extras
-    return extras
-
-
-def _is_local(item: Requirement) -> bool:
-    return (item.url or "").startswith(("file:", "git+file:"))
+    def _record_url(self, name: str, requirement: Requirement) -> None:
+        if requirement.url:
+            for python in applicable_pythons(requirement, matrix=self._matrix):
+                self._urls.setdefault(name, {}).setdefault(python, requirement.url)
 
 
-def _tree_of(direct: Direct, archive: Path | None) -> SourceTree:
+def _is_local(requirement: Requirement) -> bool:
+    return (requirement.url or "").startswith(("file:", "git+file:"))
+
+
+def _open_source_tree(direct: DirectReference, archive: Path | None) -> SourceTree:
     folder = urls.local_path(direct.location)
     if folder and direct.kind == "folder":
         return LocalTree(folder / (direct.subdirectory or ""))
@@ -269,33 +295,33 @@ def _tree_of(direct: Direct, archive: Path | None) -> SourceTree:
     url = direct.location
     if direct.kind == "git":
         url = f"git+{url}@{direct.revision}" if direct.revision else f"git+{url}"
-    texts = _archive_texts(archive, archive.stat().st_ctime_ns)
-    return RemoteTree(url, texts, direct.subdirectory)
+    files = _read_archive_cached(archive, archive.stat().st_ctime_ns)
+    return RemoteTree(url, files, direct.subdirectory)
 
 
 @lru_cache(maxsize=2)
-def _archive_texts(archive: Path, changed_at: int) -> Texts:
-    """Cached, since a large archive is slow to read, and one command asks several times."""
-    return texts_in(archive, None)
+def _read_archive_cached(archive: Path, changed_at_ns: int) -> SourceFiles:
+    """Read an archive once per command. ``changed_at_ns`` is only a part of the cache key."""
+    return read_archive_files(archive)
 
 
-class _TreeTexts(Mapping[str, str]):
-    """A project's files by their path, each read only when it is asked for."""
+class _LazySourceFiles(Mapping[str, str]):
+    """A project's files by relative path. Each is read only when it is looked up."""
 
     def __init__(self, tree: SourceTree) -> None:
         self._tree = tree
 
-    def __getitem__(self, name: str) -> str:
+    def __getitem__(self, path: str) -> str:
         text = None
-        if not (os.path.isabs(name) or name.startswith("..")):
+        if not (os.path.isabs(path) or path.startswith("..")):
             with suppress(BadInputError):
-                text = self._tree.read_file(self._tree.folder / name)
+                text = self._tree.read_file(self._tree.folder / path)
         if text is None:
-            raise KeyError(name)
+            raise KeyError(path)
         return text
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in ("pyproject.toml", "setup.py", "setup.cfg") if name in self)
+        return (path for path in ("pyproject.toml", "setup.py", "setup.cfg") if path in self)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

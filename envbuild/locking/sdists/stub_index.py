@@ -1,8 +1,8 @@
-"""An index on loopback through which uv sees the releases that have no wheel.
+"""A package index on localhost that shows uv the releases that have only an sdist.
 
-Given an sdist, uv would run its ``setup.py`` on this machine. Told to use only wheels, it goes back
-to whichever old release has wheels all the way down. So uv stays limited to wheels, and this index
-offers each such release as a stub wheel, whose metadata is read from the sdist when uv asks for it.
+Given an sdist, uv would run its ``setup.py`` on this machine. Limited to wheels, it would go back
+to an old release whose dependencies all have wheels. So uv stays limited to wheels, and this index
+lists each sdist as a stub wheel. A stub's metadata is read from the sdist when uv asks for it.
 """
 
 import hashlib
@@ -12,40 +12,61 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import quote, unquote
 
-from envbuild.compatibility.requested_frameworks import owner
-from envbuild.indexes.python_index import JSON_PAGE, File, vendor_index
-from envbuild.locking.sdists.index_sdists import Sdists
-from envbuild.locking.sdists.stub_wheels import stub_header, stub_name, stub_requirements
-from envbuild.locking.solvers.query import Found, Query
-from envbuild.locking.solvers.resolvelib_solver import parsed
+from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.indexes.python_index import JSON_PAGE, IndexFile, find_pytorch_index_url
+from envbuild.locking.sdists.index_sdists import SdistReader
+from envbuild.locking.sdists.stub_wheels import (
+    format_stub_header,
+    format_stub_requirements,
+    stub_file_name,
+)
+from envbuild.locking.solvers.catalog import PackageCatalog
+from envbuild.locking.solvers.interface import (
+    ChosenFile,
+    ChosenFiles,
+    Solution,
+    SolverQuery,
+    reading_indexes,
+)
+from envbuild.projects.metadata.requirement_lists import parse_requirements
 
-# Not 127.0.0.1, so that the proxy settings for a user's own index at that address stay as they are.
+# This host is added to no_proxy. With 127.0.0.1, that would affect a user's index at that address.
 _HOST = "localhost"
 _KEEP_ALIVE_SECONDS = 0.5
+_SHUTDOWN_POLL_SECONDS = 0.005
 
 
-class SdistIndex(ThreadingHTTPServer):
-    """Serves one solve, for the length of a ``with`` block."""
+class _ListedSdist(NamedTuple):
+    package: str
+    file: IndexFile
+
+
+class StubIndex(ThreadingHTTPServer):
+    """Serves the stubs for one query, for the duration of a ``with`` block."""
 
     request_queue_size = 128
 
-    def __init__(self, sdists: Sdists, query: Query) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self._sdists = sdists
+    def __init__(
+        self, catalog: PackageCatalog, sdist_reader: SdistReader, query: SolverQuery
+    ) -> None:
+        super().__init__(("127.0.0.1", 0), _StubRequestHandler)
+        self._catalog = catalog
+        self._sdist_reader = sdist_reader
         self._query = query
         # Other users of this machine can reach the port, and must not see a private index.
-        self.prefix = f"/{secrets.token_urlsafe()}/"
-        self.url = f"http://{_HOST}:{self.server_port}{self.prefix}"
-        self.offered: dict[str, tuple[str, File]] = {}
-        """The package and the sdist behind each stub, by the stub's file name."""
-        self.page_errors: list[Exception] = []
-        self.metadata_errors: dict[str, Exception] = {}
+        self.secret_path = f"/{secrets.token_urlsafe()}/"
+        self.url = f"http://{_HOST}:{self.server_port}{self.secret_path}"
+        self.sdists_by_stub: dict[str, _ListedSdist] = {}
+        self._page_errors: list[Exception] = []
+        self._errors_by_stub: dict[str, Exception] = {}
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
+        threading.Thread(
+            target=self.serve_forever, args=[_SHUTDOWN_POLL_SECONDS], daemon=True
+        ).start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -53,60 +74,94 @@ class SdistIndex(ThreadingHTTPServer):
         self.server_close()
 
     def server_bind(self) -> None:
-        # The base class would also look up this machine's name, which can take seconds.
+        """Bind the socket. The base class also looks up the host name, which can take seconds."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
-    def sdist_of(self, found: Found) -> File | None:
-        """Return the sdist behind a chosen stub, or None for a real wheel."""
-        if not found.url.startswith(self.url):
-            return None
-        return self.offered[found.file][1]
+    def raise_if_page_failed(self) -> None:
+        """Raise the first error that occurred while reading a page of the real indexes."""
+        if self._page_errors:
+            with reading_indexes():
+                raise self._page_errors[0]
 
-    def page(self, name: str) -> list[dict[str, Any]]:
-        """Return the files to list for a package."""
+    def replace_stubs(self, files: ChosenFiles) -> Solution:
+        """Return uv's choice with each of this index's stubs replaced by its sdist."""
+        real_files = dict(files)
+        errors = []
+        for name, file in files.items():
+            if file.url.startswith(self.url):
+                real_files[name] = ChosenFile.from_index_file(self.sdists_by_stub[file.file].file)
+                if file.file in self._errors_by_stub:
+                    errors.append(self._errors_by_stub[file.file])
+        return Solution(real_files, tuple(errors))
+
+    def list_files(self, name: str) -> list[dict[str, Any]]:
+        """Return the entries of a package's page. An error is kept for ``raise_if_page_failed``."""
+        try:
+            stubs = self._list_stubs(name)
+            return stubs + self._list_real_wheels(name, has_stubs=bool(stubs))
+        except Exception as error:
+            self._page_errors.append(error)
+            return []
+
+    def read_stub_requirements(self, stub: str) -> str:
+        """Return the requirement lines of a stub. An error matters only if uv chooses the stub."""
+        try:
+            requires_python, lines = self._sdist_reader.read_requirements(
+                *self.sdists_by_stub[stub]
+            )
+        except Exception as error:
+            self._errors_by_stub[stub] = error
+            return ""
+        # uv refuses a URL dependency of an index's package. The user's own URL replaces it.
+        given_by_url = {r.name for r in parse_requirements(self._query.requirements) if r.url}
+        requirements = parse_requirements(lines)
+        for requirement in requirements:
+            if requirement.name in given_by_url:
+                requirement.url = None
+        return format_stub_requirements(requires_python, requirements)
+
+    def _list_stubs(self, name: str) -> list[dict[str, Any]]:
+        query = self._query
+        if name in query.wheels_only:
+            return []
         entries = []
-        for sdist in self._sdists.without_wheel(name, self._query):
-            stub = stub_name(name, str(sdist.version))
-            self.offered[stub] = (name, sdist)
-            # uv downloads a wheel that has no hash in order to compute one.
-            hashes = {"sha256": hashlib.sha256(stub.encode()).hexdigest()}
-            ours = {"filename": stub, "url": self.url + quote(stub), "hashes": hashes}
-            entries.append(_entry(sdist) | ours | {"core-metadata": True})
-        index = self._sdists.index
-        if index.sources.first_index and not index.sources.no_index:
-            # uv will look no further than this page, so it must list the wheels too.
-            files = index.files(name) + self._vendors_files(name)
-            if entries or self._query.variant:
-                entries += [_entry(file) for file in files if file.tags]
+        ignore_as_of = name in query.exempt_from_as_of
+        for sdist in self._catalog.sdists_without_wheel(
+            name, query.python, ignore_as_of=ignore_as_of
+        ):
+            stub = stub_file_name(name, str(sdist.version))
+            self.sdists_by_stub[stub] = _ListedSdist(name, sdist)
+            # Without a hash, uv would try to download the stub to compute one.
+            made_up_hash = hashlib.sha256(stub.encode()).hexdigest()
+            stub_file = sdist._replace(name=stub, url=self.url + quote(stub), sha256=made_up_hash)
+            entries.append(_page_entry(stub_file) | {"core-metadata": True})
         return entries
 
-    def metadata(self, stub: str) -> str:
-        """Return a stub's requirements. A failure counts only if that release is chosen."""
-        try:
-            python, texts = self._sdists.requirements_of(*self.offered[stub])
-        except Exception as error:
-            self.metadata_errors[stub] = error
-            return ""
-        # uv follows no URL that a package of an index names. It refuses, unless the user gives one.
-        given = {item.name for item in parsed(self._query.requirements) if item.url}
-        requires = parsed(texts)
-        for item in requires:
-            if item.name in given:
-                item.url = None
-        return stub_requirements(python, requires)
-
-    def _vendors_files(self, name: str) -> list[File]:
-        """PyTorch's index adds the stack's own builds, and packages that no other index has."""
-        index, query = self._sdists.index, self._query
-        is_of_stack = owner(name) or name in query.undated
-        if query.variant is None or (index.files(name) and not is_of_stack):
+    def _list_real_wheels(self, name: str, *, has_stubs: bool) -> list[dict[str, Any]]:
+        """With the first-index strategy uv reads only this page, so it must list the wheels too."""
+        index = self._catalog.index
+        variant = self._query.vendor_variant
+        if not index.sources.first_index or index.sources.no_index:
             return []
-        return index.files_on_index(vendor_index(index.sources, query.variant), name)
+        files = index.list_files(name)
+        if variant:
+            # PyTorch's index adds the stack's own builds, and packages that no other index has.
+            is_in_stack = (
+                find_owning_framework(name, self._catalog.matrix)
+                or name in self._query.exempt_from_as_of
+            )
+            if is_in_stack or not files:
+                files = files + index.files_on_index(
+                    find_pytorch_index_url(index.sources, variant), name
+                )
+        elif not has_stubs:
+            return []
+        return [_page_entry(file) for file in files if file.tags]
 
 
-def _entry(file: File) -> dict[str, Any]:
-    """A file as the JSON form of the simple API lists it."""
+def _page_entry(file: IndexFile) -> dict[str, Any]:
+    """Return a file's entry for a page of the JSON simple API (PEP 691)."""
     entry = {
         "filename": file.name,
         "url": file.url,
@@ -119,40 +174,40 @@ def _entry(file: File) -> dict[str, Any]:
     return {key: value for key, value in entry.items() if value is not None}
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: SdistIndex
+class _StubRequestHandler(BaseHTTPRequestHandler):
+    """Answers the two requests that uv makes: for a package's page, and for a stub's metadata."""
+
+    server: StubIndex
 
     def do_GET(self) -> None:
-        wanted = unquote(self.path.removeprefix(self.server.prefix))
-        stub = wanted.removesuffix(".metadata")
-        # uv hangs up on what it fetched ahead and no longer needs.
+        """Send a page or a stub's metadata."""
+        resource = unquote(self.path.removeprefix(self.server.secret_path))
+        stub = resource.removesuffix(".metadata")
+        # uv closes the connection when it does not need something that it prefetched.
         with suppress(ConnectionError):
-            if not self.path.startswith(self.server.prefix):
+            if not self.path.startswith(self.server.secret_path):
                 self.send_error(404)
-            elif stub != wanted and stub in self.server.offered:
+            elif resource.endswith(".metadata") and stub in self.server.sdists_by_stub:
                 self._send_metadata(stub)
             else:
-                self._send_page(wanted.rstrip("/"))
+                self._send_page(resource.rstrip("/"))
 
     def _send_page(self, name: str) -> None:
-        try:
-            files = self.server.page(name)
-        except Exception as error:
-            self.server.page_errors.append(error)
-            files = []
+        files = self.server.list_files(name)
         if not files:
             self.send_error(404)
             return
-        self._start(JSON_PAGE)
+        self._send_headers(JSON_PAGE)
         self.wfile.write(json.dumps({"name": name, "files": files}).encode())
 
     def _send_metadata(self, stub: str) -> None:
-        name, sdist = self.server.offered[stub]
-        self._start("text/plain")
-        self.wfile.write(stub_header(name, str(sdist.version)).encode())
-        rest: Future[str] = Future()
+        name, sdist = self.server.sdists_by_stub[stub]
+        self._send_headers("text/plain")
+        self.wfile.write(format_stub_header(name, str(sdist.version)).encode())
+        requirements: Future[str] = Future()
         reader = threading.Thread(
-            target=lambda: rest.set_result(self.server.metadata(stub)), daemon=True
+            target=lambda: requirements.set_result(self.server.read_stub_requirements(stub)),
+            daemon=True,
         )
         reader.start()
         reader.join(_KEEP_ALIVE_SECONDS)
@@ -160,14 +215,14 @@ class _Handler(BaseHTTPRequestHandler):
             # A large sdist takes longer to download than uv waits for a silent server.
             self.wfile.write(b"Keywords: waiting\n")
             reader.join(_KEEP_ALIVE_SECONDS)
-        self.wfile.write(rest.result().encode())
+        self.wfile.write(requirements.result().encode())
 
-    def _start(self, content_type: str) -> None:
+    def _send_headers(self, content_type: str) -> None:
         self.send_response(200)
         self.send_header("Content-Type", content_type)
-        # The URL is new for each solve, so anything cached under it would be waste.
+        # The URL is different for each solve, so a cached copy would never be used.
         self.send_header("Cache-Control", "no-store")
         self.end_headers()
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Keep requests off the terminal."""
+        """Do not log requests to the terminal."""

@@ -1,191 +1,206 @@
-"""Running uv's resolver. It sees only wheels, so it never runs a package's code."""
+"""The default solver, which runs ``uv pip compile``.
 
-import datetime
-import re
+uv is limited to wheels, so it never runs a package's code. It sees sdists through ``StubIndex``.
+"""
+
 import sys
 import tomllib
-from dataclasses import dataclass, field
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
 from urllib.parse import urlsplit
 
-from packaging import tags
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from uv import find_uv_bin
 
 from envbuild.compatibility.device_extras import ordinary_extras
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes import urls
-from envbuild.indexes.cache_recovery import with_cache
-from envbuild.indexes.download_errors import DISK_FULL, advice, download_error
-from envbuild.indexes.installer_environment import host_environment
-from envbuild.indexes.python_index import Index, vendor_index
-from envbuild.indexes.settings import Sources
-from envbuild.locking.solvers.query import (
-    ConflictError,
-    Found,
+from envbuild.indexes.cache_recovery import run_with_cache_recovery
+from envbuild.indexes.installer_environment import make_installer_environment
+from envbuild.indexes.python_index import find_pytorch_index_url
+from envbuild.locking.sdists.index_sdists import SdistReader
+from envbuild.locking.sdists.stub_index import StubIndex
+from envbuild.locking.solvers import uv_errors
+from envbuild.locking.solvers.catalog import PackageCatalog
+from envbuild.locking.solvers.interface import (
+    ChosenFile,
+    ChosenFiles,
     IndexUnreachableError,
-    NoWheelError,
-    Query,
-    tag_order,
+    Solution,
+    Solver,
+    SolverQuery,
 )
-from envbuild.locking.solvers.resolvelib_solver import direct_file, needs
-from envbuild.matrix.versions import late_release
-from envbuild.util import home
-from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.process import capture
+from envbuild.matrix.versions import assumed_python_release
+from envbuild.projects.metadata.requirement_lists import (
+    active_requirements,
+    extras_in_markers,
+    parse_requirements,
+)
+from envbuild.util.errors import BadInputError, EnvbuildError
+from envbuild.util.process import run_captured
+from envbuild.util.scratch_folders import scratch_folder
 
-_NETWORK = re.compile(r"Failed to (fetch|download)|Request failed|HTTP status")
-_NO_EXTRA = re.compile(r"`([\w.-]+)==\S+` does not have an extra named `([\w.-]+)`")
-_ABSENT = "not found in the package registry"
-_FIRST, _BEST = "--index-strategy=first-index", "--index-strategy=unsafe-best-match"
+_FIRST_INDEX = "--index-strategy=first-index"
+_BEST_MATCH = "--index-strategy=unsafe-best-match"
 
 
-@dataclass(frozen=True)
-class Uv:
-    sources: Sources
-    glibc_minor: int
-    as_of: datetime.date | None
-    # Found once, beforehand: on Python 3.11 the search is not safe in threads.
-    program: str = field(default_factory=find_uv_bin)
+class UvSolver(Solver):
+    """Chooses the versions that ``uv pip compile`` would. Several threads may share it."""
 
-    def compile(
-        self, query: Query, *, alone: bool = False, sdist_index: str | None = None
-    ) -> dict[str, Found]:
-        """Return one wheel for every package needed, or with ``alone`` for just those required.
+    def __init__(self, catalog: PackageCatalog, sdist_reader: SdistReader) -> None:
+        self._catalog = catalog
+        self._sources = catalog.index.sources
+        self._sdist_reader = sdist_reader
+        # On Python 3.11 this search is not thread-safe, so it is done once, here.
+        self._uv_path = find_uv_bin()
 
-        ``sdist_index`` is the URL of an index on loopback that offers sdists as stub wheels.
-        """
-        env = self._environment(query, sdist_index)
-        command = self._command(query)
-        if alone:
+    def solve(self, query: SolverQuery) -> Solution:
+        """Choose a file for each package that the query needs."""
+        if query.allow_sdists:
+            solution = self._solve_with_sdists(query)
+        else:
+            solution = Solution(self._run_uv(query))
+        self._check_framework_extras(query, solution.files)
+        return solution
+
+    def find_wheels(self, query: SolverQuery) -> ChosenFiles:
+        """Choose a wheel for each requirement of the query, and none for their dependencies."""
+        wheels = self._run_uv(query, no_deps=True)
+        self._check_framework_extras(query, wheels)
+        return wheels
+
+    def _solve_with_sdists(self, query: SolverQuery) -> Solution:
+        with StubIndex(self._catalog, self._sdist_reader, query) as stub_index:
+            try:
+                files = self._run_uv(query, stub_index_url=stub_index.url)
+            except IndexUnreachableError:
+                raise
+            except EnvbuildError:
+                stub_index.raise_if_page_failed()
+                raise
+        # If a page was missing, uv may have chosen an old release or another index's package.
+        stub_index.raise_if_page_failed()
+        return stub_index.replace_stubs(files)
+
+    def _run_uv(
+        self, query: SolverQuery, *, no_deps: bool = False, stub_index_url: str | None = None
+    ) -> ChosenFiles:
+        environment = self._build_environment(query, stub_index_url)
+        command = self._build_command(query)
+        if no_deps:
             command.append("--no-deps")
-        if self.sources.no_index and not sdist_index:
+        if self._sources.no_index and not stub_index_url:
             command.append("--no-index")
-        # Under first-index, only the index on loopback can add the vendor's files to a page.
-        first_index = self.sources.first_index and bool(sdist_index or query.variant is None)
-        with home.scratch() as folder:
+        # With first-index, uv reaches the builds on PyTorch's index only through the stub index.
+        use_first_index = self._sources.first_index and bool(
+            stub_index_url or query.vendor_variant is None
+        )
+        with scratch_folder() as folder:
             (folder / "requirements.in").write_text("\n".join(query.requirements), "utf-8")
             (folder / "constraints.in").write_text("\n".join(query.constraints), "utf-8")
             (folder / "excluded.in").write_text("\n".join(query.excluded), "utf-8")
             (folder / "overrides.in").write_text("\n".join(query.overrides), "utf-8")
 
-            def run(strategy: str) -> CompletedProcess[str]:
-                words = [*command, strategy, "--cache-dir"]
-                return with_cache("uv", lambda cache: capture([*words, cache], env, cwd=folder))
-
-            result = run(_FIRST if first_index else _BEST)
-            if result.returncode != 0:
-                complaint = result.stderr
-                if _ABSENT in complaint and not first_index and query.variant is None:
-                    # Only when it stops at the first index does uv say that one refused the login.
-                    again = run(_FIRST).stderr
-                    complaint = again if _refusal(again) else complaint
-                raise _failure(self.sources.redact(complaint))
-            order = tag_order(query.python, self.glibc_minor)
-            packages = tomllib.loads(result.stdout).get("packages", [])
-            solved = {package["name"]: _best(package, order, folder) for package in packages}
-        self._refuse_missing_extras(result.stderr, query, solved)
-        return solved
-
-    def _refuse_missing_extras(self, output: str, query: Query, solved: dict[str, Found]) -> None:
-        """Refuse an extra that a framework's pinned release lacks, of which uv only warns."""
-        pins = [text for text in (*query.requirements, *query.constraints) if "===" in text]
-        for name, extra in _NO_EXTRA.findall(output):
-            asked = [item for item in map(Requirement, query.requirements) if item.name == name]
-            extras = {canonicalize_name(e) for item in asked for e in ordinary_extras(item.extras)}
-            if not (
-                owner(name) and extra in extras and name in (Requirement(p).name for p in pins)
-            ):
-                continue
-            # uv also warns of an extra that has requirements and is only not declared.
-            file, index = direct_file(solved[name].url), Index(self.sources)
-            if needs(file, [extra], query.python, index) == needs(file, [], query.python, index):
-                raise BadInputError(
-                    f"{name} {solved[name].version} has no extra named {extra}.",
-                    "Leave the extra out, or name a release that has it.",
+            def run_with(strategy: str) -> CompletedProcess[str]:
+                arguments = [*command, strategy, "--cache-dir"]
+                return run_with_cache_recovery(
+                    "uv", lambda cache: run_captured([*arguments, cache], environment, cwd=folder)
                 )
 
-    def _environment(self, query: Query, sdist_index: str | None) -> dict[str, str]:
-        env = host_environment(self.sources)
-        indexes = env.pop("UV_INDEX", "").split()
-        if query.variant:
-            # With --torch-backend, uv would look for xformers, torchao and others only there.
-            indexes.append(vendor_index(self.sources, query.variant))
-        if sdist_index and self.sources.no_index:
-            env["UV_DEFAULT_INDEX"] = sdist_index
-            indexes = []
-        elif sdist_index:
-            indexes.insert(0, sdist_index)
-        if indexes:
-            env["UV_INDEX"] = " ".join(indexes)
-        if sdist_index:
-            direct = filter(None, [env.get("no_proxy"), urlsplit(sdist_index).hostname])
-            env["no_proxy"] = env["NO_PROXY"] = ",".join(direct)
-        return env
+            result = run_with(_FIRST_INDEX if use_first_index else _BEST_MATCH)
+            if result.returncode == 0:
+                return {
+                    package["name"]: self._choose_best_wheel(package, query.python, folder)
+                    for package in tomllib.loads(result.stdout).get("packages", [])
+                }
+            stderr = result.stderr
+            may_hide_refusal = not use_first_index and query.vendor_variant is None
+            if may_hide_refusal and uv_errors.reports_unknown_package(stderr):
+                # uv reports a refused login only with the first-index strategy.
+                first_index_stderr = run_with(_FIRST_INDEX).stderr
+                if uv_errors.find_login_refusal(first_index_stderr):
+                    stderr = first_index_stderr
+        raise uv_errors.parse_uv_error(self._sources.redact(stderr))
 
-    def _command(self, query: Query) -> list[str]:
-        command = [self.program, "pip", "compile", "requirements.in", "-c", "constraints.in"]
-        command += ["--format=pylock.toml", "--only-binary=:all:", "--no-config", "--no-header"]
-        command += ["--color=never", "--no-progress", "--no-python-downloads"]
-        command += [f"--python={sys.executable}", f"--python-version={late_release(query.python)}"]
-        command += [f"--python-platform=x86_64-manylinux_2_{self.glibc_minor}"]
-        command += ["--excludes=excluded.in"] if query.excluded else []
-        command += ["--overrides=overrides.in"] if query.overrides else []
-        if self.as_of:
-            command.append(f"--exclude-newer={self.as_of}T23:59:59Z")
-            command += [f"--exclude-newer-package={name}=false" for name in query.undated]
+    def _build_environment(self, query: SolverQuery, stub_index_url: str | None) -> dict[str, str]:
+        environment = make_installer_environment(self._sources)
+        index_urls = environment.pop("UV_INDEX", "").split()
+        if query.vendor_variant:
+            # With --torch-backend, uv would look for xformers, torchao and others only there.
+            index_urls.append(find_pytorch_index_url(self._sources, query.vendor_variant))
+        if stub_index_url:
+            if self._sources.no_index:
+                environment["UV_DEFAULT_INDEX"] = stub_index_url
+                index_urls = []
+            else:
+                index_urls.insert(0, stub_index_url)
+            hosts = [environment.get("no_proxy"), urlsplit(stub_index_url).hostname]
+            no_proxy = ",".join(host for host in hosts if host)
+            environment.update(no_proxy=no_proxy, NO_PROXY=no_proxy)
+        if index_urls:
+            environment["UV_INDEX"] = " ".join(index_urls)
+        return environment
+
+    def _build_command(self, query: SolverQuery) -> list[str]:
+        catalog = self._catalog
+        command = [
+            *(self._uv_path, "pip", "compile", "requirements.in", "-c", "constraints.in"),
+            *("--format=pylock.toml", "--only-binary=:all:", "--no-config", "--no-header"),
+            *("--color=never", "--no-progress", "--no-python-downloads"),
+            f"--python={sys.executable}",
+            f"--python-version={assumed_python_release(query.python)}",
+            f"--python-platform={catalog.platform.uv_python_platform(catalog.glibc_minor)}",
+        ]
+        if query.excluded:
+            command.append("--excludes=excluded.in")
+        if query.overrides:
+            command.append("--overrides=overrides.in")
+        if catalog.as_of:
+            command.append(f"--exclude-newer={catalog.as_of}T23:59:59Z")
+            command += [f"--exclude-newer-package={name}=false" for name in query.exempt_from_as_of]
         return command
 
+    def _choose_best_wheel(self, package: dict[str, Any], python: str, folder: Path) -> ChosenFile:
+        """Of the wheels in a ``pylock.toml`` entry, return the one that an installer prefers."""
+        wheels = []
+        for entry in package.get("wheels") or [package["archive"]]:
+            url = entry.get("url") or (folder / entry["path"]).resolve().as_uri()
+            file_name = entry.get("name") or urls.file_name(url)
+            _, release, _, _ = parse_wheel_filename(file_name)
+            sha256 = entry.get("hashes", {}).get("sha256")
+            wheels.append(ChosenFile(str(release), file_name, url, sha256, entry.get("size")))
 
-def _best(package: dict[str, Any], order: dict[tags.Tag, int], folder: Path) -> Found:
-    """Of a release's usable wheels, the one that an installer would prefer."""
-    found = []
-    for entry in package.get("wheels") or [package["archive"]]:
-        url = entry.get("url") or (folder / entry["path"]).resolve().as_uri()
-        file = entry.get("name") or urls.file_name(url)
-        _, release, build, offered = parse_wheel_filename(file)
-        rank = max(order.get(tag, -len(order)) for tag in offered)
-        sha256 = entry.get("hashes", {}).get("sha256")
-        found.append(((rank, build), Found(str(release), file, url, sha256, entry.get("size"))))
-    return max(found, key=lambda pair: pair[0])[1]
+        def preference(wheel: ChosenFile) -> tuple[int, object]:
+            _, _, build_tag, _ = parse_wheel_filename(wheel.file)
+            return self._catalog.wheel_rank(wheel.as_index_file(), python), build_tag
 
+        return max(wheels, key=preference)
 
-def _refusal(output: str) -> str | None:
-    hints = re.split(r"\bhint: ", output)[1:]
-    return next((" ".join(h.split()) for h in hints if re.search(r"\(40[13] ", h)), None)
-
-
-def _failure(output: str) -> BadInputError | UnavailableError:
-    """uv's complaint as one sentence."""
-    if refusal := _refusal(output):
-        return IndexUnreachableError(refusal, "Put the login in the index's URL or in ~/.netrc.")
-    report = re.split(r"\s*\bhint: ", output[max(output.find("error:"), 0) :])[0]
-    causes = [" ".join(part.split()) for part in re.split(r"error:|cause:", report) if part.strip()]
-    if re.search(DISK_FULL, report):
-        # Not an unreachable index, for which callers would go on to another build.
-        return download_error("Cannot get packages", causes[-1], "")
-    if "No solution found" not in report:
-        if not (_NETWORK.search(report) or advice(report)):
-            return BadInputError(f"uv cannot resolve the requirements: {': '.join(causes)}")
-        place = next((cause for cause in causes if "://" in cause), causes[0])
-        return IndexUnreachableError(
-            f"Cannot get packages. {place}: {causes[-1].rstrip('.')}.",
-            advice(report) or "Check the network and the proxy, or name a mirror with --index-url.",
-        )
-    text = re.sub(
-        r",? we can conclude that your requirements are unsatisfiable\.?", ".", causes[-1]
-    )
-    text = text.replace(", we can conclude that", ", so").replace(". And because", "; and")
-    text = text.removeprefix("Because ")
-    kind, hint = ConflictError, "Loosen or remove one of these requirements."
-    if "not found in the" in text:
-        hint = "Check its spelling, or name its index with --extra-index-url."
-    elif re.search(r"no (usable )?wheels", text):
-        kind = NoWheelError
-        hint = "Choose another Python or release. To build this one, give its source's URL or path."
-    if len(text) > 700:
-        text = f"{text[:300]} ... {text[-350:]}"
-    return kind(f"The requirements cannot be met: {text}", hint)
+    def _check_framework_extras(self, query: SolverQuery, files: ChosenFiles) -> None:
+        """Raise ``BadInputError`` if a pinned framework lacks a requested extra. uv only warns."""
+        pins = [text for text in (*query.requirements, *query.constraints) if "===" in text]
+        for requirement in active_requirements(query.requirements, query.python):
+            name = requirement.name
+            extras = ordinary_extras(requirement.extras)
+            if (
+                not extras
+                or name not in files
+                or not find_owning_framework(name, self._catalog.matrix)
+            ):
+                continue
+            if files[name].is_source or all(Requirement(pin).name != name for pin in pins):
+                continue
+            metadata = self._catalog.read_metadata(files[name].as_index_file())
+            # Some wheels have requirements for an extra that they do not declare.
+            known_extras = {
+                *metadata.extras,
+                *extras_in_markers(parse_requirements(metadata.requirements)),
+            }
+            unknown = sorted({canonicalize_name(extra) for extra in extras} - known_extras)
+            if unknown:
+                raise BadInputError(
+                    f"{name} {files[name].version} has no extra named {unknown[0]}.",
+                    "Leave the extra out, or name a release that has it.",
+                )

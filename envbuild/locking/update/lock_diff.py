@@ -1,50 +1,61 @@
-"""What sets two locks apart."""
+"""List the differences between two locks."""
 
 from msgspec import Struct
 
-from envbuild.indexes.conda_forge import CondaPackage
-from envbuild.locking.update.requested_changes import python_of
-from envbuild.model.lock import Lock, Wheel
+from envbuild.locking.update.requested_changes import locked_python_release
+from envbuild.model.lock import CondaPackage, Lock, LockedFile
 
-_Entry = Wheel | CondaPackage
+_LockedPackage = LockedFile | CondaPackage
 
 
-class Change(Struct, frozen=True):
-    """None stands for absent."""
+class LockDifference(Struct, frozen=True):
+    """The version of one component in each of two locks. None means that it is absent."""
 
     name: str
     before: str | None
     after: str | None
 
 
-def difference(before: Lock, after: Lock) -> list[Change]:
-    """Python, CUDA and cuDNN, and then the packages by name."""
-    old, new = before.stack, after.stack
-    pythons = (old.python, new.python)
-    if old.python == new.python:
-        pythons = (python_of(before), python_of(after))
-    stack = [
-        Change("python", *pythons),
-        Change("cuda", old.cuda, new.cuda),
-        Change("cudnn", old.cudnn, new.cudnn),
-        Change("base", before.base, after.base),
+def diff_locks(before: Lock, after: Lock) -> list[LockDifference]:
+    """Return what differs: first Python, CUDA, cuDNN and the base, then the packages by name."""
+    python = LockDifference("python", before.stack.python, after.stack.python)
+    if python.before == python.after:
+        python = LockDifference(
+            "python", locked_python_release(before), locked_python_release(after)
+        )
+    components = [
+        python,
+        LockDifference("cuda", before.stack.cuda, after.stack.cuda),
+        LockDifference("cudnn", before.stack.cudnn, after.stack.cudnn),
+        LockDifference("base", before.base, after.base),
     ]
-    # The libraries under another Python are all other ones, which says nothing more.
-    had, has = (_entries(lock, pythons[0] == pythons[1]) for lock in (before, after))
-    packages = [_change(name, had.get(name), has.get(name)) for name in sorted({*had, *has})]
-    return [change for change in stack + packages if change.before != change.after]
+    # A different Python has different conda dependencies, and listing those would only add noise.
+    same_python = python.before == python.after
+    old_packages = _packages_by_name(before, with_python_dependencies=same_python)
+    new_packages = _packages_by_name(after, with_python_dependencies=same_python)
+    for name in sorted(old_packages.keys() | new_packages.keys()):
+        components.append(_compare_package(name, old_packages.get(name), new_packages.get(name)))
+    return [component for component in components if component.before != component.after]
 
 
-def _entries(lock: Lock, with_python: bool) -> dict[str, _Entry]:
-    conda = (*lock.toolkit, *(lock.conda if with_python else ()))
-    found: dict[str, _Entry] = {f"{package.name} (conda)": package for package in conda}
-    return found | {wheel.name: wheel for wheel in lock.distributions}
+def _packages_by_name(lock: Lock, *, with_python_dependencies: bool) -> dict[str, _LockedPackage]:
+    conda_packages = lock.toolkit + lock.conda if with_python_dependencies else lock.toolkit
+    packages: dict[str, _LockedPackage] = {f"{p.name} (conda)": p for p in conda_packages}
+    return packages | {entry.name: entry for entry in lock.distributions}
 
 
-def _change(name: str, old: _Entry | None, new: _Entry | None) -> Change:
-    if not (old and new) or old.version != new.version or old.sha256 == new.sha256:
-        return Change(name, old.version if old else None, new.version if new else None)
-    marks = (old.file, new.file)
+def _compare_package(
+    name: str, old: _LockedPackage | None, new: _LockedPackage | None
+) -> LockDifference:
+    if old is None or new is None or old.version != new.version or old.sha256 == new.sha256:
+        return LockDifference(name, old.version if old else None, new.version if new else None)
+    # The version is the same but the file is not, so show what tells the files apart.
     if old.file == new.file:
-        marks = (f"sha256 {old.sha256[:12]}", f"sha256 {new.sha256[:12]}")
-    return Change(name, f"{old.version} ({marks[0]})", f"{new.version} ({marks[1]})")
+        old_detail, new_detail = f"sha256 {old.sha256[:12]}", f"sha256 {new.sha256[:12]}"
+    else:
+        old_detail, new_detail = old.file, new.file
+    return LockDifference(name, f"{old.version} ({old_detail})", f"{new.version} ({new_detail})")
+
+
+Change = LockDifference  # ALIAS
+difference = diff_locks  # ALIAS

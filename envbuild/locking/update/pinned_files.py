@@ -1,104 +1,46 @@
-"""A lock's own files: where the sources have them, and what they need of one another."""
+"""Find the files of an existing lock on the indexes, so that their dependencies can be read."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-
-from packaging.requirements import Requirement
-from packaging.utils import parse_wheel_filename
-from packaging.version import Version
 
 from envbuild.indexes import urls
-from envbuild.indexes.python_index import File, Index
-from envbuild.locking.solvers.query import Query
-from envbuild.locking.solvers.resolvelib_solver import allows, direct_file, needs
-from envbuild.locking.solvers.solver import Solver
-from envbuild.model.lock import Lock, Wheel
-from envbuild.projects.metadata.distribution_metadata import metadata_of
+from envbuild.indexes.python_index import IndexFile
+from envbuild.locking.solvers.dependency_graph import DependencyGraph
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFile, wheel_at_url
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.errors import BadInputError
 
-Edge = tuple[str | None, Requirement]
-"""A requirement, and the package that has it. The lock's own have none."""
-Flaw = tuple[str | None, str, str]
-"""An edge that a lock does not satisfy."""
+_PARALLEL_DOWNLOADS = 12
 
 
-@dataclass(frozen=True)
-class Graph:
-    """Files by package. One with no URL is in no source, so what it needs is unknown."""
+def load_lock_graph(lock: Lock, resolver: DependencyResolver) -> DependencyGraph:
+    """Return the graph of a lock's files. The lock may be untrusted, so its URLs are not used."""
+    wheel_urls = list(resolver.sources.wheel_urls)
+    if lock.vendor_variant and resolver.sources.vendor_allowed:
+        pins = [f"{wheel.name}==={wheel.version}" for wheel in lock.wheels if not wheel.url]
+        vendor_wheels = resolver.find_vendor_wheels(pins, lock.stack.python, lock.vendor_variant)
+        wheel_urls += [wheel.url for wheel in vendor_wheels.values()]
 
-    files: Mapping[str, File]
-    python: str
-    index: Index
+    def locate(entry: LockedFile) -> IndexFile:
+        if entry.recipe:
+            return file_without_url(entry)
+        files = [wheel_at_url(url) for url in wheel_urls if urls.file_name(url) == entry.file]
+        for file in files or resolver.index.list_files(entry.name):
+            if file.name == entry.file and file.sha256 in (None, entry.sha256):
+                # This fills the metadata cache in parallel. The solver reads one file at a time.
+                resolver.catalog.read_metadata(file)
+                return file
+        return file_without_url(entry)
 
-    def edges(self, roots: Iterable[Requirement]) -> Iterator[Edge]:
-        waiting: list[Edge] = [(None, item) for item in roots]
-        seen = set()
-        while waiting:
-            yield (edge := waiting.pop())
-            item = edge[1]
-            file, key = self.files.get(item.name), (item.name, frozenset(item.extras))
-            if file and file.url and key not in seen:
-                seen.add(key)
-                needed = needs(file, item.extras, self.python, self.index)
-                waiting += [(item.name, each) for each in needed]
-
-    def reached(self, roots: Iterable[Requirement]) -> set[str]:
-        return {item.name for _, item in self.edges(roots)} & self.files.keys()
-
-    def flaws(self, roots: Iterable[Requirement]) -> set[Flaw]:
-        return {flaw(edge) for edge in self.edges(roots) if not self.meets(edge[1])}
-
-    def meets(self, item: Requirement) -> bool:
-        return item.name in self.files and allows(item, self.files[item.name])
-
-    def tops(self, names: Iterable[str]) -> list[str]:
-        """The fewest of these packages from which all of them are reached."""
-        below = {name: self.reached([Requirement(name)]) for name in names}
-        found: list[str] = []
-        covered: set[str] = set()
-        for name in sorted(below, key=lambda name: (-len(below[name]), name)):
-            if name not in covered:
-                found.append(name)
-                covered |= below[name]
-        return sorted(found)
+    names = [entry.name for entry in lock.distributions]
+    with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+        files_by_name = dict(zip(names, pool.map(locate, lock.distributions), strict=True))
+    return DependencyGraph(files_by_name, lock.stack.python, resolver.catalog)
 
 
-def flaw(edge: Edge) -> Flaw:
-    return edge[0], edge[1].name, str(edge[1].specifier)
-
-
-def graph_of(lock: Lock, solver: Solver) -> Graph:
-    """Look the lock's files up. A URL in it is never followed, since it may be a stranger's."""
-    index, variant = solver.index, lock.vendor_variant
-    pins = [f"{wheel.name}==={wheel.version}" for wheel in lock.wheels if not wheel.url]
-    theirs = {}
-    if variant and index.sources.vendor_allowed:
-        theirs = solver.from_vendor(Query(pins, [], lock.stack.python, variant))
-    known = [*index.sources.wheel_urls, *(found.url for found in theirs.values())]
-
-    def located(wheel: Wheel) -> File:
-        if wheel.recipe:
-            return unlisted(wheel)
-        named = [direct_file(url) for url in known if urls.file_name(url) == wheel.file]
-        listed = (f for f in named or index.files(wheel.name) if f.name == wheel.file)
-        file = next((f for f in listed if f.sha256 in (None, wheel.sha256)), None)
-        if file:
-            metadata_of(file, index)
-        return file or unlisted(wheel)
-
-    return Graph(by_name(located, lock.distributions), lock.stack.python, index)
-
-
-def by_name(function: Callable[[Wheel], File], wheels: Iterable[Wheel]) -> dict[str, File]:
-    with ThreadPoolExecutor(12) as pool:
-        return dict(pool.map(lambda wheel: (wheel.name, function(wheel)), wheels))
-
-
-def unlisted(wheel: Wheel) -> File:
-    """A locked file, as far as the lock describes it."""
+def file_without_url(entry: LockedFile) -> IndexFile:
+    """Describe a locked file from the lock alone, for when no index has it."""
     try:
-        tags = frozenset() if wheel.is_source else parse_wheel_filename(wheel.file)[3]
-        return File(wheel.file, "", Version(wheel.version), tags)
+        return ChosenFile(entry.version, entry.file, url="", sha256=None, size=None).as_index_file()
     except ValueError as error:
-        raise BadInputError(f"The lock's entry for {wheel.name} is not valid: {error}.") from error
+        raise BadInputError(f"The lock's entry for {entry.name} is not valid: {error}.") from error

@@ -1,89 +1,102 @@
-"""A package's releases between two, as far as a lock could have them."""
+"""List the releases of a package between two versions, for ``envbuild bisect``."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 from packaging.version import Version
 
-from envbuild.indexes.python_index import File
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.locking.create_lock import glibc_for
-from envbuild.locking.solvers.query import Query
-from envbuild.locking.solvers.resolvelib_solver import Provider, runs_on
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.update.requested_changes import is_fitted
+from envbuild.locking.glibc import glibc_for_lock
+from envbuild.locking.solvers.catalog import PackageCatalog, supports_python
+from envbuild.locking.update.requested_changes import is_chosen_by_matrix
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import version, within
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import is_in_range, parse_version
 from envbuild.model.lock import Lock
-from envbuild.model.request import parse_requirement
+from envbuild.model.requirement import parse_requirement
 from envbuild.util.errors import BadInputError
 
 
-class Release(NamedTuple):
+class PackageRelease(NamedTuple):
+    """One release of a package, of Python or of CUDA."""
+
     version: Version
     obstacle: str | None
-    """Why it plainly cannot be installed in the lock's Python."""
+    """Why it cannot be installed on the lock's Python, if that is known without solving."""
 
 
 def releases_between(
-    name: str, lock: Lock, low: Version, high: Version, sources: Sources
-) -> list[Release]:
-    """Oldest first, with both ends. Only an end may be a pre-release, or yanked."""
+    name: str, lock: Lock, low: Version, high: Version, sources: Sources, matrix: Matrix = GLOBAL
+) -> list[PackageRelease]:
+    """Return the releases from ``low`` to ``high`` inclusive, oldest first.
+
+    ``name`` may also be ``python`` or ``cuda``. Only the two ends may be pre-releases or yanked.
+    """
     name = parse_requirement(name).name
-    framework = GLOBAL.framework_named(name)
-    if framework and is_fitted(name, lock):
-        found = _builds(framework, name, lock.stack.python, sources)
-    elif name in ("python", "cuda"):
-        known = GLOBAL.pythons if name == "python" else GLOBAL.toolkits
-        found = [Release(version(release), None) for release in known]
+    framework = matrix.framework_named(name)
+    if framework and is_chosen_by_matrix(name, lock, matrix):
+        releases = _framework_releases(framework, name, lock.stack.python, sources)
+    elif name == "python":
+        releases = [PackageRelease(parse_version(python), None) for python in matrix.pythons]
+    elif name == "cuda":
+        releases = [PackageRelease(parse_version(cuda), None) for cuda in matrix.toolkits]
     else:
-        found = _listed(name, lock, (low, high), sources)
-    return sorted(release for release in found if low <= release.version <= high)
+        catalog = PackageCatalog(
+            PackageIndexes(sources), glibc_for_lock(lock, matrix), None, matrix
+        )
+        releases = _index_releases(name, lock, (low, high), catalog)
+    return sorted(release for release in releases if low <= release.version <= high)
 
 
-def _builds(framework: Framework, name: str, python: str, sources: Sources) -> list[Release]:
-    """``cupy-cuda12x`` means some of a framework's builds, and ``tensorflow-gpu`` all."""
-    releases: dict[Version, list[Build]] = defaultdict(list)
+def _framework_releases(
+    framework: Framework, name: str, python: str, sources: Sources
+) -> list[PackageRelease]:
+    builds_by_version: dict[Version, list[Build]] = defaultdict(list)
     for build in framework.builds:
+        # An alias such as tensorflow-gpu means all builds, but cupy-cuda12x means only its own.
         if name in (framework.name, *framework.aliases, build.package):
-            releases[version(build.version)].append(build)
+            builds_by_version[parse_version(build.version)].append(build)
 
-    def obstacle(builds: Sequence[Build]) -> str | None:
-        fitting = [build for build in builds if within(python, build.python)]
-        if not fitting:
-            return f"no wheel for Python {python}"
-        offered = sources.vendor_allowed or any(build.index == "default" for build in fitting)
-        return None if offered else "only on its vendor's index"
+    releases = []
+    for release, builds in builds_by_version.items():
+        for_python = [build for build in builds if is_in_range(python, build.python)]
+        obstacle = None
+        if not for_python:
+            obstacle = f"no wheel for Python {python}"
+        elif not sources.vendor_allowed and all(build.index != "default" for build in for_python):
+            obstacle = "only on its vendor's index"
+        releases.append(PackageRelease(release, obstacle))
+    return releases
 
-    return [Release(release, obstacle(builds)) for release, builds in releases.items()]
 
-
-def _listed(name: str, lock: Lock, ends: Sequence[Version], sources: Sources) -> list[Release]:
-    python, solver = lock.stack.python, Solver(sources, glibc_for(lock), None)
-    releases: dict[Version, list[File]] = defaultdict(list)
-    for file in solver.index.files(name):
-        releases[file.version].append(file)
-    held = {version(wheel.version) for wheel in lock.distributions if wheel.name == name}
-    if not releases and not held:
+def _index_releases(
+    name: str, lock: Lock, ends: Collection[Version], catalog: PackageCatalog
+) -> list[PackageRelease]:
+    python = lock.stack.python
+    files_by_version: dict[Version, list[IndexFile]] = defaultdict(list)
+    for file in catalog.index.list_files(name):
+        files_by_version[file.version].append(file)
+    locked = {parse_version(entry.version) for entry in lock.distributions if entry.name == name}
+    if not files_by_version and not locked:
         raise BadInputError(
-            f"No package source has {name}.",
+            f"No index has {name}.",
             "Check its spelling, or name its index with --extra-index-url.",
         )
-    usable = {file.version for file in Provider(solver.legacy, Query([], [], python)).usable(name)}
+    installable = locked | {file.version for file in catalog.best_files(name, python)}
 
-    def obstacle(release: Version) -> str | None:
-        if release in usable or release in held:
-            return None
-        limits = [file.requires_python for file in releases[release]]
-        if not any(runs_on(limit, python) for limit in limits):
-            return f"needs Python {limits[0]}"
-        return f"no wheel for Python {python}"
-
-    def is_ordinary(release: Version) -> bool:
-        yanked = [file.yanked for file in releases[release]]
-        return not release.is_prerelease and not (yanked and all(yanked))
-
-    every = {*releases, *held}
-    return [Release(v, obstacle(v)) for v in every if v in ends or is_ordinary(v)]
+    releases = []
+    for release in files_by_version.keys() | locked:
+        files = files_by_version[release]
+        is_yanked = bool(files) and all(file.yanked for file in files)
+        if (release.is_prerelease or is_yanked) and release not in ends:
+            continue
+        if release in installable:
+            obstacle = None
+        elif any(supports_python(file.requires_python, python) for file in files):
+            obstacle = f"no wheel for Python {python}"
+        else:
+            obstacle = f"needs Python {files[0].requires_python}"
+        releases.append(PackageRelease(release, obstacle))
+    return releases

@@ -1,93 +1,143 @@
-"""What a user wants changed in a lock."""
+"""Parse the changes that a user asks for in an existing lock."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.requested_frameworks import owner
-from envbuild.locking.solvers.query import ConflictError
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import floors, in_series, parse_series, series, version
+from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import (
+    is_in_series,
+    lower_bounds,
+    parse_series,
+    parse_version,
+    version_series,
+)
 from envbuild.model.lock import Lock
-from envbuild.model.request import Request, applies
+from envbuild.model.request import Request
+from envbuild.model.requirement import marker_applies
 from envbuild.util.errors import BadInputError
 
-_PINS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN"}
+# These are written like requirements, but are not Python packages.
+_COMPONENT_LABELS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN"}
 
 
-class Changes(NamedTuple):
+class RequestedChanges(NamedTuple):
+    """The changes to a lock. A version is None if the lock already has an acceptable one."""
+
     frameworks: tuple[Requirement, ...]
-    """Those that go through the matrix."""
+    """The requirements on frameworks and their companions, whose builds the matrix chooses."""
     packages: tuple[Requirement, ...]
     python: str | None
-    """This and the next two are None where the lock has what is wanted."""
     cuda: str | None
     cudnn: str | None
 
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        """The requirements on frameworks, then those on other packages."""
+        return self.frameworks + self.packages
 
-def changes_of(texts: Sequence[str], lock: Lock) -> Changes:
-    items = list(map(Requirement, Request.parse(texts).requirements))
-    known, stack = GLOBAL, lock.stack
-    python = _pin("python", items, python_of(lock), known.pythons)
-    if python and series(python) not in known.pythons:
+
+def parse_changes(lines: Sequence[str], lock: Lock, matrix: Matrix) -> RequestedChanges:
+    """Parse requirements, which may also be on ``python``, ``cuda`` or ``cudnn``."""
+    requirements = [Requirement(text) for text in Request.parse(lines).requirements]
+    stack = lock.stack
+    python = _choose_version("python", requirements, locked_python_release(lock), matrix.pythons)
+    if python and version_series(python) not in matrix.pythons:
         raise ConflictError(
-            f"No image has Python {python}.", f"There is {', '.join(known.pythons)}."
+            f"No image has Python {python}.", f"Choose from {', '.join(matrix.pythons)}."
         )
-    cuda = _pin("cuda", items, stack.cuda, known.toolkits)
-    cudnn = _pin("cudnn", items, stack.cudnn, (row.cudnn for row in known.cudnn))
-    rest = [i for i in items if i.name not in _PINS and applies(i, series(python or stack.python))]
-    ours = tuple(item for item in rest if is_fitted(item.name, lock))
-    return Changes(ours, tuple(item for item in rest if item not in ours), python, cuda, cudnn)
+    cuda = _choose_version("cuda", requirements, stack.cuda, matrix.toolkits)
+    cudnn = _choose_version("cudnn", requirements, stack.cudnn, [row.cudnn for row in matrix.cudnn])
+
+    frameworks = []
+    packages = []
+    python_series = version_series(python or stack.python)
+    for requirement in requirements:
+        if requirement.name in _COMPONENT_LABELS or not marker_applies(requirement, python_series):
+            continue
+        if is_chosen_by_matrix(requirement.name, lock, matrix):
+            frameworks.append(requirement)
+        else:
+            packages.append(requirement)
+    return RequestedChanges(tuple(frameworks), tuple(packages), python, cuda, cudnn)
 
 
-def python_of(lock: Lock) -> str:
-    """The release, where the stack has only the series."""
-    found = next((package.version for package in lock.conda if package.name == "python"), "")
-    whole = found.replace(".", "").isdecimal() and series(found) == lock.stack.python
-    return found if whole else lock.stack.python
+def locked_python_release(lock: Lock) -> str:
+    """Return a lock's full Python version, such as ``3.12.4``, or else its series."""
+    release = next((package.version for package in lock.conda if package.name == "python"), "")
+    is_final_release = release.replace(".", "").isdecimal()
+    if is_final_release and version_series(release) == lock.stack.python:
+        return release
+    return lock.stack.python
 
 
-def is_fitted(name: str, lock: Lock) -> bool:
-    """Whether the matrix decides on a package. A lock's CPU build is a package like any other."""
-    framework = owner(name)
-    if framework is None or framework.name in lock.stack.frameworks:
-        return framework is not None
-    return all(wheel.name != name for wheel in lock.distributions)
+def is_chosen_by_matrix(name: str, lock: Lock, matrix: Matrix) -> bool:
+    """Return whether the compatibility matrix, and not the solver, chooses a package's build."""
+    framework = find_owning_framework(name, matrix)
+    if framework is None:
+        return False
+    if framework.name in lock.stack.frameworks:
+        return True
+    # A framework that is locked but is not in the stack is a CPU build, so an ordinary package.
+    return all(entry.name != name for entry in lock.distributions)
 
 
-def goes_up(changes: Changes, lock: Lock) -> bool:
-    """Whether the first change that moves anything asks for something newer."""
-    had = {wheel.name: wheel.version for wheel in lock.distributions}
-    for item in (*changes.frameworks, *changes.packages):
-        framework = GLOBAL.framework_named(item.name)
-        before = had.get(item.name) or (framework and lock.stack.frameworks.get(framework.name))
-        if before and not item.specifier.contains(version(before), prereleases=True):
-            return any(floor >= version(before) for floor in floors(item.specifier))
-    pairs = ((changes.python, lock.stack.python), (changes.cuda, lock.stack.cuda))
-    return all(version(new) >= version(old) for new, old in pairs if new and old)
+def is_upgrade(changes: RequestedChanges, lock: Lock, matrix: Matrix) -> bool:
+    """Return whether the first change that the lock does not meet asks for a newer version."""
+    locked_versions = {entry.name: entry.version for entry in lock.distributions}
+    for requirement in changes.requirements:
+        current = locked_versions.get(requirement.name)
+        framework = matrix.framework_named(requirement.name)
+        if current is None and framework:
+            current = lock.stack.frameworks.get(framework.name)
+        if current and not requirement.specifier.contains(parse_version(current), prereleases=True):
+            return any(
+                bound >= parse_version(current) for bound in lower_bounds(requirement.specifier)
+            )
+    for new, old in ((changes.python, lock.stack.python), (changes.cuda, lock.stack.cuda)):
+        if new and old and parse_version(new) < parse_version(old):
+            return False
+    return True
 
 
-def _pin(
-    name: str, items: Sequence[Requirement], current: str | None, known: Iterable[str]
+def _choose_version(
+    component: str, requirements: Sequence[Requirement], current: str | None, known: Iterable[str]
 ) -> str | None:
-    """``python==3.10`` means the series, and ``python<3.10`` the nearest one that will do."""
-    mine = [item for item in items if item.name == name]
-    if any(item.url or item.extras for item in mine):
-        raise BadInputError(f"{name} takes only a version.", f"Write it like {name}==1.2")
-    clauses = [clause for item in mine for clause in item.specifier]
-    exact = [parse_series(c.version, _PINS[name], "1.2") for c in clauses if c.operator == "=="]
+    """Return the new version of Python, CUDA or cuDNN, or None if the current one is acceptable.
 
-    def suits(release: str) -> bool:
-        ranges = (clause.contains(release) for clause in clauses if clause.operator != "==")
-        return all(in_series(release, pin) for pin in exact) and all(ranges)
+    ``python==3.10`` means that series, and ``python<3.10`` the nearest series that matches.
+    """
+    label = _COMPONENT_LABELS[component]
+    on_component = [item for item in requirements if item.name == component]
+    if any(item.url or item.extras for item in on_component):
+        raise BadInputError(f"{component} takes only a version.", f"Write it like {component}==1.2")
+    clauses = [clause for item in on_component for clause in item.specifier]
+    pins = [parse_series(c.version, label, "1.2") for c in clauses if c.operator == "=="]
+    ranges = [clause for clause in clauses if clause.operator != "=="]
 
-    if not clauses or (current and suits(current)):
+    def is_acceptable(release: str) -> bool:
+        matches_pins = all(is_in_series(release, pin) for pin in pins)
+        return matches_pins and all(clause.contains(release) for clause in ranges)
+
+    if not clauses or (current and is_acceptable(current)):
         return None
-    if len(clauses) == len(exact) == 1 and (name != "python" or "." in str(exact[0])):
-        return exact[0]
-    allowed = sorted(filter(suits, known), key=version)
-    if not allowed:
-        raise ConflictError(f"No known {_PINS[name]} satisfies {' and '.join(map(str, mine))}.")
-    later = [release for release in allowed if current and version(release) > version(current)]
-    return later[0] if later else allowed[-1]
+    if len(pins) == 1 and not ranges:
+        # "python==3" names no series, so one is chosen below.
+        is_major_python = component == "python" and "." not in str(pins[0])
+        if not is_major_python:
+            return pins[0]
+    acceptable = sorted(filter(is_acceptable, known), key=parse_version)
+    if not acceptable:
+        raise ConflictError(f"No known {label} satisfies {' and '.join(map(str, on_component))}.")
+    newer = [
+        release
+        for release in acceptable
+        if current and parse_version(release) > parse_version(current)
+    ]
+    return newer[0] if newer else acceptable[-1]
+
+
+python_of = locked_python_release  # ALIAS

@@ -1,149 +1,222 @@
-"""The stacks that a changed lock may have, the nearest to its own first."""
+"""Choose the stack for a changed lock, as near to the lock's current stack as possible."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
 
 from msgspec import structs
 
 from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.cuda_providers import Supply, supply
-from envbuild.compatibility.requested_frameworks import Want, wants_of
-from envbuild.compatibility.resolver import ranked, require_buildable
-from envbuild.locking.solvers.query import ConflictError
-from envbuild.locking.update.requested_changes import Changes, goes_up
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series, span, version, within
+from envbuild.compatibility.cuda_providers import CudaProvider, choose_cuda_provider
+from envbuild.compatibility.requested_frameworks import (
+    RequestedFramework,
+    find_requested_frameworks,
+)
+from envbuild.compatibility.resolver import list_candidates, require_buildable
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.update.requested_changes import RequestedChanges, is_upgrade
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import (
+    format_version_range,
+    is_in_range,
+    parse_version,
+    version_series,
+)
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
-from envbuild.model.stack import Part, parts_of
+from envbuild.model.stack import StackPart, find_stack_parts
 from envbuild.model.target import Target
 
 
-def candidate_of(lock: Lock) -> Candidate:
-    """The lock's own stack, unjudged. A release that the matrix lacks has no part in it."""
-    stack, had = lock.stack, {wheel.name: wheel.version for wheel in lock.distributions}
-    parts: dict[str, Part] = {}
-    for part in parts_of(stack):
-        framework, build = part
-        # The vendor's index has the default index's build too, under a local version.
-        if had.get(build.package) == f"{build.version}+{build.variant}":
-            parts[framework.name] = Part(framework, structs.replace(build, index="vendor"))
-        elif not build.package or (had.get(build.package), build.index) == (
-            build.version,
-            "default",
-        ):
-            parts.setdefault(framework.name, part)
-    found = (*parts.values(),)
-    libraries = supply(found, stack.cuda, Request(), ()) if found and stack.cuda else None
-    libraries = libraries or Supply()
-    libraries = libraries._replace(cudnn=stack.cudnn or libraries.cudnn)
-    return Candidate(found, (stack.python,), stack.cuda, libraries, compat=lock.cuda_compat)
+class _VersionMove(NamedTuple):
+    """How far a version changes. A smaller value is better."""
+
+    is_wrong_direction: bool
+    releases_passed: int
 
 
-class Restack:
-    def __init__(self, lock: Lock, changes: Changes, target: Target, *, vendor: bool) -> None:
-        self._lock, self._changes, self._target, self._vendor = lock, changes, target, vendor
-        self.own = candidate_of(lock)
-        self.python = series(changes.python or lock.stack.python)
-        self._asked = Request(tuple(map(str, changes.frameworks)))
-        self._wants = wants_of(self._asked)
+class StackUpdate:
+    """Finds the stacks that fit the target and the requested changes, nearest first."""
 
-    def best(self) -> Candidate:
-        """The lock's own stack if the changes allow it, and else the nearest that fits."""
-        changes, own = self._changes, self.own
-        if not (changes.cuda or changes.cudnn) and all(map(self._has, self._wants)):
-            if all(within(self.python, b.python) for _, b in own.parts) or not changes.python:
-                return own
-        elif not (self._wants or self._lock.stack.frameworks):
+    def __init__(
+        self,
+        lock: Lock,
+        changes: RequestedChanges,
+        target: Target,
+        matrix: Matrix,
+        *,
+        vendor_allowed: bool,
+    ) -> None:
+        self.current = _candidate_from_lock(lock, matrix)
+        self.python = version_series(changes.python or lock.stack.python)
+        """The Python series of the changed lock."""
+        self._lock = lock
+        self._changes = changes
+        self._target = target
+        self._matrix = matrix
+        self._vendor_allowed = vendor_allowed
+        self._framework_requirements = tuple(str(item) for item in changes.frameworks)
+        self._requested_frameworks = find_requested_frameworks(
+            Request(self._framework_requirements), matrix
+        )
+        changed = {requested.framework.name for requested in self._requested_frameworks}
+        self._unchanged_frameworks = [name for name in lock.stack.frameworks if name not in changed]
+
+    def nearest_stack(self) -> Candidate:
+        """Return ``current`` itself if the changes allow it, or else the nearest other stack."""
+        changes = self._changes
+        frameworks_stay = all(self._is_satisfied(each) for each in self._requested_frameworks)
+        if frameworks_stay and not changes.cuda and not changes.cudnn:
+            builds = [build for _, build in self.current.parts]
+            if not changes.python or all(
+                is_in_range(self.python, build.python) for build in builds
+            ):
+                return self.current
+        elif not self._requested_frameworks and not self._lock.stack.frameworks:
             raise ConflictError("The lock has no framework, so it has no CUDA or cuDNN to change.")
-        for free in ((), self._unnamed()) if changes.python else ((),):
-            if found := self._ordered(self._request(free)):
-                return found[0]
-        request = self._request(())
-        require_buildable(request, self._target, vendor=self._vendor)
-        fitting = next(ranked(request, self._target, vendor=self._vendor))
-        named = " with ".join(f"{f.name} {build.version}" for f, build in fitting.parts)
+
+        request = self._make_request(unpinned=())
+        candidates = self._find_candidates(request)
+        if not candidates and changes.python:
+            # The locked framework releases may have no wheels for the new Python.
+            candidates = self._find_candidates(self._make_request(self._unchanged_frameworks))
+        if candidates:
+            return candidates[0]
+
+        require_buildable(request, self._target, vendor=self._vendor_allowed, matrix=self._matrix)
+        # A stack fits the target, so the Python is the only problem.
+        best = next(
+            list_candidates(request, self._target, vendor=self._vendor_allowed, matrix=self._matrix)
+        )
+        releases = " with ".join(
+            f"{part.framework.name} {part.build.version}" for part in best.parts
+        )
+        pythons = format_version_range(best.pythons)
         raise ConflictError(
-            f"{named} has no wheel for Python {self.python}, only for {span(fitting.pythons)}.",
-            f"Change the Python too, with python=={fitting.pythons[0]}.",
+            f"{releases} has no wheel for Python {self.python}, only for {pythons}.",
+            f"Change the Python too, with python=={best.pythons[0]}.",
         )
 
-    def others(self, names: Sequence[str], tried: Candidate) -> Iterator[Candidate]:
-        """One stack for each other release of these frameworks, for when a package needs that."""
-        seen = {_releases(tried)}
-        for candidate in self._ordered(self._request(names)) if names else ():
-            if _releases(candidate) not in seen:
-                seen.add(_releases(candidate))
+    def other_releases(self, frameworks: Collection[str], tried: Candidate) -> Iterator[Candidate]:
+        """Yield one stack for each release of these frameworks but the one that was tried."""
+        if not frameworks:
+            return
+        seen = [tried.stack().frameworks]
+        for candidate in self._find_candidates(self._make_request(unpinned=frameworks)):
+            releases = candidate.stack().frameworks
+            if releases not in seen:
+                seen.append(releases)
                 yield candidate
 
-    def _has(self, want: Want) -> bool:
-        """Whether the lock's build of a framework is one that the user's words allow."""
-        lock = self._lock
-        had = {wheel.name: version(wheel.version) for wheel in lock.distributions}
+    def _is_satisfied(self, requested: RequestedFramework) -> bool:
+        """Return whether the lock's build of a framework meets the user's requirements on it."""
+        locked_versions = {
+            entry.name: parse_version(entry.version) for entry in self._lock.distributions
+        }
         if all(
-            item.name in had and item.specifier.contains(had[item.name], True) and not item.extras
-            for item in want.requirements
+            item.name in locked_versions
+            and item.specifier.contains(locked_versions[item.name], prereleases=True)
+            and not item.extras
+            for item in requested.requirements
         ):
             return True
-        builds = (build for framework, build in self.own.parts if framework is want.framework)
-        return any(want.pythons_for(build, build.python) for build in builds)
+        return any(
+            requested.allowed_pythons(build, build.python)
+            for framework, build in self.current.parts
+            if framework is requested.framework
+        )
 
-    def _unnamed(self) -> list[str]:
-        named = {want.framework.name for want in self._wants}
-        return [name for name in self._lock.stack.frameworks if name not in named]
-
-    def _request(self, free: Sequence[str]) -> Request:
-        """The frameworks in the lock's order, each at its release unless it is named or free."""
-        pinned = set(self._unnamed()) - set(free)
-        had = self._lock.stack.frameworks.items()
-        texts = [f"{name}=={release}" if name in pinned else name for name, release in had]
+    def _make_request(self, unpinned: Collection[str]) -> Request:
+        """Return a request that pins each unchanged framework, except those in ``unpinned``."""
+        lock = self._lock
+        requirements = []
+        for name, release in lock.stack.frameworks.items():
+            is_pinned = name in self._unchanged_frameworks and name not in unpinned
+            requirements.append(f"{name}=={release}" if is_pinned else name)
         return Request.parse(
-            [*texts, *self._asked.requirements],
+            [*requirements, *self._framework_requirements],
             cuda=self._changes.cuda,
             cudnn=self._changes.cudnn,
-            base=None if self._lock.has_vendors_base else self._lock.base,
-            cuda_compat=self._lock.cuda_compat is not None,
+            base=None if lock.uses_vendor_base(self._matrix) else lock.base,
+            cuda_compat=lock.cuda_compat is not None,
         )
 
-    def _ordered(self, request: Request) -> list[Candidate]:
+    def _find_candidates(self, request: Request) -> list[Candidate]:
+        """Return the stacks for a request on the changed lock's Python, nearest first."""
         stack = self._lock.stack
-        # A series that a build only tolerates, and an older cuDNN, are offered only when asked for.
-        requests = dict.fromkeys(
-            structs.replace(request, python=self.python, cuda=cuda, cudnn=cudnn)
-            for cuda in (request.cuda or stack.cuda, request.cuda)
-            for cudnn in (request.cudnn or stack.cudnn, request.cudnn)
-        )
-        found = (c for each in requests for c in ranked(each, self._target, vendor=self._vendor))
-        upward = goes_up(self._changes, self._lock)
-        usable = (c for c in found if request.base or not c.needs_base)
-        return sorted(usable, key=lambda candidate: self._distance(candidate, upward))
+        # Some stacks are offered only on request: those with an older cuDNN, or with a CUDA series
+        # that the build merely tolerates. So ask both with and without the lock's versions.
+        cuda_pins = dict.fromkeys([request.cuda or stack.cuda, request.cuda])
+        cudnn_pins = dict.fromkeys([request.cudnn or stack.cudnn, request.cudnn])
+        candidates: list[Candidate] = []
+        for cuda, cudnn in product(cuda_pins, cudnn_pins):
+            pinned = structs.replace(request, python=self.python, cuda=cuda, cudnn=cudnn)
+            candidates += list_candidates(
+                pinned, self._target, vendor=self._vendor_allowed, matrix=self._matrix
+            )
+        if not request.base:
+            candidates = [candidate for candidate in candidates if not candidate.needs_base]
+        prefer_newer = is_upgrade(self._changes, self._lock, self._matrix)
+        return sorted(candidates, key=lambda candidate: self._distance(candidate, prefer_newer))
 
-    def _distance(self, candidate: Candidate, upward: bool) -> tuple[object, ...]:
-        stack, own = self._lock.stack, self.own
-        releases = [
-            _steps(stack.frameworks.get(f.name), b.version, [r.version for r in f.builds], upward)
-            for f, b in candidate.parts
-        ]
-        before, after = version(stack.cuda or "0"), version(candidate.cuda or "0")
-        cuda = _steps(stack.cuda, candidate.cuda or "0", list(GLOBAL.toolkits), upward)
-        packages = {build.package for _, build in own.parts}
+    def _distance(self, candidate: Candidate, prefer_newer: bool) -> tuple[object, ...]:
+        """Return a sort key for how much a stack differs from the current one."""
+        stack, current = self._lock.stack, self.current
+        framework_moves = []
+        for framework, build in candidate.parts:
+            known_releases = [each.version for each in framework.builds]
+            locked_release = stack.frameworks.get(framework.name)
+            framework_moves.append(
+                _measure_move(locked_release, build.version, known_releases, prefer_newer)
+            )
+
+        # If the lock has no CUDA, the order of the candidates decides.
+        cuda_distance: tuple[object, ...] = ()
+        if stack.cuda:
+            cuda = candidate.cuda or "0"
+            move = _measure_move(stack.cuda, cuda, self._matrix.toolkits, prefer_newer)
+            changes_major = parse_version(stack.cuda).major != parse_version(cuda).major
+            cuda_distance = (changes_major, move.releases_passed, move.is_wrong_direction)
+
+        current_distributions = {build.package for _, build in current.parts}
         return (
-            candidate.needs_base and not own.needs_base,
-            releases,
-            # With no CUDA to be near to, the resolver's own order stands.
-            (before.major != after.major, cuda[::-1]) if stack.cuda else (),
-            candidate.from_vendor != own.from_vendor,
-            sum(build.package not in packages for _, build in candidate.parts),
+            candidate.needs_base and not current.needs_base,
+            framework_moves,
+            cuda_distance,
+            candidate.from_vendor != current.from_vendor,
+            sum(build.package not in current_distributions for _, build in candidate.parts),
         )
 
 
-def _steps(before: str | None, after: str, known: Sequence[str], upward: bool) -> tuple[bool, int]:
-    """Whether a move goes against the changes, and how many known releases it passes."""
-    if before is None:
-        return False, len({release for release in known if version(release) > version(after)})
-    low, high = sorted([version(before), version(after)])
-    against = low != high and (version(after) == high) != upward
-    return against, len({release for release in known if low < version(release) <= high})
+def _candidate_from_lock(lock: Lock, matrix: Matrix) -> Candidate:
+    """Return a lock's stack without checking it. Releases that the matrix lacks are left out."""
+    stack = lock.stack
+    locked_versions = {entry.name: entry.version for entry in lock.distributions}
+    parts_by_framework: dict[str, StackPart] = {}
+    for framework, build in find_stack_parts(stack, matrix):
+        locked_version = locked_versions.get(build.package)
+        if locked_version == f"{build.version}+{build.variant}":
+            # PyTorch's index also has the default index's build, under a local version.
+            vendor_build = structs.replace(build, index="vendor")
+            parts_by_framework[framework.name] = StackPart(framework, vendor_build)
+        elif not build.package or (locked_version == build.version and build.index == "default"):
+            parts_by_framework.setdefault(framework.name, StackPart(framework, build))
+    parts = tuple(parts_by_framework.values())
+    libraries = CudaProvider()
+    if parts and stack.cuda:
+        libraries = choose_cuda_provider(parts, stack.cuda, Request(), (), matrix) or libraries
+    libraries = libraries._replace(cudnn=stack.cudnn or libraries.cudnn)
+    return Candidate(parts, (stack.python,), stack.cuda, libraries, compat=lock.cuda_compat)
 
 
-def _releases(candidate: Candidate) -> tuple[str, ...]:
-    return tuple(build.version for _, build in candidate.parts)
+def _measure_move(
+    old: str | None, new: str, known_releases: Iterable[str], prefer_newer: bool
+) -> _VersionMove:
+    """Measure a change of version. With no ``old`` version, measure from the newest release."""
+    releases = {parse_version(release) for release in known_releases}
+    if old is None:
+        return _VersionMove(False, sum(release > parse_version(new) for release in releases))
+    low, high = sorted([parse_version(old), parse_version(new)])
+    is_newer = parse_version(new) > parse_version(old)
+    is_wrong_direction = low != high and is_newer != prefer_newer
+    return _VersionMove(is_wrong_direction, sum(low < release <= high for release in releases))

@@ -1,7 +1,7 @@
-"""The files of a changed lock, for one stack."""
+"""Choose the wheels and sdists of a changed lock, for one stack."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,173 +9,253 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes import urls
-from envbuild.indexes.python_index import File
-from envbuild.locking.lock_entries import is_library
-from envbuild.locking.solvers import solve_pinned
-from envbuild.locking.solvers.query import ConflictError, Query, tag_order
-from envbuild.locking.solvers.resolvelib_solver import direct_file, parsed
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.stack_requirements import inputs_for
-from envbuild.locking.update.pinned_files import Graph, flaw, graph_of
-from envbuild.locking.update.requested_changes import Changes, goes_up
+from envbuild.indexes.python_index import IndexFile
+from envbuild.locking.solvers.dependency_graph import DependencyEdge, DependencyGraph
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import (
+    ChosenFiles,
+    ConflictError,
+    SolverQuery,
+    wheel_at_url,
+)
+from envbuild.locking.solvers.resolvelib_providers import LockPins
+from envbuild.locking.solvers.resolvelib_solver import PinnedConflictError, ResolvelibSolver
+from envbuild.locking.stack_requirements import pin_stack
+from envbuild.locking.update.pinned_files import load_lock_graph
+from envbuild.locking.update.requested_changes import RequestedChanges, is_upgrade
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock
-from envbuild.model.request import Request, applies
+from envbuild.model.request import Request
+from envbuild.nvidia.packages import is_nvidia_library_wheel, is_nvidia_package
+from envbuild.projects.metadata.requirement_lists import active_requirements, parse_requirements
 from envbuild.util.errors import BadInputError
 
 
-class Solved(NamedTuple):
+class UpdatedFiles(NamedTuple):
+    """The files of a changed lock. A locked file that no index has keeps an empty URL."""
+
     candidate: Candidate
-    files: dict[str, File]
-    shared: set[str]
+    files: ChosenFiles
+    stack_packages: set[str]
     """The packages that the frameworks need."""
 
 
 @dataclass(frozen=True)
-class Rewheel:
+class WheelUpdate:
+    """Solves the requested changes to a lock, and keeps its other files wherever possible."""
+
     lock: Lock
-    own: Candidate
-    changes: Changes
+    current: Candidate
+    """The lock's own stack."""
+    changes: RequestedChanges
     python: str
-    solver: Solver
+    """The Python series of the changed lock."""
+    resolver: DependencyResolver
+
+    @property
+    def matrix(self) -> Matrix:
+        """The compatibility matrix."""
+        return self.resolver.matrix
+
+    def solve_for_stack(self, candidate: Candidate) -> UpdatedFiles:
+        """Return the files for one stack. Raise ``PinnedConflictError`` if it has no solution."""
+        stack_query = self._make_stack_query(candidate, self.changes.frameworks, self.python)
+        stack_requirements = self._pins.ignore_unmet(
+            None, self._yield_to_user(stack_query.requirements)
+        )
+        constraints = [
+            constraint
+            for constraint in self._yield_to_user(stack_query.constraints)
+            if DependencyEdge(None, constraint).key not in self._pins.unmet
+        ]
+        companions = [
+            item.name for item in self.changes.frameworks if self._is_companion(item.name)
+        ]
+        query = SolverQuery(
+            requirements=[
+                *(str(requirement) for requirement in stack_requirements),
+                *(_without_url(requirement) for requirement in self.changes.packages),
+                *companions,
+                *self._find_packages_to_keep(candidate),
+            ],
+            constraints=[str(constraint) for constraint in constraints],
+            python=self.python,
+            excluded=tuple(name for name in stack_query.excluded if name not in self._graph.files),
+        )
+
+        fixed_files = {
+            r.name: self._wheel_from_url(r.url) for r in self.changes.requirements if r.url
+        }
+        present = {*self._graph.files, *companions}
+        stack_pins = stack_requirements + [item for item in constraints if item.name in present]
+        fixed_files |= self._find_new_vendor_wheels(stack_pins, stack_query.vendor_variant)
+
+        files = self._solve_pinned(query, fixed_files, self._find_stubs(stack_query.constraints))
+        index_files = {name: file.as_index_file() for name, file in files.items()}
+        new_graph = DependencyGraph(index_files, self.python, self.resolver.catalog)
+        return UpdatedFiles(candidate, files, new_graph.reachable_from(stack_requirements))
 
     @cached_property
-    def graph(self) -> Graph:
-        return graph_of(self.lock, self.solver)
+    def _graph(self) -> DependencyGraph:
+        return load_lock_graph(self.lock, self.resolver)
 
-    def solve(self, candidate: Candidate) -> Solved:
-        asked = (*self.changes.frameworks, *self.changes.packages)
-        query, hold = self._framework(candidate, self.changes.frameworks, self.python), self._hold
-        needed = [self._yielding(item) for item in _active(query.requirements, self.python)]
-        needed = list(hold.eased((None, item) for item in needed))
-        limits = [self._yielding(item) for item in _active(query.constraints, self.python)]
-        limits = [item for item in limits if flaw((None, item)) not in hold.flaws]
-        companions = [i.name for i in self.changes.frameworks if _is_companion(i.name)]
-        wanted = [_without_url(item) for item in self.changes.packages]
-        roots = [*map(str, needed), *wanted, *companions, *self._kept(candidate)]
-        direct = {item.name: self._named_file(item.url) for item in asked if item.url}
-        direct |= self._from_vendor(query, {*self.graph.files, *companions}, needed, limits)
-        excluded = tuple(name for name in query.excluded if name not in self.graph.files)
-        query = Query(roots, list(map(str, limits)), self.python, excluded=excluded)
-        sdists = self._sdists_to_build(query.constraints)
+    @cached_property
+    def _current_stack_query(self) -> SolverQuery:
+        return self._make_stack_query(self.current, (), self.lock.stack.python)
+
+    @cached_property
+    def _pins(self) -> LockPins:
+        """The lock's files, and the inconsistencies in it that the changes leave alone."""
+        graph, changes = self._graph, self.changes
+        roots = active_requirements(self._current_stack_query.requirements, graph.python)
+        unmet = graph.unmet_dependencies(roots + parse_requirements(graph.files))
+        for constraint in active_requirements(self._current_stack_query.constraints, graph.python):
+            if constraint.name in graph.files and not graph.satisfies(constraint):
+                unmet.add(DependencyEdge(None, constraint).key)
+
+        changed_packages = {requirement.name for requirement in changes.requirements}
+
+        def must_be_fixed(name: str) -> bool:
+            if (changes.cuda or changes.cudnn) and is_nvidia_package(name, self.matrix):
+                return True
+            # Naming a companion that does not match its framework is the way to repair it.
+            return name in changed_packages and find_owning_framework(name, self.matrix) is not None
+
+        unmet = {
+            (parent, name, limits) for parent, name, limits in unmet if not must_be_fixed(name)
+        }
+        return LockPins(graph, unmet, changed_packages, is_upgrade(changes, self.lock, self.matrix))
+
+    def _solve_pinned(
+        self, query: SolverQuery, fixed_files: dict[str, IndexFile], stubs: dict[str, IndexFile]
+    ) -> ChosenFiles:
+        catalog = self.resolver.catalog
+        solver = ResolvelibSolver(catalog, replace(self._pins, fixed_files=stubs | fixed_files))
         try:
-            files = solve_pinned.solve(query, hold, sdists | direct, self.solver.legacy)
-            direct = sdists | direct
-        except solve_pinned.StuckError as error:
+            files = solver.solve(query).files
+        except PinnedConflictError as error:
             # uv chose those sdists without the lock's frameworks, which may rule them out.
-            if sdists.keys().isdisjoint(error.names):
+            if stubs.keys().isdisjoint(error.packages):
                 raise
-            files = solve_pinned.solve(query, hold, direct, self.solver.legacy)
-        # The image's own pip installs these, and an environment's lock may have none.
-        builds = any(not f.tags or self.solver.source_of(f.url) for f in files.values())
-        if "pip" not in files and (self.python == "2.7" or builds):
-            query = query._replace(requirements=[*roots, "pip"])
-            files = solve_pinned.solve(query, hold, direct, self.solver.legacy)
-        shared = Graph(files, self.python, self.solver.index).reached(needed)
-        return Solved(candidate, files, shared)
+            solver = ResolvelibSolver(catalog, replace(self._pins, fixed_files=fixed_files))
+            files = solver.solve(query).files
+        # The image's own pip installs source packages, and everything on Python 2.7. The lock of
+        # an environment may have no pip.
+        has_sources = any(
+            f.is_source or self.resolver.source_of_stub(f.url) for f in files.values()
+        )
+        if "pip" not in files and (has_sources or self.python == "2.7"):
+            files = solver.solve(query._replace(requirements=[*query.requirements, "pip"])).files
+        return files
 
-    def _sdists_to_build(self, limits: list[str]) -> dict[str, File]:
-        """Stubs for the sdists that uv would choose for the new packages.
+    def _find_stubs(self, constraints: list[str]) -> dict[str, IndexFile]:
+        """Return stubs for the sdists that uv would choose for the changed and the new packages.
 
-        Without them, the solver would go back to the last release that has wheels throughout.
+        Without them, resolvelib would go back to the last release that needs no build.
         """
-        named = {item.name for item in self.changes.packages}
-        if not named or self.python == "2.7":
+        if not self.changes.packages or self.python == "2.7":
             return {}
-        frameworks = tuple(name for name in self.graph.files if owner(name))
-        query = Query([*map(str, self.changes.packages)], limits, self.python, excluded=frameworks)
+        requirements = [str(requirement) for requirement in self.changes.packages]
+        frameworks = tuple(
+            name for name in self._graph.files if find_owning_framework(name, self.matrix)
+        )
+        query = SolverQuery(requirements, constraints, self.python, excluded=frameworks)
         try:
-            solved = self.solver.compile(query)
+            files = self.resolver.solve_for_lock(query)
         except BadInputError:
-            # uv refuses some things that a lock may hold, such as a wheel that names a URL.
+            # uv refuses some things that a lock may contain, such as a wheel with a URL dependency.
             return {}
+        changed_packages = {requirement.name for requirement in self.changes.packages}
+        _, sources = self.resolver.split_off_stubs(files)
         return {
-            name: direct_file(found.url)
-            for name, found in solved.items()
-            if self.solver.source_of(found.url) and (name in named or name not in self.graph.files)
+            name: files[name].as_index_file()
+            for name in sources
+            if name in changed_packages or name not in self._graph.files
         }
 
-    @cached_property
-    def _before(self) -> Query:
-        return self._framework(self.own, (), self.lock.stack.python)
+    def _make_stack_query(
+        self, candidate: Candidate, framework_requirements: Iterable[Requirement], python: str
+    ) -> SolverQuery:
+        """Return what a stack needs. A locked companion keeps its release if it can."""
+        requirements = {item.name: str(item) for item in framework_requirements}
+        companion_pins = tuple(
+            f"{wheel.name}=={wheel.version.partition('+')[0]}"
+            for wheel in self.lock.wheels
+            if self._is_companion(wheel.name) and wheel.name not in requirements
+        )
+        request = Request(requirements=tuple(requirements.values()), constraints=companion_pins)
+        query = pin_stack(candidate, request, python, matrix=self.matrix).stack_query
+        # Those pins were only preferences. pin_stack has added the ones that must hold.
+        constraints = [text for text in query.constraints if text not in companion_pins]
+        return query._replace(constraints=constraints)
 
-    @cached_property
-    def _hold(self) -> solve_pinned.Hold:
-        graph, changes = self.graph, self.changes
-        roots = [*_active(self._before.requirements, graph.python), *parsed(graph.files)]
-        limits = _active(self._before.constraints, graph.python)
-        broken = (item for item in limits if item.name in graph.files and not graph.meets(item))
-        flaws = graph.flaws(roots) | {flaw((None, item)) for item in broken}
-        named = {item.name for item in (*changes.frameworks, *changes.packages)}
-        if changes.cuda or changes.cudnn:
-            flaws = {found for found in flaws if not _is_nvidias(found[1])}
-        # A companion that did not go with its framework is mended by naming it.
-        flaws -= {found for found in flaws if found[1] in named and owner(found[1])}
-        return solve_pinned.Hold(graph, flaws, named, goes_up(changes, self.lock))
+    def _yield_to_user(self, lines: Iterable[str]) -> list[Requirement]:
+        """Parse a stack's requirements, and remove the ranges of packages that the user changes.
 
-    def _framework(self, candidate: Candidate, asked: Iterable[Requirement], python: str) -> Query:
-        """What the stack itself needs. A companion stays where it goes with the new build too."""
-        named = {item.name: str(item) for item in asked}
-        held = (w for w in self.lock.wheels if _is_companion(w.name) and w.name not in named)
-        pins = tuple(f"{wheel.name}=={wheel.version.partition('+')[0]}" for wheel in held)
-        query = inputs_for(candidate, Request(tuple(named.values()), pins), python).framework
-        return query._replace(constraints=[text for text in query.constraints if text not in pins])
+        The user may be trying to reproduce the very failure that a cap in the matrix prevents.
+        """
+        changed_packages = {requirement.name for requirement in self.changes.packages}
+        requirements = active_requirements(lines, self.python)
+        for requirement in requirements:
+            if requirement.name in changed_packages:
+                requirement.specifier = SpecifierSet()
+        return requirements
 
-    def _yielding(self, item: Requirement) -> Requirement:
-        """The matrix's caps give way to the user, who may be looking for just that breakage."""
-        if any(item.name == named.name for named in self.changes.packages):
-            item.specifier = SpecifierSet()
-        return item
+    def _find_packages_to_keep(self, candidate: Candidate) -> list[str]:
+        """Return the locked packages that must stay even if nothing is known to require them."""
+        graph = self._graph
+        locked = set(graph.files)
+        requested = locked & set(self.lock.requested)
+        old_stack = active_requirements(self._current_stack_query.requirements, graph.python)
+        has_unknown_dependencies = any(
+            not file.url and name not in self._pins.changed_packages
+            for name, file in graph.files.items()
+        )
+        if not has_unknown_dependencies:
+            # A lock does not record extras, so the packages that they brought look unreachable.
+            unreachable = locked - graph.reachable_from(old_stack + parse_requirements(requested))
+            to_keep = requested | set(graph.top_level_packages(unreachable))
+        elif candidate == self.current:
+            to_keep = locked
+        else:
+            to_keep = (locked - graph.reachable_from(old_stack)) | requested
 
-    def _kept(self, candidate: Candidate) -> list[str]:
-        """The packages that are in the lock for their own sake, or for a reason that is unknown."""
-        graph, had = self.graph, set(self.graph.files)
-        requested = had & set(self.lock.requested)
-        framework = _active(self._before.requirements, graph.python)
-        # Extras are not in the lock, and what they brought looks like this.
-        strays = graph.tops(had - graph.reached([*framework, *parsed(requested)]))
-        kept = {*requested, *strays}
-        if any(not f.url and name not in self._hold.named for name, f in graph.files.items()):
-            kept = had - (graph.reached(framework) - requested if candidate != self.own else set())
-        if candidate.cuda != self.own.cuda:
-            libraries = {name for name in had if is_library(name, graph.files[name].name)}
-            kept -= libraries | {"cuda-toolkit"}
-        if candidate.parts != self.own.parts:
-            kept -= {name for framework, _ in candidate.parts for name in framework.packages}
-        return sorted(kept)
+        if candidate.cuda != self.current.cuda:
+            to_keep.discard("cuda-toolkit")
+            for name, file in graph.files.items():
+                if is_nvidia_library_wheel(name, file.name, self.matrix):
+                    to_keep.discard(name)
+        if candidate.parts != self.current.parts:
+            for framework, _ in candidate.parts:
+                to_keep -= framework.packages
+        return sorted(to_keep)
 
-    def _named_file(self, url: str) -> File:
-        file = direct_file(urls.location(url))
-        if not file.tags & tag_order(self.python, self.solver.legacy.glibc_minor).keys():
-            raise ConflictError(f"{file.name} is not for Python {self.python} on x86-64 Linux.")
-        return file
+    def _wheel_from_url(self, url: str) -> IndexFile:
+        catalog = self.resolver.catalog
+        wheel = wheel_at_url(urls.parse_location(url))
+        if not catalog.is_wheel_for(wheel, self.python):
+            raise ConflictError(
+                f"{wheel.name} is not for Python {self.python} on {catalog.platform.label} Linux."
+            )
+        return wheel
 
-    def _from_vendor(
-        self, query: Query, present: set[str], needed: list[Requirement], limits: list[Requirement]
-    ) -> dict[str, File]:
-        pins = [*needed, *(item for item in limits if item.name in present)]
-        same = self.python == self.lock.stack.python
-        moved = [str(item) for item in pins if not (same and self.graph.meets(item))]
-        found = self.solver.from_vendor(Query(moved, [], self.python, query.variant))
-        return {
-            name: direct_file(file.url)._replace(sha256=file.sha256, size=file.size)
-            for name, file in found.items()
-        }
+    def _find_new_vendor_wheels(
+        self, stack_pins: Collection[Requirement], variant: str | None
+    ) -> dict[str, IndexFile]:
+        """Look up on PyTorch's index the stack's pins that the locked files do not satisfy."""
+        if self.python == self.lock.stack.python:
+            stack_pins = [pin for pin in stack_pins if not self._graph.satisfies(pin)]
+        wheels = self.resolver.find_vendor_wheels(
+            [str(p) for p in stack_pins], self.python, variant
+        )
+        return {name: wheel.as_index_file() for name, wheel in wheels.items()}
 
-
-def _active(texts: Iterable[str], python: str) -> list[Requirement]:
-    return [item for item in parsed(texts) if applies(item, python)]
+    def _is_companion(self, name: str) -> bool:
+        framework = find_owning_framework(name, self.matrix)
+        return framework is not None and name in framework.companions
 
 
-def _is_companion(name: str) -> bool:
-    framework = owner(name)
-    return framework is not None and name in framework.companions
-
-
-def _is_nvidias(name: str) -> bool:
-    return name.startswith(("nvidia-", "cuda-toolkit"))
-
-
-def _without_url(item: Requirement) -> str:
-    return f"{item.name}[{','.join(sorted(item.extras))}]{item.specifier}"
+def _without_url(requirement: Requirement) -> str:
+    return f"{requirement.name}[{','.join(sorted(requirement.extras))}]{requirement.specifier}"

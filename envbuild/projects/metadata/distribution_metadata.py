@@ -1,100 +1,80 @@
-"""What a wheel or a source distribution requires, read without running any of it."""
+"""Read and cache the requirements of a wheel or an sdist that an index offers."""
 
 import hashlib
-import re
-import tarfile
-import zipfile
 from contextlib import suppress
-from email.parser import HeaderParser
 from pathlib import Path
 
 import msgspec
 
-from envbuild.indexes.python_index import File, Index, wheel_metadata
-from envbuild.util import home
+from envbuild.indexes.python_index import IndexFile, PackageIndexes, wheel_metadata
+from envbuild.matrix.tables import Matrix
+from envbuild.projects.metadata.core_metadata import parse_core_metadata
+from envbuild.projects.metadata.source_files import has_compiled_code, read_archive_files
+from envbuild.projects.metadata.source_metadata import read_source_metadata
+from envbuild.util.errors import BadInputError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import cache_dir
 
-_COMPILED = re.compile(r"\.(c|cc|cpp|cu|f|f90|pyx|rs)$", re.IGNORECASE)
-_DESCRIBING = re.compile(r"[^/]+/(?:(?:src/|lib/)?[^/]+\.egg-info/requires\.txt|PKG-INFO)")
-_MAX_TEXT = 2**20
-_MAX_METADATA = 2**24
-
-
-class Metadata(msgspec.Struct, frozen=True):
-    requires: tuple[str, ...] = ()
-    python: str | None = None
-    compiled: bool = False
-    """A source distribution with code for a compiler."""
-    usable: bool = True
+_MAX_METADATA_BYTES = 2**24
 
 
-def metadata_of(file: File, index: Index) -> Metadata:
-    """Remembered by the file's hash, where its index states one."""
-    key = file.sha256 and hashlib.sha256(f"{file.name} {file.sha256}".encode()).hexdigest()
-    kept = home.cache_dir("metadata") / f"{key}.json"
+class DistributionMetadata(msgspec.Struct, frozen=True):
+    """What a solver needs to know about one file. The cache stores it as JSON."""
+
+    requirements: tuple[str, ...] = msgspec.field(name="requires")
+    extras: tuple[str, ...]
+    requires_python: str | None = msgspec.field(name="python", default=None)
+    has_compiled_code: bool = msgspec.field(name="compiled", default=False)
+    """True only for an sdist."""
+    is_installable: bool = msgspec.field(name="usable", default=True)
+    """False if the file cannot be read, or is an sdist that has no ``setup.py``."""
+
+
+_UNREADABLE = DistributionMetadata(requirements=(), extras=(), is_installable=False)
+
+
+def read_distribution_metadata(
+    file: IndexFile, index: PackageIndexes, matrix: Matrix
+) -> DistributionMetadata:
+    """Return a file's metadata. It is cached on disk if the index gives the file's hash."""
+    if not file.sha256:
+        return _download_metadata(file, index, matrix)
+    key = hashlib.sha256(f"{file.name} {file.sha256}".encode()).hexdigest()
+    cache_path = cache_dir("metadata") / f"{key}.json"
     with suppress(OSError, msgspec.MsgspecError):
-        return msgspec.json.decode(kept.read_bytes(), type=Metadata)
-    if file.tags:
-        with index.wheel(file) as archive:
-            sizes = (i.file_size for i in archive.infolist() if i.filename.endswith("/METADATA"))
-            if max(sizes, default=0) > _MAX_METADATA:
-                return Metadata(usable=False)
-            found = _from_headers(wheel_metadata(archive))
-    else:
-        found = _from_source(index.web.download(file.url, file.name, file.sha256))
-    if key:
-        home.write_atomic(kept, msgspec.json.encode(found))
-    return found
+        return msgspec.json.decode(cache_path.read_bytes(), type=DistributionMetadata)
+    metadata = _download_metadata(file, index, matrix)
+    write_atomic(cache_path, msgspec.json.encode(metadata))
+    return metadata
 
 
-def _from_headers(text: str) -> Metadata:
-    headers = HeaderParser().parsestr(text)
-    return Metadata(tuple(headers.get_all("Requires-Dist", ())), headers.get("Requires-Python"))
+def _download_metadata(
+    file: IndexFile, index: PackageIndexes, matrix: Matrix
+) -> DistributionMetadata:
+    if not file.tags:
+        return _read_sdist_metadata(index.http.download(file.url, file.name, file.sha256), matrix)
+    with index.open_wheel(file) as archive:
+        for info in archive.infolist():
+            if info.filename.endswith("/METADATA") and info.file_size > _MAX_METADATA_BYTES:
+                return _UNREADABLE
+        core = parse_core_metadata(wheel_metadata(archive))
+    return DistributionMetadata(core.requirements, core.extras, core.requires_python)
 
 
-def _from_source(path: Path) -> Metadata:
+def _read_sdist_metadata(path: Path, matrix: Matrix) -> DistributionMetadata:
     try:
-        members = _members(path)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError):
-        return Metadata(usable=False)
-    stated = _from_headers(
-        next((t for n, t in members.items() if n.endswith("/PKG-INFO") and t), "")
-    )
-    listed = next((t for n, t in members.items() if n.endswith("/requires.txt") and t), "")
-    return Metadata(
-        stated.requires or tuple(egg_requirements(listed)),
-        stated.python,
-        compiled=any(map(_COMPILED.search, members)),
+        files = read_archive_files(path)
+        declared = read_source_metadata(files, matrix)
+    except BadInputError:
+        return _UNREADABLE
+    return DistributionMetadata(
+        requirements=declared.requirements or (),
+        extras=tuple(declared.extras or ()),
+        requires_python=declared.requires_python,
+        has_compiled_code=has_compiled_code(files),
         # Any other build system would need packages that are not in the lock.
-        usable=any(re.fullmatch(r"[^/]+/setup\.py", name) for name in members),
+        is_installable="setup.py" in files,
     )
 
 
-def _members(path: Path) -> dict[str, str]:
-    """Every name in the archive, with the text of those that describe it."""
-    if path.suffix == ".zip":
-        with zipfile.ZipFile(path) as zipped:
-            found = {
-                name: zipped.open(name).read(_MAX_TEXT) if _DESCRIBING.fullmatch(name) else b""
-                for name in zipped.namelist()
-            }
-    else:
-        found = {}
-        with tarfile.open(path) as archive:
-            for member in archive:
-                wanted = member.isfile() and _DESCRIBING.fullmatch(member.name)
-                file = archive.extractfile(member) if wanted else None
-                found[member.name] = file.read(_MAX_TEXT) if file else b""
-    return {name: content.decode("utf-8", "replace") for name, content in found.items()}
-
-
-def egg_requirements(text: str) -> list[str]:
-    """setuptools lists them under headings of the form ``[extra:marker]``."""
-    requirements, condition = [], ""
-    for line in filter(None, map(str.strip, text.splitlines())):
-        if line.startswith("["):
-            extra, _, marker = line.strip("[]").partition(":")
-            parts = [extra and f"extra == '{extra}'", marker and f"({marker})"]
-            condition = " and ".join(filter(None, parts))
-        else:
-            requirements.append(f"{line}; {condition}" if condition else line)
-    return requirements
+from envbuild.projects.metadata.core_metadata import parse_egg_requirements as egg_requirements  # ALIAS  # noqa  # isort: skip  # fmt: skip

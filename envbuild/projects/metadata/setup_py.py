@@ -1,190 +1,239 @@
-"""What a ``setup.py`` says, as far as that shows without running it."""
+"""Read a ``setup.py`` from its syntax tree, without running it."""
 
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-# So that names which refer to one another come to an end.
-_MAX_STEPS = 20_000
-_GIVEN = ("FORCE_CUDA", "CUDA_HOME", "CUDA_PATH", "CUDAARCHS", "TORCH_CUDA_ARCH_LIST")
+# These two limits stop variables that refer to each other, or that double a string many times.
+_MAX_EVALUATION_STEPS = 20_000
+_MAX_STRING_LENGTH = 100_000
+_VARIABLES_SET_IN_BUILDS = (
+    "FORCE_CUDA",
+    "CUDA_HOME",
+    "CUDA_PATH",
+    "CUDAARCHS",
+    "TORCH_CUDA_ARCH_LIST",
+)
+_REQUIREMENTS_FILE_NAME = re.compile(r"[\w./-]*req[\w./-]*\.(txt|in)")
 
 
-class ListedIn(NamedTuple):
-    """Stands for requirements that the script computes, most likely from these files."""
+class ComputedValue(NamedTuple):
+    """A value that is known only when the script runs."""
 
-    files: tuple[str, ...]
+    requirements_files: tuple[str, ...] = ()
+    """The requirements files that the expression names, and that it probably reads."""
 
 
-class Import(NamedTuple):
+class ScriptImport(NamedTuple):
+    """A top-level module that the script imports."""
+
     module: str
-    deferred: bool
-    """Within a function, which may never be called."""
+    is_in_function: bool
+    """If so, the import may never run."""
 
 
-class Script:
+class SetupScript:
+    """A parsed ``setup.py``. A script that cannot be parsed is treated as empty."""
+
     def __init__(self, text: str) -> None:
-        self._tree = _parsed(text)
+        self._tree = _parse_script(text)
         self._nodes = list(ast.walk(self._tree))
-        self._steps = 0
-        self._assigned: dict[str, list[ast.expr]] = {}
-        for node in _statements(self._tree.body):
-            self._note(node)
+        self._evaluation_steps = 0
+        # For each variable: the expression assigned to it, and then all that is added to it.
+        self._variables: dict[str, list[ast.expr]] = {}
+        for statement in _unconditional_statements(self._tree.body):
+            self._record_assignment(statement)
 
-    def argument(self, name: str) -> object:
-        """The value given to ``setup()``. None where it is absent."""
-        self._steps = 0
-        calls = [n for n in self._nodes if isinstance(n, ast.Call)]
-        # Older scripts gather the arguments in a dict first.
+    def setup_argument(self, name: str) -> object:
+        """Return the value of a keyword argument of ``setup()``, or None if it is not given."""
+        self._evaluation_steps = 0
+        calls = [node for node in self._nodes if isinstance(node, ast.Call)]
+        # Older scripts collect the arguments in a dict first.
         for function in ("setup", "dict"):
-            for call in (c for c in calls if _called(c) == function):
-                for keyword in (k for k in call.keywords if k.arg == name):
-                    return self._value(keyword.value)
-        for node in (n for n in self._nodes if isinstance(n, ast.Dict)):
-            keys = [key.value if isinstance(key, ast.Constant) else None for key in node.keys]
-            if name in keys and {"name", "version"} <= set(keys):
-                return self._value(node.values[keys.index(name)])
+            for call in calls:
+                for keyword in call.keywords:
+                    if keyword.arg == name and _last_name(call.func) == function:
+                        return self._evaluate(keyword.value)
+        for node in self._nodes:
+            if isinstance(node, ast.Dict):
+                keys = [key.value if isinstance(key, ast.Constant) else None for key in node.keys]
+                if {name, "name", "version"} <= set(keys):
+                    return self._evaluate(node.values[keys.index(name)])
         return None
 
-    def requirement_files(self) -> tuple[str, ...]:
-        return _files_named(self._nodes)
+    def requirements_files(self) -> tuple[str, ...]:
+        """Return the requirements files that the script names anywhere, in order."""
+        return _find_requirements_files(self._nodes)
 
-    def imports(self) -> Iterator[Import]:
-        """Those that it cannot do without: not the ones within ``try``."""
-        waiting: list[tuple[ast.AST, bool]] = [(self._tree, False)]
-        while waiting:
-            node, deferred = waiting.pop()
+    def required_imports(self) -> Iterator[ScriptImport]:
+        """Yield the script's imports, except for those that it allows to fail."""
+        pending: list[tuple[ast.AST, bool]] = [(self._tree, False)]
+        while pending:
+            node, is_in_function = pending.pop()
             if isinstance(node, ast.Import):
-                yield from (Import(alias.name.split(".")[0], deferred) for alias in node.names)
+                for alias in node.names:
+                    yield ScriptImport(alias.name.split(".")[0], is_in_function)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield Import(node.module.split(".")[0], deferred)
-            elif not (isinstance(node, ast.Try) and _forgives(node)):
-                inner = deferred or isinstance(node, ast.FunctionDef)
-                waiting += [(child, inner) for child in ast.iter_child_nodes(node)]
+                yield ScriptImport(node.module.split(".")[0], is_in_function)
+            elif not (isinstance(node, ast.Try) and _continues_after_error(node)):
+                is_in_function = is_in_function or isinstance(node, ast.FunctionDef)
+                pending += [(child, is_in_function) for child in ast.iter_child_nodes(node)]
 
     def is_opt_in(self, name: str) -> bool:
-        """Whether it imports or uses this name only when the user has set some variable."""
-        branches = (n for n in self._nodes if isinstance(n, ast.If) and self._is_off(n.test))
-        off = {inner for node in branches for part in node.body for inner in ast.walk(part)}
+        """Return whether a name is imported, or used, only when an environment variable is set."""
+        skipped_nodes: set[ast.AST] = set()
+        for node in self._nodes:
+            if isinstance(node, ast.If) and self._is_false_by_default(node.test):
+                for statement in node.body:
+                    skipped_nodes.update(ast.walk(statement))
         imports = {n for n in self._nodes if isinstance(n, ast.alias) and n.name == name}
-        uses = {n for n in self._nodes if name in (getattr(n, "id", 0), getattr(n, "attr", 0))}
-        return any(found and found <= off for found in (imports, uses))
+        uses = {node for node in self._nodes if _last_name(node) == name}
+        return any(nodes and nodes <= skipped_nodes for nodes in (imports, uses))
 
-    def _is_off(self, test: ast.expr) -> bool:
-        match self._assignment(test):
-            case ast.Compare(left, [ast.Eq()], [ast.Constant(wanted)]):
-                return any(value != wanted for value in self._unset(left))
+    def _is_false_by_default(self, condition: ast.expr) -> bool:
+        """Return whether a condition tests an environment variable, and is false without it."""
+        match self._follow_variable(condition):
+            case ast.Compare(left, [ast.Eq()], [ast.Constant(expected)]):
+                is_unset, default = self._environment_default(left)
+                return is_unset and default != expected
             case other:
-                return any(not value for value in self._unset(other))
+                is_unset, default = self._environment_default(other)
+                return is_unset and not default
 
-    def _unset(self, node: ast.expr) -> Iterator[object]:
-        """What it comes to, if it reads a variable that a build does not have."""
-        match self._assignment(node):
-            case ast.Call(function, [ast.Constant(str(variable)), *default]) if (
-                ast.unparse(function).endswith(("getenv", "environ.get")) and variable not in _GIVEN
-            ):
-                yield self._value(default[0]) if default else None
+    def _environment_default(self, node: ast.expr) -> tuple[bool, object]:
+        """Return whether an expression reads a variable that builds do not set, and its default."""
+        match self._follow_variable(node):
+            case ast.Call(function, [ast.Constant(str(variable)), *default]):
+                reads_environment = ast.unparse(function).endswith(("getenv", "environ.get"))
+                if reads_environment and variable not in _VARIABLES_SET_IN_BUILDS:
+                    return True, self._evaluate(default[0]) if default else None
+        return False, None
 
-    def _assignment(self, node: ast.expr) -> ast.expr:
-        values = self._assigned.get(node.id, []) if isinstance(node, ast.Name) else []
-        return values[0] if len(values) == 1 else node
+    def _follow_variable(self, node: ast.expr) -> ast.expr:
+        """Return the expression assigned to a variable. Return any other node unchanged."""
+        if isinstance(node, ast.Name):
+            parts = self._variables.get(node.id, [])
+            if len(parts) == 1:
+                return parts[0]
+        return node
 
-    def _note(self, node: ast.stmt) -> None:
-        match node:
+    def _record_assignment(self, statement: ast.stmt) -> None:
+        match statement:
             case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
-                self._assigned[name] = [value] if value else []
+                self._variables[name] = [value] if value else []
             case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
-                self._assigned.setdefault(name, []).append(ast.Dict([key], [value]))
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "update"), [value])):
-                self._assigned.setdefault(name, []).append(value)
+                self._variables.setdefault(name, []).append(ast.Dict([key], [value]))
             case ast.AugAssign(ast.Name(name), ast.Add(), value):
-                self._assigned.setdefault(name, []).append(value)
-            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "extend"), [value])):
-                self._assigned.setdefault(name, []).append(value)
+                self._variables.setdefault(name, []).append(value)
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "update" | "extend"), [value])):
+                self._variables.setdefault(name, []).append(value)
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [value])):
-                self._assigned.setdefault(name, []).append(ast.List([value]))
+                self._variables.setdefault(name, []).append(ast.List([value]))
 
-    def _value(self, node: ast.expr) -> object:
-        self._steps += 1
-        with suppress(RecursionError):
-            match node if self._steps < _MAX_STEPS else None:
-                case ast.Constant(value):
-                    return value
-                case ast.List(items) | ast.Tuple(items) | ast.Set(items):
-                    return [self._value(item) for item in items]
-                case ast.Starred(value):
-                    return self._value(value)
-                case ast.Dict(keys, values):
-                    pairs = zip(keys, values, strict=True)
-                    return {str(self._value(k)): self._value(v) for k, v in pairs if k}
-                case ast.Call(ast.Name("dict"), [], keywords):
-                    return {k.arg: self._value(k.value) for k in keywords if k.arg}
-                case ast.Subscript(ast.Name(name), ast.Constant(str(key))):
-                    return self._entry(name, key)
-                case ast.BinOp(left, ast.Add(), right):
-                    return _sum([self._value(left), self._value(right)])
-                case ast.Name(name) if self._assigned.get(name):
-                    return _sum([self._value(part) for part in self._assigned[name]])
-        return ListedIn(_files_named(list(ast.walk(node))))
+    def _evaluate(self, node: ast.expr) -> object:
+        """Return the value of an expression of literals and variables, or a ``ComputedValue``."""
+        self._evaluation_steps += 1
+        if self._evaluation_steps < _MAX_EVALUATION_STEPS:
+            with suppress(RecursionError):
+                match node:
+                    case ast.Constant(value):
+                        return value
+                    case ast.List(elements) | ast.Tuple(elements) | ast.Set(elements):
+                        return [self._evaluate(element) for element in elements]
+                    case ast.Starred(value):
+                        return self._evaluate(value)
+                    case ast.Dict(keys, values):
+                        return {
+                            str(self._evaluate(key)): self._evaluate(value)
+                            for key, value in zip(keys, values, strict=True)
+                            if key
+                        }
+                    case ast.Call(ast.Name("dict"), [], keywords):
+                        return {k.arg: self._evaluate(k.value) for k in keywords if k.arg}
+                    case ast.Subscript(ast.Name(name), ast.Constant(str(key))):
+                        return self._evaluate_dict_item(name, key)
+                    case ast.BinOp(left, ast.Add(), right):
+                        return _add_values([self._evaluate(left), self._evaluate(right)])
+                    case ast.Name(name) if self._variables.get(name):
+                        return _add_values([self._evaluate(part) for part in self._variables[name]])
+        return ComputedValue(_find_requirements_files(ast.walk(node)))
 
-    def _entry(self, name: str, key: str) -> object:
-        """Return ``name[key]``, without evaluating the other entries, which may refer to it."""
-        for part in reversed(self._assigned.get(name, [])):
+    def _evaluate_dict_item(self, name: str, key: str) -> object:
+        """Return ``name[key]``, without evaluating the other items, which may refer to it."""
+        for part in reversed(self._variables.get(name, [])):
             if isinstance(part, ast.Dict):
-                for other, value in zip(part.keys, part.values, strict=True):
-                    if isinstance(other, ast.Constant) and other.value == key:
-                        return self._value(value)
-        return ListedIn(())
+                for key_node, value_node in zip(part.keys, part.values, strict=True):
+                    if isinstance(key_node, ast.Constant) and key_node.value == key:
+                        return self._evaluate(value_node)
+        return ComputedValue()
 
 
-def _sum(parts: list[object]) -> object:
-    if tables := [part for part in parts if isinstance(part, dict)]:
-        return {key: value for table in tables for key, value in table.items()}
-    texts = [part for part in parts if isinstance(part, str)]
-    if len(texts) == len(parts):
-        return "".join(texts)[:100_000]
-    # Half of a text is no requirement, and no version.
-    return parts[0] if len(parts) == 1 else ListedIn(()) if texts else parts
+def _add_values(values: list[object]) -> object:
+    """Merge dicts, join strings, or collect anything else in a nested list."""
+    dicts = [value for value in values if isinstance(value, dict)]
+    if dicts:
+        return {key: value for part in dicts for key, value in part.items()}
+    strings = [value for value in values if isinstance(value, str)]
+    if len(strings) == len(values):
+        return "".join(strings)[:_MAX_STRING_LENGTH]
+    if len(values) == 1:
+        return values[0]
+    if strings:
+        # Only a part of the string is known, and that is neither a requirement nor a version.
+        return ComputedValue()
+    return values
 
 
-def _parsed(text: str) -> ast.Module:
-    # The second try is for Python 2's print and except.
-    older = re.sub(r"(?m)^(\s*)(print|exec) [^(].*", r"\1pass", text)
-    for each in (text, re.sub(r"(?m)^(\s*except [^:]+), *(\w+):", r"\1 as \2:", older)):
+def _parse_script(text: str) -> ast.Module:
+    without_print = re.sub(r"(?m)^(\s*)(print|exec) [^(].*", r"\1pass", text)
+    converted_from_python2 = re.sub(r"(?m)^(\s*except [^:]+), *(\w+):", r"\1 as \2:", without_print)
+    for code in (text, converted_from_python2):
         with (
             suppress(SyntaxError, ValueError, RecursionError, MemoryError),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
-            return ast.parse(each)
+            return ast.parse(code)
     return ast.Module([], [])
 
 
-def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those that run whatever the platform: a branch for Windows must add no requirement."""
-    for node in body:
-        yield node
-        is_main = isinstance(node, ast.If) and "__main__" in ast.dump(node.test)
-        if isinstance(node, ast.With | ast.FunctionDef) or (isinstance(node, ast.If) and is_main):
-            yield from _statements(node.body)
+def _unconditional_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements outside ``if`` blocks, so that a branch for Windows adds nothing."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, ast.With | ast.FunctionDef) or (
+            isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test)
+        ):
+            yield from _unconditional_statements(statement.body)
 
 
-def _forgives(node: ast.Try) -> bool:
-    """Whether it goes on after a failure, rather than only saying what is missing."""
-    handling = (inner for handler in node.handlers for inner in ast.walk(handler))
-    return bool(node.handlers) and not any(
-        isinstance(n, ast.Raise) or (isinstance(n, ast.Call) and _called(n) == "exit")
-        for n in handling
+def _continues_after_error(statement: ast.Try) -> bool:
+    """Return whether a ``try`` has handlers, and none of them raises or exits."""
+    for handler in statement.handlers:
+        for node in ast.walk(handler):
+            is_exit = isinstance(node, ast.Call) and _last_name(node.func) == "exit"
+            if is_exit or isinstance(node, ast.Raise):
+                return False
+    return bool(statement.handlers)
+
+
+def _last_name(node: ast.AST) -> str | None:
+    """Return ``b`` for the expressions ``b`` and ``a.b``."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    return None
+
+
+def _find_requirements_files(nodes: Iterable[ast.AST]) -> tuple[str, ...]:
+    constants = [node for node in nodes if isinstance(node, ast.Constant)]
+    constants.sort(key=lambda node: node.lineno)
+    return tuple(
+        node.value
+        for node in constants
+        if isinstance(node.value, str) and _REQUIREMENTS_FILE_NAME.fullmatch(node.value)
     )
-
-
-def _called(call: ast.Call) -> str:
-    return str(getattr(call.func, "id", None) or getattr(call.func, "attr", ""))
-
-
-def _files_named(nodes: list[ast.AST]) -> tuple[str, ...]:
-    constants = sorted((n for n in nodes if isinstance(n, ast.Constant)), key=lambda n: n.lineno)
-    texts = (n.value for n in constants if isinstance(n.value, str))
-    return tuple(text for text in texts if re.fullmatch(r"[\w./-]*req[\w./-]*\.(txt|in)", text))

@@ -1,243 +1,312 @@
-"""A source's name, version and requirements, from whichever of its files states them."""
+"""Read the name, version and requirements of a source package.
+
+They can be in ``PKG-INFO``, ``pyproject.toml``, ``setup.py`` or ``setup.cfg``.
+"""
 
 import configparser
 import posixpath
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from email.parser import HeaderParser
 from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from envbuild.model.request import without_secrets
-from envbuild.projects.declared_dependencies import Declared
-from envbuild.projects.documents import toml_document
-from envbuild.projects.markers import requirement_or_none, with_marker
-from envbuild.projects.metadata.distribution_metadata import egg_requirements
-from envbuild.projects.metadata.setup_py import ListedIn, Script
+from envbuild.matrix.tables import Matrix
+from envbuild.projects.declared_dependencies import DeclaredDependencies
+from envbuild.projects.documents import parse_toml
+from envbuild.projects.markers import try_parse_requirement, with_marker
+from envbuild.projects.metadata.core_metadata import parse_core_metadata, parse_egg_requirements
+from envbuild.projects.metadata.setup_py import ComputedValue, SetupScript
+from envbuild.projects.metadata.source_files import SourceFiles
 from envbuild.projects.pyproject.dependency_lists import (
-    Entry,
+    DependencyEntry,
     IncludedFile,
     read_dependency_lists,
     read_requires_python,
 )
 from envbuild.projects.python_range import parse_python_range
-from envbuild.projects.requirements_syntax import without_idle_stars
+from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
-
-Texts = Mapping[str, str]
-"""Every file of a source by its path, with the text of those that may describe it."""
+from envbuild.util.secret_files import strip_url_secrets
 
 _MAX_INCLUDE_DEPTH = 3
-_VERSION = re.compile(r"""(?m)^(?:__version__|version|VERSION)\b[^=\n]*= *["']([0-9][^"']*)["']""")
+_COMMENT_HASH_OR_CONTINUATION = re.compile(r"(^|\s)#.*| --hash\S+|\\$")
+_VERSION_ASSIGNMENT = re.compile(
+    r"""(?m)^(?:__version__|version|VERSION)\b[^=\n]*= *["']([0-9][^"']*)["']"""
+)
+_VERSION_MODULES = ("version.py", "_version.py", "__version__.py", "__about__.py", "__init__.py")
+_VERSION_TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
 
 
 class SourceMetadata(NamedTuple):
-    """None stands for not stated."""
+    """What a source package declares about itself. None means that it does not say."""
 
     name: str | None = None
     version: str | None = None
-    python: str | None = None
-    requires: tuple[str, ...] | None = None
-    """:func:`declared` adds those of the extras, with the extra in their marker."""
+    requires_python: str | None = None
+    requirements: tuple[str, ...] | None = None
     setup_requires: tuple[str, ...] | None = None
-    extras: Mapping[str, tuple[str, ...]] | None = None
+    extras: dict[str, tuple[str, ...]] | None = None
     """The requirements of each extra, by its normalised name."""
 
 
-def declared(texts: Texts, pyproject: dict[str, Any], script: Script) -> SourceMetadata:
-    """Take each value from the first file that states it."""
-    published = _from_sdist(texts)
-    found = [published, _from_script(script, texts), _from_config(texts)]
+class BuildSystem(NamedTuple):
+    """What a ``pyproject.toml`` says about building the package."""
+
+    requirements: list[str]
+    has_backend: bool
+    has_project_table: bool
+
+
+def read_source_metadata(
+    files: SourceFiles, matrix: Matrix, script: SetupScript | None = None
+) -> SourceMetadata:
+    """Return a source package's metadata, with each field from the first file that declares it.
+
+    The requirements include those of the extras, marked with ``extra == ...``. Pass ``script`` if
+    the ``setup.py`` is already parsed.
+    """
+    pyproject = read_pyproject(files)
+    published = _read_pkg_info(files)
     try:
-        found.insert(1, _from_pyproject(pyproject, texts))
+        from_pyproject = _read_pyproject_metadata(pyproject, files, matrix)
     except BadInputError:
-        # What the project's own build tool wrote is enough.
-        if published.requires is None:
+        # Invalid tables do not matter if the project's own build tool has listed the requirements.
+        if published.requirements is None:
             raise
-    first: list[Any] = [
-        next((v for v in each if v is not None), None) for each in zip(*found, strict=True)
-    ]
-    result = SourceMetadata(*first)
-    requires = list(result.requires or ())
-    if published.requires is None:
-        requires += [line for lines in (result.extras or {}).values() for line in lines]
-    python = None
-    with suppress(BadInputError):
-        python = parse_python_range(result.python or "") or None
-    return result._replace(
-        version=result.version or _version_in_code(texts, result.name),
-        python=python,
-        requires=tuple(requires),
+        from_pyproject = SourceMetadata()
+    script = script or SetupScript(files.get("setup.py", ""))
+
+    metadata = published
+    for fallback in (from_pyproject, _read_setup_py(script, files), _read_setup_cfg(files)):
+        declared = {key: value for key, value in metadata._asdict().items() if value is not None}
+        metadata = fallback._replace(**declared)
+
+    requirements = list(metadata.requirements or ())
+    if published.requirements is None:
+        for extra_requirements in (metadata.extras or {}).values():
+            requirements += extra_requirements
+    try:
+        requires_python = parse_python_range(metadata.requires_python or "") or None
+    except BadInputError:
+        requires_python = None
+    return metadata._replace(
+        version=metadata.version or _find_version_in_code(files, metadata.name),
+        requires_python=requires_python,
+        requirements=tuple(requirements),
     )
 
 
-def read_pyproject(texts: Texts) -> dict[str, Any]:
+def read_pyproject(files: SourceFiles) -> dict[str, Any]:
+    """Parse a source package's ``pyproject.toml``. Return an empty table if it has none."""
     try:
-        return toml_document(texts.get("pyproject.toml", ""))
+        return parse_toml(files.get("pyproject.toml", ""))
     except BadInputError as error:
         reason = error.__cause__ or error
         raise BadInputError(f"its pyproject.toml is not valid ({reason})") from error
 
 
-def table(document: object, *keys: str) -> dict[str, Any]:
+def read_build_system(files: SourceFiles) -> BuildSystem:
+    """Return the ``[build-system]`` table of a source package's ``pyproject.toml``."""
+    pyproject = read_pyproject(files)
+    table = _get_table(pyproject, "build-system")
+    return BuildSystem(
+        requirements=list(_requirement_lines(table.get("requires"), files)),
+        has_backend=bool(table.get("build-backend")),
+        has_project_table="project" in pyproject,
+    )
+
+
+def _read_pkg_info(files: SourceFiles) -> SourceMetadata:
+    if "PKG-INFO" not in files:
+        return SourceMetadata()
+    core = parse_core_metadata(files["PKG-INFO"])
+    requirements = core.requirements or None
+    if requirements is None:
+        egg_info = _find_egg_info(files, core.name)
+        if egg_info:
+            requirements = tuple(parse_egg_requirements(files.get(f"{egg_info}/requires.txt", "")))
+    return SourceMetadata(core.name, core.version, core.requires_python, requirements)
+
+
+def _find_egg_info(files: SourceFiles, name: str | None) -> str | None:
+    """Return the package's own ``.egg-info`` folder. A vendored package may have one too."""
+
+    def normalise(text: str) -> str:
+        # setuptools replaces spaces and other symbols too, which canonicalize_name keeps.
+        return re.sub(r"[^a-z0-9]+", "-", text.strip().lower())
+
+    for path in sorted(files):
+        match = re.fullmatch(r"((?:[^/]+/)?([^/]+)\.egg-info)/(PKG-INFO|requires\.txt)", path)
+        if match and (name is None or normalise(match[2]) == normalise(name)):
+            return match[1]
+    return None
+
+
+def _read_pyproject_metadata(
+    pyproject: dict[str, Any], files: SourceFiles, matrix: Matrix
+) -> SourceMetadata:
+    try:
+        lists = read_dependency_lists(pyproject, DeclaredDependencies())
+        requires_python = read_requires_python(pyproject, matrix) or None
+        extras = {name: _check_entries(entries) for name, entries in lists.extras.items()}
+        requirements = None
+        if lists.main is not None:
+            requirements = _read_requirements(_check_entries(lists.main), files)
+    except BadInputError as error:
+        reason = error.message.removesuffix(".")
+        raise BadInputError(f"its pyproject.toml is not valid ({reason})") from error
+    project = _get_table(pyproject, "project")
+    poetry = _get_table(pyproject, "tool", "poetry")
+    return SourceMetadata(
+        name=_text_or_none(project.get("name")) or _text_or_none(poetry.get("name")),
+        version=_text_or_none(project.get("version")) or _text_or_none(poetry.get("version")),
+        requires_python=requires_python,
+        requirements=requirements,
+        extras=_read_extras(extras, files) or None,
+    )
+
+
+def _check_entries(entries: list[DependencyEntry]) -> list[object]:
+    """Validate a ``pyproject.toml`` dependency list, and convert it for ``_requirement_lines``."""
+    values: list[object] = []
+    for entry in entries:
+        if isinstance(entry, IncludedFile):
+            values.append(ComputedValue((entry.path,)))
+        elif isinstance(entry, str) and not try_parse_requirement(entry):
+            raise BadInputError(f"{quoted(strip_url_secrets(entry))} is not a requirement.")
+        else:
+            values.append(entry)
+    return values
+
+
+def _read_setup_py(script: SetupScript, files: SourceFiles) -> SourceMetadata:
+    install_requires = script.setup_argument("install_requires")
+    if isinstance(install_requires, ComputedValue) and not install_requires.requirements_files:
+        # The list is computed somewhere else in the script, probably from a file that it names.
+        paths = script.requirements_files()
+        if "requirements.txt" in paths:
+            paths = ("requirements.txt",)
+        install_requires = ComputedValue(paths)
+    setup_requires = _requirement_lines(script.setup_argument("setup_requires"), files)
+    return SourceMetadata(
+        name=_text_or_none(script.setup_argument("name")),
+        version=_text_or_none(script.setup_argument("version")),
+        requires_python=_text_or_none(script.setup_argument("python_requires")),
+        requirements=_read_requirements(install_requires, files) or None,
+        setup_requires=tuple(setup_requires) or None,
+        extras=_read_extras(script.setup_argument("extras_require"), files) or None,
+    )
+
+
+def _read_setup_cfg(files: SourceFiles) -> SourceMetadata:
+    config = configparser.RawConfigParser(strict=False)
+    with suppress(configparser.Error):
+        config.read_string(files.get("setup.cfg", "").replace("\r", "\n"))
+
+    def get_option(section: str, key: str) -> str | None:
+        # Older files have a dash in place of each underscore.
+        old_spelling = config.get(section, key.replace("_", "-"), fallback=None)
+        return _text_or_none(config.get(section, key, fallback=old_spelling))
+
+    def expand_file_directive(value: str | None) -> object:
+        if value and value.startswith("file:"):
+            paths = value.removeprefix("file:").split(",")
+            return [ComputedValue((path.strip(),)) for path in paths]
+        return value
+
+    extras = {}
+    if "options.extras_require" in config:
+        for extra, value in config.items("options.extras_require"):
+            extras[extra] = expand_file_directive(value)
+    version = get_option("metadata", "version")
+    if version and not version[0].isdigit():
+        # It is a directive, such as "attr: app.__version__".
+        version = None
+    install_requires = expand_file_directive(get_option("options", "install_requires"))
+    return SourceMetadata(
+        name=get_option("metadata", "name"),
+        version=version,
+        requires_python=get_option("options", "python_requires"),
+        requirements=_read_requirements(install_requires, files),
+        setup_requires=tuple(_requirement_lines(get_option("options", "setup_requires"), files)),
+        extras=_read_extras(extras, files),
+    )
+
+
+def _find_version_in_code(files: SourceFiles, name: str | None) -> str | None:
+    """Look for the version in the files from which build scripts commonly read it."""
+    module = re.sub(r"[-.]", "_", name or "").lower()
+    for folder in (f"{module}/", f"src/{module}/", ""):
+        for file_name in _VERSION_MODULES:
+            match = _VERSION_ASSIGNMENT.search(files.get(folder + file_name, ""))
+            if match:
+                return match[1]
+        for file_name in _VERSION_TEXT_FILES:
+            match = re.fullmatch(r"\s*([0-9]\S*)\s*", files.get(folder + file_name, ""))
+            if match:
+                return match[1]
+    return None
+
+
+def _read_requirements(value: object, files: SourceFiles) -> tuple[str, ...]:
+    return tuple(remove_legacy_wildcards(line) for line in _requirement_lines(value, files))
+
+
+def _read_extras(extras_table: object, files: SourceFiles) -> dict[str, tuple[str, ...]]:
+    """Return each extra's requirements. setuptools allows keys of the form ``extra:marker``."""
+    extras: dict[str, tuple[str, ...]] = {}
+    for key, value in _get_table(extras_table).items():
+        extra, _, marker = key.partition(":")
+        extra = canonicalize_name(extra)
+        extra_marker = f'extra == "{extra}"' if extra else None
+        requirements = list(extras.get(extra, ()))
+        for line in _requirement_lines(value, files):
+            requirement = try_parse_requirement(line)
+            if requirement:
+                with suppress(BadInputError):
+                    requirements.append(str(with_marker(requirement, marker, extra_marker)))
+        # A list that setup.py computes is unknown, which is not the same as empty.
+        if requirements or not isinstance(value, ComputedValue):
+            extras[extra] = tuple(requirements)
+    return extras
+
+
+def _requirement_lines(value: object, files: SourceFiles) -> Iterator[str]:
+    """Yield the requirements in a string, in nested lists, or in the file a value comes from."""
+    if isinstance(value, ComputedValue):
+        if value.requirements_files:
+            yield from _read_requirements_file(value.requirements_files[0], files)
+    elif isinstance(value, list):
+        for element in value:
+            yield from _requirement_lines(element, files)
+    elif isinstance(value, str):
+        for raw_line in value.splitlines():
+            line = _COMMENT_HASH_OR_CONTINUATION.sub("", raw_line).strip()
+            if line:
+                yield line
+
+
+def _read_requirements_file(path: str, files: SourceFiles, depth: int = 0) -> Iterator[str]:
+    """Yield the requirements in a file and in the files that it includes. Skip pip's options."""
+    for line in _requirement_lines(files.get(posixpath.normpath(path), ""), files):
+        include = re.fullmatch(r"(?:-r|--requirement[= ]) *(.+)", line)
+        if include and depth < _MAX_INCLUDE_DEPTH:
+            included_path = posixpath.join(posixpath.dirname(path), include[1])
+            yield from _read_requirements_file(included_path, files, depth + 1)
+        elif not line.startswith("-"):
+            yield line
+
+
+def _get_table(document: object, *keys: str) -> dict[str, Any]:
+    """Return a nested table, or an empty one if it is missing or is not a table."""
     for key in keys:
         document = document.get(key) if isinstance(document, dict) else None
     return document if isinstance(document, dict) else {}
 
 
-def lines_of(value: object, texts: Texts, depth: int = 0) -> Iterator[str]:
-    """The requirements in a text, in a list of any depth, or in the files that it stands for."""
-    if isinstance(value, ListedIn):
-        for file in value.files[:1]:
-            yield from _in_file(file, texts, depth)
-    elif isinstance(value, list):
-        for item in value:
-            yield from lines_of(item, texts, depth)
-    elif isinstance(value, str):
-        lines = (
-            re.sub(r"(^|\s)#.*| --hash\S+|\\$", "", line).strip() for line in value.splitlines()
-        )
-        yield from filter(None, lines)
-
-
-def _in_file(path: str, texts: Texts, depth: int) -> Iterator[str]:
-    for line in lines_of(texts.get(posixpath.normpath(path), ""), texts):
-        include = re.fullmatch(r"(?:-r|--requirement[= ]) *(.+)", line)
-        if include and depth < _MAX_INCLUDE_DEPTH:
-            inner = posixpath.join(posixpath.dirname(path), include[1])
-            yield from _in_file(inner, texts, depth + 1)
-        elif not line.startswith("-"):
-            yield line
-
-
-def _requirements(listed: object, texts: Texts) -> tuple[str, ...]:
-    return tuple(map(without_idle_stars, lines_of(listed, texts)))
-
-
-def _extras(extras: object, texts: Texts) -> dict[str, tuple[str, ...]]:
-    """Return each extra's requirements. setuptools lets a marker follow its name, after a colon."""
-    found: dict[str, tuple[str, ...]] = {}
-    for key, listed in table(extras).items():
-        extra, _, marker = key.partition(":")
-        extra = canonicalize_name(extra)
-        lines = list(found.get(extra, ()))
-        for requirement in filter(None, map(requirement_or_none, lines_of(listed, texts))):
-            with suppress(BadInputError):
-                lines.append(str(with_marker(requirement, marker, extra and f'extra == "{extra}"')))
-        # A list that setup.py computes is unknown, which is not the same as empty.
-        if lines or not isinstance(listed, ListedIn):
-            found[extra] = tuple(lines)
-    return found
-
-
-def _text(value: object) -> str | None:
-    return value.strip() or None if isinstance(value, str) else None
-
-
-def _from_sdist(texts: Texts) -> SourceMetadata:
-    if "PKG-INFO" not in texts:
-        return SourceMetadata()
-    headers = HeaderParser().parsestr(texts["PKG-INFO"])
-    requires = tuple(headers.get_all("Requires-Dist", ())) or None
-    if requires is None and (egg := _own_egg_info(texts, headers["Name"])):
-        requires = tuple(egg_requirements(texts.get(f"{egg}/requires.txt", "")))
-    return SourceMetadata(headers["Name"], headers["Version"], headers["Requires-Python"], requires)
-
-
-def _own_egg_info(texts: Texts, name: str | None) -> str | None:
-    """Return the package's ``.egg-info`` folder. A vendored package may have left its own."""
-    for path in sorted(texts):
-        found = re.fullmatch(r"((?:[^/]+/)?([^/]+)\.egg-info)/(PKG-INFO|requires\.txt)", path)
-        if found and (name is None or _comparable(found[2]) == _comparable(name)):
-            return found[1]
-    return None
-
-
-def _comparable(name: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", name.strip().lower())
-
-
-def _from_pyproject(pyproject: dict[str, Any], texts: Texts) -> SourceMetadata:
-    def first(key: str) -> str | None:
-        sections = (table(pyproject, "project"), table(pyproject, "tool", "poetry"))
-        return next(filter(None, (_text(section.get(key)) for section in sections)), None)
-
-    def listed(entries: list[Entry]) -> list[object]:
-        for entry in entries:
-            if isinstance(entry, str) and not requirement_or_none(entry):
-                raise BadInputError(f"{quoted(without_secrets(entry))} is not a requirement.")
-        return [ListedIn((e.path,)) if isinstance(e, IncludedFile) else e for e in entries]
-
-    try:
-        lists = read_dependency_lists(pyproject, Declared())
-        python = read_requires_python(pyproject) or None
-        extras = {name: listed(entries) for name, entries in lists.extras.items()}
-        main = None if lists.main is None else listed(lists.main)
-    except BadInputError as error:
-        reason = error.message.removesuffix(".")
-        raise BadInputError(f"its pyproject.toml is not valid ({reason})") from error
-    return SourceMetadata(
-        first("name"),
-        first("version"),
-        python,
-        None if main is None else _requirements(main, texts),
-        extras=_extras(extras, texts) or None,
-    )
-
-
-def _from_script(script: Script, texts: Texts) -> SourceMetadata:
-    plain = script.argument("install_requires")
-    if isinstance(plain, ListedIn) and not plain.files:
-        named = script.requirement_files()
-        plain = ListedIn(("requirements.txt",) if "requirements.txt" in named else named)
-    extras = _extras(script.argument("extras_require"), texts)
-    name, version, python = (
-        _text(script.argument(k)) for k in ("name", "version", "python_requires")
-    )
-    setup = tuple(lines_of(script.argument("setup_requires"), texts))
-    return SourceMetadata(
-        name, version, python, _requirements(plain, texts) or None, setup or None, extras or None
-    )
-
-
-def _from_config(texts: Texts) -> SourceMetadata:
-    config = configparser.RawConfigParser(strict=False)
-    with suppress(configparser.Error):
-        config.read_string(texts.get("setup.cfg", "").replace("\r", "\n"))
-
-    def option(section: str, key: str) -> str | None:
-        # Older files write a dash for each underscore.
-        older = config.get(section, key.replace("_", "-"), fallback=None)
-        return _text(config.get(section, key, fallback=older))
-
-    def listed(value: str | None) -> object:
-        if value and value.startswith("file:"):
-            return [ListedIn((file.strip(),)) for file in value.removeprefix("file:").split(",")]
-        return value
-
-    section = "options.extras_require"
-    extras = {k: listed(v) for k, v in config.items(section)} if section in config else {}
-    version = option("metadata", "version")
-    return SourceMetadata(
-        option("metadata", "name"),
-        version if version and version[0].isdigit() else None,
-        option("options", "python_requires"),
-        _requirements(listed(option("options", "install_requires")), texts),
-        tuple(lines_of(option("options", "setup_requires"), texts)),
-        _extras(extras, texts),
-    )
-
-
-def _version_in_code(texts: Texts, name: str | None) -> str | None:
-    """Where scripts and backends commonly look it up."""
-    module = re.sub(r"[-.]", "_", name or "").lower()
-    for folder in (f"{module}/", f"src/{module}/", ""):
-        for file in ("version.py", "_version.py", "__version__.py", "__about__.py", "__init__.py"):
-            if found := _VERSION.search(texts.get(folder + file, "")):
-                return found[1]
-        for file in ("version.txt", "VERSION", "VERSION.txt"):
-            if found := re.fullmatch(r"\s*([0-9]\S*)\s*", texts.get(folder + file, "")):
-                return found[1]
+def _text_or_none(value: object) -> str | None:
+    if isinstance(value, str) and value.strip():
+        return value.strip()
     return None

@@ -2,10 +2,8 @@
 
 import pytest
 
-from envbuild.compatibility.candidates import candidates
-from envbuild.compatibility.requested_frameworks import wants_of
-from envbuild.compatibility.resolver import resolve
-from envbuild.locking.stack_requirements import inputs_for
+from envbuild.compatibility.resolver import list_candidates, resolve
+from envbuild.locking.stack_requirements import pin_stack
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -64,8 +62,10 @@ def published_for(variant):
 
 def companion_pins(build, *requirements):
     request = Request.parse([f"torch=={build.version}+{build.variant}", *requirements])
-    candidate = next(candidates(wants_of(request), request, (), vendor=True))
-    constraints = inputs_for(candidate, request, candidate.pythons[0]).framework.constraints
+    candidate = next(list_candidates(request, Target(), matrix=load_matrix()))
+    constraints = pin_stack(
+        candidate, request, candidate.pythons[0], matrix=load_matrix()
+    ).stack_query.constraints
     return {text for text in constraints if text.startswith(tuple(PUBLISHED))}
 
 
@@ -119,5 +119,7 @@ def test_an_old_stack_locks_from_an_index_with_only_what_was_published(
     ],
 )
 def test_a_release_that_does_not_exist_for_the_build_is_refused(torch, companion, instead):
-    found = resolve(Request.parse([f"torch=={torch}", companion]), Target(), vendor=True)
+    found = resolve(
+        Request.parse([f"torch=={torch}", companion]), Target(), vendor=True, matrix=load_matrix()
+    )
     assert f"goes with {instead}." in found.problems[0].message

@@ -26,3 +26,9 @@ def test_a_dependency_for_other_hardware_is_refused_with_the_way_out(shelf):
         shelf.lock("trainer")
     override = refusal.value.hint.split("'")[1]
     assert "libtpu" not in versions(shelf.lock("trainer", overrides=[override]))
+
+
+def test_an_extra_that_the_framework_declares_may_have_no_requirements(shelf):
+    # The helper has no argument for extras, so the field is appended to Requires-Python.
+    shelf.add("torch", "2.7.1", python=">=3\nProvides-Extra: op_tree")
+    assert versions(shelf.lock("torch[op-tree]==2.7.1"))["torch"] == "2.7.1"

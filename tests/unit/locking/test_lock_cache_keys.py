@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from envbuild.indexes.settings import Sources
-from envbuild.locking.lock_cache import lock_path
+from envbuild.locking.lock_cache import cached_lock_path
 from envbuild.locking.sdists.direct_sources import read_local_sources
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
@@ -42,8 +43,10 @@ setup(name="My_App", version="1.2", python_requires=">=3.8", install_requires=["
 
 
 def cache_key(request, target=None, sources=None):
-    local = read_local_sources(request)
-    return lock_path(request, target or Target(), sources or Sources(), local).stem
+    local = read_local_sources(request, load_matrix())
+    return cached_lock_path(
+        request, target or Target(), sources or Sources(), local, load_matrix()
+    ).stem
 
 
 def test_a_plain_request():
@@ -51,7 +54,7 @@ def test_a_plain_request():
 
 
 def test_a_request_for_two_gpus_and_a_driver():
-    target = Target.parse(["T4", "H100"], "550")
+    target = Target.parse(["T4", "H100"], "550", matrix=load_matrix())
     assert cache_key(Request.parse(["jax[cuda12]", "flax>=0.8"]), target) == "d028395af3f239a1"
 
 
@@ -85,7 +88,8 @@ def test_a_local_source_package_counts_by_its_metadata():
         archive.writestr("app/setup.py", SETUP_PY)
         archive.writestr("app/kernel.cu", "")
     # The archive's path differs from run to run, so it is kept out of the request that is hashed.
-    local = read_local_sources(Request.parse(["./app.zip"]))
+    local = read_local_sources(Request.parse(["./app.zip"]), load_matrix())
     assert (
-        lock_path(Request.parse(["my-app"]), Target(), Sources(), local).stem == "d5f6493961b79ff7"
+        cached_lock_path(Request.parse(["my-app"]), Target(), Sources(), local, load_matrix()).stem
+        == "d5f6493961b79ff7"
     )

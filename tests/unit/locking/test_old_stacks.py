@@ -5,8 +5,10 @@ import json
 import pytest
 
 from envbuild.image.render_context import render
+from envbuild.matrix.tables import load_matrix
 from envbuild.util.errors import BadInputError
 from tests.support.offline import add_source, versions
+from tests.support.projects import package, write_sdist
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def test_python_2_gets_the_wheels_of_its_own_abi(old):
     old.add("app", "3.0", tag="py2.py3-none-any", python=">=3.6")
     lock = old.lock("app", python="2.7")
     assert versions(lock) == {"app": "1.0", "pip": "0.9"}
-    assert "pip.sh" in render(lock).files["Dockerfile"].decode()
+    assert "pip.sh" in render(lock, matrix=load_matrix()).files["Dockerfile"].decode()
 
 
 def test_an_older_release_is_taken_where_the_newest_conflicts(old):
@@ -43,9 +45,17 @@ def test_a_source_package_is_locked_without_running_it(old, python, extra):
     assert not (old.folder / "ran").exists()
 
 
+@pytest.mark.parametrize("python", ["2.7", "3.7"])
+def test_requirements_that_only_setup_py_lists_are_locked(old, python):
+    write_sdist(old.wheels, "app", "1.0", package("app", install_requires=["helper"]))
+    assert "helper" in versions(old.lock("app", python=python))
+
+
 def test_a_source_package_is_built_with_no_secret(old):
     add_source(old, "app", "1.0")
-    dockerfile = render(old.lock("app", python="3.7")).files["Dockerfile"].decode()
+    dockerfile = (
+        render(old.lock("app", python="3.7"), matrix=load_matrix()).files["Dockerfile"].decode()
+    )
     step = dockerfile.partition("# Source packages")[2].partition("\n\n")[0]
     assert "pip.sh" in step
     assert "type=secret" not in step
@@ -82,7 +92,7 @@ def test_a_stack_that_no_source_offers_rests_on_the_users_base(old):
 
 def test_matlab_is_built_on_mathworks_image_and_holds_no_licence(old, monkeypatch):
     monkeypatch.setenv("MLM_LICENSE_FILE", "27000@licences.example")
-    files = render(old.lock("matlab==R2024b")).files
+    files = render(old.lock("matlab==R2024b"), matrix=load_matrix()).files
     assert b"IMAGE_BASE=docker.io/mathworks/matlab-deep-learning:r2024b" in files["Dockerfile"]
     assert "workloads/smoke.m" in files
     assert not any(b"licences.example" in content for content in files.values())
@@ -94,5 +104,7 @@ def test_forward_compatibility_brings_its_driver_and_widens_the_runtimes_test(ol
         old.add_conda(name, "13.2.0")
     lock = old.lock("torch==2.14.1", gpu="A100", driver="535", cuda_compat=True)
     assert (lock.cuda_compat, [p.name for p in lock.toolkit]) == ("13.2", ["cuda-compat-impl"])
-    assert "driver>=535,driver<536" in render(lock).files["Dockerfile"].decode()
+    assert (
+        "driver>=535,driver<536" in render(lock, matrix=load_matrix()).files["Dockerfile"].decode()
+    )
     assert json.loads(lock.dumps())["cuda_compat"] == "13.2"

@@ -10,6 +10,7 @@ import pytest
 from envbuild import pipeline
 from envbuild.image.context_folder import write_context
 from envbuild.image.render_context import render
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from tests.support import projects
@@ -40,7 +41,7 @@ def test_a_large_file_is_never_held_in_memory(shelf, requirement):
     tracemalloc.start()
     try:
         found = pipeline.locked(request, Target(), shelf.sources(), None)
-        write_context(render(found.lock), Path("context"), found.sources)
+        write_context(render(found.lock, matrix=load_matrix()), Path("context"), found.sources)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

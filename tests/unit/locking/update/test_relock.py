@@ -4,9 +4,10 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.locking.solvers.query import ConflictError
-from envbuild.locking.update.lock_diff import difference
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.update.lock_diff import diff_locks
 from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.offline import add_source, versions
@@ -14,13 +15,13 @@ from tests.support.wheels import Index, write_wheel
 
 
 def changed(shelf, lock, *changes, gpu=None, driver=None, sources=None):
-    target = Target.parse([gpu] if gpu else [], driver)
-    return relock(lock, changes, target, sources or shelf.sources())
+    target = Target.parse([gpu] if gpu else [], driver, matrix=load_matrix())
+    return relock(lock, changes, target, sources or shelf.sources(), matrix=load_matrix())
 
 
 def moves(shelf, lock, *changes, **details):
     after = changed(shelf, lock, *changes, **details)
-    return {change.name: change.after for change in difference(lock, after)}
+    return {change.name: change.after for change in diff_locks(lock, after)}
 
 
 def swapped(lock, **entries):
@@ -112,7 +113,7 @@ def test_no_url_in_a_lock_or_in_its_wheels_is_followed(shelf, app, tmp_path):
 
 def test_a_wheel_by_its_path_replaces_the_same_version(shelf, app, tmp_path):
     path = write_wheel(tmp_path / "mine", "lib", "2", code="fixed = True")
-    (change,) = difference(app, changed(shelf, app, str(path)))
+    (change,) = diff_locks(app, changed(shelf, app, str(path)))
     assert (change.name, change.before[:9], change.after[:9]) == ("lib", "2 (sha256", "2 (sha256")
     with pytest.raises(BadInputError, match="does not exist"):
         changed(shelf, app, str(tmp_path / path.name))

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from envbuild.locking.solvers.query import ConflictError
+from envbuild.locking.solvers.interface import ConflictError
 from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.projects import package, write_folder, write_sdist
@@ -271,7 +272,13 @@ def test_a_package_added_to_a_lock_is_not_passed_over_either(shelf):
     shelf.add("hydra", "0.11")
     shelf.add("hydra", "1.3", requires=["antlr"])
     write_sdist(shelf.wheels, "antlr", "4.9", package("antlr", "4.9"))
-    changed = relock(shelf.lock("numpy", python="3.12"), ["hydra"], Target(), shelf.sources())
+    changed = relock(
+        shelf.lock("numpy", python="3.12"),
+        ["hydra"],
+        Target(),
+        shelf.sources(),
+        matrix=load_matrix(),
+    )
     assert (locked_versions(changed)["hydra"], list(changed.recipes)) == ("1.3", ["antlr"])
 
 
@@ -279,7 +286,13 @@ def test_an_sdist_that_the_locks_stack_rules_out_gives_way_to_a_wheel(shelf):
     for name, release in (("wheel", "1.0"), ("torch", "2.2.2"), ("numpy", "2.0"), ("app", "1.0")):
         shelf.add(name, release)
     write_sdist(shelf.wheels, "app", "2.0", package("app", "2.0", install_requires=["numpy>=2"]))
-    changed = relock(shelf.lock("torch==2.2.2", python="3.12"), ["app"], Target(), shelf.sources())
+    changed = relock(
+        shelf.lock("torch==2.2.2", python="3.12"),
+        ["app"],
+        Target(),
+        shelf.sources(),
+        matrix=load_matrix(),
+    )
     assert locked_versions(changed)["app"] == "1.0"
 
 

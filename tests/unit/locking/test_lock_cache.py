@@ -14,6 +14,7 @@ from envbuild.image.render_context import render
 from envbuild.indexes.settings import Sources
 from envbuild.locking import lock_cache
 from envbuild.matrix import tables as matrix_module
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import read_lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -48,9 +49,9 @@ def correct_matrix(tmp_path, monkeypatch):
     folder = shutil.copytree(data_path("matrices"), tmp_path / "matrices")
 
     def reload():
-        matrix_module.shipped.cache_clear()
+        matrix_module.load_shipped_matrix.cache_clear()
         matrix_module.reload()
-        drivers.support.cache_clear()
+        drivers.cuda_support_level.cache_clear()
 
     def correct(name, pattern, replacement):
         text, count = re.subn(pattern, replacement, (folder / name).read_text())
@@ -94,7 +95,7 @@ def test_only_a_correction_that_rules_a_lock_out_replaces_it(locked, correct_mat
         (TORCH, ROW + "source =", r'\1caps = ["numpy<2"]\nsource =', "needs numpy<2"),
         (TORCH, ROW + 'kernels = "[^"]*"', r'\1kernels = "sm_80"', "no kernels for the Tesla T4"),
         (TORCH, ROW + r"python = \[.*?]", r'\1python = ["3.9", "3.11"]', "not for Python 3.13"),
-        (TORCH, ROW + r'"0\.22\.1"', r'\1"0.21.0"', "not go with torchvision 0.22.1"),
+        (TORCH, ROW + r'"0\.22\.1"', r'\1"0.21.0"', "not compatible with torchvision 0.22.1"),
         (TORCH, r'requires = \["numpy",', r'\g<0> "absent",', "needs absent"),
         ("python.csv", r"(?m)^3\.13,.*\n", "", "no longer has Python 3.13"),
         ("cuda.csv", r"525\.60\.13,527\.41", "560.28.03,560.76", "Driver 550 is too old"),
@@ -109,10 +110,16 @@ def test_each_kind_of_correction_is_noticed(
     lock = structs.replace(sample, wheels=(*sample.wheels, vision), sdists=())
     (path := tmp_path / "remembered.lock").write_bytes(lock.dumps())
     notes = Notes()
-    arguments = (Request.parse(["torch"]), Target.parse(["T4"], "550"), Sources(), [], notes)
-    assert lock_cache.remembered(path, *arguments) == lock
+    arguments = (
+        Request.parse(["torch"]),
+        Target.parse(["T4"], "550", matrix=load_matrix()),
+        Sources(),
+        [],
+        notes,
+    )
+    assert lock_cache.load_cached_lock(path, *arguments, load_matrix()) == lock
     correct_matrix(file, pattern, replacement)
-    assert lock_cache.remembered(path, *arguments) is None
+    assert lock_cache.load_cached_lock(path, *arguments, load_matrix()) is None
     assert reason in notes.texts[-1]
 
 
@@ -130,7 +137,7 @@ def test_a_lock_that_the_first_release_remembered_is_not_used_but_still_opens(
 
 
 def rendered_files(found, name="app"):
-    write_context(render(found.lock), Path("../context"), found.sources)
+    write_context(render(found.lock, matrix=load_matrix()), Path("../context"), found.sources)
     with tarfile.open(f"../context/layers/built/{name}-1.0.tar") as archive:
         return {m.name.removeprefix("source/"): archive.extractfile(m).read() for m in archive}
 

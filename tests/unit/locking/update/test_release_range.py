@@ -4,6 +4,7 @@ import pytest
 from packaging.version import Version
 
 from envbuild.locking.update.release_range import releases_between
+from envbuild.matrix.tables import load_matrix
 from envbuild.util.errors import BadInputError
 
 
@@ -11,7 +12,9 @@ from envbuild.util.errors import BadInputError
 def between(shelf, sample_lock):
     def listed(name, low, high, sources=None):
         ends = Version(low), Version(high)
-        found = releases_between(name, sample_lock, *ends, sources or shelf.sources())
+        found = releases_between(
+            name, sample_lock, *ends, sources or shelf.sources(), load_matrix()
+        )
         return [(str(release), obstacle) for release, obstacle in found]
 
     return listed
@@ -46,5 +49,5 @@ def test_a_frameworks_releases_are_the_matrixs(between):
 
 
 def test_an_unknown_package_is_bad_input(between):
-    with pytest.raises(BadInputError, match="No package source has absent"):
+    with pytest.raises(BadInputError, match="No index has absent"):
         between("absent", "1", "2")

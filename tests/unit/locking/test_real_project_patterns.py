@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.locking.sdists.build_requirements import describe
-from envbuild.locking.solvers.resolvelib_solver import Legacy
+from envbuild.locking.sdists.source_description import describe_source
+from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
+from envbuild.matrix.tables import load_matrix
 from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.offline import versions
 from tests.support.projects import GIT, package, write_folder, write_sdist
@@ -36,7 +37,7 @@ def test_a_pinned_python_gets_the_newest_release_even_if_it_must_be_built(shelf)
 
 
 def test_a_proven_conflict_is_not_searched_again_by_the_slow_resolver(shelf, monkeypatch):
-    monkeypatch.delattr(Legacy, "compile")
+    monkeypatch.delattr(ResolvelibSolver, "solve")
     shelf.add("lib", "1.0")
     write_sdist(shelf.wheels, "plain", "1.0", package("plain", install_requires=["lib>=2"]))
     with pytest.raises(BadInputError, match="lib>=2"):
@@ -84,7 +85,7 @@ def test_a_remedy_goes_on_to_a_cuda_that_has_a_compiler(cli, shelf):
     ],
 )
 def test_kernels_that_a_variable_must_switch_on_are_not_required(script, cuda):
-    assert describe({"setup.py": script, "k.cu": ""}).cuda == cuda
+    assert describe_source({"setup.py": script, "k.cu": ""}, load_matrix()).cuda == cuda
 
 
 def test_a_copy_can_stand_in_for_a_repository_that_is_out_of_reach(shelf, blank_machine, tmp_path):

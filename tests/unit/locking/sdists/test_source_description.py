@@ -2,7 +2,8 @@
 
 import pytest
 
-from envbuild.locking.sdists.build_requirements import describe
+from envbuild.locking.sdists.source_description import describe_source
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 
 LISTED = "# ours\nnumpy>=1  # why\n-r more.txt\n--index-url https://i.example\n"
@@ -39,11 +40,16 @@ FILES = {"requirements.txt": LISTED, "more.txt": "tqdm\n"}
     ],
 )
 def test_requirements(files):
-    assert describe(files).requires == ("numpy>=1", "tqdm")
+    assert describe_source(files, load_matrix()).requirements == ("numpy>=1", "tqdm")
 
 
 def test_names_that_refer_to_each_other_end():
-    assert describe({"setup.py": "a = b + b\nb = a + a\nsetup(install_requires=a)"}).requires == ()
+    assert (
+        describe_source(
+            {"setup.py": "a = b + b\nb = a + a\nsetup(install_requires=a)"}, load_matrix()
+        ).requirements
+        == ()
+    )
 
 
 def test_a_version_is_found_in_the_package():
@@ -51,7 +57,7 @@ def test_a_version_is_found_in_the_package():
         "setup.py": "setup(name='My_App', version=find())",
         "my_app/__init__.py": "__version__ = '2.0'",
     }
-    assert describe(files)[:2] == ("my-app", "2.0")
+    assert describe_source(files, load_matrix())[:2] == ("my-app", "2.0")
 
 
 @pytest.mark.parametrize(
@@ -64,8 +70,8 @@ def test_a_version_is_found_in_the_package():
     ],
 )
 def test_what_a_script_compiles_and_against_what(script, cuda, requires):
-    found = describe({"setup.py": script, "ops/kernel.cu": ""})
-    assert (found.cuda, found.requires) == (cuda, requires)
+    found = describe_source({"setup.py": script, "ops/kernel.cu": ""}, load_matrix())
+    assert (found.cuda, found.requirements) == (cuda, requires)
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 from envbuild import pipeline
-from envbuild.bundles.bundled_packages import packages_to_enclose
-from envbuild.image.context_folder import local_files
-from envbuild.image.prefetch import UnapprovedUrlError, _Finder, fetch_files
-from envbuild.image.render_context import render, render_sealed
-from envbuild.indexes.http import cached
+from envbuild.bundles.bundled_packages import find_packages_to_bundle
+from envbuild.image.context_folder import collect_package_files
+from envbuild.image.prefetch import LockedFileFinder, UnapprovedUrlError, prefetch_locked_files
+from envbuild.image.render_context import render, render_untrusted
+from envbuild.indexes.http import find_cached_download
 from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import parse_lock, read_lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -71,7 +72,9 @@ def extension(shelf, marked):
 
 
 def members(file):
-    with tarfile.open(fileobj=io.BytesIO(cached(file.file, file.sha256).read_bytes())) as archive:
+    with tarfile.open(
+        fileobj=io.BytesIO(find_cached_download(file.file, file.sha256).read_bytes())
+    ) as archive:
         return {name.removeprefix("source/") for name in archive.getnames()}
 
 
@@ -132,7 +135,7 @@ def test_an_editable_folder_is_mounted_and_travels_in_a_bundle(shelf, marked):
     write_folder(Path(), marked("app"))
     found, copied = locked("-e ."), locked(".")
     assert (found.lock.recipes["app"].mounted, copied.lock.recipes["app"].mounted) == (".", None)
-    assert list(packages_to_enclose(found.lock, found.sources).enclosed) == [
+    assert list(find_packages_to_bundle(found.lock, found.sources).enclosed) == [
         "context/layers/built/app-1.0.tar",
     ]
 
@@ -149,7 +152,12 @@ def test_git_is_locked_by_commit_and_fetched_again_by_it(shelf, marked, server):
     assert b"horse" not in lock.dumps()
     assert lock.stack.python == "3.10", "the commit is from 2020"
     forget_downloads()
-    assert local_files(render(lock), sources)["layers/built/app-1.0.tar"].parent.name == file.sha256
+    assert (
+        collect_package_files(render(lock, matrix=load_matrix()), sources)[
+            "layers/built/app-1.0.tar"
+        ].parent.name
+        == file.sha256
+    )
 
 
 def test_a_strangers_git_is_contacted_only_once_allowed(shelf, marked, server, monkeypatch):
@@ -162,12 +170,15 @@ def test_a_strangers_git_is_contacted_only_once_allowed(shelf, marked, server, m
     # The shelf only lists its conda packages.
     monkeypatch.setattr(type(lock), "conda_places", {})
     with pytest.raises(UnapprovedUrlError, match=r"repo/\.git"):
-        fetch_files(lock, shelf.sources(), SILENT)
+        prefetch_locked_files(lock, shelf.sources(), SILENT)
     shelf.add("numpy", "2.0")
-    assert relock(lock, ["numpy"], Target(), shelf.sources()).sdists[0].sha256 == file.sha256
+    assert (
+        relock(lock, ["numpy"], Target(), shelf.sources(), matrix=load_matrix()).sdists[0].sha256
+        == file.sha256
+    )
     assert not server.requests
     allowed = replace(shelf.sources(), wheel_urls=(file.url,))
-    assert _Finder(allowed, None).find(file).parent.name == file.sha256
+    assert LockedFileFinder(allowed, None).find(file).parent.name == file.sha256
 
 
 def test_a_submodule_comes_along(shelf, marked, tmp_path):
@@ -240,7 +251,7 @@ def test_an_extension_gets_its_framework_nvcc_and_the_targets_gpus(extension):
 
 def test_only_devel_keeps_nvcc(extension):
     for devel in (False, True):
-        context = render(extension.lock("fast", "torch==2.7.1", devel=devel))
+        context = render(extension.lock("fast", "torch==2.7.1", devel=devel), matrix=load_matrix())
         last = context.files["Dockerfile"].decode().rpartition("\nFROM ")[2]
         assert (last.startswith("nvcc"), "CUDA_HOME" in last) == (devel, devel)
 
@@ -259,7 +270,7 @@ def test_where_no_nvcc_can_be_had_the_base_must_bring_it(extension):
 
 def test_another_framework_release_brings_its_own_nvcc_for_the_same_gpus(extension):
     lock = extension.lock("fast", "torch==2.7.1", gpu="T4")
-    older = relock(lock, ["torch==2.6.0"], Target(), extension.sources())
+    older = relock(lock, ["torch==2.6.0"], Target(), extension.sources(), matrix=load_matrix())
     assert {p.name: p.version for p in older.compiler}["cuda-nvcc"] == "12.4"
     assert older.recipes["fast"].architectures == "7.5"
 
@@ -267,7 +278,9 @@ def test_another_framework_release_brings_its_own_nvcc_for_the_same_gpus(extensi
 def test_a_change_may_be_a_folder(shelf, marked, tmp_path):
     shelf.add("app", "1.0")
     folder = write_folder(tmp_path / "fix", marked("app", "1.1"))
-    changed = relock(shelf.lock("app"), [str(folder)], Target(), shelf.sources())
+    changed = relock(
+        shelf.lock("app"), [str(folder)], Target(), shelf.sources(), matrix=load_matrix()
+    )
     assert [(file.name, file.version) for file in changed.sdists] == [("app", "1.1")]
     assert "app" not in versions(changed)
     assert changed.recipes["app"].tools
@@ -289,12 +302,15 @@ def test_a_lock_with_sources_opens_whole(sample):
 
 
 def test_no_step_from_a_script_on_has_the_sources_secret(sample):
-    whole = render(read_lock(sample)).files["Dockerfile"].decode()
+    whole = render(read_lock(sample), matrix=load_matrix()).files["Dockerfile"].decode()
     steps = [step for step in whole.split("\nRUN ") if 'build_wheel.py"' in step]
     assert len(steps) == 2
     for text in (*(step.partition("\n\n")[0] for step in steps), whole.partition("AS built\n")[2]):
         assert "id=sources" not in text.rpartition("# Built packages")[2]
-    assert b"secret,id" not in render_sealed(read_lock(sample))[1].files["Dockerfile"]
+    assert (
+        b"secret,id"
+        not in render_untrusted(read_lock(sample), load_matrix())[1].files["Dockerfile"]
+    )
 
 
 @pytest.mark.parametrize(

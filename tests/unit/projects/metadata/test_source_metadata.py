@@ -6,22 +6,21 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from envbuild.locking.sdists.build_requirements import describe
-from envbuild.model.request import applies
-from envbuild.projects.requirements_files import Requirements
+from envbuild.locking.sdists.source_description import describe_source
+from envbuild.matrix.tables import load_matrix
+from envbuild.model.requirement import marker_applies
+from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 
 
 def needed(requirements, python="3.12", extra=""):
-    items = (item for item in map(Requirement, requirements) if applies(item, python, extra))
+    items = (item for item in map(Requirement, requirements) if marker_applies(item, python, extra))
     return sorted(f"{item.name}{sorted(item.extras) or ''}{item.specifier}" for item in items)
 
 
 def from_file(text, extra=""):
     Path("pyproject.toml").write_text(text)
-    found = Requirements()
-    found.read(Path(f"pyproject.toml[{extra}]"))
-    return found
+    return read_requirements_files([Path(f"pyproject.toml[{extra}]")], matrix=load_matrix())
 
 
 @pytest.mark.parametrize(
@@ -47,14 +46,14 @@ def from_file(text, extra=""):
 )
 def test_poetrys_constraints(dependency, expected):
     text = f"[tool.poetry.dependencies]\na = {dependency}"
-    assert needed(describe({"pyproject.toml": text}).requires) == expected
+    assert needed(describe_source({"pyproject.toml": text}, load_matrix()).requirements) == expected
     assert needed(from_file(text).requirements) == expected
 
 
 def test_alternatives_that_pip_cannot_express_are_narrowed_and_named():
     found = from_file('[tool.poetry.dependencies]\na = "2.0.1 || 1.0.3"')
     assert found.requirements == ["a==2.0.1"]
-    assert found.ignored[0].endswith("only the highest versions are used: a ==2.0.1.")
+    assert found.notes[0].endswith("only the highest versions are used: a ==2.0.1.")
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_alternatives_that_pip_cannot_express_are_narrowed_and_named():
     ids=["poetry", "standard", "marker"],
 )
 def test_extras(text):
-    requires = describe({"pyproject.toml": text}).requires
+    requires = describe_source({"pyproject.toml": text}, load_matrix()).requirements
     assert needed(requires) == needed(from_file(text).requirements) == []
     assert needed(requires, extra="train") == ["a-b['x']<2,>=1"]
     assert needed(from_file(text, "train").requirements) == ["a-b['x']<2,>=1"]
@@ -77,7 +76,10 @@ def test_extras(text):
 
 def test_poetrys_table_narrows_the_standard_list():
     text = '[project]\ndependencies = ["a>=1"]\n[tool.poetry.dependencies]\na = "<3"\nb = "*"'
-    assert needed(describe({"pyproject.toml": text}).requires) == ["a<3", "a>=1"]
+    assert needed(describe_source({"pyproject.toml": text}, load_matrix()).requirements) == [
+        "a<3",
+        "a>=1",
+    ]
 
 
 def test_an_extra_that_is_included_under_a_marker_keeps_it():
@@ -114,7 +116,9 @@ def test_an_extra_that_is_included_under_a_marker_keeps_it():
     ids=["hatch", "script and pyproject", "script and config", "filled in later"],
 )
 def test_dependencies_and_extras_may_stand_in_different_files(files):
-    requires = describe(files | {"a.txt": "a>=1", "b.txt": "b", "empty.txt": ""}).requires
+    requires = describe_source(
+        files | {"a.txt": "a>=1", "b.txt": "b", "empty.txt": ""}, load_matrix()
+    ).requirements
     assert (needed(requires), needed(requires, extra="train")) == (["a>=1"], ["a>=1", "b"])
 
 
@@ -134,7 +138,7 @@ def test_dependencies_and_extras_may_stand_in_different_files(files):
     ],
 )
 def test_the_python_range(file, text, pythons):
-    allowed = SpecifierSet(describe({file: text}).python)
+    allowed = SpecifierSet(describe_source({file: text}, load_matrix()).requires_python)
     series = ("3.7", "3.8", "3.9", "3.10", "3.11", "3.12")
     assert [python for python in series if f"{python}.15" in allowed] == pythons.split()
 
@@ -144,7 +148,7 @@ def test_the_python_range(file, text, pythons):
 )
 def test_a_requirement_that_cannot_be_read_is_refused(text):
     with pytest.raises(BadInputError, match=r"'a=1'|'latest'"):
-        describe({"pyproject.toml": text})
+        describe_source({"pyproject.toml": text}, load_matrix())
 
 
 def test_an_sdist_is_read_from_its_own_egg_info():
@@ -155,9 +159,11 @@ def test_an_sdist_is_read_from_its_own_egg_info():
         "Bundled.egg-info/requires.txt": "theirs",
         "src/my_app.egg-info/requires.txt": "ours",
     }
-    assert describe(files).requires == ("ours",)
+    assert describe_source(files, load_matrix()).requirements == ("ours",)
 
 
 def test_a_setup_cfg_with_old_mac_line_ends():
     config = "[options]\rinstall_requires =\r  a\r"
-    assert describe({"setup.py": "", "setup.cfg": config}).requires == ("a",)
+    assert describe_source({"setup.py": "", "setup.cfg": config}, load_matrix()).requirements == (
+        "a",
+    )

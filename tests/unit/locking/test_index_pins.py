@@ -7,9 +7,10 @@ import pytest
 from envbuild import pipeline
 from envbuild.indexes.settings import Sources
 from envbuild.locking.index_pins import with_project_indexes
+from envbuild.matrix.tables import load_matrix, load_shipped_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
-from envbuild.projects.requirements_files import Requirements
+from envbuild.projects.requirements_files import read_requirements_files
 
 
 @pytest.mark.parametrize(
@@ -22,9 +23,8 @@ def test_poetrys_sources_are_searched_in_its_order(priorities, order):
         text += f"[[tool.poetry.source]]\nname = '{name}'\npriority = '{priority}'\n"
         text += f"url = 'https://{name}.example'\n"
     Path("pyproject.toml").write_text(text)
-    files = Requirements()
-    files.read(Path("pyproject.toml"))
-    sources = with_project_indexes(Sources(), files.indexes, Request())
+    files = read_requirements_files([Path("pyproject.toml")], matrix=load_shipped_matrix())
+    sources = with_project_indexes(Sources(), files.indexes, Request(), load_matrix())
     searched = [url.rstrip("/") for url in (*sources.extra_index_urls, sources.index_url)]
     assert (searched, sources.first_index) == ([f"https://{n}.example" for n in order], True)
 

@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
-from envbuild.compatibility.overrides import overridden
-from envbuild.compatibility.resolver import caveats
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.compatibility.resolver import list_request_warnings
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import read_lock
 from envbuild.model.request import Request
 from envbuild.util.errors import BadInputError
@@ -51,13 +52,15 @@ def test_an_unpinned_package_goes_back_to_a_release_that_allows_the_override(she
 def test_a_freeze_loses_the_libraries_of_the_framework_that_is_overridden():
     frozen = ["torch==2.0.1", "torchaudio==2.0.2", "triton==2.0.0", "nvidia-cublas-cu11==11.10.3"]
     request = Request.parse([*frozen, "nvidia-ml-py==12.0"], overrides=["pytorch==2.7.1"])
-    assert overridden(request).requirements == (
+    assert apply_overrides(request, load_matrix()).requirements == (
         "pytorch==2.7.1",
         "torchaudio",
         "nvidia-ml-py==12.0",
     )
-    assert overridden(overridden(request)) == overridden(request)
-    moved, dropped = caveats(request)
+    assert apply_overrides(
+        apply_overrides(request, load_matrix()), load_matrix()
+    ) == apply_overrides(request, load_matrix())
+    moved, dropped = list_request_warnings(request, load_matrix())
     assert moved.endswith(": torchaudio.")
     assert dropped.endswith(": nvidia-cublas-cu11, triton.")
 

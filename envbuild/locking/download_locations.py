@@ -1,0 +1,55 @@
+"""Add to the index settings the other places from which a request's or a lock's files come."""
+
+from dataclasses import replace
+
+from packaging.requirements import Requirement
+
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.indexes import urls
+from envbuild.indexes.http import find_cached_download
+from envbuild.indexes.settings import Sources
+from envbuild.locking.index_pins import with_project_indexes
+from envbuild.locking.sdists.source_dependencies import follow_local_projects
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.model.direct_requirement import parse_direct_reference
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request
+from envbuild.util.errors import BadInputError
+
+
+def with_request_locations(sources: Sources, request: Request, matrix: Matrix = GLOBAL) -> Sources:
+    """Add the wheel URLs, remote source packages and indexes that a request names.
+
+    What its local projects name is included.
+    """
+    request, project_indexes = follow_local_projects(request, matrix)
+    sources = with_project_indexes(sources, project_indexes, request, matrix)
+    wheel_urls = []
+    source_urls = []
+    for requirement in map(Requirement, apply_overrides(request, matrix).requirements):
+        if not requirement.url:
+            continue
+        direct = parse_direct_reference(requirement)
+        if direct is None:
+            wheel_urls.append(urls.parse_location(requirement.url))
+        elif urls.local_path(direct.location):
+            continue
+        elif direct.kind == "git":
+            source_urls.append(f"git+{direct.location}")
+        else:
+            source_urls.append(urls.parse_location(direct.location))
+    for url in wheel_urls:
+        if urls.is_missing_path(url):
+            raise BadInputError(f"The wheel {urls.local_path(url)} does not exist.")
+    return replace(sources, wheel_urls=(*sources.wheel_urls, *wheel_urls, *source_urls))
+
+
+def with_cached_copies(sources: Sources, lock: Lock) -> Sources:
+    """Add the cached copies of a lock's local source packages, which exist nowhere else."""
+    paths = [
+        find_cached_download(entry.file, entry.sha256)
+        for entry in lock.sdists
+        if entry.is_local_copy
+    ]
+    copy_urls = [path.as_uri() for path in paths if path]
+    return replace(sources, wheel_urls=(*sources.wheel_urls, *copy_urls))

@@ -1,0 +1,180 @@
+"""Work out what a source package needs to be built and to run, without running its code."""
+
+import re
+import sys
+from typing import NamedTuple
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import InvalidName, canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from envbuild.matrix.tables import Matrix
+from envbuild.model.lock import CudaNeed
+from envbuild.projects.metadata.requirement_lists import parse_requirements
+from envbuild.projects.metadata.setup_py import SetupScript
+from envbuild.projects.metadata.source_files import SourceFiles, has_compiled_code
+from envbuild.projects.metadata.source_metadata import read_build_system, read_source_metadata
+from envbuild.util.errors import BadInputError
+
+# Scripts from before pyproject.toml import their build tools without declaring them.
+_BUILD_TOOLS_BY_MODULE = {
+    "Cython": ("cython<3; python_version<'3.12'", "cython"),
+    "skbuild": ("scikit-build", "cmake", "ninja"),
+    **{name: (name,) for name in ("numpy", "pybind11", "cffi", "packaging", "psutil", "six")},
+    **{name: (name,) for name in ("requests", "setuptools_scm", "cmake", "ninja")},
+}
+_PACKAGE_BY_MODULE = {
+    "yaml": "pyyaml",
+    "PIL": "pillow",
+    "sklearn": "scikit-learn",
+    "git": "gitpython",
+}
+# Later releases removed parts of pkg_resources, and setup.cfg spellings, that old scripts use.
+_SETUPTOOLS_FOR_OLD_SCRIPTS = ("setuptools<70; python_version<'3.13'", "setuptools<80")
+# Patterns in a build script, and the Pythons on which each still works.
+_PYTHON_CAP_BY_PATTERN = {
+    r"(?m)^import imp$|SafeConfigParser|\.readfp\(|use_2to3": "<3.12",
+    r"exec\([\s\S]{0,300}return locals\(\)\[": "<3.13",
+}
+_MENTIONS_CUDA = re.compile(r"(?i)nvcc|\bcuda\b|cuda_(home|path)|\.cu\b")
+
+
+class NoBuildScriptError(BadInputError):
+    """A source package has neither a ``setup.py`` nor a ``pyproject.toml``."""
+
+
+class SourceDescription(NamedTuple):
+    """What the files of a source package say about it."""
+
+    name: str | None
+    version: str | None
+    requires_python: str
+    requirements: tuple[str, ...]
+    build_requirements: tuple[str, ...]
+    cuda: CudaNeed | None
+    """``required`` if its script always builds a CUDA extension, ``optional`` if it might."""
+    has_compiled_code: bool
+    script_imports: tuple[str, ...]
+    """The probable package names of the other third-party modules that ``setup.py`` imports."""
+    has_setup_py: bool
+
+
+def describe_source(files: SourceFiles, matrix: Matrix) -> SourceDescription:
+    """Describe a source package from its files.
+
+    Raise ``BadInputError`` with a clause that can follow "cannot be built:".
+    """
+    if "setup.py" not in files and "pyproject.toml" not in files:
+        raise NoBuildScriptError("it has neither a setup.py nor a pyproject.toml")
+    script = SetupScript(files.get("setup.py", ""))
+    metadata = read_source_metadata(files, matrix, script)
+    cuda = _detect_cuda(files, script)
+    tool_lines = [
+        *_backend_requirements(files),
+        *(metadata.setup_requires or ()),
+        *_imported_build_tools(script, matrix, compiles_cuda=cuda is not None),
+    ]
+    # The package is built against the lock's own NumPy, so it needs no older one.
+    tools = parse_requirements(
+        re.sub(r"^oldest.supported.numpy.*", "numpy", line) for line in tool_lines
+    )
+    # An extension runs only with the framework that it was built against.
+    frameworks = [t.name for t in tools if matrix.framework_named(t.name) and not t.marker]
+    requirements = parse_requirements([*(metadata.requirements or ()), *frameworks])
+    return SourceDescription(
+        name=_normalise_name(metadata.name),
+        version=normalise_version(metadata.version),
+        requires_python=_supported_pythons(metadata.requires_python, files),
+        requirements=tuple(dict.fromkeys(str(requirement) for requirement in requirements)),
+        build_requirements=tuple(dict.fromkeys(str(tool) for tool in tools if not tool.url)),
+        cuda=cuda,
+        has_compiled_code=has_compiled_code(files),
+        script_imports=_other_imported_packages(script, files),
+        has_setup_py="setup.py" in files,
+    )
+
+
+def normalise_version(text: str | None) -> str | None:
+    """Return a version in its PEP 440 form, or None if the text is not a version."""
+    try:
+        return str(Version(text or ""))
+    except InvalidVersion:
+        return None
+
+
+def _normalise_name(text: str | None) -> str | None:
+    try:
+        return canonicalize_name((text or "").replace(" ", "-"), validate=True)
+    except InvalidName:
+        return None
+
+
+def _supported_pythons(requires_python: str | None, files: SourceFiles) -> str:
+    """Narrow the declared Python range if the script uses something that Python has removed."""
+    code = files.get("setup.py", "") + files.get("versioneer.py", "")
+    caps = ",".join(cap for regex, cap in _PYTHON_CAP_BY_PATTERN.items() if re.search(regex, code))
+    try:
+        return str(SpecifierSet(requires_python or "") & caps)
+    except InvalidSpecifier:
+        return caps
+
+
+def _backend_requirements(files: SourceFiles) -> list[str]:
+    """Return the requirements of the build backend, including those that it does not declare."""
+    code = files.get("setup.py", "")
+    build_system = read_build_system(files)
+    requirements = list(build_system.requirements)
+    if not build_system.has_backend:
+        requirements.append("setuptools")
+    names = {requirement.name for requirement in parse_requirements(requirements)}
+    if "setuptools" in names:
+        requirements.append("wheel")
+    is_modern = build_system.requirements or build_system.has_project_table
+    if "pkg_resources" in code or not is_modern:
+        requirements += _SETUPTOOLS_FOR_OLD_SCRIPTS
+    if "scikit-build-core" in names:
+        # This backend asks for its tools only when it runs.
+        requirements += ["cmake", "ninja"]
+    if "use_2to3" in code:
+        requirements.append("setuptools<58")
+    return requirements
+
+
+def _imported_build_tools(script: SetupScript, matrix: Matrix, *, compiles_cuda: bool) -> list[str]:
+    """Return the requirements for the known build tools and frameworks that a script imports."""
+    frameworks = matrix.frameworks.values()
+    package_by_module = {framework.module: framework.name for framework in frameworks}
+    for framework in frameworks:
+        package_by_module |= {name: name for name in framework.companions}
+    tools: list[str] = []
+    for module, is_in_function in sorted(script.required_imports()):
+        tools += _BUILD_TOOLS_BY_MODULE.get(module, ())
+        if module in package_by_module and (compiles_cuda or not is_in_function):
+            tools.append(package_by_module[module])
+    return tools
+
+
+def _other_imported_packages(script: SetupScript, files: SourceFiles) -> tuple[str, ...]:
+    modules = {item.module for item in script.required_imports() if not item.is_in_function}
+    own_modules = {re.split(r"[/.]", path.removeprefix("src/"))[0] for path in files}
+    modules -= {
+        *own_modules,
+        *_BUILD_TOOLS_BY_MODULE,
+        *sys.stdlib_module_names,
+        "setuptools",
+        "pip",
+    }
+    packages = {_PACKAGE_BY_MODULE.get(module) or canonicalize_name(module) for module in modules}
+    return tuple(sorted(packages))
+
+
+def _detect_cuda(files: SourceFiles, script: SetupScript) -> CudaNeed | None:
+    """Return whether the build compiles CUDA code. A ``.cu`` file alone does not prove that."""
+    if not any(path.endswith(".cu") for path in files):
+        return None
+    code = re.sub(r"(?m)^\s*#.*", "", files.get("setup.py", ""))
+    if "CUDAExtension" in code:
+        return "optional" if script.is_opt_in("CUDAExtension") else "required"
+    if _MENTIONS_CUDA.search(code + files.get("CMakeLists.txt", "")):
+        return "optional"
+    return None

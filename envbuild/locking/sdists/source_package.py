@@ -1,0 +1,33 @@
+"""A package that is built from source: an sdist, an archive, a git commit or a local folder."""
+
+import datetime
+from typing import NamedTuple
+
+from envbuild.locking.sdists.source_description import SourceDescription
+from envbuild.model.lock import SourceOrigin
+
+UNKNOWN_VERSION = "0"
+"""The version to lock for a package whose version is known only after it is built."""
+
+
+class SourcePackage(NamedTuple):
+    """An archive in the cache from which a package is built."""
+
+    description: SourceDescription
+    origin: SourceOrigin
+    file: str
+    sha256: str
+    size: int
+    url: str | None = None
+    """The public URL of an archive or a git commit. An index's sdist has none."""
+    subdirectory: str | None = None
+    editable: bool = False
+    mounted_path: str | None = None
+    """The path of an editable package inside the folder that ``envbuild run`` mounts."""
+    date: datetime.date | None = None
+    """The date of the upload or the commit."""
+
+    @property
+    def version(self) -> str:
+        """The version to lock."""
+        return self.description.version or UNKNOWN_VERSION

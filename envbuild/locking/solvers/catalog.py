@@ -1,0 +1,179 @@
+"""Which of the files on the indexes an image can install."""
+
+import datetime
+from collections.abc import Iterable
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.tags import Tag
+from packaging.version import Version
+
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
+from envbuild.locking.solvers.interface import ChosenFile
+from envbuild.locking.solvers.wheel_tags import rank_wheel_tags
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import assumed_python_release, parse_version
+from envbuild.model.platform import DEFAULT_PLATFORM
+from envbuild.nvidia.packages import is_nvidia_wheel
+from envbuild.projects.metadata.distribution_metadata import (
+    DistributionMetadata,
+    read_distribution_metadata,
+)
+
+PLAIN_SDIST_TOOLS = ("setuptools", "wheel")
+"""What pip needs to install a plain sdist: one that needs no compiler and no other build tool."""
+
+# uv has a manylinux platform only for these minor versions of glibc.
+_UV_GLIBC_MINORS = (17, 28, *range(31, 41))
+_MAX_PLAIN_SDIST_BYTES = 50e6
+# The sdists that old stacks depend on do not build on later Pythons, and are not needed there.
+_LAST_PYTHON_FOR_PLAIN_SDISTS = "3.10"
+# NVIDIA's wheels contain no Python code. A Python 2.7 image installs them with this Python.
+_PYTHON_FOR_NVIDIA_WHEELS = "3.12"
+
+
+class PackageCatalog:
+    """The files on the indexes, as seen by an image with one glibc on one ``--as-of`` date."""
+
+    def __init__(
+        self, index: PackageIndexes, glibc: str, as_of: datetime.date | None, matrix: Matrix
+    ) -> None:
+        self.index = index
+        self.as_of = as_of
+        self.matrix = matrix
+        self.platform = DEFAULT_PLATFORM
+        older_minors = [minor for minor in _UV_GLIBC_MINORS if minor <= parse_version(glibc).minor]
+        self.glibc_minor = max(older_minors, default=_UV_GLIBC_MINORS[0])
+
+    def tag_ranks(self, python: str) -> dict[Tag, int]:
+        """Return the rank of each tag that this Python can install. A higher rank is better."""
+        return rank_wheel_tags(python, self.glibc_minor, self.platform)
+
+    def is_wheel_for(self, file: IndexFile, python: str) -> bool:
+        """Return whether a file is a wheel whose tags suit this Python."""
+        return not self.tag_ranks(python).keys().isdisjoint(file.tags)
+
+    def wheel_rank(self, wheel: IndexFile, python: str) -> int:
+        """Return the rank of a wheel's best tag. A wheel that does not suit has the lowest."""
+        ranks = self.tag_ranks(python)
+        return max(ranks.get(tag, -len(ranks)) for tag in wheel.tags)
+
+    def is_released_by_as_of(self, file: IndexFile) -> bool:
+        """Return whether a file is known to have existed on the ``--as-of`` date, if one is set."""
+        if self.as_of is None:
+            return True
+        return file.uploaded is not None and file.uploaded <= self.as_of
+
+    def read_metadata(self, file: IndexFile) -> DistributionMetadata:
+        """Return the requirements and other metadata of a wheel or an sdist."""
+        return read_distribution_metadata(file, self.index, self.matrix)
+
+    def find_listed_file(self, name: str, chosen: ChosenFile) -> IndexFile | None:
+        """Return the index's entry for a chosen file. A file that was given by URL has none."""
+        return next(
+            (file for file in self.index.list_files(name) if file.name == chosen.file), None
+        )
+
+    def wheels_of_release(self, name: str, release: Version) -> list[IndexFile]:
+        """Return a release's wheels, for any Python and any platform."""
+        return [
+            file for file in self.index.list_files(name) if file.tags and file.version == release
+        ]
+
+    def pythons_with_wheel(self, name: str, release: Version) -> list[str]:
+        """Return the Python 3 series that can install a release as a wheel, oldest first."""
+        wheels = self.wheels_of_release(name, release)
+        return [
+            python
+            for python in self.matrix.pythons
+            if python != "2.7" and any(self.is_wheel_for(wheel, python) for wheel in wheels)
+        ]
+
+    def has_later_wheel(self, name: str, release: Version, python: str) -> bool:
+        """Return whether a later release of the package has a wheel for this Python."""
+        files = self.index.list_files(name)
+        return any(file.version > release and self.is_wheel_for(file, python) for file in files)
+
+    def has_linux_binaries(self, name: str) -> bool:
+        """Return whether any release of the package has a wheel with compiled code for Linux."""
+        return any(
+            "linux" in tag.platform for file in self.index.list_files(name) for tag in file.tags
+        )
+
+    def has_optional_c_code(self, name: str) -> bool:
+        """Return whether the matrix says that a package's sdist installs without a compiler."""
+        return any(name in framework.optional_c for framework in self.matrix.frameworks.values())
+
+    def sdists_without_wheel(
+        self, name: str, python: str, *, ignore_as_of: bool
+    ) -> list[IndexFile]:
+        """Return the sdist of each release that has no wheel for this Python."""
+        files = self.index.list_files(name)
+        if not ignore_as_of:
+            # uv decides about the files that have no date.
+            files = [f for f in files if not f.uploaded or self.is_released_by_as_of(f)]
+        wheels = [file for file in files if self.is_wheel_for(file, python)]
+        with_any_wheel = {wheel.version for wheel in wheels}
+        with_unyanked_wheel = {wheel.version for wheel in wheels if not wheel.yanked}
+        sdists: dict[Version, IndexFile] = {}
+        for file in files:
+            # A yanked wheel replaces only an sdist that is yanked too.
+            with_wheel = with_any_wheel if file.yanked else with_unyanked_wheel
+            if not file.tags and file.version not in with_wheel:
+                sdists.setdefault(file.version, file)
+        return list(sdists.values())
+
+    def best_files(self, name: str, python: str, *, ignore_as_of: bool = False) -> list[IndexFile]:
+        """Return each release's best wheel, or else its sdists that may be plain, newest first.
+
+        This uses only the index's page. ``is_installable`` gives the final answer for a file.
+        """
+        python = self._installing_python(name, python)
+        all_files = self.index.list_files(name)
+        files = [
+            file
+            for file in all_files
+            if supports_python(file.requires_python, python)
+            and (ignore_as_of or self.is_released_by_as_of(file))
+        ]
+        wheels = [file for file in files if self.is_wheel_for(file, python)]
+        wheels.sort(key=lambda wheel: self.wheel_rank(wheel, python))
+        best_wheels = {wheel.version: wheel for wheel in wheels}
+        best = list(best_wheels.values())
+        # Binary wheels show that a package is compiled, without a download of all its sdists.
+        is_compiled = _has_binary_wheel(all_files) and not self.has_optional_c_code(name)
+        if allows_plain_sdists(python) and not is_compiled:
+            for file in files:
+                is_small = (file.size or 0) < _MAX_PLAIN_SDIST_BYTES
+                if not file.tags and is_small and file.version not in best_wheels:
+                    best.append(file)
+        return sorted(best, key=lambda file: file.version, reverse=True)
+
+    def is_installable(self, name: str, file: IndexFile, python: str) -> bool:
+        """Return whether a file's own metadata lets this Python install it without a compiler."""
+        metadata = self.read_metadata(file)
+        needs_compiler = metadata.has_compiled_code and not self.has_optional_c_code(name)
+        if needs_compiler or not metadata.is_installable:
+            return False
+        return supports_python(metadata.requires_python, self._installing_python(name, python))
+
+    def _installing_python(self, name: str, python: str) -> str:
+        if python == "2.7" and is_nvidia_wheel(name, self.matrix):
+            return _PYTHON_FOR_NVIDIA_WHEELS
+        return python
+
+
+def allows_plain_sdists(python: str) -> bool:
+    """Return whether an image with this Python installs plain sdists with its own pip."""
+    return parse_version(python) <= parse_version(_LAST_PYTHON_FOR_PLAIN_SDISTS)
+
+
+def supports_python(requires_python: str | None, python: str) -> bool:
+    """Return whether a ``Requires-Python`` allows a Python series. An invalid one allows all."""
+    try:
+        return SpecifierSet(requires_python or "").contains(assumed_python_release(python))
+    except InvalidSpecifier:
+        return True
+
+
+def _has_binary_wheel(files: Iterable[IndexFile]) -> bool:
+    return any(tag.platform != "any" for file in files for tag in file.tags)

@@ -1,0 +1,184 @@
+"""The entry point for solving: it picks the solver, caches solutions, and handles their sdists."""
+
+import datetime
+from pathlib import PurePosixPath
+
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
+from envbuild.indexes.settings import Sources
+from envbuild.locking.sdists.index_sdists import SdistReader
+from envbuild.locking.sdists.source_package import SourcePackage
+from envbuild.locking.sdists.stub_wheels import write_empty_stub, write_source_stub
+from envbuild.locking.solvers.catalog import PLAIN_SDIST_TOOLS, PackageCatalog, allows_plain_sdists
+from envbuild.locking.solvers.interface import (
+    ChosenFile,
+    ChosenFiles,
+    ConflictError,
+    Solution,
+    Solver,
+    SolverQuery,
+    exact_pins,
+)
+from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
+from envbuild.locking.solvers.uv_solver import UvSolver
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.versions import parse_version
+from envbuild.projects.metadata.requirement_lists import parse_requirements
+from envbuild.util.scratch_folders import scratch_folder
+
+
+class DependencyResolver:
+    """Chooses files from the given indexes, for an image with one glibc on one ``--as-of`` date."""
+
+    def __init__(
+        self, sources: Sources, glibc: str, as_of: datetime.date | None, matrix: Matrix = GLOBAL
+    ) -> None:
+        self.sources = sources
+        self.glibc = glibc
+        self.matrix = matrix
+        self.index = PackageIndexes(sources)
+        self.catalog = PackageCatalog(self.index, glibc, as_of, matrix)
+        self.sdist_reader = SdistReader(self.catalog)
+        self._uv = UvSolver(self.catalog, self.sdist_reader)
+        self._sources_by_stub_folder: dict[str, SourcePackage] = {}
+        self._solutions: dict[str, Solution] = {}
+
+    def solve(self, query: SolverQuery, *, allow_unreadable_sdists: bool = False) -> ChosenFiles:
+        """Return the wheel or sdist of each release that ``uv pip compile`` would choose."""
+        cache_key = repr(query)
+        solution = self._solutions.get(cache_key)
+        if solution is None:
+            solver: Solver = self._uv
+            if query.python == "2.7":
+                solver = ResolvelibSolver(self.catalog)
+            solution = solver.solve(query)
+            self._solutions[cache_key] = solution
+        if solution.sdist_errors and not allow_unreadable_sdists:
+            raise solution.sdist_errors[0]
+        return dict(solution.files)
+
+    def solve_buildable(self, query: SolverQuery) -> ChosenFiles:
+        """Solve, and raise ``ConflictError`` if a chosen sdist is too old for the Python."""
+        files = self.solve(query)
+        if query.python != "2.7":
+            for name, sdist in self.find_sdists(files).items():
+                self._check_sdist_supports_python(name, sdist, query.python)
+        return files
+
+    def solve_for_lock(self, query: SolverQuery) -> ChosenFiles:
+        """Solve, and decide how the chosen sdists are installed.
+
+        If all are plain and the Python is old, the image's own pip installs them, so setuptools and
+        wheel are added. Otherwise each is built in a stage of its own, and is returned as a stub.
+        """
+        files = self.solve_buildable(query)
+        if query.python == "2.7":
+            return files
+        sdists = self.find_sdists(files)
+        if not sdists:
+            return files
+        reader = self.sdist_reader
+        used_wheel_metadata = any(reader.uses_wheel_metadata(*item) for item in sdists.items())
+        sources = {name: reader.read_sdist(sdist) for name, sdist in sdists.items()}
+        if used_wheel_metadata:
+            # An sdist can require more than its wheels do, so the cached solutions may be wrong.
+            self._solutions.clear()
+            return self.solve_for_lock(query)
+        if allows_plain_sdists(query.python) and all(
+            self._is_plain_sdist(name, source, files) for name, source in sources.items()
+        ):
+            with_tools = query._replace(requirements=[*query.requirements, *PLAIN_SDIST_TOOLS])
+            return self.solve(with_tools.with_constraints(exact_pins(files)))
+        return files | {name: self.create_stub(name, source) for name, source in sources.items()}
+
+    def find_sdists(self, files: ChosenFiles) -> dict[str, IndexFile]:
+        """Return the index's entry for each sdist among the chosen files."""
+        sdists = {}
+        for name, file in files.items():
+            listed = self.catalog.find_listed_file(name, file) if file.is_source else None
+            if listed:
+                sdists[name] = listed
+        return sdists
+
+    def create_stub(self, name: str, source: SourcePackage) -> ChosenFile:
+        """Return a stub wheel that represents a source package in queries and solutions."""
+        path = write_source_stub(name, source)
+        self._sources_by_stub_folder[path.parent.name] = source
+        return ChosenFile(source.version, path.name, path.as_uri(), sha256=None, size=None)
+
+    def source_of_stub(self, url: str) -> SourcePackage | None:
+        """Return the source package that a stub represents, or None if the URL is not a stub's."""
+        return self._sources_by_stub_folder.get(PurePosixPath(url).parent.name)
+
+    def split_off_stubs(self, files: ChosenFiles) -> tuple[ChosenFiles, dict[str, SourcePackage]]:
+        """Return the chosen files that are not stubs, and the source packages of the stubs."""
+        real_files = {}
+        sources = {}
+        for name, file in files.items():
+            source = self.source_of_stub(file.url)
+            if source:
+                sources[name] = source
+            else:
+                real_files[name] = file
+        return real_files, sources
+
+    def may_require_excluded(self, query: SolverQuery, files: ChosenFiles) -> bool:
+        """Return false if no chosen file requires a package that the query excludes.
+
+        Asking uv is much faster than reading the metadata of every wheel.
+        """
+        if not query.excluded:
+            return False
+        if query.python == "2.7":
+            return True
+        with scratch_folder() as folder:
+            stubs = [
+                f"{name} @ {write_empty_stub(folder, name).as_uri()}" for name in query.excluded
+            ]
+            with_stubs = query._replace(excluded=(), overrides=(*query.overrides, *stubs))
+            try:
+                needed = self.solve(with_stubs.with_constraints(exact_pins(files)))
+            except ConflictError:
+                return True
+        return any(name in needed for name in query.excluded)
+
+    def find_vendor_wheels(self, pins: list[str], python: str, variant: str | None) -> ChosenFiles:
+        """Look up the wheels for the pins that have a local version such as ``+cu126``.
+
+        They are on PyTorch's index, which ``catalog`` does not cover.
+        """
+        vendor_pins = [pin for pin in pins if pin.endswith(f"+{variant}")]
+        if not vendor_pins:
+            return {}
+        return self._uv.find_wheels(SolverQuery(vendor_pins, [], python, variant))
+
+    def _check_sdist_supports_python(self, name: str, sdist: IndexFile, python: str) -> None:
+        """Refuse compiled code if only a later release was ported to this Python."""
+        pythons = self.catalog.pythons_with_wheel(name, sdist.version)
+        has_only_older_wheels = pythons and parse_version(pythons[-1]) <= parse_version(python)
+        if not has_only_older_wheels or self.catalog.has_optional_c_code(name):
+            return
+        if not self.catalog.has_later_wheel(name, sdist.version, python):
+            return
+        if self.sdist_reader.read_sdist(sdist).description.has_compiled_code:
+            raise ConflictError(
+                f"The requirements cannot be met: {name} {sdist.version} has wheels up to Python "
+                f"{pythons[-1]}, but none for Python {python}.",
+                "Choose another Python or a later release. To compile it anyway, give its URL.",
+            )
+
+    def _is_plain_sdist(self, name: str, source: SourcePackage, files: ChosenFiles) -> bool:
+        """Return whether pip can install an sdist with only setuptools and the locked packages."""
+        description = source.description
+        if description.has_compiled_code and not self.catalog.has_optional_c_code(name):
+            return False
+        tools = {tool.name for tool in parse_requirements(description.build_requirements)}
+        return description.has_setup_py and tools <= {*PLAIN_SDIST_TOOLS, *files}
+
+    compile = solve_for_lock  # ALIAS
+
+    def from_vendor(self, query: SolverQuery) -> ChosenFiles:  # ALIAS
+        return self.find_vendor_wheels(query.requirements, query.python, query.vendor_variant)
+
+    @property
+    def legacy(self) -> PackageCatalog:  # ALIAS: catalog
+        return self.catalog

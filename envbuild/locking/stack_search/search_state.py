@@ -1,0 +1,199 @@
+"""The state of one search for a stack, and the step that solves with one stack pinned."""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from envbuild.compatibility.candidates import Candidate
+from envbuild.compatibility.resolver import list_candidates
+from envbuild.locking.dependency_overrides import solve_keeping_extras
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import (
+    ChosenFiles,
+    ConflictError,
+    IndexUnreachableError,
+    SolverQuery,
+)
+from envbuild.locking.solvers.uv_errors import mentions_constraint
+from envbuild.locking.stack_requirements import (
+    StackRequirements,
+    non_framework_requirements,
+    pin_stack,
+    plain_uv_query,
+)
+from envbuild.locking.stack_search.as_of import exempt_late_dependencies
+from envbuild.matrix.versions import parse_version
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+
+LIKELY_PYTHON_COUNT = 5
+"""How many Pythons are tried first, in parallel."""
+
+
+class StackChoice(NamedTuple):
+    """A stack and a Python, with the files that install the request on them."""
+
+    candidate: Candidate
+    python: str
+    requirements: StackRequirements
+    files: ChosenFiles
+    notes: list[str]
+    plain_uv_files: ChosenFiles
+    """What uv alone would choose on this Python. It is empty if uv finds no solution."""
+    wheels_only: tuple[str, ...]
+    """The frameworks' dependencies that were limited to releases with wheels."""
+
+
+class StackSearch:
+    """Lists the stacks that fit a request and a target, tries them, and records the failures."""
+
+    def __init__(
+        self,
+        request: Request,
+        target: Target,
+        resolver: DependencyResolver,
+        indirect_frameworks: Collection[str],
+    ) -> None:
+        self.request = request
+        self.target = target
+        self.resolver = resolver
+        self.matrix = resolver.matrix
+        self.vendor_allowed = resolver.sources.vendor_allowed
+        self.user_packages = non_framework_requirements(request, resolver.matrix)
+        self.attempts = 0
+        self.conflicts: list[ConflictError] = []
+        self.vendor_index_error: IndexUnreachableError | None = None
+        """Once this is set, the builds on PyTorch's index are skipped."""
+        self._indirect_frameworks = indirect_frameworks
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Yield the stacks that fit the target, best first."""
+        has_stack_with_own_cuda = False
+        for candidate in list_candidates(
+            self.request, self.target, vendor=self.vendor_allowed, matrix=self.matrix
+        ):
+            # Stacks that need CUDA from a base image come last, and are only a last resort.
+            if not candidate.needs_base:
+                has_stack_with_own_cuda = True
+            elif has_stack_with_own_cuda:
+                return
+            if not (candidate.from_vendor and self.vendor_index_error):
+                yield candidate
+
+    def candidates_up_to(self, python: str, files: ChosenFiles) -> Iterator[Candidate]:
+        """Yield the stacks for this Python whose frameworks are no newer than in ``files``."""
+        for candidate in self.candidates():
+            is_too_new = any(
+                parse_version(build.version)
+                > parse_version(parse_version(files[build.package].version).public)
+                for _, build in candidate.parts
+                if build.package in files
+            )
+            if python in candidate.pythons and not is_too_new:
+                yield candidate
+
+    def pythons_to_try(self, best: Candidate) -> tuple[list[str], list[str]]:
+        """Return the best stack's likeliest Pythons, and all other Pythons that have a stack."""
+        likely = [python for python in best.pythons if not best.python_warnings(python)]
+        likely = likely[:LIKELY_PYTHON_COUNT]
+        all_pythons = dict.fromkeys(python for c in self.candidates() for python in c.pythons)
+        others = [python for python in all_pythons if python not in likely]
+        # Solving for Python 2.7 is slow, and it is never better than a Python 3 that works.
+        if likely and "2.7" in others:
+            others.remove("2.7")
+        return likely, others
+
+    def plain_query(self, candidate: Candidate, python: str) -> SolverQuery:
+        """Return the request as the user would give it to uv."""
+        query = plain_uv_query(
+            candidate, self.request, python, self._indirect_frameworks, self.matrix
+        )
+        return exempt_late_dependencies(query, candidate, self.resolver.catalog)
+
+    def try_stack(
+        self, candidate: Candidate, python: str, constraints: list[str] | None = None
+    ) -> StackChoice | None:
+        """Solve the request with this stack pinned. Return None if that is not possible."""
+        self.attempts += 1
+        try:
+            return self._solve_stack(candidate, python, constraints or [])
+        except ConflictError as error:
+            # A conflict with the search's own constraints would only confuse the user.
+            if not constraints:
+                self.conflicts.append(_attribute_caps(error, candidate))
+        except IndexUnreachableError as error:
+            if not candidate.from_vendor:
+                raise
+            self.vendor_index_error = error
+        return None
+
+    def _solve_stack(
+        self, candidate: Candidate, python: str, constraints: list[str]
+    ) -> StackChoice:
+        plain_uv_files = self._solve_like_plain_uv(candidate, python)
+        uv_versions = {name: file.version for name, file in plain_uv_files.items()}
+        requirements = pin_stack(
+            candidate, self.request, python, preferred_versions=uv_versions, matrix=self.matrix
+        )
+        stack_query = exempt_late_dependencies(
+            requirements.stack_query, candidate, self.resolver.catalog
+        )
+        requirements = requirements._replace(stack_query=stack_query)
+        query = requirements.full_query().with_constraints(constraints)
+        query = self._limit_stack_to_wheels(query, stack_query)
+        files = solve_keeping_extras(query, self.resolver)
+        notes = []
+        if self.vendor_index_error:
+            notes.append(
+                "The vendor's index could not be reached, so this is the best build on the "
+                "default index. `make --upgrade` tries again."
+            )
+        return StackChoice(
+            candidate, python, requirements, files, notes, plain_uv_files, query.wheels_only
+        )
+
+    def _solve_like_plain_uv(self, candidate: Candidate, python: str) -> ChosenFiles:
+        """Return what uv, which knows nothing about GPUs, would choose for the request."""
+        if python == "2.7":
+            return {}
+        try:
+            query = self.plain_query(candidate, python)
+            return self.resolver.solve(query, allow_unreadable_sdists=True)
+        except ConflictError:
+            return {}
+
+    def _limit_stack_to_wheels(self, query: SolverQuery, stack_query: SolverQuery) -> SolverQuery:
+        """Rule out the sdists of the frameworks' own compiled dependencies.
+
+        Source packages are built on top of the frameworks, so those must install without a build.
+        """
+        resolver, catalog = self.resolver, self.resolver.catalog
+        while True:
+            compiled = [
+                name
+                for name in resolver.find_sdists(resolver.solve(query))
+                if catalog.has_linux_binaries(name) and not catalog.has_optional_c_code(name)
+            ]
+            if not compiled:
+                return query
+            stack_files = resolver.solve(stack_query)
+            to_limit = [n for n in compiled if n in stack_files and n not in query.wheels_only]
+            if not to_limit:
+                return query
+            query = query._replace(wheels_only=(*query.wheels_only, *to_limit))
+
+
+def upper_bounds(candidate: Candidate) -> list[str]:
+    """Return constraints that allow a stack's framework releases or older ones, with its caps."""
+    builds = [build for _, build in candidate.parts]
+    bounds = [f"{build.package}<={build.version}" for build in builds if build.package]
+    return bounds + [cap for build in builds for cap in build.caps]
+
+
+def _attribute_caps(error: ConflictError, candidate: Candidate) -> ConflictError:
+    """Say which framework each cap in a conflict is for. uv calls them the user's requirements."""
+    message = error.message
+    for framework, build in candidate.parts:
+        for cap in build.caps:
+            if mentions_constraint(error, cap):
+                message += f" The cap {cap} is needed by {framework.name} {build.version}."
+    return ConflictError(message, error.hint)
