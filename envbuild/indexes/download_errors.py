@@ -11,9 +11,18 @@ from envbuild.util.errors import UnavailableError
 DISK_FULL = r"(?i:no space left|quota exceeded|enough free space)"
 DISK_HINT = "Free some disk space, and try again."
 
+NO_SOLUTION = r"No solution found|No matching distribution|Cannot solve"
+"""uv's, pip's and rattler's words, in that order, for requirements that cannot be met."""
+HASH_MISMATCH = r"[Hh]ash mismatch|DO NOT MATCH THE HASHES"
+"""uv's and pip's words for a file that does not have its pinned hash."""
+NETWORK_FAILURE = (
+    r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
+    r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
+    r"|\b(401|403|429|50[0-4]) [A-Z]"
+)
+"""What the installers in an image build print when a server cannot be reached, or refuses."""
+
 _NOT_WRITABLE = r"Read-only file system|Permission denied \(os error 13\)"
-# uv's, pip's and rattler's words, in that order.
-_NO_SOLUTION = r"No solution found|No matching distribution|Cannot solve"
 _REQUEST_FAILED = r"HTTP status|error sending request"
 
 # The first pattern that matches gives the hint.
@@ -66,7 +75,7 @@ def find_download_hint(output: str) -> str | None:
 
 def reports_no_solution(output: str) -> bool:
     """Return whether uv, pip or rattler says that no versions satisfy the requirements."""
-    return bool(re.search(_NO_SOLUTION, output))
+    return bool(re.search(NO_SOLUTION, output))
 
 
 def is_explained_failure(output: str) -> bool:

@@ -1,5 +1,6 @@
 """The patterns for uv's and rattler's messages match what the installed tools really print."""
 
+import re
 import shutil
 import socket
 import sys
@@ -9,6 +10,8 @@ import pytest
 
 from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.download_errors import (
+    HASH_MISMATCH,
+    NETWORK_FAILURE,
     find_download_hint,
     is_explained_failure,
     reports_no_solution,
@@ -44,12 +47,14 @@ def test_each_fault_that_uv_reports_gets_its_hint(index, fault, words):
     with index.failing(fault, r"app.*\.whl"):
         output = uv_error(index.url, timeout=1 if fault == "stall" else 30)
     assert words in find_download_hint(output), output
+    assert re.search(NETWORK_FAILURE, output), output
     assert not reports_no_solution(output)
 
 
 def test_a_wrong_hash_is_called_damage(index):
     output = uv_error(index.url, f"app==1.0 --hash=sha256:{'0' * 64}")
     assert "damaged" in find_download_hint(output), output
+    assert re.search(HASH_MISMATCH, output), output
 
 
 @pytest.mark.skipif(not OPENSSL, reason="needs openssl")
@@ -67,6 +72,7 @@ def test_a_refused_connection_is_not_blamed_on_the_cache():
         not_listening.bind(("127.0.0.1", 0))
         output = uv_error(f"http://127.0.0.1:{not_listening.getsockname()[1]}")
     assert is_explained_failure(output), output
+    assert re.search(NETWORK_FAILURE, output), output
 
 
 def test_uvs_conflict_is_no_download_failure(index):
