@@ -18,7 +18,7 @@ HASH_MISMATCH = r"[Hh]ash mismatch|DO NOT MATCH THE HASHES"
 NETWORK_FAILURE = (
     r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
     r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
-    r"|\b(401|403|429|50[0-4]) [A-Z]"
+    r"|error reading a body|\b(401|403|429|50[0-4]) [A-Z]"
 )
 """What the installers in an image build print when a server cannot be reached, or refuses."""
 
