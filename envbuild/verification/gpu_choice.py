@@ -11,7 +11,7 @@ from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.matrix.versions import sm_name
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import JobResult, find_cause, run_jobs
@@ -64,7 +64,7 @@ def find_gpu_for_workloads(
     runtime: Runtime,
     inspected: InspectedStack,
     target: Target,
-    selection: Selection,
+    selection: GpuSelection,
     host_gpus: Sequence[Machine],
 ) -> GpuChoice:
     """Pass the selected GPUs to the runtime, and choose one of those that it then sees."""
@@ -72,7 +72,7 @@ def find_gpu_for_workloads(
         return _no_gpu(
             Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU"
         )
-    access = runtime.request_gpus(selection, host_gpus)
+    access = runtime.request_gpus(selection, host_gpus, inspected.matrix)
     if access is None:
         return _no_gpu(Cause.DRIVER_UNAVAILABLE, _NO_GPU)
     if access.request is None:

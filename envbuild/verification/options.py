@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, field, structs
 
 from envbuild.model.certificate import Level
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 
 WorkloadChoice = Literal["quick", "full"]
@@ -19,7 +19,7 @@ class VerifyOptions(Struct, frozen=True):
     Every field but ``reuse`` is part of the key under which a certificate is cached.
     """
 
-    selection: Selection = field(default_factory=lambda: Selection.parse(None))
+    selection: GpuSelection = field(default_factory=lambda: GpuSelection.parse(None))
     """The GPUs that the workloads may use. By default, those of ``CUDA_VISIBLE_DEVICES``."""
     require: Level | None = None
     """The level that counts as a pass. By default, the highest that this machine can show."""

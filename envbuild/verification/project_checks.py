@@ -14,12 +14,12 @@ from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
 from envbuild.engines.container_job import WORK_DIR, ContainerJob
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.pass_through import PassThrough
+from envbuild.engines.gpu.pass_through import GpuPassThrough
 from envbuild.engines.images import Image
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate, Check, failed_check, passed_check, skipped_check
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.projects.files.file_selection import pack_project_files
 from envbuild.projects.project_file import ProjectCheck
 from envbuild.util.process import last_line
@@ -45,7 +45,7 @@ def run_project_checks(
     image: Image,
     engine: Engine,
     certificate: Certificate,
-    selection: Selection,
+    selection: GpuSelection,
     progress: Progress = SILENT,
     include: Sequence[str] = (),
     *,
@@ -101,16 +101,16 @@ def add_project_checks(certificate: Certificate, results: Sequence[Check]) -> Ce
 
 
 def _request_gpus(
-    runtime: ImageRuntime, certificate: Certificate, selection: Selection, matrix: Matrix
-) -> PassThrough:
+    runtime: ImageRuntime, certificate: Certificate, selection: GpuSelection, matrix: Matrix
+) -> GpuPassThrough:
     """Return the GPUs for the checks. There is a refusal only if the engine withholds a GPU."""
     # Without a framework no workload has tried the GPU, but the project's code may still need it.
     workloads_had_no_gpu = certificate.stack.frameworks and not certificate.host.gpu
     if selection.is_none or workloads_had_no_gpu:
-        return PassThrough(None)
+        return GpuPassThrough(None)
     host_gpus = runtime.list_gpus(selection, matrix)
-    access = runtime.request_gpus(selection, host_gpus) if host_gpus else None
-    return access or PassThrough(None)
+    access = runtime.request_gpus(selection, host_gpus, matrix) if host_gpus else None
+    return access or GpuPassThrough(None)
 
 
 def _make_variables(image: Image, certificate: Certificate) -> dict[str, str]:

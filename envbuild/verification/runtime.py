@@ -20,7 +20,11 @@ from envbuild.engines.container_job import ContainerJob, ContainerResult
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.engines.gpu.pass_through import PassThrough, pass_through, smi_in
+from envbuild.engines.gpu.pass_through import (
+    GpuPassThrough,
+    container_nvidia_smi,
+    find_pass_through,
+)
 from envbuild.engines.images import Image
 from envbuild.engines.sif_container import SifImage
 from envbuild.image.context_files import workload_files
@@ -30,7 +34,7 @@ from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_machines
 from envbuild.nvidia.host.smi_query import query_machines
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
@@ -78,12 +82,12 @@ class Runtime(Protocol):
     def library_path(self) -> str:
         """The LD_LIBRARY_PATH that the user's programs start with."""
 
-    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+    def list_gpus(self, selection: GpuSelection, matrix: Matrix) -> list[Machine]:
         """Return the selected GPUs of the machine that the checks run on."""
 
     def request_gpus(
-        self, selection: Selection, host_gpus: Sequence[Machine]
-    ) -> PassThrough | None:
+        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
+    ) -> GpuPassThrough | None:
         """Return how to pass those GPUs in, or None if there is certainly no GPU."""
 
     def run_workloads(
@@ -135,21 +139,25 @@ class ImageRuntime:
         content = self.engine.read_file(self.image.id, LOCK_IN_IMAGE)
         return None if content is None else parse_lock(content, f"The lock in {self.ref}")
 
-    def list_gpus(self, selection: Selection, matrix: Matrix = GLOBAL) -> list[Machine]:
+    def list_gpus(self, selection: GpuSelection, matrix: Matrix = GLOBAL) -> list[Machine]:
         """Return the selected GPUs of the engine's machine."""
         if not self.engine.is_remote:
-            return local_machines(selection)
+            return local_machines(selection, matrix=matrix)
         # A remote machine's GPUs can be listed only from inside a container.
-        request = pass_through(self.engine, self.image.id, selection).request
-        return query_machines(smi_in(self.engine, self.image.id, request)) if request else []
+        request = find_pass_through(self.engine, self.image.id, selection, matrix=matrix).request
+        return (
+            query_machines(container_nvidia_smi(self.engine, self.image.id, request), matrix=matrix)
+            if request
+            else []
+        )
 
     def request_gpus(
-        self, selection: Selection, host_gpus: Sequence[Machine]
-    ) -> PassThrough | None:
+        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix = GLOBAL
+    ) -> GpuPassThrough | None:
         """Find a way in which the engine passes GPUs through, unless there is certainly no GPU."""
         if not host_gpus and not self.engine.is_remote:
             return None
-        return pass_through(self.engine, self.image.id, selection)
+        return find_pass_through(self.engine, self.image.id, selection, matrix=matrix)
 
     machines = list_gpus  # ALIAS
     access = request_gpus  # ALIAS
@@ -210,18 +218,16 @@ class SifRuntime:
         """Return the lock inside the file, or None if envbuild did not build its image."""
         return read_sif_lock(self.sif)
 
-    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+    def list_gpus(self, selection: GpuSelection, matrix: Matrix) -> list[Machine]:
         """Return the selected GPUs of this machine."""
-        return local_machines(selection)
+        return local_machines(selection, matrix=matrix)
 
     def request_gpus(
-        self, selection: Selection, host_gpus: Sequence[Machine]
-    ) -> PassThrough | None:
+        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
+    ) -> GpuPassThrough | None:
         """Return the request for ``--nv``, or None if this machine has no GPU."""
         return (
-            PassThrough(make_sif_gpu_request(self.sif, selection, self._matrix))
-            if host_gpus
-            else None
+            GpuPassThrough(make_sif_gpu_request(self.sif, selection, matrix)) if host_gpus else None
         )
 
     def run_workloads(
@@ -290,15 +296,15 @@ class LocalRuntime:
         """The user's LD_LIBRARY_PATH."""
         return os.environ.get("LD_LIBRARY_PATH", "")
 
-    def list_gpus(self, selection: Selection, matrix: Matrix) -> list[Machine]:
+    def list_gpus(self, selection: GpuSelection, matrix: Matrix) -> list[Machine]:
         """Return the selected GPUs of this machine."""
-        return local_machines(selection)
+        return local_machines(selection, matrix=matrix)
 
     def request_gpus(
-        self, selection: Selection, host_gpus: Sequence[Machine]
-    ) -> PassThrough | None:
+        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
+    ) -> GpuPassThrough | None:
         """Always try the GPUs, since some containers have libcuda but no nvidia-smi."""
-        return PassThrough(GpuRequest("direct", variables=selection.variables))
+        return GpuPassThrough(GpuRequest("direct", variables=selection.variables))
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler

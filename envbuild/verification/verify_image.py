@@ -17,7 +17,7 @@ from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
 from envbuild.model.platform import parse_platform
 from envbuild.model.target import Target
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.progress import SILENT, Progress
 from envbuild.verification.certificate_cache import CertificateCache
 from envbuild.verification.discover import discover_stack
@@ -50,7 +50,7 @@ def verify(
     seconds.
     """
     options = VerifyOptions(
-        selection=Selection.parse(gpus),
+        selection=GpuSelection.parse(gpus),
         require=require,
         workloads=workloads,
         time_limit=time_limit,
@@ -77,7 +77,7 @@ def verify_local(
     ``python`` is an interpreter or an environment's folder. The rest is as for :func:`verify`.
     """
     options = VerifyOptions(
-        selection=Selection.parse(gpus),
+        selection=GpuSelection.parse(gpus),
         require=require,
         workloads=workloads,
         time_limit=time_limit,

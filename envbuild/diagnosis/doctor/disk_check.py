@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from envbuild.nvidia.host.description import Finding
+from envbuild.nvidia.host.description import HostProblem
 from envbuild.util.paths import cache_dir, data_dir
 from envbuild.util.progress import human_size
 
@@ -34,7 +34,7 @@ def measure_disks(engine_storage: Path | None) -> tuple[DiskSpace, ...]:
     return tuple(by_device.values())
 
 
-def find_full_disks(disks: Iterable[DiskSpace]) -> list[Finding]:
+def find_full_disks(disks: Iterable[DiskSpace]) -> list[HostProblem]:
     """Return a warning or an error for each disk that may be too full for a build."""
     findings = []
     for disk in disks:
@@ -49,6 +49,6 @@ def find_full_disks(disks: Iterable[DiskSpace]) -> list[Finding]:
             "ENVBUILD_HOME moves envbuild's folders, and Docker's data-root setting moves images."
         )
         findings.append(
-            Finding("disk", message, fix, "error" if disk.free < _ERROR_BELOW else "warning")
+            HostProblem("disk", message, fix, "error" if disk.free < _ERROR_BELOW else "warning")
         )
     return findings

@@ -9,16 +9,16 @@ from msgspec import Struct, structs
 from envbuild.engines import embedded_engine
 from envbuild.engines.discovery import find_existing_engine, parse_engine_choice
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.pass_through import TOOLKIT_HINT, pass_through, smi_in
+from envbuild.engines.gpu.pass_through import TOOLKIT_HINT, container_nvidia_smi, find_pass_through
 from envbuild.image.base_image import BASE_REPOSITORY
 from envbuild.image.labels import STACK_LABEL
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import smi_errors, smi_query
-from envbuild.nvidia.host.description import Description, Finding
+from envbuild.nvidia.host.description import HostDescription, HostProblem
 from envbuild.util.errors import UnavailableError
 
-_REMOTE_GPUS_UNKNOWN = Finding(
+_REMOTE_GPUS_UNKNOWN = HostProblem(
     Cause.UNKNOWN,
     "The engine is on another machine, and listing its GPUs needs an image to run.",
     "Run `envbuild base` first.",
@@ -40,7 +40,7 @@ class EngineConnection(NamedTuple):
     engine: Engine | None
     """None if there is no engine, or if the embedded one is not installed yet."""
     description: str | None
-    problems: list[Finding]
+    problems: list[HostProblem]
 
 
 def connect_to_engine(engine_name: str | None) -> EngineConnection:
@@ -71,27 +71,29 @@ def _open_engine(engine_name: str) -> EngineConnection:
     return EngineConnection(engine, description, [])
 
 
-def describe_engine_error(error: UnavailableError) -> Finding:
+def describe_engine_error(error: UnavailableError) -> HostProblem:
     """Return an engine's error as a problem for the report."""
-    return Finding("engine", error.message, error.hint or "Restart it, or choose another --engine.")
+    return HostProblem(
+        "engine", error.message, error.hint or "Restart it, or choose another --engine."
+    )
 
 
 def check_pass_through(
-    engine: Engine, host: Description, matrix: Matrix = GLOBAL
-) -> tuple[PassThroughResult, Description]:
+    engine: Engine, host: HostDescription, matrix: Matrix = GLOBAL
+) -> tuple[PassThroughResult, HostDescription]:
     """Run nvidia-smi in a container. Return the result, and the host with what that has shown."""
     if not host.gpus and not engine.is_remote:
         return PassThroughResult("not tested", "there is no working GPU to pass through"), host
     image_id = _find_smallest_envbuild_image(engine)
     if image_id is None:
         if engine.is_remote:
-            host = Description(problems=(_REMOTE_GPUS_UNKNOWN,))
+            host = HostDescription(problems=(_REMOTE_GPUS_UNKNOWN,))
         return PassThroughResult("not tested", "there is no image; `envbuild base` gets one"), host
 
-    request, refusal = pass_through(engine, image_id)
+    request, refusal = find_pass_through(engine, image_id, matrix=matrix)
     if request:
         # An engine may accept the request and still pass no GPU, so look from inside.
-        inside = smi_query.query(smi_in(engine, image_id, request))
+        inside = smi_query.query_host(container_nvidia_smi(engine, image_id, request), matrix)
         if inside.gpus:
             count = "1 GPU" if len(inside.gpus) == 1 else f"{len(inside.gpus)} GPUs"
             result = PassThroughResult(
@@ -102,14 +104,14 @@ def check_pass_through(
     return PassThroughResult("fails", "a container gets no GPU"), host
 
 
-def _explain_refusal(refusal: str) -> Finding:
+def _explain_refusal(refusal: str) -> HostProblem:
     """Blame the driver if the engine's message points to it, and else the Container Toolkit."""
-    for finding in smi_errors.findings(refusal):
+    for finding in smi_errors.find_driver_problems(refusal):
         if finding.cause != Cause.CONTAINER_NO_GPU:
             return finding
     reason = refusal.rstrip(".") or "A container starts, but sees no GPU"
     message = f"The engine passes no GPU through. {reason}."
-    return Finding(Cause.CONTAINER_NO_GPU, message, TOOLKIT_HINT)
+    return HostProblem(Cause.CONTAINER_NO_GPU, message, TOOLKIT_HINT)
 
 
 def _find_smallest_envbuild_image(engine: Engine) -> str | None:

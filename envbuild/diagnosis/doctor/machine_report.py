@@ -20,10 +20,10 @@ from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
-from envbuild.nvidia.host.description import Card, Description, Finding
-from envbuild.nvidia.host.gpu_selection import VISIBLE, Selection
-from envbuild.nvidia.host.local_machine import NO_GPU, describe_local, local_gpus
-from envbuild.nvidia.host.pasted_output import read_description
+from envbuild.nvidia.host.description import HostDescription, HostProblem, ReportedGpu
+from envbuild.nvidia.host.gpu_selection import VISIBLE_DEVICES_VARIABLE, GpuSelection
+from envbuild.nvidia.host.local_machine import NO_GPU, describe_local_host, local_gpus
+from envbuild.nvidia.host.pasted_output import read_host_description
 from envbuild.util.errors import BadInputError, UnavailableError
 
 CommandFormatter = Callable[[Stack, Request, Target], str]
@@ -48,8 +48,8 @@ class DoctorReport(Struct, frozen=True):
 
     driver: str | None
     driver_cuda: str | None
-    gpus: tuple[Card, ...]
-    problems: tuple[Finding, ...]
+    gpus: tuple[ReportedGpu, ...]
+    problems: tuple[HostProblem, ...]
     frameworks: tuple[FrameworkOffer, ...]
     target: Target | None
     """The target that the stacks fit. None if a GPU or its driver could not be identified."""
@@ -67,7 +67,9 @@ def examine_paste(
     path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix = GLOBAL
 ) -> DoctorReport:
     """Report on the machine that a file describes, with the output of nvidia-smi or the like."""
-    return _report_on_gpus(read_description(path), "given", format_command, vendor, matrix)
+    return _report_on_gpus(
+        read_host_description(path, matrix), "given", format_command, vendor, matrix
+    )
 
 
 def examine_machine(
@@ -80,7 +82,7 @@ def examine_machine(
     """Report on the machine that the engine runs on. Nothing is installed or pulled."""
     engine, engine_description, problems = connect_to_engine(engine_name)
     is_remote = engine is not None and engine.is_remote
-    host = Description() if is_remote else describe_local()
+    host = HostDescription() if is_remote else describe_local_host(matrix)
     gpu_access = PassThroughResult("not tested", "there is no engine to try it with")
     engine_storage = None
     if engine:
@@ -99,7 +101,7 @@ def examine_machine(
     try:
         disks = measure_disks(engine_storage)
     except UnavailableError as error:
-        problems.append(Finding("disk", error.message, error.hint or ""))
+        problems.append(HostProblem("disk", error.message, error.hint or ""))
     problems += find_full_disks(disks)
     return structs.replace(
         report,
@@ -111,7 +113,7 @@ def examine_machine(
 
 
 def _report_on_gpus(
-    host: Description,
+    host: HostDescription,
     origin: Literal["given", "detected"],
     format_command: CommandFormatter,
     vendor: bool,
@@ -128,18 +130,20 @@ def _report_on_gpus(
     return DoctorReport(host.driver, host.cuda, host.gpus, tuple(problems), tuple(offers), target)
 
 
-def _check_visible_devices(matrix: Matrix) -> list[Finding]:
-    selection = Selection.parse(None)
-    if selection.devices is None or local_gpus(selection):
+def _check_visible_devices(matrix: Matrix) -> list[HostProblem]:
+    selection = GpuSelection.parse(None)
+    if selection.devices is None or local_gpus(selection, matrix):
         return []
-    message = f"{VISIBLE} hides every GPU, from CUDA and from envbuild's containers."
+    message = (
+        f"{VISIBLE_DEVICES_VARIABLE} hides every GPU, from CUDA and from envbuild's containers."
+    )
     fix = "Unset it, or give --gpus. In a cluster job, request a GPU."
-    return [Finding(Cause.DRIVER_UNAVAILABLE, message, fix, "warning")]
+    return [HostProblem(Cause.DRIVER_UNAVAILABLE, message, fix, "warning")]
 
 
 def _derive_target(
-    host: Description, origin: Literal["given", "detected"], matrix: Matrix
-) -> tuple[Target | None, list[Finding]]:
+    host: HostDescription, origin: Literal["given", "detected"], matrix: Matrix
+) -> tuple[Target | None, list[HostProblem]]:
     """Return the host as a target, or None if that is in doubt, and the host's problems."""
     problems = list(host.problems)
     if not host.gpus:
@@ -147,21 +151,23 @@ def _derive_target(
             # A machine without a GPU is sound, and can build an image of any stack.
             return Target(), problems
         if not problems:
-            problems.append(Finding(Cause.UNKNOWN, "No GPU is named.", host.gpu_hint(), "warning"))
+            problems.append(
+                HostProblem(Cause.UNKNOWN, "No GPU is named.", host.gpu_hint(matrix), "warning")
+            )
         return None, problems
     try:
-        target = Target.from_machines(host.machines(), origin)
+        target = Target.from_machines(host.machines(matrix), origin)
     except BadInputError as error:
         are_gpus_identified = all(card.compute_capability for card in host.gpus)
         cause = Cause.ARCH_UNSUPPORTED if are_gpus_identified else Cause.UNKNOWN
-        return None, [*problems, Finding(cause, error.message, error.hint or "")]
+        return None, [*problems, HostProblem(cause, error.message, error.hint or "")]
     # This happens when pasted output names several drivers, for example.
     if any(problem.cause == Cause.UNKNOWN for problem in problems):
         return None, problems
     for machine in target.machines:
         fix = f"Install a driver of branch {_with_newest_driver(machine).driver_or_newest(matrix)}."
         for problem in judge_machine(machine, matrix).problems:
-            problems.append(Finding(problem.cause, problem.message, fix))
+            problems.append(HostProblem(problem.cause, problem.message, fix))
     return target, problems
 
 
@@ -194,13 +200,13 @@ def _offer_framework(
     )
 
 
-def _check_any_stack_fits(offers: Sequence[FrameworkOffer]) -> list[Finding]:
+def _check_any_stack_fits(offers: Sequence[FrameworkOffer]) -> list[HostProblem]:
     if not offers or any(offer.stack for offer in offers):
         return []
     message = "No release of any framework runs on this machine."
     if any(offer.with_newer_driver for offer in offers):
-        return [Finding(Cause.DRIVER_TOO_OLD, message, "Update the driver.")]
-    return [Finding(Cause.ARCH_UNSUPPORTED, message, "Use another GPU, or run on the CPU.")]
+        return [HostProblem(Cause.DRIVER_TOO_OLD, message, "Update the driver.")]
+    return [HostProblem(Cause.ARCH_UNSUPPORTED, message, "Use another GPU, or run on the CPU.")]
 
 
 Offer = FrameworkOffer  # ALIAS

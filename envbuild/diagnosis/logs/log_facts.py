@@ -14,7 +14,7 @@ from envbuild.matrix.schema import Framework
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.nvidia.gpus import find_known_gpu
-from envbuild.nvidia.host.pasted_output import describe
+from envbuild.nvidia.host.pasted_output import parse_host_description
 from envbuild.util.errors import BadInputError
 
 FACT_KEYWORDS = frozenset(
@@ -140,7 +140,7 @@ class FactCollector:
     def _add_tool_output(self, lines: str, text: str, priority: int) -> None:
         """Count the facts in any output of nvidia-smi or a similar tool."""
         try:
-            host = describe(lines)
+            host = parse_host_description(lines, self._matrix)
         except BadInputError:
             # A text that lists thousands of GPUs describes no single machine.
             return

@@ -16,7 +16,7 @@ from envbuild.model.stack import Stack, StackPart, list_cuda_series
 from envbuild.model.target import Machine, Target
 from envbuild.model.verdict import combine_verdicts
 from envbuild.nvidia.gpus import find_known_gpu
-from envbuild.nvidia.host.description import Description
+from envbuild.nvidia.host.description import HostDescription
 
 
 class LoggedStack(NamedTuple):
@@ -119,7 +119,7 @@ def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...
 def _machine_from_facts(
     facts: Mapping[str, str], driver_cuda: str | None, matrix: Matrix
 ) -> Machine:
-    driver = Description(facts.get("driver"), driver_cuda).target_driver
+    driver = HostDescription(facts.get("driver"), driver_cuda).assumed_driver(matrix)
     gpu = find_known_gpu(facts.get("gpu", ""), matrix)
     capability = facts.get("compute_capability")
     if gpu and not capability:

@@ -2,10 +2,9 @@
 
 from msgspec import structs
 
-from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.certificate import ImageName, Level, VerificationHost
-from envbuild.model.lock import Lock, LockedFile
+from envbuild.model.lock import CondaPackage, Lock, LockedFile
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 from envbuild.verification.audit.audit_image import ProbeConditions
@@ -23,9 +22,10 @@ _LIBRARIES = {"cudart": ("nvidia-cuda-runtime", "12.6"), "cudnn": ("nvidia-cudnn
 
 def lock_of(stack, versions):
     wheels = (
-        LockedFile(name, v, f"{name}.whl", _SHA, 1, "packages") for name, v in versions.items()
+        LockedFile(name, v, f"{name.replace('-', '_')}-{v}-py3-none-any.whl", _SHA, 1, "packages")
+        for name, v in versions.items()
     )
-    python = CondaPackage("python", "3.12.1", "linux-64", "python.conda", _SHA, 1)
+    python = CondaPackage("python", "3.12.1", "linux-64", "python-3.12.1-0.conda", _SHA, 1)
     return Lock(1, "linux/amd64", stack, ("six",), (python,), tuple(wheels))
 
 

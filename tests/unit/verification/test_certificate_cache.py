@@ -27,7 +27,7 @@ def ask(monkeypatch, sample_lock):
     def ask(seen=None, image="sha256:1", target="T4", here=(), **options):
         answer = (seen or Seen(gpu=next(iter(here), None))).certificate()
         monkeypatch.setattr(verify_image, "run_verification", lambda *_: [answer])
-        monkeypatch.setattr(runtime, "local_machines", lambda *_: list(here))
+        monkeypatch.setattr(runtime, "local_machines", lambda *_, matrix: list(here))
         found = verify_image.verify(Image("name", image), engine, Target.parse([target]), **options)
         return bool(found.reused)
 
@@ -92,14 +92,14 @@ def test_a_certificate_from_other_rules_is_not_reused(ask, monkeypatch, tmp_path
     path = tmp_path / module
     path.parent.mkdir(parents=True)
     path.write_text("an earlier release")
-    monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
+    monkeypatch.setattr(certificate_cache, "PACKAGE_DIR", tmp_path)
     assert [ask(), ask()] == [False, True]
     path.write_text("this release")
     assert not ask()
 
 
 def test_files_of_the_same_name_in_different_packages_all_count(monkeypatch, tmp_path):
-    monkeypatch.setattr(certificate_cache, "PACKAGE", tmp_path)
+    monkeypatch.setattr(certificate_cache, "PACKAGE_DIR", tmp_path)
     paths = [tmp_path / package / "logs/__init__.py" for package in ("diagnosis", "verification")]
     for path in paths:
         path.parent.mkdir(parents=True)

@@ -11,9 +11,9 @@ from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.images import Image
 from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
-from envbuild.nvidia.host.description import Card, Description
+from envbuild.nvidia.host.description import HostDescription, ReportedGpu
 
-T4 = Description("535.104.05", gpus=(Card("Tesla T4", "7.5"),))
+T4 = HostDescription("535.104.05", gpus=(ReportedGpu("Tesla T4", "7.5"),))
 BASE = Image("base", "base", ("localhost/envbuild-base:x",))
 
 
@@ -139,7 +139,9 @@ def test_pass_through(images, answer, status, cause, is_remote):
         gpu_methods=lambda: ["CDI"],
         run=run,
     )
-    access, found = check_pass_through(engine, Description() if is_remote else T4, load_matrix())
+    access, found = check_pass_through(
+        engine, HostDescription() if is_remote else T4, load_matrix()
+    )
     assert access.status == status
     assert [p.cause for p in found.problems if p.severity == "error"] == [cause] * bool(cause)
     assert found.gpus == (() if is_remote and status != "works" else T4.gpus)

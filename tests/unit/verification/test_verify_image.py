@@ -1,0 +1,84 @@
+"""A whole verification, with an engine that prints prepared job results."""
+
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from envbuild.engines.container_job import ContainerResult
+from envbuild.engines.images import Image
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.model.target import Target
+from envbuild.nvidia.host.gpu_selection import GpuSelection
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import SILENT
+from envbuild.verification.observations import JobResult
+from envbuild.verification.options import VerifyOptions
+from envbuild.verification.verify_image import verify_image_for_targets
+from tests.unit.verification.observed import Found, Seen
+
+
+def run_verify(seen, gpus, *, lock=None, pythons=(), emulated=False, **options):
+    """Return the certificates for these GPUs, and the jobs that the engine was given."""
+    jobs = []
+
+    def run(job, on_line):
+        jobs.append(job)
+        results = seen.results.values()
+        if job.command[0] == "sh":
+            results = [JobResult("python", "passed", facts=facts) for facts in pythons]
+        for result in results:
+            on_line(msgspec.json.encode(result).decode())
+        return ContainerResult(0, "", "")
+
+    engine = SimpleNamespace(
+        description="docker",
+        info={},
+        is_remote=False,
+        needs_emulation=emulated,
+        read_file=lambda *_: lock and lock.dumps(),
+        run=run,
+    )
+    targets = [Target.parse([gpu], "580") for gpu in gpus]
+    options = VerifyOptions(GpuSelection(()), **options)
+    image = Image("name", "sha256:1")
+    return verify_image_for_targets(
+        image, engine, targets, options, SILENT, load_shipped_matrix()
+    ), jobs
+
+
+def test_targets_share_one_run_under_an_unknown_user():
+    seen = Seen()
+    certificates, [job] = run_verify(seen, ["T4", "RTX 5090", "T4"], lock=seen.lock, time_limit=5)
+    assert [certificate.level for certificate in certificates] == ["cpu", "built", "cpu"]
+    assert job.user == "54321:54321"
+    assert job.command[3:] == ["--device=cpu", "--workloads=quick", "--time-limit=5"]
+    assert json.loads(job.command[2].removeprefix("--plan="))["capabilities"] == ["7.5", "12.0"]
+
+
+def test_under_emulation_the_workloads_are_not_run():
+    seen = Seen()
+    [certificate], [job] = run_verify(seen, ["T4"], lock=seen.lock, emulated=True)
+    assert (certificate.status, certificate.level) == ("passed", "audited")
+    assert "--workloads=none" in job.command
+
+
+def test_without_a_lock_the_first_python_with_a_framework_is_checked():
+    pythons = [
+        {"executable": "/usr/bin/python3", "prefix": "/usr", "frameworks": []},
+        {"executable": "/a/bin/python", "prefix": "/a", "frameworks": ["torch"]},
+        {"executable": "/a/bin/python3", "prefix": "/a", "frameworks": ["torch"]},
+        {"executable": "/b/bin/python", "prefix": "/b", "frameworks": ["jax"]},
+    ]
+    [certificate], jobs = run_verify(Found(), ["T4"], pythons=pythons)
+    assert (certificate.level, certificate.python) == ("cpu", "/a/bin/python")
+    assert (jobs[-1].command[0], jobs[-1].user) == ("/a/bin/python", None)
+    [note] = [text for text in certificate.warnings if "--python-path" in text]
+    assert note.startswith("/b/bin/python has jax too")
+
+
+@pytest.mark.parametrize("seconds", [0, -1, 3601, float("nan")])
+def test_a_time_limit_out_of_range_is_refused(seconds):
+    with pytest.raises(BadInputError, match="time limit"):
+        VerifyOptions(time_limit=seconds)
