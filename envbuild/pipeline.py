@@ -42,7 +42,7 @@ from envbuild.model.stack import Stack, find_stack_parts
 from envbuild.model.target import SupportedTargets, Target
 from envbuild.model.verdict import FITS, Verdict
 from envbuild.nvidia import forward_compatibility
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.project_file import Project, ProjectCheck
 from envbuild.publishing.push_image import check_push_access, push_with_certificate
@@ -308,17 +308,17 @@ class Session:
         warnings = (*self._judge_lock(cached.lock, target).warnings, *cached.lock.notes)
         return WrittenContext(stack, tuple(files), command, serves, warnings)
 
-    def detect_target(self, target: Target | None, selection: Selection | None = None) -> Target:
+    def detect_target(self, target: Target | None, selection: GpuSelection | None = None) -> Target:
         """Return the target if it names a GPU or driver, or else detect the engine's GPUs."""
         if target and target.machines:
             return target
-        selection = selection or Selection.parse(None)
+        selection = selection or GpuSelection.parse(None)
         if self.engine and self.engine.is_remote:
             # Only a container can see the GPUs of the machine that the engine runs on.
             base_image = ensure_base(self.engine, self.indexes, self.progress)
-            machines = ImageRuntime(self.engine, base_image).list_gpus(selection)
+            machines = ImageRuntime(self.engine, base_image).list_gpus(selection, self.matrix)
             return Target.from_machines(machines, "detected")
-        return Target.from_machines(preferred_machines(selection), "detected")
+        return Target.from_machines(preferred_machines(selection, matrix=self.matrix), "detected")
 
     def check_compatible(self, request: Request | Lock, target: Target) -> None:
         """Raise an error if the target cannot run a request or lock, or the indexes lack it.
@@ -402,7 +402,7 @@ def make(
     """
     checked_tags = [check_tag(tag) for tag in tags]
     session = Session(matrix or load_matrix(), sources or Sources.discover(), engine, progress)
-    verification = VerifyOptions(Selection.parse(gpus), require, workloads, reuse=not no_cache)
+    verification = VerifyOptions(GpuSelection.parse(gpus), require, workloads, reuse=not no_cache)
     options = BuildOptions(
         verification, upgrade=upgrade, no_cache=no_cache, tags=checked_tags, push=push
     )
@@ -417,7 +417,7 @@ def default_target(  # ALIAS
     engine: Engine | None,
     sources: Sources,
     progress: Progress = SILENT,
-    selection: Selection | None = None,
+    selection: GpuSelection | None = None,
 ) -> Target:
     return Session(load_matrix(), sources, engine, progress).detect_target(target, selection)
 

@@ -23,7 +23,7 @@ from envbuild.inputs.arguments import IndexArguments, TargetArguments
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine, Target
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.files.file_selection import check_included_paths
 from envbuild.projects.files.reserved_names import PROJECT_FILE, REPORT_FILES
@@ -50,7 +50,7 @@ class CertifyArguments:
     pull: bool
     cell_patterns: Sequence[str]
     shard: shards.Shard | None
-    local_selection: Selection | None
+    local_selection: GpuSelection | None
     """The GPUs of this machine that the cells may use, or None if they run on other machines."""
 
 
@@ -168,7 +168,7 @@ def plan_certification(
 
     local_gpus = []
     if arguments.local_selection is not None and not project.machines:
-        local_gpus = preferred_machines(arguments.local_selection)
+        local_gpus = preferred_machines(arguments.local_selection, matrix=matrix)
     whole = plan_for(local_gpus)
     selected = select_matching(whole)
     if arguments.shard:

@@ -31,9 +31,9 @@ class TargetArguments:
         machines = project_machines
         if self.host:
             # Imported here to keep start-up fast.
-            from envbuild.nvidia.host.pasted_output import read_machines
+            from envbuild.nvidia.host.pasted_output import read_host_machines
 
-            machines = read_machines(self.host)
+            machines = read_host_machines(self.host, matrix)
         if self.gpus and self.host and not self.driver:
             return Target.parse(self.gpus, machines[0].driver, self.platform, matrix=matrix)
         if self.gpus or not machines:

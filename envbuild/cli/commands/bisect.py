@@ -67,8 +67,8 @@ def bisect_command(
 
     bundle = read_bundle(options.path)
     with options.open_replay_setup(bundle, builds_image=True, target=target) as setup:
-        for warning in describe_missing_permissions(setup.call, setup.grants):
-            setup.progress.note(warning)
+        for warning in describe_missing_permissions(setup.call, setup.permissions):
+            setup.session.progress.note(warning)
         result = bisect_releases(setup, requirement.name, good_version, bad_version)
     if as_json:
         print_json(result)

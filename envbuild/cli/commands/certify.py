@@ -45,11 +45,11 @@ def certify_command(
     from envbuild.cli.output.cell_listing import format_github_matrix
     from envbuild.cli.output.progress_line import PlainProgress
     from envbuild.matrix.tables import load_matrix
-    from envbuild.nvidia.host.gpu_selection import Selection
+    from envbuild.nvidia.host.gpu_selection import GpuSelection
 
     # Only a run uses the size, but --dry-run reports a mistake in it too.
     run.machine.parse_min_free()
-    selection = Selection.parse(run.machine.gpus)
+    selection = GpuSelection.parse(run.machine.gpus)
     arguments = CertifyArguments(
         project_file=file,
         settings=plan.to_cell_settings(),

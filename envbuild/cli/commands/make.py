@@ -50,7 +50,7 @@ class MakeOptions:
     def to_build_options(self) -> "BuildOptions":
         """Check the options, and return them in the form that the pipeline takes."""
         from envbuild.model.image_names import check_tag
-        from envbuild.nvidia.host.gpu_selection import Selection
+        from envbuild.nvidia.host.gpu_selection import GpuSelection
         from envbuild.pipeline import BuildOptions
         from envbuild.publishing.push_image import select_registry_tags
         from envbuild.verification.options import VerifyOptions
@@ -60,7 +60,7 @@ class MakeOptions:
             # This raises an error if no tag can be pushed.
             select_registry_tags(tags)
         verification = VerifyOptions(
-            selection=Selection.parse(self.gpus),
+            selection=GpuSelection.parse(self.gpus),
             require=self.levels.required_level,
             workloads=self.levels.workloads.value,
             reuse=not self.no_cache,

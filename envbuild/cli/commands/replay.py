@@ -76,10 +76,11 @@ def replay_command(
                 _,
                 sandbox,
             ):
-                setup.progress.note(f"The bundle's command is: {shlex.join(setup.call.command)}")
-                setup.progress.pause()
+                progress = setup.session.progress
+                progress.note(f"The bundle's command is: {shlex.join(setup.call.command)}")
+                progress.pause()
                 is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-                return sandbox.shell(setup.call, terminal=is_terminal)
+                return sandbox.open_shell(setup.call, terminal=is_terminal)
         result = replay_bundle.replay_command(setup, changes, own_image=use_bundled_image)
 
     if result.diagnosis and result.diagnosis.command:

@@ -106,7 +106,8 @@ def repro_command(
     bundle holds the lock, the command's files and its output. Anyone can run it with `envbuild
     replay`.
     """
-    from envbuild.bundles import capture
+    from envbuild.bundles.capture import capture_bundle, lock_for_repro
+    from envbuild.bundles.draft import ReproOptions, draft_bundle
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_refusal_without_remedy
     from envbuild.compatibility.resolver import IncompatibleError
@@ -131,22 +132,22 @@ def repro_command(
     lock_or_request = inputs.read_lock_or_request()
     session = Session(inputs.matrix, inputs.indexes)
     permissions = sandbox.parse_permissions(gpus)
-    time_limit = sandbox.parse_time_limit(_DEFAULT_TIME_LIMIT)
 
     included = list(packing.include or ())
     for path in map(Path, inputs.project.request.include):
         # Someone else may have written the project file. It must not pack files from elsewhere.
         if path.resolve().is_relative_to(Path.cwd()):
             included.append(path)
-    draft = capture.draft(
-        packing.output,
-        command,
-        included,
-        permissions,
-        time_limit,
-        session.indexes,
+    options = ReproOptions(
+        destination=packing.output,
+        command=command,
+        include=included,
+        permissions=permissions,
+        time_limit=sandbox.parse_time_limit(_DEFAULT_TIME_LIMIT),
+        with_image=packing.with_image,
         force=packing.force,
     )
+    draft = draft_bundle(options, session.indexes, session.matrix)
     left_out = find_left_out(inputs.request)
     warnings = inputs.warnings
     try:
@@ -166,24 +167,15 @@ def repro_command(
             session.check_compatible(lock_or_request, inputs.target)
             with find_engine(engine, session.indexes, progress) as session.engine:
                 target = session.detect_target(inputs.target, permissions.selection)
-                cached = capture.lock_for(
-                    lock_or_request,
-                    target,
-                    session.indexes,
-                    session.engine,
-                    upgrade=locking.upgrade,
-                    progress=progress,
-                )
+                cached = lock_for_repro(session, lock_or_request, target, upgrade=locking.upgrade)
                 with explain_missing_files(inputs.request):
-                    bundle = capture.capture_bundle(
+                    bundle = capture_bundle(
+                        session,
                         draft,
                         cached,
                         target,
-                        session.engine,
                         notes=warnings,
-                        left_out_of_packages=left_out,
-                        with_image=packing.with_image,
-                        progress=progress,
+                        omitted_from_packages=left_out,
                     )
     except IncompatibleError as error:
         inputs = replace(inputs, matrix=session.matrix)

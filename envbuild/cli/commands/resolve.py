@@ -29,7 +29,7 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     if not target.machines:
         from envbuild.nvidia.host.local_machine import preferred_machines
 
-        target = Target.from_machines(preferred_machines(), "detected")
+        target = Target.from_machines(preferred_machines(matrix=matrix), "detected")
     resolution = resolve(
         inputs.request, target, vendor=inputs.indexes.vendor_allowed, matrix=matrix
     )

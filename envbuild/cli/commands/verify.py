@@ -75,7 +75,7 @@ def verify_command(
     from envbuild.engines.sif_container import is_sif
     from envbuild.image.lookup import open_image
     from envbuild.matrix.tables import load_matrix
-    from envbuild.nvidia.host.gpu_selection import Selection
+    from envbuild.nvidia.host.gpu_selection import GpuSelection
     from envbuild.verification.options import VerifyOptions
     from envbuild.verification.verify_image import verify_environment, verify_image, verify_sif
 
@@ -89,7 +89,7 @@ def verify_command(
     matrix = load_matrix()
     given_target = target.to_arguments(platform).parse_target(matrix)
     options = VerifyOptions(
-        selection=Selection.parse(gpus),
+        selection=GpuSelection.parse(gpus),
         require=levels.required_level,
         workloads=levels.workloads.value,
         time_limit=time_limit,

@@ -88,7 +88,7 @@ class BundleOptions:
         time_limit = self.sandbox.parse_time_limit(default=bundle.record.call.time_limit)
         command = structs.replace(bundle.record.call, time_limit=time_limit)
         given_limits = self.limits.parse_limits()
-        lock = get_trusted_lock(bundle, self.base) if builds_image else bundle.lock
+        lock = get_trusted_lock(bundle, self.base, matrix) if builds_image else bundle.lock
         given_target = (target or TargetOptions()).to_arguments().parse_target(matrix)
         indexes = self.indexes.to_arguments().discover_indexes()
         indexes = with_direct_wheels(indexes, Request.parse(changes))
@@ -101,6 +101,4 @@ class BundleOptions:
             replay_target = session.detect_target(given_target, permissions.selection)
             limits = structs.replace(ResourceLimits.defaults(engine.info), **given_limits)
             permissions = replace(permissions, limits=limits)
-            yield ReplaySetup(
-                bundle, lock, command, permissions, replay_target, indexes, engine, progress
-            )
+            yield ReplaySetup(bundle, lock, command, permissions, replay_target, session)

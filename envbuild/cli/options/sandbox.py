@@ -72,11 +72,11 @@ class SandboxOptions:
         """Return what the command may use. ``gpus`` is the value of ``--gpus``."""
         from envbuild.bundles.sandbox import SandboxPermissions
         from envbuild.bundles.variables import parse_env_options
-        from envbuild.nvidia.host.gpu_selection import Selection
+        from envbuild.nvidia.host.gpu_selection import GpuSelection
 
         volumes = [parse_volume(text) for text in self.volume or ()]
         variables = parse_env_options(self.env or ())
-        return SandboxPermissions(Selection.parse(gpus), self.network, volumes, variables)
+        return SandboxPermissions(GpuSelection.parse(gpus), self.network, volumes, variables)
 
     def parse_time_limit(self, default: float) -> float:
         """Return the command's time limit in seconds."""

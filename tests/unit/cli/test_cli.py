@@ -59,7 +59,8 @@ def test_a_home_that_cannot_be_written_is_exit_3(cli, monkeypatch):
 
 
 def test_make_refuses_a_misfit_before_it_installs_an_engine(cli, shelf, blank_machine):
-    # With the shelf as the only index, the search for a remedy waits for no network.
+    # This is the remedy. Having it on the shelf keeps the search short, and off the network.
+    shelf.add("torch", "2.8.0")
     reply = cli("make", "torch==2.7.1", "--gpu", "RTX 5090", "--json")
     assert (reply.code, reply.json["problems"][0]["cause"]) == (1, "arch-unsupported")
     assert not (blank_machine / "envbuild/data/tools").exists()

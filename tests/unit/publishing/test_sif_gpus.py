@@ -6,7 +6,7 @@ from msgspec import structs
 from envbuild.image import run_sif
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_a_files_own_driver_goes_first_only_where_it_helps(
     text = structs.replace(sample_lock, cuda_compat=compat).dumps().decode()
     file = SimpleNamespace(ref="", read_text=lambda _: text, variables={"LD_LIBRARY_PATH": "/own"})
     assert (
-        run_sif.make_sif_gpu_request(file, Selection(), load_matrix()).variables.get(
+        run_sif.make_sif_gpu_request(file, GpuSelection(), load_matrix()).variables.get(
             "LD_LIBRARY_PATH"
         )
         == path
