@@ -12,7 +12,7 @@ from envbuild.image.bootstrap import bootstrap_debian
 from envbuild.image.disk_space import require_engine_space
 from envbuild.image.dockerfile import default_base_image
 from envbuild.indexes.settings import Sources
-from envbuild.model.request import check_image_name
+from envbuild.model.image_names import check_image_name
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import SILENT, Progress

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec import structs
 
 from envbuild.image.layers import BUILT, NVCC, ImageLayer, select_build_only_layers
-from envbuild.model.lock import FILE_NAME, Lock, Wheel
+from envbuild.model.lock import LOCK_FILE_NAME, Lock, LockedFile
 from envbuild.util.resources import PACKAGE, data_path
 
 
@@ -29,7 +29,7 @@ def workload_files(prefix: str) -> dict[str, bytes]:
 
 def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:
     """Return the lock, its layers' listings, the scripts for its sdists, and the workloads."""
-    files = {FILE_NAME: lock.dumps()}
+    files = {LOCK_FILE_NAME: lock.dumps()}
     for layer in (*layers, *select_build_only_layers(lock)):
         if layer.listing_file:
             files[f"layers/{layer.name}/{layer.listing_file}"] = layer.contents.listing.encode()
@@ -39,12 +39,12 @@ def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, b
         nvcc_script = files.pop("builders/nvcc.sh")
         if lock.compiler:
             files[f"layers/{NVCC.name}/nvcc.sh"] = nvcc_script
-        for sdist in lock.layer("built"):
+        for sdist in lock.files_in_layer("built"):
             files[f"layers/{BUILT.name}/{sdist.name}.json"] = format_recipe_file(sdist)
     return files | workload_files("workloads")
 
 
-def format_recipe_file(sdist: Wheel) -> bytes:
+def format_recipe_file(sdist: LockedFile) -> bytes:
     """Return the JSON that ``build_wheel.py`` reads. It keeps user values out of the Dockerfile."""
     recipe = structs.asdict(sdist.recipe) if sdist.recipe else {}
     settings = {key: value for key, value in recipe.items() if key not in ("requires", "tools")}

@@ -14,7 +14,7 @@ from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import FILE_NAME, Lock, Wheel
+from envbuild.model.lock import LOCK_FILE_NAME, Lock, LockedFile
 from envbuild.util import home, output_files
 from envbuild.util.errors import UnavailableError
 
@@ -60,9 +60,9 @@ def check_output_folder(folder: Path, lock: Lock | None = None, *, force: bool =
 
     Call this before slow work. ``lock`` is the lock that will be rendered, if it is known yet.
     """
-    expected_lock = lock.dumps() if lock else _find_identical_cached_lock(folder / FILE_NAME)
+    expected_lock = lock.dumps() if lock else _find_identical_cached_lock(folder / LOCK_FILE_NAME)
     output = output_files.OutputFolder(folder, force, _SUBFOLDERS)
-    output.check({**dict.fromkeys(_FILES_IN_EVERY_CONTEXT), FILE_NAME: expected_lock})
+    output.check({**dict.fromkeys(_FILES_IN_EVERY_CONTEXT), LOCK_FILE_NAME: expected_lock})
 
 
 def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, Path]:
@@ -73,7 +73,7 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
     lock = context.lock
     indexes = PackageIndexes(sources)
     files = {}
-    for context_path, wheel in lock.places.items():
+    for context_path, wheel in lock.files_by_context_path.items():
         if wheel.url and not wheel.recipe:
             # The build downloads a wheel that has its own URL.
             continue
@@ -81,7 +81,7 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
         path = path or _download_if_build_cannot(wheel, indexes)
         if path:
             files[context_path] = path
-    for context_path, package in lock.conda_places.items():
+    for context_path, package in lock.conda_by_context_path.items():
         path = find_local_conda_package(sources, package.subdir, package.file)
         if path:
             files[context_path] = path
@@ -100,7 +100,7 @@ def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[
     return {f"installers/local/{file_name}": path for file_name, path in paths.items() if path}
 
 
-def _download_if_build_cannot(wheel: Wheel, indexes: PackageIndexes) -> Path | None:
+def _download_if_build_cannot(wheel: LockedFile, indexes: PackageIndexes) -> Path | None:
     """Download a file that the build cannot fetch for itself. Return None for any other file."""
     # A URL with a query may contain a token, so the lock does not record it.
     urls = [url for url in indexes.sources.wheel_urls if f"/{wheel.file}?" in unquote(url)]

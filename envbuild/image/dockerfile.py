@@ -17,8 +17,8 @@ from envbuild.image.layers import (
     select_build_only_layers,
 )
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import version
-from envbuild.model.lock import Lock, Wheel
+from envbuild.matrix.versions import parse_version
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.resources import data_path
 
 _SOURCES_SECRET = "--mount=type=secret,id=sources"
@@ -39,7 +39,7 @@ class BuildPart(StrEnum):
 class _SourceBuild(NamedTuple):
     """The stage that builds one source package."""
 
-    sdist: Wheel
+    sdist: LockedFile
     tools: ImageLayer | None
     inputs_hash: str
     """A hash of what the step mounts. Older Podman versions ignore mounts when they cache a step,
@@ -116,7 +116,7 @@ def _plan_source_builds(lock: Lock, tools_layers: Sequence[ImageLayer]) -> list[
     tools_by_name = {layer.name: layer for layer in tools_layers}
     scripts = builder_files()
     builds = []
-    for sdist in lock.layer("built"):
+    for sdist in lock.files_in_layer("built"):
         tools = tools_by_name.get(sdist.recipe.tools_layer) if sdist.recipe else None
         inputs_hash = hash_files(scripts | {"recipe": format_recipe_file(sdist)})[:12]
         builds.append(_SourceBuild(sdist, tools, inputs_hash))
@@ -127,10 +127,10 @@ def _nvidia_require_cuda(lock: Lock, matrix: Matrix) -> str | None:
     """Return the drivers that NVIDIA's container runtime should accept. A space means "or"."""
     if lock.stack.cuda is None:
         return None
-    cuda = version(lock.stack.cuda)
+    cuda = parse_version(lock.stack.cuda)
     # From CUDA 11 on, minor-version compatibility lets any driver of the major version run it.
     constraints = [f"cuda>={cuda.major}.0" if cuda.major >= 11 else f"cuda>={cuda}"]
-    forward_compatibility = matrix.forward.get(lock.cuda_compat or "")
+    forward_compatibility = matrix.compat_drivers.get(lock.cuda_compat or "")
     if forward_compatibility:
         for branch in forward_compatibility.branches.split():
             constraints.append(f"driver>={branch},driver<{int(branch) + 1}")

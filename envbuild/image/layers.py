@@ -13,7 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from envbuild.indexes.conda_forge import CondaPackage, format_package_list
-from envbuild.model.lock import Layer, Lock, Recipe, Wheel
+from envbuild.model.lock import BuildRecipe, Layer, Lock, LockedFile
 
 _PYTHON_PREFIX = "/opt/env"
 _CUDA_PREFIX = "/opt/cuda"
@@ -141,7 +141,7 @@ def _conda_contents(packages: tuple[CondaPackage, ...]) -> LayerContents:
     return LayerContents(format_package_list(packages), sizes)
 
 
-def _wheel_contents(wheels: Iterable[Wheel], vendor_variant: str | None) -> LayerContents:
+def _wheel_contents(wheels: Iterable[LockedFile], vendor_variant: str | None) -> LayerContents:
     listing = ""
     sizes = {}
     for wheel in wheels:
@@ -156,14 +156,14 @@ def _wheel_contents(wheels: Iterable[Wheel], vendor_variant: str | None) -> Laye
 
 def _locked_in(lock_layer: Layer) -> Callable[[Lock], LayerContents]:
     """Return a selector for the files that the lock assigns to one layer."""
-    return lambda lock: _wheel_contents(lock.layer(lock_layer), lock.vendor_variant)
+    return lambda lock: _wheel_contents(lock.files_in_layer(lock_layer), lock.vendor_variant)
 
 
 def _built_contents(lock: Lock, *, local: bool, editable: bool = False) -> LayerContents:
     """Select source packages. No installer reads this listing: it records what was built."""
     listing = ""
     sizes = {}
-    for sdist in lock.layer("built"):
+    for sdist in lock.files_in_layer("built"):
         is_editable = sdist.is_local_copy and sdist.recipe is not None and sdist.recipe.editable
         if sdist.is_local_copy == local and is_editable == editable:
             entry_hash = hashlib.sha256(msgspec.json.encode(sdist)).hexdigest()
@@ -343,7 +343,7 @@ def select_build_only_layers(lock: Lock) -> tuple[ImageLayer, ...]:
     return tuple(layers.values())
 
 
-def _build_tools_layer(recipe: Recipe, lock: Lock) -> ImageLayer:
+def _build_tools_layer(recipe: BuildRecipe, lock: Lock) -> ImageLayer:
     """Return the layer with the build requirements of one source package."""
     contents = _wheel_contents(recipe.tools, None)
     if "+cu" in contents.listing:

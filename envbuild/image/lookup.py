@@ -7,7 +7,7 @@ from envbuild.engines.discovery import find_engine, find_existing_engine
 from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.image.base_image import pull_if_missing
-from envbuild.model.request import check_image_name
+from envbuild.model.image_names import check_image_name
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 

@@ -19,7 +19,7 @@ from envbuild.indexes.http import HashMismatchError, HttpClient, find_cached_dow
 from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel, sha256_of
 from envbuild.indexes.python_index import PackageIndexes, find_pytorch_index_url
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import Lock, Wheel
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress
@@ -27,7 +27,7 @@ from envbuild.util.progress import Progress
 _THREADS = 8
 _MAX_FILES_IN_MESSAGE = 3
 
-_LockedFile = Wheel | CondaPackage
+_LockedFile = LockedFile | CondaPackage
 
 
 class UnapprovedUrlError(BadInputError):
@@ -54,7 +54,7 @@ class _PendingDownload(NamedTuple):
 
 def prefetch_locked_files(lock: Lock, sources: Sources, progress: Progress) -> dict[str, Path]:
     """Return a hash-checked local copy of each locked file, by its path in the build context."""
-    packages: dict[str, _LockedFile] = {**lock.places, **lock.conda_places}
+    packages: dict[str, _LockedFile] = {**lock.files_by_context_path, **lock.conda_by_context_path}
     finder = LockedFileFinder(sources, lock.vendor_variant)
     progress.step("Finding the lock's files")
     with _cancellable_pool(finder.http) as pool:
@@ -93,7 +93,7 @@ class LockedFileFinder:
         path = find_cached_download(package.file, package.sha256) or self._find_local(package)
         if path:
             return path
-        if isinstance(package, Wheel) and package.url and package.url.startswith("git+"):
+        if isinstance(package, LockedFile) and package.url and package.url.startswith("git+"):
             if package.url in self._sources.wheel_urls:
                 return download_direct_source(package, self.http, trusted=False)
             return _PendingDownload(package, (), None)
@@ -105,7 +105,7 @@ class LockedFileFinder:
         return _PendingDownload(package, remote_urls, size)
 
     def _find_local(self, package: _LockedFile) -> Path | None:
-        if isinstance(package, Wheel):
+        if isinstance(package, LockedFile):
             path = find_local_wheel(
                 self._sources, package.name, package.file, package.sha256, self._vendor_variant
             )
@@ -130,7 +130,7 @@ class LockedFileFinder:
         return candidates
 
 
-def _is_url_for_wheel(url: str, wheel: Wheel) -> bool:
+def _is_url_for_wheel(url: str, wheel: LockedFile) -> bool:
     """Return whether a URL ends in the wheel's file name, or is the one that the lock gives."""
     if urls.file_name(url) == wheel.file:
         return True
@@ -183,7 +183,11 @@ def _download_file(download: _PendingDownload, max_size: float, http: HttpClient
         except HashMismatchError as error:
             last_mismatch = error
     tried_urls = [_normalize_url(url) for url in download.urls]
-    if isinstance(package, Wheel) and package.url and _normalize_url(package.url) not in tried_urls:
+    if (
+        isinstance(package, LockedFile)
+        and package.url
+        and _normalize_url(package.url) not in tried_urls
+    ):
         raise UnapprovedUrlError([package.url])
     raise last_mismatch
 
@@ -192,7 +196,7 @@ def _unavailable_files_error(packages: Sequence[_LockedFile]) -> BadInputError |
     unapproved_urls = []
     missing_files = []
     for package in packages:
-        if isinstance(package, Wheel) and package.url:
+        if isinstance(package, LockedFile) and package.url:
             unapproved_urls.append(package.url)
         else:
             missing_files.append(package.file)

@@ -13,9 +13,9 @@ from envbuild.image.layers import (
     select_image_layers,
 )
 from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
-from envbuild.model.lock import FILE_NAME, Lock
+from envbuild.model.lock import LOCK_FILE_NAME, Lock
 
-LOCK_IN_IMAGE = f"/opt/envbuild/{FILE_NAME}"
+LOCK_IN_IMAGE = f"/opt/envbuild/{LOCK_FILE_NAME}"
 """The path at which every image keeps its lock."""
 
 
@@ -93,7 +93,7 @@ def render_untrusted(lock: Lock, matrix: Matrix = GLOBAL) -> tuple[BuildContext,
 
 def _has_vendor_base(lock: Lock, matrix: Matrix) -> bool:
     # Most locks name no base, and then the frameworks' files need not be read.
-    return lock.base is not None and lock.has_vendors_base
+    return lock.base is not None and lock.uses_vendor_base(matrix)
 
 
 Context = BuildContext  # ALIAS

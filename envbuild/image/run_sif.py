@@ -104,10 +104,13 @@ def _can_use_compat_driver(sif: SifImage, selection: Selection, matrix: Matrix) 
         if lock is None or not lock.cuda_compat:
             return False
         cuda = lock.cuda_compat
-        machines = forward_compatibility.given(local_machines(selection), cuda)
+        machines = forward_compatibility.with_compat_driver(local_machines(selection), cuda)
         if not machines:
             return False
-        return all(forward_compatibility.serves(machine, cuda) for machine in machines)
+        return all(
+            forward_compatibility.runs_with_compat_driver(machine, cuda, matrix)
+            for machine in machines
+        )
     except BadInputError:
         return False
 

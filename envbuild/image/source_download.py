@@ -6,12 +6,12 @@ from envbuild.indexes import git
 from envbuild.indexes.http import HashMismatchError, HttpClient
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.source_archive import MAX_SOURCE_SIZE, move_to_cache, write_source_archive
-from envbuild.model.lock import Wheel
+from envbuild.model.lock import LockedFile
 from envbuild.util import home
 from envbuild.util.errors import UnavailableError
 
 
-def download_direct_source(sdist: Wheel, http: HttpClient, *, trusted: bool = True) -> Path:
+def download_direct_source(sdist: LockedFile, http: HttpClient, *, trusted: bool = True) -> Path:
     """Download a source package that does not come from an index, and return its cached path.
 
     This contacts the URL in the lock, so the user must have given or allowed that URL.

@@ -1,1 +1,1 @@
-"""Learning new releases from their wheels."""
+"""``envbuild refresh``: deriving compatibility matrix rows from the wheels of new releases."""

@@ -1,4 +1,4 @@
-"""Which releases of torchvision and torchaudio go with which of torch."""
+"""Matching new releases of companion packages, such as torchvision, to a framework's builds."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,70 +7,90 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import Pairing
-from envbuild.matrix.versions import in_series, version
-from envbuild.refresh.new_releases import Release, releases
-from envbuild.refresh.rows import Survey
-from envbuild.refresh.wheel_members import NoRowError, Wheel
+from envbuild.matrix.user_overlay import CompanionPairing
+from envbuild.matrix.versions import is_in_series, parse_version
+from envbuild.refresh.new_releases import IndexRelease, list_releases
+from envbuild.refresh.row_builder import RowBuilder
+from envbuild.refresh.wheel_members import NoRowError, RemoteWheel
 
-# Where torchvision and torchaudio compare their CUDA with torch's, on import.
-_IMPORT_CHECKS = ("extension.py", "_extension/utils.py")
-# The releases that compare only the major say "different CUDA major versions" instead.
-_MINOR_CHECK = "compiled with different CUDA versions"
+# On import, torchvision and torchaudio compare their CUDA version with torch's in these files.
+_CUDA_CHECK_FILES = ("extension.py", "_extension/utils.py")
+# The releases that compare only the major version say "different CUDA major versions" instead.
+_MINOR_VERSION_ERROR = "compiled with different CUDA versions"
 
 
-class _Companion(NamedTuple):
-    release: str
-    torch: SpecifierSet
+class _CompanionRelease(NamedTuple):
+    """One release of a companion package, and what it needs from the framework."""
+
+    version: str
+    framework_versions: SpecifierSet
     cuda: str | None
-    """The CUDA that its torch must have: a major release such as 13, or a series such as 13.0."""
+    """The CUDA that the framework must have: a major version (13), a series (13.0), or any."""
+
+    def works_with(self, build: Build) -> bool:
+        """Return whether it can be installed together with a build of the framework."""
+        return is_in_series(build.cuda[0], self.cuda) and build.version in self.framework_versions
 
 
-def pairings(survey: Survey, known: Sequence[Build], new: Sequence[Build]) -> Iterator[Pairing]:
-    """Each build, known or new, with the releases that suit it and that its row lacks."""
-    newest = sorted(known, key=lambda build: version(build.version), reverse=True)
-    for name in dict.fromkeys(name for build in newest for name in build.companions):
-        lists = [build.companions[name] for build in newest if name in build.companions]
-        seen = {release for listed in lists for release in listed}
-        top = max(map(version, seen))
-        # A known release can suit a new torch only if it suits the newest known one.
-        found = [
-            companion
-            for release in reversed(releases(survey.wheels.index, name))
-            if release.version > top or (new and str(release.version) in lists[0])
-            if (companion := _read(release, survey, seen))
-        ]
+def find_companion_pairings(
+    framework_name: str, known: Sequence[Build], new: Sequence[Build], builder: RowBuilder
+) -> Iterator[CompanionPairing]:
+    """Yield, for each known or new build, the companion releases that suit it and its row lacks."""
+    # For each companion, the versions that each known build lists, from the newest build down.
+    version_lists: dict[str, list[tuple[str, ...]]] = {}
+    for build in sorted(known, key=lambda build: parse_version(build.version), reverse=True):
+        for name, versions in build.companions.items():
+            version_lists.setdefault(name, []).append(versions)
+
+    for name, lists in version_lists.items():
+        known_versions = set[str]().union(*lists)
+        newest_known = max(map(parse_version, known_versions))
+        candidates = []
+        for release in reversed(list_releases(builder.wheels.indexes, name)):
+            # A known release can suit a new build only if it suits the newest known build.
+            may_suit_new_build = bool(new) and str(release.version) in lists[0]
+            if release.version > newest_known or may_suit_new_build:
+                is_known = str(release.version) in known_versions
+                companion = _read_companion(release, framework_name, is_known, builder)
+                if companion:
+                    candidates.append(companion)
+        new_candidates = [each for each in candidates if each.version not in known_versions]
+
         for build in [*new, *known]:
-            others = found if build in new else [c for c in found if c.release not in seen]
-            if suited := tuple(c.release for c in others if _suits(c, build)):
-                yield Pairing(build.version, name, suited)
+            offered = candidates if build in new else new_candidates
+            suitable = tuple(each.version for each in offered if each.works_with(build))
+            if suitable:
+                yield CompanionPairing(build.version, name, suitable)
             elif build in new:
-                survey.notes.append(f"No release of {name} goes with torch {build.version} yet.")
+                builder.notes.append(
+                    f"No release of {name} goes with {framework_name} {build.version} yet."
+                )
 
 
-def _read(release: Release, survey: Survey, seen: set[str]) -> _Companion | None:
+def _read_companion(
+    release: IndexRelease, framework_name: str, is_known: bool, builder: RowBuilder
+) -> _CompanionRelease | None:
+    """Read what a companion needs from its wheel. If that fails, add a note and return None."""
     try:
-        with survey.wheels.open(release) as wheel:
-            torch = wheel.requires().get("torch")
-            cuda = _required_cuda(wheel, release.package)
-        if not (torch and torch.specifier) and str(release.version) not in seen:
-            raise NoRowError("its METADATA does not say which torch it needs")
+        with builder.wheels.open(release) as wheel:
+            requirement = wheel.read_requirements().get(framework_name)
+            cuda = _read_required_cuda(wheel, release.package)
+        framework_versions = requirement.specifier if requirement else SpecifierSet()
+        if not framework_versions and not is_known:
+            raise NoRowError(f"its METADATA does not say which {framework_name} it needs")
     except NoRowError as error:
-        survey.notes.append(f"{release} is left out: {error}.")
+        builder.notes.append(f"{release} is left out: {error}.")
         return None
-    allowed = torch.specifier if torch else SpecifierSet()
-    return _Companion(str(release.version), allowed, cuda)
+    return _CompanionRelease(str(release.version), framework_versions, cuda)
 
 
-def _required_cuda(wheel: Wheel, package: str) -> str | None:
-    """Its libraries need the CUDA major that they were built with. Some also check the minor."""
-    variant = re.search(r"\+cu(\d+)(\d)\b", wheel.text(f"{package}/version.py"))
+def _read_required_cuda(wheel: RemoteWheel, package: str) -> str | None:
+    """Return the major CUDA version that it was built with, or the series if it checks that."""
+    variant = re.search(r"\+cu(\d+)(\d)\b", wheel.read_text(f"{package}/version.py"))
     if variant is None:
         return None
     major, minor = variant.groups()
-    checks_minor = any(_MINOR_CHECK in wheel.text(f"{package}/{path}") for path in _IMPORT_CHECKS)
-    return f"{major}.{minor}" if checks_minor else major
-
-
-def _suits(companion: _Companion, build: Build) -> bool:
-    return in_series(build.cuda[0], companion.cuda) and build.version in companion.torch
+    for path in _CUDA_CHECK_FILES:
+        if _MINOR_VERSION_ERROR in wheel.read_text(f"{package}/{path}"):
+            return f"{major}.{minor}"
+    return major

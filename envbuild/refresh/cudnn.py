@@ -1,41 +1,60 @@
-"""New releases of NVIDIA's cuDNN wheels."""
+"""Deriving rows for new releases of NVIDIA's cuDNN wheels."""
 
 import datetime
 from collections.abc import Iterator
 
-from envbuild.matrix.schema import Cudnn
+from envbuild.matrix.schema import CudnnRelease
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import parse_version
 from envbuild.nvidia.kernels import parse_kernel
-from envbuild.refresh.new_releases import Release, fresh, maintained, releases
-from envbuild.refresh.rows import source_of
-from envbuild.refresh.wheel_members import Wheels
+from envbuild.refresh.new_releases import (
+    IndexRelease,
+    group_maintained_releases,
+    list_releases,
+    select_new_releases,
+)
+from envbuild.refresh.row_builder import format_row_reference
+from envbuild.refresh.wheel_members import WheelOpener
 
 
-def new_cudnn(matrix: Matrix, wheels: Wheels) -> Iterator[Cudnn]:
-    for cuda, known in maintained((r.cuda, r.cudnn, r.wheel) for r in matrix.cudnn).items():
+def find_new_cudnn_rows(matrix: Matrix, wheels: WheelOpener) -> Iterator[CudnnRelease]:
+    """Yield a row for each cuDNN wheel on the index that is newer than those in the matrix."""
+    # Each major version of CUDA has its own cuDNN package.
+    dates_by_cuda = group_maintained_releases(
+        (row.cuda, row.cudnn, row.wheel) for row in matrix.cudnn
+    )
+    for cuda, known_dates in dates_by_cuda.items():
         rows = [row for row in matrix.cudnn if row.cuda == cuda]
-        for release in fresh(releases(wheels.index, f"nvidia-cudnn-cu{cuda}"), known):
-            listed = any(version(row.cudnn) == release.version for row in rows)
-            if not listed and not release.version.is_postrelease:
-                rows.append(_row(release, cuda, rows, wheels))
-                yield rows[-1]
+        releases = list_releases(wheels.indexes, f"nvidia-cudnn-cu{cuda}")
+        for release in select_new_releases(releases, known_dates):
+            is_listed = any(parse_version(row.cudnn) == release.version for row in rows)
+            if not is_listed and not release.version.is_postrelease:
+                new_row = _make_cudnn_row(release, cuda, rows, wheels)
+                rows.append(new_row)
+                yield new_row
 
 
-def _row(release: Release, cuda: str, rows: list[Cudnn], wheels: Wheels) -> Cudnn:
+def _make_cudnn_row(
+    release: IndexRelease, cuda: str, rows: list[CudnnRelease], wheels: WheelOpener
+) -> CudnnRelease:
     with wheels.open(release) as wheel:
-        # The engines' library still lists GPUs that the others have dropped.
-        kernels = wheel.kernels("nvidia/*/lib/libcudnn_cnn.so.*")
+        # Not libcudnn_engines, which still lists GPUs that the other libraries have dropped.
+        kernels = wheel.read_kernels("nvidia/*/lib/libcudnn_cnn.so.*")
+    unverified = []
     if kernels:
-        oldest = ".".join(map(str, min(parse_kernel(name).capability for name in kernels)))
+        major, minor = min(parse_kernel(name).capability for name in kernels)
+        min_capability = f"{major}.{minor}"
     else:
-        nearest = max(rows, key=lambda r: (version(r.cudnn) < release.version, version(r.cudnn)))
-        oldest = nearest.min_capability
-    doubts = ["min_capability"] * (not kernels) + ["wheel"] * (not release.uploaded)
-    return Cudnn(
+        earlier_rows = [row for row in rows if parse_version(row.cudnn) < release.version]
+        nearest = max(earlier_rows or rows, key=lambda row: parse_version(row.cudnn))
+        min_capability = nearest.min_capability
+        unverified.append("min_capability")
+    if not release.uploaded:
+        unverified.append("wheel")
+    return CudnnRelease(
         cudnn=str(release.version),
         cuda=cuda,
-        min_capability=oldest,
+        min_capability=min_capability,
         wheel=release.uploaded or datetime.date.today(),
-        source=source_of(doubts),
+        source=format_row_reference(unverified),
     )

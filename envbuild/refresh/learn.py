@@ -1,88 +1,127 @@
-"""All that an index offers beyond a matrix."""
+"""Finding the releases that an index has and a matrix lacks, and deriving their rows."""
 
 import datetime
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from envbuild.indexes.python_index import PackageIndexes
-from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import Additions, Matrix, Overlay, paired, rank
-from envbuild.refresh.companions import pairings
-from envbuild.refresh.cudnn import new_cudnn
-from envbuild.refresh.new_releases import fresh, maintained, releases
-from envbuild.refresh.rows import Survey
-from envbuild.refresh.wheel_members import NoRowError, Wheels
-from envbuild.refresh.wheel_readers import READERS
+from envbuild.matrix.schema import Framework, build_sort_key
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
+from envbuild.refresh.companions import find_companion_pairings
+from envbuild.refresh.cudnn import find_new_cudnn_rows
+from envbuild.refresh.new_releases import (
+    group_maintained_releases,
+    list_releases,
+    select_new_releases,
+)
+from envbuild.refresh.row_builder import RowBuilder
+from envbuild.refresh.wheel_members import NoRowError, WheelOpener
+from envbuild.refresh.wheel_readers import WHEEL_READERS
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 from envbuild.util.progress import SILENT, Progress
 
 
-class Learnt(NamedTuple):
+class RefreshResult(NamedTuple):
+    """The rows that a refresh has derived, and what it cost."""
+
     rows: Overlay
-    """It has an entry, if only an empty one, for each framework that the index offers."""
+    """Every framework that the index has wheels for has an entry here, even if it is empty."""
     notes: list[str]
     downloaded: int
-    """Bytes received, the index's listings included."""
+    """The bytes received, including the index's listings."""
     wheel_size: int
-    """Bytes in the wheels that were read from."""
+    """The full size, in bytes, of the wheels that were read from."""
 
 
-def frameworks_named(names: Sequence[str], matrix: Matrix) -> list[Framework]:
-    """The frameworks to refresh: these, or all whose wheels can be read."""
-    readable = [name for name in READERS if name in matrix.frameworks]
-    found = {}
-    for name in names or readable:
+def select_frameworks(names: Sequence[str], matrix: Matrix) -> list[Framework]:
+    """Return the frameworks with these names, or with no names every refreshable one."""
+    refreshable = [
+        name
+        for name in WHEEL_READERS
+        if name in matrix.frameworks and matrix.frameworks[name].refreshable
+    ]
+    selected = {}
+    for name in names or refreshable:
         framework = matrix.framework_named(name.lower().replace("_", "-"))
         if not framework:
-            raise BadInputError(f"Unknown framework {quoted(name)}.", did_you_mean(name, readable))
-        if framework.name not in readable:
+            hint = did_you_mean(name, refreshable)
+            raise BadInputError(f"Unknown framework {quoted(name)}.", hint)
+        if framework.name not in refreshable:
             raise BadInputError(
                 f"New releases of {framework.name} cannot be learnt from wheels.",
-                f"Those of {', '.join(readable)} can.",
+                f"These frameworks can be refreshed: {', '.join(refreshable)}.",
             )
-        found[framework.name] = framework
-    return list(found.values())
+        selected[framework.name] = framework
+    return list(selected.values())
 
 
-def learn(
+def learn_new_releases(
     frameworks: Sequence[Framework],
     matrix: Matrix,
-    index: PackageIndexes,
+    indexes: PackageIndexes,
     progress: Progress = SILENT,
-) -> Learnt:
-    """Rows for the frameworks' new releases, and for cuDNN's. It writes nothing."""
-    wheels, found, notes = Wheels(index), {}, []
+) -> RefreshResult:
+    """Derive rows for the new releases of these frameworks and of cuDNN. Nothing is written."""
+    wheels = WheelOpener(indexes)
+    additions = {}
+    notes = []
     for framework in frameworks:
         progress.step(f"Looking for new releases of {framework.name}")
-        if any(releases(index, package) for package in _lines(framework)):
-            survey = Survey(matrix, wheels, _default_builds(framework))
-            found[framework.name] = _additions(framework, survey, progress)
-            notes += survey.notes
-        else:
+        builds = [build for build in framework.builds if build.index == "default"]
+        dates_by_package = group_maintained_releases(
+            (build.package, build.version, build.released) for build in builds
+        )
+        if not any(list_releases(indexes, package) for package in dates_by_package):
             notes.append(f"The index has no wheels of {framework.name}.")
+            continue
+        builder = RowBuilder(matrix, wheels, builds)
+        additions[framework.name] = _learn_framework(framework, dates_by_package, builder, progress)
+        notes += builder.notes
     progress.step("Looking for new releases of cuDNN")
-    rows = Overlay(1, found, tuple(new_cudnn(matrix, wheels)))
-    return Learnt(rows, list(dict.fromkeys(notes)), index.web.received, sum(wheels.sizes.values()))
+    cudnn_rows = tuple(find_new_cudnn_rows(matrix, wheels))
+    return RefreshResult(
+        rows=Overlay(1, additions, cudnn_rows),
+        notes=list(dict.fromkeys(notes)),
+        downloaded=indexes.http.received,
+        wheel_size=sum(wheels.sizes.values()),
+    )
 
 
-def _default_builds(framework: Framework) -> list[Build]:
-    return [build for build in framework.builds if build.index == "default"]
-
-
-def _lines(framework: Framework) -> dict[str, dict[str, datetime.date]]:
-    return maintained((b.package, b.version, b.released) for b in _default_builds(framework))
-
-
-def _additions(framework: Framework, survey: Survey, progress: Progress) -> Additions:
-    known = list(survey.builds)
-    for package, dated in _lines(framework).items():
-        for release in fresh(releases(survey.wheels.index, package), dated):
+def _learn_framework(
+    framework: Framework,
+    dates_by_package: dict[str, dict[str, datetime.date]],
+    builder: RowBuilder,
+    progress: Progress,
+) -> FrameworkAdditions:
+    read_rows = WHEEL_READERS[framework.name]
+    known_builds = list(builder.builds)
+    new_builds = []
+    for package, known_dates in dates_by_package.items():
+        releases = list_releases(builder.wheels.indexes, package)
+        for release in select_new_releases(releases, known_dates):
             progress.detail(str(release))
             try:
-                survey.builds += list(READERS[framework.name](release, survey))
+                rows = list(read_rows(release, builder))
             except NoRowError as error:
-                survey.notes.append(f"{release} is left out: {error}.")
-    new = sorted(survey.builds[len(known) :], key=rank, reverse=True)
-    pairs = list(pairings(survey, known, new)) if framework.name == "torch" else []
-    amended = (pair for pair in pairs if all(pair.version != build.version for build in new))
-    return Additions(tuple(paired(build, pairs) for build in new), tuple(amended))
+                builder.notes.append(f"{release} is left out: {error}.")
+                continue
+            new_builds += rows
+            # The next release may inherit fields from these rows.
+            builder.builds += rows
+    new_builds.sort(key=build_sort_key, reverse=True)
+
+    pairings = []
+    if framework.refresh_companions:
+        pairings = list(find_companion_pairings(framework.name, known_builds, new_builds, builder))
+    # A new row includes its companions. Only the pairings for known rows are stored separately.
+    new_versions = {build.version for build in new_builds}
+    return FrameworkAdditions(
+        builds=tuple(add_paired_companions(build, pairings) for build in new_builds),
+        pairings=tuple(pairing for pairing in pairings if pairing.version not in new_versions),
+    )
+
+
+Learnt = RefreshResult  # ALIAS
+frameworks_named = select_frameworks  # ALIAS
+learn = learn_new_releases  # ALIAS

@@ -1,4 +1,4 @@
-"""Writing rows into a matrix folder, and leaving every other line of it as it is."""
+"""Inserting new rows into the files of a matrix folder, with every other line left as it is."""
 
 import csv
 import datetime
@@ -9,87 +9,132 @@ import stat
 import tomllib
 from pathlib import Path
 
-from envbuild.matrix.schema import Build, Cudnn, Framework
-from envbuild.matrix.tables import Additions, Matrix, Overlay, paired, rank
-from envbuild.matrix.versions import version
-from envbuild.refresh.rows import fields_of
+from packaging.version import Version
+
+from envbuild.matrix.schema import Build, CudnnRelease, Framework, build_sort_key
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
+from envbuild.matrix.versions import parse_version
+from envbuild.refresh.row_builder import non_default_fields
 from envbuild.util import home
 from envbuild.util.errors import BadInputError
 
-# The comments right above a table belong to it.
-_TABLE = re.compile(r"^(?:#.*\n)*\[\[builds\]\]", re.MULTILINE)
+# The comments directly above a table belong to it.
+_BUILD_TABLE_START = re.compile(r"^(?:#.*\n)*\[\[builds\]\]", re.MULTILINE)
 
 
-def open_folder(folder: Path) -> Matrix:
-    needed = ("frameworks", "cuda.csv", "cudnn.csv", "python.csv")
-    if missing := next((name for name in needed if not (folder / name).exists()), None):
-        raise BadInputError(
-            f"{folder} is not a matrix: it has no {missing}.",
-            "Name the folder matrices/ of a checkout of envbuild.",
-        )
+def open_matrix_folder(folder: Path) -> Matrix:
+    """Return the matrix in a folder. Raise ``BadInputError`` if a necessary file is missing."""
+    for name in ("frameworks", "cuda.csv", "cudnn.csv", "python.csv"):
+        if not (folder / name).exists():
+            raise BadInputError(
+                f"{folder} is not a matrix: it has no {name}.",
+                "Name the folder matrices/ of a checkout of envbuild.",
+            )
     return Matrix(folder)
 
 
 def write_rows(rows: Overlay, matrix: Matrix) -> None:
-    """Every file is prepared before the first is written."""
-    texts = {}
+    """Add rows to the matrix's files. If any file cannot be edited, none is changed."""
+    new_texts = {}
     for name, additions in rows.frameworks.items():
         if additions.builds or additions.pairings:
             path = matrix.folder / "frameworks" / f"{name}.toml"
-            texts[path] = _with_builds(path, matrix.frameworks[name], additions)
+            new_texts[path] = _edit_framework_file(path, matrix.frameworks[name], additions)
     if rows.cudnn:
         path = matrix.folder / "cudnn.csv"
-        texts[path] = _with_cudnn(path.read_text("utf-8"), rows.cudnn)
-    for path, text in texts.items():
+        new_texts[path] = _insert_cudnn_rows(path.read_text("utf-8"), rows.cudnn)
+    for path, text in new_texts.items():
         home.write_atomic(path.resolve(), text.encode(), stat.S_IMODE(path.stat().st_mode))
 
 
-def _with_builds(path: Path, framework: Framework, additions: Additions) -> str:
+def _edit_framework_file(path: Path, framework: Framework, additions: FrameworkAdditions) -> str:
+    """Return the text of a framework's file with new builds and new companion releases."""
     text = path.read_text("utf-8").rstrip("\n") + "\n\n"
-    starts = [found.start() for found in _TABLE.finditer(text)]
+    starts = [match.start() for match in _BUILD_TABLE_START.finditer(text)]
     if len(starts) != len(framework.builds):
         raise BadInputError(f"{path} must start each build with a line [[builds]].")
+    header = text[: starts[0]]
+
+    builds = list(framework.builds)
     tables = []
-    for build, start, stop in zip(framework.builds, starts, [*starts[1:], None], strict=True):
-        table, amended = text[start:stop], paired(build, additions.pairings)
-        tables.append((build, table if amended == build else _with_companions(table, amended)))
-    for build in additions.builds:
-        lower = (n for n, (other, _) in enumerate(tables) if rank(other) < rank(build))
-        lines = "".join(f"{key} = {_toml(value)}\n" for key, value in fields_of(build).items())
-        tables.insert(next(lower, len(tables)), (build, f"[[builds]]\n{lines}\n"))
-    text = (text[: starts[0]] + "".join(table for _, table in tables)).rstrip("\n") + "\n"
+    for build, start, end in zip(builds, starts, [*starts[1:], len(text)], strict=True):
+        table = text[start:end]
+        updated_build = add_paired_companions(build, additions.pairings)
+        if updated_build != build:
+            table = _set_companions(table, updated_build)
+        tables.append(table)
+    for new_build in additions.builds:
+        # The file lists the newest build first.
+        position = len(builds)
+        for index, build in enumerate(builds):
+            if build_sort_key(build) < build_sort_key(new_build):
+                position = index
+                break
+        builds.insert(position, new_build)
+        tables.insert(position, _format_build_table(new_build))
+
+    new_text = (header + "".join(tables)).rstrip("\n") + "\n"
     try:
-        tomllib.loads(text)
+        tomllib.loads(new_text)
     except tomllib.TOMLDecodeError as error:
         raise BadInputError(f"{path} must give each build's companions on one line.") from error
-    return text
+    return new_text
 
 
-def _with_companions(table: str, build: Build) -> str:
-    value = _toml(build.companions)
-    table, replaced = re.subn(r"(?m)^(companions *= *)\{[^}]*\}", rf"\g<1>{value}", table)
-    return table if replaced else re.sub(r"(?m)^(?=source\b)", f"companions = {value}\n", table)
+def _format_build_table(build: Build) -> str:
+    table = "[[builds]]\n"
+    for key, value in non_default_fields(build).items():
+        table += f"{key} = {_format_toml_value(value)}\n"
+    return table + "\n"
 
 
-def _toml(value: object) -> str:
+def _set_companions(table: str, build: Build) -> str:
+    """Replace the ``companions`` line of a table, or add one before ``source``."""
+    value = _format_toml_value(build.companions)
+    table, count = re.subn(r"(?m)^(companions *= *)\{[^}]*\}", rf"\g<1>{value}", table)
+    if count:
+        return table
+    return re.sub(r"(?m)^(?=source\b)", f"companions = {value}\n", table)
+
+
+def _format_toml_value(value: object) -> str:
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + " }"
-    return str(value) if isinstance(value, datetime.date) else json.dumps(value)
+        pairs = [f"{key} = {_format_toml_value(item)}" for key, item in value.items()]
+        return "{ " + ", ".join(pairs) + " }"
+    if isinstance(value, datetime.date):
+        return str(value)
+    return json.dumps(value)
 
 
-def _with_cudnn(text: str, rows: tuple[Cudnn, ...]) -> str:
-    header, *lines = filter(None, text.splitlines())
+def _insert_cudnn_rows(text: str, rows: tuple[CudnnRelease, ...]) -> str:
+    """Return the text of ``cudnn.csv`` with new rows, each before the first later version."""
+    header, *lines = [line for line in text.splitlines() if line]
     columns = header.split(",")
 
-    def place(line: str) -> list[object]:
+    def sort_key(line: str) -> tuple[Version, Version]:
         cells = next(csv.DictReader([line], columns))
-        return [version(cells["cudnn"]), version(cells["cuda"])]
+        return parse_version(cells["cudnn"]), parse_version(cells["cuda"])
 
     for row in rows:
-        cells = (getattr(row, name) for name in columns)
-        buffer = io.StringIO()
-        csv.writer(buffer).writerow(json.dumps(c) if isinstance(c, bool) else c for c in cells)
-        new = buffer.getvalue().rstrip()
-        later = (n for n, line in enumerate(lines) if place(line) > place(new))
-        lines.insert(next(later, len(lines)), new)
+        new_line = _format_csv_line(row, columns)
+        position = len(lines)
+        for index, line in enumerate(lines):
+            if sort_key(line) > sort_key(new_line):
+                position = index
+                break
+        lines.insert(position, new_line)
     return "\n".join([header, *lines]) + "\n"
+
+
+def _format_csv_line(row: CudnnRelease, columns: list[str]) -> str:
+    cells = []
+    for column in columns:
+        value = getattr(row, column)
+        cells.append(str(value).lower() if isinstance(value, bool) else value)
+    buffer = io.StringIO()
+    csv.writer(buffer).writerow(cells)
+    return buffer.getvalue().rstrip()
+
+
+open_folder = open_matrix_folder  # ALIAS

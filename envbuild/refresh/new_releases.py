@@ -1,4 +1,4 @@
-"""The releases on an index that an image could install, and which of them are new."""
+"""Listing the releases on an index that an image could install, and picking out the new ones."""
 
 import datetime
 from collections import defaultdict
@@ -9,62 +9,87 @@ from packaging.tags import Tag
 from packaging.version import Version
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
-from envbuild.matrix.tables import recent
-from envbuild.matrix.versions import version
+from envbuild.matrix.versions import oldest_recent_release, parse_version
+from envbuild.model.platform import DEFAULT_PLATFORM
+
+_MAINTAINED_FOR = datetime.timedelta(days=365)
 
 
-class Release(NamedTuple):
+class IndexRelease(NamedTuple):
+    """One version of a package on an index."""
+
     package: str
     version: Version
     files: tuple[IndexFile, ...]
-    """Its wheels for x86-64 Linux."""
+    """The wheels of this version that an image could install."""
 
     @property
     def uploaded(self) -> datetime.date | None:
+        """The day of its first upload, if the index states it."""
         return min((file.uploaded for file in self.files if file.uploaded), default=None)
 
     def __str__(self) -> str:
         return f"{self.package} {self.version}"
 
 
-def usable(tag: Tag) -> bool:
-    """Whether an image's Python, which is a CPython with the GIL, can take a wheel."""
-    linux = tag.platform.startswith(("manylinux", "linux")) and tag.platform.endswith("_x86_64")
-    cpython = tag.interpreter.startswith(("cp3", "py3")) and not tag.abi.endswith("t")
-    return cpython and (linux or tag.platform == "any")
+def is_installable_tag(tag: Tag) -> bool:
+    """Return whether a wheel tag suits an image, whose Python is a CPython 3 with the GIL."""
+    is_linux = tag.platform.startswith(("manylinux", "linux"))
+    suits_platform = is_linux and tag.platform.endswith(f"_{DEFAULT_PLATFORM.machine}")
+    suits_python = tag.interpreter.startswith(("cp3", "py3")) and not tag.abi.endswith("t")
+    return suits_python and (suits_platform or tag.platform == "any")
 
 
-def releases(index: PackageIndexes, package: str) -> list[Release]:
-    """Oldest first, without pre-releases, yanked files and local builds such as ``+cpu``."""
-    found = defaultdict(list)
-    for file in sorted(index.files(package), key=lambda file: file.name):
-        final = not (file.version.is_prerelease or file.version.local or file.version.epoch)
-        if final and not file.yanked and any(map(usable, file.tags)):
-            found[file.version].append(file)
-    return [Release(package, number, tuple(found[number])) for number in sorted(found)]
+def list_releases(indexes: PackageIndexes, package: str) -> list[IndexRelease]:
+    """Return a package's releases that an image could install, oldest first.
 
-
-def fresh(offered: Sequence[Release], known: Mapping[str, datetime.date]) -> list[Release]:
-    """Those that came after the known ones, by number or, like a mend of an old series, by date.
-
-    Older gaps stay, since the matrix leaves some old releases out on purpose.
+    Pre-releases, yanked files and local versions such as ``+cpu`` are left out.
     """
-    numbers, floor, last_day = set(map(version, known)), recent(known), max(known.values())
+    files_by_version = defaultdict(list)
+    for file in sorted(indexes.list_files(package), key=lambda file: file.name):
+        if file.yanked or file.version.is_prerelease or file.version.local or file.version.epoch:
+            continue
+        if any(map(is_installable_tag, file.tags)):
+            files_by_version[file.version].append(file)
     return [
-        release
-        for release in offered
-        if release.version not in numbers
-        and (release.version > floor or (release.uploaded or datetime.date.min) >= last_day)
+        IndexRelease(package, version, tuple(files_by_version[version]))
+        for version in sorted(files_by_version)
     ]
 
 
-def maintained(
+def select_new_releases(
+    releases: Sequence[IndexRelease], known_dates: Mapping[str, datetime.date]
+) -> list[IndexRelease]:
+    """Return the releases that are newer than the known ones, by version or by date.
+
+    The date finds a patch release of an old series. Older gaps are not filled, since the matrix
+    leaves some old releases out on purpose.
+    """
+    known_versions = set(map(parse_version, known_dates))
+    oldest_recent = oldest_recent_release(known_dates)
+    last_known_date = max(known_dates.values())
+    new_releases = []
+    for release in releases:
+        is_later = release.uploaded is not None and release.uploaded >= last_known_date
+        if release.version not in known_versions and (release.version > oldest_recent or is_later):
+            new_releases.append(release)
+    return new_releases
+
+
+def group_maintained_releases(
     rows: Iterable[tuple[str, str, datetime.date | None]],
 ) -> dict[str, dict[str, datetime.date]]:
-    """The dated releases of each line that had one within a year of the newest of all."""
-    lines: dict[str, dict[str, datetime.date]] = defaultdict(dict)
-    for line, number, day in rows:
-        if day:
-            lines[line][number] = day
-    last = {line: max(known.values()) for line, known in lines.items()}
-    return {line: lines[line] for line in lines if (max(last.values()) - last[line]).days <= 365}
+    """Group rows of (package, version, date) by package, and drop the abandoned packages.
+
+    A package is abandoned if its last release came over a year before the newest of all.
+    """
+    dates_by_package: dict[str, dict[str, datetime.date]] = defaultdict(dict)
+    for package, version, date in rows:
+        if date:
+            dates_by_package[package][version] = date
+    last_dates = {package: max(dates.values()) for package, dates in dates_by_package.items()}
+    return {
+        package: dates
+        for package, dates in dates_by_package.items()
+        if max(last_dates.values()) - last_dates[package] <= _MAINTAINED_FOR
+    }

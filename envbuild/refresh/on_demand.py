@@ -1,16 +1,17 @@
-"""Learning a release at the moment that a request asks for it."""
+"""Refreshing the matrix automatically, when a request needs a release that it does not list."""
 
 import re
 
-from envbuild.compatibility.broken_rules import beyond_matrix
-from envbuild.compatibility.requested_frameworks import wants_of
+from envbuild.compatibility.missing_builds import may_be_newer_than_matrix
+from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL, Matrix, read_overlay
+from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.user_overlay import read_overlay
 from envbuild.model.request import Request
-from envbuild.model.stack import Stack, parts_of
-from envbuild.refresh.learn import learn
-from envbuild.refresh.overlay import save
+from envbuild.model.stack import Stack, find_stack_parts
+from envbuild.refresh.learn import learn_new_releases
+from envbuild.refresh.overlay_writer import save_overlay
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 
@@ -22,39 +23,50 @@ def refresh_for_request(
 
     If the index cannot be reached, the matrix is returned unchanged and the resolver refuses.
     """
-    if not (wants := list(filter(beyond_matrix, wants_of(request)))):
+    missing = list(filter(may_be_newer_than_matrix, find_requested_frameworks(request, matrix)))
+    if not missing:
         return matrix
-    named = " and ".join(map(str, wants))
-    progress.note(f"The matrix has no {named}, so the index is asked.")
-    base = Matrix(matrix.folder)
-    frameworks = [base.frameworks[want.framework.name] for want in wants]
+    description = " and ".join(map(str, missing))
+    progress.note(f"The matrix has no {description}. Looking on the package index.")
+    # The rows of an earlier refresh are replaced, so they must count as new.
+    without_overlay = Matrix(matrix.folder)
+    names = [requested.framework.name for requested in missing]
+    frameworks = [without_overlay.frameworks[name] for name in names]
     try:
-        learnt = learn(frameworks, base, PackageIndexes(sources), progress)
+        result = learn_new_releases(frameworks, without_overlay, PackageIndexes(sources), progress)
     except UnavailableError as error:
         progress.note(error.message)
         return matrix
-    save(learnt.rows, progress)
-    for note in learnt.notes:
+    save_overlay(result.rows, progress)
+    for note in result.notes:
         progress.note(note)
-    for want in wants_of(request):
-        if any(want.framework.name == framework.name for framework in frameworks):
-            found = not beyond_matrix(want)
-            progress.note(f"Learnt {want} from its wheel." if found else f"Found no {want} to use.")
-    return Matrix(matrix.folder, read_overlay())
+
+    refreshed = Matrix(matrix.folder, read_overlay())
+    for requested in find_requested_frameworks(request, refreshed):
+        if requested.framework.name not in names:
+            continue
+        if may_be_newer_than_matrix(requested):
+            progress.note(f"Found no {requested} to use.")
+        else:
+            progress.note(f"Learnt {requested} from its wheel.")
+    return refreshed
 
 
 def derived_row_warnings(stack: Stack, matrix: Matrix = GLOBAL) -> list[str]:
-    """A warning for each framework whose row was learnt on this machine."""
-    notes = []
-    for framework, build in parts_of(stack):
-        if matrix.is_learnt(framework.name, build):
-            doubts = re.search(r"unverified \((.*)\)", build.source)
-            notes.append(
-                f"{framework.name} {build.version} is newer than envbuild's matrix, so its row "
-                "was derived from its wheel."
-                + (f" The wheel does not confirm these: {doubts[1]}." if doubts else "")
-            )
-    return notes
+    """Return a warning for each framework whose row comes from a refresh on this machine."""
+    warnings = []
+    for framework, build in find_stack_parts(stack, matrix):
+        if not matrix.is_from_overlay(framework.name, build):
+            continue
+        warning = (
+            f"{framework.name} {build.version} is newer than envbuild's matrix, so its row "
+            "was derived from its wheel."
+        )
+        unverified = re.search(r"unverified \((.*)\)", build.source)
+        if unverified:
+            warning += f" The wheel does not confirm these: {unverified[1]}."
+        warnings.append(warning)
+    return warnings
 
 
 catch_up = refresh_for_request  # ALIAS

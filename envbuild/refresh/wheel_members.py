@@ -1,4 +1,4 @@
-"""Reading the few members of a wheel that describe it."""
+"""Reading a few files from a wheel on an index, without downloading the rest of it."""
 
 import zipfile
 from collections.abc import Iterator
@@ -10,69 +10,80 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.indexes.python_index import PackageIndexes
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia import fatbin
-from envbuild.refresh.new_releases import Release
+from envbuild.refresh.new_releases import IndexRelease
 
-_MAX_TEXT = 2**22
-_LINUX = {
+_MAX_TEXT_BYTES = 2**22
+_LINUX_MARKERS = {
     "os_name": "posix",
     "sys_platform": "linux",
     "platform_system": "Linux",
-    "platform_machine": "x86_64",
+    "platform_machine": DEFAULT_PLATFORM.machine,
 }
 
 
 class NoRowError(Exception):
-    """No true row can be written for a release. The message completes "... is left out: "."""
+    """No correct row can be written for a release. The message follows "... is left out: "."""
 
 
-class Wheel:
+class RemoteWheel:
+    """A wheel whose members are fetched only when they are read."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
-    def text(self, pattern: str) -> str:
-        """The member that matches a glob, or nothing."""
-        if not (name := self._member(pattern)):
+    def read_text(self, pattern: str) -> str:
+        """Return the text of the member that matches a glob, or "" if there is none."""
+        name = self._find_member(pattern)
+        if not name:
             return ""
         with self._archive.open(name) as member:
-            return member.read(_MAX_TEXT).decode("utf-8", "replace")
+            return member.read(_MAX_TEXT_BYTES).decode("utf-8", "replace")
 
-    def requires(self, *extras: str) -> dict[str, Requirement]:
-        """What it needs on Linux with these extras, by normalised name."""
-        headers = HeaderParser().parsestr(self.text("*.dist-info/METADATA"))
-        settings = [_LINUX | {"extra": extra} for extra in ("", *extras)]
+    def read_requirements(self, *extras: str) -> dict[str, Requirement]:
+        """Return the wheel's dependencies on Linux with these extras, by normalised name."""
+        metadata = HeaderParser().parsestr(self.read_text("*.dist-info/METADATA"))
+        environments = [_LINUX_MARKERS | {"extra": extra} for extra in ("", *extras)]
+        requirements: dict[str, Requirement] = {}
         try:
-            return {
-                canonicalize_name(item.name): item
-                for item in map(Requirement, headers.get_all("Requires-Dist", []))
-                if not item.marker or any(map(item.marker.evaluate, settings))
-            }
+            for text in metadata.get_all("Requires-Dist", []):
+                requirement = Requirement(text)
+                if not requirement.marker or any(map(requirement.marker.evaluate, environments)):
+                    requirements[canonicalize_name(requirement.name)] = requirement
         except ValueError as error:
             raise NoRowError("its METADATA has a requirement that cannot be read") from error
+        return requirements
 
-    def kernels(self, pattern: str) -> list[str]:
-        """The targets of the first device code in a library, if that is near its start."""
-        if not (name := self._member(pattern)):
+    def read_kernels(self, pattern: str) -> list[str]:
+        """Return the targets of a library's first fat binary, if it is near the start."""
+        name = self._find_member(pattern)
+        if not name:
             return []
         with self._archive.open(name) as member:
             return fatbin.first_targets(member)
 
-    def _member(self, pattern: str) -> str | None:
-        # Vendored packages bring a METADATA of their own, deeper down.
-        names = (n for n in self._archive.namelist() if n.count("/") == pattern.count("/"))
-        return next((name for name in names if fnmatchcase(name, pattern)), None)
+    def _find_member(self, pattern: str) -> str | None:
+        for name in self._archive.namelist():
+            # The depth must match too, since vendored packages have their own METADATA deeper down.
+            if name.count("/") == pattern.count("/") and fnmatchcase(name, pattern):
+                return name
+        return None
 
 
-class Wheels:
-    """Opens one wheel of a release, and keeps the sizes of those that it opened."""
+class WheelOpener:
+    """Opens wheels on the indexes, and records their full sizes."""
 
-    def __init__(self, index: PackageIndexes) -> None:
-        self.index = index
+    def __init__(self, indexes: PackageIndexes) -> None:
+        self.indexes = indexes
         self.sizes: dict[str, int] = {}
+        """The size in bytes of each wheel that was opened, by file name."""
 
     @contextmanager
-    def open(self, release: Release) -> Iterator[Wheel]:
+    def open(self, release: IndexRelease) -> Iterator[RemoteWheel]:
+        """Yield the first wheel of a release."""
         file = release.files[0]
-        with self.index.wheel(file) as archive:
-            self.sizes[file.name] = file.size or sum(m.compress_size for m in archive.infolist())
-            yield Wheel(archive)
+        with self.indexes.open_wheel(file) as archive:
+            members = archive.infolist()
+            self.sizes[file.name] = file.size or sum(member.compress_size for member in members)
+            yield RemoteWheel(archive)

@@ -1,4 +1,8 @@
-"""Where each framework's wheel states its CUDA, its cuDNN and its kernels."""
+"""One reader for each refreshable framework, which knows where its wheel states CUDA and kernels.
+
+To make a framework refreshable, add a reader to ``WHEEL_READERS``, and set ``refreshable = true``
+in its file in ``matrices/frameworks``.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,112 +11,135 @@ from packaging.requirements import Requirement
 
 from envbuild.matrix.schema import Build
 from envbuild.nvidia.kernels import parse_kernel
-from envbuild.refresh.new_releases import Release, releases
-from envbuild.refresh.rows import Survey, cudnn_of, requirement
+from envbuild.refresh.new_releases import IndexRelease, list_releases
+from envbuild.refresh.nvidia_requirements import derive_cuda_fields, derive_cudnn_field
+from envbuild.refresh.row_builder import RowBuilder
 from envbuild.refresh.wheel_members import NoRowError
 
-_KERNEL = r"(?:sm|compute)_\d{2,3}[af]?"
+_KERNEL_NAME = r"(?:sm|compute)_\d{2,3}[af]?"
 
 
-def _torch(release: Release, survey: Survey) -> Iterator[Build]:
-    with survey.wheels.open(release) as wheel:
-        about, requires = wheel.text("torch/version.py"), wheel.requires()
-        config = wheel.text("torch/include/ATen/cuda/CUDAConfig.h")
-    if not (cuda := _first(r"""(?m)^cuda\b.*= *['"](\d+\.\d+)""", about)):
+def _read_torch(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
+    with builder.wheels.open(release) as wheel:
+        version_file = wheel.read_text("torch/version.py")
+        requirements = wheel.read_requirements()
+        cuda_config = wheel.read_text("torch/include/ATen/cuda/CUDAConfig.h")
+    cuda = _search_group(r"""(?m)^cuda\b.*= *['"](\d+\.\d+)""", version_file)
+    if not cuda:
         raise NoRowError("its wheel names no CUDA")
-    # In arch=compute_90,code=sm_90 only the second part is what the library holds.
-    codes = " ".join(re.findall(r"code=(\[[^]]*\]|\w+)", config))
-    variant = _first(r"__version__ *=.*\+(cu\d+)", about) or f"cu{cuda.replace('.', '')}"
-    kernels = re.findall(_KERNEL, codes)
-    yield survey.row(release, (cuda, cuda), kernels, variant=variant, **cudnn_of(requires))
+    variant = _search_group(r"__version__ *=.*\+(cu\d+)", version_file)
+    variant = variant or f"cu{cuda.replace('.', '')}"
+    # In the flag arch=compute_90,code=sm_90, only the second part says what the library contains.
+    code_flags = " ".join(re.findall(r"code=(\[[^]]*\]|\w+)", cuda_config))
+    kernels = re.findall(_KERNEL_NAME, code_flags)
+    cudnn_field = derive_cudnn_field(requirements)
+    yield builder.make_row(release, (cuda, cuda), kernels, variant=variant, **cudnn_field)
 
 
-def _tensorflow(release: Release, survey: Survey) -> Iterator[Build]:
-    with survey.wheels.open(release) as wheel:
-        about = wheel.text("tensorflow/python/platform/build_info.py")
-        config = wheel.text("tensorflow/include/third_party/gpus/cuda/cuda_config.h")
-        requires = wheel.requires("and-cuda")
-    built_with = _first(r"(?:'cuda_version', '|TF_CUDA_VERSION \")(\d+\.\d+)", about + config)
-    fields = survey.nvidia(requires, built_with)
-    kernels = re.findall(_KERNEL, about)
-    # In TensorFlow's build, compute_90 asks for the machine code as well as the PTX.
+def _read_tensorflow(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
+    with builder.wheels.open(release) as wheel:
+        build_info = wheel.read_text("tensorflow/python/platform/build_info.py")
+        cuda_config = wheel.read_text("tensorflow/include/third_party/gpus/cuda/cuda_config.h")
+        requirements = wheel.read_requirements("and-cuda")
+    cuda_pattern = r"(?:'cuda_version', '|TF_CUDA_VERSION \")(\d+\.\d+)"
+    built_with = _search_group(cuda_pattern, build_info + cuda_config)
+    fields = derive_cuda_fields(requirements, built_with, builder.matrix)
+    kernels = re.findall(_KERNEL_NAME, build_info)
+    # In TensorFlow's build, compute_90 means the machine code as well as the PTX.
     kernels += [name.replace("compute", "sm") for name in kernels if name.startswith("compute")]
-    # The header has the capabilities, but does not tell SASS from PTX.
-    listed = _first(r"TF_CUDA_COMPUTE_CAPABILITIES +([\d, ]+)", config)
-    if not kernels and listed and (previous := survey.previous(release, fields["cuda"][0])):
-        now = {divmod(int(number), 10) for number in re.findall(r"\d+", listed)}
-        if now != {parse_kernel(name).capability for name in previous.kernels.split()}:
+
+    # The header lists the capabilities, but not which have PTX. So it can only confirm that the
+    # previous row's kernels still apply.
+    header_list = _search_group(r"TF_CUDA_COMPUTE_CAPABILITIES +([\d, ]+)", cuda_config)
+    previous = builder.find_previous_build(release, fields["cuda"][0])
+    if not kernels and header_list and previous:
+        capabilities = {divmod(int(number), 10) for number in re.findall(r"\d+", header_list)}
+        if capabilities != {parse_kernel(name).capability for name in previous.kernels.split()}:
             raise NoRowError(
-                f"its capabilities ({listed}) differ from those of {previous.version}, "
+                f"its capabilities ({header_list}) differ from those of {previous.version}, "
                 "and its wheel does not say which are PTX"
             )
-    yield survey.row(release, kernels=kernels, extra="and-cuda", **fields)
+    yield builder.make_row(release, kernels=kernels, extra="and-cuda", **fields)
 
 
-def _jax(release: Release, survey: Survey) -> Iterator[Build]:
-    with survey.wheels.open(release) as wheel:
-        named = re.findall(r"""extra *== *['"](cuda\d+)['"]""", wheel.text("*.dist-info/METADATA"))
-        extras = {extra: wheel.requires(extra) for extra in sorted(set(named))}
+def _read_jax(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
+    """Yield one row for each CUDA extra, such as ``cuda12``."""
+    with builder.wheels.open(release) as wheel:
+        metadata = wheel.read_text("*.dist-info/METADATA")
+        extras = sorted(set(re.findall(r"""extra *== *['"](cuda\d+)['"]""", metadata)))
+        requirements_by_extra = {extra: wheel.read_requirements(extra) for extra in extras}
     if not extras:
         raise NoRowError("its METADATA has no extra for CUDA")
-    for extra, requires in extras.items():
+    for extra, requirements in requirements_by_extra.items():
         try:
-            yield _jax_on(extra, requires, release, survey)
+            yield _read_jax_extra(extra, requirements, release, builder)
         except NoRowError as error:
-            survey.notes.append(f"jax[{extra}] {release.version} is left out: {error}.")
+            builder.notes.append(f"jax[{extra}] {release.version} is left out: {error}.")
 
 
-def _jax_on(
-    extra: str, requires: dict[str, Requirement], release: Release, survey: Survey
+def _read_jax_extra(
+    extra: str, requirements: dict[str, Requirement], release: IndexRelease, builder: RowBuilder
 ) -> Build:
-    plugin, jaxlib = (_needed(n, requires, survey) for n in (f"jax-{extra}-plugin", "jaxlib"))
-    with survey.wheels.open(plugin) as wheel:
-        fields = survey.nvidia(wheel.requires("with-cuda", "with_cuda"), None)
-        # The smallest library with device code. One build compiles them all for the same targets.
-        kernels = wheel.kernels("*/_prng.so")
+    plugin = _find_newest_allowed(f"jax-{extra}-plugin", requirements, builder)
+    jaxlib = _find_newest_allowed("jaxlib", requirements, builder)
+    with builder.wheels.open(plugin) as wheel:
+        plugin_requirements = wheel.read_requirements("with-cuda", "with_cuda")
+        fields = derive_cuda_fields(plugin_requirements, None, builder.matrix)
+        # This is the smallest library with device code. All are compiled for the same targets.
+        kernels = wheel.read_kernels("*/_prng.so")
     fields |= {"extra": extra, "companions": {"jaxlib": [str(jaxlib.version)]}}
-    return survey.row(release, kernels=kernels, compiled=(plugin, jaxlib), **fields)
+    return builder.make_row(
+        release, kernels=kernels, compiled_dependencies=(plugin, jaxlib), **fields
+    )
 
 
-def _needed(name: str, requires: dict[str, Requirement], survey: Survey) -> Release:
-    """The newest release of a package that another's requirement allows."""
-    if not (item := requirement(requires, name)):
-        raise NoRowError(f"its METADATA does not name {name}")
-    allowed = [r for r in releases(survey.wheels.index, name) if r.version in item.specifier]
-    if not allowed:
-        raise NoRowError(f"the index has no {name}{item.specifier}")
-    return allowed[-1]
+def _find_newest_allowed(
+    package: str, requirements: dict[str, Requirement], builder: RowBuilder
+) -> IndexRelease:
+    """Return the newest release of a dependency that a wheel's requirements allow."""
+    requirement = requirements.get(package)
+    if not requirement:
+        raise NoRowError(f"its METADATA does not name {package}")
+    for release in reversed(list_releases(builder.wheels.indexes, package)):
+        if release.version in requirement.specifier:
+            return release
+    raise NoRowError(f"the index has no {package}{requirement.specifier}")
 
 
-def _onnxruntime(release: Release, survey: Survey) -> Iterator[Build]:
-    with survey.wheels.open(release) as wheel:
-        about = wheel.text("onnxruntime/capi/build_and_package_info.py")
-        requires = wheel.requires("cuda", "cudnn")
-    built_with = _first(r"""cuda_version *= *['"](\d+\.\d+)""", about)
-    # Its device code lies too deep in one large library.
-    yield survey.row(release, kernels=(), **survey.nvidia(requires, built_with))
+def _read_onnxruntime(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
+    with builder.wheels.open(release) as wheel:
+        build_info = wheel.read_text("onnxruntime/capi/build_and_package_info.py")
+        requirements = wheel.read_requirements("cuda", "cudnn")
+    built_with = _search_group(r"""cuda_version *= *['"](\d+\.\d+)""", build_info)
+    fields = derive_cuda_fields(requirements, built_with, builder.matrix)
+    # The kernels are not read, since the device code is far into one large library.
+    yield builder.make_row(release, kernels=(), **fields)
 
 
-def _cupy(release: Release, survey: Survey) -> Iterator[Build]:
-    with survey.wheels.open(release) as wheel:
-        major = _first(r'"cuda": *"(\d+)', wheel.text("cupy/.data/_wheel.json"))
-    if not major:
+def _read_cupy(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
+    with builder.wheels.open(release) as wheel:
+        cuda_major = _search_group(r'"cuda": *"(\d+)', wheel.read_text("cupy/.data/_wheel.json"))
+    if not cuda_major:
         raise NoRowError("its wheel names no CUDA")
-    if not (previous := survey.previous(release, major)):
-        raise NoRowError(f"no earlier row says which series of CUDA {major} it runs with")
-    # Only its manual lists the series, and its first fat binary alone is 3% of the wheel.
-    yield survey.row(release, previous.cuda, (), unverified=["cuda"])
+    # Only CuPy's manual lists its CUDA series, so they are copied from the previous release.
+    previous = builder.find_previous_build(release, cuda_major)
+    if not previous:
+        raise NoRowError(f"no earlier row says which series of CUDA {cuda_major} it runs with")
+    # The kernels are not read, since the first fat binary alone is 3% of the wheel.
+    yield builder.make_row(release, previous.cuda, kernels=(), unverified=["cuda"])
 
 
-def _first(pattern: str, text: str) -> str | None:
-    found = re.search(pattern, text)
-    return found[1] if found else None
+def _search_group(pattern: str, text: str) -> str | None:
+    """Return the first group of a pattern's first match, or None."""
+    match = re.search(pattern, text)
+    return match[1] if match else None
 
 
-READERS: dict[str, Callable[[Release, Survey], Iterator[Build]]] = {
-    "torch": _torch,
-    "tensorflow": _tensorflow,
-    "jax": _jax,
-    "onnxruntime": _onnxruntime,
-    "cupy": _cupy,
+WHEEL_READERS: dict[str, Callable[[IndexRelease, RowBuilder], Iterator[Build]]] = {
+    "torch": _read_torch,
+    "tensorflow": _read_tensorflow,
+    "jax": _read_jax,
+    "onnxruntime": _read_onnxruntime,
+    "cupy": _read_cupy,
 }
+"""The function that yields the rows for a release, by framework name."""

@@ -1,6 +1,7 @@
-"""Import a package from the mounted folder, and what its build made from the image.
+"""Import an editable package from the mounted folder, and its compiled modules from the image.
 
-Where the folder is not mounted, the image's own copy is used. This runs on any Python from 2.7 on.
+If the folder is not mounted, the image's own copy is used. This runs on Python 2.7 or newer.
+make_editable.py copies this file into the wheel, and appends a call to ``install``.
 """
 # ruff: noqa: F401, UP035, UP036, UP004, RUF005
 
@@ -16,10 +17,13 @@ if MYPY:
     from typing import Any, Dict
 
 
-class Finder(object):
+class EditableFinder(object):
+    """An import hook that knows the folder of each top-level module, and each built module."""
+
     def __init__(self, roots, built):
         # type: (Dict[str, str], Dict[str, str]) -> None
-        self.roots, self.built = roots, built
+        self.roots = roots
+        self.built = built
 
     def find_spec(self, name, path=None, target=None):
         # type: (str, Any, Any) -> Any
@@ -30,22 +34,27 @@ class Finder(object):
             return None
         spec = PathFinder.find_spec(name, [self.roots[name]])
         if spec and spec.submodule_search_locations and not spec.has_location:
-            # A namespace would otherwise look itself up again, on the usual path.
-            usual = PathFinder.find_spec(name)
-            others = list((usual and usual.submodule_search_locations) or ())
-            spec.submodule_search_locations = [os.path.join(self.roots[name], name)] + others
+            # A namespace package would otherwise recompute its path from sys.path.
+            installed_spec = PathFinder.find_spec(name)
+            other_locations = list(
+                (installed_spec and installed_spec.submodule_search_locations) or ()
+            )
+            spec.submodule_search_locations = [
+                os.path.join(self.roots[name], name)
+            ] + other_locations
         return spec
 
 
 def install(PROJECT, ROOTS, BUILT):
     # type: (str, Dict[str, str], Dict[str, str]) -> None
+    """Make imports use the project folder, if it is mounted. See make_editable.py."""
     roots = {top: os.path.normpath(os.path.join(PROJECT, root)) for top, root in ROOTS.items()}
-    marks = (os.path.join(PROJECT, name) for name in ("setup.py", "pyproject.toml"))
-    if not any(map(os.path.isfile, marks)):
+    project_files = (os.path.join(PROJECT, name) for name in ("setup.py", "pyproject.toml"))
+    if not any(map(os.path.isfile, project_files)):
         return
     folders = sorted(set(roots.values())) or [PROJECT]
     if sys.version_info[0] == 2:
         sys.path[:0] = folders
     else:
-        sys.meta_path.insert(0, Finder(roots, BUILT))
+        sys.meta_path.insert(0, EditableFinder(roots, BUILT))
         sys.path.extend(folders)

@@ -1,6 +1,6 @@
-"""Install the wheels that lie beside this file: install_built.py INSTALLER [ARGUMENT...]
+"""Install the wheels that are next to this file: install_built.py INSTALLER [ARGUMENT...]
 
-The installer is given them as a layer, like any that the lock names.
+The installer gets them as a layer folder with a requirements.txt, like any locked layer.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-# In memory, so that it leaves nothing in the image.
+# This folder is a tmpfs, so nothing is left in the image.
 LAYER = Path("/run/secrets/layer")
 
 
@@ -21,9 +21,8 @@ def main() -> None:
             name, version = wheel.name.split("-")[:2]
             with wheel.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-            listing.write(
-                f"{re.sub('[_.]+', '-', name).lower()}=={version} --hash=sha256:{digest}\n"
-            )
+            normalized_name = re.sub("[_.]+", "-", name).lower()
+            listing.write(f"{normalized_name}=={version} --hash=sha256:{digest}\n")
     os.execvp("sh", ["sh", sys.argv[1], str(LAYER), *sys.argv[2:]])
 
 

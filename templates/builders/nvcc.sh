@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: nvcc.sh LAYER
-# Installs a layer's conda packages in /opt/nvcc, and makes /opt/nvcc/cuda a CUDA_HOME as NVIDIA lays
-# one out: this nvcc, with the headers and libraries of the wheels that the framework runs on.
+# Installs a layer's conda packages in /opt/nvcc, and makes /opt/nvcc/cuda a CUDA_HOME in NVIDIA's
+# layout. It has this nvcc, and the headers and libraries of the wheels that the framework uses.
 installers=/opt/envbuild-installers
 . "$installers/sources.sh"
 python=$installers/python/bin/python
@@ -28,24 +28,25 @@ exec /opt/nvcc/bin/nvcc "$@"
 END
 chmod 755 "$home/bin/nvcc"
 
-link() {
+link_if_missing() {
     if [ -e "$1" ] && [ ! -e "$2" ]; then ln -sfn "$1" "$2"; fi
 }
 for wheel in /opt/cuda/nvidia/* /opt/env/lib/python*/site-packages/nvidia/*; do
     for header in "$wheel"/include/*; do
         case $header in *.py | */__pycache__) continue ;; esac
-        link "$header" "$target/include/${header##*/}"
+        link_if_missing "$header" "$target/include/${header##*/}"
     done
     for library in "$wheel"/lib/*.so.*; do
         name=${library##*/}
-        link "$library" "$target/lib/$name"
-        link "$library" "$target/lib/${name%%.so.*}.so"
+        link_if_missing "$library" "$target/lib/$name"
+        link_if_missing "$library" "$target/lib/${name%%.so.*}.so"
     done
 done
-# Many scripts look nowhere else.
-link "$home" /usr/local/cuda
+# Many build scripts look for CUDA only here.
+link_if_missing "$home" /usr/local/cuda
 
+# The same as finish_step, which finds its files only for scripts in the installers' folder.
 {
     rm -rf "$scratch"
-    "$python" -S "$installers/settle.py"
+    "$python" -S "$installers/normalize_files.py"
 } <"$scratch/started"

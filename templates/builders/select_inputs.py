@@ -1,4 +1,4 @@
-"""Pick what an editable package's extensions are compiled from: select_inputs.py
+"""Select the files that an editable package's extensions are compiled from: select_inputs.py
 
 It reads the source in /opt/envbuild-source, runs none of it, and writes a smaller source to
 /opt/envbuild-inputs. Most Python code is left out of that, so the engine's cache keeps the step
@@ -16,7 +16,13 @@ from contextlib import suppress
 from modulefinder import ModuleFinder
 from pathlib import Path, PurePosixPath
 
-from build_wheel import BUILD_DIR_BACKENDS, INPUTS, SOURCE, backend_of, unpack
+from build_wheel import (
+    BUILD_DIR_BACKENDS,
+    INPUTS_FOLDER,
+    SOURCE_FOLDER,
+    read_build_backend,
+    unpack_archive,
+)
 
 COMPILER_INPUT = re.compile(
     r"\.(c|cc|cpp|cxx|cu|f|f90|pyx|rs|s|ptx|h|hh|hpp|hxx|cuh|inl|inc|ipp|tcc|def|pxd|pxi|pyf"
@@ -35,18 +41,18 @@ METADATA_LINE = re.compile(
 )
 
 
-def imported_by_setup(source: Path) -> set[str]:
+def find_setup_imports(source: Path) -> set[str]:
     """Return the source's own modules that setup.py imports, directly or not."""
     finder = ModuleFinder([str(source), str(source / "src")])
-    # It trips over namespace packages and over other Pythons' syntax.
+    # ModuleFinder fails on namespace packages, and on the syntax of other Python versions.
     with suppress(Exception):
         finder.run_script(str(source / "setup.py"))
     files = (getattr(module, "__file__", None) for module in finder.modules.values())
     return {Path(file).relative_to(source).as_posix() for file in files if file}
 
 
-def words_in(source: Path, names: set[str]) -> set[str]:
-    """Return what could be a file's name, or a part of a package's name, in these files."""
+def collect_words(source: Path, names: set[str]) -> set[str]:
+    """Return every word in these files that could be a file name or a part of a package name."""
     words = set()
     for name in names:
         with suppress(OSError):
@@ -56,14 +62,14 @@ def words_in(source: Path, names: set[str]) -> set[str]:
 
 
 def select_files(source: Path) -> dict[str, Path | bytes]:
-    """Return each file to keep, or the content that stands in for it."""
+    """Return each file to keep, or placeholder content for it, by its relative path."""
     paths = {path.relative_to(source).as_posix(): path for path in source.rglob("*")}
     files = {name for name, path in paths.items() if path.is_symlink() or path.is_file()}
-    scripts = set(filter(BUILD_SCRIPT.search, files)) | (imported_by_setup(source) & files)
-    named = words_in(source, scripts)
+    scripts = set(filter(BUILD_SCRIPT.search, files)) | (find_setup_imports(source) & files)
+    script_words = collect_words(source, scripts)
     # Meson wants every Python file that it installs to exist, and reads none of them.
-    installed = words_in(source, {name for name in files if name.endswith("meson.build")})
-    mentioned = named | installed
+    meson_words = collect_words(source, {name for name in files if name.endswith("meson.build")})
+    mentioned = script_words | meson_words
     selected: dict[str, Path | bytes] = {}
     for name in files:
         path = paths[name]
@@ -71,10 +77,14 @@ def select_files(source: Path) -> dict[str, Path | bytes]:
             selected[name] = path
         elif path.name == "__init__.py" or path.name not in mentioned:
             continue
-        elif path.suffix in (".md", ".rst") or (path.suffix == ".py" and path.name not in named):
+        elif path.suffix in (".md", ".rst") or (
+            path.suffix == ".py" and path.name not in script_words
+        ):
+            # The build needs this file to exist, but its text does not affect the extensions.
             selected[name] = b""
         else:
             selected[name] = path
+    # Keep the folders too. A package gets an __init__.py with only its metadata lines.
     folders = {str(parent) for name in selected for parent in PurePosixPath(name).parents}
     for name in paths.keys() - files:
         if name in folders or paths[name].name in mentioned:
@@ -87,6 +97,7 @@ def select_files(source: Path) -> dict[str, Path | bytes]:
 
 
 def write_tar(selected: dict[str, Path | bytes], path: Path) -> None:
+    """Write the selected files to a tar archive that is the same for the same contents."""
     with tarfile.open(path, "w") as archive:
         for name, content in sorted(selected.items()):
             if isinstance(content, Path):
@@ -98,22 +109,23 @@ def write_tar(selected: dict[str, Path | bytes], path: Path) -> None:
 
 
 def without_time(info: tarfile.TarInfo) -> tarfile.TarInfo:
+    """Clear a tar member's modification time."""
     info.mtime = 0
     return info
 
 
 def main() -> None:
-    recipe = json.loads((SOURCE / "recipe.json").read_text())
-    INPUTS.mkdir()
-    archive = INPUTS / "inputs.tar"
+    recipe = json.loads((SOURCE_FOLDER / "recipe.json").read_text())
+    INPUTS_FOLDER.mkdir()
+    archive = INPUTS_FOLDER / "inputs.tar"
     with tempfile.TemporaryDirectory() as folder:
-        source = unpack(SOURCE / recipe["file"], Path(folder))
+        source = unpack_archive(SOURCE_FOLDER / recipe["file"], Path(folder))
         # Any other backend would compile everything again in the second build.
-        is_worthwhile = backend_of(source) in ("setuptools", *BUILD_DIR_BACKENDS)
+        is_worthwhile = read_build_backend(source) in ("setuptools", *BUILD_DIR_BACKENDS)
         write_tar(select_files(source) if is_worthwhile else {}, archive)
     with archive.open("rb") as file:
         recipe |= {"file": archive.name, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
-    (INPUTS / "recipe.json").write_text(json.dumps(recipe, sort_keys=True))
+    (INPUTS_FOLDER / "recipe.json").write_text(json.dumps(recipe, sort_keys=True))
 
 
 if __name__ == "__main__":

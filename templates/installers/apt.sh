@@ -1,12 +1,12 @@
 #!/bin/sh
 # Usage: apt.sh PACKAGE...
-# Installs Debian packages, from the builder's mirror if it has one, and leaves no lists or logs.
-# With DOWNLOAD_TO=FOLDER it only downloads them, and all that they need, into that folder.
+# Installs Debian packages, from the user's mirror if there is one, and leaves no lists or logs.
+# With DOWNLOAD_TO=FOLDER it only downloads them, with their dependencies, into that folder.
 # `apt.sh --downloaded` then installs those files, and contacts no mirror.
 . "$(dirname "$0")/sources.sh"
 
 if ! command -v apt-get >/dev/null; then
-    echo "error: the base image has no apt-get, so it must bring these itself: $*" >&2
+    echo "error: the base image has no apt-get, so it must already have these packages: $*" >&2
     exit 1
 fi
 
@@ -24,7 +24,7 @@ APT::Sandbox::User "root";
 APT::Cmd::Pattern-Only "true";
 APT::Update::Error-Mode "any";
 Dpkg::Options:: "--log=/dev/null";
-// A step that is cut short is thrown away whole, so syncing each file protects nothing.
+// An interrupted step is thrown away, so syncing each file to disk protects nothing.
 Dpkg::Options:: "--force-unsafe-io";
 Dpkg::Use-Pty "false";
 EOF
@@ -45,7 +45,7 @@ if [ -n "${APT_MIRROR:-}" ] && [ "$ID" = debian ]; then
 fi
 
 if [ "$1" = --downloaded ]; then
-    # There are none if the base has every package already.
+    # The folder is empty if the base image already has every package.
     set -- "$downloads"/*.deb
     if [ -f "$1" ]; then apt-get install -q -y -- "$@"; fi
 elif [ -n "${DOWNLOAD_TO:-}" ]; then
@@ -58,5 +58,5 @@ else
     apt-get install -q -y -- "$@"
 fi
 rm -f /var/cache/ldconfig/aux-cache /var/log/alternatives.log
-# The first use is to fetch the installers themselves.
-if [ -d "$(dirname "$0")/python" ]; then settle; fi
+# When setup.sh calls this script, the installers' Python does not exist yet.
+if [ -d "$(dirname "$0")/python" ]; then finish_step; fi

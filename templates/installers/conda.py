@@ -1,8 +1,8 @@
 """Install exactly the conda packages that a file lists: conda.py LIST PREFIX
 
 Each line of LIST is a sha256 and a path within conda-forge. CONDA_CHANNEL names a mirror.
-A package that lies beside LIST, in the folder "local" there, or in /opt/envbuild-downloads is not
-downloaded. A layer's packages always do: only the installers' own are downloaded here.
+A package is not downloaded if it is next to LIST, in the folder "local" there, or in
+/opt/envbuild-downloads. In a build, only the installers' own packages are ever downloaded here.
 """
 
 import asyncio
@@ -18,7 +18,8 @@ from pathlib import Path
 import rattler
 
 
-def record(line: str, folder: Path) -> rattler.RepoDataRecord:
+def make_record(line: str, folder: Path) -> rattler.RepoDataRecord:
+    """Return rattler's record for a line of the list, with a local file's URL if there is one."""
     sha256, path = line.split()
     subdir, file = path.split("/")
     name, version, build = file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2)
@@ -36,31 +37,46 @@ def record(line: str, folder: Path) -> rattler.RepoDataRecord:
     return rattler.RepoDataRecord(package, file, url, channel)
 
 
-def forget_sources(prefix: Path) -> None:
-    """The prefix's records name the mirror, with its credentials, and the time."""
+def remove_origin_metadata(prefix: Path) -> None:
+    """Remove the mirror's URL, its login and the time from the records in a prefix."""
     (prefix / "conda-meta" / "history").write_text("")
     for path in prefix.glob("conda-meta/*.json"):
-        meta = json.loads(path.read_text())
-        meta |= {"channel": "conda-forge", "url": f"file:///{meta['subdir']}/{meta['fn']}"}
+        metadata = json.loads(path.read_text())
+        metadata |= {
+            "channel": "conda-forge",
+            "url": f"file:///{metadata['subdir']}/{metadata['fn']}",
+        }
         for key in ("extracted_package_dir", "package_tarball_full_path", "link"):
-            meta.pop(key, None)
-        path.write_text(json.dumps(meta, indent=1, sort_keys=True))
+            metadata.pop(key, None)
+        path.write_text(json.dumps(metadata, indent=1, sort_keys=True))
 
 
-async def unless_stalled(work: Awaitable[None], folders: list[Path]) -> None:
-    """rattler's own time limit is for a whole download, which can be gigabytes on a slow line."""
-    patience = int(os.environ.get("UV_HTTP_TIMEOUT", 120))
-    task, before = asyncio.ensure_future(work), 0
-    while not (await asyncio.wait([task], timeout=patience))[0]:
-        size = 0
-        for folder in folders:
-            for parent, _, names in os.walk(folder):
-                for name in names:
-                    with suppress(OSError):
-                        size += os.lstat(os.path.join(parent, name)).st_size
-        if size == before:
-            raise TimeoutError(f"nothing has arrived for {patience} s")
-        before = size
+def measure_folder(folder: Path) -> int:
+    """Return the total size of the files in a folder, which may be changing."""
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(OSError):
+                size += os.lstat(os.path.join(parent, name)).st_size
+    return size
+
+
+async def run_unless_stalled(work: Awaitable[None], folders: list[Path]) -> None:
+    """Wait for work, and raise if the folders stop growing.
+
+    rattler's own timeout covers a whole download, which may be gigabytes on a slow connection.
+    """
+    timeout = int(os.environ.get("UV_HTTP_TIMEOUT", 120))
+    task = asyncio.ensure_future(work)
+    previous_size = 0
+    while True:
+        finished, _ = await asyncio.wait([task], timeout=timeout)
+        if finished:
+            break
+        size = sum(map(measure_folder, folders))
+        if size == previous_size:
+            raise TimeoutError(f"nothing has arrived for {timeout} s")
+        previous_size = size
     task.result()
 
 
@@ -69,20 +85,20 @@ def main() -> int:
     lines = [line for line in listing.read_text().splitlines() if line and line[0] != "#"]
     print(f"Installing {len(lines)} conda packages", flush=True)
     try:
-        # After one package fails the others are still being unpacked, and that must not hide why.
+        # After one package fails, others are still being unpacked. That must not hide the error.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
             installing = rattler.install(
-                [record(line, listing.parent) for line in lines],
+                [make_record(line, listing.parent) for line in lines],
                 prefix,
                 cache_dir=Path(cache),
                 show_progress=False,
                 client=rattler.Client.default_client(int(os.environ.get("UV_HTTP_RETRIES", 3))),
             )
-            asyncio.run(unless_stalled(installing, [Path(cache), prefix]))
+            asyncio.run(run_unless_stalled(installing, [Path(cache), prefix]))
     except Exception as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
-    forget_sources(prefix)
+    remove_origin_metadata(prefix)
     return 0
 
 

@@ -1,8 +1,8 @@
 """Download a layer's files, without unpacking any: download.py LISTING FOLDER [VARIANT]
 
-This is all that a step with the index logins does with locked files. LISTING is a layer's
-requirements.txt or conda.txt. A file that lies beside it is not downloaded. VARIANT, such as cu126,
-adds that part of PyTorch's own index. The package sources are those in the environment, which
+A step that has the logins for the indexes does nothing else with locked files. LISTING is a layer's
+requirements.txt or conda.txt, and a file that is next to it is not downloaded. VARIANT, such as
+cu126, adds that part of PyTorch's own index. The indexes come from the environment, which
 sources.sh fills from the secret.
 """
 
@@ -29,12 +29,14 @@ THREADS = 12
 TIMEOUT = int(os.environ.get("UV_HTTP_TIMEOUT", 120))
 RETRIES = int(os.environ.get("UV_HTTP_RETRIES", 3))
 ACCEPT = "application/vnd.pypi.simple.v1+json, text/html;q=0.1"
-# An index may answer in these ways for a package that it lacks, so the next one is asked.
-ABSENT = (401, 403, 404)
-TRANSIENT = (408, 429, 500, 502, 503, 504)
+# An index may give any of these for a package that it lacks, so the next index is tried.
+NOT_FOUND_STATUSES = (401, 403, 404)
+TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-class LockedFile(NamedTuple):
+class ListedFile(NamedTuple):
+    """One line of a layer's listing."""
+
     name: str
     file: str
     sha256: str
@@ -43,219 +45,248 @@ class LockedFile(NamedTuple):
 
 
 class DownloadError(Exception):
-    """The file cannot be had, and no other source is tried."""
+    """The file cannot be downloaded, and no other index is tried."""
 
 
-class NotThereError(DownloadError):
-    """This source lacks the file, refuses the login, or has another file of that name."""
+class FileNotOfferedError(DownloadError):
+    """This index lacks the file, refuses the login, or has a different file of that name."""
 
 
 class TransientError(DownloadError):
-    """Asking again may work."""
+    """The request failed, but may succeed if it is repeated."""
 
 
 def without_login(url: str) -> str:
+    """Return a URL without its user name and password."""
     return re.sub(r"(?<=://)[^/]*@", "", url, count=1)
 
 
-def setting(name: str, separator: str | None = None) -> list[str]:
+def read_list_variable(name: str, separator: str | None = None) -> list[str]:
+    """Return the items of a list in an environment variable."""
     return [value for value in os.environ.get(name, "").split(separator) if value]
 
 
-def ask_uv(*flags: str, requirement: str = "") -> str:
-    """Return what uv prints for an offline solve, which names the indexes that it would use."""
+def run_uv_offline(*flags: str, requirement: str = "") -> str:
+    """Return uv's output for an offline resolution, which names the indexes that it would use."""
     command = [str(Path(__file__).parent / "packages/bin/uv"), "pip", "compile", "--offline"]
     command += ["--no-config", "--no-cache", "--no-header", f"--python={sys.executable}"]
-    with tempfile.NamedTemporaryFile("w", buffering=1) as wanted:
-        wanted.write(f"{requirement}\n")
+    with tempfile.NamedTemporaryFile("w", buffering=1) as requirements:
+        requirements.write(f"{requirement}\n")
         result = subprocess.run(
-            [*command, *flags, wanted.name], env={}, capture_output=True, text=True
+            [*command, *flags, requirements.name], env={}, capture_output=True, text=True
         )
     return result.stdout + result.stderr
 
 
-def default_index() -> str:
-    if given := os.environ.get("UV_DEFAULT_INDEX"):
-        return given
-    return str(re.findall(r"(?m)^--index-url (\S+)", ask_uv("--emit-index-url"))[0])
+def find_default_index() -> str:
+    """Return the URL of the user's default index, or else of uv's."""
+    configured_url = os.environ.get("UV_DEFAULT_INDEX")
+    if configured_url:
+        return configured_url
+    return str(re.findall(r"(?m)^--index-url (\S+)", run_uv_offline("--emit-index-url"))[0])
 
 
-def vendor_indexes(variant: str) -> list[str]:
-    """PyTorch's index for a variant, or its mirror. A local mirror's files are in the context."""
+def find_vendor_indexes(variant: str) -> list[str]:
+    """Return PyTorch's index for a variant, or its mirror. A local mirror needs no download."""
     mirror = os.environ.get("TORCH_INDEX", "")
     if mirror.startswith("file:"):
         return []
     if mirror:
         return [re.sub(r"/cu[0-9]+$", "", mirror.rstrip("/")) + f"/{variant}"]
-    log = ask_uv(f"--torch-backend={variant}", "-v", requirement="torch")
+    log = run_uv_offline(f"--torch-backend={variant}", "-v", requirement="torch")
     return re.findall(rf"(https://\S+/{variant})/torch/", log)[:1]
 
 
 def conda_channel() -> str:
+    """Return the URL of conda-forge, or of its mirror."""
     from rattler import Channel
 
     return Channel(os.environ.get("CONDA_CHANNEL") or "conda-forge").base_url.rstrip("/")
 
 
-def read_listing(listing: Path) -> Iterator[LockedFile]:
+def read_listing(listing: Path) -> Iterator[ListedFile]:
+    """Yield the files in a layer's requirements.txt or conda.txt."""
     lines = [line for line in listing.read_text().splitlines() if line and line[0] != "#"]
     if listing.name == "conda.txt":
         channel = conda_channel()
         for sha256, path in map(str.split, lines):
             file = path.partition("/")[2]
-            yield LockedFile(file.rsplit("-", 2)[0], file, sha256, f"{channel}/{path}")
+            yield ListedFile(file.rsplit("-", 2)[0], file, sha256, f"{channel}/{path}")
         return
     for line in lines:
-        found = re.fullmatch(r"([\w-]+)===\S+ --hash=sha256:(\w+) +# (\S+) ?(\S+)?", line)
-        if not found:
+        match = re.fullmatch(r"([\w-]+)===\S+ --hash=sha256:(\w+) +# (\S+) ?(\S+)?", line)
+        if not match:
             raise DownloadError(f"Not NAME===VERSION --hash=sha256:HASH  # FILE [URL]: {line}")
-        name, sha256, file, url = found.groups()
-        yield LockedFile(name, file, sha256, url)
+        name, sha256, file, url = match.groups()
+        yield ListedFile(name, file, sha256, url)
 
 
 class Downloader:
+    """Downloads files into a folder from the indexes that the environment names."""
+
     def __init__(self, folder: Path, variant: str | None) -> None:
         self.folder = folder
         has_indexes = not os.environ.get("NO_INDEX")
-        self.indexes = [*setting("UV_INDEX"), default_index()] if has_indexes else []
-        self.vendor = vendor_indexes(variant) if variant and has_indexes else []
-        self.link_pages = setting("UV_FIND_LINKS", ",")
+        self.indexes = (
+            [*read_list_variable("UV_INDEX"), find_default_index()] if has_indexes else []
+        )
+        self.vendor_indexes = find_vendor_indexes(variant) if variant and has_indexes else []
+        self.link_pages = read_list_variable("UV_FIND_LINKS", ",")
         self.session = requests.Session()
         for scheme in ("http://", "https://"):
             self.session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=THREADS))
 
-    def download(self, wanted: LockedFile) -> None:
-        """Take the file from the first source that has it with the locked hash."""
-        if wanted.url:
-            return with_retries(self.save, wanted, wanted.url, wanted.url)
-        refusals = []
-        for page in self.pages_for(wanted):
+    def download_file(self, locked: ListedFile) -> None:
+        """Download a file from the first index that has it with the locked hash."""
+        if locked.url:
+            return with_retries(self.save_file, locked, locked.url, locked.url)
+        errors = []
+        for page in self.list_pages(locked):
             try:
-                for url in with_retries(self.find_links, wanted, page):
-                    return with_retries(self.save, wanted, url, page)
-            except NotThereError as error:
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
-        raise NotThereError(f"No matching distribution: no source lists {wanted.file}")
+                for url in with_retries(self.find_links, locked, page):
+                    return with_retries(self.save_file, locked, url, page)
+            except FileNotOfferedError as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+        raise FileNotOfferedError(f"No matching distribution: no index lists {locked.file}")
 
-    def pages_for(self, wanted: LockedFile) -> list[str]:
+    def list_pages(self, locked: ListedFile) -> list[str]:
+        """Return the pages that may link to a file, in the order in which to try them."""
         # Only the vendor's index has a version such as 2.7.1+cu126.
-        is_variant = "+" in wanted.file
-        indexes = self.vendor + self.indexes if is_variant else self.indexes + self.vendor
-        return [*self.link_pages, *(f"{root.rstrip('/')}/{wanted.name}/" for root in indexes)]
+        is_variant = "+" in locked.file
+        if is_variant:
+            indexes = self.vendor_indexes + self.indexes
+        else:
+            indexes = self.indexes + self.vendor_indexes
+        return [*self.link_pages, *(f"{root.rstrip('/')}/{locked.name}/" for root in indexes)]
 
-    def find_links(self, wanted: LockedFile, page: str) -> list[str]:
-        """Return a page's URLs for the file, but for those that state another hash."""
-        with self.get(page, page, {"Accept": ACCEPT}) as response:
+    def find_links(self, locked: ListedFile, page: str) -> list[str]:
+        """Return a page's URLs for a file, except those that state a different hash."""
+        with self.send_request(page, page, {"Accept": ACCEPT}) as response:
             if response.status_code == 404:
                 return []
             check_status(response)
             if "json" in response.headers.get("Content-Type", ""):
-                entries = response.json()["files"]
-                listed = [e for e in entries if e["filename"] == wanted.file]
-                links = [(e["url"], e.get("hashes", {}).get("sha256")) for e in listed]
+                links = [
+                    (entry["url"], entry.get("hashes", {}).get("sha256"))
+                    for entry in response.json()["files"]
+                    if entry["filename"] == locked.file
+                ]
             else:
-                links = list(html_links(response.content.decode(errors="replace"), wanted.file))
-        return [urljoin(response.url, url) for url, hash in links if hash in (None, wanted.sha256)]
+                links = list(
+                    find_html_links(response.content.decode(errors="replace"), locked.file)
+                )
+        return [
+            urljoin(response.url, url) for url, sha256 in links if sha256 in (None, locked.sha256)
+        ]
 
-    def save(self, wanted: LockedFile, url: str, page: str) -> None:
-        digest, size = hashlib.sha256(), 0
-        with self.get(url, page, {"Accept-Encoding": "identity"}) as response:
+    def save_file(self, locked: ListedFile, url: str, page: str) -> None:
+        """Download one URL and check its hash. ``page`` is the page that linked to it."""
+        digest = hashlib.sha256()
+        size = 0
+        with self.send_request(url, page, {"Accept-Encoding": "identity"}) as response:
             check_status(response)
-            with (self.folder / wanted.file).open("wb") as file:
+            with (self.folder / locked.file).open("wb") as file:
                 for chunk in response.iter_content(2**20):
                     digest.update(chunk)
                     size += file.write(chunk)
-        if digest.hexdigest() == wanted.sha256:
+        if digest.hexdigest() == locked.sha256:
             return
         if size < int(response.headers.get("Content-Length", 0)):
             raise TransientError(
-                f"Failed to download {wanted.file}: connection closed before its end"
+                f"Failed to download {locked.file}: connection closed before its end"
             )
-        raise NotThereError(
-            f"Hash mismatch for {wanted.file}: expected {wanted.sha256}, got {digest.hexdigest()}"
+        raise FileNotOfferedError(
+            f"Hash mismatch for {locked.file}: expected {locked.sha256}, got {digest.hexdigest()}"
         )
 
-    def login_for(self, url: str, page: str) -> tuple[str, str] | None:
-        """Return the login that a source gives for the URL's host. That of ``page`` comes first."""
-        place = urlsplit(without_login(url))
-        for source in map(urlsplit, (url, page, *self.indexes, *self.vendor, *self.link_pages)):
-            # A login that was given for https never goes out in the clear.
-            is_safe = place.scheme in (source.scheme, "https")
-            if is_safe and source.netloc.endswith(f"@{place.netloc}"):
+    def find_login(self, url: str, page: str) -> tuple[str, str] | None:
+        """Return the login for a URL's host from the configured URLs, preferring ``page``."""
+        parts = urlsplit(without_login(url))
+        configured_urls = (url, page, *self.indexes, *self.vendor_indexes, *self.link_pages)
+        for source in map(urlsplit, configured_urls):
+            # A login that was given for https is never sent over plain http.
+            is_safe = parts.scheme in (source.scheme, "https")
+            if is_safe and source.netloc.endswith(f"@{parts.netloc}"):
                 # requests encodes a login as Latin-1, so this sends the URL's own bytes.
                 user = unquote_to_bytes(source.username or "").decode("latin-1")
                 return user, unquote_to_bytes(source.password or "").decode("latin-1")
         return None
 
-    def get(self, url: str, page: str, headers: dict[str, str]) -> requests.Response:
-        place = urlsplit(without_login(url))
-        is_trusted = {place.netloc, place.hostname} & set(setting("UV_INSECURE_HOST"))
+    def send_request(self, url: str, page: str, headers: dict[str, str]) -> requests.Response:
+        """Start a GET request with the right login and CA certificates."""
+        parts = urlsplit(without_login(url))
+        is_trusted = {parts.netloc, parts.hostname} & set(read_list_variable("UV_INSECURE_HOST"))
         return self.session.get(
-            place.geturl(),
+            parts.geturl(),
             headers=headers,
-            auth=self.login_for(url, page),
+            auth=self.find_login(url, page),
             stream=True,
             timeout=TIMEOUT,
             verify=False if is_trusted else os.environ["SSL_CERT_FILE"],
         )
 
 
-def html_links(page: str, file: str) -> Iterator[tuple[str, str | None]]:
-    """Yield the links to a file, each with the sha256 that it states."""
+def find_html_links(page: str, file: str) -> Iterator[tuple[str, str | None]]:
+    """Yield a page's links to a file, each with the SHA-256 hash that it states, if any."""
     for quoted in re.findall(r"""(?i)\bhref\s*=\s*("[^"]*"|'[^']*'|[^\s>]+)""", page):
         url, _, fragment = html.unescape(quoted.strip("\"'")).partition("#")
         if unquote(url.partition("?")[0]).rpartition("/")[2] == file:
-            yield url, fragment[7:] if fragment.startswith("sha256=") else None
+            sha256 = fragment.removeprefix("sha256=") if fragment.startswith("sha256=") else None
+            yield url, sha256
 
 
 def check_status(response: requests.Response) -> None:
+    """Raise the matching kind of ``DownloadError`` if a response's status is an error."""
     if response.ok:
         return
     status = response.status_code
-    # A query is most often a token.
+    # The URL's query is left out, since it often contains a token.
     message = f"Failed to fetch {response.url.partition('?')[0]}: {status} {response.reason}"
-    if status in ABSENT:
-        raise NotThereError(message)
-    raise TransientError(message) if status in TRANSIENT else DownloadError(message)
+    if status in NOT_FOUND_STATUSES:
+        raise FileNotOfferedError(message)
+    if status in TRANSIENT_STATUSES:
+        raise TransientError(message)
+    raise DownloadError(message)
 
 
-def with_retries(request: Callable[..., T], wanted: LockedFile, *urls: str) -> T:
+def with_retries(request: Callable[..., T], locked: ListedFile, *urls: str) -> T:
+    """Call ``request(locked, *urls)``, and retry with growing pauses after transient errors."""
     attempt = 0
     while True:
         try:
-            return request(wanted, *urls)
+            return request(locked, *urls)
         except TransientError:
             if attempt == RETRIES:
                 raise
         except requests.RequestException as error:
             if attempt == RETRIES:
-                place = without_login(urls[0]).partition("?")[0]
-                raise DownloadError(f"Failed to fetch {place}: {root_cause(error)}") from error
+                shown_url = without_login(urls[0]).partition("?")[0]
+                raise DownloadError(f"Failed to fetch {shown_url}: {root_cause(error)}") from error
         time.sleep(min(2**attempt / 2, 20))
         attempt += 1
 
 
 def root_cause(error: BaseException) -> str:
-    """requests wraps the cause in the descriptions of several objects."""
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return str(error)
+    """Return the message of the innermost exception, which requests wraps in several others."""
+    inner = error.__cause__ or error.__context__
+    return root_cause(inner) if inner else str(error)
 
 
 def main() -> None:
     listing, folder = Path(sys.argv[1]), Path(sys.argv[2])
     folder.mkdir(parents=True)
-    wanted = [item for item in read_listing(listing) if not (listing.parent / item.file).exists()]
-    if not wanted:
+    missing = [item for item in read_listing(listing) if not (listing.parent / item.file).exists()]
+    if not missing:
         return
     # urllib3 would warn of every request to a host that the user has chosen to trust.
     warnings.simplefilter("ignore")
-    print(f"Downloading {len(wanted)} files", flush=True)
-    downloader = Downloader(folder, sys.argv[3] if len(sys.argv) > 3 else None)
+    print(f"Downloading {len(missing)} files", flush=True)
+    variant = sys.argv[3] if len(sys.argv) > 3 else None
+    downloader = Downloader(folder, variant)
     pool = ThreadPoolExecutor(THREADS)
-    jobs = {pool.submit(downloader.download, item): item for item in wanted}
+    jobs = {pool.submit(downloader.download_file, item): item for item in missing}
     for job in as_completed(jobs):
         job.result()
         print(f"Downloaded {jobs[job].name}", flush=True)

@@ -6,7 +6,7 @@ here=$(dirname "$0")
 folder=$1 listing=$2
 shift 2
 
-# A slim Debian has no certificate authorities.
+# The slim Debian image has no CA certificates.
 export SSL_CERT_FILE="${SSL_CERT_FILE:-$here/python/ssl/cacert.pem}"
 PYTHONPATH="$here/packages" "$here/python/bin/python" -B "$here/download.py" "$listing" "$folder" "$@"
-settle
+finish_step

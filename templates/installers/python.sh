@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: python.sh LAYER
-# Installs a layer's conda packages in /opt/env, and shows it the CUDA libraries in /opt/cuda.
+# Installs a layer's conda packages in /opt/env, and links the CUDA libraries of /opt/cuda into it.
 here=$(dirname "$0")
 . "$here/sources.sh"
 
@@ -8,7 +8,7 @@ PYTHONPATH="$here/packages" "$here/python/bin/python" -B "$here/conda.py" "$1/co
 compile_bytecode
 
 if [ -d /opt/cuda ]; then
-    # Frameworks look for these wheels beside themselves; everything else asks the loader.
+    # Frameworks look for these wheels in site-packages. Everything else uses the dynamic loader.
     site=$(/opt/env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     ln -s /opt/cuda/* "$site"
     mkdir -p /etc/ld.so.conf.d
@@ -16,4 +16,4 @@ if [ -d /opt/cuda ]; then
     ldconfig
     rm -f /var/cache/ldconfig/aux-cache
 fi
-settle
+finish_step

@@ -1,11 +1,11 @@
 #!/bin/sh
 # Turns this folder into a set of installers that runs on any glibc system: uv, py-rattler,
-# Debian's requests and a Python of their own. Debian's Python and pip only fetch them.
+# Debian's requests and a Python of their own. Debian's Python and pip only download them.
 here=$(dirname "$0")
 sh "$here/apt.sh" ca-certificates python3 python3-pip-whl python3-requests || exit
 . "$here/sources.sh"
 
-# pip runs from its wheel: the package python3-pip brings setuptools, and compiles both.
+# pip runs from its wheel, since the package python3-pip would also install and compile setuptools.
 set -- /usr/share/python-wheels/pip-*.whl
 python3 "$1/pip" install --quiet --no-deps --require-hashes --only-binary :all: --no-compile \
     --root-user-action ignore --disable-pip-version-check \
@@ -16,7 +16,7 @@ for name in certifi charset_normalizer idna requests six.py urllib3; do
     tar -C /usr/lib/python3/dist-packages --exclude=__pycache__ -ch "$name" | tar -C "$here/packages" -x
 done
 
-# Podman reads every one of these files in each build, even where the stage is cached.
+# Remove what is not needed, since Podman reads all these files in each build, even if it is cached.
 cd "$here/python"
 rm -rf include share lib/python3*/config-*
 for name in ensurepip idlelib lib2to3 pydoc_data test tkinter turtledemo unittest; do

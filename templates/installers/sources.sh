@@ -1,26 +1,27 @@
 # shellcheck shell=sh
-# Read by the other scripts. It puts the optional build secrets into the environment.
+# The other scripts source this file. It puts the optional build secrets into the environment.
 #   sources  NAME=value lines with indexes, mirrors and proxies. They are never evaluated.
-#   ca       the certificate authorities to trust while downloading.
+#   ca       the CA certificates to trust while downloading.
 set -eu
 umask 022
 
-# Where a step that installs a layer finds what the layer's download stage got.
+# An install step finds the files of its layer's download stage here.
 downloads=/opt/envbuild-downloads
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 export TMPDIR="$scratch" HOME="$scratch" PYTHONHASHSEED=0 PYTHONDONTWRITEBYTECODE=1
 export SOURCE_DATE_EPOCH=1686355200
 unset PYTHONPATH PYTHONHOME PYTHONOPTIMIZE
+# The time of this file tells finish_step which files the step has changed.
 : >"$scratch/started"
 
-# These two end a step, and make its files the same whenever and wherever it runs.
+# A step ends with these two, which make its files the same whenever and wherever it runs.
 compile_bytecode() {
     LC_ALL=C.UTF-8 /opt/env/bin/python -S "$(dirname "$0")/bytecode.py"
 }
-settle() {
+finish_step() {
     rm -rf "$scratch"
-    "$(dirname "$0")/python/bin/python" -S "$(dirname "$0")/settle.py"
+    "$(dirname "$0")/python/bin/python" -S "$(dirname "$0")/normalize_files.py"
 } <"$scratch/started"
 
 if [ -s /run/secrets/sources ]; then

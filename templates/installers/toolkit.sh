@@ -1,13 +1,13 @@
 #!/bin/sh
 # Usage: toolkit.sh LAYER
-# Installs a layer's conda packages in /opt/cudatoolkit, and shows their libraries to the loader.
+# Installs a layer's conda packages in /opt/cudatoolkit, and registers their libraries with ldconfig.
 here=$(dirname "$0")
 . "$here/sources.sh"
 
 PYTHONPATH="$here/packages" "$here/python/bin/python" -B "$here/conda.py" "$1/conda.txt" /opt/cudatoolkit
 
 if [ -d /opt/cudatoolkit/cuda-compat ]; then
-    # NVIDIA's container toolkit looks here, and uses this driver only over an older one.
+    # NVIDIA's container toolkit looks here, and uses this driver only if the host's is older.
     mkdir -p /usr/local/cuda/compat
     cp -a /opt/cudatoolkit/cuda-compat/. /usr/local/cuda/compat
 fi
@@ -17,4 +17,4 @@ if [ -d /opt/cudatoolkit/lib ]; then
     ldconfig
     rm -f /var/cache/ldconfig/aux-cache
 fi
-settle
+finish_step

@@ -1,17 +1,17 @@
 #!/bin/sh
-# Usage: wheels.sh LAYER PLACE
-# Installs exactly a layer's wheels, each checked against its hash. PLACE is /opt/env, the image's
-# Python, or a plain folder. The wheels lie in the layer's folder or among the downloads.
+# Usage: wheels.sh LAYER PREFIX
+# Installs exactly a layer's wheels, each checked against its hash. PREFIX is /opt/env, the image's
+# Python, or a plain folder. The wheels are in the layer's folder or among its downloads.
 here=$(dirname "$0")
 . "$here/sources.sh"
-layer=$1 place=$2
+layer=$1 prefix=$2
 
-if [ -x "$place/bin/python" ]; then
-    set -- --python "$place/bin/python"
-    site=$("$place/bin/python" -S -c 'import os; print(os.path.dirname(os.__file__))')/site-packages
+if [ -x "$prefix/bin/python" ]; then
+    set -- --python "$prefix/bin/python"
+    site=$("$prefix/bin/python" -S -c 'import os; print(os.path.dirname(os.__file__))')/site-packages
 else
-    set -- --python "$here/python/bin/python" --target "$place"
-    site=$place
+    set -- --python "$here/python/bin/python" --target "$prefix"
+    site=$prefix
 fi
 if [ -d "$downloads" ]; then set -- "$@" --find-links "$downloads"; fi
 
@@ -21,20 +21,20 @@ install() {
 }
 install "$@" -r "$layer/requirements.txt"
 
-# Where wheels hold the same file, the last by name wins.
-"$here/python/bin/python" -S "$here/overlaps.py" "$layer/requirements.txt" "$site" >"$scratch/again"
+# If several wheels contain the same path, reinstall them in order of name, so that the last wins.
+"$here/python/bin/python" -S "$here/overlaps.py" "$layer/requirements.txt" "$site" >"$scratch/overlapping"
 while IFS= read -r line; do
     printf '%s\n' "$line" | install "$@" --reinstall -r -
-done <"$scratch/again"
+done <"$scratch/overlapping"
 
-# A package that opens cuBLAS by name finds NVIDIA's wheels only through the loader.
-# The framework's own are listed in 00-envbuild-cuda.conf, and so come first.
-if [ "$site" != "$place" ] && grep -q '^nvidia-' "$layer/requirements.txt" && [ -d "$site/nvidia" ]; then
+# A package that opens cuBLAS by name finds NVIDIA's wheels only through the dynamic loader.
+# The framework's own libraries are listed in 00-envbuild-cuda.conf, and so come first.
+if [ "$site" != "$prefix" ] && grep -q '^nvidia-' "$layer/requirements.txt" && [ -d "$site/nvidia" ]; then
     mkdir -p /etc/ld.so.conf.d
     find "$(realpath "$site/nvidia")" -type d -name lib | sort >/etc/ld.so.conf.d/01-envbuild-packages.conf
     ldconfig
     rm -f /var/cache/ldconfig/aux-cache
 fi
 
-if [ "$site" != "$place" ]; then compile_bytecode; fi
-settle
+if [ "$site" != "$prefix" ]; then compile_bytecode; fi
+finish_step

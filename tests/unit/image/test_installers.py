@@ -38,7 +38,7 @@ def test_a_set_that_holds_none_is_written_in_a_fixed_order(script):
     bytecode = script("bytecode")
     bytecode.sys = SimpleNamespace(version_info=(3, 10))
     code = compile("found = x in {None, 'b', (1, None), 'a'}", "module.py", "exec")
-    data = bytecode.dumps(code)
+    data = bytecode.marshal_reproducibly(code)
     members = [marshal.dumps(member, 2) for member in ((1, None), None, "a", "b")]
     assert b"".join(members) in data
     assert marshal.loads(data) == code
@@ -52,11 +52,11 @@ def test_tests_and_rarely_used_parts_get_no_bytecode(script, tmp_path, monkeypat
     bytecode = script("bytecode")
     with monkeypatch.context() as patch:
         patch.setattr(os, "__file__", str(tmp_path / "os.py"))
-        found = sorted(bytecode.new_sources())
+        found = sorted(bytecode.find_new_modules())
     assert found == [str(tmp_path / name) for name in wanted]
 
 
-def test_only_what_the_step_changed_is_settled(script, tmp_path):
+def test_only_what_the_step_changed_is_normalized(script, tmp_path):
     for name in ("old", "new", "mounted"):
         (tmp_path / name).mkdir()
     (tmp_path / "old/file").touch()
@@ -68,7 +68,9 @@ def test_only_what_the_step_changed_is_settled(script, tmp_path):
     (tmp_path / "new/link").symlink_to("../mounted")
     # As when it is unpacked from a package.
     os.utime(tmp_path / "new/file", (1, 1))
-    found = script("settle").changed(str(tmp_path), since, {str(tmp_path / "mounted")})
+    found = script("normalize_files").find_changed_paths(
+        str(tmp_path), since, {str(tmp_path / "mounted")}
+    )
     assert sorted(os.path.relpath(path, tmp_path) for path in found) == [
         *("new", "new/file", "new/link")
     ]
@@ -81,7 +83,7 @@ def test_a_wheels_origin_leaves_its_folder_and_its_record(script, tmp_path):
     for name in names:
         (folder / name).touch()
     (folder / "RECORD").write_text("".join(f"a-1.dist-info/{name},,\n" for name in names))
-    script("settle").forget_origin(str(folder))
+    script("normalize_files").remove_origin_files(str(folder))
     assert sorted(os.listdir(folder)) == ["METADATA", "RECORD"]
     assert (folder / "RECORD").read_text() == "a-1.dist-info/METADATA,,\n"
 
@@ -98,4 +100,7 @@ def test_wheels_overlap_only_where_the_content_differs(script, tmp_path):
         (tmp_path / f"{name}.dist-info").mkdir()
         (tmp_path / f"{name}.dist-info/RECORD").write_text(f"{row}\n")
     names = {"open-cv", "open-cv-lite", "same", "alike"}
-    assert script("overlaps").overlapping(str(tmp_path), names) == {"open-cv", "open-cv-lite"}
+    assert script("overlaps").find_overlapping_packages(str(tmp_path), names) == {
+        "open-cv",
+        "open-cv-lite",
+    }

@@ -5,10 +5,10 @@ from msgspec import structs
 
 from envbuild.image.context_folder import write_context
 from envbuild.image.render_context import render
-from envbuild.model.lock import Wheel
+from envbuild.model.lock import LockedFile
 from envbuild.util.errors import BadInputError
 
-EXTRA = Wheel("six", "1.17.0", "six-1.17.0-py3-none-any.whl", "a" * 64, 1, "packages")
+EXTRA = LockedFile("six", "1.17.0", "six-1.17.0-py3-none-any.whl", "a" * 64, 1, "packages")
 
 
 def dockerfile(lock):

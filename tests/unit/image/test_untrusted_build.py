@@ -15,8 +15,8 @@ from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import find_pytorch_index_url
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import shipped
-from envbuild.model.lock import Wheel
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.model.lock import LockedFile
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
 from tests.support.wheels import Index, write_wheel
@@ -39,7 +39,7 @@ def elsewhere(tmp_path):
 def lock_of(sample_lock):
     def lock_of(*paths, size=1, server=None, **changes):
         wheels = tuple(
-            Wheel(name, "1.0", path.name, sha256_of(path), size, "packages", url)
+            LockedFile(name, "1.0", path.name, sha256_of(path), size, "packages", url)
             for path in paths
             for name in [path.name.partition("-")[0]]
             for url in [server and f"{server.url}/{name}/{path.name}"]
@@ -119,7 +119,7 @@ def test_a_wheel_counts_on_the_engines_disk_as_what_it_unpacks_to(lock_of, tmp_p
         with zipfile.ZipFile(wheel, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("one/data", code)
         files = {f"layers/packages/{wheel.name}": wheel}
-        context = render_untrusted(lock_of(wheel), shipped())[1]
+        context = render_untrusted(lock_of(wheel), load_shipped_matrix())[1]
         return disk_space.estimate_build_space(Empty(), context, no_cache=False, files=files)
 
     assert needed(bytes(10**7)) - needed(b"") == pytest.approx(10**7, rel=0.01)
@@ -181,21 +181,23 @@ def test_a_login_for_https_is_not_sent_to_a_locks_plain_url(lock_of, index):
 def test_the_trusted_build_holds_nothing_of_the_lock_but_its_debian_packages(sample_lock):
     other = structs.replace(sample_lock, conda=sample_lock.conda[:1], wheels=())
     assert (
-        render_untrusted(sample_lock, shipped())[0].files
-        == render_untrusted(other, shipped())[0].files
+        render_untrusted(sample_lock, load_shipped_matrix())[0].files
+        == render_untrusted(other, load_shipped_matrix())[0].files
     )
-    trusted, sealed = render_untrusted(structs.replace(sample_lock, apt=("tree",)), shipped())
+    trusted, sealed = render_untrusted(
+        structs.replace(sample_lock, apt=("tree",)), load_shipped_matrix()
+    )
     assert b"apt.sh tree" in trusted.files["Dockerfile"]
     assert not re.search(rb"type=secret|apt\.sh", sealed.files["Dockerfile"])
 
 
 def test_a_sealed_layer_is_not_counted_on_for_an_ordinary_image(sample_lock):
     assert not set(render(sample_lock).layer_digests) & set(
-        render_untrusted(sample_lock, shipped())[1].layer_digests
+        render_untrusted(sample_lock, load_shipped_matrix())[1].layer_digests
     )
 
 
 def test_a_variable_that_no_framework_sets_is_refused(sample_lock):
     lock = structs.replace(sample_lock, variables={"LD_PRELOAD": "/x.so", "XLA_FLAGS": "-x"})
     with pytest.raises(BadInputError, match="sets LD_PRELOAD in the image"):
-        build_untrusted(lock, None, Sources(), matrix=shipped())
+        build_untrusted(lock, None, Sources(), matrix=load_shipped_matrix())

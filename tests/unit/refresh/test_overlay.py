@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.matrix.tables import load_matrix, overlay_path, shipped
+from envbuild.matrix.tables import load_matrix, load_shipped_matrix
+from envbuild.matrix.user_overlay import overlay_path
 from tests.unit.refresh.vendors import add_torch, add_vision, library
 
 SAMPLE = (Path(__file__).parents[2] / "samples/overlay-1.json").read_text()
@@ -26,11 +27,13 @@ def test_the_format_is_that_of_the_sample(cli, index):
 
 def test_the_sample_adds_to_the_matrix():
     overlay_path().write_text(SAMPLE)
-    assert load_matrix().is_learnt("torch", *default_builds("90.0.0"))
+    assert load_matrix().is_from_overlay("torch", *default_builds("90.0.0"))
     (amended,) = default_builds("2.7.1")
     assert amended.companions["torchvision"] == ("89.0.0", "0.22.1")
-    assert not load_matrix().is_learnt("torch", amended)
-    assert [row.cudnn for row in load_matrix().cudnn if row not in shipped().cudnn] == ["90.0.0.1"]
+    assert not load_matrix().is_from_overlay("torch", amended)
+    assert [row.cudnn for row in load_matrix().cudnn if row not in load_shipped_matrix().cudnn] == [
+        "90.0.0.1"
+    ]
 
 
 def test_resolve_uses_what_was_learnt_without_the_index(cli, index):
@@ -45,7 +48,7 @@ def test_resolve_uses_what_was_learnt_without_the_index(cli, index):
 def test_a_shipped_row_wins():
     overlay_path().write_text(SAMPLE.replace('"version": "90.0.0"', '"version": "2.8.0"'))
     (build,) = default_builds("2.8.0")
-    assert build in shipped().frameworks["torch"].builds
+    assert build in load_shipped_matrix().frameworks["torch"].builds
 
 
 def test_a_refresh_keeps_other_frameworks_rows_and_drops_a_yanked_release(cli, index):

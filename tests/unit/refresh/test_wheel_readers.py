@@ -2,9 +2,9 @@ import io
 
 import pytest
 
-from envbuild.matrix.tables import REFRESHED
-from envbuild.nvidia.fatbin import first_targets
-from envbuild.refresh.wheel_readers import READERS
+from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.nvidia.fatbin import read_first_fatbin_targets
+from envbuild.refresh.wheel_readers import WHEEL_READERS
 from tests.unit.refresh.vendors import library, native, nvidia
 
 BUILD_INFO = "tensorflow/python/platform/build_info.py"
@@ -16,7 +16,10 @@ def facts(row, *names):
 
 
 def test_refusals_suggest_refresh_for_just_the_frameworks_that_it_reads():
-    assert tuple(READERS) == REFRESHED
+    frameworks = load_shipped_matrix().frameworks.values()
+    assert set(WHEEL_READERS) == {
+        framework.name for framework in frameworks if framework.refreshable
+    }
 
 
 @pytest.mark.parametrize(
@@ -122,4 +125,4 @@ def test_cudnn_gets_its_oldest_gpu_from_its_kernels_or_the_release_before(refres
     ],
 )
 def test_a_library_with_no_whole_fat_binary_near_its_start_has_no_targets(content):
-    assert first_targets(io.BytesIO(content)) == []
+    assert read_first_fatbin_targets(io.BytesIO(content)) == []

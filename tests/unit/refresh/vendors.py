@@ -40,6 +40,8 @@ schema = 1
 name = "{name}"
 module = "{name}"
 essential = []
+refreshable = true
+refresh_companions = {companions}
 
 [workloads]
 mandatory = ["matmul"]
@@ -51,7 +53,8 @@ def write_matrix(folder):
     (folder / "frameworks").mkdir(parents=True)
     for name, text in BUILDS.items():
         rows = text if name == "torch" else _ROW + text
-        (folder / f"frameworks/{name}.toml").write_text(_HEAD.format(name=name) + rows)
+        head = _HEAD.format(name=name, companions="true" if name == "torch" else "false")
+        (folder / f"frameworks/{name}.toml").write_text(head + rows)
     toolkits = "".join(f"{cuda},570,true,x\n" for cuda in ("12.5", "12.8", "12.9", "13.0"))
     (folder / "cuda.csv").write_text("cuda,linux,wheels,source\n" + toolkits)
     pythons = "".join(f"3.{minor},2024-01-01,x\n" for minor in (11, 12, 13))

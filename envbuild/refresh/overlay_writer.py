@@ -1,0 +1,23 @@
+"""Saving derived rows to the overlay in the user's cache, which ``load_matrix`` reads."""
+
+import msgspec
+
+from envbuild.matrix.tables import reload
+from envbuild.matrix.user_overlay import Overlay, overlay_path, read_overlay
+from envbuild.refresh.row_builder import non_default_fields
+from envbuild.util import home
+from envbuild.util.progress import SILENT, Progress
+
+
+def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
+    """Replace the saved rows of these frameworks and of cuDNN, so a yanked release disappears."""
+    with home.exclusive("overlay", progress):
+        frameworks = {}
+        for name, additions in (read_overlay().frameworks | rows.frameworks).items():
+            if additions.builds or additions.pairings:
+                builds = [non_default_fields(build) for build in additions.builds]
+                frameworks[name] = {"builds": builds, "pairings": additions.pairings}
+        document = {"schema": rows.schema, "frameworks": frameworks, "cudnn": rows.cudnn}
+        text = msgspec.json.format(msgspec.json.encode(document))
+        home.write_atomic(overlay_path(), text + b"\n")
+    reload()
