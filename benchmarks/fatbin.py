@@ -2,8 +2,8 @@
 
     python benchmarks/fatbin.py PATH/libtorch_cuda.so [--cuobjdump PATH] [--runs 3]
 
-Both are timed as whole processes, alternately, with the library in the page cache. Exits 1 unless the
-architectures are the same, the reader is 20 times faster, and its private memory is under 200 MB.
+Both are timed as whole processes, alternately, with the library in the page cache. It exits 1
+unless the architectures match, the reader is 20 times faster, and it uses under 200 MB of memory.
 """
 
 import argparse

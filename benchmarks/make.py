@@ -36,6 +36,7 @@ Measurement = Callable[[int], float]
 
 class Comparison(NamedTuple):
     """One row of the results: envbuild's figures, a peer's, and the highest acceptable ratio."""
+
     work: str
     peer: str
     ours: list[float]
@@ -50,11 +51,14 @@ class Comparison(NamedTuple):
     def __str__(self) -> str:
         sides = (f"{_format_spread(side)} {self.unit}" for side in (self.ours, self.theirs))
         max_ratio = f"{self.max_ratio}" if self.max_ratio else ""
-        return f"| {self.work} | {self.peer} | {' | '.join(sides)} | {self.ratio:.2f} | {max_ratio} |"
+        return (
+            f"| {self.work} | {self.peer} | {' | '.join(sides)} | {self.ratio:.2f} | {max_ratio} |"
+        )
 
 
 class Cost(NamedTuple):
     """The seconds, CPU seconds and gigabytes of disk that some work took."""
+
     time: list[float]
     cpu: list[float]
     disk: list[float]
@@ -98,7 +102,9 @@ def measure_warm(rig: BenchmarkRig, runs: int, wanted: list[str]) -> Iterator[Co
     rig.time_make("torch")
     rig.time_peer(lock, "uv-cached")
     if "again" in wanted:
-        sides = measure_alternately(runs, lambda _: rig.time_make("torch"), lambda _: rig.time_peer(lock, "uv-cached"))
+        sides = measure_alternately(
+            runs, lambda _: rig.time_make("torch"), lambda _: rig.time_peer(lock, "uv-cached")
+        )
         yield Comparison("`make` again", "cached build, then `import torch`", *sides, 0.5)
     if "added" in wanted:
         # Each run adds a different package, or it would find the previous run's image.
@@ -122,7 +128,9 @@ def measure_six_images(rig: BenchmarkRig) -> Iterator[Comparison]:
         bytes_before = rig.image_bytes()
         cpu_before = cpu_seconds()
         seconds = side()
-        return Cost([seconds], [cpu_seconds() - cpu_before], [(rig.image_bytes() - bytes_before) / 1e9])
+        return Cost(
+            [seconds], [cpu_seconds() - cpu_before], [(rig.image_bytes() - bytes_before) / 1e9]
+        )
 
     ours = measure_from_base(lambda: rig.time_certify(plan, JOBS))
     theirs = measure_from_base(lambda: sum(rig.time_peer(lock, "uv-cached") for lock in locks))
@@ -133,15 +141,21 @@ def measure_six_images(rig: BenchmarkRig) -> Iterator[Comparison]:
     together = measure_from_base(lambda: rig.time_peers(locks, "uv-cached", JOBS))
     yield Comparison(work, f"the uv builds, {JOBS} at a time", ours.time, together.time, None)
     makes = measure_from_base(lambda: sum(rig.time_make(t, "--python", py) for t, py in wanted))
-    yield Comparison("Six `make` runs in turn", "six uv builds in turn", makes.time, theirs.time, None)
+    yield Comparison(
+        "Six `make` runs in turn", "six uv builds in turn", makes.time, theirs.time, None
+    )
 
 
-def measure_rows(wanted: list[str], runs: int, rig: Callable[[str], BenchmarkRig]) -> Iterator[Comparison]:
+def measure_rows(
+    wanted: list[str], runs: int, rig: Callable[[str], BenchmarkRig]
+) -> Iterator[Comparison]:
     """Yield the comparisons for the chosen rows. ``rig`` returns the rig for an engine."""
     if "resolve" in wanted:
         ours = [*ENVBUILD, "resolve", "torch", "--gpu", "T4", "--driver", "535"]
         theirs = [sys.executable, "-c", "import typer"]
-        sides = measure_alternately(7 * runs, lambda _: time_command(ours)[0], lambda _: time_command(theirs)[0])
+        sides = measure_alternately(
+            7 * runs, lambda _: time_command(ours)[0], lambda _: time_command(theirs)[0]
+        )
         yield Comparison("`resolve`", "`import typer`", *sides, 2.5)
     embedded = None
     if "embedded" in wanted:
@@ -153,7 +167,9 @@ def measure_rows(wanted: list[str], runs: int, rig: Callable[[str], BenchmarkRig
         on_docker, *peers = measure_cold(rig("docker"), runs, stages)
         for stage, peer in zip(stages, peers, strict=True):
             max_ratio = 1.25 if stage == "uv" else None
-            yield Comparison("Cold `make torch`", f"{stage}, then `import torch`", on_docker, peer, max_ratio)
+            yield Comparison(
+                "Cold `make torch`", f"{stage}, then `import torch`", on_docker, peer, max_ratio
+            )
         if embedded:
             yield Comparison("Cold, on the embedded engine", "on Docker", embedded, on_docker, None)
     if {"again", "added"} & set(wanted):

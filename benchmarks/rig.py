@@ -16,7 +16,7 @@ import envbuild
 from envbuild.image.base_image import ensure_base
 from envbuild.image.build_image import make_build_spec
 from envbuild.image.render_context import BuildContext
-from envbuild.util import home
+from envbuild.util.paths import clean_cache
 from envbuild.util.progress import SILENT
 
 ENVBUILD = [str(Path(sys.executable).with_name("envbuild"))]
@@ -104,7 +104,9 @@ class BenchmarkRig:
         """Return the seconds that ``envbuild certify`` takes for a project file with this text."""
         file = self.folder / "envbuild.toml"
         file.write_text(plan)
-        return self._time_envbuild("certify", str(file), f"--jobs={jobs}", f"-o{self.state}/results")
+        return self._time_envbuild(
+            "certify", str(file), f"--jobs={jobs}", f"-o{self.state}/results"
+        )
 
     def _time_envbuild(self, *arguments: str) -> float:
         os.sync()
@@ -176,7 +178,7 @@ class BenchmarkRig:
 
     def _clear_lock_caches(self) -> None:
         for name in ("conda", "uv", "metadata"):
-            home.clean_cache(name)
+            clean_cache(name)
 
     def _start_engine(self) -> None:
         os.environ["ENVBUILD_HOME"] = str(self.state / "home")

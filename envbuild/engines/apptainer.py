@@ -11,9 +11,9 @@ from pathlib import Path
 from envbuild.engines.conda_tools import can_run_linux_tools, find_installed_tool, install_tool
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line, streamed
+from envbuild.util.paths import cache_dir, data_dir, default_data_dir
+from envbuild.util.process import last_line, run_captured, run_streaming
 from envbuild.util.progress import Progress
 
 LIMITED_ROOT_ERROR = "Requesting capability set"
@@ -66,7 +66,7 @@ class Apptainer:
     def _run_build(self, arguments: list[str], work_folder: Path) -> None:
         command = [self.program, "--quiet", "build", "--disable-cache", *arguments]
         env = {**self.env, f"{self.prefix}_TMPDIR": str(work_folder), "TMPDIR": str(work_folder)}
-        with chdir(work_folder), streamed(command, env) as process:
+        with chdir(work_folder), run_streaming(command, env) as process:
             output = process.communicate()[0]
         if process.returncode != 0:
             raise UnavailableError(
@@ -98,7 +98,7 @@ def find_apptainer(progress: Progress) -> Apptainer:
         prefix = install_tool(_TOOL_NAME, specs, Sources.discover(), progress, folder)
     env = os.environ | {
         "PATH": f"{prefix / 'bin'}{os.pathsep}{os.environ.get('PATH', os.defpath)}",
-        "APPTAINER_CONFIGDIR": str(home.cache_dir("apptainer")),
+        "APPTAINER_CONFIGDIR": str(cache_dir("apptainer")),
     }
     apptainer = _identify_program(str(prefix / "bin/apptainer"), env)
     if not apptainer:
@@ -115,7 +115,7 @@ def last_apptainer_error(output: str) -> str:
 
 def _choose_install_folder() -> Path:
     """Return a folder that Apptainer can run from, under ENVBUILD_HOME if possible."""
-    for find_folder in (home.data_dir, home.default_data_dir):
+    for find_folder in (data_dir, default_data_dir):
         folder = find_folder("tools")
         if not UNSAFE_IN_APPTAINER_FOLDERS.search(str(folder.resolve())):
             return folder
@@ -129,7 +129,7 @@ def _choose_install_folder() -> Path:
 def _identify_program(program: str, env: Mapping[str, str]) -> Apptainer | None:
     """Return what a program says it is, or None if it is too old or does not start."""
     # The file's name is not enough, since `singularity` is often a link to Apptainer.
-    output = capture([program, "--version"], env, timeout=_VERSION_TIMEOUT_SECONDS).stdout
+    output = run_captured([program, "--version"], env, timeout=_VERSION_TIMEOUT_SECONDS).stdout
     match = _VERSION_LINE.search(output)
     if not match:
         return None

@@ -9,7 +9,8 @@ from pathlib import Path
 from envbuild.indexes import conda_forge
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
+from envbuild.util.mutexes import exclusive_mutex
+from envbuild.util.paths import data_dir, require_empty_folder, require_free_space
 from envbuild.util.progress import Progress, human_size
 
 # This includes the unpacked copy in the package cache.
@@ -24,7 +25,7 @@ def can_run_linux_tools() -> bool:
 
 def find_installed_tool(name: str, folder: Path | None = None) -> Path | None:
     """Return a tool's conda prefix, or None unless it is completely installed."""
-    prefix = (folder or home.data_dir("tools")) / name
+    prefix = (folder or data_dir("tools")) / name
     return prefix if (prefix / _COMPLETE_MARKER).exists() else None
 
 
@@ -36,18 +37,18 @@ def install_tool(
     folder: Path | None = None,
 ) -> Path:
     """Install a tool's conda packages, unless that is already done, and return their prefix."""
-    with home.exclusive(f"tool-{name}", progress):
-        prefix = (folder or home.data_dir("tools")) / name
+    with exclusive_mutex(f"tool-{name}", progress):
+        prefix = (folder or data_dir("tools")) / name
         if find_installed_tool(name, folder):
             return prefix
         # This marker shows that a half-filled prefix is envbuild's own, and safe to delete.
         started_marker = prefix.with_name(f".{name}-started-by-envbuild")
         if not started_marker.exists():
-            home.refuse_foreign(prefix)
+            require_empty_folder(prefix)
         progress.step(f"Installing {name} from conda-forge")
         packages = conda_forge.solve_conda_packages(specs, sources)
         size = sum(package.size for package in packages)
-        home.require_space(prefix.parent, size * _DISK_PER_DOWNLOADED_BYTE, f"Installing {name}")
+        require_free_space(prefix.parent, size * _DISK_PER_DOWNLOADED_BYTE, f"Installing {name}")
         progress.note(f"Installing {name} ({human_size(size)}) in {prefix}, for envbuild alone.")
         # conda writes the prefix into the programs, so they must be installed in place.
         started_marker.touch()

@@ -16,7 +16,7 @@ from docker.errors import APIError, DockerException
 from envbuild.indexes.download_errors import DISK_FULL, DISK_HINT
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line
+from envbuild.util.process import last_line, run_captured
 
 API_TIMEOUT_SECONDS = 600
 
@@ -63,7 +63,7 @@ class EngineConnection(ABC):
 
     def run_cli(self, *arguments: str) -> str:
         """Run a subcommand of the engine and return its output. Raise if it fails."""
-        result = capture([*self.command, *arguments], self.env)
+        result = run_captured([*self.command, *arguments], self.env)
         if result.returncode != 0:
             reason = last_line(result.stderr)
             raise UnavailableError(

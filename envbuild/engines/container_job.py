@@ -13,7 +13,7 @@ from docker.types import LogConfig, Mount
 from envbuild.engines.gpu.gpu_access import GpuRequest
 from envbuild.engines.mounts import Volume, safe_path, volume_argument
 from envbuild.engines.resource_limits import COUNTERS_FILE, LimitName, ResourceLimits
-from envbuild.util import home
+from envbuild.util.scratch_folders import scratch_folder
 
 WORK_DIR = "/work"
 """The working directory in a container, where the user's folder appears."""
@@ -78,7 +78,7 @@ class ContainerJob:
         if isinstance(self.folder, bytes):
             yield self.folder
         elif callable(self.folder):
-            with home.scratch() as scratch, (scratch / "folder.tar").open("w+b") as file:
+            with scratch_folder() as scratch, (scratch / "folder.tar").open("w+b") as file:
                 with tarfile.open(fileobj=file, mode="w") as archive:
                     self.folder(archive)
                 file.seek(0)

@@ -32,7 +32,7 @@ from envbuild.engines.gpu.gpu_access import NO_GPUS
 from envbuild.engines.images import ImageOperations
 from envbuild.engines.resource_limits import COUNTERS_FILE, PRINT_CGROUP, LimitName, ResourceLimits
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line
+from envbuild.util.process import last_line, run_captured
 from envbuild.util.progress import SILENT, Progress
 
 _DEFAULT_TAIL = TailSize(lines=200, size=32_000)
@@ -99,7 +99,9 @@ class ContainerOperations(ImageOperations):
             if exit_code is None and job.limits.active:
                 # The job is about to be killed, so its exit trap will never write the counters.
                 script = f"{PRINT_CGROUP} >{COUNTERS_FILE}"
-                capture([*self.command, "exec", name, "sh", "-c", script], self.env, timeout=60)
+                run_captured(
+                    [*self.command, "exec", name, "sh", "-c", script], self.env, timeout=60
+                )
             tail = self._stop_and_read_tail(name, tail_size)
             if not job.limits.active:
                 return LimitedRunResult(exit_code, tail, ())

@@ -21,10 +21,13 @@ from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import Method
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.process import capture
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import exclusive_mutex
+from envbuild.util.paths import cache_dir
+from envbuild.util.process import run_captured
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 _CONNECT_TIMEOUT_SECONDS = 5
 # Older clients have BuildKit built in. From this version on, it comes from the buildx plugin.
@@ -105,26 +108,26 @@ class DockerEngine(Engine):
         self, sources: Sources, progress: Progress
     ) -> tuple[dict[str, str], list[str]]:
         command = ["docker", "build"]
-        version = re.search(r"version ([0-9]+)", capture([*self.command, "--version"]).stdout)
+        version = re.search(r"version ([0-9]+)", run_captured([*self.command, "--version"]).stdout)
         if version and int(version[1]) < _FIRST_VERSION_NEEDING_BUILDX:
             return {"DOCKER_BUILDKIT": "1"}, command
-        if capture([*self.command, "buildx", "version"], self.env).returncode == 0:
+        if run_captured([*self.command, "buildx", "version"], self.env).returncode == 0:
             return {}, command
         return self._install_private_buildx(sources, progress), command
 
     def _install_private_buildx(self, sources: Sources, progress: Progress) -> dict[str, str]:
         """Return variables that give Docker a buildx plugin, with the user's config unchanged."""
         prefix = install_tool("buildx", ["docker-buildx"], sources, progress)
-        config_folder = home.cache_dir("docker")
+        config_folder = cache_dir("docker")
         config = {"cliPluginsExtraDirs": [str(prefix / "bin")]}
-        home.write_atomic(config_folder / "config.json", json.dumps(config).encode())
+        write_atomic(config_folder / "config.json", json.dumps(config).encode())
         variables = {"DOCKER_CONFIG": str(config_folder)}
-        context = capture([*self.command, "context", "show"], self.env).stdout.strip()
+        context = run_captured([*self.command, "context", "show"], self.env).stdout.strip()
         if context not in ("", "default"):
             # The private config must lead to the same daemon as the user's.
             link = config_folder / "contexts"
             user_contexts = docker_config_folder() / "contexts"
-            with home.exclusive("docker-settings", SILENT):
+            with exclusive_mutex("docker-settings", SILENT):
                 if not link.is_symlink() or link.readlink() != user_contexts:
                     link.unlink(missing_ok=True)
                     link.symlink_to(user_contexts)
@@ -149,7 +152,7 @@ class DockerEngine(Engine):
                 yield from self._stream_build(command, env)
                 return
             # buildx gets fresh state, since one damaged record would fail every later build.
-            with home.scratch() as state:
+            with scratch_folder() as state:
                 # With a new node id each time, the daemon would keep every build's context.
                 (state / ".buildNodeID").write_text(socket.gethostname())
                 yield from self._stream_build(command, env | {"BUILDX_CONFIG": str(state)})

@@ -13,9 +13,11 @@ from envbuild.engines.conda_tools import can_run_linux_tools, install_tool
 from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import exclusive_mutex, run_if_mutex_is_free, shared_mutex
+from envbuild.util.paths import data_dir, require_empty_folder
+from envbuild.util.process import run_captured
 from envbuild.util.progress import Progress
 
 PODMAN_TOOL = "podman"
@@ -42,26 +44,28 @@ class EmbeddedEngine(PodmanEngine):
 
     def __init__(self, sources: Sources, progress: Progress) -> None:
         check_embedded_engine_support()
-        _check_storage_path(home.data_dir())
+        _check_storage_path(data_dir())
         self._prefix = install_tool(PODMAN_TOOL, _CONDA_SPECS, sources, progress)
-        with home.exclusive("embedded-settings", Progress()):
-            env = configure_podman(self._prefix, home.data_dir("engine"))
+        with exclusive_mutex("embedded-settings", Progress()):
+            env = configure_podman(self._prefix, data_dir("engine"))
         super().__init__("embedded", str(self._prefix / "bin/podman"), env)
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         if not ports:
             return ["--network=host"]
-        check_port_socket(home.data_dir("engine"))
+        check_port_socket(data_dir("engine"))
         return ["--network=slirp4netns", *super().network_flags(ports)]
 
     def prune_all_builds(self, marker: str) -> None:
         # Only envbuild builds in this store, so every dangling image can go.
         self.run_cli("image", "prune", "--force")
-        home.if_alone(self._build_mutex, self._remove_unused_layers)
+        run_if_mutex_is_free(self._build_mutex, self._remove_unused_layers)
 
     def _remove_unused_layers(self) -> None:
         """Remove the layers of builds that were stopped between storing a layer and naming it."""
-        capture([*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env)
+        run_captured(
+            [*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env
+        )
 
     def _policy_flags(self) -> list[str]:
         return [f"--signature-policy={self._prefix / 'etc/containers/policy.json'}"]
@@ -83,7 +87,7 @@ class EmbeddedEngine(PodmanEngine):
         return str(self._prefix / "bin/runc")
 
     def _protect_temporary_files(self) -> AbstractContextManager[None]:
-        return home.shared(self._build_mutex, self._clean_build_tmp)
+        return shared_mutex(self._build_mutex, self._clean_build_tmp)
 
     def _clean_up_killed_builds(self) -> None:
         self._clean_build_tmp()
@@ -134,14 +138,14 @@ def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
     _prepare_state_folder(state_folder)
     containers_conf = state_folder / "containers.conf"
     storage_conf = state_folder / "storage.conf"
-    home.write_atomic(containers_conf, _format_toml(_containers_settings(prefix, state_folder)))
+    write_atomic(containers_conf, _format_toml(_containers_settings(prefix, state_folder)))
     storage_settings: dict[str, object] = {
         "driver": "overlay",
         "graphroot": state_folder / "storage",
         "rootless_storage_path": state_folder / "storage",
         "runroot": state_folder / "run/storage",
     }
-    home.write_atomic(storage_conf, _format_toml({"storage": storage_settings}))
+    write_atomic(storage_conf, _format_toml({"storage": storage_settings}))
     env = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
     return env | {
         "CONTAINERS_CONF": str(containers_conf),
@@ -158,11 +162,11 @@ def _prepare_state_folder(state_folder: Path) -> None:
     is_first_use = not last_boot_file.exists()
     if is_first_use:
         for name in ("run", "tmp", "networks", "storage", "containers.conf", "storage.conf"):
-            home.refuse_foreign(state_folder / name)
+            require_empty_folder(state_folder / name)
     if is_first_use or last_boot_file.read_bytes() != boot_id:
         # Podman expects a reboot to empty this folder, and does not start otherwise.
         shutil.rmtree(state_folder / "run", ignore_errors=True)
-        home.write_atomic(last_boot_file, boot_id)
+        write_atomic(last_boot_file, boot_id)
     for name in ("run", "tmp", "networks"):
         (state_folder / name).mkdir(exist_ok=True)
 

@@ -14,7 +14,7 @@ from envbuild.engines.containers import ContainerOperations
 from envbuild.engines.gpu.gpu_access import Method
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import streamed
+from envbuild.util.process import run_streaming
 from envbuild.util.progress import Progress
 
 
@@ -86,7 +86,7 @@ class Engine(ContainerOperations):
     def _stream_build(
         self, command: Sequence[str], env: Mapping[str, str]
     ) -> Generator[str, None, None]:
-        with streamed(command, env) as process:
+        with run_streaming(command, env) as process:
             yield from process.stdout or ()
             status = process.wait()
             if status < 0:

@@ -14,7 +14,7 @@ from envbuild.engines.connection import EngineConnection
 from envbuild.engines.mounts import safe_path
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line, streamed
+from envbuild.util.process import last_line, run_captured, run_streaming
 
 # Docker and Podman print one of these as soon as the registry has answered.
 _PULL_STARTED = re.compile(r"Pulling f|Getting image source|Copying (blob|config)|Digest:")
@@ -84,7 +84,7 @@ class ImageOperations(EngineConnection):
 
     def remove_image(self, name: str) -> bool:
         """Remove a name, and the image too if it has no other. Return False if it is in use."""
-        return capture([*self.command, "rmi", name], self.env).returncode == 0
+        return run_captured([*self.command, "rmi", name], self.env).returncode == 0
 
     def import_filesystem(self, archive: Path, name: str) -> None:
         """Create an image from a tar archive of a root filesystem."""
@@ -105,7 +105,7 @@ class ImageOperations(EngineConnection):
         """Pull an image. Give up if the registry does not answer within so many seconds."""
         command = [*self.command, "pull", *self._platform_flags(), *self.registry_flags(ref), ref]
         output = ""
-        with self._protect_temporary_files(), streamed(command, self.env) as process:
+        with self._protect_temporary_files(), run_streaming(command, self.env) as process:
             timer = threading.Timer(connect_timeout, process.kill)
             timer.start()
             try:

@@ -12,7 +12,7 @@ from envbuild.engines.container_owner import new_container_name
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import GpuRequest
 from envbuild.engines.mounts import Volume, bind_flag, safe_path, volume_argument
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 
 INTERRUPT_GRACE_SECONDS = 10
 """How long a command may take to exit after Ctrl-C, before it is killed."""
@@ -50,8 +50,8 @@ def run_interactively(engine: Engine, job: InteractiveJob) -> int:
             try:
                 process.wait(INTERRUPT_GRACE_SECONDS)
             except (KeyboardInterrupt, subprocess.TimeoutExpired):
-                capture([*engine.command, "kill", name], engine.env)
-                capture([*engine.command, "rm", "--force", name], engine.env)
+                run_captured([*engine.command, "kill", name], engine.env)
+                run_captured([*engine.command, "rm", "--force", name], engine.env)
                 process.send_signal(signal.SIGKILL)
             raise
 

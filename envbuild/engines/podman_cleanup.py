@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 
 
 def clean_build_tmp(
@@ -20,18 +20,20 @@ def clean_build_tmp(
         if folder.name.startswith("buildah-cache"):
             continue
         if re.fullmatch("buildah[0-9]+", folder.name):
-            capture([*unshare, oci_runtime, "delete", "--force", f"buildah-{folder.name}"], env)
+            run_captured(
+                [*unshare, oci_runtime, "delete", "--force", f"buildah-{folder.name}"], env
+            )
         mount_points = _list_mount_points(folder, unshare, env)
         if mount_points:
-            capture([*unshare, "umount", "--lazy", *reversed(mount_points)], env)
+            run_captured([*unshare, "umount", "--lazy", *reversed(mount_points)], env)
         # Through a remaining mount, rm would delete the files of an image or of the context.
         if not _list_mount_points(folder, unshare, env):
-            capture([*unshare, "rm", "-rf", "--", folder], env)
+            run_captured([*unshare, "rm", "-rf", "--", folder], env)
 
 
 def _list_mount_points(folder: Path, unshare: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """Return the mount points inside a folder, in the order in which they were mounted."""
-    mount_table = capture([*unshare, "cat", "/proc/self/mounts"], env).stdout
+    mount_table = run_captured([*unshare, "cat", "/proc/self/mounts"], env).stdout
     mount_points = []
     for escaped in re.findall(r"(?m)^[^ ]* ([^ ]+)", mount_table):
         # The kernel writes spaces and other special characters as octal escapes.

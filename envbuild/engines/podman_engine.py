@@ -25,9 +25,10 @@ from envbuild.engines.podman_service import IDLE_TIMEOUT_SECONDS, PodmanService
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line
+from envbuild.util.mutexes import run_if_mutex_is_free, shared_mutex
+from envbuild.util.paths import cache_dir
+from envbuild.util.process import last_line, run_captured
 from envbuild.util.progress import Progress
 
 _API_VERSION = "1.41"
@@ -96,7 +97,7 @@ class PodmanEngine(Engine):
         with safe_path(Path(archive), ":") as path, self._protect_temporary_files():
             command = [*self.command, "import", *self._import_flags(), str(path), name]
             # Podman writes the image's time in the local zone, and that affects the image's id.
-            result = capture(command, self.env | {"TZ": "UTC"})
+            result = run_captured(command, self.env | {"TZ": "UTC"})
         if result.returncode != 0:
             reason = last_line(result.stderr)
             raise UnavailableError(f"The engine ({self.name}) could not import: {reason}")
@@ -166,7 +167,7 @@ class PodmanEngine(Engine):
                 if was_interrupted or user_containers is None:
                     self._remove_build_containers(keep=user_containers)
 
-        with home.shared(self._build_mutex, clean_up), spec.with_safe_secret_paths() as safe_spec:
+        with shared_mutex(self._build_mutex, clean_up), spec.with_safe_secret_paths() as safe_spec:
             try:
                 yield from self._stream_build([*command, *safe_spec.cli_arguments()], env)
             except (KeyboardInterrupt, GeneratorExit):
@@ -185,7 +186,7 @@ class PodmanEngine(Engine):
             return None
         parent = self._podman_info["store"].get("imageCopyTmpDir") or "/var/tmp"
         # Each ENVBUILD_HOME gets its own, since the build mutex covers only one of them.
-        home_key = hashlib.sha256(os.fsencode(home.cache_dir())).hexdigest()[:12]
+        home_key = hashlib.sha256(os.fsencode(cache_dir())).hexdigest()[:12]
         folder = Path(parent, f"envbuild-{os.geteuid()}-{home_key}")
         folder.mkdir(0o700, exist_ok=True)
         if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
@@ -201,7 +202,7 @@ class PodmanEngine(Engine):
             clean_build_tmp(self._build_tmp, self.command, self._oci_runtime, self.env)
 
     def remove_leftover_containers(self, *, stopped: bool) -> int:
-        home.if_alone(self._build_mutex, self._clean_up_killed_builds)
+        run_if_mutex_is_free(self._build_mutex, self._clean_up_killed_builds)
         return super().remove_leftover_containers(stopped=stopped)
 
     def _clean_up_killed_builds(self) -> None:
@@ -222,7 +223,7 @@ class PodmanEngine(Engine):
 
     def _force_remove_containers(self, container_ids: Sequence[str]) -> None:
         if container_ids:
-            capture([*self.command, "rm", "--force", "--ignore", *container_ids], self.env)
+            run_captured([*self.command, "rm", "--force", "--ignore", *container_ids], self.env)
 
     def _list_user_build_containers(self) -> set[str] | None:
         """Return the working containers that may be the user's, or None if only envbuild builds."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import last_line, stop
+from envbuild.util.process import last_line, stop_process_group
 
 IDLE_TIMEOUT_SECONDS = 120
 """The service exits after being idle this long, so a killed envbuild leaves none behind."""
@@ -53,7 +53,7 @@ class PodmanService:
 
     def close(self) -> None:
         """Stop the service and remove its socket. Calling this again does nothing."""
-        stop(self._process)
+        stop_process_group(self._process)
         shutil.rmtree(self._folder, ignore_errors=True)
 
 

@@ -5,24 +5,24 @@ import re
 
 from envbuild.engines.engine import Engine
 from envbuild.indexes.urls import is_loopback
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import last_line, streamed
+from envbuild.util.process import last_line, run_streaming
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 _DIGEST = re.compile(r"digest: (sha256:[0-9a-f]{64})")
 
 
 def push_with_engine(engine: Engine, ref: str, progress: Progress) -> str:
     """Push an image, whose name must include a tag, and return the digest of its manifest."""
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         # Docker prints the digest, but Podman only writes it to a file.
         digest_file = folder / "digest"
         digest_file.touch()
         flags = [] if engine.name == "docker" else [f"--digestfile={digest_file}"]
         command = [*engine.command, "push", *flags, *engine.registry_flags(ref), ref]
         output = ""
-        with streamed(command, engine.env) as process:
+        with run_streaming(command, engine.env) as process:
             for line in process.stdout or ():
                 output += line
                 progress.detail(line.strip()[:60])

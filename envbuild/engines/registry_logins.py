@@ -23,9 +23,10 @@ from msgspec import Struct
 
 from envbuild.engines.docker_engine import docker_config_folder
 from envbuild.engines.engine import Engine
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, EnvbuildError
+from envbuild.util.file_writing import write_atomic
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 from envbuild.util.textfile import read_text
 
 LOGIN_VARIABLE = "ENVBUILD_REGISTRY_LOGIN"
@@ -150,14 +151,14 @@ def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterato
         entry = {"auth": replace(login, secret="").basic, "identitytoken": login.secret}
     config: dict[str, object] = {"auths": {_server_address(host): entry}}
     original_env = engine.env
-    with home.scratch() as folder:
+    with scratch_folder() as folder:
         config_file = folder / "config.json"
         if engine.name == "docker":
             config |= _mirror_docker_config(folder)
             variables = {"DOCKER_CONFIG": str(folder)}
         else:
             variables = {"REGISTRY_AUTH_FILE": str(config_file)}
-        home.write_atomic(config_file, json.dumps(config).encode(), 0o600)
+        write_atomic(config_file, json.dumps(config).encode(), 0o600)
         engine.env = original_env | variables
         try:
             yield

@@ -17,9 +17,9 @@ from envbuild.engines.apptainer import LIMITED_ROOT_ERROR, find_apptainer, last_
 from envbuild.engines.images import parse_environment
 from envbuild.engines.mounts import CSV_CHARACTERS, safe_path
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.process import capture
+from envbuild.util.paths import require_free_space
+from envbuild.util.process import run_captured
 from envbuild.util.progress import Progress
 
 UNSAFE_IN_SIF_MOUNTS = f"{CSV_CHARACTERS}:"
@@ -82,7 +82,7 @@ class SifImage:
         """The labels of the image that the file was made from."""
         command = [self.apptainer.program, "inspect", "--json", "--labels", str(self.path)]
         try:
-            details = msgspec.json.decode(capture(command, self.apptainer.env).stdout)
+            details = msgspec.json.decode(run_captured(command, self.apptainer.env).stdout)
             return dict(details["data"]["attributes"]["labels"])
         except (msgspec.MsgspecError, LookupError, TypeError):
             return {}
@@ -103,7 +103,7 @@ class SifImage:
     ) -> subprocess.CompletedProcess[str]:
         """Run a command in an isolated container, and return its exit code and output."""
         with self.prepare_launch(command, variables, gpus=gpus) as launch:
-            return capture(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
+            return run_captured(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
 
     @contextmanager
     def prepare_launch(
@@ -166,7 +166,7 @@ class SifImage:
     def _try_start(self, method: _StartMethod) -> str:
         """Start a trial container. Return Apptainer's error output, or "" if it started."""
         with self.prepare_launch(["true"], method=method) as launch:
-            result = capture(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
+            result = run_captured(launch.command, launch.env, timeout=_COMMAND_TIMEOUT_SECONDS)
         # Apptainer looks for the program last, so a missing one means that the container started.
         if result.returncode == 0 or "executable file not found" in result.stderr:
             return ""
@@ -178,7 +178,7 @@ class SifImage:
         activity = f"Unpacking {self.ref}, which this machine does not let Apptainer mount"
         try:
             needed = self.path.stat().st_size * _UNPACKED_SIZE_FACTOR
-            home.require_space(folder, needed, f"{activity},")
+            require_free_space(folder, needed, f"{activity},")
         except UnavailableError as error:
             raise UnavailableError(error.message, "Set TMPDIR to a larger disk.") from error
         self._progress.step(activity)

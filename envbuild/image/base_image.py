@@ -13,9 +13,11 @@ from envbuild.image.disk_space import require_engine_space
 from envbuild.image.dockerfile import default_base_image
 from envbuild.indexes.settings import Sources
 from envbuild.model.image_names import check_image_name
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.mutexes import exclusive_mutex
+from envbuild.util.paths import require_free_space
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 # With "localhost/", an engine that lacks the image never asks a public registry for this name.
 BASE_REPOSITORY = "localhost/envbuild-base"
@@ -37,7 +39,7 @@ def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -
     mirror_ref = os.environ.get("ENVBUILD_BASE_IMAGE")
     remote_ref = check_image_name(mirror_ref) if mirror_ref else default_base_image()
     local_name = f"{BASE_REPOSITORY}:{hashlib.sha256(remote_ref.encode()).hexdigest()[:12]}"
-    with home.exclusive(f"base-{engine.name}", progress):
+    with exclusive_mutex(f"base-{engine.name}", progress):
         image = engine.image(local_name)
         # A mirror that the user names is tried even if a bootstrapped base exists.
         if not image and not mirror_ref:
@@ -51,8 +53,8 @@ def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -
             return _require_image(engine, local_name)
         if not engine.image(_BOOTSTRAPPED_NAME):
             progress.step("Bootstrapping the base image from Debian's packages")
-            with home.scratch() as folder:
-                home.require_space(folder, _BASE_SIZE, "Bootstrapping the base image")
+            with scratch_folder() as folder:
+                require_free_space(folder, _BASE_SIZE, "Bootstrapping the base image")
                 engine.import_filesystem(bootstrap_debian(folder, sources), _BOOTSTRAPPED_NAME)
         return _require_image(engine, _BOOTSTRAPPED_NAME)
 

@@ -13,7 +13,7 @@ from envbuild.indexes.installer_environment import write_ca_bundle
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture, last_line, streamed
+from envbuild.util.process import last_line, run_captured, run_streaming
 
 _SUITE = "bookworm"
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
@@ -80,7 +80,7 @@ def _run_mmdebstrap(archive: Path, folder: Path, sources: Sources) -> None:
         command.append(f"deb {mirror.main} {_SUITE} main")
     if mirror.security:
         command.append(f"deb {mirror.security} {_SUITE}-security main")
-    with streamed(command, env) as process:
+    with run_streaming(command, env) as process:
         output = process.communicate()[0]
     if process.returncode != 0:
         raise _bootstrap_error(output, sources)
@@ -99,12 +99,14 @@ def _download_mmdebstrap(folder: Path, env: dict[str, str], sources: Sources) ->
     )
     apt = ["apt-get", "-q", "-c", str(folder / "apt.conf")]
     # The update may fail: one broken third-party repository leaves the others usable.
-    update = capture([*apt, "update"], env)
-    download = capture([*apt, "download", "mmdebstrap", "debian-archive-keyring"], env, cwd=folder)
+    update = run_captured([*apt, "update"], env)
+    download = run_captured(
+        [*apt, "download", "mmdebstrap", "debian-archive-keyring"], env, cwd=folder
+    )
     if download.returncode != 0:
         raise _bootstrap_error(update.stderr + download.stderr, sources)
     for package in folder.glob("*.deb"):
-        unpacked = capture(["dpkg-deb", "-x", package, tools])
+        unpacked = run_captured(["dpkg-deb", "-x", package, tools])
         if unpacked.returncode != 0:
             raise _bootstrap_error(unpacked.stderr, sources)
     return tools

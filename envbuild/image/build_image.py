@@ -25,9 +25,12 @@ from envbuild.indexes.installer_environment import (
 )
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import block_pruning, exclusive_mutex
+from envbuild.util.paths import cache_dir
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 
 class BaseImages(NamedTuple):
@@ -39,7 +42,7 @@ class BaseImages(NamedTuple):
     """The base of the image itself. It is the same Debian, unless the lock names another."""
 
 
-@home.in_use()
+@block_pruning()
 def build(
     context: BuildContext,
     engine: Engine,
@@ -59,7 +62,7 @@ def build(
             return existing
         needed = estimate_build_space(engine, context, no_cache=no_cache)
         require_engine_space(engine, needed, "This image", bases.debian)
-        with home.scratch() as scratch:
+        with scratch_folder() as scratch:
             folder = scratch / "context"
             package_files = collect_package_files(context, sources)
             write_scratch_context(context, package_files, folder)
@@ -95,7 +98,7 @@ def generate_image_name(context: BuildContext, bases: BaseImages) -> str:
 
 def exclusive_build(engine: Engine, ref: str, progress: Progress) -> AbstractContextManager[None]:
     """Make other envbuild processes wait if they want to build the same image."""
-    return home.exclusive(f"build-{engine.name}-{ref[-8:]}", progress)
+    return exclusive_mutex(f"build-{engine.name}-{ref[-8:]}", progress)
 
 
 def prepare_build_command(
@@ -114,7 +117,7 @@ def prepare_build_command(
             pull_if_missing(engine, context.lock.base, progress)
         variables, command = engine.prepare_builder(sources, progress)
     tag = f"{IMAGE_REPOSITORY}-context:{context.name}"
-    secrets_folder = home.cache_dir("secrets")
+    secrets_folder = cache_dir("secrets")
     spec = make_build_spec(context, folder, tag, engine, base_ref, sources, secrets_folder)
     words = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
     words += command
@@ -163,7 +166,7 @@ def run_build(
     spec: BuildSpec, engine: Engine, sources: Sources, log: BuildLog, progress: Progress
 ) -> Image:
     """Run a build, save its output without passwords in a log file, and return the image."""
-    log_path = home.cache_dir("logs") / f"build-{spec.tag[-8:]}.log"
+    log_path = cache_dir("logs") / f"build-{spec.tag[-8:]}.log"
     output = engine.build(spec, sources, progress)
     try:
         with log_path.open("w", encoding="utf-8", buffering=1) as log_file, closing(output):
@@ -183,7 +186,7 @@ def run_build(
 
 def _write_secret(content: bytes, folder: Path) -> Path:
     path = folder / f"sources-{hashlib.sha256(content).hexdigest()[:8]}"
-    home.write_atomic(path, content, 0o600)
+    write_atomic(path, content, 0o600)
     return path
 
 

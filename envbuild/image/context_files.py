@@ -9,7 +9,7 @@ from msgspec import structs
 
 from envbuild.image.layers import BUILT, NVCC, ImageLayer, select_build_only_layers
 from envbuild.model.lock import LOCK_FILE_NAME, Lock, LockedFile
-from envbuild.util.resources import PACKAGE, data_path
+from envbuild.util.resources import PACKAGE_DIR, data_path
 
 
 def installer_files() -> dict[str, bytes]:
@@ -24,7 +24,7 @@ def builder_files() -> dict[str, bytes]:
 
 def workload_files(prefix: str) -> dict[str, bytes]:
     """Return the smoke tests and probes that run inside an image, with paths under ``prefix``."""
-    return _read_scripts(PACKAGE / "workloads", prefix)
+    return _read_scripts(PACKAGE_DIR / "workloads", prefix)
 
 
 def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:

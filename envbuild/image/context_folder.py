@@ -15,8 +15,11 @@ from envbuild.indexes.local_folders import find_local_conda_package, find_local_
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.model.lock import LOCK_FILE_NAME, Lock, LockedFile
-from envbuild.util import home, output_files
 from envbuild.util.errors import UnavailableError
+from envbuild.util.file_writing import FileContent, write_files
+from envbuild.util.output_folder import OutputFolder
+from envbuild.util.output_manifest import MANIFEST_NAME
+from envbuild.util.paths import data_dir
 
 _SUBFOLDERS = ("installers", "builders", "layers", "workloads")
 _FILES_IN_EVERY_CONTEXT = (
@@ -41,10 +44,10 @@ def write_context(
     """
     check_output_folder(folder, context.lock, force=force)
     package_files = collect_package_files(context, sources or Sources.discover())
-    files: dict[str, output_files.Content] = {**context.files, **package_files}
+    files: dict[str, FileContent] = {**context.files, **package_files}
     subfolders = {name.partition("/")[0] for name in files if "/" in name}
-    output_files.OutputFolder(folder, force, subfolders.union(_SUBFOLDERS)).write(files)
-    return sorted([*files, output_files.MANIFEST])
+    OutputFolder(folder, force, subfolders.union(_SUBFOLDERS)).write(files)
+    return sorted([*files, MANIFEST_NAME])
 
 
 def write_scratch_context(
@@ -52,7 +55,7 @@ def write_scratch_context(
 ) -> None:
     """Write a build context and its package files into a temporary folder, with no checks."""
     folder.mkdir(exist_ok=True)
-    output_files.write_files({**context.files, **package_files}, folder)
+    write_files({**context.files, **package_files}, folder)
 
 
 def check_output_folder(folder: Path, lock: Lock | None = None, *, force: bool = False) -> None:
@@ -61,7 +64,7 @@ def check_output_folder(folder: Path, lock: Lock | None = None, *, force: bool =
     Call this before slow work. ``lock`` is the lock that will be rendered, if it is known yet.
     """
     expected_lock = lock.dumps() if lock else _find_identical_cached_lock(folder / LOCK_FILE_NAME)
-    output = output_files.OutputFolder(folder, force, _SUBFOLDERS)
+    output = OutputFolder(folder, force, _SUBFOLDERS)
     output.check({**dict.fromkeys(_FILES_IN_EVERY_CONTEXT), LOCK_FILE_NAME: expected_lock})
 
 
@@ -124,7 +127,7 @@ def _download_if_build_cannot(wheel: LockedFile, indexes: PackageIndexes) -> Pat
 def _find_identical_cached_lock(path: Path) -> Path | None:
     """Return the cached lock that a file is a copy of. Locking is likely to give that one again."""
     with suppress(OSError):
-        for cached_lock in home.data_dir("locks").glob("*.lock"):
+        for cached_lock in data_dir("locks").glob("*.lock"):
             if filecmp.cmp(path, cached_lock, shallow=False):
                 return cached_lock
     return None

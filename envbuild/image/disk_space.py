@@ -12,7 +12,7 @@ from envbuild.engines.images import Image
 from envbuild.image.labels import read_layer_digests
 from envbuild.image.layers import ImageLayer
 from envbuild.image.render_context import BuildContext
-from envbuild.util import home
+from envbuild.util.paths import require_free_space
 
 # Unpacked and compiled, CUDA libraries and frameworks take about twice their download size.
 _UNPACKED_FACTOR = 2.1
@@ -70,7 +70,7 @@ def require_engine_space(
     """Raise ``UnavailableError`` if the engine's disk is known to have too little free space."""
     free = measure_free_space(engine, base)
     if free is not None:
-        home.require_space(engine.storage, needed, purpose, free)
+        require_free_space(engine.storage, needed, purpose, free)
 
 
 def measure_free_space(engine: Engine, image: Image | None) -> int | None:

@@ -17,7 +17,8 @@ from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.image.labels import STACK_LABEL, read_stack_label
 from envbuild.model.stack import Stack
-from envbuild.util import home
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import data_dir
 
 IMAGE_REPOSITORY = "envbuild"
 STAGE_REPOSITORY = "localhost/envbuild-stage"
@@ -154,11 +155,11 @@ def delete_record(image_id: str) -> None:
 
 def _update_record(image_id: str, **changes: object) -> None:
     record = structs.replace(read_record(image_id) or ImageRecord(), used=time.time(), **changes)
-    home.write_atomic(_record_path(image_id), msgspec.json.encode(record))
+    write_atomic(_record_path(image_id), msgspec.json.encode(record))
 
 
 def _record_path(image_id: str) -> Path:
-    return home.data_dir("images") / f"{image_id.removeprefix('sha256:')}.json"
+    return data_dir("images") / f"{image_id.removeprefix('sha256:')}.json"
 
 
 def _certify_state(image_id: str) -> str | None:

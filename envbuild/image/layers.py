@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from envbuild.indexes.conda_forge import CondaPackage, format_package_list
-from envbuild.model.lock import BuildRecipe, Layer, Lock, LockedFile
+from envbuild.indexes.conda_forge import format_package_list
+from envbuild.model.lock import BuildRecipe, CondaPackage, Layer, Lock, LockedFile
 
 _PYTHON_PREFIX = "/opt/env"
 _CUDA_PREFIX = "/opt/cuda"

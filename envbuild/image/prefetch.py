@@ -14,14 +14,14 @@ from urllib.parse import unquote, urldefrag
 
 from envbuild.image.source_download import download_direct_source
 from envbuild.indexes import urls
-from envbuild.indexes.conda_forge import CondaPackage, conda_package_url
+from envbuild.indexes.conda_forge import conda_package_url
 from envbuild.indexes.http import HashMismatchError, HttpClient, find_cached_download
 from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel, sha256_of
 from envbuild.indexes.python_index import PackageIndexes, find_pytorch_index_url
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import Lock, LockedFile
-from envbuild.util import home
+from envbuild.model.lock import CondaPackage, Lock, LockedFile
 from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import Progress
 
 _THREADS = 8
@@ -144,9 +144,9 @@ def _normalize_url(url: str) -> str:
 def _download_all(
     pending: dict[str, _PendingDownload], http: HttpClient, progress: Progress
 ) -> dict[str, Path]:
-    cache = home.cache_dir("files")
+    cache = cache_dir("files")
     total_size = sum(download.size or 0 for download in pending.values())
-    home.require_space(cache, total_size, "Downloading the lock's files")
+    require_free_space(cache, total_size, "Downloading the lock's files")
     # The files of unknown size may together fill half of the remaining space.
     unknown_count = sum(1 for download in pending.values() if not download.size)
     default_max_size = (shutil.disk_usage(cache).free - total_size) / 2 / max(unknown_count, 1)
@@ -178,7 +178,7 @@ def _download_file(download: _PendingDownload, max_size: float, http: HttpClient
             if url != download.urls[0]:
                 # The first URL had a different file of this name, so its size does not apply.
                 size = http.fetch_size(url) or max_size
-            home.require_space(home.cache_dir("files"), size, f"Downloading {package.file}")
+            require_free_space(cache_dir("files"), size, f"Downloading {package.file}")
             return http.download(url, package.file, package.sha256, size)
         except HashMismatchError as error:
             last_mismatch = error

@@ -18,8 +18,9 @@ from envbuild.image.inventory import (
 )
 from envbuild.image.labels import read_layer_digests
 from envbuild.image.layers import download_folder_for
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.paths import cache_dir, clean_cache
+from envbuild.util.scratch_folders import remove_abandoned_scratch
 
 # Every instruction in envbuild's Dockerfiles that stores anything contains the first path.
 # The instructions that download or install a layer contain the second.
@@ -143,12 +144,12 @@ def _prune_download_stages(engine: Engine, removed_image: Image) -> None:
 
 
 def _prune_cached_files(everything: bool) -> None:
-    home.sweep()
+    remove_abandoned_scratch()
     # Another envbuild process may be using the recent files.
-    home.clean_cache("work", older_than=_SECONDS_PER_DAY)
-    home.clean_cache("logs", older_than=30 * _SECONDS_PER_DAY)
+    clean_cache("work", older_than=_SECONDS_PER_DAY)
+    clean_cache("logs", older_than=30 * _SECONDS_PER_DAY)
     if everything:
         for name in ("logs", "apt", "uv", "conda", "files", "metadata", "stubs"):
-            home.clean_cache(name)
-        for secret in home.cache_dir("secrets").glob("sources-*"):
+            clean_cache(name)
+        for secret in cache_dir("secrets").glob("sources-*"):
             secret.unlink(missing_ok=True)

@@ -16,8 +16,8 @@ from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_gpus
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
+from envbuild.util.paths import data_dir
 from envbuild.util.progress import SILENT, Progress
 
 CONTAINER_HOME = "/home/user"
@@ -40,7 +40,7 @@ def run_in_image(
     ``volumes``, ``variables`` and ``ports`` are values for Docker's ``-v``, ``-e`` and ``-p``.
     Return the command's exit code.
     """
-    default_mounts = [(Path.cwd(), WORK_DIR), (home.data_dir("home"), CONTAINER_HOME)]
+    default_mounts = [(Path.cwd(), WORK_DIR), (data_dir("home"), CONTAINER_HOME)]
     user_volumes = [_parse_volume(volume) for volume in volumes]
     user_targets = {volume.target.rstrip("/") for volume in user_volumes}
     licence_variables, licence_volumes = find_licences(image.labels, matrix)

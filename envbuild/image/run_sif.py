@@ -23,8 +23,8 @@ from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.driver_files import find_driver
 from envbuild.nvidia.host.gpu_selection import Selection
 from envbuild.nvidia.host.local_machine import local_machines
-from envbuild.util import home
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
+from envbuild.util.paths import data_dir
 from envbuild.util.progress import SILENT, Progress
 
 _COMPAT_DRIVER_FOLDER = "/usr/local/cuda/compat"
@@ -178,7 +178,7 @@ def _parse_bind_mount(volume: str) -> _BindMount:
 def _mount_flags(user_mounts: Sequence[_BindMount], links: ExitStack) -> list[str]:
     """Return the flags that mount the current folder, the home and the user's own volumes."""
     work_mount = _BindMount(Path.cwd(), WORK_DIR)
-    home_mount = _BindMount(home.data_dir("home"), CONTAINER_HOME)
+    home_mount = _BindMount(data_dir("home"), CONTAINER_HOME)
     mounts_by_target = {mount.target: mount for mount in (work_mount, home_mount, *user_mounts)}
     home_source = links.enter_context(safe_path(home_mount.source, UNSAFE_IN_SIF_MOUNTS))
     flags = [f"--pwd={WORK_DIR}", f"--home={home_source}:{CONTAINER_HOME}"]

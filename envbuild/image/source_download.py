@@ -7,8 +7,8 @@ from envbuild.indexes.http import HashMismatchError, HttpClient
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.source_archive import MAX_SOURCE_SIZE, move_to_cache, write_source_archive
 from envbuild.model.lock import LockedFile
-from envbuild.util import home
 from envbuild.util.errors import UnavailableError
+from envbuild.util.scratch_folders import scratch_folder
 
 
 def download_direct_source(sdist: LockedFile, http: HttpClient, *, trusted: bool = True) -> Path:
@@ -28,7 +28,7 @@ def download_direct_source(sdist: LockedFile, http: HttpClient, *, trusted: bool
     # The submodules of an untrusted repository could point to URLs that nobody has allowed.
     with (
         git.fetch_commit(repository_url, commit, http.sources, submodules=trusted) as checkout,
-        home.scratch() as folder,
+        scratch_folder() as folder,
     ):
         archive = folder / "archive"
         write_source_archive(checkout.members, archive)

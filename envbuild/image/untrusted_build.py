@@ -38,12 +38,13 @@ from envbuild.image.render_context import BuildContext, render, render_untrusted
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.mutexes import block_pruning
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 
-@home.in_use()
+@block_pruning()
 def build_untrusted(
     lock: Lock,
     engine: Engine,
@@ -160,7 +161,7 @@ def _scratch_context(
 
     The name matters: Docker sends only what has changed since the last folder of that name.
     """
-    with home.scratch() as scratch:
+    with scratch_folder() as scratch:
         folder = scratch / folder_name
         write_scratch_context(context, files, folder)
         yield folder

@@ -16,8 +16,8 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
 from envbuild.matrix.versions import parse_version
 from envbuild.refresh.row_builder import non_default_fields
-from envbuild.util import home
 from envbuild.util.errors import BadInputError
+from envbuild.util.file_writing import write_atomic
 
 # The comments directly above a table belong to it.
 _BUILD_TABLE_START = re.compile(r"^(?:#.*\n)*\[\[builds\]\]", re.MULTILINE)
@@ -45,7 +45,7 @@ def write_rows(rows: Overlay, matrix: Matrix) -> None:
         path = matrix.folder / "cudnn.csv"
         new_texts[path] = _insert_cudnn_rows(path.read_text("utf-8"), rows.cudnn)
     for path, text in new_texts.items():
-        home.write_atomic(path.resolve(), text.encode(), stat.S_IMODE(path.stat().st_mode))
+        write_atomic(path.resolve(), text.encode(), stat.S_IMODE(path.stat().st_mode))
 
 
 def _edit_framework_file(path: Path, framework: Framework, additions: FrameworkAdditions) -> str:

@@ -5,13 +5,14 @@ import msgspec
 from envbuild.matrix.tables import reload
 from envbuild.matrix.user_overlay import Overlay, overlay_path, read_overlay
 from envbuild.refresh.row_builder import non_default_fields
-from envbuild.util import home
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import exclusive_mutex
 from envbuild.util.progress import SILENT, Progress
 
 
 def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
     """Replace the saved rows of these frameworks and of cuDNN, so a yanked release disappears."""
-    with home.exclusive("overlay", progress):
+    with exclusive_mutex("overlay", progress):
         frameworks = {}
         for name, additions in (read_overlay().frameworks | rows.frameworks).items():
             if additions.builds or additions.pairings:
@@ -19,5 +20,5 @@ def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
                 frameworks[name] = {"builds": builds, "pairings": additions.pairings}
         document = {"schema": rows.schema, "frameworks": frameworks, "cudnn": rows.cudnn}
         text = msgspec.json.format(msgspec.json.encode(document))
-        home.write_atomic(overlay_path(), text + b"\n")
+        write_atomic(overlay_path(), text + b"\n")
     reload()

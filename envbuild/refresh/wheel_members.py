@@ -61,7 +61,7 @@ class RemoteWheel:
         if not name:
             return []
         with self._archive.open(name) as member:
-            return fatbin.first_targets(member)
+            return fatbin.read_first_fatbin_targets(member)
 
     def _find_member(self, pattern: str) -> str | None:
         for name in self._archive.namelist():

@@ -11,12 +11,11 @@ from envbuild.image import disk_space
 from envbuild.image.prefetch import UnapprovedUrlError, prefetch_locked_files
 from envbuild.image.render_context import render, render_untrusted
 from envbuild.image.untrusted_build import build_untrusted
-from envbuild.indexes.conda_forge import CondaPackage
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import find_pytorch_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_shipped_matrix
-from envbuild.model.lock import LockedFile
+from envbuild.model.lock import CondaPackage, LockedFile
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
 from tests.support.wheels import Index, write_wheel
