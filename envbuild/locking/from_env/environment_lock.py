@@ -1,225 +1,273 @@
-"""The lock of an environment that exists: the same versions, consistent or not."""
+"""Lock an installed environment with exactly its versions, even if they are inconsistent."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-import msgspec
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.requested_frameworks import owner
+from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes.settings import Sources
-from envbuild.locking import conda_packages
-from envbuild.locking.create_lock import BASE_GLIBC, COMMON_GLIBC, check_hashes, variables_of
-from envbuild.locking.from_env import installed_frameworks
-from envbuild.locking.from_env import interpreter as env_python
-from envbuild.locking.from_env.installed_frameworks import Present
-from envbuild.locking.from_env.survey import Survey
-from envbuild.locking.lock_cache import with_direct_wheels
-from envbuild.locking.lock_entries import entry, is_library, layer_of
-from envbuild.locking.solvers.resolvelib_solver import parsed
-from envbuild.locking.solvers.solver import Solver
+from envbuild.locking.conda_packages import solve_python_packages
+from envbuild.locking.download_locations import with_request_locations
+from envbuild.locking.from_env.installed_conda import TOOLKIT_PACKAGES
+from envbuild.locking.from_env.installed_frameworks import (
+    InstalledFramework,
+    derive_stack,
+    find_cuda_runtimes,
+)
+from envbuild.locking.from_env.interpreter import find_interpreter
+from envbuild.locking.from_env.notes import (
+    describe_interpreter,
+    describe_loose_code,
+    describe_modified_packages,
+    describe_package_origins,
+    describe_requested_changes,
+)
+from envbuild.locking.from_env.survey import EnvironmentSurvey
+from envbuild.locking.glibc import BASE_GLIBC, COMMON_GLIBC
+from envbuild.locking.lock_assembly import assemble_lock, check_hashes, framework_variables
+from envbuild.locking.lock_entries import make_lock_entries
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.update.relock import relock
-from envbuild.locking.update.requested_changes import python_of
+from envbuild.locking.update.requested_changes import locked_python_release
 from envbuild.matrix.tables import GLOBAL, Matrix
-from envbuild.matrix.versions import in_series, series
-from envbuild.model.lock import CondaPackage, Lock, Wheel, parse_lock
+from envbuild.matrix.versions import is_in_series
+from envbuild.model.lock import CondaPackage, Lock, LockedFile
 from envbuild.model.request import Request
-from envbuild.model.stack import Part
+from envbuild.model.stack import StackPart
 from envbuild.model.target import Target
+from envbuild.projects.metadata.requirement_lists import parse_requirements
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT, Progress
 
-_TOOLS = ("pip", "setuptools", "wheel", "distribute", "uv", "cuda-toolkit")
+# An environment has these to install other packages, so they do not count as requested.
+_INSTALLER_PACKAGES = {"pip", "setuptools", "wheel", "distribute", "uv", "cuda-toolkit"}
 
 
-class Carried(NamedTuple):
+class EnvironmentLock(NamedTuple):
+    """The result of locking an environment."""
+
     lock: Lock
     sources: Sources
-    """With the wheels that the environment or the user took from a path or URL."""
-    left: tuple[str, ...]
-    """A sentence for each thing that is not as in the environment. None holds a path or a URL."""
+    """The package indexes, with the wheels that were installed or requested by path or URL."""
+    notes: tuple[str, ...]
+    """A sentence for each way in which the image differs. None contains a path or a URL."""
 
 
 def lock_environment(
     python: str,
-    extra: Request,
+    request: Request,
     sources: Sources,
     progress: Progress = SILENT,
     *,
     matrix: Matrix = GLOBAL,
-) -> Carried:
-    """Lock what an interpreter or an environment's folder holds, with ``extra`` on top of it.
+) -> EnvironmentLock:
+    """Lock the packages of an environment, and then apply ``request`` on top of them.
 
-    None of its packages' code runs, and no target is judged.
+    ``python`` is the environment's interpreter or its folder. No code of its packages is run, and
+    the result is not checked against any GPU or driver.
     """
-    if extra.as_of or extra.cuda_compat:
-        flag = "--as-of" if extra.as_of else "--cuda-compat"
-        raise BadInputError(f"{flag} chooses a stack, and --from-env takes one as it is.")
-    if extra.devel or extra.build_env or extra.build_network:
-        raise BadInputError("--devel, --build-env and --build-network do not go with --from-env.")
-    interpreter = env_python.find(python)
+    _refuse_unsupported_options(request)
+    interpreter = find_interpreter(python)
     progress.step("Reading the environment")
-    glibc = COMMON_GLIBC if extra.base else BASE_GLIBC
-    survey = Survey(interpreter, _series(interpreter.series, extra), Solver(sources, glibc, None))
-    survey.replace_frameworks(extra.cuda)
-    survey.add_builders()
-    same, remarks = _locked(survey, extra, glibc)
-    named = (match.url for match in survey.matches.values() if match.url)
-    sources = replace(sources, wheel_urls=(*sources.wheel_urls, *named))
-    lock = relock(same, _changes(extra, same), Target(), sources, progress, include=extra.include)
-    check_hashes(lock.distributions, extra)
-    # A folder or a git URL has its name only once it has been read.
-    asked = {item.name for item in parsed(extra.requirements)} | lock.recipes.keys()
-    left = [
-        *survey.general_remarks(),
-        *(text for name, text in sorted(survey.remarks.items()) if name not in asked),
-        *([] if extra.python else _python_remarks(interpreter.release, lock)),
-        *remarks,
-        *_departures(same, lock),
+    series = _choose_python_series(interpreter.series, request, matrix)
+    glibc = COMMON_GLIBC if request.base else BASE_GLIBC
+    survey = EnvironmentSurvey(
+        interpreter, series, DependencyResolver(sources, glibc, None, matrix)
+    )
+    survey.replace_frameworks(request.cuda)
+    survey.add_installers()
+    unchanged_lock, stack_notes = _lock_survey(survey, request)
+
+    direct_urls = [match.direct_url for match in survey.matches.values() if match.direct_url]
+    sources = replace(sources, wheel_urls=(*sources.wheel_urls, *direct_urls))
+    changes = _list_requested_changes(request, unchanged_lock)
+    lock = relock(
+        unchanged_lock, changes, Target(), sources, progress, include=request.include, matrix=matrix
+    )
+    check_hashes(lock.distributions, request)
+
+    notes = [
+        *_describe_packages(survey, request, lock),
+        *stack_notes,
+        *describe_requested_changes(unchanged_lock, lock),
     ]
-    return Carried(lock, with_direct_wheels(sources, extra), tuple(left))
+    return EnvironmentLock(lock, with_request_locations(sources, request, matrix), tuple(notes))
 
 
-def _series(own: str, extra: Request) -> str:
-    known = GLOBAL.pythons
-    if own in known:
-        return own
-    if extra.python and (given := [p for p in known if in_series(p, extra.python)]):
-        return given[-1]
+def _refuse_unsupported_options(request: Request) -> None:
+    if request.as_of or request.cuda_compat:
+        flag = "--as-of" if request.as_of else "--cuda-compat"
+        raise BadInputError(
+            f"{flag} cannot be used with --from-env, which keeps the environment's versions."
+        )
+    if request.devel or request.build_env or request.build_network:
+        raise BadInputError(
+            "--devel, --build-env and --build-network cannot be used with --from-env."
+        )
+
+
+def _choose_python_series(installed: str, request: Request, matrix: Matrix) -> str:
+    """Return the environment's Python series. If no image can have it, use ``--python``."""
+    if installed in matrix.pythons:
+        return installed
+    for series in reversed(matrix.pythons):
+        if request.python and is_in_series(series, request.python):
+            return series
     raise BadInputError(
-        f"The environment has Python {own}, which no image can have.",
-        f"Name another with --python: {', '.join(known)}.",
+        f"The environment has Python {installed}, which no image can have.",
+        f"Name another with --python: {', '.join(matrix.pythons)}.",
     )
 
 
-def _locked(survey: Survey, extra: Request, glibc: str) -> tuple[Lock, list[str]]:
-    sources = survey.solver.sources
-    toolkit, remarks = ((), []) if survey.has_wheels_cuda else survey.conda.toolkit(sources, glibc)
-    versions = {name: found.version for name, found in survey.files.items()}
-    versions |= {package.name: package.version for package in toolkit}
-    frameworks = _frameworks(survey)
-    stack, parts = installed_frameworks.stack_of(frameworks, versions, survey.python)
-    python = _python(survey, parts, glibc)
-    # pygpu, say, comes from conda in an image too.
-    for name in {package.name for package in python} & survey.packages.keys() - versions.keys():
-        survey.remarks.pop(name, None)
-    files = _entries(survey, frameworks, parts)
-    requested = _requested(survey, parts)
-    bare = (
-        []
-        if installed_frameworks.runtimes_in(versions)
-        else [p for p in parts if not p.brings_cuda]
-    )
-    lock = Lock(
-        schema=1,
-        platform="linux/amd64",
+def _lock_survey(survey: EnvironmentSurvey, request: Request) -> tuple[Lock, list[str]]:
+    """Return the lock of the environment as it is, and notes on its conda packages and CUDA."""
+    toolkit: tuple[CondaPackage, ...] = ()
+    notes: list[str] = []
+    if not survey.has_cuda_from_wheels:
+        toolkit, notes = survey.conda.solve_toolkit(survey.resolver.sources, survey.resolver.glibc)
+    versions = survey.versions | {package.name: package.version for package in toolkit}
+    frameworks = survey.find_frameworks()
+    stack, parts = derive_stack(frameworks, versions, survey.python, survey.matrix)
+    python_packages = _solve_python(survey, parts)
+    for package in python_packages:
+        # A package such as pygpu has no wheel, but is not left out: the image has it from conda.
+        if package.name not in versions:
+            survey.notes.pop(package.name, None)
+    without_runtime = []
+    if not find_cuda_runtimes(versions, survey.matrix):
+        without_runtime = [part for part in parts if not part.brings_cuda]
+
+    lock = assemble_lock(
         stack=stack,
-        requested=requested,
-        conda=python,
-        wheels=tuple(file for file in files if file.layer != "source"),
-        sdists=tuple(file for file in files if file.layer == "source"),
+        entries=_make_entries(survey, frameworks, parts),
+        requested=_find_top_level_packages(survey, parts),
+        conda=python_packages,
         toolkit=toolkit,
-        apt=extra.apt,
-        base=extra.base,
-        # Among several frameworks, the backend of a package such as Keras is the user's choice.
-        variables=variables_of(parts, sorted(survey.files) if len(parts) == 1 else ()),
-        cuda_from_base=bool(bare and extra.base),
-        vendor_variant=survey.variant,
+        # With several frameworks, the backend of a package such as Keras is the user's choice.
+        variables=framework_variables(parts, survey.files if len(parts) == 1 else ()),
+        apt=request.apt,
+        base=request.base,
+        cuda_from_base=bool(without_runtime and request.base),
+        vendor_variant=survey.vendor_variant,
+        origin="The lock of the environment",
     )
-    remarks += survey.conda_remarks(package.name for package in (*python, *toolkit))
-    remarks += _framework_remarks(frameworks, [] if extra.base else bare)
-    return parse_lock(msgspec.json.encode(lock), "What the environment holds"), remarks
+
+    conda_in_image = {package.name for package in (*python_packages, *toolkit)}
+    if survey.has_cuda_from_wheels:
+        conda_in_image.update(TOOLKIT_PACKAGES)
+    for record in survey.conda.find_left_out(conda_in_image):
+        notes.append(f"{record.name} {record.version} is only a conda package, and is left out.")
+    # A base image that the user chose is expected to bring the CUDA runtime.
+    notes += _describe_frameworks(frameworks, [] if request.base else without_runtime)
+    return lock, notes
 
 
-def _frameworks(survey: Survey) -> list[Present]:
-    replaced = {each.part.build.package for each in survey.stand_ins}
-    theirs = {name: found for name, found in survey.files.items() if name in replaced}
-    own = {name: found for name, found in survey.files.items() if name not in replaced}
+def _solve_python(
+    survey: EnvironmentSurvey, parts: Sequence[StackPart]
+) -> tuple[CondaPackage, ...]:
+    """Return the conda packages of the same Python release, or else of the same series."""
+    candidate = Candidate(tuple(parts), (survey.python,))
+    sources = survey.resolver.sources
+    glibc = survey.resolver.glibc
+    if survey.interpreter.series == survey.python:
+        with suppress(BadInputError):
+            return solve_python_packages(candidate, survey.interpreter.release, sources, glibc)
+    return solve_python_packages(candidate, survey.python, sources, glibc)
+
+
+def _make_entries(
+    survey: EnvironmentSurvey, frameworks: Sequence[InstalledFramework], parts: Sequence[StackPart]
+) -> list[LockedFile]:
+    """Return the lock's entries, in the layers that ``make`` would use, so images share them."""
+    root_names = ["pip", "cuda-toolkit", *_list_cuda_extras(parts)]
+    for installed in frameworks:
+        root_names += [installed.package, *installed.framework.requires]
+    roots = parse_requirements(root_names)
+    stack_packages = {root.name for root in roots} | survey.find_dependencies(roots)
+    for name, file in survey.files.items():
+        if survey.is_nvidia_library(name, file):
+            stack_packages.add(name)
+    for replacement in survey.replacements:
+        for name in replacement.files:
+            if not find_owning_framework(name, survey.matrix):
+                stack_packages.add(name)
+
+    direct_urls = {}
+    for name, match in survey.matches.items():
+        # A replacement build may have brought another file for the package.
+        if match.direct_url and match.file == survey.files.get(name):
+            direct_urls[name] = match.direct_url
+    http = survey.resolver.index.http
+    return make_lock_entries(
+        survey.files, survey.python, stack_packages, direct_urls, http, survey.matrix
+    )
+
+
+def _find_top_level_packages(survey: EnvironmentSurvey, parts: Sequence[StackPart]) -> list[str]:
+    """Return the packages that no other package requires, and that the user presumably wanted."""
+    everything = parse_requirements([*survey.files, *_list_cuda_extras(parts)])
+    names = {package.name for package in survey.included_packages}
+    names |= {replacement.part.build.package for replacement in survey.replacements}
+    names -= survey.find_dependencies(everything) | _INSTALLER_PACKAGES
     return [
-        *installed_frameworks.present(theirs, ()),
-        *installed_frameworks.present(own, survey.folders),
+        name
+        for name, file in survey.files.items()
+        if name in names and not survey.is_nvidia_library(name, file)
     ]
 
 
-def _python(survey: Survey, parts: Sequence[Part], glibc: str) -> tuple[CondaPackage, ...]:
-    """The same release where conda-forge has it."""
-    candidate, release = Candidate((*parts,), (survey.python,)), survey.interpreter.release
-    if series(release) == survey.python:
-        with suppress(BadInputError):
-            return conda_packages.python_packages(candidate, release, survey.solver.sources, glibc)
-    return conda_packages.python_packages(candidate, survey.python, survey.solver.sources, glibc)
-
-
-def _entries(survey: Survey, frameworks: Sequence[Present], parts: Sequence[Part]) -> list[Wheel]:
-    """In the layers that ``make`` would choose, so that images share them."""
-    own = [name for each in frameworks for name in (each.package, *each.framework.requires)]
-    roots = parsed(["pip", "cuda-toolkit", *own, *_with_extras(parts)])
-    shared = {item.name for item in roots} | survey.needed_by(roots)
-    shared |= {name for name, found in survey.files.items() if is_library(name, found.file)}
-    shared |= {name for each in survey.stand_ins for name in each.files if not owner(name)}
-
-    def locked(name: str) -> Wheel:
-        found, match = survey.files[name], survey.matches.get(name)
-        url = match.url if match and match.found == found else None
-        layer = layer_of(name, found, shared, survey.python)
-        return entry(name, found, layer, url, survey.solver.index.web)
-
-    with ThreadPoolExecutor(8) as pool:
-        return list(pool.map(locked, sorted(survey.files)))
-
-
-def _requested(survey: Survey, parts: Sequence[Part]) -> tuple[str, ...]:
-    """The packages that nothing else requires."""
-    needed = survey.needed_by(parsed([*survey.files, *_with_extras(parts)]))
-    own = survey.packages.keys() | {each.part.build.package for each in survey.stand_ins}
-    tops = own & survey.files.keys() - needed - set(_TOOLS)
-    return tuple(sorted(name for name in tops if not is_library(name, survey.files[name].file)))
-
-
-def _with_extras(parts: Sequence[Part]) -> list[str]:
+def _list_cuda_extras(parts: Sequence[StackPart]) -> list[str]:
+    """Return requirements such as ``jax[cuda12]``, for builds that get CUDA from an extra."""
     return [f"{build.package}[{build.extra}]" for _, build in parts if build.extra]
 
 
-def _framework_remarks(frameworks: Sequence[Present], bare: Sequence[Part]) -> Iterator[str]:
-    for each in frameworks:
-        if not each.builds:
+def _list_requested_changes(request: Request, lock: Lock) -> list[str]:
+    """Return the request as a list of changes for ``relock``."""
+    present = {entry.name for entry in lock.distributions}
+    present |= {requirement.name for requirement in parse_requirements(request.requirements)}
+    # relock would add the package of a constraint, so only those on present packages are passed.
+    constraints = [text for text in request.constraints if Requirement(text).name in present]
+    pins = {"python": request.python, "cuda": request.cuda, "cudnn": request.cudnn}
+    pin_lines = [f"{name}=={version}" for name, version in pins.items() if version]
+    return [*request.requirements, *constraints, *pin_lines]
+
+
+def _describe_packages(survey: EnvironmentSurvey, request: Request, lock: Lock) -> Iterator[str]:
+    """Yield the notes on the environment's Python and its Python packages."""
+    yield from describe_interpreter(survey.interpreter, survey.foreign_platform)
+    yield from describe_package_origins(survey.included_packages)
+    yield from describe_loose_code(survey.folders, survey.packages.values())
+    yield from describe_modified_packages(survey.included_packages)
+
+    # A package that the user requested is not left out. The recipes give the names of those that
+    # were requested as a folder or a git URL.
+    requested = {requirement.name for requirement in parse_requirements(request.requirements)}
+    requested |= lock.recipes.keys()
+    for name, note in sorted(survey.notes.items()):
+        if name not in requested:
+            yield note
+
+    installed_python = survey.interpreter.release
+    locked_python = locked_python_release(lock)
+    if not request.python and not is_in_series(locked_python, installed_python):
+        yield f"conda-forge has no Python {installed_python}, so the image has {locked_python}."
+
+
+def _describe_frameworks(
+    frameworks: Sequence[InstalledFramework], without_runtime: Sequence[StackPart]
+) -> Iterator[str]:
+    for installed in frameworks:
+        if not installed.builds:
             yield (
-                f"envbuild does not know the build of {each.package} {each.release}, so it cannot "
-                "tell which GPUs that fits."
+                f"envbuild does not know the build of {installed.package} {installed.release}, so "
+                "it cannot tell which GPUs that fits."
             )
-    for framework, build in bare:
+    for framework, build in without_runtime:
         yield (
             f"The environment has no CUDA runtime for {framework.name} {build.version}, and the "
             "machine's own is left out; --cuda adds one."
         )
-
-
-def _python_remarks(release: str, lock: Lock) -> Iterator[str]:
-    if not in_series(python_of(lock), release):
-        yield f"conda-forge has no Python {release}, so the image has {python_of(lock)}."
-
-
-def _changes(extra: Request, lock: Lock) -> list[str]:
-    had = {wheel.name for wheel in lock.distributions}
-    had |= {item.name for item in parsed(extra.requirements)}
-    limits = [text for text in extra.constraints if Requirement(text).name in had]
-    pins = (("python", extra.python), ("cuda", extra.cuda), ("cudnn", extra.cudnn))
-    return [*extra.requirements, *limits, *(f"{name}=={pin}" for name, pin in pins if pin)]
-
-
-def _departures(same: Lock, lock: Lock) -> Iterator[str]:
-    """What the user's own wishes did to the environment's packages."""
-    had = {wheel.name: wheel.version for wheel in same.distributions}
-    has = {wheel.name: wheel.version for wheel in lock.distributions}
-    had["Python"], has["Python"] = python_of(same), python_of(lock)
-    for name, before in had.items():
-        if has.get(name) != before:
-            now = f"{name} {has[name]} in place of {before}" if name in has else f"no {name}"
-            yield f"For what was asked on top of the environment, the image has {now}."
-
-
-carry = lock_environment  # ALIAS

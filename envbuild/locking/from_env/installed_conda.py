@@ -1,4 +1,4 @@
-"""What conda installed in an environment, and how much of it an image can have."""
+"""Read what conda installed in an environment, and find its CUDA libraries on conda-forge."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -9,19 +9,22 @@ from pathlib import Path
 import msgspec
 
 from envbuild.indexes.settings import Sources
-from envbuild.locking.conda_packages import only
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series
+from envbuild.locking.conda_packages import solve_without_dependencies
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import version_series
 from envbuild.model.lock import CondaPackage
 from envbuild.util.errors import BadInputError
 
-TOOLKIT = ("cudatoolkit", "cudnn", "nccl")
-_METADATA = re.compile(r"site-packages/([^/]+\.(?:dist-info|egg-info|egg))(?:/|$)")
-# Python's own, also where an update has left them with nothing that needs them.
-_RUNTIME = re.compile(r"_|python([-_]|$)|cpython$|lib(gcc|gomp|stdcxx)|ca-certificates$")
+TOOLKIT_PACKAGES = ("cudatoolkit", "cudnn", "nccl")
+"""The conda packages that an image can take from conda-forge to provide CUDA."""
+_METADATA_FOLDER = re.compile(r"site-packages/([^/]+\.(?:dist-info|egg-info|egg))(?:/|$)")
+# Python and its runtime. After an update, some of these may remain with nothing depending on them.
+_PYTHON_RUNTIME = re.compile(r"_|python([-_]|$)|cpython$|lib(gcc|gomp|stdcxx)|ca-certificates$")
 
 
-class Record(msgspec.Struct, frozen=True):
+class CondaRecord(msgspec.Struct, frozen=True):
+    """One installed package, as its file in ``conda-meta`` describes it."""
+
     name: str
     version: str
     build: str = ""
@@ -29,73 +32,112 @@ class Record(msgspec.Struct, frozen=True):
     files: tuple[str, ...] = ()
 
 
-class Conda:
-    """The records in a prefix. It has none unless it is a conda environment."""
+class CondaEnvironment:
+    """The conda packages in a prefix. There are none unless it is a conda environment."""
 
-    def __init__(self, prefix: Path | None) -> None:
-        self.records: dict[str, Record] = {}
-        for path in sorted(prefix.glob("conda-meta/*.json")) if prefix else ():
+    def __init__(self, prefix: Path | None, matrix: Matrix) -> None:
+        self._matrix = matrix
+        self._records: dict[str, CondaRecord] = {}
+        if prefix is None:
+            return
+        for path in sorted(prefix.glob("conda-meta/*.json")):
             with suppress(OSError, msgspec.MsgspecError):
-                record = msgspec.json.decode(path.read_bytes(), type=Record)
+                record = msgspec.json.decode(path.read_bytes(), type=CondaRecord)
+                # The name and the version go into specs and messages, so they must be plain.
                 if re.fullmatch(r"[\w.-]+ [\w.+!]+", f"{record.name} {record.version}"):
-                    self.records[record.name] = record
+                    self._records[record.name] = record
 
     @cached_property
-    def owners(self) -> dict[str, Record]:
-        """By the name of a Python package's metadata folder."""
-        return {
-            found[1]: record
-            for record in self.records.values()
-            for file in record.files
-            if (found := _METADATA.search(file.replace("\\", "/")))
-        }
+    def by_metadata_folder(self) -> dict[str, CondaRecord]:
+        """The conda package that installed each ``.dist-info`` or ``.egg-info``, by its name."""
+        records = {}
+        for record in self._records.values():
+            for file in record.files:
+                match = _METADATA_FOLDER.search(file.replace("\\", "/"))
+                if match:
+                    records[match[1]] = record
+        return records
 
-    @property
+    @cached_property
     def cuda(self) -> str | None:
-        found = (self.records[name].version for name in GLOBAL.cuda_names if name in self.records)
-        return next((series(text) for text in found if re.match(r"[0-9]+\.[0-9]+", text)), None)
+        """The series of the CUDA that conda installed, if any."""
+        for name in self._matrix.cuda_names:
+            record = self._records.get(name)
+            if record and re.match(r"[0-9]+\.[0-9]+", record.version):
+                return version_series(record.version)
+        return None
 
-    def others(self, explained: Collection[str]) -> list[Record]:
-        """Those that neither Python, its packages nor ``explained`` need, less their own needs."""
-        known = {*explained, *filter(_RUNTIME.match, self.records)}
-        known |= {record.name for record in self.owners.values()}
-        # The toolkit is named even where a package needs it, since no wheel stands in for it.
-        rest = self.records.keys() - (self._below(known) - (set(TOOLKIT) - set(explained)))
-        needed = {name for each in rest for name in self._needs(each)}
-        return [
-            self.records[name]
-            for name in sorted(rest - needed)
-            if any(self.records[each].files for each in self._below([name]) & rest)
-        ]
+    def find_left_out(self, in_image: Collection[str]) -> list[CondaRecord]:
+        """Return the conda packages that the image has no counterpart of.
 
-    def toolkit(self, sources: Sources, glibc: str) -> tuple[tuple[CondaPackage, ...], list[str]]:
-        """The same CUDA libraries from conda-forge, and a sentence for each that is only alike."""
-        found: list[CondaPackage] = []
-        said = []
-        for record in (self.records[name] for name in TOOLKIT if name in self.records):
-            if "cudatoolkit" not in (record.name, *(package.name for package in found)):
+        Python, its packages, the packages in ``in_image`` and all their dependencies have one. Of
+        the rest, only the top-level packages are returned, and not their own dependencies.
+        """
+        roots = {*in_image, *filter(_PYTHON_RUNTIME.match, self._records)}
+        roots |= {record.name for record in self.by_metadata_folder.values()}
+        covered = self._with_dependencies(roots)
+        # A missing toolkit package is reported even if it is a dependency: no wheel replaces it.
+        covered -= set(TOOLKIT_PACKAGES) - set(in_image)
+        remaining = self._records.keys() - covered
+        top_level = set(remaining)
+        for name in remaining:
+            top_level -= self._direct_dependencies(name)
+
+        left_out = []
+        for name in sorted(top_level):
+            # A metapackage that brings no files is no loss.
+            missing = self._with_dependencies([name]) & remaining
+            if any(self._records[each].files for each in missing):
+                left_out.append(self._records[name])
+        return left_out
+
+    def solve_toolkit(
+        self, sources: Sources, glibc: str
+    ) -> tuple[tuple[CondaPackage, ...], list[str]]:
+        """Return the same CUDA libraries from conda-forge, and a note for each that differs."""
+        packages: list[CondaPackage] = []
+        notes = []
+        for name in TOOLKIT_PACKAGES:
+            record = self._records.get(name)
+            if record is None:
+                continue
+            # cuDNN and NCCL are taken only together with cudatoolkit, and must be built for it.
+            if name != "cudatoolkit" and not packages:
                 break
-            # Its build must be for the same CUDA.
-            beside = [f"cudatoolkit {self.cuda}.*"] if found else []
-            for release in (record.version, series(record.version)):
-                with suppress(BadInputError):
-                    found += only([f"{record.name} {release}.*"], beside, sources, glibc)
-                    if not f"{found[-1].version}.".startswith(f"{record.version}."):
-                        said.append(
-                            f"conda-forge has no {record.name} {record.version}, so the image "
-                            f"has {found[-1].version}."
-                        )
-                    break
-        return tuple(found), said
+            same_cuda = [f"cudatoolkit {self.cuda}.*"] if packages else []
+            package = _solve_nearest(record, same_cuda, sources, glibc)
+            if package is None:
+                continue
+            packages.append(package)
+            if not f"{package.version}.".startswith(f"{record.version}."):
+                notes.append(
+                    f"conda-forge has no {name} {record.version}, so the image has "
+                    f"{package.version}."
+                )
+        return tuple(packages), notes
 
-    def _needs(self, name: str) -> set[str]:
-        names = {re.split(r"[\s<>=!\[]", spec)[0] for spec in self.records[name].depends}
-        return names & self.records.keys()
+    def _direct_dependencies(self, name: str) -> set[str]:
+        names = {re.split(r"[\s<>=!\[]", spec)[0] for spec in self._records[name].depends}
+        return names & self._records.keys()
 
-    def _below(self, names: Iterable[str]) -> set[str]:
-        found: set[str] = set()
-        fresh = self.records.keys() & names
-        while fresh:
-            found |= fresh
-            fresh = {needed for name in fresh for needed in self._needs(name)} - found
-        return found
+    def _with_dependencies(self, names: Iterable[str]) -> set[str]:
+        """Return those of the packages that are installed, and all that they depend on."""
+        visited: set[str] = set()
+        pending = self._records.keys() & names
+        while pending:
+            name = pending.pop()
+            visited.add(name)
+            pending |= self._direct_dependencies(name) - visited
+        return visited
+
+
+def _solve_nearest(
+    record: CondaRecord, other_specs: list[str], sources: Sources, glibc: str
+) -> CondaPackage | None:
+    """Return conda-forge's package of the same version, or else of the same series."""
+    for version in (record.version, version_series(record.version)):
+        with suppress(BadInputError):
+            return solve_without_dependencies(
+                [f"{record.name} {version}.*"], other_specs, sources, glibc
+            )[0]
+    return None

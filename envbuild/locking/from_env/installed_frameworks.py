@@ -1,168 +1,140 @@
-"""An environment's frameworks: which builds they are, and which stand in for those out of reach."""
+"""Recognise the GPU frameworks among an environment's packages, and derive its stack."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from packaging.version import Version
 
-from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.resolver import ranked
-from envbuild.locking.from_env.installed_packages import Installed
-from envbuild.locking.from_env.interpreter import Folder
-from envbuild.locking.from_env.matching_files import Match
-from envbuild.locking.solvers.query import ConflictError, Found, IndexUnreachableError
-from envbuild.locking.solvers.solver import Solver
-from envbuild.locking.stack_requirements import inputs_for
+from envbuild.locking.from_env.interpreter import ImportFolder
+from envbuild.locking.solvers.interface import ChosenFiles
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL
-from envbuild.matrix.versions import series, version
-from envbuild.model.request import Request
-from envbuild.model.stack import Part, Stack, cuda_series
-from envbuild.model.target import Target
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import parse_version, version_series
+from envbuild.model.stack import Stack, StackPart, list_cuda_series
 
 
-class StandIn(NamedTuple):
-    """A build that the sources have, with all that it needs."""
-
-    candidate: Candidate
-    files: dict[str, Found]
-    variant: str | None
-
-    @property
-    def part(self) -> Part:
-        return self.candidate.parts[0]
-
-
-class Present(NamedTuple):
-    """A framework in the image."""
+class InstalledFramework(NamedTuple):
+    """The GPU build of a framework that the image will have."""
 
     framework: Framework
     package: str
     release: str
     builds: list[Build]
-    """The matrix's rows that it may be."""
+    """The builds in the compatibility matrix that it may be. Empty for an unknown release."""
 
 
-def needs_stand_in(package: Installed, match: Match, cuda: str | None, foreign: bool) -> bool:
-    """Whether it is a framework whose published wheel needs other packages than it does here.
+def find_installed_frameworks(
+    files: ChosenFiles, folders: Sequence[ImportFolder], matrix: Matrix
+) -> list[InstalledFramework]:
+    """Return the GPU builds of frameworks among the files. A CPU build is an ordinary package.
 
-    ``cuda`` is conda's.
+    ``folders`` is the import path on which the files are installed. It is empty if they are not.
     """
-    framework = GLOBAL.framework_named(package.name)
-    if framework is None or package.version is None or package.origin:
-        return False
-    if package.conda and cuda and "cpu" not in package.conda.build:
-        return True
-    same = match.found and Version(match.found.version) == package.version
-    return not framework.toolkit and bool(package.conda or foreign or not same)
-
-
-def stand_in(
-    package: Installed,
-    companions: Sequence[str],
-    cuda: str | None,
-    python: str,
-    solver: Solver,
-) -> StandIn | None:
-    """The same release: for this CUDA if that is within reach, and else for the nearest."""
-    assert package.version
-    wanted = f"{package.name}=={package.version.base_version}"
-    for candidate in _candidates(wanted, cuda, python, solver.sources.vendor_allowed):
-        # With the companions' own releases, if they go with it.
-        for named in dict.fromkeys([(wanted, *companions), (wanted,)]):
-            inputs = inputs_for(candidate, Request(named), python)
-            with suppress(ConflictError):
-                try:
-                    return StandIn(
-                        candidate, solver.compile(inputs.query()), inputs.framework.variant
-                    )
-                except IndexUnreachableError:
-                    if not candidate.from_vendor:
-                        raise
-                    break
-    return None
-
-
-def _candidates(wanted: str, cuda: str | None, python: str, vendor: bool) -> list[Candidate]:
-    requests = [Request((wanted,), python=python, cuda=pin) for pin in dict.fromkeys([cuda, None])]
-    found = [c for each in requests for c in ranked(each, Target(), vendor=vendor)]
-    series_known = list(GLOBAL.toolkits)
-
-    def distance(candidate: Candidate) -> tuple[bool, bool, int]:
-        if cuda not in series_known or not candidate.cuda:
-            return candidate.needs_base, False, 0
-        steps = abs(series_known.index(cuda) - series_known.index(candidate.cuda))
-        return candidate.needs_base, version(cuda).major != version(candidate.cuda).major, steps
-
-    return sorted(found, key=distance)
-
-
-def cuda_of_variant(release: Version | None) -> str | None:
-    """``12.6`` for ``2.7.1+cu126``."""
-    digits = ((release and release.local) or "").removeprefix("cu")
-    return f"{digits[:-1]}.{digits[-1]}" if digits.isdecimal() and len(digits) > 1 else None
-
-
-def present(files: Mapping[str, Found], folders: Sequence[Folder]) -> Iterator[Present]:
-    """The frameworks' GPU builds. Any other build of one is a package like the rest."""
-    for framework in GLOBAL.frameworks.values():
-        # tensorflow-gpu before tensorflow, which may be a CPU build beside it.
-        for name in sorted(framework.packages & files.keys(), key=len, reverse=True):
-            release = Version(files[name].version)
-            named = [b for b in framework.builds if version(b.version) == Version(release.public)]
-            # Some releases were published under two names, and the matrix has one of them.
-            rows = [b for b in named if b.package == name] or named * (name in framework.aliases)
-            builds = [build for build in rows if _is_variant(build, release.local)]
-            if (builds or not (named or release.local)) and _has_kernels(
-                framework, builds, folders
-            ):
-                yield Present(
-                    framework, name, builds[0].version if builds else str(release), builds
-                )
+    installed = []
+    for framework in matrix.frameworks.values():
+        # The longer name comes first: next to tensorflow-gpu, tensorflow may be a CPU build.
+        for package in sorted(framework.packages & files.keys(), key=len, reverse=True):
+            gpu_build = _identify_build(framework, package, Version(files[package].version))
+            if gpu_build and _has_gpu_kernels(gpu_build, folders):
+                installed.append(gpu_build)
                 break
+    return installed
 
 
-def _is_variant(build: Build, local: str | None) -> bool:
-    return build.variant == local if local else build.index == "default"
+def _identify_build(
+    framework: Framework, package: str, version: Version
+) -> InstalledFramework | None:
+    """Match a package to the matrix's builds. Return None if it is not a GPU build."""
+    public_version = Version(version.public)
+    same_release = [b for b in framework.builds if parse_version(b.version) == public_version]
+    if not same_release and not version.local:
+        # The matrix does not know this release, so it is assumed to be a GPU build.
+        return InstalledFramework(framework, package, str(version), [])
+
+    builds = [build for build in same_release if build.package == package]
+    if not builds and package in framework.aliases:
+        # Some releases were published under two names, and the matrix has only one of them.
+        builds = same_release
+    if version.local:
+        builds = [build for build in builds if build.variant == version.local]
+    else:
+        builds = [build for build in builds if build.index == "default"]
+    return InstalledFramework(framework, package, builds[0].version, builds) if builds else None
 
 
-def _has_kernels(framework: Framework, builds: Sequence[Build], folders: Sequence[Folder]) -> bool:
-    """JAX's come only with an extra. A stand-in is in no folder, and has them."""
-    if not (folders and any(build.extra for build in builds or framework.builds)):
+def _has_gpu_kernels(installed: InstalledFramework, folders: Sequence[ImportFolder]) -> bool:
+    """Return false for a framework, such as JAX, that is installed without its CUDA extra."""
+    framework = installed.framework
+    needs_extra = any(build.extra for build in installed.builds or framework.builds)
+    if not folders or not needs_extra:
         return True
-    patterns = {*framework.essential, *(p for build in builds for p in build.essential)}
+    patterns = set(framework.essential)
+    for build in installed.builds:
+        patterns.update(build.essential)
     return any(any(folder.path.glob(pattern)) for folder in folders for pattern in patterns)
 
 
-def stack_of(
-    frameworks: Sequence[Present], libraries: Mapping[str, str], python: str
-) -> tuple[Stack, list[Part]]:
-    """``libraries`` has the versions of the wheels, and of the toolkit's conda packages."""
-    options = [[Part(each.framework, build) for build in each.builds] for each in frameworks]
-    every = [part for parts in options for part in parts]
-    own = [part.build.cuda[0] for part in every if part.brings_cuda]
-    runtimes = runtimes_in(libraries)
-    suited = [cuda for cuda in runtimes if any(cuda in cuda_series(part) for part in every)]
-    cuda = next(iter([*own, *suited, *runtimes, *(part.build.cuda[0] for part in every)]), None)
-    if cuda is None or not frameworks:
+def derive_stack(
+    frameworks: Sequence[InstalledFramework],
+    versions: Mapping[str, str],
+    python: str,
+    matrix: Matrix,
+) -> tuple[Stack, list[StackPart]]:
+    """Return the stack that the frameworks form, and the build of each one that the matrix knows.
+
+    ``versions`` has the version of every wheel, and of the toolkit's conda packages.
+    """
+    cuda = _choose_cuda(frameworks, versions, matrix)
+    if cuda is None:
         return Stack({}, python, None, None), []
-    parts = [max(found, key=lambda p: cuda in cuda_series(p)) for found in options if found]
-    bundled = next((b.cudnn for _, b in parts if "cudnn" in b.bundled), None)
-    wheel = libraries.get(f"nvidia-cudnn-cu{version(cuda).major}")
-    cudnn = bundled or wheel or libraries.get("cudnn")
-    releases = {each.framework.name: _numbers(each) for each in frameworks}
-    number = cudnn and ".".join(map(str, version(cudnn).release[:3]))
-    return Stack(releases, python, cuda, number), parts
+
+    parts = []
+    releases = {}
+    for installed in frameworks:
+        options = [StackPart(installed.framework, build) for build in installed.builds]
+        if options:
+            fitting = [part for part in options if cuda in list_cuda_series(part, matrix)]
+            parts.append((fitting or options)[0])
+            releases[installed.framework.name] = installed.release
+        else:
+            # A stack's versions have only numbers, so a suffix such as rc1 is dropped.
+            numbers = parse_version(installed.release).release
+            releases[installed.framework.name] = ".".join(map(str, numbers))
+    return Stack(releases, python, cuda, _find_cudnn(parts, versions, cuda)), parts
 
 
-def runtimes_in(libraries: Mapping[str, str]) -> list[str]:
-    """The CUDA series whose runtime is there."""
-    names = ["cudatoolkit", *sorted(n for n in libraries if n.startswith("nvidia-cuda-runtime"))]
-    found = (series(libraries[name]) for name in names if name in libraries)
-    return [cuda for cuda in found if cuda in GLOBAL.toolkits]
+def _choose_cuda(
+    frameworks: Sequence[InstalledFramework], versions: Mapping[str, str], matrix: Matrix
+) -> str | None:
+    """Return the CUDA series that the frameworks run on, from the most reliable evidence."""
+    if not frameworks:
+        return None
+    parts = [StackPart(each.framework, build) for each in frameworks for build in each.builds]
+    for part in parts:
+        if part.brings_cuda:
+            return part.build.cuda[0]
+    runtimes = find_cuda_runtimes(versions, matrix)
+    for cuda in runtimes:
+        if any(cuda in list_cuda_series(part, matrix) for part in parts):
+            return cuda
+    if runtimes:
+        return runtimes[0]
+    return parts[0].build.cuda[0] if parts else None
 
 
-def _numbers(found: Present) -> str:
-    """As a stack spells a release."""
-    return found.release if found.builds else ".".join(map(str, version(found.release).release))
+def _find_cudnn(parts: Sequence[StackPart], versions: Mapping[str, str], cuda: str) -> str | None:
+    """Return the version of cuDNN: from a framework's own wheel, NVIDIA's wheel or conda."""
+    bundled = next((build.cudnn for _, build in parts if "cudnn" in build.bundled), None)
+    wheel_name = f"nvidia-cudnn-cu{parse_version(cuda).major}"
+    cudnn = bundled or versions.get(wheel_name) or versions.get("cudnn")
+    if not cudnn:
+        return None
+    return ".".join(map(str, parse_version(cudnn).release[:3]))
+
+
+def find_cuda_runtimes(versions: Mapping[str, str], matrix: Matrix) -> list[str]:
+    """Return the CUDA series whose runtime is among these packages, with conda's first."""
+    runtime_wheels = sorted(name for name in versions if name.startswith("nvidia-cuda-runtime"))
+    names = [name for name in ("cudatoolkit", *runtime_wheels) if name in versions]
+    installed_series = [version_series(versions[name]) for name in names]
+    return [cuda for cuda in installed_series if cuda in matrix.toolkits]

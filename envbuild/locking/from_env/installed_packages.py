@@ -1,147 +1,195 @@
-"""An environment's Python packages, from their own records."""
+"""Read the Python packages of an environment from their ``.dist-info`` and ``.egg-info``."""
 
 import csv
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from email.parser import HeaderParser
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 from packaging.tags import Tag, parse_tag
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from envbuild.indexes.urls import local_path
-from envbuild.locking.from_env.installed_conda import Conda, Record
-from envbuild.locking.from_env.interpreter import Folder, Via
-from envbuild.projects.metadata.distribution_metadata import egg_requirements
+from envbuild.locking.from_env.installed_conda import CondaEnvironment, CondaRecord
+from envbuild.locking.from_env.interpreter import ImportFolder, ImportRoute
+from envbuild.projects.metadata.core_metadata import parse_core_metadata, parse_egg_requirements
 
-_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,150}[A-Za-z0-9])?")
-_CODE = re.compile(r"\.(py|so(\.[0-9]+)*)$")
+_MAX_NAME_LENGTH = 152
+_CODE_FILE = re.compile(r"\.(py|so(\.[0-9]+)*)$")
+_WHEEL_TAG = re.compile(r"(?m)^Tag: *([\w.]+-[\w.]+-[\w.]+)\s*$")
 
 
-class _Archive(msgspec.Struct, frozen=True):
+class _ArchiveInfo(msgspec.Struct, frozen=True):
     hash: str = ""
+    """The older form of ``hashes``: ``sha256=...``."""
     hashes: dict[str, str] = {}
 
 
-class Origin(msgspec.Struct, frozen=True):
-    """``direct_url.json``, which a package has unless it came from an index."""
+class DirectUrl(msgspec.Struct, frozen=True):
+    """The contents of ``direct_url.json`` (PEP 610). Only a package from an index has none."""
 
     url: str = ""
-    archive_info: _Archive | None = None
+    archive_info: _ArchiveInfo | None = None
     dir_info: dict[str, object] | None = None
     vcs_info: dict[str, object] | None = None
 
     @property
     def sha256(self) -> str | None:
-        info = self.archive_info or _Archive()
+        """The hash of the wheel or archive, if the installer recorded it."""
+        info = self.archive_info or _ArchiveInfo()
         return info.hashes.get("sha256") or info.hash.partition("sha256=")[2] or None
 
 
-class Installed(NamedTuple):
+class InstalledPackage(NamedTuple):
+    """A Python package in the environment."""
+
     name: str
     version: Version | None
-    """None where it follows no rule."""
+    """None if the version is not valid by PEP 440."""
     requires: tuple[str, ...]
     tags: frozenset[Tag]
-    path: Path
-    via: Via
-    origin: Origin | None
-    conda: Record | None
+    """The tags of the wheel that it was installed from."""
+    metadata_path: Path
+    route: ImportRoute
+    direct_url: DirectUrl | None
+    conda: CondaRecord | None
+    """The conda package that installed it, if any."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
 
-    def is_altered(self) -> bool:
-        """Whether code that it installed is gone, or has another size."""
+    def has_modified_files(self) -> bool:
+        """Return whether a code file in its ``RECORD`` is missing or has another size."""
+        # importlib.metadata's list of files cannot be used: it omits the missing ones.
+        rows = csv.reader(_read_text(self.metadata_path / "RECORD").splitlines())
         with suppress(csv.Error):
-            for row in csv.reader(_text(self.path / "RECORD").splitlines()):
-                # An installer rewrites scripts, which lie outside the site folder.
-                if len(row) == 3 and _CODE.search(row[0]) and not row[0].startswith(".."):
-                    file = self.path.parent / row[0]
-                    size = str(os.path.getsize(file)) if os.path.isfile(file) else None
-                    if row[2] and row[2] != size:
-                        return True
+            for row in rows:
+                if len(row) != 3:
+                    continue
+                name, _, recorded_size = row
+                # Scripts are outside the site folder, and installers rewrite their first line.
+                if not recorded_size or not _CODE_FILE.search(name) or name.startswith(".."):
+                    continue
+                file = self.metadata_path.parent / name
+                if not os.path.isfile(file) or str(os.path.getsize(file)) != recorded_size:
+                    return True
         return False
 
 
-def installed_in(folders: Sequence[Folder], conda: Conda) -> dict[str, Installed]:
-    """By name. The first on the import path is the one that counts."""
-    found: dict[str, Installed] = {}
+def read_installed_packages(
+    folders: Sequence[ImportFolder], conda: CondaEnvironment
+) -> dict[str, InstalledPackage]:
+    """Return the packages by name. Of several copies, the first on the import path counts."""
+    packages: dict[str, InstalledPackage] = {}
     for folder in folders:
-        for path in _metadata_in(folder.path):
-            if package := _read(path, folder.via, conda):
-                found.setdefault(package.name, package)
-    # Debian's virtual environments have this record, of no package.
-    found.pop("pkg-resources", None)
-    return dict(sorted(found.items()))
+        for path in _list_metadata_paths(folder.path):
+            package = _read_package(path, folder.route, conda)
+            if package:
+                packages.setdefault(package.name, package)
+    # Debian's virtual environments have this record, but there is no such package.
+    packages.pop("pkg-resources", None)
+    return dict(sorted(packages.items()))
 
 
-def unexplained(folders: Sequence[Folder], packages: Collection[Installed]) -> set[Via]:
-    """The ways in which code that no package accounts for gets on the import path."""
-    roots = [package.path.parent for package in packages if package.via == "link"]
+def find_routes_to_loose_code(
+    folders: Sequence[ImportFolder], packages: Collection[InstalledPackage]
+) -> set[ImportRoute]:
+    """Return the routes that add a folder to the import path which no package accounts for."""
+    known_folders = [folder.path for folder in folders if folder.route not in ("path", "link")]
     for package in packages:
-        if package.origin and package.origin.dir_info:
-            roots.append(local_path(package.origin.url) or package.path)
-    sites = [folder.path for folder in folders if folder.via not in ("path", "link")]
-    return {
-        folder.via
-        for folder in folders
-        if not any(folder.path.is_relative_to(root) for root in (*roots, *sites))
-    }
+        if package.route == "link":
+            known_folders.append(package.metadata_path.parent)
+        if package.direct_url and package.direct_url.dir_info:
+            known_folders.append(local_path(package.direct_url.url) or package.metadata_path)
+    routes = set()
+    for folder in folders:
+        if not any(folder.path.is_relative_to(known) for known in known_folders):
+            routes.add(folder.route)
+    return routes
 
 
-def _metadata_in(folder: Path) -> Iterator[Path]:
-    found = [*folder.glob("*.dist-info"), *folder.glob("*.egg-info"), *folder.glob("EGG-INFO")]
-    # An upgrade that was cut short leaves the old record too, at times renamed to start with ~.
-    whole = (path for path in found if os.path.exists(path) and not path.name.startswith("~"))
-    yield from sorted(whole, key=lambda path: (path.stat().st_mtime, path.name), reverse=True)
+def _list_metadata_paths(folder: Path) -> list[Path]:
+    """Return the metadata of the packages in one entry of the import path, newest first."""
     if folder.suffix == ".egg" and folder.is_file():
-        yield folder
+        return [folder]
+    paths = []
+    for pattern in ("*.dist-info", "*.egg-info", "EGG-INFO"):
+        for path in folder.glob(pattern):
+            # An interrupted upgrade leaves the old metadata behind, sometimes renamed with a "~".
+            if os.path.exists(path) and not path.name.startswith("~"):
+                paths.append(path)
+    return sorted(paths, key=lambda path: (path.stat().st_mtime, path.name), reverse=True)
 
 
-def _read(path: Path, via: Via, conda: Conda) -> Installed | None:
-    text = _text(path / "METADATA") or _text(path / "PKG-INFO")
-    headers = HeaderParser().parsestr(text or (_text(path) if path.suffix == ".egg-info" else ""))
-    stem, _, rest = path.stem.partition("-")
-    name = str(headers.get("Name", stem)).strip()
-    if not _NAME.fullmatch(name):
+def _read_package(
+    path: Path, route: ImportRoute, conda: CondaEnvironment
+) -> InstalledPackage | None:
+    text = _read_text(path / "METADATA") or _read_text(path / "PKG-INFO")
+    if not text and path.suffix == ".egg-info":
+        # distutils writes the metadata as a single file.
+        text = _read_text(path)
+    metadata = parse_core_metadata(text)
+    # If the metadata cannot be read, as in a zipped egg, the path's name gives these two.
+    name_in_path, _, rest = path.stem.partition("-")
+    name = metadata.name or name_in_path
+    version_text = metadata.version or rest.partition("-")[0]
+    try:
+        name = canonicalize_name(name.strip(), validate=True)
+    except InvalidName:
         return None
-    release = None
+    if len(name) > _MAX_NAME_LENGTH:
+        return None
+    version = None
     with suppress(InvalidVersion):
-        release = Version(str(headers.get("Version", rest.partition("-")[0])))
-    requires = headers.get_all("Requires-Dist") or egg_requirements(_text(path / "requires.txt"))
-    egg = path.parent if path.name == "EGG-INFO" else path
-    record = conda.owners.get(egg.name) if via in ("site", "link") else None
-    origin = None if record else _origin(path, via)
-    return Installed(
-        canonicalize_name(name), release, (*requires,), _tags(path), path, via, origin, record
+        version = Version(version_text)
+    requires = metadata.requirements or parse_egg_requirements(_read_text(path / "requires.txt"))
+
+    conda_record = None
+    if route in ("site", "link"):
+        folder_name = path.parent.name if path.name == "EGG-INFO" else path.name
+        conda_record = conda.by_metadata_folder.get(folder_name)
+    return InstalledPackage(
+        name=name,
+        version=version,
+        requires=tuple(requires),
+        tags=_read_wheel_tags(path),
+        metadata_path=path,
+        route=route,
+        # A conda package's direct_url.json names a folder on the machine that built it.
+        direct_url=None if conda_record else _read_direct_url(path, route),
+        conda=conda_record,
     )
 
 
-def _origin(path: Path, via: Via) -> Origin | None:
-    if text := _text(path / "direct_url.json"):
+def _read_direct_url(path: Path, route: ImportRoute) -> DirectUrl | None:
+    text = _read_text(path / "direct_url.json")
+    if text:
         try:
-            return msgspec.json.decode(text, type=Origin)
+            return msgspec.json.decode(text, type=DirectUrl)
         except msgspec.MsgspecError:
-            return Origin()
-    # `setup.py develop` leaves its record among the sources, with no version in its name.
-    in_sources = via in ("path", "link") and path.suffix == ".egg-info" and "-" not in path.stem
-    return Origin(dir_info={"editable": True}) if in_sources else None
+            # Even a damaged file shows that the package did not come from an index.
+            return DirectUrl()
+    # `setup.py develop` leaves an .egg-info in the source folder, with no version in its name.
+    if route in ("path", "link") and path.suffix == ".egg-info" and "-" not in path.stem:
+        return DirectUrl(dir_info={"editable": True})
+    return None
 
 
-def _tags(path: Path) -> frozenset[Tag]:
-    lines = re.findall(r"(?m)^Tag: *([\w.]+-[\w.]+-[\w.]+)\s*$", _text(path / "WHEEL"))
-    with suppress(ValueError):
-        return frozenset(tag for line in lines for tag in parse_tag(line))
-    return frozenset()
+def _read_wheel_tags(path: Path) -> frozenset[Tag]:
+    tags: set[Tag] = set()
+    try:
+        for text in _WHEEL_TAG.findall(_read_text(path / "WHEEL")):
+            tags |= parse_tag(text)
+    except ValueError:
+        return frozenset()
+    return frozenset(tags)
 
 
-def _text(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig", "replace").replace("\0", "")
     except OSError:

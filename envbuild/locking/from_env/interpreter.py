@@ -1,6 +1,7 @@
-"""An environment's interpreter, and the folders that it imports from.
+"""Inspect an environment's Python interpreter, and list the folders that it imports from.
 
-It is started without ``site``, which would run its packages' ``.pth`` files.
+The interpreter is started without ``site``, which would run the code in packages' ``.pth`` files.
+This module therefore works out the import path itself.
 """
 
 import os
@@ -10,14 +11,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from envbuild.matrix.versions import series
+from envbuild.matrix.versions import version_series
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import BadInputError, quoted
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 
-Via = Literal["site", "system", "user", "path", "link"]
-"""``system`` is where the operating system installs, and ``link`` what a ``.pth`` file adds."""
+ImportRoute = Literal["site", "system", "user", "path", "link"]
+"""How a folder gets on the import path.
 
-_PROBE = """
+``site`` is the environment's site-packages, ``system`` that of the operating system's package
+manager, and ``user`` the user's. ``path`` is ``PYTHONPATH``, and ``link`` is a ``.pth`` file.
+"""
+
+# This must run on Python 2.7 too. It drops the current folder from sys.path before any import.
+_PROBE_SCRIPT = """
 import sys
 del sys.path[0]
 import os
@@ -27,128 +34,182 @@ release = "%d.%d.%d" % sys.version_info[:3]
 for value in ("envbuild", release, kind, sys.platform, machine, sys.executable, sys.prefix):
     print(value)
 """
-_KINDS = {"PyPy": "PyPy", "t": "the free-threaded build"}
-_SYSTEMS = {"darwin": "macOS", "win32": "Windows"}
-_PATIENCE = 60
+_PROBE_TIMEOUT_SECONDS = 60
+_KIND_LABELS = {"PyPy": "PyPy", "t": "the free-threaded build"}
+_SYSTEM_LABELS = {"darwin": "macOS", "win32": "Windows"}
 
 
-class Folder(NamedTuple):
+class ImportFolder(NamedTuple):
+    """One entry of the import path."""
+
     path: Path
-    via: Via
+    route: ImportRoute
 
 
-class Interpreter(NamedTuple):
+class PythonInterpreter(NamedTuple):
+    """The Python of an installed environment."""
+
     release: str
+    """The full version, such as ``3.12.4``."""
     prefix: Path
-    """Of the installation, which a virtual environment rests on."""
+    """The installation's prefix. For a virtual environment, that of its base installation."""
     venv: Path | None = None
-    kind: str | None = None
-    """Set unless it is the usual CPython."""
-    platform: str | None = None
-    """Set unless it is for x86-64 Linux."""
-    starts: bool = True
+    unusual_kind: str | None = None
+    """A name for messages, unless it is the standard build of CPython."""
+    foreign_platform: str | None = None
+    """The name of its operating system or processor, if that differs from an image's."""
+    can_run: bool = True
+    """False if it does not start here, so that only the environment's files describe it."""
 
     @property
     def series(self) -> str:
-        return series(self.release)
+        """The major and minor version, such as ``3.12``."""
+        return version_series(self.release)
 
     @property
-    def sees_prefix(self) -> bool:
-        shared = self.venv and _settings(self.venv).get("include-system-site-packages", "")
-        return self.venv is None or str(shared).lower() == "true"
+    def uses_prefix_packages(self) -> bool:
+        """Whether it imports from the site-packages under ``prefix``."""
+        if self.venv is None:
+            return True
+        return _read_pyvenv_cfg(self.venv).get("include-system-site-packages", "").lower() == "true"
 
 
-def find(given: str) -> Interpreter:
-    """From an interpreter, its name on the PATH, or an environment's folder."""
-    named = os.path.expanduser(given)
-    places = (f"{named}/bin/python", f"{named}/bin/python3", named) if named else ()
-    for program in filter(None, map(shutil.which, places)):
-        if found := _asked(program):
-            return found
-    # One from another machine, or whose Python was removed, still has its records.
-    path = Path(os.path.abspath(named))
-    is_program = re.fullmatch(r"python[0-9.]*(\.exe)?", path.name)
-    for folder in (path, *(path.parents[:2] if is_program else ())) if named else ():
-        if found := _recorded(folder):
-            return found
-    raise BadInputError(
+def find_interpreter(given: str) -> PythonInterpreter:
+    """Inspect an interpreter, given its path, its name on ``PATH`` or its environment's folder."""
+    not_found = BadInputError(
         f"{quoted(given)} is neither a Python that starts nor an environment's folder.",
         "Name one like .venv or .venv/bin/python",
     )
+    if not given:
+        raise not_found
+    location = os.path.expanduser(given)
+    for candidate in (f"{location}/bin/python", f"{location}/bin/python3", location):
+        program = shutil.which(candidate)
+        interpreter = _probe_interpreter(program) if program else None
+        if interpreter:
+            return interpreter
+
+    # An environment that comes from another machine, or has lost its Python, can still be read.
+    path = Path(os.path.abspath(location))
+    folders = [path]
+    if re.fullmatch(r"python[0-9.]*(\.exe)?", path.name):
+        folders += path.parents[:2]
+    for folder in folders:
+        interpreter = _read_interpreter_from_files(folder)
+        if interpreter:
+            return interpreter
+    raise not_found
 
 
-def folders_of(python: Interpreter) -> list[Folder]:
-    """In the order of the import path, less the standard library."""
-    listed = os.environ.get("PYTHONPATH", "").split(os.pathsep) if python.starts else []
-    found = [Folder(Path(os.path.abspath(text)), "path") for text in listed if text]
-    sites = list(_sites(python.venv, python.series)) if python.venv else []
-    if python.sees_prefix:
-        sites += [*_user_sites(python), *_sites(python.prefix, python.series)]
+def list_import_folders(interpreter: PythonInterpreter) -> list[ImportFolder]:
+    """Return the existing folders of the import path in order, without the standard library."""
+    folders = []
+    if interpreter.can_run:
+        for entry in filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)):
+            folders.append(ImportFolder(Path(os.path.abspath(entry)), "path"))
+    sites: list[ImportFolder] = []
+    if interpreter.venv:
+        sites += _list_site_folders(interpreter.venv, interpreter.series)
+    if interpreter.uses_prefix_packages:
+        sites += _list_user_site_folders(interpreter)
+        sites += _list_site_folders(interpreter.prefix, interpreter.series)
     for site in sites:
-        found += [site, *(Folder(path, "link") for path in _linked(site.path))]
-    first = {os.path.realpath(folder.path): folder for folder in reversed(found)}
-    return [f for f in dict.fromkeys(found) if f in first.values() and os.path.exists(f.path)]
+        folders.append(site)
+        folders += _read_pth_files(site.path)
+
+    # lib64 is often a link to lib, and only the first mention of a folder counts.
+    by_real_path: dict[str, ImportFolder] = {}
+    for folder in folders:
+        if os.path.exists(folder.path):
+            by_real_path.setdefault(os.path.realpath(folder.path), folder)
+    return list(by_real_path.values())
 
 
-def _asked(program: str) -> Interpreter | None:
-    lines = capture(
-        [program, "-S", "-E", "-B", "-c", _PROBE], timeout=_PATIENCE
-    ).stdout.splitlines()
+def _probe_interpreter(program: str) -> PythonInterpreter | None:
+    """Run a program to describe itself. Return None if it is not a working Python."""
+    command = [program, "-S", "-E", "-B", "-c", _PROBE_SCRIPT]
+    lines = run_captured(command, timeout=_PROBE_TIMEOUT_SECONDS).stdout.splitlines()
+    # A wrapper script may print other lines first.
     if len(lines) < 7 or lines[-7] != "envbuild":
         return None
-    release, kind, system, machine, executable, prefix = lines[-6:]
-    # Not resolved: a virtual environment's python is a link to another's.
-    venv = next((p for p in Path(executable).parents[:2] if os.path.isfile(p / "pyvenv.cfg")), None)
-    home = _settings(venv).get("home") if venv else None
-    # From Python 3.14 on, the prefix is the virtual environment's even without `site`.
-    base = Path(home).parent if home and Path(prefix) == venv else Path(prefix)
-    platform = _SYSTEMS.get(system) or (None if machine == "x86_64" else machine)
-    return Interpreter(release, base, venv, _KINDS.get(kind), platform)
+    release, kind, system, machine, executable, reported_prefix = lines[-6:]
+
+    # Links are not resolved, because a virtual environment's python is a link to its base's.
+    venv = None
+    for folder in Path(executable).parents[:2]:
+        if os.path.isfile(folder / "pyvenv.cfg"):
+            venv = folder
+            break
+    prefix = Path(reported_prefix)
+    # From Python 3.14 on, sys.prefix is the virtual environment even without `site`.
+    if prefix == venv:
+        base_bin_folder = _read_pyvenv_cfg(prefix).get("home")
+        if base_bin_folder:
+            prefix = Path(base_bin_folder).parent
+    foreign_platform = _SYSTEM_LABELS.get(system)
+    if foreign_platform is None and machine != DEFAULT_PLATFORM.machine:
+        foreign_platform = machine
+    return PythonInterpreter(release, prefix, venv, _KIND_LABELS.get(kind), foreign_platform)
 
 
-def _recorded(folder: Path) -> Interpreter | None:
-    settings = _settings(folder)
-    conda = (path.name[len("python-") :] for path in folder.glob("conda-meta/python-[0-9]*.json"))
-    stated = settings.get("version") or settings.get("version_info") or next(conda, "")
-    if not (release := re.match(r"[0-9]+\.[0-9]+(\.[0-9]+)?", stated)):
+def _read_interpreter_from_files(folder: Path) -> PythonInterpreter | None:
+    """Describe an environment's Python from its ``pyvenv.cfg`` or its ``conda-meta`` folder."""
+    config = _read_pyvenv_cfg(folder)
+    version = config.get("version") or config.get("version_info")
+    if not version:
+        record = next(folder.glob("conda-meta/python-[0-9]*.json"), None)
+        version = record.name.removeprefix("python-") if record else ""
+    release = re.match(r"[0-9]+\.[0-9]+(\.[0-9]+)?", version)
+    if not release:
         return None
-    platform = "Windows" if os.path.isdir(folder / "Lib/site-packages") else None
-    venv = folder if settings else None
-    return Interpreter(release[0], folder, venv, None, platform, starts=False)
+    return PythonInterpreter(
+        release=release[0],
+        prefix=folder,
+        venv=folder if config else None,
+        foreign_platform="Windows" if os.path.isdir(folder / "Lib/site-packages") else None,
+        can_run=False,
+    )
 
 
-def _settings(venv: Path) -> dict[str, str]:
-    pairs = (line.partition("=") for line in _lines(venv / "pyvenv.cfg"))
-    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+def _read_pyvenv_cfg(venv: Path) -> dict[str, str]:
+    config = {}
+    for line in _read_lines(venv / "pyvenv.cfg"):
+        key, _, value = line.partition("=")
+        config[key.strip().lower()] = value.strip()
+    return config
 
 
-def _sites(prefix: Path, python: str) -> Iterator[Folder]:
-    """The layouts of CPython and PyPy, Debian, Fedora and Windows."""
+def _list_site_folders(prefix: Path, python: str) -> Iterator[ImportFolder]:
+    """Yield each place where CPython, PyPy, Debian, Fedora or Windows may have site-packages."""
+    python_folders = (f"python{python}", f"python{python}t", f"pypy{python}", f"python{python[0]}")
     for lib in ("local/lib64", "local/lib", "lib64", "lib"):
-        packaged = prefix == Path("/usr") and not lib.startswith("local")
-        for name in (f"python{python}", f"python{python}t", f"pypy{python}", f"python{python[0]}"):
+        is_system = prefix == Path("/usr") and not lib.startswith("local")
+        route: ImportRoute = "system" if is_system else "site"
+        for python_folder in python_folders:
             for site in ("site-packages", "dist-packages"):
-                yield Folder(prefix / lib / name / site, "system" if packaged else "site")
-    yield Folder(prefix / "Lib/site-packages", "site")
+                yield ImportFolder(prefix / lib / python_folder / site, route)
+    yield ImportFolder(prefix / "Lib/site-packages", "site")
 
 
-def _user_sites(python: Interpreter) -> Iterator[Folder]:
-    if python.starts and not os.environ.get("PYTHONNOUSERSITE"):
-        base = Path(os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local"))
-        yield Folder(base / f"lib/python{python.series}/site-packages", "user")
-        if python.platform == "macOS":
-            library = f"~/Library/Python/{python.series}/lib/python/site-packages"
-            yield Folder(Path(os.path.expanduser(library)), "user")
+def _list_user_site_folders(interpreter: PythonInterpreter) -> Iterator[ImportFolder]:
+    if not interpreter.can_run or os.environ.get("PYTHONNOUSERSITE"):
+        return
+    base = Path(os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local"))
+    yield ImportFolder(base / f"lib/python{interpreter.series}/site-packages", "user")
+    if interpreter.foreign_platform == "macOS":
+        library = f"~/Library/Python/{interpreter.series}/lib/python/site-packages"
+        yield ImportFolder(Path(os.path.expanduser(library)), "user")
 
 
-def _linked(site: Path) -> Iterator[Path]:
+def _read_pth_files(site: Path) -> Iterator[ImportFolder]:
+    """Yield the folders that the ``.pth`` files in a site folder add. Code lines are skipped."""
     for file in sorted(site.glob("*.pth")):
-        for line in _lines(file):
+        for line in _read_lines(file):
             if line.strip() and "\0" not in line and not re.match(r"#|import\s", line):
-                yield Path(os.path.abspath(site / line.rstrip()))
+                yield ImportFolder(Path(os.path.abspath(site / line.rstrip())), "link")
 
 
-def _lines(path: Path) -> list[str]:
+def _read_lines(path: Path) -> list[str]:
     try:
         return path.read_text("utf-8-sig", "surrogateescape").splitlines()
     except OSError:

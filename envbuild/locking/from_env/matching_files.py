@@ -1,136 +1,158 @@
-"""The file that gives an image the same package as an environment has."""
+"""Find the wheel or sdist that gives an image the same package as an environment has."""
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from packaging.tags import Tag
 from packaging.version import InvalidVersion, Version
 
 from envbuild.indexes import urls
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import IndexFile
-from envbuild.locking.from_env.installed_packages import Installed, Origin
-from envbuild.locking.solvers.query import Found, Query, tag_order
-from envbuild.locking.solvers.resolvelib_solver import Provider, direct_file, found_of
-from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import GLOBAL
+from envbuild.locking.from_env.installed_packages import DirectUrl, InstalledPackage
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFile, wheel_at_url
 from envbuild.projects.conda.package_names import is_on_both_ecosystems
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 
-class Match(NamedTuple):
-    found: Found | None
-    remark: str | None = None
-    """A sentence on what is not the same. With no file, there is one."""
-    url: str | None = None
-    """Set for a wheel that no source lists."""
-    variant: str | None = None
-    """Set for one from its vendor's index."""
+class FileMatch(NamedTuple):
+    """The file that an image gets for one installed package."""
+
+    file: ChosenFile | None
+    """None if the package is left out."""
+    note: str | None = None
+    """A sentence on how the image differs. It is always set if the package is left out."""
+    direct_url: str | None = None
+    """The path or URL of a wheel that no index lists."""
+    vendor_variant: str | None = None
+    """Set for a wheel from PyTorch's index."""
 
 
-@dataclass(frozen=True)
-class Finder:
-    python: str
-    solver: Solver
+class FileMatcher:
+    """Looks up installed packages on the indexes, for an image with one Python series."""
 
-    def match(self, package: Installed) -> Match:
+    def __init__(self, python: str, resolver: DependencyResolver) -> None:
+        self._python = python
+        self._resolver = resolver
+        self._catalog = resolver.catalog
+        self._indexes = resolver.index
+
+    def match_package(self, package: InstalledPackage) -> FileMatch:
+        """Return the file of the same release, or else of the release that it was built from."""
         if package.version is None:
-            return _left_out(package, "has no valid version")
-        if package.origin:
-            return self._direct(package, package.origin)
-        if package.conda and not is_on_both_ecosystems(package.name, GLOBAL):
-            return _left_out(package, "came from conda, may be another project on the Python index")
-        if file := self._listed(package, package.version):
-            return Match(found_of(file))
-        if theirs := self._from_vendor(package, package.version):
-            return Match(theirs, variant=package.version.local)
-        for release in _published_as(package, package.version):
-            if file := self._listed(package, release):
-                remark = f"No package source has {package}, so the image has {release}."
-                return Match(found_of(file), remark)
-        if any(file.version == package.version for file in self.solver.index.files(package.name)):
-            return _left_out(package, f"has no wheel for Python {self.python} on x86-64 Linux")
-        return _left_out(package, "is in no package source")
+            return _leave_out(package, "has no valid version")
+        if package.direct_url:
+            return self._match_direct_url(package, package.direct_url)
+        if package.conda and not is_on_both_ecosystems(package.name, self._resolver.matrix):
+            reason = "came from conda, may be another project on the Python index"
+            return _leave_out(package, reason)
 
-    @cached_property
-    def _order(self) -> dict[Tag, int]:
-        return tag_order(self.python, self.solver.legacy.glibc_minor)
+        file = self._find_on_indexes(package, package.version)
+        if file:
+            return FileMatch(ChosenFile.from_index_file(file))
+        vendor_wheel = self._find_on_pytorch_index(package.name, package.version)
+        if vendor_wheel:
+            return FileMatch(vendor_wheel, vendor_variant=package.version.local)
+        for version in _list_upstream_versions(package, package.version):
+            file = self._find_on_indexes(package, version)
+            if file:
+                note = f"No package index has {package}, so the image has {version}."
+                return FileMatch(ChosenFile.from_index_file(file), note)
 
-    def _listed(self, package: Installed, release: Version) -> IndexFile | None:
-        """The wheel with the installed one's tags, or else the best, or else the source."""
-        listed = self.solver.index.files(package.name)
-        same = [f for f in listed if f.version == release and f.tags & self._order.keys()]
-        if same:
-            return max(same, key=lambda f: (f.tags == package.tags, self._rank(f), f.name))
-        provider = Provider(self.solver.legacy, Query([], [], self.python))
-        others = (file for file in provider.usable(package.name) if file.version == release)
-        return next((file for file in others if provider.installs(package.name, file)), None)
+        if any(file.version == package.version for file in self._indexes.list_files(package.name)):
+            platform = f"{self._catalog.platform.label} Linux"
+            return _leave_out(package, f"has no wheel for Python {self._python} on {platform}")
+        return _leave_out(package, "is in no package index")
 
-    def _rank(self, file: IndexFile) -> int:
-        return max(self._order[tag] for tag in file.tags & self._order.keys())
+    def _find_on_indexes(self, package: InstalledPackage, version: Version) -> IndexFile | None:
+        """Return the wheel with the installed tags, or else the best wheel, or a plain sdist."""
+        catalog = self._catalog
+        python = self._python
 
-    def _from_vendor(self, package: Installed, release: Version) -> Found | None:
-        if (
-            re.fullmatch(r"cu[0-9]{2,4}", release.local or "")
-            and self.solver.sources.vendor_allowed
-        ):
-            query = Query([f"{package.name}==={release}"], [], self.python, release.local)
-            with suppress(BadInputError, UnavailableError):
-                return self.solver.from_vendor(query).get(package.name)
+        def rank_wheel(wheel: IndexFile) -> tuple[bool, int, str]:
+            return wheel.tags == package.tags, catalog.wheel_rank(wheel, python), wheel.name
+
+        all_wheels = catalog.wheels_of_release(package.name, version)
+        wheels = [wheel for wheel in all_wheels if catalog.is_wheel_for(wheel, python)]
+        if wheels:
+            return max(wheels, key=rank_wheel)
+        for file in catalog.best_files(package.name, python):
+            if file.version == version and catalog.is_installable(package.name, file, python):
+                return file
         return None
 
-    def _direct(self, package: Installed, origin: Origin) -> Match:
-        """A package of the same name and version in an index may be anyone's, so none stands in."""
-        if origin.vcs_info is not None:
-            system = "git" if origin.vcs_info.get("vcs") == "git" else "version control"
-            return _left_out(package, f"was installed from {system}")
-        if origin.dir_info is not None:
-            editable = origin.dir_info.get("editable")
-            how = "is an editable install" if editable else "was installed from a local folder"
-            return _left_out(package, how)
+    def _find_on_pytorch_index(self, name: str, version: Version) -> ChosenFile | None:
+        """Return the wheel for a version such as ``2.7.1+cu126``, if that index can be used."""
+        is_cuda_variant = re.fullmatch(r"cu[0-9]{2,4}", version.local or "")
+        if not is_cuda_variant or not self._resolver.sources.vendor_allowed:
+            return None
+        pins = [f"{name}==={version}"]
         try:
-            file = direct_file(urls.parse_location(origin.url))
+            return self._resolver.find_vendor_wheels(pins, self._python, version.local).get(name)
+        except (BadInputError, UnavailableError):
+            return None
+
+    def _match_direct_url(self, package: InstalledPackage, direct_url: DirectUrl) -> FileMatch:
+        """Match a package that did not come from an index.
+
+        An index's package with the same name and version could be anyone's, so it is never used.
+        """
+        if direct_url.vcs_info is not None:
+            system = "git" if direct_url.vcs_info.get("vcs") == "git" else "version control"
+            return _leave_out(package, f"was installed from {system}")
+        if direct_url.dir_info is not None:
+            if direct_url.dir_info.get("editable"):
+                return _leave_out(package, "is an editable install")
+            return _leave_out(package, "was installed from a local folder")
+        try:
+            wheel = wheel_at_url(urls.parse_location(direct_url.url))
         except (ValueError, BadInputError):
-            return _left_out(package, "was built from an archive of its source")
-        if not file.tags & self._order.keys():
-            return _left_out(package, f"came as a wheel that Python {self.python} on Linux refuses")
-        if (path := urls.local_path(file.url)) and path.is_file():
-            changed = origin.sha256 not in (None, sha256_of(path))
-            remark = f"The wheel of {package} has changed since it was installed."
-            return Match(found_of(file), remark if changed else None, file.url)
-        return self._remote(package, file._replace(sha256=origin.sha256))
+            return _leave_out(package, "was built from an archive of its source")
+        if not self._catalog.is_wheel_for(wheel, self._python):
+            reason = f"came from a wheel that is not for Python {self._python} on Linux"
+            return _leave_out(package, reason)
 
-    def _remote(self, package: Installed, file: IndexFile) -> Match:
-        index = self.solver.index
-        for listed in index.files(package.name):
-            if listed.name == file.name and file.sha256 and listed.sha256 == file.sha256:
-                return Match(found_of(listed))
-        if urls.local_path(file.url):
-            return _left_out(package, "came from a wheel file that is gone")
-        hosts = {urlsplit(url).hostname for url in index.sources.python_urls}
-        if not index.sources.mirrors_only or urlsplit(file.url).hostname in hosts:
+        path = urls.local_path(wheel.url)
+        if path is None or not path.is_file():
+            return self._match_absent_wheel(package, wheel._replace(sha256=direct_url.sha256))
+        note = None
+        if direct_url.sha256 and direct_url.sha256 != sha256_of(path):
+            note = f"The wheel of {package} has changed since it was installed."
+        return FileMatch(ChosenFile.from_index_file(wheel), note, direct_url=wheel.url)
+
+    def _match_absent_wheel(self, package: InstalledPackage, wheel: IndexFile) -> FileMatch:
+        """Find a wheel that is not on this machine: on an index by its hash, or at its URL."""
+        for listed in self._indexes.list_files(package.name):
+            if listed.name == wheel.name and wheel.sha256 and listed.sha256 == wheel.sha256:
+                return FileMatch(ChosenFile.from_index_file(listed))
+        if urls.local_path(wheel.url):
+            return _leave_out(package, "came from a wheel file that is gone")
+
+        sources = self._resolver.sources
+        mirror_hosts = {urlsplit(url).hostname for url in sources.python_urls}
+        if not sources.mirrors_only or urlsplit(wheel.url).hostname in mirror_hosts:
             with suppress(EnvbuildError):
-                path = index.web.download(file.url, file.name, file.sha256)
-                whole = file._replace(sha256=sha256_of(path), size=path.stat().st_size)
-                return Match(found_of(whole), None, file.url)
-        return _left_out(package, "came from a URL where it is now out of reach")
+                path = self._indexes.http.download(wheel.url, wheel.name, wheel.sha256)
+                wheel = wheel._replace(sha256=sha256_of(path), size=path.stat().st_size)
+                return FileMatch(ChosenFile.from_index_file(wheel), direct_url=wheel.url)
+        return _leave_out(package, "came from a URL that cannot be downloaded")
 
 
-def _published_as(package: Installed, release: Version) -> list[Version]:
-    """The releases that a local build, or conda's, was made from."""
-    texts = [release.public]
+def _list_upstream_versions(package: InstalledPackage, version: Version) -> list[Version]:
+    """Return the other versions that a local build, or conda's build, may have been made from."""
+    candidates = [version.public]
     if package.conda:
-        texts += [package.conda.version, release.base_version]
-    found = []
-    for text in texts:
+        candidates += [package.conda.version, version.base_version]
+    versions = []
+    for text in candidates:
         with suppress(InvalidVersion):
-            found.append(Version(text))
-    return [each for each in dict.fromkeys(found) if each != release]
+            upstream = Version(text)
+            if upstream != version and upstream not in versions:
+                versions.append(upstream)
+    return versions
 
 
-def _left_out(package: Installed, reason: str) -> Match:
-    return Match(None, f"{package} {reason}, and is left out.")
+def _leave_out(package: InstalledPackage, reason: str) -> FileMatch:
+    return FileMatch(None, f"{package} {reason}, and is left out.")

@@ -1,201 +1,246 @@
-"""An environment, and the files that come nearest to it. Each departure gets a sentence."""
+"""Read an environment, and choose the file that the image gets for each of its packages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from envbuild.locking.from_env import installed_frameworks
-from envbuild.locking.from_env.installed_conda import TOOLKIT, Conda
-from envbuild.locking.from_env.installed_frameworks import StandIn
-from envbuild.locking.from_env.installed_packages import Installed, installed_in, unexplained
-from envbuild.locking.from_env.interpreter import Interpreter, folders_of
-from envbuild.locking.from_env.matching_files import Finder
-from envbuild.locking.lock_entries import is_library
-from envbuild.locking.solvers.query import Query
-from envbuild.locking.solvers.resolvelib_solver import parsed
-from envbuild.locking.solvers.solver import Solver
-from envbuild.matrix.tables import GLOBAL
-from envbuild.model.request import applies
+from envbuild.locking.from_env.installed_conda import CondaEnvironment
+from envbuild.locking.from_env.installed_frameworks import (
+    InstalledFramework,
+    find_cuda_runtimes,
+    find_installed_frameworks,
+)
+from envbuild.locking.from_env.installed_packages import InstalledPackage, read_installed_packages
+from envbuild.locking.from_env.interpreter import PythonInterpreter, list_import_folders
+from envbuild.locking.from_env.matching_files import FileMatcher
+from envbuild.locking.from_env.notes import describe_replacement
+from envbuild.locking.from_env.replacement_builds import (
+    ReplacementBuild,
+    cuda_of_local_version,
+    find_replacement,
+    needs_replacement,
+)
+from envbuild.locking.solvers.catalog import PLAIN_SDIST_TOOLS
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ChosenFile, ChosenFiles, SolverQuery
+from envbuild.nvidia.packages import is_nvidia_library_wheel
+from envbuild.projects.metadata.requirement_lists import active_requirements
 from envbuild.util.errors import BadInputError
 
-_ROUTES = {
-    "user": "came from the user's own site folder, and went into the image like any other",
-    "path": "came through PYTHONPATH, and went into the image like any other",
-    "system": "came with the operating system, and the image has published wheels",
+# Earlier releases lack options that an image build passes to pip.
+_PIP_REQUIREMENT = "pip>=10"
+_PARALLEL_LOOKUPS = 12
+_PLATFORMS_BY_TAG = {
+    "macosx": "macOS",
+    "win_": "Windows",
+    "aarch64": "aarch64",
+    "ppc64": "ppc64le",
 }
-_STRAYS = {
-    "path": "PYTHONPATH is set, and the code that it adds is left out unless it is a package.",
-    "link": "A .pth file adds a folder to the import path, and its code is left out.",
-}
-# Earlier ones lack the options that an image's build gives them.
-_INSTALLER = "pip>=10"
-_SHOWN = 8
 
 
-class Survey:
-    def __init__(self, interpreter: Interpreter, python: str, solver: Solver) -> None:
-        self.interpreter, self.python, self.solver = interpreter, python, solver
-        self.folders = folders_of(interpreter)
-        self.conda = Conda(interpreter.prefix if interpreter.sees_prefix else None)
-        self.packages = installed_in(self.folders, self.conda)
-        with ThreadPoolExecutor(12) as pool:
-            found = pool.map(Finder(python, solver).match, self.packages.values())
-            self.matches = dict(zip(self.packages, found, strict=True))
-        self.files = {name: m.found for name, m in self.matches.items() if m.found}
-        self.remarks = {name: m.remark for name, m in self.matches.items() if m.remark}
-        """By the package that each is about."""
-        self.stand_ins: list[StandIn] = []
+class EnvironmentSurvey:
+    """An environment's packages, the files that come nearest to them, and how the two differ."""
+
+    def __init__(
+        self, interpreter: PythonInterpreter, python: str, resolver: DependencyResolver
+    ) -> None:
+        """Read the environment, and look up its packages for an image with this Python series."""
+        self.interpreter = interpreter
+        self.python = python
+        self.resolver = resolver
+        self.matrix = resolver.matrix
+        self.folders = list_import_folders(interpreter)
+        conda_prefix = interpreter.prefix if interpreter.uses_prefix_packages else None
+        self.conda = CondaEnvironment(conda_prefix, self.matrix)
+        self.packages = read_installed_packages(self.folders, self.conda)
+
+        matcher = FileMatcher(python, resolver)
+        with ThreadPoolExecutor(_PARALLEL_LOOKUPS) as pool:
+            matches = pool.map(matcher.match_package, self.packages.values())
+            self.matches = dict(zip(self.packages, matches, strict=True))
+        self.files: ChosenFiles = {}
+        """The files that go into the image."""
+        self.notes: dict[str, str] = {}
+        """For each package that differs in the image, a sentence that says how."""
+        for name, match in self.matches.items():
+            if match.file:
+                self.files[name] = match.file
+            if match.note:
+                self.notes[name] = match.note
+        self.replacements: list[ReplacementBuild] = []
 
     @property
-    def platform(self) -> str | None:
-        """Where it is from, unless that is x86-64 Linux."""
-        tagged = {tag.platform for package in self.packages.values() for tag in package.tags}
-        signs = {"macosx": "macOS", "win_": "Windows", "aarch64": "aarch64", "ppc64": "ppc64le"}
-        hinted = (label for sign, label in signs.items() if any(sign in tag for tag in tagged))
-        # Some wheels that serve every platform carry the tag of the one that built them.
-        return self.interpreter.platform or (
-            None if self.interpreter.starts else next(hinted, None)
-        )
+    def versions(self) -> dict[str, str]:
+        """The version of each package that goes into the image."""
+        return {name: file.version for name, file in self.files.items()}
 
     @property
-    def variant(self) -> str | None:
-        found = [*(s.variant for s in self.stand_ins), *(m.variant for m in self.matches.values())]
-        return next(filter(None, found), None)
+    def included_packages(self) -> list[InstalledPackage]:
+        """The installed packages that the image gets a file for."""
+        return [package for name, package in self.packages.items() if name in self.files]
 
-    def replace_frameworks(self, asked_cuda: str | None) -> None:
-        """Take a published build, with its CUDA libraries, for each that cannot be had as it is."""
-        versions = {name: found.version for name, found in self.files.items()}
-        bare = not (installed_frameworks.runtimes_in(versions) or self.conda.cuda)
-        fitted = {found.package for found in installed_frameworks.present(self.files, self.folders)}
+    @property
+    def foreign_platform(self) -> str | None:
+        """The name of the environment's platform, if it differs from the image's."""
+        # Wheel tags are only the last resort: some wheels for any platform have the tag of the
+        # machine that built them.
+        if self.interpreter.foreign_platform or self.interpreter.can_run:
+            return self.interpreter.foreign_platform
+        tags = {tag.platform for package in self.packages.values() for tag in package.tags}
+        for tag_part, platform in _PLATFORMS_BY_TAG.items():
+            if any(tag_part in tag for tag in tags):
+                return platform
+        return None
+
+    @property
+    def vendor_variant(self) -> str | None:
+        """The variant of PyTorch's index, such as ``cu126``, if any file comes from there."""
+        variants = [replacement.vendor_variant for replacement in self.replacements]
+        variants += [match.vendor_variant for match in self.matches.values()]
+        return next(filter(None, variants), None)
+
+    @property
+    def has_cuda_from_wheels(self) -> bool:
+        """Whether a replacement build brings CUDA in wheels, so that conda's is not needed."""
+        origins = {replacement.candidate.provider.origin for replacement in self.replacements}
+        return "framework" in origins or "wheels" in origins
+
+    def is_nvidia_library(self, name: str, file: ChosenFile) -> bool:
+        """Return whether a file is one of NVIDIA's library wheels."""
+        return is_nvidia_library_wheel(name, file.file, self.matrix)
+
+    def find_frameworks(self) -> list[InstalledFramework]:
+        """Return the GPU frameworks that go into the image, with the replaced ones first."""
+        replaced = {replacement.part.build.package for replacement in self.replacements}
+        new_files = {name: file for name, file in self.files.items() if name in replaced}
+        same_files = {name: file for name, file in self.files.items() if name not in replaced}
+        return [
+            *find_installed_frameworks(new_files, (), self.matrix),
+            *find_installed_frameworks(same_files, self.folders, self.matrix),
+        ]
+
+    def replace_frameworks(self, requested_cuda: str | None) -> None:
+        """Use a published build, with its CUDA libraries, for each framework that needs one."""
+        has_cuda = bool(find_cuda_runtimes(self.versions, self.matrix) or self.conda.cuda)
+        # With --cuda, a framework that relies on the machine's own CUDA gets a runtime too.
+        needing_runtime = set()
+        if requested_cuda and not has_cuda:
+            needing_runtime = {installed.package for installed in self.find_frameworks()}
+        is_foreign_platform = self.foreign_platform is not None
         for name, package in self.packages.items():
-            match, foreign = self.matches[name], self.platform is not None
-            wanted = installed_frameworks.needs_stand_in(package, match, self.conda.cuda, foreign)
-            if wanted or (asked_cuda and bare and name in fitted and not package.origin):
-                own = installed_frameworks.cuda_of_variant(package.version) or self.conda.cuda
-                self._replace(package, asked_cuda or own)
-
-    def add_builders(self) -> None:
-        """Python 2's wheels are installed by the image's own pip, and so are source packages."""
-        sources = any(found.is_source for found in self.files.values())
-        wanted = [_INSTALLER, "setuptools", "wheel"] if sources else [_INSTALLER]
-        for item in parsed(wanted if sources or self.python == "2.7" else ()):
-            had = self.files.get(item.name)
-            if not (had and item.specifier.contains(had.version, prereleases=True)):
-                solved = self.solver.compile(Query([str(item)], [], self.python))
-                for name in {item.name} | (solved.keys() - self.files.keys()):
-                    self.files[name] = solved[name]
-                    self.remarks[name] = (
-                        f"The image has {name} {solved[name].version}, to install packages with."
-                    )
-
-    def needed_by(self, roots: Iterable[Requirement]) -> set[str]:
-        """What these need in turn, as the installed packages state it."""
-        waiting, seen, found = list(roots), set(), set()
-        while waiting:
-            item = waiting.pop()
-            package, key = self.packages.get(item.name), (item.name, frozenset(item.extras))
-            if package and item.name in self.files and key not in seen:
-                seen.add(key)
-                needs = [n for n in self._active(package, item.extras) if n.name != item.name]
-                found |= {need.name for need in needs}
-                waiting += needs
-        return found
-
-    def general_remarks(self) -> Iterator[str]:
-        """On how the packages that were carried over got into the environment."""
-        if self.platform:
-            yield f"The environment is for {self.platform}, and the image is for x86-64 Linux."
-        if self.interpreter.kind:
-            yield f"Its Python is {self.interpreter.kind}, and the image has the usual CPython."
-        carried = [package for name, package in self.packages.items() if name in self.files]
-        if names := [package.name for package in carried if package.conda]:
-            yield (
-                f"{_some(names)} came from conda, and the image has published wheels, "
-                "which may be built with other libraries."
+            is_unusable = needs_replacement(
+                package,
+                self.matches[name].file,
+                self.matrix,
+                has_conda_cuda=bool(self.conda.cuda),
+                is_foreign_platform=is_foreign_platform,
             )
-        for via, words in _ROUTES.items():
-            if names := [package.name for package in carried if package.via == via]:
-                yield f"{_some(names)} {words}."
-        strays = unexplained(self.folders, self.packages.values())
-        yield from (text for via, text in _STRAYS.items() if via in strays)
-        # conda and the operating system change files, and leave their records as they were.
-        own = (package for package in carried if not package.conda and package.via != "system")
-        for package in filter(Installed.is_altered, own):
-            yield f"Files of {package} were changed or removed, and the image has the originals."
+            if is_unusable or (name in needing_runtime and not package.direct_url):
+                cuda = requested_cuda or cuda_of_local_version(package.version) or self.conda.cuda
+                self._replace_framework(package, cuda)
 
-    def conda_remarks(self, carried: Iterable[str]) -> Iterator[str]:
-        replaced = TOOLKIT if self.has_wheels_cuda else ()
-        for record in self.conda.others({*carried, *replaced}):
-            yield f"{record.name} {record.version} is conda's alone, and is left out."
+    def add_installers(self) -> None:
+        """Add pip and the build tools if the image needs them: for sdists, or on Python 2.7."""
+        if any(file.is_source for file in self.files.values()):
+            tools = [_PIP_REQUIREMENT, *PLAIN_SDIST_TOOLS]
+        elif self.python == "2.7":
+            tools = [_PIP_REQUIREMENT]
+        else:
+            return
+        for tool in map(Requirement, tools):
+            current = self.files.get(tool.name)
+            if current and tool.specifier.contains(current.version, prereleases=True):
+                continue
+            solved = self.resolver.solve_for_lock(SolverQuery([str(tool)], [], self.python))
+            for name, file in solved.items():
+                if name == tool.name or name not in self.files:
+                    self.files[name] = file
+                    note = f"The image has {name} {file.version}, to install packages with."
+                    self.notes[name] = note
 
-    @property
-    def has_wheels_cuda(self) -> bool:
-        """Whether wheels have taken the place of conda's CUDA."""
-        return any(s.candidate.supply.origin in ("framework", "wheels") for s in self.stand_ins)
+    def find_dependencies(self, roots: Iterable[Requirement]) -> set[str]:
+        """Return the direct and indirect dependencies of ``roots``, by the installed metadata."""
+        dependencies = set()
+        visited = set()
+        pending = list(roots)
+        while pending:
+            requirement = pending.pop()
+            name = requirement.name
+            visit = (name, frozenset(requirement.extras))
+            if name not in self.packages or name not in self.files or visit in visited:
+                continue
+            visited.add(visit)
+            for dependency in self._read_requirements(self.packages[name], requirement.extras):
+                # A package that requires its own extras is not a dependency of itself.
+                if dependency.name != name:
+                    dependencies.add(dependency.name)
+                    pending.append(dependency)
+        return dependencies
 
-    def _active(self, package: Installed, extras: Iterable[str]) -> Iterator[Requirement]:
-        for item in parsed(package.requires):
+    def _read_requirements(
+        self, package: InstalledPackage, extras: Collection[str] = ()
+    ) -> list[Requirement]:
+        requirements = []
+        for line in package.requires:
+            # A marker that cannot be evaluated must not hide the package's other requirements.
             with suppress(BadInputError):
-                if any(applies(item, self.python, extra) for extra in ("", *extras)):
-                    yield item
+                requirements += active_requirements([line], self.python, extras)
+        return requirements
 
-    def _libraries_of(self, package: Installed) -> list[str]:
-        needed = self.needed_by(self._active(package, ()))
-        needed |= {item.name for item in self._active(package, ())}
-        return [n for n, found in self.files.items() if n in needed and is_library(n, found.file)]
-
-    def _replace(self, package: Installed, cuda: str | None) -> None:
-        framework = GLOBAL.framework_named(package.name)
+    def _replace_framework(self, package: InstalledPackage, cuda: str | None) -> None:
+        framework = self.matrix.framework_named(package.name)
         assert framework
-        carried = (p for name, p in self.packages.items() if name in self.files)
-        beside = {p.name: p for p in carried if p.name in framework.companions and not p.origin}
-        pins = [f"{name}=={p.version.base_version}" for name, p in beside.items() if p.version]
-        if new := installed_frameworks.stand_in(package, pins, cuda, self.python, self.solver):
-            self.stand_ins.append(new)
-            taken = self._take(new, package, beside, cuda != new.candidate.cuda)
-            added = sorted(taken - beside.keys() - {new.part.build.package})
-            self.remarks[package.name] = _told(new, package, cuda, added)
+        companions = set()
+        companion_pins = []
+        for other in self.included_packages:
+            if other.name in framework.companions and not other.direct_url:
+                companions.add(other.name)
+                if other.version:
+                    companion_pins.append(f"{other.name}=={other.version.base_version}")
+        replacement = find_replacement(package, companion_pins, cuda, self.python, self.resolver)
+        if replacement is None:
+            return
 
-    def _take(
-        self, new: StandIn, old: Installed, beside: Mapping[str, Installed], other_cuda: bool
+        self.replacements.append(replacement)
+        changes_cuda = cuda != replacement.candidate.cuda
+        if changes_cuda:
+            # The old CUDA's libraries would overwrite files of the new CUDA's.
+            self._remove_nvidia_libraries(package)
+        self.files.pop(package.name, None)
+        taken = self._take_files(replacement, companions, changes_cuda)
+        added = sorted(taken - companions - {replacement.part.build.package})
+        self.notes[package.name] = describe_replacement(package, cuda, replacement, added)
+
+    def _remove_nvidia_libraries(self, package: InstalledPackage) -> None:
+        """Drop the NVIDIA library wheels that a package depends on, directly or indirectly."""
+        requirements = self._read_requirements(package)
+        names = {requirement.name for requirement in requirements}
+        names |= self.find_dependencies(requirements)
+        for name in names & self.files.keys():
+            if self.is_nvidia_library(name, self.files[name]):
+                del self.files[name]
+
+    def _take_files(
+        self, replacement: ReplacementBuild, companions: Collection[str], changes_cuda: bool
     ) -> set[str]:
-        """Of a stand-in's files, those that the environment has nothing in place of."""
-        # Another CUDA needs its own libraries, and the old ones would overwrite their files.
-        for name in (old.name, *(self._libraries_of(old) if other_cuda else ())):
-            self.files.pop(name, None)
-        taken = {
-            name: found
-            for name, found in new.files.items()
-            if name not in ("pip", *new.part.framework.requires)
-            if name not in self.files
-            or name in beside
-            or (other_cuda and is_library(name, found.file))
-        }
-        self.files |= taken
-        for name, found in taken.items():
-            self.remarks.pop(name, None)
-            had = self.packages.get(name)
-            if had and had.version != Version(found.version) and not is_library(name, found.file):
-                self.remarks[name] = f"The image has {name} {found.version} in place of {had}."
-            elif had and had.origin:
-                self.remarks[name] = f"The image has the published {had} in place of a local one."
-        return set(taken)
-
-
-def _told(new: StandIn, old: Installed, cuda: str | None, added: list[str]) -> str:
-    package = new.part.build.package
-    now = f"{package} {new.files[package].version}"
-    text = f"The image has {now} for CUDA {new.candidate.cuda}"
-    if old.conda or now != str(old):
-        text += " in place of " + "conda's " * bool(old.conda) + str(old)
-        text += f" for CUDA {cuda}" if cuda not in (None, new.candidate.cuda) else ""
-    return text + (f", with its own {_some(added)}." if added else ".")
-
-
-def _some(names: list[str]) -> str:
-    if len(names) > _SHOWN + 1:
-        names = [*names[:_SHOWN], f"{len(names) - _SHOWN} more packages"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        """Add the replacement's files that the image lacks or must change. Return their names."""
+        # envbuild adds these to every new stack, but the environment did without them.
+        unneeded = ("pip", *replacement.part.framework.requires)
+        taken = set()
+        for name, file in replacement.files.items():
+            is_library = self.is_nvidia_library(name, file)
+            must_change = name in companions or (changes_cuda and is_library)
+            if name in unneeded or (name in self.files and not must_change):
+                continue
+            taken.add(name)
+            self.files[name] = file
+            self.notes.pop(name, None)
+            old = self.packages.get(name)
+            if old and old.version != Version(file.version) and not is_library:
+                self.notes[name] = f"The image has {name} {file.version} in place of {old}."
+            elif old and old.direct_url:
+                self.notes[name] = f"The image has the published {old} in place of a local one."
+        return taken

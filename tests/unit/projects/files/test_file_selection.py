@@ -12,7 +12,7 @@ import pytest
 from envbuild.bundles.capture import draft
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
-from envbuild.locking.sdists.local_packages import folder_members
+from envbuild.locking.sdists.local_packages import collect_folder_files
 from envbuild.projects.files import file_selection
 from envbuild.util.errors import BadInputError
 from tests.support.projects import GIT, commit, git, write_folder
@@ -30,7 +30,7 @@ def plain(names):
 
 
 def in_image(where=".", *include):
-    return plain(folder_members(Path(where).absolute(), include).members)
+    return plain(collect_folder_files(Path(where).absolute(), include).members)
 
 
 def in_copy(where=".", *include):

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 
-from envbuild.image.context_folder import local_files
+from envbuild.image.context_folder import collect_package_files
 from envbuild.image.render_context import render
 from envbuild.locking.from_env.environment_lock import lock_environment
 from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError
@@ -39,11 +40,13 @@ def put(env, shelf):
 
 
 @pytest.fixture
-def carried(env, shelf, tmp_path):
+def locked(env, shelf, tmp_path):
     def run(*requirements, sources=None, **pins):
         extra = Request.parse(requirements, **pins)
-        found = lock_environment(str(env.folder), extra, sources or shelf.sources())
-        assert not any("/" in text or "secret" in text for text in found.left)
+        found = lock_environment(
+            str(env.folder), extra, sources or shelf.sources(), matrix=load_shipped_matrix()
+        )
+        assert not any("/" in text or "secret" in text for text in found.notes)
         assert str(tmp_path).encode() not in found.lock.dumps()
         return found
 
@@ -57,38 +60,43 @@ def conda(env):
     return env.conda
 
 
-def test_an_inconsistent_environment_gets_its_very_versions(env, shelf, carried):
+def test_an_inconsistent_environment_gets_its_very_versions(env, shelf, locked):
     shelf.add("app", "1", requires=["lib<2", "absent"])
     for name, release in (("lib", "1"), ("lib", "2"), ("lib", "3"), ("absent", "1"), ("app", "2")):
         shelf.add(name, release)
     env.install("--no-index", "-f", shelf.wheels, "app==1", "lib==2", "setuptools")
-    lock, _, left = carried()
-    assert (versions(lock), left) == ({"app": "1", "lib": "2", "setuptools": "1.0"}, ())
+    lock, _, notes = locked()
+    assert (versions(lock), notes) == ({"app": "1", "lib": "2", "setuptools": "1.0"}, ())
     assert lock.requested == ("app",)
     assert [p.version for p in lock.conda if p.name == "python"] == [platform.python_version()]
-    assert lock_environment(str(env.folder / "bin/python"), Request(), shelf.sources()).lock == lock
+    assert (
+        lock_environment(
+            str(env.folder / "bin/python"), Request(), shelf.sources(), matrix=load_shipped_matrix()
+        ).lock
+        == lock
+    )
     (env.site / "lib/__init__.py").write_text("patched")
-    assert "Files of lib 2 were changed" in carried().left[0]
+    assert "Files of lib 2 were changed" in locked().notes[0]
 
 
-def test_none_of_its_code_runs(env, carried, tmp_path):
+def test_none_of_its_code_runs(env, locked, tmp_path):
     mark = f"import os; os.mkdir({str(tmp_path / 'ran')!r})\n"
     for name in ("hook.pth", "sitecustomize.py"):
         (env.site / name).write_text(mark)
-    assert carried().left == ()
+    assert locked().notes == ()
     assert not (tmp_path / "ran").exists()
 
 
-def test_what_the_user_adds_wins(shelf, put, carried):
+def test_what_the_user_adds_wins(shelf, put, locked):
     put("app", "1")
     shelf.add("app", "2")
-    lock, _, left = carried("app==2", "numpy", python="3.9", apt=["git"], base="lab/base")
+    lock, _, notes = locked("app==2", "numpy", python="3.9", apt=["git"], base="lab/base")
     assert (versions(lock), lock.stack.python) == ({"app": "2", "numpy": "1.0"}, "3.9")
     assert (lock.apt, lock.base) == (("git",), "lab/base")
-    assert "app 2 in place of 1" in left[0]
+    assert "app 2 in place of 1" in notes[0]
 
 
-def test_each_package_that_is_left_out_has_a_sentence(env, shelf, put, carried):
+def test_each_package_that_is_left_out_has_a_sentence(env, shelf, put, locked):
     login = "https://me:secret-token@127.0.0.1:1"
     origins = {
         "editable install": {"url": "file:///home/me/secret", "dir_info": {"editable": True}},
@@ -96,7 +104,7 @@ def test_each_package_that_is_left_out_has_a_sentence(env, shelf, put, carried):
         "from git": {"url": f"{login}/r.git", "vcs_info": {"vcs": "git"}},
         "archive of its source": {"url": f"{login}/a.tar.gz", "archive_info": {}},
         "that is gone": {"url": "file:///secret/p4-1-py3-none-any.whl", "archive_info": {}},
-        "out of reach": {"url": f"{login}/p5-1-py3-none-any.whl", "archive_info": {}},
+        "cannot be downloaded": {"url": f"{login}/p5-1-py3-none-any.whl", "archive_info": {}},
     }
     put("needed", "1")
     for number, origin in enumerate(origins.values()):
@@ -106,84 +114,84 @@ def test_each_package_that_is_left_out_has_a_sentence(env, shelf, put, carried):
     add_source(shelf, "p6", "1", files=("setup.py", "fast.c"))
     for name, release in (("p6", "1"), ("p7", "1"), ("p8", "0.23ubuntu1")):
         env.record(name, release)
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert (versions(lock), lock.requested) == ({"needed": "1"}, ("needed",))
-    reasons = [*origins, "has no wheel", "in no package source", "no valid version"]
-    for number, (text, reason) in enumerate(zip(left, reasons, strict=True)):
+    reasons = [*origins, "has no wheel", "in no package index", "no valid version"]
+    for number, (text, reason) in enumerate(zip(notes, reasons, strict=True)):
         assert text.startswith(f"p{number} ")
         assert reason in text
 
 
-def test_a_folder_that_is_named_too_is_not_said_to_be_left_out(env, shelf, carried, tmp_path):
+def test_a_folder_that_is_named_too_is_not_said_to_be_left_out(env, shelf, locked, tmp_path):
     shelf.add("wheel", "1")
     (folder := tmp_path / "checkout").mkdir()
     (folder / "pyproject.toml").write_text(
         '[build-system]\nrequires = []\n[project]\nname = "mine"\nversion = "1"\n'
     )
     env.record("mine", "1", origin={"url": folder.as_uri(), "dir_info": {"editable": True}})
-    lock, _, left = carried(str(folder))
-    assert (list(lock.recipes), left) == (["mine"], ())
+    lock, _, notes = locked(str(folder))
+    assert (list(lock.recipes), notes) == (["mine"], ())
 
 
-def test_a_wheel_from_a_file_or_a_url_is_carried(env, shelf, carried, tmp_path):
+def test_a_wheel_from_a_file_or_a_url_is_carried(env, shelf, locked, tmp_path):
     path = write_wheel(tmp_path / "secret", "mine", "1")
     with Index(tmp_path / "served") as index:
         url = f"{index.url}/theirs/{index.add('theirs', '1').name}"
         env.install(path, url)
-        lock, sources, left = carried(sources=shelf.sources(mirrors_only=False))
-    assert ([wheel.url for wheel in lock.wheels], left) == ([None, url], ())
-    assert path in local_files(render(lock), sources).values()
+        lock, sources, notes = locked(sources=shelf.sources(mirrors_only=False))
+    assert ([wheel.url for wheel in lock.wheels], notes) == ([None, url], ())
+    assert path in collect_package_files(render(lock), sources).values()
 
 
-def test_other_routes_to_the_import_path_are_told(env, shelf, put, carried, tmp_path, monkeypatch):
+def test_other_routes_to_the_import_path_are_told(env, shelf, put, locked, tmp_path, monkeypatch):
     put("numpy", "2.0")
     env.record("numpy", "1.0", site=tmp_path / "target")
     env.record("pip", "1.0", site=tmp_path / f"user/lib/python{PYTHON}/site-packages")
     (env.site / "mine.pth").write_text(f"{tmp_path / 'secret-project'}\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "target"))
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert versions(lock) == {"numpy": "1.0"}
-    assert [text[:21] for text in left] == [
+    assert [text[:21] for text in notes] == [
         "numpy came through PY",
         "PYTHONPATH is set, an",
         "A .pth file adds a fo",
     ]
 
 
-def test_the_user_site_counts_where_the_python_sees_it(env, carried, tmp_path, monkeypatch):
+def test_the_user_site_counts_where_the_python_sees_it(env, locked, tmp_path, monkeypatch):
     env.record("numpy", "1.0", site=tmp_path / f"user/lib/python{PYTHON}/site-packages")
     monkeypatch.delenv("PYTHONNOUSERSITE", raising=False)
     with (env.folder / "pyvenv.cfg").open("a") as settings:
         settings.write("include-system-site-packages = true\n")
-    assert any(text.startswith("numpy came from the user's own") for text in carried().left)
+    assert any(text.startswith("numpy came from the user's own") for text in locked().notes)
 
 
-def test_the_stack_is_what_is_there_and_stays_so(shelf, put, carried):
+def test_the_stack_is_what_is_there_and_stays_so(shelf, put, locked):
     put("torch", "2.1.2", ["nvidia-cudnn-cu12==8.9.2.26"], tag=LIBRARY)
     put("nvidia-cudnn-cu12", "9.1.0.70", tag=LIBRARY)
     put("numpy", "2.0")
-    lock, sources, left = carried()
-    assert (str(lock.stack), left) == (f"torch 2.1.2, Python {PYTHON}, CUDA 12.1, cuDNN 9.1.0", ())
+    lock, sources, notes = locked()
+    assert (str(lock.stack), notes) == (f"torch 2.1.2, Python {PYTHON}, CUDA 12.1, cuDNN 9.1.0", ())
     assert [wheel.layer for wheel in lock.wheels] == ["dependencies", "cuda", "framework"]
-    after = relock(lock, ["setuptools"], Target(), sources)
+    after = relock(lock, ["setuptools"], Target(), sources, matrix=load_shipped_matrix())
     assert (after.stack, versions(after)) == (lock.stack, versions(lock) | {"setuptools": "1.0"})
 
 
-def test_a_framework_on_the_machines_cuda_says_so(shelf, put, carried):
+def test_a_framework_on_the_machines_cuda_says_so(shelf, put, locked):
     put("cupy-cuda12x", "13.6.0")
-    assert "no CUDA runtime for cupy 13.6.0" in carried().left[0]
+    assert "no CUDA runtime for cupy 13.6.0" in locked().notes[0]
     shelf.add("cuda-toolkit", "12.4.1", requires=["nvidia-cuda-runtime-cu12"])
     shelf.add("nvidia-cuda-runtime-cu12", "12.4.127", tag=LIBRARY)
-    lock, _, (said,) = carried(cuda="12.4")
+    lock, _, (said,) = locked(cuda="12.4")
     assert (lock.stack.cuda, lock.requested) == ("12.4", ("cupy-cuda12x",))
     assert said.endswith("with its own cuda-toolkit and nvidia-cuda-runtime-cu12.")
 
 
-def test_a_cpu_build_is_a_plain_package_and_an_unknown_release_is_told(put, carried):
+def test_a_cpu_build_is_a_plain_package_and_an_unknown_release_is_told(put, locked):
     put("jax", "0.4.30")
     put("torch", "2.7.9")
     put("nvidia-cuda-runtime-cu12", "12.6.77", tag=LIBRARY)
-    lock, _, (said,) = carried()
+    lock, _, (said,) = locked()
     assert (lock.stack.frameworks, lock.stack.cuda) == ({"torch": "2.7.9"}, "12.6")
     assert "does not know the build of torch 2.7.9" in said
 
@@ -197,75 +205,75 @@ def published(shelf):
 
 
 @pytest.mark.parametrize("local", ["cpu", "cu118"])
-def test_a_build_out_of_reach_gives_way_to_the_published_one(env, put, carried, published, local):
+def test_a_build_out_of_reach_gives_way_to_the_published_one(env, put, locked, published, local):
     env.record("torch", f"2.7.1+{local}", requires=["nvidia-cudnn-cu11"])
     env.record("torchvision", f"0.22.1+{local}", requires=["torch"])
     put("nvidia-cudnn-cu11", "9.1.0.70", tag=LIBRARY)
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert (versions(lock), lock.stack.cuda) == (published, "12.6")
-    assert f"torch 2.7.1 for CUDA 12.6 in place of torch 2.7.1+{local}" in left[0]
-    assert f"torchvision 0.22.1+{local}" in left[1]
+    assert f"torch 2.7.1 for CUDA 12.6 in place of torch 2.7.1+{local}" in notes[0]
+    assert f"torchvision 0.22.1+{local}" in notes[1]
 
 
 @pytest.mark.parametrize(("local", "cuda"), [("cu118", "11.8"), ("cu126", "12.6")])
-def test_a_vendors_build_within_reach_is_kept(env, shelf, carried, tmp_path, local, cuda):
+def test_a_vendors_build_within_reach_is_kept(env, shelf, locked, tmp_path, local, cuda):
     env.record("torch", f"2.7.1+{local}")
     with Index(tmp_path / "vendor") as index:
         index.add("torch", f"2.7.1+{local}", under=local)
         sources = shelf.sources(torch_index=index.url, no_index=False, index_url=index.url)
-        lock, _, left = carried(sources=sources)
-        assert (lock.vendor_variant, lock.stack.cuda, left) == (local, cuda, ())
-        after = relock(lock, ["numpy"], Target(), sources)
+        lock, _, notes = locked(sources=sources)
+        assert (lock.vendor_variant, lock.stack.cuda, notes) == (local, cuda, ())
+        after = relock(lock, ["numpy"], Target(), sources, matrix=load_shipped_matrix())
     assert versions(after) == {"numpy": "1.0", "torch": f"2.7.1+{local}"}
 
 
-def test_condas_packages_become_wheels_and_the_rest_is_told(shelf, conda, carried, published):
+def test_condas_packages_become_wheels_and_the_rest_is_told(shelf, conda, locked, published):
     conda("pytorch", "2.7.1", provides=("torch", "2.7.1"), depends=["pytorch-cuda", "mkl"])
     conda("torchvision", "0.22.1", provides=("torchvision", "0.22.1"))
     conda("pytorch-cuda", "12.6", files=[])
     conda("mkl", "2024")
     conda("ffmpeg", "7.1", depends=["x264"])
     conda("x264", "1")
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert (versions(lock), lock.stack.cuda, lock.toolkit) == (published, "12.6", ())
-    assert left[1:] == (
+    assert notes[1:] == (
         "The image has torch 2.7.1 for CUDA 12.6 in place of conda's torch 2.7.1, with its own "
         "nvidia-cudnn-cu12.",
-        "ffmpeg 7.1 is conda's alone, and is left out.",
+        "ffmpeg 7.1 is only a conda package, and is left out.",
     )
 
 
-def test_condas_toolkit_stays_under_a_wheel(shelf, put, conda, carried):
+def test_condas_toolkit_stays_under_a_wheel(shelf, put, conda, locked):
     put("tensorflow-gpu", "2.10.1")
     for name, had, offered in (("cudatoolkit", "11.2.2", "11.2.9"), ("cudnn", "8.1.0.77", "8.1.9")):
         conda(name, had)
         shelf.add_conda(name, offered)
     shelf.add_conda("cudatoolkit", "11.2.2")
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert [package.version for package in lock.toolkit] == ["11.2.2", "8.1.9"]
     assert (lock.stack.cuda, lock.stack.cudnn) == ("11.2", "8.1.9")
-    assert left == ("conda-forge has no cudnn 8.1.0.77, so the image has 8.1.9.",)
+    assert notes == ("conda-forge has no cudnn 8.1.0.77, so the image has 8.1.9.",)
 
 
-def test_a_copy_from_windows_is_read_from_its_records(env, carried):
+def test_a_copy_from_windows_is_read_from_its_records(env, locked):
     shutil.rmtree(env.folder)
     env.record("numpy", "1.0", site=env.folder / "Lib/site-packages", tag="cp39-cp39-win_amd64")
     (env.folder / "pyvenv.cfg").write_text("\ufeffhome = C:\\Python\r\nversion = 3.9.77\r\n")
-    lock, _, left = carried()
+    lock, _, notes = locked()
     assert (versions(lock), lock.stack.python) == ({"numpy": "1.0"}, "3.9")
-    assert left == (
+    assert notes == (
         "The environment is for Windows, and the image is for x86-64 Linux.",
         "conda-forge has no Python 3.9.77, so the image has 3.9.1.",
     )
 
 
-def test_bad_input_names_its_cause(env, shelf, carried, tmp_path):
+def test_bad_input_names_its_cause(env, shelf, locked, tmp_path):
     for given in (tmp_path, tmp_path / "absent", shutil.which("true"), ""):
         with pytest.raises(BadInputError, match="neither a Python"):
-            lock_environment(str(given), Request(), shelf.sources())
+            lock_environment(str(given), Request(), shelf.sources(), matrix=load_shipped_matrix())
     with pytest.raises(BadInputError, match="--as-of"):
-        carried(as_of="2020-01-01")
+        locked(as_of="2020-01-01")
     env.conda("python", "3.5.6")
     with pytest.raises(BadInputError, match=r"Python 3\.5, which no image"):
-        carried()
-    assert carried(python="3.6").lock.stack.python == "3.6"
+        locked()
+    assert locked(python="3.6").lock.stack.python == "3.6"
