@@ -10,7 +10,8 @@ from envbuild.bundles.failure_comparison import is_similar_failure
 from envbuild.bundles.readme import describe_ending
 from envbuild.bundles.record import CommandResult
 from envbuild.bundles.replay_bundle import ReplaySetup, describe_limits_hit
-from envbuild.image.inventory import list_images, remove_with_layers
+from envbuild.image.inventory import list_images
+from envbuild.image.pruning import remove_with_layers
 from envbuild.locking.update.lock_diff import Change, difference
 from envbuild.locking.update.release_range import releases_between
 from envbuild.model.lock import Lock

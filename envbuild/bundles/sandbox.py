@@ -25,7 +25,7 @@ from envbuild.engines.images import Image
 from envbuild.engines.mounts import Volume
 from envbuild.engines.resource_limits import RECORD_ON_EXIT, LimitName, ResourceLimits
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.pipeline import Session
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
@@ -46,7 +46,7 @@ _PROXY_VARIABLES = (*_LOWERCASE_PROXY_VARIABLES, *map(str.upper, _LOWERCASE_PROX
 class SandboxPermissions:
     """What this machine's user lets the command use."""
 
-    selection: Selection = field(default_factory=Selection)
+    selection: GpuSelection = field(default_factory=GpuSelection)
     """The GPUs."""
     network: bool = False
     volumes: Sequence[Volume] = ()

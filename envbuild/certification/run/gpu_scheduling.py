@@ -8,11 +8,11 @@ from functools import lru_cache
 
 from msgspec import Struct
 
-from envbuild.engines.gpu.pass_through import pass_through, smi_in
+from envbuild.engines.gpu.pass_through import container_nvidia_smi, find_pass_through
 from envbuild.image.base_image import ensure_base
 from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_gpus, local_machines
 from envbuild.nvidia.host.smi_query import query_gpus, query_machines
 from envbuild.pipeline import Session
@@ -30,21 +30,22 @@ class GpuSlot(Struct, frozen=True):
     """The GPU's UUID, or its index if it has no UUID."""
 
 
-def find_gpu_slots(session: Session, selection: Selection) -> list[GpuSlot]:
+def find_gpu_slots(session: Session, selection: GpuSelection) -> list[GpuSlot]:
     """Return the selected GPUs of the machine that the session's engine runs on."""
     engine = session.require_engine()
+    matrix = session.matrix
     if engine.is_remote:
         # Only a container can see the GPUs of a remote machine.
         base_image = ensure_base(engine, session.indexes, session.progress).id
-        gpu_request = pass_through(engine, base_image, selection).request
+        gpu_request = find_pass_through(engine, base_image, selection, matrix=matrix).request
         if gpu_request is None:
             return []
-        run_smi = smi_in(engine, base_image, gpu_request)
-        machines = query_machines(run_smi)
-        gpus = query_gpus(run_smi, Selection())
+        run_smi = container_nvidia_smi(engine, base_image, gpu_request)
+        machines = query_machines(run_smi, matrix=matrix)
+        gpus = query_gpus(run_smi, GpuSelection(), matrix=matrix)
     else:
-        machines = local_machines(selection)
-        gpus = local_gpus(selection) if machines else None
+        machines = local_machines(selection, matrix=matrix)
+        gpus = local_gpus(selection, matrix) if machines else None
     pairs = zip(machines, gpus or (), strict=False)
     return [GpuSlot(machine, gpu.uuid or gpu.index) for machine, gpu in pairs]
 

@@ -28,7 +28,7 @@ from envbuild.image import disk_space, inventory, pruning
 from envbuild.image.base_image import BASE_REPOSITORY
 from envbuild.image.render_context import BuildContext
 from envbuild.model.target import Machine
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.pipeline import Session
 from envbuild.util.errors import EnvbuildError, UnavailableError
 from envbuild.util.progress import human_size
@@ -64,7 +64,7 @@ class LocalExecutor:
         self.engine = session.require_engine()
         self.options = options
         self._matrix = session.matrix
-        self._slots = tuple(find_gpu_slots(session, Selection.parse(options.gpus)))
+        self._slots = tuple(find_gpu_slots(session, GpuSelection.parse(options.gpus)))
         # This guards the two attributes below, the job queue and the engine's connection.
         self._state_changed = threading.Condition()
         self._builds: list[_RunningBuild] = []

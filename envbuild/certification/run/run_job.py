@@ -33,7 +33,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.certificate import Certificate
 from envbuild.model.target import Machine, Target
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.pipeline import ProjectChecks, Session
 from envbuild.util.errors import UnavailableError
 from envbuild.util.mutexes import block_pruning
@@ -150,16 +150,16 @@ class _JobRunner:
     def _verify_batch(self, session: Session, image: Image, slots: Sequence[GpuSlot]) -> None:
         if slots:
             with reserve_gpu(slots, lambda: self._reporter.step("Waiting for its GPU")) as slot:
-                self._verify_cells(session, image, Selection((slot.device,)), slot.machine)
+                self._verify_cells(session, image, GpuSelection((slot.device,)), slot.machine)
         elif self._assignment.slots:
-            no_gpu = Selection((), why_none="no GPU here has the target's model and driver")
+            no_gpu = GpuSelection((), why_none="no GPU here has the target's model and driver")
             self._verify_cells(session, image, no_gpu, None)
         else:
             # With the user's own selection, the certificate says why no GPU was found.
-            self._verify_cells(session, image, Selection.parse(self._assignment.gpus), None)
+            self._verify_cells(session, image, GpuSelection.parse(self._assignment.gpus), None)
 
     def _verify_cells(
-        self, session: Session, image: Image, selection: Selection, gpu: Machine | None
+        self, session: Session, image: Image, selection: GpuSelection, gpu: Machine | None
     ) -> None:
         job, reporter = self._job, self._reporter
         targets = [
