@@ -86,6 +86,3 @@ def _read_files(
             if name.endswith(suffix) and not name.startswith("."):
                 files[f"{label}/{relative_folder}/{name}"] = Path(folder, name).read_bytes()
     return files
-
-
-judges_digest = verifier_digest  # ALIAS

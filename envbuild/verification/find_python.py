@@ -44,7 +44,8 @@ def probe_python(runtime: Runtime) -> ProbedPython:
     pythons = _parse_pythons(lines)
     if not pythons:
         raise BadInputError(
-            f"{runtime.python} cannot run the checks: {last_line(outcome.stderr)}.",
+            f"There is no Python at {runtime.python} that can run the checks: "
+            f"{last_line(outcome.stderr)}.",
             "They need Python 2.7 or later. Name another with --python-path.",
         )
     return pythons[0]

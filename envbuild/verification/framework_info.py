@@ -165,6 +165,3 @@ def versions_agree(actual: str, expected: str) -> bool:
         )
     except InvalidVersion:
         return False
-
-
-subject_in = framework_info_from_lock  # ALIAS

@@ -159,6 +159,3 @@ def _describe_device(
 
 def _no_gpu(cause: Cause, reason: str) -> GpuChoice:
     return GpuChoice(problem=Problem(cause, reason.rstrip(".")))
-
-
-same_model = is_same_gpu_model  # ALIAS

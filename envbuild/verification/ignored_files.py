@@ -6,7 +6,8 @@ from pathlib import Path
 
 from msgspec import structs
 
-from envbuild.locking.sdists.local_packages import left_out_of_packages
+from envbuild.locking.sdists.local_packages import find_omitted_package_files
+from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -20,7 +21,7 @@ _MAX_LISTED = 8
 
 
 def find_left_out(
-    request_or_lock: Request | Lock, copied: Project | None = None
+    request_or_lock: Request | Lock, copied: Project | None = None, *, matrix: Matrix = GLOBAL
 ) -> dict[Path, Omission]:
     """Return each file that is left out of a local package, with the reason.
 
@@ -32,7 +33,7 @@ def find_left_out(
         for name, reason in sorted(selected.left_out.items()):
             left_out[selected.folder / name] = reason
     if isinstance(request_or_lock, Request):
-        left_out.update(left_out_of_packages(request_or_lock))
+        left_out.update(find_omitted_package_files(request_or_lock, matrix))
     return left_out
 
 
@@ -51,24 +52,30 @@ def note_left_out(left_out: Mapping[Path, Omission], progress: Progress) -> None
 
 
 @contextmanager
-def explain_missing_files(request_or_lock: Request | Lock) -> Iterator[None]:
+def explain_missing_files(
+    request_or_lock: Request | Lock, matrix: Matrix = GLOBAL
+) -> Iterator[None]:
     """If a build fails for lack of a left-out file, add a hint on how to include it."""
     try:
         yield
     except EnvbuildError as error:
-        hint = missing_file_hint(error.message, find_left_out(request_or_lock))
+        hint = missing_file_hint(error.message, find_left_out(request_or_lock, matrix=matrix))
         if hint:
             error.hint = f"{hint}\n{error.hint or ''}".strip()
         raise
 
 
 def with_missing_file_advice(
-    certificate: Certificate, request_or_lock: Request | Lock, copied: Project | None = None
+    certificate: Certificate,
+    request_or_lock: Request | Lock,
+    copied: Project | None = None,
+    *,
+    matrix: Matrix = GLOBAL,
 ) -> Certificate:
     """If a check failed for lack of a left-out file, add advice on how to include it."""
     if certificate.status == "passed":
         return certificate
-    left_out = find_left_out(request_or_lock, copied)
+    left_out = find_left_out(request_or_lock, copied, matrix=matrix)
     checks = []
     for check in certificate.checks:
         hint = missing_file_hint(f"{check.detail}\n{check.output or ''}", left_out)

@@ -102,6 +102,3 @@ def locked_frameworks(lock: Lock, matrix: Matrix = GLOBAL) -> list[Framework]:
             f"The lock has {unknown[0]}, which is unknown here.", "Upgrade envbuild."
         )
     return [matrix.frameworks[name] for name in stack.frameworks]
-
-
-frameworks_of = locked_frameworks  # ALIAS

@@ -1,8 +1,8 @@
 """The options of a verification, as one value that callers pass down unchanged."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
 from envbuild.model.certificate import Level
 from envbuild.nvidia.host.gpu_selection import GpuSelection
@@ -38,6 +38,3 @@ class VerifyOptions(Struct, frozen=True):
             raise BadInputError(
                 f"A workload's time limit must be above 0 and at most {_MAX_TIME_LIMIT} seconds."
             )
-
-    def _replace(self, **changes: Any) -> "VerifyOptions":  # ALIAS
-        return structs.replace(self, **changes)

@@ -157,4 +157,3 @@ def _run_check(check: ProjectCheck, job_template: ContainerJob, engine: Engine) 
 
 
 run_checks = run_project_checks  # ALIAS
-with_checks = add_project_checks  # ALIAS

@@ -159,9 +159,6 @@ class ImageRuntime:
             return None
         return find_pass_through(self.engine, self.image.id, selection, matrix=matrix)
 
-    machines = list_gpus  # ALIAS
-    access = request_gpus  # ALIAS
-
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
@@ -363,6 +360,3 @@ def _kill_group_after_exit(process: subprocess.Popen[str]) -> None:
         process.wait(_RUNNER_TIME_LIMIT)
     with suppress(OSError):
         os.killpg(process.pid, signal.SIGKILL)
-
-
-InImage = ImageRuntime  # ALIAS

@@ -221,8 +221,3 @@ def _inspect_image(
     runtime = replace(runtime, python=chosen.executable)
     inspected = discover_stack(runtime, chosen, progress, matrix)
     return runtime, inspected._replace(notes=tuple(notes))
-
-
-Method = VerifyOptions  # ALIAS
-Workloads = WorkloadChoice  # ALIAS
-verify_each = verify_image_for_targets  # ALIAS

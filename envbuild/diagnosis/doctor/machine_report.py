@@ -207,7 +207,3 @@ def _check_any_stack_fits(offers: Sequence[FrameworkOffer]) -> list[HostProblem]
     if any(offer.with_newer_driver for offer in offers):
         return [HostProblem(Cause.DRIVER_TOO_OLD, message, "Update the driver.")]
     return [HostProblem(Cause.ARCH_UNSUPPORTED, message, "Use another GPU, or run on the CPU.")]
-
-
-Offer = FrameworkOffer  # ALIAS
-Report = DoctorReport  # ALIAS

@@ -118,6 +118,3 @@ def _make_printable(line: str) -> str:
     """Remove the credentials in URLs, terminal control codes and right-to-left marks."""
     line = without_credentials(line).replace("\t", " ")
     return "".join(character if character.isprintable() else "?" for character in line)
-
-
-diagnose_text = diagnose  # ALIAS
