@@ -31,7 +31,9 @@ from envbuild.image.render_context import BuildContext, render
 from envbuild.image.untrusted_build import check_lock_variables
 from envbuild.indexes.settings import Sources
 from envbuild.locking import lock_cache
-from envbuild.locking.create_lock import BASE_GLIBC, lock
+from envbuild.locking.create_lock import lock
+from envbuild.locking.download_locations import with_cached_copies, with_request_locations
+from envbuild.locking.glibc import BASE_GLIBC
 from envbuild.locking.sdists.direct_sources import read_local_sources
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
@@ -214,22 +216,23 @@ class Session:
             self.check_compatible(request, target)
             path = data_dir("locks") / f"{request.digest[:16]}.lock"
             write_atomic(path, request.dumps())
-            return CachedLock(request, path, lock_cache.with_local_sources(self.indexes, request))
+            return CachedLock(request, path, with_cached_copies(self.indexes, request))
 
-        indexes = lock_cache.with_direct_wheels(self.indexes, request)
-        local_packages = read_local_sources(apply_overrides(request, self.matrix))
-        path = lock_cache.lock_path(request, target, indexes, local_packages)
+        indexes = with_request_locations(self.indexes, request, self.matrix)
+        overridden = apply_overrides(request, self.matrix)
+        local_packages = read_local_sources(overridden, self.matrix)
+        path = lock_cache.cached_lock_path(request, target, indexes, local_packages, self.matrix)
         with exclusive_mutex(f"lock-{path.stem}", self.progress):
             self.learn_new_releases(request)
-            result = None
+            lock = None
             if not upgrade:
-                result = lock_cache.remembered(
-                    path, request, target, indexes, local_packages, self.progress
+                lock = lock_cache.load_cached_lock(
+                    path, request, target, indexes, local_packages, self.progress, self.matrix
                 )
-            if result is None:
-                result = self._create_lock(request, target, indexes)
-                write_atomic(path, result.dumps())
-        return CachedLock(result, path, lock_cache.with_local_sources(indexes, result))
+            if lock is None:
+                lock = self._create_lock(request, target, indexes)
+                write_atomic(path, lock.dumps())
+        return CachedLock(lock, path, with_cached_copies(indexes, lock))
 
     def render(self, lock: Lock) -> BuildContext:
         """Return the Dockerfile and the other files that build a lock's image."""
@@ -364,7 +367,9 @@ class Session:
             # The base image's glibc decides which manylinux wheels can be installed.
             base_image = pull_if_missing(self.engine, request.base, self.progress)
             glibc = read_glibc_version(self.engine, base_image)
-        new_lock = lock(request, target, indexes, glibc=glibc, progress=self.progress)
+        new_lock = lock(
+            request, target, indexes, glibc=glibc, progress=self.progress, matrix=self.matrix
+        )
         warnings = derived_row_warnings(new_lock.stack, self.matrix)
         return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 

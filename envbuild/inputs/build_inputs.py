@@ -66,7 +66,7 @@ class BuildInputs:
         # Imported here because it loads the HTTP client, which `resolve` otherwise does without.
         from envbuild.locking.index_pins import with_project_indexes
 
-        return with_project_indexes(indexes, files.indexes, self.request)
+        return with_project_indexes(indexes, files.indexes, self.request, self.matrix)
 
     def read_lock_or_request(self) -> "Request | Lock":
         """Return the lock that ``--lock`` names, or else the request."""

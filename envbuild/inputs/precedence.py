@@ -158,5 +158,5 @@ def _identify_package(requirement: Requirement, matrix: Matrix) -> set[str]:
 
         # If the package cannot be read, locking reports that later.
         with suppress(BadInputError, OSError):
-            keys.add(local_package_name(requirement) or requirement.name)
+            keys.add(local_package_name(requirement, matrix) or requirement.name)
     return keys

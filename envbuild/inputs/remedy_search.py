@@ -62,7 +62,7 @@ def find_change_that_locks(
     """
     # Imported here, since `envbuild resolve` uses this module and never locks.
     from envbuild.locking.create_lock import lock
-    from envbuild.locking.sdists.nvcc import TooOldError
+    from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
     from envbuild.pipeline import Session
 
     session = Session(inputs.matrix, inputs.indexes)
@@ -75,13 +75,13 @@ def find_change_that_locks(
             extended = _extend_change(change, error, inputs, target, progress)
             if extended == change:
                 break
-            if isinstance(error, TooOldError) and change != RequestChange():
+            if isinstance(error, CudaTooOldForNvccError) and change != RequestChange():
                 note = f"A smaller change is not enough: {error.message} {error.hint}"
             change = extended
             request = inputs.request_with(change)
             if request.base:
                 # This lock must not be cached: without an engine, the base's glibc is a guess.
-                lock(request, target, inputs.indexes)
+                lock(request, target, inputs.indexes, matrix=inputs.matrix)
             else:
                 session.lock(request, target)
             return SuggestedChange(change, locks=True, note=note)
@@ -100,15 +100,15 @@ def _extend_change(
     progress: Progress,
 ) -> RequestChange:
     """Return the change plus what fixes an error, or the same change if nothing does."""
-    from envbuild.locking.repair.relax_pins import around_framework, loosen
-    from envbuild.locking.sdists.nvcc import TooOldError
-    from envbuild.locking.solvers.query import ConflictError
+    from envbuild.locking.repair.relax_pins import relax_pins, relax_pins_for_stack
+    from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
+    from envbuild.locking.solvers.interface import ConflictError
 
     request = inputs.request_with(change)
-    if isinstance(error, TooOldError):
+    if isinstance(error, CudaTooOldForNvccError):
         return _find_change_with_nvcc(inputs, target) or change
     if isinstance(error, ConflictError):
-        addition = loosen(request, target, inputs.indexes, progress)
+        addition = relax_pins(request, target, inputs.indexes, progress, inputs.matrix)
         return change.followed_by(addition, inputs.matrix)
     if not isinstance(error, IncompatibleError):
         return change
@@ -118,14 +118,16 @@ def _extend_change(
     if error.resolution.alternatives:
         # The request itself fits, so it is one of its dependencies that pins the framework.
         stack = error.resolution.alternatives[0]
-        addition = around_framework(stack, request, target, inputs.indexes, progress)
+        addition = relax_pins_for_stack(
+            stack, request, target, inputs.indexes, progress, inputs.matrix
+        )
         return change.followed_by(addition, inputs.matrix)
     return change
 
 
 def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> RequestChange | None:
     """Return the smallest change that leads to a CUDA version whose compiler can be installed."""
-    from envbuild.locking.sdists.nvcc import comes_with
+    from envbuild.locking.sdists.nvcc import conda_forge_has_nvcc
 
     vendor_allowed = inputs.indexes.vendor_allowed
     for change in list_smallest_changes(
@@ -135,7 +137,7 @@ def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> RequestChange
         with_cuda_12 = change.followed_by(RequestChange(cuda="12"), inputs.matrix)
         for variant in dict.fromkeys([without_cuda, change, with_cuda_12]):
             best = _find_best_stack(inputs, target, variant)
-            if best and comes_with(best.cuda):
+            if best and conda_forge_has_nvcc(best.cuda):
                 return variant
     return None
 

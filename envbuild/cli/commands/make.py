@@ -95,7 +95,7 @@ def make_command(
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
     from envbuild.inputs.build_inputs import read_build_inputs
-    from envbuild.locking.solvers.query import ConflictError
+    from envbuild.locking.solvers.interface import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.pipeline import Session
 

@@ -15,7 +15,7 @@ from envbuild.cli.options.indexes import (
 from envbuild.cli.output.printing import print_field, print_json
 
 if TYPE_CHECKING:
-    from envbuild.refresh.learn import Learnt
+    from envbuild.refresh.learn import RefreshResult
 
 
 def refresh_command(
@@ -54,13 +54,13 @@ def refresh_command(
     from envbuild.indexes.settings import Sources
     from envbuild.matrix.tables import load_shipped_matrix
     from envbuild.matrix.user_overlay import overlay_path
-    from envbuild.refresh.learn import frameworks_named, learn
-    from envbuild.refresh.matrix_writer import open_folder, write_rows
-    from envbuild.refresh.overlay import save
+    from envbuild.refresh.learn import learn_new_releases, select_frameworks
+    from envbuild.refresh.matrix_writer import open_matrix_folder, write_rows
+    from envbuild.refresh.overlay_writer import save_overlay
 
     # Not load_matrix(): the rows of an earlier refresh are replaced, so they must count as new.
-    matrix = open_folder(matrix_folder) if matrix_folder else load_shipped_matrix()
-    frameworks = frameworks_named(names or (), matrix)
+    matrix = open_matrix_folder(matrix_folder) if matrix_folder else load_shipped_matrix()
+    frameworks = select_frameworks(names or (), matrix)
     indexes = Sources.discover(
         index_url=index_url,
         extra_index_urls=extra_index_url or (),
@@ -69,11 +69,11 @@ def refresh_command(
     )
     destination = matrix_folder or overlay_path()
     with progress_display() as progress:
-        result = learn(frameworks, matrix, PackageIndexes(indexes), progress)
+        result = learn_new_releases(frameworks, matrix, PackageIndexes(indexes), progress)
         if matrix_folder:
             write_rows(result.rows, matrix)
         else:
-            save(result.rows, progress)
+            save_overlay(result.rows, progress)
     if as_json:
         print_json(_describe_as_json(result, destination))
     else:
@@ -81,15 +81,15 @@ def refresh_command(
     return 0
 
 
-def _describe_as_json(result: "Learnt", destination: Path) -> dict[str, object]:
+def _describe_as_json(result: "RefreshResult", destination: Path) -> dict[str, object]:
     from msgspec import structs
 
-    from envbuild.refresh.rows import fields_of
+    from envbuild.refresh.row_builder import non_default_fields
 
     builds = []
     companions = []
     for name, additions in result.rows.frameworks.items():
-        builds += [{"framework": name, **fields_of(build)} for build in additions.builds]
+        builds += [{"framework": name, **non_default_fields(build)} for build in additions.builds]
         companions += [{"framework": name, **structs.asdict(pair)} for pair in additions.pairings]
     return {
         "builds": builds,
@@ -102,7 +102,7 @@ def _describe_as_json(result: "Learnt", destination: Path) -> dict[str, object]:
     }
 
 
-def _show_new_rows(result: "Learnt", destination: Path) -> None:
+def _show_new_rows(result: "RefreshResult", destination: Path) -> None:
     from envbuild.matrix.versions import format_version_range
     from envbuild.util.progress import human_size
 
@@ -118,7 +118,7 @@ def _show_new_rows(result: "Learnt", destination: Path) -> None:
         lines.append(f"cuDNN {row.cudnn}, CUDA {row.cuda}: {row.source}")
 
     for line in lines:
-        print_field("Learnt", line)
+        print_field("RefreshResult", line)
     for note in result.notes:
         print_field("Note", note)
     if any("unverified" in line for line in lines):

@@ -42,7 +42,7 @@ def render_command(
     from envbuild.engines.discovery import find_existing_engine
     from envbuild.image.context_folder import check_output_folder
     from envbuild.inputs.build_inputs import read_build_inputs
-    from envbuild.locking.solvers.query import ConflictError
+    from envbuild.locking.solvers.interface import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.lock import Lock
     from envbuild.pipeline import Session

@@ -55,7 +55,8 @@ def replay_command(
     """Rebuild the environment of a bundle, run its command, and say whether it fails the same way.
 
     A bundle is a file that `envbuild repro` wrote. Its command runs in a container with limited
-    resources and no network. The exit code is 0 if the failure is reproduced, and 1 if it is not.
+    resources and no network. The exit code is 0 if the failure is reproduced, 1 if it is not, and
+    3 if the command hit a resource limit.
     """
     from msgspec import structs
 

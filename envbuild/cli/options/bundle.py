@@ -78,7 +78,7 @@ class BundleOptions:
         from envbuild.cli.output.progress_line import progress_display
         from envbuild.engines.discovery import find_engine
         from envbuild.engines.resource_limits import ResourceLimits
-        from envbuild.locking.lock_cache import with_direct_wheels
+        from envbuild.locking.download_locations import with_request_locations
         from envbuild.matrix.tables import load_matrix
         from envbuild.model.request import Request
         from envbuild.pipeline import Session
@@ -91,7 +91,7 @@ class BundleOptions:
         lock = get_trusted_lock(bundle, self.base, matrix) if builds_image else bundle.lock
         given_target = (target or TargetOptions()).to_arguments().parse_target(matrix)
         indexes = self.indexes.to_arguments().discover_indexes()
-        indexes = with_direct_wheels(indexes, Request.parse(changes))
+        indexes = with_request_locations(indexes, Request.parse(changes), matrix)
         with (
             progress_display() as progress,
             find_engine(self.engine, indexes, progress) as engine,

@@ -51,6 +51,8 @@ TorchIndexOption = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+# run, verify and export contact no vendor in any case. They accept this option and ignore it, so
+# that a script can pass it to every step.
 MirrorsOnlyOption = Annotated[
     bool,
     Option(

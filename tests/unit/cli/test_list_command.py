@@ -1,3 +1,5 @@
+"""`envbuild list`, and the page of the manual that has the same table."""
+
 from scripts import supported_stacks
 
 

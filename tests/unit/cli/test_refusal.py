@@ -1,3 +1,5 @@
+"""A refusal suggests the smallest change to the command, and the changed command works."""
+
 import shlex
 from pathlib import Path
 
@@ -9,8 +11,8 @@ from tests.support.offline import versions
 RENDER = ("render", "--gpu", "RTX 4090", "-o", "out")
 
 
-def follow(cli, *arguments, code=1):
-    """The remedy of a refusal, and the lock that its command gives when run afresh."""
+def follow_remedy(cli, *arguments, code=1):
+    """Return the remedy of a refusal, and the lock that its command creates."""
     reply = cli(*RENDER, *arguments, "--json")
     assert reply.code == code, reply.out
     remedy = reply.json["remedy"]
@@ -38,7 +40,7 @@ def test_an_old_paper_moves_to_the_nearest_releases_and_no_further(cli, stocked)
         "dependencies: [python=3.6, pytorch=1.4.0, torchvision=0.5.0, cudatoolkit=10.1,"
         " pip: [fast==1.1, lib==1, stays==1]]"
     )
-    remedy, lock = follow(cli, "-r", "my env.yml")
+    remedy, lock = follow_remedy(cli, "-r", "my env.yml")
     assert remedy["command"] == (
         "envbuild render -r 'my env.yml' --python 3.7 --gpu 'RTX 4090' -o out "
         "--override torch==1.13.0 --override fast==1.2 --override lib==3"
@@ -51,15 +53,15 @@ def test_a_package_that_pins_the_framework_moves_if_it_can(cli, stocked, later, 
     stocked.add("torch", "1.4.0")
     stocked.add("app", "1.0", requires=["torch==1.4.0"])
     stocked.add("app", "2.0", requires=[f"torch=={later}"])
-    remedy, lock = follow(cli, "app==1.0", "--python", "3.8")
+    remedy, lock = follow_remedy(cli, "app==1.0", "--python", "3.8")
     assert remedy["overrides"] == [moved]
     assert lock.stack.frameworks == {"torch": "1.13.0"}
 
 
-def test_what_no_source_has_is_named_and_left_out(cli, shelf):
+def test_what_no_index_has_is_named_and_left_out(cli, shelf):
     shelf.add("app", "1.0")
     Path("r.txt").write_text("app==1.0\nin-house==2.0")
-    remedy, lock = follow(cli, "-r", "r.txt", "--python", "3.12", code=2)
+    remedy, lock = follow_remedy(cli, "-r", "r.txt", "--python", "3.12", code=2)
     assert (remedy["left_out"], lock.requested) == (["in-house"], ("app",))
 
 
@@ -111,7 +113,7 @@ def test_a_files_cuda_chooses_the_build_where_there_is_one(cli):
     assert "ask for CUDA 9.0" in resolved("9.0")["warnings"][-1]
 
 
-def test_every_suggested_command_keeps_the_sources(cli):
+def test_every_suggested_command_keeps_the_indexes(cli):
     sources = "--torch-index https://me:hunter22@a.example/whl --mirrors-only -f ."
     out = cli("resolve", *f"torch==2.7.1 --cuda 12.6 --gpu rtx5090 {sources}".split()).out
     commands = [line for line in out.splitlines() if line.strip().startswith("envbuild make")]
@@ -120,3 +122,6 @@ def test_every_suggested_command_keeps_the_sources(cli):
     for command in commands:
         assert " . --torch-index https://a.example/whl --mirrors-only" in command
         assert cli("resolve", *shlex.split(command)[2:]).code == 0
+
+
+follow = follow_remedy  # ALIAS

@@ -1,3 +1,5 @@
+"""`envbuild resolve`: its output, and the files that it reads."""
+
 import shlex
 from pathlib import Path
 
