@@ -1,10 +1,10 @@
-"""Lock much-used packages, each beside torch, and compare every version with uv's.
+"""Lock popular packages, each together with torch, and compare every version with uv's.
 
     python benchmarks/locks.py [--gpu T4] [--driver 580] [--python 3.12] [PACKAGE...]
 
-Exits 1 if a lock fails, or if a version differs and the output of envbuild does not
-say so. The peer is ``uv pip compile`` on the same indexes, for the lock's Python and platform.
-Unlike envbuild, it runs the ``setup.py`` of sdists on this machine.
+Exits 1 if a lock fails, or if a version differs and envbuild's output does not say so.
+The comparison is with ``uv pip compile`` on the same indexes, for the lock's Python and platform.
+Unlike envbuild, uv runs the ``setup.py`` of sdists on this machine.
 """
 
 import argparse
@@ -18,19 +18,30 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.version import Version
 from uv import find_uv_bin
 
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
+from envbuild.locking.glibc import BASE_GLIBC
 from envbuild.matrix.versions import assumed_python_release
+from envbuild.model.platform import DEFAULT_PLATFORM
 
 PACKAGES = Path(__file__).with_name("packages.txt")
 
 
-def envbuild_lock(package: str, options: list[str]) -> tuple[dict | None, str]:
-    """Return the lock, or None if there is none, and what a user would have read."""
+class Comparison(NamedTuple):
+    """The result for one package."""
+
+    verdict: str
+    versions_compared: int
+    details: str
+
+
+def lock_with_envbuild(package: str, options: list[str]) -> tuple[dict | None, str]:
+    """Return the lock of torch and a package, or None if locking fails, and envbuild's output."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "envbuild", "render", "torch", package, *options]
         command += ["--upgrade", "-o", "context"]
@@ -41,10 +52,12 @@ def envbuild_lock(package: str, options: list[str]) -> tuple[dict | None, str]:
         return json.loads(Path(folder, "context/envbuild.lock").read_text()), output
 
 
-def uv_versions(package: str, python: str) -> dict[str, str] | None:
+def lock_with_uv(package: str, python: str) -> dict[str, str] | None:
+    """Return the versions that uv chooses for torch and a package, or None if it fails."""
+    platform = DEFAULT_PLATFORM.uv_python_platform(Version(BASE_GLIBC).minor)
     command = [find_uv_bin(), "pip", "compile", "-", "--format=pylock.toml", "--no-config"]
     command += [f"--python={sys.executable}", f"--python-version={assumed_python_release(python)}"]
-    command += ["--python-platform=x86_64-manylinux_2_36", "--index-strategy=unsafe-best-match"]
+    command += [f"--python-platform={platform}", "--index-strategy=unsafe-best-match"]
     result = subprocess.run(
         command,
         input=f"torch\n{package}\n",
@@ -57,35 +70,37 @@ def uv_versions(package: str, python: str) -> dict[str, str] | None:
     return {entry["name"]: entry["version"] for entry in tomllib.loads(result.stdout)["packages"]}
 
 
-def compare(package: str, options: list[str]) -> tuple[str, int, str]:
-    """Return the verdict, how many versions were compared, and the details."""
-    lock, output = envbuild_lock(package, options)
+def compare_locks(package: str, options: list[str]) -> Comparison:
+    """Lock a package with both tools, and check that envbuild's output names each difference."""
+    lock, output = lock_with_envbuild(package, options)
     if lock is None:
-        return "FAILED", 0, output[-300:]
+        return Comparison("FAILED", 0, output[-300:])
     python = lock["stack"]["python"]
-    ours = {file["name"]: file["version"] for file in lock["wheels"] + lock.get("sdists", [])}
-    theirs = uv_versions(package, python)
-    details = f"{ours.get(package)} on Python {python} with torch {ours['torch']}"
-    if theirs is None:
-        return "uv failed", 0, details
-    shared = ours.keys() & theirs.keys()
-    differing = sorted(name for name in shared if Version(ours[name]) != Version(theirs[name]))
-    unexplained = [
-        f"{name} {ours[name]} (uv: {theirs[name]})"
-        for name in differing
-        if not re.search(rf" {re.escape(name)} (is )?{re.escape(ours[name])}\b", output)
-    ]
-    # Other releases have other dependencies, but the same releases must have the same.
+    versions = {file["name"]: file["version"] for file in lock["wheels"] + lock.get("sdists", [])}
+    uv_versions = lock_with_uv(package, python)
+    details = f"{versions.get(package)} on Python {python} with torch {versions['torch']}"
+    if uv_versions is None:
+        return Comparison("uv failed", 0, details)
+
+    in_both = sorted(versions.keys() & uv_versions.keys())
+    differing = [name for name in in_both if Version(versions[name]) != Version(uv_versions[name])]
+    unexplained = []
+    for name in differing:
+        if not re.search(rf" {re.escape(name)} (is )?{re.escape(versions[name])}\b", output):
+            unexplained.append(f"{name} {versions[name]} (uv: {uv_versions[name]})")
+    # Different releases can have different dependencies, but the same releases cannot.
     if not differing:
-        unexplained += [f"{name} is missing" for name in sorted(theirs.keys() - ours.keys())]
+        missing = sorted(uv_versions.keys() - versions.keys())
+        unexplained += [f"{name} is missing" for name in missing]
     if unexplained:
-        return "DIFFERS", len(shared), f"{details}: {', '.join(unexplained)}"
+        return Comparison("DIFFERS", len(in_both), f"{details}: {', '.join(unexplained)}")
     if differing:
-        return "forced", len(shared), f"{details}: {', '.join(differing)}"
-    return "same", len(shared), details
+        return Comparison("forced", len(in_both), f"{details}: {', '.join(differing)}")
+    return Comparison("same", len(in_both), details)
 
 
 def main() -> int:
+    """Compare each package, print a line for it, and return the exit status."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("packages", nargs="*", help=f"default: those in {PACKAGES.name}")
     parser.add_argument("--gpu", default="T4")
@@ -101,7 +116,7 @@ def main() -> int:
     verdicts: Counter[str] = Counter()
     compared = 0
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        results = pool.map(partial(compare, options=options), packages)
+        results = pool.map(partial(compare_locks, options=options), packages)
         for package, (verdict, count, details) in zip(packages, results, strict=True):
             print(f"{verdict:10} {package:26} {details}", flush=True)
             verdicts[verdict] += 1

@@ -109,11 +109,8 @@ def lock(
 
 
 def _may_use_vendor_image(request: Request, matrix: Matrix) -> bool:
-    return any(
-        build.image
-        for want in find_requested_frameworks(request, matrix)
-        for build in want.framework.builds
-    )
+    frameworks = [requested.framework for requested in find_requested_frameworks(request, matrix)]
+    return any(build.image for framework in frameworks for build in framework.builds)
 
 
 def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> Request:

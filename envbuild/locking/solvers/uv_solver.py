@@ -31,6 +31,7 @@ from envbuild.locking.solvers.interface import (
     Solution,
     Solver,
     SolverQuery,
+    reading_indexes,
 )
 from envbuild.matrix.versions import assumed_python_release
 from envbuild.projects.metadata.requirement_lists import (
@@ -192,7 +193,8 @@ class UvSolver(Solver):
                 continue
             if files[name].is_source or all(Requirement(pin).name != name for pin in pins):
                 continue
-            metadata = self._catalog.read_metadata(files[name].as_index_file())
+            with reading_indexes():
+                metadata = self._catalog.read_metadata(files[name].as_index_file())
             # Some wheels have requirements for an extra that they do not declare.
             known_extras = {
                 *metadata.extras,

@@ -105,7 +105,7 @@ def test_an_old_stack_locks_from_an_index_with_only_what_was_published(
             index_url=f"{pytorch.url}/default",
             torch_index=pytorch.url,
         )
-        found = versions(shelf.lock(f"torch=={torch}", *PUBLISHED, sources=sources))
+        found = versions(shelf.lock(f"torch=={torch}", *PUBLISHED, python="3.8", sources=sources))
     assert (found["torch"], found["torchvision"], found["torchaudio"]) == (torch, vision, audio)
 
 

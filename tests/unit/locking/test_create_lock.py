@@ -1,3 +1,5 @@
+"""What a new lock contains, and the errors when there can be none."""
+
 import hashlib
 
 import pytest
@@ -63,7 +65,9 @@ def test_wheels_go_to_the_layer_that_changes_least(shelf):
     shelf.add("torch", "2.7.1", requires=needs, tag=NATIVE)
     for name in (*needs, "app"):
         shelf.add(name, "1.0", tag=NATIVE if "nvidia" in name else "py3-none-any")
-    layers = {wheel.name: wheel.layer for wheel in shelf.lock("torch==2.7.1", "app").wheels}
+    layers = {
+        wheel.name: wheel.layer for wheel in shelf.lock("torch==2.7.1", "app", python="3.12").wheels
+    }
     assert [layers[name] for name in (*needs, "torch", "app")] == [
         *("cuda", "collectives", "dependencies", "framework", "packages")
     ]

@@ -36,7 +36,7 @@ def test_companions_move_with_an_overridden_framework_whoever_pins_them(shelf, n
         shelf.add("torch", torch)
         shelf.add("torchvision", vision, requires=[f"torch=={torch}"])
     shelf.add("app", "1.0", requires=["torch==1.4.0", "torchvision==0.5.0"])
-    lock = shelf.lock("app", *named, overrides=["torch==2.7.1"], gpu="RTX 4090")
+    lock = shelf.lock("app", *named, overrides=["torch==2.7.1"], gpu="RTX 4090", python="3.12")
     assert lock.stack.frameworks == {"torch": "2.7.1"}
     assert versions(lock)["torchvision"] == "0.22.1"
 
@@ -82,8 +82,8 @@ def test_python_has_a_flag_of_its_own():
 
 
 def test_a_request_without_overrides_hashes_as_it_did_before_there_were_any():
-    assert msgspec.json.encode(Request.parse(["torch"]).identity) == (
+    assert msgspec.json.encode(Request.parse(["torch"]).cache_key_fields()) == (
         b'{"requirements":["torch"],"constraints":[],"hashes":[],"python":null,"cuda":null,'
         b'"cudnn":null,"apt":[],"base":null,"as_of":null,"cuda_compat":false}'
     )
-    assert "overrides" in Request.parse(["torch"], overrides=["numpy"]).identity
+    assert "overrides" in Request.parse(["torch"], overrides=["numpy"]).cache_key_fields()

@@ -8,17 +8,15 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild import pipeline
 from envbuild.image.context_folder import write_context
 from envbuild.image.render_context import render
 from envbuild.indexes.settings import Sources
 from envbuild.locking import lock_cache
-from envbuild.matrix import tables as matrix_module
-from envbuild.matrix.tables import load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import read_lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
-from envbuild.nvidia import drivers
+from envbuild.pipeline import Session
 from envbuild.util.progress import Progress
 from envbuild.util.resources import data_path
 from tests.support.offline import versions
@@ -35,34 +33,27 @@ class Notes(Progress):
 
 @pytest.fixture
 def locked(shelf):
-    def lock_request(*requirements, notes=None):
+    def lock_request(*requirements, notes=None, matrix=None):
         request, target = Request.parse(requirements, python="3.12"), Target()
-        return pipeline.locked(request, target, shelf.sources(), None, progress=notes or Notes())
+        session = Session(matrix or load_matrix(), shelf.sources(), progress=notes or Notes())
+        return session.lock(request, target)
 
     shelf.add("wheel", "1.0")
     return lock_request
 
 
 @pytest.fixture
-def correct_matrix(tmp_path, monkeypatch):
-    """A function that rewrites part of a file in a copy of the matrix, which is then in use."""
+def correct_matrix(tmp_path):
+    """A function that rewrites part of a file in a copy of the matrix, and returns the copy."""
     folder = shutil.copytree(data_path("matrices"), tmp_path / "matrices")
-
-    def reload():
-        matrix_module.load_shipped_matrix.cache_clear()
-        matrix_module.reload()
-        drivers.cuda_support_level.cache_clear()
 
     def correct(name, pattern, replacement):
         text, count = re.subn(pattern, replacement, (folder / name).read_text())
         assert count
         (folder / name).write_text(text)
-        monkeypatch.setattr(matrix_module, "data_path", lambda _: folder)
-        reload()
+        return Matrix(folder)
 
-    yield correct
-    monkeypatch.undo()
-    reload()
+    return correct
 
 
 TORCH = "frameworks/torch.toml"
@@ -79,13 +70,13 @@ def test_only_a_correction_that_rules_a_lock_out_replaces_it(locked, correct_mat
     first = locked(wanted).lock
     assert (versions(first)["torch"], versions(first)["numpy"]) == ("2.7.1", "2.0")
     shelf.add("numpy", "2.1")
-    correct_matrix(TORCH, r'version = "2\.5\.1"\n', r'\g<0>min_capability = "9.0"\n')
-    assert locked(wanted).lock == first
-    correct_matrix(TORCH, WHOLE_ROW, "")
-    second = locked(wanted, notes=notes).lock
+    unrelated = correct_matrix(TORCH, r'version = "2\.5\.1"\n', r'\g<0>min_capability = "9.0"\n')
+    assert locked(wanted, matrix=unrelated).lock == first
+    without_row = correct_matrix(TORCH, WHOLE_ROW, "")
+    second = locked(wanted, notes=notes, matrix=without_row).lock
     assert second.stack.frameworks == {"torch": "2.6.0"}
     assert "The matrix no longer has torch 2.7.1" in notes.texts[0]
-    assert locked(wanted, notes=notes).lock == second
+    assert locked(wanted, notes=notes, matrix=without_row).lock == second
     assert "earlier lock; --upgrade" in notes.texts[-1]
 
 
@@ -118,8 +109,8 @@ def test_each_kind_of_correction_is_noticed(
         notes,
     )
     assert lock_cache.load_cached_lock(path, *arguments, load_matrix()) == lock
-    correct_matrix(file, pattern, replacement)
-    assert lock_cache.load_cached_lock(path, *arguments, load_matrix()) is None
+    corrected = correct_matrix(file, pattern, replacement)
+    assert lock_cache.load_cached_lock(path, *arguments, corrected) is None
     assert reason in notes.texts[-1]
 
 
@@ -131,13 +122,13 @@ def test_a_lock_that_the_first_release_remembered_is_not_used_but_still_opens(
     earlier.parent.mkdir(parents=True)
     earlier.write_bytes(sample_lock.dumps())
     monkeypatch.setattr(Sources, "python_urls", [])
-    found = pipeline.locked(Request.parse(["numpy"]), Target(), shelf.sources(), None)
+    found = Session(load_matrix(), shelf.sources()).lock(Request.parse(["numpy"]), Target())
     assert versions(found.lock) == {"numpy": "1.0", "pip": "1.0"}
     assert read_lock(earlier) == sample_lock
 
 
 def rendered_files(found, name="app"):
-    write_context(render(found.lock, matrix=load_matrix()), Path("../context"), found.sources)
+    write_context(render(found.lock, matrix=load_matrix()), Path("../context"), found.indexes)
     with tarfile.open(f"../context/layers/built/{name}-1.0.tar") as archive:
         return {m.name.removeprefix("source/"): archive.extractfile(m).read() for m in archive}
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from envbuild import pipeline
 from envbuild.image.context_folder import write_context
 from envbuild.image.render_context import render
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.pipeline import Session
 from tests.support import projects
 from tests.support.projects import commit, package, write_folder
 
@@ -40,8 +40,8 @@ def test_a_large_file_is_never_held_in_memory(shelf, requirement):
     request = Request.parse([requirement.format(folder=Path.cwd())], python="3.12")
     tracemalloc.start()
     try:
-        found = pipeline.locked(request, Target(), shelf.sources(), None)
-        write_context(render(found.lock, matrix=load_matrix()), Path("context"), found.sources)
+        found = Session(load_matrix(), shelf.sources()).lock(request, Target())
+        write_context(render(found.lock, matrix=load_matrix()), Path("context"), found.indexes)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from envbuild import pipeline
 from envbuild.bundles.bundled_packages import find_packages_to_bundle
 from envbuild.image.context_folder import collect_package_files
 from envbuild.image.prefetch import LockedFileFinder, UnapprovedUrlError, prefetch_locked_files
@@ -21,6 +20,7 @@ from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import parse_lock, read_lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.pipeline import Session
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import SILENT
 from tests.support import projects
@@ -121,7 +121,7 @@ def test_a_folder_is_locked_by_content_and_without_what_is_private(shelf, marked
     for name in ("one", "two"):
         folder = write_folder(tmp_path / name, files | private | {"app.egg-info/PKG-INFO": ""})
         (folder / "outside").symlink_to("/etc/passwd")
-        locks.append(shelf.lock(f"{folder}[show]"))
+        locks.append(shelf.lock(f"{folder}[show]", python="3.12"))
     assert locks[0] == locks[1]
     assert members(locks[0].sdists[0]) == set(files)
     assert (locks[0].requested, versions(locks[0])["plot"]) == (("app",), "1.0")
@@ -130,12 +130,12 @@ def test_a_folder_is_locked_by_content_and_without_what_is_private(shelf, marked
 
 def test_an_editable_folder_is_mounted_and_travels_in_a_bundle(shelf, marked):
     def locked(text):
-        return pipeline.locked(Request.parse([text]), Target(), shelf.sources(), None)
+        return Session(load_matrix(), shelf.sources()).lock(Request.parse([text]), Target())
 
     write_folder(Path(), marked("app"))
     found, copied = locked("-e ."), locked(".")
     assert (found.lock.recipes["app"].mounted, copied.lock.recipes["app"].mounted) == (".", None)
-    assert list(find_packages_to_bundle(found.lock, found.sources).enclosed) == [
+    assert list(find_packages_to_bundle(found.lock, found.indexes, load_matrix()).enclosed) == [
         "context/layers/built/app-1.0.tar",
     ]
 
@@ -145,7 +145,7 @@ def test_git_is_locked_by_commit_and_fetched_again_by_it(shelf, marked, server):
     first = commit(server.folder / "repo", files, tag="v1")
     commit(server.folder / "repo", {"lib/later.py": ""})
     wanted = Request.parse([f"git+{server.url}/repo/.git@v1#subdirectory=lib"])
-    lock, _, sources = pipeline.locked(wanted, Target(), shelf.sources(), None)
+    lock, _, sources = Session(load_matrix(), shelf.sources()).lock(wanted, Target())
     [file] = lock.sdists
     assert file.url == f"git+http://127.0.0.1:{server.server_port}/repo/.git@{first}"
     assert (file.name, file.recipe.subdirectory, members(file)) == ("app", "lib", set(files))
@@ -168,7 +168,7 @@ def test_a_strangers_git_is_contacted_only_once_allowed(shelf, marked, server, m
     forget_downloads()
     server.requests.clear()
     # The shelf only lists its conda packages.
-    monkeypatch.setattr(type(lock), "conda_places", {})
+    monkeypatch.setattr(type(lock), "conda_by_context_path", {})
     with pytest.raises(UnapprovedUrlError, match=r"repo/\.git"):
         prefetch_locked_files(lock, shelf.sources(), SILENT)
     shelf.add("numpy", "2.0")
@@ -212,7 +212,7 @@ def test_a_failed_download_shows_no_secret(shelf, server, form):
 def test_a_version_that_only_a_build_tells_meets_any_limit(shelf, tmp_path):
     shelf.add("plugin", "1.0", requires=["app>=3"])
     write_folder(tmp_path / "app", {"setup.py": "setup(name='app', version=ask_git())"})
-    assert shelf.lock(str(tmp_path / "app"), "plugin").sdists[0].version == "0"
+    assert shelf.lock(str(tmp_path / "app"), "plugin", python="3.12").sdists[0].version == "0"
 
 
 @pytest.mark.parametrize(
@@ -245,31 +245,33 @@ def test_an_extension_gets_its_framework_nvcc_and_the_targets_gpus(extension):
     assert lock.stack.frameworks == {"torch": "2.7.1"}
     assert (recipe.architectures, recipe.variables) == ("8.9", {"NVCC_FLAGS": "-O1 -g"})
     assert {p.name: p.version for p in lock.compiler}["cuda-nvcc"] == "12.6"
-    everywhere = extension.lock("fast", "torch==2.7.1").recipes["fast"]
+    everywhere = extension.lock("fast", "torch==2.7.1", python="3.12").recipes["fast"]
     assert everywhere.architectures == "5.0;6.0;7.0;7.5;8.0;8.6;9.0"
 
 
 def test_only_devel_keeps_nvcc(extension):
     for devel in (False, True):
-        context = render(extension.lock("fast", "torch==2.7.1", devel=devel), matrix=load_matrix())
+        context = render(
+            extension.lock("fast", "torch==2.7.1", python="3.12", devel=devel), matrix=load_matrix()
+        )
         last = context.files["Dockerfile"].decode().rpartition("\nFROM ")[2]
         assert (last.startswith("nvcc"), "CUDA_HOME" in last) == (devel, devel)
 
 
 def test_where_no_nvcc_can_be_had_the_base_must_bring_it(extension):
     with pytest.raises(BadInputError, match=r"none for CUDA 11\.7") as refusal:
-        extension.lock("fast", "torch==2.0.1")
+        extension.lock("fast", "torch==2.0.1", python="3.11")
     assert "--base" in refusal.value.hint
-    lock = extension.lock("fast", "torch==2.0.1", gpu="RTX 4090", base="mine:devel")
+    lock = extension.lock("fast", "torch==2.0.1", python="3.11", gpu="RTX 4090", base="mine:devel")
     assert (lock.compiler, lock.recipes["fast"].architectures) == ((), "8.6")
-    lock = extension.lock("fast", "torch==2.0.1", build_env=["FORCE_CUDA=0"])
+    lock = extension.lock("fast", "torch==2.0.1", python="3.11", build_env=["FORCE_CUDA=0"])
     assert (lock.recipes["fast"].cuda, lock.recipes["fast"].architectures) == ("optional", None)
     with pytest.raises(BadInputError, match="has no framework"):
         extension.lock("numpy", devel=True)
 
 
 def test_another_framework_release_brings_its_own_nvcc_for_the_same_gpus(extension):
-    lock = extension.lock("fast", "torch==2.7.1", gpu="T4")
+    lock = extension.lock("fast", "torch==2.7.1", python="3.12", gpu="T4")
     older = relock(lock, ["torch==2.6.0"], Target(), extension.sources(), matrix=load_matrix())
     assert {p.name: p.version for p in older.compiler}["cuda-nvcc"] == "12.4"
     assert older.recipes["fast"].architectures == "7.5"
@@ -287,9 +289,13 @@ def test_a_change_may_be_a_folder(shelf, marked, tmp_path):
 
 
 def test_the_network_is_opened_only_to_a_package_that_is_built(extension):
-    assert extension.lock("fast", "torch==2.7.1", build_network=["Fast"]).recipes["fast"].network
+    assert (
+        extension.lock("fast", "torch==2.7.1", python="3.12", build_network=["Fast"])
+        .recipes["fast"]
+        .network
+    )
     with pytest.raises(BadInputError, match="torch, which is not built from source"):
-        extension.lock("fast", "torch==2.7.1", build_network=["torch"])
+        extension.lock("fast", "torch==2.7.1", python="3.12", build_network=["torch"])
 
 
 @pytest.fixture

@@ -233,7 +233,7 @@ def test_a_framework_that_nobody_named_does_not_push_its_user_back(index, lock):
     index.add("app", "1.0", requires=["kernels"])
     index.add("kernels", "0.1", requires=["torch"])
     index.add("kernels", "2.0", requires=["torch==2.7.1"])
-    versions = locked_versions(lock("app", gpu="T4"))
+    versions = locked_versions(lock("app", gpu="T4", python="3.12"))
     assert (versions["kernels"], versions["torch"]) == ("2.0", "2.7.1")
 
 
