@@ -1,16 +1,21 @@
 """Interpret uv's error output.
 
-uv reports failures only as text. This is the one module that depends on its wording, and
-``test_uv_errors.py`` checks each pattern against the installed uv.
+uv reports failures only as text. This module reads its explanations of a failed solve, and
+``test_uv_errors.py`` checks each pattern against the installed uv. The causes that uv shares with
+other tools are recognised in ``indexes/download_errors.py``.
 """
 
 import re
 
-from envbuild.indexes.download_errors import DISK_FULL, find_download_hint, make_download_error
+from envbuild.indexes.download_errors import (
+    DISK_FULL,
+    find_download_hint,
+    make_download_error,
+    reports_no_solution,
+)
 from envbuild.locking.solvers.interface import ConflictError, IndexUnreachableError
 from envbuild.util.errors import BadInputError, EnvbuildError
 
-_NO_SOLUTION = "No solution found"
 _UNKNOWN_PACKAGE = "not found in the"
 _NO_WHEEL = re.compile(r"no (usable )?wheels")
 _NETWORK_FAILURE = re.compile(r"Failed to (fetch|download)|Request failed|HTTP status")
@@ -31,7 +36,7 @@ def parse_uv_error(stderr: str) -> EnvbuildError:
     if re.search(DISK_FULL, report):
         # This is not an IndexUnreachableError, because trying another build would not help.
         return make_download_error("Cannot get packages", causes[-1], "")
-    if _NO_SOLUTION in report:
+    if reports_no_solution(report):
         return _parse_conflict(causes[-1])
     if _NETWORK_FAILURE.search(report) or find_download_hint(report):
         failed_request = next((cause for cause in causes if "://" in cause), causes[0])

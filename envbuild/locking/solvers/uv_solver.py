@@ -12,14 +12,13 @@ from urllib.parse import urlsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
-from uv import find_uv_bin
 
 from envbuild.compatibility.device_extras import ordinary_extras
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes import urls
 from envbuild.indexes.cache_recovery import run_with_cache_recovery
 from envbuild.indexes.installer_environment import make_installer_environment
-from envbuild.indexes.python_index import find_pytorch_index_url
+from envbuild.indexes.python_index import find_pytorch_index_url, find_uv
 from envbuild.locking.sdists.index_sdists import SdistReader
 from envbuild.locking.sdists.stub_index import StubIndex
 from envbuild.locking.solvers import uv_errors
@@ -54,8 +53,6 @@ class UvSolver(Solver):
         self._catalog = catalog
         self._sources = catalog.index.sources
         self._sdist_reader = sdist_reader
-        # On Python 3.11 this search is not thread-safe, so it is done once, here.
-        self._uv_path = find_uv_bin()
 
     def solve(self, query: SolverQuery) -> Solution:
         """Choose a file for each package that the query needs."""
@@ -147,7 +144,7 @@ class UvSolver(Solver):
     def _build_command(self, query: SolverQuery) -> list[str]:
         catalog = self._catalog
         command = [
-            *(self._uv_path, "pip", "compile", "requirements.in", "-c", "constraints.in"),
+            *(find_uv(), "pip", "compile", "requirements.in", "-c", "constraints.in"),
             *("--format=pylock.toml", "--only-binary=:all:", "--no-config", "--no-header"),
             *("--color=never", "--no-progress", "--no-python-downloads"),
             f"--python={sys.executable}",

@@ -1,5 +1,7 @@
 """Parse a package's core metadata: a wheel's ``METADATA`` file, or an sdist's ``PKG-INFO``."""
 
+import re
+import zipfile
 from typing import NamedTuple
 
 from packaging.metadata import parse_email
@@ -15,6 +17,14 @@ class CoreMetadata(NamedTuple):
     requirements: tuple[str, ...]
     extras: tuple[str, ...]
     """The normalised names of the extras that the package declares."""
+
+
+def read_wheel_metadata(wheel: zipfile.ZipFile) -> str:
+    """Return the text of a wheel's ``METADATA``, which is empty if the wheel has none."""
+    for name in wheel.namelist():
+        if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
+            return wheel.read(name).decode("utf-8", "replace")
+    return ""
 
 
 def parse_core_metadata(text: str) -> CoreMetadata:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from envbuild.indexes.python_index import IndexFile, PackageIndexes, wheel_metadata
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.matrix.tables import Matrix
-from envbuild.projects.metadata.core_metadata import parse_core_metadata
+from envbuild.projects.metadata.core_metadata import parse_core_metadata, read_wheel_metadata
 from envbuild.projects.metadata.source_files import has_compiled_code, read_archive_files
 from envbuild.projects.metadata.source_metadata import read_source_metadata
 from envbuild.util.errors import BadInputError
@@ -57,7 +57,7 @@ def _download_metadata(
         for info in archive.infolist():
             if info.filename.endswith("/METADATA") and info.file_size > _MAX_METADATA_BYTES:
                 return _UNREADABLE
-        core = parse_core_metadata(wheel_metadata(archive))
+        core = parse_core_metadata(read_wheel_metadata(archive))
     return DistributionMetadata(core.requirements, core.extras, core.requires_python)
 
 
