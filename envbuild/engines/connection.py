@@ -21,7 +21,7 @@ from envbuild.util.process import last_line, run_captured
 API_TIMEOUT_SECONDS = 600
 
 
-class EngineConnection(ABC):
+class EngineClient(ABC):
     """The two ways to reach an engine: the Docker API, which Podman also serves, and its CLI."""
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from envbuild.engines.connection import EngineConnection
+from envbuild.engines.connection import EngineClient
 
 _IDS_PER_REQUEST = 100
 
@@ -19,7 +19,7 @@ class CachedStep(NamedTuple):
     """Whether no image and no running build uses it."""
 
 
-def list_cached_steps(engine: EngineConnection) -> list[CachedStep]:
+def list_cached_steps(engine: EngineClient) -> list[CachedStep]:
     """Return every record in the daemon's build cache."""
     with engine.api() as api:
         records = api.df().get("BuildCache") or ()
@@ -75,7 +75,7 @@ def select_idle_steps(steps: list[CachedStep], marker: str, keep: Set[str]) -> s
         selected |= children
 
 
-def prune_steps(engine: EngineConnection, step_ids: set[str]) -> None:
+def prune_steps(engine: EngineClient, step_ids: set[str]) -> None:
     """Remove these steps from the cache, except those that something still uses."""
     remaining = sorted(step_ids)
     with engine.api() as api:

@@ -18,7 +18,7 @@ from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.conda_tools import install_tool
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import Method
+from envbuild.engines.gpu.gpu_access import GpuMethod
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.util.errors import BadInputError, UnavailableError
@@ -89,7 +89,7 @@ class DockerEngine(Engine):
         # The containerd image store keeps each layer compressed as well as unpacked.
         return 1 if "containerd" in str(self.info.get("DriverStatus")) else 0
 
-    def gpu_methods(self) -> list[Method]:
+    def gpu_methods(self) -> list[GpuMethod]:
         return ["device request", "CDI"] if self.info.get("CDISpecDirs") else ["device request"]
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:

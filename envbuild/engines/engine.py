@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.containers import ContainerOperations
-from envbuild.engines.gpu.gpu_access import Method
+from envbuild.engines.gpu.gpu_access import GpuMethod
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import run_streaming
@@ -32,7 +32,7 @@ class Engine(ContainerOperations):
         """How many extra copies of a layer are on disk while the engine stores that layer."""
 
     @abstractmethod
-    def gpu_methods(self) -> list[Method]:
+    def gpu_methods(self) -> list[GpuMethod]:
         """Return the ways to request GPUs from the NVIDIA Container Toolkit, best first."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from typing import Any
 
 from docker.errors import NotFound
 
-from envbuild.engines.connection import EngineConnection
+from envbuild.engines.connection import EngineClient
 from envbuild.engines.mounts import safe_path
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import UnavailableError
@@ -40,7 +40,7 @@ class Image:
     """The digests of the layers' contents. Unlike the id, they are the same in every engine."""
 
 
-class ImageOperations(EngineConnection):
+class ImageOperations(EngineClient):
     """The methods of an engine that work on stored images."""
 
     def image(self, ref: str) -> Image | None:

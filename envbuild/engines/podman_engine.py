@@ -18,7 +18,7 @@ import docker
 from envbuild.engines.build_spec import BUILD_TIMESTAMP, BuildSpec
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import Method
+from envbuild.engines.gpu.gpu_access import GpuMethod
 from envbuild.engines.mounts import CSV_CHARACTERS, safe_path
 from envbuild.engines.podman_cleanup import clean_build_tmp
 from envbuild.engines.podman_service import IDLE_TIMEOUT_SECONDS, PodmanService
@@ -84,7 +84,7 @@ class PodmanEngine(Engine):
         self._service.wait_until_ready()
         return str(self._service.socket_path)
 
-    def gpu_methods(self) -> list[Method]:
+    def gpu_methods(self) -> list[GpuMethod]:
         # Podman accepts Docker's device requests, but then starts the container with no GPU.
         # Before version 5.4, its API did the same with a CDI request.
         version_parts = re.findall(r"[0-9]+", self.info.get("ServerVersion", ""))

@@ -4,7 +4,14 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from envbuild.indexes.download_errors import DISK_FULL, DISK_HINT, find_download_hint
+from envbuild.indexes.download_errors import (
+    DISK_FULL,
+    DISK_HINT,
+    HASH_MISMATCH,
+    NETWORK_FAILURE,
+    NO_SOLUTION,
+    find_download_hint,
+)
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 
@@ -18,7 +25,7 @@ class _KnownFailure(NamedTuple):
 
 _DISK_FULL = _KnownFailure(DISK_FULL, DISK_HINT, UnavailableError)
 _HASH_MISMATCH = _KnownFailure(
-    r"[Hh]ash mismatch|DO NOT MATCH THE HASHES",
+    HASH_MISMATCH,
     "A file is not the one that was locked. If the download was damaged, run the same "
     "command. If the file was changed on purpose, use --upgrade.",
 )
@@ -28,15 +35,13 @@ _UNKNOWN_DEBIAN_PACKAGE = _KnownFailure(
     BadInputError,
 )
 _FILE_NOT_ON_INDEX = _KnownFailure(
-    r"No solution found|No matching distribution|404 Not Found",
+    f"{NO_SOLUTION}|404 Not Found",
     "The package indexes lack a locked file. Say where it is (--find-links, --index-url), "
     "or lock again with --upgrade.",
     UnavailableError,
 )
 _NETWORK = _KnownFailure(
-    r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
-    r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
-    r"|\b(401|403|429|50[0-4]) [A-Z]",
+    NETWORK_FAILURE,
     "Check the network and the proxy, then run the same command: finished steps are kept.",
     UnavailableError,
 )

@@ -27,7 +27,7 @@ from envbuild.util.progress import Progress
 _THREADS = 8
 _MAX_FILES_IN_MESSAGE = 3
 
-_LockedFile = LockedFile | CondaPackage
+_Package = LockedFile | CondaPackage
 
 
 class UnapprovedUrlError(BadInputError):
@@ -45,7 +45,7 @@ class UnapprovedUrlError(BadInputError):
 class _PendingDownload(NamedTuple):
     """A locked file that is not on this machine yet."""
 
-    package: _LockedFile
+    package: _Package
     urls: tuple[str, ...]
     """The URLs that may have it, best first. Empty if no allowed URL does."""
     size: int | None
@@ -54,7 +54,7 @@ class _PendingDownload(NamedTuple):
 
 def prefetch_locked_files(lock: Lock, sources: Sources, progress: Progress) -> dict[str, Path]:
     """Return a hash-checked local copy of each locked file, by its path in the build context."""
-    packages: dict[str, _LockedFile] = {**lock.files_by_context_path, **lock.conda_by_context_path}
+    packages: dict[str, _Package] = {**lock.files_by_context_path, **lock.conda_by_context_path}
     finder = LockedFileFinder(sources, lock.vendor_variant)
     progress.step("Finding the lock's files")
     with _cancellable_pool(finder.http) as pool:
@@ -88,7 +88,7 @@ class LockedFileFinder:
             self._indexes.append(PackageIndexes(vendor_only))
         self.http = self._indexes[0].http
 
-    def find(self, package: _LockedFile) -> Path | _PendingDownload:
+    def find(self, package: _Package) -> Path | _PendingDownload:
         """Return the file's path on this machine, or else where it can be downloaded."""
         path = find_cached_download(package.file, package.sha256) or self._find_local(package)
         if path:
@@ -104,7 +104,7 @@ class LockedFileFinder:
             size = sizes_by_url[remote_urls[0]] or self.http.fetch_size(remote_urls[0])
         return _PendingDownload(package, remote_urls, size)
 
-    def _find_local(self, package: _LockedFile) -> Path | None:
+    def _find_local(self, package: _Package) -> Path | None:
         if isinstance(package, LockedFile):
             path = find_local_wheel(
                 self._sources, package.name, package.file, package.sha256, self._vendor_variant
@@ -113,7 +113,7 @@ class LockedFileFinder:
             path = find_local_conda_package(self._sources, package.subdir, package.file)
         return path if path and sha256_of(path) == package.sha256 else None
 
-    def _find_candidate_urls(self, package: _LockedFile) -> dict[str, int | None]:
+    def _find_candidate_urls(self, package: _Package) -> dict[str, int | None]:
         """Return the allowed URLs for a file, best first, with the size if an index states it."""
         if isinstance(package, CondaPackage):
             return {conda_package_url(package, self._sources): None}
@@ -192,7 +192,7 @@ def _download_file(download: _PendingDownload, max_size: float, http: HttpClient
     raise last_mismatch
 
 
-def _unavailable_files_error(packages: Sequence[_LockedFile]) -> BadInputError | UnavailableError:
+def _unavailable_files_error(packages: Sequence[_Package]) -> BadInputError | UnavailableError:
     unapproved_urls = []
     missing_files = []
     for package in packages:

@@ -7,14 +7,19 @@ from pathlib import Path
 from envbuild.engines.container_job import WORK_DIR
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_access import NO_GPUS, GpuRequest
-from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver, pass_through
+from envbuild.engines.gpu.pass_through import (
+    DRIVER_HINT,
+    TOOLKIT_HINT,
+    blames_driver,
+    find_pass_through,
+)
 from envbuild.engines.images import Image
 from envbuild.engines.interactive import InteractiveJob, run_interactively
 from envbuild.engines.mounts import Volume
 from envbuild.image.labels import read_stack_label
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.nvidia.host import kernel_module
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_gpus
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.paths import data_dir
@@ -92,9 +97,9 @@ def find_licences(labels: Mapping[str, str], matrix: Matrix) -> tuple[list[str],
     return variables, volumes
 
 
-def has_local_gpu(selection: Selection, matrix: Matrix) -> bool:
+def has_local_gpu(selection: GpuSelection, matrix: Matrix) -> bool:
     """Return whether this machine seems to have a GPU that the selection includes."""
-    gpus = local_gpus(selection)
+    gpus = local_gpus(selection, matrix)
     if gpus is None:
         # Some distributions leave nvidia-smi out of the driver's package.
         return bool(kernel_module.module_version())
@@ -128,12 +133,12 @@ def _request_gpus(
     engine: Engine, image: Image, gpus: str | None, progress: Progress, matrix: Matrix
 ) -> GpuRequest | None:
     """Return how to pass GPUs to the container. Having none is an error only with ``--gpus``."""
-    selection = Selection.parse(gpus)
+    selection = GpuSelection.parse(gpus)
     if selection.is_none:
         return None
     if gpus is None and not engine.is_remote and not has_local_gpu(selection, matrix):
         return None
-    request, refusal = pass_through(engine, image.id, selection)
+    request, refusal = find_pass_through(engine, image.id, selection, matrix=matrix)
     if request is None:
         problem = f"The engine does not pass a GPU through. {refusal.rstrip('.')}."
         hint = DRIVER_HINT if blames_driver(refusal) else TOOLKIT_HINT

@@ -20,8 +20,8 @@ from envbuild.image.run_command import CONTAINER_HOME, find_licences, has_local_
 from envbuild.matrix.tables import GLOBAL, Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.nvidia import forward_compatibility
-from envbuild.nvidia.host.driver_files import find_driver
-from envbuild.nvidia.host.gpu_selection import Selection
+from envbuild.nvidia.host.driver_files import find_driver_files
+from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_machines
 from envbuild.util.errors import BadInputError, UnavailableError, quoted
 from envbuild.util.paths import data_dir
@@ -58,7 +58,7 @@ def run_sif(
     """
     _check_ports(ports)
     _check_variable_names(variables)
-    selection = Selection.parse(gpus)
+    selection = GpuSelection.parse(gpus)
     mounts = [_parse_bind_mount(volume) for volume in volumes]
     with SifImage(ref, progress) as sif, ExitStack() as links:
         licence_variables, licence_volumes = find_licences(sif.labels, matrix)
@@ -84,12 +84,12 @@ def read_sif_lock(sif: SifImage) -> Lock | None:
 
 
 def make_sif_gpu_request(
-    sif: SifImage, selection: Selection, matrix: Matrix = GLOBAL
+    sif: SifImage, selection: GpuSelection, matrix: Matrix = GLOBAL
 ) -> GpuRequest:
     """Return the variables that select GPUs and a driver. ``--nv`` itself passes every GPU."""
     with suppress(UnavailableError):
         # This creates the device nodes that are missing after a boot, which a container cannot do.
-        find_driver()
+        find_driver_files()
     variables = {} if selection.devices is None else selection.variables
     if _can_use_compat_driver(sif, selection, matrix):
         library_path = sif.variables.get("LD_LIBRARY_PATH", "")
@@ -97,14 +97,16 @@ def make_sif_gpu_request(
     return GpuRequest("direct", variables=variables)
 
 
-def _can_use_compat_driver(sif: SifImage, selection: Selection, matrix: Matrix) -> bool:
+def _can_use_compat_driver(sif: SifImage, selection: GpuSelection, matrix: Matrix) -> bool:
     """Return whether the image has a forward-compatibility driver that works on these GPUs."""
     try:
         lock = read_sif_lock(sif)
         if lock is None or not lock.cuda_compat:
             return False
         cuda = lock.cuda_compat
-        machines = forward_compatibility.with_compat_driver(local_machines(selection), cuda)
+        machines = forward_compatibility.with_compat_driver(
+            local_machines(selection, matrix=matrix), cuda
+        )
         if not machines:
             return False
         return all(
@@ -116,7 +118,7 @@ def _can_use_compat_driver(sif: SifImage, selection: Selection, matrix: Matrix) 
 
 
 def _request_gpus_if_usable(
-    sif: SifImage, selection: Selection, required: bool, progress: Progress, matrix: Matrix
+    sif: SifImage, selection: GpuSelection, required: bool, progress: Progress, matrix: Matrix
 ) -> GpuRequest | None:
     """Return the GPU request. If no GPU can be used, return None, or raise if one is required."""
     if selection.is_none:

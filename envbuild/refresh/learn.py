@@ -83,7 +83,7 @@ def learn_new_releases(
     return RefreshResult(
         rows=Overlay(1, additions, cudnn_rows),
         notes=list(dict.fromkeys(notes)),
-        downloaded=indexes.http.received,
+        downloaded=indexes.http.bytes_received,
         wheel_size=sum(wheels.sizes.values()),
     )
 

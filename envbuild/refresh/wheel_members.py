@@ -3,7 +3,6 @@
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from email.parser import HeaderParser
 from fnmatch import fnmatchcase
 
 from packaging.requirements import Requirement
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia import fatbin
+from envbuild.projects.metadata.core_metadata import parse_core_metadata
 from envbuild.refresh.new_releases import IndexRelease
 
 _MAX_TEXT_BYTES = 2**22
@@ -43,11 +43,11 @@ class RemoteWheel:
 
     def read_requirements(self, *extras: str) -> dict[str, Requirement]:
         """Return the wheel's dependencies on Linux with these extras, by normalised name."""
-        metadata = HeaderParser().parsestr(self.read_text("*.dist-info/METADATA"))
+        metadata = parse_core_metadata(self.read_text("*.dist-info/METADATA"))
         environments = [_LINUX_MARKERS | {"extra": extra} for extra in ("", *extras)]
         requirements: dict[str, Requirement] = {}
         try:
-            for text in metadata.get_all("Requires-Dist", []):
+            for text in metadata.requirements:
                 requirement = Requirement(text)
                 if not requirement.marker or any(map(requirement.marker.evaluate, environments)):
                     requirements[canonicalize_name(requirement.name)] = requirement

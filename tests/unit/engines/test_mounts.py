@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.cli.options.bundle_options import grants_of
+from envbuild.cli.options.sandbox import SandboxOptions
 from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.container_job import ContainerJob
 
@@ -37,7 +37,7 @@ def test_a_printed_podman_command_opens_such_a_secret_in_the_shell():
 def test_a_replays_volume_may_lie_in_a_folder_with_a_colon(monkeypatch):
     Path("12:30/data").mkdir(parents=True)
     monkeypatch.chdir("12:30")
-    grants = grants_of({"volume": ["data:/in:ro"], "env": None, "gpus": None, "network": False})
+    grants = SandboxOptions(volume=["data:/in:ro"]).parse_permissions(None)
     with ExitStack() as links:
         [bind] = ContainerJob("image", [], 1, volumes=grants.volumes).host_config(links, "")[
             "binds"

@@ -5,13 +5,14 @@ import re
 import pytest
 from msgspec import structs
 
-from envbuild import pipeline
 from envbuild.image.render_context import render
 from envbuild.indexes.apt_mirror import DebianMirror
 from envbuild.indexes.installer_environment import make_apt_secret, make_sources_secret
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.lock import read_lock
 from envbuild.model.target import Target
+from envbuild.pipeline import Session
 from envbuild.util.errors import BadInputError
 
 # They handle no locked file, or only download.
@@ -65,4 +66,4 @@ def test_a_base_that_the_lock_names_gets_no_login_for_an_index(lock):
 def test_a_lock_that_sets_a_foreign_variable_is_refused_by_make_too(sample_lock):
     lock = structs.replace(sample_lock, variables={"LD_PRELOAD": "/x.so"})
     with pytest.raises(BadInputError, match="sets LD_PRELOAD in the image"):
-        pipeline.locked(lock, Target(), Sources(), None)
+        Session(load_shipped_matrix(), Sources()).lock(lock, Target())
