@@ -12,7 +12,7 @@ from envbuild.bundles.record import CommandResult
 from envbuild.bundles.replay_bundle import ReplaySetup, describe_limits_hit
 from envbuild.image.inventory import list_images
 from envbuild.image.pruning import remove_with_layers
-from envbuild.locking.update.lock_diff import Change, difference
+from envbuild.locking.update.lock_diff import LockDifference, diff_locks
 from envbuild.locking.update.release_range import releases_between
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -38,7 +38,7 @@ class BisectReport(Struct, frozen=True):
     """The releases in the order in which they were tried, starting with the two ends."""
     untested: tuple[JudgedRelease, ...]
     """Releases between the two that could not be judged. Any of them may be the first bad one."""
-    differences: tuple[Change, ...]
+    differences: tuple[LockDifference, ...]
     """The changes from the lock of the last good release to the lock of the first bad one."""
 
 
@@ -79,7 +79,7 @@ def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Versio
             # Any release that was tried and still lies between the two was skipped.
             not_tried = JudgedRelease(str(release), "skipped", obstacle or "")
             untested.append(tester.judged.get(release, not_tried))
-    changes = difference(tester.latest_runs["good"].lock, tester.latest_runs["bad"].lock)
+    changes = diff_locks(tester.latest_runs["good"].lock, tester.latest_runs["bad"].lock)
     return BisectReport(
         last_good=str(last_good),
         first_bad=str(first_bad),
@@ -223,7 +223,3 @@ class _ReleaseTester:
     def _record_verdict(self, release: Version, verdict: ReleaseVerdict, detail: str) -> None:
         self.judged[release] = JudgedRelease(str(release), verdict, detail)
         self._progress.note(f"{self._package} {release}: {verdict} ({detail[:200]})")
-
-
-Bisected = BisectReport  # ALIAS
-bisect = bisect_releases  # ALIAS

@@ -250,12 +250,12 @@ def _find_files_named_in_error(error: str, folders: Iterable[Path]) -> list[Path
     return sorted(filter(os.path.exists, paths))
 
 
-Packed = ReproReport  # ALIAS
-
-
 def draft(destination, command, include, grants, time_limit, sources, *, force=False):  # type: ignore  # ALIAS
     from envbuild.bundles.draft import ReproOptions, draft_bundle
+    from envbuild.matrix.tables import load_matrix
 
     return draft_bundle(
-        ReproOptions(destination, command, include, grants, time_limit, force=force), sources
+        ReproOptions(destination, command, include, grants, time_limit, force=force),
+        sources,
+        load_matrix(),
     )

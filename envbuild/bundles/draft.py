@@ -19,7 +19,7 @@ from envbuild.bundles.redaction import Redactor
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.bundles.variables import select_stack_variables
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.files.file_selection import Omission
 from envbuild.util.errors import BadInputError
 from envbuild.util.output_files import OutputFile
@@ -60,7 +60,7 @@ class BundleDraft:
     warnings: tuple[str, ...]
 
 
-def draft_bundle(options: ReproOptions, indexes: Sources, matrix: Matrix = GLOBAL) -> BundleDraft:
+def draft_bundle(options: ReproOptions, indexes: Sources, matrix: Matrix) -> BundleDraft:
     """Choose, read and redact what goes into a bundle. Raise ``BadInputError`` if it cannot."""
     destination = _check_destination(options.destination, options.force)
     permissions = options.permissions

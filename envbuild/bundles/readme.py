@@ -143,6 +143,3 @@ def _format_short_list(names: Sequence[str]) -> str:
     if len(names) > _MAX_LISTED:
         text += f" and {len(names) - _MAX_LISTED} more"
     return text
-
-
-ending = describe_ending  # ALIAS

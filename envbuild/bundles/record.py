@@ -86,6 +86,3 @@ class BundleRecord(Struct, frozen=True):
     """The included files that are executable. Repacking on Windows would lose their modes."""
     missed: Annotated[tuple[_Text, ...], Meta(max_length=MAX_MISSED_FILES)] = ()
     """The sender's files that were left out, and that the command's output reports as missing."""
-
-
-Result = CommandResult  # ALIAS

@@ -24,9 +24,9 @@ from envbuild.engines.resource_limits import LimitName, ResourceLimits
 from envbuild.image.prefetch import UnapprovedUrlError
 from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.settings import Sources
-from envbuild.locking.update.lock_diff import difference
+from envbuild.locking.update.lock_diff import diff_locks
 from envbuild.locking.update.relock import relock
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.image_names import check_image_name
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -102,7 +102,7 @@ class ReplayReport(Struct, frozen=True):
     """Whether a resource limit may have decided the result, which then proves nothing."""
 
 
-def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix = GLOBAL) -> Lock:
+def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix) -> Lock:
     """Return the lock to build, or raise ``BadInputError`` if its base image is not approved.
 
     The programs of a base image run while the build has secrets, so the user must name the image.
@@ -169,7 +169,7 @@ def replay_command(setup: ReplaySetup, changes: Sequence[str], *, own_image: boo
 
     differences = [
         RunDifference(change.name, change.before, change.after)
-        for change in difference(bundle.lock, lock)
+        for change in diff_locks(bundle.lock, lock)
     ]
     differences += compare_run_conditions(bundle.record.setting, conditions, same_image=own_image)
     warnings = _list_replay_warnings(setup, lock, run)
@@ -236,11 +236,3 @@ def _list_replay_warnings(setup: ReplaySetup, lock: Lock, run: CommandRun) -> li
             f"it with `envbuild repro --include {shlex.quote(name)}`."
         )
     return warnings
-
-
-Replayed = ReplayReport  # ALIAS
-trusted_lock = get_trusted_lock  # ALIAS
-with_enclosed = add_bundled_packages  # ALIAS
-opened = open_sandbox  # ALIAS
-replay = replay_command  # ALIAS
-not_granted = describe_missing_permissions  # ALIAS

@@ -147,8 +147,6 @@ class Sandbox:
             with open_content(content) as file:
                 archive.addfile(header, file)
 
-    shell = open_shell  # ALIAS
-
 
 def create_sandbox(
     session: Session,

@@ -56,6 +56,3 @@ def parse_env_options(options: Sequence[str]) -> dict[str, str]:
 
 def _matches_any(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
-
-
-parse_variables = parse_env_options  # ALIAS

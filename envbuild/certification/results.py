@@ -143,9 +143,6 @@ class ResultsFolder:
     def _cell_path(self, cell: Cell) -> Path:
         return self.folder / "cells" / f"{cell.id}.json"
 
-    check = check_writable  # ALIAS
-    keep_reports = write_reports  # ALIAS
-
 
 def _write_document(path: Path, document: _PlanFile | _CellFile) -> None:
     write_atomic(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
@@ -159,6 +156,3 @@ def _read_document(path: Path, kind: type[_Document]) -> _Document:
         raise BadInputError(
             f"{path} is not a valid result: {error}.", "Run `envbuild certify` to write it again."
         ) from error
-
-
-Results = ResultsFolder  # ALIAS

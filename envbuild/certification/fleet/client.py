@@ -12,7 +12,7 @@ from envbuild.certification.fleet.protocol import SchedulerLink
 from envbuild.certification.fleet.resources import job_resource_name, parse_gpu_resources
 from envbuild.certification.fleet.routing import WorkerInfo, Workers
 from envbuild.certification.run.build_job import BuildJob, JobEvent
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
@@ -91,7 +91,7 @@ def connect_to_fleet(
     min_workers: int,
     patience: float,
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Iterator[FleetExecutor]:
     """Connect to a scheduler and wait for its workers, each for up to ``patience`` seconds."""
     try:
@@ -110,6 +110,3 @@ def connect_to_fleet(
     finally:
         with suppress(OSError):
             client.close(timeout=REPLY_SECONDS)
-
-
-open_fleet = connect_to_fleet  # ALIAS

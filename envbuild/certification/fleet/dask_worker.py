@@ -111,6 +111,3 @@ def run_job_task(job_json: bytes, topic: str) -> list[bytes]:
         # The job was stopped early. If it is still wanted, Dask gives it to another worker.
         raise Reschedule
     return results
-
-
-serve = run_worker  # ALIAS

@@ -104,7 +104,3 @@ def _load_security(tls: TlsFiles) -> "Security":
             f"The TLS files are not a PEM certificate and its key: {error}"
         ) from error
     return security
-
-
-Tls = TlsFiles  # ALIAS
-link_to = parse_scheduler_link  # ALIAS

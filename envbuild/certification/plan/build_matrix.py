@@ -23,7 +23,7 @@ from envbuild.certification.plan.axes import (
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.resolver import StackFinder
 from envbuild.matrix.causes import Problem
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Level
 from envbuild.model.request import Request
@@ -79,7 +79,7 @@ def create_plan(
     vendor_allowed: bool,
     command: Sequence[str] = ("envbuild", "certify"),
     local_gpus: Sequence[Machine] = (),
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Plan:
     """Return a cell for each combination and target, with its stack or why it is incompatible.
 
@@ -272,22 +272,3 @@ class _StackChooser:
 
     def _list_machines(self, cells: Sequence[Cell]) -> list[Machine]:
         return [cell.target for cell in cells if cell.target] or list(self._local_gpus)
-
-
-def make_plan(  # ALIAS
-    project: Project,
-    terms: CellSettings,
-    *,
-    vendor: bool,
-    command: Sequence[str] = ("envbuild", "certify"),
-    here: Sequence[Machine] = (),
-) -> Plan:
-    return create_plan(project, terms, vendor_allowed=vendor, command=command, local_gpus=here)
-
-
-def axes_of(project: Project) -> Project:  # ALIAS
-    return project
-
-
-parse_axes = axes_of  # ALIAS
-Terms = CellSettings  # ALIAS

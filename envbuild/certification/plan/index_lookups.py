@@ -12,7 +12,7 @@ from envbuild.compatibility.requested_frameworks import (
     find_requested_frameworks,
 )
 from envbuild.indexes.python_index import PackageIndexes
-from envbuild.locking.lock_cache import with_direct_wheels
+from envbuild.locking.download_locations import with_request_locations
 from envbuild.pipeline import Session
 from envbuild.projects.documents import prefix_errors
 from envbuild.projects.project_file import Project
@@ -29,7 +29,7 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
     with prefix_errors(project.path):
         build_matrix = parse_build_matrix(project, matrix)
         combinations = list(build_matrix.iter_combinations(project.request))
-        index = PackageIndexes(with_direct_wheels(session.indexes, combinations[0].request))
+        index = PackageIndexes(with_request_locations(session.indexes, combinations[0].request))
         for axis in build_matrix.axes:
             if not axis.is_package or find_owning_framework(axis.name, matrix):
                 continue
@@ -48,9 +48,3 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         if requirements:
             request = structs.replace(project.request, requirements=tuple(requirements))
             session.learn_new_releases(request)
-
-
-def look_up(project: Project, _: object, sources, progress) -> None:  # type: ignore  # ALIAS
-    from envbuild.matrix.tables import load_matrix
-
-    check_axes_against_indexes(project, Session(load_matrix(), sources, None, progress))

@@ -107,8 +107,3 @@ def _layer_sort_key(group: ImageGroup) -> tuple[object, ...]:
     lower_layers = [parse_version(text or "0") for text in (stack.cuda, stack.cudnn, stack.python)]
     frameworks = [parse_version(release) for release in stack.frameworks.values()]
     return *lower_layers, frameworks
-
-
-named = match_cell_ids  # ALIAS
-shard = select_shard_ids  # ALIAS
-only = restrict_plan  # ALIAS

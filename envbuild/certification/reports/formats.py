@@ -29,7 +29,3 @@ def choose_format(name: str | None, file: Path | None) -> ReportFormat:
             return cast(ReportFormat, report_format)
     suffix = file.suffix.lower() if file else ""
     return _FORMAT_BY_SUFFIX.get(suffix, "markdown")
-
-
-render = render_report  # ALIAS
-choose = choose_format  # ALIAS

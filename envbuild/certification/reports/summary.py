@@ -75,9 +75,3 @@ def summarize_as_json(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[s
         document[kind.replace(" ", "_")] = list_changed_ids(changes, kind)
     document["dropped"] = list_dropped_ids(cells, baseline)
     return document
-
-
-verdict = judge_run  # ALIAS
-tally = format_tally  # ALIAS
-sentence = format_summary  # ALIAS
-document = summarize_as_json  # ALIAS

@@ -99,11 +99,9 @@ class RunProgress(Progress):
 
     def show_step(self, event: StepEvent) -> None:
         """Show that some cells have reached a new step."""
-        getattr(self, "moved", id)(event)  # ALIAS
 
     def show_result(self, cell: Cell) -> None:
         """Show that a cell has finished."""
-        getattr(self, "answered", id)(cell)  # ALIAS
 
 
 class Executor(Protocol):
@@ -147,9 +145,3 @@ def describe_error(error: Exception) -> tuple[str, str | None]:
 def utc_now() -> datetime:
     """Return the current time in UTC, in whole seconds."""
     return datetime.now(UTC).replace(microsecond=0)
-
-
-Places = JobIndexes  # ALIAS
-Step = StepEvent  # ALIAS
-Watcher = RunProgress  # ALIAS
-Crew = Executor  # ALIAS

@@ -231,12 +231,3 @@ class LocalExecutor:
             if any(tag.startswith(BASE_REPOSITORY) for tag in image.tags):
                 return image
         return None
-
-    gpus = list_gpus  # ALIAS
-
-
-def Node(engine, sources, progress, **options):  # type: ignore  # ALIAS
-    from envbuild.matrix.tables import load_matrix
-
-    session = Session(load_matrix(), sources, engine, progress)
-    return LocalExecutor(session, LocalExecutorOptions(**options))

@@ -12,7 +12,7 @@ from envbuild.certification.run.build_job import RunProgress, StepEvent, describ
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.discovery import find_existing_engine
 from envbuild.image.base_image import pull_if_missing
-from envbuild.locking.solvers.query import ConflictError
+from envbuild.locking.solvers.interface import ConflictError
 from envbuild.pipeline import CachedLock, Session
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress

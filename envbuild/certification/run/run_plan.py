@@ -22,7 +22,7 @@ from envbuild.certification.run.plan_locks import lock_groups, mark_lock_failure
 from envbuild.certification.run.project_changes import ProjectSnapshot
 from envbuild.image.context_files import hash_files
 from envbuild.image.render_context import BuildContext, render
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.pipeline import Session
 from envbuild.projects.files.missing_files import missing_file_hint
@@ -49,12 +49,11 @@ class PlanRunOptions:
     """Pull the image that ``--image`` names."""
 
 
-def record_plan(plan: Plan, results: ResultsFolder, *old: ResultsFolder) -> ProjectSnapshot | None:
+def record_plan(plan: Plan, results: ResultsFolder) -> ProjectSnapshot | None:
     """Write a plan to the results folder, and return a snapshot of the project if it has checks.
 
     The planned cells get the snapshot's digests, so a result for other files is never reported.
     """
-    results = old[0] if old else results  # ALIAS
     project = plan.project
     snapshot = ProjectSnapshot(project.path, results.folder) if project.checks else None
     results.write_plan([_with_file_digests(cell, snapshot) for cell in plan.cells])
@@ -70,7 +69,7 @@ class PlanRunner:
         results: ResultsFolder,
         progress: RunProgress,
         options: PlanRunOptions,
-        matrix: Matrix = GLOBAL,
+        matrix: Matrix,
     ) -> None:
         self._executor = executor
         self._results = results
@@ -269,9 +268,3 @@ def _format_rebuild_command(lock_path: str, target: Machine | None) -> str:
     if target and target.driver:
         words += ["--driver", target.driver]
     return shlex.join(words)
-
-
-def Run(_project, _terms, places, crew, results, watcher, **how):  # type: ignore  # ALIAS
-    runner = PlanRunner(crew, results, watcher, PlanRunOptions(places, **how))
-    runner.carry_out = runner.run  # type: ignore
-    return runner
