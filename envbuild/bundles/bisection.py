@@ -51,7 +51,9 @@ def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Versio
     oldest, newest = sorted((good, bad))
     session.learn_new_releases(Request.parse([f"{package}=={newest}"]))
     session.progress.step(f"Listing the releases of {package}")
-    releases = releases_between(package, setup.lock, oldest, newest, session.indexes)
+    releases = releases_between(
+        package, setup.lock, oldest, newest, session.indexes, session.matrix
+    )
     # Each release from good to bad, with the reason why it cannot be tried, if there is one.
     obstacles = dict(releases if good < bad else reversed(releases))
     for end in (good, bad):

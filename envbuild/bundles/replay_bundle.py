@@ -60,7 +60,14 @@ class ReplaySetup:
         """Return the lock with these requirements applied, and as few other changes as possible."""
         session = self.session
         session.learn_new_releases(Request.parse(changes))
-        return relock(self.lock, changes, self.target, session.indexes, session.progress)
+        return relock(
+            self.lock,
+            changes,
+            self.target,
+            session.indexes,
+            session.progress,
+            matrix=session.matrix,
+        )
 
     def build_image(self, lock: Lock) -> Image:
         """Build an untrusted lock, so that its packages get neither secrets nor a network."""

@@ -162,7 +162,7 @@ def create_sandbox(
     runtime = ImageRuntime(engine, image)
     selection = permissions.selection
     gpus = [] if selection.is_none else runtime.list_gpus(selection, session.matrix)
-    access = runtime.request_gpus(selection, gpus) if gpus else None
+    access = runtime.request_gpus(selection, gpus, session.matrix) if gpus else None
     gpu_request = access.request if access else None
     if access and not gpu_request:
         session.progress.note(f"The command gets no GPU. {access.refusal}")

@@ -125,7 +125,7 @@ def create_plan(
 
 def parse_build_matrix(project: Project, matrix: Matrix) -> BuildMatrix:
     """Validate and return the ``[matrix]`` table of a project file."""
-    return BuildMatrix(project.matrix, len(set(project.machines)) or 1, matrix)
+    return BuildMatrix(project.build_matrix, len(set(project.machines)) or 1, matrix)
 
 
 def mark_incompatible(cell: Cell, problems: Sequence[Problem]) -> Cell:

@@ -29,7 +29,9 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
     with prefix_errors(project.path):
         build_matrix = parse_build_matrix(project, matrix)
         combinations = list(build_matrix.iter_combinations(project.request))
-        index = PackageIndexes(with_request_locations(session.indexes, combinations[0].request))
+        index = PackageIndexes(
+            with_request_locations(session.indexes, combinations[0].request, matrix)
+        )
         for axis in build_matrix.axes:
             if not axis.is_package or find_owning_framework(axis.name, matrix):
                 continue

@@ -96,7 +96,8 @@ class PlanRunner:
             elif snapshot.changed_file:
                 name = quoted(snapshot.changed_file)
                 self._progress.note(f"{name} has changed, so the checks run again.")
-        note_left_out(find_left_out(project.request, self._if_copied(project)), self._progress)
+        left_out = find_left_out(project.request, self._if_copied(project), matrix=self._matrix)
+        note_left_out(left_out, self._progress)
         try:
             self._run_jobs(self._create_jobs(selected, snapshot), project, snapshot)
         finally:
@@ -237,10 +238,13 @@ class PlanRunner:
         texts = [cell.reason, cell.log]
         if cell.certificate:
             texts += [check.output for check in cell.certificate.checks if check.status == "failed"]
-            certificate = with_missing_file_advice(cell.certificate, project.request, copied)
+            certificate = with_missing_file_advice(
+                cell.certificate, project.request, copied, matrix=self._matrix
+            )
             cell = structs.replace(cell, certificate=certificate)
         output = "\n".join(text for text in texts if text)
-        hint = missing_file_hint(output, find_left_out(project.request, copied))
+        left_out = find_left_out(project.request, copied, matrix=self._matrix)
+        hint = missing_file_hint(output, left_out)
         if hint:
             reason = (cell.reason or "").rstrip(".")
             cell = structs.replace(cell, reason=f"{reason}. {hint}")

@@ -51,7 +51,7 @@ def certify(shelf, blank_machine):
     def certify(pattern="*", output="one", **options):
         """Returns how many cells were run, and not kept from before."""
         project = read_project(Path("envbuild.toml"), load_matrix())
-        settings = CellSettings(image=None if project.matrix else IMAGE)
+        settings = CellSettings(image=None if project.build_matrix else IMAGE)
         plan = create_plan(project, settings, vendor_allowed=False, matrix=load_matrix())
         results = ResultsFolder(blank_machine / "results" / output)
         runner = PlanRunner(
