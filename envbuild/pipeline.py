@@ -99,10 +99,6 @@ class CachedLock(NamedTuple):
     indexes: Sources
     """The session's indexes, plus the URLs and local packages that the lock's files come from."""
 
-    @property
-    def sources(self) -> Sources:  # ALIAS
-        return self.indexes
-
 
 class VerifiedImage(NamedTuple):
     """An image that was built from a lock, and the result of verifying it."""
@@ -164,10 +160,12 @@ class Session:
                 checks = ProjectChecks(project.checks, project.path.parent, project.request.include)
             # A local engine mounts the project's folder. A remote one gets a filtered copy.
             copied_project = project if engine.is_remote else None
-            note_left_out(find_left_out(request, copied_project), self.progress)
-            with explain_missing_files(request):
+            note_left_out(find_left_out(request, copied_project, matrix=self.matrix), self.progress)
+            with explain_missing_files(request, self.matrix):
                 _, certificate = self.build_and_verify(cached, target, options, checks)
-            certificate = with_missing_file_advice(certificate, request, copied_project)
+            certificate = with_missing_file_advice(
+                certificate, request, copied_project, matrix=self.matrix
+            )
 
             if options.tags and certificate.status == "passed":
                 if options.push:
@@ -296,7 +294,7 @@ class Session:
         """
         target = self.detect_target(target)
         cached = self.lock(request, target, upgrade=upgrade)
-        note_left_out(find_left_out(request), self.progress)
+        note_left_out(find_left_out(request, matrix=self.matrix), self.progress)
         context = self.render(cached.lock)
         files = write_context(context, folder, cached.indexes, force=force)
 
@@ -414,19 +412,6 @@ def make(
     return session.make(wanted, target, options, project)
 
 
-Locked = CachedLock  # ALIAS
-
-
-def default_target(  # ALIAS
-    target: Target | None,
-    engine: Engine | None,
-    sources: Sources,
-    progress: Progress = SILENT,
-    selection: GpuSelection | None = None,
-) -> Target:
-    return Session(load_matrix(), sources, engine, progress).detect_target(target, selection)
-
-
 def locked(  # ALIAS
     wanted: Request | Lock,
     target: Target,
@@ -437,9 +422,3 @@ def locked(  # ALIAS
     progress: Progress = SILENT,
 ) -> CachedLock:
     return Session(load_matrix(), sources, engine, progress).lock(wanted, target, upgrade=upgrade)
-
-
-def check_fit(  # ALIAS
-    wanted: Request | Lock, target: Target, sources: Sources, progress: Progress = SILENT
-) -> None:
-    Session(load_matrix(), sources, None, progress).check_compatible(wanted, target)

@@ -148,7 +148,7 @@ def repro_command(
         force=packing.force,
     )
     draft = draft_bundle(options, session.indexes, session.matrix)
-    left_out = find_left_out(inputs.request)
+    left_out = find_left_out(inputs.request, matrix=session.matrix)
     warnings = inputs.warnings
     try:
         with progress_display() as progress:
@@ -168,7 +168,7 @@ def repro_command(
             with find_engine(engine, session.indexes, progress) as session.engine:
                 target = session.detect_target(inputs.target, permissions.selection)
                 cached = lock_for_repro(session, lock_or_request, target, upgrade=locking.upgrade)
-                with explain_missing_files(inputs.request):
+                with explain_missing_files(inputs.request, session.matrix):
                     bundle = capture_bundle(
                         session,
                         draft,

@@ -35,7 +35,7 @@ def test_version(cli):
         (["verify", "image:1", "--local"], "takes no image"),
         (["verify", "--local"], "no Python on PATH"),
         (["verify", "--python-path", "absent"], "neither a Python nor"),
-        (["verify", "--python-path", "/bin/false"], "cannot run the checks"),
+        (["verify", "--python-path", "/bin/false"], "that can run the checks"),
         (["verify", "--python-path", sys.executable, "--time-limit", "nan"], "above 0"),
         (["prune", "x", "--all"], "either"),
         (["mkae"], "make"),

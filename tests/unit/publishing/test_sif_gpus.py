@@ -21,7 +21,7 @@ from envbuild.nvidia.host.gpu_selection import GpuSelection
 def test_a_files_own_driver_goes_first_only_where_it_helps(
     sample_lock, monkeypatch, machine, compat, path
 ):
-    monkeypatch.setattr(run_sif, "local_machines", lambda selection: [machine])
+    monkeypatch.setattr(run_sif, "local_machines", lambda selection, **_: [machine])
     text = structs.replace(sample_lock, cuda_compat=compat).dumps().decode()
     file = SimpleNamespace(ref="", read_text=lambda _: text, variables={"LD_LIBRARY_PATH": "/own"})
     assert (
