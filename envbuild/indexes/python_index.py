@@ -221,14 +221,6 @@ def _offline_uv_command(*arguments: str) -> list[str]:
     return [find_uv(), "pip", "compile", *options, f"--python={sys.executable}", *arguments]
 
 
-def wheel_metadata(archive: zipfile.ZipFile) -> str:
-    """Return the text of a wheel's ``METADATA``, which is empty if the wheel has none."""
-    for name in archive.namelist():
-        if re.fullmatch(r"[^/]+\.dist-info/METADATA", name):
-            return archive.read(name).decode("utf-8", "replace")
-    return ""
-
-
 Index = PackageIndexes  # ALIAS
 File = IndexFile  # ALIAS
 default_index = find_default_index_url  # ALIAS

@@ -3,8 +3,9 @@ import random
 
 import pytest
 
-from envbuild.indexes.python_index import PackageIndexes, wheel_metadata
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
+from envbuild.projects.metadata.core_metadata import read_wheel_metadata
 from envbuild.util.errors import UnavailableError
 from tests.support.ranged import RangedIndex
 from tests.support.wheels import write_wheel
@@ -69,7 +70,7 @@ def test_metadata_is_read_without_the_rest_of_the_wheel(server, index):
     members = {"app/big": random.Random(0).randbytes(2_000_000)}
     server.add("app", "1.0", requires=["helper>=2"], members=members)
     with index.open_wheel(*index.list_files("app")) as archive:
-        assert "Requires-Dist: helper>=2" in wheel_metadata(archive)
+        assert "Requires-Dist: helper>=2" in read_wheel_metadata(archive)
     assert index.http.bytes_received < 100_000
 
 
@@ -80,4 +81,4 @@ def test_a_wheel_with_a_damaged_member_is_named(server, index):
     server.files[path] = content[:start] + b"\xff" * 8 + content[start + 8 :]
     damaged = pytest.raises(UnavailableError, match=r"app-1\.0-py3-none-any\.whl is damaged")
     with damaged, index.open_wheel(*index.list_files("app")) as archive:
-        wheel_metadata(archive)
+        read_wheel_metadata(archive)

@@ -140,7 +140,9 @@ def test_a_wheel_from_a_file_or_a_url_is_carried(env, shelf, locked, tmp_path):
         env.install(path, url)
         lock, sources, notes = locked(sources=shelf.sources(mirrors_only=False))
     assert ([wheel.url for wheel in lock.wheels], notes) == ([None, url], ())
-    assert path in collect_package_files(render(lock), sources).values()
+    assert (
+        path in collect_package_files(render(lock, matrix=load_shipped_matrix()), sources).values()
+    )
 
 
 def test_other_routes_to_the_import_path_are_told(env, shelf, put, locked, tmp_path, monkeypatch):
