@@ -156,13 +156,6 @@ class HttpClient:
                 raise self._make_error(url, "it stopped answering range requests")
             return self.read_body(response)
 
-    abandon = cancel_transfers  # ALIAS
-    size = fetch_size  # ALIAS
-
-    @property
-    def received(self) -> int:  # ALIAS
-        return self.bytes_received
-
     def _get_existing(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
         response = self.get(url, headers)
         if response.status_code == 404:

@@ -95,13 +95,6 @@ class PackageIndexes:
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
             raise UnavailableError(f"The index's {file.name} is damaged: {error}.") from error
 
-    files = list_files  # ALIAS
-    wheel = open_wheel  # ALIAS
-
-    @property
-    def web(self) -> HttpClient:  # ALIAS
-        return self.http
-
     @cached_property
     def _index_urls(self) -> list[str]:
         """The indexes in the order in which uv searches them."""

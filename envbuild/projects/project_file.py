@@ -60,10 +60,6 @@ class Project:
     does not stop other commands."""
     path: Path = Path(PROJECT_FILE)
 
-    @property
-    def matrix(self) -> Mapping[str, object]:  # ALIAS
-        return self.build_matrix
-
 
 def read_project(path: Path, matrix: Matrix = GLOBAL) -> Project:
     """Read a project file. ``path`` is the file, or the folder that contains it."""

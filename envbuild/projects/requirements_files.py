@@ -74,10 +74,6 @@ class RequirementsFiles:
     notes: list[str] = field(default_factory=list)
     """One sentence for each kind of thing that was not taken over as written."""
 
-    @property
-    def ignored(self) -> list[str]:  # ALIAS
-        return self.notes
-
 
 def read_requirements_files(
     paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix = GLOBAL
@@ -335,14 +331,3 @@ def _parse_sha256(value: str) -> str:
         shown = quoted(f"--hash={value}")
         raise BadInputError(f"{shown} cannot follow a requirement.", "Only sha256 is checked.")
     return match[1]
-
-
-class Requirements(RequirementsFiles):  # ALIAS: callers use read_requirements_files and .notes
-    def __init__(self, overridden: Collection[str] = (), **fields: object) -> None:
-        super().__init__(**fields)  # type: ignore[arg-type]
-        self._reader = _RequirementsReader(overridden, GLOBAL)
-        self._reader.contents = self
-
-    def read(self, path: Path) -> None:
-        self._reader.read_file(path, False)
-        self.notes = self._reader.format_notes()

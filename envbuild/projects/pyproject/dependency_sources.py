@@ -123,8 +123,6 @@ class DependencySources:
             result.url = self._expand_project_root(result.url)
         return [*results, result]
 
-    locate = apply_source  # ALIAS
-
     def _select_entries(self, package: str, selected: Collection[str]) -> list[_SourceEntry]:
         """Return a package's entries for the selected extras and groups, then its general ones."""
         entries = self._entries.get(package, [])
