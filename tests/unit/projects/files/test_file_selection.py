@@ -9,10 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.bundles.capture import draft
+from envbuild.bundles.draft import ReproOptions, draft_bundle
 from envbuild.bundles.sandbox import SandboxPermissions
 from envbuild.indexes.settings import Sources
 from envbuild.locking.sdists.local_packages import collect_folder_files
+from envbuild.matrix.tables import load_matrix
 from envbuild.projects.files import file_selection
 from envbuild.util.errors import BadInputError
 from tests.support.projects import GIT, commit, git, write_folder
@@ -41,9 +42,8 @@ def in_copy(where=".", *include):
 
 def in_bundle(where=".", *include, command=("true",)):
     paths = [Path(path) for path in (where, *include) if path]
-    return plain(
-        draft(Path("bug.tgz"), command, paths, SandboxPermissions(), 9, Sources()).contents.files
-    )
+    options = ReproOptions(Path("bug.tgz"), command, paths, SandboxPermissions(), 9)
+    return plain(draft_bundle(options, Sources(), load_matrix()).contents.files)
 
 
 everywhere = pytest.mark.parametrize("taken", [in_image, in_copy, in_bundle])
