@@ -10,7 +10,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.local_folders import find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.errors import UnavailableError
 
@@ -33,9 +33,7 @@ class _PackageAvailability(NamedTuple):
     local_file: Path | None = None
 
 
-def find_packages_to_bundle(
-    lock: Lock, indexes: Sources, matrix: Matrix = GLOBAL
-) -> BundledPackages:
+def find_packages_to_bundle(lock: Lock, indexes: Sources, matrix: Matrix) -> BundledPackages:
     """Return the user's own package files, the smallest first, as far as they fit in a bundle.
 
     Files from a private index are not included, because the user may not be free to share them.
@@ -136,6 +134,3 @@ def _list_replay_needs(
     if lock.base and not lock.uses_vendor_base(matrix):
         warnings.append(f"A replay needs the base image {lock.base}.")
     return warnings
-
-
-packages_to_enclose = find_packages_to_bundle  # ALIAS

@@ -248,14 +248,3 @@ def _find_files_named_in_error(error: str, folders: Iterable[Path]) -> list[Path
         names = [f"{module_path}.py", module_path]
     paths = {Path(os.path.abspath(folder / name)) for folder in folders for name in names}
     return sorted(filter(os.path.exists, paths))
-
-
-def draft(destination, command, include, grants, time_limit, sources, *, force=False):  # type: ignore  # ALIAS
-    from envbuild.bundles.draft import ReproOptions, draft_bundle
-    from envbuild.matrix.tables import load_matrix
-
-    return draft_bundle(
-        ReproOptions(destination, command, include, grants, time_limit, force=force),
-        sources,
-        load_matrix(),
-    )

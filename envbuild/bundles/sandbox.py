@@ -207,6 +207,3 @@ def _check_limits_are_enforced(engine: Engine, image: Image, limits: ResourceLim
             "controllers. If you trust the bundle, run it without those limits: "
             f"{flags_to_remove_limits}",
         )
-
-
-Grants = SandboxPermissions  # ALIAS
