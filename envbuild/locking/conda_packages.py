@@ -66,7 +66,3 @@ def solve_without_dependencies(
     names = {spec.split()[0] for spec in specs}
     solved = solve_conda_packages([*specs, *compatible_with], sources, glibc=glibc)
     return tuple(package for package in solved if package.name in names)
-
-
-python_packages = solve_python_packages  # ALIAS
-only = solve_without_dependencies  # ALIAS

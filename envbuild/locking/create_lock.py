@@ -188,9 +188,3 @@ def _make_entries(
             make_source_entry(name, source, files, dict(request.build_env), network=network)
         )
     return sorted(entries, key=lambda entry: entry.name)
-
-
-from envbuild.locking.glibc import BASE_GLIBC as BASE_GLIBC  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.locking.glibc import COMMON_GLIBC as COMMON_GLIBC  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.locking.lock_assembly import check_hashes as check_hashes  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.locking.lock_assembly import framework_variables as variables_of  # ALIAS  # noqa  # isort: skip  # fmt: skip

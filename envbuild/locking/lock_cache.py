@@ -141,7 +141,4 @@ def _has_rebuilt_wheel(lock: Lock, locked_at_ns: int, sources: Sources) -> bool:
     return False
 
 
-lock_path = cached_lock_path  # ALIAS
-remembered = load_cached_lock  # ALIAS
 from envbuild.locking.download_locations import with_request_locations as with_direct_wheels  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.locking.download_locations import with_cached_copies as with_local_sources  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -8,7 +8,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.locking.solvers.interface import ChosenFile, ChosenFiles
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Layer, LockedFile
 from envbuild.nvidia.packages import is_collectives_wheel, is_nvidia_library_wheel
 from envbuild.util.errors import UnavailableError
@@ -56,7 +56,7 @@ def choose_layer(
     file: ChosenFile,
     stack_packages: Collection[str],
     python: str,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Layer:
     """Return the image layer for a file. Files that change less often go into lower layers."""
     if file.is_source:
@@ -87,8 +87,3 @@ def _get_hash_and_size(file: ChosenFile, http: HttpClient) -> tuple[str, int]:
             return file.sha256, 0
     path = http.download(file.url, file.file, None)
     return file.sha256 or sha256_of(path), path.stat().st_size
-
-
-entry = make_lock_entry  # ALIAS
-layer_of = choose_layer  # ALIAS
-is_library = is_nvidia_library_wheel  # ALIAS

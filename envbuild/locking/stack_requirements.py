@@ -12,7 +12,7 @@ from envbuild.locking.dependency_overrides import solver_overrides, without_loca
 from envbuild.locking.lock_assembly import find_vendor_variant
 from envbuild.locking.solvers.interface import SolverQuery
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.projects.metadata.requirement_lists import active_requirements
@@ -35,13 +35,6 @@ class StackRequirements(NamedTuple):
         """Return the query for both parts. The user's comes first, so uv gives it priority."""
         requirements = self.user_requirements + self.stack_query.requirements
         return self.stack_query._replace(requirements=requirements)
-
-    def query(self) -> SolverQuery:  # ALIAS: full_query
-        return self.full_query()
-
-    @property
-    def framework(self) -> SolverQuery:  # ALIAS: stack_query
-        return self.stack_query
 
 
 def non_framework_requirements(request: Request, matrix: Matrix) -> list[Requirement]:
@@ -69,7 +62,7 @@ def pin_stack(
     python: str,
     *,
     preferred_versions: Mapping[str, str] | None = None,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> StackRequirements:
     """Return the request's requirements with the candidate's builds pinned exactly.
 
@@ -239,6 +232,3 @@ def _select_cuda_wheels(candidate: Candidate) -> _CudaWheels:
         constraints = [f"{name}=={candidate.cuda}.*" for name in _CUDA_COMPILER_WHEELS]
     packages = [*libraries, cudnn_wheel, "cuda-toolkit", f"nvidia-nvjitlink{suffix}"]
     return _CudaWheels(requirements, constraints, packages)
-
-
-inputs_for = pin_stack  # ALIAS

@@ -261,7 +261,3 @@ class _PinSearch:
                 for dependency in active_requirements(declared, self._python, requirement.extras):
                     lines.append(f"{dependency.name}{dependency.specifier}")
         return lines
-
-
-loosen = relax_pins  # ALIAS
-around_framework = relax_pins_for_stack  # ALIAS

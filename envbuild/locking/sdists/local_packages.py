@@ -164,7 +164,3 @@ def _make_member(path: Path, info: os.stat_result) -> ArchiveMember:
 def _points_outside(link_name: str, link_target: str) -> bool:
     target = os.path.normpath(os.path.join(os.path.dirname(link_name), link_target))
     return os.path.isabs(target) or target.split("/")[0] == ".."
-
-
-folder_members = collect_folder_files  # ALIAS
-left_out_of_packages = find_omitted_package_files  # ALIAS

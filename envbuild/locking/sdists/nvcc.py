@@ -128,7 +128,3 @@ def _no_nvcc_error(cuda: str, package: str | None) -> BadInputError:
     if conda_forge_has_nvcc(cuda):
         return BadInputError(message, hint)
     return CudaTooOldForNvccError(message, hint)
-
-
-TooOldError = CudaTooOldForNvccError  # ALIAS
-comes_with = conda_forge_has_nvcc  # ALIAS

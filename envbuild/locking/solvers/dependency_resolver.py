@@ -20,7 +20,7 @@ from envbuild.locking.solvers.interface import (
 )
 from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
 from envbuild.locking.solvers.uv_solver import UvSolver
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.projects.metadata.requirement_lists import parse_requirements
 from envbuild.util.scratch_folders import scratch_folder
@@ -30,7 +30,7 @@ class DependencyResolver:
     """Chooses files from the given indexes, for an image with one glibc on one ``--as-of`` date."""
 
     def __init__(
-        self, sources: Sources, glibc: str, as_of: datetime.date | None, matrix: Matrix = GLOBAL
+        self, sources: Sources, glibc: str, as_of: datetime.date | None, matrix: Matrix
     ) -> None:
         self.sources = sources
         self.glibc = glibc
@@ -173,12 +173,3 @@ class DependencyResolver:
             return False
         tools = {tool.name for tool in parse_requirements(description.build_requirements)}
         return description.has_setup_py and tools <= {*PLAIN_SDIST_TOOLS, *files}
-
-    compile = solve_for_lock  # ALIAS
-
-    def from_vendor(self, query: SolverQuery) -> ChosenFiles:  # ALIAS
-        return self.find_vendor_wheels(query.requirements, query.python, query.vendor_variant)
-
-    @property
-    def legacy(self) -> PackageCatalog:  # ALIAS: catalog
-        return self.catalog

@@ -33,10 +33,6 @@ class SolverQuery(NamedTuple):
     allow_sdists: bool = True
     """If false, every package of the solution must have a wheel."""
 
-    @property
-    def variant(self) -> str | None:  # ALIAS
-        return self.vendor_variant
-
     def with_constraints(self, constraints: list[str]) -> Self:
         """Return a copy of the query with more constraints."""
         return self._replace(constraints=self.constraints + constraints)

@@ -111,14 +111,3 @@ def _describe_conflict(
         f"release came out{deadline} for Python {python} as a wheel or as a pure-Python sdist.",
         "Check the name, loosen the requirement, or build a wheel and give --find-links.",
     )
-
-
-class Provider:  # ALIAS: catalog.best_files(name, python), catalog.is_installable(name, f, python)
-    def __init__(self, catalog: PackageCatalog, query: SolverQuery) -> None:
-        self.usable = lambda name: catalog.best_files(name, query.python)
-        self.installs = lambda name, file: catalog.is_installable(name, file, query.python)
-
-
-parsed = parse_requirements  # ALIAS
-found_of = ChosenFile.from_index_file  # ALIAS
-from envbuild.locking.solvers.interface import wheel_at_url as direct_file  # ALIAS  # noqa  # isort: skip  # fmt: skip

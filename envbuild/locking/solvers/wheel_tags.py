@@ -39,9 +39,3 @@ def rank_wheel_tags(python: str, glibc_minor: int, platform: Platform) -> dict[t
     for position, tag in enumerate(best_first):
         ranks.setdefault(tag, -position)
     return ranks
-
-
-def tag_order(python: str, glibc_minor: int) -> dict[tags.Tag, int]:  # ALIAS: catalog.tag_ranks
-    from envbuild.model.platform import DEFAULT_PLATFORM
-
-    return rank_wheel_tags(python, glibc_minor, DEFAULT_PLATFORM)

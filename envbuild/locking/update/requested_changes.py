@@ -138,6 +138,3 @@ def _choose_version(
         if current and parse_version(release) > parse_version(current)
     ]
     return newer[0] if newer else acceptable[-1]
-
-
-python_of = locked_python_release  # ALIAS

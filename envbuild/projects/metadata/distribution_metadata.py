@@ -75,6 +75,3 @@ def _read_sdist_metadata(path: Path, matrix: Matrix) -> DistributionMetadata:
         # Any other build system would need packages that are not in the lock.
         is_installable="setup.py" in files,
     )
-
-
-from envbuild.projects.metadata.core_metadata import parse_egg_requirements as egg_requirements  # ALIAS  # noqa  # isort: skip  # fmt: skip

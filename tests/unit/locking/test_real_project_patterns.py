@@ -11,7 +11,7 @@ from envbuild.util.errors import BadInputError, UnavailableError
 from tests.support.offline import versions
 from tests.support.projects import GIT, package, write_folder, write_sdist
 from tests.support.wheels import Index
-from tests.unit.cli.test_refusal import follow
+from tests.unit.cli.test_refusal import follow_remedy
 
 EXTENSION = "from torch.utils.cpp_extension import CUDAExtension"
 CP311 = "cp311-cp311-manylinux2014_x86_64"
@@ -51,7 +51,7 @@ def test_the_pins_in_a_repositorys_own_script_move_like_a_files(cli, shelf):
     for release in ("2.0", "3.0"):
         shelf.add("fast", release, tag=CP311)
     write_folder(Path("paper"), package("paper", install_requires=["fast==1.0", "stays==1.0"]))
-    remedy, lock = follow(cli, "-e", "paper", "--python", "3.11", code=2)
+    remedy, lock = follow_remedy(cli, "-e", "paper", "--python", "3.11", code=2)
     assert remedy["overrides"] == ["fast==2.0"]
     assert lock.requested == ("paper",)
 
@@ -67,7 +67,7 @@ def test_a_remedy_goes_on_to_a_cuda_that_has_a_compiler(cli, shelf):
     Path("e.yml").write_text(
         "dependencies: [python=3.7, pytorch=1.12.1, cudatoolkit=11.6, pip: [ops/raster]]"
     )
-    remedy, lock = follow(cli, "-r", "e.yml")
+    remedy, lock = follow_remedy(cli, "-r", "e.yml")
     assert remedy["command"].endswith("--override torch==2.1.0")
     assert "--base" in remedy["note"]
     assert (lock.stack.python, lock.recipes["raster"].architectures) == ("3.8", "8.9")
