@@ -52,14 +52,14 @@ def sources(request, shelf, pytorch, default, tmp_path, monkeypatch):
 
 def own_index(shelf, settings, pytorch, monkeypatch):
     """With no mirror named, only the address that uv gives for the index is replaced."""
-    run = index_module.capture
+    run = index_module.run_captured
 
     def answer_with_the_copy(command, env):
         result = run(command, env)
         result.stderr = re.sub(r"https://[^/]+/whl/", f"{pytorch.url}/whl/", result.stderr)
         return result
 
-    monkeypatch.setattr(index_module, "capture", answer_with_the_copy)
+    monkeypatch.setattr(index_module, "run_captured", answer_with_the_copy)
     return shelf.sources(mirrors_only=False, **settings)
 
 
