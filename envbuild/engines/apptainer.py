@@ -57,8 +57,6 @@ class Apptainer:
         # The .sif records its source, so a relative path keeps this machine's folders out of it.
         self._run_build([str(sif), f"docker-archive:{archive.name}"], archive.parent)
 
-    convert = convert_to_sif  # ALIAS
-
     def unpack_sif(self, sif: Path, folder: Path) -> None:
         """Unpack a ``.sif`` file into a folder from which Apptainer can start containers."""
         self._run_build(["--sandbox", str(folder), str(sif)], folder.parent)
@@ -138,7 +136,3 @@ def _identify_program(program: str, env: Mapping[str, str]) -> Apptainer | None:
         return None
     description = f"{match['product']} {match['version']}"
     return Apptainer(os.path.abspath(program), description, family.upper(), env)
-
-
-SPECIAL_IN_OWN_PATHS = UNSAFE_IN_APPTAINER_FOLDERS  # ALIAS
-complaint = last_apptainer_error  # ALIAS

@@ -60,4 +60,3 @@ def install_tool(
 
 
 install = install_tool  # ALIAS
-installed = find_installed_tool  # ALIAS

@@ -95,8 +95,6 @@ class EngineClient(ABC):
         """Whether the engine's machine has a different processor than the images are built for."""
         return not DEFAULT_PLATFORM.matches_architecture(self.info.get("Architecture"))
 
-    emulates_amd64 = needs_emulation  # ALIAS
-
     @property
     def rootless(self) -> bool:
         """Whether the engine runs without root privileges."""

@@ -126,7 +126,3 @@ def _archive_files(files: Mapping[str, bytes]) -> bytes:
             member.mode = 0o666 if path == COUNTERS_FILE else 0o644
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
-
-
-Tail = TailSize  # ALIAS
-WORK = WORK_DIR  # ALIAS

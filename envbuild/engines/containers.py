@@ -115,8 +115,6 @@ class ContainerOperations(ImageOperations):
             reached = ["pids-limit"]
         return LimitedRunResult(exit_code, tail, reached)
 
-    run_capped = run_with_limits  # ALIAS
-
     def run_attached(self, job: ContainerJob, *, terminal: bool) -> int:
         """Run a job on this process's stdin and stdout, untimed, and return its exit code."""
         with self._create_container(job, stdin_open=True, tty=terminal) as name:
@@ -135,8 +133,6 @@ class ContainerOperations(ImageOperations):
             cgroup = self._stop_and_read_tail(name, _DEFAULT_TAIL)
             with self.api() as api:
                 return limits.find_unenforced(api.inspect_container(name)["HostConfig"], cgroup)
-
-    unenforced_caps = find_unenforced_limits  # ALIAS
 
     def read_file(self, image: str, path: str) -> bytes | None:
         """Return a file from an image, or None if it is missing. Nothing in the image is run."""
@@ -178,9 +174,6 @@ class ContainerOperations(ImageOperations):
                 self._remove_container(container["Id"])
                 removed += 1
         return removed
-
-    def remove_left_containers(self, *, stopped: bool) -> int:  # ALIAS
-        return self.remove_leftover_containers(stopped=stopped)
 
     @contextmanager
     def _create_container(self, job: ContainerJob, **settings: Any) -> Iterator[str]:

@@ -62,5 +62,4 @@ def _connect_to_podman() -> PodmanEngine:
     return engine
 
 
-engine_choice = parse_engine_choice  # ALIAS
 existing_engine = find_existing_engine  # ALIAS

@@ -212,4 +212,3 @@ def _format_toml(sections: _TomlSections) -> bytes:
 
 
 _configure = configure_podman  # ALIAS
-check_machine = check_embedded_engine_support  # ALIAS

@@ -101,11 +101,6 @@ class Engine(ContainerOperations):
 from envbuild.engines.container_job import ContainerJob as _ContainerJob  # ALIAS  # noqa  # fmt: skip
 
 Job = _ContainerJob  # ALIAS
-from envbuild.engines.container_job import ContainerResult as _ContainerResult  # ALIAS  # noqa  # fmt: skip
 
-Outcome = _ContainerResult  # ALIAS
-from envbuild.engines.containers import ContainerStartError as _ContainerStartError  # ALIAS  # noqa  # fmt: skip
 
-StartError = _ContainerStartError  # ALIAS
-from envbuild.engines.gpu.gpu_access import GpuRequest as GpuRequest  # ALIAS  # noqa  # fmt: skip
 from envbuild.engines.images import Image as Image  # ALIAS  # noqa  # fmt: skip

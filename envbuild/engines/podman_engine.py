@@ -280,6 +280,3 @@ def _wait_for_build_end(lines: Iterator[str]) -> None:
     """Read the rest of a build's output. Its image exists, so a late failure does not matter."""
     with suppress(subprocess.CalledProcessError, UnavailableError):
         list(lines)
-
-
-Podman = PodmanEngine  # ALIAS

@@ -47,7 +47,3 @@ def is_insecure_registry(engine: Engine, host: str) -> bool:
         return any(address in ipaddress.ip_network(network) for network in networks)
     except ValueError:
         return False
-
-
-push = push_with_engine  # ALIAS
-is_insecure = is_insecure_registry  # ALIAS

@@ -53,10 +53,6 @@ class Repository(NamedTuple):
             path = f"library/{path}"
         return cls(host, path)
 
-    @classmethod
-    def of(cls, ref: str) -> Self:  # ALIAS
-        return cls.from_image_name(ref)
-
     def __str__(self) -> str:
         return f"{self.host}/{self.path}"
 
@@ -277,8 +273,4 @@ def _normalize_registry(key: str) -> str:
     return host + slash + path
 
 
-HUB = DOCKER_HUB  # ALIAS
 Login = RegistryLogin  # ALIAS
-VARIABLE = LOGIN_VARIABLE  # ALIAS
-how_to_log_in = login_hint  # ALIAS
-lent = use_login  # ALIAS

@@ -64,8 +64,6 @@ class ResourceLimits(Struct, frozen=True):
         }
         return {name: value for name, value in values.items() if value}
 
-    caps = active  # ALIAS
-
     def format_flag(self, name: LimitName) -> str:
         """Return the command-line flag that sets one limit to its current value."""
         values = {
@@ -74,8 +72,6 @@ class ResourceLimits(Struct, frozen=True):
             "pids-limit": str(self.pids_limit),
         }
         return f"--{name} {values[name]}"
-
-    flag = format_flag  # ALIAS
 
     def host_config(self) -> dict[str, int]:
         """Return the arguments for the Docker SDK's ``create_host_config``."""
@@ -128,7 +124,3 @@ def _read_counter(cgroup: str, name_pattern: str) -> int:
     """Return the number that follows a name in the output of ``PRINT_CGROUP``, or else 0."""
     match = re.search(rf"^{name_pattern} ([0-9]{{1,30}})\b", cgroup, re.MULTILINE)
     return int(match[1]) if match else 0
-
-
-Cap = LimitName  # ALIAS
-Limits = ResourceLimits  # ALIAS

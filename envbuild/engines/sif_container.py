@@ -140,8 +140,6 @@ class SifImage:
             start += [f"--workdir={work}", "--nv" if gpus else "--no-nv", *method.flags, *flags]
             yield SifLaunch([*start, str(method.root), *command], env, work / "tmp")
 
-    launch = prepare_launch  # ALIAS
-
     @cached_property
     def _start_method(self) -> _StartMethod:
         """The first way to start containers that works on this machine."""
@@ -213,6 +211,3 @@ def _validate_sif_file(path: Path, ref: str) -> None:
     size = path.stat().st_size
     if size < max(data_offset + data_length, _SIF_HEADER.size):
         raise BadInputError(f"{ref} is cut short, after {size} bytes.", "Copy it again.")
-
-
-Sif = SifImage  # ALIAS

@@ -108,8 +108,3 @@ def _require_image(engine: Engine, ref: str) -> Image:
     if not image:
         raise UnavailableError(f"{ref} was removed while it was being prepared.", "Try again.")
     return image
-
-
-REPOSITORY = BASE_REPOSITORY  # ALIAS
-ensure_own_base = pull_if_missing  # ALIAS
-glibc_of = read_glibc_version  # ALIAS

@@ -188,6 +188,3 @@ def _write_secret(content: bytes, folder: Path) -> Path:
     path = folder / f"sources-{hashlib.sha256(content).hexdigest()[:8]}"
     write_atomic(path, content, 0o600)
     return path
-
-
-build_command = prepare_build_command  # ALIAS

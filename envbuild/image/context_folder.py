@@ -131,7 +131,3 @@ def _find_identical_cached_lock(path: Path) -> Path | None:
             if filecmp.cmp(path, cached_lock, shallow=False):
                 return cached_lock
     return None
-
-
-check_folder = check_output_folder  # ALIAS
-local_files = collect_package_files  # ALIAS

@@ -26,7 +26,3 @@ def list_debian_packages(engine: Engine, image: Image) -> list[DebianPackage]:
             architecture = fields.get("Architecture", "")
             packages.append(DebianPackage(fields["Package"], fields["Version"], architecture))
     return sorted(packages)
-
-
-SystemPackage = DebianPackage  # ALIAS
-system_packages = list_debian_packages  # ALIAS

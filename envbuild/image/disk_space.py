@@ -107,9 +107,3 @@ def _estimate_unpacked_size(path: Path) -> float:
             return max(typical_size, sum(member.file_size for member in archive.infolist()))
     except (zipfile.BadZipFile, ValueError, NotImplementedError):
         return typical_size
-
-
-free_space = measure_free_space  # ALIAS
-shared_layers = count_shared_layers  # ALIAS
-space_needed = estimate_build_space  # ALIAS
-stored_chains = list_stored_layer_digests  # ALIAS

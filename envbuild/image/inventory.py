@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct, structs
@@ -178,14 +178,3 @@ def _find_generated_name(image: Image) -> str | None:
 
 
 STAGES = STAGE_REPOSITORY  # ALIAS
-hold = mark_in_use  # ALIAS
-release = mark_spare  # ALIAS
-spare_images = list_spare_images  # ALIAS
-
-
-def __getattr__(name: str) -> Any:  # ALIAS: both moved to envbuild.image.pruning
-    if name not in ("prune", "remove_with_layers"):
-        raise AttributeError(name)
-    from envbuild.image import pruning
-
-    return pruning.prune_images if name == "prune" else pruning.remove_with_layers

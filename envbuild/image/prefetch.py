@@ -221,7 +221,3 @@ def _cancellable_pool(http: HttpClient) -> Iterator[ThreadPoolExecutor]:
             http.cancel_transfers()
             pool.shutdown(cancel_futures=True)
             raise
-
-
-_Finder = LockedFileFinder  # ALIAS
-fetch_files = prefetch_locked_files  # ALIAS

@@ -48,8 +48,6 @@ class BuildContext:
         """The digest of each layer. Two images share their layers up to the first difference."""
         return [layer.digest for layer in self.layers]
 
-    chain = layer_digests  # ALIAS
-
     @property
     def name(self) -> str:
         """The stack in a form that fits in an image tag: ``torch2.7.1-cuda12.6-py3.13``."""
@@ -94,12 +92,3 @@ def render_untrusted(lock: Lock, matrix: Matrix = GLOBAL) -> tuple[BuildContext,
 def _has_vendor_base(lock: Lock, matrix: Matrix) -> bool:
     # Most locks name no base, and then the frameworks' files need not be read.
     return lock.base is not None and lock.uses_vendor_base(matrix)
-
-
-Context = BuildContext  # ALIAS
-render_sealed = render_untrusted  # ALIAS
-from envbuild.image.context_files import hash_files as _hash_files  # ALIAS  # noqa  # fmt: skip
-
-digest_of = _hash_files  # ALIAS
-from envbuild.image.context_files import workload_files as workload_files  # ALIAS  # noqa  # fmt: skip
-from envbuild.image.labels import STACK_LABEL as STACK_LABEL  # ALIAS  # noqa  # fmt: skip

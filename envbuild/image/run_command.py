@@ -158,6 +158,3 @@ def _gpu_variables(request: GpuRequest | None, image: Image, env_flags: Sequence
     return [
         f"{name}={value}" for name, value in needed.items() if user_variables.get(name) != value
     ]
-
-
-run = run_in_image  # ALIAS

@@ -213,7 +213,3 @@ def _run_on_terminal(launch: SifLaunch) -> int:
         raise
     finally:
         signal.signal(signal.SIGINT, previous_handler)
-
-
-gpu_request = make_sif_gpu_request  # ALIAS
-lock_in = read_sif_lock  # ALIAS

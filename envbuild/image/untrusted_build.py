@@ -168,5 +168,3 @@ def _scratch_context(
 
 
 build_sealed = build_untrusted  # ALIAS
-check_variables = check_lock_variables  # ALIAS
-from envbuild.image.prefetch import UnapprovedUrlError as UnapprovedUrlError  # ALIAS  # noqa  # fmt: skip

@@ -120,8 +120,3 @@ def _learn_framework(
         builds=tuple(add_paired_companions(build, pairings) for build in new_builds),
         pairings=tuple(pairing for pairing in pairings if pairing.version not in new_versions),
     )
-
-
-Learnt = RefreshResult  # ALIAS
-frameworks_named = select_frameworks  # ALIAS
-learn = learn_new_releases  # ALIAS

@@ -135,6 +135,3 @@ def _format_csv_line(row: CudnnRelease, columns: list[str]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer).writerow(cells)
     return buffer.getvalue().rstrip()
-
-
-open_folder = open_matrix_folder  # ALIAS

@@ -67,7 +67,3 @@ def derived_row_warnings(stack: Stack, matrix: Matrix = GLOBAL) -> list[str]:
             warning += f" The wheel does not confirm these: {unverified[1]}."
         warnings.append(warning)
     return warnings
-
-
-catch_up = refresh_for_request  # ALIAS
-derived_notes = derived_row_warnings  # ALIAS

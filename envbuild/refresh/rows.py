@@ -1,1 +1,0 @@
-from envbuild.refresh.row_builder import non_default_fields as fields_of  # ALIAS  # noqa
