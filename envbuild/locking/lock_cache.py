@@ -139,6 +139,3 @@ def _has_rebuilt_wheel(lock: Lock, locked_at_ns: int, sources: Sources) -> bool:
             if path.stat().st_ctime_ns >= locked_at_ns and sha256_of(path) != entry.sha256:
                 return True
     return False
-
-
-from envbuild.locking.download_locations import with_request_locations as with_direct_wheels  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -55,7 +55,3 @@ def _compare_package(
     else:
         old_detail, new_detail = old.file, new.file
     return LockDifference(name, f"{old.version} ({old_detail})", f"{new.version} ({new_detail})")
-
-
-Change = LockDifference  # ALIAS
-difference = diff_locks  # ALIAS
