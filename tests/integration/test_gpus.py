@@ -69,7 +69,9 @@ def connect(machine, bare, monkeypatch, tmp_path):
                     archive.add(part, part.name)
             engine = stack.enter_context(existing_engine())
             flags = [f"--change=ENV {c}" for c in (f"LD_LIBRARY_PATH={LIBRARIES}", *changes)]
-            engine.call("import", *engine._import_flags(), *flags, f"{tmp_path}/image.tar", IMAGE)
+            engine.run_cli(
+                "import", *engine._import_flags(), *flags, f"{tmp_path}/image.tar", IMAGE
+            )
             stack.callback(engine.remove_image, IMAGE)
             return user, engine
 

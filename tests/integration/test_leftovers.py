@@ -16,7 +16,7 @@ BUILD = """
 import signal, sys
 from pathlib import Path
 from envbuild import Progress, Sources, find_engine
-from envbuild.engine.core import BuildSpec
+from envbuild.engines.build_spec import BuildSpec
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 with find_engine() as engine:
     spec = BuildSpec(Path(sys.argv[1]), "localhost/ebtest-cut:1", {}, {}, host_network=True)

@@ -31,8 +31,8 @@ if ebtest_hungry.BROKEN:
 """
 DROP_THE_CAPS = """
 from envbuild.cli.app import main
-from envbuild.engine.limits import Limits
-Limits.host_config = lambda self: {}
+from envbuild.engines.resource_limits import ResourceLimits
+ResourceLimits.host_config = lambda self: {}
 main()
 """
 

@@ -169,7 +169,7 @@ def test_podman_tidies_up_while_the_image_is_in_use(embedded, monkeypatch, tmp_p
     (tmp_path / "Dockerfile").write_text(f"FROM {base}\nRUN touch /made\n")
     spec = BuildSpec(tmp_path, "ebtest:aside", {}, {}, host_network=True)
     with find_engine("embedded") as engine:
-        with engine.tidying_aside():
+        with engine.defer_build_cleanup():
             early = list(engine.build(spec, Sources.discover(), SILENT))
             image = engine.image(spec.tag)
         whole = list(engine.build(spec, Sources.discover(), SILENT))

@@ -11,10 +11,10 @@ READ_THROUGH_THE_API = """
 import sys
 from pathlib import Path
 from envbuild import find_engine
-from envbuild.engine.core import Job
+from envbuild.engines.container_job import ContainerJob
 with find_engine() as engine:
     for folder in sys.argv[2:]:
-        job = Job(sys.argv[1], ["cat", "/work/name"], 60, folder=Path(folder))
+        job = ContainerJob(sys.argv[1], ["cat", "/work/name"], 60, folder=Path(folder))
         print(engine.run_for_tail(job)[1])
 """
 

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.fatbin import listed
+from benchmarks.fatbin import parse_cuobjdump_targets
 from envbuild.workloads.probes import binaries
 from tests.support import tools
 
@@ -33,7 +33,9 @@ def compiled(nvidia, path, *flags):
 
 def dumped(nvidia, path):
     command = [nvidia / "nvidia/cu13/bin/cuobjdump", "--list-elf", "--list-ptx", path]
-    return listed(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    return parse_cuobjdump_targets(
+        subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    )
 
 
 def without_f(targets):

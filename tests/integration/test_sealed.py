@@ -54,7 +54,7 @@ def proxied(user, image, index, tmp_path):
     proxy = f"http://me:{PROXY_PASSWORD}@127.0.0.1:9"
     with connected(user, index) as (engine, sources):
         # Where envbuild has to bring buildx, these settings find it.
-        own = engine.builder(sources, Progress())[0].get("DOCKER_CONFIG")
+        own = engine.prepare_builder(sources, Progress())[0].get("DOCKER_CONFIG")
     known = json.loads(Path(own, "config.json").read_text()) if own else {}
     (tmp_path / "docker").mkdir()
     settings = known | {"proxies": {"default": {"ftpProxy": proxy}}}

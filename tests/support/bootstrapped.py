@@ -16,12 +16,13 @@ from envbuild.image import base_image, bootstrap
 def once(folder, sources):
     with FileLock(archive.with_suffix(".lock")):
         if not archive.exists():
-            moved = shutil.move(bootstrap.bootstrap(folder, sources), archive.with_suffix(".part"))
+            created = bootstrap.bootstrap_debian(folder, sources)
+            moved = shutil.move(created, archive.with_suffix(".part"))
             Path(moved).rename(archive)
     return archive
 
 
 if __name__ == "__main__":
     archive = Path(sys.argv.pop(1))
-    base_image.bootstrap = once
+    base_image.bootstrap_debian = once
     main()

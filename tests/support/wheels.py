@@ -40,6 +40,9 @@ def _digest(text):
 class Index(ThreadingHTTPServer):
     """A simple index: a folder for each package, listed as a page of links."""
 
+    # uv opens many connections at once. One that overflows the queue is retried a second later.
+    request_queue_size = 128
+
     def __init__(self, folder, password=None):
         super().__init__(("127.0.0.1", 0), partial(Handler, directory=folder))
         self.folder, self.password = folder, password
