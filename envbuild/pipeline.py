@@ -410,15 +410,3 @@ def make(
         verification, upgrade=upgrade, no_cache=no_cache, tags=checked_tags, push=push
     )
     return session.make(wanted, target, options, project)
-
-
-def locked(  # ALIAS
-    wanted: Request | Lock,
-    target: Target,
-    sources: Sources,
-    engine: Engine | None,
-    *,
-    upgrade: bool = False,
-    progress: Progress = SILENT,
-) -> CachedLock:
-    return Session(load_matrix(), sources, engine, progress).lock(wanted, target, upgrade=upgrade)

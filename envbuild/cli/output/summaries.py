@@ -16,7 +16,7 @@ from envbuild.cli.output.printing import (
     shorten_to_line,
     wrap_text,
 )
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 
 if TYPE_CHECKING:
     from envbuild.compatibility.resolver import Resolution
@@ -58,7 +58,7 @@ def show_certificate(
     engine: str | None,
     lock: Path | None = None,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> int:
     """Print a certificate, and return the exit code.
 

@@ -122,6 +122,3 @@ def test_every_suggested_command_keeps_the_indexes(cli):
     for command in commands:
         assert " . --torch-index https://a.example/whl --mirrors-only" in command
         assert cli("resolve", *shlex.split(command)[2:]).code == 0
-
-
-follow = follow_remedy  # ALIAS
