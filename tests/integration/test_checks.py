@@ -5,9 +5,9 @@ import os
 from dataclasses import replace
 
 from envbuild import find_engine, verify
-from envbuild.nvidia.host.gpu_selection import Selection
-from envbuild.projects.project_file import OwnCheck
-from envbuild.verification.project_checks import run_checks
+from envbuild.nvidia.host.gpu_selection import GpuSelection
+from envbuild.projects.project_file import ProjectCheck
+from envbuild.verification.project_checks import run_project_checks
 from tests.support.marks import embedded_is_large
 from tests.support.user import check, statuses
 
@@ -70,7 +70,7 @@ def test_an_engine_that_cannot_mount_the_folder_gets_a_copy(docker, small, tmp_p
     with find_engine("docker") as engine:
         certificate = verify(image := engine.image(ref), engine)
         monkeypatch.setattr(type(engine), "is_remote", True)
-        own = [OwnCheck("script", "bin/run.sh")]
-        [result] = run_checks(own, tmp_path, image, engine, certificate, Selection(()))
+        own = [ProjectCheck("script", "bin/run.sh")]
+        [result] = run_project_checks(own, tmp_path, image, engine, certificate, GpuSelection(()))
     assert (result.status, result.output) == ("passed", "ran in /work")
     assert not (tmp_path / "bin/made").exists()

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from envbuild.indexes.settings import Sources
-from envbuild.locking.from_env.environment_lock import carry
+from envbuild.locking.from_env.environment_lock import lock_environment
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from tests.support import daemons
 from tests.support.marks import large
@@ -29,7 +30,9 @@ def imaged(docker, tmp_path, monkeypatch):
     made = []
 
     def run(folder, code=0, **pins):
-        lock, _, left = carry(str(folder), Request.parse(**pins), Sources.discover())
+        lock, _, left = lock_environment(
+            str(folder), Request.parse(**pins), Sources.discover(), matrix=load_matrix()
+        )
         (tmp_path / "envbuild.lock").write_bytes(lock.dumps())
         certificate = docker.json("make", "--lock", tmp_path / "envbuild.lock", code=code)
         made.append(certificate["image"]["ref"])

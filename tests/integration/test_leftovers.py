@@ -24,9 +24,9 @@ with find_engine() as engine:
 """
 SOLVE = """
 from envbuild import Sources, UnavailableError
-from envbuild.sources import condaforge
+from envbuild.indexes.conda_forge import solve_conda_packages
 try:
-    condaforge.solve(["python 3.12.*"], Sources.discover(), glibc="2.36")
+    solve_conda_packages(["python 3.12.*"], Sources.discover(), glibc="2.36")
 except UnavailableError as error:
     print(error.message)
 """

@@ -21,12 +21,13 @@ SAMPLE = Path(__file__).parents[1] / "samples/certificate-1.json"
 # What make does at its end, for an image of one file: compressing a real one takes half a minute.
 PUSH_TINY = """
 import sys, envbuild, msgspec
-from envbuild.sharing.push import push
+from envbuild.publishing.push_image import push_with_certificate
 files, name, sample = sys.argv[1:]
 certificate = msgspec.json.decode(open(sample).read(), type=envbuild.Certificate)
 with envbuild.find_engine() as engine:
     engine.import_filesystem(files, name)
-    result = push(certificate, [name], engine, envbuild.Sources(), envbuild.Progress())
+    indexes, progress = envbuild.Sources(), envbuild.Progress()
+    result = push_with_certificate(certificate, [name], engine, indexes, progress)
     engine.remove_image(name)
 print(result.pushed[0].digest)
 """

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from envbuild.engines.registry_logins import Login, Repository
+from envbuild.engines.registry_logins import RegistryLogin, Repository
 from envbuild.indexes.settings import Sources
 from envbuild.publishing import referrers
 from envbuild.publishing.referrers import Artifact, attach_artifact
@@ -15,7 +15,7 @@ from tests.support import daemons, registries
 from tests.support.registries import PASSWORD, READER, REFRESH_TOKEN, USER
 
 OCI = "application/vnd.oci.image.manifest.v1+json"
-LOGIN = Login("a file", USER, PASSWORD)
+LOGIN = RegistryLogin("a file", USER, PASSWORD)
 NOTE = Artifact("application/vnd.test+json", "note.json", b"[1]", {"made": "today"})
 
 
@@ -72,7 +72,9 @@ def test_an_image_that_has_the_lists_tag_is_left_alone(private_registry):
     assert "config" in registries.get(f"{private_registry}/taken", f"manifests/{tag}").json()
 
 
-@pytest.mark.parametrize("login", [LOGIN, Login("a file", "", REFRESH_TOKEN, is_token=True)])
+@pytest.mark.parametrize(
+    "login", [LOGIN, RegistryLogin("a file", "", REFRESH_TOKEN, is_token=True)]
+)
 def test_a_login_is_traded_for_a_token_and_again_when_that_runs_out(token_registry, login):
     registry = connect(token_registry, login)
     digest, _ = put_image(registry)
@@ -86,10 +88,14 @@ def test_a_login_is_traded_for_a_token_and_again_when_that_runs_out(token_regist
     ("kind", "login", "words"),
     [
         ("private_registry", None, "needs a login, and none was found"),
-        ("private_registry", Login("a file", USER, "wrong-password"), "from a file may not push"),
+        (
+            "private_registry",
+            RegistryLogin("a file", USER, "wrong-password"),
+            "from a file may not push",
+        ),
         ("token_registry", None, "needs a login, and none was found"),
-        ("token_registry", Login("a file", USER, "wrong-password"), "401 .*who is that"),
-        ("token_registry", Login("a file", READER, PASSWORD), "from a file may not push"),
+        ("token_registry", RegistryLogin("a file", USER, "wrong-password"), "401 .*who is that"),
+        ("token_registry", RegistryLogin("a file", READER, PASSWORD), "from a file may not push"),
     ],
 )
 def test_a_login_that_will_not_do_is_named(request, kind, login, words):

@@ -6,8 +6,8 @@ import shutil
 
 from msgspec import structs
 
-from envbuild.matrix.tables import Matrix, shipped
-from envbuild.matrix.versions import version
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
+from envbuild.matrix.versions import parse_version
 from tests.support.user import User
 
 
@@ -17,9 +17,9 @@ def default_builds(matrix, releases):
 
 
 def test_the_two_newest_torch_releases_come_back_for_under_2_percent_of_their_size(tmp_path):
-    known = {build.version for build in shipped().frameworks["torch"].builds}
-    newest = sorted(known, key=version)[-2:]
-    folder = shutil.copytree(shipped().folder, tmp_path / "matrices")
+    known = {build.version for build in load_shipped_matrix().frameworks["torch"].builds}
+    newest = sorted(known, key=parse_version)[-2:]
+    folder = shutil.copytree(load_shipped_matrix().folder, tmp_path / "matrices")
     path = folder / "frameworks/torch.toml"
     tables = re.split(r"(?m)^(?=\[\[builds\]\])", path.read_text())
     gone = [f'version = "{release}"' for release in newest]
@@ -29,12 +29,17 @@ def test_the_two_newest_torch_releases_come_back_for_under_2_percent_of_their_si
     user = User(os.environ | {"ENVBUILD_HOME": str(tmp_path / "home")}, tmp_path)
     report = user.json("refresh", "torch", "--matrix", folder)
 
-    restored, expected = default_builds(Matrix(folder), newest), default_builds(shipped(), newest)
+    restored, expected = (
+        default_builds(Matrix(folder), newest),
+        default_builds(load_shipped_matrix(), newest),
+    )
     assert len(restored) == 2
     for found, wanted in zip(restored, expected, strict=True):
         # The index may have gained releases of a companion since the matrix was written.
         companions = {
-            name: tuple(r for r in found.companions[name] if version(r) <= version(listed[0]))
+            name: tuple(
+                r for r in found.companions[name] if parse_version(r) <= parse_version(listed[0])
+            )
             for name, listed in wanted.companions.items()
         }
         assert structs.replace(found, companions=companions) == wanted

@@ -12,12 +12,12 @@ from msgspec import structs
 
 from envbuild.engines.discovery import find_engine
 from envbuild.image.build_image import build
-from envbuild.image.inventory import STAGES
+from envbuild.image.inventory import STAGE_REPOSITORY
 from envbuild.image.render_context import render
-from envbuild.image.untrusted_build import build_sealed
+from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import Wheel, read_lock
+from envbuild.model.lock import LockedFile, read_lock
 from envbuild.util.progress import Progress
 from tests.support.contents import contents, differences
 from tests.support.marks import embedded_is_large, large
@@ -64,7 +64,9 @@ def proxied(user, image, index, tmp_path):
 
 def plus(lock, path, layer, **more):
     name, version = path.name.split("-")[:2]
-    wheel = Wheel(name.replace("_", "-"), version, path.name, sha256_of(path), 1, layer, **more)
+    wheel = LockedFile(
+        name.replace("_", "-"), version, path.name, sha256_of(path), 1, layer, **more
+    )
     return structs.replace(lock, wheels=(*lock.wheels, wheel))
 
 
@@ -89,10 +91,10 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     (tmp_path / "strangers.lock").write_bytes(planted.dumps())
     with connected(proxied, index) as (engine, sources):
         sources = replace(sources, find_links=(spy.parent.as_uri(),))
-        sealed = build_sealed(structs.replace(planted, apt=()), engine, sources)
+        sealed = build_untrusted(structs.replace(planted, apt=()), engine, sources)
         flags = ("--find-links", spy.parent, "--extra-index-url", index.url)
         made = proxied.json("make", "--lock", tmp_path / "strangers.lock", *flags)
-        ordinary = build_sealed(planted, engine, sources)
+        ordinary = build_untrusted(planted, engine, sources)
         assert ordinary.id == made["image"]["id"] != sealed.id
     assert loot(notes(proxied, sealed.ref), index) == set()
     seen = notes(proxied, ordinary.ref)
@@ -101,7 +103,7 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     assert loot(with_apt, index) <= {"index"}
     assert loot([note for note in seen if note not in with_apt], index) == set()
     # On Podman that would make the ordinary image's id depend on what was built before.
-    assert STAGES not in proxied.engine("image", "inspect", ordinary.ref)
+    assert STAGE_REPOSITORY not in proxied.engine("image", "inspect", ordinary.ref)
     proxied("prune", sealed.ref, ordinary.ref)
 
 
@@ -110,10 +112,10 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
 def test_a_sealed_image_verifies_and_its_neighbour_builds_one_layer(user, image, lock, index):
     old, new = (plus(lock, index.add("ebtest-bisected", v), "packages") for v in ("1.0", "2.0"))
     with connected(user, index) as (engine, sources):
-        first = build_sealed(old, engine, sources)
-        second = build_sealed(new, engine, sources, steps := Steps())
+        first = build_untrusted(old, engine, sources)
+        second = build_untrusted(new, engine, sources, steps := Steps())
         asked = len(index.requests)
-        assert build_sealed(new, engine, sources, again := Steps()) == second
+        assert build_untrusted(new, engine, sources, again := Steps()) == second
     assert (again.titles, len(index.requests)) == ([], asked)
     assert [title for title in steps.titles if "Building" in title] == ["Building: Your packages"]
     certificate = user.json("verify", second.ref)
@@ -132,7 +134,7 @@ def test_a_sealed_image_has_the_files_of_the_ordinary_one(user, index, tmp_path)
         assert lock.sdists
         with connected(user, index) as (engine, sources):
             sources = replace(sources, wheel_urls=(url,))
-            images = build_sealed(lock, engine, sources), build(render(lock), engine, sources)
+            images = build_untrusted(lock, engine, sources), build(render(lock), engine, sources)
     assert images[0].id != images[1].id
     assert images[0].variables == images[1].variables
     assert differences(*(contents(user, image.ref) for image in images))[0] == []

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from typer.main import get_command
 
-from envbuild.cli.app import application
+from envbuild.cli.app import create_app
 from envbuild.engines import conda_tools
 from envbuild.indexes.settings import Sources
 from envbuild.util.progress import SILENT
@@ -21,7 +21,9 @@ EXAMPLES = sorted((ROOT / "examples/ci").glob("*.yml"))
 
 def test_actionlint_accepts_every_workflow(tmp_path, monkeypatch):
     monkeypatch.setenv("ENVBUILD_HOME", str(tmp_path))
-    programs = conda_tools.install("actionlint", ["actionlint"], Sources.discover(), SILENT) / "bin"
+    programs = (
+        conda_tools.install_tool("actionlint", ["actionlint"], Sources.discover(), SILENT) / "bin"
+    )
     files = [*ROOT.glob("examples/ci/github-*.yml"), *ROOT.glob(".github/workflows/*.yml")]
     env = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     result = subprocess.run(["actionlint", *files], env=env, capture_output=True, text=True)
@@ -34,4 +36,4 @@ def test_envbuild_takes_each_command_in_it(path):
     lines = re.findall(r"envbuild ((?:certify|report) [^\n)>]*)", text)
     assert {line.split()[0] for line in lines} == {"certify", "report"}
     for name, *arguments in map(shlex.split, lines):
-        get_command(application()).commands[name].make_context(name, arguments)
+        get_command(create_app()).commands[name].make_context(name, arguments)

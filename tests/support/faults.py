@@ -16,7 +16,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from envbuild.indexes.python_index import Index as Indexes
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from tests.support.daemons import need
 from tests.support.wheels import Handler, Index
@@ -165,7 +165,10 @@ def own_hosts():
 
     sources = Sources.discover()
     urls = [sources.conda_channel or Channel("conda-forge").base_url]
-    urls += [*Indexes(sources)._roots, *(file.url for file in Indexes(sources).files("pip")[-1:])]
+    urls += [
+        *PackageIndexes(sources)._roots,
+        *(file.url for file in PackageIndexes(sources).files("pip")[-1:]),
+    ]
     return sorted({host for url in urls if (host := urlsplit(url).hostname)})
 
 

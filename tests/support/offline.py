@@ -9,7 +9,7 @@ from pathlib import Path
 
 from envbuild.indexes.settings import Sources
 from envbuild.locking.create_lock import lock
-from envbuild.locking.solvers.query import abi_of
+from envbuild.locking.solvers.wheel_tags import python_abi_tag
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -26,7 +26,7 @@ class Shelf:
         self._records = {}
         for python in load_matrix().pythons:
             self._records |= _record("python", f"{python}.1", "0_cpython")
-            self._records |= _record("python_abi", python, f"0_{abi_of(python)}")
+            self._records |= _record("python_abi", python, f"0_{python_abi_tag(python)}")
         self._write_channel()
 
     def add_conda(self, name, version):

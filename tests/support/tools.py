@@ -5,7 +5,7 @@ import sys
 
 from uv import find_uv_bin
 
-from envbuild.indexes.installer_environment import host_environment
+from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
 
 
@@ -13,7 +13,7 @@ def install(*arguments, python=sys.executable):
     command = [find_uv_bin(), "pip", "install", "-q", "--no-config", "--no-cache"]
     command += ["--index-strategy=unsafe-best-match"]  # as pip does, where there are several
     command += [f"--python={python}", *arguments]
-    subprocess.run(command, env=host_environment(Sources.discover()), check=True)
+    subprocess.run(command, env=make_installer_environment(Sources.discover()), check=True)
 
 
 def environment(folder, *requirements):
