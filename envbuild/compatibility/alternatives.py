@@ -147,8 +147,3 @@ def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
 def _find_buildable(query: StackQuery) -> Iterator[Candidate]:
     """Return the candidates that need no base image from the user. They rank above the others."""
     return takewhile(lambda candidate: not candidate.needs_base, find_top_candidates(query))
-
-
-by_nearness = sort_by_nearness  # ALIAS
-from envbuild.compatibility.requested_frameworks import first_named_version as version_named  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.compatibility.candidates import MAX_CANDIDATES as MAX_CANDIDATES  # ALIAS  # noqa  # isort: skip  # fmt: skip

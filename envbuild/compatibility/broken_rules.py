@@ -135,6 +135,3 @@ def _append_note(problems: Sequence[Problem], note: str) -> list[Problem]:
 @cache
 def _list_all_candidates(query: StackQuery) -> tuple[Candidate, ...]:
     return tuple(find_candidates(query))
-
-
-from envbuild.compatibility.missing_builds import may_be_newer_than_matrix as beyond_matrix  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -12,7 +12,7 @@ from envbuild.compatibility.requested_frameworks import RequestedFramework
 from envbuild.compatibility.rules import judge_stack
 from envbuild.compatibility.stack_query import StackQuery
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import (
     allows_python_series,
     is_in_range,
@@ -22,7 +22,6 @@ from envbuild.matrix.versions import (
 )
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack, StackPart
-from envbuild.model.target import Machine
 from envbuild.model.verdict import FITS, Verdict
 from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
 
@@ -44,10 +43,6 @@ class Candidate(NamedTuple):
     verdict: Verdict = FITS
     compat: str | None = None
     """The CUDA series of the forward-compatibility driver that it needs, if any."""
-
-    @property
-    def supply(self) -> CudaProvider:  # ALIAS: provider
-        return self.provider
 
     @property
     def cudnn(self) -> str | None:
@@ -254,13 +249,3 @@ def _select_builds_for_cuda(
 def _is_above_preferred_python(part: StackPart, python: str) -> bool:
     preferred = part.build.python_preferred
     return preferred is not None and parse_version(python) > parse_version(preferred)
-
-
-def candidates(  # ALIAS: resolver.list_candidates(request, target, matrix=matrix)
-    wants: Sequence[RequestedFramework],
-    request: Request,
-    machines: Sequence[Machine],
-    *,
-    vendor: bool,
-) -> Iterator[Candidate]:
-    return find_candidates(StackQuery((*wants,), request, (*machines,), vendor, GLOBAL))

@@ -159,7 +159,3 @@ def _list_cudnn_releases(cuda: str, matrix: Matrix) -> list[CudnnRelease]:
     """Return the cuDNN releases for a CUDA series, oldest first."""
     releases = [release for release in matrix.cudnn if is_in_series(cuda, release.cuda)]
     return sorted(releases, key=lambda release: parse_version(release.cudnn))
-
-
-Supply = CudaProvider  # ALIAS
-supply = choose_cuda_provider  # ALIAS

@@ -36,10 +36,6 @@ class Overrides:
         ]
         """The frameworks that are overridden."""
 
-    @property
-    def given(self) -> dict[str, Requirement]:  # ALIAS: by_name
-        return self.by_name
-
     def find_override(self, name: str) -> Requirement | None:
         """Return the override for a package, if there is one."""
         return self.by_name.get(unify_framework_name(name, self._matrix))
@@ -164,7 +160,3 @@ def describe_override_effects(request: Request, matrix: Matrix) -> list[str]:
     if unhashed:
         notes.append(f"Because of an override, the hashes of {', '.join(unhashed)} are ignored.")
     return notes
-
-
-subject = unify_framework_name  # ALIAS
-overridden = apply_overrides  # ALIAS

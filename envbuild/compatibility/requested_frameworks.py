@@ -70,9 +70,6 @@ class RequestedFramework(NamedTuple):
             return available
         return []
 
-    def pythons_for(self, b: Build, pythons: Sequence[str]) -> list[str]:  # ALIAS: allowed_pythons
-        return self.allowed_pythons(b, pythons)
-
     def _allows_build(self, build: Build, python: str) -> bool:
         active = [item for item in self.requirements if marker_applies(item, python)]
         if self.requirements and not active:
@@ -237,8 +234,3 @@ def _allows_release(specifier: SpecifierSet, release: str, variant: str | None) 
         # torch==2.7.1+cu126 selects a variant, whichever index it comes from.
         spellings.append(f"{release}+{variant}")
     return any(specifier.contains(parse_version(text), prereleases=True) for text in spellings)
-
-
-Want = RequestedFramework  # ALIAS
-owner = find_owning_framework  # ALIAS
-wants_of = find_requested_frameworks  # ALIAS

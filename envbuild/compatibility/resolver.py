@@ -141,9 +141,6 @@ class StackFinder:
             return [self._unsupported]
         return list(_explain_unbuildable(self._query._replace(machines=tuple(machines))))
 
-    best = find_best  # ALIAS
-    problems = find_problems  # ALIAS
-
 
 # The cells of a build matrix repeat the same queries many times.
 _find_best_cached = cache(find_best_candidate)
@@ -263,9 +260,3 @@ def _explain_needed_base(candidate: Candidate) -> str:
             libraries += " and NCCL"
         missing = f"{libraries}, which {missing} needs"
     return f"No index has {missing}. To build it, pass --base with an image that has your own copy."
-
-
-Fitting = StackFinder  # ALIAS
-ranked = list_candidates  # ALIAS
-refused = build_refusal  # ALIAS
-caveats = list_request_warnings  # ALIAS

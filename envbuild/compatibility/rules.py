@@ -291,11 +291,3 @@ def _branch_number(driver: str, matrix: Matrix) -> int:
 
 def _reject_with(cause: Cause, message: str) -> Verdict:
     return Verdict(problems=(Problem(cause, message),))
-
-
-judge = judge_stack  # ALIAS
-judge_range = judge_capability_range  # ALIAS
-cudnn_row = find_cudnn_release  # ALIAS
-from envbuild.model.verdict import combine_verdicts as combined  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.model.verdict import FITS as FITS  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.model.verdict import Verdict as Verdict  # ALIAS  # noqa  # isort: skip  # fmt: skip

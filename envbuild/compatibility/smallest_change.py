@@ -47,9 +47,6 @@ class RequestChange(Struct, frozen=True):
         fields["overrides"] = tuple(overrides.values())
         return structs.replace(self, **fields)
 
-    def then(self, later: "RequestChange") -> "RequestChange":  # ALIAS: followed_by
-        return self.followed_by(later)
-
 
 class _ChangeCost(NamedTuple):
     """The size of a change. The fields are in order of how likely they are to break old code."""
@@ -190,8 +187,3 @@ def _count_releases_between(builds: Sequence[Build], start: str | None, end: str
     low, high = sorted([parse_version(start), parse_version(end)])
     versions = {parse_version(build.version) for build in builds} - {parse_version(start)}
     return sum(low <= version <= high for version in versions)
-
-
-Change = RequestChange  # ALIAS
-changes = list_smallest_changes  # ALIAS
-from envbuild.compatibility.other_hardware import NEVER_MARKER as NEVER  # ALIAS  # noqa  # isort: skip  # fmt: skip

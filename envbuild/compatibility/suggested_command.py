@@ -159,7 +159,3 @@ def _merge_with_project(project: Request, command: Request, matrix: Matrix) -> R
         cudnn=command.cudnn or project.cudnn,
         cuda_compat=command.cuda_compat,
     )
-
-
-make_command = suggest_make_command  # ALIAS
-target_flags = format_target_flags  # ALIAS

@@ -66,9 +66,4 @@ def describe_supported_targets(targets: SupportedTargets, matrix: Matrix = GLOBA
     return text
 
 
-from envbuild.model.target import SupportedTargets as Reach  # ALIAS  # noqa  # isort: skip  # fmt: skip
-
-reach_of = find_supported_targets  # ALIAS
-reach_where = collect_supported_targets  # ALIAS
-capabilities = list_capabilities  # ALIAS
 capability_spans = group_capabilities  # ALIAS

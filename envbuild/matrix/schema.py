@@ -291,8 +291,3 @@ class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     def companions(self) -> set[str]:
         """The names of the packages that are released together with it, such as torchvision."""
         return {name for build in self.builds for name in build.companions}
-
-
-Row = MatrixRow  # ALIAS
-Cudnn = CudnnRelease  # ALIAS
-Gpu = GpuModel  # ALIAS

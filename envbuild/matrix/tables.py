@@ -36,8 +36,6 @@ from envbuild.matrix.schema import (
 from envbuild.matrix.user_overlay import EMPTY_OVERLAY, Overlay, add_paired_companions, read_overlay
 from envbuild.util.resources import data_path
 
-REFRESHED = ("torch", "tensorflow", "jax", "onnxruntime", "cupy")  # ALIAS
-
 
 class Matrix:
     """The compatibility matrix: the facts in one folder, plus those that an overlay adds.
@@ -239,14 +237,6 @@ class Matrix:
         builds += [add_paired_companions(build, additions.pairings) for build in framework.builds]
         return structs.replace(framework, builds=tuple(builds))
 
-    role_of = find_library_role  # ALIAS
-    is_learnt = is_from_overlay  # ALIAS
-    naming = find_naming  # ALIAS
-
-    @property
-    def forward(self) -> dict[str, ForwardCompatibility]:  # ALIAS
-        return self.compat_drivers
-
 
 def library_stem(file_name: str) -> str:
     """Return a library's name without its version, or the hash that auditwheel adds to it."""
@@ -318,12 +308,3 @@ GLOBAL = cast(Matrix, _Global())
 
 
 shipped = load_shipped_matrix  # ALIAS
-from envbuild.matrix.data_files import read_toml as read_toml  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import Overlay as Overlay  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import FrameworkAdditions as Additions  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import CompanionPairing as Pairing  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import overlay_path as overlay_path  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import read_overlay as read_overlay  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.user_overlay import add_paired_companions as paired  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.schema import build_sort_key as rank  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.matrix.versions import oldest_recent_release as recent  # ALIAS  # noqa  # isort: skip  # fmt: skip

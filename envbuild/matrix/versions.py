@@ -117,11 +117,4 @@ def parse_series(text: str | None, what: str, example: str) -> str | None:
 
 
 version = parse_version  # ALIAS
-series = version_series  # ALIAS
-late_release = assumed_python_release  # ALIAS
-in_series = is_in_series  # ALIAS
-within = is_in_range  # ALIAS
-satisfies = satisfies_specifier  # ALIAS
-admits_series = allows_python_series  # ALIAS
-floors = lower_bounds  # ALIAS
 span = format_version_range  # ALIAS

@@ -153,15 +153,3 @@ def check_from_verdict(name: str, verdict: Verdict, otherwise: str) -> Check:
     if verdict.warnings:
         return warning_check(name, " ".join(verdict.warnings))
     return passed_check(name, otherwise)
-
-
-Host = VerificationHost  # ALIAS
-Evidence = MachineEvidence  # ALIAS
-WorkloadSet = CertifiedWorkloads  # ALIAS
-Pushed = PushedImage  # ALIAS
-Status = CheckStatus  # ALIAS
-passed = passed_check  # ALIAS
-failed = failed_check  # ALIAS
-warning = warning_check  # ALIAS
-skipped = skipped_check  # ALIAS
-from_verdict = check_from_verdict  # ALIAS

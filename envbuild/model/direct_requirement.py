@@ -157,8 +157,3 @@ def _format_fragment(options: dict[str, str], *, editable: bool) -> str:
     if editable or "editable" in options:
         fields.append("editable=1")
     return "#" + "&".join(fields) if fields else ""
-
-
-Direct = DirectReference  # ALIAS
-UNNAMED = UNNAMED_PREFIX  # ALIAS
-direct_of = parse_direct_reference  # ALIAS

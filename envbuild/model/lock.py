@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from envbuild.matrix.schema import Series, Variables
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.image_names import IMAGE_NAME
 from envbuild.model.platform import Platform, parse_platform
 from envbuild.model.request import APT_PACKAGE, VARIABLE_NAME, VARIABLE_VALUE
@@ -204,18 +204,6 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     def layer(self, name: Layer) -> list[LockedFile]:  # ALIAS: files_in_layer
         return self.files_in_layer(name)
 
-    @property
-    def places(self) -> dict[str, LockedFile]:  # ALIAS: files_by_context_path
-        return self.files_by_context_path
-
-    @property
-    def conda_places(self) -> dict[str, CondaPackage]:  # ALIAS: conda_by_context_path
-        return self.conda_by_context_path
-
-    @property
-    def has_vendors_base(self) -> bool:  # ALIAS: uses_vendor_base(matrix)
-        return self.uses_vendor_base(GLOBAL)
-
 
 def read_lock(path: Path) -> Lock:
     """Return the lock in a file, or raise ``BadInputError`` if it is not a valid lock."""
@@ -274,8 +262,4 @@ def _invalid_lock(where: str, reason: str) -> BadInputError:
     )
 
 
-FILE_NAME = LOCK_FILE_NAME  # ALIAS
 Wheel = LockedFile  # ALIAS
-Recipe = BuildRecipe  # ALIAS
-Origin = SourceOrigin  # ALIAS
-Cuda = CudaNeed  # ALIAS

@@ -136,14 +136,6 @@ class Request(Struct, frozen=True):
         fields.pop("include", None)
         return fields
 
-    @property
-    def pins(self) -> "Request":  # ALIAS: without_packages()
-        return self.without_packages()
-
-    @property
-    def identity(self) -> dict[str, object]:  # ALIAS: cache_key_fields()
-        return self.cache_key_fields()
-
 
 def _normalize_requirements(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(parse_requirement(text)) for text in texts))
@@ -209,10 +201,3 @@ def _parse_apt_package(name: str) -> str:
             "Give one package at a time, like --apt libgl1 --apt ffmpeg",
         )
     return cleaned
-
-
-from envbuild.model.requirement import parse_requirement as parse_requirement  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.model.requirement import marker_applies as applies  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.model.image_names import check_image_name as check_image_name  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.model.image_names import check_tag as check_tag  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.util.secret_files import strip_url_secrets as without_secrets  # ALIAS  # noqa  # isort: skip  # fmt: skip

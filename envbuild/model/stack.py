@@ -68,9 +68,6 @@ class StackPart(NamedTuple):
             return built_for == max(older)
         return framework.other_minors == "any" and built_for == min(same_major)
 
-    def tolerates(self, cuda: str) -> bool:  # ALIAS: runs_on_other_minor
-        return self.runs_on_other_minor(cuda)
-
     def label(self, cuda: str) -> str:
         """Return the build as messages name it, such as ``torch 2.7.1 (CUDA 12.6)``."""
         return f"{self.framework.name} {self.build.version} (CUDA {cuda})"
@@ -97,8 +94,3 @@ def find_stack_parts(stack: Stack, matrix: Matrix = GLOBAL) -> list[StackPart]:
             if build.version == release and stack.cuda in list_cuda_series(part, matrix):
                 parts.append(part)
     return parts
-
-
-Part = StackPart  # ALIAS
-cuda_series = list_cuda_series  # ALIAS
-parts_of = find_stack_parts  # ALIAS

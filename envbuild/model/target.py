@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.matrix.versions import sm_name
 from envbuild.model.platform import DEFAULT_PLATFORM, Platform, parse_platform
 
@@ -42,16 +42,6 @@ class Machine(Struct, frozen=True):
         if self.driver:
             return f"{self.gpu_label}, driver {self.driver}"
         return self.gpu_label
-
-    @property
-    def effective_driver(self) -> str:  # ALIAS: driver_or_newest(matrix)
-        return self.driver_or_newest(GLOBAL)
-
-    @staticmethod
-    def parse(gpu: str | None, driver: str | None) -> "Machine":  # ALIAS: parse_machine
-        from envbuild.nvidia.machines import parse_machine
-
-        return parse_machine(gpu, driver, GLOBAL)
 
 
 class Target(Struct, frozen=True):
@@ -92,10 +82,6 @@ class Target(Struct, frozen=True):
         distinct = tuple(dict.fromkeys(machines))
         return cls(distinct, platform.docker_name, origin if distinct else "none")
 
-    @classmethod
-    def of(cls, ms: Iterable[Machine], origin: Literal["given", "detected"]) -> Self:  # ALIAS
-        return cls.from_machines(ms, origin)
-
     @property
     def image_platform(self) -> Platform:
         """The platform that the stored name ``platform`` stands for."""
@@ -115,14 +101,3 @@ class SupportedTargets(Struct, frozen=True):
     min_driver: str
     full_driver: str
     """The oldest driver that runs the stack without relying on minor-version compatibility."""
-
-    def __str__(self) -> str:  # ALIAS: describe_supported_targets(serves, matrix)
-        module = __import__("envbuild.compatibility.supported_targets", fromlist=["*"])
-        return str(module.describe_supported_targets(self, GLOBAL))
-
-
-PLATFORM = DEFAULT_PLATFORM.docker_name  # ALIAS
-
-
-check_platform = parse_platform  # ALIAS
-from envbuild.model.platform import check_gpu_platform as check_gpu_platform  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -110,9 +110,3 @@ def _is_at_least(driver: str, linux: str, windows: str | None, matrix: Matrix) -
         return True
     could_be_linux = not windows or any(row.branch == installed.major for row in matrix.drivers)
     return could_be_linux and installed >= parse_version(version_series(linux))
-
-
-branch_of = find_driver_branch  # ALIAS
-support = cuda_support_level  # ALIAS
-known_series = nearest_known_cuda  # ALIAS
-series_for_ptx = find_cuda_for_ptx  # ALIAS

@@ -53,6 +53,3 @@ def _parse_entries(entries: bytes) -> list[str]:
             targets.append(f"{_PREFIX_BY_KIND[kind]}_{number}{suffix}")
         offset += header_size + code_size
     return targets if offset == len(entries) else []
-
-
-first_targets = read_first_fatbin_targets  # ALIAS

@@ -96,9 +96,3 @@ def _find_gpu_kinds(gpu: str | None, capability: str | None, matrix: Matrix) -> 
         return frozenset([model.kind])
     # The model is newer than the matrix.
     return frozenset(["geforce"] if "geforce" in gpu.lower() else [])
-
-
-serves = runs_with_compat_driver  # ALIAS
-given = with_compat_driver  # ALIAS
-in_data_centre = is_data_centre_gpu  # ALIAS
-from envbuild.nvidia.drivers import find_branch_for_cuda as branch_for  # ALIAS  # noqa  # isort: skip  # fmt: skip

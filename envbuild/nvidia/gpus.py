@@ -285,7 +285,3 @@ def _index_models(matrix: Matrix) -> dict[str, list[_IndexedModel]]:
 @cache
 def _lower_case_names(matrix: Matrix) -> frozenset[str]:
     return frozenset(model.name.lower() for model in matrix.gpus)
-
-
-known_gpu = find_known_gpu  # ALIAS
-from envbuild.matrix.versions import sm_name as sm_name  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -63,6 +63,3 @@ def explain_missing_kernels(kernels: Iterable[str], capability: str) -> str:
     if gpu > parse_kernel(names[-1]).capability:
         return f"it ends at {names[-1]}"
     return f"it has {' '.join(names)}"
-
-
-coverage = kernel_coverage  # ALIAS

@@ -167,9 +167,3 @@ def _record_path(content: FileContent) -> Path:
     """Return the empty file whose existence records that envbuild wrote this content."""
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
     return data_dir("outputs") / f"{size}-{content_sha256(content)}"
-
-
-from envbuild.util.file_writing import FileContent as Content  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.util.file_writing import write_files as write_files  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.util.output_manifest import MANIFEST_NAME as MANIFEST  # ALIAS  # noqa  # isort: skip  # fmt: skip
-from envbuild.util.output_folder import OutputFolder as OutputFolder  # ALIAS  # noqa  # isort: skip  # fmt: skip

@@ -101,5 +101,3 @@ def last_line(text: str) -> str:
 
 
 capture = run_captured  # ALIAS
-streamed = run_streaming  # ALIAS
-stop = stop_process_group  # ALIAS

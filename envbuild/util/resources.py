@@ -12,6 +12,3 @@ def data_path(name: str) -> Path:
     if in_wheel.is_dir():
         return in_wheel / name
     return PACKAGE_DIR.parent / name
-
-
-PACKAGE = PACKAGE_DIR  # ALIAS

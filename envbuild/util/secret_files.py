@@ -65,9 +65,3 @@ def strip_url_secrets(text: str) -> str:
         has_login = "@" in rest.partition("/")[0]
         location = rest.partition("@")[2] if has_login else rest
     return prefix + separator + location.partition("?")[0]
-
-
-DOTENV = DOTENV_PATTERNS  # ALIAS
-KEYWORDS = SECRET_KEYWORDS  # ALIAS
-PRIVATE_KEY = PRIVATE_KEY_HEADER  # ALIAS
-is_private = is_private_path  # ALIAS

@@ -108,9 +108,5 @@ def _is_binary(text: str) -> bool:
     return len(_UNPRINTABLE.findall(text)) * 30 > len(text)
 
 
-versioned_json = decode_versioned_json  # ALIAS
-
-
 MAX_BYTES = MAX_TEXT_BYTES  # ALIAS
-PIECE = CHUNK_BYTES  # ALIAS
 text_of = decode_text  # ALIAS

@@ -4,6 +4,7 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError, require_buildable, resolve
+from envbuild.compatibility.supported_targets import describe_supported_targets
 from envbuild.matrix.schema import build_sort_key
 from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay
@@ -81,7 +82,7 @@ def test_a_constraint_limits_a_framework_but_does_not_ask_for_it():
 
 
 def test_what_a_stack_serves():
-    assert str(ask("torch==2.7.1").serves) == (
+    assert describe_supported_targets(ask("torch==2.7.1").serves, MATRIX) == (
         "Maxwell (5.0) to Hopper (9.0); driver 525.60.13 or newer (560.28.03 in full)"
     )
 

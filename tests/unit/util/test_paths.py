@@ -93,12 +93,12 @@ def test_a_source_archive_that_an_earlier_release_cached_is_found(scratch):
 def test_a_tool_is_not_installed_over_a_folder_of_the_users(shelf, scratch):
     write_old_file(mine := scratch / "data/tools/python/notes.txt")
     with pytest.raises(UnavailableError, match="envbuild did not make it"):
-        conda_tools.install("python", ["python 3.12.*"], Sources.discover(), SILENT)
+        conda_tools.install_tool("python", ["python 3.12.*"], Sources.discover(), SILENT)
     assert mine.exists()
 
 
 def test_the_embedded_engine_does_not_empty_a_folder_of_the_users(scratch, tmp_path):
     write_old_file(mine := scratch / "data/engine/run/output.txt")
     with pytest.raises(UnavailableError, match="envbuild did not make it"):
-        embedded_engine._configure(tmp_path, data_dir("engine"))
+        embedded_engine.configure_podman(tmp_path, data_dir("engine"))
     assert mine.exists()
