@@ -134,6 +134,3 @@ def _explain_os_error(error: OSError) -> UnavailableError:
     if is_disk_full(error):
         hint = "Free some space, or set ENVBUILD_HOME to a folder on another disk."
     return UnavailableError(f"{message}.", hint)
-
-
-application = create_app  # ALIAS

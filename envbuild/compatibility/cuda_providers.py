@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from envbuild.compatibility.rules import judge_cudnn
 from envbuild.matrix.schema import CudnnRelease
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import (
     is_in_series,
     parse_version,
@@ -63,7 +63,7 @@ def choose_cuda_provider(
     cuda: str,
     request: Request,
     machines: Sequence[Machine],
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> CudaProvider | None:
     """Return the best way to give these builds one CUDA and one cuDNN, or None if there is none."""
     pins = {build.cudnn for _, build in parts if build.cudnn}

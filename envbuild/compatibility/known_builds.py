@@ -10,7 +10,7 @@ from envbuild.compatibility.rules import judge_stack
 from envbuild.compatibility.stack_query import StackQuery
 from envbuild.compatibility.supported_targets import collect_supported_targets
 from envbuild.matrix.schema import Build, Framework, build_sort_key
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, version_series
 from envbuild.model.request import Request
 from envbuild.model.requirement import parse_requirement
@@ -35,7 +35,7 @@ class KnownBuild(NamedTuple):
             return f"{series.partition('.')[0]}.x"
         return series
 
-    def supported_capabilities(self, request: Request, matrix: Matrix = GLOBAL) -> tuple[str, ...]:
+    def supported_capabilities(self, request: Request, matrix: Matrix) -> tuple[str, ...]:
         """Return the compute capabilities that the build runs on with any of its CUDA series."""
         parts = self.best.parts
 
@@ -50,12 +50,9 @@ class KnownBuild(NamedTuple):
 
         return collect_supported_targets(self.cudas[0], fits_machine, matrix).compute_capabilities
 
-    def capabilities(self, request: Request) -> tuple[str, ...]:  # ALIAS: supported_capabilities
-        return self.supported_capabilities(request)
-
 
 def list_known_builds(
-    names: Sequence[str], request: Request, target: Target, *, vendor: bool, matrix: Matrix = GLOBAL
+    names: Sequence[str], request: Request, target: Target, *, vendor: bool, matrix: Matrix
 ) -> Iterator[KnownBuild]:
     """Yield the builds that fit, by framework and newest first. No names means every framework."""
     if names:
@@ -85,7 +82,3 @@ def _parse_framework(text: str, matrix: Matrix) -> RequestedFramework:
         hint = did_you_mean(requirement.name, matrix.frameworks)
         raise BadInputError(f"Unknown framework {quoted(requirement.name)}.", hint)
     return RequestedFramework(framework, (requirement,))
-
-
-Listed = KnownBuild  # ALIAS
-builds = list_known_builds  # ALIAS

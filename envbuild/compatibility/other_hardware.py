@@ -7,7 +7,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.matrix.schema import OtherHardware, matches_patterns
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import UNNAMED_PREFIX
 from envbuild.util.errors import BadInputError
 
@@ -35,7 +35,7 @@ def refuse_other_hardware(requirement: Requirement, *, is_framework: bool, matri
                 raise _other_hardware_error(f"The +{label} build of {name}", row, hint)
 
 
-def refuse_other_hardware_packages(names: Iterable[str], matrix: Matrix = GLOBAL) -> None:
+def refuse_other_hardware_packages(names: Iterable[str], matrix: Matrix) -> None:
     """Raise if the packages that the solver chose include a plugin for other hardware."""
     for name in sorted(names):
         for row in matrix.other_hardware:

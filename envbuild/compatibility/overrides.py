@@ -12,11 +12,11 @@ from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.device_extras import ordinary_extras
 from envbuild.matrix.schema import Framework, matches_patterns
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 
 
-def unify_framework_name(name: str, matrix: Matrix = GLOBAL) -> str:
+def unify_framework_name(name: str, matrix: Matrix) -> str:
     """Return ``cupy`` for ``cupy-cuda12x``, and so on. Other packages keep their names."""
     framework = matrix.framework_named(name)
     return framework.name if framework else name
@@ -25,7 +25,7 @@ def unify_framework_name(name: str, matrix: Matrix = GLOBAL) -> str:
 class Overrides:
     """The overrides of a request. One for a framework applies to all the framework's names."""
 
-    def __init__(self, request: Request, matrix: Matrix = GLOBAL) -> None:
+    def __init__(self, request: Request, matrix: Matrix) -> None:
         self._matrix = matrix
         self.by_name: dict[str, Requirement] = {}
         """The overrides, by the result of :func:`unify_framework_name`."""
@@ -90,7 +90,7 @@ class Overrides:
         return self.find_override(name) is not None or self.dependent_pin_action(name) is not None
 
 
-def apply_overrides(request: Request, matrix: Matrix = GLOBAL) -> Request:
+def apply_overrides(request: Request, matrix: Matrix) -> Request:
     """Return the request with its own pins replaced by its overrides.
 
     The overrides stay in the request, because they also apply to other packages' pins.

@@ -13,7 +13,7 @@ from envbuild.compatibility.device_extras import cuda_of_extra, is_cpu_extra
 from envbuild.compatibility.other_hardware import refuse_other_hardware
 from envbuild.compatibility.overrides import apply_overrides
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_range, is_in_series, lower_bounds, parse_version
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
@@ -94,7 +94,7 @@ class RequestedFramework(NamedTuple):
         return True
 
 
-def find_owning_framework(name: str, matrix: Matrix = GLOBAL) -> Framework | None:
+def find_owning_framework(name: str, matrix: Matrix) -> Framework | None:
     """Return the framework that a package is, or is a companion of."""
     named = matrix.framework_named(name)
     if named:
@@ -105,9 +105,7 @@ def find_owning_framework(name: str, matrix: Matrix = GLOBAL) -> Framework | Non
     return None
 
 
-def find_requested_frameworks(
-    request: Request, matrix: Matrix = GLOBAL
-) -> list[RequestedFramework]:
+def find_requested_frameworks(request: Request, matrix: Matrix) -> list[RequestedFramework]:
     """Return the frameworks in a request, after its overrides, in the order of their mention.
 
     Raise ``BadInputError`` if it asks for other hardware, or gives a framework as a file.
@@ -159,7 +157,7 @@ def find_unsupported_frameworks(request: Request, matrix: Matrix) -> list[str]:
 
 
 def check_source_requirements(
-    requires: Iterable[str], extras: Collection[str], request: Request, matrix: Matrix = GLOBAL
+    requires: Iterable[str], extras: Collection[str], request: Request, matrix: Matrix
 ) -> None:
     """Raise if a folder, archive or repository has a requirement for other hardware."""
     pythons = [python for python in matrix.pythons if is_in_series(python, request.python)]

@@ -20,7 +20,7 @@ from envbuild.compatibility.requested_frameworks import (
 from envbuild.compatibility.stack_query import StackQuery, build_stack_query
 from envbuild.compatibility.supported_targets import find_supported_targets
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.matrix.versions import version_series
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
@@ -81,16 +81,14 @@ def resolve(
 
 
 def list_candidates(
-    request: Request, target: Target, *, vendor: bool = True, matrix: Matrix = GLOBAL
+    request: Request, target: Target, *, vendor: bool = True, matrix: Matrix
 ) -> Iterator[Candidate]:
     """Return every stack that fits, best first."""
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     return find_candidates(query)
 
 
-def require_buildable(
-    request: Request, target: Target, *, vendor: bool, matrix: Matrix = GLOBAL
-) -> None:
+def require_buildable(request: Request, target: Target, *, vendor: bool, matrix: Matrix) -> None:
     """Raise ``IncompatibleError`` unless a stack fits and can be built."""
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     unsupported = _find_unsupported_problem(request, query)
@@ -106,14 +104,14 @@ def build_refusal(
     target: Target,
     *,
     vendor: bool,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Resolution:
     """Return a failed resolution with these problems, and the closest stacks that do fit."""
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     return _refuse_query(problems, query, target)
 
 
-def list_request_warnings(request: Request, matrix: Matrix = GLOBAL) -> list[str]:
+def list_request_warnings(request: Request, matrix: Matrix) -> list[str]:
     """Return a warning for each part of a request that no stack follows literally."""
     return _describe_deviations(request, find_requested_frameworks(request, matrix), matrix)
 
@@ -125,7 +123,7 @@ class StackFinder:
     Unlike :func:`resolve`, this spends no time on alternatives.
     """
 
-    def __init__(self, request: Request, *, vendor: bool, matrix: Matrix = GLOBAL) -> None:
+    def __init__(self, request: Request, *, vendor: bool, matrix: Matrix) -> None:
         self._query = build_stack_query(request, (), vendor=vendor, matrix=matrix)
         self._unsupported = _find_unsupported_problem(request, self._query)
 

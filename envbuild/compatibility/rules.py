@@ -8,7 +8,7 @@ from functools import cache
 
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.schema import CudnnRelease, KnownFault
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series, parse_version, satisfies_specifier
 from envbuild.model.stack import StackPart
 from envbuild.model.target import Machine
@@ -22,7 +22,7 @@ def judge_stack(
     cuda: str,
     cudnn: str | None,
     machines: Iterable[Machine],
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Verdict:
     """Apply every rule to a whole stack, on every machine."""
     verdicts = []
@@ -42,7 +42,7 @@ def judge_stack(
     return combine_verdicts(verdicts)
 
 
-def judge_machine(machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+def judge_machine(machine: Machine, matrix: Matrix) -> Verdict:
     """Check that a machine's driver supports its GPU."""
     architecture = matrix.architectures.get(machine.compute_capability or "")
     if architecture is None or machine.driver is None:
@@ -63,7 +63,7 @@ def judge_machine(machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
     return FITS
 
 
-def judge_driver(cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+def judge_driver(cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
     """Check that a machine's driver runs this CUDA series."""
     driver = machine.driver_or_newest(matrix)
     level = drivers.cuda_support_level(driver, cuda, matrix)
@@ -89,7 +89,7 @@ def judge_driver(cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdic
 
 
 def judge_compat_driver(
-    compat_driver: str, machine: Machine, *, always_loaded: bool = False, matrix: Matrix = GLOBAL
+    compat_driver: str, machine: Machine, *, always_loaded: bool = False, matrix: Matrix
 ) -> Verdict:
     """Check that CUDA starts in an image that has this forward-compatibility driver.
 
@@ -173,7 +173,7 @@ def judge_capability_range(part: StackPart, cuda: str, machine: Machine) -> Verd
 
 
 def judge_faults(
-    frameworks: Mapping[str, str], cuda: str | None, machine: Machine, matrix: Matrix = GLOBAL
+    frameworks: Mapping[str, str], cuda: str | None, machine: Machine, matrix: Matrix
 ) -> Verdict:
     """Check that these releases, given by framework name, have no known fault on the GPU."""
     if cuda is None or machine.compute_capability is None:
@@ -193,7 +193,7 @@ def judge_faults(
     return combine_verdicts(verdicts)
 
 
-def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
     """Check that this CUDA's compiler supports the GPU. ``label`` names what uses the compiler."""
     architecture = matrix.architectures.get(machine.compute_capability or "")
     if architecture is None:
@@ -212,7 +212,7 @@ def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix = GLO
 
 
 def judge_kernels(
-    label: str, kernels: Sequence[str], cuda: str, machine: Machine, matrix: Matrix = GLOBAL
+    label: str, kernels: Sequence[str], cuda: str, machine: Machine, matrix: Matrix
 ) -> Verdict:
     """Check that kernels compiled by this CUDA run on the machine. ``label`` names their owner."""
     capability = machine.compute_capability
@@ -241,7 +241,7 @@ def judge_kernels(
     )
 
 
-def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix = GLOBAL) -> Verdict:
+def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
     """Check that this cuDNN still has kernels for the GPU."""
     if cudnn is None or machine.compute_capability is None:
         return FITS
@@ -258,7 +258,7 @@ def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix =
 
 
 @cache
-def find_cudnn_release(cudnn: str, cuda: str, matrix: Matrix = GLOBAL) -> CudnnRelease | None:
+def find_cudnn_release(cudnn: str, cuda: str, matrix: Matrix) -> CudnnRelease | None:
     """Return the row of a cuDNN release, or else that of the newest known release before it."""
     rows = []
     for row in matrix.cudnn:

@@ -17,7 +17,7 @@ from envbuild.compatibility.requested_frameworks import (
 )
 from envbuild.compatibility.stack_query import StackQuery, build_stack_query
 from envbuild.matrix.schema import Build
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import (
     allows_python_series,
     is_in_series,
@@ -38,7 +38,7 @@ class RequestChange(Struct, frozen=True):
     cudnn: str | None = None
     as_of: str | None = None
 
-    def followed_by(self, later: "RequestChange", matrix: Matrix = GLOBAL) -> "RequestChange":
+    def followed_by(self, later: "RequestChange", matrix: Matrix) -> "RequestChange":
         """Return both changes as one. The later one wins where they set the same thing."""
         overrides = {}
         for text in (*self.overrides, *later.overrides):
@@ -60,7 +60,7 @@ class _ChangeCost(NamedTuple):
 
 
 def list_smallest_changes(
-    request: Request, machines: Sequence[Machine], *, vendor: bool, matrix: Matrix = GLOBAL
+    request: Request, machines: Sequence[Machine], *, vendor: bool, matrix: Matrix
 ) -> Iterator[RequestChange]:
     """Return the change that each fitting stack needs, smallest first and without duplicates."""
     query = build_stack_query(request, tuple(machines), vendor=vendor, matrix=matrix)

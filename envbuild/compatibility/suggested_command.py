@@ -11,7 +11,7 @@ from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.rules import judge_machine
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
@@ -29,7 +29,7 @@ def suggest_make_command(
     compat: bool = False,
     sources: str = "",
     project: Request | None = None,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> str:
     """Return the shortest command that gives this stack and keeps the rest of the request.
 
@@ -80,7 +80,7 @@ def suggest_make_command(
     return f"envbuild make {shlex.join(words)}{target_flags}{sources}{reminder}"
 
 
-def format_target_flags(target: Target, matrix: Matrix = GLOBAL) -> str:
+def format_target_flags(target: Target, matrix: Matrix) -> str:
     """Return ``--gpu`` and ``--driver``, after a space, for a target that the user named."""
     if target.origin != "given":
         return ""

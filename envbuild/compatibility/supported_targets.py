@@ -5,7 +5,7 @@ from functools import cache
 from itertools import groupby
 
 from envbuild.compatibility.rules import judge_stack
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import is_gpu_platform_supported
 from envbuild.model.stack import StackPart
 from envbuild.model.target import Machine, SupportedTargets
@@ -13,7 +13,7 @@ from envbuild.nvidia.drivers import find_oldest_driver
 
 
 def find_supported_targets(
-    parts: Sequence[StackPart], cuda: str | None, cudnn: str | None, matrix: Matrix = GLOBAL
+    parts: Sequence[StackPart], cuda: str | None, cudnn: str | None, matrix: Matrix
 ) -> SupportedTargets | None:
     """Return what a stack runs on according to the matrix, or None if it does not use a GPU."""
     if cuda is None or not parts:
@@ -26,7 +26,7 @@ def find_supported_targets(
 
 
 def collect_supported_targets(
-    cuda: str, fits: Callable[[Machine], bool], matrix: Matrix = GLOBAL
+    cuda: str, fits: Callable[[Machine], bool], matrix: Matrix
 ) -> SupportedTargets:
     """Return the compute capabilities that ``fits`` accepts, and the drivers for this CUDA."""
     supported = tuple(
@@ -40,19 +40,19 @@ def collect_supported_targets(
 
 
 @cache
-def list_capabilities(matrix: Matrix = GLOBAL) -> list[str]:
+def list_capabilities(matrix: Matrix) -> list[str]:
     """Return the compute capabilities of the GPUs on supported platforms, oldest first."""
     in_use = {gpu.capability for gpu in matrix.gpus if is_gpu_platform_supported(gpu)}
     return [capability for capability in matrix.architectures if capability in in_use]
 
 
-def group_capabilities(capabilities: Sequence[str], matrix: Matrix = GLOBAL) -> list[list[str]]:
+def group_capabilities(capabilities: Sequence[str], matrix: Matrix) -> list[list[str]]:
     """Split compute capabilities into groups, each of which skips no known capability."""
     runs = groupby(list_capabilities(matrix), key=lambda known: known in capabilities)
     return [list(run) for is_included, run in runs if is_included]
 
 
-def describe_supported_targets(targets: SupportedTargets, matrix: Matrix = GLOBAL) -> str:
+def describe_supported_targets(targets: SupportedTargets, matrix: Matrix) -> str:
     """Return a line such as "Volta (7.0) to Hopper (9.0); driver 525.60.13 or newer"."""
     if not targets.compute_capabilities:
         return "no known GPU"
@@ -64,6 +64,3 @@ def describe_supported_targets(targets: SupportedTargets, matrix: Matrix = GLOBA
     if targets.full_driver != targets.min_driver:
         text += f" ({targets.full_driver} in full)"
     return text
-
-
-capability_spans = group_capabilities  # ALIAS

@@ -57,6 +57,3 @@ def install_tool(
         (prefix / _COMPLETE_MARKER).touch()
         started_marker.unlink()
         return prefix
-
-
-install = install_tool  # ALIAS

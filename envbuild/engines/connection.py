@@ -72,8 +72,6 @@ class EngineClient(ABC):
             )
         return result.stdout
 
-    call = run_cli  # ALIAS
-
     @cached_property
     def info(self) -> dict[str, Any]:
         """What ``docker info`` reports about the engine and its machine."""

@@ -60,6 +60,3 @@ def _connect_to_podman() -> PodmanEngine:
     # The first request raises an error if this Podman does not work.
     _ = engine.info
     return engine
-
-
-existing_engine = find_existing_engine  # ALIAS

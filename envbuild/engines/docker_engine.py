@@ -177,6 +177,3 @@ class DockerEngine(Engine):
 def docker_config_folder() -> Path:
     """Return the folder that holds the user's ``config.json`` for Docker."""
     return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker").absolute()
-
-
-Docker = DockerEngine  # ALIAS

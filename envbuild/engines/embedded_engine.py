@@ -209,6 +209,3 @@ def _format_toml(sections: _TomlSections) -> bytes:
             # JSON's strings, numbers and arrays are also valid TOML.
             text += f"{key} = {json.dumps(value, default=str, ensure_ascii=False)}\n"
     return text.encode()
-
-
-_configure = configure_podman  # ALIAS

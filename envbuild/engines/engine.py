@@ -45,9 +45,6 @@ class Engine(ContainerOperations):
     ) -> tuple[dict[str, str], list[str]]:
         """Return the variables and the command that build a context. Install buildx if needed."""
 
-    def builder(self, sources: Sources, progress: Progress) -> tuple[dict[str, str], list[str]]:  # ALIAS  # fmt: skip  # noqa
-        return self.prepare_builder(sources, progress)
-
     @abstractmethod
     def build(
         self, spec: BuildSpec, sources: Sources, progress: Progress
@@ -60,9 +57,6 @@ class Engine(ContainerOperations):
         The engine cleans up in the background, and leaving the block waits for that.
         """
         return nullcontext()
-
-    def tidying_aside(self) -> AbstractContextManager[None]:  # ALIAS
-        return self.defer_build_cleanup()
 
     @abstractmethod
     def prune_build_cache(self, marker: str) -> None:
@@ -96,11 +90,3 @@ class Engine(ContainerOperations):
                 )
             if status > 0:
                 raise subprocess.CalledProcessError(status, command[0])
-
-
-from envbuild.engines.container_job import ContainerJob as _ContainerJob  # ALIAS  # noqa  # fmt: skip
-
-Job = _ContainerJob  # ALIAS
-
-
-from envbuild.engines.images import Image as Image  # ALIAS  # noqa  # fmt: skip

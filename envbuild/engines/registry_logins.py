@@ -271,6 +271,3 @@ def _normalize_registry(key: str) -> str:
     if host in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}"):
         host = DOCKER_HUB
     return host + slash + path
-
-
-Login = RegistryLogin  # ALIAS

@@ -123,6 +123,3 @@ def _bootstrap_error(output: str, sources: Sources) -> UnavailableError:
     reason = sources.redact(error_lines[0] if error_lines else last_line(output))
     hint = find_download_hint(output) or _DEFAULT_HINT
     return UnavailableError(f"Cannot bootstrap the base image: {reason}", hint)
-
-
-bootstrap = bootstrap_debian  # ALIAS

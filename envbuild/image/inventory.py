@@ -175,6 +175,3 @@ def _find_generated_name(image: Image) -> str | None:
         if match:
             return match[1]
     return None
-
-
-STAGES = STAGE_REPOSITORY  # ALIAS

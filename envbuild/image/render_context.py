@@ -12,7 +12,7 @@ from envbuild.image.layers import (
     select_build_only_layers,
     select_image_layers,
 )
-from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import LOCK_FILE_NAME, Lock
 
 LOCK_IN_IMAGE = f"/opt/envbuild/{LOCK_FILE_NAME}"
@@ -70,7 +70,7 @@ def render(lock: Lock, *, matrix: Matrix | None = None) -> BuildContext:
     return BuildContext(lock, layers, files, _has_vendor_base(lock, matrix))
 
 
-def render_untrusted(lock: Lock, matrix: Matrix = GLOBAL) -> tuple[BuildContext, BuildContext]:
+def render_untrusted(lock: Lock, matrix: Matrix) -> tuple[BuildContext, BuildContext]:
     """Return the two build contexts for an untrusted lock: the trusted part and the sealed part."""
     layers = seal_layers(select_image_layers(lock))
     # apt needs the network, so its layer moves below all the locked ones.

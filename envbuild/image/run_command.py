@@ -17,7 +17,7 @@ from envbuild.engines.images import Image
 from envbuild.engines.interactive import InteractiveJob, run_interactively
 from envbuild.engines.mounts import Volume
 from envbuild.image.labels import read_stack_label
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import local_gpus
@@ -38,7 +38,7 @@ def run_in_image(
     ports: Sequence[str] = (),
     gpus: str | None = None,
     progress: Progress = SILENT,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> int:
     """Run a command with the GPUs, the current folder, the user's id and a persistent home.
 

@@ -17,7 +17,7 @@ from envbuild.engines.mounts import quote_csv_field, safe_path
 from envbuild.engines.sif_container import UNSAFE_IN_SIF_MOUNTS, SifImage, SifLaunch
 from envbuild.image.render_context import LOCK_IN_IMAGE
 from envbuild.image.run_command import CONTAINER_HOME, find_licences, has_local_gpu, parse_env_flags
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.host.driver_files import find_driver_files
@@ -49,7 +49,7 @@ def run_sif(
     ports: Sequence[str] = (),
     gpus: str | None = None,
     progress: Progress = SILENT,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> int:
     """Run a command with the GPUs, the current folder, a persistent home and the host's network.
 
@@ -83,9 +83,7 @@ def read_sif_lock(sif: SifImage) -> Lock | None:
     return None if text is None else parse_lock(text, f"The lock in {sif.ref}")
 
 
-def make_sif_gpu_request(
-    sif: SifImage, selection: GpuSelection, matrix: Matrix = GLOBAL
-) -> GpuRequest:
+def make_sif_gpu_request(sif: SifImage, selection: GpuSelection, matrix: Matrix) -> GpuRequest:
     """Return the variables that select GPUs and a driver. ``--nv`` itself passes every GPU."""
     with suppress(UnavailableError):
         # This creates the device nodes that are missing after a boot, which a container cannot do.

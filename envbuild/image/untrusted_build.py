@@ -36,7 +36,7 @@ from envbuild.image.labels import labels_match_lock
 from envbuild.image.prefetch import prefetch_locked_files
 from envbuild.image.render_context import BuildContext, render, render_untrusted
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock
 from envbuild.util.errors import BadInputError
 from envbuild.util.mutexes import block_pruning
@@ -51,7 +51,7 @@ def build_untrusted(
     sources: Sources,
     progress: Progress = SILENT,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Image:
     """Build the image for an untrusted lock. It has the same files as an ordinary build's.
 
@@ -87,7 +87,7 @@ def build_untrusted(
     return image
 
 
-def check_lock_variables(lock: Lock, matrix: Matrix = GLOBAL) -> None:
+def check_lock_variables(lock: Lock, matrix: Matrix) -> None:
     """Raise ``BadInputError`` if a lock sets an environment variable that no framework uses.
 
     An image's variables reach the hooks of the container runtime, which run on the host.
@@ -165,6 +165,3 @@ def _scratch_context(
         folder = scratch / folder_name
         write_scratch_context(context, files, folder)
         yield folder
-
-
-build_sealed = build_untrusted  # ALIAS

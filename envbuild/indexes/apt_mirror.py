@@ -66,6 +66,3 @@ def _list_repositories(*flags: str) -> list[_AptRepository]:
         if len(values) == 3 and values[0].startswith(("http://", "https://")):
             repositories.append(_AptRepository(*values))
     return repositories
-
-
-debian_mirror = find_debian_mirror  # ALIAS

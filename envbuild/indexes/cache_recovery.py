@@ -29,6 +29,3 @@ def run_with_cache_recovery(
             with suppress(OSError):
                 cache.rename(scratch / "damaged")
     return result
-
-
-with_cache = run_with_cache_recovery  # ALIAS

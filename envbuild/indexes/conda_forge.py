@@ -84,12 +84,3 @@ def install_conda_packages(
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")
         raise make_download_error("Cannot install from conda-forge", reason, _NETWORK_HINT)
-
-
-from envbuild.model.lock import CondaPackage as CondaPackage  # ALIAS  # noqa
-
-
-solve = solve_conda_packages  # ALIAS
-install = install_conda_packages  # ALIAS
-package_url = conda_package_url  # ALIAS
-listing = format_package_list  # ALIAS

@@ -94,7 +94,3 @@ def make_download_error(summary: str, reason: str, default_hint: str) -> Unavail
         hint = "Set ENVBUILD_HOME to a folder that you can write to."
         return UnavailableError(f"A download cannot be saved: {reason}", hint)
     return UnavailableError(f"{summary}: {reason}", find_download_hint(reason) or default_hint)
-
-
-advice = find_download_hint  # ALIAS
-download_error = make_download_error  # ALIAS

@@ -245,6 +245,3 @@ class _BareRepository(NamedTuple):
             errors = [line for line in lines if line.startswith(("fatal:", "error:", "ssh:"))]
             raise _GitCommandError(" ".join(errors[:2] or lines[-1:]))
         return result.stdout
-
-
-public_url = git_url_without_login  # ALIAS

@@ -261,8 +261,3 @@ class _RangeReader(io.RawIOBase):
         view[: len(content)] = content
         self._position += len(content)
         return len(content)
-
-
-Web = HttpClient  # ALIAS
-cached = find_cached_download  # ALIAS
-WrongFileError = HashMismatchError  # ALIAS

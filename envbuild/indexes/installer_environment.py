@@ -146,9 +146,3 @@ def _make_index_variables(sources: Sources, *, allow_local: bool) -> dict[str, s
     for name, proxy in sources.proxies.items():
         variables[name.upper()] = proxy
     return {name: value for name, value in variables.items() if value}
-
-
-host_environment = make_installer_environment  # ALIAS
-build_secret = make_sources_secret  # ALIAS
-apt_secret = make_apt_secret  # ALIAS
-ca_bundle = write_ca_bundle  # ALIAS

@@ -61,7 +61,3 @@ def _list_candidates(location: Path, file_name: str) -> Iterator[tuple[Path, str
             path = urls.local_path(link["url"])
             if path:
                 yield path, link["hashes"].get("sha256")
-
-
-find_wheel = find_local_wheel  # ALIAS
-find_conda_package = find_local_conda_package  # ALIAS

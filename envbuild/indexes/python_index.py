@@ -212,9 +212,3 @@ def find_pytorch_index_url(sources: Sources, variant: str) -> str:
 def _offline_uv_command(*arguments: str) -> list[str]:
     options = ["--offline", "--no-config", "--no-cache", "--no-header"]
     return [find_uv(), "pip", "compile", *options, f"--python={sys.executable}", *arguments]
-
-
-Index = PackageIndexes  # ALIAS
-File = IndexFile  # ALIAS
-default_index = find_default_index_url  # ALIAS
-vendor_index = find_pytorch_index_url  # ALIAS

@@ -46,7 +46,9 @@ class ArchiveMember(NamedTuple):
 def check_source_size(size: int, subject: str, hint: str) -> None:
     """Raise if a source package is too large. ``subject`` names it in the message."""
     if size > MAX_SOURCE_SIZE:
-        raise BadInputError(f"{subject} holds more than the limit of {human_size(MAX_SIZE)}.", hint)
+        raise BadInputError(
+            f"{subject} holds more than the limit of {human_size(MAX_SOURCE_SIZE)}.", hint
+        )
 
 
 def write_source_archive(members: Mapping[str, ArchiveMember], path: Path) -> None:
@@ -74,9 +76,3 @@ def move_to_cache(path: Path, file_name: str) -> Path:
     # The file may be a copy of a private local folder, so other users must not read it.
     path.chmod(0o600)
     return path.replace(cache_dir("files", sha256_of(path)) / file_name)
-
-
-Member = ArchiveMember  # ALIAS
-MAX_SIZE = MAX_SOURCE_SIZE  # ALIAS
-check_size = check_source_size  # ALIAS
-write_archive = write_source_archive  # ALIAS

@@ -103,7 +103,3 @@ def redact(text: str, known_urls: Iterable[str]) -> str:
             if len(secret) >= _MIN_SECRET_LENGTH:
                 text = text.replace(secret, "****").replace(unquote(secret), "****")
     return text
-
-
-location = parse_location  # ALIAS
-is_missing = is_missing_path  # ALIAS

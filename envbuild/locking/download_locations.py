@@ -10,14 +10,14 @@ from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.settings import Sources
 from envbuild.locking.index_pins import with_project_indexes
 from envbuild.locking.sdists.source_dependencies import follow_local_projects
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
 from envbuild.util.errors import BadInputError
 
 
-def with_request_locations(sources: Sources, request: Request, matrix: Matrix = GLOBAL) -> Sources:
+def with_request_locations(sources: Sources, request: Request, matrix: Matrix) -> Sources:
     """Add the wheel URLs, remote source packages and indexes that a request names.
 
     What its local projects name is included.

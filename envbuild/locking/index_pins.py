@@ -11,7 +11,7 @@ from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import IndexFile, PackageIndexes, find_default_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.uv_config import with_index_login
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.projects.markers import applicable_pythons
 from envbuild.projects.pyproject.named_indexes import ProjectIndex, is_vendor_page
@@ -22,7 +22,7 @@ def with_project_indexes(
     sources: Sources,
     project_indexes: Iterable[ProjectIndex],
     request: Request,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Sources:
     """Return the index settings with a project's indexes added."""
     unpinned = _packages_unpinned_by_overrides(request, matrix)

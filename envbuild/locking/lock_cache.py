@@ -18,7 +18,7 @@ from envbuild.locking.sdists.direct_sources import LocalSource
 from envbuild.locking.sdists.fetch_source import update_source_notes
 from envbuild.locking.sdists.source_dependencies import follow_local_projects
 from envbuild.locking.sdists.source_package import SourcePackage
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock, read_lock
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
@@ -38,7 +38,7 @@ def cached_lock_path(
     target: Target,
     sources: Sources,
     local_sources: Sequence[LocalSource],
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Path:
     """Return the path of a request's lock in the cache.
 
@@ -69,7 +69,7 @@ def load_cached_lock(
     sources: Sources,
     local_sources: Sequence[LocalSource],
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Lock | None:
     """Return the lock cached at ``path``, updated to the current copies of its local packages.
 

@@ -1,11 +1,9 @@
 """The ``Matrix``, which holds the tables of ``matrices/``, and the functions that load it."""
 
-import os
-from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, TypeVar, cast
+from typing import Literal
 
 import msgspec
 from msgspec import structs
@@ -267,44 +265,3 @@ def _load_overlaid_matrix(overlay_json: bytes) -> Matrix:
     """Return one object for equal overlays, so that the results cached for it are reused."""
     overlay = msgspec.json.decode(overlay_json, type=Overlay)
     return Matrix(load_shipped_matrix().folder, overlay)
-
-
-# From here to GLOBAL: the stand-in for code that is not given a matrix yet.
-
-T = TypeVar("T")
-P = ParamSpec("P")
-_forgetters: list[Callable[[], None]] = []
-
-
-def until_reload(function: Callable[P, T]) -> Callable[P, T]:
-    """Cache a function whose answers depend on the overlay."""
-    cached = cache(function)
-    _forgetters.append(cached.cache_clear)
-    return cast(Callable[P, T], cached)
-
-
-def reload() -> None:
-    """Read the overlay again when it is next needed."""
-    for forget in _forgetters:
-        forget()
-
-
-@until_reload
-def _for_home(_home: str | None) -> Matrix:
-    return load_matrix()
-
-
-class _Global:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_for_home(os.environ.get("ENVBUILD_HOME")), name)
-
-    def __hash__(self) -> int:
-        # A cache keyed by this object misses once it stands for another matrix.
-        return hash(_for_home(os.environ.get("ENVBUILD_HOME")))
-
-
-GLOBAL = cast(Matrix, _Global())
-"""Stands in for the matrix in code that is not given one yet."""
-
-
-shipped = load_shipped_matrix  # ALIAS

@@ -114,7 +114,3 @@ def parse_series(text: str | None, what: str, example: str) -> str | None:
     if not dotted:
         raise BadInputError(f"{quoted(text)} is not a {what} version.", f"Write it like {example}.")
     return str(parse_version(dotted[1]))
-
-
-version = parse_version  # ALIAS
-span = format_version_range  # ALIAS

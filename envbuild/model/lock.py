@@ -201,9 +201,6 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         """Return the wheels or the source packages of one layer."""
         return [file for file in self.distributions if file.layer == layer]
 
-    def layer(self, name: Layer) -> list[LockedFile]:  # ALIAS: files_in_layer
-        return self.files_in_layer(name)
-
 
 def read_lock(path: Path) -> Lock:
     """Return the lock in a file, or raise ``BadInputError`` if it is not a valid lock."""
@@ -260,6 +257,3 @@ def _invalid_lock(where: str, reason: str) -> BadInputError:
         f"{where} is not a valid lock: {reason}.",
         "`envbuild render -o DIR` writes one, and so does `envbuild make`.",
     )
-
-
-Wheel = LockedFile  # ALIAS

@@ -5,7 +5,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from envbuild.matrix.schema import Build, Framework, Number, Release, Series
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_range, parse_version
 
 PackageName = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?\Z", max_length=200)]
@@ -73,7 +73,7 @@ class StackPart(NamedTuple):
         return f"{self.framework.name} {self.build.version} (CUDA {cuda})"
 
 
-def list_cuda_series(part: StackPart, matrix: Matrix = GLOBAL) -> list[str]:
+def list_cuda_series(part: StackPart, matrix: Matrix) -> list[str]:
     """Return every CUDA series that a build runs with, oldest first."""
     return [
         cuda
@@ -82,7 +82,7 @@ def list_cuda_series(part: StackPart, matrix: Matrix = GLOBAL) -> list[str]:
     ]
 
 
-def find_stack_parts(stack: Stack, matrix: Matrix = GLOBAL) -> list[StackPart]:
+def find_stack_parts(stack: Stack, matrix: Matrix) -> list[StackPart]:
     """Return the builds that match a stack. A release that the matrix lacks is left out."""
     parts = []
     for name, release in stack.frameworks.items():

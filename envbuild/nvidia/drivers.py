@@ -5,7 +5,7 @@ from functools import cache
 from typing import Literal
 
 from envbuild.matrix.schema import DriverBranch
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, version_series
 from envbuild.util.errors import BadInputError, quoted
 
@@ -18,7 +18,7 @@ _DRIVER = re.compile(
 _DEVICE_MANAGER_DRIVER = re.compile(r"[0-9]{2}\.[0-9]+\.1([0-9])\.([0-9]{1,4})")
 
 
-def parse_driver(text: str, matrix: Matrix = GLOBAL) -> str:
+def parse_driver(text: str, matrix: Matrix) -> str:
     """Normalise a driver version: ``535``, ``R535``, ``535.104.05`` or Windows' ``536.25``."""
     cleaned = text.strip().lower()
     device_manager = _DEVICE_MANAGER_DRIVER.fullmatch(cleaned)
@@ -37,7 +37,7 @@ def parse_driver(text: str, matrix: Matrix = GLOBAL) -> str:
 
 
 @cache
-def find_driver_branch(driver: str, matrix: Matrix = GLOBAL) -> DriverBranch | None:
+def find_driver_branch(driver: str, matrix: Matrix) -> DriverBranch | None:
     """Return a driver's branch. Windows counts up within a branch, so 536.25 belongs to 535."""
     major = parse_version(driver).major
     for row in reversed(matrix.drivers):
@@ -46,7 +46,7 @@ def find_driver_branch(driver: str, matrix: Matrix = GLOBAL) -> DriverBranch | N
     return None
 
 
-def find_branch_for_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | None:
+def find_branch_for_cuda(cuda: str | None, matrix: Matrix) -> str | None:
     """Return the first driver branch that reports this CUDA series as its newest.
 
     The forward-compatibility driver of a series is taken from that branch.
@@ -58,9 +58,7 @@ def find_branch_for_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | Non
 
 
 @cache
-def cuda_support_level(
-    driver: str, cuda: str, matrix: Matrix = GLOBAL
-) -> Literal["full", "minor", "none"]:
+def cuda_support_level(driver: str, cuda: str, matrix: Matrix) -> Literal["full", "minor", "none"]:
     """Return how a driver runs a CUDA series: fully, by minor-version compatibility, or not."""
     toolkit = matrix.toolkits[cuda]
     if _is_at_least(driver, toolkit.linux, toolkit.windows, matrix):
@@ -78,7 +76,7 @@ def find_oldest_driver(cuda: str, matrix: Matrix) -> str:
     return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=parse_version)
 
 
-def nearest_known_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | None:
+def nearest_known_cuda(cuda: str | None, matrix: Matrix) -> str | None:
     """Return the newest known CUDA series that has the same major version and is not newer."""
     requested = parse_version(version_series(cuda or "0"))
     for series in reversed(matrix.toolkits):
@@ -88,7 +86,7 @@ def nearest_known_cuda(cuda: str | None, matrix: Matrix = GLOBAL) -> str | None:
     return None
 
 
-def find_cuda_for_ptx(ptx_version: str, matrix: Matrix = GLOBAL) -> str:
+def find_cuda_for_ptx(ptx_version: str, matrix: Matrix) -> str:
     """Return the first CUDA series whose driver compiles this PTX version, or else the newest."""
     toolkits = list(matrix.toolkits.values())
     for toolkit in toolkits:

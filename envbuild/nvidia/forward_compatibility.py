@@ -8,14 +8,14 @@ from functools import cache
 
 from msgspec import structs
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, sm_name
 from envbuild.model.target import Machine
 from envbuild.nvidia.drivers import cuda_support_level, find_branch_for_cuda, find_driver_branch
 from envbuild.nvidia.gpus import find_known_gpu
 
 
-def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix = GLOBAL) -> bool:
+def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix) -> bool:
     """Return whether the compat driver in ``machine.cuda_compat`` lets it run this CUDA."""
     if not machine.cuda_compat:
         return False
@@ -78,7 +78,7 @@ def with_compat_driver(machines: Sequence[Machine], cuda_compat: str | None) -> 
     return [structs.replace(machine, cuda_compat=cuda_compat) for machine in machines]
 
 
-def is_data_centre_gpu(machine: Machine, matrix: Matrix = GLOBAL) -> bool:
+def is_data_centre_gpu(machine: Machine, matrix: Matrix) -> bool:
     """Return whether the GPU is a data-centre model, or has a capability that no GeForce has."""
     kinds = _find_gpu_kinds(machine.gpu, machine.compute_capability, matrix)
     return "datacenter" in kinds and "geforce" not in kinds

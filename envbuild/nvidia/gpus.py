@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from envbuild.matrix.schema import GpuModel
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, sm_name
 from envbuild.nvidia.gpu_names import (
     FILLER_WORDS,
@@ -82,7 +82,7 @@ def parse_gpu(text: str, matrix: Matrix) -> GpuModel:
     return model
 
 
-def find_known_gpu(name: str, matrix: Matrix = GLOBAL) -> GpuModel | None:
+def find_known_gpu(name: str, matrix: Matrix) -> GpuModel | None:
     """Return the GPU for a name, or None if the name is unknown or ambiguous."""
     if len(name) > _MAX_NAME_LENGTH:
         return None
@@ -92,7 +92,7 @@ def find_known_gpu(name: str, matrix: Matrix = GLOBAL) -> GpuModel | None:
         return None
 
 
-def looks_like_gpu(text: str, matrix: Matrix = GLOBAL) -> bool:
+def looks_like_gpu(text: str, matrix: Matrix) -> bool:
     """Return whether text could be a GPU name that the driver reports, even an unknown one."""
     name = text.lower()
     if len(name) > _MAX_DRIVER_NAME_LENGTH:

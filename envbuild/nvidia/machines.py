@@ -1,13 +1,13 @@
 """Turn a GPU name and a driver version, as users type them, into a ``Machine``."""
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import check_gpu_platform
 from envbuild.model.target import Machine
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpus import parse_gpu
 
 
-def parse_machine(gpu: str | None, driver: str | None, matrix: Matrix = GLOBAL) -> Machine:
+def parse_machine(gpu: str | None, driver: str | None, matrix: Matrix) -> Machine:
     """Return the machine for a GPU's name or compute capability, and a driver version."""
     if driver is not None:
         driver = parse_driver(driver, matrix)

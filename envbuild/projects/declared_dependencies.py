@@ -28,6 +28,3 @@ class DeclaredDependencies:
     def note_change(self, heading: str, item: str) -> None:
         """Record a change. Items with the same heading are shown as "heading: a, b, c."."""
         self.changed.append((heading, item))
-
-
-Declared = DeclaredDependencies  # ALIAS

@@ -127,6 +127,3 @@ def _refuse_duplicate_keys(key_nodes: list[Any]) -> None:
             line = node.start_mark.line + 1
             raise BadInputError(f"{quoted(node.value)} is given twice, again on line {line}.")
         seen.add(key)
-
-
-toml_document = parse_toml  # ALIAS

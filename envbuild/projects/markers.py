@@ -6,7 +6,7 @@ from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.requirement import marker_applies
 from envbuild.projects.requirements_syntax import remove_legacy_wildcards
 from envbuild.util.errors import BadInputError, quoted
@@ -37,7 +37,7 @@ def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requ
 
 
 def applicable_pythons(
-    requirement: Requirement, extras: Iterable[str] = (), *, matrix: Matrix = GLOBAL
+    requirement: Requirement, extras: Iterable[str] = (), *, matrix: Matrix
 ) -> list[str]:
     """Return the Python series on which the requirement applies, when these extras are in use."""
     selected = ("", *extras)
@@ -48,11 +48,8 @@ def applicable_pythons(
     return pythons
 
 
-def marker_for_pythons(pythons: Sequence[str], matrix: Matrix = GLOBAL) -> Marker | None:
+def marker_for_pythons(pythons: Sequence[str], matrix: Matrix) -> Marker | None:
     """Return a marker that is true only on these Python series, or None if none is missing."""
     if set(pythons) == set(matrix.pythons):
         return None
     return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))
-
-
-requirement_or_none = try_parse_requirement  # ALIAS

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
 from envbuild.nvidia.machines import parse_machine
@@ -61,7 +61,7 @@ class Project:
     path: Path = Path(PROJECT_FILE)
 
 
-def read_project(path: Path, matrix: Matrix = GLOBAL) -> Project:
+def read_project(path: Path, matrix: Matrix) -> Project:
     """Read a project file. ``path`` is the file, or the folder that contains it."""
     if path.is_dir():
         path = path / PROJECT_FILE
@@ -249,11 +249,3 @@ def _get_tables(
     for number, table in enumerate(tables, start=1):
         label = f"[[{key}]] number {number}" if len(tables) > 1 else f"[[{key}]]"
         yield label, _normalize_keys(table, known, label)
-
-
-DEFAULT_NAME = PROJECT_FILE  # ALIAS
-at_key = prefix_errors  # ALIAS
-from envbuild.projects.documents import prefix_errors as prefix_errors  # ALIAS  # noqa
-
-
-OwnCheck = ProjectCheck  # ALIAS

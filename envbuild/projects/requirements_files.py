@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.model.requirement import parse_requirement
 from envbuild.projects.conda.environment_file import (
@@ -76,7 +76,7 @@ class RequirementsFiles:
 
 
 def read_requirements_files(
-    paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix = GLOBAL
+    paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix
 ) -> RequirementsFiles:
     """Read the files, and the files that they include.
 

@@ -138,6 +138,3 @@ def with_absolute_path(requirement: str, folder: Path) -> str:
     if semicolon:
         resolved += f" ;{marker}"
     return resolved
-
-
-without_idle_stars = remove_legacy_wildcards  # ALIAS

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.pyproject.named_indexes import is_vendor_page, refuse_non_nvidia_indexes
 from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.secret_files import strip_url_secrets
 
 
 def apply_vendor_page_rules(
-    files: RequirementsFiles, mirrors_only: bool, matrix: Matrix = GLOBAL
+    files: RequirementsFiles, mirrors_only: bool, matrix: Matrix
 ) -> tuple[RequirementsFiles, list[str]]:
     """Return the files with the indexes to use, and a note if any index was left out.
 
@@ -38,6 +38,3 @@ def apply_vendor_page_rules(
         return files, []
     shown = ", ".join(dict.fromkeys(map(strip_url_secrets, left_out)))
     return files, [f"--mirrors-only leaves out these vendors' pages: {shown}"]
-
-
-with_reachable_pages = apply_vendor_page_rules  # ALIAS

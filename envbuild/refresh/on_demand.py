@@ -6,7 +6,7 @@ from envbuild.compatibility.missing_builds import may_be_newer_than_matrix
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.user_overlay import read_overlay
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack, find_stack_parts
@@ -17,7 +17,7 @@ from envbuild.util.progress import Progress
 
 
 def refresh_for_request(
-    request: Request, sources: Sources, progress: Progress, matrix: Matrix = GLOBAL
+    request: Request, sources: Sources, progress: Progress, matrix: Matrix
 ) -> Matrix:
     """Return the matrix, refreshed if the request needs a newer release than it lists.
 
@@ -52,7 +52,7 @@ def refresh_for_request(
     return refreshed
 
 
-def derived_row_warnings(stack: Stack, matrix: Matrix = GLOBAL) -> list[str]:
+def derived_row_warnings(stack: Stack, matrix: Matrix) -> list[str]:
     """Return a warning for each framework whose row comes from a refresh on this machine."""
     warnings = []
     for framework, build in find_stack_parts(stack, matrix):

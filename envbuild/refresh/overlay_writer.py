@@ -2,7 +2,6 @@
 
 import msgspec
 
-from envbuild.matrix.tables import reload
 from envbuild.matrix.user_overlay import Overlay, overlay_path, read_overlay
 from envbuild.refresh.row_builder import non_default_fields
 from envbuild.util.file_writing import write_atomic
@@ -21,4 +20,3 @@ def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
         document = {"schema": rows.schema, "frameworks": frameworks, "cudnn": rows.cudnn}
         text = msgspec.json.format(msgspec.json.encode(document))
         write_atomic(overlay_path(), text + b"\n")
-    reload()

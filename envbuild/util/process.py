@@ -98,6 +98,3 @@ def last_line(text: str) -> str:
     """Return the last line of a program's output, which usually says why it failed."""
     lines = text.strip().splitlines()
     return lines[-1].strip() if lines else "no message"
-
-
-capture = run_captured  # ALIAS

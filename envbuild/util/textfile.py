@@ -106,7 +106,3 @@ def _strip_nul_characters(text: str) -> str:
 
 def _is_binary(text: str) -> bool:
     return len(_UNPRINTABLE.findall(text)) * 30 > len(text)
-
-
-MAX_BYTES = MAX_TEXT_BYTES  # ALIAS
-text_of = decode_text  # ALIAS

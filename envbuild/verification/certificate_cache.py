@@ -9,7 +9,7 @@ import msgspec
 
 from envbuild.diagnosis.logs.signatures import diagnosis_data_folder
 from envbuild.image.context_files import hash_files, workload_files
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Certificate
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.paths import data_dir
@@ -59,7 +59,7 @@ def workloads_digest() -> str:
     return hash_files(workload_files(""))
 
 
-def verifier_digest(matrix: Matrix = GLOBAL) -> str:
+def verifier_digest(matrix: Matrix) -> str:
     """Return a hash of everything that decides a verdict, apart from the image and the machine.
 
     That is envbuild's code, the workloads, the matrix with its overlay, and the diagnosis data,

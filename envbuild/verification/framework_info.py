@@ -8,7 +8,7 @@ from msgspec import Struct
 from packaging.version import InvalidVersion
 
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.model.lock import Lock
 from envbuild.model.stack import find_stack_parts
@@ -114,9 +114,7 @@ def read_import_report(framework_name: str, observations: Observations) -> Impor
     return result.parse_facts(ImportReport) if result.status == "passed" else None
 
 
-def framework_info_from_lock(
-    lock: Lock, framework: Framework, matrix: Matrix = GLOBAL
-) -> FrameworkInfo:
+def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix) -> FrameworkInfo:
     """Return the locked release of a framework, with the build that the lock's files belong to."""
     locked_packages = {distribution.name for distribution in lock.distributions}
     index = "vendor" if lock.vendor_variant else "default"

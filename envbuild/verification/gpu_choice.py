@@ -7,7 +7,7 @@ from typing import NamedTuple
 from envbuild.engines.gpu.gpu_access import GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.matrix.causes import Cause, Problem
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import sm_name
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
@@ -43,7 +43,7 @@ def is_target_on_host(target: Target, host_gpus: Sequence[Machine]) -> bool:
     )
 
 
-def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix = GLOBAL) -> bool:
+def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix) -> bool:
     """Return whether the driver, the compute capability and the GPU's name all match.
 
     The name matters: an RTX 3090 has the capability of an A10, but proves nothing about one.

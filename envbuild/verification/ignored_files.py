@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from envbuild.locking.sdists.local_packages import find_omitted_package_files
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -21,7 +21,7 @@ _MAX_LISTED = 8
 
 
 def find_left_out(
-    request_or_lock: Request | Lock, copied: Project | None = None, *, matrix: Matrix = GLOBAL
+    request_or_lock: Request | Lock, copied: Project | None = None, *, matrix: Matrix
 ) -> dict[Path, Omission]:
     """Return each file that is left out of a local package, with the reason.
 
@@ -52,9 +52,7 @@ def note_left_out(left_out: Mapping[Path, Omission], progress: Progress) -> None
 
 
 @contextmanager
-def explain_missing_files(
-    request_or_lock: Request | Lock, matrix: Matrix = GLOBAL
-) -> Iterator[None]:
+def explain_missing_files(request_or_lock: Request | Lock, matrix: Matrix) -> Iterator[None]:
     """If a build fails for lack of a left-out file, add a hint on how to include it."""
     try:
         yield
@@ -70,7 +68,7 @@ def with_missing_file_advice(
     request_or_lock: Request | Lock,
     copied: Project | None = None,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Certificate:
     """If a check failed for lack of a left-out file, add advice on how to include it."""
     if certificate.status == "passed":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from envbuild.compatibility import rules
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.schema import Framework
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Check
 from envbuild.model.lock import Lock
 from envbuild.model.stack import Stack, find_stack_parts
@@ -88,7 +88,7 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
     )
 
 
-def locked_frameworks(lock: Lock, matrix: Matrix = GLOBAL) -> list[Framework]:
+def locked_frameworks(lock: Lock, matrix: Matrix) -> list[Framework]:
     """Return the matrix's entries for a lock's frameworks.
 
     Raise BadInputError if the matrix lacks one of them, or the lock's CUDA.

@@ -17,7 +17,7 @@ from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.pass_through import GpuPassThrough
 from envbuild.engines.images import Image
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Certificate, Check, failed_check, passed_check, skipped_check
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.projects.files.file_selection import pack_project_files
@@ -49,7 +49,7 @@ def run_project_checks(
     progress: Progress = SILENT,
     include: Sequence[str] = (),
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> list[Check]:
     """Run each check in its own container, with the GPUs that the certificate's workloads had.
 
@@ -154,6 +154,3 @@ def _run_check(check: ProjectCheck, job_template: ContainerJob, engine: Engine) 
         cause = find_definite_cause(output, on_cpu=not job.gpus) or Cause.UNKNOWN
         result = failed_check(check.name, cause, detail)
     return structs.replace(result, seconds=seconds, output=output or None)
-
-
-run_checks = run_project_checks  # ALIAS

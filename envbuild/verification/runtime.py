@@ -30,7 +30,7 @@ from envbuild.engines.sif_container import SifImage
 from envbuild.image.context_files import workload_files
 from envbuild.image.render_context import LOCK_IN_IMAGE
 from envbuild.image.run_sif import make_sif_gpu_request, read_sif_lock
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.target import Machine
@@ -139,7 +139,7 @@ class ImageRuntime:
         content = self.engine.read_file(self.image.id, LOCK_IN_IMAGE)
         return None if content is None else parse_lock(content, f"The lock in {self.ref}")
 
-    def list_gpus(self, selection: GpuSelection, matrix: Matrix = GLOBAL) -> list[Machine]:
+    def list_gpus(self, selection: GpuSelection, matrix: Matrix) -> list[Machine]:
         """Return the selected GPUs of the engine's machine."""
         if not self.engine.is_remote:
             return local_machines(selection, matrix=matrix)
@@ -152,7 +152,7 @@ class ImageRuntime:
         )
 
     def request_gpus(
-        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix = GLOBAL
+        self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
         """Find a way in which the engine passes GPUs through, unless there is certainly no GPU."""
         if not host_gpus and not self.engine.is_remote:

@@ -13,7 +13,7 @@ from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.engines.sif_container import SifImage
 from envbuild.indexes.local_folders import sha256_of
-from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.certificate import Certificate, Level
 from envbuild.model.platform import parse_platform
 from envbuild.model.target import Target
@@ -92,7 +92,7 @@ def verify_image(
     target: Target | None,
     options: VerifyOptions,
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Certificate:
     """Verify an image for a target, which defaults to the engine's machine."""
     return verify_image_for_targets(image, engine, [target], options, progress, matrix)[0]
@@ -104,7 +104,7 @@ def verify_image_for_targets(
     targets: Sequence[Target | None],
     options: VerifyOptions,
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> list[Certificate]:
     """Return a certificate for each target. The targets that use the same device share one run."""
     progress.step("Verifying")
@@ -120,7 +120,7 @@ def verify_sif(
     target: Target | None,
     options: VerifyOptions,
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Certificate:
     """Verify a ``.sif`` file under Apptainer. The file's hash serves as its image id."""
     with SifImage(ref, progress) as sif:
@@ -133,7 +133,7 @@ def verify_sif(
 
 
 def verify_environment(
-    target: Target | None, options: VerifyOptions, progress: Progress, matrix: Matrix = GLOBAL
+    target: Target | None, options: VerifyOptions, progress: Progress, matrix: Matrix
 ) -> Certificate:
     """Verify the local Python environment that ``options.python`` names, or the active one.
 

@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 
 import envbuild
-from envbuild.cli.app import application
+from envbuild.cli.app import create_app
 from scripts import cli_reference
 
 ROOT = Path(__file__).parents[2]
@@ -81,7 +81,7 @@ def test_the_readme_has_the_test_command_that_ci_runs():
 def test_envbuild_takes_each_command():
     found = [command for page in PAGES for command in envbuild_commands(page)]
     assert len(found) > 50
-    known = get_command(application()).commands
+    known = get_command(create_app()).commands
     for name, *arguments in found:
         known[name].make_context(name, [word for word in arguments if word != "$TLS"])
 
@@ -94,7 +94,7 @@ def test_the_command_reference_is_up_to_date():
 
 def test_the_command_reference_has_every_option_under_its_command():
     sections = cli_reference.PAGE.read_text("utf-8").split("\n## ")[1:]
-    commands = get_command(application()).commands
+    commands = get_command(create_app()).commands
     for (name, command), section in zip(commands.items(), sections, strict=True):
         assert section.startswith(f"`envbuild {name}`")
         expected = set()

@@ -13,7 +13,7 @@ from envbuild.engines.gpu.pass_through import TOOLKIT_HINT, container_nvidia_smi
 from envbuild.image.base_image import BASE_REPOSITORY
 from envbuild.image.labels import STACK_LABEL
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.nvidia.host import smi_errors, smi_query
 from envbuild.nvidia.host.description import HostDescription, HostProblem
 from envbuild.util.errors import UnavailableError
@@ -79,7 +79,7 @@ def describe_engine_error(error: UnavailableError) -> HostProblem:
 
 
 def check_pass_through(
-    engine: Engine, host: HostDescription, matrix: Matrix = GLOBAL
+    engine: Engine, host: HostDescription, matrix: Matrix
 ) -> tuple[PassThroughResult, HostDescription]:
     """Run nvidia-smi in a container. Return the result, and the host with what that has shown."""
     if not host.gpus and not engine.is_remote:
@@ -124,6 +124,3 @@ def _find_smallest_envbuild_image(engine: Engine) -> str | None:
     if not own_images:
         return None
     return min(own_images, key=lambda image: image.size).id
-
-
-try_gpus = check_pass_through  # ALIAS

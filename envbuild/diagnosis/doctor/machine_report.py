@@ -16,7 +16,7 @@ from envbuild.diagnosis.doctor.engine_check import (
     describe_engine_error,
 )
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
@@ -64,7 +64,7 @@ class DoctorReport(Struct, frozen=True):
 
 
 def examine_paste(
-    path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix = GLOBAL
+    path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix
 ) -> DoctorReport:
     """Report on the machine that a file describes, with the output of nvidia-smi or the like."""
     return _report_on_gpus(
@@ -77,7 +77,7 @@ def examine_machine(
     format_command: CommandFormatter,
     *,
     vendor: bool,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> DoctorReport:
     """Report on the machine that the engine runs on. Nothing is installed or pulled."""
     engine, engine_description, problems = connect_to_engine(engine_name)

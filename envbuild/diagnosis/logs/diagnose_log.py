@@ -14,7 +14,7 @@ from envbuild.diagnosis.logs.suggested_stack import suggest_image
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import without_credentials
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix, load_matrix
+from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 
@@ -58,7 +58,7 @@ def diagnose_stream(
     stack: Stack | None,
     *,
     vendor: bool,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Diagnosis:
     """Explain a failure from a log that is read in chunks, and is never held in memory whole.
 

@@ -84,6 +84,3 @@ class GpuRequest:
 
     def _device_mappings(self) -> list[str]:
         return [f"{path}:{inside}:rw" for inside, path in self.devices.items()]
-
-
-Method = GpuMethod  # ALIAS

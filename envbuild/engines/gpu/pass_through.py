@@ -10,7 +10,7 @@ from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.direct_mounts import make_direct_request
 from envbuild.engines.gpu.gpu_access import GpuRequest
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import smi_query
 from envbuild.nvidia.host.driver_files import device_groups
@@ -41,7 +41,7 @@ class GpuPassThrough(NamedTuple):
 
 
 def find_pass_through(
-    engine: Engine, image_id: str, selection: GpuSelection = _ALL_GPUS, *, matrix: Matrix = GLOBAL
+    engine: Engine, image_id: str, selection: GpuSelection = _ALL_GPUS, *, matrix: Matrix
 ) -> GpuPassThrough:
     """Return the first method that gives a container of this image exactly the selected GPUs.
 
@@ -174,8 +174,3 @@ def _try_request(engine: Engine, image_id: str, request: GpuRequest) -> str:
 
 def _make_probe_job(image_id: str, command: Sequence[str], request: GpuRequest) -> ContainerJob:
     return ContainerJob(image_id, command, _TIMEOUT_SECONDS, user="0:0", gpus=request)
-
-
-PassThrough = GpuPassThrough  # ALIAS
-pass_through = find_pass_through  # ALIAS
-smi_in = container_nvidia_smi  # ALIAS

@@ -33,7 +33,7 @@ from envbuild.locking.lock_entries import make_lock_entries
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.update.relock import relock
 from envbuild.locking.update.requested_changes import locked_python_release
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series
 from envbuild.model.lock import CondaPackage, Lock, LockedFile
 from envbuild.model.request import Request
@@ -63,7 +63,7 @@ def lock_environment(
     sources: Sources,
     progress: Progress = SILENT,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> EnvironmentLock:
     """Lock the packages of an environment, and then apply ``request`` on top of them.
 

@@ -26,7 +26,7 @@ from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles
 from envbuild.locking.stack_requirements import pin_stack
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
@@ -44,7 +44,7 @@ PinChanges = Mapping[str, str | None]
 
 
 def relax_pins(
-    request: Request, target: Target, sources: Sources, progress: Progress, matrix: Matrix = GLOBAL
+    request: Request, target: Target, sources: Sources, progress: Progress, matrix: Matrix
 ) -> RequestChange:
     """Return overrides that give the request a solution. The result is empty if none are found."""
     resolver = DependencyResolver(sources, BASE_GLIBC, request.as_of, matrix)
@@ -72,7 +72,7 @@ def relax_pins_for_stack(
     target: Target,
     sources: Sources,
     progress: Progress,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> RequestChange:
     """Return overrides for a request in which a package pins a framework release that does not fit.
 

@@ -20,7 +20,7 @@ from envbuild.locking.sdists.fetch_source import (
 )
 from envbuild.locking.sdists.source_dependencies import DependencyFollower, follow_local_projects
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import (
     UNNAMED_PREFIX,
     DirectReference,
@@ -98,7 +98,7 @@ def replace_sources_with_stubs(
     return StubbedRequest(stubbed, tuple(dict.fromkeys([*notes, *follower.notes])))
 
 
-def read_local_sources(request: Request, matrix: Matrix = GLOBAL) -> list[LocalSource]:
+def read_local_sources(request: Request, matrix: Matrix) -> list[LocalSource]:
     """Copy to the cache the local folders and archives that a request names or depends on."""
     local_sources = []
     visited = set()

@@ -14,7 +14,7 @@ from envbuild.compatibility.overrides import apply_overrides
 from envbuild.indexes import urls
 from envbuild.indexes.source_archive import MAX_SOURCE_SIZE, ArchiveMember
 from envbuild.locking.sdists.source_description import describe_source
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.request import Request
 from envbuild.projects.files.file_selection import (
@@ -70,7 +70,7 @@ def collect_folder_files(folder: Path, include: Collection[str] = ()) -> Package
     return PackageFiles(members, private_paths)
 
 
-def find_omitted_package_files(request: Request, matrix: Matrix = GLOBAL) -> dict[Path, Omission]:
+def find_omitted_package_files(request: Request, matrix: Matrix) -> dict[Path, Omission]:
     """Return each file that is left out of the copies of a request's local folders, and why."""
     omitted = {}
     for text in apply_overrides(request, matrix).requirements:
@@ -82,7 +82,7 @@ def find_omitted_package_files(request: Request, matrix: Matrix = GLOBAL) -> dic
     return omitted
 
 
-def local_package_name(requirement: Requirement, matrix: Matrix = GLOBAL) -> str | None:
+def local_package_name(requirement: Requirement, matrix: Matrix) -> str | None:
     """Return the name that the package in a local folder or archive declares."""
     folder = _local_folder(requirement)
     if folder:

@@ -12,7 +12,7 @@ from envbuild.locking.glibc import glibc_for_lock
 from envbuild.locking.solvers.catalog import PackageCatalog, supports_python
 from envbuild.locking.update.requested_changes import is_chosen_by_matrix
 from envbuild.matrix.schema import Build, Framework
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_range, parse_version
 from envbuild.model.lock import Lock
 from envbuild.model.requirement import parse_requirement
@@ -28,7 +28,7 @@ class PackageRelease(NamedTuple):
 
 
 def releases_between(
-    name: str, lock: Lock, low: Version, high: Version, sources: Sources, matrix: Matrix = GLOBAL
+    name: str, lock: Lock, low: Version, high: Version, sources: Sources, matrix: Matrix
 ) -> list[PackageRelease]:
     """Return the releases from ``low`` to ``high`` inclusive, oldest first.
 

@@ -19,7 +19,7 @@ from envbuild.locking.update.requested_changes import RequestedChanges, parse_ch
 from envbuild.locking.update.stacks import StackUpdate
 from envbuild.locking.update.updated_lock import build_updated_lock
 from envbuild.locking.update.wheels import UpdatedFiles, WheelUpdate
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -37,7 +37,7 @@ def relock(
     progress: Progress = SILENT,
     *,
     include: Sequence[str] = (),
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> Lock:
     """Return the lock, changed as little as possible to satisfy the requirements in ``changes``.
 

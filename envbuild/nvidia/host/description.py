@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, sm_name
 from envbuild.model.platform import check_gpu_platform
 from envbuild.model.target import Machine
@@ -49,11 +49,11 @@ class HostDescription(Struct, frozen=True):
         nearest = older_branches[-1] if older_branches else matrix.drivers[0]
         return str(nearest.branch)
 
-    def machines(self, matrix: Matrix = GLOBAL) -> list[Machine]:
+    def machines(self, matrix: Matrix) -> list[Machine]:
         """Return a target machine for each GPU, or raise ``BadInputError`` for an unknown GPU."""
         return [self._machine_for_gpu(gpu, matrix) for gpu in self.gpus]
 
-    def gpu_hint(self, matrix: Matrix = GLOBAL) -> str:
+    def gpu_hint(self, matrix: Matrix) -> str:
         """Return advice on how to identify a GPU that this description leaves unclear."""
         driver = self.assumed_driver(matrix)
         driver_flag = f" --driver {driver}" if driver else ""
@@ -80,10 +80,6 @@ class HostDescription(Struct, frozen=True):
             name = sm_name(capability)
         return Machine(name, capability, self.assumed_driver(matrix))
 
-    @property
-    def target_driver(self) -> str | None:  # ALIAS: assumed_driver(matrix)
-        return self.assumed_driver(GLOBAL)
-
 
 def identify_gpu(name: str, reported_capability: str | None, matrix: Matrix) -> ReportedGpu:
     """Return a GPU with its reported compute capability, or else the one that its name implies."""
@@ -91,8 +87,3 @@ def identify_gpu(name: str, reported_capability: str | None, matrix: Matrix) -> 
         return ReportedGpu(name, reported_capability)
     model = find_known_gpu(name, matrix)
     return ReportedGpu(name, model.capability if model else None)
-
-
-Finding = HostProblem  # ALIAS
-Card = ReportedGpu  # ALIAS
-Description = HostDescription  # ALIAS

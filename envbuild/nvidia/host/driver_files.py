@@ -12,7 +12,7 @@ from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import kernel_module, libcuda
 from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 
 LIBRARY_FOLDER = "/usr/local/nvidia/lib64"
 """Where the libraries go in a container. CUDA images already look there."""
@@ -104,7 +104,7 @@ def _find_device_nodes(gpus: Sequence[GpuDevice]) -> dict[str, Path]:
     dev = kernel_module.ROOT / "dev"
     # These appear when CUDA is first used after a boot, and a container cannot make them.
     if not all((dev / name).exists() for name in _CONTROL_NODES):
-        capture(["nvidia-modprobe", "-u", "-c=0"], timeout=_TIMEOUT_SECONDS)
+        run_captured(["nvidia-modprobe", "-u", "-c=0"], timeout=_TIMEOUT_SECONDS)
     if not all((dev / name).exists() for name in _CONTROL_NODES):
         # Starting CUDA makes them too.
         libcuda.uuids_fastest_first()
@@ -182,7 +182,7 @@ def _is_stub_or_compat(path: Path) -> bool:
 
 def _list_library_folders() -> list[Path]:
     ldconfig = shutil.which("ldconfig") or "/sbin/ldconfig"
-    cache = capture(
+    cache = run_captured(
         [ldconfig, "-p", "-C", kernel_module.ROOT / "etc/ld.so.cache"], timeout=_TIMEOUT_SECONDS
     )
     cached = map(Path, re.findall(r"=> (/.*)", cache.stdout))
@@ -199,7 +199,3 @@ def _is_64_bit(path: Path) -> bool:
             return file.read(5) == b"\x7fELF\x02"
     except OSError:
         return False
-
-
-Driver = DriverFiles  # ALIAS
-find_driver = find_driver_files  # ALIAS

@@ -117,8 +117,3 @@ def _parse_visible_devices(value: str) -> tuple[str, ...]:
     if len(set(devices)) < len(devices):
         return ()
     return tuple(devices)
-
-
-Selection = GpuSelection  # ALIAS
-VISIBLE = VISIBLE_DEVICES_VARIABLE  # ALIAS
-ORDER = DEVICE_ORDER_VARIABLE  # ALIAS

@@ -4,7 +4,7 @@ import os
 import sys
 
 from envbuild.nvidia.host.gpu_selection import DEVICE_ORDER_VARIABLE, VISIBLE_DEVICES_VARIABLE
-from envbuild.util.process import capture
+from envbuild.util.process import run_captured
 
 _TIMEOUT_SECONDS = 60
 _PRINT_UUIDS = """
@@ -23,7 +23,7 @@ def uuids_fastest_first() -> list[str]:
     env = dict(os.environ)
     env.pop(VISIBLE_DEVICES_VARIABLE, None)
     env.pop(DEVICE_ORDER_VARIABLE, None)
-    result = capture(
+    result = run_captured(
         [sys.executable, "-I", "-S", "-c", _PRINT_UUIDS], env, timeout=_TIMEOUT_SECONDS
     )
     return result.stdout.split() if result.returncode == 0 else []

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import kernel_module, libcuda, smi_errors, smi_query
 from envbuild.nvidia.host.description import HostDescription, HostProblem
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.kernel_module import PciCard
 from envbuild.nvidia.host.visible_gpus import GpuDevice
-from envbuild.util.process import capture, last_line
+from envbuild.util.process import last_line, run_captured
 
 _WSL_NVIDIA_SMI = "/usr/lib/wsl/lib/nvidia-smi"
 _TIMEOUT_SECONDS = 30
@@ -40,38 +40,34 @@ class _LocalNvidiaSmi:
     def __call__(self, arguments: Sequence[str]) -> str | None:
         if self.program is None or self._timed_out:
             return None
-        result = capture([self.program, *arguments], timeout=_TIMEOUT_SECONDS)
+        result = run_captured([self.program, *arguments], timeout=_TIMEOUT_SECONDS)
         self._timed_out = result.returncode == _TIMEOUT_EXIT_CODE
         output = f"{result.stdout}\n{result.stderr}".strip()
         self.last_output = output or f"no output, and exit status {result.returncode}"
         return result.stdout if result.returncode == 0 else None
 
 
-def local_machines(
-    selection: GpuSelection | None = None, *, matrix: Matrix = GLOBAL
-) -> list[Machine]:
+def local_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> list[Machine]:
     """Return a target machine for each selected GPU here, or none if no driver works."""
     return smi_query.query_machines(
         _LocalNvidiaSmi(), selection, libcuda.uuids_fastest_first, matrix=matrix
     )
 
 
-def preferred_machines(
-    selection: GpuSelection | None = None, *, matrix: Matrix = GLOBAL
-) -> list[Machine]:
+def preferred_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> list[Machine]:
     """Return the GPUs to choose a stack for: the selected ones, or all if none is selected."""
     selected = local_machines(selection or GpuSelection.parse(None), matrix=matrix)
     return selected or local_machines(matrix=matrix)
 
 
-def local_gpus(selection: GpuSelection, matrix: Matrix = GLOBAL) -> list[GpuDevice] | None:
+def local_gpus(selection: GpuSelection, matrix: Matrix) -> list[GpuDevice] | None:
     """Return the selected GPUs with their UUIDs, or None if no driver works."""
     return smi_query.query_gpus(
         _LocalNvidiaSmi(), selection, libcuda.uuids_fastest_first, matrix=matrix
     )
 
 
-def local_driver_warning(matrix: Matrix = GLOBAL) -> str | None:
+def local_driver_warning(matrix: Matrix) -> str | None:
     """Return why no GPU was detected, or None if this machine simply has no NVIDIA GPU."""
     for problem in describe_local_host(matrix).problems:
         if problem != NO_GPU:
@@ -82,7 +78,7 @@ def local_driver_warning(matrix: Matrix = GLOBAL) -> str | None:
     return None
 
 
-def describe_local_host(matrix: Matrix = GLOBAL) -> HostDescription:
+def describe_local_host(matrix: Matrix) -> HostDescription:
     """Return this machine's GPUs and driver, or the problem that hides them."""
     nvidia_smi = _LocalNvidiaSmi()
     host = smi_query.query_host(nvidia_smi, matrix)
@@ -142,7 +138,3 @@ def _explain_missing_smi(module_version: str | None, cards: list[PciCard]) -> Ho
         message = f"There is an NVIDIA card at {cards[0].address}, but no driver for it."
         return HostProblem(Cause.DRIVER_UNAVAILABLE, message, smi_errors.INSTALL_DRIVER)
     return NO_GPU
-
-
-local_warning = local_driver_warning  # ALIAS
-describe_local = describe_local_host  # ALIAS

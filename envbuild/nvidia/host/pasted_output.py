@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from envbuild.matrix.causes import Cause
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import smi_csv, smi_errors, tool_output
 from envbuild.nvidia.host.description import HostDescription, HostProblem, ReportedGpu, identify_gpu
 from envbuild.nvidia.host.tool_output import GpuMention
 from envbuild.util.errors import BadInputError
-from envbuild.util.textfile import MAX_BYTES, read_text, text_of
+from envbuild.util.textfile import MAX_TEXT_BYTES, decode_text, read_text
 
 T = TypeVar("T")
 
@@ -55,7 +55,7 @@ _WHAT_TO_PASTE = (
 _SEVERAL_DRIVERS = "Paste one machine at a time, or use --gpu and --driver."
 
 
-def read_host_machines(path: Path, matrix: Matrix = GLOBAL) -> list[Machine]:
+def read_host_machines(path: Path, matrix: Matrix) -> list[Machine]:
     """Return a target machine for each GPU in a file of pasted output. ``-`` is standard input."""
     host = read_host_description(path, matrix)
     for problem in host.problems:
@@ -69,14 +69,14 @@ def read_host_machines(path: Path, matrix: Matrix = GLOBAL) -> list[Machine]:
     return host.machines(matrix)
 
 
-def read_host_description(path: Path, matrix: Matrix = GLOBAL) -> HostDescription:
+def read_host_description(path: Path, matrix: Matrix) -> HostDescription:
     """Parse a file of pasted output. Raise ``BadInputError`` if it says nothing of NVIDIA's."""
     if str(path) != "-":
         text = read_text(path)
     elif sys.stdin is None:
         raise BadInputError("Standard input is closed.")
     else:
-        text = text_of(sys.stdin.buffer.read(MAX_BYTES + 1), "Standard input")
+        text = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "Standard input")
     host = parse_host_description(text, matrix)
     if host == HostDescription():
         message = f"{_label_for_path(path)} names no NVIDIA GPU or driver."
@@ -84,7 +84,7 @@ def read_host_description(path: Path, matrix: Matrix = GLOBAL) -> HostDescriptio
     return host
 
 
-def parse_host_description(pasted: str, matrix: Matrix = GLOBAL) -> HostDescription:
+def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
     """Return all that a text says about one machine. It may hold the output of several tools."""
     text_with_tabs = _strip_markup(pasted)
     text = re.sub(r"[ \t]+", " ", text_with_tabs)
@@ -209,8 +209,3 @@ def _normalize_gpu_name(name: str) -> str:
 
 def _label_for_path(path: Path) -> str:
     return "Standard input" if str(path) == "-" else str(path)
-
-
-read_machines = read_host_machines  # ALIAS
-read_description = read_host_description  # ALIAS
-describe = parse_host_description  # ALIAS

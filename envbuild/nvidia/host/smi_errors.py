@@ -112,7 +112,3 @@ def find_driver_problems(output: str) -> list[HostProblem]:
             HostProblem(Cause.DRIVER_UNAVAILABLE, "nvidia-smi fails to start.", READ_KERNEL_LOG)
         ]
     return problems
-
-
-findings = find_driver_problems  # ALIAS
-ASK_THE_KERNEL = READ_KERNEL_LOG  # ALIAS

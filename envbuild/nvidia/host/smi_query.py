@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Sequence
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import check_gpu_platform
 from envbuild.model.target import Machine
 from envbuild.nvidia.drivers import parse_driver
@@ -21,7 +21,7 @@ RunSmi = Callable[[Sequence[str]], str | None]
 _QUERIES = ("name,driver_version,compute_cap", "name,driver_version")
 
 
-def query_host(run_smi: RunSmi, matrix: Matrix = GLOBAL) -> HostDescription:
+def query_host(run_smi: RunSmi, matrix: Matrix) -> HostDescription:
     """Return the GPUs and the driver, or an empty description if ``nvidia-smi`` fails."""
     for fields in _QUERIES:
         output = run_smi([f"--query-gpu={fields}", "--format=csv,noheader"])
@@ -35,7 +35,7 @@ def query_machines(
     selection: GpuSelection | None = None,
     cuda_order: CudaOrder = list,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> list[Machine]:
     """Return a target machine for each selected GPU, under the name that nvidia-smi gives it."""
     if selection and selection.is_none:
@@ -53,7 +53,7 @@ def query_gpus(
     selection: GpuSelection,
     cuda_order: CudaOrder = list,
     *,
-    matrix: Matrix = GLOBAL,
+    matrix: Matrix,
 ) -> list[GpuDevice] | None:
     """Return the selected GPUs with their UUIDs, or None if ``nvidia-smi`` lists no GPU at all."""
     cards = query_host(run_smi, matrix).gpus
@@ -102,7 +102,3 @@ def _machine_for_gpu(card: ReportedGpu, driver: str | None, matrix: Matrix) -> M
             "Name the compute capability, like --gpu 8.6",
         )
     return Machine(card.name.removeprefix("NVIDIA "), card.compute_capability, driver)
-
-
-query = query_host  # ALIAS
-Ask = RunSmi  # ALIAS

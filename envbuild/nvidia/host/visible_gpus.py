@@ -88,6 +88,3 @@ def _sort_fastest_first(gpus: list[GpuDevice], cuda_order: CudaOrder) -> list[Gp
     return sorted(
         gpus, key=lambda gpu: parse_version(gpu.card.compute_capability or "0"), reverse=True
     )
-
-
-Gpu = GpuDevice  # ALIAS

@@ -235,20 +235,3 @@ def _find_docker_contexts(package: Path) -> list[Path]:
         if parent == Path.cwd() or os.path.isfile(parent / reserved_names.PROJECT_FILE):
             contexts.append(parent)
     return contexts
-
-
-from envbuild.projects.files.reserved_names import PLAN_FILE as PLAN_FILE  # ALIAS  # noqa
-from envbuild.projects.files.reserved_names import REPORT_FILES as REPORT_FILES  # ALIAS  # noqa
-from envbuild.projects.files.reserved_names import RESULT_ENTRIES as RESULT_ENTRIES  # ALIAS  # noqa
-from envbuild.projects.files.reserved_names import SEEN_FILE as SEEN_FILE  # ALIAS  # noqa
-
-
-PLAN = PLAN_FILE  # ALIAS
-SEEN = SEEN_FILE  # ALIAS
-REPORTS = REPORT_FILES  # ALIAS
-RESULTS = RESULT_ENTRIES  # ALIAS
-MAX_SENT = MAX_ARCHIVE_SIZE  # ALIAS
-project_files = select_project_files  # ALIAS
-pack = pack_project_files  # ALIAS
-files_for_checks = select_files_for_checks  # ALIAS
-check_included = check_included_paths  # ALIAS

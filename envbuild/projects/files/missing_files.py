@@ -130,7 +130,3 @@ def _match_path(missing: PurePosixPath, candidates: Collection[Path]) -> Path | 
 
     same_name = [path for path in candidates if path.name == missing.name]
     return max(same_name, key=rank_by_similarity, default=None)
-
-
-missed_files = find_missing_files  # ALIAS
-shown_path = display_path  # ALIAS

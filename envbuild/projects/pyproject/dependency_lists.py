@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.markers import try_parse_requirement, with_marker
 from envbuild.projects.pyproject.poetry import (
@@ -47,7 +47,7 @@ class DependencyLists:
     groups: dict[str, list[DependencyEntry]] = field(default_factory=dict)
 
 
-def read_requires_python(document: dict[str, Any], matrix: Matrix = GLOBAL) -> str:
+def read_requires_python(document: dict[str, Any], matrix: Matrix) -> str:
     """Return the specifier for Python, from both ``requires-python`` and Poetry's ``python``."""
     ranges = get_texts(get_table(document, "project"), "requires-python")
     standard = parse_python_range(",".join(ranges))
@@ -166,6 +166,3 @@ def _add_dependency_groups(lists: DependencyLists, document: dict[str, Any]) -> 
     dev_dependencies = get_texts(get_table(document, "tool", "uv"), "dev-dependencies")
     if dev_dependencies:
         lists.groups.setdefault("dev", []).extend(dev_dependencies)
-
-
-Entry = DependencyEntry  # ALIAS

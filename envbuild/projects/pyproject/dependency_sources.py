@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.markers import applicable_pythons, marker_for_pythons, with_marker
 from envbuild.projects.pyproject.named_indexes import (
@@ -51,7 +51,7 @@ class DependencySources:
     """The sources of one project's dependencies, including those of its workspace's root."""
 
     def __init__(
-        self, document: dict[str, Any], tree: SourceTree, *, editable: bool, matrix: Matrix = GLOBAL
+        self, document: dict[str, Any], tree: SourceTree, *, editable: bool, matrix: Matrix
     ) -> None:
         """Read the sources. Unless ``editable`` is set, no folder is installed as editable."""
         self.matrix = matrix

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.schema import matches_patterns
-from envbuild.matrix.tables import GLOBAL, Matrix
+from envbuild.matrix.tables import Matrix
 from envbuild.projects.pyproject.table_values import get_table, get_tables, get_texts
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 from envbuild.util.secret_files import strip_url_secrets
@@ -57,7 +57,7 @@ def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
             )
 
 
-def is_vendor_page(url: str, matrix: Matrix = GLOBAL) -> bool:
+def is_vendor_page(url: str, matrix: Matrix) -> bool:
     """Return whether a URL is a vendor's own download page, as listed in ``matrices/pages.csv``."""
     address = strip_url_secrets(url).lower().partition("://")[2]
     host, _, path = address.partition("/")
@@ -74,7 +74,7 @@ def has_framework_builds(url: str, matrix: Matrix) -> bool:
     return is_vendor_page(url, matrix) or bool(re.search(r"/(cu[0-9]{2,3}|cpu)(/|$)", url))
 
 
-def is_part_of_framework(package: str, matrix: Matrix = GLOBAL) -> bool:
+def is_part_of_framework(package: str, matrix: Matrix) -> bool:
     """Return whether envbuild chooses the package's build, and so its index, to fit the target."""
     for row in matrix.followers:
         if row.action == "drop" and matches_patterns(package, row.packages):
@@ -153,6 +153,3 @@ def _get_url(entry: dict[str, Any]) -> str:
     if not isinstance(url, str) or not url:
         raise BadInputError(f"The index {quoted(str(entry.get('name', '')))} has no url.")
     return url
-
-
-check_hardware = refuse_non_nvidia_indexes  # ALIAS

@@ -48,7 +48,7 @@ def read(lock, lines):
 
 @pytest.mark.parametrize("engine", [buildkit, podman])
 def test_steps_that_work_are_shown_with_their_downloads(sample_lock, engine):
-    sizes = {wheel.name: wheel.size for wheel in sample_lock.layer("framework")}
+    sizes = {wheel.name: wheel.size for wheel in sample_lock.files_in_layer("framework")}
     _, events = read(sample_lock, engine("Downloading torch (1GiB)", " Downloaded torch"))
     assert events == ["Building: Framework", ("torch", sizes["torch"], sum(sizes.values()))]
 
