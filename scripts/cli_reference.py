@@ -7,7 +7,7 @@ from pathlib import Path
 import typer
 from typer.main import get_command
 
-from envbuild.cli.app import application
+from envbuild.cli.app import create_app
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/reference/commands.md"
 INTRODUCTION = """\
@@ -22,7 +22,7 @@ This page has the same text as `envbuild COMMAND --help`. See also
 
 def render_page() -> str:
     """Return the Markdown for the program and each of its commands."""
-    program = get_command(application())
+    program = get_command(create_app())
     lines = [INTRODUCTION, "| Command | Description |", "|---|---|"]
     for name, command in program.commands.items():
         summary = help_paragraphs(command.help)[0]

@@ -5,9 +5,9 @@ import tempfile
 from itertools import groupby
 from pathlib import Path
 
-from envbuild.compatibility.known_builds import Listed, builds
-from envbuild.compatibility.supported_targets import capability_spans
-from envbuild.matrix.versions import span, version
+from envbuild.compatibility.known_builds import KnownBuild, list_known_builds
+from envbuild.compatibility.supported_targets import group_capabilities
+from envbuild.matrix.versions import format_version_range, parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
@@ -29,14 +29,14 @@ TABLE_HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|--
 
 def render_page() -> str:
     """Return the Markdown of the page, with one table for each framework."""
-    all_builds = builds((), Request(), Target(), vendor=True)
+    all_builds = list_known_builds((), Request(), Target(), vendor=True)
     lines = [INTRODUCTION]
     for name, entries in groupby(all_builds, lambda entry: entry.framework.name):
         lines += [f"## {name}", "", TABLE_HEADER, *render_rows(list(entries)), ""]
     return "\n".join(lines)
 
 
-def render_rows(entries: list[Listed]) -> list[str]:
+def render_rows(entries: list[KnownBuild]) -> list[str]:
     """Return a framework's table rows, merging the releases whose other columns are the same."""
     releases_by_columns: dict[tuple[str, ...], set[str]] = {}
     for entry in entries:
@@ -44,15 +44,15 @@ def render_rows(entries: list[Listed]) -> list[str]:
 
     rows = []
     for columns, releases in releases_by_columns.items():
-        first_column = ", ".join(sorted(releases, key=version))
+        first_column = ", ".join(sorted(releases, key=parse_version))
         rows.append("| " + " | ".join([first_column, *columns]) + " |")
     return rows
 
 
-def describe_build(entry: Listed) -> tuple[str, ...]:
+def describe_build(entry: KnownBuild) -> tuple[str, ...]:
     """Return the columns CUDA, cuDNN, Python, GPUs and Needs for one build."""
-    capability_ranges = capability_spans(entry.capabilities(Request()))
-    gpus = ", ".join(span(capabilities) for capabilities in capability_ranges)
+    capability_ranges = group_capabilities(entry.capabilities(Request()))
+    gpus = ", ".join(format_version_range(capabilities) for capabilities in capability_ranges)
     needs = []
     if entry.best.from_vendor:
         needs.append("PyTorch's own index")
@@ -60,7 +60,13 @@ def describe_build(entry: Listed) -> tuple[str, ...]:
         needs.append("`--base`")
     if entry.build.image:
         needs.append("MathWorks' image")
-    return span(entry.cudas), entry.cudnn, span(entry.best.pythons), gpus, ", ".join(needs)
+    return (
+        format_version_range(entry.cudas),
+        entry.cudnn,
+        format_version_range(entry.best.pythons),
+        gpus,
+        ", ".join(needs),
+    )
 
 
 page = render_page  # ALIAS
