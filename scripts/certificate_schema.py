@@ -18,7 +18,5 @@ def render_schema() -> str:
     return json.dumps(schema, indent=2).replace(r"\\Z", "$") + "\n"
 
 
-text = render_schema  # ALIAS
-
 if __name__ == "__main__":
     PATH.write_text(render_schema())

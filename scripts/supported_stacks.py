@@ -1,12 +1,11 @@
 """Write docs/reference/supported-stacks.md from the compatibility matrix."""
 
-import os
-import tempfile
 from itertools import groupby
 from pathlib import Path
 
 from envbuild.compatibility.known_builds import KnownBuild, list_known_builds
 from envbuild.compatibility.supported_targets import group_capabilities
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.versions import format_version_range, parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -29,18 +28,20 @@ TABLE_HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|--
 
 def render_page() -> str:
     """Return the Markdown of the page, with one table for each framework."""
-    all_builds = list_known_builds((), Request(), Target(), vendor=True)
+    matrix = load_shipped_matrix()  # The user's overlay must not get into the page.
+    all_builds = list_known_builds((), Request(), Target(), vendor=True, matrix=matrix)
     lines = [INTRODUCTION]
     for name, entries in groupby(all_builds, lambda entry: entry.framework.name):
-        lines += [f"## {name}", "", TABLE_HEADER, *render_rows(list(entries)), ""]
+        lines += [f"## {name}", "", TABLE_HEADER, *render_rows(list(entries), matrix), ""]
     return "\n".join(lines)
 
 
-def render_rows(entries: list[KnownBuild]) -> list[str]:
+def render_rows(entries: list[KnownBuild], matrix: Matrix) -> list[str]:
     """Return a framework's table rows, merging the releases whose other columns are the same."""
     releases_by_columns: dict[tuple[str, ...], set[str]] = {}
     for entry in entries:
-        releases_by_columns.setdefault(describe_build(entry), set()).add(entry.build.version)
+        columns = describe_build(entry, matrix)
+        releases_by_columns.setdefault(columns, set()).add(entry.build.version)
 
     rows = []
     for columns, releases in releases_by_columns.items():
@@ -49,9 +50,9 @@ def render_rows(entries: list[KnownBuild]) -> list[str]:
     return rows
 
 
-def describe_build(entry: KnownBuild) -> tuple[str, ...]:
+def describe_build(entry: KnownBuild, matrix: Matrix) -> tuple[str, ...]:
     """Return the columns CUDA, cuDNN, Python, GPUs and Needs for one build."""
-    capability_ranges = group_capabilities(entry.capabilities(Request()))
+    capability_ranges = group_capabilities(entry.supported_capabilities(Request(), matrix), matrix)
     gpus = ", ".join(format_version_range(capabilities) for capabilities in capability_ranges)
     needs = []
     if entry.best.from_vendor:
@@ -69,9 +70,5 @@ def describe_build(entry: KnownBuild) -> tuple[str, ...]:
     )
 
 
-page = render_page  # ALIAS
-
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as empty_home:
-        os.environ["ENVBUILD_HOME"] = empty_home  # Keep the user's overlay out of the page.
-        PAGE.write_text(render_page(), "utf-8")
+    PAGE.write_text(render_page(), "utf-8")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import tomllib
 from itertools import takewhile
 from pathlib import Path
 
@@ -65,6 +66,16 @@ def test_each_file_that_the_manual_names_exists():
             if "NAME" not in path and not any(ROOT.glob(path)):
                 missing.append((page_name(page), path))
     assert missing == []
+
+
+def test_the_architecture_page_lists_the_packages_in_the_order_of_their_imports():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = settings["tool"]["importlinter"]["contracts"][0]["layers"]
+    page = (ROOT / "docs/development/architecture.md").read_text()
+    section = page.partition("## Packages")[2].partition("\n## ")[0]
+    first_column = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    documented = [re.findall(r"\w+", cell) for cell in first_column]
+    assert documented == [re.findall(r"\w+", layer) for layer in layers]
 
 
 def test_the_readme_lists_every_page():
