@@ -1,4 +1,4 @@
-"""Lets this folder be run by its path, under any name, and still be a package."""
+"""Run this folder as a package, wherever it is and whatever it is called."""
 
 import importlib
 import os
@@ -7,7 +7,7 @@ import sys
 if __name__ == "__main__":
     parent, name = os.path.split(os.path.dirname(os.path.abspath(__file__)))
     sys.path[0] = parent
-    runner = importlib.import_module(name + ".runner")
-    # Its submodules are found through the package, and nothing else should be found here.
+    command_line = importlib.import_module(name + ".command_line")
+    # Submodules are found through the package. Nothing else may be imported from its parent.
     del sys.path[0]
-    sys.exit(runner.main(sys.argv[1:]))
+    sys.exit(command_line.main(sys.argv[1:]))

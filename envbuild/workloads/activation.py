@@ -1,4 +1,4 @@
-"""Starting as this Python's users start: with its environment activated."""
+"""Activate this Python's environment, so that the jobs run as a user's programs would."""
 
 import glob
 import json
@@ -8,35 +8,38 @@ import sys
 
 from .probes import distributions, elf
 
-# The scripts' own output must not be taken for the list of variables.
-_SCRIPT = 'for script in "$@"; do . "$script" >&2; done; exec env -0'
+# The scripts print to stderr, so that stdout has only the list of variables.
+_SOURCE_AND_PRINT_VARIABLES = 'for script in "$@"; do . "$script" >&2; done; exec env -0'
 
 
-def activate():
+def activate_environment():
     # type: () -> None
-    """Where its programs are not on the PATH, put them there.
+    """Put this Python's programs on the PATH, and set the variables of its conda environment.
 
-    A conda environment may also set variables. The loader reads its own only when a process
-    starts, so this one then starts again.
+    The dynamic loader reads LD_LIBRARY_PATH only when a process starts, so this process restarts
+    if that variable changes.
     """
-    folder, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
-    if folder in path.split(os.pathsep):
+    bin_folder = os.path.dirname(sys.executable)
+    search_path = os.environ.get("PATH", os.defpath)
+    if bin_folder in search_path.split(os.pathsep):
         return
-    os.environ["PATH"] = folder + os.pathsep + path
+    os.environ["PATH"] = bin_folder + os.pathsep + search_path
     if not os.path.isdir(os.path.join(sys.prefix, "conda-meta")):
         return
+
     os.environ["CONDA_PREFIX"] = sys.prefix
-    before = os.environ.get("LD_LIBRARY_PATH")
-    _configured_variables()
-    _activation_scripts()
-    is_active = folder in os.environ.get("PATH", "").split(os.pathsep)
-    if is_active and os.environ.get("LD_LIBRARY_PATH") != before:
+    old_library_path = os.environ.get("LD_LIBRARY_PATH")
+    _set_configured_variables()
+    _run_activation_scripts()
+    # If a script took the folder off the PATH, the process would restart for ever.
+    is_active = bin_folder in os.environ.get("PATH", "").split(os.pathsep)
+    if is_active and os.environ.get("LD_LIBRARY_PATH") != old_library_path:
         os.execv(sys.executable, [sys.executable] + sys.argv)
 
 
-def _configured_variables():
+def _set_configured_variables():
     # type: () -> None
-    """Those of ``conda env config vars``."""
+    """Set the variables that were saved with ``conda env config vars``."""
     try:
         with open(os.path.join(sys.prefix, "conda-meta", "state")) as file:
             os.environ.update(json.load(file)["env_vars"])
@@ -44,13 +47,18 @@ def _configured_variables():
         pass
 
 
-def _activation_scripts():
+def _run_activation_scripts():
     # type: () -> None
-    scripts = sorted(glob.glob(distributions.literal(sys.prefix) + "/etc/conda/activate.d/*.sh"))
+    """Source conda's activation scripts in a shell, and copy that shell's variables."""
+    scripts = sorted(
+        glob.glob(distributions.escape_glob(sys.prefix) + "/etc/conda/activate.d/*.sh")
+    )
     shells = [path for path in ("/bin/bash", "/bin/sh") if os.path.exists(path)]
-    if scripts and shells:
-        shell = subprocess.Popen([shells[0], "-c", _SCRIPT, "sh"] + scripts, stdout=subprocess.PIPE)
-        for entry in shell.communicate()[0].split(b"\0"):
-            name, _, value = elf.native(entry).partition("=")
-            if name:
-                os.environ[name] = value
+    if not scripts or not shells:
+        return
+    command = [shells[0], "-c", _SOURCE_AND_PRINT_VARIABLES, "sh"] + scripts
+    output, _ = subprocess.Popen(command, stdout=subprocess.PIPE).communicate()
+    for entry in output.split(b"\0"):
+        name, _separator, value = elf.to_native_str(entry).partition("=")
+        if name:
+            os.environ[name] = value

@@ -1,7 +1,8 @@
-"""What a framework must offer for the shared workloads to run on it."""
+"""The interface that a framework implements so that the shared workloads can run on it."""
 
 import re
 
+from . import networks
 from .isolation import Skip
 
 MYPY = False
@@ -9,128 +10,109 @@ if MYPY:
     from typing import Any, Callable, Dict, List, Optional, Sequence, Set, Tuple
 
     Network = Callable[..., Any]
-    Spellings = List[Tuple[str, Network]]
-    Workload = Callable[[str], Dict[str, Any]]
-
-INFERENCE = ("matmul", "conv", "half", "unet", "conv3d", "lenet")
-TRAINING = INFERENCE + ("train",)
+    NamedNetworks = List[Tuple[str, Network]]
 
 
 class Adapter(object):
-    """One framework on one device. Making one imports the framework.
+    """Runs networks with one framework on one device. Creating an adapter imports the framework.
 
-    A network is a function of the adapter and of tensors, in ``networks``. It calls the adapter's
-    operations, which take channels first: ``matmul``, ``conv``, ``tanh``, ``elu``, ``pool``,
-    ``flatten`` and ``batch_norm``, and for training ``log_softmax`` and ``total``. The methods
-    here run a network on NumPy's arrays, and tell ``saw`` where the framework did the work.
+    A network is a function of an adapter and of tensors (see ``networks.py``). It calls these
+    operations, which a subclass provides. Images have their channels first.
+
+    - Always: ``matmul``, ``conv``, ``tanh``, ``elu``, ``pool``, ``flatten`` and ``batch_norm``.
+    - For training: ``log_softmax``, and ``total``, the sum of all elements.
+
+    The methods below take and return NumPy arrays. They must call ``record_device`` for each
+    result, which is how a silent fallback to the CPU is detected.
     """
 
-    differentiates = True
-    # Matches the error of a release that has no float16 version of an operation on the CPU.
-    no_float16 = None  # type: Optional[str]
+    has_gradients = True
+    # A pattern for the error of a release that has no float16 version of an operation on the CPU.
+    no_float16_error = None  # type: Optional[str]
 
     def __init__(self, device):
         # type: (str) -> None
         self.device = device
-        self.places = set()  # type: Set[str]
+        self.devices_used = set()  # type: Set[str]
 
-    def saw(self, on_gpu):
+    def record_device(self, on_gpu):
         # type: (bool) -> None
-        self.places.add("gpu" if on_gpu else "cpu")
+        """Record where the framework says that it computed a result."""
+        self.devices_used.add("gpu" if on_gpu else "cpu")
+
+    # Users' framework modules may call it by this name.
+    saw = record_device
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
+        """Run a network on the arrays, and return its output."""
         raise NotImplementedError
 
-    def forward_in_float16(self, what, network, arrays):
+    def forward_in_float16(self, description, network, arrays):
         # type: (str, Network, Sequence[Any]) -> Any
-        """As ``forward``, but skipped where the release has no such thing on the CPU."""
+        """Call ``forward``, but raise Skip if this release cannot do it in float16 on the CPU."""
         try:
             return self.forward(network, arrays)
         except Exception as error:
-            if self.device == "cpu" and self.no_float16 and re.search(self.no_float16, str(error)):
-                raise Skip("this release has no %s on the CPU" % what)
+            pattern = self.no_float16_error
+            if self.device == "cpu" and pattern and re.search(pattern, str(error)):
+                raise Skip("this release has no %s on the CPU" % description)
             raise
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """The output, and then each array's gradient, given the output's."""
+        """Return the network's output, followed by the gradient of each array."""
         raise NotImplementedError
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        """Take a step of gradient descent on each batch, and return the loss before each."""
+        """Take one step of gradient descent on each batch, and return the loss before each step."""
         raise NotImplementedError
 
     def other_products(self):
-        # type: () -> Spellings
-        """The framework's other common ways to write ``networks.product``, by name."""
+        # type: () -> NamedNetworks
+        """Return the framework's other common ways to multiply matrices, each with its name."""
         return []
 
     def other_convolutions(self):
-        # type: () -> Spellings
-        """The same for ``networks.same_conv``."""
+        # type: () -> NamedNetworks
+        """Return its other common ways to write ``networks.same_conv``, each with its name."""
         return []
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
-        """Functions of tensors, for those of ``reference.elementwise_problems`` that it has."""
+        """Return its functions for the operations in ``reference.elementwise_problems``."""
         raise NotImplementedError
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        """Put each array on a GPU of its own, and return the sum that each GPU gets, by GPU."""
+        """Put each array on its own GPU, add them, and return the sum that each GPU receives."""
         raise NotImplementedError
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """Convolve as ``conv`` does. Return whether the framework shows that cuDNN did it.
+        """Run a convolution, and return whether the framework reports that cuDNN computed it.
 
-        None means that it does not show, which leaves it to cuDNN's own log.
+        Return None if the framework does not say. Then only cuDNN's log is used.
         """
-        from . import networks, reference
+        # This imports NumPy, which must happen only in a job's own process.
+        from . import reference
 
-        self.forward(networks.same_conv, reference.conv_problem()[:2])
+        images, filters, _ = reference.conv_problem()
+        self.forward(networks.same_conv, (images, filters))
         return None  # noqa: RET501
 
     def peak_gpu_memory(self):
         # type: () -> int
-        """The most bytes that the framework has held on the GPU. Raises where it does not tell."""
+        """Return the most GPU memory that the framework has used, in bytes, or raise if unknown."""
         raise NotImplementedError
 
     def keras(self):
         # type: () -> Any
-        """Keras's module, set to work through this framework."""
+        """Return the Keras module, set up to use this framework as its backend."""
         raise NotImplementedError
 
     def predict(self, model, inputs):
         # type: (Any, Any) -> Any
-        """A Keras model's output."""
+        """Return a Keras model's output for the inputs."""
         raise NotImplementedError
-
-
-def workloads(kind, names):
-    # type: (Callable[[str], Adapter], Sequence[str]) -> List[Workload]
-    """These functions of ``jobs``, for this framework."""
-
-    def bind(name):
-        # type: (str) -> Workload
-        def workload(device):
-            # type: (str) -> Dict[str, Any]
-            # Not before the job's own process, so that a broken NumPy fails only a job.
-            from . import jobs
-
-            return dict(getattr(jobs, name)(lambda: kind(device), device))
-
-        workload.__name__ = name
-        if name == "conv":
-            ask_about_cudnn(workload, kind)
-        return workload
-
-    return [bind(name) for name in names]
-
-
-def ask_about_cudnn(workload, kind):
-    # type: (Any, Callable[[str], Adapter]) -> None
-    """Have ``supervise`` find out whether cuDNN is used, once this workload passes on a GPU."""
-    workload.uses_cudnn = lambda: kind("gpu").uses_cudnn()

@@ -1,4 +1,4 @@
-"""Work that goes on beside the runner's, and whose reports are held back until they are wanted."""
+"""Run jobs in a background process, and print their results later."""
 
 import os
 import signal
@@ -7,62 +7,90 @@ import tempfile
 import time
 import traceback
 
-from .isolation import end_with
+from .isolation import STDERR, STDOUT, exit_with_parent
 
 MYPY = False
 if MYPY:
     from typing import Callable, Optional
 
+_CHUNK_BYTES = 65536
+_POLL_SECONDS = 0.01
 
-class Aside(object):
-    """A process that silently calls ``prepare``, and then ``work``, which says if all passed."""
 
-    def __init__(self, work, prepare=lambda: None):
+class BackgroundJobs(object):
+    """A child process whose output is stored until ``wait`` is called.
+
+    The child calls ``prepare`` with its output discarded, and then ``run_jobs``, which returns
+    whether the jobs succeeded.
+    """
+
+    def __init__(self, run_jobs, prepare=lambda: None):
         # type: (Callable[[], bool], Callable[[], None]) -> None
         sys.stdout.flush()
-        # A file, since a pipe would fill up, and an import may start something that keeps it open.
-        with tempfile.NamedTemporaryFile() as reports:
-            self.reader = os.open(reports.name, os.O_RDONLY)
-            runner, self.pid = os.getpid(), os.fork()
-            if self.pid == 0:
+        # A pipe would fill up, and an import could start a process that keeps it open.
+        with tempfile.NamedTemporaryFile() as output_file:
+            self._output_fd = os.open(output_file.name, os.O_RDONLY)
+            parent_pid = os.getpid()
+            self._pid = os.fork()
+            if self._pid == 0:
                 try:
-                    end_with(runner)
-                    _silently(prepare)
-                    os.dup2(reports.fileno(), 1)
-                    os._exit(int(not work()))
+                    exit_with_parent(parent_pid)
+                    _call_silently(prepare)
+                    os.dup2(output_file.fileno(), STDOUT)
+                    os._exit(0 if run_jobs() else 1)
                 except BaseException:
                     traceback.print_exc()
                 finally:
                     os._exit(1)
 
-    def join(self):
+    def wait(self):
         # type: () -> Optional[bool]
-        """Print its reports as they come. Whether all passed, or None if it failed before any."""
-        has_reported, ended, status = False, 0, 0
-        while not ended:
-            ended, status = os.waitpid(self.pid, os.WNOHANG)
-            for chunk in iter(lambda: os.read(self.reader, 65536), b""):
-                has_reported = True
-                while chunk:
-                    chunk = chunk[os.write(1, chunk) :]
-            time.sleep(0 if ended else 0.01)
-        os.close(self.reader)
-        return status == 0 if has_reported or status == 0 else None
+        """Print the child's output until it ends, and return whether its jobs succeeded.
 
-    def abandon(self):
+        Return None if it failed before it printed anything.
+        """
+        has_output = False
+        while True:
+            ended_pid, wait_status = os.waitpid(self._pid, os.WNOHANG)
+            if self._print_new_output():
+                has_output = True
+            if ended_pid:
+                break
+            time.sleep(_POLL_SECONDS)
+        os.close(self._output_fd)
+        if wait_status == 0:
+            return True
+        return False if has_output else None
+
+    def cancel(self):
         # type: () -> None
-        os.kill(self.pid, signal.SIGKILL)
-        os.waitpid(self.pid, 0)
-        os.close(self.reader)
+        """Kill the child and discard its output."""
+        os.kill(self._pid, signal.SIGKILL)
+        os.waitpid(self._pid, 0)
+        os.close(self._output_fd)
+
+    def _print_new_output(self):
+        # type: () -> bool
+        """Print what the child has written since the last call. Return whether there was any."""
+        has_output = False
+        while True:
+            chunk = os.read(self._output_fd, _CHUNK_BYTES)
+            if not chunk:
+                return has_output
+            has_output = True
+            while chunk:
+                bytes_written = os.write(STDOUT, chunk)
+                chunk = chunk[bytes_written:]
 
 
-def _silently(prepare):
+def _call_silently(function):
     # type: (Callable[[], None]) -> None
-    """What goes wrong here will go wrong again in a job, which reports it."""
-    errors, nowhere = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
-    os.dup2(nowhere, 2)
-    prepare()
+    """Call a function with its output discarded. If it fails, a job will report the same error."""
+    saved_stderr = os.dup(STDERR)
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, STDOUT)
+    os.dup2(devnull, STDERR)
+    function()
     sys.stdout.flush()
     sys.stderr.flush()
-    os.dup2(errors, 2)
+    os.dup2(saved_stderr, STDERR)

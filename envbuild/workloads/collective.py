@@ -1,11 +1,11 @@
-"""The all-reduce: every GPU of the chosen model gives an array, and each must get the sum."""
+"""The all-reduce workload: each GPU of the selected model gives an array, and must get the sum."""
 
 import os
 import re
 
 from . import cuda, reference, tolerances
-from .isolation import Skip, isolated
-from .workload_report import report
+from .isolation import QUICK_TIME_LIMIT, Skip, run_isolated
+from .workload_report import report_success
 
 MYPY = False
 if MYPY:
@@ -13,64 +13,74 @@ if MYPY:
 
     from .adapter import Adapter
 
-_LISTING_LIMIT = 180
-_SHAPE = (256, 1024)
-# Between GPUs with no direct link NCCL goes through /dev/shm, of which a container gets 64 MB.
-_SHARED_PER_GPU = 128 * 2**20
-_SYSTEM_ERROR = re.compile(r"unhandled system error|NCCL_ERROR_SYSTEM_ERROR|shared memory")
-_TAKEN = re.compile(r"(?i)out.of.memory|busy or unavailable|DEVICE_UNAVAILABLE")
+_ARRAY_SHAPE = (256, 1024)
+_FIRST_SEED = 40
+# Between GPUs with no direct link, NCCL uses /dev/shm, which has only 64 MB in a default container.
+_SHARED_MEMORY_PER_GPU = 128 * 2**20
+_NCCL_SYSTEM_ERROR = re.compile(r"unhandled system error|NCCL_ERROR_SYSTEM_ERROR|shared memory")
+_GPU_UNAVAILABLE = re.compile(r"(?i)out.of.memory|busy or unavailable|DEVICE_UNAVAILABLE")
 
 
-def allreduce(start, device):
+def allreduce(create_adapter, device):
     # type: (Callable[[], Adapter], str) -> Dict[str, Any]
+    """Check a sum across GPUs. Skip it if a failure is the machine's fault, not the image's."""
     if device != "gpu":
         raise Skip("it needs several GPUs")
-    count = _show_peers()
+    gpu_count = _make_peers_visible()
     try:
-        return across(start(), count)
+        return check_sum_across_gpus(create_adapter(), gpu_count)
     except Exception as error:
-        if _TAKEN.search(str(error)):
-            raise Skip("not seen, since one of the %d GPUs is busy or full" % count)
-        if _SYSTEM_ERROR.search(str(error)) and _shared_memory() < count * _SHARED_PER_GPU:
-            raise Skip("not seen, since NCCL did not start and /dev/shm is small")
+        if _GPU_UNAVAILABLE.search(str(error)):
+            raise Skip("one of the %d GPUs is busy or has no free memory" % gpu_count)
+        needed_bytes = gpu_count * _SHARED_MEMORY_PER_GPU
+        if _NCCL_SYSTEM_ERROR.search(str(error)) and _free_shared_memory() < needed_bytes:
+            raise Skip("NCCL did not start, probably because /dev/shm is too small")
         raise
 
 
-def across(adapter, count):
+def check_sum_across_gpus(adapter, gpu_count):
     # type: (Adapter, int) -> Dict[str, Any]
-    """Check an all-reduce over the framework's first ``count`` devices."""
-    arrays = [reference.random(40 + rank, *_SHAPE) for rank in range(count)]
+    """Run an all-reduce on the framework's first ``gpu_count`` devices, and check each sum."""
+    arrays = [
+        reference.random_array(_FIRST_SEED + rank, *_ARRAY_SHAPE) for rank in range(gpu_count)
+    ]
     expected = sum(array.astype("float64") for array in arrays)
     sums = adapter.allreduce(arrays)
-    error = max(
-        reference.compare("the sum on %s" % place, total, expected, tolerances.FLOAT32)
-        for place, total in sums.items()
-    )
-    if len(sums) != count:
-        raise Skip("the sum was seen on only %d of the %d GPUs" % (len(sums), count))
-    return dict(report(adapter, "a sum across %d GPUs" % count, error), gpus=count)
+    errors = [
+        reference.check_close("the sum on %s" % gpu, total, expected, tolerances.FLOAT32)
+        for gpu, total in sums.items()
+    ]
+    largest_error = max(errors)
+    if len(sums) != gpu_count:
+        raise Skip(
+            "the framework returned a sum for only %d of the %d GPUs" % (len(sums), gpu_count)
+        )
+    facts = report_success(adapter, "a sum across %d GPUs" % gpu_count, largest_error)
+    return dict(facts, gpus=gpu_count)
 
 
-def _show_peers():
+def _make_peers_visible():
     # type: () -> int
-    """Show this process the chosen GPU, first, and the others of its model. Return how many."""
-    # The driver reads what is visible once, so it is asked in another process.
-    listed = isolated(cuda.peers, _LISTING_LIMIT)
-    if listed["status"] != "passed":
-        raise Skip("the other GPUs were not seen (%s)" % listed["detail"])
-    name, peers = listed["facts"]["name"], listed["facts"]["peers"]
+    """Make the selected GPU and the others of its model visible, and return their number."""
+    # The driver reads CUDA_VISIBLE_DEVICES only once, so another process must list the GPUs.
+    result = run_isolated(cuda.find_peers, QUICK_TIME_LIMIT)
+    if result["status"] != "passed":
+        raise Skip("the other GPUs could not be listed (%s)" % result["detail"])
+    model = result["facts"]["name"]
+    peers = result["facts"]["peers"]
     if len(peers) < 2:
-        raise Skip("it needs several GPUs, and there is one %s" % name)
-    if " MIG " in name:
+        raise Skip("it needs several GPUs, and there is one %s" % model)
+    if " MIG " in model:
         raise Skip("NCCL does not work between MIG instances")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(peers)
+    os.environ[cuda.VISIBLE_DEVICES] = ",".join(peers)
     return len(peers)
 
 
-def _shared_memory():
+def _free_shared_memory():
     # type: () -> int
+    """Return the free space in /dev/shm, in bytes."""
     try:
-        room = os.statvfs("/dev/shm")
+        file_system = os.statvfs("/dev/shm")
     except OSError:
         return 0
-    return room.f_bavail * room.f_frsize
+    return file_system.f_bavail * file_system.f_frsize

@@ -1,4 +1,4 @@
-"""The CUDA driver, and the GPUs that it shows."""
+"""Ask the CUDA driver for its GPUs, and select the one that the workloads use."""
 
 import ctypes
 import os
@@ -7,88 +7,102 @@ MYPY = False
 if MYPY:
     from typing import Any, Dict, Optional
 
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
-# Set by use_only: the chosen GPU's index, and the variable's value before.
-_choice = {}  # type: Dict[str, Any]
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+# CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+_NAME_BUFFER_BYTES = 256
+_VERSION_BUFFER_BYTES = 80
+
+# Set by select_gpu: the GPU's ``index``, and the earlier value of the variable, as ``visible``.
+_selection = {}  # type: Dict[str, Any]
 
 
-def devices():
+def query_devices():
     # type: () -> Dict[str, Any]
-    """The GPUs that the driver offers this process. Raises where there is none."""
+    """Return the GPUs that this process can see, and the driver's version. Raise if none."""
     driver = ctypes.CDLL("libcuda.so.1")
 
-    def call(function, *arguments):
+    def call_driver(function_name, *arguments):
         # type: (str, Any) -> None
-        code = getattr(driver, function)(*arguments)
-        if code != 0:
-            raise RuntimeError("%s failed with CUDA error %d" % (function, code))
+        error_code = getattr(driver, function_name)(*arguments)
+        if error_code != 0:
+            raise RuntimeError("%s failed with CUDA error %d" % (function_name, error_code))
 
-    count, device, major, minor = (ctypes.c_int() for _ in range(4))
-    call("cuInit", 0)
-    call("cuDeviceGetCount", ctypes.byref(count))
-    found = []
+    count = ctypes.c_int()
+    call_driver("cuInit", 0)
+    call_driver("cuDeviceGetCount", ctypes.byref(count))
+    gpus = []
     for index in range(count.value):
-        name = ctypes.create_string_buffer(256)
-        call("cuDeviceGet", ctypes.byref(device), index)
-        call("cuDeviceGetName", name, len(name), device)
-        # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
-        call("cuDeviceGetAttribute", ctypes.byref(major), 75, device)
-        call("cuDeviceGetAttribute", ctypes.byref(minor), 76, device)
+        device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        name = ctypes.create_string_buffer(_NAME_BUFFER_BYTES)
+        call_driver("cuDeviceGet", ctypes.byref(device), index)
+        call_driver("cuDeviceGetName", name, len(name), device)
+        call_driver("cuDeviceGetAttribute", ctypes.byref(major), _CAPABILITY_MAJOR, device)
+        call_driver("cuDeviceGetAttribute", ctypes.byref(minor), _CAPABILITY_MINOR, device)
         capability = "%d.%d" % (major.value, minor.value)
-        found.append({"name": name.value.decode("utf-8", "replace"), "capability": capability})
-    if not found:
+        gpus.append({"name": name.value.decode("utf-8", "replace"), "capability": capability})
+    if not gpus:
         raise RuntimeError("the driver shows no GPU")
-    return {"devices": found, "driver": _driver_version()}
+    return {"devices": gpus, "driver": _query_driver_version()}
 
 
-def _driver_version():
+def _query_driver_version():
     # type: () -> Optional[str]
-    """The number that nvidia-smi prints, from the library that it asks."""
+    """Return the driver's version from NVML, the library that nvidia-smi uses."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
         return None
-    text = ctypes.create_string_buffer(80)
-    if nvml.nvmlInit_v2() != 0 or nvml.nvmlSystemGetDriverVersion(text, len(text)) != 0:
+    version = ctypes.create_string_buffer(_VERSION_BUFFER_BYTES)
+    if nvml.nvmlInit_v2() != 0 or nvml.nvmlSystemGetDriverVersion(version, len(version)) != 0:
         return None
-    return text.value.decode("ascii", "replace")
+    return version.value.decode("ascii", "replace")
 
 
-def working_gpu():
+def query_current_gpu():
     # type: () -> Dict[str, str]
-    """Every adapter works on the first GPU that its process can see."""
-    return dict(devices()["devices"][0])
+    """Return the name and capability of the first visible GPU, which every adapter uses."""
+    return dict(query_devices()["devices"][0])
 
 
-def use_only(index):
+def select_gpu(index):
     # type: (int) -> None
-    """Hide every GPU but this one of those that ``devices`` lists, so that it does the work.
-
-    ``peers`` can still find the others.
-    """
-    visible = os.environ.get(_VISIBLE)
-    _choice.update(index=index, visible=visible)
-    os.environ[_VISIBLE] = _entry(visible, index)
+    """Hide every GPU except the one at this index in the list of ``query_devices``."""
+    visible = os.environ.get(VISIBLE_DEVICES)
+    _selection.update(index=index, visible=visible)
+    os.environ[VISIBLE_DEVICES] = _visible_devices_entry(visible, index)
 
 
-def peers():
+def find_peers():
     # type: () -> Dict[str, Any]
-    """The chosen GPU's name, and CUDA_VISIBLE_DEVICES entries for it and then for its like.
+    """Return the selected GPU's name, and the CUDA_VISIBLE_DEVICES entries of all of its model.
 
-    This undoes ``use_only``, and needs a process that has not yet used the driver.
+    The selected GPU comes first. This undoes ``select_gpu``, and works only in a process that has
+    not used the driver yet.
     """
-    visible, chosen = _choice.get("visible", os.environ.get(_VISIBLE)), _choice.get("index", 0)
+    visible = _selection.get("visible", os.environ.get(VISIBLE_DEVICES))
+    selected_index = _selection.get("index", 0)
     if visible is None:
-        os.environ.pop(_VISIBLE, None)
+        os.environ.pop(VISIBLE_DEVICES, None)
     else:
-        os.environ[_VISIBLE] = visible
-    found = devices()["devices"]
-    others = [index for index, gpu in enumerate(found) if gpu == found[chosen] and index != chosen]
-    entries = [_entry(visible, index) for index in [chosen] + others]
-    return {"name": found[chosen]["name"], "peers": entries}
+        os.environ[VISIBLE_DEVICES] = visible
+
+    gpus = query_devices()["devices"]
+    selected = gpus[selected_index]
+    indexes = [selected_index]
+    for index, gpu in enumerate(gpus):
+        if gpu == selected and index != selected_index:
+            indexes.append(index)
+    entries = [_visible_devices_entry(visible, index) for index in indexes]
+    return {"name": selected["name"], "peers": entries}
 
 
-def _entry(visible, index):
+def _visible_devices_entry(visible, index):
     # type: (Optional[str], int) -> str
-    """What stands for the GPU at this index in CUDA_VISIBLE_DEVICES, given its present value."""
-    return str(index) if visible is None else "".join(visible.split(",")[index : index + 1])
+    """Return the CUDA_VISIBLE_DEVICES entry for a GPU, given that variable's current value."""
+    if visible is None:
+        return str(index)
+    # An index beyond the list gives an empty entry, which hides every GPU.
+    return "".join(visible.split(",")[index : index + 1])

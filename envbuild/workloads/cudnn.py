@@ -1,4 +1,4 @@
-"""Whether cuDNN does a framework's convolutions."""
+"""Detect whether cuDNN computes a framework's convolutions."""
 
 import ctypes
 import functools
@@ -6,56 +6,65 @@ import os
 import re
 import tempfile
 
-from .isolation import isolated
+from .isolation import run_isolated
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, Optional
 
-    Witness = Callable[[], Optional[bool]]
+    from .isolation import Result
 
-# The older interface and the graph interface. Only a convolution is run, so no other graph is.
-_CALL = re.compile(
+    # Runs a convolution on the GPU, and returns what ``Adapter.uses_cudnn`` returns.
+    Convolve = Callable[[], Optional[bool]]
+
+# A call to cuDNN's legacy API or to its graph API. The only graph that runs is a convolution.
+_CONVOLUTION_CALL = re.compile(
     r"function cudnn(Convolution(BiasActivation)?Forward|BackendExecute)\w*\(\) called"
 )
 
 
-def observe(witness, time_limit):
-    # type: (Witness, float) -> Optional[bool]
-    """Whether cuDNN was used, or None if that was not seen.
+def detect_cudnn_use(convolve, time_limit):
+    # type: (Convolve, float) -> Optional[bool]
+    """Return whether cuDNN was used, or None if the evidence is missing or contradictory.
 
-    The witness convolves on the GPU and returns what the framework tells. It has a process of its
-    own, so that neither a profiler nor cuDNN's logging can fail a workload.
+    The convolution has its own process, so that a profiler or cuDNN's log cannot fail a workload.
     """
-    with tempfile.NamedTemporaryFile() as log:
-        result = isolated(functools.partial(_logged, witness, log.name), time_limit)
+    with tempfile.NamedTemporaryFile() as log_file:
+        job = functools.partial(_convolve_with_logging, convolve, log_file.name)
+        result = run_isolated(job, time_limit)
         if result["status"] != "passed":
             return None
-        with open(log.name, "rb") as lines:
-            logged = any(_CALL.search(line.decode("ascii", "replace")) for line in lines)
-    told = result["facts"]["told"]  # type: Optional[bool]
-    if logged:
-        return None if told is False else True
-    # A silent log proves nothing: cuDNN has had one only since 7.1.
-    return told
+        with open(log_file.name, "rb") as log:
+            is_logged = any(
+                _CONVOLUTION_CALL.search(line.decode("ascii", "replace")) for line in log
+            )
+
+    framework_answer = result["facts"]["framework_answer"]  # type: Optional[bool]
+    if not is_logged:
+        # An empty log proves nothing, because cuDNN before 7.1 writes none.
+        return framework_answer
+    return None if framework_answer is False else True
 
 
-def _logged(witness, path):
-    # type: (Witness, str) -> Dict[str, Any]
-    # The first switch is cuDNN 9's, and the second that of earlier releases.
-    os.environ.update(CUDNN_LOGLEVEL_DBG="3", CUDNN_LOGINFO_DBG="1", CUDNN_LOGDEST_DBG=path)
-    told = witness()
-    # A job's process ends without flushing C's buffers.
+def _convolve_with_logging(convolve, log_path):
+    # type: (Convolve, str) -> Dict[str, Any]
+    # CUDNN_LOGLEVEL_DBG is for cuDNN 9, and CUDNN_LOGINFO_DBG is for earlier releases.
+    os.environ.update(CUDNN_LOGLEVEL_DBG="3", CUDNN_LOGINFO_DBG="1", CUDNN_LOGDEST_DBG=log_path)
+    framework_answer = convolve()
+    # A job's process ends without flushing the C library's buffers.
     ctypes.CDLL(None).fflush(None)
-    return {"told": told}
+    return {"framework_answer": framework_answer}
 
 
-def judged(result, used):
-    # type: (Dict[str, Any], Optional[bool]) -> Dict[str, Any]
-    """A passed convolution's result, given whether cuDNN was used."""
-    facts = dict(result["facts"], cudnn_used=used)  # type: Dict[str, Any]
-    if used is False:
+def add_cudnn_verdict(result, cudnn_used):
+    # type: (Result, Optional[bool]) -> Result
+    """Add ``cudnn_used`` to a passed convolution's result, and fail it if cuDNN was not used."""
+    facts = dict(result["facts"], cudnn_used=cudnn_used)  # type: Dict[str, Any]
+    if cudnn_used is False:
         detail = "cuDNN was not used: the framework convolved on the GPU with other kernels"
         return dict(result, status="failed", detail=detail, facts=facts)
-    facts["summary"] += "; cuDNN was used" if used else "; whether cuDNN was used was not seen"
+    if cudnn_used:
+        facts["summary"] += "; cuDNN was used"
+    else:
+        facts["summary"] += "; it is unknown whether cuDNN was used"
     return dict(result, facts=facts)

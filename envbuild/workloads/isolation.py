@@ -1,4 +1,9 @@
-"""Running one job in a process of its own, so that a crash or a hang is just a result."""
+"""Run a job in its own process, so that a crash or a hang becomes an ordinary result.
+
+A job is a function that returns a dictionary of facts. Its result has the keys ``status`` (passed,
+skipped or failed), ``output``, ``seconds`` and ``peak_memory``. It also has ``facts`` if the job
+passed, and ``detail`` if it did not.
+"""
 
 import json
 import os
@@ -13,207 +18,259 @@ MYPY = False
 if MYPY:
     from typing import IO, Any, Callable, Dict, Optional, Tuple
 
-OUTPUT_SHOWN = 3000
-_OUTPUT_KEPT = 65536
+    Job = Callable[[], Dict[str, Any]]
+    Result = Dict[str, Any]
+
+# In seconds.
+QUICK_TIME_LIMIT = 180
+SLOW_TIME_LIMIT = 900
+
+STDIN, STDOUT, STDERR = 0, 1, 2
+REPORTED_OUTPUT_LENGTH = 3000
+
+_STORED_OUTPUT_BYTES = 65536
+_MAX_FINAL_READS = 16
+_MAX_DETAIL_LENGTH = 400
+_POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
-_TERMINAL_STOPS = (signal.SIGTTIN, signal.SIGTTOU)
-_CRASHES = ("ABRT", "BUS", "FPE", "ILL", "SEGV")
+_HIGHEST_OOM_SCORE = "1000"
+_TERMINAL_SIGNALS = (signal.SIGTTIN, signal.SIGTTOU)
+_CRASH_SIGNAL_NAMES = {
+    getattr(signal, name): name for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
+}
 
 
 class Skip(Exception):
-    """The job cannot be done here, for the reason given."""
+    """Raised by a job that cannot run here. The message gives the reason."""
 
 
-def isolated(job, time_limit):
-    # type: (Callable[[], Dict[str, Any]], float) -> Dict[str, Any]
-    """Return {"status", "detail", "facts", "output", "seconds", "peak_memory"} for a job.
-
-    The job returns its facts. Only a failure has output.
-    """
-    return abridged(recorded(job, time_limit))
+def run_isolated(job, time_limit):
+    # type: (Job, float) -> Result
+    """Run a job in its own process and return its result. Only a failure includes output."""
+    return trim_output(run_with_output(job, time_limit))
 
 
-def abridged(result):
-    # type: (Dict[str, Any]) -> Dict[str, Any]
-    """A recorded result with only as much output as is worth showing."""
-    failed = result["status"] == "failed"
-    return dict(result, output=result["output"][-OUTPUT_SHOWN:] if failed else "")
+def trim_output(result):
+    # type: (Result) -> Result
+    """Return the result with only the end of its output, or with none if the job did not fail."""
+    if result["status"] != "failed":
+        return dict(result, output="")
+    return dict(result, output=result["output"][-REPORTED_OUTPUT_LENGTH:])
 
 
-def recorded(job, time_limit):
-    # type: (Callable[[], Dict[str, Any]], float) -> Dict[str, Any]
-    """As ``isolated``, with more of the output, and however the job ends."""
-    started, waiter = time.time(), os.getpid()
+def run_with_output(job, time_limit):
+    # type: (Job, float) -> Result
+    """Run a job in its own process, and return its result with all the stored output."""
+    start_time = time.time()
+    parent_pid = os.getpid()
     sys.stdout.flush()
-    with tempfile.TemporaryFile() as answer:
-        group, lifeline = _guarded_group()
-        output = _Output()
+    with tempfile.TemporaryFile() as result_file:
+        group = _JobProcessGroup()
+        pipe = _OutputPipe()
         try:
-            pid = os.fork()
-            if pid == 0:
-                _child(job, answer, lambda: _settle(waiter, group, lifeline, output))
-            status, peak = _wait(pid, started + time_limit, output)
+            child_pid = os.fork()
+            if child_pid == 0:
+                _run_in_child(job, result_file, lambda: _prepare_child(parent_pid, group, pipe))
+            wait_status, peak_memory = _wait_for_child(child_pid, start_time + time_limit, pipe)
         finally:
-            os.close(lifeline)
-            os.killpg(group, signal.SIGKILL)
-            os.waitpid(group, 0)
-            said = output.finish()
-        answer.seek(0)
-        text = answer.read().decode("utf-8")
-    if status == 0 and text:
-        result = dict(json.loads(text))
+            group.kill_all()
+            output = pipe.drain_and_close()
+        result_file.seek(0)
+        result_json = result_file.read().decode("utf-8")
+
+    if wait_status == 0 and result_json:
+        result = dict(json.loads(result_json))
     else:
-        result = {"status": "failed", "detail": _ending(status, time_limit)}
-    return dict(result, output=said, seconds=round(time.time() - started, 2), peak_memory=peak)
+        result = {"status": "failed", "detail": _describe_exit(wait_status, time_limit)}
+    seconds = round(time.time() - start_time, 2)
+    return dict(result, output=output, seconds=seconds, peak_memory=peak_memory)
 
 
-def end_with(parent):
+def exit_with_parent(parent_pid):
     # type: (int) -> None
-    """Have the kernel kill this process, just forked, when the one that forked it ends."""
+    """Make the kernel kill this newly forked process when its parent ends."""
     try:
         import ctypes
 
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     except (ImportError, OSError, AttributeError):
         pass
-    if os.getppid() != parent:
+    # The parent may have ended before that call.
+    if os.getppid() != parent_pid:
         os._exit(1)
 
 
-def _guarded_group():
-    # type: () -> Tuple[int, int]
-    """A new process group, and a descriptor whose closing kills everything in the group.
+class _JobProcessGroup(object):
+    """A process group that is killed when the process that created it ends, for any reason.
 
-    The kernel closes it however this process ends. ``end_with`` alone would leave a job's own
-    children running, such as a compiler or MATLAB.
+    ``exit_with_parent`` alone would leave a job's children running, such as a compiler or MATLAB.
+    So a watchdog leads the group, and kills it when the kernel closes the creator's end of a pipe.
     """
-    watched, lifeline = os.pipe()
-    guard = os.fork()
-    if guard == 0:
-        try:
-            os.setpgid(0, 0)
-            os.close(lifeline)
-            for number in _TERMINAL_STOPS:
-                signal.signal(number, signal.SIG_IGN)
-            os.read(watched, 1)
-            os.killpg(os.getpid(), signal.SIGKILL)
-        finally:
-            os._exit(1)
-    os.setpgid(guard, guard)
-    os.close(watched)
-    return guard, lifeline
-
-
-class _Output(object):
-    """A pipe of which only the end is kept, so that a flood fills neither disk nor memory."""
 
     def __init__(self):
         # type: () -> None
-        self.reader, self.writer = os.pipe()
-        self.kept = b""
+        read_fd, self._keepalive_fd = os.pipe()
+        self._watchdog_pid = os.fork()
+        if self._watchdog_pid == 0:
+            try:
+                os.setpgid(0, 0)
+                os.close(self._keepalive_fd)
+                for signal_number in _TERMINAL_SIGNALS:
+                    signal.signal(signal_number, signal.SIG_IGN)
+                os.read(read_fd, 1)
+                os.killpg(os.getpid(), signal.SIGKILL)
+            finally:
+                os._exit(1)
+        # Both processes set the group, so that it exists whichever of them runs first.
+        os.setpgid(self._watchdog_pid, self._watchdog_pid)
+        os.close(read_fd)
 
-    def take(self, patience):
+    def add_this_process(self):
+        # type: () -> None
+        """Move the calling process, a child of the group's creator, into the group."""
+        os.setpgid(0, self._watchdog_pid)
+        os.close(self._keepalive_fd)
+
+    def kill_all(self):
+        # type: () -> None
+        """Kill every process in the group."""
+        os.close(self._keepalive_fd)
+        os.killpg(self._watchdog_pid, signal.SIGKILL)
+        os.waitpid(self._watchdog_pid, 0)
+
+
+class _OutputPipe(object):
+    """A pipe that stores only the end of a job's output, so that it cannot fill disk or memory."""
+
+    def __init__(self):
+        # type: () -> None
+        self.read_fd, self.write_fd = os.pipe()
+        self._tail = b""
+
+    def read_available(self, timeout):
         # type: (float) -> bool
-        """Read once. Return whether there was anything."""
-        if not select.select([self.reader], [], [], patience)[0]:
+        """Read once, waiting up to ``timeout`` seconds. Return whether there was any output."""
+        readable, _, _ = select.select([self.read_fd], [], [], timeout)
+        if not readable:
             return False
-        self.kept = (self.kept + os.read(self.reader, _OUTPUT_KEPT))[-_OUTPUT_KEPT:]
+        self._tail += os.read(self.read_fd, _STORED_OUTPUT_BYTES)
+        self._tail = self._tail[-_STORED_OUTPUT_BYTES:]
         return True
 
-    def finish(self):
+    def drain_and_close(self):
         # type: () -> str
-        # Bounded, since a process that has left the group may write for ever.
-        for _ in range(16):
-            if not self.take(0):
+        """Read what is left, close the pipe, and return the stored output."""
+        # The reads are limited, because a process that has left the group may write for ever.
+        for _ in range(_MAX_FINAL_READS):
+            if not self.read_available(0):
                 break
-        os.close(self.reader)
-        os.close(self.writer)
-        return self.kept.decode("utf-8", "replace")
+        os.close(self.read_fd)
+        os.close(self.write_fd)
+        return self._tail.decode("utf-8", "replace")
 
 
-def _settle(waiter, group, lifeline, output):
-    # type: (int, int, int, _Output) -> None
-    """Make this process a job's."""
-    os.setpgid(0, group)
-    os.close(lifeline)
-    end_with(waiter)
-    os.close(output.reader)
-    os.dup2(output.writer, 1)
-    os.dup2(output.writer, 2)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def _prepare_child(parent_pid, group, pipe):
+    # type: (int, _JobProcessGroup, _OutputPipe) -> None
+    """Tie a job's process to its parent, and redirect its input and output."""
+    group.add_this_process()
+    exit_with_parent(parent_pid)
+    os.close(pipe.read_fd)
+    os.dup2(pipe.write_fd, STDOUT)
+    os.dup2(pipe.write_fd, STDERR)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), STDIN)
     try:
-        # The kernel's first choice when memory runs out.
-        with open("/proc/self/oom_score_adj", "w") as score:
-            score.write("1000")
+        # If memory runs out, the kernel should kill this process before any other.
+        with open("/proc/self/oom_score_adj", "w") as score_file:
+            score_file.write(_HIGHEST_OOM_SCORE)
     except EnvironmentError:
         pass
 
 
-def _child(job, answer, settle):
-    # type: (Callable[[], Dict[str, Any]], IO[bytes], Callable[[], None]) -> None
-    code = 1
+def _run_in_child(job, result_file, prepare):
+    # type: (Job, IO[bytes], Callable[[], None]) -> None
+    """Run the job, write its result to the file as JSON, and end the process."""
+    exit_code = 1
     try:
-        settle()
-        own = os.getpid()
+        prepare()
+        job_pid = os.getpid()
         try:
-            result = {"status": "passed", "facts": job()}  # type: Dict[str, Any]
+            result = {"status": "passed", "facts": job()}  # type: Result
         except Skip as reason:
             result = {"status": "skipped", "detail": str(reason)}
         except BaseException as error:
             traceback.print_exc()
-            result = {"status": "failed", "detail": _sentence(error)}
-        # A job that forks may come back here twice.
-        if os.getpid() == own:
-            answer.write(json.dumps(result).encode("utf-8"))
-            answer.flush()
-        code = 0
+            result = {"status": "failed", "detail": _describe_error(error)}
+        # If the job forks, two processes may get here. Only the original writes the result.
+        if os.getpid() == job_pid:
+            result_file.write(json.dumps(result).encode("utf-8"))
+            result_file.flush()
+        exit_code = 0
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(code)
+        os._exit(exit_code)
 
 
-def _sentence(error):
+def _describe_error(error):
     # type: (BaseException) -> str
-    """An error on one line of bounded length, in characters that JSON can carry."""
+    """Return an exception as one short line that can be encoded as JSON."""
     try:
         text = str(error)  # type: Any
     except UnicodeError:
         text = repr(error)
-    raw = text if isinstance(text, bytes) else text.encode("utf-8", "replace")
-    message = " ".join(word for word in raw.decode("utf-8", "replace").split() if word.strip("=-*"))
-    if len(message) > 400:
-        message = message[:200] + " ... " + message[-200:]
+    encoded = text if isinstance(text, bytes) else text.encode("utf-8", "replace")
+    words = encoded.decode("utf-8", "replace").split()
+    # Some messages have rules, such as "=====", between their parts.
+    message = " ".join(word for word in words if word.strip("=-*"))
+    if len(message) > _MAX_DETAIL_LENGTH:
+        half = _MAX_DETAIL_LENGTH // 2
+        message = message[:half] + " ... " + message[-half:]
     return "%s: %s" % (type(error).__name__, message)
 
 
-def _wait(pid, deadline, output):
-    # type: (int, float, _Output) -> Tuple[Optional[int], int]
-    """The child's status, or None if it ran past the deadline; and its peak memory in bytes."""
+def _wait_for_child(pid, deadline, pipe):
+    # type: (int, float, _OutputPipe) -> Tuple[Optional[int], int]
+    """Return the child's wait status, or None if it timed out, and its peak memory in bytes."""
     while True:
-        changed, status, usage = os.wait4(pid, os.WNOHANG | os.WUNTRACED)
-        if changed and not os.WIFSTOPPED(status):
-            return status, usage.ru_maxrss * 1024
-        # One that wants the terminal would only stop again.
-        stuck = changed and os.WSTOPSIG(status) in _TERMINAL_STOPS
-        if stuck or time.time() >= deadline:
-            os.kill(pid, signal.SIGKILL)
-            return status if stuck else None, os.wait4(pid, 0)[2].ru_maxrss * 1024
-        if changed:
+        changed_pid, wait_status, usage = os.wait4(pid, os.WNOHANG | os.WUNTRACED)
+        is_stopped = changed_pid != 0 and os.WIFSTOPPED(wait_status)
+        if changed_pid and not is_stopped:
+            return wait_status, _peak_memory_bytes(usage)
+        # A process that waits for the terminal would stop again if it were resumed.
+        if is_stopped and os.WSTOPSIG(wait_status) in _TERMINAL_SIGNALS:
+            return wait_status, _kill_and_measure(pid)
+        if time.time() >= deadline:
+            return None, _kill_and_measure(pid)
+        if is_stopped:
             os.kill(pid, signal.SIGCONT)
-        output.take(0.005)
+        pipe.read_available(_POLL_SECONDS)
 
 
-def _ending(status, time_limit):
+def _kill_and_measure(pid):
+    # type: (int) -> int
+    """Kill a child, and return its peak memory in bytes."""
+    os.kill(pid, signal.SIGKILL)
+    _, _, usage = os.wait4(pid, 0)
+    return _peak_memory_bytes(usage)
+
+
+def _peak_memory_bytes(usage):
+    # type: (Any) -> int
+    return int(usage.ru_maxrss) * 1024
+
+
+def _describe_exit(wait_status, time_limit):
     # type: (Optional[int], float) -> str
-    if status is None:
+    """Explain why a job's process ended without a result."""
+    if wait_status is None:
         return "no end after %g s" % time_limit
-    if os.WIFSTOPPED(status):
+    if os.WIFSTOPPED(wait_status):
         return "the process stopped to wait for a terminal"
-    if not os.WIFSIGNALED(status):
-        return "the process exited with code %d before it had a result" % os.WEXITSTATUS(status)
-    if os.WTERMSIG(status) == signal.SIGKILL:
+    if not os.WIFSIGNALED(wait_status):
+        exit_code = os.WEXITSTATUS(wait_status)
+        return "the process exited with code %d before it had a result" % exit_code
+    signal_number = os.WTERMSIG(wait_status)
+    if signal_number == signal.SIGKILL:
         return "the process was killed, most likely for lack of memory"
-    number = os.WTERMSIG(status)
-    names = ["SIG" + name for name in _CRASHES if getattr(signal, "SIG" + name) == number]
-    return "the process crashed with %s" % (names[0] if names else "signal %d" % number)
+    signal_name = _CRASH_SIGNAL_NAMES.get(signal_number, "signal %d" % signal_number)
+    return "the process crashed with %s" % signal_name

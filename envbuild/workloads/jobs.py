@@ -1,195 +1,247 @@
-"""The workloads. Each takes a function that makes an adapter, and the device asked for."""
+"""The workloads that all frameworks share. Each public function's name is a workload's name.
+
+A workload takes a function that creates an adapter, and the requested device. A "problem" is a
+sequence of input arrays, followed by the expected output.
+"""
 
 import functools
 import re
 import sys
 
-from . import collective, networks, reference, reported_shapes, tolerances
-from .isolation import Skip, isolated
-from .workload_report import report
+from . import collective, networks, real_world_problems, reference, tolerances
+from .isolation import Skip, run_isolated
+from .tolerances import WrongResult, float32_tolerance
+from .workload_report import report_success
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, Sequence
 
-    from .adapter import Adapter, Network, Spellings
+    from .adapter import Adapter, NamedNetworks, Network
 
-    Start = Callable[[], Adapter]
+    AdapterFactory = Callable[[], Adapter]
 
-_NO_MEMORY = re.compile(
+_OUT_OF_MEMORY = re.compile(
     r"(?i)out.of.memory|lack of memory|MemoryError|resource.?exhausted|ALLOC_FAILED|bad_alloc"
     r"|(failed to|can't|unable to) allocate"
 )
-_ATTEMPT_LIMIT = 300
-
+_ATTEMPT_TIME_LIMIT = 300
+_FIRST_BATCH_ON_GPU = 128
+# Small, because running out of main memory may make the kernel kill other programs.
+_FIRST_BATCH_ON_CPU = 8
 
 allreduce = collective.allreduce
 
 
-def _error(adapter, name, output, problem):
-    # type: (Adapter, str, Any, Sequence[Any]) -> float
-    """An output's error. The problem's last array is the answer."""
-    dtype = problem[0].dtype
-    if output.dtype != dtype:
-        raise tolerances.WrongResult("%s is %s, not %s" % (name, output.dtype, dtype))
-    tolerance = tolerances.FLOAT16 if dtype == "float16" else tolerances.float32(adapter.device)
-    return reference.compare(name, output, problem[-1], tolerance)
+def matmul(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check a float32 matrix product, in each way that the framework can write one."""
+    adapter = create_adapter()
+    products = [("the output", networks.product)] + adapter.other_products()
+    error = _check_networks(adapter, products, reference.matmul_problem())
+    return report_success(adapter, "float32 product", error)
 
 
-def _worst(adapter, spellings, problem):
-    # type: (Adapter, Spellings, Sequence[Any]) -> float
-    """The largest error of several networks that should give the same answer."""
-    outputs = ((name, adapter.forward(network, problem[:-1])) for name, network in spellings)
-    return max([0.0] + [_error(adapter, name, output, problem) for name, output in outputs])
-
-
-def _forward(adapter, what, network, problem):
-    # type: (Adapter, str, Network, Sequence[Any]) -> Dict[str, Any]
-    """Run a network on all of a problem's arrays but the last, which is the answer."""
-    if problem[0].dtype == "float16":
-        output = adapter.forward_in_float16(what, network, problem[:-1])
-    else:
-        output = adapter.forward(network, problem[:-1])
-    return report(adapter, what, _error(adapter, "the output", output, problem))
-
-
-def matmul(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter = start()
-    spellings = [("the output", networks.product)] + adapter.other_products()
-    error = _worst(adapter, spellings, reference.matmul_problem())
-    return report(adapter, "float32 product", error)
-
-
-def elementwise(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter, problems, errors = start(), reference.elementwise_problems(), []
+def elementwise(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check the framework's elementwise operations and reductions."""
+    adapter = create_adapter()
+    problems = reference.elementwise_problems()
     operations = adapter.elementwise()
+    errors = []
     for name in sorted(operations):
-        arrays, answer = problems[name][:-1], problems[name][-1]
-        output = adapter.forward(networks.single(operations[name]), arrays)
-        # Some frameworks have no scalars. TF32 is for products only.
-        errors.append(reference.compare(name, output.squeeze(), answer, tolerances.FLOAT32))
-    return report(adapter, ", ".join(sorted(operations)), max(errors))
+        inputs, expected = problems[name][:-1], problems[name][-1]
+        output = adapter.forward(networks.from_operation(operations[name]), inputs)
+        # Some frameworks return a scalar as an array of one element. TF32 affects only products.
+        errors.append(reference.check_close(name, output.squeeze(), expected, tolerances.FLOAT32))
+    return report_success(adapter, ", ".join(sorted(operations)), max(errors))
 
 
-def half(start, device):
-    # type: (Start, str) -> Dict[str, Any]
+def half(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check a float16 matrix product."""
     problem = reference.matmul_problem("float16")
-    return _forward(start(), "float16 product", networks.product, problem)
+    return _run_forward(create_adapter(), "float16 product", networks.product, problem)
 
 
-def unet(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    return _forward(start(), "U-Net's first layer", networks.unet, reported_shapes.unet_problem())
+def unet(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check the first layer of a U-Net, on large images."""
+    adapter = create_adapter()
+    problem = real_world_problems.unet_problem()
+    return _run_forward(adapter, "U-Net's first layer", networks.unet, problem)
 
 
-def conv3d(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    problem = reported_shapes.conv3d_problem()
-    return _forward(start(), "float16 3-D convolution", networks.valid_conv, problem)
+def conv3d(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check a three-dimensional convolution in float16."""
+    problem = real_world_problems.conv3d_problem()
+    return _run_forward(create_adapter(), "float16 3-D convolution", networks.valid_conv, problem)
 
 
-def conv(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter = start()
-    images, filters, upstream = reference.conv_problem()
+def conv(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check a two-dimensional convolution, and its gradients if the framework computes them."""
+    adapter = create_adapter()
+    images, filters, output_gradient = reference.conv_problem()
     problem = (images, filters, reference.conv_answers()[0])
-    if adapter.differentiates:
-        results = adapter.backward(networks.same_conv, (images, filters), upstream)
-        error = reference.check_conv(results, tolerances.float32(device))
+    if adapter.has_gradients:
+        description = "forward and backward"
+        results = adapter.backward(networks.same_conv, (images, filters), output_gradient)
+        error = reference.check_conv(results, float32_tolerance(device))
     else:
-        error = _worst(adapter, [("the output", networks.same_conv)], problem)
-    error = max(error, _worst(adapter, adapter.other_convolutions(), problem))
-    return report(adapter, "forward and backward" if adapter.differentiates else "forward", error)
+        description = "forward"
+        error = _check_networks(adapter, [("the output", networks.same_conv)], problem)
+    other_error = _check_networks(adapter, adapter.other_convolutions(), problem)
+    return report_success(adapter, description, max(error, other_error))
 
 
-def train(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter, problem = start(), reference.training_problem()
-    batches = [problem[:2]] * reference.STEPS
-    losses = adapter.descend(networks.two_layer_loss, batches, problem[2:], reference.LEARNING_RATE)
-    return report(adapter, *reference.check_training(losses, tolerances.float32(device)))
+def train(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Train a two-layer network, and check its loss at every step."""
+    adapter = create_adapter()
+    inputs, targets, weights1, weights2 = reference.training_problem()
+    batches = [(inputs, targets)] * reference.STEPS
+    weights = (weights1, weights2)
+    losses = adapter.train(networks.two_layer_loss, batches, weights, reference.LEARNING_RATE)
+    description, error = reference.check_training(losses, float32_tolerance(device))
+    return report_success(adapter, description, error)
 
 
-def lenet(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter = start()
-    batches, weights = reported_shapes.lenet_problem()
+def lenet(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Train LeNet for a few steps, or only run it forward if the framework has no gradients."""
+    adapter = create_adapter()
+    batches, weights = real_world_problems.lenet_problem()
     tolerance = tolerances.GPU_5X5 if device == "gpu" else tolerances.FLOAT32
-    if not adapter.differentiates:
-        images = batches[0][0]
+    if not adapter.has_gradients:
+        images, _ = batches[0]
         scores = adapter.forward(networks.lenet, [images] + weights)
-        answer = reported_shapes.lenet_layers(images, weights)[-1]
-        error = reference.compare("the output", scores, answer, tolerance)
-        return report(adapter, "a batch of 100, forward", error)
-    losses = adapter.descend(networks.lenet_loss, batches, weights, reported_shapes.LENET_RATE)
-    expected = reported_shapes.lenet_losses(batches, weights)
-    return report(adapter, *reference.check_losses(losses, expected, tolerance))
+        expected_scores = real_world_problems.lenet_layers(images, weights)[-1]
+        error = reference.check_close("the output", scores, expected_scores, tolerance)
+        return report_success(adapter, "a batch of %d, forward" % len(images), error)
+
+    learning_rate = real_world_problems.LENET_LEARNING_RATE
+    losses = adapter.train(networks.lenet_loss, batches, weights, learning_rate)
+    expected_losses = real_world_problems.lenet_losses(batches, weights)
+    description, error = reference.check_losses(losses, expected_losses, tolerance)
+    return report_success(adapter, description, error)
 
 
-def keras(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    adapter, tolerance = start(), tolerances.float32(device)
+def keras(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Run and train the two-layer network through Keras."""
+    adapter = create_adapter()
+    tolerance = float32_tolerance(device)
     library = adapter.keras()
-    inputs, targets, first, second = reference.training_problem()
-    release = getattr(library, "__version__", "")
-    plain = {"bias" if release.startswith("1.") else "use_bias": False}
+    inputs, targets, weights1, weights2 = reference.training_problem()
+    version = getattr(library, "__version__", "")
+    no_bias = {"bias": False} if version.startswith("1.") else {"use_bias": False}
+    input_width, hidden_width = weights1.shape
     layers = [
-        library.layers.Dense(32, activation="tanh", input_shape=(16,), **plain),
-        library.layers.Dense(4, **plain),
+        library.layers.Dense(
+            hidden_width, activation="tanh", input_shape=(input_width,), **no_bias
+        ),
+        library.layers.Dense(weights2.shape[1], **no_bias),
     ]
     model = library.models.Sequential(layers)
-    model.set_weights([first, second])
+    model.set_weights([weights1, weights2])
+
     output = adapter.predict(model, inputs)
-    reference.compare("the output", output, reference.two_layers(inputs, first, second), tolerance)
+    expected = reference.two_layer_output(inputs, weights1, weights2)
+    reference.check_close("the output", output, expected, tolerance)
+
     model.compile(library.optimizers.SGD(reference.LEARNING_RATE), "mse")
-    # The batch size, the epochs and the verbosity: their names have changed, their order has not.
-    losses = model.fit(inputs, targets, len(inputs), reference.STEPS, 0).history["loss"]
-    what, error = reference.check_training(losses, tolerance)
-    return report(adapter, ("Keras " + release).strip() + ", " + what, error)
+    # These are passed by position, because their names differ between releases of Keras.
+    batch_size, epochs, verbosity = len(inputs), reference.STEPS, 0
+    losses = model.fit(inputs, targets, batch_size, epochs, verbosity).history["loss"]
+    description, error = reference.check_training(losses, tolerance)
+    label = ("Keras " + version).strip()
+    return report_success(adapter, "%s, %s" % (label, description), error)
 
 
-def batchnorm(start, device):
-    # type: (Start, str) -> Dict[str, Any]
-    # Small on the CPU, where running out of memory may cost other programs their lives.
-    return largest_batch(functools.partial(_batch_norm, start), 128 if device == "gpu" else 8)
+def batchnorm(create_adapter, device):
+    # type: (AdapterFactory, str) -> Dict[str, Any]
+    """Check batch normalisation of large images, with the largest batch that fits in memory."""
+    first_size = _FIRST_BATCH_ON_GPU if device == "gpu" else _FIRST_BATCH_ON_CPU
+    return _halve_until_it_fits(functools.partial(_check_batch_norm, create_adapter), first_size)
 
 
-def _batch_norm(start, batch):
-    # type: (Start, int) -> Dict[str, Any]
-    adapter, arrays = start(), reported_shapes.batch_norm_problem(batch)
+def _check_batch_norm(create_adapter, batch_size):
+    # type: (AdapterFactory, int) -> Dict[str, Any]
+    adapter = create_adapter()
+    arrays = real_world_problems.batch_norm_problem(batch_size)
     output = adapter.forward(networks.batch_norm, arrays)
-    if len(output) != batch:
-        raise tolerances.WrongResult("the output has %d images, not %d" % (len(output), batch))
-    answers = (reported_shapes.batch_norm_answer(image, arrays[1:]) for image in arrays[0])
-    error = max(
-        reference.compare("the output", output[index], answer, tolerances.FLOAT32)
-        for index, answer in enumerate(answers)
-    )
-    return report(adapter, "a batch of %d" % batch, error)
+    if len(output) != batch_size:
+        raise WrongResult("the output has %d images, not %d" % (len(output), batch_size))
+    images, statistics = arrays[0], arrays[1:]
+    errors = []
+    # One image at a time, because the whole batch takes gigabytes in float64.
+    for index, image in enumerate(images):
+        expected = real_world_problems.batch_norm_answer(image, statistics)
+        errors.append(
+            reference.check_close("the output", output[index], expected, tolerances.FLOAT32)
+        )
+    return report_success(adapter, "a batch of %d" % batch_size, max(errors))
 
 
-def largest_batch(attempt, first):
+def _halve_until_it_fits(attempt, first_size):
     # type: (Callable[[int], Dict[str, Any]], int) -> Dict[str, Any]
-    """Halve the batch for as long as memory runs out.
+    """Call ``attempt`` with a batch size, and halve that size each time that memory runs out.
 
-    Each attempt has a process of its own: the kernel may kill it, and some frameworks do not
-    recover from a failed allocation.
+    Each attempt has its own process, because the kernel may kill it, and because some frameworks
+    do not recover from a failed allocation.
     """
-    batch = first
+    batch_size = first_size
     while True:
-        result = isolated(functools.partial(attempt, batch), _ATTEMPT_LIMIT)
+        result = run_isolated(functools.partial(attempt, batch_size), _ATTEMPT_TIME_LIMIT)
         if result["status"] == "skipped":
             raise Skip(result["detail"])
         if result["status"] == "passed":
-            note = "; memory ran out at %d" % (2 * batch) if batch < first else ""
-            return dict(result["facts"], batch=batch, summary=result["facts"]["summary"] + note)
-        # A process that aborts leaves its reason only in its output.
-        crash = result["output"] if result["detail"].startswith("the process") else ""
-        if not _NO_MEMORY.search(result["detail"] + crash):
+            summary = result["facts"]["summary"]
+            if batch_size < first_size:
+                summary += "; memory ran out at %d" % (2 * batch_size)
+            return dict(result["facts"], batch=batch_size, summary=summary)
+
+        reason = result["detail"]
+        # If the process died without an exception, the reason is only in its output.
+        if reason.startswith("the process"):
+            reason += result["output"]
+        if not _OUT_OF_MEMORY.search(reason):
             sys.stderr.write(result["output"].encode("ascii", "replace").decode("ascii"))
             raise RuntimeError(result["detail"])
-        if batch == 1:
+        if batch_size == 1:
             raise MemoryError("not even one image fits: " + result["detail"])
-        batch //= 2
+        batch_size //= 2
+
+
+def _run_forward(adapter, description, network, problem):
+    # type: (Adapter, str, Network, Sequence[Any]) -> Dict[str, Any]
+    """Run a network on a problem, check its output, and return the workload's facts."""
+    inputs = problem[:-1]
+    if inputs[0].dtype == "float16":
+        output = adapter.forward_in_float16(description, network, inputs)
+    else:
+        output = adapter.forward(network, inputs)
+    error = _check_output(adapter, "the output", output, problem)
+    return report_success(adapter, description, error)
+
+
+def _check_networks(adapter, named_networks, problem):
+    # type: (Adapter, NamedNetworks, Sequence[Any]) -> float
+    """Check several networks that should give the same output. Return their largest error."""
+    largest_error = 0.0
+    for name, network in named_networks:
+        output = adapter.forward(network, problem[:-1])
+        largest_error = max(largest_error, _check_output(adapter, name, output, problem))
+    return largest_error
+
+
+def _check_output(adapter, name, output, problem):
+    # type: (Adapter, str, Any, Sequence[Any]) -> float
+    """Check an output's type and values, and return its relative error."""
+    dtype = problem[0].dtype
+    if output.dtype != dtype:
+        raise WrongResult("%s is %s, not %s" % (name, output.dtype, dtype))
+    tolerance = tolerances.FLOAT16 if dtype == "float16" else float32_tolerance(adapter.device)
+    return reference.check_close(name, output, problem[-1], tolerance)

@@ -1,8 +1,8 @@
-"""The problems that every framework solves, and NumPy's answers to them in double precision."""
+"""The basic problems that every framework solves, with NumPy's answers in float64."""
 
 import numpy
 
-from .tolerances import WrongResult, within
+from .tolerances import WrongResult, check_tolerance
 
 MYPY = False
 if MYPY:
@@ -12,47 +12,54 @@ STEPS = 20
 LEARNING_RATE = 0.1
 
 
-def random(seed, *shape):
+def random_array(seed, *shape):
     # type: (int, int) -> Any
+    """Return normally distributed float32 values. The same seed always gives the same values."""
     return numpy.random.RandomState(seed).standard_normal(shape).astype("float32")
 
 
-def compare(what, got, expected, tolerance):
+def check_close(name, actual, expected, tolerance):
     # type: (str, Any, Any, float) -> float
-    """Return the relative error, or raise if it is too large or is no number."""
-    errors, expected = (
-        numpy.array(numpy.asarray(got), "float64"),
-        numpy.asarray(expected, "float64"),
-    )
-    if errors.shape != expected.shape:
-        raise WrongResult("%s has shape %s, not %s" % (what, errors.shape, expected.shape))
-    errors -= expected
-    return within(what, float(_largest(errors) / _largest(expected)), tolerance)
+    """Return the relative error, or raise WrongResult if the shape or the values are wrong."""
+    # This is a copy, so the subtraction can be done in place. The arrays may be large.
+    differences = numpy.array(numpy.asarray(actual), "float64")
+    expected = numpy.asarray(expected, "float64")
+    if differences.shape != expected.shape:
+        raise WrongResult("%s has shape %s, not %s" % (name, differences.shape, expected.shape))
+    differences -= expected
+    error = float(_largest_magnitude(differences) / _largest_magnitude(expected))
+    return check_tolerance(name, error, tolerance)
 
 
-def _largest(values):
+def _largest_magnitude(values):
     # type: (Any) -> Any
-    """The largest magnitude, or NaN if there is one, with no copy of what may be a large array."""
+    """Return the largest absolute value, or NaN if there is one, without copying the array."""
     return numpy.abs([values.max(), values.min()]).max()
 
 
 def matmul_problem(dtype="float32"):
     # type: (str) -> Tuple[Any, Any, Any]
-    left, right = random(1, 256, 384).astype(dtype), random(2, 384, 128).astype(dtype)
+    """Return two matrices and their product."""
+    left = random_array(1, 256, 384).astype(dtype)
+    right = random_array(2, 384, 128).astype(dtype)
     return left, right, numpy.dot(left.astype("float64"), right.astype("float64"))
 
 
 def elementwise_problems():
     # type: () -> Dict[str, Tuple[Any, ...]]
-    """Each operation's arguments and answer. Softmax is by rows; sum and mean are of everything."""
-    # Off centre, so that their sum does not cancel.
-    values, others = random(30, 64, 96) + 0.5, random(31, 64, 96)
+    """Return each operation's inputs and answer.
+
+    Softmax works on each row. The sum and the mean are of all elements.
+    """
+    # The offset keeps the sum away from zero, where a relative error has no meaning.
+    values = random_array(30, 64, 96) + 0.5
+    others = random_array(31, 64, 96)
     exact = values.astype("float64")
-    powers = numpy.exp(exact)
+    exponentials = numpy.exp(exact)
     return {
         "relu": (values, numpy.maximum(exact, 0)),
-        "softmax": (values, powers / powers.sum(1)[:, None]),
-        "exp": (values, powers),
+        "softmax": (values, exponentials / exponentials.sum(1)[:, None]),
+        "exp": (values, exponentials),
         "sum": (values, exact.sum()),
         "mean": (values, exact.mean()),
         "add": (values, others, exact + others),
@@ -62,69 +69,84 @@ def elementwise_problems():
 
 def conv_problem():
     # type: () -> Tuple[Any, Any, Any]
-    """Images, 3x3 filters, and the gradient that comes back to their same-padded convolution."""
-    return random(3, 4, 8, 32, 32), random(4, 16, 8, 3, 3), random(5, 4, 16, 32, 32)
+    """Return images, 3x3 filters, and a gradient for the output of their padded convolution."""
+    images = random_array(3, 4, 8, 32, 32)
+    filters = random_array(4, 16, 8, 3, 3)
+    output_gradient = random_array(5, 4, 16, 32, 32)
+    return images, filters, output_gradient
 
 
 def conv_answers():
     # type: () -> List[Any]
-    """The output, the images' gradient and the filters' gradient."""
-    images, filters, upstream = (array.astype("float64") for array in conv_problem())
-    windows = _windows(images)
+    """Return the convolution's output, the images' gradient and the filters' gradient."""
+    images, filters, output_gradient = (array.astype("float64") for array in conv_problem())
+    shifted_images = _shifted_copies(images)
+    shifted_gradients = _shifted_copies(output_gradient)
+    flipped_filters = filters[:, :, ::-1, ::-1]
+    # n: image, c: channel, f: filter, h and w: position in the image, i and j: in the filter.
     return [
-        numpy.einsum("ijnchw,fcij->nfhw", windows, filters),
-        numpy.einsum("ijnfhw,fcij->nchw", _windows(upstream), filters[:, :, ::-1, ::-1]),
-        numpy.einsum("ijnchw,nfhw->fcij", windows, upstream),
+        numpy.einsum("ijnchw,fcij->nfhw", shifted_images, filters),
+        numpy.einsum("ijnfhw,fcij->nchw", shifted_gradients, flipped_filters),
+        numpy.einsum("ijnchw,nfhw->fcij", shifted_images, output_gradient),
     ]
 
 
 def check_conv(results, tolerance):
     # type: (Sequence[Any], float) -> float
-    names, answers = ("the output", "the input's gradient", "the filters' gradient"), conv_answers()
-    return max(compare(names[i], results[i], answers[i], tolerance) for i in range(3))
+    """Check a convolution's output and both gradients, and return the largest error."""
+    names = ("the output", "the input's gradient", "the filters' gradient")
+    answers = conv_answers()
+    return max(check_close(name, results[i], answers[i], tolerance) for i, name in enumerate(names))
 
 
-def _windows(images):
+def _shifted_copies(images):
     # type: (Any) -> Any
-    """The nine shifted copies of zero-padded images that a 3x3 filter sees."""
+    """Return the zero-padded images, shifted to each of the nine positions in a 3x3 filter."""
     height, width = images.shape[2:]
     padded = numpy.pad(images, ((0, 0), (0, 0), (1, 1), (1, 1)), "constant")
-    return numpy.array(
-        [[padded[:, :, i : i + height, j : j + width] for j in range(3)] for i in range(3)]
-    )
+    rows = []
+    for i in range(3):
+        rows.append([padded[:, :, i : i + height, j : j + width] for j in range(3)])
+    return numpy.array(rows)
 
 
 def training_problem():
     # type: () -> Tuple[Any, Any, Any, Any]
-    """Inputs, targets and the two weight matrices of ``tanh(inputs @ first) @ second``."""
-    inputs = random(6, 128, 16)
-    targets = numpy.tanh(numpy.dot(inputs, random(7, 16, 4)) / 4)
-    return inputs, targets, random(8, 16, 32) / 4, random(9, 32, 4) / 6
+    """Return the inputs, targets and weights for ``tanh(inputs @ weights1) @ weights2``."""
+    inputs = random_array(6, 128, 16)
+    targets = numpy.tanh(numpy.dot(inputs, random_array(7, 16, 4)) / 4)
+    weights1 = random_array(8, 16, 32) / 4
+    weights2 = random_array(9, 32, 4) / 6
+    return inputs, targets, weights1, weights2
 
 
-def two_layers(inputs, first, second):
+def two_layer_output(inputs, weights1, weights2):
     # type: (Any, Any, Any) -> Any
-    return numpy.tanh(inputs.astype("float64").dot(first)).dot(second)
+    """Return the output of the network of ``training_problem``."""
+    return numpy.tanh(inputs.astype("float64").dot(weights1)).dot(weights2)
 
 
 def check_training(losses, tolerance):
     # type: (Sequence[float], float) -> Tuple[str, float]
-    """Compare the mean squared errors of plain gradient descent, step by step."""
-    inputs, targets, first, second = (array.astype("float64") for array in training_problem())
+    """Check the losses of training on ``training_problem``. Return a summary and the error."""
+    inputs, targets, weights1, weights2 = (array.astype("float64") for array in training_problem())
     expected = []
     for _ in range(STEPS):
-        hidden = numpy.tanh(numpy.dot(inputs, first))
-        miss = numpy.dot(hidden, second) - targets
-        expected.append((miss**2).mean())
-        step = miss * (2 * LEARNING_RATE / miss.size)
-        first = first - numpy.dot(inputs.T, numpy.dot(step, second.T) * (1 - hidden**2))
-        second = second - numpy.dot(hidden.T, step)
+        hidden = numpy.tanh(numpy.dot(inputs, weights1))
+        residual = numpy.dot(hidden, weights2) - targets
+        expected.append((residual**2).mean())
+        output_step = residual * (2 * LEARNING_RATE / residual.size)
+        weights1 = weights1 - numpy.dot(
+            inputs.T, numpy.dot(output_step, weights2.T) * (1 - hidden**2)
+        )
+        weights2 = weights2 - numpy.dot(hidden.T, output_step)
     return check_losses(losses, expected, tolerance)
 
 
 def check_losses(losses, expected, tolerance):
     # type: (Sequence[float], Sequence[float], float) -> Tuple[str, float]
+    """Check that the loss fell as expected. Return a summary and the relative error."""
     if not losses[-1] < losses[0]:
         raise WrongResult("the loss went from %.3g to %.3g" % (losses[0], losses[-1]))
-    error = compare("the loss", losses, expected, tolerance)
+    error = check_close("the loss", losses, expected, tolerance)
     return "loss %.2f to %.2f in %d steps" % (losses[0], losses[-1], len(losses)), error

@@ -3,236 +3,262 @@ function smoke(device, choice)
 %   SMOKE uses the GPU if there is one. SMOKE(DEVICE) takes 'cpu' or 'gpu'.
 %   SMOKE(DEVICE, CHOICE) takes 'quick', 'slow' or 'full'. Any failure ends in an error.
 %
-%   Where Deep Learning Toolbox has dlarray, the layers go through it, and so through cuDNN on a
-%   GPU. Without it they use convn, which GNU Octave has too. Arrays are height, width, channel,
-%   image.
+%   If Deep Learning Toolbox has dlarray, the layers use it, and so use cuDNN on a GPU. Otherwise
+%   they use convn, which GNU Octave also has. The dimensions of an array are height, width,
+%   channel and image.
 if nargin < 1
-    devices = {'cpu', 'gpu'};
-    device = devices{1 + (~isempty(which('gpuDeviceCount')) && gpuDeviceCount() > 0)};
+    device = 'cpu';
+    if ~isempty(which('gpuDeviceCount')) && gpuDeviceCount() > 0
+        device = 'gpu';
+    end
 end
 if nargin < 2
     choice = 'quick';
 end
-sets.quick = {@matmul, @conv, @train, @unet, @lenet};
-sets.slow = {@batch_norm};
-sets.full = [sets.quick, sets.slow];
-if ~any(strcmp(device, {'cpu', 'gpu'})) || ~isfield(sets, choice)
-    error('envbuild:usage', 'The device is cpu or gpu, and the choice is quick, slow or full.');
+selections.quick = {@matmul, @conv, @train, @unet, @lenet};
+selections.slow = {@batch_norm};
+selections.full = [selections.quick, selections.slow];
+if ~any(strcmp(device, {'cpu', 'gpu'})) || ~isfield(selections, choice)
+    error('envbuild:usage', 'DEVICE must be cpu or gpu, and CHOICE must be quick, slow or full.');
 end
 
-on.gpu = strcmp(device, 'gpu');
-on.toolbox = ~isempty(which('dlarray'));
-on.name = 'the CPU';
-% From Ampere on, a GPU may round a product's inputs to ten bits.
-on.tolerance = 1e-4;
-if on.gpu
-    card = gpuDevice();
-    on.name = ['the ' card.Name];
-    on.tolerance = 5e-3;
+context.gpu = strcmp(device, 'gpu');
+context.toolbox = ~isempty(which('dlarray'));
+context.name = 'the CPU';
+context.tolerance = 1e-4;
+if context.gpu
+    gpu = gpuDevice();
+    context.name = ['the ' gpu.Name];
+    % From Ampere on, a GPU may round a product's inputs to ten bits.
+    context.tolerance = 5e-3;
 end
 
 failures = 0;
-for job = sets.(choice)
-    name = strrep(regexprep(func2str(job{1}), '.*[@/]', ''), '_', '');
+for workload = selections.(choice)
+    % A workload's name is that of its function, without any prefix or underscore.
+    function_name = regexprep(func2str(workload{1}), '.*[@/]', '');
+    name = strrep(function_name, '_', '');
     try
-        [what, miss] = feval(job{1}, on);
-        fprintf('passed   %-10s %s, error %.0e\n', name, what, miss);
+        [description, relative_error] = feval(workload{1}, context);
+        fprintf('passed   %-10s %s, error %.0e\n', name, description, relative_error);
     catch problem
         fprintf('failed   %-10s %s\n', name, problem.message);
         failures = failures + 1;
     end
 end
 if failures > 0
-    error('envbuild:failed', '%d workloads failed on %s.', failures, on.name);
+    error('envbuild:failed', '%d workloads failed on %s.', failures, context.name);
 end
-fprintf('All passed on %s.\n', on.name);
-end
-
-% The workloads
-
-function [what, miss] = matmul(on)
-left = noise(1, [256 384]);
-right = noise(2, [384 128]);
-what = 'single product';
-miss = compare(on, put(on, left) * put(on, right), left * right);
+fprintf('All passed on %s.\n', context.name);
 end
 
-function [what, miss] = conv(on)
-images = noise(3, [32 32 8 4]);
-filters = noise(4, [3 3 8 16]);
-upstream = noise(5, [32 32 16 4]);
+% The workloads. Each returns a description and its relative error, or throws an error.
+
+function [description, relative_error] = matmul(context)
+left = random_array(1, [256 384]);
+right = random_array(2, [384 128]);
+description = 'single product';
+output = to_device(context, left) * to_device(context, right);
+relative_error = check_close(context, output, left * right);
+end
+
+function [description, relative_error] = conv(context)
+images = random_array(3, [32 32 8 4]);
+filters = random_array(4, [3 3 8 16]);
+output_gradient = random_array(5, [32 32 16 4]);
 % Both gradients are convolutions too.
-swap = @(values) permute(values, [1 2 4 3]);
-pairs = {images, filters; upstream, swap(filters(end:-1:1, end:-1:1, :, :)); ...
-         swap(images), swap(upstream)};
-miss = 0;
+swap_last_axes = @(values) permute(values, [1 2 4 3]);
+flipped_filters = filters(end:-1:1, end:-1:1, :, :);
+pairs = {images, filters; ...
+         output_gradient, swap_last_axes(flipped_filters); ...
+         swap_last_axes(images), swap_last_axes(output_gradient)};
+relative_error = 0;
 for row = 1:3
-    output = convolve(on, put(on, pairs{row, 1}), put(on, pairs{row, 2}), 1);
-    miss = max(miss, compare(on, output, by_taps(pairs{row, :}, 1)));
+    device_images = to_device(context, pairs{row, 1});
+    device_filters = to_device(context, pairs{row, 2});
+    output = convolve(context, device_images, device_filters, 1);
+    expected = reference_convolution(pairs{row, :}, 1);
+    relative_error = max(relative_error, check_close(context, output, expected));
 end
-what = 'forward and backward';
+description = 'forward and backward';
 end
 
-function [what, miss] = train(on)
-inputs = noise(6, [128 16]);
-problem = {inputs, tanh(inputs * noise(7, [16 4]) / 4), noise(8, [16 32]) / 4, ...
-           noise(9, [32 4]) / 6};
-expected = descend(problem{:});
-moved = cellfun(@(values) put(on, values), problem, 'UniformOutput', false);
-miss = compare(on, descend(moved{:}), expected);
+function [description, relative_error] = train(context)
+inputs = random_array(6, [128 16]);
+targets = tanh(inputs * random_array(7, [16 4]) / 4);
+problem = {inputs, targets, random_array(8, [16 32]) / 4, random_array(9, [32 4]) / 6};
+expected = gradient_descent(problem{:});
+on_device = cellfun(@(values) to_device(context, values), problem, 'UniformOutput', false);
+relative_error = check_close(context, gradient_descent(on_device{:}), expected);
 if ~(expected(end) < expected(1))
     error('envbuild:wrong', 'WrongResult: the loss did not fall');
 end
-what = sprintf('loss %.2f to %.2f in 20 steps', expected(1), expected(end));
+description = sprintf('loss %.2f to %.2f in %d steps', expected(1), expected(end), numel(expected));
 end
 
-function [what, miss] = unet(on)
-images = noise(10, [512 512 1 2]);
-filters = noise(11, [3 3 1 32]) / 3;
+function [description, relative_error] = unet(context)
+images = random_array(10, [512 512 1 2]);
+filters = random_array(11, [3 3 1 32]) / 3;
 elu = @(values) max(values, 0) + exp(min(values, 0)) - 1;
-output = elu(convolve(on, put(on, images), put(on, filters), 1));
-what = 'U-Net''s first layer';
-miss = compare(on, output, elu(by_taps(images, filters, 1)));
+output = elu(convolve(context, to_device(context, images), to_device(context, filters), 1));
+description = 'U-Net''s first layer';
+relative_error = check_close(context, output, elu(reference_convolution(images, filters, 1)));
 end
 
-function [what, miss] = lenet(on)
-arrays = {noise(12, [28 28 1 100]), noise(13, [5 5 1 20]) / 10, noise(14, [5 5 20 50]) / 25, ...
-          noise(15, [500 800]) / 28, noise(16, [10 500]) / 22};
-moved = cellfun(@(values) put(on, values), arrays, 'UniformOutput', false);
-output = scores(@(images, filters) convolve(on, images, filters, 0), moved{:});
-what = 'a batch of 100, forward';
-miss = compare(on, output, scores(@(images, filters) by_taps(images, filters, 0), arrays{:}));
+function [description, relative_error] = lenet(context)
+arrays = {random_array(12, [28 28 1 100]), ...
+          random_array(13, [5 5 1 20]) / 10, random_array(14, [5 5 20 50]) / 25, ...
+          random_array(15, [500 800]) / 28, random_array(16, [10 500]) / 22};
+on_device = cellfun(@(values) to_device(context, values), arrays, 'UniformOutput', false);
+output = lenet_scores(@(images, filters) convolve(context, images, filters, 0), on_device{:});
+description = 'a batch of 100, forward';
+expected = lenet_scores(@(images, filters) reference_convolution(images, filters, 0), arrays{:});
+relative_error = check_close(context, output, expected);
 end
 
-function [what, miss] = batch_norm(on)
-% Small on the CPU, where running out of memory may cost other programs their lives.
-first = 8 + 120 * on.gpu;
-batch = first;
+function [description, relative_error] = batch_norm(context)
+% Halve the batch until it fits. It starts small on the CPU, because running out of main memory
+% may make the kernel kill other programs.
+first_batch = 8;
+if context.gpu
+    first_batch = 128;
+end
+batch = first_batch;
 while true
     try
-        miss = normalise(on, batch);
+        relative_error = check_batch_norm(context, batch);
         break
     catch problem
-        said = lower([problem.identifier ' ' problem.message]);
-        if batch == 1 || isempty(regexp(said, 'oom|out of memory|nomem|alloc|sizelimit', 'once'))
+        message = lower([problem.identifier ' ' problem.message]);
+        memory_error = regexp(message, 'oom|out of memory|nomem|alloc|sizelimit', 'once');
+        if batch == 1 || isempty(memory_error)
             rethrow(problem);
         end
         batch = batch / 2;
     end
 end
-what = sprintf('a batch of %d', batch);
-if batch < first
-    what = sprintf('%s; memory ran out at %d', what, 2 * batch);
+description = sprintf('a batch of %d', batch);
+if batch < first_batch
+    description = sprintf('%s; memory ran out at %d', description, 2 * batch);
 end
 end
 
-% Their parts
+% Helper functions
 
-function miss = normalise(on, batch)
-image = noise(17, [512 180 32]);
-offsets = noise(18, [1 1 32 batch]);
-rows = noise(19, [1 1 32 4]);
-[scale, shift, centre] = deal(rows(:, :, :, 1), rows(:, :, :, 2), rows(:, :, :, 3));
+function relative_error = check_batch_norm(context, batch)
+image = random_array(17, [512 180 32]);
+offsets = random_array(18, [1 1 32 batch]);
+rows = random_array(19, [1 1 32 4]);
+[scale, shift, means] = deal(rows(:, :, :, 1), rows(:, :, :, 2), rows(:, :, :, 3));
 variance = rows(:, :, :, 4) .^ 2 + 0.5;
 gain = scale ./ sqrt(variance + 1e-3);
-images = put(on, image) + put(on, offsets);
-if on.toolbox
-    row = @(values) put(on, values(:));
+images = to_device(context, image) + to_device(context, offsets);
+if context.toolbox
+    row = @(values) to_device(context, values(:));
     output = extractdata(batchnorm(dlarray(images, 'SSCB'), row(shift), row(scale), ...
-                                   row(centre), row(variance), 'Epsilon', 1e-3));
+                                   row(means), row(variance), 'Epsilon', 1e-3));
 else
-    output = (images - put(on, centre)) .* put(on, gain) + put(on, shift);
+    centred = images - to_device(context, means);
+    output = centred .* to_device(context, gain) + to_device(context, shift);
 end
-miss = 0;
+relative_error = 0;
 for index = 1:batch
-    expected = (image + offsets(:, :, :, index) - centre) .* gain + shift;
-    miss = max(miss, compare(on, output(:, :, :, index), expected));
+    expected = (image + offsets(:, :, :, index) - means) .* gain + shift;
+    relative_error = max(relative_error, check_close(context, output(:, :, :, index), expected));
 end
 end
 
-function losses = descend(inputs, targets, first, second)
-losses = zeros(1, 20, 'like', inputs);
-for step = 1:20
-    hidden = tanh(inputs * first);
-    miss = hidden * second - targets;
-    losses(step) = mean(miss(:) .^ 2);
-    back = miss * (0.2 / numel(miss));
-    first = first - inputs' * ((back * second') .* (1 - hidden .^ 2));
-    second = second - hidden' * back;
+function losses = gradient_descent(inputs, targets, weights1, weights2)
+% Train a network with one hidden layer, and return its mean squared error before each step.
+step_count = 20;
+learning_rate = 0.1;
+losses = zeros(1, step_count, 'like', inputs);
+for step = 1:step_count
+    hidden = tanh(inputs * weights1);
+    residual = hidden * weights2 - targets;
+    losses(step) = mean(residual(:) .^ 2);
+    output_step = residual * (2 * learning_rate / numel(residual));
+    hidden_step = (output_step * weights2') .* (1 - hidden .^ 2);
+    weights1 = weights1 - inputs' * hidden_step;
+    weights2 = weights2 - hidden' * output_step;
 end
 end
 
-function output = scores(layer, images, first, second, third, fourth)
-for filters = {first, second}
+function output = lenet_scores(layer, images, filters1, filters2, weights1, weights2)
+% Run LeNet forward, using the function LAYER for its convolutions.
+for filters = {filters1, filters2}
     images = tanh(layer(images, filters{1}));
     images = max(images(1:2:end, :, :, :), images(2:2:end, :, :, :));
     images = max(images(:, 1:2:end, :, :), images(:, 2:2:end, :, :));
 end
-output = fourth * tanh(third * reshape(images, 800, []));
+features = reshape(images, 800, []);
+output = weights2 * tanh(weights1 * features);
 end
 
-function output = convolve(on, images, filters, padding)
-if on.toolbox
+function output = convolve(context, images, filters, padding)
+if context.toolbox
     output = extractdata(dlconv(dlarray(images, 'SSCB'), filters, 0, 'Padding', padding));
     return
 end
-images = padded(images, padding);
-planes = cell(1, size(filters, 4));
-for index = 1:numel(planes)
-    % convn turns its kernel round, and networks do not.
-    planes{index} = convn(images, filters(end:-1:1, end:-1:1, end:-1:1, index), 'valid');
+images = pad_images(images, padding);
+feature_maps = cell(1, size(filters, 4));
+for index = 1:numel(feature_maps)
+    % convn flips its kernel, and neural networks do not.
+    feature_maps{index} = convn(images, filters(end:-1:1, end:-1:1, end:-1:1, index), 'valid');
 end
-output = cat(3, planes{:});
+output = cat(3, feature_maps{:});
 end
 
-function output = by_taps(images, filters, padding)
-% The answer by another route: one matrix product for each of the filter's taps.
-images = permute(padded(images, padding), [1 2 4 3]);
+function output = reference_convolution(images, filters, padding)
+% Convolve by a different method: one matrix product for each position in the filters.
+images = permute(pad_images(images, padding), [1 2 4 3]);
 [height, width, channels, count] = size(filters);
 shape = [size(images, 1) - height + 1, size(images, 2) - width + 1, size(images, 3), count];
 output = 0;
 for row = 1:height
     for column = 1:width
         window = images(row:row + shape(1) - 1, column:column + shape(2) - 1, :, :);
-        tap = reshape(filters(row, column, :, :), channels, count);
-        output = output + reshape(window, [], channels) * tap;
+        weights = reshape(filters(row, column, :, :), channels, count);
+        output = output + reshape(window, [], channels) * weights;
     end
 end
 output = permute(reshape(output, shape), [1 2 4 3]);
 end
 
-function output = padded(images, padding)
+function output = pad_images(images, padding)
 [height, width, channels, count] = size(images);
 output = zeros(height + 2 * padding, width + 2 * padding, channels, count, 'like', images);
 output(padding + (1:height), padding + (1:width), :, :) = images;
 end
 
-function values = noise(seed, shape)
-% The same in every release and in Octave, and exact in single precision.
-spread = mod(sin((1:prod(shape)) * 12.9898 + seed * 78.233) * 43758.5453, 1);
-values = reshape(double(single((spread - 0.5) * sqrt(12))), shape);
+function values = random_array(seed, shape)
+% Return values with a variance of 1 that single precision represents exactly. This hash is used
+% instead of rand, so that the values are the same in every release and in Octave.
+uniform = mod(sin((1:prod(shape)) * 12.9898 + seed * 78.233) * 43758.5453, 1);
+values = reshape(double(single((uniform - 0.5) * sqrt(12))), shape);
 end
 
-function values = put(on, values)
+function values = to_device(context, values)
 values = single(values);
-if on.gpu
+if context.gpu
     values = gpuArray(values);
 end
 end
 
-function miss = compare(on, got, expected)
-if on.gpu
-    if ~isa(got, 'gpuArray')
+function relative_error = check_close(context, actual, expected)
+% Throw an error if a result is on the wrong device, or has the wrong size or values.
+if context.gpu
+    if ~isa(actual, 'gpuArray')
         error('envbuild:device', 'it fell back to the CPU');
     end
-    got = gather(got);
+    actual = gather(actual);
 end
-if ~isequal(size(got), size(expected))
-    error('envbuild:wrong', 'WrongResult: the output has size %s', mat2str(size(got)));
+if ~isequal(size(actual), size(expected))
+    error('envbuild:wrong', 'WrongResult: the output has size %s', mat2str(size(actual)));
 end
-% max passes over NaN, and norm does not.
-miss = norm(double(got(:)) - expected(:), Inf) / norm(expected(:), Inf);
-if ~(miss <= on.tolerance)
-    error('envbuild:wrong', 'WrongResult: the output is off by %.2g', miss);
+% This uses norm, because max ignores NaN.
+relative_error = norm(double(actual(:)) - expected(:), Inf) / norm(expected(:), Inf);
+if ~(relative_error <= context.tolerance)
+    error('envbuild:wrong', 'WrongResult: the output is off by %.2g', relative_error);
 end
 end

@@ -1,53 +1,60 @@
-"""Running one workload, and then whatever its result on a GPU calls for."""
+"""Run one workload, and on a GPU, the follow-up run that its result calls for."""
 
 import functools
 import os
 import re
 
 from . import cudnn
-from .isolation import OUTPUT_SHOWN, abridged, recorded
+from .isolation import REPORTED_OUTPUT_LENGTH, run_with_output, trim_output
 
 MYPY = False
 if MYPY:
     from typing import Any, Dict
 
-    from .adapter import Workload
+    from .isolation import Result
+    from .workload_lists import Workload
 
-# As the runtime, the driver and CuPy word it.
-_ILLEGAL = re.compile(r"illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS|cudaErrorIllegalAddress")
+# The wording of the CUDA runtime, of the driver and of CuPy.
+_ILLEGAL_ACCESS = re.compile(
+    r"illegal memory access|CUDA_ERROR_ILLEGAL_ADDRESS|cudaErrorIllegalAddress"
+)
 _HEADING = "--- Run again with CUDA_LAUNCH_BLOCKING=1 after an illegal memory access: %s ---"
 
 
-def run(workload, device, time_limit):
-    # type: (Workload, str, float) -> Dict[str, Any]
-    """The workload's result, as ``isolated`` gives it. A second run has the same time limit."""
-    first = recorded(functools.partial(workload, device), time_limit)
-    result = abridged(first)
+def run_workload(workload, device, time_limit):
+    # type: (Workload, str, float) -> Result
+    """Run a workload in its own process and return its result. The time limit is for each run."""
+    full_result = run_with_output(functools.partial(workload, device), time_limit)
+    result = trim_output(full_result)
     if device != "gpu":
         return result
-    if first["status"] == "failed" and _ILLEGAL.search(first["detail"] + first["output"]):
-        # Kernels run in the background, so the first error may blame a later, innocent call.
-        again = recorded(functools.partial(_blocking, workload, device), time_limit)
-        ending = again["status"] + (", " + again["detail"] if "detail" in again else "")
-        parts = (_excerpt(first["output"]), _HEADING % ending, _excerpt(again["output"]))
+
+    output = full_result["output"]
+    if result["status"] == "failed" and _ILLEGAL_ACCESS.search(result["detail"] + output):
+        # Kernels run asynchronously, so the first error may blame a later call that is correct.
+        rerun = run_with_output(functools.partial(_run_blocking, workload, device), time_limit)
+        outcome = rerun["status"]
+        if "detail" in rerun:
+            outcome += ", " + rerun["detail"]
+        parts = (_excerpt_output(output), _HEADING % outcome, _excerpt_output(rerun["output"]))
         return dict(result, output="\n".join(part for part in parts if part))
-    witness = getattr(workload, "uses_cudnn", None)
-    if first["status"] == "passed" and witness:
-        return cudnn.judged(result, cudnn.observe(witness, time_limit))
+
+    convolve = getattr(workload, "uses_cudnn", None)
+    if result["status"] == "passed" and convolve:
+        return cudnn.add_cudnn_verdict(result, cudnn.detect_cudnn_use(convolve, time_limit))
     return result
 
 
-def _blocking(workload, device):
+def _run_blocking(workload, device):
     # type: (Workload, str) -> Dict[str, Any]
     os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     return workload(device)
 
 
-def _excerpt(output):
+def _excerpt_output(output):
     # type: (str) -> str
-    """The output's end, or the part around the error where a native stack has pushed that out."""
-    found = _ILLEGAL.search(output)
-    end = len(output)
-    if found and not _ILLEGAL.search(output[-OUTPUT_SHOWN:]):
-        end = found.end() + OUTPUT_SHOWN // 2
-    return output[:end][-OUTPUT_SHOWN:].rstrip()
+    """Return the end of the output, or the part around the error if a long stack follows it."""
+    error = _ILLEGAL_ACCESS.search(output)
+    if error and not _ILLEGAL_ACCESS.search(output[-REPORTED_OUTPUT_LENGTH:]):
+        output = output[: error.end() + REPORTED_OUTPUT_LENGTH // 2]
+    return output[-REPORTED_OUTPUT_LENGTH:].rstrip()

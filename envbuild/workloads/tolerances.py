@@ -1,4 +1,4 @@
-"""How far a framework's numbers may be from the right ones, as a share of the largest value."""
+"""The largest errors that a framework's results may have, relative to the largest value."""
 
 from . import cuda
 
@@ -12,23 +12,27 @@ FLOAT16 = 1e-2
 # For 5x5 filters cuDNN has a Winograd method with tiles of 13, which loses four of seven digits.
 GPU_5X5 = 1e-2
 
+_FIRST_MAJOR_WITH_TF32 = 8
+
 
 class WrongResult(Exception):
-    """The framework's numbers are not the reference's."""
+    """Raised if a framework's result differs from the reference result."""
 
 
-def float32(device):
+def float32_tolerance(device):
     # type: (str) -> float
-    """For products and convolutions on this device."""
+    """Return the tolerance for float32 products and convolutions on this device."""
     if device != "gpu":
         return FLOAT32
-    major = int(cuda.working_gpu()["capability"].partition(".")[0])
-    return TF32 if major >= 8 else GPU_FLOAT32
+    capability = cuda.query_current_gpu()["capability"]
+    major = int(capability.partition(".")[0])
+    return TF32 if major >= _FIRST_MAJOR_WITH_TF32 else GPU_FLOAT32
 
 
-def within(what, error, tolerance):
+def check_tolerance(name, error, tolerance):
     # type: (str, float, float) -> float
-    """Return the error, or raise if it is too large or is no number."""
+    """Return the error, or raise WrongResult if it is over the tolerance or is NaN."""
+    # Every comparison with NaN is false, so "error > tolerance" would accept it.
     if not error <= tolerance:
-        raise WrongResult("%s is off by %.2g, and may be off by %.2g" % (what, error, tolerance))
+        raise WrongResult("%s is off by %.2g, but the tolerance is %.2g" % (name, error, tolerance))
     return error

@@ -1,4 +1,4 @@
-"""What a workload that got its numbers right reports."""
+"""Build the facts of a workload whose results are correct."""
 
 from . import cuda
 
@@ -10,28 +10,33 @@ if MYPY:
 
 
 class WrongDevice(Exception):
-    """The work was not seen to be done where it was asked for."""
+    """Raised if a workload did not run entirely on the requested device."""
 
 
-def report(adapter, what, error):
+def report_success(adapter, description, error):
     # type: (Adapter, str, float) -> Dict[str, Any]
-    """A workload's facts, if all of it ran on the adapter's device."""
-    if not adapter.places:
+    """Return a workload's facts, or raise WrongDevice if any of it ran on another device."""
+    if not adapter.devices_used:
         raise WrongDevice("the framework did not show where it ran")
     on_gpu = adapter.device == "gpu"
-    if adapter.places != {adapter.device}:
-        raise WrongDevice("it fell back to the CPU" if on_gpu else "it ran on a GPU, unasked")
-    gpu = cuda.working_gpu()["name"] if on_gpu else None
-    where = "the " + gpu if gpu else "the CPU"
-    facts = {"gpu": gpu, "summary": "%s on %s, error %.0e" % (what, where, error)}
-    peak = _peak(adapter) if on_gpu else None
-    return dict(facts, peak_gpu_memory=peak) if peak else facts
+    if adapter.devices_used != {adapter.device}:
+        if on_gpu:
+            raise WrongDevice("it fell back to the CPU")
+        raise WrongDevice("it ran on a GPU, but the CPU was requested")
+
+    gpu_name = cuda.query_current_gpu()["name"] if on_gpu else None
+    summary = "%s on the %s, error %.0e" % (description, gpu_name or "CPU", error)
+    facts = {"gpu": gpu_name, "summary": summary}  # type: Dict[str, Any]
+    peak_memory = _read_peak_gpu_memory(adapter) if on_gpu else None
+    if peak_memory:
+        facts["peak_gpu_memory"] = peak_memory
+    return facts
 
 
-def _peak(adapter):
+def _read_peak_gpu_memory(adapter):
     # type: (Adapter) -> Optional[int]
     try:
         return int(adapter.peak_gpu_memory())
     except Exception:
-        # Releases and allocators differ in whether they count, and none is unsound for that.
+        # Some releases and allocators do not measure it, which is not a fault of the image.
         return None

@@ -1,1 +1,4 @@
-"""One module for each framework, which runs the smoke workloads on it."""
+"""The workload module of each framework, named ``NAME_smoke.py``, and their helpers.
+
+docs/development/adding-a-framework.md lists what such a module defines.
+"""

@@ -1,28 +1,30 @@
-"""CuPy's adapter. It has no CPU mode: without a GPU it can only compile."""
+"""CuPy's workload module. CuPy has no CPU mode, so without a GPU it can only compile."""
 
 import ctypes.util
-import itertools
 import operator
+import os
 
 from .. import networks, tolerances
-from ..adapter import INFERENCE, Adapter, workloads
+from ..adapter import Adapter
 from ..isolation import Skip
-from ..probes import distributions
-from ..workload_report import report
+from ..probes import distributions, elf
+from ..workload_lists import INFERENCE, workloads
+from ..workload_report import report_success
 from . import nvrtc
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Sequence
 
-    from ..adapter import Network, Spellings
+    from ..adapter import NamedNetworks, Network
 
 PRELOAD = ()
 
-_NVRTC_11 = "libnvrtc.so.11.2"
+_CUDA_11_NVRTC = "libnvrtc.so.11.2"
+_MAX_ERROR_LENGTH = 200
 
-# The headers that CuPy's generated kernels include. float16 brings in CUDA's own.
-_SOURCE = """
+# It includes the same headers as CuPy's generated kernels. Using float16 adds CUDA's own headers.
+_KERNEL_SOURCE = """
 #include <cupy/carray.cuh>
 #include <cupy/complex.cuh>
 %s
@@ -35,84 +37,93 @@ extern "C" __global__ void scale(const float16* in, complex<float>* out, int cou
 
 def describe():
     # type: () -> Dict[str, Any]
+    """Import CuPy, and return its version and the libraries that it fails to load."""
     import cupy
 
-    # It loads each library when that is first used. Only NVRTC is needed for every array.
-    unmet = _complaints(lambda: cupy.cuda.nvrtc.getVersion())
-    facts = {"version": cupy.__version__, "lacking": _complaints(lambda: cupy.cuda.cublas)}
-    # On the way it asks the runtime for its version, and CUDA 11's answers only with a driver.
-    if any(text.startswith("cudaError") for text in unmet):
-        return dict(facts, sonames=[_NVRTC_11])
-    return dict(facts, unmet=unmet)
+    # CuPy loads each library on first use. Only NVRTC is needed for every array.
+    nvrtc_errors = _collect_errors(lambda: cupy.cuda.nvrtc.getVersion())
+    facts = {"version": cupy.__version__, "lacking": _collect_errors(lambda: cupy.cuda.cublas)}
+    # Loading NVRTC asks the runtime for its version, which fails on CUDA 11 without a driver.
+    if any(message.startswith("cudaError") for message in nvrtc_errors):
+        return dict(facts, sonames=[_CUDA_11_NVRTC])
+    return dict(facts, unmet=nvrtc_errors)
 
 
-def _complaints(use):
+def _collect_errors(function):
     # type: (Callable[[], Any]) -> List[str]
+    """Call a function, and return a list with the first line of its error, if it raises one."""
     try:
-        use()
+        function()
     except Exception as error:
-        return [str(error).partition("\n")[0][:200]]
+        first_line = str(error).partition("\n")[0]
+        return [first_line[:_MAX_ERROR_LENGTH]]
     return []
+
+
+class _CubinCaptured(Exception):
+    """Stops CuPy after it has compiled a kernel, and before it needs the driver."""
+
+    def __init__(self, cubin):
+        # type: (bytes) -> None
+        Exception.__init__(self)
+        self.cubin = cubin
+
+
+class _CubinInterceptor(object):
+    """Replaces ``cupy.cuda.function``, whose ``Module().load`` passes a cubin to the driver."""
+
+    Module = classmethod(lambda cls: cls())  # type: Any
+
+    def _set_mapping(self, mapping):
+        # type: (Any) -> None
+        pass
+
+    def load(self, cubin):
+        # type: (bytes) -> None
+        """Hand the cubin to ``compile_for`` instead of loading it."""
+        raise _CubinCaptured(cubin)
 
 
 def compile_for(capability):
     # type: (str) -> Dict[str, Any]
-    """Take a kernel down CuPy's own path, with its headers and options, as far as the cubin."""
-    import os
-
+    """Compile a kernel to a cubin with CuPy's own compiler code, headers and options."""
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     import cupy
     from cupy.cuda import compiler
 
+    # CuPy would ask the GPU which architecture to compile for.
     arch = capability.replace(".", "")
-    cubins = []  # type: List[bytes]
-
-    class Compiled(Exception):
-        pass
-
-    class Loader(object):
-        """Takes the place of the step that hands the cubin to the driver."""
-
-        Module = classmethod(lambda cls: cls())  # type: Any
-
-        def _set_mapping(self, mapping):
-            # type: (Any) -> None
-            pass
-
-        def load(self, cubin):
-            # type: (bytes) -> None
-            cubins.append(cubin)
-            raise Compiled
-
-    # CuPy would ask the GPU at hand which architecture to compile for.
     compiler._get_arch = lambda: arch
     compiler._get_arch_for_options_for_nvrtc = lambda _=None: ("-arch=sm_" + arch, "cubin")
-    compiler.function = Loader
-    include = os.path.join(os.path.dirname(cupy.__file__), "_core", "include")
-    apart = os.path.exists(os.path.join(include, "cupy", "float16.cuh"))
-    source = _SOURCE % ("#include <cupy/float16.cuh>" if apart else "")
+    compiler.function = _CubinInterceptor
+
+    include_folder = os.path.join(os.path.dirname(cupy.__file__), "_core", "include")
+    has_float16_header = os.path.exists(os.path.join(include_folder, "cupy", "float16.cuh"))
+    source = _KERNEL_SOURCE % ("#include <cupy/float16.cuh>" if has_float16_header else "")
+    cubin = b""
     try:
         cupy._core.core.compile_with_cache(source)
-    except Compiled:
-        pass
+    except _CubinCaptured as captured:
+        cubin = captured.cubin
     except cupy.cuda.runtime.CUDARuntimeError:
-        # CuPy asks the runtime for its version on the way, and CUDA 11's answers only where there
-        # is a driver. So give NVRTC the same headers directly.
-        if ctypes.util.find_library("nvrtc") != _NVRTC_11:
+        # CuPy asks the runtime for its version, which fails on CUDA 11 without a driver. In that
+        # case, give the same headers to NVRTC directly.
+        if ctypes.util.find_library("nvrtc") != _CUDA_11_NVRTC:
             raise
-        folders = [include, os.path.join(include, "cupy", "_cuda", "cuda-11")]
-        folders += distributions.locate(os.path.join(include, "cupy", "_cccl", "*"))
+        folders = [include_folder, os.path.join(include_folder, "cupy", "_cuda", "cuda-11")]
+        cccl_pattern = os.path.join(include_folder, "cupy", "_cccl", "*")
+        folders += distributions.find_on_import_path(cccl_pattern)
         options = ["-arch=sm_" + arch, "--std=c++17"] + ["-I" + folder for folder in folders]
-        cubins.append(nvrtc.compile_kernel(_NVRTC_11, source, options))
-    if not cubins or not cubins[0].startswith(b"\x7fELF"):
+        cubin = nvrtc.compile_kernel(_CUDA_11_NVRTC, source, options)
+    if not cubin.startswith(elf.MAGIC):
         raise RuntimeError("NVRTC produced no cubin for sm_" + arch)
     return {"summary": "NVRTC compiled a float16 kernel for sm_" + arch, "compiler": "NVRTC"}
 
 
-class Cupy(Adapter):
-    """CuPy has arrays and no layers, so these are built from its products and reductions."""
+class CupyAdapter(Adapter):
+    """Runs networks with CuPy. It has no layers, so they are built from array operations."""
 
-    differentiates = False
+    has_gradients = False
 
     def __init__(self, device):
         # type: (str) -> None
@@ -125,44 +136,51 @@ class Cupy(Adapter):
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
-        size = filters.shape[2:]
-        images = self.cupy.pad(images, [(0, 0)] * 2 + [(padding, padding)] * len(size), "constant")
+        """Convolve the images, as a sum of one product for each position in the filters."""
+        from ..real_world_problems import filter_windows
+
+        filter_size = filters.shape[2:]
+        pad_widths = [(0, 0), (0, 0)] + [(padding, padding)] * len(filter_size)
+        images = self.cupy.pad(images, pad_widths, "constant")
         output = 0  # type: Any
-        for tap in itertools.product(*map(range, size)):
-            spans = zip(tap, images.shape[2:], size)
-            window = tuple(slice(at, at + length - n + 1) for at, length, n in spans)
-            output = output + self.cupy.tensordot(
-                filters[(Ellipsis,) + tap], images[(Ellipsis,) + window], (1, 1)
-            )
+        for position, window in filter_windows(images, filter_size):
+            weights = filters[(Ellipsis,) + position]
+            output = output + self.cupy.tensordot(weights, images[window], (1, 1))
         return output.swapaxes(0, 1)
 
     def elu(self, values):
         # type: (Any) -> Any
+        """Apply the ELU activation."""
         return self.cupy.where(values > 0, values, self.cupy.expm1(values))
 
     def pool(self, images):
         # type: (Any) -> Any
+        """Take the maximum of each 2x2 block."""
         count, channels, height, width = images.shape
         return images.reshape(count, channels, height // 2, 2, width // 2, 2).max((3, 5))
 
     def flatten(self, images, width):
         # type: (Any, int) -> Any
+        """Reshape each image into a row of ``width`` values."""
         return images.reshape(-1, width)
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (Any, Any, Any, Any, Any, float) -> Any
+        """Normalise each channel with the given statistics."""
         gain = scale / self.cupy.sqrt(variance + epsilon)
         return images * gain[:, None, None] + (shift - mean * gain)[:, None, None]
 
     def other_products(self):
-        # type: () -> Spellings
+        # type: () -> NamedNetworks
+        """Return other common ways to multiply matrices, each with its name."""
         return [
-            ("cupy.dot", networks.single(self.cupy.dot)),
+            ("cupy.dot", networks.from_operation(self.cupy.dot)),
             ("the @ operator", networks.at_operator),
         ]
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
+        """Return the elementwise operations and reductions, by name."""
         return {
             "relu": lambda values: self.cupy.maximum(values, 0),
             "exp": self.cupy.exp,
@@ -174,83 +192,94 @@ class Cupy(Adapter):
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
+        """Run a network on the arrays, and return its output."""
         output = network(self, *map(self.cupy.asarray, arrays))
-        self.saw(isinstance(output, self.cupy.ndarray))
+        self.record_device(isinstance(output, self.cupy.ndarray))
         return self.cupy.asnumpy(output)
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        cuda, tensors = self.cupy.cuda, []
+        """Sum the arrays with NCCL, and return the sum that each GPU receives."""
+        cuda = self.cupy.cuda
         try:
             from cupy.cuda import nccl
 
             nccl.get_version()
         except (ImportError, AttributeError, RuntimeError):
             raise Skip("NCCL, which is optional for CuPy, does not load")
+        tensors = []
         for rank, array in enumerate(arrays):
             with cuda.Device(rank):
                 tensors.append(self.cupy.asarray(array))
-        members = nccl.NcclCommunicator.initAll(len(arrays))
+        communicators = nccl.NcclCommunicator.initAll(len(arrays))
         nccl.groupStart()
-        for member, tensor in zip(members, tensors):
+        for communicator, tensor in zip(communicators, tensors):
             with tensor.device:
-                at, stream = tensor.data.ptr, cuda.Stream.null.ptr
-                member.allReduce(at, at, tensor.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream)
+                address = tensor.data.ptr
+                stream = cuda.Stream.null.ptr
+                communicator.allReduce(
+                    address, address, tensor.size, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream
+                )
         nccl.groupEnd()
         sums = {}
         for tensor in tensors:
             with tensor.device:
                 tensor.device.synchronize()
-                self.saw(isinstance(tensor, self.cupy.ndarray))
+                self.record_device(isinstance(tensor, self.cupy.ndarray))
                 sums["GPU %d" % tensor.device.id] = self.cupy.asnumpy(tensor)
         return sums
 
     def peak_gpu_memory(self):
         # type: () -> int
-        """The pool keeps every block that it has taken."""
+        """Return the size of CuPy's memory pool, which keeps every block that it allocates."""
         return int(self.cupy.get_default_memory_pool().total_bytes())
 
 
 def conv(device):
     # type: (str) -> Dict[str, Any]
+    """Check a convolution and its gradients, without automatic differentiation."""
     from .. import reference
 
-    adapter = Cupy(device)
-    images, filters, upstream = reference.conv_problem()
+    adapter = CupyAdapter(device)
+    images, filters, output_gradient = reference.conv_problem()
     # Both gradients are convolutions too.
     cases = (
         (images, filters),
-        (upstream, filters[:, :, ::-1, ::-1].swapaxes(0, 1).copy()),
-        (images.swapaxes(0, 1).copy(), upstream.swapaxes(0, 1).copy()),
+        (output_gradient, filters[:, :, ::-1, ::-1].swapaxes(0, 1).copy()),
+        (images.swapaxes(0, 1).copy(), output_gradient.swapaxes(0, 1).copy()),
     )
     results = [adapter.forward(networks.same_conv, arrays) for arrays in cases]
+    # The filters' gradient comes out with its channels first.
     results[2] = results[2].swapaxes(0, 1)
-    error = reference.check_conv(results, tolerances.float32(device))
-    return report(adapter, "forward and backward", error)
+    error = reference.check_conv(results, tolerances.float32_tolerance(device))
+    return report_success(adapter, "forward and backward", error)
 
 
 def train(device):
     # type: (str) -> Dict[str, Any]
+    """Train the two-layer network with explicit gradients, and check its loss at every step."""
     from .. import reference
 
-    def descend(ops, inputs, targets, first, second):
-        # type: (Cupy, Any, Any, Any, Any) -> Any
+    def gradient_descent(ops, inputs, targets, weights1, weights2):
+        # type: (CupyAdapter, Any, Any, Any, Any) -> Any
         losses = ops.cupy.zeros(reference.STEPS)
         for step in range(reference.STEPS):
-            hidden = ops.tanh(inputs.dot(first))
-            miss = hidden.dot(second) - targets
-            losses[step] = (miss * miss).mean()
-            to_output = miss * (2.0 / miss.size)
-            to_hidden = to_output.dot(second.T) * (1 - hidden * hidden)
-            first -= reference.LEARNING_RATE * inputs.T.dot(to_hidden)
-            second -= reference.LEARNING_RATE * hidden.T.dot(to_output)
+            hidden = ops.tanh(inputs.dot(weights1))
+            residual = hidden.dot(weights2) - targets
+            losses[step] = (residual * residual).mean()
+            output_gradient = residual * (2.0 / residual.size)
+            hidden_gradient = output_gradient.dot(weights2.T) * (1 - hidden * hidden)
+            weights1 -= reference.LEARNING_RATE * inputs.T.dot(hidden_gradient)
+            weights2 -= reference.LEARNING_RATE * hidden.T.dot(output_gradient)
         return losses
 
-    adapter = Cupy(device)
-    losses = adapter.forward(descend, reference.training_problem())
-    return report(adapter, *reference.check_training(losses, tolerances.float32(device)))
+    adapter = CupyAdapter(device)
+    losses = adapter.forward(gradient_descent, reference.training_problem())
+    description, error = reference.check_training(losses, tolerances.float32_tolerance(device))
+    return report_success(adapter, description, error)
 
 
-QUICK = [conv if job.__name__ == "conv" else job for job in workloads(Cupy, INFERENCE)] + [train]
-QUICK += workloads(Cupy, ["elementwise"])
-FULL = QUICK + workloads(Cupy, ["batchnorm", "allreduce"])
+# The shared conv workload would check no gradients, so CuPy's own replaces it.
+QUICK = [conv if job.__name__ == "conv" else job for job in workloads(CupyAdapter, INFERENCE)]
+QUICK += [train] + workloads(CupyAdapter, ["elementwise"])
+FULL = QUICK + workloads(CupyAdapter, ["batchnorm", "allreduce"])

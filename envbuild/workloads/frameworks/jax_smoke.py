@@ -1,4 +1,4 @@
-"""JAX's adapter. Every network goes through jit, and so through XLA's compiler."""
+"""JAX's workload module. Every network goes through jit, and so through XLA's compiler."""
 
 import functools
 import importlib
@@ -6,84 +6,92 @@ import operator
 import os
 
 from .. import networks
-from ..adapter import TRAINING, Adapter, workloads
+from ..adapter import Adapter
 from ..isolation import Skip
-from ..probes import distributions, loaded_libraries
+from ..probes import distributions, library_versions
+from ..workload_lists import TRAINING, workloads
 from . import xla
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from ..adapter import Network, Spellings
+    from ..adapter import NamedNetworks, Network
 
 PRELOAD = ("jax",)
 
-_IN_JAXLIB = "jaxlib/cuda/*.so"
-_XLA = "jax_plugins/xla_cuda*/*.so"
+_JAXLIB_CUDA_LIBRARIES = "jaxlib/cuda/*.so"
+_XLA_PLUGIN_LIBRARIES = "jax_plugins/xla_cuda*/*.so"
 
 compile_for = xla.compile_for
 
 
 def describe():
     # type: () -> Dict[str, Any]
+    """Import JAX, and return its version and the libraries that it loads on a GPU."""
     import jax
 
-    # The CUDA half is a plug-in, or in older releases a part of jaxlib.
-    plugin = distributions.locate("jax_cuda*_plugin")
-    if not plugin:
-        if not distributions.locate(_IN_JAXLIB):
+    # The CUDA support is a plugin, or in older releases a part of jaxlib.
+    plugin_folders = distributions.find_on_import_path("jax_cuda*_plugin")
+    if not plugin_folders:
+        if not distributions.find_on_import_path(_JAXLIB_CUDA_LIBRARIES):
             return {"version": jax.__version__, "cpu_only": True}
-        return {"version": jax.__version__, "plugins": [_IN_JAXLIB]}
-    name = os.path.basename(plugin[0])
-    # What JAX does when it starts a GPU. Older releases leave it to their files' search paths.
-    for folder in distributions.locate("jax_plugins/xla_cuda*"):
-        starter = importlib.import_module("jax_plugins." + os.path.basename(folder))
-        getattr(starter, "_load_nvidia_libraries", list)()
-    built, plugins = importlib.import_module(name + "._versions"), [_XLA, name + "/*.so"]
+        return {"version": jax.__version__, "plugins": [_JAXLIB_CUDA_LIBRARIES]}
+
+    # JAX does this when it starts a GPU. Older releases rely on their libraries' search paths.
+    for folder in distributions.find_on_import_path("jax_plugins/xla_cuda*"):
+        xla_plugin = importlib.import_module("jax_plugins." + os.path.basename(folder))
+        if hasattr(xla_plugin, "_load_nvidia_libraries"):
+            xla_plugin._load_nvidia_libraries()
+
+    plugin = os.path.basename(plugin_folders[0])
+    versions = importlib.import_module(plugin + "._versions")
+    libraries = [_XLA_PLUGIN_LIBRARIES, plugin + "/*.so"]
     return {
         "version": jax.__version__,
-        "plugins": plugins,
-        "openers": plugins,
-        "sonames": _sonames(built),
-        "built_with_cudnn": loaded_libraries.cudnn_release(built.cudnn_build_version()),
-        "faults": _refusal(name),
+        "plugins": libraries,
+        "openers": libraries,
+        "sonames": _list_opened_sonames(versions),
+        "built_with_cudnn": library_versions.format_cudnn_version(versions.cudnn_build_version()),
+        "faults": _check_plugin_version(plugin),
     }
 
 
-def _refusal(plugin):
+def _check_plugin_version(plugin):
     # type: (str) -> List[str]
-    """JAX only warns of a plug-in of another release, and goes on without its kernels."""
+    """Return an error if the plugin does not match jaxlib. JAX only warns, and then ignores it."""
     import jaxlib
 
     try:
-        check = importlib.import_module("jaxlib.plugin_support").check_plugin_version
-        own = importlib.import_module(plugin + ".version").__version__
+        is_compatible = importlib.import_module("jaxlib.plugin_support").check_plugin_version
+        plugin_version = importlib.import_module(plugin + ".version").__version__
     except (ImportError, AttributeError):
         return []
-    if check(plugin, jaxlib.__version__, own):
+    if is_compatible(plugin, jaxlib.__version__, plugin_version):
         return []
-    return [
-        "%s %s was built for another release than jaxlib %s" % (plugin, own, jaxlib.__version__)
-    ]
+    message = "%s %s was built for another release than jaxlib %s"
+    return [message % (plugin, plugin_version, jaxlib.__version__)]
 
 
-def _sonames(built):
+def _list_opened_sonames(versions):
     # type: (Any) -> List[str]
-    """The libraries that the plug-in opens, from the versions that it was built with."""
-    cuda = built.cuda_runtime_build_version() // 1000
-    majors = dict.fromkeys(("cudart", "cublas", "cupti"), cuda)
+    """Return the libraries that the plugin opens, given its module ``_versions``."""
+    # These numbers have the major version in their thousands.
+    cuda_major = versions.cuda_runtime_build_version() // 1000
+    majors = dict.fromkeys(("cudart", "cublas", "cupti"), cuda_major)
     for name in ("cufft", "cusolver", "cusparse"):
-        majors[name] = getattr(built, name + "_build_version")() // 1000
-    cudnn = str(loaded_libraries.cudnn_release(built.cudnn_build_version()))
-    majors["cudnn"] = cudnn.partition(".")[0]
-    return ["lib%s.so.%s" % pair for pair in sorted(majors.items())]
+        majors[name] = getattr(versions, name + "_build_version")() // 1000
+    cudnn_version = str(library_versions.format_cudnn_version(versions.cudnn_build_version()))
+    majors["cudnn"] = cudnn_version.partition(".")[0]
+    return ["lib%s.so.%s" % (name, major) for name, major in sorted(majors.items())]
 
 
-class Jax(Adapter):
+class JaxAdapter(Adapter):
+    """Runs networks with JAX."""
+
     def __init__(self, device):
         # type: (str) -> None
-        # It would otherwise ask for three quarters of a GPU that others may be using.
+        # JAX would otherwise allocate three quarters of a GPU that others may be using.
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         import jax
 
@@ -95,38 +103,50 @@ class Jax(Adapter):
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
+        """Convolve the images with the filters. ``padding`` is 0 or 1."""
         strides = (1,) * (filters.ndim - 2)
         return self.jax.lax.conv(images, filters, strides, "SAME" if padding else "VALID")
 
     def pool(self, images):
         # type: (Any) -> Any
-        lax, size = self.jax.lax, (1, 1, 2, 2)
-        return lax.reduce_window(images, -float("inf"), lax.max, size, size, "VALID")
+        """Take the maximum of each 2x2 block."""
+        lax = self.jax.lax
+        window = (1, 1, 2, 2)
+        return lax.reduce_window(images, -float("inf"), lax.max, window, window, "VALID")
 
     def flatten(self, images, width):
         # type: (Any, int) -> Any
+        """Reshape each image into a row of ``width`` values."""
         return images.reshape(-1, width)
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (Any, Any, Any, Any, Any, float) -> Any
+        """Normalise each channel with the given statistics."""
         gain = scale * self.jax.lax.rsqrt(variance + epsilon)
         return (images - mean[:, None, None]) * gain[:, None, None] + shift[:, None, None]
 
     def other_products(self):
-        # type: () -> Spellings
+        # type: () -> NamedNetworks
+        """Return other common ways to multiply matrices, each with its name."""
         return [
-            ("jax.numpy.dot", networks.single(self.jax.numpy.dot)),
+            ("jax.numpy.dot", networks.from_operation(self.jax.numpy.dot)),
             ("jax.numpy.einsum", lambda _, *pair: self.jax.numpy.einsum("ij,jk->ik", *pair)),
             ("the @ operator", networks.at_operator),
         ]
 
     def other_convolutions(self):
-        # type: () -> Spellings
-        general = self.jax.lax.conv_general_dilated
-        return [("lax.conv_general_dilated", lambda _, *pair: general(*(pair + ((1, 1), "SAME"))))]
+        # type: () -> NamedNetworks
+        """Return other common ways to convolve, each with its name."""
+
+        def general_convolution(_, images, filters):
+            # type: (Any, Any, Any) -> Any
+            return self.jax.lax.conv_general_dilated(images, filters, (1, 1), "SAME")
+
+        return [("lax.conv_general_dilated", general_convolution)]
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
+        """Return the elementwise operations and reductions, by name."""
         return {
             "relu": self.jax.nn.relu,
             "softmax": self.jax.nn.softmax,
@@ -137,69 +157,81 @@ class Jax(Adapter):
             "multiply": operator.mul,
         }
 
-    def _put(self, arrays):
+    def _to_device(self, arrays):
         # type: (Sequence[Any]) -> Any
         return self.jax.device_put(list(arrays), self.jax.devices(self.device)[0])
 
-    def _get(self, array):
+    def _to_host(self, array):
         # type: (Any) -> Any
-        for place in array.devices():
-            self.saw(place.platform != "cpu")
+        for array_device in array.devices():
+            self.record_device(array_device.platform != "cpu")
         return self.jax.device_get(array)
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
-        return self._get(self.jax.jit(functools.partial(network, self))(*self._put(arrays)))
+        """Run a network on the arrays, and return its output."""
+        compiled = self.jax.jit(functools.partial(network, self))
+        return self._to_host(compiled(*self._to_device(arrays)))
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        def both_ways(back, *inputs):
+        """Return the network's output, followed by the gradient of each array."""
+
+        def forward_and_backward(gradient, *inputs):
             # type: (Any, Any) -> Any
-            output, pull = self.jax.vjp(functools.partial(network, self), *inputs)
-            return (output,) + pull(back)
+            output, pullback = self.jax.vjp(functools.partial(network, self), *inputs)
+            return (output,) + pullback(gradient)
 
-        results = self.jax.jit(both_ways)(*self._put([upstream] + list(arrays)))
-        return [self._get(array) for array in results]
+        compiled = self.jax.jit(forward_and_backward)
+        results = compiled(*self._to_device([output_gradient] + list(arrays)))
+        return [self._to_host(array) for array in results]
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        def step(batch, old):
-            # type: (List[Any], List[Any]) -> Any
-            value, slopes = self.jax.value_and_grad(lambda new: loss(self, *(batch + new)))(old)
-            return value, [weight - rate * slope for weight, slope in zip(old, slopes)]
+        """Take one step of gradient descent on each batch, and return the losses."""
 
-        compiled, current, losses = self.jax.jit(step), self._put(weights), []
+        def train_step(batch, old_weights):
+            # type: (List[Any], List[Any]) -> Any
+            loss_and_gradients = self.jax.value_and_grad(
+                lambda params: loss(self, *(batch + params))
+            )
+            value, gradients = loss_and_gradients(old_weights)
+            pairs = zip(old_weights, gradients)
+            return value, [weight - learning_rate * gradient for weight, gradient in pairs]
+
+        compiled = self.jax.jit(train_step)
+        current_weights = self._to_device(weights)
+        losses = []
         for batch in batches:
-            value, current = compiled(self._put(batch), current)
-            losses.append(float(self._get(value)))
+            value, current_weights = compiled(self._to_device(batch), current_weights)
+            losses.append(float(self._to_host(value)))
         return losses
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        """XLA makes an all-reduce of a sum along the sharded axis that every device is to have."""
+        """Sum along a sharded axis into a replicated result, which XLA does by all-reduce."""
         import numpy
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-        found = self.jax.devices(self.device)[: len(arrays)]
-        if len(found) < len(arrays):
-            raise Skip("JAX uses only %d of the %d GPUs" % (len(found), len(arrays)))
-        mesh = Mesh(numpy.array(found), ("gpus",))
-        apart, whole = (
-            NamedSharding(mesh, PartitionSpec("gpus")),
-            NamedSharding(mesh, PartitionSpec()),
-        )
-        add = self.jax.jit(lambda rows: rows.sum(0), out_shardings=whole)
-        total = add(self.jax.device_put(numpy.stack(arrays), apart))
-        return {str(copy.device): self._get(copy.data) for copy in total.addressable_shards}
+        devices = self.jax.devices(self.device)[: len(arrays)]
+        if len(devices) < len(arrays):
+            raise Skip("JAX uses only %d of the %d GPUs" % (len(devices), len(arrays)))
+        mesh = Mesh(numpy.array(devices), ("gpus",))
+        sharded = NamedSharding(mesh, PartitionSpec("gpus"))
+        replicated = NamedSharding(mesh, PartitionSpec())
+        add = self.jax.jit(lambda rows: rows.sum(0), out_shardings=replicated)
+        total = add(self.jax.device_put(numpy.stack(arrays), sharded))
+        return {str(shard.device): self._to_host(shard.data) for shard in total.addressable_shards}
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """In the compiled program, a convolution is either a call of cuDNN or still XLA's own."""
+        """Return whether the compiled program calls cuDNN or has XLA's own convolution."""
         from .. import reference
 
-        arrays = self._put(reference.conv_problem()[:2])
-        program = self.jax.jit(functools.partial(networks.same_conv, self)).lower(*arrays).compile()
-        self._get(program(*arrays))
+        arrays = self._to_device(reference.conv_problem()[:2])
+        convolve = self.jax.jit(functools.partial(networks.same_conv, self))
+        program = convolve.lower(*arrays).compile()
+        self._to_host(program(*arrays))
         text = program.as_text() or ""
         if "__cudnn$" in text:
             return True
@@ -207,8 +239,9 @@ class Jax(Adapter):
 
     def peak_gpu_memory(self):
         # type: () -> int
+        """Return the most GPU memory that has been in use, in bytes."""
         return int(self.jax.devices("gpu")[0].memory_stats()["peak_bytes_in_use"])
 
 
-QUICK = workloads(Jax, TRAINING + ("elementwise",))
-FULL = QUICK + workloads(Jax, ["batchnorm", "allreduce"])
+QUICK = workloads(JaxAdapter, TRAINING + ("elementwise",))
+FULL = QUICK + workloads(JaxAdapter, ["batchnorm", "allreduce"])

@@ -1,4 +1,4 @@
-"""MATLAB: which release is installed, and starting ``smoke.m`` in it."""
+"""MATLAB's workload module: it reads the installed release, and runs ``smoke.m`` in it."""
 
 import os
 import re
@@ -11,26 +11,32 @@ if MYPY:
     from typing import Any, Dict, List
 
 PRELOAD = ()
-# Its first use of a GPU may compile the libraries' PTX.
+# The first use of a GPU may compile the PTX of MATLAB's libraries.
 TIME_LIMIT = 900
 
-# -batch is simpler, but came only with R2019a.
-_SCRIPT = "try, smoke('%s', '%s'); catch e, disp(e.message); exit(1); end; exit(0)"
+_MAX_ERROR_LENGTH = 400
+# The option -batch would be simpler, but releases before R2019a do not have it.
+_MATLAB_COMMAND = "try, smoke('%s', '%s'); catch e, disp(e.message); exit(1); end; exit(0)"
 
 
 def locate():
     # type: () -> List[str]
-    """The real place of each ``matlab`` on the PATH."""
-    paths = (os.path.join(folder, "matlab") for folder in os.environ.get("PATH", "").split(":"))
-    return [os.path.realpath(p) for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)]
+    """Return the real path of each ``matlab`` program on the PATH."""
+    programs = []
+    for folder in os.environ.get("PATH", "").split(":"):
+        path = os.path.join(folder, "matlab")
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            programs.append(os.path.realpath(path))
+    return programs
 
 
 def describe():
     # type: () -> Dict[str, Any]
-    """Read from the installation, since starting MATLAB takes a licence."""
-    if not locate():
+    """Read the release from MATLAB's files, because starting MATLAB needs a licence."""
+    programs = locate()
+    if not programs:
         raise RuntimeError("there is no matlab on the PATH")
-    root = os.path.dirname(os.path.dirname(locate()[0]))
+    root = os.path.dirname(os.path.dirname(programs[0]))
     with open(os.path.join(root, "VersionInfo.xml")) as file:
         release = re.search(r"<release>(R\d{4}[ab])", file.read())
     if not release:
@@ -38,33 +44,39 @@ def describe():
     return {"version": release.group(1)}
 
 
-def _run(device, choice):
+def _run_script(device, choice):
     # type: (str, str) -> Dict[str, Any]
+    """Run ``smoke.m`` in MATLAB, and return the facts of its workloads."""
     if not os.environ.get("MLM_LICENSE_FILE"):
         raise Skip("it needs a licence, and MLM_LICENSE_FILE is not set")
-    command = [locate()[0], "-nodisplay", "-nosplash", "-r", _SCRIPT % (device, choice)]
+    command = [locate()[0], "-nodisplay", "-nosplash", "-r", _MATLAB_COMMAND % (device, choice)]
     script_folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     matlab = subprocess.Popen(
         command, cwd=script_folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
     output = matlab.communicate()[0].decode("utf-8", "replace")
-    # It also ends with 0 where it gives up asking for a login.
-    ending = re.search(r"All passed on (.+)\.", output)
-    if matlab.returncode or not ending:
-        raise RuntimeError(output[-400:])
-    passed = ", ".join(re.findall(r"passed +(\w+) ", output.partition("All passed")[0]))
-    gpu = ending.group(1)[len("the ") :] if device == "gpu" else None
-    return {"gpu": gpu, "summary": "%s on %s" % (passed, ending.group(1))}
+    # The exit code is not enough, because it is also 0 if MATLAB gives up waiting for a login.
+    success = re.search(r"All passed on the (.+)\.", output)
+    if matlab.returncode or not success:
+        raise RuntimeError(output[-_MAX_ERROR_LENGTH:])
+    device_name = success.group(1)
+    passed_names = re.findall(r"passed +(\w+) ", output.partition("All passed")[0])
+    return {
+        "gpu": device_name if device == "gpu" else None,
+        "summary": "%s on the %s" % (", ".join(passed_names), device_name),
+    }
 
 
 def smoke(device):
     # type: (str) -> Dict[str, Any]
-    return _run(device, "quick")
+    """Run the quick workloads of ``smoke.m``, all in one start of MATLAB."""
+    return _run_script(device, "quick")
 
 
 def batchnorm(device):
     # type: (str) -> Dict[str, Any]
-    return _run(device, "slow")
+    """Run the slow workload of ``smoke.m``: batch normalisation of large images."""
+    return _run_script(device, "slow")
 
 
 QUICK = [smoke]

@@ -1,4 +1,4 @@
-"""Compiling with NVRTC, which needs no driver."""
+"""Compile a kernel with NVRTC, which needs no driver."""
 
 import ctypes
 
@@ -7,17 +7,25 @@ if MYPY:
     from typing import List
 
 
-def compile_kernel(soname, source, options, product="CUBIN"):
+def compile_kernel(soname, source, options, output_kind="CUBIN"):
     # type: (str, str, List[str], str) -> bytes
-    """The cubin, or else the PTX, that this NVRTC makes of the source."""
-    nvrtc, program, size = ctypes.CDLL(soname), ctypes.c_void_p(), ctypes.c_size_t()
+    """Compile CUDA source with this NVRTC library. ``output_kind`` is "CUBIN" or "PTX"."""
+    nvrtc = ctypes.CDLL(soname)
+    program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"smoke.cu", 0, None, None)
-    flags = (ctypes.c_char_p * len(options))(*[option.encode() for option in options])
-    failed = nvrtc.nvrtcCompileProgram(program, len(options), flags)
-    getter = "nvrtcGetProgramLog" if failed else "nvrtcGet" + product
-    getattr(nvrtc, getter + "Size")(program, ctypes.byref(size))
+    encoded_options = [option.encode() for option in options]
+    option_array = (ctypes.c_char_p * len(options))(*encoded_options)
+    if nvrtc.nvrtcCompileProgram(program, len(options), option_array) != 0:
+        log = _read_output(nvrtc, program, "ProgramLog").rstrip(b"\0")
+        raise RuntimeError("NVRTC: " + log.decode("utf-8", "replace"))
+    return _read_output(nvrtc, program, output_kind)
+
+
+def _read_output(nvrtc, program, kind):
+    # type: (ctypes.CDLL, ctypes.c_void_p, str) -> bytes
+    """Read one kind of output. NVRTC has one function for its size and one for its bytes."""
+    size = ctypes.c_size_t()
+    getattr(nvrtc, "nvrtcGet%sSize" % kind)(program, ctypes.byref(size))
     content = ctypes.create_string_buffer(size.value)
-    getattr(nvrtc, getter)(program, content)
-    if failed:
-        raise RuntimeError("NVRTC: " + content.value.decode("utf-8", "replace"))
+    getattr(nvrtc, "nvrtcGet" + kind)(program, content)
     return content.raw

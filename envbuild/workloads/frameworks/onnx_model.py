@@ -1,59 +1,34 @@
-"""Writing an ONNX model, with neither onnx nor protobuf. The field numbers are onnx.proto's."""
+"""Write an ONNX model without the onnx and protobuf packages, which an image may not have."""
 
 import struct
 
 MYPY = False
 if MYPY:
-    from typing import Any, List, Sequence
+    from typing import Any, List, Optional, Sequence
 
-_ELEMENTS = {"float32": 1, "float16": 10}
-_IR_VERSION, _OPSET = 7, 13
-_FLOAT, _INTS = 1, 7
+_IR_VERSION = 7
+_OPSET_VERSION = 13
 
+# Protobuf's wire types.
+_WIRE_VARINT, _WIRE_BYTES, _WIRE_32_BIT = 0, 2, 5
 
-def _varint(number):
-    # type: (int) -> bytes
-    digits = bytearray()
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    digits.append(number)
-    return bytes(digits)
-
-
-def field(number, value):
-    # type: (int, Any) -> bytes
-    """One field: a whole number that is not negative, a float, text, or a message's bytes."""
-    if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
-    if isinstance(value, float):
-        return _varint(number << 3 | 5) + struct.pack("<f", value)
-    content = value if isinstance(value, bytes) else value.encode("ascii")
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
+# Values and field numbers from onnx.proto, with one line for each message.
+_ELEMENT_TYPES = {"float32": 1, "float16": 10}
+_TYPE_FLOAT, _TYPE_INTS = 1, 7
+_MODEL_IR_VERSION, _MODEL_GRAPH, _MODEL_OPSET = 1, 7, 8
+_OPSET_ID_VERSION = 2
+_GRAPH_NODE, _GRAPH_NAME, _GRAPH_INPUT, _GRAPH_OUTPUT = 1, 2, 11, 12
+_NODE_INPUT, _NODE_OUTPUT, _NODE_NAME, _NODE_OPERATOR, _NODE_ATTRIBUTE = 1, 2, 3, 4, 5
+_ATTRIBUTE_NAME, _ATTRIBUTE_FLOAT, _ATTRIBUTE_INTS, _ATTRIBUTE_TYPE = 1, 2, 8, 20
+_VALUE_NAME, _VALUE_TYPE = 1, 2
+_TYPE_TENSOR = 1
+_TENSOR_ELEMENT_TYPE, _TENSOR_SHAPE = 1, 2
+_SHAPE_DIMENSION = 1
+_DIMENSION_VALUE = 1
 
 
-def _fields(number, values):
-    # type: (int, Sequence[Any]) -> bytes
-    return b"".join(field(number, value) for value in values)
-
-
-def _attribute(name, value):
-    # type: (str, Any) -> bytes
-    if isinstance(value, float):
-        return field(1, name) + field(2, value) + field(20, _FLOAT)
-    return field(1, name) + _fields(8, value) + field(20, _INTS)
-
-
-def _value(name, dtype, shape=None):
-    # type: (str, str, Any) -> bytes
-    tensor = field(1, _ELEMENTS[dtype])
-    if shape is not None:
-        tensor += field(2, _fields(1, [field(1, length) for length in shape]))
-    return field(1, name) + field(2, field(1, tensor))
-
-
-class Model(object):
-    """A graph under construction. Its tensors are names."""
+class OnnxModelBuilder(object):
+    """Builds an ONNX graph one node at a time. A tensor is represented by its name."""
 
     def __init__(self):
         # type: () -> None
@@ -62,24 +37,92 @@ class Model(object):
 
     def clear(self):
         # type: () -> None
-        self.inputs, self.nodes = [], []
+        """Start a new, empty graph."""
+        self.inputs = []
+        self.nodes = []
 
-    def input(self, dtype, shape):
+    def add_input(self, dtype, shape):
         # type: (str, Sequence[int]) -> str
+        """Add an input to the graph, and return its name."""
         name = "input%d" % len(self.inputs)
-        self.inputs.append(_value(name, dtype, shape))
+        self.inputs.append(_encode_value_info(name, dtype, shape))
         return name
 
-    def node(self, operator, *inputs, **attributes):
+    def add_node(self, operator, *inputs, **attributes):
         # type: (str, str, Any) -> str
+        """Add a node with one output to the graph, and return the output's name."""
         name = "node%d" % len(self.nodes)
-        settings = [_attribute(key, value) for key, value in sorted(attributes.items())]
-        names = _fields(1, inputs) + field(2, name) + field(3, name) + field(4, operator)
-        self.nodes.append(names + _fields(5, settings))
+        node = _encode_repeated(_NODE_INPUT, inputs)
+        node += encode_field(_NODE_OUTPUT, name)
+        node += encode_field(_NODE_NAME, name)
+        node += encode_field(_NODE_OPERATOR, operator)
+        for key, value in sorted(attributes.items()):
+            node += encode_field(_NODE_ATTRIBUTE, _encode_attribute(key, value))
+        self.nodes.append(node)
         return name
 
-    def serialised(self, output, dtype):
+    def serialise(self, output_name, dtype):
         # type: (str, str) -> bytes
-        graph = _fields(1, self.nodes) + field(2, "workload") + _fields(11, self.inputs)
-        graph += field(12, _value(output, dtype))
-        return field(1, _IR_VERSION) + field(7, graph) + field(8, field(2, _OPSET))
+        """Return the bytes of a model whose output is the named tensor."""
+        graph = _encode_repeated(_GRAPH_NODE, self.nodes)
+        graph += encode_field(_GRAPH_NAME, "workload")
+        graph += _encode_repeated(_GRAPH_INPUT, self.inputs)
+        graph += encode_field(_GRAPH_OUTPUT, _encode_value_info(output_name, dtype))
+        model = encode_field(_MODEL_IR_VERSION, _IR_VERSION)
+        model += encode_field(_MODEL_GRAPH, graph)
+        model += encode_field(_MODEL_OPSET, encode_field(_OPSET_ID_VERSION, _OPSET_VERSION))
+        return model
+
+
+def encode_field(number, value):
+    # type: (int, Any) -> bytes
+    """Encode a protobuf field: a non-negative integer, a float, text, or a message's bytes."""
+    if isinstance(value, int):
+        wire_type, payload = _WIRE_VARINT, _encode_varint(value)
+    elif isinstance(value, float):
+        wire_type, payload = _WIRE_32_BIT, struct.pack("<f", value)
+    else:
+        content = value if isinstance(value, bytes) else value.encode("ascii")
+        wire_type, payload = _WIRE_BYTES, _encode_varint(len(content)) + content
+    return _encode_varint(number << 3 | wire_type) + payload
+
+
+def _encode_varint(number):
+    # type: (int) -> bytes
+    """Encode seven bits in each byte, lowest first. The top bit says that more bytes follow."""
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
+
+
+def _encode_repeated(number, values):
+    # type: (int, Sequence[Any]) -> bytes
+    return b"".join(encode_field(number, value) for value in values)
+
+
+def _encode_attribute(name, value):
+    # type: (str, Any) -> bytes
+    """Encode a node's attribute, which is a float or a list of integers."""
+    if isinstance(value, float):
+        attribute_type, content = _TYPE_FLOAT, encode_field(_ATTRIBUTE_FLOAT, value)
+    else:
+        attribute_type, content = _TYPE_INTS, _encode_repeated(_ATTRIBUTE_INTS, value)
+    return (
+        encode_field(_ATTRIBUTE_NAME, name)
+        + content
+        + encode_field(_ATTRIBUTE_TYPE, attribute_type)
+    )
+
+
+def _encode_value_info(name, dtype, shape=None):
+    # type: (str, str, Optional[Sequence[int]]) -> bytes
+    """Encode the name, type and shape of a graph's input or output."""
+    tensor_type = encode_field(_TENSOR_ELEMENT_TYPE, _ELEMENT_TYPES[dtype])
+    if shape is not None:
+        dimensions = [encode_field(_DIMENSION_VALUE, length) for length in shape]
+        tensor_type += encode_field(_TENSOR_SHAPE, _encode_repeated(_SHAPE_DIMENSION, dimensions))
+    value_type = encode_field(_TYPE_TENSOR, tensor_type)
+    return encode_field(_VALUE_NAME, name) + encode_field(_VALUE_TYPE, value_type)

@@ -1,4 +1,4 @@
-"""ONNX Runtime's adapter. It runs networks forward only."""
+"""ONNX Runtime's workload module. It runs networks forward only."""
 
 import functools
 import json
@@ -6,22 +6,23 @@ import os
 import shutil
 import tempfile
 
-from ..adapter import INFERENCE, Adapter, workloads
+from ..adapter import Adapter
 from ..isolation import Skip
 from ..probes import distributions, elf, loader
-from .onnx_model import Model
+from ..workload_lists import INFERENCE, workloads
+from .onnx_model import OnnxModelBuilder
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Sequence
 
-    from ..adapter import Network, Spellings
+    from ..adapter import NamedNetworks, Network
 
 PRELOAD = ("onnxruntime",)
 
-_CUDA = "CUDAExecutionProvider"
-_PROVIDER = "onnxruntime/capi/libonnxruntime_providers_cuda.so"
-_ELEMENTWISE = {
+_CUDA_PROVIDER = "CUDAExecutionProvider"
+_CUDA_PROVIDER_LIBRARY = "onnxruntime/capi/libonnxruntime_providers_cuda.so"
+_ELEMENTWISE_OPERATORS = {
     "relu": "Relu",
     "softmax": "Softmax",
     "exp": "Exp",
@@ -34,46 +35,53 @@ _ELEMENTWISE = {
 
 def describe():
     # type: () -> Dict[str, Any]
+    """Import ONNX Runtime, and return its version and the libraries that it loads on a GPU."""
     import onnxruntime
 
-    if _CUDA not in onnxruntime.get_available_providers():
+    if _CUDA_PROVIDER not in onnxruntime.get_available_providers():
         return {"version": onnxruntime.__version__, "cpu_only": True}
     advice = "onnxruntime finds CUDA only after a program calls onnxruntime.preload_dlls()"
     return {
         "version": onnxruntime.__version__,
-        "plugins": [_PROVIDER],
-        "openers": [_PROVIDER],
-        "sonames": _opened(),
-        "advice": advice if _preload(onnxruntime) else None,
+        "plugins": [_CUDA_PROVIDER_LIBRARY],
+        "openers": [_CUDA_PROVIDER_LIBRARY],
+        "sonames": _list_opened_sonames(),
+        "advice": advice if _preload_cuda_if_needed(onnxruntime) else None,
     }
 
 
-def _opened():
+def _list_opened_sonames():
     # type: () -> List[str]
-    """Newer releases do not link against cuDNN, and open it at the first convolution."""
-    needed = [
-        name for path in distributions.locate(_PROVIDER) for name in elf.dynamic(path)["needed"]
-    ]
-    shared = any(name.startswith("libcublas.") for name in needed)
-    return ["libcudnn.so.9"] if shared and not any("cudnn" in name for name in needed) else []
+    """Return cuDNN's soname if this release opens cuDNN on first use instead of linking to it."""
+    needed = []
+    for path in distributions.find_on_import_path(_CUDA_PROVIDER_LIBRARY):
+        needed.extend(elf.read_dynamic_entries(path)["needed"])
+    links_to_cublas = any(soname.startswith("libcublas.") for soname in needed)
+    links_to_cudnn = any("cudnn" in soname for soname in needed)
+    return ["libcudnn.so.9"] if links_to_cublas and not links_to_cudnn else []
 
 
-def _preload(onnxruntime):
+def _preload_cuda_if_needed(onnxruntime):
     # type: (Any) -> bool
-    """Have it load NVIDIA's wheels, if the loader alone would not find its libraries."""
-    provider = distributions.locate(_PROVIDER)
-    lost = any(map(loader.complaints, provider))
-    lost = lost or not all(loader.find(soname, provider) for soname in _opened())
-    if lost and hasattr(onnxruntime, "preload_dlls"):
+    """Preload NVIDIA's wheels if the loader would not find them. Return whether that is so."""
+    paths = distributions.find_on_import_path(_CUDA_PROVIDER_LIBRARY)
+    is_needed = any(loader.trace_load_errors(path) for path in paths)
+    if not is_needed:
+        is_needed = not all(loader.find_library(soname, paths) for soname in _list_opened_sonames())
+    if is_needed and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
-    return lost
+    return is_needed
 
 
-class OnnxRuntime(Adapter):
-    """It gives the CPU whatever the GPU cannot take, so its profile is read for every node."""
+class OnnxRuntimeAdapter(Adapter):
+    """Runs networks with ONNX Runtime.
 
-    differentiates = False
-    no_float16 = r"NOT_IMPLEMENTED"
+    ONNX Runtime silently runs on the CPU any node that the GPU does not support, so the adapter
+    reads each node's device from the profile.
+    """
+
+    has_gradients = False
+    no_float16_error = r"NOT_IMPLEMENTED"
 
     def __init__(self, device):
         # type: (str) -> None
@@ -81,68 +89,85 @@ class OnnxRuntime(Adapter):
 
         Adapter.__init__(self, device)
         if device == "gpu":
-            _preload(onnxruntime)
-        self.runtime, self.model = onnxruntime, Model()
+            _preload_cuda_if_needed(onnxruntime)
+        self.runtime = onnxruntime
+        self.model = OnnxModelBuilder()
+        # The number of dimensions of each input, by name.
         self.ranks = {}  # type: Dict[str, int]
-        self.matmul, self.tanh, self.elu = (
-            functools.partial(self.model.node, operator) for operator in ("MatMul", "Tanh", "Elu")
-        )
+        self.matmul = functools.partial(self.model.add_node, "MatMul")
+        self.tanh = functools.partial(self.model.add_node, "Tanh")
+        self.elu = functools.partial(self.model.add_node, "Elu")
 
     def conv(self, images, filters, padding):
         # type: (str, str, int) -> str
-        pads = [padding] * 2 * (self.ranks[filters] - 2)
-        return self.model.node("Conv", images, filters, pads=pads)
+        """Convolve the images with the filters. ``padding`` is 0 or 1."""
+        spatial_dimensions = self.ranks[filters] - 2
+        pads = [padding, padding] * spatial_dimensions
+        return self.model.add_node("Conv", images, filters, pads=pads)
 
     def pool(self, images):
         # type: (str) -> str
-        return self.model.node("MaxPool", images, kernel_shape=[2, 2], strides=[2, 2])
+        """Take the maximum of each 2x2 block."""
+        return self.model.add_node("MaxPool", images, kernel_shape=[2, 2], strides=[2, 2])
 
     def flatten(self, images, width):
         # type: (str, int) -> str
-        return self.model.node("Flatten", images)
+        """Reshape each image into a row of ``width`` values."""
+        return self.model.add_node("Flatten", images)
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (str, str, str, str, str, float) -> str
+        """Normalise each channel with the given statistics."""
         inputs = (images, scale, shift, mean, variance)
-        return self.model.node("BatchNormalization", *inputs, epsilon=epsilon)
+        return self.model.add_node("BatchNormalization", *inputs, epsilon=epsilon)
 
     def other_products(self):
-        # type: () -> Spellings
-        return [("Gemm", lambda _, left, right: self.model.node("Gemm", left, right))]
+        # type: () -> NamedNetworks
+        """Return other common ways to multiply matrices, each with its name."""
+        return [("Gemm", lambda _, left, right: self.model.add_node("Gemm", left, right))]
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
-        return {name: functools.partial(self.model.node, op) for name, op in _ELEMENTWISE.items()}
+        """Return the elementwise operations and reductions, by name."""
+        return {
+            name: functools.partial(self.model.add_node, op)
+            for name, op in _ELEMENTWISE_OPERATORS.items()
+        }
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
+        """Run a network on the arrays, and return its output."""
         self.model.clear()
-        names = [self.model.input(array.dtype.name, array.shape) for array in arrays]
+        names = [self.model.add_input(array.dtype.name, array.shape) for array in arrays]
         self.ranks = {name: array.ndim for name, array in zip(names, arrays)}
-        content = self.model.serialised(network(self, *names), arrays[0].dtype.name)
-        options, folder = self.runtime.SessionOptions(), tempfile.mkdtemp()
+        output_name = network(self, *names)
+        content = self.model.serialise(output_name, arrays[0].dtype.name)
+
+        options = self.runtime.SessionOptions()
+        folder = tempfile.mkdtemp()
         options.enable_profiling = True
         options.profile_file_prefix = os.path.join(folder, "profile")
-        providers = [_CUDA if self.device == "gpu" else "CPUExecutionProvider"]
+        providers = [_CUDA_PROVIDER if self.device == "gpu" else "CPUExecutionProvider"]
         try:
             session = self.runtime.InferenceSession(content, options, providers=providers)
             session.disable_fallback()
             output = session.run(None, dict(zip(names, arrays)))[0]
             with open(session.end_profiling()) as profile:
-                self.read_profile(json.load(profile))
+                self.record_devices_from_profile(json.load(profile))
         finally:
             shutil.rmtree(folder)
         return output
 
-    def read_profile(self, events):
+    def record_devices_from_profile(self, events):
         # type: (List[Dict[str, Any]]) -> None
+        """Record the device of each node in a profile. Raise Skip if float16 was widened."""
         nodes = [event["args"] for event in events if "provider" in (event.get("args") or ())]
-        # No network has a cast of its own.
+        # The networks have no casts, so a Cast node means that ONNX Runtime changed the type.
         if self.device == "cpu" and any(node["op_name"] == "Cast" for node in nodes):
             raise Skip("on the CPU this release computes it in float32")
         for node in nodes:
-            self.saw(node["provider"] == _CUDA)
+            self.record_device(node["provider"] == _CUDA_PROVIDER)
 
 
-QUICK = workloads(OnnxRuntime, INFERENCE + ("elementwise",))
-FULL = QUICK + workloads(OnnxRuntime, ["batchnorm"])
+QUICK = workloads(OnnxRuntimeAdapter, INFERENCE + ("elementwise",))
+FULL = QUICK + workloads(OnnxRuntimeAdapter, ["batchnorm"])

@@ -1,113 +1,134 @@
-"""TensorFlow's adapter: graphs and sessions for 1.x, eager execution for 2.x."""
+"""TensorFlow's workload module: graphs and sessions for 1.x, and eager execution for 2.x."""
 
 import operator
 import os
 import re
 
 from .. import networks
-from ..adapter import TRAINING, Adapter, workloads
+from ..adapter import Adapter
 from ..isolation import Skip
 from ..probes import distributions
+from ..workload_lists import TRAINING, workloads
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from ..adapter import Network, Spellings
+    from ..adapter import NamedNetworks, Network
 
 PRELOAD = ("tensorflow",)
 EXTENSIONS_LINK = r"libtensorflow_(framework|cc)\.so"
 EXTENSIONS_CALL = r"_Z[A-Z]*NK?(10tensorflow|3tsl|4absl)|TF_"
 
-_HEAVY = re.compile(r"MatMul|Conv[23]D|BatchNorm")
-_LIGHT = re.compile(r"(Relu|Softmax|Exp|Sum|Mean|Add|AddV2|Mul)$")
-_OPENED = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
+# The heavy operations must run on the requested device. In a graph with none, the light ones must.
+_HEAVY_OPERATION = re.compile(r"MatMul|Conv[23]D|BatchNorm")
+_LIGHT_OPERATION = re.compile(r"(Relu|Softmax|Exp|Sum|Mean|Add|AddV2|Mul)$")
+_OPENED_LIBRARIES = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
 
 
 def describe():
     # type: () -> Dict[str, Any]
+    """Import TensorFlow, and return its version and the libraries that it loads on a GPU."""
     import tensorflow
 
-    config = _cuda_config() or config_from(_build_notes())
-    built_for = config.get("CUDA", "")
+    versions = _read_header_macros(r"/cuda_config\.h$", r'TF_(\w+)_VERSION "([\d.]+)"')
+    if not versions:
+        # Images often have their headers removed to save space.
+        versions = parse_library_versions(_read_build_info())
+    cuda_version = versions.get("CUDA", "")
     return {
         "version": tensorflow.__version__,
         "cpu_only": not tensorflow.test.is_built_with_cuda(),
-        "cuda": built_for if "." in built_for else None,
-        "sonames": sonames(config),
+        "cuda": cuda_version if "." in cuda_version else None,
+        "sonames": list_opened_sonames(versions),
         "openers": ["tensorflow*/libtensorflow_framework.so*"],
-        "built_with_cudnn": _built_with_cudnn(),
+        "built_with_cudnn": _read_cudnn_build_version(),
     }
 
 
-def _macros(header, pattern):
+def _read_header_macros(path_pattern, macro_pattern):
     # type: (str, str) -> Dict[str, str]
-    """The macros that match, from the first of the wheel's headers of this name that has any."""
-    for wheel, _, metadata in distributions.distributions():
-        is_own = re.match("tensorflow|tf-nightly", wheel)
-        for path, _ in distributions.recorded_files(metadata) if is_own else ():
-            path = os.path.join(os.path.dirname(metadata), path)
-            # Images are often slimmed of headers.
-            if re.search(header, path) and os.path.isfile(path):
-                with open(path) as file:
-                    found = re.findall("#define " + pattern, file.read())
-                if found:
-                    return dict(found)
+    """Return the matching macros from the first matching header of TensorFlow's that has any.
+
+    ``macro_pattern`` has one group for the key and one for the value.
+    """
+    for package, _, dist_info in distributions.list_wheels():
+        if not package.startswith(("tensorflow", "tf-nightly")):
+            continue
+        for relative_path, _size in distributions.read_wheel_files(dist_info):
+            path = os.path.join(os.path.dirname(dist_info), relative_path)
+            if not re.search(path_pattern, path) or not os.path.isfile(path):
+                continue
+            with open(path) as file:
+                macros = re.findall("#define " + macro_pattern, file.read())
+            if macros:
+                return dict(macros)
     return {}
 
 
-def _cuda_config():
-    # type: () -> Dict[str, str]
-    """The TF_*_VERSION macros that the wheel was compiled with."""
-    return _macros(r"/cuda_config\.h$", r'TF_(\w+)_VERSION "([\d.]+)"')
-
-
-def _build_notes():
+def _read_build_info():
     # type: () -> str
-    """What is left to tell its CUDA where the headers were removed."""
-    paths = distributions.locate("tensorflow*/python/platform/build_info.py")
+    """Return the text of TensorFlow's build_info.py and of its wheel's METADATA."""
+    paths = distributions.find_on_import_path("tensorflow*/python/platform/build_info.py")
+    paths += distributions.find_on_import_path("tensorflow*.dist-info/METADATA")
     texts = []
-    for path in paths + distributions.locate("tensorflow*.dist-info/METADATA"):
+    for path in paths:
         with open(path, "rb") as file:
             texts.append(file.read().decode("ascii", "ignore"))
     return "\n".join(texts)
 
 
-def config_from(notes):
+def parse_library_versions(build_info):
     # type: (str) -> Dict[str, str]
-    """The macros for the runtime, cuBLAS and cuDNN, from build_info.py or the requirements."""
-    cuda = re.search(r"(?:cuda_version\w*\W+|nvidia-cublas-cu)(\d+)(\.\d+)?", notes)
-    cudnn = re.search(r"(?:cudnn_version\w*\W+|nvidia-cudnn-cu\d+\b.*?[>=]=)(\d+)", notes)
+    """Return the soname versions of the CUDA runtime, cuBLAS and cuDNN, keyed as in the header.
+
+    ``build_info`` is the text of build_info.py or of the wheel's requirements.
+    """
+    cuda = re.search(r"(?:cuda_version\w*\W+|nvidia-cublas-cu)(\d+)(\.\d+)?", build_info)
+    cudnn = re.search(r"(?:cudnn_version\w*\W+|nvidia-cudnn-cu\d+\b.*?[>=]=)(\d+)", build_info)
     if not cuda or not cudnn:
         return {}
-    major, series = cuda.group(1), cuda.group(1) + (cuda.group(2) or "")
-    runtime = series if int(major) < 11 else {"11": "11.0"}.get(major, major)
-    cublas = series if int(major) < 10 or series == "10.0" else major
+    major = cuda.group(1)
+    major_and_minor = major + (cuda.group(2) or "")
+
+    if int(major) < 11:
+        runtime = major_and_minor
+    elif major == "11":
+        runtime = "11.0"  # Every CUDA 11 has libcudart.so.11.0.
+    else:
+        runtime = major
+    # From CUDA 10.1 on, cuBLAS has only the major version in its soname.
+    cublas = major_and_minor if int(major) < 10 or major_and_minor == "10.0" else major
     return {"CUDART": str(runtime), "CUBLAS": str(cublas), "CUDNN": str(cudnn.group(1))}
 
 
-def _built_with_cudnn():
+def _read_cudnn_build_version():
     # type: () -> Optional[str]
-    found = _macros(r"/cudnn(_version)?\.h$", r"CUDNN_(MAJOR|MINOR) (\d+)")
-    return "%(MAJOR)s.%(MINOR)s" % found if len(found) == 2 else None
+    macros = _read_header_macros(r"/cudnn(_version)?\.h$", r"CUDNN_(MAJOR|MINOR) (\d+)")
+    if "MAJOR" in macros and "MINOR" in macros:
+        return "%(MAJOR)s.%(MINOR)s" % macros
+    return None
 
 
-def sonames(config):
+def list_opened_sonames(versions):
     # type: (Dict[str, str]) -> List[str]
-    """The libraries that TensorFlow opens when it finds a GPU. If one fails, it uses the CPU."""
-    # Older releases have one number for the runtime and one for all the mathematical libraries.
-    shared = {"cudart": "CUDA", "cudnn": "CUDNN"}
-    numbers = (
-        (name, config.get(name.upper()) or config.get(shared.get(name, "CUDA_LIB")))
-        for name in _OPENED
+    """Return the libraries that TensorFlow opens on a GPU. If one fails, it uses the CPU."""
+    sonames = []
+    for name in _OPENED_LIBRARIES:
+        # Older releases have one version for the runtime and one for all the maths libraries.
+        older_key = {"cudart": "CUDA", "cudnn": "CUDNN"}.get(name, "CUDA_LIB")
+        version = versions.get(name.upper()) or versions.get(older_key)
+        if version:
+            sonames.append("lib%s.so.%s" % (name, version))
+    return sonames
+
+
+class TensorFlowAdapter(Adapter):
+    """The operations that the adapters for TensorFlow 1 and 2 share."""
+
+    no_float16_error = (
+        r"No OpKernel was registered|No registered '\w+' OpKernel|not find.* device for"
     )
-    return ["lib%s.so.%s" % (name, number) for name, number in numbers if number]
-
-
-class TensorFlow(Adapter):
-    """The operations. On the CPU they take channels last only."""
-
-    no_float16 = r"No OpKernel was registered|No registered '\w+' OpKernel|not find.* device for"
 
     def __init__(self, device):
         # type: (str) -> None
@@ -117,57 +138,75 @@ class TensorFlow(Adapter):
         import tensorflow as tf
 
         Adapter.__init__(self, device)
-        self.tf, self.place = tf, "/device:%s:0" % device.upper()
+        self.tf = tf
+        self.device_name = "/device:%s:0" % device.upper()
         self.matmul, self.tanh, self.total = tf.matmul, tf.tanh, tf.reduce_sum
         self.elu, self.log_softmax = tf.nn.elu, tf.nn.log_softmax
 
-    def _channels_last(self, operation, images):
+    def _apply_channels_last(self, operation, images):
         # type: (Any, Any) -> Any
-        space = list(range(2, len(images.shape)))
-        output = operation(self.tf.transpose(images, [0] + space + [1]))
-        return self.tf.transpose(output, [0, space[-1]] + [axis - 1 for axis in space])
+        """Apply an operation with the channels last, the only layout that the CPU supports."""
+        spatial_axes = list(range(2, len(images.shape)))
+        to_channels_last = [0] + spatial_axes + [1]
+        to_channels_first = [0, spatial_axes[-1]] + [axis - 1 for axis in spatial_axes]
+        output = operation(self.tf.transpose(images, to_channels_last))
+        return self.tf.transpose(output, to_channels_first)
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
-        rank, mode = len(filters.shape), "SAME" if padding else "VALID"
+        """Convolve the images with the filters. ``padding`` is 0 or 1."""
+        rank = len(filters.shape)
+        mode = "SAME" if padding else "VALID"
         convolve = self.tf.nn.conv3d if rank == 5 else self.tf.nn.conv2d
+        # TensorFlow's filters have the spatial axes first, then the inputs, then the outputs.
         filters = self.tf.transpose(filters, list(range(2, rank)) + [1, 0])
-        return self._channels_last(lambda x: convolve(x, filters, [1] * rank, mode), images)
+        return self._apply_channels_last(lambda x: convolve(x, filters, [1] * rank, mode), images)
 
     def pool(self, images):
         # type: (Any) -> Any
+        """Take the maximum of each 2x2 block."""
         size = [1, 2, 2, 1]
-        return self._channels_last(lambda x: self.tf.nn.max_pool(x, size, size, "VALID"), images)
+        return self._apply_channels_last(
+            lambda x: self.tf.nn.max_pool(x, size, size, "VALID"), images
+        )
 
     def flatten(self, images, width):
         # type: (Any, int) -> Any
+        """Reshape each image into a row of ``width`` values."""
         return self.tf.reshape(images, [-1, width])
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (Any, Any, Any, Any, Any, float) -> Any
+        """Normalise each channel with the given statistics."""
         fused = getattr(self.tf.compat, "v1", self.tf).nn.fused_batch_norm
-        return self._channels_last(
+        return self._apply_channels_last(
             lambda x: fused(x, scale, shift, mean, variance, epsilon, is_training=False)[0], images
         )
 
     def other_products(self):
-        # type: () -> Spellings
-        spellings = [("tf.einsum", lambda _, *pair: self.tf.einsum("ij,jk->ik", *pair))]  # type: Spellings
+        # type: () -> NamedNetworks
+        """Return other common ways to multiply matrices, each with its name."""
+        products = []  # type: NamedNetworks
+        products.append(("tf.einsum", lambda _, *pair: self.tf.einsum("ij,jk->ik", *pair)))
         if hasattr(self.tf.Tensor, "__matmul__"):
-            spellings.append(("the @ operator", networks.at_operator))
-        return spellings
+            products.append(("the @ operator", networks.at_operator))
+        return products
 
     def other_convolutions(self):
-        # type: () -> Spellings
-        def general(_, images, filters):
-            # type: (Any, Any, Any) -> Any
-            taps, convolve = self.tf.transpose(filters, [2, 3, 1, 0]), self.tf.nn.convolution
-            return self._channels_last(lambda x: convolve(x, taps, padding="SAME"), images)
+        # type: () -> NamedNetworks
+        """Return other common ways to convolve, each with its name."""
 
-        return [("tf.nn.convolution", general)]
+        def general_convolution(_, images, filters):
+            # type: (Any, Any, Any) -> Any
+            filters = self.tf.transpose(filters, [2, 3, 1, 0])
+            convolve = self.tf.nn.convolution
+            return self._apply_channels_last(lambda x: convolve(x, filters, padding="SAME"), images)
+
+        return [("tf.nn.convolution", general_convolution)]
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
+        """Return the elementwise operations and reductions, by name."""
         return {
             "relu": self.tf.nn.relu,
             "softmax": self.tf.nn.softmax,
@@ -180,12 +219,14 @@ class TensorFlow(Adapter):
 
     def peak_gpu_memory(self):
         # type: () -> int
+        """Return the most GPU memory that has been in use, in bytes."""
         return int(self.tf.config.experimental.get_memory_info("GPU:0")["peak"])
 
     def keras(self):
         # type: () -> Any
+        """Return the Keras module, set up to use this framework."""
         os.environ["KERAS_BACKEND"] = "tensorflow"
-        if not distributions.locate("keras"):
+        if not distributions.find_on_import_path("keras"):
             return self.tf.keras
         import keras
 
@@ -193,143 +234,172 @@ class TensorFlow(Adapter):
         return keras if hasattr(keras.optimizers, "SGD") else self.tf.keras
 
 
-class Eager(TensorFlow):
-    """With soft placement off, an operation runs where it is told to, or raises."""
+class TensorFlowEagerAdapter(TensorFlowAdapter):
+    """Runs networks with TensorFlow 2.
+
+    Soft placement is off, so an operation either runs on the requested device or raises an error.
+    """
 
     def __init__(self, device):
         # type: (str) -> None
-        TensorFlow.__init__(self, device)
+        TensorFlowAdapter.__init__(self, device)
         self.tf.config.set_soft_device_placement(False)
 
-    def _put(self, arrays):
+    def _to_device(self, arrays):
         # type: (Sequence[Any]) -> List[Any]
         return [self.tf.constant(array) for array in arrays]
 
-    def _get(self, tensor):
+    def _to_host(self, tensor):
         # type: (Any) -> Any
-        self.saw("GPU:" in tensor.backing_device)
+        self.record_device("GPU:" in tensor.backing_device)
         return tensor.numpy()
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
-        with self.tf.device(self.place):
-            return self._get(network(self, *self._put(arrays)))
+        """Run a network on the arrays, and return its output."""
+        with self.tf.device(self.device_name):
+            return self._to_host(network(self, *self._to_device(arrays)))
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        with self.tf.device(self.place):
-            tensors = self._put(arrays)
+        """Return the network's output, followed by the gradient of each array."""
+        with self.tf.device(self.device_name):
+            tensors = self._to_device(arrays)
             with self.tf.GradientTape() as tape:
                 tape.watch(tensors)
                 output = network(self, *tensors)
-            gradients = tape.gradient(output, tensors, self.tf.constant(upstream))
-        return [self._get(tensor) for tensor in [output] + gradients]
+            gradients = tape.gradient(output, tensors, self.tf.constant(output_gradient))
+        return [self._to_host(tensor) for tensor in [output] + gradients]
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
+        """Take one step of gradient descent on each batch, and return the losses."""
         losses = []
-        with self.tf.device(self.place):
+        with self.tf.device(self.device_name):
             variables = [self.tf.Variable(array) for array in weights]
             for batch in batches:
                 with self.tf.GradientTape() as tape:
-                    value = loss(self, *(self._put(batch) + variables))
-                for variable, gradient in zip(variables, tape.gradient(value, variables)):
-                    variable.assign_sub(rate * gradient)
-                losses.append(float(self._get(value)))
+                    value = loss(self, *(self._to_device(batch) + variables))
+                gradients = tape.gradient(value, variables)
+                for variable, gradient in zip(variables, gradients):
+                    variable.assign_sub(learning_rate * gradient)
+                losses.append(float(self._to_host(value)))
         return losses
 
     def predict(self, model, inputs):
         # type: (Any, Any) -> Any
+        """Return a Keras model's output for the inputs."""
         output = self.forward(lambda _, tensor: model(tensor), [inputs])
-        # Keras feeds its training loop with operations that only the CPU has.
+        # Training comes next, and Keras's input pipeline has operations that run only on the CPU.
         self.tf.config.set_soft_device_placement(True)
         return output
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
+        """Sum the arrays with MirroredStrategy, and return the sum that each GPU receives."""
         tf = self.tf
-        # A strategy keeps its books with operations that only the CPU has.
+        # A distribution strategy has internal operations that run only on the CPU.
         tf.config.set_soft_device_placement(True)
-        found = tf.config.experimental.list_logical_devices(self.device.upper())
-        if len(found) < len(arrays):
-            raise Skip("TensorFlow uses only %d of the %d GPUs" % (len(found), len(arrays)))
-        strategy = tf.distribute.MirroredStrategy([place.name for place in found[: len(arrays)]])
-        # The replicas start one after another.
-        waiting = list(arrays)
+        devices = tf.config.experimental.list_logical_devices(self.device.upper())
+        if len(devices) < len(arrays):
+            raise Skip("TensorFlow uses only %d of the %d GPUs" % (len(devices), len(arrays)))
+        strategy = tf.distribute.MirroredStrategy(
+            [device.name for device in devices[: len(arrays)]]
+        )
+        # The replicas start one after another, so each can take the next array from a list.
+        remaining_arrays = list(arrays)
 
-        def replica():
+        def run_replica():
             # type: () -> Any
-            own, context = tf.identity(waiting.pop()), tf.distribute.get_replica_context()
-            return context.all_reduce(tf.distribute.ReduceOp.SUM, own)
+            tensor = tf.identity(remaining_arrays.pop())
+            context = tf.distribute.get_replica_context()
+            return context.all_reduce(tf.distribute.ReduceOp.SUM, tensor)
 
         run = getattr(strategy, "run", None) or strategy.experimental_run_v2
-        sums = strategy.experimental_local_results(run(replica))
-        return {total.backing_device: self._get(total) for total in sums}
+        sums = strategy.experimental_local_results(run(run_replica))
+        return {total.backing_device: self._to_host(total) for total in sums}
 
 
-class Graph(TensorFlow):
-    """The session places each operation, and then says where it ran."""
+class TensorFlowGraphAdapter(TensorFlowAdapter):
+    """Runs networks with TensorFlow 1. The session places each operation, and reports where."""
 
     def __init__(self, device):
         # type: (str) -> None
-        TensorFlow.__init__(self, device)
+        TensorFlowAdapter.__init__(self, device)
         self.session = self.tf.Session()
 
-    def _inputs(self, arrays):
+    def _create_placeholders(self, arrays):
         # type: (Sequence[Any]) -> List[Any]
         return [self.tf.placeholder(array.dtype.name, array.shape) for array in arrays]
 
-    def _run(self, wanted, inputs, arrays):
+    def _run_session(self, fetches, inputs, arrays):
         # type: (Any, Sequence[Any], Sequence[Any]) -> Any
-        options, log = self.tf.RunOptions(output_partition_graphs=True), self.tf.RunMetadata()
-        results = self.session.run(wanted, dict(zip(inputs, arrays)), options, log)
-        nodes = [node for graph in log.partition_graphs for node in graph.node]
-        heavy = [node for node in nodes if _HEAVY.search(node.op)]
-        for node in heavy or [node for node in nodes if _LIGHT.match(node.op)]:
-            self.saw("GPU:" in node.device.upper())
+        """Run the graph, and record the devices of its main operations."""
+        options = self.tf.RunOptions(output_partition_graphs=True)
+        metadata = self.tf.RunMetadata()
+        results = self.session.run(fetches, dict(zip(inputs, arrays)), options, metadata)
+        nodes = [node for graph in metadata.partition_graphs for node in graph.node]
+        main_nodes = [node for node in nodes if _HEAVY_OPERATION.search(node.op)]
+        if not main_nodes:
+            main_nodes = [node for node in nodes if _LIGHT_OPERATION.match(node.op)]
+        for node in main_nodes:
+            self.record_device("GPU:" in node.device.upper())
         return results
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
-        inputs = self._inputs(arrays)
-        return self._run(network(self, *inputs), inputs, arrays)
+        """Run a network on the arrays, and return its output."""
+        inputs = self._create_placeholders(arrays)
+        return self._run_session(network(self, *inputs), inputs, arrays)
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        inputs = self._inputs(arrays)
+        """Return the network's output, followed by the gradient of each array."""
+        inputs = self._create_placeholders(arrays)
         output = network(self, *inputs)
-        gradients = self.tf.gradients(output, inputs, self.tf.constant(upstream))
-        return list(self._run([output] + gradients, inputs, arrays))
+        gradients = self.tf.gradients(output, inputs, self.tf.constant(output_gradient))
+        return list(self._run_session([output] + gradients, inputs, arrays))
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        inputs = self._inputs(batches[0])
-        value = loss(self, *(inputs + [self.tf.Variable(array) for array in weights]))
-        step = self.tf.train.GradientDescentOptimizer(rate).minimize(value)
+        """Take one step of gradient descent on each batch, and return the losses."""
+        inputs = self._create_placeholders(batches[0])
+        variables = [self.tf.Variable(array) for array in weights]
+        value = loss(self, *(inputs + variables))
+        step = self.tf.train.GradientDescentOptimizer(learning_rate).minimize(value)
         self.session.run(self.tf.global_variables_initializer())
-        return [float(self._run([value, step], inputs, batch)[0]) for batch in batches]
+        losses = []
+        for batch in batches:
+            batch_loss, _ = self._run_session([value, step], inputs, batch)
+            losses.append(float(batch_loss))
+        return losses
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        raise Skip("it is run from TensorFlow 2 on")
+        """Raise Skip, because this workload is written only for TensorFlow 2."""
+        raise Skip("it needs TensorFlow 2 or later")
 
     def keras(self):
         # type: () -> Any
-        library = TensorFlow.keras(self)
+        """Return the Keras module, set up to use this framework."""
+        library = TensorFlowAdapter.keras(self)
         library.backend.set_session(self.session)
         return library
 
     def predict(self, model, inputs):
         # type: (Any, Any) -> Any
-        return self._run(model.output, [model.input], [inputs])
+        """Return a Keras model's output for the inputs."""
+        return self._run_session(model.output, [model.input], [inputs])
 
 
-def _adapter(device):
+def _create_adapter(device):
     # type: (str) -> Adapter
     import tensorflow
 
-    return Graph(device) if tensorflow.__version__.startswith("1.") else Eager(device)
+    if tensorflow.__version__.startswith("1."):
+        return TensorFlowGraphAdapter(device)
+    return TensorFlowEagerAdapter(device)
 
 
-QUICK = workloads(_adapter, TRAINING + ("keras", "elementwise"))
-FULL = QUICK + workloads(_adapter, ["batchnorm", "allreduce"])
+QUICK = workloads(_create_adapter, TRAINING + ("keras", "elementwise"))
+FULL = QUICK + workloads(_create_adapter, ["batchnorm", "allreduce"])

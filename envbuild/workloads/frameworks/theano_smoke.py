@@ -1,13 +1,14 @@
-"""Theano's adapter, for 0.9 and 1.0. On a GPU it works through pygpu."""
+"""Theano's workload module, for 0.9 and 1.0. Theano uses a GPU through pygpu."""
 
 import os
 import re
 import sys
 
 from .. import networks
-from ..adapter import TRAINING, Adapter, workloads
+from ..adapter import Adapter
 from ..isolation import Skip
-from ..probes import distributions, loaded_libraries
+from ..probes import distributions, library_versions, loaded_libraries
+from ..workload_lists import TRAINING, workloads
 from . import nvrtc
 
 MYPY = False
@@ -16,17 +17,18 @@ if MYPY:
 
     from ..adapter import Network
 
-# It reads its device when it is imported.
+# Nothing is preloaded, because Theano chooses its device when it is imported.
 PRELOAD = ()
 # Every operation is compiled with g++ on its first use.
 TIME_LIMIT = 900
-# One that every CUDA from 7.5 to 11 knows.
+# Every CUDA from 7.5 to 11 can compile for this capability.
 CAPABILITY = "5.2"
 
-_HEAVY = re.compile(r"Dot|Gemm|Conv|Corr|BatchNorm")
-# libgpuarray opens these under their bare names.
+# These must run on the requested device. Theano may leave minor operations on the CPU.
+_HEAVY_OPERATION = re.compile(r"Dot|Gemm|Conv|Corr|BatchNorm")
+# libgpuarray opens these by their names without a version.
 _NVRTC, _CUBLAS = "libnvrtc.so", "libcublas.so"
-_SOURCE = """
+_KERNEL_SOURCE = """
 extern "C" __global__ void elu(float* values, int count) {
     int i = blockDim.x * blockIdx.x + threadIdx.x;
     if (i < count && values[i] < 0) values[i] = expm1f(values[i]);
@@ -34,9 +36,9 @@ extern "C" __global__ void elu(float* values, int count) {
 """
 
 
-def _import(device):
+def _import_theano(device):
     # type: (str) -> Any
-    """Theano, with the image's settings but for the device and the precision."""
+    """Import Theano with the image's settings, except for the device and the precision."""
     flags = "device=%s,floatX=float32" % ("cuda0" if device == "gpu" else "cpu")
     os.environ["THEANO_FLAGS"] = os.environ.get("THEANO_FLAGS", "") + "," + flags
     import theano
@@ -46,16 +48,18 @@ def _import(device):
 
 def describe():
     # type: () -> Dict[str, Any]
-    theano = _import("cpu")
-    # The cuDNN that it would link against. If there is none, compiling will say so.
+    """Import Theano, and return its version and the libraries that it loads on a GPU."""
+    theano = _import_theano("cpu")
+    # Load the cuDNN that Theano would link against, so that it is reported among the loaded
+    # libraries. Errors are ignored here, because compile_for reports a missing cuDNN.
     cudnn = os.path.join(getattr(theano.config.dnn, "library_path", ""), "libcudnn.so")
-    loaded_libraries.unmet((), [cudnn if os.path.isfile(cudnn) else "libcudnn.so"])
+    loaded_libraries.find_load_errors(sonames=[cudnn if os.path.isfile(cudnn) else "libcudnn.so"])
     return {
         "version": theano.__version__,
-        # pygpu is its only way to a GPU.
-        "cpu_only": not distributions.locate("pygpu"),
+        # Theano cannot use a GPU without pygpu.
+        "cpu_only": not distributions.find_on_import_path("pygpu"),
         "sonames": [_NVRTC, _CUBLAS],
-        "openers": [os.path.join(distributions.literal(sys.prefix), "lib/libgpuarray.so")],
+        "openers": [os.path.join(distributions.escape_glob(sys.prefix), "lib/libgpuarray.so")],
     }
 
 
@@ -63,37 +67,43 @@ def compile_for(capability):
     # type: (str) -> Dict[str, Any]
     """Compile a kernel as libgpuarray does, and let Theano compile and link against cuDNN."""
     target = capability.replace(".", "")
-    ptx = nvrtc.compile_kernel(_NVRTC, _SOURCE, ["-arch", "compute_" + target], "PTX")
+    ptx = nvrtc.compile_kernel(_NVRTC, _KERNEL_SOURCE, ["-arch", "compute_" + target], "PTX")
     if (".target sm_" + target).encode() not in ptx:
         raise RuntimeError("NVRTC produced no PTX for sm_" + target)
-    _import("cpu")
-    # Theano hides why pygpu does not import.
+    _import_theano("cpu")
+    # Import pygpu directly, because Theano hides the reason if that fails.
     import pygpu
     from theano.gpuarray import dnn
 
     if not dnn.dnn_present():
         raise RuntimeError(dnn.dnn_present.msg)
-    # The first compares cuDNN's header with its library. The second finds the library once more,
-    # in the way that Theano does when it starts a GPU.
-    number = dnn.version()
+    # version() compares cuDNN's header with its library. _dnn_lib() finds the library again, in
+    # the way that Theano does when it starts a GPU.
+    cudnn_number = dnn.version()
     dnn._dnn_lib()
-    also = "Theano compiled against cuDNN %s" % loaded_libraries.cudnn_release(number)
-    summary = "NVRTC compiled a kernel for sm_%s; %s" % (target, also)
-    return {"summary": summary, "compiler": "NVRTC", "also": also}
+    cudnn_summary = "Theano compiled against cuDNN %s" % library_versions.format_cudnn_version(
+        cudnn_number
+    )
+    summary = "NVRTC compiled a kernel for sm_%s; %s" % (target, cudnn_summary)
+    return {"summary": summary, "compiler": "NVRTC", "also": cudnn_summary}
 
 
-def _operations(function):
+def _list_operation_names(function):
     # type: (Any) -> List[str]
     return [type(node.op).__name__ for node in function.maker.fgraph.apply_nodes]
 
 
-class Theano(Adapter):
-    """It leaves on the CPU whatever it cannot move, so each compiled graph is read."""
+class TheanoAdapter(Adapter):
+    """Runs networks with Theano.
+
+    Theano silently leaves on the CPU any operation that it cannot move to the GPU, so the adapter
+    reads the devices from each compiled graph.
+    """
 
     def __init__(self, device):
         # type: (str) -> None
         Adapter.__init__(self, device)
-        self.theano = _import(device)
+        self.theano = _import_theano(device)
         from theano import tensor
         from theano.tensor.signal import pool
 
@@ -101,85 +111,109 @@ class Theano(Adapter):
         self.tanh, self.total = tensor.tanh, tensor.sum
         self.elu, self.log_softmax = tensor.nnet.elu, tensor.nnet.logsoftmax
 
-    def _refuse_float16(self, tensor):
+    def _skip_float16_on_cpu(self, tensor):
         # type: (Any) -> None
         if self.device == "cpu" and tensor.dtype == "float16":
             raise Skip("on the CPU Theano has no code of its own for float16")
 
     def matmul(self, left, right):
         # type: (Any, Any) -> Any
-        self._refuse_float16(left)
+        """Multiply two matrices."""
+        self._skip_float16_on_cpu(left)
         return self.tensor.dot(left, right)
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
-        self._refuse_float16(images)
+        """Convolve the images with the filters. ``padding`` is 0 or 1."""
+        self._skip_float16_on_cpu(images)
         convolve = self.tensor.nnet.conv3d if filters.ndim == 5 else self.tensor.nnet.conv2d
         mode = "half" if padding else "valid"
         return convolve(images, filters, border_mode=mode, filter_flip=False)
 
     def pool(self, images):
         # type: (Any) -> Any
+        """Take the maximum of each 2x2 block."""
         return self.pooling.pool_2d(images, (2, 2), ignore_border=True)
 
     def flatten(self, images, width):
         # type: (Any, int) -> Any
+        """Reshape each image into a row of ``width`` values."""
         return images.flatten(2)
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (Any, Any, Any, Any, Any, float) -> Any
+        """Normalise each channel with the given statistics."""
         rows = [row.dimshuffle("x", 0, "x", "x") for row in (scale, shift, mean, variance)]
         normalise = self.tensor.nnet.bn.batch_normalization_test
         return normalise(images, *rows, axes="spatial", epsilon=epsilon)
 
-    def _inputs(self, arrays):
+    def _create_input_symbols(self, arrays):
         # type: (Sequence[Any]) -> List[Any]
-        return [self.tensor.TensorType(a.dtype.name, (False,) * a.ndim)() for a in arrays]
+        symbols = []
+        for array in arrays:
+            broadcastable = (False,) * array.ndim
+            symbol_type = self.tensor.TensorType(array.dtype.name, broadcastable)
+            symbols.append(symbol_type())
+        return symbols
 
     def _compile(self, inputs, outputs, updates=None):
         # type: (Sequence[Any], Any, Any) -> Any
+        """Compile a function, and record the devices of its main operations."""
         function = self.theano.function(inputs, outputs, updates=updates)
-        names = _operations(function)
-        heavy = [name for name in names if _HEAVY.search(name)]
-        for name in heavy or [name for name in names if "Elemwise" in name]:
-            self.saw(name.startswith("Gpu"))
+        names = _list_operation_names(function)
+        main_names = [name for name in names if _HEAVY_OPERATION.search(name)]
+        if not main_names:
+            main_names = [name for name in names if "Elemwise" in name]
+        for name in main_names:
+            self.record_device(name.startswith("Gpu"))
         return function
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
-        inputs = self._inputs(arrays)
-        return self._compile(inputs, network(self, *inputs))(*arrays)
+        """Run a network on the arrays, and return its output."""
+        inputs = self._create_input_symbols(arrays)
+        function = self._compile(inputs, network(self, *inputs))
+        return function(*arrays)
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        inputs, back = self._inputs(arrays), self._inputs([upstream])
+        """Return the network's output, followed by the gradient of each array."""
+        inputs = self._create_input_symbols(arrays)
+        gradient_symbols = self._create_input_symbols([output_gradient])
         output = network(self, *inputs)
-        gradients = self.theano.grad(None, inputs, known_grads={output: back[0]})
-        return list(self._compile(back + inputs, [output] + gradients)(upstream, *arrays))
+        gradients = self.theano.grad(None, inputs, known_grads={output: gradient_symbols[0]})
+        function = self._compile(gradient_symbols + inputs, [output] + gradients)
+        return list(function(output_gradient, *arrays))
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        inputs, shared = self._inputs(batches[0]), [self.theano.shared(w) for w in weights]
+        """Take one step of gradient descent on each batch, and return the losses."""
+        inputs = self._create_input_symbols(batches[0])
+        shared = [self.theano.shared(array) for array in weights]
         value = loss(self, *(inputs + shared))
-        slopes = self.theano.grad(value, shared)
-        updates = [(old, old - rate * slope) for old, slope in zip(shared, slopes)]
+        gradients = self.theano.grad(value, shared)
+        updates = [
+            (old, old - learning_rate * gradient) for old, gradient in zip(shared, gradients)
+        ]
         step = self._compile(inputs, value, updates)
         return [float(step(*batch)) for batch in batches]
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """The compiled graph holds either cuDNN's operation or Theano's own."""
+        """Return whether the compiled graph has cuDNN's convolution or Theano's own."""
         from .. import reference
 
-        inputs = self._inputs(reference.conv_problem()[:2])
-        names = _operations(self._compile(inputs, networks.same_conv(self, *inputs)))
+        inputs = self._create_input_symbols(reference.conv_problem()[:2])
+        function = self._compile(inputs, networks.same_conv(self, *inputs))
+        names = _list_operation_names(function)
         if any(name.startswith("GpuDnnConv") for name in names):
             return True
         return False if any("CorrMM" in name for name in names) else None
 
     def keras(self):
         # type: () -> Any
-        if not distributions.locate("keras"):
+        """Return the Keras module, set up to use this framework."""
+        if not distributions.find_on_import_path("keras"):
             raise Skip("Keras is not installed")
         os.environ["KERAS_BACKEND"] = "theano"
         import keras
@@ -188,8 +222,10 @@ class Theano(Adapter):
 
     def predict(self, model, inputs):
         # type: (Any, Any) -> Any
-        return self._compile(model.inputs, model.outputs[0])(inputs)
+        """Return a Keras model's output for the inputs."""
+        function = self._compile(model.inputs, model.outputs[0])
+        return function(inputs)
 
 
-QUICK = workloads(Theano, TRAINING + ("keras",))
-FULL = QUICK + workloads(Theano, ["batchnorm"])
+QUICK = workloads(TheanoAdapter, TRAINING + ("keras",))
+FULL = QUICK + workloads(TheanoAdapter, ["batchnorm"])

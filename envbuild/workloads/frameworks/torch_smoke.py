@@ -1,54 +1,62 @@
-"""PyTorch's adapter, for 1.0 and later."""
+"""PyTorch's workload module, for 1.0 and later."""
 
 import copy
 import functools
 import operator
 import re
 
-from .. import networks, plain, plain_jobs, tolerances
-from ..adapter import TRAINING, Adapter, ask_about_cudnn, workloads
+from .. import jobs_without_numpy, networks, reference_without_numpy, tolerances
+from ..adapter import Adapter
 from ..isolation import Skip
-from ..probes import distributions, loaded_libraries
-from ..workload_report import report
+from ..probes import distributions, library_versions, loaded_libraries
+from ..workload_lists import TRAINING, add_cudnn_check, workloads
+from ..workload_report import report_success
 
 MYPY = False
 if MYPY:
     from typing import Any, Callable, Dict, List, Optional, Sequence
 
-    from ..adapter import Network, Spellings, Workload
+    from ..adapter import NamedNetworks, Network
+    from ..workload_lists import Workload
 
-# An optimizer imports Dynamo, which takes as long as torch itself.
-PRELOAD = ("torch", "torch._dynamo") if distributions.locate("torch/_dynamo") else ("torch",)
+# Creating an optimizer imports Dynamo, which takes as long as importing torch itself.
+PRELOAD = (
+    ("torch", "torch._dynamo") if distributions.find_on_import_path("torch/_dynamo") else ("torch",)
+)
 EXTENSIONS_LINK = r"lib(c10|torch)(_cpu|_cuda|_python)?\.so$"
 EXTENSIONS_CALL = r"_Z[A-Z]*NK?(3c10|2at|5torch|6caffe2)|(aoti_)?torch_"
 
-# For torch.linalg, and for the operations that it compiles at run time.
-_ON_FIRST_USE = ("torch/lib/libtorch_cuda_linalg.so", "torch/lib/libcaffe2_nvrtc.so")
-_OWN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
+# torch loads these on first use: for torch.linalg, and for operations compiled at run time.
+_LAZY_LIBRARIES = ("torch/lib/libtorch_cuda_linalg.so", "torch/lib/libcaffe2_nvrtc.so")
+_MIN_TRITON_CAPABILITY = (7, 0)
+_NON_CUDNN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
 
 
 def describe():
     # type: () -> Dict[str, Any]
+    """Import torch, and return its version, how it was built, and what it fails to load."""
     import torch
 
-    built_for = torch.version.cuda
+    cuda_version = torch.version.cuda
+    cudnn_number = torch.backends.cudnn.version() if cuda_version else None
+    # Old releases do not have this function, and builds without CUDA return None from it.
+    arch_flags = torch._C._cuda_getArchFlags() if hasattr(torch._C, "_cuda_getArchFlags") else None
+    lazy_libraries = [path for path in _LAZY_LIBRARIES if distributions.find_on_import_path(path)]
     return {
         "version": str(torch.__version__),
-        "cpu_only": built_for is None,
-        "cuda": built_for,
-        "cudnn": loaded_libraries.cudnn_release(built_for and torch.backends.cudnn.version()),
-        "compiled_for": (getattr(torch._C, "_cuda_getArchFlags", str)() or "").split(),
-        "numpy_error": _numpy_error(torch),
-        "lacking": loaded_libraries.unmet(
-            [path for path in _ON_FIRST_USE if distributions.locate(path)], ()
-        ),
+        "cpu_only": cuda_version is None,
+        "cuda": cuda_version,
+        "cudnn": library_versions.format_cudnn_version(cudnn_number),
+        "compiled_for": (arch_flags or "").split(),
+        "numpy_error": _check_numpy_bridge(torch),
+        "lacking": loaded_libraries.find_load_errors(plugins=lazy_libraries),
     }
 
 
-def _numpy_error(torch):
+def _check_numpy_bridge(torch):
     # type: (Any) -> Optional[str]
-    """torch only warns of a NumPy that it cannot use, and fails when it is first given an array."""
-    if not distributions.locate("numpy/__init__.py"):
+    """Return torch's error if it cannot use the installed NumPy. Importing torch only warns."""
+    if not distributions.find_on_import_path("numpy/__init__.py"):
         return None
     import numpy
 
@@ -59,43 +67,53 @@ def _numpy_error(torch):
     return None
 
 
-class Torch(Adapter):
-    no_float16 = r"not (implemented|supported).*Half"
+class TorchAdapter(Adapter):
+    """Runs networks with PyTorch."""
+
+    no_float16_error = r"not (implemented|supported).*Half"
 
     def __init__(self, device):
         # type: (str) -> None
         import torch
 
         Adapter.__init__(self, device)
-        self.torch, self.nn = torch, torch.nn.functional
-        self.matmul, self.tanh, self.total, self.elu = torch.mm, torch.tanh, torch.sum, self.nn.elu
+        self.torch = torch
+        self.nn = torch.nn.functional
+        self.matmul, self.tanh, self.total = torch.mm, torch.tanh, torch.sum
+        self.elu = self.nn.elu
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
+        """Convolve the images with the filters. ``padding`` is 0 or 1."""
         convolve = self.nn.conv3d if filters.dim() == 5 else self.nn.conv2d
         return convolve(images, filters, padding=padding)
 
     def pool(self, images):
         # type: (Any) -> Any
+        """Take the maximum of each 2x2 block."""
         return self.nn.max_pool2d(images, 2)
 
     def flatten(self, images, width):
         # type: (Any, int) -> Any
+        """Reshape each image into a row of ``width`` values."""
         return images.reshape(-1, width)
 
     def log_softmax(self, scores):
         # type: (Any) -> Any
+        """Compute the logarithm of the softmax of each row."""
         return self.nn.log_softmax(scores, 1)
 
     def batch_norm(self, images, scale, shift, mean, variance, epsilon):
         # type: (Any, Any, Any, Any, Any, float) -> Any
+        """Normalise each channel with the given statistics."""
         return self.nn.batch_norm(images, mean, variance, scale, shift, eps=epsilon)
 
     def other_products(self):
-        # type: () -> Spellings
+        # type: () -> NamedNetworks
+        """Return other common ways to multiply matrices, each with its name."""
         torch = self.torch
         return [
-            ("torch.matmul", networks.single(torch.matmul)),
+            ("torch.matmul", networks.from_operation(torch.matmul)),
             ("Tensor.mm", lambda _, left, right: left.mm(right)),
             ("Tensor.matmul", lambda _, left, right: left.matmul(right)),
             ("the @ operator", networks.at_operator),
@@ -104,20 +122,24 @@ class Torch(Adapter):
         ]
 
     def other_convolutions(self):
-        # type: () -> Spellings
-        def layer(_, images, filters):
+        # type: () -> NamedNetworks
+        """Return other common ways to convolve, each with its name."""
+
+        def conv_layer(_, images, filters):
             # type: (Any, Any, Any) -> Any
-            module = self.torch.nn.Conv2d(filters.size(1), filters.size(0), 3, 1, 1, bias=False)
+            out_channels, in_channels = filters.size(0), filters.size(1)
+            module = self.torch.nn.Conv2d(in_channels, out_channels, 3, padding=1, bias=False)
             module.weight = self.torch.nn.Parameter(filters)
             return module(images)
 
         return [
             ("torch.conv2d", lambda _, x, filters: self.torch.conv2d(x, filters, padding=1)),
-            ("nn.Conv2d", layer),
+            ("nn.Conv2d", conv_layer),
         ]
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
+        """Return the elementwise operations and reductions, by name."""
         return {
             "relu": self.nn.relu,
             "softmax": lambda scores: self.nn.softmax(scores, 1),
@@ -128,56 +150,66 @@ class Torch(Adapter):
             "multiply": operator.mul,
         }
 
-    def _tensor(self, array):
+    def _to_tensor(self, array):
         # type: (Any) -> Any
         return self.torch.from_numpy(array)
 
-    def _array(self, tensor):
+    def _from_tensor(self, tensor):
         # type: (Any) -> Any
         return tensor.numpy()
 
-    def _put(self, arrays, gradient=False):
+    def _to_device(self, arrays, requires_grad=False):
         # type: (Sequence[Any], bool) -> List[Any]
-        place = "cuda:0" if self.device == "gpu" else "cpu"
-        return [self._tensor(array).to(place).requires_grad_(gradient) for array in arrays]
+        device_name = "cuda:0" if self.device == "gpu" else "cpu"
+        tensors = []
+        for array in arrays:
+            tensor = self._to_tensor(array).to(device_name)
+            tensors.append(tensor.requires_grad_(requires_grad))
+        return tensors
 
-    def _get(self, tensor):
+    def _to_host(self, tensor):
         # type: (Any) -> Any
-        self.saw(tensor.is_cuda)
-        return self._array(tensor.detach().cpu())
+        self.record_device(tensor.is_cuda)
+        return self._from_tensor(tensor.detach().cpu())
 
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
-        return self._get(network(self, *self._put(arrays)))
+        """Run a network on the arrays, and return its output."""
+        return self._to_host(network(self, *self._to_device(arrays)))
 
-    def backward(self, network, arrays, upstream):
+    def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        tensors = self._put(arrays, True)
+        """Return the network's output, followed by the gradient of each array."""
+        tensors = self._to_device(arrays, requires_grad=True)
         output = network(self, *tensors)
-        output.backward(*self._put([upstream]))
-        return [self._get(output)] + [self._get(tensor.grad) for tensor in tensors]
+        output.backward(*self._to_device([output_gradient]))
+        return [self._to_host(output)] + [self._to_host(tensor.grad) for tensor in tensors]
 
-    def descend(self, loss, batches, weights, rate):
+    def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        tensors = self._put([copy.copy(array) for array in weights], True)
-        optimizer, losses = self.torch.optim.SGD(tensors, lr=rate), []
+        """Take one step of gradient descent on each batch, and return the losses."""
+        # On the CPU a tensor shares memory with its array, and training must not change the arrays.
+        tensors = self._to_device([copy.copy(array) for array in weights], requires_grad=True)
+        optimizer = self.torch.optim.SGD(tensors, lr=learning_rate)
+        losses = []
         for batch in batches:
             optimizer.zero_grad()
-            value = loss(self, *(self._put(batch) + tensors))
+            value = loss(self, *(self._to_device(batch) + tensors))
             value.backward()
             optimizer.step()
-            losses.append(float(self._get(value)))
+            losses.append(float(self._to_host(value)))
         return losses
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
+        """Sum the arrays with NCCL, and return the sum that each GPU receives."""
         from torch.cuda import nccl
 
-        tensors = [self._tensor(array).to("cuda:%d" % rank) for rank, array in enumerate(arrays)]
+        tensors = [self._to_tensor(array).to("cuda:%d" % rank) for rank, array in enumerate(arrays)]
         if not nccl.is_available(tensors):
             raise Skip("this build has no NCCL")
         nccl.all_reduce(tensors)
-        return {str(tensor.device): self._get(tensor) for tensor in tensors}
+        return {str(tensor.device): self._to_host(tensor) for tensor in tensors}
 
     def _conv_problem(self):
         # type: () -> Sequence[Any]
@@ -187,33 +219,34 @@ class Torch(Adapter):
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """The profiler names the operator to which the convolution was handed."""
-        tensors = self._put(self._conv_problem()[:2])
+        """Return whether the profiler shows cuDNN's convolution operator or one of torch's own."""
+        tensors = self._to_device(self._conv_problem()[:2])
         with self.torch.autograd.profiler.profile() as profile:
-            self._get(networks.same_conv(self, *tensors))
+            self._to_host(networks.same_conv(self, *tensors))
         names = " ".join(event.name for event in profile.function_events)
         if "cudnn_convolution" in names:
             return True
-        return False if _OWN_CONVOLUTION.search(names) else None
+        return False if _NON_CUDNN_CONVOLUTION.search(names) else None
 
     def peak_gpu_memory(self):
         # type: () -> int
+        """Return the most GPU memory that has been in use, in bytes."""
         return int(self.torch.cuda.max_memory_allocated(0))
 
 
-class TorchOnLists(Torch):
-    """For an image with no NumPy, which torch does not depend on."""
+class TorchListAdapter(TorchAdapter):
+    """Runs networks with PyTorch on nested lists, for an image that has no NumPy."""
 
     def __init__(self, device, dtype="float32"):
         # type: (str, str) -> None
-        Torch.__init__(self, device)
+        TorchAdapter.__init__(self, device)
         self.dtype = getattr(self.torch, dtype)
 
-    def _tensor(self, array):
+    def _to_tensor(self, array):
         # type: (Any) -> Any
         return self.torch.tensor(array, dtype=self.torch.float32).to(self.dtype)
 
-    def _array(self, tensor):
+    def _from_tensor(self, tensor):
         # type: (Any) -> Any
         if tensor.dtype != self.dtype:
             raise tolerances.WrongResult("the output is %s, not %s" % (tensor.dtype, self.dtype))
@@ -221,11 +254,12 @@ class TorchOnLists(Torch):
 
     def _conv_problem(self):
         # type: () -> Sequence[Any]
-        return plain.conv_problem()
+        return reference_without_numpy.conv_problem()
 
 
 def compile(device):
     # type: (str) -> Dict[str, Any]
+    """Check the output and the gradient of a function compiled with ``torch.compile``."""
     import numpy
     import torch
 
@@ -233,28 +267,30 @@ def compile(device):
 
     if not hasattr(torch, "compile"):
         raise Skip("this release has no torch.compile")
-    if device == "gpu" and torch.cuda.get_device_capability() < (7, 0):
+    if device == "gpu" and torch.cuda.get_device_capability() < _MIN_TRITON_CAPABILITY:
         raise Skip("Triton needs a GPU of capability 7.0 or newer")
     import torch._dynamo
 
     # Some releases fall back to plain PyTorch by default, which would prove nothing.
     torch._dynamo.config.suppress_errors = False
-    adapter, values = Torch(device), reference.random(10, 64, 64)
+    adapter = TorchAdapter(device)
+    values = reference.random_array(10, 64, 64)
     compiled = torch.compile(lambda x: (x.sin() * x).sum(1), fullgraph=True)
     ones = numpy.ones(64, "float32")
     output, gradient = adapter.backward(lambda _, x: compiled(x), [values], ones)
     exact = values.astype("float64")
-    slope = numpy.cos(exact) * exact + numpy.sin(exact)
+    expected_output = (numpy.sin(exact) * exact).sum(1)
+    expected_gradient = numpy.cos(exact) * exact + numpy.sin(exact)
     error = max(
-        reference.compare("the output", output, (numpy.sin(exact) * exact).sum(1), 1e-4),
-        reference.compare("the gradient", gradient, slope, 1e-4),
+        reference.check_close("the output", output, expected_output, tolerances.FLOAT32),
+        reference.check_close("the gradient", gradient, expected_gradient, tolerances.FLOAT32),
     )
-    return report(adapter, "torch.compile, forward and backward", error)
+    return report_success(adapter, "torch.compile, forward and backward", error)
 
 
-def _lacks_numpy():
+def _is_numpy_missing():
     # type: () -> bool
-    """Whether NumPy is not installed at all. One that is broken must fail the workloads."""
+    """Return whether NumPy is not installed at all. A broken NumPy must fail the workloads."""
     try:
         import numpy
     except ImportError as error:
@@ -262,24 +298,33 @@ def _lacks_numpy():
     return False
 
 
-def _with_or_without_numpy(usual):
+def _add_fallback_without_numpy(numpy_workload):
     # type: (Workload) -> Workload
-    name = usual.__name__
+    """Wrap a workload so that without NumPy, it runs its small version or is skipped."""
+    name = numpy_workload.__name__
 
     def workload(device):
         # type: (str) -> Dict[str, Any]
-        if not _lacks_numpy():
-            return usual(device)
-        if name not in plain_jobs.NAMES:
+        if not _is_numpy_missing():
+            return numpy_workload(device)
+        if name not in jobs_without_numpy.WORKLOAD_NAMES:
             raise Skip("its answer comes from NumPy, which is not installed")
-        return dict(getattr(plain_jobs, name)(functools.partial(TorchOnLists, device), device))
+        job = getattr(jobs_without_numpy, name)
+        return dict(job(functools.partial(TorchListAdapter, device), device))
 
     workload.__name__ = name
     if name == "conv":
-        ask_about_cudnn(workload, lambda on: TorchOnLists(on) if _lacks_numpy() else Torch(on))
+        add_cudnn_check(workload, _create_adapter)
     return workload
 
 
-QUICK = [_with_or_without_numpy(job) for job in workloads(Torch, TRAINING + ("elementwise",))]
-_SLOW = workloads(Torch, ["batchnorm", "allreduce"]) + [compile]
-FULL = QUICK + [_with_or_without_numpy(job) for job in _SLOW]
+def _create_adapter(device):
+    # type: (str) -> Adapter
+    return TorchListAdapter(device) if _is_numpy_missing() else TorchAdapter(device)
+
+
+QUICK = [
+    _add_fallback_without_numpy(job) for job in workloads(TorchAdapter, TRAINING + ("elementwise",))
+]
+_SLOW = workloads(TorchAdapter, ["batchnorm", "allreduce"]) + [compile]
+FULL = QUICK + [_add_fallback_without_numpy(job) for job in _SLOW]

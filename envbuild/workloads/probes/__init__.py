@@ -1,1 +1,1 @@
-"""Probes that report what an image holds: packages, libraries and GPU kernels."""
+"""Probes that report what an image contains: packages, libraries and GPU kernels."""

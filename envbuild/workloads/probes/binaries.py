@@ -1,106 +1,144 @@
-"""Finding the libraries that hold device code."""
+"""Find the libraries and programs that contain GPU code, and read their targets."""
 
 import os
 import re
 import sys
 
-from . import distributions, elf, fatbin_reader, loader
+from . import distributions, elf, fatbin_reader, loader, package_files
 
 MYPY = False
 if MYPY:
     from typing import Any, Dict, Iterable, Iterator, List, Optional, Sequence, Set, Tuple
 
-_NOT_FILES = ("/proc", "/sys", "/dev")
-# The engine brings these, so they are not the image's.
-_DRIVER = loader.DRIVER + ("libcudadebugger.", "libnvcuvid.", "libnvoptix.")
+_VIRTUAL_FOLDERS = ("/proc", "/sys", "/dev")
+# Other software shares these prefixes, so they are not scanned as a part of an environment.
+_SYSTEM_PREFIXES = ("/", "/usr", "/usr/local")
+# The container engine mounts these from the host, so they are not a part of the image.
+_HOST_LIBRARIES = loader.DRIVER_PREFIXES + ("libcudadebugger.", "libnvcuvid.", "libnvoptix.")
+_CUDA_RUNTIME = re.compile(r"libcudart\S*\.so\.(\d+)(\.\d+)?")
 
 
-def read(path):
+def read_binary(path):
     # type: (str) -> Dict[str, Any]
-    """What :func:`fatbin.read` says of a file, or why it cannot be read."""
-    found = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
+    """Return a file's GPU targets and CUDA runtime version, or an ``error`` if it is unreadable.
+
+    ``foreign`` marks an error that does not mean that the file is damaged.
+    """
+    binary = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
     try:
-        with elf.opened(path) as library:
-            code = fatbin_reader.read(library)
-            needed = " ".join(library.dynamic()["needed"]) if code["targets"] else ""
-            found.update(code)
-            runtime = re.search(r"libcudart\S*\.so\.(\d+)(\.\d+)?", needed)
-            return dict(found, runtime=runtime and runtime.group(1) + (runtime.group(2) or ".0"))
-    except elf.Foreign as error:
-        return dict(found, error=str(error), foreign=True)
-    except elf.Malformed as error:
-        return dict(found, error=str(error))
+        with elf.open_elf(path) as library:
+            binary_targets = fatbin_reader.read_gpu_targets(library)
+            runtime = _linked_cuda_runtime(library) if binary_targets["targets"] else None
+    except elf.ForeignFileError as error:
+        return dict(binary, error=str(error), foreign=True)
+    except elf.MalformedElfError as error:
+        return dict(binary, error=str(error))
     except EnvironmentError as error:
-        return dict(found, error=error.strerror, foreign=True)
+        return dict(binary, error=error.strerror, foreign=True)
+    binary.update(binary_targets, runtime=runtime)
+    return binary
 
 
-def matching(patterns):
+def _linked_cuda_runtime(library):
+    # type: (elf.ElfFile) -> Optional[str]
+    """Return the version in the name of the libcudart that a library needs, such as "12.0"."""
+    match = _CUDA_RUNTIME.search(" ".join(library.dynamic_entries()["needed"]))
+    if not match:
+        return None
+    return match.group(1) + (match.group(2) or ".0")
+
+
+def read_matching_binaries(patterns):
     # type: (Sequence[str]) -> Dict[str, Any]
-    """Every file that these patterns match on the import path."""
-    found = []  # type: List[Dict[str, Any]]
+    """Read the files that these glob patterns match on the import path."""
+    binaries = []  # type: List[Dict[str, Any]]
     for pattern in patterns:
-        paths = distributions.locate(pattern)
-        absent = [{"file": pattern, "error": "it is absent"}]
-        found += [dict(binary, pattern=pattern) for binary in list(map(read, paths)) or absent]
-    return {"binaries": found}
+        paths = distributions.find_on_import_path(pattern)
+        if not paths:
+            binaries.append({"file": pattern, "error": "it is absent", "pattern": pattern})
+        for path in paths:
+            binaries.append(dict(read_binary(path), pattern=pattern))
+    return {"binaries": binaries}
 
 
-def with_kernels(paths):
+def read_gpu_libraries(paths):
     # type: (Iterable[str]) -> List[Dict[str, Any]]
-    """Those of these libraries that hold device code, or are damaged."""
-    libraries = (path for path in paths if _is_library(os.path.basename(path)))
-    return [
-        binary
-        for binary in map(read, libraries)
-        if binary.get("targets") or (binary.get("error") and not binary.get("foreign"))
-    ]
+    """Read the shared libraries among these paths. Return those with GPU code or with damage."""
+    libraries = []
+    for path in paths:
+        if not _is_image_library(os.path.basename(path)):
+            continue
+        binary = read_binary(path)
+        is_damaged = binary.get("error") and not binary.get("foreign")
+        if binary.get("targets") or is_damaged:
+            libraries.append(binary)
+    return libraries
 
 
-def programs_with_kernels():
+def read_gpu_programs():
     # type: () -> List[Dict[str, Any]]
-    """The programs in this environment's packages that hold device code, each with its package."""
-    found = []
-    for path, package in sorted(distributions.program_owners().items()):
-        program = read(path)
+    """Return the installed programs that contain GPU code, each with its package."""
+    programs = []
+    for path, package in sorted(package_files.find_program_owners().items()):
+        program = read_binary(path)
         if program.get("targets"):
-            found.append(dict(program, package=package))
-    return found
+            programs.append(dict(program, package=package))
+    return programs
 
 
-def everywhere(scope, toolkit):
+def scan_for_gpu_binaries(scope, toolkit):
     # type: (str, Optional[str]) -> Dict[str, Any]
-    """The GPU binaries of the whole ``image``, or of this ``environment``, with their packages."""
-    owners = distributions.owners(toolkit)
-    own_prefix = [sys.prefix] if sys.prefix not in ("/", "/usr", "/usr/local") else []
-    roots = ["/"] if scope == "image" else own_prefix + list(filter(os.path.isdir, sys.path))
+    """Return every GPU binary with its package. ``scope`` is "image" or "environment"."""
+    owners = package_files.find_library_owners(toolkit)
+    # Recorded files come first, so that they are preferred to other hard links to the same file.
     paths = [path for path in sorted(owners) if os.path.isfile(path)]
-    found = with_kernels(_distinct(paths + [path for root in roots for path in _walk(root)]))
-    for binary in found:
-        binary["package"] = owners.get(binary["path"], [(None, None)])[0][0]
-    return {"binaries": found + programs_with_kernels()}
+    for root in _list_scan_roots(scope):
+        paths.extend(_walk_libraries(root))
+
+    libraries = read_gpu_libraries(_skip_duplicate_links(paths))
+    for library in libraries:
+        library["package"] = package_files.first_owner(owners, library["path"])
+    return {"binaries": libraries + read_gpu_programs()}
 
 
-def _is_library(name):
+def _list_scan_roots(scope):
+    # type: (str) -> List[str]
+    if scope == "image":
+        return ["/"]
+    import_folders = [folder for folder in sys.path if os.path.isdir(folder)]
+    if sys.prefix in _SYSTEM_PREFIXES:
+        return import_folders
+    return [sys.prefix] + import_folders
+
+
+def _is_image_library(file_name):
     # type: (str) -> bool
-    return bool(distributions.SHARED_LIBRARY.search(name)) and not name.startswith(_DRIVER)
+    return distributions.is_shared_library(file_name) and not file_name.startswith(_HOST_LIBRARIES)
 
 
-def _walk(root):
+def _walk_libraries(root):
     # type: (str) -> Iterator[str]
-    for folder, below, files in os.walk(root):
-        below[:] = sorted(name for name in below if os.path.join(folder, name) not in _NOT_FILES)
-        for name in sorted(files):
+    """Yield the shared libraries under a folder, without following symbolic links."""
+    for folder, subfolders, file_names in os.walk(root):
+        subfolders[:] = sorted(
+            name for name in subfolders if os.path.join(folder, name) not in _VIRTUAL_FOLDERS
+        )
+        for name in sorted(file_names):
             path = os.path.join(folder, name)
-            if _is_library(name) and not os.path.islink(path) and os.path.isfile(path):
+            if _is_image_library(name) and not os.path.islink(path) and os.path.isfile(path):
                 yield path
 
 
-def _distinct(paths):
+def _skip_duplicate_links(paths):
     # type: (Sequence[str]) -> Iterator[str]
-    """Package caches hold hard links to what is installed."""
+    """Yield one path for each file. Package caches contain hard links to installed files."""
     seen = set()  # type: Set[Tuple[int, int]]
     for path in paths:
         status = os.stat(path)
-        if (status.st_dev, status.st_ino) not in seen:
-            seen.add((status.st_dev, status.st_ino))
+        identity = (status.st_dev, status.st_ino)
+        if identity not in seen:
+            seen.add(identity)
             yield path
+
+
+read = read_binary  # ALIAS

@@ -1,4 +1,8 @@
-"""cuDNN from 8 on is a small library that opens its parts by name, when a GPU first needs them."""
+"""Check cuDNN's sub-libraries, or "parts".
+
+From version 8 on, libcudnn is a small library that opens its parts by name when a GPU first needs
+them. So importing a framework does not show that one is missing.
+"""
 
 import os
 import re
@@ -9,8 +13,9 @@ MYPY = False
 if MYPY:
     from typing import Any, Dict, List, Optional
 
-# As in NVIDIA's wheels. The "adv" parts serve only recurrent layers and attention.
-_PARTS = {
+_CUDNN_FILE_NAME = re.compile(r"libcudnn(?:-[0-9a-f]{8})?\.so\.(\d+)")
+# The parts in NVIDIA's wheels. Only recurrent layers and attention need the "adv" parts.
+_PARTS_BY_MAJOR_VERSION = {
     "8": ("ops_infer", "ops_train", "cnn_infer", "cnn_train", "adv_infer", "adv_train"),
     "9": (
         "graph",
@@ -24,37 +29,45 @@ _PARTS = {
 }
 
 
-def survey():
+def describe_loaded_cudnn_parts():
     # type: () -> List[Dict[str, Any]]
-    """For each part of a loaded cuDNN, the file that would answer, and what is wrong with it."""
-    return [part for path in sorted(loader.mapped()) for part in parts_of(path)]
+    """Describe the parts of every cuDNN that this process has loaded."""
+    parts = []
+    for path in sorted(loader.list_mapped_files()):
+        parts.extend(describe_cudnn_parts(path))
+    return parts
 
 
-def parts_of(front):
+def describe_cudnn_parts(library_path):
     # type: (str) -> List[Dict[str, Any]]
-    """The same for one library. Any other than cuDNN has no parts."""
-    match = re.match(r"libcudnn(?:-[0-9a-f]{8})?\.so\.(\d+)", os.path.basename(front))
+    """Return the file that would be loaded for each part of this cuDNN, and its problems.
+
+    Return an empty list if the library is not cuDNN.
+    """
+    match = _CUDNN_FILE_NAME.match(os.path.basename(library_path))
     if not match:
         return []
-    found = []
-    for name in _PARTS.get(match.group(1), ()):
-        soname = "libcudnn_%s.so.%s" % (name, match.group(1))
-        path = loader.find(soname, [front])
-        found.append(
+    major = match.group(1)
+    parts = []
+    for name in _PARTS_BY_MAJOR_VERSION.get(major, ()):
+        soname = "libcudnn_%s.so.%s" % (name, major)
+        path = loader.find_library(soname, [library_path])
+        expected_path = os.path.join(os.path.dirname(library_path), soname)
+        parts.append(
             {
                 "soname": soname,
                 "path": path,
                 "optional": name.startswith("adv"),
-                "unmet": loader.complaints(path) if path else [],
-                "stray": _is_stray(path, os.path.join(os.path.dirname(front), soname)),
+                "unmet": loader.trace_load_errors(path) if path else [],
+                "stray": _is_from_another_cudnn(path, expected_path),
             }
         )
-    return found
+    return parts
 
 
-def _is_stray(path, own):
+def _is_from_another_cudnn(path, expected_path):
     # type: (Optional[str], str) -> bool
-    """Whether another cuDNN's part would be opened in place of this one's."""
-    if path is None or not os.path.isfile(own):
+    """Return whether the part that would be loaded differs from the one beside libcudnn."""
+    if path is None or not os.path.isfile(expected_path):
         return False
-    return os.path.getsize(path) != os.path.getsize(own)
+    return os.path.getsize(path) != os.path.getsize(expected_path)

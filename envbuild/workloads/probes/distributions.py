@@ -1,4 +1,4 @@
-"""What is installed in this environment, read from its own records."""
+"""Read the metadata of the Python distributions and conda packages in this environment."""
 
 import csv
 import glob
@@ -13,158 +13,161 @@ MYPY = False
 if MYPY:
     from typing import Any, Dict, Iterator, List, Optional, Tuple
 
-SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+    # A relative path, and the file's size in bytes if the package records it.
+    RecordedFile = Tuple[str, Optional[int]]
+
+_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_MODULE_NAME = re.compile(r"\w+$")
+_REQUIREMENT = re.compile(r"(?m)^Requires-Dist: *(([\w.-]+).*)")
+_RECORD_COLUMNS = 3  # The path, the hash and the size.
 
 
-def normalised(name):
+def normalise_name(name):
     # type: (str) -> str
+    """Return a package's name in the normal form of PEP 503."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def locate(relative):
-    # type: (str) -> List[str]
-    """The files that a pattern matches in the first folder of the import path that has any."""
-    folders = [folder for folder in sys.path if folder] + _editable(relative.partition("/")[0])
-    found = (sorted(glob.glob(os.path.join(literal(folder), relative))) for folder in folders)
-    return next((paths for paths in found if paths), [])
+def is_nvidia_package(name, starting_with=""):
+    # type: (str, str) -> bool
+    """Return whether a distribution is one of NVIDIA's, optionally of one family such as "cu".
+
+    This mirrors the group ``wheel`` in ``matrices/nvidia-packages.csv``, which images do not have.
+    """
+    return name.startswith("nvidia-" + starting_with)
 
 
-def literal(path):
+def is_shared_library(path):
+    # type: (str) -> bool
+    """Return whether a file is named like a shared library, such as libfoo.so.1."""
+    return _SHARED_LIBRARY.search(path) is not None
+
+
+def escape_glob(path):
     # type: (str) -> str
-    """A path as a pattern that matches only itself."""
+    """Return a glob pattern that matches only this path. Python 2 has no ``glob.escape``."""
     return re.sub(r"([*?[])", r"[\1]", path)
 
 
-def _editable(module):
+def find_on_import_path(pattern):
     # type: (str) -> List[str]
-    """The folder that holds a package which an import hook serves, as after ``pip install -e``."""
-    for finder in sys.meta_path if re.match(r"\w+$", module) else ():
+    """Return the paths that a glob pattern matches in the first import folder with any match."""
+    top_level_name = pattern.partition("/")[0]
+    folders = [folder for folder in sys.path if folder] + _find_editable_folder(top_level_name)
+    for folder in folders:
+        paths = glob.glob(os.path.join(escape_glob(folder), pattern))
+        if paths:
+            return sorted(paths)
+    return []
+
+
+def _find_editable_folder(module):
+    # type: (str) -> List[str]
+    """Return the parent folder of a package that an import hook provides, as for ``pip -e``."""
+    if not _MODULE_NAME.match(module):
+        return []
+    for finder in sys.meta_path:
         spec = finder.find_spec(module, None) if hasattr(finder, "find_spec") else None
         if spec and spec.origin and spec.submodule_search_locations:
             return [os.path.dirname(os.path.dirname(spec.origin))]
     return []
 
 
-def distributions():
+def list_wheels():
     # type: () -> Iterator[Tuple[str, str, str]]
-    """The name, version and metadata folder of everything installed from a wheel."""
+    """Yield the name, version and .dist-info folder of each installed wheel, in import order."""
     for folder in sys.path:
-        for path in sorted(glob.glob(literal(folder) + "/*.dist-info")) if folder else ():
-            name, _, version = os.path.basename(path)[: -len(".dist-info")].rpartition("-")
-            yield normalised(name), version, path
+        if not folder:
+            continue
+        for dist_info in sorted(glob.glob(escape_glob(folder) + "/*.dist-info")):
+            stem = os.path.basename(dist_info)[: -len(".dist-info")]
+            name, _, version = stem.rpartition("-")
+            yield normalise_name(name), version, dist_info
 
 
-def recorded_files(metadata):
-    # type: (str) -> List[Tuple[str, Optional[int]]]
-    """Each file that a wheel installed, relative to its site folder, and its size if noted."""
+def read_wheel_files(dist_info):
+    # type: (str) -> List[RecordedFile]
+    """Return the files in a wheel's RECORD, relative to site-packages.
+
+    If the RECORD is unreadable, return only the RECORD itself, so that it is reported if missing.
+    """
     try:
-        with open(os.path.join(metadata, "RECORD"), "rb") as record:
-            lines = (elf.native(line) for line in record if b"\0" not in line)
-            rows = [row for row in csv.reader(lines) if len(row) == 3]
+        with open(os.path.join(dist_info, "RECORD"), "rb") as record:
+            lines = (elf.to_native_str(line) for line in record if b"\0" not in line)
+            rows = [row for row in csv.reader(lines) if len(row) == _RECORD_COLUMNS]
     except (EnvironmentError, csv.Error):
-        return [(os.path.basename(metadata) + "/RECORD", None)]
-    # Some wheels note a size for the record itself, which an installer then adds to.
-    rows = [[path, "", "" if path.endswith("/RECORD") else size] for path, _, size in rows]
-    return [(path, int(size) if size.isdigit() else None) for path, _, size in rows]
+        return [(os.path.basename(dist_info) + "/RECORD", None)]
+    files = []
+    for path, _, size in rows:
+        # Some wheels record a size for the RECORD itself, but installers add lines to it.
+        has_size = size.isdigit() and not path.endswith("/RECORD")
+        files.append((path, int(size) if has_size else None))
+    return files
 
 
-def conda_records(prefix):
+def read_wheel_requirements(dist_info):
+    # type: (str) -> List[Tuple[str, str]]
+    """Return the name and full text of each of a wheel's requirements, except those of extras."""
+    try:
+        with open(os.path.join(dist_info, "METADATA"), "rb") as file:
+            headers = file.read().decode("utf-8", "replace").partition("\n\n")[0]
+    except EnvironmentError:
+        return []
+    return [
+        (normalise_name(name), text.strip())
+        for text, name in _REQUIREMENT.findall(headers)
+        if "extra ==" not in text
+    ]
+
+
+def list_unrecorded_packages():
+    # type: () -> Iterator[Tuple[str, List[str]]]
+    """Yield the name and top-level modules of each package whose files are in no RECORD.
+
+    These were installed with ``setup.py install`` or ``pip install -e``.
+    """
+    metadata_folders = []
+    for folder in sys.path:
+        if folder:
+            metadata_folders.extend(glob.glob(escape_glob(folder) + "/*.egg-info"))
+    metadata_folders += [folder + "/EGG-INFO" for folder in sys.path if folder.endswith(".egg")]
+    for _, _, dist_info in list_wheels():
+        if any(path.startswith("__editable__") for path, _ in read_wheel_files(dist_info)):
+            metadata_folders.append(dist_info)
+
+    for folder in metadata_folders:
+        top_level_path = folder + "/top_level.txt"
+        if not os.path.isfile(top_level_path):
+            continue
+        folder_name = os.path.basename(folder.replace("/EGG-INFO", ""))
+        name = re.split(r"-|\.egg", folder_name)[0]
+        with open(top_level_path, "rb") as file:
+            modules = [elf.to_native_str(word) for word in file.read().split()]
+        yield normalise_name(name), [module for module in modules if _MODULE_NAME.match(module)]
+
+
+def read_conda_records(prefix):
     # type: (Optional[str]) -> Iterator[Dict[str, Any]]
-    """What conda noted of each package in a prefix."""
-    for path in sorted(glob.glob(literal(prefix) + "/conda-meta/*.json")) if prefix else ():
-        name = os.path.basename(path)
+    """Yield the record of each conda package in a prefix. A damaged one is named after its file."""
+    if not prefix:
+        return
+    for path in sorted(glob.glob(escape_glob(prefix) + "/conda-meta/*.json")):
+        file_name = os.path.basename(path)
         try:
             with open(path, "rb") as file:
-                record = dict(json.loads(file.read().decode("utf-8")))
+                fields = dict(json.loads(file.read().decode("utf-8")))
         except (ValueError, TypeError, EnvironmentError):
-            record = {}
-        yield dict({"name": name, "files": [], "sha256": name}, **record)
+            fields = {}
+        record = {"name": file_name, "files": [], "sha256": file_name}  # type: Dict[str, Any]
+        record.update(fields)
+        yield record
 
 
-def conda_libraries(record):
-    # type: (Dict[str, Any]) -> Iterator[Tuple[str, Optional[int]]]
-    """A conda package's shared libraries, and the size of each that is not a link."""
-    entries = record.get("paths_data", {}).get("paths", ())
-    sizes = {e["_path"]: e.get("size_in_bytes") for e in entries if e["path_type"] == "hardlink"}
-    return ((path, sizes.get(path)) for path in record["files"] if SHARED_LIBRARY.search(path))
-
-
-def owners(toolkit=None):
-    # type: (Optional[str]) -> Dict[str, List[Tuple[str, Optional[int]]]]
-    """For the real path of each shared library, the packages that record it, and with what size."""
-    found = {}  # type: Dict[str, List[Tuple[str, Optional[int]]]]
-    records = [
-        (name, os.path.dirname(metadata), recorded_files(metadata))
-        for name, _, metadata in distributions()
-    ]
-    for prefix in filter(None, (sys.prefix, toolkit)):
-        records += [(r["name"], prefix, list(conda_libraries(r))) for r in conda_records(prefix)]
-    for name, folder, files in records:
-        for path, size in files:
-            if SHARED_LIBRARY.search(path):
-                known = found.setdefault(os.path.realpath(os.path.join(folder, path)), [])
-                known += [] if name in dict(known) else [(name, size)]
-    for name, modules in unlisted():
-        for path in (path for module in modules for path in _libraries_of(module)):
-            found.setdefault(os.path.realpath(path), [(name, None)])
-    return found
-
-
-def program_owners():
-    # type: () -> Dict[str, str]
-    """The package of each recorded executable that has no suffix, by its real path."""
-    records = [
-        (name, os.path.dirname(metadata), [path for path, _ in recorded_files(metadata)])
-        for name, _, metadata in distributions()
-    ]
-    records += [(r["name"], sys.prefix, r["files"]) for r in conda_records(sys.prefix)]
-    found = {}  # type: Dict[str, str]
-    for name, folder, files in records:
-        for path in files:
-            installed = os.path.join(folder, path)
-            if "." not in os.path.basename(path) and os.access(installed, os.X_OK):
-                found.setdefault(os.path.realpath(installed), name)
-    return found
-
-
-def unlisted():
-    # type: () -> Iterator[Tuple[str, List[str]]]
-    """Packages whose files no record lists, as after ``setup.py`` or ``pip install -e``.
-
-    Each comes with its top-level modules.
-    """
-    folders = [
-        path for site in sys.path if site for path in glob.glob(literal(site) + "/*.egg-info")
-    ]
-    folders += [site + "/EGG-INFO" for site in sys.path if site.endswith(".egg")]
-    for _, _, metadata in distributions():
-        if any(path.startswith("__editable__") for path, _ in recorded_files(metadata)):
-            folders.append(metadata)
-    for folder in folders:
-        name = re.split(r"-|\.egg", os.path.basename(folder.replace("/EGG-INFO", "")))[0]
-        if os.path.isfile(folder + "/top_level.txt"):
-            with open(folder + "/top_level.txt", "rb") as file:
-                modules = map(elf.native, file.read().split())
-            yield normalised(name), [module for module in modules if re.match(r"\w+$", module)]
-
-
-def _libraries_of(module):
-    # type: (str) -> Iterator[str]
-    for path in locate(module + ".*so"):
-        yield path
-    for root in locate(module):
-        for folder, _, names in os.walk(root):
-            for name in filter(SHARED_LIBRARY.search, names):
-                yield os.path.join(folder, name)
-
-
-def requirements(metadata):
-    # type: (str) -> List[Tuple[str, str]]
-    """The name and the text of each requirement of a wheel that holds without an extra."""
-    try:
-        with open(os.path.join(metadata, "METADATA"), "rb") as file:
-            header = file.read().decode("utf-8", "replace").partition("\n\n")[0]
-    except (IOError, OSError):
-        return []
-    found = re.findall(r"(?m)^Requires-Dist: *(([\w.-]+).*)", header)
-    return [(normalised(name), text.strip()) for text, name in found if "extra ==" not in text]
+def list_conda_libraries(record):
+    # type: (Dict[str, Any]) -> List[RecordedFile]
+    """Return a conda package's shared libraries. Symbolic links have no size."""
+    sizes = {}
+    for entry in record.get("paths_data", {}).get("paths", ()):
+        if entry["path_type"] == "hardlink":
+            sizes[entry["_path"]] = entry.get("size_in_bytes")
+    return [(path, sizes.get(path)) for path in record["files"] if is_shared_library(path)]

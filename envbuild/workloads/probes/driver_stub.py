@@ -1,7 +1,6 @@
-"""Stubs of the driver: one that hides the real driver, and one that lets a framework import."""
+"""Load a stub of the driver, so that a framework that links to libcuda imports without a GPU."""
 
 import ctypes
-import glob
 import os
 import re
 import shutil
@@ -9,145 +8,154 @@ import struct
 import sys
 import tempfile
 
-from . import distributions, elf, loader
+from . import elf, loader, package_files
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, Iterable, List, Optional
+    from typing import Iterable, List, Set
 
-SONAME = "libcuda.so.1"
+DRIVER_SONAME = "libcuda.so.1"
+STUB_LIBRARY_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
 
-_COMPAT = "/usr/local/cuda/compat"
-_COMPAT_FOLDER = re.compile(r"compat(/lib[^/]*)?$")
-_STUB_ERROR = 34  # CUDA_ERROR_STUB_LIBRARY
-_PAGE = 4096
+_IMAGE_STUB = "targets/x86_64-linux/lib/stubs/libcuda.so"
+_DRIVER_FUNCTION = re.compile(r"cu[A-Z]\w+$")
 
-
-def on_the_path():
-    # type: () -> Dict[str, Any]
-    """The files that answer to the driver's names, and any forward-compatibility driver."""
-    found = [(name, loader.find(name)) for name in (SONAME, "libcuda.so", "libnvidia-ml.so.1")]
-    compat_folders = {}
-    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
-        path = os.path.realpath(os.path.join(folder, SONAME))
-        if _is_compat_driver(path):
-            compat_folders[os.path.normpath(folder)] = _driver_versions([path])[0]
-    compat = glob.glob(_COMPAT + "/libcuda.so.*")
-    loaded = dict(found)[SONAME]
-    if loaded and _is_compat_driver(loaded) and not compat_folders:
-        # The image has put it in the loader's cache, as the toolkit would.
-        compat.append(loaded)
-    return {
-        "libraries": [
-            {"name": name, "path": path, "stub": _is_stub(path)} for name, path in found if path
-        ],
-        "compat": _driver_versions(compat),
-        "compat_by_entrypoint": _driver_versions(glob.glob(_COMPAT + "/lib.real/libcuda.so.*")),
-        "compat_folders": compat_folders,
-    }
+# The x86-64 instructions "mov eax, 34" and "ret".
+_FUNCTION_CODE = struct.pack("<BIB", 0xB8, STUB_LIBRARY_ERROR, 0xC3)
+_PAGE_SIZE = 4096
+_PROGRAM_HEADER_SIZE = 56
+_SEGMENT_COUNT = 4
+# These have the names that the ELF specification gives them.
+_ET_DYN = 3
+_EV_CURRENT = 1
+_PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
+_PF_X, _PF_W, _PF_R = 1, 2, 4
+_DT_HASH, _DT_STRTAB, _DT_SYMTAB, _DT_STRSZ, _DT_SYMENT = 4, 5, 6, 10, 11
+_GLOBAL_FUNCTION = 0x12  # STB_GLOBAL and STT_FUNC
+# Any section but 0 marks a symbol as defined. The loader does not read sections.
+_DEFINED_SECTION = 1
 
 
-def _is_compat_driver(path):
-    # type: (str) -> bool
-    """The host's own driver has the same file name, in a folder of another name."""
-    return bool(_COMPAT_FOLDER.search(os.path.dirname(path)) and _driver_versions([path]))
-
-
-def _driver_versions(paths):
-    # type: (Iterable[str]) -> List[str]
-    """The versions in those file names that are like libcuda.so.575.57.08."""
-    found = (re.search(r"/libcuda\.so\.(\d{3}(\.\d+)+)$", path) for path in paths)
-    return sorted(match.group(1) for match in found if match)
-
-
-def _is_stub(path):
-    # type: (str) -> bool
-    if os.path.basename(os.path.dirname(path)) == "stubs":
-        return True
-    try:
-        return bool(ctypes.CDLL(path).cuInit(0) == _STUB_ERROR)
-    except (OSError, AttributeError):
-        return False
-
-
-def load_the_images():
+def load_image_stub():
     # type: () -> bool
-    """Where there is no driver, load the image's stub of it, if it has one, into this process.
+    """Load the image's stub if it has one and there is no driver. Return whether it was loaded.
 
     The stub is on no search path, so it can never hide a real driver from the user's programs.
     """
-    path = os.path.join(sys.prefix, "targets/x86_64-linux/lib/stubs/libcuda.so")
-    if not os.path.exists(path) or loader.find(SONAME):
+    path = os.path.join(sys.prefix, _IMAGE_STUB)
+    if not os.path.exists(path) or loader.find_library(DRIVER_SONAME):
         return False
     ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     return True
 
 
-def load_for(folders):
+def load_generated_stub(folders):
     # type: (Iterable[str]) -> bool
-    """Make a stub for the libraries in these folders, and load it into this process only."""
-    functions = _functions_wanted(folders)
-    if functions is None:
+    """Generate a stub for the libraries in these folders, and load it into this process only.
+
+    Return False, and load nothing, if none of them links to the driver.
+    """
+    linked_paths = []
+    for folder in folders:
+        for path in package_files.walk_shared_libraries(folder):
+            if DRIVER_SONAME in elf.read_dynamic_entries(path)["needed"]:
+                linked_paths.append(path)
+    if not linked_paths:
         return False
-    folder = tempfile.mkdtemp()
+
+    symbols = set()  # type: Set[str]
+    for path in linked_paths:
+        with elf.open_elf(path) as library:
+            symbols.update(library.undefined_symbols())
+    function_names = sorted(name for name in symbols if _DRIVER_FUNCTION.match(name))
+
+    scratch_folder = tempfile.mkdtemp()
     try:
-        with open(os.path.join(folder, SONAME), "wb") as file:
-            file.write(library(functions))
-        ctypes.CDLL(file.name, ctypes.RTLD_GLOBAL)
+        stub_path = os.path.join(scratch_folder, DRIVER_SONAME)
+        with open(stub_path, "wb") as file:
+            file.write(build_stub_library(function_names))
+        ctypes.CDLL(stub_path, ctypes.RTLD_GLOBAL)
     finally:
-        shutil.rmtree(folder)
+        shutil.rmtree(scratch_folder)
     return True
 
 
-def _functions_wanted(folders):
-    # type: (Iterable[str]) -> Optional[List[str]]
-    """The driver's functions that the libraries call, or None if none links to the driver."""
-    paths = (
-        os.path.join(folder, name)
-        for root in folders
-        for folder, _, names in os.walk(root)
-        for name in names
-        if distributions.SHARED_LIBRARY.search(name)
-    )
-    linked = [path for path in paths if SONAME in elf.dynamic(path)["needed"]]
-    symbols = set()  # type: set[str]
-    for path in linked:
-        with elf.opened(path) as found:
-            symbols.update(found.undefined_symbols())
-    return sorted(name for name in symbols if re.match(r"cu[A-Z]\w+$", name)) if linked else None
-
-
-def library(functions):
+def build_stub_library(function_names):
     # type: (List[str]) -> bytes
-    """A libcuda whose functions all answer as those of NVIDIA's stub do. No compiler is needed."""
-    names, offsets = b"\0", []
-    for name in [SONAME] + functions:
-        offsets.append(len(names))
-        names += name.encode("ascii") + b"\0"
-    count = len(functions) + 1
-    code = struct.pack("<BIB2x", 0xB8, _STUB_ERROR, 0xC3)  # mov eax, 34; ret
-    code_at = 64 + 4 * 56
-    symbols = b"\0" * 24
-    for offset in offsets[1:]:
-        symbols += struct.pack("<IBBHQQ", offset, 0x12, 0, 1, code_at, 6)  # a global function
-    # One bucket, whose chain runs from the last symbol to the first.
-    table = struct.pack("<%dI" % (count + 3), 1, count, count - 1, 0, *range(count - 1))
-    symbols_at = code_at + len(code)
-    table_at = symbols_at + len(symbols)
-    names_at = table_at + len(table)
-    dynamic_at = -(-(names_at + len(names)) // _PAGE) * _PAGE
-    # DT_SONAME, DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SYMENT, DT_NULL
-    tags = (14, offsets[0], 4, table_at, 5, names_at, 6, symbols_at, 10, len(names), 11, 24, 0, 0)
-    dynamic = struct.pack("<14Q", *tags)
-    header = struct.pack(
-        "<7s9xHHI8xQ12xHHH6x", elf.MAGIC + b"\2\1\1", 3, elf.X86_64, 1, 64, 64, 56, 4
+    """Return a libcuda whose functions all return an error, as those of NVIDIA's stub do.
+
+    The image may have no compiler, so this writes the ELF file directly. In order, it has headers,
+    code, symbols, a hash table, strings, and on a page of its own, the dynamic section.
+    """
+    strings = b"\0"
+    string_offsets = {}
+    for name in [DRIVER_SONAME] + function_names:
+        string_offsets[name] = len(strings)
+        strings += name.encode("ascii") + b"\0"
+
+    # Every function is the same code. The padding aligns the symbols that follow it.
+    code = _FUNCTION_CODE.ljust(8, b"\0")
+    code_offset = elf.FILE_HEADER_SIZE + _SEGMENT_COUNT * _PROGRAM_HEADER_SIZE
+    symbol_fields = (_GLOBAL_FUNCTION, _DEFINED_SECTION, code_offset, len(_FUNCTION_CODE))
+    symbols = b"\0" * elf.SYMBOL_SIZE  # The first symbol is always empty.
+    for name in function_names:
+        symbols += struct.pack("<IBxHQQ", string_offsets[name], *symbol_fields)
+
+    # The hash table has one bucket, whose chain runs from the last symbol to the first.
+    last_symbol = len(function_names)
+    buckets = [last_symbol]
+    chain = [0] + list(range(last_symbol))
+    hash_words = [len(buckets), len(chain)] + buckets + chain
+    hash_table = struct.pack("<%dI" % len(hash_words), *hash_words)
+
+    symbols_offset = code_offset + len(code)
+    hash_table_offset = symbols_offset + len(symbols)
+    strings_offset = hash_table_offset + len(hash_table)
+    page_count = (strings_offset + len(strings) + _PAGE_SIZE - 1) // _PAGE_SIZE
+    dynamic_offset = page_count * _PAGE_SIZE
+    dynamic_entries = [
+        (elf.DT_SONAME, string_offsets[DRIVER_SONAME]),
+        (_DT_HASH, hash_table_offset),
+        (_DT_STRTAB, strings_offset),
+        (_DT_SYMTAB, symbols_offset),
+        (_DT_STRSZ, len(strings)),
+        (_DT_SYMENT, elf.SYMBOL_SIZE),
+        (elf.DT_NULL, 0),
+    ]
+    dynamic_section = b"".join(struct.pack("<QQ", tag, value) for tag, value in dynamic_entries)
+
+    headers = _build_headers(dynamic_offset, len(dynamic_section))
+    first_segment = headers + code + symbols + hash_table + strings
+    return first_segment.ljust(dynamic_offset, b"\0") + dynamic_section
+
+
+def _build_headers(dynamic_offset, dynamic_size):
+    # type: (int, int) -> bytes
+    """Return the stub's file header and program headers."""
+    headers = struct.pack(
+        "<4sBBB9xHHI8xQ12xHHH6x",
+        elf.MAGIC,
+        elf.CLASS_64_BIT,
+        elf.LITTLE_ENDIAN,
+        _EV_CURRENT,
+        _ET_DYN,
+        elf.MACHINE_X86_64,
+        _EV_CURRENT,
+        elf.FILE_HEADER_SIZE,  # The offset of the program headers.
+        elf.FILE_HEADER_SIZE,
+        _PROGRAM_HEADER_SIZE,
+        _SEGMENT_COUNT,
     )
-    # Code to load, data to load, the dynamic section, and a stack that need not be executable.
-    for kind, flags, at, size in (
-        (1, 5, 0, dynamic_at),
-        (1, 6, dynamic_at, len(dynamic)),
-        (2, 6, dynamic_at, len(dynamic)),
-        (0x6474E551, 6, 0, 0),
-    ):
-        header += struct.pack("<IIQQQQQQ", kind, flags, at, at, at, size, size, _PAGE)
-    return (header + code + symbols + table + names).ljust(dynamic_at, b"\0") + dynamic
+    segments = [
+        (_PT_LOAD, _PF_R | _PF_X, 0, dynamic_offset),
+        (_PT_LOAD, _PF_R | _PF_W, dynamic_offset, dynamic_size),
+        (_PT_DYNAMIC, _PF_R | _PF_W, dynamic_offset, dynamic_size),
+        # Without this, the loader would try to make the stack executable.
+        (_PT_GNU_STACK, _PF_R | _PF_W, 0, 0),
+    ]
+    for kind, flags, offset, size in segments:
+        # A segment has the same position and size in memory as in the file.
+        headers += struct.pack(
+            "<IIQQQQQQ", kind, flags, offset, offset, offset, size, size, _PAGE_SIZE
+        )
+    return headers

@@ -1,4 +1,4 @@
-"""Reading x86-64 shared libraries without loading them. The layout is the System V ABI's."""
+"""Read x86-64 shared libraries without loading them. The System V ABI defines the format."""
 
 import contextlib
 import mmap
@@ -10,136 +10,176 @@ if MYPY:
     from typing import Any, Dict, Iterator, List, Tuple
 
 MAGIC = b"\x7fELF"
-X86_64 = 62
+CLASS_64_BIT = 2
+LITTLE_ENDIAN = 1
+MACHINE_X86_64 = 62
+FILE_HEADER_SIZE = 64
+SYMBOL_SIZE = 24
+DT_NULL, DT_NEEDED, DT_SONAME, DT_RPATH, DT_RUNPATH = 0, 1, 14, 15, 29
 
-_HEADER_SIZE = 64
-_NO_BITS = 8
-_DYNAMIC_TAGS = {1: "needed", 14: "soname", 15: "rpath", 29: "runpath"}
-_MOST_DYNAMIC_ENTRIES = 4096
-_LONGEST_NAME = 2**12
+_DYNAMIC_KEYS = {DT_NEEDED: "needed", DT_SONAME: "soname", DT_RPATH: "rpath", DT_RUNPATH: "runpath"}
+_DYNAMIC_ENTRY_SIZE = 16
+_SECTION_HEADER_SIZE = 64
+_SECTION_TABLE_FIELDS_OFFSET = 0x28
+_SHT_NOBITS = 8
+_SHN_UNDEF = 0
+
+# These limits keep a damaged file from taking much time or memory.
+_MAX_ENTRIES = 4096
+_MAX_SECTION_NAME_LENGTH = 32
+_MAX_NAME_LENGTH = 2**12
 # TensorFlow's search path repeats itself for over 64 kB.
-_LONGEST_PATH = 2**22
+_MAX_PATH_LENGTH = 2**22
 
 
-class Malformed(Exception):
-    """The file is cut short, or is not what its headers say."""
+class MalformedElfError(Exception):
+    """The file is truncated, or does not match its headers."""
 
 
-class Foreign(Malformed):
-    """It is no library for this processor at all, such as a linker script."""
+class ForeignFileError(MalformedElfError):
+    """The file is not an ELF file for this processor. It may be a linker script, for example."""
 
 
-class Elf(object):
-    """A library's bytes, and the place of each of its sections."""
+class ElfFile(object):
+    """The bytes of an ELF file, and the position of each of its sections."""
 
     def __init__(self, data):
         # type: (Any) -> None
         self.data = data
-        if data[:4] != MAGIC:
-            raise Foreign("it is not a 64-bit ELF file")
-        if self.unpack("<4xBB12xH", 0) != (2, 1, X86_64):
-            raise Foreign("it is not a 64-bit ELF file for x86-64")
-        table, entry_size, count, names_index = self.unpack("<Q10xHHH", 0x28)
-        if table + entry_size * count > len(data):
-            raise Malformed("it is cut short")
-        if count and (entry_size < _HEADER_SIZE or names_index >= count):
-            raise Malformed("its table of sections is damaged")
-        rows = [self.unpack("<II16xQQ", table + index * entry_size) for index in range(count)]
-        # The first of each name, so that a damaged table cannot make a reader go round again.
-        self._sections = {}  # type: Dict[bytes, Tuple[int, int]]
-        for name, kind, offset, size in rows:
-            start = min(rows[names_index][2] + name, len(data))
-            if kind != _NO_BITS:
-                label = data[start : start + 32].partition(b"\0")[0]
-                self._sections.setdefault(label, (offset, offset + size))
+        if data[: len(MAGIC)] != MAGIC:
+            raise ForeignFileError("it is not a 64-bit ELF file")
+        if self._unpack("<4xBB12xH", 0) != (CLASS_64_BIT, LITTLE_ENDIAN, MACHINE_X86_64):
+            raise ForeignFileError("it is not a 64-bit ELF file for x86-64")
+        self._sections = self._read_section_table()
 
-    def unpack(self, layout, offset):
-        # type: (str, int) -> Tuple[Any, ...]
-        if offset + struct.calcsize(layout) > len(self.data):
-            raise Malformed("it is cut short")
-        return struct.unpack_from(layout, self.data, offset)
-
-    def section(self, name):
+    def section_range(self, name):
         # type: (bytes) -> Tuple[int, int]
-        """Where it starts and ends. One that is absent is empty."""
+        """Return the offsets at which a section starts and ends. A missing section is empty."""
         start, end = self._sections.get(name, (0, 0))
         if end > len(self.data):
-            raise Malformed("its section %s runs past its end" % name.decode())
+            raise MalformedElfError("its section %s runs past its end" % name.decode())
         return start, end
 
-    def dynamic(self):
+    def dynamic_entries(self):
         # type: () -> Dict[str, List[str]]
-        """What it tells the loader: ``needed``, ``soname``, ``rpath`` and ``runpath``."""
-        found = {name: [] for name in _DYNAMIC_TAGS.values()}  # type: Dict[str, List[str]]
-        start, end = self.section(b".dynamic")
-        for index in range(min((end - start) // 16, _MOST_DYNAMIC_ENTRIES)):
-            tag, value = self.unpack("<QQ", start + 16 * index)
-            if tag == 0:
+        """Return the lists ``needed``, ``soname``, ``rpath`` and ``runpath``."""
+        entries = _empty_dynamic_entries()
+        start, end = self.section_range(b".dynamic")
+        count = min((end - start) // _DYNAMIC_ENTRY_SIZE, _MAX_ENTRIES)
+        for index in range(count):
+            tag, value = self._unpack("<QQ", start + index * _DYNAMIC_ENTRY_SIZE)
+            if tag == DT_NULL:
                 break
-            kind = _DYNAMIC_TAGS.get(tag)
-            if kind == "needed":
-                found[kind].append(self._text(value, _LONGEST_NAME))
-            elif kind and not found[kind]:
-                found[kind].append(self._text(value, _LONGEST_PATH))
-        return found
+            key = _DYNAMIC_KEYS.get(tag)
+            if key == "needed":
+                entries[key].append(self._read_string(value, _MAX_NAME_LENGTH))
+            elif key and not entries[key]:
+                entries[key].append(self._read_string(value, _MAX_PATH_LENGTH))
+        return entries
 
-    def versioned_files(self):
+    def versioned_dependencies(self):
         # type: () -> Iterator[str]
-        """The libraries of which it wants certain versions of symbols."""
-        position, end = self.section(b".gnu.version_r")
-        for _ in range(_MOST_DYNAMIC_ENTRIES):
+        """Yield the sonames of the libraries from which it requires versioned symbols."""
+        position, end = self.section_range(b".gnu.version_r")
+        for _ in range(_MAX_ENTRIES):
             if position >= end:
                 return
-            name, step = self.unpack("<4xI4xI", position)
-            yield self._text(name, _LONGEST_NAME)
-            position = position + step if step else end
+            name_offset, distance_to_next = self._unpack("<4xI4xI", position)
+            yield self._read_string(name_offset, _MAX_NAME_LENGTH)
+            if distance_to_next == 0:
+                return
+            position += distance_to_next
 
     def undefined_symbols(self):
         # type: () -> Iterator[str]
-        start, end = self.section(b".dynsym")
-        for position in range(start + 24, end - 23, 24):
-            name, section = self.unpack("<I2xH", position)
-            if section == 0:
-                yield self._text(name, _LONGEST_NAME)
+        """Yield the names of the symbols that it takes from other libraries."""
+        start, end = self.section_range(b".dynsym")
+        # The first symbol is always empty.
+        for index in range(1, (end - start) // SYMBOL_SIZE):
+            name_offset, section_index = self._unpack("<I2xH", start + index * SYMBOL_SIZE)
+            if section_index == _SHN_UNDEF:
+                yield self._read_string(name_offset, _MAX_NAME_LENGTH)
 
-    def _text(self, index, longest):
+    def _read_section_table(self):
+        # type: () -> Dict[bytes, Tuple[int, int]]
+        fields = self._unpack("<Q10xHHH", _SECTION_TABLE_FIELDS_OFFSET)
+        table_offset, header_size, count, names_index = fields
+        if table_offset + header_size * count > len(self.data):
+            raise MalformedElfError("it is cut short")
+        if count == 0:
+            return {}
+        if header_size < _SECTION_HEADER_SIZE or names_index >= count:
+            raise MalformedElfError("its table of sections is damaged")
+
+        headers = [self._unpack("<II16xQQ", table_offset + i * header_size) for i in range(count)]
+        _, _, names_offset, _ = headers[names_index]
+        sections = {}  # type: Dict[bytes, Tuple[int, int]]
+        for name_offset, section_type, offset, size in headers:
+            # Such a section takes no space in the file.
+            if section_type == _SHT_NOBITS:
+                continue
+            start = min(names_offset + name_offset, len(self.data))
+            name = self.data[start : start + _MAX_SECTION_NAME_LENGTH].partition(b"\0")[0]
+            # A damaged table may repeat a name many times. Only the first counts.
+            sections.setdefault(name, (offset, offset + size))
+        return sections
+
+    def _unpack(self, layout, offset):
+        # type: (str, int) -> Tuple[Any, ...]
+        if offset + struct.calcsize(layout) > len(self.data):
+            raise MalformedElfError("it is cut short")
+        return struct.unpack_from(layout, self.data, offset)
+
+    def _read_string(self, offset, max_length):
         # type: (int, int) -> str
-        start, end = self.section(b".dynstr")
-        start = min(start + index, end)
-        end = min(end, start + longest)
-        stop = self.data.find(b"\0", start, end)
-        return native(self.data[start : end if stop < 0 else stop])
+        """Return the string at this offset in the dynamic string table."""
+        table_start, table_end = self.section_range(b".dynstr")
+        start = min(table_start + offset, table_end)
+        end = min(start + max_length, table_end)
+        terminator = self.data.find(b"\0", start, end)
+        if terminator >= 0:
+            end = terminator
+        return to_native_str(self.data[start:end])
 
 
-def native(raw):
+def to_native_str(raw):
     # type: (Any) -> str
-    """Bytes as this Python spells a file's name."""
+    """Convert bytes to ``str`` as for a file name. In Python 2, they already are ``str``."""
     return raw if isinstance(raw, str) else os.fsdecode(raw)
 
 
 @contextlib.contextmanager
-def opened(path):
-    # type: (str) -> Iterator[Elf]
-    """Mapped and not read, since a library may have gigabytes and few of its pages matter."""
+def open_elf(path):
+    # type: (str) -> Iterator[ElfFile]
+    """Open an ELF file with mmap, since a library may have gigabytes and few pages are needed."""
     if not os.path.isfile(path):
-        raise Malformed("it is no file")
+        raise MalformedElfError("it is not a file")
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size == 0:
-            raise Malformed("it is empty")
+            raise MalformedElfError("it is empty")
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     try:
+        # Turn off read-ahead, where this Python can.
         if hasattr(data, "madvise"):
             data.madvise(mmap.MADV_RANDOM)
-        yield Elf(data)
+        yield ElfFile(data)
     finally:
         data.close()
 
 
-def dynamic(path):
+def read_dynamic_entries(path):
     # type: (str) -> Dict[str, List[str]]
-    """A file's words to the loader. One that cannot be read has none."""
+    """Return a file's ``ElfFile.dynamic_entries``. They are empty if the file is unreadable."""
     try:
-        with opened(path) as library:
-            return library.dynamic()
-    except (Malformed, EnvironmentError):
-        return {name: [] for name in _DYNAMIC_TAGS.values()}
+        with open_elf(path) as library:
+            return library.dynamic_entries()
+    except (MalformedElfError, EnvironmentError):
+        return _empty_dynamic_entries()
+
+
+def _empty_dynamic_entries():
+    # type: () -> Dict[str, List[str]]
+    return {key: [] for key in _DYNAMIC_KEYS.values()}
+
+
+opened = open_elf  # ALIAS

@@ -1,62 +1,89 @@
-"""What an environment with no lock holds, and what its maker asked for."""
+"""List the packages of an environment that has no lock, and those that its user requested."""
 
 import os
 import sys
 
-from . import binaries, distributions, extensions
+from . import binaries, distributions, extensions, package_files
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Sequence
+    from typing import Any, Dict, List, Optional, Sequence, Set
+
+    from .package_files import Owner
 
 
-def take(modules):
+def describe_environment(framework_modules):
     # type: (Sequence[Any]) -> Dict[str, Any]
-    """``modules`` are the workload modules of the frameworks that are installed."""
-    versions = {r["name"]: r.get("version", "") for r in distributions.conda_records(sys.prefix)}
-    # The first on the import path is the one that counts.
-    versions.update(
-        (name, number) for name, number, _ in reversed(list(distributions.distributions()))
-    )
-    owners = distributions.owners()
-    compiled = binaries.with_kernels(filter(os.path.isfile, owners))
-    with_code = {owners[binary["path"]][0][0] for binary in compiled}
-    with_code.update(name for module in modules for name in extensions.linked(module))
+    """Return the facts of the "census" job, given the installed frameworks' workload modules."""
+    owners = package_files.find_library_owners()
+    existing_paths = [path for path in owners if os.path.isfile(path)]
+    compiled_packages = set()  # type: Set[str]
+    for library in binaries.read_gpu_libraries(existing_paths):
+        package, _ = owners[library["path"]][0]
+        compiled_packages.add(package)
+    for module in framework_modules:
+        compiled_packages.update(extensions.find_extensions(module))
+
+    nvidia_libraries = []
+    for path, file_owners in sorted(owners.items()):
+        packages = [name for name, _size in file_owners]
+        if any(distributions.is_nvidia_package(name) for name in packages):
+            writer = _find_owner_by_size(path, file_owners)
+            nvidia_libraries.append({"path": path, "packages": packages, "own": writer})
+
     return {
         "python": "%d.%d" % sys.version_info[:2],
-        "versions": versions,
-        "named": _named(),
-        "compiled": sorted(with_code),
-        "nvidia": [
-            {"path": path, "packages": [name for name, _ in records], "own": _author(path, records)}
-            for path, records in sorted(owners.items())
-            if any(name.startswith("nvidia-") for name, _ in records)
-        ],
+        "versions": _read_package_versions(),
+        "named": _list_requested_packages(),
+        "compiled": sorted(compiled_packages),
+        "nvidia": nvidia_libraries,
     }
 
 
-def _named():
+def _read_package_versions():
+    # type: () -> Dict[str, str]
+    versions = {}
+    for record in distributions.read_conda_records(sys.prefix):
+        versions[record["name"]] = record.get("version", "")
+    # In reverse, so that the first copy on the import path overrides the others.
+    for name, version, _ in reversed(list(distributions.list_wheels())):
+        versions[name] = version
+    return versions
+
+
+def _list_requested_packages():
     # type: () -> List[str]
-    """What pip noted as requested, and what nothing else needs. uv notes that of every package."""
-    found = list(distributions.distributions())
-    needed = {name for _, _, folder in found for name, _ in distributions.requirements(folder)}
-    found += [(name, "", "") for name, _ in distributions.unlisted()]
-    return sorted(
-        {name for name, _, folder in found if name not in needed or _asked_of_pip(folder)}
-    )
+    """Return the packages that pip marked as requested, and those that no other requires."""
+    installed = {name for name, _ in distributions.list_unrecorded_packages()}
+    required = set()  # type: Set[str]
+    requested = set()
+    for name, _version, dist_info in distributions.list_wheels():
+        installed.add(name)
+        for requirement, _text in distributions.read_wheel_requirements(dist_info):
+            required.add(requirement)
+        if _was_requested_with_pip(dist_info):
+            requested.add(name)
+    return sorted(requested | (installed - required))
 
 
-def _asked_of_pip(metadata):
+def _was_requested_with_pip(dist_info):
     # type: (str) -> bool
+    # uv writes REQUESTED for every package, so that file means something only from pip.
     try:
-        with open(os.path.join(metadata, "INSTALLER")) as file:
-            return file.read().strip() == "pip" and os.path.exists(metadata + "/REQUESTED")
-    except (IOError, OSError):
+        with open(os.path.join(dist_info, "INSTALLER")) as file:
+            installer = file.read().strip()
+    except EnvironmentError:
         return False
+    return installer == "pip" and os.path.exists(os.path.join(dist_info, "REQUESTED"))
 
 
-def _author(path, records):
-    # type: (str, Sequence[Any]) -> Any
-    """Of the packages that record a file, the one whose size it has."""
-    size = os.path.getsize(path) if os.path.isfile(path) else -1
-    return next((name for name, recorded in records if recorded == size), None)
+def _find_owner_by_size(path, file_owners):
+    # type: (str, Sequence[Owner]) -> Optional[str]
+    """Return the package whose copy of a file is on disk, judging by the file's size."""
+    if not os.path.isfile(path):
+        return None
+    size = os.path.getsize(path)
+    for name, recorded_size in file_owners:
+        if recorded_size == size:
+            return name
+    return None

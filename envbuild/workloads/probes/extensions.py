@@ -1,4 +1,4 @@
-"""Compiled extensions: other packages' libraries that link against a framework's."""
+"""Check a framework's compiled extensions: other packages' libraries that link against it."""
 
 import ctypes
 import functools
@@ -6,72 +6,82 @@ import importlib
 import os
 import re
 
-from ..isolation import isolated
-from . import distributions, elf
+from ..isolation import run_isolated
+from . import distributions, elf, package_files
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List
+    from typing import Any, Dict, List, Set
 
-_TIME_LIMIT = 60
+_LOAD_TIME_LIMIT = 60
+_UNDEFINED_SYMBOL = re.compile(r"undefined symbol: (\S+)")
 
 
-def linked(module):
+def find_extensions(module):
     # type: (Any) -> Dict[str, List[str]]
-    """Each package's extensions for the framework that this workload module serves."""
-    pattern = getattr(module, "EXTENSIONS_LINK", None)
-    owners = distributions.owners() if pattern else {}
-    found = {}  # type: Dict[str, List[str]]
-    # Whoever brings those libraries is the framework, or a part of it.
-    own = {
-        name
-        for path, records in owners.items()
-        for name, _ in records
-        if re.match(str(pattern), os.path.basename(path))
-    }
-    for path, records in sorted(owners.items()):
-        if not own & set(dict(records)) and not records[0][0].startswith("nvidia-cu"):
-            needed = elf.dynamic(path)["needed"]
-            if any(re.match(str(pattern), soname) for soname in needed):
-                found.setdefault(records[0][0], []).append(path)
-    return found
+    """Return the paths of a framework's extensions by package, given its workload module."""
+    if not getattr(module, "EXTENSIONS_LINK", None):
+        return {}
+    framework_library = re.compile(module.EXTENSIONS_LINK)
+    owners = package_files.find_library_owners()
+
+    # A package that contains one of the framework's libraries is a part of the framework.
+    framework_packages = set()  # type: Set[str]
+    for path, file_owners in owners.items():
+        if framework_library.match(os.path.basename(path)):
+            framework_packages.update(name for name, _ in file_owners)
+
+    extensions = {}  # type: Dict[str, List[str]]
+    for path, file_owners in sorted(owners.items()):
+        packages = [name for name, _ in file_owners]
+        if framework_packages.intersection(packages):
+            continue
+        # CUDA's own libraries are not extensions, but other packages of NVIDIA's may contain some.
+        if distributions.is_nvidia_package(packages[0], starting_with="cu"):
+            continue
+        needed = elf.read_dynamic_entries(path)["needed"]
+        if any(framework_library.match(soname) for soname in needed):
+            extensions.setdefault(packages[0], []).append(path)
+    return extensions
 
 
-def survey(module, framework):
+def check_extensions(module, framework):
     # type: (Any, str) -> Dict[str, Any]
-    """Load each, in a process of its own. Packages often hide that theirs does not load."""
-    found = linked(module)
-    if found:
+    """Load each extension in its own process, because packages often hide that theirs fails."""
+    extensions = find_extensions(module)
+    if extensions:
         importlib.import_module(framework)
-    metadata = {name: folder for name, _, folder in distributions.distributions()}
-    return {
-        "packages": [
+    dist_infos = {name: dist_info for name, _, dist_info in distributions.list_wheels()}
+    packages = []
+    for package, paths in sorted(extensions.items()):
+        requirements = distributions.read_wheel_requirements(dist_infos.get(package, ""))
+        packages.append(
             {
-                "name": name,
-                "wants": [
-                    text
-                    for wanted, text in distributions.requirements(metadata.get(name, ""))
-                    if wanted == framework
-                ],
-                "files": [_try(path, module.EXTENSIONS_CALL) for path in paths],
+                "name": package,
+                "wants": [text for name, text in requirements if name == framework],
+                "files": [_check_extension(path, module.EXTENSIONS_CALL) for path in paths],
             }
-            for name, paths in sorted(found.items())
-        ]
-    }
+        )
+    return {"packages": packages}
 
 
-def _try(path, symbols):
+def _check_extension(path, framework_symbol_pattern):
     # type: (str, str) -> Dict[str, Any]
-    result = isolated(functools.partial(_load, path), _TIME_LIMIT)
-    lacked = re.search(r"undefined symbol: (\S+)", result.get("facts", {}).get("error", ""))
+    """Return whether an extension loads, and which of the framework's symbols it lacks, if any."""
+    result = run_isolated(functools.partial(_try_to_load, path), _LOAD_TIME_LIMIT)
+    error = result.get("facts", {}).get("error")
+    match = _UNDEFINED_SYMBOL.search(error or "")
+    missing_symbol = None
+    if match and re.match(framework_symbol_pattern, match.group(1)):
+        missing_symbol = match.group(1)
     return {
         "file": os.path.basename(path),
-        "loads": result.get("facts") == {},
-        "lacks": lacked.group(1) if lacked and re.match(symbols, lacked.group(1)) else None,
+        "loads": result["status"] == "passed" and error is None,
+        "lacks": missing_symbol,
     }
 
 
-def _load(path):
+def _try_to_load(path):
     # type: (str) -> Dict[str, Any]
     try:
         ctypes.CDLL(path)

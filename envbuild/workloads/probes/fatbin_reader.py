@@ -1,4 +1,4 @@
-"""Which GPU architectures a library holds device code for.
+"""Read which GPU architectures a library contains code for.
 
 NVIDIA does not document the layout. It is described in ZLUDA (cuda_types/src/dark_api.rs) and in
 nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). Only headers are read, and they are never compressed.
@@ -7,104 +7,145 @@ nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). Only headers are read, and they a
 import collections
 import struct
 
-from . import elf
+from .elf import MalformedElfError
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+    from typing import Any, Dict, FrozenSet, Iterator, List, Optional, Set, Tuple
+
+    from .elf import ElfFile
+
+    # For each set of targets, the number of fat binaries that have exactly that set.
+    TargetSetCounts = Dict[FrozenSet[str], int]
 
 _MAGIC = struct.pack("<I", 0xBA55ED50)
-_SECTION = b".nv_fatbin"
-_PTX, _SASS = 1, 2
-_SUFFIXES = {0x100000: "a", 0x200000: "f"}
-_CONTAINER = struct.Struct("<6xHQ")
-_ENTRY = struct.Struct("<H2xIQ8xHHI8xQ")
-# Far beyond any GPU, so that a damaged number is not taken for one.
-_LARGEST_SM = 999
+_SECTION_NAME = b".nv_fatbin"
+_FATBIN_HEADER = struct.Struct("<6xHQ")
+_ENTRY_HEADER = struct.Struct("<H2xIQ8xHHI8xQ")
+_KIND_PTX, _KIND_SASS = 1, 2
+# "a" code runs on one architecture only, and "f" code on one family.
+_SUFFIX_BY_FLAG = {0x100000: "a", 0x200000: "f"}
+_SUFFIX_FLAGS = 0x300000
+# The upper limit is far beyond any GPU. A number outside these limits means damage.
+_MIN_SM, _MAX_SM = 10, 999
+
+# Shares of a library's fat binaries. See _find_main_targets.
+_MIN_GENERAL_SHARE = 0.25
+_MIN_EXACT_SHARE = 0.1
+_MIN_COMPATIBLE_SHARE = 0.5
 
 
-def read(library):
-    # type: (elf.Elf) -> Dict[str, Any]
-    """A library's targets, such as sm_75 or compute_90.
+def read_gpu_targets(library):
+    # type: (ElfFile) -> Dict[str, Any]
+    """Return a library's targets, such as sm_75 or compute_90.
 
-    ``targets`` has them all, ``kernels`` those that most of the library was compiled for, and
-    ``ptx`` the newest version of the PTX language in it, for each target that has PTX.
+    ``targets`` lists them all, and ``kernels`` those that most of the library was compiled for.
+    ``ptx`` gives the newest version of the PTX language for each target that has PTX.
     """
-    groups = collections.Counter()  # type: collections.Counter[frozenset[str]]
-    ptx = {}  # type: Dict[str, Tuple[int, int]]
-    for start, stop in _containers(library.data, *library.section(_SECTION)):
-        names = set()
-        for name, language in _entries(library.data, start, stop):
-            names.add(name)
-            if language:
-                ptx[name] = max(language, ptx.get(name, language))
-        if names:
-            groups[frozenset(names)] += 1
+    counts = collections.Counter()  # type: collections.Counter[FrozenSet[str]]
+    all_targets = set()  # type: Set[str]
+    ptx_versions = {}  # type: Dict[str, Tuple[int, int]]
+    section_start, section_end = library.section_range(_SECTION_NAME)
+    for start, end in _find_fat_binaries(library.data, section_start, section_end):
+        targets = set()
+        for target, ptx_version in _read_entries(library.data, start, end):
+            targets.add(target)
+            if ptx_version:
+                ptx_versions[target] = max(ptx_version, ptx_versions.get(target, ptx_version))
+        if targets:
+            counts[frozenset(targets)] += 1
+            all_targets.update(targets)
     return {
-        "targets": sorted({name for group in groups for name in group}),
-        "kernels": _of_most(groups),
-        "ptx": {name: "%d.%d" % language for name, language in ptx.items()},
+        "targets": sorted(all_targets),
+        "kernels": _find_main_targets(counts),
+        "ptx": {target: "%d.%d" % version for target, version in ptx_versions.items()},
     }
 
 
-def _of_most(groups):
-    # type: (Dict[frozenset[str], int]) -> List[str]
-    """Each source file becomes one fat binary, and votes for its targets.
+def _find_main_targets(counts):
+    # type: (TargetSetCounts) -> List[str]
+    """Return the targets that most of a library's fat binaries, one per source file, run on.
 
-    A few are compiled for more GPUs than the rest (torch has some for sm_90a and sm_121a), and
-    those few do not make the library run there. Others are a fast path for one GPU (ONNX Runtime
-    has hundreds for sm_90a alone), and have no say so long as a fair share of the library is
-    general.
+    A few files may be compiled for more GPUs than the rest, which does not make the library run on
+    those GPUs. For example, torch has some for sm_90a and sm_121a.
     """
-    general = {g: n for g, n in groups.items() if not all(name[-1] in "af" for name in g)}
-    voters = general if 4 * sum(general.values()) >= sum(groups.values()) else groups
-    votes = collections.Counter()  # type: collections.Counter[str]
-    for group, count in voters.items():
-        votes.update(dict.fromkeys(group, count))
-    total = sum(voters.values())
-    # NVIDIA's static libraries may split the vote: theirs is sm_35, and old torch's own is sm_37.
-    return sorted(
-        name
-        for name, count in votes.items()
-        if 10 * count > total
-        and 2 * sum(n for group, n in voters.items() if group & _as_good_as(name)) > total
-    )
+    # Fast paths for one GPU are ignored, unless they are nearly the whole library. ONNX Runtime has
+    # hundreds for sm_90a alone.
+    general_counts = {}
+    for targets, count in counts.items():
+        if not all(_has_suffix(target) for target in targets):
+            general_counts[targets] = count
+    if sum(general_counts.values()) >= _MIN_GENERAL_SHARE * sum(counts.values()):
+        counts = general_counts
+
+    total = float(sum(counts.values()))
+    main_targets = []
+    for target in {target for targets in counts for target in targets}:
+        # Compatible targets count too. For example, old torch is compiled for sm_37, but the static
+        # libraries from NVIDIA inside it are for sm_35.
+        exact_share = _count_with_any(counts, {target}) / total
+        compatible_share = _count_with_any(counts, _compatible_targets(target)) / total
+        if exact_share > _MIN_EXACT_SHARE and compatible_share > _MIN_COMPATIBLE_SHARE:
+            main_targets.append(target)
+    return sorted(main_targets)
 
 
-def _as_good_as(name):
+def _count_with_any(counts, wanted_targets):
+    # type: (TargetSetCounts, Set[str]) -> int
+    """Return the number of fat binaries that have at least one of these targets."""
+    return sum(count for targets, count in counts.items() if targets & wanted_targets)
+
+
+def _has_suffix(target):
+    # type: (str) -> bool
+    return target[-1] in _SUFFIX_BY_FLAG.values()
+
+
+def _compatible_targets(target):
     # type: (str) -> Set[str]
-    """The target itself, and for plain SASS the earlier ones of its generation."""
-    if not name.startswith("sm_") or name[-1] in "af":
-        return {name}
-    return {name[:-1] + str(minor) for minor in range(int(name[-1]) + 1)}
+    """Return the target, and for plain SASS, also the earlier targets of the same major version."""
+    if not target.startswith("sm_") or _has_suffix(target):
+        return {target}
+    prefix, last_minor = target[:-1], int(target[-1])
+    return {prefix + str(minor) for minor in range(last_minor + 1)}
 
 
-def _containers(data, position, end):
+def _find_fat_binaries(data, section_start, section_end):
     # type: (Any, int, int) -> Iterator[Tuple[int, int]]
-    """Where each fat binary's entries start and stop. There may be padding between two."""
-    position = data.find(_MAGIC, position, end)
+    """Yield the offsets at which each fat binary's entries start and end."""
+    position = data.find(_MAGIC, section_start, section_end)
     while position >= 0:
-        if position + _CONTAINER.size > end:
-            raise elf.Malformed("a fat binary runs past the end of its section")
-        header, size = _CONTAINER.unpack_from(data, position)
-        stop = position + header + size
-        if header < _CONTAINER.size or stop > end:
-            raise elf.Malformed("a fat binary runs past the end of its section")
-        yield position + header, stop
-        position = data.find(_MAGIC, stop, end)
+        if position + _FATBIN_HEADER.size > section_end:
+            raise MalformedElfError("a fat binary runs past the end of its section")
+        header_size, body_size = _FATBIN_HEADER.unpack_from(data, position)
+        end = position + header_size + body_size
+        if header_size < _FATBIN_HEADER.size or end > section_end:
+            raise MalformedElfError("a fat binary runs past the end of its section")
+        yield position + header_size, end
+        # There may be padding before the next one.
+        position = data.find(_MAGIC, end, section_end)
 
 
-def _entries(data, position, stop):
+def _read_entries(data, position, end):
     # type: (Any, int, int) -> Iterator[Tuple[str, Optional[Tuple[int, int]]]]
-    while position < stop:
-        if position + _ENTRY.size > stop:
-            raise elf.Malformed("a kernel runs past the end of its fat binary")
-        kind, header, size, minor, major, sm, flags = _ENTRY.unpack_from(data, position)
-        position += header + size
-        if header < _ENTRY.size or position > stop:
-            raise elf.Malformed("a kernel runs past the end of its fat binary")
-        if kind in (_PTX, _SASS):
-            if not 10 <= sm <= _LARGEST_SM:
-                raise elf.Malformed("a kernel is for no GPU (sm_%d)" % sm)
-            target = "%d%s" % (sm, _SUFFIXES.get(flags & sum(_SUFFIXES), ""))
-            yield ("compute_" + target, (major, minor)) if kind == _PTX else ("sm_" + target, None)
+    """Yield the target of each entry in a fat binary, with its PTX version if it is PTX."""
+    while position < end:
+        if position + _ENTRY_HEADER.size > end:
+            raise MalformedElfError("a kernel runs past the end of its fat binary")
+        fields = _ENTRY_HEADER.unpack_from(data, position)
+        kind, header_size, body_size, ptx_minor, ptx_major, sm, flags = fields
+        position += header_size + body_size
+        if header_size < _ENTRY_HEADER.size or position > end:
+            raise MalformedElfError("a kernel runs past the end of its fat binary")
+        if kind not in (_KIND_PTX, _KIND_SASS):
+            continue
+        if not _MIN_SM <= sm <= _MAX_SM:
+            raise MalformedElfError("a kernel has an impossible architecture (sm_%d)" % sm)
+        architecture = "%d%s" % (sm, _SUFFIX_BY_FLAG.get(flags & _SUFFIX_FLAGS, ""))
+        if kind == _KIND_PTX:
+            yield "compute_" + architecture, (ptx_major, ptx_minor)
+        else:
+            yield "sm_" + architecture, None
+
+
+read = read_gpu_targets  # ALIAS

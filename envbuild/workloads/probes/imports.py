@@ -1,75 +1,104 @@
-"""Importing a package by the name under which it was installed."""
+"""Import a package, given the name under which it was installed."""
 
 import importlib
 import re
 import sys
 
 from ..isolation import Skip
-from .distributions import conda_records, distributions, normalised, recorded_files, unlisted
+from . import distributions
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Set
+    from typing import Any, Dict, List, Optional, Set
 
-_NOT_THE_PACKAGE = re.compile(r"_|(tests?|docs?|examples?|benchmarks?|scripts?|setup|conftest)\b")
-_DRIVER_LIBRARY = re.compile(
+_PRIVATE_OR_AUXILIARY = re.compile(
+    r"_|(tests?|docs?|examples?|benchmarks?|scripts?|setup|conftest)\b"
+)
+_MISSING_DRIVER = re.compile(
     r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so[.\d]*: cannot open shared object"
 )
-# lib*.so with no ABI tag is a plain library, which Python cannot import.
-_MODULE = re.compile(r"((?:[^\W\d]\w*/)*)(?!lib\w*\.so$)([^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$")
+_MODULE_FILE = re.compile(
+    r"(?P<folders>(?:[^\W\d]\w*/)*)"
+    # lib*.so with no ABI tag is a plain library, which Python cannot import.
+    r"(?!lib\w*\.so$)"
+    r"(?P<module>[^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$"
+)
 
 
-def import_package(name):
+def import_package(package):
     # type: (str) -> Dict[str, Any]
-    """Import the modules that a distribution provides."""
-    modules = modules_of(name, _files_of(name))
-    no_driver = None
+    """Import a package's modules. Raise Skip if the only failures are for lack of a driver."""
+    modules = choose_modules_to_import(package, _list_package_files(package))
+    missing_driver = None
     for module in modules:
         try:
             importlib.import_module(module)
         except Exception as error:
-            no_driver = _DRIVER_LIBRARY.search(repr(error))
-            if not no_driver:
+            missing_driver = _MISSING_DRIVER.search(repr(error))
+            if not missing_driver:
                 raise
-    if no_driver:
-        raise Skip("it imports only where there is a driver: %s" % no_driver.group())
+    if missing_driver:
+        raise Skip("it imports only where there is a driver: %s" % missing_driver.group())
     return {"modules": modules}
 
 
-def _files_of(name):
+def _list_package_files(package):
     # type: (str) -> List[str]
-    """A wheel's or a conda package's files, relative to the site folder."""
-    for found, modules in unlisted():
-        if found == name:
+    """Return the files of a wheel or a conda package, relative to site-packages."""
+    for name, modules in distributions.list_unrecorded_packages():
+        if name == package:
             return [module + "/__init__.py" for module in modules]
-    for found, _, metadata in distributions():
-        if found == name:
-            return [path for path, _ in recorded_files(metadata)]
-    for record in conda_records(sys.prefix):
-        if normalised(record["name"]) == name:
+    for name, _, dist_info in distributions.list_wheels():
+        if name == package:
+            return [path for path, _size in distributions.read_wheel_files(dist_info)]
+    for record in distributions.read_conda_records(sys.prefix):
+        if distributions.normalise_name(record["name"]) == package:
             return [str(path.partition("site-packages/")[2]) for path in record["files"]]
-    raise ImportError("%s is not installed" % name)
+    raise ImportError("%s is not installed" % package)
 
 
-def modules_of(name, paths):
+def choose_modules_to_import(package, paths):
     # type: (str, List[str]) -> List[str]
-    """The outermost importable things among a wheel's files; just its namesake if it has one."""
-    known = set(paths)
-    outermost, loose = set(), set()
-    for match in filter(None, map(_MODULE.match, paths)):
-        parts = (match.group(1) + match.group(2)).split("/")
-        # Descend through namespaces, such as google/, to the first real package.
-        inits = (n for n in range(1, len(parts)) if "/".join(parts[:n]) + "/__init__.py" in known)
-        depth = next(inits, None)
-        if depth or len(parts) == 1:
-            outermost.add(".".join(parts[:depth]))
+    """Return the module that has the package's name, or else its outermost public modules."""
+    all_paths = set(paths)
+    outermost = set()
+    in_namespaces = set()  # Modules in a folder that belongs to no regular package.
+    for path in paths:
+        match = _MODULE_FILE.match(path)
+        if not match:
+            continue
+        parts = (match.group("folders") + match.group("module")).split("/")
+        regular_package = _find_outermost_package(parts, all_paths)
+        if regular_package:
+            outermost.add(regular_package)
+        elif len(parts) == 1:
+            outermost.add(parts[0])
         else:
-            loose.add(".".join(parts))
+            in_namespaces.add(".".join(parts))
 
-    def public(modules):
-        # type: (Set[str]) -> List[str]
-        return [m for m in modules if not any(map(_NOT_THE_PACKAGE.match, m.split(".")))]
+    candidates = outermost | in_namespaces
+    same_name = [name for name in candidates if distributions.normalise_name(name) == package]
+    private = [name for name in outermost if name.startswith("_")]
+    return sorted(same_name or _only_public(outermost) or _only_public(in_namespaces) or private)
 
-    namesakes = [module for module in outermost | loose if normalised(module) == name]
-    private = [module for module in outermost if module.startswith("_")]
-    return sorted(namesakes or public(outermost) or public(loose) or private)
+
+def _find_outermost_package(parts, all_paths):
+    # type: (List[str], Set[str]) -> Optional[str]
+    """Return the first package on a module's path that has an __init__.py.
+
+    This passes through namespace packages: google/protobuf/text.py gives google.protobuf.
+    """
+    for depth in range(1, len(parts)):
+        if "/".join(parts[:depth]) + "/__init__.py" in all_paths:
+            return ".".join(parts[:depth])
+    return None
+
+
+def _only_public(modules):
+    # type: (Set[str]) -> List[str]
+    """Return the modules that are not private, tests, docs or the like."""
+    return [
+        module
+        for module in modules
+        if not any(_PRIVATE_OR_AUXILIARY.match(part) for part in module.split("."))
+    ]

@@ -1,92 +1,109 @@
-"""What is installed, for comparison with a lock."""
+"""List the installed packages and check their files, for comparison with a lock."""
 
 import os
 import re
 import sys
 
-from . import elf
-from .distributions import (
-    SHARED_LIBRARY,
-    conda_libraries,
-    conda_records,
-    distributions,
-    recorded_files,
-    requirements,
-)
+from . import distributions, elf
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Optional, Tuple
+    from typing import Any, Dict, List, Optional, Set
+
+    from .package_files import Owner
 
 _DPKG_STATUS = "/var/lib/dpkg/status"
 
 
-def installed(toolkit=None):
+def check_installed_packages(toolkit=None):
     # type: (Optional[str]) -> Dict[str, Any]
-    """Every package, and which files are gone, cut short or of another size.
+    """Return every installed package, and the files that are missing, truncated or changed.
 
-    The files are those of the wheels, and the libraries in the conda prefix ``toolkit``.
+    This checks the wheels' files, and the libraries in the conda prefix ``toolkit``.
     """
-    conda, cuda = list(conda_records(sys.prefix)), list(conda_records(toolkit))
-    folders = {os.path.basename(os.path.dirname(p)) for record in conda for p in record["files"]}
+    conda_records = list(distributions.read_conda_records(sys.prefix))
+    toolkit_records = list(distributions.read_conda_records(toolkit))
+    # A conda package may contain a .dist-info folder, which then looks like an installed wheel.
+    conda_folder_names = set()  # type: Set[str]
+    for record in conda_records:
+        conda_folder_names.update(
+            os.path.basename(os.path.dirname(path)) for path in record["files"]
+        )
+
     wheels = []
-    sizes = {}  # type: Dict[str, List[Tuple[str, Optional[int]]]]
-    for name, version, metadata in distributions():
-        from_conda = os.path.basename(metadata) in folders
-        requires = [text for _, text in requirements(metadata)]
-        wheels.append({"name": name, "version": version, "conda": from_conda, "requires": requires})
-        site = os.path.dirname(os.path.realpath(metadata))
-        for path, size in recorded_files(metadata):
+    owners = {}  # type: Dict[str, List[Owner]]
+    for name, version, dist_info in distributions.list_wheels():
+        wheels.append(
+            {
+                "name": name,
+                "version": version,
+                "conda": os.path.basename(dist_info) in conda_folder_names,
+                "requires": [text for _, text in distributions.read_wheel_requirements(dist_info)],
+            }
+        )
+        site_packages = os.path.dirname(os.path.realpath(dist_info))
+        for path, size in distributions.read_wheel_files(dist_info):
             if not path.endswith(".pyc"):
-                sizes.setdefault(os.path.normpath(os.path.join(site, path)), []).append(
-                    (name, size)
-                )
-    for record in cuda:
-        for path, size in conda_libraries(record):
-            sizes.setdefault(os.path.join(toolkit or "", path), []).append((record["name"], size))
-    missing, broken, changed = [], [], []
-    for path, owners in sorted(sizes.items()):
-        if not os.path.exists(path):
-            missing.append([owners[0][0], path])
-        # Wheels may overwrite each other's files, so any owner's size will do.
-        elif not any(size in (None, os.path.getsize(path)) for _, size in owners):
-            if SHARED_LIBRARY.search(path) and not _is_whole_elf(path):
-                broken.append([owners[0][0], path])
-            else:
-                changed.append([owners[0][0], path])
-    return {
+                full_path = os.path.normpath(os.path.join(site_packages, path))
+                owners.setdefault(full_path, []).append((name, size))
+    for record in toolkit_records:
+        for path, size in distributions.list_conda_libraries(record):
+            full_path = os.path.join(toolkit or "", path)
+            owners.setdefault(full_path, []).append((record["name"], size))
+
+    facts = {
         "python": "%d.%d" % sys.version_info[:2],
         "wheels": wheels,
-        "conda": [record["sha256"] for record in conda],
-        "toolkit": [record["sha256"] for record in cuda],
-        "debian": debian_packages(_DPKG_STATUS),
-        "missing": missing,
-        "broken": broken,
-        "changed": changed,
-    }
+        "conda": [record["sha256"] for record in conda_records],
+        "toolkit": [record["sha256"] for record in toolkit_records],
+        "debian": list_debian_packages(_DPKG_STATUS),
+    }  # type: Dict[str, Any]
+    facts.update(_find_bad_files(owners))
+    return facts
 
 
-def _is_whole_elf(path):
+def _find_bad_files(owners):
+    # type: (Dict[str, List[Owner]]) -> Dict[str, List[List[str]]]
+    """Return the ``missing``, ``broken`` and ``changed`` files, each as a package and a path."""
+    missing, broken, changed = [], [], []
+    for path, file_owners in sorted(owners.items()):
+        package, _ = file_owners[0]
+        if not os.path.exists(path):
+            missing.append([package, path])
+            continue
+        # Wheels may overwrite each other's files, so the size from any of them is accepted.
+        recorded_sizes = [size for _name, size in file_owners]
+        if None in recorded_sizes or os.path.getsize(path) in recorded_sizes:
+            continue
+        if distributions.is_shared_library(path) and not _is_complete_elf(path):
+            broken.append([package, path])
+        else:
+            changed.append([package, path])
+    return {"missing": missing, "broken": broken, "changed": changed}
+
+
+def _is_complete_elf(path):
     # type: (str) -> bool
-    """Whether the file holds its own table of sections, which linkers put last."""
+    """Return whether the file contains its section table, which linkers write last."""
     try:
-        with elf.opened(path):
+        with elf.open_elf(path):
             return True
-    except elf.Malformed:
+    except elf.MalformedElfError:
         return False
 
 
-def debian_packages(status):
+def list_debian_packages(status_path):
     # type: (str) -> List[str]
-    """The names that dpkg has installed, and those that they stand in for."""
-    if not os.path.exists(status):
+    """Return the packages installed according to dpkg's status file, and the names they provide."""
+    if not os.path.exists(status_path):
         return []
-    with open(status, "rb") as file:
+    with open(status_path, "rb") as file:
         entries = file.read().decode("utf-8", "replace").split("\n\n")
-    return sorted(
-        name.split()[0]
-        for entry in entries
-        if re.search(r"(?m)^Status: .* installed$", entry)
-        for names in re.findall(r"(?m)^(?:Package|Provides): (.+)", entry)
-        for name in names.split(",")
-    )
+    names = []  # type: List[str]
+    for entry in entries:
+        if not re.search(r"(?m)^Status: .* installed$", entry):
+            continue
+        for field in re.findall(r"(?m)^(?:Package|Provides): (.+)", entry):
+            # A name may be followed by a version, as in "nawk (= 1)".
+            names.extend(item.split()[0] for item in field.split(","))
+    return sorted(names)

@@ -1,8 +1,8 @@
-"""Finding libraries as the dynamic loader would find them for a framework.
+"""Find libraries in the same way as the dynamic loader does for a framework.
 
-When a library opens another by name, the loader tries what is loaded already, the opener's RPATH,
-LD_LIBRARY_PATH, the opener's RUNPATH, and last its cache (ld.so(8)). Python is not that opener, so
-the middle three are walked here.
+When one library, the "opener", opens another by name, the loader tries in order: the libraries
+already loaded, the opener's RPATH, LD_LIBRARY_PATH, the opener's RUNPATH, and its cache (ld.so(8)).
+Python is not that opener, so this module searches the middle three itself.
 """
 
 import ctypes
@@ -15,77 +15,93 @@ from . import elf
 
 MYPY = False
 if MYPY:
-    from typing import List, Optional, Sequence, Set
+    from typing import List, Optional, Sequence, Set, Tuple
 
-DRIVER = ("libcuda.so", "libnvidia-")
+# The file names of the driver's libraries start with these.
+DRIVER_PREFIXES = ("libcuda.so", "libnvidia-")
 
-_LOADER = "/lib64/ld-linux-x86-64.so.2"
+_DYNAMIC_LOADER = "/lib64/ld-linux-x86-64.so.2"
 _RTLD_NOLOAD = 4
+# A line of /proc/self/maps has an address, permissions, an offset, a device and an inode.
+_FIELDS_BEFORE_PATH = 5
 
 
-def mapped():
+def list_mapped_files():
     # type: () -> Set[str]
-    """The real path of every file in this process."""
+    """Return the real path of every file that is mapped into this process."""
+    paths = set()
     with open("/proc/self/maps", "rb") as maps:
-        last = {elf.native(line.split(None, 5)[-1].strip()) for line in maps}
-    return {path for path in last if path.startswith("/")}
+        for line in maps:
+            last_field = line.split(None, _FIELDS_BEFORE_PATH)[-1].strip()
+            if last_field.startswith(b"/"):
+                paths.add(elf.to_native_str(last_field))
+    return paths
 
 
-def load(soname, openers=()):
+def load_library(soname, openers=()):
     # type: (str, Sequence[str]) -> ctypes.CDLL
-    """Load a library as one of these files would. Raises OSError with the loader's words."""
-    return _loaded(soname) or ctypes.CDLL(_beside(soname, openers) or soname)
+    """Load a library as one of the openers would, or raise OSError with the loader's message."""
+    return _get_if_loaded(soname) or ctypes.CDLL(_search_opener_paths(soname, openers) or soname)
 
 
-def find(soname, openers=()):
+def find_library(soname, openers=()):
     # type: (str, Sequence[str]) -> Optional[str]
-    """The real path of the file that :func:`load` would take, without loading it."""
-    library = _loaded(soname)
-    path = path_of(library) if library else _beside(soname, openers)
-    if path is None:
-        listing = "\n".join(_trace(os.path.realpath(sys.executable), soname)[1])
-        found = re.search(r"(?m)^%s => (/.*) \(0x" % re.escape(soname), listing)
-        path = found.group(1) if found else None
-    return path and os.path.realpath(path)
+    """Return the real path of the file that ``load_library`` would use, without loading it."""
+    library = _get_if_loaded(soname)
+    if library:
+        return _path_of_loaded(library)
+    path = _search_opener_paths(soname, openers)
+    if path:
+        return os.path.realpath(path)
+    # Preloading the library in a trace makes the loader search its cache and default folders.
+    _, lines = _trace_loading(os.path.realpath(sys.executable), [soname])
+    match = re.search(r"(?m)^%s => (/.*) \(0x" % re.escape(soname), "\n".join(lines))
+    return os.path.realpath(match.group(1)) if match else None
 
 
-def path_of(library):
-    # type: (ctypes.CDLL) -> str
-    """glibc's handle points at a link_map, whose second field is the file's name."""
-    name = ctypes.cast(library._handle, ctypes.POINTER(ctypes.c_char_p))[1]
-    return os.path.realpath(elf.native(name))
-
-
-def complaints(path):
+def trace_load_errors(path):
     # type: (str) -> List[str]
-    """What loading this file here would fail on, the driver's libraries aside."""
-    status, lines = _trace(path, " ".join(_counted_on(path)))
-    if status:
-        last = lines[-1] if lines else "the loader cannot read it"
-        # An image that was built under NVIDIA's runtime keeps an empty file for each of these.
-        return [] if any("/" + name in last for name in DRIVER) else [last]
-    faults = [line for line in lines if "not found" in line and not line.startswith(DRIVER)]
-    # The trace runs in a process of its own, which lacks what the framework has preloaded.
-    return sorted({line for line in faults if "=>" not in line or not find(line.split()[0])})
+    """Return the errors that loading this file would cause, except those about the driver."""
+    exit_code, lines = _trace_loading(path, _list_undeclared_dependencies(path))
+    if exit_code != 0:
+        message = lines[-1] if lines else "the loader cannot read it"
+        # An image that was built under NVIDIA's runtime has an empty file for each driver library.
+        if any("/" + prefix in message for prefix in DRIVER_PREFIXES):
+            return []
+        return [message]
+
+    errors = set()
+    for line in lines:
+        if "not found" not in line or line.startswith(DRIVER_PREFIXES):
+            continue
+        # The trace runs in another process, which lacks the libraries that the framework preloaded.
+        is_available_here = "=>" in line and find_library(line.split()[0])
+        if not is_available_here:
+            errors.add(line)
+    return sorted(errors)
 
 
-def _counted_on(path):
+def _list_undeclared_dependencies(path):
     # type: (str) -> List[str]
-    """What is loaded here of the libraries that a file uses and does not ask for.
+    """Return LD_PRELOAD entries for the loaded libraries that a file uses but does not declare.
 
-    Old ONNX Runtime has CUDA's struck from its list, and without them the loader aborts.
+    Old ONNX Runtime removes CUDA's libraries from DT_NEEDED, and the loader aborts without them.
     """
     try:
-        with elf.opened(path) as file:
-            unasked = set(file.versioned_files()) - set(file.dynamic()["needed"])
-    except (elf.Malformed, EnvironmentError):
+        with elf.open_elf(path) as file:
+            undeclared = set(file.versioned_dependencies()) - set(file.dynamic_entries()["needed"])
+    except (elf.MalformedElfError, EnvironmentError):
         return []
-    loaded = [(_loaded(soname), soname) for soname in sorted(unasked)]
-    # The path picks the file, and the soname after it lets the loader know the file by that name.
-    return [word for library, soname in loaded if library for word in (path_of(library), soname)]
+    entries = []
+    for soname in sorted(undeclared):
+        library = _get_if_loaded(soname)
+        if library:
+            # The path selects the file. The soname then makes the loader know it by that name.
+            entries += [_path_of_loaded(library), soname]
+    return entries
 
 
-def _loaded(soname):
+def _get_if_loaded(soname):
     # type: (str) -> Optional[ctypes.CDLL]
     try:
         return ctypes.CDLL(soname, _RTLD_NOLOAD)
@@ -93,26 +109,48 @@ def _loaded(soname):
         return None
 
 
-def _beside(soname, openers):
+def _path_of_loaded(library):
+    # type: (ctypes.CDLL) -> str
+    # glibc's handle points to a link_map, whose second field is the file's name.
+    link_map = ctypes.cast(library._handle, ctypes.POINTER(ctypes.c_char_p))
+    return os.path.realpath(elf.to_native_str(link_map[1]))
+
+
+def _search_opener_paths(soname, openers):
     # type: (str, Sequence[str]) -> Optional[str]
-    early, late = [], []  # type: List[str], List[str]
+    """Search the openers' RPATH, then LD_LIBRARY_PATH, and then the openers' RUNPATH."""
+    rpath_folders = []  # type: List[str]
+    runpath_folders = []  # type: List[str]
     for opener in openers:
-        told = elf.dynamic(opener)
-        text = ":".join(told["runpath"] or told["rpath"])
-        for origin in ("${ORIGIN}", "$ORIGIN"):
-            text = text.replace(origin, os.path.dirname(opener))
-        (late if told["runpath"] else early).extend(text.split(":"))
-    folders = early + os.environ.get("LD_LIBRARY_PATH", "").split(":") + late
-    paths = (os.path.join(folder, soname) for folder in folders if folder)
-    return next((path for path in paths if os.path.isfile(path)), None)
+        entries = elf.read_dynamic_entries(opener)
+        # The loader ignores the RPATH of a file that has a RUNPATH.
+        if entries["runpath"]:
+            runpath_folders += _expand_search_path(entries["runpath"][0], opener)
+        elif entries["rpath"]:
+            rpath_folders += _expand_search_path(entries["rpath"][0], opener)
+
+    variable_folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    for folder in rpath_folders + variable_folders + runpath_folders:
+        path = os.path.join(folder, soname)
+        if folder and os.path.isfile(path):
+            return path
+    return None
 
 
-def _trace(path, preload=""):
-    # type: (str, str) -> tuple[int, List[str]]
-    """The loader's exit status and its list of files, as ldd gets them. None of their code runs."""
-    env = dict(os.environ, LC_ALL="C", LD_TRACE_LOADED_OBJECTS="1", LD_PRELOAD=preload)
-    ldd = subprocess.Popen(
-        [_LOADER, path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
+def _expand_search_path(search_path, opener):
+    # type: (str, str) -> List[str]
+    """Split an RPATH or RUNPATH into folders, with $ORIGIN replaced by the opener's folder."""
+    for origin in ("${ORIGIN}", "$ORIGIN"):
+        search_path = search_path.replace(origin, os.path.dirname(opener))
+    return search_path.split(":")
+
+
+def _trace_loading(path, preload):
+    # type: (str, Sequence[str]) -> Tuple[int, List[str]]
+    """Do what ldd does, and return the exit code and the lines. No code in the files is run."""
+    env = dict(os.environ, LC_ALL="C", LD_TRACE_LOADED_OBJECTS="1", LD_PRELOAD=" ".join(preload))
+    process = subprocess.Popen(
+        [_DYNAMIC_LOADER, path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
     )
-    lines = [elf.native(line.strip()) for line in ldd.communicate()[0].splitlines()]
-    return ldd.returncode, lines
+    output, _ = process.communicate()
+    return process.returncode, [elf.to_native_str(line.strip()) for line in output.splitlines()]

@@ -1,72 +1,81 @@
-"""The CUDA libraries that a package's GPU binaries need, and the files that would answer."""
+"""Find the CUDA libraries that a package's GPU binaries need, and the files they resolve to."""
 
 import os
 import re
 
-from . import binaries, cudnn_parts, distributions, elf, loader
+from . import binaries, cudnn_parts, elf, loader, package_files
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Optional, Sequence, Set
+    from typing import Any, Dict, List, Sequence, Set
 
 _NVIDIA_LIBRARY = re.compile(r"lib(cu|nv|nccl|npp)")
 # A name that is passed to dlopen. NCCL is left out, since it is opened only for several GPUs.
-_NAME_IN_TEXT = re.compile(b"lib(?:cu|nvrtc)[A-Za-z_]*\\.so\\.[0-9][0-9.]*(?=\0)")
+_DLOPEN_NAME = re.compile(b"lib(?:cu|nvrtc)[A-Za-z_]*\\.so\\.[0-9][0-9.]*(?=\0)")
 
 
-def gpu_binaries_by_package(skipped):
+def find_gpu_binaries_by_package(excluded_packages):
     # type: (Sequence[str]) -> Dict[str, List[str]]
-    """The paths of each package's libraries and programs that hold device code."""
-    owners = {path: records[0][0] for path, records in distributions.owners().items()}
-    paths = [path for path, name in owners.items() if name not in skipped and os.path.isfile(path)]
-    found = {}  # type: Dict[str, List[str]]
-    for binary in binaries.with_kernels(sorted(paths)):
-        found.setdefault(owners[binary["path"]], []).append(binary["path"])
-    for program in binaries.programs_with_kernels():
-        if program["package"] not in skipped:
-            found.setdefault(program["package"], []).append(program["path"])
-    return found
+    """Return the paths of each package's libraries and programs that contain GPU code."""
+    package_by_path = {}
+    for path, file_owners in package_files.find_library_owners().items():
+        package, _ = file_owners[0]
+        if package not in excluded_packages and os.path.isfile(path):
+            package_by_path[path] = package
+
+    paths_by_package = {}  # type: Dict[str, List[str]]
+    for library in binaries.read_gpu_libraries(sorted(package_by_path)):
+        paths_by_package.setdefault(package_by_path[library["path"]], []).append(library["path"])
+    for program in binaries.read_gpu_programs():
+        if program["package"] not in excluded_packages:
+            paths_by_package.setdefault(program["package"], []).append(program["path"])
+    return paths_by_package
 
 
-def trace(paths):
+def trace_needed_libraries(paths):
     # type: (Sequence[str]) -> Dict[str, Any]
-    """Call this after importing the package, which may load libraries by their paths."""
-    traced = []
-    resolved = set()  # type: Set[str]
+    """Return the CUDA libraries that each binary needs, and the GPU targets of those libraries.
+
+    Call this after importing the package, which may load libraries by their paths.
+    """
+    gpu_binaries = []
+    resolved_paths = set()  # type: Set[str]
     for path in paths:
-        needs = _needs_of(path)
-        traced.append({"path": path, "needs": needs})
-        resolved.update(need["path"] for need in needs if need["path"])
-    return {"gpu_binaries": traced, "libraries": binaries.with_kernels(sorted(resolved))}
+        needs = _list_needed_libraries(path)
+        gpu_binaries.append({"path": path, "needs": needs})
+        resolved_paths.update(need["path"] for need in needs if need["path"])
+    libraries = binaries.read_gpu_libraries(sorted(resolved_paths))
+    return {"gpu_binaries": gpu_binaries, "libraries": libraries}
 
 
-def _needs_of(path):
+def _list_needed_libraries(path):
     # type: (str) -> List[Dict[str, Any]]
-    linked = [name for name in elf.dynamic(path)["needed"] if _NVIDIA_LIBRARY.match(name)]
-    needs = []
-    for soname in sorted(set(linked + _names_in_text(path))):
-        if soname.startswith(loader.DRIVER):
+    """Return the CUDA libraries that a binary links against or may open, with cuDNN's parts."""
+    needed = elf.read_dynamic_entries(path)["needed"]
+    linked = [soname for soname in needed if _NVIDIA_LIBRARY.match(soname)]
+    needs = []  # type: List[Dict[str, Any]]
+    for soname in sorted(set(linked + _find_dlopen_names(path))):
+        if soname.startswith(loader.DRIVER_PREFIXES):
             continue
-        found = loader.find(soname, [path])
-        needs.append(_need(soname, found, soname in linked))
-        for part in cudnn_parts.parts_of(found) if found else ():
+        library_path = loader.find_library(soname, [path])
+        needs.append({"soname": soname, "path": library_path, "linked": soname in linked})
+        if not library_path:
+            continue
+        for part in cudnn_parts.describe_cudnn_parts(library_path):
             if not part["optional"]:
-                needs.append(_need(part["soname"], part["path"], False))
+                needs.append({"soname": part["soname"], "path": part["path"], "linked": False})
     return needs
 
 
-def _need(soname, path, linked):
-    # type: (str, Optional[str], bool) -> Dict[str, Any]
-    return {"soname": soname, "path": path, "linked": linked}
-
-
-def _names_in_text(path):
+def _find_dlopen_names(path):
     # type: (str) -> List[str]
-    """The CUDA libraries that a binary names among its strings, to open them at run time."""
+    """Return the CUDA libraries that a binary's strings name, which it may open at run time."""
     try:
-        with elf.opened(path) as library:
-            start, end = library.section(b".rodata")
-            return [elf.native(name) for name in _NAME_IN_TEXT.findall(library.data, start, end)]
-    except (elf.Malformed, EnvironmentError):
-        # The check of its kernels reports a damaged file.
+        with elf.open_elf(path) as library:
+            start, end = library.section_range(b".rodata")
+            return [
+                elf.to_native_str(name) for name in _DLOPEN_NAME.findall(library.data, start, end)
+            ]
+    except (elf.MalformedElfError, EnvironmentError):
+        # The probe of its kernels reports a damaged file.
         return []

@@ -58,7 +58,7 @@ class Site:
         return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
     def answers(self, plan, *arguments, **env):
-        """The last word of each job of a plan."""
+        """Run a plan, and return the last line that each job printed, by job name."""
         plan = json.dumps({"frameworks": {}, **plan})
         done = self.run(f"--plan={plan}", "--device=cpu", *arguments, **env)
         return {line["name"]: line for line in map(json.loads, done.stdout.splitlines())}

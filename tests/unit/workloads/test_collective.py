@@ -21,16 +21,18 @@ def driver(monkeypatch):
 
     environment = {key: value for key, value in os.environ.items() if key != VISIBLE}
     monkeypatch.setattr(os, "environ", environment)
-    monkeypatch.setattr(cuda, "devices", devices)
-    monkeypatch.setattr(cuda, "_choice", {})
+    monkeypatch.setattr(cuda, "query_devices", devices)
+    monkeypatch.setattr(cuda, "_selection", {})
     # This driver reads the variable at every call, so listing needs no process of its own.
-    monkeypatch.setattr(collective, "isolated", lambda job, _: {"status": "passed", "facts": job()})
+    monkeypatch.setattr(
+        collective, "run_isolated", lambda job, _: {"status": "passed", "facts": job()}
+    )
 
 
 def allreduce(sums=lambda arrays: [sum(arrays)] * len(arrays), device="gpu"):
     class Gpus(Adapter):
         def allreduce(self, arrays):
-            self.saw(True)
+            self.record_device(True)
             return {f"GPU {rank}": total for rank, total in enumerate(sums(arrays))}
 
     return collective.allreduce(lambda: Gpus(device), device)
@@ -44,9 +46,11 @@ def allreduce(sums=lambda arrays: [sum(arrays)] * len(arrays), device="gpu"):
         (None, 0, "0", "0,2", "T4"),
     ],
 )
-def test_the_chosen_gpu_works_alone_and_then_leads_its_like(before, index, alone, together, name):
+def test_the_chosen_gpu_works_alone_and_then_leads_the_others_of_its_model(
+    before, index, alone, together, name
+):
     os.environ.update({VISIBLE: before} if before else {})
-    cuda.use_only(index)
+    cuda.select_gpu(index)
     assert os.environ[VISIBLE] == alone
     facts = allreduce()
     assert os.environ[VISIBLE] == together
@@ -62,7 +66,7 @@ def test_with_no_choice_the_first_visible_gpu_leads():
     ("index", "device", "reason"), [(0, "cpu", "several"), (5, "gpu", "one L4"), (6, "gpu", "MIG")]
 )
 def test_it_is_skipped_without_peers(index, device, reason):
-    cuda.use_only(index)
+    cuda.select_gpu(index)
     with pytest.raises(Skip, match=reason):
         allreduce(device=device)
 
@@ -83,10 +87,10 @@ def test_every_gpu_must_get_the_sum():
         ("NCCL Error 1: unhandled cuda error", 2**26, RuntimeError),
     ],
 )
-def test_only_a_lack_of_room_is_not_held_against_the_image(monkeypatch, message, shared, raised):
+def test_only_a_lack_of_room_does_not_fail_the_image(monkeypatch, message, shared, raised):
     def fail(arrays):
         raise RuntimeError(message)
 
-    monkeypatch.setattr(collective, "_shared_memory", lambda: shared)
+    monkeypatch.setattr(collective, "_free_shared_memory", lambda: shared)
     with pytest.raises(raised):
         allreduce(fail)

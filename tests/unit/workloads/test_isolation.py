@@ -13,11 +13,11 @@ from envbuild.workloads import isolation
 # In a process of its own, since pytest's has threads and handlers that a fork would inherit.
 SCRIPT = """
 import json, os, resource, sys, time
-from isolation import Skip, isolated
+from isolation import Skip, run_isolated
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 def job():
     {body}
-print(json.dumps(isolated(job, {limit})))
+print(json.dumps(run_isolated(job, {limit})))
 """
 FOLDER = Path(isolation.__file__).parent
 

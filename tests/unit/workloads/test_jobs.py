@@ -8,7 +8,14 @@ import types
 import numpy
 import pytest
 
-from envbuild.workloads import cuda, jobs, reference, reported_shapes, tolerances, workload_report
+from envbuild.workloads import (
+    cuda,
+    jobs,
+    real_world_problems,
+    reference,
+    tolerances,
+    workload_report,
+)
 from envbuild.workloads.adapter import Adapter
 from envbuild.workloads.frameworks import cupy_smoke
 from envbuild.workloads.isolation import Skip
@@ -21,7 +28,7 @@ def double(monkeypatch):
     module.ndarray = (numpy.ndarray, numpy.generic)
     monkeypatch.setitem(sys.modules, "cupy", module)
     gpu = {"name": "double", "capability": "8.0"}
-    monkeypatch.setattr(cuda, "devices", lambda: {"devices": [gpu]})
+    monkeypatch.setattr(cuda, "query_devices", lambda: {"devices": [gpu]})
     return module
 
 
@@ -45,7 +52,7 @@ def test_right_numbers_pass_and_wrong_ones_fail(double, job):
 def test_one_wrong_function_is_noticed_and_named(double, job, function, named):
     setattr(double, function, lambda *arguments: getattr(numpy, function)(*arguments) * 1.02)
     with pytest.raises(tolerances.WrongResult, match=f"^{named} is off"):
-        job(lambda: cupy_smoke.Cupy("gpu"), "gpu")
+        job(lambda: cupy_smoke.CupyAdapter("gpu"), "gpu")
 
 
 def test_peak_gpu_memory_is_reported_only_where_the_framework_tells(double):
@@ -56,18 +63,18 @@ def test_peak_gpu_memory_is_reported_only_where_the_framework_tells(double):
 
 def test_batch_norm_checks_every_image(double):
     def start():
-        return cupy_smoke.Cupy("gpu")
+        return cupy_smoke.CupyAdapter("gpu")
 
-    assert jobs._batch_norm(start, 2)["summary"].startswith("a batch of 2 on the double")
+    assert jobs._check_batch_norm(start, 2)["summary"].startswith("a batch of 2 on the double")
     double.asnumpy = lambda array: array[[0, 0]]
     with pytest.raises(tolerances.WrongResult):
-        jobs._batch_norm(start, 2)
+        jobs._check_batch_norm(start, 2)
 
 
 def test_float16_work_must_give_float16(double):
     double.asnumpy = lambda array: array.astype("float32")
     with pytest.raises(tolerances.WrongResult, match="float32, not float16"):
-        jobs.half(lambda: cupy_smoke.Cupy("gpu"), "gpu")
+        jobs.half(lambda: cupy_smoke.CupyAdapter("gpu"), "gpu")
 
 
 @pytest.mark.parametrize(
@@ -82,9 +89,15 @@ def test_float16_work_must_give_float16(double):
 def test_all_of_the_work_must_be_seen_on_the_device(device, on_gpu, complaint):
     adapter = Adapter(device)
     for place in on_gpu:
-        adapter.saw(place)
+        adapter.record_device(place)
     with pytest.raises(workload_report.WrongDevice, match=complaint):
-        workload_report.report(adapter, "it", 0)
+        workload_report.report_success(adapter, "it", 0)
+
+
+def test_a_framework_module_may_record_a_device_with_saw():
+    adapter = Adapter("cpu")
+    adapter.saw(False)
+    assert workload_report.report_success(adapter, "it", 0)["summary"].startswith("it on the CPU")
 
 
 @pytest.mark.parametrize(
@@ -98,7 +111,7 @@ def test_all_of_the_work_must_be_seen_on_the_device(device, on_gpu, complaint):
 )
 def test_only_a_lack_of_float16_on_the_cpu_is_skipped(job, device, message, raised):
     class Lacking(Adapter):
-        no_float16 = "no kernel"
+        no_float16_error = "no kernel"
 
         def forward(self, network, arrays):
             raise ValueError(message)
@@ -109,14 +122,14 @@ def test_only_a_lack_of_float16_on_the_cpu_is_skipped(job, device, message, rais
 
 @pytest.mark.parametrize("layer", range(4))
 def test_lenets_gradients_are_the_slopes_of_its_loss(layer):
-    batches, weights = reported_shapes.lenet_problem()
+    batches, weights = real_world_problems.lenet_problem()
     images, labels = (array[:3] for array in batches[0])
     weights = [array.astype("float64") for array in weights]
-    direction = reference.random(0, *weights[layer].shape).astype("float64") * 1e-8
-    layers = reported_shapes.lenet_layers(images, weights)
-    gradient = reported_shapes._lenet_gradients(layers, weights, labels)[layer]
+    direction = reference.random_array(0, *weights[layer].shape).astype("float64") * 1e-8
+    layers = real_world_problems.lenet_layers(images, weights)
+    gradient = real_world_problems._lenet_gradients(layers, weights, labels)[layer]
     weights[layer] = weights[layer] + direction
-    change = (reported_shapes.lenet_layers(images, weights)[-1] - layers[-1]) * labels
+    change = (real_world_problems.lenet_layers(images, weights)[-1] - layers[-1]) * labels
     assert change.sum() == pytest.approx((gradient * direction).sum(), rel=1e-4)
 
 
@@ -128,7 +141,7 @@ def attempt(batch):
     if batch > {fits}:
         {failure}
     return {{"summary": "a batch of %d" % batch}}
-print(json.dumps(isolation.isolated(lambda: jobs.largest_batch(attempt, 128), 60)))
+print(json.dumps(isolation.run_isolated(lambda: jobs._halve_until_it_fits(attempt, 128), 60)))
 """
 
 

@@ -6,13 +6,13 @@ from envbuild.workloads.tolerances import WrongResult
 
 
 def test_the_error_is_a_share_of_the_largest_value():
-    assert reference.compare("it", [1.5, 100], [1, 100], 0.01) == 0.005
+    assert reference.check_close("it", [1.5, 100], [1, 100], 0.01) == 0.005
 
 
 @pytest.mark.parametrize("got", [[3, 100], [numpy.nan, 100], [1, numpy.inf], [[1, 100]], [0, 0]])
 def test_wrong_numbers_and_shapes_fail(got):
     with pytest.raises(WrongResult):
-        reference.compare("it", got, [1, 100], 0.01)
+        reference.check_close("it", got, [1, 100], 0.01)
 
 
 def convolve():

@@ -19,14 +19,14 @@ def workload(device):
     print("blocking" if blocking else "not blocking")
     {work}
     return {{"summary": "right"}}
-workload.uses_cudnn = lambda: {witness}
-print(json.dumps(supervise.run(workload, "{device}", 60)))
+workload.uses_cudnn = lambda: {convolve}
+print(json.dumps(supervise.run_workload(workload, "{device}", 60)))
 """
 HEADING = "--- Run again with CUDA_LAUNCH_BLOCKING=1 after an illegal memory access: "
 
 
-def supervised(work="pass", witness="None", device="gpu"):
-    script = SCRIPT.format(work=work, witness=witness, device=device)
+def supervised(work="pass", convolve="None", device="gpu"):
+    script = SCRIPT.format(work=work, convolve=convolve, device=device)
     return json.loads(subprocess.check_output([sys.executable, "-c", script], env={}))
 
 
@@ -59,7 +59,7 @@ def test_no_other_failure_is_run_again(error, device):
 
 
 @pytest.mark.parametrize(
-    ("witness", "used"),
+    ("convolve", "used"),
     [
         ("True", True),
         ("log('cudnnBackendExecute')", True),
@@ -70,13 +70,13 @@ def test_no_other_failure_is_run_again(error, device):
         ("os._exit(139)", None),
     ],
 )
-def test_cudnn_is_claimed_only_on_evidence_and_a_broken_witness_fails_nothing(witness, used):
-    found = supervised(witness=witness)
-    summary = "right; cuDNN was used" if used else "right; whether cuDNN was used was not seen"
+def test_cudnn_is_claimed_only_on_evidence_and_a_broken_check_fails_nothing(convolve, used):
+    found = supervised(convolve=convolve)
+    summary = "right; cuDNN was used" if used else "right; it is unknown whether cuDNN was used"
     assert (found["status"], found["facts"]) == ("passed", {"summary": summary, "cudnn_used": used})
 
 
 def test_a_convolution_without_cudnn_fails_on_a_gpu_only():
-    found = supervised(witness="False")
+    found = supervised(convolve="False")
     assert (found["status"], found["detail"].split(":")[0]) == ("failed", "cuDNN was not used")
-    assert supervised(witness="False", device="cpu")["facts"] == {"summary": "right"}
+    assert supervised(convolve="False", device="cpu")["facts"] == {"summary": "right"}

@@ -4,15 +4,18 @@ import numpy
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
-from envbuild.workloads import cuda, reference, reported_shapes, tolerances
+from envbuild.workloads import cuda, real_world_problems, reference, tolerances
 
 
 @pytest.mark.parametrize(
     ("capability", "expected"), [("3.7", 1e-3), ("7.5", 1e-3), ("8.0", 1e-2), ("12.0", 1e-2)]
 )
 def test_tf32_is_allowed_only_where_it_exists(monkeypatch, capability, expected):
-    monkeypatch.setattr(cuda, "working_gpu", lambda: {"capability": capability})
-    assert (tolerances.float32("gpu"), tolerances.float32("cpu")) == (expected, 1e-4)
+    monkeypatch.setattr(cuda, "query_current_gpu", lambda: {"capability": capability})
+    assert (tolerances.float32_tolerance("gpu"), tolerances.float32_tolerance("cpu")) == (
+        expected,
+        1e-4,
+    )
 
 
 def tf32(array, half_step=0):
@@ -28,9 +31,9 @@ def product_in_tf32():
 
 def convolution_in_tf32():
     images, filters, _ = reference.conv_problem()
-    return reported_shapes.correlate(tf32(images), tf32(filters)), reported_shapes.correlate(
-        images, filters
-    )
+    return real_world_problems.cross_correlate(
+        tf32(images), tf32(filters)
+    ), real_world_problems.cross_correlate(images, filters)
 
 
 def training_in_tf32():
@@ -61,7 +64,9 @@ def convolution_by_fft():
     images, filters, _ = reference.conv_problem()
     spectra = [numpy.fft.rfft2(array, (32, 32)).astype("complex64") for array in (images, filters)]
     product = numpy.einsum("nchw,fchw->nfhw", spectra[0], spectra[1].conj())
-    return numpy.fft.irfft2(product)[..., :30, :30], reported_shapes.correlate(images, filters)
+    return numpy.fft.irfft2(product)[..., :30, :30], real_world_problems.cross_correlate(
+        images, filters
+    )
 
 
 def winograd(outputs, taps, narrow=lambda array: array):
@@ -75,7 +80,10 @@ def winograd(outputs, taps, narrow=lambda array: array):
     def transformed(matrix, array):
         return matrix.astype("float32") @ array @ matrix.T.astype("float32")
 
-    tiles, filters = reference.random(1, 50, 20, size, size), reference.random(2, 20, taps, taps)
+    tiles, filters = (
+        reference.random_array(1, 50, 20, size, size),
+        reference.random_array(2, 20, taps, taps),
+    )
     left = transformed(numpy.linalg.inv(powers(size)).T, tiles)
     products = narrow(left) * narrow(transformed(powers(taps), filters))
     windows = sliding_window_view(tiles.astype("float64"), (taps, taps), (2, 3))
@@ -97,16 +105,16 @@ def winograd(outputs, taps, narrow=lambda array: array):
 )
 def test_right_answers_pass_with_a_margin_and_two_percent_more_fails(simulate, tolerance):
     got, answer = simulate()
-    assert reference.compare("it", got, answer, tolerance) < tolerance / 2
+    assert reference.check_close("it", got, answer, tolerance) < tolerance / 2
     with pytest.raises(tolerances.WrongResult):
-        reference.compare("it", got * 1.02, answer, tolerance)
+        reference.check_close("it", got * 1.02, answer, tolerance)
 
 
 def test_tf32_inside_winograds_method_passes():
     got, answer = winograd(4, 3, lambda array: tf32(array, half_step=0x1000))
-    assert reference.compare("it", got, answer, tolerances.TF32) > tolerances.TF32 / 2
+    assert reference.check_close("it", got, answer, tolerances.TF32) > tolerances.TF32 / 2
 
 
 def test_tf32_does_not_pass_for_float32_on_the_cpu():
     with pytest.raises(tolerances.WrongResult):
-        reference.compare("it", *product_in_tf32(), tolerances.FLOAT32)
+        reference.check_close("it", *product_in_tf32(), tolerances.FLOAT32)

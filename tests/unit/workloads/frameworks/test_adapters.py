@@ -14,15 +14,15 @@ from envbuild.workloads.isolation import Skip
     [(1, 150, "089601"), (2, "hi", "12026869"), (2, 1.0, "150000803f"), (20, 0, "a00100")],
 )
 def test_protobufs_wire_format(number, value, encoded):
-    assert onnx_model.field(number, value).hex() == encoded
+    assert onnx_model.encode_field(number, value).hex() == encoded
 
 
 def profiled(monkeypatch, device, *nodes):
     monkeypatch.setitem(sys.modules, "onnxruntime", types.SimpleNamespace())
-    adapter = onnxruntime_smoke.OnnxRuntime(device)
+    adapter = onnxruntime_smoke.OnnxRuntimeAdapter(device)
     events = [{"args": {"op_name": op, "provider": f"{by}ExecutionProvider"}} for op, by in nodes]
-    adapter.read_profile([{"name": "model_run", "args": {}}, *events])
-    return adapter.places
+    adapter.record_devices_from_profile([{"name": "model_run", "args": {}}, *events])
+    return adapter.devices_used
 
 
 def test_one_node_that_onnx_runtime_left_on_the_cpu_is_seen(monkeypatch):
@@ -44,7 +44,7 @@ def test_float16_that_onnx_runtime_widens_does_not_count(monkeypatch):
     ],
 )
 def test_the_libraries_that_tensorflow_opens(config, expected):
-    numbers = [name.partition(".so.")[2] for name in tensorflow_smoke.sonames(config)]
+    numbers = [name.partition(".so.")[2] for name in tensorflow_smoke.list_opened_sonames(config)]
     assert numbers == expected.split()
 
 
@@ -59,5 +59,5 @@ def test_the_libraries_that_tensorflow_opens(config, expected):
     ],
 )
 def test_the_libraries_of_a_tensorflow_with_no_headers(notes, expected):
-    names = tensorflow_smoke.sonames(tensorflow_smoke.config_from(notes))
+    names = tensorflow_smoke.list_opened_sonames(tensorflow_smoke.parse_library_versions(notes))
     assert [name.partition(".so.")[2] for name in names] == expected.split()

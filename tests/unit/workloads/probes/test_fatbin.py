@@ -34,8 +34,8 @@ GOOD = library(container(entry(75), entry(90, PTX)))
 def kernels(tmp_path):
     def read(content):
         (tmp_path / "lib.so").write_bytes(content)
-        with elf.opened(str(tmp_path / "lib.so")) as opened:
-            return fatbin_reader.read(opened)["kernels"]
+        with elf.open_elf(str(tmp_path / "lib.so")) as opened:
+            return fatbin_reader.read_gpu_targets(opened)["kernels"]
 
     return read
 
@@ -81,13 +81,13 @@ def test_other_sections_are_not_read(kernels):
     ids=["text", "container", "entry", "entry of no length"],
 )
 def test_headers_that_lie_are_refused(kernels, content, complaint):
-    with pytest.raises(elf.Malformed, match=complaint):
+    with pytest.raises(elf.MalformedElfError, match=complaint):
         kernels(content)
 
 
 def test_a_file_cut_short_is_refused(kernels):
     for length in range(0, len(GOOD) - 24, 5):
-        with pytest.raises(elf.Malformed):
+        with pytest.raises(elf.MalformedElfError):
             kernels(GOOD[:length])
 
 
@@ -95,14 +95,14 @@ def test_a_file_cut_short_is_refused(kernels):
 @given(st.integers(0, len(GOOD) - 8), st.binary(min_size=8, max_size=8))
 def test_garbage_gives_kernels_or_an_error_and_never_raises(tmp_path, at, garbage):
     (tmp_path / "lib.so").write_bytes(GOOD[:at] + garbage + GOOD[at + 8 :])
-    [found] = binaries.matching([str(tmp_path / "lib.so")])["binaries"]
+    [found] = binaries.read_matching_binaries([str(tmp_path / "lib.so")])["binaries"]
     assert ("kernels" in found) != ("error" in found)
 
 
-def test_a_survey_names_each_file_and_what_is_absent(tmp_path, monkeypatch):
+def test_reading_by_pattern_names_each_file_and_what_is_absent(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "cub.abi3.so").write_bytes(GOOD)
-    there, gone = binaries.matching(["cub.*.so", "thrust.*.so"])["binaries"]
+    there, gone = binaries.read_matching_binaries(["cub.*.so", "thrust.*.so"])["binaries"]
     assert (there["file"], there["kernels"]) == ("cub.abi3.so", ["compute_90", "sm_75"])
     assert (gone["file"], gone["error"]) == ("thrust.*.so", "it is absent")
 
@@ -112,7 +112,7 @@ def test_every_target_and_the_version_of_its_ptx_are_told(tmp_path):
     ptx[24:28] = struct.pack("<HH", 5, 8)
     content = container(entry(75), ptx) + container(entry(75)) + container(entry(75), entry(80))
     (tmp_path / "lib.so").write_bytes(library(content))
-    found = binaries.read(str(tmp_path / "lib.so"))
+    found = binaries.read_binary(str(tmp_path / "lib.so"))
     assert (found["targets"], found["kernels"]) == (["compute_90", "sm_75", "sm_80"], ["sm_75"])
     assert found["ptx"] == {"compute_90": "8.5"}
 

@@ -2,9 +2,9 @@ import struct
 
 import pytest
 
-from envbuild.workloads.probes.distributions import recorded_files
-from envbuild.workloads.probes.imports import modules_of
-from envbuild.workloads.probes.installed_contents import debian_packages
+from envbuild.workloads.probes.distributions import read_wheel_files
+from envbuild.workloads.probes.imports import choose_modules_to_import
+from envbuild.workloads.probes.installed_contents import list_debian_packages
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from envbuild.workloads.probes.installed_contents import debian_packages
     ],
 )
 def test_the_modules_of_a_wheel(name, paths, modules):
-    assert modules_of(name, paths.split()) == modules.split()
+    assert choose_modules_to_import(name, paths.split()) == modules.split()
 
 
 def test_files_that_are_gone_cut_short_or_changed(site):
@@ -90,10 +90,10 @@ def test_debian_packages_are_those_installed_and_what_they_provide(tmp_path):
         "Package: git\nStatus: deinstall ok config-files\n\n"
         "Package: vim\nStatus: install ok half-installed\n"
     )
-    assert debian_packages(str(tmp_path / "status")) == ["awk", "mawk", "nawk"]
-    assert debian_packages(str(tmp_path / "none")) == []
+    assert list_debian_packages(str(tmp_path / "status")) == ["awk", "mawk", "nawk"]
+    assert list_debian_packages(str(tmp_path / "none")) == []
 
 
-def test_a_size_that_a_record_notes_for_itself_is_not_held_against_it(tmp_path):
+def test_a_size_that_a_record_notes_for_itself_is_ignored(tmp_path):
     (tmp_path / "RECORD").write_text("a.py,sha256=x,3\na-1.dist-info/RECORD,,40\n")
-    assert recorded_files(str(tmp_path)) == [("a.py", 3), ("a-1.dist-info/RECORD", None)]
+    assert read_wheel_files(str(tmp_path)) == [("a.py", 3), ("a-1.dist-info/RECORD", None)]

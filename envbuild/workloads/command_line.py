@@ -1,0 +1,75 @@
+"""The command line of ``python /opt/envbuild/workloads``."""
+
+import argparse
+import json
+
+from . import activation, cuda, runner
+from .framework_jobs import WorkloadSettings
+from .framework_modules import list_installed_frameworks
+from .isolation import QUICK_TIME_LIMIT, run_isolated
+from .job_reporter import JobReporter, print_line
+
+MYPY = False
+if MYPY:
+    from typing import Sequence
+
+
+def main(arguments):
+    # type: (Sequence[str]) -> int
+    """Run the jobs that the arguments request, and return the exit code."""
+    options = _create_parser().parse_args(arguments)
+    plan = options.plan or {}
+    activation.activate_environment()
+    if options.gpu_index is not None:
+        cuda.select_gpu(options.gpu_index)
+    device = _detect_device() if options.device == "auto" else options.device
+
+    frameworks = sorted(plan["frameworks"]) if plan else list_installed_frameworks()
+    if not frameworks and not plan:
+        print_line("No framework is installed here, so there is nothing to run.")
+        return 1
+
+    reporter = JobReporter(as_json=bool(plan))
+    settings = WorkloadSettings(device, options.workloads, options.time_limit)
+    runner.run_all_jobs(reporter, plan, frameworks, settings)
+    return 1 if reporter.has_failures else 0
+
+
+def _create_parser():
+    # type: () -> argparse.ArgumentParser
+    parser = argparse.ArgumentParser(
+        prog="workloads",
+        description="Run the smoke workloads of every framework in this environment.",
+    )
+    parser.add_argument(
+        "--device",
+        choices=("auto", "cpu", "gpu"),
+        default="auto",
+        help="where to run the workloads; auto uses a GPU if one works (default: auto)",
+    )
+    parser.add_argument("--gpu-index", type=int, metavar="N", help="the GPU to use, counted from 0")
+    parser.add_argument(
+        "--workloads",
+        choices=("none", "quick", "full"),
+        default="quick",
+        help="which workloads to run; full adds the slow ones (default: quick)",
+    )
+    parser.add_argument(
+        "--time-limit", type=float, metavar="SECONDS", help="the time limit for each workload"
+    )
+    parser.add_argument(
+        "--plan",
+        type=json.loads,
+        help="used by envbuild: the probes to run, as JSON; results are printed as JSON lines",
+    )
+    return parser
+
+
+def _detect_device():
+    # type: () -> str
+    """Return "gpu" if the driver shows one. Otherwise print the reason and return "cpu"."""
+    result = run_isolated(cuda.query_devices, QUICK_TIME_LIMIT)
+    if result["status"] == "passed":
+        return "gpu"
+    print_line("No GPU will be tested (%s)." % result["detail"])
+    return "cpu"

@@ -1,0 +1,100 @@
+"""Run the probes that a plan requests, except those that import a framework.
+
+The plan's keys and the jobs' names are the protocol with ``envbuild.verification``.
+"""
+
+import functools
+import sys
+import traceback
+
+from .framework_modules import list_installed_frameworks, load_framework_module
+from .isolation import SLOW_TIME_LIMIT
+from .probes import (
+    binaries,
+    driver_files,
+    environment_inventory,
+    imports,
+    installed_contents,
+    needed_libraries,
+)
+
+MYPY = False
+if MYPY:
+    from typing import Any, Dict, List, Sequence
+
+    from .job_reporter import JobReporter
+
+
+def run_environment_probes(reporter, plan, frameworks):
+    # type: (JobReporter, Dict[str, Any], Sequence[str]) -> None
+    """Run the probes that describe the Python, its packages and the driver's files."""
+    if plan.get("python"):
+        reporter.run_job("python", _describe_python)
+    if plan.get("census"):
+        modules = [load_framework_module(name) for name in frameworks]
+        job = functools.partial(environment_inventory.describe_environment, modules)
+        reporter.run_job("census", job)
+    if plan.get("driver files"):
+        reporter.run_job("driver files", driver_files.find_driver_files)
+
+
+def _describe_python():
+    # type: () -> Dict[str, Any]
+    major, minor = sys.version_info[:2]
+    return {
+        "executable": sys.executable,
+        "prefix": "%s %d.%d" % (sys.prefix, major, minor),
+        "frameworks": list_installed_frameworks(),
+    }
+
+
+def run_file_probes(reporter, plan):
+    # type: (JobReporter, Dict[str, Any]) -> bool
+    """Run the probes that only read files. Return whether no job has failed."""
+    toolkit = plan.get("toolkit")
+    if plan.get("packages"):
+        job = functools.partial(installed_contents.check_installed_packages, toolkit)
+        reporter.run_job("packages", job)
+    if plan.get("binaries"):
+        job = functools.partial(binaries.scan_for_gpu_binaries, plan["binaries"], toolkit)
+        reporter.run_job("binaries", job, SLOW_TIME_LIMIT)
+    for framework, patterns in sorted(plan.get("frameworks", {}).items()):
+        job = functools.partial(binaries.read_matching_binaries, patterns)
+        reporter.run_job(framework + " kernels", job)
+    return not reporter.has_failures
+
+
+def run_import_probes(reporter, plan):
+    # type: (JobReporter, Dict[str, Any]) -> bool
+    """Import the named packages and those with GPU binaries. Return whether no job has failed."""
+    gpu_binaries = {}  # type: Dict[str, List[str]]
+    if "gpu packages" in plan:
+        gpu_binaries = needed_libraries.find_gpu_binaries_by_package(plan["gpu packages"]["except"])
+    named = list(plan.get("imports", ()))
+    unnamed = sorted(set(gpu_binaries) - set(named))
+    for package in named + unnamed:
+        paths = gpu_binaries.get(package, [])
+        job = functools.partial(_import_and_trace, package, paths)
+        is_imported = reporter.run_job("import " + package, job)
+        if paths and not is_imported:
+            job = functools.partial(_trace_after_failed_import, package, paths)
+            reporter.run_job(package + " libraries", job)
+    return not reporter.has_failures
+
+
+def _import_and_trace(package, gpu_binaries):
+    # type: (str, Sequence[str]) -> Dict[str, Any]
+    facts = imports.import_package(package)
+    if gpu_binaries:
+        facts.update(needed_libraries.trace_needed_libraries(gpu_binaries))
+    return facts
+
+
+def _trace_after_failed_import(package, gpu_binaries):
+    # type: (str, Sequence[str]) -> Dict[str, Any]
+    # An import that fails without a driver may load libraries first, which affects the trace.
+    try:
+        imports.import_package(package)
+    except Exception:
+        traceback.print_exc()
+    return needed_libraries.trace_needed_libraries(gpu_binaries)

@@ -1,0 +1,71 @@
+"""Find the driver's libraries, and any stub or forward-compatibility driver that replaces them."""
+
+import ctypes
+import glob
+import os
+import re
+
+from . import loader
+from .driver_stub import DRIVER_SONAME, STUB_LIBRARY_ERROR
+
+MYPY = False
+if MYPY:
+    from typing import Any, Dict, Iterable, List
+
+_DRIVER_LIBRARIES = (DRIVER_SONAME, "libcuda.so", "libnvidia-ml.so.1")
+_DEFAULT_COMPAT_FOLDER = "/usr/local/cuda/compat"
+_COMPAT_FOLDER = re.compile(r"compat(/lib[^/]*)?$")
+_VERSIONED_DRIVER = re.compile(r"/libcuda\.so\.(\d{3}(\.\d+)+)$")
+
+
+def find_driver_files():
+    # type: () -> Dict[str, Any]
+    """Return the file that each driver library resolves to, and the compat drivers' versions."""
+    paths = {name: loader.find_library(name) for name in _DRIVER_LIBRARIES}
+    libraries = []
+    for name in _DRIVER_LIBRARIES:
+        path = paths[name]
+        if path:
+            libraries.append({"name": name, "path": path, "stub": _is_stub(path)})
+
+    compat_folders = {}
+    for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":"):
+        path = os.path.realpath(os.path.join(folder, DRIVER_SONAME))
+        if _is_compat_driver(path):
+            compat_folders[os.path.normpath(folder)] = _parse_driver_versions([path])[0]
+
+    compat_paths = glob.glob(_DEFAULT_COMPAT_FOLDER + "/libcuda.so.*")
+    driver_path = paths[DRIVER_SONAME]
+    if driver_path and _is_compat_driver(driver_path) and not compat_folders:
+        # The image has put it in the loader's cache, as the NVIDIA Container Toolkit would.
+        compat_paths.append(driver_path)
+    entrypoint_paths = glob.glob(_DEFAULT_COMPAT_FOLDER + "/lib.real/libcuda.so.*")
+    return {
+        "libraries": libraries,
+        "compat": _parse_driver_versions(compat_paths),
+        "compat_by_entrypoint": _parse_driver_versions(entrypoint_paths),
+        "compat_folders": compat_folders,
+    }
+
+
+def _is_compat_driver(path):
+    # type: (str) -> bool
+    # The host's driver has the same kind of file name, so only the folder tells them apart.
+    return bool(_COMPAT_FOLDER.search(os.path.dirname(path)) and _VERSIONED_DRIVER.search(path))
+
+
+def _parse_driver_versions(paths):
+    # type: (Iterable[str]) -> List[str]
+    """Return the versions in the paths that are named like libcuda.so.575.57.08."""
+    matches = [_VERSIONED_DRIVER.search(path) for path in paths]
+    return sorted(match.group(1) for match in matches if match)
+
+
+def _is_stub(path):
+    # type: (str) -> bool
+    if os.path.basename(os.path.dirname(path)) == "stubs":
+        return True
+    try:
+        return bool(ctypes.CDLL(path).cuInit(0) == STUB_LIBRARY_ERROR)
+    except (OSError, AttributeError):
+        return False
