@@ -24,8 +24,8 @@ READER_SCRIPT = f"""
 import json, re, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, ({int(MAX_MEMORY)}, {int(MAX_MEMORY)}))
 from envbuild.workloads.probes import elf, fatbin_reader
-with elf.opened(sys.argv[1]) as library:
-    targets = fatbin_reader.read(library)["targets"]
+with elf.open_elf(sys.argv[1]) as library:
+    targets = fatbin_reader.read_gpu_targets(library)["targets"]
     private = re.search(r"RssAnon:\\s*(\\d+)", open("/proc/self/status").read())[1]
 print(json.dumps([targets, 1024 * int(private)]))
 """

@@ -52,7 +52,7 @@ def test_it_reads_what_nvcc_was_asked_for(nvidia, tmp_path, compression):
     content = path.read_bytes()
     [first_entry] = struct.unpack_from("<56xQ", content, content.index(MAGIC))
     assert first_entry & 0xA000 == {"none": 0, "speed": 0x2000, "size": 0x8000}[compression]
-    found = binaries.read(str(path))
+    found = binaries.read_binary(str(path))
     assert (found["targets"], set(found["ptx"].values())) == (TARGETS, {"9.0"})
     assert without_f(found["targets"]) == without_f(dumped(nvidia, path))
 
@@ -60,7 +60,7 @@ def test_it_reads_what_nvcc_was_asked_for(nvidia, tmp_path, compression):
 @pytest.mark.parametrize("file", ["nvjpeg/lib/libnvjpeg.so.12", "cu13/lib/libnvjpeg.so.13"])
 def test_it_agrees_with_cuobjdump_on_a_real_wheel(nvidia, file):
     path = nvidia / "nvidia" / file
-    targets = binaries.read(str(path))["targets"]
+    targets = binaries.read_binary(str(path))["targets"]
     assert len(targets) > 5
     assert without_f(targets) == without_f(dumped(nvidia, path))
 
@@ -70,7 +70,7 @@ def test_a_real_library_that_is_cut_or_corrupt_is_a_finding(nvidia, tmp_path):
     path, chance = tmp_path / "damaged.so", random.Random(0)
     for length in range(0, len(whole), 97):
         path.write_bytes(whole[:length])
-        assert "error" in binaries.read(str(path))
+        assert "error" in binaries.read_binary(str(path))
     fat = whole.index(MAGIC)
     headers = [*range(64), *range(fat, fat + 128), *range(len(whole) - 2048, len(whole))]
     endings = set()
@@ -79,6 +79,6 @@ def test_a_real_library_that_is_cut_or_corrupt_is_a_finding(nvidia, tmp_path):
         for position in chance.sample(headers, 4):
             damaged[position] = chance.choice([0, 255, chance.randrange(256)])
         path.write_bytes(damaged)
-        found = binaries.read(str(path))
+        found = binaries.read_binary(str(path))
         endings.add(("error" in found, "targets" in found))
     assert endings == {(True, False), (False, True)}

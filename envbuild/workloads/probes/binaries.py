@@ -139,6 +139,3 @@ def _skip_duplicate_links(paths):
         if identity not in seen:
             seen.add(identity)
             yield path
-
-
-read = read_binary  # ALIAS

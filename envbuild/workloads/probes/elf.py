@@ -180,6 +180,3 @@ def read_dynamic_entries(path):
 def _empty_dynamic_entries():
     # type: () -> Dict[str, List[str]]
     return {key: [] for key in _DYNAMIC_KEYS.values()}
-
-
-opened = open_elf  # ALIAS

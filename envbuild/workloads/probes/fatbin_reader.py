@@ -146,6 +146,3 @@ def _read_entries(data, position, end):
             yield "compute_" + architecture, (ptx_major, ptx_minor)
         else:
             yield "sm_" + architecture, None
-
-
-read = read_gpu_targets  # ALIAS
