@@ -7,9 +7,8 @@ import pytest
 # No test contacts anything but loopback and the package sources that this machine is set up for.
 os.environ["ENVBUILD_MIRRORS_ONLY"] = "1"
 
-
-# These use Docker, but nothing that its other tests have built.
-_SELF_CONTAINED = {"test_planted.py"}
+# These build full CUDA stacks. They run beside the other Docker tests, on a daemon of their own.
+_CUDA_STACK_TESTS = {"test_frameworks.py", "test_planted.py", "test_tutorial.py"}
 
 
 def pytest_sessionstart():
@@ -18,16 +17,19 @@ def pytest_sessionstart():
 
 
 def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.xdist_group(_group(item)))
+    item.add_marker(pytest.mark.xdist_group(_group_name(item)))
 
 
-def _group(item):
-    """Tests that share built layers stay in one process. The next group goes to the first free."""
-    engine = item.callspec.params.get("user") if hasattr(item, "callspec") else None
-    engine = engine or next((n for n in ("docker", "embedded") if n in item.fixturenames), None)
-    if engine and item.path.name not in _SELF_CONTAINED:
-        return engine
-    return item.path.stem if item.path.parent.name == "integration" else "others"
+def _group_name(item):
+    """Keep tests that share image layers in one process. A free process takes the next group."""
+    if item.path.parent.name != "integration":
+        return "unit"
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    engines = [name for name in ("docker", "embedded") if name in item.fixturenames]
+    engine = parameters.get("user") or next(iter(engines), None)
+    if engine == "docker" and item.path.name in _CUDA_STACK_TESTS:
+        return "docker-cuda"
+    return engine or item.path.stem
 
 
 @pytest.fixture(scope="session")

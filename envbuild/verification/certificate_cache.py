@@ -18,6 +18,8 @@ from envbuild.util.resources import PACKAGE_DIR
 # The packages that verification never imports to reach a verdict. Every other one is hashed, so a
 # new package is covered without being listed.
 _UNRELATED_PACKAGES = {"bundles", "certification", "cli", "publishing", "refresh"}
+# An installed wheel keeps templates/ and matrices/ in this folder, and a checkout does not.
+_DATA_FOLDER = "data"
 
 
 class CertificateCache:
@@ -65,7 +67,8 @@ def verifier_digest(matrix: Matrix) -> str:
     That is envbuild's code, the workloads, the matrix with its overlay, and the diagnosis data,
     since the cause of a failure can decide whether it is only a warning.
     """
-    files = _read_files("code", PACKAGE_DIR, suffix=".py", skipped_folders=_UNRELATED_PACKAGES)
+    skipped_folders = {*_UNRELATED_PACKAGES, _DATA_FOLDER}
+    files = _read_files("code", PACKAGE_DIR, suffix=".py", skipped_folders=skipped_folders)
     files |= workload_files("workloads")
     files |= _read_files("matrix", matrix.folder)
     files |= _read_files("diagnosis", diagnosis_data_folder())

@@ -40,9 +40,6 @@ class Adapter(object):
         """Record where the framework says that it computed a result."""
         self.devices_used.add("gpu" if on_gpu else "cpu")
 
-    # Users' framework modules may call it by this name.
-    saw = record_device
-
     def forward(self, network, arrays):
         # type: (Network, Sequence[Any]) -> Any
         """Run a network on the arrays, and return its output."""

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from envbuild import find_engine, verify
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.projects.project_file import ProjectCheck
 from envbuild.verification.project_checks import run_project_checks
@@ -71,6 +72,8 @@ def test_an_engine_that_cannot_mount_the_folder_gets_a_copy(docker, small, tmp_p
         certificate = verify(image := engine.image(ref), engine)
         monkeypatch.setattr(type(engine), "is_remote", True)
         own = [ProjectCheck("script", "bin/run.sh")]
-        [result] = run_project_checks(own, tmp_path, image, engine, certificate, GpuSelection(()))
+        [result] = run_project_checks(
+            own, tmp_path, image, engine, certificate, GpuSelection(()), matrix=load_matrix()
+        )
     assert (result.status, result.output) == ("passed", "ran in /work")
     assert not (tmp_path / "bin/made").exists()

@@ -16,6 +16,7 @@ from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.discovery import find_existing_engine
 from envbuild.engines.docker_engine import DockerEngine
 from envbuild.engines.gpu.pass_through import blames_driver, find_pass_through
+from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import describe_local_host
@@ -112,7 +113,9 @@ def names(*cards):
 
 def test_a_driver_is_all_that_a_machine_needs(user, connect):
     user, engine = connect(user)
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse("device=0,1")).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse("device=0,1"), matrix=load_matrix()
+    ).request
     assert request.method == "direct"
     assert seen(engine, request, user="54321:54321", files={"/tmp/note": b""}) == names(T4, L4)
     # The third GPU's device is not there, so the variable cannot bring it back.
@@ -125,7 +128,9 @@ def test_a_driver_is_all_that_a_machine_needs(user, connect):
 
 def test_the_doctor_names_the_way_and_none_means_none(docker, connect):
     user, engine = connect(docker)
-    access, _ = check_pass_through(engine, describe_local_host())
+    access, _ = check_pass_through(
+        engine, describe_local_host(matrix=load_matrix()), matrix=load_matrix()
+    )
     assert (access.status, access.detail) == ("works", "a container sees 3 GPUs (direct)")
     hidden = user.with_env(CUDA_VISIBLE_DEVICES="-1")
     assert hidden("run", IMAGE, "--", "look").stdout == "no libcuda\n"
@@ -141,7 +146,9 @@ def test_wsl_has_one_device_for_all_its_gpus(docker, connect, machine, tmp_path)
     (root / "dev").mkdir()
     (root / "dev/dxg").symlink_to(os.devnull)
     _, engine = connect(docker, root=root)
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse("device=1")).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse("device=1"), matrix=load_matrix()
+    ).request
     assert seen(engine, request) == names(L4)
     assert "/usr/lib/wsl/drivers" in request.files
 
@@ -153,13 +160,17 @@ def test_an_images_newer_driver_is_used_on_a_data_centre_gpu(user, connect, bare
     link.symlink_to(link.rename(compat / "libcuda.so.580.65.06").name)
     (files / "usr/local/cuda").symlink_to("cuda-13.0")
     _, engine = connect(user, files=files)
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse("1")).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse("1"), matrix=load_matrix()
+    ).request
     assert seen(engine, request) == ["error 580"]
 
 
 def test_podman_is_asked_through_cdi(with_spec, connect, machine):
     user, engine = connect(with_spec(gpu.cdi_spec(machine)))
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse("device=0")).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse("device=0"), matrix=load_matrix()
+    ).request
     assert request.method == "CDI"
     assert seen(engine, request, variables={"CUDA_VISIBLE_DEVICES": "0,1,2"}) == names(T4)
     result = user("run", "--gpus", "device=1,2", IMAGE, "--", "look")
@@ -168,7 +179,9 @@ def test_podman_is_asked_through_cdi(with_spec, connect, machine):
 
 def test_a_spec_that_knows_only_all_still_gives_the_selected(with_spec, connect, machine):
     _, engine = connect(with_spec(gpu.cdi_spec(machine, lambda index, card: [])))
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse("device=0")).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse("device=0"), matrix=load_matrix()
+    ).request
     assert (request.method, seen(engine, request)) == ("CDI", names(T4))
 
 
@@ -176,35 +189,39 @@ def test_a_spec_that_brings_no_driver_is_passed_over(with_spec, connect, machine
     spec = gpu.cdi_spec(machine)
     del spec["containerEdits"]["mounts"]
     _, engine = connect(with_spec(spec))
-    assert find_pass_through(engine, IMAGE).request.method == "direct"
+    assert find_pass_through(engine, IMAGE, matrix=load_matrix()).request.method == "direct"
 
 
 def test_docker_is_asked_with_a_device_request(toolkit, connect):
     user, engine = connect(toolkit)
-    request = find_pass_through(engine, IMAGE).request
+    request = find_pass_through(engine, IMAGE, matrix=load_matrix()).request
     assert (request.method, seen(engine, request)) == ("device request", names(A100, L4, T4))
     assert user("run", "--gpus", "2", IMAGE, "--", "look").stdout.splitlines() == names(T4, L4)
 
 
 def test_the_toolkits_refusal_of_an_old_driver_stands(toolkit, connect):
     _, engine = connect(toolkit, "NVIDIA_REQUIRE_CUDA=cuda>=13.0")
-    request, refusal = find_pass_through(engine, IMAGE)
+    request, refusal = find_pass_through(engine, IMAGE, matrix=load_matrix())
     assert (request, blames_driver(refusal)) == (None, True)
-    _, found = check_pass_through(engine, describe_local_host())
+    _, found = check_pass_through(
+        engine, describe_local_host(matrix=load_matrix()), matrix=load_matrix()
+    )
     assert [problem.cause for problem in found.problems] == ["driver-too-old"]
 
 
 def test_a_remote_engines_gpus_are_learnt_from_a_container(toolkit, connect, monkeypatch, tmp_path):
     _, engine = connect(toolkit, root=tmp_path)
     monkeypatch.setattr(DockerEngine, "is_remote", True)
-    request = find_pass_through(engine, IMAGE, GpuSelection.parse(L4.uuid[:8])).request
+    request = find_pass_through(
+        engine, IMAGE, GpuSelection.parse(L4.uuid[:8]), matrix=load_matrix()
+    ).request
     assert seen(engine, request, variables={"CUDA_VISIBLE_DEVICES": "0,1,2"}) == names(L4)
 
 
 def test_a_remote_engine_is_not_given_this_machines_driver(docker, connect, monkeypatch):
     _, engine = connect(docker)
     monkeypatch.setattr(DockerEngine, "is_remote", True)
-    request, refusal = find_pass_through(engine, IMAGE)
+    request, refusal = find_pass_through(engine, IMAGE, matrix=load_matrix())
     assert request is None
     assert "could not select device driver" in refusal
     assert "on another machine" in refusal

@@ -17,6 +17,7 @@ from envbuild.image.render_context import render
 from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import LockedFile, read_lock
 from envbuild.util.progress import Progress
 from tests.support.contents import contents, differences
@@ -91,10 +92,12 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     (tmp_path / "strangers.lock").write_bytes(planted.dumps())
     with connected(proxied, index) as (engine, sources):
         sources = replace(sources, find_links=(spy.parent.as_uri(),))
-        sealed = build_untrusted(structs.replace(planted, apt=()), engine, sources)
+        sealed = build_untrusted(
+            structs.replace(planted, apt=()), engine, sources, matrix=load_matrix()
+        )
         flags = ("--find-links", spy.parent, "--extra-index-url", index.url)
         made = proxied.json("make", "--lock", tmp_path / "strangers.lock", *flags)
-        ordinary = build_untrusted(planted, engine, sources)
+        ordinary = build_untrusted(planted, engine, sources, matrix=load_matrix())
         assert ordinary.id == made["image"]["id"] != sealed.id
     assert loot(notes(proxied, sealed.ref), index) == set()
     seen = notes(proxied, ordinary.ref)
@@ -112,10 +115,12 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
 def test_a_sealed_image_verifies_and_its_neighbour_builds_one_layer(user, image, lock, index):
     old, new = (plus(lock, index.add("ebtest-bisected", v), "packages") for v in ("1.0", "2.0"))
     with connected(user, index) as (engine, sources):
-        first = build_untrusted(old, engine, sources)
-        second = build_untrusted(new, engine, sources, steps := Steps())
+        first = build_untrusted(old, engine, sources, matrix=load_matrix())
+        second = build_untrusted(new, engine, sources, steps := Steps(), matrix=load_matrix())
         asked = len(index.requests)
-        assert build_untrusted(new, engine, sources, again := Steps()) == second
+        assert (
+            build_untrusted(new, engine, sources, again := Steps(), matrix=load_matrix()) == second
+        )
     assert (again.titles, len(index.requests)) == ([], asked)
     assert [title for title in steps.titles if "Building" in title] == ["Building: Your packages"]
     certificate = user.json("verify", second.ref)
@@ -134,7 +139,10 @@ def test_a_sealed_image_has_the_files_of_the_ordinary_one(user, index, tmp_path)
         assert lock.sdists
         with connected(user, index) as (engine, sources):
             sources = replace(sources, wheel_urls=(url,))
-            images = build_untrusted(lock, engine, sources), build(render(lock), engine, sources)
+            images = (
+                build_untrusted(lock, engine, sources, matrix=load_matrix()),
+                build(render(lock), engine, sources),
+            )
     assert images[0].id != images[1].id
     assert images[0].variables == images[1].variables
     assert differences(*(contents(user, image.ref) for image in images))[0] == []

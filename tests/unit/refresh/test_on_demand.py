@@ -52,9 +52,9 @@ def test_its_lock_serves_on_a_machine_without_the_overlay(cli, newer, monkeypatc
     reply = cli("render", "--lock", "first/envbuild.lock", "--gpu", "T4", "-o", "second")
     assert reply.code == 0, reply.err
     assert Path("second/Dockerfile").read_text() == Path("first/Dockerfile").read_text()
-    subject = framework_info_from_lock(
-        read_lock(Path("first/envbuild.lock")), load_matrix().frameworks["torch"]
-    )
+    matrix = load_matrix()
+    lock = read_lock(Path("first/envbuild.lock"))
+    subject = framework_info_from_lock(lock, matrix.frameworks["torch"], matrix)
     assert (subject.build, subject.essential) == (None, ("torch/lib/libtorch_cuda.so",))
 
 

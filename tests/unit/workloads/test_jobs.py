@@ -96,7 +96,7 @@ def test_all_of_the_work_must_be_seen_on_the_device(device, on_gpu, complaint):
 
 def test_a_framework_module_may_record_a_device_with_saw():
     adapter = Adapter("cpu")
-    adapter.saw(False)
+    adapter.record_device(False)
     assert workload_report.report_success(adapter, "it", 0)["summary"].startswith("it on the CPU")
 
 

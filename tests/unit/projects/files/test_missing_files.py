@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from msgspec import structs
 
-from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.projects.project_file import read_project
 from envbuild.util.errors import EnvbuildError
@@ -48,7 +48,10 @@ IGNORED = [
 def test_the_hint_names_the_file(error, flags):
     rules = {".gitignore": "_version.py\ngenerated/\nbuild/\n*.json", ".dockerignore": "*.md"}
     write_folder(Path(), package("app") | rules | dict.fromkeys(IGNORED, ""))
-    with pytest.raises(EnvbuildError) as failure, explain_missing_files(Request.parse(["."])):
+    with (
+        pytest.raises(EnvbuildError) as failure,
+        explain_missing_files(Request.parse(["."]), matrix=load_matrix()),
+    ):
         raise EnvbuildError(f"app did not build from source:\n{error}")
     if flags:
         assert f"add --include {flags}, or list it under include" in failure.value.hint
@@ -63,8 +66,8 @@ def test_a_failed_check_gets_the_hint_only_if_it_ran_without_the_file():
         FAILED_CHECK, output="E   ModuleNotFoundError: No module named 'helper'"
     )
     failure = certificate(status="failed", checks=(check,))
-    assert with_missing_file_advice(failure, Request()) == failure
+    assert with_missing_file_advice(failure, Request(), matrix=load_matrix()) == failure
     [advised] = with_missing_file_advice(
-        failure, Request(), read_project(Path(), load_shipped_matrix())
+        failure, Request(), read_project(Path(), load_matrix()), matrix=load_matrix()
     ).checks
     assert "add --include helper.py" in advised.advice[0]
