@@ -228,7 +228,8 @@ def _find_stored_login(
     if not scopes:
         return None
     entry = entries[max(scopes, key=len)]
-    user, password = auth.decode_auth(entry.auth) if entry.auth else ("", "")
+    # Not docker.auth.decode_auth, which fails on a token's entry: that may have no colon.
+    user, _, password = base64.b64decode(entry.auth).decode().partition(":")
     secret = entry.identitytoken or password or entry.password
     if not secret:
         return None
@@ -265,7 +266,7 @@ def _normalize_registry(key: str) -> str:
     """Return one spelling for a registry, or for a path in one."""
     # Older files name a registry by a URL.
     if "://" in key:
-        key = auth.convert_to_hostname(key)
+        key = key.partition("://")[2].partition("/")[0]
     host, slash, path = key.rstrip("/").partition("/")
     host = host.lower()
     if host in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}"):

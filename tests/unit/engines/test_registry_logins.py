@@ -1,5 +1,6 @@
 """Finding a registry's login where Docker and Podman keep it."""
 
+import base64
 import codecs
 import json
 from pathlib import Path
@@ -114,3 +115,14 @@ def test_the_variable_must_name_its_registry(monkeypatch):
     with pytest.raises(BadInputError, match="USER:PASSWORD@REGISTRY") as raised:
         secret()
     assert "hunter22" not in raised.value.message
+
+
+def test_a_token_is_found_beside_a_user_name_with_no_password():
+    entry = {"auth": base64.b64encode(USER.encode()).decode(), "identitytoken": "token"}
+    docker_settings({"auths": {APP.host: entry}})
+    assert secret() == "token"
+
+
+def test_a_registry_may_be_named_by_a_url_in_any_letter_case():
+    docker_settings({"auths": {f"HTTPS://{APP.host.upper()}/v1/": {"auth": basic()}}})
+    assert secret() == PASSWORD
