@@ -1,4 +1,4 @@
-"""When no stack fits, find the closest ones that do."""
+"""When no stack fits a request, find similar stacks that do fit, to suggest instead."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
@@ -14,7 +14,11 @@ from envbuild.model.stack import Stack
 
 
 def find_alternatives(query: StackQuery) -> list[Stack]:
-    """Return up to three stacks that fit: the same release, the nearest one, and the newest."""
+    """Return up to three stacks that fit the machines, to suggest in place of a refused request.
+
+    They are, in order: the requested framework release with other options (such as another CUDA),
+    the nearest other release, and the newest release.
+    """
     query = query.with_options(cuda_compat=False)
     same_release = _find_same_release(query)
     other_releases = _find_other_releases(query)
@@ -45,7 +49,10 @@ def find_alternatives(query: StackQuery) -> list[Stack]:
 
 
 def find_earliest_candidate(query: StackQuery) -> Candidate | None:
-    """Return the stack that a later ``--as-of`` date would allow first."""
+    """Return the first stack that would fit if the ``--as-of`` date were moved later.
+
+    Return None if no date helps, or if the query has no framework.
+    """
     if not query.frameworks:
         return None
     undated = next(_find_buildable(query.with_options(as_of=None)), None)
@@ -65,7 +72,10 @@ def find_earliest_candidate(query: StackQuery) -> Candidate | None:
 
 
 def list_available_series(option: str, query: StackQuery) -> list[str]:
-    """Return the values of the option "python", "cuda" or "cudnn" that fit, oldest first."""
+    """Return the versions of Python, CUDA or cuDNN that the fitting stacks have, oldest first.
+
+    ``option`` is "python", "cuda" or "cudnn". Each version is a series, such as ``12.6``.
+    """
     queries = [query]
     if option == "cudnn":
         # An optional cuDNN appears only in the stacks that ask for one.
@@ -78,13 +88,17 @@ def list_available_series(option: str, query: StackQuery) -> list[str]:
                 versions.update(candidate.pythons)
             else:
                 versions.add(getattr(candidate, option))
-    # A bare major version stands for whatever the user's base image has, so it is left out.
+    # A version such as "8" only says that the user's base image must have some cuDNN 8. It is not a
+    # series, so it is left out.
     series = {version_series(version) for version in versions if version and "." in version}
     return sorted(series, key=parse_version)
 
 
 def sort_by_nearness(releases: Iterable[str], requested: Version | None) -> list[str]:
-    """Sort releases outwards from a version, older before newer. With None, sort newest first."""
+    """Sort releases by how near they are to ``requested``, alternating between older and newer.
+
+    For 2.5, the order is 2.5, 2.6, 2.4, 2.7, 2.3. If ``requested`` is None, sort newest first.
+    """
     newest_first = sorted(releases, key=parse_version, reverse=True)
     if requested is None:
         return newest_first
@@ -97,7 +111,7 @@ def sort_by_nearness(releases: Iterable[str], requested: Version | None) -> list
 
 
 def _find_same_release(query: StackQuery) -> Candidate | None:
-    """Return a stack that keeps the framework requirements, and changes only options."""
+    """Return a stack with the requested framework release, by changing options like ``--cuda``."""
     if query.request.as_of:
         earliest = find_earliest_candidate(query)
         if earliest:
@@ -110,7 +124,11 @@ def _find_same_release(query: StackQuery) -> Candidate | None:
 
 
 def _relax_options(query: StackQuery) -> Iterator[StackQuery]:
-    """Yield the query itself, then with one version option moved, then with fewer options."""
+    """Yield versions of the query with looser options, starting with the query unchanged.
+
+    Next, ``--cuda`` or ``--python`` is changed to the nearest version that fits. Then options are
+    removed, until none is left.
+    """
     yield query
     python, cuda = query.request.python, query.request.cuda
     for option, value in (("cuda", cuda), ("python", python)):
@@ -127,9 +145,10 @@ def _relax_options(query: StackQuery) -> Iterator[StackQuery]:
 
 
 def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
-    """Yield the stacks with any release of the frameworks, best first.
+    """Yield the stacks that fit if the frameworks may have any version, best first.
 
-    Keep the limits on capped packages, and the Python version, as long as some stack has them.
+    The requested Python version, and the requirements on packages that a framework limits (such as
+    ``numpy>=2``), are kept if possible. If no stack satisfies them, they are ignored too.
     """
     any_release = tuple(requested._replace(requirements=()) for requested in query.frameworks)
     unlimited = tuple(RequestedFramework(requested.framework) for requested in query.frameworks)
@@ -145,5 +164,8 @@ def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
 
 
 def _find_buildable(query: StackQuery) -> Iterator[Candidate]:
-    """Return the candidates that need no base image from the user. They rank above the others."""
+    """Yield the fitting stacks that need no base image from the user, best first.
+
+    Stacks that need a base image rank last, so the search stops at the first of them.
+    """
     return takewhile(lambda candidate: not candidate.needs_base, find_top_candidates(query))

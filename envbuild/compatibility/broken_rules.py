@@ -1,4 +1,4 @@
-"""When no stack fits, find the rule that is broken."""
+"""When no stack fits a request, explain why by finding the compatibility rules that it breaks."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -19,7 +19,7 @@ _VENDOR_ONLY = (
 
 
 def find_broken_rules(query: StackQuery) -> list[Problem]:
-    """Return the reasons why a query has no candidates."""
+    """Return the reasons why no stack satisfies a query."""
     machines = combine_verdicts(judge_machine(machine, query.matrix) for machine in query.machines)
     if machines.problems:
         return list(machines.problems)
@@ -36,7 +36,11 @@ def find_broken_rules(query: StackQuery) -> list[Problem]:
 
 
 def _explain_several_frameworks(query: StackQuery) -> list[Problem]:
-    """Blame the first framework that does not fit alone or, if each does, their combination."""
+    """Explain why no stack fits a query that has several frameworks.
+
+    If one framework does not fit even alone, return its problems. Otherwise, report that the
+    frameworks have no CUDA, cuDNN or Python version in common.
+    """
     candidates_by_framework = []
     for requested in query.frameworks:
         alone = query._replace(frameworks=(requested,))
@@ -66,7 +70,10 @@ def _explain_several_frameworks(query: StackQuery) -> list[Problem]:
 def _collect_versions(
     candidates_by_framework: Sequence[Sequence[Candidate]],
 ) -> dict[str, list[set[str]]]:
-    """Return the series of CUDA, Python and cuDNN that each framework can have alone."""
+    """Return, under "CUDA", "Python" and "cuDNN", one set of possible versions per framework.
+
+    The cuDNN sets count only the stacks whose CUDA series all the frameworks support.
+    """
     cudas = []
     pythons = []
     for candidates in candidates_by_framework:
@@ -81,7 +88,7 @@ def _collect_versions(
 
 
 def _explain_one_framework(query: StackQuery) -> list[Problem]:
-    """Return the problems of a query with at most one framework."""
+    """Explain why no stack fits a query that has one framework, or none."""
     on_vendor_index = None if query.vendor else find_best_candidate(query._replace(vendor=True))
     existing = _list_all_candidates(query._replace(machines=()))
     if not existing and on_vendor_index:
@@ -104,7 +111,10 @@ def _explain_one_framework(query: StackQuery) -> list[Problem]:
 
 
 def _find_problems_of_closest(existing: Sequence[Candidate], query: StackQuery) -> list[Problem]:
-    """Return the problems of the stack that comes closest to fitting the machines."""
+    """Judge each stack in ``existing`` on the machines, and return the problems of the best one.
+
+    The best stack has the fewest "GPU not supported" problems, and then the fewest problems in all.
+    """
     machines, matrix = query.machines, query.matrix
     best_cuda = existing[0].cuda or ""
     if any(judge_driver(best_cuda, machine, matrix).problems for machine in machines):

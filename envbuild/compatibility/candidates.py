@@ -26,14 +26,21 @@ from envbuild.model.verdict import FITS, Verdict
 from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
 
 MAX_CANDIDATES = 5000
-"""Where a wide search stops. Several unpinned frameworks have too many combinations to try."""
+"""The most stacks that a search looks at.
 
-# With no framework and no pin, one package's old wheel must not lead to an obsolete Python.
+A request for several frameworks without versions has too many combinations to try them all.
+"""
+
+# For a request without a framework, older Pythons are offered only if the request allows no newer
+# one. Otherwise, a package that has only old wheels could select an obsolete Python.
 _OLDEST_DEFAULT_PYTHON = "3.8"
 
 
 class Candidate(NamedTuple):
-    """A stack whose Python is not chosen yet, because that depends on the user's other packages."""
+    """A possible stack, with a list of Python versions in place of a single one.
+
+    The Python is chosen later, during locking, because it depends on the user's other packages.
+    """
 
     parts: tuple[StackPart, ...]
     pythons: tuple[str, ...]
@@ -42,7 +49,7 @@ class Candidate(NamedTuple):
     provider: CudaProvider = CudaProvider()
     verdict: Verdict = FITS
     compat: str | None = None
-    """The CUDA series of the forward-compatibility driver that it needs, if any."""
+    """The CUDA series of the forward-compatibility driver that the image needs, if any."""
 
     @property
     def cudnn(self) -> str | None:
@@ -56,16 +63,16 @@ class Candidate(NamedTuple):
 
     @property
     def released(self) -> datetime.date:
-        """The day on which the newest of its builds was released."""
+        """The release date of the newest framework build in the stack."""
         return max((part.build.released for part in self.parts), default=datetime.date.min)
 
     @property
     def from_vendor(self) -> bool:
-        """Whether any of its builds is only on its vendor's own index."""
+        """Whether a framework build in the stack is only on a vendor's index, such as PyTorch's."""
         return any(part.build.index == "vendor" for part in self.parts)
 
     def stack(self, python: str | None = None) -> Stack:
-        """Return the stack with this Python series, or with the best one."""
+        """Return this candidate as a ``Stack`` with ``python``, by default its best Python."""
         frameworks = {part.framework.name: part.build.version for part in self.parts}
         # The fourth number of a cuDNN version is only a build number.
         cudnn = self.cudnn and ".".join(self.cudnn.split(".")[:3])
@@ -82,7 +89,7 @@ class Candidate(NamedTuple):
 
 
 class _AllowedBuild(NamedTuple):
-    """A build that the request allows, and the Python series that it allows it on."""
+    """A framework build that satisfies the request, and the Python series on which it does so."""
 
     part: StackPart
     pythons: list[str]
@@ -91,7 +98,7 @@ class _AllowedBuild(NamedTuple):
 def find_candidates(query: StackQuery) -> Iterator[Candidate]:
     """Return the stacks that satisfy the request and fit every machine, best first.
 
-    They are computed as they are read, so taking only the first is fast.
+    The result is a lazy iterator, so taking only the first stack is fast.
     """
     request, matrix = query.request, query.matrix
     pythons = _list_pythons(request, bool(query.frameworks), matrix)
@@ -106,7 +113,8 @@ def find_candidates(query: StackQuery) -> Iterator[Candidate]:
         return iter(())
 
     if request.cuda:
-        # A requested series may lie outside a build's own range, by minor-version compatibility.
+        # Do not limit the series to those that the builds were compiled for. A build may also run
+        # on the requested series by minor-version compatibility.
         cuda_series = [cuda for cuda in matrix.toolkits if is_in_series(cuda, request.cuda)]
     else:
         cuda_series = list(matrix.toolkits)
@@ -186,9 +194,10 @@ def _list_allowed_builds(
 
 @cache
 def _list_matching_builds(requested: RequestedFramework, matrix: Matrix) -> list[Build]:
-    """Return the builds that match on any Python, newest first.
+    """Return the framework's builds that satisfy its requirements on some Python, newest first.
 
-    This has its own cache because the cells of a build matrix share a few requirements.
+    This step is cached separately, because the combinations of a build matrix often have the same
+    requirements and differ only in options such as the Python version.
     """
     builds = [
         build
@@ -234,10 +243,11 @@ def _find_candidates_for_cuda(
 def _select_builds_for_cuda(
     builds: Sequence[_AllowedBuild], cuda: str, request: Request, matrix: Matrix
 ) -> list[_AllowedBuild]:
-    """Return those of one framework's builds that can use this CUDA series."""
+    """Return the builds that can use this CUDA series. All ``builds`` are of one framework."""
     release_month = matrix.toolkits[cuda].released
     if request.as_of and release_month and release_month > f"{request.as_of:%Y-%m}":
-        # The series is too new for --as-of, unless a build of that time was compiled with it.
+        # This CUDA series was released after the --as-of date. Allow only the builds that were
+        # compiled with it, since those are already known to have existed on that date.
         return [allowed for allowed in builds if allowed.part.build.cuda[0] == cuda]
     in_range = [allowed for allowed in builds if is_in_range(cuda, allowed.part.build.cuda)]
     if in_range or version_series(request.cuda or "") != cuda:

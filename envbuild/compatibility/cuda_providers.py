@@ -27,23 +27,28 @@ _FIRST_NCCL = "10.1"
 
 
 class CudaProvider(NamedTuple):
-    """Where the CUDA libraries come from that no framework in the stack brings itself."""
+    """Where an image gets its CUDA libraries, and which cuDNN version it has."""
 
     origin: CudaOrigin = "framework"
-    """``base`` means that no index has them, so the user's base image must."""
+    """The source of the CUDA libraries.
+
+    ``framework``: every framework pins or bundles the libraries that it needs. ``wheels``: envbuild
+    adds NVIDIA's wheels. ``conda``: envbuild adds conda-forge's packages. ``base``: no index has
+    what is needed, so the user's base image must provide it.
+    """
     cudnn: str | None = None
     adds_cudnn: bool = False
-    """Whether cuDNN is one of those libraries."""
+    """Whether cuDNN must be provided separately, because a framework does not bring it."""
 
 
 class _CudnnLimits(NamedTuple):
-    """All that limits the choice of a cuDNN release."""
+    """The conditions that a stack's cuDNN release must meet."""
 
     cuda: str
     pinned: str | None
-    """The version that a framework's build pins or bundles."""
+    """The exact cuDNN version that a framework's build pins or bundles, if any."""
     specifiers: frozenset[str]
-    """The ranges that the other builds accept."""
+    """The cuDNN version ranges that the builds accept, such as ``>=8.9,<9``."""
     requested: str | None
     machines: tuple[Machine, ...]
 
@@ -65,7 +70,11 @@ def choose_cuda_provider(
     machines: Sequence[Machine],
     matrix: Matrix,
 ) -> CudaProvider | None:
-    """Return the best way to give these builds one CUDA and one cuDNN, or None if there is none."""
+    """Choose where these framework builds get their CUDA libraries, and a cuDNN that suits all.
+
+    Return None if the builds cannot share one copy of CUDA, or if no cuDNN version suits the
+    builds, the request and the machines.
+    """
     pins = {build.cudnn for _, build in parts if build.cudnn}
     specifiers = frozenset(
         build.cudnn_range
@@ -73,7 +82,8 @@ def choose_cuda_provider(
         if build.cudnn_range and not framework.cudnn_optional
     )
     if request.cudnn and not pins and not specifiers:
-        # An optional cuDNN counts only if the user asked for cuDNN and nothing else uses it.
+        # Some frameworks also work without cuDNN. Their cuDNN range applies only if the user asked
+        # for cuDNN and no other framework needs it.
         specifiers = frozenset(build.cudnn_range for _, build in parts if build.cudnn_range)
         if not specifiers:
             return None
@@ -125,7 +135,10 @@ def _choose_origin(parts: Sequence[StackPart], cuda: str, matrix: Matrix) -> Cud
 def _add_cudnn(
     origin: CudaOrigin, limits: _CudnnLimits, as_of: datetime.date | None, matrix: Matrix
 ) -> CudaProvider | None:
-    """Return a provider that adds a cuDNN release within the limits, if there is one."""
+    """Choose a cuDNN release that meets ``limits``, and return a provider that adds it.
+
+    Return None if there is no such release.
+    """
     releases = [
         release
         for release in _list_cudnn_releases(limits.cuda, matrix)
@@ -148,7 +161,8 @@ def _add_cudnn(
         # The oldest is the closest to what these old frameworks were tested with.
         return CudaProvider(origin, on_conda[0].cudnn, adds_cudnn=True)
 
-    # The user's base has one of these releases, so the stack names only what they have in common.
+    # The user's base image must provide cuDNN, and any of these releases will do. So record only
+    # their common series (7.6) or, if they have several, the newest major version (7).
     series = {version_series(release.cudnn) for release in releases}
     common = series.pop() if len(series) == 1 else str(parse_version(releases[-1].cudnn).major)
     return CudaProvider("base", common, adds_cudnn=True)

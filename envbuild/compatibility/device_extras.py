@@ -1,6 +1,7 @@
-"""The extras with which a framework chooses its device, such as ``jax[cuda12]``.
+"""Recognise the pip extras that select a GPU or CPU variant, as in ``jax[cuda12]``.
 
-The matrix knows which of these each build takes, so they never reach the solver as written.
+envbuild never passes such an extra to the solver as the user wrote it. It uses the extra that the
+compatibility matrix lists for the chosen build.
 """
 
 import re
@@ -11,7 +12,7 @@ _DEVICE_EXTRA = re.compile(
 
 
 def is_device_extra(extra: str) -> bool:
-    """Return whether an extra chooses a device."""
+    """Return whether an extra selects a GPU or CPU variant, as ``cuda12`` and ``cpu`` do."""
     return bool(_DEVICE_EXTRA.fullmatch(extra))
 
 
@@ -22,7 +23,7 @@ def is_cpu_extra(extra: str) -> bool:
 
 
 def ordinary_extras(extras: set[str]) -> set[str]:
-    """Return the extras that do not choose a device."""
+    """Return the extras without those that select a GPU or CPU variant, such as ``cuda12``."""
     return {extra for extra in extras if not is_device_extra(extra)}
 
 

@@ -1,4 +1,4 @@
-"""List the builds in the matrix, each with the best stack that it gives."""
+"""List the framework builds that envbuild knows, for ``envbuild list``."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -25,11 +25,14 @@ class KnownBuild(NamedTuple):
     build: Build
     best: Candidate
     cudas: list[str]
-    """Every CUDA series with which the build fits, oldest first."""
+    """Every CUDA series on which the build satisfies the request and the target, oldest first."""
 
     @property
     def cudnn(self) -> str:
-        """The cuDNN series, or ``9.x`` if it depends on the GPU, or ``-`` if there is none."""
+        """The cuDNN version to display, such as ``9.5``, or ``-`` if the build uses none.
+
+        It is written like ``9.x`` if envbuild adds cuDNN, because the choice depends on the GPU.
+        """
         series = version_series(self.best.cudnn or "-")
         if self.best.provider.adds_cudnn:
             return f"{series.partition('.')[0]}.x"
@@ -54,7 +57,10 @@ class KnownBuild(NamedTuple):
 def list_known_builds(
     names: Sequence[str], request: Request, target: Target, *, vendor: bool, matrix: Matrix
 ) -> Iterator[KnownBuild]:
-    """Yield the builds that fit, by framework and newest first. No names means every framework."""
+    """Yield the builds that fit the request and the target, by framework and newest first.
+
+    ``names`` selects the frameworks, as in ``["torch>=2"]``. If it is empty, all are listed.
+    """
     if names:
         frameworks = [_parse_framework(name, matrix) for name in names]
     else:

@@ -16,12 +16,15 @@ from envbuild.matrix.versions import lower_bounds, oldest_recent_release, parse_
 from envbuild.model.request import Request
 
 _OPTION_LABELS = {"cudnn": "cuDNN", "python": "Python", "cuda": "CUDA"}
-"""The version options, in the order in which they are blamed."""
+"""The display name of each version option. When nothing fits, they are checked in this order."""
 
 
 @cache
 def explain_missing_build(query: StackQuery) -> str:
-    """Return the reason why a query with no machines has no candidates."""
+    """Return a message that says why no build satisfies the query, and what exists instead.
+
+    The query must have no machines, so that the cause is never a GPU or a driver.
+    """
     for requested in query.frameworks:
         if find_best_build(requested, query.matrix) is None:
             message = _explain_unsatisfied_requirements(requested, query.matrix)
@@ -29,7 +32,7 @@ def explain_missing_build(query: StackQuery) -> str:
                 message += " `envbuild refresh` adds newer releases from the index."
             return message
 
-    # Drop one option after another. The one whose removal lets a stack through is at fault.
+    # Remove the options one after another. The option whose removal lets a stack fit is the cause.
     subject = " with ".join(map(str, query.frameworks))
     request = query.request
     query = query.with_options(as_of=None)
@@ -55,13 +58,16 @@ def explain_missing_build(query: StackQuery) -> str:
 
 
 def find_best_build(requested: RequestedFramework, matrix: Matrix) -> Candidate | None:
-    """Return the best stack for one framework alone, with no options and for any machine."""
+    """Return the best stack for one framework, ignoring the GPU and options such as ``--cuda``."""
     query = StackQuery((requested,), Request(), machines=(), vendor=True, matrix=matrix)
     return find_best_candidate(query)
 
 
 def may_be_newer_than_matrix(requested: RequestedFramework) -> bool:
-    """Return whether the request may need a release that ``envbuild refresh`` could add."""
+    """Return whether a requested release may be missing only because it is new.
+
+    If so, ``envbuild refresh`` could add it to the compatibility matrix.
+    """
     if not requested.framework.refreshable:
         return False
     for requirement in requested.requirements:
@@ -124,7 +130,10 @@ def _explain_unsatisfied_requirements(requested: RequestedFramework, matrix: Mat
 
 
 def _describe_nearest_releases(framework: Framework, requirement: Requirement) -> str:
-    """Return the variants or the releases that are closest to a requirement that none satisfies."""
+    """Return a sentence that names the known releases nearest to a requirement that none meets.
+
+    If the release exists and only its variant (such as ``+cu999``) does not, name its variants.
+    """
     version = first_named_version([requirement])
     is_companion = requirement.name in framework.companions
     if version and version.local and not is_companion:
@@ -149,5 +158,8 @@ def _list_releases(framework: Framework, name: str) -> set[str]:
 
 
 def _list_builds(framework: Framework, name: str) -> Sequence[Build]:
-    """Return the builds published under a package name, or all builds for a generic name."""
+    """Return the builds published as package ``name``, such as ``cupy-cuda12x``.
+
+    If no build has that package name, return all the framework's builds.
+    """
     return [build for build in framework.builds if build.package == name] or framework.builds

@@ -1,4 +1,7 @@
-"""Refuse a request for hardware that is not NVIDIA's, which would otherwise get a CUDA image."""
+"""Refuse requirements for hardware that is not NVIDIA's, such as a ROCm build of PyTorch.
+
+Without this check, such a request would silently get a CUDA image.
+"""
 
 from collections.abc import Iterable
 from urllib.parse import unquote, urlsplit
@@ -12,13 +15,16 @@ from envbuild.model.direct_requirement import UNNAMED_PREFIX
 from envbuild.util.errors import BadInputError
 
 NEVER_MARKER = 'sys_platform=="never"'
-"""An override with this marker removes its package."""
+"""An environment marker that is never true. An override with it removes the package."""
 
 _NVIDIA_ONLY = "which is other hardware: envbuild builds images only for NVIDIA GPUs (CUDA)."
 
 
 def refuse_other_hardware(requirement: Requirement, *, is_framework: bool, matrix: Matrix) -> None:
-    """Raise if a requirement asks for other hardware by its name, an extra or a local version."""
+    """Raise ``BadInputError`` if a requirement is for hardware that is not NVIDIA's.
+
+    The package name, an extra (``jax[tpu]``) or a local version (``+rocm6.2``) can show this.
+    """
     name = "a source package" if requirement.name.startswith(UNNAMED_PREFIX) else requirement.name
     for row in matrix.other_hardware:
         if matches_patterns(requirement.name, row.packages):
@@ -36,7 +42,7 @@ def refuse_other_hardware(requirement: Requirement, *, is_framework: bool, matri
 
 
 def refuse_other_hardware_packages(names: Iterable[str], matrix: Matrix) -> None:
-    """Raise if the packages that the solver chose include a plugin for other hardware."""
+    """Raise ``BadInputError`` if a package that the solver chose is for non-NVIDIA hardware."""
     for name in sorted(names):
         for row in matrix.other_hardware:
             if matches_patterns(name, row.packages):
@@ -45,7 +51,10 @@ def refuse_other_hardware_packages(names: Iterable[str], matrix: Matrix) -> None
 
 
 def _local_version_labels(requirement: Requirement) -> list[str]:
-    """Return each local version and its later parts: ``cpu.xpu`` and ``xpu`` for ``1+cpu.xpu``."""
+    """Return the local version labels (the text after ``+``) in a requirement or its wheel's name.
+
+    A label's later dot-separated parts are listed too: ``1+cpu.xpu`` gives ``cpu.xpu`` and ``xpu``.
+    """
     versions = [clause.version for clause in requirement.specifier if clause.operator != "!="]
     if requirement.url:
         file_name = unquote(urlsplit(requirement.url).path).rpartition("/")[2]

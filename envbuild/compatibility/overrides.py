@@ -1,6 +1,6 @@
-"""Apply ``--override`` to a request's own pins.
+"""Apply ``--override`` to the requirements and constraints that the user gave.
 
-``locking/`` applies the overrides to the pins in other packages' metadata.
+Overrides also apply to the dependencies that packages declare. ``locking/`` does that part.
 """
 
 from typing import Literal
@@ -17,13 +17,20 @@ from envbuild.model.request import Request
 
 
 def unify_framework_name(name: str, matrix: Matrix) -> str:
-    """Return ``cupy`` for ``cupy-cuda12x``, and so on. Other packages keep their names."""
+    """Return the framework's name for any of its package names: ``cupy`` for ``cupy-cuda12x``.
+
+    The name of any other package is returned unchanged.
+    """
     framework = matrix.framework_named(name)
     return framework.name if framework else name
 
 
 class Overrides:
-    """The overrides of a request. One for a framework applies to all the framework's names."""
+    """Looks up and applies a request's ``--override`` values.
+
+    An override for a framework applies to all its package names: ``cupy==13.0`` also replaces a pin
+    of ``cupy-cuda12x``.
+    """
 
     def __init__(self, request: Request, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -65,10 +72,11 @@ class Overrides:
         return requirement
 
     def dropped_extras(self, requirement: Requirement) -> set[str]:
-        """Return the extras of a framework that its override replaces.
+        """Return the extras that a framework's requirement loses when it is overridden.
 
-        An override with extras replaces them all. One without replaces only those for CUDA or the
-        CPU, which belong to the release that is being replaced.
+        If the override has extras, every other extra is dropped. If it has none, only extras such
+        as ``cuda12`` and ``cpu`` are dropped, since they were chosen for the release being
+        replaced.
         """
         override = self.find_override(requirement.name)
         if override is None or not self._matrix.framework_named(requirement.name):
@@ -76,7 +84,11 @@ class Overrides:
         return requirement.extras - (override.extras or ordinary_extras(requirement.extras))
 
     def dependent_pin_action(self, name: str) -> Literal["drop", "unpin"] | None:
-        """Return what happens to a pin that suited only the framework's earlier release."""
+        """Return what to do with the pin of a package that is tied to an overridden framework.
+
+        "unpin" keeps the package without its version (torchvision, when torch is overridden).
+        "drop" removes the requirement (triton). None means that the package is not tied to one.
+        """
         for framework in self.frameworks:
             if name in framework.companions:
                 return "unpin"
@@ -86,14 +98,14 @@ class Overrides:
         return None
 
     def affects_package(self, name: str) -> bool:
-        """Return whether a package is overridden, or its pin depends on one that is."""
+        """Return whether a package is overridden, or is tied to a framework that is overridden."""
         return self.find_override(name) is not None or self.dependent_pin_action(name) is not None
 
 
 def apply_overrides(request: Request, matrix: Matrix) -> Request:
-    """Return the request with its own pins replaced by its overrides.
+    """Return the request with its overrides applied to its requirements and constraints.
 
-    The overrides stay in the request, because they also apply to other packages' pins.
+    The overrides stay in the request, because locking also applies them to dependencies.
     """
     if not request.overrides:
         return request

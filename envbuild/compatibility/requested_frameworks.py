@@ -1,4 +1,4 @@
-"""Find the frameworks that a request asks for, and the builds of them that it allows."""
+"""Find the frameworks in a request, and decide which of their builds satisfy it."""
 
 from collections.abc import Collection, Iterable, Sequence
 from functools import cache
@@ -24,13 +24,16 @@ _parse_cached = cache(Requirement)
 
 
 class RequestedFramework(NamedTuple):
-    """A framework, and what a request requires of it."""
+    """A framework, with the user's requirements that limit which of its builds can be used."""
 
     framework: Framework
     requirements: tuple[Requirement, ...] = ()
     """The requirements and constraints on the framework and on its companion packages."""
     capped_requirements: tuple[Requirement, ...] = ()
-    """Those on packages, such as NumPy, for which some builds have an upper limit (a cap)."""
+    """The user's requirements on packages that some builds limit to older versions.
+
+    Such a limit is a *cap*. For example, ``numpy>=2`` rules out a build with the cap ``numpy<2``.
+    """
 
     def __hash__(self) -> int:
         # A Framework has dictionaries in it, so it has no hash of its own.
@@ -42,16 +45,20 @@ class RequestedFramework(NamedTuple):
 
     @property
     def own_requirements(self) -> tuple[Requirement, ...]:
-        """The requirements on the framework itself, without those on its companions."""
+        """The requirements on the framework itself, and not on companions like torchvision."""
         companions = self.framework.companions
         return tuple(item for item in self.requirements if item.name not in companions)
 
     def without_caps(self) -> "RequestedFramework":
-        """Return the same framework and requirements, ignoring the builds' caps."""
+        """Return a copy without ``capped_requirements``, so that they rule out no build."""
         return RequestedFramework(self.framework, self.requirements)
 
     def find_cap_conflict(self, caps: Sequence[str], python: str) -> tuple[str, Requirement] | None:
-        """Return one of a build's caps and a requirement that lies wholly above it, if any."""
+        """Return a cap and a requirement that conflict, such as ``numpy<2`` and ``numpy>=2``.
+
+        ``caps`` are a build's upper version limits on other packages. Return None if no requirement
+        that applies on this Python conflicts with them.
+        """
         for requirement in self.capped_requirements:
             if not marker_applies(requirement, python):
                 continue
@@ -95,7 +102,7 @@ class RequestedFramework(NamedTuple):
 
 
 def find_owning_framework(name: str, matrix: Matrix) -> Framework | None:
-    """Return the framework that a package is, or is a companion of."""
+    """Return the framework that a package belongs to: torch for ``torch`` or ``torchvision``."""
     named = matrix.framework_named(name)
     if named:
         return named
@@ -106,9 +113,10 @@ def find_owning_framework(name: str, matrix: Matrix) -> Framework | None:
 
 
 def find_requested_frameworks(request: Request, matrix: Matrix) -> list[RequestedFramework]:
-    """Return the frameworks in a request, after its overrides, in the order of their mention.
+    """Return the frameworks that a request names, in its order, after applying its overrides.
 
-    Raise ``BadInputError`` if it asks for other hardware, or gives a framework as a file.
+    Raise ``BadInputError`` if the request is for hardware that is not NVIDIA's, or gives a
+    framework as a file or a URL.
     """
     request = apply_overrides(request, matrix)
     requirements = list(map(_parse_cached, request.requirements))
@@ -159,7 +167,11 @@ def find_unsupported_frameworks(request: Request, matrix: Matrix) -> list[str]:
 def check_source_requirements(
     requires: Iterable[str], extras: Collection[str], request: Request, matrix: Matrix
 ) -> None:
-    """Raise if a folder, archive or repository has a requirement for other hardware."""
+    """Raise ``BadInputError`` if a source package depends on something for non-NVIDIA hardware.
+
+    ``requires`` lists the dependencies that the folder, archive or repository declares. ``extras``
+    are the extras with which it is installed.
+    """
     pythons = [python for python in matrix.pythons if is_in_series(python, request.python)]
     environments = [(python, extra) for python in pythons for extra in ("", *extras)]
     active = []
@@ -177,7 +189,10 @@ def check_source_requirements(
 
 
 def companion_releases(build: Build, name: str, requirements: Iterable[Requirement]) -> list[str]:
-    """Return a companion's releases that suit a build and the requirements, newest first."""
+    """Return the releases of companion ``name`` that go with a build and meet the requirements.
+
+    A companion is a package such as torchvision. The newest release comes first.
+    """
     specifiers = [item.specifier for item in requirements if item.name == name]
     return [
         release

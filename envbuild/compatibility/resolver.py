@@ -1,4 +1,4 @@
-"""The resolver, which chooses a stack for a request and a target from the matrix alone."""
+"""Choose a stack for a request and a target, using only the compatibility matrix."""
 
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -29,7 +29,7 @@ from envbuild.util.errors import EnvbuildError
 
 
 class Resolution(Struct, frozen=True):
-    """The best stack or, if there is none, the reasons and the stacks that would work instead."""
+    """The result of :func:`resolve`: the best stack, or why none fits and what to use instead."""
 
     compatible: bool
     stack: Stack | None
@@ -40,7 +40,7 @@ class Resolution(Struct, frozen=True):
     serves: SupportedTargets | None = None
     """All the GPUs and drivers that the stack runs on."""
     needs_base: bool = False
-    """Whether the user's base image must provide CUDA or the framework, as no index has it."""
+    """Whether the user's base image must provide CUDA or the framework, because no index does."""
     with_cuda_compat: Stack | None = None
     """If nothing fits, the stack that ``--cuda-compat`` would allow."""
 
@@ -89,7 +89,10 @@ def list_candidates(
 
 
 def require_buildable(request: Request, target: Target, *, vendor: bool, matrix: Matrix) -> None:
-    """Raise ``IncompatibleError`` unless a stack fits and can be built."""
+    """Raise ``IncompatibleError`` unless a stack fits and envbuild can build its image.
+
+    A stack whose CUDA or framework is on no index can be built only with ``--base``.
+    """
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     unsupported = _find_unsupported_problem(request, query)
     if unsupported:
@@ -112,15 +115,18 @@ def build_refusal(
 
 
 def list_request_warnings(request: Request, matrix: Matrix) -> list[str]:
-    """Return a warning for each part of a request that no stack follows literally."""
+    """Return a warning for each part of a request that envbuild does not follow literally.
+
+    For example, ``--python 3.12.1`` means any release of Python 3.12.
+    """
     return _describe_deviations(request, find_requested_frameworks(request, matrix), matrix)
 
 
 class StackFinder:
-    """Finds a buildable stack for one request on many sets of machines, with cached results.
+    """Finds the best buildable stack for one request on different sets of machines.
 
-    A stack is buildable if it fits, and an index or the user's base image provides its CUDA.
-    Unlike :func:`resolve`, this spends no time on alternatives.
+    A stack is buildable if it fits the machines, and an index or the user's base image provides its
+    CUDA. This is faster than :func:`resolve`: results are cached, and no alternatives are sought.
     """
 
     def __init__(self, request: Request, *, vendor: bool, matrix: Matrix) -> None:
@@ -176,7 +182,7 @@ def _refuse_query(problems: Sequence[Problem], query: StackQuery, target: Target
 
 
 def _find_unsupported_problem(request: Request, query: StackQuery) -> Problem | None:
-    """Return a problem if the request's only GPU frameworks are ones that the matrix lacks."""
+    """Return a problem if the request names GPU frameworks, but envbuild supports none of them."""
     if query.frameworks:
         return None
     names = find_unsupported_frameworks(request, query.matrix)
@@ -231,7 +237,10 @@ def _describe_deviations(
 
 
 def _describe_replaced_extras(requested: RequestedFramework) -> list[str]:
-    """Return a note for each device extra, such as ``cuda12-local``, that no build uses."""
+    """Return a note for each requested extra, such as ``cuda12-local``, that envbuild replaces.
+
+    These are the extras that select a GPU or CPU variant, but that no known build uses.
+    """
     used_extras = {build.extra for build in requested.framework.builds}
     notes = []
     for requirement in requested.requirements:
@@ -245,7 +254,7 @@ def _describe_replaced_extras(requested: RequestedFramework) -> list[str]:
 
 
 def _explain_needed_base(candidate: Candidate) -> str:
-    """Return which part of a stack no index has."""
+    """Return a message that names what no index has for this stack, and suggests ``--base``."""
     missing = " with ".join(
         f"{framework.name} {build.version}" for framework, build in candidate.parts
     )

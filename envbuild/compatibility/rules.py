@@ -1,6 +1,7 @@
 """The rules that decide whether a stack runs on a machine.
 
-The resolver applies them to the matrix's facts, and the audit to what it reads from an image.
+The resolver applies them to the facts in the compatibility matrix, before an image exists. The
+audit applies them to the facts that it reads from a built image.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,7 +33,7 @@ def judge_stack(
         # If a framework does not support the GPU, the same complaint about cuDNN adds nothing.
         if not frameworks.problems:
             verdicts.append(judge_cudnn(cudnn, cuda, machine, matrix))
-        # Nor does a complaint about a driver that the user did not name.
+        # In that case, also skip the driver check if the driver is only assumed and not known.
         if machine.driver or not frameworks.problems:
             verdicts.append(judge_driver(cuda, machine, matrix))
         if machine.cuda_compat:
@@ -91,10 +92,10 @@ def judge_driver(cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
 def judge_compat_driver(
     compat_driver: str, machine: Machine, *, always_loaded: bool = False, matrix: Matrix
 ) -> Verdict:
-    """Check that CUDA starts in an image that has this forward-compatibility driver.
+    """Check that CUDA starts on the machine if the image has this forward-compatibility driver.
 
-    The NVIDIA Container Toolkit loads it only in place of an older host driver. One that is on
-    the image's LD_LIBRARY_PATH is ``always_loaded``.
+    The NVIDIA Container Toolkit loads the image's driver only if the host's driver is older. Pass
+    ``always_loaded`` if the image's driver is on LD_LIBRARY_PATH, and so is loaded on every host.
     """
     host_driver = machine.driver_or_newest(matrix)
     host_branch = _branch_number(host_driver, matrix)
@@ -149,7 +150,7 @@ def judge_build(part: StackPart, cuda: str, machine: Machine, matrix: Matrix) ->
     failures = [verdict for verdict in verdicts if verdict.problems]
     if not failures:
         return combine_verdicts(verdicts)
-    # Report one reason. Prefer one that a newer driver would not fix.
+    # Report only one failure. Prefer a failure that a newer driver would not fix.
     for failure in failures:
         if failure.problems[0].cause is not Cause.PTX_TOO_NEW:
             return failure
@@ -175,7 +176,10 @@ def judge_capability_range(part: StackPart, cuda: str, machine: Machine) -> Verd
 def judge_faults(
     frameworks: Mapping[str, str], cuda: str | None, machine: Machine, matrix: Matrix
 ) -> Verdict:
-    """Check that these releases, given by framework name, have no known fault on the GPU."""
+    """Check that no framework release has a known fault on the machine's GPU with this CUDA.
+
+    ``frameworks`` maps names to versions, as in ``{"torch": "2.7.1"}``.
+    """
     if cuda is None or machine.compute_capability is None:
         return FITS
     verdicts = []
@@ -194,7 +198,10 @@ def judge_faults(
 
 
 def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
-    """Check that this CUDA's compiler supports the GPU. ``label`` names what uses the compiler."""
+    """Check that this CUDA series can compile kernels for the machine's GPU at run time.
+
+    ``label`` names the framework or package that compiles them, for the message.
+    """
     architecture = matrix.architectures.get(machine.compute_capability or "")
     if architecture is None:
         return FITS
@@ -214,7 +221,11 @@ def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix) -> V
 def judge_kernels(
     label: str, kernels: Sequence[str], cuda: str, machine: Machine, matrix: Matrix
 ) -> Verdict:
-    """Check that kernels compiled by this CUDA run on the machine. ``label`` names their owner."""
+    """Check that code compiled for ``kernels``, such as ``["sm_80"]``, runs on the machine.
+
+    ``cuda`` is the series that compiled the code. ``label`` names the framework or library that
+    contains it, for the message.
+    """
     capability = machine.compute_capability
     if capability is None:
         return FITS
@@ -259,7 +270,10 @@ def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix) 
 
 @cache
 def find_cudnn_release(cudnn: str, cuda: str, matrix: Matrix) -> CudnnRelease | None:
-    """Return the row of a cuDNN release, or else that of the newest known release before it."""
+    """Return the compatibility matrix's row for this cuDNN version and CUDA series.
+
+    If the version is not listed, return the row of the newest older release, or else None.
+    """
     rows = []
     for row in matrix.cudnn:
         if not is_in_series(cuda, row.cuda):

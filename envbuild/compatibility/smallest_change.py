@@ -1,4 +1,4 @@
-"""When no stack fits, find the smallest changes to the request that let one fit."""
+"""When no stack fits, find the smallest changes to the request that would make a stack fit."""
 
 import datetime
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ from envbuild.model.target import Machine
 
 
 class RequestChange(Struct, frozen=True):
-    """The flags to add to a command line."""
+    """A change to a request, as values for flags such as ``--override`` and ``--python``."""
 
     overrides: tuple[str, ...] = ()
     python: str | None = None
@@ -39,7 +39,7 @@ class RequestChange(Struct, frozen=True):
     as_of: str | None = None
 
     def followed_by(self, later: "RequestChange", matrix: Matrix) -> "RequestChange":
-        """Return both changes as one. The later one wins where they set the same thing."""
+        """Merge this change with a later one. Where both set the same thing, ``later`` wins."""
         overrides = {}
         for text in (*self.overrides, *later.overrides):
             overrides[unify_framework_name(parse_requirement(text).name, matrix)] = text
@@ -49,7 +49,10 @@ class RequestChange(Struct, frozen=True):
 
 
 class _ChangeCost(NamedTuple):
-    """The size of a change. The fields are in order of how likely they are to break old code."""
+    """A sort key for how disruptive a change is. Lower is better.
+
+    The fields are compared in order. The kind of change most likely to break old code comes first.
+    """
 
     frameworks_moved: int
     changes_python: bool
@@ -62,12 +65,12 @@ class _ChangeCost(NamedTuple):
 def list_smallest_changes(
     request: Request, machines: Sequence[Machine], *, vendor: bool, matrix: Matrix
 ) -> Iterator[RequestChange]:
-    """Return the change that each fitting stack needs, smallest first and without duplicates."""
+    """Return the changes to the request that would make a stack fit, smallest first."""
     query = build_stack_query(request, tuple(machines), vendor=vendor, matrix=matrix)
     intended = [_find_intended_release(requested, matrix) for requested in query.frameworks]
 
-    # Unpin all the frameworks, then each alone, then none. The widest search is cut short, so it
-    # can miss a stack that keeps some of the user's pins.
+    # Search with all the frameworks unpinned, then with one unpinned at a time, then with none. The
+    # first search stops at MAX_CANDIDATES, so it can miss a stack that keeps some pins.
     pinned = query.frameworks
     unpinned = tuple(RequestedFramework(requested.framework) for requested in pinned)
     searches = [unpinned]
@@ -86,7 +89,10 @@ def list_smallest_changes(
 
 
 def _find_intended_release(requested: RequestedFramework, matrix: Matrix) -> str | None:
-    """Return the release that the request would have got on a machine that suited it."""
+    """Return the framework release that the user meant: the one chosen if the GPU is ignored.
+
+    If no known build satisfies the requirements, return the first version that they mention.
+    """
     best = find_best_build(requested.without_caps(), matrix)
     if best:
         return best.parts[0].build.version
@@ -148,7 +154,11 @@ def _derive_change(
 
 
 def _is_pinned_to_build(requested: RequestedFramework, build: Build, python: str) -> bool:
-    """Return whether the framework is pinned to this build, so that only companions must move."""
+    """Return whether the user pinned the framework with ``==`` to a version that matches ``build``.
+
+    If so, the pin can stay, and only companions such as torchvision may need other versions. The
+    result is False if the build lacks a requested companion.
+    """
     own = requested.own_requirements
     if not any(clause.operator == "==" for requirement in own for clause in requirement.specifier):
         return False
@@ -166,7 +176,7 @@ def _allows_python(request: Request, python: str) -> bool:
 
 
 def _find_nearest_python(candidate: Candidate, request: Request) -> str:
-    """Return the candidate's Python that is closest to the one that the request names."""
+    """Return the candidate's Python series that is nearest to the requested Python version."""
     if request.python:
         requested = parse_version(request.python)
     else:

@@ -1,4 +1,4 @@
-"""The one value that the resolver's modules pass to each other."""
+"""``StackQuery``, which bundles the inputs of a search for stacks into one hashable value."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class StackQuery(NamedTuple):
     """The request without its packages: only options such as ``python`` and ``as_of``."""
     machines: tuple[Machine, ...]
     vendor: bool
-    """Whether to include the builds that only their vendor's own index has."""
+    """Whether to include builds that are only on a vendor's index, such as PyTorch's."""
     matrix: Matrix
 
     def with_options(self, **options: object) -> "StackQuery":
@@ -33,13 +33,13 @@ class StackQuery(NamedTuple):
         return self._replace(request=structs.replace(self.request, **options))
 
     def for_any_machine(self) -> "StackQuery":
-        """Return the query for the stacks that exist, on any index and for any GPU."""
+        """Return a copy that has no limits from GPUs or drivers, and allows vendors' indexes."""
         return self._replace(machines=(), vendor=True)
 
 
 def build_stack_query(
     request: Request, machines: tuple[Machine, ...], *, vendor: bool, matrix: Matrix
 ) -> StackQuery:
-    """Return the query for a request. This is where its requirements are parsed."""
+    """Parse a request's requirements, and return the query for its stacks on these machines."""
     frameworks = tuple(find_requested_frameworks(request, matrix))
     return StackQuery(frameworks, request.without_packages(), machines, vendor, matrix)

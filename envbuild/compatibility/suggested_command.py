@@ -31,11 +31,13 @@ def suggest_make_command(
     project: Request | None = None,
     matrix: Matrix,
 ) -> str:
-    """Return the shortest command that gives this stack and keeps the rest of the request.
+    """Return the shortest ``envbuild make`` command that builds this stack.
 
-    ``compat`` adds ``--cuda-compat``. ``sources`` has the flags that choose the indexes.
-    ``project`` is the request in the project file, if the command will read one. If that rules the
-    stack out, the command gets ``--no-project``.
+    The command keeps the request's other packages and build flags. ``compat`` adds
+    ``--cuda-compat``. ``sources`` is text to append, with the flags that choose the indexes.
+
+    ``project`` is the request in the project file, if the command will read such a file. If that
+    request would lead to a different stack, the command gets ``--no-project``.
     """
     requirements = [Requirement(text) for text in request.requirements]
     packages = _format_framework_packages(stack, requirements, matrix)
@@ -81,7 +83,10 @@ def suggest_make_command(
 
 
 def format_target_flags(target: Target, matrix: Matrix) -> str:
-    """Return ``--gpu`` and ``--driver``, after a space, for a target that the user named."""
+    """Return the flags that name a target, such as ``" --gpu T4 --driver 535"``.
+
+    The text starts with a space. It is empty if the target was detected, not given by the user.
+    """
     if target.origin != "given":
         return ""
     words = []
@@ -119,7 +124,7 @@ def _format_framework_packages(
 
 
 def _add_requested_extras(name: str, requirements: list[Requirement], matrix: Matrix) -> str:
-    """Return a package's name with its requested extras, except those that choose a device."""
+    """Return ``name[extras]`` with the user's extras, except GPU or CPU ones like ``cuda12``."""
     extras = set()
     for requirement in requirements:
         if unify_framework_name(requirement.name, matrix) == name:
@@ -142,7 +147,7 @@ def _format_build_flags(request: Request) -> list[str]:
 
 
 def _merge_with_project(project: Request, command: Request, matrix: Matrix) -> Request:
-    """Return what a command requests after it has read the project file. The command wins."""
+    """Merge a command line's request into the project file's. The command line takes precedence."""
 
     def package_of(text: str) -> str:
         return unify_framework_name(Requirement(text).name, matrix)

@@ -15,7 +15,7 @@ from envbuild.nvidia.drivers import find_oldest_driver
 def find_supported_targets(
     parts: Sequence[StackPart], cuda: str | None, cudnn: str | None, matrix: Matrix
 ) -> SupportedTargets | None:
-    """Return what a stack runs on according to the matrix, or None if it does not use a GPU."""
+    """Return the GPUs and drivers that a stack runs on, or None if the stack uses no GPU."""
     if cuda is None or not parts:
         return None
 
@@ -28,7 +28,7 @@ def find_supported_targets(
 def collect_supported_targets(
     cuda: str, fits: Callable[[Machine], bool], matrix: Matrix
 ) -> SupportedTargets:
-    """Return the compute capabilities that ``fits`` accepts, and the drivers for this CUDA."""
+    """Return the compute capabilities that pass ``fits``, and the oldest drivers for ``cuda``."""
     supported = tuple(
         capability
         for capability in list_capabilities(matrix)
@@ -47,7 +47,10 @@ def list_capabilities(matrix: Matrix) -> list[str]:
 
 
 def group_capabilities(capabilities: Sequence[str], matrix: Matrix) -> list[list[str]]:
-    """Split compute capabilities into groups, each of which skips no known capability."""
+    """Split compute capabilities into runs of neighbours, so that each can be shown as a range.
+
+    For example, 7.0, 7.5 and 9.0 make two runs, because 8.0 is known and is not among them.
+    """
     runs = groupby(list_capabilities(matrix), key=lambda known: known in capabilities)
     return [list(run) for is_included, run in runs if is_included]
 

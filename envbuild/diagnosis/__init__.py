@@ -1,1 +1,1 @@
-"""Explain what is wrong: with a failed run (``logs``), or with a machine (``doctor``)."""
+"""Find out why a program failed, from its log (``logs``), or check a machine (``doctor``)."""

@@ -1,1 +1,1 @@
-"""The compatibility matrix: reads and validates the facts in ``matrices/``."""
+"""Load and validate the compatibility matrix: the data on GPUs and builds in ``matrices/``."""

@@ -1,4 +1,4 @@
-"""The schemas of the files in ``matrices/``."""
+"""Define the columns and fields of the data files in ``matrices/``, one class per kind of row."""
 
 import datetime
 from fnmatch import fnmatchcase
@@ -27,7 +27,7 @@ Patterns = str
 
 
 def matches_patterns(name: str, patterns: Patterns) -> bool:
-    """Return whether a name matches any of the patterns in a cell of a table."""
+    """Return whether a name matches any wildcard in a string such as ``"jax* torch"``."""
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
@@ -78,7 +78,7 @@ class Toolkit(MatrixRow, frozen=True):
     windows: Number | None = None
     """The oldest Windows driver that fully supports this series."""
     ptx: Series | None = None
-    """The version of the PTX language that its compiler writes."""
+    """The version of the PTX language that this series' compiler produces."""
     floor_linux: Number | None = None
     """The oldest Linux driver that runs this series by minor-version compatibility."""
     floor_windows: Number | None = None
@@ -88,17 +88,20 @@ class Toolkit(MatrixRow, frozen=True):
 
 
 class ForwardCompatibility(MatrixRow, frozen=True):
-    """A newer user-space driver that NVIDIA lets data-centre GPUs run on an older kernel module."""
+    """A forward-compatibility driver: a newer ``libcuda`` that an image can bring with it.
+
+    It lets a data-centre GPU run the CUDA series ``cuda`` although the host's driver is older.
+    """
 
     cuda: Series
     branches: Annotated[str, Meta(pattern=r"^[0-9]{3}( [0-9]{3})*\Z")]
-    """The host's driver branches that it runs on, separated by spaces."""
+    """The host driver branches that this driver works with, separated by spaces."""
     conda: bool
     """Whether conda-forge's ``cuda-compat`` package provides it."""
 
 
 class KnownFault(MatrixRow, frozen=True):
-    """Stacks that pass the rules but have failed in practice.
+    """A combination of GPU and versions that passes the compatibility rules but is known to fail.
 
     ``capabilities``, ``versions`` and ``cuda`` are version specifiers, such as ``>=8.0``.
     """
@@ -106,7 +109,10 @@ class KnownFault(MatrixRow, frozen=True):
     capabilities: str
     symptom: str
     cause: Cause | None = None
-    """None if the stack works for most uses, so that it only gets a warning."""
+    """The cause to report when refusing the stack.
+
+    None if the stack works for most uses. It then gets a warning, and is not refused.
+    """
     framework: str | None = None
     versions: str = ""
     cuda: str = ""
@@ -125,19 +131,25 @@ class CudnnRelease(MatrixRow, frozen=True):
 
 
 class LibraryRole(MatrixRow, frozen=True):
-    """Whether a framework can work when one of NVIDIA's libraries has no kernels for the GPU."""
+    """Says whether some of NVIDIA's shared libraries are essential or optional.
+
+    A framework can still work if an optional library has no kernels for the GPU.
+    """
 
     files: Patterns
-    """File names, up to their first dot or dash."""
+    """Patterns for the file names up to the first dot or dash: ``libcufft`` for libcufft.so.11."""
     role: Literal["essential", "optional"]
 
 
 class GpuPackage(MatrixRow, frozen=True):
-    """A part that a package can work without. Its binaries do not show this."""
+    """Packages that still work if their GPU kernels, or some CUDA libraries, cannot be used.
+
+    They are listed because the audit cannot tell this from their binaries.
+    """
 
     packages: Patterns
     optional: Literal["kernels", "libraries"]
-    """Its own kernels, or the CUDA libraries that it opens by name."""
+    """What is optional: the package's GPU kernels, or the CUDA libraries it loads at run time."""
 
 
 class NvidiaPackages(MatrixRow, frozen=True):
@@ -161,31 +173,38 @@ class UnsupportedFrameworks(MatrixRow, frozen=True):
 
 
 class OtherHardware(MatrixRow, frozen=True):
-    """How a request asks for hardware that is not NVIDIA's."""
+    """One kind of non-NVIDIA hardware, and the packages, extras and versions meant for it."""
 
     hardware: str
     packages: Patterns
-    """The builds and plugins for that hardware."""
+    """The packages for that hardware, such as framework builds and plugins."""
     extras: Patterns = ""
     """The extras that ask for that hardware, on any package."""
     framework_extras: Patterns = ""
-    """The extras that ask for it only when they are on a framework."""
+    """The extras that mean that hardware on a framework, but not on other packages."""
     builds: Patterns = ""
-    """Local versions, such as the ``rocm6.2`` of ``2.5.1+rocm6.2``. Indexes are named the same."""
+    """Local version labels for that hardware, such as the ``rocm6.2`` of ``2.5.1+rocm6.2``.
+
+    Vendors name their indexes for that hardware with the same labels.
+    """
 
 
 class DependentPins(MatrixRow, frozen=True):
-    """Packages whose pins are valid for only one release of a framework."""
+    """Packages whose version is tied to a framework's release, as triton's is to torch's."""
 
     packages: Patterns
     action: Literal["drop", "unpin"]
-    """What happens to such a pin when the framework is overridden."""
+    """When the framework is overridden: "drop" the requirement, or "unpin" only its version."""
     framework: str | None = None
-    """None means any framework."""
+    """The framework that the packages are tied to. None means any framework."""
 
 
 class PackageNaming(MatrixRow, frozen=True):
-    """Names in users' files that are not simply packages on the Python index."""
+    """How to treat package names, mostly conda's, that cannot be installed from PyPI as written.
+
+    For example, conda's ``pytorch`` is ``torch`` on PyPI, and ``cudatoolkit`` sets the CUDA
+    version.
+    """
 
     packages: Patterns
     kind: Literal["cuda", "renamed", "stub", "program", "python", "library", "system"]
@@ -194,10 +213,10 @@ class PackageNaming(MatrixRow, frozen=True):
 
 
 class VendorPage(MatrixRow, frozen=True):
-    """A vendor's own index or page of links."""
+    """A package index or ``--find-links`` page that a vendor runs, such as PyTorch's."""
 
     places: Patterns
-    """URLs without their scheme."""
+    """Patterns for its URLs, without the scheme: ``*.pytorch.org/*``."""
 
 
 class Build(MatrixRow, frozen=True):
@@ -241,7 +260,10 @@ class Build(MatrixRow, frozen=True):
 
 
 def build_sort_key(build: Build) -> tuple[Version, Version]:
-    """Return the key that orders builds in framework files and listings, highest first."""
+    """Return a key that sorts builds by version, and then by CUDA series.
+
+    Framework files and listings are in the reverse order, with the newest build first.
+    """
     return parse_version(build.version), parse_version(build.cuda[0])
 
 
@@ -269,18 +291,21 @@ class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     toolkit: dict[str, str] = field(default_factory=dict)
     compiles_at_run_time: bool = False
     other_minors: Literal["newer", "any"] | None = None
-    """Which other series of the same major CUDA version a build also runs on."""
+    """Whether a build also runs on other minor versions of the CUDA that it was compiled for.
+
+    With "newer", a build for 12.2 also runs on 12.6. With "any", it also runs on 12.0.
+    """
     cpu_mode: bool = True
     cudnn_optional: bool = False
     licence_variable: str | None = None
     settings: tuple[str, ...] = ()
-    """The environment variables that configure it, with shell wildcards."""
+    """Wildcard patterns for the names of the environment variables that configure the framework."""
     optional_c: tuple[str, ...] = ()
     variables_with: dict[str, Variables] = field(default_factory=dict)
     refreshable: bool = False
     """Whether ``envbuild refresh`` can derive rows for new releases from their wheels."""
     refresh_companions: bool = False
-    """Whether ``envbuild refresh`` also matches its companions' new releases to its builds."""
+    """Whether ``envbuild refresh`` also adds new releases of companions, such as torchvision."""
 
     @cached_property
     def packages(self) -> set[str]:
@@ -289,5 +314,5 @@ class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
 
     @cached_property
     def companions(self) -> set[str]:
-        """The names of the packages that are released together with it, such as torchvision."""
+        """The names of the packages released together with the framework, such as torchvision."""
         return {name for build in self.builds for name in build.companions}

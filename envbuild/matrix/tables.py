@@ -36,10 +36,11 @@ from envbuild.util.resources import data_path
 
 
 class Matrix:
-    """The compatibility matrix: the facts in one folder, plus those that an overlay adds.
+    """The compatibility matrix: envbuild's data on GPUs, drivers, CUDA and framework builds.
 
-    Each table is read when it is first used, and then stays the same. A matrix is hashed by its
-    identity, so a function that takes one can be cached.
+    It combines the files in ``folder`` with the ``overlay``, the rows that ``envbuild refresh``
+    added. Each table is read when it is first used, and then stays the same. A matrix is hashed by
+    its identity, so a function that takes one can be cached.
     """
 
     def __init__(self, folder: Path, overlay: Overlay = EMPTY_OVERLAY) -> None:
@@ -78,14 +79,14 @@ class Matrix:
 
     @cached_property
     def cudnn(self) -> list[CudnnRelease]:
-        """The cuDNN releases, followed by those that only the overlay has."""
+        """The cuDNN releases in ``cudnn.csv``, followed by any that ``envbuild refresh`` added."""
         rows = read_csv(self.folder / "cudnn.csv", CudnnRelease)
         known = {(row.cudnn, row.cuda) for row in rows}
         return rows + [row for row in self.overlay.cudnn if (row.cudnn, row.cuda) not in known]
 
     @cached_property
     def libraries(self) -> list[LibraryRole]:
-        """NVIDIA's shared libraries, in groups by role."""
+        """NVIDIA's shared libraries, grouped by whether they are essential or optional."""
         return read_csv(self.folder / "libraries.csv", LibraryRole)
 
     def find_library_role(self, file_name: str) -> str | None:
@@ -100,7 +101,7 @@ class Matrix:
 
     @cached_property
     def python_rows(self) -> dict[str, PythonSeries]:
-        """The rows of the Python series that an image can have, by series, oldest first."""
+        """The Python series that an image can have, each with its release date, oldest first."""
         return {row.python: row for row in read_csv(self.folder / "python.csv", PythonSeries)}
 
     @cached_property
@@ -112,7 +113,7 @@ class Matrix:
 
     @cached_property
     def frameworks(self) -> dict[str, Framework]:
-        """The frameworks by name, with the builds that the overlay adds."""
+        """The frameworks by name, including the builds that ``envbuild refresh`` added."""
         return {
             name: self._apply_overlay(framework)
             for name, framework in self._frameworks_in_folder.items()
@@ -126,13 +127,13 @@ class Matrix:
         return None
 
     def is_from_overlay(self, framework_name: str, build: Build) -> bool:
-        """Return whether only the overlay has this build of a framework."""
+        """Return whether a build comes only from ``envbuild refresh``, not the shipped files."""
         builds_in_folder = self._frameworks_in_folder[framework_name].builds
         return _build_key(build) not in map(_build_key, builds_in_folder)
 
     @cached_property
     def faults(self) -> list[KnownFault]:
-        """The stacks that pass the rules but are known to fail."""
+        """The combinations of GPU and versions that pass the rules but are known to fail."""
         return read_csv(self.folder / "faults.csv", KnownFault)
 
     @cached_property
@@ -170,7 +171,10 @@ class Matrix:
         return read_csv(self.folder / "gpu-packages.csv", GpuPackage)
 
     def is_optional(self, package: str, part: Literal["kernels", "libraries"]) -> bool:
-        """Return whether a package, given by its normalised name, works without this part."""
+        """Return whether a package still works if its GPU kernels or CUDA libraries are unusable.
+
+        ``part`` says which of the two to ask about. ``package`` must be a normalised name.
+        """
         return any(
             row.optional == part and matches_patterns(package, row.packages)
             for row in self.gpu_packages
@@ -178,26 +182,32 @@ class Matrix:
 
     @cached_property
     def other_hardware(self) -> list[OtherHardware]:
-        """The names by which a request asks for hardware that is not NVIDIA's."""
+        """The packages, extras and version labels that are meant for non-NVIDIA hardware."""
         return read_csv(self.folder / "other-hardware.csv", OtherHardware)
 
     @cached_property
     def pages(self) -> list[VendorPage]:
-        """The framework vendors' own indexes and pages of links."""
+        """The package indexes and ``--find-links`` pages that vendors run, such as PyTorch's."""
         return read_csv(self.folder / "pages.csv", VendorPage)
 
     @cached_property
     def names(self) -> list[PackageNaming]:
-        """The names in users' files that are not simply packages on the Python index."""
+        """How to treat package names, mostly conda's, that PyPI does not have as written."""
         return read_csv(self.folder / "names.csv", PackageNaming)
 
     @cached_property
     def cuda_names(self) -> list[str]:
-        """The conda packages whose version is a CUDA version, the most reliable first."""
+        """The conda packages whose version tells the CUDA version, such as ``cudatoolkit``.
+
+        If an environment has several of them, the earliest in this list is the most reliable.
+        """
         return [name for row in self.names if row.kind == "cuda" for name in row.packages.split()]
 
     def find_naming(self, name: str) -> PackageNaming | None:
-        """Return the row of ``names.csv`` for a normalised name. An exact match comes first."""
+        """Return the row of ``names.csv`` that says how to treat a normalised package name.
+
+        A row that lists the exact name is preferred to a row that matches it by a wildcard.
+        """
         for row in self.names:
             if f" {name} " in f" {row.packages} ":
                 return row
@@ -237,7 +247,7 @@ class Matrix:
 
 
 def library_stem(file_name: str) -> str:
-    """Return a library's name without its version, or the hash that auditwheel adds to it."""
+    """Return a library's bare name: ``libcudart`` for ``libcudart-9335f6a2.so.12``."""
     return file_name.partition(".")[0].partition("-")[0]
 
 
@@ -248,12 +258,15 @@ def _build_key(build: Build) -> tuple[str | None, ...]:
 
 @cache
 def load_shipped_matrix() -> Matrix:
-    """Return the matrix that ships with envbuild, without the user's overlay."""
+    """Return the matrix that ships with envbuild, without rows added by ``envbuild refresh``."""
     return Matrix(data_path("matrices"))
 
 
 def load_matrix() -> Matrix:
-    """Return the shipped matrix plus the user's overlay, as it is on disk at this moment."""
+    """Return the matrix that ships with envbuild, plus the rows that ``envbuild refresh`` added.
+
+    The file with the added rows (the overlay) is read again on every call.
+    """
     overlay = read_overlay()
     if overlay == EMPTY_OVERLAY:
         return load_shipped_matrix()
@@ -262,6 +275,9 @@ def load_matrix() -> Matrix:
 
 @cache
 def _load_overlaid_matrix(overlay_json: bytes) -> Matrix:
-    """Return one object for equal overlays, so that the results cached for it are reused."""
+    """Return the shipped matrix plus an overlay that is given as JSON.
+
+    Equal overlays give the same ``Matrix`` object, so results that are cached by matrix are reused.
+    """
     overlay = msgspec.json.decode(overlay_json, type=Overlay)
     return Matrix(load_shipped_matrix().folder, overlay)

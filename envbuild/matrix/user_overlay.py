@@ -1,4 +1,4 @@
-"""The overlay: rows that ``envbuild refresh`` derived from wheels, kept in the user's cache.
+"""Read the overlay: a file in the user's cache with the rows that ``envbuild refresh`` added.
 
 docs/guides/new-releases.md describes the file.
 """
@@ -19,7 +19,10 @@ from envbuild.util.paths import cache_dir
 
 
 class CompanionPairing(Struct, frozen=True, forbid_unknown_fields=True):
-    """More releases of a companion package, for the default index's build of one release."""
+    """Extra releases of a companion, such as torchvision, that go with one framework release.
+
+    They apply only to the build on the default index, and not to builds on a vendor's index.
+    """
 
     version: Release
     """The release of the framework."""
@@ -28,7 +31,7 @@ class CompanionPairing(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class FrameworkAdditions(Struct, frozen=True, forbid_unknown_fields=True):
-    """What the overlay adds to one framework."""
+    """The builds and companion releases that ``envbuild refresh`` added for one framework."""
 
     builds: tuple[Build, ...] = ()
     pairings: tuple[CompanionPairing, ...] = ()
@@ -62,7 +65,10 @@ def read_overlay() -> Overlay:
 
 
 def add_paired_companions(build: Build, pairings: Iterable[CompanionPairing]) -> Build:
-    """Return the build with the companion releases that these pairings list for it."""
+    """Return the build with more releases of its companions, taken from the matching pairings.
+
+    A pairing matches if it names the build's version, and the build is on the default index.
+    """
     if build.index != "default":
         return build
     for pairing in pairings:

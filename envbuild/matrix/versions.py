@@ -36,18 +36,19 @@ def sm_name(capability: str) -> str:
 
 
 def assumed_python_release(python: str) -> str:
-    """Return a late patch release of a Python series, to use until the real one is known.
+    """Return a stand-in full version for a Python series: ``3.12.15`` for ``3.12``.
 
-    An image always gets the last release of its series.
+    It is used until the real version is known. The patch number is high because an image always
+    gets the latest release of its series.
     """
     return f"{python}.15"
 
 
 @cache
 def is_in_series(text: str, series: str | None) -> bool:
-    """Return whether two versions agree in all the numbers that both have.
+    """Return whether two versions are equal, comparing only as many numbers as the shorter has.
 
-    ``12.6`` is in ``12`` and in ``12.6.3``. Every version is in the series ``None``.
+    ``12.6`` matches ``12`` and ``12.6.3``, but not ``12.4``. If ``series`` is None, return True.
     """
     if series is None:
         return True
@@ -77,7 +78,7 @@ def allows_python_series(specifier: str, python: str) -> bool:
 
 
 def lower_bounds(specifier: SpecifierSet) -> list[Version]:
-    """Return the version of each clause that sets a lower bound."""
+    """Return the minimum versions that a specifier sets: ``[1.2]`` for ``>=1.2,<2``."""
     return [
         parse_version(clause.version.removesuffix(".*"))
         for clause in specifier
@@ -86,7 +87,10 @@ def lower_bounds(specifier: SpecifierSet) -> list[Version]:
 
 
 def oldest_recent_release(releases: Iterable[str]) -> Version:
-    """Return the third newest release. An unknown release above it may simply be new."""
+    """Return the third newest of these releases, which is where "recent" begins.
+
+    An unknown version that is newer than this may be a new release, and not a typing mistake.
+    """
     three_newest = sorted(set(map(parse_version, releases)))[-3:]
     return three_newest[0]
 

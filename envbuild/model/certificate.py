@@ -20,11 +20,11 @@ class Level(StrEnum):
     BUILT = "built"
     """The image contains what the lock names. An image with no lock skips this level."""
     AUDITED = "audited"
-    """Its CUDA libraries load and agree, and it has kernels for every target."""
+    """The image's CUDA libraries load and match each other, and it has kernels for every target."""
     CPU = "cpu"
     """The mandatory workloads computed correct results on the CPU."""
     GPU = "gpu"
-    """They computed correct results on a real GPU."""
+    """The mandatory workloads computed correct results on a real GPU."""
 
     def reaches(self, other: "Level") -> bool:
         """Return whether this level is at least as high as another."""
@@ -42,11 +42,11 @@ class Check(Struct, frozen=True, omit_defaults=True):
     """How long a workload's process ran."""
     peak_memory: int | None = None
     peak_gpu_memory: int | None = None
-    """In bytes, as is ``peak_memory``."""
+    """The most GPU memory that a workload used, in bytes. ``peak_memory`` is in bytes too."""
     output: str | None = None
-    """The last lines of output of a failed job, or of one of the project's own checks."""
+    """The last lines of output of a failed job, or of a check defined in the project file."""
     command: str | None = None
-    """The command of one of the project's own checks. Other checks have none."""
+    """The command that was run, for a check defined in the project file. Otherwise None."""
     advice: tuple[str, ...] | None = None
     """What to do about a failed check."""
 
@@ -70,19 +70,22 @@ class VerificationHost(Struct, frozen=True, omit_defaults=True):
 
 
 class MachineEvidence(Struct, frozen=True):
-    """What was observed for one machine of the target."""
+    """How thoroughly the image was tested for one machine (a GPU and driver) of the target."""
 
     machine: Machine
     evidence: Literal["ran", "audited", "none"]
-    """Only ``ran`` means that the workloads passed on this kind of GPU and driver."""
+    """``ran`` if the workloads passed on this kind of GPU and driver.
+
+    ``audited`` means that the image passed the audit, but was not proven on such a machine.
+    """
 
 
 class CertifiedWorkloads(Struct, frozen=True):
-    """Which set of workloads was run."""
+    """Which set of workloads (small test computations) was run in the image."""
 
     choice: Literal["none", "quick", "full"]
     digest: str
-    """The digest of the code of the probes and workloads."""
+    """A hash of the envbuild code that ran inside the image: the probes and the workloads."""
 
 
 class PushedImage(Struct, frozen=True):
@@ -92,11 +95,11 @@ class PushedImage(Struct, frozen=True):
     digest: str
     """The digest of the image's manifest in that registry."""
     certificate: str
-    """The digest of the manifest that attaches this certificate to it."""
+    """The digest of the registry manifest that attaches the certificate to the image."""
 
 
 class Certificate(Struct, frozen=True, omit_defaults=True):
-    """The results of verifying an image, and the level that they reach."""
+    """The results of the checks on an image, and the verification level that the image reached."""
 
     schema: Literal[1]
     status: Literal["passed", "failed"]
@@ -114,10 +117,10 @@ class Certificate(Struct, frozen=True, omit_defaults=True):
     targets: tuple[MachineEvidence, ...] | None = None
     workloads: CertifiedWorkloads | None = None
     python: str | None = None
-    """The interpreter that was checked, if it was not installed from a lock."""
+    """The Python interpreter that was checked. Set only if it was not installed from a lock."""
     observed: datetime | None = None
     reused: bool | None = None
-    """Whether the certificate comes from the cache. The checks ran at the time ``observed``."""
+    """Whether the certificate comes from the cache. ``observed`` says when the checks ran."""
     pushed: tuple[PushedImage, ...] | None = None
 
     def renamed(self, ref: str) -> "Certificate":
@@ -146,7 +149,10 @@ def skipped_check(name: str, detail: str) -> Check:
 
 
 def check_from_verdict(name: str, verdict: Verdict, otherwise: str) -> Check:
-    """Return a check for a verdict of the rules. ``otherwise`` is its detail if it passes."""
+    """Turn the result of compatibility rules into a check that failed, warned or passed.
+
+    ``otherwise`` is the detail text to use if there is no problem and no warning.
+    """
     if verdict.problems:
         problem = verdict.problems[0]
         return failed_check(name, problem.cause, problem.message)

@@ -1,7 +1,7 @@
-"""Direct requirements: those that point to a git repository, a source archive or a folder.
+"""Parse direct requirements: those that point to a git repository, a source archive or a folder.
 
-Each is stored as ``name @ url``, so that it can go wherever a requirement can. One that was given
-without a name has a placeholder name until its files are read.
+Each is stored as ``name @ url``, so that it can be handled like any other requirement. If the user
+gave no name, it gets a placeholder name until the package's metadata is read.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from urllib.parse import parse_qsl, quote, unquote, urlsplit
 from packaging.requirements import Requirement
 
 UNNAMED_PREFIX = "unnamed-"
-"""The start of every placeholder name."""
+"""The start of the placeholder name for a requirement given without a name, like ``./folder``."""
 
 _EDITABLE_FLAG = re.compile(r"(?:-e\s*|--editable[\s=]+)")
 _NAME_AT_LOCATION = re.compile(
@@ -38,7 +38,10 @@ class DirectReference(NamedTuple):
 
 
 def parse_direct_reference(requirement: Requirement) -> DirectReference | None:
-    """Return where a requirement points to, or None if it is for an index or a wheel."""
+    """Return the repository, archive or folder that a requirement points to.
+
+    Return None if the requirement has no URL, or if its URL is that of a wheel.
+    """
     if not requirement.url or _is_wheel_url(requirement.url):
         return None
     url, _, fragment = requirement.url.partition("#")

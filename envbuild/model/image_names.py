@@ -13,7 +13,7 @@ _MAX_TAG_LENGTH = 255
 
 
 def check_image_name(name: str) -> str:
-    """Return the name of an existing image, or raise if it is unsafe to put in a Dockerfile."""
+    """Return an image name, or raise ``BadInputError`` if it is unsafe to put in a Dockerfile."""
     if not re.match(IMAGE_NAME, name):
         raise BadInputError(
             f"{quoted(name)} is not an image name.", "Write it like registry.example/team/app:1.2"
@@ -22,7 +22,10 @@ def check_image_name(name: str) -> str:
 
 
 def check_tag(name: str) -> str:
-    """Return the tag for a new image, or raise if the engine would reject it after the build."""
+    """Return a new image's tag unchanged, or raise ``BadInputError`` if it is not a valid tag.
+
+    The engine would reject an invalid tag too, but only after the build.
+    """
     if len(name) > _MAX_TAG_LENGTH or not re.fullmatch(_TAG, name, re.ASCII):
         raise BadInputError(
             f"{quoted(name)} is not a valid tag.", "Write it in lower case, like team/app:1.2"

@@ -61,19 +61,22 @@ class CondaPackage(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """How to build a source package into a wheel, in a stage of its own that has the framework."""
+    """How to build a source package into a wheel.
+
+    The wheel is built in a separate Dockerfile stage, in which the framework is installed.
+    """
 
     origin: SourceOrigin
     requires: tuple[_Requirement, ...] = ()
     """The build requirements that the package declares."""
     tools: tuple["LockedFile", ...] = ()
-    """The wheels for those build requirements that the framework's layers do not satisfy."""
+    """The wheels to install for the build requirements that the framework's layers lack."""
     subdirectory: _RelativeFolder | None = None
     editable: bool = False
     mounted: _RelativeFolder | None = None
-    """Its path inside the folder that ``envbuild run`` mounts."""
+    """An editable package's path, relative to the host folder that ``envbuild run`` mounts."""
     cuda: CudaNeed | None = None
-    """Whether the built wheel must contain CUDA kernels, or only may."""
+    """Whether CUDA kernels in the built wheel are "required" or "optional"."""
     architectures: Annotated[str, Meta(pattern=r"^([0-9]+\.[0-9](\+PTX)?(;|\Z))+\Z")] | None = None
     """The compute capabilities to compile for. Set only if the build gets nvcc."""
     variables: dict[
@@ -82,7 +85,10 @@ class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     network: bool = False
     """Whether the build may use the network."""
     precompile: bool = False
-    """Whether its extensions are compiled in a separate step, which survives a Python edit."""
+    """Whether to compile the package's extension modules in a separate, earlier build step.
+
+    That step stays cached when only Python files are edited, so rebuilding is fast.
+    """
 
     @property
     def tools_layer(self) -> str:
@@ -92,7 +98,10 @@ class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
 
 
 class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A wheel or, in the layers ``source`` and ``built``, a source package."""
+    """A wheel or a source package that a lock pins by its hash.
+
+    The files in the layers ``source`` and ``built`` are source packages. All others are wheels.
+    """
 
     name: PackageName
     version: Annotated[str, Meta(pattern=r"^[0-9][A-Za-z0-9.!+]{0,100}\Z")]
@@ -105,7 +114,7 @@ class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
     url: Annotated[str, Meta(pattern=_URL)] | None = None
     """Set only if the user's own requirement is a URL. A git URL ends in the commit."""
     recipe: BuildRecipe | None = None
-    """Set only in the layer ``built``."""
+    """How to build this source package. Set only if ``layer`` is ``built``."""
 
     @property
     def is_source(self) -> bool:
@@ -114,7 +123,7 @@ class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
 
     @property
     def is_local_copy(self) -> bool:
-        """Whether it was copied from a folder, archive or repository on the locking machine."""
+        """Whether the package was copied from a path on the machine that created the lock."""
         return self.recipe is not None and self.recipe.origin == "local"
 
 
@@ -131,7 +140,10 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     wheels: tuple[LockedFile, ...]
     sdists: tuple[LockedFile, ...] = ()
     toolkit: tuple[CondaPackage, ...] = ()
-    """CUDA from conda-forge, for stacks older than NVIDIA's wheels, and a compatibility driver."""
+    """The conda-forge packages of CUDA and of the forward-compatibility driver, if needed.
+
+    CUDA comes from conda-forge only if the series is too old for NVIDIA to have wheels of it.
+    """
     apt: tuple[Annotated[str, Meta(pattern=APT_PACKAGE)], ...] = ()
     base: Annotated[str, Meta(pattern=IMAGE_NAME)] | None = None
     variables: Variables = msgspec.field(default_factory=dict)
@@ -154,7 +166,7 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     @property
     def image_platform(self) -> Platform:
-        """The platform that the stored name ``platform`` stands for."""
+        """The ``platform`` field, such as ``linux/amd64``, as a ``Platform`` object."""
         return parse_platform(self.platform)
 
     @property
@@ -163,7 +175,7 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         return hashlib.sha256(self.dumps()).hexdigest()
 
     def uses_vendor_base(self, matrix: Matrix) -> bool:
-        """Return whether the base is a framework vendor's image, and not the user's choice."""
+        """Return whether the base image comes from a framework's vendor, as MATLAB's does."""
         if self.base is None:
             return False
         return any(part.build.image == self.base for part in find_stack_parts(self.stack, matrix))
@@ -239,8 +251,8 @@ def _find_misplaced_file(lock: Lock) -> LockedFile | None:
 def _is_consistent(file: LockedFile) -> bool:
     """Return whether a file's name, layer, recipe and URL agree.
 
-    This protects the user's credentials. A source package runs its own code when it is built, and
-    only the layers for source packages are built without the credentials.
+    This protects the user's credentials. Building a source package runs that package's code, so it
+    must be in a layer for source packages: only those are built without the credentials.
     """
     if file.is_source == file.file.endswith(".whl"):
         return False

@@ -1,4 +1,4 @@
-"""The platform that an image is built for, under the name that each tool uses for it."""
+"""Describe the platform that an image is built for, and the name that each tool uses for it."""
 
 from msgspec import Struct
 
@@ -22,7 +22,7 @@ class Platform(Struct, frozen=True):
 
     @property
     def docker_name(self) -> str:
-        """The value of Docker's ``--platform``, which locks and targets store: ``linux/amd64``."""
+        """The name that Docker's ``--platform``, locks and targets use: ``linux/amd64``."""
         return f"linux/{self.architecture}"
 
     @property
@@ -71,7 +71,10 @@ def parse_platform(text: str | None) -> Platform:
 
 
 def is_gpu_platform_supported(gpu: GpuModel) -> bool:
-    """Return whether a GPU can be found in a machine of a supported platform."""
+    """Return whether a GPU is sold with a processor that envbuild builds images for.
+
+    This is false for a Jetson, for example, which comes only with an Arm processor.
+    """
     return gpu.platform is None or gpu.platform in _SUPPORTED_NAMES
 
 

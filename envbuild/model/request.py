@@ -21,7 +21,8 @@ APT_PACKAGE = r"^[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+:~-]*)?\Z"
 VARIABLE_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,100}\Z"
 VARIABLE_VALUE = r"^[^\x00-\x1f\x7f]{0,2000}\Z"
 MAX_REQUIREMENTS = 5000
-# The first fields of a request are in every cache key, even when they have their defaults.
+# This many of Request's fields, counted from the first, are in every cache key, even when they have
+# their default values.
 _ALWAYS_HASHED_FIELDS = 10
 # The year comes first, since 01/02/2021 is a different day in different countries.
 _DATE = re.compile(r"([0-9]{4})[-/.]?([0-9]{2}|[0-9](?=[-/.]))[-/.]?([0-9]{1,2})")
@@ -36,7 +37,7 @@ class Request(Struct, frozen=True):
     requirements: tuple[str, ...] = ()
     constraints: tuple[str, ...] = ()
     hashes: tuple[tuple[str, str], ...] = ()
-    """Package names and sha256 digests. A package listed here must have one of its digests."""
+    """Pairs of a package name and a sha256. A listed package's file must have one of its hashes."""
     python: str | None = None
     cuda: str | None = None
     cudnn: str | None = None
@@ -47,7 +48,7 @@ class Request(Struct, frozen=True):
     cuda_compat: bool = False
     """Allow NVIDIA's forward-compatibility driver in the image."""
     overrides: tuple[str, ...] = ()
-    """Each replaces every pin of its package, in the request and in other packages' metadata."""
+    """Requirements that replace all others on the same package, even those of dependencies."""
     requires_python: str | None = None
     """The allowed Python versions, such as ``>=3.9,<3.12``."""
     devel: bool = False
@@ -57,7 +58,7 @@ class Request(Struct, frozen=True):
     build_network: tuple[str, ...] = ()
     """The packages that may use the network while they are built."""
     include: tuple[str, ...] = ()
-    """Absolute paths of files to include even though an ignore file excludes them."""
+    """Absolute paths of the user's files to copy even though an ignore file excludes them."""
 
     @classmethod
     def parse(
@@ -80,9 +81,10 @@ class Request(Struct, frozen=True):
         build_network: Iterable[str] = (),
         include: Iterable[str | Path] = (),
     ) -> Self:
-        """Return a request from requirements as pip takes them, and versions as users type them.
+        """Validate and normalise the user's values, and return them as a request.
 
-        Raise ``BadInputError`` if a value is invalid.
+        Requirements are written as for pip. Versions may be typed in forms such as ``12.6`` or
+        ``cu126``. Raise ``BadInputError`` if a value is invalid.
         """
         requirements = list(requirements)
         constraints = list(constraints)
@@ -125,7 +127,8 @@ class Request(Struct, frozen=True):
     def cache_key_fields(self) -> dict[str, object]:
         """Return the fields that identify the request in a cache key.
 
-        The later fields count only when they are set, so adding a field changes no existing key.
+        The first ``_ALWAYS_HASHED_FIELDS`` fields are always included. The others are included only
+        if they differ from their defaults, so adding a field to the class changes no existing key.
         """
         defaults = structs.asdict(Request())
         fields = {}

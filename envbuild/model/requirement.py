@@ -1,4 +1,4 @@
-"""Parse one requirement as pip takes it, and evaluate its marker for an image."""
+"""Parse a requirement in pip's syntax, and evaluate its environment marker for an image."""
 
 import os
 import re
@@ -54,7 +54,8 @@ def parse_requirement(text: str) -> Requirement:
             f"Join the two with no space, like torch=={requirement.name}",
         )
     requirement.name = canonicalize_name(requirement.name)
-    # Report a marker that cannot be evaluated now, while the caller knows its file and line.
+    # Evaluate the marker once, so that an invalid one is reported here, where the caller still
+    # knows its file and line.
     marker_applies(requirement, "3.12")
     return requirement
 

@@ -36,12 +36,12 @@ class StackPart(NamedTuple):
 
     @property
     def brings_cuda(self) -> bool:
-        """Whether the build pins its own CUDA libraries, or bundles them."""
+        """Whether installing the build also installs CUDA, as dependencies or inside its wheel."""
         return not self.framework.toolkit or self.build.pins_cuda
 
     @property
     def shares_cuda(self) -> bool:
-        """Whether it pins them as NVIDIA's wheels, which another framework can use too."""
+        """Whether the build gets CUDA from NVIDIA's wheels, which another framework can use too."""
         return self.brings_cuda and "cuda" not in self.build.bundled
 
     def runs_on_other_minor(self, cuda: str) -> bool:
@@ -56,8 +56,9 @@ class StackPart(NamedTuple):
         if min(built_for, requested) < parse_version(_FIRST_STABLE_SONAMES):
             return False
 
-        # A stack names only a release and a series, so the two must lead back to one build: the
-        # one for the nearest older series or, if there is none, the one for the oldest.
+        # A Stack records only the release and the CUDA series, so these two must identify one
+        # build. It is the release's build for the nearest older series or, if there is none, for
+        # the oldest.
         same_major = []
         for sibling in framework.builds:
             series = parse_version(sibling.cuda[0])
@@ -83,7 +84,7 @@ def list_cuda_series(part: StackPart, matrix: Matrix) -> list[str]:
 
 
 def find_stack_parts(stack: Stack, matrix: Matrix) -> list[StackPart]:
-    """Return the builds that match a stack. A release that the matrix lacks is left out."""
+    """Look up a stack's framework builds in the compatibility matrix. Skip unknown releases."""
     parts = []
     for name, release in stack.frameworks.items():
         framework = matrix.frameworks.get(name)

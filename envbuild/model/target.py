@@ -84,7 +84,7 @@ class Target(Struct, frozen=True):
 
     @property
     def image_platform(self) -> Platform:
-        """The platform that the stored name ``platform`` stands for."""
+        """The ``platform`` field, such as ``linux/amd64``, as a ``Platform`` object."""
         return parse_platform(self.platform)
 
     @property

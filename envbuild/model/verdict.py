@@ -7,9 +7,9 @@ from envbuild.matrix.causes import Problem
 
 
 class Verdict(NamedTuple):
-    """The problems and warnings that the rules found. A stack fits if there is no problem.
+    """The problems and warnings that compatibility rules found. A stack fits if it has no problems.
 
-    The warnings are kept by kind, because the resolver ranks stacks by the kinds that they have.
+    Each kind of warning has a separate field, because the resolver uses the kinds to rank stacks.
     """
 
     problems: tuple[Problem, ...] = ()

@@ -1,1 +1,1 @@
-"""NVIDIA's drivers, GPUs, kernels and packages."""
+"""Parse and reason about NVIDIA's driver versions, GPU names, kernels and package names."""

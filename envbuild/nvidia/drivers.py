@@ -1,4 +1,4 @@
-"""NVIDIA's driver versions on Linux and Windows, and the CUDA series that they run."""
+"""Parse NVIDIA driver versions, of Linux and Windows, and find which CUDA series a driver runs."""
 
 import re
 from functools import cache
@@ -38,7 +38,10 @@ def parse_driver(text: str, matrix: Matrix) -> str:
 
 @cache
 def find_driver_branch(driver: str, matrix: Matrix) -> DriverBranch | None:
-    """Return a driver's branch. Windows counts up within a branch, so 536.25 belongs to 535."""
+    """Return the branch that a driver version belongs to, or None if it is older than all known.
+
+    A Windows driver's first number can be higher than its branch: 536.25 belongs to branch 535.
+    """
     major = parse_version(driver).major
     for row in reversed(matrix.drivers):
         if row.branch <= major:
@@ -47,9 +50,9 @@ def find_driver_branch(driver: str, matrix: Matrix) -> DriverBranch | None:
 
 
 def find_branch_for_cuda(cuda: str | None, matrix: Matrix) -> str | None:
-    """Return the first driver branch that reports this CUDA series as its newest.
+    """Return the oldest driver branch whose newest supported CUDA is ``cuda``: 535 for 12.2.
 
-    The forward-compatibility driver of a series is taken from that branch.
+    The forward-compatibility driver for that CUDA series comes from this branch.
     """
     for row in matrix.drivers:
         if row.max_cuda == cuda:
@@ -59,7 +62,10 @@ def find_branch_for_cuda(cuda: str | None, matrix: Matrix) -> str | None:
 
 @cache
 def cuda_support_level(driver: str, cuda: str, matrix: Matrix) -> Literal["full", "minor", "none"]:
-    """Return how a driver runs a CUDA series: fully, by minor-version compatibility, or not."""
+    """Return whether a driver's support for a CUDA series is "full", "minor" or "none".
+
+    "minor" means that the series runs only by minor-version compatibility.
+    """
     toolkit = matrix.toolkits[cuda]
     if _is_at_least(driver, toolkit.linux, toolkit.windows, matrix):
         return "full"
@@ -77,7 +83,10 @@ def find_oldest_driver(cuda: str, matrix: Matrix) -> str:
 
 
 def nearest_known_cuda(cuda: str | None, matrix: Matrix) -> str | None:
-    """Return the newest known CUDA series that has the same major version and is not newer."""
+    """Round a CUDA version down to a series that envbuild knows, within the same major version.
+
+    Return None if there is no such series.
+    """
     requested = parse_version(version_series(cuda or "0"))
     for series in reversed(matrix.toolkits):
         known = parse_version(series)
@@ -87,7 +96,10 @@ def nearest_known_cuda(cuda: str | None, matrix: Matrix) -> str | None:
 
 
 def find_cuda_for_ptx(ptx_version: str, matrix: Matrix) -> str:
-    """Return the first CUDA series whose driver compiles this PTX version, or else the newest."""
+    """Return the oldest CUDA series whose driver can compile PTX of this language version.
+
+    If the PTX version is newer than all that are known, return the newest series.
+    """
     toolkits = list(matrix.toolkits.values())
     for toolkit in toolkits:
         if toolkit.ptx and parse_version(toolkit.ptx) >= parse_version(ptx_version):
@@ -96,7 +108,10 @@ def find_cuda_for_ptx(ptx_version: str, matrix: Matrix) -> str:
 
 
 def _is_at_least(driver: str, linux: str, windows: str | None, matrix: Matrix) -> bool:
-    """Return whether a driver reaches the minimum version for its operating system."""
+    """Return whether a driver meets the minimum version for its operating system.
+
+    ``linux`` and ``windows`` are the two minimums. The system is inferred from the version's form.
+    """
     installed = parse_version(driver)
     if len(installed.release) == 1:
         # Only the branch is known. Assume its last release, which distributions ship.

@@ -1,8 +1,11 @@
-"""Read the compilation targets of the first fat binary in a shared library.
+"""Find which GPU architectures a shared library was compiled for, by reading only its start.
 
-This is for a library inside a remote wheel. It is compressed, so it can only be read from its
-start, and the section table at its end is too far away. ``workloads/probes/fatbin_reader.py``
-reads whole libraries inside images, and has the references for the format.
+This is for a library inside a remote wheel. A file in a wheel is compressed, so reaching the
+section table at its end would mean downloading all of it. This module reads only the first fat
+binary (a container of GPU code) that it finds.
+
+``workloads/probes/fatbin_reader.py`` reads whole libraries inside images, and has the references
+for the format.
 """
 
 import struct
@@ -20,7 +23,7 @@ _MAX_BYTES = 2**22
 
 
 def read_first_fatbin_targets(library: IO[bytes]) -> list[str]:
-    """Return targets such as ``sm_80`` and ``compute_90``.
+    """Return the architectures in a library's first fat binary, like ``sm_80`` and ``compute_90``.
 
     The list is empty if the first 4 MiB hold no complete fat binary.
     """
@@ -41,7 +44,7 @@ def read_first_fatbin_targets(library: IO[bytes]) -> list[str]:
 
 
 def _parse_entries(entries: bytes) -> list[str]:
-    """Return the target of each entry, or an empty list if the entries are malformed."""
+    """Return the architecture of each entry in a fat binary, or an empty list if it is damaged."""
     targets = []
     offset = 0
     while offset + _ENTRY_HEADER.size <= len(entries):

@@ -1,4 +1,4 @@
-"""NVIDIA's forward compatibility, which runs a newer CUDA on an older driver.
+"""Decide when NVIDIA's forward compatibility can run a newer CUDA on an older driver.
 
 The image carries a newer user-space driver, the "compat driver". This works on data-centre GPUs.
 """
@@ -16,7 +16,10 @@ from envbuild.nvidia.gpus import find_known_gpu
 
 
 def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix) -> bool:
-    """Return whether the compat driver in ``machine.cuda_compat`` lets it run this CUDA."""
+    """Return whether the image's forward-compatibility driver lets a machine run this CUDA.
+
+    ``machine.cuda_compat`` says which such driver the image has, if any.
+    """
     if not machine.cuda_compat:
         return False
     row = matrix.compat_drivers.get(machine.cuda_compat)
@@ -29,7 +32,7 @@ def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix) -> bool
 
 
 def supports_host_branch(compat_driver: str, host_driver: str, matrix: Matrix) -> bool:
-    """Return whether NVIDIA lists the host's driver branch for this compat driver."""
+    """Return whether NVIDIA supports this forward-compatibility driver on the host's driver."""
     compat_branch = find_driver_branch(compat_driver, matrix)
     if compat_branch is None:
         return False
@@ -38,10 +41,11 @@ def supports_host_branch(compat_driver: str, host_driver: str, matrix: Matrix) -
 
 
 def fails_on_geforce(compat_driver: str, machine: Machine, matrix: Matrix) -> bool:
-    """Return whether CUDA would fail with error 804 in an image that has this compat driver.
+    """Return whether this forward-compatibility driver would break CUDA on the machine.
 
-    The NVIDIA Container Toolkit prefers it to a host driver of an older branch, and does not look
-    at the GPU (cmd/nvidia-cdi-hook/cudacompat; libnvidia-container, src/nvc_mount.c).
+    That happens, with error 804, if the GPU is a GeForce and the host's driver is of an older
+    branch. The NVIDIA Container Toolkit then loads the image's driver without checking the GPU
+    (cmd/nvidia-cdi-hook/cudacompat; libnvidia-container, src/nvc_mount.c).
     """
     host = find_driver_branch(machine.driver_or_newest(matrix), matrix)
     if host is not None and host.branch >= parse_version(compat_driver).major:
@@ -50,7 +54,11 @@ def fails_on_geforce(compat_driver: str, machine: Machine, matrix: Matrix) -> bo
 
 
 def choose_compat_driver(cuda: str, machines: Sequence[Machine], matrix: Matrix) -> str | None:
-    """Return the CUDA series of the compat driver that helps the most machines and breaks none."""
+    """Choose a forward-compatibility driver for the machines whose driver is too old for ``cuda``.
+
+    Return the CUDA series of the one that helps the most machines and breaks CUDA on none. Return
+    None if no such driver helps.
+    """
     outdated = [
         machine
         for machine in machines
@@ -74,19 +82,26 @@ def choose_compat_driver(cuda: str, machines: Sequence[Machine], matrix: Matrix)
 
 
 def with_compat_driver(machines: Sequence[Machine], cuda_compat: str | None) -> list[Machine]:
-    """Return the machines as they are when the image has the compat driver of this series."""
+    """Return copies of the machines with their ``cuda_compat`` field set to this CUDA series."""
     return [structs.replace(machine, cuda_compat=cuda_compat) for machine in machines]
 
 
 def is_data_centre_gpu(machine: Machine, matrix: Matrix) -> bool:
-    """Return whether the GPU is a data-centre model, or has a capability that no GeForce has."""
+    """Return whether the machine's GPU is a data-centre model.
+
+    If only the compute capability is known, it must be one that a data-centre GPU has and no
+    GeForce has, such as 8.0.
+    """
     kinds = _find_gpu_kinds(machine.gpu, machine.compute_capability, matrix)
     return "datacenter" in kinds and "geforce" not in kinds
 
 
 @cache
 def _find_gpu_kinds(gpu: str | None, capability: str | None, matrix: Matrix) -> frozenset[str]:
-    """Return the product lines that a GPU may belong to. A bare capability can have several."""
+    """Return the kinds, such as "geforce" or "datacenter", that a GPU may be.
+
+    There can be several if only the compute capability is known.
+    """
     if capability is None:
         return frozenset()
     if gpu is None or gpu == sm_name(capability):

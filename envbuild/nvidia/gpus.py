@@ -64,7 +64,7 @@ class _NameMatches(NamedTuple):
 
     models: list[GpuModel]
     is_complete: bool = False
-    """Whether the name is a model's whole name, and not that of a family such as "A100"."""
+    """Whether the user typed a model's full name, and not a family name such as "A100"."""
 
 
 def parse_gpu(text: str, matrix: Matrix) -> GpuModel:
@@ -142,7 +142,10 @@ def _check_unambiguous(name: str, models: list[GpuModel]) -> None:
 
 
 def _look_up_truncated_name(name: str, matrix: Matrix) -> GpuModel | None:
-    """Return the GPU for a name that nvidia-smi's table cut short, if all completions agree."""
+    """Return the GPU for a name that nvidia-smi's table cut short with "...", or None if unknown.
+
+    Raise ``BadInputError`` if the models that start with this text differ in compute capability.
+    """
     prefix = strip_vendor_prefix(name).removesuffix("...")
     completions = [model for model in matrix.gpus if model.name.lower().startswith(prefix)]
     if len({model.capability for model in completions}) > 1:
@@ -179,7 +182,10 @@ def _model_for_capability(capability: str, matrix: Matrix) -> GpuModel:
 
 
 def _match_name(words: Words, matrix: Matrix) -> _NameMatches:
-    """Return the models that have exactly this name or, failing that, are editions of it."""
+    """Return the models that have exactly this name or, if none does, whose names start with it.
+
+    For example, "A100" matches "A100-SXM4-80GB", which is called an *edition* of it here.
+    """
     model_words = drop_words(words, FILLER_WORDS | PRODUCT_LINES)
     if not model_words:
         return _NameMatches([])
@@ -215,15 +221,19 @@ def _match_name(words: Words, matrix: Matrix) -> _NameMatches:
 
 
 def _is_edition_of(words: Words, family: Words) -> bool:
-    """Return whether ``family`` names a model, and ``words`` is that name with more after it."""
+    """Return whether the name ``words`` extends the name ``family``, as "A100 PCIe" does "A100".
+
+    ``family`` must contain a number, "titan" or "jetson", so that a bare brand matches nothing.
+    """
     names_model = any(word.isdigit() or word in ("titan", "jetson") for word in family)
     return names_model and len(words) > len(family) and words[: len(family)] == family
 
 
 def _format_family_name(typed_name: str, model: GpuModel) -> str:
-    """Return the typed words with NVIDIA's capitalisation.
+    """Return the name that the user typed, capitalised as NVIDIA does: "A100" for "a100".
 
-    A certificate must not name an edition, such as "A100-SXM4-80GB", if the user typed "a100".
+    The model's full name, such as "A100-SXM4-80GB", is not used, because a certificate must not
+    name a more specific GPU than the user did.
     """
     spellings = {word.lower(): word for word in re.findall(r"[A-Za-z0-9]+", model.name)}
     spellings["tesla"] = "Tesla"
@@ -260,7 +270,10 @@ def _suggestion_key(name: str) -> str:
 
 @cache
 def _index_suggestions(matrix: Matrix) -> dict[str, str]:
-    """Return the names to suggest, by their keys: every model, and data-centre families."""
+    """Return the GPU names to suggest for a mistyped name, keyed by a simplified spelling.
+
+    They are all the model names, plus data-centre family names such as "A100".
+    """
     names: dict[str, str] = {}
     for model in reversed(matrix.gpus):
         names.setdefault(_suggestion_key(model.name), model.name)
@@ -272,7 +285,10 @@ def _index_suggestions(matrix: Matrix) -> dict[str, str]:
 
 @cache
 def _index_models(matrix: Matrix) -> dict[str, list[_IndexedModel]]:
-    """Return the models by the first character of their model name, to make lookups fast."""
+    """Group the GPU models for fast lookup, by the first character of the model number or name.
+
+    Brand words are skipped, so "GeForce RTX 4090" is listed under "4".
+    """
     index: dict[str, list[_IndexedModel]] = {}
     for model in matrix.gpus:
         words = split_words(model.name)

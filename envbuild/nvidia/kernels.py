@@ -40,7 +40,11 @@ def parse_kernel(name: str) -> KernelTarget:
 
 
 def kernel_coverage(kernels: Iterable[str], capability: str) -> Coverage:
-    """Return whether these targets give a GPU machine code, only PTX, or nothing."""
+    """Return how a GPU can run code compiled for ``kernels``, such as ``["sm_80", "compute_90"]``.
+
+    The result is "native" if there is machine code for the GPU, "ptx" if the driver must first
+    compile PTX for it, and "none" if the code cannot run.
+    """
     return _compute_coverage(tuple(kernels), capability)
 
 
@@ -53,7 +57,7 @@ def _compute_coverage(kernels: tuple[str, ...], capability: str) -> Coverage:
 
 
 def explain_missing_kernels(kernels: Iterable[str], capability: str) -> str:
-    """Return a phrase, such as "it starts at sm_70", on why no target suits a GPU."""
+    """Return a phrase, such as "it starts at sm_70", that says why no kernel runs on a GPU."""
     names = sorted(kernels, key=lambda name: parse_kernel(name).capability)
     if not names:
         return "it has no kernels at all"

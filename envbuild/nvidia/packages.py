@@ -1,4 +1,4 @@
-"""Which packages are NVIDIA's, according to ``matrices/nvidia-packages.csv``.
+"""Recognise NVIDIA's packages by name, using the groups in ``matrices/nvidia-packages.csv``.
 
 Every function takes a normalised package name.
 """

@@ -35,10 +35,10 @@ class PassThroughResult(Struct, frozen=True):
 
 
 class EngineConnection(NamedTuple):
-    """The engine that ``make`` would use, and the problems met while looking for it."""
+    """The engine that ``envbuild make`` would use, and any problems in connecting to an engine."""
 
     engine: Engine | None
-    """None if there is no engine, or if the embedded one is not installed yet."""
+    """None if no engine works, or if envbuild's private Podman is not installed yet."""
     description: str | None
     problems: list[HostProblem]
 
@@ -81,7 +81,11 @@ def describe_engine_error(error: UnavailableError) -> HostProblem:
 def check_pass_through(
     engine: Engine, host: HostDescription, matrix: Matrix
 ) -> tuple[PassThroughResult, HostDescription]:
-    """Run nvidia-smi in a container. Return the result, and the host with what that has shown."""
+    """Test whether a container can see the GPUs, by running nvidia-smi in one.
+
+    Return the result and an updated ``host``. A failure is added to the host's problems. For a
+    remote engine, the host is replaced by what nvidia-smi reported in the container.
+    """
     if not host.gpus and not engine.is_remote:
         return PassThroughResult("not tested", "there is no working GPU to pass through"), host
     image_id = _find_smallest_envbuild_image(engine)
@@ -105,7 +109,10 @@ def check_pass_through(
 
 
 def _explain_refusal(refusal: str) -> HostProblem:
-    """Blame the driver if the engine's message points to it, and else the Container Toolkit."""
+    """Return the problem to report when a container gets no GPU. ``refusal`` is the engine's error.
+
+    It is a driver problem if the error says so, and otherwise an NVIDIA Container Toolkit problem.
+    """
     for finding in smi_errors.find_driver_problems(refusal):
         if finding.cause != Cause.CONTAINER_NO_GPU:
             return finding
@@ -115,7 +122,10 @@ def _explain_refusal(refusal: str) -> HostProblem:
 
 
 def _find_smallest_envbuild_image(engine: Engine) -> str | None:
-    """Return an image id to test with. Other people's images are never run without being named."""
+    """Return the id of the smallest image that envbuild made, or None if there is none.
+
+    Other images are not considered, because envbuild runs them only if the user names them.
+    """
     own_images = []
     for image in engine.images():
         is_base = any(tag.startswith(f"{BASE_REPOSITORY}:") for tag in image.tags)

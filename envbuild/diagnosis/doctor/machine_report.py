@@ -40,7 +40,7 @@ class FrameworkOffer(Struct, frozen=True):
     cause: Cause | None = None
     reason: str | None = None
     with_newer_driver: str | None = None
-    """The release that the newest driver for these GPUs would allow instead."""
+    """The framework release that a driver update would allow, if it is a different release."""
 
 
 class DoctorReport(Struct, frozen=True):
@@ -52,21 +52,21 @@ class DoctorReport(Struct, frozen=True):
     problems: tuple[HostProblem, ...]
     frameworks: tuple[FrameworkOffer, ...]
     target: Target | None
-    """The target that the stacks fit. None if a GPU or its driver could not be identified."""
+    """The machine as a target. None if a GPU or its driver could not be identified."""
     engine: str | None = None
     pass_through: PassThroughResult | None = None
     disks: tuple[DiskSpace, ...] = ()
 
     @property
     def has_errors(self) -> bool:
-        """Whether any problem is more than a warning."""
+        """Whether any problem is an error, and not only a warning."""
         return any(problem.severity == "error" for problem in self.problems)
 
 
 def examine_paste(
     path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix
 ) -> DoctorReport:
-    """Report on the machine that a file describes, with the output of nvidia-smi or the like."""
+    """Report on a machine from a file that has the output of nvidia-smi or a similar tool."""
     return _report_on_gpus(
         read_host_description(path, matrix), "given", format_command, vendor, matrix
     )
@@ -144,11 +144,14 @@ def _check_visible_devices(matrix: Matrix) -> list[HostProblem]:
 def _derive_target(
     host: HostDescription, origin: Literal["given", "detected"], matrix: Matrix
 ) -> tuple[Target | None, list[HostProblem]]:
-    """Return the host as a target, or None if that is in doubt, and the host's problems."""
+    """Return the host's GPUs and driver as a ``Target``, and a list of the host's problems.
+
+    The target is None if a GPU or the driver cannot be identified, or a GPU is not supported.
+    """
     problems = list(host.problems)
     if not host.gpus:
         if problems == [NO_GPU]:
-            # A machine without a GPU is sound, and can build an image of any stack.
+            # Having no GPU is not an error. Such a machine can build an image of any stack.
             return Target(), problems
         if not problems:
             problems.append(
@@ -172,7 +175,7 @@ def _derive_target(
 
 
 def _with_newest_driver(machine: Machine) -> Machine:
-    """Return the machine without its driver, for which the rules assume the newest one."""
+    """Return the machine with its driver unset, so that the rules assume the newest driver."""
     return Machine(machine.gpu, machine.compute_capability)
 
 

@@ -25,12 +25,15 @@ class Diagnosis(Struct, frozen=True):
     cause: Cause
     summary: str
     candidates: tuple[Cause, ...]
-    """Every possible cause, if the log leaves a doubt. The first step of ``fix`` tells which."""
+    """Every possible cause, or empty if the cause is certain.
+
+    The first step of ``fix`` then says how to find out which of them is the real one.
+    """
     evidence: tuple[str, ...]
     facts: dict[str, str]
     """The versions and the GPU that the log itself states."""
     notes: tuple[str, ...]
-    """The compatibility rules that those facts break."""
+    """A message for each compatibility rule that the logged versions and GPU break."""
     fix: tuple[str, ...]
     command: str | None
     """The ``envbuild make`` command for an image without the fault, if an image would help."""
@@ -45,7 +48,8 @@ def diagnose(
 ) -> Diagnosis:
     """Explain a failure from its log.
 
-    Pass ``target`` and ``stack`` if you know where the program ran. They override the log's facts.
+    Pass ``target`` and ``stack`` if you know the machine and the versions that the program ran
+    with. They take precedence over what the log states.
     """
     vendor = Sources.discover().vendor_allowed
     chunks = split_into_chunks(text)
@@ -62,7 +66,7 @@ def diagnose_stream(
 ) -> Diagnosis:
     """Explain a failure from a log that is read in chunks, and is never held in memory whole.
 
-    ``vendor`` says whether the suggested stack may use a framework's own index, such as PyTorch's.
+    ``vendor`` says whether the suggested stack may come from a vendor's index, such as PyTorch's.
     """
     collector = FactCollector(matrix)
     matches = scan_log(chunks, collector)
@@ -97,7 +101,8 @@ def diagnose_stream(
 def find_definite_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
     """Return the cause that an error text shows, or None if it would only be a guess.
 
-    ``on_cpu`` says that the program was given no GPU, so a warning that it found none is expected.
+    Pass ``on_cpu`` if the program was run without a GPU on purpose. Warnings that no GPU was found
+    are then ignored.
     """
     matches = []
     for match in scan_text(text):

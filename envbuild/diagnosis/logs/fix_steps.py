@@ -14,7 +14,11 @@ from envbuild.model.target import Target
 def list_fix_steps(
     decision: CauseDecision, framework: str | None, remarks: Iterable[str] = ()
 ) -> list[str]:
-    """Return how to tell the candidates apart, then the remarks, then the fix itself."""
+    """Return the steps that fix the diagnosed failure, in the order in which to show them.
+
+    If several causes are possible, the first step says how to tell which is the real one. The extra
+    steps in ``remarks`` follow, and then the fix for the most likely cause.
+    """
     steps = [decision.check] if decision.check else []
     steps += remarks
     signature = decision.signature
@@ -26,7 +30,11 @@ def list_fix_steps(
 
 
 def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list[str]:
-    """Return the steps for a failure of known cause, as specific as its error text allows."""
+    """Return the steps that fix a failure whose cause is already known.
+
+    If ``text`` has a known error message with specific advice for this cause, return that advice.
+    Otherwise, return the general advice for the cause.
+    """
     decision = choose_cause(scan_text(text))
     if decision.cause is cause and (decision.signature.fix or decision.check):
         return list_fix_steps(decision, framework)
@@ -36,7 +44,10 @@ def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list
 
 
 def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Target) -> list[str]:
-    """Return the steps of the matched ``remark`` signatures that apply to this cause and GPU."""
+    """Return extra fix steps that other messages in the log add for this cause and these GPUs.
+
+    They come from matched signatures of the rank ``remark``, which never decide the cause.
+    """
     steps = []
     for match in matches:
         remark = match.signature
@@ -54,7 +65,10 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
 
 
 def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[str]:
-    """Return the last CUDA and driver for each old GPU, if the fix is to install something."""
+    """Return a sentence for each old GPU, naming the last CUDA and driver that support it.
+
+    Return nothing if the cause is unknown, or is not one that different software versions fix.
+    """
     if load_advice()[cause].no_image or cause in (Cause.UNKNOWN, Cause.NONE):
         return []
     steps = []

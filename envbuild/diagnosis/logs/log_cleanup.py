@@ -63,7 +63,10 @@ _MAX_REPEATS = 20
 
 
 def strip_markup(chunks: Iterable[str]) -> Iterator[str]:
-    """Yield a text without JSON escapes, HTML or colours, in chunks that split no line or word."""
+    """Yield a log's text without JSON escapes, HTML or colour codes.
+
+    The chunks are cut again so that each ends at a line break, or else at a space, if possible.
+    """
     is_json = None
     for chunk in _realign_chunks(chunks):
         if is_json is None:
@@ -82,7 +85,7 @@ def strip_markup(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def restore_lines(text: str) -> str:
-    """Return the lines as the program wrote them: without prefixes, and not hard-wrapped."""
+    """Remove line prefixes such as timestamps, and rejoin lines that were cut inside a word."""
     without_prefixes = _LINE_PREFIX.sub("\n", "\n" + text)[1:]
     return _join_cut_lines(without_prefixes)
 
@@ -99,7 +102,10 @@ def flatten_text(text: str) -> str:
 
 
 def drop_repeated_lines(text: str) -> str:
-    """Keep only the first few of the lines that differ only in numbers, such as training steps."""
+    """Shorten a log by keeping only the first 20 of any lines that differ only in their digits.
+
+    Such lines are typically progress reports, such as one for each training step.
+    """
     counts = Counter[str]()
     kept_lines = []
     shapes = text.translate(_NO_DIGITS).split("\n")

@@ -50,7 +50,11 @@ _IN_TRACEBACK, _IN_LOG_LINE, _BY_NAME = range(3)
 
 
 class FactCollector:
-    """Counts the values that a log states for each fact, and picks the best supported one."""
+    """Collects the values that a log states for each fact, such as the CUDA version.
+
+    A log may state several values for one fact. Those found by the most reliable pattern are
+    preferred, and among them the most frequent.
+    """
 
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -71,16 +75,17 @@ class FactCollector:
         self._add_tool_output(lines, text, len(patterns))
 
     def all_values(self, fact: str) -> list[str]:
-        """Return every value stated for a fact, strongest evidence first."""
+        """Return every value that the log states for a fact, the most reliably found first."""
         values: list[str] = []
         for counts in self._counts_by_priority(fact):
             values.extend(counts)
         return list(dict.fromkeys(values))
 
     def best_value(self, fact: str) -> str | None:
-        """Return the value that the strongest evidence states most often, or None for a tie.
+        """Return the most likely value of a fact, or None if there is no value or there is a tie.
 
-        ``3.8`` and ``3.8.10`` count as one value, and the longer spelling is returned.
+        Only the most reliable pattern that found any value counts, and its most frequent value
+        wins. ``3.8`` and ``3.8.10`` count as one value, and the longer spelling is returned.
         """
         by_priority = self._counts_by_priority(fact)
         if not by_priority:
@@ -126,7 +131,10 @@ class FactCollector:
         return {name: value for name, value in facts.items() if value}
 
     def _add_framework(self, framework: Framework, text: str) -> None:
-        """Count the signs of a framework, and its versions once it has been seen."""
+        """Count the mentions of a framework in a text, and the versions stated for it.
+
+        Versions are counted only if the log has mentioned the framework, here or earlier.
+        """
         name = framework.name
         for priority, pattern in _framework_patterns(framework):
             self._count_values("framework", priority, (name for _ in re.finditer(pattern, text)))
@@ -162,7 +170,11 @@ class FactCollector:
         return [counts for (name, _), counts in sorted(self._counts.items()) if name == fact]
 
     def _choose_capability(self, gpu: str | None) -> str | None:
-        """Return the stated compute capability. Of several, return the one of this GPU."""
+        """Return the compute capability that the log states.
+
+        If it states several and ``gpu`` is a known model, return that model's capability, provided
+        that it is among them.
+        """
         stated = self.all_values("compute_capability")
         row = find_known_gpu(gpu, self._matrix) if gpu else None
         if row and len(stated) > 1:
@@ -183,7 +195,10 @@ def mentions_package(framework: Framework, text: str) -> bool:
 
 
 def _is_plausible(framework: Framework, release: str) -> bool:
-    """Reject a number far above the newest release. In "PyTorch (11.8)" it is CUDA's version."""
+    """Return whether a number could be a version of the framework.
+
+    A number far above the newest release is not: in "PyTorch (11.8)", it is CUDA's version.
+    """
     newest_major = parse_version(framework.builds[0].version).major
     return parse_version(re.split(r"[.ab]", release)[0]).major <= newest_major + 1
 
@@ -193,19 +208,25 @@ def _extends_version(value: str, prefix: str) -> bool:
 
 
 def _is_requirement(text: str, start: int) -> bool:
-    """Return whether the words before an offset introduce something that is not installed."""
+    """Return whether words such as "requires" or "upgrade to" come just before offset ``start``.
+
+    The version or GPU name that follows such words is not what the machine has.
+    """
     return bool(_NOT_INSTALLED.search(text[max(start - 40, 0) : start]))
 
 
 def _find_installed_values(pattern: str, text: str) -> Iterator[str]:
-    """Yield the value of each match, unless it is a requirement such as "needs CUDA 11.8"."""
+    """Yield the values that a pattern finds, except requirements such as "needs CUDA 11.8"."""
     for match in islice(re.finditer(pattern, text), _MAX_MATCHES):
         if not _is_requirement(text, match.start()) and not _OPEN_RANGE.match(text, match.end()):
             yield ".".join(filter(None, match.groups()))
 
 
 def _normalize_value(fact: FactName, value: str, matrix: Matrix) -> str | None:
-    """Return a value as the matrix would write it, or None if no such version can exist."""
+    """Return a logged value in its usual form, such as ``11.4`` for CUDA's ``11040``.
+
+    Return None if no such version can exist.
+    """
     is_packed_number = value.isdigit() and len(value) > 3
     if fact == "cudnn" and is_packed_number:
         # 5103 is 5.1.3. From cuDNN 9 on, the minor version has two digits.
@@ -228,7 +249,10 @@ def _normalize_value(fact: FactName, value: str, matrix: Matrix) -> str | None:
 
 
 def _find_gpu_names(text: str, matrix: Matrix) -> Iterator[str]:
-    """Yield, at each brand name, the longest run of words that names a known GPU."""
+    """Yield the known GPU names in a text.
+
+    Each starts at a word such as "NVIDIA" or "RTX", and is the longest name that matches there.
+    """
     for match in islice(_GPU_NAME.finditer(text), _MAX_MATCHES):
         if _is_requirement(text, match.start()):
             continue
@@ -255,7 +279,10 @@ def _mention_pattern(framework: Framework) -> str:
 
 
 def _framework_patterns(framework: Framework) -> list[tuple[int, str]]:
-    """Return the patterns that show a framework in a log, each with its priority."""
+    """Return regular expressions for signs that a log involves a framework, with their priorities.
+
+    A lower priority number means stronger evidence.
+    """
     profile = load_framework_profile(framework.name)
     patterns = [(_IN_TRACEBACK, rf"-packages[\\/]{{1,2}}{framework.module}(?![a-z_])")]
     patterns += [(_IN_TRACEBACK, pattern) for pattern in profile.raised]

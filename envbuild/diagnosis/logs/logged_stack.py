@@ -42,7 +42,11 @@ def infer_logged_stack(
     known_stack: Stack | None,
     matrix: Matrix,
 ) -> LoggedStack:
-    """Combine a log's facts with the caller's target and stack, which take priority."""
+    """Return the stack and the machine on which the program failed, from the facts in its log.
+
+    ``known_target`` and ``known_stack`` take precedence over the log. ``raised_by`` is the
+    framework that printed the error, if that is known.
+    """
     facts = collector.summarize_facts(raised_by)
     logged_machine = _machine_from_facts(facts, collector.best_value("driver_cuda"), matrix)
     target = _complete_target(known_target, logged_machine)
@@ -94,7 +98,11 @@ def parse_release(text: str | None) -> Version | None:
 
 
 def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...]:
-    """Return the rules that the logged stack breaks even in the best of its release's builds."""
+    """Return the compatibility rules that the logged stack breaks on the logged machine.
+
+    A log rarely says which build of a release was installed. So every possible build is judged, and
+    the shortest list of problems is returned.
+    """
     machines = logged.target.machines
     machine_verdict = combine_verdicts(judge_machine(machine, matrix) for machine in machines)
     if machine_verdict.problems:
@@ -136,7 +144,7 @@ def _machine_from_facts(
 
 
 def _complete_target(known: Target | None, logged: Machine) -> Target:
-    """Fill in the GPU or the driver that the caller's target lacks from the logged machine."""
+    """Return the ``known`` target, with any missing GPU or driver taken from the logged machine."""
     if known is None or not known.machines:
         return Target() if logged == Machine() else Target.from_machines([logged], "given")
     machines = []

@@ -1,4 +1,4 @@
-"""Match the ``phrases`` of a signature against a log.
+"""Search a log for the ``phrases`` of a signature (an entry that describes a known error).
 
 A phrase is the words of an error message. Letter case, punctuation and line breaks are ignored.
 ``a|b`` matches either word, ``*`` the rest of a word or a path, and ``...`` up to 200 characters.
@@ -40,21 +40,27 @@ def strip_punctuation(text: bytes) -> bytes:
 
 
 class Phrase(NamedTuple):
-    """A phrase without alternatives, and two cheap tests that rule out most texts."""
+    """One spelling of a phrase to search for, with its ``a|b`` alternatives already expanded.
+
+    ``words`` and ``literals`` allow quick tests that rule out most texts before ``pattern`` is run.
+    """
 
     text: bytes
     words: frozenset[bytes]
-    """The words that a matching text contains, unless a line break has split one."""
+    """The phrase's whole words. A matching text has them all, unless a line break splits one."""
     literals: tuple[bytes, ...]
-    """The parts between wildcards, without punctuation."""
+    """The parts of the phrase between its wildcards, with only letters and digits kept."""
 
     def may_match(self, stripped_text: bytes) -> bool:
-        """Return whether the result of :func:`strip_punctuation` contains every literal."""
+        """Quickly test whether a text could contain the phrase. False means that it cannot.
+
+        ``stripped_text`` must be in lower case, and the result of :func:`strip_punctuation`.
+        """
         return all(map(stripped_text.__contains__, self.literals))
 
     @property
     def pattern(self) -> re.Pattern[bytes]:
-        """The regular expression, for text from :func:`to_lower_ascii`."""
+        """The phrase as a regular expression, to be run on the result of :func:`to_lower_ascii`."""
         return _compile_phrase(self.text)
 
 
@@ -72,7 +78,10 @@ def expand_alternatives(phrase: str) -> Iterator[Phrase]:
 
 @cache
 def compile_signature_pattern(pattern: str) -> re.Pattern[bytes]:
-    """Compile one of a signature's ``patterns``, in which a space also matches a wrapped line."""
+    """Compile a regular expression from a signature's ``patterns``.
+
+    Each space in it matches any gap between words, including a line break and Markdown marks.
+    """
     return re.compile(pattern.replace(" ", r"[\s>*`]{1,40}+").encode(), re.DOTALL)
 
 
@@ -95,7 +104,7 @@ def _compile_phrase(text: bytes) -> re.Pattern[bytes]:
 
 
 def _words_pattern(words: list[bytes], *, starts_word: bool, ends_word: bool) -> bytes:
-    """Return a pattern for consecutive words, each of which a line break may have split."""
+    """Return a regular expression for these words in order, allowing line breaks inside a word."""
     breakable_words = []
     for word in words:
         breakable_words.append(rb"\n?".join(bytes([byte]) for byte in word))

@@ -1,4 +1,8 @@
-"""Choose the cause of a failure from the signatures that its log matches."""
+"""Choose the cause of a failure from the known messages (signatures) found in its log.
+
+Each signature has a rank, such as ``error``, ``warning`` or ``guess``, which says how strong it is
+as evidence. docs/development/diagnosis-data.md lists the ranks.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -26,17 +30,20 @@ class CauseDecision(NamedTuple):
     candidates: tuple[Cause, ...]
     """Every possible cause, most likely first. It is empty if the cause is certain."""
     check: str | None
-    """How the user can tell the candidates apart."""
+    """An instruction for the user, on how to find out which candidate is the real cause."""
     evidence: tuple[str, ...]
 
 
 def choose_cause(
     matches: Sequence[SignatureMatch], suspected: Iterable[Cause] = ()
 ) -> CauseDecision:
-    """Choose the strongest rank, and within it the first match, since later errors follow from it.
+    """Decide the cause of a failure from the known messages that were found in its log.
 
-    ``suspected`` lists the causes that the logged stack is known to have, such as a broken
-    compatibility rule. If one of them is a candidate, it becomes the cause.
+    The match with the strongest rank decides. Within a rank the earliest decides, because later
+    errors usually follow from it.
+
+    ``suspected`` lists the faults that the logged stack is known to have, such as a driver that is
+    too old. If the log leaves several causes possible and one is suspected, that one is chosen.
     """
     ranked = [match for match in matches if match.signature.rank not in ("clue", "remark")]
     if not ranked:
@@ -78,7 +85,12 @@ def _strongest_first(match: SignatureMatch) -> tuple[int, bool, tuple[int, ...]]
 
 
 def _choose_among_warnings(signatures: Sequence[Signature]) -> Signature:
-    """Return the warning that explains the error, or the error if it is the program's own."""
+    """Choose the signature that decides the cause when the strongest match is only a warning.
+
+    Prefer a warning that could explain one of the log's vague or guessed errors. Failing that, if
+    those errors all point to a bug in the user's program, prefer an error that lists other possible
+    causes too. Otherwise, return the first warning.
+    """
     warnings = [signature for signature in signatures if signature.rank == "warning"]
     errors = [signature for signature in signatures if signature.rank in ("vague", "guess")]
     for warning in warnings:
@@ -93,7 +105,11 @@ def _choose_among_warnings(signatures: Sequence[Signature]) -> Signature:
 
 
 def _find_explaining_guess(vague: Signature, signatures: Sequence[Signature]) -> Signature | None:
-    """Return a guess from elsewhere in the log that picks another of a vague error's causes."""
+    """Return a matched ``guess`` signature that points to a different cause of a vague error.
+
+    A vague error has a usual cause and some other possible causes. Return None if any guess agrees
+    with the usual cause, or if no guess names another possible one.
+    """
     guesses = [guess for guess in signatures if guess.rank == "guess" and not guess.plain_message]
     if any(guess.cause is vague.cause for guess in guesses):
         return None
@@ -105,7 +121,10 @@ def _find_explaining_guess(vague: Signature, signatures: Sequence[Signature]) ->
 
 
 def _apply_clues(best: Signature, matches: Sequence[SignatureMatch]) -> Cause:
-    """Return the usual cause, unless a clue such as a ``docker run`` line favours another."""
+    """Return the cause of ``best``, or another of its possible causes if the log has a clue to it.
+
+    A clue is a line that is no error itself, such as a ``docker run`` command.
+    """
     for match in matches:
         clue = match.signature
         if clue.rank == "clue" and clue.cause in best.candidates and best.cause in clue.candidates:
@@ -129,7 +148,11 @@ def _list_candidates(
 
 
 def _describe_doubt(best: Signature, signatures: Sequence[Signature]) -> str | None:
-    """Return what to check if the program failed, but only a warning or a note was recognised."""
+    """Return a caution for the user if the recognised message may not be why the program failed.
+
+    This applies if ``best`` is only a warning or a harmless note, and the log also has signs of an
+    error that it does not explain. Otherwise, return None.
+    """
     if best.rank == "harmless" and any(other.rank == "doubt" for other in signatures):
         return _UNKNOWN_ERROR
     if best.rank == "warning":

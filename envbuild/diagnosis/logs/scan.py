@@ -1,8 +1,12 @@
-"""Find the signatures in a log of any length, in one pass and in bounded memory.
+"""Search a log of any length for known messages (signatures), in one pass and bounded memory.
 
-The log is read in chunks. Phrases are searched in every chunk, after cheap tests that rule out
-most of them. Patterns and term rules are slower, so they are searched only in the first chunk, the
-last chunk, and chunks in which a phrase has matched.
+The log is read in chunks. A signature's ``phrases`` are searched for in every chunk, after quick
+tests that rule out most of them. Its regular expressions (``patterns``) and nearby-word rules
+(``together``) are slower. They are tried only on the first chunk, the last chunk, and chunks in
+which a phrase has matched.
+
+To *mask* a message is to overwrite it with filler letters, so that no other signature matches
+inside it. This is done for the signatures that have ``hides`` set.
 """
 
 import re
@@ -37,7 +41,8 @@ _MAX_MATCHES = 20
 _DEFINITE_RANKS = ("root", "error", "bug")
 # The program went on after these messages, whatever error they quote.
 _NON_FATAL_RANKS = ("warning", "harmless")
-# A signature with `hides` is overwritten with this letter, so that no other matches inside it.
+# The text that a signature with `hides` matches is overwritten with this letter, so that no other
+# signature matches inside it.
 _MASK = b"z"
 # How far a message may extend beyond the phrase that matched it.
 _MESSAGE_MARGIN = 120
@@ -48,7 +53,10 @@ class SignatureMatch(NamedTuple):
 
     signature: Signature
     sort_key: tuple[int, int, int]
-    """Orders the matches of one rank: the earlier first, and then the longer."""
+    """The order among matches of the same rank: earliest in the log first, and then longest.
+
+    Guesses and hints are instead in the order in which their signatures are defined.
+    """
     line: str
     """The text to show as evidence."""
 
@@ -72,13 +80,16 @@ def scan_text(text: str) -> list[SignatureMatch]:
 
 
 def split_into_chunks(text: str) -> Iterator[str]:
-    """Yield a text in chunks of the size in which files are read."""
+    """Yield a text in pieces of ``CHUNK_BYTES`` characters, as :func:`scan_log` expects."""
     for start in range(0, len(text), CHUNK_BYTES):
         yield text[start : start + CHUNK_BYTES]
 
 
 def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[SignatureMatch]:
-    """Return the first match of each signature, and give ``facts`` the chunks that may have any."""
+    """Return the first match of each signature that occurs in a log.
+
+    If ``facts`` is given, also pass it the chunks that are likely to state versions or a GPU.
+    """
     signatures = load_signatures()
     unmatched: _Phrases = []
     for index, signature in enumerate(signatures):
@@ -111,7 +122,10 @@ def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[
 
 
 def _iterate_windows(chunks: Iterable[str]) -> Iterator[_Window]:
-    """Yield each chunk with its overlaps. An overlap is empty only at an end of the log."""
+    """Yield each chunk, cleaned of markup, with some of the text before it and after it.
+
+    ``before`` is empty only for the first chunk, and ``after`` only for the last.
+    """
     before = ""
     plain_chunks = filter(None, strip_markup(chunks))
     for chunk, next_chunk in pairwise(chain(plain_chunks, [""])):
@@ -130,7 +144,10 @@ def _filter_by_words(phrases: _Phrases, words: set[bytes]) -> _Phrases:
 def _match_middle_chunk(
     window: _Window, number: int, phrases: _Phrases, masks: _Phrases
 ) -> _Matches:
-    """Match phrases in a chunk, after a cheaper try on the chunk without its repeated lines."""
+    """Search for phrases in a chunk that is neither the first nor the last.
+
+    To save time, search a copy without repeated lines first, and stop if that has no match.
+    """
     if not phrases:
         return {}
     shortened = window._replace(chunk=drop_repeated_lines(window.chunk))
@@ -149,7 +166,10 @@ def _match_phrases(window: _Window, number: int, phrases: _Phrases, masks: _Phra
 
 
 def _match_patterns(window: _Window, number: int, masks: _Phrases, earlier: _Matches) -> _Matches:
-    """Match the patterns and term rules of the signatures that could still change the cause."""
+    """Search a window with the signatures' slower ``patterns`` and ``together`` rules.
+
+    Skip the signatures that matched ``earlier``, and those too weak to change the diagnosis.
+    """
     has_definite_match = any(match.signature.rank in _DEFINITE_RANKS for match in earlier.values())
     patterns: list[tuple[int, re.Pattern[bytes]]] = []
     rules: list[tuple[int, str]] = []
@@ -178,7 +198,11 @@ def _search_window(
     masks: _Phrases,
     rules: Sequence[tuple[int, str]] = (),
 ) -> _Matches:
-    """Return the matches that overlap the window's own chunk and are valid in their context."""
+    """Search a window for these patterns and rules, and return one match per signature found.
+
+    A match counts only if it overlaps ``window.chunk`` and passes :func:`_is_valid_match`.
+    ``number`` is the chunk's position in the log.
+    """
     text = "".join(window)
     chunk_start = len(window.before)
     chunk_end = chunk_start + len(window.chunk)
@@ -193,7 +217,8 @@ def _search_window(
     warnings_masked, all_masked = _apply_masks(masks, unmasked)
     candidates: list[tuple[int, Iterator[Span]]] = []
     for index, pattern in patterns:
-        # A signature that hides others must still see itself. Only a warning can hide it.
+        # A signature with `hides` must be searched for in text where its own message is not masked.
+        # If it is an error, the masks of warnings still apply to it.
         if not signatures[index].hides:
             searched = all_masked
         elif signatures[index].rank in _NON_FATAL_RANKS:
@@ -216,7 +241,10 @@ def _search_window(
 
 
 def _apply_masks(masks: _Phrases, text: bytes) -> tuple[bytes, bytes]:
-    """Return the text with the phrases of warnings masked, and with all the phrases masked."""
+    """Return two copies of a text in which phrases from ``masks`` are overwritten with filler.
+
+    In the first, only warnings and harmless messages are overwritten. In the second, all are.
+    """
     signatures = load_signatures()
     stripped = strip_punctuation(text)
     warnings = []
@@ -247,11 +275,15 @@ def _restore_case(masked: bytes, original: str) -> bytes:
 
 
 def _is_valid_match(signature: Signature, text: str, masked: bytes, start: int, end: int) -> bool:
-    """Return whether the context of a match meets the signature's conditions."""
+    """Return whether a match counts, given the text around it.
+
+    For example, a message does not count if it is only quoted in a listing of source code.
+    """
     if signature.rank not in ("clue", "remark") and tracebacks.is_only_quoted(text, start):
         return False
     if signature.rank in (*GUESS_RANKS, "doubt") and tracebacks.is_in_warning(text, start, end):
-        # Inside a warning, only a guess about the environment counts, and only in an unknown one.
+        # Inside a warning, a weak match counts only if it is a guess that blames the environment,
+        # and the warning is not one that envbuild already knows (a masked one).
         message = masked[max(start - _MESSAGE_MARGIN, 0) : end + _MESSAGE_MARGIN]
         is_known_warning = _MASK * 12 in message
         if is_known_warning or signature.rank != "guess":

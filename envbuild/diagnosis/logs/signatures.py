@@ -1,6 +1,6 @@
-"""The schema of the files in ``matrices/diagnosis``, and the functions that load them.
+"""Define and load the files in ``matrices/diagnosis``: known error messages, and their fixes.
 
-A refresh never changes these files, so they are read from the installed package, once.
+``envbuild refresh`` never changes these files, so they are read once, from the installed package.
 """
 
 import re
@@ -33,7 +33,10 @@ Rank = Literal[
     "remark",
 ]
 RANKS: tuple[Rank, ...] = get_args(Rank)
-"""Strongest first. docs/development/diagnosis-data.md describes them."""
+"""How strong a signature is as evidence, strongest first.
+
+docs/development/diagnosis-data.md describes each rank.
+"""
 GUESS_RANKS: tuple[Rank, ...] = ("guess", "hint")
 
 FactName = Literal[
@@ -61,7 +64,7 @@ _ERROR_CODE_PHRASES = (
 
 
 class Signature(MatrixRow, frozen=True, dict=True):
-    """A group of log messages that have the same meaning.
+    """A known log message, in all its wordings, with its cause and advice on how to fix it.
 
     docs/development/diagnosis-data.md describes the fields.
     """
@@ -99,7 +102,7 @@ class Signature(MatrixRow, frozen=True, dict=True):
 
     @cached_property
     def expanded_phrases(self) -> list[Phrase]:
-        """Every phrase without alternatives, including those that ``codes`` stand for."""
+        """All phrases to search for: each ``a|b`` spelling, plus those made from ``codes``."""
         phrases = list(self.phrases)
         for code in self.codes:
             phrases += [template.format(code) for template in _ERROR_CODE_PHRASES]
@@ -115,7 +118,10 @@ class Signature(MatrixRow, frozen=True, dict=True):
 
 
 class FactPattern(Struct, frozen=True, forbid_unknown_fields=True):
-    """One way in which logs state a fact. The pattern's groups, joined by dots, are the value."""
+    """A regular expression that finds a fact in a log, such as the CUDA version.
+
+    The fact's value is the groups of the match, joined by dots.
+    """
 
     fact: FactName
     pattern: str
@@ -127,22 +133,22 @@ class FactPattern(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class CauseAdvice(Struct, frozen=True, forbid_unknown_fields=True):
-    """What to do about a cause, in any framework."""
+    """The general advice for one cause of failure, which applies to every framework."""
 
     fix: Steps
     no_image: str | None = None
-    """Why another image would not help, if it would not."""
+    """The reason why a new image cannot fix this cause. None if a new image can."""
 
 
 class FrameworkProfile(MatrixRow, frozen=True):
-    """How to recognise a framework in a log other than by name, and the advice for its users."""
+    """Patterns that recognise a framework and its version in a log, and fixes specific to it."""
 
     raised: tuple[str, ...] = ()
     logged: tuple[str, ...] = ()
     versions: tuple[str, ...] = ()
     fix: dict[Cause, Steps] = field(default_factory=dict)
     image_cures: tuple[Cause, ...] | None = None
-    """The only causes that a new image can fix. None sets no limit."""
+    """The only causes that a new image can fix for this framework. None means no restriction."""
 
     def __post_init__(self) -> None:
         _require_bounded(*self.raised, *self.logged, *self.versions)
@@ -185,13 +191,16 @@ def load_signatures() -> list[Signature]:
 
 @cache
 def load_terms() -> dict[str, tuple[Wording, ...]]:
-    """Return the wordings of each term that a ``together`` rule may name."""
+    """Return the wordings of each term in ``terms.toml``, such as all the ways to say "too old".
+
+    A signature's ``together`` rules refer to these terms by name.
+    """
     return read_toml(diagnosis_data_folder() / "terms.toml", dict[str, tuple[Wording, ...]])
 
 
 @cache
 def load_fact_patterns() -> list[FactPattern]:
-    """Return the patterns for facts, strongest evidence first."""
+    """Return the patterns that find versions and GPU names in a log, the most reliable first."""
     return read_toml(diagnosis_data_folder() / "facts.toml", _FactsFile).statements
 
 
@@ -202,7 +211,7 @@ def load_advice() -> dict[Cause, CauseAdvice]:
 
 
 def load_framework_profile(framework: str | None) -> FrameworkProfile:
-    """Return a framework's profile, or an empty one if ``frameworks.toml`` has none."""
+    """Return a framework's log patterns and fixes from ``frameworks.toml``, or an empty profile."""
     return _load_profiles().get(framework or "") or FrameworkProfile(source="matrix")
 
 

@@ -1,4 +1,4 @@
-"""Suggest the ``envbuild make`` command for the working stack nearest to the one that failed."""
+"""Suggest an ``envbuild make`` command for a working stack that is close to the failed stack."""
 
 import shlex
 from itertools import islice
@@ -26,7 +26,7 @@ _OLDER_NVCC_HINT = f"For a CUDA before {FIRST_NVCC}, give `--base` an image that
 
 
 class ImageSuggestion(NamedTuple):
-    """A command that builds a working image, if there is one."""
+    """A command that builds a working image, and its explanation. Either may be missing."""
 
     explanation: str | None = None
     """What the command builds, or why there is no command."""
@@ -36,9 +36,9 @@ class ImageSuggestion(NamedTuple):
 def suggest_image(
     decision: CauseDecision, logged: LoggedStack, matrix: Matrix, *, vendor: bool
 ) -> ImageSuggestion:
-    """Return the command for an image without the diagnosed fault, or say why none would help.
+    """Return the command for an image without the diagnosed fault, or say why no image would help.
 
-    ``vendor`` says whether a framework's own index, such as PyTorch's, may be used.
+    ``vendor`` says whether a vendor's index, such as PyTorch's, may be used.
     """
     cause = decision.cause
     signature = decision.signature
@@ -71,7 +71,8 @@ def suggest_image(
     packages = [logged.framework]
     if signature.framework == logged.framework:
         packages += signature.packages
-    # If the log omits the very thing that was wrong, any stack chosen here would be a guess.
+    # If the driver or the GPU is the cause and the log does not name it, any stack chosen here
+    # would be a guess.
     if cause in _DRIVER_CAUSES and not _knows_driver(logged.target):
         return _suggest_building_there(packages, "driver", matrix)
     if cause is Cause.ARCH_UNSUPPORTED and not logged.target.capabilities:
@@ -160,7 +161,12 @@ def _suggest_nearest_stack(
 
 
 def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candidate]:
-    """Drop the stacks that fit only with a warning about the very fault that was diagnosed."""
+    """Remove the stacks that risk failing in the same way as the diagnosed one.
+
+    After a driver problem, these are the stacks with a driver warning. After an unsupported GPU,
+    they are those with only PTX for it. If none would remain, keep them all, unless the cause is
+    PTX that is too new.
+    """
     if cause in _DRIVER_CAUSES:
         # Minor-version compatibility is what failed, or is likely to fail. It never covers PTX.
         safe = [candidate for candidate in candidates if not candidate.verdict.driver_warnings]
@@ -174,7 +180,10 @@ def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candi
 
 
 def _choose_nearest(candidates: list[Candidate], logged: LoggedStack) -> Candidate | None:
-    """Prefer the release nearest to the logged one. If none is logged, keep the logged Python."""
+    """Return the candidate whose framework release is nearest to the release in the log.
+
+    If the log names no release, return the newest, preferring those that have the logged Python.
+    """
     logged_release = Version(logged.release.base_version) if logged.release else None
     releases = {candidate.parts[0].build.version for candidate in candidates}
     nearest_first = sort_by_nearness(releases, logged_release)

@@ -1,4 +1,6 @@
-"""Match the ``together`` rules of a signature, which catch errors that no phrase lists.
+"""Match a signature's ``together`` rules, which recognise an error by words that occur close by.
+
+These rules catch errors whose exact wording envbuild does not know.
 
 A term is a named list of wordings, such as all the ways to say "too old". The rule
 ``driver + old - compiler`` matches where the first two terms are near each other, in either order,
@@ -39,7 +41,7 @@ Span = tuple[int, int]
 
 
 class RuleTerm(NamedTuple):
-    """One term of a rule."""
+    """One term of a rule, such as ``old`` in ``driver + old - compiler``."""
 
     name: str
     is_required: bool
@@ -86,7 +88,11 @@ class TokenizedText:
                 self._normalized += b" " + word
 
     def find_rule(self, rule: str, reach: int) -> Iterator[Span]:
-        """Yield each span where a rule matches within ``reach`` words of its first term."""
+        """Yield the start and end offsets of each place where a rule matches.
+
+        A rule matches at its first term if, within ``reach`` words, every ``+`` term occurs and no
+        ``-`` term does.
+        """
         subject, *others = parse_rule(rule)
         for subject_match in self._find_term(subject.name):
             matches = [subject_match]

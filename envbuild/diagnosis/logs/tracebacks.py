@@ -54,7 +54,10 @@ _LOG_LEVEL = re.compile(
 
 
 def is_only_quoted(text: str, start: int) -> bool:
-    """Return whether a message is only quoted, in listed source code or in advice."""
+    """Return whether the message at ``start`` is only quoted, and did not really occur.
+
+    It may be in source code that a traceback lists, or follow words such as "if you get".
+    """
     before = text[max(start - 500, 0) : start]
     return bool(_IN_LISTED_SOURCE.search(before) or _IN_ADVICE.search(flatten_text(before[-200:])))
 
@@ -89,7 +92,10 @@ def is_in_python_warning(text: str, start: int) -> bool:
 
 
 def is_in_warning(text: str, start: int, end: int) -> bool:
-    """Return whether the last log level up to the end of a message is a warning or a note."""
+    """Return whether a message is part of a warning or a note, and not of an error.
+
+    The last log level (such as ``WARN``, ``INFO`` or ``ERROR``) before offset ``end`` decides.
+    """
     context = flatten_text(text[max(start - 1500, 0) : end])[-500:]
     warning_levels = _LOG_LEVEL.findall(context)
     return bool(warning_levels and warning_levels[-1])

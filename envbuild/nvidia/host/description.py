@@ -38,7 +38,10 @@ class HostDescription(Struct, frozen=True):
     problems: tuple[HostProblem, ...] = ()
 
     def assumed_driver(self, matrix: Matrix) -> str | None:
-        """Return the driver version, or else the oldest branch that supports the reported CUDA."""
+        """Return the driver version. If only its CUDA version is known, infer the branch from that.
+
+        The inferred branch is the oldest that supports this CUDA. Return None if neither is known.
+        """
         if self.driver or not self.cuda:
             return self.driver
         toolkit = matrix.toolkits.get(self.cuda)
@@ -54,7 +57,7 @@ class HostDescription(Struct, frozen=True):
         return [self._machine_for_gpu(gpu, matrix) for gpu in self.gpus]
 
     def gpu_hint(self, matrix: Matrix) -> str:
-        """Return advice on how to identify a GPU that this description leaves unclear."""
+        """Return advice on how to name the GPU, for when it is missing or cannot be identified."""
         driver = self.assumed_driver(matrix)
         driver_flag = f" --driver {driver}" if driver else ""
         return (

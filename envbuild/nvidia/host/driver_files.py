@@ -43,7 +43,10 @@ _TIMEOUT_SECONDS = 30
 
 
 class DriverFiles(NamedTuple):
-    """The driver's device nodes and files. Each maps a path in the container to one here."""
+    """The driver's device nodes and files that must be mounted into a container.
+
+    ``devices`` and ``files`` map each path in the container to a path on this machine.
+    """
 
     devices: dict[str, Path]
     files: dict[str, Path]
@@ -53,7 +56,10 @@ class DriverFiles(NamedTuple):
 
 
 def find_driver_files(gpus: Sequence[GpuDevice] = ()) -> DriverFiles:
-    """Return what these GPUs need, or all GPUs. Raise ``UnavailableError`` if a part is missing."""
+    """Return the device nodes and driver files that a container needs to use these GPUs.
+
+    An empty ``gpus`` means all GPUs. Raise ``UnavailableError`` if part of the driver is missing.
+    """
     if (kernel_module.ROOT / "dev/dxg").exists():
         return _find_wsl_driver_files()
     release = kernel_module.module_version()
@@ -72,7 +78,10 @@ def find_driver_files(gpus: Sequence[GpuDevice] = ()) -> DriverFiles:
 
 
 def device_groups() -> tuple[int, ...]:
-    """Return the group ids that a user needs, if the GPUs' device nodes are not open to all."""
+    """Return the ids of the groups that a user must be in to open the GPUs' device nodes.
+
+    The result is empty if every user may open them.
+    """
     open_to_all = stat.S_IROTH | stat.S_IWOTH
     groups = set()
     for path in (kernel_module.ROOT / "dev").glob("nvidia*"):
@@ -85,7 +94,8 @@ def device_groups() -> tuple[int, ...]:
 
 
 def _find_wsl_driver_files() -> DriverFiles:
-    # The libraries in lib only load the real ones, from Windows's driver store in drivers.
+    # The libraries in /usr/lib/wsl/lib only load the real ones. Those are in Windows's driver
+    # store, which is mounted at /usr/lib/wsl/drivers.
     folder = kernel_module.ROOT / _WSL_FOLDER.lstrip("/")
     if not (folder / "lib/libcuda.so.1").exists():
         raise UnavailableError(
@@ -102,7 +112,8 @@ def _find_wsl_driver_files() -> DriverFiles:
 
 def _find_device_nodes(gpus: Sequence[GpuDevice]) -> dict[str, Path]:
     dev = kernel_module.ROOT / "dev"
-    # These appear when CUDA is first used after a boot, and a container cannot make them.
+    # The control nodes are created when CUDA is first used after a boot. A container cannot create
+    # them.
     if not all((dev / name).exists() for name in _CONTROL_NODES):
         run_captured(["nvidia-modprobe", "-u", "-c=0"], timeout=_TIMEOUT_SECONDS)
     if not all((dev / name).exists() for name in _CONTROL_NODES):
@@ -129,7 +140,10 @@ def _find_device_nodes(gpus: Sequence[GpuDevice]) -> dict[str, Path]:
 
 
 def _find_libraries(release: str) -> dict[str, Path]:
-    """Return the libraries of this driver release, under each file name that they have here."""
+    """Find this machine's libraries of one driver release, and map each file name to its real path.
+
+    A library that has symbolic links is listed under each of their names too.
+    """
     candidates = list(_list_driver_libraries())
     libcuda_path = _find_libcuda(candidates, release)
     libraries = dict.fromkeys(("libcuda.so.1", "libcuda.so"), libcuda_path)

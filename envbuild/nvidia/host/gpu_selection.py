@@ -1,4 +1,4 @@
-"""Which of a machine's GPUs to use, from ``--gpus`` or from ``CUDA_VISIBLE_DEVICES``."""
+"""Parse the choice of GPUs to use, from ``--gpus`` or from ``CUDA_VISIBLE_DEVICES``."""
 
 import os
 import re
@@ -24,11 +24,18 @@ class GpuSelection(Struct, frozen=True):
     devices: tuple[str, ...] | None = None
     """Indexes, MIG slices like ``0:1``, or prefixes of UUIDs, in the order given."""
     order: Literal["PCI_BUS_ID", "FASTEST_FIRST"] = "PCI_BUS_ID"
-    """How indexes are counted. nvidia-smi and Docker use the PCI bus; CUDA by default does not."""
+    """The order in which GPUs are numbered.
+
+    nvidia-smi and Docker number them by PCI address. CUDA by default puts the fastest first.
+    """
     from_variable: bool = False
-    """If true, a missing GPU ends the list, as in CUDA. In ``--gpus`` it is an error."""
+    """Whether the selection comes from ``CUDA_VISIBLE_DEVICES``, and not from ``--gpus``.
+
+    If so, a GPU that does not exist is ignored with all entries after it, as CUDA does. In
+    ``--gpus``, such a GPU is an error.
+    """
     why_none: str | None = None
-    """The reason, if envbuild itself chose to use no GPU."""
+    """The reason why no GPU is selected, if that was envbuild's decision and not the user's."""
 
     @classmethod
     def parse(cls, gpus: str | None) -> Self:
@@ -49,11 +56,13 @@ class GpuSelection(Struct, frozen=True):
 
     @property
     def variables(self) -> dict[str, str]:
-        """The environment variables that show a child process exactly these GPUs."""
+        """The environment variables that make a child process see exactly the selected GPUs."""
         if self.devices is None:
             if VISIBLE_DEVICES_VARIABLE not in os.environ:
                 return {}
-            # No value means "all", but CUDA ignores a list from the first missing GPU on.
+            # The inherited variable must be overridden, but it has no value that means "all". A
+            # long list of indexes works, because CUDA stops reading at the first GPU that does not
+            # exist.
             return {VISIBLE_DEVICES_VARIABLE: ",".join(map(str, range(_MAX_GPUS)))}
         for device in self.devices:
             if ":" in device:
@@ -75,7 +84,7 @@ class GpuSelection(Struct, frozen=True):
 
 def _parse_gpus_flag(value: str) -> tuple[str, ...] | None:
     """Return the devices that a value of ``--gpus`` names, or None for all."""
-    # Docker needs a list to be in quotes of its own, so people type them.
+    # Docker needs inner quotes around a list, as in '"device=0,1"', so people type them here too.
     text = value.strip().strip("\"'")
     if text in ("all", "count=all", "device=all"):
         return None

@@ -1,4 +1,4 @@
-"""Read what Linux knows of NVIDIA's cards and kernel module. This works when nvidia-smi fails."""
+"""Read NVIDIA's cards and kernel module from /proc and /sys, which works if nvidia-smi fails."""
 
 import re
 from pathlib import Path

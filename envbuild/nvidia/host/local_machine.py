@@ -48,14 +48,17 @@ class _LocalNvidiaSmi:
 
 
 def local_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> list[Machine]:
-    """Return a target machine for each selected GPU here, or none if no driver works."""
+    """Return a ``Machine`` for each selected local GPU, or an empty list if no driver works."""
     return smi_query.query_machines(
         _LocalNvidiaSmi(), selection, libcuda.uuids_fastest_first, matrix=matrix
     )
 
 
 def preferred_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> list[Machine]:
-    """Return the GPUs to choose a stack for: the selected ones, or all if none is selected."""
+    """Return the local GPUs that a stack should fit: the selected ones, or all if none is selected.
+
+    Without a ``selection``, ``CUDA_VISIBLE_DEVICES`` selects them.
+    """
     selected = local_machines(selection or GpuSelection.parse(None), matrix=matrix)
     return selected or local_machines(matrix=matrix)
 
@@ -79,7 +82,7 @@ def local_driver_warning(matrix: Matrix) -> str | None:
 
 
 def describe_local_host(matrix: Matrix) -> HostDescription:
-    """Return this machine's GPUs and driver, or the problem that hides them."""
+    """Return this machine's GPUs and driver. If no GPU is detected, the result says why."""
     nvidia_smi = _LocalNvidiaSmi()
     host = smi_query.query_host(nvidia_smi, matrix)
     if host.gpus:

@@ -70,7 +70,10 @@ def read_host_machines(path: Path, matrix: Matrix) -> list[Machine]:
 
 
 def read_host_description(path: Path, matrix: Matrix) -> HostDescription:
-    """Parse a file of pasted output. Raise ``BadInputError`` if it says nothing of NVIDIA's."""
+    """Read a machine's GPUs and driver from a file of pasted output. ``-`` is standard input.
+
+    Raise ``BadInputError`` if the text has no NVIDIA GPU, driver version or known driver error.
+    """
     if str(path) != "-":
         text = read_text(path)
     elif sys.stdin is None:
@@ -85,7 +88,10 @@ def read_host_description(path: Path, matrix: Matrix) -> HostDescription:
 
 
 def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
-    """Return all that a text says about one machine. It may hold the output of several tools."""
+    """Return the GPUs, driver and driver errors that a pasted text shows.
+
+    The text must describe one machine, but it may contain the output of several tools.
+    """
     text_with_tabs = _strip_markup(pasted)
     text = re.sub(r"[ \t]+", " ", text_with_tabs)
     text = re.sub(r" ?\n[ \n]*", "\n", text)
@@ -145,7 +151,10 @@ def _collect_within_limit(items: Iterable[T]) -> list[T]:
 
 
 def _merge_gpu_lists(gpu_lists: list[list[GpuMention]], matrix: Matrix) -> tuple[ReportedGpu, ...]:
-    """Return each GPU once, with the fullest name and the capability that any tool gave for it."""
+    """Merge the lists of GPUs that different tools printed, so that each GPU appears once.
+
+    A name that one tool cut short, or a compute capability that it left out, is taken from another.
+    """
     full_names: dict[tuple[str, str], str] = {}
     capabilities_by_name: dict[str, set[str]] = {}
     for mention in chain.from_iterable(gpu_lists):
@@ -187,7 +196,10 @@ def _complete_truncated_name(mention: GpuMention, full_names: dict[tuple[str, st
 
 
 def _drop_listed_gpus(gpus: Iterable[ReportedGpu], listed: list[ReportedGpu]) -> list[ReportedGpu]:
-    """Return the GPUs that an earlier tool did not list, even under a truncated name."""
+    """Return ``gpus`` without those already in ``listed``, where names may be cut short by "...".
+
+    Each entry of ``listed`` removes at most one GPU, since a machine may have several of a model.
+    """
     unmatched = Counter(_normalize_gpu_name(gpu.name) for gpu in listed)
     new_gpus = []
     for gpu in gpus:

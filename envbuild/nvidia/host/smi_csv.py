@@ -34,7 +34,10 @@ class SmiCsvRow(NamedTuple):
 
 
 def parse_smi_csv(text: str, matrix: Matrix) -> Iterator[SmiCsvRow]:
-    """Yield the rows that name a GPU or a driver. ``text`` must still have its tabs."""
+    """Yield the CSV rows in a text that name a GPU or a driver.
+
+    Tabs in ``text`` must not have been replaced by spaces, because they may separate the columns.
+    """
     header: list[str] = []
     for line_number, line in enumerate(_LOST_LINE_BREAK.sub("\n", text).split("\n")):
         if not line or len(line) > _MAX_LINE_LENGTH:
@@ -83,7 +86,10 @@ def _make_row(columns: dict[str, str], line_number: int, matrix: Matrix) -> SmiC
 
 
 def _guess_columns(cells: list[str], matrix: Matrix) -> dict[str, str]:
-    """Name the cells of a row that has no header, where their values leave no doubt."""
+    """Guess which cells of a row without a header are the GPU name, the driver, and so on.
+
+    Return the cells by column name. A cell whose meaning is uncertain is left out.
+    """
     name = next((cell for cell in cells if looks_like_gpu(cell, matrix)), None)
     if name is None:
         return {}

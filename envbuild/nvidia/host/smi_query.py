@@ -15,7 +15,7 @@ from envbuild.nvidia.host.visible_gpus import CudaOrder, GpuDevice, parse_mig_sl
 from envbuild.util.errors import BadInputError
 
 RunSmi = Callable[[Sequence[str]], str | None]
-"""Runs ``nvidia-smi`` with these arguments. Returns its output, or None if it fails."""
+"""A function that runs ``nvidia-smi`` with arguments, and returns its output or None on failure."""
 
 # Drivers before about 510 do not know compute_cap, and reject the whole query.
 _QUERIES = ("name,driver_version,compute_cap", "name,driver_version")

@@ -1,7 +1,8 @@
 """Find GPUs and driver versions in the output of nvidia-smi, deviceQuery, MATLAB and lspci.
 
-The text has single spaces, and may have lost its line breaks. Every repetition in a pattern is
-bounded, so the time taken grows only with the text's length.
+The caller must first reduce each run of spaces to one space. Line breaks may be missing, as in text
+copied from a web page. Every repetition in a pattern is bounded, so the time taken is linear in the
+text's length.
 """
 
 import re
@@ -23,7 +24,7 @@ class GpuMention(NamedTuple):
     """A GPU in one tool's output."""
 
     position: str
-    """The GPU's index or PCI address, which tells a second GPU from a repeated listing."""
+    """The GPU's index or PCI address. It tells two GPUs of one model from one GPU listed twice."""
     name: str
     capability: str | None = None
 
@@ -126,7 +127,7 @@ def parse_lspci(text: str) -> Iterator[GpuMention]:
 def _split_device_sections(
     heading: re.Pattern[str], text: str
 ) -> Iterator[tuple[re.Match[str], str]]:
-    """Yield each heading that names a device, and the text between it and the next one."""
+    """Yield each match of ``heading``, which names a device, and the text about that device."""
     for match in heading.finditer(text):
         following = text[match.end() : match.end() + _MAX_SECTION_LENGTH]
         yield match, heading.split(following, maxsplit=1)[0]
@@ -140,7 +141,8 @@ _DRIVER_VERSION_PATTERNS = (
 )
 _CUDA_VERSION_LABELS = (
     r"(?:CUDA UMD [Vv]ersion ?: ?|<cuda(?:_umd)?_version>)",
-    # Alone, "CUDA Version" is as often a toolkit's, so it counts only after the driver's.
+    # "CUDA Version" often refers to an installed toolkit. So it counts only directly after "Driver
+    # Version", as in nvidia-smi's header.
     rf"(?:Driver Version ?: ?(?:{DRIVER_VERSION}|N/A)\sCUDA Version ?: ?)",
     r"(?:CUDA Driver Version(?: / Runtime Version)? ?[:=]? ?|\bDriverVersion ?: ?)",
 )

@@ -1,4 +1,4 @@
-"""Apply a GPU selection to the GPUs that one machine has."""
+"""Find which of a machine's GPUs ``--gpus`` or ``CUDA_VISIBLE_DEVICES`` refers to."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 
 CudaOrder = Callable[[], Sequence[str]]
-"""Returns the GPUs' UUIDs in CUDA's default order, or nothing if the order is unknown."""
+"""A function that returns the GPUs' UUIDs in CUDA's default order, or nothing if it is unknown."""
 
 
 @dataclass(frozen=True)
