@@ -1,4 +1,4 @@
-"""The five steps from a request to a certificate: resolve, lock, render, build and verify.
+"""Turn a request into a verified image in five steps: resolve, lock, render, build and verify.
 
 A :class:`Session` holds what every step needs, and has a method for each step. Start reading at
 :meth:`Session.make`, which runs them in order.
@@ -77,9 +77,9 @@ class BuildOptions:
     no_cache: bool = False
     """Rebuild every layer above the base image."""
     tags: Sequence[str] = ()
-    """Names for the image. It gets them only if it passes."""
+    """Names to tag the image with, if it passes verification."""
     push: bool = False
-    """Push each tag of an image that passes, and attach the certificate to it."""
+    """If the image passes verification, push each tag, and attach the certificate to the image."""
 
 
 class ProjectChecks(NamedTuple):
@@ -88,11 +88,14 @@ class ProjectChecks(NamedTuple):
     checks: Sequence[ProjectCheck]
     folder: Path
     include: Sequence[str] = ()
-    """Ignored files to copy all the same, when the folder is copied to another machine."""
+    """Files to copy even though .gitignore or .dockerignore excludes them.
+
+    This applies when ``folder`` is copied to another machine to run the checks.
+    """
 
 
 class CachedLock(NamedTuple):
-    """A lock, and the file in envbuild's home that holds it."""
+    """A lock, and the path where it is saved in envbuild's data folder."""
 
     lock: Lock
     path: Path
@@ -127,17 +130,20 @@ class WrittenContext(Struct, frozen=True):
 
 @dataclass
 class Session:
-    """The steps of the pipeline, and the four things that they share.
+    """Runs the pipeline's steps, and holds the state that they share.
 
     A command sets the engine and the progress display once it has opened them. A session is not
     thread-safe: give each thread a copy, with ``dataclasses.replace``.
     """
 
     matrix: Matrix
-    """It is replaced when a request names a framework release that it does not have yet."""
+    """The compatibility matrix. It is replaced if a request names a release that it lacks."""
     indexes: Sources
     engine: Engine | None = None
-    """Building and verifying need one. Locking uses it only to inspect a custom base image."""
+    """The container engine, which is required for building and verifying.
+
+    Locking uses it only to inspect a custom base image.
+    """
     progress: Progress = SILENT
 
     def make(
@@ -147,7 +153,7 @@ class Session:
         options: BuildOptions,
         project: Project | None = None,
     ) -> MakeResult:
-        """Run every step, then push the image if it passes and the options ask for that."""
+        """Lock, build and verify an image. With ``options.push``, push it if it passes."""
         engine = self.require_engine()
         with block_pruning():
             if options.push:
@@ -239,7 +245,8 @@ class Session:
     def build(self, lock: Lock, indexes: Sources | None = None, *, no_cache: bool = False) -> Image:
         """Render a lock and build its image, unless the engine already has that image.
 
-        ``indexes`` defaults to the session's. For a :class:`CachedLock`, pass its own.
+        ``indexes`` defaults to ``self.indexes``. If the lock came from a :class:`CachedLock`, pass
+        ``CachedLock.indexes``, which can also locate the lock's local packages and URLs.
         """
         return build(
             self.render(lock),
@@ -277,7 +284,7 @@ class Session:
         )
         return [add_project_checks(certificate, results) for certificate in certificates]
 
-    # What commands need before or between the steps.
+    # Helpers that commands call before or between the steps.
 
     def write_context(
         self,
@@ -310,7 +317,10 @@ class Session:
         return WrittenContext(stack, tuple(files), command, serves, warnings)
 
     def detect_target(self, target: Target | None, selection: GpuSelection | None = None) -> Target:
-        """Return the target if it names a GPU or driver, or else detect the engine's GPUs."""
+        """Return ``target`` if it names a GPU or driver. Otherwise detect the GPUs to build for.
+
+        They are the GPUs of this machine, or of the engine's machine if the engine is remote.
+        """
         if target and target.machines:
             return target
         selection = selection or GpuSelection.parse(None)
@@ -322,9 +332,11 @@ class Session:
         return Target.from_machines(preferred_machines(selection, matrix=self.matrix), "detected")
 
     def check_compatible(self, request: Request | Lock, target: Target) -> None:
-        """Raise an error if the target cannot run a request or lock, or the indexes lack it.
+        """Raise an error if a request or lock cannot run on the target GPUs and driver.
 
-        This needs no engine. It uses the network only for a release that the matrix lacks.
+        It is also an error if the framework comes from a vendor's index that may not be used. This
+        needs no engine. It uses the network only to look up a release that the compatibility matrix
+        lacks.
         """
         vendor_allowed = self.indexes.vendor_allowed
         if isinstance(request, Request):
@@ -350,11 +362,11 @@ class Session:
             )
 
     def learn_new_releases(self, request: Request) -> None:
-        """Add to the session's matrix the requested framework releases that it does not have."""
+        """Look up requested framework releases that ``self.matrix`` lacks, and add them to it."""
         self.matrix = refresh_for_request(request, self.indexes, self.progress, self.matrix)
 
     def require_engine(self) -> Engine:
-        """Return the session's engine, for a step that cannot do without one."""
+        """Return the session's container engine. Raise ``ValueError`` if it has none."""
         if self.engine is None:
             raise ValueError("This step needs a session with an engine.")
         return self.engine

@@ -1,5 +1,6 @@
-"""Bug reports that can be run: ``repro`` packs a bundle, and ``replay`` and ``bisect`` run it.
+"""Create and run bundles: archives that hold a failing command and its environment.
 
-``repro`` starts in ``draft`` and continues in ``capture``. ``replay`` is ``replay_bundle``, and
-``bisect`` is ``bisection``. All three run the command in a ``sandbox``.
+``envbuild repro`` packs a bundle, using the modules ``draft`` and then ``capture``. ``envbuild
+replay`` (in ``replay_bundle``) and ``envbuild bisect`` (in ``bisection``) run a bundle. All three
+run the failing command in the isolated container that ``sandbox`` sets up.
 """

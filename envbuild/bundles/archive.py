@@ -40,7 +40,10 @@ FileContent = bytes | Path
 
 
 class InvalidArchiveError(Exception):
-    """An archive cannot be used. The message is a clause, such as "it is empty"."""
+    """Raised for an archive that is damaged or unsafe.
+
+    The message is a clause, such as "it is empty", which the caller puts into a full sentence.
+    """
 
 
 class ArchiveEntry(NamedTuple):
@@ -62,7 +65,10 @@ def open_content(content: FileContent) -> IO[bytes]:
 
 
 def is_portable_name(name: str) -> bool:
-    """Return whether a member's name is printable, short enough, and free of backslashes."""
+    """Return whether a file name can be stored in an archive.
+
+    It must be printable, within the length limits, and free of backslashes.
+    """
     if not name.isprintable() or "\\" in name or len(name) > MAX_NAME_LENGTH:
         return False
     return all(len(part) <= 255 for part in name.encode().split(b"/"))
@@ -115,9 +121,10 @@ def _write_zip(
 
 @contextmanager
 def read_entries(file: IO[bytes]) -> Iterator[Iterator[ArchiveEntry]]:
-    """Give an iterator over the files of a tar or zip archive, whose format is detected.
+    """Open a tar or zip archive, and yield an iterator over its files.
 
-    Damage raises :class:`InvalidArchiveError`, also if it shows only while an entry is read.
+    The format is detected from the content. A damaged archive raises :class:`InvalidArchiveError`,
+    even if the damage is found only while the ``with`` block reads an entry.
     """
     file.seek(0)
     # A tar file's magic number ends at this offset.
@@ -141,7 +148,10 @@ def read_entries(file: IO[bytes]) -> Iterator[Iterator[ArchiveEntry]]:
 
 
 class _LimitedReader:
-    """Wraps a file, and raises an error for a huge read or after ``bytes_allowed`` bytes."""
+    """A file wrapper that stops a malicious archive from using too much memory or time.
+
+    It raises an error if one read is too large, or if all reads together exceed ``bytes_allowed``.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -151,9 +161,9 @@ class _LimitedReader:
         self.seekable = file.seekable
 
     def read(self, size: int = -1) -> bytes:
-        """Read like a file, within the limits."""
+        """Read up to ``size`` bytes. Raise ``InvalidArchiveError`` if a limit is exceeded."""
         if size < 0 or size > _MAX_READ_SIZE:
-            # One byte more shows whether the limit was exceeded.
+            # Read one byte past the limit, to find out whether the data exceeds it.
             size = _MAX_READ_SIZE + 1
         content = self._file.read(size)
         self.bytes_allowed -= len(content)
@@ -187,7 +197,8 @@ def _iter_zip_entries(file: IO[bytes]) -> Iterator[ArchiveEntry]:
             file_type = stat.S_IFMT(member.external_attr >> 16)
             is_regular = file_type in (0, stat.S_IFREG, stat.S_IFDIR)
             name = _validate_entry(member.filename, count, is_regular)
-            # The other methods decompress a whole chunk at once, however large the result is.
+            # With bzip2 or LZMA, zipfile decompresses a whole chunk at once, however large the
+            # result is.
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise InvalidArchiveError(f"{quoted(name)} uses an unsupported compression method")
             if member.header_offset < 0:

@@ -22,7 +22,7 @@ ReleaseVerdict = Literal["good", "bad", "skipped"]
 
 
 class JudgedRelease(Struct, frozen=True):
-    """The verdict on one release, and its reason."""
+    """Whether one release of the package was good, bad or skipped, and why."""
 
     version: str
     result: ReleaseVerdict
@@ -35,9 +35,12 @@ class BisectReport(Struct, frozen=True):
     last_good: str
     first_bad: str
     tried: tuple[JudgedRelease, ...]
-    """The releases in the order in which they were tried, starting with the two ends."""
+    """The releases in the order in which they were tried, starting with --bad and --good."""
     untested: tuple[JudgedRelease, ...]
-    """Releases between the two that could not be judged. Any of them may be the first bad one."""
+    """The releases between ``last_good`` and ``first_bad`` that could not be judged.
+
+    Any of them may be the real first bad release.
+    """
     differences: tuple[LockDifference, ...]
     """The changes from the lock of the last good release to the lock of the first bad one."""
 
@@ -78,7 +81,7 @@ def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Versio
     untested = []
     for release, obstacle in obstacles.items():
         if min(last_good, first_bad) < release < max(last_good, first_bad):
-            # Any release that was tried and still lies between the two was skipped.
+            # A release in this range was either tried and skipped, or could not be tried.
             not_tried = JudgedRelease(str(release), "skipped", obstacle or "")
             untested.append(tester.judged.get(release, not_tried))
     changes = diff_locks(tester.latest_runs["good"].lock, tester.latest_runs["bad"].lock)
@@ -131,11 +134,11 @@ class _ReleaseRun(NamedTuple):
     image_id: str
     result: CommandResult
     limit_message: str
-    """If a resource limit may have decided the result, the message that says so."""
+    """A message about a resource limit that may have decided the result. Empty if there is none."""
 
 
 class _ReleaseTester:
-    """Builds and runs a bundle with single releases of a package, and records the verdicts."""
+    """Runs a bundle's command with one release of a package at a time, and records each verdict."""
 
     def __init__(self, setup: ReplaySetup, package: str) -> None:
         self._setup = setup
@@ -147,10 +150,13 @@ class _ReleaseTester:
         self._known_failures = [recorded] if recorded.exit_code else []
         self.judged: dict[Version, JudgedRelease] = {}
         self.latest_runs: dict[ReleaseVerdict, _ReleaseRun] = {}
-        """The latest good run and the latest bad run, which are the closest to the boundary."""
+        """The most recent good run and bad run. Their releases bound the range left to search."""
 
     def confirm_ends(self, good: Version, bad: Version) -> None:
-        """Raise an error unless both ends behave as stated. Wrong ends give a wrong answer."""
+        """Raise an error unless the command succeeds with ``good`` and fails with ``bad``.
+
+        The search assumes both, and would otherwise report the wrong release.
+        """
         expected: dict[Version, ReleaseVerdict] = {bad: "bad", good: "good"}
         for release, expected_verdict in expected.items():
             run = self._run_release(release)
@@ -168,7 +174,10 @@ class _ReleaseTester:
                 self._known_failures.append(run.result)
 
     def judge_release(self, release: Version) -> ReleaseVerdict:
-        """Run the command with a release. One that cannot be locked or built is skipped."""
+        """Run the command with a release, and return the verdict.
+
+        The verdict is "skipped" if the release cannot be locked or built.
+        """
         try:
             run = self._run_release(release)
         except UnavailableError:
@@ -213,7 +222,10 @@ class _ReleaseTester:
         return any(is_similar_failure(known, result) for known in self._known_failures)
 
     def _remove_unneeded_image(self, verdict: ReleaseVerdict, run: _ReleaseRun) -> None:
-        """Keep only the images of the latest good and bad runs, since each may have gigabytes."""
+        """Record a run in ``latest_runs``, and remove the image of the run that it replaces.
+
+        For a skipped run, remove that run's image instead. Each image can take gigabytes.
+        """
         unneeded: _ReleaseRun | None = run
         if verdict != "skipped":
             unneeded = self.latest_runs.get(verdict)

@@ -1,4 +1,4 @@
-"""Read and validate a bundle. Nothing is written to disk until the whole archive has passed."""
+"""Read and validate a bundle. Nothing is written to disk until the whole archive is validated."""
 
 import hashlib
 import os
@@ -38,15 +38,16 @@ _SIZE_LIMITS = {
     _IMAGE: layout.MAX_IMAGE_SIZE,
     _RECORDS: layout.MAX_RECORDS_SIZE,
 }
-# A real image compresses to about a third. A far higher ratio only keeps the reader busy.
+# A real image compresses to about a third of its size. A far higher ratio suggests an archive that
+# was made to waste the reader's time.
 _MAX_COMPRESSION_RATIO = 20
 
 
 class LargeMember(NamedTuple):
-    """A member that is not read into memory, and stays in the archive until it is needed."""
+    """A large file in a bundle, which stays in the archive until it is needed."""
 
     entry_name: str
-    """Its name in the archive, including the top folder."""
+    """The file's name in the archive, including the archive's top-level folder."""
     size: int
     sha256: str
 
@@ -63,13 +64,14 @@ class Bundle:
     """The included files, by their path in the command's working folder."""
     large_members: Mapping[str, LargeMember]
     spool: Spool = field(default_factory=Spool, compare=False)
-    """The temporary folder for the large ones among ``files``."""
+    """The temporary folder that holds the entries of ``files`` that are too large for memory."""
 
     @property
     def result(self) -> CommandResult:
-        """The sender's result, with the error found by this version of envbuild.
+        """How the command ended on the machine that made the bundle.
 
-        The recorded error is not used, because another version may have chosen another line.
+        The error line is extracted again from the recorded output. The stored one is not used,
+        because another version of envbuild may have picked a different line.
         """
         recorded = self.record.result
         return summarize_result(None if recorded.timed_out else recorded.exit_code, self.output)
@@ -81,7 +83,7 @@ class Bundle:
 
     @property
     def packages(self) -> dict[str, str]:
-        """The file name of each locked package that the bundle contains, by member name."""
+        """The package files in the bundle, as a mapping from path in the bundle to file name."""
         packages = {}
         for path, package in self.lock.files_by_context_path.items():
             if layout.CONTEXT_FOLDER + path in self.large_members:
@@ -89,7 +91,10 @@ class Bundle:
         return packages
 
     def extract_members(self, destinations: Mapping[str, Path]) -> None:
-        """Write large members to the given paths, and verify their checksums once more."""
+        """Extract large files from the archive, and verify their checksums again.
+
+        ``destinations`` maps each file's name in the bundle to the path to write it to.
+        """
         remaining = {self.large_members[name].entry_name: name for name in destinations}
         if not remaining:
             return
@@ -123,7 +128,7 @@ def read_bundle(path: Path) -> Bundle:
         with path.open("rb") as file:
             small, large = _read_members(file)
         bundle = _parse_bundle(path, small, large)
-        # The whole archive has passed, so its large included files may be written to disk.
+        # The whole archive is valid, so its large included files may be written to disk.
         copies = {name: bundle.spool.new_path() for name in large if name.startswith(FILES_FOLDER)}
         bundle.extract_members(copies)
     except InvalidArchiveError as error:
@@ -138,7 +143,7 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def _read_members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, LargeMember]]:
-    """Return the content of the small members, and the checksums of the large ones."""
+    """Read an archive. Return the content of small files, and the checksums of large ones."""
     small: dict[str, bytes] = {}
     large: dict[str, LargeMember] = {}
     size_by_kind = Counter[str]()
@@ -156,7 +161,8 @@ def _read_members(file: IO[bytes]) -> tuple[dict[str, bytes], dict[str, LargeMem
 
             is_large_file = kind == _FILES and entry.size > MAX_IN_MEMORY
             if is_metadata:
-                # Reading it uses up the bytes that its size has added to the reader's allowance.
+                # The reader's byte limit was raised by this file's size. Read the file, so that
+                # later headers cannot use those bytes.
                 _hash_stream(entry.content)
             elif name in small or name in large:
                 raise InvalidArchiveError(f"it contains {quoted(name)} twice")

@@ -1,4 +1,4 @@
-"""Load the image in a bundle, so that it cannot affect the host or the engine's other images."""
+"""Load a bundle's untrusted image without letting it affect the host or other images."""
 
 import io
 import posixpath
@@ -26,7 +26,8 @@ from envbuild.util.progress import Progress
 from envbuild.util.scratch_folders import scratch_folder
 
 _MAX_JSON_SIZE = 4 * 2**20
-# An engine's hooks run on the host, with the container's variables and from within its files.
+# An engine's hooks, such as NVIDIA's, are programs that run on the host. They get the container's
+# environment variables, and start in the container's file system.
 _PREFIXES_READ_BY_HOOKS = ("LD_", "GCONV_", "NVIDIA_")
 _HARMLESS_VARIABLE = re.compile(
     r"NVIDIA_(VISIBLE_DEVICES|DRIVER_CAPABILITIES|REQUIRE_\w+|\w+_(VERSION|ID|NAME))=.*"
@@ -49,7 +50,7 @@ class _SavedContainerConfig(Struct, rename="pascal"):
 
 
 class _SavedImageConfig(Struct):
-    """The part of an image's configuration file that is checked."""
+    """The part of an image's configuration file that holds its environment variables."""
 
     config: _SavedContainerConfig
 
@@ -58,7 +59,8 @@ class _SavedImageConfig(Struct):
 def load_bundled_image(bundle: Bundle, engine: Engine, progress: Progress) -> Iterator[Image]:
     """Load a bundle's image under a temporary name, and remove it afterwards.
 
-    If it stayed, Podman could use one of its layers as a cached step of a later build.
+    If the image stayed, Podman could reuse one of its untrusted layers as the cached result of a
+    step in a later build.
     """
     progress.step("Loading the bundle's image")
     size = bundle.large_members[IMAGE_FILE].size
@@ -111,13 +113,17 @@ class _SavedImageReader:
         return member
 
     def read_json_bytes(self, path: str) -> bytes:
-        """Return the content of a JSON file, up to a size that no real one reaches."""
+        """Return the bytes of a JSON file, cut off at 4 MiB. No real image has a larger one."""
         file = self._archive.extractfile(self.find_file(path))
         return file.read(_MAX_JSON_SIZE) if file else b""
 
 
 def _sanitize_image(source: Path, destination: Path, name: str, subject: str) -> None:
-    """Copy only an image's configuration and layers. Its own tags could replace the user's."""
+    """Copy a saved image's configuration and layers to a new archive, tagged only as ``name``.
+
+    The original tags are dropped, because loading them could replace the user's images of the same
+    name. ``subject`` describes the image in error messages.
+    """
     try:
         with tarfile.open(source, "r:") as original, tarfile.open(destination, "w") as sanitized:
             reader = _SavedImageReader(original)

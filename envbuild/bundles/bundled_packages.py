@@ -22,21 +22,25 @@ class BundledPackages(NamedTuple):
     """The package files for a bundle, and warnings about those that a recipient may lack."""
 
     enclosed: dict[str, Path]
-    """The files by member name, which is where the bundle's Dockerfile looks for them."""
+    """The files to pack, keyed by the path in the bundle at which its Dockerfile expects them."""
     warnings: list[str]
 
 
 class _PackageAvailability(NamedTuple):
-    """How a recipient can get a locked file. With neither field set, they cannot."""
+    """Where the recipient of a bundle can get a locked package file.
+
+    If the file is not public and there is no local file to pack, the recipient cannot get it.
+    """
 
     is_public: bool = False
     local_file: Path | None = None
 
 
 def find_packages_to_bundle(lock: Lock, indexes: Sources, matrix: Matrix) -> BundledPackages:
-    """Return the user's own package files, the smallest first, as far as they fit in a bundle.
+    """Return the local package files to pack into a bundle, and warnings about missing packages.
 
-    Files from a private index are not included, because the user may not be free to share them.
+    The smallest files are taken first, until the bundle's size limit is reached. Files from a
+    private index are not packed, because the user may not be allowed to share them.
     """
     packages = lock.files_by_context_path
     with ThreadPoolExecutor(_THREADS) as pool:
@@ -78,7 +82,7 @@ class _PackageLocator:
         self._no_index = indexes.no_index
         self._named_wheels = Sources(wheel_urls=indexes.wheel_urls)
         self._folders = Sources(find_links=() if indexes.no_index else indexes.find_links)
-        # An extra index in a local folder is taken for a copy of the main index.
+        # An extra index in a local folder is assumed to be a copy of the main index.
         local_copies = tuple(filter(urls.local_path, indexes.extra_index_urls))
         self._main_index = PackageIndexes(
             replace(indexes, extra_index_urls=local_copies, find_links=(), first_index=False)
@@ -87,14 +91,15 @@ class _PackageLocator:
         self._has_other_servers = not all(map(urls.local_path, others))
 
     def locate_package(self, package: LockedFile) -> _PackageAvailability:
-        """Return whether a locked file is public, or else the local file to bundle, if any."""
+        """Find out whether a locked file is public. If it is not, look for a local copy to pack."""
         identity = package.name, package.file, package.sha256
         named_file = find_local_wheel(self._named_wheels, *identity)
         if named_file:
             return _PackageAvailability(local_file=named_file)
         local_file = find_local_wheel(self._folders, *identity)
         can_only_be_from_main_index = not local_file and not self._has_other_servers
-        # With no index, the folder stands in for one, and a warning says that a replay needs it.
+        # With --no-index, the --find-links folder counts as the index. Its files are not packed,
+        # and a warning says that a replay needs them.
         if package.url or self._no_index or can_only_be_from_main_index:
             return _PackageAvailability(is_public=True)
         if self._is_on_main_index(package):

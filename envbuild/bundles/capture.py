@@ -56,7 +56,7 @@ class ReproReport(Struct, frozen=True):
     sha256: str
     files: tuple[str, ...]
     edited: dict[str, str]
-    """For each file whose copy was redacted, what was replaced."""
+    """What was replaced in each redacted file, such as "a credential on line 3"."""
     left_out: dict[str, str]
     packages: tuple[str, ...]
     variables: dict[str, str]
@@ -68,7 +68,10 @@ class ReproReport(Struct, frozen=True):
 def lock_for_repro(
     session: Session, request: Request | Lock, target: Target, *, upgrade: bool
 ) -> CachedLock:
-    """Lock a request like ``make``, but also if this machine's GPU cannot run it."""
+    """Lock a request as ``make`` does, but continue if this machine's GPU cannot run it.
+
+    That mismatch may be the bug that the user wants to report.
+    """
     try:
         return session.lock(request, target, upgrade=upgrade)
     except IncompatibleError as error:
@@ -89,8 +92,9 @@ def capture_bundle(
 ) -> ReproReport:
     """Build and verify a lock's image, run the draft's command in it, and write the bundle.
 
-    ``notes`` are shown to the recipient too. ``omitted_from_packages`` are the files that were left
-    out of local packages.
+    ``notes`` are warnings, which are shown to the user and also written into the bundle's README.
+    ``omitted_from_packages`` are the files that were not copied with the user's local packages,
+    such as those that git ignores.
     """
     lock, contents, redactor = cached.lock, draft.contents, draft.redactor
     _check_local_packages(lock, redactor)
@@ -188,7 +192,10 @@ def _format_json(value: object) -> bytes:
 
 
 def _save_image(session: Session, image: Image, folder: Path, bundle_path: Path) -> Path:
-    """Save the image to a file in ``folder``, if there is room for it there and in the bundle."""
+    """Save the image to a file in ``folder``, and return the file's path.
+
+    Raise an error if the image is too large for a bundle, or if a disk lacks space for it.
+    """
     if image.size > layout.MAX_IMAGE_SIZE:
         raise BadInputError(f"The image is over the limit of {human_size(layout.MAX_IMAGE_SIZE)}.")
     path = folder / layout.IMAGE_FILE
@@ -200,7 +207,7 @@ def _save_image(session: Session, image: Image, folder: Path, bundle_path: Path)
 
 
 def _write_bundle(draft: BundleDraft, members: Mapping[str, FileContent]) -> None:
-    """Write the members below one top folder, with checksums in the format of ``sha256sum``."""
+    """Write the bundle's archive, with all files under one folder and a ``SHA256SUMS`` file."""
     checksums = ""
     for name, content in members.items():
         if isinstance(content, Path):

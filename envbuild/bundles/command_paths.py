@@ -13,7 +13,11 @@ _SYSTEM_FOLDERS = (*_SYSTEM_BIN_FOLDERS, "/dev", "/etc", "/proc", "/sys", "/run"
 
 
 def translate_program(program: str) -> str:
-    """Return a program's name in the image: ``python`` for ``.venv/bin/python3.11``."""
+    """Translate the path of a program on this machine to the name that runs it in the image.
+
+    For example, ``.venv/bin/python3.11`` becomes ``python``. Only programs in a virtual
+    environment, a conda environment or a system ``bin`` folder are translated.
+    """
     folder = Path(os.path.abspath(program)).parent
     if "/" not in program or folder.name != "bin":
         return program
@@ -26,7 +30,8 @@ def translate_program(program: str) -> str:
 def iter_possible_paths(argument: str) -> Iterator[str]:
     """Yield the parts of an argument that may be paths.
 
-    Besides a path, it may be ``--option=value``, a pytest id, or the script of ``sh -c``.
+    The argument may be a plain path, ``--option=path``, a pytest id such as ``test_a.py::test_b``,
+    or a whole shell script for ``sh -c``.
     """
     words = [argument]
     if not os.path.exists(argument):
@@ -54,7 +59,7 @@ def is_script(path: Path) -> bool:
 
 
 def is_system_path(path: str) -> bool:
-    """Return whether the container has its own version of a path, such as ``/dev/null``."""
+    """Return whether the container has its own copy of a system path, such as ``/dev/null``."""
     if path in (".", "..", "/", "/tmp"):
         return True
     return any(Path(path).is_relative_to(folder) for folder in _SYSTEM_FOLDERS)

@@ -28,7 +28,7 @@ from envbuild.util.secret_files import is_secret_name
 
 @dataclass(frozen=True)
 class ReproOptions:
-    """What ``envbuild repro`` is to run, and where it writes the bundle."""
+    """The options of ``envbuild repro``: the command to run, its files, and the bundle to write."""
 
     destination: Path
     command: Sequence[str]
@@ -53,15 +53,19 @@ class BundleDraft:
     left_out: Mapping[str, str]
     """The reason for each file that is left out."""
     omitted: Mapping[Path, Omission]
-    """Those of the left-out files that naming them with ``--include`` would add."""
+    """The left-out files that the user could add by naming them with ``--include``."""
     permissions: SandboxPermissions
-    """Its variables are only the secret ones, which are not stored. ``call`` has the others."""
+    """What the command may use.
+
+    ``permissions.variables`` holds only the secret variables, which are not stored in the bundle.
+    All other variables are in ``call``.
+    """
     redactor: Redactor
     warnings: tuple[str, ...]
 
 
 def draft_bundle(options: ReproOptions, indexes: Sources, matrix: Matrix) -> BundleDraft:
-    """Choose, read and redact what goes into a bundle. Raise ``BadInputError`` if it cannot."""
+    """Choose, read and redact a bundle's contents. Raise ``BadInputError`` for unusable input."""
     destination = _check_destination(options.destination, options.force)
     permissions = options.permissions
     choice = FileChoice(options.command, options.include, options.destination)

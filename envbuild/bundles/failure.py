@@ -38,7 +38,10 @@ _SHELL_SIGNAL_MESSAGE = re.compile(
 
 
 def summarize_result(exit_code: int | None, output: str) -> CommandResult:
-    """Return a command's result, with the error from its output. No exit code means a timeout."""
+    """Build a ``CommandResult``, using the output to find the error of a failed command.
+
+    An ``exit_code`` of None means that the command timed out.
+    """
     if exit_code is None:
         return CommandResult(_TIMEOUT_EXIT_CODE, None, timed_out=True)
     if exit_code == 0:
@@ -47,7 +50,12 @@ def summarize_result(exit_code: int | None, output: str) -> CommandResult:
 
 
 def find_error(output: str, exit_code: int = 1) -> str | None:
-    """Return a crash's last message, the failed tests, the last exception, or the last lines."""
+    """Return the text in a failed command's output that best describes the failure, or None.
+
+    If a signal ended the command, this is the last crash message. Otherwise it is the first of
+    these that the output has: a list of failed tests, the uncaught Python exception, or the last
+    error line together with the last line.
+    """
     raw_lines = [
         line
         for line in split_terminal_lines(output)
@@ -56,7 +64,7 @@ def find_error(output: str, exit_code: int = 1) -> str | None:
     lines = [_LINE_PREFIX.sub("", line) for line in raw_lines]
     lines = [line for line in lines if line.strip()]
     if exit_code in _SIGNAL_EXIT_CODES:
-        # Any other line only shows how far the command got.
+        # Use only crash messages. Other lines show how far the command got, and not why it died.
         messages = [line.strip() for line in lines if _CRASH_MESSAGE.search(line)]
         return messages[-1] if messages else None
 
@@ -76,7 +84,11 @@ def find_error(output: str, exit_code: int = 1) -> str | None:
 
 
 def split_terminal_lines(output: str) -> list[str]:
-    """Return the lines as a terminal shows them: no colours, and a progress bar's last state."""
+    """Split output into lines as a terminal would show them.
+
+    Colour codes are removed, and a line that was redrawn, such as a progress bar, keeps only its
+    final text.
+    """
     lines = _TERMINAL_ESCAPE.sub("", output).split("\n")
     return [line.rstrip().rpartition("\r")[2][:MAX_LINE_LENGTH] for line in lines]
 

@@ -18,7 +18,7 @@ _PATH = re.compile(
 _VARYING_DETAILS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        # Suggestions of newer Pythons, line numbers, and the speed in a progress bar.
+        # The "Did you mean" hints of newer Pythons, line numbers, and a progress bar's speed.
         (r"[.,]? Did you (mean|forget).*", ""),
         (r"(<path>[\w.+-]*:|line )\d+", r"\1"),
         (r"\[[\d:]+<[\d:?]+, +[\d.?]+ ?\w*/\w+", "[<time>"),
@@ -77,7 +77,7 @@ def is_same_output(recorded: str, replayed: str) -> bool:
 
 
 def _matches_redacted_line(recorded: str, replayed: str) -> bool:
-    """Return whether two lines are equal, if each placeholder in ``recorded`` matches any text."""
+    """Return whether two lines match. A placeholder like ``****`` in ``recorded`` is a wildcard."""
     pieces = _PLACEHOLDER.split(recorded)
     if len(pieces) == 1:
         return recorded == replayed
@@ -108,7 +108,11 @@ def _normalize_line(line: str) -> str:
 
 
 def _normalize_path(match: re.Match[str]) -> str:
-    """Keep only the file's name, which says what an error is about, unless it looks generated."""
+    """Replace a path's folder with ``<path>``, so ``/data/a.csv`` becomes ``<path>a.csv``.
+
+    The file name is kept because it says what the error is about. A name that looks generated, such
+    as ``tmpx81k``, is dropped too.
+    """
     folder, _, name = match[0].replace("\\", "/").rstrip("/.").rpartition("/")
     is_generated = folder.endswith("tmp") or name.startswith("tmp") or re.search(r"\d", name)
     # The digits in a library's name are its version.

@@ -1,4 +1,7 @@
-"""Choose the files that go into a bundle, and their paths in it. No content is read here."""
+"""Choose which files go into a bundle, and the path of each inside the bundle.
+
+``file_contents`` then reads and redacts the chosen files.
+"""
 
 import os
 import re
@@ -25,7 +28,7 @@ from envbuild.util.progress import human_size
 from envbuild.util.secret_files import is_private_path
 
 _MAX_FILES = 5000
-# The rest of the name's length is for the bundle's top folder and files/.
+# 100 characters are reserved for the prefix in the archive: the top-level folder and files/.
 _MAX_PATH_LENGTH = MAX_NAME_LENGTH - 100
 _MAY_BE_SECRET = "it may hold credentials"
 _TOO_MUCH_HINT = "Include only what the failure needs. -v mounts data without packing it."
@@ -33,7 +36,7 @@ _CLASH_HINT = "Run repro from a folder that contains both."
 
 
 class FileChoice:
-    """The files of this machine that go into the command's working folder.
+    """Selects the local files to copy into the working folder of a bundle's command.
 
     These are the paths in ``include``, and the scripts that the command names.
     """
@@ -43,11 +46,11 @@ class FileChoice:
     left_out: dict[Path, str]
     """The reason for each file that is left out."""
     omitted: dict[Path, Omission]
-    """Those of the left-out files that an ignore rule excludes. Naming one would include it."""
+    """The files that an ignore rule, such as .gitignore, left out. ``--include`` can add them."""
     command: list[str]
-    """The command, with its paths as they are in the container."""
+    """The command, with local paths rewritten to the matching paths in the container."""
     not_included: list[str]
-    """The paths in the command's arguments that exist here, but not in the bundle."""
+    """The paths in the command's arguments that exist on this machine, but not in the bundle."""
 
     def __init__(self, command: Sequence[str], include: Sequence[Path], bundle_path: Path) -> None:
         check_included_paths(include, allow_folders=True)
@@ -77,7 +80,11 @@ class FileChoice:
         self._check_limits()
 
     def translate_paths(self, argument: str) -> str:
-        """Return an argument with the absolute and ``..`` paths in it as the container has them."""
+        """Rewrite the absolute and ``..`` paths in an argument so that they work in the container.
+
+        For example, ``--data=/project/a.csv`` becomes ``--data=./a.csv`` if that file is bundled
+        and ``/project`` is the current folder.
+        """
         for text in iter_possible_paths(argument):
             if not text.startswith(("/", "..")):
                 continue
@@ -113,7 +120,7 @@ class FileChoice:
                     yield package / name
 
     def _list_folder(self, folder: Path) -> ProjectFiles:
-        """List the files of a folder that no ignore rule excludes, and record the others."""
+        """List a folder's files. Those that an ignore rule excludes go to ``left_out`` instead."""
         listing = select_project_files(folder, self._include, project=Path.cwd())
         for name, reason in listing.left_out.items():
             path = Path(os.path.abspath(folder / name))
@@ -181,7 +188,10 @@ class FileChoice:
             )
 
     def _find_bundled_path(self, path: str | Path) -> str | None:
-        """Return where a path is in the working folder, if it is within something added."""
+        """Return a local path's location in the working folder, or None if it is not bundled.
+
+        A path counts as bundled if it is an added file, or lies inside an added folder.
+        """
         absolute = Path(os.path.abspath(path))
         for root, bundled_root in self._roots.items():
             if absolute.is_relative_to(root):
@@ -189,7 +199,11 @@ class FileChoice:
         return None
 
     def _choose_bundled_path(self, path: Path) -> str:
-        """Return the path relative to the current folder, or only its name if it is outside."""
+        """Choose a local path's location in the working folder.
+
+        A path inside the current folder or an added folder keeps its relative position. Any other
+        path keeps only its last component.
+        """
         bundled_path = self._find_bundled_path(path)
         if bundled_path:
             return bundled_path

@@ -30,11 +30,11 @@ class RedactedFiles:
     files: dict[str, FileContent] = field(default_factory=dict)
     executable: list[str] = field(default_factory=list)
     edited: dict[str, str] = field(default_factory=dict)
-    """For each copy that differs from its original, what was replaced."""
+    """What was replaced in each redacted file, such as "a credential on line 3"."""
     left_out: dict[Path, str] = field(default_factory=dict)
-    """The originals with a secret that cannot be removed, each with the reason."""
+    """The files that are left out because their secret cannot be removed, with the reason."""
     spool: Spool = field(default_factory=Spool)
-    """The temporary folder for the large ones among ``files``."""
+    """The temporary folder that holds the entries of ``files`` that are too large for memory."""
 
 
 def read_redacted_files(paths: Mapping[str, Path], redactor: Redactor) -> RedactedFiles:
@@ -60,7 +60,8 @@ def read_redacted_files(paths: Mapping[str, Path], redactor: Redactor) -> Redact
 def check_package_for_secrets(package: str, source_archive: Path, redactor: Redactor) -> None:
     """Raise ``BadInputError`` if a local package contains one of the user's own secrets.
 
-    The lock has the archive's hash, so the secret cannot be replaced as it is in other files.
+    In other files a secret is replaced. Here that would change the archive's hash, which the lock
+    pins.
     """
     with tarfile.open(source_archive) as archive:
         for member in archive:
@@ -113,7 +114,10 @@ def _iter_overlapping_chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _detect_encoding(content: bytes) -> str | None:
-    """Return an encoding that gives the same bytes back, or None if the content is not text."""
+    """Return the encoding for redacting a file as text, or None if the file is binary.
+
+    Decoding and encoding again with it leaves the bytes unchanged.
+    """
     utf16 = _UTF16_ENCODINGS.get(content[:2])
     if utf16:
         with suppress(UnicodeError):

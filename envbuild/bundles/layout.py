@@ -1,4 +1,4 @@
-"""The names and size limits of a bundle's members, which its writer and its reader share."""
+"""Define the file names and size limits of a bundle, for both writing and reading one."""
 
 import re
 from collections.abc import Collection
@@ -30,7 +30,7 @@ def is_desktop_metadata(name: str) -> bool:
 
 
 def choose_top_folder(bundle_path: Path) -> str:
-    """Return the folder that a new bundle unpacks into, which is named after its file."""
+    """Return the top-level folder for a new bundle, such as ``bug/`` for ``bug.tar.gz``."""
     stem = bundle_path.name.partition(".")[0]
     stem = re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-")[:60]
     # A reader would not recognise these as the top folder.
@@ -40,7 +40,10 @@ def choose_top_folder(bundle_path: Path) -> str:
 
 
 def detect_top_folder(member_name: str) -> str:
-    """Return the top folder in a member's name. A bundle that was packed again may have none."""
+    """Return the top-level folder of a path in a bundle: ``bug/`` for ``bug/bundle.json``.
+
+    Return an empty string if there is none, as can happen when someone repacks a bundle.
+    """
     first, slash, _ = member_name.partition("/")
     if slash and f"{first}/" not in (CONTEXT_FOLDER, FILES_FOLDER):
         return f"{first}/"

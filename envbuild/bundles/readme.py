@@ -89,7 +89,10 @@ def format_readme(bundle: BundleDescription) -> str:
 
 
 def _format_facts(bundle: BundleDescription) -> list[str]:
-    """Return the paragraphs that both texts have: a table, the end of the output, and notes."""
+    """Return the paragraphs that the README and the bug summary share.
+
+    They are a table of facts, the last lines of the command's output, and any notes.
+    """
     record, lock, certificate = bundle.record, bundle.lock, bundle.certificate
     call = record.call
     versions = {package.name: package.version for package in lock.distributions}

@@ -1,7 +1,7 @@
 """The stored format of ``bundle.json``: the command, the machine that ran it, and the result.
 
-A bundle is untrusted input, so the values that get used have limits. The field names are the
-file's keys.
+A bundle is untrusted input, so the fields that affect a replay have limits on their size and form.
+The field names are the keys in the JSON file.
 """
 
 from datetime import datetime
@@ -21,9 +21,10 @@ _VariableName = Annotated[str, Meta(pattern=VARIABLE_NAME_PATTERN)]
 
 
 class RecordedCommand(Struct, frozen=True, omit_defaults=True):
-    """A command, and what the sender gave it.
+    """The command in a bundle, with the variables, time limit and access that it ran with.
 
-    ``network``, ``mounted`` and ``withheld`` only inform the recipient. They permit nothing.
+    ``network``, ``mounted`` and ``withheld`` describe the run on the sender's machine. They are
+    used only for warnings, and never give a replayed command any access.
     """
 
     command: Annotated[tuple[_Text, ...], Meta(min_length=1, max_length=1000)]
@@ -55,7 +56,7 @@ class RecordedGpu(Struct, frozen=True):
 
     @property
     def machine(self) -> Machine:
-        """The same GPU and driver, as the rest of envbuild represents them."""
+        """This GPU and driver as a ``Machine``, the type that envbuild's other packages use."""
         return Machine(self.gpu, self.compute_capability, self.driver)
 
 

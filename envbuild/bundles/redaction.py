@@ -22,7 +22,8 @@ SECRET_PLACEHOLDER = "****"
 USER_PLACEHOLDER = "<user>"
 HOME_PLACEHOLDER = "/home/user"
 
-# A short value or a common word can occur in any code. Hiding it there would give it away.
+# A secret that is short or a plain word is not hidden. It can occur in ordinary code, and a
+# placeholder there would let a reader guess it.
 _TOO_ORDINARY = re.compile(r"(?s).{0,5}|[A-Za-z][a-z]{0,8}|[A-Z]{0,9}")
 _ASSIGNMENT = r"\\?[\"']?\]?\s{0,9}[:=]\s{0,9}\\?[\"']"
 # In every pattern below, the only group is the secret.
@@ -48,7 +49,8 @@ _SECRET_PATTERNS = _TOKEN_PATTERNS + [
         # A command-line option.
         r"(?i)--(?!no-|ask-)[\w-]{0,30}(?:password|secret|api[_-]?key)[= ]"
         r"([^\s\"'$<{-][^\s\"']{3,})",
-        # Options like --pad-token have short values, so this one needs a long value with a digit.
+        # A --*token option. Its value must be long and contain a digit, so that options like
+        # --pad-token do not match.
         r"(?i)--[\w-]{0,30}token[= ]((?=[\w.-]{0,99}\d)[\w.-]{12,})",
         # A quoted value that is assigned to a name such as token or password.
         rf"(?i)(?:{SECRET_KEYWORDS}){_ASSIGNMENT}((?=[^\s\"']{{0,200}}\d)(?:(?<!\\)[\w.+/=@!%#-]){{12,500}})",
@@ -113,7 +115,10 @@ class Redactor:
         return self._home.sub(HOME_PLACEHOLDER, text)
 
     def hide_secrets_and_home(self, text: str) -> str:
-        """Redact text that will be run. The user's name stays, since it may mean something else."""
+        """Hide secrets and the home folder in text that will be run, such as a command.
+
+        The user's name is not hidden, because the same word may have another meaning in code.
+        """
         return self.hide_home(self.hide_secrets(text))
 
     def redact_command(self, words: Sequence[str]) -> list[str]:
@@ -167,7 +172,10 @@ def find_url_passwords(text: str) -> Iterator[str]:
 
 
 def find_secrets_in_dotenv_files(paths: Iterable[Path]) -> Iterator[str]:
-    """Yield the secrets in those paths that are ``.env`` files. A script may copy or print one."""
+    """Yield the secrets in each of ``paths`` that is a ``.env`` file.
+
+    They are needed for redaction, since a script may contain or print the same values.
+    """
     for path in paths:
         is_dotenv = any(fnmatchcase(path.name.lower(), pattern) for pattern in DOTENV_PATTERNS)
         if not (is_dotenv and path.is_file()):

@@ -45,7 +45,7 @@ _LIMIT_EFFECTS = {
 
 @dataclass(frozen=True)
 class ReplaySetup:
-    """A bundle, and everything that this machine's user has chosen for running it."""
+    """A bundle, together with the options and the session for running it on this machine."""
 
     bundle: Bundle
     lock: Lock
@@ -70,7 +70,7 @@ class ReplaySetup:
         )
 
     def build_image(self, lock: Lock) -> Image:
-        """Build an untrusted lock, so that its packages get neither secrets nor a network."""
+        """Build an untrusted lock's image. Its packages get no secrets and no network access."""
         session = self.session
         try:
             return build_untrusted(
@@ -112,7 +112,8 @@ class ReplayReport(Struct, frozen=True):
 def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix) -> Lock:
     """Return the lock to build, or raise ``BadInputError`` if its base image is not approved.
 
-    The programs of a base image run while the build has secrets, so the user must name the image.
+    A build runs programs from the base image while it has the user's credentials. A custom base
+    image must therefore be approved by naming it in ``base``, which is the value of ``--base``.
     """
     lock = bundle.lock
     if base:
@@ -129,7 +130,10 @@ def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix) -> Lock:
 def add_bundled_packages(
     bundle: Bundle, indexes: Sources, *, fetch_urls: bool
 ) -> Iterator[Sources]:
-    """Give the indexes plus the bundle's own packages, and with ``fetch_urls``, its lock's URLs."""
+    """Yield ``indexes`` extended with a temporary folder of the packages inside the bundle.
+
+    With ``fetch_urls``, the package URLs in the bundle's lock are allowed as well.
+    """
     if fetch_urls:
         lock_urls = [package.url for package in bundle.lock.distributions if package.url]
         indexes = replace(indexes, wheel_urls=(*indexes.wheel_urls, *lock_urls))
@@ -145,7 +149,11 @@ def add_bundled_packages(
 def open_sandbox(
     setup: ReplaySetup, changes: Sequence[str], *, own_image: bool
 ) -> Iterator[tuple[Lock, Sandbox]]:
-    """Give a lock and a sandbox: for the bundle's own image, or one built with the changes."""
+    """Yield the lock to replay, and a sandbox for its image.
+
+    With ``own_image``, the image stored in the bundle is loaded. Otherwise an image is built from
+    the bundle's lock, after applying the requirements in ``changes``.
+    """
     session = setup.session
     if own_image:
         with load_bundled_image(setup.bundle, session.require_engine(), session.progress) as image:
@@ -215,7 +223,10 @@ def describe_limits_hit(run: CommandRun, limits: ResourceLimits) -> list[str]:
 def describe_missing_permissions(
     call: RecordedCommand, permissions: SandboxPermissions
 ) -> list[str]:
-    """Return a sentence for each permission that the sender's command had, and this one lacks."""
+    """Return a warning for each thing that the sender's command had and the replay lacks.
+
+    These are network access, mounted folders and secret variables.
+    """
     sentences = []
     if call.network and not permissions.network:
         sentences.append("The sender's command had a network. If you trust it, add --network.")

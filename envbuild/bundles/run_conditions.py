@@ -13,7 +13,10 @@ from envbuild.model.platform import DEFAULT_PLATFORM
 
 
 class RunDifference(Struct, frozen=True):
-    """One difference between the sender's run and a replay. None means that a side lacks it."""
+    """One difference between the sender's run and a replay, such as the driver version.
+
+    ``sender`` or ``here`` is None if that run did not have the item at all.
+    """
 
     what: str
     sender: str | None
@@ -21,7 +24,7 @@ class RunDifference(Struct, frozen=True):
 
 
 def inspect_run_conditions(sandbox: Sandbox, lock: Lock) -> RunConditions:
-    """Return the conditions under which a sandbox runs its command."""
+    """Record the GPUs, engine, base image and Debian packages that a sandbox uses."""
     engine, image = sandbox.engine, sandbox.image
     # The default base is one Debian layer. An image from a bundle comes without a separate base.
     custom_base = engine.image(lock.base) if lock.base else None
@@ -40,7 +43,10 @@ def inspect_run_conditions(sandbox: Sandbox, lock: Lock) -> RunConditions:
 def compare_run_conditions(
     sender: RunConditions, here: RunConditions, *, same_image: bool
 ) -> list[RunDifference]:
-    """Return the differences, starting with those that are most likely to matter."""
+    """List how a replay's conditions differ from the sender's, the likeliest causes first.
+
+    With ``same_image``, the base image and the Debian packages are not compared.
+    """
     sender_facts = _list_condition_facts(sender, same_image)
     local_facts = _list_condition_facts(here, same_image)
     differences = []

@@ -1,4 +1,6 @@
-"""Run a bundle's command in a container that gets only the GPUs, unless the user permits more.
+"""Run a bundle's command in an isolated container.
+
+The container can use the GPUs. It has no network and no host files unless the user allows them.
 
 ``repro`` uses the same sandbox, so that it records what a replay will see. Only a replay has limits
 on memory, CPU and processes, because a sender can trust their own command.
@@ -33,8 +35,9 @@ from envbuild.verification.runtime import ImageRuntime
 
 _OUTPUT_TAIL = TailSize(lines=5000, size=256_000)
 _UNPRIVILEGED_USER = "54321:54321"
-# The command must not be the container's first process, which signals cannot end. Its variables
-# are set by env, because the engine's hooks read the container's own variables on the host.
+# The command runs as a child of sh, because a container's first process ignores most signals. Its
+# variables are set with env and not on the container, because the engine's hooks read the
+# container's variables on the host.
 _WRAPPER_SCRIPT = 'exec 2>&1; env "$@"; exit $?'
 _DEFAULT_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 # Podman would pass these into the container, with any password in them.
@@ -44,10 +47,10 @@ _PROXY_VARIABLES = (*_LOWERCASE_PROXY_VARIABLES, *map(str.upper, _LOWERCASE_PROX
 
 @dataclass(frozen=True)
 class SandboxPermissions:
-    """What this machine's user lets the command use."""
+    """The GPUs, network access, mounts, variables and resource limits for a bundle's command."""
 
     selection: GpuSelection = field(default_factory=GpuSelection)
-    """The GPUs."""
+    """Which of this machine's GPUs the command may use."""
     network: bool = False
     volumes: Sequence[Volume] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
@@ -68,13 +71,16 @@ class CommandRun(NamedTuple):
 
     @property
     def is_inconclusive(self) -> bool:
-        """Whether a limit may have decided the result. The CPU limit can only cause a timeout."""
+        """Whether hitting a resource limit may have changed how the command ended.
+
+        The CPU limit only slows a command down, so it counts only if the command timed out.
+        """
         return any(name != "cpus" or self.result.timed_out for name in self.limits_hit)
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    """An image, and everything that a command in it gets. Use :func:`create_sandbox`."""
+    """Runs commands in isolated containers of one image. Create it with :func:`create_sandbox`."""
 
     engine: Engine
     image: Image

@@ -25,7 +25,11 @@ _EXCLUDED_PATTERNS = (
 
 
 def select_stack_variables(environment: Mapping[str, str], matrix: Matrix) -> dict[str, str]:
-    """Return the variables that change how CUDA, Python or a framework behaves on any machine."""
+    """Select the variables to record in a bundle, such as ``CUDA_LAUNCH_BLOCKING``.
+
+    They change how CUDA, Python or a framework behaves. Secrets and machine-specific values, such
+    as paths, are left out.
+    """
     patterns = list(_COMMON_PATTERNS)
     for framework in matrix.frameworks.values():
         patterns += framework.settings

@@ -1,4 +1,4 @@
-"""The ``envbuild`` program: its commands, and the one place where errors become exit codes."""
+"""Run the ``envbuild`` program: register its commands, and turn errors into exit codes."""
 
 import gc
 import importlib
@@ -86,7 +86,10 @@ def invoke(arguments: list[str]) -> int:
 
 
 def create_app(only: str | None = None) -> typer.Typer:
-    """Return the Typer application. If ``only`` names a command, load no other, which is faster."""
+    """Return the Typer application.
+
+    If ``only`` is the name of a command, only that command is loaded, which starts faster.
+    """
     app = typer.Typer(
         name="envbuild",
         no_args_is_help=True,

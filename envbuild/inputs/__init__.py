@@ -1,1 +1,1 @@
-"""Turning a command's arguments, its ``-r`` files and the project file into one request."""
+"""Merge a command's arguments, its ``-r`` files and the project file into one request."""

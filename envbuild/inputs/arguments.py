@@ -1,4 +1,4 @@
-"""The values of a command line, before they are merged with any file."""
+"""Hold the values of command-line options, before they are merged with any file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,10 +22,12 @@ class TargetArguments:
     platform: str | None = None
 
     def parse_target(self, matrix: Matrix, project_machines: Sequence[Machine] = ()) -> Target:
-        """Return the target that the arguments name. It has no machines if they name none.
+        """Return the GPUs and driver to build for, from these options and the project file.
 
-        ``--host`` replaces the project file's machines. ``--gpu`` and ``--driver`` each replace
-        their part of what ``--host`` says. ``--driver`` alone keeps the project file's GPUs.
+        ``project_machines`` are the project file's targets, which ``--host`` or ``--gpu`` replaces.
+        With ``--host``, ``--gpu`` replaces only the GPUs in that file, and ``--driver`` only the
+        driver. ``--driver`` alone keeps the project file's GPUs. If nothing names a GPU or driver,
+        the result has no machines.
         """
         target = Target.parse(self.gpus, self.driver, self.platform, matrix=matrix)
         machines = project_machines
@@ -61,7 +63,10 @@ class IndexArguments:
 
     @property
     def vendor_allowed(self) -> bool:
-        """Whether builds from a framework's own index may be used. This reads no settings file."""
+        """Whether packages may come from a framework vendor's index, such as PyTorch's.
+
+        Unlike :meth:`discover_indexes`, this reads no configuration files.
+        """
         indexes = Sources(torch_index=self.torch_index, mirrors_only=self.is_mirrors_only)
         return indexes.vendor_allowed
 
@@ -87,7 +92,7 @@ class IndexArguments:
         )
 
     def refuse_other_hardware(self) -> None:
-        """Raise an error for an index that has builds for AMD or Intel GPUs."""
+        """Raise an error if an option names a package index for AMD or Intel GPUs."""
         # Imported here, since most commands that take these arguments read no project.
         from envbuild.projects.pyproject.named_indexes import refuse_non_nvidia_indexes
 
@@ -103,7 +108,7 @@ class BuildArguments:
     files: tuple[Path, ...] = ()
     """The files named with ``-r``."""
     include: tuple[Path, ...] = ()
-    """The ``--include`` paths as typed, for messages. The request has them as absolute paths."""
+    """The ``--include`` paths as the user typed them. ``request`` has them as absolute paths."""
     project: Path | None = None
     no_project: bool = False
     lock: Path | None = None
@@ -115,6 +120,6 @@ class BuildArguments:
     @property
     def describes_contents(self) -> bool:
         """Whether any argument names a package, a version or another part of the image."""
-        # These two options only qualify what something else asks for.
+        # --cuda-compat and --include do not count, because alone they put nothing into an image.
         nothing = Request(cuda_compat=self.request.cuda_compat, include=self.request.include)
         return bool(self.files) or self.request != nothing

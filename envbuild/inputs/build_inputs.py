@@ -1,4 +1,4 @@
-"""Reading the files that a command names, and merging them with its arguments."""
+"""Read the project file and the ``-r`` files, and merge them with a command's arguments."""
 
 import os
 import re
@@ -39,12 +39,12 @@ class BuildInputs:
 
     request: Request
     target: Target
-    """It has no machines if neither the arguments nor the project file name any."""
+    """The GPUs and driver to build for. Empty if no argument or project file names any."""
     warnings: tuple[str, ...]
     arguments: BuildArguments
     files: RequirementsFiles
     project: Project
-    """An empty project if no project file was read."""
+    """The contents of the project file, or an empty project if no file was read."""
     has_project_file: bool
     matrix: Matrix
 
@@ -75,7 +75,7 @@ class BuildInputs:
         return read_lock(self.arguments.lock) if self.arguments.lock else self.request
 
     def request_with(self, change: RequestChange) -> Request:
-        """Return the request that the same command would make with a change's flags added."""
+        """Return the request that results from adding ``change``'s flags to the command line."""
         typed = self.arguments.request
         added = Request.parse(
             python=change.python, cuda=change.cuda, cudnn=change.cudnn, as_of=change.as_of
@@ -180,7 +180,11 @@ def _check_arguments(arguments: BuildArguments, *, include_folders: bool) -> Non
 def _read_project_file(
     arguments: BuildArguments, matrix: Matrix, progress: Progress
 ) -> Project | None:
-    """Return the project file that applies, or None if the arguments are enough without one."""
+    """Read the file that ``--project`` names, or else ``./envbuild.toml``.
+
+    Return None if there is no file to read. If the arguments ask for nothing either, raise an
+    error.
+    """
     if arguments.project:
         return read_project(arguments.project, matrix)
     if os.path.lexists(PROJECT_FILE) and not arguments.no_project:
@@ -223,7 +227,10 @@ def _check_project_allows_from_env(project: Project) -> None:
 
 
 def _warn_about_cuda_indexes(index_urls: list[str], request: Request) -> list[str]:
-    """Warn that an index like ``.../whl/cu118`` does not choose CUDA, as it does with pip."""
+    """Return a warning for each index URL like ``.../whl/cu118``, unless CUDA is pinned.
+
+    With pip, such an index selects the CUDA version. With envbuild, the user needs ``--cuda``.
+    """
     if request.cuda or any("+cu" in text for text in request.requirements):
         return []
     warnings = []

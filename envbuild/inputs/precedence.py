@@ -1,7 +1,7 @@
-"""Merging the project file, the ``-r`` files and the command line into one request.
+"""Merge the project file, the ``-r`` files and the command line into one request.
 
-Lists are joined. Where two of them name the same package or version, the command line wins over
-the ``-r`` files, and those win over the project file.
+Lists, such as the requirements, are joined. If the same package or version is set in more than one
+place, the command line wins over the ``-r`` files, and those win over the project file.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,8 @@ def merge_request(
     values["constraints"] += files.constraints
     values["hashes"] += files.hashes
     values["apt"] += files.apt
-    # The last override of a package wins. Those of -r files give way to the project file's too.
+    # The last override of a package wins. Those of -r files go first, so that both the project file
+    # and the command line can replace them.
     values["overrides"] = [*files.overrides, *values["overrides"]]
     if not values["python"]:
         values["requires_python"] = _join_python_ranges(files)
@@ -50,7 +51,10 @@ def merge_request(
 
 
 def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:
-    """Return each field of a request: lists are joined, and a typed value replaces the file's."""
+    """Merge the project file's request with the command line's (``typed``), field by field.
+
+    Lists are joined. For any other field, a value from the command line wins.
+    """
     values: dict[str, Any] = {}
     for name, default in structs.asdict(Request()).items():
         project_value, typed_value = getattr(project, name), getattr(typed, name)
@@ -66,9 +70,10 @@ def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:
 def _apply_cuda_versions(
     request: Request, files: RequirementsFiles, typed: Request, matrix: Matrix, vendor_allowed: bool
 ) -> tuple[Request, list[str]]:
-    """Pin the CUDA and cuDNN versions that a conda file names, if a wheel was built for them.
+    """Pin the CUDA and cuDNN versions that a conda file names. Return the request and warnings.
 
-    conda has builds for many CUDA versions for which no wheel exists, so that is only a warning.
+    conda has framework builds for many CUDA versions for which no wheel exists. Such a version is
+    ignored with a warning, and is not an error.
     """
     warnings = []
     for name, label in (("cuda", "CUDA"), ("cudnn", "cuDNN")):
@@ -123,7 +128,7 @@ def _drop_replaced_values(
 
 
 def _parse_active_requirements(texts: Sequence[str], matrix: Matrix) -> list[Requirement]:
-    """Parse requirements, and drop those whose marker is false for every Python in an image."""
+    """Parse requirements, and drop those whose environment marker fits no supported Python."""
     active = []
     for text in Request.parse(texts).requirements:
         requirement = Requirement(text)

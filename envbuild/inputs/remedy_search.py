@@ -1,4 +1,4 @@
-"""Searching for the smallest change to a command line that makes a refused request work."""
+"""Search for the smallest change to a command line that makes a failing request work."""
 
 from itertools import islice
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _MAX_STACKS = 50
 
 
 class SuggestedChange(NamedTuple):
-    """Flags to add to a command line, and what is known about the result."""
+    """Flags to add to a command line, and whether the packages can be locked with them."""
 
     change: RequestChange
     locks: bool = False
@@ -26,15 +26,16 @@ class SuggestedChange(NamedTuple):
     obstacle: str | None = None
     """Why locking failed, if it was tried."""
     note: str | None = None
-    """Why the change is larger than the first error called for."""
+    """An explanation of why a smaller change was not enough, if one is needed."""
 
 
 def find_compatible_change(
     inputs: BuildInputs, target: Target, earlier: RequestChange
 ) -> RequestChange | None:
-    """Extend a change as little as possible so that a stack fits the target. This works offline.
+    """Find the smallest change that makes a stack fit the target, without using the network.
 
-    Return None if ``earlier`` is already enough, or if no change is.
+    ``earlier`` holds the flags that were already added, and the result includes them. Return None
+    if a stack already fits with ``earlier``, or if no change makes one fit.
     """
     if _find_best_stack(inputs, target, earlier):
         return None
@@ -56,9 +57,10 @@ def find_compatible_change(
 def find_change_that_locks(
     error: EnvbuildError, inputs: BuildInputs, progress: Progress
 ) -> SuggestedChange | None:
-    """Fix one error after another until the request locks. This can take minutes.
+    """Add flags that fix one error after another, until the request can be locked.
 
-    If no change locks, return the last one that was tried, with the error that stopped it.
+    This can take minutes. If locking never succeeds, return the last change that was tried, with
+    its error. Return None if no change was found to try.
     """
     # Imported here, since `envbuild resolve` uses this module and never locks.
     from envbuild.locking.create_lock import lock
@@ -99,7 +101,7 @@ def _extend_change(
     target: Target,
     progress: Progress,
 ) -> RequestChange:
-    """Return the change plus what fixes an error, or the same change if nothing does."""
+    """Return ``change`` with flags added that fix ``error``, or unchanged if none are found."""
     from envbuild.locking.repair.relax_pins import relax_pins, relax_pins_for_stack
     from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
     from envbuild.locking.solvers.interface import ConflictError

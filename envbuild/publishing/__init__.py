@@ -1,1 +1,1 @@
-"""Sharing an image: pushing it to a registry, exporting it to a file, and writing its SBOM."""
+"""Share an image: push it to a registry, export it to a file, or list its packages in an SBOM."""

@@ -1,4 +1,4 @@
-"""Exporting an image as a tar archive or a ``.sif`` file, and its package list as an SBOM."""
+"""Export an image as a tar archive or a ``.sif`` file, or its package list as an SBOM."""
 
 import os
 import tempfile
@@ -39,7 +39,7 @@ class ExportDestination(NamedTuple):
 
 
 class ExportedFile(Struct, frozen=True):
-    """A file that was written."""
+    """The path, format, size and checksum of a file that ``envbuild export`` wrote."""
 
     path: str
     format: ExportFormat
@@ -51,7 +51,7 @@ class ExportReport(Struct, frozen=True):
     """The result of an export. ``envbuild export --json`` prints it."""
 
     image: ImageName
-    """For a tar archive, the name that the image gets when the archive is loaded."""
+    """The exported image. For a tar archive, this has the name that ``docker load`` gives it."""
     files: tuple[ExportedFile, ...]
 
 
@@ -60,7 +60,7 @@ def parse_destinations(
 ) -> list[ExportDestination]:
     """Choose each file's format by its suffix, and check that the file may be written.
 
-    This needs no engine, so a wrong name is refused before one is started.
+    This needs no container engine, so a bad file name is reported before an engine is started.
     """
     output_format = _FORMATS_BY_SUFFIX.get(output.suffix.lower())
     if output_format is None:
@@ -88,10 +88,10 @@ def export_image(
     destinations: Sequence[ExportDestination],
     progress: Progress = SILENT,
 ) -> ExportReport:
-    """Write an image to each destination. No file appears or changes until all are complete."""
+    """Write an image to each destination. No file is created or replaced until all are complete."""
     image_name = image.ref
     written = {}
-    # The SBOM goes first, because it is quick to write and can be refused.
+    # The SBOM goes first, because it is quick to write, and fails for an image without a lock.
     sbom_first = sorted(destinations, key=lambda destination: destination.format != "cyclonedx")
     with ExitStack() as replacements:
         for file, file_format in sbom_first:
@@ -146,7 +146,7 @@ def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> 
 
 
 def _require_space(folder: Path, size: float, action: str, hint: str) -> None:
-    """Raise an error if the folder's disk is too full, with a hint that suits an export."""
+    """Raise an error with ``hint`` if the folder's disk has fewer than ``size`` bytes free."""
     try:
         require_free_space(folder, size, action)
     except UnavailableError as error:

@@ -1,4 +1,4 @@
-"""Saving an image as the tar archive that ``docker load`` and ``podman load`` read."""
+"""Save an image as the tar archive that ``docker load`` and ``podman load`` read."""
 
 import tarfile
 from pathlib import Path
@@ -11,7 +11,7 @@ _FILES_WITH_NAMES = ("manifest.json", "repositories")
 
 
 def save_image_archive(engine: Engine, image: Image, path: Path) -> str | None:
-    """Save an image under one of its tags. Return that name, or None if it has no tag."""
+    """Save an image as a tar archive. Return the tag stored in it, or None if there is no tag."""
     tag = _find_full_tag(image)
     engine.save(tag or image.id, path)
     # Podman stores `app` as `localhost/app`, where someone who loads it in Docker would not look.
@@ -23,9 +23,10 @@ def save_image_archive(engine: Engine, image: Image, path: Path) -> str | None:
 
 
 def _find_full_tag(image: Image) -> str | None:
-    """Return the tag that the user's name for an image stands for, or else any of its tags.
+    """Expand the name that the user typed to a full tag, such as ``app`` to ``app:latest``.
 
-    The full tag is needed because ``docker save app`` saves every tag of that repository.
+    If no tag matches, return another of the image's tags, or None. The full tag is needed because
+    ``docker save app`` saves every tag of that repository.
     """
     short_name = image.ref.removeprefix("docker.io/").removeprefix("library/")
     for name in (image.ref, short_name):
@@ -39,8 +40,8 @@ def _find_full_tag(image: Image) -> str | None:
 def _remove_local_prefix(path: Path) -> None:
     """Remove ``localhost/`` from the image's name in an archive.
 
-    JSON may end in spaces. So the files are padded to their old size and changed in place, and no
-    layer has to be copied.
+    The JSON files that hold the name are edited in place, and padded with spaces to their old size.
+    That avoids rewriting the whole archive with its large layers.
     """
     with tarfile.open(path, "r:") as archive:
         members = [member for member in archive if member.name in _FILES_WITH_NAMES]

@@ -1,4 +1,4 @@
-"""Removing private details from a certificate before it is published."""
+"""Remove private details from a certificate before it is published."""
 
 import os
 import re

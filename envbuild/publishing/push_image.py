@@ -1,4 +1,4 @@
-"""Pushing a verified image to registries, with its certificate attached."""
+"""Push a verified image to registries, with its certificate attached."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,8 @@ CERTIFICATE_MEDIA_TYPE = "application/vnd.envbuild.certificate.v1+json"
 def select_registry_tags(tags: Sequence[str]) -> list[str]:
     """Return the tags that name a registry, and raise an error if there is none.
 
-    ``team/app`` names none: Docker would push it to Docker Hub, and Podman to localhost.
+    A tag like ``team/app`` names no registry. It is left out because Docker would push it to Docker
+    Hub, and Podman to localhost.
     """
     registry_tags = []
     for tag in dict.fromkeys(tags):
@@ -55,7 +56,10 @@ def push_with_certificate(
     indexes: Sources,
     progress: Progress,
 ) -> Certificate:
-    """Push each tag that names a registry. Return the certificate, with where the image went."""
+    """Push each tag that names a registry, and attach a redacted copy of the certificate.
+
+    Return the certificate with the pushed tags and digests in its ``pushed`` field.
+    """
     registry_tags = select_registry_tags(tags)
     public_certificate = redact_certificate(certificate, indexes)
     pushed = []
@@ -94,7 +98,7 @@ def _push_tag(
 
 
 def _to_artifact(certificate: Certificate) -> Artifact:
-    """Return a certificate as a file to attach.
+    """Convert a certificate to a JSON file that can be attached to an image in a registry.
 
     The same certificate always gives the same bytes, so pushing again attaches nothing new.
     """

@@ -1,4 +1,4 @@
-"""Attaching a file to an image in a registry, as a "referrer" of OCI Distribution 1.1.
+"""Attach a file to an image in a registry, as a "referrer" of OCI Distribution 1.1.
 
 A referrer is a manifest whose ``subject`` is the image's manifest.
 """

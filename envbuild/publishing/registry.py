@@ -52,7 +52,11 @@ class RegistryClient:
         insecure: bool,
         login_hint: str,
     ) -> None:
-        """``indexes`` supplies CA certificates. ``insecure`` allows HTTP and unverified HTTPS."""
+        """Create a client for one repository.
+
+        ``indexes`` supplies the CA certificates. ``insecure`` allows plain HTTP and unverified
+        HTTPS. ``login_hint`` is the advice to show if the registry denies access.
+        """
         self.repository = repository
         self.login = login
         self._insecure = insecure
@@ -79,7 +83,8 @@ class RegistryClient:
     def check_access(self) -> None:
         """Raise an error unless the login may push to the repository.
 
-        This starts an upload and cancels it, since a login that may pull may still not push.
+        The check starts an upload and cancels it, because a valid login may have only permission to
+        pull.
         """
         upload_url = self.begin_upload()
         with suppress(UnavailableError):
@@ -118,7 +123,10 @@ class RegistryClient:
 
     @cached_property
     def _api_root(self) -> str:
-        """The URL of the API. Like the engines, try HTTPS first even for an insecure registry."""
+        """The base URL of the registry's API.
+
+        For an insecure registry, HTTPS is tried before HTTP, as Docker and Podman do.
+        """
         host = (
             "registry-1.docker.io" if self.repository.host == DOCKER_HUB else self.repository.host
         )
@@ -217,6 +225,6 @@ class RegistryClient:
 
 
 def _parse_origin(url: str) -> tuple[str, str]:
-    """Return a URL's scheme, and its host with any port but the default one of HTTPS."""
+    """Return a URL's scheme and its ``host:port``. The default HTTPS port, 443, is left out."""
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.lower().removesuffix(":443")

@@ -1,4 +1,4 @@
-"""An image's software bill of materials (SBOM) in CycloneDX: its locked and Debian packages."""
+"""Create a software bill of materials (SBOM) that lists an image's packages in CycloneDX format."""
 
 import re
 import uuid
@@ -44,7 +44,7 @@ def create_image_sbom(engine: Engine, image: Image) -> bytes:
 def create_sbom_document(
     image: Image, lock: Lock, debian_packages: list[DebianPackage], os_release: str
 ) -> dict[str, Any]:
-    """Return a CycloneDX document. ``os_release`` is the text of that file in the image."""
+    """Return an SBOM as a dict. ``os_release`` is the text of the image's os-release file."""
     os_fields = dict(_OS_RELEASE_LINE.findall(os_release))
     os_name = os_fields.get("ID") or "debian"
     os_version = os_fields.get("VERSION_ID")

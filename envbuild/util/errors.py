@@ -1,4 +1,4 @@
-"""The errors that users see. Each has an exit code, and only the CLI catches and prints them."""
+"""Define the errors that users see. Each has an exit code, and only the CLI prints them."""
 
 import difflib
 import errno
@@ -8,7 +8,7 @@ _MAX_QUOTED_LENGTH = 120
 
 
 class EnvbuildError(Exception):
-    """The base class of envbuild's errors. ``hint`` tells the user what to do about one."""
+    """The base class of envbuild's errors. ``hint`` tells the user how to fix the problem."""
 
     exit_code = 1
 
@@ -36,7 +36,10 @@ def is_disk_full(error: OSError) -> bool:
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Return a hint with the known words closest to ``word``, or with all if none is close."""
+    """Return a "Did you mean ...?" hint for a misspelt word.
+
+    If no word in ``known`` is similar, the hint lists all of them.
+    """
     choices = sorted(known)
     near = difflib.get_close_matches(word.lower(), choices, n=3)
     if near:

@@ -13,7 +13,7 @@ FileContent = bytes | Path
 
 
 def write_atomic(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """Write a file so that a reader sees all of it or none of it."""
+    """Write a file through a temporary one, so that no reader sees it partly written."""
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
     try:
         with open(descriptor, "wb") as file:
@@ -25,9 +25,10 @@ def write_atomic(path: Path, content: bytes, mode: int = 0o644) -> None:
 
 
 def write_files(files: Mapping[str, FileContent], folder: Path) -> None:
-    """Write files, by relative path, into a folder. Replace whatever is in the way.
+    """Write files into a folder, replacing existing ones. The keys of ``files`` are relative paths.
 
-    Modes and owners are always the same, since they affect an image's id and an engine's cache.
+    Every file gets mode 644 and the current user as its owner, because modes and owners affect an
+    image's id and the engine's build cache.
     """
     for name, content in files.items():
         for parent in reversed(PurePosixPath(name).parents[:-1]):
@@ -52,7 +53,7 @@ def _make_folder(path: Path) -> None:
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:
-    """Make a hard link if the source has the right mode and owner already, and else a copy."""
+    """Hard-link a file if it already has mode 644 and belongs to this user. Otherwise copy it."""
     status = source.stat()
     is_own = (status.st_uid, status.st_gid) == (os.geteuid(), os.getegid())
     if is_own and stat.S_IMODE(status.st_mode) == 0o644:

@@ -13,14 +13,21 @@ _PRUNE_MUTEX = "in-use"
 
 @contextmanager
 def block_pruning() -> Iterator[None]:
-    """Keep ``prune --all`` waiting during the block. Many processes can do this at once."""
+    """Make ``envbuild prune --all`` wait until the ``with`` block ends.
+
+    Several processes can block pruning at the same time.
+    """
     with hold_mutex(_PRUNE_MUTEX, fcntl.LOCK_SH):
         yield
 
 
 @contextmanager
 def pruning_mutex(progress: Progress) -> Iterator[None]:
-    """Wait until no process is in :func:`block_pruning`, and keep them out during the block."""
+    """Hold the lock for ``envbuild prune --all`` during the ``with`` block.
+
+    This waits until no process is inside :func:`block_pruning`. Until the block ends, any process
+    that calls that function waits.
+    """
     with _wait_for_mutex(
         _PRUNE_MUTEX, progress, "Waiting for another envbuild to finish its build"
     ):
@@ -29,7 +36,10 @@ def pruning_mutex(progress: Progress) -> Iterator[None]:
 
 @contextmanager
 def exclusive_mutex(name: str, progress: Progress) -> Iterator[None]:
-    """Keep other envbuild processes out of the work called ``name``, and block pruning."""
+    """Hold the mutex ``name`` during the ``with`` block, so that no other process can hold it.
+
+    This also makes ``envbuild prune --all`` wait.
+    """
     message = "Waiting for another envbuild that is doing the same work"
     with block_pruning(), _wait_for_mutex(name, progress, message):
         yield
@@ -37,7 +47,10 @@ def exclusive_mutex(name: str, progress: Progress) -> Iterator[None]:
 
 @contextmanager
 def shared_mutex(name: str, clean_up: Callable[[], None]) -> Iterator[None]:
-    """Share the work called ``name`` with other processes. The last to leave calls ``clean_up``."""
+    """Hold the mutex ``name`` in shared mode, which several processes can do at the same time.
+
+    The last process to release the mutex calls ``clean_up``.
+    """
     try:
         with hold_mutex(name, fcntl.LOCK_SH):
             yield
@@ -46,7 +59,7 @@ def shared_mutex(name: str, clean_up: Callable[[], None]) -> Iterator[None]:
 
 
 def run_if_mutex_is_free(name: str, work: Callable[[], None]) -> None:
-    """Call ``work`` with the mutex held, unless some process holds it already."""
+    """Call ``work`` while holding the mutex ``name``. Do nothing if the mutex is already held."""
     with _open_mutex(name) as mutex:
         if try_lock_file(mutex):
             work()
@@ -61,7 +74,7 @@ def hold_mutex(name: str, operation: int) -> Iterator[None]:
 
 
 def try_lock_file(file: IO[str]) -> bool:
-    """Lock an open file exclusively if that needs no waiting. Return whether it is locked."""
+    """Try to lock an open file exclusively, without waiting. Return whether that succeeded."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

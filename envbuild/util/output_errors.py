@@ -1,4 +1,4 @@
-"""The errors for an output path that cannot be written."""
+"""Turn a failure to write an output file or folder into an error message for the user."""
 
 import errno
 from collections.abc import Iterator

@@ -1,8 +1,9 @@
-"""Write a file that the user named, without losing anything of the user's.
+"""Write an output file at a path that the user chose, without overwriting the user's own work.
 
-A file is replaced only if envbuild wrote it and nobody has edited it since, or with ``force``.
-To know that, envbuild records the checksum of what it writes. The record is in envbuild's data
-folder, so that nothing is left beside the file, unless the folder's manifest lists the file.
+An existing file is replaced only if envbuild wrote it and nobody has edited it since, or with
+``force``. To recognise its files, envbuild records their checksums in its data folder, so that no
+extra file appears beside the output. The exception is a file that is already listed in its folder's
+manifest (``envbuild-files.json``), whose checksum is updated in that manifest.
 """
 
 import errno
@@ -28,18 +29,25 @@ _MAX_LINKS = 40
 
 @dataclass(frozen=True)
 class OutputFile:
-    """One file to write. A symbolic link stays, and the file that it leads to is written."""
+    """An output file at a path that the user chose.
+
+    If the path is a symbolic link, the link is kept and its target is written.
+    """
 
     path: Path
     force: bool = False
     kind: str = "output"
     """What the file is called in a message, such as "report"."""
     is_unedited: Callable[[Path], bool] | None = None
-    """Recognises envbuild's own file, for a format that carries its checksums inside it."""
+    """An optional function that says whether an existing file is unedited output of envbuild.
+
+    It is for formats that contain their own checksums, such as bundles. If it is given, no checksum
+    is recorded.
+    """
 
     @property
     def is_stream(self) -> bool:
-        """Whether it is a pipe, a terminal or an open descriptor, where nothing is replaced."""
+        """Whether the path is a pipe, a terminal or a file descriptor, such as ``/dev/stdout``."""
         if _descriptor_number(self.path) is not None:
             return True
         with suppress(OSError):
@@ -48,7 +56,7 @@ class OutputFile:
         return False
 
     def check(self) -> None:
-        """Raise BadInputError unless the path is free, or holds a file that may be replaced."""
+        """Raise ``BadInputError`` if something exists at the path that must not be replaced."""
         with explain_write_errors(self.path):
             if self.is_stream:
                 raise BadInputError(f"Cannot write {self.path}: it is a device or a pipe.")
@@ -115,7 +123,8 @@ class OutputFile:
         checksums = read_manifest(target.parent).get(target.name)
         if checksums:
             return content_sha256(target) in checksums
-        # The size comes first in a record's name, so a large foreign file is refused unread.
+        # A marker's name starts with the file's size. If no marker has this size, the file is not
+        # envbuild's, and a large one need not be hashed.
         records = list(data_dir("outputs").glob(f"{target.stat().st_size}-*"))
         return bool(records) and _record_path(target) in records
 
@@ -123,7 +132,8 @@ class OutputFile:
         if self.is_unedited:
             return
         folder, name = self._real_path.parent, self._real_path.name
-        # Without its record the file is still good. Replacing it then takes --force.
+        # If the checksum cannot be recorded, the output is still valid. Replacing it later then
+        # needs --force.
         with suppress(OSError, UnavailableError):
             if name not in read_manifest(folder):
                 _record_path(content).touch()
@@ -133,7 +143,10 @@ class OutputFile:
 
 
 def _move_into_place(partial: Path, target: Path) -> None:
-    """Replace the target, which keeps its mode. A new file gets the mode that the umask allows."""
+    """Move a finished temporary file to ``target``.
+
+    An existing target keeps its permissions. A new file gets those that the umask allows.
+    """
     if target.exists():
         mode = target.stat().st_mode
     else:
@@ -164,6 +177,6 @@ def _descriptor_number(path: Path) -> int | None:
 
 
 def _record_path(content: FileContent) -> Path:
-    """Return the empty file whose existence records that envbuild wrote this content."""
+    """Return the path of the empty marker file that records that envbuild wrote this content."""
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
     return data_dir("outputs") / f"{size}-{content_sha256(content)}"

@@ -1,7 +1,7 @@
 """Write into a folder that the user named, without losing any of the user's files.
 
-A file is replaced only if the folder's manifest shows that envbuild wrote it and that nobody has
-edited it since, or with ``force``.
+A file is replaced only if envbuild wrote it and nobody has edited it since, or with ``force``. The
+checksums in the folder's manifest, ``envbuild-files.json``, show which files those are.
 """
 
 import os
@@ -30,7 +30,10 @@ class OutputFolder:
     path: Path
     force: bool = False
     subfolders: Collection[str] = ()
-    """The subfolders that belong to envbuild. A write removes the earlier output from them."""
+    """The subfolders that only envbuild writes to.
+
+    :meth:`write` deletes the files that an earlier call put in them, unless it writes them again.
+    """
 
     def check(self, files: Mapping[str, FileContent | None]) -> None:
         """Raise BadInputError if writing these files would replace anything of the user's.
@@ -41,12 +44,13 @@ class OutputFolder:
             self._check_conflicts(files, read_manifest(self.path))
 
     def write(self, files: Mapping[str, FileContent]) -> None:
-        """Write the files and the manifest. If any is refused, nothing is changed."""
+        """Write the files and the manifest. If any file may not be replaced, change nothing."""
         with explain_write_errors(self.path), exclusive_mutex("outputs", SILENT):
             recorded = read_manifest(self.path)
             self._check_conflicts(files, recorded)
             stale = self._list_stale_files(files, recorded)
-            # A file of the user's that has the right content already stays theirs.
+            # If the user already has a file with the right content, it is not rewritten or added to
+            # the manifest, so it still counts as the user's.
             changed = {
                 name: content
                 for name, content in files.items()
@@ -54,7 +58,8 @@ class OutputFolder:
             }
             checksums = {name: [content_sha256(content)] for name, content in changed.items()}
             self.path.mkdir(parents=True, exist_ok=True)
-            # If the write is interrupted, the next one must know old and new files alike.
+            # Record both checksums first, so that after an interruption the next write recognises
+            # both the old and the new files.
             old_and_new = {name: recorded.get(name, []) + new for name, new in checksums.items()}
             write_manifest(self.path, recorded | old_and_new)
             for name in stale:
@@ -111,7 +116,7 @@ class OutputFolder:
         raise _foreign_file_error(path)
 
     def _list_stale_files(self, files: Collection[str], recorded: Collection[str]) -> list[str]:
-        """Return the recorded files in the subfolders that this write does not include."""
+        """Return the files that envbuild wrote in ``subfolders`` earlier, but not in ``files``."""
         unwanted = [name for name in recorded if name not in files]
         return [name for name in unwanted if PurePosixPath(name).parts[0] in self.subfolders]
 

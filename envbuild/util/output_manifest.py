@@ -1,6 +1,7 @@
-"""The manifest, which records the checksums of the files that envbuild wrote in a folder.
+"""Read and write ``envbuild-files.json``, the manifest of the files that envbuild put in a folder.
 
-With it, envbuild can tell its own unedited files from the user's, even on another machine.
+The manifest holds each file's checksum. With it, envbuild can tell its own unedited files from the
+user's, even on another machine.
 """
 
 import hashlib
@@ -17,11 +18,11 @@ MANIFEST_NAME = "envbuild-files.json"
 class _OutputManifest(msgspec.Struct):
     schema: Literal[1]
     files: dict[str, list[str]]
-    """The sha256 of each file. While a file is being replaced, the old and the new one."""
+    """Each file's sha256. While a file is being replaced, both its old and its new sha256."""
 
 
 def read_manifest(folder: Path) -> dict[str, list[str]]:
-    """Return the recorded checksums by relative path. A missing or invalid manifest has none."""
+    """Return the recorded checksums by relative path, or ``{}`` if there is no valid manifest."""
     path = folder / MANIFEST_NAME
     if path.is_symlink() or not path.is_file():
         return {}

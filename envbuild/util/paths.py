@@ -1,6 +1,7 @@
-"""The folders in which envbuild keeps its cache and its data.
+"""Locate, create and clean the folders in which envbuild keeps its cache and its data.
 
-``ENVBUILD_HOME`` moves both. ``platformdirs`` is imported late, so that ``--help`` starts faster.
+Setting ``ENVBUILD_HOME`` puts both the cache and the data under that folder. ``platformdirs`` is
+imported inside the functions, so that ``--help`` starts faster.
 """
 
 import os
@@ -20,9 +21,10 @@ SCRATCH_PREFIX = "scratch-"
 def cache_dir(*parts: str) -> Path:
     """Create and return a folder for files that can be downloaded or built again.
 
-    ENVBUILD_HOME may be a scratch folder whose ``cache/logs`` or ``cache/uv`` is the user's own.
-    So the folders that envbuild fills and empties are under ``cache/envbuild`` there. Without
-    ``parts`` this is the folder above, which holds the matrix overlay and is never cleaned.
+    With ``ENVBUILD_HOME`` set, ``cache_dir("logs")`` is ``$ENVBUILD_HOME/cache/envbuild/logs``. The
+    extra ``envbuild`` level keeps envbuild from emptying a ``cache/logs`` folder that belongs to
+    the user. Without ``parts``, the result is ``$ENVBUILD_HOME/cache``, which is never emptied. It
+    holds the releases that ``envbuild refresh`` has added.
     """
     import platformdirs
 
@@ -50,7 +52,7 @@ def default_data_dir(*parts: str) -> Path:
 
 
 def clean_cache(name: str, older_than: float = 0) -> None:
-    """Remove the entries of one cache folder that have not changed for this many seconds."""
+    """Delete what has not changed for ``older_than`` seconds from the cache folder ``name``."""
     folder = cache_dir(name)
     # The user made that link, perhaps to a cache that their other tools share.
     if folder.is_symlink():
@@ -71,7 +73,11 @@ def clean_cache(name: str, older_than: float = 0) -> None:
 
 
 def require_empty_folder(path: Path) -> None:
-    """Raise if the user has files at a path that envbuild is about to fill, and later empty."""
+    """Raise an error unless a path is missing or is an empty folder.
+
+    Call this before envbuild starts to use a folder that it will later empty, so that none of the
+    user's files are deleted.
+    """
     if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
         raise UnavailableError(
             f"{path} exists, and envbuild did not make it.",
@@ -80,9 +86,10 @@ def require_empty_folder(path: Path) -> None:
 
 
 def require_free_space(folder: Path, needed: float, what: str, free: int | None = None) -> None:
-    """Raise if a folder's disk has fewer free bytes than the work called ``what`` needs.
+    """Raise an error if a folder's disk has fewer than ``needed`` bytes free.
 
-    Give ``free`` if it was measured in another way, such as inside an engine.
+    ``what`` names the task in the message, such as "Saving the image". Pass ``free`` if the free
+    space was measured in another way, such as inside a container.
     """
     if free is None:
         free = shutil.disk_usage(folder).free

@@ -45,11 +45,13 @@ def run_captured(
 def run_streaming(
     command: Sequence[str | Path], env: Mapping[str, str] | None = None, *, fed: bool = False
 ) -> Iterator[subprocess.Popen[str]]:
-    """Start a program with both outputs on one pipe, and stop it and its children after the block.
+    """Start a program, and stop it and its children when the ``with`` block ends.
 
-    It gets its own session, so that Ctrl-C reaches it only through envbuild and it has time to
-    clean up. It is stopped even if envbuild is killed. With ``fed``, it gets a pipe as its input
-    instead, and is expected to exit when that pipe closes.
+    Its standard output and standard error both go to the ``stdout`` pipe of the yielded process. It
+    runs in a new session, so Ctrl-C reaches only envbuild, which then gives it time to clean up.
+
+    If envbuild is killed, a watchdog stops the program. With ``fed``, there is no watchdog. The
+    program's standard input is then a pipe, and the program must exit when that pipe closes.
     """
     with (
         subprocess.Popen(
@@ -86,7 +88,10 @@ def _stop_if_envbuild_dies(process: subprocess.Popen[str]) -> Iterator[None]:
 
 
 def stop_process_group(process: subprocess.Popen[str]) -> None:
-    """Stop a program that leads its own session, with SIGTERM and later with SIGKILL."""
+    """Stop a program and its children with SIGTERM, and with SIGKILL if it does not exit in time.
+
+    The program must have been started with ``start_new_session=True``.
+    """
     for stop_signal in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):

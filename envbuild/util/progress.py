@@ -2,13 +2,16 @@
 
 
 class Progress:
-    """A receiver of progress reports that ignores them. Subclass it to show them."""
+    """The base class for progress displays. Its methods do nothing until they are overridden."""
 
     def step(self, title: str) -> None:
         """Report that a step begins. This ends the previous step."""
 
     def downloaded(self, name: str, done: int, total: int) -> None:
-        """Report that the file ``name`` has arrived, making ``done`` of ``total`` bytes."""
+        """Report that the file ``name`` was downloaded.
+
+        ``done`` counts the bytes of all files downloaded so far, out of ``total`` bytes.
+        """
 
     def detail(self, text: str) -> None:
         """Report what the current step is doing. The next call replaces the text."""

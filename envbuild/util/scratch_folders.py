@@ -1,4 +1,7 @@
-"""Temporary folders in the cache, which the next envbuild removes if this one is killed."""
+"""Create temporary folders in envbuild's cache.
+
+If a process is killed before it removes its folder, a later envbuild process removes it.
+"""
 
 import fcntl
 import shutil

@@ -29,7 +29,10 @@ PRIVATE_KEY_HEADER = r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----"
 
 
 def is_private_path(path: PurePath) -> bool:
-    """Return whether the names in a path suggest that it holds credentials or history."""
+    """Return whether a path looks private, such as ``.ssh/id_rsa``, ``.env`` or ``.git/config``.
+
+    Only the file and folder names are checked, and the file is not read.
+    """
     names = [part.lower() for part in path.parts]
     if path.suffix == ".py":
         # Ordinary modules have names such as secrets.py, so only their folders count.

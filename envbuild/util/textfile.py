@@ -29,7 +29,8 @@ _UNPRINTABLE = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f\x7f\ue000-\uf8ff]")
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES, *, typed: bool = True) -> str:
     """Return a file's text with ``\\n`` line ends, whichever encoding it was saved in.
 
-    ``typed`` means that a person wrote the file, so invisible characters are removed too.
+    ``typed`` means that a person wrote the file. Invisible characters that come with pasted text,
+    such as zero-width spaces, are then removed too.
     """
     try:
         with path.open("rb") as file:
@@ -73,7 +74,9 @@ def stream_text(file: BinaryIO, where: str) -> Iterator[str]:
 def decode_versioned_json(text: str | bytes, where: str, kind: str, newest: int) -> object:
     """Decode a stored JSON document, or raise ``BadInputError`` if its schema is too new.
 
-    Invalid JSON raises msgspec's own error.
+    ``newest`` is the highest ``schema`` number that envbuild can read. ``where`` names the file in
+    the error message, and ``kind`` names its format, such as "bundle". Invalid JSON raises
+    msgspec's own error.
     """
     document = msgspec.json.decode(text)
     schema = document.get("schema") if isinstance(document, dict) else None
@@ -100,7 +103,10 @@ def _detect_encoding(content: bytes, candidates: Sequence[str]) -> str:
 
 
 def _strip_nul_characters(text: str) -> str:
-    """Remove NULs, which start a rotated log and follow each letter from PowerShell's ``>>``."""
+    """Remove NUL characters.
+
+    A rotated log can start with them, and PowerShell's ``>>`` writes one after each letter.
+    """
     return text.replace("\0", "")
 
 

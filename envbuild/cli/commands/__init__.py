@@ -1,5 +1,5 @@
 """One module for each command. A command's docstring is its ``--help``.
 
-Each command imports what it needs inside its function, so that ``--help`` and shell completion
-load none of it.
+Each command imports the rest of envbuild inside its function. That keeps ``--help`` and shell
+completion fast, because they never call the function.
 """

@@ -13,7 +13,7 @@ def base_command(
     """Get the Debian base image that envbuild builds on, and print its name.
 
     The image is pulled from a registry. If no registry can be reached, it is created from Debian's
-    packages. `envbuild make` does this by itself when it needs to.
+    packages. `envbuild make` does this automatically if the image is missing.
     """
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.engines.discovery import find_engine

@@ -23,8 +23,8 @@ def certify_command(
         Path,
         Argument(
             metavar="[FILE]",
-            help="Project file with the build matrix and the targets, or a folder that has one. "
-            "Default: ./envbuild.toml.",
+            help="Project file that lists the versions to test (the build matrix) and the target "
+            "GPUs, or a folder that contains an envbuild.toml. Default: ./envbuild.toml.",
             show_default=False,
         ),
     ] = Path("envbuild.toml"),
@@ -36,9 +36,9 @@ def certify_command(
 ) -> int:
     """Build and verify every combination of versions that a project lists, on every target.
 
-    One combination on one target GPU and driver is called a cell. The cells run on this machine,
-    or on a fleet of Dask workers. The results and an HTML report are written to a folder. The exit
-    code is 1 if a cell fails.
+    A cell is one combination of versions on one target, which is a GPU and its driver. The cells
+    run on this machine, or on Dask workers on other machines. The results and an HTML report are
+    written to a folder. The exit code is 1 if a cell fails.
     """
     from envbuild.certification.certify_project import CertifyArguments, plan_certification
     from envbuild.certification.plan.shards import Shard
@@ -47,7 +47,7 @@ def certify_command(
     from envbuild.matrix.tables import load_matrix
     from envbuild.nvidia.host.gpu_selection import GpuSelection
 
-    # Only a run uses the size, but --dry-run reports a mistake in it too.
+    # The value is not needed yet. It is parsed so that --dry-run reports a bad --min-free too.
     run.machine.parse_min_free()
     selection = GpuSelection.parse(run.machine.gpus)
     arguments = CertifyArguments(

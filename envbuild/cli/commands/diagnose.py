@@ -16,7 +16,7 @@ from envbuild.util.errors import BadInputError
 
 @dataclass(frozen=True)
 class FailedMachineOptions(TargetOptions):
-    """The target's options, with help that describes the machine on which the failure happened."""
+    """``TargetOptions``, with help texts about the machine on which the failure happened."""
 
     gpu: Annotated[
         list[str] | None,

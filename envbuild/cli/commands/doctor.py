@@ -26,8 +26,8 @@ def doctor_command(
         Option(
             "--from",
             metavar="FILE",
-            help="Check another machine, from a file with the output of nvidia-smi or a similar "
-            "tool. Use - for standard input.",
+            help="Check another machine instead of this one. FILE holds the output of nvidia-smi "
+            "or a similar tool from that machine. Use - for standard input.",
         ),
     ] = None,
     engine: EngineOption = None,

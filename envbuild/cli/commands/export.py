@@ -24,7 +24,7 @@ def export_command(
             "-o",
             metavar="FILE",
             help="File to write. Its suffix chooses the format: .tar for Docker and Podman, .sif "
-            "for Apptainer, or .cdx.json for only the SBOM.",
+            "for Apptainer, or .cdx.json to write only the list of packages (the SBOM).",
             show_default=False,
         ),
     ],

@@ -71,7 +71,7 @@ class BuildFilterOptions:
 
 @dataclass(frozen=True)
 class TargetFilterOptions(TargetOptions):
-    """The target's options. Here ``--gpu`` has no default, so it needs its own help."""
+    """``TargetOptions``, with a different help text for ``--gpu``, which only filters the list."""
 
     gpu: Annotated[
         list[str] | None,
@@ -112,7 +112,8 @@ def list_command(
 ) -> int:
     """List the framework builds that envbuild knows, with their CUDA, Python and GPU support.
 
-    With --gpu, --driver or --host, only the builds that run there are listed. This works offline.
+    With --gpu, --driver or --host, only the builds that run on that GPU and driver are listed. This
+    works offline.
     """
     from envbuild.compatibility.known_builds import list_known_builds
     from envbuild.inputs.arguments import IndexArguments

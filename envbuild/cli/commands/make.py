@@ -33,7 +33,7 @@ class MakeOptions:
         Option(
             "--push",
             help="If the image passes verification, push each --tag to its registry, and attach "
-            "the certificate there.",
+            "the certificate (the test results) to the pushed image.",
         ),
     ] = False
     levels: LevelOptions
@@ -48,7 +48,7 @@ class MakeOptions:
     ] = False
 
     def to_build_options(self) -> "BuildOptions":
-        """Check the options, and return them in the form that the pipeline takes."""
+        """Validate the options, and convert them to the ``BuildOptions`` for ``Session.make``."""
         from envbuild.model.image_names import check_tag
         from envbuild.nvidia.host.gpu_selection import GpuSelection
         from envbuild.pipeline import BuildOptions
@@ -85,7 +85,7 @@ def make_command(
 
     envbuild chooses compatible versions of the framework, Python and CUDA, locks every package,
     builds the image, tests it, and prints a certificate of the results. The exit code is 1 if no
-    versions fit the target or a check fails.
+    versions fit the GPU and driver, or if a check fails.
     """
     from msgspec import structs
 

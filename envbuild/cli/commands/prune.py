@@ -17,8 +17,8 @@ def prune_command(
         list[str] | None,
         Argument(
             metavar="[IMAGE]...",
-            help="Names or ids of the images to remove. Default: the images that a later `envbuild "
-            "make` of the same request has replaced.",
+            help="Names or ids of the images to remove. Default: the old images that were "
+            "replaced when you repeated an `envbuild make` command.",
         ),
     ] = None,
     remove_all: Annotated[
@@ -26,8 +26,8 @@ def prune_command(
         Option(
             "--all",
             "-a",
-            help="Remove every image that envbuild built, and its build cache, downloads and logs. "
-            "Locks and certificates stay.",
+            help="Remove every image that envbuild built, and envbuild's build cache, downloads "
+            "and logs. Lock files and certificates are kept.",
         ),
     ] = False,
     yes: Annotated[

@@ -23,7 +23,7 @@ def refresh_command(
         list[str] | None,
         Argument(
             metavar="[FRAMEWORK]...",
-            help="Frameworks to look for new releases of. Default: torch, tensorflow, jax, "
+            help="Frameworks to check for new releases. Default: torch, tensorflow, jax, "
             "onnxruntime and cupy.",
             autocompletion=complete_framework,
             show_default=False,
@@ -34,8 +34,8 @@ def refresh_command(
         Option(
             "--matrix",
             metavar="DIR",
-            help="For maintainers: write the new rows to the matrix files in this folder. By "
-            "default they go to envbuild's cache.",
+            help="For maintainers: add the new releases to the compatibility matrix files in this "
+            "folder. By default they are saved in envbuild's cache.",
         ),
     ] = None,
     index_url: IndexUrlOption = None,
@@ -44,10 +44,11 @@ def refresh_command(
     mirrors_only: MirrorsOnlyOption = False,
     as_json: JsonOption = False,
 ) -> int:
-    """Add framework releases that are newer than envbuild to its compatibility matrix.
+    """Add new framework releases to envbuild's compatibility matrix.
 
-    envbuild reads parts of each new wheel on the package index, to find its CUDA version and the
-    GPUs that it supports.
+    The compatibility matrix is envbuild's data on which releases work with which CUDA versions and
+    GPUs. For each release that it lacks, envbuild reads parts of the wheel on the package index, to
+    find its CUDA version and the GPUs that it supports.
     """
     from envbuild.cli.output.progress_line import progress_display
     from envbuild.indexes.python_index import PackageIndexes

@@ -32,8 +32,8 @@ def render_command(
 ) -> int:
     """Write a Dockerfile and its build context, and print the command that builds it.
 
-    The versions are chosen and locked as for `envbuild make`. The folder then builds with plain
-    Docker or Podman, without envbuild.
+    The versions are chosen and locked as for `envbuild make`. You can then build the folder with
+    plain Docker or Podman, without envbuild.
     """
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_lock_refusal

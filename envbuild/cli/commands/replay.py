@@ -32,8 +32,8 @@ def replay_command(
         Option(
             "--with",
             metavar="REQUIREMENT",
-            help="Change or add a package before running, to try a fix, like numpy==1.23.5. "
-            "python==3.11 and cuda==12.8 work too. Repeatable.",
+            help="Change or add a package before running the command, like numpy==1.23.5. Use "
+            "this to try a fix. python==3.11 and cuda==12.8 work too. Repeatable.",
         ),
     ] = None,
     shell: Annotated[

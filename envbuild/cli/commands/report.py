@@ -51,8 +51,9 @@ def report_command(
         Option(
             "--baseline",
             metavar="DIR",
-            help="Result folder of an earlier run to compare with. The report then marks the cells "
-            "that broke or were fixed since. Repeatable.",
+            help="Result folder of an earlier run to compare with. The report then marks each "
+            "cell (one combination of versions on one GPU and driver) that broke or was fixed "
+            "since that run. Repeatable.",
         ),
     ] = None,
     check: Annotated[

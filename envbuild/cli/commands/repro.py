@@ -22,9 +22,10 @@ _LABEL_WIDTH = 10
 
 
 class CommandParser(TyperCommand):
-    """Keeps the requirements before ``--`` apart from the command after it.
+    """A parser that separates the requirements before ``--`` from the user's command after it.
 
-    Typer would put both in one list, so each word of the command becomes a hidden ``--word``.
+    Typer would put both into one list of arguments. To prevent that, each word of the command is
+    passed as a value of the hidden option ``--word``.
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -40,7 +41,10 @@ class CommandParser(TyperCommand):
 
 @dataclass(frozen=True, kw_only=True)
 class ReproRequestOptions(RequestOptions):
-    """The request's options, without the short ``-e``. Here that sets a variable, as in Docker."""
+    """``RequestOptions`` without ``-e`` as the short form of ``--editable``.
+
+    In ``repro``, ``-e`` sets an environment variable, as it does in Docker.
+    """
 
     editable: Annotated[
         list[str] | None,
@@ -66,8 +70,9 @@ class PackingOptions:
         Option(
             "--include",
             metavar="PATH",
-            help="Add a file or folder that the command needs to the bundle. A file that git "
-            "ignores is added only if you name the file itself. Repeatable.",
+            help="File or folder that the command needs, to be added to the bundle. A file that "
+            "git ignores is added only if you name that file, and not just its folder. "
+            "Repeatable.",
         ),
     ] = None
     from_env: Annotated[
@@ -75,8 +80,8 @@ class PackingOptions:
         Option(
             "--from-env",
             metavar="PYTHON",
-            help="Use the package versions that are installed in an existing environment, given "
-            "by its Python interpreter or its folder.",
+            help="Use the package versions that are installed in an existing environment. Give "
+            "the path of its Python interpreter or of its folder.",
         ),
     ] = None
     with_image: Annotated[
@@ -100,11 +105,11 @@ def repro_command(
     as_json: JsonOption = False,
     command: Annotated[list[str] | None, Option("--word", hidden=True)] = None,
 ) -> int:
-    """Run a failing command in a new image, and pack both into a bundle for a bug report.
+    """Run a failing command in a new image, and pack it into a bundle for a bug report.
 
-    Put the command after --, like `envbuild repro torch -o bug.tar.gz -- python bug.py`. The
-    bundle holds the lock, the command's files and its output. Anyone can run it with `envbuild
-    replay`.
+    Put the command after --, like `envbuild repro torch -o bug.tar.gz -- python bug.py`. The bundle
+    is an archive with the exact package versions, the command's files and its output. Anyone can
+    run it with `envbuild replay`.
     """
     from envbuild.bundles.capture import capture_bundle, lock_for_repro
     from envbuild.bundles.draft import ReproOptions, draft_bundle

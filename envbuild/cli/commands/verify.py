@@ -35,8 +35,9 @@ def verify_command(
         Option(
             "--python-path",
             metavar="PATH",
-            help="Python interpreter to verify, inside the image. Without an image, an interpreter "
-            "or an environment's folder on this machine. Default: found automatically.",
+            help="Path of the Python interpreter to verify, inside the image. If no image is "
+            "given, the path of an interpreter or an environment's folder on this machine. "
+            "Default: found automatically.",
         ),
     ] = None,
     target: TargetOptions,

@@ -53,7 +53,8 @@ def worker_command(
     progress = PlainProgress()
     options = machine.to_executor_options()
     link = parse_scheduler_link(address, connection.tls_files, progress)
-    # This imports Dask. The line above explains how to install it if it is missing.
+    # Imported only now because it needs Dask. If Dask is missing, parse_scheduler_link has already
+    # raised an error that says how to install it.
     from envbuild.certification.fleet.dask_worker import run_worker
 
     if mirrors_only:

@@ -1,4 +1,4 @@
-"""The options that ``replay`` and ``bisect`` share, and opening a bundle as they say."""
+"""Define the options that ``replay`` and ``bisect`` share, and prepare a bundle to be run."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ _TRUST_PANEL = "Trust in the bundle's sender"
 
 @dataclass(frozen=True, kw_only=True)
 class BundleOptions:
-    """Which bundle to run, and what its command and its build are allowed."""
+    """The bundle to run, and the access that its command and its image build are given."""
 
     path: Annotated[
         Path,
@@ -39,7 +39,7 @@ class BundleOptions:
             "--base",
             metavar="IMAGE",
             help="Base image to build on. Required if the bundle was built on a custom base "
-            "image, because building runs that image's programs.",
+            "image. Building runs that image's programs, so name one that you trust.",
             rich_help_panel=_TRUST_PANEL,
         ),
     ] = None
@@ -47,8 +47,8 @@ class BundleOptions:
         bool,
         Option(
             "--fetch-urls",
-            help="Download the packages that the bundle names by URL. By default, packages come "
-            "only from your indexes and from the bundle itself.",
+            help="Allow downloads from the package URLs that the bundle's sender chose. By "
+            "default, packages come only from your indexes and from the bundle itself.",
             rich_help_panel=_TRUST_PANEL,
         ),
     ] = False

@@ -25,7 +25,7 @@ _CELLS_PANEL = "Cells to run"
 
 @dataclass(frozen=True)
 class ResultOptions:
-    """Where the results go, or whether to print only the plan."""
+    """The options for where ``certify`` writes its results, or for only listing the cells."""
 
     folder: Annotated[
         Path,
@@ -58,7 +58,7 @@ class ResultOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class PlanOptions:
-    """Which cells there are, and what each of them must show."""
+    """The options that choose which cells to run, and what a cell needs in order to pass."""
 
     shard: Annotated[
         str | None,
@@ -85,8 +85,8 @@ class PlanOptions:
         Option(
             "--image",
             metavar="IMAGE",
-            help="Verify this existing image on every target, instead of building the project's "
-            "build matrix.",
+            help="Verify this existing image on every target, instead of building an image for "
+            "each combination of versions in the project file.",
             rich_help_panel=_CELLS_PANEL,
         ),
     ] = None
@@ -199,7 +199,8 @@ class RunOptions:
 
             urls = certification.list_urls_sent_to_workers()
             link = parse_scheduler_link(self.scheduler, self.connection.tls_files, progress, urls)
-            # This imports Dask. The line above explains how to install it if it is missing.
+            # Imported only now because it needs Dask. If Dask is missing, parse_scheduler_link has
+            # already raised an error that says how to install it.
             from envbuild.certification.fleet.client import connect_to_fleet
 
             with connect_to_fleet(

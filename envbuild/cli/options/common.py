@@ -1,4 +1,4 @@
-"""Single options that many commands have, and shell completion for framework names."""
+"""Define the options that many commands share, and complete framework names in the shell."""
 
 from typing import Annotated
 
@@ -10,7 +10,8 @@ EngineOption = Annotated[
         "--engine",
         metavar="NAME",
         help="Container engine to use: docker, podman, embedded (a Podman that envbuild installs) "
-        "or auto, which tries them in that order. Default: ENVBUILD_ENGINE, or else auto.",
+        "or auto, which tries those three in order. Default: the ENVBUILD_ENGINE variable, or "
+        "else auto.",
     ),
 ]
 GpusOption = Annotated[

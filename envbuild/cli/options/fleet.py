@@ -22,7 +22,7 @@ _SIZE = re.compile(r"(?P<number>[0-9]{1,15}(?:\.[0-9]+)?) *(?:(?P<unit>[kmgt])(?
 
 @dataclass(frozen=True)
 class MachineOptions:
-    """How much of this machine the jobs may use."""
+    """The options for parallel jobs, free disk space and GPUs on the machine that builds images."""
 
     jobs: Annotated[
         int,
@@ -41,15 +41,15 @@ class MachineOptions:
         Option(
             "--min-free",
             metavar="SIZE",
-            help="Disk space to keep free, like 20GB. Before a build that would leave less, images "
-            "that certify has finished with are removed.",
+            help="Disk space to keep free, like 20GB. If a build would leave less, envbuild first "
+            "removes the images that certify has finished testing.",
             rich_help_panel=_MACHINE_PANEL,
         ),
     ] = "5GB"
     gpus: GpusOption = None
 
     def to_executor_options(self) -> "LocalExecutorOptions":
-        """Check the options, and return them in the form that an executor takes."""
+        """Validate the options, and convert them to the settings of a ``LocalExecutor``."""
         from envbuild.certification.run.local_executor import LocalExecutorOptions
 
         return LocalExecutorOptions(jobs=self.jobs, gpus=self.gpus, min_free=self.parse_min_free())
@@ -118,7 +118,7 @@ class ConnectionOptions:
 
     @property
     def tls_files(self) -> "TlsFiles":
-        """The three TLS files, as one value."""
+        """The paths of the CA certificate, this machine's certificate and its private key."""
         from envbuild.certification.fleet.protocol import TlsFiles
 
         return TlsFiles(self.tls_ca_file, self.tls_cert, self.tls_key)

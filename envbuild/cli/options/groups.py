@@ -1,4 +1,4 @@
-"""Option groups: frozen dataclasses whose fields are command-line options.
+"""Let a command declare its options in reusable groups, each of which is a frozen dataclass.
 
 Typer needs one function parameter for each option. A command here can instead take a parameter
 whose type is a dataclass, and gets all of that group's options in one typed value::
@@ -19,7 +19,10 @@ from typing import Any
 
 
 def expand_option_groups(command: Callable[..., int]) -> Callable[..., int]:
-    """Return a function for Typer that has one parameter per option, and calls the command."""
+    """Wrap a command so that Typer sees one parameter for each option in the command's groups.
+
+    The wrapper collects the parsed values into the group dataclasses, and calls the command.
+    """
 
     def run_command(**values: object) -> int:
         exit_code: int = _call_with_groups(command, values)
@@ -27,7 +30,7 @@ def expand_option_groups(command: Callable[..., int]) -> Callable[..., int]:
 
     parameters: dict[str, inspect.Parameter] = {}
     for option in _list_options(command):
-        # A later group can declare an option again, to give it other help and another place.
+        # A later group can declare an option again, to change its help text and its position.
         parameters.pop(option.name, None)
         parameters[option.name] = option.replace(kind=option.KEYWORD_ONLY)
     run_command.__signature__ = inspect.Signature(list(parameters.values()))  # type: ignore[attr-defined]
@@ -36,7 +39,7 @@ def expand_option_groups(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def _list_options(command_or_group: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """Yield the parameters in order, with each group replaced by its own parameters."""
+    """Yield the parameters in order. In place of a group, yield the options in that group."""
     for parameter in inspect.signature(command_or_group).parameters.values():
         if _is_group(parameter):
             yield from _list_options(parameter.annotation)

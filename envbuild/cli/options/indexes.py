@@ -51,8 +51,8 @@ TorchIndexOption = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
-# run, verify and export contact no vendor in any case. They accept this option and ignore it, so
-# that a script can pass it to every step.
+# run, verify and export never contact PyTorch's index or another vendor's. They accept this option
+# and ignore it, so that a script can pass it to every command.
 MirrorsOnlyOption = Annotated[
     bool,
     Option(
@@ -75,7 +75,7 @@ class IndexOptions:
     mirrors_only: MirrorsOnlyOption = False
 
     def to_arguments(self) -> "IndexArguments":
-        """Return the options' values in the form that the rest of envbuild takes."""
+        """Convert the options to ``IndexArguments``, which code outside the CLI uses."""
         from envbuild.inputs.arguments import IndexArguments
 
         return IndexArguments(

@@ -1,7 +1,8 @@
 """The options of ``make``, ``resolve``, ``render`` and ``repro`` that say what an image holds.
 
-To add one, add a field to :class:`RequestOptions`, and a field and ``parse`` parameter of the same
-name to :class:`~envbuild.model.request.Request`. The code between them passes it on by name.
+To add an option, add a field to :class:`RequestOptions`. Then add a field with the same name to
+:class:`~envbuild.model.request.Request`, and a parameter with that name to ``Request.parse``. The
+value is passed on by its name, so the code in between needs no change.
 """
 
 from dataclasses import dataclass, fields
@@ -29,8 +30,8 @@ IncludeOption = Annotated[
     Option(
         "--include",
         metavar="FILE",
-        help="Copy this file along with its local package or the project's checks, even though "
-        ".gitignore or .dockerignore excludes it. Repeatable.",
+        help="Copy this file even though .gitignore or .dockerignore excludes it. Use this for a "
+        "file that a local package or one of the project's checks needs. Repeatable.",
         rich_help_panel=CONTENTS_PANEL,
     ),
 ]
@@ -38,8 +39,8 @@ UpgradeOption = Annotated[
     bool,
     Option(
         "--upgrade",
-        help="Choose the package versions again. By default, a repeated request reuses its cached "
-        "lock.",
+        help="Choose the package versions again. By default, repeating a command reuses the "
+        "versions that were locked the first time.",
         rich_help_panel=CONTENTS_PANEL,
     ),
 ]
@@ -47,7 +48,7 @@ UpgradeOption = Annotated[
 
 @dataclass(frozen=True)
 class LockOptions:
-    """Whether to use a given lock, the cached one, or a new one."""
+    """The options that choose between a lock file, the cached lock, and a newly created lock."""
 
     lock: Annotated[
         Path | None,
@@ -98,8 +99,8 @@ class RequestOptions:
         Option(
             "--override",
             metavar="REQUIREMENT",
-            help="Use this requirement, like 'numpy<2', in place of every version that a file or "
-            "another package requires for the same package. Repeatable.",
+            help="Requirement, like 'numpy<2', that replaces all other requirements for the same "
+            "package, whether they come from a file or from another package. Repeatable.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
@@ -165,8 +166,8 @@ class RequestOptions:
         bool,
         Option(
             "--devel",
-            help="Keep the CUDA compiler (nvcc) and headers in the image, to compile extensions "
-            "there.",
+            help="Keep the CUDA compiler (nvcc) and headers in the image, so that you can compile "
+            "CUDA extensions in a container.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = False
@@ -217,7 +218,7 @@ class RequestOptions:
     def to_arguments(
         self, locking: LockOptions | None = None, from_env: str | None = None
     ) -> "BuildArguments":
-        """Return the options' values in the form that the rest of envbuild takes."""
+        """Convert the options to ``BuildArguments``, which code outside the CLI uses."""
         from envbuild.inputs.arguments import BuildArguments
 
         locking = locking or LockOptions()
@@ -235,7 +236,7 @@ class RequestOptions:
         )
 
     def _parse_request(self) -> "Request":
-        """Return a request with the value of each option that is named like one of its fields."""
+        """Build a ``Request``. Each option sets the ``Request`` field that has the same name."""
         from envbuild.model.request import Request
 
         values = {}

@@ -63,7 +63,7 @@ class SandboxOptions:
             "--time-limit",
             metavar="SECONDS",
             help="Stop the command after this many seconds, and report that it hangs. Default: "
-            "3600 for repro, and the bundle's own limit for replay and bisect.",
+            "3600 for repro. For replay and bisect, the limit that is stored in the bundle.",
             rich_help_panel=_PANEL,
         ),
     ] = None
@@ -129,7 +129,7 @@ class ResourceLimitOptions:
     ] = None
 
     def parse_limits(self) -> dict[str, float]:
-        """Return the limits that the user has set, under their field names in ``Limits``."""
+        """Return the limits that the user has set, keyed by their field in ``ResourceLimits``."""
         limits: dict[str, float] = {}
         if self.memory is not None:
             limits["memory"] = parse_memory_size(self.memory)
@@ -167,7 +167,8 @@ def parse_volume(text: str) -> "Volume":
     mount_point, _, mode = rest.partition(":")
     if not source or not mount_point.startswith("/") or mode not in ("", "ro", "rw"):
         raise BadInputError(f"{quoted(text)} is not a mount.", "Write it like -v ./data:/data:ro")
-    # An engine would create a missing folder, or take its name for that of a named volume.
+    # Check the path here. An engine would create a missing folder, or treat a relative path as the
+    # name of a volume.
     host_path = os.path.realpath(os.path.expanduser(source))
     if not os.path.exists(host_path):
         raise BadInputError(f"{source} does not exist, so it cannot be mounted.")

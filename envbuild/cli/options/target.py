@@ -57,8 +57,8 @@ class TargetOptions:
             "--gpu",
             metavar="GPU",
             help="GPU that the image must run on, by name (T4, rtx4090) or compute capability "
-            "(8.6). Repeatable. Default: the project file's targets, if the command reads one, or "
-            "else this machine's GPUs.",
+            "(8.6). Repeatable. Default: the targets in the project file, for a command that "
+            "reads that file, or else this machine's GPUs.",
             autocompletion=complete_gpu,
             rich_help_panel=TARGET_PANEL,
         ),
@@ -85,7 +85,7 @@ class TargetOptions:
     ] = None
 
     def to_arguments(self, platform: str | None = None) -> "TargetArguments":
-        """Return the options' values in the form that the rest of envbuild takes."""
+        """Convert the options to ``TargetArguments``, which code outside the CLI uses."""
         from envbuild.inputs.arguments import TargetArguments
 
         return TargetArguments(tuple(self.gpu or ()), self.driver, self.host, platform)

@@ -13,14 +13,14 @@ IgnoreLockOption = Annotated[
     bool,
     Option(
         "--ignore-lock",
-        help="Do not compare the image's packages with the lock inside it. Use this for an image "
-        "that adds packages to one that envbuild built.",
+        help="Do not compare the installed packages with the lock file inside the image. Use this "
+        "if you added packages to an image that envbuild built.",
     ),
 ]
 
 
 class LevelName(StrEnum):
-    """The values of ``--require``. They repeat ``Level``, whose module is slow to import."""
+    """The values of ``--require``. This is a copy of ``Level``, whose module is slow to import."""
 
     built = "built"
     audited = "audited"
@@ -44,9 +44,10 @@ class LevelOptions:
         Option(
             "--require",
             case_sensitive=False,
-            help="Fail unless verification reaches this level: built (the packages match the "
-            "lock), audited (the binaries suit the target), cpu or gpu (test workloads pass "
-            "there). Default: the highest that this machine can reach.",
+            help="Fail unless verification reaches this level: built (the installed packages "
+            "match the lock), audited (the binaries suit the target GPU and driver), cpu (the "
+            "test workloads pass on the CPU) or gpu (they pass on a GPU). Default: the highest "
+            "level that this machine can reach.",
         ),
     ] = None
     workloads: Annotated[
@@ -54,7 +55,8 @@ class LevelOptions:
         Option(
             "--workloads",
             case_sensitive=False,
-            help="Test workloads to run in the image. full adds slow ones, such as torch.compile.",
+            help="Set of test workloads to run in the image. The full set adds slow tests, such "
+            "as torch.compile, to the quick set.",
         ),
     ] = WorkloadsName.quick
 

@@ -1,1 +1,1 @@
-"""Everything that envbuild prints: results, refusals and progress."""
+"""Print results, progress, and the reasons why a request cannot be built."""

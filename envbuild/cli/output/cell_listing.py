@@ -1,4 +1,4 @@
-"""Printing the cells of a certification: as a list for people, or as a GitHub Actions matrix."""
+"""Print the cells of a ``certify`` run, as a readable list or as a GitHub Actions matrix."""
 
 import json
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def describe_result(cell: Cell) -> str:
 
 
 def show_cells(cells: Sequence[Cell]) -> None:
-    """Print a line for each cell, with its id, its result, and its stack or why it did not pass."""
+    """Print a line for each cell: its id, its result, and its versions or why it did not pass."""
     results = [describe_result(cell) for cell in cells]
     id_width = max((len(cell.id) for cell in cells), default=0) + _COLUMN_GAP
     result_width = max(map(len, results), default=0) + _COLUMN_GAP
@@ -49,9 +49,10 @@ def show_cells(cells: Sequence[Cell]) -> None:
 
 
 def format_github_matrix(cells: Sequence[Cell]) -> str:
-    """Return a GitHub Actions matrix with a job for each cell that can run or must fail the run.
+    """Return a GitHub Actions job matrix as one line of JSON, as a step's output must be.
 
-    It is JSON on one line, as the output of a workflow step must be.
+    Each cell that can run gets a job. So does a required cell that is incompatible, so that its job
+    fails the workflow.
     """
     jobs = []
     for cell in cells:

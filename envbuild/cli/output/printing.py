@@ -1,4 +1,7 @@
-"""Basic printing. Results go to standard output, and everything else to standard error."""
+"""Print fields, tables, JSON and errors.
+
+Results go to standard output, and everything else goes to standard error.
+"""
 
 import os
 import re
@@ -52,7 +55,7 @@ def print_json(value: object) -> None:
 
 
 def print_utf8(text: str) -> None:
-    """Print a document in UTF-8 whatever the locale is, since HTML and XML reports declare that."""
+    """Print text as UTF-8 in any locale, because HTML and XML reports declare that encoding."""
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
@@ -75,7 +78,7 @@ def print_copyable_field(label: str, text: str) -> None:
 
 
 def print_warnings(warnings: Iterable[str]) -> None:
-    """Print each warning of a result as a field of its own."""
+    """Print each warning on a new line, with the label "Warning"."""
     for warning in warnings:
         print_field("Warning", warning)
 

@@ -1,4 +1,4 @@
-"""Progress on standard error: a live line on a terminal, and plain lines anywhere else."""
+"""Show progress on standard error: as a live line on a terminal, or else as plain lines."""
 
 import os
 import sys
@@ -17,7 +17,7 @@ def can_redraw_terminal() -> bool:
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Show progress in the way that suits standard error, until the block ends."""
+    """Yield a progress display: a live line on a terminal, or else plain lines."""
     if not can_redraw_terminal():
         yield PlainProgress()
         return

@@ -1,4 +1,4 @@
-"""The progress of ``certify``: a live table on a terminal, and plain lines anywhere else."""
+"""Show the progress of ``certify``: as a live table on a terminal, or else as plain lines."""
 
 import sys
 import time
@@ -16,7 +16,8 @@ from envbuild.cli.output.progress_line import can_redraw_terminal
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-# What the table needs besides the cells' rows, and besides a row's id, worker and step.
+# The terminal lines that are not available for rows, and the columns that are not available for a
+# row's id, worker and step.
 _RESERVED_LINES = 4
 _RESERVED_COLUMNS = 14
 _MIN_STEP_WIDTH = 20
@@ -24,7 +25,7 @@ _MIN_STEP_WIDTH = 20
 
 @contextmanager
 def run_progress_display(cell_count: int) -> Iterator[RunProgress]:
-    """Show a run's progress in the way that suits standard error, until the block ends."""
+    """Yield a progress display for ``certify``: a live table on a terminal, or else plain lines."""
     if not can_redraw_terminal():
         yield _PlainRunProgress(cell_count)
         return

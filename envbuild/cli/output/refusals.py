@@ -1,4 +1,4 @@
-"""Printing why a request was refused, and the commands that would work instead."""
+"""Print why a request cannot be built, and suggest commands that would work instead."""
 
 import sys
 from contextlib import redirect_stdout
@@ -30,24 +30,27 @@ _CUDA_COMPAT_HEADING = "A data-centre GPU can keep its driver, with NVIDIA's for
 
 
 class Remedy(Struct, frozen=True):
-    """The user's command, changed as little as possible. It is ``remedy`` in the JSON output."""
+    """A suggested fix: the user's command line with the smallest change that was found.
+
+    The JSON output has it under the key ``remedy``.
+    """
 
     command: str
     overrides: tuple[str, ...]
     left_out: tuple[str, ...]
     """The packages that the command drops, because no version of them could be locked."""
     locks: bool
-    """Whether the command's request was locked successfully."""
+    """Whether envbuild tried the suggested command, and could lock all its packages."""
     obstacle: str | None = None
     """Why locking failed, if it was tried."""
     note: str | None = None
-    """Why the change is larger than the first error called for."""
+    """An explanation of why a smaller change was not enough, if one is needed."""
 
 
 def report_resolve_refusal(
     resolution: Resolution, inputs: BuildInputs, context: typer.Context, as_json: bool
 ) -> int:
-    """Print why no stack fits, with a remedy that is found offline. Return the exit code."""
+    """Print why no stack fits, and a fix found without the network. Return the exit code."""
     if not as_json:
         _show_problems(resolution)
     change = find_compatible_change(inputs, resolution.target, RequestChange())
@@ -59,7 +62,7 @@ def report_resolve_refusal(
 def report_lock_refusal(
     error: EnvbuildError, inputs: BuildInputs, context: typer.Context, as_json: bool
 ) -> int:
-    """Print why a request cannot be locked, then search for a remedy. Return the exit code.
+    """Print why a request cannot be locked, then search for a fix. Return the exit code.
 
     The reason is printed first, because the search can take minutes.
     """
@@ -152,7 +155,10 @@ def _show_remedy_and_alternatives(
     context: typer.Context,
     as_json: bool,
 ) -> None:
-    """Print what follows the problems, or with ``--json`` the whole document."""
+    """Print the suggested fix and other commands that work.
+
+    With ``as_json``, print the resolution and the fix as one JSON document instead.
+    """
     if as_json:
         print_json(structs.asdict(resolution) | {"remedy": remedy})
         return

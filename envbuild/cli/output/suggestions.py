@@ -1,4 +1,4 @@
-"""Writing out the commands that envbuild suggests. No suggested command contains credentials."""
+"""Format the commands that envbuild suggests to the user, with any credentials removed."""
 
 import os
 import shlex
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def format_no_project_flag() -> str:
-    """Return `` --no-project`` if a project file in this folder would alter a suggested command."""
+    """Return `` --no-project`` if the current folder has a project file, or else an empty string.
+
+    Without the flag, the project file's settings would be added to a suggested command.
+    """
     return " --no-project" if os.path.lexists(PROJECT_FILE) else ""
 
 
@@ -60,7 +63,7 @@ def format_changed_command(
     *,
     cuda_compat: bool = False,
 ) -> str:
-    """Return the command line that the user typed, with a change's flags added."""
+    """Return the user's command line, with the flags of ``change`` added."""
     values = dict(context.params)
     typed = RequestChange(tuple(values["overrides"] or ()))
     # The fields of a change are named like the options that they set.

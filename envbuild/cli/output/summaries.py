@@ -1,4 +1,4 @@
-"""Printing a chosen stack, a certificate, or a diagnosis."""
+"""Print a chosen stack, a certificate or a diagnosis in readable form."""
 
 import shlex
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ def show_certificate(
     *,
     matrix: Matrix,
 ) -> int:
-    """Print a certificate, and return the exit code.
+    """Print a certificate. Return the exit code: 0 if verification passed, or else 1.
 
     ``engine`` is the value of ``--engine``, which the suggested next command repeats.
     """
