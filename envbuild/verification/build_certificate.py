@@ -32,7 +32,7 @@ from envbuild.verification.levels import explain_missed_level, find_level_reache
 from envbuild.verification.observations import Observations
 from envbuild.verification.smoke_results import SmokeResults, judge_workloads
 
-# A failure with one of these causes means that the image is sound, but is for other machines.
+# These causes mean that the image is not broken, but does not fit the target's GPU or driver.
 _TARGET_CAUSES = {
     Cause.ARCH_UNSUPPORTED,
     Cause.DRIVER_MISMATCH,
@@ -50,7 +50,7 @@ class VerificationPlan(NamedTuple):
     gpu_choice: GpuChoice
     workloads: Literal["none", "quick", "full"]
     compile_capabilities: Sequence[str]
-    """The compute capabilities for which a framework's run-time compiler is tried."""
+    """The compute capabilities for which to test a framework's run-time kernel compiler."""
 
 
 def build_certificate(
@@ -60,7 +60,10 @@ def build_certificate(
     host: VerificationHost,
     conditions: ProbeConditions,
 ) -> Certificate:
-    """Judge the observations, and return a certificate that claims only what they show."""
+    """Judge the results of the probes and workloads, and return the certificate for one target.
+
+    The certificate claims only what the results show, and lists what was not tested.
+    """
     inspected = plan.inspected
     stack, matrix = inspected.stack, inspected.matrix
     frameworks = inspected.framework_rows
@@ -130,7 +133,12 @@ def add_advice(check: Check, stack: Stack) -> Check:
 
 
 def _is_stack_reliable(lock_check: Check | None, audit_checks: Sequence[Check]) -> bool:
-    """Return whether the stack's CUDA and cuDNN are certain enough to say which GPUs it serves."""
+    """Return whether the stack's CUDA and cuDNN versions can be trusted.
+
+    Only then does the certificate list the GPUs that the image supports. With a lock, the image
+    must match the lock. Without a lock, an audit check may fail only because the image does not fit
+    the target's GPU or driver.
+    """
     if lock_check:
         return lock_check.status != "failed"
     return all(check.cause in _TARGET_CAUSES for check in audit_checks if check.status == "failed")

@@ -15,18 +15,26 @@ from envbuild.util.file_writing import write_atomic
 from envbuild.util.paths import data_dir
 from envbuild.util.resources import PACKAGE_DIR
 
-# The packages that verification never imports to reach a verdict. Every other one is hashed, so a
-# new package is covered without being listed.
+# These packages of envbuild cannot affect a certificate, so they are not hashed. All other packages
+# are hashed, so a new package is covered without being listed.
 _UNRELATED_PACKAGES = {"bundles", "certification", "cli", "publishing", "refresh"}
 # An installed wheel keeps templates/ and matrices/ in this folder, and a checkout does not.
 _DATA_FOLDER = "data"
 
 
 class CertificateCache:
-    """The cached certificates of one image, for one set of options and one verifier."""
+    """The cached certificates of one image, for one set of options.
+
+    Each certificate is stored under a "case": a target, together with the host's GPUs. A change to
+    envbuild's code or data invalidates the cache (see ``verifier_digest``).
+    """
 
     def __init__(self, image_id: str, key: object, matrix: Matrix) -> None:
-        """``key`` is whatever all the cases share, and must be encodable as JSON."""
+        """Open the cache of an image.
+
+        ``key`` has the settings that apply to every certificate, such as the options and the
+        engine's version. It must be encodable as JSON.
+        """
         self._folder = certificates_folder(image_id)
         self._shared_key = {
             "verifier": verifier_digest(matrix).encode(),
@@ -34,14 +42,14 @@ class CertificateCache:
         }
 
     def load_certificate(self, case: object) -> Certificate | None:
-        """Return the certificate saved for a case, or None if it is missing or damaged."""
+        """Return the certificate saved under the key ``case``, or None if missing or damaged."""
         try:
             return msgspec.json.decode(self._path_for(case).read_bytes(), type=Certificate)
         except (OSError, msgspec.MsgspecError, UnicodeError, RecursionError):
             return None
 
     def save_certificate(self, case: object, certificate: Certificate) -> None:
-        """Save a certificate for a case, replacing any earlier one."""
+        """Save a certificate under the key ``case``, replacing any earlier certificate."""
         self._folder.mkdir(exist_ok=True)
         content = msgspec.json.format(msgspec.json.encode(certificate))
         write_atomic(self._path_for(case), content + b"\n")
@@ -62,10 +70,11 @@ def workloads_digest() -> str:
 
 
 def verifier_digest(matrix: Matrix) -> str:
-    """Return a hash of everything that decides a verdict, apart from the image and the machine.
+    """Return a hash of all the code and data in envbuild that can affect a certificate.
 
-    That is envbuild's code, the workloads, the matrix with its overlay, and the diagnosis data,
-    since the cause of a failure can decide whether it is only a warning.
+    The hash covers envbuild's code, the workloads, the compatibility matrix with the rows that
+    ``refresh`` added, and the diagnosis data. The diagnosis data matters because it gives a failure
+    its cause, and some causes turn a failure into a warning.
     """
     skipped_folders = {*_UNRELATED_PACKAGES, _DATA_FOLDER}
     files = _read_files("code", PACKAGE_DIR, suffix=".py", skipped_folders=skipped_folders)
@@ -79,7 +88,10 @@ def verifier_digest(matrix: Matrix) -> str:
 def _read_files(
     label: str, root: Path, *, suffix: str = "", skipped_folders: Collection[str] = ()
 ) -> dict[str, bytes]:
-    """Return the files under a folder, by keys that do not depend on where it is installed."""
+    """Return the content of each file under ``root``, keyed by ``label`` and its relative path.
+
+    The keys are therefore the same wherever envbuild is installed.
+    """
     files = {}
     for folder, subfolders, names in os.walk(root):
         relative_folder = os.path.relpath(folder, root)

@@ -39,14 +39,14 @@ _UNKNOWN_RELEASE = "0"
 
 
 class _PackageCensus(Struct):
-    """The facts of the job ``census``."""
+    """The installed packages, as reported by the probe named ``census``."""
 
     python: str
     versions: dict[str, str]
     named: list[str]
-    """The packages that the user seems to have installed by name."""
+    """The packages that the user seems to have installed directly, not as dependencies."""
     compiled: list[str]
-    """The packages with device code, or with an extension for a framework."""
+    """The packages that contain GPU code, or a compiled extension that links to a framework."""
     nvidia: list[NvidiaWheelFile]
 
 
@@ -79,7 +79,10 @@ def inspect_observations(
     *,
     uses_toolkit: bool = True,
 ) -> InspectedStack:
-    """Return the stack that the discovery jobs have shown, for the frameworks that were found."""
+    """Work out the installed stack from the results of the probes that ``discover_stack`` ran.
+
+    ``rows`` are the compatibility matrix's entries for the installed frameworks.
+    """
     result = observations["census"]
     if result.status != "passed":
         raise UnavailableError(f"The packages could not be listed: {result.detail}.")
@@ -120,9 +123,10 @@ def inspect_observations(
 def _choose_frameworks(
     installed: Sequence[FrameworkInfo], census: _PackageCensus, observations: Observations
 ) -> tuple[list[FrameworkInfo], list[Check]]:
-    """Return the frameworks to verify, and a warning for each one that is skipped.
+    """Return the frameworks to verify, and a warning for each framework that is skipped.
 
-    A framework that cannot be checked on a GPU is skipped if there is another that can.
+    A framework is skipped if it needs a licence or was built without CUDA. If that would skip every
+    framework, none is skipped.
     """
     chosen = []
     warnings = []
@@ -153,7 +157,12 @@ def _infer_requested(
     frameworks: Sequence[FrameworkInfo],
     matrix: Matrix,
 ) -> tuple[str, ...]:
-    """Return the compiled packages that the user installed by name, or that are companions."""
+    """Guess which packages the user asked for, since there is no lock to say so.
+
+    These are the packages that were installed directly, and the frameworks' companions, such as
+    torchvision. Only those with GPU code or a framework extension are returned. The frameworks and
+    CUDA's own packages are left out.
+    """
     candidates = set(census.named)
     for info in frameworks:
         candidates.update(info.framework.companions)
@@ -192,7 +201,10 @@ def _identify_framework(
 
 
 def _normalize_release(text: str) -> str:
-    """Return a version as a stack spells it, without any suffix such as ``a0+git1234``."""
+    """Reduce a version to its release numbers: ``2.5.0a0+git1234`` gives ``2.5.0``.
+
+    A MATLAB release, such as ``R2024b``, is returned unchanged. An invalid version gives ``0``.
+    """
     if re.fullmatch(r"R[0-9]{4}[ab]", text):
         return text
     try:
@@ -222,7 +234,11 @@ def _choose_build(
 
 
 def _find_cuda_series(report: ImportReport, versions: Mapping[str, str]) -> str | None:
-    """Return the series of the CUDA runtime that is loaded, or else the one it was built for."""
+    """Return the CUDA series that a framework uses, such as ``12.6``, or None if it is unknown.
+
+    The version of the loaded CUDA runtime is preferred to the version that the framework says it
+    was built for.
+    """
     library_versions = {library.name: library.version for library in report.libraries}
     cuda = library_versions.get("cudart") or report.cuda or library_versions.get("nvrtc")
     if cuda:
@@ -239,14 +255,21 @@ def _find_cuda_series(report: ImportReport, versions: Mapping[str, str]) -> str 
 def _choose_essential_patterns(
     framework: Framework, build: Build | None, observations: Observations, matrix: Matrix
 ) -> tuple[str, ...]:
-    """Prefer the matrix's patterns, then another release's, then the binaries that were loaded."""
+    """Return glob patterns for the binaries that contain a framework's GPU kernels.
+
+    The first choice is the patterns that the compatibility matrix has for this build. If they do
+    not match the installed files, use the patterns of other releases that do match. If there are
+    none, use the paths of the binaries with kernels that the framework loaded on import, except
+    NVIDIA's libraries.
+    """
     expected = get_essential_patterns(framework, build)
     binaries = read_binaries(observations[f"{framework.name} kernels"])
     matched = dict.fromkeys(
         binary.pattern for binary in binaries if binary.pattern and binary.kernels
     )
     are_matched = [pattern in matched for pattern in expected]
-    # For a known build, one match is enough: a binary that is then missing is a real fault.
+    # If the matrix knows this build, one match confirms its patterns. A pattern that matches
+    # nothing then means that a binary is missing, which the audit must report.
     if all(are_matched) or (build and any(are_matched)):
         return expected
     if matched:

@@ -33,7 +33,7 @@ class ProbedPython(Struct, frozen=True):
 
     executable: str
     prefix: str
-    """Its ``sys.prefix`` together with its version, since one prefix can hold several."""
+    """``sys.prefix`` and the Python version, as in ``/usr 3.11``. Pythons may share a prefix."""
     frameworks: tuple[str, ...]
 
 
@@ -52,7 +52,11 @@ def probe_python(runtime: Runtime) -> ProbedPython:
 
 
 def search_for_pythons(runtime: ImageRuntime | SifRuntime) -> list[ProbedPython]:
-    """Return every Python in the usual places: those with a framework first, then in PATH order."""
+    """Search the usual folders of an image, and return each Python that is found.
+
+    Pythons that have a framework installed come first. Otherwise they are in the order of the
+    search, which starts with PATH. Raise BadInputError if there is no Python.
+    """
     lines: list[str] = []
     command = ["sh", "-c", _SEARCH_SCRIPT, "sh", WORKLOADS_FOLDER, *_PROBE_ARGUMENTS]
     runtime.run_command(command, None, lines.append)

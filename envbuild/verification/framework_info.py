@@ -1,4 +1,4 @@
-"""A framework that is being verified, and what its import probe reports."""
+"""Describe a framework that is being verified, and parse the report from importing it."""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class FrameworkInfo(NamedTuple):
 
     framework: Framework
     build: Build | None
-    """None for a release that the matrix lacks."""
+    """The matching build in the compatibility matrix, or None if there is no such build."""
     version: str
     cuda: str | None
     essential: tuple[str, ...]
@@ -34,7 +34,7 @@ class FrameworkInfo(NamedTuple):
 
     @property
     def bundled(self) -> tuple[str, ...]:
-        """Which of ``cuda`` and ``cudnn`` are inside the framework's own wheel."""
+        """The components inside the framework's wheel: ``cuda``, ``cudnn``, both or neither."""
         return self.build.bundled if self.build else ()
 
 
@@ -44,15 +44,18 @@ class LoadedLibrary(Struct, frozen=True):
     name: str
     package: str
     own: str | None
-    """The path of the package's copy. None for a library from the user's base image."""
+    """The path at which ``package`` installed the library.
+
+    None if the library comes from the user's base image, or if there is no lock.
+    """
     version: str | None = None
     loaded: tuple[str, ...] = ()
-    """The paths from which it was actually loaded."""
+    """The path of each copy of the library that was actually loaded."""
     bundled: bool = False
-    """Whether it is only a part of its package, so that the two versions are unrelated."""
+    """Whether the library is part of a larger package, and so has a different version from it."""
     error: str | None = None
     cuda: str | None = None
-    """For cuDNN, the major CUDA release that it was built for."""
+    """The major CUDA release that the library was built for. Set only for cuDNN."""
 
 
 class CudnnPart(Struct, frozen=True):
@@ -60,16 +63,16 @@ class CudnnPart(Struct, frozen=True):
 
     soname: str
     path: str | None
-    """None if it was not found."""
+    """The file that the dynamic loader would open, or None if it finds no file."""
     optional: bool = False
     unmet: tuple[str, ...] = ()
-    """The loader's errors about its own dependencies."""
+    """The dynamic loader's errors about the libraries that this sub-library needs."""
     stray: bool = False
     """Whether the file that was found belongs to another installation of cuDNN."""
 
 
 class ImportReport(Struct):
-    """The facts of the job ``FRAMEWORK import``."""
+    """What the probe named ``FRAMEWORK import`` found when it imported a framework."""
 
     version: str
     libraries: list[LoadedLibrary]
@@ -79,31 +82,40 @@ class ImportReport(Struct):
     cudnn: str | None = None
     """The cuDNN that the framework says it uses."""
     stubbed: bool = False
-    """Whether the import needed a stub in place of the driver."""
+    """Whether a stub of libcuda was loaded for the import, because there was no driver."""
     plugins: tuple[str, ...] = ()
     sonames: tuple[str, ...] = ()
-    """Together with ``plugins``, the libraries that it loads only on a GPU."""
+    """The libraries that the framework opens by name, and only when it uses a GPU.
+
+    ``plugins`` has glob patterns for the framework's own libraries that it loads only on a GPU.
+    """
     unmet: tuple[str, ...] = ()
-    """The loader's errors about those libraries."""
+    """The dynamic loader's errors about the libraries that the framework needs on a GPU."""
     lacking: tuple[str, ...] = ()
-    """The loader's errors about libraries that only some of its functions need."""
+    """The dynamic loader's errors about libraries that only some framework functions need."""
     faults: tuple[str, ...] = ()
-    """Anything else that would stop it on a GPU."""
+    """Other problems that would keep the framework off a GPU, such as a mismatched JAX plugin."""
     built_with_cudnn: str | None = None
     cudnn_parts: tuple[CudnnPart, ...] = ()
     binaries: tuple[GpuBinary, ...] = ()
-    """The loaded libraries that contain device code."""
+    """The loaded libraries that contain GPU code."""
     compiled_for: tuple[str, ...] = ()
-    """The architectures of its own code. NVIDIA's static libraries in a binary may have more."""
+    """The GPU architectures that the framework says it was compiled for, such as ``sm_80``.
+
+    Its binaries may contain more, because NVIDIA's static libraries are linked into them.
+    """
     numpy_error: str | None = None
     numpy_complained: bool = False
-    """Whether the import printed that some module was compiled for another NumPy."""
+    """Whether the import printed a warning that a module was compiled for another NumPy version."""
     advice: str | None = None
-    """What a program must do, as the probe did, for the framework to find its libraries."""
+    """An extra step that the user's program must take for the framework to find CUDA.
+
+    An example is calling ``onnxruntime.preload_dlls()``. The probe has taken that step itself.
+    """
 
     @property
     def cudnn_in_use(self) -> str | None:
-        """The cuDNN version that the framework reports, or else that of the loaded library."""
+        """The cuDNN version that the framework reports, or else the loaded libcudnn's version."""
         loaded = (library.version for library in self.libraries if library.name == "cudnn")
         return self.cudnn or next(loaded, None)
 
@@ -135,9 +147,9 @@ def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix) -
 
 
 def select_framework_packages(framework: Framework, packages: Iterable[str]) -> list[str]:
-    """Return the packages that belong to a framework, shortest name first.
+    """Return those of ``packages`` that belong to a framework, shortest name first.
 
-    This includes names that the matrix lacks, such as tensorflow-cpu.
+    Variants such as ``tensorflow-cpu`` count, even if the compatibility matrix does not list them.
     """
     names = "|".join((framework.name, *framework.aliases))
     suffixes = r"lib|-(cpu|gpu|nightly|cu[0-9].*|cuda.*)"
@@ -146,7 +158,10 @@ def select_framework_packages(framework: Framework, packages: Iterable[str]) -> 
 
 
 def get_essential_patterns(framework: Framework, build: Build | None) -> tuple[str, ...]:
-    """Return a build's patterns for its essential binaries, or else the framework's."""
+    """Return glob patterns for the binaries that must have kernels for every target GPU.
+
+    These are the build's patterns if it has any, and otherwise the framework's default patterns.
+    """
     if build and build.essential:
         return build.essential
     return framework.essential

@@ -23,7 +23,10 @@ _GPU_NOT_PASSED = re.compile(r"cannot open shared|error (34|100)\b|shows no GPU"
 
 
 class GpuChoice(NamedTuple):
-    """A GPU and the request that passes it to a container, or the reason why there is none."""
+    """The GPU chosen for the workloads, and the request that passes it to a container.
+
+    If no GPU can be used, ``gpu`` is None and ``problem`` gives the reason.
+    """
 
     gpu: Machine | None = None
     request: GpuRequest | None = None
@@ -31,11 +34,14 @@ class GpuChoice(NamedTuple):
     gpu_index: int | None = None
     """The GPU's index among those that the container sees."""
     other_gpus: int = 0
-    """How many more GPUs the container sees."""
+    """The number of GPUs that the container sees, apart from the chosen GPU."""
 
 
 def is_target_on_host(target: Target, host_gpus: Sequence[Machine]) -> bool:
-    """Return whether the target names GPUs, and this host has a match for each of its machines."""
+    """Return whether this host has every GPU and driver of the target.
+
+    GPUs are compared by compute capability. Return False if the target names no GPU.
+    """
     if not target.capabilities:
         return False
     return all(
@@ -46,7 +52,8 @@ def is_target_on_host(target: Target, host_gpus: Sequence[Machine]) -> bool:
 def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix) -> bool:
     """Return whether the driver, the compute capability and the GPU's name all match.
 
-    The name matters: an RTX 3090 has the capability of an A10, but proves nothing about one.
+    The name matters: an RTX 3090 and an A10 have the same compute capability, but a run on an RTX
+    3090 does not prove that the image works on an A10.
     """
     if not _matches_machine(wanted, actual):
         return False
@@ -67,7 +74,7 @@ def find_gpu_for_workloads(
     selection: GpuSelection,
     host_gpus: Sequence[Machine],
 ) -> GpuChoice:
-    """Pass the selected GPUs to the runtime, and choose one of those that it then sees."""
+    """Pass the selected GPUs into the container or process, and choose a GPU that it can see."""
     if selection.is_none:
         return _no_gpu(
             Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU"
@@ -103,7 +110,11 @@ def explain_engine_refusal(refusal: str) -> Problem:
 def choose_visible_gpu(
     result: JobResult, inspected: InspectedStack, target: Target, host_gpus: Sequence[Machine]
 ) -> GpuChoice:
-    """From the result of the job ``devices``, choose a target's GPU, or one that the stack fits."""
+    """Choose a GPU from ``result``, the list of visible GPUs that the ``devices`` probe reported.
+
+    A GPU that matches the target is preferred. Any other GPU is chosen only if the stack can run on
+    it.
+    """
     if result.status != "passed":
         if _GPU_NOT_PASSED.search(result.detail):
             cause = Cause.CONTAINER_NO_GPU
@@ -128,7 +139,8 @@ def choose_visible_gpu(
 
     gpu = max(visible, key=score_gpu)
     problems = inspected.find_problems(gpu)
-    # An image that was built for other machines must not fail because of this one.
+    # Do not run on a GPU that is outside the target and that the stack does not fit. The failure
+    # would say nothing about the machines that the image was built for.
     if problems and not is_in_target(gpu):
         return _no_gpu(
             problems[0].cause, f"it is not for this machine's GPU. {problems[0].message}"
@@ -137,7 +149,10 @@ def choose_visible_gpu(
 
 
 def _matches_machine(wanted: Machine, actual: Machine) -> bool:
-    """Return whether the driver and the compute capability match, as far as ``wanted`` has them."""
+    """Return whether ``actual`` has the driver and the compute capability of ``wanted``.
+
+    A field that is None in ``wanted`` matches anything, and driver ``535`` matches ``535.104.05``.
+    """
     same_driver = wanted.driver is None or f"{actual.driver}.".startswith(f"{wanted.driver}.")
     return same_driver and wanted.compute_capability in (None, actual.compute_capability)
 
@@ -145,7 +160,11 @@ def _matches_machine(wanted: Machine, actual: Machine) -> bool:
 def _describe_device(
     device: dict[str, str], driver_text: str | None, host_gpus: Sequence[Machine], matrix: Matrix
 ) -> Machine:
-    """Return a device with the driver that the container saw, or else the one nvidia-smi listed."""
+    """Convert a GPU that the ``devices`` probe reported to a Machine.
+
+    ``driver_text`` is the driver version that the probe saw. If it is missing or invalid, use the
+    driver that nvidia-smi listed for a host GPU of the same compute capability.
+    """
     capability = device["capability"]
     driver: str | None
     try:

@@ -1,4 +1,4 @@
-"""Tell the user which of their files were left out, and whether a failure is due to one."""
+"""Tell the user which of their files were not copied, and when a missing file causes a failure."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,9 +23,10 @@ _MAX_LISTED = 8
 def find_left_out(
     request_or_lock: Request | Lock, copied: Project | None = None, *, matrix: Matrix
 ) -> dict[Path, Omission]:
-    """Return each file that is left out of a local package, with the reason.
+    """Return each of the user's files that is not copied with a local package, and the reason.
 
-    ``copied`` is a project that is sent to another machine for its checks. Its files count too.
+    Pass ``copied`` if a project's folder is copied to another machine to run its ``[[checks]]``.
+    The files that are left out of that copy are then returned too.
     """
     left_out = {}
     if copied and copied.checks:
@@ -38,12 +39,15 @@ def find_left_out(
 
 
 def note_left_out(left_out: Mapping[Path, Omission], progress: Progress) -> None:
-    """Print the left-out files by reason. They are not recorded in the lock, which gets shared."""
+    """Print the files that were not copied, grouped by reason.
+
+    Their names are only printed. They are not recorded in the lock, because locks get shared.
+    """
     for reason in Omission:
         paths = [path for path in left_out if left_out[path] == reason]
         if not paths:
             continue
-        # Code first, since that is what an import will miss.
+        # List code files first, since a missing module is what makes an import fail.
         paths.sort(key=lambda path: path.suffix not in (".py", ".so"))
         names = ", ".join(map(display_path, paths[:_MAX_LISTED]))
         if len(paths) > _MAX_LISTED:
@@ -53,7 +57,7 @@ def note_left_out(left_out: Mapping[Path, Omission], progress: Progress) -> None
 
 @contextmanager
 def explain_missing_files(request_or_lock: Request | Lock, matrix: Matrix) -> Iterator[None]:
-    """If a build fails for lack of a left-out file, add a hint on how to include it."""
+    """If a build fails because a user's file was not copied, add a hint on how to include it."""
     try:
         yield
     except EnvbuildError as error:
@@ -70,7 +74,7 @@ def with_missing_file_advice(
     *,
     matrix: Matrix,
 ) -> Certificate:
-    """If a check failed for lack of a left-out file, add advice on how to include it."""
+    """If a check failed because a user's file was not copied, add advice on how to include it."""
     if certificate.status == "passed":
         return certificate
     left_out = find_left_out(request_or_lock, copied, matrix=matrix)

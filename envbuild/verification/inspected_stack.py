@@ -1,6 +1,6 @@
-"""The frameworks and packages to verify, and how they are read from a lock.
+"""Read from a lock which frameworks and packages to verify, as an ``InspectedStack``.
 
-``discover`` builds the same value for an environment that has no lock.
+For an environment that has no lock, the module ``discover`` builds the ``InspectedStack``.
 """
 
 from collections.abc import Callable, Mapping
@@ -35,22 +35,28 @@ class InspectedStack(NamedTuple):
     versions: Mapping[str, str]
     """The version of every package."""
     find_problems: Callable[[Machine], tuple[Problem, ...]]
-    """Returns why the stack does not fit a machine, as far as is known before the audit."""
+    """A function that returns the reasons why the stack cannot run on a machine.
+
+    It uses only what is known before the audit, so the audit may find more problems.
+    """
     lock: Lock | None = None
     cuda_compat: str | None = None
-    """The CUDA series of a forward-compatibility driver that it contains."""
+    """The CUDA series of the forward-compatibility driver (cuda-compat) in the image, if any."""
     discovery_checks: tuple[Check, ...] = ()
-    """The faults that were found while listing the contents of an environment with no lock."""
+    """The failures and warnings from listing the contents of an environment that has no lock."""
     notes: tuple[str, ...] = ()
     """Warnings for the certificate."""
 
     @property
     def framework_rows(self) -> list[Framework]:
-        """The matrix's entries for the frameworks."""
+        """The compatibility matrix's entry for each installed framework."""
         return [info.framework for info in self.frameworks]
 
     def is_framework_or_cuda(self, package: str) -> bool:
-        """Return whether a package is covered by the checks of a framework or of CUDA."""
+        """Return whether a package is part of a framework or of CUDA, and so needs no extra check.
+
+        Return False for any package in ``requested``, which is always checked separately.
+        """
         if package in self.requested:
             return False
         if is_cuda_component(package, self.matrix):
@@ -89,9 +95,10 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
 
 
 def locked_frameworks(lock: Lock, matrix: Matrix) -> list[Framework]:
-    """Return the matrix's entries for a lock's frameworks.
+    """Return the compatibility matrix's entry for each framework in a lock.
 
-    Raise BadInputError if the matrix lacks one of them, or the lock's CUDA.
+    Raise BadInputError if the matrix does not know one of the frameworks, or the lock's CUDA
+    version.
     """
     stack = lock.stack
     unknown = [name for name in stack.frameworks if name not in matrix.frameworks]

@@ -1,4 +1,4 @@
-"""Decide which level of evidence is required, and which level the checks have reached."""
+"""Decide which level (built, audited, cpu or gpu) is required, and which level was reached."""
 
 from collections.abc import Sequence
 
@@ -27,10 +27,11 @@ def find_level_reached(
     *,
     on_gpu: bool,
 ) -> Level | None:
-    """Return the highest level whose checks have passed, along with those of every lower level.
+    """Return the highest level for which its checks, and all lower levels' checks, have passed.
 
-    ``audit_checks`` is None for an image with no framework, which stops at ``built``.
-    ``lock_check`` is None for an image with no lock, which has no level below ``audited``.
+    Return None if no level is reached. ``audit_checks`` is None for an image with no framework,
+    which cannot get beyond ``built``. ``lock_check`` is None for an image with no lock. Such an
+    image cannot be ``built``, so its lowest level is ``audited``.
     """
     if lock_check and lock_check.status == "failed":
         return None
@@ -47,7 +48,11 @@ def explain_missed_level(
     gpu_problem: Problem | None,
     audit_checks: Sequence[Check],
 ) -> Check:
-    """Return a failed check that says why a level was not reached, though no other check failed."""
+    """Return a failed check that says why the required level was not reached.
+
+    This is for a run in which no check failed, such as when ``gpu`` is required but there is no
+    GPU.
+    """
     name = f"level {required}"
     if not frameworks:
         return failed_check(name, Cause.UNKNOWN, "the image has no framework to audit or to run")

@@ -38,19 +38,22 @@ class JobResult(Struct, frozen=True):
     peak_memory: int | None = None
 
     def parse_facts(self, schema: type[T]) -> T:
-        """Return the facts as a struct whose field names are the job's JSON keys."""
+        """Convert ``facts``, the JSON object that the job reported, to the type ``schema``."""
         return msgspec.convert(self.facts, schema)
 
     def to_failed_check(
         self, name: str, default_cause: Cause = Cause.UNKNOWN, *, on_cpu: bool = False
     ) -> Check:
-        """Return a failed check, with the cause that the job's error or output shows, if any."""
+        """Convert this result to a failed check, and diagnose the cause from its messages."""
         cause = find_cause(self.detail) or find_cause(self.output, on_cpu=on_cpu) or default_cause
         return structs.replace(failed_check(name, cause, self.detail), output=self.output or None)
 
 
 class Observations:
-    """The results of one run, by job name. Looking up a job that never finished gives a failure."""
+    """The results of the probes and workloads in one run, by job name.
+
+    Looking up a job that never started or never finished gives a failed result, not a KeyError.
+    """
 
     def __init__(self, results: dict[str, JobResult], how_run_ended: str) -> None:
         self.results = results
@@ -88,7 +91,7 @@ def run_jobs(
 
 
 def parse_result_line(line: str) -> JobResult | None:
-    """Parse a line of the runner's output. Return None for anything else that was printed."""
+    """Parse a line that the workloads' runner printed. Return None if it is not a job's result."""
     try:
         return msgspec.json.decode(_LONE_SURROGATE.sub("?", line), type=JobResult)
     except (msgspec.MsgspecError, UnicodeError):
@@ -96,6 +99,10 @@ def parse_result_line(line: str) -> JobResult | None:
 
 
 def find_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
-    """Return the cause that a job's error shows. It is never the user's code, which no job runs."""
+    """Diagnose the error text of a probe or workload. Return None if the cause is unclear.
+
+    A diagnosis that blames the user's code also gives None, because these jobs do not run that
+    code.
+    """
     cause = find_definite_cause(text, on_cpu=on_cpu)
     return None if cause is Cause.NOT_ENVIRONMENT else cause

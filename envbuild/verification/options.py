@@ -1,4 +1,4 @@
-"""The options of a verification, as one value that callers pass down unchanged."""
+"""Define ``VerifyOptions``, the settings that control how an image or environment is verified."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ class VerifyOptions(Struct, frozen=True):
     selection: GpuSelection = field(default_factory=lambda: GpuSelection.parse(None))
     """The GPUs that the workloads may use. By default, those of ``CUDA_VISIBLE_DEVICES``."""
     require: Level | None = None
-    """The level that counts as a pass. By default, the highest that this machine can show."""
+    """The lowest level that passes. By default, the highest that is reachable on this machine."""
     workloads: WorkloadChoice = "quick"
     time_limit: float | None = None
     """The time limit for each workload, in seconds."""

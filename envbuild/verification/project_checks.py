@@ -51,10 +51,11 @@ def run_project_checks(
     *,
     matrix: Matrix,
 ) -> list[Check]:
-    """Run each check in its own container, with the GPUs that the certificate's workloads had.
+    """Run each of a project's ``[[checks]]`` in its own container, and return the results.
 
-    The project's ``folder`` is mounted, or copied to a remote engine. ``include`` names ignored
-    files that the copy must have too.
+    The checks get the selected GPUs, unless ``certificate`` shows that the frameworks' workloads
+    ran without a GPU. The project's ``folder`` is mounted, or copied if the engine is remote.
+    ``include`` names files to copy even though they would normally be ignored.
     """
     if not checks:
         return []
@@ -86,7 +87,11 @@ def run_project_checks(
 
 
 def add_project_checks(certificate: Certificate, results: Sequence[Check]) -> Certificate:
-    """Add the results to a certificate. They can fail it, but its level is only about the stack."""
+    """Add the results of a project's ``[[checks]]`` to a certificate.
+
+    A failed result makes the certificate fail. The certificate's level stays the same, because the
+    level describes the stack and not the project's code.
+    """
     not_tested = list(certificate.not_tested)
     for check in results:
         if check.status == "skipped":
@@ -103,7 +108,11 @@ def add_project_checks(certificate: Certificate, results: Sequence[Check]) -> Ce
 def _request_gpus(
     runtime: ImageRuntime, certificate: Certificate, selection: GpuSelection, matrix: Matrix
 ) -> GpuPassThrough:
-    """Return the GPUs for the checks. There is a refusal only if the engine withholds a GPU."""
+    """Return how to pass GPUs to the containers that run the project's checks.
+
+    The result has no ``request`` if the checks get no GPU. Its ``refusal`` is set only if the
+    machine has a GPU and the engine failed to pass it through.
+    """
     # Without a framework no workload has tried the GPU, but the project's code may still need it.
     workloads_had_no_gpu = certificate.stack.frameworks and not certificate.host.gpu
     if selection.is_none or workloads_had_no_gpu:

@@ -34,7 +34,7 @@ _FALLBACK_CAPABILITY = "7.5"
 
 
 class VerificationCase(NamedTuple):
-    """A target, and the selected GPUs of the machine that the checks run on."""
+    """A target to verify for, and the selected GPUs of the machine that runs the checks."""
 
     target: Target
     host_gpus: tuple[Machine, ...]
@@ -43,11 +43,12 @@ class VerificationCase(NamedTuple):
 def prepare_case(
     runtime: Runtime, target: Target | None, options: VerifyOptions, matrix: Matrix
 ) -> VerificationCase:
-    """List the host's GPUs, which become the target if none is given."""
+    """Pair a target with the host's selected GPUs. With no target, those GPUs become the target."""
     try:
         host_gpus = runtime.list_gpus(options.selection, matrix)
     except BadInputError:
-        # nvidia-smi shows a GPU of no known generation. The driver will tell its capability later.
+        # nvidia-smi lists a GPU that envbuild does not know. Use a placeholder, since the driver
+        # will report the GPU's compute capability later.
         if target is None or not target.capabilities:
             raise
         host_gpus = [Machine()]
@@ -64,7 +65,10 @@ def run_verification(
     options: VerifyOptions,
     progress: Progress,
 ) -> Iterator[Certificate]:
-    """Yield a certificate for each case. The cases that use the same device share one run."""
+    """Run the probes and workloads, and yield a certificate for each case, in order.
+
+    Cases that use the same GPU, or that all use the CPU, share one run.
+    """
     plans = [_plan_verification(case, runtime, inspected, options) for case in cases]
     # The compiler probes are the only jobs that depend on the target, so one run does them all.
     compile_capabilities: list[str] = []
@@ -109,7 +113,10 @@ def _plan_verification(
 
 
 def _sample_capabilities(inspected: InspectedStack) -> list[str]:
-    """Return the oldest and newest capability that the stack fits, for a target with no GPU."""
+    """Return the oldest and the newest compute capability that the stack supports.
+
+    A framework's run-time compiler is tested for these if the target names no GPU.
+    """
     supported = []
     if inspected.frameworks:
         for capability in list_capabilities(inspected.matrix):
@@ -155,7 +162,7 @@ def _make_runner_flags(plan: VerificationPlan, options: VerifyOptions) -> tuple[
 def _certify_run(
     plan: VerificationPlan, observations: Observations, runtime: Runtime, image_id: str
 ) -> Certificate:
-    """Build the certificate, and add when, where and with which workloads it was observed."""
+    """Build the certificate for a run, and add the time, the Python and the workloads' hash."""
     conditions = ProbeConditions(
         has_gpu=plan.gpu_choice.gpu is not None,
         is_image=runtime.is_image,

@@ -1,4 +1,4 @@
-"""Where the probes and workloads run: in an image, a ``.sif`` file or a local environment."""
+"""Run the probes and workloads in an image, in a ``.sif`` file or in a local environment."""
 
 import os
 import platform
@@ -52,11 +52,11 @@ _EXIT_CODE_NOT_FOUND = 127
 
 
 class Runtime(Protocol):
-    """Something that can run the workloads with a given Python, with or without GPUs."""
+    """A place where the probes and workloads can run: a container, or a local environment."""
 
     is_image: ClassVar[bool]
     uses_toolkit: ClassVar[bool]
-    """Whether the NVIDIA Container Toolkit normally provides its GPUs."""
+    """Whether this kind of runtime normally gets its GPUs from the NVIDIA Container Toolkit."""
 
     @property
     def python(self) -> str:
@@ -64,7 +64,7 @@ class Runtime(Protocol):
 
     @property
     def ref(self) -> str:
-        """The name of what is verified, for the certificate."""
+        """The image's name, the .sif file's path or the interpreter's path, for the certificate."""
 
     @property
     def description(self) -> str:
@@ -76,7 +76,7 @@ class Runtime(Protocol):
 
     @property
     def variables(self) -> Mapping[str, str]:
-        """The image's environment variables that a container runtime reads."""
+        """The environment variables for NVIDIA's runtime to read, such as NVIDIA_REQUIRE_CUDA."""
 
     @property
     def library_path(self) -> str:
@@ -88,17 +88,17 @@ class Runtime(Protocol):
     def request_gpus(
         self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
-        """Return how to pass those GPUs in, or None if there is certainly no GPU."""
+        """Return how to give the workloads the selected GPUs, or None if there is surely no GPU."""
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run the workloads' runner with these arguments, and pass on each line that it prints."""
+        """Run ``envbuild.workloads`` with these arguments. Call ``on_line`` on each output line."""
 
 
 @dataclass(frozen=True)
 class ImageRuntime:
-    """Runs in a temporary container with no network."""
+    """Runs the probes and workloads in a temporary Docker or Podman container with no network."""
 
     is_image: ClassVar[bool] = True
     uses_toolkit: ClassVar[bool] = True
@@ -107,7 +107,11 @@ class ImageRuntime:
     image: Image
     python: str = "python"
     as_unknown_user: bool = False
-    """envbuild's images promise to work under any user id. Other images run as their own user."""
+    """Whether to run under a user id that has no account in the image.
+
+    This is set for images that envbuild built, which must work under any user id. Other images run
+    as their default user.
+    """
 
     @property
     def ref(self) -> str:
@@ -154,7 +158,10 @@ class ImageRuntime:
     def request_gpus(
         self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
-        """Find a way in which the engine passes GPUs through, unless there is certainly no GPU."""
+        """Find out how the engine can pass GPUs to a container. Return None if there is no GPU.
+
+        A remote engine is always tried, even if ``host_gpus`` is empty.
+        """
         if not host_gpus and not self.engine.is_remote:
             return None
         return find_pass_through(self.engine, self.image.id, selection, matrix=matrix)
@@ -185,7 +192,7 @@ class ImageRuntime:
 
 @dataclass(frozen=True)
 class SifRuntime:
-    """Runs in an Apptainer container with no network, as the user."""
+    """Runs the probes and workloads under Apptainer, as the current user and with no network."""
 
     is_image: ClassVar[bool] = True
     uses_toolkit: ClassVar[bool] = False
@@ -194,7 +201,7 @@ class SifRuntime:
     python: str = "python"
     emulated: bool = False
     variables: Mapping[str, str] = field(default_factory=dict)
-    """Empty, since ``--nv`` does not use NVIDIA's container runtime."""
+    """Always empty, because Apptainer's ``--nv`` does not use NVIDIA's container runtime."""
 
     @property
     def ref(self) -> str:
@@ -222,7 +229,7 @@ class SifRuntime:
     def request_gpus(
         self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
-        """Return the request for ``--nv``, or None if this machine has no GPU."""
+        """Return a GPU request that uses Apptainer's ``--nv``, or None if there is no GPU."""
         return (
             GpuPassThrough(make_sif_gpu_request(self.sif, selection, matrix)) if host_gpus else None
         )
@@ -249,7 +256,7 @@ class SifRuntime:
 
 @dataclass(frozen=True)
 class LocalRuntime:
-    """Runs as a child process, with the user's environment variables."""
+    """Runs the probes and workloads in a child process, with the user's environment variables."""
 
     is_image: ClassVar[bool] = False
     uses_toolkit: ClassVar[bool] = False
@@ -261,7 +268,11 @@ class LocalRuntime:
 
     @classmethod
     def find_environment(cls, path: str | None) -> Self:
-        """Use an interpreter or an environment's folder, or by default the active environment."""
+        """Return a runtime for ``path``, which is an interpreter or an environment's folder.
+
+        If ``path`` is None, use the active virtual or conda environment, or else the Python on
+        PATH.
+        """
         if sys.platform != "linux" or not DEFAULT_PLATFORM.matches_architecture(platform.machine()):
             raise UnavailableError(
                 f"Only environments on {DEFAULT_PLATFORM.label} Linux can be verified."
@@ -300,7 +311,10 @@ class LocalRuntime:
     def request_gpus(
         self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
-        """Always try the GPUs, since some containers have libcuda but no nvidia-smi."""
+        """Return a request for the selected GPUs, even if ``host_gpus`` is empty.
+
+        envbuild may itself be in a container that has libcuda, but no nvidia-smi to list the GPUs.
+        """
         return GpuPassThrough(GpuRequest("direct", variables=selection.variables))
 
     def run_workloads(
@@ -331,7 +345,7 @@ def _copy_workloads(folder: Path) -> None:
 def _stream_process(
     command: Sequence[str], variables: Mapping[str, str], stderr_path: Path, on_line: LineHandler
 ) -> int:
-    """Run a command, pass on each line of its output, and return its exit code."""
+    """Run a command, call ``on_line`` with each line of its output, and return its exit code."""
     with (
         stderr_path.open("wb") as stderr,
         subprocess.Popen(
@@ -355,7 +369,10 @@ def _stream_process(
 
 
 def _kill_group_after_exit(process: subprocess.Popen[str]) -> None:
-    """Kill whatever a process has left running, since that would keep its output pipe open."""
+    """Wait for a process to exit, and then kill any children that it left running.
+
+    They would keep its output pipe open, so reading that pipe would never end.
+    """
     with suppress(subprocess.TimeoutExpired):
         process.wait(_RUNNER_TIME_LIMIT)
     with suppress(OSError):

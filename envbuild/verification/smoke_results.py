@@ -1,4 +1,4 @@
-"""Judge the results of the workloads: the checks behind the levels ``cpu`` and ``gpu``."""
+"""Turn the workloads' results into checks, which decide the levels ``cpu`` and ``gpu``."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,17 +15,20 @@ _PROBE_NAMES = ("import", "kernels", "extensions")
 
 
 class SmokeResults(NamedTuple):
-    """The checks of the workloads."""
+    """One check for each workload, and whether they are enough for the level ``cpu`` or ``gpu``."""
 
     checks: list[Check]
     complete: bool
-    """Whether every mandatory workload passed on the chosen device, and no other one failed."""
+    """Whether every mandatory workload passed on the chosen device, and no workload failed."""
 
 
 def judge_workloads(
     frameworks: Sequence[Framework], observations: Observations, gpu: Machine | None
 ) -> SmokeResults:
-    """Judge the workloads that were meant to run on this GPU, or on the CPU if it is None."""
+    """Turn each workload's result into a check, which fails if it ran on the wrong device.
+
+    The right device is ``gpu``, or the CPU if ``gpu`` is None.
+    """
     checks: list[Check] = []
     complete = bool(frameworks)
     for framework in frameworks:

@@ -1,4 +1,4 @@
-"""The entry points that verify an image, a ``.sif`` file or a local Python environment."""
+"""Verify an image, a ``.sif`` file or a local Python environment. These are the entry points."""
 
 import hashlib
 import os
@@ -74,7 +74,8 @@ def verify_local(
 ) -> Certificate:
     """Audit and smoke-test a Python environment of this machine, by default the active one.
 
-    ``python`` is an interpreter or an environment's folder. The rest is as for :func:`verify`.
+    ``python`` is an interpreter or an environment's folder. The other arguments are the same as
+    those of :func:`verify`.
     """
     options = VerifyOptions(
         selection=GpuSelection.parse(gpus),
@@ -106,7 +107,10 @@ def verify_image_for_targets(
     progress: Progress,
     matrix: Matrix,
 ) -> list[Certificate]:
-    """Return a certificate for each target. The targets that use the same device share one run."""
+    """Verify an image for several targets, and return a certificate for each.
+
+    Targets whose workloads use the same GPU, or the CPU, share one run.
+    """
     progress.step("Verifying")
     # This refuses an image for an unsupported processor.
     parse_platform(image.architecture or None)
@@ -160,7 +164,8 @@ def _verify_with_cache(
     matrix: Matrix,
 ) -> list[Certificate]:
     cases = [prepare_case(runtime, target, options, matrix) for target in targets]
-    # A run with --no-cache must replace the certificate that a run without it would find.
+    # Keep ``reuse`` out of the key, so that a run with --no-cache overwrites the certificate that
+    # later runs will find.
     cache_key = (structs.replace(options, reuse=True), runtime.description, host_name)
     cache = CertificateCache(image_id, cache_key, matrix)
 
@@ -184,7 +189,12 @@ def _verify_with_cache(
 
 
 def _is_reusable(cached: Certificate, case: VerificationCase) -> bool:
-    """Return False for a failure, which may have been bad luck, and if a GPU has gone unused."""
+    """Return whether a cached certificate can be used instead of a new run.
+
+    A failed certificate is never reused, since the failure may have been temporary. A passed one
+    must still fit the host: either it names a GPU and the host has a GPU with that compute
+    capability and driver, or it names no GPU and the host has none.
+    """
     if cached.status != "passed":
         return False
     used = cached.host.gpu
@@ -199,7 +209,10 @@ def _is_reusable(cached: Certificate, case: VerificationCase) -> bool:
 def _inspect_image(
     runtime: ImageRuntime | SifRuntime, options: VerifyOptions, progress: Progress, matrix: Matrix
 ) -> tuple[Runtime, InspectedStack]:
-    """Return the runtime with the Python and user to check as, and what the image contains."""
+    """Find out what an image contains, from its lock or else by probing it.
+
+    Also return the runtime, updated with the Python and the user id that the checks must use.
+    """
     lock = None if options.ignore_lock or options.python else runtime.read_lock()
     if lock:
         if isinstance(runtime, ImageRuntime):

@@ -1,4 +1,4 @@
-"""Run this folder as a package, wherever it is and whatever it is called."""
+"""Start the command line for ``python FOLDER``, whatever this folder's name and location."""
 
 import importlib
 import os
@@ -8,6 +8,7 @@ if __name__ == "__main__":
     parent, name = os.path.split(os.path.dirname(os.path.abspath(__file__)))
     sys.path[0] = parent
     command_line = importlib.import_module(name + ".command_line")
-    # Submodules are found through the package. Nothing else may be imported from its parent.
+    # Take the parent folder off the import path, so that its other contents cannot be imported by
+    # accident. This package's submodules are still found.
     del sys.path[0]
     sys.exit(command_line.main(sys.argv[1:]))

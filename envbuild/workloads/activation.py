@@ -49,7 +49,7 @@ def _set_configured_variables():
 
 def _run_activation_scripts():
     # type: () -> None
-    """Source conda's activation scripts in a shell, and copy that shell's variables."""
+    """Source conda's activation scripts in a shell, and copy its variables into this process."""
     scripts = sorted(
         glob.glob(distributions.escape_glob(sys.prefix) + "/etc/conda/activate.d/*.sh")
     )

@@ -1,4 +1,4 @@
-"""The interface that a framework implements so that the shared workloads can run on it."""
+"""Define ``Adapter``, the interface through which the shared workloads use each framework."""
 
 import re
 
@@ -27,7 +27,7 @@ class Adapter(object):
     """
 
     has_gradients = True
-    # A pattern for the error of a release that has no float16 version of an operation on the CPU.
+    # A regex for the error that the framework raises if an operation lacks float16 on the CPU.
     no_float16_error = None  # type: Optional[str]
 
     def __init__(self, device):
@@ -47,7 +47,11 @@ class Adapter(object):
 
     def forward_in_float16(self, description, network, arrays):
         # type: (str, Network, Sequence[Any]) -> Any
-        """Call ``forward``, but raise Skip if this release cannot do it in float16 on the CPU."""
+        """Call ``forward`` on float16 arrays.
+
+        Raise Skip if the device is the CPU, and this release of the framework has no float16
+        version of an operation for the CPU.
+        """
         try:
             return self.forward(network, arrays)
         except Exception as error:
@@ -68,17 +72,23 @@ class Adapter(object):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the framework's other common ways to multiply matrices, each with its name."""
+        """Return the framework's other ways to multiply matrices, as (name, network) pairs."""
         return []
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return its other common ways to write ``networks.same_conv``, each with its name."""
+        """Return the framework's other common ways to convolve, as (name, network) pairs.
+
+        Each network must give the same result as ``networks.same_conv``.
+        """
         return []
 
     def elementwise(self):
         # type: () -> Dict[str, Callable[..., Any]]
-        """Return its functions for the operations in ``reference.elementwise_problems``."""
+        """Return the framework's elementwise operations and reductions, by name.
+
+        The names, such as "relu" and "sum", must be keys of ``reference.elementwise_problems``.
+        """
         raise NotImplementedError
 
     def allreduce(self, arrays):
@@ -90,7 +100,7 @@ class Adapter(object):
         # type: () -> Optional[bool]
         """Run a convolution, and return whether the framework reports that cuDNN computed it.
 
-        Return None if the framework does not say. Then only cuDNN's log is used.
+        Return None if the framework does not report this. The caller then relies on cuDNN's log.
         """
         # This imports NumPy, which must happen only in a job's own process.
         from . import reference

@@ -27,7 +27,8 @@ class BackgroundJobs(object):
     def __init__(self, run_jobs, prepare=lambda: None):
         # type: (Callable[[], bool], Callable[[], None]) -> None
         sys.stdout.flush()
-        # A pipe would fill up, and an import could start a process that keeps it open.
+        # Store the output in a file. A pipe would fill up before ``wait`` reads it, and an import
+        # could start a process that keeps the pipe open.
         with tempfile.NamedTemporaryFile() as output_file:
             self._output_fd = os.open(output_file.name, os.O_RDONLY)
             parent_pid = os.getpid()
@@ -45,9 +46,9 @@ class BackgroundJobs(object):
 
     def wait(self):
         # type: () -> Optional[bool]
-        """Print the child's output until it ends, and return whether its jobs succeeded.
+        """Print the child's output until the child ends, and return whether its jobs succeeded.
 
-        Return None if it failed before it printed anything.
+        Return None if the child failed before it printed anything.
         """
         has_output = False
         while True:
@@ -85,7 +86,10 @@ class BackgroundJobs(object):
 
 def _call_silently(function):
     # type: (Callable[[], None]) -> None
-    """Call a function with its output discarded. If it fails, a job will report the same error."""
+    """Call a function with its output discarded. Only stderr is restored afterwards.
+
+    An error is hidden too. That is safe, because the jobs will meet the same error and report it.
+    """
     saved_stderr = os.dup(STDERR)
     devnull = os.open(os.devnull, os.O_WRONLY)
     os.dup2(devnull, STDOUT)

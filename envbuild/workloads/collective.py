@@ -1,4 +1,7 @@
-"""The all-reduce workload: each GPU of the selected model gives an array, and must get the sum."""
+"""Run the all-reduce workload: each GPU contributes an array, and must receive the sum of all.
+
+It uses the selected GPU, and every other visible GPU of the same model.
+"""
 
 import os
 import re
@@ -23,7 +26,11 @@ _GPU_UNAVAILABLE = re.compile(r"(?i)out.of.memory|busy or unavailable|DEVICE_UNA
 
 def allreduce(create_adapter, device):
     # type: (Callable[[], Adapter], str) -> Dict[str, Any]
-    """Check a sum across GPUs. Skip it if a failure is the machine's fault, not the image's."""
+    """Check that the framework can sum arrays across several GPUs.
+
+    Raise Skip if the machine is at fault and not the image: for example, if there is only one GPU,
+    a GPU is busy, or /dev/shm is too small.
+    """
     if device != "gpu":
         raise Skip("it needs several GPUs")
     gpu_count = _make_peers_visible()
@@ -61,7 +68,7 @@ def check_sum_across_gpus(adapter, gpu_count):
 
 def _make_peers_visible():
     # type: () -> int
-    """Make the selected GPU and the others of its model visible, and return their number."""
+    """Set CUDA_VISIBLE_DEVICES to all GPUs of the selected GPU's model, and return their number."""
     # The driver reads CUDA_VISIBLE_DEVICES only once, so another process must list the GPUs.
     result = run_isolated(cuda.find_peers, QUICK_TIME_LIMIT)
     if result["status"] != "passed":

@@ -1,4 +1,4 @@
-"""The command line of ``python /opt/envbuild/workloads``."""
+"""Parse the command line of ``python /opt/envbuild/workloads``, and run the requested jobs."""
 
 import argparse
 import json
@@ -67,7 +67,7 @@ def _create_parser():
 
 def _detect_device():
     # type: () -> str
-    """Return "gpu" if the driver shows one. Otherwise print the reason and return "cpu"."""
+    """Return "gpu" if the driver reports a GPU. Otherwise print the reason and return "cpu"."""
     result = run_isolated(cuda.query_devices, QUICK_TIME_LIMIT)
     if result["status"] == "passed":
         return "gpu"

@@ -15,13 +15,14 @@ _CAPABILITY_MINOR = 76
 _NAME_BUFFER_BYTES = 256
 _VERSION_BUFFER_BYTES = 80
 
-# Set by select_gpu: the GPU's ``index``, and the earlier value of the variable, as ``visible``.
+# select_gpu stores the GPU's ``index`` here, and as ``visible``, the value that
+# CUDA_VISIBLE_DEVICES had before.
 _selection = {}  # type: Dict[str, Any]
 
 
 def query_devices():
     # type: () -> Dict[str, Any]
-    """Return the GPUs that this process can see, and the driver's version. Raise if none."""
+    """Return the GPUs that this process sees, and the driver's version. Raise if it sees no GPU."""
     driver = ctypes.CDLL("libcuda.so.1")
 
     def call_driver(function_name, *arguments):
@@ -77,10 +78,11 @@ def select_gpu(index):
 
 def find_peers():
     # type: () -> Dict[str, Any]
-    """Return the selected GPU's name, and the CUDA_VISIBLE_DEVICES entries of all of its model.
+    """List the GPUs that are the same model as the selected GPU.
 
-    The selected GPU comes first. This undoes ``select_gpu``, and works only in a process that has
-    not used the driver yet.
+    Return the model as ``name``, and each GPU's entry for CUDA_VISIBLE_DEVICES as ``peers``, with
+    the selected GPU first. This undoes ``select_gpu``, and works only in a process that has not
+    used the driver yet.
     """
     visible = _selection.get("visible", os.environ.get(VISIBLE_DEVICES))
     selected_index = _selection.get("index", 0)
@@ -101,7 +103,11 @@ def find_peers():
 
 def _visible_devices_entry(visible, index):
     # type: (Optional[str], int) -> str
-    """Return the CUDA_VISIBLE_DEVICES entry for a GPU, given that variable's current value."""
+    """Return the value of CUDA_VISIBLE_DEVICES that selects only the visible GPU at ``index``.
+
+    ``visible`` is the variable's value, or None if it is unset. For example, "2,5" and index 1 give
+    "5".
+    """
     if visible is None:
         return str(index)
     # An index beyond the list gives an empty entry, which hides every GPU.

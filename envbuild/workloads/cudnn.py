@@ -17,7 +17,8 @@ if MYPY:
     # Runs a convolution on the GPU, and returns what ``Adapter.uses_cudnn`` returns.
     Convolve = Callable[[], Optional[bool]]
 
-# A call to cuDNN's legacy API or to its graph API. The only graph that runs is a convolution.
+# A log line for a convolution in cuDNN's legacy API, or for running any graph in its graph API. The
+# only graph that this check runs is a convolution.
 _CONVOLUTION_CALL = re.compile(
     r"function cudnn(Convolution(BiasActivation)?Forward|BackendExecute)\w*\(\) called"
 )
@@ -25,9 +26,11 @@ _CONVOLUTION_CALL = re.compile(
 
 def detect_cudnn_use(convolve, time_limit):
     # type: (Convolve, float) -> Optional[bool]
-    """Return whether cuDNN was used, or None if the evidence is missing or contradictory.
+    """Run ``convolve``, and return whether cuDNN computed the convolution.
 
-    The convolution has its own process, so that a profiler or cuDNN's log cannot fail a workload.
+    The evidence is cuDNN's log and the framework's own report. Return None if neither tells, or if
+    they disagree. The convolution runs in a separate process, so that a crash in the profiler or in
+    cuDNN's logging cannot fail a workload.
     """
     with tempfile.NamedTemporaryFile() as log_file:
         job = functools.partial(_convolve_with_logging, convolve, log_file.name)
@@ -58,7 +61,11 @@ def _convolve_with_logging(convolve, log_path):
 
 def add_cudnn_verdict(result, cudnn_used):
     # type: (Result, Optional[bool]) -> Result
-    """Add ``cudnn_used`` to a passed convolution's result, and fail it if cuDNN was not used."""
+    """Record in a passed convolution workload's result whether cuDNN was used.
+
+    If ``cudnn_used`` is False, the result becomes a failure. If it is None (unknown), the result
+    still passes.
+    """
     facts = dict(result["facts"], cudnn_used=cudnn_used)  # type: Dict[str, Any]
     if cudnn_used is False:
         detail = "cuDNN was not used: the framework convolved on the GPU with other kernels"

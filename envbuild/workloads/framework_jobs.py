@@ -1,4 +1,4 @@
-"""Run the jobs of one framework: its import, its extensions, its compiler and its workloads."""
+"""Run one framework's jobs: import it, load its extensions, test its compiler and run workloads."""
 
 import functools
 import importlib
@@ -114,7 +114,10 @@ class FrameworkJobs(object):
 
     def _choose_capability(self):
         # type: () -> str
-        """Return the capability to compile for without a plan: the GPU's, if there is a GPU."""
+        """Return the compute capability to compile for when envbuild has not named any.
+
+        This is the first GPU's capability, or a default if there is no GPU.
+        """
         result = run_isolated(cuda.query_devices, QUICK_TIME_LIMIT)
         if result["status"] == "passed":
             return str(result["facts"]["devices"][0]["capability"])

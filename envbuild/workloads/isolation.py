@@ -46,13 +46,13 @@ class Skip(Exception):
 
 def run_isolated(job, time_limit):
     # type: (Job, float) -> Result
-    """Run a job in its own process and return its result. Only a failure includes output."""
+    """Run a job in its own process and return its result. Its output is kept only if it failed."""
     return trim_output(run_with_output(job, time_limit))
 
 
 def trim_output(result):
     # type: (Result) -> Result
-    """Return the result with only the end of its output, or with none if the job did not fail."""
+    """Shorten a result's ``output``: keep the end if the job failed, and nothing otherwise."""
     if result["status"] != "failed":
         return dict(result, output="")
     return dict(result, output=result["output"][-REPORTED_OUTPUT_LENGTH:])
@@ -60,7 +60,10 @@ def trim_output(result):
 
 def run_with_output(job, time_limit):
     # type: (Job, float) -> Result
-    """Run a job in its own process, and return its result with all the stored output."""
+    """Run a job in its own process. Return its result with the last 64 KiB of its output.
+
+    Unlike ``run_isolated``, this keeps the output even if the job passed.
+    """
     start_time = time.time()
     parent_pid = os.getpid()
     sys.stdout.flush()
@@ -88,7 +91,7 @@ def run_with_output(job, time_limit):
 
 def exit_with_parent(parent_pid):
     # type: (int) -> None
-    """Make the kernel kill this newly forked process when its parent ends."""
+    """Ask Linux to kill the calling process when its parent ends. Call this just after a fork."""
     try:
         import ctypes
 
@@ -104,7 +107,8 @@ class _JobProcessGroup(object):
     """A process group that is killed when the process that created it ends, for any reason.
 
     ``exit_with_parent`` alone would leave a job's children running, such as a compiler or MATLAB.
-    So a watchdog leads the group, and kills it when the kernel closes the creator's end of a pipe.
+    So the group has a watchdog process, which waits on a pipe from the creator. When the creator
+    ends, the pipe closes, and the watchdog kills the whole group.
     """
 
     def __init__(self):
@@ -140,7 +144,7 @@ class _JobProcessGroup(object):
 
 
 class _OutputPipe(object):
-    """A pipe that stores only the end of a job's output, so that it cannot fill disk or memory."""
+    """A pipe for a job's output. Only the end is stored, so endless output cannot fill memory."""
 
     def __init__(self):
         # type: () -> None
@@ -171,7 +175,7 @@ class _OutputPipe(object):
 
 def _prepare_child(parent_pid, group, pipe):
     # type: (int, _JobProcessGroup, _OutputPipe) -> None
-    """Tie a job's process to its parent, and redirect its input and output."""
+    """Make a job's new process end with its parent, and redirect its input and output."""
     group.add_this_process()
     exit_with_parent(parent_pid)
     os.close(pipe.read_fd)
@@ -220,7 +224,7 @@ def _describe_error(error):
         text = repr(error)
     encoded = text if isinstance(text, bytes) else text.encode("utf-8", "replace")
     words = encoded.decode("utf-8", "replace").split()
-    # Some messages have rules, such as "=====", between their parts.
+    # Drop the separator lines, such as "=====", that some messages contain.
     message = " ".join(word for word in words if word.strip("=-*"))
     if len(message) > _MAX_DETAIL_LENGTH:
         half = _MAX_DETAIL_LENGTH // 2

@@ -28,7 +28,11 @@ class JobReporter(object):
 
     def print_start(self, name):
         # type: (str) -> None
-        """Tell envbuild that a job has started, so that it can name a job that never ends."""
+        """Print that a job has started, if the output is JSON.
+
+        envbuild uses this line to show progress, and to tell which job was running if no result
+        follows.
+        """
         if self.as_json:
             print_line(json.dumps({"name": name, "status": "started"}))
 
@@ -47,7 +51,7 @@ class JobReporter(object):
 
     def record_outcome(self, succeeded):
         # type: (Optional[bool]) -> None
-        """Record the outcome of jobs whose results another process has printed."""
+        """Record whether the jobs in a child process succeeded. The child prints their results."""
         if not succeeded:
             self.has_failures = True
 

@@ -1,7 +1,8 @@
-"""The workloads that all frameworks share. Each public function's name is a workload's name.
+"""Define the workloads that all frameworks share. Each public function is a workload of that name.
 
-A workload takes a function that creates an adapter, and the requested device. A "problem" is a
-sequence of input arrays, followed by the expected output.
+A workload takes a function that creates the framework's adapter, and the device: "cpu" or "gpu". It
+returns a dictionary of facts for its report, or raises an error. A "problem" is a sequence of input
+arrays, followed by the expected output.
 """
 
 import functools
@@ -35,7 +36,7 @@ allreduce = collective.allreduce
 
 def matmul(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Check a float32 matrix product, in each way that the framework can write one."""
+    """Check a float32 matrix product, through each of the framework's common functions for it."""
     adapter = create_adapter()
     products = [("the output", networks.product)] + adapter.other_products()
     error = _check_networks(adapter, products, reference.matmul_problem())
@@ -189,8 +190,8 @@ def _halve_until_it_fits(attempt, first_size):
     # type: (Callable[[int], Dict[str, Any]], int) -> Dict[str, Any]
     """Call ``attempt`` with a batch size, and halve that size each time that memory runs out.
 
-    Each attempt has its own process, because the kernel may kill it, and because some frameworks
-    do not recover from a failed allocation.
+    Each attempt runs in a new process, because Linux may kill a process that runs out of memory,
+    and because some frameworks do not recover from a failed allocation.
     """
     batch_size = first_size
     while True:
@@ -217,7 +218,10 @@ def _halve_until_it_fits(attempt, first_size):
 
 def _run_forward(adapter, description, network, problem):
     # type: (Adapter, str, Network, Sequence[Any]) -> Dict[str, Any]
-    """Run a network on a problem, check its output, and return the workload's facts."""
+    """Run a network, check its output, and return the facts for the workload's report.
+
+    ``problem`` has the input arrays, followed by the expected output.
+    """
     inputs = problem[:-1]
     if inputs[0].dtype == "float16":
         output = adapter.forward_in_float16(description, network, inputs)

@@ -1,6 +1,7 @@
-"""The workloads' networks, written once for all frameworks.
+"""Define the neural networks that the workloads run, in a form that works with every framework.
 
-Each takes an adapter as ``ops``, followed by the framework's own tensors.
+Each network is a function. Its first argument, ``ops``, is the framework's ``Adapter``, which
+provides operations such as ``matmul``. The other arguments are the framework's tensors.
 """
 
 MYPY = False
@@ -17,7 +18,7 @@ _TWO_LAYER_OUTPUTS = 128 * 4
 
 def from_operation(operation):
     # type: (Callable[..., Any]) -> Callable[..., Any]
-    """Return a network that applies one function to its tensors."""
+    """Wrap a function of tensors as a network, whose extra first argument is an adapter."""
     return lambda ops, *tensors: operation(*tensors)
 
 

@@ -1,6 +1,7 @@
-"""Run the probes that a plan requests, except those that import a framework.
+"""Run the probes that envbuild's ``--plan`` requests, except those that import a framework.
 
-The plan's keys and the jobs' names are the protocol with ``envbuild.verification``.
+``envbuild.verification`` writes the plan's keys and looks up the results by job name, so both must
+match the names used there.
 """
 
 import functools
@@ -66,7 +67,10 @@ def run_file_probes(reporter, plan):
 
 def run_import_probes(reporter, plan):
     # type: (JobReporter, Dict[str, Any]) -> bool
-    """Import the named packages and those with GPU binaries. Return whether no job has failed."""
+    """Import each package that the plan names, and each package that has GPU binaries.
+
+    Return True if no job has failed.
+    """
     gpu_binaries = {}  # type: Dict[str, List[str]]
     if "gpu packages" in plan:
         gpu_binaries = needed_libraries.find_gpu_binaries_by_package(plan["gpu packages"]["except"])

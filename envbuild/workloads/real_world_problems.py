@@ -1,4 +1,7 @@
-"""Problems with shapes on which users' programs have failed, with NumPy's answers in float64."""
+"""Provide test inputs with shapes that have made users' programs fail, and the expected outputs.
+
+NumPy computes the expected outputs in float64.
+"""
 
 import itertools
 
@@ -18,7 +21,10 @@ _LENET_CLASSES = 10
 
 def filter_windows(images, filter_size):
     # type: (Any, Sequence[int]) -> Iterator[Tuple[Tuple[int, ...], Tuple[Any, ...]]]
-    """Yield each position in a filter, and the index of the part of the images that it meets."""
+    """Yield each position in a convolution filter, with the pixels that its weight multiplies.
+
+    The pixels are given as a tuple of slices, ``window``, to be used as ``images[window]``.
+    """
     for position in itertools.product(*map(range, filter_size)):
         window = [Ellipsis]  # type: List[Any]
         for start, image_length, filter_length in zip(position, images.shape[2:], filter_size):
@@ -28,7 +34,11 @@ def filter_windows(images, filter_size):
 
 def _extract_patches(images, filter_size):
     # type: (Any, Sequence[int]) -> Any
-    """Return an array indexed by image, channel, position in the filter and output position."""
+    """Return the pixels that each filter weight multiplies in a convolution (known as im2col).
+
+    The array's axes are the image, the channel, the position in the filter, and then the position
+    in the output.
+    """
     windows = [images[window] for _, window in filter_windows(images, filter_size)]
     return numpy.stack(windows, 2).astype("float64")
 
@@ -143,8 +153,9 @@ def lenet_losses(batches, weights):
     # type: (Sequence[Tuple[Any, Any]], Sequence[Any]) -> List[float]
     """Return LeNet's loss before each step of training.
 
-    The workload compares losses and not gradients. Rounding decides which of two close values
-    pooling keeps, and that changes a gradient far more than it changes the next loss.
+    The workload compares losses because gradients are too sensitive. If two values are close,
+    rounding decides which of them max pooling keeps. That choice changes a gradient far more than
+    it changes the next loss.
     """
     losses = []
     for images, labels in batches:
@@ -160,7 +171,10 @@ def lenet_losses(batches, weights):
 
 def batch_norm_problem(batch_size):
     # type: (int) -> List[Any]
-    """Return images that all differ, and each channel's scale, shift, mean and variance."""
+    """Return the inputs for batch normalisation: images, scale, shift, mean and variance.
+
+    Every image is different. The other four arrays have one value for each channel.
+    """
     channels = 32
     images = random_array(24, 1, channels, 512, 180) + random_array(25, batch_size, channels, 1, 1)
     scale = random_array(26, channels)

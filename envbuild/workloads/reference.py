@@ -1,4 +1,4 @@
-"""The basic problems that every framework solves, with NumPy's answers in float64."""
+"""Provide the basic workloads' inputs, and check a framework's results against NumPy in float64."""
 
 import numpy
 
@@ -33,7 +33,7 @@ def check_close(name, actual, expected, tolerance):
 
 def _largest_magnitude(values):
     # type: (Any) -> Any
-    """Return the largest absolute value, or NaN if there is one, without copying the array."""
+    """Return the largest absolute value, without copying the array. Any NaN in it gives NaN."""
     return numpy.abs([values.max(), values.min()]).max()
 
 
@@ -47,7 +47,7 @@ def matmul_problem(dtype="float32"):
 
 def elementwise_problems():
     # type: () -> Dict[str, Tuple[Any, ...]]
-    """Return each operation's inputs and answer.
+    """Return, for each operation's name, its input arrays followed by its expected output.
 
     Softmax works on each row. The sum and the mean are of all elements.
     """
@@ -69,7 +69,10 @@ def elementwise_problems():
 
 def conv_problem():
     # type: () -> Tuple[Any, Any, Any]
-    """Return images, 3x3 filters, and a gradient for the output of their padded convolution."""
+    """Return the inputs of the convolution workload: images, 3x3 filters and an output gradient.
+
+    The output gradient is where the backward pass starts.
+    """
     images = random_array(3, 4, 8, 32, 32)
     filters = random_array(4, 16, 8, 3, 3)
     output_gradient = random_array(5, 4, 16, 32, 32)
@@ -78,7 +81,7 @@ def conv_problem():
 
 def conv_answers():
     # type: () -> List[Any]
-    """Return the convolution's output, the images' gradient and the filters' gradient."""
+    """Return the expected output, image gradient and filter gradient for ``conv_problem``."""
     images, filters, output_gradient = (array.astype("float64") for array in conv_problem())
     shifted_images = _shifted_copies(images)
     shifted_gradients = _shifted_copies(output_gradient)
@@ -122,13 +125,16 @@ def training_problem():
 
 def two_layer_output(inputs, weights1, weights2):
     # type: (Any, Any, Any) -> Any
-    """Return the output of the network of ``training_problem``."""
+    """Compute ``tanh(inputs @ weights1) @ weights2`` in float64."""
     return numpy.tanh(inputs.astype("float64").dot(weights1)).dot(weights2)
 
 
 def check_training(losses, tolerance):
     # type: (Sequence[float], float) -> Tuple[str, float]
-    """Check the losses of training on ``training_problem``. Return a summary and the error."""
+    """Compare a framework's losses on ``training_problem`` with those of training in NumPy.
+
+    Return a one-line summary and the relative error, or raise WrongResult.
+    """
     inputs, targets, weights1, weights2 = (array.astype("float64") for array in training_problem())
     expected = []
     for _ in range(STEPS):

@@ -1,6 +1,6 @@
-"""Small problems and their answers in pure Python, for an image that has no NumPy.
+"""Provide small workload inputs and their expected outputs, for an image that has no NumPy.
 
-Arrays are nested lists.
+Everything is computed in pure Python, and arrays are nested lists.
 """
 
 import itertools
@@ -94,13 +94,16 @@ def matmul_problem():
 
 def conv_problem():
     # type: () -> Tuple[Any, Any, Any]
-    """Return images, 3x3 filters, and a gradient for the output of their padded convolution."""
+    """Return the inputs of the convolution workload: images, 3x3 filters and an output gradient.
+
+    The output gradient is where the backward pass starts.
+    """
     return random_array(3, 2, 4, 8, 8), random_array(4, 8, 4, 3, 3), random_array(5, 2, 8, 8, 8)
 
 
 def conv_answers():
     # type: () -> List[Any]
-    """Return the convolution's output, the images' gradient and the filters' gradient."""
+    """Return the expected output, image gradient and filter gradient for ``conv_problem``."""
     images, filters, output_gradient = conv_problem()
     # float() is 0.0.
     output = _fill_array(_shape_of(output_gradient), float)

@@ -34,8 +34,9 @@ def run_all_jobs(reporter, plan, frameworks, settings):
         reporter.run_job("devices", cuda.query_devices)
     import_probes = BackgroundJobs(functools.partial(probe_jobs.run_import_probes, reporter, plan))
 
-    # An import may take the GPU, and some GPUs admit one process at a time. A framework with no
-    # PRELOAD may not allow two imports at once: Theano, for example, locks its cache.
+    # Sometimes the package imports cannot run alongside the frameworks' jobs. An import may start
+    # using the GPU, and some GPUs allow only one process at a time. Also, a framework with an empty
+    # PRELOAD may not support two imports at once: Theano, for example, locks its cache.
     imports_must_finish_first = settings.device == "gpu" or not all(
         load_framework_module(name).PRELOAD for name in frameworks
     )
@@ -52,7 +53,7 @@ def run_all_jobs(reporter, plan, frameworks, settings):
 
 def _run_framework(reporter, name, plan, settings, is_stubbed):
     # type: (JobReporter, str, Dict[str, Any], WorkloadSettings, bool) -> None
-    """Run a framework's jobs in a child process, so that what it loads affects no other."""
+    """Run a framework's jobs in a child process, to keep its libraries from other frameworks."""
     parent_pid = os.getpid()
     child_pid = os.fork()
     if child_pid == 0:

@@ -1,4 +1,4 @@
-"""Run one workload, and on a GPU, the follow-up run that its result calls for."""
+"""Run one workload. On a GPU, run it again if that explains a crash or shows the use of cuDNN."""
 
 import functools
 import os
@@ -23,7 +23,12 @@ _HEADING = "--- Run again with CUDA_LAUNCH_BLOCKING=1 after an illegal memory ac
 
 def run_workload(workload, device, time_limit):
     # type: (Workload, str, float) -> Result
-    """Run a workload in its own process and return its result. The time limit is for each run."""
+    """Run a workload in its own process and return its result.
+
+    On a GPU, a second run may follow. After an illegal memory access, the workload is repeated with
+    CUDA_LAUNCH_BLOCKING=1 to locate the error. After the convolution workload passes, another
+    convolution shows whether cuDNN is used. The time limit applies to each run separately.
+    """
     full_result = run_with_output(functools.partial(workload, device), time_limit)
     result = trim_output(full_result)
     if device != "gpu":
@@ -53,7 +58,11 @@ def _run_blocking(workload, device):
 
 def _excerpt_output(output):
     # type: (str) -> str
-    """Return the end of the output, or the part around the error if a long stack follows it."""
+    """Return the part of a job's output to show in the report, which is normally the end.
+
+    If a long stack trace follows the "illegal memory access" error, return the text around that
+    error instead.
+    """
     error = _ILLEGAL_ACCESS.search(output)
     if error and not _ILLEGAL_ACCESS.search(output[-REPORTED_OUTPUT_LENGTH:]):
         output = output[: error.end() + REPORTED_OUTPUT_LENGTH // 2]

@@ -1,12 +1,15 @@
-"""The largest errors that a framework's results may have, relative to the largest value."""
+"""Set how far a framework's results may differ from the expected results.
+
+An error is the largest absolute difference, divided by the largest absolute expected value.
+"""
 
 from . import cuda
 
 FLOAT32 = 1e-4
 # cuDNN may convolve by Winograd's method or by FFT, which lose digits in their transforms.
 GPU_FLOAT32 = 1e-3
-# GPUs from Ampere on may round a float32 product's inputs to TF32, which has float16's ten bits.
-# That costs under 1e-3, and several times more after Winograd's transforms.
+# GPUs from Ampere on may round a float32 product's inputs to TF32, which has a 10-bit mantissa like
+# float16. That gives an error under 1e-3, or several times more with Winograd's method.
 TF32 = 1e-2
 FLOAT16 = 1e-2
 # For 5x5 filters cuDNN has a Winograd method with tiles of 13, which loses four of seven digits.

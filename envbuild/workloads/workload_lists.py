@@ -1,4 +1,4 @@
-"""Build a framework's ``QUICK`` and ``FULL`` lists from its adapter and the shared workloads."""
+"""Build a framework's lists of workloads, ``QUICK`` and ``FULL``, from the shared ``jobs.py``."""
 
 import functools
 

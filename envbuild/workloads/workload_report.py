@@ -1,4 +1,4 @@
-"""Build the facts of a workload whose results are correct."""
+"""Check that a workload with correct results ran on the right device, and build its report."""
 
 from . import cuda
 
@@ -15,7 +15,11 @@ class WrongDevice(Exception):
 
 def report_success(adapter, description, error):
     # type: (Adapter, str, float) -> Dict[str, Any]
-    """Return a workload's facts, or raise WrongDevice if any of it ran on another device."""
+    """Return the report of a passed workload: its GPU, a summary and its peak GPU memory.
+
+    Raise WrongDevice unless every result was computed on the requested device. ``error`` is the
+    relative error to show in the summary.
+    """
     if not adapter.devices_used:
         raise WrongDevice("the framework did not show where it ran")
     on_gpu = adapter.device == "gpu"

@@ -1,4 +1,4 @@
-"""Run the checks behind the level ``audited``, in the order in which a certificate lists them."""
+"""Run all the checks that the level ``audited`` requires, in the order of the certificate."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,9 +30,9 @@ class ProbeConditions(NamedTuple):
     has_gpu: bool = False
     is_image: bool = True
     variables: Mapping[str, str] = {}
-    """The image's environment variables that a container runtime reads."""
+    """The environment variables for NVIDIA's runtime to read, such as NVIDIA_REQUIRE_CUDA."""
     library_path: str = ""
-    """LD_LIBRARY_PATH, without what envbuild adds to reach a GPU."""
+    """The user's or the image's LD_LIBRARY_PATH, without any folders that envbuild adds."""
     uses_toolkit: bool = True
     """Whether the NVIDIA Container Toolkit normally provides the GPUs."""
 
@@ -44,9 +44,10 @@ def run_audit(
     observations: Observations,
     conditions: ProbeConditions,
 ) -> list[Check]:
-    """Judge the probes' results against the target.
+    """Judge the probes' results against the target, and return the audit's checks.
 
-    ``compile_capabilities`` are those for which a framework's run-time compiler was tried.
+    ``compile_capabilities`` are the compute capabilities for which a test kernel was compiled, if a
+    framework compiles kernels at run time.
     """
     machines = forward_compatibility.with_compat_driver(target.machines, inspected.cuda_compat)
     target = structs.replace(target, machines=tuple(machines))
@@ -167,7 +168,11 @@ def _check_target_driver(
 
 
 def _blame_other_cudnn(check: Check, observations: Observations) -> Check:
-    """Report a missing cuDNN as a mismatch if another major release is installed in its place."""
+    """Change a check's cause from "library missing" to "cuDNN mismatch", where that is the reason.
+
+    For example, the check reports that libcudnn.so.8 is missing, and libcudnn.so.9 is installed.
+    Any other check is returned unchanged.
+    """
     missing = re.search(r"libcudnn\.so\.([0-9]+)", check.detail)
     if check.cause is not Cause.LIBRARY_MISSING or not missing:
         return check

@@ -22,11 +22,17 @@ class _CompatDrivers(Struct):
     """The versions of the forward-compatibility drivers that the probe found."""
 
     compat: tuple[str, ...] = ()
-    """Those in the folder where the NVIDIA Container Toolkit looks, or in the loader's cache."""
+    """The drivers in /usr/local/cuda/compat, or in the dynamic loader's cache.
+
+    The NVIDIA Container Toolkit looks in that folder.
+    """
     compat_by_entrypoint: tuple[str, ...] = ()
-    """Those in NVIDIA's framework images, whose entry point enables one only where it works."""
+    """The drivers in /usr/local/cuda/compat/lib.real, as in NVIDIA's framework images.
+
+    The entry point of such an image enables the driver only on a machine where it works.
+    """
     compat_folders: dict[str, str] = field(default_factory=dict)
-    """Those in the folders of LD_LIBRARY_PATH, by folder."""
+    """For each folder of LD_LIBRARY_PATH that has such a driver, the driver's version."""
 
 
 def find_compat_series(
@@ -54,7 +60,12 @@ def check_compat_driver(
     library_path: str,
     uses_toolkit: bool,
 ) -> Iterator[Check]:
-    """Check any libcuda in the image, on each machine where it would replace the host's."""
+    """Check that the image's forward-compatibility driver works wherever it would be loaded.
+
+    On some target machines, that libcuda would be loaded instead of the host's. Yield nothing if
+    the image has no such driver. ``locked_series`` is the CUDA series of the lock's
+    forward-compatibility driver, if it has one.
+    """
     found = observations["driver files"].parse_facts(_CompatDrivers)
     driver = _find_on_library_path(found, library_path, target)
     always_loaded = driver is not None
@@ -82,7 +93,10 @@ def check_compat_driver(
 
 
 def _find_on_library_path(found: _CompatDrivers, library_path: str, target: Target) -> str | None:
-    """Return the version of a compatibility driver that comes before the host's on the path."""
+    """Return the version of the first forward-compatibility driver on ``library_path``.
+
+    Return None if there is no such driver, or if the folder of the host's driver comes before it.
+    """
     # The NVIDIA Container Toolkit mounts the host's libcuda in one of these.
     triplet = target.image_platform.multiarch_triplet
     host_driver_folders = (f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64")
@@ -96,7 +110,11 @@ def _find_on_library_path(found: _CompatDrivers, library_path: str, target: Targ
 
 
 def _may_include_older_geforce(target: Target, matrix: Matrix) -> bool:
-    """Return whether the target names no driver for a GPU that may not be a data-centre one."""
+    """Return whether the target could include a GeForce GPU with an old driver.
+
+    That is so if the target is empty, or if one of its machines has no driver version and is not
+    known to have a data-centre GPU.
+    """
     if not target.machines:
         return True
     return any(

@@ -111,7 +111,11 @@ def _predict_gpu_problems(info: FrameworkInfo, report: ImportReport) -> Iterator
 
 
 def _find_minimum_cudnn(info: FrameworkInfo, report: ImportReport) -> str | None:
-    """Return the cuDNN that the framework was built with, as it reports or else by the matrix."""
+    """Return the oldest cuDNN version that a framework accepts, or None if that is unknown.
+
+    This is the version that the framework says it was built with, or else the lower bound in the
+    compatibility matrix.
+    """
     if report.built_with_cudnn:
         return report.built_with_cudnn
     if info.build is None or "cudnn" in info.bundled:
@@ -133,7 +137,10 @@ def _list_warnings(info: FrameworkInfo, report: ImportReport) -> Iterator[str]:
 def _compare_with_lock(
     info: FrameworkInfo, report: ImportReport, stack: Stack, locked_versions: Mapping[str, str]
 ) -> Iterator[Problem]:
-    """Yield each difference from the locked packages, and from the stack's CUDA and cuDNN."""
+    """Yield a problem for each loaded library that differs from what the lock specifies.
+
+    A library must come from its locked package, and match the stack's CUDA or cuDNN version.
+    """
     for library in report.libraries:
         if library.error:
             yield Problem(find_cause(library.error) or Cause.LIBRARY_MISSING, library.error)
@@ -178,7 +185,7 @@ def _may_be_release(library: LoadedLibrary, expected: str) -> bool:
 def _describe_package_mismatch(
     library: LoadedLibrary, locked_versions: Mapping[str, str]
 ) -> str | None:
-    """Return what is wrong, unless the library was loaded once, from its locked package."""
+    """Return an error message if a library was loaded twice, or is not the one in the lock."""
     name = f"lib{library.name}"
     other_paths = ", ".join(path for path in library.loaded if path != library.own)
     if library.own is None:
@@ -200,7 +207,11 @@ def _conflict_cause(library_name: str) -> Cause:
 def _summarize_libraries(
     reports: Sequence[tuple[FrameworkInfo, ImportReport]], has_lock: bool
 ) -> Iterator[str]:
-    """Yield the parts of a passed check's detail. It claims only versions that were read."""
+    """Yield the phrases that describe a passed check, such as ``5 load (cudart 12.6)``.
+
+    A version is shown only if the library or the framework reported it, and is never copied from
+    the lock.
+    """
     libraries = list(dict.fromkeys(chain.from_iterable(report.libraries for _, report in reports)))
     versioned = [library for library in libraries if library.version]
     main_versions = []

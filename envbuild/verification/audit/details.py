@@ -16,7 +16,10 @@ def join_first_few(items: Iterable[str], limit: int = 4) -> str:
 
 
 def describe_coverage(target: Target, providers: str) -> str:
-    """Return ``sm_75 served by PROVIDERS``, or only the providers if the target names no GPU."""
+    """Say what has kernels for the target's GPUs, as in ``sm_75, sm_86 served by libfoo.so``.
+
+    ``providers`` is the text after "served by". If the target names no GPU, only that is returned.
+    """
     if not target.capabilities:
         return providers
     return f"{', '.join(map(sm_name, target.capabilities))} served by {providers}"

@@ -1,4 +1,4 @@
-"""The device code (GPU kernels) that the probes found in a binary, and whether it runs on a GPU."""
+"""Judge whether the device code (GPU kernels) that the probes found in a binary runs on a GPU."""
 
 from msgspec import Struct, field
 
@@ -19,18 +19,18 @@ class GpuBinary(Struct, frozen=True):
     file: str
     path: str = ""
     targets: tuple[str, ...] = ()
-    """Every architecture, such as ``sm_75`` or ``compute_80``, for which it has any code."""
+    """Every architecture for which the binary has any code, such as ``sm_75`` or ``compute_80``."""
     kernels: tuple[str, ...] = ()
-    """The architectures for which most of its code was compiled."""
+    """The architectures in ``targets`` for which most of the binary's code was compiled."""
     ptx: dict[str, str] = field(default_factory=dict)
     """The PTX language version, for each architecture that has PTX."""
     runtime: str | None = None
-    """The first CUDA series with the runtime library that it links against."""
+    """The CUDA version in the name of the libcudart that the binary links to, such as ``12.0``."""
     error: str | None = None
-    """Why it could not be read."""
+    """Why the binary could not be read, or None if it was read."""
     package: str | None = None
     pattern: str | None = None
-    """Which of a framework's essential patterns matched it."""
+    """The glob pattern that matched the file, if it was found as a framework's essential binary."""
 
 
 class _BinaryScan(Struct):
@@ -45,7 +45,11 @@ def read_binaries(result: JobResult) -> list[GpuBinary]:
 
 
 def infer_cuda_series(binary: GpuBinary, matrix: Matrix) -> str | None:
-    """Return the first series of the major CUDA release that built a binary, if that shows."""
+    """Estimate which CUDA built a binary, from the libcudart that it needs or its PTX version.
+
+    Usually only the major release can be told, so any CUDA 12 gives ``12.0``. Return None if the
+    binary has neither clue.
+    """
     cuda = binary.runtime
     if not cuda and binary.ptx:
         newest = max(
@@ -57,9 +61,10 @@ def infer_cuda_series(binary: GpuBinary, matrix: Matrix) -> str | None:
 
 
 def is_placeholder(binary: GpuBinary, matrix: Matrix) -> bool:
-    """Return whether an NVIDIA library's fat binary has only nvcc's default architecture.
+    """Return whether a binary is an optional NVIDIA library that lists just one GPU architecture.
 
-    That says nothing about its kernels. cuFFT 11 lists only sm_52, and stores them elsewhere.
+    That architecture is only nvcc's default, and does not show which GPUs the library supports. For
+    example, cuFFT 11 lists only sm_52, and stores its real kernels outside its fat binary.
     """
     capabilities = {parse_kernel(name).capability for name in binary.targets}
     return matrix.find_library_role(binary.file) == "optional" and len(capabilities) == 1
@@ -68,9 +73,11 @@ def is_placeholder(binary: GpuBinary, matrix: Matrix) -> bool:
 def judge_device_code(
     binary: GpuBinary, machine: Machine, cuda: str | None, matrix: Matrix, *, most: bool = False
 ) -> Verdict:
-    """Judge whether any of a binary's code runs on a machine, or with ``most``, most of it.
+    """Judge whether a binary has GPU code that runs on a machine.
 
-    NVIDIA's libraries have separate kernels for each GPU, so only "any" makes sense for them.
+    By default, any code for the machine's GPU is enough. That suits NVIDIA's libraries, which have
+    separate kernels for each GPU. With ``most``, most of the binary's code must run on the GPU.
+
     ``cuda`` is the release assumed to have built the binary, unless its PTX version says otherwise.
     """
     architectures = binary.kernels if most else binary.targets

@@ -69,9 +69,10 @@ def check_driver_knows_gpus(target: Target, matrix: Matrix) -> Check:
 
 
 def check_driver_files(result: JobResult, expects_driver: bool) -> Iterator[Check]:
-    """Yield a check if a stub or a stray copy of the driver is on the loader's path.
+    """Yield a failure or warning if the dynamic loader finds a stub or a stray copy of the driver.
 
-    ``expects_driver`` says that the real driver may be there, on the host or mounted by the engine.
+    ``expects_driver`` is True if the real driver may be present: outside a container, or in a
+    container that has a GPU. Then only a stub is reported.
     """
     name = "driver files"
     if result.status != "passed":
@@ -97,10 +98,11 @@ def check_driver_files(result: JobResult, expects_driver: bool) -> Iterator[Chec
 def check_container_start(
     variables: Mapping[str, str], target: Target, matrix: Matrix
 ) -> Iterator[Check]:
-    """Yield a failure if NVIDIA's runtime would refuse the image for its ``NVIDIA_REQUIRE_*``.
+    """Yield a failure if NVIDIA's container runtime would refuse to start the image on a target.
 
-    In such a variable, a space means "or" and a comma "and" (NVIDIA Container Toolkit,
-    "Constraints").
+    The runtime refuses if the machine does not meet one of the image's ``NVIDIA_REQUIRE_*``
+    variables, such as ``NVIDIA_REQUIRE_CUDA=cuda>=12.6``. In such a variable, a space means "or"
+    and a comma means "and" (NVIDIA Container Toolkit, "Constraints").
     """
     if variables.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
         return
@@ -126,7 +128,7 @@ def check_container_start(
 def _meets_constraints(machine: Machine, constraints: str, matrix: Matrix) -> bool:
     """Return whether a machine meets constraints such as ``brand=tesla,driver>=535``.
 
-    What is not known about the machine counts as met.
+    A constraint counts as met if too little is known about the machine to test it.
     """
     for constraint in constraints.split(","):
         comparison = _VERSION_CONSTRAINT.fullmatch(constraint)

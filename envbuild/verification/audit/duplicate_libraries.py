@@ -1,4 +1,4 @@
-"""Find several copies of one NVIDIA library, in an environment with no lock to rule them out."""
+"""Find conflicting copies of an NVIDIA library in an environment that has no lock."""
 
 import posixpath
 import re
@@ -23,7 +23,7 @@ class NvidiaWheelFile(Struct, frozen=True):
     path: str
     packages: tuple[str, ...]
     own: str | None
-    """The package whose copy is on disk, judging by the file's size."""
+    """Which of ``packages`` wrote the file that is on disk, judging by the file's size."""
 
 
 def find_loaded_conflicts(info: FrameworkInfo, report: ImportReport) -> Iterator[Problem]:
@@ -51,7 +51,11 @@ def check_nvidia_wheels(
     frameworks: Sequence[FrameworkInfo],
     observations: Observations,
 ) -> Iterator[Check]:
-    """Yield a check if wheels overwrite or duplicate each other, or the system shadows one."""
+    """Yield a failure or a warning if NVIDIA's wheels conflict.
+
+    There are three kinds of conflict: two wheels install the same file, two wheels have different
+    releases of one library, or a framework loads a system copy of a library instead of the wheel's.
+    """
     loaded_by: dict[str, FrameworkInfo] = {}
     for info in frameworks:
         report = read_import_report(info.name, observations)
@@ -84,7 +88,10 @@ def soname_major(path: str) -> str:
 
 
 def _is_for_other_cuda(package: str | None, cuda: str | None) -> bool:
-    """Return whether a suffix such as ``-cu13`` names another major release than ``cuda``."""
+    """Return whether a package's name is for a different major CUDA release than ``cuda``.
+
+    For example, ``nvidia-cudnn-cu13`` with CUDA 12.6 gives True.
+    """
     suffix = re.search(r"-cu([0-9]+)$", package or "")
     return bool(cuda and suffix and not cuda.startswith(f"{suffix[1]}."))
 

@@ -65,7 +65,10 @@ def check_framework_kernels(
 def check_library_kernels(
     frameworks: Sequence[FrameworkInfo], target: Target, observations: Observations, matrix: Matrix
 ) -> Iterator[Check]:
-    """Check the copies of NVIDIA's essential libraries that the frameworks load, if any."""
+    """Check that NVIDIA's essential libraries, such as cuBLAS, have kernels for each target GPU.
+
+    Only the copies that the frameworks load are checked. Yield nothing if they load none.
+    """
     name = "library kernels"
     libraries = []
     for info in frameworks:
@@ -113,7 +116,7 @@ def check_compiler(
 def check_known_faults(
     frameworks: Sequence[FrameworkInfo], target: Target, matrix: Matrix
 ) -> Iterator[Check]:
-    """Yield a check if the matrix records a failure of such a stack on a target GPU."""
+    """Yield a check if the compatibility matrix lists a fault of this stack on a target GPU."""
     verdicts = []
     for info in frameworks:
         for machine in target.machines:
@@ -126,7 +129,11 @@ def check_known_faults(
 
 
 def find_framework_binaries(info: FrameworkInfo, observations: Observations) -> list[GpuBinary]:
-    """Return a framework's essential binaries, with the architectures of its own code."""
+    """Return a framework's essential binaries: those that must have kernels for every target GPU.
+
+    If the framework reports which architectures it was compiled for, each binary's ``kernels`` is
+    corrected to agree with that.
+    """
     # Without a lock, the scan is made before the release is known, with every release's patterns.
     binaries = [
         binary
@@ -141,10 +148,12 @@ def find_framework_binaries(info: FrameworkInfo, observations: Observations) -> 
 
 
 def _restrict_to_own_code(binary: GpuBinary, compiled_for: Sequence[str]) -> GpuBinary:
-    """Correct a binary's main architectures by those that the framework says it was compiled for.
+    """Return the binary with ``kernels`` corrected to describe only the framework's own code.
 
-    NVIDIA's static libraries in the same file can add architectures that the framework's own code
-    lacks. They can also outnumber its PTX, which then does not count as most of the file.
+    ``compiled_for`` has the architectures that the framework says it was compiled for. NVIDIA's
+    static libraries in the same file distort ``kernels`` in two ways. They add architectures that
+    the framework's code lacks, so those are removed. They can also make the framework's PTX a small
+    share of the file, so that it is missing from ``kernels``, and it is added back.
     """
     architectures = []
     for name in binary.kernels:
@@ -207,7 +216,7 @@ def are_kernels_known(info: FrameworkInfo, observations: Observations) -> bool:
 def find_matrix_contradictions(
     stack: Stack, frameworks: Sequence[FrameworkInfo], observations: Observations, matrix: Matrix
 ) -> list[str]:
-    """Return a warning for each case where the binaries support other GPUs than the matrix says."""
+    """Return a warning wherever the binaries and the matrix disagree on the supported GPUs."""
     warnings = []
     for info in frameworks:
         warnings.append(_compare_kernels_with_matrix(info, observations, matrix))
@@ -258,7 +267,11 @@ def _compare_cudnn_with_matrix(
 def _judge_framework_code(
     info: FrameworkInfo, stack: Stack, observations: Observations, machine: Machine, matrix: Matrix
 ) -> Verdict:
-    """Judge a framework's binaries, and by the matrix whatever cannot be read from a binary."""
+    """Judge whether a framework's GPU code runs on a machine.
+
+    The kernels are read from the framework's binaries. The compatibility matrix supplies the limits
+    that binaries do not show, such as which GPUs the run-time compiler supports.
+    """
     cuda = info.cuda
     verdicts = []
     for binary in find_framework_binaries(info, observations):

@@ -21,13 +21,13 @@ class _ExtensionFile(Struct):
     file: str
     loads: bool
     lacks: str | None = None
-    """A symbol that it imports from the framework, and that the framework does not have."""
+    """A symbol that the extension needs from the framework, but that the framework lacks."""
 
 
 class _ExtensionPackage(Struct):
     name: str
     wants: list[str]
-    """Its requirements on the framework."""
+    """The package's declared requirements on the framework, such as ``torch==2.7.1``."""
     files: list[_ExtensionFile]
 
 
@@ -90,7 +90,8 @@ def check_package_import(
     failure = result.to_failed_check(name)
     if package in inspected.requested or _is_fault_of_gpu_stack(failure, inspected.matrix):
         return failure
-    # The program may never import this dependency, or only a part of it that needs less.
+    # This is only a dependency. The user's program may never import it, or may import only a part
+    # of it that works.
     return structs.replace(failure, status="warning")
 
 
@@ -142,7 +143,8 @@ def _allows_release(text: str, release: str) -> bool:
         requirement = Requirement(text)
     except InvalidRequirement:
         return True
-    # A marker cannot be evaluated for the image's Python here, and the release has no +cu126.
+    # Two cases cannot be decided here. A marker depends on the image's Python, and a local version
+    # such as +cu126 is missing from ``release``.
     if requirement.marker or "+" in text:
         return True
     return requirement.specifier.contains(release)

@@ -1,4 +1,4 @@
-"""Check that an image contains exactly what its lock names, which earns the level ``built``."""
+"""Check that an image has exactly the packages in its lock, as the level ``built`` requires."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class _InstalledWheel(Struct):
     name: str
     version: str
     conda: bool = False
-    """Whether a conda package installed it."""
+    """Whether this wheel's metadata was installed as part of a conda package."""
     requires: tuple[str, ...] = ()
 
 
@@ -34,15 +34,15 @@ class _ImageContents(Struct):
     python: str
     wheels: list[_InstalledWheel]
     conda: list[str]
-    """The hashes of the conda packages. ``toolkit`` has those of the CUDA toolkit."""
+    """The hashes of the installed conda packages, except the CUDA toolkit's (see ``toolkit``)."""
     toolkit: list[str]
     debian: list[str]
     missing: list[tuple[str, str]]
-    """The package and path of each file that is recorded but absent."""
+    """The package and path of each file that a package lists as installed, but that is absent."""
     broken: list[tuple[str, str]]
-    """The same for libraries that are truncated."""
+    """The package and path of each shared library that is truncated."""
     changed: list[tuple[str, str]]
-    """The same for files whose size is not the recorded one."""
+    """The package and path of each other file whose size is not what its package recorded."""
 
 
 def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
@@ -58,7 +58,8 @@ def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
     problems += [Problem(Cause.UNKNOWN, message) for message in unmet.missing]
     problems += _compare_system_packages(lock, contents)
     if problems:
-        # The check takes the cause of the first, so put those with a known cause first.
+        # The check reports the cause of the first problem, so put problems with a known cause
+        # first.
         problems.sort(key=lambda problem: problem.cause is Cause.UNKNOWN)
         detail = "; ".join(problem.message for problem in problems[:_MAX_SHOWN])
         if len(problems) > _MAX_SHOWN:
@@ -84,7 +85,11 @@ def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
 
 
 def _without_conda_records(contents: _ImageContents, lock: Lock) -> _ImageContents:
-    """Drop the wheel records that come inside conda packages. conda does not keep them accurate."""
+    """Leave out the wheels that are only a ``.dist-info`` folder inside a conda package.
+
+    conda does not keep their file lists accurate, so their missing and changed files are left out
+    too.
+    """
     locked = {distribution.name for distribution in lock.distributions}
     from_conda = {wheel.name for wheel in contents.wheels if wheel.conda} - locked
     return structs.replace(

@@ -1,4 +1,4 @@
-"""Check the kernels of every binary that belongs to neither a framework nor its CUDA libraries."""
+"""Check the GPU kernels of the binaries outside the frameworks and NVIDIA's essential libraries."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -78,7 +78,11 @@ def check_other_kernels(
     target: Target,
     observations: Observations,
 ) -> Iterator[Check]:
-    """Yield a check for each GPU package, and then for the binaries that no check has covered."""
+    """Check that each package in ``gpu_packages`` has kernels for the target's GPUs.
+
+    Then check the remaining GPU binaries, which belong to none of those packages and are not
+    essential to a framework. A problem in the remaining binaries is only a warning.
+    """
     result = observations["binaries"]
     if result.status != "passed":
         yield result.to_failed_check(_OTHER_KERNELS)
@@ -132,7 +136,10 @@ def judge_package(
 
 
 def find_oldest_cuda(binaries: Sequence[GpuBinary], matrix: Matrix) -> str | None:
-    """Return the oldest CUDA that built any of these binaries, or None if one does not tell."""
+    """Return the oldest CUDA release that built any of these binaries.
+
+    Return None if the release cannot be inferred for one or more of them.
+    """
     cudas = []
     for binary in binaries:
         cuda = infer_cuda_series(binary, matrix)
@@ -167,7 +174,10 @@ def _check_package_kernels(
 def _check_optional_kernels(
     binaries: Sequence[GpuBinary], target: Target, cuda: str | None, matrix: Matrix
 ) -> Check:
-    """Warn of binaries that do not run on the target. A program may never call them."""
+    """Warn about binaries that do not run on the target.
+
+    This is not a failure, because the user's program may never call them.
+    """
     gap_by_gpu = {}
     for machine in target.machines:
         files = [

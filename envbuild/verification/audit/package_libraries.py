@@ -22,7 +22,7 @@ class _NeededLibrary(Struct, frozen=True):
     path: str | None
     """The file that the dynamic loader would use, if it finds one."""
     linked: bool
-    """False if the binary opens the library by name, at run time."""
+    """True if the binary links to the library, and False if it opens it with dlopen at run time."""
 
     @property
     def stem(self) -> str:
@@ -48,7 +48,10 @@ def check_package_libraries(
     target: Target,
     observations: Observations,
 ) -> Iterator[Check]:
-    """Yield a check if the package's binaries need any of NVIDIA's libraries."""
+    """Check that the NVIDIA libraries that a package needs are found, and run on the target.
+
+    Yield nothing if the package's binaries need none of NVIDIA's libraries.
+    """
     name = f"{package} libraries"
     # A trace after the import is best, since the import may load libraries by their paths.
     result = observations[f"import {package}"]
@@ -77,7 +80,10 @@ def check_package_libraries(
 def _find_library_without_kernels(
     libraries: Sequence[GpuBinary], inspected: InspectedStack, target: Target
 ) -> Problem | None:
-    """Return a problem if none of the found releases of an essential library runs on a target."""
+    """Return a problem if an essential library, such as cuBLAS, cannot run on a target machine.
+
+    If ``libraries`` has several releases of a library, it is enough that one of them runs.
+    """
     cuda, matrix = inspected.stack.cuda, inspected.matrix
     releases_by_stem: dict[str, list[GpuBinary]] = {}
     for library in libraries:
@@ -146,7 +152,11 @@ def _cannot_run_without(
 def _find_loading_framework(
     soname: str, inspected: InspectedStack, observations: Observations
 ) -> str | None:
-    """Return a framework that loads this library from a folder that the loader does not search."""
+    """Return the name of a framework that loads the library ``soname`` on import, or None.
+
+    A package that cannot find the library by itself still works if that framework is imported
+    first.
+    """
     for info in inspected.frameworks:
         report = read_import_report(info.name, observations)
         if report is None:
@@ -162,7 +172,10 @@ def _find_loading_framework(
 def _suggest_wheels(
     missing: Sequence[_NeededLibrary], needs: Sequence[_NeededLibrary]
 ) -> list[str]:
-    """Return the requirements for NVIDIA's wheels of a missing cuBLAS or cuDNN."""
+    """Return the pip requirements that would install a missing cuBLAS or cuDNN.
+
+    An example is ``nvidia-cublas-cu12``.
+    """
     # The major version in cuBLAS's soname is that of its CUDA. The wheels start at CUDA 11.
     cublas = next((need for need in needs if need.stem.startswith("libcublas")), None)
     cuda = soname_major(cublas.soname) if cublas else ""

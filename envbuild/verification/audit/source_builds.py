@@ -1,4 +1,4 @@
-"""Check the packages that were built from source. The lock has no hash of what a build produces."""
+"""Check the packages that were built from source, since the lock has no hashes for their wheels."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -26,9 +26,9 @@ class UnmetRequirements(NamedTuple):
 def check_built_kernels(
     lock: Lock, binaries: Sequence[GpuBinary], matrix: Matrix
 ) -> Iterator[Check]:
-    """Yield a check for each package with CUDA sources whose build produced no kernels.
+    """Yield a failure or warning for each package that has CUDA sources but built no kernels.
 
-    The kernels of the other builds are judged like those of any package.
+    If a build did produce kernels, ``package_kernels`` checks them as it does for any package.
     """
     with_kernels = {
         binary.package for binary in binaries if not matrix.find_library_role(binary.file)
@@ -50,10 +50,10 @@ def check_built_kernels(
 def find_unmet_requirements(
     lock: Lock, requires: Mapping[str, Sequence[str]], versions: Mapping[str, str], matrix: Matrix
 ) -> UnmetRequirements:
-    """Compare what the built wheels require with the installed versions.
+    """Find the requirements of the packages built from source that the image does not satisfy.
 
-    The lock has only the requirements that could be read from the sources, and a build script can
-    compute more.
+    Locking sees only the requirements that can be read from an sdist without building it. The build
+    script may add more, which appear only in the built wheel.
     """
     unmet = UnmetRequirements([], [])
     for name in lock.recipes:

@@ -1,4 +1,5 @@
-"""The workload module of each framework, named ``NAME_smoke.py``, and their helpers.
+"""Run the workloads on each framework, with one module named ``NAME_smoke.py`` for each.
 
-docs/development/adding-a-framework.md lists what such a module defines.
+The other modules here are their helpers. docs/development/adding-a-framework.md lists what a
+``NAME_smoke.py`` must define.
 """

@@ -1,4 +1,4 @@
-"""CuPy's workload module. CuPy has no CPU mode, so without a GPU it can only compile."""
+"""Probe CuPy and run the workloads on it. Without a GPU, CuPy can only compile kernels."""
 
 import ctypes.util
 import operator
@@ -51,7 +51,7 @@ def describe():
 
 def _collect_errors(function):
     # type: (Callable[[], Any]) -> List[str]
-    """Call a function, and return a list with the first line of its error, if it raises one."""
+    """Call a function. Return ``[first line of the error]`` if it raises, and otherwise ``[]``."""
     try:
         function()
     except Exception as error:
@@ -61,7 +61,7 @@ def _collect_errors(function):
 
 
 class _CubinCaptured(Exception):
-    """Stops CuPy after it has compiled a kernel, and before it needs the driver."""
+    """Raised with a compiled kernel, to stop CuPy before it loads the kernel into the driver."""
 
     def __init__(self, cubin):
         # type: (bytes) -> None
@@ -70,7 +70,10 @@ class _CubinCaptured(Exception):
 
 
 class _CubinInterceptor(object):
-    """Replaces ``cupy.cuda.function``, whose ``Module().load`` passes a cubin to the driver."""
+    """A stand-in for the module ``cupy.cuda.function`` that captures a compiled kernel (cubin).
+
+    CuPy calls ``Module().load(cubin)`` to pass the kernel to the driver, which may be absent.
+    """
 
     Module = classmethod(lambda cls: cls())  # type: Any
 
@@ -80,7 +83,7 @@ class _CubinInterceptor(object):
 
     def load(self, cubin):
         # type: (bytes) -> None
-        """Hand the cubin to ``compile_for`` instead of loading it."""
+        """Raise _CubinCaptured with the cubin, for ``compile_for`` to catch."""
         raise _CubinCaptured(cubin)
 
 
@@ -121,7 +124,7 @@ def compile_for(capability):
 
 
 class CupyAdapter(Adapter):
-    """Runs networks with CuPy. It has no layers, so they are built from array operations."""
+    """Runs networks with CuPy, using array operations, since CuPy has no neural network layers."""
 
     has_gradients = False
 

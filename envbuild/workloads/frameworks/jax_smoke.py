@@ -1,4 +1,4 @@
-"""JAX's workload module. Every network goes through jit, and so through XLA's compiler."""
+"""Probe JAX and run the workloads on it. Every network is compiled by XLA, through ``jax.jit``."""
 
 import functools
 import importlib
@@ -59,7 +59,10 @@ def describe():
 
 def _check_plugin_version(plugin):
     # type: (str) -> List[str]
-    """Return an error if the plugin does not match jaxlib. JAX only warns, and then ignores it."""
+    """Return a list with an error message if the CUDA plugin's version does not match jaxlib's.
+
+    JAX itself only prints a warning in that case, and then runs without the plugin.
+    """
     import jaxlib
 
     try:
@@ -75,8 +78,11 @@ def _check_plugin_version(plugin):
 
 def _list_opened_sonames(versions):
     # type: (Any) -> List[str]
-    """Return the libraries that the plugin opens, given its module ``_versions``."""
-    # These numbers have the major version in their thousands.
+    """Return the sonames of the CUDA libraries that JAX's CUDA plugin opens.
+
+    ``versions`` is the plugin's ``_versions`` module, which says what the plugin was built with.
+    """
+    # The major version is the number divided by 1000: 12060 means 12.
     cuda_major = versions.cuda_runtime_build_version() // 1000
     majors = dict.fromkeys(("cudart", "cublas", "cupti"), cuda_major)
     for name in ("cufft", "cusolver", "cusparse"):
@@ -209,7 +215,11 @@ class JaxAdapter(Adapter):
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        """Sum along a sharded axis into a replicated result, which XLA does by all-reduce."""
+        """Put each array on its own GPU, add them, and return the sum that each GPU receives.
+
+        The input is sharded across the GPUs and the output is replicated on all of them, which
+        makes XLA use an all-reduce.
+        """
         import numpy
         from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -225,7 +235,10 @@ class JaxAdapter(Adapter):
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """Return whether the compiled program calls cuDNN or has XLA's own convolution."""
+        """Compile and run a convolution, and return whether the compiled program calls cuDNN.
+
+        Return False if it has XLA's own convolution instead, and None if it shows neither.
+        """
         from .. import reference
 
         arrays = self._to_device(reference.conv_problem()[:2])

@@ -1,4 +1,4 @@
-"""MATLAB's workload module: it reads the installed release, and runs ``smoke.m`` in it."""
+"""Read which MATLAB release is installed, and run the workloads of ``smoke.m`` in MATLAB."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def describe():
 
 def _run_script(device, choice):
     # type: (str, str) -> Dict[str, Any]
-    """Run ``smoke.m`` in MATLAB, and return the facts of its workloads."""
+    """Run ``smoke.m`` in MATLAB, and return the GPU's name and a summary of what passed."""
     if not os.environ.get("MLM_LICENSE_FILE"):
         raise Skip("it needs a licence, and MLM_LICENSE_FILE is not set")
     command = [locate()[0], "-nodisplay", "-nosplash", "-r", _MATLAB_COMMAND % (device, choice)]

@@ -1,4 +1,4 @@
-"""MXNet's workload module. It uses the symbolic API, which all releases from 0.11 to 1.9 have."""
+"""Probe MXNet and run the workloads on it, with the symbolic API that 0.11 to 1.9 all have."""
 
 import operator
 import os
@@ -121,7 +121,10 @@ class MXNetAdapter(Adapter):
 
     def _create_executor(self, network, arrays, trainable_count):
         # type: (Network, Sequence[Any], int) -> Any
-        """Return an executor and its inputs' names. The last ``trainable_count`` get gradients."""
+        """Bind a network to its input arrays. Return MXNet's executor and the inputs' names.
+
+        Gradients are computed only for the last ``trainable_count`` arrays.
+        """
         names = ["input%d" % index for index in range(len(arrays))]
         self.arrays = dict(zip(names, map(self._to_device, arrays)))
         output = network(self, *map(self.sym.Variable, names))
@@ -178,7 +181,10 @@ class MXNetAdapter(Adapter):
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """Return False if MXNet was built without cuDNN, which it reports from 1.5 on."""
+        """Run a convolution. Return False if MXNet was built without cuDNN, and otherwise None.
+
+        None means unknown. Releases before 1.5 do not report how they were built.
+        """
         Adapter.uses_cudnn(self)
         runtime = getattr(self.mxnet, "runtime", None)
         if runtime and not runtime.Features().is_enabled("CUDNN"):

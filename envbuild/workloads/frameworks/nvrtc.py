@@ -23,7 +23,7 @@ def compile_kernel(soname, source, options, output_kind="CUBIN"):
 
 def _read_output(nvrtc, program, kind):
     # type: (ctypes.CDLL, ctypes.c_void_p, str) -> bytes
-    """Read one kind of output. NVRTC has one function for its size and one for its bytes."""
+    """Return one output of an NVRTC program. ``kind`` is "CUBIN", "PTX" or "ProgramLog"."""
     size = ctypes.c_size_t()
     getattr(nvrtc, "nvrtcGet%sSize" % kind)(program, ctypes.byref(size))
     content = ctypes.create_string_buffer(size.value)

@@ -89,7 +89,10 @@ def encode_field(number, value):
 
 def _encode_varint(number):
     # type: (int) -> bytes
-    """Encode seven bits in each byte, lowest first. The top bit says that more bytes follow."""
+    """Encode a protobuf varint: seven bits per byte, with the lowest bits first.
+
+    The top bit of a byte is set if more bytes follow.
+    """
     encoded = bytearray()
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)

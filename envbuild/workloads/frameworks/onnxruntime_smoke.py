@@ -1,4 +1,4 @@
-"""ONNX Runtime's workload module. It runs networks forward only."""
+"""Probe ONNX Runtime and run the workloads on it. They cover only inference, not training."""
 
 import functools
 import json
@@ -63,7 +63,11 @@ def _list_opened_sonames():
 
 def _preload_cuda_if_needed(onnxruntime):
     # type: (Any) -> bool
-    """Preload NVIDIA's wheels if the loader would not find them. Return whether that is so."""
+    """Call ``onnxruntime.preload_dlls()`` if the dynamic loader cannot find the CUDA libraries.
+
+    That call loads them from NVIDIA's wheels. Return whether it was needed, even if this release
+    does not have the function.
+    """
     paths = distributions.find_on_import_path(_CUDA_PROVIDER_LIBRARY)
     is_needed = any(loader.trace_load_errors(path) for path in paths)
     if not is_needed:
@@ -160,7 +164,10 @@ class OnnxRuntimeAdapter(Adapter):
 
     def record_devices_from_profile(self, events):
         # type: (List[Dict[str, Any]]) -> None
-        """Record the device of each node in a profile. Raise Skip if float16 was widened."""
+        """Record the device that ran each node, from the events of ONNX Runtime's profile.
+
+        Raise Skip if a float16 network was computed in float32 on the CPU.
+        """
         nodes = [event["args"] for event in events if "provider" in (event.get("args") or ())]
         # The networks have no casts, so a Cast node means that ONNX Runtime changed the type.
         if self.device == "cpu" and any(node["op_name"] == "Cast" for node in nodes):

@@ -1,4 +1,4 @@
-"""TensorFlow's workload module: graphs and sessions for 1.x, and eager execution for 2.x."""
+"""Probe TensorFlow and run the workloads on it, in sessions for 1.x and eagerly for 2.x."""
 
 import operator
 import os
@@ -20,7 +20,8 @@ PRELOAD = ("tensorflow",)
 EXTENSIONS_LINK = r"libtensorflow_(framework|cc)\.so"
 EXTENSIONS_CALL = r"_Z[A-Z]*NK?(10tensorflow|3tsl|4absl)|TF_"
 
-# The heavy operations must run on the requested device. In a graph with none, the light ones must.
+# The heavy operations must run on the requested device. If a graph has no heavy operation, the
+# light operations must run on that device instead.
 _HEAVY_OPERATION = re.compile(r"MatMul|Conv[23]D|BatchNorm")
 _LIGHT_OPERATION = re.compile(r"(Relu|Softmax|Exp|Sum|Mean|Add|AddV2|Mul)$")
 _OPENED_LIBRARIES = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
@@ -48,9 +49,10 @@ def describe():
 
 def _read_header_macros(path_pattern, macro_pattern):
     # type: (str, str) -> Dict[str, str]
-    """Return the matching macros from the first matching header of TensorFlow's that has any.
+    """Read ``#define`` macros from a C header that is installed with TensorFlow.
 
-    ``macro_pattern`` has one group for the key and one for the value.
+    Use the first header whose path matches ``path_pattern`` and that has a macro matching
+    ``macro_pattern``. The two groups of ``macro_pattern`` give the keys and values of the result.
     """
     for package, _, dist_info in distributions.list_wheels():
         if not package.startswith(("tensorflow", "tf-nightly")):
@@ -80,9 +82,11 @@ def _read_build_info():
 
 def parse_library_versions(build_info):
     # type: (str) -> Dict[str, str]
-    """Return the soname versions of the CUDA runtime, cuBLAS and cuDNN, keyed as in the header.
+    """Return the version in the soname of the CUDA runtime, of cuBLAS and of cuDNN.
 
-    ``build_info`` is the text of build_info.py or of the wheel's requirements.
+    An example is ``{"CUDART": "11.0", "CUBLAS": "11", "CUDNN": "8"}``, with the same keys as are
+    read from cuda_config.h. ``build_info`` is the text of build_info.py or of the wheel's
+    requirements.
     """
     cuda = re.search(r"(?:cuda_version\w*\W+|nvidia-cublas-cu)(\d+)(\.\d+)?", build_info)
     cudnn = re.search(r"(?:cudnn_version\w*\W+|nvidia-cudnn-cu\d+\b.*?[>=]=)(\d+)", build_info)
@@ -112,7 +116,11 @@ def _read_cudnn_build_version():
 
 def list_opened_sonames(versions):
     # type: (Dict[str, str]) -> List[str]
-    """Return the libraries that TensorFlow opens on a GPU. If one fails, it uses the CPU."""
+    """Return the sonames of the CUDA libraries that TensorFlow opens to use a GPU.
+
+    If any of them fails to load, TensorFlow falls back to the CPU. ``versions`` has the version in
+    each soname, under keys such as "CUBLAS".
+    """
     sonames = []
     for name in _OPENED_LIBRARIES:
         # Older releases have one version for the runtime and one for all the maths libraries.
@@ -145,7 +153,10 @@ class TensorFlowAdapter(Adapter):
 
     def _apply_channels_last(self, operation, images):
         # type: (Any, Any) -> Any
-        """Apply an operation with the channels last, the only layout that the CPU supports."""
+        """Transpose the images to channels-last, apply an operation, and transpose the result back.
+
+        On the CPU, TensorFlow supports only the channels-last layout.
+        """
         spatial_axes = list(range(2, len(images.shape)))
         to_channels_last = [0] + spatial_axes + [1]
         to_channels_first = [0, spatial_axes[-1]] + [axis - 1 for axis in spatial_axes]
@@ -321,7 +332,7 @@ class TensorFlowEagerAdapter(TensorFlowAdapter):
 
 
 class TensorFlowGraphAdapter(TensorFlowAdapter):
-    """Runs networks with TensorFlow 1. The session places each operation, and reports where."""
+    """Runs networks with TensorFlow 1. The session picks and reports each operation's device."""
 
     def __init__(self, device):
         # type: (str) -> None

@@ -1,4 +1,4 @@
-"""Theano's workload module, for 0.9 and 1.0. Theano uses a GPU through pygpu."""
+"""Probe Theano 0.9 or 1.0 and run the workloads on it. Theano uses a GPU through pygpu."""
 
 import os
 import re
@@ -65,7 +65,11 @@ def describe():
 
 def compile_for(capability):
     # type: (str) -> Dict[str, Any]
-    """Compile a kernel as libgpuarray does, and let Theano compile and link against cuDNN."""
+    """Test Theano's two compilers without a GPU.
+
+    First compile a kernel with NVRTC, as Theano's GPU backend (libgpuarray) does. Then let Theano
+    compile a program and link it against cuDNN.
+    """
     target = capability.replace(".", "")
     ptx = nvrtc.compile_kernel(_NVRTC, _KERNEL_SOURCE, ["-arch", "compute_" + target], "PTX")
     if (".target sm_" + target).encode() not in ptx:
@@ -200,7 +204,10 @@ class TheanoAdapter(Adapter):
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """Return whether the compiled graph has cuDNN's convolution or Theano's own."""
+        """Compile a convolution, and return whether the compiled graph uses cuDNN.
+
+        Return False if it has Theano's own convolution instead, and None if it shows neither.
+        """
         from .. import reference
 
         inputs = self._create_input_symbols(reference.conv_problem()[:2])

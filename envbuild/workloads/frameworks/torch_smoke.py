@@ -1,4 +1,4 @@
-"""PyTorch's workload module, for 1.0 and later."""
+"""Probe PyTorch 1.0 or later, and run the workloads on it."""
 
 import copy
 import functools
@@ -55,7 +55,10 @@ def describe():
 
 def _check_numpy_bridge(torch):
     # type: (Any) -> Optional[str]
-    """Return torch's error if it cannot use the installed NumPy. Importing torch only warns."""
+    """Return the error message if torch cannot use the installed NumPy, and otherwise None.
+
+    This converts an array to find out, because importing torch gives only a warning.
+    """
     if not distributions.find_on_import_path("numpy/__init__.py"):
         return None
     import numpy
@@ -219,7 +222,10 @@ class TorchAdapter(Adapter):
 
     def uses_cudnn(self):
         # type: () -> Optional[bool]
-        """Return whether the profiler shows cuDNN's convolution operator or one of torch's own."""
+        """Run a convolution under the profiler, and return whether cuDNN computed it.
+
+        Return False if the profile has torch's own convolution instead, and None if it has neither.
+        """
         tensors = self._to_device(self._conv_problem()[:2])
         with self.torch.autograd.profiler.profile() as profile:
             self._to_host(networks.same_conv(self, *tensors))
@@ -290,7 +296,10 @@ def compile(device):
 
 def _is_numpy_missing():
     # type: () -> bool
-    """Return whether NumPy is not installed at all. A broken NumPy must fail the workloads."""
+    """Return whether NumPy is not installed at all.
+
+    A NumPy that is installed but broken does not count as missing, so that it fails the workloads.
+    """
     try:
         import numpy
     except ImportError as error:
@@ -300,7 +309,11 @@ def _is_numpy_missing():
 
 def _add_fallback_without_numpy(numpy_workload):
     # type: (Workload) -> Workload
-    """Wrap a workload so that without NumPy, it runs its small version or is skipped."""
+    """Wrap a workload so that it can be called in an image that has no NumPy.
+
+    In such an image, the version in ``jobs_without_numpy`` runs instead. If that module has no
+    version of this workload, the workload is skipped.
+    """
     name = numpy_workload.__name__
 
     def workload(device):

@@ -40,7 +40,10 @@ _ABI_WITH_SHIFTED_FLAGS = 8
 
 def compile_for(capability):
     # type: (str) -> Dict[str, Any]
-    """Compile a kernel with XLA if it can do so without a GPU, and otherwise with its ptxas."""
+    """Compile a test kernel for a compute capability, such as "7.5", without a GPU.
+
+    If this release of XLA cannot compile without a GPU, run only the ptxas that XLA would use.
+    """
     result = run_isolated(functools.partial(_compile_with_xla, capability), _TIME_LIMIT)
     if result["status"] == "failed" and _TOOLCHAIN_ERROR.search(result["detail"]):
         raise RuntimeError(result["detail"])
@@ -90,7 +93,7 @@ def _compile_with_xla(capability):
     topology = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1")
     sharding = jax.sharding.SingleDeviceSharding(topology.devices[0])
     values = jax.ShapeDtypeStruct((1024,), "float32", sharding=sharding)
-    # The sine comes from libdevice, so this also checks that XLA finds that.
+    # The sine function comes from libdevice, so this also checks that XLA finds libdevice.
     compiled = jax.jit(lambda x: jax.numpy.sin(x) * x).lower(values).compile()
     content = serialize_executable.serialize(compiled)[0]
     if not read_cubin_targets(content):
@@ -119,7 +122,7 @@ def _compile_with_ptxas(capability):
 
 def _find_ptxas():
     # type: () -> str
-    """Return the path of the ptxas that XLA would use. Raise if it or libdevice is missing."""
+    """Return the path of the ptxas that XLA would use. Raise if ptxas or libdevice is missing."""
     from jax._src import lib
 
     cuda_roots = []

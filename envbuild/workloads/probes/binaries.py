@@ -1,4 +1,4 @@
-"""Find the libraries and programs that contain GPU code, and read their targets."""
+"""Find the libraries and programs that contain GPU code, and read their GPU architectures."""
 
 import os
 import re
@@ -20,9 +20,10 @@ _CUDA_RUNTIME = re.compile(r"libcudart\S*\.so\.(\d+)(\.\d+)?")
 
 def read_binary(path):
     # type: (str) -> Dict[str, Any]
-    """Return a file's GPU targets and CUDA runtime version, or an ``error`` if it is unreadable.
+    """Return a file's GPU architectures and CUDA runtime version, or an ``error`` if unreadable.
 
-    ``foreign`` marks an error that does not mean that the file is damaged.
+    An error has ``foreign`` set if the file need not be damaged: for example, if it is for another
+    processor, or if there is no permission to read it.
     """
     binary = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]
     try:
@@ -50,7 +51,10 @@ def _linked_cuda_runtime(library):
 
 def read_matching_binaries(patterns):
     # type: (Sequence[str]) -> Dict[str, Any]
-    """Read the files that these glob patterns match on the import path."""
+    """Read the GPU architectures of the files that these glob patterns match under ``sys.path``.
+
+    A pattern that matches no file gives an entry with an ``error``.
+    """
     binaries = []  # type: List[Dict[str, Any]]
     for pattern in patterns:
         paths = distributions.find_on_import_path(pattern)
@@ -63,7 +67,7 @@ def read_matching_binaries(patterns):
 
 def read_gpu_libraries(paths):
     # type: (Iterable[str]) -> List[Dict[str, Any]]
-    """Read the shared libraries among these paths. Return those with GPU code or with damage."""
+    """Describe each shared library among these paths that has GPU code or is damaged."""
     libraries = []
     for path in paths:
         if not _is_image_library(os.path.basename(path)):
@@ -88,9 +92,14 @@ def read_gpu_programs():
 
 def scan_for_gpu_binaries(scope, toolkit):
     # type: (str, Optional[str]) -> Dict[str, Any]
-    """Return every GPU binary with its package. ``scope`` is "image" or "environment"."""
+    """Find every library and program that has GPU code, and the package that installed it.
+
+    ``scope`` is "image" to search the whole file system, or "environment" to search only this
+    Python's folders. ``toolkit`` is the conda prefix of the CUDA toolkit, if there is one.
+    """
     owners = package_files.find_library_owners(toolkit)
-    # Recorded files come first, so that they are preferred to other hard links to the same file.
+    # Put the paths that packages list first, so that they win over other hard links to the same
+    # file.
     paths = [path for path in sorted(owners) if os.path.isfile(path)]
     for root in _list_scan_roots(scope):
         paths.extend(_walk_libraries(root))
@@ -131,7 +140,10 @@ def _walk_libraries(root):
 
 def _skip_duplicate_links(paths):
     # type: (Sequence[str]) -> Iterator[str]
-    """Yield one path for each file. Package caches contain hard links to installed files."""
+    """Yield the paths, skipping any that is a link to a file already yielded.
+
+    Package caches, for example, contain hard links to the installed files.
+    """
     seen = set()  # type: Set[Tuple[int, int]]
     for path in paths:
         status = os.stat(path)

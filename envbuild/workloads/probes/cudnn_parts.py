@@ -31,7 +31,7 @@ _PARTS_BY_MAJOR_VERSION = {
 
 def describe_loaded_cudnn_parts():
     # type: () -> List[Dict[str, Any]]
-    """Describe the parts of every cuDNN that this process has loaded."""
+    """Describe the sub-libraries of every cuDNN that this process has loaded."""
     parts = []
     for path in sorted(loader.list_mapped_files()):
         parts.extend(describe_cudnn_parts(path))
@@ -40,9 +40,9 @@ def describe_loaded_cudnn_parts():
 
 def describe_cudnn_parts(library_path):
     # type: (str) -> List[Dict[str, Any]]
-    """Return the file that would be loaded for each part of this cuDNN, and its problems.
+    """For each sub-library of this libcudnn, return the file that would load, and any problems.
 
-    Return an empty list if the library is not cuDNN.
+    Return an empty list if the library is not cuDNN, or is a release with no known sub-libraries.
     """
     match = _CUDNN_FILE_NAME.match(os.path.basename(library_path))
     if not match:
@@ -67,7 +67,10 @@ def describe_cudnn_parts(library_path):
 
 def _is_from_another_cudnn(path, expected_path):
     # type: (Optional[str], str) -> bool
-    """Return whether the part that would be loaded differs from the one beside libcudnn."""
+    """Return whether the sub-library at ``path`` belongs to a different installation of cuDNN.
+
+    It does if its size differs from that of ``expected_path``, the copy in libcudnn's folder.
+    """
     if path is None or not os.path.isfile(expected_path):
         return False
     return os.path.getsize(path) != os.path.getsize(expected_path)

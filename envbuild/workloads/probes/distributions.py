@@ -30,9 +30,10 @@ def normalise_name(name):
 
 def is_nvidia_package(name, starting_with=""):
     # type: (str, str) -> bool
-    """Return whether a distribution is one of NVIDIA's, optionally of one family such as "cu".
+    """Return whether a package's name starts with "nvidia-", followed by ``starting_with``.
 
-    This mirrors the group ``wheel`` in ``matrices/nvidia-packages.csv``, which images do not have.
+    This repeats the rule for the group ``wheel`` in ``matrices/nvidia-packages.csv``, because that
+    file is not available inside an image.
     """
     return name.startswith("nvidia-" + starting_with)
 
@@ -51,7 +52,10 @@ def escape_glob(path):
 
 def find_on_import_path(pattern):
     # type: (str) -> List[str]
-    """Return the paths that a glob pattern matches in the first import folder with any match."""
+    """Match a glob pattern, such as "torch/lib/*.so", in each folder that Python imports from.
+
+    Return the sorted matches from the first folder that has any.
+    """
     top_level_name = pattern.partition("/")[0]
     folders = [folder for folder in sys.path if folder] + _find_editable_folder(top_level_name)
     for folder in folders:
@@ -63,7 +67,10 @@ def find_on_import_path(pattern):
 
 def _find_editable_folder(module):
     # type: (str) -> List[str]
-    """Return the parent folder of a package that an import hook provides, as for ``pip -e``."""
+    """Find a package through Python's import hooks, which ``pip install -e`` may rely on.
+
+    Return a list with the folder that contains the package, or an empty list if it is not found.
+    """
     if not _MODULE_NAME.match(module):
         return []
     for finder in sys.meta_path:
@@ -87,9 +94,10 @@ def list_wheels():
 
 def read_wheel_files(dist_info):
     # type: (str) -> List[RecordedFile]
-    """Return the files in a wheel's RECORD, relative to site-packages.
+    """Return the path and size of each file in a wheel's RECORD, relative to site-packages.
 
-    If the RECORD is unreadable, return only the RECORD itself, so that it is reported if missing.
+    If the RECORD is unreadable, return only the RECORD's own path. A missing RECORD is then
+    reported like any other missing file.
     """
     try:
         with open(os.path.join(dist_info, "RECORD"), "rb") as record:
@@ -148,7 +156,10 @@ def list_unrecorded_packages():
 
 def read_conda_records(prefix):
     # type: (Optional[str]) -> Iterator[Dict[str, Any]]
-    """Yield the record of each conda package in a prefix. A damaged one is named after its file."""
+    """Yield the metadata of each conda package in a prefix, from ``conda-meta/*.json``.
+
+    A damaged JSON file gives a record with no files, whose name and hash are the JSON file's name.
+    """
     if not prefix:
         return
     for path in sorted(glob.glob(escape_glob(prefix) + "/conda-meta/*.json")):
@@ -165,7 +176,7 @@ def read_conda_records(prefix):
 
 def list_conda_libraries(record):
     # type: (Dict[str, Any]) -> List[RecordedFile]
-    """Return a conda package's shared libraries. Symbolic links have no size."""
+    """Return the path and size of a conda package's shared libraries. A symlink's size is None."""
     sizes = {}
     for entry in record.get("paths_data", {}).get("paths", ()):
         if entry["path_type"] == "hardlink":

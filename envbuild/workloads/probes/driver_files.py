@@ -20,7 +20,11 @@ _VERSIONED_DRIVER = re.compile(r"/libcuda\.so\.(\d{3}(\.\d+)+)$")
 
 def find_driver_files():
     # type: () -> Dict[str, Any]
-    """Return the file that each driver library resolves to, and the compat drivers' versions."""
+    """Report the NVIDIA driver files that a program would find.
+
+    The result has the file that the dynamic loader picks for libcuda and for libnvidia-ml, whether
+    that file is a stub, and the versions of any forward-compatibility drivers.
+    """
     paths = {name: loader.find_library(name) for name in _DRIVER_LIBRARIES}
     libraries = []
     for name in _DRIVER_LIBRARIES:

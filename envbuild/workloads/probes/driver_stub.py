@@ -38,9 +38,10 @@ _DEFINED_SECTION = 1
 
 def load_image_stub():
     # type: () -> bool
-    """Load the image's stub if it has one and there is no driver. Return whether it was loaded.
+    """Load the stub of libcuda from this Python's prefix, if there is no real driver.
 
-    The stub is on no search path, so it can never hide a real driver from the user's programs.
+    Return whether a stub was loaded. Its folder is on no library search path, so it can never hide
+    a real driver from the user's programs.
     """
     path = os.path.join(sys.prefix, _IMAGE_STUB)
     if not os.path.exists(path) or loader.find_library(DRIVER_SONAME):
@@ -51,9 +52,10 @@ def load_image_stub():
 
 def load_generated_stub(folders):
     # type: (Iterable[str]) -> bool
-    """Generate a stub for the libraries in these folders, and load it into this process only.
+    """Generate a stub of libcuda, and load it into this process only.
 
-    Return False, and load nothing, if none of them links to the driver.
+    The stub has every driver function that the libraries in ``folders`` call. Return False, and
+    load nothing, if none of those libraries links to the driver.
     """
     linked_paths = []
     for folder in folders:
@@ -82,10 +84,10 @@ def load_generated_stub(folders):
 
 def build_stub_library(function_names):
     # type: (List[str]) -> bytes
-    """Return a libcuda whose functions all return an error, as those of NVIDIA's stub do.
+    """Return the bytes of a libcuda whose functions all return an error, like NVIDIA's stub.
 
-    The image may have no compiler, so this writes the ELF file directly. In order, it has headers,
-    code, symbols, a hash table, strings, and on a page of its own, the dynamic section.
+    The image may have no compiler, so this writes the ELF file directly. The file has, in order:
+    headers, code, symbols, a hash table, strings, and the dynamic section, which starts a new page.
     """
     strings = b"\0"
     string_offsets = {}

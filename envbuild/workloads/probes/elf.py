@@ -62,7 +62,10 @@ class ElfFile(object):
 
     def dynamic_entries(self):
         # type: () -> Dict[str, List[str]]
-        """Return the lists ``needed``, ``soname``, ``rpath`` and ``runpath``."""
+        """Return the file's DT_NEEDED, DT_SONAME, DT_RPATH and DT_RUNPATH entries.
+
+        The keys are "needed", "soname", "rpath" and "runpath", and each value is a list of strings.
+        """
         entries = _empty_dynamic_entries()
         start, end = self.section_range(b".dynamic")
         count = min((end - start) // _DYNAMIC_ENTRY_SIZE, _MAX_ENTRIES)
@@ -79,7 +82,7 @@ class ElfFile(object):
 
     def versioned_dependencies(self):
         # type: () -> Iterator[str]
-        """Yield the sonames of the libraries from which it requires versioned symbols."""
+        """Yield the sonames of the libraries from which this file requires versioned symbols."""
         position, end = self.section_range(b".gnu.version_r")
         for _ in range(_MAX_ENTRIES):
             if position >= end:
@@ -92,7 +95,7 @@ class ElfFile(object):
 
     def undefined_symbols(self):
         # type: () -> Iterator[str]
-        """Yield the names of the symbols that it takes from other libraries."""
+        """Yield the names of the symbols that this file needs from other libraries."""
         start, end = self.section_range(b".dynsym")
         # The first symbol is always empty.
         for index in range(1, (end - start) // SYMBOL_SIZE):
@@ -144,14 +147,14 @@ class ElfFile(object):
 
 def to_native_str(raw):
     # type: (Any) -> str
-    """Convert bytes to ``str`` as for a file name. In Python 2, they already are ``str``."""
+    """Decode bytes as file names are decoded. On Python 2, return them unchanged."""
     return raw if isinstance(raw, str) else os.fsdecode(raw)
 
 
 @contextlib.contextmanager
 def open_elf(path):
     # type: (str) -> Iterator[ElfFile]
-    """Open an ELF file with mmap, since a library may have gigabytes and few pages are needed."""
+    """Open an ELF file. It is memory-mapped, since it may be gigabytes long and little is read."""
     if not os.path.isfile(path):
         raise MalformedElfError("it is not a file")
     with open(path, "rb") as file:

@@ -1,4 +1,4 @@
-"""List the packages of an environment that has no lock, and those that its user requested."""
+"""List the packages of an environment that has no lock, and guess which ones the user requested."""
 
 import os
 import sys
@@ -14,7 +14,11 @@ if MYPY:
 
 def describe_environment(framework_modules):
     # type: (Sequence[Any]) -> Dict[str, Any]
-    """Return the facts of the "census" job, given the installed frameworks' workload modules."""
+    """Return the installed packages, and which are requested, have GPU code or are NVIDIA's.
+
+    This is the probe named "census". ``framework_modules`` has the ``NAME_smoke`` module of each
+    installed framework.
+    """
     owners = package_files.find_library_owners()
     existing_paths = [path for path in owners if os.path.isfile(path)]
     compiled_packages = set()  # type: Set[str]
@@ -53,7 +57,7 @@ def _read_package_versions():
 
 def _list_requested_packages():
     # type: () -> List[str]
-    """Return the packages that pip marked as requested, and those that no other requires."""
+    """Return the packages that pip marked as requested, or that no other package requires."""
     installed = {name for name, _ in distributions.list_unrecorded_packages()}
     required = set()  # type: Set[str]
     requested = set()

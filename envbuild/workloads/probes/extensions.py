@@ -19,7 +19,10 @@ _UNDEFINED_SYMBOL = re.compile(r"undefined symbol: (\S+)")
 
 def find_extensions(module):
     # type: (Any) -> Dict[str, List[str]]
-    """Return the paths of a framework's extensions by package, given its workload module."""
+    """Find the libraries in other packages that link to a framework, and return them by package.
+
+    ``module`` is the framework's ``NAME_smoke`` module.
+    """
     if not getattr(module, "EXTENSIONS_LINK", None):
         return {}
     framework_library = re.compile(module.EXTENSIONS_LINK)
@@ -47,7 +50,11 @@ def find_extensions(module):
 
 def check_extensions(module, framework):
     # type: (Any, str) -> Dict[str, Any]
-    """Load each extension in its own process, because packages often hide that theirs fails."""
+    """Try to load each compiled extension of a framework, each in a separate process.
+
+    Importing the extension's package would not be enough, because packages often hide the error
+    when their extension fails to load.
+    """
     extensions = find_extensions(module)
     if extensions:
         importlib.import_module(framework)
@@ -67,7 +74,7 @@ def check_extensions(module, framework):
 
 def _check_extension(path, framework_symbol_pattern):
     # type: (str, str) -> Dict[str, Any]
-    """Return whether an extension loads, and which of the framework's symbols it lacks, if any."""
+    """Return whether an extension loads, and any symbol it needs that the framework lacks."""
     result = run_isolated(functools.partial(_try_to_load, path), _LOAD_TIME_LIMIT)
     error = result.get("facts", {}).get("error")
     match = _UNDEFINED_SYMBOL.search(error or "")

@@ -29,7 +29,7 @@ _SUFFIX_FLAGS = 0x300000
 # The upper limit is far beyond any GPU. A number outside these limits means damage.
 _MIN_SM, _MAX_SM = 10, 999
 
-# Shares of a library's fat binaries. See _find_main_targets.
+# Thresholds for _find_main_targets, as fractions of the number of fat binaries in a library.
 _MIN_GENERAL_SHARE = 0.25
 _MIN_EXACT_SHARE = 0.1
 _MIN_COMPATIBLE_SHARE = 0.5
@@ -37,10 +37,11 @@ _MIN_COMPATIBLE_SHARE = 0.5
 
 def read_gpu_targets(library):
     # type: (ElfFile) -> Dict[str, Any]
-    """Return a library's targets, such as sm_75 or compute_90.
+    """Return the GPU architectures that a library has code for, such as sm_75 or compute_90.
 
-    ``targets`` lists them all, and ``kernels`` those that most of the library was compiled for.
-    ``ptx`` gives the newest version of the PTX language for each target that has PTX.
+    In the result, ``targets`` lists all the architectures, and ``kernels`` lists those that most of
+    the library was compiled for. ``ptx`` gives the newest version of the PTX language for each
+    architecture that has PTX.
     """
     counts = collections.Counter()  # type: collections.Counter[FrozenSet[str]]
     all_targets = set()  # type: Set[str]
@@ -64,10 +65,12 @@ def read_gpu_targets(library):
 
 def _find_main_targets(counts):
     # type: (TargetSetCounts) -> List[str]
-    """Return the targets that most of a library's fat binaries, one per source file, run on.
+    """Return the GPU architectures that most of a library was compiled for.
 
-    A few files may be compiled for more GPUs than the rest, which does not make the library run on
-    those GPUs. For example, torch has some for sm_90a and sm_121a.
+    A library has one fat binary for each source file. ``counts`` gives the number of fat binaries
+    that have each set of architectures. A few files may be compiled for extra GPUs, but that does
+    not make the whole library run on those GPUs. For example, torch has a few files for sm_90a and
+    sm_121a.
     """
     # Fast paths for one GPU are ignored, unless they are nearly the whole library. ONNX Runtime has
     # hundreds for sm_90a alone.
@@ -103,7 +106,11 @@ def _has_suffix(target):
 
 def _compatible_targets(target):
     # type: (str) -> Set[str]
-    """Return the target, and for plain SASS, also the earlier targets of the same major version."""
+    """Return the architectures whose code can be used in place of code for ``target``.
+
+    For example, sm_82 gives sm_80, sm_81 and sm_82. PTX, and an architecture with a suffix such as
+    sm_90a, give only ``target`` itself.
+    """
     if not target.startswith("sm_") or _has_suffix(target):
         return {target}
     prefix, last_minor = target[:-1], int(target[-1])

@@ -9,7 +9,11 @@ if MYPY:
 
 def describe_framework(module, plan, is_stubbed):
     # type: (Any, Dict[str, Any], bool) -> Dict[str, Any]
-    """Return the facts of a framework's import job. ``module`` is its workload module."""
+    """Import a framework, and report its version, its CUDA libraries and any loading errors.
+
+    ``module`` is the framework's ``NAME_smoke`` module. ``envbuild.verification`` reads the result
+    as an ``ImportReport``.
+    """
     facts = module.describe()
     # This comes first, because the libraries that later steps load could hide a missing one.
     load_errors = loaded_libraries.find_load_errors(

@@ -59,7 +59,11 @@ def _list_package_files(package):
 
 def choose_modules_to_import(package, paths):
     # type: (str, List[str]) -> List[str]
-    """Return the module that has the package's name, or else its outermost public modules."""
+    """Choose which modules to import to test a package, given the paths of its files.
+
+    If a module has the same name as the package, choose only that module. Otherwise choose the
+    package's outermost public modules, such as ``PIL`` for pillow.
+    """
     all_paths = set(paths)
     outermost = set()
     in_namespaces = set()  # Modules in a folder that belongs to no regular package.
@@ -84,9 +88,10 @@ def choose_modules_to_import(package, paths):
 
 def _find_outermost_package(parts, all_paths):
     # type: (List[str], Set[str]) -> Optional[str]
-    """Return the first package on a module's path that has an __init__.py.
+    """Return the dotted name of the outermost folder in a module's path that has an __init__.py.
 
-    This passes through namespace packages: google/protobuf/text.py gives google.protobuf.
+    ``parts`` is the module's path, split at each slash. Namespace packages have no __init__.py, so
+    google/protobuf/text.py gives google.protobuf.
     """
     for depth in range(1, len(parts)):
         if "/".join(parts[:depth]) + "/__init__.py" in all_paths:

@@ -84,7 +84,10 @@ def _find_bad_files(owners):
 
 def _is_complete_elf(path):
     # type: (str) -> bool
-    """Return whether the file contains its section table, which linkers write last."""
+    """Return whether an ELF file is not truncated.
+
+    Linkers write the section table last, so the file is complete if that table is readable.
+    """
     try:
         with elf.open_elf(path):
             return True

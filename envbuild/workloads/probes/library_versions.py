@@ -12,7 +12,10 @@ _VERSION_PROPERTIES = (0, 1, 2)
 
 def query_version(name, library):
     # type: (str, ctypes.CDLL) -> Optional[str]
-    """Return as much of a library's version as it reports. ``name`` is "cublas", for example."""
+    """Ask a loaded CUDA library for its version, or return None if it does not report one.
+
+    ``name`` is the library's short name, such as "cublas". The version has two or three parts.
+    """
     number = ctypes.c_int()
     if name == "cudart":
         if library.cudaRuntimeGetVersion(ctypes.byref(number)) != 0:

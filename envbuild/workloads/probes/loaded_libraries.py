@@ -1,4 +1,4 @@
-"""Load the CUDA libraries, and check that a framework's GPU code finds those that it needs."""
+"""Load the CUDA libraries, and check that a framework can find every library it needs on a GPU."""
 
 import ctypes
 import os
@@ -21,8 +21,9 @@ def load_installed_libraries(toolkit, base_sonames):
     # type: (Optional[str], Sequence[str]) -> List[Dict[str, Any]]
     """Load each installed CUDA library by name, as a framework would, and report the file used.
 
-    The libraries come from wheels, from the conda prefix ``toolkit``, or from the base image.
-    ``bundled`` marks a library whose version is not that of its package.
+    The libraries come from wheels, from the conda prefix ``toolkit``, or from the base image, which
+    must provide ``base_sonames``. In the result, ``bundled`` marks a library that is part of a
+    larger package, so that the package's version is not the library's version.
     """
     mapped_files = loader.list_mapped_files()
     libraries = []
@@ -95,11 +96,15 @@ def describe_loaded_libraries():
 
 def find_load_errors(plugins=(), sonames=(), openers=()):
     # type: (Sequence[str], Sequence[str], Sequence[str]) -> List[str]
-    """Return the loader's errors for the libraries that a framework loads only on a GPU.
+    """Return the dynamic loader's errors for the libraries that a framework loads only on a GPU.
 
-    ``plugins`` and ``openers`` are glob patterns on the import path. This loads the ``sonames`` as
-    the openers would, and also the CUDA libraries that the plugins link against. The plugins
-    themselves are only traced, because some crash unless the framework starts them.
+    ``sonames`` are the libraries that the framework opens by name. They are loaded with the search
+    paths of the ``openers``, which are the framework's binaries that open them.
+
+    ``plugins`` are the framework's own GPU libraries. Some crash unless the framework starts them,
+    so they are only inspected, as ldd does. The CUDA libraries that they link to are loaded.
+
+    ``plugins`` and ``openers`` are glob patterns, relative to the folders in ``sys.path``.
     """
     opener_paths = []
     for pattern in openers:

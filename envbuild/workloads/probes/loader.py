@@ -1,8 +1,9 @@
 """Find libraries in the same way as the dynamic loader does for a framework.
 
 When one library, the "opener", opens another by name, the loader tries in order: the libraries
-already loaded, the opener's RPATH, LD_LIBRARY_PATH, the opener's RUNPATH, and its cache (ld.so(8)).
-Python is not that opener, so this module searches the middle three itself.
+already loaded, the opener's RPATH, LD_LIBRARY_PATH, the opener's RUNPATH, and the loader's cache
+(see ld.so(8)). If Python opened the library, the loader would not use the opener's RPATH or
+RUNPATH. So this module searches those two and LD_LIBRARY_PATH itself.
 """
 
 import ctypes
@@ -40,7 +41,11 @@ def list_mapped_files():
 
 def load_library(soname, openers=()):
     # type: (str, Sequence[str]) -> ctypes.CDLL
-    """Load a library as one of the openers would, or raise OSError with the loader's message."""
+    """Load a library by name, or raise OSError with the dynamic loader's message.
+
+    ``openers`` are the paths of the binaries that would normally open the library. Their RPATH and
+    RUNPATH are searched too.
+    """
     return _get_if_loaded(soname) or ctypes.CDLL(_search_opener_paths(soname, openers) or soname)
 
 
@@ -83,9 +88,11 @@ def trace_load_errors(path):
 
 def _list_undeclared_dependencies(path):
     # type: (str) -> List[str]
-    """Return LD_PRELOAD entries for the loaded libraries that a file uses but does not declare.
+    """Return the LD_PRELOAD entries that the dynamic loader needs in order to trace a file.
 
-    Old ONNX Runtime removes CUDA's libraries from DT_NEEDED, and the loader aborts without them.
+    They name each library that this process has loaded, and that the file takes symbols from
+    without listing it in DT_NEEDED. Old releases of ONNX Runtime remove CUDA's libraries from
+    DT_NEEDED, and the loader aborts unless those are preloaded.
     """
     try:
         with elf.open_elf(path) as file:
@@ -147,7 +154,10 @@ def _expand_search_path(search_path, opener):
 
 def _trace_loading(path, preload):
     # type: (str, Sequence[str]) -> Tuple[int, List[str]]
-    """Do what ldd does, and return the exit code and the lines. No code in the files is run."""
+    """List a file's dependencies as ldd does, without running any of its code.
+
+    Return the dynamic loader's exit code and its lines of output. ``preload`` sets LD_PRELOAD.
+    """
     env = dict(os.environ, LC_ALL="C", LD_TRACE_LOADED_OBJECTS="1", LD_PRELOAD=" ".join(preload))
     process = subprocess.Popen(
         [_DYNAMIC_LOADER, path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env

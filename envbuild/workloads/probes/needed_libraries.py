@@ -34,9 +34,10 @@ def find_gpu_binaries_by_package(excluded_packages):
 
 def trace_needed_libraries(paths):
     # type: (Sequence[str]) -> Dict[str, Any]
-    """Return the CUDA libraries that each binary needs, and the GPU targets of those libraries.
+    """Return the CUDA libraries that each binary needs, and those libraries' GPU architectures.
 
-    Call this after importing the package, which may load libraries by their paths.
+    Call this after importing the binaries' package. The import may load libraries from folders that
+    the dynamic loader does not search.
     """
     gpu_binaries = []
     resolved_paths = set()  # type: Set[str]
@@ -50,7 +51,10 @@ def trace_needed_libraries(paths):
 
 def _list_needed_libraries(path):
     # type: (str) -> List[Dict[str, Any]]
-    """Return the CUDA libraries that a binary links against or may open, with cuDNN's parts."""
+    """Return the CUDA libraries that a binary links to or may open, and where each is found.
+
+    If cuDNN is among them, its required sub-libraries are listed too.
+    """
     needed = elf.read_dynamic_entries(path)["needed"]
     linked = [soname for soname in needed if _NVIDIA_LIBRARY.match(soname)]
     needs = []  # type: List[Dict[str, Any]]
@@ -69,7 +73,7 @@ def _list_needed_libraries(path):
 
 def _find_dlopen_names(path):
     # type: (str) -> List[str]
-    """Return the CUDA libraries that a binary's strings name, which it may open at run time."""
+    """Return the CUDA sonames among a binary's strings. The binary may pass these to dlopen."""
     try:
         with elf.open_elf(path) as library:
             start, end = library.section_range(b".rodata")
@@ -77,5 +81,5 @@ def _find_dlopen_names(path):
                 elf.to_native_str(name) for name in _DLOPEN_NAME.findall(library.data, start, end)
             ]
     except (elf.MalformedElfError, EnvironmentError):
-        # The probe of its kernels reports a damaged file.
+        # Ignore a damaged file here, because the ``binaries`` probe reports it.
         return []

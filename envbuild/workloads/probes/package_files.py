@@ -15,9 +15,10 @@ if MYPY:
 
 def find_library_owners(toolkit=None):
     # type: (Optional[str]) -> Dict[str, List[Owner]]
-    """Return the packages that contain each shared library, by the library's real path.
+    """Map each installed shared library's real path to the packages that list that file.
 
-    ``toolkit`` is a second conda prefix to search. Several packages may contain the same file.
+    Each package is given as its name and the size that it records for the file. Several packages
+    may list the same file. ``toolkit`` is a conda prefix to search in addition to ``sys.prefix``.
     """
     packages = []
     for name, _, dist_info in distributions.list_wheels():
@@ -54,7 +55,10 @@ def first_owner(owners, path):
 
 def find_program_owners():
     # type: () -> Dict[str, str]
-    """Return the package of each executable file that has no suffix, by the file's real path."""
+    """Map each installed program's real path to the name of its package.
+
+    A program is an executable file with no dot in its name.
+    """
     packages = []
     for name, _, dist_info in distributions.list_wheels():
         paths = [path for path, _size in distributions.read_wheel_files(dist_info)]
