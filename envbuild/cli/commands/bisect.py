@@ -25,7 +25,13 @@ if TYPE_CHECKING:
 def bisect_command(
     options: BundleOptions,
     package: Annotated[
-        str, Option("--package", metavar="NAME", help="Package whose releases are searched.")
+        str,
+        Option(
+            "--package",
+            metavar="NAME",
+            help="Name of the package that you suspect of causing the failure, like numpy. Its "
+            "releases between --good and --bad are searched.",
+        ),
     ],
     good: Annotated[
         str,
