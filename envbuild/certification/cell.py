@@ -23,30 +23,36 @@ class Cell(Struct, frozen=True, omit_defaults=True):
 
     id: CellId
     status: CellStatus
-    """``error`` means that it ended without a certificate, ``planned`` that it has not run."""
+    """``error``: the cell ended without a certificate. ``planned``: the cell has not run."""
     stack: Stack | None
     reason: str | None
-    """Why it did not pass."""
+    """Why the cell did not pass, as a message for the user."""
     certificate: Certificate | None
     row: str
-    """The label of its combination of axis values, such as ``torch 2.8, Python 3.12``."""
+    """The label of the cell's row in the report, such as ``torch 2.8, Python 3.12``."""
     target: Machine | None
-    """None means whichever machine runs the cell."""
+    """The GPU and driver to certify for. None means whichever machine runs the cell."""
     required: bool
     """Whether the run fails if the cell is incompatible with its target."""
     question: str
-    """A digest of its request, its target, the verification settings and the project's checks."""
+    """A digest of what the cell tests: its request, target, settings and project checks.
+
+    A stored result counts for a planned cell only if both have the same digest.
+    """
     command: str
     """The command that runs only this cell, from the folder in which ``certify`` was run."""
     cause: Cause | None = None
     rebuild: str | None = None
-    """The command that builds exactly its image again, from the results folder."""
+    """The command that rebuilds the cell's exact image, when run in the results folder."""
     inputs: str | None = None
     """A digest of the image's content and of envbuild's verification rules."""
     files: str | None = None
-    """A digest of the project's files, if it has checks. Checkouts of one commit share it."""
+    """A digest of the project's source files, or None if the project has no ``[[checks]]``.
+
+    All checkouts of the same commit have the same digest.
+    """
     gpu: Machine | None = None
-    """The GPU that was reserved for it. Only the certificate says what really ran there."""
+    """The GPU that was reserved for the cell. The certificate says whether it was really used."""
     worker: str | None = None
     seconds: float | None = None
     finished: datetime | None = None
@@ -55,7 +61,7 @@ class Cell(Struct, frozen=True, omit_defaults=True):
     resumed: bool = False
     """Whether the result was reused from an earlier run."""
     data: str | None = None
-    """A digest of every file that its checks could read, including files that git ignores."""
+    """A digest of every file that the project's checks could read, even files that git ignores."""
 
     @property
     def lock_file(self) -> str | None:

@@ -1,6 +1,7 @@
-"""The steps of ``envbuild certify``: read the project, plan its cells, and run them.
+"""Carry out ``envbuild certify``: read the project, plan its cells, and run them.
 
-What only running needs is imported there, so that ``--dry-run`` starts quickly.
+Modules that are needed only to run cells are imported inside the functions that use them, so that
+``--dry-run`` starts quickly.
 """
 
 import shlex
@@ -51,12 +52,12 @@ class CertifyArguments:
     cell_patterns: Sequence[str]
     shard: shards.Shard | None
     local_selection: GpuSelection | None
-    """The GPUs of this machine that the cells may use, or None if they run on other machines."""
+    """The local GPUs that the cells may use, or None if the cells run on other machines."""
 
 
 @dataclass(frozen=True)
 class Certification:
-    """A project's whole plan, and the part of it that this command runs."""
+    """One ``certify`` command: all cells of the project, and the cells selected to run."""
 
     arguments: CertifyArguments
     matrix: Matrix
@@ -115,7 +116,7 @@ class Certification:
             yield LocalExecutor(Session(self.matrix, self.indexes, engine, progress), options)
 
     def list_urls_sent_to_workers(self) -> list[str]:
-        """Return the URLs of the indexes and requirements, which may hold credentials."""
+        """Return the index and requirement URLs that workers will receive. They may hold logins."""
         urls = [parse_location(location) for _, location in self.arguments.indexes.list_flags()]
         request = self.whole_plan.project.request
         for text in (*request.requirements, *request.overrides):
@@ -125,7 +126,10 @@ class Certification:
         return urls
 
     def is_all_incompatible(self, finished: Sequence[Cell]) -> bool:
-        """Return whether no cell of the whole plan can run, given the results so far."""
+        """Return whether every cell of the whole plan is incompatible with its target.
+
+        For a cell in ``finished``, its result counts in place of its planned status.
+        """
         latest = {cell.id: cell for cell in (*self.whole_plan.cells, *finished)}
         return all(cell.status == "incompatible" for cell in latest.values())
 
@@ -133,9 +137,10 @@ class Certification:
 def plan_certification(
     arguments: CertifyArguments, matrix: Matrix, progress: Progress, *, offline: bool
 ) -> Certification:
-    """Read the project file, plan every cell, and select those that the arguments name.
+    """Read the project file, plan every cell, and apply ``--cell`` and ``--shard``.
 
-    With ``offline``, the cells will not be run, so no index is asked and no file has to exist.
+    Pass ``offline`` if the cells will not be run. No index is then contacted, and the paths given
+    with ``--include`` need not exist.
     """
     arguments.indexes.refuse_other_hardware()
     project = _read_project_with_arguments(arguments, matrix)
@@ -172,7 +177,7 @@ def plan_certification(
     whole = plan_for(local_gpus)
     selected = select_matching(whole)
     if arguments.shard:
-        # A shard must have the same cells on every machine, whatever GPUs that has.
+        # A shard must have the same cells on every machine, so ignore this machine's GPUs.
         without_gpus = select_matching(plan_for(())) if local_gpus else selected
         shard_ids = shards.select_shard_ids(without_gpus, arguments.shard)
         selected = shards.restrict_plan(selected, shard_ids)
@@ -195,7 +200,7 @@ def _read_project_with_arguments(arguments: CertifyArguments, matrix: Matrix) ->
     machines = target.parse_target(matrix, project.machines).machines
     required = project.required
     if target.driver and not (target.gpus or target.host):
-        # The file's targets got another driver. Those that were required stay required.
+        # --driver replaced the driver of the file's targets. Required targets must stay required.
         driver = machines[0].driver
         required = frozenset(structs.replace(machine, driver=driver) for machine in required)
     include = Request.parse(include=[*project.request.include, *arguments.include]).include
@@ -204,7 +209,7 @@ def _read_project_with_arguments(arguments: CertifyArguments, matrix: Matrix) ->
 
 
 def _with_absolute_locations(indexes: IndexArguments) -> IndexArguments:
-    """Return the indexes with each path as a URL, which means the same in a job's process."""
+    """Turn local index paths into ``file://`` URLs, which work from any working directory."""
     return replace(
         indexes,
         index_url=indexes.index_url and parse_location(indexes.index_url),
@@ -217,7 +222,10 @@ def _with_absolute_locations(indexes: IndexArguments) -> IndexArguments:
 def _format_rerun_command(
     arguments: CertifyArguments, project: Project, indexes: Sources, matrix: Matrix
 ) -> list[str]:
-    """Return the words of a command that plans the same cells again, without any credentials."""
+    """Return a ``certify`` command that plans the same cells, as a list of arguments.
+
+    Credentials are removed from the URLs in the command.
+    """
     settings = arguments.settings
     words = ["envbuild", "certify"]
     if project.path != Path(PROJECT_FILE):

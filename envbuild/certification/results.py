@@ -118,9 +118,10 @@ class ResultsFolder:
         return read_lock(path) if path.exists() else None
 
     def _find_earlier_reports(self) -> dict[str, Path | None]:
-        """Map each report's name to its path if it is envbuild's but has no checksum, or to None.
+        """Map the file name of each report to its path if release 0.1.0 wrote it, or else to None.
 
-        Release 0.1.0 wrote no manifest, so its reports are recognised by their titles.
+        envbuild recognises its own files by the checksums in the folder's manifest. Release 0.1.0
+        wrote no manifest, so its reports are recognised by their titles.
         """
         reports: dict[str, Path | None] = dict.fromkeys(REPORT_FILES.values())
         if (self.folder / PLAN_FILE).exists() and not (self.folder / MANIFEST_NAME).exists():

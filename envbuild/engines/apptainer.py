@@ -20,7 +20,10 @@ LIMITED_ROOT_ERROR = "Requesting capability set"
 """Part of Apptainer's error when root lacks some capabilities, as it does inside a container."""
 
 UNSAFE_IN_APPTAINER_FOLDERS = re.compile(r'[\s,:"\\]')
-"""Apptainer mounts containers inside its prefix and its work folder, and escapes neither path."""
+"""Characters that break Apptainer if they are in its install folder or work folder.
+
+Apptainer mounts containers inside those two folders, and escapes neither path.
+"""
 
 _TOOL_NAME = "apptainer"
 # These are the first versions with --no-eval. Without it, a shell evaluates variables' values.
@@ -41,7 +44,7 @@ class Apptainer:
 
     program: str
     description: str
-    """Its name and version."""
+    """The program's name and version, such as ``apptainer 1.4.0``."""
     prefix: str
     """The prefix of the environment variables that it reads: APPTAINER or SINGULARITY."""
     env: Mapping[str, str]
@@ -53,7 +56,10 @@ class Apptainer:
         return os.path.abspath(folder) if folder else None
 
     def convert_to_sif(self, archive: Path, sif: Path) -> None:
-        """Convert an archive from ``docker save``, using its folder for temporary files."""
+        """Convert a ``docker save`` archive to a ``.sif`` file.
+
+        The folder that contains the archive is used for temporary files.
+        """
         # The .sif records its source, so a relative path keeps this machine's folders out of it.
         self._run_build([str(sif), f"docker-archive:{archive.name}"], archive.parent)
 
@@ -125,7 +131,7 @@ def _choose_install_folder() -> Path:
 
 
 def _identify_program(program: str, env: Mapping[str, str]) -> Apptainer | None:
-    """Return what a program says it is, or None if it is too old or does not start."""
+    """Identify an Apptainer by its ``--version``. Return None if it is too old or broken."""
     # The file's name is not enough, since `singularity` is often a link to Apptainer.
     output = run_captured([program, "--version"], env, timeout=_VERSION_TIMEOUT_SECONDS).stdout
     match = _VERSION_LINE.search(output)

@@ -31,11 +31,15 @@ class BuildSpec:
     target: str | None = None
     """The stage to stop at."""
     offline: bool = False
-    """Whether to deny every step the network, and the proxy settings that engines pass on."""
+    """Whether to build without a network, and without the proxy variables that engines add."""
 
     @contextmanager
     def with_safe_secret_paths(self) -> Iterator["BuildSpec"]:
-        """Yield the same build, with links in place of secret paths that engines misread."""
+        """Yield a copy of this spec in which the engine can parse the path of every secret.
+
+        ``--secret`` is parsed as CSV, so a path with a character such as a comma is replaced by a
+        temporary symbolic link.
+        """
         with ExitStack() as links:
             secrets = {
                 name: links.enter_context(safe_path(path, CSV_CHARACTERS))
@@ -51,7 +55,11 @@ class BuildSpec:
         return [*arguments, "-t", self.tag, str(self.folder)]
 
     def shell_arguments(self, program: str) -> str:
-        """Return the same arguments as text for a user to paste, without temporary links."""
+        """Return the build's arguments as shell text that a user can paste after ``docker build``.
+
+        ``program`` is ``docker`` or ``podman``, which need different quoting for the paths of
+        secrets.
+        """
         arguments = self._option_flags()
         redirections = []
         for descriptor, (name, path) in enumerate(self.secrets.items(), start=3):

@@ -13,7 +13,7 @@ from envbuild.util.mutexes import exclusive_mutex
 from envbuild.util.paths import data_dir, require_empty_folder, require_free_space
 from envbuild.util.progress import Progress, human_size
 
-# This includes the unpacked copy in the package cache.
+# The disk space needed for each downloaded byte, including the copy in the package cache.
 _DISK_PER_DOWNLOADED_BYTE = 5
 _COMPLETE_MARKER = ".complete"
 

@@ -1,4 +1,4 @@
-"""The connection to a container engine: its Docker API, its command line, and what it reports."""
+"""Connect to a container engine, and read facts about it such as its version and storage path."""
 
 import os
 import re
@@ -22,7 +22,7 @@ API_TIMEOUT_SECONDS = 600
 
 
 class EngineClient(ABC):
-    """The two ways to reach an engine: the Docker API, which Podman also serves, and its CLI."""
+    """A connection to an engine, through both its CLI and the Docker API (which Podman serves)."""
 
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         self.name = name

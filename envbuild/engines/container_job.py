@@ -26,7 +26,7 @@ class ContainerJob:
     image: str
     command: Sequence[str]
     time_limit: float
-    """In seconds."""
+    """How long the command may run, in seconds."""
     user: str | None = None
     gpus: GpuRequest | None = None
     files: Mapping[str, bytes] = field(default_factory=dict)
@@ -48,7 +48,8 @@ class ContainerJob:
     def host_config(self, cleanup: ExitStack, unsafe_characters: str) -> dict[str, Any]:
         """Return the arguments for the Docker SDK's ``create_host_config``.
 
-        A path with an unsafe character is mounted through a link, which ``cleanup`` removes.
+        A path that contains any of ``unsafe_characters`` is mounted through a temporary symbolic
+        link. Closing ``cleanup`` removes these links.
         """
         config = self.gpus.host_config() if self.gpus else {}
         if isinstance(self.folder, Path):
@@ -95,7 +96,7 @@ class TailSize(NamedTuple):
 
     lines: int
     size: int
-    """In bytes."""
+    """The most bytes to keep."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class LimitedRunResult(NamedTuple):
     """The result of a job that ran under resource limits."""
 
     exit_code: int | None
-    """None if the job timed out."""
+    """The command's exit code, or None if the job timed out."""
     tail: str
     limits_reached: Sequence[LimitName]
 

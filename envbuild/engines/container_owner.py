@@ -1,4 +1,4 @@
-"""The names and labels that tell which envbuild process started a container."""
+"""Name and label temporary containers, and tell whether the process that started one is alive."""
 
 import os
 import re
@@ -17,7 +17,7 @@ def new_container_name() -> str:
 
 
 def is_generated_container_name(name: str) -> bool:
-    """Return whether a name, as the API lists it, came from :func:`new_container_name`."""
+    """Return whether :func:`new_container_name` made this name. A leading ``/`` is allowed."""
     return re.fullmatch(r"/?envbuild-[0-9a-f]{12}", name) is not None
 
 
@@ -42,9 +42,10 @@ def is_owner_running(labels: Mapping[str, str]) -> bool | None:
 
 
 def _pid_namespace_id() -> str:
-    """Identify the namespace in which this process's id has a meaning.
+    """Return a string that identifies this process's PID namespace, on this boot of this host.
 
-    The host name is not enough: CI jobs may share it and an engine, and reuse the same ids.
+    A process id can be looked up only in its own namespace. The host name is not enough to tell: CI
+    jobs may share a host name and an engine, and still have separate process ids.
     """
     host = socket.gethostname()
     try:

@@ -1,4 +1,4 @@
-"""Running jobs in temporary containers, which are removed however the job ends."""
+"""Run commands in temporary containers, and always remove the containers afterwards."""
 
 import io
 import math
@@ -51,7 +51,7 @@ class ContainerOperations(ImageOperations):
     """The methods of an engine that run temporary containers."""
 
     unsafe_mount_characters = ""
-    """The characters at which the engine's API would split the path of a mount."""
+    """Characters that the engine's API treats as separators, so a mount's path must avoid them."""
 
     def run(
         self, job: ContainerJob, on_line: Callable[[str], None] = lambda line: None
@@ -116,7 +116,7 @@ class ContainerOperations(ImageOperations):
         return LimitedRunResult(exit_code, tail, reached)
 
     def run_attached(self, job: ContainerJob, *, terminal: bool) -> int:
-        """Run a job on this process's stdin and stdout, untimed, and return its exit code."""
+        """Run a job on this process's stdin and stdout with no time limit. Return its exit code."""
         with self._create_container(job, stdin_open=True, tty=terminal) as name:
             with self.api() as api:
                 _copy_files_in(api, name, job)
@@ -124,7 +124,7 @@ class ContainerOperations(ImageOperations):
             return subprocess.call(command, env=self.env)
 
     def find_unenforced_limits(self, image: str, limits: ResourceLimits) -> list[LimitName]:
-        """Start a trial container with these limits, and return those that have no effect."""
+        """Try these limits on a container, and return the limits that are not enforced."""
         trial = ContainerJob(
             image, ["sh", "-c", PRINT_CGROUP], 60, _NOBODY, confined=True, limits=limits
         )
@@ -155,7 +155,8 @@ class ContainerOperations(ImageOperations):
     def remove_leftover_containers(self, *, stopped: bool) -> int:
         """Remove the containers of envbuild processes that were killed, and return their number.
 
-        With ``stopped``, also remove exited containers whose process ran on another machine.
+        With ``stopped``, also remove exited containers whose envbuild process cannot be checked,
+        because it ran on another machine or in another container.
         """
         with self.api() as api:
             labelled = api.containers(all=True, filters={"label": CONTAINER_LABEL})
@@ -212,7 +213,7 @@ class ContainerOperations(ImageOperations):
         return job.gpus.environment(image.variables if image else {}, job.variables)
 
     def _start_and_wait(self, name: str, job: ContainerJob, progress: Progress) -> int | None:
-        """Return the exit code, or None if the container still runs at the job's time limit."""
+        """Start a container, and return its exit code, or None if it outlasts the time limit."""
         with self.api() as api:
             _start_container(api, name, job)
         deadline = time.monotonic() + job.time_limit

@@ -16,7 +16,7 @@ class CachedStep(NamedTuple):
     """For a ``RUN`` step, this contains the command."""
     parents: frozenset[str]
     is_idle: bool
-    """Whether no image and no running build uses it."""
+    """Whether the record is used by neither an image nor a running build."""
 
 
 def list_cached_steps(engine: EngineClient) -> list[CachedStep]:
@@ -34,9 +34,10 @@ def list_cached_steps(engine: EngineClient) -> list[CachedStep]:
 
 
 def select_marked_steps(steps: list[CachedStep], marker: str) -> set[str]:
-    """Return the ids of the steps that contain a marker, and of the COPY steps next to them.
+    """Return the ids of the steps whose description has ``marker``, and of adjacent COPY steps.
 
-    Older daemons give every COPY step the same description, so only its neighbours identify it.
+    Older Docker daemons give every COPY step the same description. So a COPY step is selected if
+    its parent or child is selected.
     """
     selected = {step.id for step in steps if marker in step.description}
     copy_steps = {step.id for step in steps if step.description == "fileop target"}
@@ -52,9 +53,9 @@ def select_marked_steps(steps: list[CachedStep], marker: str) -> set[str]:
 
 
 def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
-    """Return the ids of the records that hold the base images of these steps.
+    """Return the ids of the cache records for the base images that ``children`` are built on.
 
-    Such a record keeps a base's files on disk after its image is removed. It is safe to select,
+    Such a record keeps a base image's files on disk after the image is removed. Pruning it is safe,
     since Docker does not prune a record that someone else's step is built on.
     """
     parents: set[str] = set()
@@ -65,7 +66,10 @@ def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
 
 
 def select_idle_steps(steps: list[CachedStep], marker: str, keep: Set[str]) -> set[str]:
-    """Return the ids of the idle steps that contain a marker, and of their idle descendants."""
+    """Return the ids of the unused steps that contain ``marker``, and of their unused descendants.
+
+    A step in ``keep`` is not selected for its marker, but may still be selected as a descendant.
+    """
     idle = [step for step in steps if step.is_idle]
     selected = {step.id for step in idle if marker in step.description and step.id not in keep}
     while True:

@@ -1,4 +1,4 @@
-"""The Docker engine. If the user's Docker lacks the buildx plugin, envbuild brings its own."""
+"""Use Docker as the engine. If it lacks the buildx plugin, install a private copy of buildx."""
 
 import json
 import os
@@ -116,7 +116,10 @@ class DockerEngine(Engine):
         return self._install_private_buildx(sources, progress), command
 
     def _install_private_buildx(self, sources: Sources, progress: Progress) -> dict[str, str]:
-        """Return variables that give Docker a buildx plugin, with the user's config unchanged."""
+        """Install buildx for envbuild alone, and return the variables that make Docker use it.
+
+        The user's Docker configuration is not changed.
+        """
         prefix = install_tool("buildx", ["docker-buildx"], sources, progress)
         config_folder = cache_dir("docker")
         config = {"cliPluginsExtraDirs": [str(prefix / "bin")]}

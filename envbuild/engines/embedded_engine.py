@@ -1,4 +1,7 @@
-"""The embedded engine: a private Podman from conda-forge that stays inside envbuild's folder."""
+"""Install, configure and run the embedded engine, a private Podman from conda-forge.
+
+Its programs, settings and images all stay inside envbuild's data folder.
+"""
 
 import json
 import os
@@ -109,7 +112,10 @@ def check_embedded_engine_support() -> None:
 
 
 def _check_storage_path(folder: Path) -> None:
-    """Raise if overlayfs cannot use a folder. A link would not help, since Podman resolves it."""
+    """Raise if a folder's path contains a character that overlayfs does not allow.
+
+    A symbolic link with a simpler name would not help, because Podman resolves links.
+    """
     real_path = str(folder.resolve())
     for character in _UNSAFE_IN_OVERLAY_PATHS:
         if character in real_path:
@@ -121,7 +127,10 @@ def _check_storage_path(folder: Path) -> None:
 
 
 def check_port_socket(state_folder: Path) -> None:
-    """Raise if the port forwarder's socket path is too long, since Podman would silently hang."""
+    """Raise if the socket for publishing ports would have a longer path than Linux allows.
+
+    Podman would otherwise hang without any message.
+    """
     excess = len(os.fsencode(state_folder / _PORT_SOCKET)) - _MAX_SOCKET_PATH_BYTES
     if excess > 0:
         unit = "byte" if excess == 1 else "bytes"
@@ -134,7 +143,7 @@ def check_port_socket(state_folder: Path) -> None:
 
 
 def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
-    """Write Podman's config files, and return an environment in which it reads only those."""
+    """Write Podman's config files, and return an environment that makes it use only these files."""
     _prepare_state_folder(state_folder)
     containers_conf = state_folder / "containers.conf"
     storage_conf = state_folder / "storage.conf"

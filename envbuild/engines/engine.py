@@ -1,7 +1,7 @@
 """The interface of a container engine, which Docker and Podman implement.
 
-``Engine`` declares what differs between engines. What they share is in its base classes, in
-``connection.py``, ``images.py`` and ``containers.py``.
+``Engine`` declares the methods that differ between engines. The shared methods come from its base
+classes, in ``connection.py``, ``images.py`` and ``containers.py``.
 """
 
 import subprocess
@@ -24,7 +24,7 @@ class Engine(ContainerOperations):
     @property
     @abstractmethod
     def has_bridge(self) -> bool:
-        """Whether a container can have a network of its own, apart from the host's."""
+        """Whether the engine has a bridge network. If not, containers use the host's network."""
 
     @property
     @abstractmethod
@@ -43,7 +43,10 @@ class Engine(ContainerOperations):
     def prepare_builder(
         self, sources: Sources, progress: Progress
     ) -> tuple[dict[str, str], list[str]]:
-        """Return the variables and the command that build a context. Install buildx if needed."""
+        """Return the environment variables and the command, such as ``docker build``, for a build.
+
+        If Docker lacks the buildx plugin, install it first.
+        """
 
     @abstractmethod
     def build(
@@ -64,7 +67,10 @@ class Engine(ContainerOperations):
 
     @abstractmethod
     def prune_all_builds(self, marker: str) -> None:
-        """Prune the build cache, and what killed builds left. No build may be running."""
+        """Remove the cached steps that contain ``marker``, and the leftovers of killed builds.
+
+        Call this only while no build is running.
+        """
 
     def list_idle_steps(self) -> Set[str]:
         """Return the ids of the cached build steps that no image and no running build uses."""
@@ -72,9 +78,9 @@ class Engine(ContainerOperations):
 
     @abstractmethod
     def prune_idle_steps(self, marker: str, keep: Set[str] = frozenset()) -> None:
-        """Remove the idle build steps whose instruction contains ``marker``.
+        """Remove the unused cached build steps whose instruction contains ``marker``.
 
-        A step in ``keep`` is removed only if the step that it was built on is.
+        A step whose id is in ``keep`` stays, unless its parent step is removed.
         """
 
     def _stream_build(

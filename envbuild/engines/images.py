@@ -24,7 +24,8 @@ _PULL_STARTED = re.compile(r"Pulling f|Getting image source|Copying (blob|config
 class Image:
     """An image in an engine.
 
-    A listing of images leaves ``variables``, ``architecture`` and ``layers`` empty.
+    ``Engine.images()`` leaves ``variables``, ``architecture`` and ``layers`` empty.
+    ``Engine.image()`` fills them in.
     """
 
     ref: str
@@ -34,7 +35,7 @@ class Image:
     labels: Mapping[str, str] = field(default_factory=dict)
     size: int = 0
     variables: Mapping[str, str] = field(default_factory=dict)
-    """The environment variables that its ``ENV`` instructions set."""
+    """The environment variables that the image's ``ENV`` instructions set."""
     architecture: str = ""
     layers: tuple[str, ...] = ()
     """The digests of the layers' contents. Unlike the id, they are the same in every engine."""
@@ -83,7 +84,10 @@ class ImageOperations(EngineClient):
         self.run_cli("tag", image, name)
 
     def remove_image(self, name: str) -> bool:
-        """Remove a name, and the image too if it has no other. Return False if it is in use."""
+        """Remove an image's name, and also the image if that was its last name.
+
+        Return False if the engine refuses, as it does for an image that is in use.
+        """
         return run_captured([*self.command, "rmi", name], self.env).returncode == 0
 
     def import_filesystem(self, archive: Path, name: str) -> None:
@@ -97,12 +101,12 @@ class ImageOperations(EngineClient):
             self.run_cli("save", *self._policy_flags(), f"--output={folder / archive.name}", ref)
 
     def load(self, archive: Path) -> None:
-        """Load an image archive. It must be trusted, since its names replace existing ones."""
+        """Load an image archive. It must be trusted, since it can replace existing tags."""
         with safe_path(Path(archive), ":") as path, self._protect_temporary_files():
             self.run_cli("load", *self._policy_flags(), f"--input={path}")
 
     def pull(self, ref: str, connect_timeout: float) -> None:
-        """Pull an image. Give up if the registry does not answer within so many seconds."""
+        """Pull an image. Give up if the registry does not answer in ``connect_timeout`` seconds."""
         command = [*self.command, "pull", *self._platform_flags(), *self.registry_flags(ref), ref]
         output = ""
         with self._protect_temporary_files(), run_streaming(command, self.env) as process:

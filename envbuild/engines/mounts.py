@@ -22,7 +22,7 @@ _ALWAYS_UNSAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")
 
 
 class Volume(NamedTuple):
-    """The parts of a value of Docker's ``-v``, separate since the source may contain a colon."""
+    """A value of Docker's ``-v``, kept in parts because the source path may contain a colon."""
 
     source: str
     target: str
@@ -67,6 +67,9 @@ def quote_csv_field(text: str) -> str:
 
 
 def bind_flag(source: Path, target: str) -> str:
-    """Return a ``--mount`` flag. Unlike ``--volume``, it allows colons and creates no folder."""
+    """Return the ``--mount`` flag for a bind mount.
+
+    Unlike ``--volume``, it allows colons in the path, and does not create a missing source folder.
+    """
     source_field = quote_csv_field(f"source={source}")
     return f"--mount=type=bind,{source_field},target={target}"

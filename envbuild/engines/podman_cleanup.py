@@ -11,10 +11,14 @@ from envbuild.util.process import run_captured
 def clean_build_tmp(
     build_tmp: Path, podman: Sequence[str], oci_runtime: str, env: Mapping[str, str]
 ) -> None:
-    """Stop and remove what builds left in their TMPDIR. None of those builds may be running."""
+    """Stop the steps and remove the files that interrupted builds left in their TMPDIR.
+
+    Call this only while no build is using ``build_tmp``.
+    """
     # Without root, the processes and mounts are visible only in Podman's own namespaces.
     unshare = [*podman, "unshare"] if os.geteuid() != 0 else []
-    # The first holds steps, contexts and secrets. The second holds copies of whole layers.
+    # buildah* folders hold steps, contexts and secrets. container_images_* folders hold copies of
+    # whole layers.
     leftovers = [*build_tmp.glob("buildah*[0-9]"), *build_tmp.glob("container_images_*")]
     for folder in leftovers:
         if folder.name.startswith("buildah-cache"):

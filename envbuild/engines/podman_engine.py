@@ -206,13 +206,14 @@ class PodmanEngine(Engine):
         return super().remove_leftover_containers(stopped=stopped)
 
     def _clean_up_killed_builds(self) -> None:
-        """Remove what killed builds left. No build of envbuild's may be running."""
+        """Remove the leftovers of killed builds. Call this only while no build is running."""
         self._clean_build_tmp()
 
     def _remove_build_containers(self, keep: set[str] | None) -> None:
         """Remove the working containers that an interrupted build leaves, despite ``--force-rm``.
 
-        ``keep`` holds those that existed before the build. None means that all are envbuild's.
+        ``keep`` has the ids of the containers that existed before the build, which may be the
+        user's. If it is None, every working container is envbuild's, and all are removed.
         """
         leftovers = []
         for container_id, image_id in self._list_build_containers().items():
@@ -226,7 +227,10 @@ class PodmanEngine(Engine):
             run_captured([*self.command, "rm", "--force", "--ignore", *container_ids], self.env)
 
     def _list_user_build_containers(self) -> set[str] | None:
-        """Return the working containers that may be the user's, or None if only envbuild builds."""
+        """Return the ids of the existing build containers, which may be the user's and must stay.
+
+        Return None if only envbuild uses this engine.
+        """
         return set(self._list_build_containers())
 
     def _list_build_containers(self) -> dict[str, str]:
@@ -239,7 +243,7 @@ class PodmanEngine(Engine):
         }
 
     def _is_envbuild_image(self, image_id: str, newest_steps: int | None = None) -> bool:
-        """Return whether an image is one of envbuild's bases, or has one of its build steps.
+        """Return whether an image is an envbuild base or stage, or has an envbuild build step.
 
         ``newest_steps`` limits how far back in the image's history to look.
         """
@@ -277,6 +281,6 @@ class PodmanEngine(Engine):
 
 
 def _wait_for_build_end(lines: Iterator[str]) -> None:
-    """Read the rest of a build's output. Its image exists, so a late failure does not matter."""
+    """Read a build's remaining output. Ignore any failure, since the image already exists."""
     with suppress(subprocess.CalledProcessError, UnavailableError):
         list(lines)

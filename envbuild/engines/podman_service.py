@@ -12,7 +12,7 @@ from envbuild.util.errors import UnavailableError
 from envbuild.util.process import last_line, stop_process_group
 
 IDLE_TIMEOUT_SECONDS = 120
-"""The service exits after being idle this long, so a killed envbuild leaves none behind."""
+"""The idle time after which the service exits, so that it does not outlive a killed envbuild."""
 
 _START_TIMEOUT_SECONDS = 60
 
@@ -58,6 +58,9 @@ class PodmanService:
 
 
 def is_listening(socket_path: Path) -> bool:
-    """Return whether a Unix socket accepts connections. Its file exists a moment before that."""
+    """Return whether a Unix socket accepts connections.
+
+    Checking for the socket's file is not enough, because the file appears a moment earlier.
+    """
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(str(socket_path)) == 0

@@ -1,7 +1,8 @@
-"""Limits on a container's memory, CPUs and processes, and finding out which were reached.
+"""Limit a container's memory, CPUs and processes, and find out which limits a run reached.
 
-An engine drops a limit that it cannot enforce, with at most a warning. It also reports neither a
-refused process nor CPU throttling. So envbuild reads the container's own cgroup, v1 or v2.
+The engine alone cannot tell. It drops a limit that it cannot enforce, with at most a warning, and
+it does not report CPU throttling or a refused process. So envbuild reads the container's cgroup
+files (v1 or v2).
 """
 
 import re
@@ -32,7 +33,7 @@ for file in "$own/memory.max" "$own/memory.events" "$own/cpu.max" "$own/cpu.stat
   while read -r line; do echo "${file##*/} $line"; done <"/sys/fs/cgroup/$file"
 done
 }"""
-"""A script that prints each line of the cgroup's files, after the file's name."""
+"""A shell script that prints the container's cgroup files, as in ``pids.max 4096``."""
 
 RECORD_ON_EXIT = f"print_cgroup() {PRINT_CGROUP}; trap 'print_cgroup >{COUNTERS_FILE}' EXIT"
 """The start of a shell script that saves the cgroup's counters when the script exits."""
@@ -42,7 +43,7 @@ class ResourceLimits(Struct, frozen=True):
     """Limits on what a container may use. As in Docker, zero means no limit."""
 
     memory: int = 0
-    """In bytes. The container gets no swap in addition."""
+    """The memory limit in bytes. The container gets no additional swap."""
     cpus: float = 0
     pids_limit: int = 0
     """The number of processes and threads together."""
@@ -56,7 +57,7 @@ class ResourceLimits(Struct, frozen=True):
 
     @property
     def active(self) -> dict[LimitName, int]:
-        """The limits that are set, in the kernel's units."""
+        """The limits that are not zero, in the units that the cgroup files use."""
         values: dict[LimitName, int] = {
             "memory": self.memory,
             "cpus": round(self.cpus * _CPU_PERIOD),
@@ -87,9 +88,9 @@ class ResourceLimits(Struct, frozen=True):
     def find_unenforced(self, host_config: Mapping[str, Any], cgroup: str) -> list[LimitName]:
         """Return the limits that the engine has dropped, or that the container's cgroup lacks.
 
-        ``host_config`` comes from inspecting a container, and ``cgroup`` is the output of
-        ``PRINT_CGROUP`` in it. Both are checked: an image cannot forge the first, and the second
-        is what the kernel enforces.
+        ``host_config`` comes from inspecting the container, and ``cgroup`` is the output of
+        ``PRINT_CGROUP`` in it. Both are checked: an image cannot forge ``host_config``, but only
+        ``cgroup`` shows what the kernel enforces.
         """
         locations = {
             "memory": ("Memory", r"memory\.(?:max|limit_in_bytes)"),

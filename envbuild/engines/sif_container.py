@@ -23,7 +23,10 @@ from envbuild.util.process import run_captured
 from envbuild.util.progress import Progress
 
 UNSAFE_IN_SIF_MOUNTS = f"{CSV_CHARACTERS}:"
-"""Apptainer splits ``--home`` at colons, and reads ``--mount`` as CSV."""
+"""Characters that a mounted path must not contain, because Apptainer splits paths at them.
+
+Apptainer splits ``--home`` at colons, and reads ``--mount`` as CSV.
+"""
 
 # After a shebang line come the magic, the architecture code, and the data's offset and length.
 _SIF_HEADER = struct.Struct("<32x10s3x2sx64xqq")
@@ -46,7 +49,7 @@ class SifLaunch(NamedTuple):
 
 
 class _StartMethod(NamedTuple):
-    """One way to start containers from a file."""
+    """A way to start containers from a ``.sif`` file: what to run, and with which extra flags."""
 
     root: Path
     """The ``.sif`` file itself, or a folder that it was unpacked into."""
@@ -115,9 +118,10 @@ class SifImage:
         flags: Sequence[str] | None = None,
         method: _StartMethod | None = None,
     ) -> Iterator[SifLaunch]:
-        """Yield the command line that runs a command in a container, valid inside this block.
+        """Yield the command line and environment that run ``command`` in a container.
 
-        Without ``flags``, the container gets no network and a temporary home folder.
+        They refer to temporary folders, so they are valid only inside the ``with`` block. If
+        ``flags`` is None, the container gets no network and a temporary home folder.
         """
         method = method or self._start_method
         env = {
@@ -146,7 +150,8 @@ class SifImage:
         method = _StartMethod(self.path)
         error = self._try_start(method)
         if LIMITED_ROOT_ERROR in error:
-            # Such a root user can still start it in a user namespace, as ordinary users do.
+            # A root user who lacks capabilities can still use a user namespace, as ordinary users
+            # do.
             method = method._replace(flags=("--userns",))
             error = self._try_start(method)
         if _CANNOT_MOUNT.search(error):
@@ -171,7 +176,11 @@ class SifImage:
         return result.stderr or "no message"
 
     def _unpack_to_scratch(self) -> Path:
-        """Unpack the file once for all containers. Apptainer's --unsquash would repeat the work."""
+        """Unpack the ``.sif`` file into a temporary folder, and return that folder.
+
+        All containers share the folder. Apptainer's ``--unsquash`` would unpack the file for each
+        one.
+        """
         folder = Path(self._cleanup.enter_context(self._scratch_folder()))
         activity = f"Unpacking {self.ref}, which this machine does not let Apptainer mount"
         try:

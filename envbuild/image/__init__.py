@@ -1,1 +1,1 @@
-"""From a lock to an image: its layers, its Dockerfile, building it, running it and pruning it."""
+"""Turn a lock into a Dockerfile and an image, and run, list and prune images."""

@@ -1,4 +1,4 @@
-"""Providing the base image: pulled if a registry answers, and bootstrapped from apt otherwise."""
+"""Provide the Debian base image: pull it, or build it with apt if no registry answers."""
 
 import hashlib
 import os
@@ -81,7 +81,7 @@ def pull_if_missing(engine: Engine, ref: str, progress: Progress = SILENT) -> Im
 
 
 def read_glibc_version(engine: Engine, image: Image) -> str:
-    """Return the version of an image's glibc, which decides the wheels that it can install."""
+    """Return an image's glibc version, which decides which manylinux wheels it can install."""
     result = engine.run(ContainerJob(image.id, ["sh", "-c", "getconf GNU_LIBC_VERSION"], 60))
     match = re.search(r"glibc ([0-9]+\.[0-9]+)", result.stdout)
     if not match:

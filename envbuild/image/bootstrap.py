@@ -21,8 +21,8 @@ _DEFAULT_HINT = (
     "Check apt's sources or set ENVBUILD_APT_MIRROR, or name a base in ENVBUILD_BASE_IMAGE."
 )
 
-# The result must not name this machine or its mirror. It gets apt's example sources.list instead,
-# which names Debian's own servers.
+# The base image must not contain this machine's name or its apt mirror. So it gets apt's example
+# sources.list, which names Debian's own servers.
 _CLEANUP_HOOKS = (
     'grep "^deb " "$1/usr/share/doc/apt/examples/sources.list" > "$1/etc/apt/sources.list"',
     'rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap" "$1/etc/hostname" "$1/etc/resolv.conf"',

@@ -16,7 +16,7 @@ from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 
 
 class _KnownFailure(NamedTuple):
-    """A failure that can be recognised in a step's output."""
+    """A known build failure: a pattern in the step's output, and the hint to give for it."""
 
     pattern: str
     hint: str
@@ -87,8 +87,8 @@ def make_step_error(title: str, output: str, log_path: Path) -> EnvbuildError:
 
 def make_source_build_error(package: str, title: str, output: str, log_path: Path) -> EnvbuildError:
     """Return the error for a failed step that builds a source package."""
-    # Only these two apply to any step. A network error from a package's own build script says
-    # nothing about the indexes.
+    # A full disk or a hash mismatch means the same in every step. The other general hints do not
+    # apply: a network error in a package's own build script says nothing about the indexes.
     if re.search(_DISK_FULL.pattern, output) or re.search(_HASH_MISMATCH.pattern, output):
         return make_step_error(title, output, log_path)
     hint = ""

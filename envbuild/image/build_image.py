@@ -37,9 +37,9 @@ class BaseImages(NamedTuple):
     """The images that a build starts from."""
 
     debian: Image
-    """The base of the installers' stage."""
+    """envbuild's Debian base image, on which the stage with the installers is built."""
     system: Image
-    """The base of the image itself. It is the same Debian, unless the lock names another."""
+    """The base of the final image. It is the same as ``debian``, unless the lock names a base."""
 
 
 @block_pruning()
@@ -91,7 +91,10 @@ def ensure_base_images(
 
 
 def generate_image_name(context: BuildContext, bases: BaseImages) -> str:
-    """Return a name that ends in a hash of the context and the base, so nothing is built twice."""
+    """Return the image's name, which ends in a hash of the build context and the base image.
+
+    The same inputs give the same name, so an image that is already built can be found and reused.
+    """
     inputs_hash = hashlib.sha256(f"{context.digest} {bases.system.id}".encode()).hexdigest()[:8]
     return f"{IMAGE_REPOSITORY}:{context.name}-{inputs_hash}"
 
@@ -104,9 +107,10 @@ def exclusive_build(engine: Engine, ref: str, progress: Progress) -> AbstractCon
 def prepare_build_command(
     context: BuildContext, folder: Path, engine: Engine | None, sources: Sources, progress: Progress
 ) -> str:
-    """Return the shell command that builds a context folder, and prepare what that command needs.
+    """Return the shell command with which a user can build a context folder themselves.
 
-    With no engine, the command is for any Docker.
+    Also prepare what the command needs: the base image, buildx and the secret files. If ``engine``
+    is None, the command is written to work with any Docker.
     """
     base_ref = None
     variables: dict[str, str] = {}
@@ -135,7 +139,11 @@ def make_build_spec(
     sources: Sources,
     secrets_folder: Path,
 ) -> BuildSpec:
-    """Return build options with which the indexes can be reached, and write their secret files."""
+    """Return the options for building a context, including what it needs to reach the indexes.
+
+    The index and mirror settings are passed as build secrets, and their files are written to
+    ``secrets_folder``.
+    """
     apt_mirror = find_debian_mirror()
     secrets = {}
     sources_secret = make_sources_secret(sources, apt_mirror)

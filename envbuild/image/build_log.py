@@ -53,10 +53,10 @@ class _BuildStep:
     """What is known about one instruction of the running build."""
 
     title: str = ""
-    """Empty for a step that is not shown to the user."""
+    """The step's title in the progress display, or empty if the step is not shown."""
     layer: ImageLayer | None = None
     source_package: str | None = None
-    """The name of the package that it builds from source."""
+    """The name of the package that the step builds from source, if any."""
     is_download: bool = False
     is_announced: bool = False
     downloaded_bytes: int = 0
@@ -108,7 +108,7 @@ class BuildLog:
 
     def explain_failure(self, log_path: Path) -> EnvbuildError:
         """Return the error to raise for this build, which has failed."""
-        # The failed step's own output may show nothing wrong in this case.
+        # If the engine itself stopped, the failed step's output may show nothing wrong.
         if _ENGINE_STOPPED.search(self._last_error_line):
             return UnavailableError(
                 f"The engine stopped during the build: {self._last_error_line[:_MAX_LINE_LENGTH]}",
@@ -197,7 +197,11 @@ class BuildLog:
             self._progress.step(title)
 
     def _failure_lines(self, step: _BuildStep) -> list[str]:
-        """Return the step's output and the engine's reason. A cleanup error replaces neither."""
+        """Return the lines that explain a failure: the step's last output and the engine's reason.
+
+        An error from the engine's cleanup is added only if the engine gave no other reason, or if
+        the error is about a full disk.
+        """
         lines = list(step.last_lines)
         if self._engine_reason:
             # A bare exit status adds nothing to the step's own output.

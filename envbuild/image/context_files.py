@@ -1,4 +1,4 @@
-"""The files of a build context other than the Dockerfile, each by its path in the context."""
+"""Collect the files of a build context, apart from the Dockerfile, as ``{path: content}``."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from envbuild.util.resources import PACKAGE_DIR, data_path
 
 
 def installer_files() -> dict[str, bytes]:
-    """Return the scripts and pins in ``templates/installers``, which no lock affects."""
+    """Return the files in ``templates/installers``, which are the same for every lock."""
     return _read_scripts(data_path("templates") / "installers", "installers")
 
 
@@ -28,12 +28,17 @@ def workload_files(prefix: str) -> dict[str, bytes]:
 
 
 def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:
-    """Return the lock, its layers' listings, the scripts for its sdists, and the workloads."""
+    """Return a context's files, apart from the Dockerfile and the installers.
+
+    These are the lock itself, each layer's package list, the scripts and recipes that build source
+    packages, and the workloads.
+    """
     files = {LOCK_FILE_NAME: lock.dumps()}
     for layer in (*layers, *select_build_only_layers(lock)):
         if layer.listing_file:
             files[f"layers/{layer.name}/{layer.listing_file}"] = layer.contents.listing.encode()
-    # The builders are separate from the installers, since a change to those rebuilds every layer.
+    # The builders are kept apart from the installers, because changing an installer rebuilds every
+    # layer.
     if lock.recipes or lock.compiler:
         files |= builder_files()
         nvcc_script = files.pop("builders/nvcc.sh")
@@ -45,7 +50,10 @@ def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, b
 
 
 def format_recipe_file(sdist: LockedFile) -> bytes:
-    """Return the JSON that ``build_wheel.py`` reads. It keeps user values out of the Dockerfile."""
+    """Return the JSON file that tells ``build_wheel.py`` how to build one source package.
+
+    Using a file keeps the user's values out of the Dockerfile, where they would need escaping.
+    """
     recipe = structs.asdict(sdist.recipe) if sdist.recipe else {}
     settings = {key: value for key, value in recipe.items() if key not in ("requires", "tools")}
     settings |= {"name": sdist.name, "file": sdist.file, "sha256": sdist.sha256}

@@ -69,9 +69,10 @@ def check_output_folder(folder: Path, lock: Lock | None = None, *, force: bool =
 
 
 def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, Path]:
-    """Return the package files that must be in the context, by their path in it.
+    """Return the package files to copy into the context, as ``{path in context: local path}``.
 
-    These are the files in local folders, and those that the build cannot download for itself.
+    These are the files found in local folders, and the files that the build cannot download for
+    itself, which are downloaded here.
     """
     lock = context.lock
     indexes = PackageIndexes(sources)
@@ -92,7 +93,7 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
 
 
 def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[str, Path]:
-    """Return the installers' own packages from local folders, by their path in the context."""
+    """Return any local copies of the installers' packages, such as uv, by path in the context."""
     paths = {}
     wheel_pins = context.files["installers/requirements.txt"].decode()
     for name, sha256, file_name in _WHEEL_PIN.findall(wheel_pins):
@@ -125,7 +126,10 @@ def _download_if_build_cannot(wheel: LockedFile, indexes: PackageIndexes) -> Pat
 
 
 def _find_identical_cached_lock(path: Path) -> Path | None:
-    """Return the cached lock that a file is a copy of. Locking is likely to give that one again."""
+    """Return the lock in envbuild's cache that has the same content as ``path``, if any.
+
+    Locking is likely to produce that lock again, so ``path`` need not count as a user's file.
+    """
     with suppress(OSError):
         for cached_lock in data_dir("locks").glob("*.lock"):
             if filecmp.cmp(path, cached_lock, shallow=False):

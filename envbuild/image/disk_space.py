@@ -16,7 +16,7 @@ from envbuild.util.paths import require_free_space
 
 # Unpacked and compiled, CUDA libraries and frameworks take about twice their download size.
 _UNPACKED_FACTOR = 2.1
-# Compilers and build tools take twice as much again.
+# Compilers and build tools take twice the space of other packages with the same download size.
 _BUILD_TOOLS_FACTOR = 2
 # The first build on an engine also stores g++, the installers and apt's package lists.
 _FIRST_BUILD_BYTES = 900e6

@@ -42,8 +42,11 @@ class _SourceBuild(NamedTuple):
     sdist: LockedFile
     tools: ImageLayer | None
     inputs_hash: str
-    """A hash of what the step mounts. Older Podman versions ignore mounts when they cache a step,
-    so this goes in the step's command."""
+    """A hash of the files that the step mounts.
+
+    It is put in the step's command, because older Podman versions ignore mounted files when they
+    decide whether a cached step can be reused.
+    """
 
 
 def render_dockerfile(
@@ -124,7 +127,11 @@ def _plan_source_builds(lock: Lock, tools_layers: Sequence[ImageLayer]) -> list[
 
 
 def _nvidia_require_cuda(lock: Lock, matrix: Matrix) -> str | None:
-    """Return the drivers that NVIDIA's container runtime should accept. A space means "or"."""
+    """Return the value of ``NVIDIA_REQUIRE_CUDA``, or None for an image without CUDA.
+
+    NVIDIA's container runtime starts the image only on a driver that meets this condition, such as
+    ``cuda>=12.0``. A space in the value means "or".
+    """
     if lock.stack.cuda is None:
         return None
     cuda = parse_version(lock.stack.cuda)

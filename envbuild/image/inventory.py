@@ -1,7 +1,8 @@
-"""Recording and listing the images that envbuild built.
+"""Record and list the images that envbuild built.
 
-Labels cannot identify them, since a user's image that is built on one inherits its labels. An image
-is envbuild's if its id was recorded when it was built, or if it has a generated name.
+An image counts as envbuild's if its id was recorded when it was built, or if it has a name that
+envbuild generated. Labels are not enough, because a user's image inherits the labels of the
+envbuild image that it is built on.
 """
 
 import re
@@ -22,7 +23,7 @@ from envbuild.util.paths import data_dir
 
 IMAGE_REPOSITORY = "envbuild"
 STAGE_REPOSITORY = "localhost/envbuild-stage"
-"""The repository of the images that sealed builds start from. They are only a build cache."""
+"""The repository for the intermediate images of an untrusted lock's build. They are a cache."""
 
 GENERATED_NAME = re.compile(
     rf"(?:localhost/)?({IMAGE_REPOSITORY}:[a-z0-9.-]*py[0-9.]+-[0-9a-f]{{8,16}})"
@@ -43,7 +44,10 @@ class ImageRecord(Struct, frozen=True):
     level: str | None = None
     status: str | None = None
     certify: Literal["held", "spare"] | None = None
-    """Set while only ``certify`` has used the image. It may remove a spare one to free the disk."""
+    """``held`` while ``certify`` uses the image, and ``spare`` once it may be removed for space.
+
+    None if ``certify`` did not build the image, or if ``make`` has also returned it.
+    """
 
 
 class ListedImage(Struct, frozen=True):
@@ -52,13 +56,17 @@ class ListedImage(Struct, frozen=True):
     ref: str
     id: str
     tags: tuple[str, ...]
-    """Its names other than the generated one."""
+    """The image's names, other than the name that envbuild generated."""
     size: int
     stack: Stack | None
     level: str | None
     status: str | None
     superseded: bool
-    """Whether it has no name, or only its generated name and a newer image for all its requests."""
+    """Whether the image is outdated, so that a plain ``envbuild prune`` removes it.
+
+    That is so if it has no name. It is also so if it has only its generated name, and every request
+    that produced it has a more recent image that passed its checks.
+    """
 
 
 def record_image(image: Image, *, status: str | None = None, level: str | None = None) -> None:
@@ -85,13 +93,17 @@ def record_result(
 
 
 def mark_in_use(image_id: str, *, fresh: bool) -> None:
-    """Record that ``certify`` is using an image. ``fresh`` means that it has just built it."""
+    """Record that ``certify`` is using an image, so that it is not removed to free disk space.
+
+    ``fresh`` means that ``certify`` has just built the image. Nothing is recorded for an image that
+    belongs to another command.
+    """
     if fresh or _certify_state(image_id):
         _update_record(image_id, certify="held")
 
 
 def mark_spare(image_id: str) -> None:
-    """Record that ``certify`` has finished with an image, unless another command has used it."""
+    """Mark an image as removable by ``certify``, unless it belongs to another command."""
     if _certify_state(image_id):
         _update_record(image_id, certify="spare")
 

@@ -1,4 +1,4 @@
-"""The labels that envbuild puts on an image, and reading them back."""
+"""Create the labels that envbuild puts on an image, and read them back."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""The layers of an image, and the part of a lock that each one installs.
+"""Define the layers of an image, and select the locked packages that each layer installs.
 
 To add a layer, define a ``LayerType`` below and put it in ``IMAGE_LAYERS``. If it needs a new way
 to install packages, also add an ``Installer``, and its command in ``templates/Dockerfile.j2``.
@@ -41,11 +41,11 @@ class Stage(Enum):
     STACK = auto()
     """CUDA, Python and the framework. Source packages are built on top of this stage."""
     NVCC = auto()
-    """The stack and the compiler. The image includes it only with ``--devel``."""
+    """The ``STACK`` stage plus nvcc. The final image includes it only with ``--devel``."""
     SOURCE_BUILD = auto()
     """The stage that builds one source package. The image never includes it."""
     FINAL = auto()
-    """The user's own packages."""
+    """The last stage, which adds the user's own packages."""
 
 
 class LayerContents(NamedTuple):
@@ -56,25 +56,25 @@ class LayerContents(NamedTuple):
     file_sizes: Mapping[str, int]
     """The size of each package's file in bytes, by package name."""
     vendor_variant: str | None = None
-    """The CUDA variant of the vendor's index, if some of the files may come from there."""
+    """The CUDA variant, such as ``cu126``, of a vendor's index that may supply some files."""
 
 
 @dataclass(frozen=True)
 class LayerType:
-    """One kind of layer."""
+    """The definition of one kind of layer, such as the CUDA libraries, independent of any lock."""
 
     name: str
-    """Its folder under ``layers/`` in the build context, and a part of its stages' names."""
+    """The name of the layer's folder under ``layers/``. It is also used in the names of stages."""
     title: str
-    """Its name in progress lines and error messages."""
+    """The layer's name in progress lines and error messages."""
     comment: str
-    """The comment above its step in the Dockerfile, after the title."""
+    """The text after the title in the comment above the layer's step in the Dockerfile."""
     installer: Installer
     stage: Stage
     select: Callable[[Lock], LayerContents] = field(repr=False)
-    """Picks its packages from a lock."""
+    """The function that picks the layer's packages from a lock."""
     has_download_stage: bool = True
-    """False if its files are always put in the build context, and never downloaded by the build."""
+    """Whether the build downloads the layer's files. If not, they are put in the context."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,11 @@ class ImageLayer:
     """The type's name, followed by a hash if a Dockerfile can have several layers of the type."""
     contents: LayerContents
     sealed: bool = False
-    """Whether it belongs to the offline build of an untrusted lock."""
+    """Whether the layer belongs to the offline build of an untrusted lock."""
 
     @property
     def listing_file(self) -> str | None:
-        """The name of its listing in the context. None if the Dockerfile names its packages."""
+        """The file name of the layer's package list. None if the Dockerfile has the list."""
         installer = self.type.installer
         if installer is Installer.APT:
             return None
@@ -100,23 +100,23 @@ class ImageLayer:
 
     @property
     def prefix(self) -> str:
-        """Where its wheels are installed in the image."""
+        """The folder in the image into which the layer's wheels are installed."""
         return _CUDA_PREFIX if self.type.installer is Installer.LIBRARY_WHEELS else _PYTHON_PREFIX
 
     @property
     def is_built_from_source(self) -> bool:
-        """Whether its wheels come from the stages that build source packages."""
+        """Whether the layer's wheels are built from source by other stages of the Dockerfile."""
         return self.type.installer is Installer.BUILT_WHEELS
 
     @property
     def package_folder(self) -> str:
-        """The folder of the build context that holds its package files."""
+        """The folder of the build context that holds the layer's package files."""
         # The lock puts the sources of all built layers in one folder.
         return f"layers/{BUILT.name if self.is_built_from_source else self.name}"
 
     @property
     def download_folder(self) -> str | None:
-        """Where its download stage puts the files, or None if it has no such stage."""
+        """The folder into which the build downloads the layer's files, or None if it does not."""
         # The files of an untrusted lock are fetched beforehand. Debian packages are not locked.
         is_prefetched = self.sealed and self.type is not DEBIAN_PACKAGES
         if is_prefetched or not self.type.has_download_stage:
@@ -132,7 +132,10 @@ class ImageLayer:
 
 
 def download_folder_for(layer_digest: str) -> str:
-    """Return the folder of a layer's download stage, which also finds it in the build cache."""
+    """Return the folder into which a layer's download stage puts its files.
+
+    The path contains the layer's digest, so pruning can find the stage in the build cache by it.
+    """
     return f"/opt/envbuild-downloads-{layer_digest}"
 
 
@@ -155,12 +158,16 @@ def _wheel_contents(wheels: Iterable[LockedFile], vendor_variant: str | None) ->
 
 
 def _locked_in(lock_layer: Layer) -> Callable[[Lock], LayerContents]:
-    """Return a selector for the files that the lock assigns to one layer."""
+    """Return a ``LayerType.select`` function for the files that a lock puts in ``lock_layer``."""
     return lambda lock: _wheel_contents(lock.files_in_layer(lock_layer), lock.vendor_variant)
 
 
 def _built_contents(lock: Lock, *, local: bool, editable: bool = False) -> LayerContents:
-    """Select source packages. No installer reads this listing: it records what was built."""
+    """Return the contents of a layer of packages that are built from source.
+
+    ``local`` and ``editable`` say which source packages to include. No installer reads the
+    resulting listing. It only records what was built.
+    """
     listing = ""
     sizes = {}
     for sdist in lock.files_in_layer("built"):

@@ -21,7 +21,10 @@ _MISSING_IMAGE_HINT = (
 def open_image(
     ref: str, engine_choice: str | None, progress: Progress, *, pull: bool = False
 ) -> Iterator[tuple[Engine, Image]]:
-    """Yield an engine and an image in it. Only with ``pull`` is anything installed or pulled."""
+    """Yield an engine and the image ``ref`` in it. Raise ``BadInputError`` if it is missing.
+
+    With ``pull``, a missing image is pulled instead, and an engine is installed if there is none.
+    """
     check_image_name(ref)
     if pull:
         with find_engine(engine_choice, progress=progress) as engine:

@@ -1,6 +1,7 @@
-"""Downloading every file of an untrusted lock, without running or unpacking any of them.
+"""Download every file of an untrusted lock, without running or unpacking any of them.
 
-Only the lock's names and hashes are used. A file's location and size come from the user's indexes.
+The lock is trusted only for file names and hashes. Each file's URL and size come from the user's
+own indexes.
 """
 
 import shutil
@@ -47,9 +48,9 @@ class _PendingDownload(NamedTuple):
 
     package: _Package
     urls: tuple[str, ...]
-    """The URLs that may have it, best first. Empty if no allowed URL does."""
+    """The URLs to try, best first. Empty if the file is at no URL that the user has allowed."""
     size: int | None
-    """The size that the first URL announces."""
+    """The file's size in bytes according to the first URL, or None if it is unknown."""
 
 
 def prefetch_locked_files(lock: Lock, sources: Sources, progress: Progress) -> dict[str, Path]:

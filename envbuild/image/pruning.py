@@ -1,4 +1,4 @@
-"""Removing envbuild's images, build cache and cached files, and nothing that is someone else's."""
+"""Remove envbuild's images, build cache and cached files, without touching anyone else's."""
 
 from collections.abc import Sequence
 
@@ -22,8 +22,9 @@ from envbuild.util.errors import BadInputError
 from envbuild.util.paths import cache_dir, clean_cache
 from envbuild.util.scratch_folders import remove_abandoned_scratch
 
-# Every instruction in envbuild's Dockerfiles that stores anything contains the first path.
-# The instructions that download or install a layer contain the second.
+# These strings identify envbuild's steps in the engine's build cache. Every instruction that stores
+# anything contains _ANY_STEP_MARKER. Those that download or install a layer also contain
+# _LAYER_STEP_MARKER.
 _ANY_STEP_MARKER = "/opt/envbuild"
 _LAYER_STEP_MARKER = "/opt/envbuild-layer"
 _SECONDS_PER_DAY = 24 * 3600
@@ -42,7 +43,7 @@ class PruneResult(Struct, frozen=True):
 def prune_images(
     engine: Engine | None, names: Sequence[str] = (), *, everything: bool = False
 ) -> PruneResult:
-    """Remove the named images, or with no names the superseded ones and old cached files.
+    """Remove the named images. With no names, remove outdated images and old cached files.
 
     ``everything`` removes all of envbuild's images and caches. Locks and the containers' home
     folder always stay.
@@ -71,7 +72,8 @@ def _prune_engine(engine: Engine, names: Sequence[str], everything: bool) -> Pru
         chosen = [_find_listed_image(engine, images, name) for name in names]
     else:
         chosen = [image for image in images if everything or image.superseded]
-    # Steps that are idle already belong to other images. They may hold hours of compilation.
+    # Steps that are unused before any image is removed belong to other builds. Keep them, since
+    # they may hold hours of compilation.
     already_idle = engine.list_idle_steps() if chosen and not everything else set()
 
     was_removed = {}

@@ -29,7 +29,7 @@ class BuildContext:
     files: Mapping[str, bytes]
     """The contents of each file, by its relative path."""
     has_vendor_base: bool = False
-    """Whether the base image is one that a framework ships in, rather than the user's choice."""
+    """Whether the base image comes from a framework's vendor, and was not chosen by the user."""
 
     @property
     def build_only_layers(self) -> tuple[ImageLayer, ...]:
@@ -45,12 +45,15 @@ class BuildContext:
 
     @property
     def layer_digests(self) -> list[str]:
-        """The digest of each layer. Two images share their layers up to the first difference."""
+        """The digest of each layer, from the base up.
+
+        Two images share their layers up to the first digest that differs.
+        """
         return [layer.digest for layer in self.layers]
 
     @property
     def name(self) -> str:
-        """The stack in a form that fits in an image tag: ``torch2.7.1-cuda12.6-py3.13``."""
+        """The stack's versions as part of an image tag, such as ``torch2.7.1-cuda12.6-py3.13``."""
         stack = self.lock.stack
         parts = [f"{name}{release.lower()}" for name, release in stack.frameworks.items()]
         if stack.cuda:
@@ -71,7 +74,11 @@ def render(lock: Lock, *, matrix: Matrix | None = None) -> BuildContext:
 
 
 def render_untrusted(lock: Lock, matrix: Matrix) -> tuple[BuildContext, BuildContext]:
-    """Return the two build contexts for an untrusted lock: the trusted part and the sealed part."""
+    """Return the two build contexts for an untrusted lock: the trusted one and the sealed one.
+
+    The trusted build has secrets and a network, but no locked file. The sealed build installs the
+    locked files, and has no secrets and no network.
+    """
     layers = seal_layers(select_image_layers(lock))
     # apt needs the network, so its layer moves below all the locked ones.
     debian_layers = tuple(layer for layer in layers if layer.type is DEBIAN_PACKAGES)

@@ -75,7 +75,10 @@ def run_in_image(
 
 
 def find_licences(labels: Mapping[str, str], matrix: Matrix) -> tuple[list[str], list[Volume]]:
-    """Return the ``-e`` values and the mounts that pass this machine's licences to an image."""
+    """Return the ``-e`` values and mounts that give a container this machine's licences.
+
+    Both are empty unless the image's labels name a framework that needs a software licence.
+    """
     stack = read_stack_label(labels)
     if stack is None:
         return [], []
@@ -132,7 +135,10 @@ def _parse_volume(text: str) -> Volume:
 def _request_gpus(
     engine: Engine, image: Image, gpus: str | None, progress: Progress, matrix: Matrix
 ) -> GpuRequest | None:
-    """Return how to pass GPUs to the container. Having none is an error only with ``--gpus``."""
+    """Return a request for the container's GPUs, or None to run without a GPU.
+
+    If GPUs cannot be passed through, raise an error only if the user gave ``--gpus``.
+    """
     selection = GpuSelection.parse(gpus)
     if selection.is_none:
         return None

@@ -84,7 +84,11 @@ def read_sif_lock(sif: SifImage) -> Lock | None:
 
 
 def make_sif_gpu_request(sif: SifImage, selection: GpuSelection, matrix: Matrix) -> GpuRequest:
-    """Return the variables that select GPUs and a driver. ``--nv`` itself passes every GPU."""
+    """Return a GPU request for Apptainer, which consists only of environment variables.
+
+    Apptainer's ``--nv`` passes every GPU. The variables limit CUDA to the selected GPUs, and load
+    the image's forward-compatibility driver if that can be used.
+    """
     with suppress(UnavailableError):
         # This creates the device nodes that are missing after a boot, which a container cannot do.
         find_driver_files()

@@ -1,8 +1,8 @@
-"""Building an untrusted lock, so that none of its files can reach a secret or the network.
+"""Build an untrusted lock, so that none of its files can reach a secret or the network.
 
-Any locked file can contain code that a later step runs: a ``.pth`` file, a ``bin/python``, a
-library. An ordinary build also keeps its secrets from that code. But it contacts the URLs in the
-lock, and relies on a filter inside each step to block the network.
+Any locked file can contain code that a later step runs, such as a ``.pth`` file, a ``bin/python``
+or a library. An ordinary build also keeps its secrets from that code. But it contacts the URLs in
+the lock, and relies on a filter inside each step to block the network.
 
 So an untrusted lock takes two builds. The trusted build does everything that needs the indexes, and
 uses no locked file. The sealed build, to which the engine gives no network, then installs files
@@ -53,10 +53,10 @@ def build_untrusted(
     *,
     matrix: Matrix,
 ) -> Image:
-    """Build the image for an untrusted lock. It has the same files as an ordinary build's.
+    """Build the image for an untrusted lock. It gets the same files as from an ordinary build.
 
-    A wheel's own URL is contacted only if it is in ``sources.wheel_urls``. The lock's base image
-    is trusted, so the user must have agreed to it.
+    A URL that the lock gives for a wheel is contacted only if it is in ``sources.wheel_urls``. The
+    lock's base image is trusted, so the caller must first get the user's consent to it.
     """
     check_lock_variables(lock, matrix)
     trusted, sealed = render_untrusted(lock, matrix)
@@ -90,7 +90,8 @@ def build_untrusted(
 def check_lock_variables(lock: Lock, matrix: Matrix) -> None:
     """Raise ``BadInputError`` if a lock sets an environment variable that no framework uses.
 
-    An image's variables reach the hooks of the container runtime, which run on the host.
+    Other variables are dangerous, because the container runtime passes an image's variables to
+    hooks that run on the host.
     """
     allowed: set[str] = set()
     for framework in matrix.frameworks.values():
@@ -116,7 +117,7 @@ def _find_ordinary_image(
 
 
 def _name_with_long_hash(prefix: str, *inputs: str) -> str:
-    """Return an image name whose hash is too long for an attacker to match."""
+    """Return ``prefix`` plus a hash of ``inputs``, too long for an attacker to find a collision."""
     inputs_hash = hashlib.sha256(" ".join(inputs).encode()).hexdigest()[:16]
     return f"{prefix}-{inputs_hash}"
 
@@ -129,9 +130,10 @@ def _build_trusted_stages(
     progress: Progress,
     matrix: Matrix,
 ) -> dict[str, str]:
-    """Build the installers, and the system with its Debian packages.
+    """Build the two images that the offline build starts from, unless they already exist.
 
-    Return the two images' names as build arguments for the sealed build.
+    One has the installers, and the other has the base system with its Debian packages. Return their
+    names as the build arguments ``INSTALLERS`` and ``SYSTEM``.
     """
     # The Debian packages and a custom base do not affect the installers, so their name omits those.
     minimal, _ = render_untrusted(structs.replace(context.lock, apt=(), base=None), matrix)
@@ -159,7 +161,8 @@ def _scratch_context(
 ) -> Iterator[Path]:
     """Write a context to a temporary folder, and yield the folder.
 
-    The name matters: Docker sends only what has changed since the last folder of that name.
+    ``folder_name`` affects speed: Docker uploads only the files that changed since it last built a
+    folder of the same name.
     """
     with scratch_folder() as scratch:
         folder = scratch / folder_name

@@ -1,4 +1,4 @@
-"""The contents of a ``pyproject.toml`` or a conda file, translated into pip's terms."""
+"""Hold the dependencies read from a ``pyproject.toml`` or a conda file, in pip's syntax."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ class DeclaredDependencies:
     lines: list[str] = field(default_factory=list)
     """Lines as in a requirements file. Their paths are relative to the declaring file."""
     unmapped_conda_packages: dict[str, str] = field(default_factory=dict)
-    """The conda packages with no known name on the Python index, each with its requirement."""
+    """Conda packages whose name on the Python index is unknown, as ``{name: requirement}``."""
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     indexes: list[ProjectIndex] = field(default_factory=list)
@@ -23,7 +23,7 @@ class DeclaredDependencies:
     notes: list[str] = field(default_factory=list)
     """Complete sentences for the user."""
     changed: list[tuple[str, str]] = field(default_factory=list)
-    """What was not taken over as written, as pairs of a heading and an item to list under it."""
+    """The entries that envbuild changed or ignored, as ``(heading, item)`` pairs for the user."""
 
     def note_change(self, heading: str, item: str) -> None:
         """Record a change. Items with the same heading are shown as "heading: a, b, c."."""

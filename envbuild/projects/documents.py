@@ -24,7 +24,7 @@ _OVERLONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_DEPTH}}}", r
 
 @contextmanager
 def prefix_errors(location: object) -> Iterator[None]:
-    """Put a location, such as a file name or a key, before any ``BadInputError`` in the block."""
+    """Prefix the message of any ``BadInputError`` in the block with a file name or a key."""
     try:
         yield
     except BadInputError as error:

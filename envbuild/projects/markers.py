@@ -49,7 +49,10 @@ def applicable_pythons(
 
 
 def marker_for_pythons(pythons: Sequence[str], matrix: Matrix) -> Marker | None:
-    """Return a marker that is true only on these Python series, or None if none is missing."""
+    """Return a marker that is true only on these Python series, such as 3.11 and 3.12.
+
+    Return None if ``pythons`` has every series that envbuild supports, so that no marker is needed.
+    """
     if set(pythons) == set(matrix.pythons):
         return None
     return Marker(" or ".join(f"python_version == '{python}'" for python in pythons))

@@ -41,7 +41,7 @@ class ProjectCheck(Struct, frozen=True):
     run: str
     needs_gpu: bool = False
     time_limit: float = _DEFAULT_TIME_LIMIT
-    """In seconds."""
+    """How long the command may run, in seconds."""
     network: bool = False
 
 
@@ -165,7 +165,8 @@ def _parse_check(table: dict[str, Any]) -> ProjectCheck:
 def _check_build_matrix(table: object) -> None:
     if not isinstance(table, dict):
         raise BadInputError("matrix must be a table that starts with [matrix].")
-    # Any package name can be an axis, so a key added at the end of the file would pass for one.
+    # In TOML, a key added at the end of the file lands in the last table. In [matrix], it would be
+    # mistaken for a package's axis.
     for key in _NON_AXIS_KEYS:
         if key in table:
             raise BadInputError(f"Unknown key {quoted(key)} in [matrix].", _move_to_top_hint(key))
@@ -240,7 +241,7 @@ def _get_requirements(fields: dict[str, Any], key: str, folder: Path) -> list[st
 def _get_tables(
     fields: dict[str, Any], key: str, known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each table of an array, with a label that names it in errors."""
+    """Yield each table of an array such as ``[[checks]]``, after a label for error messages."""
     tables = fields.get(key, [])
     if isinstance(tables, dict):
         tables = [tables]

@@ -72,16 +72,17 @@ class RequirementsFiles:
     indexes: list[ProjectIndex] = field(default_factory=list)
     """The indexes that a ``pyproject.toml`` defines."""
     notes: list[str] = field(default_factory=list)
-    """One sentence for each kind of thing that was not taken over as written."""
+    """Messages for the user about the entries that envbuild changed or ignored."""
 
 
 def read_requirements_files(
     paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix
 ) -> RequirementsFiles:
-    """Read the files, and the files that they include.
+    """Read the files given with ``-r``, and the files that they include.
 
-    A path such as ``pyproject.toml[train]`` selects extras or dependency groups. ``overridden``
-    names the packages given with ``--override``: for those, an unknown conda name is no error.
+    A path such as ``pyproject.toml[train]`` selects extras or dependency groups. A conda package
+    with no known name on the Python index is an error, unless it is in ``overridden``, the names
+    given with ``--override``.
     """
     reader = _RequirementsReader(overridden, matrix)
     for path in paths:
@@ -114,7 +115,7 @@ class _RequirementsReader:
         return notes
 
     def read_file(self, path: Path, as_constraints: bool) -> None:
-        """Read one file in the format that its name or content shows, unless it was read before."""
+        """Read a file, in a format chosen by its name or content. No file is read twice."""
         if re.match(r"https?:/", str(path)):
             raise BadInputError("-r takes a file on this machine, not a URL.", "Download it first.")
         path, extras = _split_extras(path)
@@ -234,7 +235,10 @@ class _RequirementsReader:
                 self._add_note(path, "After a requirement, these options have no effect", name)
 
     def _remove_conda_build_path(self, text: str, path: Path) -> str:
-        """Replace ``name @ file:///croot/...`` from ``pip freeze`` by the name and any version."""
+        """Replace a conda build path from ``pip freeze`` with a requirement that can be installed.
+
+        ``name @ file:///croot/...`` becomes ``name``, or ``name==1.0`` if the path shows a version.
+        """
         match = _CONDA_BUILD_PATH.match(text)
         if not match:
             return text
@@ -256,9 +260,11 @@ class _RequirementsReader:
         return name
 
     def _filter_requirement(self, requirement: Requirement, path: Path) -> Requirement | None:
-        """Return what to install for a requirement, or None if it is no installable package.
+        """Return what to install for a requirement, or None if it is not an installable package.
 
-        ``pip freeze`` also lists Python, CUDA and packages of the operating system.
+        ``pip freeze`` may also list Python, CUDA, cuDNN and system packages. The versions of
+        Python, CUDA and cuDNN are recorded as settings, and system packages are left out with a
+        note.
         """
         if requirement.url:
             return requirement

@@ -63,7 +63,7 @@ def _expand_variable(match: re.Match[str]) -> str:
 
 
 def refuse_other_tools_syntax(text: str) -> None:
-    """Raise, with pip's spelling, for conda's ``numpy=1.26`` or ``pip list``'s ``numpy 1.26``."""
+    """Raise for conda's ``numpy=1.26`` or ``pip list``'s ``numpy 1.26``, and suggest pip's form."""
     if re.fullmatch(r"Package +Version.*", text):
         raise BadInputError("This is the table of `pip list`.", "Give what `pip freeze` prints.")
     match = re.fullmatch(r"([A-Za-z][\w.-]*)(?:\s*=\s*|\s+)([0-9][\w.+*]*)", text)
@@ -112,7 +112,7 @@ def _split_words(line: str) -> list[str]:
 
 
 def split_editable(line: str) -> tuple[str, str]:
-    """Split a line into its editable flag, which is ``"-e "`` or empty, and the rest."""
+    """Split ``-e ./app`` into ``("-e ", "./app")``. The flag is empty if the line has none."""
     flag = re.match(r"-e\s*|--editable[=\s]\s*", line)
     if not flag:
         return "", line

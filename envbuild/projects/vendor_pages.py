@@ -1,4 +1,4 @@
-"""Handle the vendors' download pages, such as PyTorch's, that requirements files mention."""
+"""Decide how to use a framework vendor's index, such as PyTorch's, that a ``-r`` file names."""
 
 from dataclasses import replace
 
@@ -11,9 +11,10 @@ from envbuild.util.secret_files import strip_url_secrets
 def apply_vendor_page_rules(
     files: RequirementsFiles, mirrors_only: bool, matrix: Matrix
 ) -> tuple[RequirementsFiles, list[str]]:
-    """Return the files with the indexes to use, and a note if any index was left out.
+    """Return ``files`` with its index settings adjusted, and a note if any index was dropped.
 
-    A vendor's page never replaces the default index, and with ``mirrors_only`` it is not used.
+    A vendor's page that is given as ``--index-url`` becomes an extra index, so that the default
+    index is still searched. With ``mirrors_only``, vendors' pages are dropped.
     """
     index_url = files.index_url
     extra_urls = files.extra_index_urls

@@ -1,4 +1,7 @@
-"""Join alternative version ranges into one specifier. Poetry and conda have "or"; pip does not."""
+"""Join alternative version ranges into one specifier, since pip's specifiers have no "or".
+
+Poetry and conda allow alternatives. For example, Poetry's ``^1||^3`` becomes ``>=1,<4,!=2.*``.
+"""
 
 import re
 from typing import NamedTuple
@@ -17,7 +20,7 @@ class JoinedRanges(NamedTuple):
 
     specifier: str
     is_exact: bool
-    """False if no specifier allows exactly these versions, so that lower ranges were dropped."""
+    """False if no specifier can express all the alternatives, so the lower ranges were dropped."""
 
 
 class _VersionRange(NamedTuple):
@@ -65,7 +68,7 @@ def _is_half_open(clauses: list[str]) -> bool:
 
 
 def _merge_overlapping(ranges: list[_VersionRange]) -> list[_VersionRange]:
-    """Return ranges, in ascending order, that contain the same versions and do not touch."""
+    """Merge the ranges that overlap or touch, and return the result in ascending order."""
     non_empty = [each for each in ranges if each.upper is None or each.lower < each.upper]
     if not non_empty:
         return ranges[:1]

@@ -71,7 +71,7 @@ class FleetExecutor:
         self._initial_workers = workers
 
     def list_gpus(self) -> list[Machine]:
-        """Return the GPUs of the workers that were there at the start."""
+        """Return the GPUs of the workers that had joined when ``wait_for_workers`` returned."""
         return [gpu for worker in self._initial_workers.values() for gpu in worker.gpus]
 
     def run_jobs(self, jobs: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
@@ -93,7 +93,10 @@ def connect_to_fleet(
     progress: Progress,
     matrix: Matrix,
 ) -> Iterator[FleetExecutor]:
-    """Connect to a scheduler and wait for its workers, each for up to ``patience`` seconds."""
+    """Connect to a Dask scheduler, wait for ``min_workers`` workers, and yield an executor.
+
+    Connecting and waiting may each take up to ``patience`` seconds.
+    """
     try:
         client = Client(
             link.address, security=link.security, timeout=patience, set_as_default=False

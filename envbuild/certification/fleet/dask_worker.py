@@ -32,7 +32,7 @@ def run_worker(
     patience: float,
     progress: Progress,
 ) -> None:
-    """Join a scheduler, and run the jobs that it sends until it shuts down."""
+    """Join a Dask scheduler as a worker, and run its jobs until the scheduler shuts down."""
     name = name or f"{socket.gethostname()}-{os.getpid()}"
     with dask.config.set({"distributed.worker.profile.enabled": False}):
         asyncio.run(_run_dask_worker(link, executor, name, patience, progress))

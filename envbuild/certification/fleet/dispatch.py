@@ -1,8 +1,9 @@
 """Send jobs to Dask workers, and make sure that every cell ends with a result.
 
-Dask chooses among the workers that a task allows, and moves the task if its worker is lost. But a
-task whose allowed workers are all gone would wait for ever, and a worker that joins later is not
-among those allowed. This module handles both cases.
+Each task is submitted with a fixed list of allowed workers. Dask chooses one of them, and moves the
+task if that worker is lost. This module handles two cases that Dask does not. If all allowed
+workers are gone, the task would wait forever. And a worker that joins later would get no work,
+because it is on no task's list.
 """
 
 import queue
@@ -56,12 +57,19 @@ class _PendingCell:
     cell: Cell
     job_number: int
     needs_gpu: bool
-    """Whether a worker has had its GPU. Running it on a CPU would then hide that worker's loss."""
+    """Whether the cell must run on a GPU, because a worker with a matching GPU has been seen.
+
+    If that worker is lost, falling back to a CPU would hide the loss.
+    """
     task: _SubmittedTask | None = None
     last_had_worker: float = field(default_factory=time.monotonic)
-    """The last time at which a worker was available for it."""
+    """The last time at which a worker that can run the cell was connected."""
     first_error: ResultEvent | None = None
-    """An error that is retried elsewhere, since a full disk or stopped engine may be its cause."""
+    """The result of a first attempt that ended in an error.
+
+    The cell is retried on another worker, because the cause may be a problem of the first worker,
+    such as a full disk or a stopped engine.
+    """
 
     def exclude_failed_worker(self, workers: Workers) -> Workers:
         """Return the workers, without the one on which this cell has had an error."""
@@ -72,7 +80,7 @@ class _PendingCell:
 
 
 class JobDispatcher:
-    """Follows the jobs of one run, from submitting them to the last result."""
+    """Submits the jobs of one run to Dask, and tracks them until every cell has a result."""
 
     def __init__(
         self,
@@ -134,9 +142,10 @@ class JobDispatcher:
                     yield event
 
     def _accept_result(self, result: ResultEvent) -> bool:
-        """Return whether a result is final: neither a duplicate, nor an error to be retried.
+        """Record a result, and return whether it is final: not a duplicate or an error to retry.
 
-        Each result arrives as an event and in the task's return value, and again if the task moved.
+        Duplicates are normal. Each result arrives both as an event and in the task's return value,
+        and it arrives again if Dask moved the task to another worker.
         """
         pending = self._pending.get(result.cell.id)
         if pending is None:
@@ -176,7 +185,11 @@ class JobDispatcher:
             task.future.release()
 
     def _end_stranded_cells(self, workers: Workers) -> Iterator[ResultEvent]:
-        """Yield an error for each waiting cell that has no worker, and may not wait any longer."""
+        """End the waiting cells that no worker can run, and yield an error result for each.
+
+        A cell that already had an error ends at once. Any other cell first waits ``patience``
+        seconds for a suitable worker to join.
+        """
         for pending in list(self._pending.values()):
             if pending.task is not None:
                 continue
@@ -193,7 +206,10 @@ class JobDispatcher:
                 yield self._end_with_error(pending, reason)
 
     def _submit_waiting_cells(self, workers: Workers) -> None:
-        """Submit only as many tasks as can start, so that a worker that joins later gets some."""
+        """Submit waiting cells as Dask tasks, but no more tasks than the workers can start.
+
+        Holding the other cells back leaves work for a worker that joins later.
+        """
         # Cells can share a task if they have the same job, and may use the same workers.
         waiting: dict[tuple[int, tuple[str, ...]], list[Cell]] = {}
         for pending in self._pending.values():

@@ -34,7 +34,7 @@ def write_fleet_archive(jobs: Sequence[BuildJob], path: Path) -> None:
 
 
 def unpack_fleet_archive(path: Path, job: BuildJob, destination: Path) -> BuildJob:
-    """Unpack the archive, and return the job with the unpacked files in place of the sender's."""
+    """Unpack the archive on a worker, and return the job with paths to the unpacked files."""
     with tarfile.open(path) as archive:
         # Python before 3.11.4 has no extraction filters.
         archive.extraction_filter = getattr(tarfile, "tar_filter", None)
@@ -69,7 +69,11 @@ def _without_local_paths(locations: Iterable[str]) -> tuple[str, ...]:
 
 
 def _find_local_wheels(job: BuildJob) -> list[Path]:
-    """Return the locked files that the command line or a requirement names on this machine."""
+    """Return the paths of the job's locked packages that are local files, and must be sent.
+
+    These come from a folder on the command line, such as ``--find-links ./wheels``, or from a
+    requirement that names a file.
+    """
     if job.lock is None:
         return []
     named = Sources(

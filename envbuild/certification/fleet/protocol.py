@@ -43,10 +43,11 @@ class SchedulerLink(NamedTuple):
 def parse_scheduler_link(
     address: str, tls: TlsFiles, progress: Progress, urls: Sequence[str] = ()
 ) -> SchedulerLink:
-    """Validate an address and TLS files, without connecting. With no files, Dask's settings apply.
+    """Validate a scheduler's address and the TLS files, without connecting.
 
-    ``urls`` are the package URLs that will be sent to the workers. One that contains a login may
-    leave this machine only over TLS.
+    If no TLS file is given, Dask's own security configuration applies. ``urls`` are the package
+    URLs that will be sent to the workers. A URL that contains a login is refused if it would leave
+    this machine without TLS.
     """
     match = _ADDRESS.fullmatch(address.strip().lower())
     if not match or not 0 < int(match["port"] or _DEFAULT_PORT) < 65536:

@@ -1,4 +1,4 @@
-"""The Dask resources by which a worker declares its envbuild version, job slots and GPUs."""
+"""Encode a worker's envbuild version, job count and GPUs as Dask resources, and decode them."""
 
 import re
 from collections import Counter
@@ -12,10 +12,10 @@ from envbuild.util.resources import PACKAGE_DIR, data_path
 
 @cache
 def job_resource_name() -> str:
-    """Return the name of the resource that each job takes one unit of.
+    """Return the name of the Dask resource that limits a worker's jobs. Each job uses one unit.
 
-    It contains a digest of envbuild's own files. A worker with other code would build another image
-    from the same lock, and so it gets no jobs.
+    The name contains a digest of envbuild's code, templates and matrices. A worker with a different
+    envbuild therefore gets no jobs, since it could build a different image from the same lock.
     """
     patterns = {PACKAGE_DIR: "*.py", data_path("templates"): "*.*", data_path("matrices"): "*.*"}
     files = {}

@@ -37,9 +37,10 @@ def find_matching_workers(cell: Cell, workers: Workers, matrix: Matrix) -> froze
 
 
 def split_into_batches(cells: Sequence[Cell], workers: Workers, matrix: Matrix) -> list[CellBatch]:
-    """Split the cells of one image by the workers that have their GPU.
+    """Split one image's cells into batches, each of which can run on the same set of workers.
 
-    Cells whose GPU no worker has join another batch, so that the image is not built once more.
+    If no worker has a cell's GPU, that cell joins another batch. A batch of its own would mean
+    building the image one more time.
     """
     cells_by_workers: dict[frozenset[str], list[Cell]] = {}
     for cell in cells:

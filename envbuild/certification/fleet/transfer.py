@@ -62,7 +62,10 @@ def download_archive(
 
 
 def start_upload(client: Client, path: Path, request: ArchiveRequest) -> None:
-    """Send the archive from another thread, because a worker that does not answer would block."""
+    """Start sending the archive to the worker that requested it, in a background thread.
+
+    The thread keeps an unresponsive worker from blocking the caller.
+    """
     threading.Thread(target=_upload_archive, args=(client, path, request), daemon=True).start()
 
 

@@ -1,1 +1,1 @@
-"""Expand a project's build matrix into cells, and the images that they share."""
+"""Expand a project's build matrix into cells, and group the cells that share an image."""

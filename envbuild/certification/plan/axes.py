@@ -26,7 +26,7 @@ from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 
 class _StackAxis(NamedTuple):
-    """An axis that sets a field of the request, rather than the version of a package."""
+    """How to show the ``cuda``, ``cudnn`` or ``python`` axis, which are not package names."""
 
     label: str
     id_prefix: str
@@ -55,7 +55,11 @@ _MAX_AXES = 50
 _MAX_COMBINATIONS = 10 * MAX_CELLS
 
 _Exclusions = dict[tuple[int, ...], set[tuple[str, ...]]]
-"""For each set of axis positions, the combinations of values that are excluded on those axes."""
+"""The parsed ``exclude`` list. It maps axis positions to the values excluded on those axes.
+
+For example, ``{(0, 2): {("2.8", "3.11")}}`` excludes every combination that has 2.8 on the first
+axis and 3.11 on the third.
+"""
 
 
 class AxisValue(NamedTuple):
@@ -64,11 +68,11 @@ class AxisValue(NamedTuple):
     text: str
     """The normalised version, such as ``2.8``."""
     label: str
-    """Its name in reports, such as ``torch 2.8``."""
+    """The value's name in reports, such as ``torch 2.8``."""
     slug: str
-    """Its part of a cell's id, such as ``torch2.8``."""
+    """The text that stands for the value in a cell's id, such as ``torch2.8``."""
     requirement: str | None = None
-    """For a package, the requirement that selects it, such as ``torch==2.8.*``."""
+    """On a package's axis, the requirement for this version, such as ``torch==2.8.*``."""
 
 
 class Axis(NamedTuple):
@@ -116,7 +120,7 @@ class BuildMatrix:
         self.axes = sorted(axes, key=self._axis_sort_key)
 
         self.frameworks: set[str] = set()
-        """The names of the frameworks that an axis chooses a release of."""
+        """The names of the frameworks whose version is set by an axis."""
         for axis in self.axes:
             framework = find_owning_framework(axis.name, matrix) if axis.is_package else None
             if framework:
@@ -130,7 +134,10 @@ class BuildMatrix:
             raise BadInputError("matrix.exclude leaves no cell.")
 
     def iter_combinations(self, project_request: Request) -> Iterator[Combination]:
-        """Yield each combination, whose values replace those versions in the project's request."""
+        """Yield each combination of axis values, with the request to build for it.
+
+        That request is ``project_request``, with the axis values in place of its own versions.
+        """
         base = self._without_axis_versions(project_request)
         for values in self._combinations:
             stack_versions = {}
@@ -143,7 +150,10 @@ class BuildMatrix:
             yield Combination(values, request)
 
     def _without_axis_versions(self, request: Request) -> Request:
-        """Remove the versions and overrides of the packages that are axes. Extras are kept."""
+        """Remove the request's version limits and overrides for each package that has an axis.
+
+        Extras are kept: with a ``jax`` axis, ``jax[cuda12]>=0.5`` becomes ``jax[cuda12]``.
+        """
         axis_packages = {self._identify(axis.name) for axis in self.axes if axis.is_package}
         requirements = []
         for requirement in map(Requirement, request.requirements):
@@ -170,7 +180,7 @@ class BuildMatrix:
         )
 
     def _identify(self, name: str) -> str:
-        """Return one name for all the names of a framework, such as torch for pytorch."""
+        """Return a framework's main name, such as torch for pytorch. Other names are unchanged."""
         framework = self._matrix.framework_named(name)
         return framework.name if framework else name
 
@@ -233,12 +243,12 @@ def too_many_cells_error(count: str) -> BadInputError:
 
 
 def short_hash(text: str) -> str:
-    """Return a hash that keeps two ids apart when their text had to be shortened."""
+    """Return 8 hex digits of the text's hash, to keep a shortened id unique."""
     return hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def _parse_key(written_key: str, matrix: Matrix) -> str:
-    """Normalise a key of ``[matrix]``, or raise an error if it cannot be an axis or exclude."""
+    """Normalise a key of ``[matrix]``. Raise unless it is a valid axis name or ``exclude``."""
     key: str = canonicalize_name(written_key.strip())
     message = f"Unknown key {quoted(written_key)} in [matrix]."
     # Catches python-version, pythons and excluded.
@@ -279,10 +289,10 @@ def _parse_axis(key: str, written_values: Sequence[object], matrix: Matrix) -> A
 
 
 def _find_intended_key(key: str, values: set[str], matrix: Matrix) -> str | None:
-    """Return the well-known axis that a key seems to be a misspelling of.
+    """If ``key`` looks like a misspelt python, cuda, cudnn or framework, return the right name.
 
-    A similar name is not enough, because any package can be an axis: cython is not a misspelling
-    of python. The values must also be versions of the well-known axis.
+    A similar name is not enough, because any package can be an axis: cython is not a misspelling of
+    python. So ``values`` must also be known versions of the suggested axis.
     """
     if key in _STACK_AXES or matrix.framework_named(key):
         return None

@@ -65,7 +65,7 @@ class Plan(NamedTuple):
 
     cells: tuple[Cell, ...]
     groups: tuple[ImageGroup, ...]
-    """The cells that are not incompatible, by image."""
+    """The cells that can run, grouped by image. Incompatible cells are in no group."""
     notes: tuple[str, ...]
     """Warnings about the project file."""
     project: Project
@@ -81,10 +81,10 @@ def create_plan(
     local_gpus: Sequence[Machine] = (),
     matrix: Matrix,
 ) -> Plan:
-    """Return a cell for each combination and target, with its stack or why it is incompatible.
+    """Plan a cell for each combination and target, and choose its stack or mark it incompatible.
 
     If the project names no target, the stacks are chosen for ``local_gpus``. ``command`` is the
-    command line that gives this plan again.
+    command line that produces this plan, and each cell's rerun command starts with it.
     """
     factory = _CellFactory(project, settings, shlex.join(command))
     if settings.image:
@@ -136,7 +136,7 @@ def mark_incompatible(cell: Cell, problems: Sequence[Problem]) -> Cell:
 
 
 class _CellFactory:
-    """Creates the cells of a combination. A cell's id depends only on its own values."""
+    """Creates the cells of a combination. Adding or removing cells changes no other cell's id."""
 
     def __init__(self, project: Project, settings: CellSettings, command: str) -> None:
         self._required = project.required
@@ -180,7 +180,7 @@ class _CellFactory:
 
 
 def _label_request(request: Request) -> str:
-    """Return the label for a project that has no axes: its first requirements."""
+    """Return the row label for a project without axes, made of its first three requirements."""
     names = [text.partition("@")[0].strip() for text in request.requirements]
     if len(names) > 3:
         names = [*names[:3], "..."]

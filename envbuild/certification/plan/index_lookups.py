@@ -20,10 +20,10 @@ from envbuild.util.errors import BadInputError, UnavailableError
 
 
 def check_axes_against_indexes(project: Project, session: Session) -> None:
-    """Raise ``BadInputError`` if an axis names a package that no index has.
+    """Check that the axes' packages exist, and look up framework releases that envbuild lacks.
 
-    If an axis names a framework release that the session's compatibility matrix lacks, the release
-    is added to it.
+    Raise ``BadInputError`` if an axis names a package that no index has. A framework release that
+    is missing from the session's compatibility matrix is added to that matrix.
     """
     matrix = session.matrix
     with prefix_errors(project.path):
@@ -35,7 +35,8 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         for axis in build_matrix.axes:
             if not axis.is_package or find_owning_framework(axis.name, matrix):
                 continue
-            # A rerun works offline, and a first run reports an unreachable index when it locks.
+            # Ignore an unreachable index here. A rerun may not need it, and otherwise locking
+            # reports it.
             with suppress(UnavailableError):
                 if not index.list_files(axis.name):
                     message = f"matrix.{axis.name}: no index has a package of that name."

@@ -88,7 +88,7 @@ def restrict_plan(plan: Plan, cell_ids: set[str]) -> Plan:
 
 
 def _list_work_units(plan: Plan) -> list[list[Cell]]:
-    """Return the sets of cells that must stay in one shard, with similar images side by side."""
+    """Group the cells that must stay in one shard. Groups with similar images are adjacent."""
     if plan.settings.image:
         # Nothing is built, so the targets can be spread over the shards.
         return [[cell] for cell in plan.cells]
@@ -101,7 +101,10 @@ def _list_work_units(plan: Plan) -> list[list[Cell]]:
 
 
 def _layer_sort_key(group: ImageGroup) -> tuple[object, ...]:
-    """Return the versions of an image's stack in the order of its layers, the lowest first."""
+    """Return a sort key that puts images with the same lower layers next to each other.
+
+    The key is the CUDA, cuDNN, Python and framework versions, in the order of the image's layers.
+    """
     stack = group.cells[0].stack
     assert stack
     lower_layers = [parse_version(text or "0") for text in (stack.cuda, stack.cudnn, stack.python)]

@@ -12,7 +12,7 @@ _BROKEN_STATUSES = ("failed", "error", "incompatible")
 
 
 class BaselineChange(NamedTuple):
-    """How a cell differs from the baseline, and the outcome that it had there."""
+    """How a cell's result differs from the baseline. ``was`` is its outcome in the baseline."""
 
     kind: ChangeKind
     was: str | None
@@ -24,7 +24,7 @@ class BaselineChange(NamedTuple):
 def compare_with_baseline(
     cells: Sequence[Cell], baseline: Sequence[Cell]
 ) -> dict[str, BaselineChange]:
-    """Return the change of each cell that has one, by id. Without a baseline there is none."""
+    """Map the id of each changed cell to its change. An empty baseline gives no changes."""
     if not baseline:
         return {}
     baseline_by_id = {cell.id: cell for cell in baseline}

@@ -1,4 +1,4 @@
-"""The text that describes a cell in every report format. Each format escapes it itself."""
+"""Produce the texts about a cell that all report formats share. The texts are not escaped."""
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.reports.baseline import BaselineChange
@@ -91,7 +91,10 @@ def list_remarks(cell: Cell) -> list[str]:
 
 
 def list_facts(cell: Cell, change: BaselineChange | None) -> LabelledLines:
-    """Return the facts about a cell that are equal in any two runs with the same observations."""
+    """Return a cell's main facts as label and text pairs, such as its stack, target and level.
+
+    Details that vary from run to run, such as the worker and the duration, are left out.
+    """
     target = format_target(cell.target)
     if cell.required:
         target += " (required)"
@@ -141,7 +144,11 @@ def list_run_details(cell: Cell) -> LabelledLines:
 
 
 def _find_evidence(cell: Cell, certificate: Certificate) -> str:
-    """Return the weakest evidence for the cell's own target. A certificate may cover several."""
+    """Return how well the cell's target was tested: ``ran``, ``audited``, ``none`` or ``""``.
+
+    A certificate may cover several targets. If it does not list the cell's target, return the
+    weakest evidence among those that it lists.
+    """
     all_targets = certificate.targets or ()
     own_targets = [target for target in all_targets if target.machine == cell.target]
     kinds = {target.evidence for target in own_targets or all_targets}

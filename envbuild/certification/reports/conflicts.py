@@ -17,7 +17,10 @@ _DIFFERENT_PACKAGE = "different copies of {}"
 
 
 class _ResultInput(NamedTuple):
-    """One input of a cell's result. All results with this reason and subject need one value."""
+    """Something that a cell's result depends on, such as its lock or the project's files.
+
+    Two inputs conflict if they have the same ``reason`` and ``subject`` but a different ``value``.
+    """
 
     reason: str
     subject: Hashable
@@ -28,10 +31,10 @@ class _ResultInput(NamedTuple):
 def find_conflicts(
     folders: Sequence[ResultsFolder], runs: Sequence[Sequence[Cell]]
 ) -> dict[str, str]:
-    """Return the reason for each cell id whose result conflicts with another result.
+    """Map the id of each cell whose result conflicts with another result to the reason.
 
-    ``runs`` has the cells of each folder. Nothing tells which side of a conflict is up to date, so
-    the cells of both sides are returned.
+    ``runs`` has the cells of each folder, in the order of ``folders``. There is no way to tell
+    which of two conflicting results is up to date, so both cells are returned.
     """
     inputs_by_subject = defaultdict(list)
     for folder, cells in zip(folders, runs, strict=True):
@@ -79,7 +82,11 @@ def _iter_result_inputs(folder: ResultsFolder, cells: Sequence[Cell]) -> Iterato
 
 
 def _iter_package_inputs(lock: Lock, cell: Cell) -> Iterator[_ResultInput]:
-    """Yield each package's hash. One file or local package must be the same in every lock."""
+    """Yield the hash of each locked package, so that it can be compared between locks.
+
+    Packages from an index are compared by file name. Source packages from elsewhere, such as a
+    local folder, are compared by package name.
+    """
     for package in lock.distributions:
         is_direct = package.recipe is not None and package.recipe.origin != "index"
         subject = package.name if is_direct else package.file

@@ -23,7 +23,7 @@ def render_report(
 
 
 def choose_format(name: str | None, file: Path | None) -> ReportFormat:
-    """Return the named format, or else the one that the file's suffix implies, or else Markdown."""
+    """Choose a report's format from ``name``, or else the file's suffix, or else use Markdown."""
     for report_format in get_args(ReportFormat):
         if report_format == name:
             return cast(ReportFormat, report_format)

@@ -25,16 +25,16 @@ class GridRow(NamedTuple):
     common_parts: list[str]
     """The parts of the stack that all of the row's cells have, such as ``CUDA 12.8``."""
     slots: list[list[Cell]]
-    """The cells of each column. There are several in one only if different plans were merged."""
+    """For each column, the row's cells: at most one, unless different plans were merged."""
 
     @property
     def common_stack(self) -> str:
-        """The common parts of the stack that the row's label does not already show."""
+        """The versions that all of the row's cells share, except those already in the label."""
         label_parts = self.label.split(", ")
         return ", ".join(part for part in self.common_parts if part not in label_parts)
 
     def format_own_stack(self, cell: Cell) -> str:
-        """Return the parts of a cell's stack that not every cell of the row has."""
+        """Return the versions in a cell's stack that are not common to its whole row."""
         return ", ".join(part for part in _split_stack(cell) if part not in self.common_parts)
 
 

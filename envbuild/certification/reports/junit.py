@@ -40,7 +40,7 @@ def render_junit(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
 
 
 def _choose_result_tag(cell: Cell) -> str | None:
-    """Return the name of the element for a cell's result. A passed test case has none."""
+    """Return a cell's JUnit tag: ``error``, ``failure``, ``skipped``, or None if it passed."""
     # A cell that did not run is an error, because a lost shard would look green as "skipped".
     if cell.status in ("error", "planned"):
         return "error"
@@ -76,7 +76,10 @@ def _format_message(cell: Cell, change: BaselineChange | None) -> str:
 
 
 def _format_failure(cell: Cell, change: BaselineChange | None) -> str:
-    """Describe a failure in full, since many CI systems show neither the message nor the output."""
+    """Return the body of a failure's XML element: the reason, the failed checks and the commands.
+
+    The body is complete because many CI systems show neither ``message`` nor ``system-out``.
+    """
     lines = [escape_to_one_line(cell_text.format_title(cell))]
     if change:
         lines.append(f"Baseline: {change}")

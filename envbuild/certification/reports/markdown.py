@@ -61,7 +61,7 @@ def render_markdown(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
 
 
 def _format_section(title: str, head: str, items: Sequence[str], noun: str, max_bytes: int) -> str:
-    """Return a section with as many items as fit, and a count of the others."""
+    """Return a section with as many items as fit in ``max_bytes``. Say how many were left out."""
     if not items:
         return ""
     bytes_left = max_bytes - len(head.encode())
@@ -153,7 +153,7 @@ def _format_failure_details(cell: Cell, change: BaselineChange | None) -> str:
 
 
 def _format_caveats(cells: Sequence[Cell]) -> str:
-    """Return a table of the warnings and of what was not tested, with the cells that have each."""
+    """Return a table of warnings, skipped checks and untested things, with cell counts."""
     cell_counts = Counter[tuple[str, str]]()
     for cell in cells:
         caveats = cell_text.list_caveats(cell)

@@ -34,7 +34,7 @@ class MergedResults(NamedTuple):
 def read_merged_results(folders: Sequence[Path], baseline: Sequence[Path] = ()) -> MergedResults:
     """Read and merge the results under ``folders``, and separately those under ``baseline``.
 
-    If one of them lies inside a folder of the other, it counts only for its own side.
+    A baseline folder inside one of ``folders`` counts only as baseline, and the other way round.
     """
     current_folders = _find_results_folders(folders, excluded=baseline)
     baseline_folders = _find_results_folders(baseline, excluded=folders)
@@ -57,7 +57,10 @@ def read_merged_results(folders: Sequence[Path], baseline: Sequence[Path] = ()) 
 
 
 def merge_runs(runs: Iterable[Sequence[Cell]]) -> list[Cell]:
-    """Return one result for each id, in the plan's order. The order of the runs does not matter."""
+    """Merge several runs into one result for each cell id, in the plan's order.
+
+    The order of ``runs`` does not matter.
+    """
     results_by_id = defaultdict(list)
     for run in sorted(runs, key=lambda run: (-len(run), [cell.id for cell in run])):
         for cell in run:

@@ -1,4 +1,4 @@
-"""The outcome that reports show for a cell: its level if it passed, or else its status."""
+"""Choose the outcome that reports show for a cell: its level if it passed, or else its status."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from envbuild.model.certificate import Level
 
 
 class CellOutcome(NamedTuple):
-    """An entry of a report's legend. The shape tells outcomes apart without colour."""
+    """An entry of a report's legend. ``shape`` is a symbol, so that colour is not needed."""
 
     word: str
     shape: str

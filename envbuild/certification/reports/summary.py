@@ -62,7 +62,7 @@ def format_baseline_changes(cells: Sequence[Cell], baseline: Sequence[Cell]) -> 
 
 
 def format_summary(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
-    """Return the tally and the changes since the baseline, as one line of sentences."""
+    """Return one line with the number of cells by status, and the changes since the baseline."""
     sentences = (format_tally(cells), format_baseline_changes(cells, baseline))
     return " ".join(f"{sentence}." for sentence in sentences if sentence)
 

@@ -26,7 +26,7 @@ _MAX_REASON_LENGTH = 1000
 
 
 class JobIndexes(Struct, frozen=True):
-    """The package indexes that the command line names. Each machine adds its own settings."""
+    """The indexes given on the command line. The machine that runs a job adds its own settings."""
 
     index_url: str | None = None
     extra_index_urls: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class BuildJob(Struct, frozen=True):
     cells: tuple[Cell, ...]
     settings: CellSettings
     lock: Lock | None
-    """None if ``settings.image`` names an existing image."""
+    """The lock to build the image from, or None if ``settings.image`` names an existing image."""
     checks: tuple[ProjectCheck, ...]
     project_folder: str
     indexes: JobIndexes
@@ -62,7 +62,7 @@ class BuildJob(Struct, frozen=True):
     """Whether a cached certificate may be used."""
     pull: bool = False
     include: tuple[str, ...] = ()
-    """The absolute paths of ignored files that a copy of the project's folder must still have."""
+    """The absolute paths of files to copy with the project's folder, even if git ignores them."""
 
     @property
     def cell_ids(self) -> tuple[str, ...]:
@@ -95,7 +95,7 @@ JobEvent = StepEvent | ResultEvent
 
 
 class RunProgress(Progress):
-    """Receives the progress of a run, and shows nothing. The CLI subclasses it."""
+    """The interface for showing a run's progress. It shows nothing, and the CLI subclasses it."""
 
     def show_step(self, event: StepEvent) -> None:
         """Show that some cells have reached a new step."""
@@ -117,8 +117,8 @@ class Executor(Protocol):
     def run_jobs(self, jobs: Sequence[BuildJob]) -> Generator[JobEvent | None, None, None]:
         """Run the jobs, and yield their events until every cell has a result.
 
-        None is yielded while there is no event, so that the caller gets regular turns. Closing the
-        generator stops the work.
+        While there is no event, None is yielded at short intervals, so that the caller can do
+        periodic work. Closing the generator stops the jobs.
         """
 
 

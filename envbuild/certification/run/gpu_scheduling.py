@@ -52,15 +52,16 @@ def find_gpu_slots(session: Session, selection: GpuSelection) -> list[GpuSlot]:
 
 @lru_cache(maxsize=4096)  # A fleet asks for each waiting cell and each GPU, twice a second.
 def gpu_matches_target(gpu: Machine, target: Machine | None, matrix: Matrix) -> bool:
-    """Return whether a cell may run on a GPU: only its target's model and driver prove anything."""
+    """Return whether a GPU has the target's model and driver. With no target, any GPU matches."""
     return target is None or is_same_gpu_model(target, gpu, matrix)
 
 
 @contextmanager
 def reserve_gpu(slots: Sequence[GpuSlot], on_wait: Callable[[], None]) -> Iterator[GpuSlot]:
-    """Wait until one of the GPUs is free, and reserve it. ``on_wait`` is called once at most.
+    """Wait until one of the GPUs is free, reserve it, and yield it.
 
-    A reservation is a file lock, so it applies to every process with the same ``ENVBUILD_HOME``.
+    ``on_wait`` is called once if all of them are busy. A reservation is a file lock, so it applies
+    to every process with the same ``ENVBUILD_HOME``.
     """
     import filelock
 

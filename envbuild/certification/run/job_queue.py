@@ -1,4 +1,4 @@
-"""Queue one machine's jobs, and find the next that can start without building a layer twice."""
+"""Queue one machine's jobs, and pick the next job so that no layer is built twice."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +11,8 @@ from envbuild.image.disk_space import count_shared_layers
 from envbuild.image.render_context import BuildContext, render
 from envbuild.matrix.tables import Matrix
 
-# Looking at a job means rendering it, and jobs further back share fewer layers with those built.
+# How many waiting jobs to consider. Considering a job means rendering its build context, and jobs
+# later in the queue share fewer layers with the images that are already built.
 _LOOK_AHEAD = 32
 
 
@@ -25,7 +26,7 @@ class QueuedJob:
         self._status = ""
 
     def report_status(self, text: str) -> None:
-        """Report what the job is waiting for, unless that has not changed."""
+        """Report what the job is waiting for, unless the text is the same as last time."""
         if text != self._status:
             self._status = text
             self._emit(StepEvent(self.job.cell_ids, text))
@@ -41,11 +42,15 @@ class EngineLayers:
     """The layers that an engine has, and the builds that are adding more."""
 
     stored: Sequence[list[str]]
-    """The chain of layers of each stored image."""
+    """For each image that the engine has, the digests of its layers, lowest first."""
     building: Sequence[BuildContext]
 
     def would_repeat_work(self, context: BuildContext | None) -> bool:
-        """Return whether a running build is making this image, or a layer that it needs."""
+        """Return whether building ``context`` at once would repeat the work of a running build.
+
+        That is so if a running build makes the same image, or a shared layer that is not stored
+        yet.
+        """
         if context is None:
             return False
         # With no stored image, even builds with no common layer share the installer stages.
@@ -61,7 +66,7 @@ class EngineLayers:
 
 
 class JobQueue:
-    """The jobs that wait on one machine, in order. The caller does the locking."""
+    """The jobs that wait on one machine, in order. It is not thread-safe, so callers use a lock."""
 
     def __init__(
         self, jobs: Iterable[BuildJob], emit: Callable[[StepEvent], None], matrix: Matrix

@@ -136,7 +136,11 @@ class LocalExecutor:
                 emit(ResultEvent(mark_error(cell, reason, hint)))
 
     def _take_ready_job(self, job_queue: JobQueue, should_stop: ShouldStop) -> QueuedJob | None:
-        """Take the first job that can start, so that a job which must wait delays no other."""
+        """Wait for a job that can start, and take it from the queue. Return None if none is left.
+
+        Jobs that wait for another build's layers are skipped, so they delay no other job. None is
+        also returned if the run is stopped.
+        """
         while job_queue and not should_stop():
             try:
                 queued = job_queue.find_ready(self._inspect_layers())
@@ -165,7 +169,11 @@ class LocalExecutor:
 
     @contextmanager
     def _reserve_build(self, queued: QueuedJob, should_stop: ShouldStop) -> Iterator[None]:
-        """Wait until a build repeats no work and has disk space, and count it as running."""
+        """Wait until the job's build may start, and count it as running during the ``with`` block.
+
+        A build waits while another build is making layers that it needs, or while disk space is
+        short.
+        """
         context = queued.context
         if context is None:
             yield
@@ -192,7 +200,7 @@ class LocalExecutor:
 
     @contextmanager
     def _protect_image(self, event: ImageReadyEvent) -> Iterator[None]:
-        """Keep an image from being removed for its disk space while a job uses it."""
+        """While a job uses an image, prevent the image from being removed to free disk space."""
         with self._state_changed:
             inventory.mark_in_use(event.image_id, fresh=event.is_new)
             self._image_users[event.image_id] += 1
@@ -226,7 +234,7 @@ class LocalExecutor:
         return False
 
     def _find_base_image(self) -> Image | None:
-        """Return one of envbuild's base images, in which the engine's free space is measured."""
+        """Return any envbuild base image, for the container that measures free disk space."""
         for image in self.engine.images():
             if any(tag.startswith(BASE_REPOSITORY) for tag in image.tags):
                 return image

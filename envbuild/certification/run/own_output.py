@@ -1,4 +1,7 @@
-"""Find the files that this process's output goes to, so that a log is not taken for an input."""
+"""Find the files that receive this process's output, such as a log in the project's folder.
+
+Such a log must not count as a change to the project.
+"""
 
 import os
 import stat
@@ -22,7 +25,10 @@ def find_own_output_files() -> set[FileId]:
 
 
 def _find_files_written_by_readers(pipe: os.stat_result) -> set[FileId]:
-    """Find the log in ``envbuild certify | tee run.log``. This needs Linux's ``/proc``."""
+    """Return the files that are being written by the processes that read from a pipe.
+
+    An example is ``run.log`` in ``envbuild certify | tee run.log``. This needs Linux's ``/proc``.
+    """
     files = set()
     for descriptors in Path("/proc").glob("[0-9]*/fd"):
         with suppress(OSError):

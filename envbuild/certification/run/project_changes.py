@@ -1,8 +1,8 @@
 """Detect whether the project's folder has changed since its checks last ran.
 
-A check can read any file in the folder, even one that git ignores. Checks also write there. A file
-that appeared during a run is taken for their output, and does not count as a change until
-something else modifies it.
+A check can read any file in the folder, even a file that git ignores. Checks can also write to the
+folder. So a file that appeared during a run is assumed to be a check's output, and does not count
+as a change until something else modifies it.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ _MAX_HASHED_IGNORED_FILES = 20_000
 _HEARTBEAT_MARGIN_NS = 10**9
 
 _Stamp = tuple[int, int]
-"""A file's size and change time. Unlike the modification time, ``cp -p`` cannot set that back."""
+"""A file's size and ctime. The ctime is used because ``cp -p`` can set the mtime back."""
 
 
 class _SeenFiles(Struct):
@@ -49,11 +49,14 @@ class _SeenFiles(Struct):
 
     inputs: dict[str, str]
     outputs: dict[str, _Stamp] | None = None
-    """None during a run, or if it was killed. The file's own time is then the last heartbeat."""
+    """The files that appeared during the run. None while the run lasts, or if it was killed.
+
+    In that case, the mtime of ``envbuild-seen.json`` shows when the run was last alive.
+    """
 
 
 class _Byproducts(Struct):
-    """The hashed names of the files that any run on this machine left in the project's folder."""
+    """The hashed names of the files that runs on this machine left in the project's folder."""
 
     outputs: set[str] = set()
     logs: set[str] = set()
@@ -68,7 +71,7 @@ class ProjectSnapshot:
     folder_digest: str
     """A digest of everything that the checks can read on this machine."""
     revision_digest: str
-    """A digest of the files that every checkout of this commit has, on any machine."""
+    """A digest of the project's source files. It is the same in every checkout of a commit."""
     changed_file: str | None
     """One of the files that are new or different since the last run."""
 
@@ -111,12 +114,18 @@ class ProjectSnapshot:
         self._write_byproducts()
 
     def record_heartbeat(self) -> None:
-        """Record that the run is alive, so that its output is recognised even if it is killed."""
+        """Record that the run is still alive.
+
+        If the run is killed, the files that appeared up to this time count as its checks' output.
+        """
         with suppress(OSError):
             self._seen_path.touch()
 
     def is_unchanged(self) -> bool:
-        """Return whether the files still match the snapshot. Checks see the live folder."""
+        """Return whether the files still match the snapshot.
+
+        Checks read the real folder, so a change during the run can affect their results.
+        """
         return all(
             self._stamp_file(name) == self._stamps[name] or self._fingerprint_file(name) == value
             for name, value in self._fingerprints.items()
@@ -140,7 +149,7 @@ class ProjectSnapshot:
         """Return the files that the last run's checks wrote, and that are unmodified since."""
         outputs = []
         for name, stamp in stamps.items():
-            # A test that was added or checked out during a long run must not pass for output.
+            # A test file that was added during a long run must not be mistaken for output.
             if _hash_text(name) in last_run.inputs or self._is_source_file(name):
                 continue
             if last_run.outputs is None:
@@ -170,7 +179,7 @@ class ProjectSnapshot:
         revision = {}
         for name in names:
             key = _hash_text(name)
-            # Without a git repository, every file counts that no run has left behind.
+            # Without a git repository, count every file except the output of earlier runs.
             counts_without_git = not self._tracked and key not in self._byproducts.outputs
             if not (self._is_source_file(name) or counts_without_git):
                 continue
@@ -210,9 +219,9 @@ class ProjectSnapshot:
         write_atomic(self._byproducts_path, msgspec.json.encode(stored))
 
     def _stamp_all_files(self) -> dict[str, _Stamp]:
-        """Return the stamp of every file, except logs of ``certify`` and the project file.
+        """Return each file's size and ctime, except for the project file and ``certify``'s logs.
 
-        What matters in the project file is already part of each cell's ``question``.
+        The project file is left out because its settings are already hashed into ``Cell.question``.
         """
         files = dict(islice(_walk_files(self._folder), MAX_FILES + 1))
         if len(files) > MAX_FILES:
@@ -238,7 +247,7 @@ class ProjectSnapshot:
         return status.st_size, status.st_ctime_ns
 
     def _fingerprint_file(self, name: str) -> str:
-        """Hash a file's content and execute bit. For a large file, hash only its stamp."""
+        """Hash a file's content and execute bit. For a large file, hash only its size and ctime."""
         path = self._folder / name
         with suppress(OSError):
             if not path.is_file():
@@ -249,7 +258,7 @@ class ProjectSnapshot:
 
 
 def _walk_files(folder: Path) -> Iterator[tuple[str, os.stat_result]]:
-    """Yield the files that a check sees in the mounted folder, without environments and caches."""
+    """Yield the relative path and status of each file, skipping virtual environments and caches."""
     pending = [""]
     while pending:
         prefix = pending.pop()

@@ -67,7 +67,7 @@ class _JobReporter(Progress):
         self.log_lines.append(f"{time.monotonic() - self._started:6.1f} s  {text}")
 
     def report_results(self, cells: Sequence[Cell]) -> None:
-        """Report finished cells, which share the time since the previous results."""
+        """Report finished cells. The time since the last results is divided equally among them."""
         now = time.monotonic()
         elapsed = now - self._last_result
         self._last_result = now
@@ -90,7 +90,10 @@ class _JobRunner:
         self._reporter = _JobReporter(assignment.job.cells, send)
 
     def run_job(self) -> None:
-        """Report a result for every cell. An exception becomes the error of its cells."""
+        """Build the image, verify it, and report a result for every cell.
+
+        An exception is not raised, but reported as the result of the cells that it affects.
+        """
         job, reporter = self._job, self._reporter
         engine_name = self._assignment.engine_name
         try:
@@ -106,7 +109,7 @@ class _JobRunner:
             reporter.report_error(error)
 
     def _prepare_image(self, session: Session) -> Image:
-        """Build the job's lock, or else find or pull the image that ``--image`` names."""
+        """Build the image from the job's lock, or else find or pull the image of ``--image``."""
         if self._job.lock:
             return session.build(self._job.lock)
         engine = session.require_engine()
@@ -119,7 +122,11 @@ class _JobRunner:
         return image
 
     def _verify_all_cells(self, session: Session, image: Image) -> None:
-        """Verify the cells without a matching GPU together, then each other cell on its GPU."""
+        """Verify every cell of the job.
+
+        The cells for which this machine has no matching GPU go first, in one batch. Each remaining
+        cell is then verified separately, on its GPU.
+        """
         without_gpu = []
         batches: list[tuple[list[Cell], list[GpuSlot]]] = []
         for cell in self._job.cells:

@@ -38,7 +38,7 @@ from envbuild.verification.ignored_files import (
 
 @dataclass(frozen=True)
 class PlanRunOptions:
-    """The options of a run that do not change what a cell's result means."""
+    """The options of a run that affect how results are obtained, but not what is tested."""
 
     indexes: JobIndexes = field(default_factory=JobIndexes)
     upgrade: bool = False
@@ -52,7 +52,8 @@ class PlanRunOptions:
 def record_plan(plan: Plan, results: ResultsFolder) -> ProjectSnapshot | None:
     """Write a plan to the results folder, and return a snapshot of the project if it has checks.
 
-    The planned cells get the snapshot's digests, so a result for other files is never reported.
+    The snapshot's digests are stored in the planned cells. A report then ignores any result that
+    was obtained with a different version of the project's files.
     """
     project = plan.project
     snapshot = ProjectSnapshot(project.path, results.folder) if project.checks else None
@@ -106,7 +107,7 @@ class PlanRunner:
         return [self._finished[cell.id] for cell in selected.cells]
 
     def _create_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> list[BuildJob]:
-        """Return a job for each image that has cells to run, with similar images side by side."""
+        """Return a job for each image that has cells to run. Similar images are adjacent."""
         gpus = self._executor.list_gpus()
         rules_digest = verifier_digest(self._matrix).encode()
         jobs: dict[str | None, BuildJob] = {}
@@ -130,7 +131,11 @@ class PlanRunner:
         return [jobs[image_key] for image_key in sorted(jobs, key=layers.__getitem__)]
 
     def _lock_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> Iterator[BuildJob]:
-        """Yield a job for each group. A group that cannot be locked gets its results at once."""
+        """Lock each image of the plan, and yield a job for it.
+
+        If an image cannot be locked, it gets no job, and the failure is stored as its cells'
+        result.
+        """
         project, options = plan.project, self._options
         template = BuildJob(
             cells=(),
@@ -169,7 +174,7 @@ class PlanRunner:
     def _identify_image(
         self, context: BuildContext | None, existing_image: str | None
     ) -> str | None:
-        """Return a key for the content of a job's image, or None if that cannot be known here."""
+        """Return a string that identifies an image's content, or None if the content is unknown."""
         if context is None:
             return self._find_image_id(existing_image)
         return f"{context.digest} {self._find_image_id(context.lock.base)}"
@@ -184,9 +189,11 @@ class PlanRunner:
         return name if "@sha256:" in name else None
 
     def _reuse_earlier_result(self, cell: Cell, gpus: Sequence[Machine]) -> bool:
-        """Reuse a cell's result if it has the same inputs, and a new run could show no more.
+        """Reuse a cell's stored result if that is still valid, and return whether it was reused.
 
-        Return whether it was reused.
+        The inputs must be unchanged. A pass is reused if it happened on one of the available GPUs
+        that match the target, or if no such GPU is available. A failure is reused only if it
+        happened on a GPU, and no matching GPU is available to try again.
         """
         earlier = self._results.read_earlier_result(cell)
         if not (earlier and cell.inputs and earlier.inputs == cell.inputs):
@@ -208,7 +215,8 @@ class PlanRunner:
     ) -> None:
         with closing(self._executor.run_jobs(jobs)) as events:
             for event in events:
-                # This waits for the first event, so that no result is lost if the run cannot start.
+                # Delete outdated results only after the first event, so that none is lost if the
+                # run cannot start.
                 while self._outdated:
                     self._results.remove_cell(self._outdated.pop())
                 if isinstance(event, ResultEvent):
@@ -223,12 +231,15 @@ class PlanRunner:
                     snapshot.record_heartbeat()
 
     def _if_copied(self, project: Project) -> Project | None:
-        """Return the project if its checks run on a copy of its folder, which omits some files."""
+        """Return the project if its checks run on a copy of its folder, or else None.
+
+        A fleet or a remote engine gets a copy, which leaves out some files, such as ignored ones.
+        """
         engine = self._executor.engine
         return project if engine is None or engine.is_remote else None
 
     def _add_missing_file_advice(self, cell: Cell, project: Project) -> Cell:
-        """If a failure names a file that was left out, say how to include it.
+        """If a cell's failure mentions a project file that was not copied, add how to include it.
 
         A worker cannot do this, because it does not know which files were left out.
         """

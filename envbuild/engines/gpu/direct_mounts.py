@@ -49,7 +49,10 @@ def make_direct_request(
 def _can_use_compat_driver(
     engine: Engine, image_id: str, host_release: str, selection: GpuSelection, matrix: Matrix
 ) -> bool:
-    """Return whether the image has a newer cuda-compat driver that runs on the selected GPUs."""
+    """Return whether the image's forward-compatibility driver should replace the host's.
+
+    It must be from a newer driver branch than ``host_release``, and work on every selected GPU.
+    """
     libcuda_file = engine.link_target(image_id, f"{_COMPAT_FOLDER}/libcuda.so.1") or ""
     match = re.search(r"libcuda\.so\.([0-9]{3})\.[.0-9]+$", libcuda_file)
     if not match:

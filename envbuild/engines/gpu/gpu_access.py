@@ -1,4 +1,4 @@
-"""A request for GPUs in a container, as arguments of the Docker SDK or of ``docker run``."""
+"""Turn a request for GPUs into arguments for the Docker SDK or for ``docker run``."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from envbuild.engines.mounts import bind_flag
 GpuMethod = Literal["device request", "CDI", "direct"]
 
 NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
-"""Stops a daemon whose default runtime is NVIDIA's from adding GPUs that were not requested."""
+"""The variables for a container without GPUs. NVIDIA's runtime could otherwise add them."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +25,24 @@ class GpuRequest:
     variables: Mapping[str, str] = field(default_factory=dict)
     groups: Sequence[int] = ()
     devices: Mapping[str, Path] = field(default_factory=dict)
-    """Maps a path in the container to one on this machine, as ``files`` does."""
+    """The device files to pass in. Each key is a path in the container, each value a host path."""
     files: Mapping[str, Path] = field(default_factory=dict)
     library_folder: str | None = None
-    """The driver's folder in the container. It is searched last, as with the toolkit."""
+    """The folder of the driver's libraries in the container.
+
+    It goes last in ``LD_LIBRARY_PATH``, which matches the NVIDIA Container Toolkit's behaviour.
+    """
     compat_folder: str | None = None
-    """The image's forward-compatibility driver, where that is to be used. It is searched first."""
+    """The folder of the image's forward-compatibility driver, or None to use the host's driver.
+
+    It goes first in ``LD_LIBRARY_PATH``.
+    """
 
     def environment(self, image_env: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
-        """Return ``env`` with the variables that the GPUs need. ``image_env`` is the image's."""
+        """Return ``env`` plus the environment variables that the container needs for its GPUs.
+
+        ``image_env`` is the image's own environment, whose ``LD_LIBRARY_PATH`` is extended.
+        """
         variables = {**NO_GPUS, **self.variables, **env}
         if self.method == "device request":
             variables["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.names)

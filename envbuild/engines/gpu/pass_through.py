@@ -34,7 +34,7 @@ _DRIVER_ERROR = re.compile(
 
 
 class GpuPassThrough(NamedTuple):
-    """A request for GPUs that works, or the reason that none does."""
+    """A request for GPUs that works on an engine, or else None and the reason in ``refusal``."""
 
     request: GpuRequest | None
     refusal: str = ""
@@ -131,7 +131,10 @@ def _nothing_selected(selection: GpuSelection) -> GpuPassThrough:
 def _requests_by_name(
     request: GpuRequest, selection: GpuSelection, gpus: Sequence[GpuDevice]
 ) -> Iterator[GpuRequest]:
-    """Yield requests that name the selected GPUs. A CDI spec may know UUIDs, indexes or neither."""
+    """Yield the requests to try for the selected GPUs: first by UUID, then by index.
+
+    Both are tried because a CDI specification may list GPUs by UUID, by index or by neither.
+    """
     if _have_uuids(gpus):
         request = replace(request, variables=_visibility_variables(selection, gpus))
         yield replace(request, names=[gpu.uuid for gpu in gpus])
@@ -142,7 +145,11 @@ def _requests_by_name(
 
 
 def _visibility_variables(selection: GpuSelection, gpus: Sequence[GpuDevice]) -> dict[str, str]:
-    """Return variables that keep the GPUs' order, and hide others that share a device on WSL."""
+    """Return variables such as ``CUDA_VISIBLE_DEVICES`` that limit CUDA to the selected GPUs.
+
+    They also keep the GPUs in the selected order. On WSL they are the only way to hide a GPU,
+    because all GPUs share one device file.
+    """
     if selection.devices is None:
         return {}
     if _have_uuids(gpus):
@@ -155,7 +162,7 @@ def _have_uuids(gpus: Sequence[GpuDevice]) -> bool:
 
 
 def _try_request(engine: Engine, image_id: str, request: GpuRequest) -> str:
-    """Start a container with this request. Return the error, or "" if it gets libcuda."""
+    """Test a request in a container. Return ``""`` if libcuda is available, or else the error."""
     # Every glibc image has the dynamic loader, even one with no shell. The loader says whether it
     # finds libcuda, and runs none of the image's code.
     loader = DEFAULT_PLATFORM.dynamic_loader

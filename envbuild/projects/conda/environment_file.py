@@ -74,7 +74,10 @@ def read_environment_yml(text: str, matrix: Matrix) -> DeclaredDependencies:
 
 
 def _add_pip_lines(declared: DeclaredDependencies, pip_lines: list[str]) -> None:
-    """Add the ``pip:`` list. pip runs after conda, so a pin there replaces conda's version."""
+    """Add the lines of the ``pip:`` list to ``declared``.
+
+    conda runs pip last, so a version in that list replaces the conda entry for the same package.
+    """
     pinned_by_pip = set()
     for line in pip_lines:
         name = canonicalize_name(re.split(r"[^\w.-]", line)[0])
@@ -90,7 +93,11 @@ def _add_pip_lines(declared: DeclaredDependencies, pip_lines: list[str]) -> None
 
 
 def _dependency_entries(dependencies: object) -> Iterator[tuple[str | None, object]]:
-    """Yield each entry as a key and a value. A plain entry has None as its key."""
+    """Yield each entry of ``dependencies`` as a key and a value.
+
+    For example, ``- pip: [...]`` gives ``("pip", [...])``, and ``- numpy`` gives ``(None,
+    "numpy")``.
+    """
     for entry in _expect_list(dependencies, "dependencies"):
         if isinstance(entry, dict):
             for key, value in entry.items():

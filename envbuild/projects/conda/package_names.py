@@ -30,7 +30,7 @@ def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
 
 
 def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
-    """Return whether a table maps some conda package to this name on the Python index."""
+    """Return whether a package on the Python index is known to exist as a conda package too."""
     if find_index_name(index_name, matrix) == index_name:
         return True
     if index_name in _read_conda_pypi_table().values():
@@ -39,7 +39,7 @@ def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
 
 
 def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:
-    """Return the error for conda packages that no table has.
+    """Return the error for conda packages whose names on the Python index are unknown.
 
     ``how_to_keep`` tells the user how to mark such a package as one from the Python index.
     """

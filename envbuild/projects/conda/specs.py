@@ -40,7 +40,7 @@ class _CondaSpec(NamedTuple):
 def translate_conda_specs(
     texts: list[str], matrix: Matrix, *, is_export: bool
 ) -> DeclaredDependencies:
-    """Translate a list of conda packages into pip's terms.
+    """Translate conda specs into pip requirements, Debian packages and Python and CUDA versions.
 
     ``is_export`` means that conda wrote the list, so that it includes indirect dependencies.
     """
@@ -85,7 +85,11 @@ def _parse_spec(text: str) -> _CondaSpec:
 
 
 def _find_cuda_version(specs: list[_CondaSpec], matrix: Matrix) -> str | None:
-    """Return the CUDA version of a CUDA package, or else the one in a framework's build string."""
+    """Return the CUDA version that the specs ask for, or None.
+
+    It comes from a package such as ``cudatoolkit=11.8``, or else from a framework's build string
+    such as ``py3.10_cuda11.8_cudnn8_0``.
+    """
     versions = {spec.name: spec.version for spec in specs}
     for name in matrix.cuda_names:
         series = _pinned_series(versions.get(name, "*"))
@@ -157,7 +161,7 @@ def _add_spec(
 
 
 def _is_native(spec: _CondaSpec, matrix: Matrix) -> bool:
-    """Return whether the build string shows that this is no Python package.
+    """Return whether a spec's build string shows that the package is not a Python package.
 
     The complete build string of a Python package mentions Python, as ``py37h2d18471_0`` does.
     """
@@ -167,9 +171,10 @@ def _is_native(spec: _CondaSpec, matrix: Matrix) -> bool:
 
 
 def _translate_version(spec: _CondaSpec, declared: DeclaredDependencies, *, exact: bool) -> str:
-    """Return pip's specifier for the spec's version, and note any change of meaning.
+    """Return pip's specifier for the spec's version. Note any change of meaning in ``declared``.
 
-    ``1.2`` always becomes the series ``==1.2.*``. So does ``1.2.3``, unless ``exact`` is set.
+    conda's ``1.2`` becomes ``==1.2.*``. ``1.2.3`` becomes ``==1.2.3`` if ``exact`` is set, and
+    ``==1.2.3.*`` otherwise.
     """
     alternatives = [_translate_clauses(text, exact=exact) for text in spec.version.split("|")]
     try:

@@ -1,1 +1,1 @@
-"""Choose which of a project's files are copied into an image, a bundle or a worker."""
+"""Choose which of a project's files are copied into an image or a bundle, or to a worker."""

@@ -33,14 +33,15 @@ class DockerIgnoreRules:
     """The rules of one ``.dockerignore``. A later rule overrides an earlier one."""
 
     context: Path
-    """The folder that contains the file. Patterns are relative to it."""
+    """The folder that contains the ``.dockerignore``. Patterns are relative to this folder."""
     rules: tuple[_DockerRule, ...]
 
     @classmethod
     def from_context(cls, context: Path, package: Path) -> "DockerIgnoreRules":
-        """Read the file in ``context`` as it applies to ``package``, a folder within it.
+        """Read the ``.dockerignore`` in ``context``, for copying the folder ``package`` within it.
 
-        A rule that excludes the whole package is dropped, since it was written for another image.
+        A rule that excludes all of ``package`` is dropped. The user asked for this package, so the
+        rule must have been written for another image.
         """
         file = context / ".dockerignore"
         rules = []

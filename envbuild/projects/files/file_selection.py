@@ -1,4 +1,4 @@
-"""Select which files of a folder may be copied into an image, a bundle or a worker."""
+"""Select which files of a folder may be copied into an image or a bundle, or to a worker."""
 
 import io
 import os
@@ -39,13 +39,13 @@ class Omission(StrEnum):
 
 @dataclass
 class ProjectFiles:
-    """The selected and the omitted contents of a folder, by their relative paths."""
+    """A folder's files, divided into those to copy and those left out. Paths are relative."""
 
     folder: Path
     files: dict[str, os.stat_result] = field(default_factory=dict)
     """The selected files, links and subfolders."""
     left_out: dict[str, Omission] = field(default_factory=dict)
-    """The omitted entries. A subfolder stands for everything in it."""
+    """The reason for each path that is left out. A subfolder stands for everything in it."""
     named: set[str] = field(default_factory=set)
     """The files that the user named with ``--include``. No ignore file excludes them."""
     tracked: set[str] = field(default_factory=set)
@@ -77,10 +77,11 @@ def select_project_files(
     for_image: bool = False,
     project: Path | None = None,
 ) -> ProjectFiles:
-    """Select a folder's files, and record why each of the others is left out.
+    """Select the files of a folder that may be copied, and record why the others are left out.
 
-    A file that git ignores is left out, unless ``include`` names exactly that file. ``for_image``
-    also applies ``.dockerignore``. ``project`` is the project's top folder, if not ``folder``.
+    A file that git ignores is left out, unless ``include`` names exactly that file. With
+    ``for_image``, ``.dockerignore`` applies too. If ``folder`` is inside a larger project,
+    ``project`` is that project's top folder.
     """
     # Imported here, because dulwich is slow to load and most commands select no files.
     from envbuild.projects.files.dockerignore import DockerIgnoreRules
@@ -199,7 +200,10 @@ def has_private_name(name: str, all_names: Collection[str]) -> bool:
 
 
 def list_entries(folder: Path) -> dict[str, os.stat_result]:
-    """List a folder's files, links and subfolders, except git's, Python's and certify's own."""
+    """Return the ``lstat`` result of each file, link and subfolder in a folder, by name.
+
+    ``.git``, ``__pycache__`` and the results of ``certify`` are skipped.
+    """
     try:
         names = set(os.listdir(folder)) - _NEVER_LISTED
     except FileNotFoundError:

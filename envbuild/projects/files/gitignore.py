@@ -29,7 +29,7 @@ _DAMAGED_INDEX_ERRORS = (AssertionError, ChecksumMismatch, UnsupportedIndexForma
 
 
 class GitRepository:
-    """The configuration and the index of a work tree, a submodule or a linked work tree."""
+    """Reads a git checkout's configuration and tracked files, also in submodules and worktrees."""
 
     def __init__(self, root: Path, git_folder: Path) -> None:
         self.root = root
@@ -54,7 +54,7 @@ class GitRepository:
         return _read_config([self.shared_folder / "config"], self._git_folder)
 
     def tracks(self, path: Path) -> bool:
-        """Return whether the index has this file, or any file below this folder."""
+        """Return whether git tracks this file, or any file below this folder."""
         return path in self._tracked_paths
 
     @cached_property
@@ -94,14 +94,15 @@ class GitIgnoreRules:
     rules: tuple[_GitRule, ...]
     ignore_case: bool
     folder_is_ignored: bool = False
-    """Git ignores everything below an ignored folder, whatever the other rules say."""
+    """Whether the folder itself is ignored. If so, no rule can bring back a file inside it."""
 
     @classmethod
     def for_folder(cls, folder: Path, project: Path) -> "GitIgnoreRules":
         """Collect the rules for a folder, starting at the top of its repository, or else at ``/``.
 
-        A rule that ignores the whole of ``project`` is dropped. It only means that the project is
-        not part of the repository around it, as with a vendored package or a home folder in git.
+        A rule that ignores all of ``project`` is dropped. Such a rule only says that the project is
+        not part of the surrounding repository, as with a vendored package or a home folder in git.
+        It does not say which of the project's files are unwanted.
         """
         ancestors = [folder, *folder.parents]
         repository = next(filter(None, map(GitRepository.open_at, ancestors)), None)
@@ -115,7 +116,7 @@ class GitIgnoreRules:
         return rules
 
     def for_subfolder(self, subfolder: Path) -> "GitIgnoreRules":
-        """Return the rules for the entries of a subfolder. A nested repository starts afresh."""
+        """Return the rules that apply inside a subfolder. A nested repository inherits no rules."""
         repository = GitRepository.open_at(subfolder)
         if repository:
             return self._for_top_folder(subfolder, repository)
@@ -124,7 +125,7 @@ class GitIgnoreRules:
         return entered._with_file(subfolder / ".gitignore", subfolder)
 
     def ignores(self, path: Path, *, is_folder: bool) -> bool:
-        """Return whether git ignores an entry of this folder. It never ignores a tracked one."""
+        """Return whether git ignores a path in this folder. A tracked path is never ignored."""
         return self._matches_patterns(path, is_folder=is_folder) and not self.tracks(path)
 
     def tracks(self, path: Path) -> bool:

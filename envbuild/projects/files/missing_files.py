@@ -1,4 +1,8 @@
-"""Find the left-out file that an error message complains of, and say how to include it."""
+"""Explain an error that is caused by a project file which envbuild did not copy.
+
+For example, a check may fail with "No such file" because git ignores its data file. The hint then
+names the file, and says how to include it.
+"""
 
 import os
 import re
@@ -98,9 +102,10 @@ def _walk_files(folder: Path) -> Iterator[Path]:
 
 
 def _match_module(module: str, candidates: Collection[Path]) -> list[Path]:
-    """Return the file of a module, or the files of a package, by its dotted name.
+    """Return the file of a module, or the files of a package, given its dotted name.
 
-    Of several copies, the least nested one is returned, and so not one under ``build/``.
+    If several copies match, the least deeply nested one is chosen. That avoids a copy under
+    ``build/``.
     """
     parts = tuple(module.split("."))
     files_by_location: dict[Path, list[Path]] = {}
@@ -121,7 +126,10 @@ def _match_module(module: str, candidates: Collection[Path]) -> list[Path]:
 
 
 def _match_path(missing: PurePosixPath, candidates: Collection[Path]) -> Path | None:
-    """Return the file whose path ends most like ``missing``, which is a path in a container."""
+    """Return the local file that best matches ``missing``, which is a path in a container.
+
+    The file name must be the same. Among such files, the one whose parent folders match best wins.
+    """
 
     def rank_by_similarity(path: Path) -> tuple[int, int]:
         pairs = zip(reversed(path.parts), reversed(missing.parts), strict=False)

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 
 class CoreMetadata(NamedTuple):
-    """The fields that envbuild uses. They are not validated, since old packages break the rules."""
+    """The metadata fields that envbuild uses, unvalidated because old packages break the rules."""
 
     name: str | None
     version: str | None

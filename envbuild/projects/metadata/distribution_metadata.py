@@ -25,7 +25,7 @@ class DistributionMetadata(msgspec.Struct, frozen=True):
     extras: tuple[str, ...]
     requires_python: str | None = msgspec.field(name="python", default=None)
     has_compiled_code: bool = msgspec.field(name="compiled", default=False)
-    """True only for an sdist."""
+    """Whether an sdist contains code that needs a compiler. Always False for a wheel."""
     is_installable: bool = msgspec.field(name="usable", default=True)
     """False if the file cannot be read, or is an sdist that has no ``setup.py``."""
 

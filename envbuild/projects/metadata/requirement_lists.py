@@ -1,4 +1,4 @@
-"""Parse the requirements that a package declares, including those that break today's rules."""
+"""Parse the requirements that a package declares, even old ones that are not valid PEP 508."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _NAME_AND_VERSIONS = re.compile(r"^([^;(<>=!~]*)[(<>=!~][^;]*")
 def parse_requirements(lines: Iterable[str]) -> list[Requirement]:
     """Parse requirements and normalise their names. Skip the lines that cannot be parsed.
 
-    Old packages have version ranges such as ``pytz>dev``. These keep their name and lose the range.
+    If only the version range is invalid, the name is kept: ``pytz>dev`` becomes ``pytz``.
     """
     requirements = []
     for line in lines:

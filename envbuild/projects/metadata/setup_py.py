@@ -21,7 +21,7 @@ _REQUIREMENTS_FILE_NAME = re.compile(r"[\w./-]*req[\w./-]*\.(txt|in)")
 
 
 class ComputedValue(NamedTuple):
-    """A value that is known only when the script runs."""
+    """A placeholder for a value in ``setup.py`` that cannot be known without running the script."""
 
     requirements_files: tuple[str, ...] = ()
     """The requirements files that the expression names, and that it probably reads."""
@@ -32,7 +32,7 @@ class ScriptImport(NamedTuple):
 
     module: str
     is_in_function: bool
-    """If so, the import may never run."""
+    """Whether the import is inside a function, where it may never run."""
 
 
 class SetupScript:
@@ -69,7 +69,7 @@ class SetupScript:
         return _find_requirements_files(self._nodes)
 
     def required_imports(self) -> Iterator[ScriptImport]:
-        """Yield the script's imports, except for those that it allows to fail."""
+        """Yield the script's imports, except those in a ``try`` block that tolerates a failure."""
         pending: list[tuple[ast.AST, bool]] = [(self._tree, False)]
         while pending:
             node, is_in_function = pending.pop()
@@ -104,7 +104,11 @@ class SetupScript:
                 return is_unset and not default
 
     def _environment_default(self, node: ast.expr) -> tuple[bool, object]:
-        """Return whether an expression reads a variable that builds do not set, and its default."""
+        """Inspect an expression such as ``os.getenv("NAME", default)``.
+
+        Return True and the default if it reads an environment variable that envbuild's builds do
+        not set. Otherwise return ``(False, None)``.
+        """
         match self._follow_variable(node):
             case ast.Call(function, [ast.Constant(str(variable)), *default]):
                 reads_environment = ast.unparse(function).endswith(("getenv", "environ.get"))
@@ -134,7 +138,7 @@ class SetupScript:
                 self._variables.setdefault(name, []).append(ast.List([value]))
 
     def _evaluate(self, node: ast.expr) -> object:
-        """Return the value of an expression of literals and variables, or a ``ComputedValue``."""
+        """Evaluate an expression of literals and variables, or else give a ``ComputedValue``."""
         self._evaluation_steps += 1
         if self._evaluation_steps < _MAX_EVALUATION_STEPS:
             with suppress(RecursionError):
@@ -162,7 +166,7 @@ class SetupScript:
         return ComputedValue(_find_requirements_files(ast.walk(node)))
 
     def _evaluate_dict_item(self, name: str, key: str) -> object:
-        """Return ``name[key]``, without evaluating the other items, which may refer to it."""
+        """Evaluate only ``name[key]``, since the dict's other items may refer to this item."""
         for part in reversed(self._variables.get(name, [])):
             if isinstance(part, ast.Dict):
                 for key_node, value_node in zip(part.keys, part.values, strict=True):
@@ -172,7 +176,7 @@ class SetupScript:
 
 
 def _add_values(values: list[object]) -> object:
-    """Merge dicts, join strings, or collect anything else in a nested list."""
+    """Imitate ``+`` on evaluated values: merge dicts, join strings, or else make a nested list."""
     dicts = [value for value in values if isinstance(value, dict)]
     if dicts:
         return {key: value for part in dicts for key, value in part.items()}

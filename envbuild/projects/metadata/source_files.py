@@ -35,9 +35,10 @@ class _ArchiveEntry(NamedTuple):
 
 
 def read_archive_files(archive_path: Path, subdirectory: str | None = None) -> SourceFiles:
-    """Load a zip or tar archive. If all files are in one top folder, paths are relative to that.
+    """Load a zip or tar archive, without the single top folder that an sdist usually has.
 
-    Raise ``BadInputError`` with a clause that can follow "cannot be built:".
+    Raise ``BadInputError`` if it cannot be read. The message is worded to follow "cannot be
+    built:", as in "it is not a zip or tar archive, or is damaged".
     """
     try:
         files = (

@@ -1,6 +1,6 @@
 """Read the name, version and requirements of a source package.
 
-They can be in ``PKG-INFO``, ``pyproject.toml``, ``setup.py`` or ``setup.cfg``.
+These are taken from ``PKG-INFO``, ``pyproject.toml``, ``setup.py`` or ``setup.cfg``.
 """
 
 import configparser
@@ -40,7 +40,7 @@ _VERSION_TEXT_FILES = ("version.txt", "VERSION", "VERSION.txt")
 
 
 class SourceMetadata(NamedTuple):
-    """What a source package declares about itself. None means that it does not say."""
+    """What a source package declares about itself. A field that is not declared is None."""
 
     name: str | None = None
     version: str | None = None
@@ -274,7 +274,11 @@ def _read_extras(extras_table: object, files: SourceFiles) -> dict[str, tuple[st
 
 
 def _requirement_lines(value: object, files: SourceFiles) -> Iterator[str]:
-    """Yield the requirements in a string, in nested lists, or in the file a value comes from."""
+    """Yield the requirement lines in a value from a build script or a configuration file.
+
+    The value may be a string, nested lists of strings, or a ``ComputedValue`` that names a
+    requirements file to read.
+    """
     if isinstance(value, ComputedValue):
         if value.requirements_files:
             yield from _read_requirements_file(value.requirements_files[0], files)

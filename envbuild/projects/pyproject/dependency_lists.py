@@ -1,6 +1,6 @@
 """Read the dependencies, extras and groups of a ``pyproject.toml``, whichever tool it is for.
 
-This is the one reader of those lists. ``-r pyproject.toml`` and a package's metadata both use it.
+Both ``-r pyproject.toml`` and the reading of a source package's metadata use this module.
 """
 
 from dataclasses import dataclass, field
@@ -23,13 +23,13 @@ from envbuild.util.errors import BadInputError, quoted
 
 
 class IncludedFile(NamedTuple):
-    """A requirements file that a list includes, by its path from the project's folder."""
+    """A dependency entry that includes a requirements file. ``path`` is relative to the project."""
 
     path: str
 
 
 class IncludedGroup(NamedTuple):
-    """An extra or a dependency group that a list includes, by its normalised name."""
+    """A dependency entry that includes an extra or a dependency group, by its normalised name."""
 
     name: str
 
@@ -58,7 +58,10 @@ def read_requires_python(document: dict[str, Any], matrix: Matrix) -> str:
 def read_dependency_lists(
     document: dict[str, Any], declared: DeclaredDependencies
 ) -> DependencyLists:
-    """Read every dependency list. Whatever cannot be kept as written is noted in ``declared``."""
+    """Read the main dependencies, the extras and the dependency groups of a ``pyproject.toml``.
+
+    Any entry that had to be changed or ignored is noted in ``declared``.
+    """
     project = get_table(document, "project")
     poetry = get_table(document, "tool", "poetry")
     lists = _read_poetry_lists(poetry, declared)
@@ -102,9 +105,10 @@ def _read_poetry_lists(poetry: dict[str, Any], declared: DeclaredDependencies) -
 def _with_poetry_versions(
     lines: list[str], poetry: dict[str, Any], declared: DeclaredDependencies
 ) -> list[DependencyEntry]:
-    """Return a standard list, followed by Poetry's version ranges for the packages in it.
+    """Return requirements from ``[project]``, followed by Poetry's ranges for the same packages.
 
-    Next to a standard list, Poetry's table adds no package, but it may narrow a version.
+    If a file lists dependencies in both ``[project]`` and ``[tool.poetry]``, Poetry's table adds no
+    package. It can only narrow the versions.
     """
     with_version = []
     for dependency in read_poetry_dependencies(poetry):

@@ -1,7 +1,8 @@
-"""Apply ``tool.uv.sources`` and its equivalents: a folder, git, a URL or a named index.
+"""Apply ``tool.uv.sources``, and its Poetry and PDM equivalents, to requirements.
 
-The default index may have an unrelated package of the same name, so a dependency that has a source
-is never taken from there.
+A source says where a dependency comes from: a folder, git, a URL or a named index. Such a
+dependency is never taken from the default index, which may have an unrelated package of the same
+name.
 """
 
 import re
@@ -62,7 +63,7 @@ class DependencySources:
         self.indexes = read_project_indexes(document, tree.folder)
         if root != tree.folder:
             self.indexes += read_project_indexes(self.workspace.document, root)
-        # For each package, the later of these four replaces the earlier.
+        # Four kinds of source follow. If a package has several, the later one replaces the earlier.
         self._entries = {
             name: [_SourceEntry({"workspace": True}, root)] for name in self.workspace.members
         }
@@ -71,7 +72,10 @@ class DependencySources:
         self._entries |= _read_uv_sources(document, tree.folder)
 
     def member_constraints(self) -> list[str]:
-        """Return a constraint for each other workspace member, as any package may require one."""
+        """Return a ``name @ URL`` constraint for each other member of the uv workspace.
+
+        If any package requires a member, even indirectly, it then comes from the member's folder.
+        """
         constraints = []
         for name, folder in self.workspace.members.items():
             if folder != self._tree.folder and not is_part_of_framework(name, self.matrix):
@@ -124,7 +128,10 @@ class DependencySources:
         return [*results, result]
 
     def _select_entries(self, package: str, selected: Collection[str]) -> list[_SourceEntry]:
-        """Return a package's entries for the selected extras and groups, then its general ones."""
+        """Return a package's sources: those for the selected extras or groups, then the others.
+
+        A source that is limited to an unselected extra or group is left out.
+        """
         entries = self._entries.get(package, [])
         specific = [entry for entry in entries if entry.only_for and entry.only_for in selected]
         general = [entry for entry in entries if entry.only_for is None]
@@ -144,7 +151,11 @@ class DependencySources:
         ]
 
     def _pin_to_index(self, package: str, index_name: str, declared: DeclaredDependencies) -> None:
-        """Record that a package must come from the named index, unless it is a framework."""
+        """Record in ``declared`` that a package must come from the named index.
+
+        A framework is not pinned to a vendor's index, because envbuild chooses its build for the
+        target.
+        """
         matching = [index for index in self.indexes if index.name.lower() == index_name.lower()]
         index = matching[0] if matching else None
         if index:

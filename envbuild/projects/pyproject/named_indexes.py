@@ -23,8 +23,11 @@ class ProjectIndex(NamedTuple):
     url: str
     """A URL or an absolute path."""
     priority: IndexPriority
-    """``default`` replaces the default index. ``first`` is searched before it, ``extra`` together
-    with it, and ``explicit`` only for the packages that name this index."""
+    """How the index is searched.
+
+    ``default`` replaces the default index. ``first`` is searched before the default index, and
+    ``extra`` together with it. ``explicit`` is searched only for the packages that name it.
+    """
     name: str = ""
     is_flat: bool = False
     """Whether it is a single page or folder of files, as for ``--find-links``."""
@@ -47,7 +50,7 @@ def read_project_indexes(document: dict[str, Any], folder: PurePath) -> list[Pro
 
 
 def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
-    """Raise for an index of ROCm or XPU builds, because a CUDA build would silently be used."""
+    """Raise if an index has ROCm or XPU builds, since envbuild would silently use CUDA instead."""
     for url in index_urls:
         if re.search(r"/(rocm[0-9.]*|xpu)(/|$)", url):
             raise BadInputError(
@@ -70,12 +73,15 @@ def is_vendor_page(url: str, matrix: Matrix) -> bool:
 
 
 def has_framework_builds(url: str, matrix: Matrix) -> bool:
-    """Return whether an index is a vendor's own, or a mirror with the layout of PyTorch's."""
+    """Return whether a URL is a framework vendor's index, or a mirror such as ``.../cu126``."""
     return is_vendor_page(url, matrix) or bool(re.search(r"/(cu[0-9]{2,3}|cpu)(/|$)", url))
 
 
 def is_part_of_framework(package: str, matrix: Matrix) -> bool:
-    """Return whether envbuild chooses the package's build, and so its index, to fit the target."""
+    """Return whether a package belongs to a framework, so that envbuild chooses its build.
+
+    envbuild picks the build and the index of such a package to fit the target.
+    """
     for row in matrix.followers:
         if row.action == "drop" and matches_patterns(package, row.packages):
             return True
@@ -83,7 +89,7 @@ def is_part_of_framework(package: str, matrix: Matrix) -> bool:
 
 
 def is_default_index_name(name: object) -> bool:
-    """Return whether this is the name that Poetry and PDM reserve for the default index."""
+    """Return whether a name is ``pypi``, which Poetry and PDM reserve for the default index."""
     return str(name).lower() == "pypi"
 
 

@@ -28,7 +28,7 @@ _DEPENDENCY_KEYS = {
 
 
 class PoetryDependency(NamedTuple):
-    """One constraint on one package. A package may have several, with different markers."""
+    """One dependency in ``tool.poetry``. A package may have several, with different markers."""
 
     name: str
     group: str
@@ -36,7 +36,7 @@ class PoetryDependency(NamedTuple):
 
     @property
     def marker(self) -> str | None:
-        """One PEP 508 marker for the keys ``markers``, ``platform`` and ``python``."""
+        """The entry's ``markers``, ``platform`` and ``python`` keys, as one PEP 508 marker."""
         conditions = get_texts(self.fields, "markers")
         conditions += map(_to_platform_marker, get_texts(self.fields, "platform"))
         conditions.append(to_python_marker(self.name, self.fields.get("python", "*")))

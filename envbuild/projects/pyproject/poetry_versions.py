@@ -14,7 +14,10 @@ _CLAUSE = re.compile(r"(\^|~=?|[<>!=]=|<>|[<>=])?\s*v?([0-9][\w.+!*-]{0,60}|\*)"
 
 
 def parse_poetry_constraint(package: str, constraint: object) -> list[list[str]]:
-    """Return a list of specifier clauses for each of the alternatives that ``||`` separates."""
+    """Translate a Poetry constraint into a list of specifier clauses for each alternative.
+
+    For example, ``^7||^9`` gives ``[[">=7", "<8"], [">=9", "<10"]]``.
+    """
     invalid = BadInputError(f"The version of {package}, {quoted(str(constraint))}, cannot be read.")
     if type(constraint) not in (str, int):
         raise invalid
@@ -35,9 +38,10 @@ def parse_poetry_constraint(package: str, constraint: object) -> list[list[str]]
 
 
 def to_python_specifier(constraint: object, matrix: Matrix) -> str:
-    """Return the specifier for a project's ``python`` constraint.
+    """Translate Poetry's ``python`` constraint into a version specifier.
 
-    Several alternatives become a list of the Python series that none of them allows.
+    A specifier cannot express "or". So a constraint with several alternatives becomes a clause such
+    as ``!=3.9.*`` for each Python series that no alternative allows.
     """
     alternatives = parse_poetry_constraint("python", constraint)
     ranges = [parse_python_range(",".join(clauses)) for clauses in alternatives]

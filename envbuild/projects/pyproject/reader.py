@@ -153,7 +153,7 @@ def _find_ignored_keys(document: dict[str, Any]) -> Iterator[str]:
 
 
 class _GroupExpander:
-    """Replaces references to extras and groups by their entries. They may include each other."""
+    """Expands references to extras and dependency groups, which may also include each other."""
 
     def __init__(self, lists: DependencyLists, project_name: str, matrix: Matrix) -> None:
         self._lists = lists
@@ -165,7 +165,7 @@ class _GroupExpander:
         """The extras and groups that have been used so far."""
 
     def expand_entries(self, entries: list[DependencyEntry]) -> Iterator[str | IncludedFile]:
-        """Yield the entries in order, with each extra or group replaced by its own entries."""
+        """Yield the entries in order, replacing each included extra or group with its contents."""
         # An extra can be included under a marker, so each entry carries the Pythons it applies to.
         stack = [(entry, set(self._matrix.pythons)) for entry in reversed(entries)]
         while stack:

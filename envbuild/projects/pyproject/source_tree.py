@@ -54,7 +54,7 @@ class LocalTree:
 
 
 class RemoteTree:
-    """A :class:`SourceTree` in a git commit or an archive. No path in it reaches a local file."""
+    """A :class:`SourceTree` in a git commit or an archive. It never reads a local file."""
 
     def __init__(self, url: str, texts: Mapping[str, str], subdirectory: str | None) -> None:
         self.folder = _REMOTE_ROOT / (subdirectory or "")

@@ -22,7 +22,11 @@ class UvWorkspace(NamedTuple):
 
 
 def find_workspace(document: dict[str, Any], tree: SourceTree) -> UvWorkspace:
-    """Return the project's workspace. A project that is in none is the root of an empty one."""
+    """Return the uv workspace that a project belongs to.
+
+    For a project outside any workspace, return a workspace with no members and that project as
+    root.
+    """
     if "workspace" not in get_table(document, "tool", "uv"):
         for parent in tree.folder.parents:
             parent_document = _read_pyproject(parent, tree)
