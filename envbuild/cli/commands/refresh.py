@@ -119,7 +119,7 @@ def _show_new_rows(result: "RefreshResult", destination: Path) -> None:
         lines.append(f"cuDNN {row.cudnn}, CUDA {row.cuda}: {row.source}")
 
     for line in lines:
-        print_field("RefreshResult", line)
+        print_field("Added", line)
     for note in result.notes:
         print_field("Note", note)
     if any("unverified" in line for line in lines):

@@ -48,3 +48,9 @@ def test_an_index_without_the_framework_gets_a_note(cli, index):
     assert reply.code == 0
     assert "The index has no wheels of torch." in reply.out
     assert "There is nothing to add." in reply.out
+
+
+def test_each_new_release_is_printed(cli, index, folder):
+    add_torch(index, "2.2.0")
+    reply = cli("refresh", "torch", "--matrix", folder)
+    assert reply.out.split()[:3] == ["Added", "torch", "2.2.0,"]
