@@ -1,1 +1,1 @@
-"""Where packages come from: Python indexes, conda channels, mirrors, credentials and HTTP."""
+"""Read the settings for Python indexes and conda channels, and download packages from them."""

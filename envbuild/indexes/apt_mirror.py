@@ -10,7 +10,7 @@ from envbuild.util.process import run_captured
 
 
 class DebianMirror(NamedTuple):
-    """The URLs that apt should use. With None, the image's or mmdebstrap's default applies."""
+    """The mirror and proxy URLs for apt. Where a URL is None, apt's default setup is used."""
 
     main: str | None = None
     security: str | None = None
@@ -24,7 +24,7 @@ class _AptRepository(NamedTuple):
 
 
 def find_debian_mirror() -> DebianMirror:
-    """Return the mirror in ``ENVBUILD_APT_MIRROR``, or else the one that apt uses here."""
+    """Return the mirror in ``ENVBUILD_APT_MIRROR``, or else the mirror of this machine's apt."""
     proxy = _read_apt_proxy()
     chosen = os.environ.get("ENVBUILD_APT_MIRROR")
     if chosen:

@@ -1,4 +1,4 @@
-"""Recover from a damaged file in uv's or rattler's cache, on which they would fail every time."""
+"""Recover from a damaged file in uv's or rattler's cache, which would make every run fail."""
 
 import subprocess
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from envbuild.util.scratch_folders import scratch_folder
 def run_with_cache_recovery(
     cache_name: str, run: Callable[[Path], subprocess.CompletedProcess[str]]
 ) -> subprocess.CompletedProcess[str]:
-    """Call ``run`` with the named cache folder, and return its result.
+    """Call ``run`` with the path of the cache folder ``cache_name``, and return its result.
 
-    If it fails for no known reason, call it again with an empty cache. If that succeeds, the cache
-    was at fault, and is deleted.
+    If the command fails for no known reason, call ``run`` again with an empty folder. If the second
+    call succeeds, the original cache must be damaged, so delete it.
     """
     cache = cache_dir(cache_name)
     result = run(cache)

@@ -18,7 +18,7 @@ class CondaSettings(NamedTuple):
     """The URL of a mirror of conda-forge."""
     ca_file: str | None
     proxies: dict[str, str]
-    """By the name of the environment variable, such as ``https_proxy``."""
+    """The proxy URLs, keyed by environment variable name, such as ``https_proxy``."""
 
 
 def read_conda_settings() -> CondaSettings:
@@ -60,7 +60,10 @@ def _merge_values(earlier: object, later: object) -> object:
 
 
 def _find_channel_url(config: dict[str, Any]) -> str | None:
-    """Return the URL of conda-forge from the most specific setting that gives one."""
+    """Return the URL that conda's settings give for conda-forge, or None if they give none.
+
+    A setting for this channel alone takes precedence over the general ``channel_alias``.
+    """
     for key in ("mirrored_channels", "custom_multichannels"):
         mirrors = _get_mapping(config, key).get(_CHANNEL)
         if isinstance(mirrors, list) and mirrors and "://" in str(mirrors[0]):
@@ -94,7 +97,7 @@ def _read_condarc(path: Path) -> dict[str, Any]:
 
 
 def _list_config_files() -> list[Path]:
-    """Return the possible files in conda's order, in which a later one overrides an earlier one."""
+    """Return the paths where conda looks for settings. A later file overrides an earlier file."""
     folders = [
         "/etc/conda",
         "/var/lib/conda",

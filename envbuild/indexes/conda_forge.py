@@ -28,9 +28,10 @@ _NETWORK_HINT = "Check the network, or name a mirror of conda-forge in ~/.condar
 def solve_conda_packages(
     specs: Sequence[str], sources: Sources, *, glibc: str | None = None
 ) -> tuple[CondaPackage, ...]:
-    """Return the packages that satisfy the specs.
+    """Solve conda specs such as ``python 3.12.*``, and return the packages with dependencies.
 
-    With ``glibc``, solve for an image that has this glibc version. Otherwise, for this machine.
+    If ``glibc`` is given, solve for an image with that glibc version. Otherwise, solve for this
+    machine.
     """
     script = Path(__file__).with_name("rattler_process.py")
     image = [DEFAULT_PLATFORM.conda_subdir, glibc] if glibc else ["", ""]
@@ -55,7 +56,7 @@ def solve_conda_packages(
 
 
 def format_package_list(packages: Iterable[CondaPackage]) -> str:
-    """Return the list that the conda installer script reads. It has the format of ``sha256sum``."""
+    """Format the packages for the conda installer script, as ``HASH  SUBDIR/FILE`` lines."""
     return "".join(f"{package.sha256}  {package.subdir}/{package.file}\n" for package in packages)
 
 

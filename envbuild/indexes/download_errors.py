@@ -12,15 +12,15 @@ DISK_FULL = r"(?i:no space left|quota exceeded|enough free space)"
 DISK_HINT = "Free some disk space, and try again."
 
 NO_SOLUTION = r"No solution found|No matching distribution|Cannot solve"
-"""uv's, pip's and rattler's words, in that order, for requirements that cannot be met."""
+"""A pattern for the messages in which uv, pip and rattler report unsatisfiable requirements."""
 HASH_MISMATCH = r"[Hh]ash mismatch|DO NOT MATCH THE HASHES"
-"""uv's and pip's words for a file that does not have its pinned hash."""
+"""A pattern for the messages in which uv and pip report a file with the wrong hash."""
 NETWORK_FAILURE = (
     r"[Ff]ailed to (fetch|download)|Request failed|error sending request"
     r"|Could not (resolve|connect)|timed out|nothing has arrived|Connection (refused|reset)"
     r"|error reading a body|\b(401|403|429|50[0-4]) [A-Z]"
 )
-"""What the installers in an image build print when a server cannot be reached, or refuses."""
+"""A pattern for installer messages which say that a server is unreachable or refused a request."""
 
 _NOT_WRITABLE = r"Read-only file system|Permission denied \(os error 13\)"
 _REQUEST_FAILED = r"HTTP status|error sending request"
@@ -66,7 +66,7 @@ _HINTS = (
 
 
 def find_download_hint(output: str) -> str | None:
-    """Return what the user can do about the failure in a tool's output, if it is a known one."""
+    """Return advice for the download failure in a tool's output, or None if it is unrecognised."""
     for pattern, hint in _HINTS:
         if re.search(pattern, output):
             return hint
@@ -86,7 +86,11 @@ def is_explained_failure(output: str) -> bool:
 
 
 def make_download_error(summary: str, reason: str, default_hint: str) -> UnavailableError:
-    """Return the error for a failed download. If the disk is at fault, ``summary`` is not used."""
+    """Build the error for a failed download, with the message ``summary: reason``.
+
+    If ``reason`` shows a full or unwritable disk, the message says that in place of ``summary``.
+    ``default_hint`` is used if there is no specific advice for ``reason``.
+    """
     if re.search(DISK_FULL, reason):
         hint = "Free some disk space, or set ENVBUILD_HOME to a folder on another disk."
         return UnavailableError(f"The disk is full: {reason}", hint)

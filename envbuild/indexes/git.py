@@ -46,7 +46,7 @@ class GitCommit(NamedTuple):
 
     id: str
     members: dict[str, ArchiveMember]
-    """Its files, including those of its submodules, by their paths."""
+    """The commit's files, including the files of its submodules, keyed by relative path."""
     day: datetime.date
     """The date of the commit, in UTC."""
 
@@ -169,7 +169,10 @@ class _BareRepository(NamedTuple):
     def extract_tree(
         self, commit_id: str, shown_url: str, blob_folder: Path
     ) -> tuple[dict[str, ArchiveMember], dict[str, str]]:
-        """Write a commit's files to ``blob_folder``. Return them, and each submodule's commit."""
+        """Write a commit's files to ``blob_folder``.
+
+        Return two mappings, both keyed by path: the files, and the commit id of each submodule.
+        """
         members = {}
         submodule_commits = {}
         blob_ids = set()
@@ -226,7 +229,10 @@ class _BareRepository(NamedTuple):
     def _run_git(
         self, *arguments: str, stdin: bytes = b"", stdout: IO[bytes] | None = None
     ) -> bytes:
-        """Run git in this repository. Return its output, unless that goes to ``stdout``."""
+        """Run git in this repository, and return its output.
+
+        If the file ``stdout`` is given, the output is written to that file instead.
+        """
         git_dir = [] if arguments[0] == "init" else ["--git-dir=."]
         try:
             result = subprocess.run(

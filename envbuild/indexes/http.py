@@ -37,7 +37,7 @@ class HashMismatchError(EnvbuildError):
 
 class _CappedRetry(Retry):
     def parse_retry_after(self, retry_after: str) -> float:
-        """Return the seconds to wait. A server may ask for an hour, or send an invalid value."""
+        """Return the seconds to wait for a ``Retry-After`` header: at most 20, and 0 if invalid."""
         if not retry_after.strip().isdecimal():
             return 0
         return min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
@@ -67,7 +67,8 @@ class HttpClient:
     def get(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
         """Send a GET request, and return the response with its body still unread.
 
-        Every error status but 404 raises ``UnavailableError``.
+        A 404 response is returned like a successful response. Any other error status raises
+        ``UnavailableError``.
         """
         bare_url = urls.without_credentials(url) if "@" in urlsplit(url).netloc else url
         try:
@@ -105,7 +106,8 @@ class HttpClient:
     def download(self, url: str, name: str, sha256: str | None, limit: float = math.inf) -> Path:
         """Download a file of at most ``limit`` bytes into the cache, and return its path.
 
-        A file that is already cached is not downloaded again. A local file is used where it is.
+        A file that is already cached is not downloaded again. For a ``file:`` URL, return the
+        file's path without copying it.
         """
         path = urls.local_path(url)
         if path is None and sha256:
@@ -126,9 +128,10 @@ class HttpClient:
             return path.replace(cache_dir("files", digest) / name)
 
     def open(self, url: str, size: int | None = None) -> IO[bytes]:
-        """Open a URL as a seekable file. If the server allows it, only what is read is downloaded.
+        """Open a URL as a seekable file.
 
-        ``size`` is used only if the server does not tell the file's size.
+        If the server supports range requests, only the parts that are read are downloaded. ``size``
+        is used only if the server does not report the file's size.
         """
         path = urls.local_path(url)
         if path:
@@ -179,7 +182,7 @@ class HttpClient:
             raise self._make_error(response.url, error) from error
 
     def _find_login(self, url: str, bare_url: str) -> HTTPBasicAuth | None:
-        """Return the URL's own login, or else that of a configured URL on the same host."""
+        """Return the login in ``url``, or else the login of a configured URL with the same host."""
         target = urlsplit(bare_url)
         for known in map(urlsplit, [url, *self.sources.all_urls]):
             # A login that was given for https is never sent over http.
@@ -211,7 +214,10 @@ class HttpClient:
 
 
 def _describe_root_cause(error: BaseException) -> str:
-    """Return the innermost message, because requests wraps it in the reprs of several objects."""
+    """Return the message of the exception that first caused ``error``.
+
+    requests wraps that exception in several others, whose messages are hard to read.
+    """
     if isinstance(error, requests.HTTPError) and error.response is not None:
         return f"{error.response.status_code} {error.response.reason}"
     inner = error.__cause__ or error.__context__
@@ -223,8 +229,8 @@ def _describe_root_cause(error: BaseException) -> str:
 
 def find_cached_download(name: str, sha256: str) -> Path | None:
     """Return a file from the download cache, if it is there and still has this hash."""
-    # With ENVBUILD_HOME set, release 0.1.0 stored its files in the second folder. A file there may
-    # be the only copy of a local folder in the state that a lock names.
+    # If ENVBUILD_HOME was set, envbuild 0.1.0 stored its files in the second of these folders. It
+    # is searched too, because it may hold the only copy of a local package that a lock refers to.
     for folder in (cache_dir("files"), cache_dir() / "files"):
         path = folder / sha256 / name
         if path.is_file() and sha256_of(path) == sha256:

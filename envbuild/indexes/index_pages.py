@@ -8,7 +8,7 @@ from urllib.parse import urldefrag, urljoin
 from envbuild.indexes import urls
 
 PageEntry = dict[str, Any]
-"""One file on a page, with the keys of the JSON form (PEP 691). Its ``url`` is absolute."""
+"""One file on an index page, as a dict with the keys of PEP 691. Its ``url`` is absolute."""
 
 
 def parse_json_page(content: bytes, page_url: str) -> list[PageEntry]:

@@ -20,7 +20,10 @@ _MINIMUM_HTTP_LIMITS = {"UV_HTTP_TIMEOUT": 1, "UV_HTTP_RETRIES": 0}
 
 
 def read_http_limits() -> dict[str, int]:
-    """Return ``UV_HTTP_TIMEOUT`` and ``UV_HTTP_RETRIES``, where set. All downloads follow them."""
+    """Return the values of ``UV_HTTP_TIMEOUT`` and ``UV_HTTP_RETRIES``, for those that are set.
+
+    envbuild applies these limits to all downloads, and not only to uv's.
+    """
     limits = {}
     for name, minimum in _MINIMUM_HTTP_LIMITS.items():
         value = os.environ.get(name, "").strip()
@@ -71,9 +74,11 @@ def make_installer_environment(sources: Sources) -> dict[str, str]:
 
 
 def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
-    """Return the build secret ``sources``: ``NAME=value`` lines for the installers' environment.
+    """Return the content of the build secret ``sources``, which tells a build where to download.
 
-    Local folders are left out. A build cannot read them, so their files go into its context.
+    It has one ``NAME=value`` line for each environment variable of the installers. Indexes that are
+    local folders are left out: a build cannot read them, so their files are copied into the build
+    context.
     """
     variables = _make_index_variables(sources, allow_local=False)
     if sources.no_index or urls.local_path(sources.index_url or ""):
@@ -127,7 +132,7 @@ def _format_netrc(direct_urls: tuple[str, ...]) -> str:
 
 
 def _make_index_variables(sources: Sources, *, allow_local: bool) -> dict[str, str]:
-    """Return the variables that give the indexes and the proxies to uv and rattler."""
+    """Return the environment variables that set the indexes and proxies for uv and rattler."""
 
     def select_usable(*candidates: str | None) -> list[str]:
         return [url for url in candidates if url and (allow_local or not urls.local_path(url))]

@@ -51,7 +51,10 @@ def _local_paths(locations: Sequence[str | None]) -> list[Path]:
 
 
 def _list_candidates(location: Path, file_name: str) -> Iterator[tuple[Path, str | None]]:
-    """Yield the files that a folder, an archive or an HTML page offers, with any listed hash."""
+    """Yield the path of each file that ``location`` may offer, and its SHA-256 if that is listed.
+
+    ``location`` is a folder, an HTML index page, or a single wheel or sdist.
+    """
     if location.is_dir():
         yield location / file_name, None
     elif location.name.endswith((".whl", ".tar", ".tar.gz", ".zip")):

@@ -70,7 +70,7 @@ def _normalize_key(key: str) -> str:
 
 
 def _list_config_files() -> list[Path]:
-    """Return the possible files in pip's order, in which a later one overrides an earlier one."""
+    """Return the paths where pip looks for settings. A later file overrides an earlier file."""
     chosen = os.environ.get("PIP_CONFIG_FILE")
     if chosen == os.devnull:
         return []

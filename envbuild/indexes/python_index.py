@@ -40,7 +40,7 @@ class IndexFile(NamedTuple):
     url: str
     version: Version
     tags: frozenset[Tag]
-    """Empty for an sdist."""
+    """The wheel's compatibility tags. The set is empty for an sdist."""
     sha256: str | None = None
     size: int | None = None
     uploaded: datetime.date | None = None
@@ -49,7 +49,7 @@ class IndexFile(NamedTuple):
 
 
 class PackageIndexes:
-    """All configured Python indexes and find-links locations, searched as one.
+    """Searches all configured Python indexes and find-links locations together.
 
     Each page is downloaded once. Several threads can use the same object.
     """
@@ -114,7 +114,7 @@ class PackageIndexes:
         return self._find_links_pages[location]
 
     def _read_page(self, url: str) -> list[PageEntry]:
-        """Return the files on a page. A page that does not exist has none."""
+        """Return the files that an index page lists, or an empty list if there is no such page."""
         path = urls.local_path(url)
         if path:
             page = path / "index.html" if path.is_dir() else path
@@ -131,10 +131,10 @@ class PackageIndexes:
 
 
 def _means_unknown_package(error: UnavailableError, index_url: str) -> bool:
-    """Return whether an error is a 403 that only means that the index lacks the package.
+    """Return whether an error is an HTTP 403 that only means "this index has no such package".
 
-    Indexes on object storage, such as PyTorch's, answer that way. From any other index that was
-    sent a login, 403 means that the login was refused.
+    Indexes on object storage, such as PyTorch's, answer 403 where other indexes answer 404. But if
+    a login was sent to an index other than PyTorch's, 403 means that the login was refused.
     """
     cause = error.__cause__
     response = cause.response if isinstance(cause, requests.HTTPError) else None
@@ -192,7 +192,10 @@ def find_default_index_url() -> str:
 
 
 def find_pytorch_index_url(sources: Sources, variant: str) -> str:
-    """Return PyTorch's index for a variant such as ``cu126``: the user's mirror, or else uv's."""
+    """Return the URL of PyTorch's index for a CUDA variant such as ``cu126``.
+
+    Use the user's mirror if there is one. Otherwise, ask uv for the public URL.
+    """
     mirror = sources.vendor_url(variant)
     if mirror:
         return mirror

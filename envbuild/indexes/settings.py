@@ -1,4 +1,4 @@
-"""The user's package indexes, combined from flags and from pip's, uv's and conda's settings."""
+"""Combine envbuild's flags with pip's, uv's and conda's settings to decide where to download."""
 
 import os
 import re
@@ -27,8 +27,8 @@ def mirrors_only_from_environment() -> bool:
 class Sources:
     """The package indexes to download from, and the proxies and CA certificates to reach them.
 
-    Where a URL is None, uv or rattler uses its own default. The URLs can contain credentials, so
-    none of this is written to a lock, an image layer, a label or a log.
+    If a URL is None, uv or rattler uses its default URL. The URLs can contain credentials, so these
+    settings are never written to a lock, an image layer, a label or a log.
     """
 
     index_url: str | None = None
@@ -36,7 +36,10 @@ class Sources:
     find_links: tuple[str, ...] = ()
     no_index: bool = False
     first_index: bool = False
-    """Take a package from the first index that has it, as uv does. pip takes the best of all."""
+    """Whether to take a package from the first index that has it, as uv does.
+
+    If false, the best version on any index is taken, as pip does.
+    """
     trusted_hosts: tuple[str, ...] = ()
     """The hosts whose TLS certificates are not checked."""
     torch_index: str | None = None
@@ -47,13 +50,16 @@ class Sources:
     """The URLs that requirements name directly, as in ``name @ url``."""
     ca_files: tuple[str, ...] = ()
     proxies: dict[str, str] = field(default_factory=dict)
-    """By the name of the environment variable in lower case, such as ``https_proxy``."""
+    """The proxy settings, keyed by lower-case variable name, such as ``https_proxy``."""
     mirrors_only: bool = False
-    """Never contact a vendor's own index or download page."""
+    """Whether it is forbidden to contact a framework vendor's site, such as PyTorch's index."""
     is_index_chosen: bool = False
-    """Whether ``index_url`` was given for this request, and not by the machine's settings."""
+    """Whether ``index_url`` comes from a flag or a project, and not from the machine's settings."""
     package_pages: tuple[tuple[str, str], ...] = ()
-    """The packages that must come from one index, each with its page in ``find_links``."""
+    """A (package, page URL) pair for each package that must come from a particular index.
+
+    Each of these pages is also in ``find_links``.
+    """
 
     @classmethod
     def discover(
@@ -67,7 +73,11 @@ class Sources:
         torch_index: str | None = None,
         mirrors_only: bool = False,
     ) -> Self:
-        """Read this machine's settings, and apply the arguments as pip applies its flags."""
+        """Read this machine's pip, uv and conda settings, and combine them with the arguments.
+
+        The arguments act like pip's flags: ``index_url`` replaces the configured index, and the
+        lists are added to the configured lists.
+        """
         pip = read_pip_settings()
         uv = read_uv_settings()
         conda = read_conda_settings()
@@ -102,7 +112,7 @@ class Sources:
 
     @property
     def vendor_allowed(self) -> bool:
-        """Whether the builds that exist only on their vendor's index can be used."""
+        """Whether framework builds that only a vendor's index has, like PyTorch's, are usable."""
         return self.torch_index is not None or not self.mirrors_only
 
     @property

@@ -19,7 +19,10 @@ class ArchiveMember(NamedTuple):
     """A file or a symbolic link in a source archive."""
 
     data: Path | bytes
-    """The content, or a file on disk that has it. The content of a link is its target."""
+    """The content as bytes, or the path of a file with the content.
+
+    For a symbolic link, the content is the path that the link points to.
+    """
     executable: bool = False
     link: bool = False
 
@@ -44,7 +47,10 @@ class ArchiveMember(NamedTuple):
 
 
 def check_source_size(size: int, subject: str, hint: str) -> None:
-    """Raise if a source package is too large. ``subject`` names it in the message."""
+    """Raise ``BadInputError`` if a source package's ``size`` in bytes is over the limit.
+
+    ``subject`` is what the error message calls the package.
+    """
     if size > MAX_SOURCE_SIZE:
         raise BadInputError(
             f"{subject} holds more than the limit of {human_size(MAX_SOURCE_SIZE)}.", hint

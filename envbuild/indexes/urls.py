@@ -16,12 +16,17 @@ _CONDA_TOKEN = re.compile(r"(?<=/t/)[\w-]{8,}(?=/)")
 # Also matches a URL whose scheme is missing or mistyped. If that were taken for a folder, an error
 # would show the folder's name, and with it the password.
 _LOOKS_LIKE_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://|[^/]*:.*@|(?i:https?|file):")
-# A shorter secret could be part of any word or version, and hiding that word would reveal it.
+# A shorter secret is not hidden, because it could also be part of an ordinary word or version. A
+# reader could then guess the secret from the hidden part of that word.
 _MIN_SECRET_LENGTH = 8
 
 
 def parse_location(text: str) -> str:
-    """Return the URL for a folder or an index's URL, with its login from ``.netrc``, if any."""
+    """Validate an index's URL or a folder's path, and return it as a URL.
+
+    A folder becomes a ``file:`` URL. An http(s) URL with no login gets the login that ``.netrc``
+    has for its host, if any.
+    """
     text = text.strip()
     if not _LOOKS_LIKE_URL.match(text) and "://" not in text and text.isprintable():
         return Path(os.path.expanduser(text)).absolute().as_uri()
@@ -46,7 +51,7 @@ def parse_location(text: str) -> str:
 
 
 def _read_netrc_login(host: str) -> str | None:
-    """Return ``user:password`` for a host, percent-encoded."""
+    """Return the ``user:password`` that ``.netrc`` has for a host, percent-encoded, or None."""
     try:
         entry = netrc.netrc(os.environ.get("NETRC") or Path.home() / ".netrc").hosts.get(host)
     except (OSError, ValueError, netrc.NetrcParseError):
@@ -88,7 +93,10 @@ def without_credentials(text: str) -> str:
 
 
 def redact(text: str, known_urls: Iterable[str]) -> str:
-    """Remove the login from every URL in the text, and hide the known URLs' passwords anywhere."""
+    """Remove the login from every URL in the text.
+
+    Also replace the passwords of ``known_urls`` with ``****``, even where they are outside a URL.
+    """
     text = without_credentials(text)
     for url in known_urls:
         login = _USERINFO.search(url)

@@ -25,7 +25,7 @@ class _UvIndex(msgspec.Struct):
 
 
 class _UvConfig(msgspec.Struct, rename="kebab"):
-    """The keys of one configuration file that envbuild follows."""
+    """The settings that envbuild reads from one of uv's configuration files."""
 
     index: list[_UvIndex] = msgspec.field(default_factory=list)
     index_url: str | None = None
@@ -95,7 +95,7 @@ def _read_environment() -> _UvConfig:
 
 
 def _list_config_files() -> list[Path]:
-    """Return the possible files in uv's order: the nearest project's, the user's, the system's."""
+    """Return the paths where uv looks for settings: project first, then user, then system."""
     chosen = os.environ.get("UV_CONFIG_FILE")
     if chosen:
         return [Path(os.path.expanduser(chosen))]

@@ -1,1 +1,1 @@
-"""Turn a request into a lock: every file of the image, by name and sha256."""
+"""Turn a request into a lock, which pins every package file of an image by name and SHA-256."""

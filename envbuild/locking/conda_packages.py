@@ -21,7 +21,10 @@ _INSTALLED_AS_WHEELS = ("certifi", "packaging", "pip", "setuptools", "wheel")
 def solve_python_packages(
     candidate: Candidate, python: str, sources: Sources, glibc: str
 ) -> tuple[CondaPackage, ...]:
-    """Return the conda packages for a Python series or release, and those the frameworks add."""
+    """Return the conda packages for Python, plus any conda packages that the frameworks need.
+
+    ``python`` is a series such as ``3.12``, or a release such as ``3.12.4``.
+    """
     python_series = version_series(python)
     # The ABI rules out PyPy and the free-threaded build.
     specs = [
@@ -60,7 +63,11 @@ def solve_toolkit_packages(
 def solve_without_dependencies(
     specs: Sequence[str], compatible_with: Sequence[str], sources: Sources, glibc: str
 ) -> tuple[CondaPackage, ...]:
-    """Return only the packages in ``specs``. The base image and the wheels provide the rest."""
+    """Solve conda specs, and return only the packages that ``specs`` names.
+
+    Their dependencies are left out, because the base image and the wheels provide them. The specs
+    in ``compatible_with`` limit the chosen versions, but their packages are not returned.
+    """
     if not specs:
         return ()
     names = {spec.split()[0] for spec in specs}

@@ -55,7 +55,8 @@ def lock(
 ) -> Lock:
     """Choose the best stack that fits the target and the requested packages, and pin every file.
 
-    ``glibc`` is the version in the base image. ``sources`` defaults to this machine's indexes.
+    ``glibc`` is the glibc version of the base image. ``sources`` defaults to the indexes that this
+    machine is configured with.
     """
     sources = sources or Sources.discover()
     matrix = matrix or load_matrix()
@@ -114,9 +115,10 @@ def _may_use_vendor_image(request: Request, matrix: Matrix) -> bool:
 
 
 def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> Request:
-    """Add the ``requires-python`` of each folder, archive and repository that the request names.
+    """Narrow the request's Python range by the ``requires-python`` of its source packages.
 
-    uv would ignore their upper bounds. A full ``--python`` series takes precedence.
+    This covers the folders, archives and repositories that the request names, whose upper bounds uv
+    would ignore. If the user chose a series, as in ``--python 3.12``, nothing is changed.
     """
     if "." in (request.python or ""):
         return request
@@ -132,10 +134,11 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
 def _solve_request(
     request: Request, target: Target, resolver: DependencyResolver
 ) -> tuple[Request, StackChoice, set[str]]:
-    """Choose a stack, and choose again whenever a package depends on one more framework.
+    """Choose a stack and solve the request.
 
-    Return the request with those frameworks added, the choice, and the packages that the stack
-    needs on its own.
+    If a package turns out to depend on a framework that the stack lacks, add that framework to the
+    request and choose again. Return the extended request, the choice, and the names of the packages
+    that the stack would need even without the user's other packages.
     """
     indirect_frameworks: list[str] = []
     choose = partial(
@@ -145,7 +148,8 @@ def _solve_request(
     while True:
         choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
         stack_packages = _find_stack_packages(choice, resolver)
-        # What a framework brings does not count: TensorFlow 2.12 depends on a JAX for the CPU.
+        # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on JAX,
+        # but a CPU build of JAX is enough for it.
         user_packages = choice.files.keys() - stack_packages
         stack_frameworks = [part.framework.name for part in choice.candidate.parts]
         new_frameworks = find_indirect_frameworks(user_packages, stack_frameworks, resolver.matrix)
@@ -159,7 +163,7 @@ def _solve_request(
 
 
 def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:
-    """Return the chosen packages that would be installed even without the user's own packages."""
+    """Return the names of the chosen packages that the stack alone would install."""
     user_requirements = choice.requirements.user_requirements
     if not user_requirements:
         return set(choice.files)

@@ -28,10 +28,13 @@ _PARALLEL_DOWNLOADS = 8
 def solver_overrides(
     request: Request, matrix: Matrix, stack_pins: Iterable[str] = ()
 ) -> tuple[str, ...]:
-    """Return the request's overrides in the form that a solver takes.
+    """Return the request's overrides as requirement strings for a solver.
 
-    An override of a framework covers all its distributions, and unpins its companions. Once a stack
-    is chosen, its ``===`` pins in ``stack_pins`` replace the overrides of the same packages.
+    An override of a framework applies to all its distribution names, such as ``tensorflow`` and
+    ``tensorflow-gpu``. It also allows any version of its companions, such as torchvision.
+
+    ``stack_pins`` are the requirements of the chosen stack, if there is one. A ``===`` pin among
+    them replaces the override of the same package.
     """
     overrides = Overrides(request, matrix)
     by_package: dict[str, str] = {}
@@ -53,15 +56,23 @@ def solver_overrides(
 
 
 def without_local_versions(specifier: SpecifierSet) -> SpecifierSet:
-    """Remove suffixes such as ``+cu126``. They name a build, which only a chosen stack can pin."""
+    """Remove local version suffixes from a specifier: ``==2.7.1+cu126`` becomes ``==2.7.1``.
+
+    Such a suffix selects a build of a framework, and builds are pinned only after a stack is
+    chosen.
+    """
     return SpecifierSet(",".join(str(clause).partition("+")[0] for clause in specifier))
 
 
 def try_fewest_overrides(request: Request, solve: Callable[[Request], T], matrix: Matrix) -> T:
-    """Solve with the overrides applied only to the request's own pins, and if that fails, to all.
+    """Call ``solve``, and let overrides replace packages' requirements only if that is necessary.
 
-    If torch is overridden to an old release, an unpinned package should move to a release that
-    supports it. It should not stay at its newest release with its requirement on torch ignored.
+    In the first attempt, an override of a requested package replaces only the user's requirement.
+    If that attempt fails, the overrides also replace the requirements that packages declare.
+
+    For example, if torch is overridden to an old release, an unpinned package should move to a
+    release that supports that torch. It should not stay at its newest release with its requirement
+    on torch ignored.
     """
     reduced = drop_applied_overrides(request, matrix)
     if reduced != request:
@@ -71,7 +82,11 @@ def try_fewest_overrides(request: Request, solve: Callable[[Request], T], matrix
 
 
 def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
-    """Remove the overrides that have already replaced one of the request's own requirements."""
+    """Return the request without the overrides of packages that it requires directly.
+
+    ``apply_overrides`` has already put those overrides into the request's requirements. An override
+    with an environment marker is kept.
+    """
     required = {
         unify_framework_name(item.name, matrix) for item in parse_requirements(request.requirements)
     }
@@ -84,9 +99,10 @@ def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
 
 
 def solve_keeping_extras(query: SolverQuery, resolver: DependencyResolver) -> ChosenFiles:
-    """Solve for a lock, and keep the extras that are required of overridden packages.
+    """Solve a query for a lock, without losing the extras of overridden packages.
 
-    With the override ``a==2``, uv would turn a dependency on ``a[x]`` into one on plain ``a``.
+    With the override ``a==2``, uv would turn a dependency on ``a[x]`` into a dependency on plain
+    ``a``. This function changes the override to ``a[x]==2`` and solves again.
     """
     while True:
         files = resolver.solve_for_lock(query)
@@ -110,10 +126,10 @@ def solve_keeping_extras(query: SolverQuery, resolver: DependencyResolver) -> Ch
 def list_dependencies(
     query: SolverQuery, files: ChosenFiles, catalog: PackageCatalog
 ) -> list[DependencyEdge]:
-    """Return the query's requirements and all dependencies below them, before any override.
+    """List the query's requirements and their direct and indirect dependencies, ignoring overrides.
 
-    The dependencies of frameworks and of NVIDIA's wheels are left out. This reads the metadata of
-    every other file, so it is slow.
+    The dependencies of frameworks and of NVIDIA's wheels are left out. This is slow, because it
+    reads the metadata of every other file in ``files``.
     """
 
     def read_requirements(name: str) -> tuple[str, ...]:
@@ -141,7 +157,7 @@ def list_dependencies(
 def describe_unused_overrides(
     request: Request, locked_packages: Collection[str], python: str, matrix: Matrix
 ) -> list[str]:
-    """Return a note for each override of a package that is not locked. It may be misspelled."""
+    """Return a note for each override whose package is not in the lock, as after a typing error."""
     locked = {unify_framework_name(name, matrix) for name in locked_packages}
     return [
         f"Nothing requires {override.name}, so its override has no effect."

@@ -1,4 +1,4 @@
-"""Add to the index settings the other places from which a request's or a lock's files come."""
+"""Extend the index settings with the URLs and local files that a request or a lock refers to."""
 
 from dataclasses import replace
 
@@ -18,9 +18,9 @@ from envbuild.util.errors import BadInputError
 
 
 def with_request_locations(sources: Sources, request: Request, matrix: Matrix) -> Sources:
-    """Add the wheel URLs, remote source packages and indexes that a request names.
+    """Return ``sources`` plus the wheel URLs, source package URLs and indexes that a request names.
 
-    What its local projects name is included.
+    If the request has local projects, such as ``-e .``, the locations that they name are added too.
     """
     request, project_indexes = follow_local_projects(request, matrix)
     sources = with_project_indexes(sources, project_indexes, request, matrix)
@@ -45,7 +45,10 @@ def with_request_locations(sources: Sources, request: Request, matrix: Matrix) -
 
 
 def with_cached_copies(sources: Sources, lock: Lock) -> Sources:
-    """Add the cached copies of a lock's local source packages, which exist nowhere else."""
+    """Return ``sources`` plus the cached archives of a lock's local source packages.
+
+    No index or server has these archives, so they can only be taken from the download cache.
+    """
     paths = [
         find_cached_download(entry.file, entry.sha256)
         for entry in lock.sdists

@@ -14,7 +14,11 @@ from envbuild.model.target import Target
 def describe_forced_changes(
     choice: StackChoice, request: Request, target: Target, resolver: DependencyResolver
 ) -> list[str]:
-    """Return a note for each directly forced version, and one for all that follow from those."""
+    """Return notes on the locked versions that differ from what uv alone would choose.
+
+    A version with a known reason, such as a framework's limit on NumPy, gets a separate note. All
+    other differences are listed together in one last note.
+    """
     frameworks = {build.package: framework.name for framework, build in choice.candidate.parts}
     notes = []
     indirect_changes = []
@@ -41,7 +45,7 @@ def describe_forced_changes(
 
 
 def describe_source_builds(choice: StackChoice, resolver: DependencyResolver) -> list[str]:
-    """Return a note for each sdist that is built although another Python has a wheel of it."""
+    """Return a note for each release built from source that has a wheel for another Python."""
     _, sources = resolver.split_off_stubs(choice.files)
     notes = []
     for name, source in sources.items():

@@ -7,14 +7,20 @@ BASE_GLIBC = "2.36"
 """The glibc of envbuild's own base image."""
 
 VENDOR_IMAGE_GLIBC = "2.31"
-"""The glibc of Ubuntu 20.04, the oldest system under a framework vendor's image."""
+"""The glibc assumed for a framework vendor's base image. The oldest of them has Ubuntu 20.04."""
 
 COMMON_GLIBC = "2.28"
-"""For an unknown base image. Current wheels need this version, and nearly every image has it."""
+"""The glibc assumed for an unknown base image.
+
+Current wheels need at least this version, and nearly every image has it.
+"""
 
 
 def glibc_for_lock(lock: Lock, matrix: Matrix) -> str:
-    """Return the glibc for files that are added to a lock, which does not record its glibc."""
+    """Return the glibc version to assume when adding files to an existing lock.
+
+    A lock does not record its glibc version, so it is inferred from the base image.
+    """
     if lock.base is None:
         return BASE_GLIBC
     return VENDOR_IMAGE_GLIBC if lock.uses_vendor_base(matrix) else COMMON_GLIBC

@@ -61,9 +61,10 @@ def with_project_indexes(
 def apply_index_pins(
     request: Request, indexes: PackageIndexes, remote_pins: Iterable[ProjectIndex], matrix: Matrix
 ) -> Request:
-    """Add constraints and hashes that limit each pinned package to the files of its own index.
+    """Limit each package that must come from a particular index to the files on that index.
 
-    ``remote_pins`` are the pins that were found only when a source package was downloaded.
+    Return the request with the necessary constraints and hashes added. ``remote_pins`` are the
+    package-to-index assignments that were found only when a source package was downloaded.
     """
     sources = indexes.sources
     unpinned = _packages_unpinned_by_overrides(request, matrix)
@@ -97,7 +98,11 @@ def apply_index_pins(
 
 
 def _packages_unpinned_by_overrides(request: Request, matrix: Matrix) -> Collection[str]:
-    """Return the packages whose override frees them from their index. A version range does not."""
+    """Return the packages that may come from any index, because the user overrides them.
+
+    ``--override name`` has that effect. An override with a version range, such as ``name<2``, does
+    not.
+    """
     return {
         override.name
         for override in map(Requirement, request.overrides)
@@ -134,7 +139,7 @@ def _add_extra_indexes(
 def _exclude_other_versions(
     package: str, own_files: list[IndexFile], other_files: list[IndexFile]
 ) -> list[str]:
-    """Return a constraint against each version that only other indexes have."""
+    """Return a ``package!=version`` constraint for each version that only ``other_files`` have."""
     own_versions = {file.version for file in own_files}
     # "!=1.0" would exclude the index's own 1.0+local too.
     own_public_versions = {own_version.public for own_version in own_versions}
@@ -149,7 +154,11 @@ def _exclude_other_versions(
 def _distinguishing_hashes(
     own_files: list[IndexFile], other_files: list[IndexFile], indexes: PackageIndexes
 ) -> list[str]:
-    """Return the hashes of the index's own files, if another index has one of the same versions."""
+    """Return the hashes of ``own_files`` if hashes are needed to rule out ``other_files``.
+
+    They are needed if both lists have the same version, which no constraint can tell apart.
+    Otherwise, return an empty list.
+    """
     own_versions = {file.version.public for file in own_files}
     if own_versions.isdisjoint(file.version.public for file in other_files):
         return []
@@ -168,7 +177,11 @@ def _package_page_url(index_url: str, package: str) -> str:
 
 
 def _find_configured_page(pin: ProjectIndex, package: str, sources: Sources) -> str:
-    """Return a package's page on one of the user's indexes. A remote project may not add one."""
+    """Return the URL of a package's page on the index that ``pin`` names.
+
+    Raise ``BadInputError`` unless the user has configured that index, because a downloaded project
+    is not trusted to add indexes.
+    """
     index_url = urls.without_credentials(urls.parse_location(pin.url)).rstrip("/")
     page = index_url if pin.is_flat else _package_page_url(index_url, package)
     for url in sources.python_urls:

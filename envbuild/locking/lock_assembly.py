@@ -1,4 +1,4 @@
-"""Put a ``Lock`` together. New locks, changed locks and locks of an environment all end here."""
+"""Build and validate a ``Lock``: for a new request, a changed lock or an installed environment."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -61,12 +61,19 @@ def assemble_lock(
 
 
 def validate_lock(lock: Lock, origin: str = _FROM_INDEXES) -> Lock:
-    """Check a lock as strictly as an untrusted lock file, since its values go into a Dockerfile."""
+    """Validate a lock as strictly as an untrusted lock file, and return it.
+
+    This is necessary because its values come from the indexes and are written into a Dockerfile.
+    """
     return parse_lock(msgspec.json.encode(lock), origin)
 
 
 def framework_variables(parts: Sequence[StackPart], requested: Collection[str]) -> dict[str, str]:
-    """Return the frameworks' environment variables. If two set the same one, the first wins."""
+    """Return the environment variables that the frameworks need in an image.
+
+    Some are set only if a certain package is in ``requested``. If two frameworks set the same
+    variable, the first framework's value is used.
+    """
     variables: dict[str, str] = {}
     for framework, build in reversed(parts):
         variables |= build.variables
@@ -86,7 +93,7 @@ def find_vendor_image(parts: Sequence[StackPart]) -> str | None:
 
 
 def find_cudnn_version(entries: Iterable[LockedFile], matrix: Matrix) -> str | None:
-    """Return the version of cuDNN, without its build number, if one of the entries is its wheel."""
+    """Return the version of the cuDNN wheel among the entries, such as ``9.5.1``, or None."""
     for entry in entries:
         if is_cudnn_wheel(entry.name, matrix):
             return ".".join(entry.version.split(".")[:3])
@@ -96,9 +103,10 @@ def find_cudnn_version(entries: Iterable[LockedFile], matrix: Matrix) -> str | N
 def find_indirect_frameworks(
     packages: Collection[str], stack_frameworks: Collection[str], matrix: Matrix
 ) -> list[str]:
-    """Return those of the packages that are a framework which the stack does not have yet.
+    """Return the names in ``packages`` that are frameworks, but are not in ``stack_frameworks``.
 
-    Such a framework came in as a dependency, and must fit the target like a requested one.
+    Such a framework is a dependency of another package. It must be checked against the target, just
+    like a framework that the user requested.
     """
     names = []
     for framework in matrix.frameworks.values():

@@ -1,4 +1,4 @@
-"""The cache of locks, which makes a repeated request give the same image."""
+"""Find and reuse cached locks, so that repeating a request gives the same image."""
 
 import hashlib
 from collections.abc import Sequence
@@ -28,8 +28,8 @@ from envbuild.util.file_writing import write_atomic
 from envbuild.util.paths import data_dir
 from envbuild.util.progress import Progress
 
-# Increase this when a fix to locking means that cached locks may be wrong. Their files stay, but a
-# request does not find them.
+# Increase this after a fix to locking that may make cached locks wrong. The old files stay on disk,
+# but are not used, because this number is part of the cache key.
 _LOCKING_REVISION = 2
 
 

@@ -24,7 +24,7 @@ def make_lock_entries(
     http: HttpClient,
     matrix: Matrix,
 ) -> list[LockedFile]:
-    """Return the lock entry of each file, in its image layer.
+    """Return a lock entry for each file, with its hash, size and image layer.
 
     ``stack_packages`` are the packages that the frameworks need. ``direct_urls`` has the URL of
     each package that the user gave by URL.

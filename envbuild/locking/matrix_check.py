@@ -1,4 +1,4 @@
-"""Check a cached lock against the compatibility matrix, which may have been corrected since."""
+"""Check that a cached lock still agrees with the compatibility matrix, which may have changed."""
 
 from collections.abc import Iterator, Mapping
 
@@ -21,9 +21,9 @@ from envbuild.projects.metadata.requirement_lists import active_requirements
 def find_matrix_mismatches(
     lock: Lock, request: Request, target: Target, matrix: Matrix
 ) -> Iterator[str]:
-    """Yield a sentence for each way in which the matrix rules out a request's lock.
+    """Yield a sentence for each conflict between a cached lock and the compatibility matrix.
 
-    A lock is not ruled out just because a newer stack would fit too.
+    It is not a conflict if the matrix would merely prefer a newer stack.
     """
     stack = lock.stack
     if stack.python not in matrix.pythons:
@@ -69,7 +69,7 @@ def _find_locked_build(
 def _find_unmet_needs(
     part: StackPart, lock: Lock, locked_versions: Mapping[str, str], overridden_packages: set[str]
 ) -> Iterator[str]:
-    """Yield a phrase such as "needs numpy" for each need of a build that the lock does not meet."""
+    """Yield a phrase such as "needs numpy" for each way in which a lock does not suit a build."""
     framework, build = part
     python, cudnn = lock.stack.python, lock.stack.cudnn
     if not is_in_range(python, build.python):

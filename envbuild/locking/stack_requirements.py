@@ -17,22 +17,26 @@ from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.projects.metadata.requirement_lists import active_requirements
 
-# From CUDA 13 on, these would otherwise be from a later series than the CUDA libraries.
+# From CUDA 13 on, these wheels are pinned to the stack's CUDA series. Otherwise the solver would
+# choose a later series for them than for the CUDA libraries.
 _CUDA_COMPILER_WHEELS = ("nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-nvvm")
 
 
 class StackRequirements(NamedTuple):
-    """A request with one stack pinned, split into the stack's part and the user's part."""
+    """The requirements for solving a request on one stack: the stack's, and the user's."""
 
     stack_query: SolverQuery
-    """The frameworks, and everything that they need without declaring it."""
+    """The query for the pinned frameworks, and for the packages they need but do not declare."""
     user_requirements: list[str]
-    """The user's other packages, and the companions that the user asked for."""
+    """The requested packages that are not frameworks. Companions like torchvision are included."""
     requested: list[str]
     """The names of the distributions that the user asked for."""
 
     def full_query(self) -> SolverQuery:
-        """Return the query for both parts. The user's comes first, so uv gives it priority."""
+        """Return one query with both the user's and the stack's requirements.
+
+        The user's requirements come first, so that uv gives them priority.
+        """
         requirements = self.user_requirements + self.stack_query.requirements
         return self.stack_query._replace(requirements=requirements)
 
@@ -47,7 +51,11 @@ def non_framework_requirements(request: Request, matrix: Matrix) -> list[Require
 
 
 def other_distribution_names(candidate: Candidate) -> tuple[str, ...]:
-    """Return the frameworks' other distributions, which would overwrite the chosen ones' files."""
+    """Return the distribution names of the stack's frameworks, except the chosen distributions.
+
+    For example, if ``tensorflow-gpu`` is chosen, the result has ``tensorflow``. Installing both
+    would make them overwrite each other's files.
+    """
     return tuple(
         name
         for framework, build in candidate.parts
@@ -66,8 +74,9 @@ def pin_stack(
 ) -> StackRequirements:
     """Return the request's requirements with the candidate's builds pinned exactly.
 
-    A companion, such as torchvision, gets its preferred version if that suits the build. The pins
-    use ``===``, because ``==2.7.1`` would also match a ``2.7.1+cpu`` in a wheel folder.
+    A companion, such as torchvision, gets its version from ``preferred_versions`` if that version
+    suits the framework's build. The pins use ``===``, because ``==2.7.1`` would also match a
+    ``2.7.1+cpu`` in a wheel folder.
     """
     requirements = active_requirements(request.requirements, python)
     constraints = active_requirements(request.constraints, python)
@@ -77,7 +86,7 @@ def pin_stack(
     stack_constraints = [str(item) for item in constraints if not matrix.framework_named(item.name)]
     # pip is there for the images that people derive from this one.
     stack_requirements = ["pip"]
-    # What envbuild adds by itself may be newer than the stack.
+    # --as-of does not apply to packages that envbuild adds, which may be newer than the stack.
     exempt_from_as_of = ["pip"]
 
     for framework, build in candidate.parts:
@@ -131,10 +140,10 @@ def plain_uv_query(
     indirect_frameworks: Collection[str],
     matrix: Matrix,
 ) -> SolverQuery:
-    """Return the request as the user would give it to uv: in its own order, with no added pins.
+    """Return the query that the user would give to uv: in the user's order, with no pins added.
 
-    The candidate only decides which distribution a name such as ``cupy`` means. The
-    ``indirect_frameworks`` are left out, since the user did not ask for them.
+    The candidate only decides which distribution a name means, such as ``cupy-cuda12x`` for
+    ``cupy``. The ``indirect_frameworks`` are left out, since the user did not ask for them.
     """
     pinned = pin_stack(candidate, request, python, matrix=matrix).stack_query
     pinned_extras = {item.name: item.extras for item in map(Requirement, pinned.requirements)}
@@ -176,7 +185,7 @@ def wheel_version(build: Build) -> str:
 
 
 def _requested_extras(requirements: Iterable[Requirement]) -> set[str]:
-    """Return the extras in these requirements, except for those that choose a device."""
+    """Return the extras in these requirements, except device extras such as ``cuda12``."""
     return ordinary_extras({extra for item in requirements for extra in item.extras})
 
 
@@ -188,7 +197,7 @@ def _choose_companion_release(
     build: Build, companion: str, limits: list[Requirement], preferred: str | None, request: Request
 ) -> str:
     newest_first = companion_releases(build, companion, limits) or build.companions[companion]
-    # The oldest came out together with the framework. PyTorch's index may have no other.
+    # The oldest release came out with the framework, and may be the only one on PyTorch's index.
     if build.index == "vendor":
         return newest_first[-1]
     if preferred and preferred in newest_first:
@@ -204,7 +213,7 @@ class _CudaWheels(NamedTuple):
 
 
 def _select_cuda_wheels(candidate: Candidate) -> _CudaWheels:
-    """Return NVIDIA's wheels for those of the frameworks that do not depend on them."""
+    """Return requirements on NVIDIA's wheels, for frameworks that need but do not declare CUDA."""
     if candidate.provider.origin != "wheels":
         return _CudaWheels([], [], [])
     cuda = parse_version(candidate.cuda or "0")
@@ -217,7 +226,8 @@ def _select_cuda_wheels(candidate: Candidate) -> _CudaWheels:
     libraries = [f"{wheel}{suffix}" for wheel in wheel_by_extra.values()]
 
     if any(part.shares_cuda for part in candidate.parts):
-        # Another framework pins these, and not always to a single release of the toolkit.
+        # Another framework pins these libraries, sometimes to versions from different toolkit
+        # releases. So they are required by name only.
         requirements = list(libraries)
     else:
         requirements = [f"cuda-toolkit[{','.join(wheel_by_extra)}]=={cuda}.*"]

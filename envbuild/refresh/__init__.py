@@ -1,1 +1,1 @@
-"""``envbuild refresh``: deriving compatibility matrix rows from the wheels of new releases."""
+"""Derive rows of the compatibility matrix from new releases' wheels, for ``envbuild refresh``."""

@@ -1,4 +1,4 @@
-"""Matching new releases of companion packages, such as torchvision, to a framework's builds."""
+"""Match new releases of companion packages, such as torchvision, to a framework's builds."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -25,17 +25,25 @@ class _CompanionRelease(NamedTuple):
     version: str
     framework_versions: SpecifierSet
     cuda: str | None
-    """The CUDA that the framework must have: a major version (13), a series (13.0), or any."""
+    """The CUDA that the framework must have: a major version (13) or a series (13.0).
+
+    None means that any CUDA is accepted.
+    """
 
     def works_with(self, build: Build) -> bool:
-        """Return whether it can be installed together with a build of the framework."""
+        """Return whether this release can be installed together with a build of the framework."""
         return is_in_series(build.cuda[0], self.cuda) and build.version in self.framework_versions
 
 
 def find_companion_pairings(
     framework_name: str, known: Sequence[Build], new: Sequence[Build], builder: RowBuilder
 ) -> Iterator[CompanionPairing]:
-    """Yield, for each known or new build, the companion releases that suit it and its row lacks."""
+    """Find the companion releases, such as torchvision's, to add to a framework's builds.
+
+    ``known`` are the builds already in the compatibility matrix, and ``new`` are the builds being
+    added. For each build and companion, yield the compatible releases that the build does not list
+    yet.
+    """
     # For each companion, the versions that each known build lists, from the newest build down.
     version_lists: dict[str, list[tuple[str, ...]]] = {}
     for build in sorted(known, key=lambda build: parse_version(build.version), reverse=True):
@@ -70,7 +78,10 @@ def find_companion_pairings(
 def _read_companion(
     release: IndexRelease, framework_name: str, is_known: bool, builder: RowBuilder
 ) -> _CompanionRelease | None:
-    """Read what a companion needs from its wheel. If that fails, add a note and return None."""
+    """Read from a companion's wheel which framework versions and which CUDA it needs.
+
+    If that fails, add a note to ``builder`` and return None.
+    """
     try:
         with builder.wheels.open(release) as wheel:
             requirement = wheel.read_requirements().get(framework_name)
@@ -85,7 +96,11 @@ def _read_companion(
 
 
 def _read_required_cuda(wheel: RemoteWheel, package: str) -> str | None:
-    """Return the major CUDA version that it was built with, or the series if it checks that."""
+    """Return the CUDA version that a companion's wheel requires of its framework, or None.
+
+    This is a series such as ``12.6`` if the companion compares minor versions on import. Otherwise
+    it is a major version such as ``12``.
+    """
     variant = re.search(r"\+cu(\d+)(\d)\b", wheel.read_text(f"{package}/version.py"))
     if variant is None:
         return None

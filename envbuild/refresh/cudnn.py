@@ -1,4 +1,4 @@
-"""Deriving rows for new releases of NVIDIA's cuDNN wheels."""
+"""Derive rows of the compatibility matrix for new releases of NVIDIA's cuDNN wheels."""
 
 import datetime
 from collections.abc import Iterator

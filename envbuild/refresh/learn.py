@@ -1,4 +1,4 @@
-"""Finding the releases that an index has and a matrix lacks, and deriving their rows."""
+"""Find the releases on an index that the compatibility matrix lacks, and derive rows for them."""
 
 import datetime
 from collections.abc import Sequence
@@ -23,19 +23,19 @@ from envbuild.util.progress import SILENT, Progress
 
 
 class RefreshResult(NamedTuple):
-    """The rows that a refresh has derived, and what it cost."""
+    """The matrix rows that a refresh derived, with its notes and download statistics."""
 
     rows: Overlay
-    """Every framework that the index has wheels for has an entry here, even if it is empty."""
+    """The new rows. Each checked framework with wheels on the index has an entry, even if empty."""
     notes: list[str]
     downloaded: int
     """The bytes received, including the index's listings."""
     wheel_size: int
-    """The full size, in bytes, of the wheels that were read from."""
+    """The total size in bytes of the opened wheels, including the parts not downloaded."""
 
 
 def select_frameworks(names: Sequence[str], matrix: Matrix) -> list[Framework]:
-    """Return the frameworks with these names, or with no names every refreshable one."""
+    """Return the named frameworks. If ``names`` is empty, return all that can be refreshed."""
     refreshable = [
         name
         for name in WHEEL_READERS

@@ -1,4 +1,4 @@
-"""Inserting new rows into the files of a matrix folder, with every other line left as it is."""
+"""Insert new rows into the compatibility matrix's files, and leave all other lines unchanged."""
 
 import csv
 import datetime
@@ -108,7 +108,7 @@ def _format_toml_value(value: object) -> str:
 
 
 def _insert_cudnn_rows(text: str, rows: tuple[CudnnRelease, ...]) -> str:
-    """Return the text of ``cudnn.csv`` with new rows, each before the first later version."""
+    """Return the text of ``cudnn.csv`` with the new rows inserted in version order."""
     header, *lines = [line for line in text.splitlines() if line]
     columns = header.split(",")
 

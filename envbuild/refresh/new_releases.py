@@ -1,4 +1,4 @@
-"""Listing the releases on an index that an image could install, and picking out the new ones."""
+"""List the releases on an index that an image could install, and pick out the new releases."""
 
 import datetime
 from collections import defaultdict
@@ -60,10 +60,11 @@ def list_releases(indexes: PackageIndexes, package: str) -> list[IndexRelease]:
 def select_new_releases(
     releases: Sequence[IndexRelease], known_dates: Mapping[str, datetime.date]
 ) -> list[IndexRelease]:
-    """Return the releases that are newer than the known ones, by version or by date.
+    """Return the releases that are newer than the known releases, by version or by upload date.
 
-    The date finds a patch release of an old series. Older gaps are not filled, since the matrix
-    leaves some old releases out on purpose.
+    ``known_dates`` maps each version in the compatibility matrix to its date. Comparing dates finds
+    a new patch release of an old series. Older missing releases are not returned, since the matrix
+    leaves some out on purpose.
     """
     known_versions = set(map(parse_version, known_dates))
     oldest_recent = oldest_recent_release(known_dates)
@@ -79,9 +80,10 @@ def select_new_releases(
 def group_maintained_releases(
     rows: Iterable[tuple[str, str, datetime.date | None]],
 ) -> dict[str, dict[str, datetime.date]]:
-    """Group rows of (package, version, date) by package, and drop the abandoned packages.
+    """Turn (package, version, date) rows into ``{package: {version: date}}``.
 
-    A package is abandoned if its last release came over a year before the newest of all.
+    A package is left out as abandoned if its last release is more than a year older than the newest
+    release in all the rows.
     """
     dates_by_package: dict[str, dict[str, datetime.date]] = defaultdict(dict)
     for package, version, date in rows:

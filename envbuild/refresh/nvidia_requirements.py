@@ -1,4 +1,4 @@
-"""Deriving a row's CUDA and cuDNN fields from a wheel's dependencies on NVIDIA's wheels."""
+"""Derive a matrix row's CUDA and cuDNN fields from a wheel's dependencies on NVIDIA's wheels."""
 
 import re
 from collections.abc import Mapping
@@ -14,9 +14,10 @@ from envbuild.refresh.wheel_members import NoRowError
 def derive_cuda_fields(
     requirements: Mapping[str, Requirement], built_with: str | None, matrix: Matrix
 ) -> dict[str, Any]:
-    """Return the fields ``cuda`` and ``pins_cuda``, and the one for cuDNN.
+    """Derive a matrix row's CUDA and cuDNN fields from a wheel's requirements.
 
-    ``built_with`` is the CUDA version that the wheel was compiled with, if it says so.
+    The keys are ``cuda``, ``pins_cuda``, and either ``cudnn`` or ``cudnn_range``. ``built_with`` is
+    the CUDA version that the wheel was compiled with, if known.
     """
     runtime = _find_requirement(requirements, r"nvidia-cuda-runtime(-cu\d+)?")
     minimum = _minimum_version(runtime) if runtime else None
@@ -34,7 +35,7 @@ def derive_cuda_fields(
 
 
 def derive_cudnn_field(requirements: Mapping[str, Requirement]) -> dict[str, Any]:
-    """Return the field ``cudnn`` for an exact pin, and otherwise the field ``cudnn_range``."""
+    """Return ``{"cudnn": ...}`` if a wheel pins cuDNN exactly, or else ``{"cudnn_range": ...}``."""
     cudnn = _find_requirement(requirements, r"nvidia-cudnn(-cu\d+)?")
     minimum = _minimum_version(cudnn) if cudnn else None
     if not cudnn or not minimum:

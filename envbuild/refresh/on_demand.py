@@ -1,4 +1,4 @@
-"""Refreshing the matrix automatically, when a request needs a release that it does not list."""
+"""Refresh the compatibility matrix automatically when a request needs a release that it lacks."""
 
 import re
 
@@ -19,16 +19,18 @@ from envbuild.util.progress import Progress
 def refresh_for_request(
     request: Request, sources: Sources, progress: Progress, matrix: Matrix
 ) -> Matrix:
-    """Return the matrix, refreshed if the request needs a newer release than it lists.
+    """Return the matrix, refreshed from the index if the request needs a newer release than it has.
 
-    If the index cannot be reached, the matrix is returned unchanged and the resolver refuses.
+    If the index cannot be reached, the matrix is returned unchanged. Resolving the request then
+    fails later, because the release is unknown.
     """
     missing = list(filter(may_be_newer_than_matrix, find_requested_frameworks(request, matrix)))
     if not missing:
         return matrix
     description = " and ".join(map(str, missing))
     progress.note(f"The matrix has no {description}. Looking on the package index.")
-    # The rows of an earlier refresh are replaced, so they must count as new.
+    # Saving replaces the rows of an earlier refresh. So compare with the matrix without those rows,
+    # which makes this refresh derive them again.
     without_overlay = Matrix(matrix.folder)
     names = [requested.framework.name for requested in missing]
     frameworks = [without_overlay.frameworks[name] for name in names]
@@ -53,7 +55,7 @@ def refresh_for_request(
 
 
 def derived_row_warnings(stack: Stack, matrix: Matrix) -> list[str]:
-    """Return a warning for each framework whose row comes from a refresh on this machine."""
+    """Return a warning for each framework build that is known only from a local refresh."""
     warnings = []
     for framework, build in find_stack_parts(stack, matrix):
         if not matrix.is_from_overlay(framework.name, build):

@@ -1,4 +1,4 @@
-"""Saving derived rows to the overlay in the user's cache, which ``load_matrix`` reads."""
+"""Save derived rows to the overlay, a file in the user's cache that ``load_matrix`` reads."""
 
 import msgspec
 
@@ -10,7 +10,11 @@ from envbuild.util.progress import SILENT, Progress
 
 
 def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
-    """Replace the saved rows of these frameworks and of cuDNN, so a yanked release disappears."""
+    """Save newly derived rows to the overlay, the user's additions to the compatibility matrix.
+
+    They replace the saved rows for cuDNN and for the same frameworks, so a release that has been
+    yanked disappears. The rows of other frameworks are kept.
+    """
     with exclusive_mutex("overlay", progress):
         frameworks = {}
         for name, additions in (read_overlay().frameworks | rows.frameworks).items():

@@ -1,4 +1,4 @@
-"""Turning what a wheel states into a row of the compatibility matrix."""
+"""Turn the facts read from a wheel into a row of the compatibility matrix."""
 
 import datetime
 import re
@@ -54,12 +54,12 @@ class RowBuilder:
     matrix: Matrix
     wheels: WheelOpener
     builds: list[Build]
-    """The framework's builds on the default index, including the new ones so far."""
+    """The framework's builds on the default index, including those that this refresh has added."""
     notes: list[str] = field(default_factory=list)
     """Messages for the user, such as why a release was left out."""
 
     def find_previous_build(self, release: IndexRelease, cuda: str) -> Build | None:
-        """Return the newest earlier row with the same package and the same major CUDA version."""
+        """Return the last build before ``release`` with the same package and major CUDA version."""
         earlier = [
             build
             for build in self.builds
@@ -79,10 +79,12 @@ class RowBuilder:
         unverified: Sequence[str] = (),
         **stated_fields: Any,
     ) -> Build:
-        """Return the row for a release. Its ``source`` names the fields that were guessed.
+        """Return the compatibility matrix row for a release.
 
-        The wheels of ``compiled_dependencies`` also limit its Python versions. ``unverified`` names
-        the fields that the caller has guessed.
+        Fields that a wheel does not state are copied from the previous release. The row's
+        ``source`` field lists them as unverified, together with the names in ``unverified``. The
+        row's Python range covers only versions for which the ``compiled_dependencies`` have wheels
+        too.
         """
         if cuda[0] not in self.matrix.toolkits:
             raise NoRowError(f"it is built for CUDA {cuda[0]}, which the matrix does not know")
@@ -134,7 +136,7 @@ class RowBuilder:
 
 
 def format_row_reference(unverified_fields: Iterable[str]) -> str:
-    """Return the ``source`` of a derived row, which names the fields that were guessed."""
+    """Return the ``source`` field of a derived row, such as ``wheel; unverified (kernels)``."""
     names = ", ".join(sorted(unverified_fields))
     return f"wheel; unverified ({names})" if names else "wheel"
 
@@ -151,7 +153,7 @@ def non_default_fields(build: Build) -> dict[str, Any]:
 
 
 def _list_supported_pythons(release: IndexRelease, known_pythons: Sequence[str]) -> set[str]:
-    """Return the Python series that a release has wheels for, including unknown ones."""
+    """Return the Python series that a release has wheels for, even if not in ``known_pythons``."""
     pythons = set()
     for file in release.files:
         for tag in filter(is_installable_tag, file.tags):

@@ -1,4 +1,4 @@
-"""Reading a few files from a wheel on an index, without downloading the rest of it."""
+"""Read a few files from a wheel on an index, without downloading the whole wheel."""
 
 import zipfile
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ _LINUX_MARKERS = {
 
 
 class NoRowError(Exception):
-    """No correct row can be written for a release. The message follows "... is left out: "."""
+    """No correct matrix row can be derived for a release.
+
+    The message is written to complete the sentence "<release> is left out: ...".
+    """
 
 
 class RemoteWheel:
@@ -56,7 +59,11 @@ class RemoteWheel:
         return requirements
 
     def read_kernels(self, pattern: str) -> list[str]:
-        """Return the targets of a library's first fat binary, if it is near the start."""
+        """Return the GPU architectures, such as ``sm_90``, of the library that matches a glob.
+
+        Only the library's first fat binary is read. The result is empty if there is no such
+        library, or if it has no fat binary near its start.
+        """
         name = self._find_member(pattern)
         if not name:
             return []
@@ -81,7 +88,7 @@ class WheelOpener:
 
     @contextmanager
     def open(self, release: IndexRelease) -> Iterator[RemoteWheel]:
-        """Yield the first wheel of a release."""
+        """Open the first of a release's wheels, for the duration of a ``with`` block."""
         file = release.files[0]
         with self.indexes.open_wheel(file) as archive:
             members = archive.infolist()

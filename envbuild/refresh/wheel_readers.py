@@ -1,7 +1,7 @@
-"""One reader for each refreshable framework, which knows where its wheel states CUDA and kernels.
+"""Read the CUDA version and the GPU kernels from a framework's wheel, with one reader for each.
 
-To make a framework refreshable, add a reader to ``WHEEL_READERS``, and set ``refreshable = true``
-in its file in ``matrices/frameworks``.
+To let ``envbuild refresh`` handle another framework, add a reader to ``WHEEL_READERS``, and set
+``refreshable = true`` in the framework's file in ``matrices/frameworks``.
 """
 
 import re
@@ -142,4 +142,4 @@ WHEEL_READERS: dict[str, Callable[[IndexRelease, RowBuilder], Iterator[Build]]] 
     "onnxruntime": _read_onnxruntime,
     "cupy": _read_cupy,
 }
-"""The function that yields the rows for a release, by framework name."""
+"""For each framework name, the function that reads a release's wheel and yields its matrix rows."""

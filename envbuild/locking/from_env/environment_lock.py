@@ -52,9 +52,9 @@ class EnvironmentLock(NamedTuple):
 
     lock: Lock
     sources: Sources
-    """The package indexes, with the wheels that were installed or requested by path or URL."""
+    """The index settings, plus the locations of wheels installed or requested by path or URL."""
     notes: tuple[str, ...]
-    """A sentence for each way in which the image differs. None contains a path or a URL."""
+    """Sentences on how the image differs from the environment. They contain no paths or URLs."""
 
 
 def lock_environment(
@@ -111,7 +111,7 @@ def _refuse_unsupported_options(request: Request) -> None:
 
 
 def _choose_python_series(installed: str, request: Request, matrix: Matrix) -> str:
-    """Return the environment's Python series. If no image can have it, use ``--python``."""
+    """Return the image's Python series: ``installed`` if it is supported, or else ``--python``."""
     if installed in matrix.pythons:
         return installed
     for series in reversed(matrix.pythons):
@@ -169,7 +169,11 @@ def _lock_survey(survey: EnvironmentSurvey, request: Request) -> tuple[Lock, lis
 def _solve_python(
     survey: EnvironmentSurvey, parts: Sequence[StackPart]
 ) -> tuple[CondaPackage, ...]:
-    """Return the conda packages of the same Python release, or else of the same series."""
+    """Return the conda packages for the environment's exact Python release, such as 3.12.4.
+
+    If conda-forge lacks that release, or the image has another Python series, use any release of
+    the image's series.
+    """
     candidate = Candidate(tuple(parts), (survey.python,))
     sources = survey.resolver.sources
     glibc = survey.resolver.glibc
@@ -182,7 +186,10 @@ def _solve_python(
 def _make_entries(
     survey: EnvironmentSurvey, frameworks: Sequence[InstalledFramework], parts: Sequence[StackPart]
 ) -> list[LockedFile]:
-    """Return the lock's entries, in the layers that ``make`` would use, so images share them."""
+    """Return the lock entries of the environment's files.
+
+    Each file goes into the same layer as in a normal ``make``, so that images can share layers.
+    """
     root_names = ["pip", "cuda-toolkit", *_list_cuda_extras(parts)]
     for installed in frameworks:
         root_names += [installed.package, *installed.framework.requires]
@@ -229,7 +236,8 @@ def _list_requested_changes(request: Request, lock: Lock) -> list[str]:
     """Return the request as a list of changes for ``relock``."""
     present = {entry.name for entry in lock.distributions}
     present |= {requirement.name for requirement in parse_requirements(request.requirements)}
-    # relock would add the package of a constraint, so only those on present packages are passed.
+    # relock treats each line as a requirement, and would install a package that is only
+    # constrained. So pass on only the constraints for packages that are locked or requested.
     constraints = [text for text in request.constraints if Requirement(text).name in present]
     pins = {"python": request.python, "cuda": request.cuda, "cudnn": request.cudnn}
     pin_lines = [f"{name}=={version}" for name, version in pins.items() if version]
@@ -243,8 +251,8 @@ def _describe_packages(survey: EnvironmentSurvey, request: Request, lock: Lock) 
     yield from describe_loose_code(survey.folders, survey.packages.values())
     yield from describe_modified_packages(survey.included_packages)
 
-    # A package that the user requested is not left out. The recipes give the names of those that
-    # were requested as a folder or a git URL.
+    # Skip the notes on packages that the user requested, since the request decides what the image
+    # gets for them. The names of packages requested by folder or git URL are in lock.recipes.
     requested = {requirement.name for requirement in parse_requirements(request.requirements)}
     requested |= lock.recipes.keys()
     for name, note in sorted(survey.notes.items()):

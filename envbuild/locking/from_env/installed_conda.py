@@ -33,7 +33,7 @@ class CondaRecord(msgspec.Struct, frozen=True):
 
 
 class CondaEnvironment:
-    """The conda packages in a prefix. There are none unless it is a conda environment."""
+    """The conda packages installed in a prefix. It is empty for a non-conda environment."""
 
     def __init__(self, prefix: Path | None, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -49,7 +49,7 @@ class CondaEnvironment:
 
     @cached_property
     def by_metadata_folder(self) -> dict[str, CondaRecord]:
-        """The conda package that installed each ``.dist-info`` or ``.egg-info``, by its name."""
+        """Map the name of each ``.dist-info`` or ``.egg-info`` to the conda package that has it."""
         records = {}
         for record in self._records.values():
             for file in record.files:
@@ -68,10 +68,11 @@ class CondaEnvironment:
         return None
 
     def find_left_out(self, in_image: Collection[str]) -> list[CondaRecord]:
-        """Return the conda packages that the image has no counterpart of.
+        """Return the installed conda packages that will be missing from the image.
 
-        Python, its packages, the packages in ``in_image`` and all their dependencies have one. Of
-        the rest, only the top-level packages are returned, and not their own dependencies.
+        These count as present: Python, the Python packages, the packages in ``in_image``, and all
+        their dependencies. A missing package is not listed if another missing package depends on
+        it.
         """
         roots = {*in_image, *filter(_PYTHON_RUNTIME.match, self._records)}
         roots |= {record.name for record in self.by_metadata_folder.values()}
@@ -94,7 +95,11 @@ class CondaEnvironment:
     def solve_toolkit(
         self, sources: Sources, glibc: str
     ) -> tuple[tuple[CondaPackage, ...], list[str]]:
-        """Return the same CUDA libraries from conda-forge, and a note for each that differs."""
+        """Find the installed cudatoolkit, cuDNN and NCCL on conda-forge.
+
+        Return the packages, and a note for each package whose version differs from the installed
+        version.
+        """
         packages: list[CondaPackage] = []
         notes = []
         for name in TOOLKIT_PACKAGES:
@@ -121,7 +126,7 @@ class CondaEnvironment:
         return names & self._records.keys()
 
     def _with_dependencies(self, names: Iterable[str]) -> set[str]:
-        """Return those of the packages that are installed, and all that they depend on."""
+        """Return the installed packages among ``names``, with their dependencies at any depth."""
         visited: set[str] = set()
         pending = self._records.keys() & names
         while pending:
@@ -134,7 +139,7 @@ class CondaEnvironment:
 def _solve_nearest(
     record: CondaRecord, other_specs: list[str], sources: Sources, glibc: str
 ) -> CondaPackage | None:
-    """Return conda-forge's package of the same version, or else of the same series."""
+    """Find an installed package on conda-forge: the same version, or else the same series."""
     for version in (record.version, version_series(record.version)):
         with suppress(BadInputError):
             return solve_without_dependencies(

@@ -20,15 +20,19 @@ class InstalledFramework(NamedTuple):
     package: str
     release: str
     builds: list[Build]
-    """The builds in the compatibility matrix that it may be. Empty for an unknown release."""
+    """The builds in the compatibility matrix that match the installed package.
+
+    The list is empty if the matrix does not know the release.
+    """
 
 
 def find_installed_frameworks(
     files: ChosenFiles, folders: Sequence[ImportFolder], matrix: Matrix
 ) -> list[InstalledFramework]:
-    """Return the GPU builds of frameworks among the files. A CPU build is an ordinary package.
+    """Return the GPU builds of frameworks among the files. CPU builds are not returned.
 
-    ``folders`` is the import path on which the files are installed. It is empty if they are not.
+    ``folders`` is the import path of the environment in which the files are installed. Pass an
+    empty sequence for files that are not installed.
     """
     installed = []
     for framework in matrix.frameworks.values():
@@ -80,9 +84,10 @@ def derive_stack(
     python: str,
     matrix: Matrix,
 ) -> tuple[Stack, list[StackPart]]:
-    """Return the stack that the frameworks form, and the build of each one that the matrix knows.
+    """Return the stack that the installed frameworks form, and the build of each framework.
 
-    ``versions`` has the version of every wheel, and of the toolkit's conda packages.
+    A framework has no build in the result if the compatibility matrix does not know its release.
+    ``versions`` maps the name of every wheel, and of conda's CUDA packages, to its version.
     """
     cuda = _choose_cuda(frameworks, versions, matrix)
     if cuda is None:
@@ -106,7 +111,11 @@ def derive_stack(
 def _choose_cuda(
     frameworks: Sequence[InstalledFramework], versions: Mapping[str, str], matrix: Matrix
 ) -> str | None:
-    """Return the CUDA series that the frameworks run on, from the most reliable evidence."""
+    """Return the CUDA series that the frameworks run on, or None if it is unknown.
+
+    Prefer the CUDA that comes with a framework, then an installed CUDA runtime, and then the CUDA
+    that the compatibility matrix lists for the first framework.
+    """
     if not frameworks:
         return None
     parts = [StackPart(each.framework, build) for each in frameworks for build in each.builds]
@@ -123,7 +132,7 @@ def _choose_cuda(
 
 
 def _find_cudnn(parts: Sequence[StackPart], versions: Mapping[str, str], cuda: str) -> str | None:
-    """Return the version of cuDNN: from a framework's own wheel, NVIDIA's wheel or conda."""
+    """Return the version of the cuDNN in a framework's wheel, in NVIDIA's wheel, or from conda."""
     bundled = next((build.cudnn for _, build in parts if "cudnn" in build.bundled), None)
     wheel_name = f"nvidia-cudnn-cu{parse_version(cuda).major}"
     cudnn = bundled or versions.get(wheel_name) or versions.get("cudnn")
@@ -133,7 +142,7 @@ def _find_cudnn(parts: Sequence[StackPart], versions: Mapping[str, str], cuda: s
 
 
 def find_cuda_runtimes(versions: Mapping[str, str], matrix: Matrix) -> list[str]:
-    """Return the CUDA series whose runtime is among these packages, with conda's first."""
+    """Return the series of each CUDA runtime among these packages. conda's runtime comes first."""
     runtime_wheels = sorted(name for name in versions if name.startswith("nvidia-cuda-runtime"))
     names = [name for name in ("cudatoolkit", *runtime_wheels) if name in versions]
     installed_series = [version_series(versions[name]) for name in names]

@@ -30,7 +30,10 @@ class _ArchiveInfo(msgspec.Struct, frozen=True):
 
 
 class DirectUrl(msgspec.Struct, frozen=True):
-    """The contents of ``direct_url.json`` (PEP 610). Only a package from an index has none."""
+    """The contents of ``direct_url.json`` (PEP 610).
+
+    Installers write this file for every package that does not come from an index.
+    """
 
     url: str = ""
     archive_info: _ArchiveInfo | None = None
@@ -63,7 +66,7 @@ class InstalledPackage(NamedTuple):
         return f"{self.name} {self.version}" if self.version else self.name
 
     def has_modified_files(self) -> bool:
-        """Return whether a code file in its ``RECORD`` is missing or has another size."""
+        """Return whether a code file is missing, or has a size other than ``RECORD`` lists."""
         # importlib.metadata's list of files cannot be used: it omits the missing ones.
         rows = csv.reader(_read_text(self.metadata_path / "RECORD").splitlines())
         with suppress(csv.Error):
@@ -83,7 +86,10 @@ class InstalledPackage(NamedTuple):
 def read_installed_packages(
     folders: Sequence[ImportFolder], conda: CondaEnvironment
 ) -> dict[str, InstalledPackage]:
-    """Return the packages by name. Of several copies, the first on the import path counts."""
+    """Return the installed packages by name.
+
+    If a package is installed more than once, use the copy that comes first on the import path.
+    """
     packages: dict[str, InstalledPackage] = {}
     for folder in folders:
         for path in _list_metadata_paths(folder.path):
@@ -98,7 +104,10 @@ def read_installed_packages(
 def find_routes_to_loose_code(
     folders: Sequence[ImportFolder], packages: Collection[InstalledPackage]
 ) -> set[ImportRoute]:
-    """Return the routes that add a folder to the import path which no package accounts for."""
+    """Return the ways in which code that belongs to no installed package gets on the import path.
+
+    The result can contain ``path`` (for ``PYTHONPATH``) and ``link`` (for a ``.pth`` file).
+    """
     known_folders = [folder.path for folder in folders if folder.route not in ("path", "link")]
     for package in packages:
         if package.route == "link":
@@ -133,7 +142,7 @@ def _read_package(
         # distutils writes the metadata as a single file.
         text = _read_text(path)
     metadata = parse_core_metadata(text)
-    # If the metadata cannot be read, as in a zipped egg, the path's name gives these two.
+    # If the metadata cannot be read, as in a zipped egg, take the name and version from the path.
     name_in_path, _, rest = path.stem.partition("-")
     name = metadata.name or name_in_path
     version_text = metadata.version or rest.partition("-")[0]

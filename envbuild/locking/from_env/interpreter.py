@@ -55,11 +55,11 @@ class PythonInterpreter(NamedTuple):
     """The installation's prefix. For a virtual environment, that of its base installation."""
     venv: Path | None = None
     unusual_kind: str | None = None
-    """A name for messages, unless it is the standard build of CPython."""
+    """"PyPy" or "the free-threaded build", for use in messages. None for standard CPython."""
     foreign_platform: str | None = None
-    """The name of its operating system or processor, if that differs from an image's."""
+    """Its operating system or processor, such as "macOS", if that differs from the image's."""
     can_run: bool = True
-    """False if it does not start here, so that only the environment's files describe it."""
+    """Whether it starts on this machine. If not, the other fields were read from its files."""
 
     @property
     def series(self) -> str:
@@ -126,7 +126,7 @@ def list_import_folders(interpreter: PythonInterpreter) -> list[ImportFolder]:
 
 
 def _probe_interpreter(program: str) -> PythonInterpreter | None:
-    """Run a program to describe itself. Return None if it is not a working Python."""
+    """Run ``program`` to get its version, platform and prefix. Return None if that fails."""
     command = [program, "-S", "-E", "-B", "-c", _PROBE_SCRIPT]
     lines = run_captured(command, timeout=_PROBE_TIMEOUT_SECONDS).stdout.splitlines()
     # A wrapper script may print other lines first.
@@ -134,7 +134,7 @@ def _probe_interpreter(program: str) -> PythonInterpreter | None:
         return None
     release, kind, system, machine, executable, reported_prefix = lines[-6:]
 
-    # Links are not resolved, because a virtual environment's python is a link to its base's.
+    # Links are not resolved, because a virtual environment's python links to the base Python.
     venv = None
     for folder in Path(executable).parents[:2]:
         if os.path.isfile(folder / "pyvenv.cfg"):

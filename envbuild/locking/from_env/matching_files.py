@@ -21,13 +21,13 @@ class FileMatch(NamedTuple):
     """The file that an image gets for one installed package."""
 
     file: ChosenFile | None
-    """None if the package is left out."""
+    """The wheel or sdist, or None if the package is left out of the image."""
     note: str | None = None
-    """A sentence on how the image differs. It is always set if the package is left out."""
+    """A sentence on how the package differs in the image. It is always set if ``file`` is None."""
     direct_url: str | None = None
     """The path or URL of a wheel that no index lists."""
     vendor_variant: str | None = None
-    """Set for a wheel from PyTorch's index."""
+    """The CUDA variant, such as ``cu126``, if the wheel comes from PyTorch's index."""
 
 
 class FileMatcher:
@@ -40,7 +40,11 @@ class FileMatcher:
         self._indexes = resolver.index
 
     def match_package(self, package: InstalledPackage) -> FileMatch:
-        """Return the file of the same release, or else of the release that it was built from."""
+        """Find the file for an installed package's version.
+
+        If no index has that version, try the version that it was probably built from, such as 1.2
+        for ``1.2+local``. If nothing is found, the result has only a note that says why.
+        """
         if package.version is None:
             return _leave_out(package, "has no valid version")
         if package.direct_url:
@@ -67,7 +71,11 @@ class FileMatcher:
         return _leave_out(package, "is in no package index")
 
     def _find_on_indexes(self, package: InstalledPackage, version: Version) -> IndexFile | None:
-        """Return the wheel with the installed tags, or else the best wheel, or a plain sdist."""
+        """Find a file of this version on the indexes.
+
+        Prefer the wheel with the same tags as the installed package, then the best other wheel, and
+        then an sdist that needs no compiler.
+        """
         catalog = self._catalog
         python = self._python
 
@@ -84,7 +92,7 @@ class FileMatcher:
         return None
 
     def _find_on_pytorch_index(self, name: str, version: Version) -> ChosenFile | None:
-        """Return the wheel for a version such as ``2.7.1+cu126``, if that index can be used."""
+        """Return the wheel for a version such as ``2.7.1+cu126`` from PyTorch's index, or None."""
         is_cuda_variant = re.fullmatch(r"cu[0-9]{2,4}", version.local or "")
         if not is_cuda_variant or not self._resolver.sources.vendor_allowed:
             return None
@@ -95,9 +103,10 @@ class FileMatcher:
             return None
 
     def _match_direct_url(self, package: InstalledPackage, direct_url: DirectUrl) -> FileMatch:
-        """Match a package that did not come from an index.
+        """Find the file for a package that was installed from a path or a URL.
 
-        An index's package with the same name and version could be anyone's, so it is never used.
+        A package with the same name and version on an index may be an unrelated project, so it is
+        not used as a substitute.
         """
         if direct_url.vcs_info is not None:
             system = "git" if direct_url.vcs_info.get("vcs") == "git" else "version control"
@@ -141,7 +150,10 @@ class FileMatcher:
 
 
 def _list_upstream_versions(package: InstalledPackage, version: Version) -> list[Version]:
-    """Return the other versions that a local build, or conda's build, may have been made from."""
+    """Return the published versions that a locally built or conda package may be based on.
+
+    For example, ``1.2+local`` may have been built from ``1.2``.
+    """
     candidates = [version.public]
     if package.conda:
         candidates += [package.conda.version, version.base_version]

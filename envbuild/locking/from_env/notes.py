@@ -30,7 +30,7 @@ _LOOSE_CODE_NOTES: dict[ImportRoute, str] = {
 def describe_interpreter(
     interpreter: PythonInterpreter, foreign_platform: str | None
 ) -> Iterator[str]:
-    """Yield a note if the environment has another platform, or another kind of Python."""
+    """Yield notes if the environment's platform or kind of Python differs from the image's."""
     if foreign_platform:
         image_platform = f"{DEFAULT_PLATFORM.label} Linux"
         yield f"The environment is for {foreign_platform}, and the image is for {image_platform}."
@@ -73,7 +73,10 @@ def describe_modified_packages(included: Sequence[InstalledPackage]) -> Iterator
 def describe_replacement(
     old: InstalledPackage, old_cuda: str | None, replacement: ReplacementBuild, added: list[str]
 ) -> str:
-    """Return the note on a replaced framework. ``added`` names the dependencies that it brings."""
+    """Return the note which says that the image has another build of an installed framework.
+
+    ``added`` names the dependencies that come into the image with the new build.
+    """
     package = replacement.part.build.package
     new = f"{package} {replacement.files[package].version}"
     new_cuda = replacement.candidate.cuda

@@ -47,16 +47,19 @@ def needs_replacement(
     has_conda_cuda: bool,
     is_foreign_platform: bool,
 ) -> bool:
-    """Return whether a package is a framework whose wheel has other dependencies than it has here.
+    """Return whether an installed framework needs a published build and its dependencies.
 
-    The wheel alone would then lack its CUDA libraries.
+    That is so if the published wheel has other dependencies than the installed build. For example,
+    conda's torch gets CUDA from conda packages, but the torch wheel needs NVIDIA's wheels. If the
+    image got only the torch wheel, it would have no CUDA libraries.
     """
     framework = matrix.framework_named(package.name)
     if framework is None or package.version is None or package.direct_url:
         return False
     if package.conda and has_conda_cuda and "cpu" not in package.conda.build:
         return True
-    # The wheels of such a framework do not depend on CUDA's, so there is nothing to add.
+    # The wheels of such a framework do not depend on NVIDIA's wheels, so a replacement would add
+    # nothing.
     if framework.toolkit:
         return False
     is_same_version = matched_file and Version(matched_file.version) == package.version
@@ -70,7 +73,10 @@ def find_replacement(
     python: str,
     resolver: DependencyResolver,
 ) -> ReplacementBuild | None:
-    """Return a build of the same release, for this CUDA if possible, or else for the nearest."""
+    """Find a published build of the installed framework's release, or return None.
+
+    Prefer a build for the series ``cuda``, and then the build with the nearest CUDA series.
+    """
     assert package.version
     pin = f"{package.name}=={package.version.base_version}"
     # The companions, such as torchvision, keep their versions if those suit the build.
@@ -104,7 +110,7 @@ def cuda_of_local_version(version: Version | None) -> str | None:
 def _list_nearest_candidates(
     pin: str, cuda: str | None, python: str, resolver: DependencyResolver
 ) -> list[Candidate]:
-    """Return the stacks for one release, ordered by how near their CUDA is to ``cuda``."""
+    """Return the stacks for a pin such as ``torch==2.7.1``, with the nearest to ``cuda`` first."""
     matrix = resolver.matrix
     vendor = resolver.sources.vendor_allowed
     candidates: list[Candidate] = []

@@ -42,7 +42,7 @@ _PLATFORMS_BY_TAG = {
 
 
 class EnvironmentSurvey:
-    """An environment's packages, the files that come nearest to them, and how the two differ."""
+    """Lists an environment's packages, chooses a file for each, and notes any differences."""
 
     def __init__(
         self, interpreter: PythonInterpreter, python: str, resolver: DependencyResolver
@@ -85,8 +85,8 @@ class EnvironmentSurvey:
     @property
     def foreign_platform(self) -> str | None:
         """The name of the environment's platform, if it differs from the image's."""
-        # Wheel tags are only the last resort: some wheels for any platform have the tag of the
-        # machine that built them.
+        # Wheel tags are used only as a last resort, because some platform-independent wheels
+        # wrongly have the tag of the machine that built them.
         if self.interpreter.foreign_platform or self.interpreter.can_run:
             return self.interpreter.foreign_platform
         tags = {tag.platform for package in self.packages.values() for tag in package.tags}
@@ -97,14 +97,14 @@ class EnvironmentSurvey:
 
     @property
     def vendor_variant(self) -> str | None:
-        """The variant of PyTorch's index, such as ``cu126``, if any file comes from there."""
+        """The CUDA variant, such as ``cu126``, if any file comes from PyTorch's index."""
         variants = [replacement.vendor_variant for replacement in self.replacements]
         variants += [match.vendor_variant for match in self.matches.values()]
         return next(filter(None, variants), None)
 
     @property
     def has_cuda_from_wheels(self) -> bool:
-        """Whether a replacement build brings CUDA in wheels, so that conda's is not needed."""
+        """Whether a replaced framework gets CUDA from wheels, so conda's CUDA is not needed."""
         origins = {replacement.candidate.provider.origin for replacement in self.replacements}
         return "framework" in origins or "wheels" in origins
 
@@ -113,7 +113,7 @@ class EnvironmentSurvey:
         return is_nvidia_library_wheel(name, file.file, self.matrix)
 
     def find_frameworks(self) -> list[InstalledFramework]:
-        """Return the GPU frameworks that go into the image, with the replaced ones first."""
+        """Return the GPU frameworks that go into the image. Replaced frameworks come first."""
         replaced = {replacement.part.build.package for replacement in self.replacements}
         new_files = {name: file for name, file in self.files.items() if name in replaced}
         same_files = {name: file for name, file in self.files.items() if name not in replaced}
@@ -123,7 +123,10 @@ class EnvironmentSurvey:
         ]
 
     def replace_frameworks(self, requested_cuda: str | None) -> None:
-        """Use a published build, with its CUDA libraries, for each framework that needs one."""
+        """Replace each framework build that the image cannot use with a published build.
+
+        The CUDA libraries of the published build are added too.
+        """
         has_cuda = bool(find_cuda_runtimes(self.versions, self.matrix) or self.conda.cuda)
         # With --cuda, a framework that relies on the machine's own CUDA gets a runtime too.
         needing_runtime = set()
@@ -226,8 +229,13 @@ class EnvironmentSurvey:
     def _take_files(
         self, replacement: ReplacementBuild, companions: Collection[str], changes_cuda: bool
     ) -> set[str]:
-        """Add the replacement's files that the image lacks or must change. Return their names."""
-        # envbuild adds these to every new stack, but the environment did without them.
+        """Put a replacement build's files into the image, and return their package names.
+
+        A package that the image already has keeps its file, unless it is in ``companions``, or is
+        an NVIDIA library and ``changes_cuda`` is true.
+        """
+        # envbuild adds these packages to every new stack. Skip them, so that the image stays as
+        # close to the environment as possible.
         unneeded = ("pip", *replacement.part.framework.requires)
         taken = set()
         for name, file in replacement.files.items():

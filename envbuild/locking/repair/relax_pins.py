@@ -1,7 +1,8 @@
-"""Find overrides for a request whose stack fits the target, but whose other pins conflict.
+"""Suggest overrides for a request whose frameworks fit the target, but whose other pins conflict.
 
-The search changes as few pins as it can, each by as little as it can. It only asks the solver
-whether a solution exists, so it does not depend on the wording of the solver's errors.
+The search changes as few pins as possible, and moves each to the nearest version that works. It
+only asks the solver whether a solution exists, so it does not depend on the wording of the solver's
+errors.
 """
 
 import time
@@ -40,13 +41,13 @@ _TIME_LIMIT_SECONDS = 300
 _PARALLEL_DOWNLOADS = 8
 
 PinChanges = Mapping[str, str | None]
-"""For each package, its override: a bare name unpins it, and None restores the original pin."""
+"""The override to try for each package. A bare name allows any version, and None keeps the pin."""
 
 
 def relax_pins(
     request: Request, target: Target, sources: Sources, progress: Progress, matrix: Matrix
 ) -> RequestChange:
-    """Return overrides that give the request a solution. The result is empty if none are found."""
+    """Return overrides that make the request solvable. The result is empty if none are found."""
     resolver = DependencyResolver(sources, BASE_GLIBC, request.as_of, matrix)
     stubbed = replace_sources_with_stubs(
         apply_overrides(request, matrix), resolver, progress
@@ -74,10 +75,11 @@ def relax_pins_for_stack(
     progress: Progress,
     matrix: Matrix,
 ) -> RequestChange:
-    """Return overrides for a request in which a package pins a framework release that does not fit.
+    """Suggest overrides when a package pins a framework release that does not fit the target.
 
-    That package may be compiled against the release that it pins. So if it has another release that
-    works with ``stack``, that is preferred to overriding the framework.
+    ``stack`` has framework releases that do fit. Prefer moving the package to a release that works
+    with ``stack``, since the package may be compiled against the framework release that it pins. If
+    that is not possible, override the framework.
     """
     framework_pins = tuple(f"{name}=={release}" for name, release in stack.frameworks.items())
     with_stack = structs.replace(request, requirements=request.requirements + framework_pins)
@@ -89,7 +91,10 @@ def relax_pins_for_stack(
 
 
 class _PinSearch:
-    """The search on one stack and Python. It unpins packages, then restores as many as it can."""
+    """Searches for the fewest pins to change, for one stack and one Python.
+
+    It first removes pins until there is a solution, and then restores as many of them as possible.
+    """
 
     def __init__(
         self,
@@ -119,7 +124,8 @@ class _PinSearch:
             if item.specifier and item.name not in overridden_by_user:
                 self._pins.setdefault(item.name, item).specifier &= item.specifier
 
-        # The user's overrides that also apply to the requirements that packages have.
+        # The user's overrides that replace the requirements declared by packages, and not only the
+        # user's requirements.
         self._deep_overrides = drop_applied_overrides(request, self._matrix).overrides
         # The last changes that had a solution, and that solution.
         self._changes: dict[str, str | None] = {}
@@ -133,7 +139,7 @@ class _PinSearch:
         return count, parse_version(self._python if count else "0")
 
     def find_overrides(self) -> tuple[str, ...]:
-        """Run the search. Return nothing if no change to the pins gives a solution."""
+        """Run the search and return the overrides, or an empty tuple if no change helps."""
         unavailable = self._find_unavailable_pins()
         # Unpinning only these is often enough, and it leaves the solver little to try.
         if not (self._try_changes({name: name for name in unavailable}) or self._unpin_all()):
@@ -150,7 +156,10 @@ class _PinSearch:
         return tuple(override for override in self._changes.values() if override)
 
     def _find_unavailable_pins(self) -> list[str]:
-        """Return the packages whose pin matches no wheel or plain sdist for this Python."""
+        """Return the packages whose pin matches no file that works on this Python.
+
+        Only wheels, and sdists that need no compiler, are considered.
+        """
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             releases = dict(zip(self._pins, pool.map(self._list_releases, self._pins), strict=True))
         return [
@@ -160,7 +169,10 @@ class _PinSearch:
         ]
 
     def _unpin_all(self) -> bool:
-        """Find a first solution with no pins. If there is none, also drop some of the packages."""
+        """Look for a solution with all pins removed, and return whether one was found.
+
+        If removing the pins is not enough, also leave out some of the requested packages.
+        """
         unpin_all = {name: name for name in self._pins}
         if self._try_changes(unpin_all):
             return True
@@ -177,7 +189,7 @@ class _PinSearch:
         return True
 
     def _apply_most(self, changes: PinChanges) -> list[str]:
-        """Apply as many of the changes as possible, by bisection. Return the other packages."""
+        """Apply as many changes as possible, by bisection. Return the names whose change failed."""
         if not changes or self._try_changes(changes):
             return []
         names = list(changes)
@@ -190,7 +202,10 @@ class _PinSearch:
         return failed
 
     def _pin_to_nearest_release(self, name: str) -> None:
-        """Bisect the releases between a package's original pin and one that is known to work."""
+        """Pin a package to the working release that is nearest to its original pin.
+
+        This bisects the releases between the original pin and the release in the current solution.
+        """
         if name not in self._solution:
             return
         pin = self._pins[name]
@@ -219,7 +234,10 @@ class _PinSearch:
             self._changes[name] = f"{name}=={release}"
 
     def _try_changes(self, changes: PinChanges) -> bool:
-        """Solve with these changes on top of the earlier ones, and keep them if that succeeds."""
+        """Solve with these changes added to the earlier changes, and return whether that worked.
+
+        The changes are kept only if it worked.
+        """
         if time.monotonic() > self._deadline:
             return False
         self._progress.detail(", ".join(islice(changes, 3)))
@@ -228,7 +246,8 @@ class _PinSearch:
         request = apply_overrides(
             structs.replace(self._request, overrides=tuple(overrides.values())), self._matrix
         )
-        # A source package's pins are in its stub, where only the solver can override them.
+        # A source package's pins are in the metadata of its stub wheel, and not in the request. So
+        # their overrides must be passed to the solver.
         for_sources = [text for name, text in overrides.items() if name in self._pinned_by_sources]
         request = structs.replace(request, overrides=(*self._deep_overrides, *for_sources))
         try:

@@ -40,9 +40,10 @@ def make_source_entry(
     *,
     network: bool = False,
 ) -> LockedFile:
-    """Return the lock entry of a source package. ``add_build_tools`` completes its recipe.
+    """Return the lock entry of a source package, with a recipe that says how to build it.
 
-    ``other_files`` are the lock's files that are not built. ``variables`` are set for the build.
+    ``add_build_tools`` later adds the tools and GPU architectures to the recipe. ``other_files``
+    are the chosen files that have no recipe. ``variables`` are environment variables for the build.
     """
     description = source.description
     variables = dict(variables)
@@ -80,7 +81,11 @@ def make_source_entry(
 
 
 def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) -> Lock:
-    """Return the lock with the compiler, and each recipe's tools and GPU architectures, chosen."""
+    """Complete a lock with what is needed to build its source packages.
+
+    Add the CUDA compiler to the lock, and the build tools and GPU architectures to each package's
+    recipe.
+    """
     if not lock.recipes and not lock.devel:
         return structs.replace(lock, compiler=())
     matrix = resolver.matrix
@@ -109,7 +114,11 @@ def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) ->
 
 
 def check_build_options(entries: Iterable[LockedFile], request: Request) -> list[str]:
-    """Refuse ``--build-network`` for a package that is not built, and note unused options."""
+    """Check ``--build-network`` and ``--build-env`` against the packages built from source.
+
+    Raise ``BadInputError`` if ``--build-network`` names any other package. Return a note if
+    ``--build-env`` is given and nothing is built.
+    """
     built = [entry.name for entry in entries if entry.recipe]
     for name in request.build_network:
         if name not in built:
@@ -123,14 +132,17 @@ def check_build_options(entries: Iterable[LockedFile], request: Request) -> list
 
 
 def is_abi_dependency(name: str, matrix: Matrix) -> bool:
-    """Return whether code that is compiled against a package works only with that same release."""
+    """Return whether an extension compiled against this package needs the same release to run.
+
+    That is assumed for NumPy, the frameworks and their companions.
+    """
     return name == "numpy" or find_owning_framework(name, matrix) is not None
 
 
 def _solve_build_tools(
     package: str, build_requirements: Iterable[str], lock: Lock, resolver: DependencyResolver
 ) -> tuple[LockedFile, ...]:
-    """Return the wheels that a build needs in addition to those in the stack's layers."""
+    """Return the wheels needed to build ``package``, except those that the stack installs."""
     matrix = resolver.matrix
     python = lock.stack.python
     # The build must use the lock's own framework and NumPy, whatever versions it asks for.

@@ -35,7 +35,7 @@ _MAX_SOURCE_PACKAGES = 100
 
 
 class StubbedRequest(NamedTuple):
-    """A request in which each source package is replaced by its stub wheel."""
+    """A request in which each source package is replaced by a wheel with only its metadata."""
 
     request: Request
     notes: tuple[str, ...]
@@ -51,7 +51,11 @@ class LocalSource(NamedTuple):
 def replace_sources_with_stubs(
     request: Request, resolver: DependencyResolver, progress: Progress
 ) -> StubbedRequest:
-    """Fetch the source packages that a request names or needs, and put stubs in their place."""
+    """Fetch the request's git, archive and folder packages, and replace each with a stub wheel.
+
+    A stub wheel has only the package's metadata, so a solver can read it without running a build.
+    Source packages that these packages depend on are handled in the same way.
+    """
     matrix = resolver.matrix
     follower = DependencyFollower(request, matrix)
     pending = [Requirement(text) for text in request.requirements]
@@ -82,7 +86,8 @@ def replace_sources_with_stubs(
             stub = _make_stub_requirement(requirement, fetched, resolver)
             requirements.append(stub)
             if source.description.version is None:
-                # Only a build can tell the version, so other packages' ranges for it are ignored.
+                # The version is known only after a build, so override the version ranges that other
+                # packages require of this package.
                 overrides.append(stub)
             notes += fetched.notes
             follower.read_project(requirement, find_cached_download(source.file, source.sha256))
@@ -146,7 +151,7 @@ def _fetch_with_override_hint(
 def _make_stub_requirement(
     requirement: Requirement, fetched: FetchedSource, resolver: DependencyResolver
 ) -> str:
-    """Return the requirement, with its extras and marker, pointing at the package's stub wheel."""
+    """Return a copy of the requirement whose URL is the package's metadata-only stub wheel."""
     if find_owning_framework(fetched.name, resolver.matrix):
         raise BadInputError(
             f"{fetched.name} cannot be built from source, since the matrix must know its build.",

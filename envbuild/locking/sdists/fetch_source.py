@@ -1,4 +1,4 @@
-"""Copy one source package to the cache, from a folder, an archive or git, and describe it."""
+"""Copy a source package from a folder, an archive or git to the cache, and read its metadata."""
 
 import re
 import shutil
@@ -48,7 +48,7 @@ class FetchedSource(NamedTuple):
     name: str
     package: SourcePackage
     notes: tuple[str, ...] = ()
-    """Warnings for the lock."""
+    """Warnings to record in the lock, such as that files with credentials were left out."""
 
 
 def fetch_source(
@@ -92,7 +92,10 @@ def copy_local_source(
 
 
 def update_source_notes(notes: tuple[str, ...], fetched: FetchedSource) -> tuple[str, ...]:
-    """Return a cached lock's notes, with those about one package's files brought up to date."""
+    """Replace the notes about a package's left-out files with the notes from its new copy.
+
+    ``notes`` are all the notes of a cached lock. Those on other subjects are kept.
+    """
     start = _PRIVATE_FILES_NOTE_START.format(name=fetched.name)
     still_true = [note for note in notes if note in fetched.notes or not note.startswith(start)]
     return tuple(dict.fromkeys([*still_true, *fetched.notes]))
@@ -221,7 +224,10 @@ def _reporting_unbuildable(direct: DirectReference) -> Iterator[None]:
 def _choose_name(
     requirement: Requirement, description: SourceDescription, direct: DirectReference
 ) -> str:
-    """Return the name that the package declares, that the user gave, or that its path suggests."""
+    """Return the name that the package declares, or else the name in the user's requirement.
+
+    If there is neither, derive a name from the package's path or URL.
+    """
     if description.name:
         return description.name
     if not requirement.name.startswith(UNNAMED_PREFIX):

@@ -17,14 +17,14 @@ from envbuild.util.errors import BadInputError
 
 
 class SdistRequirements(NamedTuple):
-    """The Pythons and the packages that an sdist requires."""
+    """The Python versions and the packages that an sdist requires."""
 
     requires_python: str | None
     requirements: tuple[str, ...]
 
 
 class SdistReader:
-    """Reads each sdist at most once. Several threads may share it."""
+    """Downloads sdists and reads their metadata, once each. Several threads may share it."""
 
     def __init__(self, catalog: PackageCatalog) -> None:
         self._catalog = catalog
@@ -39,10 +39,10 @@ class SdistReader:
         return self._sources_by_url[sdist.url]
 
     def read_requirements(self, name: str, sdist: IndexFile) -> SdistRequirements:
-        """Return what an sdist requires.
+        """Return the Python versions and the packages that an sdist requires.
 
-        Like uv, this reads a wheel of the same release if there is one for any platform. The sdist
-        is then downloaded only if it is chosen.
+        If the same release has a Python 3 wheel for any platform, read the wheel's metadata
+        instead, as uv does. The sdist then needs to be downloaded only if the solver chooses it.
         """
         wheels = self._catalog.wheels_of_release(name, sdist.version)
         wheel = next((wheel for wheel in wheels if _is_for_python_3(wheel)), None)
@@ -60,7 +60,10 @@ class SdistReader:
         return SdistRequirements(metadata.requires_python, tuple(requirements))
 
     def uses_wheel_metadata(self, name: str, sdist: IndexFile) -> bool:
-        """Return whether an sdist is still unread, so that only a wheel gave its requirements."""
+        """Return whether an sdist has not been read yet, and its release has a wheel.
+
+        In that case, ``read_requirements`` relies on the wheel's metadata, which may be incomplete.
+        """
         if sdist.url in self._sources_by_url:
             return False
         return bool(self._catalog.wheels_of_release(name, sdist.version))

@@ -31,7 +31,7 @@ from envbuild.util.output_manifest import MANIFEST_NAME
 from envbuild.util.secret_files import is_private_key
 
 BUILD_FILES = ("pyproject.toml", "setup.py")
-"""A folder is a package if it has one of these."""
+"""A folder is a Python package if it has at least one of these files."""
 
 _BUILD_OUTPUT = re.compile(
     r"(build/(lib|temp|bdist)[^/]*|dist|\.eggs)/|(.*/)?[^/]+\.egg-info/|.*\.(o|pyc|cpython-[^/]*\.so)$"
@@ -133,7 +133,10 @@ def _select_files(folder: Path, include: Collection[str]) -> ProjectFiles:
 
 
 def _find_context_files(selection: ProjectFiles) -> set[str]:
-    """Return the files that ``envbuild render`` wrote. They include an old copy of the package."""
+    """Return the selected files that belong to a build context written by ``envbuild render``.
+
+    They should not be packed, because a build context contains an older copy of the package.
+    """
     subfolders = [
         f"{name}/" for name, info in selection.files.items() if stat.S_ISDIR(info.st_mode)
     ]

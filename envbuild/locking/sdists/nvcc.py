@@ -19,7 +19,7 @@ _FIRST_CUDA_FOR_GCC_12 = "12.4"
 
 
 class CudaTooOldForNvccError(ConflictError):
-    """conda-forge has no nvcc for the stack's CUDA, but it has one for later versions."""
+    """The stack's CUDA version is older than the oldest nvcc on conda-forge."""
 
 
 def conda_forge_has_nvcc(cuda: str | None) -> bool:
@@ -77,7 +77,7 @@ def solve_compiler_packages(
 
 
 def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
-    """Return the value of ``TORCH_CUDA_ARCH_LIST`` for a target.
+    """Return the value of ``TORCH_CUDA_ARCH_LIST`` for a target, such as ``8.0;9.0+PTX``.
 
     If the target has no GPUs, use the architectures that the first framework has kernels for.
     """
@@ -99,10 +99,14 @@ def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
 
 
 def _architecture_for_gpu(capability: str, compilable: list[str]) -> str:
-    """Return what to compile for a GPU, which may be newer than the compiler."""
+    """Return the entry of ``TORCH_CUDA_ARCH_LIST`` for a GPU with this compute capability.
+
+    ``compilable`` lists the capabilities that nvcc supports. If the GPU is newer than nvcc, use the
+    newest of them, with ``+PTX`` if its major version differs from the GPU's.
+    """
     not_newer = [other for other in compilable if parse_version(other) <= parse_version(capability)]
     nearest = max(not_newer, key=parse_version, default=capability)
-    # A GPU runs older kernels of its own major version. For any other, it needs PTX.
+    # A GPU runs machine code for an older architecture only within the same major version.
     if parse_version(nearest).major == parse_version(capability).major:
         return nearest
     return f"{nearest}+PTX"
@@ -117,7 +121,10 @@ def _has_users_base(lock: Lock, matrix: Matrix) -> bool:
 
 
 def _no_nvcc_error(cuda: str, package: str | None) -> BadInputError:
-    """Return the error for a package that needs nvcc, or for ``--devel`` if there is no package."""
+    """Return the error which says that nvcc is unavailable for this CUDA series.
+
+    ``package`` is the package that needs nvcc, or None if only ``--devel`` needs it.
+    """
     message = f"{package or '--devel'} needs nvcc, and conda-forge has none for CUDA {cuda}."
     hint = (
         f"Give --base an image that has nvcc {cuda}, such as one of NVIDIA's -devel images, or "

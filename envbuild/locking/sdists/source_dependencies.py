@@ -1,7 +1,8 @@
-"""Follow the dependencies that a source package takes from a folder, git, a URL or its own index.
+"""Find the dependencies that a source package takes from a folder, git, a URL or a special index.
 
-A stub wheel lists its dependencies by name only. So each of these must be added to the request,
-or the solver would take the package of the same name from the default index.
+The solver sees a source package as a stub wheel, whose metadata lists dependencies without their
+locations. So each such dependency must be added to the request. Otherwise the solver would take the
+package of the same name from the default index.
 """
 
 import os
@@ -49,12 +50,15 @@ class LocalProjects(NamedTuple):
     """A request with the settings and dependencies of its local projects added."""
 
     request: Request
-    """It includes what those projects require by path or URL, at any depth."""
+    """The request, plus all that its local projects require by path or URL, at any depth."""
     indexes: list[ProjectIndex]
 
 
 def follow_local_projects(request: Request, matrix: Matrix) -> LocalProjects:
-    """Read a request's local projects, and the local projects they depend on, without a network."""
+    """Add to a request the settings and the path or URL dependencies of its local projects.
+
+    Local projects that those projects depend on are read too. The network is not used.
+    """
     request = apply_overrides(request, matrix)
     follower = DependencyFollower(request, matrix)
     requirements = list(request.requirements)
@@ -79,9 +83,11 @@ def follow_local_projects(request: Request, matrix: Matrix) -> LocalProjects:
 def check_source_constraints(
     original: Request, stubbed: Request, locked_packages: Collection[str], matrix: Matrix
 ) -> None:
-    """Refuse a package from an index if a constraint says that it comes from a folder or from git.
+    """Raise ``BadInputError`` if a package was locked from an index but must come from source.
 
-    ``stubbed`` is the ``original`` request with stubs in place of its source packages.
+    A constraint can say that a package comes from a folder or from git, as for the members of a uv
+    workspace. ``stubbed`` is the ``original`` request with its source packages replaced by stub
+    wheels.
     """
     given_by_url = {item.name for item in map(Requirement, stubbed.requirements) if item.url}
     with_projects = apply_overrides(follow_local_projects(original, matrix).request, matrix)
@@ -107,7 +113,8 @@ class DependencyFollower:
         self._matrix = matrix
         self._user_requirements = set(request.requirements)
         self._overridden_packages = {Requirement(text).name for text in request.overrides}
-        # By package, then by Python series. The first URL wins, so the user's own are added first.
+        # The URL of each package, by name and then by Python series. The first URL recorded is
+        # kept, so the user's URLs are recorded first.
         self._urls: dict[str, dict[str, str]] = {}
         self._pending: list[Requirement] = []
         self._known_requirements = set(request.requirements)
@@ -121,7 +128,11 @@ class DependencyFollower:
         return [*self.settings.notes, *changes]
 
     def read_project(self, requirement: Requirement, archive: Path | None) -> None:
-        """Read the project that a requirement names. For a folder, ``archive`` is not used."""
+        """Read the source package that a requirement names, and record its dependencies' locations.
+
+        ``archive`` is the path of the package's archive on this machine. It is ignored for a
+        folder.
+        """
         direct = parse_direct_reference(requirement)
         assert direct
         tree = _open_source_tree(direct, archive)
@@ -178,9 +189,11 @@ class DependencyFollower:
     def apply_project_settings(
         self, request: Request, *, keep_source_constraints: bool = False
     ) -> Request:
-        """Add the projects' constraints and overrides to a request. Its own overrides win.
+        """Return the request with the projects' constraints and overrides added.
 
-        By default, constraints that name a source package are removed, since uv would build them.
+        If the request and a project override the same package, the request wins. Constraints that
+        name a source package are removed unless ``keep_source_constraints`` is true, since uv would
+        build that package.
         """
         from_projects = Request.parse(
             constraints=self.settings.constraints, overrides=self.settings.overrides
@@ -245,7 +258,7 @@ class DependencyFollower:
                 self._overridden_packages.add(override.name)
 
     def _check_build_requirements(self, files: SourceFiles, locations: DependencySources) -> None:
-        """Refuse a build requirement that has a URL or an index of its own."""
+        """Refuse a build requirement that must come from a URL or from a special index."""
         for line in read_build_system(files).requirements:
             requirement = try_parse_requirement(line)
             if not requirement or is_part_of_framework(requirement.name, self._matrix):
@@ -264,7 +277,11 @@ class DependencyFollower:
     def _expand_extras(
         self, name: str, requested_extras: set[str], dependencies: list[Requirement]
     ) -> set[str]:
-        """Add the extras that the requested ones include, as in ``all = ["app[docs,tests]"]``."""
+        """Return the requested extras, plus the extras of the same package that they include.
+
+        For example, with ``all = ["app[docs,tests]"]``, the extra ``all`` adds ``docs`` and
+        ``tests``.
+        """
         extras: set[str] = set()
         new_extras: set[str] = {canonicalize_name(extra) for extra in requested_extras}
         while new_extras:
@@ -301,7 +318,10 @@ def _open_source_tree(direct: DirectReference, archive: Path | None) -> SourceTr
 
 @lru_cache(maxsize=2)
 def _read_archive_cached(archive: Path, changed_at_ns: int) -> SourceFiles:
-    """Read an archive once per command. ``changed_at_ns`` is only a part of the cache key."""
+    """Read an archive's files, and cache the result.
+
+    ``changed_at_ns`` is only part of the cache key, so that a changed archive is read again.
+    """
     return read_archive_files(archive)
 
 

@@ -31,7 +31,8 @@ _PACKAGE_BY_MODULE = {
 }
 # Later releases removed parts of pkg_resources, and setup.cfg spellings, that old scripts use.
 _SETUPTOOLS_FOR_OLD_SCRIPTS = ("setuptools<70; python_version<'3.13'", "setuptools<80")
-# Patterns in a build script, and the Pythons on which each still works.
+# Each pattern matches build script code that fails on newer Pythons. Its value is the range of
+# Pythons on which that code works.
 _PYTHON_CAP_BY_PATTERN = {
     r"(?m)^import imp$|SafeConfigParser|\.readfp\(|use_2to3": "<3.12",
     r"exec\([\s\S]{0,300}return locals\(\)\[": "<3.13",
@@ -44,7 +45,7 @@ class NoBuildScriptError(BadInputError):
 
 
 class SourceDescription(NamedTuple):
-    """What the files of a source package say about it."""
+    """The metadata and build needs of a source package, as read from its files."""
 
     name: str | None
     version: str | None
@@ -52,17 +53,20 @@ class SourceDescription(NamedTuple):
     requirements: tuple[str, ...]
     build_requirements: tuple[str, ...]
     cuda: CudaNeed | None
-    """``required`` if its script always builds a CUDA extension, ``optional`` if it might."""
+    """Whether the build compiles CUDA code: ``required``, ``optional``, or None for never."""
     has_compiled_code: bool
     script_imports: tuple[str, ...]
-    """The probable package names of the other third-party modules that ``setup.py`` imports."""
+    """The guessed package names of third-party modules that ``setup.py`` imports.
+
+    Well-known build tools are not listed here, but in ``build_requirements``.
+    """
     has_setup_py: bool
 
 
 def describe_source(files: SourceFiles, matrix: Matrix) -> SourceDescription:
-    """Describe a source package from its files.
+    """Read a source package's metadata and build needs from its files.
 
-    Raise ``BadInputError`` with a clause that can follow "cannot be built:".
+    On failure, raise ``BadInputError``. Its message is written to follow "cannot be built:".
     """
     if "setup.py" not in files and "pyproject.toml" not in files:
         raise NoBuildScriptError("it has neither a setup.py nor a pyproject.toml")
@@ -110,7 +114,7 @@ def _normalise_name(text: str | None) -> str | None:
 
 
 def _supported_pythons(requires_python: str | None, files: SourceFiles) -> str:
-    """Narrow the declared Python range if the script uses something that Python has removed."""
+    """Return the declared Python range, narrowed if ``setup.py`` uses a removed Python feature."""
     code = files.get("setup.py", "") + files.get("versioneer.py", "")
     caps = ",".join(cap for regex, cap in _PYTHON_CAP_BY_PATTERN.items() if re.search(regex, code))
     try:
@@ -169,7 +173,10 @@ def _other_imported_packages(script: SetupScript, files: SourceFiles) -> tuple[s
 
 
 def _detect_cuda(files: SourceFiles, script: SetupScript) -> CudaNeed | None:
-    """Return whether the build compiles CUDA code. A ``.cu`` file alone does not prove that."""
+    """Return whether compiling CUDA code is ``required``, ``optional`` or not done (None).
+
+    A ``.cu`` file alone is not enough: the build script must also mention CUDA.
+    """
     if not any(path.endswith(".cu") for path in files):
         return None
     code = re.sub(r"(?m)^\s*#.*", "", files.get("setup.py", ""))

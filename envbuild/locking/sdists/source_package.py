@@ -19,11 +19,11 @@ class SourcePackage(NamedTuple):
     sha256: str
     size: int
     url: str | None = None
-    """The public URL of an archive or a git commit. An index's sdist has none."""
+    """The public URL of the archive or git commit. None for an sdist from an index."""
     subdirectory: str | None = None
     editable: bool = False
     mounted_path: str | None = None
-    """The path of an editable package inside the folder that ``envbuild run`` mounts."""
+    """For an editable package, its path relative to the folder that ``envbuild run`` mounts."""
     date: datetime.date | None = None
     """The date of the upload or the commit."""
 

@@ -1,8 +1,9 @@
-"""A package index on localhost that shows uv the releases that have only an sdist.
+"""Serve a package index on localhost that lets uv choose releases that have only an sdist.
 
-Given an sdist, uv would run its ``setup.py`` on this machine. Limited to wheels, it would go back
-to an old release whose dependencies all have wheels. So uv stays limited to wheels, and this index
-lists each sdist as a stub wheel. A stub's metadata is read from the sdist when uv asks for it.
+If uv were allowed to use sdists, it would run their ``setup.py`` on this machine. If it saw only
+wheels, it would fall back to old releases whose dependencies all have wheels. So uv is limited to
+wheels, and this index lists each sdist as a stub wheel, which has only metadata. That metadata is
+read from the sdist when uv asks for it.
 """
 
 import hashlib
@@ -33,7 +34,8 @@ from envbuild.locking.solvers.interface import (
 )
 from envbuild.projects.metadata.requirement_lists import parse_requirements
 
-# This host is added to no_proxy. With 127.0.0.1, that would affect a user's index at that address.
+# This host is added to no_proxy. Using "127.0.0.1" would also turn off the proxy for any index that
+# the user has at that address.
 _HOST = "localhost"
 _KEEP_ALIVE_SECONDS = 0.5
 _SHUTDOWN_POLL_SECONDS = 0.005
@@ -45,7 +47,10 @@ class _ListedSdist(NamedTuple):
 
 
 class StubIndex(ThreadingHTTPServer):
-    """Serves the stubs for one query, for the duration of a ``with`` block."""
+    """An index that lists sdists as metadata-only wheels ("stubs"), for one solver query.
+
+    The server runs for the duration of a ``with`` block.
+    """
 
     request_queue_size = 128
 
@@ -74,7 +79,7 @@ class StubIndex(ThreadingHTTPServer):
         self.server_close()
 
     def server_bind(self) -> None:
-        """Bind the socket. The base class also looks up the host name, which can take seconds."""
+        """Bind the socket, without the base class's host name lookup, which can take seconds."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
@@ -85,7 +90,7 @@ class StubIndex(ThreadingHTTPServer):
                 raise self._page_errors[0]
 
     def replace_stubs(self, files: ChosenFiles) -> Solution:
-        """Return uv's choice with each of this index's stubs replaced by its sdist."""
+        """Return the files that uv chose, with each stub wheel replaced by the real sdist."""
         real_files = dict(files)
         errors = []
         for name, file in files.items():
@@ -96,7 +101,10 @@ class StubIndex(ThreadingHTTPServer):
         return Solution(real_files, tuple(errors))
 
     def list_files(self, name: str) -> list[dict[str, Any]]:
-        """Return the entries of a package's page. An error is kept for ``raise_if_page_failed``."""
+        """Return the files to list on a package's page.
+
+        If an error occurs, return an empty list and save the error for ``raise_if_page_failed``.
+        """
         try:
             stubs = self._list_stubs(name)
             return stubs + self._list_real_wheels(name, has_stubs=bool(stubs))
@@ -105,7 +113,11 @@ class StubIndex(ThreadingHTTPServer):
             return []
 
     def read_stub_requirements(self, stub: str) -> str:
-        """Return the requirement lines of a stub. An error matters only if uv chooses the stub."""
+        """Return the ``Requires-*`` lines of a stub wheel's metadata, as read from its sdist.
+
+        If the sdist cannot be read, return "" and save the error. It is reported only if uv chooses
+        this stub.
+        """
         try:
             requires_python, lines = self._sdist_reader.read_requirements(
                 *self.sdists_by_stub[stub]
@@ -113,7 +125,8 @@ class StubIndex(ThreadingHTTPServer):
         except Exception as error:
             self._errors_by_stub[stub] = error
             return ""
-        # uv refuses a URL dependency of an index's package. The user's own URL replaces it.
+        # uv refuses a package from an index that has a URL dependency. If the user gave a URL for
+        # that dependency, drop the package's URL so that the user's is used.
         given_by_url = {r.name for r in parse_requirements(self._query.requirements) if r.url}
         requirements = parse_requirements(lines)
         for requirement in requirements:
@@ -139,7 +152,11 @@ class StubIndex(ThreadingHTTPServer):
         return entries
 
     def _list_real_wheels(self, name: str, *, has_stubs: bool) -> list[dict[str, Any]]:
-        """With the first-index strategy uv reads only this page, so it must list the wheels too."""
+        """Return the real wheels that must be listed next to a package's stub wheels.
+
+        With the first-index strategy, uv reads no other index once it finds the package on this
+        index. With any other strategy, the result is empty.
+        """
         index = self._catalog.index
         variant = self._query.vendor_variant
         if not index.sources.first_index or index.sources.no_index:

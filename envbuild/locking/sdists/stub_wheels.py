@@ -23,10 +23,11 @@ def stub_file_name(name: str, version: str) -> str:
 
 
 def write_source_stub(name: str, source: SourcePackage) -> Path:
-    """Write a source package's stub to a folder of its own in the cache, and return its path."""
+    """Write a source package's stub wheel to a separate cache folder, and return its path."""
     requirements = parse_requirements(source.description.requirements)
     for requirement in requirements:
-        # uv would download and build it. The request gets a stub for that URL too.
+        # Drop the URL, or uv would download and build that dependency. The dependency is added to
+        # the request separately, with a stub of its own.
         requirement.url = None
     requirement_fields = format_stub_requirements(source.description.requires_python, requirements)
     content = _build_stub_wheel(name, source.version, requirement_fields)
@@ -52,7 +53,7 @@ def format_stub_header(name: str, version: str) -> str:
 def format_stub_requirements(
     requires_python: str | None, requirements: Sequence[Requirement]
 ) -> str:
-    """Return the lines of a stub's ``METADATA`` that follow the header."""
+    """Return the ``Requires-*`` and ``Provides-Extra`` lines of a stub wheel's ``METADATA``."""
     lines = []
     if requires_python:
         lines.append(f"Requires-Python: {' '.join(requires_python.split())}")

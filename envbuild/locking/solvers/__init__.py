@@ -1,1 +1,1 @@
-"""The dependency solvers: uv, and resolvelib for what uv cannot do."""
+"""Solve dependencies with uv, or with resolvelib for Python 2.7 and for changing a lock."""

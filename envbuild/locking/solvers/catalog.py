@@ -1,4 +1,4 @@
-"""Which of the files on the indexes an image can install."""
+"""Decide which of the files on the indexes an image can install."""
 
 import datetime
 from collections.abc import Iterable
@@ -20,7 +20,10 @@ from envbuild.projects.metadata.distribution_metadata import (
 )
 
 PLAIN_SDIST_TOOLS = ("setuptools", "wheel")
-"""What pip needs to install a plain sdist: one that needs no compiler and no other build tool."""
+"""The tools that pip needs to install a "plain" sdist.
+
+An sdist is plain if it needs no compiler and no build tools other than these.
+"""
 
 # uv has a manylinux platform only for these minor versions of glibc.
 _UV_GLIBC_MINORS = (17, 28, *range(31, 41))
@@ -32,7 +35,7 @@ _PYTHON_FOR_NVIDIA_WHEELS = "3.12"
 
 
 class PackageCatalog:
-    """The files on the indexes, as seen by an image with one glibc on one ``--as-of`` date."""
+    """Looks up files on the indexes, and filters them by an image's glibc and by ``--as-of``."""
 
     def __init__(
         self, index: PackageIndexes, glibc: str, as_of: datetime.date | None, matrix: Matrix
@@ -53,12 +56,16 @@ class PackageCatalog:
         return not self.tag_ranks(python).keys().isdisjoint(file.tags)
 
     def wheel_rank(self, wheel: IndexFile, python: str) -> int:
-        """Return the rank of a wheel's best tag. A wheel that does not suit has the lowest."""
+        """Return how well a wheel suits this Python. An unusable wheel has the lowest rank."""
         ranks = self.tag_ranks(python)
         return max(ranks.get(tag, -len(ranks)) for tag in wheel.tags)
 
     def is_released_by_as_of(self, file: IndexFile) -> bool:
-        """Return whether a file is known to have existed on the ``--as-of`` date, if one is set."""
+        """Return whether a file was uploaded by the ``--as-of`` date.
+
+        With no ``--as-of``, this is always true. Otherwise it is false if the upload date is
+        unknown.
+        """
         if self.as_of is None:
             return True
         return file.uploaded is not None and file.uploaded <= self.as_of
@@ -68,7 +75,7 @@ class PackageCatalog:
         return read_distribution_metadata(file, self.index, self.matrix)
 
     def find_listed_file(self, name: str, chosen: ChosenFile) -> IndexFile | None:
-        """Return the index's entry for a chosen file. A file that was given by URL has none."""
+        """Return the index's entry for a file that a solver chose, or None if no index lists it."""
         return next(
             (file for file in self.index.list_files(name) if file.name == chosen.file), None
         )
@@ -100,7 +107,10 @@ class PackageCatalog:
         )
 
     def has_optional_c_code(self, name: str) -> bool:
-        """Return whether the matrix says that a package's sdist installs without a compiler."""
+        """Return whether a package's sdist has C code but also installs without a compiler.
+
+        The compatibility matrix lists such packages.
+        """
         return any(name in framework.optional_c for framework in self.matrix.frameworks.values())
 
     def sdists_without_wheel(
@@ -109,23 +119,26 @@ class PackageCatalog:
         """Return the sdist of each release that has no wheel for this Python."""
         files = self.index.list_files(name)
         if not ignore_as_of:
-            # uv decides about the files that have no date.
+            # Files with no upload date are kept, and uv decides whether to use them.
             files = [f for f in files if not f.uploaded or self.is_released_by_as_of(f)]
         wheels = [file for file in files if self.is_wheel_for(file, python)]
         with_any_wheel = {wheel.version for wheel in wheels}
         with_unyanked_wheel = {wheel.version for wheel in wheels if not wheel.yanked}
         sdists: dict[Version, IndexFile] = {}
         for file in files:
-            # A yanked wheel replaces only an sdist that is yanked too.
+            # An sdist is skipped if its release has a wheel. A yanked wheel counts only if the
+            # sdist is yanked too.
             with_wheel = with_any_wheel if file.yanked else with_unyanked_wheel
             if not file.tags and file.version not in with_wheel:
                 sdists.setdefault(file.version, file)
         return list(sdists.values())
 
     def best_files(self, name: str, python: str, *, ignore_as_of: bool = False) -> list[IndexFile]:
-        """Return each release's best wheel, or else its sdists that may be plain, newest first.
+        """Return the files of a package that this Python may be able to install, newest first.
 
-        This uses only the index's page. ``is_installable`` gives the final answer for a file.
+        Each release contributes its best wheel. On old Pythons, a release with no wheel contributes
+        the sdists that seem to need no compiler. This reads only the index's page, so check a file
+        with ``is_installable`` before using it.
         """
         python = self._installing_python(name, python)
         all_files = self.index.list_files(name)
@@ -139,7 +152,8 @@ class PackageCatalog:
         wheels.sort(key=lambda wheel: self.wheel_rank(wheel, python))
         best_wheels = {wheel.version: wheel for wheel in wheels}
         best = list(best_wheels.values())
-        # Binary wheels show that a package is compiled, without a download of all its sdists.
+        # If any release has a binary wheel, assume that the sdists need a compiler. This avoids
+        # downloading them all to find out.
         is_compiled = _has_binary_wheel(all_files) and not self.has_optional_c_code(name)
         if allows_plain_sdists(python) and not is_compiled:
             for file in files:
@@ -163,12 +177,15 @@ class PackageCatalog:
 
 
 def allows_plain_sdists(python: str) -> bool:
-    """Return whether an image with this Python installs plain sdists with its own pip."""
+    """Return whether images with this Python install pure-Python sdists directly with pip.
+
+    With later Pythons, every sdist is built in a separate build stage.
+    """
     return parse_version(python) <= parse_version(_LAST_PYTHON_FOR_PLAIN_SDISTS)
 
 
 def supports_python(requires_python: str | None, python: str) -> bool:
-    """Return whether a ``Requires-Python`` allows a Python series. An invalid one allows all."""
+    """Return whether a ``Requires-Python`` value allows a Python series. True if it is invalid."""
     try:
         return SpecifierSet(requires_python or "").contains(assumed_python_release(python))
     except InvalidSpecifier:

@@ -1,4 +1,4 @@
-"""The dependencies between a given set of files."""
+"""Follow the dependencies among a fixed set of package files, such as the files of a lock."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from envbuild.locking.solvers.interface import accepts_file
 from envbuild.projects.metadata.requirement_lists import active_requirements, parse_requirements
 
 DependencyKey = tuple[str | None, str, str]
-"""A dependency in hashable form: its parent, and the required name and version range."""
+"""A dependency as a hashable tuple: (requiring package, required package, version range)."""
 
 
 class DependencyEdge(NamedTuple):
     """A requirement, and the package that declares it."""
 
     parent: str | None
-    """None for a top-level requirement."""
+    """The package that declares the requirement, or None for a top-level requirement."""
     requirement: Requirement
 
     @property
@@ -30,14 +30,18 @@ class DependencyEdge(NamedTuple):
 
 @dataclass(frozen=True)
 class DependencyGraph:
-    """One file for each package. A file with no URL is on no index, so it has no known edges."""
+    """A set of files, one for each package, whose dependencies can be followed.
+
+    A file with an empty URL is on no index. Its metadata cannot be read, so it is treated as having
+    no dependencies.
+    """
 
     files: Mapping[str, IndexFile]
     python: str
     catalog: PackageCatalog
 
     def walk_edges(self, roots: Iterable[Requirement]) -> Iterator[DependencyEdge]:
-        """Yield the top-level requirements ``roots``, and all the dependencies below them."""
+        """Yield the requirements in ``roots``, and all their direct and indirect dependencies."""
         pending = [DependencyEdge(None, requirement) for requirement in roots]
         visited = set()
         while pending:
@@ -55,7 +59,7 @@ class DependencyGraph:
         return {edge.requirement.name for edge in self.walk_edges(roots)} & self.files.keys()
 
     def unmet_dependencies(self, roots: Iterable[Requirement]) -> set[DependencyKey]:
-        """Return the dependencies below these requirements that the files do not satisfy."""
+        """Return the unmet requirements among ``roots`` and their dependencies at any depth."""
         return {edge.key for edge in self.walk_edges(roots) if not self.satisfies(edge.requirement)}
 
     def satisfies(self, requirement: Requirement) -> bool:
@@ -64,7 +68,7 @@ class DependencyGraph:
         return file is not None and accepts_file(requirement, file)
 
     def top_level_packages(self, names: Iterable[str]) -> list[str]:
-        """Return the fewest of these packages from which all of them are reachable."""
+        """Return the smallest subset of ``names`` that brings in all the others as dependencies."""
         reachable = {name: self.reachable_from([Requirement(name)]) for name in names}
         top_level = []
         covered: set[str] = set()

@@ -1,4 +1,4 @@
-"""The entry point for solving: it picks the solver, caches solutions, and handles their sdists."""
+"""Run the right solver for a query, cache the solutions, and decide how sdists are installed."""
 
 import datetime
 from pathlib import PurePosixPath
@@ -27,7 +27,7 @@ from envbuild.util.scratch_folders import scratch_folder
 
 
 class DependencyResolver:
-    """Chooses files from the given indexes, for an image with one glibc on one ``--as-of`` date."""
+    """Solves dependencies on the given indexes, for one glibc version and ``--as-of`` date."""
 
     def __init__(
         self, sources: Sources, glibc: str, as_of: datetime.date | None, matrix: Matrix
@@ -43,7 +43,11 @@ class DependencyResolver:
         self._solutions: dict[str, Solution] = {}
 
     def solve(self, query: SolverQuery, *, allow_unreadable_sdists: bool = False) -> ChosenFiles:
-        """Return the wheel or sdist of each release that ``uv pip compile`` would choose."""
+        """Solve a query, and return the wheel or sdist that was chosen for each package.
+
+        This uses uv, or resolvelib on Python 2.7. If a chosen sdist cannot be read, raise the
+        error, unless ``allow_unreadable_sdists`` is true.
+        """
         cache_key = repr(query)
         solution = self._solutions.get(cache_key)
         if solution is None:
@@ -65,10 +69,11 @@ class DependencyResolver:
         return files
 
     def solve_for_lock(self, query: SolverQuery) -> ChosenFiles:
-        """Solve, and decide how the chosen sdists are installed.
+        """Solve a query, and decide how the chosen sdists are installed.
 
-        If all are plain and the Python is old, the image's own pip installs them, so setuptools and
-        wheel are added. Otherwise each is built in a stage of its own, and is returned as a stub.
+        If the Python is old and no sdist needs a compiler or special tools, the image's pip
+        installs them, so setuptools and wheel are added to the result. Otherwise, each sdist gets a
+        separate build stage, and the result has a stub wheel in its place (see ``create_stub``).
         """
         files = self.solve_buildable(query)
         if query.python == "2.7":
@@ -100,17 +105,20 @@ class DependencyResolver:
         return sdists
 
     def create_stub(self, name: str, source: SourcePackage) -> ChosenFile:
-        """Return a stub wheel that represents a source package in queries and solutions."""
+        """Write a stub wheel, which has only a source package's metadata, and return it.
+
+        The stub stands for the source package in solver queries and solutions.
+        """
         path = write_source_stub(name, source)
         self._sources_by_stub_folder[path.parent.name] = source
         return ChosenFile(source.version, path.name, path.as_uri(), sha256=None, size=None)
 
     def source_of_stub(self, url: str) -> SourcePackage | None:
-        """Return the source package that a stub represents, or None if the URL is not a stub's."""
+        """Return the source package behind a stub wheel's URL, or None for any other URL."""
         return self._sources_by_stub_folder.get(PurePosixPath(url).parent.name)
 
     def split_off_stubs(self, files: ChosenFiles) -> tuple[ChosenFiles, dict[str, SourcePackage]]:
-        """Return the chosen files that are not stubs, and the source packages of the stubs."""
+        """Split the chosen files into real files, and the source packages behind stub wheels."""
         real_files = {}
         sources = {}
         for name, file in files.items():
@@ -122,9 +130,10 @@ class DependencyResolver:
         return real_files, sources
 
     def may_require_excluded(self, query: SolverQuery, files: ChosenFiles) -> bool:
-        """Return false if no chosen file requires a package that the query excludes.
+        """Return whether any of the chosen files may depend on a package in ``query.excluded``.
 
-        Asking uv is much faster than reading the metadata of every wheel.
+        False is certain, and true means "possibly". This asks uv, which is much faster than reading
+        the metadata of every wheel.
         """
         if not query.excluded:
             return False
@@ -152,7 +161,11 @@ class DependencyResolver:
         return self._uv.find_wheels(SolverQuery(vendor_pins, [], python, variant))
 
     def _check_sdist_supports_python(self, name: str, sdist: IndexFile, python: str) -> None:
-        """Refuse compiled code if only a later release was ported to this Python."""
+        """Raise ``ConflictError`` if an sdist's compiled code is probably too old for this Python.
+
+        That is assumed if this release has wheels only for older Pythons, and a later release has a
+        wheel for this Python.
+        """
         pythons = self.catalog.pythons_with_wheel(name, sdist.version)
         has_only_older_wheels = pythons and parse_version(pythons[-1]) <= parse_version(python)
         if not has_only_older_wheels or self.catalog.has_optional_c_code(name):

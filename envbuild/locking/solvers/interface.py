@@ -15,13 +15,13 @@ from envbuild.util.errors import BadInputError, UnavailableError
 
 
 class SolverQuery(NamedTuple):
-    """A dependency problem for one Python series. Requirements are written as for pip."""
+    """The input to a solver, for one Python series. Requirements are in pip's syntax."""
 
     requirements: list[str]
     constraints: list[str]
     python: str
     vendor_variant: str | None = None
-    """A variant such as ``cu126``. PyTorch's index for it is searched too."""
+    """A CUDA variant such as ``cu126``. If set, PyTorch's index for it is searched too."""
     excluded: tuple[str, ...] = ()
     """Packages to leave out, even if another package requires them."""
     exempt_from_as_of: tuple[str, ...] = ()
@@ -49,11 +49,11 @@ class ChosenFile(NamedTuple):
 
     @classmethod
     def from_index_file(cls, file: IndexFile) -> Self:
-        """Return the choice of a file that an index lists."""
+        """Make a ``ChosenFile`` from a file that an index lists."""
         return cls(str(file.version), file.name, file.url, file.sha256, file.size)
 
     def as_index_file(self) -> IndexFile:
-        """Return the file in the form in which an index lists it."""
+        """Convert this to an ``IndexFile``. The wheel tags are parsed from the file name."""
         tags: frozenset[Tag] = frozenset()
         if not self.is_source:
             _, _, _, tags = parse_wheel_filename(self.file)
@@ -74,7 +74,10 @@ class Solution(NamedTuple):
 
     files: ChosenFiles
     sdist_errors: tuple[Exception, ...] = ()
-    """An error for each chosen sdist that could not be read. Its dependencies are missing."""
+    """An error for each chosen sdist that could not be read.
+
+    The dependencies of those sdists are missing from ``files``.
+    """
 
 
 class Solver(Protocol):
@@ -98,9 +101,10 @@ class IndexUnreachableError(UnavailableError):
 
 @contextmanager
 def reading_indexes() -> Iterator[None]:
-    """Convert an ``UnavailableError`` in the block to an ``IndexUnreachableError``.
+    """Convert an ``UnavailableError`` in the ``with`` block to an ``IndexUnreachableError``.
 
-    On that error the search for a stack tries builds that do not need PyTorch's index.
+    The stack search catches ``IndexUnreachableError``, and then tries builds that do not need
+    PyTorch's index.
     """
     try:
         yield

@@ -25,7 +25,7 @@ from envbuild.projects.metadata.requirement_lists import active_requirements, pa
 
 
 class PackageWithExtras(NamedTuple):
-    """What resolvelib chooses a file for. Each set of extras counts as a package of its own."""
+    """A package name with extras. resolvelib treats ``a`` and ``a[x]`` as separate packages."""
 
     name: str
     extras: frozenset[str]
@@ -39,7 +39,7 @@ class FileCandidate(NamedTuple):
 
 
 class IndexProvider(resolvelib.AbstractProvider[Requirement, FileCandidate, PackageWithExtras]):
-    """Offers the wheels and plain sdists on the indexes, newest first."""
+    """Offers resolvelib the wheels, and the sdists that need no compiler, newest first."""
 
     def __init__(self, catalog: PackageCatalog, query: SolverQuery) -> None:
         self._catalog = catalog
@@ -65,7 +65,11 @@ class IndexProvider(resolvelib.AbstractProvider[Requirement, FileCandidate, Pack
         information: Mapping[PackageWithExtras, Iterator[Any]],
         backtrack_causes: Sequence[Any],
     ) -> tuple[bool, bool, bool]:
-        """Order the packages: pinned ones first, then those in a conflict, unlimited ones last."""
+        """Return a sort key that tells resolvelib which package to decide next.
+
+        Exactly pinned packages come first, then packages involved in a conflict, then packages with
+        a version range, and then all others.
+        """
         requirements = [entry.requirement for entry in information[identifier]]
         in_conflict = any(self.identify(c.requirement) == identifier for c in backtrack_causes)
         is_limited = any(requirement.specifier for requirement in requirements)
@@ -131,18 +135,23 @@ class LockPins:
 
     graph: DependencyGraph
     unmet: Collection[DependencyKey]
-    """The dependencies that the lock already fails to satisfy. They may stay that way."""
+    """The dependencies that the existing lock does not satisfy. The solve need not fix them."""
     changed_packages: Collection[str]
     """The packages that the user asks to change."""
     prefer_newer: bool
-    """Whether a package that has to move tries newer releases before older ones."""
+    """Whether to try newer releases before older releases when a locked version must change."""
     fixed_files: Mapping[str, IndexFile] = field(default_factory=dict)
-    """The packages that can have only one file, such as a wheel that the user gives by URL."""
+    """The only file allowed for certain packages, such as a wheel that the user gives by URL."""
 
     def ignore_unmet(
         self, parent: str | None, requirements: Iterable[Requirement]
     ) -> list[Requirement]:
-        """Return a package's requirements, without the parts that the lock already fails."""
+        """Relax the requirements of ``parent`` that the existing lock does not satisfy.
+
+        Such a requirement loses its version range if its package is locked. If the package is not
+        locked, the requirement is dropped, unless the user asks for that package. URLs are removed
+        from all requirements.
+        """
         relaxed = []
         for original in requirements:
             requirement = copy.copy(original)
@@ -158,7 +167,11 @@ class LockPins:
 
 
 class PinnedProvider(IndexProvider):
-    """Offers a lock's own file first and then, unless it is pinned, the releases nearest to it."""
+    """Offers resolvelib each package's locked file first.
+
+    Once a package is unpinned, its other releases are offered too, starting with those nearest to
+    the locked version.
+    """
 
     def __init__(self, catalog: PackageCatalog, query: SolverQuery, pins: LockPins) -> None:
         super().__init__(catalog, query)
@@ -169,7 +182,11 @@ class PinnedProvider(IndexProvider):
         self._pinned = set(self._reusable_files) - set(pins.changed_packages)
 
     def unpin_for_conflict(self, required: set[str], parents: set[str]) -> bool:
-        """Unpin the likeliest causes of a conflict. Return false if nothing was pinned any more."""
+        """Unpin the packages that probably cause a conflict. Return false if none is left to unpin.
+
+        Unpin the first of these groups that has a pinned package: the ``required`` packages, the
+        ``parents`` that require them, or all packages.
+        """
         for suspects in (required, parents, self._pinned):
             if not self._pinned.isdisjoint(suspects):
                 self._pinned = self._pinned - suspects
@@ -177,13 +194,13 @@ class PinnedProvider(IndexProvider):
         return False
 
     def get_dependencies(self, candidate: FileCandidate) -> list[Requirement]:
-        """Return a candidate's dependencies, without those that the lock already fails."""
+        """Return a candidate's dependencies, relaxed where the existing lock does not meet them."""
         if not candidate.file.url:
             return []
         return self._pins.ignore_unmet(candidate.package.name, super().get_dependencies(candidate))
 
     def _is_reusable(self, name: str, file: IndexFile) -> bool:
-        """Return whether a locked file works on the query's Python, which may be a new one."""
+        """Return whether a locked file works on the query's Python, which may not be the lock's."""
         python = self._query.python
         if python == self._pins.graph.python:
             return True
@@ -221,9 +238,10 @@ class PinnedProvider(IndexProvider):
 def _filter_files(
     files: list[IndexFile], limits: list[Requirement], locked: IndexFile | None = None
 ) -> list[IndexFile]:
-    """Return the files that the limits allow, by pip's rules for yanked files and pre-releases.
+    """Return the files whose versions satisfy all the requirements in ``limits``.
 
-    The release that is already ``locked`` is exempt from those two rules.
+    As in pip, a yanked file is allowed only with an exact pin, and a pre-release only if no stable
+    release matches. The version of ``locked`` is allowed even if it is yanked or a pre-release.
     """
     locked_version = locked.version if locked else None
     files = [file for file in files if all(accepts_file(limit, file) for limit in limits)]

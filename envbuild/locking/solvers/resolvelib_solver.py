@@ -41,7 +41,10 @@ class PinnedConflictError(ConflictError):
 
 @dataclass(frozen=True)
 class ResolvelibSolver(Solver):
-    """Solves with wheels and plain sdists. With ``pins`` it stays close to an existing lock."""
+    """A solver for wheels and for sdists that need no compiler.
+
+    If ``pins`` is given, it changes as few files of that existing lock as possible.
+    """
 
     catalog: PackageCatalog
     pins: LockPins | None = None
@@ -57,7 +60,7 @@ class ResolvelibSolver(Solver):
 
 
 def _solve_with_pins(query: SolverQuery, provider: PinnedProvider) -> Solution:
-    """Start with every locked file pinned, and unpin only those that a conflict involves."""
+    """Solve with every locked file pinned. After each conflict, unpin some packages and retry."""
     while True:
         try:
             return _run_resolvelib(query, provider)
@@ -98,7 +101,7 @@ def _run_resolvelib(query: SolverQuery, provider: IndexProvider) -> Solution:
 def _describe_conflict(
     causes: Iterable[Any], python: str, as_of: datetime.date | None
 ) -> ConflictError:
-    """Build the error from resolvelib's pairs of a requirement and the candidate that has it."""
+    """Build a readable error from resolvelib's (requirement, requiring candidate) pairs."""
     clauses = []
     for requirement, parent in causes:
         subject = f"{parent.package.name} {parent.file.version} needs" if parent else "you require"

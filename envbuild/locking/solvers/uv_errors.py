@@ -62,7 +62,7 @@ def reports_unknown_package(stderr: str) -> bool:
 
 
 def is_specific_to_python(conflict: ConflictError) -> bool:
-    """Return whether a conflict is about the Python version, or about the wheels for it."""
+    """Return whether a conflict's message mentions Python or wheels, so another Python may help."""
     return "Python" in conflict.message or "wheels" in conflict.message
 
 

@@ -47,7 +47,7 @@ _BEST_MATCH = "--index-strategy=unsafe-best-match"
 
 
 class UvSolver(Solver):
-    """Chooses the versions that ``uv pip compile`` would. Several threads may share it."""
+    """Solves dependencies by running ``uv pip compile``. Several threads may share it."""
 
     def __init__(self, catalog: PackageCatalog, sdist_reader: SdistReader) -> None:
         self._catalog = catalog
@@ -161,7 +161,7 @@ class UvSolver(Solver):
         return command
 
     def _choose_best_wheel(self, package: dict[str, Any], python: str, folder: Path) -> ChosenFile:
-        """Of the wheels in a ``pylock.toml`` entry, return the one that an installer prefers."""
+        """Return the wheel in a ``pylock.toml`` entry that an installer would prefer."""
         wheels = []
         for entry in package.get("wheels") or [package["archive"]]:
             url = entry.get("url") or (folder / entry["path"]).resolve().as_uri()
@@ -177,7 +177,10 @@ class UvSolver(Solver):
         return max(wheels, key=preference)
 
     def _check_framework_extras(self, query: SolverQuery, files: ChosenFiles) -> None:
-        """Raise ``BadInputError`` if a pinned framework lacks a requested extra. uv only warns."""
+        """Raise ``BadInputError`` if a pinned framework lacks a requested extra.
+
+        uv would only print a warning about an unknown extra.
+        """
         pins = [text for text in (*query.requirements, *query.constraints) if "===" in text]
         for requirement in active_requirements(query.requirements, query.python):
             name = requirement.name

@@ -1,4 +1,4 @@
-"""The wheel tags that an image can install."""
+"""List and rank the wheel tags that an image can install."""
 
 from functools import cache
 

@@ -13,10 +13,11 @@ from envbuild.projects.metadata.requirement_lists import active_requirements
 def exempt_late_dependencies(
     query: SolverQuery, candidate: Candidate, catalog: PackageCatalog
 ) -> SolverQuery:
-    """Exempt from ``--as-of`` each dependency of a framework that had no file on that date.
+    """Return the query with ``--as-of`` lifted for framework dependencies that it would rule out.
 
-    For example, Triton 2.0.0 was uploaded again five days after torch 2.0.0, which pins it. And
-    PyTorch's own index gives no dates at all.
+    These are the dependencies with no usable file dated on or before that day. For example, torch
+    2.0.0 pins Triton 2.0.0, whose files were uploaded again five days after torch's release. Also,
+    PyTorch's index gives no upload dates at all.
     """
     if catalog.as_of is None:
         return query

@@ -51,7 +51,11 @@ def choose_stack(
 
 
 def _pin_stack_of_trial(search: StackSearch, trial: PythonTrial) -> StackChoice | None:
-    """Find a stack for the trial's frameworks that keeps as many of its versions as possible."""
+    """Find a stack for the framework releases of a trial solve, and solve with it pinned.
+
+    First try to keep all the other package versions of the trial. If that fails, require only that
+    the requested packages are not older. Return None if no stack works.
+    """
     files, _ = search.resolver.split_off_stubs(trial.files)
     releases = {
         name: parse_version(file.version).public
@@ -74,7 +78,10 @@ def _pin_stack_of_trial(search: StackSearch, trial: PythonTrial) -> StackChoice 
 
 
 def _is_decided_by_stack(name: str, matrix: Matrix) -> bool:
-    """Return whether a package's version follows from a framework's build, as Triton's does."""
+    """Return whether the choice of a framework's build decides this package's version.
+
+    For example, each build of torch requires one version of Triton.
+    """
     if find_owning_framework(name, matrix):
         return True
     # These are the same pins that an override of the framework would drop.

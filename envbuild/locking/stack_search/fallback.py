@@ -1,4 +1,4 @@
-"""Try the stacks one by one when no trial has led to a solution, and explain a failure."""
+"""Try the stacks one by one if the trial solves led to no stack, and explain why if all fail."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +30,10 @@ _MAX_ATTEMPTS = 60
 def find_any_stack(
     search: StackSearch, best: Candidate, preferred_pythons: Sequence[str]
 ) -> StackChoice | None:
-    """Return the best stack that has a solution, with any releases of the user's packages."""
+    """Return the best stack on which some versions of the user's packages can be installed.
+
+    Return None if there is no such stack, or if the limit on attempts is reached.
+    """
     # The Pythons on which the user's packages have no solution with any remaining stack.
     failed_pythons: set[str] = set()
     # For each Python, the newest release of the first framework that the packages allow.
@@ -53,7 +56,8 @@ def find_any_stack(
                 return choice
             if candidate.from_vendor and search.vendor_index_error:
                 break
-            # One looser solve tells which of the next stacks can be skipped on this Python.
+            # Solve once without pinning the stack, to learn which later stacks to skip on this
+            # Python.
             outcome = _solve_packages(search, python, newest_stack=candidate, framework_first=True)
             if isinstance(outcome, ConflictError):
                 failed_pythons.add(python)
@@ -96,9 +100,9 @@ def explain_failure(search: StackSearch, best: Candidate) -> EnvbuildError:
 def _solve_packages_on_each_python(
     search: StackSearch, best: Candidate, newest_stack: Candidate | None
 ) -> tuple[list[ChosenFiles], dict[str, ConflictError]]:
-    """Solve the user's packages on the likely Pythons, and on the others if all of those fail.
+    """Solve the user's packages on the likely Pythons. If all fail, try the other Pythons.
 
-    Return the solutions, and the conflict of each Python that has none.
+    Return the solutions, and the error for each Python that has no solution.
     """
     solutions = []
     conflicts = {}
@@ -118,10 +122,10 @@ def _solve_packages_on_each_python(
 def _solve_packages(
     search: StackSearch, python: str, newest_stack: Candidate | None, framework_first: bool = False
 ) -> ChosenFiles | ConflictError:
-    """Solve the user's packages with any framework releases up to those of ``newest_stack``.
+    """Solve the user's packages, with no framework newer than in ``newest_stack``, if it is given.
 
-    uv gives the first requirement its newest release. With ``framework_first``, that is the stack's
-    first framework.
+    Return the files or the conflict. With ``framework_first``, the stack's first framework is
+    listed first, so that uv chooses its newest possible release.
     """
     requirements = [str(package) for package in search.user_packages]
     # A local version such as +cu126 is only on PyTorch's index, which this query does not use.
@@ -142,5 +146,5 @@ def _solve_packages(
 
 
 def _clearest_conflict(conflicts: Sequence[ConflictError]) -> ConflictError:
-    """Return a conflict that holds on every Python if there is one, and otherwise the first."""
+    """Return the first conflict that does not depend on the Python version, or else the first."""
     return next((c for c in conflicts if not is_specific_to_python(c)), conflicts[0])

@@ -1,7 +1,8 @@
-"""Enforce requirements on another distribution of a framework, such as ``tensorflow-gpu<2.11``.
+"""Enforce requirements on a framework's alternative names, such as ``tensorflow-gpu<2.11``.
 
-A lock has one distribution of each framework, because they overwrite each other's files. The solver
-is told to exclude the others, so it also ignores the version ranges that packages put on them.
+A lock has only one distribution of each framework, because they overwrite each other's files. The
+solver is told to exclude the other distributions, so it also ignores the version ranges that
+packages require of them. This module checks those ranges against the chosen distribution.
 """
 
 from collections.abc import Callable
@@ -24,10 +25,11 @@ _MAX_ROUNDS = 12
 def choose_with_alias_requirements(
     request: Request, resolver: DependencyResolver, choose: Callable[[Request], StackChoice]
 ) -> StackChoice:
-    """Call ``choose`` until its result satisfies all requirements on the frameworks' aliases.
+    """Call ``choose`` until the chosen frameworks satisfy the requirements on their other names.
 
-    For an unmet requirement, first try another release of the framework. If none works, try another
-    release of the package that has the requirement.
+    For example, a package may require ``tensorflow-gpu<2.11`` while ``tensorflow`` is chosen. If
+    such a requirement is not met, first try another release of the framework. If none works, try
+    another release of the package that has the requirement.
     """
     choice = choose(request)
     rejections: list[str] = []
@@ -63,7 +65,11 @@ def choose_with_alias_requirements(
 def _find_unmet_requirement(
     choice: StackChoice, request: Request, resolver: DependencyResolver
 ) -> tuple[str, str] | None:
-    """Return a package and its requirement on an alias, if the chosen framework fails it."""
+    """Find a requirement like ``tensorflow-gpu<2.11`` that the chosen framework does not meet.
+
+    Return the package that declares it and the requirement, or None if there is no such
+    requirement.
+    """
     if not choice.requirements.user_requirements:
         return None
     query = choice.requirements.full_query()

@@ -1,4 +1,4 @@
-"""Rank the Pythons on which a request has a solution."""
+"""Rank the Python versions on which a request can be solved."""
 
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,14 +12,14 @@ from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles
 from envbuild.matrix.versions import parse_version
 
-# An sdist that builds on the Python of its time usually builds on the next one too.
+# An sdist usually builds on the Pythons that are released up to about a year after it.
 _SDIST_GRACE_PERIOD = datetime.timedelta(days=400)
 # This Python still has nearly everything that old build scripts use.
 _OLDEST_PYTHON_FOR_SDISTS = "3.10"
 
 
 class PythonTrial(NamedTuple):
-    """uv's solution on one Python, with no framework newer than the target allows."""
+    """The result of a trial solve on one Python, with no framework too new for the target."""
 
     python: str
     candidate: Candidate
@@ -47,7 +47,8 @@ def rank_trials(
         minors_too_new_for_sources = max(python.minor - python_for_sources.minor, 0)
         return (
             -_count_avoidable_builds(trial, trials, resolver),
-            # If an older Python has a later release, uv went back because wheels were missing.
+            # If an older Python got a later release, then this Python probably lacks wheels for
+            # that release.
             -_count_outdated(trial, on_older_pythons, requested),
             [_release_rank(trial, name) for name in requested],
             not trial.candidate.python_warnings(trial.python),
@@ -67,7 +68,10 @@ def framework_versions(candidate: Candidate) -> list[Version]:
 
 
 def sdists_needing_other_python(trial: PythonTrial, resolver: DependencyResolver) -> list[str]:
-    """Return the sdists that have a wheel for another Python, or do not support the trial's."""
+    """Return the names of the trial's sdists for which another Python would be better.
+
+    Either the release has a wheel for another Python, or it does not support the trial's Python.
+    """
     catalog = resolver.catalog
     names = []
     for name, sdist in resolver.find_sdists(trial.files).items():
@@ -82,9 +86,10 @@ def sdists_needing_other_python(trial: PythonTrial, resolver: DependencyResolver
 
 
 def newest_python_for_sources(trial: PythonTrial, resolver: DependencyResolver) -> str:
-    """Estimate the newest Python on which the trial's source packages build, from their dates.
+    """Estimate the newest Python on which the trial's source packages can be built.
 
-    Source packages seldom declare an upper bound.
+    The estimate uses the date of the oldest package, because source packages seldom declare an
+    upper bound on Python.
     """
     _, sources = resolver.split_off_stubs(trial.files)
     dates = [sdist.uploaded for sdist in resolver.find_sdists(trial.files).values()]
@@ -100,7 +105,10 @@ def newest_python_for_sources(trial: PythonTrial, resolver: DependencyResolver) 
 def find_outdated_packages(
     python: str, files: ChosenFiles, trials: Sequence[PythonTrial], requested: Sequence[str]
 ) -> list[str]:
-    """Describe each requested package that has a later final release on a newer Python."""
+    """List the requested packages for which a newer Python would get a newer stable release.
+
+    Each item has the form ``name 1.0 (not 2.0)``.
+    """
     on_newer_pythons = _newest_releases(
         t for t in trials if parse_version(t.python) > parse_version(python)
     )
@@ -117,9 +125,10 @@ def find_outdated_packages(
 def _count_avoidable_builds(
     trial: PythonTrial, trials: Sequence[PythonTrial], resolver: DependencyResolver
 ) -> int:
-    """Count the sdists that do not support this Python, or that another trial has as wheels.
+    """Count the trial's sdists that another Python would handle better.
 
-    A trial that avoids the build only by going back to an older release does not count.
+    An sdist counts if it does not support the trial's Python, or if another trial has a wheel of
+    the same or a later release.
     """
     count = 0
     for name in sdists_needing_other_python(trial, resolver):
@@ -134,7 +143,10 @@ def _count_avoidable_builds(
 
 
 def _count_unsupported_packages(trial: PythonTrial, resolver: DependencyResolver) -> int:
-    """Count the packages whose upper bound on Python, which uv ignores, excludes this one."""
+    """Count the packages whose ``Requires-Python`` excludes the trial's Python.
+
+    uv can choose such packages because it ignores upper bounds on Python.
+    """
     files, _ = resolver.split_off_stubs(trial.files)
     count = 0
     for name, file in files.items():

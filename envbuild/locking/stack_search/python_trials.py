@@ -23,9 +23,10 @@ from envbuild.util.errors import BadInputError
 
 
 def run_python_trials(search: StackSearch, best: Candidate) -> list[PythonTrial]:
-    """Return the successful trials, best first.
+    """Solve the request on several Pythons, and return the successful results, best first.
 
-    The best stack's likely Pythons are always tried. Others are tried if they may do better.
+    The likeliest Pythons of the stack ``best`` are always tried. Other Pythons are tried only if
+    they may give a better result.
     """
     resolver = search.resolver
     requested = [package.name for package in search.user_packages if not package.url]
@@ -50,7 +51,10 @@ def _try_pythons(search: StackSearch, pythons: Sequence[str]) -> list[PythonTria
 
 
 def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
-    """Solve on one Python, with no framework newer than the best stack for that Python has."""
+    """Solve the request on one Python, or return None if that fails.
+
+    The frameworks are limited to the releases in the best stack for that Python, or older releases.
+    """
     newest_allowed = next(search.candidates_up_to(python, {}), None)
     while newest_allowed:
         try:
@@ -69,7 +73,8 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
             return None
         if framework_versions(candidate) >= framework_versions(newest_allowed):
             return PythonTrial(python, candidate, files)
-        # The packages need an older framework, which may have caps of its own.
+        # The packages need an older framework release. Solve again, because that release may put
+        # other upper limits on its dependencies.
         newest_allowed = candidate
     return None
 
@@ -77,7 +82,10 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
 def _has_later_release_only_on(
     pythons: Sequence[str], trial: PythonTrial, search: StackSearch
 ) -> bool:
-    """Return whether a requested package has a later release with wheels only for these Pythons."""
+    """Return whether a requested package could be newer than in ``trial`` on one of ``pythons``.
+
+    That is the case if its latest allowed release has wheels, but only for Pythons in that list.
+    """
     catalog = search.resolver.catalog
     for package in search.user_packages:
         if package.url or package.name not in trial.files:

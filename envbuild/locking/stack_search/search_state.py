@@ -1,4 +1,4 @@
-"""The state of one search for a stack, and the step that solves with one stack pinned."""
+"""List the candidate stacks for a request, solve with one of them pinned, and record failures."""
 
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
@@ -26,11 +26,11 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 LIKELY_PYTHON_COUNT = 5
-"""How many Pythons are tried first, in parallel."""
+"""The number of preferred Python versions that are tried first, in parallel."""
 
 
 class StackChoice(NamedTuple):
-    """A stack and a Python, with the files that install the request on them."""
+    """A chosen stack and Python version, with the files that were solved for them."""
 
     candidate: Candidate
     python: str
@@ -40,7 +40,7 @@ class StackChoice(NamedTuple):
     plain_uv_files: ChosenFiles
     """What uv alone would choose on this Python. It is empty if uv finds no solution."""
     wheels_only: tuple[str, ...]
-    """The frameworks' dependencies that were limited to releases with wheels."""
+    """The frameworks' dependencies whose sdists were ruled out, so that they need no build."""
 
 
 class StackSearch:
@@ -62,7 +62,7 @@ class StackSearch:
         self.attempts = 0
         self.conflicts: list[ConflictError] = []
         self.vendor_index_error: IndexUnreachableError | None = None
-        """Once this is set, the builds on PyTorch's index are skipped."""
+        """The error from PyTorch's index, if it was unreachable. Its builds are then skipped."""
         self._indirect_frameworks = indirect_frameworks
 
     def candidates(self) -> Iterator[Candidate]:
@@ -92,7 +92,11 @@ class StackSearch:
                 yield candidate
 
     def pythons_to_try(self, best: Candidate) -> tuple[list[str], list[str]]:
-        """Return the best stack's likeliest Pythons, and all other Pythons that have a stack."""
+        """Return two lists of Python versions: those to try first, and those to try later.
+
+        The first list has the preferred Pythons of the stack ``best``. The second has the other
+        Pythons that any candidate stack supports.
+        """
         likely = [python for python in best.pythons if not best.python_warnings(python)]
         likely = likely[:LIKELY_PYTHON_COUNT]
         all_pythons = dict.fromkeys(python for c in self.candidates() for python in c.pythons)
@@ -117,7 +121,8 @@ class StackSearch:
         try:
             return self._solve_stack(candidate, python, constraints or [])
         except ConflictError as error:
-            # A conflict with the search's own constraints would only confuse the user.
+            # Do not record a conflict that may come from constraints which this search added. The
+            # user did not write them, and would be confused.
             if not constraints:
                 self.conflicts.append(_attribute_caps(error, candidate))
         except IndexUnreachableError as error:
@@ -162,9 +167,10 @@ class StackSearch:
             return {}
 
     def _limit_stack_to_wheels(self, query: SolverQuery, stack_query: SolverQuery) -> SolverQuery:
-        """Rule out the sdists of the frameworks' own compiled dependencies.
+        """Return the query with sdists ruled out for the frameworks' compiled dependencies.
 
-        Source packages are built on top of the frameworks, so those must install without a build.
+        Source packages are built after the frameworks are installed. So the frameworks and their
+        dependencies must be installable without a build.
         """
         resolver, catalog = self.resolver, self.resolver.catalog
         while True:
@@ -183,14 +189,20 @@ class StackSearch:
 
 
 def upper_bounds(candidate: Candidate) -> list[str]:
-    """Return constraints that allow a stack's framework releases or older ones, with its caps."""
+    """Return constraints that rule out framework releases newer than the candidate's.
+
+    The upper limits that those releases need on other packages, such as ``numpy<2``, are included.
+    """
     builds = [build for _, build in candidate.parts]
     bounds = [f"{build.package}<={build.version}" for build in builds if build.package]
     return bounds + [cap for build in builds for cap in build.caps]
 
 
 def _attribute_caps(error: ConflictError, candidate: Candidate) -> ConflictError:
-    """Say which framework each cap in a conflict is for. uv calls them the user's requirements."""
+    """Add to a conflict's message which framework needs each cap, such as ``numpy<2``.
+
+    envbuild adds these upper limits, but uv reports them as if the user had required them.
+    """
     message = error.message
     for framework, build in candidate.parts:
         for cap in build.caps:

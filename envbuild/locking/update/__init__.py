@@ -1,1 +1,1 @@
-"""Change some packages of an existing lock, and keep the rest pinned."""
+"""Change some packages of an existing lock, and keep its other packages pinned."""

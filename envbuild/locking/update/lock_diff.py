@@ -9,7 +9,7 @@ _LockedPackage = LockedFile | CondaPackage
 
 
 class LockDifference(Struct, frozen=True):
-    """The version of one component in each of two locks. None means that it is absent."""
+    """The versions of one package or component in two locks. None means that a lock lacks it."""
 
     name: str
     before: str | None
@@ -17,7 +17,7 @@ class LockDifference(Struct, frozen=True):
 
 
 def diff_locks(before: Lock, after: Lock) -> list[LockDifference]:
-    """Return what differs: first Python, CUDA, cuDNN and the base, then the packages by name."""
+    """List the differences: first Python, CUDA, cuDNN and the base image, then packages by name."""
     python = LockDifference("python", before.stack.python, after.stack.python)
     if python.before == python.after:
         python = LockDifference(

@@ -14,7 +14,10 @@ _PARALLEL_DOWNLOADS = 12
 
 
 def load_lock_graph(lock: Lock, resolver: DependencyResolver) -> DependencyGraph:
-    """Return the graph of a lock's files. The lock may be untrusted, so its URLs are not used."""
+    """Find a lock's files on the indexes, and return their dependency graph.
+
+    The URLs in the lock are never opened, because the lock may be untrusted.
+    """
     wheel_urls = list(resolver.sources.wheel_urls)
     if lock.vendor_variant and resolver.sources.vendor_allowed:
         pins = [f"{wheel.name}==={wheel.version}" for wheel in lock.wheels if not wheel.url]
@@ -39,7 +42,7 @@ def load_lock_graph(lock: Lock, resolver: DependencyResolver) -> DependencyGraph
 
 
 def file_without_url(entry: LockedFile) -> IndexFile:
-    """Describe a locked file from the lock alone, for when no index has it."""
+    """Make an ``IndexFile`` with an empty URL from a lock entry, without asking any index."""
     try:
         return ChosenFile(entry.version, entry.file, url="", sha256=None, size=None).as_index_file()
     except ValueError as error:

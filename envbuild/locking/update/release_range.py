@@ -30,9 +30,10 @@ class PackageRelease(NamedTuple):
 def releases_between(
     name: str, lock: Lock, low: Version, high: Version, sources: Sources, matrix: Matrix
 ) -> list[PackageRelease]:
-    """Return the releases from ``low`` to ``high`` inclusive, oldest first.
+    """Return the releases of a package from ``low`` to ``high`` inclusive, oldest first.
 
-    ``name`` may also be ``python`` or ``cuda``. Only the two ends may be pre-releases or yanked.
+    ``name`` may also be ``python`` or ``cuda``. Pre-releases and yanked releases are left out,
+    except for ``low`` and ``high`` themselves.
     """
     name = parse_requirement(name).name
     framework = matrix.framework_named(name)
@@ -55,7 +56,8 @@ def _framework_releases(
 ) -> list[PackageRelease]:
     builds_by_version: dict[Version, list[Build]] = defaultdict(list)
     for build in framework.builds:
-        # An alias such as tensorflow-gpu means all builds, but cupy-cuda12x means only its own.
+        # An alias such as tensorflow-gpu matches all builds of the framework. A name such as
+        # cupy-cuda12x matches only the builds published under that name.
         if name in (framework.name, *framework.aliases, build.package):
             builds_by_version[parse_version(build.version)].append(build)
 

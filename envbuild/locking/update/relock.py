@@ -1,4 +1,4 @@
-"""Change some packages of an existing lock, and keep the rest pinned."""
+"""Change some packages of an existing lock, and keep its other packages pinned."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -73,7 +73,10 @@ def relock(
 
 
 def _is_already_satisfied(changes: RequestedChanges, lock: Lock, matrix: Matrix) -> bool:
-    """Return whether a lock whose stack can stay also needs no other file."""
+    """Return whether the lock's files already satisfy the changes.
+
+    The caller must have checked that the stack does not need to change.
+    """
     if changes.python:
         return False
     locked_files = {entry.name: file_without_url(entry) for entry in lock.distributions}
@@ -91,7 +94,10 @@ def _is_already_satisfied(changes: RequestedChanges, lock: Lock, matrix: Matrix)
 def _solve_on_nearest_stack(
     update: WheelUpdate, nearest: Candidate, stacks: StackUpdate
 ) -> UpdatedFiles:
-    """Solve on the nearest stack. If a framework is in conflict, try its other releases."""
+    """Solve the changes on the stack ``nearest``.
+
+    If a framework is involved in a conflict, try the stacks with other releases of that framework.
+    """
     try:
         return update.solve_for_stack(nearest)
     except PinnedConflictError as error:

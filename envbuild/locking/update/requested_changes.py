@@ -25,7 +25,10 @@ _COMPONENT_LABELS = {"python": "Python", "cuda": "CUDA", "cudnn": "cuDNN"}
 
 
 class RequestedChanges(NamedTuple):
-    """The changes to a lock. A version is None if the lock already has an acceptable one."""
+    """The changes that the user asks for in a lock.
+
+    ``python``, ``cuda`` and ``cudnn`` are the new versions. Each is None if it need not change.
+    """
 
     frameworks: tuple[Requirement, ...]
     """The requirements on frameworks and their companions, whose builds the matrix chooses."""
@@ -81,12 +84,17 @@ def is_chosen_by_matrix(name: str, lock: Lock, matrix: Matrix) -> bool:
         return False
     if framework.name in lock.stack.frameworks:
         return True
-    # A framework that is locked but is not in the stack is a CPU build, so an ordinary package.
+    # A framework that is locked but not in the stack is a CPU build. The solver treats it as an
+    # ordinary package.
     return all(entry.name != name for entry in lock.distributions)
 
 
 def is_upgrade(changes: RequestedChanges, lock: Lock, matrix: Matrix) -> bool:
-    """Return whether the first change that the lock does not meet asks for a newer version."""
+    """Return whether the changes move the lock to newer versions, and not to older versions.
+
+    The first requirement that the locked version fails decides. If there is none, the result is
+    true unless Python or CUDA is downgraded.
+    """
     locked_versions = {entry.name: entry.version for entry in lock.distributions}
     for requirement in changes.requirements:
         current = locked_versions.get(requirement.name)

@@ -29,14 +29,14 @@ from envbuild.model.target import Target
 
 
 class _VersionMove(NamedTuple):
-    """How far a version changes. A smaller value is better."""
+    """A sort key for the direction and size of a version change. A smaller value is better."""
 
     is_wrong_direction: bool
     releases_passed: int
 
 
 class StackUpdate:
-    """Finds the stacks that fit the target and the requested changes, nearest first."""
+    """Finds stacks that fit the target and the changes, most similar to the lock's stack first."""
 
     def __init__(
         self,
@@ -63,7 +63,10 @@ class StackUpdate:
         self._unchanged_frameworks = [name for name in lock.stack.frameworks if name not in changed]
 
     def nearest_stack(self) -> Candidate:
-        """Return ``current`` itself if the changes allow it, or else the nearest other stack."""
+        """Return the stack that satisfies the changes and differs least from the lock's stack.
+
+        If the lock's stack can stay, the result is the object ``self.current``.
+        """
         changes = self._changes
         frameworks_stay = all(self._is_satisfied(each) for each in self._requested_frameworks)
         if frameworks_stay and not changes.cuda and not changes.cudnn:
@@ -98,7 +101,7 @@ class StackUpdate:
         )
 
     def other_releases(self, frameworks: Collection[str], tried: Candidate) -> Iterator[Candidate]:
-        """Yield one stack for each release of these frameworks but the one that was tried."""
+        """Yield a stack for each other release of these frameworks, skipping those in ``tried``."""
         if not frameworks:
             return
         seen = [tried.stack().frameworks]
@@ -142,7 +145,7 @@ class StackUpdate:
         )
 
     def _find_candidates(self, request: Request) -> list[Candidate]:
-        """Return the stacks for a request on the changed lock's Python, nearest first."""
+        """Return the stacks for a request on the new Python, most similar to the lock's first."""
         stack = self._lock.stack
         # Some stacks are offered only on request: those with an older cuDNN, or with a CUDA series
         # that the build merely tolerates. So ask both with and without the lock's versions.
@@ -189,7 +192,10 @@ class StackUpdate:
 
 
 def _candidate_from_lock(lock: Lock, matrix: Matrix) -> Candidate:
-    """Return a lock's stack without checking it. Releases that the matrix lacks are left out."""
+    """Convert a lock's stack to a ``Candidate``, without checking it against any target.
+
+    A framework is left out if the compatibility matrix does not have its release.
+    """
     stack = lock.stack
     locked_versions = {entry.name: entry.version for entry in lock.distributions}
     parts_by_framework: dict[str, StackPart] = {}
@@ -212,7 +218,10 @@ def _candidate_from_lock(lock: Lock, matrix: Matrix) -> Candidate:
 def _measure_move(
     old: str | None, new: str, known_releases: Iterable[str], prefer_newer: bool
 ) -> _VersionMove:
-    """Measure a change of version. With no ``old`` version, measure from the newest release."""
+    """Count the known releases from ``old`` to ``new``, and check the direction of the change.
+
+    If ``old`` is None, count from the newest known release.
+    """
     releases = {parse_version(release) for release in known_releases}
     if old is None:
         return _VersionMove(False, sum(release > parse_version(new) for release in releases))

@@ -35,7 +35,7 @@ from envbuild.util.errors import BadInputError
 def build_updated_lock(
     update: WheelUpdate, solved: UpdatedFiles, target: Target, new_notes: tuple[str, ...]
 ) -> Lock:
-    """Return the lock that results from solving an update."""
+    """Build the changed lock from the old lock in ``update`` and the new files in ``solved``."""
     old, candidate, python = update.lock, solved.candidate, update.python
     matrix = update.matrix
     entries = _update_entries(update, solved)
@@ -128,7 +128,10 @@ def _update_entries(update: WheelUpdate, solved: UpdatedFiles) -> list[LockedFil
 def _update_variables(
     update: WheelUpdate, candidate: Candidate, requested: set[str]
 ) -> dict[str, str]:
-    """Change only the environment variables in which the old and the new frameworks differ."""
+    """Return the lock's environment variables, updated for the new frameworks.
+
+    A variable changes only if the old and the new frameworks have different defaults for it.
+    """
     old_defaults = framework_variables(update.current.parts, update.lock.requested)
     new_defaults = framework_variables(candidate.parts, requested)
     variables = dict(update.lock.variables)
@@ -141,7 +144,10 @@ def _update_variables(
 
 
 def _choose_compat_driver(candidate: Candidate, old: Lock) -> str | None:
-    """Keep the lock's forward-compatibility driver if it supports the new CUDA."""
+    """Return the version of the forward-compatibility driver for the changed lock, if any.
+
+    The old lock's driver is kept if it supports the new CUDA.
+    """
     if old.cuda_compat and parse_version(candidate.cuda or "0") <= parse_version(old.cuda_compat):
         return old.cuda_compat
     return candidate.compat

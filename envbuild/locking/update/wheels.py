@@ -34,7 +34,7 @@ from envbuild.util.errors import BadInputError
 
 
 class UpdatedFiles(NamedTuple):
-    """The files of a changed lock. A locked file that no index has keeps an empty URL."""
+    """The files chosen for a changed lock. The URL is empty for a locked file that no index has."""
 
     candidate: Candidate
     files: ChosenFiles
@@ -48,7 +48,7 @@ class WheelUpdate:
 
     lock: Lock
     current: Candidate
-    """The lock's own stack."""
+    """The stack of the lock before the changes."""
     changes: RequestedChanges
     python: str
     """The Python series of the changed lock."""
@@ -107,7 +107,7 @@ class WheelUpdate:
 
     @cached_property
     def _pins(self) -> LockPins:
-        """The lock's files, and the inconsistencies in it that the changes leave alone."""
+        """The lock's files, and its unmet dependencies that the solve does not have to fix."""
         graph, changes = self._graph, self.changes
         roots = active_requirements(self._current_stack_query.requirements, graph.python)
         unmet = graph.unmet_dependencies(roots + parse_requirements(graph.files))
@@ -136,7 +136,8 @@ class WheelUpdate:
         try:
             files = solver.solve(query).files
         except PinnedConflictError as error:
-            # uv chose those sdists without the lock's frameworks, which may rule them out.
+            # uv chose the stubs' versions without the lock's frameworks, so they may conflict with
+            # them. If a stub is part of the conflict, try again without the stubs.
             if stubs.keys().isdisjoint(error.packages):
                 raise
             solver = ResolvelibSolver(catalog, replace(self._pins, fixed_files=fixed_files))
@@ -151,9 +152,10 @@ class WheelUpdate:
         return files
 
     def _find_stubs(self, constraints: list[str]) -> dict[str, IndexFile]:
-        """Return stubs for the sdists that uv would choose for the changed and the new packages.
+        """Return stub wheels for the changed or new packages that uv would build from an sdist.
 
-        Without them, resolvelib would go back to the last release that needs no build.
+        A stub wheel has only the sdist's metadata. Without the stubs, resolvelib would fall back to
+        the last release that needs no build.
         """
         if not self.changes.packages or self.python == "2.7":
             return {}
@@ -178,7 +180,10 @@ class WheelUpdate:
     def _make_stack_query(
         self, candidate: Candidate, framework_requirements: Iterable[Requirement], python: str
     ) -> SolverQuery:
-        """Return what a stack needs. A locked companion keeps its release if it can."""
+        """Return the solver query for a stack's frameworks.
+
+        A locked companion, such as torchvision, keeps its release if that suits the framework.
+        """
         requirements = {item.name: str(item) for item in framework_requirements}
         companion_pins = tuple(
             f"{wheel.name}=={wheel.version.partition('+')[0]}"
@@ -187,14 +192,15 @@ class WheelUpdate:
         )
         request = Request(requirements=tuple(requirements.values()), constraints=companion_pins)
         query = pin_stack(candidate, request, python, matrix=self.matrix).stack_query
-        # Those pins were only preferences. pin_stack has added the ones that must hold.
+        # companion_pins were only preferences. pin_stack has added the pins that must hold.
         constraints = [text for text in query.constraints if text not in companion_pins]
         return query._replace(constraints=constraints)
 
     def _yield_to_user(self, lines: Iterable[str]) -> list[Requirement]:
-        """Parse a stack's requirements, and remove the ranges of packages that the user changes.
+        """Parse a stack's requirements, without the version ranges of packages the user changes.
 
-        The user may be trying to reproduce the very failure that a cap in the matrix prevents.
+        The user's version must win even over a limit such as ``numpy<2``, because the user may be
+        trying to reproduce the failure that the limit prevents.
         """
         changed_packages = {requirement.name for requirement in self.changes.packages}
         requirements = active_requirements(lines, self.python)
@@ -244,7 +250,7 @@ class WheelUpdate:
     def _find_new_vendor_wheels(
         self, stack_pins: Collection[Requirement], variant: str | None
     ) -> dict[str, IndexFile]:
-        """Look up on PyTorch's index the stack's pins that the locked files do not satisfy."""
+        """Find wheels on PyTorch's index for the stack's pins that the locked files do not meet."""
         if self.python == self.lock.stack.python:
             stack_pins = [pin for pin in stack_pins if not self._graph.satisfies(pin)]
         wheels = self.resolver.find_vendor_wheels(
