@@ -105,7 +105,7 @@ class _RequirementsReader:
         self._visited: set[tuple[Path, str, bool]] = set()
 
     def format_notes(self) -> list[str]:
-        """Return each note as a sentence, followed by the items that were listed under it."""
+        """Return the notes for the user, each with the entries it applies to: ``Note: a, b.``"""
         notes = []
         for heading, items in self._items_by_note.items():
             if items:

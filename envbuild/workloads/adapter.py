@@ -62,7 +62,7 @@ class Adapter(object):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         raise NotImplementedError
 
     def train(self, loss, batches, weights, learning_rate):

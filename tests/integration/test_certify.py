@@ -100,6 +100,7 @@ def test_three_shards_merged_equal_one_run_and_a_cell_is_rebuilt_by_its_command(
     assert rebuilt["image"] == whole["3.0-t4"]["certificate"]["image"]
 
 
+@large
 def test_a_cell_that_crashes_or_cannot_be_locked_stops_no_other(project):
     project.write(["1.0", "2.0", "99"], ["T4"])
     project.hold("/checked/1.0")

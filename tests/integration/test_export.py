@@ -115,6 +115,7 @@ def cluster(embedded, exported, tmp_path):
     return replace(user, folder=tmp_path)
 
 
+@large
 def test_the_sbom_lists_what_the_image_holds(embedded, cluster, exported):
     found = packages_in((exported / "small.cdx.json").read_text())
     listing = "dpkg-query -W -f '${Package} ${Version}\\n'; echo; ls /opt/env/conda-meta"
@@ -127,6 +128,7 @@ def test_the_sbom_lists_what_the_image_holds(embedded, cluster, exported):
     assert ("pypi", "ebtest-words", "2.0") in {(p.type, p.name, p.version) for p in found}
 
 
+@large
 def test_a_sif_verifies_by_its_lock(embedded, cluster, exported):
     certificate = cluster.json("verify", "small.sif")
     jsonschema.validate(certificate, json.loads(certificate_schema.PATH.read_text()))
@@ -136,11 +138,13 @@ def test_a_sif_verifies_by_its_lock(embedded, cluster, exported):
     assert cluster.json("verify", "small.sif")["reused"]
 
 
+@large
 def test_without_a_lock_its_python_is_sought(embedded, cluster):
     certificate = cluster.json("verify", "small.sif", "--ignore-lock", code=1)
     assert (certificate["python"], *failures(certificate)) == ("/opt/env/bin/python", "frameworks")
 
 
+@large
 def test_a_command_gets_what_it_is_given_and_no_more(embedded, cluster, tmp_path):
     (data := tmp_path / 'a,"b').mkdir()
     (data / "file").write_text("mounted")
@@ -157,6 +161,7 @@ def test_a_command_gets_what_it_is_given_and_no_more(embedded, cluster, tmp_path
     assert (Path(cluster.env["ENVBUILD_HOME"]) / "data/home/note").read_text() == "kept\n"
 
 
+@large
 def test_one_on_path_is_used_and_none_is_installed(embedded, cluster, tmp_path):
     own = Path(cluster.env["ENVBUILD_HOME"]) / "data/tools/apptainer/bin"
     path = f"{own}{os.pathsep}{cluster.env['PATH']}"
@@ -165,6 +170,7 @@ def test_one_on_path_is_used_and_none_is_installed(embedded, cluster, tmp_path):
     assert not list(tmp_path.glob("new/data/tools/*"))
 
 
+@large
 def test_envbuilds_home_may_have_any_path(embedded, cluster, tmp_path):
     # Apptainer cannot run from there, and is found in the default data folder.
     (tmp_path / "share").mkdir()
@@ -175,6 +181,7 @@ def test_envbuilds_home_may_have_any_path(embedded, cluster, tmp_path):
     assert (odd / "data/home/note").read_text() == "kept\n"
 
 
+@large
 def test_ending_envbuild_ends_the_command(embedded, cluster):
     with cluster.start("run", "small.sif", "--", "sh", "-c", "echo up; sleep 600") as process:
         assert process.stdout.readline() == "up\n"
@@ -184,6 +191,7 @@ def test_ending_envbuild_ends_the_command(embedded, cluster):
     assert process.returncode == 130
 
 
+@large
 def test_the_driver_comes_through_nv(embedded, cluster, tmp_path, no_gpu):
     assert "no NVIDIA GPU" in cluster("run", "--gpus=all", "small.sif", code=3).stderr
     machine = gpu.fake_machine(tmp_path / "machine")

@@ -37,7 +37,7 @@ def wanted(user, small, image, faulty, tmp_path):
     return arguments
 
 
-@embedded_is_large
+@large
 def test_a_build_names_each_fault_of_its_index_and_then_succeeds(user, wanted, faulty):
     cases = [(fault, "whl", 3, advice) for fault, advice in ADVICE.items()]
     cases += [(401, "frail/$", 3, "login"), ("garble", "whl", 1, "not the one that was locked")]
@@ -114,7 +114,7 @@ def test_every_cached_file_may_be_damaged(user, small, image, faulty, tmp_path):
         assert user.json("make", *small)["image"]["ref"] == image
 
 
-@embedded_is_large
+@large
 def test_a_proxy_an_authority_a_password_and_a_read_only_folder(user, small, image, tmp_path):
     odd = tmp_path / "Données de José, 2 (copie)"
     odd.mkdir()

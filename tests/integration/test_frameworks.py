@@ -187,6 +187,7 @@ def test_as_of_holds_every_package_at_its_day(docker, tmp_path):
     assert (found["torch"], found["numpy"], found["requests"]) == ("1.8.1", "1.20.3", "2.25.1")
 
 
+@large
 def test_a_vendors_build_comes_from_its_mirror_and_a_name_alone_earns_no_level(docker, index):
     index.add("torch", "2.8.0+cu126", under="whl/cu126")
     stack = ("torch==2.8.0", "--cuda", "12.6", "--python", "3.12")

@@ -42,6 +42,7 @@ def test_an_installed_copy_makes_the_same_image(docker, small, tmp_path, way):
     assert installed.json("make", *small, wheel)["status"] == "passed"
 
 
+@large
 def test_each_docker_command_on_this_machine_builds(docker, small, tmp_path):
     """Old ones have BuildKit built in, and new ones get buildx where they lack it."""
     folders = [

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.marks import large
+
 ODD_NAME = "a,ro:b \"c'\nd"
 READ_THROUGH_THE_API = """
 import sys
@@ -41,6 +43,7 @@ def test_run_mounts_the_folder_and_a_volume_within_it(user, image, tmp_path):
     assert replace(user, folder=folder)(*command).stdout == ascii(folder.name) + "'data'"
 
 
+@large
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
 def test_a_build_gets_its_secrets_from_such_a_home(user, image, small, index, tmp_path):
     index.add("ebtest-odd-home", "1.0")

@@ -1,4 +1,4 @@
-"""Images from plain Dockerfiles, with and without a fault. The large ones have a file apart."""
+"""Images from plain Dockerfiles, with and without a fault. Full-size ones have their own file."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from tests.support.marks import large
 from tests.support.plain import SITE, VENV, Plain, pip
 from tests.support.user import causes, check, failures
 
-pytestmark = pytest.mark.usefixtures("no_gpu")
+pytestmark = [large, pytest.mark.usefixtures("no_gpu")]
 
 T4 = ("--gpu", "T4", "--driver", "535")
 
@@ -65,7 +65,6 @@ def test_a_driver_that_computes_nothing_earns_no_gpu_certificate(docker, cupy, t
     assert "no workload passed on the L4" in certificate["not_tested"][0]
 
 
-@large
 def test_a_build_for_the_cpu_and_then_numpy_2_under_it(docker, plain, plain_python):
     image = plain.build(plain_python, pip("--no-deps", "onnxruntime==1.16.3", "numpy==1.26.4"))
     certificate = docker.json("verify", image, *T4, code=1)

@@ -40,6 +40,7 @@ def test_bytecode_is_valid_in_the_finished_image(user, image):
     assert stale_bytecode(user, image) == []
 
 
+@large
 @pytest.mark.parametrize("user", ["embedded"], indirect=True)
 def test_a_layer_that_is_built_again_gives_the_same_id(user, small, image, tmp_path):
     """Two of the wheels hold the same file, and the last by name must win."""

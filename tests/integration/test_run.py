@@ -4,7 +4,7 @@ import time
 import urllib.request
 
 from tests.support.daemons import free_port
-from tests.support.marks import embedded_is_large
+from tests.support.marks import large
 
 
 def test_the_exit_code_is_the_commands(user, image):
@@ -46,7 +46,7 @@ def test_shared_memory_is_enough_for_a_data_loader(user, image):
     assert int(user.python(image, "import shutil; print(shutil.disk_usage('/dev/shm')[0])")) > 1e9
 
 
-@embedded_is_large
+@large
 def test_a_published_port_answers_and_ending_envbuild_ends_the_container(user, image):
     port = free_port()
     (user.folder / "page").write_text("served")

@@ -110,7 +110,6 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     proxied("prune", sealed.ref, ordinary.ref)
 
 
-@embedded_is_large
 @large
 def test_a_sealed_image_verifies_and_its_neighbour_builds_one_layer(user, image, lock, index):
     old, new = (plus(lock, index.add("ebtest-bisected", v), "packages") for v in ("1.0", "2.0"))

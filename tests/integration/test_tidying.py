@@ -11,7 +11,7 @@ def refs(user):
     return {entry["ref"] for entry in user.json("images")}
 
 
-@embedded_is_large
+@large
 def test_prune_removes_what_an_upgrade_replaced(user, small, image, index):
     name = f"ebtest-aging-{user.env['ENVBUILD_ENGINE']}"
     index.add(name, "1.0")

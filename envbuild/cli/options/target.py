@@ -57,8 +57,8 @@ class TargetOptions:
             "--gpu",
             metavar="GPU",
             help="GPU that the image must run on, by name (T4, rtx4090) or compute capability "
-            "(8.6). Repeatable. Default: the targets in the project file, for a command that "
-            "reads that file, or else this machine's GPUs.",
+            "(8.6). Repeatable. Default: this machine's GPUs. If the command has --project, "
+            "the targets in the project file come first.",
             autocompletion=complete_gpu,
             rich_help_panel=TARGET_PANEL,
         ),

@@ -49,7 +49,7 @@ class RuleTerm(NamedTuple):
 
 
 class _TermMatch(NamedTuple):
-    """An occurrence of a term, by word number and by offset in the original text."""
+    """Where a term occurs: the indexes of its first and last words, and its offsets in the text."""
 
     first_word: int
     last_word: int

@@ -258,7 +258,7 @@ class DependencyFollower:
                 self._overridden_packages.add(override.name)
 
     def _check_build_requirements(self, files: SourceFiles, locations: DependencySources) -> None:
-        """Refuse a build requirement that must come from a URL or from a special index."""
+        """Raise ``BadInputError`` if the project gives a build requirement its own URL or index."""
         for line in read_build_system(files).requirements:
             requirement = try_parse_requirement(line)
             if not requirement or is_part_of_framework(requirement.name, self._matrix):

@@ -181,7 +181,7 @@ class JaxAdapter(Adapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
 
         def forward_and_backward(gradient, *inputs):
             # type: (Any, Any) -> Any

@@ -142,7 +142,7 @@ class MXNetAdapter(Adapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         executor, names = self._create_executor(network, arrays, len(arrays))
         output = self._to_host(executor.forward(is_train=True)[0])
         executor.backward(self._to_device(output_gradient))

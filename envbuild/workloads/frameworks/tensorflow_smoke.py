@@ -273,7 +273,7 @@ class TensorFlowEagerAdapter(TensorFlowAdapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         with self.tf.device(self.device_name):
             tensors = self._to_device(arrays)
             with self.tf.GradientTape() as tape:
@@ -365,7 +365,7 @@ class TensorFlowGraphAdapter(TensorFlowAdapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         inputs = self._create_placeholders(arrays)
         output = network(self, *inputs)
         gradients = self.tf.gradients(output, inputs, self.tf.constant(output_gradient))

@@ -181,7 +181,7 @@ class TheanoAdapter(Adapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         inputs = self._create_input_symbols(arrays)
         gradient_symbols = self._create_input_symbols([output_gradient])
         output = network(self, *inputs)

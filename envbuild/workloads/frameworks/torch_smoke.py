@@ -182,7 +182,7 @@ class TorchAdapter(Adapter):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Return the network's output, followed by the gradient of each array."""
+        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
         tensors = self._to_device(arrays, requires_grad=True)
         output = network(self, *tensors)
         output.backward(*self._to_device([output_gradient]))

@@ -14,6 +14,7 @@ from envbuild.locking.update.relock import relock
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError, UnavailableError
+from tests.support.marks import large
 from tests.support.projects import package, write_folder, write_sdist
 from tests.support.wheels import Handler, Index
 
@@ -82,7 +83,9 @@ def fill_at_random(index, chance):
     return [name + chance.choice(ranges[:5]) for name in chance.sample(names[:4], 2)]
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize(
+    "seed", [*range(8), *(pytest.param(seed, marks=large) for seed in range(8, 16))]
+)
 def test_every_version_is_uvs_or_is_named_as_forced(index, lock, seed):
     chance = random.Random(seed)
     for release in ("1.26", "2.0", "3.0"):
