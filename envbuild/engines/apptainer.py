@@ -20,9 +20,9 @@ LIMITED_ROOT_ERROR = "Requesting capability set"
 """Part of Apptainer's error when root lacks some capabilities, as it does inside a container."""
 
 UNSAFE_IN_APPTAINER_FOLDERS = re.compile(r'[\s,:"\\]')
-"""Characters that break Apptainer if they are in its install folder or work folder.
+"""Characters that must not be in the path of Apptainer's install folder or work folder.
 
-Apptainer mounts containers inside those two folders, and escapes neither path.
+Apptainer mounts containers inside those two folders, and does not escape their paths.
 """
 
 _TOOL_NAME = "apptainer"

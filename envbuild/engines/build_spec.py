@@ -9,9 +9,10 @@ from pathlib import Path
 from envbuild.engines.mounts import CSV_CHARACTERS, quote_csv_field, safe_path
 
 BUILD_TIMESTAMP = 1686355200
-"""The modification time of every file that a build makes. ``installers/sources.sh`` repeats it.
+"""The fixed modification time of every file that a build makes, so that builds are reproducible.
 
 It is the release date of Debian 12. Zero would not work: zip files reject dates before 1980.
+``installers/sources.sh`` has a copy of this value.
 """
 
 
@@ -35,10 +36,10 @@ class BuildSpec:
 
     @contextmanager
     def with_safe_secret_paths(self) -> Iterator["BuildSpec"]:
-        """Yield a copy of this spec in which the engine can parse the path of every secret.
+        """Yield a copy of this spec whose secret paths are safe to pass to ``--secret``.
 
-        ``--secret`` is parsed as CSV, so a path with a character such as a comma is replaced by a
-        temporary symbolic link.
+        The engine parses that flag as CSV, so a path with a character such as a comma is replaced
+        by a temporary symbolic link.
         """
         with ExitStack() as links:
             secrets = {

@@ -24,7 +24,10 @@ def can_run_linux_tools() -> bool:
 
 
 def find_installed_tool(name: str, folder: Path | None = None) -> Path | None:
-    """Return a tool's conda prefix, or None unless it is completely installed."""
+    """Return the folder in which a tool is installed, or None if it is missing or incomplete.
+
+    ``folder`` is the parent folder of all tools, by default in envbuild's data folder.
+    """
     prefix = (folder or data_dir("tools")) / name
     return prefix if (prefix / _COMPLETE_MARKER).exists() else None
 
@@ -36,7 +39,10 @@ def install_tool(
     progress: Progress,
     folder: Path | None = None,
 ) -> Path:
-    """Install a tool's conda packages, unless that is already done, and return their prefix."""
+    """Install the conda ``specs`` of a tool in ``folder/name`` if necessary, and return that path.
+
+    ``folder`` defaults to ``tools`` in envbuild's data folder.
+    """
     with exclusive_mutex(f"tool-{name}", progress):
         prefix = (folder or data_dir("tools")) / name
         if find_installed_tool(name, folder):

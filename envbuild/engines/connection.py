@@ -28,9 +28,9 @@ class EngineClient(ABC):
         self.name = name
         """``docker``, ``podman`` or ``embedded``."""
         self.command = list(command)
-        """The start of every command line for this engine."""
+        """The words that start each of the engine's command lines, such as ``["docker"]``."""
         self.env = dict(env)
-        """The environment in which those commands run."""
+        """The environment variables with which the engine's commands are run."""
 
     def __enter__(self) -> Self:
         return self
@@ -40,7 +40,7 @@ class EngineClient(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Close the connection, and stop any process that was started to serve it."""
+        """Close the connection, and stop Podman's API service if envbuild started it."""
 
     @abstractmethod
     def _api_client(self) -> docker.APIClient:
@@ -108,7 +108,7 @@ class EngineClient(ABC):
 
     @property
     def shared_memory(self) -> int:
-        """The size in bytes to give ``/dev/shm``, through which data loaders pass tensors."""
+        """The size in bytes for a container's ``/dev/shm``, which PyTorch's data loaders use."""
         # This is only an upper limit, so a generous value reserves no memory.
         return max(int(self.info.get("MemTotal", 0)) // 2, 2**30)
 

@@ -34,9 +34,10 @@ class ContainerJob:
     variables: Mapping[str, str] = field(default_factory=dict)
     """Environment variables to set in addition to the image's own."""
     folder: Path | bytes | Callable[[tarfile.TarFile], None] | None = None
-    """The contents of ``WORK_DIR``: a folder to mount, a tar archive, or a function that fills one.
+    """What to put in ``WORK_DIR``: a folder to mount, or a tar archive to unpack.
 
-    An archive is unpacked at the root, so its members' paths must start with ``work/``.
+    An archive is given as bytes, or as a function that adds members to an open ``TarFile``. It is
+    unpacked at the container's root, so its members' paths must start with ``work/``.
     """
     network: str = "none"
     shared_memory: int = 2**30

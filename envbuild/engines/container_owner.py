@@ -44,8 +44,8 @@ def is_owner_running(labels: Mapping[str, str]) -> bool | None:
 def _pid_namespace_id() -> str:
     """Return a string that identifies this process's PID namespace, on this boot of this host.
 
-    A process id can be looked up only in its own namespace. The host name is not enough to tell: CI
-    jobs may share a host name and an engine, and still have separate process ids.
+    A process id has meaning only in its own namespace. The host name alone does not identify the
+    namespace: CI jobs may share a host name and an engine, and still have separate process ids.
     """
     host = socket.gethostname()
     try:

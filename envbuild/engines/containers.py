@@ -90,7 +90,8 @@ class ContainerOperations(ImageOperations):
     ) -> LimitedRunResult:
         """Run a job like :meth:`run_for_tail`, and also report the resource limits that it hit.
 
-        The job's command must be a shell script that begins with ``RECORD_ON_EXIT``.
+        The job's command must be a shell script that begins with ``RECORD_ON_EXIT``, the code that
+        saves the container's resource counters when the script ends.
         """
         with self._create_container(job) as name:
             started = time.monotonic()
@@ -111,12 +112,15 @@ class ContainerOperations(ImageOperations):
         counters = (content or b"").decode(errors="replace")
         reached = job.limits.find_reached(counters, seconds, oom_killed=oom_killed)
         if exit_code is None and job.limits.pids_limit and not counters and not reached:
-            # Not even the shell that reads the counters could be started.
+            # The shell that reads the counters could not start, so the process limit was reached.
             reached = ["pids-limit"]
         return LimitedRunResult(exit_code, tail, reached)
 
     def run_attached(self, job: ContainerJob, *, terminal: bool) -> int:
-        """Run a job on this process's stdin and stdout with no time limit. Return its exit code."""
+        """Run a job on this process's stdin and stdout with no time limit. Return its exit code.
+
+        ``terminal`` gives the container a TTY.
+        """
         with self._create_container(job, stdin_open=True, tty=terminal) as name:
             with self.api() as api:
                 _copy_files_in(api, name, job)
@@ -153,10 +157,11 @@ class ContainerOperations(ImageOperations):
             return (stat or {}).get("linkTarget") or None
 
     def remove_leftover_containers(self, *, stopped: bool) -> int:
-        """Remove the containers of envbuild processes that were killed, and return their number.
+        """Remove the containers that killed envbuild processes left behind, and return how many.
 
-        With ``stopped``, also remove exited containers whose envbuild process cannot be checked,
-        because it ran on another machine or in another container.
+        If a container was started from another machine or from inside another container, there is
+        no way to check whether its envbuild process is alive. Such a container is removed only if
+        it has exited and ``stopped`` is true.
         """
         with self.api() as api:
             labelled = api.containers(all=True, filters={"label": CONTAINER_LABEL})

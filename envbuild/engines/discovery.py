@@ -45,7 +45,10 @@ def find_existing_engine(choice: str | None = None, progress: Progress = SILENT)
 
 
 def parse_engine_choice(choice: str | None) -> str:
-    """Return the validated value of ``--engine``, or else of ``ENVBUILD_ENGINE``, or ``auto``."""
+    """Return the name of the requested engine. Raise ``BadInputError`` if it is unknown.
+
+    ``choice`` is the value of ``--engine``. It defaults to ``ENVBUILD_ENGINE``, then to ``auto``.
+    """
     name = (choice or os.environ.get("ENVBUILD_ENGINE") or "auto").strip().lower()
     if name not in _ENGINE_CHOICES:
         raise BadInputError(f"Unknown engine {quoted(name)}.", did_you_mean(name, _ENGINE_CHOICES))

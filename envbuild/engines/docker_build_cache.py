@@ -34,10 +34,10 @@ def list_cached_steps(engine: EngineClient) -> list[CachedStep]:
 
 
 def select_marked_steps(steps: list[CachedStep], marker: str) -> set[str]:
-    """Return the ids of the steps whose description has ``marker``, and of adjacent COPY steps.
+    """Return the ids of the steps whose description contains ``marker``, and of related COPY steps.
 
-    Older Docker daemons give every COPY step the same description. So a COPY step is selected if
-    its parent or child is selected.
+    Older Docker daemons give every COPY step the same description, which never contains the marker.
+    So a COPY step is selected if its parent or child is selected.
     """
     selected = {step.id for step in steps if marker in step.description}
     copy_steps = {step.id for step in steps if step.description == "fileop target"}
@@ -53,7 +53,7 @@ def select_marked_steps(steps: list[CachedStep], marker: str) -> set[str]:
 
 
 def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
-    """Return the ids of the cache records for the base images that ``children`` are built on.
+    """Return the ids of the cache records for the base images under the steps in ``children``.
 
     Such a record keeps a base image's files on disk after the image is removed. Pruning it is safe,
     since Docker does not prune a record that someone else's step is built on.
@@ -68,7 +68,7 @@ def select_base_steps(steps: list[CachedStep], children: Set[str]) -> set[str]:
 def select_idle_steps(steps: list[CachedStep], marker: str, keep: Set[str]) -> set[str]:
     """Return the ids of the unused steps that contain ``marker``, and of their unused descendants.
 
-    A step in ``keep`` is not selected for its marker, but may still be selected as a descendant.
+    A step whose id is in ``keep`` is left out, unless its parent step is selected.
     """
     idle = [step for step in steps if step.is_idle]
     selected = {step.id for step in idle if marker in step.description and step.id not in keep}

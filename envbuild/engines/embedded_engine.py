@@ -65,7 +65,7 @@ class EmbeddedEngine(PodmanEngine):
         run_if_mutex_is_free(self._build_mutex, self._remove_unused_layers)
 
     def _remove_unused_layers(self) -> None:
-        """Remove the layers of builds that were stopped between storing a layer and naming it."""
+        """Remove the layers that belong to no image, which an interrupted build can leave."""
         run_captured(
             [*self.command, "system", "check", "--quick", "--repair", "--max=0s"], self.env
         )
@@ -143,7 +143,11 @@ def check_port_socket(state_folder: Path) -> None:
 
 
 def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
-    """Write Podman's config files, and return an environment that makes it use only these files."""
+    """Write Podman's config files, and return the environment variables that make it use them.
+
+    ``prefix`` is where Podman is installed. ``state_folder`` gets the config files and the images.
+    The user's own ``containers.conf`` and ``storage.conf`` are then ignored.
+    """
     _prepare_state_folder(state_folder)
     containers_conf = state_folder / "containers.conf"
     storage_conf = state_folder / "storage.conf"

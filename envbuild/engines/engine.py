@@ -29,7 +29,10 @@ class Engine(ContainerOperations):
     @property
     @abstractmethod
     def layer_copies(self) -> int:
-        """How many extra copies of a layer are on disk while the engine stores that layer."""
+        """How many extra copies of a layer the engine writes to disk while it saves the layer.
+
+        This is used to estimate the disk space that a build needs.
+        """
 
     @abstractmethod
     def gpu_methods(self) -> list[GpuMethod]:
@@ -55,9 +58,10 @@ class Engine(ContainerOperations):
         """Build an image and yield the output's lines. Raise ``CalledProcessError`` on failure."""
 
     def defer_build_cleanup(self) -> AbstractContextManager[None]:
-        """Let builds in this block return as soon as their image exists.
+        """Return a context manager inside which ``build`` ends as soon as the image exists.
 
-        The engine cleans up in the background, and leaving the block waits for that.
+        The engine then removes the build's temporary containers in the background. Leaving the
+        ``with`` block waits until it has finished.
         """
         return nullcontext()
 

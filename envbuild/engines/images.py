@@ -95,7 +95,10 @@ class ImageOperations(EngineClient):
         self.run_cli("import", *self._import_flags(), str(archive), name)
 
     def save(self, ref: str, archive: Path) -> None:
-        """Write an image to an archive for ``docker load``. An image given by id gets no name."""
+        """Write an image to an archive for ``docker load``.
+
+        If ``ref`` is an id rather than a name, the image has no name when it is loaded.
+        """
         # Podman reads a colon in the archive's path as the start of an image name.
         with safe_path(archive.parent, ":") as folder, self._protect_temporary_files():
             self.run_cli("save", *self._policy_flags(), f"--output={folder / archive.name}", ref)
@@ -130,7 +133,7 @@ class ImageOperations(EngineClient):
         return self._policy_flags()
 
     def _policy_flags(self) -> list[str]:
-        """Return the flags that name a signature policy, if the engine has none by default."""
+        """Return the flags that give Podman a policy file for image signatures, if it needs one."""
         return []
 
     def _platform_flags(self) -> list[str]:
@@ -142,7 +145,10 @@ class ImageOperations(EngineClient):
         return self._platform_flags()
 
     def _protect_temporary_files(self) -> AbstractContextManager[None]:
-        """Keep other envbuild processes from deleting the engine's temporary copies of layers."""
+        """Return a context manager that protects the engine's temporary copies of layers.
+
+        While it is active, other envbuild processes do not delete those files as leftovers.
+        """
         return nullcontext()
 
 

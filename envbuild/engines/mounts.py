@@ -22,7 +22,10 @@ _ALWAYS_UNSAFE = re.compile(r"[\r\ud800-\udfff]|\s\Z")
 
 
 class Volume(NamedTuple):
-    """A value of Docker's ``-v``, kept in parts because the source path may contain a colon."""
+    """A value of Docker's ``-v``, split into source, target and options.
+
+    The parts are stored separately, because the source path may itself contain a colon.
+    """
 
     source: str
     target: str

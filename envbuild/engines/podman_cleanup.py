@@ -11,9 +11,10 @@ from envbuild.util.process import run_captured
 def clean_build_tmp(
     build_tmp: Path, podman: Sequence[str], oci_runtime: str, env: Mapping[str, str]
 ) -> None:
-    """Stop the steps and remove the files that interrupted builds left in their TMPDIR.
+    """Stop the processes and remove the files that interrupted builds left in ``build_tmp``.
 
-    Call this only while no build is using ``build_tmp``.
+    ``build_tmp`` is the builds' TMPDIR. Call this only while no build is using it. ``podman`` is
+    the command that runs Podman, and ``oci_runtime`` is the path of its runc or crun.
     """
     # Without root, the processes and mounts are visible only in Podman's own namespaces.
     unshare = [*podman, "unshare"] if os.geteuid() != 0 else []
@@ -36,7 +37,10 @@ def clean_build_tmp(
 
 
 def _list_mount_points(folder: Path, unshare: Sequence[str], env: Mapping[str, str]) -> list[str]:
-    """Return the mount points inside a folder, in the order in which they were mounted."""
+    """Return the mount points inside a folder, in the order in which they were mounted.
+
+    ``unshare`` is the command prefix that enters a rootless Podman's namespaces, or empty for root.
+    """
     mount_table = run_captured([*unshare, "cat", "/proc/self/mounts"], env).stdout
     mount_points = []
     for escaped in re.findall(r"(?m)^[^ ]* ([^ ]+)", mount_table):

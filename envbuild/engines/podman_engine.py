@@ -77,7 +77,7 @@ class PodmanEngine(Engine):
 
     def _open_api_socket(self) -> str:
         if sys.platform != "linux":
-            # Podman runs in a virtual machine there, which already serves the API.
+            # Outside Linux, Podman runs in a virtual machine, which already serves the API.
             socket_format = "--format={{.ConnectionInfo.PodmanSocket.Path}}"
             return self.run_cli("machine", "inspect", socket_format).strip()
         self._service = PodmanService(self.command, self.env)
@@ -143,7 +143,7 @@ class PodmanEngine(Engine):
                     return
 
     def _default_build_variables(self) -> dict[str, str]:
-        """Return variables for ``podman build``, which the user's environment can override."""
+        """Return default environment variables for ``podman build``. The user's values win."""
         return {}
 
     def _build_and_clean_up(
@@ -185,7 +185,7 @@ class PodmanEngine(Engine):
         if sys.platform != "linux":
             return None
         parent = self._podman_info["store"].get("imageCopyTmpDir") or "/var/tmp"
-        # Each ENVBUILD_HOME gets its own, since the build mutex covers only one of them.
+        # Each ENVBUILD_HOME gets a separate folder, since each has a separate build mutex.
         home_key = hashlib.sha256(os.fsencode(cache_dir())).hexdigest()[:12]
         folder = Path(parent, f"envbuild-{os.geteuid()}-{home_key}")
         folder.mkdir(0o700, exist_ok=True)
@@ -210,10 +210,10 @@ class PodmanEngine(Engine):
         self._clean_build_tmp()
 
     def _remove_build_containers(self, keep: set[str] | None) -> None:
-        """Remove the working containers that an interrupted build leaves, despite ``--force-rm``.
+        """Remove the temporary containers that an interrupted build leaves, despite ``--force-rm``.
 
-        ``keep`` has the ids of the containers that existed before the build, which may be the
-        user's. If it is None, every working container is envbuild's, and all are removed.
+        ``keep`` has the ids of the containers that existed before the build. They may be the
+        user's, so they stay. Pass None if only envbuild uses this engine, to remove them all.
         """
         leftovers = []
         for container_id, image_id in self._list_build_containers().items():
@@ -234,7 +234,7 @@ class PodmanEngine(Engine):
         return set(self._list_build_containers())
 
     def _list_build_containers(self) -> dict[str, str]:
-        """Return the image id of each of Buildah's working containers, by container id."""
+        """Return the temporary containers of Podman's builds, as ``{container id: image id}``."""
         containers = json.loads(self.run_cli("ps", "--all", "--external", "--format=json"))
         return {
             container["Id"]: container.get("ImageID", "")
@@ -243,9 +243,9 @@ class PodmanEngine(Engine):
         }
 
     def _is_envbuild_image(self, image_id: str, newest_steps: int | None = None) -> bool:
-        """Return whether an image is an envbuild base or stage, or has an envbuild build step.
+        """Return whether envbuild made an image, judging by its name or by its build history.
 
-        ``newest_steps`` limits how far back in the image's history to look.
+        If ``newest_steps`` is given, only that many of the latest steps in the history are checked.
         """
         image = self.image(image_id) if image_id else None
         if image is None:

@@ -12,7 +12,7 @@ from envbuild.util.errors import UnavailableError
 from envbuild.util.process import last_line, stop_process_group
 
 IDLE_TIMEOUT_SECONDS = 120
-"""The idle time after which the service exits, so that it does not outlive a killed envbuild."""
+"""How long the service may be idle before it exits. This stops it even if envbuild is killed."""
 
 _START_TIMEOUT_SECONDS = 60
 

@@ -34,7 +34,10 @@ def push_with_engine(engine: Engine, ref: str, progress: Progress) -> str:
 
 
 def is_insecure_registry(engine: Engine, host: str) -> bool:
-    """Return whether the engine may reach a registry without TLS, as it always may on loopback."""
+    """Return whether the engine may contact the registry at ``host`` without TLS.
+
+    This is always allowed for a registry on the loopback address.
+    """
     registry_config = engine.info.get("RegistryConfig") or {}
     if is_loopback(f"//{host}"):
         return True

@@ -1,8 +1,8 @@
-"""Finding the user's login to a container registry, wherever Docker or Podman stores it.
+"""Find the user's login to a container registry, wherever Docker or Podman stores it.
 
-``docker.auth`` parses image names and ``auth`` values. Its ``AuthConfig`` is not used: it cannot
-match Podman's logins for a part of a registry, drops the user name that goes with an identity
-token, and runs credential helpers with no timeout.
+The Docker SDK's ``docker.auth.AuthConfig`` is not used, for three reasons. It cannot match a Podman
+login for a path in a registry, such as ``quay.io/team``. It drops the user name that goes with an
+identity token. And it runs credential helpers with no timeout.
 """
 
 import base64
@@ -45,7 +45,7 @@ class Repository(NamedTuple):
 
     @classmethod
     def from_image_name(cls, ref: str) -> Self:
-        """Return the repository of an image, with the defaults that Docker fills in."""
+        """Return an image's full repository: ``debian:12`` gives ``docker.io/library/debian``."""
         name, _tag = parse_repository_tag(ref.partition("@")[0])
         host, path = auth.split_repo_name(name)
         host = _normalize_registry(host)
@@ -66,7 +66,7 @@ class RegistryLogin:
     user: str = field(repr=False)
     secret: str = field(repr=False)
     is_token: bool = False
-    """Whether the secret is an OAuth refresh token, such as Azure's registry issues."""
+    """Whether ``secret`` is an OAuth refresh token and not a password. Azure uses such tokens."""
 
     @property
     def basic(self) -> str:
@@ -109,7 +109,11 @@ class _HelperReply(Struct, rename="pascal"):
 def find_login(
     engine_name: str, repository: Repository, progress: Progress
 ) -> RegistryLogin | None:
-    """Return a login from the environment, the engine's own files, or the other engine's files."""
+    """Return the user's login for a repository's registry, or None if there is none.
+
+    Look in ``ENVBUILD_REGISTRY_LOGIN`` first, then in this engine's config files, and then in those
+    of the other engine (Podman's for Docker, and Docker's for Podman).
+    """
     login = _read_login_variable(repository.host)
     if login:
         return login
@@ -135,9 +139,10 @@ def login_hint(engine_name: str, host: str) -> str:
 
 @contextmanager
 def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterator[None]:
-    """Make the engine's commands in this block use a login that they would not find themselves.
+    """Make the engine's commands use ``login`` for the registry at ``host``, in a ``with`` block.
 
-    The login goes in a file that only the user can read, since anyone can read a command line.
+    Nothing is done if the login is None, or comes from the engine's own config files. Otherwise it
+    is passed in a private temporary file, since other users could read it on a command line.
     """
     if login is None or login.origin in map(str, _list_auth_files(engine.name)):
         yield
@@ -163,9 +168,10 @@ def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterato
 
 
 def _mirror_docker_config(folder: Path) -> dict[str, object]:
-    """Link Docker's contexts and TLS files into a folder, so that it reaches the same daemon.
+    """Prepare ``folder`` as a temporary ``DOCKER_CONFIG`` that connects to the user's usual daemon.
 
-    Return the settings that the folder's own ``config.json`` needs for that.
+    Link the user's Docker contexts and TLS files into the folder. Return the settings that the
+    caller must write to ``config.json`` in the folder, to select the current context.
     """
     for path in docker_config_folder().glob("*"):
         if path.name != "config.json":
@@ -178,7 +184,7 @@ def _mirror_docker_config(folder: Path) -> dict[str, object]:
 
 
 def _list_auth_files(engine_name: str) -> list[Path]:
-    """Return the files in which an engine looks for logins, in its order."""
+    """Return the files in which an engine looks for logins, in the order that it searches them."""
     if engine_name == "docker":
         return [docker_config_folder() / "config.json"]
     if os.environ.get("REGISTRY_AUTH_FILE"):
@@ -263,7 +269,10 @@ def _server_address(host: str) -> str:
 
 
 def _normalize_registry(key: str) -> str:
-    """Return one spelling for a registry, or for a path in one."""
+    """Normalise a registry's name, with any path after it, so that names can be compared.
+
+    For example, ``https://index.docker.io/v1/`` becomes ``docker.io``.
+    """
     # Older files name a registry by a URL.
     if "://" in key:
         key = key.partition("://")[2].partition("/")[0]

@@ -1,8 +1,8 @@
 """Limit a container's memory, CPUs and processes, and find out which limits a run reached.
 
-The engine alone cannot tell. It drops a limit that it cannot enforce, with at most a warning, and
-it does not report CPU throttling or a refused process. So envbuild reads the container's cgroup
-files (v1 or v2).
+The engine does not report this reliably. It ignores a limit that it cannot enforce, with at most a
+warning, and it does not report that the CPU was throttled or that a process could not start. So
+envbuild reads the container's cgroup files (v1 or v2).
 """
 
 import re
@@ -15,7 +15,7 @@ LimitName = Literal["memory", "cpus", "pids-limit"]
 """The name of a limit, which is also the name of Docker's flag for it."""
 
 COUNTERS_FILE = "/.envbuild-cgroup"
-"""The file in a container to which ``RECORD_ON_EXIT`` writes."""
+"""The file in a container where the ``RECORD_ON_EXIT`` script saves the cgroup's counters."""
 
 _CPU_PERIOD = 100_000
 _MIN_DEFAULT_PIDS = 4096
@@ -36,7 +36,7 @@ done
 """A shell script that prints the container's cgroup files, as in ``pids.max 4096``."""
 
 RECORD_ON_EXIT = f"print_cgroup() {PRINT_CGROUP}; trap 'print_cgroup >{COUNTERS_FILE}' EXIT"
-"""The start of a shell script that saves the cgroup's counters when the script exits."""
+"""Shell code for the start of a script. It saves the cgroup's counters when the script ends."""
 
 
 class ResourceLimits(Struct, frozen=True):
@@ -46,11 +46,14 @@ class ResourceLimits(Struct, frozen=True):
     """The memory limit in bytes. The container gets no additional swap."""
     cpus: float = 0
     pids_limit: int = 0
-    """The number of processes and threads together."""
+    """The maximum number of processes and threads together."""
 
     @classmethod
     def defaults(cls, engine_info: Mapping[str, Any]) -> "ResourceLimits":
-        """Return limits of half the memory and three quarters of the CPUs of the engine's host."""
+        """Return the default limits for the machine that ``docker info`` describes.
+
+        These are half of its memory, three quarters of its CPUs, and at least 4096 processes.
+        """
         cpus = int(engine_info["NCPU"])
         pids = max(_MIN_DEFAULT_PIDS, cpus * _PIDS_PER_CPU)
         return cls(int(engine_info["MemTotal"]) // 2, cpus * 0.75, pids)
@@ -86,11 +89,11 @@ class ResourceLimits(Struct, frozen=True):
         return config
 
     def find_unenforced(self, host_config: Mapping[str, Any], cgroup: str) -> list[LimitName]:
-        """Return the limits that the engine has dropped, or that the container's cgroup lacks.
+        """Return the limits that were requested but are not in effect in a container.
 
         ``host_config`` comes from inspecting the container, and ``cgroup`` is the output of
-        ``PRINT_CGROUP`` in it. Both are checked: an image cannot forge ``host_config``, but only
-        ``cgroup`` shows what the kernel enforces.
+        ``PRINT_CGROUP`` in it. A limit must appear in both, because only ``cgroup`` shows what the
+        kernel enforces, but a malicious image could forge that output.
         """
         locations = {
             "memory": ("Memory", r"memory\.(?:max|limit_in_bytes)"),
@@ -108,7 +111,11 @@ class ResourceLimits(Struct, frozen=True):
         return unenforced
 
     def find_reached(self, cgroup: str, seconds: float, *, oom_killed: bool) -> list[LimitName]:
-        """Return the limits that a run reached, from its duration and its final counters."""
+        """Return the limits that a finished run reached.
+
+        ``cgroup`` is the output of ``PRINT_CGROUP`` at the end of the run, and ``seconds`` is the
+        run's duration. ``oom_killed`` is whether the engine reported an out-of-memory kill.
+        """
         # cgroup v2 counts microseconds, and v1 counts nanoseconds.
         throttled_seconds = _read_counter(cgroup, r"cpu\.stat throttled_usec") / 1e6
         throttled_seconds += _read_counter(cgroup, r"cpu\.stat throttled_time") / 1e9

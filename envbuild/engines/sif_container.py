@@ -120,8 +120,10 @@ class SifImage:
     ) -> Iterator[SifLaunch]:
         """Yield the command line and environment that run ``command`` in a container.
 
-        They refer to temporary folders, so they are valid only inside the ``with`` block. If
-        ``flags`` is None, the container gets no network and a temporary home folder.
+        They refer to temporary folders, so they are valid only inside the ``with`` block. ``flags``
+        are extra flags for ``apptainer exec``. If it is None, the container gets no network and a
+        temporary home folder. ``method`` defaults to the way of starting containers that is known
+        to work on this machine.
         """
         method = method or self._start_method
         env = {
@@ -146,7 +148,7 @@ class SifImage:
 
     @cached_property
     def _start_method(self) -> _StartMethod:
-        """The first way to start containers that works on this machine."""
+        """A way to start containers that works on this machine, found by trying each in turn."""
         method = _StartMethod(self.path)
         error = self._try_start(method)
         if LIMITED_ROOT_ERROR in error:
@@ -178,8 +180,8 @@ class SifImage:
     def _unpack_to_scratch(self) -> Path:
         """Unpack the ``.sif`` file into a temporary folder, and return that folder.
 
-        All containers share the folder. Apptainer's ``--unsquash`` would unpack the file for each
-        one.
+        All containers share the folder. Apptainer's ``--unsquash`` is not used, because it would
+        unpack the file again for every container.
         """
         folder = Path(self._cleanup.enter_context(self._scratch_folder()))
         activity = f"Unpacking {self.ref}, which this machine does not let Apptainer mount"

@@ -32,9 +32,9 @@ _ACCESS_DENIED = re.compile(
 
 
 def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -> Image:
-    """Return the Debian base image, after pulling or bootstrapping it if necessary.
+    """Return the Debian base image. Pull it if necessary, or else build it with apt.
 
-    ``ENVBUILD_BASE_IMAGE`` names a mirror's copy to pull instead of Docker Hub's.
+    If ``ENVBUILD_BASE_IMAGE`` is set, that image is pulled instead of the one on Docker Hub.
     """
     mirror_ref = os.environ.get("ENVBUILD_BASE_IMAGE")
     remote_ref = check_image_name(mirror_ref) if mirror_ref else default_base_image()

@@ -87,7 +87,10 @@ def _run_mmdebstrap(archive: Path, folder: Path, sources: Sources) -> None:
 
 
 def _download_mmdebstrap(folder: Path, env: dict[str, str], sources: Sources) -> Path:
-    """Unpack mmdebstrap and Debian's keyring, without changing this machine's own apt state."""
+    """Download and unpack mmdebstrap and Debian's keyring, and return the folder that has them.
+
+    Nothing is installed on this machine, and its apt package lists are not changed.
+    """
     tools = folder / "tools"
     for name in ("lists/partial", "cache/archives/partial"):
         (folder / name).mkdir(parents=True)

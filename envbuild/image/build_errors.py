@@ -74,7 +74,10 @@ _SOURCE_BUILD_FAILURES = (
 
 
 def make_step_error(title: str, output: str, log_path: Path) -> EnvbuildError:
-    """Return the error for a failed step. ``title`` is empty if the step is not known."""
+    """Return the error for a failed build step, with a hint chosen from the step's ``output``.
+
+    ``title`` names the step in the message. It is empty if the failed step was not identified.
+    """
     message = f"The build failed at: {title}\n{output}" if title else f"The build failed.\n{output}"
     for failure in _STEP_FAILURES:
         if re.search(failure.pattern, output):

@@ -1,4 +1,4 @@
-"""Building the image for a build context on an engine."""
+"""Build an image from a build context with Docker or Podman, or reuse an identical image."""
 
 import hashlib
 import shlex
@@ -37,7 +37,7 @@ class BaseImages(NamedTuple):
     """The images that a build starts from."""
 
     debian: Image
-    """envbuild's Debian base image, on which the stage with the installers is built."""
+    """envbuild's Debian base image. The stage that sets up uv and the other installers uses it."""
     system: Image
     """The base of the final image. It is the same as ``debian``, unless the lock names a base."""
 
@@ -139,10 +139,10 @@ def make_build_spec(
     sources: Sources,
     secrets_folder: Path,
 ) -> BuildSpec:
-    """Return the options for building a context, including what it needs to reach the indexes.
+    """Return the options for building the context in ``folder`` as an image named ``tag``.
 
-    The index and mirror settings are passed as build secrets, and their files are written to
-    ``secrets_folder``.
+    ``base_ref`` names the Debian base image, or is None for the Dockerfile's default. The index and
+    mirror settings are passed as build secrets, whose files are written to ``secrets_folder``.
     """
     apt_mirror = find_debian_mirror()
     secrets = {}

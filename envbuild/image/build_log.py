@@ -64,7 +64,7 @@ class _BuildStep:
 
 
 class BuildLog:
-    """Reports the progress of one build from its output, and keeps each step's last lines."""
+    """Reads the output of a build, to show its progress and to explain a failure."""
 
     def __init__(
         self, context: BuildContext, local_wheels: Collection[str], progress: Progress
@@ -222,7 +222,7 @@ def _is_saving_image(text: str) -> bool:
 
 
 def _shorten_line(line: str) -> str:
-    """Cut the middle out of a long line, since programs put the cause last, after long paths."""
+    """Cut the middle out of a long line. The end is kept, since it often gives an error's cause."""
     if len(line) <= _MAX_LINE_LENGTH:
         return line
     half = _MAX_LINE_LENGTH // 2

@@ -28,10 +28,10 @@ def workload_files(prefix: str) -> dict[str, bytes]:
 
 
 def lock_specific_files(lock: Lock, layers: Iterable[ImageLayer]) -> dict[str, bytes]:
-    """Return a context's files, apart from the Dockerfile and the installers.
+    """Return the files of a build context, except the Dockerfile and the installer scripts.
 
-    These are the lock itself, each layer's package list, the scripts and recipes that build source
-    packages, and the workloads.
+    The result has the lock itself, each layer's package list, the scripts and settings for building
+    source packages, and the workloads.
     """
     files = {LOCK_FILE_NAME: lock.dumps()}
     for layer in (*layers, *select_build_only_layers(lock)):

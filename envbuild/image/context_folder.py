@@ -53,7 +53,10 @@ def write_context(
 def write_scratch_context(
     context: BuildContext, package_files: Mapping[str, Path], folder: Path
 ) -> None:
-    """Write a build context and its package files into a temporary folder, with no checks."""
+    """Write a build context and its package files into a temporary folder.
+
+    Unlike :func:`write_context`, this does not check whether it would overwrite a user's files.
+    """
     folder.mkdir(exist_ok=True)
     write_files({**context.files, **package_files}, folder)
 
@@ -93,7 +96,10 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
 
 
 def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[str, Path]:
-    """Return any local copies of the installers' packages, such as uv, by path in the context."""
+    """Find the packages of the build's own tools, such as uv, in indexes that are local folders.
+
+    Return those that were found, as ``{path in context: local path}``.
+    """
     paths = {}
     wheel_pins = context.files["installers/requirements.txt"].decode()
     for name, sha256, file_name in _WHEEL_PIN.findall(wheel_pins):
@@ -128,7 +134,8 @@ def _download_if_build_cannot(wheel: LockedFile, indexes: PackageIndexes) -> Pat
 def _find_identical_cached_lock(path: Path) -> Path | None:
     """Return the lock in envbuild's cache that has the same content as ``path``, if any.
 
-    Locking is likely to produce that lock again, so ``path`` need not count as a user's file.
+    If there is such a lock, envbuild will probably write the same content to ``path`` again. So the
+    caller need not refuse to overwrite ``path``.
     """
     with suppress(OSError):
         for cached_lock in data_dir("locks").glob("*.lock"):

@@ -29,10 +29,10 @@ def estimate_build_space(
     no_cache: bool,
     files: Mapping[str, Path] | None = None,
 ) -> float:
-    """Return the bytes of disk needed to build and store the layers that the engine lacks.
+    """Estimate the bytes of disk needed to build and store the layers that the engine lacks.
 
-    If ``files`` gives the package files by their path in the context, they are measured, and the
-    sizes in the lock are ignored.
+    The estimate is based on the file sizes in the lock. If the package files are already
+    downloaded, pass ``files`` as ``{path in context: local path}`` to use their real sizes instead.
     """
     stored_images = [] if no_cache else list_stored_layer_digests(engine)
     digests = context.layer_digests
@@ -67,7 +67,11 @@ def count_shared_layers(first: list[str], second: list[str]) -> int:
 def require_engine_space(
     engine: Engine, needed: float, purpose: str, base: Image | None = None
 ) -> None:
-    """Raise ``UnavailableError`` if the engine's disk is known to have too little free space."""
+    """Raise ``UnavailableError`` if the engine's disk is known to have under ``needed`` bytes free.
+
+    ``purpose`` tells the user what needs the space, such as "This image". ``base`` is an image in
+    which to run ``df`` if the engine is remote.
+    """
     free = measure_free_space(engine, base)
     if free is not None:
         require_free_space(engine.storage, needed, purpose, free)
@@ -76,7 +80,7 @@ def require_engine_space(
 def measure_free_space(engine: Engine, image: Image | None) -> int | None:
     """Return the free bytes on the engine's disk, or None if that cannot be measured.
 
-    A remote engine can be measured only with an image in which to run ``df``.
+    If the disk is not visible from this machine, run ``df`` in a container of ``image``.
     """
     if not engine.is_remote and os.path.isdir(engine.storage):
         return shutil.disk_usage(engine.storage).free
@@ -90,7 +94,7 @@ def measure_free_space(engine: Engine, image: Image | None) -> int | None:
 
 
 def _estimate_layer_size(layer: ImageLayer, files: Mapping[str, Path] | None) -> float:
-    # The engine keeps the packed files too: downloads in its build cache, others in its context.
+    # The engine also keeps each packed file, in its build cache or its copy of the context.
     if files is None:
         return sum(layer.contents.file_sizes.values()) * (_UNPACKED_FACTOR + 1)
     size = 0.0

@@ -27,11 +27,14 @@ _APT_SECRET = "--mount=type=secret,id=apt,target=/run/secrets/sources"
 
 
 class BuildPart(StrEnum):
-    """Which part of an image a Dockerfile builds. An untrusted lock is built in two parts."""
+    """Whether a Dockerfile builds the whole image, or one of the two parts of a split build.
+
+    The build is split for an untrusted lock, such as a lock from someone else's bundle.
+    """
 
     WHOLE = "whole"
     TRUSTED = "trusted"
-    """The steps that need the secrets. They use no locked file."""
+    """The steps that need the build secrets. They use none of the packages in the lock."""
     SEALED = "sealed"
     """The steps that install the locked files. They get no secret and no network."""
 
@@ -145,7 +148,10 @@ def _nvidia_require_cuda(lock: Lock, matrix: Matrix) -> str | None:
 
 
 def _check_word(value: str) -> str:
-    """Return a value unchanged. Raise if a Dockerfile or a shell could read it as syntax."""
+    """Return a value unchanged if it is safe to write without quotes in a Dockerfile or a shell.
+
+    Otherwise, raise ``ValueError``.
+    """
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+:/@=~!-]*", value):
         raise ValueError(f"{value!r} cannot go into a Dockerfile")
     return value

@@ -28,7 +28,7 @@ STAGE_REPOSITORY = "localhost/envbuild-stage"
 GENERATED_NAME = re.compile(
     rf"(?:localhost/)?({IMAGE_REPOSITORY}:[a-z0-9.-]*py[0-9.]+-[0-9a-f]{{8,16}})"
 )
-"""Matches the name that envbuild gives an image. The group omits the prefix that Podman adds."""
+"""Matches a name that envbuild generated for an image. Group 1 omits Podman's ``localhost/``."""
 
 
 class ImageRecord(Struct, frozen=True):
@@ -44,9 +44,10 @@ class ImageRecord(Struct, frozen=True):
     level: str | None = None
     status: str | None = None
     certify: Literal["held", "spare"] | None = None
-    """``held`` while ``certify`` uses the image, and ``spare`` once it may be removed for space.
+    """Whether ``certify`` is using the image (``held``) or has finished with it (``spare``).
 
-    None if ``certify`` did not build the image, or if ``make`` has also returned it.
+    A spare image may be removed to free disk space. The value is None if ``certify`` did not build
+    the image, or if the user also asked for the image with ``make``.
     """
 
 
@@ -64,13 +65,14 @@ class ListedImage(Struct, frozen=True):
     superseded: bool
     """Whether the image is outdated, so that a plain ``envbuild prune`` removes it.
 
-    That is so if it has no name. It is also so if it has only its generated name, and every request
-    that produced it has a more recent image that passed its checks.
+    An image with no name is outdated. So is an image that has been replaced: it has only the name
+    that envbuild generated, and every ``make`` request that produced it has since produced another
+    image that passed verification.
     """
 
 
 def record_image(image: Image, *, status: str | None = None, level: str | None = None) -> None:
-    """Record that envbuild built an image, and its certificate's verdict if one is given."""
+    """Record that envbuild built an image, with its certificate's status and level if given."""
     if status is None:
         _update_record(image.id)
     else:
@@ -80,7 +82,10 @@ def record_image(image: Image, *, status: str | None = None, level: str | None =
 def record_result(
     image: Image, request: str, status: str, level: str | None, tags: Sequence[str]
 ) -> None:
-    """Record the request, the certificate's verdict and the tags of one ``make``."""
+    """Record that ``make`` returned this image, with its certificate's status and level.
+
+    ``request`` is the cache key of what the user asked for, and ``tags`` are the ``--tag`` names.
+    """
     record = read_record(image.id) or ImageRecord()
     _update_record(
         image.id,
@@ -95,15 +100,18 @@ def record_result(
 def mark_in_use(image_id: str, *, fresh: bool) -> None:
     """Record that ``certify`` is using an image, so that it is not removed to free disk space.
 
-    ``fresh`` means that ``certify`` has just built the image. Nothing is recorded for an image that
-    belongs to another command.
+    ``fresh`` means that ``certify`` has just built the image. An existing image from another
+    command, such as ``make``, is not marked, because ``certify`` never removes such images.
     """
     if fresh or _certify_state(image_id):
         _update_record(image_id, certify="held")
 
 
 def mark_spare(image_id: str) -> None:
-    """Mark an image as removable by ``certify``, unless it belongs to another command."""
+    """Record that ``certify`` has finished with an image, and may remove it to free disk space.
+
+    An image from another command, such as ``make``, is not marked.
+    """
     if _certify_state(image_id):
         _update_record(image_id, certify="spare")
 

@@ -34,7 +34,10 @@ def read_stack_label(labels: Mapping[str, str]) -> Stack | None:
 
 
 def read_layer_digests(labels: Mapping[str, str]) -> list[str] | None:
-    """Return the digests of an image's layers from the base up, or None if it has no such label."""
+    """Read the digests of an image's layers from its labels, lowest layer first.
+
+    Return None if the label that lists them is missing.
+    """
     if _LAYERS_LABEL not in labels:
         return None
     return labels[_LAYERS_LABEL].split(",")

@@ -29,7 +29,7 @@ class Installer(Enum):
     """Wheels of native libraries, which go outside the Python environment."""
     PYTHON_WHEELS = auto()
     SDISTS = auto()
-    """Source packages, which pip builds in the image itself."""
+    """Source packages that pip builds directly in the image, with no separate build stage."""
     BUILT_WHEELS = auto()
     """Wheels that other stages of the Dockerfile have built from source."""
     APT = auto()
@@ -43,7 +43,7 @@ class Stage(Enum):
     NVCC = auto()
     """The ``STACK`` stage plus nvcc. The final image includes it only with ``--devel``."""
     SOURCE_BUILD = auto()
-    """The stage that builds one source package. The image never includes it."""
+    """A stage that builds one source package. Only the resulting wheel goes into the image."""
     FINAL = auto()
     """The last stage, which adds the user's own packages."""
 
@@ -52,11 +52,11 @@ class LayerContents(NamedTuple):
     """The packages of one layer."""
 
     listing: str
-    """One line for each package, as its installer reads it. Empty if the layer is not needed."""
+    """The layer's list of packages, as its installer reads it. Empty if there are no packages."""
     file_sizes: Mapping[str, int]
     """The size of each package's file in bytes, by package name."""
     vendor_variant: str | None = None
-    """The CUDA variant, such as ``cu126``, of a vendor's index that may supply some files."""
+    """Which of PyTorch's indexes, such as ``cu126``, may supply some of the files, if any."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ class LayerType:
     title: str
     """The layer's name in progress lines and error messages."""
     comment: str
-    """The text after the title in the comment above the layer's step in the Dockerfile."""
+    """A remark for the Dockerfile, where it follows ``title`` in the comment above the layer."""
     installer: Installer
     stage: Stage
     select: Callable[[Lock], LayerContents] = field(repr=False)
     """The function that picks the layer's packages from a lock."""
     has_download_stage: bool = True
-    """Whether the build downloads the layer's files. If not, they are put in the context."""
+    """Whether the build downloads the files. If not, envbuild puts them in the build context."""
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,14 @@ class ImageLayer:
 
     type: LayerType
     name: str
-    """The type's name, followed by a hash if a Dockerfile can have several layers of the type."""
+    """The name of the layer's type. For build tools, a hash is added to tell the layers apart."""
     contents: LayerContents
     sealed: bool = False
     """Whether the layer belongs to the offline build of an untrusted lock."""
 
     @property
     def listing_file(self) -> str | None:
-        """The file name of the layer's package list. None if the Dockerfile has the list."""
+        """The file name of the layer's package list. None for apt, which needs no list file."""
         installer = self.type.installer
         if installer is Installer.APT:
             return None
@@ -116,7 +116,10 @@ class ImageLayer:
 
     @property
     def download_folder(self) -> str | None:
-        """The folder into which the build downloads the layer's files, or None if it does not."""
+        """The folder into which the build downloads the layer's files.
+
+        None if the files are in the build context already, so the build downloads nothing.
+        """
         # The files of an untrusted lock are fetched beforehand. Debian packages are not locked.
         is_prefetched = self.sealed and self.type is not DEBIAN_PACKAGES
         if is_prefetched or not self.type.has_download_stage:
@@ -125,16 +128,17 @@ class ImageLayer:
 
     @property
     def digest(self) -> str:
-        """A short hash that is the same for two layers only if an engine can share them."""
+        """A short hash of the layer's packages. Images can share a layer only if this is equal."""
         # A sealed layer has the same files as an ordinary one, but the engine stores it separately.
         origin = "sealed" if self.sealed else self.contents.vendor_variant
         return hashlib.sha256(f"{origin}\n{self.contents.listing}".encode()).hexdigest()[:12]
 
 
 def download_folder_for(layer_digest: str) -> str:
-    """Return the folder into which a layer's download stage puts its files.
+    """Return the folder into which the build downloads a layer's files.
 
-    The path contains the layer's digest, so pruning can find the stage in the build cache by it.
+    The path contains the layer's digest. This lets ``envbuild prune`` find the download step in the
+    build cache, by searching the steps' commands for the path.
     """
     return f"/opt/envbuild-downloads-{layer_digest}"
 
@@ -165,8 +169,9 @@ def _locked_in(lock_layer: Layer) -> Callable[[Lock], LayerContents]:
 def _built_contents(lock: Lock, *, local: bool, editable: bool = False) -> LayerContents:
     """Return the contents of a layer of packages that are built from source.
 
-    ``local`` and ``editable`` say which source packages to include. No installer reads the
-    resulting listing. It only records what was built.
+    ``local`` selects the packages that were copied from this machine, rather than those that are
+    downloaded. ``editable`` selects editable installs, rather than ordinary ones. The resulting
+    package list only records what was built. No installer reads it.
     """
     listing = ""
     sizes = {}
@@ -313,7 +318,7 @@ IMAGE_LAYERS = (
     LOCAL,
     EDITABLE,
 )
-"""Every layer that an image can have, from the most widely shared to the least."""
+"""Every layer that an image can have, in order. Layers that many images share come first."""
 
 BUILD_TOOLS = LayerType(
     name="tools",

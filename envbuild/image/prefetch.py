@@ -48,7 +48,7 @@ class _PendingDownload(NamedTuple):
 
     package: _Package
     urls: tuple[str, ...]
-    """The URLs to try, best first. Empty if the file is at no URL that the user has allowed."""
+    """The URLs to try, best first. Empty if none of the user's indexes or URLs has the file."""
     size: int | None
     """The file's size in bytes according to the first URL, or None if it is unknown."""
 
@@ -132,7 +132,7 @@ class LockedFileFinder:
 
 
 def _is_url_for_wheel(url: str, wheel: LockedFile) -> bool:
-    """Return whether a URL ends in the wheel's file name, or is the one that the lock gives."""
+    """Return whether a URL ends in the wheel's file name, or equals the wheel's URL in the lock."""
     if urls.file_name(url) == wheel.file:
         return True
     return _normalize_url(url) == _normalize_url(wheel.url or "")

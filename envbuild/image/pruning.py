@@ -45,8 +45,8 @@ def prune_images(
 ) -> PruneResult:
     """Remove the named images. With no names, remove outdated images and old cached files.
 
-    ``everything`` removes all of envbuild's images and caches. Locks and the containers' home
-    folder always stay.
+    ``everything`` removes all of envbuild's images and caches. Saved locks are never removed, nor
+    is the folder that ``envbuild run`` mounts as the home directory.
     """
     if engine:
         result = _prune_engine(engine, names, everything)
@@ -137,7 +137,7 @@ def _remove_image(engine: Engine, image_id: str) -> bool:
 
 
 def _prune_download_stages(engine: Engine, removed_image: Image) -> None:
-    """Remove the cached downloads of an image's layers, except layers that another image has."""
+    """Remove a deleted image's downloads from the build cache, unless another image uses them."""
     unused_digests = set(read_layer_digests(removed_image.labels) or ()) - {""}
     for digests in list_stored_layer_digests(engine):
         unused_digests -= set(digests)

@@ -74,10 +74,10 @@ def render(lock: Lock, *, matrix: Matrix | None = None) -> BuildContext:
 
 
 def render_untrusted(lock: Lock, matrix: Matrix) -> tuple[BuildContext, BuildContext]:
-    """Return the two build contexts for an untrusted lock: the trusted one and the sealed one.
+    """Return two build contexts for an untrusted lock, in the order (trusted, sealed).
 
-    The trusted build has secrets and a network, but no locked file. The sealed build installs the
-    locked files, and has no secrets and no network.
+    The trusted build has the build secrets and a network, but uses none of the lock's packages. The
+    sealed build then installs those packages, with no secrets and no network.
     """
     layers = seal_layers(select_image_layers(lock))
     # apt needs the network, so its layer moves below all the locked ones.

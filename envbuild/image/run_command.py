@@ -40,10 +40,11 @@ def run_in_image(
     progress: Progress = SILENT,
     matrix: Matrix,
 ) -> int:
-    """Run a command with the GPUs, the current folder, the user's id and a persistent home.
+    """Run a command in a container for ``envbuild run``, and return its exit code.
 
-    ``volumes``, ``variables`` and ``ports`` are values for Docker's ``-v``, ``-e`` and ``-p``.
-    Return the command's exit code.
+    The command runs as the current user. It gets the GPUs, the current folder, and a home folder
+    that is kept between runs. ``volumes``, ``variables``, ``ports`` and ``gpus`` are the values of
+    ``-v``, ``-e``, ``-p`` and ``--gpus``.
     """
     default_mounts = [(Path.cwd(), WORK_DIR), (data_dir("home"), CONTAINER_HOME)]
     user_volumes = [_parse_volume(volume) for volume in volumes]
@@ -75,9 +76,10 @@ def run_in_image(
 
 
 def find_licences(labels: Mapping[str, str], matrix: Matrix) -> tuple[list[str], list[Volume]]:
-    """Return the ``-e`` values and mounts that give a container this machine's licences.
+    """Return the ``-e`` values and mounts that pass a software licence into a container.
 
-    Both are empty unless the image's labels name a framework that needs a software licence.
+    Some frameworks need a licence, whose files or servers the user lists in an environment
+    variable. Both results are empty unless the image's ``labels`` name such a framework.
     """
     stack = read_stack_label(labels)
     if stack is None:
@@ -110,7 +112,10 @@ def has_local_gpu(selection: GpuSelection, matrix: Matrix) -> bool:
 
 
 def parse_env_flags(values: Sequence[str]) -> dict[str, str]:
-    """Return the variables that ``-e`` flags set. A bare name takes its value from this process."""
+    """Turn the values of ``-e`` flags into a dict of environment variables.
+
+    As in Docker, ``NAME`` without ``=value`` takes its value from the current environment.
+    """
     variables = {}
     for text in values:
         name, equals_sign, value = text.partition("=")

@@ -1,4 +1,4 @@
-"""``envbuild run`` for a ``.sif`` file, and passing GPUs to its containers."""
+"""Run a command in an Apptainer ``.sif`` image for ``envbuild run``, with this machine's GPUs."""
 
 import os
 import re
@@ -51,10 +51,11 @@ def run_sif(
     progress: Progress = SILENT,
     matrix: Matrix,
 ) -> int:
-    """Run a command with the GPUs, the current folder, a persistent home and the host's network.
+    """Run a command in the ``.sif`` file at the path ``ref``, and return its exit code.
 
-    ``volumes``, ``variables`` and ``ports`` are values for Docker's ``-v``, ``-e`` and ``-p``.
-    Return the command's exit code.
+    The command gets the GPUs, the host's network, the current folder, and a home folder that is
+    kept between runs. ``volumes``, ``variables``, ``ports`` and ``gpus`` are the values of ``-v``,
+    ``-e``, ``-p`` and ``--gpus``.
     """
     _check_ports(ports)
     _check_variable_names(variables)
@@ -122,7 +123,10 @@ def _can_use_compat_driver(sif: SifImage, selection: GpuSelection, matrix: Matri
 def _request_gpus_if_usable(
     sif: SifImage, selection: GpuSelection, required: bool, progress: Progress, matrix: Matrix
 ) -> GpuRequest | None:
-    """Return the GPU request. If no GPU can be used, return None, or raise if one is required."""
+    """Return a request for the selected GPUs, or None to run without a GPU.
+
+    If no GPU can be used and ``required`` is true, raise ``UnavailableError`` instead.
+    """
     if selection.is_none:
         return None
     if not has_local_gpu(selection, matrix):
@@ -180,7 +184,11 @@ def _parse_bind_mount(volume: str) -> _BindMount:
 
 
 def _mount_flags(user_mounts: Sequence[_BindMount], links: ExitStack) -> list[str]:
-    """Return the flags that mount the current folder, the home and the user's own volumes."""
+    """Return Apptainer's flags to mount the current folder, the home folder and ``user_mounts``.
+
+    A path that Apptainer would misread is mounted through a temporary symbolic link. Closing
+    ``links`` removes these links.
+    """
     work_mount = _BindMount(Path.cwd(), WORK_DIR)
     home_mount = _BindMount(data_dir("home"), CONTAINER_HOME)
     mounts_by_target = {mount.target: mount for mount in (work_mount, home_mount, *user_mounts)}

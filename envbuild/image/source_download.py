@@ -12,9 +12,10 @@ from envbuild.util.scratch_folders import scratch_folder
 
 
 def download_direct_source(sdist: LockedFile, http: HttpClient, *, trusted: bool = True) -> Path:
-    """Download a source package that does not come from an index, and return its cached path.
+    """Download a source package from its URL or git commit, and return its path in the cache.
 
-    This contacts the URL in the lock, so the user must have given or allowed that URL.
+    This contacts the URL in the lock, so the user must have given or allowed that URL. If
+    ``trusted`` is false, a git repository's submodules are not fetched.
     """
     if not sdist.url:
         raise UnavailableError(
@@ -44,7 +45,10 @@ def download_direct_source(sdist: LockedFile, http: HttpClient, *, trusted: bool
 
 
 def _restore_login(public_url: str, user_urls: tuple[str, ...]) -> str:
-    """Return a repository's URL as the user gave it, since the lock omits any login."""
+    """Add the login back to a git URL from a lock, since locks store URLs without logins.
+
+    Return the URL in ``user_urls`` that names the same repository, or else ``public_url``.
+    """
     for user_url in user_urls:
         url = user_url.removeprefix("git+")
         if git.git_url_without_login(url) == public_url:

@@ -1,12 +1,13 @@
-"""Build an untrusted lock, so that none of its files can reach a secret or the network.
+"""Build an image from an untrusted lock, keeping its packages away from secrets and the network.
 
-Any locked file can contain code that a later step runs, such as a ``.pth`` file, a ``bin/python``
-or a library. An ordinary build also keeps its secrets from that code. But it contacts the URLs in
-the lock, and relies on a filter inside each step to block the network.
+A lock is untrusted if it comes from someone else, as in a bundle. Any package in it can contain
+code that a later build step runs, such as a ``.pth`` file, a ``bin/python`` or a library. An
+ordinary build hides its secrets from such code too, but is not safe enough: it contacts the URLs in
+the lock, and blocks the network only with a filter inside each step.
 
-So an untrusted lock takes two builds. The trusted build does everything that needs the indexes, and
-uses no locked file. The sealed build, to which the engine gives no network, then installs files
-that were downloaded beforehand.
+So the build is split in two. The "trusted" build does everything that needs the indexes, and uses
+none of the lock's packages. The "sealed" build, to which the engine gives no network, then installs
+those packages from files that were downloaded beforehand.
 """
 
 import hashlib
@@ -53,10 +54,11 @@ def build_untrusted(
     *,
     matrix: Matrix,
 ) -> Image:
-    """Build the image for an untrusted lock. It gets the same files as from an ordinary build.
+    """Build the image for an untrusted lock. It has the same files as an ordinarily built image.
 
-    A URL that the lock gives for a wheel is contacted only if it is in ``sources.wheel_urls``. The
-    lock's base image is trusted, so the caller must first get the user's consent to it.
+    A URL that the lock gives for a wheel is contacted only if it is in ``sources.wheel_urls``. If
+    the lock names a base image, that image's programs run with network access, so the caller must
+    first get the user's consent.
     """
     check_lock_variables(lock, matrix)
     trusted, sealed = render_untrusted(lock, matrix)
@@ -90,8 +92,8 @@ def build_untrusted(
 def check_lock_variables(lock: Lock, matrix: Matrix) -> None:
     """Raise ``BadInputError`` if a lock sets an environment variable that no framework uses.
 
-    Other variables are dangerous, because the container runtime passes an image's variables to
-    hooks that run on the host.
+    An arbitrary variable would be dangerous, because the container runtime passes an image's
+    variables to hooks that run on the host.
     """
     allowed: set[str] = set()
     for framework in matrix.frameworks.values():
@@ -117,7 +119,7 @@ def _find_ordinary_image(
 
 
 def _name_with_long_hash(prefix: str, *inputs: str) -> str:
-    """Return ``prefix`` plus a hash of ``inputs``, too long for an attacker to find a collision."""
+    """Return ``prefix`` plus a hash of ``inputs``. The hash is long, to resist forged matches."""
     inputs_hash = hashlib.sha256(" ".join(inputs).encode()).hexdigest()[:16]
     return f"{prefix}-{inputs_hash}"
 
@@ -132,8 +134,8 @@ def _build_trusted_stages(
 ) -> dict[str, str]:
     """Build the two images that the offline build starts from, unless they already exist.
 
-    One has the installers, and the other has the base system with its Debian packages. Return their
-    names as the build arguments ``INSTALLERS`` and ``SYSTEM``.
+    The first image has the installers, such as uv. The second has the base system with its Debian
+    packages. Return their names as the build arguments ``INSTALLERS`` and ``SYSTEM``.
     """
     # The Debian packages and a custom base do not affect the installers, so their name omits those.
     minimal, _ = render_untrusted(structs.replace(context.lock, apt=(), base=None), matrix)

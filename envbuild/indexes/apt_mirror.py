@@ -24,7 +24,7 @@ class _AptRepository(NamedTuple):
 
 
 def find_debian_mirror() -> DebianMirror:
-    """Return the mirror in ``ENVBUILD_APT_MIRROR``, or else the mirror of this machine's apt."""
+    """Return the mirror in ``ENVBUILD_APT_MIRROR``, or else the mirror that apt is set to use."""
     proxy = _read_apt_proxy()
     chosen = os.environ.get("ENVBUILD_APT_MIRROR")
     if chosen:

@@ -13,10 +13,11 @@ from envbuild.util.scratch_folders import scratch_folder
 def run_with_cache_recovery(
     cache_name: str, run: Callable[[Path], subprocess.CompletedProcess[str]]
 ) -> subprocess.CompletedProcess[str]:
-    """Call ``run`` with the path of the cache folder ``cache_name``, and return its result.
+    """Run uv or rattler, and retry with an empty cache if it fails for no known reason.
 
-    If the command fails for no known reason, call ``run`` again with an empty folder. If the second
-    call succeeds, the original cache must be damaged, so delete it.
+    ``run`` takes the path of a cache folder, runs the tool and returns the finished process. It is
+    first called with envbuild's cache folder named ``cache_name``. If only the retry succeeds, that
+    folder must be damaged, so it is deleted.
     """
     cache = cache_dir(cache_name)
     result = run(cache)

@@ -62,7 +62,8 @@ def _merge_values(earlier: object, later: object) -> object:
 def _find_channel_url(config: dict[str, Any]) -> str | None:
     """Return the URL that conda's settings give for conda-forge, or None if they give none.
 
-    A setting for this channel alone takes precedence over the general ``channel_alias``.
+    A setting that names conda-forge takes precedence over ``channel_alias``, which applies to all
+    channels.
     """
     for key in ("mirrored_channels", "custom_multichannels"):
         mirrors = _get_mapping(config, key).get(_CHANNEL)

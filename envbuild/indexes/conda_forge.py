@@ -1,7 +1,7 @@
-"""Solve and install conda-forge packages on this machine, with rattler.
+"""Solve and install conda-forge packages on this machine, with the conda library rattler.
 
-rattler runs in a child process. It reads its proxy and CA certificates from the environment, and
-its memory and threads are freed when that process ends.
+rattler runs in a child process, for two reasons: it takes its proxy and CA certificates from
+environment variables, and its memory and threads are freed when the process ends.
 """
 
 import sys

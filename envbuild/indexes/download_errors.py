@@ -1,7 +1,7 @@
 """Recognise why a download or a solve failed, from the messages of the tool that reported it.
 
-uv, pip, rattler, apt and requests give such causes only as text. The patterns for that text are
-kept in this module, and its tests check uv's and rattler's against the real tools.
+uv, pip, rattler, apt and requests give such causes only as text, so this module has patterns for
+their messages. The tests check the patterns for uv and rattler against the real tools.
 """
 
 import re

@@ -59,9 +59,10 @@ class _GitCommandError(Exception):
 def fetch_commit(
     url: str, revision: str | None, sources: Sources, *, submodules: bool = True
 ) -> Iterator[GitCommit]:
-    """Fetch a commit. Its files stay on disk until the ``with`` block ends.
+    """Fetch a commit from a git repository, and yield it with its files.
 
-    ``revision`` is a branch, a tag or a commit id. None means the default branch.
+    The files stay on disk until the ``with`` block ends. ``revision`` is a branch, a tag or a
+    commit id. None means the default branch.
     """
     if not shutil.which("git"):
         raise UnavailableError("A git requirement needs git, which is not installed.")
@@ -169,9 +170,10 @@ class _BareRepository(NamedTuple):
     def extract_tree(
         self, commit_id: str, shown_url: str, blob_folder: Path
     ) -> tuple[dict[str, ArchiveMember], dict[str, str]]:
-        """Write a commit's files to ``blob_folder``.
+        """Write a commit's files to ``blob_folder``, each named by its git object id.
 
-        Return two mappings, both keyed by path: the files, and the commit id of each submodule.
+        Return ``{path: file}`` for the files, and ``{path: commit id}`` for the submodules.
+        ``shown_url`` names the repository in error messages.
         """
         members = {}
         submodule_commits = {}

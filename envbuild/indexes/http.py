@@ -182,7 +182,10 @@ class HttpClient:
             raise self._make_error(response.url, error) from error
 
     def _find_login(self, url: str, bare_url: str) -> HTTPBasicAuth | None:
-        """Return the login in ``url``, or else the login of a configured URL with the same host."""
+        """Return the login in ``url``, or else the login of a configured URL with the same host.
+
+        ``bare_url`` is ``url`` without its login.
+        """
         target = urlsplit(bare_url)
         for known in map(urlsplit, [url, *self.sources.all_urls]):
             # A login that was given for https is never sent over http.
@@ -201,7 +204,11 @@ class HttpClient:
         return proxies
 
     def _select_verification(self, url: str) -> bool | str:
-        """Return the ``verify`` argument of requests: False, a CA bundle's path, or True."""
+        """Return how to check a URL's TLS certificate, as the ``verify`` argument of ``requests``.
+
+        This is False for a trusted host. Otherwise it is the CA bundle's path, or True if there is
+        no bundle.
+        """
         parts = urlsplit(url)
         if {parts.netloc, parts.hostname} & set(self.sources.trusted_hosts):
             return False

@@ -1,4 +1,4 @@
-"""Pass the package indexes to the installers, both on this machine and inside an image build."""
+"""Pass the index, proxy and CA settings to uv, pip, rattler and apt, on the host or in a build."""
 
 import hashlib
 import os
@@ -20,7 +20,7 @@ _MINIMUM_HTTP_LIMITS = {"UV_HTTP_TIMEOUT": 1, "UV_HTTP_RETRIES": 0}
 
 
 def read_http_limits() -> dict[str, int]:
-    """Return the values of ``UV_HTTP_TIMEOUT`` and ``UV_HTTP_RETRIES``, for those that are set.
+    """Return ``{name: value}`` for ``UV_HTTP_TIMEOUT`` and ``UV_HTTP_RETRIES``, if they are set.
 
     envbuild applies these limits to all downloads, and not only to uv's.
     """
@@ -113,7 +113,10 @@ def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
 
 
 def make_apt_secret(sources_secret: bytes) -> bytes:
-    """Return the build secret ``apt``: the lines of the ``sources`` secret that apt needs."""
+    """Return the content of the build secret ``apt``, which has only apt's mirrors and the proxies.
+
+    These lines are copied from ``sources_secret``. The logins for package indexes are left out.
+    """
     lines = sources_secret.splitlines(keepends=True)
     return b"".join(line for line in lines if re.match(rb"APT_\w+=|(?i:\w+_proxy)=", line))
 

@@ -55,13 +55,13 @@ def read_pip_settings() -> InstallerSettings:
 
 
 def system_config_folders() -> list[Path]:
-    """Return the XDG folders for the whole machine's settings."""
+    """Return the system-wide configuration folders: ``XDG_CONFIG_DIRS``, or else ``/etc/xdg``."""
     folders = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
     return [Path(folder) for folder in folders.split(os.pathsep)]
 
 
 def user_config_folder() -> Path:
-    """Return the XDG folder for the user's settings."""
+    """Return the user's configuration folder: ``XDG_CONFIG_HOME``, or else ``~/.config``."""
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
 
 

@@ -112,7 +112,10 @@ class Sources:
 
     @property
     def vendor_allowed(self) -> bool:
-        """Whether framework builds that only a vendor's index has, like PyTorch's, are usable."""
+        """Whether envbuild may use a framework vendor's own index, such as PyTorch's.
+
+        With ``mirrors_only``, this is allowed only if the user has given a mirror of that index.
+        """
         return self.torch_index is not None or not self.mirrors_only
 
     @property
@@ -145,7 +148,10 @@ def _parse_optional_location(text: str | None) -> str | None:
 
 
 def _merge_locations(given: Sequence[str], configured: Sequence[str]) -> tuple[str, ...]:
-    """Join two lists of URLs. As in pip, a configured folder that does not exist is skipped."""
+    """Join the URLs ``given`` as arguments and those ``configured`` in pip's or uv's settings.
+
+    As in pip, a configured folder that does not exist is skipped.
+    """
     existing = [u for u in map(urls.parse_location, configured) if not urls.is_missing_path(u)]
     return tuple(dict.fromkeys([*given, *existing]))
 

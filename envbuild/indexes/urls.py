@@ -88,7 +88,7 @@ def is_loopback(url: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """Remove the login, and hide the conda token, in every URL in the text."""
+    """Remove ``user:password@`` from every URL in the text, and mask conda's ``/t/TOKEN/``."""
     return _CONDA_TOKEN.sub("****", _USERINFO.sub("", text))
 
 

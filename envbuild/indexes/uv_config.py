@@ -66,7 +66,10 @@ def read_uv_settings() -> InstallerSettings:
 
 
 def with_index_login(url: str, index_name: str) -> str:
-    """Return the URL with the login from ``UV_INDEX_<NAME>_USERNAME`` and ``_PASSWORD``, if set."""
+    """Add the login for a named uv index to its URL, if the environment has such a login.
+
+    The login is read from ``UV_INDEX_<NAME>_USERNAME`` and ``UV_INDEX_<NAME>_PASSWORD``.
+    """
     prefix = "UV_INDEX_" + re.sub(r"\W", "_", index_name).upper()
     user = os.environ.get(f"{prefix}_USERNAME", "")
     password = os.environ.get(f"{prefix}_PASSWORD", "")
@@ -140,7 +143,10 @@ def _read_uv_table(path: Path) -> dict[str, Any]:
 
 
 def _resolve_path(folder: Path, location: str) -> str:
-    """Resolve a relative path against the folder of its configuration file. A URL is unchanged."""
+    """Return ``location`` joined to ``folder``, the folder of the config file that names it.
+
+    A URL, an absolute path or a path that starts with ``~`` is returned unchanged.
+    """
     if ":" in location or location.startswith("~"):
         return location
     return str(folder / location)

@@ -80,7 +80,8 @@ def _read_companion(
 ) -> _CompanionRelease | None:
     """Read from a companion's wheel which framework versions and which CUDA it needs.
 
-    If that fails, add a note to ``builder`` and return None.
+    If that fails, add a note to ``builder`` and return None. ``is_known`` means that the matrix
+    already lists this release, in which case its wheel need not name a framework version.
     """
     try:
         with builder.wheels.open(release) as wheel:
@@ -96,10 +97,11 @@ def _read_companion(
 
 
 def _read_required_cuda(wheel: RemoteWheel, package: str) -> str | None:
-    """Return the CUDA version that a companion's wheel requires of its framework, or None.
+    """Return the CUDA version that the framework must use for a companion's wheel to work.
 
-    This is a series such as ``12.6`` if the companion compares minor versions on import. Otherwise
-    it is a major version such as ``12``.
+    On import, a companion such as torchvision compares its CUDA version with the framework's. If it
+    compares the minor version too, return a series such as ``12.6``. Otherwise return a major
+    version such as ``12``. Return None if the wheel names no CUDA version.
     """
     variant = re.search(r"\+cu(\d+)(\d)\b", wheel.read_text(f"{package}/version.py"))
     if variant is None:

@@ -26,10 +26,10 @@ class RefreshResult(NamedTuple):
     """The matrix rows that a refresh derived, with its notes and download statistics."""
 
     rows: Overlay
-    """The new rows. Each checked framework with wheels on the index has an entry, even if empty."""
+    """The new rows. A framework that was found on the index has an entry even with no new rows."""
     notes: list[str]
     downloaded: int
-    """The bytes received, including the index's listings."""
+    """The number of bytes that were downloaded, including the index's pages."""
     wheel_size: int
     """The total size in bytes of the opened wheels, including the parts not downloaded."""
 
@@ -62,7 +62,10 @@ def learn_new_releases(
     indexes: PackageIndexes,
     progress: Progress = SILENT,
 ) -> RefreshResult:
-    """Derive rows for the new releases of these frameworks and of cuDNN. Nothing is written."""
+    """Derive matrix rows for the new releases of these frameworks and of cuDNN.
+
+    The rows are only returned. Saving them is left to the caller.
+    """
     wheels = WheelOpener(indexes)
     additions = {}
     notes = []

@@ -90,7 +90,10 @@ def _format_build_table(build: Build) -> str:
 
 
 def _set_companions(table: str, build: Build) -> str:
-    """Replace the ``companions`` line of a table, or add one before ``source``."""
+    """Return the TOML text of a ``[[builds]]`` table, updated with the companions of ``build``.
+
+    If the table has no ``companions`` line, one is added before its ``source`` line.
+    """
     value = _format_toml_value(build.companions)
     table, count = re.subn(r"(?m)^(companions *= *)\{[^}]*\}", rf"\g<1>{value}", table)
     if count:

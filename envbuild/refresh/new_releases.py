@@ -25,7 +25,7 @@ class IndexRelease(NamedTuple):
 
     @property
     def uploaded(self) -> datetime.date | None:
-        """The day of its first upload, if the index states it."""
+        """The date on which the release's first wheel was uploaded, if the index states it."""
         return min((file.uploaded for file in self.files if file.uploaded), default=None)
 
     def __str__(self) -> str:
@@ -33,7 +33,10 @@ class IndexRelease(NamedTuple):
 
 
 def is_installable_tag(tag: Tag) -> bool:
-    """Return whether a wheel tag suits an image, whose Python is a CPython 3 with the GIL."""
+    """Return whether a wheel with this tag can be installed in an image.
+
+    Images run Linux and CPython 3. Wheels for free-threaded Python are not accepted.
+    """
     is_linux = tag.platform.startswith(("manylinux", "linux"))
     suits_platform = is_linux and tag.platform.endswith(f"_{DEFAULT_PLATFORM.machine}")
     suits_python = tag.interpreter.startswith(("cp3", "py3")) and not tag.abi.endswith("t")
@@ -60,11 +63,12 @@ def list_releases(indexes: PackageIndexes, package: str) -> list[IndexRelease]:
 def select_new_releases(
     releases: Sequence[IndexRelease], known_dates: Mapping[str, datetime.date]
 ) -> list[IndexRelease]:
-    """Return the releases that are newer than the known releases, by version or by upload date.
+    """Return the recent releases that the compatibility matrix lacks.
 
-    ``known_dates`` maps each version in the compatibility matrix to its date. Comparing dates finds
-    a new patch release of an old series. Older missing releases are not returned, since the matrix
-    leaves some out on purpose.
+    ``known_dates`` maps each version in the matrix to its release date. A release is recent if its
+    version is above the third newest in the matrix. It is also recent if it was uploaded on or
+    after the matrix's latest date, which finds a new patch of an old series. Older releases are not
+    returned, since the matrix omits some on purpose.
     """
     known_versions = set(map(parse_version, known_dates))
     oldest_recent = oldest_recent_release(known_dates)

@@ -19,10 +19,10 @@ from envbuild.util.progress import Progress
 def refresh_for_request(
     request: Request, sources: Sources, progress: Progress, matrix: Matrix
 ) -> Matrix:
-    """Return the matrix, refreshed from the index if the request needs a newer release than it has.
+    """Return the matrix, with new rows added if the request needs a release that it lacks.
 
-    If the index cannot be reached, the matrix is returned unchanged. Resolving the request then
-    fails later, because the release is unknown.
+    The rows are derived from the index, and saved for later runs. If the index cannot be reached,
+    the matrix is returned unchanged. Resolving the request then fails, as the release is unknown.
     """
     missing = list(filter(may_be_newer_than_matrix, find_requested_frameworks(request, matrix)))
     if not missing:
@@ -55,7 +55,10 @@ def refresh_for_request(
 
 
 def derived_row_warnings(stack: Stack, matrix: Matrix) -> list[str]:
-    """Return a warning for each framework build that is known only from a local refresh."""
+    """Return a warning for each framework in the stack whose matrix row came from a refresh.
+
+    Such a row was derived from a wheel on the user's machine, and did not ship with envbuild.
+    """
     warnings = []
     for framework, build in find_stack_parts(stack, matrix):
         if not matrix.is_from_overlay(framework.name, build):

@@ -81,10 +81,14 @@ class RowBuilder:
     ) -> Build:
         """Return the compatibility matrix row for a release.
 
+        ``cuda`` is the oldest and the newest CUDA series that the release works with. ``kernels``
+        are its GPU architectures, or empty if unknown. ``stated_fields`` are any other fields that
+        were read from its wheel.
+
         Fields that a wheel does not state are copied from the previous release. The row's
-        ``source`` field lists them as unverified, together with the names in ``unverified``. The
-        row's Python range covers only versions for which the ``compiled_dependencies`` have wheels
-        too.
+        ``source`` field lists them as unverified, together with the field names in ``unverified``.
+        The row includes only the Python versions for which the ``compiled_dependencies``, such as
+        jaxlib, also have wheels.
         """
         if cuda[0] not in self.matrix.toolkits:
             raise NoRowError(f"it is built for CUDA {cuda[0]}, which the matrix does not know")
@@ -142,7 +146,10 @@ def format_row_reference(unverified_fields: Iterable[str]) -> str:
 
 
 def non_default_fields(build: Build) -> dict[str, Any]:
-    """Return the fields of a row that differ from their defaults, in the framework files' order."""
+    """Return the fields of a row that differ from their defaults.
+
+    They are in the order that the files in ``matrices/frameworks`` use.
+    """
     blank = Build(source="", version="", cuda=("", ""), python=("", ""), released=datetime.date.min)
     others = [name for name in build.__struct_fields__ if name not in (*_LEADING_FIELDS, "source")]
     fields = {}
@@ -153,7 +160,11 @@ def non_default_fields(build: Build) -> dict[str, Any]:
 
 
 def _list_supported_pythons(release: IndexRelease, known_pythons: Sequence[str]) -> set[str]:
-    """Return the Python series that a release has wheels for, even if not in ``known_pythons``."""
+    """Return the Python series, such as ``3.12``, that a release has wheels for.
+
+    A wheel for one Python adds that series, even if it is not in ``known_pythons``. A pure or abi3
+    wheel adds each of the ``known_pythons`` that it supports.
+    """
     pythons = set()
     for file in release.files:
         for tag in filter(is_installable_tag, file.tags):

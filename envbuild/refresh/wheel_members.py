@@ -31,13 +31,13 @@ class NoRowError(Exception):
 
 
 class RemoteWheel:
-    """A wheel whose members are fetched only when they are read."""
+    """A wheel on an index. The files inside it are downloaded only when they are read."""
 
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
     def read_text(self, pattern: str) -> str:
-        """Return the text of the member that matches a glob, or "" if there is none."""
+        """Return the text of the wheel's first file that matches a glob, or "" if none does."""
         name = self._find_member(pattern)
         if not name:
             return ""

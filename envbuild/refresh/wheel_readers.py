@@ -1,6 +1,6 @@
-"""Read the CUDA version and the GPU kernels from a framework's wheel, with one reader for each.
+"""Read the CUDA version and the GPU kernels from wheels, with one function for each framework.
 
-To let ``envbuild refresh`` handle another framework, add a reader to ``WHEEL_READERS``, and set
+To let ``envbuild refresh`` handle another framework, add its function to ``WHEEL_READERS``, and set
 ``refreshable = true`` in the framework's file in ``matrices/frameworks``.
 """
 
@@ -63,7 +63,7 @@ def _read_tensorflow(release: IndexRelease, builder: RowBuilder) -> Iterator[Bui
 
 
 def _read_jax(release: IndexRelease, builder: RowBuilder) -> Iterator[Build]:
-    """Yield one row for each CUDA extra, such as ``cuda12``."""
+    """Yield a matrix row for each CUDA extra of a JAX release, such as ``jax[cuda12]``."""
     with builder.wheels.open(release) as wheel:
         metadata = wheel.read_text("*.dist-info/METADATA")
         extras = sorted(set(re.findall(r"""extra *== *['"](cuda\d+)['"]""", metadata)))

@@ -25,8 +25,10 @@ def make_direct_request(
     gpus: Sequence[GpuDevice],
     matrix: Matrix,
 ) -> GpuRequest:
-    """Return a request that mounts the driver for these GPUs, or for all if ``gpus`` is empty.
+    """Return a ``GpuRequest`` that mounts the host's driver files and GPU devices in a container.
 
+    ``gpus`` are the devices to mount, and an empty list means all. ``selection`` is the user's
+    choice of GPUs, which decides whether the image's forward-compatibility driver can be used.
     Raise ``UnavailableError`` if a part of the driver is missing.
     """
     if engine.is_remote:
@@ -49,9 +51,10 @@ def make_direct_request(
 def _can_use_compat_driver(
     engine: Engine, image_id: str, host_release: str, selection: GpuSelection, matrix: Matrix
 ) -> bool:
-    """Return whether the image's forward-compatibility driver should replace the host's.
+    """Return whether to use the image's forward-compatibility driver instead of the host's driver.
 
-    It must be from a newer driver branch than ``host_release``, and work on every selected GPU.
+    The image's driver must work on every selected GPU, and be from a newer branch than
+    ``host_release``, the version of the host's driver.
     """
     libcuda_file = engine.link_target(image_id, f"{_COMPAT_FOLDER}/libcuda.so.1") or ""
     match = re.search(r"libcuda\.so\.([0-9]{3})\.[.0-9]+$", libcuda_file)

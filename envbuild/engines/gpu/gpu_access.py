@@ -12,7 +12,7 @@ from envbuild.engines.mounts import bind_flag
 GpuMethod = Literal["device request", "CDI", "direct"]
 
 NO_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
-"""The variables for a container without GPUs. NVIDIA's runtime could otherwise add them."""
+"""The environment variables that stop NVIDIA's runtime from adding GPUs to a container."""
 
 
 @dataclass(frozen=True)

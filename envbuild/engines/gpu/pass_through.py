@@ -34,7 +34,11 @@ _DRIVER_ERROR = re.compile(
 
 
 class GpuPassThrough(NamedTuple):
-    """A request for GPUs that works on an engine, or else None and the reason in ``refusal``."""
+    """The result of looking for a way to give a container GPUs.
+
+    If a way was found, ``request`` describes it. If not, ``request`` is None and ``refusal`` says
+    why.
+    """
 
     request: GpuRequest | None
     refusal: str = ""
@@ -43,9 +47,10 @@ class GpuPassThrough(NamedTuple):
 def find_pass_through(
     engine: Engine, image_id: str, selection: GpuSelection = _ALL_GPUS, *, matrix: Matrix
 ) -> GpuPassThrough:
-    """Return the first method that gives a container of this image exactly the selected GPUs.
+    """Find a way to give a container of this image exactly the selected GPUs.
 
-    Raise ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
+    Try the NVIDIA Container Toolkit first, and then mounting the driver's files directly. Raise
+    ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
     """
     gpus = None
     if selection.devices and not engine.is_remote:
@@ -131,9 +136,10 @@ def _nothing_selected(selection: GpuSelection) -> GpuPassThrough:
 def _requests_by_name(
     request: GpuRequest, selection: GpuSelection, gpus: Sequence[GpuDevice]
 ) -> Iterator[GpuRequest]:
-    """Yield the requests to try for the selected GPUs: first by UUID, then by index.
+    """Yield copies of ``request`` that name the selected GPUs: first by UUID, then by index.
 
-    Both are tried because a CDI specification may list GPUs by UUID, by index or by neither.
+    The caller tries each, because a machine's CDI (Container Device Interface) specification may
+    list GPUs by UUID, by index or by neither.
     """
     if _have_uuids(gpus):
         request = replace(request, variables=_visibility_variables(selection, gpus))
