@@ -49,9 +49,9 @@ def find_alternatives(query: StackQuery) -> list[Stack]:
 
 
 def find_earliest_candidate(query: StackQuery) -> Candidate | None:
-    """Return the first stack that would fit if the ``--as-of`` date were moved later.
+    """Return the stack that becomes possible first as the ``--as-of`` date is moved later.
 
-    Return None if no date helps, or if the query has no framework.
+    Return None if no stack fits at any date, or if the query has no framework.
     """
     if not query.frameworks:
         return None
@@ -72,9 +72,10 @@ def find_earliest_candidate(query: StackQuery) -> Candidate | None:
 
 
 def list_available_series(option: str, query: StackQuery) -> list[str]:
-    """Return the versions of Python, CUDA or cuDNN that the fitting stacks have, oldest first.
+    """Return the Python, CUDA or cuDNN versions of the stacks that satisfy a query, oldest first.
 
-    ``option`` is "python", "cuda" or "cudnn". Each version is a series, such as ``12.6``.
+    ``option`` says which to list: "python", "cuda" or "cudnn". Each version is a series, such as
+    ``12.6``.
     """
     queries = [query]
     if option == "cudnn":
@@ -111,7 +112,11 @@ def sort_by_nearness(releases: Iterable[str], requested: Version | None) -> list
 
 
 def _find_same_release(query: StackQuery) -> Candidate | None:
-    """Return a stack with the requested framework release, by changing options like ``--cuda``."""
+    """Find a stack that keeps the requested framework versions, but changes other options.
+
+    The options that may change include ``--cuda``, ``--python`` and ``--as-of``. Return None if no
+    such change helps.
+    """
     if query.request.as_of:
         earliest = find_earliest_candidate(query)
         if earliest:
@@ -145,10 +150,10 @@ def _relax_options(query: StackQuery) -> Iterator[StackQuery]:
 
 
 def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
-    """Yield the stacks that fit if the frameworks may have any version, best first.
+    """Yield the stacks that fit if the user's framework versions are ignored, best first.
 
-    The requested Python version, and the requirements on packages that a framework limits (such as
-    ``numpy>=2``), are kept if possible. If no stack satisfies them, they are ignored too.
+    The search first keeps the requested Python version and the user's requirements on other
+    packages, such as ``numpy>=2``. If that finds no stack, it ignores those too.
     """
     any_release = tuple(requested._replace(requirements=()) for requested in query.frameworks)
     unlimited = tuple(RequestedFramework(requested.framework) for requested in query.frameworks)
@@ -164,8 +169,8 @@ def _find_other_releases(query: StackQuery) -> Iterator[Candidate]:
 
 
 def _find_buildable(query: StackQuery) -> Iterator[Candidate]:
-    """Yield the fitting stacks that need no base image from the user, best first.
+    """Yield the stacks that satisfy a query and can be built without ``--base``, best first.
 
-    Stacks that need a base image rank last, so the search stops at the first of them.
+    Stacks that need the user's base image rank last, so the search stops at the first of them.
     """
     return takewhile(lambda candidate: not candidate.needs_base, find_top_candidates(query))

@@ -70,9 +70,10 @@ def _explain_several_frameworks(query: StackQuery) -> list[Problem]:
 def _collect_versions(
     candidates_by_framework: Sequence[Sequence[Candidate]],
 ) -> dict[str, list[set[str]]]:
-    """Return, under "CUDA", "Python" and "cuDNN", one set of possible versions per framework.
+    """Collect the CUDA, Python and cuDNN series that each framework could use on its own.
 
-    The cuDNN sets count only the stacks whose CUDA series all the frameworks support.
+    The result looks like ``{"CUDA": [{"12.6", "12.8"}, {"11.8"}], ...}``, with one set for each
+    framework. For cuDNN, only the stacks with a CUDA series that every framework supports count.
     """
     cudas = []
     pythons = []
@@ -111,9 +112,10 @@ def _explain_one_framework(query: StackQuery) -> list[Problem]:
 
 
 def _find_problems_of_closest(existing: Sequence[Candidate], query: StackQuery) -> list[Problem]:
-    """Judge each stack in ``existing`` on the machines, and return the problems of the best one.
+    """Return the problems of the stack that comes closest to running on the query's machines.
 
-    The best stack has the fewest "GPU not supported" problems, and then the fewest problems in all.
+    ``existing`` has the stacks that would satisfy the request if the machines were ignored. The
+    closest has the fewest "GPU not supported" problems, and then the fewest problems in all.
     """
     machines, matrix = query.machines, query.matrix
     best_cuda = existing[0].cuda or ""

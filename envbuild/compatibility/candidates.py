@@ -79,7 +79,10 @@ class Candidate(NamedTuple):
         return Stack(frameworks, python or self.pythons[0], self.cuda, cudnn)
 
     def python_warnings(self, python: str) -> list[str]:
-        """Return a warning for each build that only partly supports this Python series."""
+        """Return a warning for each build that only partly supports the Python series ``python``.
+
+        Such a build installs on that Python, but cannot compile models on it.
+        """
         return [
             f"{part.framework.name} {part.build.version} installs on Python {python}, but "
             f"compiles models only up to Python {part.build.python_preferred}."
@@ -89,7 +92,7 @@ class Candidate(NamedTuple):
 
 
 class _AllowedBuild(NamedTuple):
-    """A framework build that satisfies the request, and the Python series on which it does so."""
+    """A framework build that the request allows, and the Python series that it may run on."""
 
     part: StackPart
     pythons: list[str]
@@ -154,7 +157,10 @@ def _preference_key(candidate: Candidate) -> tuple[object, ...]:
 
 @cache
 def _list_pythons(request: Request, has_framework: bool, matrix: Matrix) -> tuple[str, ...]:
-    """Return the Python series that the request allows, newest first."""
+    """Return the Python series that the request allows, newest first.
+
+    Without a framework, series older than 3.8 are left out, unless the request allows no others.
+    """
     pythons = []
     for python, row in reversed(matrix.python_rows.items()):
         if not is_in_series(python, request.python):
@@ -179,7 +185,11 @@ def _list_allowed_builds(
     vendor: bool,
     matrix: Matrix,
 ) -> list[_AllowedBuild]:
-    """Return the builds of one framework that the request allows, newest first."""
+    """Return the builds of one framework that the request allows, newest first.
+
+    A build must support one of ``pythons``, and must not be newer than the date ``as_of``. Builds
+    that are only on a vendor's index, such as PyTorch's, are included only if ``vendor`` is true.
+    """
     allowed = []
     for build in _list_matching_builds(requested.without_caps(), matrix):
         if build.index == "vendor" and not vendor:
@@ -194,10 +204,11 @@ def _list_allowed_builds(
 
 @cache
 def _list_matching_builds(requested: RequestedFramework, matrix: Matrix) -> list[Build]:
-    """Return the framework's builds that satisfy its requirements on some Python, newest first.
+    """Return the builds that meet the user's requirements on one framework, newest first.
 
-    This step is cached separately, because the combinations of a build matrix often have the same
-    requirements and differ only in options such as the Python version.
+    A build counts if it meets them on at least one Python version. The result is cached because
+    ``envbuild certify`` often resolves the same requirements many times, with different options
+    such as the Python version.
     """
     builds = [
         build

@@ -38,7 +38,7 @@ class CudaProvider(NamedTuple):
     """
     cudnn: str | None = None
     adds_cudnn: bool = False
-    """Whether cuDNN must be provided separately, because a framework does not bring it."""
+    """Whether cuDNN must be added separately, because a framework uses but does not install it."""
 
 
 class _CudnnLimits(NamedTuple):
@@ -135,9 +135,11 @@ def _choose_origin(parts: Sequence[StackPart], cuda: str, matrix: Matrix) -> Cud
 def _add_cudnn(
     origin: CudaOrigin, limits: _CudnnLimits, as_of: datetime.date | None, matrix: Matrix
 ) -> CudaProvider | None:
-    """Choose a cuDNN release that meets ``limits``, and return a provider that adds it.
+    """Choose a cuDNN release that meets ``limits``, and return a ``CudaProvider`` that adds it.
 
-    Return None if there is no such release.
+    ``origin`` says where the CUDA libraries come from, and so whether cuDNN must be a wheel or a
+    conda package. A wheel published by the date ``as_of`` is preferred. Return None if no release
+    is suitable.
     """
     releases = [
         release

@@ -31,7 +31,8 @@ class KnownBuild(NamedTuple):
     def cudnn(self) -> str:
         """The cuDNN version to display, such as ``9.5``, or ``-`` if the build uses none.
 
-        It is written like ``9.x`` if envbuild adds cuDNN, because the choice depends on the GPU.
+        If the build does not install cuDNN itself, envbuild chooses a release to suit the GPU. Only
+        the major version is then shown, as in ``9.x``.
         """
         series = version_series(self.best.cudnn or "-")
         if self.best.provider.adds_cudnn:
@@ -60,6 +61,7 @@ def list_known_builds(
     """Yield the builds that fit the request and the target, by framework and newest first.
 
     ``names`` selects the frameworks, as in ``["torch>=2"]``. If it is empty, all are listed.
+    ``vendor`` says whether to include builds that are only on a vendor's index, such as PyTorch's.
     """
     if names:
         frameworks = [_parse_framework(name, matrix) for name in names]

@@ -1,4 +1,7 @@
-"""Explain why no build satisfies a request, whatever the GPU and the driver are."""
+"""Explain why no framework build matches a request, when the GPU and driver are not the cause.
+
+For example, the requested release may not exist, or may have no build for the requested Python.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -16,7 +19,10 @@ from envbuild.matrix.versions import lower_bounds, oldest_recent_release, parse_
 from envbuild.model.request import Request
 
 _OPTION_LABELS = {"cudnn": "cuDNN", "python": "Python", "cuda": "CUDA"}
-"""The display name of each version option. When nothing fits, they are checked in this order."""
+"""The name to show in messages for each of ``--cudnn``, ``--python`` and ``--cuda``.
+
+To find which option rules out every build, the options are removed one by one in this order.
+"""
 
 
 @cache
@@ -64,9 +70,9 @@ def find_best_build(requested: RequestedFramework, matrix: Matrix) -> Candidate 
 
 
 def may_be_newer_than_matrix(requested: RequestedFramework) -> bool:
-    """Return whether a requested release may be missing only because it is new.
+    """Return whether the user may be asking for a release that is newer than envbuild's data.
 
-    If so, ``envbuild refresh`` could add it to the compatibility matrix.
+    If so, ``envbuild refresh`` could add that release to the compatibility matrix.
     """
     if not requested.framework.refreshable:
         return False
@@ -130,9 +136,10 @@ def _explain_unsatisfied_requirements(requested: RequestedFramework, matrix: Mat
 
 
 def _describe_nearest_releases(framework: Framework, requirement: Requirement) -> str:
-    """Return a sentence that names the known releases nearest to a requirement that none meets.
+    """Return a sentence that suggests releases, for a requirement that no known build satisfies.
 
-    If the release exists and only its variant (such as ``+cu999``) does not, name its variants.
+    The sentence names the nearest known releases. If the release exists but the requested variant
+    (such as ``+cu999``) does not, it names the variants that do exist.
     """
     version = first_named_version([requirement])
     is_companion = requirement.name in framework.companions
@@ -151,7 +158,10 @@ def _describe_nearest_releases(framework: Framework, requirement: Requirement) -
 
 
 def _list_releases(framework: Framework, name: str) -> set[str]:
-    """Return the known releases of one of a framework's packages or companions."""
+    """Return the known releases of the package ``name``.
+
+    ``name`` is either the framework's own package, or a companion of it such as torchvision.
+    """
     if name in framework.companions:
         return {release for build in framework.builds for release in build.companions.get(name, ())}
     return {build.version for build in _list_builds(framework, name)}

@@ -15,7 +15,10 @@ from envbuild.model.direct_requirement import UNNAMED_PREFIX
 from envbuild.util.errors import BadInputError
 
 NEVER_MARKER = 'sys_platform=="never"'
-"""An environment marker that is never true. An override with it removes the package."""
+"""An environment marker that is never true.
+
+An ``--override`` of a package with this marker removes that package from the image.
+"""
 
 _NVIDIA_ONLY = "which is other hardware: envbuild builds images only for NVIDIA GPUs (CUDA)."
 
@@ -24,6 +27,8 @@ def refuse_other_hardware(requirement: Requirement, *, is_framework: bool, matri
     """Raise ``BadInputError`` if a requirement is for hardware that is not NVIDIA's.
 
     The package name, an extra (``jax[tpu]``) or a local version (``+rocm6.2``) can show this.
+    ``is_framework`` says whether the package belongs to a GPU framework. Some extras, such as
+    ``metal``, count only in that case.
     """
     name = "a source package" if requirement.name.startswith(UNNAMED_PREFIX) else requirement.name
     for row in matrix.other_hardware:

@@ -35,7 +35,7 @@ class Overrides:
     def __init__(self, request: Request, matrix: Matrix) -> None:
         self._matrix = matrix
         self.by_name: dict[str, Requirement] = {}
-        """The overrides, by the result of :func:`unify_framework_name`."""
+        """The overrides by package name. For a framework, the key is its main name (``cupy``)."""
         for override in map(Requirement, request.overrides):
             self.by_name[unify_framework_name(override.name, matrix)] = override
         self.frameworks: list[Framework] = [
@@ -72,11 +72,11 @@ class Overrides:
         return requirement
 
     def dropped_extras(self, requirement: Requirement) -> set[str]:
-        """Return the extras that a framework's requirement loses when it is overridden.
+        """Return the extras to remove from a requirement on a framework that is overridden.
 
-        If the override has extras, every other extra is dropped. If it has none, only extras such
-        as ``cuda12`` and ``cpu`` are dropped, since they were chosen for the release being
-        replaced.
+        If the override names extras, all extras that it does not name are removed. Otherwise, only
+        GPU and CPU extras such as ``cuda12`` are removed, since the user chose them for the release
+        that is being replaced.
         """
         override = self.find_override(requirement.name)
         if override is None or not self._matrix.framework_named(requirement.name):
@@ -84,10 +84,12 @@ class Overrides:
         return requirement.extras - (override.extras or ordinary_extras(requirement.extras))
 
     def dependent_pin_action(self, name: str) -> Literal["drop", "unpin"] | None:
-        """Return what to do with the pin of a package that is tied to an overridden framework.
+        """Return what to do with a pin of the package ``name``, if its framework is overridden.
 
-        "unpin" keeps the package without its version (torchvision, when torch is overridden).
-        "drop" removes the requirement (triton). None means that the package is not tied to one.
+        Some packages must match a framework's release. If torch is overridden, for example,
+        torchvision gives "unpin" (keep the package, in any version), and triton gives "drop"
+        (remove the requirement). Return None if the package does not have to match an overridden
+        framework.
         """
         for framework in self.frameworks:
             if name in framework.companions:
@@ -98,7 +100,10 @@ class Overrides:
         return None
 
     def affects_package(self, name: str) -> bool:
-        """Return whether a package is overridden, or is tied to a framework that is overridden."""
+        """Return whether a package is overridden, or must match an overridden framework.
+
+        For example, an override of torch affects both torch and torchvision.
+        """
         return self.find_override(name) is not None or self.dependent_pin_action(name) is not None
 
 

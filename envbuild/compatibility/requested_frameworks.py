@@ -50,7 +50,11 @@ class RequestedFramework(NamedTuple):
         return tuple(item for item in self.requirements if item.name not in companions)
 
     def without_caps(self) -> "RequestedFramework":
-        """Return a copy without ``capped_requirements``, so that they rule out no build."""
+        """Return a copy that ignores the user's requirements on other packages, like ``numpy>=2``.
+
+        The copy also accepts builds whose upper limits (*caps*, such as ``numpy<2``) conflict with
+        those requirements.
+        """
         return RequestedFramework(self.framework, self.requirements)
 
     def find_cap_conflict(self, caps: Sequence[str], python: str) -> tuple[str, Requirement] | None:
@@ -68,7 +72,10 @@ class RequestedFramework(NamedTuple):
         return None
 
     def allowed_pythons(self, build: Build, pythons: Sequence[str]) -> list[str]:
-        """Return those of ``pythons`` for which the build exists and satisfies the request."""
+        """Return the Python series, out of ``pythons``, that ``build`` can be used with.
+
+        The build must exist for the series, and must meet the user's requirements on that Python.
+        """
         available = [python for python in pythons if is_in_range(python, build.python)]
         if any(item.marker for item in (*self.requirements, *self.capped_requirements)):
             return [python for python in available if self._allows_build(build, python)]
@@ -113,7 +120,7 @@ def find_owning_framework(name: str, matrix: Matrix) -> Framework | None:
 
 
 def find_requested_frameworks(request: Request, matrix: Matrix) -> list[RequestedFramework]:
-    """Return the frameworks that a request names, in its order, after applying its overrides.
+    """Return the frameworks that a request names, in the order named, with overrides applied.
 
     Raise ``BadInputError`` if the request is for hardware that is not NVIDIA's, or gives a
     framework as a file or a URL.
@@ -202,7 +209,11 @@ def companion_releases(build: Build, name: str, requirements: Iterable[Requireme
 
 
 def first_named_version(requirements: Iterable[Requirement]) -> Version | None:
-    """Return the first version that these requirements mention, with any operator but ``===``."""
+    """Return the first version that these requirements mention: 2.1 for ``torch>=2.1``.
+
+    Clauses with ``===`` are skipped, since they may hold any text. Return None if there is no
+    version.
+    """
     for requirement in requirements:
         for clause in sorted(requirement.specifier, key=str):
             if clause.operator != "===":

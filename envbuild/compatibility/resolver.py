@@ -83,7 +83,10 @@ def resolve(
 def list_candidates(
     request: Request, target: Target, *, vendor: bool = True, matrix: Matrix
 ) -> Iterator[Candidate]:
-    """Return every stack that fits, best first."""
+    """Return every stack that satisfies the request and runs on the target, best first.
+
+    ``vendor=False`` leaves out the builds that are only on a vendor's index, such as PyTorch's.
+    """
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     return find_candidates(query)
 
@@ -109,7 +112,10 @@ def build_refusal(
     vendor: bool,
     matrix: Matrix,
 ) -> Resolution:
-    """Return a failed resolution with these problems, and the closest stacks that do fit."""
+    """Return a ``Resolution`` that refuses the request because of ``problems``.
+
+    It also lists similar stacks that do fit the target, to suggest to the user.
+    """
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     return _refuse_query(problems, query, target)
 
@@ -237,9 +243,10 @@ def _describe_deviations(
 
 
 def _describe_replaced_extras(requested: RequestedFramework) -> list[str]:
-    """Return a note for each requested extra, such as ``cuda12-local``, that envbuild replaces.
+    """Return a note for each requested GPU or CPU extra that envbuild will not install.
 
-    These are the extras that select a GPU or CPU variant, but that no known build uses.
+    An example is ``jax[cuda12-local]``. No known build uses that extra, so the image gets the CUDA
+    libraries that fit the stack instead.
     """
     used_extras = {build.extra for build in requested.framework.builds}
     notes = []
@@ -254,7 +261,10 @@ def _describe_replaced_extras(requested: RequestedFramework) -> list[str]:
 
 
 def _explain_needed_base(candidate: Candidate) -> str:
-    """Return a message that names what no index has for this stack, and suggests ``--base``."""
+    """Return a message that says which part of a stack cannot be downloaded, such as an old CUDA.
+
+    The message suggests passing ``--base`` with an image that already has that part.
+    """
     missing = " with ".join(
         f"{framework.name} {build.version}" for framework, build in candidate.parts
     )

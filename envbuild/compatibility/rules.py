@@ -25,7 +25,10 @@ def judge_stack(
     machines: Iterable[Machine],
     matrix: Matrix,
 ) -> Verdict:
-    """Apply every rule to a whole stack, on every machine."""
+    """Check a stack against every compatibility rule, on each of the machines.
+
+    The stack is given as its framework builds (``parts``), its CUDA series and its cuDNN version.
+    """
     verdicts = []
     for machine in machines:
         frameworks = combine_verdicts(judge_build(part, cuda, machine, matrix) for part in parts)
@@ -253,7 +256,7 @@ def judge_kernels(
 
 
 def judge_cudnn(cudnn: str | None, cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
-    """Check that this cuDNN still has kernels for the GPU."""
+    """Check that the machine's GPU is not too old for this cuDNN version."""
     if cudnn is None or machine.compute_capability is None:
         return FITS
     release = find_cudnn_release(cudnn, cuda, matrix)

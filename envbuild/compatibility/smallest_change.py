@@ -89,9 +89,10 @@ def list_smallest_changes(
 
 
 def _find_intended_release(requested: RequestedFramework, matrix: Matrix) -> str | None:
-    """Return the framework release that the user meant: the one chosen if the GPU is ignored.
+    """Return the framework release that the request would get if the GPU were ignored.
 
-    If no known build satisfies the requirements, return the first version that they mention.
+    The size of a suggested change is measured from this release. If no known build satisfies the
+    user's requirements, return the first version that those requirements mention.
     """
     best = find_best_build(requested.without_caps(), matrix)
     if best:
@@ -103,7 +104,11 @@ def _find_intended_release(requested: RequestedFramework, matrix: Matrix) -> str
 def _derive_change(
     candidate: Candidate, query: StackQuery, intended_releases: Sequence[str | None]
 ) -> tuple[_ChangeCost, RequestChange]:
-    """Return the change that makes the request accept a candidate, and its cost."""
+    """Work out how the request must change to allow ``candidate``, and how disruptive that is.
+
+    ``intended_releases`` has, for each framework, the release that the user's requirements would
+    get if the GPU were ignored. A change costs more the further it moves from those releases.
+    """
     request = query.request
     allowed_pythons = [python for python in candidate.pythons if _allows_python(request, python)]
     python = allowed_pythons[0] if allowed_pythons else _find_nearest_python(candidate, request)

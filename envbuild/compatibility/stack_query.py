@@ -1,4 +1,4 @@
-"""``StackQuery``, which bundles the inputs of a search for stacks into one hashable value."""
+"""Define ``StackQuery``, which holds all the inputs of a search for stacks."""
 
 from typing import NamedTuple
 

@@ -110,7 +110,11 @@ def format_target_flags(target: Target, matrix: Matrix) -> str:
 def _format_framework_packages(
     stack: Stack, requirements: list[Requirement], matrix: Matrix
 ) -> list[str]:
-    """Return the stack's frameworks with exact versions, and the requested companions."""
+    """Return the framework arguments of a command, such as ``["torch==2.7.1", "torchvision"]``.
+
+    Each framework is pinned to its version in the stack. Companion packages that the user asked
+    for, such as torchvision, are added without a version.
+    """
     packages = [
         f"{_add_requested_extras(name, requirements, matrix)}=={release}"
         for name, release in stack.frameworks.items()
@@ -124,7 +128,10 @@ def _format_framework_packages(
 
 
 def _add_requested_extras(name: str, requirements: list[Requirement], matrix: Matrix) -> str:
-    """Return ``name[extras]`` with the user's extras, except GPU or CPU ones like ``cuda12``."""
+    """Return ``name[extras]``, with the extras that ``requirements`` ask for on this package.
+
+    Extras that select a GPU or CPU variant, such as ``cuda12``, are left out.
+    """
     extras = set()
     for requirement in requirements:
         if unify_framework_name(requirement.name, matrix) == name:
@@ -133,7 +140,7 @@ def _add_requested_extras(name: str, requirements: list[Requirement], matrix: Ma
 
 
 def _format_build_flags(request: Request) -> list[str]:
-    """Return the flags for the parts of a request that do not affect the choice of a stack."""
+    """Return the request's flags that do not affect the stack, such as ``--apt libgl1``."""
     words = []
     for package in request.apt:
         words += ["--apt", package]

@@ -28,7 +28,10 @@ def find_supported_targets(
 def collect_supported_targets(
     cuda: str, fits: Callable[[Machine], bool], matrix: Matrix
 ) -> SupportedTargets:
-    """Return the compute capabilities that pass ``fits``, and the oldest drivers for ``cuda``."""
+    """Return the GPUs that ``fits`` accepts, and the oldest drivers that run the series ``cuda``.
+
+    ``fits`` is called once for each known compute capability, with a machine of that capability.
+    """
     supported = tuple(
         capability
         for capability in list_capabilities(matrix)
@@ -41,15 +44,19 @@ def collect_supported_targets(
 
 @cache
 def list_capabilities(matrix: Matrix) -> list[str]:
-    """Return the compute capabilities of the GPUs on supported platforms, oldest first."""
+    """Return the compute capabilities of the GPUs that envbuild builds images for, oldest first.
+
+    A capability that only Arm-based GPUs have, such as a Jetson's, is left out.
+    """
     in_use = {gpu.capability for gpu in matrix.gpus if is_gpu_platform_supported(gpu)}
     return [capability for capability in matrix.architectures if capability in in_use]
 
 
 def group_capabilities(capabilities: Sequence[str], matrix: Matrix) -> list[list[str]]:
-    """Split compute capabilities into runs of neighbours, so that each can be shown as a range.
+    """Group compute capabilities that follow each other, so that each group is shown as a range.
 
-    For example, 7.0, 7.5 and 9.0 make two runs, because 8.0 is known and is not among them.
+    For example, 7.0, 7.5 and 9.0 give ``[["7.0", "7.5"], ["9.0"]]``, because known capabilities
+    such as 8.0 lie between 7.5 and 9.0.
     """
     runs = groupby(list_capabilities(matrix), key=lambda known: known in capabilities)
     return [list(run) for is_included, run in runs if is_included]

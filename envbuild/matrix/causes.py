@@ -1,4 +1,7 @@
-"""The causes of failure. The resolver, the audit and the diagnosis all use these names."""
+"""Name the kinds of failure, such as ``driver-too-old``.
+
+The resolver, the audit and ``envbuild diagnose`` all report failures under these names.
+"""
 
 from enum import StrEnum
 

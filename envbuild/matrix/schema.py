@@ -23,7 +23,10 @@ Variables = dict[
 PlatformName = Literal["linux/amd64", "linux/arm64"]
 NvidiaGroup = Literal["wheel", "metapackage", "cudnn", "collectives", "component"]
 Patterns = str
-"""Shell wildcard patterns, separated by spaces. Package names in them are normalised."""
+"""Shell wildcard patterns, separated by spaces, such as ``"jax* torch"``.
+
+Package names must be written in their normalised form: lower case, with ``-`` as the separator.
+"""
 
 
 def matches_patterns(name: str, patterns: Patterns) -> bool:
@@ -45,7 +48,7 @@ class GpuModel(MatrixRow, frozen=True):
     capability: Series
     kind: Literal["geforce", "workstation", "datacenter", "jetson"]
     platform: PlatformName | None = None
-    """Set if the GPU is sold only with one kind of processor, as a Jetson is."""
+    """The only platform that the GPU is sold for (``linux/arm64`` for a Jetson), or None."""
 
 
 class Architecture(MatrixRow, frozen=True):
@@ -97,7 +100,7 @@ class ForwardCompatibility(MatrixRow, frozen=True):
     branches: Annotated[str, Meta(pattern=r"^[0-9]{3}( [0-9]{3})*\Z")]
     """The host driver branches that this driver works with, separated by spaces."""
     conda: bool
-    """Whether conda-forge's ``cuda-compat`` package provides it."""
+    """Whether conda-forge's ``cuda-compat`` package provides this driver."""
 
 
 class KnownFault(MatrixRow, frozen=True):
@@ -125,13 +128,13 @@ class CudnnRelease(MatrixRow, frozen=True):
     cuda: Number
     min_capability: Series
     wheel: datetime.date | None = None
-    """The day on which NVIDIA published it as a wheel, if it did."""
+    """The day on which NVIDIA published this release as a wheel. None if there is no wheel."""
     conda: bool = False
-    """Whether conda-forge has it."""
+    """Whether conda-forge has a package of this release."""
 
 
 class LibraryRole(MatrixRow, frozen=True):
-    """Says whether some of NVIDIA's shared libraries are essential or optional.
+    """A group of NVIDIA's shared libraries, marked as either essential or optional.
 
     A framework can still work if an optional library has no kernels for the GPU.
     """
@@ -144,7 +147,8 @@ class LibraryRole(MatrixRow, frozen=True):
 class GpuPackage(MatrixRow, frozen=True):
     """Packages that still work if their GPU kernels, or some CUDA libraries, cannot be used.
 
-    They are listed because the audit cannot tell this from their binaries.
+    The audit of an image cannot see from a package's binaries that these parts are optional, so the
+    compatibility matrix lists such packages.
     """
 
     packages: Patterns
@@ -153,7 +157,10 @@ class GpuPackage(MatrixRow, frozen=True):
 
 
 class NvidiaPackages(MatrixRow, frozen=True):
-    """A group of NVIDIA's packages. ``nvidia/packages.py`` says what each group means."""
+    """Patterns for the names of NVIDIA's packages of one kind, such as the cuDNN wheels.
+
+    ``nvidia/packages.py`` says what each value of ``group`` means.
+    """
 
     group: NvidiaGroup
     packages: Patterns
@@ -167,7 +174,10 @@ class PythonSeries(MatrixRow, frozen=True):
 
 
 class UnsupportedFrameworks(MatrixRow, frozen=True):
-    """GPU frameworks that no file in ``frameworks/`` describes."""
+    """Packages that are GPU frameworks, but whose builds envbuild does not know.
+
+    They have no file in ``matrices/frameworks/``.
+    """
 
     packages: Patterns
 
@@ -177,11 +187,15 @@ class OtherHardware(MatrixRow, frozen=True):
 
     hardware: str
     packages: Patterns
-    """The packages for that hardware, such as framework builds and plugins."""
+    """The packages that are made for this hardware, such as ``tensorflow-metal`` for Apple GPUs."""
     extras: Patterns = ""
-    """The extras that ask for that hardware, on any package."""
+    """The pip extras that select this hardware on any package, such as ``tpu`` in ``jax[tpu]``."""
     framework_extras: Patterns = ""
-    """The extras that mean that hardware on a framework, but not on other packages."""
+    """The pip extras that select this hardware only if the package is a framework.
+
+    For example, ``jax[metal]`` is for Apple GPUs, but an unrelated package may use the extra
+    ``metal`` for something else.
+    """
     builds: Patterns = ""
     """Local version labels for that hardware, such as the ``rocm6.2`` of ``2.5.1+rocm6.2``.
 
@@ -194,7 +208,10 @@ class DependentPins(MatrixRow, frozen=True):
 
     packages: Patterns
     action: Literal["drop", "unpin"]
-    """When the framework is overridden: "drop" the requirement, or "unpin" only its version."""
+    """What happens to the user's pins of these packages if ``--override`` replaces the framework.
+
+    "drop" removes the whole requirement. "unpin" keeps the package, but allows any version.
+    """
     framework: str | None = None
     """The framework that the packages are tied to. None means any framework."""
 
@@ -216,11 +233,11 @@ class VendorPage(MatrixRow, frozen=True):
     """A package index or ``--find-links`` page that a vendor runs, such as PyTorch's."""
 
     places: Patterns
-    """Patterns for its URLs, without the scheme: ``*.pytorch.org/*``."""
+    """Patterns for the URLs of the index or page, without the scheme: ``*.pytorch.org/*``."""
 
 
 class Build(MatrixRow, frozen=True):
-    """One release of a framework, compiled one way.
+    """One release of a framework, compiled in one way, such as torch 2.7.1 for CUDA 12.6.
 
     docs/development/adding-a-framework.md describes the fields.
     """
@@ -253,7 +270,11 @@ class Build(MatrixRow, frozen=True):
     companions_without_variant: tuple[str, ...] = ()
 
     def companion_version(self, name: str, release: str) -> str:
-        """Return the full version of a companion's release for this build: ``0.22.1+cu126``."""
+        """Return the version to install for the companion package ``name``, such as torchvision.
+
+        If the build comes from a vendor's index, its variant is usually added to ``release``:
+        ``0.22.1`` becomes ``0.22.1+cu126``. Otherwise, ``release`` is returned unchanged.
+        """
         if self.index == "vendor" and name not in self.companions_without_variant:
             return f"{release}+{self.variant}"
         return release
@@ -303,7 +324,7 @@ class Framework(Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     optional_c: tuple[str, ...] = ()
     variables_with: dict[str, Variables] = field(default_factory=dict)
     refreshable: bool = False
-    """Whether ``envbuild refresh`` can derive rows for new releases from their wheels."""
+    """Whether ``envbuild refresh`` can add new releases to the matrix by reading their wheels."""
     refresh_companions: bool = False
     """Whether ``envbuild refresh`` also adds new releases of companions, such as torchvision."""
 

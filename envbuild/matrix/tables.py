@@ -1,4 +1,4 @@
-"""The ``Matrix``, which holds the tables of ``matrices/``, and the functions that load it."""
+"""Load the data files in ``matrices/``, and give access to their rows through ``Matrix``."""
 
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
@@ -120,7 +120,10 @@ class Matrix:
         }
 
     def framework_named(self, name: str) -> Framework | None:
-        """Return the framework that a normalised package name stands for, if there is one."""
+        """Return the framework for a normalised package name, such as cupy for ``cupy-cuda12x``.
+
+        Return None if the package is not a known framework.
+        """
         for framework in self.frameworks.values():
             if name == framework.name or name in framework.aliases or name in framework.packages:
                 return framework
@@ -138,12 +141,15 @@ class Matrix:
 
     @cached_property
     def followers(self) -> list[DependentPins]:
-        """The packages whose pins change when a framework is overridden."""
+        """The packages whose version is tied to a framework's release, as triton's is to torch's.
+
+        If ``--override`` replaces the framework, the user's pins of these packages are removed.
+        """
         return read_csv(self.folder / "followers.csv", DependentPins)
 
     @cached_property
     def unsupported(self) -> list[UnsupportedFrameworks]:
-        """The GPU frameworks that have no file in ``frameworks/``."""
+        """The packages that are GPU frameworks, but whose builds envbuild does not know."""
         return read_csv(self.folder / "unsupported.csv", UnsupportedFrameworks)
 
     def is_unsupported(self, name: str) -> bool:
@@ -155,7 +161,7 @@ class Matrix:
 
     @cached_property
     def nvidia_packages(self) -> list[NvidiaPackages]:
-        """NVIDIA's own packages, in groups."""
+        """Patterns for the names of NVIDIA's packages, grouped by kind (cuDNN, for example)."""
         return read_csv(self.folder / "nvidia-packages.csv", NvidiaPackages)
 
     def is_in_nvidia_group(self, name: str, group: NvidiaGroup) -> bool:
@@ -192,14 +198,18 @@ class Matrix:
 
     @cached_property
     def names(self) -> list[PackageNaming]:
-        """How to treat package names, mostly conda's, that PyPI does not have as written."""
+        """Rules for package names, mostly conda's, that cannot be installed from PyPI as written.
+
+        For example, one rule says that conda's ``pytorch`` is ``torch`` on PyPI.
+        """
         return read_csv(self.folder / "names.csv", PackageNaming)
 
     @cached_property
     def cuda_names(self) -> list[str]:
         """The conda packages whose version tells the CUDA version, such as ``cudatoolkit``.
 
-        If an environment has several of them, the earliest in this list is the most reliable.
+        If a conda environment has several of them, take the CUDA version from the package that
+        comes first in this list.
         """
         return [name for row in self.names if row.kind == "cuda" for name in row.packages.split()]
 

@@ -1,7 +1,9 @@
-"""Cache the matrix's TOML files as JSON, because parsing TOML takes longer than resolving.
+"""Cache the matrix's TOML files as JSON, which is much faster to parse.
 
-A cache entry is a checksum followed by the JSON. The checksum covers both the TOML and the JSON,
-so an entry that is out of date or damaged is ignored.
+Without the cache, parsing these files would take longer than choosing a stack.
+
+A cache entry is a checksum followed by the JSON. The checksum covers both the TOML and the JSON, so
+an entry that is out of date or damaged is ignored.
 """
 
 import hashlib

@@ -19,9 +19,10 @@ from envbuild.util.paths import cache_dir
 
 
 class CompanionPairing(Struct, frozen=True, forbid_unknown_fields=True):
-    """Extra releases of a companion, such as torchvision, that go with one framework release.
+    """Releases of a companion package that ``envbuild refresh`` found for one framework release.
 
-    They apply only to the build on the default index, and not to builds on a vendor's index.
+    For example, it can say that torchvision 0.22.1 goes with torch 2.7.1. This applies only to the
+    framework's build on the default index (PyPI), and not to builds on a vendor's index.
     """
 
     version: Release
@@ -65,9 +66,10 @@ def read_overlay() -> Overlay:
 
 
 def add_paired_companions(build: Build, pairings: Iterable[CompanionPairing]) -> Build:
-    """Return the build with more releases of its companions, taken from the matching pairings.
+    """Return the build with the companion releases (of torchvision, say) in ``pairings`` added.
 
-    A pairing matches if it names the build's version, and the build is on the default index.
+    Only the pairings for the build's own version are used. A build from a vendor's index is
+    returned unchanged.
     """
     if build.index != "default":
         return build
@@ -82,7 +84,10 @@ def add_paired_companions(build: Build, pairings: Iterable[CompanionPairing]) ->
 
 
 def _check_requirement_syntax(additions: FrameworkAdditions) -> None:
-    """Raise ``ValueError`` for text that the schema accepts but the resolver could not parse."""
+    """Raise ``ValueError`` if an added row has an invalid pip requirement or version specifier.
+
+    The schema only checks that these fields are strings, so the resolver would fail on them later.
+    """
     requirements = [pairing.companion for pairing in additions.pairings]
     for build in additions.builds:
         SpecifierSet(build.cudnn_range or "")

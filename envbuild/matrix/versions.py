@@ -58,7 +58,7 @@ def is_in_series(text: str, series: str | None) -> bool:
 
 @cache
 def is_in_range(text: str, bounds: tuple[str, str]) -> bool:
-    """Return whether a version lies between two others, both included."""
+    """Return whether the version ``text`` lies between the two ``bounds``, both included."""
     lowest, highest = bounds
     return parse_version(lowest) <= parse_version(text) <= parse_version(highest)
 
@@ -87,9 +87,10 @@ def lower_bounds(specifier: SpecifierSet) -> list[Version]:
 
 
 def oldest_recent_release(releases: Iterable[str]) -> Version:
-    """Return the third newest of these releases, which is where "recent" begins.
+    """Return the oldest release that counts as recent, which is the third newest of ``releases``.
 
-    An unknown version that is newer than this may be a new release, and not a typing mistake.
+    Callers compare an unknown version with the result. If the unknown version is newer, it may be a
+    release that envbuild has not seen yet. If it is older, it is probably a typing mistake.
     """
     three_newest = sorted(set(map(parse_version, releases)))[-3:]
     return three_newest[0]
@@ -104,9 +105,10 @@ def format_version_range(versions: Iterable[str]) -> str:
 
 
 def parse_series(text: str | None, what: str, example: str) -> str | None:
-    """Normalise a version that a user typed: ``12``, ``12.x``, ``12.6``, ``v12.6`` or ``cu126``.
+    """Normalise a version that a user typed: ``v12.6`` and ``cu126`` both become ``12.6``.
 
-    ``what`` (such as "CUDA") and ``example`` go into the error message.
+    ``12.x`` becomes ``12``, and None stays None. Raise ``BadInputError`` if the text is not a
+    version. The error names ``what`` was expected (such as "CUDA"), and shows ``example``.
     """
     if text is None:
         return None

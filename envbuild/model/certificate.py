@@ -1,4 +1,4 @@
-"""The certificate: the checks that were run on an image, and the level that it reached."""
+"""Define the certificate, which records the checks that ran on an image and their results."""
 
 from datetime import datetime
 from enum import StrEnum
@@ -32,7 +32,7 @@ class Level(StrEnum):
 
 
 class Check(Struct, frozen=True, omit_defaults=True):
-    """The result of one check."""
+    """The result of one check on an image, such as a step of the audit or a workload."""
 
     name: str
     status: CheckStatus
@@ -44,7 +44,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
     peak_gpu_memory: int | None = None
     """The most GPU memory that a workload used, in bytes. ``peak_memory`` is in bytes too."""
     output: str | None = None
-    """The last lines of output of a failed job, or of a check defined in the project file."""
+    """The last lines of output of a failed probe or workload, or of a check in the project file."""
     command: str | None = None
     """The command that was run, for a check defined in the project file. Otherwise None."""
     advice: tuple[str, ...] | None = None
@@ -52,7 +52,7 @@ class Check(Struct, frozen=True, omit_defaults=True):
 
 
 class ImageName(Struct, frozen=True):
-    """The name by which an image was verified, and its id."""
+    """The verified image: ``ref`` is the name that it was verified under, and ``id`` is its id."""
 
     ref: str
     id: str
@@ -66,7 +66,7 @@ class VerificationHost(Struct, frozen=True, omit_defaults=True):
     gpu: Machine | None
     """The GPU on which a workload computed a correct result, if there is one."""
     gpu_access: str | None = None
-    """How the container was given access to that GPU."""
+    """How the GPU was made available in the container: "device request", "CDI" or "direct"."""
 
 
 class MachineEvidence(Struct, frozen=True):
@@ -74,9 +74,10 @@ class MachineEvidence(Struct, frozen=True):
 
     machine: Machine
     evidence: Literal["ran", "audited", "none"]
-    """``ran`` if the workloads passed on this kind of GPU and driver.
+    """``ran`` if the workloads passed on a GPU model and driver that match this machine.
 
-    ``audited`` means that the image passed the audit, but was not proven on such a machine.
+    ``audited`` means that the image passed the audit, but no workload passed on such a machine.
+    ``none`` means that the image did not pass the audit.
     """
 
 
@@ -93,7 +94,7 @@ class PushedImage(Struct, frozen=True):
 
     ref: str
     digest: str
-    """The digest of the image's manifest in that registry."""
+    """The digest of the image's manifest in the registry that the image was pushed to."""
     certificate: str
     """The digest of the registry manifest that attaches the certificate to the image."""
 
@@ -124,7 +125,7 @@ class Certificate(Struct, frozen=True, omit_defaults=True):
     pushed: tuple[PushedImage, ...] | None = None
 
     def renamed(self, ref: str) -> "Certificate":
-        """Return the same certificate for another name of the same image."""
+        """Return a copy of the certificate in which the image is named ``ref``. The id is kept."""
         return structs.replace(self, image=ImageName(ref, self.image.id))
 
 

@@ -27,7 +27,7 @@ _SUPPORTED_SCHEME = re.compile(r"(https?|file|git\+(https?|ssh|git|file))://")
 
 
 class DirectReference(NamedTuple):
-    """The place that a direct requirement points to."""
+    """The git repository, source archive or folder that a requirement's URL points to."""
 
     kind: Literal["git", "archive", "folder"]
     location: str
@@ -63,9 +63,10 @@ def parse_direct_reference(requirement: Requirement) -> DirectReference | None:
 
 
 def normalize_direct_requirement(text: str) -> str:
-    """Rewrite any of pip's forms of a direct requirement as ``name @ url``.
+    """Rewrite a requirement such as ``-e ./folder`` or ``git+https://...`` as ``name @ url``.
 
-    Return other text unchanged. Raise ``ValueError``, with the reason, for an unusable location.
+    An ordinary requirement, such as ``numpy<2``, is returned unchanged. Raise ``ValueError``, with
+    the reason, if the path or URL cannot be used.
     """
     editable = _EDITABLE_FLAG.match(text)
     body = text[editable.end() :] if editable else text
@@ -148,7 +149,10 @@ def _location_to_url(location: str) -> str:
 
 
 def _format_fragment(options: dict[str, str], *, editable: bool) -> str:
-    """Return the ``#...`` part of a URL, with only the options that envbuild uses."""
+    """Return the ``#...`` part of a requirement's URL, such as ``#subdirectory=src&editable=1``.
+
+    Only ``subdirectory``, ``sha256`` and ``editable`` are kept from ``options``.
+    """
     subdirectory = PurePosixPath(options.get("subdirectory", "."))
     if subdirectory.is_absolute() or ".." in subdirectory.parts:
         raise ValueError("its subdirectory lies outside it")

@@ -1,7 +1,7 @@
-"""The lock: every file that goes into an image, and the format of the lock file.
+"""Define and read the lock file, which pins every package file of an image by its hash.
 
 A lock may come from an untrusted person, and its values go into a Dockerfile. That is why each
-value has a strict pattern.
+value must match a strict pattern.
 """
 
 import hashlib
@@ -50,7 +50,7 @@ _CONDA_FILE = r"^[a-z0-9_][a-z0-9._-]*-[A-Za-z0-9._+!]+-[A-Za-z0-9._+]+\.(conda|
 
 
 class CondaPackage(Struct, frozen=True, forbid_unknown_fields=True):
-    """One file of a conda channel."""
+    """A conda package that a lock pins by its file name and hash."""
 
     name: Annotated[str, Meta(pattern=r"^[a-z0-9_][a-z0-9._-]*\Z")]
     version: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._+!]+\Z")]
@@ -70,15 +70,24 @@ class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     requires: tuple[_Requirement, ...] = ()
     """The build requirements that the package declares."""
     tools: tuple["LockedFile", ...] = ()
-    """The wheels to install for the build requirements that the framework's layers lack."""
+    """The wheels to install only for this build, such as setuptools or Cython.
+
+    They satisfy the build requirements that are not already installed together with the framework.
+    """
     subdirectory: _RelativeFolder | None = None
     editable: bool = False
     mounted: _RelativeFolder | None = None
-    """An editable package's path, relative to the host folder that ``envbuild run`` mounts."""
+    """For an editable package, its path relative to the folder that ``envbuild run`` mounts.
+
+    None if the package is not editable, or is outside that folder.
+    """
     cuda: CudaNeed | None = None
-    """Whether CUDA kernels in the built wheel are "required" or "optional"."""
+    """Whether the built wheel must contain CUDA kernels. None if the package has no CUDA code.
+
+    If the wheel has no kernels, "required" fails the audit and "optional" gives a warning.
+    """
     architectures: Annotated[str, Meta(pattern=r"^([0-9]+\.[0-9](\+PTX)?(;|\Z))+\Z")] | None = None
-    """The compute capabilities to compile for. Set only if the build gets nvcc."""
+    """The compute capabilities to compile for, such as ``8.0;9.0+PTX``. None without nvcc."""
     variables: dict[
         Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
     ] = msgspec.field(default_factory=dict)
@@ -112,7 +121,7 @@ class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
     size: Size
     layer: Layer
     url: Annotated[str, Meta(pattern=_URL)] | None = None
-    """Set only if the user's own requirement is a URL. A git URL ends in the commit."""
+    """The file's URL, if the user required it by URL. A git URL ends in ``@`` and a commit hash."""
     recipe: BuildRecipe | None = None
     """How to build this source package. Set only if ``layer`` is ``built``."""
 
@@ -128,7 +137,10 @@ class LockedFile(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=
 
 
 class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Every file that goes into an image, by hash. A lock does not name any index."""
+    """The package files that go into an image, each pinned by its hash.
+
+    A lock does not record which index a file came from.
+    """
 
     schema: Literal[1]
     platform: Literal["linux/amd64"]
@@ -136,7 +148,7 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     requested: tuple[PackageName, ...]
     """The packages that the user named. Verification checks that each can be imported."""
     conda: Annotated[tuple[CondaPackage, ...], Meta(min_length=1)]
-    """Python and the libraries that it needs."""
+    """The conda packages of the Python interpreter and of the libraries that it needs."""
     wheels: tuple[LockedFile, ...]
     sdists: tuple[LockedFile, ...] = ()
     toolkit: tuple[CondaPackage, ...] = ()
@@ -152,11 +164,14 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     cuda_compat: Series | None = None
     """The CUDA series of the forward-compatibility driver in ``toolkit``."""
     vendor_variant: Variant | None = None
-    """The variant, such as ``cu126``, if the framework comes from its vendor's index."""
+    """The framework's CUDA variant, such as the ``cu126`` of ``torch==2.7.1+cu126``.
+
+    It is set only if the framework comes from its vendor's index, such as PyTorch's.
+    """
     notes: tuple[str, ...] = ()
     """Messages for the user, such as why the stack is not the resolver's first choice."""
     compiler: tuple[CondaPackage, ...] = ()
-    """nvcc and its host compiler, for building source packages."""
+    """The conda packages of nvcc and the C++ compiler that it calls, to build source packages."""
     devel: bool = False
     """Whether the compiler stays in the final image."""
 
@@ -187,7 +202,7 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     @property
     def recipes(self) -> dict[str, BuildRecipe]:
-        """The build recipes, by package name."""
+        """The instructions for building each source package into a wheel, by package name."""
         return {file.name: file.recipe for file in self.sdists if file.recipe}
 
     @property
@@ -249,10 +264,11 @@ def _find_misplaced_file(lock: Lock) -> LockedFile | None:
 
 
 def _is_consistent(file: LockedFile) -> bool:
-    """Return whether a file's name, layer, recipe and URL agree.
+    """Return whether a locked file's name, layer, recipe and URL all describe one kind of package.
 
-    This protects the user's credentials. Building a source package runs that package's code, so it
-    must be in a layer for source packages: only those are built without the credentials.
+    For example, a ``.tar.gz`` file must not be in a layer for wheels. This protects the user's
+    credentials: building a source package runs that package's code, and only the layers for source
+    packages are built without the credentials.
     """
     if file.is_source == file.file.endswith(".whl"):
         return False

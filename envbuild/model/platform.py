@@ -31,7 +31,10 @@ class Platform(Struct, frozen=True):
         return f"{self.machine}-linux-gnu"
 
     def uv_python_platform(self, glibc_minor: int) -> str:
-        """Return the value of uv's ``--python-platform`` for an image with glibc 2.x."""
+        """Return uv's ``--python-platform`` value: ``x86_64-manylinux_2_36`` for glibc 2.36.
+
+        ``glibc_minor`` is the second number of the image's glibc version.
+        """
         return f"{self.machine}-manylinux_2_{glibc_minor}"
 
     def matches_architecture(self, name: str | None) -> bool:

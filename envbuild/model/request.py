@@ -1,4 +1,4 @@
-"""The request: what the user wants in an image."""
+"""Define and validate ``Request``: the packages, versions and options that the user asks for."""
 
 import datetime
 import os
@@ -37,7 +37,10 @@ class Request(Struct, frozen=True):
     requirements: tuple[str, ...] = ()
     constraints: tuple[str, ...] = ()
     hashes: tuple[tuple[str, str], ...] = ()
-    """Pairs of a package name and a sha256. A listed package's file must have one of its hashes."""
+    """The file hashes that the user allows, as (package name, sha256) pairs, like pip's ``--hash``.
+
+    If a package appears here, the file chosen for it must have one of the hashes given for it.
+    """
     python: str | None = None
     cuda: str | None = None
     cudnn: str | None = None
@@ -48,7 +51,10 @@ class Request(Struct, frozen=True):
     cuda_compat: bool = False
     """Allow NVIDIA's forward-compatibility driver in the image."""
     overrides: tuple[str, ...] = ()
-    """Requirements that replace all others on the same package, even those of dependencies."""
+    """The values of ``--override``. Each replaces every other requirement on the same package.
+
+    That includes the requirements that other packages declare as their dependencies.
+    """
     requires_python: str | None = None
     """The allowed Python versions, such as ``>=3.9,<3.12``."""
     devel: bool = False
@@ -58,7 +64,7 @@ class Request(Struct, frozen=True):
     build_network: tuple[str, ...] = ()
     """The packages that may use the network while they are built."""
     include: tuple[str, ...] = ()
-    """Absolute paths of the user's files to copy even though an ignore file excludes them."""
+    """Absolute paths of files to copy with a local package, although an ignore file lists them."""
 
     @classmethod
     def parse(
@@ -113,7 +119,10 @@ class Request(Struct, frozen=True):
         )
 
     def without_packages(self) -> "Request":
-        """Return a request with only the options that limit the choice of a stack."""
+        """Return a copy with no packages, and only the options that affect which stack is chosen.
+
+        Examples of such options are ``python``, ``cuda`` and ``as_of``.
+        """
         return Request(
             python=self.python,
             requires_python=self.requires_python,
@@ -145,7 +154,7 @@ def _normalize_requirements(texts: Iterable[str]) -> tuple[str, ...]:
 
 
 def _normalize_overrides(texts: Iterable[str]) -> tuple[str, ...]:
-    """Return one override for each package. A later one replaces an earlier one."""
+    """Validate the ``--override`` values. If several name the same package, keep only the last."""
     overrides = {}
     for text in texts:
         override = parse_requirement(text)

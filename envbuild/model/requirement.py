@@ -63,7 +63,11 @@ def parse_requirement(text: str) -> Requirement:
 def marker_applies(
     requirement: Requirement, python: str, extra: str = "", platform: Platform = DEFAULT_PLATFORM
 ) -> bool:
-    """Return whether a requirement's marker is true in an image with this Python series."""
+    """Return whether a requirement's environment marker is true in an image, or it has no marker.
+
+    ``python`` is the image's Python series, such as ``3.12``. ``extra`` is the value to use in
+    markers such as ``extra == "dev"``.
+    """
     if requirement.marker is None:
         return True
     try:
@@ -75,7 +79,11 @@ def marker_applies(
 def marker_environment(
     python: str, extra: str = "", platform: Platform = DEFAULT_PLATFORM
 ) -> dict[str, str]:
-    """Return the values of the marker variables in an image with this Python series."""
+    """Return the values that environment markers see in an image, such as ``sys_platform``.
+
+    ``python`` is the image's Python series, such as ``3.12``. ``extra`` is the value to use in
+    markers such as ``extra == "dev"``.
+    """
     return {
         "python_version": python,
         "python_full_version": assumed_python_release(python),

@@ -1,4 +1,4 @@
-"""The stack: the versions of the frameworks, Python, CUDA and cuDNN in one image."""
+"""Define ``Stack``: the versions of the frameworks, Python, CUDA and cuDNN in one image."""
 
 from typing import Annotated, NamedTuple
 
@@ -29,7 +29,7 @@ class Stack(Struct, frozen=True):
 
 
 class StackPart(NamedTuple):
-    """One framework of a stack, and the build of it that the stack uses."""
+    """A framework in a stack, with its chosen build, such as torch 2.7.1 for CUDA 12.6."""
 
     framework: Framework
     build: Build
@@ -41,11 +41,19 @@ class StackPart(NamedTuple):
 
     @property
     def shares_cuda(self) -> bool:
-        """Whether the build gets CUDA from NVIDIA's wheels, which another framework can use too."""
+        """Whether the build installs CUDA as separate NVIDIA wheels, which frameworks can share.
+
+        This is False if CUDA is inside the build's own wheel, or if the build does not install
+        CUDA.
+        """
         return self.brings_cuda and "cuda" not in self.build.bundled
 
     def runs_on_other_minor(self, cuda: str) -> bool:
-        """Return whether the build runs on this CUDA series only by minor-version compatibility."""
+        """Return whether the build runs with ``cuda``, although it was compiled for another series.
+
+        For example, a build for CUDA 12.2 may run with 12.6 by minor-version compatibility. The
+        result is False for a series that the build was compiled for.
+        """
         framework, build = self
         if not framework.other_minors or self.brings_cuda or is_in_range(cuda, build.cuda):
             return False

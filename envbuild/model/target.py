@@ -1,4 +1,4 @@
-"""The target: the GPUs and drivers that an image must run on."""
+"""Define ``Target``: the GPUs and drivers that an image must run on."""
 
 from collections.abc import Iterable
 from typing import Literal, Self
@@ -17,7 +17,10 @@ class Machine(Struct, frozen=True):
     compute_capability: str | None = None
     driver: str | None = None
     cuda_compat: str | None = None
-    """The CUDA series of the forward-compatibility driver in the image, if it has one."""
+    """The CUDA series of the forward-compatibility driver that the image brings to this machine.
+
+    None if the image has no such driver.
+    """
 
     @property
     def gpu_label(self) -> str:
@@ -30,7 +33,7 @@ class Machine(Struct, frozen=True):
         return f"{self.gpu} ({architecture})"
 
     def driver_or_newest(self, matrix: Matrix) -> str:
-        """Return the driver if it is known, and else the newest branch that supports the GPU."""
+        """Return the driver version or, if unknown, the newest branch that supports the GPU."""
         if self.driver:
             return self.driver
         architecture = matrix.architectures.get(self.compute_capability or "")
@@ -78,7 +81,11 @@ class Target(Struct, frozen=True):
         origin: Literal["given", "detected"],
         platform: Platform = DEFAULT_PLATFORM,
     ) -> Self:
-        """Return the target for these machines, without duplicates."""
+        """Return the target for these machines, without duplicates.
+
+        ``origin`` says whether the user named the machines ("given") or envbuild found them on this
+        computer ("detected").
+        """
         distinct = tuple(dict.fromkeys(machines))
         return cls(distinct, platform.docker_name, origin if distinct else "none")
 

@@ -1,4 +1,4 @@
-"""The result of applying compatibility rules."""
+"""Define ``Verdict``: the problems and warnings that the compatibility rules found in a stack."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -28,7 +28,7 @@ FITS = Verdict()
 
 
 def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
-    """Return one verdict with the problems and warnings of all these, without duplicates."""
+    """Merge several verdicts into one that has all their problems and warnings, each only once."""
     combined = FITS
     for verdict in verdicts:
         if verdict != FITS:

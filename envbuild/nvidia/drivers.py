@@ -19,7 +19,11 @@ _DEVICE_MANAGER_DRIVER = re.compile(r"[0-9]{2}\.[0-9]+\.1([0-9])\.([0-9]{1,4})")
 
 
 def parse_driver(text: str, matrix: Matrix) -> str:
-    """Normalise a driver version: ``535``, ``R535``, ``535.104.05`` or Windows' ``536.25``."""
+    """Return the plain version number for a driver as a user typed it: ``535`` for ``R535``.
+
+    Full versions, such as ``535.104.05`` or Windows' ``536.25``, are accepted too. Raise
+    ``BadInputError`` if the text is not a driver version.
+    """
     cleaned = text.strip().lower()
     device_manager = _DEVICE_MANAGER_DRIVER.fullmatch(cleaned)
     if device_manager:
@@ -77,7 +81,10 @@ def cuda_support_level(driver: str, cuda: str, matrix: Matrix) -> Literal["full"
 
 
 def find_oldest_driver(cuda: str, matrix: Matrix) -> str:
-    """Return the oldest Linux driver that runs a CUDA series at all."""
+    """Return the oldest Linux driver that runs a CUDA series, even if only with limited support.
+
+    Limited support means minor-version compatibility, such as a CUDA 12.0 driver running 12.6.
+    """
     toolkit = matrix.toolkits[cuda]
     return min(toolkit.floor_linux or toolkit.linux, toolkit.linux, key=parse_version)
 

@@ -32,7 +32,10 @@ def runs_with_compat_driver(machine: Machine, cuda: str, matrix: Matrix) -> bool
 
 
 def supports_host_branch(compat_driver: str, host_driver: str, matrix: Matrix) -> bool:
-    """Return whether NVIDIA supports this forward-compatibility driver on the host's driver."""
+    """Return whether NVIDIA supports using a forward-compatibility driver with the host's driver.
+
+    ``compat_driver`` and ``host_driver`` are driver versions, such as ``570`` and ``535.104.05``.
+    """
     compat_branch = find_driver_branch(compat_driver, matrix)
     if compat_branch is None:
         return False
@@ -56,8 +59,8 @@ def fails_on_geforce(compat_driver: str, machine: Machine, matrix: Matrix) -> bo
 def choose_compat_driver(cuda: str, machines: Sequence[Machine], matrix: Matrix) -> str | None:
     """Choose a forward-compatibility driver for the machines whose driver is too old for ``cuda``.
 
-    Return the CUDA series of the one that helps the most machines and breaks CUDA on none. Return
-    None if no such driver helps.
+    The best choice lets the most of these machines run ``cuda``, and breaks CUDA on no machine.
+    Return the CUDA series that identifies the chosen driver, or None if no driver helps.
     """
     outdated = [
         machine
@@ -89,8 +92,8 @@ def with_compat_driver(machines: Sequence[Machine], cuda_compat: str | None) -> 
 def is_data_centre_gpu(machine: Machine, matrix: Matrix) -> bool:
     """Return whether the machine's GPU is a data-centre model.
 
-    If only the compute capability is known, it must be one that a data-centre GPU has and no
-    GeForce has, such as 8.0.
+    If only the compute capability is known, return True if some data-centre GPU has that capability
+    and no GeForce has it. That is the case for 8.0, for example.
     """
     kinds = _find_gpu_kinds(machine.gpu, machine.compute_capability, matrix)
     return "datacenter" in kinds and "geforce" not in kinds

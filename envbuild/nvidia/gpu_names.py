@@ -6,7 +6,7 @@ import unicodedata
 Words = tuple[str, ...]
 
 FILLER_WORDS = frozenset({"nvidia", "tesla", "gpu", "generation", "with", "design"})
-"""The words that never tell one model from another."""
+"""Words to ignore when comparing GPU names, because they never distinguish two models."""
 PRODUCT_LINES = frozenset({"geforce", "quadro", "rtx", "gtx", "gt", "gts"})
 
 _LAPTOP = r"\b(mobile|laptop( gpu)?|notebook|max[ -]?q)\b"
@@ -39,14 +39,17 @@ def strip_vendor_prefix(name: str) -> str:
 
 
 def strip_decorations(name: str) -> str:
-    """Return a name without the additions that do not change the chip, such as "MSI" or "2x"."""
+    """Return a GPU name without text that does not identify the chip, such as "MSI" or "2x"."""
     for pattern, replacement in _DECORATIONS:
         name = re.sub(pattern, replacement, name.strip(), flags=re.IGNORECASE)
     return name
 
 
 def split_words(name: str) -> Words:
-    """Split a name at every change between letters and digits, so that spacing does not matter."""
+    """Split a GPU name into lower-case words and numbers, so that spacing does not matter.
+
+    "RTX4090" and "RTX 4090" both give ``("rtx", "4090")``.
+    """
     name = re.sub(r"\((r|tm)\)", " ", name.lower())
     return tuple(re.findall(r"nvidia|geforce|tesla|quadro|titan|[rg]tx|[a-z]+|[0-9]+", name))
 

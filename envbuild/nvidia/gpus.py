@@ -52,7 +52,11 @@ _DRIVER_STYLE_NAME = re.compile(
 
 
 class _IndexedModel(NamedTuple):
-    """A row of ``gpus.csv`` with its name split for matching."""
+    """A known GPU model, with its name split into words to compare with a name that was typed.
+
+    For "GeForce RTX 4090", ``model_words`` is ``("4090",)``, and ``product_lines`` is ``{"geforce",
+    "rtx"}``.
+    """
 
     model_words: Words
     product_lines: set[str]
@@ -60,7 +64,7 @@ class _IndexedModel(NamedTuple):
 
 
 class _NameMatches(NamedTuple):
-    """The models that a typed name can mean."""
+    """The known GPU models that match a name that the user typed."""
 
     models: list[GpuModel]
     is_complete: bool = False
@@ -93,7 +97,10 @@ def find_known_gpu(name: str, matrix: Matrix) -> GpuModel | None:
 
 
 def looks_like_gpu(text: str, matrix: Matrix) -> bool:
-    """Return whether text could be a GPU name that the driver reports, even an unknown one."""
+    """Return whether text has the form of a GPU name as NVIDIA's driver reports it.
+
+    "NVIDIA RTX 9999" counts, for example, although envbuild knows no such model.
+    """
     name = text.lower()
     if len(name) > _MAX_DRIVER_NAME_LENGTH:
         return False
@@ -182,9 +189,10 @@ def _model_for_capability(capability: str, matrix: Matrix) -> GpuModel:
 
 
 def _match_name(words: Words, matrix: Matrix) -> _NameMatches:
-    """Return the models that have exactly this name or, if none does, whose names start with it.
+    """Find the GPU models for a typed name, which is given as lower-case ``words``.
 
-    For example, "A100" matches "A100-SXM4-80GB", which is called an *edition* of it here.
+    Return the models with exactly this name. If there are none, return the models whose names start
+    with it: "A100" matches "A100-SXM4-80GB". This module calls such a longer name an *edition*.
     """
     model_words = drop_words(words, FILLER_WORDS | PRODUCT_LINES)
     if not model_words:
@@ -221,9 +229,10 @@ def _match_name(words: Words, matrix: Matrix) -> _NameMatches:
 
 
 def _is_edition_of(words: Words, family: Words) -> bool:
-    """Return whether the name ``words`` extends the name ``family``, as "A100 PCIe" does "A100".
+    """Return whether the GPU name ``words`` is the name ``family`` followed by more words.
 
-    ``family`` must contain a number, "titan" or "jetson", so that a bare brand matches nothing.
+    For example, "A100 PCIe" is an edition of "A100". ``family`` must contain a number, "titan" or
+    "jetson", so that a brand name alone matches nothing.
     """
     names_model = any(word.isdigit() or word in ("titan", "jetson") for word in family)
     return names_model and len(words) > len(family) and words[: len(family)] == family

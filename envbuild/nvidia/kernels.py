@@ -18,7 +18,11 @@ class KernelTarget(NamedTuple):
     ptx: bool
     capability: tuple[int, int]
     suffix: str
-    """``a`` for code that is specific to one architecture, ``f`` for one family, or empty."""
+    """The letter after the number, as in ``sm_90a``, or an empty string.
+
+    ``a`` code runs only on exactly this compute capability. ``f`` code also runs on later
+    capabilities with the same major version.
+    """
 
     def runs_on(self, capability: str) -> bool:
         """Return whether a GPU of this compute capability can run the code."""
@@ -57,7 +61,10 @@ def _compute_coverage(kernels: tuple[str, ...], capability: str) -> Coverage:
 
 
 def explain_missing_kernels(kernels: Iterable[str], capability: str) -> str:
-    """Return a phrase, such as "it starts at sm_70", that says why no kernel runs on a GPU."""
+    """Return why code compiled for ``kernels`` does not run on a GPU of this compute capability.
+
+    The result is a phrase for an error message, such as "it starts at sm_70".
+    """
     names = sorted(kernels, key=lambda name: parse_kernel(name).capability)
     if not names:
         return "it has no kernels at all"

@@ -12,7 +12,7 @@ def is_nvidia_wheel(name: str, matrix: Matrix) -> bool:
 
 
 def is_nvidia_package(name: str, matrix: Matrix) -> bool:
-    """Return whether a package is an NVIDIA wheel, or the metapackage that pins those wheels."""
+    """Return whether a package is an ``nvidia-*`` wheel, or ``cuda-toolkit``, which pins them."""
     return is_nvidia_wheel(name, matrix) or matrix.is_in_nvidia_group(name, "metapackage")
 
 

@@ -1,4 +1,4 @@
-"""Write files atomically, so that a reader or a crash never sees half a file."""
+"""Write files atomically, so that no reader sees a partly written file."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Named file locks that coordinate the envbuild processes on one machine."""
+"""Coordinate the envbuild processes on one machine with mutexes, which are named file locks."""
 
 import fcntl
 from collections.abc import Callable, Iterator
@@ -23,10 +23,10 @@ def block_pruning() -> Iterator[None]:
 
 @contextmanager
 def pruning_mutex(progress: Progress) -> Iterator[None]:
-    """Hold the lock for ``envbuild prune --all`` during the ``with`` block.
+    """Wait until ``envbuild prune --all`` may safely delete things, then run the ``with`` block.
 
-    This waits until no process is inside :func:`block_pruning`. Until the block ends, any process
-    that calls that function waits.
+    Pruning is safe when no process is inside :func:`block_pruning`. While the ``with`` block runs,
+    any process that calls :func:`block_pruning` waits.
     """
     with _wait_for_mutex(
         _PRUNE_MUTEX, progress, "Waiting for another envbuild to finish its build"
@@ -67,7 +67,10 @@ def run_if_mutex_is_free(name: str, work: Callable[[], None]) -> None:
 
 @contextmanager
 def hold_mutex(name: str, operation: int) -> Iterator[None]:
-    """Wait silently for a mutex, and hold it. ``operation`` is ``LOCK_SH`` or ``LOCK_EX``."""
+    """Hold the mutex ``name`` during the ``with`` block. Wait for it without showing a message.
+
+    ``operation`` is ``fcntl.LOCK_SH`` to share the mutex, or ``fcntl.LOCK_EX`` to hold it alone.
+    """
     with _open_mutex(name) as mutex:
         fcntl.flock(mutex, operation)
         yield

@@ -12,7 +12,10 @@ FORCE_HINT = "Choose another place with -o, or add --force to replace it."
 
 @contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
-    """Turn an ``OSError`` into a ``BadInputError`` about this path, unless the disk is full."""
+    """Turn an ``OSError`` in the ``with`` block into a "Cannot write PATH" ``BadInputError``.
+
+    An error for a full disk is raised unchanged, since it does not mean that the path is wrong.
+    """
     try:
         yield
     except OSError as error:

@@ -80,7 +80,10 @@ class OutputFile:
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:
-        """Yield a temporary path to write to, which replaces the file if the block succeeds."""
+        """Yield a temporary path to write to, in a ``with`` block.
+
+        If the block succeeds, the temporary file becomes the output file.
+        """
         self.check()
         with explain_write_errors(self.path):
             self._real_path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +98,7 @@ class OutputFile:
                 _move_into_place(partial, self._real_path)
 
     def write_bytes(self, content: bytes) -> None:
-        """Write the whole file. Unlike :meth:`replacing`, this also writes to a stream."""
+        """Write the whole file. Unlike :meth:`replacing`, this also works for pipes."""
         with explain_write_errors(self.path):
             if self.is_stream:
                 # Opening /dev/stdout again would empty a file that the shell appends to.
@@ -177,6 +180,10 @@ def _descriptor_number(path: Path) -> int | None:
 
 
 def _record_path(content: FileContent) -> Path:
-    """Return the path of the empty marker file that records that envbuild wrote this content."""
+    """Return the path of the marker file for this content, in envbuild's data folder.
+
+    The marker is an empty file named ``SIZE-SHA256``. If it exists, envbuild once wrote an output
+    file with this content.
+    """
     size = len(content) if isinstance(content, bytes) else content.stat().st_size
     return data_dir("outputs") / f"{size}-{content_sha256(content)}"

@@ -30,21 +30,25 @@ class OutputFolder:
     path: Path
     force: bool = False
     subfolders: Collection[str] = ()
-    """The subfolders that only envbuild writes to.
+    """The names of the subfolders that only envbuild writes to.
 
-    :meth:`write` deletes the files that an earlier call put in them, unless it writes them again.
+    In these subfolders, :meth:`write` deletes any file that envbuild wrote earlier and that is not
+    part of the new output.
     """
 
     def check(self, files: Mapping[str, FileContent | None]) -> None:
-        """Raise BadInputError if writing these files would replace anything of the user's.
+        """Raise ``BadInputError`` if writing would replace a file that the user created or edited.
 
-        The files are given by relative path. None stands for content that is not known yet.
+        ``files`` maps each relative path to its new content, or to None if that is not known yet.
         """
         with explain_write_errors(self.path), exclusive_mutex("outputs", SILENT):
             self._check_conflicts(files, read_manifest(self.path))
 
     def write(self, files: Mapping[str, FileContent]) -> None:
-        """Write the files and the manifest. If any file may not be replaced, change nothing."""
+        """Write ``files`` (content by relative path), and record them in ``envbuild-files.json``.
+
+        If that would replace one of the user's files, raise ``BadInputError`` and change nothing.
+        """
         with explain_write_errors(self.path), exclusive_mutex("outputs", SILENT):
             recorded = read_manifest(self.path)
             self._check_conflicts(files, recorded)
@@ -69,7 +73,7 @@ class OutputFolder:
             write_manifest(self.path, recorded | checksums)
 
     def remove(self, files: Mapping[str, FileContent | None]) -> None:
-        """Remove files, if :meth:`check` would let them be replaced."""
+        """Delete these files. If the user created or edited any, raise as :meth:`check` does."""
         self.check(files)
         with explain_write_errors(self.path):
             for name in files:
@@ -116,7 +120,11 @@ class OutputFolder:
         raise _foreign_file_error(path)
 
     def _list_stale_files(self, files: Collection[str], recorded: Collection[str]) -> list[str]:
-        """Return the files that envbuild wrote in ``subfolders`` earlier, but not in ``files``."""
+        """Return the files in ``subfolders`` that are left over from an earlier output.
+
+        ``recorded`` has the paths that envbuild wrote earlier, and ``files`` those of the new
+        output.
+        """
         unwanted = [name for name in recorded if name not in files]
         return [name for name in unwanted if PurePosixPath(name).parts[0] in self.subfolders]
 

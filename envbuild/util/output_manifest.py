@@ -18,7 +18,10 @@ MANIFEST_NAME = "envbuild-files.json"
 class _OutputManifest(msgspec.Struct):
     schema: Literal[1]
     files: dict[str, list[str]]
-    """Each file's sha256. While a file is being replaced, both its old and its new sha256."""
+    """The sha256 of each file, by relative path.
+
+    A list normally has one entry. While its file is being replaced, it has the old and the new one.
+    """
 
 
 def read_manifest(folder: Path) -> dict[str, list[str]]:

@@ -15,7 +15,7 @@ from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import human_size
 
 SCRATCH_PREFIX = "scratch-"
-"""The start of the name of every scratch folder in the cache."""
+"""The prefix of the names of the temporary folders that envbuild creates in its cache."""
 
 
 def cache_dir(*parts: str) -> Path:
@@ -52,9 +52,12 @@ def default_data_dir(*parts: str) -> Path:
 
 
 def clean_cache(name: str, older_than: float = 0) -> None:
-    """Delete what has not changed for ``older_than`` seconds from the cache folder ``name``."""
+    """Delete the files and subfolders in the cache folder ``name``.
+
+    Those that changed in the last ``older_than`` seconds are kept.
+    """
     folder = cache_dir(name)
-    # The user made that link, perhaps to a cache that their other tools share.
+    # Only the user makes such a link, perhaps to a cache that other tools share, so leave it alone.
     if folder.is_symlink():
         return
     for path in folder.iterdir():

@@ -47,11 +47,13 @@ def run_streaming(
 ) -> Iterator[subprocess.Popen[str]]:
     """Start a program, and stop it and its children when the ``with`` block ends.
 
-    Its standard output and standard error both go to the ``stdout`` pipe of the yielded process. It
-    runs in a new session, so Ctrl-C reaches only envbuild, which then gives it time to clean up.
+    The program's standard output and standard error both go to the ``stdout`` pipe of the yielded
+    process. The program runs in a new session, so Ctrl-C reaches only envbuild, which then gives
+    the program time to clean up.
 
-    If envbuild is killed, a watchdog stops the program. With ``fed``, there is no watchdog. The
-    program's standard input is then a pipe, and the program must exit when that pipe closes.
+    If envbuild is killed, a small watchdog process stops the program. Pass ``fed=True`` to write to
+    the program's standard input through a pipe. There is then no watchdog, so the program must exit
+    by itself when that pipe closes.
     """
     with (
         subprocess.Popen(

@@ -34,7 +34,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def remove_abandoned_scratch() -> None:
-    """Remove the scratch folders that no running process uses."""
+    """Remove the temporary folders that killed envbuild processes left in the cache."""
     with hold_mutex(_MUTEX, fcntl.LOCK_EX):
         for folder in cache_dir("work").glob(f"{SCRATCH_PREFIX}*"):
             with suppress(OSError), (folder / _OWNER_FILE).open("a") as owner_file:

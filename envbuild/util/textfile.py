@@ -15,8 +15,8 @@ CHUNK_BYTES = 2**16
 
 # The last encoding of each list is the fallback if none fits exactly.
 _UNICODE_ENCODINGS = ("utf-32", "utf-16", "utf-16-le", "utf-16-be", "utf-8-sig", "utf-8")
-# A few bytes cannot tell one code page from another. They all agree on ASCII, and other
-# characters occur mostly in comments.
+# Only one code page is tried, since short texts do not show which was used. All agree on ASCII, and
+# other characters occur mostly in comments.
 _TEXT_ENCODINGS = (*_UNICODE_ENCODINGS, "cp1252")
 # Invisible characters that come with text pasted from a web page or a chat.
 _INVISIBLE = str.maketrans(
@@ -28,6 +28,8 @@ _UNPRINTABLE = re.compile(r"[\x01-\x06\x0e-\x19\x1c-\x1f\x7f\ue000-\uf8ff]")
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES, *, typed: bool = True) -> str:
     """Return a file's text with ``\\n`` line ends, whichever encoding it was saved in.
+
+    Raise ``BadInputError`` if the file is larger than ``limit`` bytes, or is not text.
 
     ``typed`` means that a person wrote the file. Invisible characters that come with pasted text,
     such as zero-width spaces, are then removed too.
@@ -56,7 +58,11 @@ def decode_text(
 
 
 def stream_text(file: BinaryIO, where: str) -> Iterator[str]:
-    """Yield the text of a log of any length, in chunks. Invalid bytes are replaced."""
+    """Yield the text of a log of any length, in chunks. Invalid bytes are replaced.
+
+    Raise ``BadInputError`` if the log is empty or is not text. ``where`` names the log in that
+    error.
+    """
     content = file.read(CHUNK_BYTES)
     decoder = codecs.getincrementaldecoder(_detect_encoding(content, _UNICODE_ENCODINGS))("replace")
     is_blank = True

@@ -1,4 +1,4 @@
-"""A machine's driver, GPUs and problems, as detected locally or read from pasted output."""
+"""Describe a machine's driver, GPUs and problems, whether detected or read from pasted output."""
 
 from typing import Literal
 
@@ -29,7 +29,7 @@ class ReportedGpu(Struct, frozen=True):
 
 
 class HostDescription(Struct, frozen=True):
-    """What is known about one machine. Any part may be missing."""
+    """The NVIDIA driver, the GPUs and the problems found on one machine. Any field may be empty."""
 
     driver: str | None = None
     cuda: str | None = None
@@ -38,9 +38,10 @@ class HostDescription(Struct, frozen=True):
     problems: tuple[HostProblem, ...] = ()
 
     def assumed_driver(self, matrix: Matrix) -> str | None:
-        """Return the driver version. If only its CUDA version is known, infer the branch from that.
+        """Return the driver version, or a guess at it if a tool reported only a CUDA version.
 
-        The inferred branch is the oldest that supports this CUDA. Return None if neither is known.
+        The guess is the oldest driver branch that supports that CUDA version, such as 535 for 12.2.
+        Return None if neither the driver nor the CUDA version is known.
         """
         if self.driver or not self.cuda:
             return self.driver
@@ -53,11 +54,14 @@ class HostDescription(Struct, frozen=True):
         return str(nearest.branch)
 
     def machines(self, matrix: Matrix) -> list[Machine]:
-        """Return a target machine for each GPU, or raise ``BadInputError`` for an unknown GPU."""
+        """Return a ``Machine`` (a GPU and its driver) for each GPU.
+
+        Raise ``BadInputError`` if a GPU's compute capability is unknown.
+        """
         return [self._machine_for_gpu(gpu, matrix) for gpu in self.gpus]
 
     def gpu_hint(self, matrix: Matrix) -> str:
-        """Return advice on how to name the GPU, for when it is missing or cannot be identified."""
+        """Return advice on how to tell envbuild the GPU model, if it could not be identified."""
         driver = self.assumed_driver(matrix)
         driver_flag = f" --driver {driver}" if driver else ""
         return (
@@ -85,7 +89,10 @@ class HostDescription(Struct, frozen=True):
 
 
 def identify_gpu(name: str, reported_capability: str | None, matrix: Matrix) -> ReportedGpu:
-    """Return a GPU with its reported compute capability, or else the one that its name implies."""
+    """Return a ``ReportedGpu`` for the name and the compute capability that a tool printed.
+
+    If the tool printed no capability, look it up by the GPU's name.
+    """
     if reported_capability:
         return ReportedGpu(name, reported_capability)
     model = find_known_gpu(name, matrix)

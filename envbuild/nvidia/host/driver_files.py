@@ -15,7 +15,7 @@ from envbuild.util.errors import UnavailableError
 from envbuild.util.process import run_captured
 
 LIBRARY_FOLDER = "/usr/local/nvidia/lib64"
-"""Where the libraries go in a container. CUDA images already look there."""
+"""The container folder for the driver's libraries. CUDA images already search this folder."""
 
 _NVIDIA_SMI = "/usr/bin/nvidia-smi"
 _WSL_FOLDER = "/usr/lib/wsl"
@@ -117,7 +117,7 @@ def _find_device_nodes(gpus: Sequence[GpuDevice]) -> dict[str, Path]:
     if not all((dev / name).exists() for name in _CONTROL_NODES):
         run_captured(["nvidia-modprobe", "-u", "-c=0"], timeout=_TIMEOUT_SECONDS)
     if not all((dev / name).exists() for name in _CONTROL_NODES):
-        # Starting CUDA makes them too.
+        # Starting CUDA also creates the control nodes.
         libcuda.uuids_fastest_first()
     minors = [kernel_module.device_minor(gpu.bus) for gpu in gpus]
     if minors and None not in minors:
@@ -190,7 +190,11 @@ def _list_driver_libraries() -> Iterator[tuple[str, Path]]:
 
 
 def _is_stub_or_compat(path: Path) -> bool:
-    """Return whether a library is a toolkit's link-time stub or a forward-compatibility driver."""
+    """Return whether a library's folder shows that it is not part of the installed driver.
+
+    Such a library is either a stub that the CUDA toolkit provides for linking (in ``stubs``), or a
+    forward-compatibility driver (in ``compat``).
+    """
     return any(re.fullmatch(r"stubs|(cuda-)?compat([-.0-9]*)", part) for part in path.parts[-3:-1])
 
 

@@ -22,7 +22,10 @@ class GpuSelection(Struct, frozen=True):
     """The GPUs to use: all of them, unless ``devices`` names some."""
 
     devices: tuple[str, ...] | None = None
-    """Indexes, MIG slices like ``0:1``, or prefixes of UUIDs, in the order given."""
+    """The selected GPUs, in the order that the user gave. None means all, and ``()`` means none.
+
+    Each is an index, the start of a UUID, or a MIG slice (a partition of a GPU) such as ``0:1``.
+    """
     order: Literal["PCI_BUS_ID", "FASTEST_FIRST"] = "PCI_BUS_ID"
     """The order in which GPUs are numbered.
 
@@ -31,8 +34,8 @@ class GpuSelection(Struct, frozen=True):
     from_variable: bool = False
     """Whether the selection comes from ``CUDA_VISIBLE_DEVICES``, and not from ``--gpus``.
 
-    If so, a GPU that does not exist is ignored with all entries after it, as CUDA does. In
-    ``--gpus``, such a GPU is an error.
+    If the variable names a GPU that does not exist, that entry and all later entries are ignored,
+    as they are by CUDA. If ``--gpus`` names such a GPU, that is an error.
     """
     why_none: str | None = None
     """The reason why no GPU is selected, if that was envbuild's decision and not the user's."""
@@ -112,7 +115,10 @@ def _parse_gpus_flag(value: str) -> tuple[str, ...] | None:
 
 
 def _parse_visible_devices(value: str) -> tuple[str, ...]:
-    """Read ``CUDA_VISIBLE_DEVICES`` as CUDA does."""
+    """Return the GPU indexes or UUIDs in a value of ``CUDA_VISIBLE_DEVICES``.
+
+    Like CUDA, stop at the first invalid entry, and return no GPU at all if an entry is repeated.
+    """
     # The first entry decides between UUIDs and indexes.
     uses_uuids = value.strip().startswith(("GPU-", "MIG-"))
     pattern = f"({_UUID})" if uses_uuids else _INDEX_IN_VARIABLE
@@ -122,7 +128,7 @@ def _parse_visible_devices(value: str) -> tuple[str, ...]:
         if not match:
             break
         devices.append(match[1])
-    # A GPU that is named twice hides them all.
+    # If a GPU is named twice, CUDA sees no GPU at all.
     if len(set(devices)) < len(devices):
         return ()
     return tuple(devices)

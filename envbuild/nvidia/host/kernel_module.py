@@ -1,4 +1,7 @@
-"""Read NVIDIA's cards and kernel module from /proc and /sys, which works if nvidia-smi fails."""
+"""Find this machine's NVIDIA GPUs and the driver's kernel module by reading /proc and /sys.
+
+This works even when nvidia-smi is missing or fails.
+"""
 
 import re
 from pathlib import Path
@@ -27,7 +30,10 @@ def module_version() -> str | None:
 
 
 def device_minor(address: str) -> int | None:
-    """Return the N of a card's ``/dev/nvidiaN``, which can differ from the card's index."""
+    """Return the N in ``/dev/nvidiaN`` for the GPU at this PCI address, or None if it is unknown.
+
+    N can differ from the GPU's index in nvidia-smi.
+    """
     information = _read_kernel_file(ROOT / "proc/driver/nvidia/gpus" / address / "information")
     match = re.search(r"Device Minor:\s*([0-9]+)", information)
     return int(match[1]) if match else None

@@ -1,4 +1,4 @@
-"""Detect this machine's GPUs, or find out why it shows none."""
+"""Detect this machine's GPUs and driver. If no GPU is detected, find out why."""
 
 import shutil
 from collections.abc import Sequence
@@ -55,9 +55,9 @@ def local_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> 
 
 
 def preferred_machines(selection: GpuSelection | None = None, *, matrix: Matrix) -> list[Machine]:
-    """Return the local GPUs that a stack should fit: the selected ones, or all if none is selected.
+    """Return the local GPUs to choose a stack for: the selected GPUs, or all if none is selected.
 
-    Without a ``selection``, ``CUDA_VISIBLE_DEVICES`` selects them.
+    If ``selection`` is None, the selection is read from ``CUDA_VISIBLE_DEVICES``.
     """
     selected = local_machines(selection or GpuSelection.parse(None), matrix=matrix)
     return selected or local_machines(matrix=matrix)
@@ -71,7 +71,10 @@ def local_gpus(selection: GpuSelection, matrix: Matrix) -> list[GpuDevice] | Non
 
 
 def local_driver_warning(matrix: Matrix) -> str | None:
-    """Return why no GPU was detected, or None if this machine simply has no NVIDIA GPU."""
+    """Return a warning that explains a driver problem that hides this machine's GPUs.
+
+    Return None if the driver works, or if the machine has no NVIDIA GPU at all.
+    """
     for problem in describe_local_host(matrix).problems:
         if problem != NO_GPU:
             return (

@@ -1,4 +1,7 @@
-"""Read a machine's GPUs and driver from pasted output, for ``--host`` and ``doctor --from``."""
+"""Read a machine's GPUs and driver from text that the user copied from a tool like nvidia-smi.
+
+``--host`` and ``doctor --from`` use this to describe a machine other than the local one.
+"""
 
 import html
 import re
@@ -56,7 +59,10 @@ _SEVERAL_DRIVERS = "Paste one machine at a time, or use --gpu and --driver."
 
 
 def read_host_machines(path: Path, matrix: Matrix) -> list[Machine]:
-    """Return a target machine for each GPU in a file of pasted output. ``-`` is standard input."""
+    """Return a ``Machine`` for each GPU in a file with the output of a tool such as nvidia-smi.
+
+    If ``path`` is ``-``, read standard input.
+    """
     host = read_host_description(path, matrix)
     for problem in host.problems:
         if problem.fix == _SEVERAL_DRIVERS:
@@ -113,7 +119,10 @@ def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
 
 
 def _strip_markup(text: str) -> str:
-    """Remove what mail, Markdown, a web page or a terminal put around the text."""
+    """Remove the formatting that pasted text picks up from mail, Markdown, web pages or terminals.
+
+    Examples are ``>`` quote marks, HTML tags and colour codes.
+    """
     text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
     text = text.translate(_TYPOGRAPHY)
     for pattern, replacement in _MARKUP:
@@ -180,7 +189,11 @@ def _merge_gpu_lists(gpu_lists: list[list[GpuMention]], matrix: Matrix) -> tuple
 
 
 def _complete_truncated_name(mention: GpuMention, full_names: dict[tuple[str, str], str]) -> str:
-    """Complete a name that ends in ``...``, if another tool's output leaves only one choice."""
+    """Return a GPU's full name if a tool cut it short with ``...``, using other tools' output.
+
+    ``full_names`` has the complete names in the text, keyed by (GPU index or address, normalised
+    name). The name is returned unchanged unless exactly one complete name matches it.
+    """
     if not mention.name.endswith("..."):
         return mention.name
     prefix = _normalize_gpu_name(mention.name).removesuffix("...")
@@ -196,8 +209,9 @@ def _complete_truncated_name(mention: GpuMention, full_names: dict[tuple[str, st
 
 
 def _drop_listed_gpus(gpus: Iterable[ReportedGpu], listed: list[ReportedGpu]) -> list[ReportedGpu]:
-    """Return ``gpus`` without those already in ``listed``, where names may be cut short by "...".
+    """Return the GPUs in ``gpus`` that are not already in ``listed``, comparing them by name.
 
+    A name in ``listed`` that was cut short with "..." matches any name that starts the same way.
     Each entry of ``listed`` removes at most one GPU, since a machine may have several of a model.
     """
     unmatched = Counter(_normalize_gpu_name(gpu.name) for gpu in listed)

@@ -1,4 +1,4 @@
-"""Query ``nvidia-smi`` for its GPUs, on this machine or in a container."""
+"""Run ``nvidia-smi``, on this machine or in a container, to list the GPUs and the driver."""
 
 import csv
 import re
@@ -37,7 +37,11 @@ def query_machines(
     *,
     matrix: Matrix,
 ) -> list[Machine]:
-    """Return a target machine for each selected GPU, under the name that nvidia-smi gives it."""
+    """Run ``nvidia-smi``, and return a ``Machine`` (a GPU and its driver) for each selected GPU.
+
+    If ``selection`` is None, all GPUs are selected. ``cuda_order`` returns the GPUs' UUIDs in the
+    order in which CUDA numbers them, which can differ from nvidia-smi's order.
+    """
     if selection and selection.is_none:
         return []
     host = query_host(run_smi, matrix)
@@ -55,7 +59,11 @@ def query_gpus(
     *,
     matrix: Matrix,
 ) -> list[GpuDevice] | None:
-    """Return the selected GPUs with their UUIDs, or None if ``nvidia-smi`` lists no GPU at all."""
+    """Return the selected GPUs with their UUIDs, or None if ``nvidia-smi`` lists no GPU at all.
+
+    ``cuda_order`` returns the GPUs' UUIDs in the order in which CUDA numbers them, which can differ
+    from nvidia-smi's order.
+    """
     cards = query_host(run_smi, matrix).gpus
     if not cards:
         return None

@@ -21,10 +21,13 @@ _MAX_SECTION_LENGTH = 600
 
 
 class GpuMention(NamedTuple):
-    """A GPU in one tool's output."""
+    """A GPU as it appears in the output of one tool, such as nvidia-smi or lspci."""
 
     position: str
-    """The GPU's index or PCI address. It tells two GPUs of one model from one GPU listed twice."""
+    """The GPU's index or PCI address.
+
+    If a name appears twice, this shows whether there are two GPUs or one GPU was listed twice.
+    """
     name: str
     capability: str | None = None
 

@@ -15,17 +15,17 @@ CudaOrder = Callable[[], Sequence[str]]
 
 @dataclass(frozen=True)
 class GpuDevice:
-    """A GPU or a MIG slice, as nvidia-smi lists it."""
+    """A GPU or a MIG slice (a partition of a GPU), as nvidia-smi lists it."""
 
     index: str
     card: ReportedGpu
     uuid: str = ""
     bus: str = ""
-    """The PCI address, as the kernel writes it."""
+    """The PCI address, in the form that Linux uses in /proc and /sys: ``0000:01:00.0``."""
 
 
 def parse_mig_slices(listing: str, gpus: Sequence[GpuDevice]) -> list[GpuDevice]:
-    """Return the MIG slices of these GPUs, from the output of ``nvidia-smi -L``."""
+    """Return the MIG slices (partitions) of ``gpus``. ``listing`` is ``nvidia-smi -L``'s output."""
     gpus_by_index = {gpu.index: gpu for gpu in gpus}
     slices = []
     parent = None
@@ -43,7 +43,10 @@ def parse_mig_slices(listing: str, gpus: Sequence[GpuDevice]) -> list[GpuDevice]
 def select_gpus(
     selection: GpuSelection, gpus: Sequence[GpuDevice], cuda_order: CudaOrder = list
 ) -> list[GpuDevice]:
-    """Return the selected GPUs in the selection's order.
+    """Return those of the machine's ``gpus`` that ``selection`` names, in the order named.
+
+    ``cuda_order`` returns the GPUs' UUIDs in the order in which CUDA numbers them. It is needed for
+    the indexes in ``CUDA_VISIBLE_DEVICES``, which can differ from nvidia-smi's.
 
     Raise ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
     """
