@@ -1,4 +1,7 @@
-"""Choose a stack's conda packages: Python, and CUDA versions that predate NVIDIA's wheels."""
+"""Choose the conda packages of an image.
+
+Python always comes from conda. CUDA comes from conda if NVIDIA has no wheels for its version.
+"""
 
 from collections.abc import Sequence
 
@@ -24,6 +27,8 @@ def solve_python_packages(
     """Return the conda packages for Python, plus any conda packages that the frameworks need.
 
     ``python`` is a series such as ``3.12``, or a release such as ``3.12.4``.
+
+    ``candidate`` is the stack with those frameworks. ``glibc`` is the base image's glibc version.
     """
     python_series = version_series(python)
     # The ABI rules out PyPy and the free-threaded build.

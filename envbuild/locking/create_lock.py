@@ -134,11 +134,13 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
 def _solve_request(
     request: Request, target: Target, resolver: DependencyResolver
 ) -> tuple[Request, StackChoice, set[str]]:
-    """Choose a stack and solve the request.
+    """Choose a stack, and a file for every package that the request needs.
 
     If a package turns out to depend on a framework that the stack lacks, add that framework to the
-    request and choose again. Return the extended request, the choice, and the names of the packages
-    that the stack would need even without the user's other packages.
+    request and choose again.
+
+    Return three values: the request with such frameworks added, the chosen stack with its files,
+    and the names of the frameworks and their dependencies.
     """
     indirect_frameworks: list[str] = []
     choose = partial(
@@ -163,7 +165,10 @@ def _solve_request(
 
 
 def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:
-    """Return the names of the chosen packages that the stack alone would install."""
+    """Return the names of the chosen packages that the stack needs.
+
+    These would be installed even if the user had requested nothing except the frameworks.
+    """
     user_requirements = choice.requirements.user_requirements
     if not user_requirements:
         return set(choice.files)
@@ -180,7 +185,10 @@ def _make_entries(
     request: Request,
     resolver: DependencyResolver,
 ) -> list[LockedFile]:
-    """Return the lock entries of the chosen files, sorted by name."""
+    """Return the lock entries of the chosen files, sorted by name.
+
+    ``stack_packages`` names the frameworks and their dependencies, which get separate image layers.
+    """
     files, sources = resolver.split_off_stubs(choice.files)
     direct_urls = {r.name: r.url for r in map(Requirement, request.requirements) if r.url}
     entries = make_lock_entries(

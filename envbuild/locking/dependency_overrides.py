@@ -28,13 +28,13 @@ _PARALLEL_DOWNLOADS = 8
 def solver_overrides(
     request: Request, matrix: Matrix, stack_pins: Iterable[str] = ()
 ) -> tuple[str, ...]:
-    """Return the request's overrides as requirement strings for a solver.
+    """Return the request's ``--override`` values as requirement strings for a solver.
 
-    An override of a framework applies to all its distribution names, such as ``tensorflow`` and
-    ``tensorflow-gpu``. It also allows any version of its companions, such as torchvision.
+    An override of a framework is repeated for each of its package names, such as ``tensorflow`` and
+    ``tensorflow-gpu``. Its companions, such as torchvision, get overrides that allow any version.
 
-    ``stack_pins`` are the requirements of the chosen stack, if there is one. A ``===`` pin among
-    them replaces the override of the same package.
+    ``stack_pins`` are the requirements of the stack, if one has been chosen. If a package has both
+    an override and a ``===`` pin in ``stack_pins``, the pin is returned in place of the override.
     """
     overrides = Overrides(request, matrix)
     by_package: dict[str, str] = {}
@@ -65,14 +65,14 @@ def without_local_versions(specifier: SpecifierSet) -> SpecifierSet:
 
 
 def try_fewest_overrides(request: Request, solve: Callable[[Request], T], matrix: Matrix) -> T:
-    """Call ``solve``, and let overrides replace packages' requirements only if that is necessary.
+    """Call ``solve(request)``, but first try it with the overrides applied in fewer places.
 
-    In the first attempt, an override of a requested package replaces only the user's requirement.
-    If that attempt fails, the overrides also replace the requirements that packages declare.
+    In the first attempt, an override of a requested package replaces only what the user wrote for
+    that package. If that fails, the override also replaces what other packages require of it.
 
-    For example, if torch is overridden to an old release, an unpinned package should move to a
-    release that supports that torch. It should not stay at its newest release with its requirement
-    on torch ignored.
+    For example, take ``torch transformers --override torch==1.13``. The first attempt looks for an
+    older transformers that supports torch 1.13. That is better than using the newest transformers
+    and ignoring its requirement on torch.
     """
     reduced = drop_applied_overrides(request, matrix)
     if reduced != request:
@@ -82,10 +82,10 @@ def try_fewest_overrides(request: Request, solve: Callable[[Request], T], matrix
 
 
 def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
-    """Return the request without the overrides of packages that it requires directly.
+    """Return the request without the overrides for packages that are in its requirements.
 
-    ``apply_overrides`` has already put those overrides into the request's requirements. An override
-    with an environment marker is kept.
+    ``apply_overrides`` has already copied the versions of those overrides into the requirements. An
+    override with an environment marker is kept.
     """
     required = {
         unify_framework_name(item.name, matrix) for item in parse_requirements(request.requirements)

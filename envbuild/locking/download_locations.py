@@ -1,4 +1,7 @@
-"""Extend the index settings with the URLs and local files that a request or a lock refers to."""
+"""Extend the index settings with the URLs and local files that a request or a lock refers to.
+
+The index settings are a ``Sources`` object, which lists every place to download packages from.
+"""
 
 from dataclasses import replace
 

@@ -1,4 +1,8 @@
-"""Write the notes that say where a lock differs from uv's own choice, and why."""
+"""Write the notes that say where a lock differs from what uv alone would install, and why.
+
+For example, envbuild may lock an older torch than uv would, because the newest needs a newer
+driver.
+"""
 
 from msgspec import structs
 from packaging.requirements import Requirement

@@ -41,7 +41,7 @@ def with_project_indexes(
                     f"If your own index has the same package, add --override {index.package}",
                 )
         elif index.package:
-            # Only this package's page is added, so that no other package can come from there.
+            # Only this package's page is added, so that no other package can use this index.
             page = url if index.is_flat else _package_page_url(url, index.package)
             sources = _add_find_links(sources, page)
             package_pages = dict.fromkeys([*sources.package_pages, (index.package, page)])
@@ -61,10 +61,13 @@ def with_project_indexes(
 def apply_index_pins(
     request: Request, indexes: PackageIndexes, remote_pins: Iterable[ProjectIndex], matrix: Matrix
 ) -> Request:
-    """Limit each package that must come from a particular index to the files on that index.
+    """Return the request, limited so that packages tied to one index can only come from that index.
 
-    Return the request with the necessary constraints and hashes added. ``remote_pins`` are the
-    package-to-index assignments that were found only when a source package was downloaded.
+    A ``pyproject.toml`` can tie a package to an index, as with ``tool.uv.sources``. Constraints and
+    hashes are added to rule out that package's files on all other indexes.
+
+    The ties from local projects are already in ``indexes.sources``. ``remote_pins`` adds those from
+    downloaded source packages.
     """
     sources = indexes.sources
     unpinned = _packages_unpinned_by_overrides(request, matrix)
@@ -139,7 +142,11 @@ def _add_extra_indexes(
 def _exclude_other_versions(
     package: str, own_files: list[IndexFile], other_files: list[IndexFile]
 ) -> list[str]:
-    """Return a ``package!=version`` constraint for each version that only ``other_files`` have."""
+    """Return a ``package!=version`` constraint for each version that only other indexes have.
+
+    ``own_files`` are on the index that the package must come from, and ``other_files`` are on the
+    other indexes.
+    """
     own_versions = {file.version for file in own_files}
     # "!=1.0" would exclude the index's own 1.0+local too.
     own_public_versions = {own_version.public for own_version in own_versions}
@@ -154,10 +161,10 @@ def _exclude_other_versions(
 def _distinguishing_hashes(
     own_files: list[IndexFile], other_files: list[IndexFile], indexes: PackageIndexes
 ) -> list[str]:
-    """Return the hashes of ``own_files`` if hashes are needed to rule out ``other_files``.
+    """Return the hashes of ``own_files`` if a version constraint cannot rule out ``other_files``.
 
-    They are needed if both lists have the same version, which no constraint can tell apart.
-    Otherwise, return an empty list.
+    ``own_files`` are on the index that a package must come from, and ``other_files`` are on the
+    other indexes. If no version is in both lists, no hashes are needed and the result is empty.
     """
     own_versions = {file.version.public for file in own_files}
     if own_versions.isdisjoint(file.version.public for file in other_files):

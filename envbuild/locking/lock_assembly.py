@@ -71,7 +71,8 @@ def validate_lock(lock: Lock, origin: str = _FROM_INDEXES) -> Lock:
 def framework_variables(parts: Sequence[StackPart], requested: Collection[str]) -> dict[str, str]:
     """Return the environment variables that the frameworks need in an image.
 
-    Some are set only if a certain package is in ``requested``. If two frameworks set the same
+    ``requested`` names the packages that the user asked for. Some variables are set only for one of
+    them, such as the variable that selects Keras's backend. If two frameworks set the same
     variable, the first framework's value is used.
     """
     variables: dict[str, str] = {}
@@ -88,7 +89,10 @@ def find_vendor_variant(parts: Sequence[StackPart]) -> str | None:
 
 
 def find_vendor_image(parts: Sequence[StackPart]) -> str | None:
-    """Return the base image of the first framework that is distributed as an image."""
+    """Return the container image of the first framework that comes as an image and not as a wheel.
+
+    That image becomes the lock's base image. Return None if there is no such framework.
+    """
     return next((build.image for _, build in parts if build.image), None)
 
 

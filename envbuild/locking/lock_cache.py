@@ -40,10 +40,11 @@ def cached_lock_path(
     local_sources: Sequence[LocalSource],
     matrix: Matrix,
 ) -> Path:
-    """Return the path of a request's lock in the cache.
+    """Return the path at which the lock for this request, target and indexes is cached.
 
-    A new password does not change the path. Neither does an edit to a local source package, unless
-    it changes the package's name, version or requirements.
+    The file name is a hash of these inputs. Index passwords are not part of the hash. For local
+    source packages, the hash covers their metadata and build needs but not their code, so editing
+    the code keeps the same lock.
     """
     wheel_paths = [urls.local_path(url) for url in sources.wheel_urls]
     # A local project's path dependencies and constraints are part of the request.
@@ -71,9 +72,10 @@ def load_cached_lock(
     progress: Progress,
     matrix: Matrix,
 ) -> Lock | None:
-    """Return the lock cached at ``path``, updated to the current copies of its local packages.
+    """Return the lock cached at ``path``, or None if it is missing, damaged or out of date.
 
-    Return None if it is missing or damaged, or cannot be used any more.
+    The user may have edited a local package, such as ``-e .``, since the lock was made. So the
+    lock's entries for ``local_sources`` are updated with their current hashes.
     """
     try:
         stored = read_lock(path)
@@ -122,7 +124,10 @@ def _update_local_copies(lock: Lock, local_sources: Sequence[LocalSource]) -> Lo
 
 
 def _has_lost_source(lock: Lock) -> bool:
-    """Return whether a source package that existed only in the download cache is gone from it."""
+    """Return whether the archive of a locked source package is gone and cannot be downloaded again.
+
+    For example, the archive that envbuild made of a local folder exists only in the download cache.
+    """
     for entry in lock.sdists:
         is_only_in_cache = entry.recipe and entry.recipe.origin != "index" and not entry.url
         if is_only_in_cache and not find_cached_download(entry.file, entry.sha256):
@@ -131,7 +136,10 @@ def _has_lost_source(lock: Lock) -> bool:
 
 
 def _has_rebuilt_wheel(lock: Lock, locked_at_ns: int, sources: Sources) -> bool:
-    """Return whether a locked file in a ``--find-links`` folder has changed under the same name."""
+    """Return whether a locked file in a ``--find-links`` folder has changed under the same name.
+
+    ``locked_at_ns`` is the time when the lock was saved. Only files changed since then are hashed.
+    """
     folders = filter(None, map(urls.local_path, sources.find_links))
     for folder, entry in product(folders, lock.distributions):
         path = folder / entry.file

@@ -58,7 +58,10 @@ def choose_layer(
     python: str,
     matrix: Matrix,
 ) -> Layer:
-    """Return the image layer for a file. Files that change less often go into lower layers."""
+    """Return the image layer for a file. Files that change less often go into lower layers.
+
+    ``stack_packages`` names the frameworks and their dependencies.
+    """
     if file.is_source:
         return "source"
     if name == "pip" and python == "2.7":

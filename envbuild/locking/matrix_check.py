@@ -57,7 +57,11 @@ def find_matrix_mismatches(
 def _find_locked_build(
     framework_name: str, lock: Lock, locked_versions: Mapping[str, str], matrix: Matrix
 ) -> StackPart | None:
-    """Return the build of a framework that the lock has. One release can have several builds."""
+    """Return the compatibility matrix's entry for a framework's locked build, or None.
+
+    One release can have several builds, so the wheel's full version in ``locked_versions``, such as
+    ``2.7.1+cu126``, is compared too.
+    """
     for part in find_stack_parts(lock.stack, matrix):
         framework, build = part
         is_locked = not build.package or locked_versions.get(build.package) == wheel_version(build)
@@ -69,7 +73,10 @@ def _find_locked_build(
 def _find_unmet_needs(
     part: StackPart, lock: Lock, locked_versions: Mapping[str, str], overridden_packages: set[str]
 ) -> Iterator[str]:
-    """Yield a phrase such as "needs numpy" for each way in which a lock does not suit a build."""
+    """Yield a phrase such as "needs numpy" for each requirement of a build that the lock fails.
+
+    ``part`` is the framework's build. Requirements on ``overridden_packages`` are not checked.
+    """
     framework, build = part
     python, cudnn = lock.stack.python, lock.stack.cudnn
     if not is_in_range(python, build.python):

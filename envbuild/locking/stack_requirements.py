@@ -23,10 +23,10 @@ _CUDA_COMPILER_WHEELS = ("nvidia-cuda-crt", "nvidia-cuda-nvcc", "nvidia-nvvm")
 
 
 class StackRequirements(NamedTuple):
-    """The requirements for solving a request on one stack: the stack's, and the user's."""
+    """The requirements to solve for one stack, split into the stack's and the user's."""
 
     stack_query: SolverQuery
-    """The query for the pinned frameworks, and for the packages they need but do not declare."""
+    """The query that pins the frameworks, and adds the dependencies that their metadata omits."""
     user_requirements: list[str]
     """The requested packages that are not frameworks. Companions like torchvision are included."""
     requested: list[str]
@@ -51,10 +51,10 @@ def non_framework_requirements(request: Request, matrix: Matrix) -> list[Require
 
 
 def other_distribution_names(candidate: Candidate) -> tuple[str, ...]:
-    """Return the distribution names of the stack's frameworks, except the chosen distributions.
+    """Return the other package names under which the stack's frameworks are published.
 
-    For example, if ``tensorflow-gpu`` is chosen, the result has ``tensorflow``. Installing both
-    would make them overwrite each other's files.
+    For example, if the stack uses ``tensorflow-gpu``, the result has ``tensorflow``. Such packages
+    must be left out, because they would overwrite the framework's files.
     """
     return tuple(
         name
@@ -72,7 +72,7 @@ def pin_stack(
     preferred_versions: Mapping[str, str] | None = None,
     matrix: Matrix,
 ) -> StackRequirements:
-    """Return the request's requirements with the candidate's builds pinned exactly.
+    """Return the request's requirements, with each framework pinned to its build in ``candidate``.
 
     A companion, such as torchvision, gets its version from ``preferred_versions`` if that version
     suits the framework's build. The pins use ``===``, because ``==2.7.1`` would also match a
@@ -84,7 +84,7 @@ def pin_stack(
     user_requirements = [str(item) for item in other_packages]
     requested = [item.name for item in other_packages]
     stack_constraints = [str(item) for item in constraints if not matrix.framework_named(item.name)]
-    # pip is there for the images that people derive from this one.
+    # pip is installed so that people can add packages in images that they derive from this image.
     stack_requirements = ["pip"]
     # --as-of does not apply to packages that envbuild adds, which may be newer than the stack.
     exempt_from_as_of = ["pip"]
@@ -140,10 +140,12 @@ def plain_uv_query(
     indirect_frameworks: Collection[str],
     matrix: Matrix,
 ) -> SolverQuery:
-    """Return the query that the user would give to uv: in the user's order, with no pins added.
+    """Return the query that the user would give to uv if they did not use envbuild.
 
-    The candidate only decides which distribution a name means, such as ``cupy-cuda12x`` for
-    ``cupy``. The ``indirect_frameworks`` are left out, since the user did not ask for them.
+    It has the user's requirements in their original order, with no pins added. The stack
+    ``candidate`` decides which package a framework's name means, such as ``cupy-cuda12x`` for
+    ``cupy``. ``indirect_frameworks`` are left out, because they are only dependencies of other
+    packages.
     """
     pinned = pin_stack(candidate, request, python, matrix=matrix).stack_query
     pinned_extras = {item.name: item.extras for item in map(Requirement, pinned.requirements)}
@@ -213,7 +215,10 @@ class _CudaWheels(NamedTuple):
 
 
 def _select_cuda_wheels(candidate: Candidate) -> _CudaWheels:
-    """Return requirements on NVIDIA's wheels, for frameworks that need but do not declare CUDA."""
+    """Return the requirements that install CUDA from NVIDIA's wheels.
+
+    They are empty unless a framework needs CUDA libraries and does not list them as dependencies.
+    """
     if candidate.provider.origin != "wheels":
         return _CudaWheels([], [], [])
     cuda = parse_version(candidate.cuda or "0")

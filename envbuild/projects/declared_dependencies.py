@@ -21,10 +21,14 @@ class DeclaredDependencies:
     cuda: str | None = None
     cudnn: str | None = None
     notes: list[str] = field(default_factory=list)
-    """Complete sentences for the user."""
+    """Warnings to show to the user about this file, each a complete sentence."""
     changed: list[tuple[str, str]] = field(default_factory=list)
     """The entries that envbuild changed or ignored, as ``(heading, item)`` pairs for the user."""
 
     def note_change(self, heading: str, item: str) -> None:
-        """Record a change. Items with the same heading are shown as "heading: a, b, c."."""
+        """Record that envbuild changed or ignored ``item``, an entry of the file.
+
+        ``heading`` says what happened. Items with the same heading are shown to the user together,
+        as in "These keys are not read: a, b."
+        """
         self.changed.append((heading, item))

@@ -24,7 +24,10 @@ _OVERLONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_DEPTH}}}", r
 
 @contextmanager
 def prefix_errors(location: object) -> Iterator[None]:
-    """Prefix the message of any ``BadInputError`` in the block with a file name or a key."""
+    """Put ``location`` before the message of any ``BadInputError`` raised in the ``with`` block.
+
+    ``location`` is a file name or a key, so the message becomes like ``envbuild.toml: It is ...``.
+    """
     try:
         yield
     except BadInputError as error:

@@ -23,7 +23,10 @@ def try_parse_requirement(line: str) -> Requirement | None:
 
 
 def with_marker(requirement: Requirement, *markers: Marker | str | None) -> Requirement:
-    """Return a copy of the requirement that applies only where these markers are true as well."""
+    """Return a copy of the requirement with ``markers`` joined to its marker by ``and``.
+
+    A marker that is None or empty is skipped.
+    """
     conditions = [f"({marker})" for marker in (requirement.marker, *markers) if marker]
     combined = Requirement(str(requirement))
     if conditions:

@@ -241,7 +241,11 @@ def _get_requirements(fields: dict[str, Any], key: str, folder: Path) -> list[st
 def _get_tables(
     fields: dict[str, Any], key: str, known: Collection[str]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each table of an array such as ``[[checks]]``, after a label for error messages."""
+    """Yield a label and the contents of each table in an array such as ``[[checks]]``.
+
+    The label, such as ``[[checks]] number 2``, is for error messages. ``known`` lists the keys that
+    a table may have.
+    """
     tables = fields.get(key, [])
     if isinstance(tables, dict):
         tables = [tables]

@@ -14,7 +14,8 @@ _EXACT_PIN = re.compile(r"==([0-9]{1,4}(?:\.[0-9]{1,4})?)[0-9.*]*")
 def parse_python_range(text: str) -> str:
     """Return the version specifier for text such as ``>=3.9`` or ``3.10.4``.
 
-    One version stands for its whole series, because an image has the newest release of a series.
+    A single version allows its whole series, so ``3.10.4`` gives ``==3.10.*``. That is because an
+    image has the newest release of a series.
     """
     text = text.strip()
     if not text:

@@ -105,7 +105,10 @@ class _RequirementsReader:
         self._visited: set[tuple[Path, str, bool]] = set()
 
     def format_notes(self) -> list[str]:
-        """Return the notes for the user, each with the entries it applies to: ``Note: a, b.``"""
+        """Return the notes for the user about changed or ignored entries.
+
+        Entries with the same heading share one note, as in ``Heading: a, b.``
+        """
         notes = []
         for heading, items in self._items_by_note.items():
             if items:
@@ -115,7 +118,10 @@ class _RequirementsReader:
         return notes
 
     def read_file(self, path: Path, as_constraints: bool) -> None:
-        """Read a file, in a format chosen by its name or content. No file is read twice."""
+        """Read a file, in a format chosen by its name or content. No file is read twice.
+
+        With ``as_constraints``, its requirements count as constraints, as with pip's ``-c``.
+        """
         if re.match(r"https?:/", str(path)):
             raise BadInputError("-r takes a file on this machine, not a URL.", "Download it first.")
         path, extras = _split_extras(path)
@@ -235,9 +241,10 @@ class _RequirementsReader:
                 self._add_note(path, "After a requirement, these options have no effect", name)
 
     def _remove_conda_build_path(self, text: str, path: Path) -> str:
-        """Replace a conda build path from ``pip freeze`` with a requirement that can be installed.
+        """Repair a line that ``pip freeze`` prints for a package that conda installed.
 
-        ``name @ file:///croot/...`` becomes ``name``, or ``name==1.0`` if the path shows a version.
+        Such a line, like ``name @ file:///croot/...``, names a folder on conda's build machine. It
+        becomes ``name``, or ``name==1.0`` if the path shows a version. Other lines are unchanged.
         """
         match = _CONDA_BUILD_PATH.match(text)
         if not match:
@@ -324,7 +331,7 @@ def _split_extras(path: Path) -> tuple[Path, str]:
 
 
 def _is_source_tree(text: str) -> bool:
-    """Return whether a requirement is a path or a URL of anything but a wheel."""
+    """Return whether a requirement gives a path or a URL, and that location is not a wheel."""
     if re.search(r"\.whl([?#\s]|$)", text):
         return False
     return bool(re.match(r"-e |/|[a-z+]+://|[\w.-]+ *(\[[^]]*\])? *@", text))

@@ -11,10 +11,11 @@ from envbuild.util.secret_files import strip_url_secrets
 def apply_vendor_page_rules(
     files: RequirementsFiles, mirrors_only: bool, matrix: Matrix
 ) -> tuple[RequirementsFiles, list[str]]:
-    """Return ``files`` with its index settings adjusted, and a note if any index was dropped.
+    """Adjust the use of framework vendors' indexes, such as PyTorch's, in the ``-r`` files.
 
-    A vendor's page that is given as ``--index-url`` becomes an extra index, so that the default
-    index is still searched. With ``mirrors_only``, vendors' pages are dropped.
+    If such an index is given as ``--index-url``, it becomes an extra index, so that the default
+    index is still searched. With ``mirrors_only``, such indexes are dropped. Return the changed
+    copy of ``files``, and a note if any index was dropped.
     """
     index_url = files.index_url
     extra_urls = files.extra_index_urls

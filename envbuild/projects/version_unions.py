@@ -20,7 +20,10 @@ class JoinedRanges(NamedTuple):
 
     specifier: str
     is_exact: bool
-    """False if no specifier can express all the alternatives, so the lower ranges were dropped."""
+    """Whether the specifier allows all the versions that the alternatives allow.
+
+    If one specifier cannot express them all, it keeps only the highest ranges, and this is False.
+    """
 
 
 class _VersionRange(NamedTuple):
@@ -34,6 +37,8 @@ def join_alternatives(alternatives: list[list[str]]) -> JoinedRanges:
     """Return a specifier for the alternatives, each of which is a list of specifier clauses.
 
     The specifier never allows a version that none of the alternatives allows.
+
+    For example, ``[[">=1", "<2"], [">=3", "<4"]]`` gives ``>=1,<4,!=2.*``.
     """
     if len(alternatives) == 1:
         return JoinedRanges(",".join(alternatives[0]), is_exact=True)

@@ -65,10 +65,11 @@ def lock_environment(
     *,
     matrix: Matrix,
 ) -> EnvironmentLock:
-    """Lock the packages of an environment, and then apply ``request`` on top of them.
+    """Lock the packages of an installed environment, and then change the lock as ``request`` asks.
 
-    ``python`` is the environment's interpreter or its folder. No code of its packages is run, and
-    the result is not checked against any GPU or driver.
+    ``request`` can add packages or change versions. ``python`` is the environment's interpreter or
+    its folder. No code of the installed packages is run, and the result is not checked against any
+    GPU or driver.
     """
     _refuse_unsupported_options(request)
     interpreter = find_interpreter(python)
@@ -111,7 +112,11 @@ def _refuse_unsupported_options(request: Request) -> None:
 
 
 def _choose_python_series(installed: str, request: Request, matrix: Matrix) -> str:
-    """Return the image's Python series: ``installed`` if it is supported, or else ``--python``."""
+    """Return the Python series for the image, such as ``3.12``.
+
+    Use ``installed``, the environment's series, if envbuild supports it. Otherwise use the series
+    given with ``--python``.
+    """
     if installed in matrix.pythons:
         return installed
     for series in reversed(matrix.pythons):
@@ -124,7 +129,10 @@ def _choose_python_series(installed: str, request: Request, matrix: Matrix) -> s
 
 
 def _lock_survey(survey: EnvironmentSurvey, request: Request) -> tuple[Lock, list[str]]:
-    """Return the lock of the environment as it is, and notes on its conda packages and CUDA."""
+    """Make a lock from the files that ``survey`` chose, before any change that the user requested.
+
+    Also return notes on how the image's conda packages and CUDA differ from the environment's.
+    """
     toolkit: tuple[CondaPackage, ...] = ()
     notes: list[str] = []
     if not survey.has_cuda_from_wheels:
@@ -228,12 +236,15 @@ def _find_top_level_packages(survey: EnvironmentSurvey, parts: Sequence[StackPar
 
 
 def _list_cuda_extras(parts: Sequence[StackPart]) -> list[str]:
-    """Return requirements such as ``jax[cuda12]``, for builds that get CUDA from an extra."""
+    """Return a requirement such as ``jax[cuda12]`` for frameworks that need an extra for CUDA."""
     return [f"{build.package}[{build.extra}]" for _, build in parts if build.extra]
 
 
 def _list_requested_changes(request: Request, lock: Lock) -> list[str]:
-    """Return the request as a list of changes for ``relock``."""
+    """Convert the request to the requirement strings that ``relock`` takes.
+
+    For example, ``numpy<2 --python 3.11`` becomes ``["numpy<2", "python==3.11"]``.
+    """
     present = {entry.name for entry in lock.distributions}
     present |= {requirement.name for requirement in parse_requirements(request.requirements)}
     # relock treats each line as a requirement, and would install a package that is only

@@ -33,7 +33,10 @@ class CondaRecord(msgspec.Struct, frozen=True):
 
 
 class CondaEnvironment:
-    """The conda packages installed in a prefix. It is empty for a non-conda environment."""
+    """The conda packages that are installed in an environment's folder, ``prefix``.
+
+    There are none if ``prefix`` is None or is not a conda environment.
+    """
 
     def __init__(self, prefix: Path | None, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -49,7 +52,7 @@ class CondaEnvironment:
 
     @cached_property
     def by_metadata_folder(self) -> dict[str, CondaRecord]:
-        """Map the name of each ``.dist-info`` or ``.egg-info`` to the conda package that has it."""
+        """The conda package that installed each ``.dist-info`` or ``.egg-info``, by folder name."""
         records = {}
         for record in self._records.values():
             for file in record.files:
@@ -70,9 +73,11 @@ class CondaEnvironment:
     def find_left_out(self, in_image: Collection[str]) -> list[CondaRecord]:
         """Return the installed conda packages that will be missing from the image.
 
-        These count as present: Python, the Python packages, the packages in ``in_image``, and all
-        their dependencies. A missing package is not listed if another missing package depends on
-        it.
+        ``in_image`` names the conda packages that the image gets. Python, the Python packages, and
+        the dependencies of all of these do not count as missing either.
+
+        To keep the list short, a missing package is not listed if another missing package depends
+        on it.
         """
         roots = {*in_image, *filter(_PYTHON_RUNTIME.match, self._records)}
         roots |= {record.name for record in self.by_metadata_folder.values()}
@@ -139,7 +144,11 @@ class CondaEnvironment:
 def _solve_nearest(
     record: CondaRecord, other_specs: list[str], sources: Sources, glibc: str
 ) -> CondaPackage | None:
-    """Find an installed package on conda-forge: the same version, or else the same series."""
+    """Find an installed package on conda-forge, in the same version or else the same series.
+
+    The package must be compatible with the conda specs in ``other_specs``. Return None if
+    conda-forge has no such package.
+    """
     for version in (record.version, version_series(record.version)):
         with suppress(BadInputError):
             return solve_without_dependencies(

@@ -67,7 +67,11 @@ def _identify_build(
 
 
 def _has_gpu_kernels(installed: InstalledFramework, folders: Sequence[ImportFolder]) -> bool:
-    """Return false for a framework, such as JAX, that is installed without its CUDA extra."""
+    """Return whether an installed framework has its GPU code.
+
+    A framework such as JAX gets that code from an extra, as in ``jax[cuda12]``, so its files are
+    looked for in ``folders``. For other frameworks, or with no ``folders``, return True.
+    """
     framework = installed.framework
     needs_extra = any(build.extra for build in installed.builds or framework.builds)
     if not folders or not needs_extra:
@@ -86,8 +90,8 @@ def derive_stack(
 ) -> tuple[Stack, list[StackPart]]:
     """Return the stack that the installed frameworks form, and the build of each framework.
 
-    A framework has no build in the result if the compatibility matrix does not know its release.
-    ``versions`` maps the name of every wheel, and of conda's CUDA packages, to its version.
+    The list of builds omits a framework if the compatibility matrix does not know its release.
+    ``versions`` has the version of each Python package and of each conda CUDA package, by name.
     """
     cuda = _choose_cuda(frameworks, versions, matrix)
     if cuda is None:
@@ -142,7 +146,11 @@ def _find_cudnn(parts: Sequence[StackPart], versions: Mapping[str, str], cuda: s
 
 
 def find_cuda_runtimes(versions: Mapping[str, str], matrix: Matrix) -> list[str]:
-    """Return the series of each CUDA runtime among these packages. conda's runtime comes first."""
+    """Return the CUDA series, such as ``11.8``, of each CUDA runtime package in ``versions``.
+
+    ``versions`` maps package names to versions. conda's ``cudatoolkit`` is listed before NVIDIA's
+    ``nvidia-cuda-runtime`` wheels.
+    """
     runtime_wheels = sorted(name for name in versions if name.startswith("nvidia-cuda-runtime"))
     names = [name for name in ("cudatoolkit", *runtime_wheels) if name in versions]
     installed_series = [version_series(versions[name]) for name in names]

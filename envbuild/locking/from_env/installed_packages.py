@@ -104,9 +104,10 @@ def read_installed_packages(
 def find_routes_to_loose_code(
     folders: Sequence[ImportFolder], packages: Collection[InstalledPackage]
 ) -> set[ImportRoute]:
-    """Return the ways in which code that belongs to no installed package gets on the import path.
+    """Say what adds folders to the import path that belong to no installed package.
 
-    The result can contain ``path`` (for ``PYTHONPATH``) and ``link`` (for a ``.pth`` file).
+    The result has ``"path"`` if ``PYTHONPATH`` adds such a folder, and ``"link"`` if a ``.pth``
+    file does.
     """
     known_folders = [folder.path for folder in folders if folder.route not in ("path", "link")]
     for package in packages:
@@ -122,7 +123,7 @@ def find_routes_to_loose_code(
 
 
 def _list_metadata_paths(folder: Path) -> list[Path]:
-    """Return the metadata of the packages in one entry of the import path, newest first."""
+    """Return the ``.dist-info`` and ``.egg-info`` paths in a folder, newest first."""
     if folder.suffix == ".egg" and folder.is_file():
         return [folder]
     paths = []

@@ -19,8 +19,11 @@ from envbuild.util.process import run_captured
 ImportRoute = Literal["site", "system", "user", "path", "link"]
 """How a folder gets on the import path.
 
-``site`` is the environment's site-packages, ``system`` that of the operating system's package
-manager, and ``user`` the user's. ``path`` is ``PYTHONPATH``, and ``link`` is a ``.pth`` file.
+- ``site``: it is the environment's site-packages.
+- ``system``: it has the packages installed by the operating system's package manager.
+- ``user``: it has the packages installed with ``pip install --user``.
+- ``path``: it is listed in ``PYTHONPATH``.
+- ``link``: it is listed in a ``.pth`` file.
 """
 
 # This must run on Python 2.7 too. It drops the current folder from sys.path before any import.
@@ -52,7 +55,10 @@ class PythonInterpreter(NamedTuple):
     release: str
     """The full version, such as ``3.12.4``."""
     prefix: Path
-    """The installation's prefix. For a virtual environment, that of its base installation."""
+    """The folder that Python is installed in.
+
+    For a virtual environment, this is the folder of the Python that it was made from.
+    """
     venv: Path | None = None
     unusual_kind: str | None = None
     """"PyPy" or "the free-threaded build", for use in messages. None for standard CPython."""
@@ -68,7 +74,10 @@ class PythonInterpreter(NamedTuple):
 
     @property
     def uses_prefix_packages(self) -> bool:
-        """Whether it imports from the site-packages under ``prefix``."""
+        """Whether this Python imports from the site-packages under ``prefix``.
+
+        A virtual environment does so only if it was made with ``--system-site-packages``.
+        """
         if self.venv is None:
             return True
         return _read_pyvenv_cfg(self.venv).get("include-system-site-packages", "").lower() == "true"

@@ -1,4 +1,4 @@
-"""Find the wheel or sdist that gives an image the same package as an environment has."""
+"""For each package in an environment, find the wheel or sdist that installs it in an image."""
 
 import re
 from contextlib import suppress
@@ -132,7 +132,11 @@ class FileMatcher:
         return FileMatch(ChosenFile.from_index_file(wheel), note, direct_url=wheel.url)
 
     def _match_absent_wheel(self, package: InstalledPackage, wheel: IndexFile) -> FileMatch:
-        """Find a wheel that is not on this machine: on an index by its hash, or at its URL."""
+        """Find the wheel that a package was installed from, when that file is not on this machine.
+
+        First look on the indexes for a wheel with the same name and hash. Then try to download it
+        from its original URL.
+        """
         for listed in self._indexes.list_files(package.name):
             if listed.name == wheel.name and wheel.sha256 and listed.sha256 == wheel.sha256:
                 return FileMatch(ChosenFile.from_index_file(listed))

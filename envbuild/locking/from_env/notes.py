@@ -73,9 +73,10 @@ def describe_modified_packages(included: Sequence[InstalledPackage]) -> Iterator
 def describe_replacement(
     old: InstalledPackage, old_cuda: str | None, replacement: ReplacementBuild, added: list[str]
 ) -> str:
-    """Return the note which says that the image has another build of an installed framework.
+    """Return a note that the image has ``replacement`` in place of the installed framework ``old``.
 
-    ``added`` names the dependencies that come into the image with the new build.
+    ``old_cuda`` is the CUDA series that the replacement was meant to match, if known. ``added``
+    names the dependencies that come into the image with the replacement.
     """
     package = replacement.part.build.package
     new = f"{package} {replacement.files[package].version}"
@@ -108,7 +109,7 @@ def _list_versions(lock: Lock) -> dict[str, str]:
 
 
 def _join_names(names: list[str]) -> str:
-    """Return "a, b and c". A long list is cut short."""
+    """Join names as "a, b and c". A long list ends with a count, such as "and 5 more packages"."""
     if len(names) == 1:
         return names[0]
     if len(names) > _MAX_LISTED_NAMES + 1:

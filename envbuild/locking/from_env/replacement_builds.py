@@ -47,11 +47,15 @@ def needs_replacement(
     has_conda_cuda: bool,
     is_foreign_platform: bool,
 ) -> bool:
-    """Return whether an installed framework needs a published build and its dependencies.
+    """Return whether an installed framework's dependencies must be solved again for the image.
 
-    That is so if the published wheel has other dependencies than the installed build. For example,
-    conda's torch gets CUDA from conda packages, but the torch wheel needs NVIDIA's wheels. If the
-    image got only the torch wheel, it would have no CUDA libraries.
+    Normally the image gets one file for each installed package, here ``matched_file``. That is not
+    enough if the framework's wheel has other dependencies than the installed build. For example,
+    conda's torch gets CUDA from conda packages, but the torch wheel needs NVIDIA's wheels, which
+    the environment does not have.
+
+    ``has_conda_cuda`` means that conda installed CUDA in the environment. ``is_foreign_platform``
+    means that the environment is for another operating system or processor than the image.
     """
     framework = matrix.framework_named(package.name)
     if framework is None or package.version is None or package.direct_url:
@@ -76,6 +80,9 @@ def find_replacement(
     """Find a published build of the installed framework's release, or return None.
 
     Prefer a build for the series ``cuda``, and then the build with the nearest CUDA series.
+
+    ``companion_pins`` are the installed versions of its companions, such as
+    ``torchvision==0.22.1``. They are kept if they suit the build.
     """
     assert package.version
     pin = f"{package.name}=={package.version.base_version}"

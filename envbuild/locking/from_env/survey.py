@@ -42,7 +42,10 @@ _PLATFORMS_BY_TAG = {
 
 
 class EnvironmentSurvey:
-    """Lists an environment's packages, chooses a file for each, and notes any differences."""
+    """Lists an environment's packages, and chooses the wheel or sdist that the image gets for each.
+
+    It also writes a note for each package that will be different in the image, or missing from it.
+    """
 
     def __init__(
         self, interpreter: PythonInterpreter, python: str, resolver: DependencyResolver
@@ -104,7 +107,10 @@ class EnvironmentSurvey:
 
     @property
     def has_cuda_from_wheels(self) -> bool:
-        """Whether a replaced framework gets CUDA from wheels, so conda's CUDA is not needed."""
+        """Whether ``replace_frameworks`` chose a build that gets CUDA from wheels.
+
+        If so, the image does not need the CUDA that conda installed in the environment.
+        """
         origins = {replacement.candidate.provider.origin for replacement in self.replacements}
         return "framework" in origins or "wheels" in origins
 
@@ -125,7 +131,8 @@ class EnvironmentSurvey:
     def replace_frameworks(self, requested_cuda: str | None) -> None:
         """Replace each framework build that the image cannot use with a published build.
 
-        The CUDA libraries of the published build are added too.
+        For example, conda's torch is replaced with the torch wheel and the CUDA libraries that the
+        wheel needs. ``requested_cuda`` is the value of ``--cuda``, and selects among the builds.
         """
         has_cuda = bool(find_cuda_runtimes(self.versions, self.matrix) or self.conda.cuda)
         # With --cuda, a framework that relies on the machine's own CUDA gets a runtime too.
@@ -165,7 +172,10 @@ class EnvironmentSurvey:
                     self.notes[name] = note
 
     def find_dependencies(self, roots: Iterable[Requirement]) -> set[str]:
-        """Return the direct and indirect dependencies of ``roots``, by the installed metadata."""
+        """Return the names of the direct and indirect dependencies of ``roots``.
+
+        They are read from the installed packages' metadata, and not from an index.
+        """
         dependencies = set()
         visited = set()
         pending = list(roots)

@@ -41,7 +41,11 @@ _TIME_LIMIT_SECONDS = 300
 _PARALLEL_DOWNLOADS = 8
 
 PinChanges = Mapping[str, str | None]
-"""The override to try for each package. A bare name allows any version, and None keeps the pin."""
+"""The override to try for each package, by name.
+
+For ``numpy``, the value ``"numpy==1.26"`` moves its pin, ``"numpy"`` removes the pin, and None
+keeps the pin that the user wrote.
+"""
 
 
 def relax_pins(
@@ -75,11 +79,11 @@ def relax_pins_for_stack(
     progress: Progress,
     matrix: Matrix,
 ) -> RequestChange:
-    """Suggest overrides when a package pins a framework release that does not fit the target.
+    """Suggest overrides if a package requires a framework release that does not fit the target.
 
-    ``stack`` has framework releases that do fit. Prefer moving the package to a release that works
-    with ``stack``, since the package may be compiled against the framework release that it pins. If
-    that is not possible, override the framework.
+    ``stack`` has framework releases that do fit. First look for another release of the package that
+    works with ``stack``. That is safer, because the package may be compiled against the framework
+    release that it requires. If there is none, suggest overriding the framework's version.
     """
     framework_pins = tuple(f"{name}=={release}" for name, release in stack.frameworks.items())
     with_stack = structs.replace(request, requirements=request.requirements + framework_pins)
@@ -189,7 +193,11 @@ class _PinSearch:
         return True
 
     def _apply_most(self, changes: PinChanges) -> list[str]:
-        """Apply as many changes as possible, by bisection. Return the names whose change failed."""
+        """Apply as many of the changes as possible while the request still has a solution.
+
+        Try them all together. If that fails, try each half in the same way. Return the names of the
+        packages whose change could not be applied.
+        """
         if not changes or self._try_changes(changes):
             return []
         names = list(changes)

@@ -42,8 +42,9 @@ def make_source_entry(
 ) -> LockedFile:
     """Return the lock entry of a source package, with a recipe that says how to build it.
 
-    ``add_build_tools`` later adds the tools and GPU architectures to the recipe. ``other_files``
-    are the chosen files that have no recipe. ``variables`` are environment variables for the build.
+    ``other_files`` are the other files in the lock, and can provide modules that ``setup.py``
+    imports. ``variables`` are environment variables for the build, and ``network`` lets the build
+    use the network. ``add_build_tools`` later adds the tools and GPU architectures to the recipe.
     """
     description = source.description
     variables = dict(variables)

@@ -58,7 +58,11 @@ def fetch_source(
     http: HttpClient,
     matrix: Matrix,
 ) -> FetchedSource:
-    """Fetch the source package that a requirement names. ``include`` is from ``--include``."""
+    """Copy the source package that a requirement names to the cache, and read its metadata.
+
+    ``direct`` is the requirement's parsed path or URL. ``include`` has the files given with
+    ``--include``, which are copied from a folder even if git ignores them.
+    """
     if direct.kind == "git":
         return _fetch_git_commit(requirement, direct, http.sources, matrix)
     path = urls.local_path(direct.location)
@@ -92,9 +96,10 @@ def copy_local_source(
 
 
 def update_source_notes(notes: tuple[str, ...], fetched: FetchedSource) -> tuple[str, ...]:
-    """Replace the notes about a package's left-out files with the notes from its new copy.
+    """Return a cached lock's ``notes``, updated after a local source package was copied again.
 
-    ``notes`` are all the notes of a cached lock. Those on other subjects are kept.
+    The old note on files that were left out of that package is replaced by the notes in
+    ``fetched``. All other notes are kept.
     """
     start = _PRIVATE_FILES_NOTE_START.format(name=fetched.name)
     still_true = [note for note in notes if note in fetched.notes or not note.startswith(start)]

@@ -60,9 +60,10 @@ class SdistReader:
         return SdistRequirements(metadata.requires_python, tuple(requirements))
 
     def uses_wheel_metadata(self, name: str, sdist: IndexFile) -> bool:
-        """Return whether an sdist has not been read yet, and its release has a wheel.
+        """Return whether ``read_requirements`` may miss some requirements of this sdist.
 
-        In that case, ``read_requirements`` relies on the wheel's metadata, which may be incomplete.
+        That can happen if the release has a wheel and the sdist has not been downloaded yet,
+        because the requirements are then read only from the wheel.
         """
         if sdist.url in self._sources_by_url:
             return False

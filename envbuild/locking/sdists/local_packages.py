@@ -57,7 +57,11 @@ class PackageFiles(NamedTuple):
 
 
 def collect_folder_files(folder: Path, include: Collection[str] = ()) -> PackageFiles:
-    """Return the files of a package's folder that go into an image, a context or a bundle."""
+    """Return the files to copy from a local package's folder, for building the package.
+
+    Ignored files, earlier build output and credentials are left out. ``include`` has the files
+    given with ``--include``, which are copied even if they are ignored.
+    """
     selection = _select_files(folder, include)
     if not any(name in selection.files for name in BUILD_FILES):
         for name in BUILD_FILES:

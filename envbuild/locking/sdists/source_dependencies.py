@@ -1,8 +1,9 @@
-"""Find the dependencies that a source package takes from a folder, git, a URL or a special index.
+"""Find the dependencies of a source package that do not come from the usual indexes.
 
-The solver sees a source package as a stub wheel, whose metadata lists dependencies without their
-locations. So each such dependency must be added to the request. Otherwise the solver would take the
-package of the same name from the default index.
+A project can say that a dependency comes from a folder, git, a URL or one named index, as with
+``tool.uv.sources``. The solver never sees this, because it gets only a stub wheel that lists the
+dependencies without their locations. So each such dependency must be added to the request.
+Otherwise the solver would take a package of the same name from the default index.
 """
 
 import os
@@ -50,14 +51,16 @@ class LocalProjects(NamedTuple):
     """A request with the settings and dependencies of its local projects added."""
 
     request: Request
-    """The request, plus all that its local projects require by path or URL, at any depth."""
+    """The request, plus the path and URL dependencies of its local projects, at any depth."""
     indexes: list[ProjectIndex]
 
 
 def follow_local_projects(request: Request, matrix: Matrix) -> LocalProjects:
-    """Add to a request the settings and the path or URL dependencies of its local projects.
+    """Read the local projects that a request names, such as ``-e .``, and extend the request.
 
-    Local projects that those projects depend on are read too. The network is not used.
+    Add their constraints and overrides, and each dependency that they give by path or URL. Also
+    return the indexes that they define. Local projects that they depend on are read too. The
+    network is not used.
     """
     request = apply_overrides(request, matrix)
     follower = DependencyFollower(request, matrix)
@@ -128,10 +131,10 @@ class DependencyFollower:
         return [*self.settings.notes, *changes]
 
     def read_project(self, requirement: Requirement, archive: Path | None) -> None:
-        """Read the source package that a requirement names, and record its dependencies' locations.
+        """Read a requirement's source package, and record where its dependencies come from.
 
-        ``archive`` is the path of the package's archive on this machine. It is ignored for a
-        folder.
+        ``take_new_requirements`` then returns the dependencies that have a path or URL. ``archive``
+        is the path of the package's archive on this machine, and is ignored for a folder.
         """
         direct = parse_direct_reference(requirement)
         assert direct
@@ -258,7 +261,10 @@ class DependencyFollower:
                 self._overridden_packages.add(override.name)
 
     def _check_build_requirements(self, files: SourceFiles, locations: DependencySources) -> None:
-        """Raise ``BadInputError`` if the project gives a build requirement its own URL or index."""
+        """Raise ``BadInputError`` if a build requirement must come from a URL or a named index.
+
+        envbuild takes build requirements only from the usual indexes.
+        """
         for line in read_build_system(files).requirements:
             requirement = try_parse_requirement(line)
             if not requirement or is_part_of_framework(requirement.name, self._matrix):

@@ -56,9 +56,10 @@ class SourceDescription(NamedTuple):
     """Whether the build compiles CUDA code: ``required``, ``optional``, or None for never."""
     has_compiled_code: bool
     script_imports: tuple[str, ...]
-    """The guessed package names of third-party modules that ``setup.py`` imports.
+    """The third-party packages that ``setup.py`` imports, as guessed from the module names.
 
-    Well-known build tools are not listed here, but in ``build_requirements``.
+    For example, ``import yaml`` gives ``pyyaml``. Well-known build tools are listed in
+    ``build_requirements`` instead.
     """
     has_setup_py: bool
 

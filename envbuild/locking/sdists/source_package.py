@@ -29,5 +29,5 @@ class SourcePackage(NamedTuple):
 
     @property
     def version(self) -> str:
-        """The version to lock."""
+        """The package's version, or ``UNKNOWN_VERSION`` if it is known only after a build."""
         return self.description.version or UNKNOWN_VERSION

@@ -152,10 +152,11 @@ class StubIndex(ThreadingHTTPServer):
         return entries
 
     def _list_real_wheels(self, name: str, *, has_stubs: bool) -> list[dict[str, Any]]:
-        """Return the real wheels that must be listed next to a package's stub wheels.
+        """Return a package's wheels from the real indexes, if uv would otherwise not see them.
 
-        With the first-index strategy, uv reads no other index once it finds the package on this
-        index. With any other strategy, the result is empty.
+        With ``--index-strategy=first-index``, uv reads only the first index that has a package. The
+        stub index comes first, so it must list the real wheels too. With any other strategy, the
+        result is empty.
         """
         index = self._catalog.index
         variant = self._query.vendor_variant

@@ -1,6 +1,7 @@
-"""Stub wheels, which contain only the metadata of a source package.
+"""Write stub wheels: wheels that have the metadata of a source package, but no code.
 
-A solver gets the stub in place of the source package, whose ``setup.py`` uv would otherwise run.
+uv would run a source package's ``setup.py`` to learn its requirements. To prevent that, the solver
+gets the stub in place of the source package.
 """
 
 import hashlib
@@ -23,7 +24,10 @@ def stub_file_name(name: str, version: str) -> str:
 
 
 def write_source_stub(name: str, source: SourcePackage) -> Path:
-    """Write a source package's stub wheel to a separate cache folder, and return its path."""
+    """Write a wheel with only a source package's metadata to the cache, and return its path.
+
+    Each source package gets a different folder, so the folder's name identifies the package.
+    """
     requirements = parse_requirements(source.description.requirements)
     for requirement in requirements:
         # Drop the URL, or uv would download and build that dependency. The dependency is added to

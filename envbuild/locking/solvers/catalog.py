@@ -136,9 +136,10 @@ class PackageCatalog:
     def best_files(self, name: str, python: str, *, ignore_as_of: bool = False) -> list[IndexFile]:
         """Return the files of a package that this Python may be able to install, newest first.
 
-        Each release contributes its best wheel. On old Pythons, a release with no wheel contributes
-        the sdists that seem to need no compiler. This reads only the index's page, so check a file
-        with ``is_installable`` before using it.
+        For each release, the list has its best wheel. On Python 3.10 and older, a release with no
+        wheel is represented by its sdists, if they seem to need no compiler.
+
+        Only the index's page is read, so check a file with ``is_installable`` before using it.
         """
         python = self._installing_python(name, python)
         all_files = self.index.list_files(name)
@@ -177,15 +178,19 @@ class PackageCatalog:
 
 
 def allows_plain_sdists(python: str) -> bool:
-    """Return whether images with this Python install pure-Python sdists directly with pip.
+    """Return whether an image with this Python can install a pure-Python sdist with no build stage.
 
-    With later Pythons, every sdist is built in a separate build stage.
+    That is true up to Python 3.10, where the image's pip installs such an sdist directly. On later
+    Pythons, every sdist is built in a separate Docker build stage.
     """
     return parse_version(python) <= parse_version(_LAST_PYTHON_FOR_PLAIN_SDISTS)
 
 
 def supports_python(requires_python: str | None, python: str) -> bool:
-    """Return whether a ``Requires-Python`` value allows a Python series. True if it is invalid."""
+    """Return whether a ``Requires-Python`` value allows a Python series, such as ``3.12``.
+
+    A missing or invalid value allows every series.
+    """
     try:
         return SpecifierSet(requires_python or "").contains(assumed_python_release(python))
     except InvalidSpecifier:

@@ -61,7 +61,11 @@ class DependencyResolver:
         return dict(solution.files)
 
     def solve_buildable(self, query: SolverQuery) -> ChosenFiles:
-        """Solve, and raise ``ConflictError`` if a chosen sdist is too old for the Python."""
+        """Solve as ``solve`` does, and check that the chosen sdists are likely to build.
+
+        Raise ``ConflictError`` if an sdist has compiled code that is too old for the query's
+        Python.
+        """
         files = self.solve(query)
         if query.python != "2.7":
             for name, sdist in self.find_sdists(files).items():
@@ -71,9 +75,11 @@ class DependencyResolver:
     def solve_for_lock(self, query: SolverQuery) -> ChosenFiles:
         """Solve a query, and decide how the chosen sdists are installed.
 
-        If the Python is old and no sdist needs a compiler or special tools, the image's pip
-        installs them, so setuptools and wheel are added to the result. Otherwise, each sdist gets a
-        separate build stage, and the result has a stub wheel in its place (see ``create_stub``).
+        On Python 3.10 and older, if no sdist needs a compiler or build tools that the image lacks,
+        the image's pip installs them directly. setuptools and wheel are then added to the result.
+
+        Otherwise each sdist is built in a separate Docker build stage. To mark that, the result has
+        a stub wheel in place of the sdist (see ``create_stub``).
         """
         files = self.solve_buildable(query)
         if query.python == "2.7":
@@ -132,8 +138,9 @@ class DependencyResolver:
     def may_require_excluded(self, query: SolverQuery, files: ChosenFiles) -> bool:
         """Return whether any of the chosen files may depend on a package in ``query.excluded``.
 
-        False is certain, and true means "possibly". This asks uv, which is much faster than reading
-        the metadata of every wheel.
+        False means that none does. True means that one might, so the caller must read their
+        metadata to be sure. This check asks uv, which is much faster than reading the metadata of
+        every wheel.
         """
         if not query.excluded:
             return False
@@ -151,9 +158,9 @@ class DependencyResolver:
         return any(name in needed for name in query.excluded)
 
     def find_vendor_wheels(self, pins: list[str], python: str, variant: str | None) -> ChosenFiles:
-        """Look up the wheels for the pins that have a local version such as ``+cu126``.
+        """Find the wheels on PyTorch's index for pins such as ``torch===2.7.1+cu126``.
 
-        They are on PyTorch's index, which ``catalog`` does not cover.
+        ``variant`` is the version suffix, here ``cu126``. Pins without that suffix are ignored.
         """
         vendor_pins = [pin for pin in pins if pin.endswith(f"+{variant}")]
         if not vendor_pins:

@@ -131,7 +131,7 @@ class IndexProvider(resolvelib.AbstractProvider[Requirement, FileCandidate, Pack
 
 @dataclass(frozen=True)
 class LockPins:
-    """The files of an existing lock, which a solve changes as little as possible."""
+    """The files of an existing lock, and the rules for which of them a solver may change."""
 
     graph: DependencyGraph
     unmet: Collection[DependencyKey]
@@ -146,11 +146,15 @@ class LockPins:
     def ignore_unmet(
         self, parent: str | None, requirements: Iterable[Requirement]
     ) -> list[Requirement]:
-        """Relax the requirements of ``parent`` that the existing lock does not satisfy.
+        """Weaken ``requirements``, so that the solver does not fix the lock's old conflicts.
 
-        Such a requirement loses its version range if its package is locked. If the package is not
-        locked, the requirement is dropped, unless the user asks for that package. URLs are removed
-        from all requirements.
+        ``parent`` is the package that declares the requirements, or None for top-level ones. For
+        each requirement that the existing lock already fails:
+
+        - If the required package is locked, any version of it is allowed.
+        - Otherwise the requirement is dropped, unless the user asks for that package.
+
+        URLs are removed from all requirements.
         """
         relaxed = []
         for original in requirements:
@@ -167,10 +171,10 @@ class LockPins:
 
 
 class PinnedProvider(IndexProvider):
-    """Offers resolvelib each package's locked file first.
+    """Offers resolvelib the files of an existing lock, so that few packages change.
 
-    Once a package is unpinned, its other releases are offered too, starting with those nearest to
-    the locked version.
+    While a package is pinned, only its locked file is offered. Once it is unpinned, its other
+    releases are offered too, starting with those nearest to the locked version.
     """
 
     def __init__(self, catalog: PackageCatalog, query: SolverQuery, pins: LockPins) -> None:
@@ -182,10 +186,11 @@ class PinnedProvider(IndexProvider):
         self._pinned = set(self._reusable_files) - set(pins.changed_packages)
 
     def unpin_for_conflict(self, required: set[str], parents: set[str]) -> bool:
-        """Unpin the packages that probably cause a conflict. Return false if none is left to unpin.
+        """Unpin the packages that probably cause a conflict. Return False if none was still pinned.
 
-        Unpin the first of these groups that has a pinned package: the ``required`` packages, the
-        ``parents`` that require them, or all packages.
+        ``required`` names the packages whose requirements conflict, and ``parents`` the packages
+        that declare those requirements. Unpin ``required``. If none of those was pinned, unpin
+        ``parents``. If none of those was pinned either, unpin every package.
         """
         for suspects in (required, parents, self._pinned):
             if not self._pinned.isdisjoint(suspects):
@@ -194,7 +199,7 @@ class PinnedProvider(IndexProvider):
         return False
 
     def get_dependencies(self, candidate: FileCandidate) -> list[Requirement]:
-        """Return a candidate's dependencies, relaxed where the existing lock does not meet them."""
+        """Return a candidate's dependencies, without the limits that the old lock already broke."""
         if not candidate.file.url:
             return []
         return self._pins.ignore_unmet(candidate.package.name, super().get_dependencies(candidate))

@@ -69,7 +69,8 @@ def _solve_with_pins(query: SolverQuery, provider: PinnedProvider) -> Solution:
             parents = {parent.package.name for _, parent in error.causes if parent}
             if provider.unpin_for_conflict(required, parents):
                 continue
-            # A top-level name with no range only says that the package is in the lock.
+            # Leave top-level requirements with no version range out of the message. They only keep
+            # a locked package installed, and do not explain the conflict.
             causes = [(item, parent) for item, parent in error.causes if item.specifier or parent]
             for constraint in parse_requirements(query.constraints):
                 if constraint.name in required and constraint.specifier:

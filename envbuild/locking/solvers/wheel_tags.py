@@ -23,7 +23,10 @@ def python_abi_tag(python: str) -> str:
 
 @cache
 def rank_wheel_tags(python: str, glibc_minor: int, platform: Platform) -> dict[tags.Tag, int]:
-    """Return the rank of each tag that an image can install. Installers prefer a higher rank."""
+    """Return the rank of each tag that an image can install. Installers prefer a higher rank.
+
+    ``glibc_minor`` is the second part of the image's glibc version, such as 36 for glibc 2.36.
+    """
     systems = []
     for minor in range(glibc_minor, min(_OLD_MANYLINUX_NAMES) - 1, -1):
         systems.append(f"manylinux_2_{minor}")

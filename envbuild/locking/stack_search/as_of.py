@@ -1,4 +1,7 @@
-"""Keep ``--as-of`` from ruling out the dependencies of a framework release from that date."""
+"""Let a framework's dependencies be newer than the ``--as-of`` date when there is no other choice.
+
+Otherwise a framework release that existed on that date might be impossible to install.
+"""
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.indexes.python_index import IndexFile, find_pytorch_index_url
@@ -13,11 +16,11 @@ from envbuild.projects.metadata.requirement_lists import active_requirements
 def exempt_late_dependencies(
     query: SolverQuery, candidate: Candidate, catalog: PackageCatalog
 ) -> SolverQuery:
-    """Return the query with ``--as-of`` lifted for framework dependencies that it would rule out.
+    """Return the query, set to ignore ``--as-of`` for framework dependencies that came too late.
 
-    These are the dependencies with no usable file dated on or before that day. For example, torch
-    2.0.0 pins Triton 2.0.0, whose files were uploaded again five days after torch's release. Also,
-    PyTorch's index gives no upload dates at all.
+    A dependency came too late if it has no usable file dated on or before the ``--as-of`` day. For
+    example, torch 2.0.0 pins Triton 2.0.0, whose files were uploaded again five days after torch's
+    release. Also, PyTorch's index gives no upload dates at all.
     """
     if catalog.as_of is None:
         return query

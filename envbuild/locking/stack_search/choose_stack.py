@@ -1,10 +1,10 @@
 """Choose the best stack on which the user's packages can be installed.
 
-1. uv solves the request on each likely Python, with no framework newer than the target allows
-   (``python_trials``).
-2. The best trial gives the Python and the framework releases. That stack is pinned, and solved
-   again.
-3. If no trial leads to a solution, the stacks are tried in order (``fallback``).
+1. uv solves the request once for each likely Python version, with no framework newer than the
+   target allows. Each such solve is called a trial (see ``python_trials.py``).
+2. The best trial decides the Python and the framework releases. The request is solved again with
+   builds of those releases pinned.
+3. If no trial leads to a solution, the stacks are tried one by one (see ``fallback.py``).
 """
 
 from collections.abc import Collection, Sequence
@@ -51,10 +51,10 @@ def choose_stack(
 
 
 def _pin_stack_of_trial(search: StackSearch, trial: PythonTrial) -> StackChoice | None:
-    """Find a stack for the framework releases of a trial solve, and solve with it pinned.
+    """Solve the request again, with exact framework builds for the releases that ``trial`` found.
 
-    First try to keep all the other package versions of the trial. If that fails, require only that
-    the requested packages are not older. Return None if no stack works.
+    First try to keep every other package at its version in the trial. If that fails, require only
+    that the requested packages are no older than in the trial. Return None if no stack works.
     """
     files, _ = search.resolver.split_off_stubs(trial.files)
     releases = {

@@ -1,4 +1,7 @@
-"""Try the stacks one by one if the trial solves led to no stack, and explain why if all fail."""
+"""Try the candidate stacks one by one, and explain the failure if none works.
+
+This slower search is used when comparing Python versions (``python_trials.py``) gives no stack.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +35,9 @@ def find_any_stack(
 ) -> StackChoice | None:
     """Return the best stack on which some versions of the user's packages can be installed.
 
-    Return None if there is no such stack, or if the limit on attempts is reached.
+    ``best`` is the highest-ranked stack for the target. For each stack, ``preferred_pythons`` are
+    tried before its other Pythons. Return None if no stack works, or if the limit on attempts is
+    reached.
     """
     # The Pythons on which the user's packages have no solution with any remaining stack.
     failed_pythons: set[str] = set()
@@ -68,7 +73,10 @@ def find_any_stack(
 
 
 def explain_failure(search: StackSearch, best: Candidate) -> EnvbuildError:
-    """Return the error that best explains why no stack has a solution."""
+    """Return the error that best explains why no stack has a solution.
+
+    ``best`` is the highest-ranked stack for the target.
+    """
     solutions, conflicts = _solve_packages_on_each_python(search, best, newest_stack=None)
     if not solutions:
         # The packages conflict with each other, whatever the stack.
@@ -100,9 +108,11 @@ def explain_failure(search: StackSearch, best: Candidate) -> EnvbuildError:
 def _solve_packages_on_each_python(
     search: StackSearch, best: Candidate, newest_stack: Candidate | None
 ) -> tuple[list[ChosenFiles], dict[str, ConflictError]]:
-    """Solve the user's packages on the likely Pythons. If all fail, try the other Pythons.
+    """Solve the user's packages on the preferred Pythons of the stack ``best``.
 
-    Return the solutions, and the error for each Python that has no solution.
+    If all of those fail, try the other Pythons. ``newest_stack`` limits the frameworks' versions,
+    as in ``_solve_packages``. Return the solutions, and the error for each Python that has no
+    solution.
     """
     solutions = []
     conflicts = {}
@@ -122,10 +132,11 @@ def _solve_packages_on_each_python(
 def _solve_packages(
     search: StackSearch, python: str, newest_stack: Candidate | None, framework_first: bool = False
 ) -> ChosenFiles | ConflictError:
-    """Solve the user's packages, with no framework newer than in ``newest_stack``, if it is given.
+    """Solve the user's packages without pinning a stack. Return the files, or the conflict error.
 
-    Return the files or the conflict. With ``framework_first``, the stack's first framework is
-    listed first, so that uv chooses its newest possible release.
+    If ``newest_stack`` is given, no framework may be newer than in that stack. With
+    ``framework_first``, its first framework is listed before the user's packages, so that uv
+    chooses the newest possible release of that framework.
     """
     requirements = [str(package) for package in search.user_packages]
     # A local version such as +cu126 is only on PyTorch's index, which this query does not use.
@@ -146,5 +157,8 @@ def _solve_packages(
 
 
 def _clearest_conflict(conflicts: Sequence[ConflictError]) -> ConflictError:
-    """Return the first conflict that does not depend on the Python version, or else the first."""
+    """Choose the conflict to report: the first that is not about a Python version, if there is one.
+
+    Otherwise return the first in the list.
+    """
     return next((c for c in conflicts if not is_specific_to_python(c)), conflicts[0])

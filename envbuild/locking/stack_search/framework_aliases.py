@@ -1,8 +1,8 @@
 """Enforce requirements on a framework's alternative names, such as ``tensorflow-gpu<2.11``.
 
-A lock has only one distribution of each framework, because they overwrite each other's files. The
-solver is told to exclude the other distributions, so it also ignores the version ranges that
-packages require of them. This module checks those ranges against the chosen distribution.
+``tensorflow`` and ``tensorflow-gpu`` overwrite each other's files, so a lock has only one of them.
+The solver is told to leave out the other name, and it then ignores all requirements on that name
+too. This module checks those requirements against the framework release that was chosen.
 """
 
 from collections.abc import Callable
@@ -25,11 +25,11 @@ _MAX_ROUNDS = 12
 def choose_with_alias_requirements(
     request: Request, resolver: DependencyResolver, choose: Callable[[Request], StackChoice]
 ) -> StackChoice:
-    """Call ``choose`` until the chosen frameworks satisfy the requirements on their other names.
+    """Call ``choose`` repeatedly, until requirements on a framework's alternative names are met.
 
-    For example, a package may require ``tensorflow-gpu<2.11`` while ``tensorflow`` is chosen. If
-    such a requirement is not met, first try another release of the framework. If none works, try
-    another release of the package that has the requirement.
+    ``choose`` picks a stack for a request. For example, it may pick ``tensorflow`` 2.15 although a
+    package requires ``tensorflow-gpu<2.11``. Then first try another release of the framework. If
+    none works, try another release of the package that has the requirement.
     """
     choice = choose(request)
     rejections: list[str] = []

@@ -19,7 +19,10 @@ _OLDEST_PYTHON_FOR_SDISTS = "3.10"
 
 
 class PythonTrial(NamedTuple):
-    """The result of a trial solve on one Python, with no framework too new for the target."""
+    """The result of solving a request on one Python version, to compare it with other versions.
+
+    The frameworks were not pinned, only limited to releases that are not too new for the target.
+    """
 
     python: str
     candidate: Candidate
@@ -37,7 +40,11 @@ class _ReleaseRank(NamedTuple):
 def rank_trials(
     trials: Sequence[PythonTrial], requested: Sequence[str], resolver: DependencyResolver
 ) -> list[PythonTrial]:
-    """Sort the trials, best first. ``requested`` are the user's packages, in the user's order."""
+    """Sort the solutions for different Python versions, best first.
+
+    A solution is better if it builds fewer sdists, and then if it has newer releases of the
+    packages in ``requested``. Those are the user's packages, and the earlier ones count for more.
+    """
     newest_releases = _newest_releases(trials)
 
     def score(trial: PythonTrial) -> tuple[object, ...]:
@@ -68,7 +75,7 @@ def framework_versions(candidate: Candidate) -> list[Version]:
 
 
 def sdists_needing_other_python(trial: PythonTrial, resolver: DependencyResolver) -> list[str]:
-    """Return the names of the trial's sdists for which another Python would be better.
+    """Return the packages that ``trial`` builds from an sdist, but that suit another Python better.
 
     Either the release has a wheel for another Python, or it does not support the trial's Python.
     """

@@ -25,8 +25,8 @@ from envbuild.util.errors import BadInputError
 def run_python_trials(search: StackSearch, best: Candidate) -> list[PythonTrial]:
     """Solve the request on several Pythons, and return the successful results, best first.
 
-    The likeliest Pythons of the stack ``best`` are always tried. Other Pythons are tried only if
-    they may give a better result.
+    ``best`` is the highest-ranked stack for the target, and its preferred Pythons are always tried.
+    Other Pythons are tried only if they may give a better result.
     """
     resolver = search.resolver
     requested = [package.name for package in search.user_packages if not package.url]
@@ -82,9 +82,10 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
 def _has_later_release_only_on(
     pythons: Sequence[str], trial: PythonTrial, search: StackSearch
 ) -> bool:
-    """Return whether a requested package could be newer than in ``trial`` on one of ``pythons``.
+    """Return whether one of ``pythons`` may give a requested package a newer release.
 
-    That is the case if its latest allowed release has wheels, but only for Pythons in that list.
+    That is assumed if the package's latest allowed release is newer than in ``trial``, and has
+    wheels only for Pythons in ``pythons``.
     """
     catalog = search.resolver.catalog
     for package in search.user_packages:

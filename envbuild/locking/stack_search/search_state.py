@@ -40,7 +40,7 @@ class StackChoice(NamedTuple):
     plain_uv_files: ChosenFiles
     """What uv alone would choose on this Python. It is empty if uv finds no solution."""
     wheels_only: tuple[str, ...]
-    """The frameworks' dependencies whose sdists were ruled out, so that they need no build."""
+    """The frameworks' dependencies that had to come from wheels, although uv preferred an sdist."""
 
 
 class StackSearch:
@@ -107,7 +107,10 @@ class StackSearch:
         return likely, others
 
     def plain_query(self, candidate: Candidate, python: str) -> SolverQuery:
-        """Return the request as the user would give it to uv."""
+        """Return the query that the user would give to uv if they did not use envbuild.
+
+        It pins no framework. See ``plain_uv_query`` for how ``candidate`` is used.
+        """
         query = plain_uv_query(
             candidate, self.request, python, self._indirect_frameworks, self.matrix
         )
@@ -116,7 +119,11 @@ class StackSearch:
     def try_stack(
         self, candidate: Candidate, python: str, constraints: list[str] | None = None
     ) -> StackChoice | None:
-        """Solve the request with this stack pinned. Return None if that is not possible."""
+        """Solve the request with the stack ``candidate`` pinned, and any extra ``constraints``.
+
+        Return None if there is no solution, or if the stack needs PyTorch's index and that index is
+        unreachable.
+        """
         self.attempts += 1
         try:
             return self._solve_stack(candidate, python, constraints or [])
@@ -167,10 +174,11 @@ class StackSearch:
             return {}
 
     def _limit_stack_to_wheels(self, query: SolverQuery, stack_query: SolverQuery) -> SolverQuery:
-        """Return the query with sdists ruled out for the frameworks' compiled dependencies.
+        """Return ``query``, changed so that the frameworks' compiled dependencies come from wheels.
 
-        Source packages are built after the frameworks are installed. So the frameworks and their
-        dependencies must be installable without a build.
+        Source packages are built only after the frameworks are installed, so nothing that a
+        framework needs can be built from source. ``stack_query`` is the query for the frameworks
+        alone.
         """
         resolver, catalog = self.resolver, self.resolver.catalog
         while True:

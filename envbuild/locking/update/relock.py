@@ -94,7 +94,7 @@ def _is_already_satisfied(changes: RequestedChanges, lock: Lock, matrix: Matrix)
 def _solve_on_nearest_stack(
     update: WheelUpdate, nearest: Candidate, stacks: StackUpdate
 ) -> UpdatedFiles:
-    """Solve the changes on the stack ``nearest``.
+    """Solve the requested changes on ``nearest``, the stack that differs least from the lock's.
 
     If a framework is involved in a conflict, try the stacks with other releases of that framework.
     """

@@ -31,7 +31,7 @@ class RequestedChanges(NamedTuple):
     """
 
     frameworks: tuple[Requirement, ...]
-    """The requirements on frameworks and their companions, whose builds the matrix chooses."""
+    """The requirements on frameworks and their companions, such as torch and torchvision."""
     packages: tuple[Requirement, ...]
     python: str | None
     cuda: str | None
@@ -44,7 +44,10 @@ class RequestedChanges(NamedTuple):
 
 
 def parse_changes(lines: Sequence[str], lock: Lock, matrix: Matrix) -> RequestedChanges:
-    """Parse requirements, which may also be on ``python``, ``cuda`` or ``cudnn``."""
+    """Parse the changes to a lock, which are written as requirements, such as ``numpy<2``.
+
+    The names ``python``, ``cuda`` and ``cudnn`` are allowed too, as in ``python==3.11``.
+    """
     requirements = [Requirement(text) for text in Request.parse(lines).requirements]
     stack = lock.stack
     python = _choose_version("python", requirements, locked_python_release(lock), matrix.pythons)
@@ -90,10 +93,11 @@ def is_chosen_by_matrix(name: str, lock: Lock, matrix: Matrix) -> bool:
 
 
 def is_upgrade(changes: RequestedChanges, lock: Lock, matrix: Matrix) -> bool:
-    """Return whether the changes move the lock to newer versions, and not to older versions.
+    """Return whether the changes ask for newer versions than the lock has, and not for older ones.
 
-    The first requirement that the locked version fails decides. If there is none, the result is
-    true unless Python or CUDA is downgraded.
+    Only the first requirement that the lock fails is considered. For example, with numpy 1.26
+    locked, ``numpy>=2`` is an upgrade and ``numpy<1.20`` is not. If the lock fails no requirement,
+    return True unless Python or CUDA is downgraded.
     """
     locked_versions = {entry.name: entry.version for entry in lock.distributions}
     for requirement in changes.requirements:
@@ -114,9 +118,11 @@ def is_upgrade(changes: RequestedChanges, lock: Lock, matrix: Matrix) -> bool:
 def _choose_version(
     component: str, requirements: Sequence[Requirement], current: str | None, known: Iterable[str]
 ) -> str | None:
-    """Return the new version of Python, CUDA or cuDNN, or None if the current one is acceptable.
+    """Return the new version of Python, CUDA or cuDNN, or None if ``current`` is acceptable.
 
-    ``python==3.10`` means that series, and ``python<3.10`` the nearest series that matches.
+    ``component`` is ``python``, ``cuda`` or ``cudnn``. A pin such as ``python==3.10`` gives that
+    version. A range such as ``python<3.10`` is matched against ``known``, and gives the first match
+    after ``current``, or else the newest match.
     """
     label = _COMPONENT_LABELS[component]
     on_component = [item for item in requirements if item.name == component]

@@ -130,7 +130,11 @@ class StackUpdate:
         )
 
     def _make_request(self, unpinned: Collection[str]) -> Request:
-        """Return a request that pins each unchanged framework, except those in ``unpinned``."""
+        """Return a request for the lock's frameworks, with the user's changes applied.
+
+        Each framework is pinned to its locked release, unless the user changes it or it is in
+        ``unpinned``.
+        """
         lock = self._lock
         requirements = []
         for name, release in lock.stack.frameworks.items():
@@ -218,9 +222,11 @@ def _candidate_from_lock(lock: Lock, matrix: Matrix) -> Candidate:
 def _measure_move(
     old: str | None, new: str, known_releases: Iterable[str], prefer_newer: bool
 ) -> _VersionMove:
-    """Count the known releases from ``old`` to ``new``, and check the direction of the change.
+    """Return a sort key for changing a version from ``old`` to ``new``. A smaller key is better.
 
-    If ``old`` is None, count from the newest known release.
+    A change in the direction that ``prefer_newer`` asks for is best. After that, a change is better
+    if it passes fewer of ``known_releases``. If ``old`` is None, count from the newest known
+    release.
     """
     releases = {parse_version(release) for release in known_releases}
     if old is None:

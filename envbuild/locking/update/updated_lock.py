@@ -128,9 +128,10 @@ def _update_entries(update: WheelUpdate, solved: UpdatedFiles) -> list[LockedFil
 def _update_variables(
     update: WheelUpdate, candidate: Candidate, requested: set[str]
 ) -> dict[str, str]:
-    """Return the lock's environment variables, updated for the new frameworks.
+    """Return the lock's environment variables, updated for the frameworks of the new stack.
 
-    A variable changes only if the old and the new frameworks have different defaults for it.
+    Each stack has default values for some variables. A variable is changed only if its default
+    differs between the old and the new stack.
     """
     old_defaults = framework_variables(update.current.parts, update.lock.requested)
     new_defaults = framework_variables(candidate.parts, requested)
@@ -194,7 +195,10 @@ def _update_toolkit_packages(update: WheelUpdate, candidate: Candidate) -> tuple
 def _update_build_tools(
     lock: Lock, old: Lock, target: Target, resolver: DependencyResolver
 ) -> Lock:
-    """Choose the build tools again if a source package, or what it is built against, changed."""
+    """Return ``lock`` with its build tools chosen again, if the tools of ``old`` may not fit.
+
+    That is the case if the stack, a source package, NumPy, a framework or a companion has changed.
+    """
 
     def build_inputs(each: Lock) -> tuple[object, ...]:
         abi_wheels = [w for w in each.wheels if is_abi_dependency(w.name, resolver.matrix)]

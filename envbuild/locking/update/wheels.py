@@ -107,7 +107,7 @@ class WheelUpdate:
 
     @cached_property
     def _pins(self) -> LockPins:
-        """The lock's files, and its unmet dependencies that the solve does not have to fix."""
+        """The locked files that the solver should keep, and the old conflicts it may ignore."""
         graph, changes = self._graph, self.changes
         roots = active_requirements(self._current_stack_query.requirements, graph.python)
         unmet = graph.unmet_dependencies(roots + parse_requirements(graph.files))
@@ -197,10 +197,11 @@ class WheelUpdate:
         return query._replace(constraints=constraints)
 
     def _yield_to_user(self, lines: Iterable[str]) -> list[Requirement]:
-        """Parse a stack's requirements, without the version ranges of packages the user changes.
+        """Parse a stack's requirements, and let the user's requested changes take priority.
 
-        The user's version must win even over a limit such as ``numpy<2``, because the user may be
-        trying to reproduce the failure that the limit prevents.
+        The version range is removed for each package that the user changes. The user's version must
+        win even over a limit such as ``numpy<2``, because the user may be trying to reproduce the
+        failure that the limit prevents.
         """
         changed_packages = {requirement.name for requirement in self.changes.packages}
         requirements = active_requirements(lines, self.python)
@@ -210,7 +211,11 @@ class WheelUpdate:
         return requirements
 
     def _find_packages_to_keep(self, candidate: Candidate) -> list[str]:
-        """Return the locked packages that must stay even if nothing is known to require them."""
+        """Return the locked packages to require by name, so that the solver does not drop them.
+
+        These include the packages that the user originally requested, and those that no other
+        package is known to require.
+        """
         graph = self._graph
         locked = set(graph.files)
         requested = locked & set(self.lock.requested)
@@ -250,7 +255,10 @@ class WheelUpdate:
     def _find_new_vendor_wheels(
         self, stack_pins: Collection[Requirement], variant: str | None
     ) -> dict[str, IndexFile]:
-        """Find wheels on PyTorch's index for the stack's pins that the locked files do not meet."""
+        """Find the wheels on PyTorch's index that the new stack needs and the lock lacks.
+
+        ``variant`` is the CUDA suffix of their versions, such as ``cu126``.
+        """
         if self.python == self.lock.stack.python:
             stack_pins = [pin for pin in stack_pins if not self._graph.satisfies(pin)]
         wheels = self.resolver.find_vendor_wheels(

@@ -74,9 +74,10 @@ def read_environment_yml(text: str, matrix: Matrix) -> DeclaredDependencies:
 
 
 def _add_pip_lines(declared: DeclaredDependencies, pip_lines: list[str]) -> None:
-    """Add the lines of the ``pip:`` list to ``declared``.
+    """Add the lines of an ``environment.yml``'s ``pip:`` list to ``declared``.
 
-    conda runs pip last, so a version in that list replaces the conda entry for the same package.
+    If that list gives a version for a package, the package's conda entry is removed. This matches
+    conda, which runs pip last.
     """
     pinned_by_pip = set()
     for line in pip_lines:

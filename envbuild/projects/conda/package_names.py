@@ -1,7 +1,7 @@
-"""Map the name of a conda package to the name of the same project on the Python index.
+"""Map the name of a conda package to the name of the same project on the Python index (PyPI).
 
-The two are separate namespaces: the index's ``boost`` and ``hmmer`` are not conda's. A name is
-therefore never guessed. It is looked up in ``matrices/names.csv``, and then in
+The same name can mean different projects in the two places, as ``boost`` and ``hmmer`` do. A name
+is therefore never guessed. It is looked up in ``matrices/names.csv``, and then in
 ``matrices/conda-pypi.csv``, which comes from the conda-pypi project (MIT).
 """
 
@@ -41,7 +41,8 @@ def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
 def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:
     """Return the error for conda packages whose names on the Python index are unknown.
 
-    ``how_to_keep`` tells the user how to mark such a package as one from the Python index.
+    ``how_to_keep`` is a phrase for the hint, such as "move it under `- pip:`". It says how to edit
+    the file so that the package is taken from the Python index.
     """
     return BadInputError(
         "envbuild installs conda packages from the Python index, and cannot tell that these are "

@@ -42,12 +42,13 @@ def translate_conda_specs(
 ) -> DeclaredDependencies:
     """Translate conda specs into pip requirements, Debian packages and Python and CUDA versions.
 
-    ``is_export`` means that conda wrote the list, so that it includes indirect dependencies.
+    ``is_export`` means that the list came from a command such as ``conda env export``. It then has
+    indirect dependencies too, so its programs are not installed from Debian.
     """
     if len(texts) > MAX_REQUIREMENTS:
         raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
     specs = [_parse_spec(text) for text in texts]
-    # Nobody writes a package such as _libgcc_mutex by hand.
+    # Nobody writes a package such as _libgcc_mutex by hand, so it shows that conda wrote the list.
     is_export = is_export or any(spec.name.startswith("_") for spec in specs)
     declared = DeclaredDependencies(cuda=_find_cuda_version(specs, matrix))
     for spec in specs:
@@ -117,7 +118,11 @@ def _is_framework(spec: _CondaSpec, matrix: Matrix) -> bool:
 def _add_spec(
     spec: _CondaSpec, declared: DeclaredDependencies, is_export: bool, matrix: Matrix
 ) -> None:
-    """Add one package as a requirement, a version pin, a Debian package or a note."""
+    """Translate one conda package, and record the result in ``declared``.
+
+    It becomes a pip requirement, a Python or cuDNN version, a Debian package, or a note that it is
+    left out.
+    """
     row = matrix.find_naming(spec.name)
     index_name = find_index_name(spec.name, matrix)
     # A table that has the exact name wins over a wildcard row such as lib*.
@@ -171,10 +176,10 @@ def _is_native(spec: _CondaSpec, matrix: Matrix) -> bool:
 
 
 def _translate_version(spec: _CondaSpec, declared: DeclaredDependencies, *, exact: bool) -> str:
-    """Return pip's specifier for the spec's version. Note any change of meaning in ``declared``.
+    """Translate a conda spec's version into a specifier for pip.
 
-    conda's ``1.2`` becomes ``==1.2.*``. ``1.2.3`` becomes ``==1.2.3`` if ``exact`` is set, and
-    ``==1.2.3.*`` otherwise.
+    ``1.2`` becomes ``==1.2.*``. ``1.2.3`` becomes ``==1.2.3`` if ``exact`` is set, and
+    ``==1.2.3.*`` otherwise. If pip cannot express the same versions, add a note to ``declared``.
     """
     alternatives = [_translate_clauses(text, exact=exact) for text in spec.version.split("|")]
     try:

@@ -38,9 +38,10 @@ class DockerIgnoreRules:
 
     @classmethod
     def from_context(cls, context: Path, package: Path) -> "DockerIgnoreRules":
-        """Read the ``.dockerignore`` in ``context``, for copying the folder ``package`` within it.
+        """Read the ``.dockerignore`` in the folder ``context``.
 
-        A rule that excludes all of ``package`` is dropped. The user asked for this package, so the
+        ``package`` is the folder that will be copied, and is ``context`` or a folder inside it. A
+        rule that excludes all of ``package`` is dropped. The user asked for this package, so that
         rule must have been written for another image.
         """
         file = context / ".dockerignore"

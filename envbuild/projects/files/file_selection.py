@@ -45,7 +45,7 @@ class ProjectFiles:
     files: dict[str, os.stat_result] = field(default_factory=dict)
     """The selected files, links and subfolders."""
     left_out: dict[str, Omission] = field(default_factory=dict)
-    """The reason for each path that is left out. A subfolder stands for everything in it."""
+    """The reason for each path that is left out. A left-out folder's contents are not listed."""
     named: set[str] = field(default_factory=set)
     """The files that the user named with ``--include``. No ignore file excludes them."""
     tracked: set[str] = field(default_factory=set)
@@ -58,7 +58,11 @@ class ProjectFiles:
             self.left_out[name] = reason
 
     def check_size(self, limit: int, subject: str, hint: str) -> None:
-        """Raise if the files exceed ``limit`` bytes in total. ``subject`` starts the message."""
+        """Raise ``BadInputError`` if the selected files exceed ``limit`` bytes in total.
+
+        The message is "<subject> holds <size>, which is over the limit ...", and ``hint`` follows
+        it.
+        """
         sizes = {name: status.st_size for name, status in self.files.items()}
         total = sum(sizes.values())
         if total > limit:
@@ -138,7 +142,11 @@ def select_project_files(
 
 
 def check_included_paths(paths: Iterable[str | Path], *, allow_folders: bool = False) -> None:
-    """Raise if a path given with ``--include`` or ``include`` is not an existing file."""
+    """Raise ``BadInputError`` if a path that the user asked to include does not exist.
+
+    The paths come from ``--include``, or from ``include`` in ``envbuild.toml``. A folder is an
+    error too, unless ``allow_folders`` is true.
+    """
     for path in paths:
         if not os.path.exists(path):
             raise BadInputError(f"{path} does not exist, so it cannot be included.")
@@ -168,7 +176,11 @@ def select_files_for_checks(folder: Path, include: Collection[str | Path]) -> Pr
 def write_project_archive(
     folder: Path, include: Collection[str | Path], archive: tarfile.TarFile, prefix: str
 ) -> None:
-    """Add the files that the project's checks need to a tar archive, under ``prefix``."""
+    """Add the project files that ``[[checks]]`` commands need to a tar archive.
+
+    They go into the archive's folder ``prefix``. ``include`` names files to add even if git ignores
+    them.
+    """
     selection = select_files_for_checks(folder, include)
     subject = f"{folder} must be copied to run the checks, and it"
     selection.check_size(MAX_ARCHIVE_SIZE, subject, LARGE_DATA_HINT)
@@ -180,7 +192,11 @@ def write_project_archive(
 
 
 def pack_project_files(folder: Path, prefix: str, include: Collection[str | Path] = ()) -> bytes:
-    """Return a tar archive of the files that the project's checks need, under ``prefix``."""
+    """Return a tar archive of the project files that ``[[checks]]`` commands need.
+
+    They are in the archive's folder ``prefix``. ``include`` names files to add even if git ignores
+    them.
+    """
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         write_project_archive(folder, include, archive, prefix)
@@ -188,9 +204,10 @@ def pack_project_files(folder: Path, prefix: str, include: Collection[str | Path
 
 
 def has_private_name(name: str, all_names: Collection[str]) -> bool:
-    """Return whether a file's path suggests credentials.
+    """Return whether a file's relative path, ``name``, suggests that it contains credentials.
 
-    A module of a Python package is exempt, because code may well be called ``secrets.py``.
+    A module of a Python package does not count, because ordinary code may be called ``secrets.py``.
+    ``all_names`` lists the project's files, and is used to look for an ``__init__.py`` next to it.
     """
     is_hidden = "/." in f"/{name}"
     is_in_package = f"{os.path.dirname(name)}/__init__.py" in all_names

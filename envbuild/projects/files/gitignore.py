@@ -88,7 +88,7 @@ class _GitRule(NamedTuple):
 
 @dataclass(frozen=True)
 class GitIgnoreRules:
-    """The rules that apply to the entries of one folder. A later rule overrides an earlier one."""
+    """The ignore rules for the entries of one folder. A later rule overrides an earlier one."""
 
     repository: GitRepository | None
     rules: tuple[_GitRule, ...]
@@ -98,11 +98,14 @@ class GitIgnoreRules:
 
     @classmethod
     def for_folder(cls, folder: Path, project: Path) -> "GitIgnoreRules":
-        """Collect the rules for a folder, starting at the top of its repository, or else at ``/``.
+        """Collect the ignore rules for ``folder``, from it and from the folders above it.
 
-        A rule that ignores all of ``project`` is dropped. Such a rule only says that the project is
-        not part of the surrounding repository, as with a vendored package or a home folder in git.
-        It does not say which of the project's files are unwanted.
+        The rules start at the top of its repository, or at ``/`` if it is in no repository.
+
+        ``project`` is the top folder of the project, and a rule that ignores that whole folder is
+        dropped. Such a rule only says that the project is not part of the surrounding repository,
+        as when a home folder is kept in git. It does not say which of the project's files are
+        unwanted.
         """
         ancestors = [folder, *folder.parents]
         repository = next(filter(None, map(GitRepository.open_at, ancestors)), None)

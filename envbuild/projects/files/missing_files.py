@@ -30,7 +30,11 @@ _PATH = re.compile(r"""'([^'\n]+)'|"([^"\n]+)"|([\w./+-]*[./][\w./+-]*\w)""")
 
 
 def find_missing_files(error: str, left_out: Mapping[Path, Omission]) -> dict[Path, Omission]:
-    """Return the left-out files that an error's text reports as missing modules or files."""
+    """Return the files in ``left_out`` that an error message says are missing.
+
+    ``left_out`` has the project files that envbuild did not copy, each with the reason. For
+    example, "No module named 'app.config'" matches a left-out ``app/config.py``.
+    """
     modules = _NO_MODULE_ERROR.findall(error)
     for name, package in _NO_NAME_ERROR.findall(error):
         modules.append(f"{package}.{name}".lstrip("."))
@@ -54,7 +58,10 @@ def find_missing_files(error: str, left_out: Mapping[Path, Omission]) -> dict[Pa
 
 
 def missing_file_hint(error: str, left_out: Mapping[Path, Omission]) -> str | None:
-    """Return a hint about the left-out files that an error complains of, if there are any."""
+    """Return a hint if an error message is about a project file that envbuild did not copy.
+
+    ``left_out`` has those files, each with the reason. Return None if the error mentions none.
+    """
     missing = find_missing_files(error, left_out)
     return include_hint(missing) if missing else None
 
@@ -83,7 +90,10 @@ def display_path(path: Path) -> str:
 
 
 def _expand_folders(left_out: Mapping[Path, Omission]) -> dict[Path, Omission]:
-    """Replace each left-out folder by the files in it. Environments are skipped."""
+    """Return ``left_out`` with each folder replaced by the files in it.
+
+    Virtual environments, conda environments and caches are dropped.
+    """
     files = {}
     for path, reason in left_out.items():
         if os.path.islink(path) or not os.path.isdir(path):

@@ -16,4 +16,4 @@ REPORT_FILES: dict[Literal["html", "junit", "markdown"], str] = {
     "markdown": "summary.md",
 }
 RESULT_ENTRIES = {PLAN_FILE, SEEN_FILE, MANIFEST_NAME, "cells", "locks", *REPORT_FILES.values()}
-"""All files and subfolders of a results folder."""
+"""The names of all the files and subfolders that ``certify`` writes in its results folder."""

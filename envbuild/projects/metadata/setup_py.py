@@ -24,7 +24,10 @@ class ComputedValue(NamedTuple):
     """A placeholder for a value in ``setup.py`` that cannot be known without running the script."""
 
     requirements_files: tuple[str, ...] = ()
-    """The requirements files that the expression names, and that it probably reads."""
+    """The requirements files named in the value's expression, as in ``read("requirements.txt")``.
+
+    The value is probably the content of these files.
+    """
 
 
 class ScriptImport(NamedTuple):
@@ -42,7 +45,7 @@ class SetupScript:
         self._tree = _parse_script(text)
         self._nodes = list(ast.walk(self._tree))
         self._evaluation_steps = 0
-        # For each variable: the expression assigned to it, and then all that is added to it.
+        # For each variable: the expression assigned to it, then those added with +=, append, etc.
         self._variables: dict[str, list[ast.expr]] = {}
         for statement in _unconditional_statements(self._tree.body):
             self._record_assignment(statement)
@@ -83,7 +86,10 @@ class SetupScript:
                 pending += [(child, is_in_function) for child in ast.iter_child_nodes(node)]
 
     def is_opt_in(self, name: str) -> bool:
-        """Return whether a name is imported, or used, only when an environment variable is set."""
+        """Return whether ``name`` is imported or used only if an environment variable is set.
+
+        For example, ``CUDAExtension`` may be used only under ``if os.getenv("WITH_CUDA"):``.
+        """
         skipped_nodes: set[ast.AST] = set()
         for node in self._nodes:
             if isinstance(node, ast.If) and self._is_false_by_default(node.test):
@@ -104,10 +110,10 @@ class SetupScript:
                 return is_unset and not default
 
     def _environment_default(self, node: ast.expr) -> tuple[bool, object]:
-        """Inspect an expression such as ``os.getenv("NAME", default)``.
+        """Work out what an expression such as ``os.getenv("NAME", default)`` gives during a build.
 
-        Return True and the default if it reads an environment variable that envbuild's builds do
-        not set. Otherwise return ``(False, None)``.
+        Return ``(True, default)`` if it reads an environment variable that envbuild does not set in
+        builds. For any other expression, return ``(False, None)``.
         """
         match self._follow_variable(node):
             case ast.Call(function, [ast.Constant(str(variable)), *default]):
@@ -166,7 +172,10 @@ class SetupScript:
         return ComputedValue(_find_requirements_files(ast.walk(node)))
 
     def _evaluate_dict_item(self, name: str, key: str) -> object:
-        """Evaluate only ``name[key]``, since the dict's other items may refer to this item."""
+        """Evaluate ``name[key]``, where ``name`` is a dict variable in the script.
+
+        The dict's other items are not evaluated. They may refer to this item, which would loop.
+        """
         for part in reversed(self._variables.get(name, [])):
             if isinstance(part, ast.Dict):
                 for key_node, value_node in zip(part.keys, part.values, strict=True):
@@ -205,7 +214,10 @@ def _parse_script(text: str) -> ast.Module:
 
 
 def _unconditional_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Yield the statements outside ``if`` blocks, so that a branch for Windows adds nothing."""
+    """Yield the statements that are not inside an ``if``, such as an ``if`` for Windows only.
+
+    The bodies of functions, ``with`` blocks and ``if __name__ == "__main__"`` are included.
+    """
     for statement in body:
         yield statement
         if isinstance(statement, ast.With | ast.FunctionDef) or (

@@ -57,7 +57,11 @@ def read_archive_files(archive_path: Path, subdirectory: str | None = None) -> S
 def read_member_files(
     members: Mapping[str, ArchiveMember], subdirectory: str | None = None
 ) -> SourceFiles:
-    """Load the files of a folder or a git commit."""
+    """Load the text of a source package's files, for a folder or a git commit.
+
+    ``members`` has the files by relative path. If the package is in ``subdirectory``, load only the
+    files in it, with paths relative to it.
+    """
     prefix = f"{subdirectory}/" if subdirectory else ""
     files = {path: "" for path in members if path.startswith(prefix)}
     loaded = 0

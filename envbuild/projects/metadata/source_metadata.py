@@ -169,7 +169,10 @@ def _read_pyproject_metadata(
 
 
 def _check_entries(entries: list[DependencyEntry]) -> list[object]:
-    """Validate a ``pyproject.toml`` dependency list, and convert it for ``_requirement_lines``."""
+    """Raise ``BadInputError`` if a ``pyproject.toml`` dependency list has an invalid requirement.
+
+    Return the entries, with each included file replaced by a ``ComputedValue`` that names the file.
+    """
     values: list[object] = []
     for entry in entries:
         if isinstance(entry, IncludedFile):

@@ -42,7 +42,10 @@ class DependencyLists:
     """All dependency lists of one project. The names of extras and groups are normalised."""
 
     main: list[DependencyEntry] | None = None
-    """None if the file leaves the main dependencies to ``setup.py`` or to a plugin."""
+    """The dependencies that are not in any extra or group.
+
+    None if the file leaves them to ``setup.py`` or to a plugin.
+    """
     extras: dict[str, list[DependencyEntry]] = field(default_factory=dict)
     groups: dict[str, list[DependencyEntry]] = field(default_factory=dict)
 
@@ -105,10 +108,10 @@ def _read_poetry_lists(poetry: dict[str, Any], declared: DeclaredDependencies) -
 def _with_poetry_versions(
     lines: list[str], poetry: dict[str, Any], declared: DeclaredDependencies
 ) -> list[DependencyEntry]:
-    """Return requirements from ``[project]``, followed by Poetry's ranges for the same packages.
+    """Return ``lines``, plus the version ranges that ``[tool.poetry]`` gives for the same packages.
 
-    If a file lists dependencies in both ``[project]`` and ``[tool.poetry]``, Poetry's table adds no
-    package. It can only narrow the versions.
+    ``lines`` are requirements from ``[project]``. If a file lists dependencies in both tables,
+    Poetry's table adds no package, and can only narrow the versions.
     """
     with_version = []
     for dependency in read_poetry_dependencies(poetry):
@@ -127,7 +130,10 @@ def _with_poetry_versions(
 
 
 def _add_dynamic_lists(lists: DependencyLists, tools: dict[str, Any]) -> None:
-    """Add the lists that setuptools or Hatch reads from requirements files."""
+    """Add the dependencies that are kept in separate requirements files to ``lists``.
+
+    setuptools and Hatch name those files in ``tools``, the ``[tool]`` table.
+    """
     setuptools = get_table(tools, "setuptools", "dynamic")
     hatch = get_table(tools, "hatch", "metadata", "hooks", "requirements_txt")
     main_files = [

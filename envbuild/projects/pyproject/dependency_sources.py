@@ -49,12 +49,19 @@ class _SourceEntry(NamedTuple):
 
 
 class DependencySources:
-    """The sources of one project's dependencies, including those of its workspace's root."""
+    """Says where each dependency of a project comes from: a folder, git, a URL or a named index.
+
+    If the project is in a uv workspace, the sources in the workspace's root project apply too.
+    """
 
     def __init__(
         self, document: dict[str, Any], tree: SourceTree, *, editable: bool, matrix: Matrix
     ) -> None:
-        """Read the sources. Unless ``editable`` is set, no folder is installed as editable."""
+        """Read the sources from ``document``, a parsed ``pyproject.toml``.
+
+        ``tree`` gives access to the files around it. If ``editable`` is false, no dependency is
+        installed in editable mode, even if its source asks for that.
+        """
         self.matrix = matrix
         self._tree = tree
         self._allows_editable = editable
@@ -90,10 +97,12 @@ class DependencySources:
     def apply_source(
         self, requirement: Requirement, selected: Collection[str], declared: DeclaredDependencies
     ) -> list[Requirement]:
-        """Return the requirement with the URL of its source, once for each source that applies.
+        """Return the requirement as ``name @ URL`` if its source is a path, git or a URL.
 
-        Different Python versions may have different sources. ``selected`` names the extras and
-        groups in use. A source that is a named index is added to ``declared.indexes``.
+        The result is a list, because different Python versions may have different sources. It is
+        empty if the requirement applies to no Python. ``selected`` names the extras and groups in
+        use. If the source is a named index, no URL is set, and the index is added to
+        ``declared.indexes``.
         """
         name = requirement.name
         remaining = applicable_pythons(requirement, selected, matrix=self.matrix)
@@ -143,7 +152,7 @@ class DependencySources:
         return limited
 
     def _find_pdm_indexes(self, package: str) -> list[ProjectIndex]:
-        """Return the indexes whose ``include_packages`` patterns, a PDM setting, match a name."""
+        """Return the indexes that PDM's ``include_packages`` setting assigns this package to."""
         return [
             index
             for index in self.indexes

@@ -32,7 +32,7 @@ class ProjectIndex(NamedTuple):
     is_flat: bool = False
     """Whether it is a single page or folder of files, as for ``--find-links``."""
     package: str | None = None
-    """The package that must come from this index and from no other."""
+    """If set, this entry is for one package, which must come from this index and no other."""
 
 
 def read_project_indexes(document: dict[str, Any], folder: PurePath) -> list[ProjectIndex]:
@@ -61,7 +61,10 @@ def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:
 
 
 def is_vendor_page(url: str, matrix: Matrix) -> bool:
-    """Return whether a URL is a vendor's own download page, as listed in ``matrices/pages.csv``."""
+    """Return whether a URL is an index or a download page that a framework's makers run.
+
+    An example is PyTorch's index. ``matrices/pages.csv`` lists these URLs.
+    """
     address = strip_url_secrets(url).lower().partition("://")[2]
     host, _, path = address.partition("/")
     for row in matrix.pages:
@@ -78,9 +81,10 @@ def has_framework_builds(url: str, matrix: Matrix) -> bool:
 
 
 def is_part_of_framework(package: str, matrix: Matrix) -> bool:
-    """Return whether a package belongs to a framework, so that envbuild chooses its build.
+    """Return whether a package is a framework, a companion, or a dependency that a framework pins.
 
-    envbuild picks the build and the index of such a package to fit the target.
+    Examples are torch, torchvision and Triton. envbuild chooses the build and the index of such a
+    package to fit the target.
     """
     for row in matrix.followers:
         if row.action == "drop" and matches_patterns(package, row.packages):
@@ -133,7 +137,8 @@ def _read_poetry_indexes(poetry: dict[str, Any]) -> Iterator[ProjectIndex]:
         elif written in ("supplemental", "secondary") or entry.get("secondary"):
             priority = "extra"
         elif primaries and entry is primaries[-1] and not keeps_default_index:
-            # Poetry searches its primary sources in order, and the default index is searched last.
+            # In Poetry, primary sources replace the default index, and are searched in order.
+            # envbuild searches its default index last, so the last primary source takes that role.
             priority = "default"
         yield ProjectIndex(_get_url(entry), priority, str(entry.get("name", "")))
 

@@ -43,9 +43,10 @@ class PoetryDependency(NamedTuple):
         return " and ".join(f"({condition})" for condition in conditions if condition) or None
 
     def to_requirement(self, declared: DeclaredDependencies) -> Requirement:
-        """Return the requirement without its path, URL or index, which ``DependencySources`` adds.
+        """Convert this dependency to a PEP 508 requirement with its version, extras and marker.
 
-        Whatever a requirement cannot express is noted in ``declared``.
+        Its path, URL or index is not included, because ``DependencySources`` adds that later. If
+        the requirement cannot express one of Poetry's settings, add a note to ``declared``.
         """
         alternatives = parse_poetry_constraint(self.name, self.fields.get("version", "*"))
         joined = join_alternatives(alternatives)
@@ -101,7 +102,10 @@ def read_poetry_python(poetry: dict[str, Any], matrix: Matrix) -> str:
 def read_poetry_extras(
     poetry: dict[str, Any], declared: DeclaredDependencies
 ) -> dict[str, list[str]]:
-    """Return each extra's requirements. In Poetry, an extra selects among the main dependencies."""
+    """Return the requirements of each extra in ``[tool.poetry.extras]``.
+
+    A Poetry extra lists only package names. Their versions come from the main dependencies.
+    """
     main = [each for each in read_poetry_dependencies(poetry) if each.group == MAIN_GROUP]
     table = get_table(poetry, "extras")
     extras: dict[str, list[str]] = {}

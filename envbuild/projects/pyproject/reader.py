@@ -51,7 +51,10 @@ _UNSUPPORTED_TOOL_KEYS = (
 def read_pyproject_dependencies(
     text: str, extras: Sequence[str], folder: Path, matrix: Matrix
 ) -> DeclaredDependencies:
-    """Read the text of the ``pyproject.toml`` in ``folder``. ``extras`` may name groups too."""
+    """Return the dependencies and settings in ``text``, the ``pyproject.toml`` of ``folder``.
+
+    ``extras`` names the extras and dependency groups to add to the main dependencies.
+    """
     document = parse_toml(text)
     declared = DeclaredDependencies()
     lists = read_dependency_lists(document, declared)
@@ -92,7 +95,10 @@ def read_pyproject_dependencies(
 def add_project_settings(
     document: dict[str, Any], sources: DependencySources, declared: DeclaredDependencies
 ) -> None:
-    """Add the project's indexes, constraints and overrides, which apply to all of its packages."""
+    """Add a project's indexes, constraints and overrides to ``declared``.
+
+    ``document`` is its parsed ``pyproject.toml``. An index for only certain packages is not added.
+    """
     declared.indexes += [index for index in sources.indexes if index.priority != "explicit"]
     # uv reads these settings only from the root of a workspace.
     uv = get_table(sources.workspace.document, "tool", "uv")
@@ -113,7 +119,11 @@ def add_project_settings(
 def _apply_source(
     line: str, sources: DependencySources, selected: Collection[str], declared: DeclaredDependencies
 ) -> list[str]:
-    """Return the lines that replace ``line`` once its source and the selected extras are known."""
+    """Rewrite a requirement line with the path or URL that the project gives for its package.
+
+    Several lines result if that location depends on the Python version. A marker that tests
+    ``extra`` is evaluated for ``selected``, the extras and groups in use.
+    """
     requirement = try_parse_requirement(line)
     if requirement is None:
         return [line]
@@ -141,7 +151,7 @@ def _find_ignored_keys(document: dict[str, Any]) -> Iterator[str]:
     supported = {find_key(project, key) for key in _SUPPORTED_PROJECT_KEYS}
     lookalikes = [*_SUPPORTED_PROJECT_KEYS, "requirements", "install_requires"]
     other_keys = sorted(key for key in project if key not in supported)
-    # The two slices limit the time that a huge file can cost.
+    # Limit the number and the length of the keys, because comparing them is slow in a huge file.
     for key in other_keys[:100]:
         if get_close_matches(key[:50], lookalikes, cutoff=0.75):
             yield f"project.{key}"

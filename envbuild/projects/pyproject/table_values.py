@@ -9,7 +9,10 @@ from envbuild.util.errors import BadInputError
 
 
 def find_key(document: dict[str, Any], key: str) -> str | None:
-    """Return the key as the document spells it, or None if the document does not have it."""
+    """Return ``key`` as the document spells it, or None if the document does not have it.
+
+    For example, ``requires-python`` also finds ``Requires_Python``.
+    """
     if key in document:
         return key
     for written_key in document:
