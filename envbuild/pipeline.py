@@ -100,7 +100,11 @@ class CachedLock(NamedTuple):
     lock: Lock
     path: Path
     indexes: Sources
-    """The session's indexes, plus the URLs and local packages that the lock's files come from."""
+    """The indexes to build this lock with.
+
+    They are the session's indexes, plus the URLs and local packages that the lock's files come
+    from.
+    """
 
 
 class VerifiedImage(NamedTuple):
@@ -132,12 +136,16 @@ class WrittenContext(Struct, frozen=True):
 class Session:
     """Runs the pipeline's steps, and holds the state that they share.
 
-    A command sets the engine and the progress display once it has opened them. A session is not
+    ``engine`` and ``progress`` may be set after the session is created. A session is not
     thread-safe: give each thread a copy, with ``dataclasses.replace``.
     """
 
     matrix: Matrix
-    """The compatibility matrix. It is replaced if a request names a release that it lacks."""
+    """The compatibility matrix.
+
+    If a request names a framework release that the matrix lacks, the session looks the release up
+    and replaces this with an extended matrix.
+    """
     indexes: Sources
     engine: Engine | None = None
     """The container engine, which is required for building and verifying.
@@ -153,7 +161,11 @@ class Session:
         options: BuildOptions,
         project: Project | None = None,
     ) -> MakeResult:
-        """Lock, build and verify an image. With ``options.push``, push it if it passes."""
+        """Lock, build and verify an image. With ``options.push``, push it if it passes.
+
+        If ``target`` names no GPU or driver, this machine's GPUs are used. With ``project``, the
+        project's ``[[checks]]`` also run in the image.
+        """
         engine = self.require_engine()
         with block_pruning():
             if options.push:
@@ -188,9 +200,10 @@ class Session:
         options: BuildOptions,
         checks: ProjectChecks | None = None,
     ) -> VerifiedImage:
-        """Build a lock's image, verify it, tag it if it passes, and record the result.
+        """Build a lock's image, verify it, and tag it if it passes.
 
-        To verify one image on several GPUs, call :meth:`build` once and :meth:`verify` for each.
+        The result is also saved for ``envbuild images`` to show. To verify one image on several
+        GPUs, call :meth:`build` once and :meth:`verify` for each GPU.
         """
         engine = self.require_engine()
         # Podman cleans up for some seconds after the image exists. Verifying need not wait.
@@ -212,8 +225,8 @@ class Session:
     def lock(self, request: Request | Lock, target: Target, *, upgrade: bool = False) -> CachedLock:
         """Return the cached lock of a request, or resolve the request and create its lock.
 
-        A cached lock is used only while the request's local packages are unchanged. If
-        ``request`` is already a lock, it is checked against the target and copied to the cache.
+        A cached lock is not used with ``upgrade``, or if the request's local packages have changed.
+        If ``request`` is already a lock, it is checked against the target and copied to the cache.
         """
         if isinstance(request, Lock):
             check_lock_variables(request, self.matrix)
@@ -297,7 +310,9 @@ class Session:
     ) -> WrittenContext:
         """Lock a request, and write its build context to a folder.
 
-        No engine is needed. If the session has one, the returned command is for that engine.
+        ``upgrade`` ignores a cached lock, and ``force`` overwrites files that envbuild did not
+        write. No engine is needed. The result includes a shell command that builds the folder,
+        which is written for the session's engine if there is one.
         """
         target = self.detect_target(target)
         cached = self.lock(request, target, upgrade=upgrade)
@@ -319,7 +334,8 @@ class Session:
     def detect_target(self, target: Target | None, selection: GpuSelection | None = None) -> Target:
         """Return ``target`` if it names a GPU or driver. Otherwise detect the GPUs to build for.
 
-        They are the GPUs of this machine, or of the engine's machine if the engine is remote.
+        These are the GPUs of this machine, or of the engine's machine if the engine is remote.
+        ``selection`` restricts them, as ``--gpus`` does.
         """
         if target and target.machines:
             return target
@@ -334,9 +350,9 @@ class Session:
     def check_compatible(self, request: Request | Lock, target: Target) -> None:
         """Raise an error if a request or lock cannot run on the target GPUs and driver.
 
-        It is also an error if the framework comes from a vendor's index that may not be used. This
-        needs no engine. It uses the network only to look up a release that the compatibility matrix
-        lacks.
+        Also raise an error if the framework must come from a vendor's index, such as PyTorch's, and
+        ``--mirrors-only`` forbids that. The check needs no engine. It uses the network only to look
+        up a release that the compatibility matrix lacks.
         """
         vendor_allowed = self.indexes.vendor_allowed
         if isinstance(request, Request):
@@ -384,7 +400,7 @@ class Session:
         return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 
     def _judge_lock(self, lock: Lock, target: Target) -> Verdict:
-        """Apply the compatibility rules to a lock's stack on the target."""
+        """Return the problems and warnings that a lock's stack has on the target."""
         if not locked_frameworks(lock, self.matrix):
             return FITS
         stack = lock.stack
@@ -412,8 +428,12 @@ def make(
 ) -> MakeResult:
     """Lock a request, build its image and verify it. Only an image that passes gets the tags.
 
-    With ``project``, its ``[[checks]]`` run in the image too. With ``push``, an image that passes
-    is pushed to the registry of each tag, and its certificate is attached there.
+    ``wanted`` is a request, or an existing lock to build. ``target`` defaults to this machine's
+    GPUs, and ``sources`` to this machine's package index settings. With ``project``, its
+    ``[[checks]]`` run in the image too. With ``push``, an image that passes is pushed to the
+    registry of each tag, and its certificate is attached there. ``upgrade``, ``no_cache``,
+    ``require``, ``workloads`` and ``gpus`` work like the options of ``envbuild make`` with the same
+    names.
     """
     checked_tags = [check_tag(tag) for tag in tags]
     session = Session(matrix or load_matrix(), sources or Sources.discover(), engine, progress)

@@ -18,7 +18,8 @@ from envbuild.util.errors import quoted
 MAX_ENTRIES = 10_000
 MAX_NAME_LENGTH = 1000
 CHUNK_SIZE = 2**20
-# A zip's directory and a tar's long names are read in one piece, of whatever size they claim.
+# zipfile reads a zip's directory in one piece, and tarfile a long name, at whatever size the
+# archive claims. This limit keeps such a read from using up the memory.
 _MAX_READ_SIZE = 8 * CHUNK_SIZE
 # Headers and padding do not count towards the size of any file, so they need their own limit.
 _MAX_OVERHEAD_SIZE = 4 * MAX_ENTRIES * 512
@@ -36,7 +37,7 @@ _DAMAGE_ERRORS = (
 _DAMAGED = "it is damaged, or cut short"
 
 FileContent = bytes | Path
-"""The bytes of a file, or for a large one, the path to read them from."""
+"""The content of a file: its bytes, or for a large file, the path to read them from."""
 
 
 class InvalidArchiveError(Exception):
@@ -47,7 +48,10 @@ class InvalidArchiveError(Exception):
 
 
 class ArchiveEntry(NamedTuple):
-    """A regular file in an archive. ``content`` can be read only until the next entry is taken."""
+    """A regular file in an archive that is being read.
+
+    ``content`` is a stream, which is valid only until the iterator moves on to the next file.
+    """
 
     name: str
     size: int
@@ -77,7 +81,11 @@ def is_portable_name(name: str) -> bool:
 def write_archive(
     file: IO[bytes], suffix: str, members: Mapping[str, FileContent], executable: Collection[str]
 ) -> None:
-    """Write a zip for ``.zip``, a plain tar for ``.tar``, and a gzipped tar for other suffixes."""
+    """Write an archive to ``file``: a zip if ``suffix`` is ``.zip``, or a tar if it is ``.tar``.
+
+    Any other suffix gives a gzipped tar. ``members`` maps each name in the archive to its content,
+    and ``executable`` lists the names that get execute permission.
+    """
     # An image has gigabytes, and compressing it well would take many minutes.
     total_size = sum(map(content_size, members.values()))
     level = 1 if total_size > 64 * CHUNK_SIZE else 9
@@ -211,7 +219,11 @@ def _iter_zip_entries(file: IO[bytes]) -> Iterator[ArchiveEntry]:
 
 
 def _validate_entry(name: str, count: int, is_regular: bool) -> str:
-    """Return the normalised name of the ``count``-th entry, or raise an error if it is unsafe."""
+    """Return an archive entry's normalised name, or raise an error if the entry is unsafe.
+
+    ``count`` is the number of entries read so far, including this one. ``is_regular`` is false for
+    a link or a special file, such as a device.
+    """
     if count > MAX_ENTRIES:
         raise InvalidArchiveError(f"it has more entries than the limit, {MAX_ENTRIES:,}")
     if not is_regular:

@@ -22,7 +22,11 @@ ReleaseVerdict = Literal["good", "bad", "skipped"]
 
 
 class JudgedRelease(Struct, frozen=True):
-    """Whether one release of the package was good, bad or skipped, and why."""
+    """The verdict on one release of the package, and the reason for it.
+
+    The verdict is "good" if the bundle's command succeeds, "bad" if it shows the bundle's failure,
+    and "skipped" if the release could not be judged.
+    """
 
     version: str
     result: ReleaseVerdict
@@ -48,7 +52,8 @@ class BisectReport(Struct, frozen=True):
 def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Version) -> BisectReport:
     """Replay a bundle with other releases of a package, to find where its failure starts.
 
-    ``good`` may be the newer release. The search then finds the release that fixed the failure.
+    The command must succeed with the release ``good``, and fail with ``bad``. If ``good`` is the
+    newer release, the search finds the release that fixed the failure.
     """
     session = setup.session
     oldest, newest = sorted((good, bad))
@@ -95,9 +100,10 @@ def bisect_releases(setup: ReplaySetup, package: str, good: Version, bad: Versio
 
 
 def find_boundary(count: int, judge: Callable[[int], ReleaseVerdict]) -> tuple[int, int]:
-    """Return the last good and the first bad of ``count`` positions, by binary search.
+    """Binary-search a list of ``count`` releases. Return the last good and the first bad index.
 
-    The first position is known to be good, and the last to be bad.
+    Index 0 is known to be good, and the last index to be bad. ``judge`` tests the release at an
+    index. If it skips some releases, the two returned indexes may not be adjacent.
     """
     good, bad = 0, count - 1
     skipped: set[int] = set()
@@ -134,7 +140,7 @@ class _ReleaseRun(NamedTuple):
     image_id: str
     result: CommandResult
     limit_message: str
-    """A message about a resource limit that may have decided the result. Empty if there is none."""
+    """A message if the command hit a resource limit that may have changed its result, or ""."""
 
 
 class _ReleaseTester:
@@ -150,7 +156,10 @@ class _ReleaseTester:
         self._known_failures = [recorded] if recorded.exit_code else []
         self.judged: dict[Version, JudgedRelease] = {}
         self.latest_runs: dict[ReleaseVerdict, _ReleaseRun] = {}
-        """The most recent good run and bad run. Their releases bound the range left to search."""
+        """The most recent good run and the most recent bad run, by verdict.
+
+        The releases that are left to search lie between the releases of these two runs.
+        """
 
     def confirm_ends(self, good: Version, bad: Version) -> None:
         """Raise an error unless the command succeeds with ``good`` and fails with ``bad``.
@@ -222,9 +231,10 @@ class _ReleaseTester:
         return any(is_similar_failure(known, result) for known in self._known_failures)
 
     def _remove_unneeded_image(self, verdict: ReleaseVerdict, run: _ReleaseRun) -> None:
-        """Record a run in ``latest_runs``, and remove the image of the run that it replaces.
+        """Record a run in ``latest_runs``, and remove the image that the search is done with.
 
-        For a skipped run, remove that run's image instead. Each image can take gigabytes.
+        For a good or bad run, that is the image of the previous run with the same verdict. For a
+        skipped run, it is the run's own image. Each image can take gigabytes.
         """
         unneeded: _ReleaseRun | None = run
         if verdict != "skipped":

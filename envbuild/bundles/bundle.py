@@ -30,7 +30,7 @@ from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import human_size
 from envbuild.util.textfile import decode_versioned_json
 
-# The kinds of member, by the names that messages give them.
+# The kinds of file in a bundle. Each has its own size limit, and error messages use these names.
 _FILES, _PACKAGES, _IMAGE, _RECORDS = "included files", "enclosed packages", "image", "records"
 _SIZE_LIMITS = {
     _FILES: layout.MAX_FILES_SIZE,
@@ -61,10 +61,10 @@ class Bundle:
     lock: Lock
     output: str
     files: Mapping[str, FileContent]
-    """The included files, by their path in the command's working folder."""
+    """The sender's scripts and data files, keyed by their path in the command's working folder."""
     large_members: Mapping[str, LargeMember]
     spool: Spool = field(default_factory=Spool, compare=False)
-    """The temporary folder that holds the entries of ``files`` that are too large for memory."""
+    """A temporary folder for those of ``files`` that are too large to keep in memory."""
 
     @property
     def result(self) -> CommandResult:

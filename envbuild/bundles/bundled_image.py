@@ -57,9 +57,9 @@ class _SavedImageConfig(Struct):
 
 @contextmanager
 def load_bundled_image(bundle: Bundle, engine: Engine, progress: Progress) -> Iterator[Image]:
-    """Load a bundle's image under a temporary name, and remove it afterwards.
+    """Load the image in a bundle under a temporary name, yield it, and remove it afterwards.
 
-    If the image stayed, Podman could reuse one of its untrusted layers as the cached result of a
+    If the image were kept, Podman could reuse one of its untrusted layers as the cached result of a
     step in a later build.
     """
     progress.step("Loading the bundle's image")
@@ -84,7 +84,12 @@ def load_bundled_image(bundle: Bundle, engine: Engine, progress: Progress) -> It
 
 
 def check_image_variables(variables: Iterable[str], subject: str) -> None:
-    """Raise ``BadInputError`` if one of an image's ``NAME=value`` entries could affect the host."""
+    """Raise ``BadInputError`` if one of an image's environment variables could affect the host.
+
+    For example, NVIDIA's container hook runs on the host, and would obey ``LD_PRELOAD``.
+    ``variables`` are ``NAME=value`` strings, and ``subject`` describes the image in the error
+    message.
+    """
     for variable in variables:
         name, equals, _ = variable.partition("=")
         is_read_by_hooks = name.startswith(_PREFIXES_READ_BY_HOOKS)
@@ -113,7 +118,10 @@ class _SavedImageReader:
         return member
 
     def read_json_bytes(self, path: str) -> bytes:
-        """Return the bytes of a JSON file, cut off at 4 MiB. No real image has a larger one."""
+        """Return the bytes of a JSON file in the image.
+
+        At most 4 MiB are read, which is more than any real image's JSON files need.
+        """
         file = self._archive.extractfile(self.find_file(path))
         return file.read(_MAX_JSON_SIZE) if file else b""
 

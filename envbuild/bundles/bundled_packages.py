@@ -19,7 +19,7 @@ _THREADS = 8
 
 
 class BundledPackages(NamedTuple):
-    """The package files for a bundle, and warnings about those that a recipient may lack."""
+    """The package files to pack into a bundle, and warnings about packages that it cannot hold."""
 
     enclosed: dict[str, Path]
     """The files to pack, keyed by the path in the bundle at which its Dockerfile expects them."""
@@ -75,7 +75,7 @@ def find_packages_to_bundle(lock: Lock, indexes: Sources, matrix: Matrix) -> Bun
 
 
 class _PackageLocator:
-    """Finds out where a recipient could get each locked file."""
+    """Finds out whether the recipient of a bundle could download each of the lock's files."""
 
     def __init__(self, lock: Lock, indexes: Sources) -> None:
         self._lock = lock
@@ -122,7 +122,11 @@ class _PackageLocator:
 def _list_replay_needs(
     lock: Lock, missing: list[str], indexes: Sources, matrix: Matrix
 ) -> list[str]:
-    """Return a warning for each thing that a recipient must provide."""
+    """Return a warning for each thing that the recipient needs for a replay but may not have.
+
+    Examples are a custom base image and the packages in ``missing``, which are neither public nor
+    in the bundle.
+    """
     warnings = []
     if missing:
         names = ", ".join(missing[:_MAX_LISTED])

@@ -68,9 +68,10 @@ class ReproReport(Struct, frozen=True):
 def lock_for_repro(
     session: Session, request: Request | Lock, target: Target, *, upgrade: bool
 ) -> CachedLock:
-    """Lock a request as ``make`` does, but continue if this machine's GPU cannot run it.
+    """Lock a request as ``make`` does. If this machine's GPU cannot run it, ignore that GPU.
 
-    That mismatch may be the bug that the user wants to report.
+    The mismatch may be the very bug that the user wants to report. A mismatch with a GPU that the
+    user named is still an error.
     """
     try:
         return session.lock(request, target, upgrade=upgrade)
@@ -244,7 +245,11 @@ def _list_result_warnings(record: BundleRecord, draft: BundleDraft) -> list[str]
 
 
 def _find_files_named_in_error(error: str, folders: Iterable[Path]) -> list[Path]:
-    """Return the modules or files in these folders that an error reports as missing."""
+    """If ``error`` reports a missing module or file, return the matching paths in ``folders``.
+
+    For example, "No module named 'utils'" finds ``utils.py``. Such a file exists on this machine,
+    but was missing in the container.
+    """
     match = re.search(r"(No module named|No such file or directory:) '?([\w./-]+)", error)
     if not match:
         return []

@@ -59,7 +59,10 @@ def is_script(path: Path) -> bool:
 
 
 def is_system_path(path: str) -> bool:
-    """Return whether the container has its own copy of a system path, such as ``/dev/null``."""
+    """Return whether a path is one that every container has too, such as ``/dev/null``.
+
+    Such a path does not need to be copied into a bundle.
+    """
     if path in (".", "..", "/", "/tmp"):
         return True
     return any(Path(path).is_relative_to(folder) for folder in _SYSTEM_FOLDERS)

@@ -51,11 +51,11 @@ class BundleDraft:
     call: RecordedCommand
     contents: RedactedFiles
     left_out: Mapping[str, str]
-    """The reason for each file that is left out."""
+    """The files that were not put into the bundle, each with the reason."""
     omitted: Mapping[Path, Omission]
-    """The left-out files that the user could add by naming them with ``--include``."""
+    """The files that an ignore rule, such as .gitignore, left out. ``--include`` can add them."""
     permissions: SandboxPermissions
-    """What the command may use.
+    """The GPUs, network access, mounts and variables that the command may use.
 
     ``permissions.variables`` holds only the secret variables, which are not stored in the bundle.
     All other variables are in ``call``.

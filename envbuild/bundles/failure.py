@@ -52,9 +52,9 @@ def summarize_result(exit_code: int | None, output: str) -> CommandResult:
 def find_error(output: str, exit_code: int = 1) -> str | None:
     """Return the text in a failed command's output that best describes the failure, or None.
 
-    If a signal ended the command, this is the last crash message. Otherwise it is the first of
-    these that the output has: a list of failed tests, the uncaught Python exception, or the last
-    error line together with the last line.
+    If a signal ended the command, return the last crash message, such as a failed assertion.
+    Otherwise return the list of failed tests, or else the uncaught Python exception. If the output
+    has neither, return the last line that looks like an error, joined to the output's last line.
     """
     raw_lines = [
         line
@@ -73,7 +73,8 @@ def find_error(output: str, exit_code: int = 1) -> str | None:
     failed_tests = _describe_failed_tests(raw_lines, exceptions)
     if failed_tests:
         return failed_tests
-    # An uncaught exception ends Python with code 1. With another code, it was only logged.
+    # An uncaught exception ends Python with exit code 1. With any other code, the exception was
+    # probably caught and only logged.
     if exceptions and exit_code == 1:
         return exceptions[-1]
 
@@ -94,7 +95,11 @@ def split_terminal_lines(output: str) -> list[str]:
 
 
 def _describe_failed_tests(raw_lines: Sequence[str], exceptions: Sequence[str]) -> str | None:
-    """Return the messages and names of the tests that pytest or unittest reports as failed."""
+    """Return the messages and names of the tests that pytest or unittest reports as failed.
+
+    Return None if there are none. ``raw_lines`` is the output with pytest's ``E`` prefixes still in
+    place. If no line has that prefix, ``exceptions`` are used as the messages.
+    """
     matches = filter(None, map(_FAILED_TEST.match, raw_lines))
     tests = sorted({match[1] or match[2] for match in matches})
     if not tests:

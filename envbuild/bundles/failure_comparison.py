@@ -48,7 +48,10 @@ def is_same_failure(recorded: CommandResult, replayed: CommandResult) -> bool:
 
 
 def is_similar_failure(first: CommandResult, second: CommandResult) -> bool:
-    """Return whether two failures are the same, allowing for a release that rewords the error."""
+    """Return whether two failures are the same, even if the error is worded a little differently.
+
+    ``bisect`` needs this, because the releases of a package may reword the same error.
+    """
     if is_same_failure(first, second):
         return True
     if first.exit_code != second.exit_code or not (first.error and second.error):
@@ -100,7 +103,7 @@ def _normalize_output(output: str) -> list[str]:
 
 
 def _normalize_line(line: str) -> str:
-    """Replace the details that change from one run or machine to the next."""
+    """Replace the details in a line that differ between runs, such as times, with placeholders."""
     line = _PATH.sub(_normalize_path, line[:MAX_LINE_LENGTH])
     for pattern, replacement in _VARYING_DETAILS:
         line = pattern.sub(replacement, line)

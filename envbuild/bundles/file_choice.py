@@ -36,15 +36,16 @@ _CLASH_HINT = "Run repro from a folder that contains both."
 
 
 class FileChoice:
-    """Selects the local files to copy into the working folder of a bundle's command.
+    """Selects the local files to copy into a bundle.
 
-    These are the paths in ``include``, and the scripts that the command names.
+    These are the paths in ``include``, and the scripts that the command names. In the container,
+    they are placed in the command's working folder.
     """
 
     paths: dict[str, Path]
-    """Each chosen file, by its path in the working folder."""
+    """The local path of each chosen file, keyed by its path in the container's working folder."""
     left_out: dict[Path, str]
-    """The reason for each file that is left out."""
+    """The files that will not be put into the bundle, each with the reason."""
     omitted: dict[Path, Omission]
     """The files that an ignore rule, such as .gitignore, left out. ``--include`` can add them."""
     command: list[str]
@@ -57,7 +58,10 @@ class FileChoice:
         self._include = include
         self._bundle_path = bundle_path.resolve()
         self._roots: dict[Path, str] = {}
-        """Each file or folder that was added, with its path in the working folder."""
+        """The paths from ``--include`` and the command's scripts, before folders are expanded.
+
+        Each maps to its path in the container's working folder.
+        """
         self.paths = {}
         self.left_out = {}
         self.omitted = {}
@@ -120,7 +124,10 @@ class FileChoice:
                     yield package / name
 
     def _list_folder(self, folder: Path) -> ProjectFiles:
-        """List a folder's files. Those that an ignore rule excludes go to ``left_out`` instead."""
+        """List the files of a folder that may be bundled.
+
+        Files that an ignore rule such as .gitignore excludes are recorded in ``self.left_out``.
+        """
         listing = select_project_files(folder, self._include, project=Path.cwd())
         for name, reason in listing.left_out.items():
             path = Path(os.path.abspath(folder / name))
@@ -132,7 +139,7 @@ class FileChoice:
         return listing
 
     def _add_root(self, given: Path) -> None:
-        """Add a file, or a folder with the files in it."""
+        """Add a file to the bundle, or a folder together with the files in it."""
         root = Path(os.path.abspath(given))
         if root in self._roots:
             return
@@ -188,9 +195,10 @@ class FileChoice:
             )
 
     def _find_bundled_path(self, path: str | Path) -> str | None:
-        """Return a local path's location in the working folder, or None if it is not bundled.
+        """Return where a local path will be in the container, or None if it is not in the bundle.
 
-        A path counts as bundled if it is an added file, or lies inside an added folder.
+        The result is relative to the command's working folder. A path counts as being in the bundle
+        if it was added, or lies inside a folder that was added.
         """
         absolute = Path(os.path.abspath(path))
         for root, bundled_root in self._roots.items():
@@ -199,10 +207,10 @@ class FileChoice:
         return None
 
     def _choose_bundled_path(self, path: Path) -> str:
-        """Choose a local path's location in the working folder.
+        """Choose where a local path will be in the container, relative to the working folder.
 
         A path inside the current folder or an added folder keeps its relative position. Any other
-        path keeps only its last component.
+        path keeps only its last component, so ``/data/a.csv`` becomes ``a.csv``.
         """
         bundled_path = self._find_bundled_path(path)
         if bundled_path:
@@ -244,8 +252,9 @@ def format_local_path(path: Path) -> str:
 
 
 def _strip_common_parent(path: Path) -> Path:
-    """Remove the folders that a path shares with the current folder.
+    """Remove the leading folders that a path has in common with the current folder.
 
-    The whole project may lie in a folder called ``secret``, which does not make its files private.
+    The caller looks for names such as ``secret`` in what remains. The whole project may lie in a
+    folder with such a name, and that must not exclude all of its files.
     """
     return path.relative_to(os.path.commonpath([path, Path.cwd()]))

@@ -25,16 +25,19 @@ _UTF16_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-
 
 @dataclass
 class RedactedFiles:
-    """The copies of the files that go into a bundle, by their path in the working folder."""
+    """Copies of the files for a bundle, with secrets removed.
+
+    ``files`` is keyed by each file's path in the command's working folder.
+    """
 
     files: dict[str, FileContent] = field(default_factory=dict)
     executable: list[str] = field(default_factory=list)
     edited: dict[str, str] = field(default_factory=dict)
     """What was replaced in each redacted file, such as "a credential on line 3"."""
     left_out: dict[Path, str] = field(default_factory=dict)
-    """The files that are left out because their secret cannot be removed, with the reason."""
+    """The files that are left out because a secret in them cannot be removed, with the reason."""
     spool: Spool = field(default_factory=Spool)
-    """The temporary folder that holds the entries of ``files`` that are too large for memory."""
+    """A temporary folder for those of ``files`` that are too large to keep in memory."""
 
 
 def read_redacted_files(paths: Mapping[str, Path], redactor: Redactor) -> RedactedFiles:
@@ -58,10 +61,10 @@ def read_redacted_files(paths: Mapping[str, Path], redactor: Redactor) -> Redact
 
 
 def check_package_for_secrets(package: str, source_archive: Path, redactor: Redactor) -> None:
-    """Raise ``BadInputError`` if a local package contains one of the user's own secrets.
+    """Raise ``BadInputError`` if a local package's archive contains one of the user's secrets.
 
-    In other files a secret is replaced. Here that would change the archive's hash, which the lock
-    pins.
+    In a bundle's other files, a secret is replaced by a placeholder. That is not possible in a
+    package's archive, because its hash would then not match the lock.
     """
     with tarfile.open(source_archive) as archive:
         for member in archive:
@@ -106,7 +109,7 @@ def _may_need_redaction(path: Path, redactor: Redactor) -> bool:
 
 
 def _iter_overlapping_chunks(file: IO[bytes]) -> Iterator[bytes]:
-    """Yield a file in chunks that overlap, so that any secret is complete in one of them."""
+    """Yield a file in overlapping chunks, so that a secret on a chunk's boundary is still found."""
     chunk = b""
     while new_data := file.read(CHUNK_SIZE):
         chunk = chunk[-_MAX_SECRET_LENGTH:] + new_data
@@ -114,9 +117,10 @@ def _iter_overlapping_chunks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _detect_encoding(content: bytes) -> str | None:
-    """Return the encoding for redacting a file as text, or None if the file is binary.
+    """Return the text encoding of a file's content, or None if the file is binary.
 
-    Decoding and encoding again with it leaves the bytes unchanged.
+    Decoding and then encoding with the result, using ``surrogateescape``, gives the original bytes.
+    Redaction therefore changes nothing but the secrets.
     """
     utf16 = _UTF16_ENCODINGS.get(content[:2])
     if utf16:

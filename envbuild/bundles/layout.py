@@ -33,7 +33,7 @@ def choose_top_folder(bundle_path: Path) -> str:
     """Return the top-level folder for a new bundle, such as ``bug/`` for ``bug.tar.gz``."""
     stem = bundle_path.name.partition(".")[0]
     stem = re.sub(r"[^A-Za-z0-9_-]+", "-", stem).strip("-")[:60]
-    # A reader would not recognise these as the top folder.
+    # With one of these names, detect_top_folder or is_desktop_metadata would misread the bundle.
     if not stem or f"{stem}/" in (CONTEXT_FOLDER, FILES_FOLDER, "__MACOSX/"):
         return "bundle/"
     return f"{stem}/"
@@ -51,5 +51,5 @@ def detect_top_folder(member_name: str) -> str:
 
 
 def list_parent_folders(names: Collection[str]) -> set[str]:
-    """Return every folder above the files with these relative names, including ``.``."""
+    """Return all folders that contain these files. ``a/b/c.py`` gives ``a/b``, ``a`` and ``.``."""
     return {str(parent) for name in names for parent in PurePosixPath(name).parents}

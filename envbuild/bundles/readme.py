@@ -30,7 +30,7 @@ _MEMBER_DESCRIPTIONS = {
 
 
 class BundleDescription(NamedTuple):
-    """The facts that a bundle's README and summary state."""
+    """The information that is needed to write a bundle's README and its bug report summary."""
 
     record: BundleRecord
     lock: Lock

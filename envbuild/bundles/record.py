@@ -61,7 +61,7 @@ class RecordedGpu(Struct, frozen=True):
 
 
 class RunConditions(Struct, frozen=True):
-    """The parts of a command's environment that its lock does not pin."""
+    """The parts of a command's environment that the lock does not pin, such as GPUs and engine."""
 
     envbuild: str
     """The version of envbuild."""
@@ -84,6 +84,9 @@ class BundleRecord(Struct, frozen=True):
     result: CommandResult
     setting: RunConditions
     executable: tuple[str, ...] = ()
-    """The included files that are executable. Repacking on Windows would lose their modes."""
+    """The names of the bundle's executable files.
+
+    They are listed here because repacking the archive on Windows would lose the execute permission.
+    """
     missed: Annotated[tuple[_Text, ...], Meta(max_length=MAX_MISSED_FILES)] = ()
-    """The sender's files that were left out, and that the command's output reports as missing."""
+    """The files that the command reported as missing, and that the sender has but did not pack."""

@@ -102,7 +102,11 @@ class Redactor:
         self._user = re.compile(f"(?<![A-Za-z0-9]){_match_any_of(own_names)}(?![A-Za-z0-9])")
 
     def hide_secrets(self, text: str, *, is_python: bool = False) -> str:
-        """Replace the known secrets, and whatever looks like a secret."""
+        """Replace the secrets that this redactor was given, and whatever looks like a secret.
+
+        With ``is_python``, an unquoted value as in ``password = args.password`` is kept, because in
+        Python code it is a variable and not a secret.
+        """
         for secret in self._secrets:
             text = text.replace(secret, SECRET_PLACEHOLDER)
         patterns = _SECRET_PATTERNS if is_python else _SECRET_PATTERNS + _UNQUOTED_PATTERNS
@@ -111,7 +115,7 @@ class Redactor:
         return text
 
     def hide_home(self, text: str) -> str:
-        """Replace the path of the user's home folder."""
+        """Replace the path of the user's home folder with ``/home/user``."""
         return self._home.sub(HOME_PLACEHOLDER, text)
 
     def hide_secrets_and_home(self, text: str) -> str:
@@ -133,11 +137,15 @@ class Redactor:
         return redacted
 
     def redact_variable(self, value: str) -> str:
-        """Redact a variable's value. The user's name becomes ``user``, so a path stays usable."""
+        """Hide secrets, the home folder and the user's name in an environment variable's value.
+
+        The name is replaced with ``user`` and not ``<user>``, so that a path in the value stays
+        usable.
+        """
         return self._user.sub("user", self.hide_secrets_and_home(value))
 
     def redact_output(self, text: str) -> str:
-        """Redact text that is only shown, such as a command's output."""
+        """Hide secrets, the home folder and the user's name in text that is shown but never run."""
         return self._user.sub(USER_PLACEHOLDER, self.hide_secrets_and_home(text))
 
     def contains_secret(self, content: bytes) -> bool:
@@ -164,7 +172,7 @@ def find_secrets_in_variables(variables: Mapping[str, str]) -> Iterator[str]:
 def find_url_passwords(text: str) -> Iterator[str]:
     """Yield the password of each URL in a text, both as written and percent-decoded."""
     for user, password in re.findall(r"://([^/\s:@]*)(?::([^/\s]*))?@", text):
-        # Without a real password, a long user name is a token.
+        # If the URL has no real password, a long user name is assumed to be an access token.
         user_is_token = password in ("", "x-oauth-basic") and len(user) >= 12
         secret = user if user_is_token else password
         yield secret
@@ -200,7 +208,7 @@ def _match_any_of(words: Sequence[str]) -> str:
 
 
 def _hide_group(match: re.Match[str]) -> str:
-    """Return the matched text, with its first group replaced by the placeholder."""
+    """Return the matched text, with its first group (the secret) replaced by ``****``."""
     before = match.string[match.start() : match.start(1)]
     after = match.string[match.end(1) : match.end()]
     return before + SECRET_PLACEHOLDER + after

@@ -49,15 +49,18 @@ class ReplaySetup:
 
     bundle: Bundle
     lock: Lock
-    """The bundle's lock, with the base image that the user has named, if any."""
+    """The bundle's lock. If the user gave ``--base``, that image replaces the lock's base image."""
     call: RecordedCommand
-    """The bundle's command, with the time limit that the user has set, if any."""
+    """The bundle's command. If the user gave ``--time-limit``, it replaces the recorded limit."""
     permissions: SandboxPermissions
     target: Target
     session: Session
 
     def update_lock(self, changes: Sequence[str]) -> Lock:
-        """Return the lock with these requirements applied, and as few other changes as possible."""
+        """Return the bundle's lock, changed as little as possible to satisfy new requirements.
+
+        ``changes`` holds the requirements, such as ``numpy==1.23.5``.
+        """
         session = self.session
         session.learn_new_releases(Request.parse(changes))
         return relock(
@@ -102,18 +105,22 @@ class ReplayReport(Struct, frozen=True):
     output: str
     warnings: tuple[str, ...]
     diagnosis: Diagnosis | None
-    """The diagnosis of the failure on this machine, if there was one."""
+    """The diagnosis of the command's failure. None if it succeeded, or the run is inconclusive."""
     limits: ResourceLimits
     limits_hit: tuple[LimitName, ...]
     inconclusive: bool
-    """Whether a resource limit may have decided the result, which then proves nothing."""
+    """Whether the command hit a resource limit that may have changed how it ended.
+
+    If so, the replay shows neither that the failure is reproduced nor that it is not.
+    """
 
 
 def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix) -> Lock:
-    """Return the lock to build, or raise ``BadInputError`` if its base image is not approved.
+    """Return the bundle's lock. Raise ``BadInputError`` if the user must approve its base image.
 
-    A build runs programs from the base image while it has the user's credentials. A custom base
-    image must therefore be approved by naming it in ``base``, which is the value of ``--base``.
+    A build runs programs from the base image, and they can read the user's index credentials. So if
+    the bundle has a custom base image, the user must name a trusted image with ``--base``. ``base``
+    is the value of that option, and replaces the lock's base image.
     """
     lock = bundle.lock
     if base:
@@ -130,9 +137,9 @@ def get_trusted_lock(bundle: Bundle, base: str | None, matrix: Matrix) -> Lock:
 def add_bundled_packages(
     bundle: Bundle, indexes: Sources, *, fetch_urls: bool
 ) -> Iterator[Sources]:
-    """Yield ``indexes`` extended with a temporary folder of the packages inside the bundle.
+    """Extract a bundle's packages to a temporary folder, and yield ``indexes`` with it added.
 
-    With ``fetch_urls``, the package URLs in the bundle's lock are allowed as well.
+    With ``fetch_urls``, packages may also be downloaded from the URLs in the bundle's lock.
     """
     if fetch_urls:
         lock_urls = [package.url for package in bundle.lock.distributions if package.url]
@@ -213,7 +220,7 @@ def replay_command(setup: ReplaySetup, changes: Sequence[str], *, own_image: boo
 
 
 def describe_limits_hit(run: CommandRun, limits: ResourceLimits) -> list[str]:
-    """Return a sentence for each resource limit that a command hit, with the flag to raise it."""
+    """Return a message for each resource limit that a command hit, naming the flag to increase."""
     return [
         f"{_LIMIT_EFFECTS[name]} ({limits.format_flag(name)}). Raise --{name} to allow more."
         for name in run.limits_hit

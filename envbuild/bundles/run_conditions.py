@@ -15,7 +15,8 @@ from envbuild.model.platform import DEFAULT_PLATFORM
 class RunDifference(Struct, frozen=True):
     """One difference between the sender's run and a replay, such as the driver version.
 
-    ``sender`` or ``here`` is None if that run did not have the item at all.
+    ``what`` names the item. ``sender`` is its value on the sender's machine, and ``here`` is its
+    value in the replay. A value is None if that run did not have the item at all.
     """
 
     what: str
@@ -43,9 +44,11 @@ def inspect_run_conditions(sandbox: Sandbox, lock: Lock) -> RunConditions:
 def compare_run_conditions(
     sender: RunConditions, here: RunConditions, *, same_image: bool
 ) -> list[RunDifference]:
-    """List how a replay's conditions differ from the sender's, the likeliest causes first.
+    """List how a replay's conditions (``here``) differ from those on the sender's machine.
 
-    With ``same_image``, the base image and the Debian packages are not compared.
+    The differences that most likely change a result, such as the GPU, come first. ``same_image``
+    means that the replay used the sender's image, so the base image and the Debian packages are not
+    compared.
     """
     sender_facts = _list_condition_facts(sender, same_image)
     local_facts = _list_condition_facts(here, same_image)

@@ -1,9 +1,8 @@
 """Run a bundle's command in an isolated container.
 
 The container can use the GPUs. It has no network and no host files unless the user allows them.
-
-``repro`` uses the same sandbox, so that it records what a replay will see. Only a replay has limits
-on memory, CPU and processes, because a sender can trust their own command.
+``repro`` uses the same sandbox, so that the command behaves as it will in a replay. Memory, CPU and
+processes are limited only when a bundle is replayed, because ``repro`` runs the user's own command.
 """
 
 import re
@@ -87,7 +86,7 @@ class Sandbox:
     permissions: SandboxPermissions
     gpu_request: GpuRequest | None
     gpus: tuple[Machine, ...]
-    """The GPUs that ``gpu_request`` passes in."""
+    """The GPUs that are available inside the container."""
     user: str
     """The ``uid:gid`` that runs the command and owns the files."""
     files: Mapping[str, FileContent]
@@ -105,7 +104,11 @@ class Sandbox:
         return CommandRun(summarize_result(exit_code, output), output, limits_hit)
 
     def open_shell(self, call: RecordedCommand, *, terminal: bool) -> int:
-        """Run an interactive shell with the command's variables, and return its exit code."""
+        """Open a shell in a new container, and return the shell's exit code.
+
+        The shell gets the environment variables of ``call``. ``terminal`` attaches a terminal to
+        it.
+        """
         job = self._create_container_job(call, ["bash"])
         return self.engine.run_attached(job, terminal=terminal)
 
@@ -139,7 +142,7 @@ class Sandbox:
         )
 
     def _write_working_folder(self, archive: tarfile.TarFile) -> None:
-        """Add the files to the tar stream that the engine copies into the container."""
+        """Add the bundle's files to the tar stream that the engine copies into the container."""
         folders = list_parent_folders(self.files) - {"."}
         uid, gid = map(int, self.user.split(":"))
         for name in sorted({*folders, *self.files}):
@@ -161,7 +164,11 @@ def create_sandbox(
     executable: Collection[str],
     permissions: SandboxPermissions,
 ) -> Sandbox:
-    """Return a sandbox for an image. Raise an error if the engine cannot enforce the limits."""
+    """Return a sandbox that runs commands in an image, with ``files`` in their working folder.
+
+    ``executable`` names the files that get execute permission. Raise an error if the engine cannot
+    enforce the resource limits in ``permissions``.
+    """
     engine = session.require_engine()
     _check_limits_are_enforced(engine, image, permissions.limits)
 

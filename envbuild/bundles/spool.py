@@ -9,7 +9,7 @@ from pathlib import Path
 from envbuild.util.scratch_folders import scratch_folder
 
 MAX_IN_MEMORY = 2**20
-"""The size of the largest file that is kept in memory."""
+"""The size in bytes of the largest file that is kept in memory."""
 
 
 class Spool:

@@ -1,4 +1,7 @@
-"""A cell: one combination of the build matrix on one target, together with its result."""
+"""Define ``Cell``, the unit of work of ``certify``, which also holds the result of that work.
+
+A cell is one combination of versions on one target, such as torch 2.8 with Python 3.12 on a T4.
+"""
 
 import re
 from datetime import datetime
@@ -19,11 +22,18 @@ CellId = Annotated[str, Meta(pattern=r"^[a-z0-9][a-z0-9.-]{0,99}\Z")]
 
 
 class Cell(Struct, frozen=True, omit_defaults=True):
-    """A planned or finished cell. Its field names are the stored format and the JSON output."""
+    """A planned or finished cell.
+
+    The field names are the keys in the stored result files and in the ``--json`` output.
+    """
 
     id: CellId
     status: CellStatus
-    """``error``: the cell ended without a certificate. ``planned``: the cell has not run."""
+    """The cell's state: one of ``passed``, ``failed``, ``incompatible``, ``error`` or ``planned``.
+
+    ``error`` means that the cell ended without a certificate, for example because its image could
+    not be built. ``planned`` means that it has not run yet.
+    """
     stack: Stack | None
     reason: str | None
     """Why the cell did not pass, as a message for the user."""
@@ -45,7 +55,10 @@ class Cell(Struct, frozen=True, omit_defaults=True):
     rebuild: str | None = None
     """The command that rebuilds the cell's exact image, when run in the results folder."""
     inputs: str | None = None
-    """A digest of the image's content and of envbuild's verification rules."""
+    """A digest of the image's content and of envbuild's verification rules.
+
+    A later run reuses the cell's result only if this digest is unchanged.
+    """
     files: str | None = None
     """A digest of the project's source files, or None if the project has no ``[[checks]]``.
 

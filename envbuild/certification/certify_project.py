@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class CertifyArguments:
-    """The arguments of ``certify`` that decide which cells there are."""
+    """The arguments of ``certify`` that are needed to plan its cells and select which to run."""
 
     project_file: Path
     settings: CellSettings
@@ -75,7 +75,9 @@ class Certification:
     ) -> list[Cell]:
         """Run the selected cells, write their results and the reports, and return the cells.
 
-        ``start_executor`` is called only if some cell can run.
+        ``start_executor`` connects to the engine or the fleet, and is called only if some cell can
+        run. ``upgrade`` creates new locks instead of using cached ones. ``reuse`` allows results
+        from earlier runs to be kept.
         """
         from envbuild.certification.reports.formats import render_report
         from envbuild.certification.run.build_job import JobIndexes
@@ -128,7 +130,8 @@ class Certification:
     def is_all_incompatible(self, finished: Sequence[Cell]) -> bool:
         """Return whether every cell of the whole plan is incompatible with its target.
 
-        For a cell in ``finished``, its result counts in place of its planned status.
+        ``finished`` holds the results of this run. They count in place of the planned cells,
+        because a cell can turn out to be incompatible while its packages are locked.
         """
         latest = {cell.id: cell for cell in (*self.whole_plan.cells, *finished)}
         return all(cell.status == "incompatible" for cell in latest.values())

@@ -43,9 +43,10 @@ _Document = TypeVar("_Document", _PlanFile, _CellFile)
 
 
 class ResultsFolder:
-    """The folder that ``certify -o`` names.
+    """Reads and writes the results folder, which ``certify -o`` names.
 
-    Every shard writes the whole plan, so that a report can tell which cells have no result.
+    A shard stores the list of all planned cells, even though it runs only some of them. A report
+    can then tell which cells have no result, for example because a CI job was lost.
     """
 
     def __init__(self, folder: Path, *, force: bool = False) -> None:
@@ -84,7 +85,7 @@ class ResultsFolder:
         _write_document(self._cell_path(cell), _CellFile(SCHEMA, cell))
 
     def write_reports(self, reports: Mapping[str, str]) -> None:
-        """Write the text of each report to the file name that is its key."""
+        """Write reports into the folder. ``reports`` maps each file name to the report's text."""
         self._output.write({name: text.encode() for name, text in reports.items()})
 
     def write_lock(self, lock: Lock) -> str:
@@ -113,15 +114,17 @@ class ResultsFolder:
         return _read_document(self.folder / PLAN_FILE, _PlanFile).cells
 
     def read_lock(self, name: str) -> Lock | None:
-        """Return the lock at a relative path, or None if this copy of the results lacks it."""
+        """Return the lock at ``name``, a path relative to the folder, or None if it is missing."""
         path = self.folder / name
         return read_lock(path) if path.exists() else None
 
     def _find_earlier_reports(self) -> dict[str, Path | None]:
-        """Map the file name of each report to its path if release 0.1.0 wrote it, or else to None.
+        """Find the reports that envbuild 0.1.0 wrote in this folder, so that they can be replaced.
 
-        envbuild recognises its own files by the checksums in the folder's manifest. Release 0.1.0
-        wrote no manifest, so its reports are recognised by their titles.
+        Return a mapping from each report's file name to its path, or to None if there is no such
+        report. envbuild normally recognises its own files by the checksums in
+        ``envbuild-files.json``. Release 0.1.0 did not write that file, so its reports are
+        recognised by their titles.
         """
         reports: dict[str, Path | None] = dict.fromkeys(REPORT_FILES.values())
         if (self.folder / PLAN_FILE).exists() and not (self.folder / MANIFEST_NAME).exists():

@@ -24,10 +24,13 @@ class TargetArguments:
     def parse_target(self, matrix: Matrix, project_machines: Sequence[Machine] = ()) -> Target:
         """Return the GPUs and driver to build for, from these options and the project file.
 
-        ``project_machines`` are the project file's targets, which ``--host`` or ``--gpu`` replaces.
-        With ``--host``, ``--gpu`` replaces only the GPUs in that file, and ``--driver`` only the
-        driver. ``--driver`` alone keeps the project file's GPUs. If nothing names a GPU or driver,
-        the result has no machines.
+        ``project_machines`` are the project file's targets. They are ignored if ``--host`` or
+        ``--gpu`` is given.
+
+        ``--host`` names a file of ``nvidia-smi`` output. ``--gpu`` replaces the GPUs from that
+        output, and keeps its driver. ``--driver`` replaces the driver from that output or from the
+        project file, and keeps the GPUs. If nothing names a GPU or driver, the result has no
+        machines.
         """
         target = Target.parse(self.gpus, self.driver, self.platform, matrix=matrix)
         machines = project_machines

@@ -35,7 +35,7 @@ _CUDA_INDEX = re.compile(r"/(?P<name>cu(?P<major>[0-9]{2})(?P<minor>[0-9]))/?$")
 
 @dataclass(frozen=True)
 class BuildInputs:
-    """Everything that one command asks for, and the arguments and files that it came from."""
+    """The request and target of a command, with the arguments and files that they came from."""
 
     request: Request
     target: Target
@@ -75,7 +75,7 @@ class BuildInputs:
         return read_lock(self.arguments.lock) if self.arguments.lock else self.request
 
     def request_with(self, change: RequestChange) -> Request:
-        """Return the request that results from adding ``change``'s flags to the command line."""
+        """Return the request that the command would make if the flags in ``change`` were added."""
         typed = self.arguments.request
         added = Request.parse(
             python=change.python, cuda=change.cuda, cudnn=change.cudnn, as_of=change.as_of
@@ -100,7 +100,8 @@ def read_build_inputs(
 ) -> BuildInputs:
     """Read the project file and the ``-r`` files, and apply the arguments on top of them.
 
-    With ``include_folders``, ``--include`` names files or folders for a bundle, not for the image.
+    ``repro`` sets ``include_folders``. ``--include`` then names files to pack into the bundle, so
+    it may also name folders, and may be combined with ``--lock``.
     """
     _check_arguments(arguments, include_folders=include_folders)
     project_file = _read_project_file(arguments, matrix, progress)
@@ -182,8 +183,8 @@ def _read_project_file(
 ) -> Project | None:
     """Read the file that ``--project`` names, or else ``./envbuild.toml``.
 
-    Return None if there is no file to read. If the arguments ask for nothing either, raise an
-    error.
+    Return None if there is no project file. If, in addition, the arguments name nothing to install,
+    raise an error.
     """
     if arguments.project:
         return read_project(arguments.project, matrix)
@@ -229,7 +230,8 @@ def _check_project_allows_from_env(project: Project) -> None:
 def _warn_about_cuda_indexes(index_urls: list[str], request: Request) -> list[str]:
     """Return a warning for each index URL like ``.../whl/cu118``, unless CUDA is pinned.
 
-    With pip, such an index selects the CUDA version. With envbuild, the user needs ``--cuda``.
+    With pip, such an index selects the CUDA version. envbuild does not choose CUDA from an index,
+    so the warning tells the user to add ``--cuda``.
     """
     if request.cuda or any("+cu" in text for text in request.requirements):
         return []

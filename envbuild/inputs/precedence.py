@@ -30,9 +30,12 @@ def merge_request(
     *,
     vendor_allowed: bool,
 ) -> tuple[Request, list[str]]:
-    """Return the merged request, and a warning for each version in the files that is ignored.
+    """Merge the project file, the ``-r`` files and the command line into one request.
 
     ``project`` is the project file's request, and ``typed`` is the command line's.
+    ``vendor_allowed`` says whether a vendor's index, such as PyTorch's, may be used. Return the
+    request, and a warning for each CUDA or cuDNN version in the ``-r`` files that had to be
+    ignored.
     """
     project = _drop_replaced_values(project, files, typed, matrix)
     values = _merge_fields(project, typed)
@@ -72,7 +75,8 @@ def _apply_cuda_versions(
 ) -> tuple[Request, list[str]]:
     """Pin the CUDA and cuDNN versions that a conda file names. Return the request and warnings.
 
-    conda has framework builds for many CUDA versions for which no wheel exists. Such a version is
+    A version from the command line (``typed``) takes precedence. envbuild installs frameworks from
+    wheels, and conda has builds for many CUDA versions for which no wheel exists. Such a version is
     ignored with a warning, and is not an error.
     """
     warnings = []
@@ -98,7 +102,11 @@ def _apply_cuda_versions(
 def _drop_replaced_values(
     project: Request, files: RequirementsFiles, typed: Request, matrix: Matrix
 ) -> Request:
-    """Return the project file's request without what the command line and ``-r`` files replace."""
+    """Remove from the project file's request each value that has been replaced elsewhere.
+
+    A requirement is removed if the command line (``typed``) or an ``-r`` file names the same
+    package. The Python version is removed if the ``-r`` files do not allow it.
+    """
     if project.python and not _files_allow_python(files, project.python, matrix):
         project = structs.replace(project, python=None)
     if not (project.requirements or project.overrides):
@@ -152,7 +160,10 @@ def _files_allow_python(files: RequirementsFiles, version: str, matrix: Matrix) 
 
 
 def _identify_package(requirement: Requirement, matrix: Matrix) -> set[str]:
-    """Return what identifies a requirement's package: its name, and its folder or URL if any."""
+    """Return the keys that identify a requirement's package: its name, and any folder or URL.
+
+    Two requirements are for the same package if they have a key in common.
+    """
     keys = {unify_framework_name(requirement.name, matrix)}
     direct = parse_direct_reference(requirement)
     if direct:

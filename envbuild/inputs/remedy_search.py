@@ -24,18 +24,19 @@ class SuggestedChange(NamedTuple):
     locks: bool = False
     """Whether the changed request was locked successfully."""
     obstacle: str | None = None
-    """Why locking failed, if it was tried."""
+    """The error message, if locking was tried with the change and failed."""
     note: str | None = None
-    """An explanation of why a smaller change was not enough, if one is needed."""
+    """A message for the user if a smaller change was tried first and failed, saying why."""
 
 
 def find_compatible_change(
     inputs: BuildInputs, target: Target, earlier: RequestChange
 ) -> RequestChange | None:
-    """Find the smallest change that makes a stack fit the target, without using the network.
+    """Find the smallest change to the command line after which a stack fits the target.
 
-    ``earlier`` holds the flags that were already added, and the result includes them. Return None
-    if a stack already fits with ``earlier``, or if no change makes one fit.
+    This uses no network. ``earlier`` holds the flags that previous steps of the search added, and
+    the result includes them. Return None if a stack already fits with ``earlier``, or if no change
+    makes one fit.
     """
     if _find_best_stack(inputs, target, earlier):
         return None
@@ -57,8 +58,9 @@ def find_compatible_change(
 def find_change_that_locks(
     error: EnvbuildError, inputs: BuildInputs, progress: Progress
 ) -> SuggestedChange | None:
-    """Add flags that fix one error after another, until the request can be locked.
+    """Search for flags to add to the command line, so that the request can be locked.
 
+    The search adds flags that fix ``error``, tries to lock, and repeats that with each new error.
     This can take minutes. If locking never succeeds, return the last change that was tried, with
     its error. Return None if no change was found to try.
     """
@@ -128,7 +130,10 @@ def _extend_change(
 
 
 def _find_change_with_nvcc(inputs: BuildInputs, target: Target) -> RequestChange | None:
-    """Return the smallest change that leads to a CUDA version whose compiler can be installed."""
+    """Find the smallest change of flags that selects a CUDA version whose nvcc is available.
+
+    Building a CUDA package from source needs nvcc, and conda-forge lacks it for old CUDA versions.
+    """
     from envbuild.locking.sdists.nvcc import conda_forge_has_nvcc
 
     vendor_allowed = inputs.indexes.vendor_allowed

@@ -58,9 +58,11 @@ class ExportReport(Struct, frozen=True):
 def parse_destinations(
     output: Path, sbom: Path | None = None, *, force: bool = False
 ) -> list[ExportDestination]:
-    """Choose each file's format by its suffix, and check that the file may be written.
+    """Return the files that ``export`` will write, each with the format that its suffix implies.
 
-    This needs no container engine, so a bad file name is reported before an engine is started.
+    ``output`` and ``sbom`` are the values of ``--output`` and ``--sbom``. Raise an error if a file
+    may not be written. This needs no container engine, so a bad file name is reported before an
+    engine is started.
     """
     output_format = _FORMATS_BY_SUFFIX.get(output.suffix.lower())
     if output_format is None:
@@ -121,7 +123,7 @@ def export_image(
 
 
 def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> None:
-    """Save an image to a temporary archive, and have Apptainer convert that."""
+    """Write an image as a ``.sif`` file, by saving a tar archive and converting it in Apptainer."""
     apptainer = find_apptainer(progress)
     work_folder = cache_dir("work")
     parent = Path(apptainer.scratch or work_folder)
@@ -146,7 +148,10 @@ def _write_sif(image: Image, engine: Engine, path: Path, progress: Progress) -> 
 
 
 def _require_space(folder: Path, size: float, action: str, hint: str) -> None:
-    """Raise an error with ``hint`` if the folder's disk has fewer than ``size`` bytes free."""
+    """Raise an error with ``hint`` if the folder's disk has fewer than ``size`` bytes free.
+
+    ``action`` says in the message what needs the space, such as "Converting the image".
+    """
     try:
         require_free_space(folder, size, action)
     except UnavailableError as error:

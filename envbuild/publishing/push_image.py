@@ -42,7 +42,10 @@ def select_registry_tags(tags: Sequence[str]) -> list[str]:
 def check_push_access(
     tags: Sequence[str], engine: Engine, indexes: Sources, progress: Progress
 ) -> None:
-    """Raise an error for a wrong login or an unreachable registry, before a long build starts."""
+    """Raise an error unless the user can push to the registry of each tag.
+
+    This runs before the build, so that a wrong login or an unreachable registry is found early.
+    """
     repositories = [Repository.from_image_name(tag) for tag in select_registry_tags(tags)]
     for repository in dict.fromkeys(repositories):
         progress.step(f"Checking permission to push to {repository}")

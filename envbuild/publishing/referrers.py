@@ -19,7 +19,7 @@ _DOCKER_LIST = "application/vnd.docker.distribution.manifest.list.v2+json"
 _ACCEPT_ANY = {"Accept": f"{_OCI_MANIFEST}, {_OCI_INDEX}, {_DOCKER_MANIFEST}, {_DOCKER_LIST}"}
 
 Descriptor = dict[str, Any]
-"""OCI's reference to some content: its media type, digest and size."""
+"""An OCI descriptor: the media type, digest and size that identify a blob or a manifest."""
 
 
 class Artifact(NamedTuple):
@@ -32,7 +32,10 @@ class Artifact(NamedTuple):
 
 
 def attach_artifact(client: RegistryClient, image_digest: str, artifact: Artifact) -> str:
-    """Attach a file to the image with this digest, and return the digest of the new manifest."""
+    """Attach a file to the image that has ``image_digest`` in the client's repository.
+
+    Return the digest of the manifest that is uploaded for the file.
+    """
     image = client.request("GET", f"manifests/{image_digest}", expect=(200,), headers=_ACCEPT_ANY)
     image_type = image.headers.get("Content-Type", _OCI_MANIFEST).partition(";")[0]
 
@@ -87,7 +90,11 @@ def upload_manifest(
 
 
 def _add_to_fallback_index(client: RegistryClient, image_digest: str, referrer: Descriptor) -> None:
-    """List a referrer under the tag ``sha256-HASH``, for a registry without the referrers API."""
+    """Record an attached file for a registry that does not have the referrers API.
+
+    For such a registry, the OCI standard keeps the list of an image's attached files in an index
+    with the tag ``sha256-HASH``, where HASH is the image's digest. Add ``referrer`` to that index.
+    """
     tag = image_digest.replace(":", "-")
     response = client.request("GET", f"manifests/{tag}", expect=(200, 404), headers=_ACCEPT_ANY)
     index: dict[str, Any] = {"schemaVersion": 2, "mediaType": _OCI_INDEX, "manifests": []}

@@ -138,7 +138,10 @@ class RegistryClient:
         return f"https://{host}/v2/"
 
     def _authenticate(self, challenge: str) -> str | None:
-        """Return the ``Authorization`` header that answers a ``WWW-Authenticate`` header."""
+        """Log in as the registry asks, and return the ``Authorization`` header for later requests.
+
+        ``challenge`` is the ``WWW-Authenticate`` header of the registry's 401 response.
+        """
         basic = f"Basic {self.login.basic}" if self.login else None
         if not challenge.lower().startswith("bearer"):
             return basic

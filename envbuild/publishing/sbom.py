@@ -25,7 +25,7 @@ _OS_RELEASE_LINE = re.compile(r"""^(\w+)=["']?([^"'\n]*)""", re.MULTILINE)
 
 
 def create_image_sbom(engine: Engine, image: Image) -> bytes:
-    """Return an image's SBOM as JSON. It only reads files, and runs nothing in the image."""
+    """Return an image's SBOM as JSON. This reads files from the image, and runs nothing in it."""
     lock_content = engine.read_file(image.id, LOCK_IN_IMAGE)
     if lock_content is None:
         raise BadInputError(
@@ -122,7 +122,11 @@ def _describe_debian_package(package: DebianPackage, os_name: str, distro: str) 
 def _describe_library(
     purl_type: str, name: str, version: str, sha256: str | None, qualifiers: Mapping[str, str]
 ) -> Component:
-    """Return a component that is identified by its package URL (purl)."""
+    """Return the SBOM entry for one package, identified by its package URL (purl).
+
+    ``purl_type`` is the kind of package, such as ``pypi``, and ``qualifiers`` form the URL's query,
+    as in ``pkg:pypi/numpy@2.0.0?file_name=...``.
+    """
     purl = f"pkg:{purl_type}/{_quote_for_purl(name)}@{_quote_for_purl(version)}"
     pairs = [
         f"{key}={_quote_for_purl(value)}" for key, value in sorted(qualifiers.items()) if value

@@ -55,7 +55,7 @@ class FleetExecutor:
         return workers
 
     def wait_for_workers(self, min_workers: int) -> None:
-        """Wait until enough workers have joined, or raise ``UnavailableError``."""
+        """Wait until ``min_workers`` workers have joined, or raise ``UnavailableError``."""
         deadline = time.monotonic() + self._patience
         workers = self.list_workers()
         while len(workers) < min_workers:

@@ -32,7 +32,11 @@ def run_worker(
     patience: float,
     progress: Progress,
 ) -> None:
-    """Join a Dask scheduler as a worker, and run its jobs until the scheduler shuts down."""
+    """Join a Dask scheduler as a worker, and run its jobs until the scheduler shuts down.
+
+    ``name`` defaults to the host name and process id. ``patience`` is the number of seconds to wait
+    for the scheduler to answer.
+    """
     name = name or f"{socket.gethostname()}-{os.getpid()}"
     with dask.config.set({"distributed.worker.profile.enabled": False}):
         asyncio.run(_run_dask_worker(link, executor, name, patience, progress))
@@ -74,9 +78,10 @@ async def _run_dask_worker(
 
 
 def run_job_task(job_json: bytes, topic: str) -> list[bytes]:
-    """Run a job as a Dask task, and publish each event on ``topic`` as it happens.
+    """Run a job as a Dask task, and send each event to ``certify`` as it happens.
 
-    The results are also returned, because Dask does not guarantee that an event is delivered.
+    ``topic`` names the Dask event channel that ``certify`` listens to. The cells' results are also
+    returned, as JSON, because Dask does not guarantee that an event is delivered.
     """
     worker = get_worker()
     task_key = worker.get_current_task()

@@ -57,9 +57,10 @@ class _PendingCell:
     cell: Cell
     job_number: int
     needs_gpu: bool
-    """Whether the cell must run on a GPU, because a worker with a matching GPU has been seen.
+    """Whether the cell must run on a GPU, and may not be verified on a CPU instead.
 
-    If that worker is lost, falling back to a CPU would hide the loss.
+    This becomes true as soon as a worker with the target's GPU is connected. If that worker is lost
+    later, a pass on a CPU would hide that the GPU was never tested.
     """
     task: _SubmittedTask | None = None
     last_had_worker: float = field(default_factory=time.monotonic)
@@ -103,7 +104,12 @@ class JobDispatcher:
     def run_jobs(
         self, initial_workers: Workers, list_workers: Callable[[], Workers]
     ) -> Iterator[JobEvent | None]:
-        """Yield the jobs' events until every cell has a result, and None after each poll."""
+        """Submit the jobs, and yield their events until every cell has a result.
+
+        ``initial_workers`` are the workers that were connected at the start. ``list_workers`` is
+        called about twice a second to get the current workers. None is yielded after each such
+        round, so that the caller can do periodic work.
+        """
         for job_number, job in enumerate(self._jobs):
             for cell in job.cells:
                 needs_gpu = self._has_gpu_for(cell, initial_workers)
@@ -142,10 +148,11 @@ class JobDispatcher:
                     yield event
 
     def _accept_result(self, result: ResultEvent) -> bool:
-        """Record a result, and return whether it is final: not a duplicate or an error to retry.
+        """Record a cell's result, and return whether it is final and should be reported.
 
-        Duplicates are normal. Each result arrives both as an event and in the task's return value,
-        and it arrives again if Dask moved the task to another worker.
+        A cell's first error is not final, because the cell is retried on another worker. A
+        duplicate result is ignored. Duplicates are normal: each result arrives both as an event and
+        in the task's return value, and it arrives again if Dask moved the task to another worker.
         """
         pending = self._pending.get(result.cell.id)
         if pending is None:
@@ -159,7 +166,10 @@ class JobDispatcher:
         return True
 
     def _collect_tasks(self, workers: Workers) -> Iterator[JobEvent]:
-        """Fetch the results of finished tasks, and withdraw the tasks whose workers are gone."""
+        """Fetch the results of finished tasks, and withdraw the tasks whose workers are gone.
+
+        The unfinished cells of a withdrawn task go back to waiting, and are submitted again later.
+        """
         for task in list(self._tasks):
             is_done = task.future.done()
             if not is_done and task.workers & workers.keys():
@@ -185,7 +195,7 @@ class JobDispatcher:
             task.future.release()
 
     def _end_stranded_cells(self, workers: Workers) -> Iterator[ResultEvent]:
-        """End the waiting cells that no worker can run, and yield an error result for each.
+        """Give up on the waiting cells that no worker can run, and yield an error result for each.
 
         A cell that already had an error ends at once. Any other cell first waits ``patience``
         seconds for a suitable worker to join.
@@ -208,7 +218,7 @@ class JobDispatcher:
     def _submit_waiting_cells(self, workers: Workers) -> None:
         """Submit waiting cells as Dask tasks, but no more tasks than the workers can start.
 
-        Holding the other cells back leaves work for a worker that joins later.
+        The remaining cells keep waiting, so that a worker that joins later also gets work.
         """
         # Cells can share a task if they have the same job, and may use the same workers.
         waiting: dict[tuple[int, tuple[str, ...]], list[Cell]] = {}

@@ -46,8 +46,8 @@ def parse_scheduler_link(
     """Validate a scheduler's address and the TLS files, without connecting.
 
     If no TLS file is given, Dask's own security configuration applies. ``urls`` are the package
-    URLs that will be sent to the workers. A URL that contains a login is refused if it would leave
-    this machine without TLS.
+    URLs that will be sent to the workers. If one of them contains a login, raise an error unless
+    the connection uses TLS or the scheduler is on this machine.
     """
     match = _ADDRESS.fullmatch(address.strip().lower())
     if not match or not 0 < int(match["port"] or _DEFAULT_PORT) < 65536:

@@ -1,4 +1,8 @@
-"""Encode a worker's envbuild version, job count and GPUs as Dask resources, and decode them."""
+"""Encode a worker's envbuild version, job count and GPUs as Dask resources, and decode them.
+
+A Dask resource is a name and a quantity that a worker declares to the scheduler, such as
+``{"gpu:7.5:535:Tesla T4": 2}``. ``certify`` reads these to learn what each worker can run.
+"""
 
 import re
 from collections import Counter
@@ -12,10 +16,11 @@ from envbuild.util.resources import PACKAGE_DIR, data_path
 
 @cache
 def job_resource_name() -> str:
-    """Return the name of the Dask resource that limits a worker's jobs. Each job uses one unit.
+    """Return the name of the Dask resource that limits how many jobs a worker runs at a time.
 
-    The name contains a digest of envbuild's code, templates and matrices. A worker with a different
-    envbuild therefore gets no jobs, since it could build a different image from the same lock.
+    Each running job uses one unit of the resource. The name contains a digest of envbuild's code,
+    templates and matrices. A worker with a different version of envbuild therefore gets no jobs,
+    since it could build a different image from the same lock.
     """
     patterns = {PACKAGE_DIR: "*.py", data_path("templates"): "*.*", data_path("matrices"): "*.*"}
     files = {}

@@ -37,10 +37,11 @@ def find_matching_workers(cell: Cell, workers: Workers, matrix: Matrix) -> froze
 
 
 def split_into_batches(cells: Sequence[Cell], workers: Workers, matrix: Matrix) -> list[CellBatch]:
-    """Split one image's cells into batches, each of which can run on the same set of workers.
+    """Split one image's cells into batches, grouping the cells that match the same workers.
 
-    If no worker has a cell's GPU, that cell joins another batch. A batch of its own would mean
-    building the image one more time.
+    Each batch becomes one Dask task, which builds the image. A cell whose target GPU no worker has
+    can be verified on any worker's CPU. It is added to an existing batch if there is one, which
+    saves a build.
     """
     cells_by_workers: dict[frozenset[str], list[Cell]] = {}
     for cell in cells:

@@ -1,7 +1,8 @@
 """Send the project archive from ``certify`` to a worker in chunks, to keep memory use low.
 
-Data that is handed to Dask stays in the memory of the client, the scheduler and each worker.
-Instead, a task requests the archive, and the client has the worker append each chunk to a file.
+Passing the archive as a task's argument would keep all of it in the memory of ``certify``, the
+scheduler and each worker. Instead, a task asks for the archive, and ``certify`` sends it one chunk
+at a time. The worker appends each chunk to a file.
 """
 
 import threading
@@ -45,7 +46,11 @@ _downloads: dict[str, _ArchiveDownload] = {}
 def download_archive(
     worker: Worker, topic: str, path: Path, should_stop: Callable[[], bool]
 ) -> bool:
-    """On a worker, request the archive and wait for it. Return False if the task was stopped."""
+    """On a worker, ask ``certify`` for the project archive, and wait until it is at ``path``.
+
+    ``topic`` names the Dask event channel that ``certify`` listens to. Return False if
+    ``should_stop`` returns true before the download is complete.
+    """
     download_id = uuid.uuid4().hex
     download = _ArchiveDownload(path)
     _downloads[download_id] = download

@@ -1,4 +1,8 @@
-"""Parse and validate ``[matrix]``, and make a request for each combination of its values."""
+"""Parse a project file's ``[matrix]`` table, and create a request for each combination in it.
+
+Each key of the table is an *axis*: a name with a list of versions to test, such as
+``torch = ["2.7", "2.8"]``. A combination takes one version from each axis.
+"""
 
 import difflib
 import hashlib
@@ -26,7 +30,11 @@ from envbuild.util.errors import BadInputError, did_you_mean, quoted
 
 
 class _StackAxis(NamedTuple):
-    """How to show the ``cuda``, ``cudnn`` or ``python`` axis, which are not package names."""
+    """The texts for the ``cuda``, ``cudnn`` or ``python`` key of ``[matrix]``.
+
+    ``label`` is its name in reports, ``id_prefix`` is its name in cell ids, and ``example`` is a
+    version to show in error messages.
+    """
 
     label: str
     id_prefix: str
@@ -51,7 +59,7 @@ _MISPLACED_KEYS = {
 }
 _LATEST = "latest"
 _MAX_AXES = 50
-# The limit before exclude is applied, which keeps listing the combinations fast.
+# The most cells that [matrix] may have before `exclude` removes any. Listing more would be slow.
 _MAX_COMBINATIONS = 10 * MAX_CELLS
 
 _Exclusions = dict[tuple[int, ...], set[tuple[str, ...]]]
@@ -63,7 +71,7 @@ axis and 3.11 on the third.
 
 
 class AxisValue(NamedTuple):
-    """One version on an axis."""
+    """One of the versions that ``[matrix]`` lists for a package, Python, CUDA or cuDNN."""
 
     text: str
     """The normalised version, such as ``2.8``."""
@@ -72,11 +80,14 @@ class AxisValue(NamedTuple):
     slug: str
     """The text that stands for the value in a cell's id, such as ``torch2.8``."""
     requirement: str | None = None
-    """On a package's axis, the requirement for this version, such as ``torch==2.8.*``."""
+    """The pip requirement for this version, such as ``torch==2.8.*``.
+
+    None for a version of Python, CUDA or cuDNN.
+    """
 
 
 class Axis(NamedTuple):
-    """One key of ``[matrix]`` and its versions."""
+    """One key of ``[matrix]`` and its versions, such as ``torch = ["2.7", "2.8"]``."""
 
     name: str
     values: tuple[AxisValue, ...]
@@ -88,7 +99,7 @@ class Axis(NamedTuple):
 
 
 class Combination(NamedTuple):
-    """One value from each axis, and the request for those versions."""
+    """One version for each key of ``[matrix]``, and the request that asks for those versions."""
 
     values: tuple[AxisValue, ...]
     request: Request
@@ -136,7 +147,8 @@ class BuildMatrix:
     def iter_combinations(self, project_request: Request) -> Iterator[Combination]:
         """Yield each combination of axis values, with the request to build for it.
 
-        That request is ``project_request``, with the axis values in place of its own versions.
+        Each request is a copy of ``project_request`` in which the combination's versions replace
+        any versions of the same packages, Python, CUDA or cuDNN.
         """
         base = self._without_axis_versions(project_request)
         for values in self._combinations:
@@ -235,7 +247,7 @@ class BuildMatrix:
 
 
 def too_many_cells_error(count: str) -> BadInputError:
-    """Return the error for a plan that has more cells than the limit."""
+    """Return the error for a plan with too many cells. ``count`` is their number, as text."""
     return BadInputError(
         f"The build matrix has {count} cells, and the limit is {MAX_CELLS:,}.",
         "List fewer values or targets, or split the plan into several files.",
@@ -345,7 +357,10 @@ def _parse_version_text(key: str, text: str) -> AxisValue:
 
 
 def _normalize_package_version(text: str) -> tuple[str, str]:
-    """Return a package's version as it is shown, and as a specifier: ``2.8`` and ``==2.8.*``."""
+    """Convert a package version from ``[matrix]`` to its display text and its pip specifier.
+
+    For example, ``v2.8`` gives ``("2.8", "==2.8.*")``.
+    """
     numeric = re.fullmatch(r"v?([0-9]+(?:\.[0-9]+)*)(\.[x*])?", text, re.IGNORECASE)
     if numeric:
         number, wildcard = numeric.groups()

@@ -55,7 +55,7 @@ class ImageGroup(NamedTuple):
 
     cells: tuple[Cell, ...]
     request: Request | None = None
-    """None for an existing image, which needs no lock."""
+    """The request to lock and build. None if ``--image`` names an existing image instead."""
     target: Target = Target()
     """Every GPU that the image must support, even if only some of its cells are run."""
 
@@ -83,8 +83,9 @@ def create_plan(
 ) -> Plan:
     """Plan a cell for each combination and target, and choose its stack or mark it incompatible.
 
-    If the project names no target, the stacks are chosen for ``local_gpus``. ``command`` is the
-    command line that produces this plan, and each cell's rerun command starts with it.
+    ``vendor_allowed`` says whether a vendor's index, such as PyTorch's, may be used. If the project
+    names no target, the stacks are chosen for ``local_gpus``. ``command`` is the command line that
+    produces this plan. Adding ``--cell ID`` to it gives the command that reruns one cell.
     """
     factory = _CellFactory(project, settings, shlex.join(command))
     if settings.image:
@@ -136,7 +137,11 @@ def mark_incompatible(cell: Cell, problems: Sequence[Problem]) -> Cell:
 
 
 class _CellFactory:
-    """Creates the cells of a combination. Adding or removing cells changes no other cell's id."""
+    """Creates the cells of a plan, one for each combination of versions and each target.
+
+    A cell's id is made only from its own versions and target, so it stays the same when other cells
+    are added or removed.
+    """
 
     def __init__(self, project: Project, settings: CellSettings, command: str) -> None:
         self._required = project.required
@@ -152,7 +157,7 @@ class _CellFactory:
         ]
 
     def create_cells(self, combination: Combination) -> Iterator[Cell]:
-        """Yield the combination's cell for each target, without a stack."""
+        """Yield one cell per target for this combination. The cells' stacks are chosen later."""
         label = ", ".join(value.label for value in combination.values)
         label = label or _label_request(combination.request)
         slugs = [value.slug for value in combination.values]
@@ -180,7 +185,7 @@ class _CellFactory:
 
 
 def _label_request(request: Request) -> str:
-    """Return the row label for a project without axes, made of its first three requirements."""
+    """Return a report's row label for a project without ``[matrix]``: its first three packages."""
     names = [text.partition("@")[0].strip() for text in request.requirements]
     if len(names) > 3:
         names = [*names[:3], "..."]
@@ -197,9 +202,10 @@ def _target_id_parts(machine: Machine | None) -> list[str]:
 def _pin_newest_releases(
     request: Request, frameworks: set[str], vendor_allowed: bool, matrix: Matrix
 ) -> Request:
-    """Pin each framework to the newest release that its axis value allows, ignoring the targets.
+    """Pin each of ``frameworks`` to the newest release that the request allows, on any GPU.
 
-    Otherwise one old GPU would move all cells of the combination to an older release.
+    The targets are ignored on purpose. If they counted, one old GPU would move all cells of the
+    combination to an older release. With the pin, only that GPU's cell is marked incompatible.
     """
     pins = []
     best = (
@@ -226,7 +232,10 @@ class _StackChooser:
         self._finder = StackFinder(request, vendor=vendor_allowed, matrix=matrix)
 
     def assign_stacks(self, cells: list[Cell]) -> tuple[list[Cell], list[ImageGroup]]:
-        """Return the cells, each with a stack or marked incompatible, and their image groups."""
+        """Choose a stack for each cell, or mark the cell incompatible if none fits its target.
+
+        Return all the updated cells, and the compatible cells grouped by the image that they share.
+        """
         cells_by_id = {cell.id: cell for cell in cells}
         compatible = []
         for cell in cells:

@@ -20,10 +20,10 @@ from envbuild.util.errors import BadInputError, UnavailableError
 
 
 def check_axes_against_indexes(project: Project, session: Session) -> None:
-    """Check that the axes' packages exist, and look up framework releases that envbuild lacks.
+    """Check that the packages in ``[matrix]`` exist, and look up new framework releases in it.
 
-    Raise ``BadInputError`` if an axis names a package that no index has. A framework release that
-    is missing from the session's compatibility matrix is added to that matrix.
+    Raise ``BadInputError`` if ``[matrix]`` names a package that no index has. If it names a
+    framework release that the compatibility matrix lacks, add that release to ``session.matrix``.
     """
     matrix = session.matrix
     with prefix_errors(project.path):

@@ -34,7 +34,7 @@ class Shard(NamedTuple):
 
 
 def match_cell_ids(plan: Plan, patterns: Sequence[str]) -> set[str]:
-    """Return the ids that match the glob patterns. Raise an error if a pattern matches none."""
+    """Return the cell ids that match any of the glob patterns. Raise if a pattern matches none."""
     cell_ids = [cell.id for cell in plan.cells]
     selected: set[str] = set()
     for written_pattern in patterns:
@@ -52,8 +52,9 @@ def match_cell_ids(plan: Plan, patterns: Sequence[str]) -> set[str]:
 def select_shard_ids(plan: Plan, shard: Shard) -> set[str]:
     """Return the ids of a shard's cells.
 
-    Each shard gets an equal number of images, chosen so that they have many layers in common.
-    Cells that need no image go to whichever shard has the fewest cells.
+    The images are divided about equally among the shards. Images with layers in common go to the
+    same shard where possible, so that those layers are built once. Cells that need no image,
+    because they are incompatible, go to whichever shard has the fewest cells.
     """
     units = _list_work_units(plan)
     if len(units) < shard.total:
@@ -88,7 +89,11 @@ def restrict_plan(plan: Plan, cell_ids: set[str]) -> Plan:
 
 
 def _list_work_units(plan: Plan) -> list[list[Cell]]:
-    """Group the cells that must stay in one shard. Groups with similar images are adjacent."""
+    """Split the cells into lists that must each stay within one shard.
+
+    Each list holds the cells of one combination of versions, because they share their images. The
+    lists are sorted so that images with layers in common are next to each other.
+    """
     if plan.settings.image:
         # Nothing is built, so the targets can be spread over the shards.
         return [[cell] for cell in plan.cells]

@@ -37,7 +37,7 @@ def compare_with_baseline(
 
 
 def list_changed_ids(changes: Mapping[str, BaselineChange], kind: ChangeKind) -> list[str]:
-    """Return the ids of the cells that have this kind of change."""
+    """Return the ids of the cells whose change since the baseline is ``kind``, like ``fixed``."""
     return [cell_id for cell_id, change in changes.items() if change.kind == kind]
 
 

@@ -1,4 +1,7 @@
-"""Produce the texts about a cell that all report formats share. The texts are not escaped."""
+"""Produce the texts about a cell that all report formats share.
+
+The texts are plain. Each format must escape them for HTML, XML or Markdown.
+"""
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.reports.baseline import BaselineChange
@@ -8,7 +11,7 @@ from envbuild.model.certificate import Certificate, Check, CheckStatus, Level
 from envbuild.model.target import Machine
 
 LabelledLines = list[tuple[str, str]]
-"""Pairs of a label and its text."""
+"""Lines of a report as (label, text) pairs, such as ``("Target", "Tesla T4")``."""
 
 # From the strongest evidence to the weakest.
 _EVIDENCE_TEXTS = {
@@ -64,7 +67,7 @@ def list_checks(cell: Cell, status: CheckStatus | None = None) -> list[Check]:
 
 
 def list_remarks(cell: Cell) -> list[str]:
-    """Return the short remarks that the grid shows beside the cell's outcome."""
+    """Return the remarks, like ``2 warnings``, that a report's table shows by a cell's outcome."""
     remarks = []
     certificate = cell.certificate
     if cell.status != "passed" or not certificate:
@@ -93,7 +96,8 @@ def list_remarks(cell: Cell) -> list[str]:
 def list_facts(cell: Cell, change: BaselineChange | None) -> LabelledLines:
     """Return a cell's main facts as label and text pairs, such as its stack, target and level.
 
-    Details that vary from run to run, such as the worker and the duration, are left out.
+    ``change`` says how the result differs from the baseline, the earlier run that it is compared
+    with. Details that vary from run to run, such as the worker and the duration, are left out.
     """
     target = format_target(cell.target)
     if cell.required:
@@ -144,10 +148,12 @@ def list_run_details(cell: Cell) -> LabelledLines:
 
 
 def _find_evidence(cell: Cell, certificate: Certificate) -> str:
-    """Return how well the cell's target was tested: ``ran``, ``audited``, ``none`` or ``""``.
+    """Return how well the cell's target GPU was tested, according to the certificate.
 
-    A certificate may cover several targets. If it does not list the cell's target, return the
-    weakest evidence among those that it lists.
+    ``ran`` means that the workloads passed on such a GPU. ``audited`` means that the binaries were
+    only inspected for it, and ``none`` that neither was done. If the certificate does not list the
+    cell's target, return the weakest value among the targets that it does list, or ``""`` if it
+    lists none.
     """
     all_targets = certificate.targets or ()
     own_targets = [target for target in all_targets if target.machine == cell.target]

@@ -19,7 +19,10 @@ _DIFFERENT_PACKAGE = "different copies of {}"
 class _ResultInput(NamedTuple):
     """Something that a cell's result depends on, such as its lock or the project's files.
 
-    Two inputs conflict if they have the same ``reason`` and ``subject`` but a different ``value``.
+    ``subject`` says which thing it is, such as a wheel's file name. ``value`` identifies the
+    version that the cell used, such as that wheel's hash. Two inputs conflict if they have the same
+    ``reason`` and ``subject`` but a different ``value``. ``reason`` is the text to show then, such
+    as "different locks".
     """
 
     reason: str
@@ -31,10 +34,11 @@ class _ResultInput(NamedTuple):
 def find_conflicts(
     folders: Sequence[ResultsFolder], runs: Sequence[Sequence[Cell]]
 ) -> dict[str, str]:
-    """Map the id of each cell whose result conflicts with another result to the reason.
+    """Find the cells whose results were obtained with different code, locks or plans.
 
-    ``runs`` has the cells of each folder, in the order of ``folders``. There is no way to tell
-    which of two conflicting results is up to date, so both cells are returned.
+    Return a reason, such as "different locks", for each such cell id. ``runs`` has the cells of
+    each folder, in the order of ``folders``. There is no way to tell which of two conflicting
+    results is up to date, so both cells are returned.
     """
     inputs_by_subject = defaultdict(list)
     for folder, cells in zip(folders, runs, strict=True):

@@ -18,12 +18,18 @@ _FORMAT_BY_SUFFIX: dict[str, ReportFormat] = {".html": "html", ".htm": "html", "
 def render_report(
     report_format: ReportFormat, cells: Sequence[Cell], baseline: Sequence[Cell] = ()
 ) -> str:
-    """Return the text of a report, to be saved as UTF-8. The cells' ids must be unique."""
+    """Return the text of a report, to be saved as UTF-8. The cells' ids must be unique.
+
+    ``baseline`` holds the cells of an earlier run. If it is given, the report marks what changed.
+    """
     return _RENDERERS[report_format](cells, baseline)
 
 
 def choose_format(name: str | None, file: Path | None) -> ReportFormat:
-    """Choose a report's format from ``name``, or else the file's suffix, or else use Markdown."""
+    """Return the format that ``name`` (the value of ``--format``) names.
+
+    If it is not given, choose by the suffix of the output file, and default to Markdown.
+    """
     for report_format in get_args(ReportFormat):
         if report_format == name:
             return cast(ReportFormat, report_format)

@@ -10,7 +10,11 @@ from envbuild.model.target import Machine
 
 
 class GridColumn(NamedTuple):
-    """The heading of a target's column. ``gpu`` and ``driver`` are the two parts of ``label``."""
+    """The heading of a target's column in a report's table.
+
+    ``label`` is the whole heading, and ``gpu`` and ``driver`` are its two parts. ``required`` says
+    whether the run fails if a cell is incompatible with this target.
+    """
 
     label: str
     required: bool
@@ -19,13 +23,16 @@ class GridColumn(NamedTuple):
 
 
 class GridRow(NamedTuple):
-    """The cells of one combination."""
+    """A row of a report's table: the cells of one combination of versions, on every target."""
 
     label: str
     common_parts: list[str]
     """The parts of the stack that all of the row's cells have, such as ``CUDA 12.8``."""
     slots: list[list[Cell]]
-    """For each column, the row's cells: at most one, unless different plans were merged."""
+    """The row's cells, as one list for each column.
+
+    A list has at most one cell, unless the report merges the results of different plans.
+    """
 
     @property
     def common_stack(self) -> str:
@@ -34,7 +41,7 @@ class GridRow(NamedTuple):
         return ", ".join(part for part in self.common_parts if part not in label_parts)
 
     def format_own_stack(self, cell: Cell) -> str:
-        """Return the versions in a cell's stack that are not common to its whole row."""
+        """Return the versions in a cell's stack that some other cell of this row does not share."""
         return ", ".join(part for part in _split_stack(cell) if part not in self.common_parts)
 
 

@@ -65,12 +65,12 @@ def _load_template() -> jinja2.Template:
 
 
 def _escape_value(value: object) -> object:
-    """Escape the invisible characters of every value that a template prints."""
+    """Escape the invisible characters in a value. Jinja calls this on each value that it prints."""
     return value if isinstance(value, Markup) else escape_invisible(str(value))
 
 
 def _format_search_text(cell: Cell) -> str:
-    """Return the text in which the page's search box looks for a cell."""
+    """Return the text that the page's search box matches a query against, for one cell."""
     words = [cell.id, cell_text.format_title(cell), str(cell.stack or ""), get_outcome(cell).word]
     words += [cell.reason or "", *cell_text.list_remarks(cell)]
     words += [check.name for check in cell_text.list_checks(cell, "failed")]

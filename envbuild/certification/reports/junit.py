@@ -78,7 +78,8 @@ def _format_message(cell: Cell, change: BaselineChange | None) -> str:
 def _format_failure(cell: Cell, change: BaselineChange | None) -> str:
     """Return the body of a failure's XML element: the reason, the failed checks and the commands.
 
-    The body is complete because many CI systems show neither ``message`` nor ``system-out``.
+    ``change`` says how the result differs from the baseline run. The body repeats these details
+    because many CI systems show neither the ``message`` attribute nor ``system-out``.
     """
     lines = [escape_to_one_line(cell_text.format_title(cell))]
     if change:

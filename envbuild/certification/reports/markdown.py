@@ -61,7 +61,11 @@ def render_markdown(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
 
 
 def _format_section(title: str, head: str, items: Sequence[str], noun: str, max_bytes: int) -> str:
-    """Return a section with as many items as fit in ``max_bytes``. Say how many were left out."""
+    """Return a Markdown section with as many of ``items`` as fit in ``max_bytes``.
+
+    ``head`` goes before the items, and is usually a table's header. A last line says how many items
+    were left out, and calls them ``noun``, as in "3 cells".
+    """
     if not items:
         return ""
     bytes_left = max_bytes - len(head.encode())
@@ -153,7 +157,10 @@ def _format_failure_details(cell: Cell, change: BaselineChange | None) -> str:
 
 
 def _format_caveats(cells: Sequence[Cell]) -> str:
-    """Return a table of warnings, skipped checks and untested things, with cell counts."""
+    """Return a table of warnings, skipped checks and "not tested" notes.
+
+    Each row also says how many cells have that warning, check or note.
+    """
     cell_counts = Counter[tuple[str, str]]()
     for cell in cells:
         caveats = cell_text.list_caveats(cell)

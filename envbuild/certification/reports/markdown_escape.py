@@ -51,7 +51,12 @@ def table_head(*titles: str) -> str:
 
 
 def _choose_fence(text: str, min_length: int) -> tuple[str, str]:
-    """Return the text, and a run of backticks that is longer than any in the text."""
+    """Choose the backticks to put around a text, so that Markdown shows it as code.
+
+    Return the text and that fence. The fence has at least ``min_length`` backticks, and more than
+    any run of backticks in the text. In the returned text, a run of 64 or more is replaced by a
+    description.
+    """
     # GitHub's parser does not count a very long run of backticks, so no fence could enclose one.
     text = re.sub("`{64,}", lambda run: f"({len(run[0])} backticks)", text)
     longest_run = max(map(len, re.findall("`+", text)), default=0)

@@ -17,7 +17,8 @@ from envbuild.projects.files.reserved_names import PLAN_FILE
 from envbuild.util.errors import BadInputError
 
 _MAX_SEARCH_DEPTH = 4
-# A later status wins. An error says nothing about the stack, so any certificate replaces it.
+# If a cell has several results, the status that is later in this list wins. An error says nothing
+# about whether the stack works, so both a pass and a failure replace it.
 _STATUS_PRECEDENCE = ("planned", "incompatible", "error", "passed", "failed")
 _CONFLICT_HINT = "Leave out the outdated results, or certify them again."
 _FOLDER_HINT = "Give the folder that `envbuild certify -o` wrote, or a folder of such folders."
@@ -34,7 +35,9 @@ class MergedResults(NamedTuple):
 def read_merged_results(folders: Sequence[Path], baseline: Sequence[Path] = ()) -> MergedResults:
     """Read and merge the results under ``folders``, and separately those under ``baseline``.
 
-    A baseline folder inside one of ``folders`` counts only as baseline, and the other way round.
+    ``baseline`` names the results of an earlier run to compare with. If a baseline folder lies
+    inside one of ``folders``, its results count only as the baseline. Likewise, one of ``folders``
+    that lies inside a baseline folder counts only as current results.
     """
     current_folders = _find_results_folders(folders, excluded=baseline)
     baseline_folders = _find_results_folders(baseline, excluded=folders)
@@ -59,7 +62,8 @@ def read_merged_results(folders: Sequence[Path], baseline: Sequence[Path] = ()) 
 def merge_runs(runs: Iterable[Sequence[Cell]]) -> list[Cell]:
     """Merge several runs into one result for each cell id, in the plan's order.
 
-    The order of ``runs`` does not matter.
+    If several runs have a result for the same cell, a failure wins over a pass, and a pass over an
+    error. The order of ``runs`` does not matter.
     """
     results_by_id = defaultdict(list)
     for run in sorted(runs, key=lambda run: (-len(run), [cell.id for cell in run])):

@@ -7,7 +7,10 @@ from envbuild.model.certificate import Level
 
 
 class CellOutcome(NamedTuple):
-    """An entry of a report's legend. ``shape`` is a symbol, so that colour is not needed."""
+    """How a report shows one kind of result, such as ``✘ failed``, and what that result means.
+
+    ``shape`` is a symbol that lets a reader tell the outcomes apart without colour.
+    """
 
     word: str
     shape: str
@@ -31,18 +34,18 @@ LEGEND = (*LEVEL_OUTCOMES.values(), *_STATUS_OUTCOMES.values())
 
 
 def get_level(cell: Cell) -> Level | None:
-    """Return the level of evidence in the cell's certificate, if it has one."""
+    """Return the verification level that the cell reached, such as ``cpu``, or None."""
     return cell.certificate.level if cell.certificate else None
 
 
 def rank_level(cell: Cell) -> int:
-    """Return the cell's level as a number: 0 for no level, and more for stronger evidence."""
+    """Return the cell's verification level as a number, from 0 (no level) to 4 (``gpu``)."""
     level = get_level(cell)
     return list(Level).index(level) + 1 if level else 0
 
 
 def get_outcome(cell: Cell) -> CellOutcome:
-    """Return the entry of the legend that applies to the cell."""
+    """Return the word and symbol that reports show for the cell's result, and their meaning."""
     if cell.status != "passed":
         return _STATUS_OUTCOMES[cell.status]
     level = get_level(cell)

@@ -9,7 +9,10 @@ _INVISIBLE_CATEGORIES = {"Cc", "Cf", "Cs", "Cn", "Zl", "Zp"}
 
 
 def escape_invisible(text: str) -> str:
-    """Replace each character that is invisible or forbidden in XML with its Python escape."""
+    """Replace each character that is invisible or forbidden in XML with a backslash escape.
+
+    The escape is written as in a Python string literal.
+    """
     return _NOT_PLAIN_ASCII.sub(_escape_if_invisible, text.replace("\r\n", "\n"))
 
 

@@ -17,7 +17,10 @@ RunVerdict = Literal["passed", "failed", "incomplete", "nothing passed"]
 
 
 def judge_run(cells: Sequence[Cell]) -> RunVerdict:
-    """Return the verdict on a run. ``report --check`` fails unless it is ``passed``."""
+    """Return whether a whole run passed, failed, is incomplete, or has no cell that passed.
+
+    ``report --check`` exits with code 1 unless the verdict is ``passed``.
+    """
     if any(cell.fails_the_run for cell in cells):
         return "failed"
     if any(cell.status == "planned" for cell in cells):
@@ -49,7 +52,10 @@ def format_tally(cells: Sequence[Cell]) -> str:
 
 
 def format_baseline_changes(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str | None:
-    """Count the changes, as in ``Since the baseline: 1 newly broken, 2 fixed``."""
+    """Count the cells that changed since an earlier run, or return None without a ``baseline``.
+
+    An example is ``Since the baseline: 1 newly broken, 2 fixed``.
+    """
     if not baseline:
         return None
     counts = Counter(change.kind for change in compare_with_baseline(cells, baseline).values())
@@ -68,7 +74,11 @@ def format_summary(cells: Sequence[Cell], baseline: Sequence[Cell]) -> str:
 
 
 def summarize_as_json(cells: Sequence[Cell], baseline: Sequence[Cell]) -> dict[str, object]:
-    """Return the cells, the verdict and the changed ids, as ``report --json`` prints them."""
+    """Return the document that ``report --json`` prints.
+
+    It has the cells, the verdict on the run, and the ids of the cells that changed since the
+    baseline.
+    """
     changes = compare_with_baseline(cells, baseline)
     document: dict[str, object] = {"cells": cells, "verdict": judge_run(cells)}
     for kind in get_args(ChangeKind):

@@ -1,4 +1,4 @@
-"""A build job, the events that it reports, and the interface of the executors that run it.
+"""Define build jobs, the events that they report, and the ``Executor`` interface that runs them.
 
 A job is one image and the cells to verify in it. Jobs and events are sent as JSON to child
 processes and to Dask workers.
@@ -26,7 +26,10 @@ _MAX_REASON_LENGTH = 1000
 
 
 class JobIndexes(Struct, frozen=True):
-    """The indexes given on the command line. The machine that runs a job adds its own settings."""
+    """The package indexes that were given on the command line of ``certify``.
+
+    The machine that runs the job combines them with that machine's pip, uv and conda settings.
+    """
 
     index_url: str | None = None
     extra_index_urls: tuple[str, ...] = ()
@@ -95,7 +98,10 @@ JobEvent = StepEvent | ResultEvent
 
 
 class RunProgress(Progress):
-    """The interface for showing a run's progress. It shows nothing, and the CLI subclasses it."""
+    """The base class for displays of ``certify``'s progress.
+
+    Its methods do nothing. The CLI's subclasses override them to print.
+    """
 
     def show_step(self, event: StepEvent) -> None:
         """Show that some cells have reached a new step."""
@@ -123,7 +129,11 @@ class Executor(Protocol):
 
 
 def mark_error(cell: Cell, reason: str, hint: str | None = None, log: str | None = None) -> Cell:
-    """Return the cell with the status ``error``, which means that it has no certificate."""
+    """Return the cell with the status ``error``, which means that it has no certificate.
+
+    ``reason`` says what went wrong, ``hint`` how to fix it, and ``log`` is the output so far. All
+    three are joined into the cell's log.
+    """
     log = "\n".join(text for text in (log, reason, hint) if text)
     # JSON must be valid UTF-8, and an error may name a file whose name is not.
     log = log.encode(errors="backslashreplace").decode()
@@ -133,7 +143,10 @@ def mark_error(cell: Cell, reason: str, hint: str | None = None, log: str | None
 
 
 def describe_error(error: Exception) -> tuple[str, str | None]:
-    """Return the reason and the hint for an error. For a bug, the hint is the traceback."""
+    """Return an exception's message, and advice for the user if the exception has any.
+
+    For an unexpected exception, which is a bug in envbuild, return the traceback as the advice.
+    """
     if isinstance(error, EnvbuildError):
         return error.message, error.hint
     reason = f"{type(error).__name__}: {error}"

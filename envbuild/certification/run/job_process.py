@@ -1,7 +1,7 @@
 """Run a build job in a child process, so that a crash cannot end the other jobs.
 
-The parent writes a ``JobAssignment`` to the child's standard input, and reads one JSON message a
-line from its output. Closing standard input tells the child to stop.
+The parent writes a ``JobAssignment`` to the child's standard input. The child replies with JSON
+messages on its standard output, one per line. Closing standard input tells the child to stop.
 """
 
 import signal
@@ -105,10 +105,11 @@ def _control_child(
     should_stop: Callable[[], bool],
     output_ended: threading.Event,
 ) -> None:
-    """Send the assignment, wait until the child is done or must stop, and then end it."""
+    """Send the job to the child, wait until the child is done or must stop, and end its process."""
     assert process.stdin
     with suppress(BrokenPipeError), process.stdin:
-        # It can contain credentials, which other users could read in a command-line argument.
+        # The assignment is sent on standard input because it can contain credentials, which other
+        # users could read in a command-line argument.
         print(msgspec.json.encode(assignment).decode(), file=process.stdin, flush=True)
         while not output_ended.wait(0.2) and not should_stop():
             pass

@@ -46,10 +46,10 @@ class EngineLayers:
     building: Sequence[BuildContext]
 
     def would_repeat_work(self, context: BuildContext | None) -> bool:
-        """Return whether building ``context`` at once would repeat the work of a running build.
+        """Return whether building ``context`` now would repeat the work of a running build.
 
-        That is so if a running build makes the same image, or a shared layer that is not stored
-        yet.
+        That is so if a running build makes the same image. It is also so if both images need the
+        same layer, and the engine does not have that layer yet.
         """
         if context is None:
             return False
@@ -66,7 +66,10 @@ class EngineLayers:
 
 
 class JobQueue:
-    """The jobs that wait on one machine, in order. It is not thread-safe, so callers use a lock."""
+    """The jobs that are waiting to run on one machine, in order.
+
+    The queue is not thread-safe, so callers must hold a mutex while they use it.
+    """
 
     def __init__(
         self, jobs: Iterable[BuildJob], emit: Callable[[StepEvent], None], matrix: Matrix

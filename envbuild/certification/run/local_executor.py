@@ -47,7 +47,10 @@ class LocalExecutorOptions(NamedTuple):
     gpus: str | None
     """The value of ``--gpus``."""
     min_free: int
-    """The bytes of disk to leave free. Finished images are removed to make room."""
+    """The disk space to keep free, in bytes.
+
+    If a build would leave less, images whose cells have all been verified are removed first.
+    """
 
 
 class _RunningBuild(NamedTuple):
@@ -58,7 +61,10 @@ class _RunningBuild(NamedTuple):
 
 
 class LocalExecutor:
-    """An ``Executor`` for the session's engine. Each Dask worker has one too."""
+    """An ``Executor`` that runs build jobs in parallel on one machine's container engine.
+
+    ``certify`` uses it directly for a local run. In a fleet, each Dask worker uses one.
+    """
 
     def __init__(self, session: Session, options: LocalExecutorOptions) -> None:
         self.engine = session.require_engine()
@@ -97,7 +103,11 @@ class LocalExecutor:
                 stopping.set()
 
     def run_one_job(self, job: BuildJob, emit: EmitEvent, should_stop: ShouldStop) -> None:
-        """Run a job in the calling thread. Several threads may call this at the same time."""
+        """Run one job, and pass each of its events to ``emit``. Return when the job has ended.
+
+        The job ends early if ``should_stop`` returns true. Several threads may call this at the
+        same time.
+        """
         self._drain_queue(JobQueue([job], emit, self._matrix), emit, should_stop)
 
     def _drain_queue(self, job_queue: JobQueue, emit: EmitEvent, should_stop: ShouldStop) -> None:
@@ -145,7 +155,8 @@ class LocalExecutor:
             try:
                 queued = job_queue.find_ready(self._inspect_layers())
             except (EnvbuildError, OSError):
-                # Starting a job raises the error again, and its cells then get it as their result.
+                # Take the first job anyway. Starting it raises the same error, which then becomes
+                # the result of its cells.
                 queued = job_queue.first
             if queued:
                 job_queue.remove(queued)
@@ -171,7 +182,7 @@ class LocalExecutor:
     def _reserve_build(self, queued: QueuedJob, should_stop: ShouldStop) -> Iterator[None]:
         """Wait until the job's build may start, and count it as running during the ``with`` block.
 
-        A build waits while another build is making layers that it needs, or while disk space is
+        A build waits while another build is making layers that both need, or while disk space is
         short.
         """
         context = queued.context
@@ -217,7 +228,11 @@ class LocalExecutor:
         return disk_space.estimate_build_space(self.engine, context, no_cache=False)
 
     def _free_disk_space(self, context: BuildContext, report_status: Callable[[str], None]) -> bool:
-        """Remove finished images, oldest first, and return whether the build then has room."""
+        """Free disk space for building ``context``, and return whether there is then enough.
+
+        Images whose cells have all been verified are removed, oldest first, until the build fits.
+        ``report_status`` is called with a message for each removal.
+        """
         reserved = self.options.min_free + sum(build.expected_size for build in self._builds)
         base_image = self._find_base_image()
         # The final None measures the space once more, after the last image was removed.
@@ -234,7 +249,10 @@ class LocalExecutor:
         return False
 
     def _find_base_image(self) -> Image | None:
-        """Return any envbuild base image, for the container that measures free disk space."""
+        """Return any envbuild base image, or None.
+
+        It is used to start the container that measures the engine's free disk space.
+        """
         for image in self.engine.images():
             if any(tag.startswith(BASE_REPOSITORY) for tag in image.tags):
                 return image

@@ -1,6 +1,7 @@
 """Find the files that receive this process's output, such as a log in the project's folder.
 
-Such a log must not count as a change to the project.
+An example is ``run.log`` in ``envbuild certify > run.log``. Such a file changes on every run. If it
+counted as a change to the project, no earlier result could be reused.
 """
 
 import os
@@ -13,7 +14,10 @@ FileId = tuple[int, int]
 
 
 def find_own_output_files() -> set[FileId]:
-    """Return the files that receive standard output or standard error, also through ``tee``."""
+    """Return the files that this process's standard output or standard error is written to.
+
+    This includes a file that another program writes the output to, as in ``| tee run.log``.
+    """
     files = set()
     for descriptor in (1, 2):
         with suppress(OSError):

@@ -22,7 +22,7 @@ _EXCLUDE_HINT = "If this combination is not meant to work, add it to exclude in 
 
 
 class _UniqueNotes(Progress):
-    """Passes on each note only once, because many images get the same notes."""
+    """A progress display that drops repeated notes. Locking many images repeats the same notes."""
 
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
@@ -38,9 +38,10 @@ class _UniqueNotes(Progress):
 def lock_groups(
     groups: Sequence[ImageGroup], session: Session, progress: RunProgress, *, upgrade: bool
 ) -> list[CachedLock | Exception]:
-    """Return each group's lock, or the error that prevented it.
+    """Lock each group's image. Return a list with each group's lock, or its error if that failed.
 
-    Raise ``UnavailableError`` if no group could be locked because the indexes are unreachable.
+    With ``upgrade``, cached locks are not used. Raise ``UnavailableError`` if no group could be
+    locked because the indexes are unreachable.
     """
     session = replace(session, progress=_UniqueNotes(progress))
     # All groups come from one project file, so they have the same base image.

@@ -1,8 +1,9 @@
-"""Detect whether the project's folder has changed since its checks last ran.
+"""Detect whether the project's folder has changed since the project's ``[[checks]]`` last ran.
 
-A check can read any file in the folder, even a file that git ignores. Checks can also write to the
-folder. So a file that appeared during a run is assumed to be a check's output, and does not count
-as a change until something else modifies it.
+If it has, earlier results cannot be reused. Every file counts, because a check can even read files
+that git ignores. But checks can also write to the folder, which must not make them run again. So a
+file that appeared during a run is assumed to be a check's output, and counts as a change only if it
+is modified later.
 """
 
 import hashlib
@@ -38,25 +39,34 @@ _MAX_HASHED_IGNORED_FILES = 20_000
 _HEARTBEAT_MARGIN_NS = 10**9
 
 _Stamp = tuple[int, int]
-"""A file's size and ctime. The ctime is used because ``cp -p`` can set the mtime back."""
+"""A file's size and ctime, which show whether it has changed without reading it.
+
+The mtime is not used, because a program such as ``cp -p`` can set it to an earlier time.
+"""
 
 
 class _SeenFiles(Struct):
     """The content of ``envbuild-seen.json``: the project's files during the last run.
 
-    The keys are hashes of file names, because results get published and a name need not be UTF-8.
+    ``inputs`` maps each file that existed at the start of that run to a hash of its state. File
+    names are stored as hashes, because the results folder may be published, and because a name may
+    not be valid UTF-8.
     """
 
     inputs: dict[str, str]
     outputs: dict[str, _Stamp] | None = None
-    """The files that appeared during the run. None while the run lasts, or if it was killed.
+    """The files that appeared during the run, with their size and ctime.
 
-    In that case, the mtime of ``envbuild-seen.json`` shows when the run was last alive.
+    This is None until the run ends, and stays None if the run is killed. The mtime of
+    ``envbuild-seen.json`` then shows when the run was last alive.
     """
 
 
 class _Byproducts(Struct):
-    """The hashed names of the files that runs on this machine left in the project's folder."""
+    """The files that earlier ``certify`` runs on this machine created in the project's folder.
+
+    Each file is stored as a hash of its name. ``outputs`` are the files that checks wrote.
+    """
 
     outputs: set[str] = set()
     logs: set[str] = set()
@@ -73,7 +83,10 @@ class ProjectSnapshot:
     revision_digest: str
     """A digest of the project's source files. It is the same in every checkout of a commit."""
     changed_file: str | None
-    """One of the files that are new or different since the last run."""
+    """The name of a file that is new or changed since the last run, to show to the user.
+
+    None if there is no such file, or if there was no earlier run.
+    """
 
     def __init__(self, project_file: Path, results_folder: Path) -> None:
         self._folder = project_file.parent
@@ -122,9 +135,9 @@ class ProjectSnapshot:
             self._seen_path.touch()
 
     def is_unchanged(self) -> bool:
-        """Return whether the files still match the snapshot.
+        """Return whether the project's files are still as they were when the run started.
 
-        Checks read the real folder, so a change during the run can affect their results.
+        Checks read the project's folder itself, so an edit during the run can affect their results.
         """
         return all(
             self._stamp_file(name) == self._stamps[name] or self._fingerprint_file(name) == value
@@ -146,7 +159,12 @@ class ProjectSnapshot:
     def _find_check_outputs(
         self, stamps: Mapping[str, _Stamp], last_run: _SeenFiles, last_heartbeat: int
     ) -> list[str]:
-        """Return the files that the last run's checks wrote, and that are unmodified since."""
+        """Return the files that the last run's checks wrote, and that have not changed since.
+
+        ``stamps`` has each file's current size and ctime. ``last_heartbeat`` is the time at which
+        the last run was last alive. If that run was killed before it recorded its outputs, each new
+        file that was written up to that time counts as an output.
+        """
         outputs = []
         for name, stamp in stamps.items():
             # A test file that was added during a long run must not be mistaken for output.
@@ -198,7 +216,11 @@ class ProjectSnapshot:
         return None
 
     def _read_last_run(self) -> tuple[_SeenFiles, int]:
-        """Return the last run's files and the time of its last heartbeat, or 0 if none ran."""
+        """Return the last run's record of the project's files, and when that run was last alive.
+
+        The time is in nanoseconds since the epoch. If there was no run, return an empty record and
+        0.
+        """
         try:
             seen = msgspec.json.decode(self._seen_path.read_bytes(), type=_SeenFiles)
             return seen, self._seen_path.stat().st_mtime_ns
@@ -226,7 +248,7 @@ class ProjectSnapshot:
         files = dict(islice(_walk_files(self._folder), MAX_FILES + 1))
         if len(files) > MAX_FILES:
             self.is_complete = False
-        # Cutting the walk short must not lose the project's own files.
+        # The listing above stops at MAX_FILES, so add the files that git does not ignore.
         files |= self._not_ignored
         own_output = find_own_output_files()
         stamps = {}

@@ -42,7 +42,10 @@ from envbuild.verification.options import VerifyOptions
 
 
 class _JobReporter(Progress):
-    """Sends the progress and results of the current cells to the parent, and keeps their log."""
+    """Sends a job's progress and results to the parent process, and keeps a log of its steps.
+
+    Each message is about ``self.cells``, the cells that are being built or verified at the time.
+    """
 
     def __init__(self, cells: Sequence[Cell], send: Callable[[ChildMessage], None]) -> None:
         self.cells = cells
@@ -67,7 +70,11 @@ class _JobReporter(Progress):
         self.log_lines.append(f"{time.monotonic() - self._started:6.1f} s  {text}")
 
     def report_results(self, cells: Sequence[Cell]) -> None:
-        """Report finished cells. The time since the last results is divided equally among them."""
+        """Send the results of finished cells to the parent, each with its duration.
+
+        The cells were verified together, so each gets an equal share of the time since the previous
+        call.
+        """
         now = time.monotonic()
         elapsed = now - self._last_result
         self._last_result = now
@@ -82,7 +89,7 @@ class _JobReporter(Progress):
 
 
 class _JobRunner:
-    """Builds and verifies one job."""
+    """Builds one job's image, and verifies it for each of the job's cells."""
 
     def __init__(self, assignment: JobAssignment, send: Callable[[ChildMessage], None]) -> None:
         self._assignment = assignment
@@ -124,8 +131,8 @@ class _JobRunner:
     def _verify_all_cells(self, session: Session, image: Image) -> None:
         """Verify every cell of the job.
 
-        The cells for which this machine has no matching GPU go first, in one batch. Each remaining
-        cell is then verified separately, on its GPU.
+        Cells whose target GPU this machine lacks are verified first, all together and without a
+        GPU. Each other cell is then verified separately, on a GPU that matches its target.
         """
         without_gpu = []
         batches: list[tuple[list[Cell], list[GpuSlot]]] = []
@@ -162,7 +169,8 @@ class _JobRunner:
             no_gpu = GpuSelection((), why_none="no GPU here has the target's model and driver")
             self._verify_cells(session, image, no_gpu, None)
         else:
-            # With the user's own selection, the certificate says why no GPU was found.
+            # This machine has no usable GPU. Pass on the user's --gpus, so that the certificate can
+            # say why.
             self._verify_cells(session, image, GpuSelection.parse(self._assignment.gpus), None)
 
     def _verify_cells(
@@ -230,7 +238,7 @@ def _send_to_parent(message: ChildMessage) -> None:
 
 def main() -> None:
     """Read a ``JobAssignment`` from standard input, and run it."""
-    # As KeyboardInterrupt, SIGTERM unwinds the stack, which removes the job's containers.
+    # Make SIGTERM raise KeyboardInterrupt, so that the clean-up code removes the job's containers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         assignment = msgspec.json.decode(sys.stdin.buffer.readline(), type=JobAssignment)

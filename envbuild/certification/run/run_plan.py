@@ -50,10 +50,10 @@ class PlanRunOptions:
 
 
 def record_plan(plan: Plan, results: ResultsFolder) -> ProjectSnapshot | None:
-    """Write a plan to the results folder, and return a snapshot of the project if it has checks.
+    """Write a plan to the results folder. If the project has ``[[checks]]``, snapshot its files.
 
-    The snapshot's digests are stored in the planned cells. A report then ignores any result that
-    was obtained with a different version of the project's files.
+    Return the snapshot, or None. Its digests of the files are stored in the planned cells, so that
+    a report ignores any result that was obtained with a different version of those files.
     """
     project = plan.project
     snapshot = ProjectSnapshot(project.path, results.folder) if project.checks else None
@@ -79,10 +79,14 @@ class PlanRunner:
         self._matrix = matrix
         self._finished: dict[str, Cell] = {}
         self._outdated: list[Cell] = []
-        """The cells whose stored results must be deleted."""
+        """The cells whose result from an earlier run is out of date, and must be deleted."""
 
     def run(self, whole: Plan, selected: Plan) -> list[Cell]:
-        """Record the whole plan, run the selected part of it, and return that part's results."""
+        """Run the cells of ``selected``, and return their results.
+
+        ``whole`` is the plan before ``--shard`` or ``--cell`` was applied. It is written to the
+        results folder, so that a report can tell which cells have not run.
+        """
         project = whole.project
         snapshot = record_plan(whole, self._results)
         for cell in selected.cells:
@@ -107,7 +111,11 @@ class PlanRunner:
         return [self._finished[cell.id] for cell in selected.cells]
 
     def _create_jobs(self, plan: Plan, snapshot: ProjectSnapshot | None) -> list[BuildJob]:
-        """Return a job for each image that has cells to run. Similar images are adjacent."""
+        """Lock the plan's images, and return a job for each image that still has cells to run.
+
+        A cell need not run if its earlier result can be reused. The jobs are sorted so that images
+        with layers in common are next to each other.
+        """
         gpus = self._executor.list_gpus()
         rules_digest = verifier_digest(self._matrix).encode()
         jobs: dict[str | None, BuildJob] = {}
@@ -174,7 +182,11 @@ class PlanRunner:
     def _identify_image(
         self, context: BuildContext | None, existing_image: str | None
     ) -> str | None:
-        """Return a string that identifies an image's content, or None if the content is unknown."""
+        """Return a string that identifies an image's content, or None if the content is unknown.
+
+        ``context`` is the build context of an image to build. If it is None, ``existing_image`` is
+        the name that was given with ``--image``.
+        """
         if context is None:
             return self._find_image_id(existing_image)
         return f"{context.digest} {self._find_image_id(context.lock.base)}"
@@ -191,9 +203,12 @@ class PlanRunner:
     def _reuse_earlier_result(self, cell: Cell, gpus: Sequence[Machine]) -> bool:
         """Reuse a cell's stored result if that is still valid, and return whether it was reused.
 
-        The inputs must be unchanged. A pass is reused if it happened on one of the available GPUs
-        that match the target, or if no such GPU is available. A failure is reused only if it
-        happened on a GPU, and no matching GPU is available to try again.
+        ``gpus`` are the GPUs that are available for this run. A result is reused only if the image
+        and the verification rules are unchanged.
+
+        If a GPU that matches the cell's target is available, only a pass on such a GPU is reused.
+        Otherwise, any pass is reused. So is a failure on a GPU, which a pass on the CPU must not
+        replace.
         """
         earlier = self._results.read_earlier_result(cell)
         if not (earlier and cell.inputs and earlier.inputs == cell.inputs):
@@ -222,7 +237,8 @@ class PlanRunner:
                 if isinstance(event, ResultEvent):
                     cell = event.cell
                     if snapshot and not snapshot.is_unchanged():
-                        # Without inputs, a later run does not reuse the result.
+                        # The files changed during the run. Clearing `inputs` keeps later runs from
+                        # reusing this result.
                         cell = structs.replace(cell, inputs=None)
                     self._store_result(self._add_missing_file_advice(cell, project))
                 elif event:
@@ -239,9 +255,10 @@ class PlanRunner:
         return project if engine is None or engine.is_remote else None
 
     def _add_missing_file_advice(self, cell: Cell, project: Project) -> Cell:
-        """If a cell's failure mentions a project file that was not copied, add how to include it.
+        """If a cell failed for lack of a file that was not copied, add advice on ``--include``.
 
-        A worker cannot do this, because it does not know which files were left out.
+        Files that git ignores, for example, are not copied to workers. The advice is added here
+        because a worker does not know which files were left out.
         """
         if cell.status not in ("failed", "error"):
             return cell

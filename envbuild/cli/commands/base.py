@@ -1,4 +1,4 @@
-"""``envbuild base``: get the base image."""
+"""``envbuild base``: pull or create the Debian image that envbuild builds on."""
 
 from envbuild.cli.options.common import EngineOption, JsonOption
 from envbuild.cli.options.indexes import MirrorsOnlyOption

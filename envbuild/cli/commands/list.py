@@ -149,7 +149,10 @@ def list_command(
 
 
 def _select_newest_releases(entries: list["KnownBuild"]) -> list["KnownBuild"]:
-    """Return the builds of each framework's newest releases. The entries come newest first."""
+    """Keep only the builds of each framework's three newest releases.
+
+    ``entries`` must be grouped by framework, with the newest release first.
+    """
     selected = []
     for _, group in groupby(entries, lambda entry: entry.framework.name):
         framework_entries = list(group)

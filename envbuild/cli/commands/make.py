@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class MakeOptions:
-    """How the image is locked, built, verified and named. For its contents, see RequestOptions."""
+    """The options of ``make`` for how the image is locked, built, verified and tagged.
+
+    The options for what the image contains are in ``RequestOptions``.
+    """
 
     locking: LockOptions
     tag: Annotated[

@@ -22,7 +22,7 @@ _TRUST_PANEL = "Trust in the bundle's sender"
 
 @dataclass(frozen=True, kw_only=True)
 class BundleOptions:
-    """The bundle to run, and the access that its command and its image build are given."""
+    """The arguments of ``replay`` and ``bisect``: the bundle, and what its code may access."""
 
     path: Annotated[
         Path,
@@ -64,9 +64,11 @@ class BundleOptions:
         changes: Sequence[str] = (),
         target: TargetOptions | None = None,
     ) -> Iterator["ReplaySetup"]:
-        """Validate the options and the bundle, then start an engine to run the bundle on.
+        """Validate the options, connect to an engine, and yield the setup for running a bundle.
 
-        ``changes`` are requirements that will replace some of the bundle's packages.
+        ``builds_image`` is false if the image stored in the bundle will be used, so that its base
+        image needs no approval. ``changes`` are requirements that will replace some of the bundle's
+        packages. ``target`` defaults to this machine's GPUs.
         """
         from msgspec import structs
 

@@ -25,7 +25,7 @@ _CELLS_PANEL = "Cells to run"
 
 @dataclass(frozen=True)
 class ResultOptions:
-    """The options for where ``certify`` writes its results, or for only listing the cells."""
+    """The options that say where ``certify`` writes results, or make it only list the cells."""
 
     folder: Annotated[
         Path,
@@ -186,7 +186,11 @@ class RunOptions:
     def start_executor(
         self, certification: "Certification"
     ) -> Iterator[tuple["Executor", "RunProgress"]]:
-        """Start the progress table, and connect to this machine's engine or to the scheduler."""
+        """Yield an executor for the cells, and the display that shows their progress.
+
+        The executor uses the Dask workers if ``--scheduler`` is given, or else this machine's
+        engine.
+        """
         from envbuild.certification.fleet.protocol import parse_scheduler_link
         from envbuild.cli.output.progress_table import run_progress_display
 

@@ -39,7 +39,10 @@ def expand_option_groups(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def _list_options(command_or_group: Callable[..., Any]) -> Iterator[inspect.Parameter]:
-    """Yield the parameters in order. In place of a group, yield the options in that group."""
+    """Yield the parameters of a command function or of a dataclass of options, in order.
+
+    A parameter whose type is itself such a dataclass is replaced by that dataclass's options.
+    """
     for parameter in inspect.signature(command_or_group).parameters.values():
         if _is_group(parameter):
             yield from _list_options(parameter.annotation)
@@ -48,7 +51,11 @@ def _list_options(command_or_group: Callable[..., Any]) -> Iterator[inspect.Para
 
 
 def _call_with_groups(command_or_group: Callable[..., Any], values: Mapping[str, object]) -> Any:
-    """Call a command or create a group, taking each option's value from ``values``."""
+    """Call a command function or construct a dataclass of options, from the parsed options.
+
+    ``values`` maps each option's name to its value. A parameter whose type is a dataclass is
+    constructed in the same way.
+    """
     arguments = {}
     for name, parameter in inspect.signature(command_or_group).parameters.items():
         if _is_group(parameter):

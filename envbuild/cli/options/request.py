@@ -218,7 +218,11 @@ class RequestOptions:
     def to_arguments(
         self, locking: LockOptions | None = None, from_env: str | None = None
     ) -> "BuildArguments":
-        """Convert the options to ``BuildArguments``, which code outside the CLI uses."""
+        """Convert the options to ``BuildArguments``, which code outside the CLI uses.
+
+        ``locking`` holds ``--lock`` and ``--upgrade``, and ``from_env`` is the value of
+        ``--from-env``. They are passed separately because not every command has those options.
+        """
         from envbuild.inputs.arguments import BuildArguments
 
         locking = locking or LockOptions()

@@ -26,7 +26,7 @@ _MEMORY_SIZE = re.compile(r"(?P<number>[0-9]{1,20}(?:\.[0-9]+)?) ?(?:(?P<unit>[k
 
 @dataclass(frozen=True)
 class SandboxOptions:
-    """What the command in a bundle may use, and for how long it may run."""
+    """The options for a bundle's command: network access, mounts, variables and time limit."""
 
     network: Annotated[
         bool,
@@ -69,7 +69,10 @@ class SandboxOptions:
     ] = None
 
     def parse_permissions(self, gpus: str | None) -> "SandboxPermissions":
-        """Return what the command may use. ``gpus`` is the value of ``--gpus``."""
+        """Return the GPUs, network access, mounts and variables that the command may use.
+
+        ``gpus`` is the value of ``--gpus``.
+        """
         from envbuild.bundles.sandbox import SandboxPermissions
         from envbuild.bundles.variables import parse_env_options
         from envbuild.nvidia.host.gpu_selection import GpuSelection
@@ -79,7 +82,7 @@ class SandboxOptions:
         return SandboxPermissions(GpuSelection.parse(gpus), self.network, volumes, variables)
 
     def parse_time_limit(self, default: float) -> float:
-        """Return the command's time limit in seconds."""
+        """Validate and return ``--time-limit`` in seconds, or ``default`` if it is not given."""
         from envbuild.bundles.record import MAX_TIME_LIMIT
 
         seconds = default if self.time_limit is None else self.time_limit
@@ -92,7 +95,7 @@ class SandboxOptions:
 
 @dataclass(frozen=True)
 class ResourceLimitOptions:
-    """Limits on the memory, CPUs and processes of a command that someone else wrote."""
+    """The options that limit the memory, CPUs and processes of a bundle's untrusted command."""
 
     memory: Annotated[
         str | None,
@@ -146,7 +149,7 @@ class ResourceLimitOptions:
 
 
 def parse_memory_size(text: str) -> int:
-    """Return a size in bytes. As in Docker, the units k, m, g and t are powers of 1024."""
+    """Parse ``--memory``, such as ``8g``, into bytes. As in Docker, units are powers of 1024."""
     match = _MEMORY_SIZE.fullmatch(text.strip().lower())
     if match:
         number = float(match["number"])
@@ -160,7 +163,7 @@ def parse_memory_size(text: str) -> int:
 
 
 def parse_volume(text: str) -> "Volume":
-    """Return the mount that ``HOST:INSIDE``, with an optional ``:ro`` or ``:rw``, describes."""
+    """Parse a value of ``--volume``: ``HOST:INSIDE``, optionally followed by ``:ro`` or ``:rw``."""
     from envbuild.engines.mounts import Volume
 
     source, _, rest = text.partition(":")

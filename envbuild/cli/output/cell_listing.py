@@ -12,7 +12,7 @@ _COLUMN_GAP = 2
 
 
 def describe_result(cell: Cell) -> str:
-    """Return a cell's result in a few words, like ``passed, cpu``."""
+    """Return a cell's status and verification level in a few words, like ``passed, cpu``."""
     words: list[str] = [cell.status]
     certificate = cell.certificate
     if certificate and certificate.level and cell.status == "passed":
@@ -49,9 +49,10 @@ def show_cells(cells: Sequence[Cell]) -> None:
 
 
 def format_github_matrix(cells: Sequence[Cell]) -> str:
-    """Return a GitHub Actions job matrix as one line of JSON, as a step's output must be.
+    """Return the cells as a GitHub Actions job matrix, in JSON.
 
-    Each cell that can run gets a job. So does a required cell that is incompatible, so that its job
+    The JSON is on one line, so that a workflow step can use it as an output. Each cell that can run
+    gets a job. An incompatible cell gets a job only if its target is required, so that this job
     fails the workflow.
     """
     jobs = []

@@ -37,7 +37,11 @@ def apply_style(text: str, style: str, stream: TextIO | None = None) -> str:
 
 
 def wrap_text(text: str, indent: int) -> str:
-    """Wrap text that starts at column ``indent``. In a file or a pipe it stays on one line."""
+    """Wrap text to the terminal's width, and indent each line after the first by ``indent``.
+
+    The caller prints the first ``indent`` columns of the first line. If standard output is a file
+    or a pipe, the text stays on one line.
+    """
     width = sys.maxsize
     if sys.stdout.isatty():
         width = max(shutil.get_terminal_size().columns - indent, _MIN_TEXT_WIDTH)
@@ -67,7 +71,10 @@ def print_field(label: str, text: str) -> None:
 
 
 def print_field_lines(label: str, lines: Iterable[str]) -> None:
-    """Print lines with the label beside the first. With no lines, print nothing."""
+    """Print several lines of text, with a bold label beside only the first line.
+
+    If there are no lines, the label is not printed either.
+    """
     for number, line in enumerate(lines):
         print_field("" if number else label, line)
 

@@ -42,15 +42,18 @@ class Remedy(Struct, frozen=True):
     locks: bool
     """Whether envbuild tried the suggested command, and could lock all its packages."""
     obstacle: str | None = None
-    """Why locking failed, if it was tried."""
+    """The error message, if envbuild tried the suggested command and could not lock it."""
     note: str | None = None
-    """An explanation of why a smaller change was not enough, if one is needed."""
+    """A message for the user if a smaller change was tried first and failed, saying why."""
 
 
 def report_resolve_refusal(
     resolution: Resolution, inputs: BuildInputs, context: typer.Context, as_json: bool
 ) -> int:
-    """Print why no stack fits, and a fix found without the network. Return the exit code."""
+    """Print why no stack fits, and suggest a changed command. Return the exit code.
+
+    The suggestion is found without the network. ``context`` supplies the user's command line.
+    """
     if not as_json:
         _show_problems(resolution)
     change = find_compatible_change(inputs, resolution.target, RequestChange())
@@ -74,7 +77,8 @@ def report_lock_refusal(
         _show_remedy_and_alternatives(error.resolution, remedy, inputs, context, as_json)
         return error.exit_code
 
-    # The packages conflict. A search is worth its time only for pins that the user did not type.
+    # The packages conflict. Search for a fix only if the pins may come from an -r file or from a
+    # package given by URL or path. Users can easily change pins that they typed.
     has_direct_url = any(Requirement(text).url for text in inputs.request.requirements)
     if not (inputs.arguments.files or has_direct_url):
         raise error
@@ -91,7 +95,10 @@ def report_lock_refusal(
 def report_refusal_without_remedy(
     resolution: Resolution, inputs: BuildInputs, as_json: bool
 ) -> int:
-    """Print why no stack fits, and other stacks that do. Return the exit code."""
+    """Print why no stack fits, and list other stacks that would fit. Return the exit code.
+
+    Unlike the other functions here, this does not search for a change to the user's command line.
+    """
     if as_json:
         print_json(resolution)
     else:

@@ -29,7 +29,11 @@ def format_no_project_flag() -> str:
 def format_command_for_stack(
     stack: Stack, target: Target, inputs: "BuildInputs", *, cuda_compat: bool = False
 ) -> str:
-    """Return a new ``envbuild make`` command for another stack, with the user's indexes."""
+    """Return an ``envbuild make`` command that builds ``stack`` for the target.
+
+    The command repeats the index, ``--include`` and project options from ``inputs``. With
+    ``cuda_compat``, it also has ``--cuda-compat``.
+    """
     arguments = inputs.arguments
     words = []
     for flag, location in arguments.indexes.list_flags():

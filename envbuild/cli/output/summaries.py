@@ -37,7 +37,7 @@ _LEVEL_DESCRIPTIONS = {
 
 
 def show_chosen_stack(resolution: "Resolution", matrix: Matrix) -> None:
-    """Print the stack of a successful resolution, and the GPUs and drivers that it runs on."""
+    """Print the stack that ``resolve`` chose, and the GPUs and drivers that the stack runs on."""
     print_field("Stack", str(resolution.stack))
     print_field("Target", _describe_target(resolution.target))
     show_supported_targets(resolution.serves, matrix)
@@ -62,7 +62,8 @@ def show_certificate(
 ) -> int:
     """Print a certificate. Return the exit code: 0 if verification passed, or else 1.
 
-    ``engine`` is the value of ``--engine``, which the suggested next command repeats.
+    ``engine`` is the value of ``--engine``, to repeat in the suggested ``envbuild run`` command.
+    ``lock`` is the path of the image's lock file, which is printed if it is given.
     """
     exit_code = 0 if certificate.status == "passed" else 1
     if as_json:
