@@ -1,4 +1,4 @@
-"""Turn the results of the probes and workloads into a certificate. This runs nothing."""
+"""Turn the results of the probes and workloads into a certificate, without running anything."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -42,7 +42,7 @@ _TARGET_CAUSES = {
 
 
 class VerificationPlan(NamedTuple):
-    """What is verified for one target, and on which device."""
+    """The plan for verifying one target: the required level, the GPU to use and the workloads."""
 
     inspected: InspectedStack
     target: Target
@@ -123,7 +123,10 @@ def build_certificate(
 
 
 def add_advice(check: Check, stack: Stack) -> Check:
-    """Add to a failed check the steps that ``envbuild diagnose`` gives for its cause."""
+    """Return a failed check with advice added: the fix that ``envbuild diagnose`` would give.
+
+    Any other check is returned unchanged.
+    """
     if check.status != "failed" or check.cause is None:
         return check
     frameworks = [name for name in stack.frameworks if name in check.name.split()]
@@ -133,11 +136,11 @@ def add_advice(check: Check, stack: Stack) -> Check:
 
 
 def _is_stack_reliable(lock_check: Check | None, audit_checks: Sequence[Check]) -> bool:
-    """Return whether the stack's CUDA and cuDNN versions can be trusted.
+    """Return whether the image can be trusted to have the stack's CUDA and cuDNN versions.
 
-    Only then does the certificate list the GPUs that the image supports. With a lock, the image
-    must match the lock. Without a lock, an audit check may fail only because the image does not fit
-    the target's GPU or driver.
+    Only then does the certificate list the GPUs that the image supports. If there is a lock, the
+    image must match it. If there is none, the audit must have found no failure, except for failures
+    that only say that the image does not fit the target's GPU or driver.
     """
     if lock_check:
         return lock_check.status != "failed"
@@ -166,7 +169,10 @@ def _list_evidence(
 def _list_not_tested(
     plan: VerificationPlan, proven_gpu: Machine | None, audit_checks: Sequence[Check]
 ) -> list[str]:
-    """Return a sentence for each thing that a reader might wrongly assume was tested."""
+    """Return a sentence for each thing that a reader might wrongly assume was tested.
+
+    ``proven_gpu`` is the GPU on which a workload passed, or None if there is no such GPU.
+    """
     frameworks = plan.inspected.framework_rows
     if frameworks:
         lines = _list_gpus_not_run(plan, proven_gpu)

@@ -65,7 +65,7 @@ def certificates_folder(image_id: str) -> Path:
 
 
 def workloads_digest() -> str:
-    """Return the hash of the code that runs inside the image."""
+    """Return a hash of the files in ``envbuild.workloads``, the code that runs inside an image."""
     return hash_files(workload_files(""))
 
 
@@ -88,9 +88,10 @@ def verifier_digest(matrix: Matrix) -> str:
 def _read_files(
     label: str, root: Path, *, suffix: str = "", skipped_folders: Collection[str] = ()
 ) -> dict[str, bytes]:
-    """Return the content of each file under ``root``, keyed by ``label`` and its relative path.
+    """Read the files under ``root`` whose names end in ``suffix``, and return their contents.
 
-    The keys are therefore the same wherever envbuild is installed.
+    Each key is ``label`` followed by the file's path relative to ``root``, so the keys are the same
+    wherever envbuild is installed. The top-level folders in ``skipped_folders`` are not read.
     """
     files = {}
     for folder, subfolders, names in os.walk(root):

@@ -53,7 +53,11 @@ class _PackageCensus(Struct):
 def discover_stack(
     runtime: Runtime, python: ProbedPython, progress: Progress, matrix: Matrix
 ) -> InspectedStack:
-    """List the packages, and import each framework once, with no GPU, to learn its versions."""
+    """Find out which stack is installed in an image or environment that has no lock.
+
+    This lists the packages, and imports each framework once, with no GPU, to learn its version and
+    the versions of its CUDA and cuDNN.
+    """
     rows = [matrix.frameworks[name] for name in python.frameworks if name in matrix.frameworks]
     # The release is not known yet, so scan for the essential binaries of every release.
     patterns_by_framework = {}
@@ -180,7 +184,10 @@ def _infer_requested(
 def _identify_framework(
     framework: Framework, versions: Mapping[str, str], observations: Observations, matrix: Matrix
 ) -> FrameworkInfo:
-    """Return a framework's installed release, with the most similar build in the matrix."""
+    """Find a framework's installed release, and the closest build in the compatibility matrix.
+
+    ``versions`` maps each installed package to its version.
+    """
     report = read_import_report(framework.name, observations)
     packages = select_framework_packages(framework, versions)
     if report:
@@ -257,10 +264,10 @@ def _choose_essential_patterns(
 ) -> tuple[str, ...]:
     """Return glob patterns for the binaries that contain a framework's GPU kernels.
 
-    The first choice is the patterns that the compatibility matrix has for this build. If they do
-    not match the installed files, use the patterns of other releases that do match. If there are
-    none, use the paths of the binaries with kernels that the framework loaded on import, except
-    NVIDIA's libraries.
+    Three sources are tried in order. The first is the compatibility matrix's patterns for this
+    build, if they match the installed files. The second is any patterns of the framework's other
+    releases that match. The last is the paths of the GPU binaries that the framework loaded on
+    import, apart from NVIDIA's libraries.
     """
     expected = get_essential_patterns(framework, build)
     binaries = read_binaries(observations[f"{framework.name} kernels"])

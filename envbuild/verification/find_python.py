@@ -33,12 +33,18 @@ class ProbedPython(Struct, frozen=True):
 
     executable: str
     prefix: str
-    """``sys.prefix`` and the Python version, as in ``/usr 3.11``. Pythons may share a prefix."""
+    """``sys.prefix`` followed by the Python version, as in ``/usr 3.11``.
+
+    The version is included because several Pythons may be installed under one prefix.
+    """
     frameworks: tuple[str, ...]
 
 
 def probe_python(runtime: Runtime) -> ProbedPython:
-    """Describe the runtime's interpreter. Raise BadInputError if it cannot run the probes."""
+    """Run the interpreter ``runtime.python``, and return its path and its installed frameworks.
+
+    Raise BadInputError if that interpreter cannot run the probes.
+    """
     lines: list[str] = []
     outcome = runtime.run_workloads(_PROBE_ARGUMENTS, None, lines.append)
     pythons = _parse_pythons(lines)
@@ -54,8 +60,8 @@ def probe_python(runtime: Runtime) -> ProbedPython:
 def search_for_pythons(runtime: ImageRuntime | SifRuntime) -> list[ProbedPython]:
     """Search the usual folders of an image, and return each Python that is found.
 
-    Pythons that have a framework installed come first. Otherwise they are in the order of the
-    search, which starts with PATH. Raise BadInputError if there is no Python.
+    Pythons that have a framework installed come first. Apart from that, they are in the order in
+    which they were found, starting with those on PATH. Raise BadInputError if there is no Python.
     """
     lines: list[str] = []
     command = ["sh", "-c", _SEARCH_SCRIPT, "sh", WORKLOADS_FOLDER, *_PROBE_ARGUMENTS]

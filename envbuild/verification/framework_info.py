@@ -1,4 +1,8 @@
-"""Describe a framework that is being verified, and parse the report from importing it."""
+"""Define what verification knows about an installed framework, and read its import report.
+
+The import report is what a probe saw when it imported the framework: its version, the libraries
+that it loaded, and any errors.
+"""
 
 import re
 from collections.abc import Iterable
@@ -34,7 +38,7 @@ class FrameworkInfo(NamedTuple):
 
     @property
     def bundled(self) -> tuple[str, ...]:
-        """The components inside the framework's wheel: ``cuda``, ``cudnn``, both or neither."""
+        """Which of ``cuda`` and ``cudnn`` are shipped inside the framework's own wheel."""
         return self.build.bundled if self.build else ()
 
 
@@ -52,7 +56,7 @@ class LoadedLibrary(Struct, frozen=True):
     loaded: tuple[str, ...] = ()
     """The path of each copy of the library that was actually loaded."""
     bundled: bool = False
-    """Whether the library is part of a larger package, and so has a different version from it."""
+    """Whether ``package`` has more than this library, so that their versions need not be equal."""
     error: str | None = None
     cuda: str | None = None
     """The major CUDA release that the library was built for. Set only for cuDNN."""
@@ -85,16 +89,20 @@ class ImportReport(Struct):
     """Whether a stub of libcuda was loaded for the import, because there was no driver."""
     plugins: tuple[str, ...] = ()
     sonames: tuple[str, ...] = ()
-    """The libraries that the framework opens by name, and only when it uses a GPU.
+    """The libraries that the framework opens only when it uses a GPU, such as ``libcudnn.so.9``.
 
-    ``plugins`` has glob patterns for the framework's own libraries that it loads only on a GPU.
+    The framework opens these by name. Its own GPU-only libraries are listed in ``plugins`` instead,
+    as glob patterns.
     """
     unmet: tuple[str, ...] = ()
     """The dynamic loader's errors about the libraries that the framework needs on a GPU."""
     lacking: tuple[str, ...] = ()
     """The dynamic loader's errors about libraries that only some framework functions need."""
     faults: tuple[str, ...] = ()
-    """Other problems that would keep the framework off a GPU, such as a mismatched JAX plugin."""
+    """Messages about problems, other than missing libraries, that stop the framework using a GPU.
+
+    An example is a JAX plugin whose version does not match jaxlib's.
+    """
     built_with_cudnn: str | None = None
     cudnn_parts: tuple[CudnnPart, ...] = ()
     binaries: tuple[GpuBinary, ...] = ()
@@ -127,7 +135,11 @@ def read_import_report(framework_name: str, observations: Observations) -> Impor
 
 
 def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix) -> FrameworkInfo:
-    """Return the locked release of a framework, with the build that the lock's files belong to."""
+    """Describe the release of a framework that a lock contains.
+
+    A release may have several builds in the compatibility matrix. The build whose package name and
+    index match the lock is chosen.
+    """
     locked_packages = {distribution.name for distribution in lock.distributions}
     index = "vendor" if lock.vendor_variant else "default"
     # A release may have several builds for one CUDA.

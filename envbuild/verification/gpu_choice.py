@@ -50,10 +50,11 @@ def is_target_on_host(target: Target, host_gpus: Sequence[Machine]) -> bool:
 
 
 def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix) -> bool:
-    """Return whether the driver, the compute capability and the GPU's name all match.
+    """Return whether ``actual`` has the same GPU model and driver as ``wanted``.
 
-    The name matters: an RTX 3090 and an A10 have the same compute capability, but a run on an RTX
-    3090 does not prove that the image works on an A10.
+    The GPUs' names are compared as well as their compute capabilities. An RTX 3090 and an A10 have
+    the same compute capability, but a run on an RTX 3090 does not prove that the image works on an
+    A10.
     """
     if not _matches_machine(wanted, actual):
         return False
@@ -74,7 +75,11 @@ def find_gpu_for_workloads(
     selection: GpuSelection,
     host_gpus: Sequence[Machine],
 ) -> GpuChoice:
-    """Pass the selected GPUs into the container or process, and choose a GPU that it can see."""
+    """Choose the GPU on which to run the workloads, or return the reason why there is none.
+
+    The GPUs in ``selection`` are passed into the container or process. A probe then lists the GPUs
+    that are really visible inside, and one of those is chosen.
+    """
     if selection.is_none:
         return _no_gpu(
             Cause.DRIVER_UNAVAILABLE, selection.why_none or f"{selection} selects no GPU"
@@ -94,7 +99,7 @@ def find_gpu_for_workloads(
 
 
 def explain_engine_refusal(refusal: str) -> Problem:
-    """Return the cause and the fix for the error with which an engine refused to pass a GPU."""
+    """Turn an engine's error about passing a GPU into a problem, with its cause and its fix."""
     message = f"the engine passes no GPU through. {refusal.rstrip('.')}."
     cause = find_cause(refusal)
     if cause not in (Cause.DRIVER_TOO_OLD, Cause.DRIVER_MISMATCH):

@@ -1,4 +1,7 @@
-"""Tell the user which of their files were not copied, and when a missing file causes a failure."""
+"""Tell the user which of their files envbuild did not copy, such as those that git ignores.
+
+If a build or a check then fails because such a file is missing, say how to include it.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,10 +26,10 @@ _MAX_LISTED = 8
 def find_left_out(
     request_or_lock: Request | Lock, copied: Project | None = None, *, matrix: Matrix
 ) -> dict[Path, Omission]:
-    """Return each of the user's files that is not copied with a local package, and the reason.
+    """Return the files that are left out when local packages are copied, each with the reason.
 
-    Pass ``copied`` if a project's folder is copied to another machine to run its ``[[checks]]``.
-    The files that are left out of that copy are then returned too.
+    A project's folder is also copied if its ``[[checks]]`` run on another machine. In that case,
+    pass the project as ``copied``, and the files that are left out of that copy are returned too.
     """
     left_out = {}
     if copied and copied.checks:

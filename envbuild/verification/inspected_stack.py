@@ -45,7 +45,7 @@ class InspectedStack(NamedTuple):
     discovery_checks: tuple[Check, ...] = ()
     """The failures and warnings from listing the contents of an environment that has no lock."""
     notes: tuple[str, ...] = ()
-    """Warnings for the certificate."""
+    """Warnings to show in the certificate, such as the notes that were recorded in the lock."""
 
     @property
     def framework_rows(self) -> list[Framework]:

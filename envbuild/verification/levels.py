@@ -11,7 +11,11 @@ from envbuild.verification.smoke_results import SmokeResults
 def choose_default_level(
     frameworks: Sequence[Framework], *, target_on_host: bool, emulated: bool
 ) -> Level:
-    """Return the highest level that the stack can reach on this machine."""
+    """Return the level to require by default: the highest that can be reached on this machine.
+
+    ``target_on_host`` says whether this machine has the target's GPUs and driver. ``emulated`` says
+    whether the engine has to emulate the image's processor.
+    """
     if not frameworks or any(framework.licence_variable for framework in frameworks):
         return Level.BUILT
     if target_on_host:
@@ -27,7 +31,7 @@ def find_level_reached(
     *,
     on_gpu: bool,
 ) -> Level | None:
-    """Return the highest level for which its checks, and all lower levels' checks, have passed.
+    """Return the highest level reached. A level needs its own checks and all lower ones to pass.
 
     Return None if no level is reached. ``audit_checks`` is None for an image with no framework,
     which cannot get beyond ``built``. ``lock_check`` is None for an image with no lock. Such an

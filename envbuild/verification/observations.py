@@ -38,13 +38,17 @@ class JobResult(Struct, frozen=True):
     peak_memory: int | None = None
 
     def parse_facts(self, schema: type[T]) -> T:
-        """Convert ``facts``, the JSON object that the job reported, to the type ``schema``."""
+        """Return ``facts``, the JSON object that the job reported, as an instance of ``schema``."""
         return msgspec.convert(self.facts, schema)
 
     def to_failed_check(
         self, name: str, default_cause: Cause = Cause.UNKNOWN, *, on_cpu: bool = False
     ) -> Check:
-        """Convert this result to a failed check, and diagnose the cause from its messages."""
+        """Convert this result to a failed check, and diagnose the cause from its messages.
+
+        ``default_cause`` is used if the messages show no cause. Pass ``on_cpu`` if the job was
+        meant to run without a GPU, so that warnings about a missing GPU are ignored.
+        """
         cause = find_cause(self.detail) or find_cause(self.output, on_cpu=on_cpu) or default_cause
         return structs.replace(failed_check(name, cause, self.detail), output=self.output or None)
 
@@ -74,7 +78,11 @@ def run_jobs(
     gpus: GpuRequest | None = None,
     progress: Progress = SILENT,
 ) -> Observations:
-    """Run the jobs that a plan asks for, on the CPU unless ``gpus`` is given."""
+    """Run probes and workloads in ``runtime``, and collect their results.
+
+    ``plan`` says which probes to run, and ``runner_flags`` are extra command-line options for
+    ``envbuild.workloads``. The jobs run on the CPU unless ``gpus`` is given.
+    """
     results: dict[str, JobResult] = {}
 
     def record_line(line: str) -> None:

@@ -22,7 +22,10 @@ class VerifyOptions(Struct, frozen=True):
     selection: GpuSelection = field(default_factory=lambda: GpuSelection.parse(None))
     """The GPUs that the workloads may use. By default, those of ``CUDA_VISIBLE_DEVICES``."""
     require: Level | None = None
-    """The lowest level that passes. By default, the highest that is reachable on this machine."""
+    """The level that must be reached for the verification to pass.
+
+    By default, this is the highest level that can be reached on this machine.
+    """
     workloads: WorkloadChoice = "quick"
     time_limit: float | None = None
     """The time limit for each workload, in seconds."""

@@ -34,7 +34,7 @@ _FALLBACK_CAPABILITY = "7.5"
 
 
 class VerificationCase(NamedTuple):
-    """A target to verify for, and the selected GPUs of the machine that runs the checks."""
+    """One verification to run: its target, and the GPUs that the workloads may use on this host."""
 
     target: Target
     host_gpus: tuple[Machine, ...]
@@ -43,7 +43,10 @@ class VerificationCase(NamedTuple):
 def prepare_case(
     runtime: Runtime, target: Target | None, options: VerifyOptions, matrix: Matrix
 ) -> VerificationCase:
-    """Pair a target with the host's selected GPUs. With no target, those GPUs become the target."""
+    """List the GPUs on this host that the workloads may use, and pair them with the target.
+
+    If there is no target, those GPUs become the target.
+    """
     try:
         host_gpus = runtime.list_gpus(options.selection, matrix)
     except BadInputError:
@@ -67,7 +70,8 @@ def run_verification(
 ) -> Iterator[Certificate]:
     """Run the probes and workloads, and yield a certificate for each case, in order.
 
-    Cases that use the same GPU, or that all use the CPU, share one run.
+    A case is a target together with the host's GPUs. If the workloads of several cases would run on
+    the same GPU, or all on the CPU, the jobs run only once and those cases share the results.
     """
     plans = [_plan_verification(case, runtime, inspected, options) for case in cases]
     # The compiler probes are the only jobs that depend on the target, so one run does them all.
@@ -162,7 +166,11 @@ def _make_runner_flags(plan: VerificationPlan, options: VerifyOptions) -> tuple[
 def _certify_run(
     plan: VerificationPlan, observations: Observations, runtime: Runtime, image_id: str
 ) -> Certificate:
-    """Build the certificate for a run, and add the time, the Python and the workloads' hash."""
+    """Build the certificate for a run, and add when and how the run was made.
+
+    The additions are the time, the hash of the workloads' code and, if there is no lock, the
+    interpreter's path.
+    """
     conditions = ProbeConditions(
         has_gpu=plan.gpu_choice.gpu is not None,
         is_image=runtime.is_image,

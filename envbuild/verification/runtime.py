@@ -64,7 +64,10 @@ class Runtime(Protocol):
 
     @property
     def ref(self) -> str:
-        """The image's name, the .sif file's path or the interpreter's path, for the certificate."""
+        """The name of what is being verified, as the certificate shows it.
+
+        This is the image's name, the .sif file's path or the interpreter's path.
+        """
 
     @property
     def description(self) -> str:
@@ -76,19 +79,23 @@ class Runtime(Protocol):
 
     @property
     def variables(self) -> Mapping[str, str]:
-        """The environment variables for NVIDIA's runtime to read, such as NVIDIA_REQUIRE_CUDA."""
+        """The variables that NVIDIA's container runtime reads, such as NVIDIA_REQUIRE_CUDA."""
 
     @property
     def library_path(self) -> str:
         """The LD_LIBRARY_PATH that the user's programs start with."""
 
     def list_gpus(self, selection: GpuSelection, matrix: Matrix) -> list[Machine]:
-        """Return the selected GPUs of the machine that the checks run on."""
+        """Return the GPUs that ``selection`` picks on the machine where the workloads run."""
 
     def request_gpus(
         self, selection: GpuSelection, host_gpus: Sequence[Machine], matrix: Matrix
     ) -> GpuPassThrough | None:
-        """Return how to give the workloads the selected GPUs, or None if there is surely no GPU."""
+        """Find out how to make the selected GPUs visible to the workloads.
+
+        ``host_gpus`` is the result of ``list_gpus``. Return None if the machine certainly has no
+        GPU.
+        """
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
@@ -115,7 +122,7 @@ class ImageRuntime:
 
     @property
     def ref(self) -> str:
-        """The name under which the user gave the image."""
+        """The image's name, as the user gave it."""
         return self.image.ref
 
     @property
@@ -169,13 +176,16 @@ class ImageRuntime:
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run the workloads' runner in a new container."""
+        """Run ``envbuild.workloads`` with these arguments in a new container."""
         return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
     def run_command(
         self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run a command with the workloads copied in. A missing program gives exit code 127."""
+        """Run a command in a new container that has a copy of ``envbuild.workloads``.
+
+        If the image does not have the program, the result has exit code 127.
+        """
         # On some machines only one group may open the GPUs, so a GPU run keeps the image's user.
         user = _UNKNOWN_USER if self.as_unknown_user and not gpus else None
         files = workload_files(WORKLOADS_FOLDER)
@@ -237,13 +247,13 @@ class SifRuntime:
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run the workloads' runner under Apptainer."""
+        """Run ``envbuild.workloads`` with these arguments under Apptainer."""
         return self.run_command([self.python, WORKLOADS_FOLDER, *arguments], gpus, on_line)
 
     def run_command(
         self, command: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run a command with the workloads copied in."""
+        """Run a command in an Apptainer container that has a copy of ``envbuild.workloads``."""
         variables = gpus.variables if gpus else {}
         with self.sif.prepare_launch(command, variables, gpus=gpus is not None) as launch:
             _copy_workloads(launch.tmp / Path(WORKLOADS_FOLDER).name)
@@ -313,14 +323,15 @@ class LocalRuntime:
     ) -> GpuPassThrough | None:
         """Return a request for the selected GPUs, even if ``host_gpus`` is empty.
 
-        envbuild may itself be in a container that has libcuda, but no nvidia-smi to list the GPUs.
+        An empty list does not prove that there is no GPU. envbuild may itself be in a container
+        that has a GPU and libcuda, but no nvidia-smi to list the GPUs.
         """
         return GpuPassThrough(GpuRequest("direct", variables=selection.variables))
 
     def run_workloads(
         self, arguments: Sequence[str], gpus: GpuRequest | None, on_line: LineHandler
     ) -> ContainerResult:
-        """Run the workloads' runner from a temporary folder."""
+        """Copy ``envbuild.workloads`` to a temporary folder, and run it with these arguments."""
         gpu_variables = gpus.variables if gpus else {"CUDA_VISIBLE_DEVICES": ""}
         with tempfile.TemporaryDirectory(prefix="envbuild-", ignore_cleanup_errors=True) as folder:
             # Run a copy, since another Python would leave its bytecode among envbuild's files.

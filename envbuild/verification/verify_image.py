@@ -1,4 +1,7 @@
-"""Verify an image, a ``.sif`` file or a local Python environment. These are the entry points."""
+"""Verify an image, a ``.sif`` file or a local Python environment, and return a certificate.
+
+Other packages start a verification through the functions in this module.
+"""
 
 import hashlib
 import os
@@ -43,11 +46,13 @@ def verify(
     progress: Progress = SILENT,
     matrix: Matrix | None = None,
 ) -> Certificate:
-    """Audit and smoke-test any image. The target defaults to the engine's own machine.
+    """Audit any image and run the workloads in it, and return the certificate.
 
-    ``gpus`` takes the values of Docker's ``--gpus``. ``python`` is the path of an interpreter in
-    the image; if it is given, the image's lock is ignored. ``time_limit`` is for each workload, in
-    seconds.
+    The target defaults to the machine that the engine runs on. ``require`` is the level that must
+    be reached, by default the highest that is possible on that machine. ``gpus`` takes the values
+    of Docker's ``--gpus``. ``python`` is the path of an interpreter in the image; if it is given,
+    the image's lock is ignored. ``time_limit`` is for each workload, in seconds. ``reuse`` allows a
+    cached certificate to be returned.
     """
     options = VerifyOptions(
         selection=GpuSelection.parse(gpus),
@@ -109,7 +114,8 @@ def verify_image_for_targets(
 ) -> list[Certificate]:
     """Verify an image for several targets, and return a certificate for each.
 
-    Targets whose workloads use the same GPU, or the CPU, share one run.
+    If the workloads for several targets would run on the same GPU, or all on the CPU, they run only
+    once.
     """
     progress.step("Verifying")
     # This refuses an image for an unsupported processor.
@@ -209,9 +215,10 @@ def _is_reusable(cached: Certificate, case: VerificationCase) -> bool:
 def _inspect_image(
     runtime: ImageRuntime | SifRuntime, options: VerifyOptions, progress: Progress, matrix: Matrix
 ) -> tuple[Runtime, InspectedStack]:
-    """Find out what an image contains, from its lock or else by probing it.
+    """Find out what an image contains: read its lock, or run probes if there is no lock to use.
 
-    Also return the runtime, updated with the Python and the user id that the checks must use.
+    Return two values: ``runtime``, updated with the Python and the user id that the checks must
+    use, and the image's contents.
     """
     lock = None if options.ignore_lock or options.python else runtime.read_lock()
     if lock:

@@ -1,4 +1,6 @@
-"""Probes and smoke tests that run inside an image: ``python /opt/envbuild/workloads``.
+"""Inspect an image with probes, and test its frameworks with small computations (workloads).
 
-They need only the image's own Python, import nothing from envbuild, and also run on Python 2.7.
+This package runs inside the image, as ``python /opt/envbuild/workloads``. It needs only the image's
+Python, which may be 2.7, and imports nothing from the rest of envbuild. A "job" is one probe or one
+workload.
 """

@@ -1,4 +1,7 @@
-"""Start the command line for ``python FOLDER``, whatever this folder's name and location."""
+"""Start the command line when this folder is run as a program: ``python FOLDER``.
+
+The folder may have been copied to any place, under any name.
+"""
 
 import importlib
 import os

@@ -1,4 +1,4 @@
-"""Activate this Python's environment, so that the jobs run as a user's programs would."""
+"""Activate the running Python's environment, so that the jobs run as a user's programs would."""
 
 import glob
 import json
@@ -14,10 +14,10 @@ _SOURCE_AND_PRINT_VARIABLES = 'for script in "$@"; do . "$script" >&2; done; exe
 
 def activate_environment():
     # type: () -> None
-    """Put this Python's programs on the PATH, and set the variables of its conda environment.
+    """Put the running Python's ``bin`` folder on PATH, and set its conda environment's variables.
 
-    The dynamic loader reads LD_LIBRARY_PATH only when a process starts, so this process restarts
-    if that variable changes.
+    The dynamic loader reads LD_LIBRARY_PATH only when a process starts, so this process restarts if
+    that variable changes.
     """
     bin_folder = os.path.dirname(sys.executable)
     search_path = os.environ.get("PATH", os.defpath)
@@ -49,7 +49,7 @@ def _set_configured_variables():
 
 def _run_activation_scripts():
     # type: () -> None
-    """Source conda's activation scripts in a shell, and copy its variables into this process."""
+    """Source conda's activation scripts in a shell, and copy the variables that they set."""
     scripts = sorted(
         glob.glob(distributions.escape_glob(sys.prefix) + "/etc/conda/activate.d/*.sh")
     )

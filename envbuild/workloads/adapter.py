@@ -37,7 +37,10 @@ class Adapter(object):
 
     def record_device(self, on_gpu):
         # type: (bool) -> None
-        """Record where the framework says that it computed a result."""
+        """Record whether the framework says that it computed a result on the GPU or on the CPU.
+
+        A workload fails if any of its results was computed on the wrong device.
+        """
         self.devices_used.add("gpu" if on_gpu else "cpu")
 
     def forward(self, network, arrays):
@@ -51,6 +54,8 @@ class Adapter(object):
 
         Raise Skip if the device is the CPU, and this release of the framework has no float16
         version of an operation for the CPU.
+
+        ``description`` names the operation in the Skip message, as in "float16 product".
         """
         try:
             return self.forward(network, arrays)
@@ -62,24 +67,35 @@ class Adapter(object):
 
     def backward(self, network, arrays, output_gradient):
         # type: (Network, Sequence[Any], Any) -> List[Any]
-        """Backpropagate ``output_gradient``. Return the output, then each input's gradient."""
+        """Run a network forward, and then backpropagate ``output_gradient`` through it.
+
+        Return a list: the network's output, followed by the gradient of each of ``arrays``.
+        """
         raise NotImplementedError
 
     def train(self, loss, batches, weights, learning_rate):
         # type: (Network, Sequence[Sequence[Any]], Sequence[Any], float) -> List[float]
-        """Take one step of gradient descent on each batch, and return the loss before each step."""
+        """Take one step of gradient descent on each batch, and return the loss before each step.
+
+        ``loss`` is a network that computes the loss from the arrays of one batch, followed by the
+        weights. ``weights`` has the weights' initial values.
+        """
         raise NotImplementedError
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the framework's other ways to multiply matrices, as (name, network) pairs."""
+        """Return the framework's ways to multiply matrices other than ``matmul``, such as ``@``.
+
+        Each is a pair of a name and a network, which must give the same result as ``matmul``.
+        """
         return []
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return the framework's other common ways to convolve, as (name, network) pairs.
+        """Return the framework's common ways to convolve, other than the one in ``conv``.
 
-        Each network must give the same result as ``networks.same_conv``.
+        Each is a pair of a name and a network, which must give the same result as
+        ``networks.same_conv``.
         """
         return []
 

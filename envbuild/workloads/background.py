@@ -18,10 +18,10 @@ _POLL_SECONDS = 0.01
 
 
 class BackgroundJobs(object):
-    """A child process whose output is stored until ``wait`` is called.
+    """Runs jobs in a child process, and holds back their output until ``wait`` is called.
 
-    The child calls ``prepare`` with its output discarded, and then ``run_jobs``, which returns
-    whether the jobs succeeded.
+    The child first calls ``prepare``, for example to import a framework, and discards what that
+    prints. It then calls ``run_jobs``, which must return whether the jobs succeeded.
     """
 
     def __init__(self, run_jobs, prepare=lambda: None):
@@ -86,9 +86,11 @@ class BackgroundJobs(object):
 
 def _call_silently(function):
     # type: (Callable[[], None]) -> None
-    """Call a function with its output discarded. Only stderr is restored afterwards.
+    """Call a function, and discard what it writes to stdout and stderr.
 
-    An error is hidden too. That is safe, because the jobs will meet the same error and report it.
+    Afterwards stderr is restored, but the caller must redirect stdout again. If the function
+    raises, stderr stays discarded, so the traceback is not shown. That is safe, because the jobs
+    will meet the same error and report it.
     """
     saved_stderr = os.dup(STDERR)
     devnull = os.open(os.devnull, os.O_WRONLY)

@@ -47,7 +47,7 @@ def allreduce(create_adapter, device):
 
 def check_sum_across_gpus(adapter, gpu_count):
     # type: (Adapter, int) -> Dict[str, Any]
-    """Run an all-reduce on the framework's first ``gpu_count`` devices, and check each sum."""
+    """Sum one array from each of the first ``gpu_count`` GPUs, and check the sum on every GPU."""
     arrays = [
         reference.random_array(_FIRST_SEED + rank, *_ARRAY_SHAPE) for rank in range(gpu_count)
     ]
@@ -68,7 +68,11 @@ def check_sum_across_gpus(adapter, gpu_count):
 
 def _make_peers_visible():
     # type: () -> int
-    """Set CUDA_VISIBLE_DEVICES to all GPUs of the selected GPU's model, and return their number."""
+    """Let this process see every GPU of the same model as the selected GPU, and count those GPUs.
+
+    This sets CUDA_VISIBLE_DEVICES. Raise Skip if there is only one such GPU, if they are MIG
+    instances, or if they cannot be listed.
+    """
     # The driver reads CUDA_VISIBLE_DEVICES only once, so another process must list the GPUs.
     result = run_isolated(cuda.find_peers, QUICK_TIME_LIMIT)
     if result["status"] != "passed":

@@ -15,8 +15,8 @@ _CAPABILITY_MINOR = 76
 _NAME_BUFFER_BYTES = 256
 _VERSION_BUFFER_BYTES = 80
 
-# select_gpu stores the GPU's ``index`` here, and as ``visible``, the value that
-# CUDA_VISIBLE_DEVICES had before.
+# select_gpu stores two values here: ``index``, the selected GPU's index, and ``visible``, the value
+# that CUDA_VISIBLE_DEVICES had before the selection.
 _selection = {}  # type: Dict[str, Any]
 
 
@@ -80,9 +80,11 @@ def find_peers():
     # type: () -> Dict[str, Any]
     """List the GPUs that are the same model as the selected GPU.
 
-    Return the model as ``name``, and each GPU's entry for CUDA_VISIBLE_DEVICES as ``peers``, with
-    the selected GPU first. This undoes ``select_gpu``, and works only in a process that has not
-    used the driver yet.
+    The result has two keys. ``name`` is the model's name. ``peers`` lists the value of
+    CUDA_VISIBLE_DEVICES that selects each GPU, starting with the selected GPU.
+
+    This function makes the GPUs that ``select_gpu`` hid visible again. It works only in a process
+    that has not used the driver yet.
     """
     visible = _selection.get("visible", os.environ.get(VISIBLE_DEVICES))
     selected_index = _selection.get("index", 0)

@@ -28,9 +28,11 @@ def detect_cudnn_use(convolve, time_limit):
     # type: (Convolve, float) -> Optional[bool]
     """Run ``convolve``, and return whether cuDNN computed the convolution.
 
-    The evidence is cuDNN's log and the framework's own report. Return None if neither tells, or if
-    they disagree. The convolution runs in a separate process, so that a crash in the profiler or in
-    cuDNN's logging cannot fail a workload.
+    There are two sources of evidence: cuDNN's log, and the framework's own answer, which
+    ``convolve`` returns. Return None if neither gives an answer, or if they disagree.
+
+    The convolution runs in a separate process, so that a crash in the profiler or in cuDNN's
+    logging cannot fail a workload.
     """
     with tempfile.NamedTemporaryFile() as log_file:
         job = functools.partial(_convolve_with_logging, convolve, log_file.name)

@@ -56,7 +56,7 @@ class FrameworkJobs(object):
         # type: (bool) -> None
         """Run every job. ``is_stubbed`` says whether a stub of the driver is already loaded."""
         # On the CPU, the workloads share one import and start while the probes are still running.
-        # That is not possible on a GPU, which a forked process may be unable to use.
+        # Sharing an import is not possible on a GPU, which a forked process may be unable to use.
         background = None
         has_workloads = self.settings.selection != "none"
         if self.settings.device == "cpu" and has_workloads and self.module.PRELOAD:
@@ -105,7 +105,7 @@ class FrameworkJobs(object):
 
     def _check_compiler(self):
         # type: () -> None
-        """Compile a kernel for each compute capability of the target."""
+        """Test the framework's run-time compiler, by compiling a kernel for each target GPU."""
         capabilities = self.plan["capabilities"] if self.plan else [self._choose_capability()]
         for capability in capabilities:
             job_name = "%s compile %s" % (self.name, capability)
@@ -133,7 +133,7 @@ class FrameworkJobs(object):
 
     def _run_workloads(self):
         # type: () -> bool
-        """Run the selected workloads. Return whether no job has failed."""
+        """Run the selected workloads. Return True if no job has failed so far."""
         selections = {"none": [], "quick": self.module.QUICK, "full": self.module.FULL}
         for workload in selections[self.settings.selection]:
             is_quick = workload in self.module.QUICK

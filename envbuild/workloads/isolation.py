@@ -46,7 +46,10 @@ class Skip(Exception):
 
 def run_isolated(job, time_limit):
     # type: (Job, float) -> Result
-    """Run a job in its own process and return its result. Its output is kept only if it failed."""
+    """Run a job in its own process, for at most ``time_limit`` seconds, and return its result.
+
+    The text that the job printed is kept in the result only if the job failed.
+    """
     return trim_output(run_with_output(job, time_limit))
 
 
@@ -144,7 +147,10 @@ class _JobProcessGroup(object):
 
 
 class _OutputPipe(object):
-    """A pipe for a job's output. Only the end is stored, so endless output cannot fill memory."""
+    """A pipe that collects what a job prints.
+
+    Only the last 64 KiB are stored, so that endless output cannot fill memory.
+    """
 
     def __init__(self):
         # type: () -> None
@@ -163,7 +169,7 @@ class _OutputPipe(object):
 
     def drain_and_close(self):
         # type: () -> str
-        """Read what is left, close the pipe, and return the stored output."""
+        """Read the job's remaining output, close the pipe, and return the stored output."""
         # The reads are limited, because a process that has left the group may write for ever.
         for _ in range(_MAX_FINAL_READS):
             if not self.read_available(0):
@@ -192,7 +198,7 @@ def _prepare_child(parent_pid, group, pipe):
 
 def _run_in_child(job, result_file, prepare):
     # type: (Job, IO[bytes], Callable[[], None]) -> None
-    """Run the job, write its result to the file as JSON, and end the process."""
+    """Call ``prepare``, run the job, write its result to ``result_file`` as JSON, and exit."""
     exit_code = 1
     try:
         prepare()
@@ -234,7 +240,11 @@ def _describe_error(error):
 
 def _wait_for_child(pid, deadline, pipe):
     # type: (int, float, _OutputPipe) -> Tuple[Optional[int], int]
-    """Return the child's wait status, or None if it timed out, and its peak memory in bytes."""
+    """Wait until a child process ends, reading its output meanwhile. Kill it at ``deadline``.
+
+    Return two values: the child's wait status, which is None if it timed out, and its peak memory
+    in bytes.
+    """
     while True:
         changed_pid, wait_status, usage = os.wait4(pid, os.WNOHANG | os.WUNTRACED)
         is_stopped = changed_pid != 0 and os.WIFSTOPPED(wait_status)

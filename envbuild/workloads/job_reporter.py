@@ -51,14 +51,18 @@ class JobReporter(object):
 
     def record_outcome(self, succeeded):
         # type: (Optional[bool]) -> None
-        """Record whether the jobs in a child process succeeded. The child prints their results."""
+        """Record whether some jobs succeeded, after they have printed their own results.
+
+        This is needed for jobs in a child process, which cannot set ``has_failures`` in this
+        process.
+        """
         if not succeeded:
             self.has_failures = True
 
 
 def print_line(line):
     # type: (str) -> None
-    """Print a line at once, with its non-ASCII characters escaped."""
+    """Print a line and flush it, with its non-ASCII characters escaped."""
     # The output's encoding may be ASCII, as it is when Python 2 writes to a pipe.
     sys.stdout.write(line.encode("ascii", "backslashreplace").decode("ascii") + "\n")
     sys.stdout.flush()

@@ -36,7 +36,7 @@ allreduce = collective.allreduce
 
 def matmul(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Check a float32 matrix product, through each of the framework's common functions for it."""
+    """Check a float32 matrix product, computed in each of the framework's common ways."""
     adapter = create_adapter()
     products = [("the output", networks.product)] + adapter.other_products()
     error = _check_networks(adapter, products, reference.matmul_problem())
@@ -67,7 +67,7 @@ def half(create_adapter, device):
 
 def unet(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Check the first layer of a U-Net, on large images."""
+    """Check the first layer of U-Net, a network for image segmentation, on large images."""
     adapter = create_adapter()
     problem = real_world_problems.unet_problem()
     return _run_forward(adapter, "U-Net's first layer", networks.unet, problem)
@@ -111,7 +111,10 @@ def train(create_adapter, device):
 
 def lenet(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Train LeNet for a few steps, or only run it forward if the framework has no gradients."""
+    """Train LeNet, a small convolutional network, for a few steps, and check its losses.
+
+    If the framework cannot compute gradients, only run LeNet forward and check its output.
+    """
     adapter = create_adapter()
     batches, weights = real_world_problems.lenet_problem()
     tolerance = tolerances.GPU_5X5 if device == "gpu" else tolerances.FLOAT32
@@ -131,7 +134,7 @@ def lenet(create_adapter, device):
 
 def keras(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Run and train the two-layer network through Keras."""
+    """Run and train a two-layer network through Keras, and check its output and its losses."""
     adapter = create_adapter()
     tolerance = float32_tolerance(device)
     library = adapter.keras()
@@ -233,7 +236,11 @@ def _run_forward(adapter, description, network, problem):
 
 def _check_networks(adapter, named_networks, problem):
     # type: (Adapter, NamedNetworks, Sequence[Any]) -> float
-    """Check several networks that should give the same output. Return their largest error."""
+    """Run several networks that should give the same output, and return the largest relative error.
+
+    ``named_networks`` has (name, network) pairs. ``problem`` has the input arrays, followed by the
+    expected output.
+    """
     largest_error = 0.0
     for name, network in named_networks:
         output = adapter.forward(network, problem[:-1])
@@ -243,7 +250,11 @@ def _check_networks(adapter, named_networks, problem):
 
 def _check_output(adapter, name, output, problem):
     # type: (Adapter, str, Any, Sequence[Any]) -> float
-    """Check an output's type and values, and return its relative error."""
+    """Compare an output's dtype and values with the expected ones, and return its relative error.
+
+    ``problem`` has the input arrays, followed by the expected output. ``name`` is what the output
+    is called in an error message.
+    """
     dtype = problem[0].dtype
     if output.dtype != dtype:
         raise WrongResult("%s is %s, not %s" % (name, output.dtype, dtype))

@@ -1,6 +1,6 @@
-"""Run small versions of the mandatory workloads in an image that has no NumPy.
+"""Run small versions of the workloads matmul, conv, half and train in an image without NumPy.
 
-They need an adapter that takes and returns nested lists instead of NumPy arrays.
+These workloads need an ``Adapter`` that takes and returns nested lists instead of NumPy arrays.
 """
 
 from . import networks, tolerances
@@ -24,7 +24,7 @@ _SUFFIX = " (small, without NumPy)"
 
 def matmul(create_adapter, device):
     # type: (AdapterFactory, str) -> Dict[str, Any]
-    """Check a float32 matrix product, through each of the framework's common functions for it."""
+    """Check a float32 matrix product, computed in each of the framework's common ways."""
     adapter = create_adapter("float32")
     left, right, expected = reference.matmul_problem()
     products = [("the output", networks.product)] + adapter.other_products()

@@ -18,7 +18,11 @@ _TWO_LAYER_OUTPUTS = 128 * 4
 
 def from_operation(operation):
     # type: (Callable[..., Any]) -> Callable[..., Any]
-    """Wrap a function of tensors as a network, whose extra first argument is an adapter."""
+    """Turn a framework's function, such as ``torch.matmul``, into a network.
+
+    A network takes an adapter before its tensors, so the returned function accepts and ignores that
+    first argument.
+    """
     return lambda ops, *tensors: operation(*tensors)
 
 

@@ -1,7 +1,8 @@
 """Run the probes that envbuild's ``--plan`` requests, except those that import a framework.
 
-``envbuild.verification`` writes the plan's keys and looks up the results by job name, so both must
-match the names used there.
+The plan is a JSON object that ``envbuild.verification`` writes. That package also looks up each
+result by its job's name. So the plan's keys and the jobs' names must be spelled the same in both
+packages.
 """
 
 import functools
@@ -51,7 +52,7 @@ def _describe_python():
 
 def run_file_probes(reporter, plan):
     # type: (JobReporter, Dict[str, Any]) -> bool
-    """Run the probes that only read files. Return whether no job has failed."""
+    """Run the probes that only read files. Return True if no job has failed so far."""
     toolkit = plan.get("toolkit")
     if plan.get("packages"):
         job = functools.partial(installed_contents.check_installed_packages, toolkit)

@@ -1,6 +1,7 @@
-"""Provide test inputs with shapes that have made users' programs fail, and the expected outputs.
+"""Provide the inputs and expected outputs of the workloads unet, conv3d, lenet and batchnorm.
 
-NumPy computes the expected outputs in float64.
+The arrays have shapes that have made users' programs fail. NumPy computes the expected outputs in
+float64.
 """
 
 import itertools
@@ -21,9 +22,11 @@ _LENET_CLASSES = 10
 
 def filter_windows(images, filter_size):
     # type: (Any, Sequence[int]) -> Iterator[Tuple[Tuple[int, ...], Tuple[Any, ...]]]
-    """Yield each position in a convolution filter, with the pixels that its weight multiplies.
+    """Yield ``(position, window)`` for each weight in a convolution filter of size ``filter_size``.
 
-    The pixels are given as a tuple of slices, ``window``, to be used as ``images[window]``.
+    ``position`` is the weight's index in the filter, such as ``(0, 2)``. ``window`` is a tuple of
+    slices: ``images[window]`` has all the pixels that this weight multiplies as the filter moves
+    across the images.
     """
     for position in itertools.product(*map(range, filter_size)):
         window = [Ellipsis]  # type: List[Any]
@@ -45,7 +48,10 @@ def _extract_patches(images, filter_size):
 
 def cross_correlate(images, filters):
     # type: (Any, Any) -> Any
-    """Return what neural networks call a convolution, unpadded, in any number of dimensions."""
+    """Convolve the images with the filters, without padding, in any number of dimensions.
+
+    As in a neural network, the filters are not flipped, so strictly this is a cross-correlation.
+    """
     flat_filters = filters.reshape(filters.shape[:2] + (-1,)).astype("float64")
     patches = _extract_patches(images, filters.shape[2:])
     return numpy.tensordot(flat_filters, patches, ((1, 2), (1, 2))).swapaxes(0, 1)
@@ -104,13 +110,16 @@ def _max_pool(images):
 
 def _upsample(pooled):
     # type: (Any) -> Any
-    """Repeat each value over the 2x2 block that it was pooled from."""
+    """Double the images' height and width, by repeating each value over a 2x2 block."""
     return pooled.repeat(2, 2).repeat(2, 3)
 
 
 def lenet_layers(images, weights):
     # type: (Any, Sequence[Any]) -> List[Any]
-    """Return the images, followed by the output of each layer. The scores come last."""
+    """Run LeNet forward, and return a list of the input images and each layer's output.
+
+    The last item has the class scores.
+    """
     layers = [images]
     for filters in weights[:2]:
         layers.append(numpy.tanh(cross_correlate(layers[-1], filters)))

@@ -20,7 +20,11 @@ def random_array(seed, *shape):
 
 def check_close(name, actual, expected, tolerance):
     # type: (str, Any, Any, float) -> float
-    """Return the relative error, or raise WrongResult if the shape or the values are wrong."""
+    """Compare an array with the expected array, and return the relative error.
+
+    Raise WrongResult if the shapes differ or the error is over ``tolerance``. ``name`` is what the
+    array is called in that error's message.
+    """
     # This is a copy, so the subtraction can be done in place. The arrays may be large.
     differences = numpy.array(numpy.asarray(actual), "float64")
     expected = numpy.asarray(expected, "float64")
@@ -47,9 +51,10 @@ def matmul_problem(dtype="float32"):
 
 def elementwise_problems():
     # type: () -> Dict[str, Tuple[Any, ...]]
-    """Return, for each operation's name, its input arrays followed by its expected output.
+    """Return the test data for each elementwise operation and reduction, by name, such as "relu".
 
-    Softmax works on each row. The sum and the mean are of all elements.
+    Each value has the input arrays, followed by the expected output. Softmax is applied to each
+    row. The sum and the mean are taken over all elements.
     """
     # The offset keeps the sum away from zero, where a relative error has no meaning.
     values = random_array(30, 64, 96) + 0.5
@@ -96,7 +101,10 @@ def conv_answers():
 
 def check_conv(results, tolerance):
     # type: (Sequence[Any], float) -> float
-    """Check a convolution's output and both gradients, and return the largest error."""
+    """Compare a framework's results with ``conv_answers``, and return the largest relative error.
+
+    ``results`` has the convolution's output, the images' gradient and the filters' gradient.
+    """
     names = ("the output", "the input's gradient", "the filters' gradient")
     answers = conv_answers()
     return max(check_close(name, results[i], answers[i], tolerance) for i, name in enumerate(names))
@@ -104,7 +112,10 @@ def check_conv(results, tolerance):
 
 def _shifted_copies(images):
     # type: (Any) -> Any
-    """Return the zero-padded images, shifted to each of the nine positions in a 3x3 filter."""
+    """Pad the images with zeros, and return nine shifted copies: one for each weight of a filter.
+
+    Copy ``[i, j]`` has the pixels that weight ``[i, j]`` of a 3x3 filter multiplies.
+    """
     height, width = images.shape[2:]
     padded = numpy.pad(images, ((0, 0), (0, 0), (1, 1), (1, 1)), "constant")
     rows = []

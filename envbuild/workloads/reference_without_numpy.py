@@ -51,7 +51,11 @@ def _flatten(values):
 
 def check_close(name, actual, expected, tolerance):
     # type: (str, Any, Any, float) -> float
-    """Return the relative error, or raise WrongResult if the shape or the values are wrong."""
+    """Compare an array with the expected array, and return the relative error.
+
+    Raise WrongResult if the shapes differ or the error is over ``tolerance``. ``name`` is what the
+    array is called in that error's message.
+    """
     if _shape_of(actual) != _shape_of(expected):
         raise WrongResult(
             "%s has shape %s, not %s" % (name, _shape_of(actual), _shape_of(expected))
@@ -135,7 +139,7 @@ def training_problem():
 
 def training_losses():
     # type: () -> List[float]
-    """Return the mean squared error before each step of gradient descent."""
+    """Train on ``training_problem`` by gradient descent, and return the loss before each step."""
     inputs, targets, weights1, weights2 = training_problem()
     output_count = len(_flatten(targets))
     step_size = 2 * LEARNING_RATE / output_count

@@ -53,7 +53,11 @@ def run_all_jobs(reporter, plan, frameworks, settings):
 
 def _run_framework(reporter, name, plan, settings, is_stubbed):
     # type: (JobReporter, str, Dict[str, Any], WorkloadSettings, bool) -> None
-    """Run a framework's jobs in a child process, to keep its libraries from other frameworks."""
+    """Run a framework's jobs in a child process, and wait for them.
+
+    The separate process keeps the libraries that one framework loads from affecting the next
+    framework.
+    """
     parent_pid = os.getpid()
     child_pid = os.fork()
     if child_pid == 0:

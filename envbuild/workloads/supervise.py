@@ -1,4 +1,4 @@
-"""Run one workload. On a GPU, run it again if that explains a crash or shows the use of cuDNN."""
+"""Run one workload. On a GPU, also locate any illegal memory access, and check for cuDNN use."""
 
 import functools
 import os

@@ -34,7 +34,10 @@ def float32_tolerance(device):
 
 def check_tolerance(name, error, tolerance):
     # type: (str, float, float) -> float
-    """Return the error, or raise WrongResult if it is over the tolerance or is NaN."""
+    """Return a relative error unchanged, or raise WrongResult if it is over the tolerance or NaN.
+
+    ``name`` says what was compared, such as "the output", for the exception's message.
+    """
     # Every comparison with NaN is false, so "error > tolerance" would accept it.
     if not error <= tolerance:
         raise WrongResult("%s is off by %.2g, but the tolerance is %.2g" % (name, error, tolerance))

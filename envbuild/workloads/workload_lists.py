@@ -1,4 +1,8 @@
-"""Build a framework's lists of workloads, ``QUICK`` and ``FULL``, from the shared ``jobs.py``."""
+"""Turn the shared functions of ``jobs.py`` into workloads for one framework.
+
+Each ``NAME_smoke.py`` uses this module to build its lists ``QUICK`` and ``FULL``, from which the
+option ``--workloads`` chooses.
+"""
 
 import functools
 
@@ -18,7 +22,10 @@ TRAINING = INFERENCE + ("train",)
 
 def workloads(adapter_class, names):
     # type: (AdapterClass, Sequence[str]) -> List[Workload]
-    """Return the named functions of ``jobs.py`` as workloads that run on this adapter."""
+    """Return a workload for each function of ``jobs.py`` in ``names``, such as "matmul".
+
+    Each workload takes only the device, and runs on the framework of ``adapter_class``.
+    """
     return [_bind_workload(adapter_class, name) for name in names]
 
 

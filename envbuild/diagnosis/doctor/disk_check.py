@@ -24,7 +24,10 @@ class DiskSpace(Struct, frozen=True):
 
 
 def measure_disks(engine_storage: Path | None) -> tuple[DiskSpace, ...]:
-    """Return the free space for the engine's and envbuild's folders, once per file system."""
+    """Measure the free space in the engine's storage folder and envbuild's data and cache folders.
+
+    Folders that are on the same file system give only one result.
+    """
     by_device: dict[int, DiskSpace] = {}
     for folder in (engine_storage, data_dir(), cache_dir()):
         # Docker Desktop names a folder that exists only inside its virtual machine.

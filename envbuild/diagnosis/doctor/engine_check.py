@@ -38,7 +38,7 @@ class EngineConnection(NamedTuple):
     """The engine that ``envbuild make`` would use, and any problems in connecting to an engine."""
 
     engine: Engine | None
-    """None if no engine works, or if envbuild's private Podman is not installed yet."""
+    """The connected engine. None if no engine works, or the embedded one is not installed yet."""
     description: str | None
     problems: list[HostProblem]
 
@@ -72,7 +72,7 @@ def _open_engine(engine_name: str) -> EngineConnection:
 
 
 def describe_engine_error(error: UnavailableError) -> HostProblem:
-    """Return an engine's error as a problem for the report."""
+    """Convert an error from the container engine to a problem for ``doctor`` to report."""
     return HostProblem(
         "engine", error.message, error.hint or "Restart it, or choose another --engine."
     )
@@ -109,9 +109,10 @@ def check_pass_through(
 
 
 def _explain_refusal(refusal: str) -> HostProblem:
-    """Return the problem to report when a container gets no GPU. ``refusal`` is the engine's error.
+    """Return the problem to report when a container gets no GPU.
 
-    It is a driver problem if the error says so, and otherwise an NVIDIA Container Toolkit problem.
+    ``refusal`` is the engine's error message. If that message points to the driver, the driver is
+    blamed. Otherwise the NVIDIA Container Toolkit is blamed.
     """
     for finding in smi_errors.find_driver_problems(refusal):
         if finding.cause != Cause.CONTAINER_NO_GPU:

@@ -40,7 +40,10 @@ class FrameworkOffer(Struct, frozen=True):
     cause: Cause | None = None
     reason: str | None = None
     with_newer_driver: str | None = None
-    """The framework release that a driver update would allow, if it is a different release."""
+    """The newest release of the framework that would fit after updating the driver.
+
+    None if updating the driver would not change the release.
+    """
 
 
 class DoctorReport(Struct, frozen=True):
@@ -52,7 +55,7 @@ class DoctorReport(Struct, frozen=True):
     problems: tuple[HostProblem, ...]
     frameworks: tuple[FrameworkOffer, ...]
     target: Target | None
-    """The machine as a target. None if a GPU or its driver could not be identified."""
+    """The machine's GPUs and driver as a ``Target``, or None if they could not be identified."""
     engine: str | None = None
     pass_through: PassThroughResult | None = None
     disks: tuple[DiskSpace, ...] = ()
@@ -66,7 +69,11 @@ class DoctorReport(Struct, frozen=True):
 def examine_paste(
     path: Path, format_command: CommandFormatter, *, vendor: bool, matrix: Matrix
 ) -> DoctorReport:
-    """Report on a machine from a file that has the output of nvidia-smi or a similar tool."""
+    """Report on a machine from a file that has the output of nvidia-smi or a similar tool.
+
+    ``format_command`` writes the ``envbuild make`` command for each suggested stack. ``vendor``
+    says whether those stacks may come from a vendor's index, such as PyTorch's.
+    """
     return _report_on_gpus(
         read_host_description(path, matrix), "given", format_command, vendor, matrix
     )
@@ -79,7 +86,11 @@ def examine_machine(
     vendor: bool,
     matrix: Matrix,
 ) -> DoctorReport:
-    """Report on the machine that the engine runs on. Nothing is installed or pulled."""
+    """Report on the machine that the engine runs on, without installing or pulling anything.
+
+    ``format_command`` writes the ``envbuild make`` command for each suggested stack. ``vendor``
+    says whether those stacks may come from a vendor's index, such as PyTorch's.
+    """
     engine, engine_description, problems = connect_to_engine(engine_name)
     is_remote = engine is not None and engine.is_remote
     host = HostDescription() if is_remote else describe_local_host(matrix)
@@ -119,7 +130,11 @@ def _report_on_gpus(
     vendor: bool,
     matrix: Matrix,
 ) -> DoctorReport:
-    """Return the part of the report that depends only on the GPUs and the driver."""
+    """Build a report with the GPUs, the driver, their problems and the stacks that fit them.
+
+    The fields about the engine and the disks are left empty. ``origin`` is "given" for pasted
+    output, and "detected" for a machine that envbuild examined itself.
+    """
     target, problems = _derive_target(host, origin, matrix)
     offers = []
     if target is not None:

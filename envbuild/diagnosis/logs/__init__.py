@@ -1,1 +1,1 @@
-"""Find the cause of a failure in its log, and a stack that works."""
+"""Read a failed program's log, find the cause, and suggest a stack that would work."""

@@ -25,9 +25,9 @@ class Diagnosis(Struct, frozen=True):
     cause: Cause
     summary: str
     candidates: tuple[Cause, ...]
-    """Every possible cause, or empty if the cause is certain.
+    """The possible causes, if the log does not show which is the real one. Otherwise empty.
 
-    The first step of ``fix`` then says how to find out which of them is the real one.
+    If there are candidates, the first step of ``fix`` says how to find out which is the real cause.
     """
     evidence: tuple[str, ...]
     facts: dict[str, str]
@@ -120,6 +120,9 @@ def find_definite_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
 
 
 def _make_printable(line: str) -> str:
-    """Remove the credentials in URLs, terminal control codes and right-to-left marks."""
+    """Make a log line safe to print, by removing credentials from URLs and hiding control codes.
+
+    Each unprintable character, such as a terminal escape or a right-to-left mark, becomes ``?``.
+    """
     line = without_credentials(line).replace("\t", " ")
     return "".join(character if character.isprintable() else "?" for character in line)

@@ -44,9 +44,10 @@ def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list
 
 
 def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Target) -> list[str]:
-    """Return extra fix steps that other messages in the log add for this cause and these GPUs.
+    """Return extra fix steps, based on messages in the log that did not decide the cause.
 
-    They come from matched signatures of the rank ``remark``, which never decide the cause.
+    These messages are the matched signatures of the rank ``remark``. A remark's steps are included
+    if it is about ``cause`` and, where it is limited to certain GPUs, the target has such a GPU.
     """
     steps = []
     for match in matches:
@@ -65,9 +66,9 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
 
 
 def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[str]:
-    """Return a sentence for each old GPU, naming the last CUDA and driver that support it.
+    """Return a sentence for each old GPU in the target, naming its last supported CUDA and driver.
 
-    Return nothing if the cause is unknown, or is not one that different software versions fix.
+    Return an empty list if ``cause`` is unknown, or if installing other versions would not fix it.
     """
     if load_advice()[cause].no_image or cause in (Cause.UNKNOWN, Cause.NONE):
         return []

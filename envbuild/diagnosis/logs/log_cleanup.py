@@ -63,9 +63,10 @@ _MAX_REPEATS = 20
 
 
 def strip_markup(chunks: Iterable[str]) -> Iterator[str]:
-    """Yield a log's text without JSON escapes, HTML or colour codes.
+    """Yield a log's text, chunk by chunk, without JSON escapes, HTML or colour codes.
 
-    The chunks are cut again so that each ends at a line break, or else at a space, if possible.
+    The chunk boundaries are moved so that, if possible, each chunk ends at a line break, or else at
+    a space.
     """
     is_json = None
     for chunk in _realign_chunks(chunks):
@@ -91,7 +92,10 @@ def restore_lines(text: str) -> str:
 
 
 def flatten_text(text: str) -> str:
-    """Return a text on one line with single spaces, so that wrapping makes no difference."""
+    """Join a text into one line with single spaces, and remove Markdown marks such as ``*``.
+
+    The result is the same wherever the original lines were wrapped.
+    """
     markdown_escapes = r"-+.*()\[\]#|"
     # In a text with Windows paths, a backslash before an underscore may end a folder's name.
     if not re.search(r"\\[A-Za-z]", text):
@@ -145,9 +149,10 @@ def _decode_json_escape(escape: re.Match[str]) -> str:
 
 
 def _join_cut_lines(text: str) -> str:
-    """Join lines that were cut inside a word.
+    """Rejoin the lines that a console or a mail client has wrapped in the middle of a word.
 
-    A console cuts every line at its width. A mail client cuts only words longer than its width.
+    A console wraps every long line at exactly its width, even inside a word. A mail client wraps at
+    spaces, and splits a word only if the word is longer than a whole line.
     """
     lines = text.split("\n")
     lengths = list(map(len, lines))

@@ -21,7 +21,11 @@ FACT_KEYWORDS = frozenset(
     b"capability cuda cudnn driver geforce gpu nvcc nvidia nvrm packages python quadro smi tesla "
     b"traceback version".split()
 )
-"""In a long log, the first chunk that contains each of these words is searched for facts."""
+"""Words which suggest that a part of a log states a version or a GPU.
+
+A long log is not searched for facts throughout. For each of these words, the first chunk that
+contains the word is searched.
+"""
 
 _MAX_MATCHES = 200
 _RELEASE = (
@@ -52,8 +56,8 @@ _IN_TRACEBACK, _IN_LOG_LINE, _BY_NAME = range(3)
 class FactCollector:
     """Collects the values that a log states for each fact, such as the CUDA version.
 
-    A log may state several values for one fact. Those found by the most reliable pattern are
-    preferred, and among them the most frequent.
+    A log may state several values for one fact. The value that was found by the most reliable
+    pattern is preferred. If that pattern found several values, the most frequent is preferred.
     """
 
     def __init__(self, matrix: Matrix) -> None:
@@ -62,7 +66,7 @@ class FactCollector:
         self._counts: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
 
     def add_text(self, lines: str) -> None:
-        """Count the facts in one part of the log."""
+        """Search one part of the log for facts, and count how often each value occurs."""
         text = flatten_text(lines)
         patterns = load_fact_patterns()
         for priority, row in enumerate(patterns):
@@ -107,7 +111,7 @@ class FactCollector:
         return winner
 
     def summarize_facts(self, raised_by: str | None) -> dict[str, str]:
-        """Return the best value of each fact that the log states.
+        """Map each fact that the log states, such as ``cuda`` or ``gpu``, to its most likely value.
 
         ``raised_by`` is the framework that the error message belongs to, if that is known.
         """
@@ -133,7 +137,8 @@ class FactCollector:
     def _add_framework(self, framework: Framework, text: str) -> None:
         """Count the mentions of a framework in a text, and the versions stated for it.
 
-        Versions are counted only if the log has mentioned the framework, here or earlier.
+        Versions are counted only if the framework is mentioned in this text or in an earlier part
+        of the log.
         """
         name = framework.name
         for priority, pattern in _framework_patterns(framework):
@@ -146,7 +151,12 @@ class FactCollector:
             self._count_values(name, priority, plausible)
 
     def _add_tool_output(self, lines: str, text: str, priority: int) -> None:
-        """Count the facts in any output of nvidia-smi or a similar tool."""
+        """Count the GPUs and versions in any output of nvidia-smi, or a similar tool, in the log.
+
+        ``lines`` is a part of the log, and ``text`` is the same part joined into one line.
+        ``priority`` says how reliable the GPUs found here are compared with other patterns; lower
+        is more reliable.
+        """
         try:
             host = parse_host_description(lines, self._matrix)
         except BadInputError:
@@ -170,10 +180,10 @@ class FactCollector:
         return [counts for (name, _), counts in sorted(self._counts.items()) if name == fact]
 
     def _choose_capability(self, gpu: str | None) -> str | None:
-        """Return the compute capability that the log states.
+        """Return the compute capability that the log states, or None if that is unclear.
 
-        If it states several and ``gpu`` is a known model, return that model's capability, provided
-        that it is among them.
+        If the log states several and ``gpu`` names a known model, return that model's capability if
+        it is one of them, and otherwise None.
         """
         stated = self.all_values("compute_capability")
         row = find_known_gpu(gpu, self._matrix) if gpu else None
@@ -197,7 +207,8 @@ def mentions_package(framework: Framework, text: str) -> bool:
 def _is_plausible(framework: Framework, release: str) -> bool:
     """Return whether a number could be a version of the framework.
 
-    A number far above the newest release is not: in "PyTorch (11.8)", it is CUDA's version.
+    A number far above the framework's newest release cannot be. For example, 11.8 in "PyTorch
+    (11.8)" is CUDA's version.
     """
     newest_major = parse_version(framework.builds[0].version).major
     return parse_version(re.split(r"[.ab]", release)[0]).major <= newest_major + 1
@@ -210,7 +221,8 @@ def _extends_version(value: str, prefix: str) -> bool:
 def _is_requirement(text: str, start: int) -> bool:
     """Return whether words such as "requires" or "upgrade to" come just before offset ``start``.
 
-    The version or GPU name that follows such words is not what the machine has.
+    A version or GPU name after such words is something that is asked for, and not something that
+    the machine has.
     """
     return bool(_NOT_INSTALLED.search(text[max(start - 40, 0) : start]))
 
@@ -273,15 +285,19 @@ def _names_pattern(framework: Framework) -> str:
 
 
 def _mention_pattern(framework: Framework) -> str:
-    """Return a pattern for the framework's name, but not inside a path or another name."""
+    """Return a regular expression that matches the framework's name as a separate word.
+
+    It does not match the name inside a path, or inside a longer name such as ``torchvision``.
+    """
     names = _names_pattern(framework)
     return rf"(?<![\w/\\(-]){names}(?:-cu[0-9]{{2,3}})?(?![A-Za-z]|[-_][A-Za-z])"
 
 
 def _framework_patterns(framework: Framework) -> list[tuple[int, str]]:
-    """Return regular expressions for signs that a log involves a framework, with their priorities.
+    """Return (priority, regular expression) pairs that show that a log involves a framework.
 
-    A lower priority number means stronger evidence.
+    A lower priority number means stronger evidence. For example, a traceback through the
+    framework's files is stronger evidence than a mention of its name.
     """
     profile = load_framework_profile(framework.name)
     patterns = [(_IN_TRACEBACK, rf"-packages[\\/]{{1,2}}{framework.module}(?![a-z_])")]

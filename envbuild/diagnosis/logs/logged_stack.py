@@ -100,8 +100,9 @@ def parse_release(text: str | None) -> Version | None:
 def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...]:
     """Return the compatibility rules that the logged stack breaks on the logged machine.
 
-    A log rarely says which build of a release was installed. So every possible build is judged, and
-    the shortest list of problems is returned.
+    A log rarely says which build of a release was installed, such as the one for CUDA 11.8 or for
+    CUDA 12.6. So every possible build is judged, and the problems of the build that has the fewest
+    are returned.
     """
     machines = logged.target.machines
     machine_verdict = combine_verdicts(judge_machine(machine, matrix) for machine in machines)
@@ -144,7 +145,7 @@ def _machine_from_facts(
 
 
 def _complete_target(known: Target | None, logged: Machine) -> Target:
-    """Return the ``known`` target, with any missing GPU or driver taken from the logged machine."""
+    """Complete the target that the user gave, ``known``, with the GPU or driver from the log."""
     if known is None or not known.machines:
         return Target() if logged == Machine() else Target.from_machines([logged], "given")
     machines = []

@@ -25,12 +25,15 @@ _WILDCARD_PATTERNS = {
 
 
 def to_lower_ascii(text: str) -> bytes:
-    """Return the text in lower case, with one byte per character so that offsets stay valid."""
+    """Convert a text to lower-case ASCII bytes, with ``?`` for each non-ASCII character.
+
+    Each character becomes one byte, so an offset in the result is also valid in the original text.
+    """
     return text.encode("ascii", "replace").lower()
 
 
 def collect_words(text: bytes) -> set[bytes]:
-    """Return the distinct runs of letters in a text."""
+    """Return the set of words in a text, in lower case. Digits and punctuation separate words."""
     return set(text.translate(_KEEP_ONLY_LETTERS).split())
 
 
@@ -47,7 +50,11 @@ class Phrase(NamedTuple):
 
     text: bytes
     words: frozenset[bytes]
-    """The phrase's whole words. A matching text has them all, unless a line break splits one."""
+    """The words in the phrase that have no wildcard.
+
+    A text that matches the phrase contains all of these words, unless a line break splits one of
+    them.
+    """
     literals: tuple[bytes, ...]
     """The parts of the phrase between its wildcards, with only letters and digits kept."""
 
@@ -80,7 +87,8 @@ def expand_alternatives(phrase: str) -> Iterator[Phrase]:
 def compile_signature_pattern(pattern: str) -> re.Pattern[bytes]:
     """Compile a regular expression from a signature's ``patterns``.
 
-    Each space in it matches any gap between words, including a line break and Markdown marks.
+    Each space in the expression matches any gap between words, including a line break and Markdown
+    marks.
     """
     return re.compile(pattern.replace(" ", r"[\s>*`]{1,40}+").encode(), re.DOTALL)
 
@@ -104,7 +112,11 @@ def _compile_phrase(text: bytes) -> re.Pattern[bytes]:
 
 
 def _words_pattern(words: list[bytes], *, starts_word: bool, ends_word: bool) -> bytes:
-    """Return a regular expression for these words in order, allowing line breaks inside a word."""
+    """Return a regular expression for these words in order, allowing line breaks inside a word.
+
+    If ``starts_word`` is True, the match may not start in the middle of a word. If ``ends_word`` is
+    True, it may not end in the middle of one.
+    """
     breakable_words = []
     for word in words:
         breakable_words.append(rb"\n?".join(bytes([byte]) for byte in word))

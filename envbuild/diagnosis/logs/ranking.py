@@ -39,8 +39,8 @@ def choose_cause(
 ) -> CauseDecision:
     """Decide the cause of a failure from the known messages that were found in its log.
 
-    The match with the strongest rank decides. Within a rank the earliest decides, because later
-    errors usually follow from it.
+    The match with the strongest rank decides. If several have that rank, the earliest in the log
+    decides, because later errors are usually its consequences.
 
     ``suspected`` lists the faults that the logged stack is known to have, such as a driver that is
     too old. If the log leaves several causes possible and one is suspected, that one is chosen.
@@ -76,7 +76,7 @@ def _strongest_first(match: SignatureMatch) -> tuple[int, bool, tuple[int, ...]]
     signature = match.signature
     comes_later = False
     if signature.rank == "warning":
-        # Without a driver, missing libraries do not matter.
+        # Put a warning of a missing driver first. Without a driver, other problems do not matter.
         comes_later = signature.cause is not Cause.DRIVER_UNAVAILABLE
     elif signature.rank == "vague":
         # Blame the user's own code last.
@@ -87,9 +87,11 @@ def _strongest_first(match: SignatureMatch) -> tuple[int, bool, tuple[int, ...]]
 def _choose_among_warnings(signatures: Sequence[Signature]) -> Signature:
     """Choose the signature that decides the cause when the strongest match is only a warning.
 
-    Prefer a warning that could explain one of the log's vague or guessed errors. Failing that, if
-    those errors all point to a bug in the user's program, prefer an error that lists other possible
-    causes too. Otherwise, return the first warning.
+    The log may also have errors that are weak evidence (ranks ``vague`` and ``guess``). The first
+    choice is a warning whose cause could explain one of those errors.
+
+    If no warning could, and all those errors usually mean a bug in the user's program, choose the
+    first error that has other possible causes too. Otherwise, choose the first warning.
     """
     warnings = [signature for signature in signatures if signature.rank == "warning"]
     errors = [signature for signature in signatures if signature.rank in ("vague", "guess")]
@@ -105,10 +107,11 @@ def _choose_among_warnings(signatures: Sequence[Signature]) -> Signature:
 
 
 def _find_explaining_guess(vague: Signature, signatures: Sequence[Signature]) -> Signature | None:
-    """Return a matched ``guess`` signature that points to a different cause of a vague error.
+    """Find a weaker match in the log which shows that a vague error does not have its usual cause.
 
-    A vague error has a usual cause and some other possible causes. Return None if any guess agrees
-    with the usual cause, or if no guess names another possible one.
+    A ``vague`` signature has a usual cause and some other possible causes. Return the first
+    ``guess`` among the matched ``signatures`` that names one of those other causes. Return None if
+    there is no such guess, or if any guess agrees with the usual cause.
     """
     guesses = [guess for guess in signatures if guess.rank == "guess" and not guess.plain_message]
     if any(guess.cause is vague.cause for guess in guesses):
@@ -121,9 +124,10 @@ def _find_explaining_guess(vague: Signature, signatures: Sequence[Signature]) ->
 
 
 def _apply_clues(best: Signature, matches: Sequence[SignatureMatch]) -> Cause:
-    """Return the cause of ``best``, or another of its possible causes if the log has a clue to it.
+    """Return the most likely cause of ``best``, the signature that decides the diagnosis.
 
-    A clue is a line that is no error itself, such as a ``docker run`` command.
+    This is the signature's usual cause, unless a clue in the log points to another of its possible
+    causes. A clue is a line that is not itself an error, such as a ``docker run`` command.
     """
     for match in matches:
         clue = match.signature
@@ -150,8 +154,9 @@ def _list_candidates(
 def _describe_doubt(best: Signature, signatures: Sequence[Signature]) -> str | None:
     """Return a caution for the user if the recognised message may not be why the program failed.
 
-    This applies if ``best`` is only a warning or a harmless note, and the log also has signs of an
-    error that it does not explain. Otherwise, return None.
+    This applies if ``best``, the signature that decides the diagnosis, is only a warning or a
+    harmless note, and the log also has signs of an error that ``best`` does not explain. Otherwise,
+    return None.
     """
     if best.rank == "harmless" and any(other.rank == "doubt" for other in signatures):
         return _UNKNOWN_ERROR

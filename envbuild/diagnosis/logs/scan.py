@@ -53,12 +53,14 @@ class SignatureMatch(NamedTuple):
 
     signature: Signature
     sort_key: tuple[int, int, int]
-    """The order among matches of the same rank: earliest in the log first, and then longest.
+    """Decides which of several matches of the same rank comes first.
 
-    Guesses and hints are instead in the order in which their signatures are defined.
+    The match that is earliest in the log comes first. Of two that start at the same place, the
+    longer comes first. Matches of the ranks ``guess`` and ``hint`` are instead in the order in
+    which their signatures are defined.
     """
     line: str
-    """The text to show as evidence."""
+    """The part of the log that matched, to show to the user as evidence."""
 
 
 class _Window(NamedTuple):
@@ -88,7 +90,8 @@ def split_into_chunks(text: str) -> Iterator[str]:
 def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[SignatureMatch]:
     """Return the first match of each signature that occurs in a log.
 
-    If ``facts`` is given, also pass it the chunks that are likely to state versions or a GPU.
+    If a collector is given as ``facts``, the chunks that are likely to state versions or a GPU are
+    also added to it.
     """
     signatures = load_signatures()
     unmatched: _Phrases = []
@@ -146,7 +149,9 @@ def _match_middle_chunk(
 ) -> _Matches:
     """Search for phrases in a chunk that is neither the first nor the last.
 
-    To save time, search a copy without repeated lines first, and stop if that has no match.
+    ``number`` is the chunk's position in the log, and ``masks`` are the phrases to overwrite before
+    searching. To save time, a copy without repeated lines is searched first, and the full chunk is
+    searched only if that copy has a match.
     """
     if not phrases:
         return {}
@@ -168,7 +173,8 @@ def _match_phrases(window: _Window, number: int, phrases: _Phrases, masks: _Phra
 def _match_patterns(window: _Window, number: int, masks: _Phrases, earlier: _Matches) -> _Matches:
     """Search a window with the signatures' slower ``patterns`` and ``together`` rules.
 
-    Skip the signatures that matched ``earlier``, and those too weak to change the diagnosis.
+    ``earlier`` has the matches found so far. Their signatures are skipped. If one of them is a
+    definite error, the signatures that are too weak to change the diagnosis are skipped too.
     """
     has_definite_match = any(match.signature.rank in _DEFINITE_RANKS for match in earlier.values())
     patterns: list[tuple[int, re.Pattern[bytes]]] = []
@@ -241,9 +247,10 @@ def _search_window(
 
 
 def _apply_masks(masks: _Phrases, text: bytes) -> tuple[bytes, bytes]:
-    """Return two copies of a text in which phrases from ``masks`` are overwritten with filler.
+    """Overwrite the messages in ``masks`` with filler letters, so nothing matches inside them.
 
-    In the first, only warnings and harmless messages are overwritten. In the second, all are.
+    Return two copies of the text. In the first, only the warnings and harmless messages among
+    ``masks`` are overwritten. In the second, all of ``masks`` are.
     """
     signatures = load_signatures()
     stripped = strip_punctuation(text)
@@ -267,7 +274,10 @@ def _mask_phrases(phrases: Sequence[Phrase], text: bytes) -> bytes:
 
 
 def _restore_case(masked: bytes, original: str) -> bytes:
-    """Return the masked text in its original case, which is needed to split camel-case names."""
+    """Return ``original`` with the same parts overwritten as in ``masked``, its lower-case copy.
+
+    The original letter case is needed to split camel-case names into words.
+    """
     restored = bytearray(original.encode("ascii", "replace"))
     for mask in re.finditer(b"%s{4,}" % _MASK, masked):
         restored[mask.start() : mask.end()] = mask[0]
@@ -296,7 +306,12 @@ def _is_valid_match(signature: Signature, text: str, masked: bytes, start: int, 
 
 
 def _make_match(index: int, number: int, text: str, spans: list[Span]) -> SignatureMatch:
-    """Return a signature's match, with a lower rank if it occurs only inside warnings."""
+    """Create the match for the signature at ``index``, from the places where it was found.
+
+    ``spans`` are the start and end offsets of those places in ``text``, and ``number`` is the
+    chunk's position in the log. An error or a guess gets a weaker rank if it occurs only inside
+    warnings.
+    """
     signature = load_signatures()[index]
     if signature.rank == "error":
         if all(tracebacks.is_in_python_warning(text, start) for start, _ in spans):
@@ -309,13 +324,17 @@ def _make_match(index: int, number: int, text: str, spans: list[Span]) -> Signat
             candidates = (Cause.NONE, *signature.candidates)
             signature = structs.replace(signature, rank="hint", candidates=candidates)
     start, end = min(spans)
-    # guesses.toml lists the narrowest guess first, and that order says more than their positions.
+    # guesses.toml lists the most specific guess first. That order is better evidence than where
+    # each guess occurs in the log.
     sort_key = (index, 0, 0) if signature.rank in GUESS_RANKS else (number, start, -end)
     return SignatureMatch(signature, sort_key, _extract_evidence(text, start, end))
 
 
 def _extract_evidence(text: str, start: int, end: int) -> str:
-    """Return the lines that contain a match. Of a long line, return the words around the match."""
+    """Return the log lines from offset ``start`` to ``end``, to show to the user as evidence.
+
+    If the lines are very long, return only the words around the match.
+    """
     first = text.rfind("\n", 0, start) + 1
     last = text.find("\n", end)
     if last < 0:

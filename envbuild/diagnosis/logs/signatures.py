@@ -33,7 +33,7 @@ Rank = Literal[
     "remark",
 ]
 RANKS: tuple[Rank, ...] = get_args(Rank)
-"""How strong a signature is as evidence, strongest first.
+"""The ranks that a signature can have, from the strongest evidence to the weakest.
 
 docs/development/diagnosis-data.md describes each rank.
 """
@@ -102,7 +102,11 @@ class Signature(MatrixRow, frozen=True, dict=True):
 
     @cached_property
     def expanded_phrases(self) -> list[Phrase]:
-        """All phrases to search for: each ``a|b`` spelling, plus those made from ``codes``."""
+        """All the phrases to search for in a log.
+
+        There is one for each spelling that the ``a|b`` alternatives allow. There are also phrases
+        such as "CUDA error 35" for each CUDA error number in ``codes``.
+        """
         phrases = list(self.phrases)
         for code in self.codes:
             phrases += [template.format(code) for template in _ERROR_CODE_PHRASES]
@@ -113,14 +117,15 @@ class Signature(MatrixRow, frozen=True, dict=True):
 
     @property
     def possible_causes(self) -> tuple[Cause, ...]:
-        """The usual cause, followed by the other candidates."""
+        """Every cause that this message can have: the usual ``cause``, and then ``candidates``."""
         return (self.cause, *self.candidates)
 
 
 class FactPattern(Struct, frozen=True, forbid_unknown_fields=True):
     """A regular expression that finds a fact in a log, such as the CUDA version.
 
-    The fact's value is the groups of the match, joined by dots.
+    The fact's value is made by joining the expression's captured groups with dots. For example, the
+    groups ``12`` and ``6`` give ``12.6``.
     """
 
     fact: FactName
@@ -155,19 +160,22 @@ class FrameworkProfile(MatrixRow, frozen=True):
 
 
 class _SignaturesFile(Struct, forbid_unknown_fields=True):
-    """A file in ``signatures/``."""
+    """The contents of one TOML file in ``matrices/diagnosis/signatures``."""
 
     signatures: list[Signature]
 
 
 class _FactsFile(Struct, forbid_unknown_fields=True):
-    """``facts.toml``."""
+    """The contents of ``matrices/diagnosis/facts.toml``."""
 
     statements: list[FactPattern]
 
 
 def _require_bounded(*patterns: str) -> None:
-    """Raise ValueError for an unbounded repetition, which could take quadratic time on a log."""
+    """Raise ValueError if a regular expression repeats without a limit, as with ``*`` or ``+``.
+
+    Such an expression could take quadratic time on a long log.
+    """
     for pattern in patterns:
         # Escapes and character classes may contain a literal * or +.
         operators = re.sub(r"\\.|\[(?:\\.|[^]])+\]", "", pattern)
@@ -182,7 +190,7 @@ def diagnosis_data_folder() -> Path:
 
 @cache
 def load_signatures() -> list[Signature]:
-    """Return the signatures of all files, in the order in which they are written."""
+    """Load every signature (known log message), in order of file name and then of position."""
     signatures = []
     for path in sorted((diagnosis_data_folder() / "signatures").glob("*.toml")):
         signatures += read_toml(path, _SignaturesFile).signatures

@@ -87,7 +87,11 @@ def _knows_driver(target: Target) -> bool:
 
 
 def _suggest_building_there(packages: list[str], unknown: str, matrix: Matrix) -> ImageSuggestion:
-    """Suggest running ``make`` on the machine that failed, where it detects the GPU and driver."""
+    """Suggest running ``envbuild make`` on the machine that failed, which it will then detect.
+
+    This is for a log that does not name the GPU or the driver. ``unknown`` says which is missing:
+    "GPU" or "driver".
+    """
     if resolve(Request.parse(packages), Target(), vendor=False, matrix=matrix).needs_base:
         return ImageSuggestion()
     explanation = (
@@ -161,11 +165,13 @@ def _suggest_nearest_stack(
 
 
 def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candidate]:
-    """Remove the stacks that risk failing in the same way as the diagnosed one.
+    """Remove the candidate stacks that could fail for the same cause as the one in the log.
 
-    After a driver problem, these are the stacks with a driver warning. After an unsupported GPU,
-    they are those with only PTX for it. If none would remain, keep them all, unless the cause is
-    PTX that is too new.
+    If the cause is an old driver, remove the stacks that have a warning about the driver. If it is
+    an unsupported GPU, remove the stacks that have only PTX, and no machine code, for that GPU.
+
+    If no stack would remain, all are kept. The exception is when the cause is PTX that is too new
+    for the driver: the result is then empty.
     """
     if cause in _DRIVER_CAUSES:
         # Minor-version compatibility is what failed, or is likely to fail. It never covers PTX.

@@ -1,4 +1,4 @@
-"""Match a signature's ``together`` rules, which recognise an error by words that occur close by.
+"""Match a signature's ``together`` rules, which recognise an error by words near each other.
 
 These rules catch errors whose exact wording envbuild does not know.
 
@@ -45,11 +45,15 @@ class RuleTerm(NamedTuple):
 
     name: str
     is_required: bool
-    """False for a term that must be absent."""
+    """True if the term must occur for the rule to match, and False if it must not occur."""
 
 
 class _TermMatch(NamedTuple):
-    """Where a term occurs: the indexes of its first and last words, and its offsets in the text."""
+    """The position of one occurrence of a term in a log.
+
+    ``first_word`` and ``last_word`` count words from the start of the text, and are used to measure
+    the distance between terms. ``start`` and ``end`` are offsets in characters.
+    """
 
     first_word: int
     last_word: int
@@ -90,8 +94,9 @@ class TokenizedText:
     def find_rule(self, rule: str, reach: int) -> Iterator[Span]:
         """Yield the start and end offsets of each place where a rule matches.
 
-        A rule matches at its first term if, within ``reach`` words, every ``+`` term occurs and no
-        ``-`` term does.
+        A rule such as ``driver + old - compiler`` matches where its first term occurs, provided
+        that every term after a ``+``, and no term after a ``-``, occurs within ``reach`` words of
+        that place.
         """
         subject, *others = parse_rule(rule)
         for subject_match in self._find_term(subject.name):
@@ -126,9 +131,11 @@ class TokenizedText:
 
 @cache
 def _compile_term(wordings: tuple[str, ...]) -> re.Pattern[bytes]:
-    """Compile a term's wordings into one pattern for the normalized text.
+    """Compile all the wordings of a term into one regular expression.
 
-    ``a|b`` is either word, ``*`` the rest of a word, ``#`` digits, and ``?`` makes a word optional.
+    The expression is for text in which every word is in lower case and follows one space. In a
+    wording, ``a|b`` matches either word, ``*`` matches the rest of a word, ``#`` matches digits,
+    and a final ``?`` makes a word optional.
     """
     alternatives = []
     for wording in wordings:

@@ -63,7 +63,12 @@ def is_only_quoted(text: str, start: int) -> bool:
 
 
 def is_raised_by_user(text: str, start: int, end: int) -> bool:
-    """Return whether the matched exception came from a file outside every installed package."""
+    """Return whether the matched exception was raised by the user's own code.
+
+    It was if the last frame of its traceback is outside every installed package. An exception does
+    not count if its message mentions the environment, such as CUDA or a version, because the user's
+    code may only be reporting a problem that it found.
+    """
     frame = _find_last_frame(text, start)
     if frame is None or not text.startswith(":", end):
         return False
@@ -72,7 +77,11 @@ def is_raised_by_user(text: str, start: int, end: int) -> bool:
 
 
 def is_about_program_input(text: str, start: int, end: int) -> bool:
-    """Return whether the matched exception is about the program's input, not its environment."""
+    """Return whether the matched exception is about the program's data, not its environment.
+
+    For example, a message about a tensor's shape is about the data, and one about a CUDA library is
+    about the environment.
+    """
     if text.endswith(("NameError:", "UnboundLocalError:", "SyntaxError:"), 0, end):
         # In an installed package, these follow from a failed import or from the wrong Python.
         frame = _find_last_frame(text, start)
@@ -102,6 +111,6 @@ def is_in_warning(text: str, start: int, end: int) -> bool:
 
 
 def _find_last_frame(text: str, start: int) -> str | None:
-    """Return the file of the last traceback frame shortly before an offset."""
+    """Return the file name in the last traceback frame shortly before offset ``start``, or None."""
     frames = _FRAME.findall(flatten_text(text[max(start - 1000, 0) : start]))
     return "".join(frames[-1]) if frames else None

@@ -1,4 +1,4 @@
-"""Run all the checks that the level ``audited`` requires, in the order of the certificate."""
+"""Run all the checks that the level ``audited`` requires, in the order that certificates show."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,16 +25,19 @@ from envbuild.verification.observations import Observations
 
 
 class ProbeConditions(NamedTuple):
-    """The conditions under which the probes ran."""
+    """Facts about the container or environment in which the probes ran, which the audit needs."""
 
     has_gpu: bool = False
     is_image: bool = True
     variables: Mapping[str, str] = {}
-    """The environment variables for NVIDIA's runtime to read, such as NVIDIA_REQUIRE_CUDA."""
+    """The image's environment variables, for finding settings such as NVIDIA_REQUIRE_CUDA."""
     library_path: str = ""
     """The user's or the image's LD_LIBRARY_PATH, without any folders that envbuild adds."""
     uses_toolkit: bool = True
-    """Whether the NVIDIA Container Toolkit normally provides the GPUs."""
+    """Whether the image normally gets its GPUs from the NVIDIA Container Toolkit.
+
+    This is True under Docker and Podman, and False under Apptainer or outside a container.
+    """
 
 
 def run_audit(
@@ -158,7 +161,7 @@ def _check_target_driver(
         driver_check = driver_checks.check_driver(inspected.stack.cuda, target, matrix)
         yield driver_check
         if driver_check.status == "failed":
-            # The container start would only fail for the same reason.
+            # Skip the check "container start", which would only fail for the same reason.
             return
     elif has_gpu_packages:
         yield driver_checks.check_driver_knows_gpus(target, matrix)
@@ -168,10 +171,10 @@ def _check_target_driver(
 
 
 def _blame_other_cudnn(check: Check, observations: Observations) -> Check:
-    """Change a check's cause from "library missing" to "cuDNN mismatch", where that is the reason.
+    """Report a missing cuDNN as a "cuDNN mismatch" if the image has another major release of cuDNN.
 
-    For example, the check reports that libcudnn.so.8 is missing, and libcudnn.so.9 is installed.
-    Any other check is returned unchanged.
+    For example, a check says that libcudnn.so.8 is missing, and libcudnn.so.9 is installed. Its
+    cause is then changed from "library missing". Any other check is returned unchanged.
     """
     missing = re.search(r"libcudnn\.so\.([0-9]+)", check.detail)
     if check.cause is not Cause.LIBRARY_MISSING or not missing:

@@ -29,16 +29,22 @@ class _CompatDrivers(Struct):
     compat_by_entrypoint: tuple[str, ...] = ()
     """The drivers in /usr/local/cuda/compat/lib.real, as in NVIDIA's framework images.
 
-    The entry point of such an image enables the driver only on a machine where it works.
+    The entry point script of such an image tests the driver first, and enables it only if it works
+    on that machine.
     """
     compat_folders: dict[str, str] = field(default_factory=dict)
-    """For each folder of LD_LIBRARY_PATH that has such a driver, the driver's version."""
+    """The version of each forward-compatibility driver on LD_LIBRARY_PATH, by folder."""
 
 
 def find_compat_series(
     observations: Observations, matrix: Matrix, *, uses_toolkit: bool
 ) -> str | None:
-    """Return the newest CUDA series of the forward-compatibility drivers that would load."""
+    """Return the newest CUDA series that a forward-compatibility driver in the image supports.
+
+    Only drivers that would really be loaded count: those on LD_LIBRARY_PATH and, if
+    ``uses_toolkit`` is True, those in the folders that are enabled when NVIDIA's container runtime
+    starts the image. Return None if there is no such driver.
+    """
     found = observations["driver files"].parse_facts(_CompatDrivers)
     driver_versions = list(found.compat_folders.values())
     if uses_toolkit:
@@ -60,11 +66,15 @@ def check_compat_driver(
     library_path: str,
     uses_toolkit: bool,
 ) -> Iterator[Check]:
-    """Check that the image's forward-compatibility driver works wherever it would be loaded.
+    """Check that the image's forward-compatibility driver works on every target that would load it.
 
-    On some target machines, that libcuda would be loaded instead of the host's. Yield nothing if
-    the image has no such driver. ``locked_series`` is the CUDA series of the lock's
-    forward-compatibility driver, if it has one.
+    Such a driver is a libcuda that may be loaded instead of the host's. Yield nothing if the image
+    has none.
+
+    ``locked_series`` is the CUDA series of the lock's forward-compatibility driver, if it has one.
+    ``library_path`` is the image's LD_LIBRARY_PATH. ``uses_toolkit`` says whether the image is
+    started through the NVIDIA Container Toolkit, which can enable a driver that is not on that
+    path.
     """
     found = observations["driver files"].parse_facts(_CompatDrivers)
     driver = _find_on_library_path(found, library_path, target)
@@ -95,7 +105,8 @@ def check_compat_driver(
 def _find_on_library_path(found: _CompatDrivers, library_path: str, target: Target) -> str | None:
     """Return the version of the first forward-compatibility driver on ``library_path``.
 
-    Return None if there is no such driver, or if the folder of the host's driver comes before it.
+    ``library_path`` is the value of LD_LIBRARY_PATH. Return None if it has no such driver, or if it
+    lists the folder of the host's driver first, so that the host's driver is loaded.
     """
     # The NVIDIA Container Toolkit mounts the host's libcuda in one of these.
     triplet = target.image_platform.multiarch_triplet
@@ -112,8 +123,8 @@ def _find_on_library_path(found: _CompatDrivers, library_path: str, target: Targ
 def _may_include_older_geforce(target: Target, matrix: Matrix) -> bool:
     """Return whether the target could include a GeForce GPU with an old driver.
 
-    That is so if the target is empty, or if one of its machines has no driver version and is not
-    known to have a data-centre GPU.
+    It could if the target names no machine. It also could if a machine's driver version is unknown,
+    and its GPU is not known to be a data-centre model.
     """
     if not target.machines:
         return True

@@ -1,4 +1,7 @@
-"""Check that the frameworks load the right CUDA libraries: the check ``CUDA libraries``."""
+"""Check that the frameworks load the right CUDA libraries.
+
+A certificate shows the result as the check named ``CUDA libraries``.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
@@ -33,7 +36,11 @@ _LIBRARIES_IN_SUMMARY = ("cudart", "cublas", "cudnn")
 
 
 def list_base_sonames(lock: Lock, frameworks: Sequence[FrameworkInfo]) -> list[str]:
-    """Return the sonames of the CUDA libraries that the user's base image must provide."""
+    """Return the sonames of the CUDA libraries that the user's base image must provide.
+
+    A soname is a name such as ``libcublas.so.12``. The list is empty unless the lock takes CUDA
+    from the base image.
+    """
     cuda, cudnn = lock.stack.cuda, lock.stack.cudnn
     if not lock.cuda_from_base or cuda is None:
         return []
@@ -52,7 +59,11 @@ def list_base_sonames(lock: Lock, frameworks: Sequence[FrameworkInfo]) -> list[s
 
 
 def check_cuda_libraries(inspected: InspectedStack, observations: Observations) -> Check:
-    """Check the loaded libraries against the lock, or against each other if there is no lock."""
+    """Check that the CUDA libraries that the frameworks load are the ones in the lock.
+
+    If there is no lock, check that those libraries do not conflict with each other. In both cases,
+    also check that nothing would be missing on a GPU.
+    """
     reports = []
     for info in inspected.frameworks:
         report = read_import_report(info.name, observations)
@@ -84,7 +95,10 @@ def check_cuda_libraries(inspected: InspectedStack, observations: Observations) 
 
 
 def _predict_gpu_problems(info: FrameworkInfo, report: ImportReport) -> Iterator[Problem]:
-    """Yield the problems that the framework would meet only when it runs on a GPU."""
+    """Yield the problems that a framework would have on a GPU, although it imports without error.
+
+    Examples are a missing library that is loaded only on a GPU, and a cuDNN that is too old.
+    """
     not_found = f"on a GPU {info.name} would not find its libraries"
     for error in report.unmet:
         yield Problem(find_cause(error) or Cause.LIBRARY_MISSING, f"{not_found}: {error}")
@@ -166,7 +180,10 @@ def _compare_with_lock(
 
 
 def _require_release(report: ImportReport, name: str, expected: str) -> Iterator[Problem]:
-    """Yield a problem unless a loaded copy of the library is of the expected release."""
+    """Yield a problem unless the framework loaded version ``expected`` of the library ``name``.
+
+    ``name`` is a short name, such as ``cudart``. If several copies are loaded, one match is enough.
+    """
     copies = [library for library in report.libraries if library.name == name]
     if not copies:
         yield Problem(Cause.LIBRARY_MISSING, f"lib{name} is absent")
@@ -207,7 +224,10 @@ def _conflict_cause(library_name: str) -> Cause:
 def _summarize_libraries(
     reports: Sequence[tuple[FrameworkInfo, ImportReport]], has_lock: bool
 ) -> Iterator[str]:
-    """Yield the phrases that describe a passed check, such as ``5 load (cudart 12.6)``.
+    """Yield the parts of the message that is shown when the check ``CUDA libraries`` passes.
+
+    For example, ``5 load (cudart 12.6)`` says that five libraries loaded, and gives the CUDA
+    runtime's version.
 
     A version is shown only if the library or the framework reported it, and is never copied from
     the lock.

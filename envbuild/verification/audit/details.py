@@ -1,4 +1,4 @@
-"""Format the lists that appear in the ``detail`` of a check."""
+"""Format lists of files and GPUs for a check's ``detail``, the message that the user sees."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from envbuild.model.target import Target
 
 
 def join_first_few(items: Iterable[str], limit: int = 4) -> str:
-    """Join the first distinct items with commas, and say how many more there are."""
+    """Join up to ``limit`` distinct items with commas, as in ``a, b, c, d and 2 more``."""
     distinct = list(dict.fromkeys(items))
     text = ", ".join(distinct[:limit])
     if len(distinct) > limit:
@@ -16,9 +16,10 @@ def join_first_few(items: Iterable[str], limit: int = 4) -> str:
 
 
 def describe_coverage(target: Target, providers: str) -> str:
-    """Say what has kernels for the target's GPUs, as in ``sm_75, sm_86 served by libfoo.so``.
+    """Return a message that names the target's GPU architectures, and what has kernels for them.
 
-    ``providers`` is the text after "served by". If the target names no GPU, only that is returned.
+    An example is ``sm_75, sm_86 served by libfoo.so``, where ``providers`` is ``libfoo.so``. If the
+    target names no GPU, return ``providers`` alone.
     """
     if not target.capabilities:
         return providers

@@ -1,4 +1,4 @@
-"""Judge whether the device code (GPU kernels) that the probes found in a binary runs on a GPU."""
+"""Judge whether the kernels (device code) in a library or program can run on a given GPU."""
 
 from msgspec import Struct, field
 
@@ -14,7 +14,7 @@ from envbuild.verification.observations import JobResult
 
 
 class GpuBinary(Struct, frozen=True):
-    """A library or program with device code, or one that is too damaged to read."""
+    """A library or program that contains GPU kernels, or one that is too damaged to read."""
 
     file: str
     path: str = ""
@@ -30,7 +30,10 @@ class GpuBinary(Struct, frozen=True):
     """Why the binary could not be read, or None if it was read."""
     package: str | None = None
     pattern: str | None = None
-    """The glob pattern that matched the file, if it was found as a framework's essential binary."""
+    """The glob pattern that matched the file, if it is one of a framework's essential binaries.
+
+    Those are the binaries that must have kernels for every target GPU.
+    """
 
 
 class _BinaryScan(Struct):
@@ -38,7 +41,7 @@ class _BinaryScan(Struct):
 
 
 def read_binaries(result: JobResult) -> list[GpuBinary]:
-    """Return the binaries that a scanning job reported, or none if the job did not pass."""
+    """Return the GPU binaries that a probe found, or an empty list if the probe did not pass."""
     if result.status != "passed":
         return []
     return result.parse_facts(_BinaryScan).binaries
@@ -47,8 +50,8 @@ def read_binaries(result: JobResult) -> list[GpuBinary]:
 def infer_cuda_series(binary: GpuBinary, matrix: Matrix) -> str | None:
     """Estimate which CUDA built a binary, from the libcudart that it needs or its PTX version.
 
-    Usually only the major release can be told, so any CUDA 12 gives ``12.0``. Return None if the
-    binary has neither clue.
+    These clues usually show only the major release, so a binary built with any CUDA 12 gives
+    ``12.0``. Return None if the binary has neither clue.
     """
     cuda = binary.runtime
     if not cuda and binary.ptx:
@@ -61,10 +64,11 @@ def infer_cuda_series(binary: GpuBinary, matrix: Matrix) -> str | None:
 
 
 def is_placeholder(binary: GpuBinary, matrix: Matrix) -> bool:
-    """Return whether a binary is an optional NVIDIA library that lists just one GPU architecture.
+    """Return whether the GPU architecture that a binary lists is meaningless, and can be ignored.
 
-    That architecture is only nvcc's default, and does not show which GPUs the library supports. For
-    example, cuFFT 11 lists only sm_52, and stores its real kernels outside its fat binary.
+    This is so for an optional NVIDIA library that lists just one architecture. That architecture is
+    only nvcc's default, and does not show which GPUs the library supports. For example, cuFFT 11
+    lists only sm_52, and stores its real kernels outside its fat binary.
     """
     capabilities = {parse_kernel(name).capability for name in binary.targets}
     return matrix.find_library_role(binary.file) == "optional" and len(capabilities) == 1
@@ -75,10 +79,12 @@ def judge_device_code(
 ) -> Verdict:
     """Judge whether a binary has GPU code that runs on a machine.
 
-    By default, any code for the machine's GPU is enough. That suits NVIDIA's libraries, which have
-    separate kernels for each GPU. With ``most``, most of the binary's code must run on the GPU.
+    By default, it is enough that some of the binary's code runs on the machine's GPU. That suits
+    NVIDIA's libraries, which have separate kernels for each GPU. If ``most`` is True, most of the
+    binary's code must run on that GPU.
 
-    ``cuda`` is the release assumed to have built the binary, unless its PTX version says otherwise.
+    ``cuda`` is the CUDA release that is assumed to have built the binary, unless the binary's PTX
+    version shows another release.
     """
     architectures = binary.kernels if most else binary.targets
     capability = machine.compute_capability

@@ -61,7 +61,7 @@ def check_driver(stack_cuda: str | None, target: Target, matrix: Matrix) -> Chec
 
 
 def check_driver_knows_gpus(target: Target, matrix: Matrix) -> Check:
-    """Check only that each driver supports its GPU, for a stack whose CUDA is not known."""
+    """Check that each target's driver supports its GPU. Used when the CUDA version is unknown."""
     verdict = combine_verdicts(rules.judge_machine(machine, matrix) for machine in target.machines)
     return check_from_verdict(
         "driver", verdict, "it supports the target's GPUs, by NVIDIA's tables"
@@ -69,9 +69,12 @@ def check_driver_knows_gpus(target: Target, matrix: Matrix) -> Check:
 
 
 def check_driver_files(result: JobResult, expects_driver: bool) -> Iterator[Check]:
-    """Yield a failure or warning if the dynamic loader finds a stub or a stray copy of the driver.
+    """Yield a failure or warning if the image has a file that could be loaded as the NVIDIA driver.
 
-    ``expects_driver`` is True if the real driver may be present: outside a container, or in a
+    Such a file is a stub (a placeholder for linking, which cannot use a GPU), or a real driver
+    library that was copied into the image. ``result`` is from the probe ``driver files``.
+
+    ``expects_driver`` is True if the host's driver may be visible: outside a container, or in a
     container that has a GPU. Then only a stub is reported.
     """
     name = "driver files"

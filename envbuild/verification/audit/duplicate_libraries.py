@@ -18,7 +18,7 @@ _CHECK_NAME = "CUDA packages"
 
 
 class NvidiaWheelFile(Struct, frozen=True):
-    """A library that is listed in the RECORD of one or more NVIDIA wheels."""
+    """A library file that one or more of NVIDIA's wheels install."""
 
     path: str
     packages: tuple[str, ...]
@@ -27,7 +27,11 @@ class NvidiaWheelFile(Struct, frozen=True):
 
 
 def find_loaded_conflicts(info: FrameworkInfo, report: ImportReport) -> Iterator[Problem]:
-    """Yield the conflicts among the libraries that a framework has loaded into one process."""
+    """Yield a problem for each conflict among the CUDA libraries that a framework has loaded.
+
+    A conflict is two releases of one library, or a cuDNN that was built for another major CUDA
+    release than the framework uses.
+    """
     copies_by_name = defaultdict(list)
     for library in report.libraries:
         copies_by_name[library.name].append(library)
@@ -83,7 +87,7 @@ def check_nvidia_wheels(
 
 
 def soname_major(path: str) -> str:
-    """Return the ``12`` of ``libcublas.so.12.6.4``."""
+    """Return the major version in a library's file name, such as ``12`` for libcublas.so.12.6.4."""
     return path.rpartition(".so.")[2].partition(".")[0]
 
 

@@ -33,7 +33,11 @@ _ARCHITECTURE = re.compile(r"(sm|compute)_[0-9]{2,3}[af]?")
 def check_framework_kernels(
     info: FrameworkInfo, stack: Stack, target: Target, observations: Observations, matrix: Matrix
 ) -> Check:
-    """Check that each of a framework's essential binaries has kernels for every target GPU."""
+    """Check that a framework has kernels for every target GPU.
+
+    Only its essential binaries are checked: the files that the compatibility matrix lists as
+    holding the kernels that the framework cannot work without.
+    """
     name = f"{info.name} kernels"
     report = read_import_report(info.name, observations)
     if report and report.cpu_only:
@@ -91,7 +95,7 @@ def check_library_kernels(
 def check_compiler(
     info: FrameworkInfo, compile_capabilities: Sequence[str], observations: Observations
 ) -> Check:
-    """Check that a framework's run-time compiler built a kernel for each compute capability."""
+    """Check that a framework's run-time compiler built a test kernel for each target GPU."""
     name = f"{info.name} compiler"
     report = read_import_report(info.name, observations)
     if report is None:
@@ -116,7 +120,10 @@ def check_compiler(
 def check_known_faults(
     frameworks: Sequence[FrameworkInfo], target: Target, matrix: Matrix
 ) -> Iterator[Check]:
-    """Yield a check if the compatibility matrix lists a fault of this stack on a target GPU."""
+    """Yield a check if a framework's release has a known bug on one of the target's GPUs.
+
+    The compatibility matrix lists these bugs in ``faults.csv``.
+    """
     verdicts = []
     for info in frameworks:
         for machine in target.machines:
@@ -131,8 +138,8 @@ def check_known_faults(
 def find_framework_binaries(info: FrameworkInfo, observations: Observations) -> list[GpuBinary]:
     """Return a framework's essential binaries: those that must have kernels for every target GPU.
 
-    If the framework reports which architectures it was compiled for, each binary's ``kernels`` is
-    corrected to agree with that.
+    Some frameworks report which architectures they were compiled for. Each binary's list of
+    architectures, ``kernels``, is then corrected to agree with that report.
     """
     # Without a lock, the scan is made before the release is known, with every release's patterns.
     binaries = [
@@ -148,12 +155,13 @@ def find_framework_binaries(info: FrameworkInfo, observations: Observations) -> 
 
 
 def _restrict_to_own_code(binary: GpuBinary, compiled_for: Sequence[str]) -> GpuBinary:
-    """Return the binary with ``kernels`` corrected to describe only the framework's own code.
+    """Correct a binary's list of architectures, ``kernels``, to cover only the framework's code.
 
-    ``compiled_for`` has the architectures that the framework says it was compiled for. NVIDIA's
-    static libraries in the same file distort ``kernels`` in two ways. They add architectures that
-    the framework's code lacks, so those are removed. They can also make the framework's PTX a small
-    share of the file, so that it is missing from ``kernels``, and it is added back.
+    ``compiled_for`` has the architectures that the framework says it was compiled for. The binary
+    also contains NVIDIA's static libraries, which distort ``kernels`` in two ways.
+
+    First, they add architectures that the framework's own code lacks. Those are removed. Second,
+    they can make the framework's PTX too small a share of the file to be listed. That PTX is added.
     """
     architectures = []
     for name in binary.kernels:
@@ -186,7 +194,11 @@ def judge_frameworks(
     machine: Machine,
     matrix: Matrix,
 ) -> Verdict:
-    """Apply every rule that decides whether the frameworks run on a machine."""
+    """Judge whether the installed frameworks run on a machine.
+
+    This covers the driver's version, the kernels of each framework and of the NVIDIA libraries that
+    it needs, and known bugs.
+    """
     verdicts = []
     cuda = drivers.nearest_known_cuda(stack.cuda, matrix)
     if cuda:
@@ -200,7 +212,11 @@ def judge_frameworks(
 
 
 def are_kernels_known(info: FrameworkInfo, observations: Observations) -> bool:
-    """Return whether it is known which GPUs a framework has code for, or can compile for."""
+    """Return whether the probes found enough to tell which GPUs a framework supports.
+
+    They did if they could read all its essential binaries. For a framework that compiles all its
+    kernels at run time, every test compilation must have passed instead.
+    """
     if observations[f"{info.name} kernels"].status != "passed":
         return False
     binaries = find_framework_binaries(info, observations)
@@ -216,7 +232,11 @@ def are_kernels_known(info: FrameworkInfo, observations: Observations) -> bool:
 def find_matrix_contradictions(
     stack: Stack, frameworks: Sequence[FrameworkInfo], observations: Observations, matrix: Matrix
 ) -> list[str]:
-    """Return a warning wherever the binaries and the matrix disagree on the supported GPUs."""
+    """Return a warning for each case where the compatibility matrix lists the wrong GPUs.
+
+    The GPUs that the matrix lists for each framework, and for cuDNN, are compared with the kernels
+    that were found in the installed binaries.
+    """
     warnings = []
     for info in frameworks:
         warnings.append(_compare_kernels_with_matrix(info, observations, matrix))

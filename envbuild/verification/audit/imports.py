@@ -27,7 +27,7 @@ class _ExtensionFile(Struct):
 class _ExtensionPackage(Struct):
     name: str
     wants: list[str]
-    """The package's declared requirements on the framework, such as ``torch==2.7.1``."""
+    """The versions of the framework that the package says it requires, such as ``torch==2.7.1``."""
     files: list[_ExtensionFile]
 
 
@@ -138,7 +138,10 @@ def check_extensions(
 
 
 def _allows_release(text: str, release: str) -> bool:
-    """Return False only if a requirement certainly excludes the release."""
+    """Return whether the requirement ``text``, such as ``torch==2.7.1``, allows ``release``.
+
+    Return True if that cannot be decided.
+    """
     try:
         requirement = Requirement(text)
     except InvalidRequirement:

@@ -26,7 +26,7 @@ class _InstalledWheel(Struct):
     name: str
     version: str
     conda: bool = False
-    """Whether this wheel's metadata was installed as part of a conda package."""
+    """Whether this ``.dist-info`` folder was installed by a conda package, and not by a wheel."""
     requires: tuple[str, ...] = ()
 
 
@@ -34,7 +34,7 @@ class _ImageContents(Struct):
     python: str
     wheels: list[_InstalledWheel]
     conda: list[str]
-    """The hashes of the installed conda packages, except the CUDA toolkit's (see ``toolkit``)."""
+    """The hashes of the installed conda packages. Those of the CUDA toolkit are in ``toolkit``."""
     toolkit: list[str]
     debian: list[str]
     missing: list[tuple[str, str]]
@@ -42,7 +42,7 @@ class _ImageContents(Struct):
     broken: list[tuple[str, str]]
     """The package and path of each shared library that is truncated."""
     changed: list[tuple[str, str]]
-    """The package and path of each other file whose size is not what its package recorded."""
+    """The package and path of each file that has the wrong size, and is not in ``broken``."""
 
 
 def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
@@ -85,9 +85,10 @@ def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
 
 
 def _without_conda_records(contents: _ImageContents, lock: Lock) -> _ImageContents:
-    """Leave out the wheels that are only a ``.dist-info`` folder inside a conda package.
+    """Return ``contents`` without the entries that look like wheels but come from conda packages.
 
-    conda does not keep their file lists accurate, so their missing and changed files are left out
+    A conda package may install a ``.dist-info`` folder, as a wheel does. conda does not keep the
+    list of files in that folder accurate, so those entries' missing and changed files are left out
     too.
     """
     locked = {distribution.name for distribution in lock.distributions}
@@ -142,7 +143,10 @@ def _compare_wheels(lock: Lock, contents: _ImageContents, matrix: Matrix) -> Ite
 
 
 def _compare_system_packages(lock: Lock, contents: _ImageContents) -> Iterator[Problem]:
-    """Yield the differences in conda packages, in the Python version and in Debian packages."""
+    """Yield a problem wherever the image's conda packages, Python or Debian packages are wrong.
+
+    Each is compared with the lock. Debian packages that the lock does not name are allowed.
+    """
     if sorted(contents.conda) != sorted(package.sha256 for package in lock.conda):
         yield Problem(Cause.UNKNOWN, "the conda packages are not the locked ones")
     if sorted(contents.toolkit) != sorted(package.sha256 for package in lock.toolkit):

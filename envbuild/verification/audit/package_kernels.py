@@ -1,4 +1,8 @@
-"""Check the GPU kernels of the binaries outside the frameworks and NVIDIA's essential libraries."""
+"""Check that packages other than the frameworks have kernels for the target's GPUs.
+
+The frameworks, and the NVIDIA libraries that they cannot work without, are checked in
+``framework_kernels``.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -32,9 +36,10 @@ _OTHER_KERNELS = "other kernels"
 def find_gpu_packages(
     inspected: InspectedStack, observations: Observations
 ) -> dict[str, list[GpuBinary]]:
-    """Return the binaries of each package with GPU code, whether requested or a dependency.
+    """Map the name of each package that has GPU code, even a dependency, to its GPU binaries.
 
-    The frameworks and CUDA are left out, and so are NVIDIA's libraries that a package bundles.
+    The frameworks and CUDA's packages are left out. So are any copies of NVIDIA's libraries that a
+    package contains.
     """
     matrix = inspected.matrix
     all_binaries = read_binaries(observations["binaries"])
@@ -62,7 +67,7 @@ def find_gpu_packages(
 
 
 def _make_names_unique(binaries: Sequence[GpuBinary]) -> list[GpuBinary]:
-    """Put the folder before each file name that occurs twice, so that messages tell them apart."""
+    """Rename binaries that share a file name to ``folder/name``, for clearer messages."""
     names = [binary.file for binary in binaries]
     renamed = []
     for binary in binaries:

@@ -1,4 +1,8 @@
-"""Check that a GPU package finds the CUDA libraries that it needs: the check ``NAME libraries``."""
+"""Check that a package with GPU code finds the CUDA libraries that it needs.
+
+A certificate shows the result as a check named after the package, such as
+``torchvision libraries``.
+"""
 
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -22,7 +26,7 @@ class _NeededLibrary(Struct, frozen=True):
     path: str | None
     """The file that the dynamic loader would use, if it finds one."""
     linked: bool
-    """True if the binary links to the library, and False if it opens it with dlopen at run time."""
+    """True if the library is linked to the binary, and False if it is opened with dlopen."""
 
     @property
     def stem(self) -> str:
@@ -38,7 +42,7 @@ class _TracedBinary(Struct):
 class _LibraryTrace(Struct):
     gpu_binaries: tuple[_TracedBinary, ...] = ()
     libraries: tuple[GpuBinary, ...] = ()
-    """The needed libraries that were found and that contain device code."""
+    """Those of the needed libraries that were found and that contain GPU kernels."""
 
 
 def check_package_libraries(
@@ -53,7 +57,8 @@ def check_package_libraries(
     Yield nothing if the package's binaries need none of NVIDIA's libraries.
     """
     name = f"{package} libraries"
-    # A trace after the import is best, since the import may load libraries by their paths.
+    # Prefer the list of needed libraries that was made after importing the package, because the
+    # import may load libraries from folders that the dynamic loader does not search.
     result = observations[f"import {package}"]
     if result.status != "passed":
         result = observations[name]
@@ -174,7 +179,8 @@ def _suggest_wheels(
 ) -> list[str]:
     """Return the pip requirements that would install a missing cuBLAS or cuDNN.
 
-    An example is ``nvidia-cublas-cu12``.
+    An example is ``nvidia-cublas-cu12``. ``needs`` has all the libraries that a package needs,
+    which show its CUDA version, and ``missing`` has those that were not found.
     """
     # The major version in cuBLAS's soname is that of its CUDA. The wheels start at CUDA 11.
     cublas = next((need for need in needs if need.stem.startswith("libcublas")), None)

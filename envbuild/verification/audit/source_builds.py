@@ -1,4 +1,7 @@
-"""Check the packages that were built from source, since the lock has no hashes for their wheels."""
+"""Check the packages that were built from source: their kernels and their requirements.
+
+They need extra checks because the lock pins only their sources, and not the wheels that were built.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -50,10 +53,13 @@ def check_built_kernels(
 def find_unmet_requirements(
     lock: Lock, requires: Mapping[str, Sequence[str]], versions: Mapping[str, str], matrix: Matrix
 ) -> UnmetRequirements:
-    """Find the requirements of the packages built from source that the image does not satisfy.
+    """Check the requirements of each package that was built from source, and return any unmet.
 
     Locking sees only the requirements that can be read from an sdist without building it. The build
     script may add more, which appear only in the built wheel.
+
+    ``requires`` maps each installed package to its requirements, and ``versions`` maps it to its
+    version.
     """
     unmet = UnmetRequirements([], [])
     for name in lock.recipes:
@@ -84,7 +90,11 @@ def describe_networked_builds(lock: Lock) -> list[str]:
 
 
 def _parse_active_requirements(texts: Sequence[str], python: str) -> Iterator[Requirement]:
-    """Yield the valid requirements that apply to this Python, normalised and without markers."""
+    """Parse requirements, and yield those whose markers apply to the Python version ``python``.
+
+    Each is yielded with its name normalised and its marker removed. Invalid requirements are
+    skipped.
+    """
     for text in texts:
         try:
             requirement = Requirement(text)

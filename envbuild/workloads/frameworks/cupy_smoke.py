@@ -23,7 +23,8 @@ PRELOAD = ()
 _CUDA_11_NVRTC = "libnvrtc.so.11.2"
 _MAX_ERROR_LENGTH = 200
 
-# It includes the same headers as CuPy's generated kernels. Using float16 adds CUDA's own headers.
+# This test kernel includes the same headers as CuPy's generated kernels. It uses float16, so that
+# CUDA's own headers are needed too.
 _KERNEL_SOURCE = """
 #include <cupy/carray.cuh>
 #include <cupy/complex.cuh>
@@ -89,7 +90,11 @@ class _CubinInterceptor(object):
 
 def compile_for(capability):
     # type: (str) -> Dict[str, Any]
-    """Compile a kernel to a cubin with CuPy's own compiler code, headers and options."""
+    """Compile a test kernel for a compute capability, such as "7.5", without a GPU.
+
+    This uses CuPy's own compiler code, headers and options, so it tests what CuPy would do on a
+    GPU.
+    """
     os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
     import cupy
     from cupy.cuda import compiler
@@ -139,7 +144,11 @@ class CupyAdapter(Adapter):
 
     def conv(self, images, filters, padding):
         # type: (Any, Any, int) -> Any
-        """Convolve the images, as a sum of one product for each position in the filters."""
+        """Convolve the images with the filters, after adding ``padding`` zeros at each edge.
+
+        CuPy has no convolution layer, so this adds up one tensor product for each position in a
+        filter.
+        """
         from ..real_world_problems import filter_windows
 
         filter_size = filters.shape[2:]
@@ -234,13 +243,20 @@ class CupyAdapter(Adapter):
 
     def peak_gpu_memory(self):
         # type: () -> int
-        """Return the size of CuPy's memory pool, which keeps every block that it allocates."""
+        """Return the most GPU memory that has been in use, in bytes.
+
+        This is the current size of CuPy's memory pool, because the pool keeps every block that it
+        allocates.
+        """
         return int(self.cupy.get_default_memory_pool().total_bytes())
 
 
 def conv(device):
     # type: (str) -> Dict[str, Any]
-    """Check a convolution and its gradients, without automatic differentiation."""
+    """Check a convolution and its gradients.
+
+    CuPy has no automatic differentiation, so each gradient is computed as another convolution.
+    """
     from .. import reference
 
     adapter = CupyAdapter(device)
@@ -260,7 +276,10 @@ def conv(device):
 
 def train(device):
     # type: (str) -> Dict[str, Any]
-    """Train the two-layer network with explicit gradients, and check its loss at every step."""
+    """Train a two-layer network, and check its loss at every step.
+
+    CuPy has no automatic differentiation, so the formulas for the gradients are written out.
+    """
     from .. import reference
 
     def gradient_descent(ops, inputs, targets, weights1, weights2):

@@ -38,7 +38,8 @@ def describe():
             return {"version": jax.__version__, "cpu_only": True}
         return {"version": jax.__version__, "plugins": [_JAXLIB_CUDA_LIBRARIES]}
 
-    # JAX does this when it starts a GPU. Older releases rely on their libraries' search paths.
+    # Load NVIDIA's libraries, as JAX does when it starts a GPU. Older releases have no such step,
+    # and rely on their libraries' search paths.
     for folder in distributions.find_on_import_path("jax_plugins/xla_cuda*"):
         xla_plugin = importlib.import_module("jax_plugins." + os.path.basename(folder))
         if hasattr(xla_plugin, "_load_nvidia_libraries"):
@@ -59,9 +60,10 @@ def describe():
 
 def _check_plugin_version(plugin):
     # type: (str) -> List[str]
-    """Return a list with an error message if the CUDA plugin's version does not match jaxlib's.
+    """Return ``[error message]`` if JAX's CUDA plugin is not for this jaxlib, and otherwise ``[]``.
 
-    JAX itself only prints a warning in that case, and then runs without the plugin.
+    ``plugin`` is the plugin's module name, such as "jax_cuda12_plugin". On a mismatch, JAX itself
+    only prints a warning, and then runs without the plugin.
     """
     import jaxlib
 
@@ -237,7 +239,8 @@ class JaxAdapter(Adapter):
         # type: () -> Optional[bool]
         """Compile and run a convolution, and return whether the compiled program calls cuDNN.
 
-        Return False if it has XLA's own convolution instead, and None if it shows neither.
+        Return False if the program uses XLA's own convolution instead, and None if neither kind of
+        convolution is found in it.
         """
         from .. import reference
 

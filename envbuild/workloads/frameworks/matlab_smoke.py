@@ -32,7 +32,10 @@ def locate():
 
 def describe():
     # type: () -> Dict[str, Any]
-    """Read the release from MATLAB's files, because starting MATLAB needs a licence."""
+    """Return MATLAB's release, such as "R2024b", as the ``version``.
+
+    The release is read from MATLAB's files, because starting MATLAB needs a licence.
+    """
     programs = locate()
     if not programs:
         raise RuntimeError("there is no matlab on the PATH")
@@ -46,7 +49,10 @@ def describe():
 
 def _run_script(device, choice):
     # type: (str, str) -> Dict[str, Any]
-    """Run ``smoke.m`` in MATLAB, and return the GPU's name and a summary of what passed."""
+    """Run ``smoke.m`` in MATLAB, and return the GPU's name and a summary of what passed.
+
+    ``device`` is "cpu" or "gpu". ``choice`` says which workloads to run: "quick" or "slow".
+    """
     if not os.environ.get("MLM_LICENSE_FILE"):
         raise Skip("it needs a licence, and MLM_LICENSE_FILE is not set")
     command = [locate()[0], "-nodisplay", "-nosplash", "-r", _MATLAB_COMMAND % (device, choice)]
@@ -69,7 +75,7 @@ def _run_script(device, choice):
 
 def smoke(device):
     # type: (str) -> Dict[str, Any]
-    """Run the quick workloads of ``smoke.m``, all in one start of MATLAB."""
+    """Start MATLAB once, and run all the quick workloads of ``smoke.m`` in it."""
     return _run_script(device, "quick")
 
 

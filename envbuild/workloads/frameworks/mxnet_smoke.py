@@ -1,4 +1,7 @@
-"""Probe MXNet and run the workloads on it, with the symbolic API that 0.11 to 1.9 all have."""
+"""Probe MXNet and run the workloads on it.
+
+The workloads use MXNet's symbolic API, because every release from 0.11 to 1.9 has that API.
+"""
 
 import operator
 import os
@@ -168,7 +171,10 @@ class MXNetAdapter(Adapter):
 
     def allreduce(self, arrays):
         # type: (Sequence[Any]) -> Dict[str, Any]
-        """Sum the arrays with a "device" key-value store, which adds them on the GPUs."""
+        """Sum the arrays across the GPUs, and return the sum that each GPU receives.
+
+        This uses MXNet's key-value store (KVStore) of the type "device", which adds on the GPUs.
+        """
         parts = [
             self.nd.array(array, self.create_context(rank)) for rank, array in enumerate(arrays)
         ]
@@ -183,7 +189,8 @@ class MXNetAdapter(Adapter):
         # type: () -> Optional[bool]
         """Run a convolution. Return False if MXNet was built without cuDNN, and otherwise None.
 
-        None means unknown. Releases before 1.5 do not report how they were built.
+        None means that MXNet does not tell whether it used cuDNN. Releases before 1.5 always give
+        None, because they do not report how they were built.
         """
         Adapter.uses_cudnn(self)
         runtime = getattr(self.mxnet, "runtime", None)

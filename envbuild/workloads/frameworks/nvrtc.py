@@ -1,4 +1,4 @@
-"""Compile a kernel with NVRTC, which needs no driver."""
+"""Compile a kernel with NVRTC, NVIDIA's run-time compiler library, which needs no driver."""
 
 import ctypes
 
@@ -9,7 +9,11 @@ if MYPY:
 
 def compile_kernel(soname, source, options, output_kind="CUBIN"):
     # type: (str, str, List[str], str) -> bytes
-    """Compile CUDA source with this NVRTC library. ``output_kind`` is "CUBIN" or "PTX"."""
+    """Compile CUDA source with the NVRTC library named ``soname``, and return the compiled code.
+
+    ``options`` are NVRTC's command-line options. ``output_kind`` is "CUBIN" for machine code, or
+    "PTX".
+    """
     nvrtc = ctypes.CDLL(soname)
     program = ctypes.c_void_p()
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"smoke.cu", 0, None, None)

@@ -1,4 +1,4 @@
-"""Probe ONNX Runtime and run the workloads on it. They cover only inference, not training."""
+"""Probe ONNX Runtime and run the workloads on it. Only inference is tested, not training."""
 
 import functools
 import json
@@ -52,7 +52,10 @@ def describe():
 
 def _list_opened_sonames():
     # type: () -> List[str]
-    """Return cuDNN's soname if this release opens cuDNN on first use instead of linking to it."""
+    """List the CUDA libraries that ONNX Runtime opens by name on first use, instead of linking.
+
+    The list has cuDNN's soname in releases that do not link to cuDNN, and is otherwise empty.
+    """
     needed = []
     for path in distributions.find_on_import_path(_CUDA_PROVIDER_LIBRARY):
         needed.extend(elf.read_dynamic_entries(path)["needed"])
@@ -65,8 +68,8 @@ def _preload_cuda_if_needed(onnxruntime):
     # type: (Any) -> bool
     """Call ``onnxruntime.preload_dlls()`` if the dynamic loader cannot find the CUDA libraries.
 
-    That call loads them from NVIDIA's wheels. Return whether it was needed, even if this release
-    does not have the function.
+    That call loads the libraries from NVIDIA's wheels. Return True if the call was needed, even if
+    this release is too old to have ``preload_dlls``.
     """
     paths = distributions.find_on_import_path(_CUDA_PROVIDER_LIBRARY)
     is_needed = any(loader.trace_load_errors(path) for path in paths)
@@ -80,8 +83,8 @@ def _preload_cuda_if_needed(onnxruntime):
 class OnnxRuntimeAdapter(Adapter):
     """Runs networks with ONNX Runtime.
 
-    ONNX Runtime silently runs on the CPU any node that the GPU does not support, so the adapter
-    reads each node's device from the profile.
+    If a node of the model is not supported on the GPU, ONNX Runtime silently runs it on the CPU. So
+    this adapter turns on ONNX Runtime's profiler, which reports the device that ran each node.
     """
 
     has_gradients = False

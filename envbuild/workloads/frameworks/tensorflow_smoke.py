@@ -82,11 +82,12 @@ def _read_build_info():
 
 def parse_library_versions(build_info):
     # type: (str) -> Dict[str, str]
-    """Return the version in the soname of the CUDA runtime, of cuBLAS and of cuDNN.
+    """Work out which sonames of the CUDA runtime, cuBLAS and cuDNN a TensorFlow build needs.
 
-    An example is ``{"CUDART": "11.0", "CUBLAS": "11", "CUDNN": "8"}``, with the same keys as are
-    read from cuda_config.h. ``build_info`` is the text of build_info.py or of the wheel's
-    requirements.
+    ``build_info`` is the text of TensorFlow's build_info.py, or of its wheel's requirements. The
+    result has the version at the end of each soname, as in
+    ``{"CUDART": "11.0", "CUBLAS": "11", "CUDNN": "8"}``. These keys match the macros in
+    TensorFlow's cuda_config.h.
     """
     cuda = re.search(r"(?:cuda_version\w*\W+|nvidia-cublas-cu)(\d+)(\.\d+)?", build_info)
     cudnn = re.search(r"(?:cudnn_version\w*\W+|nvidia-cudnn-cu\d+\b.*?[>=]=)(\d+)", build_info)
@@ -118,8 +119,8 @@ def list_opened_sonames(versions):
     # type: (Dict[str, str]) -> List[str]
     """Return the sonames of the CUDA libraries that TensorFlow opens to use a GPU.
 
-    If any of them fails to load, TensorFlow falls back to the CPU. ``versions`` has the version in
-    each soname, under keys such as "CUBLAS".
+    If any of them fails to load, TensorFlow falls back to the CPU. ``versions`` gives the number at
+    the end of each soname: for example, ``{"CUBLAS": "11"}`` gives libcublas.so.11.
     """
     sonames = []
     for name in _OPENED_LIBRARIES:
@@ -345,7 +346,12 @@ class TensorFlowGraphAdapter(TensorFlowAdapter):
 
     def _run_session(self, fetches, inputs, arrays):
         # type: (Any, Sequence[Any], Sequence[Any]) -> Any
-        """Run the graph, and record the devices of its main operations."""
+        """Compute the tensors ``fetches``, feeding ``arrays`` to the placeholders ``inputs``.
+
+        Also record the devices that ran the matrix products, convolutions and batch normalisations.
+        If the graph has none of those, record the devices of its simple operations, such as Relu
+        and Sum.
+        """
         options = self.tf.RunOptions(output_partition_graphs=True)
         metadata = self.tf.RunMetadata()
         results = self.session.run(fetches, dict(zip(inputs, arrays)), options, metadata)

@@ -24,7 +24,7 @@ TIME_LIMIT = 900
 # Every CUDA from 7.5 to 11 can compile for this capability.
 CAPABILITY = "5.2"
 
-# These must run on the requested device. Theano may leave minor operations on the CPU.
+# These operations must run on the requested device. Theano may leave minor ones on the CPU.
 _HEAVY_OPERATION = re.compile(r"Dot|Gemm|Conv|Corr|BatchNorm")
 # libgpuarray opens these by their names without a version.
 _NVRTC, _CUBLAS = "libnvrtc.so", "libcublas.so"
@@ -38,7 +38,10 @@ extern "C" __global__ void elu(float* values, int count) {
 
 def _import_theano(device):
     # type: (str) -> Any
-    """Import Theano with the image's settings, except for the device and the precision."""
+    """Import Theano, set up to compute in float32 on ``device``, which is "cpu" or "gpu".
+
+    Every other setting in the image's Theano configuration still applies.
+    """
     flags = "device=%s,floatX=float32" % ("cuda0" if device == "gpu" else "cpu")
     os.environ["THEANO_FLAGS"] = os.environ.get("THEANO_FLAGS", "") + "," + flags
     import theano
@@ -162,7 +165,12 @@ class TheanoAdapter(Adapter):
 
     def _compile(self, inputs, outputs, updates=None):
         # type: (Sequence[Any], Any, Any) -> Any
-        """Compile a function, and record the devices of its main operations."""
+        """Compile and return a Theano function. The arguments are those of ``theano.function``.
+
+        Also record the devices on which Theano placed the matrix products, convolutions and batch
+        normalisations. If there are none of those, record the devices of the elementwise
+        operations.
+        """
         function = self.theano.function(inputs, outputs, updates=updates)
         names = _list_operation_names(function)
         main_names = [name for name in names if _HEAVY_OPERATION.search(name)]
@@ -206,7 +214,8 @@ class TheanoAdapter(Adapter):
         # type: () -> Optional[bool]
         """Compile a convolution, and return whether the compiled graph uses cuDNN.
 
-        Return False if it has Theano's own convolution instead, and None if it shows neither.
+        Return False if the graph uses Theano's own convolution instead, and None if neither kind of
+        convolution is found in it.
         """
         from .. import reference
 

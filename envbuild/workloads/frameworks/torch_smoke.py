@@ -34,7 +34,7 @@ _NON_CUDNN_CONVOLUTION = re.compile(r"thnn_conv|slow_conv")
 
 def describe():
     # type: () -> Dict[str, Any]
-    """Import torch, and return its version, how it was built, and what it fails to load."""
+    """Import torch, and return its version, its build settings and any library loading errors."""
     import torch
 
     cuda_version = torch.version.cuda
@@ -57,7 +57,8 @@ def _check_numpy_bridge(torch):
     # type: (Any) -> Optional[str]
     """Return the error message if torch cannot use the installed NumPy, and otherwise None.
 
-    This converts an array to find out, because importing torch gives only a warning.
+    The test is to convert an array to a tensor, because importing torch with an incompatible NumPy
+    gives only a warning.
     """
     if not distributions.find_on_import_path("numpy/__init__.py"):
         return None

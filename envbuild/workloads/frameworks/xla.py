@@ -1,4 +1,4 @@
-"""Compile for a GPU as JAX does, on a machine that has no GPU."""
+"""Test XLA, the compiler that JAX uses, by compiling for a GPU on a machine that has no GPU."""
 
 import functools
 import os
@@ -42,7 +42,8 @@ def compile_for(capability):
     # type: (str) -> Dict[str, Any]
     """Compile a test kernel for a compute capability, such as "7.5", without a GPU.
 
-    If this release of XLA cannot compile without a GPU, run only the ptxas that XLA would use.
+    Some releases of XLA cannot compile without a GPU. For those, test only ptxas, the NVIDIA
+    assembler that XLA would call.
     """
     result = run_isolated(functools.partial(_compile_with_xla, capability), _TIME_LIMIT)
     if result["status"] == "failed" and _TOOLCHAIN_ERROR.search(result["detail"]):
@@ -58,7 +59,7 @@ def compile_for(capability):
 
 def read_cubin_targets(content):
     # type: (bytes) -> List[int]
-    """Return the architecture, such as 75, of each cubin inside these bytes."""
+    """Return the architecture, such as 75 for sm_75, of each cubin (GPU binary) in ``content``."""
     targets = []
     for match in re.finditer(_ELF_64_START, content):
         abi_version, machine, flags = struct.unpack_from("<8xB9xH28xI", content, match.start())

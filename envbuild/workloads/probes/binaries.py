@@ -20,9 +20,10 @@ _CUDA_RUNTIME = re.compile(r"libcudart\S*\.so\.(\d+)(\.\d+)?")
 
 def read_binary(path):
     # type: (str) -> Dict[str, Any]
-    """Return a file's GPU architectures and CUDA runtime version, or an ``error`` if unreadable.
+    """Read a binary's GPU architectures, and the version of the CUDA runtime that it links to.
 
-    An error has ``foreign`` set if the file need not be damaged: for example, if it is for another
+    If the file cannot be read, the result has an ``error`` message instead. It then also has
+    ``foreign`` set if the error is no sign of damage: for example, if the file is for another
     processor, or if there is no permission to read it.
     """
     binary = {"file": os.path.basename(path), "path": os.path.realpath(path)}  # type: Dict[str, Any]

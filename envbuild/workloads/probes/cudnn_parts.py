@@ -1,7 +1,7 @@
 """Check cuDNN's sub-libraries, or "parts".
 
-From version 8 on, libcudnn is a small library that opens its parts by name when a GPU first needs
-them. So importing a framework does not show that one is missing.
+From version 8 on, libcudnn is a small library that opens its parts, such as libcudnn_ops.so.9, when
+a GPU first needs them. So a framework can import without an error even if a part is missing.
 """
 
 import os
@@ -69,7 +69,8 @@ def _is_from_another_cudnn(path, expected_path):
     # type: (Optional[str], str) -> bool
     """Return whether the sub-library at ``path`` belongs to a different installation of cuDNN.
 
-    It does if its size differs from that of ``expected_path``, the copy in libcudnn's folder.
+    ``expected_path`` is the file of the same name in the folder of the loaded libcudnn. The two
+    files count as different installations if their sizes differ.
     """
     if path is None or not os.path.isfile(expected_path):
         return False

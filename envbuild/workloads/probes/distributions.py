@@ -82,7 +82,7 @@ def _find_editable_folder(module):
 
 def list_wheels():
     # type: () -> Iterator[Tuple[str, str, str]]
-    """Yield the name, version and .dist-info folder of each installed wheel, in import order."""
+    """Yield the name, version and .dist-info folder of each installed wheel, in sys.path order."""
     for folder in sys.path:
         if not folder:
             continue
@@ -94,10 +94,10 @@ def list_wheels():
 
 def read_wheel_files(dist_info):
     # type: (str) -> List[RecordedFile]
-    """Return the path and size of each file in a wheel's RECORD, relative to site-packages.
+    """Return the path and size of each file in a wheel's RECORD, its list of installed files.
 
-    If the RECORD is unreadable, return only the RECORD's own path. A missing RECORD is then
-    reported like any other missing file.
+    The paths are relative to site-packages. If the RECORD is unreadable, return only the RECORD's
+    own path, so that a missing RECORD is reported like any other missing file.
     """
     try:
         with open(os.path.join(dist_info, "RECORD"), "rb") as record:
@@ -130,9 +130,10 @@ def read_wheel_requirements(dist_info):
 
 def list_unrecorded_packages():
     # type: () -> Iterator[Tuple[str, List[str]]]
-    """Yield the name and top-level modules of each package whose files are in no RECORD.
+    """Yield the name and top-level modules of each package that has no list of its source files.
 
-    These were installed with ``setup.py install`` or ``pip install -e``.
+    A wheel lists its files in its RECORD, but ``setup.py install`` and ``pip install -e`` leave no
+    such list.
     """
     metadata_folders = []
     for folder in sys.path:

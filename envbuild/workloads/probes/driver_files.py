@@ -22,8 +22,9 @@ def find_driver_files():
     # type: () -> Dict[str, Any]
     """Report the NVIDIA driver files that a program would find.
 
-    The result has the file that the dynamic loader picks for libcuda and for libnvidia-ml, whether
-    that file is a stub, and the versions of any forward-compatibility drivers.
+    The result has the files that the dynamic loader picks for libcuda and libnvidia-ml, and says
+    whether each is a stub: a placeholder for linking, which cannot use a GPU. It also has the
+    versions of any forward-compatibility drivers.
     """
     paths = {name: loader.find_library(name) for name in _DRIVER_LIBRARIES}
     libraries = []
@@ -41,7 +42,7 @@ def find_driver_files():
     compat_paths = glob.glob(_DEFAULT_COMPAT_FOLDER + "/libcuda.so.*")
     driver_path = paths[DRIVER_SONAME]
     if driver_path and _is_compat_driver(driver_path) and not compat_folders:
-        # The image has put it in the loader's cache, as the NVIDIA Container Toolkit would.
+        # The image has put this driver in the loader's cache, as NVIDIA's container runtime would.
         compat_paths.append(driver_path)
     entrypoint_paths = glob.glob(_DEFAULT_COMPAT_FOLDER + "/lib.real/libcuda.so.*")
     return {

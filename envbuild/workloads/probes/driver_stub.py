@@ -1,4 +1,7 @@
-"""Load a stub of the driver, so that a framework that links to libcuda imports without a GPU."""
+"""Let a framework that links to libcuda be imported on a machine that has no NVIDIA driver.
+
+This is done by loading a stub: a libcuda whose functions only return an error.
+"""
 
 import ctypes
 import os
@@ -38,10 +41,10 @@ _DEFINED_SECTION = 1
 
 def load_image_stub():
     # type: () -> bool
-    """Load the stub of libcuda from this Python's prefix, if there is no real driver.
+    """Load NVIDIA's stub of libcuda from under ``sys.prefix``, if there is no real driver.
 
-    Return whether a stub was loaded. Its folder is on no library search path, so it can never hide
-    a real driver from the user's programs.
+    Return whether a stub was loaded. The stub's folder is on no library search path, so the user's
+    programs never load the stub in place of a real driver.
     """
     path = os.path.join(sys.prefix, _IMAGE_STUB)
     if not os.path.exists(path) or loader.find_library(DRIVER_SONAME):

@@ -1,4 +1,7 @@
-"""Read x86-64 shared libraries without loading them. The System V ABI defines the format."""
+"""Read x86-64 shared libraries, which are in the ELF format, without loading them.
+
+The System V ABI defines the format.
+"""
 
 import contextlib
 import mmap
@@ -118,7 +121,7 @@ class ElfFile(object):
         _, _, names_offset, _ = headers[names_index]
         sections = {}  # type: Dict[bytes, Tuple[int, int]]
         for name_offset, section_type, offset, size in headers:
-            # Such a section takes no space in the file.
+            # A section of this type takes no space in the file.
             if section_type == _SHT_NOBITS:
                 continue
             start = min(names_offset + name_offset, len(self.data))
@@ -154,7 +157,10 @@ def to_native_str(raw):
 @contextlib.contextmanager
 def open_elf(path):
     # type: (str) -> Iterator[ElfFile]
-    """Open an ELF file. It is memory-mapped, since it may be gigabytes long and little is read."""
+    """Open an ELF file for reading, as a context manager that gives an ``ElfFile``.
+
+    The file is memory-mapped, because it may be gigabytes long and only small parts are read.
+    """
     if not os.path.isfile(path):
         raise MalformedElfError("it is not a file")
     with open(path, "rb") as file:
@@ -172,7 +178,11 @@ def open_elf(path):
 
 def read_dynamic_entries(path):
     # type: (str) -> Dict[str, List[str]]
-    """Return a file's ``ElfFile.dynamic_entries``. They are empty if the file is unreadable."""
+    """Return the libraries that a file needs, its soname and its library search paths.
+
+    The format is that of ``ElfFile.dynamic_entries``. If the file is unreadable, every list is
+    empty.
+    """
     try:
         with open_elf(path) as library:
             return library.dynamic_entries()

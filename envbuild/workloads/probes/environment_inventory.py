@@ -14,10 +14,11 @@ if MYPY:
 
 def describe_environment(framework_modules):
     # type: (Sequence[Any]) -> Dict[str, Any]
-    """Return the installed packages, and which are requested, have GPU code or are NVIDIA's.
+    """List the installed packages with their versions. This is the probe named "census".
 
-    This is the probe named "census". ``framework_modules`` has the ``NAME_smoke`` module of each
-    installed framework.
+    The result also says which packages the user seems to have requested, which have GPU code or a
+    framework's extension, and which libraries come from NVIDIA's packages. ``framework_modules``
+    has the ``NAME_smoke`` module of each installed framework.
     """
     owners = package_files.find_library_owners()
     existing_paths = [path for path in owners if os.path.isfile(path)]
@@ -57,7 +58,11 @@ def _read_package_versions():
 
 def _list_requested_packages():
     # type: () -> List[str]
-    """Return the packages that pip marked as requested, or that no other package requires."""
+    """Guess which packages the user installed on purpose, and not only as dependencies.
+
+    They are the packages that pip marked with a REQUESTED file, and those that no other package
+    requires.
+    """
     installed = {name for name, _ in distributions.list_unrecorded_packages()}
     required = set()  # type: Set[str]
     requested = set()
@@ -83,7 +88,11 @@ def _was_requested_with_pip(dist_info):
 
 def _find_owner_by_size(path, file_owners):
     # type: (str, Sequence[Owner]) -> Optional[str]
-    """Return the package whose copy of a file is on disk, judging by the file's size."""
+    """Return which of the packages that install a file wrote the copy that is now at ``path``.
+
+    ``file_owners`` has each package's name, with the size that it records for the file. Return the
+    first package whose size matches the file, or None if there is no match.
+    """
     if not os.path.isfile(path):
         return None
     size = os.path.getsize(path)

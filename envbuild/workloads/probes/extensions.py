@@ -1,4 +1,8 @@
-"""Check a framework's compiled extensions: other packages' libraries that link against it."""
+"""Check that a framework's compiled extensions load.
+
+An extension is a library in another package that links to the framework, as torchvision's libraries
+link to torch.
+"""
 
 import ctypes
 import functools
@@ -74,7 +78,11 @@ def check_extensions(module, framework):
 
 def _check_extension(path, framework_symbol_pattern):
     # type: (str, str) -> Dict[str, Any]
-    """Return whether an extension loads, and any symbol it needs that the framework lacks."""
+    """Try to load an extension, and report the outcome under the key ``loads``.
+
+    If loading fails on an undefined symbol that matches ``framework_symbol_pattern``, the framework
+    should have provided that symbol. It is reported under the key ``lacks``.
+    """
     result = run_isolated(functools.partial(_try_to_load, path), _LOAD_TIME_LIMIT)
     error = result.get("facts", {}).get("error")
     match = _UNDEFINED_SYMBOL.search(error or "")

@@ -1,7 +1,8 @@
 """Read which GPU architectures a library contains code for.
 
-NVIDIA does not document the layout. It is described in ZLUDA (cuda_types/src/dark_api.rs) and in
-nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). Only headers are read, and they are never compressed.
+GPU code is stored in fat binaries, whose layout NVIDIA does not document. The layout is described
+in ZLUDA (cuda_types/src/dark_api.rs) and in nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). This
+module reads only their headers, which are never compressed.
 """
 
 import collections
@@ -72,8 +73,8 @@ def _find_main_targets(counts):
     not make the whole library run on those GPUs. For example, torch has a few files for sm_90a and
     sm_121a.
     """
-    # Fast paths for one GPU are ignored, unless they are nearly the whole library. ONNX Runtime has
-    # hundreds for sm_90a alone.
+    # Ignore the fat binaries that are only for specific GPUs, such as sm_90a, unless they make up
+    # most of the library. They are optional fast paths: ONNX Runtime has hundreds for sm_90a alone.
     general_counts = {}
     for targets, count in counts.items():
         if not all(_has_suffix(target) for target in targets):
@@ -95,7 +96,10 @@ def _find_main_targets(counts):
 
 def _count_with_any(counts, wanted_targets):
     # type: (TargetSetCounts, Set[str]) -> int
-    """Return the number of fat binaries that have at least one of these targets."""
+    """Count the fat binaries that have code for at least one architecture in ``wanted_targets``.
+
+    ``counts`` gives the number of fat binaries that have each set of architectures.
+    """
     return sum(count for targets, count in counts.items() if targets & wanted_targets)
 
 
@@ -119,7 +123,10 @@ def _compatible_targets(target):
 
 def _find_fat_binaries(data, section_start, section_end):
     # type: (Any, int, int) -> Iterator[Tuple[int, int]]
-    """Yield the offsets at which each fat binary's entries start and end."""
+    """Find each fat binary in a section of ``data``, and yield its start and end offsets.
+
+    The start offset is just after the fat binary's header, where its first entry begins.
+    """
     position = data.find(_MAGIC, section_start, section_end)
     while position >= 0:
         if position + _FATBIN_HEADER.size > section_end:
@@ -135,7 +142,11 @@ def _find_fat_binaries(data, section_start, section_end):
 
 def _read_entries(data, position, end):
     # type: (Any, int, int) -> Iterator[Tuple[str, Optional[Tuple[int, int]]]]
-    """Yield the target of each entry in a fat binary, with its PTX version if it is PTX."""
+    """Yield the GPU architecture and PTX version of each piece of code (entry) in a fat binary.
+
+    The entries lie between the offsets ``position`` and ``end`` in ``data``. Examples of what is
+    yielded are ``("compute_80", (7, 0))`` for PTX, and ``("sm_80", None)`` for machine code.
+    """
     while position < end:
         if position + _ENTRY_HEADER.size > end:
             raise MalformedElfError("a kernel runs past the end of its fat binary")

@@ -11,11 +11,13 @@ def describe_framework(module, plan, is_stubbed):
     # type: (Any, Dict[str, Any], bool) -> Dict[str, Any]
     """Import a framework, and report its version, its CUDA libraries and any loading errors.
 
-    ``module`` is the framework's ``NAME_smoke`` module. ``envbuild.verification`` reads the result
-    as an ``ImportReport``.
+    ``module`` is the framework's ``NAME_smoke`` module, and ``plan`` is the value of ``--plan``.
+    ``is_stubbed`` says whether a stub of libcuda was loaded in place of the driver.
+    ``envbuild.verification`` reads the result as an ``ImportReport``.
     """
     facts = module.describe()
-    # This comes first, because the libraries that later steps load could hide a missing one.
+    # Look for loading errors first. The later steps load more libraries, and a library that is
+    # already loaded is found even if the framework could not find it.
     load_errors = loaded_libraries.find_load_errors(
         plugins=facts.get("plugins", ()),
         sonames=facts.get("sonames", ()),

@@ -1,4 +1,4 @@
-"""Import a package, given the name under which it was installed."""
+"""Import a package's modules, given its pip or conda name. For example, pillow imports PIL."""
 
 import importlib
 import re
@@ -27,7 +27,7 @@ _MODULE_FILE = re.compile(
 
 def import_package(package):
     # type: (str) -> Dict[str, Any]
-    """Import a package's modules. Raise Skip if the only failures are for lack of a driver."""
+    """Import a package's modules. Raise Skip if they fail only for lack of the NVIDIA driver."""
     modules = choose_modules_to_import(package, _list_package_files(package))
     missing_driver = None
     for module in modules:
@@ -101,7 +101,7 @@ def _find_outermost_package(parts, all_paths):
 
 def _only_public(modules):
     # type: (Set[str]) -> List[str]
-    """Return the modules that are not private, tests, docs or the like."""
+    """Remove the modules that are private (``_name``), or are tests, docs, examples or the like."""
     return [
         module
         for module in modules

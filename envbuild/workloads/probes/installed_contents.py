@@ -64,7 +64,12 @@ def check_installed_packages(toolkit=None):
 
 def _find_bad_files(owners):
     # type: (Dict[str, List[Owner]]) -> Dict[str, List[List[str]]]
-    """Return the ``missing``, ``broken`` and ``changed`` files, each as a package and a path."""
+    """Check the installed files, and list those that are ``missing``, ``broken`` or ``changed``.
+
+    ``owners`` maps each path to the packages that install it, with the size that each package
+    records. A truncated shared library is ``broken``, and any other file of the wrong size is
+    ``changed``. Each file is listed as ``[package, path]``.
+    """
     missing, broken, changed = [], [], []
     for path, file_owners in sorted(owners.items()):
         package, _ = file_owners[0]
@@ -97,7 +102,10 @@ def _is_complete_elf(path):
 
 def list_debian_packages(status_path):
     # type: (str) -> List[str]
-    """Return the packages installed according to dpkg's status file, and the names they provide."""
+    """Return the names of the installed Debian packages, as read from dpkg's status file.
+
+    The virtual packages in their ``Provides`` fields, such as ``awk``, are included.
+    """
     if not os.path.exists(status_path):
         return []
     with open(status_path, "rb") as file:

@@ -48,7 +48,10 @@ def query_version(name, library):
 
 def query_cuda_major_of_cudnn(library):
     # type: (ctypes.CDLL) -> Optional[str]
-    """Return the major CUDA version that a cuDNN was built for. Its file name does not show it."""
+    """Ask a loaded cuDNN which major CUDA version it was built for.
+
+    The library must be asked, because its file name is the same for every CUDA version.
+    """
     if not hasattr(library, "cudnnGetCudartVersion"):
         return None
     number = library.cudnnGetCudartVersion()

@@ -101,8 +101,9 @@ def find_load_errors(plugins=(), sonames=(), openers=()):
     ``sonames`` are the libraries that the framework opens by name. They are loaded with the search
     paths of the ``openers``, which are the framework's binaries that open them.
 
-    ``plugins`` are the framework's own GPU libraries. Some crash unless the framework starts them,
-    so they are only inspected, as ldd does. The CUDA libraries that they link to are loaded.
+    ``plugins`` are the framework's own GPU libraries. Some plugins crash if anything but the
+    framework loads them. So a plugin is not loaded: its dependencies are listed as ldd would list
+    them, and then the CUDA libraries among those are loaded.
 
     ``plugins`` and ``openers`` are glob patterns, relative to the folders in ``sys.path``.
     """
@@ -146,7 +147,12 @@ def _select_cuda_libraries(paths):
 
 def _load_and_describe(name, soname_or_path, expected_path):
     # type: (str, str, Optional[str]) -> Dict[str, Any]
-    """Load a library, and return its version and all its loaded copies, or the loader's error."""
+    """Load a CUDA library, and return its version and the path of each copy that is loaded.
+
+    If loading fails, return the dynamic loader's message as ``error`` instead. ``name`` is a short
+    name such as "cublas". ``expected_path`` is where the library's package installed it, if that is
+    known.
+    """
     try:
         version = library_versions.query_version(name, ctypes.CDLL(soname_or_path))
     except (OSError, AttributeError) as error:

@@ -2,8 +2,10 @@
 
 When one library, the "opener", opens another by name, the loader tries in order: the libraries
 already loaded, the opener's RPATH, LD_LIBRARY_PATH, the opener's RUNPATH, and the loader's cache
-(see ld.so(8)). If Python opened the library, the loader would not use the opener's RPATH or
-RUNPATH. So this module searches those two and LD_LIBRARY_PATH itself.
+(see ld.so(8)).
+
+A probe opens the library from Python instead, so the loader would not use the real opener's RPATH
+or RUNPATH. This module therefore searches those two and LD_LIBRARY_PATH itself.
 """
 
 import ctypes
@@ -66,7 +68,11 @@ def find_library(soname, openers=()):
 
 def trace_load_errors(path):
     # type: (str) -> List[str]
-    """Return the errors that loading this file would cause, except those about the driver."""
+    """Return the errors that loading this library would cause, without loading it.
+
+    Errors about the NVIDIA driver's libraries are left out, because an image need not have a
+    driver.
+    """
     exit_code, lines = _trace_loading(path, _list_undeclared_dependencies(path))
     if exit_code != 0:
         message = lines[-1] if lines else "the loader cannot read it"
@@ -88,11 +94,11 @@ def trace_load_errors(path):
 
 def _list_undeclared_dependencies(path):
     # type: (str) -> List[str]
-    """Return the LD_PRELOAD entries that the dynamic loader needs in order to trace a file.
+    """Return the libraries to put in LD_PRELOAD so that a file's dependencies can be listed.
 
-    They name each library that this process has loaded, and that the file takes symbols from
-    without listing it in DT_NEEDED. Old releases of ONNX Runtime remove CUDA's libraries from
-    DT_NEEDED, and the loader aborts unless those are preloaded.
+    A file may use symbols from a library that it does not declare in DT_NEEDED, as old releases of
+    ONNX Runtime do with CUDA's libraries. The dynamic loader then aborts unless that library is
+    preloaded. Only the libraries that this process has already loaded are returned.
     """
     try:
         with elf.open_elf(path) as file:
@@ -125,7 +131,11 @@ def _path_of_loaded(library):
 
 def _search_opener_paths(soname, openers):
     # type: (str, Sequence[str]) -> Optional[str]
-    """Search the openers' RPATH, then LD_LIBRARY_PATH, and then the openers' RUNPATH."""
+    """Return the path of the library ``soname`` in the first folder that has it, or None.
+
+    ``openers`` are the binaries that would open the library. Their RPATH is searched first, then
+    LD_LIBRARY_PATH, and then their RUNPATH.
+    """
     rpath_folders = []  # type: List[str]
     runpath_folders = []  # type: List[str]
     for opener in openers:
@@ -146,7 +156,7 @@ def _search_opener_paths(soname, openers):
 
 def _expand_search_path(search_path, opener):
     # type: (str, str) -> List[str]
-    """Split an RPATH or RUNPATH into folders, with $ORIGIN replaced by the opener's folder."""
+    """Split an RPATH or RUNPATH of the binary ``opener`` into folders, and expand $ORIGIN."""
     for origin in ("${ORIGIN}", "$ORIGIN"):
         search_path = search_path.replace(origin, os.path.dirname(opener))
     return search_path.split(":")

@@ -46,7 +46,11 @@ def find_library_owners(toolkit=None):
 
 def first_owner(owners, path):
     # type: (Dict[str, List[Owner]], str) -> Optional[str]
-    """Return the name of the first package that contains a library, or None if none does."""
+    """Return the name of the package that installed the library at ``path``, or None.
+
+    ``owners`` is the result of ``find_library_owners``. If several packages list the file, the
+    first is returned.
+    """
     if path not in owners:
         return None
     name, _ = owners[path][0]
@@ -77,7 +81,10 @@ def find_program_owners():
 
 def _find_module_libraries(module):
     # type: (str) -> Iterator[str]
-    """Yield the shared libraries of a top-level module: an extension module or a package."""
+    """Yield the paths of the shared libraries that belong to the top-level module of this name.
+
+    The module may itself be a shared library (``NAME.so``), or be a package that contains some.
+    """
     for path in distributions.find_on_import_path(module + ".*so"):
         yield path
     for root in distributions.find_on_import_path(module):
@@ -87,7 +94,7 @@ def _find_module_libraries(module):
 
 def walk_shared_libraries(root):
     # type: (str) -> Iterator[str]
-    """Yield every file under a folder that is named like a shared library."""
+    """Search a folder recursively, and yield each file that is named like a shared library."""
     for folder, _, file_names in os.walk(root):
         for name in file_names:
             if distributions.is_shared_library(name):
