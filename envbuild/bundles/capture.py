@@ -68,10 +68,10 @@ class ReproReport(Struct, frozen=True):
 def lock_for_repro(
     session: Session, request: Request | Lock, target: Target, *, upgrade: bool
 ) -> CachedLock:
-    """Lock a request as ``make`` does. If this machine's GPU cannot run it, ignore that GPU.
+    """Lock a request as ``make`` does. If no stack fits the detected GPU, lock without a target.
 
-    The mismatch may be the very bug that the user wants to report. A mismatch with a GPU that the
-    user named is still an error.
+    That incompatibility may be the very bug that the user wants to report. It is still an error
+    if the user named the GPU.
     """
     try:
         return session.lock(request, target, upgrade=upgrade)

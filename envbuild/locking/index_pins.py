@@ -103,8 +103,8 @@ def apply_index_pins(
 def _packages_unpinned_by_overrides(request: Request, matrix: Matrix) -> Collection[str]:
     """Return the packages that may come from any index, because the user overrides them.
 
-    ``--override name`` has that effect. An override with a version range, such as ``name<2``, does
-    not.
+    An override allows this if it has no version range (``name``, but not ``name<2``), or if its
+    marker matches no Python version.
     """
     return {
         override.name

@@ -9,7 +9,7 @@ from envbuild.matrix.schema import Framework, build_sort_key
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
 from envbuild.refresh.companions import find_companion_pairings
-from envbuild.refresh.cudnn import find_new_cudnn_rows
+from envbuild.refresh.cudnn_releases import find_new_cudnn_rows
 from envbuild.refresh.new_releases import (
     group_maintained_releases,
     list_releases,

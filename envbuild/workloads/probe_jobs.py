@@ -13,8 +13,8 @@ from .framework_modules import list_installed_frameworks, load_framework_module
 from .isolation import SLOW_TIME_LIMIT
 from .probes import (
     binaries,
-    driver_files,
     environment_inventory,
+    image_driver,
     imports,
     installed_contents,
     needed_libraries,
@@ -37,7 +37,7 @@ def run_environment_probes(reporter, plan, frameworks):
         job = functools.partial(environment_inventory.describe_environment, modules)
         reporter.run_job("census", job)
     if plan.get("driver files"):
-        reporter.run_job("driver files", driver_files.find_driver_files)
+        reporter.run_job("driver files", image_driver.find_driver_files)
 
 
 def _describe_python():

@@ -9,8 +9,8 @@ from distributed import Client
 from envbuild.certification.fleet.dispatch import POLL_SECONDS, REPLY_SECONDS, JobDispatcher
 from envbuild.certification.fleet.project_archive import write_fleet_archive
 from envbuild.certification.fleet.protocol import SchedulerLink
-from envbuild.certification.fleet.resources import job_resource_name, parse_gpu_resources
 from envbuild.certification.fleet.routing import WorkerInfo, Workers
+from envbuild.certification.fleet.worker_resources import job_resource_name, parse_gpu_resources
 from envbuild.certification.run.build_job import BuildJob, JobEvent
 from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine

@@ -12,8 +12,8 @@ from msgspec import structs
 
 from envbuild.certification.fleet.project_archive import unpack_fleet_archive
 from envbuild.certification.fleet.protocol import SchedulerLink
-from envbuild.certification.fleet.resources import declare_resources
 from envbuild.certification.fleet.transfer import download_archive
+from envbuild.certification.fleet.worker_resources import declare_resources
 from envbuild.certification.run.build_job import BuildJob, JobEvent, ResultEvent
 from envbuild.certification.run.local_executor import LocalExecutor
 from envbuild.util.errors import UnavailableError

@@ -20,7 +20,6 @@ from distributed import Client, Future
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.fleet.dask_worker import run_job_task
-from envbuild.certification.fleet.resources import job_resource_name
 from envbuild.certification.fleet.routing import (
     CellBatch,
     Workers,
@@ -28,6 +27,7 @@ from envbuild.certification.fleet.routing import (
     split_into_batches,
 )
 from envbuild.certification.fleet.transfer import ArchiveRequest, start_upload
+from envbuild.certification.fleet.worker_resources import job_resource_name
 from envbuild.certification.run.build_job import (
     BuildJob,
     JobEvent,

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from envbuild.cli.options.bundle import BundleOptions
+from envbuild.cli.options.bundle_options import BundleOptions
 from envbuild.cli.options.common import JsonOption
-from envbuild.cli.options.target import TargetOptions
+from envbuild.cli.options.target_options import TargetOptions
 from envbuild.cli.output.printing import (
     print_field,
     print_field_lines,

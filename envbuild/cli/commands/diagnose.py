@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from envbuild.cli.options.common import JsonOption
 from envbuild.cli.options.indexes import MirrorsOnlyOption
-from envbuild.cli.options.target import PlatformOption, TargetOptions
+from envbuild.cli.options.target_options import PlatformOption, TargetOptions
 from envbuild.cli.output.printing import print_json
 from envbuild.util.errors import BadInputError
 

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from envbuild.cli.options.common import JsonOption, complete_framework
 from envbuild.cli.options.indexes import MirrorsOnlyOption, TorchIndexOption
-from envbuild.cli.options.target import (
+from envbuild.cli.options.target_options import (
     TARGET_PANEL,
     CudaCompatOption,
     PlatformOption,

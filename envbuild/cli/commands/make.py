@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Context, Option
 
 from envbuild.cli.options.common import EngineOption, GpusOption, JsonOption
-from envbuild.cli.options.request import LockOptions, RequestOptions
+from envbuild.cli.options.request_options import LockOptions, RequestOptions
 from envbuild.cli.options.verification import LevelOptions
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Context, Option
 
 from envbuild.cli.options.common import EngineOption, ForceOption, JsonOption
-from envbuild.cli.options.request import LockOptions, RequestOptions
+from envbuild.cli.options.request_options import LockOptions, RequestOptions
 from envbuild.cli.output.printing import print_field, print_json, print_warnings
 from envbuild.util.errors import UnavailableError
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from envbuild.cli.options.bundle import BundleOptions
+from envbuild.cli.options.bundle_options import BundleOptions
 from envbuild.cli.options.common import JsonOption
 from envbuild.cli.output.printing import (
     mask_control_characters,

@@ -60,8 +60,9 @@ def report_command(
         bool,
         Option(
             "--check",
-            help="Exit with code 1 if a cell failed or was not run, or if none passed. By default "
-            "the exit code is 0 whenever the report is written.",
+            help="Exit with code 1 if any cell (one combination of versions on one target) "
+            "failed or was not run, or if no cell passed. Without this option, writing the report "
+            "exits with 0.",
         ),
     ] = False,
     force: ForceOption = False,

@@ -8,8 +8,13 @@ from typer import Option
 from typer.core import TyperCommand
 
 from envbuild.cli.options.common import EngineOption, ForceOption, GpusOption, JsonOption
-from envbuild.cli.options.request import CONTENTS_PANEL, EDITABLE_HELP, LockOptions, RequestOptions
-from envbuild.cli.options.sandbox import SandboxOptions
+from envbuild.cli.options.request_options import (
+    CONTENTS_PANEL,
+    EDITABLE_HELP,
+    LockOptions,
+    RequestOptions,
+)
+from envbuild.cli.options.sandbox_options import SandboxOptions
 from envbuild.cli.output.printing import print_json, print_utf8
 from envbuild.util.errors import BadInputError
 

@@ -3,7 +3,7 @@
 from typer import Context
 
 from envbuild.cli.options.common import JsonOption
-from envbuild.cli.options.request import RequestOptions
+from envbuild.cli.options.request_options import RequestOptions
 from envbuild.cli.output.printing import print_json
 
 

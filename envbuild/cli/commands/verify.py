@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from envbuild.cli.options.common import EngineOption, GpusOption, JsonOption
 from envbuild.cli.options.indexes import MirrorsOnlyOption
-from envbuild.cli.options.target import PlatformOption, TargetOptions
+from envbuild.cli.options.target_options import PlatformOption, TargetOptions
 from envbuild.cli.options.verification import IgnoreLockOption, LevelOptions
 from envbuild.util.errors import BadInputError
 
@@ -35,8 +35,8 @@ def verify_command(
         Option(
             "--python-path",
             metavar="PATH",
-            help="Path of the Python interpreter to verify, inside the image. If no image is "
-            "given, the path of an interpreter or an environment's folder on this machine. "
+            help="Python interpreter to verify. With an image, give its path inside the image. "
+            "Without one, give an interpreter or an environment's folder on this machine. "
             "Default: found automatically.",
         ),
     ] = None,

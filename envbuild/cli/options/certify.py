@@ -10,8 +10,8 @@ from typer import Option
 
 from envbuild.cli.options.common import EngineOption, ForceOption
 from envbuild.cli.options.fleet import FLEET_PANEL, ConnectionOptions, MachineOptions
-from envbuild.cli.options.request import IncludeOption, UpgradeOption
-from envbuild.cli.options.target import CudaCompatOption, TargetOptions
+from envbuild.cli.options.request_options import IncludeOption, UpgradeOption
+from envbuild.cli.options.target_options import CudaCompatOption, TargetOptions
 from envbuild.cli.options.verification import IgnoreLockOption, LevelOptions
 from envbuild.util.errors import BadInputError
 

@@ -57,8 +57,8 @@ MirrorsOnlyOption = Annotated[
     bool,
     Option(
         "--mirrors-only",
-        help="Use only the package indexes and mirrors that pip, uv, conda and apt are configured "
-        "for, and not PyTorch's index or Docker Hub. ENVBUILD_MIRRORS_ONLY=1 does the same.",
+        help="Download only from the indexes and mirrors configured in pip, uv, conda and apt. "
+        "Do not fall back to PyTorch's index or Docker Hub. Same as ENVBUILD_MIRRORS_ONLY=1.",
         rich_help_panel=_PANEL,
     ),
 ]

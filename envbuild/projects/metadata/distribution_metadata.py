@@ -19,7 +19,7 @@ _MAX_METADATA_BYTES = 2**24
 
 
 class DistributionMetadata(msgspec.Struct, frozen=True):
-    """What a solver needs to know about one file. The cache stores it as JSON."""
+    """The metadata of a wheel or sdist that the dependency solver needs. It is cached as JSON."""
 
     requirements: tuple[str, ...] = msgspec.field(name="requires")
     extras: tuple[str, ...]

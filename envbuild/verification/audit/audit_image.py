@@ -13,7 +13,12 @@ from envbuild.model.certificate import Check
 from envbuild.model.target import Machine, SupportedTargets, Target
 from envbuild.model.verdict import combine_verdicts
 from envbuild.nvidia import drivers, forward_compatibility
-from envbuild.verification.audit import driver_checks, framework_kernels, imports, package_kernels
+from envbuild.verification.audit import (
+    driver_checks,
+    framework_kernels,
+    import_checks,
+    package_kernels,
+)
 from envbuild.verification.audit.cuda_compat import check_compat_driver
 from envbuild.verification.audit.cuda_libraries import check_cuda_libraries
 from envbuild.verification.audit.device_code import read_binaries
@@ -100,7 +105,7 @@ def _generate_checks(
     has_gpu_code = bool(frameworks or gpu_packages)
 
     for info in frameworks:
-        yield imports.check_framework_import(info, inspected, observations)
+        yield import_checks.check_framework_import(info, inspected, observations)
     yield from inspected.discovery_checks
     if frameworks:
         yield check_cuda_libraries(inspected, observations)
@@ -140,9 +145,9 @@ def _generate_checks(
 
     for info in frameworks:
         if read_import_report(info.name, observations):
-            yield from imports.check_extensions(info, inspected.requested, observations)
+            yield from import_checks.check_extensions(info, inspected.requested, observations)
     for name in dict.fromkeys([*inspected.requested, *gpu_packages]):
-        yield imports.check_package_import(
+        yield import_checks.check_package_import(
             name, inspected, observations, has_driver=conditions.has_gpu
         )
 

@@ -184,7 +184,7 @@ class CupyAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return other common ways to multiply matrices, each with its name."""
+        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
         return [
             ("cupy.dot", networks.from_operation(self.cupy.dot)),
             ("the @ operator", networks.at_operator),

@@ -135,7 +135,7 @@ class JaxAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return other common ways to multiply matrices, each with its name."""
+        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
         return [
             ("jax.numpy.dot", networks.from_operation(self.jax.numpy.dot)),
             ("jax.numpy.einsum", lambda _, *pair: self.jax.numpy.einsum("ij,jk->ik", *pair)),
@@ -144,7 +144,7 @@ class JaxAdapter(Adapter):
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return other common ways to convolve, each with its name."""
+        """Return the ways to convolve besides ``conv``, as (name, network) pairs."""
 
         def general_convolution(_, images, filters):
             # type: (Any, Any, Any) -> Any

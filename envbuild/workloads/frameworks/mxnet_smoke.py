@@ -90,7 +90,7 @@ class MXNetAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return other common ways to multiply matrices, each with its name."""
+        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
 
         def dense(_, left, right):
             # type: (Any, Any, Any) -> Any

@@ -197,7 +197,7 @@ class TensorFlowAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return other common ways to multiply matrices, each with its name."""
+        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
         products = []  # type: NamedNetworks
         products.append(("tf.einsum", lambda _, *pair: self.tf.einsum("ij,jk->ik", *pair)))
         if hasattr(self.tf.Tensor, "__matmul__"):
@@ -206,7 +206,7 @@ class TensorFlowAdapter(Adapter):
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return other common ways to convolve, each with its name."""
+        """Return the ways to convolve besides ``conv``, as (name, network) pairs."""
 
         def general_convolution(_, images, filters):
             # type: (Any, Any, Any) -> Any

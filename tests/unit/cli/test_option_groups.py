@@ -10,7 +10,7 @@ from typer.main import get_command
 
 from envbuild.cli.app import create_app
 from envbuild.cli.options.groups import expand_option_groups
-from envbuild.cli.options.request import RequestOptions
+from envbuild.cli.options.request_options import RequestOptions
 from envbuild.model.request import Request
 
 COMMANDS = get_command(create_app()).commands

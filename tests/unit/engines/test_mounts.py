@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.cli.options.sandbox import SandboxOptions
+from envbuild.cli.options.sandbox_options import SandboxOptions
 from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.container_job import ContainerJob
 

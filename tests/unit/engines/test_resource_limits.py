@@ -2,7 +2,7 @@
 
 import pytest
 
-from envbuild.cli.options.sandbox import parse_memory_size
+from envbuild.cli.options.sandbox_options import parse_memory_size
 from envbuild.engines.resource_limits import ResourceLimits
 from tests.support.bundles import SAMPLE
 

@@ -5,8 +5,8 @@ from envbuild.certification.fleet.protocol import (
     TlsFiles,
     parse_scheduler_link,
 )
-from envbuild.certification.fleet.resources import declare_resources, parse_gpu_resources
 from envbuild.certification.fleet.routing import WorkerInfo, split_into_batches
+from envbuild.certification.fleet.worker_resources import declare_resources, parse_gpu_resources
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.machines import parse_machine

@@ -11,7 +11,7 @@ from envbuild.nvidia.machines import parse_machine
 from envbuild.pipeline import Session
 from envbuild.verification.audit.cuda_compat import find_compat_series
 from envbuild.verification.observations import Observations
-from envbuild.workloads.probes import driver_files
+from envbuild.workloads.probes import image_driver
 from tests.support.gpu import compile_library
 from tests.unit.verification.observed import TORCH, Found, Seen
 
@@ -143,10 +143,10 @@ def test_the_probe_tells_a_compatibility_driver_from_the_hosts(tmp_path, monkeyp
         library = compile_library(tmp_path / folder / f"libcuda.so.{number}", "")
         library.with_name("libcuda.so.1").symlink_to(library.name)
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}/compat/:{tmp_path}/host")
-    assert driver_files.find_driver_files()["compat_folders"] == {f"{tmp_path}/compat": "575.57.08"}
+    assert image_driver.find_driver_files()["compat_folders"] == {f"{tmp_path}/compat": "575.57.08"}
 
 
 def test_one_that_ldconfig_knows_counts_like_one_in_the_toolkits_folder(tmp_path, monkeypatch):
     library = compile_library(tmp_path / "compat/libcuda.so.575.57.08", "")
-    monkeypatch.setattr(driver_files.loader, "find_library", {"libcuda.so.1": str(library)}.get)
-    assert "575.57.08" in driver_files.find_driver_files()["compat"]
+    monkeypatch.setattr(image_driver.loader, "find_library", {"libcuda.so.1": str(library)}.get)
+    assert "575.57.08" in image_driver.find_driver_files()["compat"]

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from envbuild.cli.options.common import complete_framework
 from envbuild.cli.options.indexes import IndexOptions
-from envbuild.cli.options.target import CudaCompatOption, PlatformOption, TargetOptions
+from envbuild.cli.options.target_options import CudaCompatOption, PlatformOption, TargetOptions
 
 if TYPE_CHECKING:
     from envbuild.inputs.arguments import BuildArguments

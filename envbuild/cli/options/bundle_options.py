@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 from envbuild.cli.options.common import EngineOption, GpusOption
 from envbuild.cli.options.indexes import IndexOptions
-from envbuild.cli.options.sandbox import ResourceLimitOptions, SandboxOptions
-from envbuild.cli.options.target import TargetOptions
+from envbuild.cli.options.sandbox_options import ResourceLimitOptions, SandboxOptions
+from envbuild.cli.options.target_options import TargetOptions
 
 if TYPE_CHECKING:
     from envbuild.bundles.bundle import Bundle
