@@ -152,7 +152,7 @@ def test_one_image_is_certified_on_every_target(project, small):
 
 @large
 def test_finished_images_go_when_the_disk_is_low_but_not_those_that_make_gave(project, small):
-    made = project.user.json("make", *small)["image"]["ref"]
+    made = project.user.json("make", *small, "--no-project")["image"]["ref"]
     for version in ("4.0", "5.0"):
         project.server.add("ebtest-cell", version)
     project.write(["4.0", "5.0"], ["T4"])
