@@ -113,8 +113,8 @@ def _normalize_line(line: str) -> str:
 def _normalize_path(match: re.Match[str]) -> str:
     """Replace a path's folder with ``<path>``, so ``/data/a.csv`` becomes ``<path>a.csv``.
 
-    The file name is kept because it says what the error is about. A name that looks generated, such
-    as ``tmpx81k``, is dropped too.
+    The file name is kept because it says what the error is about, unless it looks generated:
+    ``/tmp/tmpx81k`` becomes ``<path>``.
     """
     folder, _, name = match[0].replace("\\", "/").rstrip("/.").rpartition("/")
     is_generated = folder.endswith("tmp") or name.startswith("tmp") or re.search(r"\d", name)

@@ -21,7 +21,7 @@ from envbuild.certification.reports.safe_text import format_count
 from envbuild.engines.container_job import WORK_DIR, ContainerJob, TailSize
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.images import Image
 from envbuild.engines.mounts import Volume
 from envbuild.engines.resource_limits import RECORD_ON_EXIT, LimitName, ResourceLimits

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from docker.types import LogConfig, Mount
 
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.mounts import Volume, safe_path, volume_argument
 from envbuild.engines.resource_limits import COUNTERS_FILE, LimitName, ResourceLimits
 from envbuild.util.scratch_folders import scratch_folder

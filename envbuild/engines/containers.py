@@ -28,7 +28,7 @@ from envbuild.engines.container_owner import (
     new_container_name,
     owner_labels,
 )
-from envbuild.engines.gpu.gpu_access import NO_GPUS
+from envbuild.engines.gpu.gpu_request import NO_GPUS
 from envbuild.engines.images import ImageOperations
 from envbuild.engines.resource_limits import COUNTERS_FILE, PRINT_CGROUP, LimitName, ResourceLimits
 from envbuild.util.errors import UnavailableError

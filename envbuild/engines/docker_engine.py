@@ -18,7 +18,7 @@ from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.conda_tools import install_tool
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuMethod
+from envbuild.engines.gpu.gpu_request import GpuMethod
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.util.errors import BadInputError, UnavailableError

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.containers import ContainerOperations
-from envbuild.engines.gpu.gpu_access import GpuMethod
+from envbuild.engines.gpu.gpu_request import GpuMethod
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import run_streaming

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from envbuild.engines.container_owner import new_container_name
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.mounts import Volume, bind_flag, safe_path, volume_argument
 from envbuild.util.process import run_captured
 

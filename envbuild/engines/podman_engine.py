@@ -18,7 +18,7 @@ import docker
 from envbuild.engines.build_spec import BUILD_TIMESTAMP, BuildSpec
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuMethod
+from envbuild.engines.gpu.gpu_request import GpuMethod
 from envbuild.engines.mounts import CSV_CHARACTERS, safe_path
 from envbuild.engines.podman_cleanup import clean_build_tmp
 from envbuild.engines.podman_service import IDLE_TIMEOUT_SECONDS, PodmanService

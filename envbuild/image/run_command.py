@@ -6,7 +6,7 @@ from pathlib import Path
 
 from envbuild.engines.container_job import WORK_DIR
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import NO_GPUS, GpuRequest
+from envbuild.engines.gpu.gpu_request import NO_GPUS, GpuRequest
 from envbuild.engines.gpu.pass_through import (
     DRIVER_HINT,
     TOOLKIT_HINT,

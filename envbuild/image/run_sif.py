@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from envbuild.engines.container_job import WORK_DIR
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.interactive import INTERRUPT_GRACE_SECONDS, shell_exit_code
 from envbuild.engines.mounts import quote_csv_field, safe_path
 from envbuild.engines.sif_container import UNSAFE_IN_SIF_MOUNTS, SifImage, SifLaunch

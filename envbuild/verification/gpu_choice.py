@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.gpu.pass_through import DRIVER_HINT, TOOLKIT_HINT, blames_driver
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix

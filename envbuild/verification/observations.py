@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from envbuild.diagnosis.logs.diagnose_log import find_definite_cause
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.matrix.causes import Cause
 from envbuild.model.certificate import Check, failed_check
 from envbuild.util.process import last_line

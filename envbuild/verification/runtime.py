@@ -19,7 +19,7 @@ from envbuild.engines.apptainer import last_apptainer_error
 from envbuild.engines.container_job import ContainerJob, ContainerResult
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.gpu.pass_through import (
     GpuPassThrough,
     container_nvidia_smi,

@@ -81,9 +81,10 @@ def test_each_engine_loads_the_others_file(docker, embedded, small, tmp_path):
     for sender, recipient in ((docker, embedded), (embedded, docker)):
         name = f"sent:{sender.env['ENVBUILD_ENGINE']}"
         made = sender.json("make", *small, "--tag", name)["image"]
-        sender("export", name, "-o", tmp_path / "sent.tar")
+        archive = tmp_path / f"{sender.env['ENVBUILD_ENGINE']}.tar"
+        sender("export", name, "-o", archive)
         script = "import sys; from envbuild import find_engine; find_engine().load(sys.argv[1])"
-        recipient.run(sys.executable, "-c", script, tmp_path / "sent.tar")
+        recipient.run(sys.executable, "-c", script, archive)
         found = recipient.json("verify", name)
         assert (found["level"], found["image"]) == ("built", made)
         sender.engine("rmi", name)

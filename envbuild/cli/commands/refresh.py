@@ -34,8 +34,8 @@ def refresh_command(
         Option(
             "--matrix",
             metavar="DIR",
-            help="For maintainers: add the new releases to the compatibility matrix files in this "
-            "folder. By default they are saved in envbuild's cache.",
+            help="For maintainers: folder of compatibility matrix files to add the new releases "
+            "to. Default: save the new releases in envbuild's cache.",
         ),
     ] = None,
     index_url: IndexUrlOption = None,

@@ -35,8 +35,8 @@ def verify_command(
         Option(
             "--python-path",
             metavar="PATH",
-            help="Python interpreter to verify. With an image, give its path inside the image. "
-            "Without one, give an interpreter or an environment's folder on this machine. "
+            help="Python interpreter to verify. For an image, give the path inside the image. If "
+            "you name no image, give an interpreter or an environment's folder on this machine. "
             "Default: found automatically.",
         ),
     ] = None,

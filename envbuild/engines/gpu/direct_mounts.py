@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from envbuild.engines.engine import Engine
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.target import Machine

@@ -9,7 +9,7 @@ from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.direct_mounts import make_direct_request
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import smi_query

@@ -184,7 +184,7 @@ class CupyAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
         return [
             ("cupy.dot", networks.from_operation(self.cupy.dot)),
             ("the @ operator", networks.at_operator),

@@ -135,7 +135,7 @@ class JaxAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
         return [
             ("jax.numpy.dot", networks.from_operation(self.jax.numpy.dot)),
             ("jax.numpy.einsum", lambda _, *pair: self.jax.numpy.einsum("ij,jk->ik", *pair)),
@@ -144,7 +144,7 @@ class JaxAdapter(Adapter):
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return the ways to convolve besides ``conv``, as (name, network) pairs."""
+        """Return the convolution functions besides ``conv``, as (name, function) pairs."""
 
         def general_convolution(_, images, filters):
             # type: (Any, Any, Any) -> Any

@@ -90,7 +90,7 @@ class MXNetAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
 
         def dense(_, left, right):
             # type: (Any, Any, Any) -> Any

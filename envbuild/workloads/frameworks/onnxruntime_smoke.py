@@ -130,7 +130,7 @@ class OnnxRuntimeAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
         return [("Gemm", lambda _, left, right: self.model.add_node("Gemm", left, right))]
 
     def elementwise(self):

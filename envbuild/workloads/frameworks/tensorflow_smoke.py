@@ -197,7 +197,7 @@ class TensorFlowAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
         products = []  # type: NamedNetworks
         products.append(("tf.einsum", lambda _, *pair: self.tf.einsum("ij,jk->ik", *pair)))
         if hasattr(self.tf.Tensor, "__matmul__"):
@@ -206,7 +206,7 @@ class TensorFlowAdapter(Adapter):
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return the ways to convolve besides ``conv``, as (name, network) pairs."""
+        """Return the convolution functions besides ``conv``, as (name, function) pairs."""
 
         def general_convolution(_, images, filters):
             # type: (Any, Any, Any) -> Any

@@ -114,7 +114,7 @@ class TorchAdapter(Adapter):
 
     def other_products(self):
         # type: () -> NamedNetworks
-        """Return the ways to multiply matrices besides ``matmul``, as (name, network) pairs."""
+        """Return the matrix product functions besides ``matmul``, as (name, function) pairs."""
         torch = self.torch
         return [
             ("torch.matmul", networks.from_operation(torch.matmul)),
@@ -127,7 +127,7 @@ class TorchAdapter(Adapter):
 
     def other_convolutions(self):
         # type: () -> NamedNetworks
-        """Return the ways to convolve besides ``conv``, as (name, network) pairs."""
+        """Return the convolution functions besides ``conv``, as (name, function) pairs."""
 
         def conv_layer(_, images, filters):
             # type: (Any, Any, Any) -> Any

@@ -6,7 +6,7 @@ import pytest
 from envbuild.engines.container_job import ContainerResult
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.gpu import direct_mounts
-from envbuild.engines.gpu.gpu_access import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.gpu.pass_through import find_pass_through
 from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.matrix.tables import load_matrix
