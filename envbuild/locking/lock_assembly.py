@@ -71,9 +71,10 @@ def validate_lock(lock: Lock, origin: str = _FROM_INDEXES) -> Lock:
 def framework_variables(parts: Sequence[StackPart], requested: Collection[str]) -> dict[str, str]:
     """Return the environment variables that the frameworks need in an image.
 
-    ``requested`` names the packages that the user asked for. Some variables are set only for one of
-    them, such as the variable that selects Keras's backend. If two frameworks set the same
-    variable, the first framework's value is used.
+    ``requested`` names the packages that the user asked for. Some variables are set only if a
+    particular package is requested: Keras gets the variable that selects its backend.
+
+    If two frameworks set the same variable, the first framework's value is used.
     """
     variables: dict[str, str] = {}
     for framework, build in reversed(parts):

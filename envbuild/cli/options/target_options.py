@@ -57,8 +57,8 @@ class TargetOptions:
             "--gpu",
             metavar="GPU",
             help="GPU that the image must run on, by name (T4, rtx4090) or compute capability "
-            "(8.6). Repeatable. Default: this machine's GPUs. If the command has --project, "
-            "the targets in the project file come first.",
+            "(8.6). Repeatable. Default: the project file's targets, if the command reads one "
+            "that lists any. Otherwise, this machine's GPUs.",
             autocompletion=complete_gpu,
             rich_help_panel=TARGET_PANEL,
         ),

@@ -117,8 +117,8 @@ def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) ->
 def check_build_options(entries: Iterable[LockedFile], request: Request) -> list[str]:
     """Check ``--build-network`` and ``--build-env`` against the packages built from source.
 
-    Raise ``BadInputError`` if ``--build-network`` names any other package. Return a note if
-    ``--build-env`` is given and nothing is built.
+    Raise ``BadInputError`` if ``--build-network`` names a package that is not built from source.
+    Return a note if ``--build-env`` is given but no package is built from source.
     """
     built = [entry.name for entry in entries if entry.recipe]
     for name in request.build_network:
