@@ -38,13 +38,16 @@ def test_a_build_that_ends_while_it_stores_a_layer_leaves_no_copy(embedded, tmp_
     step = f"RUN head -c 200M /dev/zero > /{uuid.uuid4()}"
     (tmp_path / "Dockerfile").write_text(f"FROM {base}\n{step}\n")
     temporary = Path(embedded.env["ENVBUILD_HOME"], "data/engine/tmp")
+    # The test of a Podman on PATH borrows this engine, and keeps a folder here.
+    folders_of_other_tests = set(temporary.glob("envbuild-*"))
     with replace(embedded, program=(sys.executable, "-c", BUILD)).start(tmp_path) as process:
         eventually(lambda: any(temporary.glob("container_images_*/*")), process)
         getattr(process, ending)()
         process.communicate()
     if ending == "kill":
         embedded("prune")
-    assert [path.name for path in temporary.iterdir() if "cache" not in path.name] == []
+    leftovers = set(temporary.iterdir()) - folders_of_other_tests
+    assert [path.name for path in leftovers if "cache" not in path.name] == []
 
 
 def test_a_full_disk_is_not_blamed_on_conda_forge(tmp_path):
