@@ -10,10 +10,10 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from envbuild.util.errors import quoted
+from envbuild.util.file_writing import FileContent
 
 MAX_ENTRIES = 10_000
 MAX_NAME_LENGTH = 1000
@@ -35,9 +35,6 @@ _DAMAGE_ERRORS = (
     RuntimeError,
 )
 _DAMAGED = "it is damaged, or cut short"
-
-FileContent = bytes | Path
-"""The content of a file: its bytes, or for a large file, the path to read them from."""
 
 
 class InvalidArchiveError(Exception):

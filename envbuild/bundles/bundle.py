@@ -13,19 +13,14 @@ from typing import IO, NamedTuple
 import msgspec
 
 from envbuild.bundles import layout
-from envbuild.bundles.archive import (
-    CHUNK_SIZE,
-    ArchiveEntry,
-    FileContent,
-    InvalidArchiveError,
-    read_entries,
-)
+from envbuild.bundles.archive import CHUNK_SIZE, ArchiveEntry, InvalidArchiveError, read_entries
 from envbuild.bundles.failure import summarize_result
 from envbuild.bundles.layout import CHECKSUMS_FILE, FILES_FOLDER, RECORD_FILE
 from envbuild.bundles.record import SCHEMA, BundleRecord, CommandResult
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
 from envbuild.model.lock import Lock, parse_lock
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
+from envbuild.util.file_writing import FileContent
 from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import human_size
 from envbuild.util.textfile import decode_versioned_json

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from envbuild.bundles import layout
-from envbuild.bundles.archive import FileContent, write_archive
+from envbuild.bundles.archive import write_archive
 from envbuild.bundles.bundled_packages import find_packages_to_bundle
 from envbuild.bundles.draft import BundleDraft
 from envbuild.bundles.failure import summarize_result
@@ -37,6 +37,7 @@ from envbuild.pipeline import BuildOptions, CachedLock, Session
 from envbuild.projects.files.file_selection import Omission
 from envbuild.projects.files.missing_files import find_missing_files, include_hint
 from envbuild.util.errors import BadInputError
+from envbuild.util.file_writing import FileContent
 from envbuild.util.paths import require_free_space
 from envbuild.util.progress import human_size
 from envbuild.util.scratch_folders import scratch_folder

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from envbuild.bundles.archive import CHUNK_SIZE, FileContent
+from envbuild.bundles.archive import CHUNK_SIZE
 from envbuild.bundles.redaction import Redactor
 from envbuild.bundles.spool import MAX_IN_MEMORY, Spool
 from envbuild.util.errors import BadInputError, is_disk_full, quoted
+from envbuild.util.file_writing import FileContent
 from envbuild.util.secret_files import is_private_key
 
 _MAX_SECRET_LENGTH = 2**15

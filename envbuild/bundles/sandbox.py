@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from envbuild.bundles.archive import FileContent, content_size, open_content
+from envbuild.bundles.archive import content_size, open_content
 from envbuild.bundles.failure import TRUNCATION_NOTICE, summarize_result
 from envbuild.bundles.layout import list_parent_folders
 from envbuild.bundles.record import CommandResult, RecordedCommand
@@ -29,6 +29,7 @@ from envbuild.model.target import Machine
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.pipeline import Session
 from envbuild.util.errors import UnavailableError
+from envbuild.util.file_writing import FileContent
 from envbuild.util.progress import Progress
 from envbuild.verification.runtime import ImageRuntime
 
