@@ -13,7 +13,8 @@ from typing import NamedTuple
 import msgspec
 
 from envbuild.indexes.conda_forge import format_package_list
-from envbuild.model.lock import BuildRecipe, CondaPackage, Layer, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import BuildRecipe, Layer, Lock, LockedFile
 
 _PYTHON_PREFIX = "/opt/env"
 _CUDA_PREFIX = "/opt/cuda"

@@ -20,7 +20,8 @@ from envbuild.indexes.http import HashMismatchError, HttpClient, find_cached_dow
 from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel, sha256_of
 from envbuild.indexes.python_index import PackageIndexes, find_pytorch_index_url
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import CondaPackage, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.paths import cache_dir, require_free_space
 from envbuild.util.progress import Progress

@@ -15,7 +15,7 @@ from envbuild.indexes.cache_recovery import run_with_cache_recovery
 from envbuild.indexes.download_errors import make_download_error, reports_no_solution
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
-from envbuild.model.lock import CondaPackage
+from envbuild.model.conda_package import CondaPackage
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.process import last_line, run_captured, run_streaming

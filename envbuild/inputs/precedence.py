@@ -21,6 +21,20 @@ from envbuild.model.requirement import marker_applies
 from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
+# The fields of a Request that the -r files add to.
+_LISTS_IN_FILES = (
+    "requirements",
+    "constraints",
+    "hashes",
+    "apt",
+    "conda",
+    "channels",
+    "variables",
+    "no_binary",
+    "pins",
+    "conda_pins",
+)
+
 
 def merge_request(
     project: Request,
@@ -39,10 +53,8 @@ def merge_request(
     """
     project = _drop_replaced_values(project, files, typed, matrix)
     values = _merge_fields(project, typed)
-    values["requirements"] += files.requirements
-    values["constraints"] += files.constraints
-    values["hashes"] += files.hashes
-    values["apt"] += files.apt
+    for name in _LISTS_IN_FILES:
+        values[name] += getattr(files, name)
     # The last override of a package wins. Those of -r files go first, so that both the project file
     # and the command line can replace them.
     values["overrides"] = [*files.overrides, *values["overrides"]]

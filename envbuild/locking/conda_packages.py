@@ -11,7 +11,7 @@ from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.settings import Sources
 from envbuild.locking.solvers.wheel_tags import python_abi_tag
 from envbuild.matrix.versions import version_series
-from envbuild.model.lock import CondaPackage
+from envbuild.model.conda_package import CondaPackage
 from envbuild.model.platform import DEFAULT_PLATFORM
 
 COMPAT_DRIVER_PACKAGE = "cuda-compat-impl"

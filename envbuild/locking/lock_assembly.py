@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 import msgspec
 
 from envbuild.matrix.tables import Matrix
-from envbuild.model.lock import CondaPackage, Lock, LockedFile, parse_lock
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile, parse_lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack, StackPart
 from envbuild.nvidia.packages import is_cudnn_wheel

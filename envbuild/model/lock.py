@@ -14,6 +14,8 @@ from msgspec import Meta, Struct
 
 from envbuild.matrix.schema import Series, Variables
 from envbuild.matrix.tables import Matrix
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.file_fields import Sha256, Size
 from envbuild.model.image_names import IMAGE_NAME
 from envbuild.model.platform import Platform, parse_platform
 from envbuild.model.request import APT_PACKAGE, VARIABLE_NAME, VARIABLE_VALUE
@@ -44,20 +46,6 @@ _RelativeFolder = Annotated[str, Meta(pattern=r"^(?!/)(?!(.*/)?\.\.(/|\Z))[^\x00
 _Requirement = Annotated[str, Meta(pattern=r"""^[A-Za-z0-9][\w.,;<>=!~*+"'()\[\] -]{0,500}\Z""")]
 _URL = r"^((git\+)?https?|git\+(ssh|git))://[A-Za-z0-9._~:/?@!&()*+,=%\[\]-]+\Z"
 Variant = Annotated[str, Meta(pattern=r"^cu[0-9]{2,4}\Z")]
-Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-Size = Annotated[int, Meta(ge=0)]
-_CONDA_FILE = r"^[a-z0-9_][a-z0-9._-]*-[A-Za-z0-9._+!]+-[A-Za-z0-9._+]+\.(conda|tar\.bz2)\Z"
-
-
-class CondaPackage(Struct, frozen=True, forbid_unknown_fields=True):
-    """A conda package that a lock pins by its file name and hash."""
-
-    name: Annotated[str, Meta(pattern=r"^[a-z0-9_][a-z0-9._-]*\Z")]
-    version: Annotated[str, Meta(pattern=r"^[A-Za-z0-9._+!]+\Z")]
-    subdir: Literal["linux-64", "linux-aarch64", "noarch", "osx-64", "osx-arm64"]
-    file: Annotated[str, Meta(pattern=_CONDA_FILE, max_length=250)]
-    sha256: Sha256
-    size: Size
 
 
 class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

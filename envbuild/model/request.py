@@ -65,6 +65,18 @@ class Request(Struct, frozen=True):
     """The packages that may use the network while they are built."""
     include: tuple[str, ...] = ()
     """Absolute paths of files to copy with a local package, although an ignore file lists them."""
+    conda: tuple[str, ...] = ()
+    """The conda packages to install, as match specs such as ``openmm>=8``."""
+    channels: tuple[str, ...] = ()
+    """The conda channels to search, with the highest priority first."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """Environment variables to set in the image, from the ``variables:`` of a conda file."""
+    no_binary: tuple[str, ...] = ()
+    """The packages to build from source even if they have a wheel."""
+    pins: tuple[str, ...] = ()
+    """The versions in another tool's lock, such as ``uv.lock``, written as constraints."""
+    conda_pins: tuple[str, ...] = ()
+    """The conda packages in another tool's lock, such as ``pixi.lock``, as exact match specs."""
 
     @classmethod
     def parse(
@@ -86,6 +98,12 @@ class Request(Struct, frozen=True):
         build_env: Iterable[str] = (),
         build_network: Iterable[str] = (),
         include: Iterable[str | Path] = (),
+        conda: Iterable[str] = (),
+        channels: Iterable[str] = (),
+        variables: Iterable[tuple[str, str]] = (),
+        no_binary: Iterable[str] = (),
+        pins: Iterable[str] = (),
+        conda_pins: Iterable[str] = (),
     ) -> Self:
         """Validate and normalise the user's values, and return them as a request.
 
@@ -116,6 +134,12 @@ class Request(Struct, frozen=True):
                 sorted({canonicalize_name(name.strip()) for name in build_network})
             ),
             include=tuple(dict.fromkeys(map(os.path.abspath, include))),
+            conda=tuple(dict.fromkeys(conda)),
+            channels=tuple(dict.fromkeys(channels)),
+            variables=tuple(sorted(dict(variables).items())),
+            no_binary=tuple(sorted({canonicalize_name(name.strip()) for name in no_binary})),
+            pins=_normalize_requirements(pins),
+            conda_pins=tuple(dict.fromkeys(conda_pins)),
         )
 
     def without_packages(self) -> "Request":

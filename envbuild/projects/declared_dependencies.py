@@ -17,6 +17,12 @@ class DeclaredDependencies:
     overrides: list[str] = field(default_factory=list)
     indexes: list[ProjectIndex] = field(default_factory=list)
     apt: list[str] = field(default_factory=list)
+    conda: list[str] = field(default_factory=list)
+    channels: list[str] = field(default_factory=list)
+    variables: list[tuple[str, str]] = field(default_factory=list)
+    no_binary: list[str] = field(default_factory=list)
+    pins: list[str] = field(default_factory=list)
+    conda_pins: list[str] = field(default_factory=list)
     requires_python: str | None = None
     cuda: str | None = None
     cudnn: str | None = None

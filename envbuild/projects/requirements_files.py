@@ -61,6 +61,12 @@ class RequirementsFiles:
     hashes: list[tuple[str, str]] = field(default_factory=list)
     """Pairs of a package name and a sha256 digest."""
     apt: list[str] = field(default_factory=list)
+    conda: list[str] = field(default_factory=list)
+    channels: list[str] = field(default_factory=list)
+    variables: list[tuple[str, str]] = field(default_factory=list)
+    no_binary: list[str] = field(default_factory=list)
+    pins: list[str] = field(default_factory=list)
+    conda_pins: list[str] = field(default_factory=list)
     requires_python: list[str] = field(default_factory=list)
     cuda: str | None = None
     cudnn: str | None = None
@@ -180,6 +186,12 @@ class _RequirementsReader:
         contents.constraints += Request.parse(constraints=declared.constraints).constraints
         contents.overrides += Request.parse(overrides=declared.overrides).overrides
         contents.apt += declared.apt
+        contents.conda += declared.conda
+        contents.channels += declared.channels
+        contents.variables += declared.variables
+        contents.no_binary += declared.no_binary
+        contents.pins += declared.pins
+        contents.conda_pins += declared.conda_pins
         contents.indexes += declared.indexes
         if declared.requires_python and declared.requires_python.strip():
             contents.requires_python.append(parse_python_range(declared.requires_python))

@@ -15,7 +15,8 @@ from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.image.debian_packages import DebianPackage, list_debian_packages
 from envbuild.image.render_context import LOCK_IN_IMAGE
-from envbuild.model.lock import CondaPackage, Lock, LockedFile, parse_lock
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile, parse_lock
 from envbuild.util.errors import BadInputError
 
 Component = dict[str, Any]

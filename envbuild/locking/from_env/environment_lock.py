@@ -35,7 +35,8 @@ from envbuild.locking.update.relock import relock
 from envbuild.locking.update.requested_changes import locked_python_release
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series
-from envbuild.model.lock import CondaPackage, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.request import Request
 from envbuild.model.stack import StackPart
 from envbuild.model.target import Target

@@ -12,7 +12,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import solve_without_dependencies
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import version_series
-from envbuild.model.lock import CondaPackage
+from envbuild.model.conda_package import CondaPackage
 from envbuild.util.errors import BadInputError
 
 TOOLKIT_PACKAGES = ("cudatoolkit", "cudnn", "nccl")

@@ -6,7 +6,8 @@ from envbuild.indexes.settings import Sources
 from envbuild.locking.solvers.interface import ConflictError
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
-from envbuild.model.lock import CondaPackage, Lock
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.stack import Stack, find_stack_parts
 from envbuild.model.target import Target

@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from envbuild.locking.update.requested_changes import locked_python_release
-from envbuild.model.lock import CondaPackage, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile
 
 _LockedPackage = LockedFile | CondaPackage
 

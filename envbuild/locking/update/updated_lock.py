@@ -27,7 +27,8 @@ from envbuild.locking.solvers.interface import ConflictError
 from envbuild.locking.update.requested_changes import locked_python_release
 from envbuild.locking.update.wheels import UpdatedFiles, WheelUpdate
 from envbuild.matrix.versions import parse_version
-from envbuild.model.lock import CondaPackage, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.target import Machine, Target
 from envbuild.util.errors import BadInputError
 

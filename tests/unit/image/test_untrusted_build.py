@@ -15,7 +15,8 @@ from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import find_pytorch_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_shipped_matrix
-from envbuild.model.lock import CondaPackage, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import LockedFile
 from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
 from tests.support.wheels import Index, write_wheel

@@ -4,7 +4,8 @@ from msgspec import structs
 
 from envbuild.matrix.tables import load_shipped_matrix
 from envbuild.model.certificate import ImageName, Level, VerificationHost
-from envbuild.model.lock import CondaPackage, Lock, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
 from envbuild.verification.audit.audit_image import ProbeConditions

@@ -4,7 +4,8 @@ import pytest
 from msgspec import structs
 
 from envbuild.matrix.tables import load_matrix
-from envbuild.model.lock import CondaPackage, LockedFile
+from envbuild.model.conda_package import CondaPackage
+from envbuild.model.lock import LockedFile
 from envbuild.model.stack import Stack
 from envbuild.verification.audit.cuda_libraries import list_base_sonames
 from envbuild.verification.framework_info import framework_info_from_lock
