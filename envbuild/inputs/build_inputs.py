@@ -14,7 +14,7 @@ from envbuild.compatibility.resolver import list_request_warnings
 from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.settings import Sources
 from envbuild.inputs.arguments import BuildArguments
-from envbuild.inputs.precedence import merge_request
+from envbuild.inputs.precedence import fold_project_files, merge_request
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -106,9 +106,6 @@ def read_build_inputs(
     _check_arguments(arguments, include_folders=include_folders)
     project_file = _read_project_file(arguments, matrix, progress)
     project = project_file or Project()
-    if arguments.lock:
-        # The lock replaces the project's packages. Its targets and checks still apply.
-        project = replace(project, request=Request(include=project.request.include))
     if arguments.from_env is not None:
         _check_project_allows_from_env(project)
     with prefix_errors(f"{project.path}: include"):
@@ -116,7 +113,15 @@ def read_build_inputs(
 
     overrides = [*project.request.overrides, *arguments.request.overrides]
     overridden = {Requirement(text).name for text in overrides}
-    files = read_requirements_files(arguments.files, overridden=overridden, matrix=matrix)
+    project, files = fold_project_files(
+        project,
+        read_requirements_files(project.files, overridden=overridden, matrix=matrix),
+        read_requirements_files(arguments.files, overridden=overridden, matrix=matrix),
+    )
+    if arguments.lock:
+        # The lock replaces the project's packages. Its targets, checks and indexes still apply.
+        project = replace(project, request=Request(include=project.request.include))
+        files = _keep_only_indexes(files)
     given = arguments.indexes
     # Collected first, because the next step can remove PyTorch's indexes from the files.
     index_urls = [given.index_url or files.index_url or ""]
@@ -150,6 +155,16 @@ def read_build_inputs(
         project=project,
         has_project_file=project_file is not None,
         matrix=matrix,
+    )
+
+
+def _keep_only_indexes(files: RequirementsFiles) -> RequirementsFiles:
+    return RequirementsFiles(
+        index_url=files.index_url,
+        extra_index_urls=files.extra_index_urls,
+        find_links=files.find_links,
+        trusted_hosts=files.trusted_hosts,
+        no_index=files.no_index,
     )
 
 

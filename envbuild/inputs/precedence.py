@@ -6,6 +6,7 @@ place, the command line wins over the ``-r`` files, and those win over the proje
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import fields, replace
 from typing import Any
 
 from msgspec import structs
@@ -18,6 +19,7 @@ from envbuild.matrix.versions import allows_python_series, is_in_series
 from envbuild.model.direct_requirement import UNNAMED_PREFIX, parse_direct_reference
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
+from envbuild.projects.project_file import Project
 from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 
@@ -34,6 +36,43 @@ _LISTS_IN_FILES = (
     "pins",
     "conda_pins",
 )
+
+
+def fold_project_files(
+    project: Project, own: RequirementsFiles, given: RequirementsFiles
+) -> tuple[Project, RequirementsFiles]:
+    """Combine a project with its ``own`` dependency files and with those ``given`` with ``-r``.
+
+    The requirements in its own files become the project's, so arguments replace them in the same
+    way. The project's keys win over its own files. Return the project, and the remaining contents
+    of all the files, for :func:`merge_request`.
+    """
+    request = project.request
+    own_request = Request.parse(
+        [*own.requirements, *request.requirements], overrides=[*own.overrides, *request.overrides]
+    )
+    own = replace(
+        own,
+        requirements=[],
+        overrides=[],
+        requires_python=[] if request.python else own.requires_python,
+        cuda=None if request.cuda else own.cuda,
+        cudnn=None if request.cudnn else own.cudnn,
+        index_url=project.index_url or own.index_url,
+        extra_index_urls=[*project.extra_index_urls, *own.extra_index_urls],
+        find_links=[*project.find_links, *own.find_links],
+    )
+    combined: dict[str, Any] = {}
+    for field in fields(RequirementsFiles):
+        own_value, given_value = getattr(own, field.name), getattr(given, field.name)
+        if isinstance(own_value, list):
+            combined[field.name] = [*own_value, *given_value]
+        else:
+            combined[field.name] = given_value or own_value
+    request = structs.replace(
+        request, requirements=own_request.requirements, overrides=own_request.overrides
+    )
+    return replace(project, request=request), replace(own, **combined)
 
 
 def merge_request(
@@ -55,6 +94,8 @@ def merge_request(
     values = _merge_fields(project, typed)
     for name in _LISTS_IN_FILES:
         values[name] += getattr(files, name)
+    # The first channel has the highest priority.
+    values["channels"] = [*typed.channels, *values["channels"]]
     # The last override of a package wins. Those of -r files go first, so that both the project file
     # and the command line can replace them.
     values["overrides"] = [*files.overrides, *values["overrides"]]

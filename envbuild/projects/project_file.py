@@ -1,6 +1,8 @@
 """Read and validate ``envbuild.toml``, the project file."""
 
 import datetime
+import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any
 from msgspec import Struct
 
 from envbuild.matrix.tables import Matrix
+from envbuild.model.platform import parse_platform
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
 from envbuild.nvidia.machines import parse_machine
@@ -21,13 +24,17 @@ from envbuild.util.textfile import read_text
 SCHEMA = 1
 
 # These top-level keys cannot be axes of the build matrix.
-_NON_AXIS_KEYS = ("requires", "override", "apt", "base", "devel", "build-env", "build-network")
+_NON_AXIS_KEYS = (
+    *("requires", "override", "apt", "conda", "channels", "base", "platform", "devel"),
+    *("no-binary", "build-env", "build-network", "index-url", "extra-index-url", "find-links"),
+)
 _TOP_LEVEL_KEYS = ("schema", "python", "cuda", "cudnn", "as-of", "include", *_NON_AXIS_KEYS)
 _TABLES = ("targets", "matrix", "checks")
 _TARGET_KEYS = ("gpu", "driver", "required")
 _CHECK_KEYS = ("name", "run", "needs-gpu", "time-limit", "network")
 # The other parameters of Request.parse are spelled like their keys, with "_" for "-".
 _KEY_OF_PARAMETER = {"requirements": "requires", "overrides": "override"}
+_FILE_FLAG = re.compile(r"\s*(?:-r\s*|--requirement(?:=|\s+|$))")
 _DEFAULT_TIME_LIMIT = 900
 _MAX_TIME_LIMIT = 86400
 _MAX_NAME_LENGTH = 200
@@ -50,6 +57,7 @@ class Project:
     """The contents of a project file."""
 
     request: Request = field(default_factory=Request)
+    """What the file itself asks for. ``read_build_inputs`` adds the contents of ``files``."""
     machines: tuple[Machine, ...] = ()
     """The entries of ``[[targets]]``."""
     checks: tuple[ProjectCheck, ...] = ()
@@ -59,6 +67,11 @@ class Project:
     """The ``[matrix]`` table as written. Only ``certify`` validates it, so that a mistake in it
     does not stop other commands."""
     path: Path = Path(PROJECT_FILE)
+    files: tuple[Path, ...] = ()
+    """The dependency files that ``requires`` names with ``-r``."""
+    index_url: str | None = None
+    extra_index_urls: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
 
 
 def read_project(path: Path, matrix: Matrix) -> Project:
@@ -94,13 +107,22 @@ def _parse_project(document: dict[str, Any], path: Path, matrix: Matrix) -> Proj
     for label, table in _get_tables(fields, "checks", _CHECK_KEYS):
         with prefix_errors(label):
             checks.append(_parse_check(table))
+    # There is only one supported platform, so the value is checked and need not be stored.
+    with prefix_errors("platform"):
+        parse_platform(_get_text(fields, "platform"))
+    folder = path.parent
+    index_url = _get_text(fields, "index-url")
     return Project(
-        request=_parse_request(fields, path.parent),
+        request=_parse_request(fields, folder),
         machines=tuple(machines),
         checks=tuple(checks),
         required=frozenset(required),
         build_matrix=build_matrix,
         path=path,
+        files=_get_files(fields, folder),
+        index_url=_resolve_location(index_url, folder) if index_url else None,
+        extra_index_urls=_get_locations(fields, "extra-index-url", folder),
+        find_links=_get_locations(fields, "find-links", folder),
     )
 
 
@@ -112,6 +134,9 @@ def _parse_request(fields: dict[str, Any], folder: Path) -> Request:
         "requirements": _get_requirements(fields, "requires", folder),
         "overrides": _get_requirements(fields, "override", folder),
         "apt": _get_texts(fields, "apt"),
+        "conda": _get_texts(fields, "conda"),
+        "channels": _get_texts(fields, "channels"),
+        "no_binary": _get_texts(fields, "no-binary"),
         "devel": _get_flag(fields, "devel"),
         "build_env": _get_texts(fields, "build-env"),
         "build_network": _get_texts(fields, "build-network"),
@@ -233,9 +258,39 @@ def _get_requirements(fields: dict[str, Any], key: str, folder: Path) -> list[st
     """Return a list of requirements, with relative paths resolved against the project's folder."""
     requirements = []
     for text in _get_texts(fields, key):
+        if key == "requires" and _FILE_FLAG.match(text):
+            continue
         editable_flag, requirement = split_editable(text)
         requirements.append(editable_flag + with_absolute_path(requirement, folder))
     return requirements
+
+
+def _get_files(fields: dict[str, Any], folder: Path) -> tuple[Path, ...]:
+    """Return the files that ``requires`` names, as in ``"-r requirements.txt"``."""
+    files = []
+    for text in _get_texts(fields, "requires"):
+        flag = _FILE_FLAG.match(text)
+        if not flag:
+            continue
+        name = text[flag.end() :].strip().strip("\"'").replace("\\", "/")
+        if not name or "://" in name or "\0" in name:
+            raise BadInputError(
+                'requires: -r takes a file on this machine, like "-r requirements.txt".'
+            )
+        files.append(folder / os.path.expanduser(name))
+    return tuple(files)
+
+
+def _get_locations(fields: dict[str, Any], key: str, folder: Path) -> tuple[str, ...]:
+    return tuple(_resolve_location(text, folder) for text in _get_texts(fields, key))
+
+
+def _resolve_location(text: str, folder: Path) -> str:
+    """Return a package index's URL unchanged, or its path resolved against the project's folder."""
+    text = text.strip()
+    if ":" in text:
+        return text
+    return os.path.abspath(folder / os.path.expanduser(text))
 
 
 def _get_tables(

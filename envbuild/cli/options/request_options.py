@@ -83,8 +83,8 @@ class RequestOptions:
             "--requirement",
             "-r",
             metavar="FILE",
-            help="Install the dependencies listed in a requirements.txt, pyproject.toml or "
-            "environment.yml. Repeatable.",
+            help="Install the dependencies listed in a file, such as requirements.txt, "
+            "pyproject.toml, uv.lock or environment.yml. Repeatable.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
@@ -92,6 +92,26 @@ class RequestOptions:
         list[str] | None,
         Option(
             "--editable", "-e", metavar="PATH", help=EDITABLE_HELP, rich_help_panel=CONTENTS_PANEL
+        ),
+    ] = None
+    conda: Annotated[
+        list[str] | None,
+        Option(
+            "--conda",
+            metavar="PACKAGE",
+            help="Conda package to install, written as for conda: openmm, 'rdkit>=2024'. "
+            "Repeatable.",
+            rich_help_panel=CONTENTS_PANEL,
+        ),
+    ] = None
+    channels: Annotated[
+        list[str] | None,
+        Option(
+            "--channel",
+            metavar="NAME",
+            help="Conda channel to search, by name or URL. The first one has the highest priority. "
+            "Default: conda-forge. Repeatable.",
+            rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
     overrides: Annotated[
@@ -138,8 +158,7 @@ class RequestOptions:
         Option(
             "--apt",
             metavar="PACKAGE",
-            help="Debian package to install with apt, like ffmpeg. Its version is not locked. "
-            "Repeatable.",
+            help="Debian package to install with apt, like ffmpeg. Repeatable.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
@@ -171,6 +190,15 @@ class RequestOptions:
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = False
+    no_binary: Annotated[
+        list[str] | None,
+        Option(
+            "--no-binary",
+            metavar="PACKAGE",
+            help="Build this Python package from source, even if it has a wheel. Repeatable.",
+            rich_help_panel=CONTENTS_PANEL,
+        ),
+    ] = None
     build_env: Annotated[
         list[str] | None,
         Option(
