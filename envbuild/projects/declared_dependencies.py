@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from envbuild.projects.locks.locked_package import LockedPackage
 from envbuild.projects.pyproject.named_indexes import ProjectIndex
 
 
@@ -21,7 +22,8 @@ class DeclaredDependencies:
     channels: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
     no_binary: list[str] = field(default_factory=list)
-    pins: list[str] = field(default_factory=list)
+    locked_packages: list[LockedPackage] = field(default_factory=list)
+    """The Python packages of a lock. They need no entry in ``lines``."""
     conda_pins: list[str] = field(default_factory=list)
     requires_python: str | None = None
     cuda: str | None = None

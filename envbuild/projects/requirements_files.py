@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from packaging.requirements import Requirement
@@ -13,14 +14,12 @@ from packaging.utils import canonicalize_name
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.model.requirement import parse_requirement
-from envbuild.projects.conda.environment_file import (
-    is_conda_export,
-    read_conda_export,
-    read_environment_yml,
-)
+from envbuild.projects.conda.environment_file import is_conda_export, read_conda_export
+from envbuild.projects.conda.formats import CONDA_FORMATS
 from envbuild.projects.conda.package_names import is_on_both_ecosystems, unmapped_packages_error
 from envbuild.projects.declared_dependencies import DeclaredDependencies
-from envbuild.projects.documents import MAX_YAML_BYTES, prefix_errors
+from envbuild.projects.documents import prefix_errors
+from envbuild.projects.file_format import DependencyFile, FileFormat, FileRole
 from envbuild.projects.pyproject.named_indexes import ProjectIndex
 from envbuild.projects.pyproject.reader import read_pyproject_dependencies
 from envbuild.projects.python_range import parse_python_range, pinned_series
@@ -49,6 +48,23 @@ _CONDA_BUILD_PATH = re.compile(
     r"(?:[_-][0-9]{10,13}/work\b|/conda-bld/|/feedstock_root/|/croot/|/rattler-build_"
     r"|/tmp/build/[0-9a-f]{8}/)"
 )
+# The first format that matches a file's name is used. Any other file is a requirements file.
+FILE_FORMATS = (
+    *CONDA_FORMATS,
+    FileFormat(
+        ("*.toml",),
+        lambda file: read_pyproject_dependencies(
+            file.text, file.extras, file.path.parent, file.matrix
+        ),
+    ),
+)
+
+
+class FileRead(NamedTuple):
+    """A file that was read, and what it was read for."""
+
+    path: Path
+    role: FileRole
 
 
 @dataclass
@@ -79,16 +95,26 @@ class RequirementsFiles:
     """The indexes that a ``pyproject.toml`` defines."""
     notes: list[str] = field(default_factory=list)
     """Messages for the user about the entries that envbuild changed or ignored."""
+    files_read: list[FileRead] = field(default_factory=list)
+    """Every file that was read, including the locks and other files that the given ones bring."""
 
 
 def read_requirements_files(
-    paths: Iterable[Path], *, overridden: Collection[str] = (), matrix: Matrix
+    paths: Iterable[Path],
+    *,
+    overridden: Collection[str] = (),
+    upgrade: bool = False,
+    upgrade_packages: Collection[str] = (),
+    matrix: Matrix,
 ) -> RequirementsFiles:
     """Read the files given with ``-r``, and the files that they include.
 
     A path such as ``pyproject.toml[train]`` selects extras or dependency groups. A conda package
     with no known name on the Python index is an error, unless it is in ``overridden``, the names
     given with ``--override``.
+
+    ``upgrade`` sets aside the versions in other tools' locks, and ``upgrade_packages`` only the
+    versions of those packages.
     """
     reader = _RequirementsReader(overridden, matrix)
     for path in paths:
@@ -143,21 +169,23 @@ class _RequirementsReader:
                 "Give the project's folder as a requirement, or export a requirements.txt.",
             )
 
-        is_yaml = path.suffix.lower() in _YAML_SUFFIXES
-        is_toml = path.suffix.lower() == ".toml"
-        text = read_text(path, MAX_YAML_BYTES) if is_yaml else read_text(path)
-        if not (is_yaml or is_toml or is_conda_export(text)):
-            self._read_requirements_txt(text, path, as_constraints)
+        file_format = next((each for each in FILE_FORMATS if each.matches(path)), None)
+        if file_format:
+            text = read_text(path, file_format.max_bytes)
+            self.contents.files_read.append(FileRead(path, file_format.role))
+            file = DependencyFile(path, text, tuple(re.findall(r"[^\s,]+", extras)), self._matrix)
+            with prefix_errors(path):
+                self._add_declared(file_format.read(file), path, as_constraints)
             return
-        with prefix_errors(path):
-            if is_yaml:
-                declared = read_environment_yml(text, self._matrix)
-            elif is_toml:
-                names = re.findall(r"[^\s,]+", extras)
-                declared = read_pyproject_dependencies(text, names, path.parent, self._matrix)
-            else:
-                declared = read_conda_export(text, self._matrix)
-            self._add_declared(declared, path, as_constraints)
+
+        text = read_text(path)
+        role: FileRole = "constraints" if as_constraints else "requirements"
+        self.contents.files_read.append(FileRead(path, role))
+        if is_conda_export(text):
+            with prefix_errors(path):
+                self._add_declared(read_conda_export(text, self._matrix), path, as_constraints)
+        else:
+            self._read_requirements_txt(text, path, as_constraints)
 
     def _read_requirements_txt(self, text: str, path: Path, as_constraints: bool) -> None:
         with prefix_errors(path):
@@ -190,7 +218,6 @@ class _RequirementsReader:
         contents.channels += declared.channels
         contents.variables += declared.variables
         contents.no_binary += declared.no_binary
-        contents.pins += declared.pins
         contents.conda_pins += declared.conda_pins
         contents.indexes += declared.indexes
         if declared.requires_python and declared.requires_python.strip():
@@ -338,7 +365,9 @@ class _RequirementsReader:
 
 def _split_extras(path: Path) -> tuple[Path, str]:
     """Split ``pyproject.toml[a,b]`` into the path and ``a,b``."""
-    match = re.fullmatch(r"(.*\.toml) *\[(.*)\]", str(path), re.IGNORECASE)
+    match = re.fullmatch(
+        r"(.*(?:\.toml|\.lock|\.ya?ml|\.cfg|\.py|pipfile)) *\[(.*)\]", str(path), re.IGNORECASE
+    )
     return (Path(match[1]), match[2]) if match else (path, "")
 
 
