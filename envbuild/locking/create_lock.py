@@ -52,11 +52,13 @@ def lock(
     glibc: str = BASE_GLIBC,
     progress: Progress = SILENT,
     matrix: Matrix | None = None,
+    previous: Lock | None = None,
 ) -> Lock:
     """Choose the best stack that fits the target and the requested packages, and pin every file.
 
     ``glibc`` is the glibc version of the base image. ``sources`` defaults to the indexes that this
-    machine is configured with.
+    machine is configured with. The conda packages of the lock ``previous`` are kept where they
+    still suit the request.
     """
     sources = sources or Sources.discover()
     matrix = matrix or load_matrix()
