@@ -17,7 +17,6 @@ import requests
 from packaging.tags import Tag
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
-from uv import find_uv_bin
 
 from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient
@@ -177,6 +176,9 @@ def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
 @cache
 def find_uv() -> str:
     """Return the path of the uv program that is installed with envbuild."""
+    # Imported here, because the offline kit verifies images without uv.
+    from uv import find_uv_bin
+
     # uv's search uses sysconfig, whose first use is not thread-safe on Python 3.11.
     with _UV_SEARCH_MUTEX:
         return find_uv_bin()
