@@ -138,7 +138,9 @@ def _build_trusted_stages(
     packages. Return their names as the build arguments ``INSTALLERS`` and ``SYSTEM``.
     """
     # The Debian packages and a custom base do not affect the installers, so their name omits those.
-    minimal, _ = render_untrusted(structs.replace(context.lock, apt=(), base=None), matrix)
+    minimal, _ = render_untrusted(
+        structs.replace(context.lock, apt_requested=(), apt=(), base=None), matrix
+    )
     installers_ref = _name_with_long_hash(
         f"{STAGE_REPOSITORY}:installers", minimal.digest, bases.debian.id
     )

@@ -6,8 +6,10 @@ value must match a strict pattern.
 
 import hashlib
 import re
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -15,15 +17,17 @@ from msgspec import Meta, Struct
 from envbuild.matrix.schema import Series, Variables
 from envbuild.matrix.tables import Matrix
 from envbuild.model.conda_package import CondaPackage
+from envbuild.model.debian_file import DebianFile
 from envbuild.model.file_fields import Sha256, Size
 from envbuild.model.image_names import IMAGE_NAME
+from envbuild.model.lock_json import MAX_LOCK_BYTES, decode_lock_json
 from envbuild.model.platform import Platform, parse_platform
 from envbuild.model.request import APT_PACKAGE, VARIABLE_NAME, VARIABLE_VALUE
 from envbuild.model.stack import PackageName, Stack, find_stack_parts
 from envbuild.util.errors import BadInputError
-from envbuild.util.textfile import decode_versioned_json, read_text
+from envbuild.util.textfile import read_text
 
-LOCK_SCHEMA = 1
+LOCK_SCHEMA: Final = 2
 LOCK_FILE_NAME = "envbuild.lock"
 
 Layer = Literal[
@@ -130,7 +134,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     A lock does not record which index a file came from.
     """
 
-    schema: Literal[1]
+    schema: Literal[1, 2]
+    """The file's format. A lock that was read in format 1 is written in it, to keep its digest."""
     platform: Literal["linux/amd64"]
     stack: Stack
     requested: tuple[PackageName, ...]
@@ -144,7 +149,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     CUDA comes from conda-forge only if the series is too old for NVIDIA to have wheels of it.
     """
-    apt: tuple[Annotated[str, Meta(pattern=APT_PACKAGE)], ...] = ()
+    apt_requested: tuple[Annotated[str, Meta(pattern=APT_PACKAGE)], ...] = ()
+    """The Debian packages that the user named, such as ``git`` or ``tree=2.1.0-1``."""
     base: Annotated[str, Meta(pattern=IMAGE_NAME)] | None = None
     variables: Variables = msgspec.field(default_factory=dict)
     cuda_from_base: bool = False
@@ -162,10 +168,20 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The conda packages of nvcc and the C++ compiler that it calls, to build source packages."""
     devel: bool = False
     """Whether the compiler stays in the final image."""
+    apt: tuple[DebianFile, ...] = ()
+    """Every Debian package of the image: the base system, g++ and ``apt_requested``.
+
+    It is empty in format 1 and with a custom base image. apt then chooses the versions.
+    """
 
     def dumps(self) -> bytes:
         """Return the content of the lock file."""
-        return msgspec.json.format(msgspec.json.encode(self)) + b"\n"
+        document = msgspec.to_builtins(self)
+        if self.schema == 1 and self.apt:
+            document["schema"] = LOCK_SCHEMA
+        elif self.schema == 1:
+            document = _rename_key(document, "apt_requested", "apt")
+        return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
 
     @property
     def image_platform(self) -> Platform:
@@ -219,22 +235,52 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
 def read_lock(path: Path) -> Lock:
     """Return the lock in a file, or raise ``BadInputError`` if it is not a valid lock."""
-    return parse_lock(read_text(path), str(path))
+    return parse_lock(read_text(path, MAX_LOCK_BYTES), str(path))
 
 
 def parse_lock(text: str | bytes, where: str) -> Lock:
     """Return the lock in a JSON text. ``where`` names its origin in error messages."""
     try:
-        lock = msgspec.convert(decode_versioned_json(text, where, "lock", LOCK_SCHEMA), Lock)
-    except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:
+        lock = msgspec.convert(_migrate(decode_lock_json(text), where), Lock)
+    except (msgspec.MsgspecError, ValueError) as error:
         raise _invalid_lock(where, str(error)) from error
-    names = {file.name for file in lock.distributions}
-    if len(names) < len(lock.distributions):
-        raise _invalid_lock(where, "it names a wheel twice")
+    repeated = _find_repeated_package(lock)
+    if repeated:
+        raise _invalid_lock(where, f"it names the package {repeated} twice")
     misplaced = _find_misplaced_file(lock)
     if misplaced:
         raise _invalid_lock(where, f"{misplaced.file} is misplaced")
     return lock
+
+
+def _migrate(document: Any, where: str) -> Any:
+    """Return a lock's JSON document with the keys of the newest format."""
+    schema = document.get("schema") if isinstance(document, dict) else None
+    if type(schema) is int and schema > LOCK_SCHEMA:
+        raise BadInputError(
+            f"{where} is in lock format {schema}, and this envbuild reads up to {LOCK_SCHEMA}.",
+            "Upgrade envbuild.",
+        )
+    if schema == 1 and "apt_requested" not in document:
+        # Format 1 has only the names of the requested Debian packages.
+        return _rename_key(document, "apt", "apt_requested")
+    return document
+
+
+def _rename_key(document: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    """Return a copy with one key renamed. The keys keep their order."""
+    return {new if key == old else key: value for key, value in document.items()}
+
+
+def _find_repeated_package(lock: Lock) -> str | None:
+    groups: list[Sequence[LockedFile | CondaPackage | DebianFile]]
+    groups = [lock.distributions, lock.conda, lock.toolkit, lock.compiler, lock.apt]
+    groups += [recipe.tools for recipe in lock.recipes.values()]
+    for packages in groups:
+        for name, count in Counter(package.name for package in packages).items():
+            if count > 1:
+                return name
+    return None
 
 
 def _find_misplaced_file(lock: Lock) -> LockedFile | None:
@@ -271,5 +317,5 @@ def _is_consistent(file: LockedFile) -> bool:
 def _invalid_lock(where: str, reason: str) -> BadInputError:
     return BadInputError(
         f"{where} is not a valid lock: {reason}.",
-        "`envbuild render -o DIR` writes one, and so does `envbuild make`.",
+        "Restore the file, or after a merge take one side of it. `envbuild lock` writes a new one.",
     )

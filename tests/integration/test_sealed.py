@@ -88,12 +88,12 @@ def loot(seen, index):
 def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_path):
     passwords = [index.password, PROXY_PASSWORD]
     spy = write_spy(tmp_path / "enclosed", "ebtest-spy", index.server_port, passwords)
-    planted = structs.replace(plus(lock, spy, "framework"), apt=("tree",))
+    planted = structs.replace(plus(lock, spy, "framework"), apt_requested=("tree",))
     (tmp_path / "strangers.lock").write_bytes(planted.dumps())
     with connected(proxied, index) as (engine, sources):
         sources = replace(sources, find_links=(spy.parent.as_uri(),))
         sealed = build_untrusted(
-            structs.replace(planted, apt=()), engine, sources, matrix=load_matrix()
+            structs.replace(planted, apt_requested=()), engine, sources, matrix=load_matrix()
         )
         flags = ("--find-links", spy.parent, "--extra-index-url", index.url)
         made = proxied.json("make", "--lock", tmp_path / "strangers.lock", *flags)

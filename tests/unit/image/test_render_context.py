@@ -49,7 +49,7 @@ def test_the_runtime_lets_through_every_driver_of_the_cuda_major(sample_lock):
     assert 'NVIDIA_REQUIRE_CUDA="cuda>=13.0"' in dockerfile(sample_lock)
 
 
-@pytest.mark.parametrize("change", [{"apt": ("git\nRUN id",)}, {"base": "x AS y"}])
+@pytest.mark.parametrize("change", [{"apt_requested": ("git\nRUN id",)}, {"base": "x AS y"}])
 def test_a_lock_made_in_code_cannot_add_to_the_dockerfile_either(sample_lock, change):
     with pytest.raises(ValueError, match="cannot go into a Dockerfile"):
         render(structs.replace(sample_lock, **change))

@@ -42,7 +42,7 @@ def steps_with_secrets(lock):
 @pytest.fixture
 def lock(request):
     sample = read_lock(request.config.rootpath / "tests/samples/lock-1-sources.json")
-    return structs.replace(sample, apt=("tree",), toolkit=sample.conda[:1])
+    return structs.replace(sample, apt_requested=("tree",), toolkit=sample.conda[:1])
 
 
 @pytest.mark.parametrize("python", ["2.7", "3.13"])

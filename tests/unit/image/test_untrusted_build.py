@@ -185,7 +185,7 @@ def test_the_trusted_build_holds_nothing_of_the_lock_but_its_debian_packages(sam
         == render_untrusted(other, load_shipped_matrix())[0].files
     )
     trusted, sealed = render_untrusted(
-        structs.replace(sample_lock, apt=("tree",)), load_shipped_matrix()
+        structs.replace(sample_lock, apt_requested=("tree",)), load_shipped_matrix()
     )
     assert b"apt.sh tree" in trusted.files["Dockerfile"]
     assert not re.search(rb"type=secret|apt\.sh", sealed.files["Dockerfile"])

@@ -92,7 +92,7 @@ def test_what_the_user_adds_wins(shelf, put, locked):
     shelf.add("app", "2")
     lock, _, notes = locked("app==2", "numpy", python="3.9", apt=["git"], base="lab/base")
     assert (versions(lock), lock.stack.python) == ({"app": "2", "numpy": "1.0"}, "3.9")
-    assert (lock.apt, lock.base) == (("git",), "lab/base")
+    assert (lock.apt_requested, lock.base) == (("git",), "lab/base")
     assert "app 2 in place of 1" in notes[0]
 
 
