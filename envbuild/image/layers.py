@@ -248,7 +248,7 @@ DEBIAN_PACKAGES = LayerType(
     comment="in the versions that the mirror has, since these are not locked",
     installer=Installer.APT,
     stage=Stage.STACK,
-    select=lambda lock: LayerContents(" ".join(lock.apt), {}),
+    select=lambda lock: LayerContents(" ".join(lock.apt_requested), {}),
 )
 NVCC = LayerType(
     name="compiler",

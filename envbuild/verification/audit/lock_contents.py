@@ -155,7 +155,7 @@ def _compare_system_packages(lock: Lock, contents: _ImageContents) -> Iterator[P
         yield Problem(cause, "the CUDA toolkit's packages are not the locked ones")
     if contents.python != lock.stack.python:
         yield Problem(Cause.UNKNOWN, f"Python is {contents.python}, not {lock.stack.python}")
-    for apt_spec in lock.apt:
+    for apt_spec in lock.apt_requested:
         # apt accepts name:architecture, name=version and name/suite.
         name = re.split("[:=/]", apt_spec)[0]
         if name not in contents.debian:

@@ -48,5 +48,5 @@ def test_a_wrong_size_elsewhere_is_a_warning():
 
 
 def test_debian_packages_are_checked():
-    check = Seen(structs.replace(TORCH, apt=("git=1:2.39", "ffmpeg"))).check("lock")
+    check = Seen(structs.replace(TORCH, apt_requested=("git=1:2.39", "ffmpeg"))).check("lock")
     assert (check.status, check.detail) == ("failed", "Debian's ffmpeg is absent")
