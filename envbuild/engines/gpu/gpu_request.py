@@ -37,6 +37,13 @@ class GpuRequest:
 
     It goes first in ``LD_LIBRARY_PATH``.
     """
+    copied_files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    """Files to write into the container before it starts, by absolute path."""
+    failed_attempts: Sequence[str] = ()
+    """Why each method that was tried before this one gave a container no working GPU.
+
+    A method that the engine does not offer on this machine is not listed.
+    """
 
     def environment(self, image_env: Mapping[str, str], env: Mapping[str, str]) -> dict[str, str]:
         """Return ``env`` plus the environment variables that the container needs for its GPUs.
@@ -52,6 +59,9 @@ class GpuRequest:
             if self.library_folder not in library_path.split(":"):
                 folders.append(self.library_folder)
             variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+            # Triton 2.0 links with -lcuda, and looks for it only in the compiler's own folders.
+            linker_path = {**image_env, **env}.get("LIBRARY_PATH", "")
+            variables["LIBRARY_PATH"] = ":".join(filter(None, [linker_path, self.library_folder]))
         return variables
 
     def host_config(self) -> dict[str, Any]:
