@@ -21,6 +21,7 @@ from envbuild.model.debian_file import DebianFile
 from envbuild.model.file_fields import Sha256, Size
 from envbuild.model.image_names import IMAGE_NAME
 from envbuild.model.lock_json import MAX_LOCK_BYTES, decode_lock_json
+from envbuild.model.lock_record import LockRecord
 from envbuild.model.platform import Platform, parse_platform
 from envbuild.model.request import APT_PACKAGE, VARIABLE_NAME, VARIABLE_VALUE
 from envbuild.model.stack import PackageName, Stack, find_stack_parts
@@ -168,6 +169,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The conda packages of nvcc and the C++ compiler that it calls, to build source packages."""
     devel: bool = False
     """Whether the compiler stays in the final image."""
+    made_for: LockRecord | None = None
+    """The request and target of a lock that ``envbuild lock`` wrote. None in any other lock."""
     apt: tuple[DebianFile, ...] = ()
     """Every Debian package of the image: the base system, g++ and ``apt_requested``.
 
