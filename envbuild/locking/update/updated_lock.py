@@ -76,7 +76,7 @@ def build_updated_lock(
         conda=_update_python_packages(update, candidate),
         toolkit=toolkit,
         variables=_update_variables(update, candidate, requested),
-        apt=old.apt,
+        apt=old.apt_requested,
         base=base,
         cuda_from_base=cuda_from_base,
         vendor_variant=vendor_variant,
