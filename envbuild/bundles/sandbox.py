@@ -195,7 +195,7 @@ def create_sandbox(
 
     # Only the user's own id can use their mounted folders, or GPUs in a rootless engine.
     needs_own_user = permissions.volumes or (gpu_request and engine.rootless)
-    user = engine.own_user if needs_own_user else _UNPRIVILEGED_USER
+    user = engine.own_user if needs_own_user or engine.has_single_id else _UNPRIVILEGED_USER
     usable_gpus = tuple(gpus) if gpu_request else ()
     return Sandbox(
         engine, image, permissions, gpu_request, usable_gpus, user, files, set(executable)

@@ -24,6 +24,9 @@ API_TIMEOUT_SECONDS = 600
 class EngineClient(ABC):
     """A connection to an engine, through both its CLI and the Docker API (which Podman serves)."""
 
+    has_single_id = False
+    """Whether root is the only user id in a container, as in a user namespace without subuids."""
+
     def __init__(self, name: str, command: Sequence[str], env: Mapping[str, str]) -> None:
         self.name = name
         """``docker``, ``podman`` or ``embedded``."""
@@ -102,7 +105,7 @@ class EngineClient(ABC):
     def own_user(self) -> str:
         """The ``--user`` value with which a container can write the current user's files."""
         # A rootless engine maps the container's root to the current user.
-        if self.rootless:
+        if self.rootless or self.has_single_id:
             return "0:0"
         return f"{os.getuid()}:{os.getgid()}"
 

@@ -199,7 +199,7 @@ class ContainerOperations(ImageOperations):
                         name=name,
                         entrypoint=list(job.command[:1]),
                         command=list(job.command[1:]),
-                        user=job.user,
+                        user=self.own_user if self.has_single_id else job.user,
                         environment=variables,
                         working_dir=None if job.folder is None else WORK_DIR,
                         labels=owner_labels(),

@@ -12,8 +12,10 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 
-from envbuild.engines.conda_tools import can_run_linux_tools, install_tool
+from envbuild.engines import single_id
+from envbuild.engines.conda_tools import can_run_linux_tools, find_installed_tool, install_tool
 from envbuild.engines.podman_engine import PodmanEngine
+from envbuild.engines.user_namespaces import check_user_namespaces
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.util.errors import UnavailableError
@@ -25,7 +27,9 @@ from envbuild.util.progress import Progress
 
 PODMAN_TOOL = "podman"
 # The runtime is runc, because crun refuses machines that mix cgroups v1 and v2.
-_CONDA_SPECS = ("podman >=5.8,<6", "runc")
+# Podman's package links to SQLite without depending on it.
+PODMAN_SPECS = ("podman >=5.8,<6", "runc", "libsqlite")
+_SECCOMP_PROFILE = "share/containers/seccomp.json"
 _HELPER_FOLDERS = ("bin", "lib/podman", "libexec/podman")
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 # The socket of Podman's port forwarder, relative to the engine's folder.
@@ -48,7 +52,7 @@ class EmbeddedEngine(PodmanEngine):
     def __init__(self, sources: Sources, progress: Progress) -> None:
         check_embedded_engine_support()
         _check_storage_path(data_dir())
-        self._prefix = install_tool(PODMAN_TOOL, _CONDA_SPECS, sources, progress)
+        self._prefix = install_tool(PODMAN_TOOL, PODMAN_SPECS, sources, progress)
         with exclusive_mutex("embedded-settings", Progress()):
             env = configure_podman(self._prefix, data_dir("engine"))
         super().__init__("embedded", str(self._prefix / "bin/podman"), env)
@@ -89,6 +93,10 @@ class EmbeddedEngine(PodmanEngine):
     def _oci_runtime(self) -> str:
         return str(self._prefix / "bin/runc")
 
+    @property
+    def _seccomp_profile(self) -> Path:
+        return self._prefix / _SECCOMP_PROFILE
+
     def _protect_temporary_files(self) -> AbstractContextManager[None]:
         return shared_mutex(self._build_mutex, self._clean_build_tmp)
 
@@ -104,11 +112,9 @@ def check_embedded_engine_support() -> None:
             f"The embedded engine runs only on {DEFAULT_PLATFORM.label} Linux.",
             "Install Docker or Podman, and start it.",
         )
-    if os.geteuid() != 0 and not shutil.which("newuidmap"):
-        raise UnavailableError(
-            "Without root, the embedded engine needs the newuidmap program.",
-            "Ask for the uidmap package (shadow-utils on Fedora), or for access to Docker.",
-        )
+    # An installed Podman may have its own AppArmor profile, so it is checked only if it fails.
+    if not find_installed_tool(PODMAN_TOOL):
+        check_user_namespaces()
 
 
 def _check_storage_path(folder: Path) -> None:
@@ -160,6 +166,11 @@ def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
     }
     write_atomic(storage_conf, _format_toml({"storage": storage_settings}))
     env = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
+    if os.geteuid() != 0:
+        env |= single_id.fallback_variables()
+        # This keeps its namespace apart from that of the user's own Podman. Also, in a batch job
+        # the variable often names a folder that exists only on the login node.
+        env["XDG_RUNTIME_DIR"] = str(state_folder / "run")
     return env | {
         "CONTAINERS_CONF": str(containers_conf),
         "CONTAINERS_STORAGE_CONF": str(storage_conf),
@@ -197,7 +208,7 @@ def _containers_settings(prefix: Path, state_folder: Path) -> _TomlSections:
             "default_ulimits": ulimits,
             "log_driver": "k8s-file",
             "pids_limit": 0,
-            "seccomp_profile": prefix / "share/containers/seccomp.json",
+            "seccomp_profile": prefix / _SECCOMP_PROFILE,
         },
         "network": {"network_backend": "netavark", "network_config_dir": state_folder / "networks"},
         "engine": {

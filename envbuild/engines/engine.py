@@ -42,6 +42,10 @@ class Engine(ContainerOperations):
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         """Return the flags of ``run`` that give a container a network and publish these ports."""
 
+    def security_flags(self) -> list[str]:
+        """Return the ``--security-opt`` flags that this engine's builds and ``run`` need."""
+        return []
+
     @abstractmethod
     def prepare_builder(
         self, sources: Sources, progress: Progress

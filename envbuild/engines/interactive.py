@@ -70,6 +70,7 @@ def _run_command_line(
     command += [f"--user={engine.own_user}", f"--shm-size={engine.shared_memory}"]
     # SELinux would hide the folders, and envbuild must not relabel the user's files.
     command += ["--security-opt=label=disable", f"--workdir={job.workdir}"]
+    command += engine.security_flags()
     for source, target in job.mounts:
         command.append(bind_flag(links.enter_context(safe_path(source)), target))
     for volume in job.volumes:

@@ -15,6 +15,7 @@ from typing import Any
 
 import docker
 
+from envbuild.engines import single_id
 from envbuild.engines.build_spec import BUILD_TIMESTAMP, BuildSpec
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
@@ -56,6 +57,16 @@ class PodmanEngine(Engine):
         self._deferred_cleanup: ExitStack | None = None
         # Every running build holds this mutex in shared mode, and cleanup needs it exclusively.
         self._build_mutex = f"builds-{name}"
+        self.has_single_id = single_id.is_single_id_map(self._read_uid_map())
+        if self.has_single_id:
+            self.env |= single_id.storage_variables(self.env.get("STORAGE_OPTS"))
+
+    def _read_uid_map(self) -> str:
+        """Return the user ids that this Podman's containers have, in the format of ``uid_map``."""
+        if sys.platform != "linux":
+            return ""
+        unshare = [*self.command, "unshare"] if os.geteuid() != 0 else []
+        return run_captured([*unshare, "cat", "/proc/self/uid_map"], self.env).stdout
 
     def close(self) -> None:
         if self._api:
@@ -92,6 +103,12 @@ class PodmanEngine(Engine):
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         return [f"--publish={port}" for port in ports]
+
+    def security_flags(self) -> list[str]:
+        if not self.has_single_id or not self._seccomp_profile:
+            return []
+        profile = single_id.write_seccomp_profile(self._seccomp_profile)
+        return [f"--security-opt=seccomp={profile}"]
 
     def import_filesystem(self, archive: Path, name: str) -> None:
         with safe_path(Path(archive), ":") as path, self._protect_temporary_files():
@@ -151,7 +168,7 @@ class PodmanEngine(Engine):
     ) -> Generator[str, None, None]:
         variables, build_command = self.prepare_builder(sources, progress)
         command = [*self.command, *build_command[1:], "--layers", "--force-rm"]
-        command += self._policy_flags()
+        command += [*self._policy_flags(), *self.security_flags()]
         if spec.offline:
             command.append("--http-proxy=false")
         env = self._default_build_variables() | self.env | variables
@@ -196,6 +213,12 @@ class PodmanEngine(Engine):
     @property
     def _oci_runtime(self) -> str:
         return str(self._podman_info["host"]["ociRuntime"]["path"])
+
+    @property
+    def _seccomp_profile(self) -> Path | None:
+        """The file with Podman's seccomp profile, or None if it uses a built-in one."""
+        path = self._podman_info["host"]["security"].get("seccompProfilePath")
+        return Path(path) if path and os.path.isfile(path) else None
 
     def _clean_build_tmp(self) -> None:
         if self._build_tmp and any(self._build_tmp.iterdir()):

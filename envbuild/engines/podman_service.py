@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from envbuild.engines.user_namespaces import check_user_namespaces
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import last_line, stop_process_group
 
@@ -44,10 +45,9 @@ class PodmanService:
             if self._process.poll() is not None or time.monotonic() > deadline:
                 reason = last_line(self._log.read_text(errors="replace"))
                 self.close()
+                check_user_namespaces()
                 raise UnavailableError(
-                    f"Podman does not start: {reason}",
-                    "It needs root, or user namespaces with newuidmap (Debian's uidmap package) "
-                    "and a range in /etc/subuid. Or use Docker instead.",
+                    f"Podman does not start: {reason}", "Choose another engine with --engine."
                 )
             time.sleep(0.01)
 

@@ -144,7 +144,9 @@ def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterato
     Nothing is done if the login is None, or comes from the engine's own config files. Otherwise it
     is passed in a private temporary file, since other users could read it on a command line.
     """
-    if login is None or login.origin in map(str, _list_auth_files(engine.name)):
+    # The embedded engine has its own XDG_RUNTIME_DIR, so it does not see every file of the user's.
+    own_files = [] if engine.name == "embedded" else _list_auth_files(engine.name)
+    if login is None or login.origin in map(str, own_files):
         yield
         return
     entry = {"auth": login.basic}
