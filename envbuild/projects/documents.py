@@ -1,9 +1,10 @@
-"""Parse the TOML and YAML files that users write.
+"""Parse the TOML and YAML files that users write, and the locks that their tools write.
 
 Decimal numbers are kept as text, because Python ``3.10`` would otherwise become ``3.1``. The size
 and the depth of a document are limited, so that no file can exhaust the parser.
 """
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -16,6 +17,9 @@ MAX_YAML_BYTES = 2**20
 _MAX_DEPTH = 50
 _MAX_YAML_ALIASES = 20
 _MAX_YAML_NODES = 20_000
+_MAX_LOCK_YAML_NODES = 3_000_000
+_CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7})(?: |$)|^={7}$", re.MULTILINE)
+_LOCK_AGAIN = "Restore the file, or lock again with the tool that wrote it."
 _TOO_DEEP = f"It is nested too deeply: the limit is {_MAX_DEPTH} levels."
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
 # tomllib's time and memory grow with the square of the number of parts in a dotted key.
@@ -65,7 +69,7 @@ def _check_depth(container: dict[str, Any] | list[Any], depth: int) -> None:
             _check_depth(value, depth + 1)
 
 
-def parse_yaml(text: str) -> dict[str, Any]:
+def parse_yaml(text: str, max_nodes: int = _MAX_YAML_NODES) -> dict[str, Any]:
     """Parse a YAML mapping, with its scalars as strings and its top-level keys in lower case.
 
     A document that is not a mapping gives an empty dictionary.
@@ -86,8 +90,8 @@ def parse_yaml(text: str) -> dict[str, Any]:
             if self.alias_count > _MAX_YAML_ALIASES:
                 message = f"It has more YAML aliases than the limit, {_MAX_YAML_ALIASES}."
                 raise BadInputError(message)
-            if self.node_count > _MAX_YAML_NODES:
-                raise BadInputError(f"It has more YAML values than the limit, {_MAX_YAML_NODES:,}.")
+            if self.node_count > max_nodes:
+                raise BadInputError(f"It has more YAML values than the limit, {max_nodes:,}.")
             if self.depth > _MAX_DEPTH:
                 raise BadInputError(_TOO_DEEP)
             node = super().compose_node(parent, index)
@@ -130,3 +134,61 @@ def _refuse_duplicate_keys(key_nodes: list[Any]) -> None:
             line = node.start_mark.line + 1
             raise BadInputError(f"{quoted(node.value)} is given twice, again on line {line}.")
         seen.add(key)
+
+
+def parse_lock_toml(text: str) -> dict[str, Any]:
+    """Parse another tool's lock that is written in TOML."""
+    _refuse_merge_conflict(text)
+    try:
+        return parse_toml(text)
+    except BadInputError as error:
+        raise broken_lock_error(error.message) from error
+
+
+def parse_lock_json(text: str) -> dict[str, Any]:
+    """Parse another tool's lock that is written in JSON."""
+    _refuse_merge_conflict(text)
+    try:
+        document = json.loads(strip_markdown_fence(text), object_pairs_hook=_to_unique_keys)
+    except ValueError as error:
+        raise broken_lock_error(f"It is not valid JSON: {error}.") from error
+    except RecursionError as error:
+        raise BadInputError(_TOO_DEEP) from error
+    if not isinstance(document, dict):
+        raise broken_lock_error("It is not a JSON object.")
+    _check_depth(document, depth=1)
+    return document
+
+
+def parse_lock_yaml(text: str) -> dict[str, Any]:
+    """Parse another tool's lock that is written in YAML, with its scalars as strings."""
+    _refuse_merge_conflict(text)
+    try:
+        return parse_yaml(text, _MAX_LOCK_YAML_NODES)
+    except BadInputError as error:
+        raise broken_lock_error(error.message) from error
+
+
+def broken_lock_error(message: str) -> BadInputError:
+    """Return the error for a lock that its tool cannot have written in this form."""
+    return BadInputError(message, _LOCK_AGAIN)
+
+
+def _refuse_merge_conflict(text: str) -> None:
+    marker = _CONFLICT_MARKER.search(text)
+    if marker:
+        line = text.count("\n", 0, marker.start()) + 1
+        raise BadInputError(
+            f"It has an unresolved merge conflict on line {line}.",
+            "Check out one side of the merge, and lock again with the tool that wrote it.",
+        )
+
+
+def _to_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object. Raise if it repeats a key, as it may after a merge by hand."""
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise broken_lock_error(f"{quoted(key)} is given twice.")
+        mapping[key] = value
+    return mapping

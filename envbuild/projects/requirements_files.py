@@ -105,6 +105,7 @@ def read_requirements_files(
     overridden: Collection[str] = (),
     upgrade: bool = False,
     upgrade_packages: Collection[str] = (),
+    folder: Path = Path(),
     matrix: Matrix,
 ) -> RequirementsFiles:
     """Read the files given with ``-r``, and the files that they include.
@@ -114,9 +115,9 @@ def read_requirements_files(
     given with ``--override``.
 
     ``upgrade`` sets aside the versions in other tools' locks, and ``upgrade_packages`` only the
-    versions of those packages.
+    versions of those packages. Relative paths in a requirements file start at ``folder``.
     """
-    reader = _RequirementsReader(overridden, matrix)
+    reader = _RequirementsReader(overridden, folder, matrix)
     for path in paths:
         reader.read_file(path, as_constraints=False)
     reader.contents.notes = reader.format_notes()
@@ -126,9 +127,10 @@ def read_requirements_files(
 class _RequirementsReader:
     """Collects the lines of several files into one :class:`RequirementsFiles`."""
 
-    def __init__(self, overridden: Collection[str], matrix: Matrix) -> None:
+    def __init__(self, overridden: Collection[str], folder: Path, matrix: Matrix) -> None:
         self.contents = RequirementsFiles()
         self._overridden = overridden
+        self._folder = folder
         self._matrix = matrix
         self._items_by_note: dict[str, list[str]] = {}
         self._unmapped_frozen_packages: list[str] = []
@@ -193,7 +195,7 @@ class _RequirementsReader:
         for number, line in lines:
             with prefix_errors(f"{path}, line {number}"):
                 # pip resolves a requirement's path against the current folder, not the file's.
-                self._add_line(line, path, Path(), as_constraints)
+                self._add_line(line, path, self._folder, as_constraints)
         with prefix_errors(path):
             self._refuse_unmapped_packages([], "write only its name and version")
 

@@ -1,6 +1,7 @@
 """Run the right solver for a query, cache the solutions, and decide how sdists are installed."""
 
 import datetime
+from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
@@ -30,15 +31,21 @@ class DependencyResolver:
     """Solves dependencies on the given indexes, for one glibc version and ``--as-of`` date."""
 
     def __init__(
-        self, sources: Sources, glibc: str, as_of: datetime.date | None, matrix: Matrix
+        self,
+        sources: Sources,
+        glibc: str,
+        as_of: datetime.date | None,
+        matrix: Matrix,
+        preferred_versions: Sequence[tuple[str, str]] = (),
     ) -> None:
+        """``preferred_versions`` are (package, version) pairs that uv keeps wherever it can."""
         self.sources = sources
         self.glibc = glibc
         self.matrix = matrix
         self.index = PackageIndexes(sources)
         self.catalog = PackageCatalog(self.index, glibc, as_of, matrix)
         self.sdist_reader = SdistReader(self.catalog)
-        self._uv = UvSolver(self.catalog, self.sdist_reader)
+        self._uv = UvSolver(self.catalog, self.sdist_reader, preferred_versions)
         self._sources_by_stub_folder: dict[str, SourcePackage] = {}
         self._solutions: dict[str, Solution] = {}
 

@@ -3,8 +3,10 @@
 uv is limited to wheels, so it never runs a package's code. It sees sdists through ``StubIndex``.
 """
 
+import json
 import sys
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
@@ -49,7 +51,13 @@ _BEST_MATCH = "--index-strategy=unsafe-best-match"
 class UvSolver(Solver):
     """Solves dependencies by running ``uv pip compile``. Several threads may share it."""
 
-    def __init__(self, catalog: PackageCatalog, sdist_reader: SdistReader) -> None:
+    def __init__(
+        self,
+        catalog: PackageCatalog,
+        sdist_reader: SdistReader,
+        preferred_versions: Sequence[tuple[str, str]] = (),
+    ) -> None:
+        self._preferred_versions = preferred_versions
         self._catalog = catalog
         self._sources = catalog.index.sources
         self._sdist_reader = sdist_reader
@@ -100,6 +108,11 @@ class UvSolver(Solver):
             (folder / "constraints.in").write_text("\n".join(query.constraints), "utf-8")
             (folder / "excluded.in").write_text("\n".join(query.excluded), "utf-8")
             (folder / "overrides.in").write_text("\n".join(query.overrides), "utf-8")
+
+            if self._preferred_versions:
+                # uv prefers the versions that it finds in its output file.
+                (folder / "pylock.toml").write_text(_format_pylock(self._preferred_versions))
+                command.append("--output-file=pylock.toml")
 
             def run_with(strategy: str) -> CompletedProcess[str]:
                 arguments = [*command, strategy, "--cache-dir"]
@@ -206,3 +219,11 @@ class UvSolver(Solver):
                     f"{name} {files[name].version} has no extra named {unknown[0]}.",
                     "Leave the extra out, or name a release that has it.",
                 )
+
+
+def _format_pylock(versions: Sequence[tuple[str, str]]) -> str:
+    """Return a ``pylock.toml`` that has only the packages' names and versions."""
+    lines = ['lock-version = "1.0"', 'created-by = "envbuild"']
+    for name, version in versions:
+        lines += ["[[packages]]", f"name = {json.dumps(name)}", f"version = {json.dumps(version)}"]
+    return "\n".join(lines)
