@@ -58,7 +58,10 @@ def check_framework_import(
             return failed_check(name, Cause.UNKNOWN, detail)
         # A build may run on a later CUDA than it was built for, if its matrix row says so.
         allowed_cudas = (info.cuda, info.build.cuda[0] if info.build else None)
-        if report.cuda and version_series(report.cuda) not in allowed_cudas:
+        built_for = version_series(report.cuda) if report.cuda else None
+        # conda's builds have no row, and run on any CUDA of their major release that conda allows.
+        is_same_major = str(built_for).split(".")[0] == str(info.cuda).split(".")[0]
+        if built_for and built_for not in allowed_cudas and (info.build or not is_same_major):
             detail = f"{label} was built for CUDA {report.cuda}, and the lock has {info.cuda}"
             return failed_check(name, Cause.LIBRARY_CONFLICT, detail)
     if report.numpy_complained:
@@ -84,9 +87,13 @@ def check_package_import(
     if needs_driver and not has_driver:
         return warning_check(name, result.detail, Cause.DRIVER_UNAVAILABLE)
     if result.status == "passed":
-        return passed_check(
-            name, ", ".join(result.facts["modules"]) or "installed; it has no module"
-        )
+        if result.facts.get("unloadable"):
+            detail = join_first_few(result.facts["unloadable"])
+            return warning_check(name, detail, Cause.LIBRARY_MISSING)
+        detail = ", ".join(result.facts["modules"])
+        if not detail and result.facts.get("programs"):
+            detail = f"the libraries of {join_first_few(result.facts['programs'])} are found"
+        return passed_check(name, detail or "installed; it has no module")
     failure = result.to_failed_check(name)
     if package in inspected.requested or _is_fault_of_gpu_stack(failure, inspected.matrix):
         return failure
