@@ -10,13 +10,17 @@ FILLER_WORDS = frozenset({"nvidia", "tesla", "gpu", "generation", "with", "desig
 PRODUCT_LINES = frozenset({"geforce", "quadro", "rtx", "gtx", "gt", "gts"})
 
 _LAPTOP = r"\b(mobile|laptop( gpu)?|notebook|max[ -]?q)\b"
+# Patterns and replacements for the name of a part of a GPU: a MIG instance, and a virtual GPU.
+_PARTITIONS = (
+    (r"[ _-]mig\b.*", ""),
+    (r"(?:grid )?([a-z]+[0-9]+[a-z]*?)(?:dx?|xm?|l)?(?:-[0-9]+){1,2}[abcq]$", r"\1"),
+)
 # Patterns and replacements, applied in order, for what tools and shops add to a name.
 _DECORATIONS = (
     (r".*\[(.+?)\].*", r"\1"),  # lspci
     (r"^gpu ?[0-9]*: ?|\((uuid|nvgpu).*", ""),  # nvidia-smi, Slurm
     (r"^[0-9]{1,2} ?[x*] ?|( [x*] ?|:)[0-9]{1,2}$", ""),  # the number of GPUs
-    (r"[ _-]mig\b.*", ""),
-    (r"(?:grid )?([a-z]+[0-9]+[a-z]*?)(?:dx?|xm?|l)?(?:-[0-9]+){1,2}[abcq]$", r"\1"),  # vGPU
+    *_PARTITIONS,
     (r"\b(mega|vws|lhr|lite hash rate|founders edition|fe|oc)\b", ""),
     (r"\b(asus|evga|gigabyte|msi|palit|pny|zotac)\b|quadro(?= ?rtx ?a)", ""),
     (r"(?<![0-9])([0-9]{3}) ?" + _LAPTOP, r"\1M"),  # up to Maxwell, a laptop's chip differs
@@ -41,6 +45,13 @@ def strip_vendor_prefix(name: str) -> str:
 def strip_decorations(name: str) -> str:
     """Return a GPU name without text that does not identify the chip, such as "MSI" or "2x"."""
     for pattern, replacement in _DECORATIONS:
+        name = re.sub(pattern, replacement, name.strip(), flags=re.IGNORECASE)
+    return name
+
+
+def strip_partition(name: str) -> str:
+    """Return the name of the whole GPU, for a name such as "A30 MIG 1g.6gb" or "GRID T4-8Q"."""
+    for pattern, replacement in _PARTITIONS:
         name = re.sub(pattern, replacement, name.strip(), flags=re.IGNORECASE)
     return name
 

@@ -118,12 +118,12 @@ def _look_up_gpu(name: str, matrix: Matrix) -> GpuModel | None:
         if re.fullmatch(pattern, strip_vendor_prefix(name).strip()):
             return structs.replace(_model_for_capability(capability, matrix), name=name.strip())
 
-    matched_name = name
-    matches = _match_name(split_words(matched_name), matrix)
-    if not matches.models:
-        matched_name = strip_decorations(name)
+    laptop_name = re.sub(r"\b(mobile|notebook)\b", "Laptop", name, flags=re.IGNORECASE)
+    for matched_name in (name, laptop_name, strip_decorations(name)):
         matches = _match_name(split_words(matched_name), matrix)
-    if not matches.models:
+        if matches.models:
+            break
+    else:
         return None
     _check_unambiguous(name, matches.models)
     model = min(matches.models, key=lambda model: len(model.name))

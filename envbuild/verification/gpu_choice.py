@@ -11,6 +11,7 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import sm_name
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.drivers import parse_driver
+from envbuild.nvidia.gpu_matching import gpu_name_matches
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 from envbuild.verification.inspected_stack import InspectedStack
@@ -60,12 +61,9 @@ def is_same_gpu_model(wanted: Machine, actual: Machine, matrix: Matrix) -> bool:
         return False
     if wanted.gpu in (None, sm_name(wanted.compute_capability or "")):
         return True
-    wanted_words = re.findall(r"[a-z0-9]+", str(wanted.gpu).lower())
-    actual_words = re.findall(r"[a-z0-9]+", str(actual.gpu).lower())
-    if any(row.name == wanted.gpu for row in matrix.gpus):
-        return wanted_words == actual_words
-    # A family's name, such as A100, matches each of its models, such as A100-SXM4-80GB.
-    return set(wanted_words) <= set(actual_words)
+    return gpu_name_matches(
+        str(wanted.gpu), str(actual.gpu), str(actual.compute_capability), matrix
+    )
 
 
 def find_gpu_for_workloads(
