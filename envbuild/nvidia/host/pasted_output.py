@@ -12,11 +12,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
+from msgspec import structs
+
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.nvidia.host import smi_csv, smi_errors, tool_output
 from envbuild.nvidia.host.description import HostDescription, HostProblem, ReportedGpu, identify_gpu
+from envbuild.nvidia.host.node_prefixes import split_by_node
 from envbuild.nvidia.host.tool_output import GpuMention
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import MAX_TEXT_BYTES, decode_text, read_text
@@ -61,18 +64,26 @@ _SEVERAL_DRIVERS = "Paste one machine at a time, or use --gpu and --driver."
 def read_host_machines(path: Path, matrix: Matrix) -> list[Machine]:
     """Return a ``Machine`` for each GPU in a file with the output of a tool such as nvidia-smi.
 
-    If ``path`` is ``-``, read standard input.
+    If ``path`` is ``-``, read standard input. In the output of several nodes, each GPU gets the
+    driver of its own node.
     """
-    host = read_host_description(path, matrix)
-    for problem in host.problems:
-        if problem.fix == _SEVERAL_DRIVERS:
-            raise BadInputError(problem.message, problem.fix)
+    nodes = _read_nodes(path, matrix)
+    host = _merge_nodes(nodes)
+    for node in nodes.values():
+        for problem in node.problems:
+            if problem.fix == _SEVERAL_DRIVERS:
+                raise BadInputError(problem.message, problem.fix)
     if not host.gpus:
         message = f"{_label_for_path(path)} names no GPU."
         if host.problems:
             message += f" {host.problems[0].message}"
         raise BadInputError(message, host.gpu_hint(matrix))
-    return host.machines(matrix)
+    machines = []
+    for node in nodes.values():
+        has_driver = node.driver or node.cuda
+        known = node if has_driver else structs.replace(host, gpus=node.gpus)
+        machines += known.machines(matrix)
+    return machines
 
 
 def read_host_description(path: Path, matrix: Matrix) -> HostDescription:
@@ -80,25 +91,61 @@ def read_host_description(path: Path, matrix: Matrix) -> HostDescription:
 
     Raise ``BadInputError`` if the text has no NVIDIA GPU, driver version or known driver error.
     """
+    return _merge_nodes(_read_nodes(path, matrix))
+
+
+def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
+    """Return the GPUs, driver and driver errors that a pasted text shows.
+
+    The text may contain the output of several tools. It must describe one machine, unless each line
+    starts with the name of its node.
+    """
+    return _merge_nodes(_parse_nodes(pasted, matrix))
+
+
+def _read_nodes(path: Path, matrix: Matrix) -> dict[str, HostDescription]:
     if str(path) != "-":
         text = read_text(path)
     elif sys.stdin is None:
         raise BadInputError("Standard input is closed.")
     else:
         text = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "Standard input")
-    host = parse_host_description(text, matrix)
-    if host == HostDescription():
+    nodes = _parse_nodes(text, matrix)
+    if all(node == HostDescription() for node in nodes.values()):
         message = f"{_label_for_path(path)} names no NVIDIA GPU or driver."
         raise BadInputError(message, _WHAT_TO_PASTE)
-    return host
+    return nodes
 
 
-def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
-    """Return the GPUs, driver and driver errors that a pasted text shows.
+def _parse_nodes(pasted: str, matrix: Matrix) -> dict[str, HostDescription]:
+    """Describe each node in a pasted text. Lines that name no node count as the node ``""``."""
+    texts = split_by_node(_strip_markup(pasted))
+    if len(texts) - 1 > MAX_MENTIONS:
+        raise BadInputError(f"The text lists more nodes than the limit, {MAX_MENTIONS:,}.")
+    return {node: _parse_machine(text, matrix) for node, text in texts.items()}
 
-    The text must describe one machine, but it may contain the output of several tools.
-    """
-    text_with_tabs = _strip_markup(pasted)
+
+def _merge_nodes(nodes: dict[str, HostDescription]) -> HostDescription:
+    """Describe several nodes as one machine, which has a driver only if theirs are the same."""
+    gpus = tuple(chain.from_iterable(node.gpus for node in nodes.values()))
+    problems = []
+    for name, node in nodes.items():
+        for problem in node.problems:
+            message = f"Node {name}: {problem.message}" if name else problem.message
+            problems.append(structs.replace(problem, message=message))
+    drivers = list(dict.fromkeys(node.driver for node in nodes.values() if node.driver))
+    if len(drivers) > 1:
+        return HostDescription(None, None, gpus, (*problems, _warn_of_drivers(drivers)))
+    cuda = next((node.cuda for node in nodes.values() if node.cuda), None)
+    return HostDescription(drivers[0] if drivers else None, cuda, gpus, tuple(problems))
+
+
+def _warn_of_drivers(drivers: list[str]) -> HostProblem:
+    message = f"The text names several drivers: {', '.join(drivers[:5])}."
+    return HostProblem(Cause.UNKNOWN, message, _SEVERAL_DRIVERS, "warning")
+
+
+def _parse_machine(text_with_tabs: str, matrix: Matrix) -> HostDescription:
     text = re.sub(r"[ \t]+", " ", text_with_tabs)
     text = re.sub(r" ?\n[ \n]*", "\n", text)
     csv_rows = _collect_within_limit(smi_csv.parse_smi_csv(text_with_tabs, matrix))
@@ -109,9 +156,7 @@ def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
     versions = versions or [row.driver for row in csv_rows if row.driver]
     drivers = list(dict.fromkeys(versions))
     if len(drivers) > 1:
-        message = f"The text names several drivers: {', '.join(drivers[:5])}."
-        problems.append(HostProblem(Cause.UNKNOWN, message, _SEVERAL_DRIVERS, "warning"))
-        return HostDescription(None, None, gpus, tuple(problems))
+        return HostDescription(None, None, gpus, (*problems, _warn_of_drivers(drivers)))
     driver = drivers[0] if drivers else None
     return HostDescription(
         driver, tool_output.find_driver_cuda_version(text), gpus, tuple(problems)

@@ -15,6 +15,7 @@ from envbuild.nvidia.host.pasted_output import (
     read_host_machines,
 )
 from envbuild.util.errors import BadInputError
+from envbuild.util.textfile import read_text
 
 T4, L4 = ("Tesla T4", "7.5"), ("NVIDIA L4", "8.9")
 TABLE = """\
@@ -115,6 +116,9 @@ JOURNEYS = {
     "Markdown": lambda text: f"My machine:\n```console\nme@box:~$ nvidia-smi\n{text}\n```\nThanks!",
     "escaped": lambda text: text.replace("|", "\\|").replace("_", "\\_"),
     "web page": lambda text: html.escape(re.sub(" +", " ", text)).replace("...", "\u2026"),
+    "pdsh": lambda text: textwrap.indent(text, "gpu-a.example.org: "),
+    "srun -l": lambda text: "$ srun -l nvidia-smi\n" + textwrap.indent(text, " 0: "),
+    "mpirun": lambda text: textwrap.indent(text, "[1,0]<stdout>:"),
     "one line": lambda text: " ".join(text.split()),
     "notebook": lambda text: json.dumps({"text": f"{text}\n".splitlines(True)}, indent=1),
 }
@@ -144,11 +148,43 @@ def test_each_tool_however_it_arrives(kind, journey):
         ("index, name\n0, Tesla T4\n0, Tesla T4", None, [T4]),
         ('"name";"compute_cap"\n"GeForce GTX 750";"5,0"', None, [("GeForce GTX 750", "5.0")]),
         ("| name | driver_version |\n|---|---|\n| Tesla T4 | 470.57.02 |", "470.57.02", [T4]),
+        ("node1: Tesla T4, 535.104.05", "535.104.05", [T4]),
+        ("gpubox: NVIDIA L4, 8.9, 551.23", "551.23", [L4]),
+        ("gpu01: Tesla T4\ngpu02: Tesla T4", None, [T4, T4]),
+        ("$ pdsh nvidia-smi --query-gpu=name,power.draw\nn1: NVIDIA L4, 350.25", None, [L4]),
+        ("GPU: NVIDIA L4\nGPU 0: NVIDIA L4 (UUID: GPU-a)", None, [L4]),
         ("NVIDIA Release 23.10\nProduct Name: PowerEdge R740\nGPU 0: Unknown Error", None, []),
     ],
 )
 def test_columns(text, driver, gpus):
     assert summary(parse_host_description(text, matrix=load_matrix())) == (driver, gpus)
+
+
+@pytest.mark.parametrize("kind", PASTES)
+def test_the_interleaved_lines_of_two_nodes(kind):
+    text, driver, gpus = PASTES[kind]
+    mixed = "".join(f"node1: {line}\nnode2: {line}\n" for line in text.splitlines())
+    assert summary(parse_host_description(mixed, matrix=load_matrix())) == (driver, gpus * 2)
+
+
+def test_each_node_keeps_its_own_driver_and_its_own_error():
+    Path("paste").write_text(
+        "n1: name, driver_version\nn2: name, driver_version\n"
+        "n2: NVIDIA H100 80GB HBM3, 580.65.06\n"
+        "n3: Failed to initialize NVML: Driver/library version mismatch\n"
+        "pdsh@login: n3: ssh exited with exit code 18\n"
+        "n1: Tesla T4, 470.57.02\n"
+    )
+    assert read_host_machines(Path("paste"), load_matrix()) == [
+        Machine("Tesla T4", "7.5", "470.57.02"),
+        Machine("H100 80GB HBM3", "9.0", "580.65.06"),
+    ]
+    host = read_host_description(Path("paste"), load_matrix())
+    assert host.driver is None
+    assert [problem.message[:24] for problem in host.problems] == [
+        "Node n3: The driver's ke",
+        "The text names several d",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -205,3 +241,6 @@ def test_public_pastes(shared_cases):
         gpus = [(gpu["name"], gpu["compute_capability"]) for gpu in case["gpus"]]
         found = read_host_description(shared_cases / "hosts" / case["file"], matrix=load_matrix())
         assert summary(found) == (case["driver"], gpus), case["file"]
+        text = read_text(shared_cases / "hosts" / case["file"])
+        prefixed = parse_host_description(textwrap.indent(text, "node1: "), load_matrix())
+        assert summary(prefixed) == (case["driver"], gpus), case["file"]
