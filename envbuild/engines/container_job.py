@@ -86,10 +86,12 @@ class ContainerJob:
                 file.seek(0)
                 yield file
         files = dict(self.files)
+        if self.gpus:
+            files |= self.gpus.copied_files
         if self.limits.active:
             files[COUNTERS_FILE] = b""
         if files:
-            yield _archive_files(files)
+            yield archive_files(files)
 
 
 class TailSize(NamedTuple):
@@ -118,7 +120,8 @@ class LimitedRunResult(NamedTuple):
     limits_reached: Sequence[LimitName]
 
 
-def _archive_files(files: Mapping[str, bytes]) -> bytes:
+def archive_files(files: Mapping[str, bytes]) -> bytes:
+    """Return a tar archive of files, given by absolute path, to unpack at a container's root."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for path, content in files.items():

@@ -143,6 +143,14 @@ class ContainerOperations(ImageOperations):
         with self._create_container(ContainerJob(image, ["none"], 0)) as name, self.api() as api:
             return _read_container_file(api, name, path)
 
+    def run_for_file(self, job: ContainerJob, path: str, max_size: int) -> bytes | None:
+        """Run a job, and return a file that it wrote. Return None if the job fails."""
+        with self._create_container(job) as name:
+            if self._start_and_wait(name, job, SILENT) != 0:
+                return None
+            with self.api() as api:
+                return _read_container_file(api, name, path, max_size)
+
     def link_target(self, image: str, path: str) -> str | None:
         """Return the target of a symbolic link in an image, or None if there is no such link."""
         job = ContainerJob(image, ["none"], 0, user="0:0")

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from envbuild.engines.container_job import archive_files
 from envbuild.engines.container_owner import new_container_name
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_request import GpuRequest
@@ -39,7 +40,19 @@ def run_interactively(engine: Engine, job: InteractiveJob) -> int:
     """Run a job with the engine's own ``run`` command, and return its exit code."""
     name = new_container_name()
     with ExitStack() as links:
-        command = _run_command_line(engine, job, name, links)
+        arguments = _run_arguments(engine, job, name, links)
+        command = [*engine.command, "run", *arguments]
+        if job.gpus and job.gpus.copied_files:
+            # `run` cannot copy files in, so its two steps are taken one at a time.
+            links.callback(run_captured, [*engine.command, "rm", name], engine.env)
+            created = subprocess.run(
+                [*engine.command, "create", *arguments], env=engine.env, stdout=subprocess.DEVNULL
+            )
+            if created.returncode != 0:
+                return shell_exit_code(created.returncode)
+            with engine.api() as api:
+                api.put_archive(name, "/", archive_files(job.gpus.copied_files))
+            command = [*engine.command, "start", "--attach", "--interactive", name]
         # The job may run for days, and needs no API connection.
         engine.close()
         process = subprocess.Popen(command, env=engine.env)
@@ -61,10 +74,8 @@ def shell_exit_code(returncode: int) -> int:
     return returncode if returncode >= 0 else 128 - returncode
 
 
-def _run_command_line(
-    engine: Engine, job: InteractiveJob, name: str, links: ExitStack
-) -> list[str]:
-    command = [*engine.command, "run", "--rm", "--interactive", f"--name={name}"]
+def _run_arguments(engine: Engine, job: InteractiveJob, name: str, links: ExitStack) -> list[str]:
+    command = ["--rm", "--interactive", f"--name={name}"]
     if sys.stdin.isatty() and sys.stdout.isatty():
         command.append("--tty")
     command += [f"--user={engine.own_user}", f"--shm-size={engine.shared_memory}"]
