@@ -196,6 +196,10 @@ class ContainerOperations(ImageOperations):
         # engine's reply.
         name = new_container_name()
         variables = self._container_variables(job)
+        # A job skips the image's entry point, except the one that activates a conda environment.
+        image = self.image(job.image)
+        activate = image.labels.get("io.envbuild.activate") if image else None
+        command = [activate, *job.command] if activate else list(job.command)
         with ExitStack() as cleanup:
             host_settings = job.host_config(cleanup, self.unsafe_mount_characters)
             cleanup.callback(self._remove_container, name)
@@ -205,8 +209,8 @@ class ContainerOperations(ImageOperations):
                     api.create_container(
                         job.image,
                         name=name,
-                        entrypoint=list(job.command[:1]),
-                        command=list(job.command[1:]),
+                        entrypoint=command[:1],
+                        command=command[1:],
                         user=self.own_user if self.has_single_id else job.user,
                         environment=variables,
                         working_dir=None if job.folder is None else WORK_DIR,
