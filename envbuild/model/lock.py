@@ -176,6 +176,10 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
 
     It is empty in format 1 and with a custom base image. apt then chooses the versions.
     """
+    environment: dict[
+        Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
+    ] = msgspec.field(default_factory=dict)
+    """The variables that the project sets, as in the ``variables:`` of a conda file."""
 
     def dumps(self) -> bytes:
         """Return the content of the lock file."""
@@ -224,12 +228,13 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     @property
     def conda_by_context_path(self) -> dict[str, CondaPackage]:
         """Every conda package that a build reads, by its path in the build context."""
-        layers = {"python": self.conda, "toolkit": self.toolkit, "compiler": self.compiler}
-        return {
-            f"layers/{layer}/{package.file}": package
-            for layer, packages in layers.items()
-            for package in packages
-        }
+        packages = {}
+        for package in self.conda:
+            layer = "python" if package.layer == "python" else f"conda_{package.layer}"
+            packages[f"layers/{layer}/{package.file}"] = package
+        packages |= {f"layers/toolkit/{package.file}": package for package in self.toolkit}
+        packages |= {f"layers/compiler/{package.file}": package for package in self.compiler}
+        return packages
 
     def files_in_layer(self, layer: Layer) -> list[LockedFile]:
         """Return the wheels or the source packages of one layer."""
