@@ -7,9 +7,13 @@ from typing import NamedTuple
 
 import jinja2
 
+from envbuild.image.activation import format_env_assignments
 from envbuild.image.context_files import builder_files, format_recipe_file, hash_files
 from envbuild.image.labels import make_labels
 from envbuild.image.layers import (
+    ACTIVATION,
+    CONDA_FRAMEWORK,
+    CONDA_PACKAGES,
     ImageLayer,
     Installer,
     Stage,
@@ -67,6 +71,11 @@ def render_dockerfile(
     source_builds = []
     if part is not BuildPart.TRUSTED:
         source_builds = _plan_source_builds(lock, by_stage[Stage.SOURCE_BUILD])
+    # A post-link script may need any other conda package, so all run in the last conda layer.
+    conda_layers = [layer for layer in layers if layer.type in (CONDA_FRAMEWORK, CONDA_PACKAGES)]
+    # The container runtime gives an image's variables to hooks that run on the host. So those of
+    # an untrusted lock are set only by the entry point.
+    project_variables = lock.environment if part is BuildPart.WHOLE else {}
 
     text = _load_template().render(
         BuildPart=BuildPart,
@@ -79,6 +88,9 @@ def render_dockerfile(
         tools_layers=by_stage[Stage.SOURCE_BUILD],
         final_layers=by_stage[Stage.FINAL],
         source_builds=source_builds,
+        post_link_layer=conda_layers[-1] if conda_layers else None,
+        is_activated=any(layer.type is ACTIVATION for layer in layers),
+        project_variables=format_env_assignments(project_variables),
         builders_hash=hash_files(builder_files())[:12],
         apt_secret=_APT_SECRET if lock.base else _SOURCES_SECRET,
         labels=make_labels(lock, layers),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from envbuild.image.activation import format_variables_script
 from envbuild.indexes.conda_forge import format_package_list
 from envbuild.model.conda_package import CondaPackage
 from envbuild.model.lock import BuildRecipe, Layer, Lock, LockedFile
@@ -25,7 +26,11 @@ class Installer(Enum):
 
     CONDA_TOOLKIT = auto()
     CONDA_PYTHON = auto()
+    CONDA_PACKAGES = auto()
+    """Packages that go into the same conda environment as Python."""
     CONDA_NVCC = auto()
+    ACTIVATION = auto()
+    """No packages, but the scripts that activate the conda environment."""
     LIBRARY_WHEELS = auto()
     """Wheels of native libraries, which go outside the Python environment."""
     PYTHON_WHEELS = auto()
@@ -34,6 +39,14 @@ class Installer(Enum):
     BUILT_WHEELS = auto()
     """Wheels that other stages of the Dockerfile have built from source."""
     APT = auto()
+
+
+_CONDA_INSTALLERS = (
+    Installer.CONDA_TOOLKIT,
+    Installer.CONDA_PYTHON,
+    Installer.CONDA_PACKAGES,
+    Installer.CONDA_NVCC,
+)
 
 
 class Stage(Enum):
@@ -95,7 +108,9 @@ class ImageLayer:
         installer = self.type.installer
         if installer is Installer.APT:
             return None
-        if installer in (Installer.CONDA_TOOLKIT, Installer.CONDA_PYTHON, Installer.CONDA_NVCC):
+        if installer is Installer.ACTIVATION:
+            return "variables.sh"
+        if installer in _CONDA_INSTALLERS:
             return "conda.txt"
         return "requirements.txt"
 
@@ -147,6 +162,23 @@ def download_folder_for(layer_digest: str) -> str:
 def _conda_contents(packages: tuple[CondaPackage, ...]) -> LayerContents:
     sizes = {package.name: package.size for package in packages}
     return LayerContents(format_package_list(packages), sizes)
+
+
+def _conda_in(conda_layer: str) -> Callable[[Lock], LayerContents]:
+    """Return a ``LayerType.select`` function for one layer of a lock's conda environment."""
+
+    def select(lock: Lock) -> LayerContents:
+        return _conda_contents(tuple(each for each in lock.conda if each.layer == conda_layer))
+
+    return select
+
+
+def _activation_contents(lock: Lock) -> LayerContents:
+    """Return the project's variables, or nothing if the lock takes only Python from conda."""
+    has_packages = any(package.layer != "python" for package in lock.conda)
+    if has_packages or lock.environment:
+        return LayerContents(format_variables_script(lock.environment), {})
+    return LayerContents("", {})
 
 
 def _wheel_contents(wheels: Iterable[LockedFile], vendor_variant: str | None) -> LayerContents:
@@ -209,13 +241,37 @@ COLLECTIVES = LayerType(
     stage=Stage.STACK,
     select=_locked_in("collectives"),
 )
+CONDA_CUDA = LayerType(
+    name="conda_cuda",
+    title="CUDA libraries from conda",
+    comment="shared by every Python version",
+    installer=Installer.CONDA_PACKAGES,
+    stage=Stage.STACK,
+    select=_conda_in("cuda"),
+)
 PYTHON = LayerType(
     name="python",
     title="Python",
     comment="from conda-forge",
     installer=Installer.CONDA_PYTHON,
     stage=Stage.STACK,
-    select=lambda lock: _conda_contents(lock.conda),
+    select=_conda_in("python"),
+)
+CONDA_FRAMEWORK = LayerType(
+    name="conda_framework",
+    title="Framework from conda",
+    comment="with the packages that it needs",
+    installer=Installer.CONDA_PACKAGES,
+    stage=Stage.STACK,
+    select=_conda_in("framework"),
+)
+CONDA_PACKAGES = LayerType(
+    name="conda_packages",
+    title="Your conda packages",
+    comment="below the wheels, as conda and pixi install them",
+    installer=Installer.CONDA_PACKAGES,
+    stage=Stage.STACK,
+    select=_conda_in("packages"),
 )
 PIP = LayerType(
     name="pip",
@@ -302,12 +358,24 @@ EDITABLE = LayerType(
     select=lambda lock: _built_contents(lock, local=True, editable=True),
     has_download_stage=False,
 )
+ACTIVATION = LayerType(
+    name="activation",
+    title="Activation",
+    comment="of the conda environment, for every command in a container",
+    installer=Installer.ACTIVATION,
+    stage=Stage.FINAL,
+    select=_activation_contents,
+    has_download_stage=False,
+)
 
 IMAGE_LAYERS = (
     CUDA_TOOLKIT,
     CUDA_LIBRARIES,
     COLLECTIVES,
+    CONDA_CUDA,
     PYTHON,
+    CONDA_FRAMEWORK,
+    CONDA_PACKAGES,
     PIP,
     FRAMEWORK,
     SHARED_DEPENDENCIES,
@@ -318,6 +386,7 @@ IMAGE_LAYERS = (
     BUILT,
     LOCAL,
     EDITABLE,
+    ACTIVATION,
 )
 """Every layer that an image can have, in order. Layers that many images share come first."""
 

@@ -1,8 +1,11 @@
-"""Install exactly the conda packages that a file lists: conda.py LIST PREFIX
+"""Add exactly the conda packages that a file lists to a prefix: conda.py LIST PREFIX
 
-Each line of LIST is a sha256 and a path within conda-forge. CONDA_CHANNEL names a mirror.
+Each line of LIST is a sha256, a path within a channel, and the channel's name unless it is
+conda-forge. No script of a package is run.
+
 A package is not downloaded if it is next to LIST, in the folder "local" there, or in
-/opt/envbuild-downloads. In a build, only the installers' own packages are ever downloaded here.
+/opt/envbuild-downloads. Only envbuild's own tools are ever downloaded here, from conda-forge or
+the mirror that CONDA_CHANNEL names.
 """
 
 import asyncio
@@ -14,38 +17,56 @@ import tempfile
 from collections.abc import Awaitable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import rattler
 
 
-def make_record(line: str, folder: Path) -> rattler.RepoDataRecord:
-    """Return rattler's record for a line of the list, with a local file's URL if there is one."""
-    sha256, path = line.split()
-    subdir, file = path.split("/")
-    name, version, build = file.removesuffix(".conda").removesuffix(".tar.bz2").rsplit("-", 2)
-    channel = rattler.Channel(os.environ.get("CONDA_CHANNEL") or "conda-forge").base_url
-    url = f"{channel.rstrip('/')}/{path}"
-    for local in (folder / file, folder / "local" / file, Path("/opt/envbuild-downloads", file)):
+class ListedPackage(NamedTuple):
+    """One line of the list."""
+
+    sha256: str
+    path: str
+    channel: str = "conda-forge"
+
+    @property
+    def file(self) -> str:
+        """The package's file name."""
+        return self.path.partition("/")[2]
+
+
+async def make_record(package: ListedPackage, folder: Path) -> rattler.RepoDataRecord:
+    """Return rattler's record for a package, with a local file's URL if there is one."""
+    for parent in (folder, folder / "local", Path("/opt/envbuild-downloads")):
+        local = parent.absolute() / package.file
         if local.is_file():
             with local.open("rb") as content:
-                if hashlib.file_digest(content, "sha256").hexdigest() != sha256:
-                    raise ValueError(f"hash mismatch for {file}")
-            url = local.absolute().as_uri()
-    package = rattler.PackageRecord(
-        name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(sha256)
+                if hashlib.file_digest(content, "sha256").hexdigest() != package.sha256:
+                    raise ValueError(f"hash mismatch for {package.file}")
+            # The archive says whether it is a noarch Python package, and what it depends on.
+            return await rattler.RepoDataRecord.from_package_archive(local)
+
+    subdir = package.path.partition("/")[0]
+    stem = package.file.removesuffix(".conda").removesuffix(".tar.bz2")
+    name, version, build = stem.rsplit("-", 2)
+    channel = rattler.Channel(os.environ.get("CONDA_CHANNEL") or "conda-forge").base_url
+    record = rattler.PackageRecord(
+        name, version, rattler.BuildString(build), 0, subdir, sha256=bytes.fromhex(package.sha256)
     )
-    return rattler.RepoDataRecord(package, file, url, channel)
+    url = f"{channel.rstrip('/')}/{package.path}"
+    return rattler.RepoDataRecord(record, package.file, url, channel)
 
 
-def remove_origin_metadata(prefix: Path) -> None:
+def remove_origin_metadata(packages: list[ListedPackage], prefix: Path) -> None:
     """Remove the mirror's URL, its login and the time from the records in a prefix."""
     (prefix / "conda-meta" / "history").write_text("")
+    packages_by_file = {package.file: package for package in packages}
     for path in prefix.glob("conda-meta/*.json"):
         metadata = json.loads(path.read_text())
-        metadata |= {
-            "channel": "conda-forge",
-            "url": f"file:///{metadata['subdir']}/{metadata['fn']}",
-        }
+        package = packages_by_file.get(metadata["fn"])
+        if package is None:
+            continue
+        metadata |= {"channel": package.channel, "url": f"file:///{package.path}"}
         for key in ("extracted_package_dir", "package_tarball_full_path", "link"):
             metadata.pop(key, None)
         path.write_text(json.dumps(metadata, indent=1, sort_keys=True))
@@ -59,6 +80,28 @@ def measure_folder(folder: Path) -> int:
             with suppress(OSError):
                 size += os.lstat(os.path.join(parent, name)).st_size
     return size
+
+
+async def install_packages(
+    packages: list[ListedPackage], folder: Path, prefix: Path, cache: Path
+) -> None:
+    """Install packages beside those that earlier layers have put in the prefix."""
+    records = [await make_record(package, folder) for package in packages]
+    # rattler removes any package that it is not given. It also needs Python's record, to place the
+    # files of noarch packages.
+    records += map(rattler.PrefixRecord.from_path, sorted(prefix.glob("conda-meta/*.json")))
+    installing = rattler.install(
+        records,
+        prefix,
+        cache_dir=cache,
+        execute_link_scripts=False,
+        show_progress=False,
+        client=rattler.Client.default_client(int(os.environ.get("UV_HTTP_RETRIES", 3))),
+    )
+    if any(not record.url.startswith("file:") for record in records):
+        await run_unless_stalled(installing, [cache, prefix])
+    else:
+        await installing
 
 
 async def run_unless_stalled(work: Awaitable[None], folders: list[Path]) -> None:
@@ -83,22 +126,16 @@ async def run_unless_stalled(work: Awaitable[None], folders: list[Path]) -> None
 def main() -> int:
     listing, prefix = map(Path, sys.argv[1:])
     lines = [line for line in listing.read_text().splitlines() if line and line[0] != "#"]
-    print(f"Installing {len(lines)} conda packages", flush=True)
+    packages = [ListedPackage(*line.split()) for line in lines]
+    print(f"Installing {len(packages)} conda packages", flush=True)
     try:
         # After one package fails, others are still being unpacked. That must not hide the error.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-            installing = rattler.install(
-                [make_record(line, listing.parent) for line in lines],
-                prefix,
-                cache_dir=Path(cache),
-                show_progress=False,
-                client=rattler.Client.default_client(int(os.environ.get("UV_HTTP_RETRIES", 3))),
-            )
-            asyncio.run(run_unless_stalled(installing, [Path(cache), prefix]))
+            asyncio.run(install_packages(packages, listing.parent, prefix, Path(cache)))
     except Exception as error:
         print("error:", " ".join(str(error).split()), file=sys.stderr)
         return 1
-    remove_origin_metadata(prefix)
+    remove_origin_metadata(packages, prefix)
     return 0
 
 

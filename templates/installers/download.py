@@ -8,6 +8,7 @@ sources.sh fills from the secret.
 
 import hashlib
 import html
+import json
 import os
 import re
 import subprocess
@@ -97,21 +98,25 @@ def find_vendor_indexes(variant: str) -> list[str]:
     return re.findall(rf"(https://\S+/{variant})/torch/", log)[:1]
 
 
-def conda_channel() -> str:
-    """Return the URL of conda-forge, or of its mirror."""
+def find_channel_url(name: str = "conda-forge") -> str:
+    """Return the URL of a conda channel, or of its mirror."""
     from rattler import Channel
 
-    return Channel(os.environ.get("CONDA_CHANNEL") or "conda-forge").base_url.rstrip("/")
+    if name == "conda-forge":
+        configured_url = os.environ.get("CONDA_CHANNEL")
+    else:
+        configured_url = json.loads(os.environ.get("CONDA_CHANNELS_JSON", "{}")).get(name)
+    return (configured_url or Channel(name).base_url).rstrip("/")
 
 
 def read_listing(listing: Path) -> Iterator[ListedFile]:
     """Yield the files in a layer's requirements.txt or conda.txt."""
     lines = [line for line in listing.read_text().splitlines() if line and line[0] != "#"]
     if listing.name == "conda.txt":
-        channel = conda_channel()
-        for sha256, path in map(str.split, lines):
+        for sha256, path, *channel in map(str.split, lines):
             file = path.partition("/")[2]
-            yield ListedFile(file.rsplit("-", 2)[0], file, sha256, f"{channel}/{path}")
+            url = f"{find_channel_url(*channel)}/{path}"
+            yield ListedFile(file.rsplit("-", 2)[0], file, sha256, url)
         return
     for line in lines:
         match = re.fullmatch(r"([\w-]+)===\S+ --hash=sha256:(\w+) +# (\S+) ?(\S+)?", line)

@@ -1,0 +1,57 @@
+#!/bin/bash -p
+# Usage: activate COMMAND...   Runs a command in the activated conda environment, /opt/env.
+#        activate --print      Prints the shell commands that activate it.
+#
+# A variable that is already set keeps its value, unless an activation script only adds to it.
+# So `docker run -e` and the project's own variables win over the packages' defaults.
+# With -p, bash does not read BASH_ENV, which would run this script again.
+# The packages' scripts run in this shell, so the names here start with envbuild_.
+
+# The project's variables are set with these two. See envbuild/image/activation.py.
+envbuild_default() {
+    if [ -z "${!1+set}" ]; then export "$1=$2"; fi
+}
+envbuild_prepend() {
+    if [[ ":${!1-}:" != *":$2:"* ]]; then export "$1=$2${!1:+:${!1}}"; fi
+}
+
+# Whether the list $2, of paths or of flags, has all of $1.
+envbuild_contains() {
+    [[ ":$2:" == *[:\ ]"$1"[:\ ]* ]]
+}
+
+# A subshell keeps the scripts' shell options and working folder away from the command.
+envbuild_print() (
+    export ENVBUILD_ACTIVATED=1 CONDA_PREFIX=/opt/env
+    envbuild_prepend PATH /opt/env/bin
+    if [ -f /opt/envbuild/layers/activation.txt ]; then . /opt/envbuild/layers/activation.txt; fi
+
+    declare -A envbuild_chosen
+    for envbuild_name in $(compgen -e); do
+        envbuild_chosen[$envbuild_name]=${!envbuild_name}
+    done
+    for envbuild_script in /opt/env/etc/conda/activate.d/*.sh; do
+        # shellcheck disable=SC1090
+        if [ -f "$envbuild_script" ]; then . "$envbuild_script" </dev/null >&2; fi
+        set +eux
+    done
+
+    unset IFS
+    envbuild_quote="'\\''"
+    for envbuild_name in $(compgen -e); do
+        case $envbuild_name in _ | PWD | OLDPWD | SHLVL) continue ;; esac
+        envbuild_old=${envbuild_chosen[$envbuild_name]-}
+        envbuild_new=${!envbuild_name}
+        if [ -n "$envbuild_old" ] && ! envbuild_contains "$envbuild_old" "$envbuild_new"; then
+            envbuild_new=$envbuild_old
+        fi
+        printf "export %s='%s'\n" "$envbuild_name" "${envbuild_new//\'/"$envbuild_quote"}"
+    done
+)
+
+if [ "${1-}" = --print ]; then
+    envbuild_print
+    exit
+fi
+if [ -z "${ENVBUILD_ACTIVATED-}" ]; then eval "$(envbuild_print)"; fi
+exec -- "$@"
