@@ -175,7 +175,7 @@ def _conda_in(conda_layer: str) -> Callable[[Lock], LayerContents]:
 
 def _activation_contents(lock: Lock) -> LayerContents:
     """Return the project's variables, or nothing if the lock takes only Python from conda."""
-    has_packages = any(package.layer != "python" for package in lock.conda)
+    has_packages = any(package.requested or package.layer != "python" for package in lock.conda)
     if has_packages or lock.environment:
         return LayerContents(format_variables_script(lock.environment), {})
     return LayerContents("", {})

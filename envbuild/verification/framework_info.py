@@ -134,12 +134,24 @@ def read_import_report(framework_name: str, observations: Observations) -> Impor
     return result.parse_facts(ImportReport) if result.status == "passed" else None
 
 
+def has_conda_framework(lock: Lock) -> bool:
+    """Return whether a lock's frameworks are conda packages, and not wheels."""
+    return any(package.layer == "framework" for package in lock.conda)
+
+
 def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix) -> FrameworkInfo:
     """Describe the release of a framework that a lock contains.
 
     A release may have several builds in the compatibility matrix. The build whose package name and
-    index match the lock is chosen.
+    index match the lock is chosen. Those builds are wheels, so a framework from conda has none.
     """
+    release = lock.stack.frameworks[framework.name]
+    if has_conda_framework(lock):
+        # conda's build of a release has the same files as its wheels, but other kernels.
+        same_release = (each for each in framework.builds if versions_agree(each.version, release))
+        essential = get_essential_patterns(framework, next(same_release, None))
+        return FrameworkInfo(framework, None, release, lock.stack.cuda, essential)
+
     locked_packages = {distribution.name for distribution in lock.distributions}
     index = "vendor" if lock.vendor_variant else "default"
     # A release may have several builds for one CUDA.
@@ -153,7 +165,6 @@ def framework_info_from_lock(lock: Lock, framework: Framework, matrix: Matrix) -
         key=lambda build: (build.package in locked_packages, build.index == index),
         default=None,
     )
-    release = lock.stack.frameworks[framework.name]
     essential = get_essential_patterns(framework, locked_build)
     return FrameworkInfo(framework, locked_build, release, lock.stack.cuda, essential)
 

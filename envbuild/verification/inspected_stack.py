@@ -3,7 +3,7 @@
 For an environment that has no lock, the module ``discover`` builds the ``InspectedStack``.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from envbuild.compatibility import rules
@@ -20,6 +20,7 @@ from envbuild.util.errors import BadInputError
 from envbuild.verification.framework_info import (
     FrameworkInfo,
     framework_info_from_lock,
+    has_conda_framework,
     select_framework_packages,
 )
 
@@ -71,15 +72,23 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
     framework_packages = {package for row in rows for package in row.packages}
     # A CUDA extension that was built from source is checked strictly, even as a dependency.
     extensions = [name for name, recipe in lock.recipes.items() if recipe.cuda == "required"]
-    requested = dict.fromkeys([*lock.requested, *extensions])
-    versions = {wheel.name: wheel.version for wheel in lock.distributions}
+    requested = dict.fromkeys([*lock.requested, *_list_requested_conda(lock, rows), *extensions])
+    versions: dict[str, str] = {}
+    for package in lock.conda:
+        versions |= {package.name: package.version, **package.provides}
+    versions |= {wheel.name: wheel.version for wheel in lock.distributions}
     versions |= {package.name: package.version for package in lock.toolkit}
+    # The matrix describes only wheels. The kernels of conda's builds are known after the audit.
+    parts = [] if has_conda_framework(lock) else find_stack_parts(stack, matrix)
 
     def find_problems(machine: Machine) -> tuple[Problem, ...]:
         machines = forward_compatibility.with_compat_driver([machine], lock.cuda_compat)
-        return rules.judge_stack(
-            find_stack_parts(stack, matrix), stack.cuda or "", stack.cudnn, machines, matrix
-        ).problems
+        cuda = stack.cuda or ""
+        problems = rules.judge_stack(parts, cuda, stack.cudnn, machines, matrix).problems
+        for row in rows:
+            if row.compiles_at_run_time and not parts:
+                problems += rules.judge_compiler(row.name, cuda, machine, matrix).problems
+        return problems
 
     return InspectedStack(
         matrix=matrix,
@@ -92,6 +101,17 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
         cuda_compat=lock.cuda_compat,
         notes=lock.notes,
     )
+
+
+def _list_requested_conda(lock: Lock, frameworks: Sequence[Framework]) -> list[str]:
+    """Return the conda packages that the user named, except those that have checks of their own."""
+    names = []
+    for package in lock.conda:
+        known_as = [package.name, *package.provides]
+        is_framework = any(select_framework_packages(row, known_as) for row in frameworks)
+        if package.requested and package.layer not in ("python", "cuda") and not is_framework:
+            names.append(package.name)
+    return names
 
 
 def locked_frameworks(lock: Lock, matrix: Matrix) -> list[Framework]:

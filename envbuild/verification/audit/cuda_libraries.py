@@ -165,7 +165,9 @@ def _compare_with_lock(
 
     # A CUDA that is bundled in the framework's wheel is checked with the framework's import.
     if stack.cuda and "cuda" not in info.bundled:
-        yield from _require_release(report, "cudart", stack.cuda)
+        # conda's CuPy has the runtime linked in, so its lock may have no package of it.
+        if info.build or {"cuda-cudart", "cudatoolkit"} & locked_versions.keys():
+            yield from _require_release(report, "cudart", stack.cuda)
         if any(library.name == "nvrtc" for library in report.libraries):
             yield from _require_release(report, "nvrtc", stack.cuda)
     if stack.cudnn and "cudnn" not in info.bundled:

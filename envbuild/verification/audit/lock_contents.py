@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from msgspec import Struct, structs
+from msgspec import Struct
 from packaging.utils import canonicalize_version
 
 from envbuild.matrix.causes import Cause, Problem
@@ -43,15 +43,22 @@ class _ImageContents(Struct):
     """The package and path of each shared library that is truncated."""
     changed: list[tuple[str, str]]
     """The package and path of each file that has the wrong size, and is not in ``broken``."""
+    overwritten: tuple[tuple[str, str, str], ...] = ()
+    """Each wheel that has replaced files of a conda package, that package, and one such path."""
+    post_link_failed: tuple[str, ...] = ()
+    """The conda packages whose post-link script failed in the build."""
 
 
 def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
     """Compare the installed packages and their files with the lock."""
     if result.status != "passed":
         return result.to_failed_check(_CHECK_NAME)
-    contents = _without_conda_records(result.parse_facts(_ImageContents), lock)
+    contents = result.parse_facts(_ImageContents)
     requires = {wheel.name: wheel.requires for wheel in contents.wheels}
-    versions = {wheel.name: wheel.version for wheel in contents.wheels}
+    versions: dict[str, str] = {}
+    for locked in lock.conda:
+        versions |= locked.provides
+    versions |= {wheel.name: wheel.version for wheel in contents.wheels}
     unmet = find_unmet_requirements(lock, requires, versions, matrix)
 
     problems = list(_compare_wheels(lock, contents, matrix))
@@ -67,6 +74,10 @@ def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
         return failed_check(_CHECK_NAME, problems[0].cause, detail)
 
     warnings = [*describe_networked_builds(lock), *unmet.wrong_version[:_MAX_SHOWN]]
+    for wheel, conda_package, path in contents.overwritten[:_MAX_SHOWN]:
+        warnings.append(f"the wheel {wheel} replaces files of conda's {conda_package}, like {path}")
+    for name in contents.post_link_failed:
+        warnings.append(f"the post-link script of {name} failed in the build, with no network")
     if contents.changed:
         # Only a warning, since some wheels are published with wrong sizes in their own RECORD.
         package, path = contents.changed[0]
@@ -82,23 +93,6 @@ def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
         counts += f", {len(lock.sdists)} built from source"
     conda_count = len(lock.conda) + len(lock.toolkit)
     return passed_check(_CHECK_NAME, f"{counts} and {conda_count} conda packages, as locked")
-
-
-def _without_conda_records(contents: _ImageContents, lock: Lock) -> _ImageContents:
-    """Return ``contents`` without the entries that look like wheels but come from conda packages.
-
-    A conda package may install a ``.dist-info`` folder, as a wheel does. conda does not keep the
-    list of files in that folder accurate, so those entries' missing and changed files are left out
-    too.
-    """
-    locked = {distribution.name for distribution in lock.distributions}
-    from_conda = {wheel.name for wheel in contents.wheels if wheel.conda} - locked
-    return structs.replace(
-        contents,
-        wheels=[wheel for wheel in contents.wheels if not wheel.conda or wheel.name in locked],
-        missing=[(name, path) for name, path in contents.missing if name not in from_conda],
-        changed=[(name, path) for name, path in contents.changed if name not in from_conda],
-    )
 
 
 def _compare_wheels(lock: Lock, contents: _ImageContents, matrix: Matrix) -> Iterator[Problem]:
@@ -119,6 +113,9 @@ def _compare_wheels(lock: Lock, contents: _ImageContents, matrix: Matrix) -> Ite
 
     locked_versions = {wheel.name: wheel.version for wheel in lock.distributions}
     for wheel in contents.wheels:
+        # A conda package may install a .dist-info folder, as a wheel does.
+        if wheel.conda and wheel.name not in locked_versions:
+            continue
         label = f"{wheel.name} {wheel.version}"
         locked = locked_versions.get(wheel.name)
         if locked is None:

@@ -2,10 +2,9 @@
 
 import importlib
 import re
-import sys
 
 from ..isolation import Skip
-from . import distributions
+from . import conda_packages, distributions, elf
 
 MYPY = False
 if MYPY:
@@ -23,12 +22,21 @@ _MODULE_FILE = re.compile(
     r"(?!lib\w*\.so$)"
     r"(?P<module>[^\W\d]\w*)(?:\.py|(?:\.[\w-]+)?\.so)$"
 )
+# These packages import without the library that they wrap. Only the module named here loads it.
+_WORKING_MODULES = {"mpi4py": "mpi4py.MPI"}
 
 
 def import_package(package):
     # type: (str) -> Dict[str, Any]
-    """Import a package's modules. Raise Skip if they fail only for lack of the NVIDIA driver."""
-    modules = choose_modules_to_import(package, _list_package_files(package))
+    """Import a package's modules. Raise Skip if they fail only for lack of the NVIDIA driver.
+
+    The programs of a conda package are checked too.
+    """
+    conda_records = conda_packages.find_conda_records(package)
+    facts = conda_packages.check_conda_binaries(conda_records) if conda_records else {}
+    name = distributions.normalise_name(package)
+    modules = choose_modules_to_import(name, _list_package_files(name, conda_records))
+    modules = [_WORKING_MODULES.get(module, module) for module in modules]
     missing_driver = None
     for module in modules:
         try:
@@ -39,21 +47,26 @@ def import_package(package):
                 raise
     if missing_driver:
         raise Skip("it imports only where there is a driver: %s" % missing_driver.group())
-    return {"modules": modules}
+    return dict(facts, modules=modules)
 
 
-def _list_package_files(package):
-    # type: (str) -> List[str]
+def _list_package_files(package, conda_records):
+    # type: (str, List[Dict[str, Any]]) -> List[str]
     """Return the files of a wheel or a conda package, relative to site-packages."""
+    # conda's own list comes first, since a conda package's RECORD is often wrong or missing.
+    conda_files = []
+    for record in conda_records:
+        conda_files += [path.partition("site-packages/")[2] for path in record["files"]]
+    if any(conda_files):
+        return [elf.to_native_str(path.encode("utf-8")) for path in conda_files if path]
     for name, modules in distributions.list_unrecorded_packages():
         if name == package:
             return [module + "/__init__.py" for module in modules]
     for name, _, dist_info in distributions.list_wheels():
         if name == package:
             return [path for path, _size in distributions.read_wheel_files(dist_info)]
-    for record in distributions.read_conda_records(sys.prefix):
-        if distributions.normalise_name(record["name"]) == package:
-            return [str(path.partition("site-packages/")[2]) for path in record["files"]]
+    if conda_records:
+        return []
     raise ImportError("%s is not installed" % package)
 
 

@@ -8,7 +8,7 @@ from . import distributions, elf
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, List, Optional, Set
+    from typing import Any, Dict, List, Optional, Set, Tuple
 
     from .package_files import Owner
 
@@ -19,7 +19,8 @@ def check_installed_packages(toolkit=None):
     # type: (Optional[str]) -> Dict[str, Any]
     """Return every installed package, and the files that are missing, truncated or changed.
 
-    This checks the wheels' files, and the libraries in the conda prefix ``toolkit``.
+    This checks the wheels' files, and the libraries of the conda packages, both in this Python's
+    environment and in the conda prefix ``toolkit``.
     """
     conda_records = list(distributions.read_conda_records(sys.prefix))
     toolkit_records = list(distributions.read_conda_records(toolkit))
@@ -30,32 +31,53 @@ def check_installed_packages(toolkit=None):
             os.path.basename(os.path.dirname(path)) for path in record["files"]
         )
 
+    conda_owners = {}
+    for record in conda_records:
+        for path in record["files"]:
+            conda_owners[os.path.join(sys.prefix, path)] = record["name"]
+
     wheels = []
+    overwritten = {}  # type: Dict[Tuple[str, str], str]
     owners = {}  # type: Dict[str, List[Owner]]
     for name, version, dist_info in distributions.list_wheels():
+        is_from_conda = os.path.basename(dist_info) in conda_folder_names
         wheels.append(
             {
                 "name": name,
                 "version": version,
-                "conda": os.path.basename(dist_info) in conda_folder_names,
+                "conda": is_from_conda,
                 "requires": [text for _, text in distributions.read_wheel_requirements(dist_info)],
             }
         )
         site_packages = os.path.dirname(os.path.realpath(dist_info))
         for path, size in distributions.read_wheel_files(dist_info):
-            if not path.endswith(".pyc"):
-                full_path = os.path.normpath(os.path.join(site_packages, path))
-                owners.setdefault(full_path, []).append((name, size))
-    for record in toolkit_records:
-        for path, size in distributions.list_conda_libraries(record):
-            full_path = os.path.join(toolkit or "", path)
-            owners.setdefault(full_path, []).append((record["name"], size))
+            # conda does not keep the RECORD of its packages accurate.
+            if path.endswith(".pyc") or is_from_conda:
+                continue
+            full_path = os.path.normpath(os.path.join(site_packages, path))
+            owners.setdefault(full_path, []).append((name, size))
+            # Packages that share a namespace may all have its __init__.py.
+            if full_path in conda_owners and not path.endswith("/__init__.py"):
+                overwritten.setdefault((name, conda_owners[full_path]), full_path)
+    for prefix, records in ((sys.prefix, conda_records), (toolkit or "", toolkit_records)):
+        for record in records:
+            for path, size in distributions.list_conda_libraries(record):
+                full_path = os.path.join(prefix, path)
+                # A link's target may be in a package that is not installed, or in the driver.
+                if not os.path.islink(full_path) or prefix == toolkit:
+                    owners.setdefault(full_path, []).append((record["name"], size))
 
     facts = {
         "python": "%d.%d" % sys.version_info[:2],
         "wheels": wheels,
         "conda": [record["sha256"] for record in conda_records],
         "toolkit": [record["sha256"] for record in toolkit_records],
+        "overwritten": [
+            [wheel, conda, path] for (wheel, conda), path in sorted(overwritten.items())
+        ],
+        "post_link_failed": [
+            record["name"] for record in conda_records if record.get("post_link_status")
+        ],
         "debian": list_debian_packages(_DPKG_STATUS),
     }  # type: Dict[str, Any]
     facts.update(_find_bad_files(owners))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import re
+import sys
 
 from . import distributions, elf, library_versions, loader, package_files
 
@@ -22,8 +23,9 @@ def load_installed_libraries(toolkit, base_sonames):
     """Load each installed CUDA library by name, as a framework would, and report the file used.
 
     The libraries come from wheels, from the conda prefix ``toolkit``, or from the base image, which
-    must provide ``base_sonames``. In the result, ``bundled`` marks a library that is part of a
-    larger package, so that the package's version is not the library's version.
+    must provide ``base_sonames``. If none of these has CUDA, they come from this Python's own conda
+    environment. In the result, ``bundled`` marks a library that is part of a larger package, so
+    that the package's version is not the library's version.
     """
     mapped_files = loader.list_mapped_files()
     libraries = []
@@ -39,7 +41,7 @@ def load_installed_libraries(toolkit, base_sonames):
             elif real_path in mapped_files:
                 vendored.append((name, package, real_path))
 
-    libraries += _load_toolkit_libraries(toolkit)
+    libraries += _load_conda_libraries(toolkit)
     for name, soname in _select_cuda_libraries(base_sonames):
         library = _load_and_describe(name, soname, None)
         libraries.append(dict(library, package="the base", bundled=True))
@@ -56,20 +58,25 @@ def load_installed_libraries(toolkit, base_sonames):
         if name not in reported_names:
             library = _load_and_describe(name, real_path, real_path)
             libraries.append(dict(library, package=package, bundled=True))
+    if not any(library["name"] in ("cudart", "nvrtc") for library in libraries):
+        libraries += _load_conda_libraries(sys.prefix)
     return libraries
 
 
-def _load_toolkit_libraries(toolkit):
+def _load_conda_libraries(prefix):
     # type: (Optional[str]) -> List[Dict[str, Any]]
-    libraries = []
-    for record in distributions.read_conda_records(toolkit):
+    libraries = {}  # type: Dict[str, Dict[str, Any]]
+    for record in distributions.read_conda_records(prefix):
         # A library has several file names. The shortest is its soname, and is the one kept here.
         longest_first = sorted(record["files"], key=len, reverse=True)
         for name, path in dict(_select_cuda_libraries(longest_first)).items():
-            real_path = os.path.realpath(os.path.join(toolkit or "", path))
-            library = _load_and_describe(name, os.path.basename(path), real_path)
-            libraries.append(dict(library, package=record["name"], bundled=record["name"] != name))
-    return libraries
+            real_path = os.path.realpath(os.path.join(prefix or "", path))
+            # One package may link to the file of another, as cuda-cudart does.
+            if real_path not in libraries:
+                library = _load_and_describe(name, os.path.basename(path), real_path)
+                is_bundled = not record["name"].endswith(name.lower())
+                libraries[real_path] = dict(library, package=record["name"], bundled=is_bundled)
+    return [libraries[path] for path in sorted(libraries)]
 
 
 def describe_loaded_libraries():
