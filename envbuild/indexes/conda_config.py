@@ -1,9 +1,11 @@
-"""Read conda's and mamba's settings: the mirror of conda-forge, CA certificates and proxies."""
+"""Read conda's and mamba's settings: channels and their mirrors, CA certificates and proxies."""
 
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from envbuild.indexes import urls
+from envbuild.indexes.conda_channels import DEFAULTS, ChannelSettings, channel_name, is_location
 from envbuild.indexes.pip_config import user_config_folder
 from envbuild.util.errors import BadInputError
 from envbuild.util.textfile import read_text
@@ -16,6 +18,7 @@ class CondaSettings(NamedTuple):
 
     channel: str | None
     """The URL of a mirror of conda-forge."""
+    other_channels: ChannelSettings
     ca_file: str | None
     proxies: dict[str, str]
     """The proxy URLs, keyed by environment variable name, such as ``https_proxy``."""
@@ -45,6 +48,7 @@ def read_conda_settings() -> CondaSettings:
             proxies[f"{scheme}_proxy"] = str(servers[scheme])
     return CondaSettings(
         channel=os.path.expandvars(channel) if channel else None,
+        other_channels=_read_channel_settings(config),
         ca_file=os.path.expanduser(ssl_verify) if isinstance(ssl_verify, str) else None,
         proxies=proxies,
     )
@@ -78,6 +82,51 @@ def _find_channel_url(config: dict[str, Any]) -> str | None:
             return channel.strip().rstrip("/")
     root = _get_mapping(config, "custom_channels").get(_CHANNEL) or config.get("channel_alias")
     return f"{str(root).rstrip('/')}/{_CHANNEL}" if root else None
+
+
+def _read_channel_settings(config: dict[str, Any]) -> ChannelSettings:
+    """Return what conda's settings say about the channels other than conda-forge."""
+    channel_urls = []
+    for name, mirrors in _get_mapping(config, "mirrored_channels").items():
+        channel_urls += [(str(name), url) for url in _list_channels(mirrors)[:1]]
+    for name, root in _get_mapping(config, "custom_channels").items():
+        channel_urls += [(str(name), f"{url}/{name}") for url in _list_channels(root)]
+
+    searched = _list_channels(config.get("channels"))
+    groups = {DEFAULTS: _list_channels(config.get("default_channels"))}
+    for name, members in _get_mapping(config, "custom_multichannels").items():
+        groups[str(name)] = _list_channels(members)
+    for channels in (searched, *groups.values()):
+        channel_urls += [(channel_name(channel), channel) for channel in channels]
+
+    aliases = _list_channels(config.get("channel_alias"))
+    return ChannelSettings(
+        alias=_parse_channel_url(aliases[0]) if aliases else None,
+        urls=tuple(
+            (name, _parse_channel_url(url)) for name, url in channel_urls if is_location(url)
+        ),
+        groups=tuple(
+            (name, tuple(map(channel_name, members)))
+            for name, members in groups.items()
+            if members and name != _CHANNEL
+        ),
+        # A mirror of conda-forge may have a longer name, such as conda-forge-remote.
+        searched=tuple(
+            _CHANNEL if is_location(channel) and _CHANNEL in name else name
+            for channel, name in zip(searched, map(channel_name, searched), strict=True)
+        ),
+    )
+
+
+def _list_channels(setting: object) -> list[str]:
+    """Return a setting that is one channel or a list of channels as a list."""
+    values = setting if isinstance(setting, list) else [setting]
+    return [os.path.expandvars(str(value)).strip().rstrip("/") for value in values if value]
+
+
+def _parse_channel_url(url: str) -> str:
+    # rattler also reads schemes such as s3:// and oci://, which envbuild does not check.
+    return urls.parse_location(url) if url.startswith(("http", "file:", "/")) else url
 
 
 def _get_mapping(config: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,28 +1,18 @@
-"""Solve and install conda-forge packages on this machine, with the conda library rattler.
-
-rattler runs in a child process, for two reasons: it takes its proxy and CA certificates from
-environment variables, and its memory and threads are freed when the process ends.
-"""
+"""Solve and install conda-forge packages, and say where a locked conda package comes from."""
 
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from subprocess import CompletedProcess
 
-import msgspec
-
-from envbuild.indexes.cache_recovery import run_with_cache_recovery
-from envbuild.indexes.download_errors import make_download_error, reports_no_solution
+from envbuild.indexes.conda_solver import MIRROR_HINT, CondaConflictError, CondaQuery, CondaSolver
+from envbuild.indexes.download_errors import make_download_error
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
-from envbuild.model.conda_package import CondaPackage
-from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util.errors import BadInputError, UnavailableError
-from envbuild.util.process import last_line, run_captured, run_streaming
+from envbuild.model.conda_package import CONDA_FORGE, CondaPackage
+from envbuild.util.errors import BadInputError
+from envbuild.util.process import last_line, run_streaming
 from envbuild.util.resources import data_path
 from envbuild.util.scratch_folders import scratch_folder
-
-_NETWORK_HINT = "Check the network, or name a mirror of conda-forge in ~/.condarc (channel_alias)."
 
 
 def solve_conda_packages(
@@ -33,40 +23,31 @@ def solve_conda_packages(
     If ``glibc`` is given, solve for an image with that glibc version. Otherwise, solve for this
     machine.
     """
-    script = Path(__file__).with_name("rattler_process.py")
-    image = [DEFAULT_PLATFORM.conda_subdir, glibc] if glibc else ["", ""]
-    env = make_installer_environment(sources)
-
-    def run_rattler(cache: Path) -> CompletedProcess[str]:
-        # -P keeps the script's folder off the import path, where http.py would hide Python's own.
-        return run_captured([sys.executable, "-P", script, cache, *image, *specs], env)
-
-    result = run_with_cache_recovery("conda", run_rattler)
-    if result.returncode == 0:
-        return msgspec.json.decode(result.stdout, type=tuple[CondaPackage, ...])
-    if result.returncode < 0:
-        raise UnavailableError(
-            f"Solving the conda packages was ended by signal {-result.returncode}.",
-            "The memory or the disk may be full. Free some, and run the same command.",
-        )
-    reason = sources.redact(last_line(result.stderr))
-    if reports_no_solution(reason):
-        raise BadInputError(f"conda-forge does not offer {' and '.join(specs)}: {reason}")
-    raise make_download_error("Cannot reach conda-forge", reason, _NETWORK_HINT)
+    with CondaSolver(sources, glibc) as solver:
+        try:
+            records = solver.solve(CondaQuery(specs))
+        except CondaConflictError as error:
+            reason = " ".join(error.message.split())
+            message = f"conda-forge does not offer {' and '.join(specs)}: {reason}"
+            raise BadInputError(message) from error
+    return tuple(record.as_package() for record in records)
 
 
 def format_package_list(packages: Iterable[CondaPackage]) -> str:
-    """Format the packages for the conda installer script, as ``HASH  SUBDIR/FILE`` lines."""
-    return "".join(f"{package.sha256}  {package.subdir}/{package.file}\n" for package in packages)
+    """Format the packages for the conda installer script, as ``HASH  SUBDIR/FILE`` lines.
+
+    A line ends with the channel's name, unless that is conda-forge.
+    """
+    lines = []
+    for package in packages:
+        channel = "" if package.channel == CONDA_FORGE else f"  {package.channel}"
+        lines.append(f"{package.sha256}  {package.subdir}/{package.file}{channel}\n")
+    return "".join(lines)
 
 
 def conda_package_url(package: CondaPackage, sources: Sources) -> str:
-    """Return a package's URL on the user's mirror, or else on rattler's default server."""
-    # Imported here, because rattler is slow to load.
-    from rattler import Channel
-
-    channel_url = sources.conda_channel or Channel("conda-forge").base_url
-    return f"{channel_url.rstrip('/')}/{package.subdir}/{package.file}"
+    """Return a package's URL, on the server that the user's settings give for its channel."""
+    return f"{sources.conda_channel_url(package.channel)}/{package.subdir}/{package.file}"
 
 
 def install_conda_packages(
@@ -84,4 +65,4 @@ def install_conda_packages(
             output, _ = process.communicate()
     if process.returncode != 0:
         reason = sources.redact(last_line(output)).removeprefix("error: ")
-        raise make_download_error("Cannot install from conda-forge", reason, _NETWORK_HINT)
+        raise make_download_error("Cannot install from conda-forge", reason, MIRROR_HINT)

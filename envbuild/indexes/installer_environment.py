@@ -1,6 +1,7 @@
 """Pass the index, proxy and CA settings to uv, pip, rattler and apt, on the host or in a build."""
 
 import hashlib
+import json
 import os
 import re
 import ssl
@@ -90,6 +91,10 @@ def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
         else:
             variables["NO_INDEX"] = "1"
     remote_links = [url for url in sources.find_links if not urls.local_path(url)]
+    alias = sources.other_channels.alias or ""
+    channels = {
+        name: url for name, url in reversed(sources.other_channels.urls) if not urls.local_path(url)
+    }
     variables |= {
         "PIP_INDEX_URL": variables.get("UV_DEFAULT_INDEX", ""),
         "PIP_EXTRA_INDEX_URL": variables.get("UV_INDEX", ""),
@@ -97,6 +102,8 @@ def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
         "PIP_TRUSTED_HOST": variables.get("UV_INSECURE_HOST", ""),
         "PIP_NO_INDEX": variables.get("NO_INDEX", ""),
         "TORCH_INDEX": sources.torch_index or "",
+        "CONDA_CHANNELS_JSON": json.dumps(channels) if channels else "",
+        "CONDA_CHANNEL_ALIAS": "" if urls.local_path(alias) else alias,
         "APT_MIRROR": mirror.main or "",
         "APT_SECURITY_MIRROR": mirror.security or "",
         "APT_PROXY": mirror.proxy or "",

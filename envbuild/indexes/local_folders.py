@@ -7,6 +7,7 @@ from pathlib import Path
 from envbuild.indexes import urls
 from envbuild.indexes.index_pages import parse_html_page
 from envbuild.indexes.settings import Sources
+from envbuild.model.conda_package import CONDA_FORGE
 
 
 def sha256_of(path: Path) -> str:
@@ -37,11 +38,16 @@ def find_local_wheel(
     return None
 
 
-def find_local_conda_package(sources: Sources, subdir: str, file_name: str) -> Path | None:
-    """Return a conda package's file, if the channel is a local folder that has it."""
-    channel = urls.local_path(sources.conda_channel or "")
-    if channel and (channel / subdir / file_name).is_file():
-        return channel / subdir / file_name
+def find_local_conda_package(
+    sources: Sources, subdir: str, file_name: str, channel: str = CONDA_FORGE
+) -> Path | None:
+    """Return a conda package's file, if its channel is a local folder that has it."""
+    url = sources.conda_channel
+    if channel != CONDA_FORGE:
+        url = sources.other_channels.find_url(channel)
+    folder = urls.local_path(url or "")
+    if folder and (folder / subdir / file_name).is_file():
+        return folder / subdir / file_name
     return None
 
 

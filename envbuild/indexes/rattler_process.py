@@ -1,74 +1,179 @@
-"""Solve conda specs with rattler. ``conda_forge.solve_conda_packages`` runs this as a script.
+"""Search and solve conda channels with rattler. ``conda_solver.CondaSolver`` runs this as a script.
 
-Usage: rattler_process.py CACHE_FOLDER SUBDIR GLIBC SPEC...
+Usage: rattler_process.py CACHE_FOLDER
 
-SUBDIR and GLIBC describe the image, and are empty to solve for this machine. The packages are
-printed as JSON. On failure, rattler's message is printed on one line, and the exit status is 1.
+Each line of the input is a request in JSON: the name of a method of ``Rattler``, and its arguments.
+Each answer is one line of JSON, with either a ``result`` or an ``error``. The channels' indexes
+stay in memory between requests.
 """
 
 import asyncio
+import datetime
 import json
 import os
+import re
 import sys
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 import rattler
+from rattler.package_streaming import PackageArchive
+
+STAND_IN_BUILD = "wheel"
+_PARALLEL_DOWNLOADS = 8
+_SOLVE_TIMEOUT = datetime.timedelta(minutes=2)
+_METADATA_PATH = re.compile(
+    r"(lib/python[\d.]+/)?site-packages/[^/]+\.(dist-info/METADATA|egg-info(/PKG-INFO)?"
+    r"|egg/EGG-INFO/PKG-INFO)"
+)
 
 
-async def solve_specs(
-    cache: Path, image_subdir: str, glibc: str, specs: list[str]
-) -> list[rattler.RepoDataRecord]:
-    """Return the records of the packages that satisfy the specs."""
-    if glibc:
-        subdir = rattler.Subdir(image_subdir)
-        image_provides = {"__unix": "0", "__linux": "4.18", "__glibc": glibc}
-        virtual_packages = [
+class Rattler:
+    """The operations that envbuild asks for. An empty ``subdir`` means this machine's."""
+
+    def __init__(self, cache: Path) -> None:
+        self._client = rattler.Client.default_client(
+            max_retries=int(os.environ.get("UV_HTTP_RETRIES", 3)),
+            timeout=int(os.environ.get("UV_HTTP_TIMEOUT", 120)),
+        )
+        self._gateway = rattler.Gateway(cache, client=self._client)
+        self._downloads = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
+
+    async def search(self, channels: list[str], subdir: str, specs: list[str]) -> list[object]:
+        """Return the records that match any of the specs."""
+        return [_describe(record) for record in await self._query(channels, subdir, specs)]
+
+    async def solve(
+        self,
+        channels: list[str],
+        subdir: str,
+        specs: list[str],
+        constraints: list[str],
+        virtual_packages: dict[str, str],
+        stand_ins: dict[str, list[str]],
+        preferred: list[str],
+        strict_priority: bool,
+        as_of: str | None,
+    ) -> list[object]:
+        """Return the records of the packages that satisfy the specs. See ``CondaQuery``."""
+        virtual = [
             rattler.GenericVirtualPackage(
                 rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")
             )
-            for name, version in image_provides.items()
+            for name, version in virtual_packages.items()
         ]
-    else:
-        subdir = rattler.Subdir.current()
-        virtual_packages = [package.into_generic() for package in rattler.VirtualPackage.detect()]
-    client = rattler.Client.default_client(
-        max_retries=int(os.environ.get("UV_HTTP_RETRIES", 3)),
-        timeout=int(os.environ.get("UV_HTTP_TIMEOUT", 120)),
-    )
-    return await rattler.solve(
-        [os.environ.get("CONDA_CHANNEL") or "conda-forge"],
-        specs,
-        gateway=rattler.Gateway(cache, client=client),
-        platforms=[subdir, rattler.Subdir("noarch")],
-        virtual_packages=virtual_packages,
-    )
+        if not subdir:
+            virtual = [package.into_generic() for package in rattler.VirtualPackage.detect()]
+        preferred_records = await self._query(channels, subdir, preferred)
+        priorities = rattler.ChannelPriority
+        records = await rattler.solve(
+            channels,
+            [rattler.MatchSpec(spec) for spec in specs],
+            gateway=self._gateway,
+            platforms=_platforms(subdir),
+            virtual_packages=virtual,
+            constraints=[
+                *map(rattler.MatchSpec, constraints),
+                *(f"{name} * {STAND_IN_BUILD}" for name in stand_ins),
+            ],
+            additional_packages=[
+                _make_stand_in(name, version)
+                for name, versions in stand_ins.items()
+                for version in versions
+            ],
+            locked_packages=list({r.name.normalized: r for r in preferred_records}.values()),
+            channel_priority=priorities.Strict if strict_priority else priorities.Flexible,
+            # A channel must not be able to send envbuild to a channel that the user did not name.
+            channel_relations="disabled",
+            exclude_newer=datetime.datetime.fromisoformat(f"{as_of}T23:59:59") if as_of else None,
+            timestamp_policy="allow-missing",
+            timeout=_SOLVE_TIMEOUT,
+        )
+        return [_describe(record) for record in records]
+
+    async def list_metadata_files(self, urls: list[str]) -> list[list[str]]:
+        """Return the paths of the Python metadata files in each of these packages."""
+        return await asyncio.gather(*map(self._list_metadata_files, urls))
+
+    async def read_file(self, url: str, path: str) -> str:
+        """Return the text of one file in a package."""
+        archive = await self._open(url)
+        return (await archive.read_file(path) or b"").decode(errors="replace")
+
+    async def _list_metadata_files(self, url: str) -> list[str]:
+        async with self._downloads:
+            archive = await self._open(url)
+            listing = await archive.read_file("info/paths.json")
+            if listing:
+                paths = [entry["_path"] for entry in json.loads(listing)["paths"]]
+            else:
+                # Packages from before 2017 have only this list.
+                paths = (await archive.read_file("info/files") or b"").decode().splitlines()
+        return [path for path in paths if _METADATA_PATH.fullmatch(path)]
+
+    async def _open(self, url: str) -> PackageArchive:
+        if url.startswith("file:"):
+            return await PackageArchive.from_path(url2pathname(urlsplit(url).path))
+        return await PackageArchive.from_url(self._client, url)
+
+    async def _query(
+        self, channels: list[str], subdir: str, specs: list[str]
+    ) -> list[rattler.RepoDataRecord]:
+        if not specs:
+            return []
+        by_subdir = await self._gateway.query(
+            channels,
+            _platforms(subdir),
+            [rattler.MatchSpec(spec) for spec in specs],
+            recursive=False,
+            channel_relations="disabled",
+        )
+        return [record for records in by_subdir for record in records]
 
 
-def main() -> int:
-    """Solve the specs on the command line, and return the exit status."""
-    cache, subdir, glibc, *specs = sys.argv[1:]
-    try:
-        records = asyncio.run(solve_specs(Path(cache), subdir, glibc, specs))
-    except Exception as error:
-        print(" ".join(str(error).split()), file=sys.stderr)
-        return 1
-    packages = [
-        {
-            "name": record.name.normalized,
-            "version": str(record.version),
-            "subdir": record.subdir,
-            "file": record.file_name,
-            "sha256": (record.sha256 or b"").hex(),
-            "size": record.size or 0,
-        }
-        for record in sorted(records, key=lambda record: record.name.normalized)
-    ]
-    print(json.dumps(packages))
-    return 0
+def _platforms(subdir: str) -> list[rattler.Subdir]:
+    native = rattler.Subdir(subdir) if subdir else rattler.Subdir.current()
+    return [native, rattler.Subdir("noarch")]
+
+
+def _make_stand_in(name: str, version: str) -> rattler.RepoDataRecord:
+    package = rattler.PackageRecord(name, version, rattler.BuildString(STAND_IN_BUILD), 0, "noarch")
+    file = f"{name}-{version}-{STAND_IN_BUILD}.conda"
+    return rattler.RepoDataRecord(package, file, f"file:///{file}", "")
+
+
+def _describe(record: rattler.RepoDataRecord) -> dict[str, object]:
+    return {
+        "name": record.name.normalized,
+        "version": str(record.version),
+        "build": str(record.build),
+        "subdir": record.subdir,
+        "file": record.file_name,
+        "channel": record.channel or "",
+        "sha256": (record.sha256 or b"").hex(),
+        "md5": (record.md5 or b"").hex(),
+        "size": record.size or 0,
+        "depends": record.depends,
+        "date": record.timestamp.date().isoformat() if record.timestamp else None,
+    }
+
+
+async def answer_requests(cache: Path) -> None:
+    """Answer the requests on standard input, until it is closed."""
+    operations = Rattler(cache)
+    for line in sys.stdin:
+        method, arguments = json.loads(line)
+        answer: dict[str, Any]
+        try:
+            answer = {"result": await getattr(operations, method)(**arguments)}
+        except Exception as error:
+            answer = {"error": str(error) or repr(error)}
+        print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":
-    status = main()
-    sys.stdout.flush()
+    asyncio.run(answer_requests(Path(sys.argv[1])))
     # rattler's threads can crash an interpreter that is shutting down.
-    os._exit(status)
+    os._exit(0)

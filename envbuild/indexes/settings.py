@@ -3,15 +3,24 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from envbuild.indexes import urls
+from envbuild.indexes.conda_channels import (
+    ChannelSettings,
+    channel_name,
+    default_channel_url,
+    find_public_channel,
+    is_location,
+)
 from envbuild.indexes.conda_config import CondaSettings, read_conda_settings
 from envbuild.indexes.pip_config import InstallerSettings, read_pip_settings
 from envbuild.indexes.uv_config import read_uv_settings
-from envbuild.util.errors import BadInputError
+from envbuild.matrix.tables import Matrix
+from envbuild.model.conda_package import CONDA_FORGE
+from envbuild.util.errors import BadInputError, UnavailableError
 
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -60,6 +69,8 @@ class Sources:
 
     Each of these pages is also in ``find_links``.
     """
+    other_channels: ChannelSettings = field(default_factory=ChannelSettings)
+    """Where the conda channels other than conda-forge are."""
 
     @classmethod
     def discover(
@@ -104,6 +115,7 @@ class Sources:
             trusted_hosts=(*trusted_hosts, *uv.trusted_hosts, *pip.trusted_hosts),
             torch_index=_parse_optional_location(torch_index),
             conda_channel=_parse_optional_location(conda.channel),
+            other_channels=conda.other_channels,
             ca_files=tuple(path for path in ca_files if path and Path(path).is_file()),
             proxies=_find_proxies(pip, conda),
             mirrors_only=mirrors_only or mirrors_only_from_environment(),
@@ -126,9 +138,51 @@ class Sources:
 
     @property
     def all_urls(self) -> list[str]:
-        """Every URL in these settings, including those of conda-forge and the proxies."""
-        others = (*self.wheel_urls, self.conda_channel, *self.proxies.values())
+        """Every URL in these settings, including those of conda channels and proxies."""
+        channels = [self.conda_channel, self.other_channels.alias]
+        channels += [url for _, url in self.other_channels.urls]
+        others = (*self.wheel_urls, *channels, *self.proxies.values())
         return [url for url in (*self.python_urls, *others) if url and "://" in url]
+
+    def with_channels(self, channels: Sequence[str], matrix: Matrix) -> Self:
+        """Return a copy that also knows the URLs among a request's conda channels.
+
+        The URL of a well-known public channel counts only as its name, so this machine's mirror of
+        that channel is used.
+        """
+        given: dict[str, str] = {}
+        for channel in channels:
+            if not is_location(channel) or find_public_channel(channel, matrix):
+                continue
+            name = channel_name(channel)
+            url = urls.parse_location(os.path.expandvars(channel))
+            if given.setdefault(name, url) != url:
+                raise BadInputError(
+                    f"Two conda channels have the name {name}, so a lock cannot tell them apart.",
+                    "Give one of them another name, under custom_channels in ~/.condarc.",
+                )
+        known = tuple(dict.fromkeys([*given.items(), *self.other_channels.urls]))
+        return replace(
+            self,
+            conda_channel=given.get(CONDA_FORGE, self.conda_channel),
+            other_channels=self.other_channels._replace(urls=known),
+        )
+
+    def conda_channel_url(self, name: str) -> str:
+        """Return the URL of a conda channel: the user's own, or else the public one.
+
+        With ``mirrors_only``, raise ``UnavailableError`` for a channel that has no URL in the
+        user's settings. conda-forge is an exception, since every image needs it for Python.
+        """
+        if name == CONDA_FORGE:
+            return (self.conda_channel or default_channel_url(name)).rstrip("/")
+        url = self.other_channels.find_url(name)
+        if url is None and self.mirrors_only:
+            raise UnavailableError(
+                f"Only mirrors may be used, and none is set for the conda channel {name}.",
+                "Give its URL with --channel, or under custom_channels in ~/.condarc.",
+            )
+        return url or default_channel_url(name)
 
     def vendor_url(self, variant: str) -> str | None:
         """Return the mirror of PyTorch's index for a variant such as ``cu126``, if there is one."""

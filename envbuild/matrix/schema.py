@@ -217,7 +217,7 @@ class DependentPins(MatrixRow, frozen=True):
 
 
 class PackageNaming(MatrixRow, frozen=True):
-    """How to treat package names, mostly conda's, that cannot be installed from PyPI as written.
+    """What kind of software a package name, mostly conda's, means, and its name on PyPI.
 
     For example, conda's ``pytorch`` is ``torch`` on PyPI, and ``cudatoolkit`` sets the CUDA
     version.
@@ -227,6 +227,40 @@ class PackageNaming(MatrixRow, frozen=True):
     kind: Literal["cuda", "renamed", "stub", "program", "python", "library", "system"]
     becomes: str | None = None
     """The name to use instead."""
+
+
+class PublicChannels(MatrixRow, frozen=True):
+    """Well-known public conda channels, in which a name means the same as on conda-forge.
+
+    If such a channel cannot be used, its packages may be replaced with conda-forge's or by wheels.
+    """
+
+    channels: Patterns
+    places: Patterns
+    """Patterns for the URLs of these channels' public mirrors."""
+    unique: bool
+    """Whether the channels have many programs that conda-forge lacks, as bioconda has."""
+
+
+class CondaFrameworkPackage(MatrixRow, frozen=True):
+    """A conda package that belongs to a framework, such as ``pytorch`` or ``libtorch``."""
+
+    packages: Patterns
+    """The package's name, followed by other names that ask for the same software."""
+    role: Literal["kernels", "companion", "part"]
+    """``kernels``: the package whose build decides the framework's CUDA version.
+
+    ``companion``: a package that is released with it. ``part``: one that it installs by itself.
+    """
+    distribution: str
+    """Its name on the Python index. For a part, that of the framework."""
+    cuda_builds: str = ""
+    """A pattern for the build strings of its CUDA builds. Empty if it has only one kind."""
+
+    @property
+    def name(self) -> str:
+        """The name of the package to install."""
+        return self.packages.split()[0]
 
 
 class VendorPage(MatrixRow, frozen=True):

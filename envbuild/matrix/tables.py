@@ -12,6 +12,7 @@ from envbuild.matrix.data_files import read_csv, read_toml
 from envbuild.matrix.schema import (
     Architecture,
     Build,
+    CondaFrameworkPackage,
     CudnnRelease,
     DependentPins,
     DriverBranch,
@@ -25,6 +26,7 @@ from envbuild.matrix.schema import (
     NvidiaPackages,
     OtherHardware,
     PackageNaming,
+    PublicChannels,
     PythonSeries,
     Toolkit,
     UnsupportedFrameworks,
@@ -195,6 +197,20 @@ class Matrix:
     def pages(self) -> list[VendorPage]:
         """The package indexes and ``--find-links`` pages that vendors run, such as PyTorch's."""
         return read_csv(self.folder / "pages.csv", VendorPage)
+
+    @cached_property
+    def public_channels(self) -> list[PublicChannels]:
+        """The well-known public conda channels."""
+        return read_csv(self.folder / "conda-channels.csv", PublicChannels)
+
+    @cached_property
+    def conda_frameworks(self) -> list[CondaFrameworkPackage]:
+        """The conda packages that belong to frameworks."""
+        return read_csv(self.folder / "conda-frameworks.csv", CondaFrameworkPackage)
+
+    def find_conda_framework_package(self, name: str) -> CondaFrameworkPackage | None:
+        """Return the row for a conda package that belongs to a framework, and None for others."""
+        return next((r for r in self.conda_frameworks if matches_patterns(name, r.packages)), None)
 
     @cached_property
     def names(self) -> list[PackageNaming]:

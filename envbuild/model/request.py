@@ -12,6 +12,7 @@ from msgspec import Struct, structs
 from packaging.utils import canonicalize_name
 
 from envbuild.matrix.versions import parse_series
+from envbuild.model.conda_spec import parse_channel, parse_conda_spec
 from envbuild.model.image_names import check_image_name
 from envbuild.model.requirement import parse_requirement
 from envbuild.util.errors import BadInputError, quoted
@@ -21,6 +22,8 @@ APT_PACKAGE = r"^[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+:~-]*)?\Z"
 VARIABLE_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,100}\Z"
 VARIABLE_VALUE = r"^[^\x00-\x1f\x7f]{0,2000}\Z"
 MAX_REQUIREMENTS = 5000
+MAX_CHANNELS = 100
+MAX_VARIABLES = 200
 # This many of Request's fields, counted from the first, are in every cache key, even when they have
 # their default values.
 _ALWAYS_HASHED_FIELDS = 10
@@ -66,7 +69,10 @@ class Request(Struct, frozen=True):
     include: tuple[str, ...] = ()
     """Absolute paths of files to copy with a local package, although an ignore file lists them."""
     conda: tuple[str, ...] = ()
-    """The conda packages to install, as match specs such as ``openmm>=8``."""
+    """The conda packages to install, as match specs such as ``openmm>=8``.
+
+    If two specs name the same package, the last one is used.
+    """
     channels: tuple[str, ...] = ()
     """The conda channels to search, with the highest priority first."""
     variables: tuple[tuple[str, str], ...] = ()
@@ -113,7 +119,10 @@ class Request(Struct, frozen=True):
         requirements = list(requirements)
         constraints = list(constraints)
         overrides = list(overrides)
-        if len(requirements) + len(constraints) + len(overrides) > MAX_REQUIREMENTS:
+        conda = list(conda)
+        conda_pins = list(conda_pins)
+        count = len(requirements) + len(constraints) + len(overrides) + len(conda)
+        if max(count, len(conda_pins)) > MAX_REQUIREMENTS:
             raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
         return cls(
             requirements=_normalize_requirements(requirements),
@@ -134,13 +143,19 @@ class Request(Struct, frozen=True):
                 sorted({canonicalize_name(name.strip()) for name in build_network})
             ),
             include=tuple(dict.fromkeys(map(os.path.abspath, include))),
-            conda=tuple(dict.fromkeys(conda)),
-            channels=tuple(dict.fromkeys(channels)),
-            variables=tuple(sorted(dict(variables).items())),
+            conda=_normalize_conda_specs(conda),
+            channels=_normalize_channels(channels),
+            variables=_parse_image_variables(variables),
             no_binary=tuple(sorted({canonicalize_name(name.strip()) for name in no_binary})),
             pins=_normalize_requirements(pins),
-            conda_pins=tuple(dict.fromkeys(conda_pins)),
+            conda_pins=_normalize_conda_specs(conda_pins),
         )
+
+    @property
+    def all_channels(self) -> tuple[str, ...]:
+        """The conda channels to search, followed by those that only a spec or a pin names."""
+        specs = [text for text in (*self.conda, *self.conda_pins) if "::" in text]
+        return tuple(dict.fromkeys([*self.channels, *(s.rpartition("::")[0] for s in specs)]))
 
     def without_packages(self) -> "Request":
         """Return a copy with no packages, and only the options that affect which stack is chosen.
@@ -175,6 +190,18 @@ class Request(Struct, frozen=True):
 
 def _normalize_requirements(texts: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(str(parse_requirement(text)) for text in texts))
+
+
+def _normalize_conda_specs(texts: Iterable[str]) -> tuple[str, ...]:
+    specs = {spec.name: spec for spec in map(parse_conda_spec, texts)}
+    return tuple(map(str, specs.values()))
+
+
+def _normalize_channels(texts: Iterable[str]) -> tuple[str, ...]:
+    channels = tuple(dict.fromkeys(map(parse_channel, texts)))
+    if len(channels) > MAX_CHANNELS:
+        raise BadInputError(f"There are more conda channels than the limit, {MAX_CHANNELS}.")
+    return channels
 
 
 def _normalize_overrides(texts: Iterable[str]) -> tuple[str, ...]:
@@ -216,16 +243,40 @@ def _parse_build_variables(assignments: Iterable[str]) -> tuple[tuple[str, str],
                 f"--build-env {quoted(name)} is invalid: it takes NAME=VALUE on one short line.",
                 "Write it like --build-env MAX_JOBS=4",
             )
-        # A short value, as in USE_AUTH=false, is a setting and not a secret.
-        is_secret = is_secret_name(name) and len(value) > 5
-        has_url_login = re.search(r"://[^/\s]*@", value)
-        if is_secret or has_url_login:
+        if _looks_secret(name, value):
             raise BadInputError(
                 f"{name} looks like a secret, and the lock would store it in plain text.",
                 "A source build gets no secrets. Build a wheel yourself, and give its path.",
             )
         variables[name] = value
     return tuple(sorted(variables.items()))
+
+
+def _parse_image_variables(pairs: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
+    """Return the environment variables for an image, sorted by name. Refuse secrets."""
+    variables = dict(pairs)
+    if len(variables) > MAX_VARIABLES:
+        raise BadInputError(f"There are more variables than the limit, {MAX_VARIABLES}.")
+    for name, value in variables.items():
+        if not (re.match(VARIABLE_NAME, name) and re.match(VARIABLE_VALUE, value)):
+            raise BadInputError(
+                f"The variable {quoted(name)} is invalid.",
+                "A name has letters, digits and underscores, and a value is one short line.",
+            )
+        if _looks_secret(name, value):
+            raise BadInputError(
+                f"The variable {name} looks like a secret, and the image would store it in plain "
+                "text.",
+                f"Remove it from the file, and pass it with `envbuild run -e {name}`.",
+            )
+    return tuple(sorted(variables.items()))
+
+
+def _looks_secret(name: str, value: str) -> bool:
+    # A short value, as in USE_AUTH=false, is a setting and not a secret.
+    if is_secret_name(name) and len(value) > 5:
+        return True
+    return bool(re.search(r"://[^/\s]*@", value))
 
 
 def _parse_apt_package(name: str) -> str:
