@@ -15,6 +15,7 @@ from envbuild.locking.conda_packages import solve_python_packages, solve_toolkit
 from envbuild.locking.dependency_overrides import describe_unused_overrides, try_fewest_overrides
 from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
 from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
+from envbuild.locking.kept_pins import choose_nearest_stack, list_preferred_versions
 from envbuild.locking.lock_assembly import (
     assemble_lock,
     check_hashes,
@@ -34,7 +35,6 @@ from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import exact_pins
-from envbuild.locking.stack_search.choose_stack import choose_stack
 from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
 from envbuild.locking.stack_search.search_state import StackChoice
 from envbuild.matrix.tables import Matrix, load_matrix
@@ -65,13 +65,15 @@ def lock(
     progress.step("Locking packages")
     if not request.base and _may_use_vendor_image(request, matrix):
         glibc = VENDOR_IMAGE_GLIBC
-    resolver = DependencyResolver(sources, glibc, request.as_of, matrix)
+    resolver = DependencyResolver(
+        sources, glibc, request.as_of, matrix, list_preferred_versions(previous)
+    )
 
     with_stubs, source_notes = replace_sources_with_stubs(
         apply_overrides(request, matrix), resolver, progress
     )
     with_stubs = _limit_python_by_sources(apply_overrides(with_stubs, matrix), resolver)
-    solved_request, choice, stack_packages = _solve_request(with_stubs, target, resolver)
+    solved_request, choice, stack_packages = _solve_request(with_stubs, target, resolver, previous)
     check_source_constraints(request, solved_request, choice.files, matrix)
     refuse_other_hardware_packages(choice.files, matrix)
 
@@ -134,7 +136,7 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
 
 
 def _solve_request(
-    request: Request, target: Target, resolver: DependencyResolver
+    request: Request, target: Target, resolver: DependencyResolver, previous: Lock | None
 ) -> tuple[Request, StackChoice, set[str]]:
     """Choose a stack, and a file for every package that the request needs.
 
@@ -146,7 +148,11 @@ def _solve_request(
     """
     indirect_frameworks: list[str] = []
     choose = partial(
-        choose_stack, target=target, resolver=resolver, indirect_frameworks=indirect_frameworks
+        choose_nearest_stack,
+        target=target,
+        resolver=resolver,
+        indirect_frameworks=indirect_frameworks,
+        previous=previous,
     )
     choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
     while True:

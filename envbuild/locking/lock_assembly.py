@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-import msgspec
-
 from envbuild.matrix.tables import Matrix
 from envbuild.model.conda_package import CondaPackage
-from envbuild.model.lock import Lock, LockedFile, parse_lock
+from envbuild.model.lock import LOCK_SCHEMA, Lock, LockedFile, parse_lock
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack, StackPart
 from envbuild.nvidia.packages import is_cudnn_wheel
@@ -40,7 +38,7 @@ def assemble_lock(
     """
     sorted_entries = sorted(entries, key=lambda entry: entry.name)
     lock = Lock(
-        schema=1,
+        schema=LOCK_SCHEMA,
         platform="linux/amd64",
         stack=stack,
         requested=tuple(sorted(requested)),
@@ -48,7 +46,7 @@ def assemble_lock(
         wheels=tuple(entry for entry in sorted_entries if not entry.is_source),
         sdists=tuple(entry for entry in sorted_entries if entry.is_source),
         toolkit=toolkit,
-        apt=apt,
+        apt_requested=apt,
         base=base,
         variables=variables,
         cuda_from_base=cuda_from_base,
@@ -66,7 +64,7 @@ def validate_lock(lock: Lock, origin: str = _FROM_INDEXES) -> Lock:
 
     This is necessary because its values come from the indexes and are written into a Dockerfile.
     """
-    return parse_lock(msgspec.json.encode(lock), origin)
+    return parse_lock(lock.dumps(), origin)
 
 
 def framework_variables(parts: Sequence[StackPart], requested: Collection[str]) -> dict[str, str]:
