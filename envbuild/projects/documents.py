@@ -138,7 +138,7 @@ def _refuse_duplicate_keys(key_nodes: list[Any]) -> None:
 
 def parse_lock_toml(text: str) -> dict[str, Any]:
     """Parse another tool's lock that is written in TOML."""
-    _refuse_merge_conflict(text)
+    refuse_merge_conflict(text)
     try:
         return parse_toml(text)
     except BadInputError as error:
@@ -147,7 +147,7 @@ def parse_lock_toml(text: str) -> dict[str, Any]:
 
 def parse_lock_json(text: str) -> dict[str, Any]:
     """Parse another tool's lock that is written in JSON."""
-    _refuse_merge_conflict(text)
+    refuse_merge_conflict(text)
     try:
         document = json.loads(strip_markdown_fence(text), object_pairs_hook=_to_unique_keys)
     except ValueError as error:
@@ -162,7 +162,7 @@ def parse_lock_json(text: str) -> dict[str, Any]:
 
 def parse_lock_yaml(text: str) -> dict[str, Any]:
     """Parse another tool's lock that is written in YAML, with its scalars as strings."""
-    _refuse_merge_conflict(text)
+    refuse_merge_conflict(text)
     try:
         return parse_yaml(text, _MAX_LOCK_YAML_NODES)
     except BadInputError as error:
@@ -174,7 +174,8 @@ def broken_lock_error(message: str) -> BadInputError:
     return BadInputError(message, _LOCK_AGAIN)
 
 
-def _refuse_merge_conflict(text: str) -> None:
+def refuse_merge_conflict(text: str) -> None:
+    """Raise if a lock still has the markers of a merge conflict."""
     marker = _CONFLICT_MARKER.search(text)
     if marker:
         line = text.count("\n", 0, marker.start()) + 1

@@ -37,8 +37,6 @@ from envbuild.util.errors import BadInputError, did_you_mean, quoted
 _SUPPORTED_PROJECT_KEYS = ("dependencies", "optional-dependencies", "requires-python")
 # These change what the project's own tool would lock, so the user is told that they are ignored.
 _UNSUPPORTED_TOOL_KEYS = (
-    ("pixi", "dependencies"),
-    ("pixi", "pypi-dependencies"),
     ("pdm", "dev-dependencies"),
     ("pdm", "resolution"),
     ("uv", "dependency-metadata"),
