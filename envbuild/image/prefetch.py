@@ -112,7 +112,9 @@ class LockedFileFinder:
                 self._sources, package.name, package.file, package.sha256, self._vendor_variant
             )
         else:
-            path = find_local_conda_package(self._sources, package.subdir, package.file, package.channel)
+            path = find_local_conda_package(
+                self._sources, package.subdir, package.file, package.channel
+            )
         return path if path and sha256_of(path) == package.sha256 else None
 
     def _find_candidate_urls(self, package: _Package) -> dict[str, int | None]:

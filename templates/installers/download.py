@@ -103,10 +103,14 @@ def find_channel_url(name: str = "conda-forge") -> str:
     from rattler import Channel
 
     if name == "conda-forge":
-        configured_url = os.environ.get("CONDA_CHANNEL")
-    else:
-        configured_url = json.loads(os.environ.get("CONDA_CHANNELS_JSON", "{}")).get(name)
-    return (configured_url or Channel(name).base_url).rstrip("/")
+        return Channel(os.environ.get("CONDA_CHANNEL") or name).base_url.rstrip("/")
+    urls: dict[str, str] = json.loads(os.environ.get("CONDA_CHANNELS_JSON", "{}"))
+    # A label, such as nvidia/label/dev, is a folder of its channel.
+    for known in sorted(urls, key=len, reverse=True):
+        if f"{name}/".startswith(f"{known}/"):
+            return urls[known].rstrip("/") + name.removeprefix(known)
+    alias = os.environ.get("CONDA_CHANNEL_ALIAS")
+    return f"{alias.rstrip('/')}/{name}" if alias else Channel(name).base_url.rstrip("/")
 
 
 def read_listing(listing: Path) -> Iterator[ListedFile]:

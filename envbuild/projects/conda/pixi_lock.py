@@ -122,7 +122,11 @@ def _convert_python_package(package: "rattler.PypiLockedPackage", folder: Path) 
     if "://" not in location:
         url = (folder / location).resolve().as_uri()
         return LockedPackage(name, package.version or None, url=url)
-    sha256 = package.hashes.sha256 if package.hashes else None
+    try:
+        sha256 = package.hashes.sha256 if package.hashes else None
+    except AttributeError:
+        # For a package with no hashes, py-rattler returns an object that wraps None.
+        sha256 = None
     return LockedPackage(
         name,
         package.version,
