@@ -6,7 +6,8 @@ import json
 from . import activation, cuda, runner
 from .framework_jobs import WorkloadSettings
 from .framework_modules import list_installed_frameworks
-from .isolation import QUICK_TIME_LIMIT, run_isolated
+from .isolation import QUICK_TIME_LIMIT, count_writes_as_progress, run_isolated
+from .jit_cache import private_jit_cache
 from .job_reporter import JobReporter, print_line
 
 MYPY = False
@@ -31,7 +32,14 @@ def main(arguments):
 
     reporter = JobReporter(as_json=bool(plan))
     settings = WorkloadSettings(device, options.workloads, options.time_limit)
-    runner.run_all_jobs(reporter, plan, frameworks, settings)
+    if device == "gpu":
+        with private_jit_cache() as cache_folder:
+            # A job that is still compiling PTX does not hang. But a user's own limit is exact.
+            if options.time_limit is None:
+                count_writes_as_progress(cache_folder)
+            runner.run_all_jobs(reporter, plan, frameworks, settings)
+    else:
+        runner.run_all_jobs(reporter, plan, frameworks, settings)
     return 1 if reporter.has_failures else 0
 
 

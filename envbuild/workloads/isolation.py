@@ -16,7 +16,7 @@ import traceback
 
 MYPY = False
 if MYPY:
-    from typing import IO, Any, Callable, Dict, Optional, Tuple
+    from typing import IO, Any, Callable, Dict, List, Optional, Tuple
 
     Job = Callable[[], Dict[str, Any]]
     Result = Dict[str, Any]
@@ -24,6 +24,8 @@ if MYPY:
 # In seconds.
 QUICK_TIME_LIMIT = 180
 SLOW_TIME_LIMIT = 900
+# A job that keeps making progress still ends after this long.
+LONGEST_EXTENDED_TIME = 3600
 
 STDIN, STDOUT, STDERR = 0, 1, 2
 REPORTED_OUTPUT_LENGTH = 3000
@@ -39,9 +41,17 @@ _CRASH_SIGNAL_NAMES = {
     getattr(signal, name): name for name in ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGSEGV")
 }
 
+_progress_folders = []  # type: List[str]
+
 
 class Skip(Exception):
     """Raised by a job that cannot run here. The message gives the reason."""
+
+
+def count_writes_as_progress(folder):
+    # type: (str) -> None
+    """Restart the clock of a job's time limit whenever a file is written under ``folder``."""
+    _progress_folders.append(folder)
 
 
 def run_isolated(job, time_limit):
@@ -77,7 +87,7 @@ def run_with_output(job, time_limit):
             child_pid = os.fork()
             if child_pid == 0:
                 _run_in_child(job, result_file, lambda: _prepare_child(parent_pid, group, pipe))
-            wait_status, peak_memory = _wait_for_child(child_pid, start_time + time_limit, pipe)
+            wait_status, peak_memory = _wait_for_child(child_pid, start_time, time_limit, pipe)
         finally:
             group.kill_all()
             output = pipe.drain_and_close()
@@ -87,7 +97,8 @@ def run_with_output(job, time_limit):
     if wait_status == 0 and result_json:
         result = dict(json.loads(result_json))
     else:
-        result = {"status": "failed", "detail": _describe_exit(wait_status, time_limit)}
+        time_allowed = _find_time_allowed(start_time, time_limit)
+        result = {"status": "failed", "detail": _describe_exit(wait_status, time_allowed)}
     seconds = round(time.time() - start_time, 2)
     return dict(result, output=output, seconds=seconds, peak_memory=peak_memory)
 
@@ -238,13 +249,26 @@ def _describe_error(error):
     return "%s: %s" % (type(error).__name__, message)
 
 
-def _wait_for_child(pid, deadline, pipe):
-    # type: (int, float, _OutputPipe) -> Tuple[Optional[int], int]
-    """Wait until a child process ends, reading its output meanwhile. Kill it at ``deadline``.
+def _find_time_allowed(start_time, time_limit):
+    # type: (float, float) -> float
+    """Return how many seconds a job may run in all, given the progress that it has made so far."""
+    last_write = start_time
+    for progress_folder in _progress_folders:
+        # A folder's time changes whenever a file is added to it.
+        for folder, _subfolders, _files in os.walk(progress_folder):
+            last_write = max(last_write, os.path.getmtime(folder))
+    extended = min(round(last_write - start_time) + time_limit, LONGEST_EXTENDED_TIME)
+    return max(time_limit, extended)
+
+
+def _wait_for_child(pid, start_time, time_limit, pipe):
+    # type: (int, float, float, _OutputPipe) -> Tuple[Optional[int], int]
+    """Wait until a child process ends, reading its output meanwhile. Kill it when its time is up.
 
     Return two values: the child's wait status, which is None if it timed out, and its peak memory
     in bytes.
     """
+    deadline = start_time + time_limit
     while True:
         changed_pid, wait_status, usage = os.wait4(pid, os.WNOHANG | os.WUNTRACED)
         is_stopped = changed_pid != 0 and os.WIFSTOPPED(wait_status)
@@ -253,6 +277,8 @@ def _wait_for_child(pid, deadline, pipe):
         # A process that waits for the terminal would stop again if it were resumed.
         if is_stopped and os.WSTOPSIG(wait_status) in _TERMINAL_SIGNALS:
             return wait_status, _kill_and_measure(pid)
+        if time.time() >= deadline:
+            deadline = start_time + _find_time_allowed(start_time, time_limit)
         if time.time() >= deadline:
             return None, _kill_and_measure(pid)
         if is_stopped:

@@ -1,4 +1,5 @@
 import importlib
+from pathlib import Path
 
 import pytest
 
@@ -79,3 +80,35 @@ def test_every_mandatory_workload_exists_and_is_quick(framework):
     assert mandatory <= {workload.__name__ for workload in module.QUICK}
     assert set(module.QUICK) <= set(module.FULL)
     assert hasattr(module, "compile_for") == framework.compiles_at_run_time
+
+
+def run_on_gpu_with_short_limits(site, work, *arguments):
+    """Run a workload that has one second, or four at most while it compiles."""
+    site.add_framework(work=f"import time; cache = os.environ['CUDA_CACHE_PATH']\n    {work}")
+    with (site.workloads / "frameworks/toy_smoke.py").open("a") as file:
+        file.write(
+            "TIME_LIMIT = 1\nfrom .. import isolation\nisolation.LONGEST_EXTENDED_TIME = 4\n"
+        )
+    return site.answers(TOY, "--device=gpu", *arguments)["toy first"]
+
+
+COMPILE = "for n in range({}): os.mkdir(cache + '/%d' % n); time.sleep(0.1)\n    "
+
+
+def test_the_time_spent_compiling_ptx_does_not_count(site):
+    answer = run_on_gpu_with_short_limits(site, COMPILE.format(15) + "return {'cache': cache}")
+    assert answer["status"] == "passed"
+    assert not Path(answer["facts"]["cache"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("work", "arguments", "detail"),
+    [
+        ("time.sleep(99)", [], "no end after 1 s"),
+        (COMPILE.format(999), [], "no end after 4 s"),
+        (COMPILE.format(999), ["--time-limit=0.5"], "no end after 0.5 s"),
+    ],
+    ids=["a hang", "endless compiling", "the user's limit"],
+)
+def test_a_workload_on_a_gpu_still_ends(site, work, arguments, detail):
+    assert run_on_gpu_with_short_limits(site, work, *arguments)["detail"] == detail
