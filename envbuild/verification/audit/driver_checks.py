@@ -101,11 +101,14 @@ def check_driver_files(result: JobResult, expects_driver: bool) -> Iterator[Chec
 def check_container_start(
     variables: Mapping[str, str], target: Target, matrix: Matrix
 ) -> Iterator[Check]:
-    """Yield a failure if NVIDIA's container runtime would refuse to start the image on a target.
+    """Yield a warning if some container engines would refuse to start the image on a target.
 
-    The runtime refuses if the machine does not meet one of the image's ``NVIDIA_REQUIRE_*``
-    variables, such as ``NVIDIA_REQUIRE_CUDA=cuda>=12.6``. In such a variable, a space means "or"
-    and a comma means "and" (NVIDIA Container Toolkit, "Constraints").
+    NVIDIA's runtime hook refuses if the machine does not meet one of the image's
+    ``NVIDIA_REQUIRE_*`` variables, such as ``NVIDIA_REQUIRE_CUDA=cuda>=12.6``. In such a variable,
+    a space means "or" and a comma means "and" (NVIDIA Container Toolkit, "Constraints").
+
+    This is not a failure, because CDI ignores these variables. Podman uses CDI, and so does
+    ``--gpus`` from Docker 29.2 on, if the machine has a CDI spec.
     """
     if variables.get("NVIDIA_DISABLE_REQUIRE", "").lower() in ("1", "t", "true"):
         return
@@ -121,10 +124,11 @@ def check_container_start(
             if len(alternatives) > 1:
                 required += " or an alternative"
             detail = (
-                f"docker run --gpus would refuse it on the {machine}: {variable} asks for "
-                f"{required}. NVIDIA_DISABLE_REQUIRE=true turns that test off"
+                f"{variable} asks for {required}, which the {machine} does not meet. Docker "
+                "before 29.2, or without CDI, refuses to start it with --gpus unless "
+                "NVIDIA_DISABLE_REQUIRE=true is set"
             )
-            yield failed_check("container start", cause, detail)
+            yield warning_check("container start", detail, cause)
             return
 
 

@@ -108,6 +108,15 @@ def test_whether_nvidias_runtime_would_start_the_image(variables, gpu, driver, s
     ) == starts
 
 
+def test_a_requirement_that_cdi_ignores_does_not_fail_the_image():
+    certificate = Found().certificate(
+        "RTX 4090", driver="535", variables={"NVIDIA_REQUIRE_CUDA": NVIDIAS}
+    )
+    [check] = [check for check in certificate.checks if check.name == "container start"]
+    assert (check.status, check.cause) == ("warning", "driver-too-old")
+    assert (certificate.status, certificate.level) == ("passed", "cpu")
+
+
 def test_an_unnamed_package_fails_for_its_extension_only_if_it_has_kernels():
     seen = Seen().set("torch extensions", packages=[{"name": "x", "wants": [], "files": [LACKS]}])
     seen.set("binaries", binaries=[binary("b.so", package="x")])
