@@ -1,11 +1,12 @@
 """Check a forward-compatibility driver (NVIDIA's cuda-compat package) in an image."""
 
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, field
 
 from envbuild.compatibility import rules
+from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Check, check_from_verdict, warning_check
@@ -16,6 +17,13 @@ from envbuild.nvidia.drivers import find_branch_for_cuda
 from envbuild.verification.observations import Observations
 
 _CHECK_NAME = "forward compatibility"
+# What the driver uses each compiler library for, by the library's name.
+_COMPILER_PURPOSES = {
+    "libnvidia-ptxjitcompiler": "PTX",
+    "libnvidia-nvvm": "link-time optimisation",
+    "libnvidia-nvvm70": "link-time optimisation before CUDA 12",
+    "libnvidia-tileiras": "cuTile kernels",
+}
 
 
 class _CompatDrivers(Struct):
@@ -34,6 +42,8 @@ class _CompatDrivers(Struct):
     """
     compat_folders: dict[str, str] = field(default_factory=dict)
     """The version of each forward-compatibility driver on LD_LIBRARY_PATH, by folder."""
+    compat_lacks: tuple[str, ...] = ()
+    """The compiler libraries that one of these drivers opens, and that the image lacks."""
 
 
 def find_compat_series(
@@ -100,6 +110,20 @@ def check_compat_driver(
         yield check_from_verdict(
             _CHECK_NAME, verdict, f"the image's driver {driver} harms no target"
         )
+    if found.compat_lacks:
+        yield _warn_of_missing_compilers(found.compat_lacks)
+
+
+def _warn_of_missing_compilers(libraries: Sequence[str]) -> Check:
+    labels = []
+    for library in libraries:
+        purpose = _COMPILER_PURPOSES.get(library.partition(".")[0])
+        labels.append(f"{library} (for {purpose})" if purpose else library)
+    detail = (
+        f"the image's driver lacks {', '.join(labels)}. Where it replaces the host's driver, code "
+        "that needs one of them fails with CUDA error 221"
+    )
+    return warning_check("driver's compilers", detail, Cause.TOOLCHAIN)
 
 
 def _find_on_library_path(found: _CompatDrivers, library_path: str, target: Target) -> str | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import glob
+import mmap
 import os
 import re
 
@@ -16,6 +17,9 @@ _DRIVER_LIBRARIES = (DRIVER_SONAME, "libcuda.so", "libnvidia-ml.so.1")
 _DEFAULT_COMPAT_FOLDER = "/usr/local/cuda/compat"
 _COMPAT_FOLDER = re.compile(r"compat(/lib[^/]*)?$")
 _VERSIONED_DRIVER = re.compile(r"/libcuda\.so\.(\d{3}(\.\d+)+)$")
+_COMPILER_LIBRARY = re.compile(
+    b"libnvidia-(?:ptxjitcompiler|nvvm|nvvm70|gpucomp|tileiras)[.]so(?:[.][0-9]+)+"
+)
 
 
 def find_driver_files():
@@ -24,7 +28,7 @@ def find_driver_files():
 
     The result has the files that the dynamic loader picks for libcuda and libnvidia-ml, and says
     whether each is a stub: a placeholder for linking, which cannot use a GPU. It also has the
-    versions of any forward-compatibility drivers.
+    versions of any forward-compatibility drivers, and the compiler libraries that they lack.
     """
     paths = {name: loader.find_library(name) for name in _DRIVER_LIBRARIES}
     libraries = []
@@ -45,12 +49,34 @@ def find_driver_files():
         # The image has put this driver in the loader's cache, as NVIDIA's container runtime would.
         compat_paths.append(driver_path)
     entrypoint_paths = glob.glob(_DEFAULT_COMPAT_FOLDER + "/lib.real/libcuda.so.*")
+    drivers = compat_paths + entrypoint_paths
+    drivers += [os.path.join(folder, DRIVER_SONAME) for folder in compat_folders]
     return {
+        "compat_lacks": _find_missing_compilers(drivers),
         "libraries": libraries,
         "compat": _parse_driver_versions(compat_paths),
         "compat_by_entrypoint": _parse_driver_versions(entrypoint_paths),
         "compat_folders": compat_folders,
     }
+
+
+def _find_missing_compilers(drivers):
+    # type: (Iterable[str]) -> List[str]
+    """Return the compiler libraries that these drivers open, and that are not beside them.
+
+    libcuda opens them by name, and only when it needs them, so its ELF header does not list them.
+    """
+    missing = set()
+    for path in {os.path.realpath(driver) for driver in drivers}:
+        if not os.path.isfile(path) or not os.path.getsize(path):
+            continue
+        with open(path, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        for name in _COMPILER_LIBRARY.findall(content):
+            if not os.path.exists(os.path.join(os.path.dirname(path), name.decode("ascii"))):
+                missing.add(name.decode("ascii"))
+        content.close()
+    return sorted(missing)
 
 
 def _is_compat_driver(path):

@@ -150,3 +150,18 @@ def test_one_that_ldconfig_knows_counts_like_one_in_the_toolkits_folder(tmp_path
     library = compile_library(tmp_path / "compat/libcuda.so.575.57.08", "")
     monkeypatch.setattr(image_driver.loader, "find_library", {"libcuda.so.1": str(library)}.get)
     assert "575.57.08" in image_driver.find_driver_files()["compat"]
+
+
+def test_the_compilers_that_a_driver_opens_and_lacks_are_reported(tmp_path, monkeypatch):
+    opened = ["libnvidia-ptxjitcompiler.so.1", "libnvidia-tileiras.so.595.45.04"]
+    source = f'const char *ptx = "{opened[0]}", *tile = "{opened[1]}";'
+    library = compile_library(tmp_path / "compat/libcuda.so.595.45.04", source)
+    library.with_name("libcuda.so.1").symlink_to(library.name)
+    library.with_name(opened[0]).touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}/compat")
+    lacks = image_driver.find_driver_files()["compat_lacks"]
+    assert lacks == opened[1:]
+    check = Seen(WITH_COMPAT).set("driver files", compat_lacks=lacks).check("driver's compilers")
+    assert check.status == "warning"
+    assert "libnvidia-tileiras.so.595.45.04 (for cuTile kernels)" in check.detail
+    assert "driver's compilers" not in Seen(WITH_COMPAT).names()
