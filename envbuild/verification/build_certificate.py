@@ -26,6 +26,11 @@ from envbuild.verification.audit.audit_image import (
 from envbuild.verification.audit.framework_kernels import find_matrix_contradictions
 from envbuild.verification.audit.lock_contents import check_lock_contents
 from envbuild.verification.audit.source_builds import describe_networked_builds
+from envbuild.verification.emulation import (
+    MISSING_INSTRUCTIONS,
+    list_skipped_by_emulator,
+    skip_emulator_failures,
+)
 from envbuild.verification.gpu_choice import GpuChoice, is_same_gpu_model
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.levels import explain_missed_level, find_level_reached
@@ -51,6 +56,8 @@ class VerificationPlan(NamedTuple):
     workloads: Literal["none", "quick", "full"]
     compile_capabilities: Sequence[str]
     """The compute capabilities for which to test a framework's run-time kernel compiler."""
+    is_level_chosen: bool = True
+    """Whether the user chose ``required``. If not, it is the highest level that seemed possible."""
 
 
 def build_certificate(
@@ -80,6 +87,11 @@ def build_certificate(
         smoke = SmokeResults([skipped_check("workloads", reason)], complete=False)
     else:
         smoke = judge_workloads(frameworks, observations, gpu)
+    if host.emulated:
+        audit_checks = skip_emulator_failures(audit_checks)
+        smoke = smoke._replace(checks=skip_emulator_failures(smoke.checks))
+        if list_skipped_by_emulator(audit_checks) and inspected.lock and not plan.is_level_chosen:
+            plan = plan._replace(required=Level.BUILT)
     checks = [
         lock_check or skipped_check("lock", "there is none to compare with"),
         *audit_checks,
@@ -102,7 +114,7 @@ def build_certificate(
     if proven_gpu and conditions.is_image and plan.gpu_choice.request:
         gpu_access = plan.gpu_choice.request.method
     serves = None
-    if _is_stack_reliable(lock_check, audit_checks):
+    if _is_stack_reliable(lock_check, audit_checks) and not list_skipped_by_emulator(audit_checks):
         serves = find_supported_targets(inspected, observations)
     contradictions = find_matrix_contradictions(stack, inspected.frameworks, observations, matrix)
     return Certificate(
@@ -116,7 +128,7 @@ def build_certificate(
         host=VerificationHost(host.engine, host.emulated, proven_gpu, gpu_access),
         checks=tuple(add_advice(check, stack) for check in checks),
         serves=serves,
-        warnings=(*inspected.notes, *contradictions),
+        warnings=(*inspected.notes, *contradictions, *_list_failed_gpu_methods(plan.gpu_choice)),
         not_tested=tuple(_list_not_tested(plan, proven_gpu, audit_checks)),
         targets=_list_evidence(plan, level, proven_gpu),
     )
@@ -145,6 +157,14 @@ def _is_stack_reliable(lock_check: Check | None, audit_checks: Sequence[Check]) 
     if lock_check:
         return lock_check.status != "failed"
     return all(check.cause in _TARGET_CAUSES for check in audit_checks if check.status == "failed")
+
+
+def _list_failed_gpu_methods(choice: GpuChoice) -> list[str]:
+    """Return a warning for each broken method of passing GPUs, which ``docker run`` might use."""
+    if choice.request is None:
+        return []
+    used = f"The GPU was passed by the method '{choice.request.method}', after another failed."
+    return [f"{used} {failure}" for failure in choice.request.failed_attempts]
 
 
 def _list_evidence(
@@ -181,6 +201,8 @@ def _list_not_tested(
     for check in audit_checks:
         if check.status == "warning" and check.cause is Cause.DRIVER_UNAVAILABLE:
             lines.append(f"The check '{check.name}': it needs a driver.")
+    for name in list_skipped_by_emulator(audit_checks):
+        lines.append(f"The check '{name}': {MISSING_INSTRUCTIONS}.")
     if plan.inspected.lock:
         lines += [f"{text}." for text in describe_networked_builds(plan.inspected.lock)]
     for framework in frameworks:

@@ -113,6 +113,7 @@ def _plan_verification(
         gpu_choice=gpu_choice,
         workloads="none" if skips_workloads else options.workloads,
         compile_capabilities=target.capabilities or _sample_capabilities(inspected),
+        is_level_chosen=options.require is not None,
     )
 
 

@@ -9,6 +9,7 @@ import pytest
 from envbuild.engines.container_job import ContainerResult
 from envbuild.engines.images import Image
 from envbuild.matrix.tables import load_shipped_matrix
+from envbuild.model.certificate import Level
 from envbuild.model.target import Target
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
@@ -62,6 +63,48 @@ def test_under_emulation_the_workloads_are_not_run():
     [certificate], [job] = run_verify(seen, ["T4"], lock=seen.lock, emulated=True)
     assert (certificate.status, certificate.level) == ("passed", "audited")
     assert "--workloads=none" in job.command
+
+
+# As JAX and TensorFlow fail under `qemu-x86_64 -cpu Westmere`, and TensorFlow's own guard.
+WITHOUT_AVX = [
+    JobResult("torch import", "failed", detail, output=output)
+    for detail, output in [
+        ("RuntimeError: This version of jaxlib was built using AVX instructions, which your", ""),
+        ("the process crashed with SIGILL", "qemu: uncaught target signal 4"),
+        (
+            "the process crashed with SIGABRT",
+            "The TensorFlow library was compiled to use AVX instructions, but these aren't "
+            "available on your machine.",
+        ),
+    ]
+]
+
+
+@pytest.mark.parametrize("result", WITHOUT_AVX)
+def test_an_emulator_without_avx_leaves_the_import_untested(result):
+    seen = Seen()
+    seen.results[result.name] = result
+    [certificate], _ = run_verify(seen, ["T4"], lock=seen.lock, emulated=True)
+    assert (certificate.status, certificate.level) == ("passed", "built")
+    assert (certificate.targets[0].evidence, certificate.serves) == ("none", None)
+    assert any("'import torch'" in line and "AVX" in line for line in certificate.not_tested)
+
+    [required], _ = run_verify(seen, ["T4"], lock=seen.lock, emulated=True, require=Level.AUDITED)
+    [failure] = [check for check in required.checks if check.status == "failed"]
+    assert failure.name == "level audited"
+    assert "emulated processor" in failure.detail
+
+    [native], _ = run_verify(seen, ["T4"], lock=seen.lock, reuse=False)
+    assert native.status == "failed"
+
+
+def test_emulation_excuses_no_other_fault():
+    seen = Seen().end("torch import", "failed", "ImportError: libcudnn.so.9: cannot open")
+    [certificate], _ = run_verify(seen, ["T4"], lock=seen.lock, emulated=True)
+    assert certificate.status == "failed"
+    seen.results["torch import"] = WITHOUT_AVX[0]
+    [too_new], _ = run_verify(seen, ["RTX 5090"], lock=seen.lock, emulated=True)
+    assert [c.name for c in too_new.checks if c.status == "failed"] == ["torch kernels"]
 
 
 def test_without_a_lock_the_first_python_with_a_framework_is_checked():
