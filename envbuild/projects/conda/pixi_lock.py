@@ -53,7 +53,7 @@ def read_pixi_lock(file: DependencyFile) -> DeclaredDependencies:
         if isinstance(package, PypiLockedPackage):
             declared.locked_packages.append(_convert_python_package(package, file.path.parent))
         elif isinstance(package, CondaLockedBinaryPackage):
-            conda_files.append(_convert_conda_package(package))
+            conda_files.append(_convert_conda_package(package, file.path.parent))
         else:
             raise source_dependency_error(package.name)
     add_locked_conda_files(conda_files, declared)
@@ -103,11 +103,13 @@ def _refuse_costly_yaml(text: str) -> None:
             raise too_deep
 
 
-def _convert_conda_package(package: "rattler.CondaLockedBinaryPackage") -> LockedCondaFile:
+def _convert_conda_package(
+    package: "rattler.CondaLockedBinaryPackage", folder: Path
+) -> LockedCondaFile:
     record = package.package_record
     assert record is not None, "only a source package may lack a record"
     return LockedCondaFile(
-        url=package.location,
+        url=_to_url(package.location, folder),
         sha256=record.sha256.hex() if record.sha256 else None,
         md5=record.md5.hex() if record.md5 else None,
         depends=tuple(record.depends),
@@ -120,8 +122,7 @@ def _convert_python_package(package: "rattler.PypiLockedPackage", folder: Path) 
     if location.startswith("git+"):
         return LockedPackage(name, package.version or None, url=_to_pip_git_url(location))
     if "://" not in location:
-        url = (folder / location).resolve().as_uri()
-        return LockedPackage(name, package.version or None, url=url)
+        return LockedPackage(name, package.version or None, url=_to_url(location, folder))
     try:
         sha256 = package.hashes.sha256 if package.hashes else None
     except AttributeError:
@@ -135,6 +136,11 @@ def _convert_python_package(package: "rattler.PypiLockedPackage", folder: Path) 
         # Any other URL is only where an index kept the file.
         url=location.removeprefix("direct+") if location.startswith("direct+") else None,
     )
+
+
+def _to_url(location: str, folder: Path) -> str:
+    """Return the URL of a location, which may be a path that starts at the lock's folder."""
+    return location if "://" in location else (folder / location).resolve().as_uri()
 
 
 def _to_pip_git_url(location: str) -> str:
