@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: nvcc.sh LAYER
 # Installs a layer's conda packages in /opt/nvcc, and makes /opt/nvcc/cuda a CUDA_HOME in NVIDIA's
-# layout. It has this nvcc, and the headers and libraries of the wheels that the framework uses.
+# layout. It has this nvcc, and the headers and libraries that the framework uses.
 installers=/opt/envbuild-installers
 . "$installers/sources.sh"
 python=$installers/python/bin/python
@@ -41,6 +41,10 @@ for wheel in /opt/cuda/nvidia/* /opt/env/lib/python*/site-packages/nvidia/*; do
         link_if_missing "$library" "$target/lib/$name"
         link_if_missing "$library" "$target/lib/${name%%.so.*}.so"
     done
+done
+# A framework from conda has its libraries in /opt/env. The layer has only their -dev packages.
+for library in /opt/env/targets/x86_64-linux/lib/*.so.*; do
+    link_if_missing "$library" "$target/lib/${library##*/}"
 done
 # Many build scripts look for CUDA only here.
 link_if_missing "$home" /usr/local/cuda
