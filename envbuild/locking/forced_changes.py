@@ -56,7 +56,7 @@ def describe_source_builds(choice: StackChoice, resolver: DependencyResolver) ->
         if source.origin != "index":
             continue
         pythons = resolver.catalog.pythons_with_wheel(name, parse_version(source.version))
-        if pythons:
+        if pythons and choice.python not in pythons:
             notes.append(
                 f"{name} {source.version} has no wheel for Python {choice.python}, so it is "
                 f"built from source. It has wheels for Python {format_version_range(pythons)}."

@@ -11,6 +11,7 @@ from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.python_index import IndexFile, PackageIndexes, find_default_index_url
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.uv_config import with_index_login
+from envbuild.locking.locked_indexes import is_public_index, with_locked_indexes
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.projects.markers import applicable_pythons
@@ -28,7 +29,7 @@ def with_project_indexes(
     unpinned = _packages_unpinned_by_overrides(request, matrix)
     priority_urls = []
     supplemental_urls = []
-    for index in project_indexes:
+    for index in with_locked_indexes(list(project_indexes), sources, request, matrix):
         if index.package in unpinned:
             continue
         url = urls.parse_location(with_index_login(index.url, index.name))
@@ -49,7 +50,8 @@ def with_project_indexes(
         elif index.is_flat:
             sources = _add_find_links(sources, url)
         elif index.priority == "default" and not is_vendor_index:
-            if not sources.is_index_chosen:
+            # Every Pipfile names the public index, which must not displace this machine's mirror.
+            if not (sources.is_index_chosen or is_public_index(url)):
                 sources = replace(sources, index_url=url, is_index_chosen=True)
         elif index.priority == "first" and not is_vendor_index:
             priority_urls.append(url)

@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.device_extras import ordinary_extras
+from envbuild.compatibility.locked_builds import find_locked_builds
 from envbuild.compatibility.requested_frameworks import companion_releases, find_owning_framework
 from envbuild.locking.dependency_overrides import solver_overrides, without_local_versions
 from envbuild.locking.lock_assembly import find_vendor_variant
@@ -126,9 +127,10 @@ def pin_stack(
         constraints=stack_constraints + cuda_wheels.constraints,
         python=python,
         vendor_variant=find_vendor_variant(candidate.parts),
-        excluded=other_distribution_names(candidate),
+        excluded=(*other_distribution_names(candidate), *_replaced_builds(candidate, request)),
         exempt_from_as_of=(*cuda_wheels.packages, *exempt_from_as_of),
         overrides=overrides,
+        no_binary=request.no_binary,
     )
     return StackRequirements(stack_query, user_requirements, requested)
 
@@ -184,6 +186,20 @@ def wheel_version(build: Build) -> str:
     if build.index == "vendor":
         return f"{build.version}+{build.variant}"
     return build.version
+
+
+def _replaced_builds(candidate: Candidate, request: Request) -> list[str]:
+    """Return the packages in another tool's lock that the stack replaces, like ``cupy-cuda12x``.
+
+    The project's own metadata may still require such a package.
+    """
+    locked = find_locked_builds(request.pins).versions
+    return [
+        name
+        for framework, build in candidate.parts
+        for name in sorted(framework.packages & locked.keys())
+        if name != build.package
+    ]
 
 
 def _requested_extras(requirements: Iterable[Requirement]) -> set[str]:

@@ -1,6 +1,7 @@
 """Hold the dependencies read from a ``pyproject.toml`` or a conda file, in pip's syntax."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from envbuild.projects.locks.locked_package import LockedPackage
 from envbuild.projects.pyproject.named_indexes import ProjectIndex
@@ -25,7 +26,13 @@ class DeclaredDependencies:
     locked_packages: list[LockedPackage] = field(default_factory=list)
     """The Python packages of a lock. They need no entry in ``lines``."""
     conda_pins: list[str] = field(default_factory=list)
+    default_groups: list[str] = field(default_factory=list)
+    """The dependency groups that a manifest selects by itself. They apply to its lock too."""
+    other_files: list[Path] = field(default_factory=list)
+    """Further manifests that the reader took dependencies from."""
     requires_python: str | None = None
+    default_python: str | None = None
+    """The Python versions to use unless the user names one, as a specifier."""
     cuda: str | None = None
     cudnn: str | None = None
     notes: list[str] = field(default_factory=list)

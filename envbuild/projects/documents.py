@@ -6,10 +6,11 @@ and the depth of a document are limited, so that no file can exhaust the parser.
 
 import json
 import re
-import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import tomli
 
 from envbuild.util.errors import BadInputError, quoted
 
@@ -22,7 +23,7 @@ _CONFLICT_MARKER = re.compile(r"^(?:<{7}|>{7})(?: |$)|^={7}$", re.MULTILINE)
 _LOCK_AGAIN = "Restore the file, or lock again with the tool that wrote it."
 _TOO_DEEP = f"It is nested too deeply: the limit is {_MAX_DEPTH} levels."
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
-# tomllib's time and memory grow with the square of the number of parts in a dotted key.
+# tomli's time and memory grow with the square of the number of parts in a dotted key.
 _OVERLONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MAX_DEPTH}}}", re.MULTILINE)
 
 
@@ -35,6 +36,9 @@ def prefix_errors(location: object) -> Iterator[None]:
     try:
         yield
     except BadInputError as error:
+        if error.message.startswith((f"Cannot read {location}:", f"{location} is ")):
+            # An error from reading a file's text names the file already.
+            raise
         raise BadInputError(f"{location}: {error}", error.hint) from error
 
 
@@ -50,7 +54,7 @@ def parse_toml(text: str) -> dict[str, Any]:
     if _OVERLONG_KEY.search(text):
         raise BadInputError(_TOO_DEEP)
     try:
-        document = tomllib.loads(strip_markdown_fence(text), parse_float=str)
+        document = tomli.loads(strip_markdown_fence(text), parse_float=str)
     except ValueError as error:
         hint = 'Text and versions go in straight quotes, like "3.10.4".'
         raise BadInputError(f"It is not valid TOML: {error}.", hint) from error

@@ -1,9 +1,11 @@
 """Describe a format that ``-r`` reads: its file names, its reader and its lock files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
 
 from envbuild.matrix.tables import Matrix
 from envbuild.projects.declared_dependencies import DeclaredDependencies
@@ -14,6 +16,23 @@ MAX_LOCK_BYTES = 32 * 2**20
 FileRole = Literal["requirements", "constraints", "manifest", "lock", "python"]
 
 
+class Manifest(NamedTuple):
+    """What the file that a lock was made from asks for, with the selected extras and groups."""
+
+    path: Path
+    requirements: list[Requirement]
+    constraints: list[Requirement]
+
+
+class Upgrades(NamedTuple):
+    """Which of a lock's versions the user sets aside."""
+
+    everything: bool = False
+    packages: Collection[str] = ()
+    requirements: Sequence[str] = ()
+    """Requirements that win over the lock. A pin is set aside if one of them excludes it."""
+
+
 class DependencyFile(NamedTuple):
     """A file to read, as its format's reader gets it."""
 
@@ -22,6 +41,8 @@ class DependencyFile(NamedTuple):
     extras: tuple[str, ...]
     """The extras, groups or environments that were selected, as in ``pyproject.toml[train]``."""
     matrix: Matrix
+    manifest: Manifest | None = None
+    """For a lock, its manifest, if there is one."""
 
 
 class FileFormat(NamedTuple):

@@ -1,11 +1,10 @@
-"""Read the files given with ``-r``: requirements files, ``pyproject.toml`` and conda files."""
+"""Read the files given with ``-r``: requirements files, manifests and other tools' locks."""
 
 import os
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from packaging.requirements import Requirement
@@ -15,14 +14,19 @@ from envbuild.matrix.tables import Matrix
 from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.model.requirement import parse_requirement
 from envbuild.projects.conda.environment_file import is_conda_export, read_conda_export
-from envbuild.projects.conda.formats import CONDA_FORMATS
 from envbuild.projects.conda.package_names import is_on_both_ecosystems, unmapped_packages_error
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import prefix_errors
-from envbuild.projects.file_format import DependencyFile, FileFormat, FileRole
-from envbuild.projects.pyproject.named_indexes import ProjectIndex
-from envbuild.projects.pyproject.reader import read_pyproject_dependencies
+from envbuild.projects.file_format import DependencyFile, FileRole, Manifest, Upgrades
+from envbuild.projects.file_formats import (
+    ProjectFiles,
+    find_format,
+    find_project_files,
+    find_python_version_file,
+)
+from envbuild.projects.pyproject.reader import NoDependenciesError
 from envbuild.projects.python_range import parse_python_range, pinned_series
+from envbuild.projects.requirements_contents import FileRead, RequirementsFiles, allows_any_python
 from envbuild.projects.requirements_syntax import (
     logical_lines,
     refuse_other_tools_syntax,
@@ -40,7 +44,6 @@ _MAX_REQUIREMENT_LENGTH = 2000
 # These ask for what envbuild does anyway, so they need no note.
 _REDUNDANT_OPTIONS = {"--only-binary", "--prefer-binary", "--require-hashes"}
 _YAML_SUFFIXES = (".yml", ".yaml")
-_UNSUPPORTED_FILES = ("setup.py", "setup.cfg", "pipfile", "pipfile.lock", "poetry.lock", "uv.lock")
 _START_OF_OPTIONS = re.compile(r"\s(?=--[a-z]|-[fi]\s)")
 # What pip freeze writes for a package that conda installed: a folder on conda's build machine.
 _CONDA_BUILD_PATH = re.compile(
@@ -48,55 +51,7 @@ _CONDA_BUILD_PATH = re.compile(
     r"(?:[_-][0-9]{10,13}/work\b|/conda-bld/|/feedstock_root/|/croot/|/rattler-build_"
     r"|/tmp/build/[0-9a-f]{8}/)"
 )
-# The first format that matches a file's name is used. Any other file is a requirements file.
-FILE_FORMATS = (
-    *CONDA_FORMATS,
-    FileFormat(
-        ("*.toml",),
-        lambda file: read_pyproject_dependencies(
-            file.text, file.extras, file.path.parent, file.matrix
-        ),
-    ),
-)
-
-
-class FileRead(NamedTuple):
-    """A file that was read, and what it was read for."""
-
-    path: Path
-    role: FileRole
-
-
-@dataclass
-class RequirementsFiles:
-    """The combined contents of the files given with ``-r``."""
-
-    requirements: list[str] = field(default_factory=list)
-    constraints: list[str] = field(default_factory=list)
-    overrides: list[str] = field(default_factory=list)
-    hashes: list[tuple[str, str]] = field(default_factory=list)
-    """Pairs of a package name and a sha256 digest."""
-    apt: list[str] = field(default_factory=list)
-    conda: list[str] = field(default_factory=list)
-    channels: list[str] = field(default_factory=list)
-    variables: list[tuple[str, str]] = field(default_factory=list)
-    no_binary: list[str] = field(default_factory=list)
-    pins: list[str] = field(default_factory=list)
-    conda_pins: list[str] = field(default_factory=list)
-    requires_python: list[str] = field(default_factory=list)
-    cuda: str | None = None
-    cudnn: str | None = None
-    index_url: str | None = None
-    extra_index_urls: list[str] = field(default_factory=list)
-    find_links: list[str] = field(default_factory=list)
-    trusted_hosts: list[str] = field(default_factory=list)
-    no_index: bool = False
-    indexes: list[ProjectIndex] = field(default_factory=list)
-    """The indexes that a ``pyproject.toml`` defines."""
-    notes: list[str] = field(default_factory=list)
-    """Messages for the user about the entries that envbuild changed or ignored."""
-    files_read: list[FileRead] = field(default_factory=list)
-    """Every file that was read, including the locks and other files that the given ones bring."""
+__all__ = ["FileRead", "RequirementsFiles", "read_requirements_files"]
 
 
 def read_requirements_files(
@@ -105,6 +60,7 @@ def read_requirements_files(
     overridden: Collection[str] = (),
     upgrade: bool = False,
     upgrade_packages: Collection[str] = (),
+    requirements: Sequence[str] = (),
     folder: Path = Path(),
     matrix: Matrix,
 ) -> RequirementsFiles:
@@ -115,11 +71,17 @@ def read_requirements_files(
     given with ``--override``.
 
     ``upgrade`` sets aside the versions in other tools' locks, and ``upgrade_packages`` only the
-    versions of those packages. Relative paths in a requirements file start at ``folder``.
+    versions of those packages. A version is also set aside if one of ``requirements``, which the
+    user gave apart from the files, excludes it.
+
+    Relative paths in a requirements file start at ``folder``.
     """
-    reader = _RequirementsReader(overridden, folder, matrix)
+    paths = list(paths)
+    upgrades = Upgrades(upgrade, set(map(canonicalize_name, upgrade_packages)), requirements)
+    reader = _RequirementsReader(paths, overridden, upgrades, folder, matrix)
     for path in paths:
         reader.read_file(path, as_constraints=False)
+    reader.check_default_python()
     reader.contents.notes = reader.format_notes()
     return reader.contents
 
@@ -127,9 +89,18 @@ def read_requirements_files(
 class _RequirementsReader:
     """Collects the lines of several files into one :class:`RequirementsFiles`."""
 
-    def __init__(self, overridden: Collection[str], folder: Path, matrix: Matrix) -> None:
+    def __init__(
+        self,
+        given: Sequence[Path],
+        overridden: Collection[str],
+        upgrades: Upgrades,
+        folder: Path,
+        matrix: Matrix,
+    ) -> None:
         self.contents = RequirementsFiles()
+        self._given = [_split_extras(path)[0] for path in given]
         self._overridden = overridden
+        self._upgrades = upgrades
         self._folder = folder
         self._matrix = matrix
         self._items_by_note: dict[str, list[str]] = {}
@@ -137,6 +108,7 @@ class _RequirementsReader:
         """Packages in ``pip freeze`` output that conda built, with no known name on the index."""
         self._entry_count = 0
         self._visited: set[tuple[Path, str, bool]] = set()
+        self._projects_read: set[tuple[object, ...]] = set()
 
     def format_notes(self) -> list[str]:
         """Return the notes for the user about changed or ignored entries.
@@ -165,19 +137,14 @@ class _RequirementsReader:
         self._visited.add(visit)
         if len(self._visited) > MAX_FILES:
             raise BadInputError(f"More than {MAX_FILES} requirements files include each other.")
-        if path.name.lower() in _UNSUPPORTED_FILES:
-            raise BadInputError(
-                f"-r reads requirements.txt, pyproject.toml and environment.yml, not {path.name}.",
-                "Give the project's folder as a requirement, or export a requirements.txt.",
-            )
 
-        file_format = next((each for each in FILE_FORMATS if each.matches(path)), None)
+        file_format = find_format(path)
+        if file_format and file_format.role == "python":
+            self._read_python_version(path)
+            return
         if file_format:
-            text = read_text(path, file_format.max_bytes)
-            self.contents.files_read.append(FileRead(path, file_format.role))
-            file = DependencyFile(path, text, tuple(re.findall(r"[^\s,]+", extras)), self._matrix)
-            with prefix_errors(path):
-                self._add_declared(file_format.read(file), path, as_constraints)
+            names = tuple(re.findall(r"[^\s,]+", extras))
+            self._read_project(find_project_files(path, self._given), names, as_constraints)
             return
 
         text = read_text(path)
@@ -188,6 +155,87 @@ class _RequirementsReader:
                 self._add_declared(read_conda_export(text, self._matrix), path, as_constraints)
         else:
             self._read_requirements_txt(text, path, as_constraints)
+
+    def check_default_python(self) -> None:
+        """Add a note if ``.python-version`` names a Python that cannot be used."""
+        default = self.contents.default_python
+        allowed = ",".join(filter(None, self.contents.requires_python))
+        if not default or allows_any_python(f"{allowed},{default}".strip(","), self._matrix):
+            return
+        path = next(file.path for file in self.contents.files_read if file.role == "python")
+        reason = "envbuild has no such Python"
+        if allows_any_python(default, self._matrix):
+            reason = f"the project needs Python {allowed}"
+        self._add_note(path, f"Python {default} is not used, because {reason}.")
+
+    def _read_project(
+        self, files: ProjectFiles, extras: tuple[str, ...], as_constraints: bool
+    ) -> None:
+        """Read a manifest with its lock, or one of them alone."""
+        paths = [os.path.realpath(path) for path in (files.manifest, files.lock) if path]
+        key = (*paths, extras, as_constraints)
+        if key in self._projects_read:
+            return
+        self._projects_read.add(key)
+        lock = None if self._upgrades.everything and files.manifest else files.lock
+
+        # The lock applies only to its own manifest, so these two are collected apart.
+        earlier, self.contents = self.contents, RequirementsFiles()
+        manifest = None
+        if files.manifest:
+            # A lock says all that is needed, even if the manifest's dependencies are computed.
+            tolerated = [NoDependenciesError] if lock else []
+            with prefix_errors(files.manifest), suppress(*tolerated):
+                declared = self._read_declared(files.manifest, extras)
+                self._add_declared(declared, files.manifest, as_constraints=False)
+                extras = (*extras, *declared.default_groups)
+                manifest = Manifest(
+                    files.manifest,
+                    [parse_requirement(text) for text in self.contents.requirements],
+                    [parse_requirement(text) for text in self.contents.constraints],
+                )
+        if lock:
+            self._read_lock(lock, extras, manifest)
+            for other in files.other_locks:
+                self._add_note(lock, "It is used, and not", str(other))
+        elif files.lock:
+            self._add_note(files.lock, "Its versions are set aside, because of --upgrade.")
+        if as_constraints:
+            self.contents.constraints += self.contents.requirements
+            self.contents.requirements = []
+            self.contents.pins = []
+        earlier.extend(self.contents)
+        self.contents = earlier
+
+        python_version = find_python_version_file(files)
+        if python_version and not as_constraints:
+            self.read_file(python_version, as_constraints=False)
+
+    def _read_lock(self, path: Path, extras: tuple[str, ...], manifest: Manifest | None) -> None:
+        # Imported here, so that a command that reads no lock starts faster.
+        from envbuild.projects.locks.merge_lock import merge_lock
+
+        with prefix_errors(path):
+            declared = self._read_declared(path, extras, manifest)
+            merge_lock(self.contents, declared, manifest, self._upgrades, self._matrix)
+            self._add_declared(declared, path, as_constraints=False)
+
+    def _read_python_version(self, path: Path) -> None:
+        with prefix_errors(path):
+            self._add_declared(self._read_declared(path, ()), path, as_constraints=False)
+
+    def _read_declared(
+        self, path: Path, extras: tuple[str, ...], manifest: Manifest | None = None
+    ) -> DeclaredDependencies:
+        """Run the reader of a file's format, and record that the file was read."""
+        file_format = find_format(path)
+        assert file_format
+        text = read_text(path, file_format.max_bytes)
+        declared = file_format.read(DependencyFile(path, text, extras, self._matrix, manifest))
+        for each in (path, *declared.other_files):
+            if FileRead(each, file_format.role) not in self.contents.files_read:
+                self.contents.files_read.append(FileRead(each, file_format.role))
+        return declared
 
     def _read_requirements_txt(self, text: str, path: Path, as_constraints: bool) -> None:
         with prefix_errors(path):
@@ -202,7 +250,7 @@ class _RequirementsReader:
     def _add_declared(
         self, declared: DeclaredDependencies, path: Path, as_constraints: bool
     ) -> None:
-        """Add the contents of a ``pyproject.toml`` or a conda file."""
+        """Add what the reader of a manifest or a lock returned."""
         for text in [*declared.lines, *declared.unmapped_conda_packages.values()]:
             for _, line in logical_lines(text):
                 self._add_line(line, path, path.parent, as_constraints)
@@ -219,11 +267,12 @@ class _RequirementsReader:
         contents.conda += declared.conda
         contents.channels += declared.channels
         contents.variables += declared.variables
-        contents.no_binary += declared.no_binary
+        self._add_no_binary(declared.no_binary, path)
         contents.conda_pins += declared.conda_pins
         contents.indexes += declared.indexes
         if declared.requires_python and declared.requires_python.strip():
             contents.requires_python.append(parse_python_range(declared.requires_python))
+        contents.default_python = contents.default_python or declared.default_python
         contents.cuda = declared.cuda or contents.cuda
         contents.cudnn = declared.cudnn or contents.cudnn
         for note in declared.notes:
@@ -278,6 +327,8 @@ class _RequirementsReader:
         for name, value in split_options("".join(options)):
             if name == "--hash":
                 self.contents.hashes.append((requirement.name, _parse_sha256(value)))
+            elif name == "--no-binary":
+                self._add_no_binary(value.split(","), path)
             else:
                 self._add_note(path, "After a requirement, these options have no effect", name)
 
@@ -361,8 +412,21 @@ class _RequirementsReader:
                 self.contents.trusted_hosts.append(value)
             elif name == "--no-index":
                 self.contents.no_index = True
+            elif name == "--no-binary":
+                self._add_no_binary(value.split(","), path)
             elif name not in _REDUNDANT_OPTIONS:
                 self._add_note(path, f"{name} has no effect in envbuild.")
+
+    def _add_no_binary(self, names: Iterable[str], path: Path) -> None:
+        for name in filter(None, map(str.strip, names)):
+            if name == ":none:":
+                self.contents.no_binary.clear()
+            elif name == ":all:":
+                self._add_note(
+                    path, "no-binary :all: has no effect in envbuild. Name each package."
+                )
+            else:
+                self.contents.no_binary.append(name)
 
 
 def _split_extras(path: Path) -> tuple[Path, str]:

@@ -38,15 +38,18 @@ class SdistReader:
                 self._sources_by_url[sdist.url] = self._download_and_describe(sdist)
         return self._sources_by_url[sdist.url]
 
-    def read_requirements(self, name: str, sdist: IndexFile) -> SdistRequirements:
+    def read_requirements(
+        self, name: str, sdist: IndexFile, *, ignore_wheels: bool = False
+    ) -> SdistRequirements:
         """Return the Python versions and the packages that an sdist requires.
 
         If the same release has a Python 3 wheel for any platform, read the wheel's metadata
         instead, as uv does. The sdist then needs to be downloaded only if the solver chooses it.
+        ``ignore_wheels`` prevents that. A wheel may pin the very release that it was compiled with.
         """
         wheels = self._catalog.wheels_of_release(name, sdist.version)
         wheel = next((wheel for wheel in wheels if _is_for_python_3(wheel)), None)
-        if wheel is None:
+        if wheel is None or ignore_wheels:
             description = self.read_sdist(sdist).description
             return SdistRequirements(description.requires_python, description.requirements)
         metadata = self._catalog.read_metadata(wheel)

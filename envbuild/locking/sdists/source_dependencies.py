@@ -8,7 +8,7 @@ Otherwise the solver would take a package of the same name from the default inde
 
 import os
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -42,7 +42,12 @@ from envbuild.projects.pyproject.named_indexes import (
     refuse_non_nvidia_indexes,
 )
 from envbuild.projects.pyproject.reader import add_project_settings
-from envbuild.projects.pyproject.source_tree import LocalTree, RemoteTree, SourceTree
+from envbuild.projects.pyproject.source_tree import (
+    LazySourceFiles,
+    LocalTree,
+    RemoteTree,
+    SourceTree,
+)
 from envbuild.util.errors import BadInputError
 from envbuild.util.secret_files import strip_url_secrets
 
@@ -139,7 +144,7 @@ class DependencyFollower:
         direct = parse_direct_reference(requirement)
         assert direct
         tree = _open_source_tree(direct, archive)
-        files = _LazySourceFiles(tree)
+        files = LazySourceFiles(tree)
         pyproject = read_pyproject(files)
         metadata = read_source_metadata(files, self._matrix)
         name = canonicalize_name(metadata.name or requirement.name)
@@ -329,25 +334,3 @@ def _read_archive_cached(archive: Path, changed_at_ns: int) -> SourceFiles:
     ``changed_at_ns`` is only part of the cache key, so that a changed archive is read again.
     """
     return read_archive_files(archive)
-
-
-class _LazySourceFiles(Mapping[str, str]):
-    """A project's files by relative path. Each is read only when it is looked up."""
-
-    def __init__(self, tree: SourceTree) -> None:
-        self._tree = tree
-
-    def __getitem__(self, path: str) -> str:
-        text = None
-        if not (os.path.isabs(path) or path.startswith("..")):
-            with suppress(BadInputError):
-                text = self._tree.read_file(self._tree.folder / path)
-        if text is None:
-            raise KeyError(path)
-        return text
-
-    def __iter__(self) -> Iterator[str]:
-        return (path for path in ("pyproject.toml", "setup.py", "setup.cfg") if path in self)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)

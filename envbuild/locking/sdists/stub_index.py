@@ -118,9 +118,10 @@ class StubIndex(ThreadingHTTPServer):
         If the sdist cannot be read, return "" and save the error. It is reported only if uv chooses
         this stub.
         """
+        name, sdist = self.sdists_by_stub[stub]
         try:
             requires_python, lines = self._sdist_reader.read_requirements(
-                *self.sdists_by_stub[stub]
+                name, sdist, ignore_wheels=name in self._query.no_binary
             )
         except Exception as error:
             self._errors_by_stub[stub] = error
@@ -141,7 +142,7 @@ class StubIndex(ThreadingHTTPServer):
         entries = []
         ignore_as_of = name in query.exempt_from_as_of
         for sdist in self._catalog.sdists_without_wheel(
-            name, query.python, ignore_as_of=ignore_as_of
+            name, query.python, ignore_as_of=ignore_as_of, ignore_wheels=name in query.no_binary
         ):
             stub = stub_file_name(name, str(sdist.version))
             self.sdists_by_stub[stub] = _ListedSdist(name, sdist)
@@ -161,6 +162,8 @@ class StubIndex(ThreadingHTTPServer):
         index = self._catalog.index
         variant = self._query.vendor_variant
         if not index.sources.first_index or index.sources.no_index:
+            return []
+        if name in self._query.no_binary:
             return []
         files = index.list_files(name)
         if variant:

@@ -114,10 +114,15 @@ class PackageCatalog:
         return any(name in framework.optional_c for framework in self.matrix.frameworks.values())
 
     def sdists_without_wheel(
-        self, name: str, python: str, *, ignore_as_of: bool
+        self, name: str, python: str, *, ignore_as_of: bool, ignore_wheels: bool = False
     ) -> list[IndexFile]:
-        """Return the sdist of each release that has no wheel for this Python."""
+        """Return the sdist of each release that has no wheel for this Python.
+
+        With ``ignore_wheels``, return the sdist of every release.
+        """
         files = self.index.list_files(name)
+        if ignore_wheels:
+            files = [file for file in files if not file.tags]
         if not ignore_as_of:
             # Files with no upload date are kept, and uv decides whether to use them.
             files = [f for f in files if not f.uploaded or self.is_released_by_as_of(f)]

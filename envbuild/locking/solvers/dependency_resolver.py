@@ -19,6 +19,7 @@ from envbuild.locking.solvers.interface import (
     SolverQuery,
     exact_pins,
 )
+from envbuild.locking.solvers.no_binary import solve_without_wheels
 from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
 from envbuild.locking.solvers.uv_solver import UvSolver
 from envbuild.matrix.tables import Matrix
@@ -61,7 +62,7 @@ class DependencyResolver:
             solver: Solver = self._uv
             if query.python == "2.7":
                 solver = ResolvelibSolver(self.catalog)
-            solution = solver.solve(query)
+            solution = solve_without_wheels(query, solver, self.catalog)
             self._solutions[cache_key] = solution
         if solution.sdist_errors and not allow_unreadable_sdists:
             raise solution.sdist_errors[0]
@@ -181,7 +182,7 @@ class DependencyResolver:
         wheel for this Python.
         """
         pythons = self.catalog.pythons_with_wheel(name, sdist.version)
-        has_only_older_wheels = pythons and parse_version(pythons[-1]) <= parse_version(python)
+        has_only_older_wheels = pythons and parse_version(pythons[-1]) < parse_version(python)
         if not has_only_older_wheels or self.catalog.has_optional_c_code(name):
             return
         if not self.catalog.has_later_wheel(name, sdist.version, python):

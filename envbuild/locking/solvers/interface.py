@@ -30,6 +30,8 @@ class SolverQuery(NamedTuple):
     """Requirements that replace every other requirement on the same package."""
     wheels_only: tuple[str, ...] = ()
     """Packages whose sdists are ignored."""
+    no_binary: tuple[str, ...] = ()
+    """Packages whose wheels are ignored."""
     allow_sdists: bool = True
     """If false, every package of the solution must have a wheel."""
 

@@ -156,7 +156,7 @@ def _add_dynamic_lists(lists: DependencyLists, tools: dict[str, Any]) -> None:
 
 
 def _add_dependency_groups(lists: DependencyLists, document: dict[str, Any]) -> None:
-    """Add the groups of PEP 735, and uv's ``dev-dependencies``.
+    """Add the groups of PEP 735, and the ``dev-dependencies`` of uv and PDM.
 
     ``packaging.dependency_groups`` is too strict for this: it refuses PDM's ``-e`` entries, and
     includes of a Poetry group or of ``dev-dependencies``.
@@ -176,3 +176,6 @@ def _add_dependency_groups(lists: DependencyLists, document: dict[str, Any]) -> 
     dev_dependencies = get_texts(get_table(document, "tool", "uv"), "dev-dependencies")
     if dev_dependencies:
         lists.groups.setdefault("dev", []).extend(dev_dependencies)
+    pdm_groups = get_table(document, "tool", "pdm", "dev-dependencies")
+    for name in pdm_groups:
+        lists.groups.setdefault(canonicalize_name(name), []).extend(get_texts(pdm_groups, name))

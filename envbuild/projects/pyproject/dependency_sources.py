@@ -20,17 +20,15 @@ from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.markers import applicable_pythons, marker_for_pythons, with_marker
 from envbuild.projects.pyproject.named_indexes import (
     ProjectIndex,
-    has_framework_builds,
-    is_default_index_name,
     is_part_of_framework,
+    pin_to_named_index,
     read_project_indexes,
-    refuse_non_nvidia_indexes,
 )
 from envbuild.projects.pyproject.poetry import read_poetry_dependencies
 from envbuild.projects.pyproject.source_tree import SourceTree, normalize_path
 from envbuild.projects.pyproject.table_values import get_table, get_tables
 from envbuild.projects.pyproject.uv_workspace import find_workspace
-from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.errors import BadInputError
 
 _POETRY_SOURCE_KEYS = ("path", "file", "git", "url", "source")
 # How PDM and Hatch write the project's folder in a requirement.
@@ -109,7 +107,7 @@ class DependencySources:
         if not remaining:
             return []
         for index in self._find_pdm_indexes(name):
-            self._pin_to_index(name, index.name, declared)
+            pin_to_named_index(name, index.name, self.indexes, declared, self.matrix)
 
         results = []
         for entry in self._select_entries(name, selected):
@@ -122,7 +120,7 @@ class DependencySources:
             result = self._limit_to_pythons(requirement, pythons)
             index_name = entry.fields.get("index") or entry.fields.get("source")
             if index_name:
-                self._pin_to_index(name, str(index_name), declared)
+                pin_to_named_index(name, str(index_name), self.indexes, declared, self.matrix)
             else:
                 result.url = self._url_of_entry(name, entry)
                 result.specifier = SpecifierSet()
@@ -158,31 +156,6 @@ class DependencySources:
             for index in self.indexes
             if index.package and fnmatchcase(package, canonicalize_name(index.package))
         ]
-
-    def _pin_to_index(self, package: str, index_name: str, declared: DeclaredDependencies) -> None:
-        """Record in ``declared`` that a package must come from the named index.
-
-        A framework is not pinned to a vendor's index, because envbuild chooses its build for the
-        target.
-        """
-        matching = [index for index in self.indexes if index.name.lower() == index_name.lower()]
-        index = matching[0] if matching else None
-        if index:
-            refuse_non_nvidia_indexes([index.url])
-        elif is_default_index_name(index_name):
-            return
-        # A private index may have the user's own build of a framework, and that one is kept.
-        may_be_replaced = index is None or has_framework_builds(index.url, self.matrix)
-        if may_be_replaced and is_part_of_framework(package, self.matrix):
-            heading = "The target or --cuda, and not the index named for them, chooses the build of"
-            declared.note_change(heading, package)
-        elif index is None:
-            raise BadInputError(
-                f"{package} must come from the index {quoted(index_name)}, which is not defined.",
-                "Give its name and url under [[tool.uv.index]] or [[tool.poetry.source]].",
-            )
-        else:
-            declared.indexes.append(index._replace(priority="explicit", package=package))
 
     def _url_of_entry(self, package: str, entry: _SourceEntry) -> str:
         """Return the URL for a source that is a workspace member, a path, git or a URL."""

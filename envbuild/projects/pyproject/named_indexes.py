@@ -1,10 +1,10 @@
 """Read the package indexes that a ``pyproject.toml`` defines for uv, Poetry or PDM."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import PurePath
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.schema import matches_patterns
@@ -13,7 +13,10 @@ from envbuild.projects.pyproject.table_values import get_table, get_tables, get_
 from envbuild.util.errors import BadInputError, did_you_mean, quoted
 from envbuild.util.secret_files import strip_url_secrets
 
-IndexPriority = Literal["default", "first", "extra", "explicit"]
+if TYPE_CHECKING:
+    from envbuild.projects.declared_dependencies import DeclaredDependencies
+
+IndexPriority = Literal["default", "first", "extra", "explicit", "locked"]
 _POETRY_PRIORITIES = ("default", "primary", "secondary", "supplemental", "explicit")
 
 
@@ -27,6 +30,7 @@ class ProjectIndex(NamedTuple):
 
     ``default`` replaces the default index. ``first`` is searched before the default index, and
     ``extra`` together with it. ``explicit`` is searched only for the packages that name it.
+    ``locked`` is the index that a lock records for ``package``, which the project may not define.
     """
     name: str = ""
     is_flat: bool = False
@@ -47,6 +51,39 @@ def read_project_indexes(document: dict[str, Any], folder: PurePath) -> list[Pro
         if ":" not in index.url:
             indexes[position] = index._replace(url=str(folder / index.url))
     return indexes
+
+
+def pin_to_named_index(
+    package: str,
+    index_name: str,
+    indexes: Sequence[ProjectIndex],
+    declared: "DeclaredDependencies",
+    matrix: Matrix,
+) -> None:
+    """Record in ``declared`` that a package must come from one of ``indexes``, given its name.
+
+    A framework is not pinned to a vendor's index, because envbuild chooses its build for the
+    target.
+    """
+    matching = [index for index in indexes if index.name.lower() == index_name.lower()]
+    index = matching[0] if matching else None
+    if index:
+        refuse_non_nvidia_indexes([index.url])
+    elif is_default_index_name(index_name):
+        return
+    # A private index may have the user's own build of a framework, and that one is kept.
+    may_be_replaced = index is None or has_framework_builds(index.url, matrix)
+    if may_be_replaced and is_part_of_framework(package, matrix):
+        heading = "The target or --cuda, and not the index named for them, chooses the build of"
+        declared.note_change(heading, package)
+    elif index is None:
+        raise BadInputError(
+            f"{package} must come from the index {quoted(index_name)}, which is not defined.",
+            "Give its name and url under [[tool.uv.index]], [[tool.poetry.source]] or a Pipfile's "
+            "[[source]].",
+        )
+    else:
+        declared.indexes.append(index._replace(priority="explicit", package=package))
 
 
 def refuse_non_nvidia_indexes(index_urls: Iterable[str]) -> None:

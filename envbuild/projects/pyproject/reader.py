@@ -37,13 +37,16 @@ from envbuild.util.errors import BadInputError, did_you_mean, quoted
 _SUPPORTED_PROJECT_KEYS = ("dependencies", "optional-dependencies", "requires-python")
 # These change what the project's own tool would lock, so the user is told that they are ignored.
 _UNSUPPORTED_TOOL_KEYS = (
-    ("pdm", "dev-dependencies"),
-    ("pdm", "resolution"),
     ("uv", "dependency-metadata"),
     ("uv", "exclude-newer"),
+    ("uv", "no-binary"),
     ("uv", "prerelease"),
     ("uv", "resolution"),
 )
+
+
+class NoDependenciesError(BadInputError):
+    """A manifest does not list the project's dependencies."""
 
 
 def read_pyproject_dependencies(
@@ -53,18 +56,31 @@ def read_pyproject_dependencies(
 
     ``extras`` names the extras and dependency groups to add to the main dependencies.
     """
-    document = parse_toml(text)
+    return read_pyproject_document(parse_toml(text), extras, folder, matrix)
+
+
+def read_pyproject_document(
+    document: dict[str, Any], extras: Sequence[str], folder: Path, matrix: Matrix
+) -> DeclaredDependencies:
+    """Do what ``read_pyproject_dependencies`` does, for a file that is already parsed."""
     declared = DeclaredDependencies()
     lists = read_dependency_lists(document, declared)
-    if lists.main is None and not extras:
+    tree = LocalTree(folder)
+    sources = DependencySources(document, tree, editable=True, matrix=matrix)
+    if lists.main is None and "project" not in document and sources.workspace.members:
+        # The root of a workspace that is no project stands for all its members.
+        lists.main = list(sources.workspace.members)
+    names = {canonicalize_name(extra) for extra in extras}
+    if lists.main is None and not (names and names <= {*lists.extras, *lists.groups}):
         raise _no_dependencies_error(document)
+    if names.isdisjoint(lists.groups):
+        declared.default_groups = _list_default_groups(document, lists)
+    extras = [*extras, *declared.default_groups]
 
     expander = _GroupExpander(lists, _read_project_name(document), matrix)
     requested_groups = [IncludedGroup(canonicalize_name(extra)) for extra in extras]
     entries = list(expander.expand_entries([*(lists.main or []), *requested_groups]))
     selected = expander.selected
-    tree = LocalTree(folder)
-    sources = DependencySources(document, tree, editable=True, matrix=matrix)
     for entry in entries:
         if isinstance(entry, str):
             declared.lines += _apply_source(entry, sources, selected, declared)
@@ -110,8 +126,29 @@ def add_project_settings(
         declared.overrides += _apply_source(line, sources, (), declared)
     for name in get_texts(uv, "exclude-dependencies"):
         declared.overrides.append(f"{name}; {NEVER_MARKER}")
+    pdm_resolution = get_table(document, "tool", "pdm", "resolution")
+    for name, version in get_table(pdm_resolution, "overrides").items():
+        declared.overrides.append(_format_pdm_override(name, str(version)))
+    for name in get_texts(pdm_resolution, "excludes"):
+        declared.overrides.append(f"{name}; {NEVER_MARKER}")
+    declared.no_binary += get_texts(uv, "no-binary-package")
+    declared.no_binary += get_texts(get_table(uv, "pip"), "no-binary")
     for key in _find_ignored_keys(document):
         declared.note_change("These keys are not read", key)
+
+
+def _format_pdm_override(name: str, version: str) -> str:
+    """Return one of PDM's overrides as a requirement. It has a version, a range or a URL."""
+    if "://" in version:
+        return f"{name} @ {version}"
+    return f"{name}=={version}" if version[:1].isdecimal() else f"{name}{version}"
+
+
+def _list_default_groups(document: dict[str, Any], lists: DependencyLists) -> list[str]:
+    """Return the groups that ``uv sync --no-dev`` installs without being asked."""
+    names = get_texts(get_table(document, "tool", "uv"), "default-groups")
+    groups = lists.groups if names == ["all"] else map(canonicalize_name, names)
+    return [group for group in groups if group != "dev"]
 
 
 def _apply_source(
@@ -155,6 +192,10 @@ def _find_ignored_keys(document: dict[str, Any]) -> Iterator[str]:
             yield f"project.{key}"
         elif isinstance(project[key], dict) and "dependencies" in project[key]:
             yield f"project.{key}.dependencies"
+    pixi = get_table(document, "tool", "pixi")
+    if not pixi.keys() & {"workspace", "project"}:
+        # pixi itself reads its tables only in a workspace.
+        yield from (f"tool.pixi.{key}" for key in pixi if key.endswith("dependencies"))
     for tool, key in _UNSUPPORTED_TOOL_KEYS:
         if get_table(document, "tool", tool).get(key):
             yield f"tool.{tool}.{key}"
@@ -213,7 +254,6 @@ class _GroupExpander:
 def _no_dependencies_error(document: dict[str, Any]) -> BadInputError:
     if document.keys() & {"requires", "targets", "matrix"}:
         return BadInputError("It is envbuild's own project file.", "Give it with --project.")
-    return BadInputError(
-        "It lists no dependencies.",
-        "If setup.py has them, give the project's folder as a requirement, like `envbuild make .`",
+    return NoDependenciesError(
+        "It lists no dependencies.", "Name the file that has them with -r, or name the packages."
     )

@@ -3,7 +3,8 @@
 import glob
 import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 from urllib.parse import quote
@@ -78,6 +79,28 @@ class RemoteTree:
         if path == _REMOTE_ROOT:
             return self._url
         return f"{self._url}#subdirectory={quote(str(path.relative_to(_REMOTE_ROOT)))}"
+
+
+class LazySourceFiles(Mapping[str, str]):
+    """A project's files by relative path. Each is read only when it is looked up."""
+
+    def __init__(self, tree: SourceTree) -> None:
+        self._tree = tree
+
+    def __getitem__(self, path: str) -> str:
+        text = None
+        if not (os.path.isabs(path) or path.startswith("..")):
+            with suppress(BadInputError):
+                text = self._tree.read_file(self._tree.folder / path)
+        if text is None:
+            raise KeyError(path)
+        return text
+
+    def __iter__(self) -> Iterator[str]:
+        return (path for path in ("pyproject.toml", "setup.py", "setup.cfg") if path in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def normalize_path(path: PurePosixPath) -> PurePosixPath:

@@ -61,7 +61,6 @@ def test_includes_start_at_the_file_that_names_them_and_may_loop():
         ("--index-url", "needs a value"),
         ("-r missing.txt", "Cannot read missing.txt"),
         ("-r https://a.example/r.txt", "not a URL"),
-        ("-r setup.py", "not setup.py"),
         ("-f 'open", "quotation"),
         ("numpy --hash=md5:00", "cannot follow"),
         pytest.param("-f " + "a" * 10_000, "longer than the limit", id="long"),
