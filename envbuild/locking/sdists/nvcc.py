@@ -17,6 +17,7 @@ from envbuild.util.errors import BadInputError
 # GCC 12 is the newest whose output runs on Debian 12's libstdc++. With GCC 12, earlier releases of
 # nvcc cannot compile the pybind11 of their time.
 _FIRST_CUDA_FOR_GCC_12 = "12.4"
+_CONDA_LIBRARIES = ("libcublas", "libcufft", "libcurand", "libcusolver", "libcusparse")
 
 
 class CudaTooOldForNvccError(ConflictError):
@@ -69,12 +70,17 @@ def solve_compiler_packages(
         "cuda-profiler-api",
         "ninja",
     ]
+    # NVIDIA's wheels have the headers that torch's include. conda keeps them in other packages.
+    in_image = {each.name: each.version for each in lock.conda if each.name in _CONDA_LIBRARIES}
+    specs += [f"{name}-dev =={version}" for name, version in in_image.items()]
     try:
-        return solve_conda_packages(specs, sources, glibc=glibc)
+        solved = solve_conda_packages(specs, sources, glibc=glibc)
     except BadInputError as error:
         if _has_users_base(lock, matrix):
             return ()
         raise _no_nvcc_error(cuda, packages[0] if packages else None) from error
+    # builders/nvcc.sh links to the image's copies of these large libraries.
+    return tuple(package for package in solved if package.name not in in_image)
 
 
 def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:

@@ -36,7 +36,16 @@ def write_source_stub(name: str, source: SourcePackage) -> Path:
     requirement_fields = format_stub_requirements(source.description.requires_python, requirements)
     content = _build_stub_wheel(name, source.version, requirement_fields)
     folder = cache_dir("stubs", hashlib.sha256(repr(source).encode()).hexdigest()[:16])
-    path = folder / stub_file_name(name, source.version)
+    return _write_if_changed(folder / stub_file_name(name, source.version), content)
+
+
+def write_installed_stub(name: str, version: str) -> Path:
+    """Write a stub for a package that conda installs to the cache, and return its path."""
+    path = cache_dir("stubs", "conda") / stub_file_name(name, version)
+    return _write_if_changed(path, _build_stub_wheel(name, version, requirement_fields=""))
+
+
+def _write_if_changed(path: Path, content: bytes) -> Path:
     if not path.exists() or path.read_bytes() != content:
         write_atomic(path, content)
     return path
