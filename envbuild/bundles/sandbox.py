@@ -39,6 +39,7 @@ _UNPRIVILEGED_USER = "54321:54321"
 # variables are set with env and not on the container, because the engine's hooks read the
 # container's variables on the host.
 _WRAPPER_SCRIPT = 'exec 2>&1; env "$@"; exit $?'
+_BLAMES_LIMITS = re.compile(r"cgroup|memory|cpu|pids|\bOOM", re.IGNORECASE)
 _DEFAULT_VARIABLES = {"PYTHONUNBUFFERED": "1"}
 # Podman would pass these into the container, with any password in them.
 _LOWERCASE_PROXY_VARIABLES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
@@ -210,6 +211,8 @@ def _check_limits_are_enforced(engine: Engine, image: Image, limits: ResourceLim
         unenforced = engine.find_unenforced_limits(image.id, limits)
     except ContainerStartError as error:
         # A rootless engine without its own cgroup refuses to start any container with a limit.
+        if not _BLAMES_LIMITS.search(error.message):
+            raise
         unenforced = list(limits.active)
         reason = f" {error.message}"
     if unenforced:

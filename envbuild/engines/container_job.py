@@ -75,16 +75,15 @@ class ContainerJob:
             "log_config": LogConfig(type="json-file", config=log_limits),
         }
 
-    def input_archives(self) -> Iterator[bytes | IO[bytes]]:
+    def input_archives(self) -> Iterator[IO[bytes]]:
         """Yield the tar archives to unpack at the container's root before it starts."""
         if isinstance(self.folder, bytes):
-            yield self.folder
+            yield _without_padding(io.BytesIO(self.folder))
         elif callable(self.folder):
             with scratch_folder() as scratch, (scratch / "folder.tar").open("w+b") as file:
                 with tarfile.open(fileobj=file, mode="w") as archive:
                     self.folder(archive)
-                file.seek(0)
-                yield file
+                yield _without_padding(file)
         files = dict(self.files)
         if self.gpus:
             files |= self.gpus.copied_files
@@ -120,7 +119,7 @@ class LimitedRunResult(NamedTuple):
     limits_reached: Sequence[LimitName]
 
 
-def archive_files(files: Mapping[str, bytes]) -> bytes:
+def archive_files(files: Mapping[str, bytes]) -> IO[bytes]:
     """Return a tar archive of files, given by absolute path, to unpack at a container's root."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
@@ -130,4 +129,18 @@ def archive_files(files: Mapping[str, bytes]) -> bytes:
             # The job writes its counters as whichever user it runs as.
             member.mode = 0o666 if path == COUNTERS_FILE else 0o644
             archive.addfile(member, io.BytesIO(content))
-    return buffer.getvalue()
+    return _without_padding(buffer)
+
+
+def _without_padding(file: IO[bytes]) -> IO[bytes]:
+    """Cut a tar archive off after its end marker, and rewind it.
+
+    Python pads an archive to a multiple of 10 kB. Podman 5 unpacks it in a child process that exits
+    at the end marker, and fails with "broken pipe" if it still has padding to send to that child.
+    """
+    file.seek(0)
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        archive.getmembers()
+        file.truncate(archive.offset + 2 * tarfile.BLOCKSIZE)
+    file.seek(0)
+    return file
