@@ -22,9 +22,9 @@ from envbuild.util.scratch_folders import scratch_folder
 # With "localhost/", an engine that lacks the image never asks a public registry for this name.
 BASE_REPOSITORY = "localhost/envbuild-base"
 _BOOTSTRAPPED_NAME = f"{BASE_REPOSITORY}:bookworm-bootstrapped"
-# This is short, because the base can be bootstrapped if the registry does not answer.
-_BASE_CONNECT_SECONDS = 8
-_USER_IMAGE_CONNECT_SECONDS = 60
+# An engine prints nothing until it has logged in and read the manifest, which takes several
+# requests. Where there is no registry at all, it usually gives up by itself much sooner.
+_REGISTRY_ANSWER_SECONDS = 60
 _BASE_SIZE = 400e6
 _ACCESS_DENIED = re.compile(
     r"unauthorized|denied|authentication|credentials|username|\b40[13]\b", re.IGNORECASE
@@ -69,7 +69,7 @@ def pull_if_missing(engine: Engine, ref: str, progress: Progress = SILENT) -> Im
     login = find_login(engine.name, repository, progress)
     try:
         with use_login(engine, repository.host, login):
-            engine.pull(ref, _USER_IMAGE_CONNECT_SECONDS)
+            engine.pull(ref, _REGISTRY_ANSWER_SECONDS)
     except UnavailableError as error:
         hint = "Check the name, log in to its registry, or load the image into the engine."
         if _ACCESS_DENIED.search(error.message):
@@ -96,7 +96,7 @@ def _try_pull_base(engine: Engine, ref: str, progress: Progress) -> bool:
     progress.step("Pulling the base image")
     try:
         if not engine.image(ref):
-            engine.pull(ref, _BASE_CONNECT_SECONDS)
+            engine.pull(ref, _REGISTRY_ANSWER_SECONDS)
     except UnavailableError as error:
         progress.note(f"{error.message.rstrip('.')}. Using a bootstrapped base instead.")
         return False
