@@ -3,17 +3,19 @@
 Its programs, settings and images all stay inside envbuild's data folder.
 """
 
+import atexit
 import json
 import os
 import resource
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from pathlib import Path
 
 from envbuild.engines import single_id
 from envbuild.engines.conda_tools import can_run_linux_tools, find_installed_tool, install_tool
+from envbuild.engines.embedded_lifetime import keep_engine_running
 from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.engines.user_namespaces import check_user_namespaces
 from envbuild.indexes.settings import Sources
@@ -36,6 +38,8 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _PORT_SOCKET = "run/libpod/rootlessport0123456789/.bp.sock"
 _MAX_SOCKET_PATH_BYTES = 107
 _UNSAFE_IN_OVERLAY_PATHS = ",:\\"
+# These are the names that stat prints. "fhgfs" is BeeGFS.
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "fhgfs", "ceph", "panfs", "afs", "cifs", "smb2")
 _MAX_ULIMIT = 2**20
 # These would point the embedded engine at the user's own Podman.
 _IGNORED_VARIABLES = ("CONTAINER_HOST", "CONTAINER_CONNECTION", "STORAGE_DRIVER", "STORAGE_OPTS")
@@ -51,11 +55,26 @@ class EmbeddedEngine(PodmanEngine):
 
     def __init__(self, sources: Sources, progress: Progress) -> None:
         check_embedded_engine_support()
-        _check_storage_path(data_dir())
         self._prefix = install_tool(PODMAN_TOOL, PODMAN_SPECS, sources, progress)
         with exclusive_mutex("embedded-settings", Progress()):
             env = configure_podman(self._prefix, data_dir("engine"))
+        self._in_use = ExitStack()
+        self._in_use.enter_context(
+            keep_engine_running(data_dir("engine", "run"), self._clean_up_killed_runs)
+        )
+        atexit.register(self.__exit__)
         super().__init__("embedded", str(self._prefix / "bin/podman"), env)
+
+    def __exit__(self, *_: object) -> None:
+        atexit.unregister(self.__exit__)
+        with self._in_use:
+            self.close()
+
+    def _clean_up_killed_runs(self) -> None:
+        try:
+            self.remove_leftover_containers(stopped=False)
+        finally:
+            self.close()
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         if not ports:
@@ -112,6 +131,8 @@ def check_embedded_engine_support() -> None:
             f"The embedded engine runs only on {DEFAULT_PLATFORM.label} Linux.",
             "Install Docker or Podman, and start it.",
         )
+    _check_storage_path(data_dir())
+    _check_storage_is_local(data_dir())
     # An installed Podman may have its own AppArmor profile, so it is checked only if it fails.
     if not find_installed_tool(PODMAN_TOOL):
         check_user_namespaces()
@@ -130,6 +151,18 @@ def _check_storage_path(folder: Path) -> None:
                 f"its overlay file system does not allow '{character}' in that path.",
                 "Set ENVBUILD_HOME to a folder with no comma, colon or backslash, or use Docker.",
             )
+
+
+def _check_storage_is_local(folder: Path) -> None:
+    """Raise if a folder is on a network file system, as home folders on a cluster often are."""
+    file_system = run_captured(["stat", "--file-system", "--format=%T", folder]).stdout.strip()
+    # Podman uses fuse-overlayfs if it finds it, and that works on any file system.
+    if file_system in _NETWORK_FILE_SYSTEMS and not shutil.which("fuse-overlayfs"):
+        raise UnavailableError(
+            f"The embedded engine cannot keep images in {folder}: "
+            f"its overlay file system does not work on a network file system ({file_system}).",
+            "Set ENVBUILD_HOME to a folder on a local disk, such as /tmp/envbuild-$USER.",
+        )
 
 
 def check_port_socket(state_folder: Path) -> None:
@@ -164,7 +197,10 @@ def configure_podman(prefix: Path, state_folder: Path) -> dict[str, str]:
         "rootless_storage_path": state_folder / "storage",
         "runroot": state_folder / "run/storage",
     }
-    write_atomic(storage_conf, _format_toml({"storage": storage_settings}))
+    # Podman would bind-mount its storage onto itself, and often leave that mount behind.
+    overlay_settings: dict[str, object] = {"skip_mount_home": "true"}
+    sections = {"storage": storage_settings, "storage.options.overlay": overlay_settings}
+    write_atomic(storage_conf, _format_toml(sections))
     env = {name: value for name, value in os.environ.items() if name not in _IGNORED_VARIABLES}
     if os.geteuid() != 0:
         env |= single_id.fallback_variables()

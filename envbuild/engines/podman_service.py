@@ -6,14 +6,15 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from envbuild.engines.user_namespaces import check_user_namespaces
 from envbuild.util.errors import UnavailableError
-from envbuild.util.process import last_line, stop_process_group
+from envbuild.util.process import last_line, stop_if_envbuild_dies, stop_process_group
 
 IDLE_TIMEOUT_SECONDS = 120
-"""How long the service may be idle before it exits. This stops it even if envbuild is killed."""
+"""How long the service may be idle before it exits."""
 
 _START_TIMEOUT_SECONDS = 60
 
@@ -37,6 +38,8 @@ class PodmanService:
                 text=True,
                 start_new_session=True,
             )
+        self._watchdog = ExitStack()
+        self._watchdog.enter_context(stop_if_envbuild_dies(self._process, self._folder))
 
     def wait_until_ready(self) -> None:
         """Wait until the service accepts connections. If it never does, stop it and raise."""
@@ -55,6 +58,7 @@ class PodmanService:
         """Stop the service and remove its socket. Calling this again does nothing."""
         stop_process_group(self._process)
         shutil.rmtree(self._folder, ignore_errors=True)
+        self._watchdog.close()
 
 
 def is_listening(socket_path: Path) -> bool:

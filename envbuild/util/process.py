@@ -9,8 +9,8 @@ from pathlib import Path
 
 _GRACE_SECONDS = 15
 # A watchdog that stops the process group $0 if its input ends without a line, which happens only
-# if envbuild was killed. The script is fixed, and $0 is a number, so the shell sees no user input.
-_WATCHDOG = ("/bin/sh", "-c", 'read -r _ || kill -s TERM -- "-$0"')
+# if envbuild was killed. It then removes the folders in its other arguments.
+_WATCHDOG = ("/bin/sh", "-c", 'read -r _ || { kill -s TERM -- "-$0"; rm -rf -- "$@"; }')
 
 
 def run_captured(
@@ -70,14 +70,18 @@ def run_streaming(
     ):
         stack.callback(stop_process_group, process)
         if not fed:
-            stack.enter_context(_stop_if_envbuild_dies(process))
+            stack.enter_context(stop_if_envbuild_dies(process))
         yield process
 
 
 @contextmanager
-def _stop_if_envbuild_dies(process: subprocess.Popen[str]) -> Iterator[None]:
+def stop_if_envbuild_dies(process: subprocess.Popen[str], *folders: Path) -> Iterator[None]:
+    """If envbuild is killed during the ``with`` block, stop a program and remove its folders.
+
+    The program must have been started with ``start_new_session=True``.
+    """
     with subprocess.Popen(
-        [*_WATCHDOG, str(process.pid)],
+        [*_WATCHDOG, str(process.pid), *folders],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,

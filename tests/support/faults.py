@@ -182,7 +182,7 @@ def leftovers(user):
         *home.glob("data/engine/tmp/buildah[0-9]*"),
     ]
     table = Path("/proc/self/mounts").read_text().replace("\\040", " ")
-    return found + re.findall(rf"{re.escape(str(home))}/(?!data/engine/storage/overlay )\S+", table)
+    return found + re.findall(rf"{re.escape(str(home))}/\S+", table)
 
 
 def damage_all(folder, damage):
