@@ -116,6 +116,11 @@ class EngineClient(ABC):
         return max(int(self.info.get("MemTotal", 0)) // 2, 2**30)
 
     @property
+    def uses_containerd_store(self) -> bool:
+        """Whether containerd keeps the images, as it does in a new installation of Docker 29."""
+        return "containerd" in str(self.info.get("DriverStatus"))
+
+    @property
     def storage(self) -> Path:
         """The folder, on the engine's machine, in which it stores images."""
         return Path(self.info.get("DockerRootDir") or "/")

@@ -4,12 +4,15 @@ import os
 import shutil
 
 from envbuild.engines.conda_tools import find_installed_tool
-from envbuild.engines.docker_engine import DockerEngine
+from envbuild.engines.docker_engine import DockerEngine, is_snap_client
 from envbuild.engines.embedded_engine import PODMAN_TOOL, EmbeddedEngine
 from envbuild.engines.engine import Engine
 from envbuild.engines.podman_engine import PodmanEngine
+from envbuild.engines.snap_docker import SnapDockerEngine
+from envbuild.engines.versions import EngineTooOldError, require_recent_engine
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import BadInputError, UnavailableError, did_you_mean, quoted
+from envbuild.util.process import run_captured
 from envbuild.util.progress import SILENT, Progress
 
 _ENGINE_CHOICES = ("auto", "docker", "podman", "embedded")
@@ -29,7 +32,7 @@ def find_engine(
 def find_existing_engine(choice: str | None = None, progress: Progress = SILENT) -> Engine | None:
     """Return the container engine to use, or None if one would have to be installed first."""
     choice = parse_engine_choice(choice)
-    for name, connect in (("docker", DockerEngine), ("podman", _connect_to_podman)):
+    for name, connect in (("docker", _connect_to_docker), ("podman", _connect_to_podman)):
         if choice not in (name, "auto"):
             continue
         try:
@@ -39,6 +42,8 @@ def find_existing_engine(choice: str | None = None, progress: Progress = SILENT)
                 raise
             if name == "docker" and os.environ.get("DOCKER_HOST"):
                 progress.note(f"{error} Continuing without it, although DOCKER_HOST is set.")
+            elif isinstance(error, EngineTooOldError) and not find_installed_tool(PODMAN_TOOL):
+                progress.note(f"{error.message} Continuing without it.")
     if find_installed_tool(PODMAN_TOOL):
         return EmbeddedEngine(Sources(), progress)
     return None
@@ -55,10 +60,15 @@ def parse_engine_choice(choice: str | None) -> str:
     return name
 
 
+def _connect_to_docker() -> DockerEngine:
+    return SnapDockerEngine() if is_snap_client() else DockerEngine()
+
+
 def _connect_to_podman() -> PodmanEngine:
     program = shutil.which("podman")
     if program is None:
         raise UnavailableError("Podman is not on PATH.", "Install it, or use --engine embedded.")
+    require_recent_engine("Podman", run_captured([program, "--version"]).stdout)
     engine = PodmanEngine("podman", program, os.environ)
     # The first request raises an error if this Podman does not work.
     _ = engine.info

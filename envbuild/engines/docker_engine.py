@@ -5,13 +5,16 @@ import os
 import re
 import shutil
 import socket
+import tomllib
 from collections.abc import Generator, Sequence, Set
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import docker
 import requests
 from docker.errors import DockerException
+from docker.utils import version_lt
 
 from envbuild.engines import docker_build_cache as build_cache
 from envbuild.engines.build_spec import BuildSpec
@@ -19,6 +22,7 @@ from envbuild.engines.conda_tools import install_tool
 from envbuild.engines.connection import API_TIMEOUT_SECONDS
 from envbuild.engines.engine import Engine
 from envbuild.engines.gpu.gpu_request import GpuMethod
+from envbuild.engines.versions import require_recent_engine
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.util.errors import BadInputError, UnavailableError
@@ -30,6 +34,10 @@ from envbuild.util.progress import SILENT, Progress
 from envbuild.util.scratch_folders import scratch_folder
 
 _CONNECT_TIMEOUT_SECONDS = 5
+# Docker 29 has later versions, in which the list of the build cache's records is deprecated.
+_NEWEST_API_VERSION = "1.51"
+_SYSTEM_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+_SYSTEM_CONTAINERD_CONFIG = Path("/etc/containerd/config.toml")
 # Older clients have BuildKit built in. From this version on, it comes from the buildx plugin.
 _FIRST_VERSION_NEEDING_BUILDX = 23
 # The client takes these build arguments from its config.json unless they are given, even as empty.
@@ -41,11 +49,14 @@ class DockerEngine(Engine):
 
     def __init__(self) -> None:
         program = shutil.which("docker")
+        has_ssh = shutil.which("ssh") is not None
+        settings: dict[str, Any] = {"timeout": _CONNECT_TIMEOUT_SECONDS, "use_ssh_client": has_ssh}
         try:
-            has_ssh = shutil.which("ssh") is not None
-            client = docker.from_env(timeout=_CONNECT_TIMEOUT_SECONDS, use_ssh_client=has_ssh)
-            self._api = client.api
-            components = self._api.version().get("Components") or ()
+            self._api = docker.from_env(**settings).api
+            version = self._api.version()
+            if version_lt(_NEWEST_API_VERSION, self._api.api_version):
+                self._api.close()
+                self._api = docker.from_env(version=_NEWEST_API_VERSION, **settings).api
         except (DockerException, requests.RequestException, OSError) as error:
             if "Permission denied" in str(error):
                 raise UnavailableError(
@@ -55,8 +66,10 @@ class DockerEngine(Engine):
             raise UnavailableError(
                 "Docker does not answer.", "Start it, check DOCKER_HOST, or use --engine embedded."
             ) from error
+        components = version.get("Components") or ()
         if any("Podman" in component.get("Name", "") for component in components):
             raise UnavailableError("Docker's socket is served by Podman.", "Use --engine podman.")
+        require_recent_engine("Docker", version.get("Version", ""))
         if program is None:
             raise UnavailableError(
                 "Docker answers, but the docker command is not on PATH.",
@@ -87,7 +100,15 @@ class DockerEngine(Engine):
     @property
     def layer_copies(self) -> int:
         # The containerd image store keeps each layer compressed as well as unpacked.
-        return 1 if "containerd" in str(self.info.get("DriverStatus")) else 0
+        return 1 if self.uses_containerd_store else 0
+
+    @property
+    def storage(self) -> Path:
+        # Docker's data-root applies only to a containerd that Docker itself starts.
+        address = (self.info.get("Containerd") or {}).get("Address", "")
+        if self.uses_containerd_store and address.endswith(_SYSTEM_CONTAINERD_SOCKET):
+            return read_containerd_root(_SYSTEM_CONTAINERD_CONFIG)
+        return super().storage
 
     def gpu_methods(self) -> list[GpuMethod]:
         return ["device request", "CDI"] if self.info.get("CDISpecDirs") else ["device request"]
@@ -179,4 +200,25 @@ class DockerEngine(Engine):
 
 def docker_config_folder() -> Path:
     """Return the folder that holds the user's ``config.json`` for Docker."""
-    return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker").absolute()
+    home = snap_folder() / "current" if is_snap_client() else Path.home()
+    return Path(os.environ.get("DOCKER_CONFIG") or home / ".docker").absolute()
+
+
+def is_snap_client() -> bool:
+    """Return whether the ``docker`` command on PATH is a snap, which is a link to ``snap``."""
+    program = shutil.which("docker")
+    return program is not None and Path(program).resolve().name == "snap"
+
+
+def snap_folder() -> Path:
+    """Return the folder in which snapd keeps this user's files of the Docker snap."""
+    return Path.home() / "snap/docker"
+
+
+def read_containerd_root(config_file: Path) -> Path:
+    """Return the folder in which the containerd with this config file keeps its images."""
+    try:
+        root = tomllib.loads(config_file.read_text()).get("root")
+    except (OSError, ValueError):
+        root = None
+    return Path(root or "/var/lib/containerd")

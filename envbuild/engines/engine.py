@@ -8,6 +8,7 @@ import subprocess
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 from envbuild.engines.build_spec import BuildSpec
 from envbuild.engines.containers import ContainerOperations
@@ -16,6 +17,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import run_streaming
 from envbuild.util.progress import Progress
+from envbuild.util.scratch_folders import scratch_folder
 
 
 class Engine(ContainerOperations):
@@ -41,6 +43,10 @@ class Engine(ContainerOperations):
     @abstractmethod
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         """Return the flags of ``run`` that give a container a network and publish these ports."""
+
+    def client_folder(self) -> AbstractContextManager[Path]:
+        """Return a context manager for a temporary folder that the engine's command can read."""
+        return scratch_folder()
 
     def security_flags(self) -> list[str]:
         """Return the ``--security-opt`` flags that this engine's builds and ``run`` need."""

@@ -23,6 +23,7 @@ from envbuild.engines.gpu.gpu_request import GpuMethod
 from envbuild.engines.mounts import CSV_CHARACTERS, safe_path
 from envbuild.engines.podman_cleanup import clean_build_tmp
 from envbuild.engines.podman_service import IDLE_TIMEOUT_SECONDS, PodmanService
+from envbuild.engines.versions import parse_release
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import is_loopback
 from envbuild.model.platform import DEFAULT_PLATFORM
@@ -98,8 +99,8 @@ class PodmanEngine(Engine):
     def gpu_methods(self) -> list[GpuMethod]:
         # Podman accepts Docker's device requests, but then starts the container with no GPU.
         # Before version 5.4, its API did the same with a CDI request.
-        version_parts = re.findall(r"[0-9]+", self.info.get("ServerVersion", ""))
-        return ["CDI"] if tuple(map(int, version_parts)) >= (5, 4) else []
+        release = parse_release(self.info.get("ServerVersion", ""))
+        return ["CDI"] if release and release >= (5, 4) else []
 
     def network_flags(self, ports: Sequence[str]) -> list[str]:
         return [f"--publish={port}" for port in ports]

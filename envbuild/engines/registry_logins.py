@@ -26,7 +26,6 @@ from envbuild.engines.engine import Engine
 from envbuild.util.errors import BadInputError, EnvbuildError
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.progress import Progress
-from envbuild.util.scratch_folders import scratch_folder
 from envbuild.util.textfile import read_text
 
 LOGIN_VARIABLE = "ENVBUILD_REGISTRY_LOGIN"
@@ -154,7 +153,7 @@ def use_login(engine: Engine, host: str, login: RegistryLogin | None) -> Iterato
         entry = {"auth": replace(login, secret="").basic, "identitytoken": login.secret}
     config: dict[str, object] = {"auths": {_server_address(host): entry}}
     original_env = engine.env
-    with scratch_folder() as folder:
+    with engine.client_folder() as folder:
         config_file = folder / "config.json"
         if engine.name == "docker":
             config |= _mirror_docker_config(folder)

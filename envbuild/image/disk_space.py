@@ -70,19 +70,22 @@ def require_engine_space(
     """Raise ``UnavailableError`` if the engine's disk is known to have under ``needed`` bytes free.
 
     ``purpose`` tells the user what needs the space, such as "This image". ``base`` is an image in
-    which to run ``df`` if the engine is remote.
+    which to run ``df`` if the disk cannot be measured directly.
     """
     free = measure_free_space(engine, base)
     if free is not None:
-        require_free_space(engine.storage, needed, purpose, free)
+        place = "containerd's image store" if engine.uses_containerd_store else engine.storage
+        require_free_space(place, needed, purpose, free)
 
 
 def measure_free_space(engine: Engine, image: Image | None) -> int | None:
     """Return the free bytes on the engine's disk, or None if that cannot be measured.
 
-    If the disk is not visible from this machine, run ``df`` in a container of ``image``.
+    If the disk is not visible from this machine, run ``df`` in a container of ``image``. Do the
+    same for containerd's image store, since Docker does not report where that is.
     """
-    if not engine.is_remote and os.path.isdir(engine.storage):
+    is_visible = not engine.is_remote and os.path.isdir(engine.storage)
+    if is_visible and not (image and engine.uses_containerd_store):
         return shutil.disk_usage(engine.storage).free
     if image is None:
         return None

@@ -88,7 +88,9 @@ def require_empty_folder(path: Path) -> None:
         )
 
 
-def require_free_space(folder: Path, needed: float, what: str, free: int | None = None) -> None:
+def require_free_space(
+    folder: Path | str, needed: float, what: str, free: int | None = None
+) -> None:
     """Raise an error if a folder's disk has fewer than ``needed`` bytes free.
 
     ``what`` names the task in the message, such as "Saving the image". Pass ``free`` if the free
@@ -101,7 +103,8 @@ def require_free_space(folder: Path, needed: float, what: str, free: int | None 
             f"{what} needs about {human_size(needed)} of disk, and {folder} has "
             f"{human_size(free)} free.",
             "Free some space (`envbuild prune --all` removes envbuild's images), or use another "
-            "disk: ENVBUILD_HOME moves the embedded engine, and data-root moves Docker.",
+            "disk: ENVBUILD_HOME moves the embedded engine, data-root moves Docker, and root in "
+            "/etc/containerd/config.toml moves containerd's image store.",
         )
 
 

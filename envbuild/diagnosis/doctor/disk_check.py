@@ -49,7 +49,8 @@ def find_full_disks(disks: Iterable[DiskSpace]) -> list[HostProblem]:
         )
         fix = (
             "Free some space (`envbuild prune` removes old images), or use another disk: "
-            "ENVBUILD_HOME moves envbuild's folders, and Docker's data-root setting moves images."
+            "ENVBUILD_HOME moves envbuild's folders, and Docker's data-root setting (or "
+            "containerd's root) moves images."
         )
         findings.append(
             HostProblem("disk", message, fix, "error" if disk.free < _ERROR_BELOW else "warning")

@@ -46,17 +46,26 @@ class EngineConnection(NamedTuple):
 def connect_to_engine(engine_name: str | None) -> EngineConnection:
     """Connect to the engine that ``make`` would use, without installing anything."""
     engine_name = parse_engine_choice(engine_name)
-    problems = []
-    # "auto" silently skips a Docker that does not answer, but the user should hear of it.
-    if engine_name == "auto" and (shutil.which("docker") or os.environ.get("DOCKER_HOST")):
+    problems: list[HostProblem] = []
+    # "auto" silently skips an engine that does not work, but the user should hear of it.
+    for name in _list_installed_engines() if engine_name == "auto" else ():
         try:
-            return _open_engine("docker")
+            return _open_engine(name)._replace(problems=problems)
         except UnavailableError as error:
             problems.append(structs.replace(describe_engine_error(error), severity="warning"))
     try:
         return _open_engine(engine_name)._replace(problems=problems)
     except UnavailableError as error:
         return EngineConnection(None, None, [*problems, describe_engine_error(error)])
+
+
+def _list_installed_engines() -> list[str]:
+    names = []
+    if shutil.which("docker") or os.environ.get("DOCKER_HOST"):
+        names.append("docker")
+    if shutil.which("podman"):
+        names.append("podman")
+    return names
 
 
 def _open_engine(engine_name: str) -> EngineConnection:
