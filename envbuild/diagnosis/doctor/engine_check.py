@@ -109,9 +109,9 @@ def check_pass_through(
         inside = smi_query.query_host(container_nvidia_smi(engine, image_id, request), matrix)
         if inside.gpus:
             count = "1 GPU" if len(inside.gpus) == 1 else f"{len(inside.gpus)} GPUs"
-            result = PassThroughResult(
-                "works", f"a container sees {count} ({request.method})", request.method
-            )
+            detail = f"a container sees {count} ({request.method})"
+            detail = ". ".join([detail, *(text.rstrip(".") for text in request.failed_attempts)])
+            result = PassThroughResult("works", detail, request.method)
             return result, inside if engine.is_remote else host
     host = structs.replace(host, problems=(*host.problems, _explain_refusal(refusal)))
     return PassThroughResult("fails", "a container gets no GPU"), host

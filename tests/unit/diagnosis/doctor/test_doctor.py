@@ -130,6 +130,8 @@ def test_pass_through(images, answer, status, cause, is_remote):
     def run(job):
         if isinstance(answer, ContainerStartError):
             raise answer
+        if answer and job.command[0] != "nvidia-smi":
+            return ContainerResult(0, "cuInit 0, devices 1", "")
         return ContainerResult(0, answer, "")
 
     engine = SimpleNamespace(
