@@ -1,7 +1,8 @@
 """Read ``uv.lock``.
 
 ``uv export`` says which packages the selected extras and groups need, and under which markers. It
-runs offline on a copy of the lock alone, so it can neither change the lock nor build the project.
+runs offline on a copy of the lock, beside an empty project of the same name. So it can neither
+change the lock nor build the project.
 """
 
 import os
@@ -99,7 +100,9 @@ def read_uv_lock(file: DependencyFile) -> DeclaredDependencies:
     check_package_count(len(lock.package))
     manifest = lock.manifest or _Manifest()
     project = _find_project(lock, file)
-    exported = _export_requirements(file.text, _list_selection_flags(project, manifest, file))
+    exported = _export_requirements(
+        file.text, project, _list_selection_flags(project, manifest, file)
+    )
 
     declared = DeclaredDependencies(requires_python=lock.requires_python)
     entries = list(_match_entries(exported, lock))
@@ -132,7 +135,7 @@ def _find_project(lock: _UvLock, file: DependencyFile) -> _Package | None:
 def _list_selection_flags(
     project: _Package | None, manifest: _Manifest, file: DependencyFile
 ) -> list[str]:
-    flags = [f"--package={project.name}" if project else "--all-packages"]
+    flags = [] if project else ["--all-packages"]
     extras = project.optional_dependencies if project else {}
     groups = project.dev_dependencies if project else manifest.dependency_groups
     for name in sorted(select_names(file, [*extras, *groups])):
@@ -143,15 +146,19 @@ def _list_selection_flags(
     return flags
 
 
-def _export_requirements(lock_text: str, flags: list[str]) -> str:
+def _export_requirements(lock_text: str, project: _Package | None, flags: list[str]) -> str:
     # Imported here, because it loads the HTTP client.
     from envbuild.indexes.python_index import find_uv
 
+    pyproject = "[tool.uv.workspace]\n"
+    if project:
+        pyproject += f'[project]\nname = "{parse_package_name(project.name)}"\nversion = "0"\n'
     with scratch_folder() as folder:
+        (folder / "pyproject.toml").write_text(pyproject, "utf-8")
         (folder / "uv.lock").write_text(strip_markdown_fence(lock_text), "utf-8")
         command = [
             *(find_uv(), "export", "--frozen", "--offline", "--no-config", "--no-cache"),
-            *("--preview-features=frozen-lockfile", "--no-python-downloads", "--color=never"),
+            *("--no-python-downloads", "--color=never"),
             *("--format=requirements.txt", "--no-header", "--no-annotate", "--no-default-groups"),
             *flags,
         ]

@@ -75,6 +75,10 @@ def read_pyproject_document(
         raise _no_dependencies_error(document)
     if names.isdisjoint(lists.groups):
         declared.default_groups = _list_default_groups(document, lists)
+    for group in declared.default_groups:
+        declared.note_change(
+            "As with `uv sync --no-dev`, these default groups are installed", group
+        )
     extras = [*extras, *declared.default_groups]
 
     expander = _GroupExpander(lists, _read_project_name(document), matrix)
