@@ -4,7 +4,7 @@ A :class:`Session` holds what every step needs, and has a method for each step. 
 :meth:`Session.make`, which runs them in order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -107,6 +107,10 @@ class CachedLock(NamedTuple):
     """
 
 
+Locker = Callable[[Target], tuple[CachedLock, Target]]
+"""Takes the given or detected target, and returns a lock and the target to build it for."""
+
+
 class VerifiedImage(NamedTuple):
     """An image that was built from a lock, and the result of verifying it."""
 
@@ -160,18 +164,22 @@ class Session:
         target: Target | None,
         options: BuildOptions,
         project: Project | None = None,
+        locker: Locker | None = None,
     ) -> MakeResult:
         """Lock, build and verify an image. With ``options.push``, push it if it passes.
 
         If ``target`` names no GPU or driver, this machine's GPUs are used. With ``project``, the
-        project's ``[[checks]]`` also run in the image.
+        project's ``[[checks]]`` also run in the image. ``locker`` replaces the step of locking.
         """
         engine = self.require_engine()
         with block_pruning():
             if options.push:
                 check_push_access(options.tags, engine, self.indexes, self.progress)
             target = self.detect_target(target, options.verification.selection)
-            cached = self.lock(request, target, upgrade=options.upgrade)
+            if locker:
+                cached, target = locker(target)
+            else:
+                cached = self.lock(request, target, upgrade=options.upgrade)
 
             checks = None
             if project:
@@ -222,23 +230,31 @@ class Session:
         """Choose a stack for the target from the compatibility matrix, or say why none fits."""
         return resolve(request, target, vendor=self.indexes.vendor_allowed, matrix=self.matrix)
 
-    def lock(self, request: Request | Lock, target: Target, *, upgrade: bool = False) -> CachedLock:
+    def lock(
+        self,
+        request: Request | Lock,
+        target: Target,
+        *,
+        upgrade: bool = False,
+        previous: Lock | None = None,
+    ) -> CachedLock:
         """Return the cached lock of a request, or resolve the request and create its lock.
 
         A cached lock is not used with ``upgrade``, or if the request's local packages have changed.
         If ``request`` is already a lock, it is checked against the target and copied to the cache.
+        A new lock keeps the versions of ``previous`` where it can.
         """
         if isinstance(request, Lock):
             check_lock_variables(request, self.matrix)
             self.check_compatible(request, target)
-            path = data_dir("locks") / f"{request.digest[:16]}.lock"
-            write_atomic(path, request.dumps())
-            return CachedLock(request, path, with_cached_copies(self.indexes, request))
+            return self.adopt_lock(request, Request())
 
         indexes = with_request_locations(self.indexes, request, self.matrix)
         overridden = apply_overrides(request, self.matrix)
         local_packages = read_local_sources(overridden, self.matrix)
-        path = lock_cache.cached_lock_path(request, target, indexes, local_packages, self.matrix)
+        path = lock_cache.cached_lock_path(
+            request, target, indexes, local_packages, self.matrix, previous
+        )
         with exclusive_mutex(f"lock-{path.stem}", self.progress):
             self.learn_new_releases(request)
             lock = None
@@ -247,7 +263,7 @@ class Session:
                     path, request, target, indexes, local_packages, self.progress, self.matrix
                 )
             if lock is None:
-                lock = self._create_lock(request, target, indexes)
+                lock = self.create_lock(request, target, previous)
                 write_atomic(path, lock.dumps())
         return CachedLock(lock, path, with_cached_copies(indexes, lock))
 
@@ -307,6 +323,7 @@ class Session:
         *,
         upgrade: bool = False,
         force: bool = False,
+        locker: Locker | None = None,
     ) -> WrittenContext:
         """Lock a request, and write its build context to a folder.
 
@@ -315,7 +332,10 @@ class Session:
         which is written for the session's engine if there is one.
         """
         target = self.detect_target(target)
-        cached = self.lock(request, target, upgrade=upgrade)
+        if locker:
+            cached, target = locker(target)
+        else:
+            cached = self.lock(request, target, upgrade=upgrade)
         note_left_out(find_left_out(request, matrix=self.matrix), self.progress)
         context = self.render(cached.lock)
         files = write_context(context, folder, cached.indexes, force=force)
@@ -328,7 +348,7 @@ class Session:
         stack = cached.lock.stack
         parts = find_stack_parts(stack, self.matrix)
         serves = find_supported_targets(parts, stack.cuda, stack.cudnn, self.matrix)
-        warnings = (*self._judge_lock(cached.lock, target).warnings, *cached.lock.notes)
+        warnings = (*self.judge_lock(cached.lock, target).warnings, *cached.lock.notes)
         return WrittenContext(stack, tuple(files), command, serves, warnings)
 
     def detect_target(self, target: Target | None, selection: GpuSelection | None = None) -> Target:
@@ -359,7 +379,7 @@ class Session:
             self.learn_new_releases(request)
             require_buildable(request, target, vendor=vendor_allowed, matrix=self.matrix)
             return
-        problems = self._judge_lock(request, target).problems
+        problems = self.judge_lock(request, target).problems
         if problems:
             pins = [f"{name}=={release}" for name, release in request.stack.frameworks.items()]
             refusal = build_refusal(
@@ -387,19 +407,38 @@ class Session:
             raise ValueError("This step needs a session with an engine.")
         return self.engine
 
-    def _create_lock(self, request: Request, target: Target, indexes: Sources) -> Lock:
+    def adopt_lock(self, lock: Lock, request: Request) -> CachedLock:
+        """Copy an existing lock to the cache, ready to build.
+
+        ``request`` has the URLs and the paths of packages that the lock knows only by their hashes.
+        """
+        indexes = with_request_locations(self.indexes, request, self.matrix)
+        lock_cache.fetch_lost_sources(lock, request, indexes, self.matrix)
+        path = data_dir("locks") / f"{lock.digest[:16]}.lock"
+        write_atomic(path, lock.dumps())
+        return CachedLock(lock, path, with_cached_copies(indexes, lock))
+
+    def create_lock(self, request: Request, target: Target, previous: Lock | None = None) -> Lock:
+        """Create a new lock, and do not cache it. Keep the versions of ``previous`` if possible."""
+        indexes = with_request_locations(self.indexes, request, self.matrix)
         glibc = BASE_GLIBC
         if self.engine and request.base:
             # The base image's glibc decides which manylinux wheels can be installed.
             base_image = pull_if_missing(self.engine, request.base, self.progress)
             glibc = read_glibc_version(self.engine, base_image)
         new_lock = lock(
-            request, target, indexes, glibc=glibc, progress=self.progress, matrix=self.matrix
+            request,
+            target,
+            indexes,
+            glibc=glibc,
+            previous=previous,
+            progress=self.progress,
+            matrix=self.matrix,
         )
         warnings = derived_row_warnings(new_lock.stack, self.matrix)
         return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 
-    def _judge_lock(self, lock: Lock, target: Target) -> Verdict:
+    def judge_lock(self, lock: Lock, target: Target) -> Verdict:
         """Return the problems and warnings that a lock's stack has on the target."""
         if not locked_frameworks(lock, self.matrix):
             return FITS

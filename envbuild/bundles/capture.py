@@ -28,6 +28,7 @@ from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.images import Image
 from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import sha256_of
+from envbuild.inputs.project_locker import ProjectLocker
 from envbuild.model.certificate import Certificate
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -67,13 +68,20 @@ class ReproReport(Struct, frozen=True):
 
 
 def lock_for_repro(
-    session: Session, request: Request | Lock, target: Target, *, upgrade: bool
+    session: Session,
+    request: Request | Lock,
+    target: Target,
+    locker: ProjectLocker | None = None,
+    *,
+    upgrade: bool,
 ) -> CachedLock:
     """Lock a request as ``make`` does. If no stack fits the detected GPU, lock without a target.
 
     That incompatibility may be the very bug that the user wants to report. It is still an error
-    if the user named the GPU.
+    if the user named the GPU. ``locker`` applies the project's ``envbuild.lock``.
     """
+    if locker:
+        return locker.lock_for_repro(target)
     try:
         return session.lock(request, target, upgrade=upgrade)
     except IncompatibleError as error:

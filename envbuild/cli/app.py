@@ -4,6 +4,7 @@ import gc
 import importlib
 import inspect
 import io
+import shlex
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -13,13 +14,21 @@ import typer
 from envbuild import __version__
 from envbuild.cli.options.groups import expand_option_groups
 from envbuild.cli.output.printing import report_error
-from envbuild.util.errors import BadInputError, EnvbuildError, UnavailableError, is_disk_full
+from envbuild.util.errors import (
+    AmbiguousProjectError,
+    BadInputError,
+    EnvbuildError,
+    UnavailableError,
+    is_disk_full,
+)
 
 INTERRUPTED = 130
 
 # In the order of --help. The command NAME is the function NAME_command in commands/NAME.py.
 _COMMANDS = (
     "make",
+    "init",
+    "lock",
     "resolve",
     "list",
     "render",
@@ -68,6 +77,8 @@ def invoke(arguments: list[str]) -> int:
     try:
         app = create_app(only=command)
         exit_code = app(arguments, prog_name="envbuild", standalone_mode=False)
+    except AmbiguousProjectError as error:
+        return report_error(_with_commands_to_choose_from(error, arguments), as_json)
     except EnvbuildError as error:
         return report_error(error, as_json)
     except (KeyboardInterrupt, typer.Abort):
@@ -127,6 +138,17 @@ def _root_options(
     ] = False,
 ) -> None:
     """Build a container image that fits your GPU and driver, and verify that it works."""
+
+
+def _with_commands_to_choose_from(
+    error: AmbiguousProjectError, arguments: list[str]
+) -> BadInputError:
+    """Return the error with the user's command line repeated for each choice of files."""
+    from envbuild.indexes.urls import without_credentials
+
+    command, *rest = arguments
+    lines = [f"  envbuild {shlex.join([command, *choice, *rest])}" for choice in error.choices]
+    return BadInputError(error.message, without_credentials("\n".join(["Choose one:", *lines])))
 
 
 def _explain_os_error(error: OSError) -> UnavailableError:

@@ -115,7 +115,9 @@ class BuildArguments:
     project: Path | None = None
     no_project: bool = False
     lock: Path | None = None
+    locked: bool = False
     upgrade: bool = False
+    upgrade_packages: tuple[str, ...] = ()
     from_env: str | None = None
     target: TargetArguments = TargetArguments()
     indexes: IndexArguments = IndexArguments()
@@ -126,3 +128,20 @@ class BuildArguments:
         # --cuda-compat and --include do not count, because alone they put nothing into an image.
         nothing = Request(cuda_compat=self.request.cuda_compat, include=self.request.include)
         return bool(self.files) or self.request != nothing
+
+    @property
+    def names_packages(self) -> bool:
+        """Whether any argument names a Python or conda package, or a file that lists them."""
+        return bool(self.request.requirements or self.request.conda or self.files)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the project alone decides the image: no argument changes what is locked."""
+        return not (
+            self.describes_contents
+            or self.request.cuda_compat
+            or self.upgrade
+            or self.no_project
+            or self.target != TargetArguments()
+            or self.indexes.list_flags()
+        )

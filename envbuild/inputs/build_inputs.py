@@ -1,9 +1,8 @@
 """Read the project file and the ``-r`` files, and merge them with a command's arguments."""
 
-import os
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,13 +14,15 @@ from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.settings import Sources
 from envbuild.inputs.arguments import BuildArguments
 from envbuild.inputs.precedence import fold_project_files, merge_request
+from envbuild.inputs.project_location import LocatedProject, locate_project
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.projects.documents import prefix_errors
 from envbuild.projects.files.file_selection import check_included_paths
-from envbuild.projects.files.reserved_names import PROJECT_FILE
-from envbuild.projects.project_file import Project, read_project
+from envbuild.projects.files.reserved_names import PROJECT_LOCK
+from envbuild.projects.project_file import Project
+from envbuild.projects.python_version_file import PYTHON_VERSION_FILE
 from envbuild.projects.requirements_files import RequirementsFiles, read_requirements_files
 from envbuild.projects.vendor_pages import apply_vendor_page_rules
 from envbuild.util.errors import BadInputError
@@ -46,6 +47,8 @@ class BuildInputs:
     project: Project
     """The contents of the project file, or an empty project if no file was read."""
     has_project_file: bool
+    recorded_arguments: BuildArguments
+    """The arguments that ``envbuild.lock`` remembers, and that were applied as the project."""
     matrix: Matrix
 
     @cached_property
@@ -70,9 +73,16 @@ class BuildInputs:
 
     def read_lock_or_request(self) -> "Request | Lock":
         """Return the lock that ``--lock`` names, or else the request."""
-        from envbuild.model.lock import read_lock
+        from envbuild.locking.repository.given_lock import read_given_lock
 
-        return read_lock(self.arguments.lock) if self.arguments.lock else self.request
+        if self.arguments.lock:
+            return read_given_lock(self.arguments.lock, self.request.include, self.matrix)
+        return self.request
+
+    @property
+    def lock_path(self) -> Path:
+        """The path of the project's ``envbuild.lock``, which may not exist."""
+        return self.project.path.parent / PROJECT_LOCK
 
     def request_with(self, change: RequestChange) -> Request:
         """Return the request that the command would make if the flags in ``change`` were added."""
@@ -104,20 +114,16 @@ def read_build_inputs(
     it may also name folders, and may be combined with ``--lock``.
     """
     _check_arguments(arguments, include_folders=include_folders)
-    project_file = _read_project_file(arguments, matrix, progress)
-    project = project_file or Project()
+    located = locate_project(arguments, matrix, progress)
+    project = located.project
+    if located.only_lock:
+        arguments = replace(arguments, lock=located.only_lock)
     if arguments.from_env is not None:
         _check_project_allows_from_env(project)
     with prefix_errors(f"{project.path}: include"):
         check_included_paths(project.request.include)
 
-    overrides = [*project.request.overrides, *arguments.request.overrides]
-    overridden = {Requirement(text).name for text in overrides}
-    project, files = fold_project_files(
-        project,
-        read_requirements_files(project.files, overridden=overridden, matrix=matrix),
-        read_requirements_files(arguments.files, overridden=overridden, matrix=matrix),
-    )
+    project, files = _read_dependency_files(located, arguments, matrix, progress)
     if arguments.lock:
         # The lock replaces the project's packages. Its targets, checks and indexes still apply.
         project = replace(project, request=Request(include=project.request.include))
@@ -153,9 +159,39 @@ def read_build_inputs(
         arguments=arguments,
         files=files,
         project=project,
-        has_project_file=project_file is not None,
+        has_project_file=located.has_project_file,
+        recorded_arguments=located.recorded_arguments,
         matrix=matrix,
     )
+
+
+def _read_dependency_files(
+    located: LocatedProject, arguments: BuildArguments, matrix: Matrix, progress: Progress
+) -> tuple[Project, RequirementsFiles]:
+    """Read the project's own dependency files and the ``-r`` files, and add them to the project."""
+    project = located.project
+    folder = project.path.parent
+    own_paths = list(project.files)
+    has_files = located.has_project_file or located.found or own_paths or arguments.files
+    # A build matrix with its own Python versions must be free to use them all.
+    wants_version = has_files and "python" not in project.build_matrix
+    if wants_version and arguments.from_env is None and (folder / PYTHON_VERSION_FILE).is_file():
+        own_paths.append(folder / PYTHON_VERSION_FILE)
+
+    overrides = [*project.request.overrides, *arguments.request.overrides]
+    read_files = partial(
+        read_requirements_files,
+        overridden={Requirement(text).name for text in overrides},
+        upgrade=arguments.upgrade,
+        upgrade_packages=arguments.upgrade_packages,
+        requirements=[*project.request.requirements, *arguments.request.requirements],
+        matrix=matrix,
+    )
+    own_files = read_files(own_paths, folder=folder)
+    if located.found:
+        for note in located.found.describe(file.path for file in own_files.files_read):
+            progress.note(note)
+    return fold_project_files(project, own_files, read_files(arguments.files))
 
 
 def _keep_only_indexes(files: RequirementsFiles) -> RequirementsFiles:
@@ -182,6 +218,9 @@ def _check_arguments(arguments: BuildArguments, *, include_folders: bool) -> Non
             "--lock builds exactly what the lock names, so nothing can be added or upgraded.",
             "Leave out either --lock, or the requirements, versions and --upgrade.",
         )
+    if arguments.locked and (arguments.upgrade or arguments.from_env is not None):
+        other = "--upgrade" if arguments.upgrade else "--from-env"
+        raise BadInputError(f"--locked and {other} contradict each other.", "Leave one out.")
     if arguments.request.overrides and arguments.from_env is not None:
         raise BadInputError(
             "--from-env keeps an environment's versions, so there is no pin to override.",
@@ -191,37 +230,6 @@ def _check_arguments(arguments: BuildArguments, *, include_folders: bool) -> Non
     arguments.indexes.refuse_other_hardware()
     if arguments.project and arguments.no_project:
         raise BadInputError("--project and --no-project contradict each other.", "Leave one out.")
-
-
-def _read_project_file(
-    arguments: BuildArguments, matrix: Matrix, progress: Progress
-) -> Project | None:
-    """Read the file that ``--project`` names, or else ``./envbuild.toml``.
-
-    Return None if there is no project file. If, in addition, the arguments name nothing to install,
-    raise an error.
-    """
-    if arguments.project:
-        return read_project(arguments.project, matrix)
-    if os.path.lexists(PROJECT_FILE) and not arguments.no_project:
-        # Someone who names packages may not expect the file's packages to be added to them.
-        if (
-            arguments.request.requirements
-            or arguments.files
-            or arguments.lock
-            or arguments.from_env
-        ):
-            progress.note(f"Also reading {PROJECT_FILE}; --no-project ignores it.")
-        return read_project(Path(PROJECT_FILE), matrix)
-    if arguments.describes_contents or arguments.lock or arguments.from_env is not None:
-        return None
-
-    reason = f"there is no {PROJECT_FILE} here"
-    if arguments.no_project:
-        reason = f"--no-project ignores {PROJECT_FILE}"
-    raise BadInputError(
-        f"Nothing was asked for, and {reason}.", "Name what you need, like `envbuild make torch`."
-    )
 
 
 def _check_project_allows_from_env(project: Project) -> None:

@@ -6,7 +6,7 @@ place, the command line wins over the ``-r`` files, and those win over the proje
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from msgspec import structs
@@ -29,7 +29,6 @@ _LISTS_IN_FILES = (
     "constraints",
     "hashes",
     "apt",
-    "conda",
     "channels",
     "variables",
     "no_binary",
@@ -62,17 +61,13 @@ def fold_project_files(
         extra_index_urls=[*project.extra_index_urls, *own.extra_index_urls],
         find_links=[*project.find_links, *own.find_links],
     )
-    combined: dict[str, Any] = {}
-    for field in fields(RequirementsFiles):
-        own_value, given_value = getattr(own, field.name), getattr(given, field.name)
-        if isinstance(own_value, list):
-            combined[field.name] = [*own_value, *given_value]
-        else:
-            combined[field.name] = given_value or own_value
+    combined = RequirementsFiles()
+    combined.extend(own)
+    combined.extend(given)
     request = structs.replace(
         request, requirements=own_request.requirements, overrides=own_request.overrides
     )
-    return replace(project, request=request), replace(own, **combined)
+    return replace(project, request=request), combined
 
 
 def merge_request(
@@ -94,13 +89,15 @@ def merge_request(
     values = _merge_fields(project, typed)
     for name in _LISTS_IN_FILES:
         values[name] += getattr(files, name)
+    # The last spec of a conda package wins.
+    values["conda"] = [*files.conda, *project.conda, *typed.conda]
     # The first channel has the highest priority.
     values["channels"] = [*typed.channels, *values["channels"]]
     # The last override of a package wins. Those of -r files go first, so that both the project file
     # and the command line can replace them.
     values["overrides"] = [*files.overrides, *values["overrides"]]
     if not values["python"]:
-        values["requires_python"] = _join_python_ranges(files)
+        values["requires_python"] = files.choose_python_range(matrix)
     # A request stores these as pairs, and parses them from NAME=VALUE.
     values["build_env"] = [f"{name}={value}" for name, value in values["build_env"]]
     return _apply_cuda_versions(Request.parse(**values), files, typed, matrix, vendor_allowed)

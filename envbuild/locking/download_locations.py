@@ -27,6 +27,7 @@ def with_request_locations(sources: Sources, request: Request, matrix: Matrix) -
     """
     request, project_indexes = follow_local_projects(request, matrix)
     sources = with_project_indexes(sources, project_indexes, request, matrix)
+    sources = sources.with_channels(request.all_channels, matrix)
     wheel_urls = []
     source_urls = []
     for requirement in map(Requirement, apply_overrides(request, matrix).requirements):

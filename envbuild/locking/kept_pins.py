@@ -5,12 +5,13 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from envbuild.compatibility.overrides import Overrides
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.compatibility.resolver import IncompatibleError, StackFinder
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.stack_search.choose_stack import choose_stack
 from envbuild.locking.stack_search.search_state import StackChoice
-from envbuild.matrix.tables import Matrix
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
@@ -19,15 +20,18 @@ from envbuild.util.errors import BadInputError
 
 
 def list_preferred_versions(previous: Lock | None) -> list[tuple[str, str]]:
-    """Return the name and version of each Python package of a lock, for a solver to try first."""
+    """Return the name and version of each Python package of a lock, for a solver to try first.
+
+    The packages that go with a framework's release are left out. The stack search asks the solver
+    for the newest release that the other packages allow, and a preference would hide that.
+    """
     if previous is None:
         return []
-    preferred = []
-    for entry in previous.distributions:
-        # A build such as 2.7.1+cu126 is only on its vendor's index, which not every solve searches.
-        for version in (entry.version, entry.version.partition("+")[0]):
-            preferred.append((entry.name, version))
-    return list(dict.fromkeys(preferred))
+    return [
+        (entry.name, entry.version)
+        for entry in previous.distributions
+        if not _goes_with_framework(entry.name, load_shipped_matrix())
+    ]
 
 
 def choose_nearest_stack(
@@ -66,16 +70,21 @@ def _list_narrowed_requests(request: Request, previous: Lock, matrix: Matrix) ->
         cuda = request.cuda
     same_releases = structs.replace(request, constraints=(*request.constraints, *releases))
 
-    if python == "2.7":
-        # The solver for Python 2.7 takes no preferences.
-        pins = [
-            f"{entry.name}=={parse_version(entry.version).public}"
-            for entry in previous.distributions
-            if not entry.url and not entry.recipe
-        ]
-        constraints = (*same_releases.constraints, *pins)
-        yield structs.replace(request, python=python, cuda=cuda, constraints=constraints)
+    # These are the packages that have no preference. The solver for Python 2.7 takes none at all.
+    pins = [
+        f"{entry.name}=={parse_version(entry.version).public}"
+        for entry in previous.distributions
+        if not entry.url and not entry.is_local_copy
+        if python == "2.7" or _goes_with_framework(entry.name, matrix)
+    ]
+    constraints = (*same_releases.constraints, *pins)
+    yield structs.replace(request, python=python, cuda=cuda, constraints=constraints)
     yield structs.replace(same_releases, python=python, cuda=cuda)
     yield structs.replace(same_releases, python=python)
     yield structs.replace(request, python=python)
     yield same_releases
+
+
+def _goes_with_framework(name: str, matrix: Matrix) -> bool:
+    """Return whether a package is a framework, or must match one, as torchvision and cuDNN do."""
+    return Overrides(Request(overrides=tuple(matrix.frameworks)), matrix).affects_package(name)

@@ -8,17 +8,19 @@ from pathlib import Path
 
 import msgspec
 from msgspec import structs
+from packaging.requirements import Requirement
 
 from envbuild.indexes import urls
-from envbuild.indexes.http import find_cached_download
+from envbuild.indexes.http import HttpClient, find_cached_download
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
 from envbuild.locking.matrix_check import find_matrix_mismatches
 from envbuild.locking.sdists.direct_sources import LocalSource
-from envbuild.locking.sdists.fetch_source import update_source_notes
+from envbuild.locking.sdists.fetch_source import fetch_source, update_source_notes
 from envbuild.locking.sdists.source_dependencies import follow_local_projects
 from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.matrix.tables import Matrix
+from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.lock import Lock, read_lock
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
@@ -39,12 +41,13 @@ def cached_lock_path(
     sources: Sources,
     local_sources: Sequence[LocalSource],
     matrix: Matrix,
+    previous: Lock | None = None,
 ) -> Path:
     """Return the path at which the lock for this request, target and indexes is cached.
 
     The file name is a hash of these inputs. Index passwords are not part of the hash. For local
     source packages, the hash covers their metadata and build needs but not their code, so editing
-    the code keeps the same lock.
+    the code keeps the same lock. ``previous`` is the lock whose versions are to be kept.
     """
     wheel_paths = [urls.local_path(url) for url in sources.wheel_urls]
     # A local project's path dependencies and constraints are part of the request.
@@ -58,6 +61,8 @@ def cached_lock_path(
         sources.first_index,
         [sha256_of(path) for path in wheel_paths if path],
         [_source_key_fields(local.fetched.package) for local in local_sources],
+        *([sources.other_channels, sources.mirrors_only] if request.conda else []),
+        *([previous.digest] if previous else []),
     )
     text = urls.without_credentials(msgspec.json.format(msgspec.json.encode(key_fields)).decode())
     return data_dir("locks") / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.lock"
@@ -92,6 +97,20 @@ def load_cached_lock(
         write_atomic(path, lock.dumps())
     progress.note("Using this request's earlier lock; --upgrade makes a new one.")
     return lock
+
+
+def fetch_lost_sources(lock: Lock, request: Request, sources: Sources, matrix: Matrix) -> None:
+    """Copy a request's source packages to the cache, if the lock cannot tell where one comes from.
+
+    A lock has no URL for a local git repository, or for an archive whose URL holds a token.
+    """
+    if not _has_lost_source(lock):
+        return
+    for text in follow_local_projects(request, matrix).request.requirements:
+        requirement = Requirement(text)
+        direct = parse_direct_reference(requirement)
+        if direct and direct.kind != "folder" and marker_applies(requirement, lock.stack.python):
+            fetch_source(requirement, direct, request.include, HttpClient(sources), matrix)
 
 
 def _source_key_fields(source: SourcePackage) -> tuple[object, ...]:

@@ -24,6 +24,14 @@ class BadInputError(EnvbuildError):
     exit_code = 2
 
 
+class AmbiguousProjectError(BadInputError):
+    """A folder's files can be read in several ways. Each choice is a list of arguments."""
+
+    def __init__(self, message: str, choices: list[list[str]]) -> None:
+        super().__init__(message, "Name the files to read with -r.")
+        self.choices = choices
+
+
 class UnavailableError(EnvbuildError):
     """Something that the work needs is unavailable, such as the engine, the network or disk."""
 

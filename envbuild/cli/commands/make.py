@@ -86,6 +86,9 @@ def make_command(
 ) -> int:
     """Build an image that fits a GPU and driver, and verify it.
 
+    With no requirement, it builds the project in the current folder. It uses envbuild.lock if there
+    is one.
+
     envbuild chooses compatible versions of the framework, Python and CUDA, locks every package,
     builds the image, tests it, and prints a certificate of the results. The exit code is 1 if no
     versions fit the GPU and driver, or if a check fails.
@@ -98,6 +101,7 @@ def make_command(
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
     from envbuild.inputs.build_inputs import read_build_inputs
+    from envbuild.inputs.project_locker import find_project_locker
     from envbuild.locking.solvers.interface import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.pipeline import Session
@@ -113,13 +117,16 @@ def make_command(
             session.progress = progress
             # Refuse before looking for an engine, which may mean installing one.
             session.check_compatible(lock_or_request, inputs.target)
+            locker = find_project_locker(session, inputs, may_write=True)
             with find_engine(engine, session.indexes, progress) as session.engine:
                 certificate, lock_path = session.make(
-                    lock_or_request, inputs.target, build_options, inputs.project
+                    lock_or_request, inputs.target, build_options, inputs.project, locker
                 )
     except (IncompatibleError, ConflictError) as error:
         return report_lock_refusal(error, replace(inputs, matrix=session.matrix), context, as_json)
 
+    if locker and locker.is_file_current:
+        lock_path = inputs.lock_path
     warnings = [*certificate.warnings, *inputs.warnings]
     if certificate.status == "failed":
         action = "pushed or tagged" if options.push else "tagged"

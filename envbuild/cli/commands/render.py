@@ -42,6 +42,7 @@ def render_command(
     from envbuild.engines.discovery import find_existing_engine
     from envbuild.image.context_folder import check_output_folder
     from envbuild.inputs.build_inputs import read_build_inputs
+    from envbuild.inputs.project_locker import find_project_locker
     from envbuild.locking.solvers.interface import ConflictError
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.lock import Lock
@@ -56,12 +57,18 @@ def render_command(
         with progress_display() as progress:
             session.progress = progress
             session.check_compatible(lock_or_request, inputs.target)
+            locker = find_project_locker(session, inputs)
             # Rendering works without an engine, so none is installed and none is required.
             with suppress(UnavailableError):
                 session.engine = find_existing_engine(engine, progress)
             with session.engine or nullcontext():
                 written = session.write_context(
-                    lock_or_request, inputs.target, folder, upgrade=locking.upgrade, force=force
+                    lock_or_request,
+                    inputs.target,
+                    folder,
+                    upgrade=locking.upgrade,
+                    force=force,
+                    locker=locker,
                 )
     except (IncompatibleError, ConflictError) as error:
         return report_lock_refusal(error, replace(inputs, matrix=session.matrix), context, as_json)

@@ -123,6 +123,7 @@ def repro_command(
     from envbuild.compatibility.resolver import IncompatibleError
     from envbuild.engines.discovery import find_engine
     from envbuild.inputs.build_inputs import read_build_inputs
+    from envbuild.inputs.project_locker import find_project_locker
     from envbuild.locking.from_env.environment_lock import lock_environment
     from envbuild.matrix.tables import load_matrix
     from envbuild.pipeline import Session
@@ -175,9 +176,12 @@ def repro_command(
                 warnings += environment_warnings
             # Refuse before looking for an engine, which may mean installing one.
             session.check_compatible(lock_or_request, inputs.target)
+            locker = find_project_locker(session, inputs)
             with find_engine(engine, session.indexes, progress) as session.engine:
                 target = session.detect_target(inputs.target, permissions.selection)
-                cached = lock_for_repro(session, lock_or_request, target, upgrade=locking.upgrade)
+                cached = lock_for_repro(
+                    session, lock_or_request, target, locker, upgrade=locking.upgrade
+                )
                 with explain_missing_files(inputs.request, session.matrix):
                     bundle = capture_bundle(
                         session,

@@ -39,8 +39,8 @@ UpgradeOption = Annotated[
     bool,
     Option(
         "--upgrade",
-        help="Choose the package versions again. By default, repeating a command reuses the "
-        "versions that were locked the first time.",
+        help="Choose the package versions again. By default, envbuild keeps the versions in the "
+        "project's lock, or those that were locked when the command first ran.",
         rich_help_panel=CONTENTS_PANEL,
     ),
 ]
@@ -60,6 +60,15 @@ class LockOptions:
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
+    locked: Annotated[
+        bool,
+        Option(
+            "--locked",
+            help="Exit with code 1 if the project's envbuild.lock is missing or cannot be used as "
+            "it is. Use this in CI.",
+            rich_help_panel=CONTENTS_PANEL,
+        ),
+    ] = False
     upgrade: UpgradeOption = False
 
 
@@ -72,7 +81,8 @@ class RequestOptions:
         Argument(
             metavar="[REQUIREMENT]...",
             help="Python packages to install, written as for pip: torch, torch==2.7.1, a folder, "
-            "or a URL. They are added to those in the project file.",
+            "or a URL. They are added to those in the project file. With none and no project "
+            "file, the dependency files in the current folder are used.",
             autocompletion=complete_framework,
             show_default=False,
         ),
@@ -234,7 +244,7 @@ class RequestOptions:
         bool,
         Option(
             "--no-project",
-            help="Do not read the project file ./envbuild.toml.",
+            help="Do not read ./envbuild.toml, ./envbuild.lock or any other file of the project.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = False
@@ -261,6 +271,7 @@ class RequestOptions:
             project=self.project,
             no_project=self.no_project,
             lock=locking.lock,
+            locked=locking.locked,
             upgrade=locking.upgrade,
             from_env=from_env,
             target=self.target.to_arguments(self.platform),

@@ -80,7 +80,7 @@ def report_lock_refusal(
     # The packages conflict. Search for a fix only if the pins may come from an -r file or from a
     # package given by URL or path. Users can easily change pins that they typed.
     has_direct_url = any(Requirement(text).url for text in inputs.request.requirements)
-    if not (inputs.arguments.files or has_direct_url):
+    if not (inputs.files.files_read or has_direct_url):
         raise error
     report_error(EnvbuildError(error.message), as_json=False)
     remedy = _search_for_remedy(error, inputs, context)
@@ -171,7 +171,7 @@ def _show_remedy_and_alternatives(
         return
     if remedy:
         print(mask_control_characters(_describe_remedy(remedy)))
-    if not (remedy and inputs.arguments.files):
+    if not (remedy and inputs.files.files_read):
         _show_alternatives(resolution, inputs)
     elif resolution.with_cuda_compat:
         # The other alternatives are not shown, since their commands drop the user's -r files.

@@ -98,4 +98,4 @@ def format_changed_command(
             if item is not True:
                 words.append(without_credentials(str(item)))
     command = "make" if context.info_name == "resolve" else context.info_name
-    return f"envbuild {command} {shlex.join(words)}{target_text}"
+    return shlex.join(["envbuild", command or "", *words]) + target_text

@@ -39,7 +39,7 @@ _LEVEL_DESCRIPTIONS = {
 def show_chosen_stack(resolution: "Resolution", matrix: Matrix) -> None:
     """Print the stack that ``resolve`` chose, and the GPUs and drivers that the stack runs on."""
     print_field("Stack", str(resolution.stack))
-    print_field("Target", _describe_target(resolution.target))
+    print_field("Target", describe_target(resolution.target))
     show_supported_targets(resolution.serves, matrix)
     print_warnings(resolution.warnings)
 
@@ -80,7 +80,7 @@ def show_certificate(
         print_copyable_field("Python", certificate.python)
     if lock:
         print_copyable_field("Lock", str(lock))
-    print_field("Target", _describe_target(certificate.target))
+    print_field("Target", describe_target(certificate.target))
     show_supported_targets(certificate.serves, matrix)
     print()
     _show_checks(certificate.checks)
@@ -149,7 +149,8 @@ def _describe_level(certificate: "Certificate") -> str:
     return "none: the image does not hold what its lock names"
 
 
-def _describe_target(target: "Target") -> str:
+def describe_target(target: "Target") -> str:
+    """Return a target's GPUs and drivers as text."""
     if not target.machines:
         return "none given, and no GPU here"
     machines = "; ".join(map(str, target.machines))

@@ -25,6 +25,7 @@ from envbuild.projects.files.file_selection import (
     select_project_files,
 )
 from envbuild.projects.files.missing_files import include_hint
+from envbuild.projects.files.reserved_names import CELL_LOCKS_FOLDER, PROJECT_LOCK
 from envbuild.projects.metadata.source_files import read_archive_files, read_member_files
 from envbuild.util.errors import BadInputError
 from envbuild.util.output_manifest import MANIFEST_NAME
@@ -46,6 +47,8 @@ _CONTEXT_PATHS = (
     "layers/",
     "workloads/",
 )
+# A project can have its own envbuild.lock and its own folder named installers.
+_CONTEXT_MARKERS = ("envbuild.lock", "installers/normalize_files.py")
 
 
 class PackageFiles(NamedTuple):
@@ -122,6 +125,12 @@ def _select_files(folder: Path, include: Collection[str]) -> ProjectFiles:
     selection.files = {
         name: info for name, info in selection.files.items() if not stat.S_ISDIR(info.st_mode)
     }
+    # envbuild's own locks are not code. Updating one must not change the package's hash.
+    for name in list(selection.files):
+        *folders, file_name = name.split("/")
+        is_lock = file_name == PROJECT_LOCK or CELL_LOCKS_FOLDER in folders
+        if is_lock and name not in selection.named:
+            del selection.files[name]
     all_names = set(selection.files)
     for name, info in list(selection.files.items()):
         path = selection.folder / name
@@ -147,7 +156,7 @@ def _find_context_files(selection: ProjectFiles) -> set[str]:
     context_files: set[str] = set()
     for prefix in ["", *subfolders]:
         folder = selection.folder / prefix
-        if not all(os.path.exists(folder / name) for name in ("envbuild.lock", "installers")):
+        if not all(os.path.exists(folder / name) for name in _CONTEXT_MARKERS):
             continue
         try:
             listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]

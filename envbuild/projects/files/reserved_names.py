@@ -5,6 +5,9 @@ from typing import Literal
 from envbuild.util.output_manifest import MANIFEST_NAME
 
 PROJECT_FILE = "envbuild.toml"
+PROJECT_LOCK = "envbuild.lock"
+CELL_LOCKS_FOLDER = "envbuild.locks"
+"""Holds a lock for each image of a project's build matrix."""
 
 # certify writes these into its results folder, which may be inside the project's folder.
 PLAN_FILE = "envbuild-plan.json"

@@ -1,0 +1,149 @@
+"""Write a new ``envbuild.toml`` from the files in a folder and the arguments of ``init``."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from envbuild.indexes import urls
+from envbuild.inputs.arguments import BuildArguments
+from envbuild.inputs.build_inputs import read_build_inputs
+from envbuild.inputs.precedence import merge_request
+from envbuild.inputs.project_location import locate_project
+from envbuild.locking.repository.recorded_request import OUTSIDE, record_requirement
+from envbuild.matrix.tables import Matrix
+from envbuild.model.direct_requirement import parse_direct_reference
+from envbuild.model.lock import read_lock
+from envbuild.model.request import Request
+from envbuild.model.target import Machine
+from envbuild.nvidia.host.local_machine import preferred_machines
+from envbuild.nvidia.machines import parse_machine
+from envbuild.projects.files.reserved_names import PROJECT_FILE, PROJECT_LOCK
+from envbuild.projects.project_file import Project
+from envbuild.projects.requirements_files import RequirementsFiles
+from envbuild.util.errors import BadInputError
+from envbuild.util.progress import SILENT, Progress
+
+_Value = str | bool | Sequence[str] | None
+_NO_TARGET = """
+# No GPU was found on this machine. Name the ones that the image must run on:
+# [[targets]]
+# gpu = "A100"
+# driver = "535"
+"""
+
+
+def write_project_file(arguments: BuildArguments, matrix: Matrix, progress: Progress) -> Path:
+    """Write ``envbuild.toml`` in the current folder, and return its path. Never overwrite one."""
+    path = Path(PROJECT_FILE)
+    if arguments.project or arguments.no_project:
+        raise BadInputError(f"init always writes {path} in the current folder.")
+    if arguments.request.cuda_compat or arguments.indexes.torch_index:
+        raise BadInputError(
+            "A project file has no key for --cuda-compat or --torch-index.",
+            "Leave the option out here, and give it to `envbuild lock`.",
+        )
+    if os.path.lexists(path):
+        raise BadInputError(f"{path} already exists.", "Edit it, or delete it to start again.")
+
+    project = _find_project(arguments, matrix, progress)
+    request, _ = merge_request(
+        project.request, RequirementsFiles(), arguments.request, matrix, vendor_allowed=True
+    )
+    machines = arguments.target.parse_target(matrix).machines
+    if not machines and os.path.lexists(PROJECT_LOCK):
+        record = read_lock(Path(PROJECT_LOCK)).made_for
+        machines = record.targets if record else ()
+    machines = machines or tuple(preferred_machines(matrix=matrix))
+
+    values = _list_values(request, (*project.files, *arguments.files), arguments)
+    lines = [f"{key} = {_format_value(v)}" for key, v in values.items() if v or key == "requires"]
+    text = "\n".join([*lines, *_format_targets(machines, matrix)]) + "\n"
+    with path.open("x", encoding="utf-8") as file:
+        file.write(text if machines else text + _NO_TARGET)
+    return path
+
+
+def _find_project(arguments: BuildArguments, matrix: Matrix, progress: Progress) -> Project:
+    """Return the project that the folder's files make up, after checking that they can be read."""
+    if not arguments.describes_contents and not _has_project_here(matrix):
+        progress.note("There is no dependency file here, so add your packages to `requires`.")
+        return Project()
+    # The target is parsed later, because standard input can be read only once.
+    without_target = replace(arguments, target=BuildArguments().target)
+    read_build_inputs(without_target, matrix, progress)
+    return locate_project(without_target, matrix, SILENT).project
+
+
+def _has_project_here(matrix: Matrix) -> bool:
+    from envbuild.projects.discovery.find_files import find_dependency_files
+
+    return os.path.lexists(PROJECT_LOCK) or bool(find_dependency_files(Path(), matrix))
+
+
+def _list_values(
+    request: Request, files: Sequence[Path], arguments: BuildArguments
+) -> dict[str, _Value]:
+    indexes = arguments.indexes
+    requires = [f"-r {os.path.relpath(path)}" for path in files]
+    return {
+        "requires": [*requires, *map(_format_requirement, request.requirements)],
+        "override": list(map(_format_requirement, request.overrides)),
+        "conda": list(map(urls.without_credentials, request.conda)),
+        "channels": list(map(urls.without_credentials, request.channels)),
+        "apt": request.apt,
+        "python": request.python,
+        "cuda": request.cuda,
+        "cudnn": request.cudnn,
+        "as-of": str(request.as_of or ""),
+        "base": request.base,
+        "devel": request.devel,
+        "no-binary": request.no_binary,
+        "build-env": [f"{name}={value}" for name, value in request.build_env],
+        "build-network": request.build_network,
+        "include": list(map(os.path.relpath, request.include)),
+        # The file is meant to be committed, so logins stay out. They belong in ~/.netrc.
+        "index-url": urls.without_credentials(indexes.index_url or ""),
+        "extra-index-url": list(map(urls.without_credentials, indexes.extra_index_urls)),
+        "find-links": list(map(urls.without_credentials, indexes.find_links)),
+    }
+
+
+def _format_requirement(text: str) -> str:
+    """Return a requirement as a user would write it, with a relative path and no login."""
+    requirement = Requirement(text)
+    direct = parse_direct_reference(requirement)
+    if direct and direct.kind == "git" and urls.local_path(direct.location):
+        return text
+    recorded = record_requirement(text, Path())
+    path = urls.local_path(direct.location if direct else requirement.url or "")
+    return recorded.replace(OUTSIDE, os.path.relpath(path)) if path else recorded
+
+
+def _format_targets(machines: Sequence[Machine], matrix: Matrix) -> Iterator[str]:
+    for machine in machines:
+        yield "\n[[targets]]"
+        gpu = _name_gpu(machine, matrix)
+        if gpu:
+            yield f"gpu = {_format_value(gpu)}"
+        if machine.driver:
+            yield f"driver = {_format_value(machine.driver)}"
+
+
+def _name_gpu(machine: Machine, matrix: Matrix) -> str | None:
+    """Return the GPU's name if that reads back as the same GPU, or else its compute capability."""
+    try:
+        parsed = parse_machine(machine.gpu, None, matrix) if machine.gpu else None
+    except BadInputError:
+        parsed = None
+    if parsed and parsed.compute_capability == machine.compute_capability:
+        return machine.gpu
+    return machine.compute_capability
+
+
+def _format_value(value: _Value) -> str:
+    # JSON's strings, lists and booleans are valid in TOML.
+    return json.dumps(value, ensure_ascii=False)

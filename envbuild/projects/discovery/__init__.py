@@ -1,0 +1,1 @@
+"""Find the dependency files of a project that has no ``envbuild.toml``."""
