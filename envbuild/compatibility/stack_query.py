@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from envbuild.compatibility.conda_frameworks import with_conda_frameworks
 from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
     find_requested_frameworks,
@@ -41,5 +42,6 @@ def build_stack_query(
     request: Request, machines: tuple[Machine, ...], *, vendor: bool, matrix: Matrix
 ) -> StackQuery:
     """Parse a request's requirements, and return the query for its stacks on these machines."""
+    request = with_conda_frameworks(request, matrix)
     frameworks = tuple(find_requested_frameworks(request, matrix))
     return StackQuery(frameworks, request.without_packages(), machines, vendor, matrix)

@@ -14,6 +14,8 @@ from envbuild.matrix.tables import Matrix
 
 DEFAULTS = "defaults"
 """conda's name for Anaconda's own channels."""
+NO_DEFAULTS = "nodefaults"
+"""In a list of channels, this word turns off the channels of the user's conda settings."""
 
 
 class ChannelSettings(NamedTuple):

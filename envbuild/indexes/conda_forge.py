@@ -16,16 +16,20 @@ from envbuild.util.scratch_folders import scratch_folder
 
 
 def solve_conda_packages(
-    specs: Sequence[str], sources: Sources, *, glibc: str | None = None
+    specs: Sequence[str],
+    sources: Sources,
+    *,
+    glibc: str | None = None,
+    preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Solve conda specs such as ``python 3.12.*``, and return the packages with dependencies.
 
     If ``glibc`` is given, solve for an image with that glibc version. Otherwise, solve for this
-    machine.
+    machine. The ``preferred`` packages are kept if they satisfy the specs.
     """
     with CondaSolver(sources, glibc) as solver:
         try:
-            records = solver.solve(CondaQuery(specs))
+            records = solver.solve(CondaQuery(specs, preferred=preferred))
         except CondaConflictError as error:
             reason = " ".join(error.message.split())
             message = f"conda-forge does not offer {' and '.join(specs)}: {reason}"

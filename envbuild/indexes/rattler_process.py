@@ -21,7 +21,8 @@ from urllib.request import url2pathname
 import rattler
 from rattler.package_streaming import PackageArchive
 
-STAND_IN_BUILD = "wheel"
+_STAND_IN_BUILD = "wheel"
+_STAND_IN_CHANNEL = "file:///stand-ins/"
 _PARALLEL_DOWNLOADS = 8
 _SOLVE_TIMEOUT = datetime.timedelta(minutes=2)
 _METADATA_PATH = re.compile(
@@ -76,7 +77,7 @@ class Rattler:
             virtual_packages=virtual,
             constraints=[
                 *map(rattler.MatchSpec, constraints),
-                *(f"{name} * {STAND_IN_BUILD}" for name in stand_ins),
+                *(f"{name} * {_STAND_IN_BUILD}" for name in stand_ins),
             ],
             additional_packages=[
                 _make_stand_in(name, version)
@@ -139,9 +140,9 @@ def _platforms(subdir: str) -> list[rattler.Subdir]:
 
 
 def _make_stand_in(name: str, version: str) -> rattler.RepoDataRecord:
-    package = rattler.PackageRecord(name, version, rattler.BuildString(STAND_IN_BUILD), 0, "noarch")
-    file = f"{name}-{version}-{STAND_IN_BUILD}.conda"
-    return rattler.RepoDataRecord(package, file, f"file:///{file}", "")
+    package = rattler.PackageRecord(name, version, rattler.BuildString(_STAND_IN_BUILD), 0, "noarch")
+    file = f"{name}-{version}-{_STAND_IN_BUILD}.conda"
+    return rattler.RepoDataRecord(package, file, f"{_STAND_IN_CHANNEL}{file}", _STAND_IN_CHANNEL)
 
 
 def _describe(record: rattler.RepoDataRecord) -> dict[str, object]:
@@ -151,7 +152,7 @@ def _describe(record: rattler.RepoDataRecord) -> dict[str, object]:
         "build": str(record.build),
         "subdir": record.subdir,
         "file": record.file_name,
-        "channel": record.channel or "",
+        "channel": "" if record.channel == _STAND_IN_CHANNEL else record.channel,
         "sha256": (record.sha256 or b"").hex(),
         "md5": (record.md5 or b"").hex(),
         "size": record.size or 0,

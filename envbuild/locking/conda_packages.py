@@ -1,4 +1,4 @@
-"""Choose the conda packages of an image.
+"""Choose the conda packages that an image needs although the request does not name them.
 
 Python always comes from conda. CUDA comes from conda if NVIDIA has no wheels for its version.
 """
@@ -22,13 +22,18 @@ _INSTALLED_AS_WHEELS = ("certifi", "packaging", "pip", "setuptools", "wheel")
 
 
 def solve_python_packages(
-    candidate: Candidate, python: str, sources: Sources, glibc: str
+    candidate: Candidate,
+    python: str,
+    sources: Sources,
+    glibc: str,
+    preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Return the conda packages for Python, plus any conda packages that the frameworks need.
 
     ``python`` is a series such as ``3.12``, or a release such as ``3.12.4``.
 
     ``candidate`` is the stack with those frameworks. ``glibc`` is the base image's glibc version.
+    The ``preferred`` packages are kept if they still fit.
     """
     python_series = version_series(python)
     # The ABI rules out PyPy and the free-threaded build.
@@ -39,14 +44,35 @@ def solve_python_packages(
     if any(build.links_driver for _, build in candidate.parts):
         # NVIDIA's stub driver lets the checks import the framework on a machine with no GPU.
         specs.append(f"cuda-driver-dev_{DEFAULT_PLATFORM.conda_subdir} 12.*")
-    solved = solve_conda_packages(specs, sources, glibc=glibc)
+    solved = solve_conda_packages(specs, sources, glibc=glibc, preferred=preferred)
     interpreter = [package for package in solved if package.name not in _INSTALLED_AS_WHEELS]
     framework_specs = [spec for _, build in candidate.parts for spec in build.conda]
-    return (*interpreter, *solve_without_dependencies(framework_specs, specs, sources, glibc))
+    return (
+        *interpreter,
+        *solve_without_dependencies(framework_specs, specs, sources, glibc, preferred),
+    )
+
+
+def add_framework_packages(
+    environment: tuple[CondaPackage, ...],
+    candidate: Candidate,
+    python: str,
+    sources: Sources,
+    glibc: str,
+    preferred: Sequence[CondaPackage],
+) -> tuple[CondaPackage, ...]:
+    """Add to a conda environment the conda packages that its frameworks' wheels need."""
+    if not any(build.links_driver or build.conda for _, build in candidate.parts):
+        return environment
+    plain = Candidate((), (python,))
+    present = (*environment, *solve_python_packages(plain, python, sources, glibc, preferred))
+    names = {package.name for package in present}
+    needed = solve_python_packages(candidate, python, sources, glibc, preferred)
+    return (*environment, *(package for package in needed if package.name not in names))
 
 
 def solve_toolkit_packages(
-    candidate: Candidate, sources: Sources, glibc: str
+    candidate: Candidate, sources: Sources, glibc: str, preferred: Sequence[CondaPackage] = ()
 ) -> tuple[CondaPackage, ...]:
     """Return the CUDA libraries and the forward-compatibility driver that come from conda."""
     specs = []
@@ -56,17 +82,21 @@ def solve_toolkit_packages(
             specs.append(f"cudnn {candidate.cudnn}.*")
         if links_nccl(candidate.parts):
             specs.append("nccl")
-    packages = solve_without_dependencies(specs, [], sources, glibc)
+    packages = solve_without_dependencies(specs, [], sources, glibc, preferred)
     if candidate.compat:
         metapackage = f"cuda-compat {candidate.compat}.*"
         packages += solve_without_dependencies(
-            [COMPAT_DRIVER_PACKAGE], [metapackage], sources, glibc
+            [COMPAT_DRIVER_PACKAGE], [metapackage], sources, glibc, preferred
         )
     return packages
 
 
 def solve_without_dependencies(
-    specs: Sequence[str], compatible_with: Sequence[str], sources: Sources, glibc: str
+    specs: Sequence[str],
+    compatible_with: Sequence[str],
+    sources: Sources,
+    glibc: str,
+    preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Solve conda specs, and return only the packages that ``specs`` names.
 
@@ -76,5 +106,7 @@ def solve_without_dependencies(
     if not specs:
         return ()
     names = {spec.split()[0] for spec in specs}
-    solved = solve_conda_packages([*specs, *compatible_with], sources, glibc=glibc)
+    solved = solve_conda_packages(
+        [*specs, *compatible_with], sources, glibc=glibc, preferred=preferred
+    )
     return tuple(package for package in solved if package.name in names)

@@ -6,12 +6,18 @@ from functools import partial
 
 from msgspec import structs
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.other_hardware import refuse_other_hardware_packages
 from envbuild.compatibility.overrides import apply_overrides
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.indexes.settings import Sources
-from envbuild.locking.conda_packages import solve_python_packages, solve_toolkit_packages
+from envbuild.locking.conda.held_packages import ResolverOverConda
+from envbuild.locking.conda_packages import (
+    add_framework_packages,
+    solve_python_packages,
+    solve_toolkit_packages,
+)
 from envbuild.locking.dependency_overrides import describe_unused_overrides, try_fewest_overrides
 from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
 from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
@@ -29,6 +35,7 @@ from envbuild.locking.lock_entries import make_lock_entries
 from envbuild.locking.sdists.build_recipes import (
     add_build_tools,
     check_build_options,
+    is_abi_dependency,
     make_source_entry,
 )
 from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
@@ -36,7 +43,7 @@ from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import exact_pins
 from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
-from envbuild.locking.stack_search.search_state import StackChoice
+from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.request import Request
@@ -57,15 +64,16 @@ def lock(
     """Choose the best stack that fits the target and the requested packages, and pin every file.
 
     ``glibc`` is the glibc version of the base image. ``sources`` defaults to the indexes that this
-    machine is configured with. The conda packages of the lock ``previous`` are kept where they
+    machine is configured with. The packages of the lock ``previous`` are kept where they
     still suit the request.
     """
     sources = sources or Sources.discover()
     matrix = matrix or load_matrix()
+    sources = sources.with_channels(request.all_channels, matrix)
     progress.step("Locking packages")
     if not request.base and _may_use_vendor_image(request, matrix):
         glibc = VENDOR_IMAGE_GLIBC
-    resolver = DependencyResolver(
+    resolver = ResolverOverConda(
         sources, glibc, request.as_of, matrix, list_preferred_versions(previous)
     )
 
@@ -73,44 +81,68 @@ def lock(
         apply_overrides(request, matrix), resolver, progress
     )
     with_stubs = _limit_python_by_sources(apply_overrides(with_stubs, matrix), resolver)
-    solved_request, choice, stack_packages = _solve_request(with_stubs, target, resolver, previous)
+    solve_wheels = partial(_solve_request, target=target, resolver=resolver, previous=previous)
+    conda = None
+    if request.conda:
+        # Imported here, because it loads rattler.
+        from envbuild.locking.conda.solve_request import solve_conda_request
+
+        conda = solve_conda_request(with_stubs, target, resolver, solve_wheels, previous)
+    solved_request, choice, stack_packages = conda.wheels if conda else solve_wheels(with_stubs)
     check_source_constraints(request, solved_request, choice.files, matrix)
     refuse_other_hardware_packages(choice.files, matrix)
 
-    candidate, python = choice.candidate, choice.python
+    python = choice.python
+    candidate = conda.stack if conda and conda.stack else choice.candidate
+    preferred = (*previous.conda, *previous.toolkit) if previous else ()
+    solve_python = (
+        partial(add_framework_packages, conda.packages) if conda else solve_python_packages
+    )
     # The conda packages are solved while the wheels' sizes and hashes are fetched.
     with ThreadPoolExecutor(1) as pool:
-        python_packages = pool.submit(solve_python_packages, candidate, python, sources, glibc)
-        toolkit_packages = pool.submit(solve_toolkit_packages, candidate, sources, glibc)
+        python_packages = pool.submit(solve_python, candidate, python, sources, glibc, preferred)
+        toolkit_packages = pool.submit(solve_toolkit_packages, candidate, sources, glibc, preferred)
         entries = _make_entries(choice, stack_packages, with_stubs, resolver)
     check_hashes(entries, solved_request)
 
     stack = candidate.stack(python)
+    held = conda.held if conda else {}
+    conda_names = [canonicalize_name(package.name) for package in python_packages.result()]
     requested = choice.files.keys() & choice.requirements.requested
+    if conda:
+        requested -= conda.dependencies
     result = assemble_lock(
         stack=structs.replace(stack, cudnn=find_cudnn_version(entries, matrix) or stack.cudnn),
         entries=entries,
         requested=requested,
         conda=python_packages.result(),
         toolkit=toolkit_packages.result(),
-        variables=framework_variables(candidate.parts, requested),
+        variables=framework_variables(candidate.parts, {*requested, *held}),
+        environment=dict(request.variables),
         apt=request.apt,
         base=request.base or find_vendor_image(candidate.parts),
         cuda_from_base=candidate.needs_base,
         vendor_variant=find_vendor_variant(candidate.parts),
         cuda_compat=candidate.compat,
         notes=[
+            *(conda.notes if conda else ()),
             *choice.notes,
             *describe_source_builds(choice, resolver),
             *describe_forced_changes(choice, solved_request, target, resolver),
             *candidate.python_warnings(python),
-            *describe_unused_overrides(solved_request, choice.files, python, matrix),
+            *describe_unused_overrides(
+                solved_request, [*choice.files, *held, *conda_names], python, matrix
+            ),
             *source_notes,
             *check_build_options(entries, request),
         ],
         devel=request.devel,
+        compiler=previous.compiler if previous else (),
     )
-    return add_build_tools(result, target, resolver)
+    # A source package is compiled against conda's own framework and NumPy.
+    compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}
+    with resolver.holding(compiled_against, check=False):
+        return add_build_tools(result, target, resolver)
 
 
 def _may_use_vendor_image(request: Request, matrix: Matrix) -> bool:
@@ -137,14 +169,11 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
 
 def _solve_request(
     request: Request, target: Target, resolver: DependencyResolver, previous: Lock | None
-) -> tuple[Request, StackChoice, set[str]]:
+) -> SolvedWheels:
     """Choose a stack, and a file for every package that the request needs.
 
     If a package turns out to depend on a framework that the stack lacks, add that framework to the
     request and choose again.
-
-    Return three values: the request with such frameworks added, the chosen stack with its files,
-    and the names of the frameworks and their dependencies.
     """
     indirect_frameworks: list[str] = []
     choose = partial(
@@ -164,7 +193,7 @@ def _solve_request(
         stack_frameworks = [part.framework.name for part in choice.candidate.parts]
         new_frameworks = find_indirect_frameworks(user_packages, stack_frameworks, resolver.matrix)
         if not new_frameworks:
-            return request, choice, stack_packages
+            return SolvedWheels(request, choice, stack_packages)
         indirect_frameworks += new_frameworks
         requirements = (*request.requirements, *new_frameworks)
         request = apply_overrides(

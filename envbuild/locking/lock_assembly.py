@@ -29,6 +29,7 @@ def assemble_lock(
     notes: Iterable[str] = (),
     devel: bool = False,
     compiler: tuple[CondaPackage, ...] = (),
+    environment: dict[str, str] | None = None,
     origin: str = _FROM_INDEXES,
 ) -> Lock:
     """Return a validated lock. ``entries`` are its wheels and sdists, in any order.
@@ -55,6 +56,7 @@ def assemble_lock(
         notes=tuple(notes),
         compiler=compiler,
         devel=devel,
+        environment=environment or {},
     )
     return validate_lock(lock, origin)
 

@@ -29,7 +29,14 @@ def find_matrix_mismatches(
     if stack.python not in matrix.pythons:
         yield f"The matrix no longer has Python {stack.python}."
         return
-    locked_versions = {entry.name: entry.version for entry in lock.distributions}
+    machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
+    if stack.cuda and any(package.layer == "framework" for package in lock.conda):
+        # The matrix does not list conda's builds of the frameworks.
+        for problem in rules.judge_stack([], stack.cuda, stack.cudnn, machines, matrix).problems:
+            yield problem.message
+        return
+    from_conda = {name: v for package in lock.conda for name, v in package.provides.items()}
+    locked_versions = from_conda | {entry.name: entry.version for entry in lock.distributions}
     parts = []
     for name, release in stack.frameworks.items():
         part = _find_locked_build(name, lock, locked_versions, matrix)
@@ -40,7 +47,6 @@ def find_matrix_mismatches(
     if stack.cuda is None:
         return
 
-    machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
     for problem in rules.judge_stack(parts, stack.cuda, stack.cudnn, machines, matrix).problems:
         yield problem.message
     overridden_packages = {Requirement(text).name for text in request.overrides}
@@ -50,7 +56,7 @@ def find_matrix_mismatches(
     libraries = choose_cuda_provider(parts, stack.cuda, request, machines, matrix)
     if libraries is None or (libraries.origin == "base") != lock.cuda_from_base:
         yield f"The matrix now gives {stack} other CUDA libraries."
-    if lock.variables != framework_variables(parts, lock.requested):
+    if lock.variables != framework_variables(parts, {*lock.requested, *from_conda}):
         yield f"The matrix now gives {stack} other environment variables."
 
 

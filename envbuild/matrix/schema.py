@@ -224,7 +224,7 @@ class PackageNaming(MatrixRow, frozen=True):
     """
 
     packages: Patterns
-    kind: Literal["cuda", "renamed", "stub", "program", "python", "library", "system"]
+    kind: Literal["cuda", "nvidia", "renamed", "stub", "program", "python", "library", "system"]
     becomes: str | None = None
     """The name to use instead."""
 

@@ -43,6 +43,16 @@ class StackChoice(NamedTuple):
     """The frameworks' dependencies that had to come from wheels, although uv preferred an sdist."""
 
 
+class SolvedWheels(NamedTuple):
+    """A stack and the files of a request's Python packages."""
+
+    request: Request
+    """The request, with the frameworks that its packages turned out to need."""
+    choice: StackChoice
+    stack_packages: set[str]
+    """The names of the frameworks and their dependencies."""
+
+
 class StackSearch:
     """Lists the stacks that fit a request and a target, tries them, and records the failures."""
 

@@ -1,1 +1,1 @@
-"""Read conda's environment files, and translate their packages into requirements for pip."""
+"""Read the files of conda and pixi, and map conda's package names to the Python index's."""

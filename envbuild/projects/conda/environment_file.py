@@ -3,11 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from packaging.utils import canonicalize_name
-
-from envbuild.matrix.tables import Matrix
-from envbuild.model.request import MAX_REQUIREMENTS
-from envbuild.projects.conda.specs import MAX_SPEC_LENGTH, translate_conda_specs
+from envbuild.indexes.conda_channels import DEFAULTS, NO_DEFAULTS
+from envbuild.model.conda_spec import MAX_SPEC_LENGTH, CondaSpec, parse_channel, parse_conda_spec
+from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import parse_yaml
 from envbuild.projects.requirements_syntax import logical_lines
@@ -16,9 +14,10 @@ from envbuild.util.errors import BadInputError
 _KNOWN_SECTIONS = {"name", "channels", "dependencies", "prefix", "variables", "platforms"}
 _LINUX_SELECTORS = ("sel(linux)", "sel(unix)")
 _EXPORT_LINE = re.compile(r"^ *(@EXPLICIT|[\w.-]+=[\w.+!]+=[\w.]+) *$", re.MULTILINE)
-# The groups are the package's name, version and build string.
-_PACKAGE_URL = re.compile(r".*/([^/]+)-([^/-]+)-([^/-]+)\.(?:conda|tar\.bz2)(?:#.*)?")
-_PINNED_REQUIREMENT = re.compile(r"[\w.-]+ *(\[.*?\])? *[=<>~@]")
+_PACKAGE_URL = re.compile(
+    r"(?P<channel>.+)/(?P<subdir>[^/]+)/(?P<name>[^/]+)-(?P<version>[^/-]+)-(?P<build>[^/-]+)"
+    r"\.(?:conda|tar\.bz2)(?:#(?:sha256:)?(?P<hash>[0-9a-f]{32}|[0-9a-f]{64}))?"
+)
 
 
 def is_conda_export(text: str) -> bool:
@@ -26,71 +25,90 @@ def is_conda_export(text: str) -> bool:
     return bool(_EXPORT_LINE.search(text))
 
 
-def read_conda_export(text: str, matrix: Matrix) -> DeclaredDependencies:
+def read_conda_export(text: str, matrix: object = None) -> DeclaredDependencies:
     """Read the output of ``conda list --export`` or ``conda list --explicit``."""
+    declared = DeclaredDependencies()
     specs = []
     for _, line in logical_lines(text):
         url = _PACKAGE_URL.fullmatch(line[:MAX_SPEC_LENGTH])
         if url:
-            specs.append("=".join(url.groups()))
+            channel = parse_channel(url["channel"])
+            declared.channels.append(channel)
+            spec = CondaSpec(url["name"], f"=={url['version']}", url["build"], channel)
+            if url["hash"] and not url["subdir"].startswith(("osx", "win")):
+                algorithm = "md5" if len(url["hash"]) == 32 else "sha256"
+                spec = spec._replace(checksum=f"{algorithm}={url['hash']}")
+            specs.append(str(spec))
         elif line != "@EXPLICIT":
             specs.append(line)
-    return translate_conda_specs(specs, matrix, is_export=True)
+    declared.channels = list(dict.fromkeys(declared.channels)) or [DEFAULTS]
+    _add_specs(specs, declared)
+    return declared
 
 
-def read_environment_yml(text: str, matrix: Matrix) -> DeclaredDependencies:
-    """Read an ``environment.yml``, with both its conda packages and its ``pip:`` list."""
+def read_environment_yml(text: str, matrix: object = None) -> DeclaredDependencies:
+    """Read an ``environment.yml``: its conda packages, ``pip:`` list, channels and variables."""
     document = parse_yaml(text)
     if "dependencies" not in document:
         raise BadInputError(
             "It has no dependencies section, so it is not a conda environment file.",
             "-r reads a requirements file, a pyproject.toml or an environment.yml.",
         )
+    declared = DeclaredDependencies()
     specs = []
-    pip_lines = []
     for key, value in _dependency_entries(document["dependencies"]):
         if key is None or key in _LINUX_SELECTORS:
             specs.append(_expect_text(value))
         elif key == "pip":
-            pip_lines += [_expect_text(line) for line in _expect_list(value, "pip")]
+            declared.lines += [_expect_text(line) for line in _expect_list(value, "pip")]
         elif not key.startswith("sel("):
             # People also write `python: 3.10` for `python=3.10`.
             version = _expect_text(value)
             operator = "=" if version[:1].isdecimal() else ""
             specs.append(key + operator + version)
+    _add_specs(specs, declared)
 
-    # Only `conda env export` writes a prefix.
-    declared = translate_conda_specs(specs, matrix, is_export="prefix" in document)
-    _add_pip_lines(declared, pip_lines)
-    variables = document.get("variables")
-    if isinstance(variables, dict) and variables:
-        declared.notes.append(
-            "Its variables are not set in the image, so give them to `envbuild run -e`: "
-            f"{', '.join(variables)}."
-        )
+    channels = [
+        _expect_text(name) for name in _expect_list(document.get("channels", ""), "channels")
+    ]
+    if NO_DEFAULTS not in channels:
+        # As conda does.
+        channels.append(DEFAULTS)
+    validated = Request.parse(channels=channels, variables=_read_variables(document))
+    declared.channels = list(validated.channels)
+    declared.variables = list(validated.variables)
     for key in sorted(document.keys() - _KNOWN_SECTIONS):
         declared.note_change("conda reads only the dependencies section, so these are ignored", key)
     return declared
 
 
-def _add_pip_lines(declared: DeclaredDependencies, pip_lines: list[str]) -> None:
-    """Add the lines of an ``environment.yml``'s ``pip:`` list to ``declared``.
+def _add_specs(texts: list[str], declared: DeclaredDependencies) -> None:
+    """Add conda specs to ``declared``. As in conda, all the specs of one package must hold."""
+    if len(texts) > MAX_REQUIREMENTS:
+        raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
+    specs: dict[str, CondaSpec] = {}
+    for spec in map(parse_conda_spec, texts):
+        if spec.build.startswith("pypi"):
+            # pip installed it, so the name is the index's.
+            declared.lines.append(f"{spec.name}{spec.pip_specifier() or ''}")
+            continue
+        earlier = specs.get(spec.name, spec)
+        ranges = [version for version in dict.fromkeys([earlier.version, spec.version]) if version]
+        if len(ranges) > 1:
+            ranges = [f"({version})" if "|" in version else version for version in ranges]
+        specs[spec.name] = spec._replace(
+            version=",".join(ranges),
+            build=spec.build or earlier.build,
+            channel=spec.channel or earlier.channel,
+        )
+    declared.conda += map(str, specs.values())
 
-    If that list gives a version for a package, the package's conda entry is removed. This matches
-    conda, which runs pip last.
-    """
-    pinned_by_pip = set()
-    for line in pip_lines:
-        name = canonicalize_name(re.split(r"[^\w.-]", line)[0])
-        declared.unmapped_conda_packages.pop(name, None)
-        if _PINNED_REQUIREMENT.match(line):
-            pinned_by_pip.add(name)
-    conda_lines = []
-    for line in declared.lines:
-        name_in_line = re.split(r"[^\w-]", line)[0]
-        if name_in_line not in pinned_by_pip:
-            conda_lines.append(line)
-    declared.lines = conda_lines + pip_lines
+
+def _read_variables(document: dict[str, object]) -> list[tuple[str, str]]:
+    variables = document.get("variables") or {}
+    if not isinstance(variables, dict) or not all(isinstance(v, str) for v in variables.values()):
+        raise BadInputError("variables must have one `NAME: value` on each line, with no dash.")
+    return list(variables.items())
 
 
 def _dependency_entries(dependencies: object) -> Iterator[tuple[str | None, object]]:

@@ -9,6 +9,8 @@ import csv
 from collections.abc import Sequence
 from functools import cache
 
+from packaging.utils import canonicalize_name
+
 from envbuild.compatibility.other_hardware import NEVER_MARKER
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import Matrix
@@ -18,6 +20,7 @@ from envbuild.util.resources import data_path
 
 def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
     """Return a conda package's name on the Python index, or None if no table has it."""
+    conda_name = canonicalize_name(conda_name)
     row = matrix.find_naming(conda_name)
     # A row that matches only by a wildcard, such as lib*, does not decide.
     if row and conda_name in row.packages.split():
@@ -29,13 +32,22 @@ def find_index_name(conda_name: str, matrix: Matrix) -> str | None:
     return _read_conda_pypi_table().get(conda_name)
 
 
+def find_conda_names(index_name: str, matrix: Matrix) -> list[str]:
+    """Return the names that a package on the Python index may have in conda's channels."""
+    names = [name for name, index in _read_conda_pypi_table().items() if index == index_name]
+    for row in matrix.names:
+        if row.kind == "renamed" and row.becomes == index_name:
+            names += row.packages.split()
+    if find_index_name(index_name, matrix) == index_name:
+        names.insert(0, index_name)
+    # The tables have normalised names, but for conda pytorch_scatter is not pytorch-scatter.
+    spellings = [spelling for name in names for spelling in (name, name.replace("-", "_"))]
+    return list(dict.fromkeys(spellings))
+
+
 def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
     """Return whether a package on the Python index is known to exist as a conda package too."""
-    if find_index_name(index_name, matrix) == index_name:
-        return True
-    if index_name in _read_conda_pypi_table().values():
-        return True
-    return any(row.becomes == index_name for row in matrix.names)
+    return bool(find_conda_names(index_name, matrix))
 
 
 def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:

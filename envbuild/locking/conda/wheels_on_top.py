@@ -1,0 +1,337 @@
+"""Solve a request's wheels on top of a conda environment, and adjust the two to each other.
+
+conda's Python packages are held fixed while the wheels are solved. If that fails, or gives older
+wheels than pip would install, the conda packages are solved again within the wheels' limits.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import NamedTuple
+
+from msgspec import structs
+from packaging.requirements import Requirement
+
+from envbuild.compatibility.conda_frameworks import find_conda_framework, framework_requirement
+from envbuild.compatibility.overrides import Overrides, apply_overrides
+from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.indexes.conda_solver import CondaConflictError, CondaRecord, CondaSolver
+from envbuild.locking.conda.distributions import (
+    CondaDistribution,
+    find_distributions,
+    read_requirements,
+)
+from envbuild.locking.conda.environment_search import (
+    EnvironmentSearch,
+    FoundEnvironments,
+    SearchGoal,
+)
+from envbuild.locking.conda.environment_solver import SolvedEnvironment
+from envbuild.locking.conda.held_packages import ResolverOverConda
+from envbuild.locking.conda.substitutes import Wanted
+from envbuild.locking.conda.wheel_frameworks import limit_pythons
+from envbuild.locking.solvers.dependency_graph import DependencyGraph
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
+from envbuild.matrix.versions import parse_version
+from envbuild.model.conda_spec import CondaSpec, parse_conda_spec
+from envbuild.model.request import Request
+from envbuild.nvidia.packages import is_nvidia_package
+from envbuild.projects.metadata.requirement_lists import active_requirements
+from envbuild.util.errors import BadInputError
+
+_MAX_ROUNDS = 10
+_PARALLEL_DOWNLOADS = 8
+# An image with Python 2.7 installs its wheels with these, so it needs them as wheels.
+_PYTHON_2_INSTALLERS = ("pip", "setuptools", "wheel")
+
+
+class Layers(NamedTuple):
+    """A conda environment, and the wheels that go on top of it."""
+
+    found: FoundEnvironments
+    environment: SolvedEnvironment
+    distributions: dict[str, CondaDistribution]
+    wheels: SolvedWheels
+    dependencies: set[str]
+    """The wheels that were added to the request only because conda's packages need them."""
+
+
+class FrameworkFound(Exception):
+    """The packages depend on frameworks or companions that the search has not fitted yet."""
+
+    def __init__(self, conda_names: Iterable[str]) -> None:
+        super().__init__()
+        self.conda_names = sorted(conda_names)
+
+
+class WheelsOnTop:
+    """Finds conda packages and wheels that suit each other, for one choice of frameworks."""
+
+    def __init__(
+        self,
+        search: EnvironmentSearch,
+        solver: CondaSolver,
+        resolver: ResolverOverConda,
+        solve_wheels: Callable[[Request], SolvedWheels],
+        previous_python: str | None,
+    ) -> None:
+        self._search = search
+        self._solver = solver
+        self._resolver = resolver
+        self._matrix = resolver.matrix
+        self._solve_wheels = solve_wheels
+        self._previous_python = previous_python
+
+    def solve(self, request: Request, goal: SearchGoal) -> Layers:
+        """Return the environment for ``goal``, with the wheels of ``request`` on top."""
+        limits: dict[str, Wanted] = {}
+        for_extras: list[str] = []
+        usable = None
+        for _ in range(_MAX_ROUNDS):
+            try:
+                found = self._search.find(goal._replace(limits=tuple(limits.values())))
+            except CondaConflictError:
+                if usable:
+                    break
+                raise
+            extended = structs.replace(request, requirements=(*request.requirements, *for_extras))
+            outcome, new_limits = self._solve_round(extended, goal, found, limits)
+            if isinstance(outcome, Layers):
+                missing = self._list_missing_for_extras(outcome, for_extras)
+                if missing:
+                    for_extras += missing
+                    continue
+                added = _names(for_extras) - _names(request.requirements)
+                usable = outcome._replace(dependencies=outcome.dependencies | added)
+            if not new_limits:
+                break
+            limits |= new_limits
+        if usable:
+            return usable
+        if isinstance(outcome, ConflictError):
+            raise outcome
+        raise ConflictError("The conda packages and the wheels could not be made to agree.")
+
+    def _solve_round(
+        self, request: Request, goal: SearchGoal, found: FoundEnvironments, known: Iterable[str]
+    ) -> tuple[Layers | ConflictError | None, dict[str, Wanted]]:
+        """Solve the wheels once. Also return new limits on conda's packages, by requirement.
+
+        ``known`` are the requirements that are already limits.
+        """
+        environment = found.by_python[found.best_pythons[0]]
+        self._check_frameworks(environment, goal)
+        wheel_request, _ = self._add_stand_ins(request, found, environment)
+        held = self._find_distributions(environment)
+        requirements = self._own_requirements(wheel_request, environment.python)
+        limits = self._find_limits(requirements, held, known, wheel_first=True)
+        if limits:
+            return None, limits
+
+        unhindered = self._solve_unhindered(wheel_request, found, held)
+        if unhindered and unhindered.python != environment.python:
+            best_pythons = [unhindered.python]
+            by_python = {unhindered.python: found.by_python[unhindered.python]}
+            narrowed = found._replace(by_python=by_python, best_pythons=best_pythons)
+            return self._solve_round(request, goal, narrowed, known)
+
+        wheel_request, dependencies = self._add_stand_ins(request, found, environment)
+        outcome: Layers | ConflictError
+        try:
+            wheels = self._solve_holding(wheel_request, [environment.python], held)
+            outcome = Layers(found, environment, held, wheels, dependencies)
+            if not (unhindered and _has_older_packages(wheels.choice, unhindered)):
+                return outcome, {}
+        except ConflictError as error:
+            outcome = _name_held_packages(error, held)
+        if unhindered:
+            overrides = Overrides(request, self._matrix)
+            needs = [*self._list_requirements(unhindered), *_stack_constraints(unhindered)]
+            needs = [need for need in needs if not overrides.find_override(need.name)]
+            limits = self._find_limits(needs, held, known, wheel_first=False)
+        return outcome, limits
+
+    def _check_frameworks(self, environment: SolvedEnvironment, goal: SearchGoal) -> None:
+        """Raise ``FrameworkFound`` if conda would install a framework that is not in the goal."""
+        records = [record for record in environment.records if not record.is_stand_in]
+        names = {record.name for record in records}
+        found = []
+        for row in self._matrix.conda_frameworks:
+            framework = find_conda_framework(row.name, self._matrix)
+            if row.role == "part" or row.name not in names - goal.frameworks.keys():
+                continue
+            # As among wheels, a dependency on onnxruntime means its CPU build, and TensorFlow's
+            # dependency on JAX too.
+            assert framework
+            means_cpu = framework.cpu_mode and framework.name not in framework.packages
+            if not (means_cpu or (framework.name == "jax" and "tensorflow" in names)):
+                found.append(row.name)
+        if found:
+            raise FrameworkFound(found)
+
+    def _find_distributions(self, environment: SolvedEnvironment) -> dict[str, CondaDistribution]:
+        return find_distributions(installed_records(environment), self._solver, self._matrix)
+
+    def _add_stand_ins(
+        self, request: Request, found: FoundEnvironments, environment: SolvedEnvironment
+    ) -> tuple[Request, set[str]]:
+        """Add the wheels that stand in for conda packages. Also return those nobody named."""
+        wheels = {}
+        for name, _ in found.foundation.wheel_frameworks:
+            spec = self._search.conda.frameworks.get(name, CondaSpec(name))
+            is_named = name in self._search.conda.named
+            wheels[name] = framework_requirement(
+                CondaSpec(name) if is_named else spec, self._matrix
+            )
+        named = []
+        for wanted, option in found.choices:
+            if option.spec and option.wheel:
+                wheels[option.spec.name] = option.wheel
+                named += [option.wheel] if wanted.install else []
+
+        stand_ins = {r.name: wheels[r.name] for r in environment.records if r.is_stand_in}
+        constraints = []
+        for record in environment.records:
+            for name, text in zip(record.dependency_names, record.depends, strict=True):
+                if name in stand_ins and "|" not in text and "[" not in text:
+                    specifier = parse_conda_spec(text).pip_specifier() or ""
+                    constraints.append(f"{Requirement(stand_ins[name]).name}{specifier}")
+        requirements = (*request.requirements, *named, *stand_ins.values())
+        extended = structs.replace(
+            request,
+            requirements=tuple(dict.fromkeys(requirements)),
+            constraints=tuple(dict.fromkeys([*request.constraints, *constraints])),
+        )
+        unnamed = _names(stand_ins.values()) - _names([*request.requirements, *named])
+        return apply_overrides(extended, self._matrix), unnamed
+
+    def _own_requirements(self, request: Request, python: str) -> list[Requirement]:
+        return active_requirements([*request.requirements, *request.constraints], python)
+
+    def _find_limits(
+        self,
+        requirements: Iterable[Requirement],
+        held: Mapping[str, CondaDistribution],
+        known: Iterable[str],
+        *,
+        wheel_first: bool,
+    ) -> dict[str, Wanted]:
+        """Return a limit for each requirement that conda's version of the package does not meet."""
+        limits = {}
+        for requirement in requirements:
+            distribution = held.get(requirement.name)
+            if distribution is None:
+                continue
+            is_met = requirement.specifier.contains(distribution.version, prereleases=True)
+            name = distribution.record.name
+            key = f"{name} {requirement.specifier}"
+            if (requirement.url or not is_met) and key not in known:
+                limits[key] = self._search.substitutes.for_wheel_limit(
+                    name, requirement, wheel_first=wheel_first
+                )
+        return limits
+
+    def _solve_unhindered(
+        self, request: Request, found: FoundEnvironments, held: Mapping[str, CondaDistribution]
+    ) -> StackChoice | None:
+        """Solve the wheels with as few packages held as possible. This also chooses the Python."""
+        conda, listing = self._search.conda, self._search.listing
+        essential = {
+            name: distribution
+            for name, distribution in held.items()
+            if find_owning_framework(name, self._matrix)
+            or distribution.record.channel in listing.channels.private
+        }
+        pinned = essential | {
+            name: distribution
+            for name, distribution in held.items()
+            if conda.others.get(distribution.record.name, CondaSpec("")).version
+        }
+        best = found.best_pythons
+        if self._previous_python in found.by_python:
+            best = [self._previous_python]
+        every = list(found.by_python)
+        for fixed, pythons in ((pinned, best), (pinned, every), (essential, every)):
+            with suppress(BadInputError, IncompatibleError):
+                return self._solve_holding(request, pythons, fixed).choice
+        return None
+
+    def _solve_holding(
+        self, request: Request, pythons: Iterable[str], held: Mapping[str, CondaDistribution]
+    ) -> SolvedWheels:
+        versions = {name: distribution.version for name, distribution in held.items()}
+        with self._resolver.holding(versions):
+            return self._solve_wheels(limit_pythons(request, pythons, self._matrix))
+
+    def _list_requirements(self, choice: StackChoice) -> list[Requirement]:
+        """Return the requirements of the request and of every chosen file but NVIDIA's."""
+        catalog = self._resolver.catalog
+        files = {
+            name: file.as_index_file()
+            for name, file in choice.files.items()
+            if name != "pip" and not is_nvidia_package(name, self._matrix)
+        }
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            list(pool.map(catalog.read_metadata, files.values()))
+        roots = active_requirements(choice.requirements.full_query().requirements, choice.python)
+        graph = DependencyGraph(files, choice.python, catalog)
+        return [edge.requirement for edge in graph.walk_edges(roots)]
+
+    def _list_missing_for_extras(self, layers: Layers, known: list[str]) -> list[str]:
+        """Return what the extras of conda's packages need, as ``fsspec[http]`` needs aiohttp."""
+        if not layers.distributions:
+            return []
+        python = layers.environment.python
+        extras: dict[str, set[str]] = {}
+        for requirement in self._list_requirements(layers.wheels.choice):
+            name = requirement.name
+            # A framework's extras select CUDA wheels, in whose place conda has its own libraries.
+            is_framework = find_owning_framework(name, self._matrix)
+            if requirement.extras and name in layers.distributions and not is_framework:
+                extras.setdefault(name, set()).update(requirement.extras)
+        missing = []
+        for name, wanted in extras.items():
+            declared = list(map(str, read_requirements(layers.distributions[name], self._solver)))
+            always = set(map(str, active_requirements(declared, python)))
+            for requirement in active_requirements(declared, python, sorted(wanted)):
+                if str(requirement) not in always:
+                    requirement.marker = None
+                    missing.append(str(requirement))
+        return [text for text in dict.fromkeys(missing) if text not in known]
+
+
+def installed_records(environment: SolvedEnvironment) -> list[CondaRecord]:
+    """Return the records of the packages that conda installs."""
+    as_wheels = _PYTHON_2_INSTALLERS if environment.python == "2.7" else ()
+    return [r for r in environment.records if not r.is_stand_in and r.name not in as_wheels]
+
+
+def _names(requirements: Iterable[str]) -> set[str]:
+    return {Requirement(text).name for text in requirements}
+
+
+def _stack_constraints(choice: StackChoice) -> list[Requirement]:
+    return active_requirements(choice.requirements.stack_query.constraints, choice.python)
+
+
+def _has_older_packages(choice: StackChoice, other: StackChoice) -> bool:
+    """Return whether a requested package is older in ``choice`` than in ``other``."""
+    names = choice.files.keys() & other.files.keys() & set(choice.requirements.requested)
+    return any(
+        parse_version(choice.files[name].version) < parse_version(other.files[name].version)
+        for name in names
+    )
+
+
+def _name_held_packages(
+    error: ConflictError, held: Mapping[str, CondaDistribution]
+) -> ConflictError:
+    """Add to a conflict's message which of the packages in it come from conda."""
+    words = set(re.findall(r"[\w-]+", error.message))
+    named = [f"{name} {held[name].version}" for name in sorted(words & held.keys())]
+    if not named:
+        return error
+    return ConflictError(f"{error.message} conda installs {', '.join(named)}.", error.hint)
