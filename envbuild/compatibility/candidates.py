@@ -3,11 +3,12 @@
 import datetime
 import heapq
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import islice, product
 from typing import NamedTuple
 
 from envbuild.compatibility.cuda_providers import CudaProvider, choose_cuda_provider
+from envbuild.compatibility.locked_builds import LockedBuilds, find_locked_builds
 from envbuild.compatibility.requested_frameworks import RequestedFramework
 from envbuild.compatibility.rules import judge_stack
 from envbuild.compatibility.stack_query import StackQuery
@@ -129,7 +130,11 @@ def find_candidates(query: StackQuery) -> Iterator[Candidate]:
     streams = [_find_candidates_for_cuda(cuda, builds_by_framework, query) for cuda in cuda_series]
     if len(streams) == 1:
         return streams[0]
-    return heapq.merge(*streams, key=_preference_key, reverse=True)
+    return heapq.merge(
+        *streams,
+        key=partial(_preference_key, locked=find_locked_builds(request.pins)),
+        reverse=True,
+    )
 
 
 def find_best_candidate(query: StackQuery) -> Candidate | None:
@@ -142,15 +147,17 @@ def find_top_candidates(query: StackQuery) -> Iterator[Candidate]:
     return islice(find_candidates(query), MAX_CANDIDATES)
 
 
-def _preference_key(candidate: Candidate) -> tuple[object, ...]:
+def _preference_key(candidate: Candidate, locked: LockedBuilds) -> tuple[object, ...]:
     """Return the key that ranks candidates. Higher is better, and earlier items matter more."""
     return (
         not candidate.needs_base,
         [parse_version(part.build.version) for part in candidate.parts],
         not candidate.verdict.ptx_warnings,
         not candidate.verdict.fault_warnings,
+        locked.has_builds(candidate.parts, candidate.cuda),
         not candidate.verdict.driver_warnings,
         not candidate.from_vendor,
+        candidate.cuda in locked.cuda_series,
         parse_version(candidate.cuda or "0"),
     )
 

@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.compatibility.device_extras import ordinary_extras
+from envbuild.compatibility.locked_builds import repeats_pin
 from envbuild.matrix.schema import Framework, matches_patterns
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
@@ -115,6 +116,7 @@ def apply_overrides(request: Request, matrix: Matrix) -> Request:
     if not request.overrides:
         return request
     overrides = Overrides(request, matrix)
+    lifting = _find_overrides_that_lift_pins(request, matrix)
     requirements = []
     for text in request.requirements:
         requirement = overrides.apply_to(Requirement(text))
@@ -123,7 +125,8 @@ def apply_overrides(request: Request, matrix: Matrix) -> Request:
     constraints = [
         text
         for text in request.constraints
-        if not overrides.affects_package(Requirement(text).name)
+        if not overrides.find_override(Requirement(text).name)
+        and not lifting.affects_package(Requirement(text).name)
     ]
 
     required_names = {requirement.name for requirement in requirements}
@@ -134,7 +137,7 @@ def apply_overrides(request: Request, matrix: Matrix) -> Request:
         if override.specifier and not override.marker:
             constraints.append(f"{override.name}{override.specifier}")
 
-    hashes = [pair for pair in request.hashes if not overrides.affects_package(pair[0])]
+    hashes = [pair for pair in request.hashes if not lifting.affects_package(pair[0])]
     return structs.replace(
         request,
         requirements=tuple(dict.fromkeys(map(str, requirements))),
@@ -143,11 +146,18 @@ def apply_overrides(request: Request, matrix: Matrix) -> Request:
     )
 
 
+def _find_overrides_that_lift_pins(request: Request, matrix: Matrix) -> Overrides:
+    """Return the overrides, without those that only repeat a version in another tool's lock."""
+    overrides = Overrides(request, matrix).by_name.values()
+    lifting = tuple(str(each) for each in overrides if not repeats_pin(each, request))
+    return Overrides(Request(overrides=lifting), matrix)
+
+
 def describe_override_effects(request: Request, matrix: Matrix) -> list[str]:
     """Return a note for each side effect of the overrides, such as a pin that is removed."""
     if not request.overrides:
         return []
-    overrides = Overrides(request, matrix)
+    overrides = _find_overrides_that_lift_pins(request, matrix)
     unpinned = set()
     dropped = set()
     for requirement in map(Requirement, request.requirements + request.constraints):

@@ -32,6 +32,8 @@ from envbuild.locking.lock_assembly import (
     framework_variables,
 )
 from envbuild.locking.lock_entries import make_lock_entries
+from envbuild.locking.locked_hashes import without_locked_hashes
+from envbuild.locking.locked_versions import keep_locked_versions
 from envbuild.locking.sdists.build_recipes import (
     add_build_tools,
     check_build_options,
@@ -103,7 +105,7 @@ def lock(
         python_packages = pool.submit(solve_python, candidate, python, sources, glibc, preferred)
         toolkit_packages = pool.submit(solve_toolkit_packages, candidate, sources, glibc, preferred)
         entries = _make_entries(choice, stack_packages, with_stubs, resolver)
-    check_hashes(entries, solved_request)
+    check_hashes(entries, without_locked_hashes(solved_request))
 
     stack = candidate.stack(python)
     held = conda.held if conda else {}
@@ -186,6 +188,7 @@ def _solve_request(
     choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
     while True:
         choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
+        choice = keep_locked_versions(choice, request, resolver)
         stack_packages = _find_stack_packages(choice, resolver)
         # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on JAX,
         # but a CPU build of JAX is enough for it.

@@ -146,7 +146,7 @@ class Request(Struct, frozen=True):
             conda=_normalize_conda_specs(conda),
             channels=_normalize_channels(channels),
             variables=_parse_image_variables(variables),
-            no_binary=tuple(sorted({canonicalize_name(name.strip()) for name in no_binary})),
+            no_binary=_parse_no_binary(no_binary),
             pins=_normalize_requirements(pins),
             conda_pins=_normalize_conda_specs(conda_pins),
         )
@@ -216,6 +216,18 @@ def _normalize_overrides(texts: Iterable[str]) -> tuple[str, ...]:
             )
         overrides[override.name] = str(override)
     return tuple(overrides.values())
+
+
+def _parse_no_binary(values: Iterable[str]) -> tuple[str, ...]:
+    """Return the packages in the values of ``--no-binary``. As for pip, commas separate names."""
+    names = {name.strip() for value in values for name in value.split(",")} - {""}
+    for name in sorted(names):
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,200}", name):
+            raise BadInputError(
+                f"--no-binary takes the name of a package, not {quoted(name)}.",
+                "Name each package to build from source, like --no-binary pillow",
+            )
+    return tuple(sorted({canonicalize_name(name) for name in names}))
 
 
 def _normalize_python_range(specifier: str | None) -> str | None:
