@@ -66,3 +66,11 @@ def _list_repositories(*flags: str) -> list[_AptRepository]:
         if len(values) == 3 and values[0].startswith(("http://", "https://")):
             repositories.append(_AptRepository(*values))
     return repositories
+
+
+def find_debian_mirror() -> DebianMirror:
+    """Return the configured mirror."""
+    from envbuild.indexes.debian import mirrors
+    from envbuild.indexes.settings import Sources
+
+    return mirrors.find_debian_mirror(Sources.discover(), configured_only=True)
