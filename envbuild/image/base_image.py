@@ -1,27 +1,24 @@
-"""Provide the Debian base image: pull it, or build it with apt if no registry answers."""
+"""Provide the Debian base image: pull it, or bootstrap it if no registry answers."""
 
 import hashlib
 import os
 import re
+from collections.abc import Sequence
 
 from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.engines.registry_logins import Repository, find_login, login_hint, use_login
-from envbuild.image.bootstrap import bootstrap_debian
+from envbuild.image.bootstrap import BASE_REPOSITORY as BASE_REPOSITORY
+from envbuild.image.bootstrap import BOOTSTRAPPED_NAME, ensure_bootstrapped_base
 from envbuild.image.disk_space import require_engine_space
-from envbuild.image.dockerfile import default_base_image
 from envbuild.indexes.settings import Sources
-from envbuild.model.image_names import check_image_name
+from envbuild.model.debian_file import DebianFile
+from envbuild.model.image_names import check_image_name, default_base_image
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.mutexes import exclusive_mutex
-from envbuild.util.paths import require_free_space
 from envbuild.util.progress import SILENT, Progress
-from envbuild.util.scratch_folders import scratch_folder
 
-# With "localhost/", an engine that lacks the image never asks a public registry for this name.
-BASE_REPOSITORY = "localhost/envbuild-base"
-_BOOTSTRAPPED_NAME = f"{BASE_REPOSITORY}:bookworm-bootstrapped"
 # An engine prints nothing until it has logged in and read the manifest, which takes several
 # requests. Where there is no registry at all, it usually gives up by itself much sooner.
 _REGISTRY_ANSWER_SECONDS = 60
@@ -31,8 +28,13 @@ _ACCESS_DENIED = re.compile(
 )
 
 
-def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -> Image:
-    """Return the Debian base image. Pull it if necessary, or else build it with apt.
+def ensure_base(
+    engine: Engine,
+    sources: Sources,
+    progress: Progress = SILENT,
+    packages: Sequence[DebianFile] = (),
+) -> Image:
+    """Return the Debian base image. Pull it, or else bootstrap it from a lock's ``packages``.
 
     If ``ENVBUILD_BASE_IMAGE`` is set, that image is pulled instead of the one on Docker Hub.
     """
@@ -41,22 +43,15 @@ def ensure_base(engine: Engine, sources: Sources, progress: Progress = SILENT) -
     local_name = f"{BASE_REPOSITORY}:{hashlib.sha256(remote_ref.encode()).hexdigest()[:12]}"
     with exclusive_mutex(f"base-{engine.name}", progress):
         image = engine.image(local_name)
-        # A mirror that the user names is tried even if a bootstrapped base exists.
-        if not image and not mirror_ref:
-            image = engine.image(_BOOTSTRAPPED_NAME)
         if image:
             return image
-        require_engine_space(engine, _BASE_SIZE, "The base image")
-        may_pull = mirror_ref or not sources.mirrors_only
-        if may_pull and _try_pull_base(engine, remote_ref, progress):
-            engine.tag(remote_ref, local_name)
-            return _require_image(engine, local_name)
-        if not engine.image(_BOOTSTRAPPED_NAME):
-            progress.step("Bootstrapping the base image from Debian's packages")
-            with scratch_folder() as folder:
-                require_free_space(folder, _BASE_SIZE, "Bootstrapping the base image")
-                engine.import_filesystem(bootstrap_debian(folder, sources), _BOOTSTRAPPED_NAME)
-        return _require_image(engine, _BOOTSTRAPPED_NAME)
+        # A mirror that the user names is tried even if a bootstrapped base exists.
+        if mirror_ref or not (sources.mirrors_only or engine.image(BOOTSTRAPPED_NAME)):
+            require_engine_space(engine, _BASE_SIZE, "The base image")
+            if _try_pull_base(engine, remote_ref, progress):
+                engine.tag(remote_ref, local_name)
+                return _require_image(engine, local_name)
+        return _require_image(engine, ensure_bootstrapped_base(engine, sources, progress, packages))
 
 
 def pull_if_missing(engine: Engine, ref: str, progress: Progress = SILENT) -> Image:

@@ -1,128 +1,194 @@
-"""Creating Debian's root filesystem from its packages, with a temporary copy of mmdebstrap."""
+"""Build Debian's base image from its packages, on any host and without root.
 
+The packages' files are copied into one tar archive, which the engine imports. dpkg then runs in
+that image, so the host needs no apt, dpkg or keyring.
+"""
+
+import hashlib
+import io
 import os
-import re
-import shutil
-import tempfile
-from pathlib import Path
+import subprocess
+import tarfile
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path, PurePosixPath
 
-from envbuild.engines.build_spec import BUILD_TIMESTAMP
-from envbuild.indexes.apt_mirror import find_debian_mirror
+from envbuild.engines.build_spec import BUILD_TIMESTAMP, BuildSpec
+from envbuild.engines.engine import Engine
+from envbuild.image.disk_space import require_engine_space
+from envbuild.indexes.debian.downloads import download_debian_files
+from envbuild.indexes.debian.mirrors import NoMirrorError, find_debian_mirror
 from envbuild.indexes.download_errors import find_download_hint
-from envbuild.indexes.installer_environment import write_ca_bundle
 from envbuild.indexes.settings import Sources
+from envbuild.locking.debian.debian_lock import pin_debian_packages
+from envbuild.model.debian_file import DebianFile
 from envbuild.model.platform import DEFAULT_PLATFORM
-from envbuild.util.errors import UnavailableError
-from envbuild.util.process import last_line, run_captured, run_streaming
+from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.file_writing import write_files
+from envbuild.util.paths import require_free_space
+from envbuild.util.progress import Progress
+from envbuild.util.resources import data_path
+from envbuild.util.scratch_folders import scratch_folder
 
-_SUITE = "bookworm"
-_KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
-_DEFAULT_HINT = (
-    "Check apt's sources or set ENVBUILD_APT_MIRROR, or name a base in ENVBUILD_BASE_IMAGE."
-)
+# With "localhost/", an engine that lacks the image never asks a public registry for this name.
+BASE_REPOSITORY = "localhost/envbuild-base"
+BOOTSTRAPPED_NAME = f"{BASE_REPOSITORY}:bookworm-bootstrapped"
+"""A second name of the first base that was bootstrapped, for work that has no locked packages."""
 
-# The base image must not contain this machine's name or its apt mirror. So it gets apt's example
-# sources.list, which names Debian's own servers.
-_CLEANUP_HOOKS = (
-    'grep "^deb " "$1/usr/share/doc/apt/examples/sources.list" > "$1/etc/apt/sources.list"',
-    'rm -f "$1/etc/apt/apt.conf.d/99mmdebstrap" "$1/etc/hostname" "$1/etc/resolv.conf"',
-    'rm -f "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"',
-    'rm -rf "$1"/usr/share/locale/*/',
-)
-
-
-def bootstrap_debian(folder: Path, sources: Sources) -> Path:
-    """Write a minimal Debian root filesystem as a tar file in a folder, and return its path."""
-    if not shutil.which("apt-get"):
-        raise UnavailableError(
-            "No registry offers the base image, and bootstrapping it needs a machine with apt.",
-            "Set ENVBUILD_BASE_IMAGE to a copy of debian:bookworm-slim that the engine can get.",
-        )
-    archive = folder / "base.tar"
-    # apt's config cannot escape a quote or a newline. A link is no help: mmdebstrap resolves it.
-    parent = "/tmp" if re.search(r'["\n]', str(folder.resolve())) else folder
-    with tempfile.TemporaryDirectory(prefix="envbuild-", dir=parent) as work:
-        _run_mmdebstrap(archive, Path(work), sources)
-    # Podman uses this as the image's creation time, which affects the image's id.
-    os.utime(archive, (BUILD_TIMESTAMP, BUILD_TIMESTAMP))
-    return archive
+_UNPACKED_NAME = f"{BASE_REPOSITORY}:unpacked"
+_WORK_FOLDER = "opt/envbuild-bootstrap"
+_MERGED_FOLDERS = ("bin", "lib", "lib64", "sbin")
+# No script needs these, and dpkg unpacks them itself.
+_SKIPPED_FOLDERS = ("usr/share/doc/", "usr/share/info/", "usr/share/locale/", "usr/share/man/")
+_ARCHIVE_SIZE = 200e6
+_ENGINE_SIZE = 600e6
+_LINES_IN_ERROR = 12
 
 
-def _run_mmdebstrap(archive: Path, folder: Path, sources: Sources) -> None:
-    mirror = find_debian_mirror()
-    env = {
-        **os.environ,
-        **sources.proxies,
-        "SOURCE_DATE_EPOCH": str(BUILD_TIMESTAMP),
-        "LC_ALL": "C",
-    }
-    if mirror.proxy:
-        env["http_proxy"] = mirror.proxy
-    tools = _download_mmdebstrap(folder, env, sources)
-    command = [
-        "perl",
-        str(tools / "usr/bin/mmdebstrap"),
-        "--variant=apt",
-        f"--architectures={DEFAULT_PLATFORM.architecture}",
-        "--include=ca-certificates",
-        f"--keyring={tools / _KEYRING}",
-        # An interrupted bootstrap is thrown away, so syncing files to disk protects nothing.
-        "--dpkgopt=force-unsafe-io",
-        *(f"--customize-hook={hook}" for hook in _CLEANUP_HOOKS),
-    ]
-    ca_bundle = write_ca_bundle(sources)
-    if ca_bundle:
-        ca_file = shutil.copyfile(ca_bundle, folder / "ca.pem")
-        command.append(f'--aptopt=Acquire::https::CaInfo "{ca_file}"')
-    command += [_SUITE, str(archive)]
-    # With no mirror named, mmdebstrap uses Debian's own.
-    if mirror.main:
-        command.append(f"deb {mirror.main} {_SUITE} main")
-    if mirror.security:
-        command.append(f"deb {mirror.security} {_SUITE}-security main")
-    with run_streaming(command, env) as process:
-        output = process.communicate()[0]
-    if process.returncode != 0:
-        raise _bootstrap_error(output, sources)
+def ensure_bootstrapped_base(
+    engine: Engine, sources: Sources, progress: Progress, packages: Sequence[DebianFile]
+) -> str:
+    """Return the name of the base image for a lock's Debian packages. Build it if necessary.
 
-
-def _download_mmdebstrap(folder: Path, env: dict[str, str], sources: Sources) -> Path:
-    """Download and unpack mmdebstrap and Debian's keyring, and return the folder that has them.
-
-    Nothing is installed on this machine, and its apt package lists are not changed.
+    Without ``packages``, any bootstrapped base will do, and a new one has the mirror's versions.
     """
-    tools = folder / "tools"
-    for name in ("lists/partial", "cache/archives/partial"):
-        (folder / name).mkdir(parents=True)
-    (folder / "apt.conf").write_text(
-        f'Dir::State::Lists "{folder}/lists"; Dir::Cache "{folder}/cache";\n'
-        'APT::Sandbox::User "root"; Acquire::Languages "none";\n'
-        "#clear APT::Update::Pre-Invoke;\n#clear APT::Update::Post-Invoke;\n"
-        "#clear APT::Update::Post-Invoke-Success;\n"
-    )
-    apt = ["apt-get", "-q", "-c", str(folder / "apt.conf")]
-    # The update may fail: one broken third-party repository leaves the others usable.
-    update = run_captured([*apt, "update"], env)
-    download = run_captured(
-        [*apt, "download", "mmdebstrap", "debian-archive-keyring"], env, cwd=folder
-    )
-    if download.returncode != 0:
-        raise _bootstrap_error(update.stderr + download.stderr, sources)
-    for package in folder.glob("*.deb"):
-        unpacked = run_captured(["dpkg-deb", "-x", package, tools])
-        if unpacked.returncode != 0:
-            raise _bootstrap_error(unpacked.stderr, sources)
-    return tools
+    base_packages = _select_base(packages)
+    if not base_packages and engine.image(BOOTSTRAPPED_NAME):
+        return BOOTSTRAPPED_NAME
+    chosen = base_packages or _select_base(_pin_current_packages(sources, progress))
+    scripts = {name: _read_script(name) for name in ("Dockerfile", "install.sh")}
+    inputs = [*scripts.values(), *(package.sha256.encode() for package in chosen)]
+    name = f"{BASE_REPOSITORY}:{hashlib.sha256(b' '.join(inputs)).hexdigest()[:16]}-bootstrapped"
+    if not engine.image(name):
+        require_engine_space(engine, _ENGINE_SIZE, "The base image")
+        files = download_debian_files(chosen, sources, progress)
+        progress.step("Bootstrapping the base image from Debian's packages")
+        _bootstrap(name, files, scripts, engine, sources, progress)
+    if not engine.image(BOOTSTRAPPED_NAME):
+        engine.tag(name, BOOTSTRAPPED_NAME)
+    return name if base_packages else BOOTSTRAPPED_NAME
 
 
-def _bootstrap_error(output: str, sources: Sources) -> UnavailableError:
-    if "unable to pick chroot mode" in output:
-        return UnavailableError(
-            "Without root, bootstrapping the base needs newuidmap and a range in /etc/subuid.",
-            "Ask for the uidmap package, or for `envbuild base` to be run once as root on this "
-            "Docker. Or name a base in ENVBUILD_BASE_IMAGE.",
+def write_unpacked_system(packages: Sequence[Path], script: bytes, archive: Path) -> None:
+    """Write a tar archive with the packages' files, the packages, and the script to install them.
+
+    Every file belongs to root, so any engine can import it. dpkg sets the real owners.
+    """
+    with tarfile.open(archive, "w", format=tarfile.GNU_FORMAT) as output:
+        for folder in ("usr", "opt", _WORK_FOLDER):
+            output.addfile(_make_entry(folder, tarfile.DIRTYPE, 0o755))
+        for folder in _MERGED_FOLDERS:
+            output.addfile(_make_entry(f"usr/{folder}", tarfile.DIRTYPE, 0o755))
+            output.addfile(_make_entry(folder, tarfile.SYMTYPE, 0o777, link=f"usr/{folder}"))
+        written = {*output.getnames(), "."}
+        for package in packages:
+            content = package.read_bytes()
+            try:
+                _copy_package_files(content, output, written)
+            except (ValueError, tarfile.TarError) as error:
+                raise BadInputError(f"{package.name} is not a Debian package.") from error
+            _add_file(f"{_WORK_FOLDER}/{package.name}", content, output)
+        _add_file(f"{_WORK_FOLDER}/install.sh", script, output)
+    # Podman uses this as the image's creation time.
+    os.utime(archive, (BUILD_TIMESTAMP, BUILD_TIMESTAMP))
+
+
+def _select_base(packages: Sequence[DebianFile]) -> list[DebianFile]:
+    return [package for package in packages if package.layer == "base"]
+
+
+def _pin_current_packages(sources: Sources, progress: Progress) -> Sequence[DebianFile]:
+    progress.step("Reading Debian's package index")
+    mirror = find_debian_mirror(sources)
+    if not mirror.main:
+        raise NoMirrorError
+    return pin_debian_packages((), DEFAULT_PLATFORM, mirror, sources)
+
+
+def _read_script(name: str) -> bytes:
+    # A checkout on Windows may have CRLF line endings, which break shell scripts.
+    return (data_path("templates") / "bootstrap" / name).read_bytes().replace(b"\r\n", b"\n")
+
+
+def _bootstrap(
+    name: str,
+    files: Mapping[DebianFile, Path],
+    scripts: Mapping[str, bytes],
+    engine: Engine,
+    sources: Sources,
+    progress: Progress,
+) -> None:
+    last_lines: deque[str] = deque(maxlen=_LINES_IN_ERROR)
+    with scratch_folder() as scratch:
+        require_free_space(scratch, _ARCHIVE_SIZE, "Bootstrapping the base image")
+        write_unpacked_system(list(files.values()), scripts["install.sh"], scratch / "base.tar")
+        engine.import_filesystem(scratch / "base.tar", _UNPACKED_NAME)
+        (scratch / "bootstrap").mkdir()
+        write_files({"Dockerfile": scripts["Dockerfile"]}, scratch / "bootstrap")
+        spec = BuildSpec(
+            folder=scratch / "bootstrap",
+            tag=name,
+            arguments={"UNPACKED": _UNPACKED_NAME},
+            secrets={},
+            platform=DEFAULT_PLATFORM.docker_name if engine.needs_emulation else None,
+            offline=True,
         )
-    error_lines = [line for line in output.splitlines() if line.startswith(("E:", "W: Failed"))]
-    reason = sources.redact(error_lines[0] if error_lines else last_line(output))
-    hint = find_download_hint(output) or _DEFAULT_HINT
-    return UnavailableError(f"Cannot bootstrap the base image: {reason}", hint)
+        try:
+            with closing(engine.build(spec, sources, progress)) as output:
+                last_lines.extend(output)
+        except subprocess.CalledProcessError:
+            text = "".join(f"  {line}" for line in last_lines).rstrip()
+            hint = find_download_hint(text) or "If the lock was edited, use --upgrade."
+            raise UnavailableError(f"Cannot bootstrap the base image:\n{text}", hint) from None
+        finally:
+            engine.prune_build_cache(f"/{_WORK_FOLDER}")
+            engine.remove_image(_UNPACKED_NAME)
+
+
+def _copy_package_files(package: bytes, output: tarfile.TarFile, written: set[str]) -> None:
+    """Copy a package's files to an archive, apart from the paths that it already has."""
+    with tarfile.open(fileobj=io.BytesIO(_read_data_member(package)), mode="r|*") as data:
+        for member in data:
+            path = _merge_into_usr(member.name)
+            if path in written or path.startswith(_SKIPPED_FOLDERS):
+                continue
+            written.add(path)
+            link = _merge_into_usr(member.linkname) if member.islnk() else member.linkname
+            entry = _make_entry(path, member.type, member.mode, member.size, link)
+            output.addfile(entry, data.extractfile(member) if member.isreg() else None)
+
+
+def _read_data_member(package: bytes) -> bytes:
+    """Return ``data.tar.*`` from a ``.deb`` file, which is an ``ar`` archive."""
+    position = len(b"!<arch>\n")
+    while True:
+        header = package[position : position + 60]
+        start = position + len(header)
+        size = int(header[48:58])
+        if header.startswith(b"data.tar"):
+            return package[start : start + size]
+        position = start + abs(size) + size % 2
+
+
+def _merge_into_usr(name: str) -> str:
+    """Return where a package's file lands, given that /bin and the like are links into /usr."""
+    path = PurePosixPath(name)
+    is_merged = path.parts[:1] and path.parts[0] in _MERGED_FOLDERS
+    return f"usr/{path}" if is_merged else str(path)
+
+
+def _make_entry(
+    path: str, kind: bytes, mode: int, size: int = 0, link: str = ""
+) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(path)
+    entry.type = kind
+    entry.mode = mode
+    entry.size = size
+    entry.linkname = link
+    entry.mtime = BUILD_TIMESTAMP
+    return entry
+
+
+def _add_file(path: str, content: bytes, output: tarfile.TarFile) -> None:
+    output.addfile(_make_entry(path, tarfile.REGTYPE, 0o644, len(content)), io.BytesIO(content))

@@ -34,6 +34,11 @@ _UNKNOWN_DEBIAN_PACKAGE = _KnownFailure(
     "Check the names given to --apt.",
     BadInputError,
 )
+_DROPPED_DEBIAN_PACKAGE = _KnownFailure(
+    "The Debian mirror no longer has",
+    "To keep the locked version, name a snapshot archive in ENVBUILD_APT_SNAPSHOT.",
+    UnavailableError,
+)
 _FILE_NOT_ON_INDEX = _KnownFailure(
     f"{NO_SOLUTION}|404 Not Found",
     "The package indexes lack a locked file. Say where it is (--find-links, --index-url), "
@@ -46,7 +51,14 @@ _NETWORK = _KnownFailure(
     UnavailableError,
 )
 # In both lists, the first match wins.
-_STEP_FAILURES = (_DISK_FULL, _HASH_MISMATCH, _UNKNOWN_DEBIAN_PACKAGE, _FILE_NOT_ON_INDEX, _NETWORK)
+_STEP_FAILURES = (
+    _DISK_FULL,
+    _HASH_MISMATCH,
+    _UNKNOWN_DEBIAN_PACKAGE,
+    _DROPPED_DEBIAN_PACKAGE,
+    _FILE_NOT_ON_INDEX,
+    _NETWORK,
+)
 _SOURCE_BUILD_FAILURES = (
     _KnownFailure(
         r"name resolution|Name or service not|Network is unreachable|Could not resolve|gaierror",

@@ -14,10 +14,11 @@ from envbuild.engines.images import Image
 from envbuild.image.base_image import ensure_base, pull_if_missing
 from envbuild.image.build_log import BuildLog
 from envbuild.image.context_folder import collect_package_files, write_scratch_context
+from envbuild.image.debian_packages import collect_debian_files
 from envbuild.image.disk_space import estimate_build_space, require_engine_space
 from envbuild.image.inventory import IMAGE_REPOSITORY, record_image
 from envbuild.image.render_context import BuildContext
-from envbuild.indexes.apt_mirror import find_debian_mirror
+from envbuild.indexes.debian.mirrors import find_debian_mirror
 from envbuild.indexes.installer_environment import (
     make_apt_secret,
     make_sources_secret,
@@ -65,6 +66,9 @@ def build(
         with scratch_folder() as scratch:
             folder = scratch / "context"
             package_files = collect_package_files(context, sources)
+            package_files |= collect_debian_files(
+                context.lock, engine, bases.debian, sources, progress
+            )
             write_scratch_context(context, package_files, folder)
             spec = make_build_spec(context, folder, ref, engine, bases.debian.ref, sources, scratch)
             local_wheels = [path for path in package_files if path.endswith(".whl")]
@@ -86,7 +90,7 @@ def ensure_base_images(
             "Load it into the engine, or name your registry's copy with --base.",
         )
     custom_base = pull_if_missing(engine, base_ref, progress) if base_ref else None
-    debian = ensure_base(engine, sources, progress)
+    debian = ensure_base(engine, sources, progress, context.lock.debian_files)
     return BaseImages(debian, custom_base or debian)
 
 
@@ -116,7 +120,7 @@ def prepare_build_command(
     variables: dict[str, str] = {}
     command = ["docker", "build"]
     if engine:
-        base_ref = ensure_base(engine, sources, progress).ref
+        base_ref = ensure_base(engine, sources, progress, context.lock.debian_files).ref
         if context.lock.base and not context.has_vendor_base:
             pull_if_missing(engine, context.lock.base, progress)
         variables, command = engine.prepare_builder(sources, progress)
@@ -144,7 +148,7 @@ def make_build_spec(
     ``base_ref`` names the Debian base image, or is None for the Dockerfile's default. The index and
     mirror settings are passed as build secrets, whose files are written to ``secrets_folder``.
     """
-    apt_mirror = find_debian_mirror()
+    apt_mirror = find_debian_mirror(sources, configured_only=True)
     secrets = {}
     sources_secret = make_sources_secret(sources, apt_mirror)
     if sources_secret:

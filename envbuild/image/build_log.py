@@ -37,13 +37,14 @@ _ENGINE_STOPPED = re.compile(
     r"Cannot connect to the Docker daemon|failed to receive status|error reading from server"
 )
 
-# These recognise the instructions that Dockerfile.j2 and Dockerfile.base write.
-_DOWNLOAD_COMMAND = re.compile(r"/download\.sh |DOWNLOAD_TO=")
+# These recognise the instructions that Dockerfile.j2, Dockerfile.base and debian_stages.py write.
+_DOWNLOAD_COMMAND = re.compile(r"/download(_debs)?\.sh |DOWNLOAD_TO=")
 _SOURCE_BUILD_COMMAND = re.compile(r'build_wheel.py", "([\w-]+)')
 _LAYER_MOUNT = re.compile(r"(?:source=layers/|from=(?=\w+,source=/built))(\w+)")
 _SCRIPT_TITLES = {
     "setup.sh": "Installers",
     "system.sh": "C++ compiler",
+    "source=layers/system,": "C++ compiler",
     "select_inputs.py": "Sources of extensions",
 }
 

@@ -89,7 +89,9 @@ def collect_package_files(context: BuildContext, sources: Sources) -> dict[str, 
         if path:
             files[context_path] = path
     for context_path, package in lock.conda_by_context_path.items():
-        path = find_local_conda_package(sources, package.subdir, package.file)
+        path = find_local_conda_package(sources, package.subdir, package.file, package.channel)
+        # This raises if only mirrors may be used, and the channel has none.
+        sources.conda_channel_url(package.channel)
         if path:
             files[context_path] = path
     return files | collect_installer_packages(context, sources)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from envbuild.image.context_files import hash_files, installer_files, lock_specific_files
+from envbuild.image.debian_stages import debian_listing_files
 from envbuild.image.dockerfile import BuildPart, render_dockerfile
 from envbuild.image.layers import (
     DEBIAN_PACKAGES,
@@ -69,6 +70,7 @@ def render(lock: Lock, *, matrix: Matrix | None = None) -> BuildContext:
     layers = select_image_layers(lock)
     files = {"Dockerfile": render_dockerfile(lock, layers, BuildPart.WHOLE, matrix)}
     files |= installer_files()
+    files |= debian_listing_files(lock)
     files |= lock_specific_files(lock, layers)
     return BuildContext(lock, layers, files, _has_vendor_base(lock, matrix))
 
@@ -87,6 +89,7 @@ def render_untrusted(lock: Lock, matrix: Matrix) -> tuple[BuildContext, BuildCon
 
     trusted = {"Dockerfile": render_dockerfile(lock, debian_layers, BuildPart.TRUSTED, matrix)}
     trusted |= installer_files()
+    trusted |= debian_listing_files(lock)
     sealed = {"Dockerfile": render_dockerfile(lock, all_layers, BuildPart.SEALED, matrix)}
     sealed |= lock_specific_files(lock, locked_layers)
     has_vendor_base = _has_vendor_base(lock, matrix)

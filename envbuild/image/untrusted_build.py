@@ -31,6 +31,7 @@ from envbuild.image.build_image import (
 )
 from envbuild.image.build_log import BuildLog
 from envbuild.image.context_folder import collect_installer_packages, write_scratch_context
+from envbuild.image.debian_packages import collect_debian_files
 from envbuild.image.disk_space import estimate_build_space, require_engine_space
 from envbuild.image.inventory import IMAGE_REPOSITORY, STAGE_REPOSITORY, record_image
 from envbuild.image.labels import labels_match_lock
@@ -62,7 +63,9 @@ def build_untrusted(
     """
     check_lock_variables(lock, matrix)
     trusted, sealed = render_untrusted(lock, matrix)
-    bases = ensure_base_images(sealed, engine, sources, progress)
+    # The base image runs the steps that have the secrets, so it is not made of the lock's packages.
+    without_debian = replace(sealed, lock=structs.replace(lock, apt=()))
+    bases = ensure_base_images(without_debian, engine, sources, progress)
     prefix = f"{IMAGE_REPOSITORY}:sealed-{sealed.name}"
     ref = _name_with_long_hash(prefix, trusted.digest, sealed.digest, bases.system.id)
     with exclusive_build(engine, ref, progress):
@@ -150,6 +153,8 @@ def _build_trusted_stages(
             if engine.image(ref):
                 continue
             files = collect_installer_packages(context, sources)
+            if target is None:
+                files |= collect_debian_files(context.lock, engine, bases.debian, sources, progress)
             with _scratch_context(context, files, "context") as folder:
                 spec = make_build_spec(
                     context, folder, ref, engine, bases.debian.ref, sources, folder.parent

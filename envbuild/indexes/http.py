@@ -91,10 +91,10 @@ class HttpClient:
         """Make all current and future transfers of this client fail, in every thread."""
         self._cancelled.set()
 
-    def read_body(self, response: requests.Response) -> bytes:
-        """Read and return the body of a response from :meth:`get`."""
+    def read_body(self, response: requests.Response, limit: float = math.inf) -> bytes:
+        """Read and return the body of a response from :meth:`get`, of at most ``limit`` bytes."""
         buffer = io.BytesIO()
-        self._copy_body(response, buffer)
+        self._copy_body(response, buffer, limit)
         return buffer.getvalue()
 
     def fetch_size(self, url: str) -> int | None:

@@ -3,6 +3,7 @@
 import re
 
 from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.resources import data_path
 
 IMAGE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._:/@-]{0,400}\Z"
 
@@ -10,6 +11,12 @@ _REGISTRY = r"[A-Za-z0-9.-]+(?::[0-9]+)?"
 _PATH_COMPONENT = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _TAG = rf"(?:{_REGISTRY}/)?{_PATH_COMPONENT}(?:/{_PATH_COMPONENT})*(?::\w[\w.-]{{0,127}})?"
 _MAX_TAG_LENGTH = 255
+
+
+def default_base_image() -> str:
+    """Return the Debian image that ``Dockerfile.base`` pins."""
+    text = data_path("Dockerfile.base").read_text("utf-8")
+    return str(re.findall(r"^ARG BASE=(\S+)", text, re.MULTILINE)[0])
 
 
 def check_image_name(name: str) -> str:

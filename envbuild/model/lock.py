@@ -207,6 +207,11 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         return any(part.build.image == self.base for part in find_stack_parts(self.stack, matrix))
 
     @property
+    def debian_files(self) -> tuple[DebianFile, ...]:
+        """The pinned Debian packages that a build installs. None of them fit a custom base."""
+        return () if self.base else self.apt
+
+    @property
     def distributions(self) -> tuple[LockedFile, ...]:
         """The wheels and the source packages that are installed in the image."""
         return self.wheels + self.sdists

@@ -57,7 +57,11 @@ def create_sbom_document(
         conda_packages += lock.compiler
     packages = [_describe_python_package(wheel) for wheel in lock.distributions]
     packages += [_describe_conda_package(package) for package in conda_packages]
-    packages += [_describe_debian_package(package, os_name, distro) for package in debian_packages]
+    locked_hashes = {(each.name, each.version): each.sha256 for each in lock.debian_files}
+    for package in debian_packages:
+        # A derived image may have another version, whose hash is not known.
+        sha256 = locked_hashes.get((package.name, package.version))
+        packages.append(_describe_debian_package(package, sha256, os_name, distro))
     # A conda package can be in two of the lock's lists, and each bom-ref must be unique.
     components = list({package["bom-ref"]: package for package in packages}.values())
     if os_version:
@@ -106,18 +110,20 @@ def _describe_python_package(wheel: LockedFile) -> Component:
 def _describe_conda_package(package: CondaPackage) -> Component:
     archive_type = "conda" if package.file.endswith(".conda") else "tar.bz2"
     qualifiers = {
-        "build": package.file.removesuffix(f".{archive_type}").rpartition("-")[2],
-        "channel": "conda-forge",
+        "build": package.build,
+        "channel": package.channel,
         "subdir": package.subdir,
         "type": archive_type,
     }
     return _describe_library("conda", package.name, package.version, package.sha256, qualifiers)
 
 
-def _describe_debian_package(package: DebianPackage, os_name: str, distro: str) -> Component:
+def _describe_debian_package(
+    package: DebianPackage, sha256: str | None, os_name: str, distro: str
+) -> Component:
     purl_type = f"deb/{_quote_for_purl(os_name)}"
     qualifiers = {"arch": package.architecture, "distro": distro}
-    return _describe_library(purl_type, package.name, package.version, None, qualifiers)
+    return _describe_library(purl_type, package.name, package.version, sha256, qualifiers)
 
 
 def _describe_library(

@@ -2,7 +2,7 @@
 # Usage: apt.sh PACKAGE...
 # Installs Debian packages, from the user's mirror if there is one, and leaves no lists or logs.
 # With DOWNLOAD_TO=FOLDER it only downloads them, with their dependencies, into that folder.
-# `apt.sh --downloaded` then installs those files, and contacts no mirror.
+# `apt.sh --downloaded` installs the files of a download stage, and contacts no mirror.
 . "$(dirname "$0")/sources.sh"
 
 if ! command -v apt-get >/dev/null; then
@@ -12,6 +12,8 @@ fi
 
 . /etc/os-release
 export APT_CONFIG="$scratch/apt.conf" DEBIAN_FRONTEND=noninteractive
+# debconf is written in Perl, which otherwise orders a hash's keys at random.
+export PERL_HASH_SEED=0
 mkdir -p "$scratch/lists/partial" "$scratch/cache/archives/partial" "$scratch/log"
 cat >"$APT_CONFIG" <<EOF
 Dir::State::Lists "$scratch/lists";
@@ -26,6 +28,7 @@ APT::Update::Error-Mode "any";
 Dpkg::Options:: "--log=/dev/null";
 // An interrupted step is thrown away, so syncing each file to disk protects nothing.
 Dpkg::Options:: "--force-unsafe-io";
+Dpkg::Options:: "--force-confold";
 Dpkg::Use-Pty "false";
 EOF
 if [ -n "${SSL_CERT_FILE:-}" ]; then
@@ -47,7 +50,7 @@ fi
 if [ "$1" = --downloaded ]; then
     # The folder is empty if the base image already has every package.
     set -- "$downloads"/*.deb
-    if [ -f "$1" ]; then apt-get install -q -y -- "$@"; fi
+    if [ -f "$1" ]; then apt-get install -q -y --allow-downgrades -- "$@"; fi
 elif [ -n "${DOWNLOAD_TO:-}" ]; then
     apt-get update -q
     apt-get install -q -y --download-only -- "$@"

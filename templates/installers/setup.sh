@@ -1,8 +1,8 @@
 #!/bin/sh
 # Turns this folder into a set of installers that runs on any glibc system: uv, py-rattler,
-# Debian's requests and a Python of their own. Debian's Python and pip only download them.
+# requests and a Python of their own. Debian's Python and pip only download them.
 here=$(dirname "$0")
-sh "$here/apt.sh" ca-certificates python3 python3-pip-whl python3-requests || exit
+sh "$here/apt.sh" ca-certificates python3 python3-pip-whl || exit
 . "$here/sources.sh"
 
 # pip runs from its wheel, since the package python3-pip would also install and compile setuptools.
@@ -12,9 +12,6 @@ python3 "$1/pip" install --quiet --no-deps --require-hashes --only-binary :all: 
     --find-links "$here/local" --target "$here/packages" -r "$here/requirements.txt"
 PYTHONPATH="$here/packages" python3 "$here/conda.py" "$here/conda.txt" "$here/python"
 rm -rf "$here/local"
-for name in certifi charset_normalizer idna requests six.py urllib3; do
-    tar -C /usr/lib/python3/dist-packages --exclude=__pycache__ -ch "$name" | tar -C "$here/packages" -x
-done
 
 # Remove what is not needed, since Podman reads all these files in each build, even if it is cached.
 cd "$here/python"

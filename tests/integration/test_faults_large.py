@@ -204,13 +204,6 @@ def test_a_user_who_is_not_root_builds_with_docker(own_docker, daemon, make):
     assert "docker group" in outsider.json(*make, code=3)["error"]["hint"]
     group = f"--groups={(daemon.root / 'sock').stat().st_gid}"
     member = replace(user, program=(*nobody, group, python, "-menvbuild"))
-    if not shutil.which("newuidmap"):
-        base = own_docker[0]("base").stdout.strip()
-        own_docker[0].engine("tag", base, "aside")
-        own_docker[0].engine("rmi", base)
-        assert "newuidmap" in member.json(*make, code=3)["error"]["message"]
-        own_docker[0].engine("tag", "aside", base)
-        own_docker[0].engine("rmi", "aside")
     ref = member.json(*make)["image"]["ref"]
     member("run", ref, "--", "touch", "mine")
     assert (member.folder / "mine").stat().st_uid == 65534

@@ -1,6 +1,7 @@
-"""envbuild, for engines that share one bootstrap: ``python bootstrapped.py ARCHIVE ARGUMENT...``
+"""envbuild, for engines that share a bootstrap: ``python bootstrapped.py ARCHIVE ARGUMENT...``
 
-The first to need the base bootstraps it and keeps it as ARCHIVE. Each imports it as usual.
+The first to need the base unpacks Debian's packages, and keeps the result as ARCHIVE. Each engine
+imports it and installs the packages as usual.
 """
 
 import shutil
@@ -10,19 +11,19 @@ from pathlib import Path
 from filelock import FileLock
 
 from envbuild.cli.app import main
-from envbuild.image import base_image, bootstrap
+from envbuild.image import bootstrap
+from envbuild.image.bootstrap import write_unpacked_system
 
 
-def once(folder, sources):
+def once(packages, script, destination):
     with FileLock(archive.with_suffix(".lock")):
         if not archive.exists():
-            created = bootstrap.bootstrap_debian(folder, sources)
-            moved = shutil.move(created, archive.with_suffix(".part"))
-            Path(moved).rename(archive)
-    return archive
+            write_unpacked_system(packages, script, archive.with_suffix(".part"))
+            archive.with_suffix(".part").rename(archive)
+    shutil.copy2(archive, destination)
 
 
 if __name__ == "__main__":
     archive = Path(sys.argv.pop(1))
-    base_image.bootstrap_debian = once
+    bootstrap.write_unpacked_system = once
     main()

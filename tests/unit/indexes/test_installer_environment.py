@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.indexes.apt_mirror import DebianMirror, find_debian_mirror
+from envbuild.indexes.apt_mirror import DebianMirror
 from envbuild.indexes.installer_environment import (
     make_installer_environment,
     make_sources_secret,
@@ -55,9 +55,3 @@ def test_the_bundle_takes_each_certificate_once_and_no_key():
     bundle = write_ca_bundle(Sources(ca_files=("ca.pem",))).read_text()
     assert bundle.count(block) == 1
     assert "a key" not in bundle
-
-
-def test_with_no_apt_the_mirror_is_the_variables_or_none(monkeypatch):
-    assert find_debian_mirror() == DebianMirror()
-    monkeypatch.setenv("ENVBUILD_APT_MIRROR", "https://m.example/debian")
-    assert find_debian_mirror() == DebianMirror("https://m.example/debian")

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from envbuild.engines.images import Image
 from envbuild.image.debian_packages import DebianPackage
+from envbuild.model.debian_file import DebianFile
 from envbuild.publishing.sbom import create_sbom_document
 from tests.support.sbom import packages_in
 
@@ -32,3 +33,17 @@ def test_the_sbom_is_valid_and_has_every_locked_file(sample_lock, release):
     assert hashes == [file.sha256 for file in (*lock.distributions, *lock.conda)]
     with pytest.raises(AssertionError):
         packages_in(text.replace("SHA-256", "sha256"))
+
+
+def test_the_sbom_has_each_channel_and_the_hashes_of_unchanged_debian_packages(sample_lock):
+    theirs = structs.replace(sample_lock.conda[0], channel="bioconda", layer="packages")
+    git = DebianFile("git", "1", "g.deb", "a" * 64, 1, "requested", "pool/g", "20260101T000000Z")
+    lock = structs.replace(
+        sample_lock, conda=(theirs,), apt=(git, structs.replace(git, name="vim"))
+    )
+    system = [DebianPackage("git", "1", "amd64"), DebianPackage("vim", "2", "amd64")]
+    document = create_sbom_document(Image("app:1", "sha256:00"), lock, system, "")
+    conda, unchanged, upgraded = document["components"][-3:]
+    assert "channel=bioconda" in conda["purl"]
+    assert unchanged["hashes"] == [{"alg": "SHA-256", "content": "a" * 64}]
+    assert "hashes" not in upgraded

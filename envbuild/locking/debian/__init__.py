@@ -1,0 +1,1 @@
+"""Choose and pin the Debian packages of an image."""

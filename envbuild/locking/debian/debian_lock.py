@@ -1,0 +1,141 @@
+"""Pin every Debian package of an image: the base system, g++ and those of ``--apt``."""
+
+import difflib
+import hashlib
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+import msgspec
+from msgspec import structs
+
+from envbuild.indexes.apt_mirror import DebianMirror
+from envbuild.indexes.debian.mirrors import NoMirrorError, find_debian_mirror, make_mirror_client
+from envbuild.indexes.debian.package_lists import find_package_lists
+from envbuild.indexes.settings import Sources
+from envbuild.locking.debian.available import AvailablePackages
+from envbuild.locking.debian.relations import Relation
+from envbuild.locking.debian.solver import solve_debian_packages
+from envbuild.model.debian_file import DebianFile, DebianLayer
+from envbuild.model.lock import LOCK_SCHEMA, Lock
+from envbuild.model.platform import Platform
+from envbuild.util.errors import BadInputError
+from envbuild.util.file_writing import write_atomic
+from envbuild.util.paths import cache_dir
+from envbuild.util.progress import SILENT, Progress
+
+# With Debian's required packages, these make up debian:bookworm-slim, plus the CA certificates.
+_BASE_PACKAGES = ("usr-is-merged", "apt", "ca-certificates")
+_COMPILER_PACKAGES = ("g++",)
+# Increase this after a change to the solver, so that its cached results are not used.
+_SOLVER_REVISION = 1
+_NO_MIRROR_NOTE = (
+    "The Debian packages are not locked, because this machine knows no Debian mirror. "
+    "Name one in ENVBUILD_APT_MIRROR."
+)
+_NO_SECURITY_NOTE = (
+    "The Debian packages lack security updates, because no mirror of them answered. "
+    "Name one in ENVBUILD_APT_SECURITY_MIRROR."
+)
+_CUSTOM_BASE_NOTE = (
+    "The --apt packages are not locked: they come from the base image's own apt sources."
+)
+
+
+def add_debian_packages(
+    lock: Lock,
+    sources: Sources,
+    previous: Lock | None = None,
+    *,
+    upgrade: Collection[str] = (),
+    progress: Progress = SILENT,
+) -> Lock:
+    """Return the lock with its Debian packages pinned. No container engine is needed.
+
+    If ``previous`` asked for the same packages, its pins are taken without contacting the mirror.
+    Otherwise each is kept if it still fits and the mirror still lists it. The packages named in
+    ``upgrade`` move to their newest version.
+    """
+    own_notes = (_NO_SECURITY_NOTE, _CUSTOM_BASE_NOTE)
+    notes = [note for note in lock.notes if note not in own_notes]
+    earlier = previous.debian_files if previous else ()
+    kept = tuple(package for package in earlier if package.name not in upgrade)
+    packages: tuple[DebianFile, ...] = ()
+    if lock.base:
+        # Only the base image knows which distribution it is, and what it has installed.
+        notes += [_CUSTOM_BASE_NOTE] if lock.apt_requested else []
+    elif previous and kept and kept == earlier and lock.apt_requested == previous.apt_requested:
+        packages = earlier
+        notes += [_NO_SECURITY_NOTE] if _NO_SECURITY_NOTE in previous.notes else []
+    else:
+        mirror = find_debian_mirror(sources)
+        if mirror.main:
+            platform = lock.image_platform
+            packages = pin_debian_packages(lock.apt_requested, platform, mirror, sources, kept)
+            notes += [] if mirror.security else [_NO_SECURITY_NOTE]
+        elif earlier:
+            raise NoMirrorError
+        else:
+            progress.note(_NO_MIRROR_NOTE)
+    return structs.replace(lock, schema=LOCK_SCHEMA, apt=packages, notes=tuple(notes))
+
+
+def pin_debian_packages(
+    requested: Sequence[str],
+    platform: Platform,
+    mirror: DebianMirror,
+    sources: Sources,
+    kept: Sequence[DebianFile] = (),
+) -> tuple[DebianFile, ...]:
+    """Return the base system, g++ and the requested packages on a mirror, sorted by name."""
+    http = make_mirror_client(mirror, sources)
+    lists = find_package_lists(mirror, platform.architecture, http)
+    # Reading the lists takes a second or two, so the result is cached.
+    inputs = (_SOLVER_REVISION, [(each.sha256, each.snapshot) for each in lists], requested, kept)
+    key = hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:16]
+    path = cache_dir("apt") / f"solution-{key}.json"
+    with suppress(OSError, msgspec.MsgspecError):
+        return msgspec.json.decode(path.read_bytes(), type=tuple[DebianFile, ...])
+
+    texts = [(each.read(http), each.snapshot) for each in lists]
+    available = AvailablePackages(texts, platform.architecture)
+    wanted: dict[DebianLayer, list[Relation]] = {
+        "base": [Relation(name) for name in (*_BASE_PACKAGES, *available.list_required())],
+        "compiler": [Relation(name) for name in _COMPILER_PACKAGES],
+        "requested": [_parse_request(text, available) for text in requested],
+    }
+    solution = solve_debian_packages(wanted, available, {each.name: each.version for each in kept})
+    kept_by_hash = {each.sha256: each for each in kept}
+    entries = []
+    for package in sorted(solution, key=lambda package: package.name):
+        entry = package.to_lock_entry(solution[package])
+        # An unchanged file keeps its date, so that the lock's diff shows only real changes.
+        snapshot = kept_by_hash.get(entry.sha256, entry).snapshot
+        entries.append(structs.replace(entry, snapshot=snapshot))
+    write_atomic(path, msgspec.json.encode(entries))
+    return tuple(entries)
+
+
+def _parse_request(text: str, available: AvailablePackages) -> Relation:
+    """Return the relation for ``NAME`` or ``NAME=VERSION``, or say why Debian has no such thing."""
+    name, _, version = text.partition("=")
+    versions = [package.version for package in available.list_versions(name)]
+    if not versions:
+        providers = available.list_providers(name)
+        if len(providers) > 1:
+            raise BadInputError(
+                f"{name} is a virtual package in Debian 12.",
+                f"Give --apt one of the packages that provide it: {', '.join(providers[:8])}.",
+            )
+        if not providers:
+            similar = difflib.get_close_matches(name, available.names, cutoff=0.8)
+            hint = f"Did you mean {' or '.join(similar)}? " if similar else ""
+            raise BadInputError(
+                f"Debian 12 has no package {name} in its main component.",
+                f"{hint}Check the names given to --apt.",
+            )
+    elif version and version not in versions:
+        raise BadInputError(
+            f"The Debian mirror has no version {version} of {name}.",
+            f"It has {' and '.join(versions)}. Check the versions given to --apt.",
+        )
+    return Relation(name, "=", version) if version else Relation(name)
