@@ -140,7 +140,9 @@ def _platforms(subdir: str) -> list[rattler.Subdir]:
 
 
 def _make_stand_in(name: str, version: str) -> rattler.RepoDataRecord:
-    package = rattler.PackageRecord(name, version, rattler.BuildString(_STAND_IN_BUILD), 0, "noarch")
+    package = rattler.PackageRecord(
+        name, version, rattler.BuildString(_STAND_IN_BUILD), 0, "noarch"
+    )
     file = f"{name}-{version}-{_STAND_IN_BUILD}.conda"
     return rattler.RepoDataRecord(package, file, f"{_STAND_IN_CHANNEL}{file}", _STAND_IN_CHANNEL)
 
