@@ -162,9 +162,11 @@ def _to_requirement(name: str, entry: PipfileEntry, file_path: Path) -> Requirem
     specifier = "" if url or entry.version.strip() == "*" else entry.version.strip()
     if specifier[:1].isdecimal():
         specifier = f"=={specifier}"
-    requirement = try_parse_requirement(f"{name}{specifier}")
+    requirement = try_parse_requirement(f"{name} {specifier}")
     if requirement is None:
-        raise BadInputError(f"{quoted(name + specifier)} is not a requirement.")
+        raise BadInputError(
+            f"The name {quoted(name)} or its version, {quoted(specifier)}, is invalid."
+        )
     requirement.extras |= set(entry.extras)
     requirement.url = url
     try:

@@ -1,5 +1,6 @@
 """Small source packages: as folders, archives and git repositories."""
 
+import hashlib
 import io
 import os
 import shutil
@@ -61,3 +62,7 @@ def commit(folder, files, tag=None):
         run("tag", tag)
     run("update-server-info")
     return run("rev-parse", "HEAD")
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
