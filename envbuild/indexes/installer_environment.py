@@ -106,6 +106,7 @@ def make_sources_secret(sources: Sources, mirror: DebianMirror) -> bytes:
         "CONDA_CHANNEL_ALIAS": "" if urls.local_path(alias) else alias,
         "APT_MIRROR": mirror.main or "",
         "APT_SECURITY_MIRROR": mirror.security or "",
+        "APT_SNAPSHOT": mirror.snapshot or "",
         "APT_PROXY": mirror.proxy or "",
         "LOGINS": _format_netrc(sources.wheel_urls),
     }

@@ -18,6 +18,7 @@ from envbuild.locking.conda_packages import (
     solve_python_packages,
     solve_toolkit_packages,
 )
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.dependency_overrides import describe_unused_overrides, try_fewest_overrides
 from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
 from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
@@ -141,6 +142,7 @@ def lock(
         devel=request.devel,
         compiler=previous.compiler if previous else (),
     )
+    result = add_debian_packages(result, sources, previous, progress=progress)
     # A source package is compiled against conda's own framework and NumPy.
     compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}
     with resolver.holding(compiled_against, check=False):

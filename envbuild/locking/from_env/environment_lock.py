@@ -11,6 +11,7 @@ from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import solve_python_packages
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.download_locations import with_request_locations
 from envbuild.locking.from_env.installed_conda import TOOLKIT_PACKAGES
 from envbuild.locking.from_env.installed_frameworks import (
@@ -91,6 +92,7 @@ def lock_environment(
         unchanged_lock, changes, Target(), sources, progress, include=request.include, matrix=matrix
     )
     check_hashes(lock.distributions, request)
+    lock = add_debian_packages(lock, sources, progress=progress)
 
     notes = [
         *_describe_packages(survey, request, lock),

@@ -51,17 +51,17 @@ def is_on_both_ecosystems(index_name: str, matrix: Matrix) -> bool:
 
 
 def unmapped_packages_error(names: Sequence[str], how_to_keep: str) -> BadInputError:
-    """Return the error for conda packages whose names on the Python index are unknown.
+    """Return the error for packages in ``pip freeze`` output that only conda is known to have.
 
-    ``how_to_keep`` is a phrase for the hint, such as "move it under `- pip:`". It says how to edit
+    ``how_to_keep`` is a phrase for the hint, such as "write only its name". It says how to edit
     the file so that the package is taken from the Python index.
     """
     return BadInputError(
-        "envbuild installs conda packages from the Python index, and cannot tell that these are "
-        f"the same projects there: {', '.join(names)}.",
+        "conda built these packages, and envbuild cannot tell that they are the same projects on "
+        f"the Python index: {', '.join(names)}.",
         f"If the index has the same project, {how_to_keep}, or add --override {names[0]}\n"
         f"To leave one out, add --override '{names[0]}; {NEVER_MARKER}'\n"
-        "A program or C library can then come from Debian, with --apt.",
+        "It can then come from conda, with --conda.",
     )
 
 
