@@ -9,6 +9,7 @@ import jinja2
 
 from envbuild.image.activation import format_env_assignments
 from envbuild.image.context_files import builder_files, format_recipe_file, hash_files
+from envbuild.image.debian_stages import render_apt_downloads, render_base_stages
 from envbuild.image.labels import make_labels
 from envbuild.image.layers import (
     ACTIVATION,
@@ -24,10 +25,6 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.util.resources import data_path
-
-_SOURCES_SECRET = "--mount=type=secret,id=sources"
-# A base image that the lock names gets this secret instead, which has no login for an index.
-_APT_SECRET = "--mount=type=secret,id=apt,target=/run/secrets/sources"
 
 
 class BuildPart(StrEnum):
@@ -82,7 +79,7 @@ def render_dockerfile(
         Installer=Installer,
         part=part,
         lock=lock,
-        base_stages=_render_base_stages(lock),
+        base_stages=render_base_stages(lock),
         stack_layers=by_stage[Stage.STACK],
         nvcc_layers=by_stage[Stage.NVCC],
         tools_layers=by_stage[Stage.SOURCE_BUILD],
@@ -92,17 +89,11 @@ def render_dockerfile(
         is_activated=any(layer.type is ACTIVATION for layer in layers),
         project_variables=format_env_assignments(project_variables),
         builders_hash=hash_files(builder_files())[:12],
-        apt_secret=_APT_SECRET if lock.base else _SOURCES_SECRET,
+        render_apt_downloads=render_apt_downloads,
         labels=make_labels(lock, layers),
         required_cuda=_nvidia_require_cuda(lock, matrix),
     )
     return text.encode()
-
-
-def default_base_image() -> str:
-    """Return the Debian image that ``Dockerfile.base`` pins."""
-    text = data_path("Dockerfile.base").read_text("utf-8")
-    return str(re.findall(r"^ARG BASE=(\S+)", text, re.MULTILINE)[0])
 
 
 def _load_template() -> jinja2.Template:
@@ -115,19 +106,6 @@ def _load_template() -> jinja2.Template:
     )
     environment.filters.update(word=_check_word, string=_quote_string)
     return environment.get_template("Dockerfile.j2")
-
-
-def _render_base_stages(lock: Lock) -> str:
-    """Return the stages in ``Dockerfile.base``, using the lock's base image if it has one."""
-    text = data_path("Dockerfile.base").read_text("utf-8")
-    # The first two lines only explain how to build that file on its own.
-    stages = text.split("\n", 2)[2].strip()
-    if not lock.base:
-        return stages
-    stages = stages.replace("ARG IMAGE_BASE=${BASE}", f"ARG IMAGE_BASE={_check_word(lock.base)}")
-    # Only the last stage runs programs from that base image.
-    before, _, after = stages.rpartition(_SOURCES_SECRET)
-    return before + _APT_SECRET + after
 
 
 def _plan_source_builds(lock: Lock, tools_layers: Sequence[ImageLayer]) -> list[_SourceBuild]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import msgspec
 
 from envbuild.image.activation import format_variables_script
+from envbuild.image.debian_stages import describe_apt_layer
 from envbuild.indexes.conda_forge import format_package_list
 from envbuild.model.conda_package import CondaPackage
 from envbuild.model.lock import BuildRecipe, Layer, Lock, LockedFile
@@ -136,7 +137,7 @@ class ImageLayer:
 
         None if the files are in the build context already, so the build downloads nothing.
         """
-        # The files of an untrusted lock are fetched beforehand. Debian packages are not locked.
+        # The files of an untrusted lock are fetched beforehand, apart from Debian's packages.
         is_prefetched = self.sealed and self.type is not DEBIAN_PACKAGES
         if is_prefetched or not self.type.has_download_stage:
             return None
@@ -301,10 +302,10 @@ SHARED_DEPENDENCIES = LayerType(
 DEBIAN_PACKAGES = LayerType(
     name="apt",
     title="Debian packages",
-    comment="in the versions that the mirror has, since these are not locked",
+    comment="which --apt asks for, with their dependencies",
     installer=Installer.APT,
     stage=Stage.STACK,
-    select=lambda lock: LayerContents(" ".join(lock.apt_requested), {}),
+    select=lambda lock: LayerContents(describe_apt_layer(lock), {}),
 )
 NVCC = LayerType(
     name="compiler",

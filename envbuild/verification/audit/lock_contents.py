@@ -47,6 +47,7 @@ class _ImageContents(Struct):
     """Each wheel that has replaced files of a conda package, that package, and one such path."""
     post_link_failed: tuple[str, ...] = ()
     """The conda packages whose post-link script failed in the build."""
+    debian_versions: dict[str, str] = {}
 
 
 def check_lock_contents(lock: Lock, result: JobResult, matrix: Matrix) -> Check:
@@ -152,6 +153,11 @@ def _compare_system_packages(lock: Lock, contents: _ImageContents) -> Iterator[P
         yield Problem(cause, "the CUDA toolkit's packages are not the locked ones")
     if contents.python != lock.stack.python:
         yield Problem(Cause.UNKNOWN, f"Python is {contents.python}, not {lock.stack.python}")
+    for package in lock.debian_files:
+        installed = contents.debian_versions.get(package.name)
+        if installed != package.version:
+            state = f"{installed}, not {package.version}" if installed else "absent"
+            yield Problem(Cause.UNKNOWN, f"Debian's {package.name} is {state}")
     for apt_spec in lock.apt_requested:
         # apt accepts name:architecture, name=version and name/suite.
         name = re.split("[:=/]", apt_spec)[0]

@@ -79,6 +79,7 @@ def check_installed_packages(toolkit=None):
             record["name"] for record in conda_records if record.get("post_link_status")
         ],
         "debian": list_debian_packages(_DPKG_STATUS),
+        "debian_versions": read_debian_versions(_DPKG_STATUS),
     }  # type: Dict[str, Any]
     facts.update(_find_bad_files(owners))
     return facts
@@ -128,15 +129,28 @@ def list_debian_packages(status_path):
 
     The virtual packages in their ``Provides`` fields, such as ``awk``, are included.
     """
-    if not os.path.exists(status_path):
-        return []
-    with open(status_path, "rb") as file:
-        entries = file.read().decode("utf-8", "replace").split("\n\n")
     names = []  # type: List[str]
-    for entry in entries:
-        if not re.search(r"(?m)^Status: .* installed$", entry):
-            continue
+    for entry in _read_installed_entries(status_path):
         for field in re.findall(r"(?m)^(?:Package|Provides): (.+)", entry):
             # A name may be followed by a version, as in "nawk (= 1)".
             names.extend(item.split()[0] for item in field.split(","))
     return sorted(names)
+
+
+def read_debian_versions(status_path):
+    # type: (str) -> Dict[str, str]
+    """Return the version of each installed Debian package, by name."""
+    versions = {}
+    for entry in _read_installed_entries(status_path):
+        fields = dict(re.findall(r"(?m)^(Package|Version): (.+)", entry))
+        versions[fields.get("Package", "")] = fields.get("Version", "")
+    return versions
+
+
+def _read_installed_entries(status_path):
+    # type: (str) -> List[str]
+    if not os.path.exists(status_path):
+        return []
+    with open(status_path, "rb") as file:
+        entries = file.read().decode("utf-8", "replace").split("\n\n")
+    return [entry for entry in entries if re.search(r"(?m)^Status: .* installed$", entry)]

@@ -1,6 +1,7 @@
 import pytest
 from msgspec import structs
 
+from envbuild.model.debian_file import DebianFile
 from tests.unit.verification.observed import TORCH, Seen
 
 
@@ -45,6 +46,17 @@ def test_a_wrong_size_elsewhere_is_a_warning():
     check = Seen().set("packages", changed=changed).check("lock")
     assert check.status == "warning"
     assert check.detail == "/METADATA is not the size that torch records, nor are 1 more"
+
+
+def test_locked_debian_packages_must_have_their_versions():
+    git = DebianFile(
+        "git", "1:2.39", "git.deb", "a" * 64, 1, "requested", "pool/g", "20260101T000000Z"
+    )
+    seen = Seen(structs.replace(TORCH, apt=(git,)))
+    assert seen.check("lock").detail == "Debian's git is absent"
+    seen.set("packages", debian_versions={"git": "1:2.40"})
+    assert seen.check("lock").detail == "Debian's git is 1:2.40, not 1:2.39"
+    assert seen.set("packages", debian_versions={"git": "1:2.39"}).check("lock").status == "passed"
 
 
 def test_debian_packages_are_checked():
