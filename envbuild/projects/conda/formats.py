@@ -19,7 +19,7 @@ CONDA_FORMATS = (
     FileFormat(_OTHER_CONDA_LOCK_NAMES, read_conda_lock, "lock", None, MAX_LOCK_BYTES),
     FileFormat(
         ("*.yml", "*.yaml"),
-        lambda file: read_environment_yml(file.text, file.matrix),
+        lambda file: read_environment_yml(file.text),
         max_bytes=MAX_YAML_BYTES,
     ),
 )
