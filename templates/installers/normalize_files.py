@@ -39,14 +39,22 @@ def remove_origin_files(dist_info: str) -> None:
         os.unlink(f"{dist_info}/{name}")
 
 
+def normalize(root: str, since: int, mounts: set[str]) -> None:
+    """Normalise every path under ``root`` that changed at or after a time."""
+    paths = list(find_changed_paths(root, since, mounts))
+    # This rewrites RECORD files, so it must come before their times are set.
+    for path in paths:
+        if path.endswith(".dist-info"):
+            remove_origin_files(path)
+    for path in filter(os.path.lexists, paths):
+        os.utime(path, (EPOCH, EPOCH), follow_symlinks=False)
+
+
 def main() -> None:
     since = os.fstat(sys.stdin.fileno()).st_mtime_ns
     with open("/proc/self/mounts", errors="surrogateescape") as table:
         mounts = {line.split()[1] for line in table}
-    for path in find_changed_paths("/", since, mounts):
-        if path.endswith(".dist-info"):
-            remove_origin_files(path)
-        os.utime(path, (EPOCH, EPOCH), follow_symlinks=False)
+    normalize("/", since, mounts)
 
 
 if __name__ == "__main__":

@@ -83,9 +83,10 @@ def test_a_wheels_origin_leaves_its_folder_and_its_record(script, tmp_path):
     for name in names:
         (folder / name).touch()
     (folder / "RECORD").write_text("".join(f"a-1.dist-info/{name},,\n" for name in names))
-    script("normalize_files").remove_origin_files(str(folder))
+    script("normalize_files").normalize(str(tmp_path), 0, set())
     assert sorted(os.listdir(folder)) == ["METADATA", "RECORD"]
     assert (folder / "RECORD").read_text() == "a-1.dist-info/METADATA,,\n"
+    assert {path.stat().st_mtime for path in tmp_path.rglob("*")} == {BUILD_TIMESTAMP}
 
 
 def test_wheels_overlap_only_where_the_content_differs(script, tmp_path):
