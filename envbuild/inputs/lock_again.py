@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.repository.kept_sources import keep_build_recipes, pin_git_commits
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series
@@ -61,6 +62,9 @@ def lock_again(
     added = pinned.requirements[len(request.requirements) :]
     indirect = {Requirement(text).name for text in added} - set(previous.requested)
     lock = structs.replace(lock, requested=tuple(n for n in lock.requested if n not in indirect))
+    debian_names = [file.name for file in lock.apt if _identify(file.name, matrix) in upgraded]
+    if debian_names:
+        lock = add_debian_packages(lock, session.indexes, lock, upgrade=debian_names)
     return keep_build_recipes(lock, kept, upgraded, matrix)
 
 
@@ -83,9 +87,9 @@ def _identify(name: str, matrix: Matrix) -> str:
 
 
 def _without_packages(lock: Lock, names: Collection[str], matrix: Matrix) -> Lock:
-    """Return a lock without some packages, whether they come from an index, conda or Debian."""
+    """Return a lock without some packages, whether they come from an index or from conda."""
     changes: dict[str, object] = {}
-    for field in ("wheels", "sdists", "conda", "toolkit", "compiler", "apt"):
+    for field in ("wheels", "sdists", "conda", "toolkit", "compiler"):
         packages = getattr(lock, field)
         changes[field] = tuple(p for p in packages if _identify(p.name, matrix) not in names)
     frameworks = {name: v for name, v in lock.stack.frameworks.items() if name not in names}

@@ -14,6 +14,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient, find_cached_download
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.matrix_check import find_matrix_mismatches
 from envbuild.locking.sdists.direct_sources import LocalSource
 from envbuild.locking.sdists.fetch_source import fetch_source, update_source_notes
@@ -93,6 +94,9 @@ def load_cached_lock(
     lock = _update_local_copies(stored, local_sources)
     if _has_rebuilt_wheel(lock, path.stat().st_mtime_ns, sources) or _has_lost_source(lock):
         return None
+    if lock.schema == 1:
+        # That format did not pin Debian's packages. The other versions stay as they are.
+        lock = add_debian_packages(lock, sources, progress=progress)
     if lock != stored:
         write_atomic(path, lock.dumps())
     progress.note("Using this request's earlier lock; --upgrade makes a new one.")

@@ -168,7 +168,8 @@ class RequestOptions:
         Option(
             "--apt",
             metavar="PACKAGE",
-            help="Debian package to install with apt, like ffmpeg. Repeatable.",
+            help="Debian package to install with apt, like ffmpeg. It is locked by version and "
+            "hash, unless --base is given. Repeatable.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None

@@ -62,7 +62,7 @@ def _packages_by_name(
     named = {text.partition("=")[0] for text in lock.apt_requested}
     for file in lock.apt:
         if with_debian or file.name in named:
-            packages[f"{file.name} (Debian)"] = file
+            packages[f"{file.name} (apt)"] = file
     return packages
 
 

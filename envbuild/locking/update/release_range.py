@@ -10,6 +10,7 @@ from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking.glibc import glibc_for_lock
 from envbuild.locking.solvers.catalog import PackageCatalog, supports_python
+from envbuild.locking.update.conda_environment import find_conda_package, list_conda_releases
 from envbuild.locking.update.requested_changes import is_chosen_by_matrix
 from envbuild.matrix.schema import Build, Framework
 from envbuild.matrix.tables import Matrix
@@ -37,7 +38,18 @@ def releases_between(
     """
     name = parse_requirement(name).name
     framework = matrix.framework_named(name)
-    if framework and is_chosen_by_matrix(name, lock, matrix):
+    conda_package = None
+    if name != "python" and any(package.requested for package in lock.conda):
+        conda_package = find_conda_package(name, lock)
+    if conda_package:
+        obstacle = f"no build for Python {lock.stack.python}"
+        found = list_conda_releases(conda_package, lock, sources, matrix)
+        releases = [
+            PackageRelease(release, None if fits else obstacle)
+            for release, fits in found.items()
+            if not release.is_prerelease or release in (low, high)
+        ]
+    elif framework and is_chosen_by_matrix(name, lock, matrix):
         releases = _framework_releases(framework, name, lock.stack.python, sources)
     elif name == "python":
         releases = [PackageRelease(parse_version(python), None) for python in matrix.pythons]

@@ -47,6 +47,11 @@ def relock(
     """
     request = Request.parse(changes, include=include)
     all_sources = with_request_locations(sources, request, matrix)
+    if any(package.requested for package in lock.conda):
+        # Imported here, because it loads rattler.
+        from envbuild.locking.update.conda_environment import relock_conda_environment
+
+        return relock_conda_environment(lock, changes, target, all_sources, progress, matrix)
     resolver = DependencyResolver(all_sources, glibc_for_lock(lock, matrix), None, matrix)
     request, source_notes = replace_sources_with_stubs(request, resolver, progress)
     parsed_changes = parse_changes(request.requirements, lock, matrix)

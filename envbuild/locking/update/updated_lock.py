@@ -84,7 +84,9 @@ def build_updated_lock(
         notes=notes + new_notes,
         devel=old.devel,
         compiler=old.compiler,
+        environment=old.environment,
     )
+    lock = structs.replace(lock, apt=old.apt)
     return _update_build_tools(lock, old, target, update.resolver)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from envbuild.model.lock import read_lock
 from envbuild.model.target import Machine
+from tests.support.conda_archives import write_conda_module
 from tests.support.projects import GIT, commit, package, script, write_folder
 from tests.support.wheels import Index
 
@@ -279,3 +280,20 @@ def test_a_lock_from_the_last_release_is_used_and_never_lost(shelf, cli, make):
     assert LOCK.read_bytes() == saved
     assert changes(cli("lock", "--json")) == {"unwanted": None}
     assert Path("envbuild.lock.old").read_bytes() == saved
+
+
+def test_conda_packages_stay_until_they_are_upgraded(shelf, cli):
+    def publish(version):
+        for name in ("sim", "viewer", "extra"):
+            write_conda_module(shelf.channel, name, version)
+        shelf.add("tool", version)
+
+    publish("1.0")
+    environment = "variables: {A: b}\ndependencies: [python=3.12, sim, viewer, {pip: [tool]}%s]"
+    Path("environment.yml").write_text(environment % "")
+    assert changes(cli("lock", "--json"))["sim (conda)"] == "1.0"
+    assert cli("lock", "--check").code == 0
+    publish("2.0")
+    Path("environment.yml").write_text(environment % ", extra")
+    assert changes(cli("lock", "--json")) == {"extra (conda)": "2.0"}
+    assert changes(cli("lock", "--upgrade-package", "sim", "--json")) == {"sim (conda)": "2.0"}
