@@ -95,6 +95,7 @@ _LIBCUDA = """
 static int seen[CARDS], count;
 int cuInit(unsigned flags) {
     int there[CARDS], total = 0;
+    count = 0;
     char *visible = getenv("CUDA_VISIBLE_DEVICES");
     if (!opens("/dev/dxg") && !(opens("/dev/nvidiactl") && opens("/dev/nvidia-uvm"))) return 999;
     if (!dlopen("libnvidia-ptxjitcompiler.so.1", RTLD_NOW)) return 221;
