@@ -16,6 +16,8 @@ from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.discovery import find_existing_engine
 from envbuild.engines.docker_engine import DockerEngine
 from envbuild.engines.gpu.pass_through import blames_driver, find_pass_through
+from envbuild.image.base_image import ensure_base
+from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_matrix
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.gpu_selection import GpuSelection
@@ -146,24 +148,24 @@ def test_wsl_has_one_device_for_all_its_gpus(docker, connect, machine, tmp_path)
     (root / "dev").mkdir()
     (root / "dev/dxg").symlink_to(os.devnull)
     _, engine = connect(docker, root=root)
-    request = find_pass_through(
+    request, refusal = find_pass_through(
         engine, IMAGE, GpuSelection.parse("device=1"), matrix=load_matrix()
-    ).request
-    assert seen(engine, request) == names(L4)
+    )
+    assert seen(engine, request) == names(L4), refusal
     assert "/usr/lib/wsl/drivers" in request.files
 
 
 def test_an_images_newer_driver_is_used_on_a_data_centre_gpu(user, connect, bare, tmp_path):
     files = shutil.copytree(bare, tmp_path / "files")
     compat = files / "usr/local/cuda-13.0/compat"
-    link = gpu.compile_library(compat / "libcuda.so.1", "int cuInit(void) { return 580; }")
+    link = gpu.fake_driver(compat, [("seen by the image's driver", "7.5")]) / "libcuda.so.1"
     link.symlink_to(link.rename(compat / "libcuda.so.580.65.06").name)
     (files / "usr/local/cuda").symlink_to("cuda-13.0")
     _, engine = connect(user, files=files)
     request = find_pass_through(
         engine, IMAGE, GpuSelection.parse("1"), matrix=load_matrix()
     ).request
-    assert seen(engine, request) == ["error 580"]
+    assert seen(engine, request) == ["seen by the image's driver"]
 
 
 def test_podman_is_asked_through_cdi(with_spec, connect, machine):
@@ -190,6 +192,34 @@ def test_a_spec_that_brings_no_driver_is_passed_over(with_spec, connect, machine
     del spec["containerEdits"]["mounts"]
     _, engine = connect(with_spec(spec))
     assert find_pass_through(engine, IMAGE, matrix=load_matrix()).request.method == "direct"
+
+
+def test_a_way_on_which_cuda_does_not_start_is_passed_over(with_spec, connect, machine):
+    # A spec that was generated before /dev/nvidia-uvm existed still mounts libcuda.
+    spec = gpu.cdi_spec(machine)
+    del spec["containerEdits"]["deviceNodes"][1]
+    _, engine = connect(with_spec(spec))
+    request = find_pass_through(engine, IMAGE, matrix=load_matrix()).request
+    assert (request.method, seen(engine, request)) == ("direct", names(A100, L4, T4))
+    assert request.failed_attempts == [
+        "Method 'CDI': A container starts, but cuInit failed with CUDA error 999."
+    ]
+
+
+def test_the_driver_is_in_the_loaders_cache(user, connect):
+    user, engine = connect(user)
+    base = ensure_base(engine, Sources.discover()).id
+    # Triton 2.1 needs a libcuda.so beside a libcuda that `ldconfig -p` lists.
+    as_triton = "ls $(dirname $(ldconfig -p | awk '/libcuda.so.1/ {print $NF}'))/libcuda.so"
+    found = "/usr/local/nvidia/lib64/libcuda.so\n"
+    request = find_pass_through(engine, base, matrix=load_matrix()).request
+    job = ContainerJob(base, ["sh", "-c", as_triton], 60, "54321:54321", request)
+    assert engine.run(job).stdout == found
+    # As root, ldconfig can still replace the cache, and the driver stays in it.
+    job = ContainerJob(base, ["sh", "-c", f"ldconfig && {as_triton}"], 60, "0:0", request)
+    assert engine.run(job).stdout == found
+    assert user("run", base, "--", "sh", "-c", f"{as_triton}; exit 7", code=7).stdout == found
+    assert engine.run_cli("ps", "--all", "--quiet").strip() == ""
 
 
 def test_docker_is_asked_with_a_device_request(toolkit, connect):

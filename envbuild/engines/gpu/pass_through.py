@@ -8,8 +8,10 @@ from typing import NamedTuple
 from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
+from envbuild.engines.gpu.cuinit_program import OUTPUT_PATTERN, generate_cuinit_program
 from envbuild.engines.gpu.direct_mounts import make_direct_request
-from envbuild.engines.gpu.gpu_request import GpuRequest
+from envbuild.engines.gpu.gpu_request import GpuMethod, GpuRequest
+from envbuild.engines.gpu.loader_cache import add_loader_cache
 from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import smi_query
@@ -18,6 +20,7 @@ from envbuild.nvidia.host.gpu_selection import VISIBLE_DEVICES_VARIABLE, GpuSele
 from envbuild.nvidia.host.local_machine import local_gpus
 from envbuild.nvidia.host.visible_gpus import GpuDevice
 from envbuild.util.errors import UnavailableError
+from envbuild.util.process import last_line
 
 TOOLKIT_HINT = (
     "An engine on this machine needs only a working driver: see `envbuild doctor`. Where that is "
@@ -27,10 +30,19 @@ TOOLKIT_HINT = (
 DRIVER_HINT = "The fault is the driver's, not the engine's: `envbuild doctor` says what it can run."
 
 _ALL_GPUS = GpuSelection()
-_TIMEOUT_SECONDS = 60
+_CUINIT_PROGRAM = "/envbuild-cuinit"
+# Without persistence mode, the driver takes several seconds to start each GPU.
+_TIMEOUT_SECONDS = 120
+# CUDA's errors 802 to 804: no fabric manager, a driver in parts that do not match, and a
+# forward-compatibility driver on a GPU that does not support it. The unknown error 999 may be the
+# toolkit's fault, but not if it remains without the toolkit.
 _DRIVER_ERROR = re.compile(
-    r"unsatisfied condition|version mismatch|driver not loaded|insufficient driver", re.IGNORECASE
+    r"unsatisfied condition|version mismatch|driver not loaded|insufficient driver"
+    r"|CUDA error 80[234]\b|'direct': .*CUDA error 999",
+    re.IGNORECASE,
 )
+_UNMET_REQUIREMENT = "unsatisfied condition"
+_NOT_INSTALLED = re.compile(r"could not select device driver|unresolvable CDI|GPU vendor from CDI")
 
 
 class GpuPassThrough(NamedTuple):
@@ -49,8 +61,9 @@ def find_pass_through(
 ) -> GpuPassThrough:
     """Find a way to give a container of this image exactly the selected GPUs.
 
-    Try the NVIDIA Container Toolkit first, and then mounting the driver's files directly. Raise
-    ``BadInputError`` if ``--gpus`` names a GPU that the machine does not have.
+    Try the NVIDIA Container Toolkit first, and then mounting the driver's files directly. A method
+    works only if CUDA initialises in a container and counts a device. Raise ``BadInputError`` if
+    ``--gpus`` names a GPU that the machine does not have.
     """
     gpus = None
     if selection.devices and not engine.is_remote:
@@ -60,31 +73,26 @@ def find_pass_through(
     # In a rootless engine this machine's groups have other ids, or none.
     groups = () if engine.is_remote or engine.rootless else device_groups()
 
-    toolkit_errors = []
-    for method in engine.gpu_methods():
-        request = GpuRequest(method, groups=groups)
-        error = _try_request(engine, image_id, request)
-        if not error:
-            return _narrow_to_selection(engine, image_id, request, selection, gpus, matrix)
-        # Another method would only skip the toolkit's check, and fail later with a worse message.
-        if blames_driver(error):
+    failures: list[str] = []
+    methods: list[GpuMethod] = [*engine.gpu_methods(), "direct"]
+    for method in methods:
+        if method == "direct":
+            request, error = _try_direct(engine, image_id, groups, selection, gpus or (), matrix)
+        else:
+            all_gpus_request = GpuRequest(method, groups=groups)
+            request, error = _try_toolkit(
+                engine, image_id, all_gpus_request, selection, gpus, matrix
+            )
+        if request:
+            faults = [failure for failure in failures if not _NOT_INSTALLED.search(failure)]
+            return GpuPassThrough(replace(request, failed_attempts=faults))
+        if error == _nothing_selected(selection).refusal:
             return GpuPassThrough(None, error)
-        toolkit_errors.append(error)
-
-    try:
-        request = make_direct_request(engine, image_id, selection, gpus or (), matrix)
-    except UnavailableError as unavailable:
-        error = unavailable.message
-    else:
-        variables = _visibility_variables(selection, gpus or ())
-        request = replace(request, variables=variables, groups=groups)
-        error = _try_request(engine, image_id, request)
-        if not error:
-            return GpuPassThrough(request)
-    if blames_driver(error):
-        return GpuPassThrough(None, error)
-    reasons = [*toolkit_errors[:1], f"Passing the driver directly fails. {error}"]
-    return GpuPassThrough(None, " ".join(f"{reason.rstrip('.')}." for reason in reasons))
+        failures.append(f"Method '{method}': {error.rstrip('.')}.")
+        # The image itself asks for another driver, and no other method would check that.
+        if _UNMET_REQUIREMENT in error:
+            break
+    return GpuPassThrough(None, " ".join(failures))
 
 
 def blames_driver(error: str) -> bool:
@@ -105,7 +113,7 @@ def container_nvidia_smi(engine: Engine, image_id: str, request: GpuRequest) -> 
     return run_smi
 
 
-def _narrow_to_selection(
+def _try_toolkit(
     engine: Engine,
     image_id: str,
     all_gpus_request: GpuRequest,
@@ -113,20 +121,39 @@ def _narrow_to_selection(
     gpus: list[GpuDevice] | None,
     matrix: Matrix,
 ) -> GpuPassThrough:
-    """Turn a working request for all GPUs into one for the selected GPUs."""
+    """Try one of the NVIDIA Container Toolkit's methods, for the selected GPUs."""
     if selection.devices is None:
-        return GpuPassThrough(all_gpus_request)
+        return _try_requests(engine, image_id, [all_gpus_request])
     if gpus is None:
         run_smi = container_nvidia_smi(engine, image_id, all_gpus_request)
         gpus = smi_query.query_gpus(run_smi, selection, matrix=matrix)
     if gpus == []:
         return _nothing_selected(selection)
-    for request in _requests_by_name(all_gpus_request, selection, gpus or ()):
-        if not _try_request(engine, image_id, request):
-            return GpuPassThrough(request)
-    # The engine can only pass all GPUs, so hide the others from CUDA.
+    requests = list(_requests_by_name(all_gpus_request, selection, gpus or ()))
+    # If the engine can only pass all GPUs, hide the others from CUDA.
     variables = _visibility_variables(selection, gpus or ())
-    return GpuPassThrough(replace(all_gpus_request, variables=variables))
+    requests.append(replace(all_gpus_request, variables=variables))
+    return _try_requests(engine, image_id, requests)
+
+
+def _try_direct(
+    engine: Engine,
+    image_id: str,
+    groups: Sequence[int],
+    selection: GpuSelection,
+    gpus: Sequence[GpuDevice],
+    matrix: Matrix,
+) -> GpuPassThrough:
+    """Try mounting the driver's files and the selected GPUs' devices."""
+    try:
+        request = make_direct_request(engine, image_id, selection, gpus, matrix)
+    except UnavailableError as unavailable:
+        return GpuPassThrough(None, unavailable.message)
+    request = replace(request, variables=_visibility_variables(selection, gpus), groups=groups)
+    working, error = _try_requests(engine, image_id, [request])
+    if working is None:
+        return GpuPassThrough(None, error)
+    return GpuPassThrough(add_loader_cache(engine, image_id, working))
 
 
 def _nothing_selected(selection: GpuSelection) -> GpuPassThrough:
@@ -167,21 +194,39 @@ def _have_uuids(gpus: Sequence[GpuDevice]) -> bool:
     return bool(gpus) and all(gpu.uuid for gpu in gpus)
 
 
-def _try_request(engine: Engine, image_id: str, request: GpuRequest) -> str:
-    """Test a request in a container. Return ``""`` if libcuda is available, or else the error."""
-    # Every glibc image has the dynamic loader, even one with no shell. The loader says whether it
-    # finds libcuda, and runs none of the image's code.
+def _try_requests(engine: Engine, image_id: str, requests: Sequence[GpuRequest]) -> GpuPassThrough:
+    """Return the first request that gives a container a working GPU, or else the last error."""
+    error = ""
+    for request in requests:
+        error = _initialise_cuda(engine, image_id, request)
+        if not error:
+            return GpuPassThrough(request)
+    return GpuPassThrough(None, error)
+
+
+def _initialise_cuda(engine: Engine, image_id: str, request: GpuRequest) -> str:
+    """Call ``cuInit`` in a container. Return ``""`` if CUDA has a device, or else the error."""
+    # Every glibc image has the dynamic loader, even one with no shell.
     loader = DEFAULT_PLATFORM.dynamic_loader
-    job = _make_probe_job(image_id, [loader, "--list", "libc.so.6"], request)
+    job = _make_probe_job(image_id, [loader, _CUINIT_PROGRAM], request)
     try:
-        outcome = engine.run(replace(job, variables={"LD_PRELOAD": "libcuda.so.1"}))
+        outcome = engine.run(replace(job, files={_CUINIT_PROGRAM: generate_cuinit_program()}))
     except ContainerStartError as error:
-        # The engine looks for the program last, when the GPUs are already in place.
+        # The engine looks for the program last, when the GPUs are already in place. An image
+        # without glibc cannot be tested any further.
         if loader in error.message:
             return ""
         return " ".join(error.message.split())
-    if "cannot be preloaded" in outcome.stderr:
-        return f"A container starts ({request.method}), but gets no libcuda."
+    answer = OUTPUT_PATTERN.search(outcome.stdout)
+    if answer is None:
+        if "libcuda.so.1: cannot open" in outcome.stderr:
+            return "A container starts, but gets no libcuda."
+        reason = f"{last_line(outcome.stderr)} (exit code {outcome.exit_code})"
+        return f"A container starts, but cuInit gives no answer: {reason}."
+    if answer["status"] != "0":
+        return f"A container starts, but cuInit failed with CUDA error {answer['status']}."
+    if answer["count"] == "0":
+        return "A container starts, but the driver shows no GPU."
     return ""
 
 

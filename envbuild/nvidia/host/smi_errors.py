@@ -14,7 +14,8 @@ READ_KERNEL_LOG = "`sudo dmesg | grep -i nvrm` usually says why. Reboot, or rein
 # The patterns are matched against lower-case text with single spaces.
 _KNOWN_ERRORS = (
     (
-        r"driver/library version mismatch|nvrm: api mismatch|unsupported display driver / cuda",
+        r"driver/library version mismatch|nvrm: api mismatch|unsupported display driver / cuda"
+        r"|cuinit failed with cuda error 803",
         Cause.DRIVER_MISMATCH,
         "The driver's kernel module and its libraries are of different versions.",
         "Reboot: the driver was updated while the old module was loaded. If that does not help, "
@@ -40,6 +41,18 @@ _KNOWN_ERRORS = (
         "The driver is there, but finds no GPU that it can use.",
         "`sudo dmesg | grep -i nvrm` usually says why: Blackwell and newer need the open kernel "
         "module, and old GPUs a legacy branch. In a cluster's job, ask for a GPU.",
+    ),
+    (
+        r"cuinit failed with cuda error 802",
+        Cause.DRIVER_UNAVAILABLE,
+        "CUDA does not start, because the GPUs' NVSwitch fabric is not ready.",
+        "Install nvidia-fabricmanager in the driver's exact version, and start that service.",
+    ),
+    (
+        r"'direct': a container starts, but cuinit failed with cuda error 999",
+        Cause.DRIVER_UNAVAILABLE,
+        "CUDA does not start in a container that has the driver's files and devices.",
+        "Run `sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm`, or reboot.",
     ),
     (
         r"gpu access blocked by the operating system",

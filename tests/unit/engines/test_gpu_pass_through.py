@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -6,15 +7,18 @@ import pytest
 from envbuild.engines.container_job import ContainerResult
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.gpu import direct_mounts
+from envbuild.engines.gpu.cuinit_program import generate_cuinit_program
 from envbuild.engines.gpu.gpu_request import GpuRequest
 from envbuild.engines.gpu.pass_through import find_pass_through
 from envbuild.engines.podman_engine import PodmanEngine
 from envbuild.matrix.tables import load_matrix
+from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.nvidia.host import kernel_module
 from envbuild.nvidia.host.description import ReportedGpu
 from envbuild.nvidia.host.driver_files import DriverFiles
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.visible_gpus import GpuDevice
+from tests.support import gpu
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +26,13 @@ def no_driver(blank_machine, monkeypatch):
     monkeypatch.setattr(kernel_module, "ROOT", blank_machine)
 
 
-def engine(refuse=lambda request: None, link=None):
-    """One that knows both of the toolkit's ways, and whose containers print nothing."""
+def engine(refuse=lambda request: None, link=None, answer=lambda request: "cuInit 0, devices 1"):
+    """One that knows both of the toolkit's ways, and whose containers print cuInit's answer."""
 
     def run(job):
         if reason := refuse(job.gpus):
             raise ContainerStartError(reason)
-        return ContainerResult(0, "", "")
+        return ContainerResult(0, answer(job.gpus), "")
 
     return SimpleNamespace(
         is_remote=False,
@@ -40,28 +44,68 @@ def engine(refuse=lambda request: None, link=None):
 
 
 @pytest.mark.parametrize(
-    ("reason", "method"),
+    ("reason", "method", "is_reported"),
     [
-        ("could not select device driver", "CDI"),
-        ('exec: "/lib64/ld-linux-x86-64.so.2": no such file or directory', "device request"),
-        ("nvml error: driver/library version mismatch", None),
-        ("requirement error: unsatisfied condition: cuda>=13.0", None),
+        ("could not select device driver", "CDI", False),
+        ('exec: "/lib64/ld-linux-x86-64.so.2": no such file or directory', "device request", False),
+        ("nvml error: driver/library version mismatch", "CDI", True),
+        ("requirement error: unsatisfied condition: cuda>=13.0", None, True),
     ],
 )
-def test_the_next_way_is_tried_unless_the_driver_is_at_fault(reason, method):
-    found = find_pass_through(
+def test_the_next_way_is_tried_unless_the_image_refuses_the_driver(reason, method, is_reported):
+    request, refusal = find_pass_through(
         engine(lambda r: r.method == "device request" and reason), "image", matrix=load_matrix()
     )
-    assert (found.request and found.request.method) == method
-    assert found.refusal == ("" if method else reason)
+    assert (request and request.method) == method
+    report = " ".join(request.failed_attempts) if request else refusal
+    assert report == (f"Method 'device request': {reason}." if is_reported else "")
 
 
-def test_a_refusal_gives_the_engines_reason_and_the_direct_ways():
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        ("cuInit 999, devices 0", "cuInit failed with CUDA error 999"),
+        ("cuInit 0, devices 0", "the driver shows no GPU"),
+        ("", "cuInit gives no answer"),
+    ],
+)
+def test_a_way_counts_only_once_a_device_initialises(answer, said):
+    answers = {"device request": answer, "CDI": "cuInit 0, devices 2"}
+    request, _ = find_pass_through(
+        engine(answer=lambda request: answers[request.method]), "image", matrix=load_matrix()
+    )
+    assert request.method == "CDI"
+    [failure] = request.failed_attempts
+    assert failure.startswith(f"Method 'device request': A container starts, but {said}")
+
+
+def test_a_refusal_gives_the_reason_of_each_way():
     refusal = find_pass_through(
         engine(lambda request: f"no {request.method}"), "image", matrix=load_matrix()
     ).refusal
-    assert refusal.startswith("no device request. ")
-    assert refusal.endswith("kernel module is not loaded.")
+    assert refusal == (
+        "Method 'device request': no device request. Method 'CDI': no CDI. "
+        "Method 'direct': NVIDIA's kernel module is not loaded."
+    )
+
+
+def test_a_broken_gpu_that_is_not_selected_does_no_harm():
+    def answer(request):
+        return "cuInit 101, devices 0" if "all" in request.names else "cuInit 0, devices 1"
+
+    request, _ = find_pass_through(
+        engine(answer=answer), "image", GpuSelection.parse("device=1"), matrix=load_matrix()
+    )
+    assert (request.method, request.names) == ("device request", ("1",))
+
+
+@pytest.mark.parametrize(("status", "count"), [(0, 2), (802, 2)])
+def test_the_generated_program_calls_the_driver(tmp_path, status, count):
+    gpu.fake_driver(tmp_path, [("Tesla T4", "7.5")] * count, status=status)
+    (tmp_path / "program").write_bytes(generate_cuinit_program())
+    command = [DEFAULT_PLATFORM.dynamic_loader, tmp_path / "program"]
+    output = subprocess.check_output(command, env={"LD_LIBRARY_PATH": str(tmp_path)}, text=True)
+    assert output == f"cuInit {status}, devices {count}"
 
 
 def test_without_nvidia_smi_the_selection_is_passed_as_it_was_given(monkeypatch):
@@ -122,6 +166,7 @@ def test_the_library_path_survives(image, asked, path):
     more = {} if asked is None else {"LD_LIBRARY_PATH": asked}
     assert request.environment({"LD_LIBRARY_PATH": image}, more) == {
         "LD_LIBRARY_PATH": path,
+        "LIBRARY_PATH": "/driver",
         "NVIDIA_VISIBLE_DEVICES": "void",
     }
 

@@ -13,6 +13,7 @@ from envbuild.verification.inspected_stack import inspect_lock
 from envbuild.verification.observations import JobResult
 from tests.unit.verification.observed import TORCH
 
+CUINIT = "A container starts, but cuInit failed with CUDA error"
 T4, A10 = ("Tesla T4", "7.5"), ("NVIDIA A10", "8.6")
 RTX_3090, RTX_5090 = ("NVIDIA GeForce RTX 3090", "8.6"), ("NVIDIA GeForce RTX 5090", "12.0")
 
@@ -84,6 +85,10 @@ def test_a_container_that_sees_no_gpu(detail, cause):
         ('could not select device driver "" with capabilities: [[gpu]]', "container-no-gpu"),
         ("libnvidia-ml.so.1: cannot open shared object file", "container-no-gpu"),
         ("requirement error: unsatisfied condition: cuda>=13.0", "driver-too-old"),
+        (f"Method 'CDI': {CUINIT} 999. Method 'direct': Out of reach.", "container-no-gpu"),
+        (f"Method 'CDI': {CUINIT} 999. Method 'direct': {CUINIT} 999.", "driver-unavailable"),
+        (f"Method 'direct': {CUINIT} 802.", "driver-unavailable"),
+        (f"Method 'direct': {CUINIT} 803.", "driver-mismatch"),
         ("nvml error: driver/library version mismatch", "driver-mismatch"),
     ],
 )

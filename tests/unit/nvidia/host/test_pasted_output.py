@@ -192,6 +192,7 @@ def test_each_node_keeps_its_own_driver_and_its_own_error():
     [
         ("Failed to initialize NVML: Driver/library version mismatch", "driver-mismatch"),
         ("NVIDIA-SMI has failed because it couldn\u2019t\ncommunicate with", "driver-unavailable"),
+        ("RuntimeError: cuInit failed with CUDA error 802", "driver-unavailable"),
         ("bash: nvidia-smi: command not found", "driver-unavailable"),
         ("Failed to initialize NVML: Unknown Error", "container-no-gpu"),
         ("-> CUDA driver version is insufficient for CUDA runtime version", "driver-too-old"),
