@@ -6,11 +6,13 @@ import json
 import tarfile
 
 
-def write_conda_package(channel, name, version, files, *, depends=(), noarch=False, scripts=()):
+def write_conda_package(
+    channel, name, version, files, *, depends=(), noarch=False, scripts=(), build="0", **fields
+):
     """Add a package to a channel. With ``noarch``, it is a Python package with these scripts."""
     subdir = "noarch" if noarch else "linux-64"
-    record = {"name": name, "version": version, "build": "0", "build_number": 0, "subdir": subdir}
-    record["depends"] = list(depends)
+    record = {"name": name, "version": version, "build": build, "build_number": 0, "subdir": subdir}
+    record |= {"depends": list(depends), **fields}
     members = {
         path: text.encode() if isinstance(text, str) else text for path, text in files.items()
     }
@@ -35,7 +37,7 @@ def write_conda_package(channel, name, version, files, *, depends=(), noarch=Fal
         if not (channel / each / "repodata.json").exists():
             empty = {"info": {"subdir": each}, "packages": {}, "packages.conda": {}}
             (channel / each / "repodata.json").write_text(json.dumps(empty))
-    path = channel / subdir / f"{name}-{version}-0.tar.bz2"
+    path = channel / subdir / f"{name}-{version}-{build}.tar.bz2"
     with tarfile.open(path, "w:bz2") as archive:
         for member, content in sorted(members.items(), key=lambda item: item[0][:5] != "info/"):
             info = tarfile.TarInfo(member)
