@@ -31,7 +31,7 @@ KIT_NAME = "envbuild-kit"
 _HERE = Path(__file__).resolve().parent
 _REPOSITORY = _HERE.parents[1]
 # Only locking and building need these, and they are the largest by far.
-_LEFT_OUT_PACKAGES = ("uv", "py-rattler")
+_LEFT_OUT_PACKAGES = ("uv", "py-rattler", "pysequoia")
 _ENGINE_PROGRAMS = ("bin/podman", "bin/runc", "bin/conmon", "lib/podman/netavark")
 _ENGINE_FILES = (".complete", "etc/containers/policy.json", "share/containers/seccomp.json")
 _PYTEST_SETTINGS = "[pytest]\npythonpath = .\nmarkers = gpu\n"
