@@ -1,11 +1,15 @@
 """Find out what the kit needs to know of this machine, and what a reader of its report will ask."""
 
+import glob
 import os
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 _TIMEOUT_SECONDS = 20
 # Room for a framework's image, its archive, and the engine's temporary copy.
@@ -70,6 +74,21 @@ def choose_scratch_folder():
         if not is_unfit and shutil.disk_usage(folder).free >= _SCRATCH_BYTES:
             return folder
     return default
+
+
+def remove_scratch_folder(scratch):
+    """Remove the kit's folder, with what its engine left running or mounted when it was stopped."""
+    for link in glob.glob("/proc/[0-9]*/exe"):
+        with suppress(OSError):
+            if Path(link).readlink().is_relative_to(scratch):
+                os.kill(int(link.split("/")[2]), signal.SIGKILL)
+    mounts = [line.split()[1] for line in Path("/proc/mounts").read_bytes().splitlines()]
+    for mount in map(os.fsdecode, reversed(mounts)):
+        if Path(mount).is_relative_to(scratch):
+            _run(["umount", "--lazy", mount])
+    # An overlay's work folder is closed even to its owner.
+    _run(["chmod", "-R", "u+rwX", scratch])
+    shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _run(command, env=None):

@@ -57,7 +57,7 @@ def parse_arguments():
     parser.add_argument(
         "--time-limit",
         type=int,
-        default=420,
+        default=400,
         metavar="SECONDS",
         help="when to stop the tests and write the report (default: %(default)s)",
     )
@@ -222,9 +222,9 @@ def main():
         print(facts["Why the kit stopped"], file=sys.stderr)
     finally:
         results = write_report()
-        shutil.rmtree(scratch, ignore_errors=True)
-    print(report.format_summary(results))
-    print(f"The report is {arguments.report}.")
+        print(report.format_summary(results))
+        print(f"The report is {arguments.report}.", flush=True)
+        machine.remove_scratch_folder(scratch)
     return report.choose_exit_code(results)
 
 

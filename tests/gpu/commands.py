@@ -109,6 +109,12 @@ def failed_checks(certificate):
     return {check["name"]: check["detail"] for check in checks if check["status"] == "failed"}
 
 
+def assert_passed(certificate):
+    failures = [f"{name}: {detail}" for name, detail in failed_checks(certificate).items()]
+    if certificate["status"] != "passed":
+        pytest.fail("\n".join(failures), pytrace=False)
+
+
 def _stop(process):
     # First as Ctrl-C does, so that envbuild removes its containers.
     for stop_signal in (signal.SIGINT, signal.SIGKILL):

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -29,12 +29,10 @@ from envbuild.engines.discovery import find_engine
 with find_engine() as engine:
     engine.run_cli("import", *engine._import_flags(), *sys.argv[1:])
 """
-_RESET = """
+_REMOVE_IMAGES = """
 from envbuild.engines.discovery import find_engine
 with find_engine() as engine:
     engine.run_cli("rmi", "--all", "--force")
-    # This ends the process that keeps a user's namespace alive.
-    engine.run_cli("system", "migrate")
 """
 
 
@@ -48,7 +46,9 @@ class ContainerUser:
         self.shell.run(sys.executable, "-c", _IMPORT, *changes, image.archive, image.name)
 
     def remove_images(self):
-        self.shell.run(sys.executable, "-c", _RESET, code=None)
+        # Once the time is up, the kit removes the whole folder.
+        with suppress(pytest.fail.Exception):
+            self.shell.run(sys.executable, "-c", _REMOVE_IMAGES)
 
     @contextmanager
     def skip_if_forbidden(self):
@@ -66,6 +66,8 @@ class ContainerUser:
             raise
 
     def require_devices(self):
+        if self.id == 0:
+            return
         for node in filter(os.path.exists, ("/dev/nvidiactl", "/dev/nvidia-uvm")):
             self._skip_unless_allowed(f"opening {node}", ["sh", "-c", f"exec 3<>{node}"])
 

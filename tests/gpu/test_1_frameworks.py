@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.commands import failed_checks
+from tests.gpu.commands import assert_passed
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,7 @@ def test_doctor_sees_the_gpus_that_the_driver_has(gpus, doctor):
 def test_every_framework_reaches_the_gpu(gpus, frameworks, shell, python):
     options = ("--require", "gpu", "--workloads", "full", *TIME_LIMIT)
     certificate = shell.verify("--local", "--python-path", python, *options)
-    assert failed_checks(certificate) == {}
+    assert_passed(certificate)
     assert certificate["level"] == "gpu"
     assert certificate["host"]["gpu"]["compute_capability"] in {gpu["capability"] for gpu in gpus}
     checks = certificate["checks"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.engines.embedded_engine import PODMAN_TOOL
-from tests.gpu.commands import PROGRAMS, failed_checks
+from tests.gpu.commands import PROGRAMS, assert_passed
 from tests.gpu.container_users import create_user
 from tests.gpu.own_image import write_image
 from tests.gpu.programs.use_driver import THREADS
@@ -98,13 +98,14 @@ def test_a_kernel_runs_in_a_container(gpus, user, use_driver):
     is_limited = "CUDA_VISIBLE_DEVICES" in os.environ
     chosen = "device=" + ",".join(gpu["uuid"] for gpu in gpus) if is_limited else "all"
     squares = [index**2 for index in range(THREADS)]
-    assert use_driver(chosen, "compute") == {"gpus": gpus, "squares": [squares] * len(gpus)}
+    answer = use_driver(chosen, "compute")
+    assert answer == {"gpus": gpus, "squares": [squares] * len(gpus)}, answer
 
 
 def test_a_framework_reaches_the_gpu_in_a_container(gpus, user, verify_framework_image):
     user.require_devices()
     certificate = verify_framework_image("--require", "gpu", "--gpus", f"device={gpus[0]['uuid']}")
-    assert failed_checks(certificate) == {}
+    assert_passed(certificate)
     assert certificate["level"] == "gpu"
     assert certificate["host"]["gpu_access"]
 
@@ -112,5 +113,4 @@ def test_a_framework_reaches_the_gpu_in_a_container(gpus, user, verify_framework
 def test_the_framework_image_is_whole(verify_framework_image):
     """If this fails too, the fault is in the image and not in the pass-through."""
     certificate = verify_framework_image("--require", "audited", "--gpus", "none")
-    assert failed_checks(certificate) == {}
-    assert certificate["stack"]["cuda"]
+    assert_passed(certificate)

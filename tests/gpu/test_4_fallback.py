@@ -25,4 +25,5 @@ def test_a_planted_fallback_to_the_cpu_fails(gpus, frameworks, shell, python):
     failures = failed_checks(certificate)
     for name in names:
         for workload in ("matmul", "conv"):
-            assert "fell back to the CPU" in failures.get(f"{name} {workload}", "it did not fail")
+            detail = failures.get(f"{name} {workload}", "it did not fail")
+            assert "fell back to the CPU" in detail, f"{name} {workload}: {detail}"
