@@ -211,12 +211,18 @@ def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -
                 f"{part.framework.name} {part.build.version} was built for CUDA "
                 f"{part.build.cuda[0]}, and runs on {best.cuda} by minor-version compatibility."
             )
-    if not best.parts and request.requirements:
+    if request.conda:
+        warnings.append(
+            "This answer is for the frameworks' wheels, and does not look at conda's channels. "
+            "`envbuild lock` solves the conda packages, and may choose another Python, or conda's "
+            "build of a framework with another release or CUDA."
+        )
+    elif not best.parts and request.requirements:
         warnings.append(
             "No framework was named, so no GPU build is chosen. If a package depends on a "
             "framework, `make` chooses its build. Name the framework to see that stack here."
         )
-    if not best.parts and (request.cuda or request.cudnn):
+    if not best.parts and not request.conda and (request.cuda or request.cudnn):
         warnings.append("--cuda and --cudnn choose a framework's build, and none was asked for.")
     if best.needs_base and not request.base:
         warnings.append(_explain_needed_base(best))

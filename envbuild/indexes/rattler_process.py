@@ -69,9 +69,15 @@ class Rattler:
             virtual = [package.into_generic() for package in rattler.VirtualPackage.detect()]
         preferred_records = await self._query(channels, subdir, preferred)
         priorities = rattler.ChannelPriority
+        match_specs = [rattler.MatchSpec(spec) for spec in specs]
+        if strict_priority and len(channels) > 1:
+            # rattler loads only the releases that match a spec. It would not see that an earlier
+            # channel has the name in other releases, and would take a later channel's package.
+            names = [spec.name.normalized for spec in match_specs if spec.name and not spec.channel]
+            match_specs += map(rattler.MatchSpec, names)
         records = await rattler.solve(
             channels,
-            [rattler.MatchSpec(spec) for spec in specs],
+            match_specs,
             gateway=self._gateway,
             platforms=_platforms(subdir),
             virtual_packages=virtual,

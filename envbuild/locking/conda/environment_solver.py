@@ -144,6 +144,7 @@ class EnvironmentSolver:
                 constraints.append(option.spec)
         pythons = "|".join(f"{python}.*" for python in foundation.pythons)
         specs += [CondaSpec("python", pythons), _CPYTHON_ABI]
+        constraints.append(CondaSpec("python_abi", pythons))
         return self._base._replace(specs=specs, constraints=constraints, stand_ins=stand_ins)
 
     def _find_extension_of_wheel(self, records: Mapping[str, CondaRecord]) -> str | None:

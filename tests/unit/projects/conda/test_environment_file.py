@@ -14,14 +14,10 @@ dependencies:
   - pytorch::pytorch=1.13.1
   - torchvision
   - pytorch-cuda=11.7.0
-  - cudnn=8.5
-  - numpy=1.23
   - scipy >= 1.7
-  - conda-forge::opencv=4.6.0
   - tqdm=4.1|4.2
-  - pillow=9.0.0
-  - librosa
-  - libpng
+  - scipy<2
+  - mpi=*=openmpi
   - ffmpeg
   - sel(win): pywin32
   - pip
@@ -33,16 +29,7 @@ variables: {SEED: 1}
 EXPORTED = [
     "_libgcc_mutex=0.1=main",
     "einops=0.6.0=pypi_0",
-    "ffmpeg=4.3=hf484d3e_0",
-    "jpeg=9b=h024ee3a_2",
     "mkl_fft=1.3.0=py37h42c9631_2",
-    "numpy=1.20.2=py37h2d18471_0",
-    "python=3.7.10=h12debd9_4",
-    "pytorch=1.9.0=py3.7_cuda11.1_cudnn8.0.5_0",
-    "pywin32=228=py37hbaba5e8_1",
-    "six=1.16.0=pyhd3eb1b0_0",
-    "unheard-of=2.0=h1234567_0",
-    "vs2015_runtime=14.27.29016=h5e58377_2",
 ]
 
 
@@ -52,23 +39,19 @@ def read(text, name="environment.yml"):
     return read_requirements_files([Path(name)], matrix=load_shipped_matrix())
 
 
-def listed(found):
-    return [note.rpartition(": ")[2] for note in found.notes]
-
-
 def test_a_file_written_by_hand():
     Path("env").mkdir()
     Path("env/more.txt").write_text("rich")
     found = read(BY_HAND, "env/environment.yml")
-    assert found.requirements == [
-        *("torch==1.13.1", "torchvision", "numpy==1.23.*", "scipy>=1.7"),
-        *("opencv-python-headless==4.6.0.*", "tqdm==4.2", "librosa", "pillow==9.4.0", "rich"),
+    assert found.conda == [
+        *("python 3.10.*", "pytorch::pytorch 1.13.1.*", "torchvision", "pytorch-cuda 11.7.0.*"),
+        *("scipy >=1.7,<2", "tqdm 4.1.*|==4.2", "mpi * openmpi", "ffmpeg", "pip"),
     ]
-    assert (found.requires_python, found.cuda, found.cudnn) == (["==3.10.*"], "11.7", "8.5")
-    assert found.apt == ["ffmpeg"]
-    assert listed(found) == [
-        *("SEED.", "opencv as opencv-python-headless.", "tqdm ==4.2.", "libpng.", "ffmpeg.")
-    ]
+    assert (found.requirements, found.channels) == (
+        ["pillow==9.4.0", "rich"],
+        ["pytorch", "defaults"],
+    )
+    assert (found.variables, found.notes) == ([("SEED", "1")], [])
 
 
 @pytest.mark.parametrize(
@@ -76,32 +59,36 @@ def test_a_file_written_by_hand():
     [
         ("environment.yml", "dependencies:\n" + "".join(f"- {line}\n" for line in EXPORTED)),
         ("requirements.txt", "# platform: linux-64\n" + "\n".join(EXPORTED)),
-        (
-            "spec.txt",
-            "@EXPLICIT\n"
-            + "\n".join(f"https://c.example/{line.replace('=', '-')}.conda" for line in EXPORTED),
-        ),
     ],
-    ids=["env-export", "list-export", "list-explicit"],
+    ids=["env-export", "list-export"],
 )
-def test_an_export_names_all_that_it_leaves_out_in_two_notes(name, text):
+def test_an_export_gives_pip_what_pip_installed(name, text):
     found = read(text, name)
-    assert found.requirements == ["einops==0.6.0", "numpy==1.20.2", "torch==1.9.0", "six==1.16.0"]
-    assert (found.requires_python, found.cuda, found.apt) == (["==3.7.*"], "11.1", [])
-    assert listed(found) == [
-        "mkl-fft, pywin32.",
-        "_libgcc_mutex, ffmpeg, jpeg, unheard-of, vs2015-runtime.",
+    assert found.conda == ["_libgcc_mutex ==0.1 main", "mkl_fft ==1.3.0 py37h42c9631_2"]
+    assert (found.requirements, found.channels) == (["einops==0.6.0"], ["defaults"])
+
+
+def test_an_explicit_list_keeps_each_files_channel_and_hash():
+    lines = [
+        "@EXPLICIT",
+        f"https://c.example/team/linux-64/my-tool-1.0-h1_0.conda#{'a' * 32}",
+        f"https://c.example/team/osx-64/other-2.0-h2_0.tar.bz2#{'b' * 64}",
     ]
+    found = read("\n".join(lines), "spec.txt")
+    assert found.conda == [
+        f"https://c.example/team::my-tool ==1.0 h1_0[md5={'a' * 32}]",
+        "https://c.example/team::other ==2.0 h2_0",
+    ]
+    assert found.channels == ["https://c.example/team"]
 
 
-def test_a_choice_of_versions_allows_no_other():
-    found = read("dependencies: ['numpy 1.23.*|1.25.*', 'scipy >=1.5,<1.7|>=1.8']")
-    assert found.requirements == ["numpy!=1.24.*,<1.26,>=1.23", "scipy!=1.7.*,>=1.5"]
-    assert found.notes == []
+def test_nodefaults_leaves_out_defaults():
+    found = read("channels: [conda-forge, nodefaults]\ndependencies: [sox]")
+    assert found.channels == ["conda-forge", "nodefaults"]
 
 
 def test_a_version_is_never_a_yaml_number():
-    assert read("dependencies:\n  - python: 3.10").requires_python == ["==3.10.*"]
+    assert read("dependencies:\n  - python: 3.10").conda == ["python 3.10.*"]
 
 
 def test_a_harmless_alias_is_read():
@@ -123,6 +110,12 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n i
         ("dependencies:\n  - a\n - b", "not valid YAML on line 3"),
         ("dependencies: ['numpy=>1']", "not a conda package"),
         ("dependencies: ['https://me:hunter22@c.example/a']", "'https://c.example/a' is not"),
+        ("dependencies: ['a[build_number=\">1\"]']", "selects by build_number"),
+        ("dependencies: [a]\nchannels: conda-forge", "channels must be a list"),
+        ("dependencies: [a]\nchannels: ['a b']", "not a conda channel"),
+        ("dependencies: [a]\nvariables: [A]", "NAME: value"),
+        ("dependencies: [a]\nvariables: {A B: c}", "'A B' is invalid"),
+        ("dependencies: [a]\nvariables: {HF_TOKEN: abcdefgh}", "looks like a secret"),
     ],
 )
 def test_a_bad_file_is_refused(text, said):
