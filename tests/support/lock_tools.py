@@ -38,7 +38,7 @@ def uv(*arguments, folder):
     run_tool(find_uv_bin(), *arguments, "--no-cache", folder=folder, home=folder.parent / "uv-home")
 
 
-def pyproject(*dependencies, name="app", python="==3.12.*", more=""):
+def pyproject(*dependencies, name="app", python=">=3.11", more=""):
     return (
         f'[project]\nname = "{name}"\nversion = "1.0"\nrequires-python = "{python}"\n'
         f"dependencies = {[*dependencies]}\n{more}\n"

@@ -34,10 +34,11 @@ def index(shelf, monkeypatch):
 
 @pytest.fixture
 def lock_with_uv(index):
-    def run(*dependencies, more="", **details):
+    def run(*dependencies, more="", version="3.12", **details):
         text = pyproject(*dependencies, more=f"{more}\n{uv_index(index.url)}", **details)
         Path("pyproject.toml").write_text(text)
         uv("lock", folder=Path.cwd())
+        Path(".python-version").write_text(version)
 
     return run
 
@@ -60,7 +61,7 @@ def locked(render, tmp_path):
         assert reply.code == 0, reply.err
         lock = read_lock(tmp_path / "out/envbuild.lock")
         entries = {entry.name: entry for entry in lock.distributions if entry.name != "pip"}
-        return entries, " ".join(reply.err.split())
+        return entries, " ".join(reply.out.split())
 
     return run
 
@@ -100,7 +101,7 @@ def test_upgrading_a_package_moves_only_what_it_forces(index, lock_with_uv, cli)
     assert reply.code == 0, reply.err
     found = {entry.name: entry.version for entry in read_lock(Path("envbuild.lock")).wheels}
     assert (found["alpha"], found["beta"], found["gamma"]) == ("2.0", "2.0", "1.0")
-    assert "beta 2.0 (not 1.0)" in " ".join(reply.err.split())
+    assert "beta 2.0 (not 1.0)" in " ".join(reply.out.split())
 
 
 def test_the_lock_wins_over_an_edited_manifest_and_the_output_says_so(index, lock_with_uv, locked):
@@ -193,7 +194,7 @@ def test_a_pin_that_cannot_run_is_refused_with_a_command_that_works(
 ):
     index.add("torch", torch)
     index.add("numpy", "2.0")
-    lock_with_uv("torch", f"numpy=={numpy}", "alpha", python="==3.11.*")
+    lock_with_uv("torch", f"numpy=={numpy}", "alpha", version="3.11")
     index.add("torch", "2.8.0")
     index.add("beta", "2.0")
     reply = render("--gpu", gpu, "--driver", "580")
@@ -220,7 +221,7 @@ def test_forks_follow_the_python_and_the_python_follows_the_wheels(index, lock_w
     tags = [LINUX.replace("312", minor) for minor in ("310", "311", "312", "313")]
     index.add("fast", "1.0", tags=tags[:3])
     index.add("beta", "2.0", requires_python=">=3.12")
-    lock_with_uv("beta", "fast", python=">=3.10")
+    lock_with_uv("beta", "fast", python=">=3.10", version="")
     index.add("fast", "1.0", tags=tags[3:], members={"later": ""})
     entries, _ = locked()
     assert (entries["beta"].version, entries["fast"].file) == ("2.0", f"fast-1.0-{LINUX}.whl")
