@@ -13,8 +13,6 @@ class DeclaredDependencies:
 
     lines: list[str] = field(default_factory=list)
     """Lines as in a requirements file. Their paths are relative to the declaring file."""
-    unmapped_conda_packages: dict[str, str] = field(default_factory=dict)
-    """Conda packages whose name on the Python index is unknown, as ``{name: requirement}``."""
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     indexes: list[ProjectIndex] = field(default_factory=list)

@@ -43,7 +43,6 @@ _MAX_ENTRIES = 2 * MAX_REQUIREMENTS
 _MAX_REQUIREMENT_LENGTH = 2000
 # These ask for what envbuild does anyway, so they need no note.
 _REDUNDANT_OPTIONS = {"--only-binary", "--prefer-binary", "--require-hashes"}
-_YAML_SUFFIXES = (".yml", ".yaml")
 _START_OF_OPTIONS = re.compile(r"\s(?=--[a-z]|-[fi]\s)")
 # What pip freeze writes for a package that conda installed: a folder on conda's build machine.
 _CONDA_BUILD_PATH = re.compile(
@@ -66,9 +65,9 @@ def read_requirements_files(
 ) -> RequirementsFiles:
     """Read the files given with ``-r``, and the files that they include.
 
-    A path such as ``pyproject.toml[train]`` selects extras or dependency groups. A conda package
-    with no known name on the Python index is an error, unless it is in ``overridden``, the names
-    given with ``--override``.
+    A path such as ``pyproject.toml[train]`` selects extras or dependency groups. In the output of
+    ``pip freeze``, a package that conda built and that has no known name on the Python index is an
+    error, unless it is in ``overridden``, the names given with ``--override``.
 
     ``upgrade`` sets aside the versions in other tools' locks, and ``upgrade_packages`` only the
     versions of those packages. A version is also set aside if one of ``requirements``, which the
@@ -152,7 +151,7 @@ class _RequirementsReader:
         self.contents.files_read.append(FileRead(path, role))
         if is_conda_export(text):
             with prefix_errors(path):
-                self._add_declared(read_conda_export(text, self._matrix), path, as_constraints)
+                self._add_declared(read_conda_export(text), path, as_constraints)
         else:
             self._read_requirements_txt(text, path, as_constraints)
 
@@ -245,20 +244,16 @@ class _RequirementsReader:
                 # pip resolves a requirement's path against the current folder, not the file's.
                 self._add_line(line, path, self._folder, as_constraints)
         with prefix_errors(path):
-            self._refuse_unmapped_packages([], "write only its name and version")
+            self._refuse_unmapped_packages()
 
     def _add_declared(
         self, declared: DeclaredDependencies, path: Path, as_constraints: bool
     ) -> None:
         """Add what the reader of a manifest or a lock returned."""
-        for text in [*declared.lines, *declared.unmapped_conda_packages.values()]:
+        for text in declared.lines:
             for _, line in logical_lines(text):
                 self._add_line(line, path, path.parent, as_constraints)
-        if path.suffix.lower() in _YAML_SUFFIXES:
-            how_to_keep = "move it under `- pip:`"
-        else:
-            how_to_keep = "give it the build string pypi_0"
-        self._refuse_unmapped_packages(declared.unmapped_conda_packages, how_to_keep)
+        self._refuse_unmapped_packages()
 
         contents = self.contents
         contents.constraints += Request.parse(constraints=declared.constraints).constraints
@@ -280,11 +275,10 @@ class _RequirementsReader:
         for heading, item in declared.changed:
             self._add_note(path, heading, item)
 
-    def _refuse_unmapped_packages(self, names: Iterable[str], how_to_keep: str) -> None:
-        all_names = [*names, *self._unmapped_frozen_packages]
-        unmapped = [name for name in all_names if name not in self._overridden]
+    def _refuse_unmapped_packages(self) -> None:
+        unmapped = [name for name in self._unmapped_frozen_packages if name not in self._overridden]
         if unmapped:
-            raise unmapped_packages_error(unmapped, how_to_keep)
+            raise unmapped_packages_error(unmapped, "write only its name and version")
 
     def _add_note(self, path: Path, heading: str, *items: str) -> None:
         self._items_by_note.setdefault(f"{path}: {heading}", []).extend(items)

@@ -54,7 +54,10 @@ def check_nvcc_available(lock: Lock, matrix: Matrix) -> None:
 def solve_compiler_packages(
     lock: Lock, sources: Sources, glibc: str, matrix: Matrix
 ) -> tuple[CondaPackage, ...]:
-    """Return the conda packages of nvcc and its host compiler, if the lock needs them."""
+    """Return the conda packages of nvcc and its host compiler, if the lock needs them.
+
+    Those that the lock already has are kept if they still fit.
+    """
     cuda = lock.stack.cuda
     packages = [name for name, recipe in lock.recipes.items() if recipe.architectures]
     if cuda is None or not _gets_nvcc_from_conda(lock) or not (packages or lock.devel):
@@ -74,7 +77,7 @@ def solve_compiler_packages(
     in_image = {each.name: each.version for each in lock.conda if each.name in _CONDA_LIBRARIES}
     specs += [f"{name}-dev =={version}" for name, version in in_image.items()]
     try:
-        solved = solve_conda_packages(specs, sources, glibc=glibc)
+        solved = solve_conda_packages(specs, sources, glibc=glibc, preferred=lock.compiler)
     except BadInputError as error:
         if _has_users_base(lock, matrix):
             return ()
