@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from msgspec import Struct
+from msgspec import Struct, structs
 from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.alternatives import find_alternatives
@@ -96,6 +96,8 @@ def require_buildable(request: Request, target: Target, *, vendor: bool, matrix:
 
     A stack whose CUDA or framework is on no index can be built only with ``--base``.
     """
+    # conda may have a build that fits although no wheel does. Only locking can tell.
+    request = structs.replace(request, conda=())
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     unsupported = _find_unsupported_problem(request, query)
     if unsupported:

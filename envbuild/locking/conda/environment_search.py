@@ -88,7 +88,7 @@ class EnvironmentSearch(NamedTuple):
             same_pins = [(f, wanted) for keeps, f, wanted in attempts if keeps == keep_pins]
             for foundation, wanted in same_pins:
                 choices = first_options(wanted)
-                needs_consent = any(option.flag for _, option in choices)
+                needs_consent = any(option.needs_consent for _, option in choices)
                 if not needs_consent and self.solver.solve(foundation, choices):
                     return self._solve_each_python(foundation, choices)
 
@@ -103,9 +103,9 @@ class EnvironmentSearch(NamedTuple):
             )
             for foundation, wanted in solvable:
                 choices = self.solver.choose_options(foundation, wanted, [])
-                if not any(option.flag for _, option in choices):
+                if not any(option.needs_consent for _, option in choices):
                     return self._solve_each_python(foundation, choices)
-                refusal = make_refusal(foundation, choices, self.solver, self.listing)
+                refusal = make_refusal(foundation, choices, self.solver, self.listing, self.matrix)
                 break
         raise refusal or self._explain_no_foundation(goal)
 

@@ -5,14 +5,13 @@ release, or by its wheel. So may a package in an export, which often comes from 
 Any larger change needs the user's consent, so it becomes a suggestion in a refusal.
 """
 
-import shlex
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from envbuild.compatibility.other_hardware import NEVER_MARKER
 from envbuild.indexes.conda_channels import find_public_channel
 from envbuild.locking.conda.conda_request import Change, CondaRequest
 from envbuild.locking.conda.listing import PackageListing
@@ -41,8 +40,7 @@ class Option(NamedTuple):
     """The requirement for pip, if a wheel stands in for the conda package ``spec``."""
     wheel_versions: tuple[str, ...] = ()
     change: Change | None = None
-    flag: str | None = None
-    """If the change needs the user's consent, the command-line flag that gives it."""
+    needs_consent: bool = False
 
 
 class Wanted(NamedTuple):
@@ -100,15 +98,9 @@ class Substitutes:
                     yield Option(change=(_LEFT_OUT, spec.name))
                     return
 
-        if spec.name in self._conda.pinned:
-            # Only --override replaces a lock's pin.
-            unpin_flag = f"--override {_as_pip_name(spec.name)}"
-        else:
-            unpin_flag = f"--conda {shlex.quote(str(unpinned))}"
         if spec != unpinned and self._listing.find_records(unpinned):
-            yield Option(unpinned, flag=unpin_flag)
-        never = shlex.quote(f"{_as_pip_name(spec.name)}; {NEVER_MARKER}")
-        yield Option(flag=f"--override {never}")
+            yield Option(unpinned, needs_consent=True)
+        yield Option(needs_consent=True)
 
     def _same_software_options(self, spec: CondaSpec, distribution: str) -> Iterator[Option]:
         """Yield the same releases under conda-forge's name for them, and then as a wheel."""
@@ -212,8 +204,4 @@ class Substitutes:
 
 def _as_table_name(name: str) -> str:
     """Return a conda name as the matrix spells it: ``mkl-fft``, but ``_libgcc_mutex``."""
-    return name if name.startswith("_") else _as_pip_name(name)
-
-
-def _as_pip_name(name: str) -> str:
-    return "-".join(filter(None, name.replace("_", "-").replace(".", "-").split("-")))
+    return name if name.startswith("_") else canonicalize_name(name)

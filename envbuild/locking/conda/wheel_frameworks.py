@@ -18,7 +18,7 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 _MAX_STACKS = 300
-_COMPANION_UNPINNED = "No wheel of these versions goes with the framework, so they are not pinned"
+_OTHER_COMPANION = "The wheels of these that go with the framework have another patch number"
 
 
 class WheelFrameworkPlan(NamedTuple):
@@ -101,13 +101,12 @@ class WheelFrameworkPlanner(NamedTuple):
         for spec in specs:
             row = self.matrix.find_conda_framework_package(spec.name)
             framework = find_conda_framework(spec.name, self.matrix)
-            if spec.version and row and framework and row.distribution in framework.companions:
-                changes.append((_COMPANION_UNPINNED, spec.without_build().label))
-                spec = CondaSpec(spec.name)
+            if spec.series and row and framework and row.distribution in framework.companions:
+                changes.append((_OTHER_COMPANION, spec.without_build().label))
+                spec = CondaSpec(spec.name, f"{spec.series}.*")
             loosened.append(spec)
         without_companions = self._with_requirements(request, loosened)
-        pins_framework = any(spec.version for spec in loosened)
-        if pins_framework and self.find_best(without_companions, any_machine=True):
+        if self.find_best(without_companions, any_machine=True):
             return without_companions, changes
         return moved, []
 

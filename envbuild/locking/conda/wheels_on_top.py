@@ -30,6 +30,7 @@ from envbuild.locking.conda.environment_search import (
 )
 from envbuild.locking.conda.environment_solver import SolvedEnvironment
 from envbuild.locking.conda.held_packages import ResolverOverConda
+from envbuild.locking.conda.refusal import WheelsOverCondaError
 from envbuild.locking.conda.substitutes import Wanted
 from envbuild.locking.conda.wheel_frameworks import limit_pythons
 from envbuild.locking.solvers.dependency_graph import DependencyGraph
@@ -146,7 +147,7 @@ class WheelsOnTop:
             if not (unhindered and _has_older_packages(wheels.choice, unhindered)):
                 return outcome, {}
         except ConflictError as error:
-            outcome = _name_held_packages(error, held)
+            outcome = self._explain_conflict(error, wheel_request, environment.python, held)
         if unhindered:
             overrides = Overrides(request, self._matrix)
             needs = [*self._list_requirements(unhindered), *_stack_constraints(unhindered)]
@@ -263,8 +264,29 @@ class WheelsOnTop:
         self, request: Request, pythons: Iterable[str], held: Mapping[str, CondaDistribution]
     ) -> SolvedWheels:
         versions = {name: distribution.version for name, distribution in held.items()}
+        # As for any requested package, an override then lifts the wheels' limits only if it must.
+        overridden = sorted(_names(request.overrides) & held.keys())
+        request = structs.replace(request, requirements=(*request.requirements, *overridden))
         with self._resolver.holding(versions):
             return self._solve_wheels(limit_pythons(request, pythons, self._matrix))
+
+    def _explain_conflict(
+        self,
+        error: ConflictError,
+        request: Request,
+        python: str,
+        held: Mapping[str, CondaDistribution],
+    ) -> WheelsOverCondaError:
+        """Add to a conflict among the wheels which of its packages come from conda."""
+        words = set(re.findall(r"[\w-]+", error.message))
+        involved = {name: held[name].version for name in sorted(words & held.keys())}
+        message = error.message
+        if involved:
+            message += f" conda installs {', '.join(map(' '.join, involved.items()))}."
+        pins = [f"{name}=={version}" for name, version in involved.items()]
+        with_pins = structs.replace(request, requirements=(*request.requirements, *pins))
+        pip_request = limit_pythons(with_pins, [python], self._matrix)
+        return WheelsOverCondaError(message, error.hint, pip_request)
 
     def _list_requirements(self, choice: StackChoice) -> list[Requirement]:
         """Return the requirements of the request and of every chosen file but NVIDIA's."""
@@ -324,14 +346,3 @@ def _has_older_packages(choice: StackChoice, other: StackChoice) -> bool:
         parse_version(choice.files[name].version) < parse_version(other.files[name].version)
         for name in names
     )
-
-
-def _name_held_packages(
-    error: ConflictError, held: Mapping[str, CondaDistribution]
-) -> ConflictError:
-    """Add to a conflict's message which of the packages in it come from conda."""
-    words = set(re.findall(r"[\w-]+", error.message))
-    named = [f"{name} {held[name].version}" for name in sorted(words & held.keys())]
-    if not named:
-        return error
-    return ConflictError(f"{error.message} conda installs {', '.join(named)}.", error.hint)

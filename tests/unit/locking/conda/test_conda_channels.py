@@ -117,8 +117,9 @@ def test_a_refusal_names_the_smallest_change_and_that_locks(cli, forge):
     reply = cli(*command)
     error = reply.json["error"]
     assert (reply.code, "codec 1.* conflicts" in error["message"]) == (2, True)
-    flags = shlex.split(error["hint"].partition("add: ")[2])
-    assert flags == ["--conda", "codec", "--override", 'no-such; sys_platform=="never"']
+    words = shlex.split(error["hint"])
+    flags = words[words.index("--override") :][:4]
+    assert flags == ["--override", "codec==2.0", "--override", 'no-such; sys_platform=="never"']
     assert cli(*command, *flags).code == 0
     assert conda_versions(read_lock(Path("out/envbuild.lock")))["codec"] == "2.0"
 
