@@ -170,6 +170,8 @@ class Request(Struct, frozen=True):
             base=self.base,
             as_of=self.as_of,
             cuda_compat=self.cuda_compat,
+            # These say which builds another tool's lock has, and those are preferred.
+            pins=self.pins,
         )
 
     def cache_key_fields(self) -> dict[str, object]:
