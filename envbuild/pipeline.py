@@ -407,14 +407,15 @@ class Session:
             raise ValueError("This step needs a session with an engine.")
         return self.engine
 
-    def adopt_lock(self, lock: Lock, request: Request) -> CachedLock:
+    def adopt_lock(self, lock: Lock, request: Request, key: str | None = None) -> CachedLock:
         """Copy an existing lock to the cache, ready to build.
 
         ``request`` has the URLs and the paths of packages that the lock knows only by their hashes.
+        ``key`` identifies the request, so that ``prune`` can tell which image replaced which.
         """
         indexes = with_request_locations(self.indexes, request, self.matrix)
         lock_cache.fetch_lost_sources(lock, request, indexes, self.matrix)
-        path = data_dir("locks") / f"{lock.digest[:16]}.lock"
+        path = data_dir("locks") / f"{key or lock.digest[:16]}.lock"
         write_atomic(path, lock.dumps())
         return CachedLock(lock, path, with_cached_copies(indexes, lock))
 

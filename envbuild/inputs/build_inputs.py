@@ -1,5 +1,6 @@
 """Read the project file and the ``-r`` files, and merge them with a command's arguments."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -83,6 +84,15 @@ class BuildInputs:
     def lock_path(self) -> Path:
         """The path of the project's ``envbuild.lock``, which may not exist."""
         return self.project.path.parent / PROJECT_LOCK
+
+    def describe_lock(self) -> list[str]:
+        """Return a warning that names the stack of the project's lock, for ``resolve``."""
+        if self.arguments.no_project or not os.path.lexists(self.lock_path):
+            return []
+        from envbuild.model.lock import read_lock
+
+        stack = read_lock(self.lock_path).stack
+        return [f"`make` starts from {self.lock_path}, which has {stack}."]
 
     def request_with(self, change: RequestChange) -> Request:
         """Return the request that the command would make if the flags in ``change`` were added."""

@@ -1,11 +1,13 @@
 """Read, check, update and write a lock that is kept in a repository, such as ``envbuild.lock``."""
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import msgspec
 from msgspec import structs
 from packaging.requirements import Requirement
 
@@ -147,7 +149,9 @@ class LockFile:
             if _pinned_contents(stored, self.stored) != _pinned_contents(self.stored, self.stored):
                 raise self.outdated_error(reasons)
             stored, reasons = self.stored, []
-        cached = session.adopt_lock(to_buildable_lock(stored, state.local_sources), request)
+        identity = (str(self.path.absolute()), state.record.request, target.machines)
+        key = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:16]
+        cached = session.adopt_lock(to_buildable_lock(stored, state.local_sources), request, key)
         changes = diff_locks(self.stored, stored)
         return LockUpdate(cached, stored, changes, stored != self.stored, is_outdated, reasons)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from envbuild.inputs.arguments import TargetArguments
 from envbuild.inputs.build_inputs import BuildInputs, read_build_inputs
 from envbuild.inputs.lock_again import Upgrade, find_unknown_packages, list_package_names
 from envbuild.inputs.lock_file import LockFile
@@ -65,7 +66,7 @@ def write_project_lock(
     is_upgrade = bool(upgrade.everything or upgrade.packages)
     if is_upgrade:
         # The lock records the project as it is, with the versions in other tools' locks.
-        plain = replace(arguments, upgrade=False, upgrade_packages=())
+        plain = replace(arguments, upgrade=False, upgrade_packages=(), target=TargetArguments())
         request = read_build_inputs(plain, session.matrix, SILENT).request
     if file.stored:
         _check_upgraded_names(arguments.upgrade_packages, file.stored, session)

@@ -63,7 +63,6 @@ def _find_project_here(
     arguments: BuildArguments, matrix: Matrix, progress: Progress
 ) -> LocatedProject | None:
     # Imported here, so that a command that names its packages starts quickly.
-    from envbuild.inputs.recorded_arguments import format_arguments, replay_arguments
     from envbuild.model.lock import read_lock
     from envbuild.projects.discovery.find_files import find_dependency_files
 
@@ -71,6 +70,8 @@ def _find_project_here(
     lock = read_lock(lock_path) if os.path.lexists(lock_path) else None
     recorded = BuildArguments()
     if lock and lock.made_for and lock.made_for.arguments:
+        from envbuild.inputs.recorded_arguments import format_arguments, replay_arguments
+
         recorded = replay_arguments(lock.made_for.arguments, lock_path)
         progress.note(
             f"Using the arguments that {lock_path} was made with: {format_arguments(recorded)}"
@@ -88,6 +89,8 @@ def _find_project_here(
     if recorded.describes_contents:
         return LocatedProject(project, recorded_arguments=recorded)
     if lock and not (arguments.describes_contents or arguments.upgrade):
-        progress.note(f"Using {lock_path} as it is, because no other file here names packages.")
+        progress.note(
+            f"{lock_path} is the only file here that names packages, so it is the project."
+        )
         return LocatedProject(project, only_lock=lock_path)
     return None

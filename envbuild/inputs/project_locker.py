@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.inputs.arguments import TargetArguments
 from envbuild.inputs.build_inputs import BuildInputs
 from envbuild.inputs.lock_again import Upgrade
 from envbuild.inputs.lock_file import LockFile, LockUpdate, join_reasons
@@ -104,8 +105,10 @@ def find_project_locker(
         return None
     file = LockFile.read(inputs.lock_path, inputs.lock_path.parent)
     if arguments.locked and (file.record or not file.stored):
-        # The lock may still serve another target, which is only known once that is detected.
-        reasons = file.list_mismatches(session, inputs.request, file.target or inputs.target)
+        # The lock must be for the project's targets, but may serve any other GPU that it fits.
+        is_projects_target = inputs.target.machines and arguments.target == TargetArguments()
+        target = inputs.target if is_projects_target else file.target or inputs.target
+        reasons = file.list_mismatches(session, inputs.request, target)
         if reasons:
             raise file.outdated_error(reasons)
     return ProjectLocker(session, inputs, file, may_write)

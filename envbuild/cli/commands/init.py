@@ -17,7 +17,7 @@ def init_command(request: RequestOptions, as_json: JsonOption = False) -> int:
 
     path = write_project_file(request.to_arguments(), load_matrix(), PlainProgress())
     if as_json:
-        print_json({"file": str(path)})
+        print_json({"file": str(path.absolute())})
         return 0
     print_copyable_field("Wrote", str(path))
     print_copyable_field("Next", "envbuild lock")

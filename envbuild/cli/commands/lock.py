@@ -1,5 +1,6 @@
 """``envbuild lock``: write or check a project's ``envbuild.lock``."""
 
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated
@@ -97,7 +98,8 @@ def lock_command(
     try:
         with progress_display() as progress, ExitStack() as engines:
             session.progress = progress
-            session.check_compatible(inputs.request, inputs.target)
+            if not file.stored:
+                session.check_compatible(inputs.request, inputs.target)
             if inputs.request.base:
                 # Only a container can tell which wheels the base image's glibc allows.
                 found = find_engine(engine, session.indexes, progress)
@@ -110,10 +112,12 @@ def lock_command(
 
 
 def _show_report(report: "LockReport", as_json: bool, *, is_new: bool) -> None:
+    from msgspec import structs
+
     from envbuild.cli.output.summaries import describe_target
 
     if as_json:
-        print_json(report)
+        print_json(structs.replace(report, lock=os.path.abspath(report.lock)))
         return
     print_field("Stack", str(report.stack))
     print_field("Target", describe_target(report.target))

@@ -115,9 +115,10 @@ def make_command(
     try:
         with progress_display() as progress:
             session.progress = progress
-            # Refuse before looking for an engine, which may mean installing one.
-            session.check_compatible(lock_or_request, inputs.target)
             locker = find_project_locker(session, inputs, may_write=True)
+            if not locker:
+                # Refuse before looking for an engine, which may mean installing one.
+                session.check_compatible(lock_or_request, inputs.target)
             with find_engine(engine, session.indexes, progress) as session.engine:
                 certificate, lock_path = session.make(
                     lock_or_request, inputs.target, build_options, inputs.project, locker

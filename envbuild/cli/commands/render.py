@@ -56,8 +56,9 @@ def render_command(
     try:
         with progress_display() as progress:
             session.progress = progress
-            session.check_compatible(lock_or_request, inputs.target)
             locker = find_project_locker(session, inputs)
+            if not locker:
+                session.check_compatible(lock_or_request, inputs.target)
             # Rendering works without an engine, so none is installed and none is required.
             with suppress(UnavailableError):
                 session.engine = find_existing_engine(engine, progress)

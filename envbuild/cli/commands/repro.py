@@ -174,9 +174,10 @@ def repro_command(
                     matrix=session.matrix,
                 )
                 warnings += environment_warnings
-            # Refuse before looking for an engine, which may mean installing one.
-            session.check_compatible(lock_or_request, inputs.target)
             locker = find_project_locker(session, inputs)
+            if not locker:
+                # Refuse before looking for an engine, which may mean installing one.
+                session.check_compatible(lock_or_request, inputs.target)
             with find_engine(engine, session.indexes, progress) as session.engine:
                 target = session.detect_target(inputs.target, permissions.selection)
                 cached = lock_for_repro(

@@ -33,7 +33,7 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     resolution = resolve(
         inputs.request, target, vendor=inputs.indexes.vendor_allowed, matrix=matrix
     )
-    warnings = dict.fromkeys([*resolution.warnings, *inputs.warnings])
+    warnings = dict.fromkeys([*resolution.warnings, *inputs.warnings, *inputs.describe_lock()])
     resolution = structs.replace(resolution, warnings=tuple(warnings))
 
     if not resolution.compatible:

@@ -6,6 +6,7 @@ files: the requirements files together with the project's own package.
 
 import os
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from envbuild.matrix.tables import Matrix
+from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.request import Request
 from envbuild.projects.discovery.file_names import (
     classify_name,
@@ -56,6 +58,9 @@ class FoundFiles(NamedTuple):
             what.append("the project itself, as with `-e .`")
             read += [str(path) for path in self.candidates if path.name.lower() in _MANIFESTS[:3]]
         sentences = [f"Reading {', and '.join(what)}.", *self.notes]
+        if self.requirements and self.files:
+            flags = shlex.join(_as_arguments(self.files))
+            sentences.append(f"To install only its dependencies, give {flags}")
         unread = [str(path) for path in self.candidates if str(path) not in read]
         if unread:
             names = ", ".join(unread[:_MAX_LISTED]) + (", ..." if unread[_MAX_LISTED:] else "")
@@ -79,15 +84,26 @@ def find_dependency_files(folder: Path, matrix: Matrix) -> FoundFiles | None:
     notes = [package.note] if package.note else []
     if lock:
         is_installed = package.is_installed and lock.name.lower() not in _OTHER_LOCKS
-        notes.append(f"{lock} decides the versions, because a lock wins over the other files.")
         requirements = (_PROJECT_ITSELF,) if is_installed else ()
-        return FoundFiles((lock,), requirements, candidates, tuple(notes))
+        # Unlike the other locks, a pylock.toml does not bring its manifest along.
+        locked = [lock]
+        if (
+            lock.name.lower() == "pylock.toml"
+            and package.manifest
+            and package.manifest.suffix == ".toml"
+        ):
+            locked.insert(0, package.manifest)
+        notes.append(f"{lock} decides the versions, because a lock wins over the other files.")
+        return FoundFiles(tuple(locked), requirements, candidates, tuple(notes))
     pixi_manifest = files.get("pixi.toml") or (package.manifest if package.uses_pixi else None)
     if pixi_manifest:
         return FoundFiles((pixi_manifest,), (), candidates)
 
     has_main_list = any(classify_name(path) in ("main", "gpu") for path in pip_files)
-    has_pip_project = bool(package.manifest or has_main_list or "pipfile" in files)
+    has_manifest_list = bool(
+        package.manifest and _read_requirements([package.manifest], matrix) != []
+    )
+    has_pip_project = has_manifest_list or has_main_list or "pipfile" in files
     environment = _choose_variant(conda_files, is_optional=has_pip_project)
     if environment:
         # A conda file may set up only Python and CUDA, and leave the packages to pip.
@@ -101,16 +117,18 @@ def find_dependency_files(folder: Path, matrix: Matrix) -> FoundFiles | None:
     elif "pipfile" in files:
         return FoundFiles((files["pipfile"],), (), candidates)
     else:
-        chosen = _choose_pip_files(pip_files, package, matrix, is_optional=bool(package.manifest))
+        chosen = _choose_pip_files(pip_files, package, matrix, is_optional=has_manifest_list)
 
+    is_listed = package.is_installed and _install_the_project(chosen, folder, matrix)
     # An installed project brings its own dependencies. A pyproject.toml also has settings to read.
     manifest = package.manifest
-    if manifest and (not package.is_installed or manifest.suffix.lower() == ".toml"):
+    is_toml_list = manifest and manifest.suffix.lower() == ".toml" and has_manifest_list
+    if manifest and (is_toml_list or not package.is_installed):
         chosen.append(manifest)
     if not chosen and not package.is_installed:
         _refuse_if_files_are_elsewhere(folder, [*conda_files, *pip_files])
         return None
-    requirements = (_PROJECT_ITSELF,) if package.is_installed else ()
+    requirements = (_PROJECT_ITSELF,) if package.is_installed and not is_listed else ()
     return FoundFiles(tuple(chosen), requirements, candidates, tuple(notes))
 
 
@@ -169,17 +187,31 @@ def _is_covered(lists: Sequence[Path], other: Path, matrix: Matrix) -> bool:
     """Return whether ``other`` names most packages in ``lists``, and so can replace them."""
     text = read_text_or_nothing(other).lower().replace("_", "-")
     words = set(re.findall(r"[a-z0-9][a-z0-9.-]*", re.sub(r"#.*", "", text)))
-    try:
-        requirements = Request.parse(read_requirements_files(lists, matrix=matrix).requirements)
-    except BadInputError:
-        # A broken file is no reason to refuse, if the project has another way to be set up.
-        return True
-    names = {Requirement(text).name for text in requirements.requirements}
+    # A broken file is no reason to refuse, if the project has another way to be set up.
+    names = {requirement.name for requirement in _read_requirements(lists, matrix) or ()}
     # conda's names often differ by a prefix or a suffix, as pytorch and opencv do.
     named = [
         name for name in names if {name, f"py{name}", f"{name}-base", name.split("-")[0]} & words
     ]
     return 2 * len(named) > len(names) or not names
+
+
+def _read_requirements(paths: Sequence[Path], matrix: Matrix) -> list[Requirement] | None:
+    """Return the requirements in some files, or None if they cannot be read."""
+    try:
+        request = Request.parse(read_requirements_files(paths, matrix=matrix).requirements)
+    except BadInputError:
+        return None
+    return list(map(Requirement, request.requirements))
+
+
+def _install_the_project(paths: Sequence[Path], folder: Path, matrix: Matrix) -> bool:
+    """Return whether files have a line such as ``-e .``, which decides how that is installed."""
+    references = map(parse_direct_reference, _read_requirements(paths, matrix) or ())
+    location = folder.absolute().as_uri()
+    return any(
+        each and (each.location, each.subdirectory) == (location, None) for each in references
+    )
 
 
 def _refuse_if_files_are_elsewhere(folder: Path, passed_over: Sequence[Path]) -> None:

@@ -19,6 +19,19 @@ _MODULE_SETTINGS_BY_BACKEND = {
 }
 
 
+# setuptools does not take a folder or a module with such a name for the project's code. See
+# "Automatic discovery" in its user guide.
+_NOT_PACKAGES = re.compile(
+    r"[._].*|ci|bin|debian|docs?|documentation|manpages|news|newsfragments|changelog|tests?|"
+    r"unit_tests?|examples?|scripts|tools|utils?|python|build|dist|venv|env|requirements|tasks|"
+    r"fabfile|site_scons|benchmarks?|exercises?|htmlcov"
+)
+_NOT_MODULES = re.compile(
+    r"[._].*|setup|conftest|tests?|examples?|build|toxfile|noxfile|pavement|dodo|tasks|fabfile|"
+    r"[Ss][Cc]onstruct|conanfile|manage|benchmarks?|exercises?"
+)
+
+
 class PythonPackage(NamedTuple):
     """What the ``pyproject.toml``, ``setup.py`` and ``setup.cfg`` of a folder amount to."""
 
@@ -66,6 +79,9 @@ def inspect_python_package(folder: Path, files: Mapping[str, Path]) -> PythonPac
     if _lacks_module(folder, name, document):
         note = f"The project itself is not installed, because it has no module named {name}."
         return PythonPackage(pyproject, note=note)
+    if not (script or config) and _is_refused_by_setuptools(folder, document):
+        note = "The project itself is not installed, because it does not say which code to install."
+        return PythonPackage(pyproject, note=note)
     # The script has the dependencies, unless the table lists them.
     is_static = "dependencies" in project or "dependencies" in poetry or not (script or config)
     return PythonPackage(pyproject if is_static else script or config, is_installed=True)
@@ -94,3 +110,26 @@ def _lacks_module(folder: Path, name: str, document: dict[str, Any]) -> bool:
         present = {path.name.lower() for top in (folder, folder / "src") for path in top.glob("*")}
         return present.isdisjoint([module, f"{module}.py", name.partition(".")[0].lower()])
     return False
+
+
+def _is_refused_by_setuptools(folder: Path, document: dict[str, Any]) -> bool:
+    """Return whether setuptools would stop with "Multiple top-level packages discovered"."""
+    tools = get_table(document, "tool")
+    default = "poetry" if get_table(tools, "poetry") else "setuptools"
+    backend = str(get_table(document, "build-system").get("build-backend", default))
+    is_configured = get_table(tools, "setuptools").keys() & {
+        "packages",
+        "py-modules",
+        "package-dir",
+    }
+    if not backend.startswith("setuptools") or is_configured or (folder / "src").is_dir():
+        return False
+    packages = [
+        path
+        for path in folder.iterdir()
+        if path.name.isidentifier() and not _NOT_PACKAGES.fullmatch(path.name)
+        # Folders of data that git ignores are not copied, so only folders with code count.
+        if path.is_dir() and any(path.glob("*.py"))
+    ]
+    modules = [path for path in folder.glob("*.py") if not _NOT_MODULES.fullmatch(path.stem)]
+    return len(packages or modules) > 1

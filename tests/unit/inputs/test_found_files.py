@@ -55,6 +55,8 @@ PIP = "torch\nsix\n"
             {"pyproject.toml": APP + HATCH, "uv.lock": "", "requirements.txt": PIP, **MODULE},
             "uv.lock -e .",
         ),
+        ({"pyproject.toml": APP, "pylock.toml": ""}, "pyproject.toml pylock.toml"),
+        ({"pyproject.toml": TOOLS, "pylock.toml": ""}, "pylock.toml"),
         ({"pyproject.toml": APP}, "pyproject.toml"),
         ({"pyproject.toml": APP + HATCH}, "pyproject.toml"),
         (
@@ -63,6 +65,17 @@ PIP = "torch\nsix\n"
         ),
         ({"pyproject.toml": POETRY, **MODULE}, "pyproject.toml -e ."),
         ({"pyproject.toml": POETRY}, "pyproject.toml"),
+        (
+            {"pyproject.toml": APP + "[build-system]", "app/a.py": "", "utils/b.py": ""},
+            "pyproject.toml -e .",
+        ),
+        (
+            {"pyproject.toml": APP + "[build-system]", "models/a.py": "", "train/b.py": ""},
+            "pyproject.toml",
+        ),
+        ({**package("app"), "requirements/pt2.txt": PIP}, "requirements/pt2.txt -e ."),
+        ({**package("app", install_requires=["six"]), "requirements/gui.txt": PIP}, "-e ."),
+        ({**package("app"), "requirements.txt": ".[train]"}, "requirements.txt"),
         ({**package("app"), "pyproject.toml": TOOLS}, "-e ."),
         ({**package("app"), "requirements.txt": PIP}, "requirements.txt -e ."),
     ],
@@ -108,7 +121,7 @@ def test_init_writes_what_a_bare_command_finds(cli):
     options = ["--gpu", "rtx4090", "--driver", "550", "--override", "numpy<2", "--apt", "git"]
     found = cli("resolve", *options, "--json").json
     reply = cli("init", *options, "-i", "https://me:hunter2@index.invalid/simple", "--json")
-    assert reply.json == {"file": "envbuild.toml"}
+    assert reply.json == {"file": str(Path.cwd() / "envbuild.toml")}
     text = Path("envbuild.toml").read_text()
     assert tomllib.loads(text) == {
         "requires": ["-r requirements.txt", "-e ."],

@@ -297,3 +297,13 @@ def test_conda_packages_stay_until_they_are_upgraded(shelf, cli):
     Path("environment.yml").write_text(environment % ", extra")
     assert changes(cli("lock", "--json")) == {"extra (conda)": "2.0"}
     assert changes(cli("lock", "--upgrade-package", "sim", "--json")) == {"sim (conda)": "2.0"}
+
+
+def test_the_lock_follows_the_project_files_targets(shelf, cli, make):
+    project = 'requires = ["numpy"]\npython = "3.12"\n[[targets]]\ngpu = "%s"'
+    write_folder(Path("sub"), {"envbuild.toml": project % "T4"})
+    assert cli("lock", "--project", "sub", "--json").json["lock"] == str(Path.cwd() / "sub" / LOCK)
+    write_folder(Path("sub"), {"envbuild.toml": project % "A100"})
+    assert make("--locked", "--project", "sub").code == 1
+    make("--project", "sub")
+    assert read_lock("sub" / LOCK).made_for.targets[0].compute_capability == "8.0"
