@@ -8,6 +8,7 @@ from typing import TypeVar
 from msgspec import structs
 from packaging.specifiers import SpecifierSet
 
+from envbuild.compatibility.locked_builds import repeats_pin
 from envbuild.compatibility.overrides import Overrides, unify_framework_name
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.locking.solvers.catalog import PackageCatalog
@@ -85,7 +86,7 @@ def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
     """Return the request without the overrides for packages that are in its requirements.
 
     ``apply_overrides`` has already copied the versions of those overrides into the requirements. An
-    override with an environment marker is kept.
+    override with an environment marker is kept, and so is one that belongs to another tool's lock.
     """
     required = {
         unify_framework_name(item.name, matrix) for item in parse_requirements(request.requirements)
@@ -93,7 +94,9 @@ def drop_applied_overrides(request: Request, matrix: Matrix) -> Request:
     remaining = tuple(
         str(override)
         for override in parse_requirements(request.overrides)
-        if override.marker or unify_framework_name(override.name, matrix) not in required
+        if override.marker
+        or repeats_pin(override, request)
+        or unify_framework_name(override.name, matrix) not in required
     )
     return structs.replace(request, overrides=remaining)
 

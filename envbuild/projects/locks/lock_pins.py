@@ -114,7 +114,7 @@ class LockPinner:
         if not has_framework_builds(location, self._matrix):
             return package
         version = package.version
-        if not version and location.endswith(".whl"):
+        if not version and urls.file_name(location).endswith(".whl"):
             version = urls.file_name(location).split("-")[1]
         # A vendor's file may differ from the default index's file of the same name.
         hashes = package.hashes if "+" in (version or "") else ()
@@ -202,7 +202,7 @@ class LockPinner:
             self._result.changed.append((heading, f"{package.name} @ {shown}"))
 
         names_build = find_owning_framework(package.name, self._matrix) and (
-            "+" in str(requirement.specifier)
+            requirement.url or "+" in str(requirement.specifier)
         )
         is_forked = len({each.package.version for each in self._by_name[package.name]}) > 1
         if (names_build or not agrees) and not (package.url or is_forked):

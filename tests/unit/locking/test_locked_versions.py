@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -150,15 +151,22 @@ def test_files_that_were_uploaded_later_are_not_used(index, lock_with_uv, locked
     assert entries["plain"].file == "plain-1.0.tar.gz"
 
 
-def test_a_cpu_build_is_refitted_and_each_change_is_printed(index, lock_with_uv, locked, tmp_path):
+@pytest.mark.parametrize("way", ["index", "url"])
+def test_a_cpu_build_is_refitted_and_each_change_is_printed(
+    index, lock_with_uv, locked, tmp_path, way
+):
     add_torch(index)
     add_torch(index, "2.8.0")
     with Index(tmp_path / "vendor") as vendor:
-        vendor.add("torch", "2.7.1+cpu", under="whl/cpu", requires=["beta"])
+        wheel = vendor.add("torch", "2.7.1+cpu", under="whl/cpu")
         source = '[tool.uv.sources]\ntorch = {index = "cpu"}\n'
         cpu = uv_index(f"{vendor.url}/whl/cpu", "cpu", "explicit")
-        lock_with_uv("torch==2.7.1+cpu", "numpy", more=source + cpu)
-    entries, said = locked(*A100)
+        if way == "index":
+            lock_with_uv("torch==2.7.1+cpu", "numpy", more=source + cpu)
+        else:
+            lock_with_uv(f"torch @ {vendor.url}/whl/cpu/torch/{quote(wheel.name)}", "numpy")
+    # The project's own metadata asks for the CPU build too.
+    entries, said = locked("-e", ".", *A100)
     assert (entries["torch"].version, entries[RUNTIME].version) == ("2.7.1", "12.6.77")
     assert "torch 2.7.1 (not 2.7.1+cpu)" in said
     assert f"{RUNTIME} 12.6.77 (added)" in said
@@ -215,6 +223,16 @@ def test_a_lock_for_a_mac_gives_its_versions_with_linux_files(index, lock_with_u
     entries, said = locked()
     assert versions(entries) == {"fast": "1.0"}
     assert "no file of these for Linux and Python 3.12" in said
+
+
+def test_a_package_for_one_cuda_is_replaced_by_that_for_the_target(index, lock_with_uv, locked):
+    for name in ("cupy-cuda12x", "cupy-cuda13x"):
+        index.add(name, "13.6.0")
+    index.add("cuda-toolkit", "12.2.2")
+    lock_with_uv("cupy-cuda13x", "numpy")
+    entries, said = locked("-e", ".", "--gpu", "V100", "--driver", "535")
+    assert [name for name in entries if "cupy" in name] == ["cupy-cuda12x"]
+    assert "cupy-cuda12x 13.6.0 (added), cupy-cuda13x 13.6.0 (removed)" in said
 
 
 def test_forks_follow_the_python_and_the_python_follows_the_wheels(index, lock_with_uv, locked):
