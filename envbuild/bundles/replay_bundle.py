@@ -23,7 +23,9 @@ from envbuild.engines.images import Image
 from envbuild.engines.resource_limits import LimitName, ResourceLimits
 from envbuild.image.prefetch import UnapprovedUrlError
 from envbuild.image.untrusted_build import build_untrusted
+from envbuild.indexes.debian.downloads import DroppedPackagesError
 from envbuild.indexes.settings import Sources
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.update.lock_diff import diff_locks
 from envbuild.locking.update.relock import relock
 from envbuild.matrix.tables import Matrix
@@ -74,6 +76,16 @@ class ReplaySetup:
 
     def build_image(self, lock: Lock) -> Image:
         """Build an untrusted lock's image. Its packages get no secrets and no network access."""
+        session = self.session
+        try:
+            return self._build_untrusted(lock)
+        except DroppedPackagesError as error:
+            # The user cannot lock a bundle again. A replay's report lists the other versions.
+            session.progress.note(f"{error.message} Using the mirror's current versions.")
+            current = add_debian_packages(lock, session.indexes, lock, upgrade=error.names)
+            return self._build_untrusted(current)
+
+    def _build_untrusted(self, lock: Lock) -> Image:
         session = self.session
         try:
             return build_untrusted(

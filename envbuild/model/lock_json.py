@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
+import msgspec
+
 from envbuild.util.errors import quoted
 
 MAX_LOCK_BYTES = 32 * 2**20
@@ -33,7 +35,8 @@ def decode_lock_json(text: str | bytes) -> Any:
         raise ValueError(_describe_syntax_error(error)) from None
     if isinstance(document, dict | list):
         _check_depth(document, depth=1)
-    return document
+    # The parser above also accepts what JSON forbids, such as NaN and half of a surrogate pair.
+    return msgspec.json.decode(text)
 
 
 def _to_dict_without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

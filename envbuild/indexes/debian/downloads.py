@@ -35,6 +35,7 @@ class DroppedPackagesError(UnavailableError):
             "Run `envbuild lock --upgrade` (or add --upgrade) to move to the current versions. "
             "To keep the locked ones, name a snapshot archive in ENVBUILD_APT_SNAPSHOT.",
         )
+        self.names = [package.name for package in packages]
 
 
 def download_debian_files(

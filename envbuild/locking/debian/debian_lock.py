@@ -20,6 +20,7 @@ from envbuild.model.lock import LOCK_SCHEMA, Lock
 from envbuild.model.platform import Platform
 from envbuild.util.errors import BadInputError
 from envbuild.util.file_writing import write_atomic
+from envbuild.util.mutexes import exclusive_mutex
 from envbuild.util.paths import cache_dir
 from envbuild.util.progress import SILENT, Progress
 
@@ -93,11 +94,19 @@ def pin_debian_packages(
     inputs = (_SOLVER_REVISION, [(each.sha256, each.snapshot) for each in lists], requested, kept)
     key = hashlib.sha256(msgspec.json.encode(inputs)).hexdigest()[:16]
     path = cache_dir("apt") / f"solution-{key}.json"
-    with suppress(OSError, msgspec.MsgspecError):
-        return msgspec.json.decode(path.read_bytes(), type=tuple[DebianFile, ...])
+    # The cells of `certify` are locked at the same time, and mostly need the same solution.
+    with exclusive_mutex(f"debian-{key}", SILENT):
+        with suppress(OSError, msgspec.MsgspecError):
+            return msgspec.json.decode(path.read_bytes(), type=tuple[DebianFile, ...])
+        texts = [(each.read(http), each.snapshot) for each in lists]
+        entries = _solve(requested, AvailablePackages(texts, platform.architecture), kept)
+        write_atomic(path, msgspec.json.encode(entries))
+    return entries
 
-    texts = [(each.read(http), each.snapshot) for each in lists]
-    available = AvailablePackages(texts, platform.architecture)
+
+def _solve(
+    requested: Sequence[str], available: AvailablePackages, kept: Sequence[DebianFile]
+) -> tuple[DebianFile, ...]:
     wanted: dict[DebianLayer, list[Relation]] = {
         "base": [Relation(name) for name in (*_BASE_PACKAGES, *available.list_required())],
         "compiler": [Relation(name) for name in _COMPILER_PACKAGES],
@@ -111,7 +120,6 @@ def pin_debian_packages(
         # An unchanged file keeps its date, so that the lock's diff shows only real changes.
         snapshot = kept_by_hash.get(entry.sha256, entry).snapshot
         entries.append(structs.replace(entry, snapshot=snapshot))
-    write_atomic(path, msgspec.json.encode(entries))
     return tuple(entries)
 
 

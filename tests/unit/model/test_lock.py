@@ -63,8 +63,9 @@ def test_a_package_that_a_merge_left_twice_is_named(document, key):
         ('"size": ' + "[" * 30 + "]" * 30 + ",", "the limit is 20 levels"),
         ('"size": [' + "[]," * 500_000 + "0],", "limit of 500,000"),
         ('"size": ' + "9" * 5000 + ",", "not a valid lock"),
+        ('"size": "\\ud800",', "not a valid lock: (?!Expected)"),
     ],
-    ids=["conflict", "key", "comma", "deep", "many", "digits"],
+    ids=["conflict", "key", "comma", "deep", "many", "digits", "surrogate"],
 )
 def test_a_damaged_lock_gets_its_cause(document, tmp_path, edit, cause):
     before, _, after = json.dumps(document, indent=0).partition('"size": 52000,\n')
