@@ -14,7 +14,8 @@ from envbuild.matrix.versions import version_series
 from envbuild.model.conda_spec import CondaSpec
 
 # This rules out PyPy and the free-threaded build.
-_CPYTHON_ABI = r"python_abi[build='^.*_cp[0-9]+m?u?$']"
+_CPYTHON_ABI = CondaSpec("python_abi", build=r"^.*_cp\d+m?u?$")
+_YEAR_OF_PYTHON_ABI = 2020
 
 Choices = list[tuple[Wanted, Option]]
 """The option that was chosen for each package."""
@@ -125,7 +126,7 @@ class EnvironmentSolver:
         return self._answers[key]
 
     def _make_query(self, foundation: Foundation, choices: Choices) -> CondaQuery:
-        specs: list[CondaSpec | str] = [build.spec for build in foundation.builds]
+        specs = [build.spec for build in foundation.builds]
         specs += foundation.companions
         constraints = [build.constraint for build in foundation.builds]
         constraints += self._fit.constraints(foundation.cuda_series)
@@ -143,8 +144,11 @@ class EnvironmentSolver:
             else:
                 constraints.append(option.spec)
         pythons = "|".join(f"{python}.*" for python in foundation.pythons)
-        specs += [CondaSpec("python", pythons), _CPYTHON_ABI]
-        constraints.append(CondaSpec("python_abi", pythons))
+        specs.append(CondaSpec("python", pythons))
+        constraints += [CondaSpec("python_abi", pythons), _CPYTHON_ABI]
+        as_of = self._base.as_of
+        if as_of is None or as_of.year > _YEAR_OF_PYTHON_ABI:
+            specs.append(CondaSpec("python_abi"))
         return self._base._replace(specs=specs, constraints=constraints, stand_ins=stand_ins)
 
     def _find_extension_of_wheel(self, records: Mapping[str, CondaRecord]) -> str | None:
