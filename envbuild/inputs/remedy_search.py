@@ -104,6 +104,7 @@ def _extend_change(
     progress: Progress,
 ) -> RequestChange:
     """Return ``change`` with flags added that fix ``error``, or unchanged if none are found."""
+    from envbuild.locking.conda.refusal import UnsolvableSpecsError, WheelsOverCondaError
     from envbuild.locking.repair.relax_pins import relax_pins, relax_pins_for_stack
     from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
     from envbuild.locking.solvers.interface import ConflictError
@@ -111,6 +112,10 @@ def _extend_change(
     request = inputs.request_with(change)
     if isinstance(error, CudaTooOldForNvccError):
         return _find_change_with_nvcc(inputs, target) or change
+    if isinstance(error, UnsolvableSpecsError):
+        return change.followed_by(RequestChange(error.overrides), inputs.matrix)
+    if isinstance(error, WheelsOverCondaError):
+        request = error.pip_request
     if isinstance(error, ConflictError):
         addition = relax_pins(request, target, inputs.indexes, progress, inputs.matrix)
         return change.followed_by(addition, inputs.matrix)
