@@ -6,7 +6,7 @@ program is written out here because the user's machine may have no compiler. In 
     int count = 0, status = cuInit(0);
     cuDeviceGetCount(&count);
     dprintf(1, "cuInit %d, devices %d", status, count);
-    _exit(0);
+    _exit(status != 0 || count == 0);
 """
 
 import re
@@ -31,7 +31,11 @@ _INSTRUCTIONS = (
     ("8b0c24", None),  # mov ecx, [rsp]
     ("31c0", None),  # xor eax, eax
     ("ff15", "dprintf"),  # call
-    ("31ff", None),  # xor edi, edi
+    ("833c2401", None),  # cmp dword [rsp], 1
+    ("19ff", None),  # sbb edi, edi: nonzero if count is 0
+    ("09df", None),  # or edi, ebx
+    ("400f95c7", None),  # setne dil
+    ("400fb6ff", None),  # movzx edi, dil
     ("ff15", "_exit"),  # call
 )
 

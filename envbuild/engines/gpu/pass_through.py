@@ -217,6 +217,9 @@ def _initialise_cuda(engine: Engine, image_id: str, request: GpuRequest) -> str:
         if loader in error.message:
             return ""
         return " ".join(error.message.split())
+    # The exit code decides, because an engine can lose the output of a container that ends at once.
+    if outcome.exit_code == 0:
+        return ""
     answer = OUTPUT_PATTERN.search(outcome.stdout)
     if answer is None:
         if "libcuda.so.1: cannot open" in outcome.stderr:
@@ -225,9 +228,7 @@ def _initialise_cuda(engine: Engine, image_id: str, request: GpuRequest) -> str:
         return f"A container starts, but cuInit gives no answer: {reason}."
     if answer["status"] != "0":
         return f"A container starts, but cuInit failed with CUDA error {answer['status']}."
-    if answer["count"] == "0":
-        return "A container starts, but the driver shows no GPU."
-    return ""
+    return "A container starts, but the driver shows no GPU."
 
 
 def _make_probe_job(image_id: str, command: Sequence[str], request: GpuRequest) -> ContainerJob:

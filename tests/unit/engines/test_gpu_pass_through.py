@@ -20,19 +20,22 @@ from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.visible_gpus import GpuDevice
 from tests.support import gpu
 
+WORKS = "cuInit 0, devices 1"
+
 
 @pytest.fixture(autouse=True)
 def no_driver(blank_machine, monkeypatch):
     monkeypatch.setattr(kernel_module, "ROOT", blank_machine)
 
 
-def engine(refuse=lambda request: None, link=None, answer=lambda request: "cuInit 0, devices 1"):
+def engine(refuse=lambda request: None, link=None, answer=lambda request: WORKS):
     """One that knows both of the toolkit's ways, and whose containers print cuInit's answer."""
 
     def run(job):
         if reason := refuse(job.gpus):
             raise ContainerStartError(reason)
-        return ContainerResult(0, answer(job.gpus), "")
+        output = answer(job.gpus)
+        return ContainerResult(0 if output == WORKS else 1, output, "")
 
     return SimpleNamespace(
         is_remote=False,
@@ -70,7 +73,7 @@ def test_the_next_way_is_tried_unless_the_image_refuses_the_driver(reason, metho
     ],
 )
 def test_a_way_counts_only_once_a_device_initialises(answer, said):
-    answers = {"device request": answer, "CDI": "cuInit 0, devices 2"}
+    answers = {"device request": answer, "CDI": WORKS}
     request, _ = find_pass_through(
         engine(answer=lambda request: answers[request.method]), "image", matrix=load_matrix()
     )
@@ -91,7 +94,7 @@ def test_a_refusal_gives_the_reason_of_each_way():
 
 def test_a_broken_gpu_that_is_not_selected_does_no_harm():
     def answer(request):
-        return "cuInit 101, devices 0" if "all" in request.names else "cuInit 0, devices 1"
+        return "cuInit 101, devices 0" if "all" in request.names else WORKS
 
     request, _ = find_pass_through(
         engine(answer=answer), "image", GpuSelection.parse("device=1"), matrix=load_matrix()
@@ -99,13 +102,14 @@ def test_a_broken_gpu_that_is_not_selected_does_no_harm():
     assert (request.method, request.names) == ("device request", ("1",))
 
 
-@pytest.mark.parametrize(("status", "count"), [(0, 2), (802, 2)])
-def test_the_generated_program_calls_the_driver(tmp_path, status, count):
+@pytest.mark.parametrize(("status", "count", "code"), [(0, 2, 0), (0, 0, 1), (256, 2, 1)])
+def test_the_generated_program_calls_the_driver(tmp_path, status, count, code):
     gpu.fake_driver(tmp_path, [("Tesla T4", "7.5")] * count, status=status)
     (tmp_path / "program").write_bytes(generate_cuinit_program())
     command = [DEFAULT_PLATFORM.dynamic_loader, tmp_path / "program"]
-    output = subprocess.check_output(command, env={"LD_LIBRARY_PATH": str(tmp_path)}, text=True)
-    assert output == f"cuInit {status}, devices {count}"
+    env = {"LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout) == (code, f"cuInit {status}, devices {count}")
 
 
 def test_without_nvidia_smi_the_selection_is_passed_as_it_was_given(monkeypatch):
