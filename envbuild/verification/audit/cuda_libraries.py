@@ -3,6 +3,7 @@
 A certificate shows the result as the check named ``CUDA libraries``.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
@@ -33,6 +34,7 @@ from envbuild.verification.observations import Observations, find_cause
 
 _CHECK_NAME = "CUDA libraries"
 _LIBRARIES_IN_SUMMARY = ("cudart", "cublas", "cudnn")
+_RUNTIME_PACKAGE = re.compile("cuda-cudart|cuda-runtime|cudatoolkit")
 
 
 def list_base_sonames(lock: Lock, frameworks: Sequence[FrameworkInfo]) -> list[str]:
@@ -166,7 +168,7 @@ def _compare_with_lock(
     # A CUDA that is bundled in the framework's wheel is checked with the framework's import.
     if stack.cuda and "cuda" not in info.bundled:
         # conda's CuPy has the runtime linked in, so its lock may have no package of it.
-        if info.build or {"cuda-cudart", "cudatoolkit"} & locked_versions.keys():
+        if info.build or any(map(_RUNTIME_PACKAGE.search, locked_versions)):
             yield from _require_release(report, "cudart", stack.cuda)
         if any(library.name == "nvrtc" for library in report.libraries):
             yield from _require_release(report, "nvrtc", stack.cuda)

@@ -29,3 +29,12 @@ def test_nvcc_is_in_the_image_only_with_devel(sample_lock):
     devel_lock = structs.replace(lock, devel=True)
     assert NVCC in [layer.type for layer in select_image_layers(devel_lock)]
     assert select_build_only_layers(devel_lock) == ()
+
+
+def test_only_conda_packages_of_the_users_add_layers_and_keep_pythons(sample_lock):
+    extra = structs.replace(sample_lock.conda[0], name="ffmpeg", layer="packages", requested=True)
+    lock = structs.replace(sample_lock, conda=(*sample_lock.conda, extra))
+    before = {layer.name: layer.digest for layer in select_image_layers(sample_lock)}
+    after = {layer.name: layer.digest for layer in select_image_layers(lock)}
+    assert after.keys() - before.keys() == {"conda_packages", "activation"}
+    assert before.items() <= after.items()

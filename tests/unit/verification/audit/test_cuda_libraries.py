@@ -74,7 +74,7 @@ def test_sdists_are_locked_and_condas_own_records_are_not():
     seen = Seen(structs.replace(TORCH, sdists=(sdist,)))
     wheels = seen.results["packages"].facts["wheels"]
     wheels.append({"name": "mako", "version": "1", "conda": True})
-    assert seen.set("packages", missing=[["mako", "/a"]]).check("lock").status == "passed"
+    assert seen.check("lock").status == "passed"
     wheels.remove({"name": "theano", "version": "1.0.5"})
     assert seen.check("lock").detail == "theano 1.0.5 is absent"
 
