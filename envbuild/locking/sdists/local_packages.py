@@ -47,8 +47,6 @@ _CONTEXT_PATHS = (
     "layers/",
     "workloads/",
 )
-# A project can have its own envbuild.lock and its own folder named installers.
-_CONTEXT_MARKERS = ("envbuild.lock", "installers/normalize_files.py")
 
 
 class PackageFiles(NamedTuple):
@@ -156,7 +154,7 @@ def _find_context_files(selection: ProjectFiles) -> set[str]:
     context_files: set[str] = set()
     for prefix in ["", *subfolders]:
         folder = selection.folder / prefix
-        if not all(os.path.exists(folder / name) for name in _CONTEXT_MARKERS):
+        if not _is_build_context(folder):
             continue
         try:
             listed = json.loads((folder / MANIFEST_NAME).read_bytes())["files"]
@@ -165,6 +163,16 @@ def _find_context_files(selection: ProjectFiles) -> set[str]:
             usual_paths = tuple(prefix + name for name in _CONTEXT_PATHS)
             context_files.update(name for name in selection.files if name.startswith(usual_paths))
     return context_files
+
+
+def _is_build_context(folder: Path) -> bool:
+    if not os.path.exists(folder / "installers"):
+        return False
+    try:
+        # A project can have a folder of that name too, but its own lock has a record.
+        return b'"made_for"' not in (folder / PROJECT_LOCK).read_bytes()
+    except OSError:
+        return False
 
 
 def _is_private(name: str, member: ArchiveMember, all_names: Collection[str]) -> bool:
