@@ -22,6 +22,7 @@ _MAX_LINE_LENGTH = 300
 _BUILDKIT_LINE = re.compile(r"#(?P<id>[0-9]+) (?:(?P<time>[0-9]+\.[0-9]+) ?)?(?P<text>.*)")
 _INSTRUCTION = re.compile(r"(?:\[[^]]+\] )?(?:STEP [0-9/]+: )?((?:RUN|COPY|FROM|ENV) .*)")
 _ENGINE_STATUS = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
+_PODMAN_STEP_END = re.compile(r"--> [0-9a-f]+")
 _ERROR_LINE = re.compile(r"(#[0-9]+ )?(ERROR|Error|error): ")
 # Podman's error has any failure of its cleanup first, then the whole instruction, then the cause.
 _PODMAN_STEP_ERROR = re.compile(
@@ -81,6 +82,7 @@ class BuildLog:
         # The key is BuildKit's step number, or the line with which Podman starts the step.
         self._steps: dict[str, _BuildStep] = defaultdict(_BuildStep)
         self._current_step = self._steps[""]
+        self._unfinished_steps: list[_BuildStep] = []
         self._failed_step: _BuildStep | None = None
         self._shown_title = ""
         self._last_error_line = ""
@@ -146,12 +148,23 @@ class BuildLog:
         if instruction:
             self._current_step = self._steps[text]
             self._identify_step(self._current_step, instruction[1])
+            if instruction[1].startswith("RUN"):
+                self._unfinished_steps.append(self._current_step)
+        elif _PODMAN_STEP_END.fullmatch(text):
+            self._resume_waiting_step()
         elif _is_saving_image(text):
             self._show_title("Saving the image")
         elif text and not _ENGINE_STATUS.match(text):
             self._add_output(text)
         elif text.startswith("ERROR") and not self._current_step.last_lines:
             self._current_step.last_lines.append(text)
+
+    def _resume_waiting_step(self) -> None:
+        """Podman announces a step, and may then build the stages that it mounts before it runs."""
+        steps = [step for step in self._unfinished_steps if step is not self._current_step]
+        self._unfinished_steps = steps
+        if steps:
+            self._current_step = steps[-1]
 
     def _identify_step(self, step: _BuildStep, instruction: str) -> None:
         if not instruction.startswith("RUN"):

@@ -95,7 +95,9 @@ def test_apt_packages_are_installed(docker, small):
 
 @embedded_is_large
 def test_a_failed_step_is_shown_with_its_last_lines_and_its_log(user, small):
-    error = user.json("make", *small, "--apt", "ebtest-no-such-package", code=2)["error"]
+    # With a base image of one's own, apt chooses the packages during the build.
+    wanted = ("--base", user("base").stdout.strip(), "--apt", "ebtest-no-such-package")
+    error = user.json("make", *small, *wanted, code=2)["error"]
     assert error["message"].startswith("The build failed at: Debian packages")
     assert "Unable to locate package ebtest-no-such-package" in error["message"]
     user.run("grep", "Unable to locate", error["hint"].rpartition("The full log is ")[2])

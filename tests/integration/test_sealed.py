@@ -17,6 +17,7 @@ from envbuild.image.render_context import render
 from envbuild.image.untrusted_build import build_untrusted
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
+from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import LockedFile, read_lock
 from envbuild.util.progress import Progress
@@ -89,12 +90,12 @@ def test_a_planted_wheel_gets_nothing_in_any_build(proxied, lock, index, tmp_pat
     passwords = [index.password, PROXY_PASSWORD]
     spy = write_spy(tmp_path / "enclosed", "ebtest-spy", index.server_port, passwords)
     planted = structs.replace(plus(lock, spy, "framework"), apt_requested=("tree",))
-    (tmp_path / "strangers.lock").write_bytes(planted.dumps())
     with connected(proxied, index) as (engine, sources):
+        without_tree = structs.replace(planted, apt_requested=())
+        planted = add_debian_packages(planted, sources, lock)
+        (tmp_path / "strangers.lock").write_bytes(planted.dumps())
         sources = replace(sources, find_links=(spy.parent.as_uri(),))
-        sealed = build_untrusted(
-            structs.replace(planted, apt_requested=()), engine, sources, matrix=load_matrix()
-        )
+        sealed = build_untrusted(without_tree, engine, sources, matrix=load_matrix())
         flags = ("--find-links", spy.parent, "--extra-index-url", index.url)
         made = proxied.json("make", "--lock", tmp_path / "strangers.lock", *flags)
         ordinary = build_untrusted(planted, engine, sources, matrix=load_matrix())

@@ -43,7 +43,8 @@ class PackageList(NamedTuple):
         for url in (by_hash, by_name):
             try:
                 path = http.download(url, "Packages.xz", index.sha256, index.size)
-                return lzma.decompress(path.read_bytes()).decode(errors="replace")
+                # The fields that matter are ASCII. As UTF-8, the text takes four times the memory.
+                return lzma.decompress(path.read_bytes()).decode("latin-1")
             except UnavailableError as error:
                 failure = UnavailableError(error.message, choose_mirror_hint(error))
             except HashMismatchError:

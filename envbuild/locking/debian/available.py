@@ -12,7 +12,7 @@ from envbuild.model.debian_file import DebianFile, DebianLayer
 _PRIORITIES = ("required", "important", "standard", "optional", "extra")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class AvailablePackage:
     """One version of a package. Its fields are read only when they are needed."""
 
@@ -27,7 +27,7 @@ class AvailablePackage:
     @cached_property
     def version(self) -> str:
         """The version, with its epoch and revision."""
-        return self._read_field("Version")
+        return self.read_field("Version")
 
     @cached_property
     def depends(self) -> list[list[Relation]]:
@@ -49,7 +49,7 @@ class AvailablePackage:
     @property
     def priority_rank(self) -> int:
         """The package's priority as a number, which is lowest for the most important."""
-        priority = self._read_field("Priority")
+        priority = self.read_field("Priority")
         return _PRIORITIES.index(priority) if priority in _PRIORITIES else len(_PRIORITIES)
 
     def satisfies(self, relation: Relation) -> bool:
@@ -59,24 +59,25 @@ class AvailablePackage:
 
     def to_lock_entry(self, layer: DebianLayer) -> DebianFile:
         """Return the package as a lock pins it."""
-        folder, _, file = self._read_field("Filename").rpartition("/")
+        folder, _, file = self.read_field("Filename").rpartition("/")
         return DebianFile(
             name=self.name,
             version=self.version,
             file=file,
-            sha256=self._read_field("SHA256"),
-            size=int(self._read_field("Size")),
+            sha256=self.read_field("SHA256"),
+            size=int(self.read_field("Size")),
             layer=layer,
             folder=folder,
             snapshot=self.snapshot,
         )
 
-    def _read_field(self, name: str) -> str:
+    def read_field(self, name: str) -> str:
+        """Return a field's text, which is empty if the package lacks the field."""
         match = re.search(rf"\n{name}: *(.*(?:\n[ \t].*)*)", self.paragraph)
         return match[1].strip() if match else ""
 
     def _read_relations(self, name: str) -> list[list[Relation]]:
-        return parse_relations(self._read_field(name), self.architecture)
+        return parse_relations(self.read_field(name), self.architecture)
 
 
 class AvailablePackages:
@@ -86,7 +87,7 @@ class AvailablePackages:
         """``lists`` has the text and the snapshot date of each list."""
         self._by_name: dict[str, list[AvailablePackage]] = defaultdict(list)
         for text, snapshot in lists:
-            for paragraph in text.strip().split("\n\n"):
+            for paragraph in filter(None, text.split("\n\n")):
                 name = paragraph[len("Package: ") : paragraph.find("\n")]
                 package = AvailablePackage(name, paragraph, snapshot, architecture)
                 self._by_name[name].append(package)
@@ -126,7 +127,8 @@ class AvailablePackages:
         providers = defaultdict(list)
         for packages in self._by_name.values():
             for package in packages:
+                # Only the names are read, since parsing every such field would take a second.
                 if "\nProvides:" in package.paragraph:
-                    for name in package.provided_versions.keys() - {package.name}:
-                        providers[name].append(package)
+                    for item in package.read_field("Provides").split(","):
+                        providers[item.split()[0]].append(package)
         return providers

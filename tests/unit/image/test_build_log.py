@@ -81,3 +81,13 @@ def test_a_download_beside_another_step_is_shown_once(sample_lock):
     _, events = read(sample_lock, lines)
     assert events[:2] == ["Downloading: Framework", "Building: CUDA libraries"]
     assert [event[0] for event in events[2:]] == ["torch"]
+
+
+def test_a_step_that_podman_runs_after_later_stages_keeps_its_title(sample_lock):
+    lines = [
+        "[6/9] STEP 3/3: RUN sh /opt/envbuild-installers/system.sh --downloaded",
+        f"[7/9] STEP 2/2: {STEP.format('framework')}",
+        "--> 0123abcd",
+        "Setting up g++ (4:12.2.0-3) ...",
+    ]
+    assert read(sample_lock, lines)[1] == ["Building: C++ compiler"]

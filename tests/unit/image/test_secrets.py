@@ -16,7 +16,7 @@ from envbuild.pipeline import Session
 from envbuild.util.errors import BadInputError
 
 # They handle no locked file, or only download.
-TRUSTED = re.compile(r"/(setup|system|download)\.sh|DOWNLOAD_TO=")
+TRUSTED = re.compile(r"/(setup|download|download_debs)\.sh|/system\.sh$|DOWNLOAD_TO=")
 
 
 def steps_with_secrets(lock):
@@ -51,6 +51,14 @@ def test_no_step_with_a_secret_installs_a_locked_file_or_stands_on_one(lock, pyt
     lock = structs.replace(lock, stack=structs.replace(lock.stack, python=python), devel=devel)
     steps = list(steps_with_secrets(lock))
     assert len(steps) > 8
+    assert [secrets for secrets, is_tainted, _ in steps if is_tainted] == []
+
+
+def test_no_step_with_a_secret_installs_a_locked_debian_package(request):
+    lock = read_lock(request.config.rootpath / "tests/samples/lock-2.json")
+    assert b"system.sh --downloaded" in render(lock).files["Dockerfile"]
+    steps = list(steps_with_secrets(lock))
+    assert len(steps) > 4
     assert [secrets for secrets, is_tainted, _ in steps if is_tainted] == []
 
 

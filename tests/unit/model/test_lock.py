@@ -32,6 +32,13 @@ def test_format_1_opens_whole(sample_lock, request):
     )
 
 
+def test_format_2_opens_whole(request):
+    path = request.config.rootpath / "tests/samples/lock-2.json"
+    lock = read_lock(path)
+    assert lock.dumps() == path.read_bytes()
+    assert {package.layer for package in lock.apt} == {"base", "compiler", "requested"}
+
+
 def test_format_1_keeps_its_debian_packages_and_its_digest(request):
     text = (request.config.rootpath / "tests/samples/lock-1-apt.json").read_bytes()
     lock = parse_lock(text, "it")
