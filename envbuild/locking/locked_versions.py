@@ -122,7 +122,9 @@ def _restore_versions(
         if _has_locked_version(files, name, versions):
             held.append(f"{name}=={files[name].version}")
         elif name in files:
-            moved.append(f"{name}=={versions[0]}")
+            # A build such as 1.0+cu126 may be out of reach, and then its release is the nearest.
+            spellings = dict.fromkeys([versions[0].public, str(versions[0])])
+            moved += [f"{name}=={version}" for version in spellings]
         else:
             absent.append(f"{name}=={versions[0]}")
     solution.query = solution.query.with_constraints(held)

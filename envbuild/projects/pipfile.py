@@ -10,7 +10,7 @@ import msgspec
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from envbuild.model.requirement import marker_environment
+from envbuild.model.requirement import marker_environment, parse_requirement
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import parse_toml
 from envbuild.projects.file_format import DependencyFile
@@ -54,14 +54,9 @@ class PipfileEntry(msgspec.Struct, forbid_unknown_fields=True):
             conditions += [f"({marker})" for marker in get_texts(fields, "markers")]
             fields["markers"] = " and ".join(conditions)
         try:
-            return msgspec.convert(fields, cls)
+            return msgspec.convert(fields, cls, strict=False)
         except msgspec.ValidationError as error:
             raise BadInputError(f"The entry of {quoted(name)} is invalid: {error}.") from error
-
-    @property
-    def marker(self) -> str | None:
-        """The environment marker, if there is one."""
-        return self.markers or None
 
     def find_url(self, file_path: Path) -> str | None:
         """Return the package's URL, or None if it comes from an index."""
@@ -96,6 +91,8 @@ def read_pipfile(file: DependencyFile) -> DeclaredDependencies:
     declared = DeclaredDependencies(
         indexes=indexes[:1], requires_python=read_pipfile_python(document)
     )
+    if get_table(document, "pipenv").get("install_search_all_sources"):
+        declared.indexes += [index._replace(priority="extra") for index in indexes[1:]]
     selected = select_categories(file, categories, main="packages", development="dev-packages")
     for category in selected:
         for name, value in categories[category].items():
@@ -157,6 +154,11 @@ def read_pipfile_python(document: dict[str, Any]) -> str | None:
     return f"{versions[0]}.*" if versions[0].isdecimal() else versions[0]
 
 
+def is_made_up_name(name: str) -> bool:
+    """Return whether a key is the hash that Pipenv once wrote for a path or URL without a name."""
+    return bool(re.fullmatch(r"[0-9a-f]{7}", name))
+
+
 def _to_requirement(name: str, entry: PipfileEntry, file_path: Path) -> Requirement:
     url = entry.find_url(file_path)
     specifier = "" if url or entry.version.strip() == "*" else entry.version.strip()
@@ -169,7 +171,9 @@ def _to_requirement(name: str, entry: PipfileEntry, file_path: Path) -> Requirem
         )
     requirement.extras |= set(entry.extras)
     requirement.url = url
+    if url and is_made_up_name(name):
+        requirement.name = parse_requirement(url).name
     try:
-        return with_marker(requirement, entry.marker)
+        return with_marker(requirement, entry.markers)
     except ValueError as error:
         raise BadInputError(f"The extras or the URL of {quoted(name)} are invalid.") from error

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from envbuild.model.requirement import parse_requirement
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import broken_lock_error, parse_lock_json
 from envbuild.projects.file_format import DependencyFile
@@ -18,6 +19,7 @@ from envbuild.projects.locks.lock_values import (
 from envbuild.projects.locks.locked_package import LockedPackage
 from envbuild.projects.pipfile import (
     PipfileEntry,
+    is_made_up_name,
     read_pipfile_indexes,
     read_pipfile_python,
     select_categories,
@@ -50,15 +52,17 @@ def read_pipfile_lock(file: DependencyFile) -> DeclaredDependencies:
     packages: dict[str, LockedPackage] = {}
     for category in select_categories(file, categories, main="default", development="develop"):
         for written_name, fields in categories[category].items():
-            name = parse_package_name(written_name)
+            name = parse_package_name(written_name.partition("[")[0])
             entry = PipfileEntry.from_fields(name, fields)
             url = entry.find_url(file.path)
+            if url and is_made_up_name(name):
+                name = parse_requirement(url).name
             if not (url or entry.version.startswith("==")):
                 raise broken_lock_error(f"It is incomplete or damaged: {name} has no version.")
             package = LockedPackage(
                 name,
                 entry.version.lstrip("=") if entry.version.startswith("==") else None,
-                apply_selection(entry.marker, (), file.matrix),
+                apply_selection(entry.markers, (), file.matrix),
                 hashes=parse_sha256_hashes(name, entry.hashes),
                 url=url,
                 index_url=None if url else urls_by_index.get(entry.index or ""),

@@ -67,6 +67,19 @@ class SetupScript:
                     return self._evaluate(node.values[keys.index(name)])
         return None
 
+    def computes_argument(self, name: str) -> bool:
+        """Return whether a part of an argument of ``setup()`` is known only by running the script.
+
+        A value that is read from a requirements file does not count.
+        """
+        pending = [self.setup_argument(name)]
+        for value in pending:
+            if isinstance(value, list):
+                pending += value
+            elif isinstance(value, ComputedValue) and not value.requirements_files:
+                return True
+        return False
+
     def requirements_files(self) -> tuple[str, ...]:
         """Return the requirements files that the script names anywhere, in order."""
         return _find_requirements_files(self._nodes)

@@ -228,10 +228,11 @@ def _read_setup_cfg(files: SourceFiles) -> SourceMetadata:
         # It is a directive, such as "attr: app.__version__".
         version = None
     install_requires = expand_file_directive(get_option("options", "install_requires"))
+    python_requires = re.split("[#;]", get_option("options", "python_requires") or "")[0]
     return SourceMetadata(
         name=get_option("metadata", "name"),
         version=version,
-        requires_python=get_option("options", "python_requires"),
+        requires_python=python_requires.strip("\"' ") or None,
         requirements=_read_requirements(install_requires, files),
         setup_requires=tuple(_requirement_lines(get_option("options", "setup_requires"), files)),
         extras=_read_extras(extras, files),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.matrix.tables import load_matrix
+from envbuild.model.direct_requirement import UNNAMED_PREFIX
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import BadInputError
 from tests.support.lock_tools import pyproject
@@ -36,7 +37,7 @@ train = "python train.py"
 """
 SETUP_CFG = """
 [options]
-python_requires = >=3.9
+python_requires = >=3.9  # for zoneinfo
 install_requires = file: base.txt
 [options.extras_require]
 train = tqdm
@@ -65,6 +66,16 @@ def test_a_pipfile_gives_its_packages_indexes_and_python(monkeypatch):
     ]
     assert found.requires_python == ["==3.10.*"]
     assert "pytest" in read("Pipfile[dev]", {}).requirements
+
+
+def test_an_old_pipfile_has_hashes_for_names_and_urls_for_frameworks():
+    wheel = "https://a.example/whl/cu111/torch-1.9.0%2Bcu111-cp37-cp37m-linux_x86_64.whl"
+    text = (
+        f'[packages]\n"9f3a1b2" = {{file = "{wheel}"}}\ne1839a8 = {{path = ".", editable = "true"}}'
+    )
+    torch, project = read("Pipfile", {"Pipfile": text}).requirements
+    assert torch == "torch==1.9.0+cu111"
+    assert project.startswith(UNNAMED_PREFIX)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +110,14 @@ def test_dependencies_that_only_running_the_script_would_give_are_refused():
     text = "from setuptools import setup\nsetup(name='app', install_requires=compute())"
     with pytest.raises(BadInputError, match="computes its dependencies"):
         read("setup.py", {"setup.py": text})
+    found = read("setup.py", {"setup.py": text.replace("compute()", "['six'] + compute()")})
+    assert found.requirements == ["six"]
+    assert "computes some of its dependencies" in found.notes[0]
+
+
+def test_a_damaged_setup_cfg_is_refused():
+    with pytest.raises(BadInputError, match=r"^setup\.cfg: It is not valid: .*line 3"):
+        read("setup.cfg", {"setup.cfg": "[options]\ninstall_requires = six\nnumpy\n"})
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,10 @@ def read(name, content):
 )
 def test_it_reads_like_a_clean_file(name, content):
     found = read(name, content)
-    assert (found.requirements, found.requires_python) == (["numpy>=1.20"], ["==3.10.*"])
+    if name.endswith(".yml"):
+        assert found.conda == read("clean.yml", CONDA).conda != []
+    else:
+        assert (found.requirements, found.requires_python) == (["numpy>=1.20"], ["==3.10.*"])
     assert found.notes == []
 
 
