@@ -10,8 +10,14 @@ from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.indexes import urls
 from envbuild.locking.debian.debian_lock import add_debian_packages
-from envbuild.locking.repository.kept_sources import keep_build_recipes, pin_git_commits
+from envbuild.locking.download_locations import with_request_locations
+from envbuild.locking.repository.kept_sources import (
+    keep_build_recipes,
+    keep_wheel_files,
+    pin_git_commits,
+)
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series
 from envbuild.model.lock import Lock
@@ -62,6 +68,11 @@ def lock_again(
     added = pinned.requirements[len(request.requirements) :]
     indirect = {Requirement(text).name for text in added} - set(previous.requested)
     lock = structs.replace(lock, requested=tuple(n for n in lock.requested if n not in indirect))
+    # For these, the project itself says which file it must be.
+    indexes = with_request_locations(session.indexes, request, matrix)
+    movable = {name for name, _ in (*request.hashes, *indexes.package_pages)}
+    movable |= {urls.file_name(url).partition("-")[0] for url in indexes.wheel_urls}
+    lock = keep_wheel_files(lock, kept, set(map(canonicalize_name, movable)))
     debian_names = [file.name for file in lock.apt if _identify(file.name, matrix) in upgraded]
     if debian_names:
         lock = add_debian_packages(lock, session.indexes, lock, upgrade=debian_names)

@@ -30,7 +30,7 @@ def list_preferred_versions(previous: Lock | None) -> list[tuple[str, str]]:
     return [
         (entry.name, entry.version)
         for entry in previous.distributions
-        if not _goes_with_framework(entry.name, load_shipped_matrix())
+        if not goes_with_framework(entry.name, load_shipped_matrix())
     ]
 
 
@@ -75,7 +75,7 @@ def _list_narrowed_requests(request: Request, previous: Lock, matrix: Matrix) ->
         f"{entry.name}=={parse_version(entry.version).public}"
         for entry in previous.distributions
         if not entry.url and not entry.is_local_copy
-        if python == "2.7" or _goes_with_framework(entry.name, matrix)
+        if python == "2.7" or goes_with_framework(entry.name, matrix)
     ]
     constraints = (*same_releases.constraints, *pins)
     yield structs.replace(request, python=python, cuda=cuda, constraints=constraints)
@@ -85,6 +85,6 @@ def _list_narrowed_requests(request: Request, previous: Lock, matrix: Matrix) ->
     yield same_releases
 
 
-def _goes_with_framework(name: str, matrix: Matrix) -> bool:
+def goes_with_framework(name: str, matrix: Matrix) -> bool:
     """Return whether a package is a framework, or must match one, as torchvision and cuDNN do."""
     return Overrides(Request(overrides=tuple(matrix.frameworks)), matrix).affects_package(name)

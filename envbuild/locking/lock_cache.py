@@ -17,7 +17,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.matrix_check import find_matrix_mismatches
 from envbuild.locking.sdists.direct_sources import LocalSource
-from envbuild.locking.sdists.fetch_source import fetch_source, update_source_notes
+from envbuild.locking.sdists.fetch_source import display_location, fetch_source, update_source_notes
 from envbuild.locking.sdists.source_dependencies import follow_local_projects
 from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.matrix.tables import Matrix
@@ -26,7 +26,7 @@ from envbuild.model.lock import Lock, read_lock
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
 from envbuild.model.target import Target
-from envbuild.util.errors import BadInputError
+from envbuild.util.errors import BadInputError, EnvbuildError
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.paths import data_dir
 from envbuild.util.progress import Progress
@@ -110,11 +110,18 @@ def fetch_lost_sources(lock: Lock, request: Request, sources: Sources, matrix: M
     """
     if not _has_lost_source(lock):
         return
+    hashes = {entry.name: entry.sha256 for entry in lock.sdists if not entry.url}
     for text in follow_local_projects(request, matrix).request.requirements:
         requirement = Requirement(text)
         direct = parse_direct_reference(requirement)
         if direct and direct.kind != "folder" and marker_applies(requirement, lock.stack.python):
-            fetch_source(requirement, direct, request.include, HttpClient(sources), matrix)
+            http = HttpClient(sources)
+            name, package, _ = fetch_source(requirement, direct, request.include, http, matrix)
+            if hashes.get(name, package.sha256) != package.sha256:
+                raise EnvbuildError(
+                    f"{display_location(direct)} no longer has the locked contents of {name}.",
+                    f"`envbuild lock --upgrade-package {name}` takes what it has now.",
+                )
 
 
 def _source_key_fields(source: SourcePackage) -> tuple[object, ...]:

@@ -9,16 +9,16 @@ from urllib.parse import unquote
 
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.overrides import Overrides
+from envbuild.compatibility.overrides import Overrides, apply_overrides
 from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
-    find_owning_framework,
     find_requested_frameworks,
 )
 from envbuild.indexes import urls
 from envbuild.indexes.conda_channels import channel_name
 from envbuild.indexes.git import git_url_without_login
 from envbuild.indexes.local_folders import sha256_of
+from envbuild.locking.kept_pins import goes_with_framework
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import allows_python_series, is_in_series
 from envbuild.model.conda_package import CONDA_FORGE
@@ -35,8 +35,10 @@ _OWN_BUILD_VARIABLE = "SETUPTOOLS_SCM_PRETEND_VERSION"
 def list_content_mismatches(lock: Lock, request: Request, matrix: Matrix) -> Iterator[str]:
     """Yield a phrase for each way in which a lock's contents contradict the request.
 
-    ``request`` must have its overrides applied, and the dependencies of its local projects added.
+    ``request`` must have the settings and dependencies of its local projects added.
     """
+    # A local project can have overrides of its own.
+    request = apply_overrides(request, matrix)
     python = lock.stack.python
     is_in_range = allows_python_series(request.requires_python or "", python)
     if not is_in_series(python, request.python) or not is_in_range:
@@ -85,7 +87,8 @@ def _list_unmet_requirements(lock: Lock, request: Request, matrix: Matrix) -> It
     overrides = Overrides(request, matrix)
     for requirement in map(Requirement, request.requirements):
         name = requirement.name
-        if not marker_applies(requirement, python) or find_owning_framework(name, matrix):
+        # The frameworks are checked below, and their libraries may be refitted to the target.
+        if not marker_applies(requirement, python) or goes_with_framework(name, matrix):
             continue
         entry = entries.get(name)
         if requirement.url:
@@ -98,7 +101,9 @@ def _list_unmet_requirements(lock: Lock, request: Request, matrix: Matrix) -> It
             is_replaced = has_conda_environment or matrix.find_naming(name)
             if not is_replaced and not overrides.affects_package(name) and not request.pins:
                 yield f"it lacks {name}"
-        elif not entry.recipe and not requirement.specifier.contains(entry.version, True):
+        elif entry.is_local_copy or entry.url:
+            continue
+        elif not requirement.specifier.contains(entry.version, True):
             yield f"it has {name} {entry.version}, and the project requires {requirement}"
 
     if has_conda_environment or request.pins:

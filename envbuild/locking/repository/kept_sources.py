@@ -1,4 +1,4 @@
-"""Keep a lock's git commits and build tools when its project is locked again."""
+"""Keep a lock's files, git commits and build tools when its project is locked again."""
 
 from collections.abc import Collection
 from urllib.parse import quote
@@ -7,6 +7,7 @@ from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.locking.repository.content_checks import is_locked_from
+from envbuild.locking.repository.stored_form import UNPINNED_SHA256
 from envbuild.locking.sdists.build_recipes import is_abi_dependency
 from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import parse_direct_reference
@@ -49,6 +50,28 @@ def pin_git_commits(request: Request, unchanged: Collection[str], previous: Lock
         requirements=(*requirements, *added),
         overrides=tuple(pinned.get(text, text) for text in request.overrides),
     )
+
+
+def keep_wheel_files(lock: Lock, previous: Lock, movable: Collection[str]) -> Lock:
+    """Return the lock with the previous wheel of each release that has not moved.
+
+    An index may since have gained another wheel of the release, or swapped a file's contents.
+    Neither may get into the lock unasked. The ``movable`` packages take their new files.
+    """
+    if (lock.stack.python, lock.base) != (previous.stack.python, previous.base):
+        return lock
+    old_wheels = {
+        (wheel.name, wheel.version): wheel
+        for wheel in previous.wheels
+        if not wheel.url and wheel.sha256 != UNPINNED_SHA256
+    }
+    wheels = []
+    for wheel in lock.wheels:
+        old = old_wheels.get((wheel.name, wheel.version))
+        if old and not wheel.url and wheel.name not in movable:
+            wheel = structs.replace(old, layer=wheel.layer)
+        wheels.append(wheel)
+    return structs.replace(lock, wheels=tuple(wheels))
 
 
 def keep_build_recipes(

@@ -11,7 +11,7 @@ from envbuild.model.lock import read_lock
 from envbuild.model.target import Machine
 from tests.support.conda_archives import write_conda_module
 from tests.support.projects import GIT, commit, package, script, write_folder
-from tests.support.wheels import Index
+from tests.support.wheels import Index, write_wheel
 
 LOCK = Path("envbuild.lock")
 SAMPLES = Path(__file__).parents[2] / "samples"
@@ -307,3 +307,16 @@ def test_the_lock_follows_the_project_files_targets(shelf, cli, make):
     assert make("--locked", "--project", "sub").code == 1
     make("--project", "sub")
     assert read_lock("sub" / LOCK).made_for.targets[0].compute_capability == "8.0"
+
+
+def test_a_swapped_file_is_taken_only_when_asked_for(locked, shelf, cli):
+    shelf.add("base-lib", "1.0", code="swapped = True")
+    require("app-lib", "tool", "numpy", "python==3.12")
+    assert changes(cli("lock", "--json")) == {"numpy": "1.0"}
+
+    local = write_wheel(Path("wheels"), "tool", "1.0", code="own = 1")
+    require("app-lib", f"./{local}", "python==3.12")
+    assert changes(cli("lock", "--json")).keys() == {"numpy", "tool"}
+    assert "./wheels/tool-1.0" in LOCK.read_text()
+    write_wheel(Path("wheels"), "tool", "1.0", code="own = 2")
+    assert "the wheel tool-1.0-py3-none-any.whl changed" in cli("lock", "--check").err
