@@ -24,8 +24,8 @@ class DeclaredDependencies:
     locked_packages: list[LockedPackage] = field(default_factory=list)
     """The Python packages of a lock. They need no entry in ``lines``."""
     conda_pins: list[str] = field(default_factory=list)
-    default_groups: list[str] = field(default_factory=list)
-    """The dependency groups that a manifest selects by itself. They apply to its lock too."""
+    selected_groups: list[str] = field(default_factory=list)
+    """The extras and groups in use, with default and included ones. They apply to the lock too."""
     other_files: list[Path] = field(default_factory=list)
     """Further manifests that the reader took dependencies from."""
     requires_python: str | None = None

@@ -147,7 +147,7 @@ class _RequirementsReader:
             with prefix_errors(files.manifest), suppress(*tolerated):
                 declared = self._read_declared(files.manifest, extras)
                 self.lines.add_declared(declared, files.manifest, as_constraints=False)
-                extras = (*extras, *declared.default_groups)
+                extras = (*extras, *declared.selected_groups)
                 manifest = Manifest(
                     files.manifest,
                     [parse_requirement(text) for text in self.lines.contents.requirements],

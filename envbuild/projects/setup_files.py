@@ -34,6 +34,8 @@ def read_pyproject_or_setup_files(file: DependencyFile) -> DeclaredDependencies:
     """Read a ``pyproject.toml``. If it leaves its dependencies to setuptools, read those too."""
     as_pixi_reads_it = read_pixi_pyproject(file)
     if as_pixi_reads_it:
+        # pixi's lock is selected by environment, and not by group.
+        as_pixi_reads_it.selected_groups.clear()
         return as_pixi_reads_it
     folder = file.path.parent
     document = parse_toml(file.text)

@@ -94,7 +94,10 @@ def _list_upgraded(
         if find_owning_framework(requirement.name, matrix):
             versions += [parse_locked_version(requirement.name, each.public) for each in versions]
         is_met = any(requirement.specifier.contains(each, prereleases=True) for each in versions)
-        is_other_url = requirement.url and not requirement.url.startswith("file:")
+        is_other_url = requirement.url and all(
+            requirement.url.partition("#")[0] != (each.url or "").partition("#")[0]
+            for each in locked
+        )
         if locked and (is_other_url or (requirement.specifier and not is_met)):
             names.add(requirement.name)
     return names

@@ -73,18 +73,18 @@ def read_pyproject_document(
     names = {canonicalize_name(extra) for extra in extras}
     if lists.main is None and not (names and names <= {*lists.extras, *lists.groups}):
         raise _no_dependencies_error(document)
-    if names.isdisjoint(lists.groups):
-        declared.default_groups = _list_default_groups(document, lists)
-    for group in declared.default_groups:
+    default_groups = _list_default_groups(document, lists) if names.isdisjoint(lists.groups) else []
+    for group in default_groups:
         declared.note_change(
             "As with `uv sync --no-dev`, these default groups are installed", group
         )
-    extras = [*extras, *declared.default_groups]
+    extras = [*extras, *default_groups]
 
     expander = _GroupExpander(lists, _read_project_name(document), matrix)
     requested_groups = [IncludedGroup(canonicalize_name(extra)) for extra in extras]
     entries = list(expander.expand_entries([*(lists.main or []), *requested_groups]))
     selected = expander.selected
+    declared.selected_groups = sorted(selected)
     for entry in entries:
         if isinstance(entry, str):
             declared.lines += _apply_source(entry, sources, selected, declared)

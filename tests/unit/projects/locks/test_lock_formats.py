@@ -215,6 +215,12 @@ def test_default_groups_are_installed_but_for_dev():
     ]
 
 
+def test_a_group_that_includes_another_gets_its_locked_versions():
+    manifest = f'{PYPROJECT}all = [{{include-group = "dev"}}]'
+    found = read("pyproject.toml[all]", files={"pyproject.toml": manifest, "pdm.lock": PDM})
+    assert "tool==1.0" in found.constraints
+
+
 def test_the_root_of_a_workspace_that_is_no_project_stands_for_its_members():
     members = '[manifest]\nmembers = ["app"]\n[[package]]'
     files = {
