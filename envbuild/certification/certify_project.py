@@ -12,29 +12,29 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import structs
-from packaging.requirements import Requirement
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.plan import shards
-from envbuild.certification.plan.build_matrix import CellSettings, Plan, create_plan
+from envbuild.certification.plan.build_matrix import CellSettings, LockedReleases, Plan, create_plan
+from envbuild.certification.plan.matrix_inputs import read_matrix_inputs
 from envbuild.compatibility.suggested_command import format_target_flags
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import parse_location
-from envbuild.inputs.arguments import IndexArguments, TargetArguments
+from envbuild.inputs.arguments import BuildArguments, IndexArguments, TargetArguments
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine, Target
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.files.file_selection import check_included_paths
-from envbuild.projects.files.reserved_names import PROJECT_FILE, REPORT_FILES
+from envbuild.projects.files.reserved_names import CELL_LOCKS_FOLDER, PROJECT_FILE, REPORT_FILES
 from envbuild.projects.project_file import Project, read_project
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 
 if TYPE_CHECKING:
     from envbuild.certification.results import ResultsFolder
-    from envbuild.certification.run.build_job import Executor, RunProgress
+    from envbuild.certification.run.build_job import Executor, JobIndexes, RunProgress
     from envbuild.certification.run.local_executor import LocalExecutorOptions
 
 
@@ -49,6 +49,8 @@ class CertifyArguments:
     include: Sequence[Path]
     cuda_compat: bool
     pull: bool
+    upgrade: bool
+    locked: bool
     cell_patterns: Sequence[str]
     shard: shards.Shard | None
     local_selection: GpuSelection | None
@@ -64,31 +66,33 @@ class Certification:
     indexes: Sources
     whole_plan: Plan
     selected_plan: Plan
+    warnings: Sequence[str]
 
     def run_cells(
         self,
         results: "ResultsFolder",
         start_executor: "Callable[[], AbstractContextManager[tuple[Executor, RunProgress]]]",
         *,
-        upgrade: bool,
         reuse: bool,
     ) -> list[Cell]:
         """Run the selected cells, write their results and the reports, and return the cells.
 
         ``start_executor`` connects to the engine or the fleet, and is called only if some cell can
-        run. ``upgrade`` creates new locks instead of using cached ones. ``reuse`` allows results
-        from earlier runs to be kept.
+        run. ``reuse`` allows results from earlier runs to be kept.
         """
         from envbuild.certification.reports.formats import render_report
-        from envbuild.certification.run.build_job import JobIndexes
         from envbuild.certification.run.run_plan import PlanRunner, PlanRunOptions, record_plan
 
         results.check_writable()
         cells = list(self.selected_plan.cells)
         if self.selected_plan.groups:
-            job_indexes = JobIndexes(**asdict(_with_absolute_locations(self.arguments.indexes)))
             options = PlanRunOptions(
-                indexes=job_indexes, upgrade=upgrade, reuse=reuse, pull=self.arguments.pull
+                indexes=self._given_indexes(),
+                project_indexes=self.indexes,
+                upgrade=self.arguments.upgrade,
+                locked=self.arguments.locked,
+                reuse=reuse,
+                pull=self.arguments.pull,
             )
             with start_executor() as (executor, progress):
                 runner = PlanRunner(executor, results, progress, options, self.matrix)
@@ -119,13 +123,16 @@ class Certification:
 
     def list_urls_sent_to_workers(self) -> list[str]:
         """Return the index and requirement URLs that workers will receive. They may hold logins."""
-        urls = [parse_location(location) for _, location in self.arguments.indexes.list_flags()]
+        from envbuild.locking.download_locations import with_request_locations
+
         request = self.whole_plan.project.request
-        for text in (*request.requirements, *request.overrides):
-            url = Requirement(text).url
-            if url:
-                urls.append(url)
-        return urls
+        indexes = with_request_locations(self.indexes, request, self.matrix)
+        return self._given_indexes().with_project_settings(indexes).list_urls()
+
+    def _given_indexes(self) -> "JobIndexes":
+        from envbuild.certification.run.build_job import JobIndexes
+
+        return JobIndexes(**asdict(_with_absolute_locations(self.arguments.indexes)))
 
     def is_all_incompatible(self, finished: Sequence[Cell]) -> bool:
         """Return whether every cell of the whole plan is incompatible with its target.
@@ -146,16 +153,20 @@ def plan_certification(
     with ``--include`` need not exist.
     """
     arguments.indexes.refuse_other_hardware()
-    project = _read_project_with_arguments(arguments, matrix)
+    if arguments.locked and (arguments.upgrade or arguments.settings.image):
+        other = "--upgrade" if arguments.upgrade else "--image"
+        raise BadInputError(f"--locked and {other} contradict each other.", "Leave one out.")
+    project, indexes, warnings = _read_project_with_arguments(arguments, matrix, progress)
     if not offline:
         check_included_paths(project.request.include)
-    indexes = _with_absolute_locations(arguments.indexes).discover_indexes()
+    locked_releases = _open_locked_releases(project, arguments)
     if not offline and not arguments.settings.image:
-        from envbuild.certification.plan.index_lookups import check_axes_against_indexes
+        from envbuild.certification.plan import index_lookups
         from envbuild.pipeline import Session
 
         session = Session(matrix, indexes, progress=progress)
-        check_axes_against_indexes(project, session)
+        index_lookups.check_axes_against_indexes(project, session)
+        index_lookups.learn_releases(project, session, locked_releases)
         matrix = session.matrix
     rerun_command = _format_rerun_command(arguments, project, indexes, matrix)
 
@@ -166,6 +177,7 @@ def plan_certification(
             vendor_allowed=indexes.vendor_allowed,
             command=rerun_command,
             local_gpus=local_gpus,
+            locked_releases=locked_releases,
             matrix=matrix,
         )
 
@@ -184,16 +196,45 @@ def plan_certification(
         without_gpus = select_matching(plan_for(())) if local_gpus else selected
         shard_ids = shards.select_shard_ids(without_gpus, arguments.shard)
         selected = shards.restrict_plan(selected, shard_ids)
-    return Certification(arguments, matrix, indexes, whole, selected)
+    if not arguments.settings.image and (arguments.locked or not offline):
+        from envbuild.certification.locks.image_lock_files import ImageLockFiles
+        from envbuild.certification.locks.image_locker import ImageLocker
+        from envbuild.pipeline import Session
+
+        locker = ImageLocker(ImageLockFiles(project), locked=arguments.locked)
+        if not arguments.upgrade:
+            locker.check_files(Session(matrix, indexes), selected.groups)
+    return Certification(arguments, matrix, indexes, whole, selected, (*warnings, *whole.notes))
 
 
-def _read_project_with_arguments(arguments: CertifyArguments, matrix: Matrix) -> Project:
-    """Read the project file, and apply the command line's target and options to it."""
+def _open_locked_releases(project: Project, arguments: CertifyArguments) -> LockedReleases:
+    """Return what tells the planner the framework releases that the project has locked."""
+    if arguments.upgrade or not (project.path.parent / CELL_LOCKS_FOLDER).exists():
+        return lambda _: {}
+    from envbuild.certification.locks.image_lock_files import ImageLockFiles
+
+    return ImageLockFiles(project).read_framework_releases
+
+
+def _read_project_with_arguments(
+    arguments: CertifyArguments, matrix: Matrix, progress: Progress
+) -> tuple[Project, Sources, Sequence[str]]:
+    """Read the project's files, and apply the command line's target and options to them.
+
+    Return the project, its indexes, and the warnings about its files.
+    """
     path = arguments.project_file
-    if path != Path(PROJECT_FILE) or path.exists():
-        project = read_project(path, matrix)
-    elif arguments.settings.image:
-        project = Project()
+    has_file = path != Path(PROJECT_FILE) or path.exists()
+    given_indexes = _with_absolute_locations(arguments.indexes)
+    warnings: Sequence[str] = ()
+    if arguments.settings.image:
+        project = read_project(path, matrix) if has_file else Project()
+        indexes = given_indexes.discover_indexes()
+    elif has_file:
+        given = BuildArguments(project=path, indexes=given_indexes, upgrade=arguments.upgrade)
+        inputs = read_matrix_inputs(given, matrix, progress, check_includes=False)
+        project, indexes = replace(inputs.project, request=inputs.request), inputs.indexes
+        warnings = inputs.files.notes
     else:
         raise BadInputError(
             f"There is no {PROJECT_FILE} here.",
@@ -208,7 +249,8 @@ def _read_project_with_arguments(arguments: CertifyArguments, matrix: Matrix) ->
         required = frozenset(structs.replace(machine, driver=driver) for machine in required)
     include = Request.parse(include=[*project.request.include, *arguments.include]).include
     request = structs.replace(project.request, cuda_compat=arguments.cuda_compat, include=include)
-    return replace(project, request=request, machines=machines, required=required)
+    project = replace(project, request=request, machines=machines, required=required)
+    return project, indexes, warnings
 
 
 def _with_absolute_locations(indexes: IndexArguments) -> IndexArguments:
@@ -248,6 +290,7 @@ def _format_rerun_command(
         ("--ignore-lock", settings.ignore_lock),
         ("--require", settings.require),
         ("--cuda-compat", arguments.cuda_compat),
+        ("--locked", arguments.locked),
         *(("--include", path) for path in arguments.include),
         ("--mirrors-only", arguments.indexes.mirrors_only),
     ]

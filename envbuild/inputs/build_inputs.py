@@ -116,12 +116,18 @@ class BuildInputs:
 
 
 def read_build_inputs(
-    arguments: BuildArguments, matrix: Matrix, progress: Progress, *, include_folders: bool = False
+    arguments: BuildArguments,
+    matrix: Matrix,
+    progress: Progress,
+    *,
+    include_folders: bool = False,
+    check_includes: bool = True,
 ) -> BuildInputs:
     """Read the project file and the ``-r`` files, and apply the arguments on top of them.
 
     ``repro`` sets ``include_folders``. ``--include`` then names files to pack into the bundle, so
-    it may also name folders, and may be combined with ``--lock``.
+    it may also name folders, and may be combined with ``--lock``. ``certify --dry-run``
+    clears ``check_includes``, since the files in the project's ``include`` need not exist yet.
     """
     _check_arguments(arguments, include_folders=include_folders)
     located = locate_project(arguments, matrix, progress)
@@ -130,8 +136,9 @@ def read_build_inputs(
         arguments = replace(arguments, lock=located.only_lock)
     if arguments.from_env is not None:
         _check_project_allows_from_env(project)
-    with prefix_errors(f"{project.path}: include"):
-        check_included_paths(project.request.include)
+    if check_includes:
+        with prefix_errors(f"{project.path}: include"):
+            check_included_paths(project.request.include)
 
     project, files = _read_dependency_files(located, arguments, matrix, progress)
     if arguments.lock:

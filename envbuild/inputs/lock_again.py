@@ -59,7 +59,7 @@ def lock_again(
         return session.lock(request, target, upgrade=is_upgrade).lock
 
     upgraded = {_identify(name, matrix) for name in upgrade.packages}
-    kept = _without_packages(previous, upgraded, matrix)
+    kept = without_packages(previous, upgraded, matrix)
     pinned = pin_git_commits(request, unchanged, kept)
     if upgraded:
         pinned = _require_newest(session, pinned, target, upgraded, previous.stack.python)
@@ -97,8 +97,9 @@ def _identify(name: str, matrix: Matrix) -> str:
     return unify_framework_name(canonicalize_name(name.strip()), matrix)
 
 
-def _without_packages(lock: Lock, names: Collection[str], matrix: Matrix) -> Lock:
+def without_packages(lock: Lock, names: Collection[str], matrix: Matrix) -> Lock:
     """Return a lock without some packages, whether they come from an index or from conda."""
+    names = {_identify(name, matrix) for name in names}
     changes: dict[str, object] = {}
     for field in ("wheels", "sdists", "conda", "toolkit", "compiler"):
         packages = getattr(lock, field)

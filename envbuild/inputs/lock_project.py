@@ -69,7 +69,7 @@ def write_project_lock(
         plain = replace(arguments, upgrade=False, upgrade_packages=(), target=TargetArguments())
         request = read_build_inputs(plain, session.matrix, SILENT).request
     if file.stored:
-        _check_upgraded_names(arguments.upgrade_packages, file.stored, session)
+        check_upgraded_names(arguments.upgrade_packages, [file.stored], session)
 
     warnings = list(inputs.warnings)
     changes: list[LockDifference] = []
@@ -113,9 +113,14 @@ def _record_arguments(inputs: BuildInputs) -> RecordedValues | None:
     return record_arguments(merged, (*earlier.files, *arguments.files))
 
 
-def _check_upgraded_names(names: tuple[str, ...], lock: Lock, session: Session) -> None:
-    for name in find_unknown_packages(names, lock, session.matrix):
-        hint = did_you_mean(name, list_package_names(lock, session.matrix))
+def check_upgraded_names(names: tuple[str, ...], locks: list[Lock], session: Session) -> None:
+    """Raise an error for a name in ``--upgrade-package`` that none of the existing locks has."""
+    matrix = session.matrix
+    for name in names if locks else ():
+        if not all(find_unknown_packages([name], lock, matrix) for lock in locks):
+            continue
+        known = {known for lock in locks for known in list_package_names(lock, matrix)}
+        hint = did_you_mean(name, known)
         raise BadInputError(
             f"The lock has no package {quoted(name)} to upgrade.",
             hint if hint.startswith("Did") else "Give a package's name, with no version.",

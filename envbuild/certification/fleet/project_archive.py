@@ -1,4 +1,4 @@
-"""Pack and unpack the files that workers need from ``certify``: the project and local wheels."""
+"""Pack and unpack the files that workers need from ``certify``: the project, and local packages."""
 
 import tarfile
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,9 @@ from msgspec import structs
 
 from envbuild.certification.run.build_job import BuildJob
 from envbuild.indexes import local_folders, urls
+from envbuild.indexes.conda_channels import ChannelSettings
 from envbuild.indexes.settings import Sources
+from envbuild.model.conda_package import CONDA_FORGE
 from envbuild.projects.files.file_selection import MAX_ARCHIVE_SIZE, write_project_archive
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import human_size
@@ -16,21 +18,24 @@ from envbuild.util.progress import human_size
 
 def write_fleet_archive(jobs: Sequence[BuildJob], path: Path) -> None:
     """Write one tar file with the files for all jobs of a run."""
-    wheels = {wheel for job in jobs for wheel in _find_local_wheels(job)}
-    size = sum(wheel.stat().st_size for wheel in wheels)
+    packages = {}
+    for job in jobs:
+        packages |= {f"wheels/{wheel.name}": wheel for wheel in _find_local_wheels(job)}
+        packages |= _find_local_conda_packages(job)
+    size = sum(package.stat().st_size for package in packages.values())
     if size > MAX_ARCHIVE_SIZE:
         raise BadInputError(
-            f"The workers need {human_size(size)} of local wheels, and the limit is "
+            f"The workers need {human_size(size)} of local packages, and the limit is "
             f"{human_size(MAX_ARCHIVE_SIZE)}.",
-            "Serve them from an index that the workers can reach.",
+            "Serve them from an index or channel that the workers can reach.",
         )
     # All jobs of a run have the same project.
     job = jobs[0]
     with tarfile.open(path, "w") as archive:
         if job.checks:
             write_project_archive(Path(job.project_folder), job.include, archive, "project")
-        for wheel in sorted(wheels):
-            archive.add(wheel.resolve(), f"wheels/{wheel.name}")
+        for name, package in sorted(packages.items()):
+            archive.add(package.resolve(), name)
 
 
 def unpack_fleet_archive(path: Path, job: BuildJob, destination: Path) -> BuildJob:
@@ -47,12 +52,17 @@ def unpack_fleet_archive(path: Path, job: BuildJob, destination: Path) -> BuildJ
     wheels_folder = destination / "wheels"
     if wheels_folder.exists():
         find_links += (wheels_folder.as_uri(),)
+    channels = []
+    for name, url in job.indexes.channels:
+        is_local = urls.local_path(url) is not None
+        channels.append((name, (destination / "channels" / name).as_uri() if is_local else url))
     indexes = structs.replace(
         job.indexes,
         index_url=index_url,
         extra_index_urls=_without_local_paths(job.indexes.extra_index_urls),
         find_links=find_links,
         wheel_urls=_without_local_paths(job.indexes.wheel_urls),
+        channels=tuple(channels),
     )
 
     # The sender has already chosen the files. There is no git repository here, so a tracked file
@@ -68,11 +78,28 @@ def _without_local_paths(locations: Iterable[str]) -> tuple[str, ...]:
     return tuple(url for url in locations if url and not urls.local_path(url))
 
 
+def _find_local_conda_packages(job: BuildJob) -> dict[str, Path]:
+    """Return the job's conda packages whose channel is a folder, by their path in the archive."""
+    if job.lock is None:
+        return {}
+    named = Sources(
+        conda_channel=dict(job.indexes.channels).get(CONDA_FORGE),
+        other_channels=ChannelSettings(urls=job.indexes.channels),
+    )
+    paths = {}
+    for package in job.lock.conda_by_context_path.values():
+        channel, subdir, file = package.channel, package.subdir, package.file
+        path = local_folders.find_local_conda_package(named, subdir, file, channel)
+        if path:
+            paths[f"channels/{channel}/{subdir}/{file}"] = path
+    return paths
+
+
 def _find_local_wheels(job: BuildJob) -> list[Path]:
     """Return the paths of the job's locked packages that are local files, and must be sent.
 
-    These come from a folder on the command line, such as ``--find-links ./wheels``, or from a
-    requirement that names a file.
+    These come from a folder that an option or the project names, such as ``--find-links
+    ./wheels``, or from a requirement that names a file.
     """
     if job.lock is None:
         return []

@@ -22,7 +22,8 @@ _DEFAULT_PORT = 8786
 _ADDRESS = re.compile(
     r"(?:(?P<scheme>tcp|tls)://)?(?P<host>[a-z0-9._-]+|\[[0-9a-f:]+\])(?::(?P<port>[0-9]{1,5}))?/?"
 )
-_URL_WITH_LOGIN = re.compile(r"(git\+)?https?://[^/]*@")
+# A conda channel can have a token in its path, after /t/.
+_URL_WITH_LOGIN = re.compile(r"(git\+)?https?://([^/]*@|[^/]*/t/)")
 
 
 class TlsFiles(NamedTuple):

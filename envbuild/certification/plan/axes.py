@@ -19,9 +19,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from envbuild.certification.cell import MAX_CELLS
+from envbuild.compatibility.conda_frameworks import is_framework_part
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_series, version_series
+from envbuild.model.conda_spec import CondaSpec, conda_version_range, parse_conda_spec
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.model.request import Request
 from envbuild.model.requirement import parse_requirement
@@ -59,6 +61,7 @@ _MISPLACED_KEYS = {
 }
 _LATEST = "latest"
 _MAX_AXES = 50
+_MAX_ID_LENGTH = 64
 # The most cells that [matrix] may have before `exclude` removes any. Listing more would be slow.
 _MAX_COMBINATIONS = 10 * MAX_CELLS
 
@@ -85,6 +88,11 @@ class AxisValue(NamedTuple):
     None for a version of Python, CUDA or cuDNN.
     """
 
+    @property
+    def is_latest(self) -> bool:
+        """Whether the value leaves the version to envbuild."""
+        return self.text == _LATEST
+
 
 class Axis(NamedTuple):
     """One key of ``[matrix]`` and its versions, such as ``torch = ["2.7", "2.8"]``."""
@@ -103,6 +111,11 @@ class Combination(NamedTuple):
 
     values: tuple[AxisValue, ...]
     request: Request
+
+    @property
+    def name(self) -> str:
+        """The start of its cells' ids, such as ``torch2.8-py3.12``."""
+        return shorten_id("-".join(value.slug for value in self.values))
 
 
 class BuildMatrix:
@@ -130,13 +143,6 @@ class BuildMatrix:
         axes = [_parse_axis(key, values, matrix) for key, values in value_lists.items()]
         self.axes = sorted(axes, key=self._axis_sort_key)
 
-        self.frameworks: set[str] = set()
-        """The names of the frameworks whose version is set by an axis."""
-        for axis in self.axes:
-            framework = find_owning_framework(axis.name, matrix) if axis.is_package else None
-            if framework:
-                self.frameworks.add(framework.name)
-
         self._combinations = self._combine_values(self._parse_exclusions(exclude))
         count = len(self._combinations) * target_count
         if count > MAX_CELLS:
@@ -151,14 +157,26 @@ class BuildMatrix:
         any versions of the same packages, Python, CUDA or cuDNN.
         """
         base = self._without_axis_versions(project_request)
+        conda_axes = self.find_conda_axes(project_request)
         for values in self._combinations:
-            stack_versions = {}
+            changes: dict[str, object] = {}
+            added = []
+            conda_versions = {}
             for axis, value in zip(self.axes, values, strict=True):
-                if not axis.is_package:
-                    stack_versions[axis.name] = None if value.text == _LATEST else value.text
-            added = [value.requirement for value in values if value.requirement]
+                if value.requirement is None:
+                    changes[axis.name] = None if value.is_latest else value.text
+                elif axis.name in conda_axes:
+                    version = conda_version_range(Requirement(value.requirement).specifier)
+                    for spec in conda_axes[axis.name]:
+                        conda_versions[str(spec)] = str(_with_version(spec, version))
+                else:
+                    added.append(value.requirement)
+            if changes.get("python"):
+                # As with --python, the version replaces the range in the project's files.
+                changes["requires_python"] = None
+            conda = tuple(conda_versions.get(text, text) for text in base.conda)
             requirements = (*added, *base.requirements)
-            request = structs.replace(base, requirements=requirements, **stack_versions)
+            request = structs.replace(base, requirements=requirements, conda=conda, **changes)
             yield Combination(values, request)
 
     def _without_axis_versions(self, request: Request) -> Request:
@@ -187,9 +205,42 @@ class BuildMatrix:
             for text in request.overrides
             if self._identify(Requirement(text).name) not in axis_packages
         ]
+        constraints = [
+            text
+            for text in request.constraints
+            if self._identify(Requirement(text).name) not in axis_packages
+        ]
         return structs.replace(
-            request, requirements=tuple(requirements), overrides=tuple(overrides)
+            request,
+            requirements=tuple(requirements),
+            overrides=tuple(overrides),
+            constraints=tuple(constraints),
+            hashes=tuple(p for p in request.hashes if self._identify(p[0]) not in axis_packages),
         )
+
+    def list_wheel_frameworks(self, request: Request) -> set[str]:
+        """Return the frameworks whose version an axis sets, except those that come from conda."""
+        conda_axes = self.find_conda_axes(request)
+        names = [a.name for a in self.axes if a.is_package and a.name not in conda_axes]
+        frameworks = [find_owning_framework(name, self._matrix) for name in names]
+        return {framework.name for framework in frameworks if framework}
+
+    def find_conda_axes(self, request: Request) -> dict[str, list[CondaSpec]]:
+        """Return the axes whose package the request takes from conda, each with its conda specs.
+
+        Such an axis sets the conda package's version, and asks no Python index for a namesake.
+        """
+        axis_names = {self._identify(a.name): a.name for a in self.axes if a.is_package}
+        conda_axes: dict[str, list[CondaSpec]] = {}
+        for spec in map(parse_conda_spec, request.conda if axis_names else ()):
+            # The table of conda's names says that pytorch-gpu is torch.
+            row = self._matrix.find_conda_framework_package(spec.name)
+            name = self._identify(canonicalize_name(row.distribution if row else spec.name))
+            if is_framework_part(spec.name, self._matrix):
+                name = canonicalize_name(spec.name)
+            if name in axis_names:
+                conda_axes.setdefault(axis_names[name], []).append(spec)
+        return conda_axes
 
     def _identify(self, name: str) -> str:
         """Return a framework's main name, such as torch for pytorch. Other names are unchanged."""
@@ -246,12 +297,25 @@ class BuildMatrix:
         return exclusions
 
 
+def _with_version(spec: CondaSpec, version: str) -> CondaSpec:
+    """Return a conda spec for other versions. A pattern of builds, such as ``cuda*``, is kept."""
+    build = spec.build if "*" in spec.build else ""
+    return spec._replace(version=version, build=build, checksum="")
+
+
 def too_many_cells_error(count: str) -> BadInputError:
     """Return the error for a plan with too many cells. ``count`` is their number, as text."""
     return BadInputError(
         f"The build matrix has {count} cells, and the limit is {MAX_CELLS:,}.",
         "List fewer values or targets, or split the plan into several files.",
     )
+
+
+def shorten_id(text: str) -> str:
+    """Return an id that is short enough for a file's name, and is not empty."""
+    if len(text) > _MAX_ID_LENGTH:
+        return f"{text[: _MAX_ID_LENGTH - 9].rstrip('.-')}-{short_hash(text)}"
+    return text or "default"
 
 
 def short_hash(text: str) -> str:

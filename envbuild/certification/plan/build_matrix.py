@@ -6,7 +6,7 @@ Planning uses no network and no container engine.
 import hashlib
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -17,11 +17,12 @@ from envbuild.certification.plan.axes import (
     AxisValue,
     BuildMatrix,
     Combination,
-    short_hash,
+    shorten_id,
     too_many_cells_error,
 )
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.resolver import StackFinder
+from envbuild.indexes.conda_channels import channel_name
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
@@ -32,7 +33,8 @@ from envbuild.projects.documents import prefix_errors
 from envbuild.projects.project_file import Project
 from envbuild.util.errors import BadInputError
 
-_MAX_ID_LENGTH = 64
+LockedReleases = Callable[[str], Mapping[str, str]]
+"""Takes the name of a combination, and returns the release of each framework in its lock."""
 
 
 class CellSettings(Struct, frozen=True):
@@ -58,6 +60,9 @@ class ImageGroup(NamedTuple):
     """The request to lock and build. None if ``--image`` names an existing image instead."""
     target: Target = Target()
     """Every GPU that the image must support, even if only some of its cells are run."""
+    name: str = ""
+    """The combination's name. If it needs further images, theirs end in ``+`` and a target."""
+    values: tuple[AxisValue, ...] = ()
 
 
 class Plan(NamedTuple):
@@ -79,6 +84,7 @@ def create_plan(
     vendor_allowed: bool,
     command: Sequence[str] = ("envbuild", "certify"),
     local_gpus: Sequence[Machine] = (),
+    locked_releases: LockedReleases = lambda _: {},
     matrix: Matrix,
 ) -> Plan:
     """Plan a cell for each combination and target, and choose its stack or mark it incompatible.
@@ -102,14 +108,20 @@ def create_plan(
         build_matrix = parse_build_matrix(project, matrix)
         if not (build_matrix.axes or project.checks) and project.request == Request():
             raise BadInputError("It names nothing to certify.", "Add requires, or a [matrix].")
+        frameworks = build_matrix.list_wheel_frameworks(project.request)
         for combination in build_matrix.iter_combinations(project.request):
-            request = _pin_newest_releases(
-                combination.request, build_matrix.frameworks, vendor_allowed, matrix
-            )
+            request = combination.request
+            if frameworks:
+                locked = locked_releases(combination.name)
+                request = _pin_releases(request, frameworks, locked, vendor_allowed, matrix)
             chooser = _StackChooser(request, local_gpus, vendor_allowed, matrix)
             new_cells, new_groups = chooser.assign_stacks(list(factory.create_cells(combination)))
             cells += new_cells
-            groups += new_groups
+            for position, group in enumerate(new_groups):
+                name = combination.name
+                if position:
+                    name += "+" + shorten_id("-".join(_target_id_parts(group.cells[0].target)))
+                groups.append(group._replace(name=name, values=combination.values))
             if new_groups:
                 runnable_values.update(combination.values)
 
@@ -161,14 +173,13 @@ class _CellFactory:
         label = ", ".join(value.label for value in combination.values)
         label = label or _label_request(combination.request)
         slugs = [value.slug for value in combination.values]
-        # A local wheel's folder differs between checkouts, and the lock has the wheel's hash.
-        request_json = msgspec.json.encode(combination.request.cache_key_fields())
+        # The folder of a local wheel or channel differs between checkouts. The lock has the hashes.
+        channels = tuple(map(channel_name, combination.request.channels))
+        request = structs.replace(combination.request, channels=channels)
+        request_json = msgspec.json.encode(request.cache_key_fields())
         request_json = re.sub(rb'file://[^"]*/', b"", request_json)
         for target, target_parts, target_json in self.targets:
-            cell_id = "-".join(slugs + target_parts) or "default"
-            if len(cell_id) > _MAX_ID_LENGTH:
-                start = cell_id[: _MAX_ID_LENGTH - 9].rstrip(".-")
-                cell_id = f"{start}-{short_hash(cell_id)}"
+            cell_id = shorten_id("-".join(slugs + target_parts))
             question = hashlib.sha256(self._settings_hash + request_json + target_json)
             yield Cell(
                 id=cell_id,
@@ -186,7 +197,8 @@ class _CellFactory:
 
 def _label_request(request: Request) -> str:
     """Return a report's row label for a project without ``[matrix]``: its first three packages."""
-    names = [text.partition("@")[0].strip() for text in request.requirements]
+    names = [text.rpartition("::")[2] for text in request.conda]
+    names += [text.partition("@")[0].strip() for text in request.requirements]
     if len(names) > 3:
         names = [*names[:3], "..."]
     return ", ".join(names) or "Python"
@@ -199,26 +211,31 @@ def _target_id_parts(machine: Machine | None) -> list[str]:
     return [name, machine.driver] if machine.driver else [name]
 
 
-def _pin_newest_releases(
-    request: Request, frameworks: set[str], vendor_allowed: bool, matrix: Matrix
+def _pin_releases(
+    request: Request,
+    frameworks: set[str],
+    locked: Mapping[str, str],
+    vendor_allowed: bool,
+    matrix: Matrix,
 ) -> Request:
-    """Pin each of ``frameworks`` to the newest release that the request allows, on any GPU.
+    """Pin each of ``frameworks`` to its ``locked`` release, or else to the newest that is allowed.
 
     The targets are ignored on purpose. If they counted, one old GPU would move all cells of the
     combination to an older release. With the pin, only that GPU's cell is marked incompatible.
     """
-    pins = []
-    best = (
-        StackFinder(request, vendor=vendor_allowed, matrix=matrix).find_best(())
-        if frameworks
-        else None
-    )
-    if best:
-        for name, release in best.stack().frameworks.items():
-            if name in frameworks:
-                pins.append(f"{name}=={parse_version(release)}")
-    requirements = tuple(dict.fromkeys([*pins, *request.requirements]))
-    return structs.replace(request, requirements=requirements)
+
+    def with_pins(releases: Mapping[str, str]) -> Request:
+        pins = [
+            f"{name}=={parse_version(releases[name])}" for name in releases if name in frameworks
+        ]
+        requirements = tuple(dict.fromkeys([*pins, *request.requirements]))
+        return structs.replace(request, requirements=requirements)
+
+    for trial in dict.fromkeys([with_pins(locked), request]):
+        best = StackFinder(trial, vendor=vendor_allowed, matrix=matrix).find_best(())
+        if best:
+            return with_pins(best.stack().frameworks)
+    return request
 
 
 class _StackChooser:

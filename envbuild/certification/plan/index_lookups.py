@@ -5,7 +5,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from envbuild.certification.plan.axes import AXIS_HINT
-from envbuild.certification.plan.build_matrix import parse_build_matrix
+from envbuild.certification.plan.build_matrix import LockedReleases, parse_build_matrix
 from envbuild.compatibility.missing_builds import may_be_newer_than_matrix
 from envbuild.compatibility.requested_frameworks import (
     find_owning_framework,
@@ -13,6 +13,7 @@ from envbuild.compatibility.requested_frameworks import (
 )
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.locking.download_locations import with_request_locations
+from envbuild.model.request import Request
 from envbuild.pipeline import Session
 from envbuild.projects.documents import prefix_errors
 from envbuild.projects.project_file import Project
@@ -20,20 +21,17 @@ from envbuild.util.errors import BadInputError, UnavailableError
 
 
 def check_axes_against_indexes(project: Project, session: Session) -> None:
-    """Check that the packages in ``[matrix]`` exist, and look up new framework releases in it.
-
-    Raise ``BadInputError`` if ``[matrix]`` names a package that no index has. If it names a
-    framework release that the compatibility matrix lacks, add that release to ``session.matrix``.
-    """
+    """Raise ``BadInputError`` if ``[matrix]`` names a Python package that no index has."""
     matrix = session.matrix
     with prefix_errors(project.path):
         build_matrix = parse_build_matrix(project, matrix)
-        combinations = list(build_matrix.iter_combinations(project.request))
-        index = PackageIndexes(
-            with_request_locations(session.indexes, combinations[0].request, matrix)
-        )
+        first = next(build_matrix.iter_combinations(project.request))
+        index = PackageIndexes(with_request_locations(session.indexes, first.request, matrix))
+        conda_axes = build_matrix.find_conda_axes(project.request)
         for axis in build_matrix.axes:
-            if not axis.is_package or find_owning_framework(axis.name, matrix):
+            if not axis.is_package or axis.name in conda_axes:
+                continue
+            if find_owning_framework(axis.name, matrix):
                 continue
             # Ignore an unreachable index here. A rerun may not need it, and otherwise locking
             # reports it.
@@ -42,8 +40,19 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
                     message = f"matrix.{axis.name}: no index has a package of that name."
                     raise BadInputError(message, AXIS_HINT)
 
+
+def learn_releases(project: Project, session: Session, locked_releases: LockedReleases) -> None:
+    """Add to ``session.matrix`` the framework releases of ``[matrix]`` and its locks that it lacks.
+
+    This uses the network only if there is such a release.
+    """
+    matrix = session.matrix
+    with prefix_errors(project.path):
         unknown_releases = {}
-        for combination in combinations:
+        locked_pins: dict[str, None] = {}
+        for combination in parse_build_matrix(project, matrix).iter_combinations(project.request):
+            for name, release in locked_releases(combination.name).items():
+                locked_pins[f"{name}=={release}"] = None
             for requested in find_requested_frameworks(combination.request, matrix):
                 if may_be_newer_than_matrix(requested):
                     unknown_releases[requested.framework.name] = requested.requirements
@@ -51,3 +60,5 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         if requirements:
             request = structs.replace(project.request, requirements=tuple(requirements))
             session.learn_new_releases(request)
+        for pin in locked_pins:
+            session.learn_new_releases(Request.parse([pin]))

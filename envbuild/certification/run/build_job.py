@@ -16,6 +16,7 @@ from envbuild.certification.cell import Cell
 from envbuild.certification.plan.build_matrix import CellSettings
 from envbuild.engines.engine import Engine
 from envbuild.indexes.settings import Sources
+from envbuild.model.conda_package import CONDA_FORGE
 from envbuild.model.lock import Lock
 from envbuild.model.target import Machine
 from envbuild.projects.project_file import ProjectCheck
@@ -26,7 +27,7 @@ _MAX_REASON_LENGTH = 1000
 
 
 class JobIndexes(Struct, frozen=True):
-    """The package indexes that were given on the command line of ``certify``.
+    """The package indexes and conda channels that ``certify``'s options and the project name.
 
     The machine that runs the job combines them with that machine's pip, uv and conda settings.
     """
@@ -38,6 +39,43 @@ class JobIndexes(Struct, frozen=True):
     mirrors_only: bool = False
     wheel_urls: tuple[str, ...] = ()
     """The wheels that requirements name by URL or path."""
+    no_index: bool = False
+    trusted_hosts: tuple[str, ...] = ()
+    channels: tuple[tuple[str, str], ...] = ()
+    """The name and the URL of each conda channel that is given by its URL or folder."""
+
+    def with_project_settings(self, indexes: Sources) -> Self:
+        """Add what ``indexes`` has beyond these indexes and this machine's own settings.
+
+        The machine's settings stay here, because a worker has its own mirrors and logins.
+        """
+        known = self.with_machine_settings()
+
+        def list_new(name: str) -> tuple[str, ...]:
+            new = [item for item in getattr(indexes, name) if item not in getattr(known, name)]
+            return (*getattr(self, name), *new)
+
+        channels = [
+            pair for pair in indexes.other_channels.urls if pair not in known.other_channels.urls
+        ]
+        if indexes.conda_channel and indexes.conda_channel != known.conda_channel:
+            channels.append((CONDA_FORGE, indexes.conda_channel))
+        return structs.replace(
+            self,
+            index_url=indexes.index_url if indexes.is_index_chosen else self.index_url,
+            extra_index_urls=list_new("extra_index_urls"),
+            find_links=list_new("find_links"),
+            wheel_urls=list_new("wheel_urls"),
+            no_index=self.no_index or (indexes.no_index and not known.no_index),
+            trusted_hosts=list_new("trusted_hosts"),
+            channels=tuple(dict.fromkeys([*self.channels, *channels])),
+        )
+
+    def list_urls(self) -> list[str]:
+        """Return every URL in these settings. They may hold logins."""
+        urls = [self.index_url, self.torch_index, *self.extra_index_urls, *self.find_links]
+        urls += [*self.wheel_urls, *dict(self.channels).values()]
+        return [url for url in urls if url]
 
     def with_machine_settings(self) -> Sources:
         """Return these indexes together with this machine's pip, uv and conda settings."""
@@ -45,10 +83,18 @@ class JobIndexes(Struct, frozen=True):
             index_url=self.index_url,
             extra_index_urls=self.extra_index_urls,
             find_links=self.find_links,
+            no_index=self.no_index,
+            trusted_hosts=self.trusted_hosts,
             torch_index=self.torch_index,
             mirrors_only=self.mirrors_only,
         )
-        return replace(indexes, wheel_urls=self.wheel_urls)
+        channel_urls = (*self.channels, *indexes.other_channels.urls)
+        return replace(
+            indexes,
+            wheel_urls=self.wheel_urls,
+            conda_channel=dict(self.channels).get(CONDA_FORGE, indexes.conda_channel),
+            other_channels=indexes.other_channels._replace(urls=channel_urls),
+        )
 
 
 class BuildJob(Struct, frozen=True):

@@ -1,10 +1,11 @@
 """Lock every image of a plan, before any of them is built."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from envbuild.certification.cell import Cell
 from envbuild.certification.plan.build_matrix import ImageGroup, mark_incompatible
@@ -12,13 +13,18 @@ from envbuild.certification.run.build_job import RunProgress, StepEvent, describ
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.engines.discovery import find_existing_engine
 from envbuild.image.base_image import pull_if_missing
+from envbuild.inputs.lock_file import OutdatedLockError
 from envbuild.locking.solvers.interface import ConflictError
-from envbuild.pipeline import CachedLock, Session
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request
+from envbuild.pipeline import Session
 from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import Progress
 
 _THREADS = 3
-_EXCLUDE_HINT = "If this combination is not meant to work, add it to exclude in [matrix]."
+EXCLUDE_HINT = "If this combination is not meant to work, add it to exclude in [matrix]."
+
+_Result = TypeVar("_Result")
 
 
 class _UniqueNotes(Progress):
@@ -36,11 +42,14 @@ class _UniqueNotes(Progress):
 
 
 def lock_groups(
-    groups: Sequence[ImageGroup], session: Session, progress: RunProgress, *, upgrade: bool
-) -> list[CachedLock | Exception]:
-    """Lock each group's image. Return a list with each group's lock, or its error if that failed.
+    groups: Sequence[ImageGroup],
+    session: Session,
+    progress: RunProgress,
+    lock_image: Callable[[Session, ImageGroup], _Result],
+) -> list[_Result | Exception]:
+    """Call ``lock_image`` on each group. Return each group's lock, or its error if that failed.
 
-    With ``upgrade``, cached locks are not used. Raise ``UnavailableError`` if no group could be
+    Raise ``OutdatedLockError`` if any group does, and ``UnavailableError`` if no group could be
     locked because the indexes are unreachable.
     """
     session = replace(session, progress=_UniqueNotes(progress))
@@ -56,15 +65,18 @@ def lock_groups(
             if session.engine:
                 pull_if_missing(session.engine, base, progress)
             # One at a time, because threads cannot share an engine's connection.
-            locks = [_lock_group(session, progress, upgrade, group) for group in groups]
+            locks = [_lock_group(session, progress, lock_image, group) for group in groups]
     else:
         session.engine = None
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            locks = list(pool.map(partial(_lock_group, session, progress, upgrade), groups))
+            locks = list(pool.map(partial(_lock_group, session, progress, lock_image), groups))
         finally:
             pool.shutdown(cancel_futures=True)
 
+    for error in locks:
+        if isinstance(error, OutdatedLockError):
+            raise error
     unreachable = [error for error in locks if isinstance(error, UnavailableError)]
     if unreachable and len(unreachable) == len(locks):
         raise unreachable[0]
@@ -77,26 +89,30 @@ def mark_lock_failure(cell: Cell, error: Exception) -> Cell:
         return mark_incompatible(cell, error.resolution.problems)
     reason, hint = describe_error(error)
     if isinstance(error, ConflictError):
-        hint = _EXCLUDE_HINT
+        hint = EXCLUDE_HINT
     return mark_error(cell, reason, hint)
 
 
+def check_cuda_is_used(request: Request, lock: Lock) -> None:
+    """Raise an error if a request names a CUDA or cuDNN version that decides nothing."""
+    if (request.cuda or request.cudnn) and not (lock.stack.frameworks or request.conda):
+        raise BadInputError(
+            "cuda and cudnn choose a framework's build, and none of these packages needs one.",
+            "Add the framework to requires, or remove those keys.",
+        )
+
+
 def _lock_group(
-    session: Session, progress: RunProgress, upgrade: bool, group: ImageGroup
-) -> CachedLock | Exception:
-    request = group.request
-    assert request
+    session: Session,
+    progress: RunProgress,
+    lock_image: Callable[[Session, ImageGroup], _Result],
+    group: ImageGroup,
+) -> _Result | Exception:
     cell_ids = tuple(cell.id for cell in group.cells)
     progress.show_step(StepEvent(cell_ids, "Locking packages"))
     try:
-        cached = session.lock(request, group.target, upgrade=upgrade)
+        return lock_image(session, group)
     except Exception as error:
         return error
     finally:
         progress.show_step(StepEvent(cell_ids, ""))
-    if (request.cuda or request.cudnn) and not cached.lock.stack.frameworks:
-        return BadInputError(
-            "cuda and cudnn choose a framework's build, and none of these packages needs one.",
-            "Add the framework to requires, or remove those keys.",
-        )
-    return cached

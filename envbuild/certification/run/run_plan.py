@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from envbuild.certification.cell import Cell
+from envbuild.certification.locks.image_lock_files import ImageLockFiles
+from envbuild.certification.locks.image_locker import ImageLocker
 from envbuild.certification.plan.build_matrix import Plan
 from envbuild.certification.results import ResultsFolder
 from envbuild.certification.run.build_job import (
@@ -22,6 +24,7 @@ from envbuild.certification.run.plan_locks import lock_groups, mark_lock_failure
 from envbuild.certification.run.project_changes import ProjectSnapshot
 from envbuild.image.context_files import hash_files
 from envbuild.image.render_context import BuildContext, render
+from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import Matrix
 from envbuild.model.target import Machine
 from envbuild.pipeline import Session
@@ -41,8 +44,13 @@ class PlanRunOptions:
     """The options of a run that affect how results are obtained, but not what is tested."""
 
     indexes: JobIndexes = field(default_factory=JobIndexes)
+    """The indexes on the command line."""
+    project_indexes: Sources | None = None
+    """All the indexes to lock with, if the project's files add any."""
     upgrade: bool = False
-    """Create new locks instead of using the cached ones."""
+    """Create new locks instead of using those in the repository or the cache."""
+    locked: bool = False
+    """Raise an error unless every lock in the repository can be built as it is."""
     reuse: bool = True
     """Reuse the results and certificates of earlier runs where they are still valid."""
     pull: bool = False
@@ -163,9 +171,10 @@ class PlanRunner:
             yield from jobs
             return
 
-        indexes = options.indexes.with_machine_settings()
+        indexes = options.project_indexes or options.indexes.with_machine_settings()
         session = Session(self._matrix, indexes, self._executor.engine)
-        locks = lock_groups(plan.groups, session, self._progress, upgrade=options.upgrade)
+        locker = ImageLocker(ImageLockFiles(project), options.upgrade, options.locked)
+        locks = lock_groups(plan.groups, session, self._progress, locker)
         for job, cached in zip(jobs, locks, strict=True):
             if isinstance(cached, Exception):
                 for cell in job.cells:
@@ -176,7 +185,7 @@ class PlanRunner:
             for cell in job.cells:
                 rebuild = _format_rebuild_command(lock_path, cell.target)
                 cells.append(structs.replace(cell, stack=cached.lock.stack, rebuild=rebuild))
-            job_indexes = structs.replace(options.indexes, wheel_urls=cached.indexes.wheel_urls)
+            job_indexes = options.indexes.with_project_settings(cached.indexes)
             yield structs.replace(job, cells=tuple(cells), lock=cached.lock, indexes=job_indexes)
 
     def _identify_image(

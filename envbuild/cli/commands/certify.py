@@ -58,6 +58,8 @@ def certify_command(
         include=plan.include or (),
         cuda_compat=plan.cuda_compat,
         pull=plan.pull,
+        upgrade=run.upgrade,
+        locked=run.locked,
         cell_patterns=plan.cell or (),
         shard=None if plan.shard is None else Shard.parse(plan.shard),
         local_selection=None if run.scheduler or output.github_matrix else selection,
@@ -66,7 +68,7 @@ def certify_command(
     certification = plan_certification(
         arguments, load_matrix(), progress, offline=output.plans_only
     )
-    for warning in (*certification.whole_plan.notes, *run.describe_ignored_options()):
+    for warning in (*certification.warnings, *run.describe_ignored_options()):
         progress.note(f"warning: {warning}")
 
     if output.plans_only:
@@ -77,7 +79,6 @@ def certify_command(
         cells = certification.run_cells(
             ResultsFolder(output.folder, force=output.force),
             partial(run.start_executor, certification),
-            upgrade=run.upgrade,
             reuse=not run.no_cache,
         )
 

@@ -59,7 +59,11 @@ def lock_command(
 
     It takes the same requirements and target as `envbuild make`, and builds no image. If there
     already is a lock, its target is kept, and so is every version that still fits the project.
+    With a build matrix, it also writes a lock for each image of `envbuild certify`, in
+    envbuild.locks.
     """
+    from envbuild.certification.locks.lock_build_matrix import MatrixLocks, has_image_locks
+    from envbuild.cli.output.matrix_locks import show_matrix_locks
     from envbuild.cli.output.progress_line import PlainProgress, progress_display
     from envbuild.cli.output.refusals import report_lock_refusal
     from envbuild.compatibility.resolver import IncompatibleError
@@ -89,6 +93,15 @@ def lock_command(
             "Name what you need, like `envbuild lock torch`.",
         )
     session = Session(inputs.matrix, inputs.indexes)
+    if has_image_locks(inputs):
+        with progress_display() as session.progress, ExitStack() as engines:
+            if inputs.request.base and not options.check:
+                found = find_engine(engine, session.indexes, session.progress)
+                session.engine = engines.enter_context(found)
+            locks = MatrixLocks(session, inputs)
+            matrix_report = locks.check() if options.check else locks.write()
+        show_matrix_locks(matrix_report, as_json)
+        return 0
     file = LockFile.read(inputs.lock_path, inputs.lock_path.parent)
     if options.check:
         _show_report(check_project_lock(session, inputs, file), as_json, is_new=False)

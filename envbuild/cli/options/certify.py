@@ -132,6 +132,14 @@ class RunOptions:
     """Where and how the cells run: on this machine, or on the workers of a Dask scheduler."""
 
     upgrade: UpgradeOption = False
+    locked: Annotated[
+        bool,
+        Option(
+            "--locked",
+            help="Exit with code 1 if a cell's lock is missing from the project, or cannot be used "
+            "as it is. `envbuild lock` writes the locks. Use this in CI.",
+        ),
+    ] = False
     no_cache: Annotated[
         bool,
         Option(

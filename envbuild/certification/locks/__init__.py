@@ -1,0 +1,1 @@
+"""Keep the locks of a build matrix in the repository, so that ``certify`` is repeatable."""
