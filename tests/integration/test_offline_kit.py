@@ -180,6 +180,7 @@ def hanging_python(node):
     return python
 
 
+@large
 def test_a_job_that_is_ended_still_gets_its_report(node, hanging_python):
     process = node.start("--step", "3", "--python-path", hanging_python)
     while process.poll() is None and not hanging_python.with_suffix(".hangs").exists():

@@ -18,7 +18,7 @@ from envbuild.util.progress import human_size
 
 def write_fleet_archive(jobs: Sequence[BuildJob], path: Path) -> None:
     """Write one tar file with the files for all jobs of a run."""
-    packages = {}
+    packages: dict[str, Path] = {}
     for job in jobs:
         packages |= {f"wheels/{wheel.name}": wheel for wheel in _find_local_wheels(job)}
         packages |= _find_local_conda_packages(job)

@@ -28,7 +28,7 @@ def write_project(matrix="lib = [1, 2]", keys='requires = ["tool"]', targets=T4,
 
 
 def versions(lock):
-    return {e.name: e.version for e in lock.distributions if e.name not in ("pip", "setuptools")}
+    return {e.name: e.version for e in lock.distributions if e.name not in ("pip", "numpy")}
 
 
 def read_files():
@@ -222,8 +222,7 @@ def test_a_framework_stays_at_its_locked_release_until_it_is_upgraded(shelf, bui
 def test_targets_that_share_no_stack_get_a_lock_each(shelf, certify, lock):
     for name in ("cupy-cuda11x", "cupy-cuda13x"):
         shelf.add(name, "13.6.0", tag="cp312-cp312-manylinux_2_28_x86_64")
-    for name in ("cuda-runtime", "cuda-nvrtc", "cublas", "cufft", "curand", "cusolver", "cusparse"):
-        shelf.add(f"nvidia-{name}", "13.0.1")
+    shelf.add("cuda-toolkit", "13.0.1")
     shelf.add_conda("cudatoolkit", "11.3.1")
     targets = f'{T4}driver = "470"\n[[targets]]\ngpu = "RTX 5090"\n'
     write_project("cupy = 13", 'requires = ["cupy"]', targets)
