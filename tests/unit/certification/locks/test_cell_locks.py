@@ -28,7 +28,8 @@ def write_project(matrix="lib = [1, 2]", keys='requires = ["tool"]', targets=T4,
 
 
 def versions(lock):
-    return {e.name: e.version for e in lock.distributions if e.name not in ("pip", "numpy")}
+    added = ("pip", "numpy", "setuptools")
+    return {entry.name: entry.version for entry in lock.distributions if entry.name not in added}
 
 
 def read_files():
