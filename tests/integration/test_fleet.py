@@ -1,18 +1,22 @@
 """A real Dask scheduler and real workers on loopback, over TLS."""
 
 import hashlib
+import json
 import random
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 from tests.support.daemons import free_port
 from tests.support.marks import large
+from tests.support.offline import Shelf
 from tests.support.plans import Project, eventually, statuses, with_gpus
 from tests.support.projects import write_folder
-from tests.support.wheels import Index
+from tests.support.wheels import Index, write_wheel
 
 
 @contextmanager
@@ -104,6 +108,41 @@ def test_a_plan_is_finished_though_a_worker_is_killed(docker, fleet, survivor, p
     assert sum("already built" in cell["log"] for cell in cells.values()) == 2
     assert not list(project.folder.glob("left-by-a-check-*"))
     assert all(cell["resumed"] for cell in project.certify(*fleet.flags).values())
+
+
+@large
+def test_a_worker_builds_a_fresh_clones_locks_with_the_projects_own_sources(
+    fleet, survivor, project, tmp_path
+):
+    folder = project.folder
+    private = Shelf(tmp_path / "private")
+    private.add_conda_file("ebtest-solver", {"share/solver.txt": b"solved"})
+    # Only this package, so that Python comes from conda-forge.
+    listing = private.channel / "linux-64/repodata.json"
+    listing.write_text(json.dumps(json.loads(listing.read_text()) | {"packages.conda": {}}))
+    channel = private.channel.rename(tmp_path / "team")
+    write_wheel(folder / "wheels", "ebtest-local", "1.0")
+    write_wheel(folder / "wheels", "ebtest-listed", "1.0")
+    (folder / "needs.txt").write_text("ebtest-listed")
+    (folder / "envbuild.toml").write_text(
+        f'python = "3.12"\nrequires = ["-r needs.txt"]\nfind-links = ["wheels"]\n'
+        f'conda = ["ebtest-solver"]\nchannels = ["{channel}"]\n[matrix]\nebtest-local = 1\n'
+        '[[targets]]\ngpu = "T4"\n[[checks]]\nrun = "python check.py"\n'
+    )
+    (folder / "check.py").write_text(
+        "import sys, ebtest_listed, ebtest_local\n"
+        "assert ebtest_local.__version__ == ebtest_listed.__version__ == '1.0'\n"
+        "assert open(sys.base_prefix + '/share/solver.txt').read() == 'solved'\n"
+    )
+    project.user("lock")
+
+    clone = shutil.copytree(folder, tmp_path / "clone")
+    shutil.rmtree(folder / "wheels")
+    for name in ("ebtest-local", "ebtest-listed"):
+        write_wheel(clone / "wheels", name, "1.1")
+    user = replace(project.user, folder=clone).with_env(ENVBUILD_HOME=str(tmp_path / "empty"))
+    [cell] = user.json("certify", "--locked", *fleet.flags)["cells"]
+    assert (cell["status"], cell["worker"]) == ("passed", "survivor")
 
 
 @large

@@ -206,15 +206,16 @@ def test_a_report_that_cannot_be_written_is_refused_first(node):
 
 
 @large
+@pytest.mark.timeout(3000)
 def test_every_step_with_real_frameworks_and_nvcc_up_to_the_driver(node, monkeypatch):
     folder = node.scratch.parent
     monkeypatch.setenv("ENVBUILD_HOME", str(folder / "home"))
     nvcc = install_tool("nvcc", ["cuda-nvcc 12.6.*"], Sources.discover(), SILENT, folder)
-    packages = ("torch==2.7.1", "cupy-cuda12x[ctk]==14.*", "numpy")
+    packages = ("torch==2.10.0", "cupy-cuda12x[ctk]==14.*", "numpy")
     python = tools.environment(folder / "frameworks", *packages) / "bin/python"
     node.env["PATH"] += f":{nvcc / 'bin'}"
     node.add_driver_double()
-    run = node.run("--python-path", python, "--time-limit", "800")
+    run = node.run("--python-path", python, "--time-limit", "2000")
     assert run.named("NOT RUN") == run.named("FORBIDDEN") == []
     # Only what has to compute fails.
     assert {name.partition("[")[0] for name in run.named("FAILED")} == {
