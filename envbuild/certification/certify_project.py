@@ -234,7 +234,9 @@ def _read_project_with_arguments(
         given = BuildArguments(project=path, indexes=given_indexes, upgrade=arguments.upgrade)
         inputs = read_matrix_inputs(given, matrix, progress, check_includes=False)
         project, indexes = replace(inputs.project, request=inputs.request), inputs.indexes
-        warnings = inputs.files.notes
+        # A [matrix] may name all the packages, which is no cause for a warning.
+        names_packages = inputs.request.requirements or inputs.request.conda
+        warnings = inputs.warnings if names_packages else inputs.files.notes
     else:
         raise BadInputError(
             f"There is no {PROJECT_FILE} here.",

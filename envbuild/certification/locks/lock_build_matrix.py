@@ -116,6 +116,11 @@ class MatrixLocks:
         report = self._empty_report()
         if self._needs_project_lock():
             report = self._write_project_lock(report)
+        else:
+            report.warnings.extend(self._inputs.files.notes)
+            if self._project_file.stored:
+                path = self._project_file.path
+                report.warnings.append(f"{path} is left as it is: no one stack fits all targets.")
         report.warnings.extend(plan.notes)
         for group, lock in zip(plan.groups, locks, strict=True):
             file = self._files.own_file(group)
@@ -140,11 +145,11 @@ class MatrixLocks:
         return Target.from_machines(dict.fromkeys(machines), "given")
 
     def _needs_project_lock(self) -> bool:
-        """Return whether ``make`` has an image to build, or has had one."""
+        """Return whether ``make`` has an image to build for all the targets."""
         request = self._inputs.request
-        if self._project_file.stored or not self._inputs.project.build_matrix:
+        if not self._inputs.project.build_matrix:
             return True
-        if not (request.requirements or request.conda):
+        if not (request.requirements or request.conda or self._project_file.stored):
             return False
         # A build matrix may well have targets that no single stack serves.
         try:

@@ -226,9 +226,12 @@ def test_targets_that_share_no_stack_get_a_lock_each(shelf, certify, lock):
     shelf.add("cuda-toolkit", "13.0.1")
     shelf.add_conda("cudatoolkit", "11.3.1")
     targets = f'{T4}driver = "470"\n[[targets]]\ngpu = "RTX 5090"\n'
-    write_project("cupy = 13", 'requires = ["cupy"]', targets)
+    write_project("cupy = 13", 'requires = ["cupy==13.6.0"]', f'{T4}driver = "470"\n')
     lock()
-    assert sorted(read_files()) == ["cupy13+rtx5090.lock", "cupy13.lock"]
+    write_project("cupy = 13", 'requires = ["cupy==13.6.0"]', targets)
+    assert "envbuild.lock is left as it is: no one stack fits all targets." in lock()["warnings"]
+    lock("--check")
+    assert sorted(read_files()) == ["cupy13+rtx5090.lock", "cupy13.lock", "envbuild.lock"]
     [job] = certify("--locked", "--gpu", "RTX 5090")[1].values()
     assert job.lock.stack.cuda == "13.0"
 
