@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rattler import Version
 
 from envbuild.indexes.conda_solver import CondaConflictError
-from envbuild.locking.conda.conda_request import Change, CondaRequest
+from envbuild.locking.conda.conda_request import CondaRequest
 from envbuild.locking.conda.cuda_fit import CudaFit
 from envbuild.locking.conda.environment_solver import (
     Choices,
@@ -62,11 +62,6 @@ class FoundEnvironments(NamedTuple):
     best_pythons: list[str]
     """The Pythons that get the newest releases of the requested packages."""
 
-    @property
-    def changes(self) -> list[Change]:
-        """How the environments differ from the request."""
-        return [option.change for _, option in self.choices if option.change]
-
 
 class EnvironmentSearch(NamedTuple):
     """The search for one request's environment."""
@@ -109,14 +104,25 @@ class EnvironmentSearch(NamedTuple):
                 break
         raise refusal or self._explain_no_foundation(goal)
 
+    def add_limits(
+        self, found: FoundEnvironments, limits: Sequence[Wanted]
+    ) -> FoundEnvironments | None:
+        """Return the environments with more limits, if these need no other choice to change."""
+        choices = [*first_options(limits), *found.choices]
+        if not self.solver.solve(found.foundation, choices):
+            return None
+        return self._solve_each_python(found.foundation, choices)
+
     def _list_attempts(self, goal: SearchGoal) -> Iterator[tuple[bool, Foundation, list[Wanted]]]:
         """Yield whether the CUDA pins are kept, a foundation, and the packages to add to it."""
         allowed = [cuda for cuda in self.fit.series if is_in_series(cuda, self.required_cuda)]
         pinned = [cuda for cuda in allowed if is_in_series(cuda, self.conda.cuda)]
         has_pins = self.conda.cuda or any(spec.version for spec in goal.cuda_packages)
-        ranges = {True: pinned, False: allowed} if has_pins else {True: allowed}
+        ranges = {True: pinned, False: allowed}
+        if not has_pins or not (goal.frameworks or goal.cuda_packages):
+            ranges = {True: allowed}
         for keep_pins, series in ranges.items():
-            if self.conda.cuda and keep_pins and not series:
+            if len(ranges) > 1 and keep_pins and not series:
                 continue
             full = [cuda for cuda in series if cuda in self.fit.fully_supported]
             for builds in self.builds.list_combinations(

@@ -1,5 +1,6 @@
 """Solve conda packages for one CUDA range and one build of each framework."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from envbuild.model.conda_spec import CondaSpec
 # This rules out PyPy and the free-threaded build.
 _CPYTHON_ABI = CondaSpec("python_abi", build=r"^.*_cp\d+m?u?$")
 _YEAR_OF_PYTHON_ABI = 2020
+# The specs at the top level of rattler's explanation. Reading them only saves solves.
+_SPEC_IN_CONFLICT = re.compile(r"(?:^[├└]─|because of:) (?:\S+::)?([\w.-]+)", re.MULTILINE)
 
 Choices = list[tuple[Wanted, Option]]
 """The option that was chosen for each package."""
@@ -69,7 +72,7 @@ class EnvironmentSolver:
         """Add to ``chosen`` the first option of each package that still leaves a solution.
 
         Earlier packages get their way first. Packages are tried in groups that are halved on
-        failure, so a long list with few conflicts takes few solves.
+        failure, so a long list takes few solves.
         """
         if len(wanted) == 1:
             for option in wanted[0].list_options():
@@ -77,12 +80,34 @@ class EnvironmentSolver:
                 if option.spec is None or self.solve(foundation, extended):
                     break
             return extended
-        extended = [*chosen, *first_options(wanted)]
-        if not wanted or self.solve(foundation, extended):
-            return extended
+        together = self._choose_together(foundation, wanted, chosen)
+        if together is not None:
+            return together
         middle = len(wanted) // 2
         chosen = self.choose_options(foundation, wanted[:middle], chosen)
         return self.choose_options(foundation, wanted[middle:], chosen)
+
+    def _choose_together(
+        self, foundation: Foundation, wanted: Sequence[Wanted], chosen: Choices
+    ) -> Choices | None:
+        """Solve a group at once. The last package that a conflict names gets its next option.
+
+        Return None if that would need the user's consent, or if the conflict names none of them.
+        """
+        remaining = [package.list_options() for package in wanted]
+        options = [next(each) for each in remaining]
+        while True:
+            extended = [*chosen, *zip(wanted, options, strict=True)]
+            conflict = self.explain(foundation, extended) if wanted else ""
+            if not conflict:
+                return extended
+            names = _SPEC_IN_CONFLICT.findall(conflict)
+            involved = [i for i, o in enumerate(options) if o.spec and o.spec.name in names]
+            if not involved:
+                return None
+            options[involved[-1]] = next(remaining[involved[-1]])
+            if options[involved[-1]].needs_consent:
+                return None
 
     def solve_for_any_gpu(self, foundation: Foundation, choices: Choices) -> list[CondaRecord]:
         """Return what conda would choose with the newest driver, or nothing if that fails."""
@@ -131,9 +156,12 @@ class EnvironmentSolver:
         constraints = [build.constraint for build in foundation.builds]
         constraints += self._fit.constraints(foundation.cuda_series)
         stand_ins = dict(foundation.wheel_frameworks)
+        preferred = {package.name: package for package in self._base.preferred}
         for wanted, option in choices:
             if option.spec is None:
                 continue
+            if option.preferred:
+                preferred.setdefault(option.spec.name, option.preferred.as_package())
             if option.wheel:
                 earlier = stand_ins.get(option.spec.name, option.wheel_versions)
                 stand_ins[option.spec.name] = tuple(
@@ -149,7 +177,12 @@ class EnvironmentSolver:
         as_of = self._base.as_of
         if as_of is None or as_of.year > _YEAR_OF_PYTHON_ABI:
             specs.append(CondaSpec("python_abi"))
-        return self._base._replace(specs=specs, constraints=constraints, stand_ins=stand_ins)
+        return self._base._replace(
+            specs=specs,
+            constraints=constraints,
+            stand_ins=stand_ins,
+            preferred=list(preferred.values()),
+        )
 
     def _find_extension_of_wheel(self, records: Mapping[str, CondaRecord]) -> str | None:
         """Describe a package that was compiled against conda's framework but would get the wheel.

@@ -1,7 +1,7 @@
 """Look up which releases of a package the conda channels and the Python indexes have."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from packaging.specifiers import SpecifierSet
@@ -11,6 +11,8 @@ from envbuild.indexes.conda_solver import CondaRecord, CondaSolver
 from envbuild.locking.conda.channels import Channels
 from envbuild.locking.solvers.catalog import PackageCatalog
 from envbuild.model.conda_spec import CondaSpec
+
+_PYTHON_ABI = re.compile(r"^python_abi ([0-9]+\.[0-9]+)", re.MULTILINE)
 
 
 class PackageListing:
@@ -47,6 +49,14 @@ class PackageListing:
         ]
         return sorted(records, key=lambda record: Version(record.version), reverse=True)
 
+    def has_build_for_pythons(self, spec: CondaSpec, pythons: Sequence[str]) -> bool:
+        """Return whether a package matches the spec, and is not built for another Python only."""
+        for record in self.find_records(spec):
+            built_for = _PYTHON_ABI.search("\n".join(record.depends))
+            if built_for is None or built_for[1] in pythons:
+                return True
+        return False
+
     def is_private(self, spec: CondaSpec) -> bool:
         """Return whether a spec means, or may mean, a package of a channel that is not public."""
         private = self.channels.private
@@ -54,9 +64,16 @@ class PackageListing:
             return spec.channel in private
         return any(record.channel in private for record in self.find_records(CondaSpec(spec.name)))
 
-    def find_index_releases(self, distribution: str, specifier: SpecifierSet) -> list[str]:
-        """Return the releases on the Python indexes that are in a range, oldest first."""
-        releases = {file.version for file in self._catalog.index.list_files(distribution)}
+    def find_index_releases(
+        self, distribution: str, specifier: SpecifierSet, pythons: Sequence[str]
+    ) -> list[str]:
+        """Return the Python indexes' releases in a range for any of these Pythons, oldest first."""
+        releases = {
+            file.version
+            for file in self._catalog.index.list_files(distribution)
+            if specifier.contains(file.version, prereleases=True)
+            and any(self._catalog.is_installable(distribution, file, python) for python in pythons)
+        }
         return [release.public for release in sorted(specifier.filter(releases))]
 
 

@@ -21,7 +21,7 @@ def describe_environment(
     """Return the notes for a lock. ``changes`` are those that the search does not know of."""
     conda = search.conda
     items: dict[str, list[str]] = {}
-    all_changes = [*changes, *conda.changes, *layers.found.changes, *_list_changes(layers, search)]
+    all_changes = [*changes, *conda.changes, *_list_changes(layers, search)]
     for heading, item in all_changes:
         # The pin of CUDA has a note of its own.
         if item != conda.cuda_origin or item.split()[0] not in conda.cuda_packages:
@@ -44,6 +44,11 @@ def _list_changes(layers: Layers, search: EnvironmentSearch) -> list[Change]:
     if "cpuonly" in conda.named - records.keys():
         changes.append((_CPU_ONLY, "cpuonly"))
     for _, option in layers.found.choices:
+        kept = option.preferred and records.get(option.preferred.name)
+        if option.change and not (
+            kept and option.preferred and kept.version == option.preferred.version
+        ):
+            changes.append(option.change)
         if option.wheel and option.spec and not option.change and option.spec.name in records:
             changes.append((_AS_WHEEL_FOR_PIP, option.spec.name))
     return changes

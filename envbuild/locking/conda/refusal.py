@@ -3,6 +3,7 @@
 import re
 import shlex
 import textwrap
+from collections.abc import Sequence
 
 from packaging.utils import canonicalize_name
 
@@ -12,6 +13,7 @@ from envbuild.locking.conda.environment_solver import Choices, EnvironmentSolver
 from envbuild.locking.conda.listing import PackageListing
 from envbuild.locking.solvers.interface import ConflictError
 from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import format_version_range
 from envbuild.model.conda_spec import CondaSpec
 from envbuild.model.request import Request
 from envbuild.projects.conda.package_names import find_index_name
@@ -64,7 +66,7 @@ def make_refusal(
         else:
             # An override is in pip's syntax, which has no version such as 9e.
             overrides.append(f"{name}=={version}" if re.fullmatch(r"[0-9.]+", version) else name)
-        missing = _describe_missing(spec, listing)
+        missing = _describe_missing(spec, foundation.pythons, listing)
         causes.append(missing or f"{spec.label} conflicts with the other packages or the target.")
         if not missing and not solver_message:
             as_asked = (wanted, next(wanted.list_options()))
@@ -79,12 +81,16 @@ def make_refusal(
     return UnsolvableSpecsError("\n".join(lines), tuple(dict.fromkeys(overrides)))
 
 
-def _describe_missing(spec: CondaSpec, listing: PackageListing) -> str | None:
+def _describe_missing(
+    spec: CondaSpec, pythons: Sequence[str], listing: PackageListing
+) -> str | None:
     """Say what the channels have in place of a spec, or return None if they have it."""
     channel = "" if spec.channel in listing.channels.closed else spec.channel
-    if listing.find_records(spec._replace(channel=channel)):
+    if listing.has_build_for_pythons(spec._replace(channel=channel), pythons):
         return None
     lacks = f"The channel {channel} does not have" if channel else "No usable channel has"
+    if listing.find_records(spec._replace(channel=channel)):
+        return f"{lacks} {spec.label} for Python {format_version_range(pythons)}."
     if listing.find_records(CondaSpec(spec.name, spec.version, channel=channel)):
         return f"{lacks} the build {spec.label}."
     records = listing.find_records(CondaSpec(spec.name, channel=channel))

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.indexes.conda_channels import find_public_channel
+from envbuild.indexes.conda_solver import CondaRecord
 from envbuild.locking.conda.conda_request import Change, CondaRequest
 from envbuild.locking.conda.listing import PackageListing
 from envbuild.matrix.tables import Matrix
@@ -41,6 +42,8 @@ class Option(NamedTuple):
     wheel_versions: tuple[str, ...] = ()
     change: Change | None = None
     needs_consent: bool = False
+    preferred: CondaRecord | None = None
+    """A package to keep if the others allow it. If it is kept, ``change`` does not apply."""
 
 
 class Wanted(NamedTuple):
@@ -82,9 +85,18 @@ class Substitutes:
     def _package_options(self, given: CondaSpec) -> Iterator[Option]:
         spec = self.in_open_channel(given)
         unpinned = CondaSpec(spec.name, channel=spec.channel)
-        yield from self._if_listed(spec)
         self._refuse_changed_file(given)
+        if self._is_exported_library(given):
+            # One solve then settles all of them. Trying their pins one by one takes minutes.
+            find = self._listing.find_records
+            same_release = find(spec) or find(spec.without_build())
+            if find(unpinned):
+                change = (_UNPINNED, spec.without_build().label)
+                yield Option(unpinned, change=change, preferred=next(iter(same_release), None))
+            yield Option(change=(_LEFT_OUT, spec.name))
+            return
 
+        yield from self._if_listed(spec)
         distribution = find_index_name(spec.name, self._matrix)
         if self._may_replace(given):
             if spec.names_one_build or spec.checksum:
@@ -112,11 +124,13 @@ class Substitutes:
         specifier = spec.pip_specifier()
         if specifier is None:
             return
-        releases = self._listing.find_index_releases(distribution, specifier)
+        releases = self._listing.find_index_releases(distribution, specifier, self._conda.pythons)
         if not releases and spec.series and spec.version.startswith("=="):
             # A wheel's version may have one more part than conda's, as OpenCV's has.
             specifier = spec._replace(version=f"{spec.version[2:]}.*").pip_specifier() or specifier
-            releases = self._listing.find_index_releases(distribution, specifier)
+            releases = self._listing.find_index_releases(
+                distribution, specifier, self._conda.pythons
+            )
         if releases:
             item = spec.name if distribution == spec.name else f"{spec.name} as {distribution}"
             wheel = f"{distribution}{specifier}"
@@ -145,7 +159,9 @@ class Substitutes:
         elif self._listing.is_private(spec):
             releases = []
         else:
-            releases = self._listing.find_index_releases(limit.name, limit.specifier)
+            releases = self._listing.find_index_releases(
+                limit.name, limit.specifier, self._conda.pythons
+            )
         if releases:
             wheel = f"{limit.name}{limit.specifier}"
             as_wheel = Option(CondaSpec(spec.name), wheel, tuple(releases[-_MAX_STAND_INS:]))
@@ -155,7 +171,7 @@ class Substitutes:
         yield Option()
 
     def _if_listed(self, spec: CondaSpec, change: Change | None = None) -> Iterator[Option]:
-        if self._listing.find_records(spec):
+        if self._listing.has_build_for_pythons(spec, self._conda.pythons):
             yield Option(spec, change=change)
 
     def _refuse_changed_file(self, spec: CondaSpec) -> None:
@@ -178,6 +194,15 @@ class Substitutes:
         if spec.name in self._conda.pinned or spec.channel:
             return spec.channel in closed
         return bool(closed)
+
+    def _is_exported_library(self, spec: CondaSpec) -> bool:
+        row = self._matrix.find_naming(_as_table_name(spec.name))
+        if not (self._conda.is_export and row and row.kind == "library" and spec.version):
+            return False
+        # A build string that is one word selects a variant, as in mpi=1.0=openmpi.
+        if spec.build.isalpha() or spec.checksum or self._listing.is_private(spec):
+            return False
+        return find_index_name(spec.name, self._matrix) is None
 
     def _is_incidental(self, spec: CondaSpec, distribution: str | None) -> bool:
         """Return whether a package is probably listed only because another one needed it."""

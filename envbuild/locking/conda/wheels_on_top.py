@@ -91,13 +91,8 @@ class WheelsOnTop:
         limits: dict[str, Wanted] = {}
         for_extras: list[str] = []
         usable = None
+        found = self._search.find(goal)
         for _ in range(_MAX_ROUNDS):
-            try:
-                found = self._search.find(goal._replace(limits=tuple(limits.values())))
-            except CondaConflictError:
-                if usable:
-                    break
-                raise
             extended = structs.replace(request, requirements=(*request.requirements, *for_extras))
             outcome, new_limits = self._solve_round(extended, goal, found, limits)
             if isinstance(outcome, Layers):
@@ -110,6 +105,13 @@ class WheelsOnTop:
             if not new_limits:
                 break
             limits |= new_limits
+            try:
+                limited = self._search.add_limits(found, list(new_limits.values()))
+                found = limited or self._search.find(goal._replace(limits=tuple(limits.values())))
+            except CondaConflictError:
+                if usable:
+                    break
+                raise
         if usable:
             return usable
         if isinstance(outcome, ConflictError):
