@@ -8,8 +8,9 @@ from packaging.specifiers import SpecifierSet
 from rattler import Version, VersionSpec
 
 from envbuild.indexes.conda_solver import CondaRecord, CondaSolver
+from envbuild.indexes.python_index import IndexFile
 from envbuild.locking.conda.channels import Channels
-from envbuild.locking.solvers.catalog import PackageCatalog
+from envbuild.locking.solvers.catalog import PackageCatalog, supports_python
 from envbuild.model.conda_spec import CondaSpec
 
 _PYTHON_ABI = re.compile(r"^python_abi ([0-9]+\.[0-9]+)", re.MULTILINE)
@@ -72,9 +73,14 @@ class PackageListing:
             file.version
             for file in self._catalog.index.list_files(distribution)
             if specifier.contains(file.version, prereleases=True)
-            and any(self._catalog.is_installable(distribution, file, python) for python in pythons)
+            and any(self._is_file_for(file, python) for python in pythons)
         }
         return [release.public for release in sorted(specifier.filter(releases))]
+
+    def _is_file_for(self, file: IndexFile, python: str) -> bool:
+        is_sdist = not file.tags
+        has_tags = is_sdist or self._catalog.is_wheel_for(file, python)
+        return has_tags and supports_python(file.requires_python, python)
 
 
 def matches_build(build: str, pattern: str) -> bool:

@@ -59,6 +59,8 @@ class WheelFrameworkPlanner(NamedTuple):
     def list_plans(self, request: Request, specs: Iterable[CondaSpec]) -> list[WheelFrameworkPlan]:
         """Return the plans to try: with the CUDA version that the files pin, and then without.
 
+        The second is left out if it has the same releases of the frameworks.
+
         Raise ``IncompatibleError`` if no wheel of the frameworks ``specs`` fits the target.
         """
         moved, changes = self._move_frameworks(request, list(specs))
@@ -76,7 +78,9 @@ class WheelFrameworkPlanner(NamedTuple):
                 plans.append(
                     WheelFrameworkPlan(variant, list(islice(stacks, _MAX_STACKS)), changes)
                 )
-        return [plans[0], plans[-1]] if len(plans) > 1 else plans
+        first, last = plans[0], plans[-1]
+        has_same_releases = first.stacks[0].stack().frameworks == last.stacks[0].stack().frameworks
+        return [first] if has_same_releases else [first, last]
 
     def find_releases(self, request: Request, specs: Iterable[CondaSpec]) -> dict[str, str]:
         """Return the release that each framework would have as a wheel, if any stack fits."""

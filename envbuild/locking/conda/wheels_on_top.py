@@ -5,7 +5,7 @@ wheels than pip would install, the conda packages are solved again within the wh
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
@@ -134,7 +134,15 @@ class WheelsOnTop:
         if limits:
             return None, limits
 
-        unhindered = self._solve_unhindered(wheel_request, found, held)
+        unhindered = None
+        own_conflict = None
+        try:
+            unhindered = self._solve_unhindered(wheel_request, found, held)
+        except ConflictError as error:
+            own_conflict = error
+        except (BadInputError, IncompatibleError):
+            # The wheels may still be solved with all of conda's packages held.
+            pass
         if unhindered and unhindered.python != environment.python:
             best_pythons = [unhindered.python]
             by_python = {unhindered.python: found.by_python[unhindered.python]}
@@ -149,10 +157,12 @@ class WheelsOnTop:
             if not (unhindered and _has_older_packages(wheels.choice, unhindered)):
                 return outcome, {}
         except ConflictError as error:
-            outcome = self._explain_conflict(error, wheel_request, environment.python, held)
+            outcome = self._explain_conflict(
+                own_conflict or error, wheel_request, environment.python, held
+            )
         if unhindered:
             overrides = Overrides(request, self._matrix)
-            needs = [*self._list_requirements(unhindered), *_stack_constraints(unhindered)]
+            needs = [*self._list_requirements(unhindered, held), *_stack_constraints(unhindered)]
             needs = [need for need in needs if not overrides.find_override(need.name)]
             limits = self._find_limits(needs, held, known, wheel_first=False)
         return outcome, limits
@@ -239,7 +249,7 @@ class WheelsOnTop:
 
     def _solve_unhindered(
         self, request: Request, found: FoundEnvironments, held: Mapping[str, CondaDistribution]
-    ) -> StackChoice | None:
+    ) -> StackChoice:
         """Solve the wheels with as few packages held as possible. This also chooses the Python."""
         conda, listing = self._search.conda, self._search.listing
         essential = {
@@ -257,10 +267,10 @@ class WheelsOnTop:
         if self._previous_python in found.by_python:
             best = [self._previous_python]
         every = list(found.by_python)
-        for fixed, pythons in ((pinned, best), (pinned, every), (essential, every)):
+        for fixed, pythons in ((pinned, best), (pinned, every)):
             with suppress(BadInputError, IncompatibleError):
                 return self._solve_holding(request, pythons, fixed).choice
-        return None
+        return self._solve_holding(request, every, essential).choice
 
     def _solve_holding(
         self, request: Request, pythons: Iterable[str], held: Mapping[str, CondaDistribution]
@@ -290,13 +300,13 @@ class WheelsOnTop:
         pip_request = limit_pythons(with_pins, [python], self._matrix)
         return WheelsOverCondaError(message, error.hint, pip_request)
 
-    def _list_requirements(self, choice: StackChoice) -> list[Requirement]:
-        """Return the requirements of the request and of every chosen file but NVIDIA's."""
+    def _list_requirements(self, choice: StackChoice, held: Container[str]) -> list[Requirement]:
+        """Return the requirements of the request and of its wheels, except NVIDIA's and conda's."""
         catalog = self._resolver.catalog
         files = {
             name: file.as_index_file()
             for name, file in choice.files.items()
-            if name != "pip" and not is_nvidia_package(name, self._matrix)
+            if name not in held and name != "pip" and not is_nvidia_package(name, self._matrix)
         }
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(catalog.read_metadata, files.values()))
@@ -310,7 +320,7 @@ class WheelsOnTop:
             return []
         python = layers.environment.python
         extras: dict[str, set[str]] = {}
-        for requirement in self._list_requirements(layers.wheels.choice):
+        for requirement in self._list_requirements(layers.wheels.choice, layers.distributions):
             name = requirement.name
             # A framework's extras select CUDA wheels, in whose place conda has its own libraries.
             is_framework = find_owning_framework(name, self._matrix)
