@@ -33,7 +33,7 @@ from envbuild.locking.conda.notes import describe_environment
 from envbuild.locking.conda.substitutes import Substitutes
 from envbuild.locking.conda.wheel_frameworks import WheelFrameworkPlan, WheelFrameworkPlanner
 from envbuild.locking.conda.wheels_on_top import FrameworkFound, Layers, WheelsOnTop
-from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.solvers.interface import ConflictError, IndexUnreachableError
 from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.model.conda_package import CondaPackage
 from envbuild.model.conda_spec import CondaSpec
@@ -197,7 +197,7 @@ class _RequestSolver:
         for plan in with_pins:
             try:
                 return self._solve_plan(plan, changes)
-            except (CondaConflictError, ConflictError, IncompatibleError):
+            except (CondaConflictError, ConflictError, IncompatibleError, IndexUnreachableError):
                 continue
         return self._solve_plan(last, changes)
 

@@ -59,7 +59,7 @@ class WheelFrameworkPlanner(NamedTuple):
     def list_plans(self, request: Request, specs: Iterable[CondaSpec]) -> list[WheelFrameworkPlan]:
         """Return the plans to try: with the CUDA version that the files pin, and then without.
 
-        The second is left out if it has the same releases of the frameworks.
+        The second is left out if it could not do better.
 
         Raise ``IncompatibleError`` if no wheel of the frameworks ``specs`` fits the target.
         """
@@ -79,8 +79,11 @@ class WheelFrameworkPlanner(NamedTuple):
                     WheelFrameworkPlan(variant, list(islice(stacks, _MAX_STACKS)), changes)
                 )
         first, last = plans[0], plans[-1]
-        has_same_releases = first.stacks[0].stack().frameworks == last.stacks[0].stack().frameworks
-        return [first] if has_same_releases else [first, last]
+        best = first.stacks[0]
+        has_same_releases = best.stack().frameworks == last.stacks[0].stack().frameworks
+        if first is last or (best.parts and has_same_releases and not best.from_vendor):
+            return [first]
+        return [first, last]
 
     def find_releases(self, request: Request, specs: Iterable[CondaSpec]) -> dict[str, str]:
         """Return the release that each framework would have as a wheel, if any stack fits."""

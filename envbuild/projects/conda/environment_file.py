@@ -25,7 +25,7 @@ def is_conda_export(text: str) -> bool:
     return bool(_EXPORT_LINE.search(text))
 
 
-def read_conda_export(text: str, matrix: object = None) -> DeclaredDependencies:
+def read_conda_export(text: str) -> DeclaredDependencies:
     """Read the output of ``conda list --export`` or ``conda list --explicit``."""
     declared = DeclaredDependencies()
     specs = []
@@ -46,7 +46,7 @@ def read_conda_export(text: str, matrix: object = None) -> DeclaredDependencies:
     return declared
 
 
-def read_environment_yml(text: str, matrix: object = None) -> DeclaredDependencies:
+def read_environment_yml(text: str) -> DeclaredDependencies:
     """Read an ``environment.yml``: its conda packages, ``pip:`` list, channels and variables."""
     document = parse_yaml(text)
     if "dependencies" not in document:
