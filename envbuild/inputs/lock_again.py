@@ -15,9 +15,11 @@ from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.locking.download_locations import with_request_locations
 from envbuild.locking.repository.kept_sources import (
     keep_build_recipes,
+    keep_explanations,
     keep_wheel_files,
     pin_git_commits,
 )
+from envbuild.locking.repository.recorded_request import is_same_target
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series
 from envbuild.model.lock import Lock
@@ -73,6 +75,8 @@ def lock_again(
     movable = {name for name, _ in (*request.hashes, *indexes.package_pages)}
     movable |= {urls.file_name(url).partition("-")[0] for url in indexes.wheel_urls}
     lock = keep_wheel_files(lock, kept, set(map(canonicalize_name, movable)))
+    if previous.made_for and is_same_target(previous.made_for.targets, target.machines):
+        lock = keep_explanations(lock, previous)
     debian_names = [file.name for file in lock.apt if _identify(file.name, matrix) in upgraded]
     if debian_names:
         lock = add_debian_packages(lock, session.indexes, lock, upgrade=debian_names)

@@ -58,8 +58,6 @@ class LockUpdate(NamedTuple):
     stored: Lock
     """The lock to keep in the file."""
     changes: list[LockDifference]
-    is_changed: bool
-    """Whether ``stored`` differs from the file, even if no package does."""
     is_outdated: bool
     """Whether the file does not match the project. If it only misses the target, this is False."""
     reasons: Sequence[str]
@@ -153,7 +151,7 @@ class LockFile:
         key = hashlib.sha256(msgspec.json.encode(identity)).hexdigest()[:16]
         cached = session.adopt_lock(to_buildable_lock(stored, state.local_sources), request, key)
         changes = diff_locks(self.stored, stored)
-        return LockUpdate(cached, stored, changes, stored != self.stored, is_outdated, reasons)
+        return LockUpdate(cached, stored, changes, is_outdated, reasons)
 
     def write(self, stored: Lock, arguments: RecordedValues | None = None) -> bool:
         """Write the lock if it differs from the file, and return whether it did.

@@ -1,5 +1,6 @@
 """Keep a lock's files, git commits and build tools when its project is locked again."""
 
+import re
 from collections.abc import Collection
 from urllib.parse import quote
 
@@ -13,6 +14,8 @@ from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.lock import STACK_LAYERS, Lock, LockedFile
 from envbuild.model.request import Request
+
+_EXPLANATION = re.compile(r"where uv would choose|differ from uv's choice|^Python .* was chosen")
 
 
 def pin_git_commits(request: Request, unchanged: Collection[str], previous: Lock) -> Request:
@@ -72,6 +75,17 @@ def keep_wheel_files(lock: Lock, previous: Lock, movable: Collection[str]) -> Lo
             wheel = structs.replace(old, layer=wheel.layer)
         wheels.append(wheel)
     return structs.replace(lock, wheels=tuple(wheels))
+
+
+def keep_explanations(lock: Lock, previous: Lock) -> Lock:
+    """Return the lock with the previous notes on why versions differ from uv's, if none has moved.
+
+    Locking again pins those versions, so it no longer finds out what forced them.
+    """
+    if lock.stack != previous.stack or not set(previous.wheels) <= set(lock.wheels):
+        return lock
+    notes = [note for note in previous.notes if note in lock.notes or _EXPLANATION.search(note)]
+    return structs.replace(lock, notes=tuple(dict.fromkeys([*notes, *lock.notes])))
 
 
 def keep_build_recipes(

@@ -320,3 +320,16 @@ def test_a_swapped_file_is_taken_only_when_asked_for(locked, shelf, cli):
     assert "./wheels/tool-1.0" in LOCK.read_text()
     write_wheel(Path("wheels"), "tool", "1.0", code="own = 2")
     assert "the wheel tool-1.0-py3-none-any.whl changed" in cli("lock", "--check").err
+
+
+def test_adding_a_requirement_only_adds_lines(shelf, cli):
+    for version in ("2.7.1", "2.9.1"):
+        shelf.add("torch", version, tag="cp312-cp312-manylinux_2_28_x86_64")
+    shelf.add("tool", "1.0")
+    require("torch<2.10", "python==3.12")
+    assert cli("lock", "--gpu", "P100").code == 0
+    before = LOCK.read_text()
+    assert "where uv would choose" in before
+    require("torch<2.10", "tool", "python==3.12")
+    assert cli("lock").code == 0
+    assert set(before.splitlines()) < set(LOCK.read_text().splitlines())
