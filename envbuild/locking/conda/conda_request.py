@@ -1,6 +1,6 @@
 """Sort a request's conda specs into Python, the frameworks, CUDA and the other packages."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from packaging.requirements import Requirement
@@ -83,8 +83,11 @@ def sort_conda_specs(request: Request, listing: PackageListing, matrix: Matrix) 
     return result
 
 
-def _is_export(specs: Iterable[CondaSpec]) -> bool:
-    """Return whether a list has pins of packages that nobody writes by hand."""
+def _is_export(specs: Collection[CondaSpec]) -> bool:
+    """Return whether a list has pins that nobody writes by hand."""
+    whole_builds = sum(spec.names_one_build for spec in specs)
+    if whole_builds > max(len(specs) // 2, 2):
+        return True
     names = {spec.name for spec in specs if spec.version}
     return any(name.startswith("_") for name in names) or {"ca-certificates", "openssl"} <= names
 
