@@ -73,7 +73,7 @@ def trace_load_errors(path):
     Errors about the NVIDIA driver's libraries are left out, because an image need not have a
     driver.
     """
-    exit_code, lines = _trace_loading(path, _list_undeclared_dependencies(path))
+    exit_code, lines = _trace_loading(path, _list_preloads(path))
     if exit_code != 0:
         message = lines[-1] if lines else "the loader cannot read it"
         # An image that was built under NVIDIA's runtime has an empty file for each driver library.
@@ -92,13 +92,15 @@ def trace_load_errors(path):
     return sorted(errors)
 
 
-def _list_undeclared_dependencies(path):
+def _list_preloads(path):
     # type: (str) -> List[str]
     """Return the libraries to put in LD_PRELOAD so that a file's dependencies can be listed.
 
     A file may use symbols from a library that it does not declare in DT_NEEDED, as old releases of
     ONNX Runtime do with CUDA's libraries. The dynamic loader then aborts unless that library is
-    preloaded. Only the libraries that this process has already loaded are returned.
+    preloaded. The C++ runtime is preloaded too, since the file would get this process's copy, such
+    as conda's, and not the system's older one. Only the libraries that this process has already
+    loaded are returned.
     """
     try:
         with elf.open_elf(path) as file:
@@ -106,7 +108,7 @@ def _list_undeclared_dependencies(path):
     except (elf.MalformedElfError, EnvironmentError):
         return []
     entries = []
-    for soname in sorted(undeclared):
+    for soname in sorted(undeclared | {"libstdc++.so.6"}):
         library = _get_if_loaded(soname)
         if library:
             # The path selects the file. The soname then makes the loader know it by that name.
