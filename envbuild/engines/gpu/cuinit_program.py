@@ -1,11 +1,11 @@
-"""Generate a tiny x86-64 program that initialises CUDA and counts the devices.
+r"""Generate a tiny x86-64 program that initialises CUDA and counts the devices.
 
 It tests a container's GPUs in any image that has glibc, even one without Python or a shell. The
 program is written out here because the user's machine may have no compiler. In C, it would be::
 
     int count = 0, status = cuInit(0);
     cuDeviceGetCount(&count);
-    dprintf(1, "cuInit %d, devices %d", status, count);
+    dprintf(1, "cuInit %d, devices %d\n", status, count);
     _exit(status != 0 || count == 0);
 """
 
@@ -14,7 +14,7 @@ import struct
 
 OUTPUT_PATTERN = re.compile(r"cuInit (?P<status>[0-9]+), devices (?P<count>[0-9]+)")
 
-_FORMAT = "cuInit %d, devices %d"
+_FORMAT = "cuInit %d, devices %d\n"
 _LIBRARIES = ("libcuda.so.1", "libc.so.6")
 _FUNCTIONS = ("cuInit", "cuDeviceGetCount", "dprintf", "_exit")
 # Each instruction's bytes, and the function or string whose relative address follows them.

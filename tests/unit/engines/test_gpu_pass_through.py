@@ -109,7 +109,7 @@ def test_the_generated_program_calls_the_driver(tmp_path, status, count, code):
     command = [DEFAULT_PLATFORM.dynamic_loader, tmp_path / "program"]
     env = {"LD_LIBRARY_PATH": str(tmp_path)}
     result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert (result.returncode, result.stdout) == (code, f"cuInit {status}, devices {count}")
+    assert (result.returncode, result.stdout) == (code, f"cuInit {status}, devices {count}\n")
 
 
 def test_without_nvidia_smi_the_selection_is_passed_as_it_was_given(monkeypatch):
