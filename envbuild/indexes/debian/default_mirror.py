@@ -30,7 +30,8 @@ from envbuild.util.paths import cache_dir
 from envbuild.util.process import run_captured
 
 _SOURCES_IN_IMAGE = "etc/apt/sources.list.d/debian.sources"
-_PYTHON_APT_TEMPLATE = Path("/usr/share/python-apt/templates/Debian.info")
+# The name has a capital letter in python-apt 2.6, and none in 3.0.
+_PYTHON_APT_TEMPLATE = "usr/share/python-apt/templates/[Dd]ebian.info"
 _TIMEOUT_SECONDS = (8, 60)
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
@@ -124,11 +125,11 @@ class _RegistryImage:
 def _ask_python_apt() -> DebianMirror:
     """Return the mirror that python-apt offers for Debian. Its package is fetched if necessary."""
     with tempfile.TemporaryDirectory(prefix="envbuild-") as folder:
-        template = _PYTHON_APT_TEMPLATE
-        if not template.is_file():
+        templates = list(Path("/").glob(_PYTHON_APT_TEMPLATE))
+        if not templates:
             _unpack_host_package("python-apt-common", Path(folder))
-            template = folder / template.relative_to("/")
-        text = template.read_text("utf-8") if template.is_file() else ""
+            templates = list(Path(folder).glob(_PYTHON_APT_TEMPLATE))
+        text = templates[0].read_text("utf-8") if templates else ""
     return DebianMirror(_search(r"^BaseURI: (http\S+/debian)/?$", text))
 
 

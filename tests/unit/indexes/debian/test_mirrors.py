@@ -66,8 +66,9 @@ def test_a_vendors_source_is_no_debian_mirror(mirror, monkeypatch, tmp_path, sui
     assert find_debian_mirror(SOURCES, configured_only=True).main is None
 
     # Ubuntu says where Debian is in a file of python-apt.
-    (tmp_path / "Debian.info").write_text(f"Suite: {{series}}\nBaseURI: {mirror.url}/\n")
-    monkeypatch.setattr(default_mirror, "_PYTHON_APT_TEMPLATE", tmp_path / "Debian.info")
+    (tmp_path / "debian.info").write_text(f"Suite: {{series}}\nBaseURI: {mirror.url}/\n")
+    pattern = f"{tmp_path.relative_to('/')}/{Path(default_mirror._PYTHON_APT_TEMPLATE).name}"
+    monkeypatch.setattr(default_mirror, "_PYTHON_APT_TEMPLATE", pattern)
     assert find_debian_mirror(SOURCES) == DebianMirror(mirror.url, f"{mirror.url}-security")
 
     listed.write_text(f"{vendor}deb {mirror.url} bookworm main\n")
