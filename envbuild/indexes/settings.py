@@ -147,14 +147,16 @@ class Sources:
     def with_channels(self, channels: Sequence[str], matrix: Matrix) -> Self:
         """Return a copy that also knows the URLs among a request's conda channels.
 
-        The URL of a well-known public channel counts only as its name, so this machine's mirror of
-        that channel is used.
+        A URL on conda's default server, or of a well-known public channel, counts only as the
+        channel's name. This machine's mirror of that channel is then used.
         """
         given: dict[str, str] = {}
         for channel in channels:
             if not is_location(channel) or find_public_channel(channel, matrix):
                 continue
             name = channel_name(channel)
+            if channel == default_channel_url(name):
+                continue
             url = urls.parse_location(os.path.expandvars(channel))
             if given.setdefault(name, url) != url:
                 raise BadInputError(

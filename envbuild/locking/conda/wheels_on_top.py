@@ -5,23 +5,21 @@ wheels than pip would install, the conda packages are solved again within the wh
 """
 
 import re
-from collections.abc import Callable, Container, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import structs
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.conda_frameworks import find_conda_framework, framework_requirement
-from envbuild.compatibility.overrides import Overrides, apply_overrides
+from envbuild.compatibility.conda_frameworks import find_conda_framework
+from envbuild.compatibility.overrides import Overrides
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.indexes.conda_solver import CondaConflictError, CondaRecord, CondaSolver
 from envbuild.locking.conda.distributions import (
     CondaDistribution,
     find_distributions,
-    read_requirements,
 )
 from envbuild.locking.conda.environment_search import (
     EnvironmentSearch,
@@ -33,18 +31,21 @@ from envbuild.locking.conda.held_packages import ResolverOverConda
 from envbuild.locking.conda.refusal import WheelsOverCondaError
 from envbuild.locking.conda.substitutes import Wanted
 from envbuild.locking.conda.wheel_frameworks import limit_pythons
-from envbuild.locking.solvers.dependency_graph import DependencyGraph
+from envbuild.locking.conda.wheel_requirements import (
+    add_stand_ins,
+    list_needs_of_extras,
+    list_wheel_requirements,
+    requirement_names,
+)
 from envbuild.locking.solvers.interface import ConflictError
 from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
 from envbuild.matrix.versions import parse_version
-from envbuild.model.conda_spec import CondaSpec, parse_conda_spec
+from envbuild.model.conda_spec import CondaSpec
 from envbuild.model.request import Request
-from envbuild.nvidia.packages import is_nvidia_package
 from envbuild.projects.metadata.requirement_lists import active_requirements
 from envbuild.util.errors import BadInputError
 
 _MAX_ROUNDS = 10
-_PARALLEL_DOWNLOADS = 8
 # An image with Python 2.7 installs its wheels with these, so it needs them as wheels.
 _PYTHON_2_INSTALLERS = ("pip", "setuptools", "wheel")
 
@@ -96,11 +97,17 @@ class WheelsOnTop:
             extended = structs.replace(request, requirements=(*request.requirements, *for_extras))
             outcome, new_limits = self._solve_round(extended, goal, found, limits)
             if isinstance(outcome, Layers):
-                missing = self._list_missing_for_extras(outcome, for_extras)
+                needs = list_needs_of_extras(
+                    outcome.wheels.choice,
+                    outcome.distributions,
+                    self._resolver.catalog,
+                    self._solver,
+                )
+                missing = [text for text in needs if text not in for_extras]
                 if missing:
                     for_extras += missing
                     continue
-                added = _names(for_extras) - _names(request.requirements)
+                added = requirement_names(for_extras) - requirement_names(request.requirements)
                 usable = outcome._replace(dependencies=outcome.dependencies | added)
             if not new_limits:
                 break
@@ -127,7 +134,9 @@ class WheelsOnTop:
         """
         environment = found.by_python[found.best_pythons[0]]
         self._check_frameworks(environment, goal)
-        wheel_request, _ = self._add_stand_ins(request, found, environment)
+        wheel_request, _ = add_stand_ins(
+            request, found, environment, self._search.conda, self._matrix
+        )
         held = self._find_distributions(environment)
         requirements = self._own_requirements(wheel_request, environment.python)
         limits = self._find_limits(requirements, held, known, wheel_first=True)
@@ -149,7 +158,9 @@ class WheelsOnTop:
             narrowed = found._replace(by_python=by_python, best_pythons=best_pythons)
             return self._solve_round(request, goal, narrowed, known)
 
-        wheel_request, dependencies = self._add_stand_ins(request, found, environment)
+        wheel_request, dependencies = add_stand_ins(
+            request, found, environment, self._search.conda, self._matrix
+        )
         outcome: Layers | ConflictError
         try:
             wheels = self._solve_holding(wheel_request, [environment.python], held)
@@ -162,7 +173,10 @@ class WheelsOnTop:
             )
         if unhindered:
             overrides = Overrides(request, self._matrix)
-            needs = [*self._list_requirements(unhindered, held), *_stack_constraints(unhindered)]
+            needs = [
+                *list_wheel_requirements(unhindered, held, self._resolver.catalog),
+                *_stack_constraints(unhindered),
+            ]
             needs = [need for need in needs if not overrides.find_override(need.name)]
             limits = self._find_limits(needs, held, known, wheel_first=False)
         return outcome, limits
@@ -187,39 +201,6 @@ class WheelsOnTop:
 
     def _find_distributions(self, environment: SolvedEnvironment) -> dict[str, CondaDistribution]:
         return find_distributions(installed_records(environment), self._solver, self._matrix)
-
-    def _add_stand_ins(
-        self, request: Request, found: FoundEnvironments, environment: SolvedEnvironment
-    ) -> tuple[Request, set[str]]:
-        """Add the wheels that stand in for conda packages. Also return those nobody named."""
-        wheels = {}
-        for name, _ in found.foundation.wheel_frameworks:
-            spec = self._search.conda.frameworks.get(name, CondaSpec(name))
-            is_named = name in self._search.conda.named
-            wheels[name] = framework_requirement(
-                CondaSpec(name) if is_named else spec, self._matrix
-            )
-        named = []
-        for wanted, option in found.choices:
-            if option.spec and option.wheel:
-                wheels[option.spec.name] = option.wheel
-                named += [option.wheel] if wanted.install else []
-
-        stand_ins = {r.name: wheels[r.name] for r in environment.records if r.is_stand_in}
-        constraints = []
-        for record in environment.records:
-            for name, text in zip(record.dependency_names, record.depends, strict=True):
-                if name in stand_ins and "|" not in text and "[" not in text:
-                    specifier = parse_conda_spec(text).pip_specifier() or ""
-                    constraints.append(f"{Requirement(stand_ins[name]).name}{specifier}")
-        requirements = (*request.requirements, *named, *stand_ins.values())
-        extended = structs.replace(
-            request,
-            requirements=tuple(dict.fromkeys(requirements)),
-            constraints=tuple(dict.fromkeys([*request.constraints, *constraints])),
-        )
-        unnamed = _names(stand_ins.values()) - _names([*request.requirements, *named])
-        return apply_overrides(extended, self._matrix), unnamed
 
     def _own_requirements(self, request: Request, python: str) -> list[Requirement]:
         return active_requirements([*request.requirements, *request.constraints], python)
@@ -277,7 +258,7 @@ class WheelsOnTop:
     ) -> SolvedWheels:
         versions = {name: distribution.version for name, distribution in held.items()}
         # As for any requested package, an override then lifts the wheels' limits only if it must.
-        overridden = sorted(_names(request.overrides) & held.keys())
+        overridden = sorted(requirement_names(request.overrides) & held.keys())
         request = structs.replace(request, requirements=(*request.requirements, *overridden))
         with self._resolver.holding(versions):
             return self._solve_wheels(limit_pythons(request, pythons, self._matrix))
@@ -300,51 +281,11 @@ class WheelsOnTop:
         pip_request = limit_pythons(with_pins, [python], self._matrix)
         return WheelsOverCondaError(message, error.hint, pip_request)
 
-    def _list_requirements(self, choice: StackChoice, held: Container[str]) -> list[Requirement]:
-        """Return the requirements of the request and of its wheels, except NVIDIA's and conda's."""
-        catalog = self._resolver.catalog
-        files = {
-            name: file.as_index_file()
-            for name, file in choice.files.items()
-            if name not in held and name != "pip" and not is_nvidia_package(name, self._matrix)
-        }
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            list(pool.map(catalog.read_metadata, files.values()))
-        roots = active_requirements(choice.requirements.full_query().requirements, choice.python)
-        graph = DependencyGraph(files, choice.python, catalog)
-        return [edge.requirement for edge in graph.walk_edges(roots)]
-
-    def _list_missing_for_extras(self, layers: Layers, known: list[str]) -> list[str]:
-        """Return what the extras of conda's packages need, as ``fsspec[http]`` needs aiohttp."""
-        if not layers.distributions:
-            return []
-        python = layers.environment.python
-        extras: dict[str, set[str]] = {}
-        for requirement in self._list_requirements(layers.wheels.choice, layers.distributions):
-            name = requirement.name
-            # A framework's extras select CUDA wheels, in whose place conda has its own libraries.
-            is_framework = find_owning_framework(name, self._matrix)
-            if requirement.extras and name in layers.distributions and not is_framework:
-                extras.setdefault(name, set()).update(requirement.extras)
-        missing = []
-        for name, wanted in extras.items():
-            declared = list(map(str, read_requirements(layers.distributions[name], self._solver)))
-            always = set(map(str, active_requirements(declared, python)))
-            for requirement in active_requirements(declared, python, sorted(wanted)):
-                if str(requirement) not in always:
-                    requirement.marker = None
-                    missing.append(str(requirement))
-        return [text for text in dict.fromkeys(missing) if text not in known]
-
 
 def installed_records(environment: SolvedEnvironment) -> list[CondaRecord]:
     """Return the records of the packages that conda installs."""
     as_wheels = _PYTHON_2_INSTALLERS if environment.python == "2.7" else ()
     return [r for r in environment.records if not r.is_stand_in and r.name not in as_wheels]
-
-
-def _names(requirements: Iterable[str]) -> set[str]:
-    return {Requirement(text).name for text in requirements}
 
 
 def _stack_constraints(choice: StackChoice) -> list[Requirement]:

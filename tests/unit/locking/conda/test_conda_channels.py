@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from envbuild.indexes.conda_channels import channel_name, find_public_channel
+from envbuild.indexes.conda_channels import channel_name, default_channel_url, find_public_channel
 from envbuild.indexes.conda_forge import conda_package_url
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import load_shipped_matrix
@@ -139,3 +139,10 @@ def test_a_refusal_names_the_smallest_change_and_that_locks(cli, forge):
 def test_the_names_of_channels(channel, name, is_public):
     assert channel_name(channel) == name
     assert bool(find_public_channel(channel, load_shipped_matrix())) == is_public
+
+
+def test_a_url_on_condas_default_server_counts_as_its_name():
+    url = default_channel_url("somebody")
+    sources = Sources(mirrors_only=True).with_channels([url], load_shipped_matrix())
+    with pytest.raises(UnavailableError, match="somebody"):
+        sources.conda_channel_url("somebody")
