@@ -84,7 +84,7 @@ def pin_stack(
     other_packages = [item for item in requirements if not find_owning_framework(item.name, matrix)]
     user_requirements = [str(item) for item in other_packages]
     requested = [item.name for item in other_packages]
-    stack_constraints = [str(item) for item in constraints if not matrix.framework_named(item.name)]
+    stack_constraints = _constraints_beside_stack(constraints, candidate, matrix)
     # pip is installed so that people can add packages in images that they derive from this image.
     stack_requirements = ["pip"]
     # --as-of does not apply to packages that envbuild adds, which may be newer than the stack.
@@ -186,6 +186,25 @@ def wheel_version(build: Build) -> str:
     if build.index == "vendor":
         return f"{build.version}+{build.variant}"
     return build.version
+
+
+def _constraints_beside_stack(
+    constraints: Iterable[Requirement], candidate: Candidate, matrix: Matrix
+) -> list[str]:
+    """Return the constraints, without those on the stack's frameworks, which are pinned already.
+
+    A framework can be installed without being in the stack, as the CPU package ``onnxruntime`` is
+    if only another package needs it.
+    """
+    in_stack = {part.framework.name for part in candidate.parts}
+    remaining = []
+    for constraint in constraints:
+        framework = matrix.framework_named(constraint.name)
+        if framework is None:
+            remaining.append(str(constraint))
+        elif framework.name not in in_stack:
+            remaining.append(f"{constraint.name}{without_local_versions(constraint.specifier)}")
+    return remaining
 
 
 def _replaced_builds(candidate: Candidate, request: Request) -> list[str]:

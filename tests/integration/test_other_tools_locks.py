@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
+from envbuild.indexes.python_index import find_default_index_url
+from envbuild.indexes.settings import Sources
 from tests.support import tools
 from tests.support.lock_tools import pyproject, run_tool, uv, uv_index
 from tests.support.marks import large
 from tests.support.projects import package, write_folder, write_sdist
-from tests.support.wheels import Index
+from tests.support.wheels import Handler, Index
 
 LOCKED = {"ebtest-top": "1.0", "ebtest-base": "1.0", "ebtest-extra": "1.0", "ebtest-own": "1.0"}
 LIST_PACKAGES = (
@@ -20,6 +23,18 @@ LIST_PACKAGES = (
 INSTALL = {"poetry": ["poetry"], "pdm": ["pdm[locked]"], "pipenv": ["pipenv"]}
 
 
+class Proxying(Handler):
+    """Like a company's index, the general one also offers the public packages that a build uses."""
+
+    def send_head(self):
+        if self.path.startswith("/main/") and "ebtest" not in self.path:
+            public = Sources.discover().index_url or find_default_index_url()
+            self.send_response(302)
+            self.send_header("Location", public.rstrip("/") + self.path.removeprefix("/main"))
+            return self.end_headers()
+        return super().send_head()
+
+
 @pytest.fixture
 def index(tmp_path):
     """A general index, and a private one for ``ebtest-own``."""
@@ -28,8 +43,7 @@ def index(tmp_path):
         found.add("ebtest-top", "1.0", under="main", requires=requires)
         for name in ("ebtest-base", "ebtest-extra", "ebtest-win", "ebtest-dev"):
             found.add(name, "1.0", under="main")
-        # The project's index replaces the default one, and every image has pip.
-        found.add("pip", "1.0", under="main")
+        found.RequestHandlerClass = partial(Proxying, directory=found.folder)
         found.add("ebtest-own", "1.0", under="private")
         yield found
 

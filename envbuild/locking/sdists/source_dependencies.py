@@ -119,6 +119,7 @@ class DependencyFollower:
         self.settings = DeclaredDependencies()
         """The indexes, constraints, overrides and notes of the projects that were read."""
         self._matrix = matrix
+        self._has_other_tools_lock = bool(request.pins)
         self._user_requirements = set(request.requirements)
         self._overridden_packages = {Requirement(text).name for text in request.overrides}
         # The URL of each package, by name and then by Python series. The first URL recorded is
@@ -132,6 +133,9 @@ class DependencyFollower:
     @property
     def notes(self) -> list[str]:
         """The warnings for the lock about the projects that were read."""
+        if self._has_other_tools_lock:
+            # The lock's manifest was read with it, and the user has been told about its entries.
+            return list(self.settings.notes)
         changes = [f"{description}: {name}." for description, name in self.settings.changed]
         return [*self.settings.notes, *changes]
 

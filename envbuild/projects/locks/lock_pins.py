@@ -77,8 +77,11 @@ class LockPinner:
         for each in self.active:
             self._by_name.setdefault(each.package.name, []).append(each)
         self._required = {name for each in self._all for name in each.package.dependencies or ()}
-        named = (matrix.framework_named(each.package.name) for each in self._all)
-        self._frameworks = {framework.name for framework in named if framework}
+        names = {each.package.name for each in self._all}
+        self._frameworks = {
+            name for name, framework in matrix.frameworks.items() if framework.packages & names
+        }
+        """The frameworks that have a package with GPU builds in the lock."""
 
     def combine(self, manifest: Manifest | None, overrides: Sequence[str]) -> LockPins:
         """Return the requirements and pins. ``overrides`` are those that the lock was made with."""
@@ -258,7 +261,7 @@ class LockPinner:
                     continue
                 requirement.url = _locked_url(package)
                 self._result.requirements.append(str(requirement))
-            elif self._matrix.framework_named(package.name) and len(self._frameworks) == 1:
+            elif self._frameworks == {unify_framework_name(package.name, self._matrix)}:
                 # One of several frameworks may serve only another, as JAX serves TensorFlow 2.12.
                 self._result.requirements.append(str(requirement))
 

@@ -235,6 +235,14 @@ def test_a_package_for_one_cuda_is_replaced_by_that_for_the_target(index, lock_w
     assert "cupy-cuda12x 13.6.0 (added), cupy-cuda13x 13.6.0 (removed)" in said
 
 
+def test_a_frameworks_cpu_package_that_only_another_needs_is_kept(index, lock_with_uv, locked):
+    index.add("speech", "1.0", requires=["onnxruntime"])
+    index.add("onnxruntime", "1.23.1")
+    lock_with_uv("speech")
+    index.add("onnxruntime", "1.23.2")
+    assert versions(locked(*A100)[0]) == {"speech": "1.0", "onnxruntime": "1.23.1"}
+
+
 def test_forks_follow_the_python_and_the_python_follows_the_wheels(index, lock_with_uv, locked):
     tags = [LINUX.replace("312", minor) for minor in ("310", "311", "312", "313")]
     index.add("fast", "1.0", tags=tags[:3])
