@@ -30,6 +30,8 @@ nav:
       - guides/build-an-image.md
       - guides/run-a-container.md
       - guides/existing-repository.md
+      - guides/lock-a-project.md
+      - guides/conda.md
       - guides/cuda-extensions.md
       - guides/old-releases.md
       - guides/new-releases.md
@@ -45,6 +47,7 @@ nav:
       - guides/reports.md
   - "Guides: finding problems":
       - guides/check-a-machine.md
+      - guides/offline-kit.md
       - guides/diagnose.md
       - guides/bug-reports.md
       - guides/troubleshooting.md
@@ -68,6 +71,7 @@ nav:
   - Explanation:
       - explanation/compatibility.md
       - explanation/locking.md
+      - explanation/debian-packages.md
       - explanation/source-builds.md
       - explanation/image-layout.md
       - explanation/reproducible-builds.md
