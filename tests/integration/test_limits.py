@@ -35,6 +35,12 @@ from envbuild.engines.resource_limits import ResourceLimits
 ResourceLimits.host_config = lambda self: {}
 main()
 """
+FAIL_TO_COPY = """
+from envbuild.cli.app import main
+from envbuild.engines.container_job import ContainerJob
+ContainerJob.input_archives = lambda job: [b"not a tar archive" * 99] if job.limits.active else []
+main()
+"""
 
 on_both_engines = pytest.mark.parametrize(
     "user", ["docker", pytest.param("embedded", marks=large)], indirect=True
@@ -96,6 +102,14 @@ def test_a_container_without_its_caps_runs_nothing_unless_they_are_lifted(recipi
     assert "cannot enforce --memory" in error["message"]
     assert error["hint"].endswith("--memory 0 --pids-limit 0")
     careless("replay", "bug.tgz", "--cpus", "0", "--memory", "0", "--pids-limit", "-1")
+
+
+@pytest.mark.parametrize("user", ["docker"], indirect=True)
+def test_the_caps_are_not_blamed_for_another_failure_to_start(recipient):
+    unlucky = replace(recipient, program=(sys.executable, "-c", FAIL_TO_COPY))
+    error = unlucky.json("replay", "bug.tgz", code=3)["error"]
+    assert error["message"].startswith("The container did not start")
+    assert "--memory" not in str(error)
 
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)

@@ -1,11 +1,14 @@
 """What an engine needs of its machine, and what is said if that is missing."""
 
+import json
+
 import pytest
 
-from envbuild.engines.docker_engine import read_containerd_root
+from envbuild.engines.docker_engine import DockerEngine, read_containerd_root
 from envbuild.engines.single_id import is_single_id_map
 from envbuild.engines.user_namespaces import explain_refusal
 from envbuild.engines.versions import EngineTooOldError, require_recent_engine
+from tests.support import registries
 
 ALLOWED = {
     "user.max_user_namespaces": "63000",
@@ -71,3 +74,19 @@ def test_containerds_folder_comes_from_its_config(tmp_path, config, root):
     if config:
         (tmp_path / "config.toml").write_text(config)
     assert str(read_containerd_root(tmp_path / "config.toml")) == root
+
+
+@pytest.mark.parametrize(("offered", "used"), [("1.54", "1.51"), ("1.41", "1.41")])
+def test_docker_29_is_asked_for_its_cache_in_an_older_api(offered, used, tmp_path, monkeypatch):
+    def answer(request):
+        body = {"Version": "29.0.0", "ApiVersion": offered}
+        if request.path == f"/v{used}/system/df":
+            body = {"BuildCache": [{"ID": "step"}]}
+        return 200, {}, json.dumps(body).encode()
+
+    (tmp_path / "docker").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with registries.serving(answer) as address:
+        monkeypatch.setenv("DOCKER_HOST", f"tcp://{address}")
+        with DockerEngine() as engine:
+            assert engine.list_idle_steps() == {"step"}
