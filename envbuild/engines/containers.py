@@ -63,8 +63,12 @@ class ContainerOperations(ImageOperations):
             timer.start()
             try:
                 stream = api.logs(name, stderr=False, stream=True, follow=True)
-                stdout = _read_lines(stream, on_line)
+                lines_seen = _follow_lines(stream, on_line)
                 exit_code = api.wait(name)["StatusCode"]
+                # A busy Docker can end the stream before the container's last output is logged.
+                stdout = api.logs(name, stderr=False).decode(errors="replace")
+                for line in stdout.split("\n")[lines_seen:-1]:
+                    on_line(line)
                 stderr = api.logs(name, stdout=False).decode(errors="replace")
                 return ContainerResult(exit_code, stdout, stderr)
             except APIError:
@@ -296,14 +300,13 @@ def _read_container_file(
         return file.read() if file else None
 
 
-def _read_lines(chunks: Iterator[bytes], on_line: Callable[[str], None]) -> str:
-    """Return the whole of a stream, and pass each complete line to ``on_line`` as it arrives."""
-    lines: list[str] = []
+def _follow_lines(chunks: Iterator[bytes], on_line: Callable[[str], None]) -> int:
+    """Pass each complete line of a stream to ``on_line`` as it arrives. Return their number."""
+    count = 0
     unfinished = b""
     for chunk in chunks:
         *complete, unfinished = (unfinished + chunk).split(b"\n")
-        for raw_line in complete:
-            line = raw_line.decode(errors="replace")
-            lines.append(line)
-            on_line(line)
-    return "\n".join([*lines, unfinished.decode(errors="replace")])
+        for line in complete:
+            on_line(line.decode(errors="replace"))
+        count += len(complete)
+    return count
