@@ -16,7 +16,6 @@ class DeclaredDependencies:
     constraints: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     indexes: list[ProjectIndex] = field(default_factory=list)
-    apt: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
@@ -31,8 +30,6 @@ class DeclaredDependencies:
     requires_python: str | None = None
     default_python: str | None = None
     """The Python versions to use unless the user names one, as a specifier."""
-    cuda: str | None = None
-    cudnn: str | None = None
     notes: list[str] = field(default_factory=list)
     """Warnings to show to the user about this file, each a complete sentence."""
     changed: list[tuple[str, str]] = field(default_factory=list)

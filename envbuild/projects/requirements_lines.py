@@ -99,7 +99,6 @@ class LineCollector:
         contents = self.contents
         contents.constraints += Request.parse(constraints=declared.constraints).constraints
         contents.overrides += Request.parse(overrides=declared.overrides).overrides
-        contents.apt += declared.apt
         contents.conda += declared.conda
         contents.channels += declared.channels
         contents.variables += declared.variables
@@ -109,8 +108,6 @@ class LineCollector:
         if declared.requires_python and declared.requires_python.strip():
             contents.requires_python.append(parse_python_range(declared.requires_python))
         contents.default_python = contents.default_python or declared.default_python
-        contents.cuda = declared.cuda or contents.cuda
-        contents.cudnn = declared.cudnn or contents.cudnn
         for note in declared.notes:
             self.add_note(path, note)
         for heading, item in declared.changed:
