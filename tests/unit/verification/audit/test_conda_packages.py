@@ -66,3 +66,10 @@ def test_a_library_of_another_version_than_its_conda_package_fails():
     libraries = [library("cudart", package="cuda-cudart", version="12.4")]
     result = seen().set("torch import", libraries=libraries)
     assert result.verdict("CUDA libraries") == ("failed", "library-conflict")
+
+
+def test_the_optional_cuda_plugins_that_open_mpi_brings_do_not_fail():
+    plugin = binary("libuct_cuda.so.0", "sm_90", package="ucx")
+    result = seen().set("binaries", binaries=[plugin])
+    assert "ucx libraries" not in result.names()
+    assert result.verdict("other kernels") == ("warning", "arch-unsupported")
