@@ -38,7 +38,8 @@ main()
 FAIL_TO_COPY = """
 from envbuild.cli.app import main
 from envbuild.engines.container_job import ContainerJob
-ContainerJob.input_archives = lambda job: [b"not a tar archive" * 99] if job.limits.active else []
+archives = ContainerJob.input_archives
+ContainerJob.input_archives = lambda job: [b"junk" * 999] if job.limits.active else archives(job)
 main()
 """
 
