@@ -111,7 +111,7 @@ def test_older_packages_replace_those_of_the_base_and_come_from_a_snapshot(docke
     """The context is built without envbuild, on a base with later security updates."""
     with changed_mirror("^/debian-security/") as url:
         outdated = docker.with_env(ENVBUILD_APT_MIRROR=f"{url}/debian")
-        outdated("render", *small, "--apt", "tree", "-o", tmp_path / "context")
+        outdated("render", *small, "--apt", "tree", "--upgrade", "-o", tmp_path / "context")
     versions = locked(tmp_path / "context/envbuild.lock")
     base = docker("base").stdout.strip()
     assert installed(docker, base).items() - versions.items(), "Debian has no security updates"
