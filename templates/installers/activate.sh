@@ -20,7 +20,29 @@ envbuild_contains() {
     [[ ":$2:" == *[:\ ]"$1"[:\ ]* ]]
 }
 
-# A subshell keeps the scripts' shell options and working folder away from the command.
+# Prints the environment as shell commands. A value in envbuild_chosen wins over a replacement.
+envbuild_exports() {
+    set +eux
+    unset IFS
+    local name old new quote="'\\''"
+    for name in $(compgen -e); do
+        case $name in _ | PWD | OLDPWD | SHLVL) continue ;; esac
+        old=${envbuild_chosen[$name]-} new=${!name}
+        if [ -n "$old" ] && ! envbuild_contains "$old" "$new"; then new=$old; fi
+        printf "export %s='%s'\n" "$name" "${new//\'/"$quote"}"
+    done
+}
+
+# Each script has a subshell, so one that stops on an error loses only its own remaining lines.
+envbuild_run_script() (
+    exec 3>&1 >&2 </dev/null
+    trap 'envbuild_exports >&3' EXIT
+    # shellcheck disable=SC1090
+    . "$1"
+    # The script may have replaced the trap.
+    envbuild_exports >&3
+)
+
 envbuild_print() (
     export ENVBUILD_ACTIVATED=1 CONDA_PREFIX=/opt/env
     envbuild_prepend PATH /opt/env/bin
@@ -31,22 +53,9 @@ envbuild_print() (
         envbuild_chosen[$envbuild_name]=${!envbuild_name}
     done
     for envbuild_script in /opt/env/etc/conda/activate.d/*.sh; do
-        # shellcheck disable=SC1090
-        if [ -f "$envbuild_script" ]; then . "$envbuild_script" </dev/null >&2; fi
-        set +eux
+        if [ -f "$envbuild_script" ]; then eval "$(envbuild_run_script "$envbuild_script")"; fi
     done
-
-    unset IFS
-    envbuild_quote="'\\''"
-    for envbuild_name in $(compgen -e); do
-        case $envbuild_name in _ | PWD | OLDPWD | SHLVL) continue ;; esac
-        envbuild_old=${envbuild_chosen[$envbuild_name]-}
-        envbuild_new=${!envbuild_name}
-        if [ -n "$envbuild_old" ] && ! envbuild_contains "$envbuild_old" "$envbuild_new"; then
-            envbuild_new=$envbuild_old
-        fi
-        printf "export %s='%s'\n" "$envbuild_name" "${envbuild_new//\'/"$envbuild_quote"}"
-    done
+    envbuild_exports
 )
 
 if [ "${1-}" = --print ]; then

@@ -21,6 +21,7 @@ from tests.support.wheels import Index
 
 PASSWORD = "channel-horse-battery"
 TEXT = """it's "$HOME" `id` $(id) \\n \\ #é\\"""
+# In the build, LD_LIBRARY_PATH is not set, so the last line stops this script there.
 ACTIVATE = """
 echo "a greeting that must not reach stdout"
 set -eu
@@ -124,8 +125,8 @@ def test_a_post_link_script_runs_with_no_secret_and_no_network(user, made, chann
     seen = json.loads(run_plain(user, made["image"]["ref"], "sh", "-c", script))
     assert (seen["network"], seen["secrets"]) == (False, [])
     assert seen["variables"]["PKG_NAME"] == "ebtest-tool"
-    assert check(made["certificate"], "import ebtest-module")["detail"] == "ebtest_module"
-    assert check(made["certificate"], "lock")["status"] == "passed"
+    assert check(made, "import ebtest-module")["detail"] == "ebtest_module"
+    assert check(made, "lock")["status"] == "passed"
 
 
 @large
@@ -182,7 +183,7 @@ def test_packages_that_cannot_be_used_fail_and_a_wheel_over_conda_warns(user, tm
         made = user.json(
             "make", *wanted, "ebtest-wheel", "--extra-index-url", f"{server.url}/simple", code=1
         )
-    certificate = made["certificate"]
+    certificate = made
     assert set(failures(certificate)) == {f"import {name}" for name in names[:3]}
     assert "post-link script" in check(certificate, "import ebtest-data")["detail"]
     assert "libq.so.6" in check(certificate, "import ebtest-program")["detail"]

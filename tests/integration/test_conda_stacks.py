@@ -35,8 +35,8 @@ def make(user, folder, dependencies):
         f"channels: [conda-forge]\ndependencies: {dependencies}"
     )
     made = user.json("make", "-r", folder / "environment.yml", *A100)
-    assert (made["certificate"]["level"], failures(made["certificate"])) == ("cpu", {})
-    return made["image"]["ref"], made["certificate"]
+    assert (made["level"], failures(made)) == ("cpu", {})
+    return made["image"]["ref"], made
 
 
 def test_condas_cuda_build_of_pytorch_reaches_cpu(user, tmp_path, no_gpu):
