@@ -39,7 +39,9 @@ class Proxying(Handler):
 def index(tmp_path):
     """A general index, and a private one for ``ebtest-own``."""
     with Index(tmp_path / "index") as found:
-        requires = ["ebtest-base", "ebtest-extra; extra == 'x'", "ebtest-win; os_name == 'nt'"]
+        # Pipenv ignores an extra that the wheel's metadata does not declare.
+        extra = "ebtest-extra; extra == 'x'\nProvides-Extra: x"
+        requires = ["ebtest-base", extra, "ebtest-win; os_name == 'nt'"]
         found.add("ebtest-top", "1.0", under="main", requires=requires)
         for name in ("ebtest-base", "ebtest-extra", "ebtest-win", "ebtest-dev"):
             found.add(name, "1.0", under="main")
