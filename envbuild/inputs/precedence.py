@@ -28,7 +28,6 @@ _LISTS_IN_FILES = (
     "requirements",
     "constraints",
     "hashes",
-    "apt",
     "channels",
     "variables",
     "no_binary",
@@ -123,11 +122,11 @@ def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:
 def _apply_cuda_versions(
     request: Request, files: RequirementsFiles, typed: Request, matrix: Matrix, vendor_allowed: bool
 ) -> tuple[Request, list[str]]:
-    """Pin the CUDA and cuDNN versions that a conda file names. Return the request and warnings.
+    """Pin the CUDA and cuDNN versions that a requirements file names, as in ``cudatoolkit==11.8``.
 
-    A version from the command line (``typed``) takes precedence. envbuild installs frameworks from
-    wheels, and conda has builds for many CUDA versions for which no wheel exists. Such a version is
-    ignored with a warning, and is not an error.
+    A version from the command line (``typed``) takes precedence. Such lines are copied from conda,
+    which has builds for many CUDA versions for which no wheel exists. Such a version is ignored
+    with a warning, and is not an error. Return the request and the warnings.
     """
     warnings = []
     for name, label in (("cuda", "CUDA"), ("cudnn", "cuDNN")):

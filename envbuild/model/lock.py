@@ -330,5 +330,6 @@ def _is_consistent(file: LockedFile) -> bool:
 def _invalid_lock(where: str, reason: str) -> BadInputError:
     return BadInputError(
         f"{where} is not a valid lock: {reason}.",
-        "Restore the file, or after a merge take one side of it. `envbuild lock` writes a new one.",
+        "Restore the file, or after a merge take one side of it. To start again, delete it and run "
+        "`envbuild lock`.",
     )

@@ -26,7 +26,6 @@ class RequirementsFiles:
     overrides: list[str] = field(default_factory=list)
     hashes: list[tuple[str, str]] = field(default_factory=list)
     """Pairs of a package name and a sha256 digest."""
-    apt: list[str] = field(default_factory=list)
     conda: list[str] = field(default_factory=list)
     channels: list[str] = field(default_factory=list)
     variables: list[tuple[str, str]] = field(default_factory=list)
