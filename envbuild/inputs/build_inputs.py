@@ -21,7 +21,7 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.projects.documents import prefix_errors
 from envbuild.projects.files.file_selection import check_included_paths
-from envbuild.projects.files.reserved_names import PROJECT_LOCK
+from envbuild.projects.files.reserved_names import PROJECT_FILE, PROJECT_LOCK
 from envbuild.projects.project_file import Project
 from envbuild.projects.python_version_file import PYTHON_VERSION_FILE
 from envbuild.projects.requirements_files import RequirementsFiles, read_requirements_files
@@ -84,6 +84,12 @@ class BuildInputs:
     def lock_path(self) -> Path:
         """The path of the project's ``envbuild.lock``, which may not exist."""
         return self.project.path.parent / PROJECT_LOCK
+
+    @property
+    def owns_lock(self) -> bool:
+        """False for a second project file, such as ``nightly.toml``, beside ``envbuild.toml``."""
+        path = self.project.path
+        return path.name == PROJECT_FILE or not os.path.lexists(path.parent / PROJECT_FILE)
 
     def describe_lock(self) -> list[str]:
         """Return a warning that names the stack of the project's lock, for ``resolve``."""

@@ -78,7 +78,10 @@ def write_project_lock(
     else:
         update = file.update(session, request, target, upgrade)
         stored, changes = update.stored, update.changes
-        warnings += [*session.judge_lock(stored, target).warnings, *update.cached.lock.notes]
+        warnings += session.judge_lock(stored, target).warnings
+        # A pyproject.toml is read again for `-e .`, and then its notes lack the file's name.
+        told = {warning.partition(": ")[2] for warning in inputs.warnings}
+        warnings += [note for note in update.cached.lock.notes if note not in told]
     if file.stored and not file.record and any(change.before for change in changes):
         backup = _copy_aside(file.path)
         warnings.append(f"`envbuild lock` did not write the old lock, so it is kept as {backup}.")

@@ -13,7 +13,7 @@ from envbuild.inputs.arguments import BuildArguments
 from envbuild.inputs.build_inputs import read_build_inputs
 from envbuild.inputs.precedence import merge_request
 from envbuild.inputs.project_location import locate_project
-from envbuild.locking.repository.recorded_request import OUTSIDE, record_requirement
+from envbuild.locking.repository.recorded_request import OUTSIDE, record_path, record_requirement
 from envbuild.matrix.tables import Matrix
 from envbuild.model.direct_requirement import parse_direct_reference
 from envbuild.model.lock import read_lock
@@ -26,6 +26,7 @@ from envbuild.projects.project_file import Project
 from envbuild.projects.requirements_files import RequirementsFiles
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT, Progress
+from envbuild.util.secret_files import strip_url_secrets
 
 _Value = str | bool | Sequence[str] | None
 _NO_TARGET = """
@@ -92,8 +93,8 @@ def _list_values(
     return {
         "requires": [*requires, *map(_format_requirement, request.requirements)],
         "override": list(map(_format_requirement, request.overrides)),
-        "conda": list(map(urls.without_credentials, request.conda)),
-        "channels": list(map(urls.without_credentials, request.channels)),
+        "conda": list(map(_without_login, request.conda)),
+        "channels": list(map(_without_login, request.channels)),
         "apt": request.apt,
         "python": request.python,
         "cuda": request.cuda,
@@ -105,11 +106,33 @@ def _list_values(
         "build-env": [f"{name}={value}" for name, value in request.build_env],
         "build-network": request.build_network,
         "include": list(map(os.path.relpath, request.include)),
-        # The file is meant to be committed, so logins stay out. They belong in ~/.netrc.
-        "index-url": urls.without_credentials(indexes.index_url or ""),
-        "extra-index-url": list(map(urls.without_credentials, indexes.extra_index_urls)),
-        "find-links": list(map(urls.without_credentials, indexes.find_links)),
+        "index-url": _format_location(indexes.index_url or ""),
+        "extra-index-url": list(map(_format_location, indexes.extra_index_urls)),
+        "find-links": list(map(_format_location, indexes.find_links)),
     }
+
+
+def _format_location(text: str) -> str:
+    """Return a URL without its login, or a path that is relative if it is in the project."""
+    path = urls.local_path(text) or Path(text)
+    recorded = record_path(path, Path()) if path.is_absolute() else OUTSIDE
+    return _without_login(text) if recorded == OUTSIDE else recorded
+
+
+def _without_login(text: str) -> str:
+    """Remove a URL's login, which belongs in ``~/.netrc``, because the file is to be committed."""
+    _refuse_token(text)
+    return urls.without_credentials(text)
+
+
+def _refuse_token(text: str) -> None:
+    """Raise an error for a URL that may hold a secret, and would not work without that part."""
+    cleaned = urls.without_credentials(text)
+    if "://" in cleaned and ("/t/****/" in cleaned or "?" in cleaned.partition("#")[0]):
+        raise BadInputError(
+            f"The URL {strip_url_secrets(cleaned)} has a token or a query, which may be a secret.",
+            f"Leave it out here. If it is no secret, add it to {PROJECT_FILE} afterwards.",
+        )
 
 
 def _format_requirement(text: str) -> str:
@@ -118,7 +141,11 @@ def _format_requirement(text: str) -> str:
     direct = parse_direct_reference(requirement)
     if direct and direct.kind == "git" and urls.local_path(direct.location):
         return text
+    _refuse_token(requirement.url or "")
     recorded = record_requirement(text, Path())
+    if direct and direct.location.startswith("ssh://git@"):
+        # This user name is no secret, and the server refuses any other.
+        recorded = recorded.replace("ssh://", "ssh://git@", 1)
     path = urls.local_path(direct.location if direct else requirement.url or "")
     return recorded.replace(OUTSIDE, os.path.relpath(path)) if path else recorded
 

@@ -45,6 +45,7 @@ class ProjectLocker:
         should_write = (
             self.may_write
             and arguments.is_bare
+            and self.inputs.owns_lock
             and not arguments.locked
             and file.record is not None
             and (has_new_targets or (is_own_target and update.is_outdated))

@@ -118,7 +118,7 @@ class MatrixLocks:
             report = self._write_project_lock(report)
         else:
             report.warnings.extend(self._inputs.files.notes)
-            if self._project_file.stored:
+            if self._project_file.stored and self._inputs.owns_lock:
                 path = self._project_file.path
                 report.warnings.append(f"{path} is left as it is: no one stack fits all targets.")
         report.warnings.extend(plan.notes)
@@ -149,6 +149,8 @@ class MatrixLocks:
         request = self._inputs.request
         if not self._inputs.project.build_matrix:
             return True
+        if not self._inputs.owns_lock:
+            return False
         if not (request.requirements or request.conda or self._project_file.stored):
             return False
         # A build matrix may well have targets that no single stack serves.

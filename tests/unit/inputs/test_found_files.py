@@ -135,6 +135,29 @@ def test_init_writes_what_a_bare_command_finds(cli):
     assert Path("envbuild.toml").read_text() == text
 
 
+def test_init_writes_locations_that_work_in_a_clone(cli):
+    Path("wheels").mkdir()
+    over_ssh = "lib @ git+ssh://git@git.invalid/team/lib.git@main"
+    assert cli("init", over_ssh, "--find-links", Path("wheels").absolute()).code == 0
+    written = tomllib.loads(Path("envbuild.toml").read_text())
+    assert written == {"requires": [over_ssh], "find-links": ["./wheels"]}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["six", "--find-links", "https://files.invalid/wheels?token=hunter2hunter2"],
+        ["six", "--channel", "https://conda.invalid/t/hunter2hunter2/team"],
+        ["lib @ https://files.invalid/lib-1.0.tar.gz?signature=hunter2hunter2"],
+    ],
+)
+def test_init_writes_neither_a_token_nor_a_url_that_lacks_it(cli, arguments):
+    reply = cli("init", *arguments)
+    assert (reply.code, "may be a secret" in reply.err) == (2, True)
+    assert "hunter2" not in reply.err
+    assert not Path("envbuild.toml").exists()
+
+
 def test_init_in_an_empty_folder(cli):
     assert cli("init").code == 0
     assert tomllib.loads(Path("envbuild.toml").read_text()) == {"requires": []}

@@ -309,6 +309,23 @@ def test_the_lock_follows_the_project_files_targets(shelf, cli, make):
     assert read_lock("sub" / LOCK).made_for.targets[0].compute_capability == "8.0"
 
 
+def test_make_with_a_second_project_file_leaves_the_lock_alone(locked, make):
+    Path("envbuild.toml").write_text('requires = ["-r requirements.txt"]')
+    Path("small.toml").write_text('requires = ["tool"]')
+    lock, _ = make("--project", "small.toml")
+    assert (lock.requested, lock.wheels[-1].version) == (("tool",), "1.0")
+    assert LOCK.read_bytes() == locked
+
+
+def test_a_note_on_the_projects_manifest_is_given_once(shelf, cli):
+    manifest = '[project]\nname = "app"\nversion = "1"\ndependencies = ["numpy"]\n'
+    manifest += '[tool.uv]\npackage = true\nexclude-newer = "2030-01-01"'
+    write_folder(Path(), {"pyproject.toml": manifest, "app/__init__.py": ""})
+    shelf.add("wheel", "1.0")
+    warnings = cli("lock", "--python", "3.12", "--json").json["warnings"]
+    assert sum("exclude-newer" in warning for warning in warnings) == 1
+
+
 def test_a_swapped_file_is_taken_only_when_asked_for(locked, shelf, cli):
     shelf.add("base-lib", "1.0", code="swapped = True")
     require("app-lib", "tool", "numpy", "python==3.12")

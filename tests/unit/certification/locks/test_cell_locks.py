@@ -159,8 +159,10 @@ def test_locks_that_no_cell_uses_fail_the_check_and_are_removed(locked, lock):
 
 
 def test_two_project_files_keep_their_locks_apart(locked, built, lock):
-    write_project("lib = 1", name="nightly")
-    assert lock("--project", "nightly.toml")["removed"] == lock()["removed"] == []
+    write_project("lib = 1", 'requires = ["extra"]', name="nightly")
+    assert lock("--project", "nightly.toml")["removed"] == []
+    assert read_files().items() > locked.items()
+    assert lock()["removed"] == []
     assert sorted(read_files().keys() - locked.keys()) == ["nightly_lib1.lock"]
     assert built("nightly.toml", "--locked")["lib1-t4"]["lib"] == "1.1"
     assert built("--locked") == OLD
