@@ -16,6 +16,8 @@ DEFAULTS = "defaults"
 """conda's name for Anaconda's own channels."""
 NO_DEFAULTS = "nodefaults"
 """In a list of channels, this word turns off the channels of the user's conda settings."""
+# A company's own channel may be in a folder named pkgs too.
+_ANACONDAS_CHANNELS = "pkgs/(?:main|r|msys2|free|pro|mro|mro-archive|archive)"
 
 
 class ChannelSettings(NamedTuple):
@@ -28,7 +30,7 @@ class ChannelSettings(NamedTuple):
     groups: tuple[tuple[str, tuple[str, ...]], ...] = ()
     """Names that stand for several channels, such as ``defaults``, each with those channels."""
     searched: tuple[str, ...] = ()
-    """The channels that conda searches after those of a request."""
+    """The channels that conda searches after those of a request, by name or URL."""
 
     def find_url(self, name: str) -> str | None:
         """Return the URL that the settings give for a channel, or None if they give none."""
@@ -52,7 +54,7 @@ def channel_name(channel: str) -> str:
     if not is_location(channel):
         return channel
     path = re.sub(r"/t/[^/]+", "", unquote(urlsplit(channel).path)).rstrip("/")
-    match = re.search(r"(?:^|/)(pkgs/[^/]+|[^/]+/label/[^/]+|[^/]+)\Z", path)
+    match = re.search(rf"(?:^|/)({_ANACONDAS_CHANNELS}|[^/]+/label/[^/]+|[^/]+)\Z", path)
     name = re.sub(r"[^A-Za-z0-9._/-]|(?<![^/])[.-]", "_", match[1]) if match else "unnamed"
     return name[:100]
 

@@ -112,8 +112,8 @@ def _read_channel_settings(config: dict[str, Any]) -> ChannelSettings:
         ),
         # A mirror of conda-forge may have a longer name, such as conda-forge-remote.
         searched=tuple(
-            _CHANNEL if is_location(channel) and _CHANNEL in name else name
-            for channel, name in zip(searched, map(channel_name, searched), strict=True)
+            _CHANNEL if is_location(channel) and _CHANNEL in channel_name(channel) else channel
+            for channel in searched
         ),
     )
 

@@ -1,7 +1,9 @@
 """Define ``CondaSpec``, a parsed conda match spec such as ``conda-forge::numpy=1.26``."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -83,13 +85,35 @@ def conda_version_range(specifier: SpecifierSet) -> str:
     return ",".join(clauses)
 
 
+def merge_conda_specs(specs: Iterable[CondaSpec]) -> list[CondaSpec]:
+    """Return one spec for each package, which allows the versions that all its specs allow."""
+    merged: dict[str, CondaSpec] = {}
+    for spec in specs:
+        earlier = merged.get(spec.name, spec)
+        ranges = [version for version in dict.fromkeys([earlier.version, spec.version]) if version]
+        if len(ranges) > 1:
+            ranges = [f"({version})" if "|" in version else version for version in ranges]
+        merged[spec.name] = spec._replace(
+            version=",".join(ranges),
+            build=spec.build or earlier.build,
+            channel=spec.channel or earlier.channel,
+            checksum=spec.checksum or earlier.checksum,
+        )
+    return list(merged.values())
+
+
+def quote_without_secrets(text: str) -> str:
+    """Quote a spec, a channel or a package's URL for a message, with no login or ``/t/TOKEN``."""
+    return quoted(re.sub(r"/t/[^/\s]+", "/t/****", strip_url_secrets(text)))
+
+
 def parse_conda_spec(text: str) -> CondaSpec:
     """Parse a match spec as conda does. Raise ``BadInputError`` if it is invalid."""
     # Imported here, because rattler is slow to load and most requests have no conda package.
     from rattler import MatchSpec
     from rattler.exceptions import InvalidMatchSpecError
 
-    shown = quoted(strip_url_secrets(text))
+    shown = quote_without_secrets(text)
     invalid = BadInputError(
         f"{shown} is not a conda package.",
         "Write each like numpy=1.26. In environment.yml, what pip installs goes under `- pip:`.",
@@ -114,6 +138,11 @@ def parse_conda_spec(text: str) -> CondaSpec:
     # YAML joins a line that lacks its dash to the line before, where it would pass for a version.
     if re.match(r"=*[a-zA-Z]{2}", version) or not re.match(r"[a-z0-9_]", name):
         raise invalid
+    if match_spec.build and match_spec.build.startswith("^"):
+        try:
+            re.compile(match_spec.build)
+        except re.error:
+            raise invalid from None
 
     if match_spec.channel:
         is_url = "://" in package
@@ -136,9 +165,13 @@ def parse_channel(text: str) -> str:
     """Validate a channel's name, URL or absolute path, and remove a platform from its end."""
     channel = _SUBDIR.sub("", text.strip()).rstrip("/")
     is_location = re.match(r"(https?|file)://\S+\Z|/.+\Z", channel) and channel.isprintable()
+    try:
+        urlsplit(channel)
+    except ValueError:
+        is_location = False
     if len(text) > MAX_SPEC_LENGTH or not (is_location or re.match(CHANNEL_NAME, channel)):
         raise BadInputError(
-            f"{quoted(strip_url_secrets(text))} is not a conda channel.",
+            f"{quote_without_secrets(text)} is not a conda channel.",
             "Give a name such as bioconda, a URL, or the absolute path of a folder.",
         )
     return channel

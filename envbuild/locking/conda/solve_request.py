@@ -106,6 +106,12 @@ class _RequestSolver:
         )
         self._is_update = previous is not None
 
+        substitutes = Substitutes(conda, listing, matrix)
+        # These may get another build for the target, but never the same file with another hash.
+        for refitted in (conda.frameworks, conda.framework_parts, conda.cuda_packages):
+            for spec in refitted.values():
+                substitutes.refuse_changed_file(spec)
+
         fit = CudaFit(request, target, matrix)
         preferred = previous.conda if previous else ()
         base = CondaQuery(
@@ -120,7 +126,7 @@ class _RequestSolver:
             conda,
             EnvironmentSolver(solver, base, fit, matrix),
             listing,
-            Substitutes(conda, listing, matrix),
+            substitutes,
             FrameworkBuilds(listing, fit, preferred, matrix),
             fit,
             request.cuda,

@@ -82,10 +82,21 @@ class Substitutes:
         """Return the spec, without its channel if that is closed."""
         return spec._replace(channel="") if spec.channel in self._listing.channels.closed else spec
 
+    def refuse_changed_file(self, spec: CondaSpec) -> None:
+        """Raise ``BadInputError`` if the spec's channel has its file, but with another hash."""
+        if not (spec.checksum and spec.names_one_build) or self._listing.find_records(spec):
+            return
+        for record in self._listing.find_records(spec._replace(checksum="")):
+            raise BadInputError(
+                f"{record.file} in the channel {record.channel} does not have the hash that the "
+                f"files give for it, {spec.checksum}.",
+                "Check the channel's mirror. If the file was replaced, write the lock again.",
+            )
+
     def _package_options(self, given: CondaSpec) -> Iterator[Option]:
         spec = self.in_open_channel(given)
         unpinned = CondaSpec(spec.name, channel=spec.channel)
-        self._refuse_changed_file(given)
+        self.refuse_changed_file(given)
         if self._is_exported_library(given):
             # One solve then settles all of them. Trying their pins one by one takes minutes.
             find = self._listing.find_records
@@ -173,17 +184,6 @@ class Substitutes:
     def _if_listed(self, spec: CondaSpec, change: Change | None = None) -> Iterator[Option]:
         if self._listing.has_build_for_pythons(spec, self._conda.pythons):
             yield Option(spec, change=change)
-
-    def _refuse_changed_file(self, spec: CondaSpec) -> None:
-        """Raise ``BadInputError`` if the spec's channel has its file, but with another hash."""
-        if not (spec.checksum and spec.names_one_build) or self._listing.find_records(spec):
-            return
-        for record in self._listing.find_records(spec._replace(checksum="")):
-            raise BadInputError(
-                f"{record.file} in the channel {record.channel} does not have the hash that the "
-                f"files give for it, {spec.checksum}.",
-                "Check the channel's mirror. If the file was replaced, write the lock again.",
-            )
 
     def _may_replace(self, spec: CondaSpec) -> bool:
         closed = self._listing.channels.closed

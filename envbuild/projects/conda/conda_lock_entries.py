@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from envbuild.model.conda_spec import quote_without_secrets
 from envbuild.model.request import MAX_REQUIREMENTS
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import broken_lock_error
-from envbuild.util.errors import BadInputError, quoted
-from envbuild.util.secret_files import strip_url_secrets
+from envbuild.util.errors import BadInputError
 
 _PACKAGE_URL = re.compile(
     r"(?P<channel>.+)/(?P<subdir>[\w-]+)/"
@@ -41,7 +41,7 @@ def make_conda_pin(file: LockedCondaFile) -> CondaPin:
     """Return the match spec that only this file satisfies."""
     match = _PACKAGE_URL.fullmatch(unquote(file.url[:_MAX_URL_LENGTH]))
     if not match:
-        shown = quoted(strip_url_secrets(file.url))
+        shown = quote_without_secrets(file.url)
         raise broken_lock_error(f"{shown} is not the URL of a package in a conda channel.")
     name = match["name"].lower()
     fields = [f'version="=={match["version"]}"', f'build="{match["build"]}"']

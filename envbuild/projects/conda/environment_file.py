@@ -2,9 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote
 
 from envbuild.indexes.conda_channels import DEFAULTS, NO_DEFAULTS
-from envbuild.model.conda_spec import MAX_SPEC_LENGTH, CondaSpec, parse_channel, parse_conda_spec
+from envbuild.model.conda_spec import (
+    MAX_SPEC_LENGTH,
+    CondaSpec,
+    merge_conda_specs,
+    parse_channel,
+    parse_conda_spec,
+)
 from envbuild.model.request import MAX_REQUIREMENTS, Request
 from envbuild.projects.declared_dependencies import DeclaredDependencies
 from envbuild.projects.documents import parse_yaml
@@ -34,7 +41,9 @@ def read_conda_export(text: str) -> DeclaredDependencies:
         if url:
             channel = parse_channel(url["channel"])
             declared.channels.append(channel)
-            spec = CondaSpec(url["name"], f"=={url['version']}", url["build"], channel)
+            # A URL may spell x264's version 1!164 as 1%21164.
+            version, build = unquote(url["version"]), unquote(url["build"])
+            spec = CondaSpec(url["name"], f"=={version}", build, channel)
             if url["hash"] and not url["subdir"].startswith(("osx", "win")):
                 algorithm = "md5" if len(url["hash"]) == 32 else "sha256"
                 spec = spec._replace(checksum=f"{algorithm}={url['hash']}")
@@ -86,22 +95,14 @@ def _add_specs(texts: list[str], declared: DeclaredDependencies) -> None:
     """Add conda specs to ``declared``. As in conda, all the specs of one package must hold."""
     if len(texts) > MAX_REQUIREMENTS:
         raise BadInputError(f"There are more requirements than the limit, {MAX_REQUIREMENTS}.")
-    specs: dict[str, CondaSpec] = {}
+    specs = []
     for spec in map(parse_conda_spec, texts):
         if spec.build.startswith("pypi"):
             # pip installed it, so the name is the index's.
             declared.lines.append(f"{spec.name}{spec.pip_specifier() or ''}")
             continue
-        earlier = specs.get(spec.name, spec)
-        ranges = [version for version in dict.fromkeys([earlier.version, spec.version]) if version]
-        if len(ranges) > 1:
-            ranges = [f"({version})" if "|" in version else version for version in ranges]
-        specs[spec.name] = spec._replace(
-            version=",".join(ranges),
-            build=spec.build or earlier.build,
-            channel=spec.channel or earlier.channel,
-        )
-    declared.conda += map(str, specs.values())
+        specs.append(spec)
+    declared.conda += map(str, merge_conda_specs(specs))
 
 
 def _read_variables(document: dict[str, object]) -> list[tuple[str, str]]:

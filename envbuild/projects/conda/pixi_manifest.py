@@ -9,6 +9,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.model.conda_spec import merge_conda_specs, parse_conda_spec
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.projects.conda.pixi_dependencies import (
     format_match_spec,
@@ -111,6 +112,8 @@ def _add_environment(
     for table in (*features, workspace):
         _add_pypi_options(get_table(table, "pypi-options"), file, declared)
     _add_constraints(features, workspace, declared)
+    declared.conda = _merge_repeated_specs(declared.conda)
+    declared.conda_pins = _merge_repeated_specs(declared.conda_pins)
     _add_activation(features, workspace, declared)
     if workspace.get("exclude-newer"):
         declared.note_change("These keys are not read", "exclude-newer")
@@ -213,15 +216,27 @@ def _add_constraints(
         major = re.match(r"[0-9]{1,3}", str(cuda.get("driver") if isinstance(cuda, dict) else cuda))
         if major:
             majors.append(int(major[0]))
+    requested = list(map(parse_conda_spec, declared.conda))
+    names_cuda_series = any(spec.name == "cuda-version" and spec.series for spec in requested)
     # pixi solves for a driver of that CUDA, which runs any release of the same major version.
-    if majors:
+    if majors and not names_cuda_series:
         constraints.append(("cuda-version", f"<{max(majors) + 1}"))
 
-    requested = {re.split(r"[ \[]", spec.rpartition("::")[2])[0] for spec in declared.conda}
+    requested_names = {spec.name for spec in requested}
     for name, entry in constraints:
         # A pin would replace the spec of a requested package, and not add to it.
-        specs = declared.conda if name in requested else declared.conda_pins
+        specs = declared.conda if name.lower() in requested_names else declared.conda_pins
         specs.append(format_match_spec(name, entry))
+
+
+def _merge_repeated_specs(texts: list[str]) -> list[str]:
+    """Return one spec for each package. As in pixi, the specs of all features must hold."""
+    specs = list(map(parse_conda_spec, texts))
+    as_written = dict(zip(specs, texts, strict=True))
+    # The feature of the highest priority comes first, and its channel and build are the ones used.
+    merged = {spec.name: spec for spec in merge_conda_specs(reversed(specs))}
+    names = dict.fromkeys(spec.name for spec in specs)
+    return [as_written.get(merged[name], str(merged[name])) for name in names]
 
 
 def _add_package_index(

@@ -62,6 +62,12 @@ def test_another_channel_that_is_out_of_reach_is_exit_3(server, lock, fault):
     assert "horse" not in f"{caught.value.message} {caught.value.hint}"
 
 
+def test_a_private_channel_in_condas_settings_may_have_a_public_name(server, only_forge, lock):
+    only_forge.write_text(only_forge.read_text() + f"channels: [{server.url}/main]\n")
+    with pytest.raises(UnavailableError, match="channel main"):
+        lock("tqdm", sources=Sources.discover())
+
+
 def test_a_closed_public_channel_is_replaced_and_named(shelf, forge, lock):
     forge.add_python("tqdm", "4.64.0")
     forge.add_python("pytorch_geometric", "2.3.0", provides="torch_geometric")
@@ -130,6 +136,7 @@ def test_a_refusal_names_the_smallest_change_and_that_locks(cli, forge):
         ("nvidia/label/cuda-11.8.0", "nvidia/label/cuda-11.8.0", True),
         ("https://mirror.example/anaconda/pkgs/main", "pkgs/main", True),
         ("https://mirror.example/anaconda/cloud/pytorch", "pytorch", True),
+        ("https://corp.example/pkgs/team", "team", False),
         ("https://corp.example/conda/pytorch", "pytorch", False),
         ("https://corp.example/t/secret-token-1/team", "team", False),
         ("https://corp.example/t/secret-token-1", "unnamed", False),

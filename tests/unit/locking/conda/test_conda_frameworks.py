@@ -1,6 +1,7 @@
 import pytest
 
 from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.util.errors import BadInputError
 from tests.support.conda_channels import conda_package, conda_versions, has_note
 from tests.support.offline import versions
 
@@ -109,3 +110,9 @@ def test_resolve_answers_for_condas_framework(cli):
     )
     assert any("conda" in warning for warning in reply.json["warnings"])
     assert cli("resolve", "--conda", "pytorch=1.4", "--gpu", "H100").code == 1
+
+
+@pytest.mark.parametrize("pin", ["pytorch ==2.5.1 cuda118_0", "cuda-version ==11.8 0"])
+def test_a_pinned_gpu_build_with_another_hash_is_refused(forge, lock, pin):
+    with pytest.raises(BadInputError, match=f"{pin.split()[0]}.* does not have the hash"):
+        lock("pytorch", conda_pins=[f"conda-forge::{pin}[sha256={'a' * 64}]"], **A100)

@@ -82,6 +82,11 @@ def test_an_explicit_list_keeps_each_files_channel_and_hash():
     assert found.channels == ["https://c.example/team"]
 
 
+def test_an_explicit_list_may_percent_encode_a_version():
+    found = read("@EXPLICIT\nhttps://c.example/team/linux-64/x264-1%21164.3-h1_2.conda", "spec.txt")
+    assert found.conda == ["https://c.example/team::x264 ==1!164.3 h1_2"]
+
+
 def test_nodefaults_leaves_out_defaults():
     found = read("channels: [conda-forge, nodefaults]\ndependencies: [sox]")
     assert found.channels == ["conda-forge", "nodefaults"]
@@ -111,6 +116,10 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n i
         ("dependencies: ['numpy=>1']", "not a conda package"),
         ("dependencies: ['https://me:hunter22@c.example/a']", "'https://c.example/a' is not"),
         ("dependencies: ['a[build_number=\">1\"]']", "selects by build_number"),
+        ("dependencies: ['https://c.example/t/se.cret/team::a>>1']", r"/t/\*+/team::a>>1' is not"),
+        ("dependencies: [a]\nchannels: ['https://c.example/t/se.cret/a b']", r"/t/\*+/a b' is not"),
+        ("dependencies: [a]\nchannels: ['https://[host/team']", "not a conda channel"),
+        ("dependencies: ['a=1=^(']", "not a conda package"),
         ("dependencies: [a]\nchannels: conda-forge", "channels must be a list"),
         ("dependencies: [a]\nchannels: ['a b']", "not a conda channel"),
         ("dependencies: [a]\nvariables: [A]", "NAME: value"),

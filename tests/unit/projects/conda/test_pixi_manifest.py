@@ -52,6 +52,27 @@ def test_an_environment_adds_its_features(read):
     assert read(FEATURES, "lint").conda == ["ruff"]
 
 
+def test_all_the_specs_of_a_package_hold(read):
+    declared = read("""
+        [system-requirements]
+        cuda = "12"
+        [dependencies]
+        cuda-version = "12.4.*"
+        sox = "<2"
+        tool = ">=1"
+        [constraints]
+        sox = ">=1"
+        zlib = "<2"
+        [feature.lab]
+        dependencies = { tool = { version = "<3", channel = "lab" } }
+        constraints = { zlib = ">=1" }
+        [environments]
+        default = ["lab"]
+    """)
+    assert declared.conda == ["lab::tool >=1,<3", "cuda-version 12.4.*", "sox >=1,<2"]
+    assert declared.conda_pins == ["zlib <2,>=1"]
+
+
 def test_python_packages_keep_their_sources(read, tmp_path):
     declared = read("""
         [pypi-dependencies]
