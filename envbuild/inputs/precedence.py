@@ -7,6 +7,7 @@ place, the command line wins over the ``-r`` files, and those win over the proje
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import structs
@@ -14,8 +15,10 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.resolver import StackFinder
+from envbuild.indexes.conda_channels import channel_name
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import allows_python_series, is_in_series
+from envbuild.model.conda_spec import CondaSpec, parse_conda_spec
 from envbuild.model.direct_requirement import UNNAMED_PREFIX, parse_direct_reference
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
@@ -90,6 +93,7 @@ def merge_request(
         values[name] += getattr(files, name)
     # The last spec of a conda package wins.
     values["conda"] = [*files.conda, *project.conda, *typed.conda]
+    values["conda_pins"] = _drop_replaced_conda_pins(values["conda_pins"], typed.conda)
     # The first channel has the highest priority.
     values["channels"] = [*typed.channels, *values["channels"]]
     # The last override of a package wins. Those of -r files go first, so that both the project file
@@ -100,6 +104,34 @@ def merge_request(
     # A request stores these as pairs, and parses them from NAME=VALUE.
     values["build_env"] = [f"{name}={value}" for name, value in values["build_env"]]
     return _apply_cuda_versions(Request.parse(**values), files, typed, matrix, vendor_allowed)
+
+
+def _drop_replaced_conda_pins(pins: list[str], typed_specs: Sequence[str]) -> list[str]:
+    """Return the pins that agree with the specs of ``--conda``."""
+    specs = {spec.name: spec for spec in map(parse_conda_spec, typed_specs)}
+    kept = []
+    for text in pins:
+        pin = parse_conda_spec(text)
+        if pin.name not in specs or _allows_conda_pin(specs[pin.name], pin):
+            kept.append(text)
+    return kept
+
+
+def _allows_conda_pin(spec: CondaSpec, pin: CondaSpec) -> bool:
+    if spec == CondaSpec(spec.name):
+        return True
+    # Imported here, because rattler is slow to load.
+    from rattler import Version, VersionSpec
+
+    version = pin.version.removeprefix("==")
+    return (
+        pin.names_one_build
+        and "," not in version
+        and VersionSpec(spec.version or "*").matches(Version(version))
+        and fnmatchcase(pin.build, spec.build or "*")
+        and channel_name(spec.channel) in ("", channel_name(pin.channel))
+        and spec.checksum in ("", pin.checksum)
+    )
 
 
 def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:

@@ -37,6 +37,9 @@ def merge_lock(
     lock.changed += pins.changed
     if not upgrades.everything:
         lock.conda_pins = [p for p in lock.conda_pins if _conda_name(p) not in upgrades.packages]
+        # The lock's bare name would replace the manifest's range and channel.
+        released = set(map(_conda_name, contents.conda)).intersection(upgrades.packages)
+        lock.conda = [name for name in lock.conda if name not in released]
     else:
         lock.conda_pins = []
 
