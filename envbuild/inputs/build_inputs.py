@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -99,6 +100,12 @@ class BuildInputs:
 
         stack = read_lock(self.lock_path).stack
         return [f"`make` starts from {self.lock_path}, which has {stack}."]
+
+    def without_own_warnings(self, notes: Iterable[str]) -> list[str]:
+        """Return the notes of a lock that do not repeat one of ``self.warnings``."""
+        # A pyproject.toml is read again for `-e .`, and then its notes lack the file's name.
+        told = {warning.partition(": ")[2] for warning in self.warnings}
+        return [note for note in notes if note not in told]
 
     def request_with(self, change: RequestChange) -> Request:
         """Return the request that the command would make if the flags in ``change`` were added."""

@@ -79,9 +79,7 @@ def write_project_lock(
         update = file.update(session, request, target, upgrade)
         stored, changes = update.stored, update.changes
         warnings += session.judge_lock(stored, target).warnings
-        # A pyproject.toml is read again for `-e .`, and then its notes lack the file's name.
-        told = {warning.partition(": ")[2] for warning in inputs.warnings}
-        warnings += [note for note in update.cached.lock.notes if note not in told]
+        warnings += inputs.without_own_warnings(update.cached.lock.notes)
     if file.stored and not file.record and any(change.before for change in changes):
         backup = _copy_aside(file.path)
         warnings.append(f"`envbuild lock` did not write the old lock, so it is kept as {backup}.")

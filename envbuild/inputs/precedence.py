@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import structs
 from packaging.requirements import Requirement
 
+from envbuild.compatibility.conda_frameworks import read_conda_specs
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.resolver import StackFinder
 from envbuild.indexes.conda_channels import channel_name
@@ -132,6 +133,21 @@ def _allows_conda_pin(spec: CondaSpec, pin: CondaSpec) -> bool:
         and channel_name(spec.channel) in ("", channel_name(pin.channel))
         and spec.checksum in ("", pin.checksum)
     )
+
+
+def apply_conda_cuda(
+    request: Request, matrix: Matrix, *, vendor_allowed: bool
+) -> tuple[Request, list[str]]:
+    """Pin the CUDA series of a conda spec such as ``pytorch-cuda=11.8``, as locking would.
+
+    This is for ``resolve``, which solves no conda packages. Return the request and any warnings.
+    """
+    pinned = RequirementsFiles()
+    for spec in read_conda_specs(request).values():
+        naming = matrix.find_naming(spec.name)
+        if naming and naming.kind == "cuda":
+            pinned.cuda = pinned.cuda or spec.series
+    return _apply_cuda_versions(request, pinned, request, matrix, vendor_allowed)
 
 
 def _merge_fields(project: Request, typed: Request) -> dict[str, Any]:

@@ -102,9 +102,14 @@ def merge_conda_specs(specs: Iterable[CondaSpec]) -> list[CondaSpec]:
     return list(merged.values())
 
 
+def strip_channel_secrets(text: str) -> str:
+    """Return text without a URL's login, or the ``/t/TOKEN`` of a channel's URL."""
+    return re.sub(r"/t/[^/\s]+", "/t/****", strip_url_secrets(text))
+
+
 def quote_without_secrets(text: str) -> str:
     """Quote a spec, a channel or a package's URL for a message, with no login or ``/t/TOKEN``."""
-    return quoted(re.sub(r"/t/[^/\s]+", "/t/****", strip_url_secrets(text)))
+    return quoted(strip_channel_secrets(text))
 
 
 def parse_conda_spec(text: str) -> CondaSpec:

@@ -20,7 +20,7 @@ from envbuild.util.secret_files import is_secret_name
 
 APT_PACKAGE = r"^[a-z0-9][a-z0-9+.-]*[a-z0-9+](=[0-9][A-Za-z0-9.+:~-]*)?\Z"
 VARIABLE_NAME = r"^[A-Za-z_][A-Za-z0-9_]{0,100}\Z"
-VARIABLE_VALUE = r"^[^\x00-\x1f\x7f]{0,2000}\Z"
+VARIABLE_VALUE = r"^[^\x00-\x1f\x7f\ud800-\udfff]{0,2000}\Z"
 MAX_REQUIREMENTS = 5000
 MAX_CHANNELS = 100
 MAX_VARIABLES = 200

@@ -126,5 +126,6 @@ def test_the_reference_has_every_environment_variable():
     used = set()
     for module in ROOT.glob("envbuild/**/*.py"):
         used.update(re.findall(f'"({variable.pattern})"', module.read_text("utf-8")))
+    used.update(variable.findall((ROOT / "templates/installers/activate.sh").read_text()))
     page = (ROOT / "docs/reference/environment-variables.md").read_text()
     assert set(variable.findall(page)) == used

@@ -128,7 +128,7 @@ def make_command(
 
     if locker and locker.is_file_current:
         lock_path = inputs.lock_path
-    warnings = [*certificate.warnings, *inputs.warnings]
+    warnings = [*inputs.without_own_warnings(certificate.warnings), *inputs.warnings]
     if certificate.status == "failed":
         action = "pushed or tagged" if options.push else "tagged"
         warnings += [

@@ -79,7 +79,7 @@ def render_command(
         return 0
     print_field("Stack", str(written.stack))
     show_supported_targets(written.serves, session.matrix)
-    print_warnings([*written.warnings, *inputs.warnings])
+    print_warnings([*inputs.without_own_warnings(written.warnings), *inputs.warnings])
     print_field("Wrote", f"{len(written.files)} files in {folder}. To build them:")
     print(written.command)
     return 0

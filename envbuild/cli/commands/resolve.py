@@ -19,6 +19,7 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
     from envbuild.cli.output.summaries import show_chosen_stack
     from envbuild.compatibility.resolver import resolve
     from envbuild.inputs.build_inputs import read_build_inputs
+    from envbuild.inputs.precedence import apply_conda_cuda
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.target import Target
 
@@ -30,10 +31,12 @@ def resolve_command(context: Context, request: RequestOptions, as_json: JsonOpti
         from envbuild.nvidia.host.local_machine import preferred_machines
 
         target = Target.from_machines(preferred_machines(matrix=matrix), "detected")
-    resolution = resolve(
-        inputs.request, target, vendor=inputs.indexes.vendor_allowed, matrix=matrix
+    vendor_allowed = inputs.indexes.vendor_allowed
+    wanted, cuda_warnings = apply_conda_cuda(inputs.request, matrix, vendor_allowed=vendor_allowed)
+    resolution = resolve(wanted, target, vendor=vendor_allowed, matrix=matrix)
+    warnings = dict.fromkeys(
+        [*resolution.warnings, *inputs.warnings, *cuda_warnings, *inputs.describe_lock()]
     )
-    warnings = dict.fromkeys([*resolution.warnings, *inputs.warnings, *inputs.describe_lock()])
     resolution = structs.replace(resolution, warnings=tuple(warnings))
 
     if not resolution.compatible:

@@ -8,6 +8,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.utils import canonicalize_name
 
+from envbuild.model.conda_spec import strip_channel_secrets
 from envbuild.model.platform import DEFAULT_PLATFORM
 from envbuild.projects.conda.conda_lock_entries import LockedCondaFile, add_locked_conda_files
 from envbuild.projects.conda.pixi_environments import (
@@ -20,7 +21,6 @@ from envbuild.projects.documents import broken_lock_error, refuse_merge_conflict
 from envbuild.projects.file_format import DependencyFile
 from envbuild.projects.locks.locked_package import LockedPackage
 from envbuild.util.errors import BadInputError
-from envbuild.util.secret_files import strip_url_secrets
 
 if TYPE_CHECKING:
     import rattler
@@ -85,7 +85,7 @@ def _parse_lock(text: str) -> "rattler.LockFile":
         try:
             return LockFile.from_path(path)
         except Exception as error:
-            reason = strip_url_secrets(" ".join(str(error).split())[:300])
+            reason = strip_channel_secrets(" ".join(str(error).split())[:300])
             raise broken_lock_error(f"It is not a valid lock of pixi's: {reason}") from error
 
 

@@ -27,6 +27,7 @@ from envbuild.projects.discovery.file_names import (
 from envbuild.projects.discovery.python_package import PythonPackage, inspect_python_package
 from envbuild.projects.requirements_files import read_requirements_files
 from envbuild.util.errors import AmbiguousProjectError, BadInputError
+from envbuild.util.output_manifest import read_manifest
 
 # The locks that belong to a pyproject.toml. A pylock.toml is usually exported from one of the rest.
 _PYPROJECT_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock")
@@ -218,9 +219,11 @@ def _refuse_if_files_are_elsewhere(folder: Path, passed_over: Sequence[Path]) ->
     """Raise an error that lists the files that may be meant, here or one folder further down."""
     choices = [_as_arguments([path]) for path in passed_over]
     subfolders = sorted(p for p in folder.glob("*") if not p.name.startswith(".") and p.is_dir())
+    # A build context that was rendered here has requirements files of its own.
+    rendered = {name.partition("/")[0] for name in read_manifest(folder)}
     for subfolder in subfolders[:_MAX_SUBFOLDERS]:
         files = list_files(subfolder)
-        if "pyvenv.cfg" in files:
+        if "pyvenv.cfg" in files or subfolder.name in rendered:
             continue
         for name in ("environment.yml", "environment.yaml", "requirements.txt", "pyproject.toml"):
             if name in files and files[name] not in passed_over:

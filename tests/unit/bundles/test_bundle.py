@@ -99,8 +99,8 @@ def test_a_member_more_or_less(refusal):
 def test_a_newer_format_is_named_before_its_hashes_are_doubted(refusal):
     members = edited(members_of(), "bundle.json", lambda d: d.update(schema=2))
     assert "bundle format 2, and this envbuild reads up to 1" in refusal(pack(Path("b"), members))
-    members = resealed(edited(members_of(), LOCK, lambda d: d.update(schema=2)))
-    assert "lock format 2" in refusal(pack(Path("b"), members))
+    members = resealed(edited(members_of(), LOCK, lambda d: d.update(schema=3)))
+    assert "lock format 3" in refusal(pack(Path("b"), members))
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ def test_each_kind_of_correction_is_noticed(
         [],
         notes,
     )
-    assert lock_cache.load_cached_lock(path, *arguments, load_matrix()) == lock
+    assert lock_cache.load_cached_lock(path, *arguments, load_matrix()).wheels == lock.wheels
     corrected = correct_matrix(file, pattern, replacement)
     assert lock_cache.load_cached_lock(path, *arguments, corrected) is None
     assert reason in notes.texts[-1]

@@ -245,6 +245,7 @@ def test_a_pin_on_a_frameworks_other_name_holds(index, lock, shelf, named):
     for release in ("2.10.1", "2.11.1"):
         index.add("tensorflow", release)
         index.add("tensorflow-gpu", release)
+    index.add("nvidia-cuda-nvcc-cu11", "11.8.89")
     shelf.add_conda("cudatoolkit", "11.2.2")
     shelf.add_conda("cudnn", "8.1.0.77")
     index.add("app", "1.0", requires=["tensorflow-gpu<2.11"])
