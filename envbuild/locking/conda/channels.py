@@ -37,6 +37,9 @@ def open_channels(
     for channel in (*request.channels, *configured, CONDA_FORGE, *request.all_channels):
         for member in groups.get(channel, [channel]):
             name = channel_name(member)
+            if channel in groups and channel != DEFAULTS:
+                # A group of the user's own lists names, and only a member's URL shows whose it is.
+                member = dict(settings.urls).get(member, member)
             is_known = find_public_channel(member, matrix) is not None
             is_public[name] = is_public.get(name, True) and is_known
     is_public.pop(NO_DEFAULTS, None)

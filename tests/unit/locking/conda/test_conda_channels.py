@@ -62,8 +62,14 @@ def test_another_channel_that_is_out_of_reach_is_exit_3(server, lock, fault):
     assert "horse" not in f"{caught.value.message} {caught.value.hint}"
 
 
-def test_a_private_channel_in_condas_settings_may_have_a_public_name(server, only_forge, lock):
-    only_forge.write_text(only_forge.read_text() + f"channels: [{server.url}/main]\n")
+@pytest.mark.parametrize(
+    "setting", ["channels: [URL]", "channels: [team]\ncustom_multichannels: {team: [URL]}"]
+)
+def test_a_private_channel_in_condas_settings_may_have_a_public_name(
+    server, only_forge, lock, setting
+):
+    setting = setting.replace("URL", f"'{server.url}/main'")
+    only_forge.write_text(f"{only_forge.read_text()}{setting}\n")
     with pytest.raises(UnavailableError, match="channel main"):
         lock("tqdm", sources=Sources.discover())
 
