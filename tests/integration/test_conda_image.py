@@ -204,6 +204,7 @@ def add_to_wheel(wheel, path):
             archive.writestr(name, content)
 
 
+@large
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
 def test_bare_make_gives_the_versions_that_pixi_locked(user, tmp_path, tmp_path_factory):
     project, served = tmp_path / "project", tmp_path / "served"

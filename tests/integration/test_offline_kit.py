@@ -144,6 +144,7 @@ def test_with_no_gpu_it_runs_containers_and_says_what_was_not_run(node):
     assert from_here <= {"c", "dl", "m", "pthread", "resolv", "rt"}
 
 
+@large
 def test_a_driver_that_computes_nothing_is_passed_through_and_fails(node):
     node.add_driver_double()
     run = node.run("--step", "1", "--step", "3")
