@@ -229,14 +229,23 @@ def _parse_script(text: str) -> ast.Module:
 def _unconditional_statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
     """Yield the statements that are not inside an ``if``, such as an ``if`` for Windows only.
 
-    The bodies of functions, ``with`` blocks and ``if __name__ == "__main__"`` are included.
+    The bodies of functions, ``with`` blocks, ``if __name__ == "__main__"`` and
+    ``if os.path.exists("requirements.txt")`` are included.
     """
     for statement in body:
         yield statement
         if isinstance(statement, ast.With | ast.FunctionDef) or (
-            isinstance(statement, ast.If) and "__main__" in ast.dump(statement.test)
+            isinstance(statement, ast.If) and _is_true_in_builds(statement)
         ):
             yield from _unconditional_statements(statement.body)
+
+
+def _is_true_in_builds(statement: ast.If) -> bool:
+    """Return whether an ``if`` tests only that this is the main script, or that a file exists."""
+    match statement.test:
+        case ast.Call(function) if _last_name(function) in ("exists", "isfile", "is_file"):
+            return bool(_find_requirements_files(ast.walk(statement)))
+    return "__main__" in ast.dump(statement.test)
 
 
 def _continues_after_error(statement: ast.Try) -> bool:

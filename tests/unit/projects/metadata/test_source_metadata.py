@@ -167,3 +167,28 @@ def test_a_setup_cfg_with_old_mac_line_ends():
     assert describe_source({"setup.py": "", "setup.cfg": config}, load_matrix()).requirements == (
         "a",
     )
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [
+        ("os.path.exists('requirements.txt')", ("a",)),
+        ("Path('requirements.txt').is_file()", ("a",)),
+        ("sys.platform == 'win32'", ()),
+    ],
+)
+def test_a_requirements_file_that_is_read_if_it_exists(condition, expected):
+    script = (
+        f"needs = []\nif {condition}:\n    with open('requirements.txt') as file:\n"
+        "        needs = file.read().splitlines()\nsetup(install_requires=needs)"
+    )
+    files = {"setup.py": script, "requirements.txt": "a"}
+    assert describe_source(files, load_matrix()).requirements == expected
+
+
+def test_a_requirements_file_that_is_read_if_it_exists_may_be_absent():
+    script = (
+        "needs = []\nif os.path.exists('requirements.txt'):\n"
+        "    needs = open('requirements.txt').readlines()\nsetup(install_requires=needs)"
+    )
+    assert describe_source({"setup.py": script}, load_matrix()).requirements == ()
