@@ -150,7 +150,11 @@ def _record_item(field: str, item: str | tuple[str, str], folder: Path) -> str:
     if isinstance(item, tuple):
         return "=".join(item)
     if field in _REQUIREMENT_FIELDS:
-        return record_requirement(item, folder)
+        recorded = record_requirement(item, folder)
+        name = Requirement(item).name
+        # Without its name, an override would not say which package its path replaces.
+        is_named_path = recorded.startswith(".") and not name.startswith(UNNAMED_PREFIX)
+        return f"{name} @ {recorded}" if field == "overrides" and is_named_path else recorded
     # A channel's URL is a setting of the machine, like an index's, so only its name is recorded.
     if field == "channels":
         return channel_name(item)

@@ -241,6 +241,19 @@ def test_a_lock_with_a_merge_conflict_is_left_alone(locked, cli, make):
     assert LOCK.read_bytes() == broken
 
 
+def test_a_remembered_override_with_a_local_copy_still_replaces_its_package(shelf, cli):
+    for name in ("tool", "wheel"):
+        shelf.add(name, "1.0")
+    shelf.add("setuptools", "70.0")
+    write_folder(Path("copy"), package("lost"))
+    lines = ["python==3.12", "lost @ git+http://127.0.0.1:9/lost.git"]
+    require(*lines)
+    assert cli("lock", "--override", "lost @ ./copy").code == 0
+    assert cli("lock", "--check").code == 0
+    require(*lines, "tool")
+    assert changes(cli("lock", "--json")) == {"tool": "1.0"}
+
+
 def test_a_lock_remembers_its_arguments_where_there_is_no_project_file(shelf, cli):
     shelf.add("tool", "1.0")
     write_folder(Path(), {"deps/a.txt": "tool==9", "requirements.txt": "numpy"})
