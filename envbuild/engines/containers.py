@@ -29,7 +29,7 @@ from envbuild.engines.container_owner import (
     owner_labels,
 )
 from envbuild.engines.gpu.gpu_request import NO_GPUS
-from envbuild.engines.images import ImageOperations
+from envbuild.engines.images import Image, ImageOperations
 from envbuild.engines.resource_limits import COUNTERS_FILE, PRINT_CGROUP, LimitName, ResourceLimits
 from envbuild.util.errors import UnavailableError
 from envbuild.util.process import last_line, run_captured
@@ -199,9 +199,9 @@ class ContainerOperations(ImageOperations):
         # The name is chosen here, so the container can be removed even if Ctrl-C cuts off the
         # engine's reply.
         name = new_container_name()
-        variables = self._container_variables(job)
-        # A job skips the image's entry point, except the one that activates a conda environment.
         image = self.image(job.image)
+        variables = _container_variables(job, image)
+        # A job skips the image's entry point, except the one that activates a conda environment.
         activate = image.labels.get("io.envbuild.activate") if image else None
         command = [activate, *job.command] if activate else list(job.command)
         with ExitStack() as cleanup:
@@ -226,12 +226,6 @@ class ContainerOperations(ImageOperations):
                     message = f"No container was created: {error.explanation}"
                     raise ContainerStartError(message, disk_full_hint(message)) from error
             yield name
-
-    def _container_variables(self, job: ContainerJob) -> dict[str, str]:
-        if job.gpus is None:
-            return {**NO_GPUS, **job.variables}
-        image = self.image(job.image)
-        return job.gpus.environment(image.variables if image else {}, job.variables)
 
     def _start_and_wait(self, name: str, job: ContainerJob, progress: Progress) -> int | None:
         """Start a container, and return its exit code, or None if it outlasts the time limit."""
@@ -266,6 +260,12 @@ class ContainerOperations(ImageOperations):
             with suppress(APIError):
                 api.kill(name)
             api.remove_container(name, v=True, force=True)
+
+
+def _container_variables(job: ContainerJob, image: Image | None) -> dict[str, str]:
+    if job.gpus is None:
+        return {**NO_GPUS, **job.variables}
+    return job.gpus.environment(image.variables if image else {}, job.variables)
 
 
 def _copy_files_in(api: docker.APIClient, name: str, job: ContainerJob) -> None:
