@@ -242,13 +242,9 @@ def _parse_active_requirements(texts: Sequence[str], matrix: Matrix) -> list[Req
     return active
 
 
-def _join_python_ranges(files: RequirementsFiles) -> str:
-    return ",".join(filter(None, files.requires_python))
-
-
 def _files_allow_python(files: RequirementsFiles, version: str, matrix: Matrix) -> bool:
     """Return whether the range of Python versions in the ``-r`` files allows this version."""
-    allowed_range = _join_python_ranges(files)
+    allowed_range = files.allowed_python_range
     pythons = [python for python in matrix.pythons if is_in_series(python, version)]
     if not allowed_range or not pythons:
         # An unknown version is kept, so that the resolver reports it.

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from envbuild.util.errors import quoted
+from envbuild.util.nesting import is_deeper_than
 
 MAX_LOCK_BYTES = 32 * 2**20
 _MAX_DEPTH = 20
@@ -33,8 +34,8 @@ def decode_lock_json(text: str | bytes) -> Any:
         raise ValueError(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
         raise ValueError(_describe_syntax_error(error)) from None
-    if isinstance(document, dict | list):
-        _check_depth(document, depth=1)
+    if isinstance(document, dict | list) and is_deeper_than(document, _MAX_DEPTH):
+        raise ValueError(_TOO_DEEP)
     # The parser above also accepts what JSON forbids, such as NaN and half of a surrogate pair.
     return msgspec.json.decode(text)
 
@@ -56,11 +57,3 @@ def _describe_syntax_error(error: json.JSONDecodeError) -> str:
         line = error.doc.count("\n", 0, marker.start()) + 1
         return f"it has an unresolved merge conflict on line {line}"
     return f"it is not valid JSON on line {error.lineno} ({error.msg})"
-
-
-def _check_depth(container: dict[str, Any] | list[Any], depth: int) -> None:
-    if depth > _MAX_DEPTH:
-        raise ValueError(_TOO_DEEP)
-    for value in container.values() if isinstance(container, dict) else container:
-        if isinstance(value, (dict, list)):
-            _check_depth(value, depth + 1)

@@ -13,6 +13,7 @@ from typing import Any
 import tomli
 
 from envbuild.util.errors import BadInputError, quoted
+from envbuild.util.nesting import is_deeper_than
 
 MAX_YAML_BYTES = 2**20
 _MAX_DEPTH = 50
@@ -60,17 +61,9 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise BadInputError(f"It is not valid TOML: {error}.", hint) from error
     except RecursionError as error:
         raise BadInputError(_TOO_DEEP) from error
-    _check_depth(document, depth=1)
-    return document
-
-
-def _check_depth(container: dict[str, Any] | list[Any], depth: int) -> None:
-    if depth > _MAX_DEPTH:
+    if is_deeper_than(document, _MAX_DEPTH):
         raise BadInputError(_TOO_DEEP)
-    values = container.values() if isinstance(container, dict) else container
-    for value in values:
-        if isinstance(value, dict | list):
-            _check_depth(value, depth + 1)
+    return document
 
 
 def parse_yaml(text: str, max_nodes: int = _MAX_YAML_NODES) -> dict[str, Any]:
@@ -160,7 +153,8 @@ def parse_lock_json(text: str) -> dict[str, Any]:
         raise BadInputError(_TOO_DEEP) from error
     if not isinstance(document, dict):
         raise broken_lock_error("It is not a JSON object.")
-    _check_depth(document, depth=1)
+    if is_deeper_than(document, _MAX_DEPTH):
+        raise BadInputError(_TOO_DEEP)
     return document
 
 

@@ -59,9 +59,14 @@ class RequirementsFiles:
             elif value:
                 setattr(self, name, value)
 
+    @property
+    def allowed_python_range(self) -> str:
+        """The Python versions that every file allows, or ``""`` if none sets a limit."""
+        return ",".join(filter(None, self.requires_python))
+
     def choose_python_range(self, matrix: Matrix) -> str:
         """Return the Python versions to choose from, if the user names none."""
-        allowed = ",".join(filter(None, self.requires_python))
+        allowed = self.allowed_python_range
         for preferred in (self.default_python, ",".join(self.pythons_with_wheels)):
             narrowed = ",".join(filter(None, [allowed, preferred]))
             if preferred and allows_any_python(narrowed, matrix):

@@ -27,7 +27,7 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import version_series
 from envbuild.model.conda_package import CONDA_FORGE, CondaPackage
 from envbuild.model.conda_spec import conda_version_range
-from envbuild.model.lock import Lock, LockedFile
+from envbuild.model.lock import STACK_LAYERS, Lock, LockedFile
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.util.errors import BadInputError
@@ -139,7 +139,7 @@ def _is_direct(entry: LockedFile) -> bool:
 
 def _is_needed(entry: LockedFile, lock: Lock, matrix: Matrix) -> bool:
     """Return whether to require a package by name. A lock does not record extras, so most are."""
-    is_in_stack = entry.layer in ("cuda", "collectives", "pip", "dependencies", "framework")
+    is_in_stack = entry.layer in STACK_LAYERS
     is_framework = find_owning_framework(entry.name, matrix) is not None
     return entry.name in lock.requested or is_framework or not is_in_stack
 
