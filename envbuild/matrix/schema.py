@@ -144,18 +144,6 @@ class LibraryRole(MatrixRow, frozen=True):
     role: Literal["essential", "optional"]
 
 
-class GpuPackage(MatrixRow, frozen=True):
-    """Packages that still work if their GPU kernels, or some CUDA libraries, cannot be used.
-
-    The audit of an image cannot see from a package's binaries that these parts are optional, so the
-    compatibility matrix lists such packages.
-    """
-
-    packages: Patterns
-    optional: Literal["kernels", "libraries"]
-    """What is optional: the package's GPU kernels, or the CUDA libraries it loads at run time."""
-
-
 class NvidiaPackages(MatrixRow, frozen=True):
     """Patterns for the names of NVIDIA's packages of one kind, such as the cuDNN wheels.
 

@@ -9,6 +9,8 @@ import msgspec
 from msgspec import structs
 
 from envbuild.matrix.data_files import read_csv, read_toml
+from envbuild.matrix.package_files import read_packages, read_releases
+from envbuild.matrix.package_schema import GpuPackage, PackageRelease
 from envbuild.matrix.schema import (
     Architecture,
     Build,
@@ -19,7 +21,6 @@ from envbuild.matrix.schema import (
     ForwardCompatibility,
     Framework,
     GpuModel,
-    GpuPackage,
     KnownFault,
     LibraryRole,
     NvidiaGroup,
@@ -34,6 +35,7 @@ from envbuild.matrix.schema import (
     matches_patterns,
 )
 from envbuild.matrix.user_overlay import EMPTY_OVERLAY, Overlay, add_paired_companions, read_overlay
+from envbuild.matrix.versions import parse_version
 from envbuild.util.resources import data_path
 
 
@@ -48,6 +50,7 @@ class Matrix:
     def __init__(self, folder: Path, overlay: Overlay = EMPTY_OVERLAY) -> None:
         self.folder = folder
         self.overlay = overlay
+        self._releases: dict[str, list[PackageRelease]] = {}
 
     # GPUs, drivers and CUDA
 
@@ -159,6 +162,56 @@ class Matrix:
         is_listed = any(matches_patterns(name, row.packages) for row in self.unsupported)
         return is_listed and not self.framework_named(name)
 
+    # GPU packages
+
+    @cached_property
+    def packages(self) -> dict[str, GpuPackage]:
+        """The GPU packages that are not frameworks, such as vLLM and cuDF, by plain name."""
+        return {package.name: package for package in read_packages(self.folder / "packages")}
+
+    def package_named(self, distribution: str) -> GpuPackage | None:
+        """Return the GPU package for a normalised name on the index: cudf for ``cudf-cu12``."""
+        package = self._packages_by_distribution.get(distribution)
+        if package:
+            return package
+        for package in self._packages_with_parts:
+            if matches_patterns(distribution, package.parts):
+                return package
+        return None
+
+    def package_releases(self, distribution: str) -> list[PackageRelease]:
+        """Return the rows that were derived from a distribution's wheels, newest first."""
+        if distribution not in self._releases:
+            rows = [
+                *self.overlay.packages.get(distribution, ()),
+                *read_releases(self.folder / "packages", distribution),
+            ]
+            by_version = {parse_version(row.version): row for row in rows}
+            self._releases[distribution] = [by_version[v] for v in sorted(by_version, reverse=True)]
+        return self._releases[distribution]
+
+    def find_release(self, distribution: str, version: str) -> PackageRelease | None:
+        """Return the derived row for one release of a distribution, if there is one."""
+        wanted = parse_version(version)
+        rows = self.package_releases(distribution)
+        return next((row for row in rows if parse_version(row.version) == wanted), None)
+
+    def is_optional(self, distribution: str, part: Literal["kernels", "libraries"]) -> bool:
+        """Return whether a package still works if its GPU kernels or CUDA libraries are unusable.
+
+        ``part`` says which of the two to ask about. ``distribution`` must be a normalised name.
+        """
+        package = self.package_named(distribution)
+        return package is not None and part in package.optional
+
+    @cached_property
+    def _packages_by_distribution(self) -> dict[str, GpuPackage]:
+        return {name: row for row in self.packages.values() for name in row.distributions}
+
+    @cached_property
+    def _packages_with_parts(self) -> list[GpuPackage]:
+        return [package for package in self.packages.values() if package.parts]
+
     # Other packages
 
     @cached_property
@@ -171,21 +224,6 @@ class Matrix:
         return any(
             row.group == group and matches_patterns(name, row.packages)
             for row in self.nvidia_packages
-        )
-
-    @cached_property
-    def gpu_packages(self) -> list[GpuPackage]:
-        """The GPU packages that work without their kernels or without some CUDA libraries."""
-        return read_csv(self.folder / "gpu-packages.csv", GpuPackage)
-
-    def is_optional(self, package: str, part: Literal["kernels", "libraries"]) -> bool:
-        """Return whether a package still works if its GPU kernels or CUDA libraries are unusable.
-
-        ``part`` says which of the two to ask about. ``package`` must be a normalised name.
-        """
-        return any(
-            row.optional == part and matches_patterns(package, row.packages)
-            for row in self.gpu_packages
         )
 
     @cached_property

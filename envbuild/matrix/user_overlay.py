@@ -12,6 +12,7 @@ from msgspec import Struct, field, structs
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from envbuild.matrix.package_schema import DistributionName, PackageRelease
 from envbuild.matrix.schema import Build, CudnnRelease, Release
 from envbuild.matrix.versions import parse_version
 from envbuild.util.errors import UnavailableError
@@ -44,6 +45,8 @@ class Overlay(Struct, frozen=True, forbid_unknown_fields=True):
     schema: Literal[1]
     frameworks: dict[str, FrameworkAdditions] = field(default_factory=dict)
     cudnn: tuple[CudnnRelease, ...] = ()
+    packages: dict[DistributionName, tuple[PackageRelease, ...]] = field(default_factory=dict)
+    """New releases of GPU packages, by distribution."""
 
 
 EMPTY_OVERLAY = Overlay(1)

@@ -184,6 +184,9 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     def dumps(self) -> bytes:
         """Return the content of the lock file."""
         document = msgspec.to_builtins(self)
+        if not self.stack.packages:
+            # A lock that was written without this key keeps its digest.
+            del document["stack"]["packages"]
         if self.schema == 1 and self.apt:
             document["schema"] = LOCK_SCHEMA
         elif self.schema == 1:

@@ -1,9 +1,10 @@
-"""Define ``Stack``: the versions of the frameworks, Python, CUDA and cuDNN in one image."""
+"""Define ``Stack``: the versions of the frameworks, GPU packages, Python and CUDA in an image."""
 
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
+from envbuild.matrix.package_schema import PackageVersion
 from envbuild.matrix.schema import Build, Framework, Number, Release, Series
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_range, parse_version
@@ -15,15 +16,17 @@ _FIRST_STABLE_SONAMES = "11.2"
 
 
 class Stack(Struct, frozen=True):
-    """Frameworks and their versions, with the Python, CUDA and cuDNN that they run on."""
+    """Frameworks and GPU packages, with the Python, CUDA and cuDNN that they run on."""
 
     frameworks: dict[PackageName, Release]
     python: Series
     cuda: Series | None
     cudnn: Number | None
+    packages: dict[PackageName, PackageVersion] = field(default_factory=dict)
+    """The GPU packages that are not frameworks, by plain name: ``cudf``, not ``cudf-cu12``."""
 
     def __str__(self) -> str:
-        versions = {**self.frameworks, "Python": self.python, "CUDA": self.cuda}
+        versions = {**self.packages, **self.frameworks, "Python": self.python, "CUDA": self.cuda}
         versions["cuDNN"] = self.cudnn
         return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
 

@@ -17,7 +17,9 @@ SCHEMA = json.loads(certificate_schema.PATH.read_text())
 @pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
 def test_format_1_is_read_whole(sample):
     found = msgspec.json.decode(sample.read_bytes(), type=Certificate)
-    assert json.loads(msgspec.json.encode(found)) == json.loads(sample.read_bytes())
+    stored = json.loads(sample.read_bytes())
+    stored["stack"].setdefault("packages", {})
+    assert json.loads(msgspec.json.encode(found)) == stored
     assert (found.schema, found.level, found.host.gpu) == (1, "cpu", None)
     jsonschema.validate(json.loads(sample.read_bytes()), SCHEMA)
 
