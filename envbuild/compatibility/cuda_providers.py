@@ -107,6 +107,27 @@ def choose_cuda_provider(
     return _add_cudnn(origin, limits, request.as_of, matrix)
 
 
+def choose_toolkit_provider(
+    cuda: str, request: Request, machines: Sequence[Machine], matrix: Matrix
+) -> CudaProvider | None:
+    """Choose where an image without a framework gets a CUDA series, and the requested cuDNN.
+
+    Return None if the request names a cuDNN that does not suit this series and the machines.
+    """
+    toolkit = matrix.toolkits[cuda]
+    origin: CudaOrigin = "base"
+    if request.devel and parse_version(cuda) < parse_version(FIRST_NVCC):
+        origin = "base"
+    elif toolkit.wheels:
+        origin = "wheels"
+    elif toolkit.conda:
+        origin = "conda"
+    if not request.cudnn:
+        return CudaProvider(origin)
+    limits = _CudnnLimits(cuda, None, frozenset(), request.cudnn, tuple(machines))
+    return _add_cudnn(origin, limits, request.as_of, matrix)
+
+
 def links_nccl(parts: Sequence[StackPart]) -> bool:
     """Return whether any of these builds needs NCCL in order to load."""
     return any(part.build.links_nccl for part in parts)
