@@ -8,6 +8,7 @@ from envbuild.compatibility.candidates import Candidate, find_best_candidate, fi
 from envbuild.compatibility.missing_builds import explain_missing_build
 from envbuild.compatibility.rules import judge_driver, judge_machine, judge_stack
 from envbuild.compatibility.stack_query import StackQuery
+from envbuild.compatibility.toolkit import judge_toolkit
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.versions import format_version_range, parse_version, version_series
 from envbuild.model.verdict import combine_verdicts
@@ -129,6 +130,8 @@ def _find_problems_of_closest(existing: Sequence[Candidate], query: StackQuery) 
 
     problems_by_stack = [
         judge_stack(stack.parts, stack.cuda or "", stack.cudnn, machines, matrix).problems
+        if stack.parts
+        else judge_toolkit(stack.cuda or "", stack.cudnn, machines, matrix).problems
         for stack in existing
     ]
     return list(min(problems_by_stack, key=distance_from_fitting))

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 from envbuild.compatibility.alternatives import find_alternatives
 from envbuild.compatibility.broken_rules import find_broken_rules
 from envbuild.compatibility.candidates import Candidate, find_best_candidate, find_candidates
-from envbuild.compatibility.cuda_providers import lacks_nccl
+from envbuild.compatibility.cuda_providers import FIRST_NVCC, lacks_nccl
 from envbuild.compatibility.device_extras import is_device_extra
 from envbuild.compatibility.overrides import describe_override_effects
 from envbuild.compatibility.requested_frameworks import (
@@ -88,7 +88,8 @@ def list_candidates(
     ``vendor=False`` leaves out the builds that are only on a vendor's index, such as PyTorch's.
     """
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
-    return find_candidates(query)
+    # Without a framework, the lock step chooses CUDA when it knows what the packages need.
+    return find_candidates(query._replace(toolkit=None))
 
 
 def require_buildable(request: Request, target: Target, *, vendor: bool, matrix: Matrix) -> None:
@@ -102,8 +103,15 @@ def require_buildable(request: Request, target: Target, *, vendor: bool, matrix:
     unsupported = _find_unsupported_problem(request, query)
     if unsupported:
         raise IncompatibleError(Resolution(False, None, (unsupported,), (), (), target))
-    if _find_best_buildable(query) is None:
-        raise IncompatibleError(_refuse_query(_explain_unbuildable(query), query, target))
+    _require_fitting_stack(query._replace(toolkit=None), target)
+
+
+def require_toolkit(request: Request, target: Target, *, matrix: Matrix) -> None:
+    """Raise ``IncompatibleError`` if the target cannot have the CUDA that the options ask for."""
+    request = structs.replace(request, requirements=(), conda=())
+    _require_fitting_stack(
+        build_stack_query(request, target.machines, vendor=False, matrix=matrix), target
+    )
 
 
 def build_refusal(
@@ -156,6 +164,11 @@ class StackFinder:
 
 # The cells of a build matrix repeat the same queries many times.
 _find_best_cached = cache(find_best_candidate)
+
+
+def _require_fitting_stack(query: StackQuery, target: Target) -> None:
+    if _find_best_buildable(query) is None:
+        raise IncompatibleError(_refuse_query(_explain_unbuildable(query), query, target))
 
 
 def _find_best_buildable(query: StackQuery) -> Candidate | None:
@@ -224,8 +237,6 @@ def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -
             "No framework was named, so no GPU build is chosen. If a package depends on a "
             "framework, `make` chooses its build. Name the framework to see that stack here."
         )
-    if not best.parts and not request.conda and (request.cuda or request.cudnn):
-        warnings.append("--cuda and --cudnn choose a framework's build, and none was asked for.")
     if best.needs_base and not request.base:
         warnings.append(_explain_needed_base(best))
     return warnings
@@ -273,6 +284,11 @@ def _explain_needed_base(candidate: Candidate) -> str:
 
     The message suggests passing ``--base`` with an image that already has that part.
     """
+    if not candidate.parts:
+        return (
+            f"No index has all of CUDA {candidate.cuda} that this needs: conda-forge's nvcc starts "
+            f"at {FIRST_NVCC}. To build it, pass --base with an image that has your own copy."
+        )
     missing = " with ".join(
         f"{framework.name} {build.version}" for framework, build in candidate.parts
     )

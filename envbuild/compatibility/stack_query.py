@@ -1,6 +1,6 @@
 """Define ``StackQuery``, which holds all the inputs of a search for stacks."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import structs
 
@@ -9,6 +9,7 @@ from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
     find_requested_frameworks,
 )
+from envbuild.compatibility.toolkit import asks_for_toolkit
 from envbuild.matrix.tables import Matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
@@ -28,6 +29,8 @@ class StackQuery(NamedTuple):
     vendor: bool
     """Whether to include builds that are only on a vendor's index, such as PyTorch's."""
     matrix: Matrix
+    toolkit: Literal["runtime", "devel"] | None = None
+    """What a query without a framework asks of CUDA: its libraries, nvcc too, or nothing."""
 
     def with_options(self, **options: object) -> "StackQuery":
         """Return the query with some fields of its request replaced."""
@@ -44,4 +47,7 @@ def build_stack_query(
     """Parse a request's requirements, and return the query for its stacks on these machines."""
     request = with_conda_frameworks(request, matrix)
     frameworks = tuple(find_requested_frameworks(request, matrix))
-    return StackQuery(frameworks, request.without_packages(), machines, vendor, matrix)
+    query = StackQuery(frameworks, request.without_packages(), machines, vendor, matrix)
+    if frameworks or not asks_for_toolkit(request):
+        return query
+    return query._replace(toolkit="devel" if request.devel else "runtime")

@@ -5,6 +5,7 @@ from functools import cache
 from itertools import groupby
 
 from envbuild.compatibility.rules import judge_stack
+from envbuild.compatibility.toolkit import judge_toolkit
 from envbuild.matrix.tables import Matrix
 from envbuild.model.platform import is_gpu_platform_supported
 from envbuild.model.stack import StackPart
@@ -16,10 +17,12 @@ def find_supported_targets(
     parts: Sequence[StackPart], cuda: str | None, cudnn: str | None, matrix: Matrix
 ) -> SupportedTargets | None:
     """Return the GPUs and drivers that a stack runs on, or None if the stack uses no GPU."""
-    if cuda is None or not parts:
+    if cuda is None:
         return None
 
     def fits_machine(machine: Machine) -> bool:
+        if not parts:
+            return not judge_toolkit(cuda, cudnn, [machine], matrix).problems
         return not judge_stack(parts, cuda, cudnn, [machine], matrix).problems
 
     return collect_supported_targets(cuda, fits_machine, matrix)

@@ -80,17 +80,25 @@ class BinaryRole(VersionedRow, frozen=True):
 class LoadedLibraries(VersionedRow, frozen=True):
     """CUDA libraries that a package opens by name at run time, and does not depend on."""
 
-    sonames: tuple[str, ...]
+    sonames: tuple[str, ...] = ()
     """File names such as ``libcublas.so.12``. ``{major}`` stands for the major CUDA version."""
     cuda: Number | None = None
     """The major CUDA version that these libraries belong to. None if any will do."""
+    nvcc: bool = False
+    """Whether the package also calls nvcc at run time."""
 
 
 class SourceBuild(VersionedRow, frozen=True):
     """How to build a package from source with CUDA turned on."""
 
     variables: dict[str, str] = field(default_factory=dict)
-    """Environment variables for the build. The values may have placeholders in braces."""
+    """Environment variables for the build.
+
+    In a value, ``{architectures}`` stands for the targets' architectures, as in ``86;90``, and
+    ``{generations}`` for the first architecture of each one's generation, as in ``80;90``.
+    """
+    cuda: str = ""
+    """A specifier for the CUDA series whose nvcc builds it correctly."""
     sonames: tuple[str, ...] = ()
     """The CUDA libraries that the built package links to."""
 

@@ -87,7 +87,26 @@ class Toolkit(MatrixRow, frozen=True):
     floor_windows: Number | None = None
     conda: bool = False
     """Whether conda-forge's ``cudatoolkit`` package provides this series."""
+    nvcc: bool = False
+    """Whether conda-forge is known to have this series' nvcc. Others are tried only by request."""
     released: Annotated[str, Meta(pattern=r"^[0-9]{4}-[0-9]{2}\Z")] | None = None
+
+
+class CudaWheel(MatrixRow, frozen=True):
+    """One of NVIDIA's wheels of CUDA libraries, for one major CUDA version."""
+
+    libraries: Patterns
+    """The libraries in the wheel, such as ``libcublas libcublasLt``."""
+    cuda: int
+    soname: int
+    """The first number of their sonames: 11 for ``libcufft.so.11``."""
+    wheel: str
+    conda: str
+    """The conda-forge package with the same libraries."""
+    default: bool
+    """Whether an image gets the wheel when the user asks for CUDA itself."""
+    extra: str | None = None
+    """The extra of the ``cuda-toolkit`` package that pins the wheel to a CUDA series."""
 
 
 class ForwardCompatibility(MatrixRow, frozen=True):

@@ -15,6 +15,7 @@ from envbuild.matrix.schema import (
     Architecture,
     Build,
     CondaFrameworkPackage,
+    CudaWheel,
     CudnnRelease,
     DependentPins,
     DriverBranch,
@@ -75,6 +76,11 @@ class Matrix:
     def toolkits(self) -> dict[str, Toolkit]:
         """The CUDA toolkits by series, oldest first."""
         return {row.cuda: row for row in read_csv(self.folder / "cuda.csv", Toolkit)}
+
+    @cached_property
+    def cuda_wheels(self) -> list[CudaWheel]:
+        """NVIDIA's wheels of CUDA libraries, except cuDNN's."""
+        return read_csv(self.folder / "cuda-wheels.csv", CudaWheel)
 
     @cached_property
     def compat_drivers(self) -> dict[str, ForwardCompatibility]:

@@ -84,6 +84,10 @@ class BuildRecipe(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     variables: dict[
         Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
     ] = msgspec.field(default_factory=dict)
+    switches: dict[
+        Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
+    ] = msgspec.field(default_factory=dict)
+    """The variables that turn CUDA on in this package's build. The user's ``variables`` win."""
     network: bool = False
     """Whether the build may use the network."""
     precompile: bool = False
@@ -180,6 +184,8 @@ class Lock(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
         Annotated[str, Meta(pattern=VARIABLE_NAME)], Annotated[str, Meta(pattern=VARIABLE_VALUE)]
     ] = msgspec.field(default_factory=dict)
     """The variables that the project sets, as in the ``variables:`` of a conda file."""
+    cuda_architectures: Annotated[str, Meta(pattern=r"^[0-9]{2,3}(;[0-9]{2,3})*\Z")] | None = None
+    """What the image's nvcc compiles for by default, as a value of ``CUDAARCHS``: ``80;90``."""
 
     def dumps(self) -> bytes:
         """Return the content of the lock file."""
