@@ -127,11 +127,12 @@ class HttpClient:
             path.chmod(0o644)
             return path.replace(cache_dir("files", digest) / name)
 
-    def open(self, url: str, size: int | None = None) -> IO[bytes]:
+    def open(self, url: str, size: int | None = None, limit: float = math.inf) -> IO[bytes]:
         """Open a URL as a seekable file.
 
-        If the server supports range requests, only the parts that are read are downloaded. ``size``
-        is used only if the server does not report the file's size.
+        If the server supports range requests, only the parts that are read are downloaded.
+        Otherwise the whole file is, and it may have at most ``limit`` bytes. ``size`` is used only
+        if the server does not report the file's size.
         """
         path = urls.local_path(url)
         if path:
@@ -139,12 +140,15 @@ class HttpClient:
         with self._get_existing(url, {"Range": "bytes=0-0"}) as response:
             if response.status_code != 206:
                 # The server ignored the range and is sending the whole file, so keep that.
+                length = response.headers.get("Content-Length", "")
+                if length.isdecimal() and int(length) > limit:
+                    raise self._make_error(url, "the server does not answer range requests")
                 whole_file = tempfile.TemporaryFile(dir=cache_dir("work"))  # noqa: SIM115
-                self._copy_body(response, whole_file)
+                self._copy_body(response, whole_file, limit)
                 whole_file.seek(0)
                 return whole_file
             # The connection can be reused only after the body is read.
-            self.read_body(response)
+            self.read_body(response, _RANGE_BUFFER_SIZE)
             total = response.headers.get("Content-Range", "").rpartition("/")[2]
         if total.isdecimal():
             size = int(total)
@@ -157,7 +161,7 @@ class HttpClient:
         with self._get_existing(url, {"Range": f"bytes={start}-{stop - 1}"}) as response:
             if response.status_code != 206:
                 raise self._make_error(url, "it stopped answering range requests")
-            return self.read_body(response)
+            return self.read_body(response, stop - start)
 
     def _get_existing(self, url: str, headers: dict[str, str] | None = None) -> requests.Response:
         response = self.get(url, headers)

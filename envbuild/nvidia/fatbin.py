@@ -1,58 +1,99 @@
-"""Find which GPU architectures a shared library was compiled for, by reading only its start.
+"""Find the fat binaries (containers of GPU code) in a library that is read from its start.
 
 This is for a library inside a remote wheel. A file in a wheel is compressed, so reaching the
-section table at its end would mean downloading all of it. This module reads only the first fat
-binary (a container of GPU code) that it finds.
-
-``workloads/probes/fatbin_reader.py`` reads whole libraries inside images, and has the references
-for the format.
+section table at its end would mean downloading all of it. The fat binaries are found by their
+headers instead. They are parsed by the code that reads installed libraries for the audit.
 """
 
 import struct
 from typing import IO
 
+from envbuild.workloads.probes.elf import MalformedElfError
+from envbuild.workloads.probes.fatbin_reader import ENTRY_HEADER, Entry, TargetTally, parse_entry
+
 # A fat binary's header has a magic number, a version, its own size, and the size of the entries.
 _HEADER_SIZE = 16
 _HEADER_START = struct.pack("<IHH", 0xBA55ED50, 1, _HEADER_SIZE)
-_ENTRY_HEADER = struct.Struct("<H2xIQ12xI8xQ")
-_PREFIX_BY_KIND = {1: "compute", 2: "sm"}
-_SUFFIX_BY_FLAG = {0x100000: "a", 0x200000: "f"}
-_SUFFIX_MASK = sum(_SUFFIX_BY_FLAG)
 _CHUNK_BYTES = 2**16
-_MAX_BYTES = 2**22
+_MAX_BYTES_TO_FIRST = 2**22
+
+
+class FatbinScanner:
+    """Counts the GPU architectures in a library's bytes, which are given to it piece by piece."""
+
+    def __init__(self) -> None:
+        self.tally = TargetTally()
+        self.headers_read = 0
+        self.next_offset = 0
+        """The offset of the next byte that the scanner needs. Earlier bytes may be left out."""
+        self.last_end = 0
+        """The offset at which the last complete fat binary ends."""
+        self._end: int | None = None
+        self._entries: list[Entry] = []
+        self._unused = b""
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether the bytes so far end inside a fat binary."""
+        return self._end is not None
+
+    def feed(self, chunk: bytes, offset: int) -> None:
+        """Scan the next bytes of the library, which start at ``offset`` in it."""
+        data = self._unused + chunk
+        base = offset - len(self._unused)
+        progressed = True
+        while progressed:
+            if self._end is None:
+                progressed = self._find_header(data, base)
+            else:
+                progressed = self._read_entry(data, base, self._end)
+        self._unused = data[self.next_offset - base :]
+
+    def _find_header(self, data: bytes, base: int) -> bool:
+        start = data.find(_HEADER_START, self.next_offset - base)
+        if start < 0 or start + _HEADER_SIZE > len(data):
+            # A header may begin in the last few bytes.
+            self.next_offset = max(self.next_offset, base + len(data) - _HEADER_SIZE)
+            return False
+        size = int.from_bytes(data[start + len(_HEADER_START) : start + _HEADER_SIZE], "little")
+        self.headers_read += 1
+        self.next_offset = base + start + _HEADER_SIZE
+        self._end = self.next_offset + size
+        self._entries = []
+        return True
+
+    def _read_entry(self, data: bytes, base: int, end: int) -> bool:
+        if self.next_offset == end:
+            self.tally.add_fat_binary(self._entries)
+            self.last_end = end
+            self._end = None
+            return True
+        position = self.next_offset - base
+        if position + ENTRY_HEADER.size > len(data):
+            return False
+        try:
+            entry = parse_entry(data, position, end - base)
+        except MalformedElfError:
+            # Other data can look like a header, such as the code that writes fat binaries.
+            self._end = None
+            return True
+        self.headers_read += 1
+        self._entries.append(entry)
+        self.next_offset += entry.size
+        return True
 
 
 def read_first_fatbin_targets(library: IO[bytes]) -> list[str]:
-    """Return the architectures in a library's first fat binary, like ``sm_80`` and ``compute_90``.
+    """Return the architectures at the start of a library, like ``sm_80`` and ``compute_90``.
 
     The list is empty if the first 4 MiB hold no complete fat binary.
     """
-    data = b""
-    while len(data) < _MAX_BYTES:
+    scanner = FatbinScanner()
+    offset = 0
+    while offset < _MAX_BYTES_TO_FIRST and not scanner.tally.count:
         chunk = library.read(_CHUNK_BYTES)
         if not chunk:
             break
-        data += chunk
-        header = data.find(_HEADER_START)
-        start = header + _HEADER_SIZE
-        if header < 0 or start > len(data):
-            continue
-        end = start + int.from_bytes(data[header + len(_HEADER_START) : start], "little")
-        if end <= len(data):
-            return _parse_entries(data[start:end])
-    return []
-
-
-def _parse_entries(entries: bytes) -> list[str]:
-    """Return the architecture of each entry in a fat binary, or an empty list if it is damaged."""
-    targets = []
-    offset = 0
-    while offset + _ENTRY_HEADER.size <= len(entries):
-        kind, header_size, code_size, number, flags = _ENTRY_HEADER.unpack_from(entries, offset)
-        if header_size < _ENTRY_HEADER.size:
-            return []
-        if kind in _PREFIX_BY_KIND:
-            suffix = _SUFFIX_BY_FLAG.get(flags & _SUFFIX_MASK, "")
-            targets.append(f"{_PREFIX_BY_KIND[kind]}_{number}{suffix}")
-        offset += header_size + code_size
-    return targets if offset == len(entries) else []
+        scanner.feed(chunk, offset)
+        offset += len(chunk)
+    return list(scanner.tally.summarize()["kernels"])

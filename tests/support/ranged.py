@@ -27,6 +27,7 @@ class RangedIndex(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.listings, self.requests = {}, {}, []
         self.ranges = True
+        self.bytes_sent = 0
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -91,6 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
+            self.server.bytes_sent += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):

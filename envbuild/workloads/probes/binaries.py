@@ -31,13 +31,14 @@ def read_binary(path):
         with elf.open_elf(path) as library:
             binary_targets = fatbin_reader.read_gpu_targets(library)
             runtime = _linked_cuda_runtime(library) if binary_targets["targets"] else None
+            size = len(library.data)
     except elf.ForeignFileError as error:
         return dict(binary, error=str(error), foreign=True)
     except elf.MalformedElfError as error:
         return dict(binary, error=str(error))
     except EnvironmentError as error:
         return dict(binary, error=error.strerror, foreign=True)
-    binary.update(binary_targets, runtime=runtime)
+    binary.update(binary_targets, runtime=runtime, size=size)
     return binary
 
 

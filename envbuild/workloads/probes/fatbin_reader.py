@@ -2,7 +2,8 @@
 
 GPU code is stored in fat binaries, whose layout NVIDIA does not document. The layout is described
 in ZLUDA (cuda_types/src/dark_api.rs) and in nvopen-tools (fatbin/FORMAT_SPECIFICATION.md). This
-module reads only their headers, which are never compressed.
+module reads only their headers, which are never compressed. ``envbuild.nvidia.fatbin`` uses it for
+the libraries in remote wheels too.
 """
 
 import collections
@@ -12,7 +13,7 @@ from .elf import MalformedElfError
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, FrozenSet, Iterator, List, Optional, Set, Tuple
+    from typing import Any, Dict, FrozenSet, Iterable, Iterator, List, Set, Tuple
 
     from .elf import ElfFile
 
@@ -22,7 +23,7 @@ if MYPY:
 _MAGIC = struct.pack("<I", 0xBA55ED50)
 _SECTION_NAME = b".nv_fatbin"
 _FATBIN_HEADER = struct.Struct("<6xHQ")
-_ENTRY_HEADER = struct.Struct("<H2xIQ8xHHI8xQ")
+ENTRY_HEADER = struct.Struct("<H2xIQ8xHHI8xQ")
 _KIND_PTX, _KIND_SASS = 1, 2
 # "a" code runs on one architecture only, and "f" code on one family.
 _SUFFIX_BY_FLAG = {0x100000: "a", 0x200000: "f"}
@@ -35,6 +36,10 @@ _MIN_GENERAL_SHARE = 0.25
 _MIN_EXACT_SHARE = 0.1
 _MIN_COMPATIBLE_SHARE = 0.5
 
+# A piece of code in a fat binary: its size in bytes, and for example "compute_80" and (7, 0) for
+# PTX, or "sm_80" and None for machine code. Other kinds of code have no target.
+Entry = collections.namedtuple("Entry", "size target ptx_version")
+
 
 def read_gpu_targets(library):
     # type: (ElfFile) -> Dict[str, Any]
@@ -44,24 +49,44 @@ def read_gpu_targets(library):
     the library was compiled for. ``ptx`` gives the newest version of the PTX language for each
     architecture that has PTX.
     """
-    counts = collections.Counter()  # type: collections.Counter[FrozenSet[str]]
-    all_targets = set()  # type: Set[str]
-    ptx_versions = {}  # type: Dict[str, Tuple[int, int]]
+    tally = TargetTally()
     section_start, section_end = library.section_range(_SECTION_NAME)
     for start, end in _find_fat_binaries(library.data, section_start, section_end):
+        tally.add_fat_binary(_read_entries(library.data, start, end))
+    return tally.summarize()
+
+
+class TargetTally(object):
+    """Counts the GPU architectures in a library's fat binaries."""
+
+    def __init__(self):
+        # type: () -> None
+        self.count = 0
+        self._counts = collections.Counter()  # type: collections.Counter[FrozenSet[str]]
+        self._ptx_versions = {}  # type: Dict[str, Tuple[int, int]]
+
+    def add_fat_binary(self, entries):
+        # type: (Iterable[Entry]) -> None
+        """Count one fat binary, given its entries."""
         targets = set()
-        for target, ptx_version in _read_entries(library.data, start, end):
-            targets.add(target)
-            if ptx_version:
-                ptx_versions[target] = max(ptx_version, ptx_versions.get(target, ptx_version))
+        for entry in entries:
+            if entry.target:
+                targets.add(entry.target)
+            if entry.ptx_version:
+                newest = self._ptx_versions.get(entry.target, entry.ptx_version)
+                self._ptx_versions[entry.target] = max(entry.ptx_version, newest)
         if targets:
-            counts[frozenset(targets)] += 1
-            all_targets.update(targets)
-    return {
-        "targets": sorted(all_targets),
-        "kernels": _find_main_targets(counts),
-        "ptx": {target: "%d.%d" % version for target, version in ptx_versions.items()},
-    }
+            self._counts[frozenset(targets)] += 1
+            self.count += 1
+
+    def summarize(self):
+        # type: () -> Dict[str, Any]
+        """Return the architectures in the form that ``read_gpu_targets`` describes."""
+        return {
+            "targets": sorted({target for targets in self._counts for target in targets}),
+            "kernels": _find_main_targets(self._counts),
+            "ptx": {target: "%d.%d" % version for target, version in self._ptx_versions.items()},
+        }
 
 
 def _find_main_targets(counts):
@@ -141,26 +166,32 @@ def _find_fat_binaries(data, section_start, section_end):
 
 
 def _read_entries(data, position, end):
-    # type: (Any, int, int) -> Iterator[Tuple[str, Optional[Tuple[int, int]]]]
-    """Yield the GPU architecture and PTX version of each piece of code (entry) in a fat binary.
-
-    The entries lie between the offsets ``position`` and ``end`` in ``data``. Examples of what is
-    yielded are ``("compute_80", (7, 0))`` for PTX, and ``("sm_80", None)`` for machine code.
-    """
+    # type: (Any, int, int) -> Iterator[Entry]
+    """Yield the entries of a fat binary, which lie between two offsets in ``data``."""
     while position < end:
-        if position + _ENTRY_HEADER.size > end:
-            raise MalformedElfError("a kernel runs past the end of its fat binary")
-        fields = _ENTRY_HEADER.unpack_from(data, position)
-        kind, header_size, body_size, ptx_minor, ptx_major, sm, flags = fields
-        position += header_size + body_size
-        if header_size < _ENTRY_HEADER.size or position > end:
-            raise MalformedElfError("a kernel runs past the end of its fat binary")
-        if kind not in (_KIND_PTX, _KIND_SASS):
-            continue
-        if not _MIN_SM <= sm <= _MAX_SM:
-            raise MalformedElfError("a kernel has an impossible architecture (sm_%d)" % sm)
-        architecture = "%d%s" % (sm, _SUFFIX_BY_FLAG.get(flags & _SUFFIX_FLAGS, ""))
-        if kind == _KIND_PTX:
-            yield "compute_" + architecture, (ptx_major, ptx_minor)
-        else:
-            yield "sm_" + architecture, None
+        entry = parse_entry(data, position, end)
+        position += entry.size
+        yield entry
+
+
+def parse_entry(data, position, end):
+    # type: (Any, int, int) -> Entry
+    """Read the header of the entry at ``position``, in a fat binary that ends at ``end``.
+
+    ``data`` need not contain the rest of the entry.
+    """
+    if position + ENTRY_HEADER.size > end:
+        raise MalformedElfError("a kernel runs past the end of its fat binary")
+    fields = ENTRY_HEADER.unpack_from(data, position)
+    kind, header_size, body_size, ptx_minor, ptx_major, sm, flags = fields
+    size = header_size + body_size
+    if header_size < ENTRY_HEADER.size or position + size > end:
+        raise MalformedElfError("a kernel runs past the end of its fat binary")
+    if kind not in (_KIND_PTX, _KIND_SASS):
+        return Entry(size, None, None)
+    if not _MIN_SM <= sm <= _MAX_SM:
+        raise MalformedElfError("a kernel has an impossible architecture (sm_%d)" % sm)
+    architecture = "%d%s" % (sm, _SUFFIX_BY_FLAG.get(flags & _SUFFIX_FLAGS, ""))
+    if kind == _KIND_PTX:
+        return Entry(size, "compute_" + architecture, (ptx_major, ptx_minor))
+    return Entry(size, "sm_" + architecture, None)
