@@ -63,7 +63,7 @@ class FatbinScanner:
         return True
 
     def _read_entry(self, data: bytes, base: int, end: int) -> bool:
-        if self.next_offset == end:
+        if self.next_offset == end <= base + len(data):
             self.tally.add_fat_binary(self._entries)
             self.last_end = end
             self._end = None

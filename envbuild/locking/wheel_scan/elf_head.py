@@ -10,7 +10,11 @@ from functools import cache
 from typing import NamedTuple
 
 # These are NVIDIA's libraries that are installed separately from the driver.
-_LIBRARY_STEMS = ["cudart", "cublas", "cublasLt", "cudnn", "cufft", "cufftw", "cufile", "curand", "cusolver", "cusolverMg", "cusparse", "cusparseLt", "cupti", "cutensor", "nccl", "nvrtc", "nvJitLink", "nvjpeg", "nvshmem_host", "nvvm"]
+_LIBRARY_STEMS = (
+    *("cudart", "cublas", "cublasLt", "cudnn", "cufft", "cufftw", "cufile", "curand", "cusolver"),
+    *("cusolverMg", "cusparse", "cusparseLt", "cupti", "cutensor", "nccl", "nvrtc", "nvJitLink"),
+    *("nvjpeg", "nvshmem_host", "nvvm"),
+)
 _STEM_PATTERN = "|".join([*_LIBRARY_STEMS, "cudnn_[a-z_]+", "npp[a-z]+", "nvrtc-builtins"])
 # auditwheel puts a hash in the name of each library that it copies into a wheel.
 CUDA_LIBRARY_NAME = re.compile(rf"lib(?:{_STEM_PATTERN})(?:-[0-9a-f]{{8}})*\.so(?:\.[0-9]+){{0,4}}")
@@ -20,9 +24,9 @@ _IDENTITY = b"\x7fELF\2\1"  # 64 bits, little-endian
 _PROGRAM_TABLE_FIELDS = struct.Struct("<32xQ14xHH")
 _PROGRAM_HEADER = struct.Struct("<I4xQ16xQ")
 _PT_LOAD, _PT_GNU_EH_FRAME = 1, 0x6474E550
-_VERSION_ENTRY_SIZE = 16
+_VERSION_ENTRY = struct.Struct("<4sHH4xI")
 _NO_FLAGS = bytes(2)
-_VERSION_TABLE_REACH = 256 * _VERSION_ENTRY_SIZE
+_VERSION_TABLE_REACH = 256 * _VERSION_ENTRY.size
 _SONAME_VERSIONS = ("2", "8", "9", "10", "10.0", "10.1", "10.2", "11", "11.0", "11.2", "12", "13")
 
 # The first is imported by all code that nvcc compiles. If the CUDA runtime is linked statically,
@@ -119,18 +123,20 @@ class LinkingTables:
             if found < 0:
                 continue
             self._has_versions = True
-            start = max(found - _VERSION_TABLE_REACH, found % _VERSION_ENTRY_SIZE)
-            for entry in range(start, found + _VERSION_TABLE_REACH, _VERSION_ENTRY_SIZE):
-                soname = _sonames_by_hash().get(data[entry : entry + 6])
-                # The last field is the distance to the library's next version, and it has no other.
-                if soname and data[entry + 12 : entry + 16] == bytes(4):
-                    self.libraries.add(soname)
+            start = max(found - _VERSION_TABLE_REACH, found % _VERSION_ENTRY.size)
+            stop = min(found + _VERSION_TABLE_REACH, len(data) - _VERSION_ENTRY.size + 1)
+            for offset in range(start, stop, _VERSION_ENTRY.size):
+                name_hash, flags, index, distance_to_next = _VERSION_ENTRY.unpack_from(data, offset)
+                # Other data is read too. A library of NVIDIA's has exactly one version.
+                is_entry = index > 1 and flags == 0 and distance_to_next == 0
+                if is_entry and name_hash in _sonames_by_hash():
+                    self.libraries.add(_sonames_by_hash()[name_hash])
 
 
 @cache
 def _sonames_by_hash() -> dict[bytes, str]:
     sonames = [f"lib{stem}.so.{version}" for stem in _LIBRARY_STEMS for version in _SONAME_VERSIONS]
-    return {_hash_name(soname) + _NO_FLAGS: soname for soname in sonames}
+    return {_hash_name(soname): soname for soname in sonames}
 
 
 @cache
