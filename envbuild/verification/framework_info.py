@@ -14,9 +14,9 @@ from packaging.version import InvalidVersion
 from envbuild.matrix.schema import Build, Framework
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import is_in_series, parse_version
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.lock import Lock
 from envbuild.model.stack import find_stack_parts
-from envbuild.verification.audit.device_code import GpuBinary
 from envbuild.verification.observations import Observations
 
 

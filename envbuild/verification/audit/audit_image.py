@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from envbuild.compatibility.device_code import find_oldest_cuda, judge_package
 from envbuild.compatibility.supported_targets import collect_supported_targets
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.versions import parse_version
@@ -81,13 +82,15 @@ def find_supported_targets(
         ]
         for name, binaries in gpu_packages.items():
             verdicts.append(
-                package_kernels.judge_package(name, binaries, machine, stack.cuda, matrix)
+                judge_package(
+                    name, inspected.versions.get(name), binaries, machine, stack.cuda, matrix
+                )
             )
         return not combine_verdicts(verdicts).problems
 
     # A package that was built with a newer CUDA than the framework raises the minimum driver.
     for binaries in gpu_packages.values():
-        package_cuda = package_kernels.find_oldest_cuda(binaries, matrix)
+        package_cuda = find_oldest_cuda(binaries, matrix)
         if package_cuda:
             cuda = max(cuda, package_cuda, key=parse_version)
     return collect_supported_targets(cuda, runs_on, matrix)

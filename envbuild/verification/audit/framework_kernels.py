@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec import structs
 
 from envbuild.compatibility import rules
+from envbuild.compatibility.device_code import judge_device_code
 from envbuild.compatibility.supported_targets import list_capabilities
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
@@ -17,13 +18,14 @@ from envbuild.model.certificate import (
     passed_check,
     skipped_check,
 )
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.stack import Stack, StackPart
 from envbuild.model.target import Machine, Target
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia import drivers
 from envbuild.nvidia.kernels import kernel_coverage, parse_kernel
 from envbuild.verification.audit.details import describe_coverage, join_first_few
-from envbuild.verification.audit.device_code import GpuBinary, judge_device_code, read_binaries
+from envbuild.verification.audit.device_code import read_binaries
 from envbuild.verification.framework_info import FrameworkInfo, read_import_report
 from envbuild.verification.observations import Observations
 

@@ -8,21 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import structs
 
-from envbuild.matrix.causes import Cause, Problem
+from envbuild.compatibility.device_code import is_placeholder, judge_binary, judge_package
+from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Check, check_from_verdict, passed_check, warning_check
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.target import Machine, Target
-from envbuild.model.verdict import Verdict, combine_verdicts
+from envbuild.model.verdict import combine_verdicts
 from envbuild.verification.audit.details import describe_coverage, join_first_few
-from envbuild.verification.audit.device_code import (
-    GpuBinary,
-    infer_cuda_series,
-    is_placeholder,
-    judge_binary,
-    judge_device_code,
-    read_binaries,
-)
+from envbuild.verification.audit.device_code import read_binaries
 from envbuild.verification.audit.framework_kernels import (
     find_essential_libraries,
     find_framework_binaries,
@@ -99,7 +94,9 @@ def check_other_kernels(
         covered += find_essential_libraries(info, observations, matrix)
     for package, binaries in gpu_packages.items():
         covered += binaries
-        yield _check_package_kernels(package, binaries, target, cuda, matrix)
+        yield _check_package_kernels(
+            package, inspected.versions.get(package), binaries, target, cuda, matrix
+        )
 
     covered_paths = {binary.path for binary in covered}
     damaged = []
@@ -117,51 +114,19 @@ def check_other_kernels(
         yield _check_optional_kernels(optional, target, cuda, matrix)
 
 
-def judge_package(
-    package: str, binaries: Sequence[GpuBinary], machine: Machine, cuda: str | None, matrix: Matrix
-) -> Verdict:
-    """Fail a package if none of its binaries runs on a machine, and warn if only some do."""
-    verdicts = [judge_binary(binary, machine, cuda, matrix) for binary in binaries]
-    problems = [problem for verdict in verdicts for problem in verdict.problems]
-    if len(problems) == len(binaries):
-        # If a newer driver would make one binary run, report that, since it is the easiest fix.
-        easiest = min(problems, key=lambda problem: problem.cause is not Cause.PTX_TOO_NEW)
-        return Verdict((Problem(easiest.cause, f"{package}: {easiest.message}"),))
-    incomplete = []
-    for binary, verdict in zip(binaries, verdicts, strict=True):
-        if binary.kernels and not verdict.problems:
-            verdict = judge_device_code(binary, machine, cuda, matrix, most=True)
-        if verdict.problems:
-            incomplete.append(binary.file)
-    if incomplete:
-        files = join_first_few(incomplete)
-        text = f"Only a part of {package} runs on the {machine.gpu_label}: not {files}."
-        return Verdict(ptx_warnings=(text,))
-    return combine_verdicts(verdicts)
-
-
-def find_oldest_cuda(binaries: Sequence[GpuBinary], matrix: Matrix) -> str | None:
-    """Return the oldest CUDA release that built any of these binaries.
-
-    Return None if the release cannot be inferred for one or more of them.
-    """
-    cudas = []
-    for binary in binaries:
-        cuda = infer_cuda_series(binary, matrix)
-        if cuda is None:
-            return None
-        cudas.append(cuda)
-    return min(cudas, key=parse_version)
-
-
 def _check_package_kernels(
-    package: str, binaries: Sequence[GpuBinary], target: Target, cuda: str | None, matrix: Matrix
+    package: str,
+    version: str | None,
+    binaries: Sequence[GpuBinary],
+    target: Target,
+    cuda: str | None,
+    matrix: Matrix,
 ) -> Check:
     name = f"{package} kernels"
     # Even with no target, a package whose binaries are all damaged must fail.
     machines = target.machines or (Machine(),)
     verdict = combine_verdicts(
-        judge_package(package, binaries, machine, cuda, matrix) for machine in machines
+        judge_package(package, version, binaries, machine, cuda, matrix) for machine in machines
     )
     cuda_majors = {parse_version(binary.runtime).major for binary in binaries if binary.runtime}
     if (

@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from envbuild.compatibility.device_code import judge_binary
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix, library_stem
 from envbuild.model.certificate import Check, failed_check, passed_check, warning_check
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.target import Target
 from envbuild.verification.audit.details import join_first_few
-from envbuild.verification.audit.device_code import GpuBinary, judge_binary
 from envbuild.verification.audit.duplicate_libraries import soname_major
 from envbuild.verification.framework_info import read_import_report
 from envbuild.verification.inspected_stack import InspectedStack
