@@ -12,6 +12,7 @@ from envbuild.compatibility.locked_builds import LockedBuilds, find_locked_build
 from envbuild.compatibility.requested_frameworks import RequestedFramework
 from envbuild.compatibility.rules import judge_stack
 from envbuild.compatibility.stack_query import StackQuery
+from envbuild.compatibility.toolkit import rank_toolkits
 from envbuild.matrix.schema import Build
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import (
@@ -51,6 +52,8 @@ class Candidate(NamedTuple):
     verdict: Verdict = FITS
     compat: str | None = None
     """The CUDA series of the forward-compatibility driver that the image needs, if any."""
+    links_driver: bool = False
+    """Whether a package that is not a framework needs ``libcuda`` in order to load."""
 
     @property
     def cudnn(self) -> str | None:
@@ -107,7 +110,7 @@ def find_candidates(query: StackQuery) -> Iterator[Candidate]:
     request, matrix = query.request, query.matrix
     pythons = _list_pythons(request, bool(query.frameworks), matrix)
     if not query.frameworks:
-        return iter([Candidate((), pythons)] if pythons else [])
+        return iter(_list_candidates_without_framework(query, pythons) if pythons else [])
 
     builds_by_framework = [
         _list_allowed_builds(requested, pythons, request.as_of, query.vendor, matrix)
@@ -145,6 +148,18 @@ def find_best_candidate(query: StackQuery) -> Candidate | None:
 def find_top_candidates(query: StackQuery) -> Iterator[Candidate]:
     """Return the best ``MAX_CANDIDATES`` stacks that fit."""
     return islice(find_candidates(query), MAX_CANDIDATES)
+
+
+def _list_candidates_without_framework(
+    query: StackQuery, pythons: tuple[str, ...]
+) -> list[Candidate]:
+    if query.toolkit is None:
+        return [Candidate((), pythons)]
+    request = query.with_options(devel=query.toolkit == "devel").request
+    return [
+        Candidate((), pythons, *choice)
+        for choice in rank_toolkits(request, query.machines, query.matrix)
+    ]
 
 
 def _preference_key(candidate: Candidate, locked: LockedBuilds) -> tuple[object, ...]:

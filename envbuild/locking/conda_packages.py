@@ -41,7 +41,7 @@ def solve_python_packages(
         f"python {python}.*",
         f"python_abi {python_series}.* *_{python_abi_tag(python_series)}",
     ]
-    if any(build.links_driver for _, build in candidate.parts):
+    if candidate.links_driver or any(build.links_driver for _, build in candidate.parts):
         # NVIDIA's stub driver lets the checks import the framework on a machine with no GPU.
         specs.append(f"cuda-driver-dev_{DEFAULT_PLATFORM.conda_subdir} 12.*")
     solved = solve_conda_packages(specs, sources, glibc=glibc, preferred=preferred)
@@ -62,7 +62,8 @@ def add_framework_packages(
     preferred: Sequence[CondaPackage],
 ) -> tuple[CondaPackage, ...]:
     """Add to a conda environment the conda packages that its frameworks' wheels need."""
-    if not any(build.links_driver or build.conda for _, build in candidate.parts):
+    needs_packages = any(build.links_driver or build.conda for _, build in candidate.parts)
+    if not (needs_packages or candidate.links_driver):
         return environment
     plain = Candidate((), (python,))
     present = (*environment, *solve_python_packages(plain, python, sources, glibc, preferred))

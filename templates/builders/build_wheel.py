@@ -29,6 +29,8 @@ from make_editable import make_editable
 SOURCE_FOLDER = Path("/opt/envbuild-source")
 INPUTS_FOLDER = Path("/opt/envbuild-inputs")
 OUTPUT_FOLDER = Path("/opt/envbuild-built")
+# nvcc.sh puts a libcuda.so.1 here. A program needs it to link to a library that uses the driver.
+DRIVER_STUB_FOLDER = "/opt/nvcc/driver-stub"
 # Paths and times end up in compiled files, so they must be the same in every build.
 WORK_FOLDER = Path("/tmp/envbuild-source")
 EPOCH = 1686355200
@@ -118,7 +120,17 @@ def build_environment(recipe: dict[str, Any]) -> dict[str, str]:
         env |= {"CUDA_HOME": home, "CUDA_PATH": home, "PATH": f"{home}/bin:{env['PATH']}"}
         env |= {"FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": architectures}
         env["CUDAARCHS"] = to_cmake_architectures(architectures)
-    return env | dict(recipe["variables"])
+        if os.path.isdir(DRIVER_STUB_FOLDER):
+            stubs = f"{home}/lib64/stubs"
+            env["LIBRARY_PATH"] = f"{env.get('LIBRARY_PATH', '')}:{stubs}".lstrip(":")
+            link_flag = f"-Wl,-rpath-link,{DRIVER_STUB_FOLDER}"
+            env["LDFLAGS"] = f"{env.get('LDFLAGS', '')} {link_flag}".lstrip()
+    switches, variables = recipe["switches"], recipe["variables"]
+    env |= switches | variables
+    if "CMAKE_ARGS" in switches and "CMAKE_ARGS" in variables:
+        # CMake takes an option's last value, so the user's win, and the other switches stay.
+        env["CMAKE_ARGS"] = f"{switches['CMAKE_ARGS']} {variables['CMAKE_ARGS']}"
+    return env
 
 
 def to_cmake_architectures(torch_architectures: str) -> str:

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: nvcc.sh LAYER
 # Installs a layer's conda packages in /opt/nvcc, and makes /opt/nvcc/cuda a CUDA_HOME in NVIDIA's
-# layout. It has this nvcc, and the headers and libraries that the framework uses.
+# layout. It has this nvcc, and the headers and libraries of the image's CUDA wheels.
 installers=/opt/envbuild-installers
 . "$installers/sources.sh"
 python=$installers/python/bin/python
@@ -13,16 +13,43 @@ mkdir -p "$home/bin" "$target/lib"
 ln -s "$target/include" "$home/include"
 ln -s "$target/lib" "$home/lib64"
 ln -s /opt/nvcc/nvvm "$home/nvvm"
-for tool in ptxas nvlink fatbinary ninja; do
+for tool in ptxas nvlink fatbinary bin2c ninja; do
     ln -s "/opt/nvcc/bin/$tool" "$home/bin"
 done
-# The host compiler brings its own C library, so Debian's headers come last.
-cat >"$home/bin/nvcc" <<'END'
+
+# The system's g++ compiles and links the rest of a project, so nvcc uses it too if it can.
+# conda's g++ brings its own C library, so with that one Debian's headers come last.
+host_compiler=/opt/nvcc/bin/x86_64-conda-linux-gnu-g++
+gcc_major() { "$1" -dumpversion 2>/dev/null | cut -d. -f1; }
+if [ "$(gcc_major /usr/bin/g++)" = "$(gcc_major "$host_compiler")" ]; then
+    host_flags="-ccbin /usr/bin/g++"
+else
+    host_flags="-ccbin $host_compiler"
+    host_flags="$host_flags -Xcompiler -idirafter/usr/include,-idirafter/usr/include/x86_64-linux-gnu"
+fi
+sed "s|HOST_FLAGS|$host_flags|" >"$home/bin/nvcc" <<'END'
 #!/bin/sh
-case " $*" in
+# Runs nvcc, by default with a host compiler that it accepts and the architectures in CUDAARCHS.
+flags=" $* $NVCC_PREPEND_FLAGS $NVCC_APPEND_FLAGS "
+case "$flags${NVCC_CCBIN:+ -ccbin}" in
     *" -ccbin"* | *" --compiler-bindir"*) ;;
-    *) set -- -ccbin /opt/nvcc/bin/x86_64-conda-linux-gnu-g++ \
-        -Xcompiler -idirafter/usr/include,-idirafter/usr/include/x86_64-linux-gnu "$@" ;;
+    *) set -- HOST_FLAGS "$@" ;;
+esac
+case $flags in
+    *" -arch"* | *" --gpu-architecture"* | *" -gencode"* | *" --generate-code"*) ;;
+    # These outputs are for one architecture.
+    *" -ptx "* | *" --ptx "* | *" -cubin "* | *" --cubin "* | *" -E "* | *" --preprocess "*)
+        first=${CUDAARCHS%%[;-]*}
+        case $first in [0-9]*) set -- "-arch=sm_$first" "$@" ;; esac ;;
+    *)
+        for entry in $(echo "$CUDAARCHS" | tr ';' ' '); do
+            number=${entry%-*}
+            case $entry in
+                [0-9]*-real) set -- "-gencode=arch=compute_$number,code=sm_$number" "$@" ;;
+                [0-9]*-virtual) set -- "-gencode=arch=compute_$number,code=compute_$number" "$@" ;;
+                [0-9]*) set -- "-gencode=arch=compute_$number,code=[sm_$number,compute_$number]" "$@" ;;
+            esac
+        done ;;
 esac
 exec /opt/nvcc/bin/nvcc "$@"
 END
@@ -45,6 +72,12 @@ done
 # A framework from conda has its libraries in /opt/env. The layer has only their -dev packages.
 for library in /opt/env/targets/x86_64-linux/lib/*.so.*; do
     link_if_missing "$library" "$target/lib/${library##*/}"
+done
+mkdir /opt/nvcc/driver-stub
+link_if_missing "$target/lib/stubs/libcuda.so" /opt/nvcc/driver-stub/libcuda.so.1
+# A toolkit image has these, unless the user asked for Debian's.
+for tool in cmake ctest cpack make; do
+    command -v "$tool" >/dev/null || link_if_missing "/opt/nvcc/bin/$tool" "/usr/local/bin/$tool"
 done
 # Many build scripts look for CUDA only here.
 link_if_missing "$home" /usr/local/cuda

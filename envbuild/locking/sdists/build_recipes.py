@@ -9,16 +9,18 @@ from packaging.specifiers import SpecifierSet
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.locking.lock_assembly import validate_lock
 from envbuild.locking.lock_entries import make_lock_entry
+from envbuild.locking.sdists.build_switches import find_cuda_need, make_build_switches
 from envbuild.locking.sdists.nvcc import (
     check_nvcc_available,
     cuda_arch_list,
     has_nvcc,
+    keep_nvcc_for_packages,
     solve_compiler_packages,
 )
 from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles, ConflictError, SolverQuery
-from envbuild.matrix.tables import Matrix
+from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.model.lock import STACK_LAYERS, BuildRecipe, Lock, LockedFile
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -61,9 +63,6 @@ def make_source_entry(
     if "cython" in tools and source.date and source.date < _CYTHON_3_RELEASE_DATE:
         requirements.append(_CYTHON_CAP)
 
-    cuda = description.cuda
-    if cuda and variables.get("FORCE_CUDA") == "0":
-        cuda = "optional"
     is_being_edited = source.editable and source.origin == "local" and not source.subdirectory
     recipe = BuildRecipe(
         origin=source.origin,
@@ -71,7 +70,7 @@ def make_source_entry(
         subdirectory=source.subdirectory,
         editable=source.editable,
         mounted=source.mounted_path,
-        cuda=cuda,
+        cuda=find_cuda_need(name, source, variables, load_shipped_matrix()),
         variables=dict(sorted(variables.items())),
         network=network,
         precompile=is_being_edited and description.has_compiled_code,
@@ -87,9 +86,10 @@ def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) ->
     Add the CUDA compiler to the lock, and the build tools and GPU architectures to each package's
     recipe.
     """
+    matrix = resolver.matrix
+    lock = keep_nvcc_for_packages(lock, matrix)
     if not lock.recipes and not lock.devel:
         return structs.replace(lock, compiler=())
-    matrix = resolver.matrix
     check_nvcc_available(lock, matrix)
     architectures = None
     if has_nvcc(lock, matrix):
@@ -104,12 +104,16 @@ def add_build_tools(lock: Lock, target: Target, resolver: DependencyResolver) ->
                 tools = _solve_build_tools(entry.name, recipe.requires, lock, resolver)
                 tools_by_requirements[recipe.requires] = tools
             recipe = structs.replace(
-                recipe,
-                tools=tools_by_requirements[recipe.requires],
-                architectures=architectures if recipe.cuda else None,
+                recipe, tools=tools_by_requirements[recipe.requires], architectures=None
             )
+            if recipe.cuda and architectures:
+                switches = make_build_switches(entry.name, entry.version, architectures, matrix)
+                recipe = structs.replace(recipe, architectures=architectures, switches=switches)
         entries.append(structs.replace(entry, recipe=recipe))
     lock = structs.replace(lock, sdists=tuple(entries))
+    if lock.devel and architectures and target.capabilities:
+        numbers = architectures.replace(".", "").replace("+PTX", "")
+        lock = structs.replace(lock, cuda_architectures=numbers)
     compiler = solve_compiler_packages(lock, resolver.sources, resolver.glibc, matrix)
     return validate_lock(structs.replace(lock, compiler=compiler))
 

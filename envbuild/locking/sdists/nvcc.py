@@ -1,5 +1,7 @@
 """Choose the CUDA compiler for a stack, and the GPU architectures that it compiles for."""
 
+from msgspec import structs
+
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.settings import Sources
@@ -36,6 +38,34 @@ def has_nvcc(lock: Lock, matrix: Matrix) -> bool:
     return _gets_nvcc_from_conda(lock) or _has_users_base(lock, matrix)
 
 
+def list_run_time_compilers(lock: Lock, matrix: Matrix) -> list[str]:
+    """Return the locked packages that call nvcc when they are used."""
+    names = []
+    for entry in lock.distributions:
+        package = matrix.package_named(entry.name)
+        rows = package.libraries if package else ()
+        if any(row.nvcc and row.covers(entry.version) for row in rows):
+            names.append(entry.name)
+    return names
+
+
+def keep_nvcc_for_packages(lock: Lock, matrix: Matrix) -> Lock:
+    """Return the lock with ``devel`` set if a package compiles kernels at run time, and say so."""
+    names = " and ".join(list_run_time_compilers(lock, matrix))
+    if lock.devel or not names:
+        return lock
+    toolkit = matrix.toolkits.get(lock.stack.cuda or "")
+    is_available = toolkit is not None and toolkit.nvcc and not lock.cuda_from_base
+    note = f"The image has nvcc, which {names} calls at run time."
+    if not is_available:
+        note = (
+            f"{names} calls nvcc at run time, and none is known for this CUDA. To add it, give "
+            "--devel, with a --base image that has nvcc if conda-forge has none."
+        )
+    notes = tuple(dict.fromkeys((*lock.notes, note)))
+    return structs.replace(lock, devel=is_available, notes=notes)
+
+
 def check_nvcc_available(lock: Lock, matrix: Matrix) -> None:
     """Raise ``BadInputError`` if a lock needs nvcc and cannot get it."""
     packages = [name for name, recipe in lock.recipes.items() if recipe.cuda == "required"]
@@ -44,9 +74,8 @@ def check_nvcc_available(lock: Lock, matrix: Matrix) -> None:
     package = packages[0] if packages else None
     if lock.stack.cuda is None:
         raise BadInputError(
-            f"{package or '--devel'} needs the nvcc of a framework's CUDA, and the request has no "
-            "framework.",
-            "Name one, such as torch or cupy.",
+            f"{package or '--devel'} needs nvcc, and the lock has no CUDA.",
+            "Lock again with --cuda, like --cuda 12.6",
         )
     raise _no_nvcc_error(lock.stack.cuda, package)
 
@@ -62,7 +91,8 @@ def solve_compiler_packages(
     packages = [name for name, recipe in lock.recipes.items() if recipe.architectures]
     if cuda is None or not _gets_nvcc_from_conda(lock) or not (packages or lock.devel):
         return ()
-    gcc = 12 if parse_version(cuda) >= parse_version(_FIRST_CUDA_FOR_GCC_12) else 11
+    is_old = parse_version(cuda) < parse_version(_FIRST_CUDA_FOR_GCC_12)
+    gcc = 11 if is_old and lock.stack.frameworks else 12
     subdir = DEFAULT_PLATFORM.conda_subdir
     specs = [
         f"cuda-nvcc {cuda}.*",
@@ -73,6 +103,8 @@ def solve_compiler_packages(
         "cuda-profiler-api",
         "ninja",
     ]
+    if lock.devel and not lock.stack.frameworks:
+        specs += ["cmake", "make"]
     # NVIDIA's wheels have the headers that torch's include. conda keeps them in other packages.
     in_image = {each.name: each.version for each in lock.conda if each.name in _CONDA_LIBRARIES}
     specs += [f"{name}-dev =={version}" for name, version in in_image.items()]
@@ -90,6 +122,7 @@ def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
     """Return the value of ``TORCH_CUDA_ARCH_LIST`` for a target, such as ``8.0;9.0+PTX``.
 
     If the target has no GPUs, use the architectures that the first framework has kernels for.
+    Without a framework, use the oldest architecture of each generation.
     """
     cuda = parse_version(stack.cuda or "0")
     compilable = [
@@ -103,7 +136,10 @@ def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
         parts = find_stack_parts(stack, matrix)
         kernels = parts[0].build.kernels.split() if parts else []
         with_kernels = {"{}.{}".format(*parse_kernel(kernel).capability) for kernel in kernels}
-        capabilities = [each for each in compilable if each in with_kernels] or compilable
+        capabilities = [each for each in compilable if each in with_kernels]
+    if not capabilities:
+        by_generation = {parse_version(each).major: each for each in reversed(compilable)}
+        capabilities = list(by_generation.values())
     architectures = {_architecture_for_gpu(capability, compilable) for capability in capabilities}
     return ";".join(sorted(architectures, key=lambda a: (parse_version(a.removesuffix("+PTX")), a)))
 

@@ -8,6 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import Matrix
 from envbuild.model.lock import CudaNeed
 from envbuild.projects.metadata.requirement_lists import parse_requirements
@@ -39,6 +40,10 @@ _PYTHON_CAP_BY_PATTERN = {
 }
 _MENTIONS_CUDA = re.compile(r"(?i)nvcc|\bcuda\b|cuda_(home|path)|\.cu\b")
 
+# By convention, a command inside an if() is indented.
+_ALWAYS_ENABLES_CUDA = re.compile(r"(?m)^(?i:project)\s*\([^)]*\sCUDA[\s)]")
+_BUILD_SCRIPTS = ("setup.py", "CMakeLists.txt")
+
 
 class NoBuildScriptError(BadInputError):
     """A source package has neither a ``setup.py`` nor a ``pyproject.toml``."""
@@ -62,6 +67,8 @@ class SourceDescription(NamedTuple):
     ``build_requirements`` instead.
     """
     has_setup_py: bool
+    cuda_libraries: tuple[str, ...] = ()
+    """The CUDA libraries that its build scripts name, such as ``libcublas``."""
 
 
 def describe_source(files: SourceFiles, matrix: Matrix) -> SourceDescription:
@@ -96,6 +103,7 @@ def describe_source(files: SourceFiles, matrix: Matrix) -> SourceDescription:
         has_compiled_code=has_compiled_code(files),
         script_imports=_other_imported_packages(script, files),
         has_setup_py="setup.py" in files,
+        cuda_libraries=_find_cuda_libraries(files, matrix) if cuda else (),
     )
 
 
@@ -183,6 +191,21 @@ def _detect_cuda(files: SourceFiles, script: SetupScript) -> CudaNeed | None:
     code = re.sub(r"(?m)^\s*#.*", "", files.get("setup.py", ""))
     if "CUDAExtension" in code:
         return "optional" if script.is_opt_in("CUDAExtension") else "required"
+    cmake = re.sub(r"#.*", "", files.get("CMakeLists.txt", ""))
+    if _ALWAYS_ENABLES_CUDA.search(cmake):
+        return "required"
     if _MENTIONS_CUDA.search(code + files.get("CMakeLists.txt", "")):
         return "optional"
     return None
+
+
+def _find_cuda_libraries(files: SourceFiles, matrix: Matrix) -> tuple[str, ...]:
+    """Return the libraries named in the build scripts, as in ``CUDA::cublas`` or ``-lcufft``."""
+    scripts = [text for path, text in files.items() if path.endswith(_BUILD_SCRIPTS)]
+    pattern = r"(?i)(?:\b|_|-l|\blib)((?:cu|nv|npp)[a-z]*)"
+    words = {f"lib{word.lower()}" for text in scripts for word in re.findall(pattern, text)}
+    libraries = set()
+    for row in matrix.cuda_wheels:
+        if row.extra and any(matches_patterns(word, row.libraries.lower()) for word in words):
+            libraries.add(row.libraries.split()[0])
+    return tuple(sorted(libraries))

@@ -37,7 +37,8 @@ def check_built_kernels(
         binary.package for binary in binaries if not matrix.find_library_role(binary.file)
     }
     for name, recipe in lock.recipes.items():
-        if not recipe.cuda or name in with_kernels:
+        package = matrix.package_named(name)
+        if not recipe.cuda or name in with_kernels or (package and package.kernels == "run-time"):
             continue
         detail = f"{name} has CUDA sources, and was built without any kernel"
         if recipe.cuda == "required":

@@ -1,0 +1,1 @@
+"""Give an image the CUDA that its packages need, or that the request asks for."""
