@@ -69,7 +69,7 @@ def hash_files(files: Mapping[str, bytes]) -> str:
 def _read_scripts(folder: Path, prefix: str) -> dict[str, bytes]:
     files = {}
     for path in sorted(folder.rglob("*")):
-        if path.suffix in (".m", ".py", ".sh", ".txt"):
+        if path.suffix in (".csv", ".m", ".py", ".sh", ".txt"):
             # A checkout on Windows may have CRLF line endings, which break shell scripts.
             content = path.read_bytes().replace(b"\r\n", b"\n")
             files[f"{prefix}/{path.relative_to(folder).as_posix()}"] = content
