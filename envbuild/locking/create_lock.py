@@ -46,6 +46,7 @@ from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import exact_pins
 from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
+from envbuild.locking.stack_search.python_trials import FrameworkNeeded
 from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import Lock, LockedFile
@@ -77,7 +78,7 @@ def lock(
     if not request.base and _may_use_vendor_image(request, matrix):
         glibc = VENDOR_IMAGE_GLIBC
     resolver = ResolverOverConda(
-        sources, glibc, request.as_of, matrix, list_preferred_versions(previous)
+        sources, glibc, request.as_of, matrix, list_preferred_versions(previous), progress
     )
 
     with_stubs, source_notes = replace_sources_with_stubs(
@@ -189,16 +190,20 @@ def _solve_request(
     )
     choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
     while True:
-        choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
-        choice = keep_locked_versions(choice, request, resolver)
-        stack_packages = _find_stack_packages(choice, resolver)
-        # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on JAX,
-        # but a CPU build of JAX is enough for it.
-        user_packages = choice.files.keys() - stack_packages
-        stack_frameworks = [part.framework.name for part in choice.candidate.parts]
-        new_frameworks = find_indirect_frameworks(user_packages, stack_frameworks, resolver.matrix)
-        if not new_frameworks:
-            return SolvedWheels(request, choice, stack_packages)
+        try:
+            choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
+        except FrameworkNeeded as needed:
+            new_frameworks = needed.names
+        else:
+            choice = keep_locked_versions(choice, request, resolver)
+            stack_packages = _find_stack_packages(choice, resolver)
+            # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on
+            # JAX, but a CPU build of JAX is enough for it.
+            user_packages = choice.files.keys() - stack_packages
+            in_stack = [part.framework.name for part in choice.candidate.parts]
+            new_frameworks = find_indirect_frameworks(user_packages, in_stack, resolver.matrix)
+            if not new_frameworks:
+                return SolvedWheels(request, choice, stack_packages)
         indirect_frameworks += new_frameworks
         requirements = (*request.requirements, *new_frameworks)
         request = apply_overrides(

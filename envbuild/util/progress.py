@@ -16,6 +16,10 @@ class Progress:
     def detail(self, text: str) -> None:
         """Report what the current step is doing. The next call replaces the text."""
 
+    def activity(self, text: str) -> None:
+        """Report as ``detail`` does, for a slow step that has no other sign of progress."""
+        self.detail(text)
+
     def note(self, text: str) -> None:
         """Report something that the user should know, but that is not an error."""
 

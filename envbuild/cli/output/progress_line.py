@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from envbuild.cli.output.printing import mask_control_characters
 from envbuild.util.progress import Progress, human_size
 
+_SECONDS_BETWEEN_ACTIVITY_LINES = 3
+
 
 def can_redraw_terminal() -> bool:
     """Return whether standard error is a terminal on which a line can be updated in place."""
@@ -31,7 +33,13 @@ def progress_display() -> Iterator[Progress]:
 
 
 class PlainProgress(Progress):
-    """Prints one line for each step, download and note."""
+    """Prints one line for each step, download and note, and now and then for a slow step."""
+
+    _last_line_time = 0.0
+
+    def activity(self, text: str) -> None:
+        if time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_ACTIVITY_LINES:
+            self.note(f"  {text}")
 
     def step(self, title: str) -> None:
         self.note(title)
@@ -40,6 +48,7 @@ class PlainProgress(Progress):
         self.note(f"  downloaded {name} ({human_size(done)} of {human_size(total)})")
 
     def note(self, text: str) -> None:
+        self._last_line_time = time.monotonic()
         print(mask_control_characters(text), file=sys.stderr, flush=True)
 
 

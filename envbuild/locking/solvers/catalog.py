@@ -2,6 +2,7 @@
 
 import datetime
 from collections.abc import Iterable
+from functools import cache
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.tags import Tag
@@ -46,6 +47,7 @@ class PackageCatalog:
         self.platform = DEFAULT_PLATFORM
         older_minors = [minor for minor in _UV_GLIBC_MINORS if minor <= parse_version(glibc).minor]
         self.glibc_minor = max(older_minors, default=_UV_GLIBC_MINORS[0])
+        self._suits_python: dict[tuple[frozenset[Tag], str], bool] = {}
 
     def tag_ranks(self, python: str) -> dict[Tag, int]:
         """Return the rank of each tag that this Python can install. A higher rank is better."""
@@ -53,7 +55,11 @@ class PackageCatalog:
 
     def is_wheel_for(self, file: IndexFile, python: str) -> bool:
         """Return whether a file is a wheel whose tags suit this Python."""
-        return not self.tag_ranks(python).keys().isdisjoint(file.tags)
+        # Large pages have thousands of files, but few different sets of tags.
+        key = (file.tags, python)
+        if key not in self._suits_python:
+            self._suits_python[key] = not self.tag_ranks(python).keys().isdisjoint(file.tags)
+        return self._suits_python[key]
 
     def wheel_rank(self, wheel: IndexFile, python: str) -> int:
         """Return how well a wheel suits this Python. An unusable wheel has the lowest rank."""
@@ -99,6 +105,18 @@ class PackageCatalog:
         """Return whether a later release of the package has a wheel for this Python."""
         files = self.index.list_files(name)
         return any(file.version > release and self.is_wheel_for(file, python) for file in files)
+
+    def has_later_release_only_for(
+        self, name: str, release: Version, python: str, other_python: str
+    ) -> bool:
+        """Return whether a later release has a wheel for ``python``, but not ``other_python``."""
+        later = [file for file in self.index.list_files(name) if file.version > release]
+
+        def list_releases(series: str) -> set[Version]:
+            wheels = [file for file in later if self.is_wheel_for(file, series)]
+            return {w.version for w in wheels if supports_python(w.requires_python, series)}
+
+        return bool(list_releases(python) - list_releases(other_python))
 
     def has_linux_binaries(self, name: str) -> bool:
         """Return whether any release of the package has a wheel with compiled code for Linux."""
@@ -191,6 +209,7 @@ def allows_plain_sdists(python: str) -> bool:
     return parse_version(python) <= parse_version(_LAST_PYTHON_FOR_PLAIN_SDISTS)
 
 
+@cache
 def supports_python(requires_python: str | None, python: str) -> bool:
     """Return whether a ``Requires-Python`` value allows a Python series, such as ``3.12``.
 

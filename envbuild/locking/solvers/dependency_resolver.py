@@ -14,17 +14,18 @@ from envbuild.locking.solvers.interface import (
     ChosenFile,
     ChosenFiles,
     ConflictError,
-    Solution,
     Solver,
     SolverQuery,
     exact_pins,
 )
 from envbuild.locking.solvers.no_binary import solve_without_wheels
 from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
+from envbuild.locking.solvers.solution_cache import SolutionCache
 from envbuild.locking.solvers.uv_solver import UvSolver
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.projects.metadata.requirement_lists import parse_requirements
+from envbuild.util.progress import SILENT, Progress
 from envbuild.util.scratch_folders import scratch_folder
 
 
@@ -38,17 +39,19 @@ class DependencyResolver:
         as_of: datetime.date | None,
         matrix: Matrix,
         preferred_versions: Sequence[tuple[str, str]] = (),
+        progress: Progress = SILENT,
     ) -> None:
         """``preferred_versions`` are (package, version) pairs that uv keeps wherever it can."""
         self.sources = sources
         self.glibc = glibc
+        self.progress = progress
         self.matrix = matrix
         self.index = PackageIndexes(sources)
         self.catalog = PackageCatalog(self.index, glibc, as_of, matrix)
         self.sdist_reader = SdistReader(self.catalog)
         self._uv = UvSolver(self.catalog, self.sdist_reader, preferred_versions)
         self._sources_by_stub_folder: dict[str, SourcePackage] = {}
-        self._solutions: dict[str, Solution] = {}
+        self._solutions = SolutionCache()
 
     def solve(self, query: SolverQuery, *, allow_unreadable_sdists: bool = False) -> ChosenFiles:
         """Solve a query, and return the wheel or sdist that was chosen for each package.
@@ -56,14 +59,14 @@ class DependencyResolver:
         This uses uv, or resolvelib on Python 2.7. If a chosen sdist cannot be read, raise the
         error, unless ``allow_unreadable_sdists`` is true.
         """
-        cache_key = repr(query)
-        solution = self._solutions.get(cache_key)
+        solution = self._solutions.find(query)
         if solution is None:
+            self.progress.activity(f"solving for Python {query.python}")
             solver: Solver = self._uv
             if query.python == "2.7":
                 solver = ResolvelibSolver(self.catalog)
             solution = solve_without_wheels(query, solver, self.catalog)
-            self._solutions[cache_key] = solution
+            self._solutions.add(query, solution)
         if solution.sdist_errors and not allow_unreadable_sdists:
             raise solution.sdist_errors[0]
         return dict(solution.files)

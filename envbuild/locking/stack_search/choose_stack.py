@@ -1,7 +1,7 @@
 """Choose the best stack on which the user's packages can be installed.
 
-1. uv solves the request once for each likely Python version, with no framework newer than the
-   target allows. Each such solve is called a trial (see ``python_trials.py``).
+1. uv solves the request on the likely Python versions, with no framework newer than the target
+   allows. Each such solve is called a trial (see ``python_trials.py``).
 2. The best trial decides the Python and the framework releases. The request is solved again with
    builds of those releases pinned.
 3. If no trial leads to a solution, the stacks are tried one by one (see ``fallback.py``).

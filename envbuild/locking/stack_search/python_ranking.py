@@ -69,6 +69,16 @@ def rank_trials(
     return sorted(trials, key=score, reverse=True)
 
 
+def has_drawbacks(trial: PythonTrial, resolver: DependencyResolver) -> bool:
+    """Return whether an older Python with the same releases could rank above this trial."""
+    return bool(
+        sdists_needing_other_python(trial, resolver)
+        or trial.candidate.python_warnings(trial.python)
+        or _count_unsupported_packages(trial, resolver)
+        or parse_version(newest_python_for_sources(trial, resolver)) < parse_version(trial.python)
+    )
+
+
 def framework_versions(candidate: Candidate) -> list[Version]:
     """Return the versions of a stack's frameworks, in the order of the request."""
     return [parse_version(build.version) for _, build in candidate.parts]

@@ -1,57 +1,146 @@
 """Solve a request on several Pythons, so that the results can be compared."""
 
+from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 from envbuild.compatibility.candidates import Candidate
+from envbuild.locking.lock_assembly import find_indirect_frameworks
 from envbuild.locking.solvers.interface import IndexUnreachableError
 from envbuild.locking.stack_search.python_ranking import (
     PythonTrial,
     framework_versions,
+    has_drawbacks,
     newest_python_for_sources,
     rank_trials,
     sdists_needing_other_python,
 )
-from envbuild.locking.stack_search.search_state import (
-    LIKELY_PYTHON_COUNT,
-    StackSearch,
-    upper_bounds,
-)
+from envbuild.locking.stack_search.search_state import StackSearch, upper_bounds
 from envbuild.matrix.versions import parse_version
 from envbuild.util.errors import BadInputError
+
+
+class FrameworkNeeded(Exception):  # noqa: N818
+    """The request names no framework, but its packages depend on these distributions of one."""
+
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(names)
+        self.names = names
 
 
 def run_python_trials(search: StackSearch, best: Candidate) -> list[PythonTrial]:
     """Solve the request on several Pythons, and return the successful results, best first.
 
-    ``best`` is the highest-ranked stack for the target, and its preferred Pythons are always tried.
-    Other Pythons are tried only if they may give a better result.
+    ``best`` is the highest-ranked stack for the target. Its preferred Pythons are tried first. Any
+    Python is tried only if it may give a better result than the best one so far.
     """
     resolver = search.resolver
-    requested = [package.name for package in search.user_packages if not package.url]
     likely_pythons, other_pythons = search.pythons_to_try(best)
-    trials = rank_trials(_try_pythons(search, likely_pythons), requested, resolver)
+    trials = _add_trials(search, [], likely_pythons)
     if (
         not trials
         or sdists_needing_other_python(trials[0], resolver)
         or _has_later_release_only_on(other_pythons, trials[0], search)
     ):
-        trials += _try_pythons(search, other_pythons)
+        trials = _add_trials(search, trials, other_pythons)
     else:
         python = newest_python_for_sources(trials[0], resolver)
         if python in other_pythons and python in best.pythons:
-            trials += _try_pythons(search, [python])
-    return rank_trials(trials, requested, resolver)
+            trials = _add_trials(search, trials, [python])
+    if trials:
+        _raise_if_framework_needed(search, trials[0])
+    return trials
 
 
-def _try_pythons(search: StackSearch, pythons: Sequence[str]) -> list[PythonTrial]:
-    with ThreadPoolExecutor(LIKELY_PYTHON_COUNT) as pool:
-        return [trial for trial in pool.map(partial(_try_python, search), pythons) if trial]
+def _add_trials(
+    search: StackSearch, trials: list[PythonTrial], pythons: Sequence[str]
+) -> list[PythonTrial]:
+    """Try those of ``pythons`` that may improve on ``trials``. Return all trials, best first."""
+    requested = _list_requested(search)
+    remaining = list(pythons)
+    while remaining:
+        python = _choose_next_python(search, trials, remaining)
+        remaining.remove(python)
+        if trials and not _may_do_better(python, trials[0], search):
+            continue
+        floors = _list_floors(python, trials[0], search) if trials else []
+        trial = _try_python(search, python, floors)
+        if trial is None:
+            continue
+        if all(_is_at_latest_release(package, trial, search) for package in search.user_packages):
+            # No other Python has newer releases, which might do without the framework.
+            _raise_if_framework_needed(search, trial)
+        trials = rank_trials([*trials, trial], requested, search.resolver)
+    return trials
 
 
-def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
-    """Solve the request on one Python, or return None if that fails.
+def _list_requested(search: StackSearch) -> list[str]:
+    return [package.name for package in search.user_packages if not package.url]
+
+
+def _choose_next_python(search: StackSearch, trials: list[PythonTrial], pythons: list[str]) -> str:
+    """Return the one of ``pythons`` that is the likeliest to give the best result."""
+    if not trials:
+        # The newest Pythons lack wheels, and the oldest ones lack releases. Either can make the
+        # solver go through every old release of a package.
+        return pythons[len(pythons) // 2]
+    catalog = search.resolver.catalog
+    with_wheel = Counter(
+        python
+        for name, sdist in search.resolver.find_sdists(trials[0].files).items()
+        for python in catalog.pythons_with_wheel(name, sdist.version)
+    )
+    return max(pythons, key=lambda python: with_wheel[python])
+
+
+def _may_do_better(python: str, trial: PythonTrial, search: StackSearch) -> bool:
+    """Return whether a solution on ``python`` may rank above ``trial``. This needs no solve."""
+    resolver = search.resolver
+    if parse_version(python) > parse_version(trial.python) or has_drawbacks(trial, resolver):
+        return True
+    candidate = next(search.candidates_up_to(python, {}), None)
+    own_candidate = next(search.candidates_up_to(trial.python, {}))
+    if candidate and framework_versions(candidate) > framework_versions(own_candidate):
+        return True
+    files, _ = resolver.split_off_stubs(trial.files)
+    return any(
+        resolver.catalog.has_later_release_only_for(
+            name, parse_version(file.version), python, trial.python
+        )
+        for name, file in files.items()
+    )
+
+
+def _list_floors(python: str, trial: PythonTrial, search: StackSearch) -> list[str]:
+    """Return constraints that keep the requested packages at least as new as in ``trial``.
+
+    A solution with older releases would lose to ``trial``, and can take minutes to find. The
+    exception is an older Python that has wheels where ``trial`` builds from source.
+    """
+    is_older = parse_version(python) < parse_version(trial.python)
+    if is_older and sdists_needing_other_python(trial, search.resolver):
+        return []
+    floors = []
+    for name in _list_requested(search):
+        if name in trial.files:
+            release = parse_version(trial.files[name].version)
+            if not release.is_prerelease:
+                floors.append(f"{name}>={release.public}")
+    # On an older Python, one package may be older if another is newer.
+    return floors[:1] if is_older else floors
+
+
+def _raise_if_framework_needed(search: StackSearch, trial: PythonTrial) -> None:
+    if not trial.candidate.parts:
+        names = find_indirect_frameworks(trial.files, (), search.matrix)
+        if names:
+            raise FrameworkNeeded(names)
+
+
+def _try_python(search: StackSearch, python: str, floors: list[str]) -> PythonTrial | None:
+    """Solve the request on one Python, with the constraints ``floors``. Return None if that fails.
 
     The frameworks are limited to the releases in the best stack for that Python, or older releases.
     """
@@ -59,7 +148,8 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
     while newest_allowed:
         try:
             query = search.plain_query(newest_allowed, python)
-            files = search.resolver.solve(query.with_constraints(upper_bounds(newest_allowed)))
+            limits = upper_bounds(newest_allowed) + floors
+            files = search.resolver.solve(query.with_constraints(limits))
         except BadInputError:
             # If no other Python does better, the fallback search reports this error.
             return None
@@ -67,7 +157,7 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
             if not newest_allowed.from_vendor:
                 raise
             search.vendor_index_error = error
-            return _try_python(search, python)
+            return _try_python(search, python, floors)
         candidate = next(search.candidates_up_to(python, files), None)
         if candidate is None:
             return None
@@ -77,6 +167,19 @@ def _try_python(search: StackSearch, python: str) -> PythonTrial | None:
         # other upper limits on its dependencies.
         newest_allowed = candidate
     return None
+
+
+def _find_latest_release(package: Requirement, search: StackSearch) -> Version | None:
+    files = search.resolver.catalog.index.list_files(package.name)
+    releases = {file.version for file in files if not file.yanked}
+    return max(package.specifier.filter(releases), default=None)
+
+
+def _is_at_latest_release(package: Requirement, trial: PythonTrial, search: StackSearch) -> bool:
+    if package.url or package.name not in trial.files:
+        return True
+    latest = _find_latest_release(package, search)
+    return latest is None or latest <= parse_version(trial.files[package.name].version)
 
 
 def _has_later_release_only_on(
@@ -89,14 +192,10 @@ def _has_later_release_only_on(
     """
     catalog = search.resolver.catalog
     for package in search.user_packages:
-        if package.url or package.name not in trial.files:
+        if _is_at_latest_release(package, trial, search):
             continue
-        releases = {
-            file.version for file in catalog.index.list_files(package.name) if not file.yanked
-        }
-        latest = max(package.specifier.filter(releases), default=None)
-        if latest and latest > parse_version(trial.files[package.name].version):
-            pythons_with_wheel = catalog.pythons_with_wheel(package.name, latest)
-            if pythons_with_wheel and set(pythons_with_wheel) <= set(pythons):
-                return True
+        latest = _find_latest_release(package, search)
+        pythons_with_wheel = catalog.pythons_with_wheel(package.name, latest) if latest else []
+        if pythons_with_wheel and set(pythons_with_wheel) <= set(pythons):
+            return True
     return False

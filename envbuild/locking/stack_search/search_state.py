@@ -26,7 +26,7 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 LIKELY_PYTHON_COUNT = 5
-"""The number of preferred Python versions that are tried first, in parallel."""
+"""The number of preferred Python versions that are tried first."""
 
 
 class StackChoice(NamedTuple):

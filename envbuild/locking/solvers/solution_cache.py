@@ -1,0 +1,57 @@
+"""Remember solutions, and reuse one for a stricter query that it satisfies too."""
+
+from collections import defaultdict
+
+from envbuild.locking.solvers.interface import Solution, SolverQuery
+from envbuild.projects.metadata.requirement_lists import active_requirements
+
+
+class SolutionCache:
+    """The solutions that a solver has found. Several threads may share it.
+
+    The stack search often repeats a query with more limits, such as ``torch<=2.7.1``. If the first
+    solution is within them, it is the answer, and a solve of several seconds is saved.
+    """
+
+    def __init__(self) -> None:
+        self._entries: defaultdict[str, list[tuple[SolverQuery, Solution]]] = defaultdict(list)
+
+    def add(self, query: SolverQuery, solution: Solution) -> None:
+        """Remember the solution of a query."""
+        self._entries[_without_limits(query)].append((query, solution))
+
+    def find(self, query: SolverQuery) -> Solution | None:
+        """Return a solution of this query, or None if none is known."""
+        for solved, solution in self._entries[_without_limits(query)]:
+            if _also_solves(query, solved, solution):
+                return solution
+        return None
+
+    def clear(self) -> None:
+        """Forget every solution."""
+        self._entries.clear()
+
+
+def _without_limits(query: SolverQuery) -> str:
+    return repr(query._replace(constraints=[], excluded=()))
+
+
+def _also_solves(query: SolverQuery, solved: SolverQuery, solution: Solution) -> bool:
+    """Return whether ``query`` only adds limits to ``solved``, and the solution is within them."""
+    if not set(solved.constraints) <= set(query.constraints):
+        return False
+    if not set(solved.excluded) <= set(query.excluded):
+        return False
+    if not solution.files.keys().isdisjoint(set(query.excluded) - set(solved.excluded)):
+        return False
+    added = set(query.constraints) - set(solved.constraints)
+    for constraint in active_requirements(added, query.python):
+        file = solution.files.get(constraint.name)
+        if file is None:
+            continue
+        if constraint.url or not constraint.specifier.contains(file.version, prereleases=True):
+            return False
+        # Such a constraint makes uv consider pre-releases, which it may have passed over.
+        if constraint.specifier.prereleases and "==" not in str(constraint.specifier):
+            return False
+    return True
