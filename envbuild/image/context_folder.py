@@ -2,8 +2,11 @@
 
 import filecmp
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -14,6 +17,7 @@ from envbuild.indexes.http import find_cached_download
 from envbuild.indexes.local_folders import find_local_conda_package, find_local_wheel
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
+from envbuild.indexes.urls import local_path
 from envbuild.model.lock import LOCK_FILE_NAME, Lock, LockedFile
 from envbuild.util.errors import UnavailableError
 from envbuild.util.file_writing import FileContent, write_files
@@ -21,6 +25,7 @@ from envbuild.util.output_folder import OutputFolder
 from envbuild.util.output_manifest import MANIFEST_NAME
 from envbuild.util.paths import data_dir
 
+_PARALLEL_REQUESTS = 8
 _SUBFOLDERS = ("installers", "builders", "layers", "workloads")
 _FILES_IN_EVERY_CONTEXT = (
     "Dockerfile",
@@ -43,7 +48,10 @@ def write_context(
     Any other file in the way raises ``BadInputError`` and nothing changes, unless ``force`` is set.
     """
     check_output_folder(folder, context.lock, force=force)
-    package_files = collect_package_files(context, sources or Sources.discover())
+    sources = sources or Sources.discover()
+    package_files = collect_package_files(context, sources)
+    for context_path in _find_served_files(context.lock, package_files, sources):
+        del package_files[context_path]
     files: dict[str, FileContent] = {**context.files, **package_files}
     subfolders = {name.partition("/")[0] for name in files if "/" in name}
     OutputFolder(folder, force, subfolders.union(_SUBFOLDERS)).write(files)
@@ -110,6 +118,32 @@ def collect_installer_packages(context: BuildContext, sources: Sources) -> dict[
     for subdir, file_name in _CONDA_PIN.findall(conda_pins):
         paths[file_name] = find_local_conda_package(sources, subdir, file_name)
     return {f"installers/local/{file_name}": path for file_name, path in paths.items() if path}
+
+
+def _find_served_files(lock: Lock, context_paths: Collection[str], sources: Sources) -> list[str]:
+    """Return those of the files from local folders that the build can download from an index.
+
+    A context is meant to be kept or sent, and a folder of wheels can add gigabytes to it.
+    """
+    remote_indexes = [url for url in sources.extra_index_urls if not local_path(url)]
+    if sources.no_index or local_path(sources.index_url or ""):
+        return []
+    remote = replace(sources, find_links=(), extra_index_urls=tuple(remote_indexes))
+    indexes = PackageIndexes(remote)
+    files = {
+        path: file
+        for path, file in lock.files_by_context_path.items()
+        if path in context_paths and file.layer not in _LAYERS_WITHOUT_DOWNLOADS
+    }
+
+    def is_served(file: LockedFile) -> bool:
+        listed = indexes.list_files(file.name)
+        return any((each.name, each.sha256) == (file.file, file.sha256) for each in listed)
+
+    # If the indexes are out of reach, the build needs the local copies.
+    with suppress(UnavailableError), ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        return list(compress(files, pool.map(is_served, files.values())))
+    return []
 
 
 def _download_if_build_cannot(wheel: LockedFile, indexes: PackageIndexes) -> Path | None:

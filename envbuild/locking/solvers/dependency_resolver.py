@@ -14,6 +14,7 @@ from envbuild.locking.solvers.interface import (
     ChosenFile,
     ChosenFiles,
     ConflictError,
+    Solution,
     Solver,
     SolverQuery,
     exact_pins,
@@ -70,6 +71,10 @@ class DependencyResolver:
         if solution.sdist_errors and not allow_unreadable_sdists:
             raise solution.sdist_errors[0]
         return dict(solution.files)
+
+    def remember_solution(self, query: SolverQuery, files: ChosenFiles) -> None:
+        """Record what the solver would choose for a query, so that it need not run."""
+        self._solutions.add(query, Solution(files))
 
     def solve_buildable(self, query: SolverQuery) -> ChosenFiles:
         """Solve as ``solve`` does, and check that the chosen sdists are likely to build.

@@ -8,7 +8,13 @@ from packaging.version import Version
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.locking.lock_assembly import find_indirect_frameworks
-from envbuild.locking.solvers.interface import IndexUnreachableError
+from envbuild.locking.solvers.interface import (
+    ChosenFiles,
+    IndexUnreachableError,
+    SolverQuery,
+    accepts_file,
+    reading_indexes,
+)
 from envbuild.locking.stack_search.python_ranking import (
     PythonTrial,
     framework_versions,
@@ -17,12 +23,12 @@ from envbuild.locking.stack_search.python_ranking import (
     rank_trials,
     sdists_needing_other_python,
 )
-from envbuild.locking.stack_search.search_state import StackSearch, upper_bounds
+from envbuild.locking.stack_search.search_state import StackSearch, framework_bounds, upper_bounds
 from envbuild.matrix.versions import parse_version
 from envbuild.util.errors import BadInputError
 
 
-class FrameworkNeeded(Exception):  # noqa: N818
+class FrameworkNeeded(Exception):
     """The request names no framework, but its packages depend on these distributions of one."""
 
     def __init__(self, names: list[str]) -> None:
@@ -63,13 +69,13 @@ def _add_trials(
     while remaining:
         python = _choose_next_python(search, trials, remaining)
         remaining.remove(python)
-        if trials and not _may_do_better(python, trials[0], search):
+        if not all(_may_do_better(python, trial, search) for trial in trials):
             continue
         floors = _list_floors(python, trials[0], search) if trials else []
         trial = _try_python(search, python, floors)
         if trial is None:
             continue
-        if all(_is_at_latest_release(package, trial, search) for package in search.user_packages):
+        if _has_latest_releases(trial.files, search):
             # No other Python has newer releases, which might do without the framework.
             _raise_if_framework_needed(search, trial)
         trials = rank_trials([*trials, trial], requested, search.resolver)
@@ -145,11 +151,16 @@ def _try_python(search: StackSearch, python: str, floors: list[str]) -> PythonTr
     The frameworks are limited to the releases in the best stack for that Python, or older releases.
     """
     newest_allowed = next(search.candidates_up_to(python, {}), None)
+    earlier_bounds: list[str] = []
     while newest_allowed:
         try:
             query = search.plain_query(newest_allowed, python)
-            limits = upper_bounds(newest_allowed) + floors
-            files = search.resolver.solve(query.with_constraints(limits))
+            bounds = earlier_bounds + upper_bounds(newest_allowed)
+            query = query.with_constraints([b for b in bounds if _may_bind(b, query, search)])
+            files = search.resolver.solve(query.with_constraints(floors))
+            if floors and _has_latest_releases(files, search):
+                # The solver tries the latest releases first, so the floors made no difference.
+                search.resolver.remember_solution(query, files)
         except BadInputError:
             # If no other Python does better, the fallback search reports this error.
             return None
@@ -164,9 +175,20 @@ def _try_python(search: StackSearch, python: str, floors: list[str]) -> PythonTr
         if framework_versions(candidate) >= framework_versions(newest_allowed):
             return PythonTrial(python, candidate, files)
         # The packages need an older framework release. Solve again, because that release may put
-        # other upper limits on its dependencies.
+        # other upper limits on its dependencies. If it does not, the same solution is reused.
+        earlier_bounds += framework_bounds(newest_allowed)
         newest_allowed = candidate
     return None
+
+
+def _may_bind(bound: str, query: SolverQuery, search: StackSearch) -> bool:
+    """Return whether an upper bound rules out any release. If not, a query can do without it."""
+    if query.vendor_variant:
+        return True
+    requirement = Requirement(bound)
+    with reading_indexes():
+        files = search.resolver.index.list_files(requirement.name)
+    return not all(accepts_file(requirement, file) for file in files)
 
 
 def _find_latest_release(package: Requirement, search: StackSearch) -> Version | None:
@@ -175,11 +197,15 @@ def _find_latest_release(package: Requirement, search: StackSearch) -> Version |
     return max(package.specifier.filter(releases), default=None)
 
 
-def _is_at_latest_release(package: Requirement, trial: PythonTrial, search: StackSearch) -> bool:
-    if package.url or package.name not in trial.files:
+def _has_latest_releases(files: ChosenFiles, search: StackSearch) -> bool:
+    return all(_is_at_latest_release(package, files, search) for package in search.user_packages)
+
+
+def _is_at_latest_release(package: Requirement, files: ChosenFiles, search: StackSearch) -> bool:
+    if package.url or package.name not in files:
         return True
     latest = _find_latest_release(package, search)
-    return latest is None or latest <= parse_version(trial.files[package.name].version)
+    return latest is None or latest <= parse_version(files[package.name].version)
 
 
 def _has_later_release_only_on(
@@ -192,7 +218,7 @@ def _has_later_release_only_on(
     """
     catalog = search.resolver.catalog
     for package in search.user_packages:
-        if _is_at_latest_release(package, trial, search):
+        if _is_at_latest_release(package, trial.files, search):
             continue
         latest = _find_latest_release(package, search)
         pythons_with_wheel = catalog.pythons_with_wheel(package.name, latest) if latest else []

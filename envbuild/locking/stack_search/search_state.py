@@ -211,9 +211,12 @@ def upper_bounds(candidate: Candidate) -> list[str]:
 
     The upper limits that those releases need on other packages, such as ``numpy<2``, are included.
     """
-    builds = [build for _, build in candidate.parts]
-    bounds = [f"{build.package}<={build.version}" for build in builds if build.package]
-    return bounds + [cap for build in builds for cap in build.caps]
+    return framework_bounds(candidate) + [cap for _, build in candidate.parts for cap in build.caps]
+
+
+def framework_bounds(candidate: Candidate) -> list[str]:
+    """Return those of the ``upper_bounds`` that are on the frameworks themselves."""
+    return [f"{build.package}<={build.version}" for _, build in candidate.parts if build.package]
 
 
 def _attribute_caps(error: ConflictError, candidate: Candidate) -> ConflictError:
