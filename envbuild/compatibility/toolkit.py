@@ -63,8 +63,8 @@ def rank_toolkits(
         return (
             choice.provider.origin != "base",
             matrix.toolkits[choice.cuda].nvcc or not request.devel,
-            has_full_support,
             choice.provider.origin == "wheels",
+            has_full_support,
             version.major,
             version.minor if has_full_support else -version.minor,
         )

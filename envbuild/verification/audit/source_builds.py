@@ -13,10 +13,10 @@ from packaging.version import InvalidVersion
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Check, failed_check, warning_check
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.lock import Lock
 from envbuild.model.requirement import marker_applies
 from envbuild.util.errors import BadInputError
-from envbuild.verification.audit.device_code import GpuBinary
 
 
 class UnmetRequirements(NamedTuple):
