@@ -15,10 +15,14 @@ class GpuBinary(Struct, frozen=True):
     """The architectures in ``targets`` for which most of the binary's code was compiled."""
     ptx: dict[str, str] = field(default_factory=dict)
     """The PTX language version, for each architecture that has PTX."""
+    fatbins: dict[str, int] = field(default_factory=dict)
+    """The number of fat binaries (one per source file) for each list such as ``sm_75 sm_80``."""
     runtime: str | None = None
     """The CUDA version in the name of the libcudart that the binary links to, such as ``12.0``."""
     compiler: str | None = None
     """The oldest CUDA that can have compiled the machine code, if the code's headers show it."""
+    zstd: bool = False
+    """Whether most of the machine code is compressed with zstd, which old drivers cannot read."""
     size: int = 0
     """The size of the file in bytes, or 0 if it is not known."""
     partial: bool = False
@@ -59,6 +63,11 @@ class WheelScan(Struct, frozen=True):
         return bool(self.binaries or libraries)
 
     @property
+    def unfinished(self) -> tuple[str, ...]:
+        """The paths of the binaries that may have more kernels than were read."""
+        return (*(binary.path for binary in self.binaries if binary.partial), *self.unread)
+
+    @property
     def is_complete(self) -> bool:
         """Whether all the kernels in the wheel were read."""
-        return not (self.error or self.unread or any(binary.partial for binary in self.binaries))
+        return not (self.error or self.unfinished)

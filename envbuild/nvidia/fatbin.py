@@ -9,11 +9,13 @@ import struct
 from typing import IO
 
 from envbuild.workloads.probes.elf import MalformedElfError
-from envbuild.workloads.probes.fatbin_reader import ENTRY_HEADER, Entry, TargetTally, parse_entry
+from envbuild.workloads.probes.fatbin_reader import Entry, TargetTally, parse_entry
 
 # A fat binary's header has a magic number, a version, its own size, and the size of the entries.
 _HEADER_SIZE = 16
 _HEADER_START = struct.pack("<IHH", 0xBA55ED50, 1, _HEADER_SIZE)
+# This is enough for the header of an entry, which may include options, and the start of its code.
+_ENTRY_START_BYTES = 1024
 _CHUNK_BYTES = 2**16
 _MAX_BYTES_TO_FIRST = 2**22
 
@@ -27,7 +29,7 @@ class FatbinScanner:
         self.next_offset = 0
         """The offset of the next byte that the scanner needs. Earlier bytes may be left out."""
         self.last_end = 0
-        """The offset at which the last complete fat binary ends."""
+        """The offset at which the last fat binary in the tally ends."""
         self._end: int | None = None
         self._entries: list[Entry] = []
         self._unused = b""
@@ -63,13 +65,13 @@ class FatbinScanner:
         return True
 
     def _read_entry(self, data: bytes, base: int, end: int) -> bool:
-        if self.next_offset == end <= base + len(data):
+        if self.next_offset == end:
             self.tally.add_fat_binary(self._entries)
             self.last_end = end
             self._end = None
             return True
         position = self.next_offset - base
-        if position + ENTRY_HEADER.size > len(data):
+        if min(position + _ENTRY_START_BYTES, end - base) > len(data):
             return False
         try:
             entry = parse_entry(data, position, end - base)
@@ -90,10 +92,12 @@ def read_first_fatbin_targets(library: IO[bytes]) -> list[str]:
     """
     scanner = FatbinScanner()
     offset = 0
-    while offset < _MAX_BYTES_TO_FIRST and not scanner.tally.count:
+    while offset < _MAX_BYTES_TO_FIRST:
         chunk = library.read(_CHUNK_BYTES)
         if not chunk:
             break
         scanner.feed(chunk, offset)
         offset += len(chunk)
-    return list(scanner.tally.summarize()["kernels"])
+        if scanner.tally.count:
+            return list(scanner.tally.summarize()["kernels"])
+    return []

@@ -24,6 +24,7 @@ _SAMPLE_BYTES = 2**20
 _MAX_DOWNLOAD_TO_FIRST_FATBIN = 24 * 2**20
 # The linker may put the small section __nv_module_id between the kernels and the unwind table.
 _MAX_GAP_AFTER_KERNELS = 2**16
+_MIN_FATBIN_BYTES = 96
 _CUDA_RUNTIME = re.compile(r"libcudart\S*\.so\.(\d+)(\.\d+)?")
 
 
@@ -48,6 +49,13 @@ class BinaryScan:
         return has_fatbin or self.tables.suggests_kernels
 
     @property
+    def may_have_kernels(self) -> bool:
+        """Whether kernels were found or may follow. Only the names of the imports rule them out."""
+        if self._fatbins.tally.count:
+            return True
+        return not self.is_finished and (self.suggests_kernels or not self.tables.has_names)
+
+    @property
     def is_finished(self) -> bool:
         """Whether the rest of the file can have no kernels."""
         if self._layout is None or self._stream.is_at_end:
@@ -56,9 +64,12 @@ class BinaryScan:
         if offset >= self._layout.loaded_end:
             return True
         unwind_table = self._layout.unwind_table
-        if unwind_table is None or offset < unwind_table or not self._fatbins.tally.count:
+        if unwind_table is None or not self._fatbins.tally.count:
             return False
-        return 0 <= unwind_table - self._fatbins.last_end <= _MAX_GAP_AFTER_KERNELS
+        gap = unwind_table - self._fatbins.last_end
+        if offset < unwind_table:
+            return 0 <= gap < _MIN_FATBIN_BYTES and not self._fatbins.is_inside
+        return 0 <= gap <= _MAX_GAP_AFTER_KERNELS
 
     def read_tables(self) -> None:
         """Read the start of the binary, which says what it links to."""
@@ -97,6 +108,9 @@ class BinaryScan:
             kernels=tuple(found["kernels"]),
             ptx=found["ptx"],
             runtime=runtime[1] + (runtime[2] or ".0") if runtime else None,
+            fatbins=found["fatbins"],
+            compiler=found["compiler"],
+            zstd=found["zstd"],
             size=self.member.file_size,
             partial=not self.is_finished,
         )

@@ -1,14 +1,19 @@
 """Judge whether wheels run on the target's machines, before they are downloaded."""
 
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
-from envbuild.compatibility.device_code import judge_package
+from msgspec import structs
+
+from envbuild.compatibility.device_code import infer_cuda_series, judge_package
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
-from envbuild.locking.wheel_scan.scanner import scan_wheel
+from envbuild.locking.wheel_scan.scanner import read_on, scan_wheel
 from envbuild.matrix.tables import Matrix
-from envbuild.model.gpu_binary import WheelScan
+from envbuild.matrix.versions import parse_version, sm_name
+from envbuild.model.gpu_binary import GpuBinary, WheelScan
 from envbuild.model.target import Machine
 from envbuild.model.verdict import Verdict, combine_verdicts
 
@@ -57,11 +62,20 @@ def judge_wheel(
     """
     version = str(file.version)
     scan = scan_wheel(file, indexes)
-    if (
-        not scan.is_complete
-        and _judge_binaries(name, version, scan, machines, cuda, matrix).problems
-    ):
-        scan = scan_wheel(file, indexes, thorough=True)
+    for machine in machines:
+        judge = partial(judge_package, name, version, machine=machine, cuda=cuda, matrix=matrix)
+        if not judge(scan.binaries).problems:
+            continue
+        if judge(_assume_the_best(scan, (), machine, matrix)).problems:
+            break
+        # One binary may decide the matter, such as one whose PTX is too new for the driver.
+        for binary in reversed(scan.binaries):
+            if binary.partial and judge(_assume_the_best(scan, [binary], machine, matrix)).problems:
+                scan = read_on(file, indexes, scan, [binary.path])
+                break
+        is_certain = judge(_assume_the_best(scan, (), machine, matrix)).problems
+        if judge(scan.binaries).problems and not is_certain:
+            scan = read_on(file, indexes, scan, scan.unfinished)
     return JudgedWheel(scan, judge_scan(name, version, scan, machines, cuda, matrix))
 
 
@@ -74,20 +88,39 @@ def judge_scan(
     matrix: Matrix,
 ) -> Verdict:
     """Judge what was read from a wheel. What the unread part might disprove is only a warning."""
-    verdict = _judge_binaries(name, version, scan, machines, cuda, matrix)
-    if verdict.problems and not scan.is_complete:
-        return Verdict(ptx_warnings=tuple(problem.message for problem in verdict.problems))
-    return verdict
+    verdicts = []
+    for machine in machines:
+        judge = partial(judge_package, name, version, machine=machine, cuda=cuda, matrix=matrix)
+        verdict = judge(scan.binaries)
+        if verdict.problems and not judge(_assume_the_best(scan, (), machine, matrix)).problems:
+            doubt = "Only a part of the wheel was read, so the audit will decide."
+            verdict = Verdict(ptx_warnings=(f"{verdict.problems[0].message} {doubt}",))
+        verdicts.append(verdict)
+    return combine_verdicts(verdicts)
 
 
-def _judge_binaries(
-    name: str,
-    version: str,
-    scan: WheelScan,
-    machines: Sequence[Machine],
-    cuda: str | None,
-    matrix: Matrix,
-) -> Verdict:
-    return combine_verdicts(
-        judge_package(name, version, scan.binaries, machine, cuda, matrix) for machine in machines
-    )
+def _assume_the_best(
+    scan: WheelScan, unchanged: Collection[GpuBinary], machine: Machine, matrix: Matrix
+) -> list[GpuBinary]:
+    """Return a wheel's binaries as they would be if all that is unread were for this machine.
+
+    A problem that remains is certain. The binaries in ``unchanged`` count as completely read.
+    """
+    native = (sm_name(machine.compute_capability or "0.0"),)
+    binaries = []
+    for binary in scan.binaries:
+        built_with = infer_cuda_series(binary, matrix)
+        is_open = binary.partial and binary not in unchanged
+        if is_open and not _was_dropped_by(built_with, machine, matrix):
+            binary = structs.replace(binary, targets=native, kernels=native, fatbins={}, zstd=False)
+        binaries.append(binary)
+    binaries += [GpuBinary(posixpath.basename(path), path, native, native) for path in scan.unread]
+    return binaries
+
+
+def _was_dropped_by(cuda: str | None, machine: Machine, matrix: Matrix) -> bool:
+    """Return whether a CUDA series can no longer compile for a machine's GPU."""
+    architecture = matrix.architectures.get(machine.compute_capability or "")
+    if not (cuda and architecture and architecture.last_cuda):
+        return False
+    return parse_version(cuda) > parse_version(architecture.last_cuda)

@@ -7,13 +7,14 @@ the libraries in remote wheels too.
 """
 
 import collections
+import re
 import struct
 
 from .elf import MalformedElfError
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, FrozenSet, Iterable, Iterator, List, Set, Tuple
+    from typing import Any, Dict, FrozenSet, Iterable, Iterator, List, Optional, Set, Tuple
 
     from .elf import ElfFile
 
@@ -25,6 +26,12 @@ _SECTION_NAME = b".nv_fatbin"
 _FATBIN_HEADER = struct.Struct("<6xHQ")
 ENTRY_HEADER = struct.Struct("<H2xIQ8xHHI8xQ")
 _KIND_PTX, _KIND_SASS = 1, 2
+_ZSTD_FLAG = 0x8000
+# Machine code is an ELF file. Up to format 7, the CUDA version follows its type and machine, as 124
+# for 12.4. These bytes are unchanged at the start of code that is compressed with LZ4.
+_CUDA_IN_CUBIN = re.compile(b"\x7fELF\x02\x01\x01\x33\x07.{1,12}?\x00\xbe\x00(.)", re.DOTALL)
+CUBIN_START_SIZE = 32
+_FIRST_BLACKWELL_SM = 100
 # "a" code runs on one architecture only, and "f" code on one family.
 _SUFFIX_BY_FLAG = {0x100000: "a", 0x200000: "f"}
 _SUFFIX_FLAGS = 0x300000
@@ -36,9 +43,10 @@ _MIN_GENERAL_SHARE = 0.25
 _MIN_EXACT_SHARE = 0.1
 _MIN_COMPATIBLE_SHARE = 0.5
 
-# A piece of code in a fat binary: its size in bytes, and for example "compute_80" and (7, 0) for
-# PTX, or "sm_80" and None for machine code. Other kinds of code have no target.
-Entry = collections.namedtuple("Entry", "size target ptx_version")
+# A piece of code in a fat binary. PTX has a target such as "compute_80", and a ptx_version such as
+# (7, 0). Machine code has a target such as "sm_80", and may show its compiler's CUDA version. Other
+# kinds of code have no target.
+Entry = collections.namedtuple("Entry", "size target ptx_version compiler zstd")
 
 
 def read_gpu_targets(library):
@@ -47,7 +55,7 @@ def read_gpu_targets(library):
 
     In the result, ``targets`` lists all the architectures, and ``kernels`` lists those that most of
     the library was compiled for. ``ptx`` gives the newest version of the PTX language for each
-    architecture that has PTX.
+    architecture that has PTX. ``envbuild.model.gpu_binary`` describes the other keys.
     """
     tally = TargetTally()
     section_start, section_end = library.section_range(_SECTION_NAME)
@@ -64,12 +72,18 @@ class TargetTally(object):
         self.count = 0
         self._counts = collections.Counter()  # type: collections.Counter[FrozenSet[str]]
         self._ptx_versions = {}  # type: Dict[str, Tuple[int, int]]
+        self._compilers = set()  # type: Set[Tuple[int, int]]
+        self._zstd_count = 0
 
     def add_fat_binary(self, entries):
         # type: (Iterable[Entry]) -> None
         """Count one fat binary, given its entries."""
         targets = set()
+        has_zstd = False
         for entry in entries:
+            has_zstd = has_zstd or entry.zstd
+            if entry.compiler:
+                self._compilers.add(entry.compiler)
             if entry.target:
                 targets.add(entry.target)
             if entry.ptx_version:
@@ -78,6 +92,7 @@ class TargetTally(object):
         if targets:
             self._counts[frozenset(targets)] += 1
             self.count += 1
+            self._zstd_count += has_zstd
 
     def summarize(self):
         # type: () -> Dict[str, Any]
@@ -86,6 +101,9 @@ class TargetTally(object):
             "targets": sorted({target for targets in self._counts for target in targets}),
             "kernels": _find_main_targets(self._counts),
             "ptx": {target: "%d.%d" % version for target, version in self._ptx_versions.items()},
+            "fatbins": {" ".join(sorted(targets)): n for targets, n in self._counts.items()},
+            "compiler": "%d.%d" % max(self._compilers) if self._compilers else None,
+            "zstd": 2 * self._zstd_count > self.count,
         }
 
 
@@ -178,20 +196,32 @@ def parse_entry(data, position, end):
     # type: (Any, int, int) -> Entry
     """Read the header of the entry at ``position``, in a fat binary that ends at ``end``.
 
-    ``data`` need not contain the rest of the entry.
+    ``data`` need contain only the first ``CUBIN_START_SIZE`` bytes of the code.
     """
     if position + ENTRY_HEADER.size > end:
         raise MalformedElfError("a kernel runs past the end of its fat binary")
     fields = ENTRY_HEADER.unpack_from(data, position)
-    kind, header_size, body_size, ptx_minor, ptx_major, sm, flags = fields
+    kind, header_size, body_size, minor, major, sm, flags = fields
     size = header_size + body_size
     if header_size < ENTRY_HEADER.size or position + size > end:
         raise MalformedElfError("a kernel runs past the end of its fat binary")
     if kind not in (_KIND_PTX, _KIND_SASS):
-        return Entry(size, None, None)
+        return Entry(size, None, None, None, False)
     if not _MIN_SM <= sm <= _MAX_SM:
         raise MalformedElfError("a kernel has an impossible architecture (sm_%d)" % sm)
     architecture = "%d%s" % (sm, _SUFFIX_BY_FLAG.get(flags & _SUFFIX_FLAGS, ""))
     if kind == _KIND_PTX:
-        return Entry(size, "compute_" + architecture, (ptx_major, ptx_minor))
-    return Entry(size, "sm_" + architecture, None)
+        return Entry(size, "compute_" + architecture, (major, minor), None, False)
+    code = position + header_size
+    compiler = _find_compiler(data[code : code + min(body_size, CUBIN_START_SIZE)], minor, sm)
+    return Entry(size, "sm_" + architecture, None, compiler, bool(flags & _ZSTD_FLAG))
+
+
+def _find_compiler(code_start, cubin_format, sm):
+    # type: (bytes, int, int) -> Optional[Tuple[int, int]]
+    """Return the oldest CUDA that can have compiled some machine code, if its header shows that."""
+    # CUDA 12.8 brought format 8 for Blackwell, and CUDA 13 uses it for every GPU.
+    if cubin_format == 8:
+        return (12, 8) if sm >= _FIRST_BLACKWELL_SM else (13, 0)
+    match = _CUDA_IN_CUBIN.search(code_start)
+    return divmod(ord(match.group(1)), 10) if match else None
