@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import requests
 from packaging.tags import Tag
-from packaging.utils import parse_sdist_filename, parse_wheel_filename
+from packaging.utils import NormalizedName, parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
 from envbuild.indexes import urls
@@ -151,7 +151,10 @@ def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
         # Indexes also list eggs, installers and files with malformed names.
         with suppress(ValueError):
             if file_name.endswith(".whl"):
-                name, version, _, tags = parse_wheel_filename(file_name)
+                # A page can list thousands of wheels, which repeat these two parts of their names.
+                stem = file_name.rsplit("-", 3)[0]
+                name, version = _parse_wheel_stem(stem)
+                tags = _parse_wheel_tags(file_name.removeprefix(stem))
             else:
                 name, version = parse_sdist_filename(file_name)
                 tags = frozenset()
@@ -171,6 +174,16 @@ def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
             )
             files.append(file)
     return files
+
+
+@cache
+def _parse_wheel_stem(stem: str) -> tuple[NormalizedName, Version]:
+    return parse_wheel_filename(f"{stem}-py3-none-any.whl")[:2]
+
+
+@cache
+def _parse_wheel_tags(suffix: str) -> frozenset[Tag]:
+    return parse_wheel_filename(f"name-0{suffix}")[3]
 
 
 @cache
