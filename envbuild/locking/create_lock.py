@@ -48,6 +48,7 @@ from envbuild.locking.solvers.interface import exact_pins
 from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
 from envbuild.locking.stack_search.python_trials import FrameworkNeeded
 from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
+from envbuild.locking.toolkit.add_cuda import add_cuda, share_framework_cuda
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.request import Request
@@ -92,7 +93,11 @@ def lock(
         from envbuild.locking.conda.solve_request import solve_conda_request
 
         conda = solve_conda_request(with_stubs, target, resolver, solve_wheels, previous)
-    solved_request, choice, stack_packages = conda.wheels if conda else solve_wheels(with_stubs)
+        solved = add_cuda(conda.wheels, target, resolver, previous, conda.packages)
+    else:
+        solved = share_framework_cuda(solve_wheels(with_stubs), solve_wheels, target, resolver)
+        solved = add_cuda(solved, target, resolver, previous)
+    solved_request, choice, stack_packages = solved.request, solved.choice, solved.stack_packages
     check_source_constraints(request, solved_request, choice.files, matrix)
     refuse_other_hardware_packages(choice.files, matrix)
 

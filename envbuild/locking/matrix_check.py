@@ -54,7 +54,7 @@ def find_matrix_mismatches(
         for unmet_need in _find_unmet_needs(part, lock, locked_versions, overridden_packages):
             yield f"{part.label(stack.cuda)} {unmet_need}."
     libraries = choose_cuda_provider(parts, stack.cuda, request, machines, matrix)
-    if libraries is None or (libraries.origin == "base") != lock.cuda_from_base:
+    if parts and (libraries is None or (libraries.origin == "base") != lock.cuda_from_base):
         yield f"The matrix now gives {stack} other CUDA libraries."
     if lock.variables != framework_variables(parts, {*lock.requested, *from_conda}):
         yield f"The matrix now gives {stack} other environment variables."

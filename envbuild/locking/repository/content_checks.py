@@ -19,6 +19,8 @@ from envbuild.indexes.conda_channels import channel_name
 from envbuild.indexes.git import git_url_without_login
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.locking.kept_pins import goes_with_framework
+from envbuild.locking.sdists.build_switches import make_build_switches
+from envbuild.locking.sdists.nvcc import list_run_time_compilers
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import allows_python_series, is_in_series
 from envbuild.model.conda_package import CONDA_FORGE
@@ -133,9 +135,13 @@ def _list_unrequested_settings(lock: Lock, request: Request, matrix: Matrix) -> 
         yield "its Debian packages are not the ones that the project names"
     for variable, _ in sorted(lock.environment.items() - set(request.variables)):
         yield f"it sets {variable} in the image, and the project does not"
-    if lock.devel != request.devel:
+    if lock.devel != request.devel and not (lock.devel and list_run_time_compilers(lock, matrix)):
         yield "it differs from the project in devel"
+    versions = {entry.name: entry.version for entry in lock.sdists}
     for name, recipe in lock.recipes.items():
+        known = make_build_switches(name, versions[name], recipe.architectures or "", matrix)
+        if recipe.switches and recipe.switches != known:
+            yield f"it turns CUDA on for {name} with variables that the matrix does not give"
         if recipe.network and name not in request.build_network:
             yield f"it lets the build of {name} use the network, and the project does not"
         for variable, value in recipe.variables.items():

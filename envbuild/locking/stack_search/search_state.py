@@ -1,6 +1,7 @@
 """List the candidate stacks for a request, solve with one of them pinned, and record failures."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from envbuild.compatibility.candidates import Candidate
@@ -22,6 +23,7 @@ from envbuild.locking.stack_requirements import (
 )
 from envbuild.locking.stack_search.as_of import exempt_late_dependencies
 from envbuild.matrix.versions import parse_version
+from envbuild.model.gpu_binary import WheelScan
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
@@ -51,6 +53,8 @@ class SolvedWheels(NamedTuple):
     choice: StackChoice
     stack_packages: set[str]
     """The names of the frameworks and their dependencies."""
+    scans: Mapping[str, WheelScan] = MappingProxyType({})
+    """What the binaries of the wheels with GPU code show, by package name."""
 
 
 class StackSearch:

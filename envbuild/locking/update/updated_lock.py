@@ -86,7 +86,7 @@ def build_updated_lock(
         compiler=old.compiler,
         environment=old.environment,
     )
-    lock = structs.replace(lock, apt=old.apt)
+    lock = structs.replace(lock, apt=old.apt, cuda_architectures=old.cuda_architectures)
     return _update_build_tools(lock, old, target, update.resolver)
 
 
