@@ -1,12 +1,17 @@
 import json
 import os
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from envbuild.cli.app import invoke
+from envbuild.indexes.python_index import find_uv
 from envbuild.model.lock import read_lock
+from envbuild.util.paths import cache_dir
 from tests.support.offline import Shelf
 
 _SETTINGS = ("PIP_", "UV_", "CONDA", "MAMBA", "ENVBUILD_", "DOCKER_", "XDG_", "NETRC")
@@ -53,9 +58,19 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture(scope="session")
+def uv_cache(tmp_path_factory):
+    """A cache in which uv has already examined this Python, which takes longer than a solve."""
+    folder = tmp_path_factory.mktemp("uv-cache")
+    command = [find_uv(), "python", "find", sys.executable, "--no-config", "--cache-dir", folder]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder
+
+
 @pytest.fixture
-def shelf(tmp_path, monkeypatch):
+def shelf(tmp_path, monkeypatch, uv_cache):
     """Package sources in a folder, which pip and conda are set up to use and nothing else."""
+    shutil.copytree(uv_cache, cache_dir("uv"), dirs_exist_ok=True)
     found = Shelf(tmp_path / "shelf")
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(found.wheels))
