@@ -77,6 +77,15 @@ class BinaryRole(VersionedRow, frozen=True):
     """A specifier for the GPUs on which the binaries have this role."""
 
 
+class BinaryPerCuda(VersionedRow, frozen=True):
+    """Says that a wheel has a binary for each CUDA series, and loads the one for the image's."""
+
+    files: str
+    """A pattern for the binaries' names, in which ``{cuda}`` stands for a series such as 126."""
+    other_minors: bool = False
+    """Whether it falls back to a binary for another minor version."""
+
+
 class LoadedLibraries(VersionedRow, frozen=True):
     """CUDA libraries that a package opens by name at run time, and does not depend on."""
 
@@ -116,19 +125,27 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
     """Other distributions that are released with the package, under the same version numbers."""
     placeholders: str | None = None
     """A specifier for the versions that only reserve a name, or that fail to install."""
-    kernels: Literal["wheel", "source", "run-time", "dependency"] = "wheel"
+    kernels: Literal["wheel", "source", "run-time", "own-compiler", "dependency"] = "wheel"
     """Where the GPU code comes from.
 
     ``wheel``: it is in the package's wheel. ``source``: it is compiled when the package is
-    installed. ``run-time``: it is compiled when it is used. ``dependency``: another package has it.
+    installed. ``run-time``: the image's CUDA compiles it when it is used. ``own-compiler``: a
+    compiler in the wheel does. ``dependency``: another package has it.
     """
     optional: tuple[Literal["kernels", "libraries"], ...] = ()
     """What the package can do without: its own kernels, or the CUDA libraries that it opens."""
+    requires: tuple[str, ...] = ()
+    """The frameworks that the package needs, for the releases that have no wheel to say so."""
+    extras: tuple[str, ...] = ()
+    """The extras that install its GPU dependencies, such as the ``srt`` of ``sglang[srt]``."""
+    works_without: Patterns = ""
+    """GPU packages that it depends on, but does not use on a GPU that they cannot serve."""
     oldest: PackageVersion | None = None
     """The oldest release that ``envbuild refresh`` derives a row for. None if it derives none."""
     variants: tuple[CudaVariant, ...] = ()
     limits: tuple[PackageLimit, ...] = ()
     binaries: tuple[BinaryRole, ...] = ()
+    binaries_per_cuda: tuple[BinaryPerCuda, ...] = ()
     libraries: tuple[LoadedLibraries, ...] = ()
     source_builds: tuple[SourceBuild, ...] = ()
 
@@ -151,6 +168,8 @@ class ReleaseBinary(Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     """None if it is the same as ``targets``."""
     ptx: dict[str, Series] = field(default_factory=dict)
     runtime: Number | None = None
+    compiler: Number | None = None
+    size: int = 0
 
 
 class PackageRelease(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -161,8 +180,8 @@ class PackageRelease(Struct, frozen=True, forbid_unknown_fields=True, omit_defau
     python: tuple[Series, Series]
     requires: tuple[str, ...] = ()
     """Its requirements on frameworks and on other GPU packages, such as ``torch==2.7.0``."""
-    cuda: Series | None = None
-    """The CUDA series that it was built with, or that its dependencies bring."""
+    cuda: Number | None = None
+    """The major CUDA version whose libraries it needs. None if it has its own, or takes several."""
     binaries: tuple[ReleaseBinary, ...] = ()
     sdist: bool = False
     """Whether the release has only a source distribution."""

@@ -124,7 +124,7 @@ class RowBuilder:
         common = list(known)
         unknown: set[str] = set()
         for each_release in (release, *compiled_dependencies):
-            supported = _list_supported_pythons(each_release, known)
+            supported = list_supported_pythons(each_release, known)
             common = [python for python in common if python in supported]
             unknown |= supported - set(known)
         unknown_text = ", ".join(sorted(unknown, key=parse_version))
@@ -159,7 +159,7 @@ def non_default_fields(build: Build) -> dict[str, Any]:
     return fields
 
 
-def _list_supported_pythons(release: IndexRelease, known_pythons: Sequence[str]) -> set[str]:
+def list_supported_pythons(release: IndexRelease, known_pythons: Sequence[str]) -> set[str]:
     """Return the Python series, such as ``3.12``, that a release has wheels for.
 
     A wheel for one Python adds that series, even if it is not in ``known_pythons``. A pure or abi3
