@@ -21,7 +21,9 @@ _MAX_HEADERS = 2**18
 # A sample ends after this many fat binaries, or this much download since the first one.
 _SAMPLE_FATBINS = 8
 _SAMPLE_BYTES = 2**20
-_MAX_DOWNLOAD_TO_FIRST_FATBIN = 24 * 2**20
+# The kernels follow the code for the CPU. The search for them ends after the larger of these.
+_SEARCH_BYTES = 24 * 2**20
+_SEARCH_SHARE = 0.1
 # The linker may put the small section __nv_module_id between the kernels and the unwind table.
 _MAX_GAP_AFTER_KERNELS = 2**16
 _MIN_FATBIN_BYTES = 96
@@ -80,8 +82,9 @@ class BinaryScan:
 
     def read_first_kernels(self) -> None:
         """Read the first few fat binaries. The others are usually for the same GPUs."""
+        search_limit = max(_SEARCH_BYTES, _SEARCH_SHARE * self.member.compress_size)
         while self._can_read() and not self._fatbins.tally.count:
-            if self._stream.downloaded > _MAX_DOWNLOAD_TO_FIRST_FATBIN:
+            if self._stream.downloaded > search_limit:
                 return
             self._read_chunk()
         limit = self._stream.downloaded + _SAMPLE_BYTES

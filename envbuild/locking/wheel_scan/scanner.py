@@ -33,7 +33,7 @@ THOROUGH_LIMIT = 512 * 2**20
 """The most that is downloaded of a wheel to see all its kernels."""
 
 # Change this whenever the same wheel would give another result.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 # Some wheels with libraries are tagged as pure Python, but such a wheel is not small.
 _MIN_MISLABELLED_BYTES = 2**20
 # Kernels make a binary large, so only the largest ones are looked at.
@@ -72,7 +72,7 @@ def scan_wheel(file: IndexFile, indexes: PackageIndexes, *, thorough: bool = Fal
 def read_on(
     file: IndexFile, indexes: PackageIndexes, scan: WheelScan, paths: Collection[str]
 ) -> WheelScan:
-    """Add all the kernels of some of a wheel's binaries to ``scan``, if that is within the limit."""
+    """Add all the kernels of some binaries to a wheel's ``scan``, if that is within the limit."""
     if not paths:
         return scan
     longer = _read_and_cache(file, indexes, partial(_scan_all_kernels, scan=scan, paths=set(paths)))
