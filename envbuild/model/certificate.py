@@ -81,6 +81,19 @@ class MachineEvidence(Struct, frozen=True):
     """
 
 
+class PackageEvidence(Struct, frozen=True):
+    """How thoroughly one GPU package that is not a framework was tested."""
+
+    name: str
+    version: str
+    evidence: Literal["gpu", "cpu", "compiled", "audited", "none"]
+    """``gpu`` or ``cpu`` if the package's own workload gave a right answer on that device.
+
+    ``compiled`` means that it compiled a kernel for each target, which was not run. ``audited``
+    means that only its files were checked. ``none`` means that the image did not pass the audit.
+    """
+
+
 class CertifiedWorkloads(Struct, frozen=True):
     """Which set of workloads (small test computations) was run in the image."""
 
@@ -123,6 +136,7 @@ class Certificate(Struct, frozen=True, omit_defaults=True):
     reused: bool | None = None
     """Whether the certificate comes from the cache. ``observed`` says when the checks ran."""
     pushed: tuple[PushedImage, ...] | None = None
+    packages: tuple[PackageEvidence, ...] | None = None
 
     def renamed(self, ref: str) -> "Certificate":
         """Return a copy of the certificate in which the image is named ``ref``. The id is kept."""

@@ -24,6 +24,7 @@ from envbuild.verification.audit.audit_image import (
     run_audit,
 )
 from envbuild.verification.audit.framework_kernels import find_matrix_contradictions
+from envbuild.verification.audit.gpu_contents import find_gpu_contents
 from envbuild.verification.audit.lock_contents import check_lock_contents
 from envbuild.verification.audit.source_builds import describe_networked_builds
 from envbuild.verification.emulation import (
@@ -33,9 +34,15 @@ from envbuild.verification.emulation import (
 )
 from envbuild.verification.gpu_choice import GpuChoice, is_same_gpu_model
 from envbuild.verification.inspected_stack import InspectedStack
-from envbuild.verification.levels import explain_missed_level, find_level_reached
+from envbuild.verification.levels import (
+    explain_missed_level,
+    find_level_reached,
+    settle_default_level,
+)
 from envbuild.verification.observations import Observations
-from envbuild.verification.smoke_results import SmokeResults, judge_workloads
+from envbuild.verification.package_evidence import list_package_evidence, list_packages_not_run
+from envbuild.verification.package_info import PackageInfo
+from envbuild.verification.smoke_results import SmokeResults, add_package_workloads, judge_workloads
 
 # These causes mean that the image is not broken, but does not fit the target's GPU or driver.
 _TARGET_CAUSES = {
@@ -82,11 +89,19 @@ def build_certificate(
     audit_checks = run_audit(
         inspected, plan.target, plan.compile_capabilities, observations, conditions
     )
-    if frameworks and plan.workloads == "none":
+    packages = find_gpu_contents(inspected, observations).packages
+    can_audit = _can_audit(plan, packages, audit_checks)
+    if (frameworks or inspected.workloads) and plan.workloads == "none":
         reason = f"the engine emulates {plan.target.image_platform.label}"
         smoke = SmokeResults([skipped_check("workloads", reason)], complete=False)
     else:
         smoke = judge_workloads(frameworks, observations, gpu)
+        smoke = add_package_workloads(smoke, packages, inspected, observations, gpu)
+    if not plan.is_level_chosen:
+        required = settle_default_level(
+            plan.required, smoke, can_audit=can_audit, on_gpu=gpu is not None
+        )
+        plan = plan._replace(required=required)
     if host.emulated:
         audit_checks = skip_emulator_failures(audit_checks)
         smoke = smoke._replace(checks=skip_emulator_failures(smoke.checks))
@@ -98,13 +113,14 @@ def build_certificate(
         *smoke.checks,
     ]
 
-    level = find_level_reached(
-        lock_check, audit_checks if frameworks else None, smoke, on_gpu=gpu is not None
-    )
+    audit = audit_checks if can_audit else None
+    level = find_level_reached(lock_check, audit, smoke, on_gpu=gpu is not None)
+    evidence = list_package_evidence(packages, checks, level, on_gpu=gpu is not None)
     has_failure = any(check.status == "failed" for check in checks)
     if not has_failure and not (level and level.reaches(plan.required)):
+        not_run = [row.name for row in evidence if row.evidence not in ("cpu", "gpu")]
         checks.append(
-            explain_missed_level(plan.required, frameworks, plan.gpu_choice.problem, audit_checks)
+            explain_missed_level(plan.required, frameworks, plan.gpu_choice.problem, audit, not_run)
         )
         has_failure = True
 
@@ -114,7 +130,8 @@ def build_certificate(
     if proven_gpu and conditions.is_image and plan.gpu_choice.request:
         gpu_access = plan.gpu_choice.request.method
     serves = None
-    if _is_stack_reliable(lock_check, audit_checks) and not list_skipped_by_emulator(audit_checks):
+    is_audit_complete = can_audit and not list_skipped_by_emulator(audit_checks)
+    if is_audit_complete and _is_stack_reliable(lock_check, audit_checks):
         serves = find_supported_targets(inspected, observations)
     contradictions = find_matrix_contradictions(stack, inspected.frameworks, observations, matrix)
     return Certificate(
@@ -129,8 +146,29 @@ def build_certificate(
         checks=tuple(add_advice(check, stack) for check in checks),
         serves=serves,
         warnings=(*inspected.notes, *contradictions, *_list_failed_gpu_methods(plan.gpu_choice)),
-        not_tested=tuple(_list_not_tested(plan, proven_gpu, audit_checks)),
+        not_tested=tuple(
+            _list_not_tested(plan, proven_gpu, packages, [*audit_checks, *smoke.checks])
+        ),
         targets=_list_evidence(plan, level, proven_gpu),
+        packages=evidence or None,
+    )
+
+
+def _can_audit(
+    plan: VerificationPlan, packages: Sequence[PackageInfo], audit_checks: Sequence[Check]
+) -> bool:
+    """Return whether the image has GPU code, so that it can reach the level ``audited``.
+
+    An image that may be meant for the CPU only gets warnings about the CUDA libraries that it
+    lacks. It would not work on a GPU, so it cannot reach that level.
+    """
+    if not (plan.inspected.frameworks or packages):
+        return False
+    if plan.inspected.is_for_gpu(plan.target):
+        return True
+    return not any(
+        check.cause is Cause.LIBRARY_MISSING and check.name.endswith(" libraries")
+        for check in audit_checks
     )
 
 
@@ -187,21 +225,26 @@ def _list_evidence(
 
 
 def _list_not_tested(
-    plan: VerificationPlan, proven_gpu: Machine | None, audit_checks: Sequence[Check]
+    plan: VerificationPlan,
+    proven_gpu: Machine | None,
+    packages: Sequence[PackageInfo],
+    checks: Sequence[Check],
 ) -> list[str]:
     """Return a sentence for each thing that a reader might wrongly assume was tested.
 
     ``proven_gpu`` is the GPU on which a workload passed, or None if there is no such GPU.
     """
     frameworks = plan.inspected.framework_rows
-    if frameworks:
+    has_gpu_code = bool(frameworks or packages)
+    if has_gpu_code:
         lines = _list_gpus_not_run(plan, proven_gpu)
     else:
-        lines = ["Anything on a GPU: the image has no GPU framework."]
-    for check in audit_checks:
+        lines = ["Anything on a GPU: the image has no framework or GPU package."]
+    lines += list_packages_not_run(packages, checks)
+    for check in checks:
         if check.status == "warning" and check.cause is Cause.DRIVER_UNAVAILABLE:
             lines.append(f"The check '{check.name}': it needs a driver.")
-    for name in list_skipped_by_emulator(audit_checks):
+    for name in list_skipped_by_emulator(checks):
         lines.append(f"The check '{name}': {MISSING_INSTRUCTIONS}.")
     if plan.inspected.lock:
         lines += [f"{text}." for text in describe_networked_builds(plan.inspected.lock)]
@@ -211,7 +254,7 @@ def _list_not_tested(
                 f"Starting {framework.name}. To try it, set {framework.licence_variable} and run: "
                 "envbuild run IMAGE -- python /opt/envbuild/workloads"
             )
-    if frameworks and not plan.target.capabilities and proven_gpu is None:
+    if has_gpu_code and not plan.target.capabilities and proven_gpu is None:
         lines.append("Whether it has kernels for your GPU: name that with --gpu.")
     if plan.workloads == "quick" and any(framework.cpu_mode for framework in frameworks):
         lines.append("The slow workloads (--workloads full).")

@@ -33,9 +33,11 @@ from envbuild.verification.framework_info import (
 )
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations, run_jobs
+from envbuild.verification.package_info import PackageInfo, find_workload, list_known_packages
 from envbuild.verification.runtime import Runtime
 
 _UNKNOWN_RELEASE = "0"
+_CUDA_PACKAGE = re.compile(r"(nvidia-)?cuda-(runtime|cudart|nvrtc)(-cu[0-9]+)?|cudatoolkit")
 
 
 class _PackageCensus(Struct):
@@ -48,6 +50,8 @@ class _PackageCensus(Struct):
     compiled: list[str]
     """The packages that contain GPU code, or a compiled extension that links to a framework."""
     nvidia: list[NvidiaWheelFile]
+    conda: frozenset[str] = frozenset()
+    """The packages that conda installed."""
 
 
 def discover_stack(
@@ -93,8 +97,14 @@ def inspect_observations(
     census = result.parse_facts(_PackageCensus)
     installed = [_identify_framework(row, census.versions, observations, matrix) for row in rows]
     frameworks, checks = _choose_frameworks(installed, census, observations)
-    if not installed:
-        detail = f"none of {', '.join(matrix.frameworks)} is installed"
+    requested = _infer_requested(census, rows, frameworks, matrix)
+    nvcc = observations["nvcc"].facts.get("release")
+    packages = list_known_packages(
+        census.versions, requested, matrix, has_framework=bool(installed), nvcc=nvcc
+    )
+    has_gpu_code = any(not is_cuda_component(name, matrix) for name in census.compiled)
+    if not (installed or packages or has_gpu_code):
+        detail = f"none of {', '.join(matrix.frameworks)} is installed, nor any other GPU package"
         checks.append(failed_check("frameworks", Cause.UNKNOWN, detail))
     checks += check_nvidia_wheels(census.nvidia, frameworks, observations)
 
@@ -105,7 +115,16 @@ def inspect_observations(
             cudnn = report.cudnn_in_use
             break
     cuda = max((info.cuda for info in frameworks if info.cuda), key=parse_version, default=None)
-    stack = Stack({info.name: info.version for info in frameworks}, census.python, cuda, cudnn)
+    if not installed:
+        has_only_toolkit = any(package.is_toolkit for package in packages)
+        cuda = nvcc if has_only_toolkit and nvcc else _find_installed_cuda(census.versions)
+    stack = Stack(
+        {info.name: info.version for info in frameworks},
+        census.python,
+        cuda,
+        cudnn,
+        _name_stack_packages(packages, matrix),
+    )
     cuda_compat = find_compat_series(observations, matrix, uses_toolkit=uses_toolkit)
 
     def find_problems(machine: Machine) -> tuple[Problem, ...]:
@@ -116,12 +135,32 @@ def inspect_observations(
         matrix=matrix,
         stack=stack,
         frameworks=tuple(frameworks),
-        requested=_infer_requested(census, rows, frameworks, matrix),
+        requested=requested,
         versions=census.versions,
         find_problems=find_problems,
         cuda_compat=cuda_compat,
         discovery_checks=tuple(checks),
+        packages=packages,
+        conda_packages=census.conda,
     )
+
+
+def _find_installed_cuda(versions: Mapping[str, str]) -> str | None:
+    """Return the series of the installed CUDA runtime or NVRTC, unless there are several majors."""
+    found = [version for name, version in versions.items() if _CUDA_PACKAGE.fullmatch(name)]
+    if len({version.partition(".")[0] for version in found}) != 1:
+        return None
+    return version_series(max(found, key=parse_version))
+
+
+def _name_stack_packages(packages: Sequence[PackageInfo], matrix: Matrix) -> dict[str, str]:
+    """Return the packages' versions by plain name, such as ``cudf`` for ``cudf-cu12``."""
+    versions: dict[str, str] = {}
+    for package in packages:
+        row = matrix.package_named(package.name)
+        if not package.is_toolkit:
+            versions.setdefault(row.name if row else package.name, package.version)
+    return versions
 
 
 def _choose_frameworks(
@@ -164,8 +203,8 @@ def _infer_requested(
     """Guess which packages the user asked for, since there is no lock to say so.
 
     These are the packages that were installed directly, and the frameworks' companions, such as
-    torchvision. Only those with GPU code or a framework extension are returned. The frameworks and
-    CUDA's own packages are left out.
+    torchvision. Only known GPU packages, and those with GPU code or a framework extension, are
+    returned. The frameworks and CUDA's own packages are left out.
     """
     candidates = set(census.named)
     for info in frameworks:
@@ -174,9 +213,10 @@ def _infer_requested(
         candidates.difference_update(
             select_framework_packages(row, [*census.versions, *census.named])
         )
+    known = [name for name in census.versions if matrix.package_named(name) or find_workload(name)]
     return tuple(
         name
-        for name in census.compiled
+        for name in dict.fromkeys([*census.compiled, *known])
         if name in candidates and not is_cuda_component(name, matrix)
     )
 

@@ -38,6 +38,8 @@ class ProbedPython(Struct, frozen=True):
     The version is included because several Pythons may be installed under one prefix.
     """
     frameworks: tuple[str, ...]
+    packages: tuple[str, ...] = ()
+    """The installed GPU packages that have a workload."""
 
 
 def probe_python(runtime: Runtime) -> ProbedPython:
@@ -60,8 +62,9 @@ def probe_python(runtime: Runtime) -> ProbedPython:
 def search_for_pythons(runtime: ImageRuntime | SifRuntime) -> list[ProbedPython]:
     """Search the usual folders of an image, and return each Python that is found.
 
-    Pythons that have a framework installed come first. Apart from that, they are in the order in
-    which they were found, starting with those on PATH. Raise BadInputError if there is no Python.
+    Pythons that have a framework installed come first, and then those with a GPU package. Apart
+    from that, they are in the order in which they were found, starting with those on PATH. Raise
+    BadInputError if there is no Python.
     """
     lines: list[str] = []
     command = ["sh", "-c", _SEARCH_SCRIPT, "sh", WORKLOADS_FOLDER, *_PROBE_ARGUMENTS]
@@ -79,7 +82,9 @@ def search_for_pythons(runtime: ImageRuntime | SifRuntime) -> list[ProbedPython]
     first_by_prefix: dict[str, ProbedPython] = {}
     for python in pythons:
         first_by_prefix.setdefault(python.prefix, python)
-    return sorted(first_by_prefix.values(), key=lambda python: not python.frameworks)
+    return sorted(
+        first_by_prefix.values(), key=lambda python: (not python.frameworks, not python.packages)
+    )
 
 
 def _parse_pythons(lines: Iterable[str]) -> list[ProbedPython]:

@@ -10,12 +10,14 @@ from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import sm_name
 from envbuild.model.target import Machine, Target
+from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.drivers import parse_driver
 from envbuild.nvidia.gpu_matching import gpu_name_matches
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
+from envbuild.verification.audit.gpu_contents import find_gpu_contents, judge_gpu_contents
 from envbuild.verification.inspected_stack import InspectedStack
-from envbuild.verification.observations import JobResult, find_cause, run_jobs
+from envbuild.verification.observations import JobResult, Observations, find_cause, run_jobs
 from envbuild.verification.runtime import Runtime
 
 _NO_GPU = "this machine has no NVIDIA GPU with a working driver"
@@ -88,12 +90,31 @@ def find_gpu_for_workloads(
     if access.request is None:
         return GpuChoice(problem=explain_engine_refusal(access.refusal))
     # An engine may accept the request and still pass no GPU, so ask the driver from inside.
-    result = run_jobs(runtime, {"frameworks": {}, "devices": True}, gpus=access.request)["devices"]
+    plan: dict[str, object] = {"frameworks": {}, "devices": True}
+    if inspected.packages:
+        plan["binaries"] = "environment"
+    observations = run_jobs(runtime, plan, gpus=access.request)
+    result = observations["devices"]
     if result.status != "passed" and not runtime.is_image:
         cause = find_cause(result.detail) or Cause.DRIVER_UNAVAILABLE
         return _no_gpu(cause, f"Python sees no GPU ({result.detail})" if host_gpus else _NO_GPU)
+    inspected = include_package_problems(inspected, observations)
     choice = choose_visible_gpu(result, inspected, target, host_gpus)
     return choice._replace(request=access.request) if choice.gpu else choice
+
+
+def include_package_problems(
+    inspected: InspectedStack, observations: Observations
+) -> InspectedStack:
+    """Return the stack with a ``find_problems`` that also judges the GPU packages' binaries."""
+    contents = find_gpu_contents(inspected, observations)
+
+    def find_problems(machine: Machine) -> tuple[Problem, ...]:
+        [with_compat] = forward_compatibility.with_compat_driver([machine], inspected.cuda_compat)
+        verdict = judge_gpu_contents(contents, with_compat, inspected, observations)
+        return inspected.find_problems(machine) + verdict.problems
+
+    return inspected._replace(find_problems=find_problems)
 
 
 def explain_engine_refusal(refusal: str) -> Problem:

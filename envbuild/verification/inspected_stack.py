@@ -13,7 +13,7 @@ from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Check
 from envbuild.model.lock import Lock
 from envbuild.model.stack import Stack, find_stack_parts
-from envbuild.model.target import Machine
+from envbuild.model.target import Machine, Target
 from envbuild.nvidia import forward_compatibility
 from envbuild.nvidia.packages import is_cuda_component
 from envbuild.util.errors import BadInputError
@@ -23,6 +23,7 @@ from envbuild.verification.framework_info import (
     has_conda_framework,
     select_framework_packages,
 )
+from envbuild.verification.package_info import PackageInfo, PackageWorkload, list_known_packages
 
 
 class InspectedStack(NamedTuple):
@@ -47,11 +48,32 @@ class InspectedStack(NamedTuple):
     """The failures and warnings from listing the contents of an environment that has no lock."""
     notes: tuple[str, ...] = ()
     """Warnings to show in the certificate, such as the notes that were recorded in the lock."""
+    packages: tuple[PackageInfo, ...] = ()
+    """The GPU packages that are known by name. The audit finds others by their binaries."""
+    conda_packages: frozenset[str] = frozenset()
+    """The names in ``versions`` that conda installed."""
+
+    @property
+    def workloads(self) -> list[PackageWorkload]:
+        """The workloads of the packages in ``packages`` that have one."""
+        return [package.workload for package in self.packages if package.workload]
+
+    @property
+    def is_toolkit_only(self) -> bool:
+        """Whether the image has CUDA's compilers, and no framework or known GPU package."""
+        return any(package.is_toolkit for package in self.packages)
 
     @property
     def framework_rows(self) -> list[Framework]:
         """The compatibility matrix's entry for each installed framework."""
         return [info.framework for info in self.frameworks]
+
+    def is_for_gpu(self, target: Target) -> bool:
+        """Return whether anything says that the image is meant for a GPU.
+
+        Without a framework or a target, a package such as XGBoost may be meant for the CPU.
+        """
+        return bool(self.frameworks or target.machines or self.is_toolkit_only)
 
     def is_framework_or_cuda(self, package: str) -> bool:
         """Return whether a package is part of a framework or of CUDA, and so needs no extra check.
@@ -76,6 +98,7 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
     versions: dict[str, str] = {}
     for package in lock.conda:
         versions |= {package.name: package.version, **package.provides}
+    conda_packages = frozenset(versions)
     versions |= {wheel.name: wheel.version for wheel in lock.distributions}
     versions |= {package.name: package.version for package in lock.toolkit}
     # The matrix describes only wheels. The kernels of conda's builds are known after the audit.
@@ -85,6 +108,8 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
         machines = forward_compatibility.with_compat_driver([machine], lock.cuda_compat)
         cuda = stack.cuda or ""
         problems = rules.judge_stack(parts, cuda, stack.cudnn, machines, matrix).problems
+        if not rows and cuda in matrix.toolkits:
+            problems += rules.judge_driver(cuda, machines[0], matrix).problems
         for row in rows:
             if row.compiles_at_run_time and not parts:
                 problems += rules.judge_compiler(row.name, cuda, machine, matrix).problems
@@ -100,6 +125,14 @@ def inspect_lock(lock: Lock, matrix: Matrix) -> InspectedStack:
         lock=lock,
         cuda_compat=lock.cuda_compat,
         notes=lock.notes,
+        packages=list_known_packages(
+            versions,
+            requested,
+            matrix,
+            has_framework=bool(rows),
+            nvcc=stack.cuda if lock.devel else None,
+        ),
+        conda_packages=conda_packages,
     )
 
 

@@ -20,6 +20,7 @@ from envbuild.util.errors import BadInputError
 from envbuild.util.progress import Progress
 from envbuild.verification.audit.audit_image import ProbeConditions
 from envbuild.verification.audit.cuda_libraries import list_base_sonames
+from envbuild.verification.audit.package_builds import list_compile_capabilities
 from envbuild.verification.build_certificate import VerificationPlan, build_certificate
 from envbuild.verification.certificate_cache import workloads_digest
 from envbuild.verification.gpu_choice import GpuChoice, find_gpu_for_workloads, is_target_on_host
@@ -27,6 +28,7 @@ from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.levels import choose_default_level
 from envbuild.verification.observations import Observations, run_jobs
 from envbuild.verification.options import VerifyOptions
+from envbuild.verification.package_info import list_opened_libraries
 from envbuild.verification.runtime import Runtime
 
 _TOOLKIT_FOLDER = "/opt/cudatoolkit"
@@ -76,9 +78,13 @@ def run_verification(
     plans = [_plan_verification(case, runtime, inspected, options) for case in cases]
     # The compiler probes are the only jobs that depend on the target, so one run does them all.
     compile_capabilities: list[str] = []
+    package_capabilities: list[str] = []
     for plan in plans:
         compile_capabilities += plan.compile_capabilities
-    job_plan = _plan_jobs(inspected, list(dict.fromkeys(compile_capabilities)), runtime)
+        package_capabilities += list_compile_capabilities(plan.target)
+    job_plan = _plan_jobs(inspected, runtime)
+    job_plan["capabilities"] = list(dict.fromkeys(compile_capabilities))
+    job_plan["package capabilities"] = list(dict.fromkeys(package_capabilities))
 
     runs: dict[tuple[str, ...], Observations] = {}
     for plan in plans:
@@ -96,13 +102,14 @@ def _plan_verification(
     target, host_gpus = case
     required = options.require or choose_default_level(
         inspected.framework_rows,
+        inspected.workloads,
         target_on_host=is_target_on_host(target, host_gpus),
         emulated=runtime.emulated,
     )
     # Emulators are slow, and lack instructions that the frameworks' CPU kernels use.
     skips_workloads = runtime.emulated and not required.reaches(Level.CPU)
     gpu_choice = GpuChoice()
-    if inspected.frameworks and not skips_workloads:
+    if (inspected.frameworks or inspected.workloads) and not skips_workloads:
         gpu_choice = find_gpu_for_workloads(
             runtime, inspected, target, options.selection, host_gpus
         )
@@ -132,14 +139,17 @@ def _sample_capabilities(inspected: InspectedStack) -> list[str]:
     return list(dict.fromkeys([supported[0], supported[-1]]))
 
 
-def _plan_jobs(
-    inspected: InspectedStack, compile_capabilities: Sequence[str], runtime: Runtime
-) -> dict[str, object]:
+def _plan_jobs(inspected: InspectedStack, runtime: Runtime) -> dict[str, object]:
     """Return the JSON plan that tells the runner of ``envbuild.workloads`` which probes to run."""
     lock = inspected.lock
     checked_elsewhere = [
         name for name in inspected.versions if inspected.is_framework_or_cuda(name)
     ]
+    opened_by_name = {}
+    for package in inspected.packages:
+        sonames = list_opened_libraries(package, inspected.stack.cuda, inspected.matrix)
+        if sonames:
+            opened_by_name[package.name] = sonames
     return {
         "locked": lock is not None,
         "packages": lock is not None,
@@ -151,7 +161,9 @@ def _plan_jobs(
         "frameworks": {info.name: info.essential for info in inspected.frameworks},
         "toolkit": _TOOLKIT_FOLDER if lock and lock.toolkit else None,
         "sonames": list_base_sonames(lock, inspected.frameworks) if lock else [],
-        "capabilities": compile_capabilities,
+        "opened by name": opened_by_name,
+        "toolkit libraries": lock is not None and inspected.is_toolkit_only,
+        "workloads": [workload.name for workload in inspected.workloads],
     }
 
 

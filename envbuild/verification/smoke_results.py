@@ -9,7 +9,9 @@ from envbuild.matrix.causes import Cause
 from envbuild.matrix.schema import Framework
 from envbuild.model.certificate import Check, failed_check, passed_check, skipped_check
 from envbuild.model.target import Machine
+from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import JobResult, Observations
+from envbuild.verification.package_info import PackageInfo
 
 _PROBE_NAMES = ("import", "kernels", "extensions")
 
@@ -20,6 +22,8 @@ class SmokeResults(NamedTuple):
     checks: list[Check]
     complete: bool
     """Whether every mandatory workload passed on the chosen device, and no workload failed."""
+    has_gap: bool = False
+    """Whether they are not enough only because a GPU package has no workload that can run here."""
 
 
 def judge_workloads(
@@ -36,6 +40,41 @@ def judge_workloads(
         checks += results.checks
         complete = complete and results.complete
     return SmokeResults(checks, complete)
+
+
+def add_package_workloads(
+    smoke: SmokeResults,
+    packages: Sequence[PackageInfo],
+    inspected: InspectedStack,
+    observations: Observations,
+    gpu: Machine | None,
+) -> SmokeResults:
+    """Add the workloads of the GPU packages to the results of the frameworks' workloads.
+
+    On a GPU, it is enough that a workload passed and none failed. A framework's result on the CPU
+    says nothing about a package's kernels, so there every package that has a workload must pass it.
+    So must a requested package that the compatibility matrix knows.
+    """
+    checks = []
+    not_run = []
+    for package in packages:
+        if package.workload:
+            check = _check_workload(observations[f"{package.workload.name} workload"], gpu)
+            checks.append(structs.replace(check, name=f"{package.name} workload"))
+            if check.status == "skipped":
+                not_run.append(package)
+        elif package.is_requested:
+            row = inspected.matrix.package_named(package.name)
+            if row and "kernels" not in row.optional:
+                not_run.append(package)
+
+    statuses = {check.status for check in checks}
+    checks = smoke.checks + checks
+    if "failed" in statuses or (inspected.frameworks and not smoke.complete):
+        return SmokeResults(checks, complete=False)
+    has_passed = smoke.complete or "passed" in statuses
+    has_gap = not has_passed or (gpu is None and bool(not_run))
+    return SmokeResults(checks, complete=not has_gap, has_gap=has_gap)
 
 
 def _judge_framework_workloads(
@@ -93,7 +132,10 @@ def _check_workload(result: JobResult, gpu: Machine | None) -> Check:
         detail = f"it ran on the {used_gpu}, not on the {expected_gpu or 'CPU'}"
         check = failed_check(result.name, Cause.UNKNOWN, detail)
     else:
-        check = passed_check(result.name, str(result.facts.get("summary", "")))
+        summary = str(result.facts.get("summary", ""))
+        if result.facts.get("stubbed"):
+            summary += ", with a stub for the driver"
+        check = passed_check(result.name, summary)
     return structs.replace(
         check,
         seconds=result.seconds or None,

@@ -233,9 +233,10 @@ def _inspect_image(
     chosen, *others = pythons
     notes = []
     for other in others:
-        if other.frameworks:
+        found = (*other.frameworks, *other.packages)
+        if found:
             notes.append(
-                f"{other.executable} has {', '.join(other.frameworks)} too, and was not checked: "
+                f"{other.executable} has {', '.join(found)} too, and was not checked: "
                 "--python-path chooses it."
             )
     runtime = replace(runtime, python=chosen.executable)

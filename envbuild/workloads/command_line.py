@@ -9,6 +9,7 @@ from .framework_modules import list_installed_frameworks
 from .isolation import QUICK_TIME_LIMIT, count_writes_as_progress, run_isolated
 from .jit_cache import private_jit_cache
 from .job_reporter import JobReporter, print_line
+from .package_modules import list_installed_packages
 
 MYPY = False
 if MYPY:
@@ -26,8 +27,9 @@ def main(arguments):
     device = _detect_device() if options.device == "auto" else options.device
 
     frameworks = sorted(plan["frameworks"]) if plan else list_installed_frameworks()
-    if not frameworks and not plan:
-        print_line("No framework is installed here, so there is nothing to run.")
+    packages = plan.get("workloads", []) if plan else list_installed_packages(bool(frameworks))
+    if not (frameworks or packages or plan):
+        print_line("No framework or known GPU package is installed here: there is nothing to run.")
         return 1
 
     reporter = JobReporter(as_json=bool(plan))
@@ -37,9 +39,9 @@ def main(arguments):
             # A job that is still compiling PTX does not hang. But a user's own limit is exact.
             if options.time_limit is None:
                 count_writes_as_progress(cache_folder)
-            runner.run_all_jobs(reporter, plan, frameworks, settings)
+            runner.run_all_jobs(reporter, plan, frameworks, packages, settings)
     else:
-        runner.run_all_jobs(reporter, plan, frameworks, settings)
+        runner.run_all_jobs(reporter, plan, frameworks, packages, settings)
     return 1 if reporter.has_failures else 0
 
 
@@ -47,7 +49,7 @@ def _create_parser():
     # type: () -> argparse.ArgumentParser
     parser = argparse.ArgumentParser(
         prog="workloads",
-        description="Run the smoke workloads of every framework in this environment.",
+        description="Run the smoke workloads of the frameworks and GPU packages installed here.",
     )
     parser.add_argument(
         "--device",

@@ -3,11 +3,14 @@
 import ctypes
 import os
 
+from .isolation import QUICK_TIME_LIMIT, run_isolated
+
 MYPY = False
 if MYPY:
     from typing import Any, Dict, Optional
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+DEFAULT_CAPABILITY = "7.5"
 
 # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR and _MINOR
 _CAPABILITY_MAJOR = 75
@@ -20,17 +23,17 @@ _VERSION_BUFFER_BYTES = 80
 _selection = {}  # type: Dict[str, Any]
 
 
+def call_driver(function_name, *arguments):
+    # type: (str, Any) -> None
+    """Call a function of the CUDA driver API, and raise if it returns an error."""
+    error_code = getattr(ctypes.CDLL("libcuda.so.1"), function_name)(*arguments)
+    if error_code != 0:
+        raise RuntimeError("%s failed with CUDA error %d" % (function_name, error_code))
+
+
 def query_devices():
     # type: () -> Dict[str, Any]
     """Return the GPUs that this process sees, and the driver's version. Raise if it sees no GPU."""
-    driver = ctypes.CDLL("libcuda.so.1")
-
-    def call_driver(function_name, *arguments):
-        # type: (str, Any) -> None
-        error_code = getattr(driver, function_name)(*arguments)
-        if error_code != 0:
-            raise RuntimeError("%s failed with CUDA error %d" % (function_name, error_code))
-
     count = ctypes.c_int()
     call_driver("cuInit", 0)
     call_driver("cuDeviceGetCount", ctypes.byref(count))
@@ -66,6 +69,18 @@ def query_current_gpu():
     # type: () -> Dict[str, str]
     """Return the name and capability of the first visible GPU, which every adapter uses."""
     return dict(query_devices()["devices"][0])
+
+
+def choose_capability(default=DEFAULT_CAPABILITY):
+    # type: (str) -> str
+    """Return the compute capability to compile for when envbuild has not named any.
+
+    This is the first GPU's capability, or ``default`` if there is no GPU.
+    """
+    result = run_isolated(query_devices, QUICK_TIME_LIMIT)
+    if result["status"] == "passed":
+        return str(result["facts"]["devices"][0]["capability"])
+    return default
 
 
 def select_gpu(index):

@@ -11,15 +11,14 @@ from .framework_modules import load_framework_module
 from .isolation import (
     QUICK_TIME_LIMIT,
     SLOW_TIME_LIMIT,
-    run_isolated,
     run_with_output,
     trim_output,
 )
-from .probes import distributions, driver_stub, extensions, framework_import
+from .probes import distributions, driver_stub, extensions, framework_import, package_files
 
 MYPY = False
 if MYPY:
-    from typing import Any, Dict, Optional
+    from typing import Any, Dict, List, Optional
 
     from .isolation import Result
     from .job_reporter import JobReporter
@@ -27,7 +26,6 @@ if MYPY:
 _NUMPY_ABI_WARNING = re.compile(
     r"compiled using NumPy 1|_ARRAY_API not found|compiled against A[PB]I"
 )
-_DEFAULT_CAPABILITY = "7.5"
 
 
 class WorkloadSettings(object):
@@ -86,10 +84,11 @@ class FrameworkJobs(object):
         result = self._try_import(is_stubbed)
 
         messages = result.get("detail", "") + result["output"]
-        lacks_driver = driver_stub.DRIVER_SONAME + ": cannot open" in messages
-        if lacks_driver and self.settings.device == "cpu":
-            folders = distributions.find_on_import_path(self.name + "*")
-            if driver_stub.load_generated_stub(folders):
+        if driver_stub.is_missing_driver(messages) and self.settings.device == "cpu":
+            libraries = []  # type: List[str]
+            for folder in distributions.find_on_import_path(self.name + "*"):
+                libraries += package_files.walk_shared_libraries(folder)
+            if driver_stub.load_generated_stub(libraries):
                 result = self._try_import(is_stubbed=True)
 
         # A module built for another NumPy may only print a warning now, and crash on first use.
@@ -106,22 +105,12 @@ class FrameworkJobs(object):
     def _check_compiler(self):
         # type: () -> None
         """Test the framework's run-time compiler, by compiling a kernel for each target GPU."""
-        capabilities = self.plan["capabilities"] if self.plan else [self._choose_capability()]
+        default = getattr(self.module, "CAPABILITY", cuda.DEFAULT_CAPABILITY)
+        capabilities = self.plan["capabilities"] if self.plan else [cuda.choose_capability(default)]
         for capability in capabilities:
             job_name = "%s compile %s" % (self.name, capability)
             job = functools.partial(self.module.compile_for, capability)
             self.reporter.run_job(job_name, job, self.quick_time_limit)
-
-    def _choose_capability(self):
-        # type: () -> str
-        """Return the compute capability to compile for when envbuild has not named any.
-
-        This is the first GPU's capability, or a default if there is no GPU.
-        """
-        result = run_isolated(cuda.query_devices, QUICK_TIME_LIMIT)
-        if result["status"] == "passed":
-            return str(result["facts"]["devices"][0]["capability"])
-        return str(getattr(self.module, "CAPABILITY", _DEFAULT_CAPABILITY))
 
     def _preload_modules(self):
         # type: () -> None

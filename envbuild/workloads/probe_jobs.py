@@ -10,15 +10,18 @@ import sys
 import traceback
 
 from .framework_modules import list_installed_frameworks, load_framework_module
-from .isolation import SLOW_TIME_LIMIT
+from .isolation import QUICK_TIME_LIMIT, SLOW_TIME_LIMIT, trim_output
+from .package_modules import list_installed_packages, load_package_module
 from .probes import (
     binaries,
     environment_inventory,
     image_driver,
     imports,
     installed_contents,
+    loaded_libraries,
     needed_libraries,
 )
+from .without_driver import run_with_stub_if_needed
 
 MYPY = False
 if MYPY:
@@ -36,6 +39,12 @@ def run_environment_probes(reporter, plan, frameworks):
         modules = [load_framework_module(name) for name in frameworks]
         job = functools.partial(environment_inventory.describe_environment, modules)
         reporter.run_job("census", job)
+        if not frameworks:
+            reporter.run_job(
+                "nvcc", lambda: {"release": load_package_module("nvcc").find_release()}
+            )
+    if plan.get("toolkit libraries"):
+        reporter.run_job("toolkit libraries", functools.partial(_load_toolkit_libraries, plan))
     if plan.get("driver files"):
         reporter.run_job("driver files", image_driver.find_driver_files)
 
@@ -47,7 +56,14 @@ def _describe_python():
         "executable": sys.executable,
         "prefix": "%s %d.%d" % (sys.prefix, major, minor),
         "frameworks": list_installed_frameworks(),
+        "packages": list_installed_packages(has_framework=True),
     }
+
+
+def _load_toolkit_libraries(plan):
+    # type: (Dict[str, Any]) -> Dict[str, Any]
+    libraries = loaded_libraries.load_installed_libraries(plan["toolkit"], plan["sonames"])
+    return {"libraries": libraries}
 
 
 def run_file_probes(reporter, plan):
@@ -76,30 +92,34 @@ def run_import_probes(reporter, plan):
     if "gpu packages" in plan:
         gpu_binaries = needed_libraries.find_gpu_binaries_by_package(plan["gpu packages"]["except"])
     named = list(plan.get("imports", ()))
-    unnamed = sorted(set(gpu_binaries) - set(named))
+    opened_by_name = plan.get("opened by name", {})
+    unnamed = sorted(set(gpu_binaries).union(opened_by_name) - set(named))
     for package in named + unnamed:
         paths = gpu_binaries.get(package, [])
-        job = functools.partial(_import_and_trace, package, paths)
-        is_imported = reporter.run_job("import " + package, job)
-        if paths and not is_imported:
-            job = functools.partial(_trace_after_failed_import, package, paths)
+        sonames = opened_by_name.get(package, [])
+        reporter.print_start("import " + package)
+        job = functools.partial(_import_and_trace, package, paths, sonames)
+        result = trim_output(run_with_stub_if_needed(job, QUICK_TIME_LIMIT))
+        is_imported = reporter.print_result("import " + package, result)
+        if (paths or sonames) and not is_imported:
+            job = functools.partial(_trace_after_failed_import, package, paths, sonames)
             reporter.run_job(package + " libraries", job)
     return not reporter.has_failures
 
 
-def _import_and_trace(package, gpu_binaries):
-    # type: (str, Sequence[str]) -> Dict[str, Any]
+def _import_and_trace(package, gpu_binaries, sonames):
+    # type: (str, Sequence[str], Sequence[str]) -> Dict[str, Any]
     facts = imports.import_package(package)
-    if gpu_binaries:
-        facts.update(needed_libraries.trace_needed_libraries(gpu_binaries))
+    if gpu_binaries or sonames:
+        facts.update(needed_libraries.trace_needed_libraries(gpu_binaries, sonames))
     return facts
 
 
-def _trace_after_failed_import(package, gpu_binaries):
-    # type: (str, Sequence[str]) -> Dict[str, Any]
+def _trace_after_failed_import(package, gpu_binaries, sonames):
+    # type: (str, Sequence[str], Sequence[str]) -> Dict[str, Any]
     # An import that fails without a driver may load libraries first, which affects the trace.
     try:
         imports.import_package(package)
     except Exception:
         traceback.print_exc()
-    return needed_libraries.trace_needed_libraries(gpu_binaries)
+    return needed_libraries.trace_needed_libraries(gpu_binaries, sonames)

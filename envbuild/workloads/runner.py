@@ -9,6 +9,7 @@ from .background import BackgroundJobs
 from .framework_jobs import FrameworkJobs
 from .framework_modules import load_framework_module
 from .isolation import exit_with_parent
+from .package_jobs import run_package_jobs
 from .probes import driver_stub
 
 MYPY = False
@@ -19,9 +20,9 @@ if MYPY:
     from .job_reporter import JobReporter
 
 
-def run_all_jobs(reporter, plan, frameworks, settings):
-    # type: (JobReporter, Dict[str, Any], Sequence[str], WorkloadSettings) -> None
-    """Run the probes that the plan requests, and the jobs of each framework.
+def run_all_jobs(reporter, plan, frameworks, packages, settings):
+    # type: (JobReporter, Dict[str, Any], Sequence[str], Sequence[str], WorkloadSettings) -> None
+    """Run the probes that the plan requests, and the jobs of each framework and GPU package.
 
     The plan comes from envbuild's verification. It is empty when a user runs the workloads.
     """
@@ -45,6 +46,8 @@ def run_all_jobs(reporter, plan, frameworks, settings):
 
     for name in frameworks:
         _run_framework(reporter, name, plan, settings, is_stubbed)
+    for name in packages:
+        run_package_jobs(reporter, name, plan, settings)
 
     reporter.record_outcome(file_probes.wait())
     if not imports_must_finish_first:

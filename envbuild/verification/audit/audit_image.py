@@ -1,14 +1,16 @@
 """Run all the checks that the level ``audited`` requires, in the order that certificates show."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
 
-from envbuild.compatibility.device_code import find_oldest_cuda, judge_package
+from envbuild.compatibility import rules
+from envbuild.compatibility.device_code import find_oldest_cuda
 from envbuild.compatibility.supported_targets import collect_supported_targets
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Check
 from envbuild.model.target import Machine, SupportedTargets, Target
@@ -18,16 +20,24 @@ from envbuild.verification.audit import (
     driver_checks,
     framework_kernels,
     import_checks,
+    package_builds,
     package_kernels,
 )
 from envbuild.verification.audit.cuda_compat import check_compat_driver
 from envbuild.verification.audit.cuda_libraries import check_cuda_libraries
 from envbuild.verification.audit.device_code import read_binaries
+from envbuild.verification.audit.gpu_contents import (
+    GpuContents,
+    find_gpu_contents,
+    judge_gpu_contents,
+)
 from envbuild.verification.audit.package_libraries import check_package_libraries
 from envbuild.verification.audit.source_builds import check_built_kernels
+from envbuild.verification.audit.toolkit_libraries import check_toolkit_libraries
 from envbuild.verification.framework_info import read_import_report
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations
+from envbuild.verification.package_info import list_opened_libraries
 
 
 class ProbeConditions(NamedTuple):
@@ -69,31 +79,44 @@ def find_supported_targets(
 ) -> SupportedTargets | None:
     """Return the GPUs and drivers that the binaries support, or None if that is not known."""
     stack, frameworks, matrix = inspected.stack, inspected.frameworks, inspected.matrix
-    cuda = drivers.nearest_known_cuda(stack.cuda, matrix)
-    if cuda is None or not frameworks:
+    contents = find_gpu_contents(inspected, observations)
+    if not (frameworks or contents.packages) or observations["binaries"].status != "passed":
         return None
     if not all(framework_kernels.are_kernels_known(info, observations) for info in frameworks):
         return None
-    gpu_packages = package_kernels.find_gpu_packages(inspected, observations)
+    stack_cuda = drivers.nearest_known_cuda(stack.cuda, matrix)
+    if frameworks and stack_cuda is None:
+        return None
+    # A package that was built with a newer CUDA than the stack's raises the minimum driver.
+    cudas = [find_oldest_cuda(binaries, matrix) for binaries in contents.binaries.values()]
+    cuda = max(filter(None, [stack_cuda, *cudas]), key=parse_version, default=None)
+    if cuda is None:
+        return None
 
     def runs_on(machine: Machine) -> bool:
         verdicts = [
-            framework_kernels.judge_frameworks(stack, frameworks, observations, machine, matrix)
+            rules.judge_driver(cuda, machine, matrix),
+            framework_kernels.judge_frameworks(stack, frameworks, observations, machine, matrix),
+            judge_gpu_contents(contents, machine, inspected, observations),
         ]
-        for name, binaries in gpu_packages.items():
-            verdicts.append(
-                judge_package(
-                    name, inspected.versions.get(name), binaries, machine, stack.cuda, matrix
-                )
-            )
         return not combine_verdicts(verdicts).problems
 
-    # A package that was built with a newer CUDA than the framework raises the minimum driver.
-    for binaries in gpu_packages.values():
-        package_cuda = find_oldest_cuda(binaries, matrix)
-        if package_cuda:
-            cuda = max(cuda, package_cuda, key=parse_version)
-    return collect_supported_targets(cuda, runs_on, matrix)
+    supported = collect_supported_targets(cuda, runs_on, matrix)
+    return _raise_minimum_driver(supported, runs_on, matrix) if contents.packages else supported
+
+
+def _raise_minimum_driver(
+    supported: SupportedTargets, runs_on: Callable[[Machine], bool], matrix: Matrix
+) -> SupportedTargets:
+    """Account for a package that needs a newer driver than its CUDA does, as for its PTX."""
+    oldest = parse_version(supported.min_driver)
+    releases = {supported.min_driver, *(toolkit.linux for toolkit in matrix.toolkits.values())}
+    for driver in sorted(releases, key=parse_version):
+        machines = (Machine(None, each, driver) for each in supported.compute_capabilities)
+        if parse_version(driver) >= oldest and any(map(runs_on, machines)):
+            full_driver = max(driver, supported.full_driver, key=parse_version)
+            return SupportedTargets(supported.compute_capabilities, driver, full_driver)
+    return supported
 
 
 def _generate_checks(
@@ -104,14 +127,17 @@ def _generate_checks(
     conditions: ProbeConditions,
 ) -> Iterator[Check]:
     frameworks, matrix = inspected.frameworks, inspected.matrix
-    gpu_packages = package_kernels.find_gpu_packages(inspected, observations)
-    has_gpu_code = bool(frameworks or gpu_packages)
+    contents = find_gpu_contents(inspected, observations)
+    gpu_packages = contents.binaries
+    has_gpu_code = bool(frameworks or contents.packages)
 
     for info in frameworks:
         yield import_checks.check_framework_import(info, inspected, observations)
     yield from inspected.discovery_checks
     if frameworks:
         yield check_cuda_libraries(inspected, observations)
+    if inspected.is_toolkit_only:
+        yield from check_toolkit_libraries(inspected, target, observations)
     if has_gpu_code:
         expects_driver = conditions.has_gpu or not conditions.is_image
         yield from driver_checks.check_driver_files(observations["driver files"], expects_driver)
@@ -124,16 +150,11 @@ def _generate_checks(
             yield framework_kernels.check_compiler(info, compile_capabilities, observations)
     yield from framework_kernels.check_library_kernels(frameworks, target, observations, matrix)
     yield from package_kernels.check_other_kernels(inspected, gpu_packages, target, observations)
-    for name, binaries in gpu_packages.items():
-        yield from check_package_libraries(name, binaries, inspected, target, observations)
-    if inspected.lock and observations["binaries"].status == "passed":
-        yield from check_built_kernels(
-            inspected.lock, read_binaries(observations["binaries"]), matrix
-        )
+    yield from _check_gpu_packages(contents, inspected, target, observations)
 
     if target.machines:
         yield from _check_target_driver(
-            inspected, target, observations, conditions, bool(gpu_packages)
+            inspected, target, observations, conditions, bool(contents.packages)
         )
     if has_gpu_code:
         yield from check_compat_driver(
@@ -155,6 +176,33 @@ def _generate_checks(
         )
 
 
+def _check_gpu_packages(
+    contents: GpuContents, inspected: InspectedStack, target: Target, observations: Observations
+) -> Iterator[Check]:
+    """Yield the checks of the packages' libraries, limits, compilers and builds."""
+    cuda, matrix = inspected.stack.cuda, inspected.matrix
+    for package in contents.packages:
+        binaries = contents.binaries.get(package.name, [])
+        if binaries or list_opened_libraries(package, cuda, matrix):
+            yield from check_package_libraries(
+                package.name, binaries, inspected, target, observations
+            )
+        yield from package_builds.check_package_support(
+            package, inspected, target, observations, has_binaries=bool(binaries)
+        )
+
+    source_checks = []
+    if inspected.lock and observations["binaries"].status == "passed":
+        all_binaries = read_binaries(observations["binaries"])
+        source_checks = list(check_built_kernels(inspected.lock, all_binaries, matrix))
+    yield from source_checks
+    reported = {check.name for check in source_checks}
+    for package in contents.cpu_builds:
+        # A source build's own check knows whether the user turned CUDA off.
+        if f"{package.name} kernels" not in reported:
+            yield package_builds.check_cpu_build(package, inspected, target)
+
+
 def _check_target_driver(
     inspected: InspectedStack,
     target: Target,
@@ -165,7 +213,8 @@ def _check_target_driver(
     matrix = inspected.matrix
     reports = [read_import_report(info.name, observations) for info in inspected.frameworks]
     has_cpu_build = any(report and report.cpu_only for report in reports)
-    if inspected.frameworks and not has_cpu_build:
+    has_own_cuda = not inspected.frameworks and has_gpu_packages and inspected.stack.cuda
+    if has_own_cuda or (inspected.frameworks and not has_cpu_build):
         driver_check = driver_checks.check_driver(inspected.stack.cuda, target, matrix)
         yield driver_check
         if driver_check.status == "failed":

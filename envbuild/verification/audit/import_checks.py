@@ -93,6 +93,8 @@ def check_package_import(
         detail = ", ".join(result.facts["modules"])
         if not detail and result.facts.get("programs"):
             detail = f"the libraries of {join_first_few(result.facts['programs'])} are found"
+        if result.facts.get("stubbed"):
+            detail += ", with a stub for the driver"
         return passed_check(name, detail or "installed; it has no module")
     failure = result.to_failed_check(name)
     if package in inspected.requested or _is_fault_of_gpu_stack(failure, inspected.matrix):

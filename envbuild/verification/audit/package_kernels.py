@@ -22,6 +22,7 @@ from envbuild.verification.audit.framework_kernels import (
     find_essential_libraries,
     find_framework_binaries,
 )
+from envbuild.verification.audit.toolkit_libraries import find_toolkit_libraries
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations
 
@@ -92,6 +93,7 @@ def check_other_kernels(
     for info in inspected.frameworks:
         covered += find_framework_binaries(info, observations)
         covered += find_essential_libraries(info, observations, matrix)
+    covered += find_toolkit_libraries(inspected, observations)
     for package, binaries in gpu_packages.items():
         covered += binaries
         yield _check_package_kernels(
@@ -135,7 +137,7 @@ def _check_package_kernels(
         and parse_version(cuda).major not in cuda_majors
         and not verdict.problems
     ):
-        detail = f"it was built with CUDA {min(cuda_majors)}, and the framework uses {cuda}."
+        detail = f"it was built with CUDA {min(cuda_majors)}, and the stack has {cuda}."
         return warning_check(name, " ".join((detail, *verdict.warnings)), Cause.LIBRARY_CONFLICT)
     files = join_first_few(binary.file for binary in binaries)
     return check_from_verdict(name, verdict, describe_coverage(target, files))

@@ -10,16 +10,17 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from envbuild.compatibility.device_code import judge_binary
-from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix, library_stem
 from envbuild.model.certificate import Check, failed_check, passed_check, warning_check
 from envbuild.model.gpu_binary import GpuBinary
-from envbuild.model.target import Target
+from envbuild.model.target import Machine, Target
+from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.verification.audit.details import join_first_few
 from envbuild.verification.audit.duplicate_libraries import soname_major
 from envbuild.verification.framework_info import read_import_report
 from envbuild.verification.inspected_stack import InspectedStack
-from envbuild.verification.observations import Observations
+from envbuild.verification.observations import JobResult, Observations
 
 
 class _NeededLibrary(Struct, frozen=True):
@@ -42,6 +43,8 @@ class _TracedBinary(Struct):
 
 class _LibraryTrace(Struct):
     gpu_binaries: tuple[_TracedBinary, ...] = ()
+    opened: tuple[_NeededLibrary, ...] = ()
+    """The libraries that the compatibility matrix says the package opens by name."""
     libraries: tuple[GpuBinary, ...] = ()
     """Those of the needed libraries that were found and that contain GPU kernels."""
 
@@ -58,11 +61,7 @@ def check_package_libraries(
     Yield nothing if the package's binaries need none of NVIDIA's libraries.
     """
     name = f"{package} libraries"
-    # Prefer the list of needed libraries that was made after importing the package, because the
-    # import may load libraries from folders that the dynamic loader does not search.
-    result = observations[f"import {package}"]
-    if result.status != "passed":
-        result = observations[name]
+    result = _find_trace(package, observations)
     if result.status != "passed":
         yield warning_check(name, f"they could not be traced: {result.detail}")
         return
@@ -74,33 +73,45 @@ def check_package_libraries(
             needs_by_binary.append(
                 [need for need in traced.needs if inspected.matrix.find_library_role(need.soname)]
             )
+    if trace.opened:
+        # Whichever binary is used, the package opens these.
+        needs_by_binary = [[*needs, *trace.opened] for needs in needs_by_binary or [[]]]
     if not any(needs_by_binary):
         return
-    problem = _find_library_without_kernels(trace.libraries, inspected, target)
-    if problem:
-        yield failed_check(name, problem.cause, problem.message)
+    verdict = combine_verdicts(
+        judge_needed_libraries(package, machine, inspected, observations)
+        for machine in target.machines
+    )
+    if verdict.problems:
+        yield failed_check(name, verdict.problems[0].cause, verdict.problems[0].message)
     else:
         yield _check_libraries_are_found(package, needs_by_binary, inspected, target, observations)
 
 
-def _find_library_without_kernels(
-    libraries: Sequence[GpuBinary], inspected: InspectedStack, target: Target
-) -> Problem | None:
-    """Return a problem if an essential library, such as cuBLAS, cannot run on a target machine.
+def judge_needed_libraries(
+    package: str, machine: Machine, inspected: InspectedStack, observations: Observations
+) -> Verdict:
+    """Judge whether the essential libraries that a package finds, such as cuBLAS, run on a machine.
 
-    If ``libraries`` has several releases of a library, it is enough that one of them runs.
+    If it finds several releases of a library, it is enough that one of them runs.
     """
     cuda, matrix = inspected.stack.cuda, inspected.matrix
     releases_by_stem: dict[str, list[GpuBinary]] = {}
-    for library in libraries:
+    for library in _find_trace(package, observations).parse_facts(_LibraryTrace).libraries:
         if matrix.find_library_role(library.file) == "essential":
             releases_by_stem.setdefault(library_stem(library.file), []).append(library)
-    for machine in target.machines:
-        for releases in releases_by_stem.values():
-            verdicts = [judge_binary(release, machine, cuda, matrix) for release in releases]
-            if all(verdict.problems for verdict in verdicts):
-                return verdicts[0].problems[0]
-    return None
+    for releases in releases_by_stem.values():
+        verdicts = [judge_binary(release, machine, cuda, matrix) for release in releases]
+        if all(verdict.problems for verdict in verdicts):
+            return verdicts[0]
+    return FITS
+
+
+def _find_trace(package: str, observations: Observations) -> JobResult:
+    # Prefer the list of needed libraries that was made after importing the package, because the
+    # import may load libraries from folders that the dynamic loader does not search.
+    result = observations[f"import {package}"]
+    return result if result.status == "passed" else observations[f"{package} libraries"]
 
 
 def _check_libraries_are_found(
@@ -133,9 +144,9 @@ def _check_libraries_are_found(
     wheels = _suggest_wheels(missing, needs)
     if wheels:
         detail += f". Add {' and '.join(wheels)} to the requirements"
-    # With neither a framework nor a target, nothing says that the image is meant for a GPU.
-    is_for_gpu = bool(inspected.frameworks or target.machines)
-    if is_for_gpu and _cannot_run_without(package, missing, needs_by_binary, inspected.matrix):
+    if inspected.is_for_gpu(target) and _cannot_run_without(
+        package, missing, needs_by_binary, inspected.matrix
+    ):
         return failed_check(name, Cause.LIBRARY_MISSING, detail)
     return warning_check(name, detail, Cause.LIBRARY_MISSING)
 

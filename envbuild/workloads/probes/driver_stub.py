@@ -11,7 +11,7 @@ import struct
 import sys
 import tempfile
 
-from . import elf, loader, package_files
+from . import elf, loader
 
 MYPY = False
 if MYPY:
@@ -53,18 +53,22 @@ def load_image_stub():
     return True
 
 
-def load_generated_stub(folders):
+def is_missing_driver(message):
+    # type: (str) -> bool
+    """Return whether a message has the dynamic loader's error for a libcuda that is not there."""
+    return DRIVER_SONAME + ": cannot open" in message
+
+
+def load_generated_stub(libraries):
     # type: (Iterable[str]) -> bool
     """Generate a stub of libcuda, and load it into this process only.
 
-    The stub has every driver function that the libraries in ``folders`` call. Return False, and
-    load nothing, if none of those libraries links to the driver.
+    The stub has every driver function that the files in ``libraries`` call. Return False, and load
+    nothing, if none of those libraries links to the driver.
     """
-    linked_paths = []
-    for folder in folders:
-        for path in package_files.walk_shared_libraries(folder):
-            if DRIVER_SONAME in elf.read_dynamic_entries(path)["needed"]:
-                linked_paths.append(path)
+    linked_paths = [
+        path for path in libraries if DRIVER_SONAME in elf.read_dynamic_entries(path)["needed"]
+    ]
     if not linked_paths:
         return False
 

@@ -39,6 +39,7 @@ def describe_environment(framework_modules):
     return {
         "python": "%d.%d" % sys.version_info[:2],
         "versions": _read_package_versions(),
+        "conda": _list_conda_packages(),
         "named": _list_requested_packages(),
         "compiled": sorted(compiled_packages),
         "nvidia": nvidia_libraries,
@@ -54,6 +55,16 @@ def _read_package_versions():
     for name, version, _ in reversed(list(distributions.list_wheels())):
         versions[name] = version
     return versions
+
+
+def _list_conda_packages():
+    # type: () -> List[str]
+    """Return the names of the conda packages, and of the Python distributions in them."""
+    names = [record["name"] for record in distributions.read_conda_records(sys.prefix)]
+    for name, _version, dist_info in distributions.list_wheels():
+        if _read_installer(dist_info) == "conda":
+            names.append(name)
+    return sorted(set(names))
 
 
 def _list_requested_packages():
@@ -78,12 +89,17 @@ def _list_requested_packages():
 def _was_requested_with_pip(dist_info):
     # type: (str) -> bool
     # uv writes REQUESTED for every package, so that file means something only from pip.
+    is_marked = os.path.exists(os.path.join(dist_info, "REQUESTED"))
+    return is_marked and _read_installer(dist_info) == "pip"
+
+
+def _read_installer(dist_info):
+    # type: (str) -> Optional[str]
     try:
         with open(os.path.join(dist_info, "INSTALLER")) as file:
-            installer = file.read().strip()
+            return file.read().strip()
     except EnvironmentError:
-        return False
-    return installer == "pip" and os.path.exists(os.path.join(dist_info, "REQUESTED"))
+        return None
 
 
 def _find_owner_by_size(path, file_owners):

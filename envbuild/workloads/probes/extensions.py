@@ -11,7 +11,7 @@ import os
 import re
 
 from ..isolation import run_isolated
-from . import distributions, elf, package_files
+from . import distributions, driver_stub, elf, loader, package_files
 
 MYPY = False
 if MYPY:
@@ -98,6 +98,9 @@ def _check_extension(path, framework_symbol_pattern):
 
 def _try_to_load(path):
     # type: (str) -> Dict[str, Any]
+    # Without the driver, the loader would give up before it looks for the framework's symbols.
+    if not loader.find_library(driver_stub.DRIVER_SONAME):
+        driver_stub.load_generated_stub([path])
     try:
         ctypes.CDLL(path)
     except OSError as error:

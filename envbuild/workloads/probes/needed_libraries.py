@@ -32,12 +32,13 @@ def find_gpu_binaries_by_package(excluded_packages):
     return paths_by_package
 
 
-def trace_needed_libraries(paths):
-    # type: (Sequence[str]) -> Dict[str, Any]
+def trace_needed_libraries(paths, sonames):
+    # type: (Sequence[str], Sequence[str]) -> Dict[str, Any]
     """Return the CUDA libraries that each binary needs, and those libraries' GPU architectures.
 
     Call this after importing the binaries' package. The import may load libraries from folders that
-    the dynamic loader does not search.
+    the dynamic loader does not search. ``sonames`` are libraries that the package is known to open
+    by name, which its binaries may not show.
     """
     gpu_binaries = []
     resolved_paths = set()  # type: Set[str]
@@ -45,23 +46,28 @@ def trace_needed_libraries(paths):
         needs = _list_needed_libraries(path)
         gpu_binaries.append({"path": path, "needs": needs})
         resolved_paths.update(need["path"] for need in needs if need["path"])
+    opened = _find_libraries(sonames, paths, linked=())
+    resolved_paths.update(need["path"] for need in opened if need["path"])
     libraries = binaries.read_gpu_libraries(sorted(resolved_paths))
-    return {"gpu_binaries": gpu_binaries, "libraries": libraries}
+    return {"gpu_binaries": gpu_binaries, "opened": opened, "libraries": libraries}
 
 
 def _list_needed_libraries(path):
     # type: (str) -> List[Dict[str, Any]]
-    """Return the CUDA libraries that a binary links to or may open, and where each is found.
-
-    If cuDNN is among them, its required sub-libraries are listed too.
-    """
+    """Return the CUDA libraries that a binary links to or may open, and where each is found."""
     needed = elf.read_dynamic_entries(path)["needed"]
     linked = [soname for soname in needed if _NVIDIA_LIBRARY.match(soname)]
+    return _find_libraries(linked + _find_dlopen_names(path), [path], linked)
+
+
+def _find_libraries(sonames, openers, linked):
+    # type: (Sequence[str], Sequence[str], Sequence[str]) -> List[Dict[str, Any]]
+    """Return where the binaries ``openers`` find each library, and the required parts of cuDNN."""
     needs = []  # type: List[Dict[str, Any]]
-    for soname in sorted(set(linked + _find_dlopen_names(path))):
+    for soname in sorted(set(sonames)):
         if soname.startswith(loader.DRIVER_PREFIXES):
             continue
-        library_path = loader.find_library(soname, [path])
+        library_path = loader.find_library(soname, openers)
         needs.append({"soname": soname, "path": library_path, "linked": soname in linked})
         if not library_path:
             continue

@@ -57,7 +57,7 @@ def test_an_image_that_is_not_its_lock_is_not_said_to_serve_anything():
     [
         (TORCH, "gpu", "container-no-gpu", "none is passed through"),
         (CUPY, "cpu", "container-no-gpu", "cupy has no CPU mode, and none is passed through"),
-        (PLAIN, "audited", "unknown", "the image has no framework to audit or to run"),
+        (PLAIN, "audited", "unknown", "the image has nothing that can use a GPU"),
     ],
 )
 def test_falling_short_is_a_failed_check_that_says_why(lock, require, cause, detail):
@@ -80,7 +80,6 @@ def test_under_emulation_no_workload_counts():
         (TORCH, False, True, "audited"),
         (CUPY, True, False, "gpu"),
         (CUPY, False, False, "audited"),
-        (PLAIN, True, False, "built"),
     ],
 )
 def test_the_level_required_by_default(lock, own_gpu, emulated, level):

@@ -64,7 +64,7 @@ def test_what_a_job_prints_is_not_taken_for_an_answer(site):
 
 def test_with_no_framework_nothing_passes(site):
     done = site.run("--device=cpu")
-    assert (done.returncode, done.stdout.split(",")[0]) == (1, "No framework is installed here")
+    assert (done.returncode, done.stdout.split(": ")[1]) == (1, "there is nothing to run.\n")
 
 
 @pytest.mark.parametrize(("env", "visible"), [({}, "1"), ({"CUDA_VISIBLE_DEVICES": "3,5"}, "5")])
