@@ -31,6 +31,7 @@ class Cause(StrEnum):
     NO_SUCH_BUILD = "no-such-build"
     WRONG_RESULT = "wrong-result"
     NOT_ENVIRONMENT = "not-environment"
+    OTHER_HARDWARE = "other-hardware"
     NONE = "none"
     UNKNOWN = "unknown"
 

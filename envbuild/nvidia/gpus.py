@@ -32,7 +32,11 @@ _CAPABILITY = re.compile(
     r"|(?:sm|compute|cc)[ _-]?([0-9]{1,2})([0-9])|([3-9]|1[02])([0-9]))[af]?(?:\+ptx)?"
 )
 _MEMORY_OR_PACKAGING = re.compile(r" ([0-9]+ gi?b?|sxm( [0-9])?|pcie|nvl|hbm [0-9]( e)?)\b")
-_OTHER_MAKERS = re.compile(r"\b(amd|radeon|instinct|mi[0-9]{2,3}|intel|apple|tpu)", re.IGNORECASE)
+_OTHER_MAKERS = re.compile(
+    r"\b(amd|radeon|instinct|mi[0-9]{2,3}|rx ?[0-9]{3}|gfx[0-9]"
+    r"|intel|arc [ab][0-9]|gaudi|apple|tpu)",
+    re.IGNORECASE,
+)
 # The first CUDA generation, by the table in Wikipedia's "CUDA". gpus.csv starts at Fermi.
 _FIRST_GENERATION = {
     "1.0": r"geforce 8800 (gtx|ultra)|quadro fx [45]600|tesla [cds]870",
@@ -105,6 +109,11 @@ def looks_like_gpu(text: str, matrix: Matrix) -> bool:
     if len(name) > _MAX_DRIVER_NAME_LENGTH:
         return False
     return name in _lower_case_names(matrix) or bool(_DRIVER_STYLE_NAME.fullmatch(name))
+
+
+def is_from_other_maker(name: str) -> bool:
+    """Return whether a name is that of a GPU or accelerator that is not NVIDIA's."""
+    return bool(_OTHER_MAKERS.search(name))
 
 
 def _look_up_gpu(name: str, matrix: Matrix) -> GpuModel | None:
@@ -252,7 +261,7 @@ def _format_family_name(typed_name: str, model: GpuModel) -> str:
 
 def _hint_for_unknown_gpu(name: str, matrix: Matrix) -> str:
     """Return advice on what to type in place of an unknown name."""
-    if _OTHER_MAKERS.search(name):
+    if is_from_other_maker(name):
         return "envbuild builds for NVIDIA's GPUs only."
     if name.lower() in ("cpu", "none"):
         return "Leave --gpu out. The image runs on a machine without a GPU too."

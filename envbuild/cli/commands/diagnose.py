@@ -62,13 +62,14 @@ def diagnose_command(
     from envbuild.cli.output.suggestions import format_no_project_flag
     from envbuild.cli.output.summaries import show_diagnosis
     from envbuild.diagnosis.logs.diagnose_log import diagnose_stream
+    from envbuild.diagnosis.logs.failed_machine import parse_failed_machine
     from envbuild.indexes.settings import Sources
     from envbuild.matrix.tables import load_matrix
 
     if file == "-" and str(machine.host) == "-":
         raise BadInputError("The log and --host cannot both be standard input.")
     matrix = load_matrix()
-    target = machine.to_arguments(platform).parse_target(matrix)
+    target = parse_failed_machine(machine.gpu or (), machine.driver, machine.host, platform, matrix)
     vendor_allowed = Sources.discover(mirrors_only=mirrors_only).vendor_allowed
     diagnosis = diagnose_stream(
         _stream_log(file), target, None, vendor=vendor_allowed, matrix=matrix

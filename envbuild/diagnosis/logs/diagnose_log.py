@@ -1,22 +1,35 @@
 """Diagnose a failure from its log: the cause, the facts, the fix and a command to run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from envbuild.diagnosis.logs.fix_steps import collect_remarks, describe_gpu_limits, list_fix_steps
+from envbuild.diagnosis.logs.failed_machine import describe_unknown_gpus, is_other_hardware
+from envbuild.diagnosis.logs.fix_steps import (
+    collect_remarks,
+    describe_gpu_limits,
+    list_fix_steps,
+    name_missing_library,
+)
 from envbuild.diagnosis.logs.log_facts import FactCollector
-from envbuild.diagnosis.logs.logged_stack import find_broken_rules, infer_logged_stack
-from envbuild.diagnosis.logs.ranking import choose_cause
-from envbuild.diagnosis.logs.scan import scan_log, scan_text, split_into_chunks
-from envbuild.diagnosis.logs.signatures import GUESS_RANKS
+from envbuild.diagnosis.logs.logged_stack import (
+    find_broken_rules,
+    infer_logged_stack,
+    judge_logged_package,
+)
+from envbuild.diagnosis.logs.ranking import CauseDecision, choose_cause, recognize_other_hardware
+from envbuild.diagnosis.logs.scan import SignatureMatch, scan_log, scan_text, split_into_chunks
+from envbuild.diagnosis.logs.signatures import GUESS_RANKS, load_advice
 from envbuild.diagnosis.logs.suggested_stack import suggest_image
+from envbuild.diagnosis.logs.suspects import list_suspect_packages
 from envbuild.indexes.settings import Sources
 from envbuild.indexes.urls import without_credentials
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.stack import Stack
 from envbuild.model.target import Target
+
+_FACTS_OF_ANY_HARDWARE = ("framework", "framework_version", "python")
 
 
 class Diagnosis(Struct, frozen=True):
@@ -37,6 +50,10 @@ class Diagnosis(Struct, frozen=True):
     fix: tuple[str, ...]
     command: str | None
     """The ``envbuild make`` command for an image without the fault, if an image would help."""
+    packages: dict[str, str] = field(default_factory=dict)
+    """The versions of GPU packages, such as vLLM, that the log itself states."""
+    package: str | None = None
+    """The GPU package that is most likely at fault. None if it is the framework, or unknown."""
 
 
 def diagnose(
@@ -70,31 +87,78 @@ def diagnose_stream(
     """
     collector = FactCollector(matrix)
     matches = scan_log(chunks, collector)
+    other_hardware = recognize_other_hardware(
+        matches, has_nvidia_gpu=_has_nvidia_gpu(collector, target)
+    )
+    if other_hardware or (target and is_other_hardware(target)):
+        return _diagnose_other_hardware(other_hardware, matches, collector)
+
     # The cause is chosen twice. The first choice tells which framework the facts are about, and
     # the rules that those facts break can then settle a cause that the log leaves in doubt.
     raised_by = choose_cause(matches).signature.framework
     logged = infer_logged_stack(collector, raised_by, target, stack, matrix)
-    broken_rules = find_broken_rules(logged, matrix)
+    packages_that_ran = collector.packages.packages_that_ran()
+    broken_rules = list(find_broken_rules(logged, matrix))
+    for name in packages_that_ran:
+        broken_rules += judge_logged_package(name, logged, matrix).problems
     suspected = [problem.cause for problem in broken_rules]
     if logged.release and (logged.release.local or "").startswith("cpu"):
         suspected.insert(0, Cause.CPU_ONLY_BUILD)
     decision = choose_cause(matches, suspected)
 
+    suspects = list_suspect_packages(decision, logged, packages_that_ran, matrix)
     remarks = collect_remarks(matches, decision.cause, logged.target)
-    steps = list_fix_steps(decision, logged.framework, remarks)
+    remarks += name_missing_library(decision)
+    steps = list_fix_steps(decision, logged.framework, suspects, remarks)
     steps += describe_gpu_limits(decision.cause, logged.target, matrix)
-    suggestion = suggest_image(decision, logged, matrix, vendor=vendor)
+    suggestion = suggest_image(decision, logged, suspects, matrix, vendor=vendor)
     if suggestion.explanation:
         steps.append(suggestion.explanation)
+    notes = [*describe_unknown_gpus(target), *(problem.message for problem in broken_rules)]
     return Diagnosis(
         cause=decision.cause,
         summary=decision.signature.means,
         candidates=decision.candidates,
         evidence=tuple(map(_make_printable, decision.evidence)),
         facts=collector.summarize_facts(raised_by),
-        notes=tuple(problem.message for problem in broken_rules),
+        notes=tuple(dict.fromkeys(map(_make_printable, notes))),
         fix=tuple(steps),
         command=suggestion.command,
+        packages=collector.packages.versions(),
+        package=suspects[0] if suspects else None,
+    )
+
+
+def _has_nvidia_gpu(collector: FactCollector, target: Target | None) -> bool:
+    """Return whether the log, or the machine that the user gave, shows an NVIDIA GPU or driver."""
+    if any(collector.all_values(fact) for fact in ("gpu", "driver", "driver_cuda")):
+        return True
+    machines = target.machines if target else ()
+    return any(machine.compute_capability or machine.driver for machine in machines)
+
+
+def _diagnose_other_hardware(
+    decision: CauseDecision | None, matches: Sequence[SignatureMatch], collector: FactCollector
+) -> Diagnosis:
+    """Return a diagnosis with no advice or facts about CUDA.
+
+    ``decision`` is None if only the machine that the user gave shows the hardware.
+    """
+    cause = Cause.OTHER_HARDWARE
+    advice = load_advice()[cause]
+    steps = collect_remarks(matches, cause, Target())
+    steps += decision.signature.fix if decision else advice.fix
+    facts = collector.summarize_facts(None)
+    return Diagnosis(
+        cause=cause,
+        summary=decision.signature.means if decision else "This GPU is not NVIDIA's.",
+        candidates=(),
+        evidence=tuple(map(_make_printable, decision.evidence)) if decision else (),
+        facts={name: value for name, value in facts.items() if name in _FACTS_OF_ANY_HARDWARE},
+        notes=(),
+        fix=(*steps, advice.no_image or ""),
+        command=None,
+        packages=collector.packages.versions(),
     )
 
 
@@ -110,7 +174,9 @@ def find_definite_cause(text: str, *, on_cpu: bool = False) -> Cause | None:
         warns_of_no_gpu = (
             signature.rank == "warning" and signature.cause is Cause.DRIVER_UNAVAILABLE
         )
-        if signature.rank != "clue" and not (on_cpu and warns_of_no_gpu):
+        # This text comes from an image that envbuild built, which is always for NVIDIA's GPUs.
+        is_relevant = signature.rank != "clue" and signature.cause is not Cause.OTHER_HARDWARE
+        if is_relevant and not (on_cpu and warns_of_no_gpu):
             matches.append(match)
     decision = choose_cause(matches)
     is_guess = decision.signature.rank in ("vague", *GUESS_RANKS) and decision.candidates

@@ -1,32 +1,53 @@
 """Put together the numbered steps that tell a user how to fix a diagnosed failure."""
 
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 from envbuild.diagnosis.logs.ranking import CauseDecision, choose_cause
 from envbuild.diagnosis.logs.scan import SignatureMatch, scan_text
-from envbuild.diagnosis.logs.signatures import load_advice, load_framework_profile
+from envbuild.diagnosis.logs.signatures import (
+    load_advice,
+    load_framework_profile,
+    load_library_providers,
+    load_package_profiles,
+)
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import satisfies_specifier
+from envbuild.matrix.versions import satisfies_specifier, sm_name
 from envbuild.model.target import Target
+
+_LIBRARY_FILE = re.compile(r"\b(?:lib[\w-]{1,40}\.so(?:\.[0-9]{1,3}){0,3}|[\w-]{1,40}\.dll)")
+# Advice is given for the package at fault and for the one that called it.
+_MAX_PACKAGES = 2
 
 
 def list_fix_steps(
-    decision: CauseDecision, framework: str | None, remarks: Iterable[str] = ()
+    decision: CauseDecision,
+    framework: str | None,
+    packages: Sequence[str] = (),
+    remarks: Iterable[str] = (),
 ) -> list[str]:
     """Return the steps that fix the diagnosed failure, in the order in which to show them.
 
     If several causes are possible, the first step says how to tell which is the real one. The extra
-    steps in ``remarks`` follow, and then the fix for the most likely cause.
+    steps in ``remarks`` follow, and then the fix for the most likely cause, from the most specific
+    advice to the most general. ``packages`` are the GPU packages that may be at fault, the most
+    likely first.
     """
     steps = [decision.check] if decision.check else []
     steps += remarks
     signature = decision.signature
     if signature.fix and signature.cause is decision.cause:
+        for name in packages:
+            steps += signature.package_fix.get(name, ())
+        if signature.general_fix:
+            steps += _package_steps(decision.cause, packages)
         steps += signature.fix
     else:
-        steps += _general_steps(decision.cause, framework)
-    return steps
+        steps += _general_steps(decision.cause, framework, packages)
+    return list(dict.fromkeys(steps))
 
 
 def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list[str]:
@@ -36,11 +57,12 @@ def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list
     Otherwise, return the general advice for the cause.
     """
     decision = choose_cause(scan_text(text))
-    if decision.cause is cause and (decision.signature.fix or decision.check):
-        return list_fix_steps(decision, framework)
+    signature = decision.signature
+    if decision.cause is cause and (signature.fix or signature.package or decision.check):
+        return list_fix_steps(decision, framework, [signature.package] if signature.package else [])
     if cause is Cause.UNKNOWN:
         return []
-    return _general_steps(cause, framework)
+    return _general_steps(cause, framework, ())
 
 
 def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Target) -> list[str]:
@@ -52,7 +74,7 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
     steps = []
     for match in matches:
         remark = match.signature
-        if remark.rank != "remark" or remark.cause is not cause:
+        if remark.rank != "remark" or cause not in remark.possible_causes:
             continue
         gpu_label = ""
         for machine in target.machines:
@@ -65,9 +87,29 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
     return steps
 
 
+def name_missing_library(decision: CauseDecision) -> list[str]:
+    """Return a step that names the package which holds the missing library, if that is known."""
+    if decision.cause is not Cause.LIBRARY_MISSING or not decision.evidence:
+        return []
+    for file_name in _LIBRARY_FILE.findall(decision.evidence[0]):
+        for row in load_library_providers():
+            if not matches_patterns(file_name.lower(), row.files):
+                continue
+            if row.apt:
+                return [
+                    f"Install the Debian package {row.apt}, or add `--apt {row.apt}` to an image."
+                ]
+            return [
+                f"`pip install {shlex.quote(row.pip or '')}` brings {file_name}. Put its folder in "
+                "site-packages on LD_LIBRARY_PATH, or on PATH in Windows."
+            ]
+    return []
+
+
 def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[str]:
     """Return a sentence for each old GPU in the target, naming its last supported CUDA and driver.
 
+    If a build lacks kernels for a current GPU, the sentence names the first CUDA that has them.
     Return an empty list if ``cause`` is unknown, or if installing other versions would not fix it.
     """
     if load_advice()[cause].no_image or cause in (Cause.UNKNOWN, Cause.NONE):
@@ -80,9 +122,23 @@ def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[st
                 f"The {machine.gpu_label} has compute capability {row.capability}: "
                 f"install no CUDA after {row.last_cuda}, and no driver after {row.last_driver}."
             )
+        elif row and row.first_cuda and cause is Cause.ARCH_UNSUPPORTED:
+            steps.append(
+                f"A build can have kernels for {sm_name(row.capability)} only if it was made with "
+                f"CUDA {row.first_cuda} or later."
+            )
     return steps
 
 
-def _general_steps(cause: Cause, framework: str | None) -> list[str]:
-    framework_steps = load_framework_profile(framework).fix.get(cause, ())
-    return [*framework_steps, *load_advice()[cause].fix]
+def _general_steps(cause: Cause, framework: str | None, packages: Sequence[str]) -> list[str]:
+    """Return the advice of the packages or else of the framework, and then the cause's own."""
+    specific = _package_steps(cause, packages) or load_framework_profile(framework).fix.get(
+        cause, ()
+    )
+    return [*specific, *load_advice()[cause].fix]
+
+
+def _package_steps(cause: Cause, packages: Sequence[str]) -> list[str]:
+    profiles = load_package_profiles()
+    advice = [profiles[name].fix[cause] for name in packages if cause in profiles[name].fix]
+    return [step for steps in advice[:_MAX_PACKAGES] for step in steps]

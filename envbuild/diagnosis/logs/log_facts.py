@@ -9,7 +9,14 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from envbuild.diagnosis.logs.log_cleanup import flatten_text
+from envbuild.diagnosis.logs.package_facts import PackageCollector
 from envbuild.diagnosis.logs.signatures import FactName, load_fact_patterns, load_framework_profile
+from envbuild.diagnosis.logs.stated_values import (
+    MAX_MATCHES,
+    RELEASE,
+    find_installed_values,
+    is_requirement,
+)
 from envbuild.matrix.schema import Framework
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
@@ -27,21 +34,6 @@ A long log is not searched for facts throughout. For each of these words, the fi
 contains the word is searched.
 """
 
-_MAX_MATCHES = 200
-_RELEASE = (
-    r"([0-9]{1,2}\.[0-9]{1,2}(?:\.[0-9]{1,3})?(?:(?:a|b|-?rc|[.-]?dev|\.post)[0-9]{1,14}){0,2}"
-    r"(?:\+[a-z0-9]{1,20}(?:\.[a-z0-9]{1,20}){0,3})?)(?![0-9*]|\.[0-9x*])"
-)
-# After these words, a version is a requirement or a file's origin, not what is installed.
-_NOT_INSTALLED = re.compile(
-    r"(?i)(?:requires?|required|requirement|needs?|expected|at least|minimum|supports?|"
-    r"(?:up|down)grad(?:e|ing)(?: to)?|install|depends on|found for|since|before|prior to|"
-    r"(?:deprecated|removed|added|dropped|introduced) in|(?:starting|beginning) (?:in|with|from)|"
-    r"as of|(?:newer|older|later|earlier) than|(?:compiled|built) (?:with|against|for)|"
-    r"(?:was|were) (?:trained|saved|exported|created|pickled) (?:with|by|using|in))"
-    r":? ['\"]?(?:the |a |an |NVIDIA |GeForce ){0,3}\Z"
-)
-_OPEN_RANGE = re.compile(r"(?i)\+(?!\w)| (?:or|and) (?:newer|later|higher|above|up)\b| is required")
 _GPU_NAME = re.compile(
     r"(?<![\w/-])(?:NVIDIA|GeForce|Geforce|Tesla|Quadro|TITAN|Titan|GRID|[RG]TX|[AHV]100(?!\d))"
     r"(?:[ -]?[A-Za-z0-9]{1,12}+){0,7}+(?: \(Pascal\))?"
@@ -61,6 +53,7 @@ class FactCollector:
     """
 
     def __init__(self, matrix: Matrix) -> None:
+        self.packages = PackageCollector()
         self._matrix = matrix
         # The key is a fact's name and the priority of the pattern that found the values.
         self._counts: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
@@ -70,13 +63,14 @@ class FactCollector:
         text = flatten_text(lines)
         patterns = load_fact_patterns()
         for priority, row in enumerate(patterns):
-            values = _find_installed_values(row.pattern, text)
+            values = find_installed_values(row.pattern, text)
             normalized = (_normalize_value(row.fact, value, self._matrix) for value in values)
             self._count_values(row.fact, priority, normalized)
         for framework in self._matrix.frameworks.values():
             self._add_framework(framework, text)
         self._count_values("gpu", len(patterns) + 1, _find_gpu_names(text, self._matrix))
         self._add_tool_output(lines, text, len(patterns))
+        self.packages.add_text(text)
 
     def all_values(self, fact: str) -> list[str]:
         """Return every value that the log states for a fact, the most reliably found first."""
@@ -146,7 +140,7 @@ class FactCollector:
         if name not in self.all_values("framework"):
             return
         for priority, pattern in enumerate(_release_patterns(framework)):
-            releases = _find_installed_values(pattern, text)
+            releases = find_installed_values(pattern, text)
             plausible = (release for release in releases if _is_plausible(framework, release))
             self._count_values(name, priority, plausible)
 
@@ -173,7 +167,7 @@ class FactCollector:
         self._count_values("driver_cuda", -1, [host.cuda])
 
     def _count_values(self, fact: str, priority: int, values: Iterable[str | None]) -> None:
-        for value in islice(filter(None, values), _MAX_MATCHES):
+        for value in islice(filter(None, values), MAX_MATCHES):
             self._counts[fact, priority][value] += 1
 
     def _counts_by_priority(self, fact: str) -> list[Counter[str]]:
@@ -195,7 +189,7 @@ class FactCollector:
 def find_pinned_release(framework: Framework, text: str) -> str | None:
     """Return the version of a pin such as ``torch==1.13.1`` in an installer's error message."""
     names = _names_pattern(framework)
-    match = re.search(rf"(?<![\w-]){names}(?:\[[\w-]{{1,20}}\])?={{1,2}}{_RELEASE}", text)
+    match = re.search(rf"(?<![\w-]){names}(?:\[[\w-]{{1,20}}\])?={{1,2}}{RELEASE}", text)
     return match[1] if match else None
 
 
@@ -216,22 +210,6 @@ def _is_plausible(framework: Framework, release: str) -> bool:
 
 def _extends_version(value: str, prefix: str) -> bool:
     return value == prefix or value.startswith((f"{prefix}.", f"{prefix}+"))
-
-
-def _is_requirement(text: str, start: int) -> bool:
-    """Return whether words such as "requires" or "upgrade to" come just before offset ``start``.
-
-    A version or GPU name after such words is something that is asked for, and not something that
-    the machine has.
-    """
-    return bool(_NOT_INSTALLED.search(text[max(start - 40, 0) : start]))
-
-
-def _find_installed_values(pattern: str, text: str) -> Iterator[str]:
-    """Yield the values that a pattern finds, except requirements such as "needs CUDA 11.8"."""
-    for match in islice(re.finditer(pattern, text), _MAX_MATCHES):
-        if not _is_requirement(text, match.start()) and not _OPEN_RANGE.match(text, match.end()):
-            yield ".".join(filter(None, match.groups()))
 
 
 def _normalize_value(fact: FactName, value: str, matrix: Matrix) -> str | None:
@@ -265,8 +243,8 @@ def _find_gpu_names(text: str, matrix: Matrix) -> Iterator[str]:
 
     Each starts at a word such as "NVIDIA" or "RTX", and is the longest name that matches there.
     """
-    for match in islice(_GPU_NAME.finditer(text), _MAX_MATCHES):
-        if _is_requirement(text, match.start()):
+    for match in islice(_GPU_NAME.finditer(text), MAX_MATCHES):
+        if is_requirement(text, match.start()):
             continue
         words = match[0].split()
         # If nvidia-smi has cut the name short, its last word may be half of a number.
@@ -313,9 +291,9 @@ def _release_patterns(framework: Framework) -> list[str]:
     whole_name = rf"(?<![\w/\\.-]){names}"
     profile = load_framework_profile(framework.name)
     return [
-        *(pattern.replace("RELEASE", _RELEASE) for pattern in profile.versions),
+        *(pattern.replace("RELEASE", RELEASE) for pattern in profile.versions),
         rf"{whole_name}(?:\.__version__\)?| [Vv]ersion(?: \([a-z ]{{1,30}}\))?)"
-        rf" ?(?:[:=]{{1,2}}|is)? ?['\"]?v?{_RELEASE}",
-        rf"(?:-packages[\\/]|installed .{{0,200}}?\b){names}-{_RELEASE}",
-        rf"{whole_name}(?: ?(?::|==?) ?| \(|[ -])?v?{_RELEASE}",
+        rf" ?(?:[:=]{{1,2}}|is)? ?['\"]?v?{RELEASE}",
+        rf"(?:-packages[\\/]|installed .{{0,200}}?\b){names}-{RELEASE}",
+        rf"{whole_name}(?: ?(?::|==?) ?| \(|[ -])?v?{RELEASE}",
     ]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import structs
 from packaging.version import InvalidVersion, Version
 
+from envbuild.compatibility.package_rules import judge_release
 from envbuild.compatibility.rules import judge_machine, judge_stack
 from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.matrix.causes import Problem
@@ -14,7 +15,7 @@ from envbuild.matrix.versions import is_in_series, parse_version, sm_name, versi
 from envbuild.model.platform import is_gpu_platform_supported
 from envbuild.model.stack import Stack, StackPart, list_cuda_series
 from envbuild.model.target import Machine, Target
-from envbuild.model.verdict import combine_verdicts
+from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia.gpus import find_known_gpu
 from envbuild.nvidia.host.description import HostDescription
 
@@ -33,6 +34,8 @@ class LoggedStack(NamedTuple):
     target: Target
     is_windows: bool
     is_arm: bool
+    packages: Mapping[str, Version]
+    """The version of each GPU package, such as vLLM, for which the log states one."""
 
 
 def infer_logged_stack(
@@ -55,10 +58,20 @@ def infer_logged_stack(
     systems = collector.all_values("system")
     is_windows = any(system != "aarch64" for system in systems)
     is_arm = "aarch64" in systems
-    for fact in ("gpu", "compute_capability"):
-        gpu = find_known_gpu(facts.get(fact, ""), matrix)
+    gpu_names = [facts.get("gpu"), facts.get("compute_capability")]
+    for name in (*gpu_names, *(machine.gpu for machine in target.machines)):
+        gpu = find_known_gpu(name or "", matrix)
         if gpu and not is_gpu_platform_supported(gpu):
             is_arm = True
+
+    stated_versions = collector.packages.versions()
+    if known_stack:
+        stated_versions |= known_stack.packages
+    packages = {}
+    for name, text in stated_versions.items():
+        version = parse_release(text)
+        if version:
+            packages[name] = version
 
     framework = facts.get("framework") or raised_by
     if known_stack and known_stack.frameworks:
@@ -72,6 +85,7 @@ def infer_logged_stack(
             target=target,
             is_windows=is_windows,
             is_arm=is_arm,
+            packages=packages,
         )
 
     release = parse_release(facts.get("framework_version"))
@@ -86,6 +100,7 @@ def infer_logged_stack(
         target=target,
         is_windows=is_windows,
         is_arm=is_arm,
+        packages=packages,
     )
 
 
@@ -108,21 +123,43 @@ def find_broken_rules(logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...
     machine_verdict = combine_verdicts(judge_machine(machine, matrix) for machine in machines)
     if machine_verdict.problems:
         return machine_verdict.problems
+    return min((verdict.problems for verdict in judge_builds(logged, matrix)), key=len, default=())
+
+
+def judge_builds(logged: LoggedStack, matrix: Matrix) -> list[Verdict]:
+    """Judge, on the logged machine, each build of the framework that the log may have come from."""
     if not (logged.framework and logged.release):
-        return ()
+        return []
     framework = matrix.frameworks[logged.framework]
     release = Version(logged.release.public)
-    problems_per_build = []
+    verdicts = []
     for build in framework.builds:
         if parse_version(build.version) != release:
             continue
         part = StackPart(framework, build)
         for cuda in list_cuda_series(part, matrix):
             if is_in_series(cuda, logged.cuda):
-                problems_per_build.append(
-                    judge_stack([part], cuda, None, machines, matrix).problems
-                )
-    return min(problems_per_build, key=len, default=())
+                verdicts.append(judge_stack([part], cuda, None, logged.target.machines, matrix))
+    return verdicts
+
+
+def judge_logged_package(name: str, logged: LoggedStack, matrix: Matrix) -> Verdict:
+    """Judge the logged release of a GPU package on the logged machine.
+
+    A release with a local version, such as ``+cu118``, or a development release was not built like
+    the one on the index. So it is not judged.
+    """
+    version = logged.packages.get(name)
+    if version is None or version.local or version.is_devrelease:
+        return FITS
+    return judge_package_on(name, str(version), logged.target, matrix)
+
+
+def judge_package_on(name: str, version: str, target: Target, matrix: Matrix) -> Verdict:
+    """Judge a release of a GPU package on every machine of a target."""
+    return combine_verdicts(
+        judge_release(name, version, machine, matrix) for machine in target.machines
+    )
 
 
 def _machine_from_facts(

@@ -72,6 +72,27 @@ def choose_cause(
     return CauseDecision(best, cause, candidates, check, _collect_evidence(ranked, best, cause))
 
 
+def recognize_other_hardware(
+    matches: Sequence[SignatureMatch], *, has_nvidia_gpu: bool
+) -> CauseDecision | None:
+    """Return the decision ``other-hardware`` if a log is not from an NVIDIA GPU, and else None.
+
+    An error of that hardware's own libraries always decides. A clue, such as a Radeon's name, does
+    not if the machine is known to have an NVIDIA GPU or driver too.
+    """
+    ranks = ("root",) if has_nvidia_gpu else ("root", "clue")
+    signs = [
+        match
+        for match in matches
+        if match.signature.cause is Cause.OTHER_HARDWARE and match.signature.rank in ranks
+    ]
+    if not signs:
+        return None
+    signs.sort(key=_strongest_first)
+    best = signs[0].signature
+    return CauseDecision(best, best.cause, (), None, _collect_evidence(signs, best, best.cause))
+
+
 def _strongest_first(match: SignatureMatch) -> tuple[int, bool, tuple[int, ...]]:
     signature = match.signature
     comes_later = False

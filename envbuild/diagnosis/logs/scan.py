@@ -182,7 +182,7 @@ def _match_patterns(window: _Window, number: int, masks: _Phrases, earlier: _Mat
     for index, signature in enumerate(load_signatures()):
         if index in earlier:
             continue
-        if has_definite_match and signature.rank not in (*_DEFINITE_RANKS, "clue"):
+        if has_definite_match and signature.rank not in (*_DEFINITE_RANKS, "clue", "remark"):
             continue
         patterns += [(index, compile_signature_pattern(text)) for text in signature.patterns]
         rules += [(index, rule) for rule in signature.together]

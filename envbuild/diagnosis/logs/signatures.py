@@ -8,13 +8,13 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Literal, get_args
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, structs
 
 from envbuild.diagnosis.logs.phrases import Phrase, expand_alternatives
 from envbuild.diagnosis.logs.terms import parse_rule
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.data_files import read_toml
-from envbuild.matrix.schema import MatrixRow
+from envbuild.matrix.schema import MatrixRow, Patterns
 from envbuild.util.resources import data_path
 
 Rank = Literal[
@@ -80,6 +80,10 @@ class Signature(MatrixRow, frozen=True, dict=True):
     candidates: tuple[Cause, ...] = ()
     check: str | None = None
     fix: Steps = ()
+    general_fix: bool = False
+    package_fix: dict[str, Steps] = field(default_factory=dict)
+    fixed_in: str | None = None
+    package: str | None = None
     framework: str | None = None
     packages: tuple[str, ...] = ()
     image: bool = True
@@ -90,7 +94,7 @@ class Signature(MatrixRow, frozen=True, dict=True):
     capabilities: str | None = None
 
     def __post_init__(self) -> None:
-        if self.candidates and not self.check:
+        if self.candidates and not self.check and self.rank != "remark":
             raise ValueError("Candidates need the check that separates them")
         if not (self.phrases or self.patterns or self.together):
             raise ValueError("A signature needs phrases, patterns or terms")
@@ -159,6 +163,35 @@ class FrameworkProfile(MatrixRow, frozen=True):
         _require_bounded(*self.raised, *self.logged, *self.versions)
 
 
+class PackageProfile(MatrixRow, frozen=True):
+    """How to recognise a GPU package such as vLLM in a log, its own messages, and its fixes.
+
+    docs/development/diagnosis-data.md describes the fields.
+    """
+
+    name: str
+    modules: tuple[str, ...]
+    siblings: tuple[str, ...] = ()
+    callers: tuple[str, ...] = ()
+    logged: tuple[str, ...] = ()
+    versions: tuple[str, ...] = ()
+    pins: tuple[str, ...] = ()
+    part_of: str | None = None
+    fix: dict[Cause, Steps] = field(default_factory=dict)
+    signatures: tuple[Signature, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require_bounded(*self.versions)
+
+
+class LibraryProvider(Struct, frozen=True, forbid_unknown_fields=True):
+    """The Python requirement (``pip``) or the Debian package (``apt``) that holds a library."""
+
+    files: Patterns
+    pip: str | None = None
+    apt: str | None = None
+
+
 class _SignaturesFile(Struct, forbid_unknown_fields=True):
     """The contents of one TOML file in ``matrices/diagnosis/signatures``."""
 
@@ -194,7 +227,28 @@ def load_signatures() -> list[Signature]:
     signatures = []
     for path in sorted((diagnosis_data_folder() / "signatures").glob("*.toml")):
         signatures += read_toml(path, _SignaturesFile).signatures
+    for profile in load_package_profiles().values():
+        signatures += [structs.replace(row, package=profile.name) for row in profile.signatures]
     return signatures
+
+
+@cache
+def load_package_profiles() -> dict[str, PackageProfile]:
+    """Return the profile of each GPU package in ``matrices/diagnosis/packages``, by its name."""
+    profiles = {}
+    for path in sorted((diagnosis_data_folder() / "packages").glob("*.toml")):
+        profile = read_toml(path, PackageProfile)
+        profiles[profile.name] = profile
+        for name in profile.siblings:
+            profiles[name] = PackageProfile(name, (name,), fix=profile.fix, source=profile.source)
+    return profiles
+
+
+@cache
+def load_library_providers() -> list[LibraryProvider]:
+    """Return the rows of ``libraries.toml``, which say what to install for a missing library."""
+    path = diagnosis_data_folder() / "libraries.toml"
+    return read_toml(path, dict[str, list[LibraryProvider]])["libraries"]
 
 
 @cache

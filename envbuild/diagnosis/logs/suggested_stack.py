@@ -1,8 +1,8 @@
 """Suggest an ``envbuild make`` command for a working stack that is close to the failed stack."""
 
 import shlex
+from collections.abc import Sequence
 from itertools import islice
-from typing import NamedTuple
 
 from packaging.version import Version
 
@@ -11,38 +11,48 @@ from envbuild.compatibility.candidates import MAX_CANDIDATES, Candidate
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.compatibility.resolver import list_candidates, resolve
 from envbuild.compatibility.suggested_command import suggest_make_command
+from envbuild.diagnosis.logs.image_suggestion import (
+    DRIVER_CAUSES,
+    RELEASE_CAUSES,
+    ImageSuggestion,
+    ask_for_target_flags,
+    explain_missing_fact,
+    find_missing_fact,
+    mention_wsl,
+)
 from envbuild.diagnosis.logs.log_facts import find_pinned_release, mentions_package
-from envbuild.diagnosis.logs.logged_stack import LoggedStack, parse_release
+from envbuild.diagnosis.logs.logged_stack import LoggedStack, judge_builds, parse_release
 from envbuild.diagnosis.logs.ranking import CauseDecision
 from envbuild.diagnosis.logs.signatures import load_advice, load_framework_profile
+from envbuild.diagnosis.logs.suggested_package import (
+    choose_package_to_change,
+    suggest_package_image,
+)
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
-_DRIVER_CAUSES = (Cause.DRIVER_TOO_OLD, Cause.PTX_TOO_NEW)
 _OLDER_NVCC_HINT = f"For a CUDA before {FIRST_NVCC}, give `--base` an image that has its nvcc."
 
 
-class ImageSuggestion(NamedTuple):
-    """A command that builds a working image, and its explanation. Either may be missing."""
-
-    explanation: str | None = None
-    """What the command builds, or why there is no command."""
-    command: str | None = None
-
-
 def suggest_image(
-    decision: CauseDecision, logged: LoggedStack, matrix: Matrix, *, vendor: bool
+    decision: CauseDecision,
+    logged: LoggedStack,
+    suspects: Sequence[str],
+    matrix: Matrix,
+    *,
+    vendor: bool,
 ) -> ImageSuggestion:
     """Return the command for an image without the diagnosed fault, or say why no image would help.
 
+    ``suspects`` are the GPU packages that may be at fault, the most likely first.
     ``vendor`` says whether a vendor's index, such as PyTorch's, may be used.
     """
     cause = decision.cause
     signature = decision.signature
-    if cause in (Cause.UNKNOWN, Cause.NONE):
+    if cause in (Cause.UNKNOWN, Cause.NONE) and not signature.fixed_in:
         return ImageSuggestion()
     why_no_image = load_advice()[cause].no_image
     if why_no_image:
@@ -50,6 +60,12 @@ def suggest_image(
     fixable_causes = load_framework_profile(logged.framework).image_cures
     if not signature.image or (fixable_causes is not None and cause not in fixable_causes):
         return ImageSuggestion("A new image alone would not fix this.")
+
+    if logged.is_arm:
+        return ImageSuggestion("envbuild builds no images for Arm machines yet.")
+    package = choose_package_to_change(suspects, logged.framework)
+    if package:
+        return suggest_package_image(package, decision, logged, matrix, vendor=vendor)
 
     if cause is Cause.NO_SUCH_BUILD:
         # An image helps only if the package that the installer could not find is the framework.
@@ -60,8 +76,6 @@ def suggest_image(
         pinned = parse_release(find_pinned_release(framework, installer_error))
         logged = logged._replace(release=pinned or logged.release)
 
-    if logged.is_arm:
-        return ImageSuggestion("envbuild builds no images for Arm machines yet.")
     if logged.framework is None:
         hint = "`envbuild doctor` lists the stacks that fit."
         if signature.devel:
@@ -71,19 +85,12 @@ def suggest_image(
     packages = [logged.framework]
     if signature.framework == logged.framework:
         packages += signature.packages
-    # If the driver or the GPU is the cause and the log does not name it, any stack chosen here
-    # would be a guess.
-    if cause in _DRIVER_CAUSES and not _knows_driver(logged.target):
-        return _suggest_building_there(packages, "driver", matrix)
-    if cause is Cause.ARCH_UNSUPPORTED and not logged.target.capabilities:
-        return _suggest_building_there(packages, "GPU", matrix)
+    missing = find_missing_fact(cause, logged.target)
+    if missing:
+        return _suggest_building_there(packages, missing, matrix)
     return _suggest_nearest_stack(
         cause, logged, packages, matrix, devel=signature.devel, vendor=vendor
     )
-
-
-def _knows_driver(target: Target) -> bool:
-    return bool(target.machines) and all(machine.driver for machine in target.machines)
 
 
 def _suggest_building_there(packages: list[str], unknown: str, matrix: Matrix) -> ImageSuggestion:
@@ -94,11 +101,7 @@ def _suggest_building_there(packages: list[str], unknown: str, matrix: Matrix) -
     """
     if resolve(Request.parse(packages), Target(), vendor=False, matrix=matrix).needs_base:
         return ImageSuggestion()
-    explanation = (
-        f"The log does not name the {unknown}. Run the command below on the machine that failed, "
-        f"where envbuild detects it, or give --{unknown.lower()} to diagnose."
-    )
-    return ImageSuggestion(explanation, f"envbuild make {shlex.join(packages)}")
+    return ImageSuggestion(explain_missing_fact(unknown), f"envbuild make {shlex.join(packages)}")
 
 
 def _suggest_nearest_stack(
@@ -129,6 +132,11 @@ def _suggest_nearest_stack(
     nearest = _choose_nearest(_exclude_same_fault(candidates, cause), logged)
     if nearest is None:
         return ImageSuggestion(_explain_no_stack(packages[0], target, matrix, vendor=vendor))
+    if cause in RELEASE_CAUSES and _is_failed_stack(nearest, logged, matrix):
+        return ImageSuggestion(
+            f"{logged.framework} {logged.release} itself fits this machine. Look for the fault in "
+            "an extension or another package, which `envbuild verify --local` names."
+        )
     stack = nearest.stack(logged.python if logged.python in nearest.pythons else None)
 
     if not target.machines and logged.release is None:
@@ -145,22 +153,14 @@ def _suggest_nearest_stack(
             stack, Request.parse(packages, devel=devel), target, vendor, matrix=matrix
         )
         sentences = [f"The command below builds an image with {stack}."]
-        missing_flags = []
-        if not target.capabilities:
-            missing_flags.append("--gpu")
-        if not _knows_driver(target):
-            missing_flags.append("--driver")
-        if missing_flags:
-            flags = " and ".join(missing_flags)
-            sentences.append(f"Give diagnose {flags} to fit it to the machine that failed.")
+        sentences += ask_for_target_flags(target)
 
     if devel:
         sentences.append("It includes nvcc for its CUDA, and a compatible C++ compiler.")
         suggested_release = parse_version(nearest.parts[0].build.version)
         if logged.release and Version(logged.release.public) < suggested_release:
             sentences.append(_OLDER_NVCC_HINT)
-    if logged.is_windows:
-        sentences.append("It is a Linux image: on Windows, run it under WSL 2.")
+    sentences += mention_wsl(logged)
     return ImageSuggestion(" ".join(sentences), command)
 
 
@@ -173,7 +173,7 @@ def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candi
     If no stack would remain, all are kept. The exception is when the cause is PTX that is too new
     for the driver: the result is then empty.
     """
-    if cause in _DRIVER_CAUSES:
+    if cause in DRIVER_CAUSES:
         # Minor-version compatibility is what failed, or is likely to fail. It never covers PTX.
         safe = [candidate for candidate in candidates if not candidate.verdict.driver_warnings]
         if safe or cause is Cause.PTX_TOO_NEW:
@@ -183,6 +183,17 @@ def _exclude_same_fault(candidates: list[Candidate], cause: Cause) -> list[Candi
         if native:
             return native
     return candidates
+
+
+def _is_failed_stack(candidate: Candidate, logged: LoggedStack, matrix: Matrix) -> bool:
+    """Return whether a candidate is the build in the log, or no better than that build was."""
+    release = parse_version(candidate.parts[0].build.version)
+    if logged.release is None or release != Version(logged.release.public):
+        return False
+    if logged.cuda:
+        return candidate.cuda == logged.cuda
+    # The log does not say which CUDA the build was for. It may have been a worse one.
+    return all(verdict == candidate.verdict for verdict in judge_builds(logged, matrix))
 
 
 def _choose_nearest(candidates: list[Candidate], logged: LoggedStack) -> Candidate | None:

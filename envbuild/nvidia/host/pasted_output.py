@@ -100,24 +100,32 @@ def parse_host_description(pasted: str, matrix: Matrix) -> HostDescription:
     The text may contain the output of several tools. It must describe one machine, unless each line
     starts with the name of its node.
     """
-    return _merge_nodes(_parse_nodes(pasted, matrix))
+    return _merge_nodes(parse_nodes(pasted, matrix))
+
+
+def read_host_text(path: Path) -> str:
+    """Return the text of a file of pasted output. ``-`` is standard input."""
+    if str(path) != "-":
+        return read_text(path)
+    if sys.stdin is None:
+        raise BadInputError("Standard input is closed.")
+    return decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "Standard input")
+
+
+def require_nvidia_host(nodes: Iterable[HostDescription], path: Path) -> None:
+    """Raise ``BadInputError`` if the file at ``path`` showed no NVIDIA GPU, driver or error."""
+    if all(node == HostDescription() for node in nodes):
+        message = f"{_label_for_path(path)} names no NVIDIA GPU or driver."
+        raise BadInputError(message, _WHAT_TO_PASTE)
 
 
 def _read_nodes(path: Path, matrix: Matrix) -> dict[str, HostDescription]:
-    if str(path) != "-":
-        text = read_text(path)
-    elif sys.stdin is None:
-        raise BadInputError("Standard input is closed.")
-    else:
-        text = decode_text(sys.stdin.buffer.read(MAX_TEXT_BYTES + 1), "Standard input")
-    nodes = _parse_nodes(text, matrix)
-    if all(node == HostDescription() for node in nodes.values()):
-        message = f"{_label_for_path(path)} names no NVIDIA GPU or driver."
-        raise BadInputError(message, _WHAT_TO_PASTE)
+    nodes = parse_nodes(read_host_text(path), matrix)
+    require_nvidia_host(nodes.values(), path)
     return nodes
 
 
-def _parse_nodes(pasted: str, matrix: Matrix) -> dict[str, HostDescription]:
+def parse_nodes(pasted: str, matrix: Matrix) -> dict[str, HostDescription]:
     """Describe each node in a pasted text. Lines that name no node count as the node ``""``."""
     texts = split_by_node(_strip_markup(pasted))
     if len(texts) - 1 > MAX_MENTIONS:

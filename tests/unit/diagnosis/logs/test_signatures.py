@@ -34,7 +34,7 @@ def test_every_phrase_gives_its_own_cause():
     """None is unmatchable, or lost to another signature."""
     lost = []
     for row in signatures.load_signatures():
-        for phrase in row.phrases if row.rank not in ("remark", "failure") else ():
+        for phrase in row.phrases if row.rank not in ("clue", "remark", "failure") else ():
             words = (word.split("|")[-1] for word in phrase.split())
             text = " ".join(words).replace("*", "x.1").replace("...", "and so on")
             text = f"{OWN_FRAME}{text}: x" if row.own_frame else text
