@@ -32,12 +32,19 @@ class PackageCollector:
     def add_text(self, text: str) -> None:
         """Search one part of the log, which must have been joined into one line."""
         self._in_tracebacks = _keep_last([*self._in_tracebacks, *_find_package_files(text)])
-        self._logging = _keep_last([*self._logging, *_find_package_messages(text)])
+        self.add_messages(text)
         for profile in _profiles_named_in(text):
             for priority, pattern in enumerate(_version_patterns(profile)):
                 versions = list(find_installed_values(pattern, text))
                 if versions:
                     self._versions[profile.name].setdefault(priority, Counter()).update(versions)
+
+    def add_messages(self, text: str) -> None:
+        """Search a text only for what packages print.
+
+        The text may still have its line prefixes, which can be the only sign of a package.
+        """
+        self._logging = _keep_last([*self._logging, *_find_package_messages(text)])
 
     def packages_that_ran(self) -> list[str]:
         """Return the packages that ran, starting with the one that is deepest in a traceback."""
@@ -51,6 +58,11 @@ class PackageCollector:
             if not runner_up or runner_up[0][1] < votes:
                 versions[name] = winner
         return versions
+
+
+def list_package_keywords() -> list[bytes]:
+    """Return the first word of each package's name, to find the parts of a log that mention it."""
+    return [name.partition("-")[0].encode() for name in load_package_profiles()]
 
 
 def find_packages_in_error(line: str) -> list[str]:

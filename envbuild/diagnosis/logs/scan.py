@@ -20,6 +20,7 @@ from msgspec import structs
 from envbuild.diagnosis.logs import tracebacks
 from envbuild.diagnosis.logs.log_cleanup import drop_repeated_lines, restore_lines, strip_markup
 from envbuild.diagnosis.logs.log_facts import FACT_KEYWORDS, FactCollector
+from envbuild.diagnosis.logs.package_facts import list_package_keywords
 from envbuild.diagnosis.logs.phrases import (
     Phrase,
     collect_words,
@@ -99,7 +100,7 @@ def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[
         unmatched += [(index, phrase) for phrase in signature.expanded_phrases]
     all_masks = [(index, phrase) for index, phrase in unmatched if signatures[index].hides]
     matches: _Matches = {}
-    unseen_keywords = set(FACT_KEYWORDS)
+    unseen_keywords = {*FACT_KEYWORDS, *list_package_keywords()}
 
     for number, window in enumerate(_iterate_windows(chunks)):
         text = "".join(window)
@@ -119,6 +120,7 @@ def scan_log(chunks: Iterable[str], facts: FactCollector | None = None) -> list[
             matches |= new_matches
             unmatched = [(index, phrase) for index, phrase in unmatched if index not in new_matches]
         if facts is not None and (is_first_or_last or new_matches or unseen_keywords & words):
+            facts.packages.add_messages(text)
             facts.add_text(drop_repeated_lines(restore_lines(text)))
             unseen_keywords -= words
     return list(matches.values())
