@@ -21,6 +21,7 @@ from envbuild.model.target import Target
 _LIBRARY_FILE = re.compile(r"\b(?:lib[\w-]{1,40}\.so(?:\.[0-9]{1,3}){0,3}|[\w-]{1,40}\.dll)")
 # Advice is given for the package at fault and for the one that called it.
 _MAX_PACKAGES = 2
+_UNRECOGNIZED_RANKS = ("guess", "hint", "failure", "doubt")
 
 
 def list_fix_steps(
@@ -47,6 +48,13 @@ def list_fix_steps(
         steps += signature.fix
     else:
         steps += _general_steps(decision.cause, framework, packages)
+    # With no known message, the package itself is as likely to be at fault as the user's program.
+    is_guess = decision.cause is Cause.UNKNOWN or Cause.UNKNOWN in decision.candidates
+    if packages and is_guess and not signature.package and signature.rank in _UNRECOGNIZED_RANKS:
+        steps.append(
+            f"The error came up in {packages[0]}. Upgrade it, or go back to the last release that "
+            "worked. `pip check` shows whether its dependencies have the versions that it needs."
+        )
     return list(dict.fromkeys(steps))
 
 
