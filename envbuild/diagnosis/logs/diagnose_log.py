@@ -9,7 +9,6 @@ from envbuild.diagnosis.logs.fix_steps import (
     collect_remarks,
     describe_gpu_limits,
     list_fix_steps,
-    name_missing_library,
 )
 from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.diagnosis.logs.logged_stack import (
@@ -108,7 +107,6 @@ def diagnose_stream(
 
     suspects = list_suspect_packages(decision, logged, packages_that_ran, matrix)
     remarks = collect_remarks(matches, decision.cause, logged.target)
-    remarks += name_missing_library(decision)
     steps = list_fix_steps(decision, logged.framework, suspects, remarks)
     steps += describe_gpu_limits(decision.cause, logged.target, matrix)
     suggestion = suggest_image(decision, logged, suspects, matrix, vendor=vendor)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from envbuild.diagnosis.logs.ranking import CauseDecision, choose_cause
 from envbuild.diagnosis.logs.scan import SignatureMatch, scan_text
 from envbuild.diagnosis.logs.signatures import (
+    LibraryProvider,
     load_advice,
     load_framework_profile,
     load_library_providers,
@@ -39,18 +40,27 @@ def list_fix_steps(
     """
     steps = [decision.check] if decision.check else []
     steps += remarks
+    cause = decision.cause
     signature = decision.signature
-    if signature.fix and signature.cause is decision.cause:
+    has_own_fix = bool(signature.fix) and signature.cause is cause
+    provider = _find_missing_library(decision)
+
+    if has_own_fix:
         for name in packages:
             steps += signature.package_fix.get(name, ())
-        if signature.general_fix:
-            steps += _package_steps(decision.cause, packages)
+    # A package's advice is about its CUDA libraries, and not about one of the system's.
+    lacks_system_library = provider is not None and provider.apt is not None
+    package_steps = []
+    if (signature.general_fix or not has_own_fix) and not lacks_system_library:
+        package_steps = _package_steps(cause, packages)
+    steps += package_steps
+    if provider:
+        steps.append(_describe_provider(provider))
+    if has_own_fix:
         steps += signature.fix
     else:
-        steps += _general_steps(decision.cause, framework, packages)
-    # With no known message, the package itself is as likely to be at fault as the user's program.
-    is_guess = decision.cause is Cause.UNKNOWN or Cause.UNKNOWN in decision.candidates
-    if packages and is_guess and not signature.package and signature.rank in _UNRECOGNIZED_RANKS:
+        steps += _general_steps(cause, None if package_steps else framework)
+    if packages and _is_unrecognized(decision):
         steps.append(
             f"The error came up in {packages[0]}. Upgrade it, or go back to the last release that "
             "worked. `pip check` shows whether its dependencies have the versions that it needs."
@@ -70,7 +80,7 @@ def list_steps_for_cause(cause: Cause, text: str, framework: str | None) -> list
         return list_fix_steps(decision, framework, [signature.package] if signature.package else [])
     if cause is Cause.UNKNOWN:
         return []
-    return _general_steps(cause, framework, ())
+    return _general_steps(cause, framework)
 
 
 def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Target) -> list[str]:
@@ -93,25 +103,6 @@ def collect_remarks(matches: Sequence[SignatureMatch], cause: Cause, target: Tar
         if gpu_label or not remark.capabilities:
             steps += [step.replace("{gpu}", gpu_label) for step in remark.fix]
     return steps
-
-
-def name_missing_library(decision: CauseDecision) -> list[str]:
-    """Return a step that names the package which holds the missing library, if that is known."""
-    if decision.cause is not Cause.LIBRARY_MISSING or not decision.evidence:
-        return []
-    for file_name in _LIBRARY_FILE.findall(decision.evidence[0]):
-        for row in load_library_providers():
-            if not matches_patterns(file_name.lower(), row.files):
-                continue
-            if row.apt:
-                return [
-                    f"Install the Debian package {row.apt}, or add `--apt {row.apt}` to an image."
-                ]
-            return [
-                f"`pip install {shlex.quote(row.pip or '')}` brings {file_name}. Put its folder in "
-                "site-packages on LD_LIBRARY_PATH, or on PATH in Windows."
-            ]
-    return []
 
 
 def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[str]:
@@ -138,12 +129,37 @@ def describe_gpu_limits(cause: Cause, target: Target, matrix: Matrix) -> list[st
     return steps
 
 
-def _general_steps(cause: Cause, framework: str | None, packages: Sequence[str]) -> list[str]:
-    """Return the advice of the packages or else of the framework, and then the cause's own."""
-    specific = _package_steps(cause, packages) or load_framework_profile(framework).fix.get(
-        cause, ()
-    )
-    return [*specific, *load_advice()[cause].fix]
+def _is_unrecognized(decision: CauseDecision) -> bool:
+    """Return whether the error is none that envbuild has specific advice for."""
+    if Cause.UNKNOWN not in (decision.cause, *decision.candidates):
+        return False
+    return decision.signature.general_fix or decision.signature.rank in _UNRECOGNIZED_RANKS
+
+
+def _find_missing_library(decision: CauseDecision) -> LibraryProvider | None:
+    """Return the package that holds the library which the error says is missing, if it is known."""
+    if decision.cause is not Cause.LIBRARY_MISSING or not decision.evidence:
+        return None
+    # The missing library is named after the one that needs it.
+    for file_name in reversed(_LIBRARY_FILE.findall(decision.evidence[0])):
+        for row in load_library_providers():
+            if matches_patterns(file_name.lower(), row.files):
+                return row
+    return None
+
+
+def _describe_provider(provider: LibraryProvider) -> str:
+    if provider.pip:
+        return (
+            f"`pip install {shlex.quote(provider.pip)}` brings the missing library. Put its folder "
+            "in site-packages on LD_LIBRARY_PATH, or on PATH in Windows."
+        )
+    return f"Install the Debian package {provider.apt}. For an image, add `--apt {provider.apt}`."
+
+
+def _general_steps(cause: Cause, framework: str | None) -> list[str]:
+    framework_steps = load_framework_profile(framework).fix.get(cause, ())
+    return [*framework_steps, *load_advice()[cause].fix]
 
 
 def _package_steps(cause: Cause, packages: Sequence[str]) -> list[str]:
