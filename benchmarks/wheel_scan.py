@@ -19,14 +19,14 @@ from envbuild.locking.wheel_scan.wheel_fit import judge_wheel
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
 
-# From the default index's 15,000 most downloaded packages, in order: the first thirty that have a
-# wheel for Linux, and that contain CUDA kernels or compile them. Parts of CUDA itself are left out.
-# The packages were found by their names and summaries, and the choice is model-labelled.
+# Thirty packages that contain CUDA kernels or compile them, and that have a wheel for Linux. They
+# were picked from the top of a ranking of the default index by downloads, going by their names and
+# summaries, so the choice is model-labelled. Parts of CUDA itself are left out.
 MOST_USED = """
     sglang torch triton xgboost torchvision torchaudio ctranslate2 bitsandbytes vllm catboost
     flashinfer-python flashinfer-cubin nvidia-cutlass-dsl-libs-base torchcodec torchao
     onnxruntime-gpu nvidia-cudnn-frontend xformers cupy-cuda12x jax-cuda12-pjrt jax-cuda12-plugin
-    cuda-tile tilelang warp-lang open3d liger-kernel openequivariance numba-cuda nixl-cu12
+    cuda-tile tilelang warp-lang open3d liger-kernel fla-core numba-cuda nixl-cu12
     sgl-kernel
 """
 _LINUX = re.compile(r"any|(many)?linux.*_x86_64")

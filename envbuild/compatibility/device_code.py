@@ -243,7 +243,8 @@ def _collect_warnings(package: str, parts: Sequence[_Part], machine: Machine) ->
         lacks_most = bool(capability and binary.kernels) and (
             kernel_coverage(binary.kernels, capability) == "none"
         )
-        if role != "optional" and (verdict.problems or lacks_most):
+        # The first kernels of a library may be fast paths, as torch's are.
+        if role != "optional" and not binary.partial and (verdict.problems or lacks_most):
             incomplete.append(binary.file)
     if not incomplete:
         return combine_verdicts(part.verdict for part in parts if not part.verdict.problems)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
 
 _RANGE_BUFFER_SIZE = 2**16
+_TAIL_SIZE = 2**14
 _CHUNK_SIZE = 2**20
 _MAX_RETRY_AFTER_SECONDS = 20
 _DEFAULT_HINT = "Check the network and the proxy, or name a mirror with --index-url."
@@ -257,6 +258,7 @@ class _RangeReader(io.RawIOBase):
         self._url = url
         self._size = size
         self._position = 0
+        self._tail = b""
 
     def readable(self) -> bool:
         return True
@@ -274,7 +276,13 @@ class _RangeReader(io.RawIOBase):
         stop = min(self._position + len(view), self._size)
         if stop <= self._position:
             return 0
-        content = self._client.read_range(self._url, self._position, stop)
+        # Opening a zip archive takes several small reads near its end.
+        tail_start = max(self._size - _TAIL_SIZE, 0)
+        if self._position >= tail_start:
+            self._tail = self._tail or self._client.read_range(self._url, tail_start, self._size)
+            content = self._tail[self._position - tail_start : stop - tail_start]
+        else:
+            content = self._client.read_range(self._url, self._position, stop)
         view[: len(content)] = content
         self._position += len(content)
         return len(content)

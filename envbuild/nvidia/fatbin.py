@@ -23,10 +23,10 @@ _MAX_BYTES_TO_FIRST = 2**22
 class FatbinScanner:
     """Counts the GPU architectures in a library's bytes, which are given to it piece by piece."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: int = 0) -> None:
         self.tally = TargetTally()
         self.headers_read = 0
-        self.next_offset = 0
+        self.next_offset = start
         """The offset of the next byte that the scanner needs. Earlier bytes may be left out."""
         self.last_end = 0
         """The offset at which the last fat binary in the tally ends."""

@@ -9,6 +9,7 @@ from envbuild.locking.wheel_scan.elf_head import (
     ElfLayout,
     LinkingTables,
     find_cuda_library_names,
+    find_kernel_section,
     read_layout,
 )
 from envbuild.locking.wheel_scan.member_stream import MemberStream, ReadBudget
@@ -21,6 +22,8 @@ _MAX_HEADERS = 2**18
 # A sample ends after this many fat binaries, or this much download since the first one.
 _SAMPLE_FATBINS = 8
 _SAMPLE_BYTES = 2**20
+_SMALL_BINARY_BYTES = 2**21
+_STEP_BYTES = 2**22
 # The kernels follow the code for the CPU. The search for them ends after the larger of these.
 _SEARCH_BYTES = 24 * 2**20
 _SEARCH_SHARE = 0.1
@@ -55,7 +58,12 @@ class BinaryScan:
         """Whether kernels were found or may follow. Only the names of the imports rule them out."""
         if self._fatbins.tally.count:
             return True
-        return not self.is_finished and (self.suggests_kernels or not self.tables.has_names)
+        if self.is_finished:
+            return False
+        # Very many binaries open libraries, so that is reason enough to read only a small one.
+        if self.tables.opens_libraries and self.member.compress_size <= _SMALL_BINARY_BYTES:
+            return True
+        return self.suggests_kernels or not self.tables.has_names
 
     @property
     def is_finished(self) -> bool:
@@ -82,6 +90,7 @@ class BinaryScan:
 
     def read_first_kernels(self) -> None:
         """Read the first few fat binaries. The others are usually for the same GPUs."""
+        self._jump_to_kernels()
         search_limit = max(_SEARCH_BYTES, _SEARCH_SHARE * self.member.compress_size)
         while self._can_read() and not self._fatbins.tally.count:
             if self._stream.downloaded > search_limit:
@@ -93,10 +102,13 @@ class BinaryScan:
                 return
             self._read_chunk()
 
-    def read_all_kernels(self) -> None:
-        """Read to the end of the kernels, as far as the budget allows."""
-        while self._can_read():
+    def read_more_kernels(self) -> bool:
+        """Read the next few megabytes. Return whether there is more that can be read."""
+        self._jump_to_kernels()
+        limit = self._stream.downloaded + _STEP_BYTES
+        while self._can_read() and self._stream.downloaded < limit:
             self._read_chunk()
+        return self._can_read()
 
     def describe(self) -> GpuBinary | None:
         """Return the kernels that were found, or None if there are none."""
@@ -117,6 +129,18 @@ class BinaryScan:
             size=self.member.file_size,
             partial=not self.is_finished,
         )
+
+    def _jump_to_kernels(self) -> None:
+        """Skip the code for the CPU, if the binary is stored without compression."""
+        if not (self._stream.can_skip and self._can_read()) or self._fatbins.headers_read:
+            return
+        section = find_kernel_section(self._stream.read_at)
+        if section is None:
+            return
+        self._layout = ElfLayout(section.stop, None)
+        if section.start > self._stream.offset:
+            self._stream.skip_to(section.start)
+            self._fatbins = FatbinScanner(section.start)
 
     def _can_read(self) -> bool:
         is_over_limit = self._budget.is_spent or self._fatbins.headers_read > _MAX_HEADERS

@@ -6,6 +6,7 @@ the symbols and libraries that it needs, and the symbol versions. The System V A
 
 import re
 import struct
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -23,16 +24,19 @@ _CUDA_LIBRARY_STRING = re.compile(CUDA_LIBRARY_NAME.pattern.encode() + b"(?=\0)"
 _IDENTITY = b"\x7fELF\2\1"  # 64 bits, little-endian
 _PROGRAM_TABLE_FIELDS = struct.Struct("<32xQ14xHH")
 _PROGRAM_HEADER = struct.Struct("<I4xQ16xQ")
+_SECTION_TABLE_FIELDS = struct.Struct("<40xQ12xHH")
+_SECTION_HEADER = struct.Struct("<I20xQQ24x")
 _PT_LOAD, _PT_GNU_EH_FRAME = 1, 0x6474E550
 _VERSION_ENTRY = struct.Struct("<4sHH4xI")
 _NO_FLAGS = bytes(2)
 _VERSION_TABLE_REACH = 256 * _VERSION_ENTRY.size
 _SONAME_VERSIONS = ("2", "8", "9", "10", "10.0", "10.1", "10.2", "11", "11.0", "11.2", "12", "13")
 
+_DLSYM = b"dlsym\0"
 # The first is imported by all code that nvcc compiles. If the CUDA runtime is linked statically,
 # the runtime's own imports show instead. Few other libraries use all three of them.
 _KERNEL_IMPORT = b"__cudaRegisterFatBinary"
-_STATIC_RUNTIME_IMPORTS = (b"mkfifo\0", b"shm_open\0", b"dlsym\0")
+_STATIC_RUNTIME_IMPORTS = (b"mkfifo\0", b"shm_open\0", _DLSYM)
 _DRIVER_SONAME = b"libcuda.so.1\0"
 # patchelf, which auditwheel uses, moves the names to the end of a file and overwrites the old ones.
 _OVERWRITTEN = (b"X" * 256, b"Z" * 256)
@@ -63,6 +67,26 @@ def read_layout(head: bytes, size: int) -> ElfLayout | None:
         elif kind == _PT_GNU_EH_FRAME:
             unwind_table = offset
     return ElfLayout(min(max(ends, default=size), size), unwind_table)
+
+
+def find_kernel_section(read_at: Callable[[int, int], bytes]) -> range | None:
+    """Return the offsets of the section with the kernels, in a file that can be read anywhere.
+
+    The range is empty if there is no such section, and None if the sections cannot be listed.
+    """
+    try:
+        table, count, names_index = _SECTION_TABLE_FIELDS.unpack(
+            read_at(0, _SECTION_TABLE_FIELDS.size)
+        )
+        headers = list(_SECTION_HEADER.iter_unpack(read_at(table, count * _SECTION_HEADER.size)))
+        _, names_offset, names_size = headers[names_index]
+    except (struct.error, IndexError):
+        return None
+    names = read_at(names_offset, names_size)
+    for name_offset, offset, size in headers:
+        if names.startswith(b".nv_fatbin\0", name_offset):
+            return range(offset, offset + size)
+    return range(0)
 
 
 def find_cuda_library_names(data: bytes) -> set[str]:
@@ -111,6 +135,11 @@ class LinkingTables:
         if _KERNEL_IMPORT in self._found or _DRIVER_SONAME in self._found:
             return True
         return self._found.issuperset(_STATIC_RUNTIME_IMPORTS)
+
+    @property
+    def opens_libraries(self) -> bool:
+        """Whether the file can load CUDA by itself, without linking to it, as JAX's do."""
+        return _DLSYM in self._found
 
     def _read_symbol_versions(self, data: bytes) -> None:
         """Find CUDA's libraries in the table of needed symbol versions, which patchelf leaves.

@@ -95,6 +95,13 @@ class MemberStream:
             self._position += distance
             self._request_bytes = _FIRST_REQUEST_BYTES // 2
 
+    def read_at(self, offset: int, size: int) -> bytes:
+        """Return up to ``size`` bytes from anywhere in a file for which ``can_skip`` is true."""
+        if offset >= self._size:
+            return b""
+        self._wheel.seek(self._position - self.offset + offset)
+        return self._wheel.read(min(size, self._size - offset, _CHUNK_BYTES))
+
     def _download(self) -> bytes:
         self._wheel.seek(self._position)
         content = self._wheel.read(max(min(self._request_bytes, self._end - self._position), 0))

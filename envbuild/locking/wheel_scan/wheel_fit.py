@@ -1,9 +1,8 @@
 """Judge whether wheels run on the target's machines, before they are downloaded."""
 
 import posixpath
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import NamedTuple
 
 from msgspec import structs
@@ -63,19 +62,16 @@ def judge_wheel(
     version = str(file.version)
     scan = scan_wheel(file, indexes)
     for machine in machines:
-        judge = partial(judge_package, name, version, machine=machine, cuda=cuda, matrix=matrix)
-        if not judge(scan.binaries).problems:
+        judge = _MachineJudge(name, version, machine, cuda, matrix)
+        if not judge.is_in_doubt(scan):
             continue
-        if judge(_assume_the_best(scan, (), machine, matrix)).problems:
-            break
         # One binary may decide the matter, such as one whose PTX is too new for the driver.
         for binary in reversed(scan.binaries):
-            if binary.partial and judge(_assume_the_best(scan, [binary], machine, matrix)).problems:
-                scan = read_on(file, indexes, scan, [binary.path])
+            if binary.partial and judge.judge_best_case(scan, binary).problems:
+                scan = read_on(file, indexes, scan, [binary.path], judge.is_settled)
                 break
-        is_certain = judge(_assume_the_best(scan, (), machine, matrix)).problems
-        if judge(scan.binaries).problems and not is_certain:
-            scan = read_on(file, indexes, scan, scan.unfinished)
+        if judge.is_in_doubt(scan):
+            scan = read_on(file, indexes, scan, scan.unfinished, judge.is_settled)
     return JudgedWheel(scan, judge_scan(name, version, scan, machines, cuda, matrix))
 
 
@@ -90,37 +86,54 @@ def judge_scan(
     """Judge what was read from a wheel. What the unread part might disprove is only a warning."""
     verdicts = []
     for machine in machines:
-        judge = partial(judge_package, name, version, machine=machine, cuda=cuda, matrix=matrix)
-        verdict = judge(scan.binaries)
-        if verdict.problems and not judge(_assume_the_best(scan, (), machine, matrix)).problems:
+        judge = _MachineJudge(name, version, machine, cuda, matrix)
+        verdict = judge.judge(scan.binaries)
+        if judge.is_in_doubt(scan):
             doubt = "Only a part of the wheel was read, so the audit will decide."
             verdict = Verdict(ptx_warnings=(f"{verdict.problems[0].message} {doubt}",))
         verdicts.append(verdict)
     return combine_verdicts(verdicts)
 
 
-def _assume_the_best(
-    scan: WheelScan, unchanged: Collection[GpuBinary], machine: Machine, matrix: Matrix
-) -> list[GpuBinary]:
-    """Return a wheel's binaries as they would be if all that is unread were for this machine.
+class _MachineJudge(NamedTuple):
+    """Judges one release for one machine, from a wheel that may be only partly read."""
 
-    A problem that remains is certain. The binaries in ``unchanged`` count as completely read.
-    """
-    native = (sm_name(machine.compute_capability or "0.0"),)
-    binaries = []
-    for binary in scan.binaries:
-        built_with = infer_cuda_series(binary, matrix)
-        is_open = binary.partial and binary not in unchanged
-        if is_open and not _was_dropped_by(built_with, machine, matrix):
-            binary = structs.replace(binary, targets=native, kernels=native, fatbins={}, zstd=False)
-        binaries.append(binary)
-    binaries += [GpuBinary(posixpath.basename(path), path, native, native) for path in scan.unread]
-    return binaries
+    name: str
+    version: str
+    machine: Machine
+    cuda: str | None
+    matrix: Matrix
 
+    def judge(self, binaries: Sequence[GpuBinary]) -> Verdict:
+        return judge_package(
+            self.name, self.version, binaries, self.machine, self.cuda, self.matrix
+        )
 
-def _was_dropped_by(cuda: str | None, machine: Machine, matrix: Matrix) -> bool:
-    """Return whether a CUDA series can no longer compile for a machine's GPU."""
-    architecture = matrix.architectures.get(machine.compute_capability or "")
-    if not (cuda and architecture and architecture.last_cuda):
-        return False
-    return parse_version(cuda) > parse_version(architecture.last_cuda)
+    def is_in_doubt(self, scan: WheelScan) -> bool:
+        """Return whether the wheel has a problem that its unread part might disprove."""
+        return bool(self.judge(scan.binaries).problems) and not self.judge_best_case(scan).problems
+
+    def is_settled(self, scan: WheelScan) -> bool:
+        return not self.is_in_doubt(scan)
+
+    def judge_best_case(self, scan: WheelScan, as_read: GpuBinary | None = None) -> Verdict:
+        """Judge the wheel as if all that is unread were for this machine, except in ``as_read``."""
+        native = (sm_name(self.machine.compute_capability or "0.0"),)
+        binaries = []
+        for binary in scan.binaries:
+            if binary.partial and binary != as_read and not self._is_cuda_too_new(binary):
+                binary = structs.replace(
+                    binary, targets=native, kernels=native, fatbins={}, zstd=False
+                )
+            binaries.append(binary)
+        for path in scan.unread:
+            binaries.append(GpuBinary(posixpath.basename(path), path, native, native))
+        return self.judge(binaries)
+
+    def _is_cuda_too_new(self, binary: GpuBinary) -> bool:
+        """Return whether the CUDA that built a binary can no longer compile for the GPU."""
+        built_with = infer_cuda_series(binary, self.matrix)
+        architecture = self.matrix.architectures.get(self.machine.compute_capability or "")
+        if not (built_with and architecture and architecture.last_cuda):
+            return False
+        return parse_version(built_with) > parse_version(architecture.last_cuda)
