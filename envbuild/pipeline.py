@@ -11,16 +11,12 @@ from typing import NamedTuple
 
 from msgspec import Struct, structs
 
-from envbuild.compatibility import rules
 from envbuild.compatibility.overrides import apply_overrides
 from envbuild.compatibility.resolver import (
-    IncompatibleError,
     Resolution,
-    build_refusal,
     require_buildable,
     resolve,
 )
-from envbuild.compatibility.supported_targets import find_supported_targets
 from envbuild.engines.engine import Engine
 from envbuild.engines.images import Image
 from envbuild.image.base_image import ensure_base, pull_if_missing, read_glibc_version
@@ -30,7 +26,7 @@ from envbuild.image.inventory import record_result
 from envbuild.image.render_context import BuildContext, render
 from envbuild.image.untrusted_build import check_lock_variables
 from envbuild.indexes.settings import Sources
-from envbuild.locking import lock_cache
+from envbuild.locking import lock_cache, lock_fit
 from envbuild.locking.create_lock import lock
 from envbuild.locking.download_locations import with_cached_copies, with_request_locations
 from envbuild.locking.glibc import BASE_GLIBC
@@ -40,10 +36,9 @@ from envbuild.model.certificate import Certificate, Level
 from envbuild.model.image_names import check_tag
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
-from envbuild.model.stack import Stack, find_stack_parts
+from envbuild.model.stack import Stack
 from envbuild.model.target import SupportedTargets, Target
-from envbuild.model.verdict import FITS, Verdict
-from envbuild.nvidia import forward_compatibility
+from envbuild.model.verdict import Verdict
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.project_file import Project, ProjectCheck
@@ -345,11 +340,9 @@ class Session:
             # The embedded engine has no command that the user could type.
             engine = None
         command = prepare_build_command(context, folder, engine, cached.indexes, self.progress)
-        stack = cached.lock.stack
-        parts = find_stack_parts(stack, self.matrix)
-        serves = find_supported_targets(parts, stack.cuda, stack.cudnn, self.matrix)
+        serves = lock_fit.find_lock_targets(cached.lock, self.matrix)
         warnings = (*self.judge_lock(cached.lock, target).warnings, *cached.lock.notes)
-        return WrittenContext(stack, tuple(files), command, serves, warnings)
+        return WrittenContext(cached.lock.stack, tuple(files), command, serves, warnings)
 
     def detect_target(self, target: Target | None, selection: GpuSelection | None = None) -> Target:
         """Return ``target`` if it names a GPU or driver. Otherwise detect the GPUs to build for.
@@ -372,24 +365,16 @@ class Session:
 
         Also raise an error if the framework must come from a vendor's index, such as PyTorch's, and
         ``--mirrors-only`` forbids that. The check needs no engine. It uses the network only to look
-        up a release that the compatibility matrix lacks.
+        up a release that the compatibility matrix lacks, and to read a lock's GPU packages.
         """
         vendor_allowed = self.indexes.vendor_allowed
         if isinstance(request, Request):
             self.learn_new_releases(request)
             require_buildable(request, target, vendor=vendor_allowed, matrix=self.matrix)
             return
-        problems = self.judge_lock(request, target).problems
-        if problems:
-            pins = [f"{name}=={release}" for name, release in request.stack.frameworks.items()]
-            refusal = build_refusal(
-                list(problems),
-                Request.parse(pins),
-                target,
-                vendor=vendor_allowed,
-                matrix=self.matrix,
-            )
-            raise IncompatibleError(refusal)
+        # This raises if the lock has a framework that the matrix lacks.
+        locked_frameworks(request, self.matrix)
+        lock_fit.require_lock_fits(request, target, self.indexes, self.matrix)
         if request.vendor_variant and not vendor_allowed:
             raise UnavailableError(
                 f"The lock takes its framework from the vendor's {request.vendor_variant} index, "
@@ -440,13 +425,9 @@ class Session:
         return structs.replace(new_lock, notes=(*new_lock.notes, *warnings))
 
     def judge_lock(self, lock: Lock, target: Target) -> Verdict:
-        """Return the problems and warnings that a lock's stack has on the target."""
-        if not locked_frameworks(lock, self.matrix):
-            return FITS
-        stack = lock.stack
-        machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
-        parts = find_stack_parts(stack, self.matrix)
-        return rules.judge_stack(parts, stack.cuda or "", stack.cudnn, machines, self.matrix)
+        """Return the problems and warnings that a lock has on the target. This is offline."""
+        locked_frameworks(lock, self.matrix)
+        return lock_fit.judge_lock(lock, target, self.matrix)
 
 
 def make(

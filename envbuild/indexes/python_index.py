@@ -29,6 +29,8 @@ from envbuild.util.process import run_captured
 JSON_PAGE = "application/vnd.pypi.simple.v1+json"
 """The media type of the JSON form of the simple API."""
 _PAGE_HEADERS = {"Accept": f"{JSON_PAGE}, text/html;q=0.1", "Accept-Encoding": "gzip"}
+# uv asks for 50 pages at once. Each new TLS connection costs more time than reading a page.
+_PARALLEL_PAGES = 12
 _UV_SEARCH_MUTEX = threading.Lock()
 
 
@@ -60,6 +62,7 @@ class PackageIndexes:
         self._find_links_pages: dict[str, list[PageEntry]] = {}
         # Solves run in parallel, and should not each download the same page.
         self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._page_slots = threading.Semaphore(_PARALLEL_PAGES)
 
     def list_files(self, package: str) -> list[IndexFile]:
         """Return all files of a package, given its normalised name."""
@@ -118,7 +121,7 @@ class PackageIndexes:
         if path:
             page = path / "index.html" if path.is_dir() else path
             return parse_html_page(page.read_bytes(), page.as_uri()) if page.is_file() else []
-        with self.http.get(url, _PAGE_HEADERS) as response:
+        with self._page_slots, self.http.get(url, _PAGE_HEADERS) as response:
             content = self.http.read_body(response) if response.ok else b""
         if not content or "json" not in response.headers.get("Content-Type", ""):
             return parse_html_page(content, response.url)

@@ -98,7 +98,9 @@ def find_unknown_packages(names: Collection[str], lock: Lock, matrix: Matrix) ->
 
 
 def _identify(name: str, matrix: Matrix) -> str:
-    return unify_framework_name(canonicalize_name(name.strip()), matrix)
+    name = canonicalize_name(name.strip())
+    package = matrix.package_named(name)
+    return package.name if package else unify_framework_name(name, matrix)
 
 
 def without_packages(lock: Lock, names: Collection[str], matrix: Matrix) -> Lock:

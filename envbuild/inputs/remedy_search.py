@@ -9,6 +9,7 @@ from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.resolver import IncompatibleError, StackFinder
 from envbuild.compatibility.smallest_change import RequestChange, list_smallest_changes
 from envbuild.inputs.build_inputs import BuildInputs
+from envbuild.model.lock import Lock
 from envbuild.model.target import Target
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import Progress
@@ -65,13 +66,11 @@ def find_change_that_locks(
     its error. Return None if no change was found to try.
     """
     # Imported here, since `envbuild resolve` uses this module and never locks.
-    from envbuild.locking.create_lock import lock
     from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
     from envbuild.pipeline import Session
 
-    session = Session(inputs.matrix, inputs.indexes)
     target = error.resolution.target if isinstance(error, IncompatibleError) else inputs.target
-    target = session.detect_target(target)
+    target = Session(inputs.matrix, inputs.indexes).detect_target(target)
     change = RequestChange()
     note = None
     for _ in range(_MAX_ROUNDS):
@@ -82,18 +81,24 @@ def find_change_that_locks(
             if isinstance(error, CudaTooOldForNvccError) and change != RequestChange():
                 note = f"A smaller change is not enough: {error.message} {error.hint}"
             change = extended
-            request = inputs.request_with(change)
-            if request.base:
-                # This lock must not be cached: without an engine, the base's glibc is a guess.
-                lock(request, target, inputs.indexes, matrix=inputs.matrix)
-            else:
-                session.lock(request, target)
+            _lock_with_change(change, inputs, target)
             return SuggestedChange(change, locks=True, note=note)
         except EnvbuildError as next_error:
             error = next_error
     if change == RequestChange():
         return None
     return SuggestedChange(change, obstacle=f"{error.message} {error.hint or ''}".strip())
+
+
+def _lock_with_change(change: RequestChange, inputs: BuildInputs, target: Target) -> Lock:
+    from envbuild.locking.create_lock import lock
+    from envbuild.pipeline import Session
+
+    request = inputs.request_with(change)
+    if request.base:
+        # This lock must not be cached: without an engine, the base's glibc is a guess.
+        return lock(request, target, inputs.indexes, matrix=inputs.matrix)
+    return Session(inputs.matrix, inputs.indexes).lock(request, target).lock
 
 
 def _extend_change(
@@ -105,6 +110,8 @@ def _extend_change(
 ) -> RequestChange:
     """Return ``change`` with flags added that fix ``error``, or unchanged if none are found."""
     from envbuild.locking.conda.refusal import UnsolvableSpecsError, WheelsOverCondaError
+    from envbuild.locking.gpu_packages.release_search import UnfitPackageError
+    from envbuild.locking.repair.nearest_release import find_nearest_releases
     from envbuild.locking.repair.relax_pins import relax_pins, relax_pins_for_stack
     from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError
     from envbuild.locking.solvers.interface import ConflictError
@@ -112,6 +119,15 @@ def _extend_change(
     request = inputs.request_with(change)
     if isinstance(error, CudaTooOldForNvccError):
         return _find_change_with_nvcc(inputs, target) or change
+    if isinstance(error, UnfitPackageError):
+
+        def try_lock(addition: RequestChange) -> Lock:
+            return _lock_with_change(change.followed_by(addition, inputs.matrix), inputs, target)
+
+        addition = find_nearest_releases(
+            error, request, try_lock, inputs.indexes, progress, inputs.matrix
+        )
+        return change.followed_by(addition, inputs.matrix)
     if isinstance(error, UnsolvableSpecsError):
         return change.followed_by(RequestChange(error.overrides), inputs.matrix)
     if isinstance(error, WheelsOverCondaError):

@@ -19,22 +19,22 @@ from envbuild.locking.conda_packages import (
     solve_toolkit_packages,
 )
 from envbuild.locking.debian.debian_lock import add_debian_packages
-from envbuild.locking.dependency_overrides import describe_unused_overrides, try_fewest_overrides
+from envbuild.locking.dependency_overrides import describe_unused_overrides
 from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
 from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
-from envbuild.locking.kept_pins import choose_nearest_stack, list_preferred_versions
+from envbuild.locking.gpu_packages.package_judge import is_judged_as_package, list_stack_packages
+from envbuild.locking.kept_pins import list_preferred_versions
 from envbuild.locking.lock_assembly import (
     assemble_lock,
     check_hashes,
     find_cudnn_version,
-    find_indirect_frameworks,
     find_vendor_image,
     find_vendor_variant,
     framework_variables,
 )
 from envbuild.locking.lock_entries import make_lock_entries
+from envbuild.locking.lock_fit import require_packages_fit
 from envbuild.locking.locked_hashes import without_locked_hashes
-from envbuild.locking.locked_versions import keep_locked_versions
 from envbuild.locking.sdists.build_recipes import (
     add_build_tools,
     check_build_options,
@@ -43,10 +43,8 @@ from envbuild.locking.sdists.build_recipes import (
 )
 from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.sdists.source_dependencies import check_source_constraints
+from envbuild.locking.solve_wheels import solve_request_wheels
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.solvers.interface import exact_pins
-from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
-from envbuild.locking.stack_search.python_trials import FrameworkNeeded
 from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
 from envbuild.locking.toolkit.add_cuda import add_cuda, share_framework_cuda
 from envbuild.matrix.tables import Matrix, load_matrix
@@ -86,7 +84,9 @@ def lock(
         apply_overrides(request, matrix), resolver, progress
     )
     with_stubs = _limit_python_by_sources(apply_overrides(with_stubs, matrix), resolver)
-    solve_wheels = partial(_solve_request, target=target, resolver=resolver, previous=previous)
+    solve_wheels = partial(
+        solve_request_wheels, target=target, resolver=resolver, previous=previous
+    )
     conda = None
     if request.conda:
         # Imported here, because it loads rattler.
@@ -114,7 +114,7 @@ def lock(
         entries = _make_entries(choice, stack_packages, with_stubs, resolver)
     check_hashes(entries, without_locked_hashes(solved_request))
 
-    stack = candidate.stack(python)
+    stack = structs.replace(candidate.stack(python), packages=_list_gpu_packages(solved, matrix))
     held = conda.held if conda else {}
     conda_names = [canonicalize_name(package.name) for package in python_packages.result()]
     requested = choice.files.keys() & choice.requirements.requested
@@ -148,6 +148,8 @@ def lock(
         devel=request.devel,
         compiler=previous.compiler if previous else (),
     )
+    # Without a framework, CUDA was chosen after the packages, and some of their limits are on it.
+    require_packages_fit(result, solved.scans, target, matrix)
     result = add_debian_packages(result, sources, previous, progress=progress)
     # A source package is compiled against conda's own framework and NumPy.
     compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}
@@ -177,58 +179,14 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
     return structs.replace(request, requires_python=",".join(filter(None, ranges)) or None)
 
 
-def _solve_request(
-    request: Request, target: Target, resolver: DependencyResolver, previous: Lock | None
-) -> SolvedWheels:
-    """Choose a stack, and a file for every package that the request needs.
-
-    If a package turns out to depend on a framework that the stack lacks, add that framework to the
-    request and choose again.
-    """
-    indirect_frameworks: list[str] = []
-    choose = partial(
-        choose_nearest_stack,
-        target=target,
-        resolver=resolver,
-        indirect_frameworks=indirect_frameworks,
-        previous=previous,
-    )
-    choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
-    while True:
-        try:
-            choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
-        except FrameworkNeeded as needed:
-            new_frameworks = needed.names
-        else:
-            choice = keep_locked_versions(choice, request, resolver)
-            stack_packages = _find_stack_packages(choice, resolver)
-            # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on
-            # JAX, but a CPU build of JAX is enough for it.
-            user_packages = choice.files.keys() - stack_packages
-            in_stack = [part.framework.name for part in choice.candidate.parts]
-            new_frameworks = find_indirect_frameworks(user_packages, in_stack, resolver.matrix)
-            if not new_frameworks:
-                return SolvedWheels(request, choice, stack_packages)
-        indirect_frameworks += new_frameworks
-        requirements = (*request.requirements, *new_frameworks)
-        request = apply_overrides(
-            structs.replace(request, requirements=requirements), resolver.matrix
-        )
-
-
-def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:
-    """Return the names of the chosen packages that the stack needs.
-
-    These would be installed even if the user had requested nothing except the frameworks.
-    """
-    user_requirements = choice.requirements.user_requirements
-    if not user_requirements:
-        return set(choice.files)
-    by_url = [text for text in user_requirements if Requirement(text).url]
-    names_by_url = {Requirement(text).name for text in by_url}
-    from_indexes = {name: file for name, file in choice.files.items() if name not in names_by_url}
-    query = choice.requirements.stack_query._replace(constraints=exact_pins(from_indexes) + by_url)
-    return set(resolver.solve(query))
+def _list_gpu_packages(solved: SolvedWheels, matrix: Matrix) -> dict[str, str]:
+    requested = solved.choice.requirements.requested
+    versions = {
+        name: file.version
+        for name, file in solved.choice.files.items()
+        if is_judged_as_package(name, name in solved.stack_packages, requested, matrix)
+    }
+    return list_stack_packages(versions, solved.scans, matrix)
 
 
 def _make_entries(

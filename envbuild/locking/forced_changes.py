@@ -14,6 +14,10 @@ from envbuild.matrix.versions import format_version_range, parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 
+_CONFLICT_REASON = (
+    "the builds of that release that fit the target conflict with the other requirements."
+)
+
 
 def describe_forced_changes(
     choice: StackChoice, request: Request, target: Target, resolver: DependencyResolver
@@ -34,7 +38,8 @@ def describe_forced_changes(
         reason: str | None
         if name in frameworks:
             pin = f"{frameworks[name]}=={uv_release}"
-            reason = _why_framework_is_rejected(pin, choice.python, request, target, resolver)
+            reason = find_framework_problem(pin, choice.python, request, target, resolver)
+            reason = reason or _CONFLICT_REASON
         else:
             reason = _why_package_is_rejected(name, uv_release, choice)
         if reason:
@@ -64,9 +69,10 @@ def describe_source_builds(choice: StackChoice, resolver: DependencyResolver) ->
     return notes
 
 
-def _why_framework_is_rejected(
+def find_framework_problem(
     pin: str, python: str, request: Request, target: Target, resolver: DependencyResolver
-) -> str:
+) -> str | None:
+    """Return why no build that meets a requirement on a framework fits, or None if one does."""
     framework_alone = structs.replace(
         request.without_packages(), requirements=(pin,), python=python
     )
@@ -75,7 +81,7 @@ def _why_framework_is_rejected(
     )
     if finder.find_best(target.machines) is None:
         return finder.find_problems(target.machines)[0].message
-    return "the builds of that release that fit the target conflict with the other requirements."
+    return None
 
 
 def _why_package_is_rejected(name: str, release: str, choice: StackChoice) -> str | None:

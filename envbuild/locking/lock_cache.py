@@ -15,6 +15,7 @@ from envbuild.indexes.http import HttpClient, find_cached_download
 from envbuild.indexes.local_folders import sha256_of
 from envbuild.indexes.settings import Sources
 from envbuild.locking.debian.debian_lock import add_debian_packages
+from envbuild.locking.lock_fit import find_unjudged_part
 from envbuild.locking.matrix_check import find_matrix_mismatches
 from envbuild.locking.sdists.direct_sources import LocalSource
 from envbuild.locking.sdists.fetch_source import display_location, fetch_source, update_source_notes
@@ -88,6 +89,7 @@ def load_cached_lock(
     except BadInputError:
         return None
     mismatch = next(find_matrix_mismatches(stored, request, target, matrix), None)
+    mismatch = mismatch or find_unjudged_part(stored, request, target, sources, matrix)
     if mismatch:
         progress.note(f"Locking again, because the earlier lock no longer fits. {mismatch}")
         return None

@@ -6,6 +6,7 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility import rules
 from envbuild.compatibility.cuda_providers import choose_cuda_provider
+from envbuild.locking.gpu_packages.locked_packages import judge_locked_packages, read_locked_scans
 from envbuild.locking.lock_assembly import framework_variables
 from envbuild.locking.stack_requirements import wheel_version
 from envbuild.matrix.tables import Matrix
@@ -30,6 +31,9 @@ def find_matrix_mismatches(
         yield f"The matrix no longer has Python {stack.python}."
         return
     machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
+    scans = read_locked_scans(lock, machines, None, matrix)
+    for problem in judge_locked_packages(lock, scans, machines, matrix).problems:
+        yield problem.message
     if stack.cuda and any(package.layer == "framework" for package in lock.conda):
         # The matrix does not list conda's builds of the frameworks.
         for problem in rules.judge_stack([], stack.cuda, stack.cudnn, machines, matrix).problems:

@@ -78,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, b"", {})
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not (wanted and index.ranges):
-            return self._answer(200, content, {})
+            return self._answer(200, content, {"Accept-Ranges": "bytes"} if index.ranges else {})
         first, last = map(int, wanted.groups())
         span = f"bytes {first}-{last}/{len(content)}"
         return self._answer(206, content[first : last + 1], {"Content-Range": span})

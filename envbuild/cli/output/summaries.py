@@ -111,6 +111,7 @@ def show_diagnosis(diagnosis: "Diagnosis") -> None:
     cause = f"probably {diagnosis.cause}" if is_uncertain else diagnosis.cause
     print_field("Cause", f"{diagnosis.summary} [{cause}]")
     facts = [f"{name.replace('_', ' ')} {value}" for name, value in diagnosis.facts.items()]
+    facts += [f"{name} {version}" for name, version in diagnosis.packages.items()]
     sections = {
         "Could be": [", ".join(diagnosis.candidates)],
         "Evidence": diagnosis.evidence,

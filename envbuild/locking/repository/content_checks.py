@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.overrides import Overrides, apply_overrides
+from envbuild.compatibility.plain_names import find_variants
 from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
     find_requested_frameworks,
@@ -92,7 +93,9 @@ def _list_unmet_requirements(lock: Lock, request: Request, matrix: Matrix) -> It
         # The frameworks are checked below, and their libraries may be refitted to the target.
         if not marker_applies(requirement, python) or goes_with_framework(name, matrix):
             continue
-        entry = entries.get(name)
+        # A plain name, such as cudf, is locked as its build for one CUDA.
+        names = [name, *(row.distribution for row in find_variants(requirement, matrix))]
+        entry = next((entries[each] for each in names if each in entries), None)
         if requirement.url:
             path = urls.local_path(requirement.url)
             is_local_wheel = path and path.suffix == ".whl" and path.is_file()

@@ -18,6 +18,7 @@ from urllib.parse import quote, unquote
 
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes.python_index import JSON_PAGE, IndexFile, find_pytorch_index_url
+from envbuild.locking.sdists.alias_stubs import PackageAliases
 from envbuild.locking.sdists.index_sdists import SdistReader
 from envbuild.locking.sdists.stub_wheels import (
     format_stub_header,
@@ -44,6 +45,8 @@ _SHUTDOWN_POLL_SECONDS = 0.005
 class _ListedSdist(NamedTuple):
     package: str
     file: IndexFile
+    real_name: str | None = None
+    """For an alias, the distribution that it stands for. ``file`` is then one of that one's."""
 
 
 class StubIndex(ThreadingHTTPServer):
@@ -55,11 +58,16 @@ class StubIndex(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(
-        self, catalog: PackageCatalog, sdist_reader: SdistReader, query: SolverQuery
+        self,
+        catalog: PackageCatalog,
+        sdist_reader: SdistReader,
+        aliases: PackageAliases,
+        query: SolverQuery,
     ) -> None:
         super().__init__(("127.0.0.1", 0), _StubRequestHandler)
         self._catalog = catalog
         self._sdist_reader = sdist_reader
+        self._aliases = aliases
         self._query = query
         # Other users of this machine can reach the port, and must not see a private index.
         self.secret_path = f"/{secrets.token_urlsafe()}/"
@@ -94,10 +102,15 @@ class StubIndex(ThreadingHTTPServer):
         real_files = dict(files)
         errors = []
         for name, file in files.items():
-            if file.url.startswith(self.url):
-                real_files[name] = ChosenFile.from_index_file(self.sdists_by_stub[file.file].file)
-                if file.file in self._errors_by_stub:
-                    errors.append(self._errors_by_stub[file.file])
+            if not file.url.startswith(self.url):
+                continue
+            listed = self.sdists_by_stub[file.file]
+            if listed.real_name:
+                del real_files[name]
+                continue
+            real_files[name] = ChosenFile.from_index_file(listed.file)
+            if file.file in self._errors_by_stub:
+                errors.append(self._errors_by_stub[file.file])
         return Solution(real_files, tuple(errors))
 
     def list_files(self, name: str) -> list[dict[str, Any]]:
@@ -118,7 +131,9 @@ class StubIndex(ThreadingHTTPServer):
         If the sdist cannot be read, return "" and save the error. It is reported only if uv chooses
         this stub.
         """
-        name, sdist = self.sdists_by_stub[stub]
+        name, sdist, real_name = self.sdists_by_stub[stub]
+        if real_name:
+            return f"Requires-Dist: {real_name}=={sdist.version}\n"
         try:
             requires_python, lines = self._sdist_reader.read_requirements(
                 name, sdist, ignore_wheels=name in self._query.no_binary
@@ -139,13 +154,23 @@ class StubIndex(ThreadingHTTPServer):
         query = self._query
         if name in query.wheels_only:
             return []
-        entries = []
         ignore_as_of = name in query.exempt_from_as_of
-        for sdist in self._catalog.sdists_without_wheel(
+        sdists = self._catalog.sdists_without_wheel(
             name, query.python, ignore_as_of=ignore_as_of, ignore_wheels=name in query.no_binary
-        ):
+        )
+        listed = [
+            _ListedSdist(name, sdist)
+            for sdist in sdists
+            if not self._aliases.is_hidden(name, sdist, query.cuda_major)
+        ]
+        for file, real_name in self._aliases.list_real_releases(name, query.cuda_major).items():
+            listed.append(_ListedSdist(name, file, real_name))
+
+        entries = []
+        for each in listed:
+            sdist = each.file
             stub = stub_file_name(name, str(sdist.version))
-            self.sdists_by_stub[stub] = _ListedSdist(name, sdist)
+            self.sdists_by_stub[stub] = each
             # Without a hash, uv would try to download the stub to compute one.
             made_up_hash = hashlib.sha256(stub.encode()).hexdigest()
             stub_file = sdist._replace(name=stub, url=self.url + quote(stub), sha256=made_up_hash)
@@ -222,7 +247,7 @@ class _StubRequestHandler(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"name": name, "files": files}).encode())
 
     def _send_metadata(self, stub: str) -> None:
-        name, sdist = self.server.sdists_by_stub[stub]
+        name, sdist, _ = self.server.sdists_by_stub[stub]
         self._send_headers("text/plain")
         self.wfile.write(format_stub_header(name, str(sdist.version)).encode())
         requirements: Future[str] = Future()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from envbuild.locking.sdists.source_package import UNKNOWN_VERSION, SourcePackage
+from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.projects.metadata.requirement_lists import extras_in_markers, parse_requirements
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.paths import cache_dir
@@ -40,7 +40,7 @@ def write_source_stub(name: str, source: SourcePackage) -> Path:
 
 
 def write_installed_stub(name: str, version: str) -> Path:
-    """Write a stub for a package that conda installs to the cache, and return its path."""
+    """Write a stub that requires nothing, as for a package of conda's, and return its path."""
     path = cache_dir("stubs", "conda") / stub_file_name(name, version)
     return _write_if_changed(path, _build_stub_wheel(name, version, requirement_fields=""))
 
@@ -48,13 +48,6 @@ def write_installed_stub(name: str, version: str) -> Path:
 def _write_if_changed(path: Path, content: bytes) -> Path:
     if not path.exists() or path.read_bytes() != content:
         write_atomic(path, content)
-    return path
-
-
-def write_empty_stub(folder: Path, name: str) -> Path:
-    """Write a stub wheel that requires nothing, and return its path."""
-    path = folder / stub_file_name(name, UNKNOWN_VERSION)
-    path.write_bytes(_build_stub_wheel(name, UNKNOWN_VERSION, requirement_fields=""))
     return path
 
 

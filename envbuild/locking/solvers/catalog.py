@@ -48,6 +48,7 @@ class PackageCatalog:
         older_minors = [minor for minor in _UV_GLIBC_MINORS if minor <= parse_version(glibc).minor]
         self.glibc_minor = max(older_minors, default=_UV_GLIBC_MINORS[0])
         self._suits_python: dict[tuple[frozenset[Tag], str], bool] = {}
+        self._sdists: dict[tuple[str, str, bool, bool], list[IndexFile]] = {}
 
     def tag_ranks(self, python: str) -> dict[Tag, int]:
         """Return the rank of each tag that this Python can install. A higher rank is better."""
@@ -109,14 +110,15 @@ class PackageCatalog:
     def has_later_release_only_for(
         self, name: str, release: Version, python: str, other_python: str
     ) -> bool:
-        """Return whether a later release has a wheel for ``python``, but not ``other_python``."""
+        """Return whether ``python`` has a wheel later than ``release`` and ``other_python``'s."""
         later = [file for file in self.index.list_files(name) if file.version > release]
 
-        def list_releases(series: str) -> set[Version]:
+        def find_latest(series: str) -> Version:
             wheels = [file for file in later if self.is_wheel_for(file, series)]
-            return {w.version for w in wheels if supports_python(w.requires_python, series)}
+            usable = [w.version for w in wheels if supports_python(w.requires_python, series)]
+            return max(usable, default=release)
 
-        return bool(list_releases(python) - list_releases(other_python))
+        return find_latest(python) > find_latest(other_python)
 
     def has_linux_binaries(self, name: str) -> bool:
         """Return whether any release of the package has a wheel with compiled code for Linux."""
@@ -138,6 +140,14 @@ class PackageCatalog:
 
         With ``ignore_wheels``, return the sdist of every release.
         """
+        key = (name, python, ignore_as_of, ignore_wheels)
+        if key not in self._sdists:
+            self._sdists[key] = self._find_sdists_without_wheel(*key)
+        return self._sdists[key]
+
+    def _find_sdists_without_wheel(
+        self, name: str, python: str, ignore_as_of: bool, ignore_wheels: bool
+    ) -> list[IndexFile]:
         files = self.index.list_files(name)
         if ignore_wheels:
             files = [file for file in files if not file.tags]

@@ -1,21 +1,24 @@
 """Run the right solver for a query, cache the solutions, and decide how sdists are installed."""
 
 import datetime
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import PurePosixPath
+
+from packaging.specifiers import SpecifierSet
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
+from envbuild.locking.sdists.alias_stubs import PackageAliases
 from envbuild.locking.sdists.index_sdists import SdistReader
-from envbuild.locking.sdists.source_package import SourcePackage
-from envbuild.locking.sdists.stub_wheels import write_empty_stub, write_source_stub
+from envbuild.locking.sdists.source_package import UNKNOWN_VERSION, SourcePackage
+from envbuild.locking.sdists.stub_wheels import write_installed_stub, write_source_stub
 from envbuild.locking.solvers.catalog import PLAIN_SDIST_TOOLS, PackageCatalog, allows_plain_sdists
 from envbuild.locking.solvers.interface import (
     ChosenFile,
     ChosenFiles,
     ConflictError,
     Solution,
-    Solver,
     SolverQuery,
     exact_pins,
 )
@@ -27,7 +30,6 @@ from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.projects.metadata.requirement_lists import parse_requirements
 from envbuild.util.progress import SILENT, Progress
-from envbuild.util.scratch_folders import scratch_folder
 
 
 class DependencyResolver:
@@ -50,9 +52,14 @@ class DependencyResolver:
         self.index = PackageIndexes(sources)
         self.catalog = PackageCatalog(self.index, glibc, as_of, matrix)
         self.sdist_reader = SdistReader(self.catalog)
-        self._uv = UvSolver(self.catalog, self.sdist_reader, preferred_versions)
+        self.aliases = PackageAliases(self.catalog)
+        self.release_limits: dict[str, SpecifierSet] = {}
+        """The versions of GPU packages that may run on the target. Every solve keeps to them."""
+        self._uv = UvSolver(self.catalog, self.sdist_reader, self.aliases, preferred_versions)
         self._sources_by_stub_folder: dict[str, SourcePackage] = {}
         self._solutions = SolutionCache()
+        # The requirements and files of each solution in which no excluded package is required.
+        self._complete_solutions: list[tuple[list[str], ChosenFiles]] = []
 
     def solve(self, query: SolverQuery, *, allow_unreadable_sdists: bool = False) -> ChosenFiles:
         """Solve a query, and return the wheel or sdist that was chosen for each package.
@@ -60,13 +67,11 @@ class DependencyResolver:
         This uses uv, or resolvelib on Python 2.7. If a chosen sdist cannot be read, raise the
         error, unless ``allow_unreadable_sdists`` is true.
         """
+        query = self._with_target_limits(query)
         solution = self._solutions.find(query)
         if solution is None:
             self.progress.activity(f"solving for Python {query.python}")
-            solver: Solver = self._uv
-            if query.python == "2.7":
-                solver = ResolvelibSolver(self.catalog)
-            solution = solve_without_wheels(query, solver, self.catalog)
+            solution = self._run_solver(query)
             self._solutions.add(query, solution)
         if solution.sdist_errors and not allow_unreadable_sdists:
             raise solution.sdist_errors[0]
@@ -74,7 +79,16 @@ class DependencyResolver:
 
     def remember_solution(self, query: SolverQuery, files: ChosenFiles) -> None:
         """Record what the solver would choose for a query, so that it need not run."""
-        self._solutions.add(query, Solution(files))
+        self._solutions.add(self._with_target_limits(query), Solution(files))
+
+    @contextmanager
+    def limiting(self, limits: dict[str, SpecifierSet]) -> Iterator[None]:
+        """Replace ``release_limits``, inside the ``with`` block."""
+        earlier, self.release_limits = self.release_limits, limits
+        try:
+            yield
+        finally:
+            self.release_limits = earlier
 
     def solve_buildable(self, query: SolverQuery) -> ChosenFiles:
         """Solve as ``solve`` does, and check that the chosen sdists are likely to build.
@@ -158,19 +172,14 @@ class DependencyResolver:
         metadata to be sure. This check asks uv, which is much faster than reading the metadata of
         every wheel.
         """
-        if not query.excluded:
+        if not query.excluded or (query.requirements, files) in self._complete_solutions:
             return False
         if query.python == "2.7":
             return True
-        with scratch_folder() as folder:
-            stubs = [
-                f"{name} @ {write_empty_stub(folder, name).as_uri()}" for name in query.excluded
-            ]
-            with_stubs = query._replace(excluded=(), overrides=(*query.overrides, *stubs))
-            try:
-                needed = self.solve(with_stubs.with_constraints(exact_pins(files)))
-            except ConflictError:
-                return True
+        try:
+            needed = self.solve(_stub_excluded(query).with_constraints(exact_pins(files)))
+        except ConflictError:
+            return True
         return any(name in needed for name in query.excluded)
 
     def find_vendor_wheels(self, pins: list[str], python: str, variant: str | None) -> ChosenFiles:
@@ -182,6 +191,28 @@ class DependencyResolver:
         if not vendor_pins:
             return {}
         return self._uv.find_wheels(SolverQuery(vendor_pins, [], python, variant))
+
+    def _run_solver(self, query: SolverQuery) -> Solution:
+        if query.python == "2.7":
+            return solve_without_wheels(query, ResolvelibSolver(self.catalog), self.catalog)
+        lines = parse_requirements([*query.requirements, *query.constraints, *query.overrides])
+        if not query.excluded or any(line.name in query.excluded for line in lines):
+            return solve_without_wheels(query, self._uv, self.catalog)
+        # Unlike an exclusion, a stub shows in the solution if a package requires it. That saves
+        # ``may_require_excluded`` a solve.
+        solution = solve_without_wheels(_stub_excluded(query), self._uv, self.catalog)
+        files = {name: file for name, file in solution.files.items() if name not in query.excluded}
+        if len(files) == len(solution.files):
+            self._complete_solutions.append((query.requirements, files))
+        return solution._replace(files=files)
+
+    def _with_target_limits(self, query: SolverQuery) -> SolverQuery:
+        limits = [
+            f"{name}{clause}"
+            for name, specifier in self.release_limits.items()
+            for clause in sorted(specifier, key=str)
+        ]
+        return query.with_constraints(limits)._replace(cuda_major=self.aliases.cuda_major)
 
     def _check_sdist_supports_python(self, name: str, sdist: IndexFile, python: str) -> None:
         """Raise ``ConflictError`` if an sdist's compiled code is probably too old for this Python.
@@ -209,3 +240,12 @@ class DependencyResolver:
             return False
         tools = {tool.name for tool in parse_requirements(description.build_requirements)}
         return description.has_setup_py and tools <= {*PLAIN_SDIST_TOOLS, *files}
+
+
+def _stub_excluded(query: SolverQuery) -> SolverQuery:
+    """Return the query with an empty stub wheel in place of each excluded package."""
+    stubs = [
+        f"{name} @ {write_installed_stub(name, UNKNOWN_VERSION).as_uri()}"
+        for name in query.excluded
+    ]
+    return query._replace(excluded=(), overrides=(*query.overrides, *stubs))

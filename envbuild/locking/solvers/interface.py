@@ -34,6 +34,8 @@ class SolverQuery(NamedTuple):
     """Packages whose wheels are ignored."""
     allow_sdists: bool = True
     """If false, every package of the solution must have a wheel."""
+    cuda_major: str | None = None
+    """The major CUDA version whose build a plain name such as ``cudf`` stands for."""
 
     def with_constraints(self, constraints: list[str]) -> Self:
         """Return a copy of the query with more constraints."""

@@ -1,5 +1,6 @@
 """Remember solutions, and reuse one for a stricter query that it satisfies too."""
 
+import re
 from collections import defaultdict
 
 from envbuild.locking.solvers.interface import Solution, SolverQuery
@@ -52,6 +53,6 @@ def _also_solves(query: SolverQuery, solved: SolverQuery, solution: Solution) ->
         if constraint.url or not constraint.specifier.contains(file.version, prereleases=True):
             return False
         # Such a constraint makes uv consider pre-releases, which it may have passed over.
-        if constraint.specifier.prereleases and "==" not in str(constraint.specifier):
+        if constraint.specifier.prereleases and not re.search("[=!]=", str(constraint.specifier)):
             return False
     return True

@@ -21,6 +21,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.cache_recovery import run_with_cache_recovery
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.python_index import find_pytorch_index_url, find_uv
+from envbuild.locking.sdists.alias_stubs import PackageAliases
 from envbuild.locking.sdists.index_sdists import SdistReader
 from envbuild.locking.sdists.stub_index import StubIndex
 from envbuild.locking.solvers import uv_errors
@@ -55,12 +56,14 @@ class UvSolver(Solver):
         self,
         catalog: PackageCatalog,
         sdist_reader: SdistReader,
+        aliases: PackageAliases,
         preferred_versions: Sequence[tuple[str, str]] = (),
     ) -> None:
         self._preferred_versions = preferred_versions
         self._catalog = catalog
         self._sources = catalog.index.sources
         self._sdist_reader = sdist_reader
+        self._aliases = aliases
 
     def solve(self, query: SolverQuery) -> Solution:
         """Choose a file for each package that the query needs."""
@@ -78,7 +81,7 @@ class UvSolver(Solver):
         return wheels
 
     def _solve_with_sdists(self, query: SolverQuery) -> Solution:
-        with StubIndex(self._catalog, self._sdist_reader, query) as stub_index:
+        with StubIndex(self._catalog, self._sdist_reader, self._aliases, query) as stub_index:
             try:
                 files = self._run_uv(query, stub_index_url=stub_index.url)
             except IndexUnreachableError:

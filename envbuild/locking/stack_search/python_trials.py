@@ -194,7 +194,8 @@ def _may_bind(bound: str, query: SolverQuery, search: StackSearch) -> bool:
 def _find_latest_release(package: Requirement, search: StackSearch) -> Version | None:
     files = search.resolver.catalog.index.list_files(package.name)
     releases = {file.version for file in files if not file.yanked}
-    return max(package.specifier.filter(releases), default=None)
+    allowed = package.specifier & search.resolver.release_limits.get(package.name, "")
+    return max(allowed.filter(releases), default=None)
 
 
 def _has_latest_releases(files: ChosenFiles, search: StackSearch) -> bool:

@@ -183,7 +183,8 @@ class StackSearch:
             return {}
         try:
             query = self.plain_query(candidate, python)
-            return self.resolver.solve(query, allow_unreadable_sdists=True)
+            with self.resolver.limiting({}):
+                return self.resolver.solve(query, allow_unreadable_sdists=True)
         except ConflictError:
             return {}
 

@@ -9,6 +9,10 @@ from envbuild.locking.conda_packages import (
     solve_python_packages,
     solve_toolkit_packages,
 )
+from envbuild.locking.gpu_packages.locked_packages import (
+    list_locked_stack_packages,
+    read_locked_scans,
+)
 from envbuild.locking.lock_assembly import (
     assemble_lock,
     find_cudnn_version,
@@ -87,7 +91,10 @@ def build_updated_lock(
         environment=old.environment,
     )
     lock = structs.replace(lock, apt=old.apt, cuda_architectures=old.cuda_architectures)
-    return _update_build_tools(lock, old, target, update.resolver)
+    stack = structs.replace(stack, packages=old.stack.packages)
+    lock = _update_build_tools(structs.replace(lock, stack=stack), old, target, update.resolver)
+    packages = list_locked_stack_packages(lock, read_locked_scans(lock, (), None, matrix), matrix)
+    return structs.replace(lock, stack=structs.replace(stack, packages=packages))
 
 
 def _update_entries(update: WheelUpdate, solved: UpdatedFiles) -> list[LockedFile]:

@@ -1,0 +1,122 @@
+"""Judge the GPU packages of an existing lock, perhaps for another target than it was made for."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from envbuild.compatibility.package_limits import judge_limits
+from envbuild.indexes import urls
+from envbuild.indexes.local_folders import find_local_wheel
+from envbuild.indexes.python_index import IndexFile, PackageIndexes
+from envbuild.indexes.settings import Sources
+from envbuild.locking.gpu_packages.package_judge import is_judged_as_package, list_stack_packages
+from envbuild.locking.solvers.interface import wheel_at_url
+from envbuild.locking.wheel_scan.scanner import find_cached_scan
+from envbuild.locking.wheel_scan.wheel_fit import judge_scan, judge_wheels
+from envbuild.matrix.tables import Matrix
+from envbuild.model.gpu_binary import WheelScan
+from envbuild.model.lock import STACK_LAYERS, Lock, LockedFile
+from envbuild.model.target import Machine
+from envbuild.model.verdict import FITS, Verdict, combine_verdicts
+from envbuild.util.errors import UnavailableError
+
+_PARALLEL_REQUESTS = 8
+
+
+def read_locked_scans(
+    lock: Lock, machines: Sequence[Machine], sources: Sources | None, matrix: Matrix
+) -> dict[str, WheelScan]:
+    """Return what the binaries of a lock's GPU packages show, by package name.
+
+    A wheel that was never read is looked up in ``sources``, if those are given. One that cannot be
+    found is left out: the build reports that, and the audit judges what was installed.
+    """
+    cuda = _find_framework_cuda(lock)
+    scans = {}
+    to_read = []
+    for entry in _list_packages(lock, matrix):
+        if entry.is_source:
+            continue
+        scan = find_cached_scan(entry.sha256)
+        if scan is None:
+            to_read += [entry] if _may_have_kernels(entry, lock, matrix) else []
+            continue
+        scans[entry.name] = scan
+        # What was enough to accept a wheel for another GPU may not be enough to refuse it.
+        is_undecided = sources and scan.binaries and not scan.is_complete
+        if (
+            is_undecided
+            and judge_scan(entry.name, entry.version, scan, machines, cuda, matrix) != FITS
+        ):
+            to_read.append(entry)
+    if sources is None or not machines or not to_read:
+        return scans
+
+    indexes = PackageIndexes(sources)
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        found = list(pool.map(partial(_find_wheel, indexes=indexes), to_read))
+    files = {entry.name: file for entry, file in zip(to_read, found, strict=True) if file}
+    judged = judge_wheels(files, machines, cuda, indexes, matrix)
+    return scans | {name: each.scan for name, each in judged.items() if not each.scan.error}
+
+
+def judge_locked_packages(
+    lock: Lock, scans: Mapping[str, WheelScan], machines: Sequence[Machine], matrix: Matrix
+) -> Verdict:
+    """Judge a lock's packages by the matrix's limits, and by ``scans``. This is offline."""
+    verdicts = []
+    for entry in _list_packages(lock, matrix):
+        name, version = entry.name, entry.version
+        if name not in lock.requested and matrix.is_optional(name, "kernels"):
+            continue
+        if name in scans and scans[name].binaries:
+            cuda = _find_framework_cuda(lock)
+            verdicts.append(judge_scan(name, version, scans[name], machines, cuda, matrix))
+        if matrix.package_named(name):
+            verdicts += [judge_limits(name, version, m, lock.stack.cuda, matrix) for m in machines]
+    return combine_verdicts(verdicts)
+
+
+def list_locked_stack_packages(
+    lock: Lock, scans: Mapping[str, WheelScan], matrix: Matrix
+) -> dict[str, str]:
+    """Return the ``packages`` that a lock's stack should have, after its files have changed."""
+    versions = {entry.name: entry.version for entry in _list_packages(lock, matrix)}
+    still_there = {name: versions[name] for name in lock.stack.packages if name in versions}
+    return dict(sorted((still_there | list_stack_packages(versions, scans, matrix)).items()))
+
+
+def _list_packages(lock: Lock, matrix: Matrix) -> list[LockedFile]:
+    return [
+        entry
+        for entry in lock.distributions
+        if is_judged_as_package(entry.name, entry.layer in STACK_LAYERS, lock.requested, matrix)
+    ]
+
+
+def _find_framework_cuda(lock: Lock) -> str | None:
+    return lock.stack.cuda if lock.stack.frameworks else None
+
+
+def _may_have_kernels(entry: LockedFile, lock: Lock, matrix: Matrix) -> bool:
+    if entry.name in lock.stack.packages or matrix.package_named(entry.name):
+        return True
+    # A lock from before stacks had packages does not say which of its wheels have GPU code.
+    return not lock.stack.packages and not entry.file.endswith("-any.whl")
+
+
+def _find_wheel(entry: LockedFile, indexes: PackageIndexes) -> IndexFile | None:
+    path = find_local_wheel(indexes.sources, entry.name, entry.file, entry.sha256)
+    if path:
+        return wheel_at_url(path.as_uri())._replace(sha256=entry.sha256)
+    direct_urls = [entry.url] if entry.url else indexes.sources.wheel_urls
+    for url in direct_urls:
+        if urls.file_name(url) == entry.file:
+            # Without a hash, what is read is not cached: the URL may have another file by now.
+            return wheel_at_url(url)
+    with suppress(UnavailableError):
+        for file in indexes.list_files(entry.name):
+            if file.name == entry.file and file.sha256 in (None, entry.sha256):
+                return file
+    return None

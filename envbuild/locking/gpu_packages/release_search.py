@@ -1,0 +1,258 @@
+"""Solve a request so that every package with GPU code runs on the target.
+
+1. The releases of the requested packages that the matrix rules out are excluded.
+2. The request is solved, and every package of the solution is judged.
+3. For each that does not run, its older wheels are read until one does. The releases in between are
+   excluded, and the search goes back to step 2.
+"""
+
+from collections.abc import Callable, Mapping
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from envbuild.compatibility.resolver import IncompatibleError, Resolution
+from envbuild.indexes.python_index import IndexFile
+from envbuild.locking.gpu_packages.package_judge import (
+    JudgedPackage,
+    PackageJudge,
+    is_judged_as_package,
+)
+from envbuild.locking.gpu_packages.release_notes import explain_releases, find_dependent
+from envbuild.locking.gpu_packages.release_walk import (
+    list_releases,
+    may_have_kernels,
+    walk_releases,
+)
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.stack_search.search_state import SolvedWheels
+from envbuild.locking.toolkit.library_wheels import find_solved_series
+from envbuild.matrix.causes import Problem
+from envbuild.matrix.versions import parse_version
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
+
+# Each round is a full search for a stack.
+_MAX_ROUNDS = 8
+
+
+class UnfitPackageError(IncompatibleError):
+    """A package has no release that the requirements allow and that runs on the target."""
+
+    def __init__(
+        self,
+        problems: list[Problem],
+        target: Target,
+        unfit: dict[str, str],
+        dependents: dict[str, str],
+    ) -> None:
+        super().__init__(Resolution(False, None, tuple(problems), (), (), target))
+        self.unfit = unfit
+        """The version of each package that does not run."""
+        self.dependents = dependents
+        """The version of each requested package that requires one of those."""
+
+
+def solve_fitting_releases(
+    request: Request,
+    solve: Callable[[Request], SolvedWheels],
+    target: Target,
+    resolver: DependencyResolver,
+) -> SolvedWheels:
+    """Return the newest solution whose GPU packages all run, with their scans and with notes.
+
+    ``solve`` chooses a stack and the files for a request. Raise ``UnfitPackageError`` if a package
+    has no release that will do.
+    """
+    with resolver.limiting({}):
+        return _ReleaseSearch(request, solve, target, resolver).run()
+
+
+def _find_allowed_versions(name: str, request: Request) -> SpecifierSet:
+    """Return the versions of a package that the request's own lines allow on every Python."""
+    allowed = SpecifierSet()
+    for item in map(Requirement, (*request.requirements, *request.constraints)):
+        if item.name == name and not item.marker:
+            allowed &= item.specifier
+    return allowed
+
+
+class _ReleaseSearch:
+    def __init__(
+        self,
+        request: Request,
+        solve: Callable[[Request], SolvedWheels],
+        target: Target,
+        resolver: DependencyResolver,
+    ) -> None:
+        self._request = request
+        self._solve = solve
+        self._target = target
+        self._resolver = resolver
+        self._matrix = resolver.matrix
+        self._requirements = [Requirement(text) for text in request.requirements]
+        self._requested = {item.name for item in self._requirements}
+        # Each package's releases that were found not to run, in the order of finding.
+        self._rejected: dict[str, list[JudgedPackage]] = {}
+        # The packages that had kernels in some solution, and must not fall back to having none.
+        self._had_kernels: set[str] = set()
+
+    def run(self) -> SolvedWheels:
+        self._exclude_by_matrix()
+        try:
+            solved = self._solve(self._request)
+        except (ConflictError, IncompatibleError):
+            if not self._resolver.release_limits:
+                raise
+            # If the request has a conflict of its own, that is the error to report.
+            self._resolver.release_limits.clear()
+            solved = self._solve(self._request)
+
+        refusal: UnfitPackageError | None = None
+        for _ in range(_MAX_ROUNDS):
+            judge = self._create_judge(solved)
+            judged = self._judge_solution(solved, judge)
+            unfit = {name: each for name, each in judged.items() if each.verdict.problems}
+            self._had_kernels |= {name for name, each in judged.items() if may_have_kernels(each)}
+            emptied = self._list_emptied(judged) if refusal else []
+            if not (unfit or emptied):
+                return self._finish(solved, judged, judge)
+            refusal = refusal or self._create_refusal(unfit, solved)
+            for name in emptied:
+                self._limit(name, f">{parse_version(judged[name].version).public}")
+            for name, package in unfit.items():
+                self._exclude_release(name, package, solved.choice.python, judge)
+                if not self._has_release_left(name, solved):
+                    raise refusal
+            try:
+                solved = self._solve(self._request)
+            except (ConflictError, IncompatibleError) as error:
+                raise refusal from error
+        assert refusal
+        raise refusal
+
+    def _exclude_by_matrix(self) -> None:
+        """Exclude the requested packages' releases that the matrix rules out, before any solve."""
+        # What a forward-compatibility driver allows depends on the stack.
+        machines = () if self._request.cuda_compat else self._target.machines
+        judge = PackageJudge(machines, None, self._requested, self._resolver.index, self._matrix)
+        for item in self._requirements:
+            if item.url or item.marker or not self._matrix.package_named(item.name):
+                continue
+            files = self._list_releases(item.name, None)
+            ruled_out = self._exclude_ruled_out(item.name, files, judge)
+            if ruled_out and ruled_out[0].version == str(files[0].version):
+                self._rejected[item.name] = ruled_out[:1]
+            if ruled_out and len(ruled_out) == len(files):
+                raise self._create_refusal({item.name: ruled_out[0]}, None)
+
+    def _exclude_ruled_out(
+        self, name: str, files: list[IndexFile], judge: PackageJudge
+    ) -> list[JudgedPackage]:
+        """Exclude the releases in ``files`` that the matrix rules out, and return them."""
+        ruled_out = []
+        for file in files:
+            verdict = judge.judge_by_matrix(name, file)
+            if verdict.problems:
+                ruled_out.append(JudgedPackage(str(file.version), verdict))
+                self._limit(name, f"!={file.version}")
+        return ruled_out
+
+    def _create_judge(self, solved: SolvedWheels) -> PackageJudge:
+        candidate, machines = solved.choice.candidate, self._target.machines
+        cuda, compat = candidate.cuda, candidate.compat
+        if cuda is None and self._request.cuda_compat:
+            series = find_solved_series(solved.choice.files, self._matrix)
+            if series in self._matrix.toolkits:
+                compat = choose_compat_driver(series, machines, self._matrix)
+        with_compat = with_compat_driver(machines, compat)
+        return PackageJudge(with_compat, cuda, self._requested, self._resolver.index, self._matrix)
+
+    def _judge_solution(
+        self, solved: SolvedWheels, judge: PackageJudge
+    ) -> dict[str, JudgedPackage]:
+        _, sources = self._resolver.split_off_stubs(solved.choice.files)
+        files = {}
+        for name, file in solved.choice.files.items():
+            is_in_stack = name in solved.stack_packages
+            if is_judged_as_package(name, is_in_stack, self._requested, self._matrix):
+                listed = file.as_index_file()
+                files[name] = listed._replace(tags=frozenset()) if name in sources else listed
+        self._resolver.progress.activity(f"looking for GPU code in {len(files)} packages")
+        return judge.judge_files(files)
+
+    def _list_emptied(self, judged: Mapping[str, JudgedPackage]) -> list[str]:
+        """Return the packages that the exclusions have pushed back to before they had kernels."""
+        return [
+            name
+            for name, package in judged.items()
+            if name in self._had_kernels and (name in self._rejected or name in self._requested)
+            if not package.verdict.problems and not may_have_kernels(package)
+            if not (package.scan and package.scan.error)
+        ]
+
+    def _exclude_release(
+        self, name: str, package: JudgedPackage, python: str, judge: PackageJudge
+    ) -> None:
+        """Exclude a release that does not run, and the older ones up to the first that does."""
+        self._rejected.setdefault(name, []).append(package)
+        version = parse_version(package.version)
+        self._limit(name, f"!={version}")
+        if any(item.name == name and item.url for item in self._requirements):
+            return
+        files = self._list_releases(name, python)
+        self._exclude_ruled_out(name, files, judge)
+        if not may_have_kernels(package):
+            return
+        older = [file for file in files if file.version < version]
+        walk = walk_releases(name, older, judge, self._resolver.progress.activity)
+        if walk.last_rejected:
+            self._rejected[name].append(walk.last_rejected)
+        for file in older:
+            if walk.found is None or file.version > walk.found:
+                self._limit(name, f"!={file.version}")
+
+    def _has_release_left(self, name: str, solved: SolvedWheels) -> bool:
+        """Return False if solving again is sure to fail, because the user needs the package."""
+        own_lines = [item for item in self._requirements if item.name == name and not item.marker]
+        if any(item.url for item in own_lines):
+            return False
+        return not own_lines or bool(self._list_releases(name, solved.choice.python))
+
+    def _list_releases(self, name: str, python: str | None) -> list[IndexFile]:
+        allowed = _find_allowed_versions(name, self._request)
+        files = list_releases(name, allowed, python, self._resolver.catalog)
+        limit = self._resolver.release_limits.get(name, SpecifierSet())
+        return [file for file in files if limit.contains(file.version, prereleases=True)]
+
+    def _limit(self, name: str, specifier: str) -> None:
+        limits = self._resolver.release_limits
+        limits[name] = limits.get(name, SpecifierSet()) & specifier
+
+    def _create_refusal(
+        self, unfit: Mapping[str, JudgedPackage], solved: SolvedWheels | None
+    ) -> UnfitPackageError:
+        problems = []
+        dependents = {}
+        for name, package in unfit.items():
+            prefix = ""
+            if solved and name not in self._requested:
+                dependent = find_dependent(name, solved.choice, self._resolver)
+                if dependent:
+                    dependents[dependent] = solved.choice.files[dependent].version
+                    prefix = f"{dependent} {dependents[dependent]} needs {name}. "
+            for problem in package.verdict.problems:
+                problems.append(Problem(problem.cause, prefix + problem.message))
+        versions = {name: package.version for name, package in unfit.items()}
+        return UnfitPackageError(problems, self._target, versions, dependents)
+
+    def _finish(
+        self, solved: SolvedWheels, judged: Mapping[str, JudgedPackage], judge: PackageJudge
+    ) -> SolvedWheels:
+        choice = explain_releases(
+            solved, judged, self._rejected, judge, self._target, self._resolver
+        )
+        scans = {name: each.scan for name, each in judged.items() if each.scan}
+        return solved._replace(choice=choice, scans=scans)

@@ -1,0 +1,106 @@
+"""Choose the stack and the Python packages of a new lock.
+
+Three searches are nested. The outer one chooses a major CUDA version for plain names such as
+``cudf``. The next one excludes the releases of GPU packages that do not run on the target. The
+inner one chooses the frameworks' builds and the Python.
+"""
+
+from functools import partial
+
+from msgspec import structs
+from packaging.requirements import Requirement
+
+from envbuild.compatibility.overrides import apply_overrides
+from envbuild.compatibility.requested_frameworks import find_requested_frameworks
+from envbuild.locking.dependency_overrides import try_fewest_overrides
+from envbuild.locking.gpu_packages.cuda_variants import solve_cuda_variants
+from envbuild.locking.gpu_packages.release_search import solve_fitting_releases
+from envbuild.locking.kept_pins import choose_nearest_stack
+from envbuild.locking.lock_assembly import find_indirect_frameworks
+from envbuild.locking.locked_versions import keep_locked_versions
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import exact_pins
+from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
+from envbuild.locking.stack_search.python_trials import FrameworkNeeded
+from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
+from envbuild.model.lock import Lock
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+
+
+def solve_request_wheels(
+    request: Request, target: Target, resolver: DependencyResolver, previous: Lock | None
+) -> SolvedWheels:
+    """Choose a stack, and a file that runs on the target for every package that is needed."""
+
+    def solve_for_cuda(real_request: Request, cuda_major: str | None) -> SolvedWheels:
+        solve = partial(
+            _solve_with_frameworks,
+            cuda_major=cuda_major,
+            target=target,
+            resolver=resolver,
+            previous=previous,
+        )
+        return solve_fitting_releases(real_request, solve, target, resolver)
+
+    return solve_cuda_variants(request, solve_for_cuda, target, resolver, previous)
+
+
+def _solve_with_frameworks(
+    request: Request,
+    cuda_major: str | None,
+    target: Target,
+    resolver: DependencyResolver,
+    previous: Lock | None,
+) -> SolvedWheels:
+    """Choose a stack and the files. ``cuda_major`` limits the frameworks' builds, if it is given.
+
+    If a package turns out to depend on a framework that the stack lacks, add that framework to the
+    request and choose again.
+    """
+    indirect_frameworks: list[str] = []
+    choose = partial(
+        choose_nearest_stack,
+        target=target,
+        resolver=resolver,
+        indirect_frameworks=indirect_frameworks,
+        previous=previous,
+    )
+    choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
+    while True:
+        if cuda_major and not request.cuda and find_requested_frameworks(request, resolver.matrix):
+            request = structs.replace(request, cuda=cuda_major)
+        try:
+            choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
+        except FrameworkNeeded as needed:
+            new_frameworks = needed.names
+        else:
+            choice = keep_locked_versions(choice, request, resolver)
+            stack_packages = _find_stack_packages(choice, resolver)
+            # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on
+            # JAX, but a CPU build of JAX is enough for it.
+            user_packages = choice.files.keys() - stack_packages
+            in_stack = [part.framework.name for part in choice.candidate.parts]
+            new_frameworks = find_indirect_frameworks(user_packages, in_stack, resolver.matrix)
+            if not new_frameworks:
+                return SolvedWheels(request, choice, stack_packages)
+        indirect_frameworks += new_frameworks
+        requirements = (*request.requirements, *new_frameworks)
+        request = apply_overrides(
+            structs.replace(request, requirements=requirements), resolver.matrix
+        )
+
+
+def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:
+    """Return the names of the chosen packages that the stack needs.
+
+    These would be installed even if the user had requested nothing except the frameworks.
+    """
+    user_requirements = choice.requirements.user_requirements
+    if not user_requirements:
+        return set(choice.files)
+    by_url = [text for text in user_requirements if Requirement(text).url]
+    names_by_url = {Requirement(text).name for text in by_url}
+    from_indexes = {name: file for name, file in choice.files.items() if name not in names_by_url}
+    query = choice.requirements.stack_query._replace(constraints=exact_pins(from_indexes) + by_url)
+    return set(resolver.solve(query))

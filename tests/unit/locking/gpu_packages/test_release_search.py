@@ -1,0 +1,182 @@
+"""Every wheel with GPU code is judged while locking, whether or not the matrix knows it."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from msgspec import structs
+
+from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.indexes.settings import Sources
+from envbuild.locking.update.relock import relock
+from envbuild.matrix.tables import load_matrix
+from envbuild.model.lock import read_lock
+from envbuild.model.request import Request
+from envbuild.model.target import Target
+from envbuild.pipeline import Session
+from envbuild.util.paths import cache_dir
+from tests.support.cuda_wheels import add_cuda_wheel
+from tests.support.offline import versions
+from tests.support.ranged import RangedIndex
+
+OLD, NEW = "sm_70 sm_80", "sm_80 sm_90"
+
+
+@pytest.fixture
+def index(shelf, monkeypatch):
+    with RangedIndex() as found:
+        monkeypatch.delenv("PIP_NO_INDEX")
+        monkeypatch.setenv("PIP_INDEX_URL", found.url)
+        yield found
+
+
+@pytest.fixture
+def lock(shelf, index):
+    def run(*requirements, gpu="V100", **options):
+        sources = shelf.sources(index_url=index.url, no_index=False)
+        return shelf.lock(*requirements, gpu=gpu, sources=sources, python="3.12", **options)
+
+    return run
+
+
+def add(index, name, version, targets, **details):
+    """These wheels have CUDA's runtime linked in, so that they need no other wheel."""
+    add_cuda_wheel(index, name, version, targets, **{"needs": ()} | details)
+
+
+def test_a_wheel_for_another_gpu_is_refused_with_under_a_tenth_downloaded(cli, index):
+    add(index, "kernels", "1.0", NEW, padding=8_000_000)
+    reply = cli("lock", "kernels", "--gpu", "T4", "--python", "3.12", "--json")
+    [problem] = reply.json["problems"]
+    assert (reply.code, problem["cause"], reply.json["remedy"]) == (1, "arch-unsupported", None)
+    assert "kernels" in problem["message"]
+    assert "T4" in problem["message"]
+    assert 0 < index.bytes_sent < 800_000
+    assert not Path("envbuild.lock").exists()
+
+
+def test_the_newest_release_that_runs_is_found_without_reading_them_all(index, lock):
+    for minor in range(40):
+        add(index, "kernels", f"1.{minor}", OLD if minor < 14 else NEW)
+    index.listings["kernels"][13]["upload-time"] = "2096-03-01T00:00:00Z"
+    found = lock("kernels")
+    assert found.stack.packages == {"kernels": "1.13"}
+    [note] = found.notes
+    assert note.startswith("kernels is 1.13, where uv would choose 1.39: kernels")
+    assert "V100" in note
+    assert note.endswith("kernels 1.13 is from March 2096, over 2 years older.")
+    assert len({path for path in index.requests if path.endswith(".whl")}) < 20
+
+
+def test_a_dependency_takes_its_user_and_the_framework_back(index, lock, shelf):
+    for app, torch, targets in (("1.0", "2.7.1", OLD), ("2.0", "2.8.0", NEW)):
+        shelf.add("torch", torch)
+        add(index, "kernels", app, targets, requires=[f"torch=={torch}"])
+        index.add("app", app, requires=[f"kernels=={app}"])
+    found = lock("app")
+    assert (versions(found)["app"], found.stack.frameworks) == ("1.0", {"torch": "2.7.1"})
+    assert found.notes[0].startswith(
+        "app is 1.0, where uv would choose 2.0: that release needs kernels==2.0."
+    )
+
+
+def test_a_release_from_before_the_kernels_is_no_substitute(index, lock):
+    index.add("kernels", "0.0.1")
+    add(index, "kernels", "1.0", NEW)
+    with pytest.raises(IncompatibleError, match="V100"):
+        lock("kernels")
+    assert lock("kernels", gpu=None).stack.packages == {"kernels": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("pin", "gpu", "nearest"),
+    [("app==2.0", "V100", "app==1.0"), ("kernels==1.0", "H100", "kernels==2.0")],
+)
+def test_a_pin_is_refused_with_a_command_that_locks(cli, index, pin, gpu, nearest):
+    for version, targets in (("1.0", OLD), ("2.0", NEW), ("3.0", NEW)):
+        add(index, "kernels", version, targets)
+        index.add("app", version, requires=[f"kernels=={version}"])
+    reply = cli("lock", pin, "--gpu", gpu, "--python", "3.12", "--json")
+    remedy = reply.json["remedy"]
+    assert (reply.code, remedy["overrides"], remedy["locks"]) == (1, [nearest], True)
+    assert cli(*shlex.split(remedy["command"])[1:]).code == 0
+    assert read_lock(Path("envbuild.lock")).stack.packages == {"kernels": nearest[-3:]}
+
+
+def test_a_lock_is_judged_for_another_gpu_on_another_machine(cli, index, monkeypatch, tmp_path):
+    add(index, "kernels", "1.0", OLD)
+    add(index, "kernels", "2.0", NEW)
+    Path("envbuild.toml").write_text('requires = ["kernels"]\npython = "3.12"\n')
+    assert "kernels 2.0" in cli("lock", "--gpu", "A100").out
+    monkeypatch.setenv("ENVBUILD_HOME", str(tmp_path / "colleague"))
+
+    given = cli("render", "--lock", "envbuild.lock", "--gpu", "V100", "-o", "given")
+    assert (given.code, "[arch-unsupported]" in given.out) == (1, True)
+    nearest = cli("render", "--gpu", "V100", "-o", "nearest", "--json")
+    assert nearest.json["stack"]["packages"] == {"kernels": "1.0"}
+    assert read_lock(Path("envbuild.lock")).stack.packages == {"kernels": "2.0"}
+
+
+def test_a_remembered_lock_from_before_packages_were_judged_is_not_reused(index):
+    add(index, "kernels", "1.0", OLD)
+    add(index, "kernels", "2.0", NEW)
+    session = Session(load_matrix(), Sources.discover())
+    request, target = Request.parse(["kernels"], python="3.12"), Target.parse(["V100"])
+    path = session.lock(request, target).path
+    unjudged = session.lock(request, Target()).lock
+    stack = structs.replace(unjudged.stack, packages={})
+    path.write_bytes(structs.replace(unjudged, stack=stack).dumps())
+    shutil.rmtree(cache_dir("metadata"))
+    assert session.lock(request, target).lock.stack.packages == {"kernels": "1.0"}
+
+
+def test_a_bundles_lock_can_be_changed_to_a_release_that_does_not_run(index, lock, shelf):
+    add(index, "kernels", "1.0", OLD)
+    add(index, "kernels", "2.0", NEW)
+    sources = shelf.sources(index_url=index.url, no_index=False)
+    changed = relock(
+        lock("kernels==1.0"),
+        ["kernels==2.0"],
+        Target.parse(["V100"]),
+        sources,
+        matrix=load_matrix(),
+    )
+    assert changed.stack.packages == {"kernels": "2.0"}
+
+
+@pytest.mark.parametrize(
+    ("name", "driver", "real"), [("cudf", "580", "cudf-cu13"), ("app", "535", "cudf-cu12")]
+)
+def test_a_plain_name_is_the_build_for_the_targets_cuda(index, lock, name, driver, real):
+    index.add("cudf", "0.6.1")
+    index.add("app", "1.0", requires=["cudf>=25"])
+    for build in ("cudf-cu12", "cudf-cu13"):
+        index.add(build, "25.10.0")
+    found = lock(name, gpu="T4", driver=driver)
+    assert [each for each in versions(found) if "cudf" in each] == [real]
+    assert found.stack.packages == {"cudf": "25.10.0"}
+    assert f"cudf is installed as {real}, its build for CUDA {real[-2:]}." in found.notes
+
+
+def test_a_placeholder_is_never_locked(index, lock):
+    index.add("cudf-cu12", "0.0.0a0")
+    with pytest.raises(IncompatibleError, match="only a placeholder"):
+        lock("cudf-cu12", gpu=None)
+
+
+def test_a_projects_plain_name_leaves_its_lock_up_to_date(cli, index):
+    index.add("cudf-cu12", "25.10.0")
+    Path("requirements.txt").write_text("cudf\n")
+    assert cli("lock", "--gpu", "T4", "--driver", "535", "--python", "3.12").code == 0
+    assert cli("lock", "--check").code == 0
+
+
+def test_a_context_holds_only_the_wheels_that_no_index_serves(cli, index, shelf):
+    index.add("public", "1.0", requires=["private"])
+    [(path, content)] = index.files.items()
+    (shelf.wheels / Path(path).name).write_bytes(content)
+    shelf.add("private", "1.0")
+    files = cli("render", "public", "--python", "3.12", "-o", "context", "--json").json["files"]
+    wheels = {Path(name).name.partition("-")[0] for name in files if name.endswith(".whl")}
+    assert wheels == {"pip", "private"}
