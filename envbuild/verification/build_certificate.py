@@ -19,12 +19,13 @@ from envbuild.model.certificate import (
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
 from envbuild.verification.audit.audit_image import (
+    TARGET_CAUSES,
     ProbeConditions,
     find_supported_targets,
     run_audit,
 )
 from envbuild.verification.audit.framework_kernels import find_matrix_contradictions
-from envbuild.verification.audit.gpu_contents import find_gpu_contents
+from envbuild.verification.audit.gpu_contents import GpuContents, find_gpu_contents
 from envbuild.verification.audit.lock_contents import check_lock_contents
 from envbuild.verification.audit.source_builds import describe_networked_builds
 from envbuild.verification.emulation import (
@@ -43,14 +44,6 @@ from envbuild.verification.observations import Observations
 from envbuild.verification.package_evidence import list_package_evidence, list_packages_not_run
 from envbuild.verification.package_info import PackageInfo
 from envbuild.verification.smoke_results import SmokeResults, add_package_workloads, judge_workloads
-
-# These causes mean that the image is not broken, but does not fit the target's GPU or driver.
-_TARGET_CAUSES = {
-    Cause.ARCH_UNSUPPORTED,
-    Cause.DRIVER_MISMATCH,
-    Cause.DRIVER_TOO_OLD,
-    Cause.PTX_TOO_NEW,
-}
 
 
 class VerificationPlan(NamedTuple):
@@ -89,14 +82,15 @@ def build_certificate(
     audit_checks = run_audit(
         inspected, plan.target, plan.compile_capabilities, observations, conditions
     )
-    packages = find_gpu_contents(inspected, observations).packages
-    can_audit = _can_audit(plan, packages, audit_checks)
+    contents = find_gpu_contents(inspected, observations)
+    packages = contents.packages
+    can_audit = _can_audit(plan, contents, audit_checks)
     if (frameworks or inspected.workloads) and plan.workloads == "none":
         reason = f"the engine emulates {plan.target.image_platform.label}"
         smoke = SmokeResults([skipped_check("workloads", reason)], complete=False)
     else:
         smoke = judge_workloads(frameworks, observations, gpu)
-        smoke = add_package_workloads(smoke, packages, inspected, observations, gpu)
+        smoke = add_package_workloads(smoke, contents, inspected, observations, gpu)
     if not plan.is_level_chosen:
         required = settle_default_level(
             plan.required, smoke, can_audit=can_audit, on_gpu=gpu is not None
@@ -155,14 +149,15 @@ def build_certificate(
 
 
 def _can_audit(
-    plan: VerificationPlan, packages: Sequence[PackageInfo], audit_checks: Sequence[Check]
+    plan: VerificationPlan, contents: GpuContents, audit_checks: Sequence[Check]
 ) -> bool:
     """Return whether the image has GPU code, so that it can reach the level ``audited``.
 
     An image that may be meant for the CPU only gets warnings about the CUDA libraries that it
     lacks. It would not work on a GPU, so it cannot reach that level.
     """
-    if not (plan.inspected.frameworks or packages):
+    has_compiler = any(each.workload and each.workload.compiles for each in contents.packages)
+    if not (plan.inspected.frameworks or contents.binaries or has_compiler):
         return False
     if plan.inspected.is_for_gpu(plan.target):
         return True
@@ -194,7 +189,7 @@ def _is_stack_reliable(lock_check: Check | None, audit_checks: Sequence[Check]) 
     """
     if lock_check:
         return lock_check.status != "failed"
-    return all(check.cause in _TARGET_CAUSES for check in audit_checks if check.status == "failed")
+    return all(check.cause in TARGET_CAUSES for check in audit_checks if check.status == "failed")
 
 
 def _list_failed_gpu_methods(choice: GpuChoice) -> list[str]:

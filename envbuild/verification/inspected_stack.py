@@ -59,6 +59,11 @@ class InspectedStack(NamedTuple):
         return [package.workload for package in self.packages if package.workload]
 
     @property
+    def dispensable(self) -> list[str]:
+        """The dependencies that a package does without, on a GPU that they cannot serve."""
+        return [package.name for package in self.packages if package.is_dispensable]
+
+    @property
     def is_toolkit_only(self) -> bool:
         """Whether the image has CUDA's compilers, and no framework or known GPU package."""
         return any(package.is_toolkit for package in self.packages)

@@ -12,7 +12,8 @@ def list_package_evidence(
     """Return the strongest evidence that the checks give for each package."""
     passed = {check.name for check in checks if check.status == "passed"}
     rows = []
-    for name, version, _, _ in packages:
+    for package in packages:
+        name, version = package.name, package.version
         if not (level and level.reaches(Level.AUDITED)):
             rows.append(PackageEvidence(name, version, "none"))
         elif f"{name} workload" in passed:

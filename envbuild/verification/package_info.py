@@ -46,6 +46,8 @@ class PackageInfo(NamedTuple):
     version: str
     is_requested: bool
     workload: PackageWorkload | None
+    is_dispensable: bool = False
+    """Whether it came with a package that does without it, on a GPU that it cannot serve."""
 
     @property
     def is_toolkit(self) -> bool:
@@ -87,13 +89,17 @@ def list_known_packages(
     """
     workloads = {name: find_workload(name) for name in versions}
     used = {row.uses for row in workloads.values() if row}
+    rows = filter(None, map(matrix.package_named, versions))
+    dispensable = " ".join(row.works_without for row in rows)
     packages = []
     toolkit = {}
     tested = set()
     # Two distributions may have the same workload. The one that the user named gets it.
     for name in sorted(versions, key=lambda name: (name not in requested, name)):
         row, is_requested = workloads[name], name in requested
-        if row is None:
+        if not is_requested and matches_patterns(name, dispensable):
+            packages.append(PackageInfo(name, versions[name], False, None, is_dispensable=True))
+        elif row is None:
             is_needed = is_requested or not matrix.is_optional(name, "kernels")
             if is_needed and matrix.package_named(name):
                 packages.append(PackageInfo(name, versions[name], is_requested, None))

@@ -7,8 +7,10 @@ from msgspec import structs
 
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.schema import Framework
+from envbuild.matrix.tables import Matrix
 from envbuild.model.certificate import Check, failed_check, passed_check, skipped_check
 from envbuild.model.target import Machine
+from envbuild.verification.audit.gpu_contents import GpuContents
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import JobResult, Observations
 from envbuild.verification.package_info import PackageInfo
@@ -44,7 +46,7 @@ def judge_workloads(
 
 def add_package_workloads(
     smoke: SmokeResults,
-    packages: Sequence[PackageInfo],
+    contents: GpuContents,
     inspected: InspectedStack,
     observations: Observations,
     gpu: Machine | None,
@@ -53,20 +55,18 @@ def add_package_workloads(
 
     On a GPU, it is enough that a workload passed and none failed. A framework's result on the CPU
     says nothing about a package's kernels, so there every package that has a workload must pass it.
-    So must a requested package that the compatibility matrix knows.
+    A package of the compatibility matrix that has none keeps the image from that level.
     """
     checks = []
     not_run = []
-    for package in packages:
+    for package in contents.packages:
         if package.workload:
             check = _check_workload(observations[f"{package.workload.name} workload"], gpu)
             checks.append(structs.replace(check, name=f"{package.name} workload"))
             if check.status == "skipped":
                 not_run.append(package)
-        elif package.is_requested:
-            row = inspected.matrix.package_named(package.name)
-            if row and "kernels" not in row.optional:
-                not_run.append(package)
+        elif _needs_own_evidence(package, contents, inspected.matrix):
+            not_run.append(package)
 
     statuses = {check.status for check in checks}
     checks = smoke.checks + checks
@@ -75,6 +75,16 @@ def add_package_workloads(
     has_passed = smoke.complete or "passed" in statuses
     has_gap = not has_passed or (gpu is None and bool(not_run))
     return SmokeResults(checks, complete=not has_gap, has_gap=has_gap)
+
+
+def _needs_own_evidence(package: PackageInfo, contents: GpuContents, matrix: Matrix) -> bool:
+    row = matrix.package_named(package.name)
+    if row is None or "kernels" in row.optional:
+        return False
+    # faster-whisper has no GPU code of its own, so CTranslate2's result speaks for it.
+    return package.name in contents.binaries or (
+        package.is_requested and row.kernels != "dependency"
+    )
 
 
 def _judge_framework_workloads(

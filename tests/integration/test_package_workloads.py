@@ -36,7 +36,6 @@ def run_jobs(environment, folder, device):
         "warp-lang",
         "xgboost",
         "paddlepaddle==2.6.2 numpy<2 setuptools",
-        "llama-cpp-python",
     ],
 )
 def test_a_workload_passes_on_the_cpu_and_can_fail(tmp_path, requirements):

@@ -39,6 +39,14 @@ from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations
 from envbuild.verification.package_info import list_opened_libraries
 
+# These causes mean that the image is not broken, but does not fit the target's GPU or driver.
+TARGET_CAUSES = {
+    Cause.ARCH_UNSUPPORTED,
+    Cause.DRIVER_MISMATCH,
+    Cause.DRIVER_TOO_OLD,
+    Cause.PTX_TOO_NEW,
+}
+
 
 class ProbeConditions(NamedTuple):
     """Facts about the container or environment in which the probes ran, which the audit needs."""
@@ -71,7 +79,7 @@ def run_audit(
     machines = forward_compatibility.with_compat_driver(target.machines, inspected.cuda_compat)
     target = structs.replace(target, machines=tuple(machines))
     checks = _generate_checks(inspected, target, compile_capabilities, observations, conditions)
-    return [_blame_other_cudnn(check, observations) for check in checks]
+    return [_excuse_unused(_blame_other_cudnn(check, observations), inspected) for check in checks]
 
 
 def find_supported_targets(
@@ -88,7 +96,11 @@ def find_supported_targets(
     if frameworks and stack_cuda is None:
         return None
     # A package that was built with a newer CUDA than the stack's raises the minimum driver.
-    cudas = [find_oldest_cuda(binaries, matrix) for binaries in contents.binaries.values()]
+    cudas = [
+        find_oldest_cuda(binaries, matrix)
+        for name, binaries in contents.binaries.items()
+        if name not in inspected.dispensable
+    ]
     cuda = max(filter(None, [stack_cuda, *cudas]), key=parse_version, default=None)
     if cuda is None:
         return None
@@ -196,11 +208,13 @@ def _check_gpu_packages(
         all_binaries = read_binaries(observations["binaries"])
         source_checks = list(check_built_kernels(inspected.lock, all_binaries, matrix))
     yield from source_checks
-    reported = {check.name for check in source_checks}
+    reported = {(check.name, check.status) for check in source_checks}
     for package in contents.cpu_builds:
-        # A source build's own check knows whether the user turned CUDA off.
-        if f"{package.name} kernels" not in reported:
-            yield package_builds.check_cpu_build(package, inspected, target)
+        check = package_builds.check_cpu_build(package, inspected, target)
+        if reported.isdisjoint(
+            (f"{package.name} kernels", each) for each in ("failed", check.status)
+        ):
+            yield check
 
 
 def _check_target_driver(
@@ -225,6 +239,18 @@ def _check_target_driver(
     else:
         return
     yield from driver_checks.check_container_start(conditions.variables, target, matrix)
+
+
+def _excuse_unused(check: Check, inspected: InspectedStack) -> Check:
+    """Turn a failure into a warning if it is a dependency's, which is not used on such a GPU."""
+    package = check.name.partition(" ")[0]
+    if (
+        check.status == "failed"
+        and check.cause in TARGET_CAUSES
+        and package in inspected.dispensable
+    ):
+        return structs.replace(check, status="warning")
+    return check
 
 
 def _blame_other_cudnn(check: Check, observations: Observations) -> Check:

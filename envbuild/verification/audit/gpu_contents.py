@@ -49,6 +49,8 @@ def judge_gpu_contents(
     cuda, matrix = inspected.stack.cuda, inspected.matrix
     verdicts = []
     for package in contents.packages:
+        if package.name in inspected.dispensable:
+            continue
         binaries = contents.binaries.get(package.name)
         if binaries:
             version = package.version or None

@@ -14,6 +14,7 @@ from envbuild.model.certificate import (
     warning_check,
 )
 from envbuild.model.gpu_binary import GpuBinary
+from envbuild.model.lock import BuildRecipe
 from envbuild.model.target import Machine, Target
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.verification.inspected_stack import InspectedStack
@@ -56,10 +57,18 @@ def check_cpu_build(package: PackageInfo, inspected: InspectedStack, target: Tar
     name = f"{package.name} build"
     detail = f"{package.name} {package.version} was built without CUDA, and would not use a GPU"
     recipe = inspected.lock.recipes.get(package.name) if inspected.lock else None
-    is_deliberate = recipe is not None and recipe.variables.get("FORCE_CUDA") == "0"
+    is_deliberate = recipe is not None and _has_cuda_turned_off(recipe)
     if package.is_requested and target.machines and not is_deliberate:
         return failed_check(name, Cause.CPU_ONLY_BUILD, detail)
     return warning_check(name, detail, Cause.CPU_ONLY_BUILD)
+
+
+def _has_cuda_turned_off(recipe: BuildRecipe) -> bool:
+    """Return whether the user's ``--build-env`` asked for a build without CUDA."""
+    if recipe.variables.get("FORCE_CUDA") == "0":
+        return True
+    # The lock step has read CMAKE_ARGS, and expects kernels unless they turn CUDA off.
+    return "CMAKE_ARGS" in recipe.variables and recipe.cuda is None
 
 
 def judge_without_binaries(

@@ -19,5 +19,5 @@ def run_workload(device):
     groups, values, expected = group_means_problem()
     table = cudf.DataFrame({"group": groups, "value": values})
     means = table.groupby("group", sort=True)["value"].mean()
-    error = check_close("the means", means.to_numpy(), expected, tolerances.FLOAT32)
+    error = check_close("the result", means.to_numpy(), expected, tolerances.FLOAT32)
     return report_result(device, isinstance(means, cudf.Series), "group means", error)

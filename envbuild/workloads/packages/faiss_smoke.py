@@ -41,5 +41,5 @@ def run_workload(device):
 
     differences = queries.astype("float64")[:, None] - points
     expected = numpy.sort((differences * differences).sum(2))[:, :_NEIGHBOURS]
-    error = check_close("the distances", distances, expected, float32_tolerance(device))
+    error = check_close("the result", distances, expected, float32_tolerance(device))
     return report_result(device, hasattr(index, "getDevice"), "nearest neighbours", error)

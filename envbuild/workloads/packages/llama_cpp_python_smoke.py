@@ -76,7 +76,7 @@ def run_workload(device):
     model.eval(problems.TOKENS)
     logits = model.scores[: len(problems.TOKENS)]
     # Keys and values are cached in float16.
-    error = check_close("the logits", logits, problems.llama_logits(weights), tolerances.FLOAT16)
+    error = check_close("the output", logits, problems.llama_logits(weights), tolerances.FLOAT16)
     used_gpu = any(_GPU_BUFFER.match(name) for name in buffers)
     return report_result(device, used_gpu, "one-layer Llama", error)
 

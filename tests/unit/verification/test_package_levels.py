@@ -191,6 +191,26 @@ def test_the_triton_that_came_with_torch_is_tested_only_for_a_package_that_uses_
     assert "triton compiler" in both.names()
 
 
+@pytest.mark.parametrize(
+    ("named", "status"), [(("vllm",), "warning"), (("vllm", "xformers"), "failed")]
+)
+def test_a_dependency_that_a_package_does_without_only_warns(named, status):
+    seen = image({"vllm": "0.9.0", "xformers": "0.0.30"}, torch=True, named=named)
+    seen = with_kernels(with_kernels(seen, "vllm"), "xformers", "sm_80")
+    assert seen.verdict("xformers kernels") == (status, "arch-unsupported")
+    assert ("7.5" in seen.certificate().serves.compute_capabilities) == (status == "warning")
+
+
+def test_a_package_with_no_gpu_code_of_its_own_takes_its_dependencys_result():
+    seen = image({"faster-whisper": "1.2.0", "ctranslate2": "4.6.0"}, named=("faster-whisper",))
+    seen = with_kernels(seen, "ctranslate2").set("ctranslate2 workload", gpu=None)
+    assert by_default(seen, "T4").level == "cpu"
+
+
+def test_a_known_name_alone_is_no_audit():
+    assert by_default(image({"tensorrt": "10.8.0"}), "T4").level == "built"
+
+
 def ctranslate2(cublas):
     seen = with_kernels(image({"ctranslate2": "4.6.0"}, named=()), "ctranslate2")
     return seen.set("import ctranslate2", opened=[cublas]).set("ctranslate2 workload", gpu=None)
