@@ -208,12 +208,12 @@ def plan_certification(
 
 
 def _open_locked_releases(project: Project, arguments: CertifyArguments) -> LockedReleases:
-    """Return what tells the planner the framework releases that the project has locked."""
+    """Return what tells the planner the GPU releases that the project has locked."""
     if arguments.upgrade or not (project.path.parent / CELL_LOCKS_FOLDER).exists():
         return lambda _: {}
     from envbuild.certification.locks.image_lock_files import ImageLockFiles
 
-    return ImageLockFiles(project).read_framework_releases
+    return ImageLockFiles(project).read_gpu_releases
 
 
 def _read_project_with_arguments(

@@ -87,6 +87,6 @@ def _parse_framework(text: str, matrix: Matrix) -> RequestedFramework:
     requirement = parse_requirement(text)
     framework = matrix.framework_named(requirement.name)
     if framework is None:
-        hint = did_you_mean(requirement.name, matrix.frameworks)
-        raise BadInputError(f"Unknown framework {quoted(requirement.name)}.", hint)
+        hint = did_you_mean(requirement.name, [*matrix.frameworks, *matrix.packages])
+        raise BadInputError(f"Unknown framework or GPU package {quoted(requirement.name)}.", hint)
     return RequestedFramework(framework, (requirement,))

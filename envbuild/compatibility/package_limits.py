@@ -1,11 +1,15 @@
 """Apply the limits in ``matrices/packages/``: the needs that binaries do not show."""
 
+from collections.abc import Sequence
+
+from envbuild.compatibility.plain_names import find_distribution_cuda
 from envbuild.compatibility.rules import judge_compiler
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.package_schema import PackageLimit
 from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, satisfies_specifier
+from envbuild.model.gpu_binary import GpuBinary
 from envbuild.model.target import Machine
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia import drivers, forward_compatibility
@@ -36,9 +40,47 @@ def judge_limits(
             verdicts.append(Verdict(fault_warnings=(text,)))
         else:
             verdicts.append(Verdict((Problem(broken.cause, f"{label} {broken.message}{reason}"),)))
+    loaded_cuda = find_loaded_cuda(distribution, version, matrix)
+    if loaded_cuda and not any(verdict.problems for verdict in verdicts):
+        needs = PackageLimit(source="", driver_cuda=drivers.nearest_known_cuda(loaded_cuda, matrix))
+        broken = _check_cuda(needs, machine, cuda, matrix)
+        if broken:
+            verdicts.append(Verdict((Problem(broken.cause, f"{label} {broken.message}"),)))
     if cuda and package.kernels == "run-time" and not any(v.problems for v in verdicts):
         verdicts.append(judge_compiler(f"{label} (CUDA {cuda})", cuda, machine, matrix))
     return combine_verdicts(verdicts)
+
+
+def find_loaded_cuda(distribution: str, version: str, matrix: Matrix) -> str | None:
+    """Return the major CUDA version that a release's name, or the libraries that it loads, fix."""
+    package = matrix.package_named(distribution)
+    if package is None:
+        return None
+    majors = [row.cuda for row in package.libraries if row.cuda and row.covers(version)]
+    return find_distribution_cuda(package, distribution) or next(iter(majors), None)
+
+
+def select_loaded_binaries(
+    distribution: str, version: str, binaries: Sequence[GpuBinary], cuda: str | None, matrix: Matrix
+) -> Sequence[GpuBinary] | Problem:
+    """Return the binaries that a release loads with this CUDA, or the problem that it has none."""
+    package = matrix.package_named(distribution)
+    rows = [row for row in package.binaries_per_cuda if row.covers(version)] if package else []
+    if not (rows and cuda and binaries):
+        return binaries
+    wanted = parse_version(cuda)
+    choices = [cuda]
+    if rows[0].other_minors:
+        older = range(wanted.minor - 1, -1, -1)
+        choices += [f"{wanted.major}.{minor}" for minor in (*older, *range(wanted.minor + 1, 10))]
+    for series in choices:
+        pattern = rows[0].files.format(cuda=series.replace(".", ""))
+        loaded = [b for b in binaries if matches_patterns(b.file.rpartition("/")[2], pattern)]
+        if loaded:
+            return loaded
+    missing = rows[0].files.format(cuda=cuda.replace(".", "")).replace("*", "")
+    message = f"{distribution} {version} has no build for CUDA {cuda}: it lacks {missing}."
+    return Problem(Cause.LIBRARY_MISSING, message)
 
 
 def find_binary_role(

@@ -19,9 +19,7 @@ def find_variants(requirement: Requirement, matrix: Matrix) -> list[CudaVariant]
     package = matrix.package_named(requirement.name)
     if package is None or requirement.url:
         return []
-    variants = [
-        row for row in package.variants if _may_overlap(requirement.specifier, row.versions)
-    ]
+    variants = [row for row in package.variants if may_overlap(requirement.specifier, row.versions)]
     if requirement.name != package.name:
         variants = [row for row in variants if row.distribution == requirement.name]
     if any(row.extra in requirement.extras for row in package.variants):
@@ -54,12 +52,25 @@ def to_real_requirements(requirements: Iterable[str], cuda: str, matrix: Matrix)
         variants = find_variants(requirement, matrix)
         variant = next((row for row in variants if is_in_series(cuda, row.cuda)), None)
         if variant:
+            if requirement.name != variant.distribution or variant.extra:
+                requirement.specifier &= variant.versions
             requirement.name = variant.distribution
-            requirement.specifier &= variant.versions
             if variant.extra:
                 requirement.extras.add(variant.extra)
         real.append(str(requirement) if variant else text)
     return real
+
+
+def default_versions(requirement: Requirement, matrix: Matrix) -> str:
+    """Return a specifier for the releases that may be chosen, unless a requirement rules them out.
+
+    For ``flash-attn`` it is ``>=2``: version 1 runs on more GPUs, but has another interface.
+    """
+    package = matrix.package_named(requirement.name)
+    if package is None or package.oldest_default is None:
+        return ""
+    versions = f">={package.oldest_default}"
+    return versions if may_overlap(requirement.specifier, versions) else ""
 
 
 def find_distribution_cuda(package: GpuPackage, distribution: str) -> str | None:
@@ -69,7 +80,7 @@ def find_distribution_cuda(package: GpuPackage, distribution: str) -> str | None
     return next((row.cuda for row in package.variants if row.distribution == distribution), None)
 
 
-def _may_overlap(wanted: SpecifierSet, versions: str) -> bool:
+def may_overlap(wanted: SpecifierSet, versions: str) -> bool:
     """Return False if the user's specifier clearly excludes every version in a row's range."""
     available = SpecifierSet(versions)
     both = wanted & available

@@ -136,7 +136,7 @@ def find_requested_frameworks(request: Request, matrix: Matrix) -> list[Requeste
     by_framework: dict[str, list[Requirement]] = {}
     for requirement in requirements:
         framework = find_owning_framework(requirement.name, matrix)
-        if framework is None or not _can_apply(requirement, request, matrix):
+        if framework is None or not can_apply(requirement, request, matrix):
             continue
         if requirement.url:
             raise BadInputError(
@@ -166,7 +166,7 @@ def find_unsupported_frameworks(request: Request, matrix: Matrix) -> list[str]:
     """Return the names of the GPU frameworks in a request that have no builds in the matrix."""
     names = []
     for requirement in map(_parse_cached, apply_overrides(request, matrix).requirements):
-        if matrix.is_unsupported(requirement.name) and _can_apply(requirement, request, matrix):
+        if matrix.is_unsupported(requirement.name) and can_apply(requirement, request, matrix):
             names.append(requirement.name)
     return list(dict.fromkeys(names))
 
@@ -225,12 +225,12 @@ def _refuse_active_other_hardware(
     requirements: Iterable[Requirement], request: Request, matrix: Matrix
 ) -> None:
     for requirement in requirements:
-        if _can_apply(requirement, request, matrix):
+        if can_apply(requirement, request, matrix):
             is_framework = find_owning_framework(requirement.name, matrix) is not None
             refuse_other_hardware(requirement, is_framework=is_framework, matrix=matrix)
 
 
-def _can_apply(requirement: Requirement, request: Request, matrix: Matrix) -> bool:
+def can_apply(requirement: Requirement, request: Request, matrix: Matrix) -> bool:
     """Return whether a requirement's marker is true for some Python that the request allows."""
     if requirement.marker is None:
         return True

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from envbuild.compatibility.alternatives import find_alternatives
@@ -14,6 +16,7 @@ from envbuild.compatibility.device_extras import is_device_extra
 from envbuild.compatibility.overrides import describe_override_effects
 from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
+    find_owning_framework,
     find_requested_frameworks,
     find_unsupported_frameworks,
 )
@@ -25,7 +28,11 @@ from envbuild.matrix.versions import version_series
 from envbuild.model.request import Request
 from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, SupportedTargets, Target
+from envbuild.nvidia.forward_compatibility import with_compat_driver
 from envbuild.util.errors import EnvbuildError
+
+if TYPE_CHECKING:
+    from envbuild.compatibility.package_search import PackageSearch
 
 
 class Resolution(Struct, frozen=True):
@@ -65,6 +72,9 @@ def resolve(
     unsupported = _find_unsupported_problem(request, query)
     if unsupported:
         return Resolution(False, None, (unsupported,), (), (), target)
+    search = _search_packages(request, vendor, matrix)
+    if search:
+        return _resolve_packages(search, target)
     best = find_best_candidate(query)
     if best is None:
         return _refuse_query(find_broken_rules(query), query, target)
@@ -126,6 +136,9 @@ def build_refusal(
 
     It also lists similar stacks that do fit the target, to suggest to the user.
     """
+    search = _search_packages(request, vendor, matrix)
+    if search:
+        return _refuse_packages(problems, search, target)
     query = build_stack_query(request, target.machines, vendor=vendor, matrix=matrix)
     return _refuse_query(problems, query, target)
 
@@ -160,6 +173,87 @@ class StackFinder:
         if self._unsupported:
             return [self._unsupported]
         return list(_explain_unbuildable(self._query._replace(machines=tuple(machines))))
+
+
+class PackageStackFinder:
+    """Like ``StackFinder``, but the stack must also suit the request's GPU packages."""
+
+    def __init__(self, request: Request, *, vendor: bool, matrix: Matrix) -> None:
+        self._frameworks = StackFinder(request, vendor=vendor, matrix=matrix)
+        self._search = _search_packages(request, vendor, matrix)
+
+    def find_best(self, machines: Sequence[Machine]) -> Stack | None:
+        """Return the best buildable stack for these machines, if there is one."""
+        best = (self._search or self._frameworks).find_best(machines)
+        return best.stack() if best else None
+
+    def find_problems(self, machines: Sequence[Machine]) -> list[Problem]:
+        """Return the reasons why :meth:`find_best` returns None for these machines."""
+        if self._search is None:
+            return self._frameworks.find_problems(machines)
+        from envbuild.compatibility.package_problems import find_package_problems
+
+        return find_package_problems(self._search, machines)
+
+
+def _search_packages(request: Request, vendor: bool, matrix: Matrix) -> "PackageSearch | None":
+    """Return the search for a request's GPU packages, or None if it names none."""
+    names = (Requirement(text).name for text in request.requirements)
+    if all(find_owning_framework(name, matrix) or not matrix.package_named(name) for name in names):
+        return None
+    # The modules for GPU packages are imported late, so that they do not slow other requests.
+    from envbuild.compatibility.package_search import PackageSearch
+
+    search = PackageSearch(request, vendor=vendor, matrix=matrix)
+    return search if search.requirements else None
+
+
+def _resolve_packages(search: "PackageSearch", target: Target) -> Resolution:
+    from envbuild.compatibility.package_problems import (
+        explain_older_releases,
+        find_package_problems,
+    )
+    from envbuild.compatibility.package_targets import find_package_targets
+
+    machines = target.machines
+    best = search.find_best(machines)
+    if best is None:
+        return _refuse_packages(find_package_problems(search, machines), search, target)
+    candidate = best.candidate
+    query = search.build_query(best.choice, machines)
+    with_compat = with_compat_driver(machines, candidate.compat)
+    warnings = explain_older_releases(search, best, machines)
+    warnings += search.judge(best.choice, with_compat, candidate.cuda).warnings
+    warnings += _list_stack_warnings(candidate, search.request, query, has_packages=True)
+    return Resolution(
+        compatible=True,
+        stack=best.stack(),
+        problems=(),
+        warnings=tuple(dict.fromkeys(warnings)),
+        alternatives=(),
+        target=target,
+        serves=find_package_targets(search, best, machines),
+        needs_base=candidate.needs_base,
+    )
+
+
+def _refuse_packages(
+    problems: Sequence[Problem], search: "PackageSearch", target: Target
+) -> Resolution:
+    from envbuild.compatibility.package_alternatives import find_package_alternatives
+
+    request = structs.replace(search.request, cuda_compat=True)
+    compat_search = _search_packages(request, search.vendor, search.matrix)
+    best = compat_search.find_best(target.machines) if compat_search else None
+    return Resolution(
+        compatible=False,
+        stack=None,
+        problems=tuple(problems),
+        warnings=(),
+        alternatives=tuple(find_package_alternatives(search, target.machines)),
+        target=target,
+        with_cuda_compat=best.stack() if best and best.candidate.compat else None,
+    )
 
 
 # The cells of a build matrix repeat the same queries many times.
@@ -216,7 +310,9 @@ def _find_unsupported_problem(request: Request, query: StackQuery) -> Problem | 
     )
 
 
-def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -> list[str]:
+def _list_stack_warnings(
+    best: Candidate, request: Request, query: StackQuery, *, has_packages: bool = False
+) -> list[str]:
     warnings = list(best.verdict.warnings)
     warnings += best.python_warnings(best.pythons[0])
     warnings += _describe_deviations(request, query.frameworks, query.matrix)
@@ -232,7 +328,7 @@ def _list_stack_warnings(best: Candidate, request: Request, query: StackQuery) -
             "`envbuild lock` solves the conda packages, and may choose another Python, or conda's "
             "build of a framework with another release or CUDA."
         )
-    elif not best.parts and request.requirements:
+    elif not (best.parts or has_packages) and request.requirements:
         warnings.append(
             "No framework was named, so no GPU build is chosen. If a package depends on a "
             "framework, `make` chooses its build. Name the framework to see that stack here."

@@ -40,7 +40,10 @@ def suggest_make_command(
     request would lead to a different stack, the command gets ``--no-project``.
     """
     requirements = [Requirement(text) for text in request.requirements]
-    packages = _format_framework_packages(stack, requirements, matrix)
+    packages = _format_gpu_packages(stack, requirements, matrix)
+    # A framework that only a GPU package needs follows that package, and is not written out.
+    if not packages or any(find_owning_framework(item.name, matrix) for item in requirements):
+        packages += _format_framework_packages(stack, requirements, matrix)
     options: dict[str, Any] = {}
 
     def resolve_command(arguments: list[str]) -> Stack | None:
@@ -62,7 +65,12 @@ def suggest_make_command(
 
     if project:
         requirements = [item for item in requirements if str(item) not in project.requirements]
-    others = [str(item) for item in requirements if not find_owning_framework(item.name, matrix)]
+    others = [
+        str(item)
+        for item in requirements
+        if not find_owning_framework(item.name, matrix)
+        and matrix.plain_name(item.name) not in stack.packages
+    ]
     # A URL may be long, or have a password in it.
     can_show = len(others) <= _MAX_OTHER_PACKAGES and not any(item.url for item in requirements)
     reminder = ""
@@ -105,6 +113,30 @@ def format_target_flags(target: Target, matrix: Matrix) -> str:
         if is_shared or supports_every_gpu:
             words += ["--driver", oldest]
     return " " + shlex.join(words) if words else ""
+
+
+def _format_gpu_packages(
+    stack: Stack, requirements: list[Requirement], matrix: Matrix
+) -> list[str]:
+    """Return the GPU packages of a command, such as ``["vllm==0.9.1"]``, under their plain names.
+
+    A package that the user did not name is a dependency, and is left out unless all of them are.
+    """
+    if not stack.packages:
+        return []
+    extras: dict[str, set[str]] = {}
+    for requirement in requirements:
+        name = matrix.plain_name(requirement.name)
+        if name in stack.packages:
+            variants = matrix.packages[name].variants if name in matrix.packages else ()
+            # The extra that selects a CUDA version may be what did not fit.
+            own_extras = requirement.extras - {row.extra for row in variants}
+            extras.setdefault(name, set()).update(own_extras)
+    packages = []
+    for name in extras or stack.packages:
+        suffix = f"[{','.join(sorted(extras[name]))}]" if extras.get(name) else ""
+        packages.append(f"{name}{suffix}=={stack.packages[name]}")
+    return packages
 
 
 def _format_framework_packages(

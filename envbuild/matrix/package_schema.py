@@ -142,6 +142,8 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
     """GPU packages that it depends on, but does not use on a GPU that they cannot serve."""
     oldest: PackageVersion | None = None
     """The oldest release that ``envbuild refresh`` derives a row for. None if it derives none."""
+    oldest_default: PackageVersion | None = None
+    """Older releases are too different to stand in for a newer one, so they must be asked for."""
     variants: tuple[CudaVariant, ...] = ()
     limits: tuple[PackageLimit, ...] = ()
     binaries: tuple[BinaryRole, ...] = ()
@@ -162,7 +164,7 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
 class ReleaseBinary(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A file with GPU kernels in a release's wheel. The fields are those of ``GpuBinary``."""
 
-    file: str
+    path: str
     targets: Kernels
     kernels: Kernels | None = None
     """None if it is the same as ``targets``."""
@@ -170,6 +172,8 @@ class ReleaseBinary(Struct, frozen=True, forbid_unknown_fields=True, omit_defaul
     runtime: Number | None = None
     compiler: Number | None = None
     size: int = 0
+    fatbins: dict[Kernels, int] = field(default_factory=dict)
+    zstd: bool = False
 
 
 class PackageRelease(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

@@ -185,6 +185,11 @@ class Matrix:
                 return package
         return None
 
+    def plain_name(self, distribution: str) -> str:
+        """Return the key for a distribution in ``Stack.packages``: ``cudf`` for ``cudf-cu12``."""
+        package = self.package_named(distribution)
+        return package.name if package else distribution
+
     def package_releases(self, distribution: str) -> list[PackageRelease]:
         """Return the rows that were derived from a distribution's wheels, newest first."""
         if distribution not in self._releases:

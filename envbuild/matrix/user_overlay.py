@@ -4,6 +4,7 @@ docs/guides/new-releases.md describes the file.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -42,7 +43,8 @@ class FrameworkAdditions(Struct, frozen=True, forbid_unknown_fields=True):
 class Overlay(Struct, frozen=True, forbid_unknown_fields=True):
     """Rows to add to the matrix that ships with envbuild."""
 
-    schema: Literal[1]
+    schema: Literal[1, 2]
+    """Format 2 adds ``packages``."""
     frameworks: dict[str, FrameworkAdditions] = field(default_factory=dict)
     cudnn: tuple[CudnnRelease, ...] = ()
     packages: dict[DistributionName, tuple[PackageRelease, ...]] = field(default_factory=dict)
@@ -63,6 +65,10 @@ def read_overlay() -> Overlay:
         overlay = msgspec.json.decode(overlay_path().read_bytes(), type=Overlay)
         for additions in overlay.frameworks.values():
             _check_requirement_syntax(additions)
+        for release in chain.from_iterable(overlay.packages.values()):
+            parse_version(release.version)
+            for requirement in release.requires:
+                Requirement(requirement)
     except (OSError, UnavailableError, ValueError, msgspec.MsgspecError, RecursionError):
         return EMPTY_OVERLAY
     return overlay

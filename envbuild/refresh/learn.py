@@ -4,7 +4,11 @@ import datetime
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
 from envbuild.indexes.python_index import PackageIndexes
+from envbuild.matrix.package_schema import GpuPackage, PackageRelease
 from envbuild.matrix.schema import Framework, build_sort_key
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
@@ -15,6 +19,7 @@ from envbuild.refresh.new_releases import (
     list_releases,
     select_new_releases,
 )
+from envbuild.refresh.package_releases import derive_releases, list_package_releases
 from envbuild.refresh.row_builder import RowBuilder
 from envbuild.refresh.wheel_members import NoRowError, WheelOpener
 from envbuild.refresh.wheel_readers import WHEEL_READERS
@@ -34,26 +39,34 @@ class RefreshResult(NamedTuple):
     """The total size in bytes of the opened wheels, including the parts not downloaded."""
 
 
-def select_frameworks(names: Sequence[str], matrix: Matrix) -> list[Framework]:
-    """Return the named frameworks. If ``names`` is empty, return all that can be refreshed."""
-    refreshable = [
-        name
+def select_subjects(
+    names: Sequence[str], matrix: Matrix
+) -> tuple[list[Framework], list[GpuPackage]]:
+    """Return the named frameworks and GPU packages, or all that can be refreshed if none is."""
+    frameworks = {
+        name: matrix.frameworks[name]
         for name in WHEEL_READERS
         if name in matrix.frameworks and matrix.frameworks[name].refreshable
-    ]
-    selected = {}
-    for name in names or refreshable:
-        framework = matrix.framework_named(name.lower().replace("_", "-"))
-        if not framework:
-            hint = did_you_mean(name, refreshable)
-            raise BadInputError(f"Unknown framework {quoted(name)}.", hint)
-        if framework.name not in refreshable:
+    }
+    packages = {name: package for name, package in matrix.packages.items() if package.oldest}
+    selected = []
+    for name in names:
+        normalized = canonicalize_name(name)
+        known = matrix.framework_named(normalized) or matrix.package_named(normalized)
+        if not known:
+            hint = did_you_mean(name, [*frameworks, *packages])
+            raise BadInputError(f"Unknown framework or GPU package {quoted(name)}.", hint)
+        if known.name not in frameworks and known.name not in packages:
             raise BadInputError(
-                f"New releases of {framework.name} cannot be learnt from wheels.",
-                f"These frameworks can be refreshed: {', '.join(refreshable)}.",
+                f"New releases of {known.name} cannot be learnt from wheels.",
+                f"These frameworks can be refreshed: {', '.join(frameworks)}.",
             )
-        selected[framework.name] = framework
-    return list(selected.values())
+        selected.append(known.name)
+    selected = list(dict.fromkeys(selected or [*frameworks, *packages]))
+    return (
+        [frameworks[name] for name in selected if name in frameworks],
+        [packages[name] for name in selected if name in packages],
+    )
 
 
 def learn_new_releases(
@@ -61,8 +74,9 @@ def learn_new_releases(
     matrix: Matrix,
     indexes: PackageIndexes,
     progress: Progress = SILENT,
+    packages: Sequence[GpuPackage] = (),
 ) -> RefreshResult:
-    """Derive matrix rows for the new releases of these frameworks and of cuDNN.
+    """Derive matrix rows for the new releases of these frameworks and GPU packages, and of cuDNN.
 
     The rows are only returned. Saving them is left to the caller.
     """
@@ -81,14 +95,45 @@ def learn_new_releases(
         builder = RowBuilder(matrix, wheels, builds)
         additions[framework.name] = _learn_framework(framework, dates_by_package, builder, progress)
         notes += builder.notes
+    package_rows, package_notes = _learn_packages(packages, matrix, wheels, progress)
+    notes += package_notes
     progress.step("Looking for new releases of cuDNN")
     cudnn_rows = tuple(find_new_cudnn_rows(matrix, wheels))
     return RefreshResult(
-        rows=Overlay(1, additions, cudnn_rows),
+        rows=Overlay(2, additions, cudnn_rows, package_rows),
         notes=list(dict.fromkeys(notes)),
         downloaded=indexes.http.bytes_received,
         wheel_size=sum(wheels.sizes.values()),
     )
+
+
+def _learn_packages(
+    packages: Sequence[GpuPackage], matrix: Matrix, wheels: WheelOpener, progress: Progress
+) -> tuple[dict[str, tuple[PackageRelease, ...]], list[str]]:
+    """Return the new rows of these packages and of those that they depend on, and some notes."""
+    rows = {}
+    notes = []
+    pending = [name for package in packages for name in package.distributions]
+    for distribution in pending:
+        package = matrix.package_named(distribution)
+        assert package is not None
+        progress.step(f"Looking for new releases of {distribution}")
+        releases = list_package_releases(distribution, package, wheels.indexes)
+        if not releases:
+            continue
+        known_dates = {row.version: row.released for row in matrix.package_releases(distribution)}
+        if known_dates:
+            releases = select_new_releases(releases, known_dates)
+        derived, left_out = derive_releases(releases, wheels.indexes, matrix, progress)
+        rows[distribution] = tuple(derived)
+        notes += left_out
+        for release in releases:
+            file = release.files[-1]
+            wheels.sizes[file.name] = (file.size or 0) if file.tags else 0
+        for name in {Requirement(text).name for row in derived for text in row.requires}:
+            if name not in pending and matrix.package_named(name):
+                pending.append(name)
+    return rows, notes
 
 
 def _learn_framework(

@@ -9,8 +9,10 @@ import stat
 import tomllib
 from pathlib import Path
 
+import msgspec
 from packaging.version import Version
 
+from envbuild.matrix.package_files import releases_path
 from envbuild.matrix.schema import Build, CudnnRelease, Framework, build_sort_key
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.user_overlay import FrameworkAdditions, Overlay, add_paired_companions
@@ -44,8 +46,16 @@ def write_rows(rows: Overlay, matrix: Matrix) -> None:
     if rows.cudnn:
         path = matrix.folder / "cudnn.csv"
         new_texts[path] = _insert_cudnn_rows(path.read_text("utf-8"), rows.cudnn)
+    for distribution, releases in rows.packages.items():
+        if releases:
+            path = releases_path(matrix.folder / "packages", distribution)
+            path.parent.mkdir(exist_ok=True)
+            every_release = [*releases, *matrix.package_releases(distribution)]
+            every_release.sort(key=lambda release: parse_version(release.version), reverse=True)
+            new_texts[path] = msgspec.json.Encoder().encode_lines(every_release).decode()
     for path, text in new_texts.items():
-        write_atomic(path.resolve(), text.encode(), stat.S_IMODE(path.stat().st_mode))
+        mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o644
+        write_atomic(path.resolve(), text.encode(), mode)
 
 
 def _edit_framework_file(path: Path, framework: Framework, additions: FrameworkAdditions) -> str:

@@ -2,8 +2,15 @@
 
 import re
 
+from packaging.requirements import Requirement
+
 from envbuild.compatibility.missing_builds import may_be_newer_than_matrix
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
+from envbuild.compatibility.requested_packages import (
+    find_requested_packages,
+    list_package_builds,
+    may_be_newer_package,
+)
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.matrix.tables import Matrix
@@ -25,17 +32,25 @@ def refresh_for_request(
     the matrix is returned unchanged. Resolving the request then fails, as the release is unknown.
     """
     missing = list(filter(may_be_newer_than_matrix, find_requested_frameworks(request, matrix)))
-    if not missing:
+    missing_packages = [
+        requirement
+        for requirement in find_requested_packages(request, matrix)
+        if may_be_newer_package(requirement, matrix)
+    ]
+    if not (missing or missing_packages):
         return matrix
-    description = " and ".join(map(str, missing))
+    description = " and ".join(map(str, [*missing, *missing_packages]))
     progress.note(f"The matrix has no {description}. Looking on the package index.")
     # Saving replaces the rows of an earlier refresh. So compare with the matrix without those rows,
     # which makes this refresh derive them again.
     without_overlay = Matrix(matrix.folder)
     names = [requested.framework.name for requested in missing]
     frameworks = [without_overlay.frameworks[name] for name in names]
+    packages = [matrix.packages[matrix.plain_name(item.name)] for item in missing_packages]
     try:
-        result = learn_new_releases(frameworks, without_overlay, PackageIndexes(sources), progress)
+        result = learn_new_releases(
+            frameworks, without_overlay, PackageIndexes(sources), progress, packages
+        )
     except UnavailableError as error:
         progress.note(error.message)
         return matrix
@@ -51,7 +66,18 @@ def refresh_for_request(
             progress.note(f"Found no {requested} to use.")
         else:
             progress.note(f"Learnt {requested} from its wheel.")
-    return refreshed
+    framework_pins = []
+    for requirement in missing_packages:
+        builds = list_package_builds(requirement, refreshed)
+        if not builds:
+            progress.note(f"Found no {requirement} to use.")
+            continue
+        progress.note(f"Learnt {requirement} from its wheel.")
+        for text in builds[0].release.requires:
+            if refreshed.framework_named(Requirement(text).name):
+                framework_pins.append(text)
+    # A package's new release often pins a framework release that is new too.
+    return refresh_for_request(Request(tuple(framework_pins)), sources, progress, refreshed)
 
 
 def derived_row_warnings(stack: Stack, matrix: Matrix) -> list[str]:

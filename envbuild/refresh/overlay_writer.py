@@ -12,15 +12,19 @@ from envbuild.util.progress import SILENT, Progress
 def save_overlay(rows: Overlay, progress: Progress = SILENT) -> None:
     """Save newly derived rows to the overlay, the user's additions to the compatibility matrix.
 
-    They replace the saved rows for cuDNN and for the same frameworks, so a release that has been
-    yanked disappears. The rows of other frameworks are kept.
+    They replace the saved rows for cuDNN and for the same frameworks and packages, so a release
+    that has been yanked disappears. Other rows are kept.
     """
     with exclusive_mutex("overlay", progress):
+        saved = read_overlay()
         frameworks = {}
-        for name, additions in (read_overlay().frameworks | rows.frameworks).items():
+        for name, additions in (saved.frameworks | rows.frameworks).items():
             if additions.builds or additions.pairings:
                 builds = [non_default_fields(build) for build in additions.builds]
                 frameworks[name] = {"builds": builds, "pairings": additions.pairings}
-        document = {"schema": rows.schema, "frameworks": frameworks, "cudnn": rows.cudnn}
+        document = {"schema": 1, "frameworks": frameworks, "cudnn": rows.cudnn}
+        packages = {name: new for name, new in (saved.packages | rows.packages).items() if new}
+        if packages:
+            document |= {"schema": 2, "packages": packages}
         text = msgspec.json.format(msgspec.json.encode(document))
         write_atomic(overlay_path(), text + b"\n")

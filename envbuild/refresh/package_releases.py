@@ -22,7 +22,7 @@ from envbuild.projects.metadata.distribution_metadata import read_distribution_m
 from envbuild.refresh.new_releases import IndexRelease, list_releases
 from envbuild.refresh.row_builder import list_supported_pythons
 from envbuild.refresh.wheel_members import NoRowError
-from envbuild.util.errors import BadInputError
+from envbuild.util.errors import BadInputError, UnavailableError
 from envbuild.util.progress import SILENT, Progress
 
 _PARALLEL_WHEELS = 4
@@ -137,7 +137,7 @@ def _read_kernels(file: IndexFile, indexes: PackageIndexes) -> WheelScan:
     if scan.unread and not scan.error:
         scan = scan_wheel(file, indexes, thorough=True)
     if scan.error:
-        raise NoRowError(scan.error.rstrip("."))
+        raise UnavailableError(scan.error)
     if scan.unread and not scan.binaries:
         raise NoRowError("its kernels are too far into its wheel to be read")
     return scan
@@ -145,13 +145,15 @@ def _read_kernels(file: IndexFile, indexes: PackageIndexes) -> WheelScan:
 
 def _to_row(binary: GpuBinary) -> ReleaseBinary:
     return ReleaseBinary(
-        file=binary.file,
+        path=binary.path,
         targets=" ".join(binary.targets),
         kernels=None if binary.kernels == binary.targets else " ".join(binary.kernels),
         ptx=dict(sorted(binary.ptx.items())),
         runtime=binary.runtime,
         compiler=binary.compiler,
         size=binary.size,
+        fatbins=binary.fatbins,
+        zstd=binary.zstd,
     )
 
 

@@ -71,11 +71,11 @@ class ImageLockFiles:
         varied = [Requirement(v.requirement).name for v in group.values if v.requirement]
         return replace(file, stored=without_packages(project_lock, varied, matrix))
 
-    def read_framework_releases(self, combination: str) -> Mapping[str, str]:
-        """Return the locked release of each framework in a combination, such as ``torch2.8``."""
+    def read_gpu_releases(self, combination: str) -> Mapping[str, str]:
+        """Return the locked frameworks and GPU packages of a combination, such as ``torch2.8``."""
         for file in self._list_files(combination):
             if file.stored:
-                return file.stored.stack.frameworks
+                return file.stored.stack.frameworks | file.stored.stack.packages
         return {}
 
     def list_all(self) -> Iterable[LockFile]:

@@ -178,7 +178,7 @@ class MatrixLocks:
         moving = {unify_framework_name(name.strip(), session.matrix) for name in upgraded or ()}
 
         def locked_releases(combination: str) -> Mapping[str, str]:
-            releases = {} if upgraded is None else self._files.read_framework_releases(combination)
+            releases = {} if upgraded is None else self._files.read_gpu_releases(combination)
             return {name: release for name, release in releases.items() if name not in moving}
 
         learn_releases(project, session, locked_releases)

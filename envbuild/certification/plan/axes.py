@@ -218,12 +218,21 @@ class BuildMatrix:
             hashes=tuple(p for p in request.hashes if self._identify(p[0]) not in axis_packages),
         )
 
-    def list_wheel_frameworks(self, request: Request) -> set[str]:
-        """Return the frameworks whose version an axis sets, except those that come from conda."""
+    def list_gpu_axes(self, request: Request) -> dict[str, str]:
+        """Return the frameworks and GPU packages whose version an axis sets, except conda's.
+
+        The keys are their names in a stack, and the values their names in a requirement.
+        """
         conda_axes = self.find_conda_axes(request)
         names = [a.name for a in self.axes if a.is_package and a.name not in conda_axes]
-        frameworks = [find_owning_framework(name, self._matrix) for name in names]
-        return {framework.name for framework in frameworks if framework}
+        varied = {}
+        for name in names:
+            framework = find_owning_framework(name, self._matrix)
+            if framework:
+                varied[framework.name] = framework.name
+            elif self._matrix.package_named(name):
+                varied[self._matrix.plain_name(name)] = name
+        return varied
 
     def find_conda_axes(self, request: Request) -> dict[str, list[CondaSpec]]:
         """Return the axes whose package the request takes from conda, each with its conda specs.
@@ -243,9 +252,9 @@ class BuildMatrix:
         return conda_axes
 
     def _identify(self, name: str) -> str:
-        """Return a framework's main name, such as torch for pytorch. Other names are unchanged."""
+        """Return a package's main name, such as torch for pytorch, or cudf for cudf-cu12."""
         framework = self._matrix.framework_named(name)
-        return framework.name if framework else name
+        return framework.name if framework else self._matrix.plain_name(name)
 
     def _axis_sort_key(self, axis: Axis) -> tuple[int, str]:
         """Put frameworks first, then other packages, then CUDA, cuDNN and Python."""

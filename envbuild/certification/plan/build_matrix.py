@@ -20,21 +20,21 @@ from envbuild.certification.plan.axes import (
     shorten_id,
     too_many_cells_error,
 )
-from envbuild.compatibility.candidates import Candidate
-from envbuild.compatibility.resolver import StackFinder
+from envbuild.compatibility.resolver import PackageStackFinder
 from envbuild.indexes.conda_channels import channel_name
 from envbuild.matrix.causes import Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version
 from envbuild.model.certificate import Level
 from envbuild.model.request import Request
+from envbuild.model.stack import Stack
 from envbuild.model.target import Machine, Target
 from envbuild.projects.documents import prefix_errors
 from envbuild.projects.project_file import Project
 from envbuild.util.errors import BadInputError
 
 LockedReleases = Callable[[str], Mapping[str, str]]
-"""Takes the name of a combination, and returns the release of each framework in its lock."""
+"""Takes the name of a combination, and returns the release of each GPU package in its lock."""
 
 
 class CellSettings(Struct, frozen=True):
@@ -108,12 +108,12 @@ def create_plan(
         build_matrix = parse_build_matrix(project, matrix)
         if not (build_matrix.axes or project.checks) and project.request == Request():
             raise BadInputError("It names nothing to certify.", "Add requires, or a [matrix].")
-        frameworks = build_matrix.list_wheel_frameworks(project.request)
+        varied = build_matrix.list_gpu_axes(project.request)
         for combination in build_matrix.iter_combinations(project.request):
             request = combination.request
-            if frameworks:
+            if varied:
                 locked = locked_releases(combination.name)
-                request = _pin_releases(request, frameworks, locked, vendor_allowed, matrix)
+                request = _pin_releases(request, varied, locked, vendor_allowed, matrix)
             chooser = _StackChooser(request, local_gpus, vendor_allowed, matrix)
             new_cells, new_groups = chooser.assign_stacks(list(factory.create_cells(combination)))
             cells += new_cells
@@ -213,28 +213,28 @@ def _target_id_parts(machine: Machine | None) -> list[str]:
 
 def _pin_releases(
     request: Request,
-    frameworks: set[str],
+    names: Mapping[str, str],
     locked: Mapping[str, str],
     vendor_allowed: bool,
     matrix: Matrix,
 ) -> Request:
-    """Pin each of ``frameworks`` to its ``locked`` release, or else to the newest that is allowed.
+    """Pin each of ``names`` to its ``locked`` release, or else to the newest that is allowed.
+
+    ``names`` maps the key of a framework or GPU package in a stack to the name to pin it under.
 
     The targets are ignored on purpose. If they counted, one old GPU would move all cells of the
     combination to an older release. With the pin, only that GPU's cell is marked incompatible.
     """
 
     def with_pins(releases: Mapping[str, str]) -> Request:
-        pins = [
-            f"{name}=={parse_version(releases[name])}" for name in releases if name in frameworks
-        ]
+        pins = [f"{names[key]}=={parse_version(releases[key])}" for key in releases if key in names]
         requirements = tuple(dict.fromkeys([*pins, *request.requirements]))
         return structs.replace(request, requirements=requirements)
 
     for trial in dict.fromkeys([with_pins(locked), request]):
-        best = StackFinder(trial, vendor=vendor_allowed, matrix=matrix).find_best(())
+        best = PackageStackFinder(trial, vendor=vendor_allowed, matrix=matrix).find_best(())
         if best:
-            return with_pins(best.stack().frameworks)
+            return with_pins(best.frameworks | best.packages)
     return request
 
 
@@ -246,7 +246,7 @@ class _StackChooser:
     ) -> None:
         self._request = request
         self._local_gpus = local_gpus
-        self._finder = StackFinder(request, vendor=vendor_allowed, matrix=matrix)
+        self._finder = PackageStackFinder(request, vendor=vendor_allowed, matrix=matrix)
 
     def assign_stacks(self, cells: list[Cell]) -> tuple[list[Cell], list[ImageGroup]]:
         """Choose a stack for each cell, or mark the cell incompatible if none fits its target.
@@ -263,8 +263,7 @@ class _StackChooser:
                 cells_by_id[cell.id] = mark_incompatible(cell, problems)
 
         groups = []
-        for members, candidate in self._group_by_common_stack(compatible):
-            stack = candidate.stack()
+        for members, stack in self._group_by_common_stack(compatible):
             members = [structs.replace(cell, stack=stack) for cell in members]
             cells_by_id.update({cell.id: cell for cell in members})
             machines = self._list_machines(members)
@@ -272,28 +271,28 @@ class _StackChooser:
             groups.append(ImageGroup(tuple(members), self._request, target))
         return list(cells_by_id.values()), groups
 
-    def _group_by_common_stack(self, cells: list[Cell]) -> list[tuple[list[Cell], Candidate]]:
+    def _group_by_common_stack(self, cells: list[Cell]) -> list[tuple[list[Cell], Stack]]:
         """Split compatible cells into groups, so that one stack fits all targets of a group."""
         if not cells:
             return []
         # The usual case is tried first, since adding cells one by one takes quadratic time.
-        candidate = self._find_best(cells)
-        if candidate:
-            return [(cells, candidate)]
-        groups: list[tuple[list[Cell], Candidate]] = []
+        stack = self._find_best(cells)
+        if stack:
+            return [(cells, stack)]
+        groups: list[tuple[list[Cell], Stack]] = []
         for cell in cells:
             for position, (members, _) in enumerate(groups):
-                candidate = self._find_best([*members, cell])
-                if candidate:
-                    groups[position] = [*members, cell], candidate
+                stack = self._find_best([*members, cell])
+                if stack:
+                    groups[position] = [*members, cell], stack
                     break
             else:
-                candidate = self._find_best([cell])
-                assert candidate
-                groups.append(([cell], candidate))
+                stack = self._find_best([cell])
+                assert stack
+                groups.append(([cell], stack))
         return groups
 
-    def _find_best(self, cells: Sequence[Cell]) -> Candidate | None:
+    def _find_best(self, cells: Sequence[Cell]) -> Stack | None:
         return self._finder.find_best(self._list_machines(cells))
 
     def _list_machines(self, cells: Sequence[Cell]) -> list[Machine]:

@@ -11,6 +11,10 @@ from envbuild.compatibility.requested_frameworks import (
     find_owning_framework,
     find_requested_frameworks,
 )
+from envbuild.compatibility.requested_packages import (
+    find_requested_packages,
+    may_be_newer_package,
+)
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.locking.download_locations import with_request_locations
 from envbuild.model.request import Request
@@ -31,7 +35,7 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
         for axis in build_matrix.axes:
             if not axis.is_package or axis.name in conda_axes:
                 continue
-            if find_owning_framework(axis.name, matrix):
+            if find_owning_framework(axis.name, matrix) or matrix.package_named(axis.name):
                 continue
             # Ignore an unreachable index here. A rerun may not need it, and otherwise locking
             # reports it.
@@ -42,7 +46,7 @@ def check_axes_against_indexes(project: Project, session: Session) -> None:
 
 
 def learn_releases(project: Project, session: Session, locked_releases: LockedReleases) -> None:
-    """Add to ``session.matrix`` the framework releases of ``[matrix]`` and its locks that it lacks.
+    """Add to ``session.matrix`` the releases of ``[matrix]`` and its locks that it lacks.
 
     This uses the network only if there is such a release.
     """
@@ -56,6 +60,9 @@ def learn_releases(project: Project, session: Session, locked_releases: LockedRe
             for requested in find_requested_frameworks(combination.request, matrix):
                 if may_be_newer_than_matrix(requested):
                     unknown_releases[requested.framework.name] = requested.requirements
+            for requirement in find_requested_packages(combination.request, matrix):
+                if may_be_newer_package(requirement, matrix):
+                    unknown_releases[requirement.name] = (requirement,)
         requirements = [str(item) for items in unknown_releases.values() for item in items]
         if requirements:
             request = structs.replace(project.request, requirements=tuple(requirements))

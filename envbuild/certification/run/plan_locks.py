@@ -95,7 +95,7 @@ def mark_lock_failure(cell: Cell, error: Exception) -> Cell:
 
 def check_cuda_is_used(request: Request, lock: Lock) -> None:
     """Raise an error if a request names a CUDA or cuDNN version that decides nothing."""
-    if (request.cuda or request.cudnn) and not (lock.stack.frameworks or request.conda):
+    if (request.cuda or request.cudnn) and not (lock.stack.cuda or request.conda):
         raise BadInputError(
             "cuda and cudnn choose a framework's build, and none of these packages needs one.",
             "Add the framework to requires, or remove those keys.",

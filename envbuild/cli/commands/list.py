@@ -1,4 +1,4 @@
-"""``envbuild list``: show the framework builds in the compatibility matrix."""
+"""``envbuild list``: show the builds of frameworks and GPU packages in the compatibility matrix."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -19,12 +19,14 @@ from envbuild.cli.output.printing import print_json, print_table
 
 if TYPE_CHECKING:
     from envbuild.compatibility.known_builds import KnownBuild
+    from envbuild.compatibility.known_packages import KnownPackage
     from envbuild.matrix.tables import Matrix
     from envbuild.model.request import Request
 
 _RELEASES_SHOWN = 3
 _FILTER_PANEL = "Filters"
 _HEADER = ("FRAMEWORK", "VERSION", "RELEASED", "CUDA", "CUDNN", "PYTHON", "GPUS", "NOTE")
+_PACKAGE_HEADER = ("PACKAGE", "VERSION", "RELEASED", "CUDA", "WITH", "PYTHON", "GPUS", "NOTE")
 
 
 @dataclass(frozen=True)
@@ -91,9 +93,9 @@ def list_command(
     frameworks: Annotated[
         list[str] | None,
         Argument(
-            metavar="[FRAMEWORK]...",
-            help="Frameworks to list, by name or as a requirement like 'torch<2'. Default: the "
-            "three newest releases of every framework.",
+            metavar="[NAME]...",
+            help="Frameworks or GPU packages to list, by name or as a requirement like 'torch<2'. "
+            "Default: the three newest releases of every framework.",
             autocompletion=complete_framework,
             show_default=False,
         ),
@@ -110,12 +112,13 @@ def list_command(
     mirrors_only: MirrorsOnlyOption = False,
     as_json: JsonOption = False,
 ) -> int:
-    """List the framework builds that envbuild knows, with their CUDA, Python and GPU support.
+    """List the builds that envbuild knows, with their CUDA, Python and GPU support.
 
     With --gpu, --driver or --host, only the builds that run on that GPU and driver are listed. This
     works offline.
     """
     from envbuild.compatibility.known_builds import list_known_builds
+    from envbuild.compatibility.known_packages import list_known_packages, split_package_names
     from envbuild.inputs.arguments import IndexArguments
     from envbuild.matrix.tables import load_matrix
     from envbuild.model.request import Request
@@ -130,22 +133,32 @@ def list_command(
     )
     given_target = target.to_arguments(platform).parse_target(matrix)
     indexes = IndexArguments(torch_index=torch_index, mirrors_only=mirrors_only)
-    entries = list(
-        list_known_builds(
-            frameworks or (), request, given_target, vendor=indexes.vendor_allowed, matrix=matrix
-        )
+    vendor = indexes.vendor_allowed
+    names, wanted = split_package_names(frameworks or (), matrix)
+    entries = []
+    if names or not wanted:
+        entries += list_known_builds(names, request, given_target, vendor=vendor, matrix=matrix)
+    packages = list(
+        list_known_packages(wanted, request, given_target, vendor=vendor, matrix=matrix)
     )
     if as_json:
-        print_json([entry.best.stack() for entry in entries])
-    elif not entries:
+        stacks = [entry.best.stack() for entry in entries]
+        print_json(stacks + [entry.best.stack() for entry in packages])
+    elif not (entries or packages):
         print("No known build fits. `envbuild resolve` says why.")
-    else:
+    elif entries:
         shown = entries if frameworks or show_all else _select_newest_releases(entries)
         print_table([_HEADER, *(_format_row(entry, request, matrix) for entry in shown)])
         hidden_count = len(entries) - len(shown)
         if hidden_count:
             print(f"\n{hidden_count} older builds are not shown: name a framework, or add --all.")
-    return 0 if entries else 1
+        if not frameworks:
+            print("GPU packages are listed by name, as in `envbuild list vllm cudf flash-attn`.")
+    if packages and not as_json:
+        if entries:
+            print()
+        print_table([_PACKAGE_HEADER, *(_format_package_row(entry, matrix) for entry in packages)])
+    return 0 if entries or packages else 1
 
 
 def _select_newest_releases(entries: list["KnownBuild"]) -> list["KnownBuild"]:
@@ -188,4 +201,22 @@ def _format_row(entry: "KnownBuild", request: "Request", matrix: "Matrix") -> tu
         format_version_range(best.pythons),
         ", ".join(map(format_version_range, capability_ranges)),
         ", ".join(notes),
+    )
+
+
+def _format_package_row(entry: "KnownPackage", matrix: "Matrix") -> tuple[str, ...]:
+    from envbuild.compatibility.supported_targets import group_capabilities
+    from envbuild.matrix.versions import format_version_range
+
+    stack = entry.best.stack()
+    capability_ranges = group_capabilities(entry.list_capabilities(), matrix)
+    return (
+        entry.build.name,
+        entry.build.version,
+        f"{entry.build.release.released:%Y-%m}",
+        stack.cuda or "-",
+        ", ".join(f"{name} {version}" for name, version in stack.frameworks.items()) or "-",
+        format_version_range(entry.best.candidate.pythons),
+        ", ".join(map(format_version_range, capability_ranges)),
+        ", ".join(entry.notes),
     )

@@ -1,4 +1,4 @@
-"""``envbuild refresh``: add new framework releases to the compatibility matrix."""
+"""``envbuild refresh``: add new releases to the compatibility matrix."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -22,9 +22,9 @@ def refresh_command(
     names: Annotated[
         list[str] | None,
         Argument(
-            metavar="[FRAMEWORK]...",
-            help="Frameworks to check for new releases. Default: torch, tensorflow, jax, "
-            "onnxruntime and cupy.",
+            metavar="[NAME]...",
+            help="Frameworks or GPU packages to check for new releases, like torch or vllm. "
+            "Default: all that have wheels to read.",
             autocompletion=complete_framework,
             show_default=False,
         ),
@@ -44,7 +44,7 @@ def refresh_command(
     mirrors_only: MirrorsOnlyOption = False,
     as_json: JsonOption = False,
 ) -> int:
-    """Add new framework releases to envbuild's compatibility matrix.
+    """Add new releases of frameworks and GPU packages to envbuild's compatibility matrix.
 
     The compatibility matrix is envbuild's data on which releases work with which CUDA versions and
     GPUs. For each release that it lacks, envbuild reads parts of the wheel on the package index, to
@@ -55,13 +55,13 @@ def refresh_command(
     from envbuild.indexes.settings import Sources
     from envbuild.matrix.tables import load_shipped_matrix
     from envbuild.matrix.user_overlay import overlay_path
-    from envbuild.refresh.learn import learn_new_releases, select_frameworks
+    from envbuild.refresh.learn import learn_new_releases, select_subjects
     from envbuild.refresh.matrix_writer import open_matrix_folder, write_rows
     from envbuild.refresh.overlay_writer import save_overlay
 
     # Not load_matrix(): the rows of an earlier refresh are replaced, so they must count as new.
     matrix = open_matrix_folder(matrix_folder) if matrix_folder else load_shipped_matrix()
-    frameworks = select_frameworks(names or (), matrix)
+    frameworks, packages = select_subjects(names or (), matrix)
     indexes = Sources.discover(
         index_url=index_url,
         extra_index_urls=extra_index_url or (),
@@ -70,7 +70,7 @@ def refresh_command(
     )
     destination = matrix_folder or overlay_path()
     with progress_display() as progress:
-        result = learn_new_releases(frameworks, matrix, PackageIndexes(indexes), progress)
+        result = learn_new_releases(frameworks, matrix, PackageIndexes(indexes), progress, packages)
         if matrix_folder:
             write_rows(result.rows, matrix)
         else:
@@ -95,6 +95,7 @@ def _describe_as_json(result: "RefreshResult", destination: Path) -> dict[str, o
     return {
         "builds": builds,
         "companions": companions,
+        "packages": {name: rows for name, rows in result.rows.packages.items() if rows},
         "cudnn": result.rows.cudnn,
         "notes": result.notes,
         "path": str(destination),
@@ -115,6 +116,10 @@ def _show_new_rows(result: "RefreshResult", destination: Path) -> None:
             lines.append(f"{name} {build.version}, CUDA {cuda}, Python {python}: {build.source}")
         for pair in additions.pairings:
             lines.append(f"{pair.companion} {', '.join(pair.releases)} for {name} {pair.version}")
+    for name, releases in result.rows.packages.items():
+        for release in releases:
+            needs = [*release.requires, f"Python {format_version_range(release.python)}"]
+            lines.append(f"{name} {release.version}, {', '.join(needs)}")
     for row in result.rows.cudnn:
         lines.append(f"cuDNN {row.cudnn}, CUDA {row.cuda}: {row.source}")
 

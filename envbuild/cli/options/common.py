@@ -37,7 +37,9 @@ JsonOption = Annotated[
 
 
 def complete_framework(incomplete: str) -> list[str]:
-    """Return the framework names that start with what the user has typed."""
+    """Return the frameworks and GPU packages that start with what the user has typed."""
     from envbuild.matrix.tables import load_matrix
 
-    return [name for name in load_matrix().frameworks if name.startswith(incomplete)]
+    matrix = load_matrix()
+    packages = [name for name, package in matrix.packages.items() if package.oldest]
+    return [name for name in (*matrix.frameworks, *packages) if name.startswith(incomplete)]

@@ -16,7 +16,8 @@ from envbuild.cli.output.printing import (
 from envbuild.cli.output.progress_line import progress_display
 from envbuild.cli.output.suggestions import format_changed_command, format_command_for_stack
 from envbuild.compatibility.other_hardware import NEVER_MARKER
-from envbuild.compatibility.resolver import IncompatibleError, Resolution
+from envbuild.compatibility.requested_packages import find_requested_packages
+from envbuild.compatibility.resolver import IncompatibleError, PackageStackFinder, Resolution
 from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.inputs.build_inputs import BuildInputs
 from envbuild.inputs.remedy_search import (
@@ -56,7 +57,10 @@ def report_resolve_refusal(
     """
     if not as_json:
         _show_problems(resolution)
-    change = find_compatible_change(inputs, resolution.target, RequestChange())
+    if find_requested_packages(inputs.request, inputs.matrix):
+        change = _find_package_change(resolution, inputs)
+    else:
+        change = find_compatible_change(inputs, resolution.target, RequestChange())
     remedy = _create_remedy(SuggestedChange(change), inputs, context) if change else None
     _show_remedy_and_alternatives(resolution, remedy, inputs, context, as_json)
     return IncompatibleError.exit_code
@@ -105,6 +109,19 @@ def report_refusal_without_remedy(
         _show_problems(resolution)
         _show_alternatives(resolution, inputs)
     return IncompatibleError.exit_code
+
+
+def _find_package_change(resolution: Resolution, inputs: BuildInputs) -> RequestChange | None:
+    """Return the flags that turn the request into the first of its alternatives that they can."""
+    from envbuild.compatibility.package_alternatives import derive_package_change
+
+    vendor, matrix = inputs.indexes.vendor_allowed, inputs.matrix
+    for stack in resolution.alternatives:
+        change = derive_package_change(stack, inputs.request, matrix)
+        finder = PackageStackFinder(inputs.request_with(change), vendor=vendor, matrix=matrix)
+        if finder.find_best(resolution.target.machines):
+            return change
+    return None
 
 
 def _show_problems(resolution: Resolution) -> None:

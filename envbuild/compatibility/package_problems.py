@@ -1,0 +1,215 @@
+"""Explain why no release of a GPU package fits, or why the chosen one is not the newest."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from envbuild.compatibility.alternatives import sort_by_nearness
+from envbuild.compatibility.broken_rules import find_broken_rules
+from envbuild.compatibility.package_limits import judge_limits
+from envbuild.compatibility.package_search import (
+    PackageChoice,
+    PackageSearch,
+    PackageStack,
+    list_build_requirements,
+)
+from envbuild.compatibility.requested_frameworks import find_owning_framework, first_named_version
+from envbuild.compatibility.requested_packages import (
+    PackageBuild,
+    list_package_builds,
+    may_be_newer_package,
+)
+from envbuild.compatibility.rules import judge_machine
+from envbuild.matrix.causes import Cause, Problem
+from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import format_version_range, parse_version
+from envbuild.model.request import Request
+from envbuild.model.target import Machine
+from envbuild.model.verdict import combine_verdicts
+
+
+def find_package_problems(search: PackageSearch, machines: Sequence[Machine]) -> list[Problem]:
+    """Return the reasons why ``search`` finds no stack for these machines."""
+    matrix = search.matrix
+    problems = combine_verdicts(judge_machine(machine, matrix) for machine in machines).problems
+    if problems:
+        return list(problems)
+    for requirement in search.requirements:
+        if not list_package_builds(requirement, matrix):
+            return _explain_unknown_release(requirement, machines, matrix)
+
+    intended = list(_list_intended_choices(search))
+    if not intended:
+        return _explain_conflict(search)
+    # A driver can be changed and a GPU cannot, so a build with kernels for it is closer.
+    return min(
+        (_explain_choice(search, choice, tuple(machines)) for choice in intended),
+        key=lambda problems: sum(problem.cause is Cause.ARCH_UNSUPPORTED for problem in problems),
+    )
+
+
+def explain_older_releases(
+    search: PackageSearch, best: PackageStack, machines: Sequence[Machine]
+) -> list[str]:
+    """Return a note for each requested package that the machines keep from a newer release."""
+    unlimited = PackageSearch(search.request, vendor=True, matrix=search.matrix).find_best(())
+    notes = []
+    for requirement, build in zip(search.requirements, best.choice.builds, strict=False):
+        newest = unlimited.choice.find_build(build.package.name) if unlimited else None
+        if newest is None or parse_version(newest.version) <= parse_version(build.version):
+            continue
+        # The release after the chosen one shows where support for the machines ends.
+        versions = {each.version for each in list_package_builds(requirement, search.matrix)}
+        newer = [each for each in versions if parse_version(each) > parse_version(build.version)]
+        pinned = _with_constraint(search, f"{requirement.name}=={min(newer, key=parse_version)}")
+        note = f"{build.package.name} {build.version} is not the newest release, {newest.version}."
+        if not pinned.find_best(machines):
+            note += f" {find_package_problems(pinned, machines)[0].message}"
+        notes.append(note)
+    return notes
+
+
+def _with_constraint(search: PackageSearch, constraint: str) -> PackageSearch:
+    request = structs.replace(search.request, constraints=(*search.request.constraints, constraint))
+    return PackageSearch(request, vendor=search.vendor, matrix=search.matrix)
+
+
+def _list_intended_choices(search: PackageSearch) -> Iterator[PackageChoice]:
+    """Yield the packages that the request would get if the machines were ignored.
+
+    A package that has a build for each major CUDA version gives several choices, the oldest first.
+    """
+    request, matrix = search.request, search.matrix
+    best = PackageSearch(request, vendor=True, matrix=matrix).find_best(())
+    if best is None:
+        return
+    if not request.cuda and any(build.package.variants for build in best.choice.builds):
+        majors = {row.cuda for build in best.choice.builds for row in build.package.variants}
+        # Builds for a CUDA that the GPU or the driver is older than would hide the real reason.
+        for major in sorted(majors - best.choice.cuda_majors, key=int, reverse=True)[:1]:
+            other = PackageSearch(structs.replace(request, cuda=major), vendor=True, matrix=matrix)
+            stack = other.find_best(())
+            if stack:
+                yield stack.choice
+    yield best.choice
+
+
+def _explain_choice(
+    search: PackageSearch, choice: PackageChoice, machines: tuple[Machine, ...]
+) -> list[Problem]:
+    """Return why these packages, which fit the request, do not run on the machines."""
+    candidate = next(search.list_candidates(choice, machines), None)
+    problems = search.judge(choice, machines, candidate.cuda if candidate else None).problems
+    subject = choice.builds[0]
+    if problems:
+        return [_name_dependent(problem, choice, search) for problem in problems]
+
+    query = search.build_query(choice, machines)
+    for major in choice.cuda_majors:
+        query = query.with_options(cuda=query.request.cuda or major)
+    needs = [str(requested) for requested in query.frameworks]
+    needs += [f"CUDA {major}" for major in choice.cuda_majors]
+    broken = find_broken_rules(query) if needs else []
+    if not broken:
+        message = f"No Python has both {subject} and a build of {' with '.join(needs)} that fits."
+        return [Problem(Cause.NO_SUCH_BUILD, message)]
+    first, *others = broken
+    if not choice.frameworks and not choice.cuda_majors:
+        return broken
+    return [
+        Problem(first.cause, f"{subject} needs {' and '.join(needs)}. {first.message}"),
+        *others,
+    ]
+
+
+def _name_dependent(problem: Problem, choice: PackageChoice, search: PackageSearch) -> Problem:
+    """Say which requested package a problem concerns, if it is about one of its dependencies."""
+    named = choice.builds[: len(search.requirements)]
+    if any(problem.message.startswith(f"{build.distribution} ") for build in named):
+        return problem
+    dependency = problem.message.split()[0]
+    for build in choice.builds:
+        if any(Requirement(text).name == dependency for text in build.release.requires):
+            return Problem(problem.cause, f"{build} needs {dependency}. {problem.message}")
+    return problem
+
+
+def _explain_unknown_release(
+    requirement: Requirement, machines: Sequence[Machine], matrix: Matrix
+) -> list[Problem]:
+    package = matrix.package_named(requirement.name)
+    assert package is not None
+    version = first_named_version([requirement])
+    if version and requirement.specifier.contains(version, prereleases=True):
+        if package.is_placeholder(str(version)):
+            message = f"{requirement.name} {version} is only a placeholder, and has no code."
+            return [Problem(Cause.NO_SUCH_BUILD, message)]
+        # The limits of a package also hold for a release that has no row.
+        problems = combine_verdicts(
+            judge_limits(requirement.name, str(version), machine, None, matrix)
+            for machine in machines
+        ).problems
+        if problems:
+            return list(problems)
+
+    unpinned = Requirement(str(requirement))
+    unpinned.specifier = SpecifierSet()
+    known = {build.version for build in list_package_builds(unpinned, matrix, include_old=True)}
+    nearest = sorted(sort_by_nearness(known, version)[:3], key=parse_version)
+    message = f"No known release satisfies {requirement}."
+    if nearest:
+        message += f" The nearest known releases are {', '.join(nearest)}."
+    if may_be_newer_package(requirement, matrix):
+        message += " `envbuild refresh` adds newer releases from the index."
+    else:
+        message += " If the index has it, `envbuild lock` judges it by its wheel."
+    return [Problem(Cause.NO_SUCH_BUILD, message)]
+
+
+def _explain_conflict(search: PackageSearch) -> list[Problem]:
+    """Explain why the request has no stack on any machine."""
+    request, matrix = search.request, search.matrix
+    query = search.build_query(PackageChoice(), ())
+    if not next(search.list_candidates(PackageChoice(), ()), None):
+        problems = find_broken_rules(query)
+        if problems:
+            return problems
+
+    sentences = []
+    for requirement in search.requirements:
+        alone = PackageSearch(Request((str(requirement),)), vendor=True, matrix=matrix)
+        stack = alone.find_best(())
+        build = stack.choice.builds[0] if stack else list_package_builds(requirement, matrix)[0]
+        needs = _describe_needs(build, requirement.extras, matrix, is_complete=stack is None)
+        if stack is None:
+            message = f"{build} needs {needs}, and no known builds satisfy that."
+            hint = "`envbuild refresh` adds newer releases from the index."
+            return [Problem(Cause.NO_SUCH_BUILD, f"{message} {hint}")]
+        released = f", of {build.release.released}," if request.as_of else ""
+        sentences.append(f"{build}{released} needs {needs}.")
+    subject = " with ".join(map(str, [*search.requirements, *query.frameworks]))
+    options = {
+        "Python": request.python or request.requires_python,
+        "CUDA": request.cuda,
+        "cuDNN": request.cudnn,
+        "as of": request.as_of,
+    }
+    subject += "".join(f", {label} {value}" for label, value in options.items() if value)
+    message = f"No known builds satisfy {subject}. {' '.join(sentences)}"
+    return [Problem(Cause.NO_SUCH_BUILD, message)]
+
+
+def _describe_needs(
+    build: PackageBuild, extras: set[str], matrix: Matrix, *, is_complete: bool
+) -> str:
+    needs = [
+        str(requirement)
+        for requirement in list_build_requirements(build, extras)
+        if is_complete or requirement.specifier or find_owning_framework(requirement.name, matrix)
+    ]
+    if build.cuda:
+        needs.append(f"CUDA {build.cuda}")
+    needs.append(f"Python {format_version_range(build.release.python)}")
+    return ", ".join(needs)
