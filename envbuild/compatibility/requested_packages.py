@@ -110,7 +110,7 @@ def may_be_newer_package(requirement: Requirement, matrix: Matrix) -> bool:
         return False
     every_build = list_package_builds(Requirement(requirement.name), matrix, include_old=True)
     if not every_build:
-        return True
+        return False
     oldest_recent = oldest_recent_release(build.version for build in every_build)
     return any(bound >= oldest_recent for bound in lower_bounds(requirement.specifier))
 

@@ -27,6 +27,7 @@ from envbuild.util.progress import SILENT, Progress
 
 _PARALLEL_WHEELS = 4
 _OLDEST_SDIST_PYTHON = "3.8"
+_TIME_TO_SUPPORT_PYTHON = datetime.timedelta(days=90)
 # The number in these libraries' sonames is the major version of CUDA.
 _CUDA_SONAME = re.compile(r"lib(?:cudart|cublas|nvrtc)(?:-[0-9a-f]+)?\.so\.([0-9]+)")
 
@@ -99,7 +100,7 @@ def _derive_release(
     package = matrix.package_named(release.package)
     assert package is not None
     file = release.files[-1]
-    pythons = _list_pythons(release, matrix)
+    pythons = _list_pythons(release, package, matrix)
     if not pythons:
         raise NoRowError("it has no wheel for a Python that the matrix knows")
     fields: dict[str, object] = {
@@ -120,14 +121,19 @@ def _derive_release(
         raise NoRowError(f"what its wheel states fits no row ({error})") from error
 
 
-def _list_pythons(release: IndexRelease, matrix: Matrix) -> list[str]:
+def _list_pythons(release: IndexRelease, package: GpuPackage, matrix: Matrix) -> list[str]:
     file = release.files[-1]
     if file.tags:
         supported = list_supported_pythons(release, matrix.pythons)
         return [python for python in matrix.pythons if python in supported]
     allowed = f">={_OLDEST_SDIST_PYTHON},{file.requires_python or ''}"
+    pythons = matrix.pythons
+    if package.kernels not in ("source", "run-time") and release.uploaded:
+        # This sdist only downloads a wheel from elsewhere, which is for the Pythons of its time.
+        day = release.uploaded - _TIME_TO_SUPPORT_PYTHON
+        pythons = [python for python in pythons if matrix.python_rows[python].released <= day]
     try:
-        return [python for python in matrix.pythons if allows_python_series(allowed, python)]
+        return [python for python in pythons if allows_python_series(allowed, python)]
     except InvalidSpecifier:
         return []
 

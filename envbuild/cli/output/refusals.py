@@ -78,7 +78,10 @@ def report_lock_refusal(
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             _show_problems(error.resolution)
         remedy = _search_for_remedy(error, inputs, context)
-        _show_remedy_and_alternatives(error.resolution, remedy, inputs, context, as_json)
+        if error.hint and not (remedy or as_json):
+            print(error.hint)
+        else:
+            _show_remedy_and_alternatives(error.resolution, remedy, inputs, context, as_json)
         return error.exit_code
 
     # The packages conflict. Search for a fix only if the pins may come from an -r file or from a
@@ -188,7 +191,7 @@ def _show_remedy_and_alternatives(
         return
     if remedy:
         print(mask_control_characters(_describe_remedy(remedy)))
-    if not (remedy and inputs.files.files_read):
+    if not remedy or (resolution.alternatives and not inputs.files.files_read):
         _show_alternatives(resolution, inputs)
     elif resolution.with_cuda_compat:
         # The other alternatives are not shown, since their commands drop the user's -r files.
