@@ -44,7 +44,6 @@ from envbuild.nvidia.host.local_machine import preferred_machines
 from envbuild.projects.project_file import Project, ProjectCheck
 from envbuild.publishing.push_image import check_push_access, push_with_certificate
 from envbuild.refresh.on_demand import derived_row_warnings, refresh_for_request
-from envbuild.util.errors import UnavailableError
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.mutexes import block_pruning, exclusive_mutex
 from envbuild.util.paths import data_dir
@@ -367,20 +366,15 @@ class Session:
         ``--mirrors-only`` forbids that. The check needs no engine. It uses the network only to look
         up a release that the compatibility matrix lacks, and to read a lock's GPU packages.
         """
-        vendor_allowed = self.indexes.vendor_allowed
         if isinstance(request, Request):
             self.learn_new_releases(request)
+            vendor_allowed = self.indexes.vendor_allowed
             require_buildable(request, target, vendor=vendor_allowed, matrix=self.matrix)
             return
         # This raises if the lock has a framework that the matrix lacks.
         locked_frameworks(request, self.matrix)
         lock_fit.require_lock_fits(request, target, self.indexes, self.matrix)
-        if request.vendor_variant and not vendor_allowed:
-            raise UnavailableError(
-                f"The lock takes its framework from the vendor's {request.vendor_variant} index, "
-                "which --mirrors-only leaves out.",
-                "Name a mirror of it with --torch-index.",
-            )
+        lock_fit.require_allowed_indexes(request, self.indexes)
 
     def learn_new_releases(self, request: Request) -> None:
         """Look up requested framework releases that ``self.matrix`` lacks, and add them to it."""

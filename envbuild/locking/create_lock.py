@@ -1,6 +1,5 @@
 """Create a new lock for a request."""
 
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -45,7 +44,7 @@ from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solve_wheels import solve_request_wheels
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
+from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.locking.toolkit.add_cuda import add_cuda, share_framework_cuda
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import Lock, LockedFile
@@ -97,7 +96,7 @@ def lock(
     else:
         solved = share_framework_cuda(solve_wheels(with_stubs), solve_wheels, target, resolver)
         solved = add_cuda(solved, target, resolver, previous)
-    solved_request, choice, stack_packages = solved.request, solved.choice, solved.stack_packages
+    solved_request, choice = solved.request, solved.choice
     check_source_constraints(request, solved_request, choice.files, matrix)
     refuse_other_hardware_packages(choice.files, matrix)
 
@@ -111,7 +110,7 @@ def lock(
     with ThreadPoolExecutor(1) as pool:
         python_packages = pool.submit(solve_python, candidate, python, sources, glibc, preferred)
         toolkit_packages = pool.submit(solve_toolkit_packages, candidate, sources, glibc, preferred)
-        entries = _make_entries(choice, stack_packages, with_stubs, resolver)
+        entries = _make_entries(solved, with_stubs, resolver)
     check_hashes(entries, without_locked_hashes(solved_request))
 
     stack = structs.replace(candidate.stack(python), packages=_list_gpu_packages(solved, matrix))
@@ -190,17 +189,13 @@ def _list_gpu_packages(solved: SolvedWheels, matrix: Matrix) -> dict[str, str]:
 
 
 def _make_entries(
-    choice: StackChoice,
-    stack_packages: Collection[str],
-    request: Request,
-    resolver: DependencyResolver,
+    solved: SolvedWheels, request: Request, resolver: DependencyResolver
 ) -> list[LockedFile]:
-    """Return the lock entries of the chosen files, sorted by name.
-
-    ``stack_packages`` names the frameworks and their dependencies, which get separate image layers.
-    """
+    """Return the lock entries of the chosen files, sorted by name."""
+    choice, stack_packages = solved.choice, solved.stack_packages
     files, sources = resolver.split_off_stubs(choice.files)
     direct_urls = {r.name: r.url for r in map(Requirement, request.requirements) if r.url}
+    direct_urls |= solved.vendor_urls
     entries = make_lock_entries(
         files, choice.python, stack_packages, direct_urls, resolver.index.http, resolver.matrix
     )

@@ -12,6 +12,7 @@ from envbuild.locking.gpu_packages.locked_packages import (
     list_locked_stack_packages,
     read_locked_scans,
 )
+from envbuild.locking.gpu_packages.vendor_wheels import is_vendor_url
 from envbuild.matrix.tables import Matrix
 from envbuild.model.gpu_binary import WheelScan
 from envbuild.model.lock import Lock
@@ -20,6 +21,7 @@ from envbuild.model.stack import find_stack_parts
 from envbuild.model.target import Machine, SupportedTargets, Target
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia.forward_compatibility import with_compat_driver
+from envbuild.util.errors import UnavailableError
 
 
 def judge_lock(lock: Lock, target: Target, matrix: Matrix) -> Verdict:
@@ -52,6 +54,23 @@ def require_lock_fits(lock: Lock, target: Target, sources: Sources, matrix: Matr
         error = IncompatibleError(Resolution(False, None, problems, (), (), target))
         error.hint = "Lock the same requirements for this target, to get releases that run there."
         raise error
+
+
+def require_allowed_indexes(lock: Lock, sources: Sources) -> None:
+    """Raise ``UnavailableError`` if a lock needs a vendor's index that ``sources`` leaves out."""
+    if lock.vendor_variant and not sources.vendor_allowed:
+        raise UnavailableError(
+            f"The lock takes its framework from the vendor's {lock.vendor_variant} index, "
+            "which --mirrors-only leaves out.",
+            "Name a mirror of it with --torch-index.",
+        )
+    from_vendor = [entry.name for entry in lock.wheels if is_vendor_url(entry.url)]
+    if from_vendor and sources.mirrors_only:
+        raise UnavailableError(
+            f"The lock takes {', '.join(from_vendor)} from NVIDIA's own index, which "
+            "--mirrors-only leaves out.",
+            "Lock again, and name a mirror of it with --extra-index-url.",
+        )
 
 
 def require_packages_fit(

@@ -15,14 +15,16 @@ from envbuild.compatibility.requested_frameworks import find_requested_framework
 from envbuild.locking.dependency_overrides import try_fewest_overrides
 from envbuild.locking.gpu_packages.cuda_variants import solve_cuda_variants
 from envbuild.locking.gpu_packages.release_search import solve_fitting_releases
+from envbuild.locking.gpu_packages.vendor_wheels import replace_vendor_stubs
 from envbuild.locking.kept_pins import choose_nearest_stack
 from envbuild.locking.lock_assembly import find_indirect_frameworks
 from envbuild.locking.locked_versions import keep_locked_versions
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.solvers.interface import exact_pins
+from envbuild.locking.solvers.interface import ChosenFile, exact_pins, reading_indexes
 from envbuild.locking.stack_search.framework_aliases import choose_with_alias_requirements
 from envbuild.locking.stack_search.python_trials import FrameworkNeeded
 from envbuild.locking.stack_search.search_state import SolvedWheels, StackChoice
+from envbuild.matrix.versions import parse_version
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -76,6 +78,7 @@ def _solve_with_frameworks(
             new_frameworks = needed.names
         else:
             choice = keep_locked_versions(choice, request, resolver)
+            choice = _prefer_platform_wheels(choice, request, resolver)
             stack_packages = _find_stack_packages(choice, resolver)
             # Only the user's packages can add a framework. For example, TensorFlow 2.12 depends on
             # JAX, but a CPU build of JAX is enough for it.
@@ -83,12 +86,44 @@ def _solve_with_frameworks(
             in_stack = [part.framework.name for part in choice.candidate.parts]
             new_frameworks = find_indirect_frameworks(user_packages, in_stack, resolver.matrix)
             if not new_frameworks:
-                return SolvedWheels(request, choice, stack_packages)
+                return replace_vendor_stubs(SolvedWheels(request, choice, stack_packages), resolver)
         indirect_frameworks += new_frameworks
         requirements = (*request.requirements, *new_frameworks)
         request = apply_overrides(
             structs.replace(request, requirements=requirements), resolver.matrix
         )
+
+
+def _prefer_platform_wheels(
+    choice: StackChoice, request: Request, resolver: DependencyResolver
+) -> StackChoice:
+    """Replace a pure-Python wheel if another index has a compiled one of that release, as pip does.
+
+    uv takes all the files of a release from the first index that has it.
+    """
+    sources, catalog, python = resolver.sources, resolver.catalog, choice.python
+    if sources.first_index or python == "2.7":
+        return choice
+    tied = {name for name, _ in (*request.hashes, *sources.package_pages)}
+    lines = map(Requirement, (*request.requirements, *request.constraints, *request.overrides))
+    tied |= {line.name for line in lines if line.url}
+    tied |= resolver.split_off_stubs(choice.files)[1].keys()
+    files = dict(choice.files)
+    for name, file in choice.files.items():
+        if name in tied or not file.file.endswith("-any.whl"):
+            continue
+        with reading_indexes():
+            release = catalog.wheels_of_release(name, parse_version(file.version))
+        compiled = [
+            wheel
+            for wheel in release
+            if not wheel.name.endswith("-any.whl") and catalog.is_wheel_for(wheel, python)
+            if not wheel.yanked and catalog.is_released_by_as_of(wheel)
+        ]
+        if compiled:
+            best = max(compiled, key=lambda wheel: catalog.wheel_rank(wheel, python))
+            files[name] = ChosenFile.from_index_file(best)
+    return choice._replace(files=files)
 
 
 def _find_stack_packages(choice: StackChoice, resolver: DependencyResolver) -> set[str]:

@@ -19,6 +19,7 @@ from envbuild.indexes import urls
 from envbuild.indexes.conda_channels import channel_name
 from envbuild.indexes.git import git_url_without_login
 from envbuild.indexes.local_folders import sha256_of
+from envbuild.locking.gpu_packages.vendor_wheels import is_vendor_url
 from envbuild.locking.kept_pins import goes_with_framework
 from envbuild.locking.sdists.build_switches import make_build_switches
 from envbuild.locking.sdists.nvcc import list_run_time_compilers
@@ -50,6 +51,8 @@ def list_content_mismatches(lock: Lock, request: Request, matrix: Matrix) -> Ite
     yield from _list_unrequested_settings(lock, request, matrix)
     if not _has_remote_source(request):
         for entry in _find_unrequested_urls(lock, request):
+            if is_vendor_url(entry.url) and entry.file.endswith(".whl"):
+                continue
             yield f"it takes {entry.name} from {entry.url}, which the project does not name"
 
 

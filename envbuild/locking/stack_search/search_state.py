@@ -55,6 +55,8 @@ class SolvedWheels(NamedTuple):
     """The names of the frameworks and their dependencies."""
     scans: Mapping[str, WheelScan] = MappingProxyType({})
     """What the binaries of the wheels with GPU code show, by package name."""
+    vendor_urls: Mapping[str, str] = MappingProxyType({})
+    """The URL of each wheel that only NVIDIA's own index has."""
 
 
 class StackSearch:

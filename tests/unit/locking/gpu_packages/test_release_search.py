@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.indexes.settings import Sources
+from envbuild.locking import create_lock
+from envbuild.locking.gpu_packages import vendor_wheels
 from envbuild.locking.update.relock import relock
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.lock import read_lock
@@ -18,6 +21,7 @@ from envbuild.pipeline import Session
 from envbuild.util.paths import cache_dir
 from tests.support.cuda_wheels import add_cuda_wheel
 from tests.support.offline import versions
+from tests.support.projects import write_sdist
 from tests.support.ranged import RangedIndex
 
 OLD, NEW = "sm_70 sm_80", "sm_80 sm_90"
@@ -170,6 +174,32 @@ def test_a_projects_plain_name_leaves_its_lock_up_to_date(cli, index):
     Path("requirements.txt").write_text("cudf\n")
     assert cli("lock", "--gpu", "T4", "--driver", "535", "--python", "3.12").code == 0
     assert cli("lock", "--check").code == 0
+
+
+def test_a_stub_gives_way_to_the_wheel_on_the_vendors_index(cli, index, monkeypatch, tmp_path):
+    with RangedIndex() as vendor:
+        add(vendor, "big-libs", "1.0", OLD)
+        pyproject = '[build-system]\nrequires = ["wheel-stub"]\n'
+        pyproject += f'[tool.wheel_stub]\nindex_url = "{vendor.url}"\n'
+        members = {"pyproject.toml": pyproject, "PKG-INFO": "Name: big-libs\nVersion: 1.0\n"}
+        stub = write_sdist(tmp_path, "big_libs", "1.0", members)
+        url = index.put(stub.name, stub.read_bytes())
+        index.listings["big-libs"] = [{"filename": stub.name, "url": url, "hashes": {}}]
+        command = ("lock", "big-libs", "--gpu", "V100", "--python", "3.12")
+
+        unknown_index = cli(*command)
+        monkeypatch.setattr(vendor_wheels, "is_vendor_url", lambda url: url == vendor.url)
+        mirrors_only = cli(*command)
+        assert (unknown_index.code, mirrors_only.code, vendor.requests) == (2, 3, [])
+        assert "--extra-index-url" in mirrors_only.err
+
+        sources = replace(Sources.discover(), mirrors_only=False)
+        # With a custom base, Debian's mirror is not needed.
+        request = Request.parse(["big-libs"], python="3.12", base="own-base")
+        found = create_lock.lock(request, Target(), sources)
+    [wheel] = [entry for entry in found.distributions if entry.name == "big-libs"]
+    assert wheel.url == f"{vendor.url}/files/{wheel.file}"
+    assert found.stack.packages == {"big-libs": "1.0"}
 
 
 def test_a_context_holds_only_the_wheels_that_no_index_serves(cli, index, shelf):

@@ -10,6 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.solvers.uv_solver import UvSolver
 from envbuild.locking.update.relock import relock
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
@@ -311,6 +312,24 @@ def test_under_first_index_an_sdist_counts_and_a_later_index_does_not(index, loc
         settings = {"extra_index_urls": (private.url,), "first_index": True}
         versions = locked_versions(lock("app", python="3.12", settings=settings))
     assert (versions["app"], versions["lib"]) == ("2.0", "1.0")
+
+
+def test_a_compiled_wheel_on_a_later_index_beats_a_pure_one_as_with_pip(index, lock, tmp_path):
+    compiled = index.add("fast", "1.0", tag=f"cp312-cp312-{LINUX}")
+    with Index(tmp_path / "extra") as extra:
+        extra.add("fast", "1.0")
+        found = lock("fast", python="3.12", settings={"extra_index_urls": (extra.url,)})
+    assert compiled.name in [wheel.file for wheel in found.wheels]
+
+
+def test_older_pythons_are_not_solved_for_if_the_newest_has_everything(index, lock, monkeypatch):
+    index.add("torch", "2.8.0")
+    index.add("app", "1.0", requires=["torch"])
+    solved = []
+    solve = UvSolver.solve
+    monkeypatch.setattr(UvSolver, "solve", lambda *args: solved.append(args[1]) or solve(*args))
+    assert lock("app", gpu="T4").stack.frameworks == {"torch": "2.8.0"}
+    assert len(solved) <= 6
 
 
 class Forbidding(Handler):
