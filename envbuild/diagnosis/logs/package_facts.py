@@ -162,6 +162,8 @@ def _version_patterns(profile: PackageProfile) -> list[str]:
         # Installed: pip's and uv's reports, or a folder in site-packages.
         rf"(?:-packages[\\/]|Successfully installed .{{0,2000}}?(?<= )|\+ )"
         rf"{names}(?:-|==){RELEASE}",
+        rf"already satisfied: {names}(?![\w-])\S{{0,60}} in \S{{1,300}} "
+        rf"(?:\(from [^()]{{1,300}}(?:\([^()]{{1,20}}\))?\) )?\({RELEASE}\)",
         # Listed: pip list, pip freeze, conda list, collect_env, or prose.
         rf"{whole_name}(?: ?(?::|==?) ?| \(| )v?{RELEASE}",
         # A wheel's file name.

@@ -49,6 +49,7 @@ def requirements_of(command):
         ("Using cached xformers-0.0.31-cp39-abi3-linux_x86_64.whl", {"xformers": "0.0.31"}),
         ("site-packages/bitsandbytes-0.38.1-py3.8.egg/a.py", {"bitsandbytes": "0.38.1"}),
         ("sglang 0.4.1\nSuccessfully installed six-1.17.0 sglang-0.5.2", {"sglang": "0.5.2"}),
+        ("already satisfied: vllm>=0.6 in /v/lib (from trl) (0.7.3)", {"vllm": "0.7.3"}),
         ("This requires vllm==0.6.3, or xformers>=0.0.20", {}),
         ("pytorch-triton 3.1.0, vllm-flash-attn 2.6.1", {}),
         ("vllm 0.9.2 and vllm 0.9.1", {}),
