@@ -38,15 +38,15 @@ def has_nvcc(lock: Lock, matrix: Matrix) -> bool:
     return _gets_nvcc_from_conda(lock) or _has_users_base(lock, matrix)
 
 
+def calls_nvcc(name: str, version: str, matrix: Matrix) -> bool:
+    """Return whether a release of a package calls nvcc when it is used."""
+    package = matrix.package_named(name)
+    return package is not None and any(r.nvcc and r.covers(version) for r in package.libraries)
+
+
 def list_run_time_compilers(lock: Lock, matrix: Matrix) -> list[str]:
     """Return the locked packages that call nvcc when they are used."""
-    names = []
-    for entry in lock.distributions:
-        package = matrix.package_named(entry.name)
-        rows = package.libraries if package else ()
-        if any(row.nvcc and row.covers(entry.version) for row in rows):
-            names.append(entry.name)
-    return names
+    return [each.name for each in lock.distributions if calls_nvcc(each.name, each.version, matrix)]
 
 
 def keep_nvcc_for_packages(lock: Lock, matrix: Matrix) -> Lock:

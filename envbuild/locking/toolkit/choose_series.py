@@ -11,7 +11,9 @@ from envbuild.compatibility.toolkit import (
     judge_toolkit,
     rank_toolkits,
 )
+from envbuild.locking.solvers.interface import ChosenFiles
 from envbuild.locking.toolkit.cuda_needs import CudaNeeds
+from envbuild.locking.toolkit.library_wheels import find_solved_series
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, satisfies_specifier
@@ -19,7 +21,76 @@ from envbuild.model.request import Request
 from envbuild.model.target import Machine, Target
 
 
-def list_series_for(
+def rank_series(
+    needs: Sequence[CudaNeeds],
+    files: ChosenFiles,
+    request: Request,
+    target: Target,
+    matrix: Matrix,
+    previous: str | None,
+) -> list[ToolkitChoice]:
+    """Return the series that an image without a framework may have, best first.
+
+    The series of the ``previous`` lock is preferred, and then that of the NVIDIA wheels in
+    ``files``. Raise ``IncompatibleError`` if no series fits.
+    """
+    required = [each for each in needs if each.is_certain]
+    solved_series = find_solved_series(files, matrix)
+    if solved_series:
+        # The packages depend on NVIDIA's wheels, whose names are for one major version.
+        major = parse_version(solved_series).major
+        required = [each for each in required if each.allows_major(solved_series)]
+        owner = required[0] if required else CudaNeeds("A", "dependency", frozenset())
+        required = [owner._replace(majors=frozenset([major])), *required[1:]]
+    options = _list_series_for(required, request, target, matrix)
+    if not options:
+        # Packages that need different major versions each get their own libraries.
+        majors = next((each.majors for each in required if each.majors), frozenset[int]())
+        agreeing = [each for each in required if not each.majors or each.majors & majors]
+        options = _list_series_for(agreeing, request, target, matrix)
+    if not options:
+        raise _refuse_needs(required, request, target, matrix)
+
+    needs_nvcc = request.devel or any(each.is_compiled or each.runs_nvcc for each in needs)
+
+    def preference(option: ToolkitChoice) -> tuple[object, ...]:
+        served = [each for each in needs if each.allows_major(option.cuda)]
+        return (
+            option.provider.origin != "base",
+            len(served),
+            option.cuda == previous,
+            matrix.toolkits[option.cuda].nvcc or not needs_nvcc,
+            option.cuda == solved_series,
+            # A binary may call functions that older libraries lack.
+            all(
+                parse_version(option.cuda) >= parse_version(each.built_with)
+                for each in served
+                if each.built_with and each.links_libraries
+            ),
+        )
+
+    return sorted(options, key=preference, reverse=True)
+
+
+def choose_other_series(
+    needs: CudaNeeds, cuda: str, request: Request, target: Target, matrix: Matrix
+) -> str | None:
+    """Return a series with wheels for a package that cannot use the stack's libraries of ``cuda``.
+
+    Return None if there is none, and raise ``IncompatibleError`` if the target runs none of them.
+    """
+    if needs.allows_major(cuda):
+        # An old framework has its CUDA inside its own wheel.
+        needs = needs._replace(majors=frozenset([parse_version(cuda).major]))
+    needs = needs._replace(nvcc=None, cudnn=None)
+    request = Request(as_of=request.as_of)
+    options = _list_series_for([needs], request, target, matrix)
+    if not options and needs.is_certain and _list_allowed_series([needs], request, (), matrix):
+        raise _refuse_needs([needs], request, target, matrix)
+    return next((each.cuda for each in options if each.provider.origin == "wheels"), None)
+
+
+def _list_series_for(
     needs: Sequence[CudaNeeds], request: Request, target: Target, matrix: Matrix
 ) -> list[ToolkitChoice]:
     """Return the CUDA series that all of ``needs`` allow and the target runs, best first."""
@@ -34,12 +105,12 @@ def list_series_for(
     return _list_allowed_series(needs, request, machines, matrix)
 
 
-def refuse_needs(
+def _refuse_needs(
     needs: Sequence[CudaNeeds], request: Request, target: Target, matrix: Matrix
 ) -> IncompatibleError:
-    """Return the error that says why ``list_series_for`` found no series."""
+    """Return the error that says why ``_list_series_for`` found no series."""
     require_toolkit(request, target, matrix=matrix)
-    culprits = [each for each in needs if not list_series_for([each], request, target, matrix)]
+    culprits = [each for each in needs if not _list_series_for([each], request, target, matrix)]
     culprits = culprits[:1] or [each for each in needs if each.majors or each.is_compiled]
     subject = " with ".join(map(str, culprits)) or "The request"
     existing = _list_allowed_series(culprits, request, (), matrix)

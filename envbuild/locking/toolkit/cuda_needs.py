@@ -1,19 +1,21 @@
 """Find out which of CUDA's libraries each package of a solution needs, and of which CUDA."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.compatibility.toolkit import asks_for_toolkit
 from envbuild.locking.sdists.build_switches import find_cuda_need, find_source_build
+from envbuild.locking.sdists.nvcc import calls_nvcc
 from envbuild.locking.sdists.source_package import SourcePackage
-from envbuild.locking.solvers.interface import ChosenFiles
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import Matrix, library_stem
 from envbuild.matrix.versions import parse_version
 from envbuild.model.gpu_binary import WheelScan
-from envbuild.model.request import Request
+from envbuild.model.target import Target
 from envbuild.nvidia.packages import is_cuda_component
 
 DRIVER_LIBRARY = "libcuda"
@@ -34,6 +36,12 @@ class CudaNeeds(NamedTuple):
     """The CUDA series that compiled its kernels, if the wheel shows it."""
     nvcc: str | None = None
     """A specifier for the CUDA series whose nvcc can build it. None if it is not compiled."""
+    links_libraries: bool = False
+    """Whether a binary links to the libraries, and does not only open them by name."""
+    runs_nvcc: bool = False
+    """Whether it calls nvcc at run time."""
+    is_guessed: bool = False
+    """True if the libraries are only those that an unknown package's build scripts name."""
     is_certain: bool = True
     """False for a dependency that only its binaries speak for, since those may be plug-ins."""
 
@@ -56,42 +64,50 @@ class CudaNeeds(NamedTuple):
 
 
 def find_cuda_needs(
-    files: ChosenFiles,
-    sources: Mapping[str, SourcePackage],
-    scans: Mapping[str, WheelScan],
-    request: Request,
-    matrix: Matrix,
-    *,
-    optional_builds: bool,
+    solved: SolvedWheels, target: Target, resolver: DependencyResolver
 ) -> list[CudaNeeds]:
-    """Return the needs of each wheel in ``files``, and each source package, that uses CUDA.
-
-    ``optional_builds`` includes the source packages that could also be built for the CPU alone.
-    """
+    """Return the needs of each wheel and source package that uses CUDA, except the frameworks'."""
+    request, matrix = solved.request, resolver.matrix
+    files, sources = resolver.split_off_stubs(solved.choice.files)
     requested = {Requirement(text).name for text in request.requirements}
     needs = []
     for name, file in sorted(files.items()):
-        if is_cuda_component(name, matrix) or find_owning_framework(name, matrix):
+        if name in solved.stack_packages or is_cuda_component(name, matrix):
             continue
-        scan = scans.get(name) or WheelScan()
+        scan = solved.scans.get(name) or WheelScan()
         sonames, majors = _list_loaded_libraries(name, file.version, matrix)
         is_certain = bool(sonames) or name in requested
         sonames += _list_scanned_libraries(name, scan, matrix)
-        wheel_needs = _read_sonames(name, file.version, sonames, majors, matrix)
-        built_with = _find_build_series(name, file.version, scan, matrix)
-        if built_with or wheel_needs.has_libraries:
-            needs.append(wheel_needs._replace(built_with=built_with, is_certain=is_certain))
+        wheel_needs = _read_sonames(name, file.version, sonames, majors, matrix)._replace(
+            built_with=_find_build_series(name, file.version, scan, matrix),
+            links_libraries=any(library_stem(s) != DRIVER_LIBRARY for s in scan.linked_libraries),
+            runs_nvcc=calls_nvcc(name, file.version, matrix),
+            is_certain=is_certain,
+        )
+        if wheel_needs.built_with or wheel_needs.has_libraries:
+            needs.append(wheel_needs)
 
+    has_framework = bool(solved.choice.candidate.parts)
+    wants_gpu = has_framework or target.capabilities or asks_for_toolkit(request)
     for name, source in sorted(sources.items()):
         need = find_cuda_need(name, source, dict(request.build_env), matrix)
-        row = find_source_build(name, source.version, matrix)
-        if need == "required" or (need and (row or optional_builds)):
-            sonames, majors = _list_loaded_libraries(name, source.version, matrix)
-            sonames += row.sonames if row else (*source.description.cuda_libraries, DRIVER_LIBRARY)
-            source_needs = _read_sonames(name, source.version, sonames, majors, matrix)
-            libraries = source_needs.libraries | {"libcudart"}
-            needs.append(source_needs._replace(libraries=libraries, nvcc=row.cuda if row else ""))
+        is_known = find_source_build(name, source.version, matrix) is not None
+        is_turned_off = ("FORCE_CUDA", "0") in request.build_env
+        if need == "required" or (need and not is_turned_off and (is_known or wants_gpu)):
+            source_needs = _find_source_needs(name, source, matrix)
+            if not has_framework:
+                libraries = source_needs.libraries | {"libcudart", DRIVER_LIBRARY}
+                source_needs = source_needs._replace(libraries=libraries)
+            needs.append(source_needs)
     return needs
+
+
+def _find_source_needs(name: str, source: SourcePackage, matrix: Matrix) -> CudaNeeds:
+    row = find_source_build(name, source.version, matrix)
+    sonames, majors = _list_loaded_libraries(name, source.version, matrix)
+    sonames += row.sonames if row else source.description.cuda_libraries
+    needs = _read_sonames(name, source.version, sonames, majors, matrix)
+    return needs._replace(nvcc=row.cuda if row else "", is_guessed=row is None)
 
 
 def _list_loaded_libraries(name: str, version: str, matrix: Matrix) -> tuple[list[str], set[int]]:

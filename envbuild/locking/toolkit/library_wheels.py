@@ -5,12 +5,16 @@ from collections.abc import Collection, Iterable, Sequence
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles, ConflictError, SolverQuery, exact_pins
 from envbuild.locking.stack_search.search_state import StackChoice
+from envbuild.locking.toolkit.cuda_needs import CudaNeeds
 from envbuild.matrix.schema import CudaWheel, matches_patterns
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, version_series
 from envbuild.nvidia.packages import is_cuda_component, is_nvidia_package
 
 _METAPACKAGE = "cuda-toolkit"
+# NVIDIA's Python bindings load the libraries of their own major version.
+_BINDINGS = "cuda-bindings"
+_WITH_BINDINGS = (_BINDINGS, "cuda-python")
 # These wheels have the version of the CUDA release that they are from.
 _VERSIONED_AS_CUDA = ("cudart", "nvrtc")
 
@@ -38,7 +42,16 @@ def find_solved_series(files: ChosenFiles, matrix: Matrix) -> str | None:
     return None
 
 
-def cudnn_requirement(cudnn: str, cuda: str) -> str:
+def has_own_libraries(needs: CudaNeeds, files: ChosenFiles, matrix: Matrix) -> bool:
+    """Return whether ``files`` has all of a package's libraries, of a major that it can use."""
+    for major in needs.majors or ():
+        wheels = find_library_wheels(needs.libraries, str(major), matrix)
+        if wheels and all(row.wheel in files for row in wheels):
+            return True
+    return False
+
+
+def _cudnn_requirement(cudnn: str, cuda: str) -> str:
     """Return the requirement for a cuDNN release. An index may lack it, so older patches do too."""
     release = parse_version(cudnn)
     wheel = f"nvidia-cudnn-cu{parse_version(cuda).major}"
@@ -62,7 +75,7 @@ def solve_library_wheels(
     constraints = exact_pins(present) + choice.requirements.stack_query.constraints
     others = [row.wheel for row in wheels if not row.extra]
     if cudnn:
-        others.append(cudnn_requirement(cudnn, cuda))
+        others.append(_cudnn_requirement(cudnn, cuda))
 
     def solve(requirements: list[str], pins: Sequence[str]) -> ChosenFiles:
         query = SolverQuery(
@@ -89,17 +102,32 @@ def solve_library_wheels(
     return {n: file for n, file in files.items() if n not in choice.files and n != _METAPACKAGE}
 
 
-def move_to_series(cuda: str, choice: StackChoice, resolver: DependencyResolver) -> ChosenFiles:
+def move_to_series(
+    cuda: str, choice: StackChoice, resolver: DependencyResolver, *, with_bindings: bool
+) -> ChosenFiles:
     """Return the files of ``choice``, with the NVIDIA wheels that its packages need from ``cuda``.
 
-    Raise ``ConflictError`` if the packages do not allow that series.
+    Raise ``ConflictError`` if the packages do not allow that series. ``with_bindings`` also moves
+    NVIDIA's Python bindings to its major version.
     """
     matrix = resolver.matrix
-    others = {n: f for n, f in choice.files.items() if not is_nvidia_package(n, matrix)}
+    major = parse_version(cuda).major
+    has_other_series = find_solved_series(choice.files, matrix) not in (None, cuda)
+    bindings = choice.files.get(_BINDINGS) if with_bindings else None
+    has_other_bindings = bindings and parse_version(bindings.version).major != major
+    if not (has_other_series or has_other_bindings):
+        return choice.files
+
+    def is_moved(name: str) -> bool:
+        return is_nvidia_package(name, matrix) or (
+            bool(has_other_bindings) and name in _WITH_BINDINGS
+        )
+
+    others = {name: file for name, file in choice.files.items() if not is_moved(name)}
     wheels = [
         row
         for row in matrix.cuda_wheels
-        if row.wheel in choice.files and row.cuda == parse_version(cuda).major
+        if row.wheel in choice.files and row.cuda == major
         # nvJitLink must be at least as new as the libraries, and packages ask for later ones.
         if row.extra != "nvjitlink"
     ]
@@ -108,10 +136,13 @@ def move_to_series(cuda: str, choice: StackChoice, resolver: DependencyResolver)
         requirements=query.requirements + _series_requirements(wheels, cuda),
         exempt_from_as_of=(*query.exempt_from_as_of, *_list_nvidia_names(cuda, matrix)),
     )
-    solved = resolver.solve(query.with_constraints(exact_pins(others)))
+    constraints = exact_pins(others)
+    if has_other_bindings:
+        constraints.append(f"{_BINDINGS}=={major}.*")
+    solved = resolver.solve(query.with_constraints(constraints))
     if _METAPACKAGE not in choice.files:
         solved.pop(_METAPACKAGE, None)
-    return others | {n: file for n, file in solved.items() if is_nvidia_package(n, matrix)}
+    return others | {n: file for n, file in solved.items() if n not in others}
 
 
 def _series_requirements(wheels: Iterable[CudaWheel], cuda: str) -> list[str]:

@@ -266,8 +266,6 @@ def test_where_no_nvcc_can_be_had_the_base_must_bring_it(extension):
     assert (lock.compiler, lock.recipes["fast"].architectures) == ((), "8.6")
     lock = extension.lock("fast", "torch==2.0.1", python="3.11", build_env=["FORCE_CUDA=0"])
     assert (lock.recipes["fast"].cuda, lock.recipes["fast"].architectures) == ("optional", None)
-    with pytest.raises(BadInputError, match="has no framework"):
-        extension.lock("numpy", devel=True)
 
 
 def test_another_framework_release_brings_its_own_nvcc_for_the_same_gpus(extension):
