@@ -3,7 +3,11 @@
 from itertools import groupby
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from envbuild.compatibility.known_builds import KnownBuild, list_known_builds
+from envbuild.compatibility.known_packages import KnownPackage, list_known_packages
+from envbuild.compatibility.requested_packages import find_tracked_package
 from envbuild.compatibility.supported_targets import group_capabilities
 from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.versions import format_version_range, parse_version
@@ -17,23 +21,59 @@ INTRODUCTION = """\
 <!-- Do not edit. `python scripts/supported_stacks.py` writes this page from matrices/. -->
 
 These are the builds in the [compatibility matrix](../explanation/compatibility.md). To see only
-those that fit one machine, run `envbuild list FRAMEWORK --gpu GPU --driver DRIVER`.
+those that fit one machine, run `envbuild list NAME --gpu GPU --driver DRIVER`.
 
 Releases with the same requirements share a row. The GPUs column gives compute capabilities, and
 omits those with a [known fault](../explanation/compatibility.md#known-faults). The last column is
 empty if the build needs nothing but the default index and conda-forge.
 """
 TABLE_HEADER = "| Releases | CUDA | cuDNN | Python | GPUs | Needs |\n|---|---|---|---|---|---|"
+PACKAGES_INTRODUCTION = """\
+## GPU packages
+
+Each row is for the stack that a release gets from the default index if no GPU is named. An older
+framework build may add older GPUs. `envbuild list PACKAGE` shows each release, with its framework's
+version and its Pythons. RAPIDS' `lib*` and `pylib*` wheels are known too, and are not shown here.
+"""
+PACKAGE_HEADER = "| Name | Releases | CUDA | Framework | GPUs |\n|---|---|---|---|---|"
 
 
 def render_page() -> str:
-    """Return the Markdown of the page, with one table for each framework."""
+    """Return the Markdown of the page, with one table for each framework and GPU package."""
     matrix = load_shipped_matrix()  # The user's overlay must not get into the page.
     all_builds = list_known_builds((), Request(), Target(), vendor=True, matrix=matrix)
     lines = [INTRODUCTION]
     for name, entries in groupby(all_builds, lambda entry: entry.framework.name):
         lines += [f"## {name}", "", TABLE_HEADER, *render_rows(list(entries), matrix), ""]
+    lines.append(PACKAGES_INTRODUCTION)
+    for name in matrix.packages:
+        if find_tracked_package(name, matrix) and not name.startswith(("lib", "pylib")):
+            lines += [f"### {name}", "", PACKAGE_HEADER, *render_package_rows(name, matrix), ""]
     return "\n".join(lines)
+
+
+def render_package_rows(name: str, matrix: Matrix) -> list[str]:
+    """Return a package's table rows, merging the consecutive releases that need the same."""
+    entries = list_known_packages(
+        [Requirement(name)], Request(), Target(), vendor=False, matrix=matrix
+    )
+    by_build: dict[str, list[KnownPackage]] = {}
+    for entry in entries:
+        by_build.setdefault(entry.build.name, []).append(entry)
+
+    def describe_package(entry: KnownPackage) -> tuple[str, str, str]:
+        stack = entry.best.stack()
+        ranges = group_capabilities(entry.list_capabilities(), matrix)
+        cuda = stack.cuda.partition(".")[0] if stack.cuda else "-"
+        return cuda, ", ".join(stack.frameworks), ", ".join(map(format_version_range, ranges))
+
+    rows = []
+    for build_name, builds in by_build.items():
+        for columns, group in groupby(builds, describe_package):
+            versions = [entry.build.version for entry in group]
+            releases = " to ".join(dict.fromkeys([versions[-1], versions[0]]))
+            rows.append("| " + " | ".join([f"`{build_name}`", releases, *columns]) + " |")
+    return rows
 
 
 def render_rows(entries: list[KnownBuild], matrix: Matrix) -> list[str]:

@@ -36,9 +36,9 @@ def find_package_problems(search: PackageSearch, machines: Sequence[Machine]) ->
     problems = combine_verdicts(judge_machine(machine, matrix) for machine in machines).problems
     if problems:
         return list(problems)
-    for requirement in search.requirements:
-        if not list_package_builds(requirement, matrix):
-            return _explain_unknown_release(requirement, machines, matrix)
+    unknown = search.list_unknown()
+    if unknown:
+        return _explain_unknown_release(unknown[0], machines, matrix)
 
     intended = list(_list_intended_choices(search))
     if not intended:
@@ -56,7 +56,9 @@ def explain_older_releases(
     """Return a note for each requested package that the machines keep from a newer release."""
     unlimited = PackageSearch(search.request, vendor=True, matrix=search.matrix).find_best(())
     notes = []
-    for requirement, build in zip(search.requirements, best.choice.builds, strict=False):
+    for requirement in search.requirements:
+        build = best.choice.find_build(search.matrix.plain_name(requirement.name))
+        assert build is not None
         newest = unlimited.choice.find_build(build.package.name) if unlimited else None
         if newest is None or parse_version(newest.version) <= parse_version(build.version):
             continue
@@ -68,7 +70,7 @@ def explain_older_releases(
         if not pinned.find_best(machines):
             note += f" {find_package_problems(pinned, machines)[0].message}"
         notes.append(note)
-    return notes
+    return list(dict.fromkeys(notes))
 
 
 def _with_constraint(search: PackageSearch, constraint: str) -> PackageSearch:
@@ -126,10 +128,10 @@ def _explain_choice(
 
 def _name_dependent(problem: Problem, choice: PackageChoice, search: PackageSearch) -> Problem:
     """Say which requested package a problem concerns, if it is about one of its dependencies."""
-    named = choice.builds[: len(search.requirements)]
-    if any(problem.message.startswith(f"{build.distribution} ") for build in named):
-        return problem
     dependency = problem.message.split()[0]
+    named = {search.matrix.plain_name(requirement.name) for requirement in search.requirements}
+    if search.matrix.plain_name(dependency) in named:
+        return problem
     for build in choice.builds:
         if any(Requirement(text).name == dependency for text in build.release.requires):
             return Problem(problem.cause, f"{build} needs {dependency}. {problem.message}")

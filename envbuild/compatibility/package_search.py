@@ -119,6 +119,10 @@ class PackageSearch:
             self._best[key] = self._extend(PackageChoice(), needs, key, count())
         return self._best[key]
 
+    def list_unknown(self) -> list[Requirement]:
+        """Return the requirements that no release in the matrix satisfies."""
+        return [item for item in self.requirements if not list_package_builds(item, self.matrix)]
+
     def build_query(self, choice: PackageChoice, machines: tuple[Machine, ...]) -> StackQuery:
         """Return the query for the frameworks and the CUDA that go with these packages."""
         if choice.frameworks not in self._queries:

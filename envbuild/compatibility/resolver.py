@@ -176,11 +176,19 @@ class StackFinder:
 
 
 class PackageStackFinder:
-    """Like ``StackFinder``, but the stack must also suit the request's GPU packages."""
+    """Like ``StackFinder``, but the stack must also suit the request's GPU packages.
+
+    A release that the matrix does not know is left to the lock step, which reads its wheel.
+    """
 
     def __init__(self, request: Request, *, vendor: bool, matrix: Matrix) -> None:
         self._frameworks = StackFinder(request, vendor=vendor, matrix=matrix)
         self._search = _search_packages(request, vendor, matrix)
+        unknown = {item.name for item in self._search.list_unknown()} if self._search else set()
+        if unknown:
+            known = [text for text in request.requirements if Requirement(text).name not in unknown]
+            request = structs.replace(request, requirements=tuple(known))
+            self._search = _search_packages(request, vendor, matrix)
 
     def find_best(self, machines: Sequence[Machine]) -> Stack | None:
         """Return the best buildable stack for these machines, if there is one."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from envbuild.certification.locks.image_lock_files import ImageLockFiles, covers_target
 from envbuild.certification.plan.build_matrix import ImageGroup
-from envbuild.certification.run.plan_locks import check_cuda_is_used
 from envbuild.inputs.lock_again import Upgrade
 from envbuild.inputs.lock_file import join_reasons
 from envbuild.pipeline import CachedLock, Session
@@ -40,12 +39,6 @@ class ImageLocker:
 
     def __call__(self, session: Session, group: ImageGroup) -> CachedLock:
         """Return the lock to build for an image."""
-        assert group.request
-        cached = self._choose_lock(session, group)
-        check_cuda_is_used(group.request, cached.lock)
-        return cached
-
-    def _choose_lock(self, session: Session, group: ImageGroup) -> CachedLock:
         assert group.request
         file = self.files.find_versions_to_keep(group, session.matrix)
         if self.upgrade or not (file.stored or self.locked):

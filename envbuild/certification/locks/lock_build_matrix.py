@@ -11,7 +11,7 @@ from envbuild.certification.plan.build_matrix import CellSettings, ImageGroup, P
 from envbuild.certification.plan.index_lookups import check_axes_against_indexes, learn_releases
 from envbuild.certification.plan.matrix_inputs import read_matrix_inputs
 from envbuild.certification.run.build_job import RunProgress
-from envbuild.certification.run.plan_locks import EXCLUDE_HINT, check_cuda_is_used, lock_groups
+from envbuild.certification.run.plan_locks import EXCLUDE_HINT, lock_groups
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.inputs.build_inputs import BuildInputs, read_build_inputs
@@ -210,9 +210,7 @@ class MatrixLocks:
                 if not file.list_mismatches(session, group.request, group.target):
                     return file.stored
                 upgrade = Upgrade()
-            lock = file.update(session, group.request, group.target, upgrade).stored
-            check_cuda_is_used(group.request, lock)
-            return lock
+            return file.update(session, group.request, group.target, upgrade).stored
 
         if groups:
             self._session.progress.step("Locking the images of the build matrix")

@@ -130,9 +130,6 @@ def create_plan(
         for value in axis.values:
             if groups and value not in runnable_values:
                 notes.append(f"matrix.{axis.name}: no cell with {value.label} can run.")
-    has_cuda_axis = any(axis.name in ("cuda", "cudnn") for axis in build_matrix.axes)
-    if has_cuda_axis and any(cell.stack and not cell.stack.cuda for cell in cells):
-        notes.append("cuda and cudnn choose a framework's build, so a package must need one.")
     return Plan(tuple(cells), tuple(groups), tuple(notes), project, settings)
 
 

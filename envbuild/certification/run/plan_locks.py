@@ -15,10 +15,8 @@ from envbuild.engines.discovery import find_existing_engine
 from envbuild.image.base_image import pull_if_missing
 from envbuild.inputs.lock_file import OutdatedLockError
 from envbuild.locking.solvers.interface import ConflictError
-from envbuild.model.lock import Lock
-from envbuild.model.request import Request
 from envbuild.pipeline import Session
-from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import Progress
 
 _THREADS = 3
@@ -91,15 +89,6 @@ def mark_lock_failure(cell: Cell, error: Exception) -> Cell:
     if isinstance(error, ConflictError):
         hint = EXCLUDE_HINT
     return mark_error(cell, reason, hint)
-
-
-def check_cuda_is_used(request: Request, lock: Lock) -> None:
-    """Raise an error if a request names a CUDA or cuDNN version that decides nothing."""
-    if (request.cuda or request.cudnn) and not (lock.stack.cuda or request.conda):
-        raise BadInputError(
-            "cuda and cudnn choose a framework's build, and none of these packages needs one.",
-            "Add the framework to requires, or remove those keys.",
-        )
 
 
 def _lock_group(

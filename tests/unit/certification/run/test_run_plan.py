@@ -153,11 +153,6 @@ def test_a_run_that_cannot_start_loses_no_result(run_plan, monkeypatch):
     assert ResultsFolder(Path("out")).read_cells() == before
 
 
-def test_a_cuda_that_no_framework_brings_is_not_certified(run_plan):
-    assert run_plan("lib = 1\ncuda = 12.8") == []
-    assert "choose a framework's build" in ResultsFolder(Path("out")).read_cells()[0].reason
-
-
 def test_a_damaged_result_is_made_again(run_plan):
     run_plan()
     Path("out/cells/lib1-t4.json").write_text('{"schema": 1, "cell"')
