@@ -11,7 +11,11 @@ from envbuild.compatibility.binary_coverage import (
     group_variants,
     predates_gpu,
 )
-from envbuild.compatibility.package_limits import find_binary_role, judge_limits
+from envbuild.compatibility.package_limits import (
+    find_binary_role,
+    judge_limits,
+    select_loaded_binaries,
+)
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, satisfies_specifier
@@ -27,6 +31,7 @@ _DRIVER_CAUSES = (Cause.PTX_TOO_NEW, Cause.DRIVER_TOO_OLD)
 # These are shares of the total size of a package's GPU binaries.
 _MIN_DECIDING_SHARE = 0.1
 _MAIN_BINARY_SHARE = 0.5
+_NEARLY_ALL_SHARE = 0.9
 _MAX_LISTED_FILES = 4
 
 
@@ -115,15 +120,17 @@ def judge_package(
     The lock step, the audit and ``resolve`` all use this function. ``cuda`` is the image's CUDA
     series, if it has one.
     """
-    limits = FITS
-    if version:
-        own_cuda = find_oldest_cuda(binaries, matrix) if binaries else None
-        limits = judge_limits(package, version, machine, cuda or own_cuda, matrix)
-    if limits.problems or not binaries:
+    limits = judge_limits(package, version, machine, cuda, matrix) if version else FITS
+    # Copies of NVIDIA's libraries say nothing about the package's own code.
+    own = [binary for binary in binaries if not matrix.find_library_role(binary.file)]
+    if limits.problems or not own:
         return limits
+    loaded = select_loaded_binaries(package, version, own, cuda, matrix) if version else own
+    if isinstance(loaded, Problem):
+        return Verdict((loaded,))
 
     parts = []
-    for variants in group_variants(binaries, cuda):
+    for variants in group_variants(loaded, cuda):
         judged = [(_judge_own_binary(binary, machine, cuda, matrix), binary) for binary in variants]
         verdict, binary = min(judged, key=lambda pair: _rank_verdict(pair[0]))
         role = find_binary_role(package, version, binary.file, machine, matrix) if version else None
@@ -218,6 +225,9 @@ def _find_deciding_problem(parts: Sequence[_Part], machine: Machine) -> Problem 
         return best.verdict.problems[0]
 
     total_size = sum(part.binary.size or 1 for part in parts)
+    too_new = [part for part in failing if part.verdict.problems[0].cause is Cause.DRIVER_TOO_OLD]
+    if sum(part.binary.size or 1 for part in too_new) > _NEARLY_ALL_SHARE * total_size:
+        return too_new[0].verdict.problems[0]
     for part in failing:
         problem = part.verdict.problems[0]
         share = (part.binary.size or 1) / total_size
@@ -240,9 +250,9 @@ def _collect_warnings(package: str, parts: Sequence[_Part], machine: Machine) ->
     capability = machine.compute_capability
     incomplete = []
     for binary, role, verdict in parts:
-        lacks_most = bool(capability and binary.kernels) and (
-            kernel_coverage(binary.kernels, capability) == "none"
-        )
+        lacks_most = False
+        if capability and binary.kernels:
+            lacks_most = kernel_coverage(binary.kernels, capability) == "none"
         # The first kernels of a library may be fast paths, as torch's are.
         if role != "optional" and not binary.partial and (verdict.problems or lacks_most):
             incomplete.append(binary.file)

@@ -5,7 +5,7 @@ import math
 import tempfile
 import threading
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
 import requests
@@ -44,6 +44,24 @@ class _CappedRetry(Retry):
         return min(int(retry_after), _MAX_RETRY_AFTER_SECONDS)
 
 
+class _Session(requests.Session):
+    """A session that looks up the proxy variables once for each host.
+
+    requests does so for every request, which takes as much CPU time as a small range request.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._settings_by_host: dict[tuple[str, str], Any] = {}
+
+    def merge_environment_settings(self, url: Any, *arguments: Any, **options: Any) -> Any:
+        host = urlsplit(url)[:2]
+        if host not in self._settings_by_host:
+            settings = super().merge_environment_settings(url, *arguments, **options)
+            self._settings_by_host[host] = settings
+        return self._settings_by_host[host]
+
+
 class HttpClient:
     """An HTTP client with the logins, proxies and CA certificates of the package indexes."""
 
@@ -61,7 +79,8 @@ class HttpClient:
             status_forcelist=(429, 502, 503, 504),
             raise_on_status=False,
         )
-        self._session = requests.Session()
+        self._session = _Session()
+        self._proxies_by_host: dict[str, dict[str, str]] = {}
         for scheme in ("http://", "https://"):
             self._session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=16))
 
@@ -203,10 +222,12 @@ class HttpClient:
         return None
 
     def _select_proxies(self, url: str) -> dict[str, str]:
-        proxies = {key.removesuffix("_proxy"): value for key, value in self.sources.proxies.items()}
-        if requests.utils.should_bypass_proxies(url, no_proxy=proxies.get("no")):
-            return {}
-        return proxies
+        host = urlsplit(url).netloc
+        if host not in self._proxies_by_host:
+            proxies = {key.removesuffix("_proxy"): to for key, to in self.sources.proxies.items()}
+            is_direct = requests.utils.should_bypass_proxies(url, no_proxy=proxies.get("no"))
+            self._proxies_by_host[host] = {} if is_direct else proxies
+        return self._proxies_by_host[host]
 
     def _select_verification(self, url: str) -> bool | str:
         """Return how to check a URL's TLS certificate, as the ``verify`` argument of ``requests``.

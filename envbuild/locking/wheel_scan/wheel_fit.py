@@ -126,8 +126,9 @@ class _MachineJudge(NamedTuple):
                     binary, targets=native, kernels=native, fatbins={}, zstd=False
                 )
             binaries.append(binary)
+        size = sum(binary.size for binary in scan.binaries)
         for path in scan.unread:
-            binaries.append(GpuBinary(posixpath.basename(path), path, native, native))
+            binaries.append(GpuBinary(posixpath.basename(path), path, native, native, size=size))
         return self.judge(binaries)
 
     def _is_cuda_too_new(self, binary: GpuBinary) -> bool:

@@ -59,6 +59,11 @@ PACKAGES = {
     "a large fast path": [binary("a.so", {"c75 75 80": 4}, 1), binary("hopper.so", {"90a": 9})],
     "a small helper": [binary("main.so", {"70 80 90": 9}), binary("aid.so", {"c70 70": 1}, 1)],
     "CUDA 13, static": [binary("a.so", {"75 80 90": 4}, runtime=None, compiler="13.0")],
+    "CUDA 13 and a helper": [
+        binary("a.so", {"75 80": 4}, runtime="13.0"),
+        binary("b.so", {"70 80": 1}, 1),
+    ],
+    "only NVIDIA's": [binary("libcupti.so.13", {"80 90": 4}, runtime="13.0")],
     "zstd": [binary("a.so", {"75 80 90": 4}, zstd=True)],
 }
 
@@ -96,6 +101,8 @@ def judge(package, gpu, driver=None, cuda=None, name="demo"):
         ("a small helper", "RTX 5090", None, "arch-unsupported"),
         ("CUDA 13, static", "A100", "570", "driver-too-old"),
         ("CUDA 13, static", "A100", "580", None),
+        ("CUDA 13 and a helper", "A100", "570", "driver-too-old"),
+        ("only NVIDIA's", "T4", "570", None),
         ("zstd", "A100", "535", "driver-too-old"),
         ("zstd", "A100", "550", None),
     ],
