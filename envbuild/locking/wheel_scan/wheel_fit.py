@@ -92,6 +92,9 @@ def judge_scan(
             doubt = "Only a part of the wheel was read, so the audit will decide."
             verdict = Verdict(ptx_warnings=(f"{verdict.problems[0].message} {doubt}",))
         verdicts.append(verdict)
+        if scan.error:
+            text = f"Only the audit can check {name} {version} for the GPU. {scan.error}"
+            verdicts.append(Verdict(ptx_warnings=(text,)))
     return combine_verdicts(verdicts)
 
 

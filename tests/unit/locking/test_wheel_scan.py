@@ -279,6 +279,14 @@ def test_a_wheel_that_is_out_of_reach_is_not_remembered(shelf):
     assert find_cached_scan(file.sha256) is None
 
 
+def test_a_wheel_that_cannot_be_read_is_not_refused_and_the_user_is_told(shelf):
+    add_cuda_wheel(shelf, "demo", "1.0", "sm_80")
+    shelf.files.clear()
+    verdict = shelf.judge("T4")
+    assert verdict.problems == ()
+    assert verdict.warnings[0].startswith("Only the audit can check demo 1.0")
+
+
 SOUND = zipped({"demo/lib.so": cuda_library(["sm_80 compute_80"] * 3)})
 
 
