@@ -10,7 +10,11 @@ from envbuild.indexes import urls
 from envbuild.indexes.local_folders import find_local_wheel
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
-from envbuild.locking.gpu_packages.package_judge import is_judged_as_package, list_stack_packages
+from envbuild.locking.gpu_packages.package_judge import (
+    is_dispensable,
+    is_judged_as_package,
+    list_stack_packages,
+)
 from envbuild.locking.solvers.interface import wheel_at_url
 from envbuild.locking.wheel_scan.scanner import find_cached_scan
 from envbuild.locking.wheel_scan.wheel_fit import judge_scan, judge_wheels
@@ -65,15 +69,20 @@ def judge_locked_packages(
     lock: Lock, scans: Mapping[str, WheelScan], machines: Sequence[Machine], matrix: Matrix
 ) -> Verdict:
     """Judge a lock's packages by the matrix's limits, and by ``scans``. This is offline."""
+    entries = _list_packages(lock, matrix)
+    known = [entry.name for entry in entries if matrix.package_named(entry.name)]
     verdicts = []
-    for entry in _list_packages(lock, matrix):
+    for entry in entries:
         name, version = entry.name, entry.version
-        if name not in lock.requested and matrix.is_optional(name, "kernels"):
+        has_kernels = name in scans and scans[name].binaries
+        if not (has_kernels or name in known):
             continue
-        if name in scans and scans[name].binaries:
+        if name not in lock.requested and is_dispensable(name, known, matrix):
+            continue
+        if has_kernels:
             cuda = _find_framework_cuda(lock)
             verdicts.append(judge_scan(name, version, scans[name], machines, cuda, matrix))
-        if matrix.package_named(name):
+        if name in known:
             verdicts += [judge_limits(name, version, m, lock.stack.cuda, matrix) for m in machines]
     return combine_verdicts(verdicts)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from envbuild.compatibility.package_limits import judge_limits
-from envbuild.compatibility.package_rules import judge_release
+from envbuild.compatibility.package_rules import is_optional_dependency, judge_release
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes import urls
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
@@ -36,6 +36,8 @@ class PackageJudge(NamedTuple):
     """The packages that the user named. Unlike a dependency, these must be able to use the GPU."""
     indexes: PackageIndexes
     matrix: Matrix
+    installed: Collection[str] = ()
+    """All the packages of the solution, if there is one yet."""
 
     def judge_files(self, files: Mapping[str, IndexFile]) -> dict[str, JudgedPackage]:
         """Judge a wheel or an sdist of each package.
@@ -53,8 +55,9 @@ class PackageJudge(NamedTuple):
         scanned = judge_wheels(wheels, self.machines, self.cuda, self.indexes, self.matrix)
         for name, (scan, verdict) in scanned.items():
             version = judged[name].version
-            verdict = combine_verdicts([verdict, self.judge_limits(name, version)])
-            judged[name] = JudgedPackage(version, verdict if self.must_run(name) else FITS, scan)
+            if verdict.problems and not self.must_run(name):
+                verdict = FITS
+            judged[name] = JudgedPackage(version, verdict, scan)
         return judged
 
     def judge_by_matrix(self, name: str, file: IndexFile) -> Verdict:
@@ -85,7 +88,14 @@ class PackageJudge(NamedTuple):
 
     def must_run(self, name: str) -> bool:
         """Return whether it is a fault if a package cannot use the target's GPUs."""
-        return name in self.requested or not self.matrix.is_optional(name, "kernels")
+        return name in self.requested or not is_dispensable(name, self.installed, self.matrix)
+
+
+def is_dispensable(dependency: str, installed: Collection[str], matrix: Matrix) -> bool:
+    """Return whether a dependency works without its kernels, or its user without the dependency."""
+    if matrix.is_optional(dependency, "kernels"):
+        return True
+    return any(is_optional_dependency(dependency, [name], matrix) for name in installed)
 
 
 def is_judged_as_package(

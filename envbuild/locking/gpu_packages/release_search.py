@@ -8,10 +8,11 @@
 
 from collections.abc import Callable, Mapping
 
+from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from envbuild.compatibility.resolver import IncompatibleError, Resolution
+from envbuild.compatibility.resolver import IncompatibleError, Resolution, build_refusal
 from envbuild.indexes.python_index import IndexFile
 from envbuild.locking.gpu_packages.package_judge import (
     JudgedPackage,
@@ -42,13 +43,9 @@ class UnfitPackageError(IncompatibleError):
     """A package has no release that the requirements allow and that runs on the target."""
 
     def __init__(
-        self,
-        problems: list[Problem],
-        target: Target,
-        unfit: dict[str, str],
-        dependents: dict[str, str],
+        self, resolution: Resolution, unfit: dict[str, str], dependents: dict[str, str]
     ) -> None:
-        super().__init__(Resolution(False, None, tuple(problems), (), (), target))
+        super().__init__(resolution)
         self.unfit = unfit
         """The version of each package that does not run."""
         self.dependents = dependents
@@ -144,9 +141,18 @@ class _ReleaseSearch:
             files = self._list_releases(item.name, None)
             ruled_out = self._exclude_ruled_out(item.name, files, judge)
             if ruled_out and ruled_out[0].version == str(files[0].version):
-                self._rejected[item.name] = ruled_out[:1]
-            if ruled_out and len(ruled_out) == len(files):
-                raise self._create_refusal({item.name: ruled_out[0]}, None)
+                self._reject(item.name, ruled_out[0])
+                if not self._list_releases(item.name, None):
+                    raise self._create_refusal({item.name: ruled_out[0]}, None)
+
+    def _reject(self, name: str, release: JudgedPackage) -> None:
+        """Exclude a release, and those that are too different to stand in for it."""
+        self._rejected.setdefault(name, []).append(release)
+        self._limit(name, f"!={release.version}")
+        package = self._matrix.package_named(name)
+        oldest = package.oldest_default if package else None
+        if oldest and parse_version(release.version) >= parse_version(oldest):
+            self._limit(name, f">={oldest}")
 
     def _exclude_ruled_out(
         self, name: str, files: list[IndexFile], judge: PackageJudge
@@ -168,7 +174,8 @@ class _ReleaseSearch:
             if series in self._matrix.toolkits:
                 compat = choose_compat_driver(series, machines, self._matrix)
         with_compat = with_compat_driver(machines, compat)
-        return PackageJudge(with_compat, cuda, self._requested, self._resolver.index, self._matrix)
+        indexes, installed = self._resolver.index, solved.choice.files
+        return PackageJudge(with_compat, cuda, self._requested, indexes, self._matrix, installed)
 
     def _judge_solution(
         self, solved: SolvedWheels, judge: PackageJudge
@@ -197,9 +204,8 @@ class _ReleaseSearch:
         self, name: str, package: JudgedPackage, python: str, judge: PackageJudge
     ) -> None:
         """Exclude a release that does not run, and the older ones up to the first that does."""
-        self._rejected.setdefault(name, []).append(package)
+        self._reject(name, package)
         version = parse_version(package.version)
-        self._limit(name, f"!={version}")
         if any(item.name == name and item.url for item in self._requirements):
             return
         files = self._list_releases(name, python)
@@ -246,7 +252,23 @@ class _ReleaseSearch:
             for problem in package.verdict.problems:
                 problems.append(Problem(problem.cause, prefix + problem.message))
         versions = {name: package.version for name, package in unfit.items()}
-        return UnfitPackageError(problems, self._target, versions, dependents)
+        return UnfitPackageError(self._add_alternatives(problems, versions), versions, dependents)
+
+    def _add_alternatives(self, problems: list[Problem], unfit: Mapping[str, str]) -> Resolution:
+        """Return the refusal, with the stacks that work instead if the matrix can tell."""
+        matrix, target = self._matrix, self._target
+        packages = [matrix.package_named(name) for name in unfit if name in self._requested]
+        if len(packages) < len(unfit) or not all(packages):
+            return Resolution(False, None, tuple(problems), (), (), target)
+        vendor = self._resolver.sources.vendor_allowed
+        refusal = build_refusal(problems, self._request, target, vendor=vendor, matrix=matrix)
+        # The matrix may lack the row that would tell it what the wheel has just shown.
+        alternatives = [
+            stack
+            for stack in refusal.alternatives
+            if stack.packages and set(stack.packages.values()).isdisjoint(unfit.values())
+        ]
+        return structs.replace(refusal, alternatives=tuple(alternatives))
 
     def _finish(
         self, solved: SolvedWheels, judged: Mapping[str, JudgedPackage], judge: PackageJudge
