@@ -67,6 +67,6 @@ def _list_candidates(location: Path, file_name: str) -> Iterator[tuple[Path, str
         yield location, None
     elif location.is_file():
         for link in parse_html_page(location.read_bytes(), location.as_uri()):
-            path = urls.local_path(link["url"])
+            path = urls.local_path(link.url)
             if path:
-                yield path, link["hashes"].get("sha256")
+                yield path, link.sha256

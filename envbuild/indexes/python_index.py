@@ -9,7 +9,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -109,7 +109,7 @@ class PackageIndexes:
             if location not in self._find_links_pages:
                 path = urls.local_path(location)
                 if path and path.is_dir():
-                    entries = [{"filename": f.name, "url": f.as_uri()} for f in path.iterdir()]
+                    entries = [PageEntry(f.name, f.as_uri()) for f in path.iterdir()]
                 else:
                     entries = self._read_page(location)
                 self._find_links_pages[location] = entries
@@ -127,7 +127,7 @@ class PackageIndexes:
             return parse_html_page(content, response.url)
         try:
             return parse_json_page(content, response.url)
-        except (ValueError, KeyError, TypeError) as error:
+        except ValueError as error:
             shown = self.sources.redact(url)
             raise UnavailableError(f"{shown} does not answer like a package index.") from error
 
@@ -150,9 +150,8 @@ def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
     """Return those of a page's entries that are wheels or sdists of the package."""
     files = []
     for entry in entries:
-        file_name = entry["filename"]
-        # Indexes also list eggs, installers and files with malformed names.
-        with suppress(ValueError):
+        file_name = entry.filename
+        try:
             if file_name.endswith(".whl"):
                 # A page can list thousands of wheels, which repeat these two parts of their names.
                 stem = file_name.rsplit("-", 3)[0]
@@ -161,21 +160,16 @@ def _parse_files(package: str, entries: list[PageEntry]) -> list[IndexFile]:
             else:
                 name, version = parse_sdist_filename(file_name)
                 tags = frozenset()
-            if name != package or "/" in file_name:
-                continue
-            upload_time = entry.get("upload-time")
-            file = IndexFile(
-                name=file_name,
-                url=entry["url"],
-                version=version,
-                tags=tags,
-                sha256=entry.get("hashes", {}).get("sha256"),
-                size=entry.get("size"),
-                uploaded=datetime.date.fromisoformat(upload_time[:10]) if upload_time else None,
-                requires_python=entry.get("requires-python"),
-                yanked=bool(entry.get("yanked")),
+            upload_time = entry.upload_time
+            uploaded = datetime.date.fromisoformat(upload_time[:10]) if upload_time else None
+        except ValueError:
+            # Indexes also list eggs, installers and files with malformed names.
+            continue
+        if name == package and "/" not in file_name:
+            details = (entry.sha256, entry.size, uploaded, entry.requires_python)
+            files.append(
+                IndexFile(file_name, entry.url, version, tags, *details, bool(entry.yanked))
             )
-            files.append(file)
     return files
 
 

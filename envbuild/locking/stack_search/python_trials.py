@@ -1,7 +1,7 @@
 """Solve a request on several Pythons, so that the results can be compared."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -65,6 +65,7 @@ def _add_trials(
 ) -> list[PythonTrial]:
     """Try those of ``pythons`` that may improve on ``trials``. Return all trials, best first."""
     requested = _list_requested(search)
+    all_pythons = [python for python in search.matrix.pythons if python != "2.7"]
     remaining = list(pythons)
     while remaining:
         python = _choose_next_python(search, trials, remaining)
@@ -75,7 +76,7 @@ def _add_trials(
         trial = _try_python(search, python, floors)
         if trial is None:
             continue
-        if _has_latest_releases(trial.files, search):
+        if not any(_has_later_releases(requested, other, trial, search) for other in all_pythons):
             # No other Python has newer releases, which might do without the framework.
             _raise_if_framework_needed(search, trial)
         trials = rank_trials([*trials, trial], requested, search.resolver)
@@ -110,12 +111,20 @@ def _may_do_better(python: str, trial: PythonTrial, search: StackSearch) -> bool
     own_candidate = next(search.candidates_up_to(trial.python, {}))
     if candidate and framework_versions(candidate) > framework_versions(own_candidate):
         return True
-    files, _ = resolver.split_off_stubs(trial.files)
+    return _has_later_releases(trial.files, python, trial, search)
+
+
+def _has_later_releases(
+    names: Iterable[str], python: str, trial: PythonTrial, search: StackSearch
+) -> bool:
+    """Return whether one of the packages has later wheels for ``python`` than for the trial's."""
+    files, _ = search.resolver.split_off_stubs(trial.files)
     return any(
-        resolver.catalog.has_later_release_only_for(
-            name, parse_version(file.version), python, trial.python
+        search.resolver.catalog.has_later_release_only_for(
+            name, parse_version(files[name].version), python, trial.python
         )
-        for name, file in files.items()
+        for name in names
+        if name in files
     )
 
 
