@@ -249,6 +249,11 @@ class LockFile:
         if any(package.requested for package in stored.conda):
             # Only conda's solver can tell whether its packages accept another driver.
             return [made_for]
+        if stored.cuda_architectures and target.capabilities:
+            needed = cuda_arch_list(stored.stack, target, session.matrix).split(";")
+            numbers = {each.replace(".", "").removesuffix("+PTX") for each in needed}
+            if not numbers <= set(stored.cuda_architectures.split(";")):
+                return [f"{made_for}, and its nvcc compiles for that by default"]
         for name, recipe in stored.recipes.items():
             if recipe.architectures and target.capabilities:
                 needed = cuda_arch_list(stored.stack, target, session.matrix).split(";")

@@ -45,7 +45,8 @@ from envbuild.locking.sdists.source_dependencies import check_source_constraints
 from envbuild.locking.solve_wheels import solve_request_wheels
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.stack_search.search_state import SolvedWheels
-from envbuild.locking.toolkit.add_cuda import add_cuda, share_framework_cuda
+from envbuild.locking.toolkit.add_cuda import add_cuda
+from envbuild.locking.toolkit.share_cuda import share_framework_cuda
 from envbuild.matrix.tables import Matrix, load_matrix
 from envbuild.model.lock import Lock, LockedFile
 from envbuild.model.request import Request
