@@ -63,13 +63,15 @@ class PackageIndexes:
         # Solves run in parallel, and should not each download the same page.
         self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._page_slots = threading.Semaphore(_PARALLEL_PAGES)
+        self.uncacheable_pages = 0
+        """How many of the default index's pages had no header that allows caching."""
 
     def list_files(self, package: str) -> list[IndexFile]:
         """Return all files of a package, given its normalised name."""
         with self._mutexes[package]:
             if package not in self._files_by_package:
                 files: list[IndexFile] = []
-                for index_url in self._index_urls:
+                for index_url in self.index_urls:
                     files += self.files_on_index(index_url, package)
                     if files and self.sources.first_index:
                         break
@@ -98,8 +100,8 @@ class PackageIndexes:
             raise UnavailableError(f"The index's {file.name} is damaged: {error}.") from error
 
     @cached_property
-    def _index_urls(self) -> list[str]:
-        """The indexes in the order in which uv searches them."""
+    def index_urls(self) -> list[str]:
+        """The indexes in the order in which uv searches them. The default index is the last."""
         if self.sources.no_index:
             return []
         return [*self.sources.extra_index_urls, self.sources.index_url or find_default_index_url()]
@@ -123,6 +125,9 @@ class PackageIndexes:
             return parse_html_page(page.read_bytes(), page.as_uri()) if page.is_file() else []
         with self._page_slots, self.http.get(url, _PAGE_HEADERS) as response:
             content = self.http.read_body(response) if response.ok else b""
+        if self.index_urls and url.startswith(self.index_urls[-1]):
+            may_cache = re.search("max-age=[1-9]", response.headers.get("Cache-Control", ""))
+            self.uncacheable_pages += not may_cache
         if not content or "json" not in response.headers.get("Content-Type", ""):
             return parse_html_page(content, response.url)
         try:

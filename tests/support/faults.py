@@ -166,7 +166,7 @@ def own_hosts():
     sources = Sources.discover()
     urls = [sources.conda_channel or Channel("conda-forge").base_url]
     urls += [
-        *PackageIndexes(sources)._index_urls,
+        *PackageIndexes(sources).index_urls,
         *(file.url for file in PackageIndexes(sources).list_files("pip")[-1:]),
     ]
     return sorted({host for url in urls if (host := urlsplit(url).hostname)})

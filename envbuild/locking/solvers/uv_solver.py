@@ -35,6 +35,7 @@ from envbuild.locking.solvers.interface import (
     SolverQuery,
     reading_indexes,
 )
+from envbuild.locking.solvers.session_cache import SessionCache
 from envbuild.matrix.versions import assumed_python_release
 from envbuild.projects.metadata.requirement_lists import (
     active_requirements,
@@ -64,6 +65,7 @@ class UvSolver(Solver):
         self._sources = catalog.index.sources
         self._sdist_reader = sdist_reader
         self._aliases = aliases
+        self._session_cache = SessionCache(catalog.index)
 
     def solve(self, query: SolverQuery) -> Solution:
         """Choose a file for each package that the query needs."""
@@ -97,6 +99,9 @@ class UvSolver(Solver):
         self, query: SolverQuery, *, no_deps: bool = False, stub_index_url: str | None = None
     ) -> ChosenFiles:
         environment = self._build_environment(query, stub_index_url)
+        session_options = self._session_cache.find_uv_options()
+        if session_options:
+            environment.pop("UV_DEFAULT_INDEX", None)
         command = self._build_command(query)
         if no_deps:
             command.append("--no-deps")
@@ -118,7 +123,10 @@ class UvSolver(Solver):
                 command.append("--output-file=pylock.toml")
 
             def run_with(strategy: str) -> CompletedProcess[str]:
-                arguments = [*command, strategy, "--cache-dir"]
+                if session_options:
+                    arguments = [*command, strategy, *session_options]
+                    return run_captured(arguments, environment, cwd=folder)
+                arguments = [*command, strategy, "--no-config", "--cache-dir"]
                 return run_with_cache_recovery(
                     "uv", lambda cache: run_captured([*arguments, cache], environment, cwd=folder)
                 )
@@ -161,7 +169,7 @@ class UvSolver(Solver):
         catalog = self._catalog
         command = [
             *(find_uv(), "pip", "compile", "requirements.in", "-c", "constraints.in"),
-            *("--format=pylock.toml", "--only-binary=:all:", "--no-config", "--no-header"),
+            *("--format=pylock.toml", "--only-binary=:all:", "--no-header"),
             *("--color=never", "--no-progress", "--no-python-downloads"),
             f"--python={sys.executable}",
             f"--python-version={assumed_python_release(query.python)}",

@@ -332,6 +332,20 @@ def test_older_pythons_are_not_solved_for_if_the_newest_has_everything(index, lo
     assert len(solved) <= 6
 
 
+def test_an_index_that_allows_no_caching_is_not_read_again_for_each_solve(lock, tmp_path):
+    with Index(tmp_path / "mirror", password="open-sesame") as mirror:
+        libraries = [f"lib{number}" for number in range(30)]
+        for name in ("pip", *libraries):
+            mirror.add(name, "1.0")
+        mirror.add("app", "1.0", requires=libraries)
+        assert len(lock("app", settings={"index_url": mirror.url}).wheels) == 32
+        # Once by envbuild, and twice by uv, which solves three times.
+        assert mirror.requests.count("/lib0/") == 3
+        mirror.add("lib0", "2.0")
+        later = lock("app", python="3.12", settings={"index_url": mirror.url})
+    assert locked_versions(later)["lib0"] == "2.0"
+
+
 class Forbidding(Handler):
     def send_head(self):
         self.send_error(403)
