@@ -38,7 +38,9 @@ EPOCH = 1686355200
 BUILD_DIR_BACKENDS = ("mesonpy", "scikit_build_core")
 # One nvcc process needs this much for torch's headers and templates.
 MEMORY_PER_JOB = 4 * 2**30
-ERROR_LINE = re.compile(r"\berror\b.*:|\w(Error|Exception|error): |\bfatal\b|\bKilled\b")
+ERROR_LINE = re.compile(
+    r"\berror\b.*:|\w(Error|Exception|error): |\bfatal\b|\bKilled\b|CMake Error|^\s+ERROR: (?!Fail)"
+)
 GENERIC_ERROR_LINE = re.compile(
     r"^\s*error: (subprocess-exited|metadata-generation|failed-wheel)|-Werror"
 )

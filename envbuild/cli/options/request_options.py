@@ -149,7 +149,7 @@ class RequestOptions:
             "--cuda",
             metavar="VERSION",
             help="CUDA version to install, like 12.6, or 12 for any 12.x. Default: chosen to suit "
-            "the framework, the GPU and the driver.",
+            "the packages, the GPU and the driver. Alone, it gives an image with CUDA's libraries.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = None
@@ -197,7 +197,7 @@ class RequestOptions:
         Option(
             "--devel",
             help="Keep the CUDA compiler (nvcc) and headers in the image, so that you can compile "
-            "CUDA extensions in a container.",
+            "CUDA code in a container. With no framework, this gives a CUDA toolkit image.",
             rich_help_panel=CONTENTS_PANEL,
         ),
     ] = False

@@ -5,9 +5,11 @@ from msgspec import structs
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.indexes.conda_forge import solve_conda_packages
 from envbuild.indexes.settings import Sources
+from envbuild.locking.conda_packages import solve_without_dependencies
+from envbuild.locking.sdists.build_switches import find_source_build
 from envbuild.locking.solvers.interface import ConflictError
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import parse_version
+from envbuild.matrix.versions import parse_version, satisfies_specifier
 from envbuild.model.conda_package import CondaPackage
 from envbuild.model.lock import Lock
 from envbuild.model.platform import DEFAULT_PLATFORM
@@ -91,6 +93,7 @@ def solve_compiler_packages(
     packages = [name for name, recipe in lock.recipes.items() if recipe.architectures]
     if cuda is None or not _gets_nvcc_from_conda(lock) or not (packages or lock.devel):
         return ()
+    cuda = _choose_nvcc_series(cuda, lock, matrix)
     is_old = parse_version(cuda) < parse_version(_FIRST_CUDA_FOR_GCC_12)
     gcc = 11 if is_old and lock.stack.frameworks else 12
     subdir = DEFAULT_PLATFORM.conda_subdir
@@ -110,6 +113,9 @@ def solve_compiler_packages(
     specs += [f"{name}-dev =={version}" for name, version in in_image.items()]
     try:
         solved = solve_conda_packages(specs, sources, glibc=glibc, preferred=lock.compiler)
+        # NVML is a part of the driver, so its header and stub need not be of this very series.
+        nvml = [f"cuda-nvml-dev {parse_version(cuda).major}.*"]
+        solved += solve_without_dependencies(nvml, [], sources, glibc, lock.compiler)
     except BadInputError as error:
         if _has_users_base(lock, matrix):
             return ()
@@ -142,6 +148,26 @@ def cuda_arch_list(stack: Stack, target: Target, matrix: Matrix) -> str:
         capabilities = list(by_generation.values())
     architectures = {_architecture_for_gpu(capability, compilable) for capability in capabilities}
     return ";".join(sorted(architectures, key=lambda a: (parse_version(a.removesuffix("+PTX")), a)))
+
+
+def _choose_nvcc_series(cuda: str, lock: Lock, matrix: Matrix) -> str:
+    """Return the stack's series ``cuda``, or an earlier one if its nvcc miscompiles a package.
+
+    Code from an earlier nvcc of the same major version runs with the stack's libraries.
+    """
+    built = [entry for entry in lock.sdists if entry.recipe and entry.recipe.architectures]
+    rows = [find_source_build(entry.name, entry.version, matrix) for entry in built]
+    version = parse_version(cuda)
+    earlier = [
+        series
+        for series, toolkit in reversed(matrix.toolkits.items())
+        if toolkit.nvcc and version.major == parse_version(series).major
+        if parse_version(series) < version
+    ]
+    for series in (cuda, *earlier):
+        if all(satisfies_specifier(series, row.cuda) for row in rows if row):
+            return series
+    return cuda
 
 
 def _architecture_for_gpu(capability: str, compilable: list[str]) -> str:

@@ -150,7 +150,9 @@ def _list_allowed_series(
         for option in rank_toolkits(request, machines, matrix)
         if request.base or option.provider.origin != "base"
         if all(each.allows_major(option.cuda) for each in needs)
-        if all(satisfies_specifier(option.cuda, each.nvcc or "") for each in needs)
+        # For a series that the user named, an earlier nvcc stands in for one that miscompiles.
+        if option.cuda == request.cuda
+        or all(satisfies_specifier(option.cuda, each.nvcc or "") for each in needs)
     ]
 
 

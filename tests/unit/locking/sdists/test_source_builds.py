@@ -64,6 +64,7 @@ def extension(shelf, marked):
         ("gxx_linux-64", "12.4"),
         ("sysroot_linux-64", "2.28"),
         ("cuda-profiler-api", "12.6"),
+        ("cuda-nvml-dev", "12.6"),
         ("ninja", "1.0"),
     ):
         shelf.add_conda(name, release)

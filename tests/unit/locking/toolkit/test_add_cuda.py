@@ -28,7 +28,7 @@ def shelf(shelf):
         for row in rows:
             needs = ["nvidia-nvjitlink-cu12"] if row.wheel == "nvidia-cusparse-cu12" else []
             shelf.add(row.wheel, f"{series}.1", tag=LINUX_TAG, requires=needs)
-        for name in ("cuda-nvcc", "cuda-version"):
+        for name in ("cuda-nvcc", "cuda-version", "cuda-nvml-dev"):
             shelf.add_conda(name, series)
     shelf.add("nvidia-cudnn-cu12", "8.9.7", tag=LINUX_TAG, requires=["nvidia-cublas-cu12"])
     shelf.add("wheel", "1.0")
@@ -134,6 +134,10 @@ def test_a_known_source_is_built_with_its_switch_and_not_with_a_faulty_nvcc(shel
     assert recipe["switches"]["CMAKE_ARGS"].startswith("-DGGML_CUDA=on -DGGML_NATIVE=off")
     assert libraries(lock).keys() == {"nvidia-cublas", "nvidia-cuda-runtime"}
     assert not lock.devel
+
+    named = locked(shelf, name, gpu="RTX 4090", cuda="13.2")
+    compiler = {each.name: each.version for each in named.compiler}
+    assert (named.stack.cuda, compiler["cuda-nvcc"]) == ("13.2", "13.1")
 
     for_cpu = locked(shelf, name, gpu="RTX 4090", build_env=["CMAKE_ARGS=-DGGML_CUDA=OFF"])
     assert (for_cpu.stack.cuda, for_cpu.compiler, for_cpu.recipes[name].cuda) == (None, (), None)
