@@ -116,7 +116,7 @@ def inspect_observations(
             break
     cuda = max((info.cuda for info in frameworks if info.cuda), key=parse_version, default=None)
     if not installed:
-        has_only_toolkit = any(package.is_toolkit for package in packages)
+        has_only_toolkit = all(package.is_toolkit for package in packages)
         cuda = nvcc if has_only_toolkit and nvcc else _find_installed_cuda(census.versions)
     stack = Stack(
         {info.name: info.version for info in frameworks},

@@ -66,7 +66,7 @@ class InspectedStack(NamedTuple):
     @property
     def is_toolkit_only(self) -> bool:
         """Whether the image has CUDA's compilers, and no framework or known GPU package."""
-        return any(package.is_toolkit for package in self.packages)
+        return bool(self.packages) and all(package.is_toolkit for package in self.packages)
 
     @property
     def framework_rows(self) -> list[Framework]:

@@ -29,7 +29,8 @@ class PackageWorkload(Struct, frozen=True, forbid_unknown_fields=True):
     """When it is tested.
 
     A ``package`` always is. A ``framework-part`` is tested unless it only came with a framework.
-    A part of the ``toolkit`` is tested in an image that has nothing but CUDA.
+    A part of the ``toolkit`` is tested in an image that has nothing but CUDA. nvcc is also tested
+    beside a package that may call it.
     """
     cpu_mode: bool
     compiles: bool
@@ -110,11 +111,19 @@ def list_known_packages(
             if row.role == "package" or not only_came_with_framework:
                 tested.add(row.name)
                 packages.append(PackageInfo(name, versions[name], is_requested, row))
-    if has_framework or packages:
-        return tuple(packages)
-    if nvcc:
-        toolkit[NVCC] = PackageInfo(NVCC, nvcc, True, read_workload_table()[NVCC])
-    return tuple(toolkit[name] for name in sorted(toolkit))
+    compiler = [PackageInfo(NVCC, nvcc, True, read_workload_table()[NVCC])] if nvcc else []
+    if not (has_framework or packages):
+        toolkit |= {package.name: package for package in compiler}
+        return tuple(toolkit[name] for name in sorted(toolkit))
+    if any(_may_call_nvcc(package, matrix) for package in packages):
+        packages += compiler
+    return tuple(packages)
+
+
+def _may_call_nvcc(package: PackageInfo, matrix: Matrix) -> bool:
+    """Return whether a package compiles at run time, as FlashInfer does, and has no test of it."""
+    row = matrix.package_named(package.name)
+    return package.workload is None and row is not None and row.kernels == "run-time"
 
 
 def list_opened_libraries(package: PackageInfo, cuda: str | None, matrix: Matrix) -> list[str]:

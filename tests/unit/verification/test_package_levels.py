@@ -244,6 +244,12 @@ def test_a_toolkit_alone_is_audited():
     assert toolkit().verdict("nvcc support", "RTX 5090") == ("failed", "arch-unsupported")
 
 
+def test_nvcc_is_tested_beside_a_package_that_calls_it():
+    assert "nvcc compiler" not in image({}, torch=True, devel=True).names()
+    seen = image({"deepspeed": "0.17.0"}, torch=True, devel=True).end("nvcc compile 7.5", "failed")
+    assert seen.verdict("nvcc compiler") == ("failed", "toolchain")
+
+
 def test_a_toolkits_libraries_must_load_and_have_kernels():
     broken = toolkit().set("toolkit libraries", libraries=[library("cudart", error="too short")])
     assert broken.verdict("CUDA libraries") == ("failed", "library-missing")
