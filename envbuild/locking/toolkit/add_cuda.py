@@ -102,9 +102,11 @@ class _CudaSupplier:
         solved = self._solved.choice
         needs = list(self._needs)
         # Beside packages whose needs are known, --cuda only says which series they get.
-        names_only_cuda = request.cuda and all(each.is_guessed for each in needs)
-        if request.devel or request.cudnn or names_only_cuda:
-            needs.append(CudaNeeds("", "", list_default_libraries(matrix), cudnn=request.cudnn))
+        has_known_needs = any(not each.is_guessed for each in needs)
+        if request.devel or (asks_for_toolkit(request) and not has_known_needs):
+            needs.append(CudaNeeds("", "", list_default_libraries(matrix)))
+        if request.cudnn:
+            needs.append(CudaNeeds("", "", frozenset(), cudnn=request.cudnn))
         uses_nvrtc = any("libnvrtc" in each.libraries for each in self._needs)
         links_driver = any(DRIVER_LIBRARY in each.libraries for each in needs)
 

@@ -59,7 +59,7 @@ def test_the_pins_in_a_repositorys_own_script_move_like_a_files(cli, shelf):
 def test_a_remedy_goes_on_to_a_cuda_that_has_a_compiler(cli, shelf):
     for name, release in (("wheel", "1.0"), ("torch", "1.13.0"), ("torch", "2.1.0")):
         shelf.add(name, release)
-    for name in ("cuda-nvcc", "cuda-version", "cuda-profiler-api", "ninja"):
+    for name in ("cuda-nvcc", "cuda-version", "cuda-profiler-api", "cuda-nvml-dev", "ninja"):
         shelf.add_conda(name, "12.1")
     shelf.add_conda("gxx_linux-64", "11.4")
     shelf.add_conda("sysroot_linux-64", "2.28")
