@@ -67,6 +67,13 @@ class PackageLimit(VersionedRow, frozen=True):
     """Whether most of the package still works, so that breaking the limit is only a warning."""
 
 
+class PackageCaps(VersionedRow, frozen=True):
+    """Upper limits on other packages that a package needs, but does not declare."""
+
+    requirements: tuple[str, ...]
+    """Constraints such as ``numpy<2.5``."""
+
+
 class BinaryRole(VersionedRow, frozen=True):
     """Binaries that a package cannot work without, or that it does not need."""
 
@@ -146,6 +153,7 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
     """Older releases are too different to stand in for a newer one, so they must be asked for."""
     variants: tuple[CudaVariant, ...] = ()
     limits: tuple[PackageLimit, ...] = ()
+    caps: tuple[PackageCaps, ...] = ()
     binaries: tuple[BinaryRole, ...] = ()
     binaries_per_cuda: tuple[BinaryPerCuda, ...] = ()
     libraries: tuple[LoadedLibraries, ...] = ()
@@ -155,6 +163,10 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
     def distributions(self) -> list[str]:
         """The package's plain name, followed by its names for each CUDA version."""
         return list(dict.fromkeys([self.name, *(row.distribution for row in self.variants)]))
+
+    def list_caps(self, version: str) -> list[str]:
+        """Return the constraints on other packages that a release needs, such as ``numpy<2.5``."""
+        return [text for row in self.caps if row.covers(version) for text in row.requirements]
 
     def is_placeholder(self, version: str) -> bool:
         """Return whether a version on the index is not a real release."""
