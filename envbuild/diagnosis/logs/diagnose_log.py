@@ -13,8 +13,8 @@ from envbuild.diagnosis.logs.fix_steps import (
 from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.diagnosis.logs.logged_stack import (
     find_broken_rules,
+    find_package_problems,
     infer_logged_stack,
-    judge_logged_package,
 )
 from envbuild.diagnosis.logs.ranking import CauseDecision, choose_cause, recognize_other_hardware
 from envbuild.diagnosis.logs.scan import SignatureMatch, scan_log, scan_text, split_into_chunks
@@ -99,7 +99,7 @@ def diagnose_stream(
     packages_that_ran = collector.packages.packages_that_ran()
     broken_rules = list(find_broken_rules(logged, matrix))
     for name in packages_that_ran:
-        broken_rules += judge_logged_package(name, logged, matrix).problems
+        broken_rules += find_package_problems(name, logged, matrix)
     suspected = [problem.cause for problem in broken_rules]
     if logged.release and (logged.release.local or "").startswith("cpu"):
         suspected.insert(0, Cause.CPU_ONLY_BUILD)

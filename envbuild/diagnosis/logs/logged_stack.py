@@ -4,9 +4,15 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec import structs
+from packaging.requirements import Requirement
 from packaging.version import InvalidVersion, Version
 
 from envbuild.compatibility.package_rules import judge_release
+from envbuild.compatibility.requested_packages import (
+    PackageBuild,
+    find_tracked_package,
+    list_package_builds,
+)
 from envbuild.compatibility.rules import judge_machine, judge_stack
 from envbuild.diagnosis.logs.log_facts import FactCollector
 from envbuild.matrix.causes import Problem
@@ -15,7 +21,7 @@ from envbuild.matrix.versions import is_in_series, parse_version, sm_name, versi
 from envbuild.model.platform import is_gpu_platform_supported
 from envbuild.model.stack import Stack, StackPart, list_cuda_series
 from envbuild.model.target import Machine, Target
-from envbuild.model.verdict import FITS, Verdict, combine_verdicts
+from envbuild.model.verdict import Verdict, combine_verdicts
 from envbuild.nvidia.gpus import find_known_gpu
 from envbuild.nvidia.host.description import HostDescription
 
@@ -143,23 +149,39 @@ def judge_builds(logged: LoggedStack, matrix: Matrix) -> list[Verdict]:
     return verdicts
 
 
-def judge_logged_package(name: str, logged: LoggedStack, matrix: Matrix) -> Verdict:
-    """Judge the logged release of a GPU package on the logged machine.
+def find_package_problems(name: str, logged: LoggedStack, matrix: Matrix) -> tuple[Problem, ...]:
+    """Return the rules that the logged release of a GPU package breaks, whichever build it is."""
+    verdicts = judge_package_builds(name, logged, matrix)
+    return min((verdict.problems for verdict in verdicts), key=len, default=())
+
+
+def judge_package_builds(name: str, logged: LoggedStack, matrix: Matrix) -> list[Verdict]:
+    """Judge, on the logged machine, each build of a package's release, such as cu12 and cu13.
 
     A release with a local version, such as ``+cu118``, or a development release was not built like
     the one on the index. So it is not judged.
     """
     version = logged.packages.get(name)
     if version is None or version.local or version.is_devrelease:
-        return FITS
-    return judge_package_on(name, str(version), logged.target, matrix)
+        return []
+    builds = list_known_builds(f"{name}=={version}", matrix)
+    verdicts = []
+    for distribution in [build.distribution for build in builds] or [name]:
+        verdicts.append(
+            combine_verdicts(
+                judge_release(distribution, str(version), machine, matrix)
+                for machine in logged.target.machines
+            )
+        )
+    return verdicts
 
 
-def judge_package_on(name: str, version: str, target: Target, matrix: Matrix) -> Verdict:
-    """Judge a release of a GPU package on every machine of a target."""
-    return combine_verdicts(
-        judge_release(name, version, machine, matrix) for machine in target.machines
-    )
+def list_known_builds(requirement: str, matrix: Matrix) -> list[PackageBuild]:
+    """Return the builds in the matrix that satisfy a requirement on a GPU package."""
+    parsed = Requirement(requirement)
+    if find_tracked_package(parsed.name, matrix) is None:
+        return []
+    return list_package_builds(parsed, matrix, include_old=True)
 
 
 def _machine_from_facts(

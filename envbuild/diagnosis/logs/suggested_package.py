@@ -6,11 +6,14 @@ or have been parsed as versions. No other text of the log reaches it.
 
 import shlex
 from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple
 
 from packaging.version import Version
 
 from envbuild.compatibility.alternatives import sort_by_nearness
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
+from envbuild.compatibility.package_search import PackageSearch
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.suggested_command import format_target_flags
 from envbuild.diagnosis.logs.image_suggestion import (
@@ -22,17 +25,31 @@ from envbuild.diagnosis.logs.image_suggestion import (
     find_missing_fact,
     mention_wsl,
 )
-from envbuild.diagnosis.logs.logged_stack import LoggedStack, judge_logged_package, judge_package_on
+from envbuild.diagnosis.logs.logged_stack import (
+    LoggedStack,
+    find_broken_rules,
+    judge_package_builds,
+    list_known_builds,
+)
 from envbuild.diagnosis.logs.ranking import CauseDecision
 from envbuild.diagnosis.logs.signatures import load_package_profiles
 from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, satisfies_specifier
 from envbuild.model.request import Request
+from envbuild.model.verdict import combine_verdicts
 from envbuild.util.errors import BadInputError
 
 # Each release that is tried costs a call of the resolver.
-_MAX_RELEASES = 12
+_MAX_RELEASES = 6
+
+
+class _Fit(NamedTuple):
+    """How a release runs on the machine that failed."""
+
+    cuda: str | None
+    is_marginal: bool
+    """Whether it relies on minor-version compatibility or on PTX, which may be just what failed."""
 
 
 def choose_package_to_change(suspects: Sequence[str], framework: str | None) -> str | None:
@@ -57,7 +74,9 @@ def suggest_package_image(
     """Return the command for an image in which the package ``name`` does not have this fault."""
     missing = find_missing_fact(decision.cause, logged.target)
     devel = decision.signature.devel
-    for requirement in _list_requirements(name, decision, logged, matrix):
+    for requirement in islice(
+        _list_requirements(name, decision, logged, matrix, vendor=vendor), _MAX_RELEASES
+    ):
         for companions in _list_companions(name, logged, is_pinned=not missing):
             arguments = [*companions, requirement]
             if not _resolves(arguments, logged, matrix, devel=devel, vendor=vendor):
@@ -71,7 +90,7 @@ def suggest_package_image(
 
 
 def _list_requirements(
-    name: str, decision: CauseDecision, logged: LoggedStack, matrix: Matrix
+    name: str, decision: CauseDecision, logged: LoggedStack, matrix: Matrix, *, vendor: bool
 ) -> Iterator[str]:
     """Yield requirements for the package that could fix the failure, the best first."""
     cause = decision.cause
@@ -87,55 +106,91 @@ def _list_requirements(
         yield name
         return
 
-    releases = [release.version for release in matrix.package_releases(name)]
+    releases = {build.version for build in list_known_builds(name, matrix)}
     if not releases or find_missing_fact(cause, logged.target):
         # `make` reads the wheels, and chooses the newest release that runs on the machine.
-        must_change = cause in RELEASE_CAUSES and not _is_built_anew(name, failed, matrix)
+        must_change = cause in RELEASE_CAUSES and not _is_built_anew(name, matrix)
         yield f"{name}!={failed.public}" if must_change else name
         return
-    usable = (
-        release
-        for release in sort_by_nearness(releases, Version(failed.base_version))
-        if _could_fix(name, release, cause, logged, matrix)
-    )
-    for release, _ in zip(usable, range(_MAX_RELEASES), strict=False):
+    nearest_first = sort_by_nearness(releases, Version(failed.public))
+    if cause in RELEASE_CAUSES:
+        usable = _exclude_same_fault(name, nearest_first, cause, logged, matrix, vendor=vendor)
+    else:
+        usable = (
+            release
+            for release in nearest_first
+            if _fit_release(name, release, cause, logged, matrix, vendor=vendor)
+        )
+    for release in usable:
         yield f"{name}=={release}"
 
 
-def _is_built_anew(name: str, failed: Version, matrix: Matrix) -> bool:
-    """Return whether an image gets another build of the failed release, and not the same one."""
+def _is_built_anew(name: str, matrix: Matrix) -> bool:
+    """Return whether an image compiles the package itself, and so never gets the failed build."""
     package = matrix.package_named(name)
-    return bool(failed.local) or (package is not None and package.kernels == "source")
+    return package is not None and package.kernels == "source"
 
 
-def _could_fix(name: str, release: str, cause: Cause, logged: LoggedStack, matrix: Matrix) -> bool:
-    """Return whether a release runs on the machine, and is unlikely to fail as the logged one."""
-    verdict = judge_package_on(name, release, logged.target, matrix)
-    if verdict.problems:
-        return False
-    if cause not in RELEASE_CAUSES:
-        return True
-    # Minor-version compatibility, or compiling PTX, may be just what failed.
-    if verdict.driver_warnings if cause in DRIVER_CAUSES else verdict.ptx_warnings:
-        return False
+def _fit_release(
+    name: str, release: str, cause: Cause, logged: LoggedStack, matrix: Matrix, *, vendor: bool
+) -> _Fit | None:
+    """Return how a release and its dependencies fit the logged machine, or None if they do not."""
+    machines = logged.target.machines
+    search = PackageSearch(Request.parse([f"{name}=={release}"]), vendor=vendor, matrix=matrix)
+    found = search.find_best(machines)
+    if found is None:
+        return None
+    verdicts = [found.candidate.verdict, search.judge(found.choice, machines, found.cuda)]
+    verdict = combine_verdicts(verdicts)
+    warnings = verdict.driver_warnings if cause in DRIVER_CAUSES else verdict.ptx_warnings
+    return _Fit(found.cuda, is_marginal=bool(warnings))
+
+
+def _exclude_same_fault(
+    name: str,
+    releases: list[str],
+    cause: Cause,
+    logged: LoggedStack,
+    matrix: Matrix,
+    *,
+    vendor: bool,
+) -> Iterator[str]:
+    """Yield the releases that are unlikely to fail on this GPU or driver as the logged one did."""
     failed = logged.packages[name]
-    if _is_built_anew(name, failed, matrix):
-        return True
-    if parse_version(release) == failed:
-        return False
-    failed_verdict = judge_logged_package(name, logged, matrix)
-    if failed_verdict.problems or failed_verdict.warnings:
-        return True
-    # The rules see no fault in the failed release, so a neighbour that they pass is no safer. Only
-    # an older CUDA helps an old driver, and only the newest release a GPU that is not supported.
-    if cause is Cause.ARCH_UNSUPPORTED:
-        return release == matrix.package_releases(name)[0].version
-    return _release_cuda(name, release, matrix) < _release_cuda(name, failed.public, matrix)
+    failed_fit = _fit_release(name, failed.public, cause, logged, matrix, vendor=vendor)
+    newest = max(releases, key=parse_version)
+    marginal = []
+    for release in releases:
+        fit = _fit_release(name, release, cause, logged, matrix, vendor=vendor)
+        if fit is None:
+            continue
+        if parse_version(release) == Version(failed.public):
+            is_better = _is_other_build(name, fit, logged, matrix)
+        elif failed_fit is None or failed_fit.is_marginal:
+            is_better = True
+        # The rules see no fault in the failed release, so one that they pass is no safer. Only the
+        # newest release may help a GPU that is not supported, and only an older CUDA an old driver.
+        elif cause is Cause.ARCH_UNSUPPORTED:
+            is_better = release == newest and parse_version(release) > failed
+        else:
+            is_better = parse_version(fit.cuda or "99") < parse_version(failed_fit.cuda or "0")
+        if is_better and fit.is_marginal:
+            marginal.append(release)
+        elif is_better:
+            yield release
+    # Minor-version compatibility is better than nothing, but it never covers PTX.
+    if failed_fit is None and cause is not Cause.PTX_TOO_NEW:
+        yield from marginal
 
 
-def _release_cuda(name: str, version: str, matrix: Matrix) -> Version:
-    release = matrix.find_release(name, version)
-    return parse_version(release.cuda if release and release.cuda else "99")
+def _is_other_build(name: str, fit: _Fit, logged: LoggedStack, matrix: Matrix) -> bool:
+    """Return whether an image with the failed release would have another build of it."""
+    if _is_built_anew(name, matrix):
+        return True
+    if logged.cuda and fit.cuda and logged.framework in load_package_profiles()[name].pins:
+        return logged.cuda != fit.cuda and bool(find_broken_rules(logged, matrix))
+    # If one of the release's builds cannot run here, that one was installed.
+    return any(verdict.problems for verdict in judge_package_builds(name, logged, matrix))
 
 
 def _list_companions(name: str, logged: LoggedStack, *, is_pinned: bool) -> list[list[str]]:

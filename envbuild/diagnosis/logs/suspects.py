@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from envbuild.diagnosis.logs.logged_stack import (
     LoggedStack,
     find_broken_rules,
-    judge_logged_package,
+    find_package_problems,
 )
 from envbuild.diagnosis.logs.package_facts import find_packages_in_error
 from envbuild.diagnosis.logs.ranking import CauseDecision
@@ -45,7 +45,7 @@ def list_suspect_packages(
 
     # With no traceback, a package that is only listed may still be what failed.
     for name in packages_that_ran or logged.packages:
-        problems = judge_logged_package(name, logged, matrix).problems
+        problems = find_package_problems(name, logged, matrix)
         if name in profiles and any(problem.cause is decision.cause for problem in problems):
             accused.append(name)
 
