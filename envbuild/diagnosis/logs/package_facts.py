@@ -11,7 +11,7 @@ from functools import cache
 
 from envbuild.diagnosis.logs.log_cleanup import flatten_text
 from envbuild.diagnosis.logs.signatures import PackageProfile, load_package_profiles
-from envbuild.diagnosis.logs.stated_values import RELEASE, find_installed_values
+from envbuild.diagnosis.logs.stated_values import PACKAGE_RELEASE, find_installed_values
 
 _PATH = re.compile(r"(?<![\w.+-])[\w.+-]{1,100}+(?:[\\/]{1,2}[\w.+-]{1,100}+){1,30}+")
 _CODE_FILE = re.compile(r"\.(?:pyx?|so|pyd|dll|cuh?|cc|cpp|h)(?:\.[0-9]{1,3})?\.?\Z")
@@ -157,15 +157,16 @@ def _version_patterns(profile: PackageProfile) -> list[str]:
     names = _names_pattern(profile)
     whole_name = rf"(?<![\w/\\.-]){names}"
     return [
-        *(pattern.replace("RELEASE", RELEASE) for pattern in profile.versions),
-        rf"{whole_name}(?:\.__version__\)?| [Vv]ersion) ?(?:[:=]{{1,2}}|is)? ?['\"]?v?{RELEASE}",
+        *(pattern.replace("RELEASE", PACKAGE_RELEASE) for pattern in profile.versions),
+        rf"{whole_name}(?:\.__version__\)?| [Vv]ersion) ?(?:[:=]{{1,2}}|is)? ?"
+        rf"['\"]?v?{PACKAGE_RELEASE}",
         # Installed: pip's and uv's reports, or a folder in site-packages.
         rf"(?:-packages[\\/]|Successfully installed .{{0,2000}}?(?<= )|\+ )"
-        rf"{names}(?:-|==){RELEASE}",
+        rf"{names}(?:-|==){PACKAGE_RELEASE}",
         rf"already satisfied: {names}(?![\w-])\S{{0,60}} in \S{{1,300}} "
-        rf"(?:\(from [^()]{{1,300}}(?:\([^()]{{1,20}}\))?\) )?\({RELEASE}\)",
+        rf"(?:\(from [^()]{{1,300}}(?:\([^()]{{1,20}}\))?\) )?\({PACKAGE_RELEASE}\)",
         # Listed: pip list, pip freeze, conda list, collect_env, or prose.
-        rf"{whole_name}(?: ?(?::|==?) ?| \(| )v?{RELEASE}",
+        rf"{whole_name}(?: ?(?::|==?) ?| \(| )v?{PACKAGE_RELEASE}",
         # A wheel's file name.
-        rf"(?<![\w.-]){names}-{RELEASE}",
+        rf"(?<![\w.-]){names}-{PACKAGE_RELEASE}",
     ]

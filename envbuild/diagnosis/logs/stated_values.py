@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from itertools import islice
 
 MAX_MATCHES = 200
-RELEASE = (
-    r"([0-9]{1,2}\.[0-9]{1,2}(?:\.[0-9]{1,3})?(?:(?:a|b|-?rc|[.-]?dev|\.post)[0-9]{1,14}){0,2}"
+_AFTER_NUMBERS = (
+    r"(?:(?:a|b|-?rc|[.-]?dev|\.post)[0-9]{1,14}){0,2}"
     r"(?:\+[a-z0-9]{1,20}(?:\.[a-z0-9]{1,20}){0,3})?)(?![0-9*]|\.[0-9x*])"
 )
+RELEASE = r"([0-9]{1,2}\.[0-9]{1,2}(?:\.[0-9]{1,3})?" + _AFTER_NUMBERS
+"""A regular expression for a framework's version, which is its only group."""
+PACKAGE_RELEASE = r"([0-9]{1,2}\.[0-9]{1,2}(?:\.[0-9]{1,3}){0,2}" + _AFTER_NUMBERS
+"""The same for a GPU package, whose version may have four numbers, as TensorRT's does."""
 # After these words, a version is a requirement or a file's origin, not what is installed.
 _NOT_INSTALLED = re.compile(
     r"(?i)(?:requires?|required|requirement|needs?|expected|at least|minimum|supports?|"

@@ -37,6 +37,7 @@ from envbuild.matrix.causes import Cause
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import parse_version, satisfies_specifier
 from envbuild.model.request import Request
+from envbuild.model.stack import Stack
 from envbuild.model.verdict import combine_verdicts
 from envbuild.util.errors import BadInputError
 
@@ -74,18 +75,18 @@ def suggest_package_image(
     """Return the command for an image in which the package ``name`` does not have this fault."""
     missing = find_missing_fact(decision.cause, logged.target)
     devel = decision.signature.devel
-    for requirement in islice(
-        _list_requirements(name, decision, logged, matrix, vendor=vendor), _MAX_RELEASES
-    ):
+    requirements = _list_requirements(name, decision, logged, matrix, vendor=vendor)
+    for requirement in islice(requirements, _MAX_RELEASES):
         for companions in _list_companions(name, logged, is_pinned=not missing):
             arguments = [*companions, requirement]
-            if not _resolves(arguments, logged, matrix, devel=devel, vendor=vendor):
+            stack = _resolve_arguments(arguments, logged, matrix, devel=devel, vendor=vendor)
+            if stack is None:
                 continue
             command = f"envbuild make {shlex.join([*arguments, '--devel'] if devel else arguments)}"
             if missing:
                 return ImageSuggestion(explain_missing_fact(missing), command)
             command += format_target_flags(logged.target, matrix)
-            return ImageSuggestion(_explain(name, requirement, logged, devel=devel), command)
+            return ImageSuggestion(_explain(name, stack, logged, devel=devel), command)
     return ImageSuggestion(f"envbuild knows no other release of {name} that would fix this.")
 
 
@@ -122,13 +123,19 @@ def _list_requirements(
             if _fit_release(name, release, cause, logged, matrix, vendor=vendor)
         )
     for release in usable:
-        yield f"{name}=={release}"
+        # A package that the image compiles has no reason to stay in the release that failed.
+        is_rebuilt = parse_version(release) == failed and _is_built_anew(name, matrix)
+        yield name if is_rebuilt else f"{name}=={release}"
 
 
 def _is_built_anew(name: str, matrix: Matrix) -> bool:
     """Return whether an image compiles the package itself, and so never gets the failed build."""
+    return _kernel_origin(name, matrix) == "source"
+
+
+def _kernel_origin(name: str, matrix: Matrix) -> str | None:
     package = matrix.package_named(name)
-    return package is not None and package.kernels == "source"
+    return package.kernels if package else None
 
 
 def _fit_release(
@@ -169,8 +176,8 @@ def _exclude_same_fault(
         elif failed_fit is None or failed_fit.is_marginal:
             is_better = True
         # The rules see no fault in the failed release, so one that they pass is no safer. Only the
-        # newest release may help a GPU that is not supported, and only an older CUDA an old driver.
-        elif cause is Cause.ARCH_UNSUPPORTED:
+        # newest may help a GPU or a run-time compiler, and only an older CUDA an old driver.
+        elif cause is Cause.ARCH_UNSUPPORTED or _kernel_origin(name, matrix) == "run-time":
             is_better = release == newest and parse_version(release) > failed
         else:
             is_better = parse_version(fit.cuda or "99") < parse_version(failed_fit.cuda or "0")
@@ -208,28 +215,32 @@ def _list_companions(name: str, logged: LoggedStack, *, is_pinned: bool) -> list
     return choices
 
 
-def _resolves(
+def _resolve_arguments(
     arguments: list[str], logged: LoggedStack, matrix: Matrix, *, devel: bool, vendor: bool
-) -> bool:
+) -> Stack | None:
+    """Return the stack that ``make`` builds for these arguments, or None if it refuses them."""
     try:
         request = Request.parse(arguments, devel=devel)
         resolution = resolve(request, logged.target, vendor=vendor, matrix=matrix)
     except BadInputError:
-        return False
-    if resolution.stack is None or resolution.problems or resolution.needs_base:
-        return False
-    cuda = resolution.stack.cuda
-    return not (devel and cuda and parse_version(cuda) < parse_version(FIRST_NVCC))
+        return None
+    stack = resolution.stack
+    if stack is None or not resolution.compatible or resolution.needs_base:
+        return None
+    has_no_nvcc = devel and parse_version(stack.cuda or FIRST_NVCC) < parse_version(FIRST_NVCC)
+    return None if has_no_nvcc else stack
 
 
-def _explain(name: str, requirement: str, logged: LoggedStack, *, devel: bool) -> str:
+def _explain(name: str, stack: Stack, logged: LoggedStack, *, devel: bool) -> str:
+    sentences = []
     failed = logged.packages.get(name)
-    if requirement == name:
-        sentences = [f"The command below builds an image with a {name} that fits, and its CUDA."]
-    elif failed is None or requirement == f"{name}=={failed.public}":
-        sentences = [f"The command below builds an image with {requirement}, and all it needs."]
+    chosen = stack.packages.get(name)
+    if failed and chosen and parse_version(chosen) != Version(failed.public):
+        sentences.append(f"Change {name} {failed} to {chosen}.")
+    if chosen:
+        sentences.append(f"The command below builds an image with {stack}.")
     else:
-        sentences = [f"Change {name} {failed} to {requirement}. The command below builds that."]
+        sentences.append(f"The command below chooses a release of {name} by its wheel.")
     sentences += ask_for_target_flags(logged.target)
     if devel:
         sentences.append("It includes nvcc for its CUDA, and a compatible C++ compiler.")

@@ -50,6 +50,7 @@ def requirements_of(command):
         ("site-packages/bitsandbytes-0.38.1-py3.8.egg/a.py", {"bitsandbytes": "0.38.1"}),
         ("sglang 0.4.1\nSuccessfully installed six-1.17.0 sglang-0.5.2", {"sglang": "0.5.2"}),
         ("already satisfied: vllm>=0.6 in /v/lib (from trl) (0.7.3)", {"vllm": "0.7.3"}),
+        ("tensorrt_cu13 10.13.3.9", {"tensorrt": "10.13.3.9"}),
         ("This requires vllm==0.6.3, or xformers>=0.0.20", {}),
         ("pytorch-triton 3.1.0, vllm-flash-attn 2.6.1", {}),
         ("vllm 0.9.2 and vllm 0.9.1", {}),
@@ -150,6 +151,29 @@ def test_a_known_fault_gets_a_release_that_has_the_fix():
     log = "Failed to get driver entry point 'cuDeviceGetUuid' (CUDA error 1)\nWarp {} initialized"
     assert requirements_of(diagnose(log.format("1.7.1")).command) == ["warp-lang>=1.10"]
     assert requirements_of(diagnose(log.format("1.10.1")).command) == ["warp-lang>=1.10,>1.10.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "failed", "error", "gpu", "driver"),
+    [
+        ("vllm", "0.11.2", NEW_PTX, "A100", "550"),
+        ("xformers", "0.0.31", NO_KERNEL, "RTX 5090", "575"),
+        ("cudf", "25.6.0", NO_KERNEL, "P100", "535"),
+    ],
+)
+def test_the_command_changes_the_release_that_failed(name, failed, error, gpu, driver):
+    log = f"{name}=={failed}\n{traceback(f'{name}/a.py')}{error}"
+    found = diagnose(log, Target.parse([gpu], driver))
+    (requirement,) = requirements_of(found.command)
+    assert requirement.startswith(f"{name}==")
+    assert requirement != f"{name}=={failed}"
+    assert found.fix[-1].startswith(f"Change {name} {failed} to ")
+
+
+def test_with_no_release_for_the_gpu_there_is_no_command():
+    found = diagnose(f"vllm 0.9.2 on a GTX 1080 Ti\n{traceback('vllm/a.py')}{NO_KERNEL}")
+    assert found.command is None
+    assert "vllm 0.9.2 does not support" in found.notes[0]
 
 
 def test_a_framework_that_fits_the_gpu_is_not_proposed_again():
