@@ -12,6 +12,7 @@ from envbuild.diagnosis.logs.signatures import GUESS_RANKS, RANKS, Signature
 from envbuild.matrix.causes import Cause
 
 _MAX_EVIDENCE_LINES = 5
+_NVIDIA_ONLY_CAUSES = (Cause.PTX_TOO_NEW, Cause.DRIVER_MISMATCH, Cause.CUDNN_MISMATCH)
 _ONLY_A_WARNING = (
     "This is only a warning, and the error after it may have another cause. "
     "It does if the program also fails on the CPU."
@@ -78,8 +79,11 @@ def recognize_other_hardware(
     """Return the decision ``other-hardware`` if a log is not from an NVIDIA GPU, and else None.
 
     An error of that hardware's own libraries always decides. A clue, such as a Radeon's name, does
-    not if the machine is known to have an NVIDIA GPU or driver too.
+    not if the machine is known to have an NVIDIA GPU or driver too, or an error shows that it has.
     """
+    for match in matches:
+        if match.signature.cause in _NVIDIA_ONLY_CAUSES and match.signature.rank == "root":
+            has_nvidia_gpu = True
     ranks = ("root",) if has_nvidia_gpu else ("root", "clue")
     signs = [
         match

@@ -49,6 +49,18 @@ def test_a_cuda_log_that_mentions_other_hardware_is_still_one(mention):
     assert diagnose(f"{mention}\n{NO_KERNEL}").cause == "arch-unsupported"
 
 
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        ("Fine on my Apple M2. NVML: Driver/library version mismatch", "driver-mismatch"),
+        ("torch 2.5.1+rocm6.2, GeForce RTX 3060: No HIP GPUs are available", "cpu-only-build"),
+        ("torch 2.5.1+rocm6.2: No HIP GPUs are available", "other-hardware"),
+    ],
+)
+def test_a_sign_of_an_nvidia_gpu_outweighs_a_clue(log, cause):
+    assert diagnose(log).cause == cause
+
+
 def test_a_certificate_never_blames_other_hardware():
     assert find_definite_cause(f"HIP error: no device\n{NO_DRIVER}") == "driver-unavailable"
 

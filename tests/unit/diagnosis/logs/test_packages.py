@@ -69,7 +69,7 @@ def test_versions_are_read_from_any_listing(text, versions):
         ("site-packages/bitsandbytes/cextension.py:34: UserWarning: old", []),
         ("C:\\v\\Lib\\site-packages\\flash_attn_2_cuda.cp312-win_amd64.pyd", ["flash-attn"]),
         ("Failed building wheel for llama-cpp-python", ["llama-cpp-python"]),
-        ("deepspeed 0.15.0\nxformers 0.0.28", []),
+        ("deepspeed 0.15.0\nlmdeploy 0.9.2\nfaster-whisper 1.1.1", []),
     ],
 )
 def test_a_package_that_is_only_named_did_not_run(text, packages):
