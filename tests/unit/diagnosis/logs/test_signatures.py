@@ -50,6 +50,8 @@ def test_the_files_agree_with_each_other_and_with_the_matrix():
     for row in rows:
         assert set(row.packages) <= load_matrix().frameworks[row.framework or "torch"].companions
         assert len(row.source) > 5
+        # A phrase with no whole word would be searched for in every chunk of a long log.
+        assert all(phrase.words for phrase in row.expanded_phrases), row.means
     used = {name for row in rows for rule in row.together for name, _ in parse_rule(rule)}
     assert used == set(signatures.load_terms())
 
