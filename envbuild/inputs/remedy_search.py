@@ -110,7 +110,7 @@ def _extend_change(
 ) -> RequestChange:
     """Return ``change`` with flags added that fix ``error``, or unchanged if none are found."""
     from envbuild.locking.conda.refusal import UnsolvableSpecsError, WheelsOverCondaError
-    from envbuild.locking.gpu_packages.release_search import UnfitPackageError
+    from envbuild.locking.gpu_packages.refusal import UnfitPackageError
     from envbuild.locking.repair.nearest_release import find_nearest_releases
     from envbuild.locking.repair.relax_pins import relax_pins, relax_pins_for_stack
     from envbuild.locking.sdists.nvcc import CudaTooOldForNvccError

@@ -181,9 +181,10 @@ def _limit_python_by_sources(request: Request, resolver: DependencyResolver) -> 
 
 def _list_gpu_packages(solved: SolvedWheels, matrix: Matrix) -> dict[str, str]:
     requested = solved.choice.requirements.requested
+    files = solved.choice.files
     versions = {
-        name: file.version
-        for name, file in solved.choice.files.items()
+        name: files[name].version
+        for name in sorted(files, key=lambda name: (name not in requested, name))
         if is_judged_as_package(name, name in solved.stack_packages, requested, matrix)
     }
     return list_stack_packages(versions, solved.scans, matrix)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
 from packaging.requirements import Requirement
 
 from envbuild.compatibility.candidates import Candidate
@@ -29,6 +30,7 @@ from envbuild.locking.from_env.notes import (
 )
 from envbuild.locking.from_env.survey import EnvironmentSurvey
 from envbuild.locking.glibc import BASE_GLIBC, COMMON_GLIBC
+from envbuild.locking.gpu_packages.locked_packages import list_locked_stack_packages
 from envbuild.locking.lock_assembly import assemble_lock, check_hashes, framework_variables
 from envbuild.locking.lock_entries import make_lock_entries
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
@@ -166,6 +168,8 @@ def _lock_survey(survey: EnvironmentSurvey, request: Request) -> tuple[Lock, lis
         vendor_variant=survey.vendor_variant,
         origin="The lock of the environment",
     )
+    packages = list_locked_stack_packages(lock, {}, survey.matrix)
+    lock = structs.replace(lock, stack=structs.replace(stack, packages=packages))
 
     conda_in_image = {package.name for package in (*python_packages, *toolkit)}
     if survey.has_cuda_from_wheels:

@@ -93,7 +93,8 @@ def list_locked_stack_packages(
     """Return the ``packages`` that a lock's stack should have, after its files have changed."""
     versions = {entry.name: entry.version for entry in _list_packages(lock, matrix)}
     still_there = {name: versions[name] for name in lock.stack.packages if name in versions}
-    return dict(sorted((still_there | list_stack_packages(versions, scans, matrix)).items()))
+    packages = still_there | list_stack_packages(versions, scans, matrix)
+    return {name: packages[name] for name in (*lock.stack.packages, *packages) if name in packages}
 
 
 def _list_packages(lock: Lock, matrix: Matrix) -> list[LockedFile]:

@@ -52,12 +52,13 @@ class PackageJudge(NamedTuple):
         if ruled_out:
             return ruled_out
         wheels = {name: file for name, file in files.items() if file.tags}
-        scanned = judge_wheels(wheels, self.machines, self.cuda, self.indexes, self.matrix)
-        for name, (scan, verdict) in scanned.items():
-            version = judged[name].version
-            if verdict.problems and not self.must_run(name):
-                verdict = FITS
-            judged[name] = JudgedPackage(version, verdict, scan)
+        needed = {name: file for name, file in wheels.items() if self.must_run(name)}
+        # With no machines, no wheel is read to its end in order to refuse it.
+        others = {name: file for name, file in wheels.items() if name not in needed}
+        for group, machines in ((needed, self.machines), (others, ())):
+            scanned = judge_wheels(group, machines, self.cuda, self.indexes, self.matrix)
+            for name, (scan, verdict) in scanned.items():
+                judged[name] = JudgedPackage(judged[name].version, verdict, scan)
         return judged
 
     def judge_by_matrix(self, name: str, file: IndexFile) -> Verdict:
@@ -110,9 +111,9 @@ def is_judged_as_package(
 def list_stack_packages(
     versions: Mapping[str, str], scans: Mapping[str, WheelScan], matrix: Matrix
 ) -> dict[str, str]:
-    """Return the ``packages`` of a stack: those of ``versions`` that are GPU packages."""
+    """Return the ``packages`` of a stack: the GPU packages in ``versions``, in their order."""
     packages = {}
-    for name, version in sorted(versions.items()):
+    for name, version in versions.items():
         package = matrix.package_named(name)
         scan = scans.get(name)
         if package:
@@ -120,4 +121,4 @@ def list_stack_packages(
                 packages[package.name] = version
         elif scan and (scan.binaries or scan.linked_libraries):
             packages[name] = version
-    return dict(sorted(packages.items()))
+    return packages

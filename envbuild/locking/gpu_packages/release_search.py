@@ -8,18 +8,19 @@
 
 from collections.abc import Callable, Mapping
 
-from msgspec import structs
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from envbuild.compatibility.resolver import IncompatibleError, Resolution, build_refusal
+from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.indexes.python_index import IndexFile
+from envbuild.locking.gpu_packages.cuda_dependencies import find_too_new_cuda
 from envbuild.locking.gpu_packages.package_judge import (
     JudgedPackage,
     PackageJudge,
     is_judged_as_package,
 )
-from envbuild.locking.gpu_packages.release_notes import explain_releases, find_dependent
+from envbuild.locking.gpu_packages.refusal import UnfitPackageError, UnfitRelease, refuse_releases
+from envbuild.locking.gpu_packages.release_notes import explain_releases
 from envbuild.locking.gpu_packages.release_walk import (
     list_releases,
     may_have_kernels,
@@ -33,23 +34,11 @@ from envbuild.matrix.causes import Problem
 from envbuild.matrix.versions import parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.model.verdict import Verdict
 from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
 
 # Each round is a full search for a stack.
 _MAX_ROUNDS = 8
-
-
-class UnfitPackageError(IncompatibleError):
-    """A package has no release that the requirements allow and that runs on the target."""
-
-    def __init__(
-        self, resolution: Resolution, unfit: dict[str, str], dependents: dict[str, str]
-    ) -> None:
-        super().__init__(resolution)
-        self.unfit = unfit
-        """The version of each package that does not run."""
-        self.dependents = dependents
-        """The version of each requested package that requires one of those."""
 
 
 def solve_fitting_releases(
@@ -106,29 +95,56 @@ class _ReleaseSearch:
             # If the request has a conflict of its own, that is the error to report.
             self._resolver.release_limits.clear()
             solved = self._solve(self._request)
+        solved = self._avoid_too_new_cuda(solved)
 
-        refusal: UnfitPackageError | None = None
+        # The newest release of each package that was found not to run, and the solution it was in.
+        first_unfit: dict[str, UnfitRelease] = {}
+        to_blame: list[str] = []
         for _ in range(_MAX_ROUNDS):
             judge = self._create_judge(solved)
             judged = self._judge_solution(solved, judge)
             unfit = {name: each for name, each in judged.items() if each.verdict.problems}
             self._had_kernels |= {name for name, each in judged.items() if may_have_kernels(each)}
-            emptied = self._list_emptied(judged) if refusal else []
+            emptied = self._list_emptied(judged) if first_unfit else []
             if not (unfit or emptied):
                 return self._finish(solved, judged, judge)
-            refusal = refusal or self._create_refusal(unfit, solved)
+
             for name in emptied:
                 self._limit(name, f">{parse_version(judged[name].version).public}")
             for name, package in unfit.items():
+                first_unfit.setdefault(name, UnfitRelease(package, solved))
                 self._exclude_release(name, package, solved.choice.python, judge)
-                if not self._has_release_left(name, solved):
-                    raise refusal
+            exhausted = [name for name in unfit if not self._has_release_left(name, solved)]
+            to_blame = exhausted or list(unfit) or to_blame
+            if exhausted:
+                break
             try:
                 solved = self._solve(self._request)
-            except (ConflictError, IncompatibleError) as error:
-                raise refusal from error
-        assert refusal
-        raise refusal
+            except (ConflictError, IncompatibleError):
+                break
+        raise self._create_refusal({name: first_unfit[name] for name in to_blame})
+
+    def _avoid_too_new_cuda(self, solved: SolvedWheels) -> SolvedWheels:
+        """Return a solution with older releases for an older CUDA, if one is needed and exists."""
+        too_new = find_too_new_cuda(solved, self._target, self._matrix)
+        if too_new is None:
+            return solved
+        no_release = dict.fromkeys(too_new.wheels, SpecifierSet("<0"))
+        try:
+            with self._resolver.limiting(self._resolver.release_limits | no_release):
+                older = self._solve(self._request)
+        except (ConflictError, IncompatibleError):
+            return solved
+        if not find_solved_series(older.choice.files, self._matrix):
+            return solved
+        self._resolver.release_limits.update(no_release)
+        for name in self._requested & solved.choice.files.keys() & older.choice.files.keys():
+            version = solved.choice.files[name].version
+            if version != older.choice.files[name].version:
+                message = f"{name} {version} needs CUDA {too_new.major}. {too_new.problem.message}"
+                verdict = Verdict((Problem(too_new.problem.cause, message),))
+                self._rejected.setdefault(name, []).append(JudgedPackage(version, verdict))
+        return older
 
     def _exclude_by_matrix(self) -> None:
         """Exclude the requested packages' releases that the matrix rules out, before any solve."""
@@ -143,7 +159,7 @@ class _ReleaseSearch:
             if ruled_out and ruled_out[0].version == str(files[0].version):
                 self._reject(item.name, ruled_out[0])
                 if not self._list_releases(item.name, None):
-                    raise self._create_refusal({item.name: ruled_out[0]}, None)
+                    raise self._create_refusal({item.name: UnfitRelease(ruled_out[0], None)})
 
     def _reject(self, name: str, release: JudgedPackage) -> None:
         """Exclude a release, and those that are too different to stand in for it."""
@@ -237,38 +253,8 @@ class _ReleaseSearch:
         limits = self._resolver.release_limits
         limits[name] = limits.get(name, SpecifierSet()) & specifier
 
-    def _create_refusal(
-        self, unfit: Mapping[str, JudgedPackage], solved: SolvedWheels | None
-    ) -> UnfitPackageError:
-        problems = []
-        dependents = {}
-        for name, package in unfit.items():
-            prefix = ""
-            if solved and name not in self._requested:
-                dependent = find_dependent(name, solved.choice, self._resolver)
-                if dependent:
-                    dependents[dependent] = solved.choice.files[dependent].version
-                    prefix = f"{dependent} {dependents[dependent]} needs {name}. "
-            for problem in package.verdict.problems:
-                problems.append(Problem(problem.cause, prefix + problem.message))
-        versions = {name: package.version for name, package in unfit.items()}
-        return UnfitPackageError(self._add_alternatives(problems, versions), versions, dependents)
-
-    def _add_alternatives(self, problems: list[Problem], unfit: Mapping[str, str]) -> Resolution:
-        """Return the refusal, with the stacks that work instead if the matrix can tell."""
-        matrix, target = self._matrix, self._target
-        packages = [matrix.package_named(name) for name in unfit if name in self._requested]
-        if len(packages) < len(unfit) or not all(packages):
-            return Resolution(False, None, tuple(problems), (), (), target)
-        vendor = self._resolver.sources.vendor_allowed
-        refusal = build_refusal(problems, self._request, target, vendor=vendor, matrix=matrix)
-        # The matrix may lack the row that would tell it what the wheel has just shown.
-        alternatives = [
-            stack
-            for stack in refusal.alternatives
-            if stack.packages and set(stack.packages.values()).isdisjoint(unfit.values())
-        ]
-        return structs.replace(refusal, alternatives=tuple(alternatives))
+    def _create_refusal(self, unfit: Mapping[str, UnfitRelease]) -> UnfitPackageError:
+        return refuse_releases(unfit, self._request, self._target, self._resolver)
 
     def _finish(
         self, solved: SolvedWheels, judged: Mapping[str, JudgedPackage], judge: PackageJudge

@@ -14,7 +14,7 @@ from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking.glibc import BASE_GLIBC
 from envbuild.locking.gpu_packages.package_judge import PackageJudge
-from envbuild.locking.gpu_packages.release_search import UnfitPackageError
+from envbuild.locking.gpu_packages.refusal import UnfitPackageError
 from envbuild.locking.gpu_packages.release_walk import list_releases, walk_releases
 from envbuild.locking.solvers.catalog import PackageCatalog
 from envbuild.locking.solvers.interface import ConflictError

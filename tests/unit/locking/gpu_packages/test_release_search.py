@@ -85,6 +85,25 @@ def test_a_dependency_takes_its_user_and_the_framework_back(index, lock, shelf):
     )
 
 
+def test_a_release_that_depends_on_too_new_a_cuda_gives_way(index, lock):
+    index.add("nvidia-cuda-runtime", "13.0.96")
+    index.add("nvidia-cuda-runtime-cu12", "12.2.140")
+    index.add("cuda-toolkit", "12.2.2")
+    index.add("app", "1.0", requires=["nvidia-cuda-runtime-cu12"])
+    index.add("app", "2.0", requires=["nvidia-cuda-runtime"])
+    found = lock("app", gpu="T4", driver="535")
+    assert (versions(found)["app"], found.stack.cuda) == ("1.0", "12.2")
+    assert "app 2.0 needs CUDA 13. Driver 535 is too old" in found.notes[0]
+
+
+def test_a_dependency_that_a_package_does_without_does_not_hold_it_back(index, lock):
+    add(index, "xformers", "90.0", NEW)
+    add(index, "vllm", "90.0", OLD, requires=["xformers"])
+    assert lock("vllm", gpu="T4").stack.packages == {"vllm": "90.0", "xformers": "90.0"}
+    with pytest.raises(IncompatibleError, match="xformers"):
+        lock("vllm", "xformers", gpu="T4")
+
+
 def test_a_release_from_before_the_kernels_is_no_substitute(index, lock):
     index.add("kernels", "0.0.1")
     add(index, "kernels", "1.0", NEW)
