@@ -7,6 +7,7 @@ from packaging.requirements import Requirement
 from envbuild.compatibility import rules
 from envbuild.compatibility.cuda_providers import choose_cuda_provider
 from envbuild.locking.gpu_packages.locked_packages import judge_locked_packages, read_locked_scans
+from envbuild.locking.gpu_packages.package_caps import find_broken_caps
 from envbuild.locking.lock_assembly import framework_variables
 from envbuild.locking.stack_requirements import wheel_version
 from envbuild.matrix.tables import Matrix
@@ -31,6 +32,8 @@ def find_matrix_mismatches(
         yield f"The matrix no longer has Python {stack.python}."
         return
     machines = forward_compatibility.with_compat_driver(target.machines, lock.cuda_compat)
+    versions = {entry.name: entry.version for entry in lock.distributions}
+    yield from map(str, find_broken_caps(versions, stack.python, request, matrix))
     scans = read_locked_scans(lock, machines, None, matrix)
     for problem in judge_locked_packages(lock, scans, machines, matrix).problems:
         yield problem.message
@@ -40,7 +43,7 @@ def find_matrix_mismatches(
             yield problem.message
         return
     from_conda = {name: v for package in lock.conda for name, v in package.provides.items()}
-    locked_versions = from_conda | {entry.name: entry.version for entry in lock.distributions}
+    locked_versions = from_conda | versions
     parts = []
     for name, release in stack.frameworks.items():
         part = _find_locked_build(name, lock, locked_versions, matrix)

@@ -6,6 +6,7 @@ from packaging.requirements import Requirement
 
 from envbuild.indexes.python_index import IndexFile
 from envbuild.locking.forced_changes import find_framework_problem
+from envbuild.locking.gpu_packages.package_caps import PackageCap
 from envbuild.locking.gpu_packages.package_judge import (
     JudgedPackage,
     PackageJudge,
@@ -65,6 +66,20 @@ def explain_releases(
         problem = rejected[name][0].verdict.problems[0]
         notes.append(f"The locked releases do without {name}. {problem.message}")
     return choice._replace(notes=[*notes, *choice.notes], plain_uv_files=uv_files)
+
+
+def explain_caps(choice: StackChoice, caps: Sequence[PackageCap]) -> StackChoice:
+    """Return the choice, with a note for each package that one of these caps held back."""
+    uv_files = dict(choice.plain_uv_files)
+    notes = []
+    for cap in caps:
+        name = cap.limit.name
+        if name not in choice.files or name not in uv_files:
+            continue
+        if not cap.limit.specifier.contains(uv_files[name].version, prereleases=True):
+            locked, uv_version = choice.files[name].version, uv_files.pop(name).version
+            notes.append(f"{name} is {locked}, where uv would choose {uv_version}: {cap}")
+    return choice._replace(notes=[*choice.notes, *notes], plain_uv_files=uv_files)
 
 
 def find_dependent(name: str, choice: StackChoice, resolver: DependencyResolver) -> str | None:

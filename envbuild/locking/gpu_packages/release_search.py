@@ -14,13 +14,14 @@ from packaging.specifiers import SpecifierSet
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.indexes.python_index import IndexFile
 from envbuild.locking.gpu_packages.cuda_dependencies import find_too_new_cuda
+from envbuild.locking.gpu_packages.package_caps import PackageCap, find_broken_caps
 from envbuild.locking.gpu_packages.package_judge import (
     JudgedPackage,
     PackageJudge,
     is_judged_as_package,
 )
 from envbuild.locking.gpu_packages.refusal import UnfitPackageError, UnfitRelease, refuse_releases
-from envbuild.locking.gpu_packages.release_notes import explain_releases
+from envbuild.locking.gpu_packages.release_notes import explain_caps, explain_releases
 from envbuild.locking.gpu_packages.release_walk import (
     list_releases,
     may_have_kernels,
@@ -84,6 +85,7 @@ class _ReleaseSearch:
         self._rejected: dict[str, list[JudgedPackage]] = {}
         # The packages that had kernels in some solution, and must not fall back to having none.
         self._had_kernels: set[str] = set()
+        self._caps: list[PackageCap] = []
 
     def run(self) -> SolvedWheels:
         self._exclude_by_matrix()
@@ -101,11 +103,12 @@ class _ReleaseSearch:
         first_unfit: dict[str, UnfitRelease] = {}
         to_blame: list[str] = []
         for _ in range(_MAX_ROUNDS):
+            solved = self._apply_caps(solved)
             judge = self._create_judge(solved)
             judged = self._judge_solution(solved, judge)
             unfit = {name: each for name, each in judged.items() if each.verdict.problems}
             self._had_kernels |= {name for name, each in judged.items() if may_have_kernels(each)}
-            emptied = self._list_emptied(judged) if first_unfit else []
+            emptied = self._list_emptied(judged, solved)
             if not (unfit or emptied):
                 return self._finish(solved, judged, judge)
 
@@ -121,8 +124,35 @@ class _ReleaseSearch:
             try:
                 solved = self._solve(self._request)
             except (ConflictError, IncompatibleError):
+                if not to_blame:
+                    raise
                 break
+        if not to_blame:
+            raise ConflictError(
+                f"No release of {', '.join(emptied)} with GPU code suits the other requirements.",
+                "Pin the release that you want.",
+            )
         raise self._create_refusal({name: first_unfit[name] for name in to_blame})
+
+    def _apply_caps(self, solved: SolvedWheels) -> SolvedWheels:
+        """Solve again until the solution keeps to the caps of its GPU packages."""
+        while True:
+            choice = solved.choice
+            versions = {name: file.version for name, file in choice.files.items()}
+            broken = find_broken_caps(versions, choice.python, self._request, self._matrix)
+            caps = [cap for cap in broken if cap not in self._caps]
+            if not caps:
+                return solved
+            self._caps += caps
+            for cap in caps:
+                self._limit(cap.limit.name, str(cap.limit.specifier))
+            try:
+                solved = self._solve(self._request)
+            except ConflictError as error:
+                raise ConflictError(
+                    f"{error.message} {' '.join(map(str, caps))}",
+                    f"Allow such a release, or lift the cap with --override {caps[0].limit.name}.",
+                ) from error
 
     def _avoid_too_new_cuda(self, solved: SolvedWheels) -> SolvedWheels:
         """Return a solution with older releases for an older CUDA, if one is needed and exists."""
@@ -206,15 +236,28 @@ class _ReleaseSearch:
         self._resolver.progress.activity(f"looking for GPU code in {len(files)} packages")
         return judge.judge_files(files)
 
-    def _list_emptied(self, judged: Mapping[str, JudgedPackage]) -> list[str]:
-        """Return the packages that the exclusions have pushed back to before they had kernels."""
-        return [
-            name
-            for name, package in judged.items()
-            if name in self._had_kernels and (name in self._rejected or name in self._requested)
-            if not package.verdict.problems and not may_have_kernels(package)
-            if not (package.scan and package.scan.error)
-        ]
+    def _list_emptied(self, judged: Mapping[str, JudgedPackage], solved: SolvedWheels) -> list[str]:
+        """Return the packages that were pushed back to before their wheels had kernels."""
+        emptied = []
+        for name, package in judged.items():
+            is_unread = package.scan and package.scan.error
+            if package.verdict.problems or may_have_kernels(package) or is_unread:
+                continue
+            if name not in self._rejected and name not in self._requested:
+                continue
+            row = self._matrix.package_named(name)
+            uv_file = solved.choice.plain_uv_files.get(name)
+            is_old_sdist = (
+                row is not None
+                and row.kernels == "wheel"
+                and package.scan is None
+                and uv_file is not None
+                and not uv_file.is_source
+                and parse_version(uv_file.version) > parse_version(package.version)
+            )
+            if name in self._had_kernels or is_old_sdist:
+                emptied.append(name)
+        return emptied
 
     def _exclude_release(
         self, name: str, package: JudgedPackage, python: str, judge: PackageJudge
@@ -262,5 +305,6 @@ class _ReleaseSearch:
         choice = explain_releases(
             solved, judged, self._rejected, judge, self._target, self._resolver
         )
+        choice = explain_caps(choice, self._caps)
         scans = {name: each.scan for name, each in judged.items() if each.scan}
         return solved._replace(choice=choice, scans=scans)

@@ -20,7 +20,7 @@ from envbuild.model.target import Target
 from envbuild.pipeline import Session
 from envbuild.util.paths import cache_dir
 from tests.support.cuda_wheels import add_cuda_wheel
-from tests.support.offline import versions
+from tests.support.offline import add_source, versions
 from tests.support.projects import write_sdist
 from tests.support.ranged import RangedIndex
 
@@ -102,6 +102,25 @@ def test_a_dependency_that_a_package_does_without_does_not_hold_it_back(index, l
     assert lock("vllm", gpu="T4").stack.packages == {"vllm": "90.0", "xformers": "90.0"}
     with pytest.raises(IncompatibleError, match="xformers"):
         lock("vllm", "xformers", gpu="T4")
+
+
+def test_a_dependencys_cap_holds_unless_it_is_overridden(index, lock):
+    for version in ("2.4", "2.5"):
+        index.add("numpy", version)
+    index.add("numba-cuda", "0.30.4", requires=["numpy"])
+    index.add("app", "1.0", requires=["numba-cuda"])
+    note = "numpy is 2.4, where uv would choose 2.5: numba-cuda 0.30.4 needs numpy<2.5."
+    assert note in lock("app", gpu=None).notes
+    assert versions(lock("app", gpu=None, overrides=["numpy==2.5"]))["numpy"] == "2.5"
+
+
+def test_an_old_sdist_is_no_substitute_for_wheels_that_need_another_torch(index, lock, shelf):
+    for version in ("2.7.1", "2.8.0"):
+        shelf.add("torch", version)
+    add(index, "xformers", "90.0", "sm_60", requires=["torch==2.8.0"])
+    add_source(shelf, "xformers", "0.0.13", requires="torch")
+    with pytest.raises(IncompatibleError, match=r"need torch 2\.8\.0"):
+        lock("xformers", gpu="P100")
 
 
 def test_a_release_from_before_the_kernels_is_no_substitute(index, lock):
