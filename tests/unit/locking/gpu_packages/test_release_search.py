@@ -107,7 +107,10 @@ def test_a_dependency_that_a_package_does_without_does_not_hold_it_back(index, l
 def test_a_dependencys_cap_holds_unless_it_is_overridden(index, lock):
     for version in ("2.4", "2.5"):
         index.add("numpy", version)
-    index.add("numba-cuda", "0.30.4", requires=["numpy"])
+    libraries = [row.wheel for row in load_matrix().cuda_wheels if row.cuda == 13]
+    for name in (*libraries, "cuda-toolkit"):
+        index.add(name, "13.0.1")
+    index.add("numba-cuda", "0.30.4", requires=["numpy", *libraries])
     index.add("app", "1.0", requires=["numba-cuda"])
     note = "numpy is 2.4, where uv would choose 2.5: numba-cuda 0.30.4 needs numpy<2.5."
     assert note in lock("app", gpu=None).notes
