@@ -1,9 +1,10 @@
 """Judge the most-used CUDA packages from their wheels, as the lock step does, and count the cost.
 
-    python benchmarks/wheel_scan.py [--gpu A100 --gpu H100] [--driver 580] [NAME[==VERSION] ...]
+    python benchmarks/wheel_scan.py [--gpu A100] [--driver 580] [--thorough] [NAME[==VERSION] ...]
 
 Each package's newest release is read with an empty cache, and judged for each GPU. The script
 prints the bytes and seconds that each wheel took, and exits 1 if any is refused or unreadable.
+With --thorough all the kernels are read, as the audit reads them.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
+from envbuild.locking.wheel_scan.scanner import scan_wheel
 from envbuild.locking.wheel_scan.wheel_fit import judge_wheel
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.target import Target
@@ -50,6 +52,7 @@ def main() -> int:
     parser.add_argument("packages", nargs="*", default=MOST_USED.split())
     parser.add_argument("--gpu", action="append")
     parser.add_argument("--driver")
+    parser.add_argument("--thorough", action="store_true")
     options = parser.parse_args()
     matrix = load_matrix()
     machines = Target.parse(options.gpu or ["A100", "H100"], options.driver).machines
@@ -62,6 +65,7 @@ def main() -> int:
         name, _, version = package.partition("==")
         file = find_wheel(indexes, name, version)
         received, start, cpu = indexes.http.bytes_received, time.monotonic(), time.process_time()
+        scan_wheel(file, indexes, thorough=options.thorough)
         scan, verdict = judge_wheel(name, file, machines, None, indexes, matrix)
         problems = [problem.message for problem in verdict.problems]
         problems += [scan.error] if scan.error else []
@@ -72,7 +76,7 @@ def main() -> int:
             f"{(indexes.http.bytes_received - received) / 1e6:.1f}",
             f"{time.monotonic() - start:.1f}",
             f"{time.process_time() - cpu:.1f}",
-            str(len(scan.binaries)),
+            f"{len(scan.binaries)}{'' if scan.is_complete else ', partly read'}",
             f"refused: {problems[0]}" if problems else " ".join(["runs.", *verdict.warnings]),
         ]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -258,6 +258,7 @@ def _collect_warnings(package: str, parts: Sequence[_Part], machine: Machine) ->
             incomplete.append(binary.file)
     if not incomplete:
         return combine_verdicts(part.verdict for part in parts if not part.verdict.problems)
+    incomplete = list(dict.fromkeys(incomplete))
     files = ", ".join(incomplete[:_MAX_LISTED_FILES])
     if len(incomplete) > _MAX_LISTED_FILES:
         files += f" and {len(incomplete) - _MAX_LISTED_FILES} more"
