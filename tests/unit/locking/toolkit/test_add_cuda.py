@@ -8,6 +8,7 @@ import pytest
 from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.image.render_context import render
 from envbuild.locking.create_lock import lock as create_lock
+from envbuild.locking.update.relock import relock
 from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
@@ -157,3 +158,11 @@ def test_a_package_that_compiles_at_run_time_keeps_nvcc(shelf):
     lock = locked(shelf, "pycuda", gpu="T4")
     assert (lock.devel, lock.stack.cuda, lock.cuda_architectures) == (True, "13.2", "75")
     assert "The image has nvcc, which pycuda calls at run time." in lock.notes
+
+
+def test_changing_a_lock_keeps_its_cuda(shelf):
+    shelf.add("six", "1.0")
+    lock = locked(shelf, devel=True, cuda="12.6", gpu="T4")
+    changed = relock(lock, ["six"], Target(), shelf.sources(), matrix=load_matrix())
+    assert (changed.stack, changed.compiler) == (lock.stack, lock.compiler)
+    assert (libraries(changed), changed.cuda_architectures) == (libraries(lock), "75")
