@@ -73,6 +73,23 @@ def explain_older_releases(
     return list(dict.fromkeys(notes))
 
 
+def describe_unread_kernels(search: PackageSearch, best: PackageStack) -> list[str]:
+    """Return a warning for each requested package whose kernels are in no wheel that was read."""
+    read = {build.distribution for build in best.choice.builds if build.release.binaries}
+    warnings = []
+    for requirement in search.requirements:
+        build = best.choice.find_build(search.matrix.plain_name(requirement.name))
+        assert build is not None
+        own = list_build_requirements(build, requirement.extras)
+        has_evidence = not read.isdisjoint([build.distribution, *(item.name for item in own)])
+        if build.package.kernels in ("wheel", "dependency") and not has_evidence:
+            warnings.append(
+                f"The matrix has no kernels of {build}, so this answer rests only on its known "
+                "limits and on its CUDA. `envbuild make` checks the binaries that it installs."
+            )
+    return warnings
+
+
 def _with_constraint(search: PackageSearch, constraint: str) -> PackageSearch:
     request = structs.replace(search.request, constraints=(*search.request.constraints, constraint))
     return PackageSearch(request, vendor=search.vendor, matrix=search.matrix)

@@ -32,9 +32,10 @@ from envbuild.compatibility.requested_packages import (
 )
 from envbuild.compatibility.stack_query import StackQuery, build_stack_query
 from envbuild.matrix.causes import Cause
+from envbuild.matrix.package_schema import SourceBuild
 from envbuild.matrix.schema import matches_patterns
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import is_in_range, is_in_series, parse_version
+from envbuild.matrix.versions import is_in_range, is_in_series, parse_version, satisfies_specifier
 from envbuild.model.request import Request
 from envbuild.model.requirement import marker_applies
 from envbuild.model.stack import Stack
@@ -135,7 +136,8 @@ class PackageSearch:
         if not (query.frameworks or query.toolkit) and any(
             b.uses_image_cuda for b in choice.builds
         ):
-            return query._replace(toolkit="runtime")
+            is_compiled = _list_source_builds(choice)
+            return query._replace(toolkit="devel" if is_compiled else "runtime")
         return query
 
     def judge(
@@ -154,10 +156,16 @@ class PackageSearch:
         """Yield the stacks that have a Python and the CUDA for these packages, best first."""
         builds = choice.builds + choice.unused
         majors = choice.cuda_majors
+        # With a framework or a named series, an earlier nvcc stands in for one that miscompiles.
+        compilers = [] if self.request.cuda else _list_source_builds(choice)
         for candidate in _list_candidates(self.build_query(choice, machines)):
             if candidate.needs_base and not self.request.base:
                 return
             if not all(is_in_series(major, candidate.cuda) for major in majors):
+                continue
+            if not candidate.parts and not all(
+                satisfies_specifier(candidate.cuda or "0", row.cuda) for row in compilers
+            ):
                 continue
             pythons = tuple(
                 python
@@ -294,3 +302,13 @@ def list_build_requirements(build: PackageBuild, extras: set[str]) -> list[Requi
 @cache
 def _list_candidates(query: StackQuery) -> tuple[Candidate, ...]:
     return tuple(find_top_candidates(query))
+
+
+def _list_source_builds(choice: PackageChoice) -> list[SourceBuild]:
+    """Return the rows on how to compile those of the chosen packages that are built with nvcc."""
+    return [
+        row
+        for build in choice.builds
+        for row in build.package.source_builds
+        if row.covers(build.version)
+    ]

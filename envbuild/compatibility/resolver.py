@@ -218,6 +218,7 @@ def _search_packages(request: Request, vendor: bool, matrix: Matrix) -> "Package
 
 def _resolve_packages(search: "PackageSearch", target: Target) -> Resolution:
     from envbuild.compatibility.package_problems import (
+        describe_unread_kernels,
         explain_older_releases,
         find_package_problems,
     )
@@ -232,6 +233,7 @@ def _resolve_packages(search: "PackageSearch", target: Target) -> Resolution:
     with_compat = with_compat_driver(machines, candidate.compat)
     warnings = explain_older_releases(search, best, machines)
     warnings += search.judge(best.choice, with_compat, candidate.cuda).warnings
+    warnings += describe_unread_kernels(search, best)
     warnings += _list_stack_warnings(candidate, search.request, query, has_packages=True)
     return Resolution(
         compatible=True,

@@ -12,12 +12,13 @@ from packaging.specifiers import InvalidSpecifier
 from packaging.utils import canonicalize_name
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
-from envbuild.locking.wheel_scan.scanner import scan_wheel
+from envbuild.locking.wheel_scan.scanner import read_on, scan_wheel
 from envbuild.matrix.package_schema import GpuPackage, PackageRelease, ReleaseBinary
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import allows_python_series, parse_version
 from envbuild.model.gpu_binary import GpuBinary, WheelScan
 from envbuild.model.requirement import marker_applies
+from envbuild.nvidia.kernels import parse_kernel
 from envbuild.projects.metadata.distribution_metadata import read_distribution_metadata
 from envbuild.refresh.new_releases import IndexRelease, list_releases
 from envbuild.refresh.row_builder import list_supported_pythons
@@ -42,7 +43,7 @@ def list_package_releases(
     sdists = defaultdict(list)
     for file in indexes.list_files(distribution):
         is_final = not (file.yanked or file.version.is_prerelease or file.version.local)
-        if is_final and not file.tags and _is_known_without_wheel(package, str(file.version)):
+        if is_final and not file.tags and _is_known_without_kernels(package, str(file.version)):
             sdists[file.version].append(file)
     for version, files in sdists.items():
         releases.setdefault(version, IndexRelease(distribution, version, tuple(files)))
@@ -80,7 +81,7 @@ def derive_releases(
     return rows, notes
 
 
-def _is_known_without_wheel(package: GpuPackage, version: str) -> bool:
+def _is_known_without_kernels(package: GpuPackage, version: str) -> bool:
     """Return whether the matrix can judge a release that has no binaries to read."""
     if package.kernels in ("source", "run-time"):
         return True
@@ -113,7 +114,10 @@ def _derive_release(
         fields["requires"] = _read_requirements(file, package, pythons[-1], indexes, matrix)
     if file.tags and package.kernels == "wheel":
         scan = _read_kernels(file, indexes)
-        fields["binaries"] = list(map(_to_row, scan.binaries))
+        if not scan.unread:
+            fields["binaries"] = list(map(_to_row, scan.binaries))
+        elif not _is_known_without_kernels(package, str(release.version)):
+            raise NoRowError("its kernels are too far into its wheel to be read")
         fields["cuda"] = _find_needed_cuda(scan)
     try:
         return msgspec.convert(msgspec.to_builtins(fields), PackageRelease)
@@ -139,14 +143,24 @@ def _list_pythons(release: IndexRelease, package: GpuPackage, matrix: Matrix) ->
 
 
 def _read_kernels(file: IndexFile, indexes: PackageIndexes) -> WheelScan:
+    """Read the first kernels of each binary, and more of the largest if they are not typical."""
     scan = scan_wheel(file, indexes)
-    if scan.unread and not scan.error:
-        scan = scan_wheel(file, indexes, thorough=True)
+    if not (scan.error or _shows_general_code(scan)):
+        largest = [binary.path for binary in scan.binaries[:1] if binary.partial]
+        scan = read_on(file, indexes, scan, scan.unread or largest, until=_shows_general_code)
     if scan.error:
         raise UnavailableError(scan.error)
-    if scan.unread and not scan.binaries:
-        raise NoRowError("its kernels are too far into its wheel to be read")
     return scan
+
+
+def _shows_general_code(scan: WheelScan) -> bool:
+    """Return whether what was read includes code for several generations of GPUs, if any has it."""
+    if scan.unread:
+        return False
+    return scan.is_complete or any(
+        len({parse_kernel(name).capability[0] for name in binary.kernels}) > 1
+        for binary in scan.binaries
+    )
 
 
 def _to_row(binary: GpuBinary) -> ReleaseBinary:
