@@ -22,6 +22,7 @@ from envbuild.verification.audit.framework_kernels import (
     find_essential_libraries,
     find_framework_binaries,
 )
+from envbuild.verification.audit.package_libraries import find_essential_needs
 from envbuild.verification.audit.toolkit_libraries import find_toolkit_libraries
 from envbuild.verification.inspected_stack import InspectedStack
 from envbuild.verification.observations import Observations
@@ -95,7 +96,7 @@ def check_other_kernels(
         covered += find_essential_libraries(info, observations, matrix)
     covered += find_toolkit_libraries(inspected, observations)
     for package, binaries in gpu_packages.items():
-        covered += binaries
+        covered += [*binaries, *find_essential_needs(package, observations, matrix)]
         yield _check_package_kernels(
             package, inspected.versions.get(package), binaries, target, cuda, matrix
         )

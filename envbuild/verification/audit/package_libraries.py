@@ -97,14 +97,21 @@ def judge_needed_libraries(
     """
     cuda, matrix = inspected.stack.cuda, inspected.matrix
     releases_by_stem: dict[str, list[GpuBinary]] = {}
-    for library in _find_trace(package, observations).parse_facts(_LibraryTrace).libraries:
-        if matrix.find_library_role(library.file) == "essential":
-            releases_by_stem.setdefault(library_stem(library.file), []).append(library)
+    for library in find_essential_needs(package, observations, matrix):
+        releases_by_stem.setdefault(library_stem(library.file), []).append(library)
     for releases in releases_by_stem.values():
         verdicts = [judge_binary(release, machine, cuda, matrix) for release in releases]
         if all(verdict.problems for verdict in verdicts):
             return verdicts[0]
     return FITS
+
+
+def find_essential_needs(
+    package: str, observations: Observations, matrix: Matrix
+) -> list[GpuBinary]:
+    """Return the essential NVIDIA libraries that a package needs and finds."""
+    libraries = _find_trace(package, observations).parse_facts(_LibraryTrace).libraries
+    return [each for each in libraries if matrix.find_library_role(each.file) == "essential"]
 
 
 def _find_trace(package: str, observations: Observations) -> JobResult:
