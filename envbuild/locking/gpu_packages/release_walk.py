@@ -11,8 +11,9 @@ from envbuild.locking.gpu_packages.package_judge import JudgedPackage, PackageJu
 from envbuild.locking.solvers.catalog import PackageCatalog
 from envbuild.locking.solvers.interface import reading_indexes
 
-# This many releases are read one by one. After them, the steps double.
-_SINGLE_STEPS = 5
+# Releases are read one by one up to these limits. After that, the steps double.
+_MAX_SINGLE_STEPS = 5
+_MAX_SINGLE_STEP_BYTES = 100e6
 
 
 class Walk(NamedTuple):
@@ -68,7 +69,7 @@ def walk_releases(
         return bool(judged[position].verdict.problems)
 
     rejected = -1
-    for accepted in _list_positions(len(files)):
+    for accepted in _list_positions(files):
         if not is_rejected(accepted):
             break
         rejected = accepted
@@ -91,10 +92,14 @@ def may_have_kernels(package: JudgedPackage) -> bool:
     return scan is not None and bool(scan.binaries or scan.unread)
 
 
-def _list_positions(count: int) -> Iterator[int]:
+def _list_positions(files: Sequence[IndexFile]) -> Iterator[int]:
     position = 0
-    while position < count - 1:
+    bytes_read = 0
+    while position < len(files) - 1:
         yield position
-        position = position + 1 if position < _SINGLE_STEPS else position * 2
-    if count:
-        yield count - 1
+        # Refusing a wheel can take all of its kernels.
+        bytes_read += files[position].size or 0
+        is_cheap = position < _MAX_SINGLE_STEPS and bytes_read < _MAX_SINGLE_STEP_BYTES
+        position = position + 1 if is_cheap else position * 2 + 1
+    if files:
+        yield len(files) - 1
