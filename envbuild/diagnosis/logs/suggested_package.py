@@ -14,6 +14,7 @@ from packaging.version import Version
 from envbuild.compatibility.alternatives import sort_by_nearness
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.compatibility.package_search import PackageSearch
+from envbuild.compatibility.requested_packages import PackageBuild
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.suggested_command import format_target_flags
 from envbuild.diagnosis.logs.image_suggestion import (
@@ -48,6 +49,7 @@ _MAX_RELEASES = 6
 class _Fit(NamedTuple):
     """How a release runs on the machine that failed."""
 
+    build: PackageBuild
     cuda: str | None
     is_marginal: bool
     """Whether it relies on minor-version compatibility or on PTX, which may be just what failed."""
@@ -115,17 +117,18 @@ def _list_requirements(
         return
     nearest_first = sort_by_nearness(releases, Version(failed.public))
     if cause in RELEASE_CAUSES:
-        usable = _exclude_same_fault(name, nearest_first, cause, logged, matrix, vendor=vendor)
+        fits = _exclude_same_fault(name, nearest_first, cause, logged, matrix, vendor=vendor)
     else:
-        usable = (
-            release
-            for release in nearest_first
-            if _fit_release(name, release, cause, logged, matrix, vendor=vendor)
-        )
-    for release in usable:
-        # A package that the image compiles has no reason to stay in the release that failed.
-        is_rebuilt = parse_version(release) == failed and _is_built_anew(name, matrix)
-        yield name if is_rebuilt else f"{name}=={release}"
+        fits = _fit_releases(name, nearest_first, cause, logged, matrix, vendor=vendor)
+    for fit in fits:
+        if parse_version(fit.build.version) != Version(failed.public):
+            yield f"{name}=={fit.build.version}"
+        elif _is_built_anew(name, matrix):
+            # A package that the image compiles has no reason to stay in the release that failed.
+            yield name
+        else:
+            # The build's own name, such as tensorrt-cu12, shows how it differs from the failed one.
+            yield f"{fit.build.name}=={fit.build.version}"
 
 
 def _is_built_anew(name: str, matrix: Matrix) -> bool:
@@ -138,19 +141,27 @@ def _kernel_origin(name: str, matrix: Matrix) -> str | None:
     return package.kernels if package else None
 
 
-def _fit_release(
-    name: str, release: str, cause: Cause, logged: LoggedStack, matrix: Matrix, *, vendor: bool
-) -> _Fit | None:
-    """Return how a release and its dependencies fit the logged machine, or None if they do not."""
+def _fit_releases(
+    name: str,
+    releases: list[str],
+    cause: Cause,
+    logged: LoggedStack,
+    matrix: Matrix,
+    *,
+    vendor: bool,
+) -> Iterator[_Fit]:
+    """Yield how each release, with its dependencies, runs on the logged machine, if it does."""
     machines = logged.target.machines
-    search = PackageSearch(Request.parse([f"{name}=={release}"]), vendor=vendor, matrix=matrix)
-    found = search.find_best(machines)
-    if found is None:
-        return None
-    verdicts = [found.candidate.verdict, search.judge(found.choice, machines, found.cuda)]
-    verdict = combine_verdicts(verdicts)
-    warnings = verdict.driver_warnings if cause in DRIVER_CAUSES else verdict.ptx_warnings
-    return _Fit(found.cuda, is_marginal=bool(warnings))
+    for release in releases:
+        search = PackageSearch(Request.parse([f"{name}=={release}"]), vendor=vendor, matrix=matrix)
+        found = search.find_best(machines)
+        build = found.choice.find_build(name) if found else None
+        if found is None or build is None:
+            continue
+        verdicts = [found.candidate.verdict, search.judge(found.choice, machines, found.cuda)]
+        verdict = combine_verdicts(verdicts)
+        warnings = verdict.driver_warnings if cause in DRIVER_CAUSES else verdict.ptx_warnings
+        yield _Fit(build, found.cuda, is_marginal=bool(warnings))
 
 
 def _exclude_same_fault(
@@ -161,16 +172,15 @@ def _exclude_same_fault(
     matrix: Matrix,
     *,
     vendor: bool,
-) -> Iterator[str]:
+) -> Iterator[_Fit]:
     """Yield the releases that are unlikely to fail on this GPU or driver as the logged one did."""
     failed = logged.packages[name]
-    failed_fit = _fit_release(name, failed.public, cause, logged, matrix, vendor=vendor)
+    failed_fits = _fit_releases(name, [failed.public], cause, logged, matrix, vendor=vendor)
+    failed_fit = next(failed_fits, None)
     newest = max(releases, key=parse_version)
     marginal = []
-    for release in releases:
-        fit = _fit_release(name, release, cause, logged, matrix, vendor=vendor)
-        if fit is None:
-            continue
+    for fit in _fit_releases(name, releases, cause, logged, matrix, vendor=vendor):
+        release = fit.build.version
         if parse_version(release) == Version(failed.public):
             is_better = _is_other_build(name, fit, logged, matrix)
         elif failed_fit is None or failed_fit.is_marginal:
@@ -182,9 +192,9 @@ def _exclude_same_fault(
         else:
             is_better = parse_version(fit.cuda or "99") < parse_version(failed_fit.cuda or "0")
         if is_better and fit.is_marginal:
-            marginal.append(release)
+            marginal.append(fit)
         elif is_better:
-            yield release
+            yield fit
     # Minor-version compatibility is better than nothing, but it never covers PTX.
     if failed_fit is None and cause is not Cause.PTX_TOO_NEW:
         yield from marginal

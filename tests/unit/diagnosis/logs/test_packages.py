@@ -12,7 +12,7 @@ from envbuild.matrix.tables import load_matrix
 from envbuild.util.textfile import CHUNK_BYTES
 
 NO_KERNEL = "RuntimeError: CUDA error: no kernel image is available for execution on the device\n"
-NEW_PTX = "RuntimeError: CUDA error: the provided PTX was compiled with an unsupported toolchain.\n"
+OLD_DRIVER = "RuntimeError: CUDA driver version is insufficient for CUDA runtime version\n"
 
 
 def traceback(*files):
@@ -156,7 +156,7 @@ def test_a_known_fault_gets_a_release_that_has_the_fix():
 @pytest.mark.parametrize(
     ("name", "failed", "error", "gpu", "driver"),
     [
-        ("vllm", "0.11.2", NEW_PTX, "A100", "550"),
+        ("vllm", "0.20.2", OLD_DRIVER, "H100", "570"),
         ("xformers", "0.0.31", NO_KERNEL, "RTX 5090", "575"),
         ("cudf", "25.6.0", NO_KERNEL, "P100", "535"),
     ],
@@ -168,6 +168,12 @@ def test_the_command_changes_the_release_that_failed(name, failed, error, gpu, d
     assert requirement.startswith(f"{name}==")
     assert requirement != f"{name}=={failed}"
     assert found.fix[-1].startswith(f"Change {name} {failed} to ")
+
+
+def test_the_same_release_is_proposed_only_in_another_build():
+    log = f"tensorrt 10.13.3.9\n{traceback('tensorrt/a.py')}{OLD_DRIVER}"
+    command = diagnose(log, Target.parse(["T4"], "535")).command
+    assert requirements_of(command) == ["tensorrt-cu12==10.13.3.9"]
 
 
 def test_with_no_release_for_the_gpu_there_is_no_command():
