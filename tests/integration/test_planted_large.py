@@ -29,7 +29,7 @@ def test_torch(docker, plain, plain_python):
     bare = plain.build(plain_python, pip("torch==2.7.1"))
     assert "NumPy" in check(passes(docker, bare, *T4), "torch unet")["detail"]
     sound = plain.build(bare, pip("numpy", "torchvision==0.22.1", "xformers==0.0.31"))
-    assert passes(docker, sound)["serves"]["compute_capabilities"][-1] == "9.0"
+    assert passes(docker, sound, level="audited")["serves"]["compute_capabilities"][-1] == "9.0"
     assert fails(docker, sound, "--gpu", "RTX 5090") == {"arch-unsupported"}
     volta = docker.json("verify", sound, "--gpu", "V100", code=1)
     assert failures(volta) == {"xformers kernels": "arch-unsupported"}
