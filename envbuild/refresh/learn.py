@@ -75,8 +75,12 @@ def learn_new_releases(
     indexes: PackageIndexes,
     progress: Progress = SILENT,
     packages: Sequence[GpuPackage] = (),
+    *,
+    fill_gaps: bool = False,
 ) -> RefreshResult:
     """Derive matrix rows for the new releases of these frameworks and GPU packages, and of cuDNN.
+
+    ``fill_gaps`` also derives the older releases of a GPU package that have no row.
 
     The rows are only returned. Saving them is left to the caller.
     """
@@ -95,7 +99,7 @@ def learn_new_releases(
         builder = RowBuilder(matrix, wheels, builds)
         additions[framework.name] = _learn_framework(framework, dates_by_package, builder, progress)
         notes += builder.notes
-    package_rows, package_notes = _learn_packages(packages, matrix, wheels, progress)
+    package_rows, package_notes = _learn_packages(packages, matrix, wheels, progress, fill_gaps)
     notes += package_notes
     progress.step("Looking for new releases of cuDNN")
     cudnn_rows = tuple(find_new_cudnn_rows(matrix, wheels))
@@ -108,7 +112,11 @@ def learn_new_releases(
 
 
 def _learn_packages(
-    packages: Sequence[GpuPackage], matrix: Matrix, wheels: WheelOpener, progress: Progress
+    packages: Sequence[GpuPackage],
+    matrix: Matrix,
+    wheels: WheelOpener,
+    progress: Progress,
+    fill_gaps: bool,
 ) -> tuple[dict[str, tuple[PackageRelease, ...]], list[str]]:
     """Return the new rows of these packages and of those that they depend on, and some notes."""
     rows = {}
@@ -122,7 +130,9 @@ def _learn_packages(
         if not releases:
             continue
         known_dates = {row.version: row.released for row in matrix.package_releases(distribution)}
-        if known_dates:
+        if fill_gaps:
+            releases = [release for release in releases if str(release.version) not in known_dates]
+        elif known_dates:
             releases = select_new_releases(releases, known_dates)
         derived, left_out = derive_releases(releases, wheels.indexes, matrix, progress)
         rows[distribution] = tuple(derived)

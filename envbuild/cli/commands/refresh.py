@@ -70,7 +70,14 @@ def refresh_command(
     )
     destination = matrix_folder or overlay_path()
     with progress_display() as progress:
-        result = learn_new_releases(frameworks, matrix, PackageIndexes(indexes), progress, packages)
+        result = learn_new_releases(
+            frameworks,
+            matrix,
+            PackageIndexes(indexes),
+            progress,
+            packages,
+            fill_gaps=bool(matrix_folder),
+        )
         if matrix_folder:
             write_rows(result.rows, matrix)
         else:
