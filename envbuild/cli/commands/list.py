@@ -135,7 +135,7 @@ def list_command(
     indexes = IndexArguments(torch_index=torch_index, mirrors_only=mirrors_only)
     vendor = indexes.vendor_allowed
     names, wanted = split_package_names(frameworks or (), matrix)
-    entries = []
+    entries: list[KnownBuild] = []
     if names or not wanted:
         entries += list_known_builds(names, request, given_target, vendor=vendor, matrix=matrix)
     packages = list(
