@@ -227,3 +227,10 @@ def test_a_public_report_gets_its_cause_and_what_fixed_it(shared_cases, name):
     assert WHAT_FIXED_IT[name] in " ".join(found.fix[:2])
     if found.command:
         requirements_of(found.command)
+
+
+def test_numbas_linker_error_gets_numbas_fix_without_a_traceback():
+    log = "LinkerError: [222] Call to cuLinkAddData results in CUDA_ERROR_UNSUPPORTED_PTX_VERSION"
+    diagnosis = diagnose(log)
+    assert diagnosis.package == "numba-cuda"
+    assert "nvJitLink" in diagnosis.fix[0]
