@@ -1,6 +1,5 @@
 """CUDA without a framework, on a real engine: the C++ guide, and a CMake package from source."""
 
-import re
 import shlex
 import shutil
 from dataclasses import replace
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from envbuild.workloads.probes.binaries import read_binary
 from tests.integration.test_tutorial import STEP, expected_exit_code, missing_lines
 from tests.support.marks import large
 from tests.support.projects import write_folder
@@ -40,9 +40,8 @@ def test_the_guides_commands_compile_for_the_target(no_gpu, docker, tmp_path):
         result = reader.run("bash", "-ec", define_envbuild + commands, code=code)
         assert missing_lines(shown, result.stdout + result.stderr) == []
     for output in ("build/libkernels.so", "squares"):
-        # ptxas records its options in the machine code.
-        content = (reader.folder / output).read_bytes()
-        assert set(re.findall(rb"-arch (sm_\d+)", content)) == {b"sm_89"}
+        targets = read_binary(str(reader.folder / output))["targets"]
+        assert set(targets) == {"sm_89", "compute_89"}
     started = reader("run", "cuda-dev", "--", "build/squares", code=127)
     assert "libcuda.so.1: cannot open shared object file" in started.stderr
 
