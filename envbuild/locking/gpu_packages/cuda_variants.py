@@ -34,9 +34,9 @@ def solve_cuda_variants(
     A plain name among the dependencies is replaced too: see ``sdists/alias_stubs.py``.
     """
     errors: list[ConflictError | IncompatibleError] = []
-    for major in _rank_majors(request, target, resolver, previous):
+    for major in rank_cuda_majors(request, target, resolver, previous):
         resolver.aliases.cuda_major = major
-        real_request = _with_real_names(request, major, resolver.matrix)
+        real_request = with_real_names(request, major, resolver.matrix)
         is_renamed = real_request.requirements != request.requirements
         try:
             solved = solve(real_request, major if is_renamed else None)
@@ -53,7 +53,7 @@ def solve_cuda_variants(
     raise errors[0]
 
 
-def _rank_majors(
+def rank_cuda_majors(
     request: Request, target: Target, resolver: DependencyResolver, previous: Lock | None
 ) -> list[str]:
     """Return the major CUDA versions to try, best first. There is always at least one."""
@@ -111,7 +111,7 @@ def _refuse_missing_build(
     return IncompatibleError(Resolution(False, None, (problem,), (), (), target))
 
 
-def _with_real_names(request: Request, major: str, matrix: Matrix) -> Request:
+def with_real_names(request: Request, major: str, matrix: Matrix) -> Request:
     """Return the request with its plain names replaced. Other lines stay exactly as they are."""
     plain = {str(requirement) for requirement in _list_plain_requirements(request, matrix)}
 

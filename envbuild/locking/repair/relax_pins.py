@@ -23,6 +23,7 @@ from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.settings import Sources
 from envbuild.locking.dependency_overrides import drop_applied_overrides
 from envbuild.locking.glibc import BASE_GLIBC
+from envbuild.locking.gpu_packages.cuda_variants import rank_cuda_majors
 from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles
@@ -57,6 +58,7 @@ def relax_pins(
         apply_overrides(request, matrix), resolver, progress
     ).request
     request = apply_overrides(stubbed, matrix)
+    resolver.aliases.cuda_major = rank_cuda_majors(request, target, resolver, None)[0]
     searches: dict[str, _PinSearch] = {}
     candidates = list_candidates(request, target, vendor=sources.vendor_allowed, matrix=matrix)
     for candidate in islice(candidates, MAX_CANDIDATES):

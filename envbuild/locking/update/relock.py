@@ -5,10 +5,12 @@ from contextlib import suppress
 from itertools import islice
 
 from envbuild.compatibility.candidates import Candidate
+from envbuild.compatibility.plain_names import list_cuda_majors
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes.settings import Sources
 from envbuild.locking.download_locations import with_request_locations
 from envbuild.locking.glibc import glibc_for_lock
+from envbuild.locking.gpu_packages.cuda_variants import rank_cuda_majors, with_real_names
 from envbuild.locking.lock_assembly import find_indirect_frameworks
 from envbuild.locking.sdists.direct_sources import replace_sources_with_stubs
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
@@ -54,6 +56,9 @@ def relock(
         return relock_conda_environment(lock, changes, target, all_sources, progress, matrix)
     resolver = DependencyResolver(all_sources, glibc_for_lock(lock, matrix), None, matrix)
     request, source_notes = replace_sources_with_stubs(request, resolver, progress)
+    if list_cuda_majors(request.requirements, matrix):
+        major = rank_cuda_majors(request, target, resolver, lock)[0]
+        request = with_real_names(request, major, matrix)
     parsed_changes = parse_changes(request.requirements, lock, matrix)
 
     stacks = StackUpdate(

@@ -204,6 +204,15 @@ def test_a_plain_name_is_the_build_for_the_targets_cuda(index, lock, name, drive
     assert f"cudf is installed as {real}, its build for CUDA {real[-2:]}." in found.notes
 
 
+def test_a_plain_name_that_is_added_to_a_lock_is_the_real_build(index, lock, shelf):
+    index.add("cudf", "0.6.1")
+    index.add("cudf-cu12", "25.10.0")
+    sources = shelf.sources(index_url=index.url, no_index=False)
+    target = Target.parse(["T4"], "535")
+    changed = relock(lock("numpy"), ["cudf"], target, sources, matrix=load_matrix())
+    assert changed.stack.packages == {"cudf": "25.10.0"}
+
+
 def test_a_placeholder_is_never_locked(index, lock):
     index.add("cudf-cu12", "0.0.0a0")
     with pytest.raises(IncompatibleError, match="only a placeholder"):
