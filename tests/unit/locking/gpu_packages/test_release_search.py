@@ -20,6 +20,7 @@ from envbuild.model.target import Target
 from envbuild.pipeline import Session
 from envbuild.util.paths import cache_dir
 from tests.support.cuda_wheels import add_cuda_wheel
+from tests.support.marks import large
 from tests.support.offline import add_source, versions
 from tests.support.projects import write_sdist
 from tests.support.ranged import RangedIndex
@@ -85,6 +86,7 @@ def test_a_dependency_takes_its_user_and_the_framework_back(index, lock, shelf):
     )
 
 
+@large
 def test_a_release_that_depends_on_too_new_a_cuda_gives_way(index, lock):
     index.add("nvidia-cuda-runtime", "13.0.96")
     index.add("nvidia-cuda-runtime-cu12", "12.2.140")
@@ -96,6 +98,7 @@ def test_a_release_that_depends_on_too_new_a_cuda_gives_way(index, lock):
     assert "app 2.0 needs CUDA 13. Driver 535 is too old" in found.notes[0]
 
 
+@large
 def test_a_dependency_that_a_package_does_without_does_not_hold_it_back(index, lock):
     add(index, "xformers", "90.0", NEW)
     add(index, "vllm", "90.0", OLD, requires=["xformers"])
@@ -104,6 +107,7 @@ def test_a_dependency_that_a_package_does_without_does_not_hold_it_back(index, l
         lock("vllm", "xformers", gpu="T4")
 
 
+@large
 def test_a_dependencys_cap_holds_unless_it_is_overridden(index, lock):
     for version in ("2.4", "2.5"):
         index.add("numpy", version)
@@ -117,6 +121,7 @@ def test_a_dependencys_cap_holds_unless_it_is_overridden(index, lock):
     assert versions(lock("app", gpu=None, overrides=["numpy==2.5"]))["numpy"] == "2.5"
 
 
+@large
 def test_an_old_sdist_is_no_substitute_for_wheels_that_need_another_torch(index, lock, shelf):
     for version in ("2.7.1", "2.8.0"):
         shelf.add("torch", version)
@@ -136,7 +141,10 @@ def test_a_release_from_before_the_kernels_is_no_substitute(index, lock):
 
 @pytest.mark.parametrize(
     ("pin", "gpu", "nearest"),
-    [("app==2.0", "V100", "app==1.0"), ("kernels==1.0", "H100", "kernels==2.0")],
+    [
+        pytest.param("app==2.0", "V100", "app==1.0", marks=large),
+        ("kernels==1.0", "H100", "kernels==2.0"),
+    ],
 )
 def test_a_pin_is_refused_with_a_command_that_locks(cli, index, pin, gpu, nearest):
     for version, targets in (("1.0", OLD), ("2.0", NEW), ("3.0", NEW)):
@@ -163,6 +171,7 @@ def test_a_lock_is_judged_for_another_gpu_on_another_machine(cli, index, monkeyp
     assert read_lock(Path("envbuild.lock")).stack.packages == {"kernels": "2.0"}
 
 
+@large
 def test_a_remembered_lock_from_before_packages_were_judged_is_not_reused(index):
     add(index, "kernels", "1.0", OLD)
     add(index, "kernels", "2.0", NEW)
@@ -176,6 +185,7 @@ def test_a_remembered_lock_from_before_packages_were_judged_is_not_reused(index)
     assert session.lock(request, target).lock.stack.packages == {"kernels": "1.0"}
 
 
+@large
 def test_a_bundles_lock_can_be_changed_to_a_release_that_does_not_run(index, lock, shelf):
     add(index, "kernels", "1.0", OLD)
     add(index, "kernels", "2.0", NEW)
@@ -204,6 +214,7 @@ def test_a_plain_name_is_the_build_for_the_targets_cuda(index, lock, name, drive
     assert f"cudf is installed as {real}, its build for CUDA {real[-2:]}." in found.notes
 
 
+@large
 def test_a_plain_name_that_is_added_to_a_lock_is_the_real_build(index, lock, shelf):
     index.add("cudf", "0.6.1")
     index.add("cudf-cu12", "25.10.0")
@@ -226,6 +237,7 @@ def test_a_projects_plain_name_leaves_its_lock_up_to_date(cli, index):
     assert cli("lock", "--check").code == 0
 
 
+@large
 def test_a_stub_gives_way_to_the_wheel_on_the_vendors_index(cli, index, monkeypatch, tmp_path):
     with RangedIndex() as vendor:
         add(vendor, "big-libs", "1.0", OLD)

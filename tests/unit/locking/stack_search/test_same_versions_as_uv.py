@@ -332,6 +332,7 @@ def test_older_pythons_are_not_solved_for_if_the_newest_has_everything(index, lo
     assert len(solved) <= 6
 
 
+@large
 def test_an_index_that_allows_no_caching_is_not_read_again_for_each_solve(lock, tmp_path):
     with Index(tmp_path / "mirror", password="open-sesame") as mirror:
         libraries = [f"lib{number}" for number in range(30)]
