@@ -11,7 +11,7 @@ from envbuild.compatibility.overrides import apply_overrides, unify_framework_na
 from envbuild.compatibility.package_search import PackageSearch
 from envbuild.compatibility.plain_names import default_versions
 from envbuild.compatibility.requested_frameworks import find_owning_framework, first_named_version
-from envbuild.compatibility.requested_packages import find_tracked_package
+from envbuild.compatibility.requested_packages import find_tracked_package, list_needed_extras
 from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import allows_python_series, is_in_series, parse_version
@@ -32,7 +32,11 @@ def find_package_alternatives(search: PackageSearch, machines: Sequence[Machine]
     for requirement in search.requirements:
         nearest[to_plain_requirement(requirement, matrix).name] = first_named_version([requirement])
     pinned = [str(to_plain_requirement(item, matrix)) for item in search.requirements]
-    unpinned = [_unpin(Requirement(text)) for text in pinned]
+    unpinned = []
+    for requirement in map(Requirement, pinned):
+        # An older release may need an extra to be of any use on a GPU.
+        requirement.extras |= set(matrix.packages[requirement.name].extras[:1])
+        unpinned.append(_unpin(requirement))
     frameworks = [
         text
         for text in request.requirements
@@ -68,7 +72,8 @@ def derive_package_change(stack: Stack, request: Request, matrix: Matrix) -> Req
         version = versions.get(name)
         allowed = requirement.specifier & default_versions(requirement, matrix)
         if version and not allowed.contains(parse_version(version), prereleases=True):
-            overrides.append(f"{requirement.name}=={version}")
+            extras = "".join(f"[{extra}]" for extra in list_needed_extras(name, version, matrix))
+            overrides.append(f"{requirement.name}{extras}=={version}")
     keeps_python = is_in_series(stack.python, request.python) and allows_python_series(
         request.requires_python or "", stack.python
     )

@@ -120,11 +120,19 @@ def _explain_choice(
 ) -> list[Problem]:
     """Return why these packages, which fit the request, do not run on the machines."""
     candidate = next(search.list_candidates(choice, machines), None)
-    problems = search.judge(choice, machines, candidate.cuda if candidate else None).problems
-    subject = choice.builds[0]
+    cuda = candidate.cuda if candidate else None
+    names = {search.matrix.plain_name(requirement.name) for requirement in search.requirements}
+    named = tuple(build for build in choice.builds if build.package.name in names)
+    problems = search.judge(PackageChoice(named), machines, cuda).problems
     if problems:
-        return [_name_dependent(problem, choice, search) for problem in problems]
+        return list(problems)
+    for dependency in choice.builds:
+        problems = search.judge(PackageChoice((dependency,)), machines, cuda).problems
+        if problems:
+            prefix = _name_dependent(dependency, choice)
+            return [Problem(problem.cause, prefix + problem.message) for problem in problems]
 
+    subject = choice.builds[0]
     query = search.build_query(choice, machines)
     for major in choice.cuda_majors:
         query = query.with_options(cuda=query.request.cuda or major)
@@ -143,16 +151,12 @@ def _explain_choice(
     ]
 
 
-def _name_dependent(problem: Problem, choice: PackageChoice, search: PackageSearch) -> Problem:
-    """Say which requested package a problem concerns, if it is about one of its dependencies."""
-    dependency = problem.message.split()[0]
-    named = {search.matrix.plain_name(requirement.name) for requirement in search.requirements}
-    if search.matrix.plain_name(dependency) in named:
-        return problem
+def _name_dependent(dependency: PackageBuild, choice: PackageChoice) -> str:
+    """Return a sentence that says which of the chosen packages requires a dependency."""
     for build in choice.builds:
-        if any(Requirement(text).name == dependency for text in build.release.requires):
-            return Problem(problem.cause, f"{build} needs {dependency}. {problem.message}")
-    return problem
+        if dependency.distribution in (Requirement(text).name for text in build.release.requires):
+            return f"{build} needs {dependency.distribution}. "
+    return ""
 
 
 def _explain_unknown_release(
@@ -206,6 +210,10 @@ def _explain_conflict(search: PackageSearch) -> list[Problem]:
             message = f"{build} needs {needs}, and no known builds satisfy that."
             hint = "`envbuild refresh` adds newer releases from the index."
             return [Problem(Cause.NO_SUCH_BUILD, f"{message} {hint}")]
+        choice = PackageChoice((build,))
+        candidate = next(search.list_candidates(choice, ()), None)
+        if candidate and search.judge(choice, (), candidate.cuda).problems:
+            return list(search.judge(choice, (), candidate.cuda).problems)
         released = f", of {build.release.released}," if request.as_of else ""
         sentences.append(f"{build}{released} needs {needs}.")
     subject = " with ".join(map(str, [*search.requirements, *query.frameworks]))

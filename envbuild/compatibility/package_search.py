@@ -292,7 +292,12 @@ def list_build_requirements(build: PackageBuild, extras: set[str]) -> list[Requi
     """Return a build's requirements on frameworks and GPU packages, without their markers."""
     requirements = []
     python = build.release.python[1]
-    for requirement in map(Requirement, (*build.release.requires, *build.package.requires)):
+    declared = {Requirement(text).name for text in build.release.requires}
+    undeclared = [name for name in build.package.requires if name not in declared]
+    # A cap on a package that it does not depend on installs nothing.
+    caps = build.package.list_caps(build.version)
+    caps = [text for text in caps if Requirement(text).name in declared]
+    for requirement in map(Requirement, (*build.release.requires, *undeclared, *caps)):
         if any(marker_applies(requirement, python, extra) for extra in ("", *extras)):
             requirement.marker = None
             requirements.append(requirement)

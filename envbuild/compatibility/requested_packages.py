@@ -104,6 +104,15 @@ def list_package_builds(
     return builds
 
 
+def list_needed_extras(name: str, version: str, matrix: Matrix) -> set[str]:
+    """Return the extra without which a release has no GPU dependencies, as sglang 0.4 has none."""
+    package = matrix.package_named(name)
+    release = matrix.find_release(name, version)
+    if package and release and any(Requirement(text).marker for text in release.requires):
+        return set(package.extras[:1])
+    return set()
+
+
 def may_be_newer_package(requirement: Requirement, matrix: Matrix) -> bool:
     """Return whether a requirement may be for a release that ``envbuild refresh`` would add."""
     if list_package_builds(requirement, matrix, include_old=True):

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 from envbuild.compatibility.device_extras import ordinary_extras
 from envbuild.compatibility.overrides import unify_framework_name
 from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.compatibility.requested_packages import list_needed_extras
 from envbuild.compatibility.resolver import resolve
 from envbuild.compatibility.rules import judge_machine
 from envbuild.matrix.tables import Matrix
@@ -132,6 +133,8 @@ def _format_gpu_packages(
             # The extra that selects a CUDA version may be what did not fit.
             own_extras = requirement.extras - {row.extra for row in variants}
             extras.setdefault(name, set()).update(own_extras)
+            if not own_extras:
+                extras[name] |= list_needed_extras(name, stack.packages[name], matrix)
     packages = []
     for name in extras or stack.packages:
         suffix = f"[{','.join(sorted(extras[name]))}]" if extras.get(name) else ""

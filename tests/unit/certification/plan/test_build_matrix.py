@@ -219,3 +219,12 @@ def test_an_image_takes_the_place_of_the_matrix(cells, cli):
 def test_a_wrong_flag_is_named(plan, flags, said):
     reply = plan("[matrix]\nsix = 1", *flags)
     assert (reply.code, said in reply.err) == (2, True)
+
+
+def test_a_gpu_package_is_an_axis_like_a_framework(cells):
+    found = cells('[matrix]\nvllm = ["0.9", "0.1.4"]', targets=["A100", "GTX 1080 Ti"])
+    stack = found["vllm0.9-a100"]["stack"]
+    assert (stack["packages"]["vllm"], stack["frameworks"]) == ("0.9.2", {"torch": "2.7.0"})
+    assert found["vllm0.9-gtx1080ti"]["cause"] == "arch-unsupported"
+    # The matrix does not know this release, so its wheel decides when it is locked.
+    assert found["vllm0.1.4-a100"]["status"] == "planned"
