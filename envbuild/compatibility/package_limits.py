@@ -130,6 +130,8 @@ def _check_cuda(
 ) -> Problem | None:
     if limit.min_cuda and cuda and parse_version(cuda) < parse_version(limit.min_cuda):
         return Problem(Cause.TOOLCHAIN, f"needs CUDA {limit.min_cuda} or newer, not {cuda}.")
+    if limit.max_cuda and cuda and parse_version(cuda) > parse_version(limit.max_cuda):
+        return Problem(Cause.TOOLCHAIN, f"needs CUDA {limit.max_cuda} or older, not {cuda}.")
     needed = limit.ptx_cuda or limit.driver_cuda
     if needed is None or forward_compatibility.runs_with_compat_driver(machine, needed, matrix):
         return None

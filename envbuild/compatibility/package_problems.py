@@ -15,6 +15,7 @@ from envbuild.compatibility.package_search import (
     PackageStack,
     list_build_requirements,
 )
+from envbuild.compatibility.package_targets import find_package_targets
 from envbuild.compatibility.requested_frameworks import find_owning_framework, first_named_version
 from envbuild.compatibility.requested_packages import (
     PackageBuild,
@@ -22,6 +23,7 @@ from envbuild.compatibility.requested_packages import (
     may_be_newer_package,
 )
 from envbuild.compatibility.rules import judge_machine
+from envbuild.compatibility.supported_targets import describe_supported_targets
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
 from envbuild.matrix.versions import format_version_range, parse_version
@@ -71,6 +73,16 @@ def explain_older_releases(
             note += f" {find_package_problems(pinned, machines)[0].message}"
         notes.append(note)
     return list(dict.fromkeys(notes))
+
+
+def describe_supported_gpus(search: PackageSearch) -> str:
+    """Return a sentence on where the requested releases do run, or "" if they run nowhere."""
+    best = search.find_best(())
+    targets = find_package_targets(search, best, ()) if best else None
+    if best is None or targets is None:
+        return ""
+    subject = " with ".join(map(str, best.choice.builds[: len(search.requirements)]))
+    return f"{subject} runs on {describe_supported_targets(targets, search.matrix)}."
 
 
 def describe_unread_kernels(search: PackageSearch, best: PackageStack) -> list[str]:

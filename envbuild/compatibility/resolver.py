@@ -251,7 +251,12 @@ def _refuse_packages(
     problems: Sequence[Problem], search: "PackageSearch", target: Target
 ) -> Resolution:
     from envbuild.compatibility.package_alternatives import find_package_alternatives
+    from envbuild.compatibility.package_problems import describe_supported_gpus
 
+    alternatives = find_package_alternatives(search, target.machines)
+    if not alternatives and problems[-1].cause is Cause.ARCH_UNSUPPORTED:
+        message = f"{problems[-1].message} {describe_supported_gpus(search)}".rstrip()
+        problems = [*problems[:-1], Problem(Cause.ARCH_UNSUPPORTED, message)]
     request = structs.replace(search.request, cuda_compat=True)
     compat_search = _search_packages(request, search.vendor, search.matrix)
     best = compat_search.find_best(target.machines) if compat_search else None
@@ -260,7 +265,7 @@ def _refuse_packages(
         stack=None,
         problems=tuple(problems),
         warnings=(),
-        alternatives=tuple(find_package_alternatives(search, target.machines)),
+        alternatives=tuple(alternatives),
         target=target,
         with_cuda_compat=best.stack() if best and best.candidate.compat else None,
     )

@@ -57,6 +57,8 @@ class PackageLimit(VersionedRow, frozen=True):
     """Whether the package fails on every GPU that ``capabilities`` matches."""
     min_cuda: Series | None = None
     """The oldest CUDA series that the package can use."""
+    max_cuda: Series | None = None
+    """The newest CUDA series that the package can use."""
     driver_cuda: Series | None = None
     """A CUDA series that the driver must run, if only by minor-version compatibility."""
     ptx_cuda: Series | None = None

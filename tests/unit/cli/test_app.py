@@ -82,7 +82,8 @@ def test_images_and_prune_install_nothing(cli):
 def test_render_needs_no_engine_and_packs_local_wheels(cli, shelf):
     wheel = shelf.add("app", "1.0")
     found = cli("render", "app", "--python", "3.12", "-o", "out", "--json").json
-    assert found["stack"] == {"frameworks": {}, "python": "3.12", "cuda": None, "cudnn": None}
+    stack = {"frameworks": {}, "python": "3.12", "cuda": None, "cudnn": None, "packages": {}}
+    assert found["stack"] == stack
     assert f"layers/packages/{wheel.name}" in found["files"]
     assert all(Path("out", name).is_file() for name in found["files"])
     assert found["command"].startswith("docker build ")

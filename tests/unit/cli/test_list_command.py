@@ -31,4 +31,4 @@ def test_the_gpus_are_those_that_some_cudnn_serves(cli):
 def test_nothing_fitting_is_exit_1_and_an_unknown_name_is_exit_2(cli):
     assert cli("list", "theano", "--gpu", "H100", "--json")[:2] == (1, "[]\n")
     reply = cli("list", "tensorflw")
-    assert (reply.code, "Did you mean tensorflow?" in reply.err) == (2, True)
+    assert (reply.code, "Did you mean tensorflow" in reply.err) == (2, True)

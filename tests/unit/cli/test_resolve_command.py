@@ -20,6 +20,7 @@ def resolve(cli):
 def test_a_stack_as_json(resolve):
     reply = resolve("torch --gpu 'GTX 1080 Ti' --driver 580 --json")
     stack = {"frameworks": {"torch": "2.7.1"}, "python": "3.13", "cuda": "12.6", "cudnn": "9.5.1"}
+    stack["packages"] = {}
     promised = {"compatible": True, "stack": stack, "problems": [], "alternatives": []}
     assert (reply.code, {key: reply.json[key] for key in promised}) == (0, promised)
 

@@ -31,7 +31,7 @@ def test_packages_that_people_reported(shared_cases):
 @pytest.mark.parametrize(
     ("requirement", "gpu", "driver", "cause", "words"),
     [
-        ("vllm==0.9.1", "GTX 1080 Ti", None, "arch-unsupported", "capability 7.0"),
+        ("vllm==0.9.1", "GTX 1080 Ti", None, "arch-unsupported", "runs on Volta (7.0) to"),
         ("vllm==0.11.2", "H100", "550", "ptx-too-new", "_vllm_fa2_C"),
         ("vllm==0.20.0", "A100", "570", "driver-too-old", "CUDA 13"),
         ("numba-cuda[cu13]", "V100", "535", "arch-unsupported", "needs CUDA 13"),
@@ -80,6 +80,10 @@ def test_a_plain_name_gets_the_cuda_of_the_driver():
     assert answer("cudf", "T4", "535").stack.cuda.startswith("12.")
     assert answer("cudf", "T4", "580").stack.cuda.startswith("13.")
     assert answer("cudf", "T4", "580", cuda="12").stack.cuda.startswith("12.")
+
+
+def test_a_release_gets_no_cuda_that_is_newer_than_it_supports():
+    assert answer("numba-cuda==0.4.0", "T4", "580").stack.cuda == "12.9"
 
 
 def test_a_package_and_a_framework_share_their_cuda():

@@ -18,7 +18,8 @@ def test_the_facts_have_valid_specifiers_and_known_cuda_series():
                 SpecifierSet(row.versions)
         for limit in package.limits:
             SpecifierSet(f"{limit.cuda},{limit.capabilities}")
-            assert {limit.driver_cuda, limit.ptx_cuda, limit.min_cuda} <= {None, *MATRIX.toolkits}
+            series = {limit.driver_cuda, limit.ptx_cuda, limit.min_cuda, limit.max_cuda}
+            assert series <= {None, *MATRIX.toolkits}
             assert limit.capabilities or not limit.unsupported
 
 
