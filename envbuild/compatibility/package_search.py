@@ -15,12 +15,10 @@ from packaging.version import Version
 
 from envbuild.compatibility.alternatives import sort_by_nearness
 from envbuild.compatibility.candidates import Candidate, find_top_candidates
-from envbuild.compatibility.device_code import find_oldest_cuda
 from envbuild.compatibility.overrides import Overrides, apply_overrides
 from envbuild.compatibility.package_rules import (
     is_optional_dependency,
     judge_release,
-    list_release_binaries,
 )
 from envbuild.compatibility.plain_names import may_overlap
 from envbuild.compatibility.requested_frameworks import can_apply, find_owning_framework
@@ -232,10 +230,11 @@ class PackageSearch:
         return None
 
     def _find_own_cuda(self, choice: PackageChoice) -> str | None:
+        """Return the CUDA series that built packages which contain all that they need of it."""
         cudas = []
         for build in choice.builds:
-            binaries = list_release_binaries(build.distribution, build.version, self.matrix)
-            cudas.append(find_oldest_cuda(binaries, self.matrix) if binaries else None)
+            compilers = {binary.compiler for binary in build.release.binaries}
+            cudas.append(next((cuda for cuda in self.matrix.toolkits if cuda in compilers), None))
         return max(filter(None, cudas), key=parse_version, default=None)
 
     def _cannot_run(self, build: PackageBuild, machines: Sequence[Machine]) -> bool:
