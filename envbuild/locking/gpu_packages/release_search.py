@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -28,7 +29,7 @@ from envbuild.locking.gpu_packages.release_walk import (
     walk_releases,
 )
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.solvers.interface import ConflictError, wheel_at_url
 from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.locking.toolkit.library_wheels import find_solved_series
 from envbuild.matrix.causes import Problem
@@ -88,7 +89,11 @@ class _ReleaseSearch:
         self._caps: list[PackageCap] = []
 
     def run(self) -> SolvedWheels:
-        self._exclude_by_matrix()
+        # What a forward-compatibility driver allows depends on the stack, which is not known yet.
+        machines = () if self._request.cuda_compat else self._target.machines
+        judge = PackageJudge(machines, None, self._requested, self._resolver.index, self._matrix)
+        self._check_wheels_at_urls(judge)
+        self._exclude_by_matrix(judge)
         try:
             solved = self._solve(self._request)
         except (ConflictError, IncompatibleError):
@@ -176,11 +181,22 @@ class _ReleaseSearch:
                 self._rejected.setdefault(name, []).append(JudgedPackage(version, verdict))
         return older
 
-    def _exclude_by_matrix(self) -> None:
+    def _check_wheels_at_urls(self, judge: PackageJudge) -> None:
+        """Refuse a wheel that was given by URL, before uv downloads all of it for its hash."""
+        files = {}
+        for item in self._requirements:
+            is_remote = item.url and item.url.startswith("http") and not item.marker
+            if is_remote and is_judged_as_package(item.name, False, (), self._matrix):
+                # uv reports a URL that does not end in a wheel's name.
+                with suppress(ValueError):
+                    files[item.name] = wheel_at_url(item.url or "")
+        judged = judge.judge_files(files) if judge.machines else {}
+        unfit = {n: UnfitRelease(each, None) for n, each in judged.items() if each.verdict.problems}
+        if unfit:
+            raise self._create_refusal(unfit)
+
+    def _exclude_by_matrix(self, judge: PackageJudge) -> None:
         """Exclude the requested packages' releases that the matrix rules out, before any solve."""
-        # What a forward-compatibility driver allows depends on the stack.
-        machines = () if self._request.cuda_compat else self._target.machines
-        judge = PackageJudge(machines, None, self._requested, self._resolver.index, self._matrix)
         for item in self._requirements:
             if item.url or item.marker or not self._matrix.package_named(item.name):
                 continue

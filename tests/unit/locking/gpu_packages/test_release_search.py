@@ -50,9 +50,19 @@ def add(index, name, version, targets, **details):
     add_cuda_wheel(index, name, version, targets, **{"needs": ()} | details)
 
 
-def test_a_wheel_for_another_gpu_is_refused_with_under_a_tenth_downloaded(cli, index):
+@pytest.mark.parametrize("by_url", [False, True])
+def test_a_wheel_for_another_gpu_is_refused_with_under_a_tenth_downloaded(cli, index, by_url):
     add(index, "kernels", "1.0", NEW, padding=8_000_000)
-    reply = cli("lock", "kernels", "--gpu", "T4", "--python", "3.12", "--json")
+    [path] = index.files
+    reply = cli(
+        "lock",
+        f"kernels @ {index.url}{path}" if by_url else "kernels",
+        "--gpu",
+        "T4",
+        "--python",
+        "3.12",
+        "--json",
+    )
     [problem] = reply.json["problems"]
     assert (reply.code, problem["cause"], reply.json["remedy"]) == (1, "arch-unsupported", None)
     assert "kernels" in problem["message"]
