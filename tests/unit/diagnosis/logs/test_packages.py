@@ -234,3 +234,12 @@ def test_numbas_linker_error_gets_numbas_fix_without_a_traceback():
     diagnosis = diagnose(log)
     assert diagnosis.package == "numba-cuda"
     assert "nvJitLink" in diagnosis.fix[0]
+
+
+def test_vllm_without_a_gpu_is_not_blamed_on_its_extension():
+    missing = """ModuleNotFoundError("No module named 'vllm._C'")\n"""
+    error = "RuntimeError: Failed to infer device type, please set the environment variable"
+    assert (
+        diagnose(f"Failed to import from vllm._C: {missing}{error}").cause == "driver-unavailable"
+    )
+    assert diagnose(f"Failed to import from vllm._C with {missing}").cause == "extension-abi"
