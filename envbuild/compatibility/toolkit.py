@@ -11,6 +11,7 @@ from envbuild.matrix.versions import is_in_series, parse_version
 from envbuild.model.request import Request
 from envbuild.model.target import Machine
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
+from envbuild.nvidia.architectures import describe_needed_cuda
 from envbuild.nvidia.forward_compatibility import choose_compat_driver, with_compat_driver
 
 
@@ -87,14 +88,8 @@ def judge_toolkit(
 
 
 def _judge_architecture(cuda: str, machine: Machine, matrix: Matrix) -> Verdict:
-    architecture = matrix.architectures.get(machine.compute_capability or "")
-    if architecture is None:
-        return FITS
-    if architecture.first_cuda and parse_version(cuda) < parse_version(architecture.first_cuda):
-        needed = f"{architecture.first_cuda} or newer"
-    elif architecture.last_cuda and parse_version(cuda) > parse_version(architecture.last_cuda):
-        needed = f"{architecture.last_cuda} or older"
-    else:
+    needed = describe_needed_cuda(cuda, machine.compute_capability, matrix)
+    if needed is None:
         return FITS
     message = f"CUDA {cuda} does not support the {machine.gpu_label}, which needs CUDA {needed}."
     return Verdict(problems=(Problem(Cause.ARCH_UNSUPPORTED, message),))

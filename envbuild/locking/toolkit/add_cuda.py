@@ -21,7 +21,6 @@ from envbuild.locking.toolkit.library_wheels import (
     move_to_series,
     solve_library_wheels,
 )
-from envbuild.locking.toolkit.share_cuda import share_framework_cuda as share_framework_cuda
 from envbuild.matrix.versions import is_in_series, parse_version, version_series
 from envbuild.model.conda_package import CondaPackage
 from envbuild.model.lock import Lock

@@ -40,7 +40,8 @@ def rank_series(
         # The packages depend on NVIDIA's wheels, whose names are for one major version.
         major = parse_version(solved_series).major
         required = [each for each in required if each.allows_major(solved_series)]
-        owner = required[0] if required else CudaNeeds("A", "dependency", frozenset())
+        wheel = next(r.wheel for r in matrix.cuda_wheels if r.cuda == major and r.wheel in files)
+        owner = required[0] if required else CudaNeeds(wheel, files[wheel].version, frozenset())
         required = [owner._replace(majors=frozenset([major])), *required[1:]]
     options = _list_series_for(required, request, target, matrix)
     if not options:
@@ -69,7 +70,13 @@ def rank_series(
             ),
         )
 
-    return sorted(options, key=preference, reverse=True)
+    options.sort(key=preference, reverse=True)
+    is_listed = any(option.cuda == solved_series for option in options)
+    if solved_series and not (is_listed or needs_nvcc or asks_for_toolkit(request)):
+        # The packages may pin a series that is older than the GPU. That is the last resort.
+        machines = [_without_newer_gpu(each, solved_series, matrix) for each in target.machines]
+        options += rank_toolkits(structs.replace(request, cuda=solved_series), machines, matrix)
+    return options
 
 
 def choose_other_series(
@@ -134,7 +141,10 @@ def _refuse_needs(
             given = " ".join(f"{flag} {value}" for flag, value in options.items() if value)
             message = f"{subject} needs {_describe_series(existing)}, which rules out {given}."
         problems = [Problem(Cause.NO_SUCH_BUILD, message)]
-    return IncompatibleError(Resolution(False, None, tuple(problems), (), (), target))
+    error = IncompatibleError(Resolution(False, None, tuple(problems), (), (), target))
+    if any(each.is_compiled for each in culprits):
+        error.hint = "To build for the CPU only: --build-env FORCE_CUDA=0"
+    return error
 
 
 def _list_allowed_series(

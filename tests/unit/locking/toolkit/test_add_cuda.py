@@ -13,6 +13,7 @@ from envbuild.matrix.tables import load_matrix
 from envbuild.model.request import Request
 from envbuild.model.target import Target
 from tests.support.cuda_wheels import LINUX_TAG, cuda_library
+from tests.support.marks import large
 from tests.support.offline import versions
 from tests.support.projects import package, write_sdist
 
@@ -64,6 +65,7 @@ def test_devel_alone_gives_a_toolkit_that_compiles_for_the_target(shelf):
     assert b'CUDAARCHS="89"' in render(lock, matrix=load_matrix()).files["Dockerfile"]
 
 
+@large
 def test_cuda_alone_gives_the_libraries_and_no_compiler(shelf):
     lock = locked(shelf, cuda="12.2", cudnn="8")
     assert (lock.stack.cuda, lock.stack.cudnn, lock.compiler) == ("12.2", "8.9.7", ())
@@ -89,11 +91,18 @@ def test_an_unknown_wheel_gets_what_it_links_to_and_all_of_one_series(shelf):
     assert libraries(lock) == {f"nvidia-{name}-cu12": "12.6.1" for name in names}
 
 
+@large
 def test_a_package_keeps_its_own_libraries_unless_cuda_names_others(shelf):
     shelf.add("app", "1.0", requires=["nvidia-cuda-runtime-cu12", "nvidia-cublas-cu12"])
     assert set(libraries(locked(shelf, "app", driver="535")).values()) == {"12.9.1"}
     moved = locked(shelf, "app", cuda="12.6")
     assert (moved.stack.cuda, set(libraries(moved).values())) == ("12.6", {"12.6.1"})
+
+
+@large
+def test_libraries_that_are_older_than_the_gpu_stay_if_a_package_pins_them(shelf):
+    lock = locked(shelf, "nvidia-cuda-runtime-cu12==12.2.1", gpu="RTX 5090")
+    assert (lock.stack.cuda, libraries(lock)) == ("12.2", {"nvidia-cuda-runtime-cu12": "12.2.1"})
 
 
 @pytest.mark.parametrize(
@@ -160,6 +169,7 @@ def test_a_package_that_compiles_at_run_time_keeps_nvcc(shelf):
     assert "The image has nvcc, which pycuda calls at run time." in lock.notes
 
 
+@large
 def test_changing_a_lock_keeps_its_cuda(shelf):
     shelf.add("six", "1.0")
     lock = locked(shelf, devel=True, cuda="12.6", gpu="T4")
