@@ -79,7 +79,7 @@ def find_cuda_needs(
         is_certain = bool(sonames) or name in requested
         sonames += _list_scanned_libraries(name, scan, matrix)
         wheel_needs = _read_sonames(name, file.version, sonames, majors, matrix)._replace(
-            built_with=_find_build_series(name, file.version, scan, matrix),
+            built_with=_find_build_series(name, scan, matrix),
             links_libraries=any(library_stem(s) != DRIVER_LIBRARY for s in scan.linked_libraries),
             runs_nvcc=calls_nvcc(name, file.version, matrix),
             is_certain=is_certain,
@@ -127,14 +127,11 @@ def _list_scanned_libraries(name: str, scan: WheelScan, matrix: Matrix) -> tuple
     return scan.linked_libraries
 
 
-def _find_build_series(name: str, version: str, scan: WheelScan, matrix: Matrix) -> str | None:
+def _find_build_series(name: str, scan: WheelScan, matrix: Matrix) -> str | None:
     """Return the CUDA series that a wheel was built with, or the oldest if there are several."""
     if matrix.is_optional(name, "kernels"):
         return None
-    release = matrix.find_release(name, version)
     versions = [binary.compiler for binary in scan.binaries]
-    if release and release.cuda:
-        versions = [release.cuda]
     known = [each for each in versions if each and each in matrix.toolkits]
     return min(known, key=parse_version, default=None)
 
