@@ -15,6 +15,7 @@ from envbuild.model.stack import StackPart
 from envbuild.model.target import Machine
 from envbuild.model.verdict import FITS, Verdict, combine_verdicts
 from envbuild.nvidia import drivers, forward_compatibility
+from envbuild.nvidia.architectures import describe_needed_cuda
 from envbuild.nvidia.kernels import explain_missing_kernels, kernel_coverage
 
 
@@ -205,14 +206,8 @@ def judge_compiler(label: str, cuda: str, machine: Machine, matrix: Matrix) -> V
 
     ``label`` names the framework or package that compiles them, for the message.
     """
-    architecture = matrix.architectures.get(machine.compute_capability or "")
-    if architecture is None:
-        return FITS
-    if architecture.first_cuda and parse_version(cuda) < parse_version(architecture.first_cuda):
-        needed = f"{architecture.first_cuda} or newer"
-    elif architecture.last_cuda and parse_version(cuda) > parse_version(architecture.last_cuda):
-        needed = f"{architecture.last_cuda} or older"
-    else:
+    needed = describe_needed_cuda(cuda, machine.compute_capability, matrix)
+    if needed is None:
         return FITS
     return _reject_with(
         Cause.ARCH_UNSUPPORTED,

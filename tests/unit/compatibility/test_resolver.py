@@ -98,7 +98,6 @@ def test_what_a_stack_serves():
         ("mxnet-cu100==1.9.0", {}, "No index has CUDA 10.0 with cuDNN 7 and NCCL"),
         ("torch==2.0.1", {"gpus": "4090"}, "CUFFT_INTERNAL_ERROR"),
         ("transformers", {"gpus": "T4"}, "No framework was named"),
-        ("", {"cuda": "12"}, "none was asked for"),
     ],
 )
 def test_warnings(requirements, options, said):

@@ -70,7 +70,7 @@ def test_a_refresh_keeps_other_frameworks_rows_and_drops_a_yanked_release(cli, i
         pytest.param("", id="empty"),
         pytest.param(SAMPLE[:200], id="cut short"),
         pytest.param("[" * 100_000, id="nested"),
-        pytest.param(SAMPLE.replace('"schema": 1', '"schema": 2'), id="later format"),
+        pytest.param(SAMPLE.replace('"schema": 1', '"schema": 3'), id="later format"),
         pytest.param(SAMPLE.replace("sm_75", "fast"), id="kernels"),
         pytest.param(SAMPLE.replace('"12.8"', '"99.0"'), id="unknown CUDA"),
         pytest.param(SAMPLE.replace('"cudnn": "9.10', '"cudnn_range": "9.10'), id="range"),
