@@ -53,6 +53,15 @@ def load_image_stub():
     return True
 
 
+def is_image_stub_in_use():
+    # type: () -> bool
+    """Return whether NVIDIA's stub is loaded, together with a library that links to it."""
+    mapped = loader.list_mapped_files()
+    if os.path.realpath(os.path.join(sys.prefix, _IMAGE_STUB)) not in mapped:
+        return False
+    return any(DRIVER_SONAME in elf.read_dynamic_entries(path)["needed"] for path in mapped)
+
+
 def is_missing_driver(message):
     # type: (str) -> bool
     """Return whether a message has the dynamic loader's error for a libcuda that is not there."""

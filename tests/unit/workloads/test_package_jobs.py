@@ -1,5 +1,8 @@
 """The jobs of GPU packages, in real processes, on a toy package."""
 
+import sys
+from pathlib import Path
+
 import pytest
 
 from envbuild.workloads.package_modules import load_package_module, read_workload_table
@@ -76,3 +79,15 @@ def test_a_package_that_needs_the_driver_is_imported_with_a_stub(
     for job in ("import toy-cu12", "toy workload"):
         assert answers[job]["status"] == status
         assert status != "passed" or answers[job]["facts"]["stubbed"]
+
+
+@pytest.mark.parametrize("links_driver", [True, False])
+def test_a_job_says_whether_it_needed_the_images_own_stub(site, tmp_path, links_driver):
+    prefix = tmp_path / "prefix"
+    driver = compile_library(prefix / "targets/x86_64-linux/lib/stubs/libcuda.so.1", "")
+    driver.with_name("libcuda.so").symlink_to(driver)
+    library = compile_library(tmp_path / "libtoy.so", "", [driver] if links_driver else [])
+    (prefix / "lib").symlink_to(Path(sys.base_prefix, "lib"))
+    add_package(site, "pass", source=LOADS_LIBRARY, files={"toy/libtoy.so": library.read_bytes()})
+    answers = site.answers(PLAN, PYTHONHOME=prefix)
+    assert answers["toy workload"]["facts"].get("stubbed", False) == links_driver
