@@ -71,7 +71,7 @@ def time_uv(requirement: str, python: str) -> Timing:
     command += [f"--python-platform={platform}", "--index-strategy=unsafe-best-match"]
     environment = make_installer_environment(Sources.discover())
     with tempfile.TemporaryDirectory() as folder:
-        return time_command([*command, f"--cache-dir={folder}"], environment, folder, requirement)
+        return time_command([*command, "--cache-dir=cache"], environment, folder, requirement)
 
 
 def compare_times(request: str, rounds: int) -> bool:
