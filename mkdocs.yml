@@ -32,6 +32,9 @@ nav:
       - guides/existing-repository.md
       - guides/lock-a-project.md
       - guides/conda.md
+      - guides/gpu-packages.md
+      - guides/vllm.md
+      - guides/cuda-cpp.md
       - guides/cuda-extensions.md
       - guides/old-releases.md
       - guides/new-releases.md
@@ -71,6 +74,7 @@ nav:
   - Explanation:
       - explanation/compatibility.md
       - explanation/locking.md
+      - explanation/package-binaries.md
       - explanation/debian-packages.md
       - explanation/source-builds.md
       - explanation/image-layout.md
@@ -81,4 +85,5 @@ nav:
       - development/contributing.md
       - development/adding-a-framework.md
       - development/matrix-files.md
+      - development/package-files.md
       - development/diagnosis-data.md
