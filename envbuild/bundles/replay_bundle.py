@@ -17,7 +17,6 @@ from envbuild.bundles.run_conditions import (
     inspect_run_conditions,
 )
 from envbuild.bundles.sandbox import CommandRun, Sandbox, SandboxPermissions, create_sandbox
-from envbuild.compatibility.resolver import IncompatibleError
 from envbuild.diagnosis.logs.diagnose_log import Diagnosis, diagnose
 from envbuild.engines.images import Image
 from envbuild.engines.resource_limits import LimitName, ResourceLimits
@@ -260,11 +259,10 @@ def describe_missing_permissions(
 
 def _list_replay_warnings(setup: ReplaySetup, lock: Lock, run: CommandRun) -> list[str]:
     warnings = describe_limits_hit(run, setup.permissions.limits)
-    try:
-        # The image exists by now, so it does not matter whether the vendor's index is allowed.
-        setup.session.check_compatible(structs.replace(lock, vendor_variant=None), setup.target)
-    except IncompatibleError as error:
-        warnings.append(f"The stack does not fit this machine. {error.message}")
+    problems = setup.session.judge_lock(lock, setup.target).problems
+    if problems:
+        reasons = " ".join(problem.message for problem in problems)
+        warnings.append(f"The stack does not fit this machine. {reasons}")
     record = setup.bundle.record
     warnings += describe_missing_permissions(record.call, setup.permissions)
     for name in record.missed:

@@ -61,12 +61,17 @@ def find_requested_packages(request: Request, matrix: Matrix) -> list[Requiremen
     """Return one requirement for each GPU package that a request names, with overrides applied.
 
     A package that is given as a file or a URL is left out, since the matrix cannot know that build.
+    So is a part of a requested framework, such as triton beside torch.
     """
     request = apply_overrides(request, matrix)
     merged: dict[str, Requirement] = {}
     direct = set()
-    for requirement in map(Requirement, request.requirements):
+    requirements = [Requirement(text) for text in request.requirements]
+    names = {requirement.name for requirement in requirements}
+    for requirement in requirements:
         if not find_tracked_package(requirement.name, matrix):
+            continue
+        if matrix.find_tied_framework(requirement.name) in names:
             continue
         if not can_apply(requirement, request, matrix):
             continue

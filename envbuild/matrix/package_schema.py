@@ -4,7 +4,7 @@ A *GPU package* is a Python package with GPU code that is not a framework, such 
 *distribution* is a name on the index: ``cudf-cu12`` is a distribution of the package ``cudf``.
 
 The TOML files are written by hand, and say what a wheel's binaries cannot. The files in
-``releases/`` are derived from wheels by ``envbuild refresh``. docs/development/matrix-files.md
+``releases/`` are derived from wheels by ``envbuild refresh``. docs/development/package-files.md
 describes both.
 """
 
@@ -14,10 +14,15 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from envbuild.matrix.schema import Kernels, MatrixRow, Number, Patterns, Reference, Series
-from envbuild.matrix.versions import satisfies_specifier
+from envbuild.matrix.versions import UNKNOWN_VERSION, satisfies_specifier
 
 DistributionName = Annotated[str, Meta(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?\Z", max_length=200)]
 PackageVersion = Annotated[str, Meta(pattern=r"^[0-9][A-Za-z0-9.!+]{0,100}\Z")]
+
+
+def _is_in_versions(version: str, specifier: str) -> bool:
+    # A checkout that computes its version is most likely newer than every release.
+    return satisfies_specifier("9999" if version == UNKNOWN_VERSION else version, specifier)
 
 
 class VersionedRow(MatrixRow, frozen=True, kw_only=True):
@@ -28,7 +33,7 @@ class VersionedRow(MatrixRow, frozen=True, kw_only=True):
 
     def covers(self, version: str) -> bool:
         """Return whether the row is about this release."""
-        return satisfies_specifier(version, self.versions)
+        return _is_in_versions(version, self.versions)
 
 
 class CudaVariant(VersionedRow, frozen=True):
@@ -172,7 +177,7 @@ class GpuPackage(Struct, frozen=True, forbid_unknown_fields=True):
 
     def is_placeholder(self, version: str) -> bool:
         """Return whether a version on the index is not a real release."""
-        return self.placeholders is not None and satisfies_specifier(version, self.placeholders)
+        return self.placeholders is not None and _is_in_versions(version, self.placeholders)
 
 
 class ReleaseBinary(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

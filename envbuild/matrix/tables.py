@@ -158,6 +158,16 @@ class Matrix:
         """
         return read_csv(self.folder / "followers.csv", DependentPins)
 
+    def find_tied_framework(self, name: str) -> str | None:
+        """Return the framework that brings a package as its own part, as torch brings triton.
+
+        ``pip freeze`` lists such a package, so naming it does not mean that the project uses it.
+        """
+        for row in self.followers:
+            if row.framework and row.action == "drop" and matches_patterns(name, row.packages):
+                return row.framework
+        return None
+
     @cached_property
     def unsupported(self) -> list[UnsupportedFrameworks]:
         """The packages that are GPU frameworks, but whose builds envbuild does not know."""

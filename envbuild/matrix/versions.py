@@ -18,6 +18,9 @@ _DOTTED_SERIES = re.compile(r"(?:v|==?)?([0-9]{1,4}(?:\.[0-9]{1,4}){0,3})(?:\.[x
 # No Python series has had this many patch releases.
 _MAX_PYTHON_PATCH = 40
 
+UNKNOWN_VERSION = "0"
+"""Stands for the version of a source package that is known only after its build."""
+
 
 @cache
 def parse_version(text: str) -> Version:

@@ -83,8 +83,10 @@ class InspectedStack(NamedTuple):
     def is_framework_or_cuda(self, package: str) -> bool:
         """Return whether a package is part of a framework or of CUDA, and so needs no extra check.
 
-        Return False for any package in ``requested``, which is always checked separately.
+        Return False for any other package in ``requested``, which is checked separately.
         """
+        if self.matrix.find_tied_framework(package) in self.stack.frameworks:
+            return True
         if package in self.requested:
             return False
         if is_cuda_component(package, self.matrix):

@@ -28,9 +28,9 @@ class PackageWorkload(Struct, frozen=True, forbid_unknown_fields=True):
     role: Literal["package", "framework-part", "toolkit"]
     """When it is tested.
 
-    A ``package`` always is. A ``framework-part`` is tested unless it only came with a framework.
-    A part of the ``toolkit`` is tested in an image that has nothing but CUDA. nvcc is also tested
-    beside a package that may call it.
+    A ``package`` always is. A ``framework-part`` is tested in an image with no framework, or
+    beside a package that ``uses`` it. A part of the ``toolkit`` is tested in an image that has
+    nothing but CUDA. nvcc is also tested beside a package that may call it.
     """
     cpu_mode: bool
     compiles: bool
@@ -107,7 +107,7 @@ def list_known_packages(
         elif row.role == "toolkit":
             toolkit[row.name] = PackageInfo(row.name, versions[name], is_requested, row)
         elif row.name not in tested:
-            only_came_with_framework = has_framework and not is_requested and row.name not in used
+            only_came_with_framework = has_framework and row.name not in used
             if row.role == "package" or not only_came_with_framework:
                 tested.add(row.name)
                 packages.append(PackageInfo(name, versions[name], is_requested, row))

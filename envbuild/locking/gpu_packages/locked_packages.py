@@ -120,8 +120,8 @@ def _find_wheel(entry: LockedFile, indexes: PackageIndexes) -> IndexFile | None:
     path = find_local_wheel(indexes.sources, entry.name, entry.file, entry.sha256)
     if path:
         return wheel_at_url(path.as_uri())._replace(sha256=entry.sha256)
-    direct_urls = [entry.url] if entry.url else indexes.sources.wheel_urls
-    for url in direct_urls:
+    # A lock may be a stranger's, so only a URL that the user gave is contacted.
+    for url in indexes.sources.wheel_urls:
         if urls.file_name(url) == entry.file:
             # Without a hash, what is read is not cached: the URL may have another file by now.
             return wheel_at_url(url)

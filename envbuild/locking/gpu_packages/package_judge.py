@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 from envbuild.compatibility.package_limits import judge_limits
 from envbuild.compatibility.package_rules import is_optional_dependency, judge_release
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.indexes import urls
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
+from envbuild.indexes.settings import Sources
 from envbuild.locking.wheel_scan.wheel_fit import judge_wheels
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
@@ -73,7 +75,7 @@ class PackageJudge(NamedTuple):
         if not self.must_run(name):
             return FITS
         # The user's own build may have other kernels than the wheel that a row was derived from.
-        if urls.local_path(file.url) or file.version.local or not file.tags:
+        if not file.tags or _may_be_own_build(file, self.indexes.sources):
             return self.judge_limits(name, version)
         return combine_verdicts(
             judge_release(name, version, machine, self.matrix, self.cuda)
@@ -92,6 +94,14 @@ class PackageJudge(NamedTuple):
         return name in self.requested or not is_dispensable(name, self.installed, self.matrix)
 
 
+def _may_be_own_build(file: IndexFile, sources: Sources) -> bool:
+    """Return whether a wheel comes from a place other than the default index."""
+    if urls.local_path(file.url) or file.version.local:
+        return True
+    places = (*sources.wheel_urls, *sources.extra_index_urls, *sources.find_links)
+    return urlsplit(file.url).hostname in {urlsplit(place).hostname for place in places}
+
+
 def is_dispensable(dependency: str, installed: Collection[str], matrix: Matrix) -> bool:
     """Return whether a dependency works without its kernels, or its user without the dependency."""
     if matrix.is_optional(dependency, "kernels"):
@@ -105,7 +115,9 @@ def is_judged_as_package(
     """Return False for what the rules for frameworks cover: a framework, its parts, and CUDA."""
     if find_owning_framework(name, matrix) or is_cuda_component(name, matrix):
         return False
-    return name in requested or not is_framework_dependency
+    if not is_framework_dependency:
+        return True
+    return name in requested and not matrix.find_tied_framework(name)
 
 
 def list_stack_packages(

@@ -200,6 +200,9 @@ class _ReleaseSearch:
         for item in self._requirements:
             if item.url or item.marker or not self._matrix.package_named(item.name):
                 continue
+            if self._matrix.find_tied_framework(item.name):
+                # Only the solution shows whether it comes with its framework.
+                continue
             files = self._list_releases(item.name, None)
             ruled_out = self._exclude_ruled_out(item.name, files, judge)
             if ruled_out and ruled_out[0].version == str(files[0].version):
@@ -220,10 +223,12 @@ class _ReleaseSearch:
         self, name: str, files: list[IndexFile], judge: PackageJudge
     ) -> list[JudgedPackage]:
         """Exclude the releases in ``files`` that the matrix rules out, and return them."""
+        verdicts = [(file, judge.judge_by_matrix(name, file)) for file in files]
+        # !=0.9.0 would also exclude a build such as 0.9.0+cu118, which may have other kernels.
+        possible = {file.version.public for file, verdict in verdicts if not verdict.problems}
         ruled_out = []
-        for file in files:
-            verdict = judge.judge_by_matrix(name, file)
-            if verdict.problems:
+        for file, verdict in verdicts:
+            if verdict.problems and str(file.version) not in possible:
                 ruled_out.append(JudgedPackage(str(file.version), verdict))
                 self._limit(name, f"!={file.version}")
         return ruled_out

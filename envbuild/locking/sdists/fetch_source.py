@@ -28,8 +28,9 @@ from envbuild.locking.sdists.source_description import (
     describe_source,
     normalise_version,
 )
-from envbuild.locking.sdists.source_package import UNKNOWN_VERSION, SourcePackage
+from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.matrix.tables import Matrix
+from envbuild.matrix.versions import UNKNOWN_VERSION
 from envbuild.model.direct_requirement import UNNAMED_PREFIX, DirectReference
 from envbuild.model.lock import SourceOrigin
 from envbuild.projects.metadata.source_files import read_archive_files, read_member_files

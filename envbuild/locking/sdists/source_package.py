@@ -4,9 +4,9 @@ import datetime
 from typing import NamedTuple
 
 from envbuild.locking.sdists.source_description import SourceDescription
+from envbuild.matrix.versions import UNKNOWN_VERSION
 from envbuild.model.lock import SourceOrigin
 
-UNKNOWN_VERSION = "0"
 """The version to lock for a package whose version is known only after it is built."""
 
 

@@ -11,7 +11,7 @@ from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking.sdists.alias_stubs import PackageAliases
 from envbuild.locking.sdists.index_sdists import SdistReader
-from envbuild.locking.sdists.source_package import UNKNOWN_VERSION, SourcePackage
+from envbuild.locking.sdists.source_package import SourcePackage
 from envbuild.locking.sdists.stub_wheels import write_installed_stub, write_source_stub
 from envbuild.locking.solvers.catalog import PLAIN_SDIST_TOOLS, PackageCatalog, allows_plain_sdists
 from envbuild.locking.solvers.interface import (
@@ -27,7 +27,7 @@ from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
 from envbuild.locking.solvers.solution_cache import SolutionCache
 from envbuild.locking.solvers.uv_solver import UvSolver
 from envbuild.matrix.tables import Matrix
-from envbuild.matrix.versions import parse_version
+from envbuild.matrix.versions import UNKNOWN_VERSION, parse_version
 from envbuild.projects.metadata.requirement_lists import parse_requirements
 from envbuild.util.progress import SILENT, Progress
 

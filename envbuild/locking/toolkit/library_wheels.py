@@ -37,8 +37,12 @@ def list_default_libraries(matrix: Matrix) -> frozenset[str]:
 def find_solved_series(files: ChosenFiles, matrix: Matrix) -> str | None:
     """Return the CUDA series of the NVIDIA wheels among ``files``, if their versions show it."""
     for row in matrix.cuda_wheels:
-        if row.extra in _VERSIONED_AS_CUDA and row.wheel in files:
-            return version_series(files[row.wheel].version)
+        if row.extra not in _VERSIONED_AS_CUDA or row.wheel not in files:
+            continue
+        version = files[row.wheel].version
+        # NVIDIA reserves a name with a placeholder such as 0.0.1.dev5.
+        if parse_version(version).major == row.cuda:
+            return version_series(version)
     return None
 
 
@@ -119,9 +123,12 @@ def move_to_series(
         return choice.files
 
     def is_moved(name: str) -> bool:
-        return is_nvidia_package(name, matrix) or (
-            bool(has_other_bindings) and name in _WITH_BINDINGS
-        )
+        if name in _WITH_BINDINGS:
+            return bool(has_other_bindings)
+        # NVIDIA's other products, such as DALI, keep the release and the file that were chosen.
+        is_in_toolkit = name == _METAPACKAGE or any(row.wheel == name for row in matrix.cuda_wheels)
+        is_component = is_nvidia_package(name, matrix) and is_cuda_component(name, matrix)
+        return is_in_toolkit or is_component
 
     others = {name: file for name, file in choice.files.items() if not is_moved(name)}
     wheels = [

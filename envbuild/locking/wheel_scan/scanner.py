@@ -82,8 +82,9 @@ def _read_and_cache(file: IndexFile, indexes: PackageIndexes, read: _ArchiveRead
         # A server without range requests sends the whole wheel.
         with indexes.http.open(file.url, file.size, THOROUGH_LIMIT) as wheel:
             scan = read(wheel, list_members(wheel))
-    except UnavailableError as error:
-        return WheelScan(error=error.message)
+    except UnavailableError:
+        # The message would name the URL, and this text can end up in a lock.
+        return WheelScan(error=f"{file.name} could not be read from its server.")
     except _DAMAGE as error:
         return WheelScan(error=f"{file.name} cannot be read: {error}.")
     path = _cache_path(file.sha256)

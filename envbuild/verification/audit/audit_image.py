@@ -1,7 +1,7 @@
 """Run all the checks that the level ``audited`` requires, in the order that certificates show."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec import structs
@@ -120,15 +120,26 @@ def find_supported_targets(
 def _raise_minimum_driver(
     supported: SupportedTargets, runs_on: Callable[[Machine], bool], matrix: Matrix
 ) -> SupportedTargets:
-    """Account for a package that needs a newer driver than its CUDA does, as for its PTX."""
-    oldest = parse_version(supported.min_driver)
+    """Account for a package that needs a newer driver than its CUDA does, as for its PTX.
+
+    ``min_driver`` is enough for one of the GPUs, and ``full_driver`` for all that it supports.
+    """
+    capabilities = supported.compute_capabilities
     releases = {supported.min_driver, *(toolkit.linux for toolkit in matrix.toolkits.values())}
-    for driver in sorted(releases, key=parse_version):
-        machines = (Machine(None, each, driver) for each in supported.compute_capabilities)
-        if parse_version(driver) >= oldest and any(map(runs_on, machines)):
-            full_driver = max(driver, supported.full_driver, key=parse_version)
-            return SupportedTargets(supported.compute_capabilities, driver, full_driver)
-    return supported
+
+    def find_driver(oldest: str, is_enough: Callable[[Iterable[bool]], bool]) -> str:
+        for driver in sorted({oldest, *releases}, key=parse_version):
+            if parse_version(driver) < parse_version(oldest):
+                continue
+            machines = [Machine(None, capability, driver) for capability in capabilities]
+            known = [each for each in machines if not rules.judge_machine(each, matrix).problems]
+            if known and is_enough(map(runs_on, known)):
+                return driver
+        return oldest
+
+    min_driver = find_driver(supported.min_driver, any)
+    full_driver = find_driver(max(min_driver, supported.full_driver, key=parse_version), all)
+    return SupportedTargets(capabilities, min_driver, full_driver)
 
 
 def _generate_checks(

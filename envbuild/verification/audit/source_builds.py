@@ -65,7 +65,8 @@ def find_unmet_requirements(
     unmet = UnmetRequirements([], [])
     for name in lock.recipes:
         for requirement in _parse_active_requirements(requires.get(name, ()), lock.stack.python):
-            installed = versions.get(requirement.name)
+            # A plain name such as cudf is installed as its real build, such as cudf-cu12.
+            installed = versions.get(requirement.name, lock.stack.packages.get(requirement.name))
             if installed is None:
                 # The stack may have the framework under another package name.
                 framework = matrix.framework_named(requirement.name)

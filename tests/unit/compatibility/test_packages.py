@@ -3,12 +3,13 @@ import shlex
 
 import pytest
 
+from envbuild.compatibility.package_limits import judge_limits
 from envbuild.compatibility.package_rules import is_optional_dependency
 from envbuild.compatibility.plain_names import list_cuda_majors, to_real_requirements
 from envbuild.compatibility.resolver import resolve
-from envbuild.matrix.tables import Matrix, load_shipped_matrix
+from envbuild.matrix.tables import Matrix, load_matrix, load_shipped_matrix
 from envbuild.model.request import Request
-from envbuild.model.target import Target
+from envbuild.model.target import Machine, Target
 
 MATRIX = load_shipped_matrix()
 
@@ -201,3 +202,10 @@ def test_a_request_for_a_framework_does_not_read_the_packages():
 def test_a_plain_name_becomes_a_real_one(requirement, majors, for_cuda_12):
     assert list_cuda_majors([requirement], MATRIX) == majors
     assert to_real_requirements([requirement], "12.6", MATRIX) == [for_cuda_12]
+
+
+@pytest.mark.parametrize(("capability", "fits"), [("12.0", True), ("7.5", False)])
+def test_a_checkout_with_no_stated_version_counts_as_the_newest(capability, fits):
+    machine, matrix = Machine(None, capability), load_matrix()
+    assert (not judge_limits("flash-attn", "0", machine, None, matrix).problems) == fits
+    assert not matrix.package_named("cudf").is_placeholder("0")

@@ -275,7 +275,9 @@ def test_a_wheel_in_a_folder(shelf, tmp_path):
 
 def test_a_wheel_that_is_out_of_reach_is_not_remembered(shelf):
     file = file_at(f"{shelf.url}/files/{WHEEL}", sha256=hashlib.sha256().hexdigest())
-    assert "404" in scan_wheel(file, shelf.indexes).error
+    # This text goes into a lock's notes, so it has no URL.
+    error = scan_wheel(file, shelf.indexes).error
+    assert error == f"{file.name} could not be read from its server."
     assert find_cached_scan(file.sha256) is None
 
 

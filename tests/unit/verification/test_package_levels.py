@@ -264,3 +264,8 @@ def test_the_choice_of_a_gpu_considers_the_packages_kernels():
     assert inspected.find_problems(T4) == ()
     [problem] = inspected.find_problems(Machine("Tesla V100", "7.0", "580.65.06"))
     assert (problem.cause, "xgboost" in problem.message) == ("arch-unsupported", True)
+
+
+def test_triton_in_a_frozen_torch_project_is_a_part_of_torch():
+    certificate = by_default(image({"triton": "3.1.0"}, torch=True), "P100")
+    assert summary(certificate) == ("passed", "cpu", {})

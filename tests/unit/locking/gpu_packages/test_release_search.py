@@ -282,3 +282,35 @@ def test_a_context_holds_only_the_wheels_that_no_index_serves(cli, index, shelf)
     files = cli("render", "public", "--python", "3.12", "-o", "context", "--json").json["files"]
     wheels = {Path(name).name.partition("-")[0] for name in files if name.endswith(".whl")}
     assert wheels == {"pip", "private"}
+
+
+def test_a_frozen_torch_project_runs_on_a_gpu_that_triton_does_not_support(cli, index, lock, shelf):
+    shelf.add("torch", "2.5.1", requires=["triton==3.1.0"])
+    index.add("triton", "3.1.0")
+    frozen = ("torch==2.5.1", "triton==3.1.0")
+    assert cli("resolve", *frozen, "--gpu", "P100").code == 0
+    assert lock(*frozen, gpu="P100").stack.packages == {}
+    with pytest.raises(IncompatibleError, match=r"triton 3\.1\.0 does not support"):
+        lock("triton==3.1.0", gpu="P100")
+
+
+def test_the_users_own_build_is_judged_by_its_own_kernels(index, lock):
+    add(index, "faiss-gpu", "1.7.2", NEW)
+    [path] = index.files
+    with pytest.raises(IncompatibleError, match="A100"):
+        lock("faiss-gpu==1.7.2", gpu="A100")
+    request = Request.parse([f"faiss-gpu @ {index.url}{path}"], python="3.12")
+    session = Session(load_matrix(), Sources.discover())
+    found = session.create_lock(request, Target.parse(["A100"]))
+    assert found.stack.packages == {"faiss-gpu": "1.7.2"}
+
+
+def test_a_url_that_only_a_lock_names_is_not_contacted(index, lock):
+    add(index, "kernels", "1.0", OLD)
+    found = lock("kernels")
+    shutil.rmtree(cache_dir("metadata"))
+    with RangedIndex() as stranger:
+        wheel = structs.replace(found.wheels[0], url=f"{stranger.url}/{found.wheels[0].file}")
+        session = Session(load_matrix(), Sources.discover())
+        session.check_compatible(structs.replace(found, wheels=(wheel,)), Target.parse(["V100"]))
+        assert not stranger.requests
