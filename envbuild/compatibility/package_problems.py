@@ -16,6 +16,7 @@ from envbuild.compatibility.package_search import (
     list_build_requirements,
 )
 from envbuild.compatibility.package_targets import find_package_targets
+from envbuild.compatibility.plain_names import may_overlap
 from envbuild.compatibility.requested_frameworks import find_owning_framework, first_named_version
 from envbuild.compatibility.requested_packages import (
     PackageBuild,
@@ -50,6 +51,24 @@ def find_package_problems(search: PackageSearch, machines: Sequence[Machine]) ->
         (_explain_choice(search, choice, tuple(machines)) for choice in intended),
         key=lambda problems: sum(problem.cause is Cause.ARCH_UNSUPPORTED for problem in problems),
     )
+
+
+def list_untracked_releases(
+    search: PackageSearch, machines: Sequence[Machine]
+) -> list[Requirement]:
+    """Return the requirements for releases from before the matrix's rows, if no limit bars them.
+
+    The matrix has nothing against such a release, so it is treated like any other package.
+    """
+    matrix = search.matrix
+    untracked = []
+    for requirement in search.list_unknown():
+        package = matrix.package_named(requirement.name)
+        assert package is not None
+        is_old = not may_overlap(requirement.specifier, f">={package.oldest}")
+        if is_old and not _judge_without_row(requirement, machines, matrix):
+            untracked.append(requirement)
+    return untracked
 
 
 def explain_older_releases(
@@ -171,24 +190,30 @@ def _name_dependent(dependency: PackageBuild, choice: PackageChoice) -> str:
     return ""
 
 
-def _explain_unknown_release(
+def _judge_without_row(
     requirement: Requirement, machines: Sequence[Machine], matrix: Matrix
 ) -> list[Problem]:
+    """Return the problems of a release that has no row. Its package's limits still hold."""
     package = matrix.package_named(requirement.name)
     assert package is not None
     version = first_named_version([requirement])
-    if version and requirement.specifier.contains(version, prereleases=True):
-        if package.is_placeholder(str(version)):
-            message = f"{requirement.name} {version} is only a placeholder, and has no code."
-            return [Problem(Cause.NO_SUCH_BUILD, message)]
-        # The limits of a package also hold for a release that has no row.
-        problems = combine_verdicts(
-            judge_limits(requirement.name, str(version), machine, None, matrix)
-            for machine in machines
-        ).problems
-        if problems:
-            return list(problems)
+    if not (version and requirement.specifier.contains(version, prereleases=True)):
+        return []
+    if package.is_placeholder(str(version)):
+        message = f"{requirement.name} {version} is only a placeholder, and has no code."
+        return [Problem(Cause.NO_SUCH_BUILD, message)]
+    verdicts = [judge_limits(requirement.name, str(version), m, None, matrix) for m in machines]
+    return list(combine_verdicts(verdicts).problems)
 
+
+def _explain_unknown_release(
+    requirement: Requirement, machines: Sequence[Machine], matrix: Matrix
+) -> list[Problem]:
+    problems = _judge_without_row(requirement, machines, matrix)
+    if problems:
+        return problems
+
+    version = first_named_version([requirement])
     unpinned = Requirement(str(requirement))
     unpinned.specifier = SpecifierSet()
     known = {build.version for build in list_package_builds(unpinned, matrix, include_old=True)}

@@ -13,7 +13,7 @@ from envbuild.compatibility.broken_rules import find_broken_rules
 from envbuild.compatibility.candidates import Candidate, find_best_candidate, find_candidates
 from envbuild.compatibility.cuda_providers import FIRST_NVCC, lacks_nccl
 from envbuild.compatibility.device_extras import is_device_extra
-from envbuild.compatibility.overrides import describe_override_effects
+from envbuild.compatibility.overrides import apply_overrides, describe_override_effects
 from envbuild.compatibility.requested_frameworks import (
     RequestedFramework,
     find_owning_framework,
@@ -221,10 +221,14 @@ def _resolve_packages(search: "PackageSearch", target: Target) -> Resolution:
         describe_unread_kernels,
         explain_older_releases,
         find_package_problems,
+        list_untracked_releases,
     )
     from envbuild.compatibility.package_targets import find_package_targets
 
     machines = target.machines
+    untracked = list_untracked_releases(search, machines)
+    if untracked:
+        return _resolve_without(untracked, search, target)
     best = search.find_best(machines)
     if best is None:
         return _refuse_packages(find_package_problems(search, machines), search, target)
@@ -245,6 +249,24 @@ def _resolve_packages(search: "PackageSearch", target: Target) -> Resolution:
         serves=find_package_targets(search, best, machines),
         needs_base=candidate.needs_base,
     )
+
+
+def _resolve_without(
+    untracked: Sequence[Requirement], search: "PackageSearch", target: Target
+) -> Resolution:
+    """Resolve the rest of a request, and warn that these old releases were not judged."""
+    names = {requirement.name for requirement in untracked}
+    request = apply_overrides(search.request, search.matrix)
+    others = tuple(text for text in request.requirements if Requirement(text).name not in names)
+    overrides = tuple(text for text in request.overrides if Requirement(text).name not in names)
+    request = structs.replace(request, requirements=others, overrides=overrides)
+    resolution = resolve(request, target, vendor=search.vendor, matrix=search.matrix)
+    warnings = [
+        f"{requirement} is older than the releases in the compatibility matrix, so its kernels "
+        "were not judged. `envbuild lock` reads them from its wheel."
+        for requirement in untracked
+    ]
+    return structs.replace(resolution, warnings=(*warnings, *resolution.warnings))
 
 
 def _refuse_packages(
@@ -345,8 +367,9 @@ def _list_stack_warnings(
         )
     elif not (best.parts or has_packages) and request.requirements:
         warnings.append(
-            "No framework was named, so no GPU build is chosen. If a package depends on a "
-            "framework, `make` chooses its build. Name the framework to see that stack here."
+            "No framework was named, and no GPU package that the compatibility matrix knows, so "
+            "nothing was judged. `envbuild lock` reads the GPU code of any package, and chooses "
+            "the build of a framework that it depends on."
         )
     if best.needs_base and not request.base:
         warnings.append(_explain_needed_base(best))

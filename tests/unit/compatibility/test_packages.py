@@ -124,7 +124,7 @@ def test_options_constraints_and_overrides_apply():
         ("vllm==0.9.1", {"python": "3.14"}, "Python 3.9-3.12"),
         ("vllm==0.9.1", {"cuda": "11.8"}, "CUDA 12"),
         ("vllm==90", {}, "`envbuild refresh`"),
-        ("vllm==0.1.4", {}, "`envbuild lock` judges it"),
+        ("vllm==0.2.99", {}, "`envbuild lock` judges it"),
         ("cudf==0.6.1.post1", {}, "placeholder"),
     ],
 )
@@ -209,3 +209,11 @@ def test_a_checkout_with_no_stated_version_counts_as_the_newest(capability, fits
     machine, matrix = Machine(None, capability), load_matrix()
     assert (not judge_limits("flash-attn", "0", machine, None, matrix).problems) == fits
     assert not matrix.package_named("cudf").is_placeholder("0")
+
+
+def test_a_release_from_before_the_rows_is_not_refused_but_keeps_its_limits(cli):
+    reply = cli("resolve", "xgboost==0.82", "torch==2.5.1", "--gpu", "GTX 1080 Ti", "--json")
+    assert (reply.code, reply.json["stack"]["frameworks"]) == (0, {"torch": "2.5.1"})
+    assert reply.json["warnings"][0].startswith("xgboost==0.82 is older than the releases")
+    reply = cli("resolve", "vllm==0.1.7", "--gpu", "GTX 1080 Ti", "--json")
+    assert (reply.code, reply.json["problems"][0]["cause"]) == (1, "arch-unsupported")

@@ -193,6 +193,11 @@ def test_the_stored_sample_of_format_1_opens_whole(cli):
     stored = [json.loads(path.read_text())["cell"] for path in sorted(SAMPLE.glob("cells/*"))]
     planned = json.loads((SAMPLE / "envbuild-plan.json").read_text())["cells"]
     expected = {cell["id"]: cell for cell in planned + stored}
+    for cell in expected.values():
+        # Format 1 had no GPU packages.
+        for record in (cell, cell.get("certificate") or {}):
+            if record.get("stack"):
+                record["stack"]["packages"] = {}
     assert {cell["id"]: cell for cell in cli("report", SAMPLE, "--json").json["cells"]} == expected
     assert {"passed", "failed", "error"} <= {cell["status"] for cell in stored}
 
