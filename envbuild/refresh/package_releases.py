@@ -23,7 +23,7 @@ from envbuild.projects.metadata.distribution_metadata import read_distribution_m
 from envbuild.refresh.new_releases import IndexRelease, list_releases
 from envbuild.refresh.row_builder import list_supported_pythons
 from envbuild.refresh.wheel_members import NoRowError
-from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT, Progress
 
 _PARALLEL_WHEELS = 4
@@ -149,7 +149,7 @@ def _read_kernels(file: IndexFile, indexes: PackageIndexes) -> WheelScan:
         largest = [binary.path for binary in scan.binaries[:1] if binary.partial]
         scan = read_on(file, indexes, scan, scan.unread or largest, until=_shows_general_code)
     if scan.error:
-        raise UnavailableError(scan.error)
+        raise NoRowError(scan.error.removesuffix("."))
     return scan
 
 

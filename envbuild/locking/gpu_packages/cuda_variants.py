@@ -1,6 +1,6 @@
 """Solve a request whose packages have a separate build for each CUDA, as ``cudf-cu12`` is."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec import structs
 from packaging.requirements import Requirement
@@ -10,7 +10,7 @@ from envbuild.compatibility.requested_frameworks import find_requested_framework
 from envbuild.compatibility.resolver import IncompatibleError, Resolution, list_candidates
 from envbuild.compatibility.toolkit import rank_toolkits
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.solvers.interface import ConflictError, reading_indexes
 from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.matrix.causes import Cause, Problem
 from envbuild.matrix.tables import Matrix
@@ -34,9 +34,15 @@ def solve_cuda_variants(
     A plain name among the dependencies is replaced too: see ``sdists/alias_stubs.py``.
     """
     errors: list[ConflictError | IncompatibleError] = []
+    with reading_indexes():
+        private = {
+            requirement.name
+            for requirement in _list_plain_requirements(request, resolver.matrix)
+            if resolver.aliases.is_private(requirement.name)
+        }
     for major in rank_cuda_majors(request, target, resolver, previous):
         resolver.aliases.cuda_major = major
-        real_request = with_real_names(request, major, resolver.matrix)
+        real_request = with_real_names(request, major, resolver.matrix, private)
         is_renamed = real_request.requirements != request.requirements
         try:
             solved = solve(real_request, major if is_renamed else None)
@@ -111,9 +117,18 @@ def _refuse_missing_build(
     return IncompatibleError(Resolution(False, None, (problem,), (), (), target))
 
 
-def with_real_names(request: Request, major: str, matrix: Matrix) -> Request:
-    """Return the request with its plain names replaced. Other lines stay exactly as they are."""
-    plain = {str(requirement) for requirement in _list_plain_requirements(request, matrix)}
+def with_real_names(
+    request: Request, major: str, matrix: Matrix, private: Collection[str] = ()
+) -> Request:
+    """Return the request with its plain names replaced. Other lines stay exactly as they are.
+
+    A package in ``private`` keeps its name, but still gets the extra for its CUDA, if it has one.
+    """
+    plain = set()
+    for requirement in _list_plain_requirements(request, matrix):
+        real = Requirement(to_real_requirements([str(requirement)], major, matrix)[0])
+        if real.name == requirement.name or requirement.name not in private:
+            plain.add(str(requirement))
 
     def rename(texts: Iterable[str]) -> tuple[str, ...]:
         """Add the real name's line beside each one that limits a plain name."""

@@ -19,10 +19,19 @@ class PackageAliases:
         self.listed: dict[str, str] = {}
         """The real name for each plain name that a solver has asked about."""
 
+    def is_private(self, name: str) -> bool:
+        """Return whether an index that has priority over the default one has wheels of this name.
+
+        Such a package is the user's own, and a public build must not replace it.
+        """
+        index = self._catalog.index
+        extra_indexes = index.index_urls[:-1] if index.sources.first_index else []
+        return any(file.tags for url in extra_indexes for file in index.files_on_index(url, name))
+
     def list_real_releases(self, name: str, major: str | None) -> dict[IndexFile, str]:
         """Return a file of each release that a plain name stands for, with its real name."""
         package = self._catalog.matrix.package_named(name)
-        if package is None or name != package.name:
+        if package is None or name != package.name or self.is_private(name):
             return {}
         releases: dict[IndexFile, str] = {}
         for row in package.variants:

@@ -111,6 +111,9 @@ def _may_do_better(python: str, trial: PythonTrial, search: StackSearch) -> bool
     own_candidate = next(search.candidates_up_to(trial.python, {}))
     if candidate and framework_versions(candidate) > framework_versions(own_candidate):
         return True
+    if not _has_latest_releases(trial.files, search):
+        # The latest release may need a dependency that has wheels only for older Pythons.
+        return True
     return _has_later_releases(trial.files, python, trial, search)
 
 
@@ -137,8 +140,16 @@ def _list_floors(python: str, trial: PythonTrial, search: StackSearch) -> list[s
     is_older = parse_version(python) < parse_version(trial.python)
     if is_older and sdists_needing_other_python(trial, search.resolver):
         return []
+    requested = _list_requested(search)
+    gaining = [name for name in requested if _has_later_releases([name], python, trial, search)]
+    behind = [
+        package.name
+        for package in search.user_packages
+        if not _is_at_latest_release(package, trial.files, search)
+    ]
     floors = []
-    for name in _list_requested(search):
+    # Only the package that may gain is held, since another one may have to give way to it.
+    for name in (gaining or behind)[:1] or requested:
         if name in trial.files:
             release = parse_version(trial.files[name].version)
             if not release.is_prerelease:

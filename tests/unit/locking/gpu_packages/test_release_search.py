@@ -314,3 +314,16 @@ def test_a_url_that_only_a_lock_names_is_not_contacted(index, lock):
         session = Session(load_matrix(), Sources.discover())
         session.check_compatible(structs.replace(found, wheels=(wheel,)), Target.parse(["V100"]))
         assert not stranger.requests
+
+
+@pytest.mark.parametrize("name", ["cudf", "app"])
+def test_a_private_package_with_a_plain_name_is_not_replaced(index, shelf, name):
+    index.add("cudf-cu12", "25.6.0")
+    with RangedIndex() as private:
+        private.add("cudf", "24.10.0")
+        private.add("app", "1.0", requires=["cudf"])
+        sources = shelf.sources(
+            index_url=index.url, extra_index_urls=(private.url,), no_index=False, first_index=True
+        )
+        found = versions(shelf.lock(name, sources=sources, python="3.12", gpu="T4", driver="535"))
+    assert (found["cudf"], "cudf-cu12" in found) == ("24.10.0", False)
