@@ -31,13 +31,15 @@ def test_a_dependency_is_audited_and_finds_the_nvidia_wheel_beside_it(
     engine = index.add("ebtest-engine", "1.0")
     add_library(engine, "ebtest_engine/libengine.so", with_kernels(75) + OPENS_CUBLAS, tmp_path)
     app = write_wheel(tmp_path, "ebtest-app", "1.0", requires=["ebtest-engine"])
-    assert failures(docker.json("make", *small, app, "--gpu", "K80", code=1)) == {
-        "ebtest-engine kernels": "arch-unsupported",
-        "ebtest-engine libraries": "library-missing",
-    }
+    [problem] = docker.json("make", *small, app, "--gpu", "K80", code=1)["problems"]
+    assert problem["cause"] == "arch-unsupported"
+    assert problem["message"].startswith("ebtest-app 1.0 needs ebtest-engine")
 
     cublas = write_wheel(tmp_path, "nvidia-cublas-cu12", "12.0", module="nvidia")
     add_library(cublas, "nvidia/cublas/lib/libcublas.so.12", with_kernels(75), tmp_path)
     certificate = docker.json("make", *small, app, cublas, "--gpu", "T4")
     details = {check["name"]: check["detail"] for check in certificate["checks"]}
     assert details["ebtest-engine libraries"] == "it finds libcublas.so.12"
+
+    refused = docker.json("verify", certificate["image"]["ref"], "--gpu", "K80", code=1)
+    assert failures(refused)["ebtest-engine kernels"] == "arch-unsupported"
