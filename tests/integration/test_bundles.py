@@ -147,6 +147,7 @@ def test_bisect_and_then_the_fix(docker, story):
     assert "1.1 is not bad" in story("bisect", "bug.tar.gz", "-f", "wheels", *ends, code=1).stderr
 
 
+@large
 def test_a_hang_is_a_failure_too(docker, small, tmp_path):
     user = in_folder(docker, tmp_path)
     packed = json.loads(repro(user, *small, "--time-limit", "0.5", command=["sleep", "99"]).stdout)

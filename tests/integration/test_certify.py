@@ -26,6 +26,7 @@ def images(project):
     return project.user.engine("images", "--format={{.ID}}", "envbuild").split()
 
 
+@large
 def test_a_killed_run_loses_no_finished_cell_and_builds_none_twice(project):
     project.write(["1.0", "2.0"], ["T4", "H100"])
     project.hold("/checked/")
@@ -123,6 +124,7 @@ def test_a_cell_that_crashes_or_cannot_be_locked_stops_no_other(project):
     )
 
 
+@large
 def test_each_cell_gets_the_gpu_of_its_target_and_has_it_alone(project, tmp_path):
     project.user = with_gpus(project.user, tmp_path)
     script = "mkdir busy; nvidia-smi --query-gpu=name; sleep 1.5; rmdir busy"

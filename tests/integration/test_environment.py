@@ -51,6 +51,7 @@ def venv_with(user, folder, packages):
     return folder
 
 
+@large
 def test_an_image_has_an_environments_versions(docker, imaged, tmp_path):
     folder = venv_with(docker, tmp_path / "env", "requests==2.31.0 idna==3.4 urllib3 certifi")
     # The other tests have built this Python's layer. requests imports only with a decoder.

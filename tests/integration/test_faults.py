@@ -69,7 +69,7 @@ def test_a_build_ends_with_its_envbuild(user, wanted, faulty, number):
     assert leftovers(user) == []
 
 
-@embedded_is_large
+@large
 def test_prune_waits_for_a_build_or_leaves_it_alone(user, wanted, faulty):
     with faulty.failing("stall", "whl", times=1), user.start("make", *wanted) as process:
         eventually(faulty.held.is_set, process)

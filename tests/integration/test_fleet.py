@@ -88,6 +88,7 @@ def project(no_gpu, docker, tmp_path_factory):
         yield found
 
 
+@large
 def test_a_plan_is_finished_though_a_worker_is_killed(docker, fleet, survivor, project):
     project.hold("/checked/")
     with (

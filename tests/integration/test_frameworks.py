@@ -173,6 +173,7 @@ def test_keras_is_run_where_only_tensorflow_has_its_public_names(no_gpu, docker)
     docker("prune", certificate["image"]["ref"])
 
 
+@large
 def test_tensorflow_for_pascal_is_locked_with_a_cudnn_that_has_its_kernels(docker, tmp_path):
     docker("render", "tensorflow", "--gpu", "GTX 1080 Ti", "--driver", "535", "-o", tmp_path)
     wheels = json.loads((tmp_path / "envbuild.lock").read_text())["wheels"]

@@ -97,6 +97,7 @@ def test_a_run_that_hit_a_cap_gets_no_verdict(recipient, action, flags, cap):
 
 
 @pytest.mark.parametrize("user", ["docker"], indirect=True)
+@large
 def test_a_container_without_its_caps_runs_nothing_unless_they_are_lifted(recipient):
     careless = replace(recipient, program=(sys.executable, "-c", DROP_THE_CAPS))
     error = careless.json("replay", "bug.tgz", "--cpus", "0", code=3)["error"]

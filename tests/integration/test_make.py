@@ -93,7 +93,7 @@ def test_apt_packages_are_installed(docker, small):
     assert docker("run", image, "--", "tree", "--version").stdout.startswith("tree v")
 
 
-@embedded_is_large
+@large
 def test_a_failed_step_is_shown_with_its_last_lines_and_its_log(user, small):
     # With a base image of one's own, apt chooses the packages during the build.
     wanted = ("--base", user("base").stdout.strip(), "--apt", "ebtest-no-such-package")

@@ -158,6 +158,7 @@ def test_a_driver_that_computes_nothing_is_passed_through_and_fails(node):
     assert gpu.RELEASE in run.report.partition("## The machine")[2]
 
 
+@large
 def test_it_says_that_a_machine_forbids_namespaces(node):
     # The limits hold only below this new user namespace, whose ids are mapped once it exists.
     forbid = "for kind in user pid; do echo 0 > /proc/sys/user/max_${kind}_namespaces; done"

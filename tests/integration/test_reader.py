@@ -9,6 +9,7 @@ import pytest
 from benchmarks.fatbin import parse_cuobjdump_targets
 from envbuild.workloads.probes import binaries
 from tests.support import tools
+from tests.support.marks import large
 
 MAGIC = b"\x50\xed\x55\xba"
 KERNEL = "__global__ void twice(float* values) { values[threadIdx.x] *= 2; }\n"
@@ -65,6 +66,7 @@ def test_it_agrees_with_cuobjdump_on_a_real_wheel(nvidia, file):
     assert without_f(targets) == without_f(dumped(nvidia, path))
 
 
+@large
 def test_a_real_library_that_is_cut_or_corrupt_is_a_finding(nvidia, tmp_path):
     whole = compiled(nvidia, tmp_path / "lib.so").read_bytes()
     path, chance = tmp_path / "damaged.so", random.Random(0)
