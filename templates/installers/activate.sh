@@ -24,9 +24,11 @@ envbuild_contains() {
 envbuild_exports() {
     set +eux
     unset IFS
-    local name old new quote="'\\''"
+    # Apptainer's built-in shell would keep the backslash of the usual '\'' in an assignment.
+    local name old new quote="'\"'\"'"
     for name in $(compgen -e); do
-        case $name in _ | PWD | OLDPWD | SHLVL) continue ;; esac
+        # Apptainer's own variables are read-only.
+        case $name in _ | PWD | OLDPWD | SHLVL | APPTAINER_* | SINGULARITY_*) continue ;; esac
         old=${envbuild_chosen[$name]-} new=${!name}
         if [ -n "$old" ] && ! envbuild_contains "$old" "$new"; then new=$old; fi
         printf "export %s='%s'\n" "$name" "${new//\'/"$quote"}"
