@@ -58,7 +58,7 @@ def keep_nvcc_for_packages(lock: Lock, matrix: Matrix) -> Lock:
         return lock
     toolkit = matrix.toolkits.get(lock.stack.cuda or "")
     is_available = toolkit is not None and toolkit.nvcc and not lock.cuda_from_base
-    note = f"The image has nvcc, which {names} calls at run time."
+    note = f"The image has nvcc, for the kernels of {names} that are compiled at run time."
     if not is_available:
         note = (
             f"{names} calls nvcc at run time, and none is known for this CUDA. To add it, give "

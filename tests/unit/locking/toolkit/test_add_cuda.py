@@ -166,7 +166,9 @@ def test_a_package_that_compiles_at_run_time_keeps_nvcc(shelf):
     write_sdist(shelf.wheels, "pycuda", "2025.1", package("pycuda", "2025.1") | {"a.cpp": ""})
     lock = locked(shelf, "pycuda", gpu="T4")
     assert (lock.devel, lock.stack.cuda, lock.cuda_architectures) == (True, "13.2", "75")
-    assert "The image has nvcc, which pycuda calls at run time." in lock.notes
+    assert any(
+        note.startswith("The image has nvcc, for the kernels of pycuda") for note in lock.notes
+    )
 
 
 @large
