@@ -217,3 +217,8 @@ def test_a_release_from_before_the_rows_is_not_refused_but_keeps_its_limits(cli)
     assert reply.json["warnings"][0].startswith("xgboost==0.82 is older than the releases")
     reply = cli("resolve", "vllm==0.1.7", "--gpu", "GTX 1080 Ti", "--json")
     assert (reply.code, reply.json["problems"][0]["cause"]) == (1, "arch-unsupported")
+
+
+@pytest.mark.parametrize("name", ["flashinfer-python", "flashinfer-cubin"])
+def test_vllm_works_without_any_part_of_flashinfer(name):
+    assert is_optional_dependency(name, ["vllm"], load_matrix())
