@@ -30,6 +30,7 @@ _BUILDKIT_LINE = re.compile(r"#(?P<id>[0-9]+) (?:(?P<time>[0-9]+\.[0-9]+) ?)?(?P
 _INSTRUCTION = re.compile(r"(?:\[[^]]+\] )?(?:STEP [0-9/]+: )?((?:RUN|COPY|ADD|FROM|ENV) .*)")
 _ENGINE_STATUS = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
 _PODMAN_STEP_END = re.compile(r"--> [0-9a-f]+")
+_SAVING_IMAGE = re.compile(r"exporting to image|(?:\[[0-9/]+\] )?COMMIT ")
 _ERROR_LINE = re.compile(r"(#[0-9]+ )?(ERROR|Error|error): ")
 # Podman's error has any failure of its cleanup first, then the whole instruction, then the cause.
 _PODMAN_STEP_ERROR = re.compile(
@@ -144,7 +145,7 @@ class BuildLog:
         self._current_step = self._steps[line["id"]]
         text = line["text"]
         if line["time"]:
-            if _is_saving_image(text):
+            if _SAVING_IMAGE.match(text):
                 self._show_title("Saving the image")
             elif text:
                 self._add_output(text)
@@ -155,7 +156,7 @@ class BuildLog:
         instruction = _INSTRUCTION.fullmatch(text)
         if instruction:
             self._identify_step(self._current_step, instruction[1])
-        elif _is_saving_image(text):
+        elif _SAVING_IMAGE.match(text):
             self._show_title("Saving the image")
         elif text and not _ENGINE_STATUS.match(text):
             self._add_output(text)
@@ -169,7 +170,7 @@ class BuildLog:
                 self._unfinished_steps.append(self._current_step)
         elif _PODMAN_STEP_END.fullmatch(text):
             self._resume_waiting_step()
-        elif _is_saving_image(text):
+        elif _SAVING_IMAGE.match(text):
             self._show_title("Saving the image")
         elif text and not _ENGINE_STATUS.match(text):
             self._add_output(text)
@@ -275,11 +276,6 @@ class BuildLog:
 def _strip_quoting(instruction: str) -> str:
     """Remove the spaces and the JSON syntax, in which Podman's two copies of a step differ."""
     return re.sub(r'[\s"\\,\[\]]', "", instruction)
-
-
-def _is_saving_image(text: str) -> bool:
-    # Podman may put a stage counter, such as "[3/3]", before COMMIT.
-    return text.startswith(("exporting to image", "COMMIT ")) or " COMMIT " in text[:14]
 
 
 def _shorten_line(line: str) -> str:

@@ -110,8 +110,8 @@ def test_a_first_make_is_interrupted_and_killed_at_each_stage(own_embedded, make
         ("Installing podman from", None),
         ("for envbuild alone", lambda: any(data.glob("tools/podman/*"))),
         ("Locking", None),
-        ("Bootstrapping", lambda: any(data.parent.glob("cache/envbuild/work/*/*/*/tools"))),
-        *((f"Building: {step}", None) for step in ("Installers", "C++", "Python", "Your packages")),
+        ("Bootstrapping", lambda: any(data.parent.glob("cache/envbuild/work/*/files/base.tar"))),
+        *((f"Building: {step}", None) for step in ("Installers", "Python", "Your packages")),
         ("Saving the image", None),
         ("Verifying", lambda: with_podman(user).engine("ps", "--quiet")),
     ]

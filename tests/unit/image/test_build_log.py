@@ -74,6 +74,13 @@ def test_a_failure_names_its_step_and_shows_its_last_lines(sample_lock, engine, 
     assert (error.exit_code, advice in error.hint) == (code, True)
 
 
+@pytest.mark.parametrize(
+    "line", ["#9 exporting to image", "COMMIT a:1", "[3/3] COMMIT a:1", "[12/12] COMMIT a:1"]
+)
+def test_saving_the_image_is_shown(sample_lock, line):
+    assert read(sample_lock, [line])[1] == ["Saving the image"]
+
+
 def test_a_failure_is_explained_though_podman_went_on_with_another_stage(sample_lock):
     download = "RUN --mount=type=bind,source=layers/framework,target=/l     sh /i/download.sh /d"
     lines = [
