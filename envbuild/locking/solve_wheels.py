@@ -1,8 +1,11 @@
 """Choose the stack and the Python packages of a new lock.
 
-Three searches are nested. The outer one chooses a major CUDA version for plain names such as
-``cudf``. The next one excludes the releases of GPU packages that do not run on the target. The
-inner one chooses the frameworks' builds and the Python.
+Four searches are nested. From the outside in, they choose:
+
+1. A major CUDA version for plain names such as ``cudf``.
+2. Another CUDA series for the frameworks, if a GPU package is refused with the first.
+3. The releases of GPU packages that run on the target.
+4. The frameworks' builds and the Python.
 """
 
 from functools import partial
@@ -14,6 +17,7 @@ from envbuild.compatibility.overrides import apply_overrides
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
 from envbuild.locking.dependency_overrides import try_fewest_overrides
 from envbuild.locking.gpu_packages.cuda_variants import solve_cuda_variants
+from envbuild.locking.gpu_packages.framework_cuda import solve_with_suitable_cuda
 from envbuild.locking.gpu_packages.release_search import solve_fitting_releases
 from envbuild.locking.gpu_packages.vendor_wheels import replace_vendor_stubs
 from envbuild.locking.kept_pins import choose_nearest_stack
@@ -35,27 +39,26 @@ def solve_request_wheels(
 ) -> SolvedWheels:
     """Choose a stack, and a file that runs on the target for every package that is needed."""
 
-    def solve_for_cuda(real_request: Request, cuda_major: str | None) -> SolvedWheels:
+    def solve_for_cuda(real_request: Request, cuda: str | None) -> SolvedWheels:
         solve = partial(
-            _solve_with_frameworks,
-            cuda_major=cuda_major,
-            target=target,
-            resolver=resolver,
-            previous=previous,
+            _solve_with_frameworks, cuda=cuda, target=target, resolver=resolver, previous=previous
         )
         return solve_fitting_releases(real_request, solve, target, resolver)
 
-    return solve_cuda_variants(request, solve_for_cuda, target, resolver, previous)
+    solve = partial(
+        solve_with_suitable_cuda, solve=solve_for_cuda, target=target, resolver=resolver
+    )
+    return solve_cuda_variants(request, solve, target, resolver, previous)
 
 
 def _solve_with_frameworks(
     request: Request,
-    cuda_major: str | None,
+    cuda: str | None,
     target: Target,
     resolver: DependencyResolver,
     previous: Lock | None,
 ) -> SolvedWheels:
-    """Choose a stack and the files. ``cuda_major`` limits the frameworks' builds, if it is given.
+    """Choose a stack and the files. ``cuda`` limits the frameworks' builds, if it is given.
 
     If a package turns out to depend on a framework that the stack lacks, add that framework to the
     request and choose again.
@@ -70,8 +73,8 @@ def _solve_with_frameworks(
     )
     choose_with_overrides = partial(try_fewest_overrides, solve=choose, matrix=resolver.matrix)
     while True:
-        if cuda_major and not request.cuda and find_requested_frameworks(request, resolver.matrix):
-            request = structs.replace(request, cuda=cuda_major)
+        if cuda and not request.cuda and find_requested_frameworks(request, resolver.matrix):
+            request = structs.replace(request, cuda=cuda)
         try:
             choice = choose_with_alias_requirements(request, resolver, choose_with_overrides)
         except FrameworkNeeded as needed:

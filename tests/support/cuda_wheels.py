@@ -66,13 +66,15 @@ def cuda_library(
     return header + b"".join(sections.values()) + table
 
 
-def add_cuda_wheel(index, name, version, targets, *, padding=0, requires=(), **library):
+def add_cuda_wheel(
+    index, name, version, targets, *, padding=0, requires=(), file="libkernels.so", **library
+):
     """Put a wheel with one CUDA library on a ``RangedIndex``. ``padding`` is the size of data."""
     stem = name.replace("-", "_")
     info = f"{stem}-{version}.dist-info"
     members = {
         f"{stem}/__init__.py": "",
-        f"{stem}/libkernels.so": cuda_library(targets, after=padding, **library),
+        f"{stem}/{file}": cuda_library(targets, after=padding, **library),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {LINUX_TAG}\n",
     }
     members[f"{info}/RECORD"] = "".join(f"{path},,\n" for path in [*members, f"{info}/METADATA"])

@@ -19,7 +19,7 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 SolveForCuda = Callable[[Request, str | None], SolvedWheels]
-"""Solves a request. Its frameworks must be builds for the major CUDA version, if one is given."""
+"""Solves a request. Its frameworks must be builds for the CUDA version, if one is given."""
 
 
 def solve_cuda_variants(

@@ -28,11 +28,14 @@ class UnfitPackageError(IncompatibleError):
     """A package has no release that the requirements allow and that runs on the target."""
 
     def __init__(
-        self, resolution: Resolution, unfit: dict[str, str], dependents: dict[str, str]
+        self,
+        resolution: Resolution,
+        releases: Mapping[str, UnfitRelease],
+        dependents: dict[str, str],
     ) -> None:
         super().__init__(resolution)
-        self.unfit = unfit
-        """The version of each package that does not run."""
+        self.releases = releases
+        """The release of each package that does not run."""
         self.dependents = dependents
         """The version of each requested package that requires one of those."""
 
@@ -59,7 +62,7 @@ def refuse_releases(
             Problem(each.cause, prefix + each.message) for each in package.verdict.problems
         ]
 
-    versions = {name: release.package.version for name, release in unfit.items()}
+    versions = {release.package.version for release in unfit.values()}
     refusal = Resolution(False, None, tuple(problems), (), (), target)
     if all(name in requested and matrix.package_named(name) for name in unfit):
         vendor = resolver.sources.vendor_allowed
@@ -68,7 +71,7 @@ def refuse_releases(
         alternatives = [
             stack
             for stack in refusal.alternatives
-            if stack.packages and set(stack.packages.values()).isdisjoint(versions.values())
+            if stack.packages and versions.isdisjoint(stack.packages.values())
         ]
         refusal = structs.replace(refusal, alternatives=tuple(alternatives))
-    return UnfitPackageError(refusal, versions, dependents)
+    return UnfitPackageError(refusal, unfit, dependents)

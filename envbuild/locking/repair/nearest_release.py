@@ -44,18 +44,19 @@ def find_nearest_releases(
     machines = error.resolution.target.machines
     pins = _find_pinned_names(apply_overrides(request, matrix))
     fallback = RequestChange()
-    for name, version in {**error.unfit, **error.dependents}.items():
+    unfit = {name: release.package.version for name, release in error.releases.items()}
+    for name, version in {**unfit, **error.dependents}.items():
         package = matrix.package_named(name)
         spelling = name if name in pins or package is None else package.name
         if spelling not in pins:
             continue
-        if name in error.unfit:
+        if name in unfit:
             judge = PackageJudge(machines, None, [name], catalog.index, matrix)
             ranges = _list_running_ranges(name, parse_version(version), judge, catalog, progress)
         else:
             ranges = iter([f"<{version}", f">{version}"])
         for specifier in ranges:
-            if name in error.unfit and fallback == RequestChange():
+            if name in unfit and fallback == RequestChange():
                 fallback = RequestChange((f"{spelling}=={specifier.lstrip('<=>')}",))
             with suppress(ConflictError, IncompatibleError):
                 lock = try_lock(RequestChange((f"{spelling}{specifier}",)))

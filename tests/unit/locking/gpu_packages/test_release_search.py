@@ -96,6 +96,30 @@ def test_a_dependency_takes_its_user_and_the_framework_back(index, lock, shelf):
     )
 
 
+@pytest.mark.parametrize(
+    ("requested", "options"),
+    [(["torch"], {}), (["torch"], {"cuda": "12"}), (["trainer"], {})],
+    ids=["named", "major", "dependency"],
+)
+def test_torch_gives_way_to_a_pin_that_needs_another_cuda(index, lock, shelf, requested, options):
+    for torch in ("2.4.1", "2.7.1", "2.8.0"):
+        shelf.add("torch", torch)
+    shelf.add("trainer", "1.0", requires=["torch"])
+    add(index, "bitsandbytes", "0.39.9", NEW, file="libbitsandbytes_cuda121.so")
+    found = lock("bitsandbytes==0.39.9", *requested, gpu="A100", **options)
+    assert (found.stack.frameworks, found.stack.cuda) == ({"torch": "2.4.1"}, "12.1")
+    assert "because bitsandbytes 0.39.9 has no build for CUDA 12.8" in found.notes[0]
+
+
+@pytest.mark.parametrize(("torch", "options"), [("torch>=2.7", {}), ("torch", {"cuda": "12.8"})])
+def test_the_users_own_choice_of_cuda_does_not_give_way(index, lock, shelf, torch, options):
+    for version in ("2.4.1", "2.8.0"):
+        shelf.add("torch", version)
+    add(index, "bitsandbytes", "0.39.9", NEW, file="libbitsandbytes_cuda121.so")
+    with pytest.raises(IncompatibleError, match=r"lacks libbitsandbytes_cuda128\.so"):
+        lock("bitsandbytes==0.39.9", torch, gpu="A100", **options)
+
+
 @large
 def test_a_release_that_depends_on_too_new_a_cuda_gives_way(index, lock):
     index.add("nvidia-cuda-runtime", "13.0.96")
