@@ -31,6 +31,7 @@ _INSTRUCTION = re.compile(r"(?:\[[^]]+\] )?(?:STEP [0-9/]+: )?((?:RUN|COPY|ADD|F
 _ENGINE_STATUS = re.compile(r"sha256:\w+$|DONE |CACHED$|ERROR: |CANCELED$|--> ")
 _PODMAN_STEP_END = re.compile(r"--> [0-9a-f]+")
 _SAVING_IMAGE = re.compile(r"exporting to image|(?:\[[0-9/]+\] )?COMMIT ")
+_DOWNLOAD_LINE = re.compile(r"Downloading [0-9]+ files|\s*Downloaded (?P<name>\S+)")
 _ERROR_LINE = re.compile(r"(#[0-9]+ )?(ERROR|Error|error): ")
 # Podman's error has any failure of its cleanup first, then the whole instruction, then the cause.
 _PODMAN_STEP_ERROR = re.compile(
@@ -75,7 +76,6 @@ class _BuildStep:
     """Whether it is one of the project's own ``run`` steps."""
     is_download: bool = False
     is_announced: bool = False
-    downloaded_bytes: int = 0
     last_lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT_PER_STEP))
 
 
@@ -99,6 +99,10 @@ class BuildLog:
         self._current_step = self._steps[""]
         self._unfinished_steps: list[_BuildStep] = []
         self._failed_step: _BuildStep | None = None
+        # BuildKit downloads several layers at once, so their files are counted together. Each key
+        # is a layer's name and a package's.
+        self._download_sizes: dict[tuple[str, str], int] = {}
+        self._downloaded: set[tuple[str, str]] = set()
         self._shown_title = ""
         self._last_error_line = ""
         self._engine_reason = ""
@@ -238,15 +242,19 @@ class BuildLog:
             step.is_announced = True
             verb = "Downloading" if step.is_download else "Building"
             self._show_title(f"{verb}: {step.title}")
-        download = re.fullmatch(r"\s*Downloaded (\S+)", text)
-        if download and step.layer and download[1] in step.layer.contents.file_sizes:
-            sizes = {
-                name: size
-                for name, size in step.layer.contents.file_sizes.items()
-                if name not in self._local_packages
-            }
-            step.downloaded_bytes += sizes.get(download[1], 0)
-            self._progress.downloaded(download[1], step.downloaded_bytes, sum(sizes.values()))
+        download = _DOWNLOAD_LINE.fullmatch(text)
+        if download and step.layer:
+            self._count_download(step.layer, download["name"])
+
+    def _count_download(self, layer: ImageLayer, package: str | None) -> None:
+        """Add a layer's files to the total, and report ``package`` as downloaded, if given."""
+        for name, size in layer.contents.file_sizes.items():
+            if name not in self._local_packages:
+                self._download_sizes[layer.name, name] = size
+        if package and (layer.name, package) in self._download_sizes:
+            self._downloaded.add((layer.name, package))
+            done = sum(self._download_sizes[key] for key in self._downloaded)
+            self._progress.downloaded(package, done, sum(self._download_sizes.values()))
 
     def _show_title(self, title: str) -> None:
         if title != self._shown_title:

@@ -104,6 +104,18 @@ def test_a_download_beside_another_step_is_shown_once(sample_lock):
     assert [event[0] for event in events[2:]] == ["torch"]
 
 
+def test_downloads_side_by_side_have_one_total_that_is_never_passed(sample_lock):
+    download = "RUN --mount=type=bind,source=layers/{},target=/l sh /i/download.sh /d"
+    files = {7: sample_lock.files_in_layer("cuda"), 8: sample_lock.files_in_layer("framework")}
+    lines = [f"#7 {download.format('cuda')}", f"#8 {download.format('framework')}"]
+    lines += [f"#{step} 0.1 Downloading {len(files[step])} files" for step in files]
+    lines += 2 * [f"#{step} 0.2 Downloaded {each.name}" for step in files for each in files[step]]
+    counts = [event[1:] for event in read(sample_lock, lines)[1] if isinstance(event, tuple)]
+    total = sum(each.size for step in files for each in files[step])
+    assert counts == sorted(counts)
+    assert {each[1] for each in counts} == {total} == {counts[-1][0]}
+
+
 def test_a_step_that_podman_runs_after_later_stages_keeps_its_title(sample_lock):
     lines = [
         "[6/9] STEP 3/3: RUN sh /opt/envbuild-installers/system.sh --downloaded",
