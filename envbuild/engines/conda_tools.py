@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from envbuild.indexes import conda_forge
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import find_platform
 from envbuild.util.errors import BadInputError, UnavailableError
@@ -58,7 +59,8 @@ def install_tool(
             require_empty_folder(prefix)
         progress.step(f"Installing {name} from conda-forge")
         try:
-            packages = conda_forge.solve_conda_packages(specs, sources)
+            with CondaSolver(sources, None) as solver:
+                packages = conda_forge.solve_conda_packages(specs, solver)
         except BadInputError as error:
             # A mirror of conda-forge may have few packages for Arm.
             raise UnavailableError(

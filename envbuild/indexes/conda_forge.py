@@ -9,7 +9,6 @@ from envbuild.indexes.download_errors import make_download_error
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
 from envbuild.model.conda_package import CONDA_FORGE, CondaPackage
-from envbuild.model.image_system import ImageSystem
 from envbuild.util.errors import BadInputError
 from envbuild.util.process import last_line, run_streaming
 from envbuild.util.resources import data_path
@@ -17,25 +16,19 @@ from envbuild.util.scratch_folders import scratch_folder
 
 
 def solve_conda_packages(
-    specs: Sequence[str],
-    sources: Sources,
-    *,
-    system: ImageSystem | None = None,
-    preferred: Sequence[CondaPackage] = (),
+    specs: Sequence[str], solver: CondaSolver, preferred: Sequence[CondaPackage] = ()
 ) -> tuple[CondaPackage, ...]:
     """Solve conda specs such as ``python 3.12.*``, and return the packages with dependencies.
 
-    If ``system`` is given, solve for an image with that platform and glibc. Otherwise, solve for
-    this machine. The ``preferred`` packages are kept if they satisfy the specs.
+    The ``preferred`` packages are kept if they satisfy the specs.
     """
-    with CondaSolver(sources, system) as solver:
-        try:
-            records = solver.solve(CondaQuery(specs, preferred=preferred))
-        except CondaConflictError as error:
-            reason = " ".join(error.message.split())
-            where = f" for {system.platform.conda_subdir}" if system else ""
-            message = f"conda-forge does not offer {' and '.join(specs)}{where}: {reason}"
-            raise BadInputError(message) from error
+    try:
+        records = solver.solve(CondaQuery(specs, preferred=preferred))
+    except CondaConflictError as error:
+        reason = " ".join(error.message.split())
+        where = f" for {solver.subdir}" if solver.subdir else ""
+        message = f"conda-forge does not offer {' and '.join(specs)}{where}: {reason}"
+        raise BadInputError(message) from error
     return tuple(record.as_package() for record in records)
 
 

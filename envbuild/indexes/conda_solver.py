@@ -29,6 +29,7 @@ from envbuild.model.conda_spec import CondaSpec
 from envbuild.model.image_system import ImageSystem
 from envbuild.model.platform import LINUX_ARM64
 from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.paths import cache_dir
 from envbuild.util.process import run_streaming
 
 MIRROR_HINT = "Check the network, or name a mirror of conda-forge in ~/.condarc (channel_alias)."
@@ -103,7 +104,8 @@ class CondaSolver:
         """The URL of each channel to use, by name, with the highest priority first."""
         self._sources = sources
         self._system = system
-        self._subdir = system.platform.conda_subdir if system else ""
+        self.subdir = system.platform.conda_subdir if system else ""
+        """The platform as conda names it, or nothing for this machine's."""
         self._running = ExitStack()
         self._processes: dict[Path, Popen[str]] = {}
 
@@ -113,16 +115,24 @@ class CondaSolver:
     def __exit__(self, *_: object) -> None:
         self._running.close()
 
+    def preload(self) -> None:
+        """Have the child process start to read the channels' indexes, and do not wait for it.
+
+        If that fails, the next call fails in the same way and reports it.
+        """
+        arguments = {"channels": list(self.channels.values()), "subdir": self.subdir}
+        self._send(json.dumps(["preload", arguments]), cache_dir("conda"))
+
     def check_channel(self, name: str, url: str) -> None:
         """Raise ``UnavailableError`` if the channel at ``url`` cannot be read."""
-        arguments = {"channels": [url], "subdir": self._subdir, "specs": ["python"]}
+        arguments = {"channels": [url], "subdir": self.subdir, "specs": ["python"]}
         self._call("search", arguments, f"the conda channel {name}")
 
     def search(self, specs: Iterable[CondaSpec | str]) -> list[CondaRecord]:
         """Return the packages of every channel that match any of the specs."""
         arguments = {
             "channels": list(self.channels.values()),
-            "subdir": self._subdir,
+            "subdir": self.subdir,
             "specs": [self._format_spec(spec) for spec in specs],
         }
         return self._parse_records(self._call("search", arguments))
@@ -138,7 +148,7 @@ class CondaSolver:
         preferred = [p for p in query.preferred if p.channel in self.channels]
         arguments = {
             "channels": list(self.channels.values()),
-            "subdir": self._subdir,
+            "subdir": self.subdir,
             "specs": [self._format_spec(spec) for spec in query.specs],
             "constraints": [self._format_spec(spec) for spec in constraints],
             "virtual_packages": {name: value for name, value in virtual_packages.items() if value},
@@ -194,8 +204,8 @@ class CondaSolver:
         server = server or " or ".join(self.channels)
         raise make_download_error(f"Cannot reach {server}", " ".join(reason.split()), MIRROR_HINT)
 
-    def _exchange(self, request: str, folder: Path) -> CompletedProcess[str]:
-        """Send one request to the process that uses the cache ``folder``, and return its answer."""
+    def _send(self, request: str, folder: Path) -> Popen[str]:
+        """Send one request to the process that uses the cache ``folder``, and return that."""
         if folder not in self._processes:
             # -P keeps the script's folder off the import path, where http.py would hide Python's.
             command: list[str | Path] = [
@@ -209,9 +219,14 @@ class CondaSolver:
             self._processes[folder] = started
         process = self._processes[folder]
         assert process.stdin
-        assert process.stdout
         with suppress(BrokenPipeError):
             print(request, file=process.stdin, flush=True)
+        return process
+
+    def _exchange(self, request: str, folder: Path) -> CompletedProcess[str]:
+        """Send one request, and return its answer."""
+        process = self._send(request, folder)
+        assert process.stdout
         other_output = ""
         for line in process.stdout:
             if line.startswith('{"result":'):

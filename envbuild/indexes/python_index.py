@@ -21,6 +21,7 @@ from packaging.version import Version
 from envbuild.indexes import urls
 from envbuild.indexes.http import HttpClient
 from envbuild.indexes.index_pages import PageEntry, parse_html_page, parse_json_page
+from envbuild.indexes.page_cache import PageCache
 from envbuild.indexes.settings import Sources
 from envbuild.util.errors import UnavailableError
 from envbuild.util.paths import cache_dir
@@ -63,8 +64,7 @@ class PackageIndexes:
         # Solves run in parallel, and should not each download the same page.
         self._mutexes: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._page_slots = threading.Semaphore(_PARALLEL_PAGES)
-        self.uncacheable_pages = 0
-        """How many of the default index's pages had no header that allows caching."""
+        self.pages = sources.page_cache or PageCache()
 
     def list_files(self, package: str) -> list[IndexFile]:
         """Return all files of a package, given its normalised name."""
@@ -82,13 +82,19 @@ class PackageIndexes:
 
     def files_on_index(self, index_url: str, package: str) -> list[IndexFile]:
         """Return the files of a package on one index."""
+        url = f"{index_url.rstrip('/')}/{package}/"
+        if url in self.pages.files:
+            return self.pages.files[url]
         try:
-            entries = self._read_page(f"{index_url.rstrip('/')}/{package}/")
+            entries = self._read_page(url)
         except UnavailableError as error:
             if _means_unknown_package(error, index_url):
                 return []
             raise
-        return _parse_files(package, entries)
+        files = _parse_files(package, entries)
+        if not urls.local_path(url):
+            self.pages.files[url] = files
+        return files
 
     @contextmanager
     def open_wheel(self, file: IndexFile) -> Iterator[zipfile.ZipFile]:
@@ -127,7 +133,7 @@ class PackageIndexes:
             content = self.http.read_body(response) if response.ok else b""
         if self.index_urls and url.startswith(self.index_urls[-1]):
             may_cache = re.search("max-age=[1-9]", response.headers.get("Cache-Control", ""))
-            self.uncacheable_pages += not may_cache
+            self.pages.uncacheable_pages += not may_cache
         if not content or "json" not in response.headers.get("Content-Type", ""):
             return parse_html_page(content, response.url)
         try:

@@ -3,8 +3,8 @@
 Usage: rattler_process.py CACHE_FOLDER
 
 Each line of the input is a request in JSON: the name of a method of ``Rattler``, and its arguments.
-Each answer is one line of JSON, with either a ``result`` or an ``error``. The channels' indexes
-stay in memory between requests.
+Each answer is one line of JSON, with either a ``result`` or an ``error``. Only ``preload`` gets no
+answer. The channels' indexes stay in memory between requests.
 """
 
 import asyncio
@@ -41,6 +41,10 @@ class Rattler:
         )
         self._gateway = rattler.Gateway(cache, client=self._client)
         self._downloads = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
+
+    async def preload(self, channels: list[str], subdir: str) -> None:
+        """Read the channels' indexes."""
+        await self._query(channels, subdir, ["python"])
 
     async def search(self, channels: list[str], subdir: str, specs: list[str]) -> list[object]:
         """Return the records that match any of the specs."""
@@ -179,7 +183,8 @@ async def answer_requests(cache: Path) -> None:
             answer = {"result": await getattr(operations, method)(**arguments)}
         except Exception as error:
             answer = {"error": str(error) or repr(error)}
-        print(json.dumps(answer), flush=True)
+        if method != "preload":
+            print(json.dumps(answer), flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from envbuild.indexes.conda_channels import (
     is_location,
 )
 from envbuild.indexes.conda_config import CondaSettings, read_conda_settings
+from envbuild.indexes.page_cache import PageCache
 from envbuild.indexes.pip_config import InstallerSettings, read_pip_settings
 from envbuild.indexes.uv_config import read_uv_settings
 from envbuild.matrix.tables import Matrix
@@ -71,6 +72,8 @@ class Sources:
     """
     other_channels: ChannelSettings = field(default_factory=ChannelSettings)
     """Where the conda channels other than conda-forge are."""
+    page_cache: PageCache | None = field(default=None, compare=False)
+    """If set, every lock that uses these settings reads an index page only once between them."""
 
     @classmethod
     def discover(

@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.resolver import list_request_warnings
 from envbuild.compatibility.smallest_change import RequestChange
+from envbuild.indexes.page_cache import PageCache
 from envbuild.indexes.settings import Sources
 from envbuild.inputs.arguments import BuildArguments
 from envbuild.inputs.lock_paths import choose_lock_path, find_nearest_lock, owns_locks
@@ -68,6 +69,8 @@ class BuildInputs:
             torch_index=given.torch_index,
             mirrors_only=given.mirrors_only,
         )
+        # The search for a remedy locks several times.
+        indexes = replace(indexes, page_cache=PageCache())
         if not files.indexes:
             return indexes
         # Imported here because it loads the HTTP client, which `resolve` otherwise does without.

@@ -9,11 +9,10 @@ from contextlib import suppress
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.cuda_providers import links_nccl
 from envbuild.indexes.conda_forge import solve_conda_packages
-from envbuild.indexes.settings import Sources
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.locking.solvers.wheel_tags import python_abi_tag
 from envbuild.matrix.versions import version_series
 from envbuild.model.conda_package import CondaPackage
-from envbuild.model.image_system import ImageSystem
 from envbuild.util.errors import BadInputError
 
 COMPAT_DRIVER_PACKAGE = "cuda-compat-impl"
@@ -26,8 +25,7 @@ _INSTALLED_AS_WHEELS = ("certifi", "packaging", "pip", "setuptools", "wheel")
 def solve_python_packages(
     candidate: Candidate,
     python: str,
-    sources: Sources,
-    system: ImageSystem,
+    solver: CondaSolver,
     preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Return the conda packages for Python, plus any conda packages that the frameworks need.
@@ -47,16 +45,16 @@ def solve_python_packages(
     if candidate.links_driver or any(build.links_driver for _, build in candidate.parts):
         # NVIDIA's stub driver lets the checks import the framework on a machine with no GPU. If the
         # channel lacks it for this platform, the checks generate a stub of their own.
-        with_stub = [*specs, f"cuda-driver-dev_{system.platform.conda_subdir} 12.*"]
+        with_stub = [*specs, f"cuda-driver-dev_{solver.subdir} 12.*"]
         with suppress(BadInputError):
-            solved = solve_conda_packages(with_stub, sources, system=system, preferred=preferred)
+            solved = solve_conda_packages(with_stub, solver, preferred)
             specs = with_stub
-    solved = solved or solve_conda_packages(specs, sources, system=system, preferred=preferred)
+    solved = solved or solve_conda_packages(specs, solver, preferred)
     interpreter = [package for package in solved if package.name not in _INSTALLED_AS_WHEELS]
     framework_specs = [spec for _, build in candidate.parts for spec in build.conda]
     return (
         *interpreter,
-        *solve_without_dependencies(framework_specs, specs, sources, system, preferred),
+        *solve_without_dependencies(framework_specs, specs, solver, preferred),
     )
 
 
@@ -64,8 +62,7 @@ def add_framework_packages(
     environment: tuple[CondaPackage, ...],
     candidate: Candidate,
     python: str,
-    sources: Sources,
-    system: ImageSystem,
+    solver: CondaSolver,
     preferred: Sequence[CondaPackage],
 ) -> tuple[CondaPackage, ...]:
     """Add to a conda environment the conda packages that its frameworks' wheels need."""
@@ -73,16 +70,15 @@ def add_framework_packages(
     if not (needs_packages or candidate.links_driver):
         return environment
     plain = Candidate((), (python,))
-    present = (*environment, *solve_python_packages(plain, python, sources, system, preferred))
+    present = (*environment, *solve_python_packages(plain, python, solver, preferred))
     names = {package.name for package in present}
-    needed = solve_python_packages(candidate, python, sources, system, preferred)
+    needed = solve_python_packages(candidate, python, solver, preferred)
     return (*environment, *(package for package in needed if package.name not in names))
 
 
 def solve_toolkit_packages(
     candidate: Candidate,
-    sources: Sources,
-    system: ImageSystem,
+    solver: CondaSolver,
     preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Return the CUDA libraries and the forward-compatibility driver that come from conda."""
@@ -93,11 +89,11 @@ def solve_toolkit_packages(
             specs.append(f"cudnn {candidate.cudnn}.*")
         if links_nccl(candidate.parts):
             specs.append("nccl")
-    packages = solve_without_dependencies(specs, [], sources, system, preferred)
+    packages = solve_without_dependencies(specs, [], solver, preferred)
     if candidate.compat:
         metapackage = f"cuda-compat {candidate.compat}.*"
         packages += solve_without_dependencies(
-            [COMPAT_DRIVER_PACKAGE], [metapackage], sources, system, preferred
+            [COMPAT_DRIVER_PACKAGE], [metapackage], solver, preferred
         )
     return packages
 
@@ -105,8 +101,7 @@ def solve_toolkit_packages(
 def solve_without_dependencies(
     specs: Sequence[str],
     compatible_with: Sequence[str],
-    sources: Sources,
-    system: ImageSystem,
+    solver: CondaSolver,
     preferred: Sequence[CondaPackage] = (),
 ) -> tuple[CondaPackage, ...]:
     """Solve conda specs, and return only the packages that ``specs`` names.
@@ -117,7 +112,5 @@ def solve_without_dependencies(
     if not specs:
         return ()
     names = {spec.split()[0] for spec in specs}
-    solved = solve_conda_packages(
-        [*specs, *compatible_with], sources, system=system, preferred=preferred
-    )
+    solved = solve_conda_packages([*specs, *compatible_with], solver, preferred)
     return tuple(package for package in solved if package.name in names)

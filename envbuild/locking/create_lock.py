@@ -1,5 +1,6 @@
 """Create a new lock for a request."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,6 +11,7 @@ from packaging.utils import canonicalize_name
 from envbuild.compatibility.other_hardware import refuse_other_hardware_packages
 from envbuild.compatibility.overrides import apply_overrides
 from envbuild.compatibility.requested_frameworks import find_requested_frameworks
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda.held_packages import ResolverOverConda
 from envbuild.locking.conda_packages import (
@@ -17,7 +19,7 @@ from envbuild.locking.conda_packages import (
     solve_python_packages,
     solve_toolkit_packages,
 )
-from envbuild.locking.debian.debian_lock import add_debian_packages
+from envbuild.locking.debian.debian_lock import add_debian_packages, start_debian_prefetch
 from envbuild.locking.dependency_overrides import describe_unused_overrides
 from envbuild.locking.forced_changes import describe_forced_changes, describe_source_builds
 from envbuild.locking.glibc import BASE_GLIBC, VENDOR_IMAGE_GLIBC
@@ -84,7 +86,30 @@ def lock(
     resolver = ResolverOverConda(
         sources, system, request.as_of, matrix, list_preferred_versions(previous), progress
     )
+    # Debian's and conda-forge's indexes are read while uv solves.
+    debian_prefetch = start_debian_prefetch(request, system.platform, sources, previous)
+    with CondaSolver(sources, system) as conda_solver:
+        if not request.conda:
+            conda_solver.preload()
+        result, held = _lock_packages(request, target, resolver, conda_solver, previous)
+    progress.activity("locking Debian's packages")
+    debian_prefetch.join()
+    result = add_debian_packages(result, sources, previous, progress=progress)
+    # A source package is compiled against conda's own framework and NumPy.
+    compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}
+    with resolver.holding(compiled_against, check=False):
+        return add_build_tools(result, target, resolver)
 
+
+def _lock_packages(
+    request: Request,
+    target: Target,
+    resolver: ResolverOverConda,
+    conda_solver: CondaSolver,
+    previous: Lock | None,
+) -> tuple[Lock, Mapping[str, str]]:
+    """Return a lock of the Python and conda packages, and the distributions that conda installs."""
+    matrix, progress = resolver.matrix, resolver.progress
     with_stubs, source_notes = replace_sources_with_stubs(
         apply_overrides(request, matrix), resolver, progress
     )
@@ -114,10 +139,8 @@ def lock(
     )
     # The conda packages are solved while the wheels' sizes and hashes are fetched.
     with ThreadPoolExecutor(1) as pool:
-        python_packages = pool.submit(solve_python, candidate, python, sources, system, preferred)
-        toolkit_packages = pool.submit(
-            solve_toolkit_packages, candidate, sources, system, preferred
-        )
+        python_packages = pool.submit(solve_python, candidate, python, conda_solver, preferred)
+        toolkit_packages = pool.submit(solve_toolkit_packages, candidate, conda_solver, preferred)
         entries = _make_entries(solved, with_stubs, resolver)
     check_hashes(entries, without_locked_hashes(solved_request))
 
@@ -128,7 +151,7 @@ def lock(
     if conda:
         requested -= conda.dependencies
     result = assemble_lock(
-        platform=system.platform,
+        platform=resolver.platform,
         stack=structs.replace(stack, cudnn=find_cudnn_version(entries, matrix) or stack.cudnn),
         entries=entries,
         requested=requested,
@@ -160,12 +183,7 @@ def lock(
     result = check_without_compiler(result, matrix)
     # Without a framework, CUDA was chosen after the packages, and some of their limits are on it.
     require_packages_fit(result, solved.scans, target, matrix)
-    result = add_cpu_only_notes(result, resolver.index, matrix)
-    result = add_debian_packages(result, sources, previous, progress=progress)
-    # A source package is compiled against conda's own framework and NumPy.
-    compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}
-    with resolver.holding(compiled_against, check=False):
-        return add_build_tools(result, target, resolver)
+    return add_cpu_only_notes(result, resolver.index, matrix), held
 
 
 def _may_use_vendor_image(request: Request, matrix: Matrix) -> bool:

@@ -25,11 +25,12 @@ with find_engine() as engine:
 SOLVE = """
 from envbuild import Sources, UnavailableError
 from envbuild.indexes.conda_forge import solve_conda_packages
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.model.image_system import ImageSystem
 from envbuild.model.platform import LINUX_AMD64
 try:
-    system = ImageSystem(LINUX_AMD64, "2.36")
-    solve_conda_packages(["python 3.12.*"], Sources.discover(), system=system)
+    with CondaSolver(Sources.discover(), ImageSystem(LINUX_AMD64, "2.36")) as solver:
+        solve_conda_packages(["python 3.12.*"], solver)
 except UnavailableError as error:
     print(error.message)
 """

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 
+from packaging.requirements import Requirement
+
 from envbuild.locking.sdists.stub_wheels import write_installed_stub
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ChosenFiles, SolverQuery
@@ -30,6 +32,11 @@ class ResolverOverConda(DependencyResolver):
             yield
         finally:
             self._held = {}
+
+    def check_pin_supports_python(self, pin: Requirement, python: str) -> None:
+        """Check a pin's sdist, unless conda installs the package."""
+        if pin.name not in self._held:
+            super().check_pin_supports_python(pin, python)
 
     def solve(self, query: SolverQuery, *, allow_unreadable_sdists: bool = False) -> ChosenFiles:
         """Solve a query, and return the files of the distributions that are not held."""

@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -18,7 +19,8 @@ from envbuild.locking.debian.solver import solve_debian_packages
 from envbuild.model.debian_file import DebianFile, DebianLayer
 from envbuild.model.lock import LOCK_SCHEMA, Lock
 from envbuild.model.platform import LINUX_AMD64, Platform
-from envbuild.util.errors import BadInputError
+from envbuild.model.request import Request
+from envbuild.util.errors import BadInputError, EnvbuildError
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.mutexes import exclusive_mutex
 from envbuild.util.paths import cache_dir
@@ -83,6 +85,28 @@ def add_debian_packages(
         else:
             progress.note(_NO_MIRROR_NOTE)
     return structs.replace(lock, schema=LOCK_SCHEMA, apt=packages, notes=tuple(notes))
+
+
+def start_debian_prefetch(
+    request: Request, platform: Platform, sources: Sources, previous: Lock | None
+) -> threading.Thread:
+    """Start a thread that caches the solution which ``add_debian_packages`` will probably need.
+
+    It reports no error, since that function meets the same one. It does not keep envbuild from
+    exiting, so a refusal need not wait for a slow mirror.
+    """
+
+    def solve() -> None:
+        if request.base or request.without_compiler or previous:
+            return
+        with suppress(EnvbuildError, OSError):
+            mirror = find_debian_mirror(sources)
+            if mirror.main:
+                pin_debian_packages(request.apt, platform, mirror, sources)
+
+    thread = threading.Thread(target=solve, daemon=True)
+    thread.start()
+    return thread
 
 
 def pin_debian_packages(

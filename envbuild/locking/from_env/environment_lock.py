@@ -10,6 +10,7 @@ from packaging.requirements import Requirement
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.requested_frameworks import find_owning_framework
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import solve_python_packages
@@ -203,12 +204,11 @@ def _solve_python(
     the image's series.
     """
     candidate = Candidate(tuple(parts), (survey.python,))
-    sources = survey.resolver.sources
-    system = survey.resolver.system
-    if survey.interpreter.series == survey.python:
-        with suppress(BadInputError):
-            return solve_python_packages(candidate, survey.interpreter.release, sources, system)
-    return solve_python_packages(candidate, survey.python, sources, system)
+    with CondaSolver(survey.resolver.sources, survey.resolver.system) as solver:
+        if survey.interpreter.series == survey.python:
+            with suppress(BadInputError):
+                return solve_python_packages(candidate, survey.interpreter.release, solver)
+        return solve_python_packages(candidate, survey.python, solver)
 
 
 def _make_entries(

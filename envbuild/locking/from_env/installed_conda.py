@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import solve_without_dependencies
 from envbuild.matrix.tables import Matrix
@@ -150,9 +151,9 @@ def _solve_nearest(
     The package must be compatible with the conda specs in ``other_specs``. Return None if
     conda-forge has no such package.
     """
-    for version in (record.version, version_series(record.version)):
-        with suppress(BadInputError):
-            return solve_without_dependencies(
-                [f"{record.name} {version}.*"], other_specs, sources, system
-            )[0]
+    with CondaSolver(sources, system) as solver:
+        for version in (record.version, version_series(record.version)):
+            spec = f"{record.name} {version}.*"
+            with suppress(BadInputError):
+                return solve_without_dependencies([spec], other_specs, solver)[0]
     return None

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
+from itertools import dropwhile
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from envbuild.compatibility.overrides import apply_overrides
-from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.compatibility.resolver import IncompatibleError, resolve
 from envbuild.compatibility.smallest_change import RequestChange
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
@@ -23,6 +25,7 @@ from envbuild.matrix.versions import parse_version
 from envbuild.model.image_system import ImageSystem
 from envbuild.model.lock import Lock
 from envbuild.model.request import Request
+from envbuild.model.target import Target
 from envbuild.util.progress import Progress
 
 
@@ -39,9 +42,9 @@ def find_nearest_releases(
     ``try_lock`` locks the request with a change. The result is empty if no pin is to blame, or if
     no release runs. If other pins are in the way, it has the nearest release that runs by itself.
     """
-    system = ImageSystem(error.resolution.target.image_platform, BASE_GLIBC)
+    target = error.resolution.target
+    system = ImageSystem(target.image_platform, BASE_GLIBC)
     catalog = PackageCatalog(PackageIndexes(sources), system, request.as_of, matrix)
-    machines = error.resolution.target.machines
     pins = _find_pinned_names(apply_overrides(request, matrix))
     fallback = RequestChange()
     unfit = {name: release.package.version for name, release in error.releases.items()}
@@ -51,8 +54,7 @@ def find_nearest_releases(
         if spelling not in pins:
             continue
         if name in unfit:
-            judge = PackageJudge(machines, None, [name], catalog.index, matrix)
-            ranges = _list_running_ranges(name, parse_version(version), judge, catalog, progress)
+            ranges = _list_running_ranges(name, parse_version(version), target, catalog, progress)
         else:
             ranges = iter([f"<{version}", f">{version}"])
         for specifier in ranges:
@@ -73,22 +75,43 @@ def _find_pinned_names(request: Request) -> set[str]:
 
 
 def _list_running_ranges(
-    name: str, version: Version, judge: PackageJudge, catalog: PackageCatalog, progress: Progress
+    name: str, version: Version, target: Target, catalog: PackageCatalog, progress: Progress
 ) -> Iterator[str]:
     """Yield specifiers that start at the nearest older and newer releases that run."""
-    files = list_releases(name, SpecifierSet(), None, catalog)
-    package = judge.matrix.package_named(name)
+    matrix = catalog.matrix
+    package = matrix.package_named(name)
+    judge = PackageJudge(target.machines, None, [name], catalog.index, matrix)
+
+    @cache
+    def has_stack(release: Version) -> bool | None:
+        """Return whether the matrix has a stack for a release, or None if it lacks the release."""
+        if not (package and matrix.find_release(name, str(release))):
+            return None
+        request = Request(requirements=(f"{name}=={release}",))
+        vendor = catalog.index.sources.vendor_allowed
+        return resolve(request, target, vendor=vendor, matrix=matrix).compatible
 
     def find_first(ordered: list[IndexFile]) -> Version | None:
+        possible = list(dropwhile(lambda file: has_stack(file.version) is False, ordered))
+        if possible and has_stack(possible[0].version):
+            return possible[0].version
         if package is None or package.kernels == "wheel":
-            return walk_releases(name, ordered, judge, progress.activity).found
-        allowed = (file for file in ordered if not judge.judge_by_matrix(name, file).problems)
+            return walk_releases(name, possible, judge, progress.activity).found
+        allowed = (file for file in possible if not judge.judge_by_matrix(name, file).problems)
         return next((file.version for file in allowed), None)
 
-    older = find_first([file for file in files if file.version < version])
-    if older:
-        yield f"<={older}"
-    newer = find_first([file for file in reversed(files) if file.version > version])
+    def is_any_known_to_run(files: list[IndexFile]) -> bool:
+        return any(has_stack(file.version) for file in files)
+
+    files = list_releases(name, SpecifierSet(), None, catalog)
+    older_files = [file for file in files if file.version < version]
+    newer_files = [file for file in reversed(files) if file.version > version]
+    # If the package has only gained the GPU since, reading its earliest wheels would be in vain.
+    if is_any_known_to_run(older_files) or not is_any_known_to_run(newer_files):
+        older = find_first(older_files)
+        if older:
+            yield f"<={older}"
+    newer = find_first(newer_files)
     if newer:
         yield f"=={newer}"
         yield f">={newer}"

@@ -4,6 +4,7 @@ from msgspec import structs
 
 from envbuild.compatibility.cuda_providers import FIRST_NVCC
 from envbuild.indexes.conda_forge import solve_conda_packages
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.settings import Sources
 from envbuild.locking.conda_packages import solve_without_dependencies
 from envbuild.locking.sdists.build_switches import find_source_build
@@ -112,11 +113,12 @@ def solve_compiler_packages(
     # NVIDIA's wheels have the headers that torch's include. conda keeps them in other packages.
     in_image = {each.name: each.version for each in lock.conda if each.name in _CONDA_LIBRARIES}
     specs += [f"{name}-dev =={version}" for name, version in in_image.items()]
+    # NVML is a part of the driver, so its header and stub need not be of this very series.
+    nvml = [f"cuda-nvml-dev {parse_version(cuda).major}.*"]
     try:
-        solved = solve_conda_packages(specs, sources, system=system, preferred=lock.compiler)
-        # NVML is a part of the driver, so its header and stub need not be of this very series.
-        nvml = [f"cuda-nvml-dev {parse_version(cuda).major}.*"]
-        solved += solve_without_dependencies(nvml, [], sources, system, lock.compiler)
+        with CondaSolver(sources, system) as solver:
+            solved = solve_conda_packages(specs, solver, lock.compiler)
+            solved += solve_without_dependencies(nvml, [], solver, lock.compiler)
     except BadInputError as error:
         if _has_users_base(lock, matrix):
             return ()

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
@@ -20,7 +21,9 @@ from envbuild.locking.solvers.interface import (
     ConflictError,
     Solution,
     SolverQuery,
+    accepts_file,
     exact_pins,
+    reading_indexes,
 )
 from envbuild.locking.solvers.no_binary import solve_without_wheels
 from envbuild.locking.solvers.resolvelib_solver import ResolvelibSolver
@@ -73,7 +76,11 @@ class DependencyResolver:
         solution = self._solutions.find(query)
         if solution is None:
             self.progress.activity(f"solving for Python {query.python}")
-            solution = self._run_solver(query)
+            try:
+                solution = self._run_solver(query)
+            except ConflictError as error:
+                self._solutions.add_conflict(query, error)
+                raise
             self._solutions.add(query, solution)
         if solution.sdist_errors and not allow_unreadable_sdists:
             raise solution.sdist_errors[0]
@@ -103,6 +110,19 @@ class DependencyResolver:
             for name, sdist in self.find_sdists(files).items():
                 self._check_sdist_supports_python(name, sdist, query.python)
         return files
+
+    def check_pin_supports_python(self, pin: Requirement, python: str) -> None:
+        """Raise what ``solve_buildable`` would for an exact pin's sdist, but without a solve."""
+        is_exact = any(each.operator == "==" and "*" not in each.version for each in pin.specifier)
+        # PyTorch's index, which is not read here, may have more wheels of a GPU package.
+        if not is_exact or pin.marker or python == "2.7" or self.matrix.package_named(pin.name):
+            return
+        with reading_indexes():
+            files = self.index.list_files(pin.name)
+        allowed = [file for file in files if accepts_file(pin, file)]
+        sdists = [file for file in allowed if not file.tags]
+        if sdists and not any(self.catalog.is_wheel_for(file, python) for file in allowed):
+            self._check_sdist_supports_python(pin.name, sdists[0], python)
 
     def solve_for_lock(self, query: SolverQuery) -> ChosenFiles:
         """Solve a query, and decide how the chosen sdists are installed.

@@ -19,11 +19,10 @@ _CACHE_CONTROL = "max-age=86400"
 
 
 class SessionCache:
-    """A cache folder for uv that lasts only as long as this object, so that nothing goes stale."""
+    """A cache folder for uv that lasts only as long as envbuild's own copy of the pages."""
 
     def __init__(self, indexes: PackageIndexes) -> None:
         self._indexes = indexes
-        self._folder: Path | None = None
         self._mutex = threading.Lock()
 
     def find_uv_options(self) -> list[str] | None:
@@ -31,21 +30,24 @@ class SessionCache:
 
         They name the default index, so the environment must not.
         """
-        if self._indexes.uncacheable_pages < _MIN_PAGES:
+        pages = self._indexes.pages
+        if pages.uncacheable_pages < _MIN_PAGES or not self._indexes.index_urls:
             return None
+        index_url = self._indexes.index_urls[-1]
         with self._mutex:
-            if self._folder is None:
-                self._folder = self._create_folder()
-        return [f"--config-file={self._folder / 'uv.toml'}", f"--cache-dir={self._folder / 'uv'}"]
+            if index_url not in pages.uv_folders:
+                pages.uv_folders[index_url] = self._create_folder(index_url)
+        folder = pages.uv_folders[index_url]
+        return [f"--config-file={folder / 'uv.toml'}", f"--cache-dir={folder / 'uv'}"]
 
-    def _create_folder(self) -> Path:
+    def _create_folder(self, index_url: str) -> Path:
         cleanup = ExitStack()
         # Only this user can read the folder, which matters because the URL may have a login.
         folder = cleanup.enter_context(scratch_folder())
-        weakref.finalize(self, cleanup.close)
+        weakref.finalize(self._indexes.pages, cleanup.close)
         lines = [
             "[[index]]",
-            f"url = {json.dumps(self._indexes.index_urls[-1], ensure_ascii=False)}",
+            f"url = {json.dumps(index_url, ensure_ascii=False)}",
             "default = true",
             f'cache-control = {{ api = "{_CACHE_CONTROL}", files = "{_CACHE_CONTROL}" }}',
         ]

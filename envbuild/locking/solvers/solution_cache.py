@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 
-from envbuild.locking.solvers.interface import Solution, SolverQuery
+from envbuild.locking.solvers.interface import ConflictError, Solution, SolverQuery
 from envbuild.model.platform import Platform
 from envbuild.projects.metadata.requirement_lists import active_requirements
 
@@ -18,21 +18,32 @@ class SolutionCache:
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
         self._entries: defaultdict[str, list[tuple[SolverQuery, Solution]]] = defaultdict(list)
+        self._conflicts: dict[str, ConflictError] = {}
 
     def add(self, query: SolverQuery, solution: Solution) -> None:
         """Remember the solution of a query."""
         self._entries[_without_limits(query)].append((query, solution))
 
+    def add_conflict(self, query: SolverQuery, error: ConflictError) -> None:
+        """Remember that a query has no solution."""
+        self._conflicts[repr(query)] = error
+
     def find(self, query: SolverQuery) -> Solution | None:
-        """Return a solution of this query, or None if none is known."""
+        """Return a solution of this query, or None if none is known.
+
+        If the same query has failed before, raise its ``ConflictError`` again.
+        """
+        if repr(query) in self._conflicts:
+            raise self._conflicts[repr(query)]
         for solved, solution in self._entries[_without_limits(query)]:
             if _also_solves(query, solved, solution, self._platform):
                 return solution
         return None
 
     def clear(self) -> None:
-        """Forget every solution."""
+        """Forget every solution and conflict."""
         self._entries.clear()
+        self._conflicts.clear()
 
 
 def _without_limits(query: SolverQuery) -> str:

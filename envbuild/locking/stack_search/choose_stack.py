@@ -8,8 +8,9 @@
 """
 
 from collections.abc import Collection, Sequence
-from itertools import islice
+from itertools import chain, islice
 
+from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.overrides import Overrides
 from envbuild.compatibility.requested_frameworks import find_owning_framework
 from envbuild.compatibility.resolver import require_buildable
@@ -39,6 +40,7 @@ def choose_stack(
     search = StackSearch(request, target, resolver, indirect_frameworks)
     require_buildable(request, target, vendor=search.vendor_allowed, matrix=resolver.matrix)
     best = next(search.candidates())
+    _require_python_for_pins(search, best)
     trials = run_python_trials(search, best) if search.user_packages else []
     for trial in trials:
         choice = _pin_stack_of_trial(search, trial)
@@ -48,6 +50,18 @@ def choose_stack(
     if choice is None:
         raise explain_failure(search, best)
     return choice
+
+
+def _require_python_for_pins(search: StackSearch, best: Candidate) -> None:
+    """Raise ``ConflictError`` if the user's pins rule out every Python that a stack has."""
+    conflicts = {}
+    for python in chain(*search.pythons_to_try(best)):
+        conflict = search.find_pin_conflict(python)
+        if conflict is None:
+            return
+        conflicts[python] = conflict
+    if conflicts:
+        raise conflicts[min(conflicts, key=parse_version)]
 
 
 def _pin_stack_of_trial(search: StackSearch, trial: PythonTrial) -> StackChoice | None:

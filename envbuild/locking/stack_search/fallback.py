@@ -56,6 +56,8 @@ def find_any_stack(
                 return None
             if python in failed_pythons or release > newest_allowed.get(python, release):
                 continue
+            if search.find_pin_conflict(python):
+                continue
             choice = search.try_stack(candidate, python)
             if choice:
                 return choice

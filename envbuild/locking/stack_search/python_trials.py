@@ -66,7 +66,7 @@ def _add_trials(
     """Try those of ``pythons`` that may improve on ``trials``. Return all trials, best first."""
     requested = _list_requested(search)
     all_pythons = [python for python in search.matrix.pythons if python != "2.7"]
-    remaining = list(pythons)
+    remaining = [python for python in pythons if not search.find_pin_conflict(python)]
     while remaining:
         python = _choose_next_python(search, trials, remaining)
         remaining.remove(python)

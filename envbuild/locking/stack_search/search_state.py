@@ -122,6 +122,15 @@ class StackSearch:
             others.remove("2.7")
         return likely, others
 
+    def find_pin_conflict(self, python: str) -> ConflictError | None:
+        """Return why one of the user's pins rules out a Python with any stack, if one does."""
+        try:
+            for package in self.user_packages:
+                self.resolver.check_pin_supports_python(package, python)
+        except ConflictError as error:
+            return error
+        return None
+
     def plain_query(self, candidate: Candidate, python: str) -> SolverQuery:
         """Return the query that the user would give to uv if they did not use envbuild.
 

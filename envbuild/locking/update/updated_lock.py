@@ -4,6 +4,7 @@ from msgspec import structs
 
 from envbuild.compatibility.candidates import Candidate
 from envbuild.compatibility.cuda_providers import links_nccl
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.locking.conda_packages import (
     COMPAT_DRIVER_PACKAGE,
     solve_python_packages,
@@ -184,9 +185,8 @@ def _update_python_packages(update: WheelUpdate, candidate: Candidate) -> tuple[
         return update.lock.conda
     python = update.changes.python or locked_python_release(update.lock)
     try:
-        return solve_python_packages(
-            candidate, python, update.resolver.sources, update.resolver.system
-        )
+        with CondaSolver(update.resolver.sources, update.resolver.system) as solver:
+            return solve_python_packages(candidate, python, solver)
     except BadInputError as error:
         raise ConflictError(error.message, error.hint) from error
 
@@ -203,9 +203,8 @@ def _update_toolkit_packages(update: WheelUpdate, candidate: Candidate) -> tuple
     if is_same_driver and toolkit_needs(candidate) == toolkit_needs(update.current):
         return old_packages
     try:
-        packages = solve_toolkit_packages(
-            candidate, update.resolver.sources, update.resolver.system
-        )
+        with CondaSolver(update.resolver.sources, update.resolver.system) as solver:
+            packages = solve_toolkit_packages(candidate, solver)
     except BadInputError as error:
         raise ConflictError(error.message, error.hint) from error
     if not is_same_driver:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from envbuild.indexes.conda_forge import solve_conda_packages
+from envbuild.indexes.conda_solver import CondaSolver
 from envbuild.indexes.download_errors import (
     HASH_MISMATCH,
     NETWORK_FAILURE,
@@ -88,7 +89,7 @@ def test_an_unknown_failure_of_uv_is_not_explained(index):
 
 
 def test_rattlers_conflict_is_bad_input(shelf):
-    with pytest.raises(BadInputError, match="conda-forge does not offer python 1"):
-        solve_conda_packages(
-            ["python 1.*"], shelf.sources(), system=ImageSystem(LINUX_AMD64, "2.36")
-        )
+    with CondaSolver(shelf.sources(), ImageSystem(LINUX_AMD64, "2.36")) as solver:
+        solver.preload()
+        with pytest.raises(BadInputError, match="conda-forge does not offer python 1"):
+            solve_conda_packages(["python 1.*"], solver)

@@ -9,6 +9,8 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError
+from envbuild.indexes.page_cache import PageCache
+from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking import create_lock
 from envbuild.locking.gpu_packages import vendor_wheels
@@ -189,6 +191,24 @@ def test_a_pin_is_refused_with_a_command_that_locks(cli, index, pin, gpu, neares
     assert (reply.code, remedy["overrides"], remedy["locks"]) == (1, [nearest], True)
     assert cli(*shlex.split(remedy["command"])[1:]).code == 0
     assert read_lock(Path("envbuild.lock")).stack.packages == {"kernels": nearest[-3:]}
+
+
+def test_the_matrix_names_the_nearest_release_and_the_others_are_not_read(cli, index, shelf):
+    shelf.add("torch", "2.8.0")
+    for version in ("0.36.0", "0.39.0", "0.43.0", "0.45.3", "0.45.5"):
+        add(index, "bitsandbytes", version, "sm_120", file="libbitsandbytes_cuda128.so")
+    request = ("torch", "bitsandbytes==0.39.0", "--python", "3.12")
+    remedy = cli("lock", *request, "--gpu", "RTX 5090", "--json").json["remedy"]
+    assert (remedy["overrides"], remedy["locks"]) == (["bitsandbytes==0.45.3"], True)
+    assert {path.split("-")[1] for path in index.requests if path.endswith(".whl")} == {"0.45.3"}
+
+
+def test_locks_that_share_a_page_cache_read_each_page_once(index, shelf):
+    index.add("app", "1.0")
+    sources = shelf.sources(index_url=index.url, no_index=False, page_cache=PageCache())
+    pages = [PackageIndexes(sources).list_files("app") for _ in range(2)]
+    assert [len(files) for files in pages] == [1, 1]
+    assert len(index.requests) == 1
 
 
 def test_a_lock_is_judged_for_another_gpu_on_another_machine(cli, index, monkeypatch, tmp_path):

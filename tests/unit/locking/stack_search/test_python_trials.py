@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.offline import versions
+from envbuild.locking.solvers.dependency_resolver import DependencyResolver
+from envbuild.locking.solvers.interface import ConflictError
+from tests.support.offline import add_source, versions
 
 
 def add_compiled(shelf, name, version, *minors):
@@ -27,3 +29,35 @@ def test_the_order_of_packages_that_want_different_pythons_does_not_matter(shelf
     found = shelf.lock(*names)
     assert found.stack.python == "3.11"
     assert "aa 1.0 (not 2.0)" in " ".join(found.notes)
+
+
+@pytest.fixture
+def solves(monkeypatch):
+    """The queries that reach a solver."""
+    queries = []
+    run_solver = DependencyResolver._run_solver
+
+    def record(resolver, query):
+        queries.append(query)
+        return run_solver(resolver, query)
+
+    monkeypatch.setattr(DependencyResolver, "_run_solver", record)
+    return queries
+
+
+def test_a_python_that_a_pin_is_too_old_for_costs_no_solve(shelf, solves):
+    add_source(shelf, "imaging", "1.0", files=("setup.py", "codec.c"))
+    add_compiled(shelf, "imaging", "1.0", 8)
+    add_compiled(shelf, "imaging", "2.0", *range(8, 20))
+    with pytest.raises(ConflictError, match=r"up to Python 3\.8, but none for Python 3\.10"):
+        shelf.lock("imaging==1.0", requires_python=">=3.10")
+    assert solves == []
+    assert shelf.lock("imaging==1.0").stack.python == "3.8"
+    assert {query.python for query in solves} <= {"3.6", "3.7", "3.8"}
+
+
+def test_a_query_that_has_failed_is_not_solved_again(shelf, solves):
+    shelf.add("app", "1.0", requires=["missing"])
+    with pytest.raises(ConflictError, match="missing"):
+        shelf.lock("app", overrides=["app==1.0"], python="3.12")
+    assert len(set(map(repr, solves))) == len(solves) > 0
