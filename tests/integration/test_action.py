@@ -85,6 +85,7 @@ def test_make_pushes_and_fills_the_cache(docker, small, runner_temp, registry):
     docker.engine("rmi", name)
 
 
+@large
 def test_more_shards_than_images_make_one_report(docker, index, runner_temp, tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/envbuild.toml").write_text(

@@ -96,6 +96,8 @@ def test_an_arm_image_is_built_audited_and_run_with_no_setup(arm_user, tmp_path,
     assert (certificate["host"]["emulated"], certificate["host"]["gpu"]) == (True, None)
     assert any("under emulation" in line for line in certificate["not_tested"])
     assert "gets no GPU" in arm_user("run", IMAGE, "--", "sh", "-c", "exit 7", code=7).stderr
+    platforms = arm_user.json("doctor", code=None)["platforms"]
+    assert platforms == {"linux/amd64": "native", "linux/arm64": "emulated"}
     arm_user.engine("rmi", IMAGE, "localhost/envbuild-test-arm:system")
 
 

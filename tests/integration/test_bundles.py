@@ -132,6 +132,7 @@ def test_replay_builds_from_the_lock_and_never_from_the_enclosed_dockerfile(
     }
 
 
+@large
 def test_bisect_and_then_the_fix(docker, story):
     ends = ["--package", "ebtest_changing", "--good", "1.0", "--bad", "1.4"]
     found = story.json("bisect", "bug.tar.gz", "-f", "wheels", *ends)

@@ -83,6 +83,7 @@ def test_a_failing_check_fails_its_cells_the_junit_file_and_the_run_and_is_all_t
     assert sorted(project.checked()) == VERSIONS
 
 
+@large
 def test_three_shards_merged_equal_one_run_and_a_cell_is_rebuilt_by_its_command(project):
     def observed(cells):
         return [

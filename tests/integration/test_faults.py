@@ -17,7 +17,7 @@ from tests.support.faults import (
     mounted,
     own_hosts,
 )
-from tests.support.marks import embedded_is_large, large
+from tests.support.marks import large
 from tests.support.plans import eventually
 from tests.support.wheels import write_wheel
 
@@ -52,11 +52,9 @@ def test_a_build_names_each_fault_of_its_index_and_then_succeeds(user, wanted, f
         assert user.json("make", *wanted)["status"] == "passed"
 
 
+@large
 @pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize(
-    "number", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=large)], ids=lambda n: n.name
-)
-@embedded_is_large
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=lambda n: n.name)
 def test_a_build_ends_with_its_envbuild(user, wanted, faulty, number):
     with faulty.failing("stall", "whl"), user.start("make", *wanted) as process:
         eventually(faulty.held.is_set, process)

@@ -181,6 +181,7 @@ def test_tensorflow_for_pascal_is_locked_with_a_cudnn_that_has_its_kernels(docke
     assert Version(cudnn) < Version("9.11")
 
 
+@large
 def test_as_of_holds_every_package_at_its_day(docker, tmp_path):
     docker("render", "torch", "requests", "--as-of", "2021-06-01", "-o", tmp_path)
     wheels = json.loads((tmp_path / "envbuild.lock").read_text())["wheels"]

@@ -84,7 +84,7 @@ def test_a_replay_has_caps_by_default(recipient):
             "pids-limit",
             marks=large,
         ),
-        ("spin", ("--cpus", "0.05", "--time-limit", "2"), "cpus"),
+        pytest.param("spin", ("--cpus", "0.05", "--time-limit", "2"), "cpus", marks=large),
     ],
 )
 @on_both_engines

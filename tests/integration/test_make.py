@@ -67,6 +67,7 @@ def test_a_package_that_does_not_import_fails_and_gets_no_tag(user, small, index
     assert user.engine("images", "--quiet", "broken:1") == ""
 
 
+@large
 def test_a_lock_is_kept_until_upgrade(docker, small, index):
     def release(*flags):
         image = docker.json("make", *small, "ebtest-moving", *flags)["image"]["ref"]

@@ -68,10 +68,11 @@ def test_a_qemu_on_path_is_all_that_arm_needs(account):
     eventually(lambda: processes_of(account) == [])
 
 
+@large
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(
     "number",
-    [signal.SIGKILL, *(pytest.param(n, marks=large) for n in (signal.SIGINT, signal.SIGTERM))],
+    [signal.SIGKILL, signal.SIGINT, signal.SIGTERM],
     ids=lambda number: number.name,
 )
 def test_an_interrupted_build_leaves_nothing(account, certificate, small, tmp_path, number):

@@ -44,7 +44,11 @@ def without_f(targets):
     return {name.removesuffix("f") for name in targets}
 
 
-@pytest.mark.parametrize("compression", ["none", "speed", "size"], ids=["plain", "lz4", "zstd"])
+@pytest.mark.parametrize(
+    "compression",
+    [pytest.param("none", marks=large), pytest.param("speed", marks=large), "size"],
+    ids=["plain", "lz4", "zstd"],
+)
 def test_it_reads_what_nvcc_was_asked_for(nvidia, tmp_path, compression):
     flags = [f"--compress-mode={compression}"] + ["-Xfatbin=-compress-all"] * (
         compression != "none"

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from envbuild.matrix.tables import Matrix, load_shipped_matrix
 from envbuild.matrix.versions import parse_version
+from tests.support.marks import large
 from tests.support.user import User
 
 
@@ -16,6 +17,7 @@ def default_builds(matrix, releases):
     return [build for build in builds if build.index == "default" and build.version in releases]
 
 
+@large
 def test_the_two_newest_torch_releases_come_back_for_under_2_percent_of_their_size(tmp_path):
     known = {build.version for build in load_shipped_matrix().frameworks["torch"].builds}
     newest = sorted(known, key=parse_version)[-2:]

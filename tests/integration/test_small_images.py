@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.conda_archives import write_conda_package
-from tests.support.marks import embedded_is_large, large
+from tests.support.marks import large
 from tests.support.projects import write_folder
 from tests.support.user import check
 from tests.support.wheels import write_wheel
@@ -55,7 +55,7 @@ def project(user, tmp_path):
     return write
 
 
-@embedded_is_large
+@large
 def test_an_image_without_a_compiler_and_where_its_bytes_are(project, tmp_path):
     write_folder(tmp_path, {"app/data.txt": "x" * 100_000})
     user = project(image='copy = ["app"]\nrun = ["cp app/data.txt made.txt"]')
