@@ -2,9 +2,9 @@
 
     python benchmarks/make.py [--runs 3] [ROW ...]
 
-The rows are resolve, embedded, cold, pip, again, added and six; by default, all. It needs root,
-dockerd and 75 GB of disk, starts its own engines, and cleans up. It exits 1 if any ratio is above
-its limit. docs/reference/measurements.md has the figures and the method.
+The rows are resolve, embedded, cold, pip, again, added, edit and six; by default, all. It needs
+root, dockerd and 75 GB of disk, starts its own engines, and cleans up. It exits 1 if any ratio is
+above its limit. docs/reference/measurements.md has the figures and the method.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from rig import ENVBUILD, BenchmarkRig, cpu_seconds, time_command
 
 import envbuild
 
-ROWS = ("resolve", "embedded", "cold", "pip", "again", "added", "six")
+ROWS = ("resolve", "embedded", "cold", "pip", "again", "added", "edit", "six")
 TORCH_VERSIONS = ["2.8", "2.9", "2.10"]
 PYTHONS = ["3.12", "3.13"]
 SMALL_PACKAGES = ["tqdm", "colorama", "toolz", "tabulate", "termcolor", "cachetools", "pyparsing"]
@@ -96,7 +96,7 @@ def measure_cold(rig: BenchmarkRig, runs: int, stages: list[str]) -> list[list[f
 
 
 def measure_warm(rig: BenchmarkRig, runs: int, wanted: list[str]) -> Iterator[Comparison]:
-    """Time a repeated ``make``, and one that adds a small package."""
+    """Time a repeated ``make``, one that adds a small package, and one after an edit."""
     lock = rig.create_lock(["torch"])
     rig.reset()
     rig.time_make("torch")
@@ -114,7 +114,16 @@ def measure_warm(rig: BenchmarkRig, runs: int, wanted: list[str]) -> Iterator[Co
             lambda run: rig.time_make("torch", SMALL_PACKAGES[run]),
             lambda run: rig.time_peer(locks[run], "uv-cached"),
         )
-        yield Comparison("One small package added", "uv, with a cache mount", *sides, 0.4)
+        yield Comparison("One small package added", "uv, with a cache mount", *sides, 0.15)
+    if "edit" in wanted:
+        for is_peer in (False, True):
+            rig.time_edit(lock, "", is_peer=is_peer)
+        sides = measure_alternately(
+            runs,
+            lambda run: rig.time_edit(lock, f"print({run})\n", is_peer=False),
+            lambda run: rig.time_edit(lock, f"print({run})\n", is_peer=True),
+        )
+        yield Comparison("One line edited", "cached build, then `import torch`", *sides, 1.0)
 
 
 def measure_six_images(rig: BenchmarkRig) -> Iterator[Comparison]:
@@ -135,7 +144,7 @@ def measure_six_images(rig: BenchmarkRig) -> Iterator[Comparison]:
     ours = measure_from_base(lambda: rig.time_certify(plan, JOBS))
     theirs = measure_from_base(lambda: sum(rig.time_peer(lock, "uv-cached") for lock in locks))
     work = f"Six images, `certify --jobs {JOBS}`"
-    yield Comparison(work, "six uv builds in turn", ours.time, theirs.time, 0.6)
+    yield Comparison(work, "six uv builds in turn", ours.time, theirs.time, 0.55)
     yield Comparison("Their disk", "the same", ours.disk, theirs.disk, 0.55, "GB")
     yield Comparison("Their processor time", "the same", ours.cpu, theirs.cpu, None)
     together = measure_from_base(lambda: rig.time_peers(locks, "uv-cached", JOBS))
@@ -161,18 +170,18 @@ def measure_rows(
     if "embedded" in wanted:
         embedded, peer = measure_cold(rig("embedded"), runs, ["uv"])
         rig("embedded").reset()
-        yield Comparison("Cold, on the embedded engine", "uv on that engine", embedded, peer, 1.25)
+        yield Comparison("Cold, on the embedded engine", "uv on that engine", embedded, peer, None)
     stages = [stage for row, stage in (("cold", "uv"), ("pip", "pip")) if row in wanted]
     if stages:
         on_docker, *peers = measure_cold(rig("docker"), runs, stages)
         for stage, peer in zip(stages, peers, strict=True):
-            max_ratio = 1.25 if stage == "uv" else None
+            max_ratio = 1.05 if stage == "uv" else None
             yield Comparison(
                 "Cold `make torch`", f"{stage}, then `import torch`", on_docker, peer, max_ratio
             )
         if embedded:
-            yield Comparison("Cold, on the embedded engine", "on Docker", embedded, on_docker, None)
-    if {"again", "added"} & set(wanted):
+            yield Comparison("Cold, on the embedded engine", "on Docker", embedded, on_docker, 1.3)
+    if {"again", "added", "edit"} & set(wanted):
         yield from measure_warm(rig("docker"), runs, wanted)
     if "six" in wanted:
         yield from measure_six_images(rig("docker"))

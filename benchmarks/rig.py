@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ from envbuild.util.progress import SILENT
 ENVBUILD = [str(Path(sys.executable).with_name("envbuild"))]
 PEERS = Path(__file__).with_name("peers") / "Dockerfile"
 PEERS_BASE = "localhost/peers-base"
+_APPLICATION_PROJECT = 'requires = ["torch"]\n[image]\ncopy = ["app"]\n'
 
 
 def time_command(command: Sequence[str], env: dict[str, str] | None = None) -> tuple[float, int]:
@@ -100,6 +101,17 @@ class BenchmarkRig:
         """Return the seconds that ``envbuild make`` takes."""
         return self._time_envbuild("make", *arguments)
 
+    def time_edit(self, lock: envbuild.Lock, text: str, *, is_peer: bool) -> float:
+        """Write an application's one module, and return the seconds until its image is tested."""
+        folder = self._find_peer_folder(lock) if is_peer else self.folder / "project"
+        (folder / "app").mkdir(parents=True, exist_ok=True)
+        (folder / "app/main.py").write_text(text)
+        if is_peer:
+            return self.time_peer(lock, "application")
+        (folder / "envbuild.toml").write_text(_APPLICATION_PROJECT)
+        with chdir(folder):
+            return self.time_make()
+
     def time_certify(self, plan: str, jobs: int) -> float:
         """Return the seconds that ``envbuild certify`` takes for a project file with this text."""
         file = self.folder / "envbuild.toml"
@@ -127,9 +139,12 @@ class BenchmarkRig:
             list(pool.map(lambda lock: self._build_and_run_peer(lock, stage), locks))
         return time.perf_counter() - start
 
+    def _find_peer_folder(self, lock: envbuild.Lock) -> Path:
+        return self.folder / f"peer-{lock.digest[:12]}"
+
     def _build_and_run_peer(self, lock: envbuild.Lock, stage: str) -> float:
         context = envbuild.render(lock)
-        folder = self.folder / f"peer-{lock.digest[:12]}"
+        folder = self._find_peer_folder(lock)
         folder.mkdir(exist_ok=True)
         shutil.copy(PEERS, folder)
         (folder / "conda.txt").write_bytes(context.files["layers/python/conda.txt"])

@@ -17,6 +17,9 @@ RUN --mount=type=secret,id=sources --mount=type=secret,id=ca --mount=type=cache,
     . /opt/tools/sources.sh && \
     uv pip install --system --cache-dir /cache --link-mode copy -r /requirements.txt
 
+FROM uv-cached AS application
+COPY app /app
+
 FROM python AS pip
 RUN --mount=type=secret,id=sources --mount=type=secret,id=ca . /opt/tools/sources.sh && \
     python -m ensurepip && python -m pip install --no-cache-dir -r /requirements.txt
