@@ -38,8 +38,8 @@ def judge_lock(lock: Lock, target: Target, matrix: Matrix) -> Verdict:
 def require_lock_fits(lock: Lock, target: Target, sources: Sources, matrix: Matrix) -> None:
     """Raise ``IncompatibleError`` if a lock does not run on the target.
 
-    The kernels of its GPU packages are read from the indexes, unless they were read before. Raise
-    ``BadInputError`` if the user named a target on another platform.
+    To learn which GPUs its packages support, their wheels on the indexes are scanned, unless a scan
+    is cached. Raise ``BadInputError`` if the user named a target on another platform.
     """
     matrix = matrix.for_platform(lock.platform)
     target = fit_target_to_lock(target, lock)

@@ -56,7 +56,7 @@ def with_locked_indexes(
 
 
 def is_public_index(url: str) -> bool:
-    """Return whether a URL is that of the public Python index, for which mirrors stand in."""
+    """Return whether a URL is on the public Python index itself. A mirror's URL is not."""
     # Older files have the index's former host name, which had "python" in the middle.
     host = (urlsplit(url).hostname or "").replace(".python.", ".")
     return host == _find_public_host()

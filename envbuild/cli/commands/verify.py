@@ -63,8 +63,9 @@ def verify_command(
         Option(
             "--key",
             metavar="PUBLIC_KEY",
-            help="Refuse the image, before anything in it runs, unless it and its certificate were "
-            "signed with this cosign key: a file, env://NAME or a KMS reference.",
+            help="Check the signatures of the image and its certificate with this cosign public key: "
+            "a file, env://NAME or a KMS reference. If either is missing or wrong, nothing in the "
+            "image is run.",
         ),
     ] = None,
     no_cache: Annotated[

@@ -18,8 +18,9 @@ class CacheOptions:
         Option(
             "--cache-from",
             metavar="REF",
-            help="Pull layers from this repository, like registry.example/team/cache, instead of "
-            "building them. It may be empty. You trust everyone who can push to it. Repeatable.",
+            help="Pull layers from a registry's repository, like registry.example/team/cache, and "
+            "build only those that it lacks. Anyone who can push there can change your image. "
+            "Repeatable.",
         ),
     ] = None
     cache_to: Annotated[
@@ -27,8 +28,8 @@ class CacheOptions:
         Option(
             "--cache-to",
             metavar="REF",
-            help="Push the layers that this repository lacks to it, for --cache-from. Any number "
-            "of images and jobs can share one repository.",
+            help="Push the built layers to a registry's repository, so that --cache-from can reuse "
+            "them. Any number of images and jobs can share one repository.",
         ),
     ] = None
 

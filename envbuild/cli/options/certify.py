@@ -112,8 +112,8 @@ class PlanOptions:
         Option(
             "--platform",
             metavar="PLATFORM",
-            help="Run only the cells on this platform: linux/amd64 or linux/arm64. If no target is "
-            "on it, it applies to all of them.",
+            help="Run only the cells for this platform: linux/amd64 or linux/arm64. If no target has "
+            "that platform, build every target for it instead.",
             rich_help_panel=TARGET_PANEL,
         ),
     ] = None
@@ -156,7 +156,8 @@ class RunOptions:
         bool,
         Option(
             "--no-cache",
-            help="Run every cell again, without reusing earlier results or certificates.",
+            help="Run every cell again, without reusing earlier results or certificates. Cached "
+            "image layers are still used.",
         ),
     ] = False
     cache: CacheOptions

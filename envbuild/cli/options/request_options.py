@@ -93,7 +93,7 @@ class RequestOptions:
             "--requirement",
             "-r",
             metavar="FILE",
-            help="Install the dependencies listed in a file, such as requirements.txt, "
+            help="A file that lists the dependencies, such as requirements.txt, "
             "pyproject.toml, uv.lock or environment.yml. Repeatable.",
             rich_help_panel=CONTENTS_PANEL,
         ),
