@@ -118,7 +118,7 @@ class CondaSolver:
     def preload(self) -> None:
         """Have the child process start to read the channels' indexes, and do not wait for it.
 
-        If that fails, the next call fails in the same way and reports it.
+        If that fails, the next call reports the error.
         """
         arguments = {"channels": list(self.channels.values()), "subdir": self.subdir}
         self._send(json.dumps(["preload", arguments]), cache_dir("conda"))
@@ -205,7 +205,7 @@ class CondaSolver:
         raise make_download_error(f"Cannot reach {server}", " ".join(reason.split()), MIRROR_HINT)
 
     def _send(self, request: str, folder: Path) -> Popen[str]:
-        """Send one request to the process that uses the cache ``folder``, and return that."""
+        """Send one request, and return the process that got it. That uses the cache ``folder``."""
         if folder not in self._processes:
             # -P keeps the script's folder off the import path, where http.py would hide Python's.
             command: list[str | Path] = [
@@ -219,8 +219,12 @@ class CondaSolver:
             self._processes[folder] = started
         process = self._processes[folder]
         assert process.stdin
-        with suppress(BrokenPipeError):
+        try:
             print(request, file=process.stdin, flush=True)
+        except BrokenPipeError:
+            # The process has died. Closing the pipe later would try to send the request again.
+            with suppress(BrokenPipeError):
+                process.stdin.close()
         return process
 
     def _exchange(self, request: str, folder: Path) -> CompletedProcess[str]:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from envbuild.indexes.python_index import IndexFile
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class PageCache:
     """The index pages that have been read. They never expire, so keep this for one command only."""
 

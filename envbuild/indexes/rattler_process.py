@@ -176,15 +176,18 @@ def _describe(record: rattler.RepoDataRecord) -> dict[str, object]:
 async def answer_requests(cache: Path) -> None:
     """Answer the requests on standard input, until it is closed."""
     operations = Rattler(cache)
+    answer: dict[str, Any] = {}
     for line in sys.stdin:
         method, arguments = json.loads(line)
-        answer: dict[str, Any]
-        try:
-            answer = {"result": await getattr(operations, method)(**arguments)}
-        except Exception as error:
-            answer = {"error": str(error) or repr(error)}
+        # After a failed preload, its error is the answer. A dead server is not waited for twice.
+        if "error" not in answer:
+            try:
+                answer = {"result": await getattr(operations, method)(**arguments)}
+            except Exception as error:
+                answer = {"error": str(error) or repr(error)}
         if method != "preload":
             print(json.dumps(answer), flush=True)
+            answer = {}
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class Sources:
     other_channels: ChannelSettings = field(default_factory=ChannelSettings)
     """Where the conda channels other than conda-forge are."""
     page_cache: PageCache | None = field(default=None, compare=False)
-    """If set, every lock that uses these settings reads an index page only once between them."""
+    """If set, the locks that use these settings share the index pages that they have read."""
 
     @classmethod
     def discover(

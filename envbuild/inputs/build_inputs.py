@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,6 +55,8 @@ class BuildInputs:
     """The arguments that ``envbuild.lock`` remembers, and that were applied as the project."""
     matrix: Matrix
     """The compatibility matrix for the target's platform."""
+    page_cache: PageCache = field(default_factory=PageCache, compare=False)
+    """Shared by the command's own lock, and those with which it searches for a remedy."""
 
     @cached_property
     def indexes(self) -> Sources:
@@ -69,8 +71,7 @@ class BuildInputs:
             torch_index=given.torch_index,
             mirrors_only=given.mirrors_only,
         )
-        # The search for a remedy locks several times.
-        indexes = replace(indexes, page_cache=PageCache())
+        indexes = replace(indexes, page_cache=self.page_cache)
         if not files.indexes:
             return indexes
         # Imported here because it loads the HTTP client, which `resolve` otherwise does without.

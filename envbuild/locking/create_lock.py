@@ -92,8 +92,9 @@ def lock(
         if not request.conda:
             conda_solver.preload()
         result, held = _lock_packages(request, target, resolver, conda_solver, previous)
-    progress.activity("locking Debian's packages")
-    debian_prefetch.join()
+    if not result.base:
+        progress.activity("locking Debian's packages")
+        debian_prefetch.result()
     result = add_debian_packages(result, sources, previous, progress=progress)
     # A source package is compiled against conda's own framework and NumPy.
     compiled_against = {name: held[name] for name in held if is_abi_dependency(name, matrix)}

@@ -63,9 +63,9 @@ def verify_command(
         Option(
             "--key",
             metavar="PUBLIC_KEY",
-            help="Check the signatures of the image and its certificate with this cosign public key: "
-            "a file, env://NAME or a KMS reference. If either is missing or wrong, nothing in the "
-            "image is run.",
+            help="Check the signatures of the image and its certificate with this cosign public "
+            "key: a file, env://NAME or a KMS reference. If either is missing or wrong, nothing in "
+            "the image is run.",
         ),
     ] = None,
     no_cache: Annotated[

@@ -112,8 +112,8 @@ class PlanOptions:
         Option(
             "--platform",
             metavar="PLATFORM",
-            help="Run only the cells for this platform: linux/amd64 or linux/arm64. If no target has "
-            "that platform, build every target for it instead.",
+            help="Run only the cells for this platform: linux/amd64 or linux/arm64. If no target "
+            "has that platform, build every target for it instead.",
             rich_help_panel=TARGET_PANEL,
         ),
     ] = None

@@ -4,6 +4,7 @@ import difflib
 import hashlib
 import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 
 import msgspec
@@ -20,7 +21,7 @@ from envbuild.model.debian_file import DebianFile, DebianLayer
 from envbuild.model.lock import LOCK_SCHEMA, Lock
 from envbuild.model.platform import LINUX_AMD64, Platform
 from envbuild.model.request import Request
-from envbuild.util.errors import BadInputError, EnvbuildError
+from envbuild.util.errors import BadInputError
 from envbuild.util.file_writing import write_atomic
 from envbuild.util.mutexes import exclusive_mutex
 from envbuild.util.paths import cache_dir
@@ -89,24 +90,27 @@ def add_debian_packages(
 
 def start_debian_prefetch(
     request: Request, platform: Platform, sources: Sources, previous: Lock | None
-) -> threading.Thread:
-    """Start a thread that caches the solution which ``add_debian_packages`` will probably need.
+) -> Future[None]:
+    """Start to cache the solution that ``add_debian_packages`` will need, where that is known.
 
-    It reports no error, since that function meets the same one. It does not keep envbuild from
-    exiting, so a refusal need not wait for a slow mirror.
+    The thread does not keep envbuild from exiting, so a refusal need not wait for a slow mirror.
     """
+    finished: Future[None] = Future()
 
     def solve() -> None:
-        if request.base or request.without_compiler or previous:
-            return
-        with suppress(EnvbuildError, OSError):
-            mirror = find_debian_mirror(sources)
+        try:
+            mirror = find_debian_mirror(sources, configured_only=True)
             if mirror.main:
                 pin_debian_packages(request.apt, platform, mirror, sources)
+            finished.set_result(None)
+        except Exception as error:
+            finished.set_exception(error)
 
-    thread = threading.Thread(target=solve, daemon=True)
-    thread.start()
-    return thread
+    if request.base or request.without_compiler or previous:
+        finished.set_result(None)
+    else:
+        threading.Thread(target=solve, daemon=True).start()
+    return finished
 
 
 def pin_debian_packages(

@@ -15,7 +15,7 @@ from envbuild.compatibility.resolver import IncompatibleError, list_candidates
 from envbuild.locking.gpu_packages.cuda_variants import SolveForCuda
 from envbuild.locking.gpu_packages.refusal import UnfitPackageError, UnfitRelease
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
-from envbuild.locking.solvers.interface import ConflictError
+from envbuild.locking.solvers.interface import ConflictError, IndexUnreachableError
 from envbuild.locking.stack_search.search_state import SolvedWheels
 from envbuild.locking.wheel_scan.wheel_fit import judge_scan
 from envbuild.matrix.tables import Matrix
@@ -23,7 +23,7 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 
 # Each series that is tried is a full search for a stack.
-_MAX_SERIES = 3
+_MAX_SERIES = 4
 
 
 def solve_with_suitable_cuda(
@@ -39,7 +39,8 @@ def solve_with_suitable_cuda(
     except UnfitPackageError as error:
         suitable = _list_suitable_series(error.releases, target, resolver)
         for series in islice(suitable, _MAX_SERIES):
-            with suppress(ConflictError, IncompatibleError):
+            # Some series are only on PyTorch's index, which may be out of reach.
+            with suppress(ConflictError, IncompatibleError, IndexUnreachableError):
                 solved = solve(structs.replace(request, cuda=None), series)
                 return _add_note(solved, error)
         raise

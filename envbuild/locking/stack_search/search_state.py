@@ -26,6 +26,8 @@ from envbuild.matrix.versions import parse_version
 from envbuild.model.gpu_binary import WheelScan
 from envbuild.model.request import Request
 from envbuild.model.target import Target
+from envbuild.projects.metadata.requirement_lists import parse_requirements
+from envbuild.util.errors import EnvbuildError
 
 LIKELY_PYTHON_COUNT = 5
 """The number of preferred Python versions that are tried first."""
@@ -124,11 +126,21 @@ class StackSearch:
 
     def find_pin_conflict(self, python: str) -> ConflictError | None:
         """Return why one of the user's pins rules out a Python with any stack, if one does."""
-        try:
-            for package in self.user_packages:
+        request = self.request
+        lines = parse_requirements(
+            (*request.requirements, *request.constraints, *request.overrides)
+        )
+        given_by_url = {line.name for line in lines if line.url}
+        for package in self.user_packages:
+            if package.name in given_by_url:
+                continue
+            try:
                 self.resolver.check_pin_supports_python(package, python)
-        except ConflictError as error:
-            return error
+            except ConflictError as error:
+                return error
+            except EnvbuildError:
+                # The sdist cannot be downloaded. That matters only if a solution needs it.
+                continue
         return None
 
     def plain_query(self, candidate: Candidate, python: str) -> SolverQuery:

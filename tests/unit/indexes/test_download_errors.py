@@ -88,6 +88,15 @@ def test_an_unknown_failure_of_uv_is_not_explained(index):
     assert not is_explained_failure(uv_error(index.url, "app =! 1"))
 
 
+def test_a_solver_that_died_while_it_was_idle_is_started_again(shelf):
+    with CondaSolver(shelf.sources(), ImageSystem(LINUX_AMD64, "2.36")) as solver:
+        solver.preload()
+        [process] = solver._processes.values()
+        process.kill()
+        process.wait()
+        assert [each.name for each in solve_conda_packages(["python 3.12.*"], solver)] == ["python"]
+
+
 def test_rattlers_conflict_is_bad_input(shelf):
     with CondaSolver(shelf.sources(), ImageSystem(LINUX_AMD64, "2.36")) as solver:
         solver.preload()

@@ -7,6 +7,7 @@ from envbuild.indexes.settings import Sources
 from envbuild.locking.debian.debian_lock import add_debian_packages
 from envbuild.model.lock import parse_lock
 from envbuild.util.errors import BadInputError, UnavailableError
+from envbuild.util.paths import cache_dir
 from tests.support.debian import trusted_mirror
 
 SOURCES = Sources(mirrors_only=True)
@@ -45,6 +46,8 @@ def test_a_new_lock_has_the_base_the_compiler_and_what_was_asked_for(mirror, she
     assert versions(lock, "requested") == {"git": "1:2.39", "libcurl": "7.88-10+deb12u1"}
     assert parse_lock(lock.dumps(), "it") == lock
     assert (lock.schema, b"127.0.0.1" in lock.dumps()) == (2, False)
+    # The solution that was prepared while uv solved is the one that was used.
+    assert len(list(cache_dir("apt").glob("solution-*"))) == 1
 
 
 def test_alternatives_and_virtual_packages(mirror, locked):

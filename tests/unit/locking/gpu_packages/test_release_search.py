@@ -9,7 +9,6 @@ import pytest
 from msgspec import structs
 
 from envbuild.compatibility.resolver import IncompatibleError
-from envbuild.indexes.page_cache import PageCache
 from envbuild.indexes.python_index import PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking import create_lock
@@ -21,7 +20,8 @@ from envbuild.model.request import Request
 from envbuild.model.target import Target
 from envbuild.pipeline import Session
 from envbuild.util.paths import cache_dir
-from tests.support.cuda_wheels import add_cuda_wheel
+from tests.support.cuda_wheels import LINUX_TAG, add_cuda_wheel, cuda_library
+from tests.support.faults import FaultyIndex
 from tests.support.marks import large
 from tests.support.offline import add_source, versions
 from tests.support.projects import write_sdist
@@ -111,6 +111,20 @@ def test_torch_gives_way_to_a_pin_that_needs_another_cuda(index, lock, shelf, re
     found = lock("bitsandbytes==0.39.9", *requested, gpu="A100", **options)
     assert (found.stack.frameworks, found.stack.cuda) == ({"torch": "2.4.1"}, "12.1")
     assert "because bitsandbytes 0.39.9 has no build for CUDA 12.8" in found.notes[0]
+
+
+def test_a_series_on_an_unreachable_vendors_index_is_passed_over(index, shelf, monkeypatch):
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    for torch in ("2.0.1", "2.8.0"):
+        shelf.add("torch", torch)
+    libraries = {f"bitsandbytes/libbitsandbytes_cuda{cuda}.so": NEW for cuda in (117, 118)}
+    members = {path: cuda_library(targets, needs=()) for path, targets in libraries.items()}
+    index.add("bitsandbytes", "0.39.9", tags=[LINUX_TAG], members=members)
+    with FaultyIndex(shelf.folder / "vendor") as vendor, vendor.failing("503"):
+        sources = shelf.sources(index_url=index.url, no_index=False, torch_index=vendor.url)
+        request = ("torch", "bitsandbytes==0.39.9")
+        found = shelf.lock(*request, gpu="A100", sources=sources, python="3.11")
+    assert (found.stack.frameworks, found.stack.cuda) == ({"torch": "2.0.1"}, "11.7")
 
 
 @pytest.mark.parametrize(("torch", "options"), [("torch>=2.7", {}), ("torch", {"cuda": "12.8"})])
@@ -203,12 +217,17 @@ def test_the_matrix_names_the_nearest_release_and_the_others_are_not_read(cli, i
     assert {path.split("-")[1] for path in index.requests if path.endswith(".whl")} == {"0.45.3"}
 
 
-def test_locks_that_share_a_page_cache_read_each_page_once(index, shelf):
-    index.add("app", "1.0")
-    sources = shelf.sources(index_url=index.url, no_index=False, page_cache=PageCache())
-    pages = [PackageIndexes(sources).list_files("app") for _ in range(2)]
-    assert [len(files) for files in pages] == [1, 1]
-    assert len(index.requests) == 1
+def test_the_search_for_a_remedy_reads_no_page_again(cli, index, monkeypatch):
+    pages = []
+    read_page = PackageIndexes._read_page
+    monkeypatch.setattr(
+        PackageIndexes, "_read_page", lambda self, url: pages.append(url) or read_page(self, url)
+    )
+    add(index, "kernels", "1.0", OLD)
+    add(index, "kernels", "2.0", NEW)
+    reply = cli("lock", "kernels==2.0", "--gpu", "V100", "--python", "3.12", "--json")
+    assert reply.json["remedy"]["locks"]
+    assert len([url for url in pages if url.endswith("/kernels/")]) == 1
 
 
 def test_a_lock_is_judged_for_another_gpu_on_another_machine(cli, index, monkeypatch, tmp_path):

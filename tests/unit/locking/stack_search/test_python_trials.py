@@ -2,9 +2,12 @@
 
 import pytest
 
+from envbuild.locking.sdists.index_sdists import SdistReader
 from envbuild.locking.solvers.dependency_resolver import DependencyResolver
 from envbuild.locking.solvers.interface import ConflictError
+from envbuild.util.errors import UnavailableError
 from tests.support.offline import add_source, versions
+from tests.support.wheels import write_wheel
 
 
 def add_compiled(shelf, name, version, *minors):
@@ -54,6 +57,26 @@ def test_a_python_that_a_pin_is_too_old_for_costs_no_solve(shelf, solves):
     assert solves == []
     assert shelf.lock("imaging==1.0").stack.python == "3.8"
     assert {query.python for query in solves} <= {"3.6", "3.7", "3.8"}
+
+
+def test_an_old_pin_can_be_met_by_a_url(shelf, tmp_path):
+    add_source(shelf, "imaging", "1.0", files=("setup.py", "codec.c"))
+    add_compiled(shelf, "imaging", "1.0", 8)
+    add_compiled(shelf, "imaging", "2.0", 12)
+    own = write_wheel(tmp_path, "imaging", "1.0", tag="cp312-cp312-manylinux2014_x86_64")
+    found = shelf.lock("imaging==1.0", f"imaging @ {own.as_uri()}", python="3.12")
+    assert versions(found)["imaging"] == "1.0"
+
+
+def test_a_pins_sdist_that_cannot_be_read_does_not_stop_its_wheel(shelf, monkeypatch):
+    def refuse(reader, sdist):
+        raise UnavailableError(f"Cannot get {sdist.name}")
+
+    monkeypatch.setattr(SdistReader, "read_sdist", refuse)
+    add_source(shelf, "imaging", "1.0", files=("setup.py", "codec.c"))
+    add_compiled(shelf, "imaging", "1.0", *range(8, 14))
+    add_compiled(shelf, "imaging", "2.0", 14)
+    assert shelf.lock("imaging==1.0", requires_python=">=3.12,<3.15").stack.python == "3.13"
 
 
 def test_a_query_that_has_failed_is_not_solved_again(shelf, solves):
