@@ -127,10 +127,8 @@ class StackSearch:
     def find_pin_conflict(self, python: str) -> ConflictError | None:
         """Return why one of the user's pins rules out a Python with any stack, if one does."""
         request = self.request
-        lines = parse_requirements(
-            (*request.requirements, *request.constraints, *request.overrides)
-        )
-        given_by_url = {line.name for line in lines if line.url}
+        lines = (*request.requirements, *request.constraints, *request.overrides)
+        given_by_url = {line.name for line in parse_requirements(lines) if line.url}
         for package in self.user_packages:
             if package.name in given_by_url:
                 continue
