@@ -34,8 +34,8 @@ class EngineClient(ABC):
         """The words that start each of the engine's command lines, such as ``["docker"]``."""
         self.env = dict(env)
         """The environment variables with which the engine's commands are run."""
-        self.tried_platforms: set[Platform] = set()
-        """The platforms that this engine has been seen to emulate."""
+        self.emulator_variables: dict[str, dict[str, str]] = {}
+        """For each platform that ``require_platform`` has run, the variables for its emulator."""
 
     def __enter__(self) -> Self:
         return self

@@ -200,11 +200,12 @@ class ContainerOperations(ImageOperations):
         # engine's reply.
         name = new_container_name()
         image = self.image(job.image)
-        variables = _container_variables(job, image)
+        platform = f"linux/{image.architecture}" if image else ""
+        variables = self.emulator_variables.get(platform, {}) | _container_variables(job, image)
         # A job skips the image's entry point, except the one that activates a conda environment.
         activate = image.labels.get("io.envbuild.activate") if image else None
         command = [activate, *job.command] if activate else list(job.command)
-        user_namespace = self.user_namespace_for(f"linux/{image.architecture}") if image else None
+        user_namespace = self.user_namespace_for(platform)
         with ExitStack() as cleanup:
             host_settings = job.host_config(cleanup, self.unsafe_mount_characters)
             cleanup.callback(self._remove_container, name)

@@ -100,6 +100,8 @@ def _run_arguments(engine: Engine, job: InteractiveJob, name: str, links: ExitSt
         command.append(bind_flag(links.enter_context(safe_path(source)), target))
     for volume in job.volumes:
         command.append(f"--volume={links.enter_context(volume_argument(volume))}")
+    emulator_variables = engine.emulator_variables.get(job.platform or "", {})
+    command += [f"--env={key}={value}" for key, value in emulator_variables.items()]
     command += [f"--env={variable}" for variable in job.variables]
     if job.gpus:
         command += job.gpus.flags()

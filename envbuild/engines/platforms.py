@@ -8,13 +8,20 @@ from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.containers import ContainerStartError
 from envbuild.engines.engine import Engine
 from envbuild.engines.trial_program import generate_trial_program
-from envbuild.model.platform import Platform
+from envbuild.model.platform import LINUX_ARM64, Platform
 from envbuild.util.errors import UnavailableError
 from envbuild.util.scratch_folders import scratch_folder
 
 # `envbuild prune --all` removes these, in case a killed process has left one.
 _TRIAL_NAME = "localhost/envbuild-base:trial"
 _TRIAL_SECONDS = 60
+
+QEMU_ARM_CPU = "max,sme=off,sve128=on"
+"""The processor that QEMU emulates for Arm: like NVIDIA's Grace, with 128-bit SVE and no SME.
+
+On QEMU's default processor, which has SME, NumPy 2.6 gives wrong float64 matrix products.
+``templates/application/steps/run_step.py`` has the same value.
+"""
 
 
 class NoEmulatorError(UnavailableError):
@@ -45,18 +52,22 @@ def require_platform(engine: Engine, platform: Platform) -> None:
 
     The engine may be remote or in a virtual machine, so this runs a tiny program in a container.
     """
-    if not engine.emulates(platform) or platform in engine.tried_platforms:
+    if not engine.emulates(platform) or platform.docker_name in engine.emulator_variables:
         return
     try:
         engine.start_emulator(platform)
     except UnavailableError as error:
         raise NoEmulatorError(engine.name, platform, error.message) from error
-    if not _run_trial(engine, platform):
-        raise NoEmulatorError(engine.name, platform)
-    engine.tried_platforms.add(platform)
+    # A QEMU before 7.1 has no SME, and refuses the setting that turns it off.
+    choices = [{"QEMU_CPU": QEMU_ARM_CPU}, {}] if platform == LINUX_ARM64 else [{}]
+    for variables in choices:
+        if _run_trial(engine, platform, variables):
+            engine.emulator_variables[platform.docker_name] = variables
+            return
+    raise NoEmulatorError(engine.name, platform)
 
 
-def _run_trial(engine: Engine, platform: Platform) -> bool:
+def _run_trial(engine: Engine, platform: Platform, variables: dict[str, str]) -> bool:
     # The image is unique, so that one process never removes the image of another.
     key = uuid.uuid4().hex[:12]
     name = f"{_TRIAL_NAME}-{key}"
@@ -69,7 +80,8 @@ def _run_trial(engine: Engine, platform: Platform) -> bool:
             archive.addfile(member, io.BytesIO(program))
         engine.import_filesystem(scratch / "trial.tar", name, platform)
     try:
-        return engine.run(ContainerJob(name, [f"/{key}"], _TRIAL_SECONDS)).exit_code == 0
+        job = ContainerJob(name, [f"/{key}"], _TRIAL_SECONDS, variables=variables)
+        return engine.run(job).exit_code == 0
     except ContainerStartError as error:
         if "exec format error" in error.message.lower():
             return False

@@ -7,9 +7,10 @@ import struct
 import pytest
 
 from envbuild.engines.build_spec import BuildSpec
+from envbuild.engines.container_job import ContainerJob
 from envbuild.engines.discovery import find_engine
 from envbuild.engines.gpu.cuinit_program import generate_cuinit_program
-from envbuild.engines.platforms import can_run_platform, require_platform
+from envbuild.engines.platforms import QEMU_ARM_CPU, can_run_platform, require_platform
 from envbuild.image.base_image import ensure_named_base
 from envbuild.indexes.settings import Sources
 from envbuild.model.platform import LINUX_AMD64, LINUX_ARM64
@@ -43,7 +44,10 @@ except OSError as error:
 with open("/tmp/libcuda.so.1", "wb") as stub:
     stub.write(driver_stub.build_stub_library(["cuInit", "cuDeviceGetCount"]))
 os.system("LD_LIBRARY_PATH=/tmp /lib/ld-linux-aarch64.so.1 /tools/cuinit; echo exit $?")
+import run_step
+print("a run step gets", run_step.make_environment()["QEMU_CPU"])
 """
+PRINT_SME = "import ctypes; print('SME', ctypes.CDLL(None).getauxval(26) >> 23 & 1)"
 
 
 @pytest.fixture
@@ -67,6 +71,9 @@ def write_context(folder, site):
         f"{info}/REQUESTED": b"",
         "tools/offline.py": (data_path("templates") / "installers/offline.py").read_bytes(),
         "tools/step.py": STEP.encode(),
+        "tools/run_step.py": (
+            data_path("templates") / "application/steps/run_step.py"
+        ).read_bytes(),
         "tools/cuinit": generate_cuinit_program(LINUX_ARM64),
     }
     folder.mkdir()
@@ -87,6 +94,9 @@ def test_an_arm_image_is_built_audited_and_run_with_no_setup(arm_user, tmp_path,
         spec = BuildSpec(tmp_path / "context", IMAGE, {}, {}, "linux/arm64", host_network=True)
         output = "".join(engine.build(spec, Sources.discover(), SILENT))
         assert "aarch64 Network is unreachable\ncuInit 34, devices 0\nexit 1\n" in output
+        assert f"a run step gets {QEMU_ARM_CPU}\n" in output
+        # With SME, NumPy's matrix products are wrong under QEMU.
+        assert engine.run(ContainerJob(IMAGE, ["python", "-c", PRINT_SME], 600)).stdout == "SME 0\n"
         with pytest.raises(BadInputError, match="is for linux/arm64, but the image to build"):
             ensure_named_base(engine, IMAGE, LINUX_AMD64, SILENT)
 
@@ -96,6 +106,7 @@ def test_an_arm_image_is_built_audited_and_run_with_no_setup(arm_user, tmp_path,
     assert (certificate["host"]["emulated"], certificate["host"]["gpu"]) == (True, None)
     assert any("under emulation" in line for line in certificate["not_tested"])
     assert "gets no GPU" in arm_user("run", IMAGE, "--", "sh", "-c", "exit 7", code=7).stderr
+    assert arm_user("run", IMAGE, "--", "python", "-c", PRINT_SME).stdout == "SME 0\n"
     platforms = arm_user.json("doctor", code=None)["platforms"]
     assert platforms == {"linux/amd64": "native", "linux/arm64": "emulated"}
     arm_user.engine("rmi", IMAGE, "localhost/envbuild-test-arm:system")

@@ -7,6 +7,7 @@ SCRIPT_HASH is not read: it keeps older Podman versions from reusing a step afte
 Verification reads the record, and fails the check `lock` if a package's file was touched.
 """
 
+import ctypes
 import glob
 import json
 import os
@@ -30,6 +31,9 @@ CA_VARIABLES = (
 )
 HOME = "/home/user/"
 MAX_EXAMPLES = 5
+# envbuild/engines/platforms.py explains this value. On real hardware, nothing reads it.
+QEMU_ARM_CPU = "max,sme=off,sve128=on"
+AT_HWCAP2, HWCAP2_SME = 26, 1 << 23
 # No file in these folders may be changed or removed.
 PACKAGE_FOLDERS = (
     *("/opt/env/", "/opt/cudatoolkit/", "/opt/nvcc/", "/opt/envbuild/", "/var/lib/dpkg/"),
@@ -65,9 +69,18 @@ def list_files() -> dict[str, FileState]:
     return files
 
 
+def has_arm_sme() -> bool:
+    """Return whether the processor, real or emulated, has Arm's Scalable Matrix Extension."""
+    if os.uname().machine != "aarch64":
+        return False
+    return bool(ctypes.CDLL(None).getauxval(AT_HWCAP2) & HWCAP2_SME)
+
+
 def make_environment() -> dict[str, str]:
     """Return the step's variables. An engine adds the user's proxies, which may have passwords."""
     variables = {"PYTHONDONTWRITEBYTECODE": "1"}
+    if has_arm_sme():
+        variables["QEMU_CPU"] = QEMU_ARM_CPU
     if os.path.isfile(CA_BUNDLE) and os.path.getsize(CA_BUNDLE):
         variables |= dict.fromkeys(CA_VARIABLES, CA_BUNDLE)
     for name, value in os.environ.items():

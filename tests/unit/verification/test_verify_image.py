@@ -44,7 +44,7 @@ def run_verify(
         info={},
         is_remote=False,
         emulates=lambda _: emulated,
-        tried_platforms=set(SUPPORTED_PLATFORMS),
+        emulator_variables={platform.docker_name: {} for platform in SUPPORTED_PLATFORMS},
         read_file=lambda *_: lock and lock.dumps(),
         run=run,
     )
