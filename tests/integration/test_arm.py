@@ -61,6 +61,7 @@ def arm_user(embedded, tmp_path):
 def write_context(folder, site):
     library = bytearray(cuda_library("sm_90", needs=()))
     struct.pack_into("<H", library, 18, 183)
+    templates = data_path("templates")
     info = "site/kernels-1.0.dist-info"
     files = {
         "Dockerfile": DOCKERFILE.format(site=site).encode(),
@@ -69,11 +70,9 @@ def write_context(folder, site):
         f"{info}/METADATA": b"Metadata-Version: 2.1\nName: kernels\nVersion: 1.0\n",
         f"{info}/RECORD": b"kernels/__init__.py,,\nkernels/libkernels.so,,\n",
         f"{info}/REQUESTED": b"",
-        "tools/offline.py": (data_path("templates") / "installers/offline.py").read_bytes(),
+        "tools/offline.py": (templates / "installers/offline.py").read_bytes(),
         "tools/step.py": STEP.encode(),
-        "tools/run_step.py": (
-            data_path("templates") / "application/steps/run_step.py"
-        ).read_bytes(),
+        "tools/run_step.py": (templates / "application/steps/run_step.py").read_bytes(),
         "tools/cuinit": generate_cuinit_program(LINUX_ARM64),
     }
     folder.mkdir()
