@@ -33,8 +33,8 @@ from envbuild.verification.audit.source_builds import describe_networked_builds
 from envbuild.verification.emulation import (
     MISSING_INSTRUCTIONS,
     describe_emulation,
+    judge_emulated_checks,
     list_skipped_by_emulator,
-    skip_emulator_failures,
 )
 from envbuild.verification.gpu_choice import GpuChoice, is_same_gpu_model
 from envbuild.verification.inspected_stack import InspectedStack
@@ -107,8 +107,8 @@ def build_certificate(
         )
         plan = plan._replace(required=required)
     if host.emulated:
-        audit_checks = skip_emulator_failures(audit_checks, platform)
-        smoke = smoke._replace(checks=skip_emulator_failures(smoke.checks, platform))
+        audit_checks = judge_emulated_checks(audit_checks, platform)
+        smoke = smoke._replace(checks=judge_emulated_checks(smoke.checks, platform))
         if list_skipped_by_emulator(audit_checks) and inspected.lock and not plan.is_level_chosen:
             plan = plan._replace(required=Level.BUILT)
     checks = [

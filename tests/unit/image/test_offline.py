@@ -56,10 +56,13 @@ def test_the_launcher_for_arm_asks_for_the_filter_and_runs_its_arguments(tmp_pat
 
 # An emulator takes no filter. The first argument says whether the launcher works under this one.
 EMULATOR = f"""
-import os, runpy, socket, sys
+import ctypes, os, runpy, socket, sys
 socket.if_nameindex = lambda: [(1, "lo"), (2, "eth0")]
 script = runpy.run_path({str(SCRIPT)!r})["main"].__globals__
-launcher = script["build_launcher"](script["PROCESSORS"][os.uname().machine])
+# If these tests are themselves emulated, PR_GET_SECCOMP fails, and the real processor is the other.
+is_native = ctypes.CDLL(None).prctl(21) >= 0
+[real] = [name for name in script["PROCESSORS"] if (name == os.uname().machine) == is_native]
+launcher = script["build_launcher"](script["PROCESSORS"][real])
 if sys.argv.pop(1) == "fails":
     launcher = b"#!/bin/sh\\nexit 127\\n"
 script.update(install_filter=lambda _: None, build_launcher=lambda _: launcher)

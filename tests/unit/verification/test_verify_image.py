@@ -17,7 +17,7 @@ from envbuild.model.target import Target
 from envbuild.nvidia.host.gpu_selection import GpuSelection
 from envbuild.util.errors import BadInputError
 from envbuild.util.progress import SILENT
-from envbuild.verification.emulation import skip_emulator_failures
+from envbuild.verification.emulation import judge_emulated_checks
 from envbuild.verification.observations import JobResult
 from envbuild.verification.options import VerifyOptions
 from envbuild.verification.verify_image import verify_image_for_targets
@@ -141,7 +141,7 @@ def test_an_illegal_instruction_on_arm_is_not_excused():
 
 def test_a_wrong_result_is_not_excused():
     wrong = failed_check("torch matmul", Cause.WRONG_RESULT, "off by 1 (Illegal instruction)")
-    assert skip_emulator_failures([wrong], LINUX_AMD64) == [wrong]
+    assert judge_emulated_checks([wrong], LINUX_AMD64) == [wrong]
 
 
 def test_an_image_is_not_verified_for_a_target_of_the_other_platform():
