@@ -11,6 +11,7 @@ import pytest
 
 from envbuild.cli.app import invoke
 from envbuild.indexes.python_index import find_uv
+from envbuild.locking.from_env import interpreter
 from envbuild.model.lock import read_lock
 from envbuild.util.paths import cache_dir
 from tests.support.offline import Shelf
@@ -40,6 +41,9 @@ def blank_machine(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(
         "envbuild.model.platform.python_platform", SimpleNamespace(machine=lambda: "x86_64")
     )
+    if os.uname().machine != "x86_64":
+        # So does a virtual environment that a test makes from this Python.
+        monkeypatch.setitem(interpreter._SYSTEM_LABELS, "linux", "x86_64")
     monkeypatch.chdir(root / "work")
     return root
 
