@@ -8,8 +8,10 @@ import pytest
 from envbuild.engines import conda_tools
 from envbuild.indexes.http import HttpClient
 from envbuild.indexes.settings import Sources
+from envbuild.model.platform import LINUX_AMD64
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import SILENT
+from tests.support.emulation import REAL_PLATFORM
 from tests.support.faults import ADVICE, FaultyIndex, damage_all, filled, mounted
 from tests.support.registries import serving
 
@@ -39,7 +41,8 @@ def failing(index, monkeypatch):
     def struck(fault, pattern):
         with index.failing(fault, pattern), monkeypatch.context() as patch:
             if fault == "stall":
-                patch.setenv("UV_HTTP_TIMEOUT", "1")
+                # Under emulation, even a request that does not stall takes more than a second.
+                patch.setenv("UV_HTTP_TIMEOUT", "1" if REAL_PLATFORM == LINUX_AMD64 else "10")
             yield
 
     return struck

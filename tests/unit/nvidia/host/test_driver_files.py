@@ -14,7 +14,7 @@ from envbuild.util.errors import UnavailableError
 from tests.support.gpu import compile_library
 
 RELEASE = "580.65.06"
-DEBIAN = "usr/lib/x86_64-linux-gnu"
+DEBIAN = f"usr/lib/{os.uname().machine}-linux-gnu"
 
 
 @pytest.fixture(autouse=True)
