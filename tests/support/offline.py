@@ -33,15 +33,16 @@ class Shelf:
         self._records |= _record(name, version, "0")
         self._write_channel()
 
-    def add_conda_file(self, name, files):
+    def add_conda_file(self, name, files, subdir="linux-64"):
         """A package that can be installed."""
         [(file, record)] = _record(name, "1.0", "0").items()
+        record["subdir"] = subdir
         paths = [{"_path": path, "path_type": "hardlink"} for path in files]
         files = files | {
             "info/index.json": json.dumps(record).encode(),
             "info/paths.json": json.dumps({"paths": paths, "paths_version": 1}).encode(),
         }
-        path = self.channel / "linux-64" / file.replace(".conda", ".tar.bz2")
+        path = self.channel / subdir / file.replace(".conda", ".tar.bz2")
         with tarfile.open(path, "w:bz2") as archive:
             for member, content in files.items():
                 info = tarfile.TarInfo(member)
@@ -52,7 +53,8 @@ class Shelf:
         self._write_channel()
 
     def _write_channel(self):
-        for subdir, packages in (("linux-64", self._records), ("noarch", {})):
+        for subdir in ("linux-64", "noarch"):
+            packages = {f: each for f, each in self._records.items() if each["subdir"] == subdir}
             (self.channel / subdir).mkdir(parents=True, exist_ok=True)
             listing = {"info": {"subdir": subdir}, "packages": {}, "packages.conda": {}}
             for file, record in packages.items():

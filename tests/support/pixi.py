@@ -8,7 +8,9 @@ from filelock import FileLock
 from envbuild.engines.conda_tools import install_tool
 from envbuild.indexes.installer_environment import make_installer_environment
 from envbuild.indexes.settings import Sources
+from envbuild.util.errors import UnavailableError
 from envbuild.util.progress import SILENT
+from tests.support.daemons import need
 
 
 def install_for_run(name, tmp_path_factory):
@@ -16,7 +18,12 @@ def install_for_run(name, tmp_path_factory):
     folder = tmp_path_factory.getbasetemp()
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     with FileLock(folder / f"{name}.lock"):
-        return install_tool(name, [name], Sources.discover(), SILENT, folder) / "bin" / name
+        try:
+            return install_tool(name, [name], Sources.discover(), SILENT, folder) / "bin" / name
+        except UnavailableError as error:
+            # Some mirrors of conda-forge have few packages for Arm.
+            need("does not offer" not in error.message, f"{name} from conda-forge")
+            raise
 
 
 def name_map(folder, *channels):

@@ -8,10 +8,8 @@ import pytest
 from envbuild.engines import conda_tools
 from envbuild.indexes.http import HttpClient
 from envbuild.indexes.settings import Sources
-from envbuild.model.platform import LINUX_AMD64
 from envbuild.util.errors import EnvbuildError
 from envbuild.util.progress import SILENT
-from tests.support.emulation import REAL_PLATFORM
 from tests.support.faults import ADVICE, FaultyIndex, damage_all, filled, mounted
 from tests.support.registries import serving
 
@@ -41,8 +39,7 @@ def failing(index, monkeypatch):
     def struck(fault, pattern):
         with index.failing(fault, pattern), monkeypatch.context() as patch:
             if fault == "stall":
-                # Under emulation, even a request that does not stall takes more than a second.
-                patch.setenv("UV_HTTP_TIMEOUT", "1" if REAL_PLATFORM == LINUX_AMD64 else "10")
+                patch.setenv("UV_HTTP_TIMEOUT", "1")
             yield
 
     return struck
@@ -96,7 +93,7 @@ def test_a_timeout_that_is_no_number_is_named(render, monkeypatch, value):
     "fault", ["stall", *(pytest.param(f, marks=large) for f in ("drop", "garble", 401, 429, 503))]
 )
 def test_installing_a_tool_names_each_fault_and_then_succeeds(shelf, index, failing, fault):
-    shelf.add_conda_file("tool", {"bin/tool": b"whole"})
+    shelf.add_conda_file("tool", {"bin/tool": b"whole"}, "noarch")
 
     def install():
         return conda_tools.install_tool("tool", ["tool"], Sources.discover(), SILENT)
