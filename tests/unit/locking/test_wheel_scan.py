@@ -171,7 +171,8 @@ def test_the_lock_and_the_audit_read_the_same(shelf, tmp_path):
     installed = read_binary(str(tmp_path / "lib.so"))
     (remote,) = shelf.scan().binaries
     assert (remote.runtime, remote.ptx) == ("12.0", {"compute_80": "8.4"})
-    for key in installed.keys() - {"path"}:
+    # On an Arm machine the audit also notes that this library is for x86-64.
+    for key in installed.keys() - {"path", "foreign"}:
         value = getattr(remote, key)
         assert (list(value) if isinstance(value, tuple) else value) == installed[key]
 
