@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.utils import parse_wheel_filename
 
+from envbuild.engines.trial_program import ELF_MACHINES
 from envbuild.indexes.python_index import IndexFile, PackageIndexes
 from envbuild.indexes.settings import Sources
 from envbuild.locking.wheel_scan import archive_scan
@@ -21,6 +22,7 @@ from envbuild.model.verdict import FITS
 from envbuild.nvidia.fatbin import FatbinScanner
 from envbuild.workloads.probes.binaries import read_binary
 from tests.support.cuda_wheels import LINUX_TAG, add_cuda_wheel, cuda_library, fat_binary, noise
+from tests.support.emulation import REAL_PLATFORM
 from tests.support.ranged import RangedIndex, wheel_bytes
 
 MB = 2**20
@@ -167,12 +169,14 @@ def test_a_binary_beyond_the_largest_is_read_before_a_refusal(shelf):
 def test_the_lock_and_the_audit_read_the_same(shelf, tmp_path):
     library = cuda_library(["sm_75 sm_80 compute_80"] * 3 + ["sm_90a"], ptx="8.4")
     shelf.add_members({"demo/lib.so": library})
-    (tmp_path / "lib.so").write_bytes(library)
+    # The audit reads only the libraries for the processor that it runs on.
+    native = bytearray(library)
+    struct.pack_into("<H", native, 18, ELF_MACHINES[REAL_PLATFORM])
+    (tmp_path / "lib.so").write_bytes(native)
     installed = read_binary(str(tmp_path / "lib.so"))
     (remote,) = shelf.scan().binaries
     assert (remote.runtime, remote.ptx) == ("12.0", {"compute_80": "8.4"})
-    # On an Arm machine the audit also notes that this library is for x86-64.
-    for key in installed.keys() - {"path", "foreign"}:
+    for key in installed.keys() - {"path"}:
         value = getattr(remote, key)
         assert (list(value) if isinstance(value, tuple) else value) == installed[key]
 
